@@ -24,6 +24,9 @@ class Axis:
     origin: "Axis | None" = field(default=None, compare=False)  # of a twin
     factors: "tuple[Axis, ...] | None" = field(default=None, compare=False)  # of a product
     parts: tuple[tuple[str, tuple["Axis", ...]], ...] = field(default=(), compare=False)  # each with its factors
+    ragged: "Axis | None" = field(default=None, compare=False)  # the sequences, of which each has a length of its own
+    page: "Axis | None" = field(default=None, compare=False)  # the rows of a page, if a caller may pass it in pages
+    links: tuple["Axis", ...] = field(default=(), compare=False)  # of a chain
 
     @property
     def original(self) -> "Axis":
@@ -39,6 +42,8 @@ class Axis:
     def terms(self) -> Terms:
         if self.origin:
             return self.origin.terms
+        if self.links:
+            return tuple(term for link in self.links for term in link.terms)
         if self.parts:
             return tuple(term for _, factors in self.parts for term in multiplied(factors))
         return ((self,),) if self.factors is None else multiplied(self.factors)
@@ -90,6 +95,11 @@ def elements(axes: Iterable[Axis]) -> tuple[Axis, ...]:
         inner = (axis.origin,) if axis.origin else axis.factors
         result += [axis] if inner is None else elements(inner)
     return tuple(result)
+
+
+def first_ragged(axes: Iterable[Axis]) -> Axis | None:
+    """The axis along which a tensor's sequences are packed. Any later ragged axis counts from its sequence's start."""
+    return next((axis.original for axis in axes if axis.ragged), None)
 
 
 UNIT = Axis("1", "1", False, 1, 1, Location("", 1, 1), factors=())

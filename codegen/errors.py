@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import PurePath
 
 Report = Callable[[str], None]  # takes a line of progress
 
@@ -13,6 +14,12 @@ class Location:
     line: int
     column: int
     text: str = ""
+
+    @property
+    def brief(self) -> str:
+        """For comments in generated code, which does not depend on where the spec lies."""
+        path = PurePath(self.file)
+        return f"{'fragments/' * (path.parent.name == 'fragments')}{path.name}:{self.line}"
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column}"

@@ -1,9 +1,10 @@
 """What a spec means. Every node knows its place in the spec, and none holds target syntax.
 
     family   = axis* dtype* kernel* operator* schedule* variant*
-    kernel   = param* tasks:walk* loop:walk* stage* carry* store*
-    value    = constant | extent | position | scalar | tensor | carry | within(index) | gather(within)
-             | rename(x) | rounded(x) | dot(a, b) | sum(x) | max(x) | min(x) | <elementwise>(value*)
+    kernel   = param* tasks:walk* window* loop:walk* stage* carry* store*
+    value    = constant | extent | length | position | scalar | tensor | carry | within(index) | gather(within)
+             | visited | fetch | switch(a, b) | rename(x) | rounded(x) | dot(a, b) | sum(x) | max(x) | min(x)
+             | <elementwise>(value*)
     operator = param* call* results, and for its backward: cotangents call* gradients
 
 A value's axes are its *lanes*: the axes along which a program holds a range of elements. An axis that a task or the
@@ -15,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal
 
-from .axes import Axis
+from .axes import UNIT, Axis
 from .errors import Location
 
 Target = Literal["ascend", "cuda"]
@@ -47,14 +48,18 @@ class DType:
         return "bool" if self.choices == ("bool",) else "index" if self.choices[0][0] == "i" else "float"
 
 
-F32, BOOL = DType("f32", ("f32",)), DType("bool", ("bool",))
+F32, I32, I64, BOOL = (DType(name, (name,)) for name in ("f32", "i32", "i64", "bool"))
 
 
 class Role(Enum):
     SCALAR = "scalar"
+    INTEGER = "integer"
     FLAG = "bool"  # kernels are compiled for each value
     SIZE = "size"  # an operator's argument that gives an axis its size
-    CHOICE = "choice"  # an operator's argument that is only checked
+    CHOICE = "choice"  # an operator's integer that has one of a few values
+    STARTS = "Starts"  # an operator's argument that says where packed sequences begin, and where the last one ends
+    ENDS = "Ends"  # the same without the leading 0
+    PAGES = "Pages"  # an operator's table of each sequence's pages
     INPUT = "input"
     OUT = "Out"  # every element is written once
     SUM = "Sum"  # starts at zero and is added to atomically
@@ -72,7 +77,9 @@ class Param:
     flat: bool = False  # any shape with as many elements will do
     other_shapes: tuple[tuple[Axis, ...], ...] = ()  # of the same elements
     keyword_only: bool = False
-    detail: Any = None  # size: the axis. choice: the numbers. A part of a tensor: the whole and the part's name.
+    # size, Starts, Ends, Pages: the axis. choice: the numbers. integer: the least and the most. A flag that tells
+    # padded from packed sequences: the names of the two layouts. A part of a tensor: the whole and the part's name.
+    detail: Any = None
 
     @property
     def is_result(self) -> bool:
@@ -84,12 +91,21 @@ class Param:
         return self.optional or self.role is Role.FLAG
 
     @property
+    def is_layout(self) -> bool:
+        return self.role is Role.FLAG and self.detail is not None
+
+    @property
+    def describes_axis(self) -> bool:
+        """Whether kernels get it along with a ragged axis, and not as an argument."""
+        return self.role in (Role.STARTS, Role.ENDS, Role.PAGES)
+
+    @property
     def whole(self) -> "Param":
         return self.detail[0] if self.part_name else self
 
     @property
     def part_name(self) -> str | None:
-        return self.detail[1] if self.detail and self.role not in (Role.SIZE, Role.CHOICE) else None
+        return self.detail[1] if self.detail and self.role in (Role.INPUT, Role.OUT, Role.SUM) else None
 
     def part(self, name: str) -> "Param":
         """A view in which the axis that has parts gives way to the axes of one of them."""
@@ -129,10 +145,34 @@ class Value:
     dtype: DType
     where: Location
     stage: Stage | None = None  # None: cheap and made from inputs alone, so each stage that needs it computes it
-    # constant: the number. extent, position, within, dot and reductions: the axis. scalar, tensor, gather: the param.
+    # constant: the number. extent, length, position, within, visited, dot and reductions: the axis. scalar, tensor,
+    # gather: the param. fetch: the params. switch: the condition for its first operand.
     # carry: the Carry, whose value from the step before this is. rename: the old axis and the new. rounded: the dtype.
+    # An elementwise op on whole numbers: their dtype.
     detail: Any = None
     name: str | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is one whole number, which integer arithmetic can take."""
+        if self.op == "constant":
+            return bool(self.detail.is_integer())
+        return not self.axes and (self.dtype.kind == "index" or self.op in ("extent", "position"))
+
+    @property
+    def tensors(self) -> tuple[Param, ...]:
+        """Those that it reads itself."""
+        return self.detail if self.op == "fetch" else (self.detail,) if self.op in ("tensor", "gather") else ()
+
+
+@dataclass(frozen=True)
+class Window:
+    """The part of an axis that a task sees. Where the bounds vary within the task's block, it is their hull."""
+
+    first: Value
+    end: Value
+    picks: Value | None  # an index list: a chain visits what it names instead of the whole window
+    where: Location
 
 
 @dataclass(eq=False)
@@ -152,6 +192,7 @@ class Store:
     where: Location
     live: Value | None = None  # for a scatter: `within(index, axis)`
     when: Condition = ()
+    targets: tuple[Param, ...] = ()  # for a scatter along a chain: one for each link, the first being `param`
 
 
 @dataclass(eq=False)
@@ -165,6 +206,8 @@ class Kernel:
     stages: list[Stage] = field(default_factory=list)
     carries: list[Carry] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
+    windows: dict[Axis, Window] = field(default_factory=dict)
+    ranks: bool = False  # `top(...)`, which has no body: the support code runs it
 
     @property
     def inputs(self) -> list[Param]:
@@ -183,6 +226,37 @@ class Kernel:
         """The axis of the kernel's lists. Its loop walks them, in as many launches as they have chunks."""
         return next((param.axes[0] for param in self.params if param.listed), None)
 
+    @property
+    def chain(self) -> Axis | None:
+        return next((walk.axis for walk in self.loop if walk.axis.links), None)
+
+    @property
+    def joint(self) -> Walk | None:
+        """The ragged axis that tasks walk along with its sequences, so that there are few tasks beyond their ends."""
+        return self.tasks[1] if len(self.tasks) > 1 and self.tasks[1].axis.ragged == self.tasks[0].axis else None
+
+    @property
+    def skips(self) -> bool:
+        """Whether some work depends on run-time bounds, and may be left out."""
+        return any(self.is_ranged(walk.axis) for walk in self.walks if walk.blocked) or any(
+            walk.axis.dynamic for walk in self.loop
+        )
+
+    def is_ranged(self, axis: Axis) -> bool:
+        """Whether each task has bounds of its own along an axis."""
+        return bool(axis.ragged or axis.links or axis.leader in self.windows)
+
+    def store_axes(self, store: Store) -> tuple[Axis, ...]:
+        """The lanes that a store writes, in the order of memory."""
+        lanes = self.lanes(store.param.axes)
+        if store.targets:
+            assert self.chain
+            return self.chain, *lanes[1:]
+        return (store.live.axes[0], lanes[1]) if store.live else lanes
+
+    def stores_to(self, result: Param) -> list[Store]:
+        return [store for store in self.stores if result in (store.param.whole, *store.targets)]
+
     def states(self) -> dict[Carry, Param]:
         """The tensors through which carried values pass from one chunk's launch to the next."""
         walked = tuple(walk.axis for walk in self.tasks)
@@ -194,34 +268,46 @@ class Kernel:
 
     def written_when(self, result: Param) -> list[Condition]:
         """The conditions of a result's stores, with the two arms of an `if` merged. A `Sum` always has contents."""
-        found = {() if result.role is Role.SUM else s.when for s in self.stores if s.param.whole == result}
+        found = {() if result.role is Role.SUM else s.when for s in self.stores_to(result)}
         while arms := [when for when in found if when and (*when[:-1], (when[-1][0], not when[-1][1])) in found]:
             found = found - set(arms) | {when[:-1] for when in arms}
-        return sorted(found)
+        return [()] if self.ranks else sorted(found)
+
+    def switches_results(self, switch: Param) -> bool:
+        return any(switch.name in dict(when) for result in self.results for when in self.written_when(result))
 
     def walked_by(self, value: Value) -> set[Axis]:
         """The walked axes along which a value changes."""
         axes: set[Axis] = set()
         for part in cone([value]):
-            axes.update(part.axes, part.detail.axes if part.op in ("tensor", "gather") else ())
+            axes.update(part.axes, *(tensor.axes for tensor in part.tensors))
+            axes.update([part.detail.ragged] if part.op == "length" else ())
+            axes.update(walk.axis for walk in self.tasks if self.windows and part.op not in ("constant", "scalar"))
             axes.update([part.detail] if part.op == "position" else ())
             axes.update(walk.axis for walk in self.loop if part.op == "carry")
         return {axis.leader for axis in axes} & {walk.axis for walk in self.walks}
 
     def lanes(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
-        return tuple(axis for axis in axes if Walk(axis, blocked=False) not in self.walks)
+        return tuple(axis for axis in axes if axis != UNIT and Walk(axis, blocked=False) not in self.walks)
 
     def values(self) -> list[Value]:
         """Everything that reaches a result, operands first."""
         return cone([*(store.value for store in self.stores), *(store.live for store in self.stores if store.live)])
 
     def lane_axes(self) -> list[Axis]:
-        stored = (axis for store in self.stores if not store.live for axis in self.lanes(store.param.axes))
+        stored = (axis for store in self.stores for axis in self.store_axes(store))
         return list(dict.fromkeys([*(axis for value in self.values() for axis in value.axes), *stored]))
 
     def indexed_axis(self, param: Param) -> Axis | None:
         """The axis whose positions an index tensor holds."""
-        return next((v.detail for v in self.values() if v.op == "within" and v.args[0].detail == param), None)
+        found = [axis for axis, window in self.windows.items() if window.picks and window.picks.detail == param]
+        found += [value.detail for value in self.values() if value.op == "within" and value.args[0].detail == param]
+        return found[0] if found else None
+
+    def fetched(self) -> list[Param]:
+        """The inputs that are read along a chain or through pages, where one address serves several tensors."""
+        lists = [window.picks for window in self.windows.values() if window.picks]
+        return [tensor for value in (*lists, *self.values()) if value.op == "fetch" or value in lists for tensor in value.tensors]
 
 
 def cone(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
@@ -243,7 +329,26 @@ def cone(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
 
 
 def optional_inputs(value: Value) -> set[str]:
-    return {part.detail.name for part in cone([value]) if part.op in ("tensor", "gather") and part.detail.optional}
+    """Those without which a value does not exist. A carried value needs none, and to a chain an absent one is empty."""
+    needed: set[str] = set()
+    for part in cone([value], lambda each: each.op in ("switch", "carry")):
+        if part.op == "switch":
+            needed |= optional_inputs(part.args[0]) - dict(part.detail).keys() | optional_inputs(part.args[1])
+        elif part.op in ("tensor", "gather") and part.detail.optional:
+            needed.add(part.detail.name)
+    return needed
+
+
+def added_product(value: Value) -> Value | None:
+    """The product in `x + dot(...)` or `x + (dot(...) if switch else 0.0)`."""
+    if value.op != "add":
+        return None
+    match value.args[1]:
+        case Value("dot") as product:
+            return product
+        case Value("switch", (Value("dot") as product, Value("constant", detail=0.0))):
+            return product
+    return None
 
 
 def operand_type(dot: Value) -> DType:
@@ -258,6 +363,7 @@ class Size:
     auto: bool
     limit: int | None
     where: Location
+    each: bool = False  # a tile of one element, which drops out of the stage's values
 
 
 @dataclass(frozen=True)
@@ -309,6 +415,8 @@ class Call:
     results: tuple[str, ...]
     where: Location
     when: Condition = ()
+    chunks: Axis | None = None  # it stands in a loop over chunks of this axis
+    tests: tuple[tuple[int, str], ...] = ()  # arguments, by position, that are None unless a test holds
 
 
 @dataclass(eq=False)
@@ -316,10 +424,13 @@ class Operator:
     name: str
     doc: str
     params: list[Param]
-    defaults: dict[str, Value | int | None]
+    defaults: dict[str, Value | int | str | None]
     alias: str | None  # also offered as `alias.apply(...)`
     also: str | None  # and under this name
     where: Location
+    differentiable: bool = True  # if not, it records no graph
+    demands: list[tuple[str, str]] = field(default_factory=list)  # tests of its arguments, each with its message
+    empty_unless: dict[str, str] = field(default_factory=dict)  # results that have no elements without a switch
     forward: dict[Target, list[Call]] = field(default_factory=dict)
     results: tuple[str, ...] = ()
     extra_results: tuple[str, int] | None = None  # a switch, and how many results there are without it
@@ -360,7 +471,7 @@ class Family:
     name: str
     doc: str
     axes: list[Axis] = field(default_factory=list)  # those with a size of their own
-    derived: list[Axis] = field(default_factory=list)  # twins, products and parts
+    derived: list[Axis] = field(default_factory=list)  # twins, products, parts and chains
     dtypes: list[DType] = field(default_factory=list)  # the variables; the first is the working type
     kernels: list[Kernel] = field(default_factory=list)
     operators: list[Operator] = field(default_factory=list)
@@ -371,6 +482,23 @@ class Family:
     def working_type(self) -> DType:
         """Tiles depend on its size. Any other dtype variable is budgeted at its widest."""
         return self.dtypes[0] if self.dtypes else F32
+
+    def calls(self) -> list[Call]:
+        return [call for operator in self.operators for target in TARGETS for call in operator.calls(target)]
+
+    def chunks_of(self, kernel: Kernel) -> Axis | None:
+        """The axis in whose chunks some operator runs a kernel."""
+        return next((call.chunks for call in self.calls() if call.kernel is kernel and call.chunks), None)
+
+    def static_extents(self, kernel: Kernel) -> list[str]:
+        """The sizes for which a kernel is compiled."""
+        axes = [*(axis for param in kernel.params for axis in param.axes), *kernel.lane_axes()]
+        used = {factor for axis in (*axes, *(walk.axis for walk in kernel.walks)) for term in axis.terms for factor in term}
+        return [axis.extent for axis in self.axes if axis in used and not axis.dynamic]
+
+    def tuning_key(self, kernel: Kernel, variant: Variant) -> tuple[int, ...]:
+        """Variants that agree in this share the kernel's sizes."""
+        return tuple(map(dict(variant.extents).__getitem__, self.static_extents(kernel)))
 
     def typical(self, variant: Variant | None = None) -> dict[str, int]:
         return {axis.extent: axis.typical for axis in self.axes} | dict(variant.extents if variant else ())

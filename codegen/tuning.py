@@ -26,11 +26,20 @@ class Tuning:
 
     def choice(self, variant: Variant, plan: Plan) -> Choice | None:
         """The recorded choice, unless the spec has changed so that it no longer applies."""
-        choice = self.variants.get(variant.name, {}).get(plan.target, {}).get(plan.kernel.name)
-        return choice if choice and is_legal(plan, variant, choice.sizes) else None
+        for each in _alike(variant, plan):
+            choice = self._kernels(each, plan).get(plan.kernel.name)
+            if choice and is_legal(plan, variant, choice.sizes):
+                return choice
+        return None
 
     def record(self, variant: Variant, plan: Plan, choice: Choice) -> None:
-        self.variants.setdefault(variant.name, {}).setdefault(plan.target, {})[plan.kernel.name] = choice
+        first, *others = _alike(variant, plan)
+        self.variants.setdefault(first.name, {}).setdefault(plan.target, {})[plan.kernel.name] = choice
+        for each in others:
+            self._kernels(each, plan).pop(plan.kernel.name, None)
+
+    def _kernels(self, variant: Variant, plan: Plan) -> dict[str, Choice]:
+        return self.variants.get(variant.name, {}).get(plan.target, {})
 
     def text(self, family: Family) -> str:
         """Choices for variants that the spec no longer has are kept: those for CUDA need a GPU to make again."""
@@ -43,6 +52,13 @@ class Tuning:
             for name, targets in sorted(self.variants.items(), key=lambda item: order.get(item[0], len(order)))
         }
         return json.dumps({"version": VERSION, "variants": variants}, indent=1) + "\n"
+
+
+def _alike(variant: Variant, plan: Plan) -> list[Variant]:
+    """The variants for which a kernel is the same program. The first of them holds its choice."""
+    family, kernel = plan.family, plan.kernel
+    key = family.tuning_key(kernel, variant)
+    return [each for each in family.variants if family.tuning_key(kernel, each) == key] or [variant]
 
 
 def read_tuning(path: Path) -> Tuning:

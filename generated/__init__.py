@@ -2,15 +2,30 @@
 """Generated operators. This folder needs only torch and Triton, and works under any name."""
 
 from .attnres import fused_attnres, fused_attnres_npu
+from .indexer import (
+    npu_dense_lightning_indexer_grad_kl_loss,
+    npu_dense_lightning_indexer_softmax_lse,
+    npu_lightning_indexer,
+    npu_sparse_lightning_indexer_grad_kl_loss,
+    npu_sparse_lightning_indexer_kl_loss_grad,
+)
 from .mhc import npu_mhc_post, npu_mhc_pre_clamp_sinkhorn, npu_mhc_pre_sinkhorn
 from .sparse_attention import SparseFlashAttentionTriton, sparse_flash_attention
+from .sparse_mla import npu_sparse_flash_mla, npu_sparse_flash_mla_grad
 
 __all__ = [
     "SparseFlashAttentionTriton",
     "fused_attnres",
     "fused_attnres_npu",
+    "npu_dense_lightning_indexer_grad_kl_loss",
+    "npu_dense_lightning_indexer_softmax_lse",
+    "npu_lightning_indexer",
     "npu_mhc_post",
     "npu_mhc_pre_clamp_sinkhorn",
     "npu_mhc_pre_sinkhorn",
+    "npu_sparse_flash_mla",
+    "npu_sparse_flash_mla_grad",
+    "npu_sparse_lightning_indexer_grad_kl_loss",
+    "npu_sparse_lightning_indexer_kl_loss_grad",
     "sparse_flash_attention",
 ]

@@ -9,12 +9,18 @@ from typing import NamedTuple
 
 import torch
 
+from .ragged import Packing
+
+INDEX_TYPES = (torch.int32, torch.int64)
+
 
 class Extent(NamedTuple):
     least: int = 0
     most: int = 0
     rank: tuple[int, int] | None = None  # the least and most dimensions that it stands for
     terms: tuple | None = None  # if it follows from other sizes: a sum of products of them
+    ragged: str | None = None  # the number of sequences, if each has a length of its own
+    page: str | None = None  # the rows of a page, if it may be given in pages
 
 
 class Tensor(NamedTuple):
@@ -32,6 +38,27 @@ class Size(NamedTuple):
     extent: str
 
 
+class Layout(NamedTuple):
+    """An argument that is true if sequences are packed."""
+
+    name: str
+
+
+class Pages(NamedTuple):
+    """An optional table of pages for each sequence."""
+
+    name: str
+    extent: str
+
+
+class Bounds(NamedTuple):
+    """A running total of the sequences' lengths."""
+
+    name: str
+    extent: str
+    leading_zero: bool
+
+
 def bind(extents: dict[str, Extent], declarations, *arguments) -> dict:
     """Check arguments against their declarations and each other, and return each size and dtype variable by name."""
     binding = _Binding(extents)
@@ -41,6 +68,12 @@ def bind(extents: dict[str, Extent], declarations, *arguments) -> dict:
             if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
                 raise TypeError(f"{declared.name}: expected a whole number, got {type(value).__name__}")
             binding.size(declared.name, declared.extent, value if isinstance(value, torch.SymInt) else int(value))
+        elif isinstance(declared, Layout):
+            binding.packed = value
+        elif isinstance(declared, Pages):
+            binding.pages(declared, value)
+        elif isinstance(declared, Bounds):
+            binding.bounds(declared, value)
         elif declared.length:
             binding.sequence(declared, value)
         elif value is not None or not declared.optional:
@@ -60,6 +93,7 @@ class _Binding:
         self.bound, self.origin = {}, {}
         self.derived = []  # checked last, when the sizes that they follow from are known
         self.first = None
+        self.packed, self.tables = False, {}
 
     def size(self, name: str, extent: str, size: int, axis: int | None = None) -> None:
         declared = self.extents[extent]
@@ -93,7 +127,62 @@ class _Binding:
             if (tensor.shape, tensor.dtype, tensor.device, tensor.layout) != first:
                 raise ValueError(f"{name}[{index}]: is {_describe(tensor)}, but {name}[0] is {_describe(tensors[0])}")
 
+    def pages(self, declared: Pages, table) -> None:
+        if table is not None:
+            sequences = self.extents[declared.extent].ragged
+            self._kind(Tensor(declared.name, (), INDEX_TYPES), declared.name, table)
+            if table.dim() != 2:
+                raise ValueError(f"{declared.name}: expected shape [{sequences}, pages], got {list(table.shape)}")
+            self.size(declared.name, sequences, table.shape[0], 0)
+            self.tables[declared.extent] = table.contiguous()
+
+    def bounds(self, declared: Bounds, totals) -> None:
+        """They are needed for packed or paged tensors, and otherwise ignored."""
+        name, key = declared.name, f"{declared.extent}_packing"
+        if key not in self.bound or not (self.packed or declared.extent in self.tables):
+            return
+        if totals is None:
+            raise ValueError(
+                f"{name}: is required, since {self.origin[declared.extent]} is {'packed' if self.packed else 'paged'}"
+            )
+        self._kind(Tensor(name, (), INDEX_TYPES), name, totals)
+        sequences, extra = self.extents[declared.extent].ragged, int(declared.leading_zero)
+        if totals.dim() != 1 or totals.shape[0] < extra + (self.packed and self.bound[declared.extent] > 0):
+            wanted = f"[{sequences}{' + 1' * extra}], with at least one sequence"
+            raise ValueError(f"{name}: expected shape {wanted}, got {list(totals.shape)}")
+        self.size(name, sequences, totals.shape[0] - extra)
+        self.bound[key] = self.bound[key]._replace(ends=(totals[1:] if extra else totals).contiguous())
+
     def tensor(self, declared: Tensor, name: str, tensor) -> None:
+        self._kind(declared, name, tensor)
+        ragged = [extent for extent in declared.shapes[0] if self.extents[extent].ragged]
+        if declared.flat:
+            self.size(name, declared.shapes[0][0], tensor.numel())
+        elif not ragged:
+            self._shape(declared.shapes, name, tuple(tensor.shape))
+        elif ragged[0] in self.tables:
+            self._paged(declared.shapes[0], name, tuple(tensor.shape), ragged[0])
+        else:
+            sequences, shapes = self.extents[ragged[0]].ragged, declared.shapes
+            if self.packed:
+                shapes = [tuple([extent for extent in sizes if extent != sequences]) for sizes in shapes]
+            self._shape(shapes, name, tuple(tensor.shape))
+            self.bound[f"{ragged[0]}_packing"] = Packing(1 if self.packed else self.bound[sequences], self.packed)
+
+    def _paged(self, sizes: tuple[str, ...], name: str, shape: tuple, extent: str) -> None:
+        """Pages take the place of the sequences, and the rows of a page that of their positions."""
+        table, page = self.tables[extent], self.extents[extent].page
+        sizes = tuple([page if each == extent else each for each in sizes[1:]])
+        if len(shape) != len(sizes) + 1 or (table.numel() > 0 and shape[0] == 0):
+            raise ValueError(
+                f"{name}: expected shape [pages, {', '.join(sizes)}], with at least one page, got {list(shape)}"
+            )
+        for axis, each in enumerate(sizes):
+            self.size(name, each, shape[axis + 1], axis + 1)
+        self.size(name, extent, table.shape[1] * self.bound[page])
+        self.bound[f"{extent}_packing"] = Packing(table.shape[0], table=table, pages=shape[0])
+
+    def _kind(self, declared: Tensor, name: str, tensor) -> None:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
         if tensor.layout != torch.strided:
@@ -111,13 +200,18 @@ class _Binding:
             self.first = name, tensor.device
         elif tensor.device != self.first[1]:
             raise ValueError(f"{name}: is on {tensor.device}, but {self.first[0]} is on {self.first[1]}")
-        if declared.flat:
-            self.size(name, declared.shapes[0][0], tensor.numel())
-        else:
-            self._shape(declared, name, tuple(tensor.shape))
 
-    def _shape(self, declared: Tensor, name: str, shape: tuple) -> None:
-        forms = [(sizes, self._ranks(sizes)) for sizes in declared.shapes]
+    def _shape(self, shapes, name: str, shape: tuple) -> None:
+        if len(shapes) > 1:  # of those with one rank, the first that agrees with the sizes so far
+            shapes = [
+                *[
+                    sizes
+                    for sizes in shapes
+                    if shape == tuple([1 if each == "1" else self.bound.get(each) for each in sizes])
+                ],
+                *shapes,
+            ]
+        forms = [(sizes, self._ranks(sizes)) for sizes in shapes]
         for sizes, (least, most) in forms:
             rank = len(shape) - len(sizes) + 1  # of the size that stands for several dimensions, if one does
             if least <= rank <= most:
@@ -176,10 +270,24 @@ def flag(name: str, value) -> bool:
     return bool(value)
 
 
+def whole_number(name: str, value, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
+        raise TypeError(f"{name}: expected a whole number, got {type(value).__name__}")
+    if not least <= value <= most:
+        raise ValueError(f"{name}: is {value}, and must be from {least} to {most}")
+    return value if isinstance(value, torch.SymInt) else int(value)
+
+
+def is_packed(name: str, value, layouts: tuple[str, str]) -> bool:
+    if not isinstance(value, str) or value not in layouts:
+        raise ValueError(f"{name}: expected {layouts[0]!r} or {layouts[1]!r}, got {value!r}")
+    return value == layouts[1]
+
+
 def choice(name: str, value, choices: tuple[int, ...]) -> int:
     if not isinstance(value, numbers.Integral) or value not in choices:
         raise ValueError(f"{name}: expected {' or '.join([str(each) for each in choices])}, got {value!r}")
-    return value
+    return int(value)
 
 
 def autocast(tensor):

@@ -13,15 +13,29 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 class Operator:
     """A call goes through `torch.ops` when something traces or intercepts it. Otherwise it saves that host time.
 
-    `inputs` has the type of each argument in a schema, and `problem` checks the tensors and sizes among them.
+    `inputs` has the type of each argument in a schema, and `problem` checks those declared in `arguments`.
     `layouts` gives the shape and dtype of each output, or None for one that a call does not make. `backward` takes the
     inputs, the `saved` outputs and the gradients of those in `cotangents`, and returns those of `gradients`.
     """
 
     def __init__(
-        self, *, name, inputs, outputs, problem, layouts, forward, backward=None, saved=(), cotangents=(), gradients=()
+        self,
+        *,
+        name,
+        inputs,
+        outputs,
+        arguments,
+        problem,
+        layouts,
+        forward,
+        differentiable=True,
+        backward=None,
+        saved=(),
+        cotangents=(),
+        gradients=(),
     ) -> None:
-        self.kinds = list(inputs.values())
+        self.kinds, self.differentiable = list(inputs.values()), differentiable
+        self.shaping = [list(inputs).index(declared.name) for declared in arguments]
         self.problem, self.layouts, self.forward, self.backward = problem, layouts, forward, backward
         self.saved, self.cotangents = ([outputs.index(each) for each in names] for names in (saved, cotangents))
         self.gradients = [list(inputs).index(each) for each in gradients]
@@ -37,6 +51,9 @@ class Operator:
             self.function = type(name, (torch.autograd.Function,), methods)
 
     def __call__(self, problem, *inputs) -> tuple:
+        if not self.differentiable and torch.is_grad_enabled():
+            with torch.no_grad():
+                return self(problem, *inputs)
         if torch.compiler.is_compiling() or self._intercepted(inputs):
             return tuple(self.op(*inputs))
         if not torch.is_grad_enabled():
@@ -58,7 +75,7 @@ class Operator:
         return flat
 
     def _bind(self, inputs):
-        return self.problem(*(each for each, kind in _pairs(inputs, self.kinds) if kind not in ("float", "bool")))
+        return self.problem(*(inputs[position] for position in self.shaping))
 
     def _run(self, problem, inputs) -> tuple:
         outputs = self.forward(problem, *inputs)

@@ -30,6 +30,10 @@ class Device:
     def zeros(self, shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.place)
 
+    def or_stand_in(self, tensor: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+        """A kernel that chooses among pointers needs one for each tensor, even if that is absent or empty."""
+        return tensor if tensor is not None and tensor.numel() else self.empty((1,), dtype)
+
     def launch(self, kernel, tasks: int, programs: int, *args, **kwargs) -> None:
         if tasks > MAX_TASKS:
             raise ValueError(f"these shapes make {tasks} tasks, and a launch may have {MAX_TASKS}")

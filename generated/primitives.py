@@ -21,6 +21,20 @@ def inside(index, EXTENT: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def confine(position, least, most):
+    """A position from a caller's tensor, brought within bounds that fit 32 bits."""
+    return tl.minimum(tl.maximum(position, least), most).to(tl.int32)
+
+
+@triton.jit
+def floor_divide(a, b):
+    """Triton's `//` rounds towards zero."""
+    b = tl.where(b == 0, 1, b)
+    quotient = a // b
+    return tl.where((quotient * b != a) & ((a < 0) != (b < 0)), quotient - 1, quotient)
+
+
+@triton.jit
 def vector_core(VECTOR_CORES: tl.constexpr):
     """Which of a program's vector cores this is."""
     if VECTOR_CORES == 2:

@@ -77,14 +77,12 @@ class Core:
             self._buffers[key] = view
         return self._buffers[key]
 
-    def tensor_at(self, address: int, element: str, shape: tuple[int, ...], site: Site) -> View:
-        """A pointer made from a number. It must lie in one of the launch's tensors, and may reach to its end."""
+    def tensor_at(self, address: int, element: str, shape: tuple[int, ...]) -> View:
+        """A pointer made from a number. It may reach to the end of the launch's tensor in which it lies, if any."""
         holders = [each for each in self.program.tensors if 0 <= address - each.address <= each.end - each.start]
         if not holders:
-            problem = (
-                f"program {self.program.index} makes a pointer to {address:#x}, which is in no tensor of the launch"
-            )
-            raise OutOfBounds(self.program.kernel, site, problem)
+            nowhere = Allocation(f"{address:#x}, which is in no tensor of the launch", Memory.poisoned("gm", 0), 0, 0)
+            return View(nowhere, element, 0, shape, dense_strides(shape))
         whole = max(holders, key=lambda each: each.address + each.end - each.start)
         part = Allocation(whole.name, whole.memory, whole.start + address - whole.address, whole.end)
         return View(part, element, 0, shape, dense_strides(shape))

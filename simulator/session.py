@@ -78,7 +78,8 @@ def simulate(
 
     `vector_cores=1` hides `sub_vec_id`, as on triton-ascend 3.2.0. `cores` shrinks the chip, so that few tasks
     are enough to wrap a persistent kernel's rings. With `sample=n`, a launch is timed from about n of its tasks;
-    with `compile_only`, it is not run. Either way its outputs are meaningless.
+    with `compile_only`, it is not run. Either way its outputs are meaningless. A launch with no float tensor is never
+    sampled, since the integers that it writes may steer later ones.
     """
     if backend not in toolchain.BACKENDS:
         raise ValueError(f"backend: unknown version {backend!r}; choose from {', '.join(toolchain.BACKENDS)}")
@@ -139,7 +140,8 @@ def launch(
     }
     record = Launch(compile_kernel(request), grid, run.chip, sizes)
     if not run.compile_only:
-        execute(record, arguments, timed=run is _active.run, sample=run.sample)
+        steers = not any(kind.startswith(("*fp", "*bf")) for kind in signature.values())
+        execute(record, arguments, timed=run is _active.run, sample=None if steers else run.sample)
     for memory in memories.values():  # the record outlives the tensors, and needs only their sizes
         memory.data = np.broadcast_to(np.uint8(0), memory.data.shape)
     run.launches.append(record)

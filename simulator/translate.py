@@ -187,7 +187,7 @@ class _Translator:
             case "hivm.hir.pointer_cast":
                 shape = _tuple(mixed(kind.shape, groups[1]))
                 if kind.space == "gm":
-                    return f"core.tensor_at({groups[0][0]}, {kind.element!r}, {shape}, {site})"
+                    return f"core.tensor_at({groups[0][0]}, {kind.element!r}, {shape})"
                 return f"core.buffer({kind.space!r}, {self.rotate(groups[0])}, {kind.element!r}, {shape}, {site})"
         return None
 

@@ -50,6 +50,6 @@ def cuda_place(family_module, monkeypatch):
         return "cuda"
     device = importlib.import_module("..device", family_module.__name__).Cuda(torch.device("cpu"))
     device.start = lambda kernel, grid, args, kwargs: kernel[grid](*args, **kwargs)
-    device.empty = lambda shape, dtype: torch.full(shape, torch.nan, dtype=dtype)
+    device.empty = lambda shape, dtype: torch.full(shape, torch.nan if dtype.is_floating_point else -1, dtype=dtype)
     monkeypatch.setattr(family_module, "device_of", lambda tensor: device)
     return "cpu"

@@ -2,9 +2,9 @@
 
 import math
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
-from ..axes import Axis, formula
+from ..axes import UNIT, Axis, formula
 from ..errors import SpecError
 from ..ir import F32, Param, Walk
 from ..schedule.plan import MAX_DYNAMIC_BLOCK, Plan, Unit, ordered, tile_name
@@ -30,40 +30,54 @@ def _frame(plan: Plan) -> tuple[Axis, ...]:
     """
     if plan.target != "cuda" or not plan.schedule.last:
         return ()
-    needs_own_rank = any(value.op in ("dot", "gather", "within", "rename") for value in plan.kernel.values())
-    return () if needs_own_rank else ordered(plan, plan.kernel.lane_axes())
+    needs_own_rank = any(value.op in ("dot", "gather", "fetch", "within", "visited", "rename") for value in plan.kernel.values())
+    return () if needs_own_rank or any(size.each for size in plan.schedule.tiles[""].values()) else ordered(plan, plan.kernel.lane_axes())
 
 
 class Addressing(Scopes):
+    unit: Unit  # subclasses set it
+
     def __init__(self, plan: Plan, reserved: set[str]) -> None:
         super().__init__(reserved)
         self.plan, self.kernel = plan, plan.kernel
         self.frame = _frame(plan)
         self._starts: dict[Axis, list[str]] = {}
-        for axis in (axis for axis in plan.family.derived if not axis.origin):
+        # The variables that bound a ranged axis in the task at hand. Without a first, it begins at 0.
+        self.firsts: dict[Axis, str] = {}
+        self.ends: dict[Axis, str] = {}
+        for axis in (axis for axis in plan.family.derived if not (axis.origin or axis.links)):
             self.offer(names.extent(axis), formula(axis.terms, names.extent), constexpr=not axis.dynamic)
         for walk in self.kernel.walks:
-            if walk.blocked:
+            if walk.blocked and not self.counted_for_each_task(walk):
                 extent, block = names.extent(walk.axis), names.block(walk.axis)
                 text = f"tl.cdiv({extent}, {block})" if walk.axis.dynamic else f"({extent} + {block} - 1) // {block}"
                 self.offer(self.count(walk), text, constexpr=not walk.axis.dynamic)
 
     def spread(self, text: str, have: Sequence[Axis], want: Sequence[Axis]) -> str:
         """Index a tile so that it broadcasts to more axes: `x[:, None]`."""
-        return text if self.frame else _indexed(text, have, want)
+        return text if self.frame else _indexed(text, self.unit.dimensions(have), self.unit.dimensions(want))
 
     def steps(self, axis: Axis, size: str) -> str:
         return _indexed(f"tl.arange(0, {size})", [axis], self.frame or [axis])
 
-    @staticmethod
-    def count(walk: Walk) -> str:
+    def counted_for_each_task(self, walk: Walk) -> bool:
+        phantom = self.plan.pipelined and walk.axis.dynamic  # a pipeline has a step even where there is no block
+        return walk in self.kernel.loop and (self.kernel.is_ranged(walk.axis) or phantom)
+
+    def count(self, walk: Walk) -> str:
         if not walk.blocked:
             return names.extent(walk.axis)
-        return f"{walk.axis.name}_blocks" if walk.axis.dynamic else f"{names.block(walk.axis)}S"
+        at_run_time = walk.axis.dynamic or self.counted_for_each_task(walk)
+        return f"{walk.axis.name}_blocks" if at_run_time else f"{names.block(walk.axis)}S"
 
-    def locate(self, counter: str, walks: Sequence[Walk]) -> None:
+    def end(self, axis: Axis) -> str:
+        return self.ends.get(axis.leader) or names.extent(axis)
+
+    def locate(self, counter: str, walks: Sequence[Walk], only: Container[Walk] | None = None) -> None:
         """Split a counter into a position along each walk, the last moving fastest."""
         for position, walk in enumerate(walks):
+            if only is not None and walk not in only:
+                continue
             text = " // ".join([counter, *map(self.count, walks[:position:-1])])
             text += f" % {self.count(walk)}" if position else ""
             axis = walk.axis
@@ -72,18 +86,42 @@ class Addressing(Scopes):
             if axis == self.kernel.chunked:
                 text = f"chunk_start + {text}"
             if walk.blocked:
-                self._starts[axis] = [self.offer(f"{axis.name}_start", f"{text} * {names.block(axis)}")]
+                first = [self.firsts[axis]] if axis in self.firsts else []
+                self.set_start(axis, " + ".join([*first, f"{text} * {names.block(axis)}"]))
             else:
-                self.offer(axis.name, f"tl.cast({text}, tl.int64)")
-                self.current.points.add(axis)
+                self.set_point(axis, f"tl.cast({text}, tl.int64)")
+
+    def set_start(self, axis: Axis, text: str) -> None:
+        self._starts[axis] = [self.offer(f"{axis.name}_start", text)]
+
+    def set_point(self, axis: Axis, text: str) -> None:
+        self.offer(axis.name, text)
+        self.current.points.add(axis)
 
     def open_lanes(self, unit: Unit, axes: Sequence[Axis]) -> None:
         """Take up the axes that the unit holds all at once. The others are taken up by `parts`."""
         for axis in axes:
+            if axis == unit.split and self.plan.shares_evenly(axis):
+                self._share(axis)
             if axis == self.plan.schedule.pieces:
                 self._open_pieces(unit, axis)
             elif axis not in unit.tiles:
                 self._open_lane(unit, axis, self._span(unit, axis), [])
+
+    def _share(self, axis: Axis) -> None:
+        start, granule = self._starts[axis.leader][0], self.plan.share_granule(axis)
+        left = f"tl.minimum(tl.maximum({self.end(axis)} - {start}, 0), {names.block(axis)})"
+        rounded = f"tl.cdiv({left}, VECTOR_CORES * {granule}) * {granule}"
+        share = self.offer(f"{axis.name}_share", rounded if granule > 1 else f"tl.cdiv({left}, VECTOR_CORES)")
+        self.offer(f"{axis.name}_stop", f"tl.minimum({self.end(axis)}, {start} + (core + 1) * {share})")
+
+    def _core_range(self, unit: Unit, axis: Axis) -> tuple[list[str], str]:
+        """Where in the block this core's part begins, and where in the axis the masks end."""
+        if axis != unit.split:
+            return [], self.end(axis)
+        if self.plan.shares_evenly(axis):
+            return [f"core * {axis.name}_share"], f"{axis.name}_stop"
+        return [f"core * {self._span(unit, axis)}"], self.end(axis)
 
     def _open_pieces(self, unit: Unit, axis: Axis) -> None:
         block, stem = names.block(axis), axis.name.upper()
@@ -107,8 +145,8 @@ class Addressing(Scopes):
     def in_parts(self, unit: Unit, axis: Axis) -> bool:
         return axis in unit.tiles or axis == self.plan.schedule.pieces
 
-    def parts(self, unit: Unit, axis: Axis) -> Iterator[None]:
-        """Run a loop's body for each tile or piece of an axis."""
+    def parts(self, unit: Unit, axis: Axis, at_least_once: bool = False) -> Iterator[None]:
+        """Run a loop's body for each tile or piece of an axis. Tiles beyond a run-time end are left out."""
         if axis not in unit.tiles:
             yield from self.pieces([axis])
             return
@@ -119,8 +157,15 @@ class Addressing(Scopes):
             index = self.fresh(f"{axis.name}_tile")
             self._open_lane(unit, axis, size, [index])
             yield
-        bounds = ["0", names.extent(axis) if whole else self._span(unit, axis), size]
-        self.add(Loop(index, bounds, scope.body))
+        stop, each = names.extent(axis) if whole else self._span(unit, axis), unit.tiles[axis].each
+        if not whole and (each or axis.leader in self.ends):
+            offset, end = self._core_range(unit, axis)
+            left = " - ".join([end, *self._starts.get(axis.leader, []), *offset])
+            stop = f"tl.minimum({f'tl.maximum({left}, 1)' if at_least_once else left}, {stop})"
+        if each and self.plan.schedule.stages:
+            self.add(Loop(index, ["0", stop, "num_stages=STAGES"], scope.body, "tl.range"))
+        else:
+            self.add(Loop(index, [stop] if each else ["0", stop, size], scope.body))
 
     def _tiled_whole(self, unit: Unit, axis: Axis) -> bool:
         """In a fused kernel, the tiles of an axis that is not walked cover its extent and no padding beyond."""
@@ -131,9 +176,15 @@ class Addressing(Scopes):
         return f"{axis.name.upper()}_SHARE" if axis == unit.split else names.block(axis)
 
     def _open_lane(self, unit: Unit, axis: Axis, size: str, tile: list[str]) -> None:
-        local_start = [f"core * {self._span(unit, axis)}"] * (axis == unit.split) + tile
+        offset, extent = self._core_range(unit, axis)
+        local_start, at_run_time = offset + tile, axis.dynamic or axis.leader in self.ends
         start, steps = self._starts.get(axis.leader, []), self.steps(axis, size)
         index = self.fresh(axis.name)
+        if not unit.dimensions([axis]):
+            local = self.offer(self.fresh(f"{axis.name}_local"), " + ".join(local_start))
+            self.offer(index, f"tl.cast({' + '.join(start + local_start)}, tl.int64)")
+            self.current.lanes[axis] = Lane(self.current, size, start + local_start, local_start, index, local, "", "", extent)
+            return
         if start and self.plan.pipelined:
             local = self.offer(self.fresh(f"{axis.name}_local"), " + ".join([*local_start, steps]))
             self.offer(index, " + ".join([*start, local]))
@@ -141,27 +192,26 @@ class Addressing(Scopes):
             local = self.offer(index, " + ".join([*start, *local_start, steps]))
 
         def inside(positions: str) -> str:
-            extent = names.extent(axis)
             unit_size = size if self._tiled_whole(unit, axis) else names.block(axis)
-            return f"{positions} < {extent}" if axis.dynamic else f"inside({positions}, {extent}, {unit_size})"
+            return f"{positions} < {extent}" if at_run_time else f"inside({positions}, {extent}, {unit_size})"
 
         mask = real = self.offer(self.fresh(f"{axis.name}_ok"), inside(index))
         if self.plan.target == "ascend":  # a select on an integer comparison becomes a scalar loop
-            remaining = f"{steps}.to(tl.float32) < {' - '.join([names.extent(axis), *start, *local_start])}"
+            remaining = f"{steps}.to(tl.float32) < {' - '.join([extent, *start, *local_start])}"
             real = self.offer(
-                self.fresh(f"{axis.name}_real"), remaining if axis.dynamic else inside(f"{index}.to(tl.float32)")
+                self.fresh(f"{axis.name}_real"), remaining if at_run_time else inside(f"{index}.to(tl.float32)")
             )
-        self.current.lanes[axis] = Lane(self.current, size, start + local_start, local_start, index, local, mask, real)
+        self.current.lanes[axis] = Lane(self.current, size, start + local_start, local_start, index, local, mask, real, extent)
 
     def shape(self, axes: Sequence[Axis]) -> str:
-        dimensions = self.frame if axes and self.frame else axes
+        dimensions = self.frame if axes and self.frame else self.unit.dimensions(axes)
         return f"[{', '.join(self.lane(axis).size if axis in axes else '1' for axis in dimensions)}]"
 
     def scope_of(self, axes: Sequence[Axis]) -> Scope:
-        return self.deepest(*(self.point(axis) or self.lane(axis).scope for axis in axes))
+        return self.deepest(*(self.point(axis) or self.lane(axis).scope for axis in axes if axis != UNIT))
 
     def mask(self, axes: Sequence[Axis], given: Mapping[Axis, str] | None = None) -> str:
-        masks = {axis: (given or {}).get(axis) or self.lane(axis).mask for axis in axes}
+        masks = {axis: (given or {}).get(axis) or self.lane(axis).mask for axis in self.unit.dimensions(axes)}
         return " & ".join(self.spread(mask, [axis], axes) for axis, mask in masks.items())
 
     def address(
@@ -171,27 +221,45 @@ class Addressing(Scopes):
 
         For a list, `tensor` points at another tensor than the step's own.
         """
-        strided = names.strided_axes(self.plan.family, self.kernel, param)
-        base, offsets, reach, scope = [tensor or names.pointer(param)], [], 0, self.root
+        shared, offsets, scope = self.terms_of_address(param, axes, given or {})
         if param.listed:
-            scope = self.current if tensor else self.scope_of(param.axes[:1])
-        for axis, later in self._layout(param):
+            scope = self.current if tensor else self.deepest(scope, self.scope_of(param.axes[:1]))
+        return " + ".join([self.base(f"{param.name}_base", [tensor or names.pointer(param), *shared], scope), *offsets])
+
+    def terms_of_address(
+        self, param: Param, axes: Sequence[Axis], given: Mapping[Axis, str]
+    ) -> tuple[list[str], list[str], Scope]:
+        """The offsets that a whole tile shares, those within it, and the outermost scope that has the first kind."""
+        strided = names.strided_axes(self.plan.family, self.kernel, param)
+        packed = next((axis for axis in param.axes if axis.ragged), None)
+        base, offsets, reach, scope = [], [], 0, self.root
+        layout = list(self._layout(param))
+        if packed and not strided and self.point(packed) and layout[1][0] == packed and packed not in given:
+            scope = self.scope_of([packed])
+            base.append(product([f"{packed.name}_at", *map(names.extent, layout[1][1])]))
+            del layout[:2]
+        for axis, later in layout:
             factors = [names.stride(param, axis)] if axis in strided else [names.extent(each) for each in later]
+            begin = [f"{axis.original.name}_begin"] * (axis == packed)
             if axis.parts and param.part_name in dict(axis.parts):
                 if start := axis.part_start(param.part_name):
                     first = formula(start, names.extent)
                     wide = any(each.dynamic for each in later)
-                    base.append(product([f"tl.cast({first}, tl.int64)" if wide else first, *factors]))
+                    term = product([f"tl.cast({first}, tl.int64)" if wide else first, *factors])
+                    (offsets if base and not axes else base).append(term)  # single elements share their base
                 continue
-            if given and axis in given:
+            if axis in given:
+                base += [product([f"tl.cast({each}, tl.int64)", *factors]) for each in begin]
                 offsets.append(product([given[axis], *factors]))
-            elif point := self.point(axis):
-                scope = self.deepest(scope, point)
-                base.append(product([axis.name, *factors]))
+            elif (point := self.point(axis)) or not self.unit.dimensions([axis]):
+                scope = self.deepest(scope, point or self.lane(axis).scope)
+                at = axis.name if point else self.lane(axis).index
+                at = f"{packed.original.name}_row" if packed and axis == packed.ragged else at
+                base.append(product([f"({begin[0]} + {at})" if begin else at, *factors]))
             elif axis.dynamic:
                 lane = self.lane(axis)
                 scope = self.deepest(scope, lane.scope)
-                base.append(product([f"tl.cast({' + '.join(lane.start)}, tl.int64)", *factors]))
+                base.append(product([f"tl.cast({' + '.join(begin + lane.start)}, tl.int64)", *factors]))
                 offsets.append(product([self.spread(self.steps(axis, lane.size), [axis], axes), *factors]))
                 block = self.plan.schedule.blocks[axis.leader].limit or MAX_DYNAMIC_BLOCK
                 reach += (block - 1) * math.prod(each.at_most for each in later)
@@ -202,12 +270,12 @@ class Addressing(Scopes):
             raise SpecError(
                 param.where, f"offsets within a tile of `{param.name}` can pass 2^31: lower `at_most` of its axes"
             )
-        return " + ".join([self.base(f"{param.name}_base", base, scope), *offsets])
+        return base, offsets, scope
 
     @staticmethod
     def _layout(param: Param) -> Iterator[tuple[Axis, tuple[Axis, ...]]]:
         """Each axis with those that follow it in memory. A part's axes come after the axis that they lie in."""
-        axes = param.whole.axes[param.listed :]
+        axes = tuple(axis for axis in param.whole.axes[param.listed :] if axis != UNIT)
         for position, axis in enumerate(axes):
             yield axis, axes[position + 1 :]
             inner = dict(axis.parts).get(param.part_name or "", ())
@@ -222,7 +290,7 @@ class Addressing(Scopes):
     def base(self, name: str, terms: Sequence[str], scope: Scope) -> str:
         """A variable for a sum of scalars, such as a pointer and the offsets that a whole tile shares."""
         text = " + ".join(terms)
-        if len(terms) > 1 and not self.recall(text):
+        if " " in text and not self.recall(text):
             scope = self.deepest(scope)
             scope.known[text] = Code(self.fresh(name, scope), (), F32, scope)
             self.add(f"{scope.known[text].text} = {text}", scope)

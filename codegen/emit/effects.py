@@ -1,15 +1,16 @@
 """Emits a unit's writes, each within the tile loops and conditions that it needs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..axes import Axis
 from ..ir import Condition, Param, Role, Store, Value, cone
 from . import names
-from .render import ScatterRows, Statement, When
+from .render import When
+from .rows import Rows
 from .scopes import PRODUCT, Code
-from .values import Values, call
+from .values import call
 
 
 @dataclass
@@ -24,40 +25,29 @@ class Effect:
     shared: Sequence[Value] = ()  # computed outside the condition, since other effects need them too
 
 
-class Effects(Values):
-    @contextmanager
-    def branch(self) -> Iterator[list[Statement]]:
-        """One arm of an `if`. Triton lets its names outlive it, so they stay taken."""
-        with self.nested(sealed=True) as scope:
-            yield scope.body
-        self.current.names |= scope.names
-
+class Effects(Rows):
     def store_effect(self, store: Store) -> Effect:
-        axes = store.value.axes if store.live else self.kernel.lanes(store.param.axes)
+        axes = store.value.args[0].axes if self.plan.adds_parts(self.unit, store) else self.kernel.store_axes(store)
         return Effect(store.value, axes, lambda: self.store(store), store.when)
 
     def store(self, store: Store) -> None:
-        param, stage = store.param, None if self.plan.pipelined else store.stage
-        axes = (store.live.axes[0], param.axes[-1]) if store.live else self.kernel.lanes(param.axes)
-        code = self.filled(store.value, axes, param.dtype)
+        param, axes = store.param, self.kernel.store_axes(store)
+        if self.plan.adds_parts(self.unit, store):
+            code = self.align(self.reduce(store.value), axes)
+        else:
+            code = self.filled(store.value, axes, param.dtype)
         if param.role is Role.SUM and self.plan.pipelined:
             code = replace(code, text=f"{code.within(PRODUCT)} * ATOMIC_SHARE", binding=PRODUCT)
-        if store.live and self.on_ascend:
-            tile = code if code.text.isidentifier() else self.name(code, "addend")
-            rows = ScatterRows(
-                **vars(self.row_loop(param, store.live, tile.text)),
-                live=self.fresh("named"),
-                columns=f"{self.lane(axes[1]).index}[None, :]",
-                length=names.extent(axes[1]),
-            )
-            self.add(rows, stage=stage)
-            return
-        if store.live:
-            address = self.rows(param, store.live, self.get(store.live.args[0]).text)[0]
-            mask = self.mask(axes, {axes[0]: self.get(store.live).text})
+        if store.targets and self.on_ascend:
+            self.in_each_link(partial(self._put, store, self.name(code, "addend")), listed_only=len(axes) == 1)
         else:
-            address, mask = self.address(param, axes), self.mask(axes)
-        self.add(self.write(param, address, code, mask), stage=stage)
+            self._put(store, code)
+
+    def _put(self, store: Store, code: Code) -> None:
+        param, axes = store.param, self.kernel.store_axes(store)
+        indexed = store.live or store.targets
+        if place := self.scatter(store, code) if indexed else (self.address(param, axes), self.mask(axes)):
+            self.add(self.write(param, place[0], code, place[1]), stage=None if self.plan.pipelined else store.stage)
 
     def write(self, param: Param, address: str, code: Code, mask: str) -> str:
         """The store to an `Out`, or the atomic add to a `Sum`."""

@@ -53,8 +53,16 @@ class Fused(Residents):
                 self.hold(held)
 
     def _task(self) -> None:
+        self.locate_task()
+        if not (visible := self.task_is_visible()):
+            self._work()
+            return
+        with self.nested(sealed=True) as scope:
+            self._work()
+        self._when(visible, scope.body, *Phase)
+
+    def _work(self) -> None:
         kernel, stepped = self.kernel, [walk.axis for walk in self.kernel.loop]
-        self.locate("task", kernel.tasks)
         self.open_lanes(self.unit, [a for a in kernel.lane_axes() if a.leader not in stepped and a not in self._lanes])
         self._hold(Phase.BEFORE)
         if not kernel.chunked:
@@ -78,9 +86,9 @@ class Fused(Residents):
         self._when(f"chunk_start + chunk_size == {kernel.chunked.extent}", last, Phase.AFTER)
         self.add(When(f"chunk_start + chunk_size < {kernel.chunked.extent}", onward))
 
-    def _when(self, condition: str, body: list[Statement], phase: Phase) -> None:
-        adds = any(store.param in self.plan.schedule.held for store in self.unit.stores if store.stage.phase is phase)
-        if adds and self.on_ascend:
+    def _when(self, condition: str, body: list[Statement], *phases: Phase) -> None:
+        adds = any(store.param in self.plan.schedule.held for store in self.unit.stores if store.stage.phase in phases)
+        if (adds or (self._sliced and Phase.LOOP in phases)) and self.on_ascend:
             self.add("# A loop of one step or none. Under an `if`, back end 1.0.0 gives a held sum's room away.")
             self.add(Loop("_", [f"({condition}).to(tl.int32)"], body))
         else:
@@ -99,7 +107,7 @@ class Fused(Residents):
         for held in self.plan.read_ahead:
             self.read_first(held)
         with self.nested() as self.loop_scope:
-            self.locate("step", kernel.loop)
+            self.locate_step("step")
             for param in (param for param in kernel.params if param.listed):
                 self.choose_tensor(param, names.pointer(param), "step")
             blocked = [walk.axis for walk in kernel.loop if walk.blocked]

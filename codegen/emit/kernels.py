@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from functools import cache
 
 from ..errors import SpecError
-from ..ir import Param, Role
+from ..ir import Kernel, Param, Role
+from ..parse.schedules import MAX_DEPTH
 from ..schedule.plan import Plan
+from ..schedule.rule import CUBE_GRANULE
 from . import names
 from .fused import Fused
 from .pipelined import Pipelined
@@ -25,7 +27,11 @@ _RESERVED = {
     "tick",
     "block",
     "core",
+    *("confine", "floor_divide", "find_sequence", "find_start", "offset", "counted", "ends_task", "paged_length"),
+    *("sequence_begin", "sequence_length", "sequence_row", "piece", "piece_base", "piece_data", "piece_page", "piece_rows"),
+    *(f"{name}_{delay}" for name in ("turn", "block") for delay in range(MAX_DEPTH)),
 }
+_NUMBERS = (Role.SCALAR, Role.INTEGER)
 
 
 @dataclass(frozen=True)
@@ -69,27 +75,36 @@ def lower(plan: Plan) -> KernelCode:
 def _check_names(plan: Plan, taken: list[str]) -> None:
     for param in plan.kernel.params:
         own = names.pointers(param) if param.axes and not param.listed else []
-        own += [names.switch(param)] * param.is_switch + [names.scalar(param)] * (param.role is Role.SCALAR)
+        own += [names.switch(param)] * param.is_switch + [names.scalar(param)] * (param.role in _NUMBERS)
         for name in own:
             if taken.count(name) > 1 or name in (dtype.name.upper() for dtype in plan.family.dtypes):
                 raise SpecError(param.where, f"the generated kernel has its own `{name}`: rename `{param.name}`")
 
 
-def _pointers(param: Param) -> list[Argument]:
+def _pointers(kernel: Kernel, param: Param) -> list[Argument]:
     first, *rest = names.pointers(param)
     passed = f"*chunk.of({param.name})" if param.listed else param.name
+    if kernel.chain and param in kernel.fetched():
+        passed = f"device.or_stand_in({param.name}, {names.torch_type(param.dtype)})"
     return [Argument(first, passed), *(Argument(name, None) for name in rest)]
 
 
 def _arguments(plan: Plan) -> list[Argument]:
     kernel, family = plan.kernel, plan.family
+    ragged = [(axis.name, names.packing(axis)) for axis in family.axes if axis.ragged]
+    paged = [axis for axis in family.axes if axis.page]
     tensors = [param for param in kernel.params if param.axes]
     return [
-        *(argument for param in (*tensors, *kernel.states().values()) for argument in _pointers(param)),
+        *(argument for param in (*tensors, *kernel.states().values()) for argument in _pointers(kernel, param)),
+        *(Argument(f"{name}_ends_ptr", f"{packing}.ends") for name, packing in ragged),
+        *(Argument(f"{axis.name}_pages_ptr", f"{names.packing(axis)}.table") for axis in paged),
         *(Argument(names.ring(buffer), names.ring(buffer)) for buffer in plan.buffers),
         *(Argument(names.scalar(param), param.name) for param in kernel.params if param.role is Role.SCALAR),
+        *(Argument(names.scalar(p), p.name, specialised=False) for p in kernel.params if p.role is Role.INTEGER),
         Argument("tasks", "tasks", specialised=False),
         *(Argument(axis.extent, f"problem.{axis.extent}", specialised=False) for axis in family.axes if axis.dynamic),
+        *(Argument(f"{name}_origin", f"{packing}.origin", specialised=False) for name, packing in ragged),
+        *(Argument(f"{axis.name}_pages", f"{names.packing(axis)}.pages", specialised=False) for axis in paged),
         *(
             Argument(f"chunk_{part}", f"chunk.{part}", specialised=False)
             for part in ("start", "size")
@@ -105,6 +120,12 @@ def _arguments(plan: Plan) -> list[Argument]:
             Argument(names.switch(param), param.name + " is not None" * param.optional, True)
             for param in kernel.params
             if param.is_switch
+        ),
+        *(Argument(f"{axis.name.upper()}_PAGED", f"{names.packing(axis)}.table is not None", True) for axis in paged),
+        *(
+            Argument(f"{axis.name.upper()}_PIECE", f"math.gcd({names.size([axis.page])}, {CUBE_GRANULE})", True)
+            for axis in paged
+            if axis.page
         ),
         *(Argument(knob.name.upper(), f"size.{knob.name}", True) for knob in plan.knobs),
         Argument("STAGES", "size.num_stages", True),

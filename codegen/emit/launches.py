@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..axes import Axis
-from ..ir import Kernel, Param, Walk
+from ..ir import Family, Kernel, Param, Walk
 from ..schedule.plan import MAX_DYNAMIC_BLOCK, Plan, block_name
 from . import names
 from .kernels import KernelCode
@@ -12,7 +11,7 @@ from .sizes import rule_name
 
 
 def shape(param: Param) -> str:
-    return as_tuple([names.size([axis]) for axis in param.axes[param.listed :]])
+    return as_tuple(names.shape(param))
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,10 @@ def launch_code(code: KernelCode) -> LaunchCode:
         f"cdiv({names.size([walk.axis])}, size.{block_name(walk.axis)})" if walk.blocked else names.size([walk.axis])
         for walk in plan.kernel.tasks
     ]
+    if joint := plan.kernel.joint:
+        extent, packing = names.size([joint.axis]), names.packing(joint.axis)
+        in_blocks = f"{packing}.blocks({extent}, size.{block_name(joint.axis)})"
+        counts[:2] = [in_blocks if joint.blocked else f"{packing}.rows * {extent}"]
     if plan.target == "cuda":
         return LaunchCode(
             code,
@@ -52,6 +55,7 @@ def _rings(plan: Plan) -> list[tuple[str, str, str]]:
         f"{names.size([walk.axis])} > {f'size.{block_name(walk.axis)}' if walk.blocked else 1}"
         for walk in plan.kernel.loop
     )
+    always = plan.kernel.chain  # each link begins a block of its own
     rings = []
     for buffer in plan.buffers:
         elements = " * ".join(
@@ -60,21 +64,21 @@ def _rings(plan: Plan) -> list[tuple[str, str, str]]:
         rings.append(
             (
                 names.ring(buffer),
-                f"{elements} if {several} else 1" if buffer.only_carried else elements,
+                f"{elements} if {several} else 1" if buffer.only_carried and not always else elements,
                 names.torch_type(buffer.dtype),
             )
         )
     return rings
 
 
-def dense_views(plan: Plan, kernel: Kernel) -> dict[str, str]:
+def dense_views(family: Family, kernel: Kernel) -> dict[str, str]:
     """For each input tensor, the expression that makes it dense from the first axis whose stride is not passed."""
     views = {}
     for param in (param for param in kernel.inputs if param.axes):
-        axes = names.strided_axes(plan.family, kernel, param)
+        axes = names.strided_axes(family, kernel, param)
         strided = str(len(axes)) * bool(axes)
         if axes and param.listed and Walk(axes[-1], blocked=True) in kernel.walks:
-            limits = (each.blocks[axes[-1]].limit for each in plan.family.schedules if each.kernel is kernel)
+            limits = (each.blocks[axes[-1]].limit for each in family.schedules if each.kernel is kernel)
             strided += f", rows={max(limit or MAX_DYNAMIC_BLOCK for limit in limits)}"
         tensor = "each" if param.listed else param.name
         view = f"dense({tensor}, {shape(param)}, {strided})" if strided else f"{tensor}.contiguous()"
@@ -84,8 +88,11 @@ def dense_views(plan: Plan, kernel: Kernel) -> dict[str, str]:
     return views
 
 
-def gathered(kernel: Kernel) -> list[tuple[Param, Axis]]:
-    """The inputs that are read by index, each with the axis that the index is into."""
-    return list(
-        dict.fromkeys((value.detail, value.args[0].detail) for value in kernel.values() if value.op == "gather")
-    )
+def gathered(kernel: Kernel) -> dict[str, tuple[str, str]]:
+    """The inputs that are read by index. Each has a test for whether it has no rows, and a tensor with one row."""
+    found = {}
+    for param, axis in ((value.detail, value.args[0].detail) for value in kernel.values() if value.op == "gather"):
+        sizes = ["1" if each == axis else size for each, size in zip(param.axes, names.shape(param), strict=True)]
+        test = f"{names.size([axis])} == 0" + f" and {param.name} is not None" * param.optional
+        found[param.name] = test, f"device.empty({as_tuple(sizes)}, {names.torch_type(param.dtype)})"
+    return found

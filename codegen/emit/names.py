@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..axes import Axis, formula, multiplied
+from ..axes import Axis, first_ragged, formula, multiplied
 from ..ir import DType, Family, Kernel, Param
 from ..schedule.plan import Buffer, block_name
 
@@ -16,6 +16,19 @@ def extent(axis: Axis) -> str:
 def size(axes: Iterable[Axis]) -> str:
     """The number of elements, on the host."""
     return formula(multiplied(axes), lambda axis: f"problem.{axis.extent}")
+
+
+def shape(param: Param) -> list[str]:
+    """A tensor's sizes as kernels see it, on the host. Packed sequences are one row of a batch."""
+    packed = first_ragged(param.axes)
+    return [
+        f"{packing(packed)}.rows" if packed and axis == packed.ragged else size([axis])
+        for axis in param.axes[param.listed :]
+    ]
+
+
+def packing(axis: Axis) -> str:
+    return f"problem.{axis.extent}_packing"
 
 
 def block(axis: Axis) -> str:
@@ -63,7 +76,7 @@ def strided_axes(family: Family, kernel: Kernel, param: Param) -> tuple[Axis, ..
 
     They are those that the kernel reaches with 64-bit scalars, in a tensor that may come from the caller.
     """
-    if param.whole not in kernel.inputs or param.optional:
+    if param.whole not in kernel.inputs or param.optional or param in kernel.fetched():
         return ()
     param = param.whole
     position = kernel.inputs.index(param)
@@ -73,7 +86,7 @@ def strided_axes(family: Family, kernel: Kernel, param: Param) -> tuple[Axis, ..
         for call in operator.calls("ascend") + operator.calls("cuda")
         if call.kernel is kernel
     )
-    uses = [value for value in kernel.values() if value.op in ("tensor", "gather") and value.detail.whole == param]
+    uses = [value for value in kernel.values() if any(tensor.whole == param for tensor in value.tensors)]
     lanes = {axis for value in uses for axis in value.axes}
     count = next((index for index, axis in enumerate(param.axes) if axis in lanes or axis.parts), len(param.axes))
     if param.listed and count < len(param.axes) - 1 and param.axes[count].dynamic:

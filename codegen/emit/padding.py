@@ -17,9 +17,9 @@ def padding(value: Value, axis: Axis, given: Mapping[Value, float | None], maske
         return None
     if value in given:
         return given[value]
-    if value.op in ("tensor", "within"):
+    if value.op in ("tensor", "within", "visited"):
         return 0.0
-    if value.op == "gather":  # on Ascend, padded slots hold some row of the tensor
+    if value.op in ("gather", "fetch"):  # on Ascend, padded slots hold some row of the tensor
         return 0.0 if axis == value.axes[1] or masked_gather else None
     if value.op == "rename":
         old, new = value.detail

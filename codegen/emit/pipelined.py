@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..axes import Axis
-from ..ir import F32, Phase, Store, Value, cone
+from ..ir import F32, Phase, Store, Value, cone, optional_inputs
 from ..schedule.plan import Buffer, Flag, Unit
 from . import names
 from .addressing import product
@@ -14,19 +14,25 @@ from .render import Line, Loop, Statement, When
 from .scopes import Code
 from .values import call
 
+BARRIER_PERIOD = 4
+
 
 class Pipelined(Effects):
     def body(self) -> list[Statement]:
         plan, looped = self.plan, bool(self.kernel.loop)
         self.blocks = product([self.count(walk) for walk in self.kernel.loop])
-        if len(self.kernel.loop) > 1:
+        if len(self.kernel.loop) > 1 and not plan.has_cursors:
             self.blocks = self.offer("BLOCKS", self.blocks, constexpr=True)
         for axis in dict.fromkeys(unit.split for unit in plan.units if unit.split):
             self.offer(f"{axis.name.upper()}_SHARE", f"{names.block(axis)} // VECTOR_CORES", constexpr=True)
         self.offer("program", "tl.program_id(0)")
         self.offer("programs", "tl.num_programs(0)")
         self.offer("core", "vector_core(VECTOR_CORES)")
-        self.offer("steps", "tl.cdiv(tasks - program, programs)" + f" * {self.blocks}" * looped)
+        fill = max(unit.delay for unit in plan.units)
+        if plan.has_cursors:
+            self._start_cursors(fill)
+        else:
+            self.offer("steps", "tl.cdiv(tasks - program, programs)" + f" * {self.blocks}" * looped)
         if any(unit.engine == "vector" for unit in plan.units):
             self.add(
                 When("VECTOR_CORES == 1", [Line(f"forbid_halving({names.pointer(self.kernel.results[0])}, tasks)")])
@@ -34,27 +40,54 @@ class Pipelined(Effects):
         with self.nested() as scope:
             for unit in plan.units:
                 self._unit(unit)
-        fill = max(unit.delay for unit in plan.units)
+            if plan.has_cursors:
+                self._advance_cursors(fill)
+            if not all(map(plan.always_works, plan.units)):
+                self.add("# A core with no work is held back by nothing else, and a flag can count only to 15.")
+                self.add(When(f"tick % {BARRIER_PERIOD} == {BARRIER_PERIOD - 1}", [Line("tl.debug_barrier()")]))
         remark = Line("# Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.")
         self.add(Loop("tick", [f"steps + {fill}" if fill else "steps"], [remark, When("tasks > 0", scope.body)]))
         return self.root.body
 
+    def _start_cursors(self, fill: int) -> None:
+        self.unit = self.plan.units[0]
+        self.add("steps = 0")
+        with self.nested(sealed=True) as scope:
+            self.offer("task", "counted")  # a loop's own variable would outlive it
+            self.locate_task()
+            self.add(f"steps += {self.blocks}")
+        self.add(Loop("counted", ["program", "tasks", "programs"], scope.body))
+        self.add("# Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.")
+        for delay in range(fill + 1):
+            self.add(f"turn_{delay}, block_{delay} = 0, 0")
+
+    def _advance_cursors(self, fill: int) -> None:
+        self.add("# Each delay takes over the step of the one before it, and the first moves on.")
+        for delay in range(fill, 0, -1):
+            self.add(f"turn_{delay}, block_{delay} = turn_{delay - 1}, block_{delay - 1}")
+        with self.nested(sealed=True) as scope:
+            self.offer("task", "program + turn_0 * programs")
+            self.locate_task()
+            self.add(f"ends_task = block_0 == {self.blocks} - 1")
+            self.add("turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)")
+        self.add(When("tick < steps", scope.body))
+
     def _unit(self, unit: Unit) -> None:
         self.unit = unit
         engine = "cube" if unit.split is None else f"vector cores, half of {unit.split.name} each"
-        self.add(f"# {unit.name} (spec.py:{unit.where.line}): {engine}")
+        self.add(f"# {unit.name} ({unit.where.brief}): {engine}")
         self.offer("step", f"tick - {unit.delay}" if unit.delay else "tick")
         with self.nested(sealed=True) as scope:
-            self.offer("block", f"step % {self.blocks}")
+            self.offer("block", f"block_{unit.delay}" if self.plan.has_cursors else f"step % {self.blocks}")
             for flag in self.plan.flags:
                 if flag.receiver is unit:
                     self._flag("wait", flag, f"step >= {flag.ahead}")
-            if unit.phase is Phase.LOOP or not self.kernel.loop:
-                self._work()
-            else:
-                with self.nested(sealed=True) as once:
-                    self._work()
-                self.add(When("block == 0" if unit.phase is Phase.BEFORE else self._last, once.body))
+            self.offer("task", f"program + {self._task_number} * programs")
+            self.locate_task()
+            tests = [self.task_is_visible()]
+            if unit.phase is not Phase.LOOP and self.kernel.loop:
+                tests.append("block == 0" if unit.phase is Phase.BEFORE else self._last)
+            self._work(list(filter(None, tests)))
             for flag in self.plan.flags:
                 if flag.sender is unit:
                     self._flag("set", flag, f"step + {flag.ahead} < steps")
@@ -70,11 +103,14 @@ class Pipelined(Effects):
         line = Line(f'al.sync_block_{action}("{sender.engine}", "{receiver.engine}", {flag.id})  # {meaning}')
         self.add(When(condition, [line]) if flag.ahead else line)
 
-    def _work(self) -> None:
+    def _work(self, tests: list[str]) -> None:
+        if tests:
+            with self.nested(sealed=True) as scope:
+                self._work(tests[1:])
+            self.add(When(tests[0], scope.body))
+            return
         unit = self.unit
-        self.offer("task", f"program + {self._task_number} * programs")
-        self.locate("task", self.kernel.tasks)
-        self.locate("block", self.kernel.loop)
+        self.locate_step("block")
         self.open_lanes(unit, self.kernel.lane_axes())
         effects = [self._buffer_effect(buffer) for buffer in self.plan.buffers if buffer.writer is unit]
         self.run(effects + [self._store_effect(store) for store in unit.stores])
@@ -85,6 +121,8 @@ class Pipelined(Effects):
 
     @property
     def _task_number(self) -> str:
+        if self.plan.has_cursors:
+            return f"turn_{self.unit.delay}"
         return f"step // {self.blocks}" if self.kernel.loop else "step"
 
     def _at_end(self, effect: Effect, value: Value) -> Effect:
@@ -102,11 +140,36 @@ class Pipelined(Effects):
         return effect if store.stage.phase is self.unit.phase else self._at_end(effect, store.value)
 
     def _buffer_effect(self, buffer: Buffer) -> Effect:
-        effect = Effect(buffer.value, buffer.layout, partial(self._write, buffer))
+        when = tuple((name, True) for name in sorted(optional_inputs(buffer.value)))
+        effect = Effect(buffer.value, buffer.layout, partial(self._write, buffer), when)
+        if buffer.value.op == "fetch" and buffer.layout[0].links:
+            return replace(effect, write=partial(self.in_each_link, effect.write, listed_only=True))
+        if buffer.value.op == "fetch":
+            return replace(effect, condition=self._through_ring(buffer))
         if buffer.only_carried:
             return replace(effect, condition=f"block < {self.blocks} - 1", shared=[buffer.value])
         assert buffer.value.stage
         return effect if buffer.value.stage.phase is self.unit.phase else self._at_end(effect, buffer.value)
+
+    @staticmethod
+    def _through_ring(buffer: Buffer) -> str:
+        """When fetched rows pass through their ring. Otherwise they lie side by side, and are read where they are."""
+        axis = buffer.layout[0]
+        return f"{axis.name}_listed" if axis.links else f"{axis.name.upper()}_PAGED"
+
+    def _fetched(self, buffer: Buffer, slot: str) -> str:
+        """The first row of the step's block, in the ring or in its tensor."""
+        axis, params, test = buffer.layout[0], buffer.value.detail, self._through_ring(buffer)
+        pitch, ring = names.extent(buffer.layout[1]), names.ring(buffer)
+        if not axis.links:
+            direct = f"{names.pointer(params[0])} + {self.origin(params[0])} + {axis.name}_start.to(tl.int64) * {pitch}"
+            return self.base(f"{buffer.name}_base", [f"{ring} + {slot} if {test} else {direct}"], self.root)
+        # The front end crashes on a choice between pointers, so this is one between addresses.
+        tensor = self.by_link([f"{names.pointer(param)}.to(tl.int64)" for param in params])
+        pointer = f"tl.where({test}, {ring}.to(tl.int64), {tensor}).to({ring}.dtype)"
+        origin = self.by_link([self.origin(param) for param in params])
+        direct = f"{origin} + tl.cast({axis.name}_low + {axis.name}_start, tl.int64) * {pitch}"
+        return self.base(f"{buffer.name}_base", [pointer, call("where", test, slot, direct)], self.root)
 
     def _ring(self, buffer: Buffer, distance: int) -> tuple[str, list[str]]:
         """Pointers to the tile at hand in the step's slot, and the options that mask them."""
@@ -114,10 +177,15 @@ class Pipelined(Effects):
         slot = f"program * {buffer.depth} + {counter} % {buffer.depth}" if buffer.depth > 1 else "program"
         blocks = [names.block(axis) for axis in buffer.layout]
         start = [names.ring(buffer), product([f"tl.cast({slot}, tl.int64)", *blocks])]
-        terms = [self.base(f"{buffer.name}_{'previous' if distance else 'base'}", start, self.root)]
+        if buffer.value.op == "fetch":  # its rows are as far apart as the tensor's
+            blocks[1] = names.extent(buffer.layout[1])
+        if buffer.value.op == "fetch" and buffer.writer is not self.unit:
+            terms = [self._fetched(buffer, start[1])]
+        else:
+            terms = [self.base(f"{buffer.name}_{'previous' if distance else 'base'}", start, self.root)]
         for position, axis in enumerate(buffer.layout):
             terms.append(product([self.spread(self.lane(axis).local, [axis], buffer.layout), *blocks[position + 1 :]]))
-        return " + ".join(terms), [f"mask={self.mask(buffer.layout)}"]
+        return " + ".join(terms), [f"mask={mask}"] if (mask := self.mask(buffer.layout)) else []
 
     def _write(self, buffer: Buffer) -> None:
         code = self.filled(buffer.value, buffer.layout, buffer.dtype)
@@ -126,9 +194,8 @@ class Pipelined(Effects):
 
     def _read(self, buffer: Buffer, distance: int) -> Code:
         address, mask = self._ring(buffer, distance)
-        return Code(
-            call("load", address, *mask, "other=0.0"), buffer.layout, buffer.dtype, self.scope_of(buffer.layout)
-        )
+        load = call("load", address, *mask, *["other=0.0"] * len(mask))
+        return Code(load, self.unit.dimensions(buffer.layout), buffer.dtype, self.scope_of(buffer.layout))
 
     def _buffer_of(self, value: Value) -> Buffer:
         return next(buffer for buffer in self.plan.buffers if buffer.value is value)
@@ -144,7 +211,7 @@ class Pipelined(Effects):
             with self.nested(sealed=True) as first:
                 self.add(f"{name} = {self.filled(value.detail.initial, buffer.layout).text}")
             self.add(When("block == 0", first.body, [previous]))
-        return Code(name, buffer.layout, F32, scope)
+        return Code(name, self.unit.dimensions(buffer.layout), F32, scope)
 
     def product_axes(self, product: Value) -> tuple[Axis, ...]:
         """The cube cannot transpose a result, so a product is formed the way round that it is stored."""
@@ -152,4 +219,5 @@ class Pipelined(Effects):
             (b.value, b.layout) for b in self.plan.buffers if b.writer is self.unit
         ]
         stored += [(store.value, self.kernel.lanes(store.param.axes)) for store in self.unit.stores]
-        return next(tuple(axes) for value, axes in stored if product in cone([value], lambda each: each.op == "dot"))
+        layouts = (axes for value, axes in stored if product in cone([value], lambda each: each.op == "dot"))
+        return self.unit.dimensions(next(layouts))

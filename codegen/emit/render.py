@@ -58,8 +58,9 @@ class RowLoop(Statement):
     row: str  # this and the next two name the loop's variables
     position: str
     data: str
-    index_address: str
-    extent: str
+    read_position: str
+    low: str  # of the live positions
+    high: str
     address: str
 
 
@@ -82,8 +83,30 @@ class GatherRows(RowLoop):
     height: str
     dtype: str
     index: str
+    floor: str
     clamped: str
     addresses: str
+    mask: str
+
+
+@dataclass
+class GatherPages(Statement):
+    """Rows of a paged tensor on Ascend, in pieces that each lie within a page."""
+
+    template = "gather_pages"
+    tile: str
+    height: str
+    width: str
+    dtype: str
+    first: str
+    end: str
+    table: str
+    pages: str
+    page: str
+    piece: str
+    pointer: str
+    pitch: str
+    columns: str
     mask: str
 
 

@@ -4,7 +4,7 @@ If one has a tiled axis it is a *resident*: a variable that spans the whole axis
 tile is a row of it, since a run-time offset within a row makes Ascend's compiler pad every element to 32 bytes.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,7 @@ from ..ir import F32, DType, Param, Store, Value, cone
 from ..schedule.plan import Plan, held_name, ordered, tile_name
 from . import names
 from .effects import Effects
-from .render import Statement, When, as_tuple
+from .render import When, as_tuple
 from .scopes import ATOM, LOOSE, PRODUCT, SUM, Code, Lane
 from .values import call, number
 
@@ -45,7 +45,7 @@ class Residents(Effects):
             steps = f"tl.arange(0, {span})"
             index = self.offer(self.fresh(f"{self.sliced.name}_all"), steps)
             mask = self.offer(self.fresh(f"{index}_ok"), f"inside({index}, {extent}, {tile})")
-            self._whole = Lane(self.root, span, [], [], index, index, mask, mask)
+            self._whole = Lane(self.root, span, [], [], index, index, mask, mask, extent)
 
     @contextmanager
     def _spanning(self) -> Iterator[None]:
@@ -181,25 +181,6 @@ class Residents(Effects):
     def _total_key(self, param: Param) -> Hashable:
         return param, *map(self.lane, param.axes)
 
-    def either(self, name: str, condition: str, first: Callable[[], Code], second: Callable[[], Code]) -> Code:
-        """One of two tiles of the same shape, of which only that one is formed."""
-        name, codes = self.fresh(name), []
-
-        def arm(form: Callable[[], Code]) -> None:
-            codes.append(form())
-            self.add(f"{name} = {codes[-1].text}")
-
-        self._if_else(condition, [partial(arm, first), partial(arm, second)])
-        return Code(name, codes[0].axes, F32, self.current)
-
-    def _if_else(self, switch: str, arms: Sequence[Callable[[], None]]) -> None:
-        bodies: list[list[Statement]] = []
-        for arm in arms:
-            with self.branch() as body:
-                arm()
-            bodies.append(body)
-        self.add(When(switch, bodies[0], bodies[1]))
-
     def get(self, value: Value) -> Code:
         resident = self.residents.get(value)
         if not resident or self.recall(self.key(value)):
@@ -223,7 +204,7 @@ class Residents(Effects):
             addend, old = self.filled(store.value, resident.axes), self._extract(resident)
             total = replace(old, text=f"{old.within(SUM)} + {addend.within(PRODUCT)}", binding=SUM)
             assert resident.switch
-            self._if_else(resident.switch, [lambda: self._insert(resident, total), lambda: direct(store)])
+            self.if_else(resident.switch, [lambda: self._insert(resident, total), lambda: direct(store)])
         else:
             variable = self._totals[self._total_key(param)]
             self.add(f"{variable.text} += {self.filled(store.value, variable.axes).text}", stage=store.stage)

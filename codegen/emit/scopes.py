@@ -5,9 +5,10 @@ and placing every value in the outermost scope that has its inputs hoists it out
 """
 
 import keyword
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from ..axes import Axis
 from ..ir import DType, Stage
@@ -40,6 +41,7 @@ class Lane:
     local: str
     mask: str  # for loads and stores
     real: str  # the same, for selects
+    end: str  # the first position that the masks leave out
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,32 @@ class Scopes:
         self._open.pop()
 
     @contextmanager
+    def branch(self) -> Iterator[list[Statement]]:
+        """One arm of an `if`. Triton lets its names outlive it, so they stay taken."""
+        with self.nested(sealed=True) as scope:
+            yield scope.body
+        self.current.names |= scope.names
+
+    def if_else(self, condition: str, arms: Sequence[Callable[[], None]]) -> None:
+        bodies: list[list[Statement]] = []
+        for arm in arms:
+            with self.branch() as body:
+                arm()
+            bodies.append(body)
+        self.add(When(condition, bodies[0], bodies[1]))
+
+    def either(self, name: str, condition: str, first: Callable[[], Code], second: Callable[[], Code]) -> Code:
+        """One of two tiles of the same shape, of which only that one is formed."""
+        name, codes = self.fresh(name), []
+
+        def arm(form: Callable[[], Code]) -> None:
+            codes.append(form())
+            self.add(f"{name} = {codes[-1].text}")
+
+        self.if_else(condition, [partial(arm, first), partial(arm, second)])
+        return Code(name, codes[0].axes, codes[0].dtype, self.current)
+
+    @contextmanager
     def back_in(self, scope: Scope) -> Iterator[None]:
         """Continue in an outer scope, as if the inner ones had not begun."""
         chain, self.chain = self.chain, self.chain[: scope.depth + 1]
@@ -107,7 +135,7 @@ class Scopes:
         scope = scope or self.current
         if stage and stage != scope.stage and not self.guard:
             scope.stage = stage
-            scope.body.append(Line(f"# {stage.name} (spec.py:{stage.where.line})"))
+            scope.body.append(Line(f"# {stage.name} ({stage.where.brief})"))
         body = scope.body
         if self.guard:
             if not (body and isinstance(body[-1], When) and body[-1].condition == self.guard):

@@ -16,7 +16,8 @@ class RuleCode:
     name: str
     plan: Plan
     steps: list[tuple[str, str]]  # each size with its formula
-    tuned: list[tuple[tuple[int, ...], dict[str, int]]]  # by the static extents
+    extents: list[str]  # the static sizes that the kernel has
+    tuned: dict[tuple[int, ...], list[int]]  # by those
 
 
 def rule_name(plan: Plan) -> str:
@@ -27,13 +28,13 @@ def rule_code(plan: Plan, tuning: Tuning) -> RuleCode:
     formulas = [_formula(plan, knob) for knob in plan.knobs]
     if plan.target == "cuda":
         formulas += _launch_formulas(plan)
-    tuned = []
-    for variant in plan.family.variants:
-        if choice := tuning.choice(variant, plan):
-            tuned.append(
-                (tuple(size for _, size in variant.extents), {name: choice.sizes[name] for name in size_names(plan)})
-            )
-    return RuleCode(rule_name(plan), plan, list(zip(size_names(plan), formulas, strict=True)), tuned)
+    tuned = {
+        plan.family.tuning_key(plan.kernel, variant): [choice.sizes[name] for name in size_names(plan)]
+        for variant in plan.family.variants
+        if (choice := tuning.choice(variant, plan))
+    }
+    extents = plan.family.static_extents(plan.kernel)
+    return RuleCode(rule_name(plan), plan, list(zip(size_names(plan), formulas, strict=True)), extents, tuned)
 
 
 def _launch_formulas(plan: Plan) -> list[str]:

@@ -4,14 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ..axes import Axis
-from ..ir import BOOL, F32, DType, Param, Phase, Value, cone, operand_type, optional_inputs
-from ..schedule.plan import Plan, Unit, ordered
+from ..ir import BOOL, F32, I64, DType, Phase, Value, added_product, cone, operand_type, optional_inputs
+from ..schedule.plan import Plan, ordered, product_axes
 from . import names
 from .addressing import Addressing
 from .padding import padding
-from .render import GatherRows, RowLoop
+from .render import Line, When
 from .scopes import ATOM, LOOSE, PRODUCT, SUM, Code, Scope
 
 _INFIX = {
@@ -22,6 +23,7 @@ _INFIX = {
     **{op: (sign, LOOSE) for op, sign in (("and", "&"), ("or", "|"), ("eq", "=="), ("ne", "!="))},
     **{op: (sign, LOOSE) for op, sign in (("lt", "<"), ("le", "<="), ("gt", ">"), ("ge", ">="))},
 }
+_ON_INTEGERS = {"floordiv": "floor_divide", "maximum": "tl.maximum", "minimum": "tl.minimum"}
 LONG_PRODUCT = 2048  # tensor cores truncate as they accumulate, so the tiles of a longer product are added outside them
 _IDENTITY = {"dot": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
 
@@ -37,9 +39,7 @@ def call(function: str, *arguments: str) -> str:
 
 
 class Values(Addressing):
-    """Subclasses provide `unit`, and the values that the unit does not compute itself."""
-
-    unit: Unit
+    """Subclasses provide the values that the unit does not compute itself, and those that are read by index."""
 
     def __init__(self, plan: Plan, reserved: set[str]) -> None:
         super().__init__(plan, reserved)
@@ -55,6 +55,9 @@ class Values(Addressing):
     def foreign(self, value: Value) -> Code:
         raise NotImplementedError
 
+    def indexed(self, value: Value) -> Code:
+        raise NotImplementedError
+
     def triton_type(self, dtype: DType) -> str:
         if not dtype.is_variable:
             return f"tl.{names.TRITON_TYPES[dtype.name]}"
@@ -67,7 +70,8 @@ class Values(Addressing):
         """Put code in a variable, as far out as it is valid."""
         scope = self.deepest(code.scope)
         name = self.fresh(name, scope)
-        self.add(f"{name} = {code.text}", scope, value.stage if value and not self.plan.pipelined else None)
+        line = Line(f"{name} = {code.text}", defines=name if code.dtype.kind == "index" and not code.axes else None)
+        self.add(line, scope, value.stage if value and not self.plan.pipelined else None)
         return Code(name, code.axes, code.dtype, scope)
 
     def remember(self, value: Value, code: Code) -> Code:
@@ -83,9 +87,9 @@ class Values(Addressing):
             self.accumulate(value)
             return self.get(value)
         code = self.compute(value)
-        if value.op == "within":
+        if value.op in ("within", "visited"):
             code = self.name(code, value.name or "live")
-        elif value.name and value.op not in ("scalar", "tensor", "gather"):
+        elif value.name and value.op not in ("scalar", "switch") and not value.tensors:
             code = self.name(code, value.name, value)
         return self.remember(value, code)
 
@@ -99,6 +103,16 @@ class Values(Addressing):
         )
         return replace(code, text=text, dtype=dtype, binding=ATOM)
 
+    def whole(self, value: Value) -> Code:
+        """A whole number, in 64 bits."""
+        if value.op == "constant":
+            return Code(str(int(value.detail)), (), I64, self.root, PRODUCT if value.detail < 0 else ATOM)
+        if value.op == "extent":
+            return Code(call("cast", names.extent(value.detail), "tl.int64"), (), I64, self.root)
+        if value.op == "position":
+            return Code(value.detail.name, (), I64, self.scope_of([value.detail]))
+        return self.convert(self.get(value), I64)
+
     def align(self, code: Code, axes: Sequence[Axis]) -> Code:
         """Transpose and index a tile so that it broadcasts against one with these axes."""
         order = tuple(axis for axis in axes if axis in code.axes)
@@ -107,19 +121,22 @@ class Values(Addressing):
         if order != code.axes:
             moves = [str(code.axes.index(axis)) for axis in order] if len(order) > 2 else []
             code = replace(code, text=call("trans", code.text, *moves), axes=order, binding=ATOM)
-        if code.axes and len(order) < len(axes):
+        if code.axes and len(order) < len(self.unit.dimensions(axes)):
             code = replace(code, text=self.spread(code.within(ATOM), order, axes), binding=ATOM)
         return code
 
     def filled(self, value: Value, axes: Sequence[Axis], dtype: DType = F32) -> Code:
         """A value as a whole tile with exactly these axes."""
+        if dtype.kind == "index":
+            return self.convert(self.whole(value), dtype)
+        scope, axes = self.scope_of(axes), self.unit.dimensions(axes)
         if value.op == "constant":
             shape, kind = self.shape(axes), self.triton_type(dtype)
             text = call("full", shape, number(value.detail), kind) if value.detail else call("zeros", shape, kind)
-            return Code(text, tuple(axes), dtype, self.scope_of(axes))
+            return Code(text, axes, dtype, scope)
         code = self.convert(self.align(self.get(value), axes), dtype)
         if len(code.axes) < len(axes):
-            code = Code(call("broadcast_to", code.text, self.shape(axes)), tuple(axes), dtype, self.current)
+            code = Code(call("broadcast_to", code.text, self.shape(axes)), axes, dtype, self.current)
         return code
 
     def loaded(self, code: Code, value: Value, name: str) -> Code:
@@ -135,9 +152,12 @@ class Values(Addressing):
                 return Code(number(value.detail), (), F32, self.root, PRODUCT if value.detail < 0 else ATOM)
             case "extent":
                 return Code(call("cast", names.extent(value.detail), "tl.float32"), (), F32, self.root)
+            case "length":
+                length = call("cast", f"{value.detail.name}_length", "tl.int64")
+                return Code(length, (), I64, self.scope_of([value.detail.ragged]))
             case "position" if value.axes:
                 lane = self.lane(value.detail)
-                return Code(f"{lane.index}.to(tl.float32)", value.axes, F32, lane.scope)
+                return Code(f"{lane.index}.to(tl.float32)", self.unit.dimensions(value.axes), F32, lane.scope)
             case "position":
                 return Code(call("cast", value.detail.name, "tl.float32"), (), F32, self.scope_of([value.detail]))
             case "rename":
@@ -145,27 +165,40 @@ class Values(Addressing):
                 return replace(code, axes=tuple(new if axis == old else axis for axis in code.axes))
             case "rounded":
                 return self._rounded(value)
+            case "scalar" if value.dtype == I64:
+                return Code(call("cast", names.scalar(value.detail), "tl.int64"), (), I64, self.root)
             case "scalar":
                 return Code(names.scalar(value.detail), (), F32, self.root)
             case "tensor":
                 return self._load(value)
-            case "within":
-                index = self.get(value.args[0])
-                if self.on_ascend and index.axes:  # integer tiles are compared one element at a time
-                    index = self.name(self.convert(index, F32), f"{index.text}_f32")
-                text = f"({index.text} >= 0) & ({index.text} < {names.extent(value.detail)})"
-                return Code(text, index.axes, BOOL, index.scope, LOOSE)
-            case "gather":
-                return self._gather(value)
+            case "within" | "gather" | "visited" | "fetch":
+                return self.indexed(value)
+            case "switch":
+                first, second = (partial(self.filled, arm, ordered(self.plan, value.axes), value.dtype) for arm in value.args)
+                return self.either(value.name or "chosen", self._switched_on(value), first, second)
             case "dot":
                 return self._dot(value, None)
             case "sum" | "max" | "min":
-                return self._reduce(value)
+                return self.reduce(value)
             case "copy":
                 return self.convert(self.get(value.args[0]), F32)
             case "add" if self._adds_product(value):
-                return self._dot(value.args[1], self.convert(self.get(value.args[0]), F32))
+                return self._add_product(value)
         return self._elementwise(value)
+
+    def _switched_on(self, value: Value) -> str:
+        params = {param.name: param for param in self.kernel.params}
+        return " and ".join(names.switch(params[name]) for name, _ in value.detail)
+
+    def _add_product(self, value: Value) -> Code:
+        total, addend = self.convert(self.get(value.args[0]), F32), value.args[1]
+        if addend.op == "dot":
+            return self._dot(addend, total)
+        total = self.name(replace(total, scope=self.current), "total", value)
+        with self.branch() as body:
+            self.add(f"{total.text} = {self._dot(addend.args[0], total).text}")
+        self.add(When(self._switched_on(addend), body))
+        return total
 
     def _rounded(self, value: Value) -> Code:
         narrow = self.convert(self.get(value.args[0]), value.detail)
@@ -175,11 +208,14 @@ class Values(Addressing):
         return self.convert(narrow, F32)
 
     def _elementwise(self, value: Value) -> Code:
-        operands = [self.get(operand) for operand in value.args]
+        kind, lanes = value.detail or F32, self.unit.dimensions(value.axes)
+        operands = [self.whole(each) if kind == I64 and each.is_whole else self.get(each) for each in value.args]
         widest = max(operands, key=lambda operand: len(operand.axes))
-        axes = ordered(self.plan, widest.axes if len(widest.axes) == len(value.axes) else value.axes)
-        operands = [self.align(self.convert(each, F32) if each.dtype != BOOL else each, axes) for each in operands]
-        if value.op in _INFIX:
+        axes = ordered(self.plan, widest.axes if len(widest.axes) == len(lanes) else lanes)
+        operands = [self.align(self.convert(each, kind) if each.dtype != BOOL else each, axes) for each in operands]
+        if kind == I64 and value.op in _ON_INTEGERS:
+            text, binding = f"{_ON_INTEGERS[value.op]}({operands[0].text}, {operands[1].text})", ATOM
+        elif value.op in _INFIX:
             sign, binding = _INFIX[value.op]
             text = f"{operands[0].within(min(binding, SUM))} {sign} {operands[1].within(binding - 1)}"
         elif value.op in ("neg", "not"):
@@ -192,59 +228,16 @@ class Values(Addressing):
         return self.loaded(self.read(value), value, value.name or value.detail.name)
 
     def read(self, value: Value) -> Code:
-        param, axes = value.detail, value.axes
+        param, axes = value.tensors[0], self.unit.dimensions(value.axes)
         guard = (f"mask={self.mask(axes)}", f"other={-1 if param.dtype.kind == 'index' else 0.0}") if axes else ()
         code = Code(call("load", self.address(param, axes), *guard), axes, param.dtype, self.scope_of(param.axes))
         return self.align(code, ordered(self.plan, axes))
 
-    def rows(self, param: Param, live: Value, positions: str) -> tuple[str, tuple[Axis, Axis]]:
-        """Pointers to the rows of a tensor at a vector of positions."""
-        axes = (live.axes[0], param.axes[-1])
-        return self.address(param, axes, {live.detail: f"{positions}.to(tl.int64)[:, None]"}), axes
-
-    def row_loop(self, param: Param, live: Value, tile: str) -> RowLoop:
-        """The loop reads its indices from memory: one taken from a tile would also be sent to the cube."""
-        slots, columns = self.lane(live.axes[0]), param.axes[-1]
-        first = self.base("first", slots.start or ["0"], slots.scope)
-        with self.nested():
-            row, position, data = self.fresh("row"), self.fresh(live.detail.name), self.fresh("data")
-        return RowLoop(
-            tile=tile,
-            width=self.lane(columns).size,
-            count=f"tl.minimum({slots.size}, {names.extent(live.axes[0])} - {first})",
-            row=row,
-            position=position,
-            data=data,
-            index_address=self.address(live.args[0].detail, (), {live.axes[0]: f"({first} + {row})"}),
-            extent=names.extent(live.detail),
-            address=self.address(param, (live.detail, columns), {live.detail: f"tl.cast({position}, tl.int64)"}),
-        )
-
-    def _gather(self, value: Value) -> Code:
-        param, live = value.detail, value.args[0]
-        index = self.get(live.args[0])
-        scope = self.deepest(index.scope, self.scope_of([axis for axis in param.axes if axis != live.detail]))
-        if not self.on_ascend:
-            address, axes = self.rows(param, live, index.text)
-            load = call("load", address, f"mask={self.mask(axes, {axes[0]: self.get(live).text})}", "other=0.0")
-            return self.loaded(Code(load, axes, param.dtype, scope), value, value.name or "rows")
-        tile, clamped = self.fresh(value.name or "rows", scope), self.fresh("clamped", scope)
-        rows = GatherRows(
-            **vars(self.row_loop(param, live, tile)),
-            even=f"{names.extent(param.axes[-1])} % {names.block(param.axes[-1])} == 0",
-            height=self.lane(live.axes[0]).size,
-            dtype=self.triton_type(param.dtype),
-            index=index.text,
-            clamped=clamped,
-            addresses=self.rows(param, live, clamped)[0],
-            mask=f"{self.lane(param.axes[-1]).mask}[None, :]",
-        )
-        self.add(rows, scope, None if self.plan.pipelined else value.stage)
-        return Code(tile, value.axes, param.dtype, scope)
-
     def _masked(self, operand: Value, reduction: Value) -> Code:
         """An operand with the reduction's identity past the end of the reduced axis."""
         code, axis, identity = self.get(operand), reduction.detail, _IDENTITY[reduction.op]
+        if axis not in code.axes:  # one element of it
+            return code
         # A ring is read with zeros. After a loop, a carried value may still be its initial one.
         given: dict[Value, float | None] = {value: 0.0 for value in self.unit.values if not self.unit.owns(value)}
         if reduction.stage and reduction.stage.phase is Phase.AFTER and not self.plan.pipelined:
@@ -254,8 +247,10 @@ class Values(Addressing):
         text = call("where", self.spread(self.lane(axis).real, [axis], code.axes), code.text, number(identity))
         return replace(code, text=text, binding=ATOM)
 
-    def _reduce(self, value: Value) -> Code:
+    def reduce(self, value: Value) -> Code:
         operand = self.convert(self._masked(value.args[0], value), F32)
+        if value.detail not in operand.axes:
+            return operand
         if not self.frame:
             options = [f"axis={operand.axes.index(value.detail)}"]
         else:
@@ -264,9 +259,10 @@ class Values(Addressing):
         return Code(text, tuple(axis for axis in operand.axes if axis != value.detail), F32, operand.scope)
 
     def _adds_product(self, value: Value) -> bool:
-        total, product = value.args
-        in_place = product.op == "dot" and self.unit.owns(product) and self.uses[product] == 1
-        return in_place and set(total.axes) == set(product.axes) and not self.in_parts(self.unit, product.detail)
+        product = added_product(value)
+        if not product or not self.unit.owns(product) or self.uses[product] + self.uses[value.args[1]] > 2:
+            return False
+        return set(value.args[0].axes) == set(product.axes) and not self.in_parts(self.unit, product.detail)
 
     def operand(self, operand: Value, product: Value) -> Code:
         """A product's operand, masked and rounded."""
@@ -279,7 +275,7 @@ class Values(Addressing):
         return code
 
     def product_axes(self, product: Value) -> tuple[Axis, ...]:
-        return product.axes
+        return product_axes(self.plan, self.unit, product)
 
     def _dot(self, product: Value, total: Code | None, *options: str) -> Code:
         rows, columns = total.axes if total else self.product_axes(product)
@@ -334,7 +330,8 @@ class Values(Addressing):
                 axes = self.product_axes(first) if first.op == "dot" else ordered(self.plan, each.axes)
                 start = self.filled(replace(each, op="constant", detail=_IDENTITY[first.op]), axes)
                 totals[each] = self.name(replace(start, scope=scope), each.name or f"{first.op}_{axis.name}", each)
-            for _ in self.parts(self.unit, axis):
+            # The cube has no zeros to start from: its first product overwrites what is there.
+            for _ in self.parts(self.unit, axis, at_least_once=self.unit.engine == "cube"):
                 for each, total in totals.items():
                     for text in self._with_part(total, self.terms(each)):
                         self.add(f"{total.text} = {text}")
@@ -346,7 +343,7 @@ class Values(Addressing):
         """The total, as each term's part joins it."""
         first = terms[0]
         if first.op != "dot":
-            part = self.align(self._reduce(first), total.axes).text
+            part = self.align(self.reduce(first), total.axes).within(PRODUCT)
             yield f"{total.text} + {part}" if first.op == "sum" else call(f"{first.op}imum", total.text, part)
             return
         block = self.plan.schedule.blocks.get(first.detail)

@@ -1,16 +1,15 @@
 """What the operator templates need to know."""
 
 from dataclasses import dataclass
-from itertools import groupby
 
-from ..axes import Axis, formula
-from ..ir import TARGETS, Call, Condition, Family, Operator, Param, Role, Target, Value
+from ..axes import Axis, first_ragged, formula
+from ..ir import TARGETS, Family, Operator, Param, Role, Value
 from . import names
-from .render import as_tuple
+from .calls import Body, all_hold, body, test
+from .render import as_tuple, identifiers
 
 _HOST_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**"}
-_NUMBERS = {Role.SCALAR: "float", Role.FLAG: "bool", Role.SIZE: "int", Role.CHOICE: "int"}
-Branch = tuple[str, list[Call]]  # the line that opens it, if any
+_NUMBERS = {Role.SCALAR: "float", Role.FLAG: "bool", Role.SIZE: "int", Role.CHOICE: "int", Role.INTEGER: "int"}
 
 
 @dataclass(frozen=True)
@@ -21,21 +20,14 @@ class OperatorCode:
     first: str  # a tensor that is always given
     cast: list[str]  # the inputs that autocast converts
     declarations: list[tuple[str, str]]  # for `bind`, with the name of the argument that each checks
+    layout: Param | None  # the argument that says whether sequences are packed
     conversions: list[tuple[str, str]]  # of the other arguments
     outputs: list[Param]  # of the forward: its results, then what else the backward needs
     layouts: list[str]
     saved: list[str]  # the outputs that the backward takes
     needs: list[tuple[str, str]]  # tests under which the forward has not written them, each with what was wrong
-    forward: list[Branch]
-    backward: list[Branch]
-
-    def maybe_unset(self, branches: list[Branch], returned: list[str]) -> list[str]:
-        """The names that some branch computes, and that are used whether it has run or not."""
-        calls = [call for _, branch in branches for call in branch]
-        pairs = (pair for call in calls for pair in zip(call.arguments, call.kernel.inputs, strict=True))
-        used = {*returned, *(name for name, formal in pairs if formal.optional)}
-        computed = dict.fromkeys(name for call in calls for name in call.results)
-        return [name for name in computed if name in used and self.operator.exists[name]]
+    forward: Body
+    backward: Body | None
 
 
 def operator_code(family: Family, operator: Operator) -> OperatorCode:
@@ -47,6 +39,12 @@ def operator_code(family: Family, operator: Operator) -> OperatorCode:
     if keywords := [position for position, param in enumerate(params) if param.keyword_only]:
         signature.insert(keywords[0], "*")
     first = next(param for param in params if param.axes and not param.optional)
+    calls = operator.calls("ascend") + operator.calls("cuda")
+    mentioned = identifiers(" ".join(text for call in calls for text in (*call.arguments, *dict(call.tests).values())))
+    only_checked = [param for param in params if param.role in (Role.CHOICE, Role.INTEGER) and param.name not in mentioned]
+    shaping = [param for param in params if param.axes or param.role is Role.SIZE or param.is_layout]
+    # How a ragged tensor's shape is read depends on the layout and the pages. Where sequences end is checked last.
+    shaping.sort(key=lambda param: (not param.is_layout, param.role is not Role.PAGES, param.describes_axis))
     # Autocast is for products. An operator that has none is left in f32, if it can be.
     values = (value for target in TARGETS for call in operator.forward[target] for value in call.kernel.values())
     working = family.working_type
@@ -54,26 +52,28 @@ def operator_code(family: Family, operator: Operator) -> OperatorCode:
     return OperatorCode(
         operator=operator,
         signature=signature,
-        inputs={param.name: _schema_type(param) for param in params if param.role is not Role.CHOICE},
+        inputs={param.name: _schema_type(param) for param in params if param not in only_checked},
         first=first.name + "[0]" * first.listed,
         cast=[param.name for param in params if casts and param.axes and param.dtype == working],
-        declarations=[(_declaration(param), param.name) for param in params if param.axes or param.role is Role.SIZE],
+        declarations=[(_declaration(param), param.name) for param in shaping],
+        layout=next((param for param in params if param.is_layout), None),
         conversions=[(param.name, text) for param in params if (text := _conversion(operator, param))],
         outputs=outputs,
         layouts=[_layout(operator, param) for param in outputs],
         saved=[param.name for param in outputs if param.name in wanted],
         needs=_needs(operator, outputs),
-        forward=_branches(operator, operator.forward),
-        backward=_branches(operator, operator.backward) if operator.backward else [],
+        forward=body(operator, operator.forward, [param.name for param in outputs]),
+        backward=body(operator, operator.backward, list(operator.gradients.values())) if operator.backward else None,
     )
 
 
 def extents(family: Family) -> dict[str, str]:
     """The entries of a family's table of sizes."""
-    table = {
-        axis.extent: f"Extent({axis.at_least}, {axis.at_most}" + (f", rank={axis.rank})" if axis.rank else ")")
-        for axis in family.axes
-    }
+    table = {}
+    for axis in family.axes:
+        options = {"rank": axis.rank, "ragged": axis.ragged and axis.ragged.extent, "page": axis.page and axis.page.extent}
+        given = [f"{name}={value!r}" for name, value in options.items() if value]
+        table[axis.extent] = f"Extent({', '.join([str(axis.at_least), str(axis.at_most), *given])})"
     params = [param for operator in family.operators for param in operator.params]
     for axis in (axis for param in params for axes in (param.axes, *param.other_shapes) for axis in axes):
         terms = tuple(tuple(factor.extent for factor in term) for term in axis.terms)
@@ -94,10 +94,10 @@ def _computed_default(operator: Operator, param: Param) -> str | None:
 def _parameter(operator: Operator, param: Param) -> str:
     kind = "Sequence[torch.Tensor]" if param.listed else "torch.Tensor" if param.axes else _NUMBERS[param.role]
     default, is_computed = operator.defaults.get(param.name), bool(_computed_default(operator, param))
-    text = f"{param.name}: {kind}" + " | None" * (param.optional or is_computed)
+    text = f"{param.name}: {'str' if param.is_layout else kind}" + " | None" * (param.optional or is_computed)
     if param.name not in operator.defaults:
         return text
-    return f"{text} = {None if is_computed else _host(default) if isinstance(default, Value) else default}"
+    return f"{text} = {None if is_computed else _host(default) if isinstance(default, Value) else repr(default)}"
 
 
 def _schema_type(param: Param) -> str:
@@ -109,6 +109,12 @@ def _schema_type(param: Param) -> str:
 def _declaration(param: Param) -> str:
     if param.role is Role.SIZE:
         return f"Size({param.name!r}, {param.detail.extent!r})"
+    if param.is_layout:
+        return f"Layout({param.name!r})"
+    if param.role is Role.PAGES:
+        return f"Pages({param.name!r}, {param.detail.extent!r})"
+    if param.describes_axis:
+        return f"Bounds({param.name!r}, {param.detail.extent!r}, leading_zero={param.role is Role.STARTS})"
     shapes = tuple(tuple(map(_size_name, axes[param.listed :])) for axes in (param.axes, *param.other_shapes))
     dtype = param.dtype
     types = [f"_{dtype.name.upper()}", repr(dtype.name)] if dtype.is_variable else [as_tuple(names.torch_types(dtype))]
@@ -121,7 +127,9 @@ def _conversion(operator: Operator, param: Param) -> str | None:
     if param.role is Role.SCALAR:
         checked, default = f"real({name!r}, {name})", _computed_default(operator, param)
         return f"{default} if {name} is None else {checked}" if default else checked
-    if param.role is Role.FLAG:
+    if param.role is Role.INTEGER:
+        return f"whole_number({name!r}, {name}, {param.detail[0]}, {param.detail[1]})"
+    if param.role is Role.FLAG and not param.is_layout:
         return f"flag({name!r}, {name})"
     if param.role is Role.CHOICE:
         return f"choice({name!r}, {name}, {param.detail})"
@@ -130,9 +138,14 @@ def _conversion(operator: Operator, param: Param) -> str | None:
 
 def _layout(operator: Operator, param: Param) -> str:
     sizes = [f"*problem.{axis.extent}_shape" if axis.rank else names.size([axis]) for axis in param.axes]
-    layout = f"({as_tuple(sizes)}, {names.torch_type(param.dtype)})"
-    when = operator.exists[param.name]
-    return f"{layout} if {_test(operator, when)} else None" if when else layout
+    if (packed := first_ragged(param.axes)) and packed.ragged:
+        sizes[param.axes.index(packed.ragged)] = f"*{names.packing(packed)}.batch"
+    shape, when = as_tuple(sizes), operator.exists[param.name]
+    if switch := operator.empty_unless.get(param.name):
+        shape = f"{shape} if {test(operator, switch, True)} else (0,)"
+        when = tuple(need for need in when if need != (switch, True))
+    layout = f"({shape}, {names.torch_type(param.dtype)})"
+    return f"{layout} if {all_hold(operator, when)} else None" if when else layout
 
 
 def _needs(operator: Operator, outputs: list[Param]) -> list[tuple[str, str]]:
@@ -142,42 +155,8 @@ def _needs(operator: Operator, outputs: list[Param]) -> list[tuple[str, str]]:
             when = tuple(dict.fromkeys(call.when + operator.exists[name]))
             for switch, holds in (need for need in operator.written[name] or () if need not in when):
                 state = ("given" if holds else "None") if operator.types[switch].optional else holds
-                needs[_test(operator, (*when, (switch, not holds)))] = f"{switch} is {state}"
+                needs[all_hold(operator, (*when, (switch, not holds)))] = f"{switch} is {state}"
     return list(needs.items())
-
-
-def test(operator: Operator, switch: str, holds: bool) -> str:
-    if operator.types[switch].optional:
-        return f"{switch} is {'not ' * holds}None"
-    return switch if holds else f"not {switch}"
-
-
-def _test(operator: Operator, when: Condition) -> str:
-    return " and ".join(test(operator, switch, holds) for switch, holds in when)
-
-
-def _branches(operator: Operator, calls: dict[Target, list[Call]]) -> list[Branch]:
-    """The calls that both targets start with, those of each target, and those that both end with."""
-    ascend, cuda = (list(calls[target]) for target in TARGETS)
-    head: list[Call] = []
-    tail: list[Call] = []
-    while ascend and cuda and ascend[0] == cuda[0]:
-        head.append(ascend.pop(0))
-        cuda.pop(0)
-    while ascend and cuda and ascend[-1] == cuda[-1]:
-        tail.insert(0, ascend.pop())
-        cuda.pop()
-    branches: list[Branch] = []
-    opposite = None  # of the last branch's condition
-    for target, part in (("", head), ("ascend", ascend), ("cuda", cuda), ("", tail)):
-        for when, run in groupby(part, lambda call: call.when):
-            tests = [f'device.target == "{target}"'] * bool(target) + [_test(operator, when)] * bool(when)
-            line = "else:" if tests == [opposite] else f"if {' and '.join(tests)}:" if tests else ""
-            branches.append((line, list(run)))
-            opposite = None
-            if line != "else:" and bool(target) + len(when) == 1:
-                opposite = test(operator, when[0][0], not when[0][1]) if when else 'device.target == "cuda"'
-    return branches
 
 
 def _host(value: Value, outermost: bool = True) -> str:

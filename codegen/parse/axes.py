@@ -10,6 +10,7 @@ from .syntax import MAX_SIZE, Syntax, callee, items
 
 DEFAULT_TYPICAL = 64
 MAX_CHUNK = 64
+MAX_RAGGED = 2**24  # positions are compared in f32
 MAX_RANK = 8
 MAX_TERMS = 16  # factors of a product, or summands of a size
 
@@ -20,9 +21,13 @@ def read_axis(syntax: Syntax, family: Family, name: str, node: ast.expr) -> Axis
         axis, kept = _declared(syntax, name, node), family.axes
     elif callee(node) == "twin":
         origin = syntax.lookup(syntax.arguments(node, ["axis"])["axis"], Axis).original
+        if origin.links:
+            syntax.fail(node, "a chain has no twin")
         axis, kept = replace(origin, name=name, where=syntax.at(node), origin=origin), family.derived
     elif callee(node) == "parts":
         axis, kept = _parts(syntax, name, node), family.derived
+    elif callee(node) == "chain":
+        axis, kept = _chain(syntax, name, node), family.derived
     elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult) and _starts_with_axis(syntax, node):
         factors = _factors(syntax, node)
         axis, kept = replace(derive(name, syntax.at(node), multiplied(factors)), factors=factors), family.derived
@@ -42,13 +47,14 @@ def read_axis(syntax: Syntax, family: Family, name: str, node: ast.expr) -> Axis
 
 
 def _declared(syntax: Syntax, name: str, node: ast.expr) -> Axis:
-    given = syntax.arguments(node, ["extent"], ["at_most", "typical", "dynamic", "at_least", "rank", "chunk"])
+    options = ["at_most", "typical", "dynamic", "at_least", "rank", "chunk", "ragged", "paged"]
+    given = syntax.arguments(node, ["extent"], options)
 
     def number(option: str, default: int, least: int, most: int) -> int:
         return syntax.integer(given[option], least, most) if option in given else default
 
     chunk = number("chunk", 0, 1, MAX_CHUNK)
-    dynamic = bool(chunk) or ("dynamic" in given and syntax.literal(given["dynamic"], bool))
+    dynamic = bool(chunk) or "ragged" in given or ("dynamic" in given and syntax.literal(given["dynamic"], bool))
     floor, ceiling = int(bool(chunk) or not dynamic), MAX_SIZE if dynamic else MAX_BLOCK
     at_most = number("at_most", ceiling, 1, ceiling)
     at_least = number("at_least", floor, floor, at_most)
@@ -60,7 +66,27 @@ def _declared(syntax: Syntax, name: str, node: ast.expr) -> Axis:
         least = syntax.integer(bounds[0], 0, MAX_RANK)
         rank = least, syntax.integer(bounds[1], least, MAX_RANK)
     extent = syntax.label(given["extent"])
-    return Axis(name, extent, dynamic, at_most, typical, syntax.at(node), at_least, rank, chunk or None)
+    axis = Axis(name, extent, dynamic, at_most, typical, syntax.at(node), at_least, rank, chunk or None)
+    ragged, page = (syntax.lookup(given[option], Axis) if option in given else None for option in ("ragged", "paged"))
+    if ragged and (not _is_plain(ragged) or not ragged.dynamic or rank or chunk or at_least):
+        syntax.fail(given["ragged"], "`ragged` names a plain dynamic axis, and goes with no `rank`, `chunk` or `at_least`")
+    if ragged and at_most > MAX_RAGGED:
+        syntax.fail(node, f"declare a ragged axis with at_most={MAX_RAGGED} or less")
+    if page and (not _is_plain(page) or page.dynamic or not ragged):
+        syntax.fail(given["paged"], "`paged` names a static axis, the rows of a page, and goes with `ragged`")
+    return replace(axis, ragged=ragged, page=page)
+
+
+def _is_plain(axis: Axis) -> bool:
+    return axis.terms == ((axis,),) and not (axis.rank or axis.chunk or axis.ragged)
+
+
+def _chain(syntax: Syntax, name: str, node: ast.expr) -> Axis:
+    assert isinstance(node, ast.Call)
+    links = syntax.axes(node.args)
+    if node.keywords or not links or any(link.terms != ((link,),) or link.rank or link.chunk or link.page for link in links):
+        syntax.fail(node, "write `chain(a, b, ...)`, of declared axes with no `rank`, `chunk` or `paged`")
+    return replace(derive(name, syntax.at(node), tuple((link,) for link in links)), dynamic=True, links=links)
 
 
 def _starts_with_axis(syntax: Syntax, node: ast.expr) -> bool:
@@ -79,8 +105,8 @@ def _factors(syntax: Syntax, node: ast.expr) -> tuple[Axis, ...]:
         syntax.fail(node, "an axis appears twice in this product; give it a `twin`")
     if len(factors) > MAX_TERMS or len(multiplied(factors)) > MAX_TERMS:
         syntax.fail(node, f"a product may have {MAX_TERMS} factors and as many terms")
-    if any(factor.rank or factor.chunk for factor in elements(factors)):
-        syntax.fail(node, "an axis with a `rank` or a `chunk` cannot be part of another")
+    if any(factor.rank or factor.chunk or factor.ragged or factor.links for factor in elements(factors)):
+        syntax.fail(node, "a chain, or an axis that is ragged or has a `rank` or a `chunk`, cannot be part of another")
     return factors
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..axes import Axis
 from ..errors import suggest
-from ..ir import BOOL, COMPARISONS, F32, FUNCTIONS, LOGICAL, REDUCTIONS, DType, Param, Stage, Value
+from ..ir import BOOL, COMPARISONS, F32, FUNCTIONS, I64, LOGICAL, REDUCTIONS, DType, Param, Stage, Value
 from .syntax import Syntax, callee
 
 _OPERATORS: dict[type, str] = {
@@ -14,12 +14,14 @@ _OPERATORS: dict[type, str] = {
     ast.Sub: "sub",
     ast.Mult: "mul",
     ast.Div: "div",
+    ast.FloorDiv: "floordiv",
     ast.USub: "neg",
     ast.BitAnd: "and",
     ast.BitOr: "or",
     ast.Invert: "not",
     **dict(zip((ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq), COMPARISONS, strict=True)),
 }
+_ON_INTEGERS = ("add", "sub", "mul", "floordiv", "neg", "maximum", "minimum", "where", *COMPARISONS)
 BUILTINS = (*FUNCTIONS, *REDUCTIONS, "clamp", "dot", "gather", "within", "position", "rename", "rounded")
 MAX_VALUES = 400  # a kernel's; passes recurse over them
 
@@ -35,7 +37,7 @@ class Expressions:
         self.syntax = syntax
         self.stage: Stage | None = None
         self.locals: dict[str, Value] = {}
-        self._within: dict[tuple[Value, Axis], Value] = {}
+        self._within: dict[tuple[Value | None, Axis], Value] = {}
         self._made = 0
 
     def lanes(self, axes: Sequence[Axis]) -> tuple[Axis, ...]:
@@ -48,6 +50,9 @@ class Expressions:
         name = ast.unparse(node.func)
         self.syntax.fail(node, f"unknown function `{name}`{suggest(name, BUILTINS)}")
 
+    def fetch(self, node: ast.Call) -> Value:
+        self.syntax.fail(node, "write `gather(tensor, axis=index)`")
+
     def make(
         self, node: ast.AST, op: str, args: Sequence[Value], axes: Sequence[Axis], dtype: DType, detail: Any = None
     ) -> Value:
@@ -55,8 +60,9 @@ class Expressions:
         if self._made > MAX_VALUES:
             self.syntax.fail(node, f"a kernel may have {MAX_VALUES} operations; split this one")
         only_relabels = op == "rename" and args[0].op == "tensor"
-        stage = self.stage if args and op != "within" and not only_relabels else None
-        if stage is None and (op in ("dot", "gather", *REDUCTIONS) or any(a.stage or a.op == "carry" for a in args)):
+        counts = not axes and any(operand.dtype.kind == "index" for operand in args) and not any(a.stage for a in args)
+        stage = self.stage if (args or op == "fetch") and op != "within" and not (only_relabels or counts) else None
+        if stage is None and (op in ("dot", "gather", "fetch", *REDUCTIONS) or any(a.stage or a.op == "carry" for a in args)):
             self.syntax.fail(
                 node, 'this belongs in a stage: put it under `with vector("name"):` or `with cube("name"):`'
             )
@@ -76,7 +82,7 @@ class Expressions:
                 return self.elementwise(node, _OPERATORS[type(op)], [self.value(left), self.value(right)])
             case ast.Call():
                 return self._call(node)
-        self.syntax.fail(node, "expected a name, an f32 number, a call, or one of + - * / < <= > >= == != & | ~")
+        self.syntax.fail(node, "expected a name, an f32 number, a call, or one of + - * / // < <= > >= == != & | ~")
 
     def _name(self, node: ast.Name) -> Value:
         if node.id in self.locals:
@@ -84,6 +90,10 @@ class Expressions:
         meaning = self.syntax.names.get(node.id)
         if isinstance(meaning, float):
             return self.make(node, "constant", (), (), F32, meaning)
+        if isinstance(meaning, Axis) and meaning.links:
+            self.syntax.fail(node, f"the chain `{meaning.name}` has no size of its own")
+        if isinstance(meaning, Axis) and meaning.ragged:
+            return self.make(node, "length", (), (), I64, meaning.original)
         if isinstance(meaning, Axis):
             return self.make(node, "extent", (), (), F32, meaning)
         self.syntax.fail(node, f"unknown value `{node.id}`{suggest(node.id, self.locals)}")
@@ -94,12 +104,18 @@ class Expressions:
             self.require(node, operand, wanted)
         if op == "neg" and args[0].op == "constant":
             return self.make(node, "constant", (), (), F32, -args[0].detail)
+        numbers = args[op == "where" :]
+        counted = op == "floordiv" or any(operand.dtype.kind == "index" for operand in numbers)
+        if op in _ON_INTEGERS and counted and all(each.is_whole for each in numbers) and not args[0].axes:
+            return self.make(node, op, args, (), BOOL if op in COMPARISONS else I64, I64)
+        if op == "floordiv":
+            self.syntax.fail(node, "`//` takes two single whole numbers")
         widest_first = sorted(args, key=lambda operand: -len(operand.axes))
         axes = list(dict.fromkeys(axis for operand in widest_first for axis in operand.axes))
         return self.make(node, op, args, axes, BOOL if op in COMPARISONS + LOGICAL else F32)
 
     def require(self, node: ast.AST, value: Value, kind: str) -> Value:
-        if value.dtype.kind != kind:
+        if value.dtype.kind != kind and not (kind == "float" and value.is_whole):
             words = {"float": "a number", "bool": "a condition", "index": "an index tensor"}
             found = f"`{value.name}` is" if value.name else "this is"
             self.syntax.fail(node, f"expected {words[kind]}, and {found} {words[value.dtype.kind]}")
@@ -117,6 +133,10 @@ class Expressions:
             return self.elementwise(node, "minimum", [raised, self.value(given["high"])])
         if name in REDUCTIONS or name == "dot":
             return self._reduction(node, name)
+        if name == "within" and len(node.args) == 1 and not node.keywords:
+            if not (axis := syntax.lookup(node.args[0], Axis)).links:
+                syntax.fail(node, "write `within(index, axis)`, or `within(chain)`")
+            return self.visited(node, axis)
         if name == "within":
             given = syntax.arguments(node, ["index", "axis"])
             return self.within(given["index"], syntax.lookup(given["axis"], Axis))
@@ -131,6 +151,8 @@ class Expressions:
             if dtype.kind != "float":
                 syntax.fail(given["dtype"], "expected a float type")
             return self.make(node, "rounded", (value,), value.axes, F32, dtype)
+        if name == "gather" and not node.keywords:
+            return self.fetch(node)
         if name == "gather":
             if len(node.args) != 1:
                 syntax.fail(node, "write `gather(tensor, axis=index)`")
@@ -142,7 +164,14 @@ class Expressions:
         return self.other_call(node)
 
     def position(self, node: ast.AST, axis: Axis) -> Value:
+        if axis.links:
+            self.syntax.fail(node, "a chain has no positions of its own")
         return self.make(node, "position", (), self.lanes([axis]), F32, axis)
+
+    def visited(self, node: ast.AST, chain: Axis) -> Value:
+        for link in chain.links:
+            self._exact(node, link)
+        return self._within.setdefault((None, chain), self.make(node, "visited", (), [chain], BOOL, chain))
 
     def _rename(self, node: ast.Call) -> Value:
         if len(node.args) != 1 or len(node.keywords) != 1:
@@ -172,9 +201,9 @@ class Expressions:
         for each, operand in zip(names, args, strict=True):
             if over not in operand.axes:
                 self.syntax.fail(given[each], f"this has the axes {axis_names(operand.axes)}, and no `{over.name}`")
-        axes = [axis for operand in args for axis in operand.axes if axis != over]
+        axes = list(dict.fromkeys(axis for operand in args for axis in operand.axes if axis != over))
         if name == "dot":
-            if [len(operand.axes) for operand in args] != [2, 2] or axes[0] == axes[1]:
+            if set(args[0].axes) <= set(args[1].axes) or set(args[1].axes) <= set(args[0].axes):
                 found = " and ".join(axis_names(operand.axes) for operand in args)
                 self.syntax.fail(node, f"`dot` takes two matrices that share only `{over.name}`, not {found}")
             if len({operand.dtype for operand in args} - {F32}) > 1:
@@ -184,6 +213,8 @@ class Expressions:
     def within(self, node: ast.expr, axis: Axis) -> Value:
         index = self.require(node, self.value(node), "index")
         self._exact(node, axis)
+        if axis.links or axis.origin and axis.dynamic:
+            self.syntax.fail(node, f"an index cannot point into `{axis.name}`")
         if (index, axis) not in self._within:
             self._within[index, axis] = self.make(node, "within", (index,), index.axes, BOOL, axis)
         return self._within[index, axis]

@@ -8,10 +8,12 @@ from ..errors import Location, SpecError, suggest
 from ..ir import TARGETS, DType, Family, Variant
 from .axes import read_axis
 from .expressions import Expressions
-from .kernels import Fragment, read_kernel
+from .kernels import read_kernel
 from .operators import read_backward, read_operator
 from .schedules import read_schedule
-from .syntax import Syntax, callee, items, split_doc
+from .syntax import Fragment, Syntax, callee, items, split_doc
+
+SHIPPED = Path(__file__).parents[2] / "specs"
 
 
 def read_family(path: Path) -> Family:
@@ -24,6 +26,8 @@ def read_family(path: Path) -> Family:
             case ast.Assign([target], source) if len(items(target)) == len(items(source)):
                 for name, definition in zip(items(target), items(source), strict=True):
                     syntax.declare(name, syntax.name(name), _definition(syntax, family, name, definition))
+            case ast.ImportFrom(str(module), level=0) if module.startswith("fragments."):
+                _import(syntax, node, path.parent.resolve().parent)
             case ast.FunctionDef(decorator_list=[decorator]):
                 _function(syntax, family, node, decorator)
             case ast.Expr(ast.Call() as call) if callee(call) == "schedule":
@@ -43,6 +47,26 @@ def read_family(path: Path) -> Family:
     return family
 
 
+def _import(syntax: Syntax, node: ast.ImportFrom, specs: Path) -> None:
+    """`from fragments.file import name`: the folder lies beside the family's, or else among the shipped specs."""
+    stem = syntax.identifier(node, (node.module or "").removeprefix("fragments."))
+    files = {path.stem: path for folder in (SHIPPED, specs) for path in folder.glob("fragments/*.py")}
+    if stem not in files:
+        syntax.fail(node, f"there is no file of fragments `{stem}`{suggest(stem, files)}")
+    library, found = Syntax(files[stem]), {}
+    for function in split_doc(library.tree)[1]:
+        match function:
+            case ast.FunctionDef(name, decorator_list=[ast.Name("fragment")]):
+                found[name] = function
+            case _:
+                library.fail(function, "this file may hold only `@fragment` functions")
+    for alias in node.names:
+        if alias.name not in found:
+            syntax.fail(alias, f"`{stem}` has no fragment `{alias.name}`{suggest(alias.name, found)}")
+        syntax.parameters(found[alias.name])
+        syntax.declare(alias, alias.asname or alias.name, Fragment(found[alias.name]))
+
+
 def _definition(syntax: Syntax, family: Family, target: ast.expr, node: ast.expr) -> Axis | DType | float:
     name = syntax.name(target)
     if axis := read_axis(syntax, family, name, node):
@@ -57,7 +81,7 @@ def _definition(syntax: Syntax, family: Family, target: ast.expr, node: ast.expr
         return family.dtypes[-1]
     value = Expressions(syntax).value(node) if not isinstance(node, ast.Call) else None
     if value is None or value.op != "constant":
-        syntax.fail(node, "expected `axis(...)`, `twin(...)`, `parts(...)`, `a * b`, `dtype(...)` or a number")
+        syntax.fail(node, "expected `axis(...)`, `twin(...)`, `parts(...)`, `chain(...)`, `a * b`, `dtype(...)` or a number")
     return float(value.detail)
 
 
@@ -96,5 +120,5 @@ def _check_complete(family: Family, start: Location) -> None:
     scheduled = {(schedule.kernel, schedule.target) for schedule in family.schedules}
     for target in TARGETS:
         for call in (call for operator in family.operators for call in operator.calls(target)):
-            if (call.kernel, target) not in scheduled:
+            if (call.kernel, target) not in scheduled and not call.kernel.ranks:
                 raise SpecError(call.where, f"this runs on {target}, so add `schedule({call.kernel.name}, {target})`")

@@ -2,22 +2,17 @@
 
 import ast
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any
 
 from ..axes import Axis
 from ..errors import suggest
-from ..ir import F32, Carry, Condition, Kernel, Param, Phase, Role, Stage, Store, Value
-from .expressions import BUILTINS, Expressions, axis_names
+from ..ir import F32, I64, Carry, Condition, Kernel, Param, Phase, Role, Stage, Store, Value
+from .expressions import BUILTINS, axis_names
 from .legality import check_kernel
 from .params import read_param
-from .syntax import Syntax, callee, items, split_doc
-
-
-@dataclass(frozen=True)
-class Fragment:
-    """A function that is read again, in place, wherever a kernel calls it."""
-
-    definition: ast.FunctionDef
+from .ranges import Ranges
+from .syntax import MAX_FRAGMENTS, Fragment, Syntax, callee, items, split_doc
 
 
 def read_kernel(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr) -> Kernel:
@@ -42,11 +37,9 @@ def read_kernel(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr) 
     return kernel
 
 
-class _Body(Expressions):
+class _Body(Ranges):
     def __init__(self, syntax: Syntax, kernel: Kernel) -> None:
-        super().__init__(syntax)
-        self.kernel = kernel
-        self.phase = Phase.BEFORE
+        super().__init__(syntax, kernel)
         self.results = {param.name: param for param in kernel.results}
         self.carries: dict[str, Carry] = {}
         self.expanding: list[Fragment] = []
@@ -55,7 +48,7 @@ class _Body(Expressions):
         self.locals = {param.name: self._input(param) for param in kernel.inputs if param.role is not Role.FLAG}
 
     def _input(self, param: Param) -> Value:
-        op, name = "scalar" if param.role is Role.SCALAR else "tensor", [param.name, param.part_name]
+        op, name = "tensor" if param.whole.axes else "scalar", [param.name, param.part_name]
         lanes = self.kernel.lanes(param.axes)
         return Value(op, (), lanes, param.dtype, param.where, None, param, "_".join(filter(None, name)))
 
@@ -78,9 +71,6 @@ class _Body(Expressions):
             self.syntax.fail(node, f"`{axis.name}` has a position only in the loop")
         return super().position(node, axis)
 
-    def lanes(self, axes: Sequence[Axis]) -> tuple[Axis, ...]:
-        return self.kernel.lanes(axes)
-
     def local(self, node: ast.Name) -> Value:
         value = self.locals[node.id]
         if self.phase is Phase.BEFORE and value.op == "carry":
@@ -101,7 +91,25 @@ class _Body(Expressions):
                 self.syntax.fail(node, "only a tensor of the kernel's has parts")
             part = self._part(node, whole.detail)
             return self._parts.setdefault(part, self._input(part))
+        if isinstance(node, ast.IfExp):
+            return self._switch(node)
         return super().value(node)
+
+    def _switch(self, node: ast.IfExp) -> Value:
+        """`a if switch else b`, or `a if switch and other else b`."""
+        both = isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And)
+        switches = []
+        for test in node.test.values if both else [node.test]:  # type: ignore[attr-defined]
+            given = self.locals.get(name := ast.unparse(test))
+            flags = (param for param in self.kernel.inputs if param.role is Role.FLAG and param.name == name)
+            param = given.detail if given and given.op == "tensor" else next(flags, None)
+            if not param or not param.is_switch:
+                self.syntax.fail(test, "`if` tests a `bool` or an `Optional` parameter; for values use `where`")
+            switches.append((param.name, True))
+        arms = [self.require(arm, self.value(arm), "float") for arm in (node.body, node.orelse)]
+        whole = all(arm.is_whole for arm in arms) and any(arm.dtype.kind == "index" for arm in arms)
+        axes = dict.fromkeys(axis for arm in arms for axis in arm.axes)
+        return self.make(node, "switch", arms, list(axes), I64 if whole else F32, tuple(switches))
 
     def _result(self, node: ast.expr) -> Param | None:
         """The result, or the part of one, that a target names."""
@@ -126,7 +134,11 @@ class _Body(Expressions):
                 case ast.AugAssign(target, ast.Add(), source) if result := self._result(target):
                     self._store(node, result, Role.SUM, self.value(source))
                 case ast.AugAssign(ast.Name() as target, op, source):
-                    self._assign([target], ast.copy_location(ast.BinOp(target, op, source), node))
+                    combined = ast.copy_location(ast.BinOp(target, op, source), node)
+                    combined.source = node.source  # type: ignore[attr-defined]
+                    self._assign([target], combined)
+                case ast.Expr(ast.Call() as call) if callee(call) == "window":
+                    self.window(call)
                 case ast.Expr(ast.Call() as call) if callee(call) == "scatter_add":
                     self._scatter(call)
                 case ast.Expr(ast.Call() as call) if self._fragment(call):
@@ -139,11 +151,14 @@ class _Body(Expressions):
         on_cube = callee(call) == "cube"
         given = self.syntax.arguments(call, ["name"], [] if on_cube else ["split"])
         name = self.syntax.label(given["name"])
-        if any(stage.name.lower() == name.lower() for stage in self.kernel.stages):
-            self.syntax.fail(given["name"], f'this kernel already has a stage "{name}"')
         split = self.syntax.lookup(given["split"], Axis) if "split" in given else None
-        self.stage = Stage(name, "cube" if on_cube else "vector", split, self.phase, self.syntax.at(call))
-        self.kernel.stages.append(self.stage)
+        stages = self.kernel.stages
+        stage = Stage(name, "cube" if on_cube else "vector", split, self.phase, self.syntax.at(call))
+        if not stages or replace(stage, where=stages[-1].where) != stages[-1]:  # or else the last one goes on
+            if any(other.name.lower() == name.lower() for other in stages):
+                self.syntax.fail(given["name"], f'this kernel already has a stage "{name}"')
+            stages.append(stage)
+        self.stage = stages[-1]
         self.statements(body)
         self.stage = None
 
@@ -191,12 +206,13 @@ class _Body(Expressions):
                     self.syntax.fail(
                         target, f"`{name}` has the axes {axis_names(carry.axes)}, not {axis_names(value.axes)}"
                     )
-                if not self.stage:
+                from_fragment = not self.stage and value.stage and value.stage.phase is Phase.LOOP and value.dtype == F32
+                if not self.stage and not from_fragment:
                     self.syntax.fail(target, f"assign `{name}` in a stage")
-                if value.stage != self.stage or value.dtype != F32:
+                if self.stage and (value.stage != self.stage or value.dtype != F32):
                     value = self.make(target, "copy", (value,), value.axes, F32)
                 carry.update, value.name = value, value.name or f"{name}_next"
-            if value.op not in ("constant", "extent"):
+            if value.op not in ("constant", "extent", "length"):
                 value.name = value.name or name
             self.locals[name] = value
 
@@ -229,16 +245,27 @@ class _Body(Expressions):
         self.kernel.carries.append(carry)
         self.locals[name] = Value("carry", (), axes, F32, carry.where, None, carry, name)
 
-    def _store(self, node: ast.AST, param: Param, role: Role, value: Value, live: Value | None = None) -> None:
+    def _store(self, node: ast.AST, param: Param, role: Role, value: Value, **how: Any) -> None:
         if param.role is not role:
             how = "assign it with `=`" if param.role is Role.OUT else "add to it with `+=` or `scatter_add`"
             self.syntax.fail(node, f"`{param.name}` is declared {param.role.value}: {how}")
         if not self.stage:
             self.syntax.fail(node, f"write `{param.name}` in a stage")
         self.require(node, value, "float")
-        self.kernel.stores.append(Store(param, value, self.stage, self.syntax.at(node), live, self.when))
+        if param.dtype.kind == "index" and (not value.is_whole or self.lanes(param.axes)):
+            self.syntax.fail(node, f"`{param.name}` holds integers, so a task writes single whole numbers to it")
+        self.kernel.stores.append(Store(param, value, self.stage, self.syntax.at(node), when=self.when, **how))
 
     def _scatter(self, call: ast.Call) -> None:
+        targets = tuple(self.results.get(ast.unparse(node)) for node in call.args[:-1])
+        if self.kernel.chain and not call.keywords and targets and all(t and t.role is Role.SUM for t in targets):
+            sums, addend = tuple(filter(None, targets)), self.value(call.args[-1])
+            if set(addend.axes) != set(axes := self.along_chain(call, sums)):
+                self.syntax.fail(
+                    call.args[-1], f"expected the axes {axis_names(axes)}, and this has {axis_names(addend.axes)}"
+                )
+            self._store(call, sums[0], Role.SUM, addend, targets=sums)
+            return
         if len(call.args) != 2 or self.syntax.name(call.args[0]) not in self.results:
             self.syntax.fail(call, "write `scatter_add(result, rows, axis=index)`, where the result is a `Sum`")
         param = self.results[self.syntax.name(call.args[0])]
@@ -248,7 +275,7 @@ class _Body(Expressions):
             self.syntax.fail(
                 call.args[1], f"expected the axes {axis_names(axes)}, and this has {axis_names(rows.axes)}"
             )
-        self._store(call, param, Role.SUM, rows, live)
+        self._store(call, param, Role.SUM, rows, live=live)
 
     def _fragment(self, call: ast.Call) -> Fragment | None:
         meaning = self.syntax.names.get(callee(call) or "")
@@ -267,18 +294,21 @@ class _Body(Expressions):
     def _expand(self, call: ast.Call) -> list[Value]:
         fragment = self._fragment(call)
         assert fragment
-        if fragment in self.expanding or len(self.expanding) >= 4:
-            self.syntax.fail(call, "fragments cannot call themselves, and nest at most 4 deep")
+        if fragment in self.expanding or len(self.expanding) >= MAX_FRAGMENTS:
+            self.syntax.fail(call, f"fragments cannot call themselves, and nest at most {MAX_FRAGMENTS} deep")
         self.make(call, "constant", (), (), F32, 0.0)  # counts towards the kernel's limit, even if the body is empty
         names = [argument.arg for argument in fragment.definition.args.args]
-        inner = {name: self.value(node) for name, node in self.syntax.arguments(call, names).items()}
-        outer = self.locals, self.results, self.carries
-        self.locals, self.results, self.carries = inner, {}, {}
+        given, top = self.syntax.arguments(call, names), self.syntax.names
+        axes = {name: axis for name, node in given.items() if isinstance(axis := top.get(ast.unparse(node)), Axis)}
+        results = {name: param for name, node in given.items() if (param := self.results.get(ast.unparse(node)))}
+        inner = {name: self.value(node) for name, node in given.items() if name not in axes and name not in results}
+        outer = self.locals, self.results, self.carries, top
+        self.locals, self.results, self.carries, self.syntax.names = inner, results, {}, top | axes
         self.expanding.append(fragment)
         body = split_doc(fragment.definition)[1]
         returned = body[-1].value if body and isinstance(body[-1], ast.Return) else None
         self.statements(body[:-1] if returned else body)
         values = self._values(returned) if returned else []
         self.expanding.pop()
-        self.locals, self.results, self.carries = outer
+        self.locals, self.results, self.carries, self.syntax.names = outer
         return values

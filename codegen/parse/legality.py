@@ -2,9 +2,9 @@
 
 from itertools import combinations
 
-from ..axes import Axis
+from ..axes import UNIT, Axis
 from ..errors import SpecError
-from ..ir import REDUCTIONS, Kernel, Param, Phase, Role, Store, Value, Walk, cone, optional_inputs
+from ..ir import REDUCTIONS, Kernel, Param, Phase, Role, Store, Value, Walk, added_product, cone, optional_inputs
 from .expressions import axis_names
 
 
@@ -12,17 +12,22 @@ def check_kernel(kernel: Kernel) -> None:
     if not kernel.results:
         raise SpecError(kernel.where, "a kernel needs an `Out` or a `Sum`")
     for param in kernel.results:
-        _check_written(param, [store for store in kernel.stores if store.param.whole == param])
+        _check_written(param, kernel.stores_to(param))
         if len(kernel.written_when(param)) > 1:
             raise SpecError(param.where, f"`{param.name}` must be written under one condition, or under every one")
     for carry in kernel.carries:
         if needed := optional_inputs(carry.update) | optional_inputs(carry.initial):
             raise SpecError(carry.where, f"a carried value cannot depend on `{min(needed)}`, which is optional")
     _check_lists(kernel)
+    _check_walks(kernel)
+    _check_windows(kernel)
+    added = [value.args[1] for value in kernel.values() if added_product(value)]
     for value in kernel.values():
-        _check_engine(value)
+        _check_engine(value, added)
         if value.op == "rename" and any(walk.axis in value.detail and not walk.axis.dynamic for walk in kernel.walks):
             raise SpecError(value.where, "a static axis that the kernel walks cannot be renamed")
+        if value.op in ("gather", "fetch") and kernel.is_ranged(value.axes[1]):
+            raise SpecError(value.where, "a gather reads whole rows, so their axis can have no window")
         if value.op == "rounded" and value.detail.is_variable and value.detail not in (p.dtype for p in kernel.params):
             raise SpecError(value.where, f"no tensor of this kernel has the type `{value.detail.name}`")
     for store in kernel.stores:
@@ -69,17 +74,53 @@ def _check_lists(kernel: Kernel) -> None:
                 )
 
 
-def _check_engine(value: Value) -> None:
+def _check_walks(kernel: Kernel) -> None:
+    used = [axis for param in kernel.params for axis in param.axes]
+    used += [value.detail for value in kernel.values() if value.op == "length"]
+    for axis in (*used, *kernel.windows, *(walk.axis for walk in kernel.walks), *(kernel.chain or UNIT).links):
+        if axis.ragged and kernel.tasks[0] != Walk(axis.ragged, blocked=False):
+            raise SpecError(kernel.where, f"`{axis.name}` is ragged, so `tasks` must begin with `{axis.ragged.name}`")
+    for walk in kernel.walks:
+        if walk.axis.links and (kernel.loop != [Walk(walk.axis, blocked=True)] or walk.backwards):
+            raise SpecError(kernel.where, f"a chain is walked by the loop `for _ in blocks({walk.axis.name}):`")
+        if kernel.chain and walk.axis in kernel.chain.links:
+            raise SpecError(kernel.where, f"the loop's chain already walks `{walk.axis.name}`")
+        if walk.axis.ragged and (walk.backwards if walk == kernel.joint else not walk.blocked):
+            raise SpecError(
+                kernel.where, f"walk `{walk.axis.name}` in blocks, or forwards and directly after its sequences in `tasks`"
+            )
+
+
+def _check_windows(kernel: Kernel) -> None:
+    picks = [window.picks for window in kernel.windows.values() if window.picks]
+    for axis, window in kernel.windows.items():
+        if axis in kernel.lane_axes() and Walk(axis, blocked=True) not in kernel.walks:
+            raise SpecError(window.where, f"`{axis.name}` has a window, so the tasks or the loop must walk its blocks")
+        if window.picks and window.picks.dtype != picks[0].dtype:
+            raise SpecError(window.where, "the lists of a chain have one type")
+        if not (window.first.axes or window.end.axes):
+            continue
+        # The hull depends on the size of a block, so nothing may depend on how far it reaches.
+        crossing = [v.where for v in kernel.values() if v.op in ("dot", "within", *REDUCTIONS) and v.detail == axis]
+        crossing += [store.where for store in kernel.stores if store.param.role is Role.SUM]
+        if crossing or Walk(axis, blocked=True) not in kernel.tasks:
+            raise SpecError(
+                (*crossing, window.where)[0],
+                f"the window of `{axis.name}` varies within a block, so the tasks must walk it, and nothing may add it up",
+            )
+
+
+def _check_engine(value: Value, added: list[Value]) -> None:
     if value.stage is None:
         return
     if value.stage.engine == "vector" and value.op == "dot":
         raise SpecError(value.where, "a `dot` runs on the cube: move it to a cube stage")
-    products = [operand.op in ("dot", "add") and operand.stage == value.stage for operand in value.args]
+    products = [operand.op in ("dot", "add", "switch") and operand.stage == value.stage for operand in value.args]
     if value.stage.engine == "cube" and value.op == "dot" and any(products):
         raise SpecError(value.where, "a product cannot feed another in the same stage: start a new cube stage")
-    if value.stage.engine == "cube" and value.op != "dot":
+    if value.stage.engine == "cube" and value.op != "dot" and value not in added:
         same_axes = len({frozenset(operand.axes) for operand in value.args}) == 1
-        if value.op != "add" or not all(products) or not same_axes or value.args[1].op != "dot":
+        if not added_product(value) or not all(products) or not same_axes:
             raise SpecError(value.where, "the cube forms only `dot(...) + dot(...) + ...`: move this to a vector stage")
 
 
@@ -90,7 +131,7 @@ def _check_store(kernel: Kernel, store: Store) -> None:
             raise SpecError(store.where, f"this needs `{name}`, which is optional: write it under `if {name}:`")
     if any(axis.leader != axis for axis in param.axes):
         raise SpecError(store.where, "the twin of a dynamic axis spans one block, so no result can have it")
-    if not store.live and not set(store.value.axes) <= set(lanes := kernel.lanes(param.axes)):
+    if not set(store.value.axes) <= set(lanes := kernel.store_axes(store)):
         raise SpecError(
             store.where,
             f"a task writes {axis_names(lanes)} of `{param.name}`, and this has {axis_names(store.value.axes)}",
@@ -100,6 +141,8 @@ def _check_store(kernel: Kernel, store: Store) -> None:
     for walk in kernel.loop:
         if walk.axis in param.axes and not in_loop:
             raise SpecError(store.where, f"`{param.name}` has the loop's axis `{walk.axis.name}`: write it in the loop")
+    if store.live and kernel.is_ranged(lanes[1]):
+        raise SpecError(store.where, "a scatter adds whole rows, so their axis can have no window")
     for walk in kernel.walks if in_loop else kernel.tasks:
         if walk.axis not in param.axes and param.role is Role.OUT:
             raise SpecError(

@@ -3,10 +3,12 @@
 import ast
 from dataclasses import replace
 
-from ..axes import UNIT, Axis, elements
-from ..ir import BOOL, F32, DType, Param, Role
+from ..axes import Axis, elements, first_ragged
+from ..ir import BOOL, F32, I32, I64, DType, Param, Role
 from .expressions import axis_names
 from .syntax import Syntax, callee, items
+
+LEAST, MOST = -(2**63), 2**63 - 1
 
 
 def read_param(syntax: Syntax, argument: ast.arg, of_operator: bool = False) -> Param:
@@ -17,7 +19,8 @@ def read_param(syntax: Syntax, argument: ast.arg, of_operator: bool = False) -> 
         Param(syntax.host_name(argument, argument.arg), Role.INPUT, F32, (), syntax.at(argument)),
         argument.annotation,
     )
-    if not of_operator and (param.flat or param.other_shapes or param.role in (Role.SIZE, Role.CHOICE)):
+    checked = param.role in (Role.SIZE, Role.CHOICE) or param.is_layout or callee(argument.annotation) == "integer"
+    if not of_operator and (param.flat or param.other_shapes or param.describes_axis or checked):
         syntax.fail(argument.annotation, "only an operator's parameter may have this type")
     if of_operator and sum(bool(axis.rank) for axis in elements(param.axes)) > 1:
         syntax.fail(argument.annotation, "an argument may have one axis with a `rank`")
@@ -26,7 +29,7 @@ def read_param(syntax: Syntax, argument: ast.arg, of_operator: bool = False) -> 
 
 def view_axes(syntax: Syntax, node: ast.expr, param: Param) -> tuple[Axis, ...]:
     """Other axes for the same elements. `1` adds a dimension of one."""
-    axes = tuple(UNIT if ast.unparse(each) == "1" else syntax.lookup(each, Axis) for each in items(node))
+    axes = syntax.axes(items(node), units=True)
     if elements(axes) != elements(param.axes):
         syntax.fail(node, f"{axis_names(axes)} is not a view of the elements of {axis_names(param.axes)}")
     return axes
@@ -36,23 +39,40 @@ def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
     match node:
         case ast.Name("bool"):
             return replace(blank, role=Role.FLAG, dtype=BOOL)
+        case ast.Name("i64"):
+            return replace(blank, role=Role.INTEGER, dtype=I64, detail=(LEAST, MOST))
+        case ast.Call() if callee(node) == "integer":
+            given = syntax.arguments(node, [], ["at_least", "at_most"])
+            least = syntax.integer(given["at_least"], LEAST, MOST) if "at_least" in given else LEAST
+            most = syntax.integer(given["at_most"], least, MOST) if "at_most" in given else MOST
+            return replace(blank, role=Role.INTEGER, dtype=I64, detail=(least, most))
+        case ast.Call() if callee(node) == "layouts":
+            given = syntax.arguments(node, ["padded", "packed"])
+            if len({padded := syntax.label(given["padded"]), packed := syntax.label(given["packed"])}) < 2:
+                syntax.fail(node, "the two layouts need different names")
+            return replace(blank, role=Role.FLAG, dtype=BOOL, detail=(padded, packed))
+        case ast.Subscript(ast.Name("Starts" | "Ends" | "Pages" as wrapper), inner):
+            axis = syntax.lookup(inner, Axis)
+            if not axis.ragged or axis.origin or (wrapper == "Pages" and not axis.page):
+                syntax.fail(inner, f"this needs an axis that is declared `{'paged' if wrapper == 'Pages' else 'ragged'}`")
+            return replace(blank, role=Role(wrapper), dtype=I32, axes=(axis.ragged,), optional=True, detail=axis)
         case ast.Subscript(ast.Name("size"), inner):
-            if (axis := syntax.lookup(inner, Axis)).terms != ((axis,),) or axis.rank:
-                syntax.fail(inner, "`size` takes an axis that is declared with `axis(...)` and has no `rank`")
+            if (axis := syntax.lookup(inner, Axis)).terms != ((axis,),) or axis.rank or axis.ragged:
+                syntax.fail(inner, "`size` takes an axis that is declared with `axis(...)`, with no `rank` or `ragged`")
             return replace(blank, role=Role.SIZE, detail=axis)
         case ast.Call(args=choices, keywords=[]) if callee(node) == "choice" and choices:
-            return replace(blank, role=Role.CHOICE, detail=tuple(syntax.integer(each, 0) for each in choices))
+            return replace(blank, role=Role.CHOICE, dtype=I64, detail=tuple(syntax.integer(each, 0) for each in choices))
         case ast.Subscript(ast.Name("Out" | "Sum" as wrapper), inner):
             param = replace(_tensor(syntax, blank, inner), role=Role(wrapper))
             if param.role is Role.SUM and param.dtype != F32:
                 syntax.fail(inner, "a `Sum` accumulates in f32; round it in a kernel of its own")
-            if param.dtype.kind != "float":
-                syntax.fail(inner, "an `Out` has a float type")
             return param
         case ast.Subscript(ast.Name("List"), inner):
             param = _tensor(syntax, blank, inner)
             if not param.axes[0].chunk or len(param.axes) < 2 or param.dtype.kind != "float":
                 syntax.fail(inner, "a `List` has a float type, a first axis with a `chunk`, and then its tensors' axes")
+            if first_ragged(param.axes):
+                syntax.fail(inner, "the tensors of a `List` cannot be ragged")
             return replace(param, listed=True)
         case ast.Subscript(ast.Name("Optional"), inner):
             return replace(_tensor(syntax, blank, inner), optional=True)
@@ -68,7 +88,7 @@ def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
         case ast.Subscript():
             return _tensor(syntax, blank, node)
     if syntax.lookup(node, DType) != F32:
-        syntax.fail(node, "expected `f32` for a number, or a dtype with axes for a tensor")
+        syntax.fail(node, "expected `f32` or `i64` for a number, or a dtype with axes for a tensor")
     return replace(blank, role=Role.SCALAR)
 
 
@@ -78,4 +98,10 @@ def _tensor(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
     dtype = syntax.lookup(node.value, DType)
     if not items(node.slice):
         syntax.fail(node, "a tensor has at least one axis")
-    return replace(blank, dtype=dtype, axes=syntax.axes(items(node.slice)))
+    axes = syntax.axes(items(node.slice), units=True)
+    for position, axis in enumerate(axes):
+        if axis.links:
+            syntax.fail(node, f"no tensor has the chain `{axis.name}`: each has one of its links")
+        if axis.ragged and axis.ragged not in axes[:position]:
+            syntax.fail(node, f"`{axis.name}` is ragged, so `{axis.ragged.name}` must come before it")
+    return replace(blank, dtype=dtype, axes=axes)

@@ -3,7 +3,7 @@
 import ast
 
 from ..axes import Axis
-from ..errors import suggest
+from ..errors import SpecError, suggest
 from ..ir import (
     OPTIONS,
     TARGETS,
@@ -60,6 +60,8 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
 
     blocked = [walk.axis for walk in kernel.walks if walk.blocked]
     stated = _sizes(syntax, schedule, entries("block"), blocked, "is not walked in blocks")
+    for size in (size for size in stated.values() if size.each):
+        raise SpecError(size.where, "`each` is for a tile; to walk one element at a time, leave out `blocks`")
     schedule.blocks = stated | {axis: Size(True, None, schedule.where) for axis in blocked if axis not in stated}
     tiles = (
         [(stage(key), syntax.entries(node)) for key, node in entries("tile")]
@@ -105,8 +107,8 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
 def _held(syntax: Syntax, kernel: Kernel, node: ast.expr) -> Value | Param:
     name, sums = syntax.name(node), {param.name: param for param in kernel.results if param.role is Role.SUM}
     if name in sums:
-        stores = [store for store in kernel.stores if store.param.whole == sums[name]]
-        if any(walk.axis in sums[name].axes for walk in kernel.walks) or any(s.live or s.param.detail for s in stores):
+        stores = kernel.stores_to(sums[name])
+        if any(walk.axis in sums[name].axes for walk in kernel.walks) or any(s.live or s.targets or s.param.detail for s in stores):
             syntax.fail(node, f"to be held, `{name}` must be added to as a whole, and have no axis that is walked")
         return sums[name]
     values = [value for value in kernel.values() if value.name and value.axes]
@@ -123,13 +125,16 @@ def _held(syntax: Syntax, kernel: Kernel, node: ast.expr) -> Value | Param:
 def _sizes(
     syntax: Syntax, schedule: Schedule, entries: list[tuple[ast.expr, ast.expr]], allowed: list[Axis], otherwise: str
 ) -> dict[Axis, Size]:
-    """`{axis: 64}`, `{axis: auto}` or `{axis: auto(64)}`."""
+    """`{axis: 64}`, `{axis: auto}`, `{axis: auto(64)}` or `{axis: each}`."""
     sizes = {}
     for key, node in entries:
         if (axis := syntax.lookup(key, Axis)) not in allowed:
             syntax.fail(key, f"in `{schedule.kernel.name}`, `{axis.name}` {otherwise}")
         if isinstance(node, ast.Name) and node.id == "auto":
             sizes[axis] = Size(True, None, syntax.at(node))
+            continue
+        if isinstance(node, ast.Name) and node.id == "each":
+            sizes[axis] = Size(False, 1, syntax.at(node), each=True)
             continue
         auto = callee(node) == "auto"
         limit = syntax.integer(syntax.arguments(node, ["at_most"])["at_most"] if auto else node, 1, MAX_BLOCK)

@@ -4,15 +4,17 @@ import ast
 import keyword
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from ..axes import Axis
+from ..axes import UNIT, Axis
 from ..errors import CubeloomError, Location, SpecError, suggest
 from ..ir import BYTES, DType, Walk
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 60
+MAX_FRAGMENTS = 4  # one within another
 MAX_SIZE = 2**31 - 1
 T = TypeVar("T")
 
@@ -20,9 +22,16 @@ T = TypeVar("T")
 _HOST_NAMES = {
     *("ascend_kernels", "autocast", "bind", "cdiv", "choice", "chunk", "chunks", "cuda_kernels", "dense", "device"),
     *("device_of", "each", "flag", "float", "int", "launch", "len", "list", "min", "problem", "programs", "real"),
-    *("results", "rules", "size", "split", "tasks", "torch"),
+    *("is_packed", "math", "piece", "rank_rows", "results", "rules", "size", "split", "tasks", "token_chunks", "torch", "whole_number"),
 }
 _KINDS = {Axis: "an axis", DType: "a dtype"}
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A function that is read again, in place, wherever it is called."""
+
+    definition: ast.FunctionDef
 
 
 class Syntax:
@@ -49,6 +58,8 @@ class Syntax:
         except (ValueError, RecursionError, MemoryError):
             raise SpecError(start, "this is not a text that Python can parse") from None
         self._check_nesting()
+        for node in ast.walk(self.tree):  # a fragment's nodes are read for other specs too
+            node.source = self  # type: ignore[attr-defined]
         self.names: dict[str, Any] = {name: DType(name, (name,)) for name in BYTES if name != "bool"}
         self.names["inf"] = float("inf")
 
@@ -64,7 +75,9 @@ class Syntax:
         return Location(self.file, line, column, self.lines[min(line, len(self.lines)) - 1].replace("\t", " "))
 
     def at(self, node: Any) -> Location:
-        return self._location(node.lineno, len(self.lines[node.lineno - 1].encode()[: node.col_offset].decode()) + 1)
+        source: Syntax = getattr(node, "source", self)
+        before = source.lines[node.lineno - 1].encode()[: node.col_offset].decode()
+        return source._location(node.lineno, len(before) + 1)
 
     def fail(self, node: ast.AST, problem: str) -> NoReturn:
         raise SpecError(self.at(node), problem)
@@ -107,7 +120,11 @@ class Syntax:
         return node.value  # type: ignore[return-value]
 
     def integer(self, node: ast.expr, least: int = 1, most: int = MAX_SIZE) -> int:
-        value = node.value if isinstance(node, ast.Constant) else None
+        match node:
+            case ast.UnaryOp(ast.USub(), ast.Constant(int() as magnitude)):
+                value: Any = -magnitude
+            case _:
+                value = node.value if isinstance(node, ast.Constant) else None
         if type(value) is not int or not least <= value <= most:
             self.fail(node, f"expected a whole number from {least} to {most}")
         return value
@@ -142,10 +159,11 @@ class Syntax:
                 self.fail(call, f"`{function}` needs its argument `{name}`")
         return bound
 
-    def axes(self, nodes: Sequence[ast.expr]) -> tuple[Axis, ...]:
-        axes = tuple(self.lookup(node, Axis) for node in nodes)
+    def axes(self, nodes: Sequence[ast.expr], units: bool = False) -> tuple[Axis, ...]:
+        """With `units`, `1` is a dimension of one element."""
+        axes = tuple(UNIT if units and ast.unparse(node) == "1" else self.lookup(node, Axis) for node in nodes)
         for index, axis in enumerate(axes):
-            if axis in axes[:index]:
+            if axis in axes[:index] and axis != UNIT:
                 self.fail(nodes[index], f"the axis `{axis.name}` appears twice")
         return axes
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import sympy
 
 from ..axes import Axis
-from ..ir import BYTES, F32, DType, Param, Value, operand_type
+from ..ir import BYTES, F32, DType, Param, Value, added_product, operand_type
 from .plan import DEFAULT_STAGES, Plan, Unit, block_name, held_name, tile_name
 
 UB, L1, L0C = 192 * 1024, 512 * 1024, 128 * 1024
@@ -55,7 +55,7 @@ def _loaded(plan: Plan, unit: Unit) -> dict[Value, DType]:
     return {
         value: rings.get(value, F32) if not unit.owns(value) else value.dtype
         for value in unit.values
-        if value.op in ("tensor", "gather") or (plan.pipelined and not unit.owns(value))
+        if value.tensors or (plan.pipelined and not unit.owns(value))
     }
 
 
@@ -73,7 +73,7 @@ def residents(plan: Plan) -> list[tuple[Value | Param, sympy.Expr | int]]:
 def widest_tiles(plan: Plan) -> list[sympy.Expr]:
     """The elements in each of the shapes that a fused kernel loads or carries."""
     (unit,) = plan.units
-    shapes = [set(value.axes) for value in unit.values if value.op in ("tensor", "gather", "carry")]
+    shapes = [set(value.axes) for value in unit.values if value.tensors or value.op == "carry"]
     widest = (_elements(unit, shape) for shape in shapes if not any(shape < other for other in shapes))
     return list(dict.fromkeys(widest))
 
@@ -87,14 +87,14 @@ def step_bytes(plan: Plan) -> sympy.Expr:
 
 def _products(unit: Unit) -> list[Value]:
     """The products that need an accumulator of their own: not those added straight onto something else."""
-    added = {value.args[1] for value in unit.values if value.op == "add" and unit.owns(value)}
+    added = {added_product(value) for value in unit.values if unit.owns(value)}
     return [value for value in unit.values if value.op == "dot" and unit.owns(value) and value not in added]
 
 
 def _ascend_limits(plan: Plan) -> Iterator[Limit]:
-    gathers = sum(value.op == "gather" for value in plan.kernel.values())
+    gathers = sum(value.op in ("gather", "fetch") for value in plan.kernel.values())
     for unit in plan.units:
-        for rows in (value for value in unit.values if value.op == "gather" and unit.owns(value)):
+        for rows in (value for value in unit.values if value.op in ("gather", "fetch") and unit.owns(value)):
             yield _elements(unit, rows.axes) * _itemsize(plan, rows.dtype), GATHER_BYTES
         loads = sum(
             _elements(unit, value.axes) * _itemsize(plan, dtype) for value, dtype in _loaded(plan, unit).items()
@@ -104,10 +104,12 @@ def _ascend_limits(plan: Plan) -> Iterator[Limit]:
             yield sum(4 * _elements(unit, value.axes) for value in _products(unit)), L0C // plan.schedule.accumulators
             continue
         written = [(buffer.value, buffer.dtype) for buffer in plan.buffers if buffer.writer is unit]
-        written += [(store.value, store.param.dtype) for store in unit.stores if not store.live]
+        written += [(store.value, store.param.dtype) for store in unit.stores if not (store.live or store.targets)]
         stores = sum(_elements(unit, value.axes) * _itemsize(plan, dtype) for value, dtype in written)
         shapes = {
-            frozenset(value.axes) for value in unit.values if unit.owns(value) and value.args and value.op != "gather"
+            frozenset(unit.dimensions(value.axes))
+            for value in unit.values
+            if unit.owns(value) and value.args and value.op != "gather"
         }
         # Two f32 tiles and a broadcast condition for each shape. Vectors are small, and many more are alive at once.
         temporaries = sum((10 if len(shape) > 1 else 24) * _elements(unit, shape) for shape in shapes)
@@ -142,6 +144,6 @@ def _cuda_limits(plan: Plan) -> Iterator[Limit]:
     held += [value.axes for value in (*_products(unit), *(value for value in loaded if value not in operands))]
     threads = 32 * (plan.schedule.warps or MOST_AUTO_WARPS)
     yield (
-        sympy.Add(*(_elements(unit, axes) for axes in held if len(axes) > 1 or not operands)),
+        sympy.Add(*(_elements(unit, axes) for axes in held if len(unit.dimensions(axes)) > 1 or not operands)),
         REGISTERS * threads,
     )

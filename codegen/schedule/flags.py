@@ -36,7 +36,8 @@ def _least_ahead(plan: Plan, signals: Sequence[Signal], sender: str, receiver: s
     """
     edges = [((signal.sender, "stores"), (signal.receiver, "loads"), signal.ahead) for signal in signals]
     for position, unit in enumerate(plan.units):
-        if unit.phase is Phase.LOOP or not plan.kernel.loop:  # only data that flows through it orders its two pipes
+        # Only data that is sure to flow through a unit orders its two pipes.
+        if (unit.phase is Phase.LOOP or not plan.kernel.loop) and plan.always_works(unit):
             edges.append(((unit.name, "loads"), (unit.name, "stores"), 0))
         for other_position, other in enumerate(plan.units):
             if other.engine == unit.engine:

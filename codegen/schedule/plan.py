@@ -10,7 +10,7 @@ from typing import Any
 
 from ..axes import Axis
 from ..errors import Location
-from ..ir import DType, Engine, Family, Kernel, Param, Phase, Schedule, Size, Stage, Store, Target, Value
+from ..ir import DType, Engine, Family, Kernel, Param, Phase, Role, Schedule, Size, Stage, Store, Target, Value, optional_inputs
 
 DEFAULT_STAGES = 2
 MAX_DYNAMIC_BLOCK = 128  # for a bare `auto` on an axis whose size is not known when the kernel is compiled
@@ -36,6 +36,10 @@ class Unit:
     @property
     def where(self) -> Location:
         return self.stages[0].where
+
+    def dimensions(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
+        """Those of its tiles: an axis that it takes `each` element of is none."""
+        return tuple(axis for axis in axes if not (axis in self.tiles and self.tiles[axis].each))
 
     def owns(self, value: Value) -> bool:
         return value.op != "carry" and (value.stage is None or value.stage in self.stages)
@@ -150,6 +154,39 @@ class Plan:
         bare = any(all(not operand.args for operand in operands) for operands in totals)
         return self.pipelined or not (self.read_ahead or bare)
 
+    @property
+    def has_cursors(self) -> bool:
+        """Whether a pipeline's tasks can differ in their number of steps."""
+        return any(walk.axis.dynamic or self.kernel.is_ranged(walk.axis) for walk in self.kernel.loop)
+
+    def always_works(self, unit: Unit) -> bool:
+        """Whether a unit loads and stores something whenever its turn comes."""
+        written = [buffer.value for buffer in self.buffers if buffer.writer is unit]
+        sure = [value for value in written if not optional_inputs(value) and value.op != "fetch"]
+        return not self.kernel.skips and bool(sure or unit.stores)
+
+    def adds_parts(self, unit: Unit, store: Store) -> bool:
+        """Whether each vector core and each tile adds its own part of a sum to a `Sum`."""
+        value = store.value
+        if not (self.pipelined and store.param.role is Role.SUM and value.op == "sum" and unit.owns(value)):
+            return False
+        users = [each for each in self.kernel.values() if value in each.args]
+        alone = not users and sum(other.value is value for other in self.kernel.stores) == 1
+        plain = not (store.live or store.targets) and set(value.axes) == set(self.kernel.store_axes(store))
+        return alone and plain and value.detail == unit.split
+
+    def shares_evenly(self, axis: Axis) -> bool:
+        """Whether the vector cores halve what there is of a block, not the block.
+
+        Which core has an element then varies, so no ring may pass it from one vector stage to another.
+        """
+        pairs = ((buffer.writer, read.unit) for buffer in self.buffers for read in buffer.reads)
+        return self.kernel.is_ranged(axis) and not any(a.split == axis and b.split for a, b in pairs)
+
+    def share_granule(self, axis: Axis) -> int:
+        """What each vector core's part of a block is a multiple of."""
+        return next(knob.granule for knob in self.knobs if knob.name == block_name(axis)) // 2
+
     def is_sliced(self, axes: Iterable[Axis]) -> bool:
         """Whether something with these axes, if it stays on chip, is worked on one tile at a time."""
         return not self.pipelined and any(axis in self.schedule.tiles[""] for axis in axes)
@@ -157,6 +194,11 @@ class Plan:
 
 def ordered(plan: Plan, axes: Iterable[Axis]) -> tuple[Axis, ...]:
     return tuple(sorted(axes, key=lambda axis: axis == plan.schedule.last))
+
+
+def product_axes(plan: Plan, unit: Unit, product: Value) -> tuple[Axis, ...]:
+    """The rows and columns of a product in a fused kernel."""
+    return ordered(plan, unit.dimensions(product.axes))
 
 
 def block_name(axis: Axis) -> str:

@@ -5,11 +5,13 @@ knows the set of events that must precede it. A wait holds back later loads; a s
 deadlock the stricter reading applies: a wait stops its whole engine.
 
 All dependences span a bounded number of steps and repeat with each step or task. So every count of steps up to a
-little beyond that bound, with one to three blocks a task, covers every run.
+little beyond that bound, with one to three blocks a task, covers every run. Where tasks differ in their number of
+blocks, long and short ones are also mixed.
 """
 
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 
 from ..errors import SpecError
 from ..ir import Phase
@@ -22,6 +24,7 @@ MAX_OUTSTANDING = 15
 class _Event:
     bit: int
     past: int  # the bits of this event and all before it
+    issued: int  # the same if a wait stops its whole engine
 
     def precedes(self, other: "_Event") -> bool:
         return bool(self.bit & other.past)
@@ -32,25 +35,30 @@ class _Engine:
     agenda: deque[tuple[Unit, int]] = field(default_factory=deque)
     loads: int = 0  # what precedes its next loads
     stores: int = 0
+    issued: int = 0
 
 
 def prove(plan: Plan) -> None:
     reach = max(unit.delay for unit in plan.units) + max((buffer.depth for buffer in plan.buffers), default=1)
-    for blocks in (1, 2, 3) if plan.kernel.loop else (1,):
-        for tasks in range(1, (MAX_OUTSTANDING + 2 * reach) // blocks + reach):
-            _Trial(plan, blocks, tasks * blocks).check()
+    patterns: list[tuple[int, ...]] = [(1,), (2,), (3,)] if plan.kernel.loop else [(1,)]
+    for pattern in patterns + [(1, 2), (3, 1, 1)] * plan.has_cursors:
+        for tasks in range(1, (MAX_OUTSTANDING + 2 * reach) * len(pattern) // sum(pattern) + reach):
+            _Trial(plan, list(islice(cycle(pattern), tasks))).check()
 
 
 class _Trial:
-    def __init__(self, plan: Plan, blocks: int, steps: int) -> None:
-        self.plan, self.blocks, self.steps = plan, blocks, steps
+    def __init__(self, plan: Plan, counts: list[int]) -> None:
+        self.plan, self.steps = plan, sum(counts)
+        self.sure = {unit for unit in plan.units if plan.always_works(unit)}
+        # For each step: its task, the blocks of that task before it, and those after it.
+        self.places = [(task, block, count - 1 - block) for task, count in enumerate(counts) for block in range(count)]
         self.loads: dict[tuple[Unit, int], _Event] = {}
         self.stores: dict[tuple[Unit, int], _Event] = {}
         self.counters: defaultdict[Flag, deque[_Event]] = defaultdict(deque)
 
     def works(self, unit: Unit, step: int) -> bool:
         """A unit outside the loop passes its flags at every step, but works at one step of each task."""
-        return unit.phase is Phase.LOOP or step % self.blocks == (0 if unit.phase is Phase.BEFORE else self.blocks - 1)
+        return unit.phase is Phase.LOOP or not self.places[step][1 if unit.phase is Phase.BEFORE else 2]
 
     def check(self) -> None:
         self.play()
@@ -60,7 +68,7 @@ class _Trial:
             for step in range(MAX_OUTSTANDING, self.steps - flag.ahead):
                 taken = self.loads[flag.receiver, step - MAX_OUTSTANDING + flag.ahead]
                 # A wait delays the issue of every later set of its engine, so the sender's loads are the mark.
-                if not taken.precedes(self.loads[flag.sender, step]):
+                if not taken.bit & self.loads[flag.sender, step].issued:
                     raise SpecError(
                         flag.where, f"nothing keeps this flag from being set more than {MAX_OUTSTANDING} times"
                     )
@@ -89,13 +97,16 @@ class _Trial:
         unit, step = engine.agenda.popleft()
         loads_bit, stores_bit = 1 << 2 * len(self.loads), 2 << 2 * len(self.loads)
         engine.loads |= loads_bit
+        engine.issued |= loads_bit
         for flag in self.awaited(unit, step):
-            engine.loads |= self.counters[flag].popleft().past
+            signal = self.counters[flag].popleft()
+            engine.loads |= signal.past
+            engine.issued |= signal.issued
         engine.stores |= stores_bit
-        if self.works(unit, step):
+        if self.works(unit, step) and unit in self.sure:
             engine.stores |= engine.loads
-        self.loads[unit, step] = _Event(loads_bit, engine.loads)
-        self.stores[unit, step] = _Event(stores_bit, engine.stores)
+        self.loads[unit, step] = _Event(loads_bit, engine.loads, engine.issued)
+        self.stores[unit, step] = _Event(stores_bit, engine.stores, engine.issued)
         for flag in self.plan.flags:
             if flag.sender is unit and step + flag.ahead < self.steps:
                 self.counters[flag].append(self.stores[unit, step])
@@ -112,9 +123,9 @@ class _Trial:
         writes = [step for step in range(self.steps) if self.works(writer, step)]
         for read in buffer.reads:
             for step in range(self.steps):
-                if not self.works(read.unit, step) or step % self.blocks < read.distance:
+                if not self.works(read.unit, step) or self.places[step][1] < read.distance:
                     continue
-                number = step // self.blocks if buffer.per_task else step - read.distance
+                number = self.places[step][0] if buffer.per_task else step - read.distance
                 if not self.ordered((writer, writes[number]), (read.unit, step)):
                     problem = f'"{read.unit.name}" can read `{buffer.name}` before "{writer.name}" has written it'
                     raise self.missing(buffer, problem, writer, read.unit, read.distance)

@@ -93,12 +93,14 @@ def _block_granule(plan: Plan, axis: Axis) -> int:
 
 def _granule(plan: Plan, axis: Axis, units: Iterable[Unit]) -> int:
     """Products work on multiples of 16. On Ascend so does the last axis of any matrix."""
-    for unit in units:
+    for unit in (unit for unit in units if unit.dimensions([axis])):
         for value in unit.values:
             if value.op == "dot" and unit.owns(value) and axis in (*value.axes, value.detail):
                 return CUBE_GRANULE
+            if value.op == "fetch" and axis.page and axis in value.axes:  # pages are read in pieces that divide it
+                return CUBE_GRANULE
             stored = [buffer.layout for buffer in plan.buffers if buffer.value is value]
             shapes = (ordered(plan, value.axes), *stored) if axis.at_most > TINY or plan.pipelined else ()
-            if plan.target == "ascend" and any(len(axes) > 1 and axes[-1] == axis for axes in shapes):
+            if plan.target == "ascend" and any(axes[1:][-1:] == (axis,) for axes in map(unit.dimensions, shapes)):
                 return CUBE_GRANULE
     return 1

@@ -4,7 +4,7 @@ import sympy
 
 from ..ir import BYTES, OPTIONS, Variant
 from .budget import ITEMSIZE, RING_BYTES, ring_bytes
-from .plan import MAX_DYNAMIC_BLOCK, Knob, Plan, block_name, tile_name
+from .plan import MAX_DYNAMIC_BLOCK, Knob, Plan, block_name, product_axes, tile_name
 
 Sizes = dict[str, int]
 Move = tuple[str, bool]  # a size's name, and whether to raise it
@@ -25,7 +25,7 @@ def size_names(plan: Plan) -> list[str]:
 def product_shapes(plan: Plan) -> list[tuple[str, ...]]:
     """For each product of a fused kernel, the names of the sizes of its rows and its columns."""
     (unit,) = plan.units
-    products = (value.axes for value in unit.values if value.op == "dot")
+    products = (product_axes(plan, unit, value) for value in unit.values if value.op == "dot")
     named = (tuple(tile_name(unit, a) if a in unit.tiles else block_name(a) for a in axes) for axes in products)
     return list(dict.fromkeys(named))
 

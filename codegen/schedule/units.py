@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from ..errors import SpecError, suggest
-from ..ir import REDUCTIONS, Phase, Value, cone, operand_type, optional_inputs
+from ..ir import REDUCTIONS, Phase, Value, cone, operand_type
 from .plan import Buffer, Plan, Read, Unit
 
 
@@ -15,18 +15,40 @@ def build_units(plan: Plan) -> None:
         plan.units = [unit]
         _check_residents(plan, unit)
         _check_twins(plan, unit)
+        _check_dimensions(plan, unit)
         return
     for walk in kernel.loop:
-        if walk.axis.dynamic:
+        if walk.axis.dynamic and not walk.blocked:
             raise SpecError(
                 plan.schedule.where,
-                f"with a cube stage on Ascend, the loop needs a static axis, and `{walk.axis.name}` is dynamic",
+                f"with a cube stage on Ascend, the loop must walk the dynamic `{walk.axis.name}` in blocks",
             )
     _group(plan)
     _connect(plan)
     for unit in plan.units:
         _check_unit(plan, unit)
         _check_twins(plan, unit)
+        _check_dimensions(plan, unit)
+
+
+def _check_dimensions(plan: Plan, unit: Unit) -> None:
+    """A product's operands must be matrices, once the axes that are taken an element at a time are left out."""
+    whole = [axis for store in unit.stores if store.live or store.targets for axis in plan.kernel.store_axes(store)]
+    whole += [axis for each in (*plan.kernel.carries, *plan.schedule.held) if not plan.pipelined for axis in each.axes]
+    for value in filter(unit.owns, unit.values):
+        whole += value.axes if value.op in ("gather", "fetch", "visited", "rename") else ()
+        if value.op == "dot":
+            shapes = [unit.dimensions(each.axes) for each in (*value.args, value)]
+            if any(len(shape) != 2 for shape in shapes) or value.detail not in shapes[0]:
+                found = " and ".join(f"[{', '.join(axis.name for axis in shape)}]" for shape in shapes[:2])
+                raise SpecError(
+                    value.where,
+                    f"`dot` takes two matrices that share only `{value.detail.name}`, not {found}: "
+                    f"on {plan.target}, tile any other axis by `each`",
+                )
+    for axis in (axis for axis in whole if not unit.dimensions([axis])):
+        problem = f"`each` cannot take apart `{axis.name}`, which is indexed, renamed, held or carried here"
+        raise SpecError(unit.tiles[axis].where, problem)
 
 
 def _check_residents(plan: Plan, unit: Unit) -> None:
@@ -105,10 +127,6 @@ def _buffer(plan: Plan, name: str, value: Value, writer: Unit, reads: list[Read]
     where = ring.where if ring else value.where
     if value.dtype.kind != "float":
         raise SpecError(value.where, f"the condition `{name}` cannot pass between stages: form it where it is used")
-    if needed_inputs := optional_inputs(value):
-        raise SpecError(
-            value.where, f"`{name}` needs the optional `{min(needed_inputs)}`, so it cannot pass between stages"
-        )
     depth = 1
     for read in reads:
         # How many ticks after the write the read comes, and whether it is later in its tick.
@@ -137,6 +155,10 @@ def _buffer(plan: Plan, name: str, value: Value, writer: Unit, reads: list[Read]
             where, f"the cube needs `{name}` as {needed}: write `{name}: ring({depth}, {needed})` in `buffers`"
         )
     layout = (ring and ring.layout) or value.axes
+    if value.op == "fetch" and (layout, dtype) != (value.axes, value.dtype):
+        raise SpecError(where, f"`{name}` can be read from its tensor directly, so its ring keeps that type and layout")
+    if any(not unit.dimensions(layout[-1:]) for unit in (writer, *(read.unit for read in reads)) if len(layout) > 1):
+        raise SpecError(where, f"a stage takes `each` of `{layout[-1].name}`, so give `{name}` a `layout` that starts with it")
     if set(layout) != set(value.axes):
         raise SpecError(where, f"a layout of `{name}` orders its axes: {', '.join(axis.name for axis in value.axes)}")
     # One slot more than the least lets a writer on the other engine run on while the reader is at work.
@@ -166,14 +188,15 @@ def _check_unit(plan: Plan, unit: Unit) -> None:
     if unit.split is None:
         raise SpecError(unit.where, f'say which axis the two vector cores share: `vector("{unit.name}", split=axis)`')
     written = [(buffer.value.axes, buffer.value.where) for buffer in plan.buffers if buffer.writer is unit]
-    written += [(s.value.axes if s.live else plan.kernel.lanes(s.param.axes), s.where) for s in unit.stores]
+    in_parts = [store.value for store in unit.stores if plan.adds_parts(unit, store)]
+    written += [(plan.kernel.store_axes(store), store.where) for store in unit.stores if store.value not in in_parts]
     for lanes, where in written:
         if unit.split not in lanes:
             raise SpecError(
                 where, f"this has no axis `{unit.split.name}`, so both vector cores would write the same place"
             )
     for value in filter(unit.owns, unit.values):
-        if value.op in REDUCTIONS and value.detail == unit.split:
+        if value.op in REDUCTIONS and value.detail == unit.split and value not in in_parts:
             raise SpecError(
                 value.where, f"each vector core holds half of `{unit.split.name}`: split along another axis"
             )

@@ -1,6 +1,7 @@
 """Times operators: modelled on the virtual Ascend chip, or measured on a GPU beside their peers."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import product
@@ -13,7 +14,7 @@ from ... import simulator
 from ...simulator.launcher import Launch
 from ..errors import Report
 from ..ir import Operator
-from .cases import Case, forward_backward, leaves, make_cotangents, operator_inputs
+from .cases import Case, forward_backward, leaves, make_cotangents
 from .subject import Subject
 
 SAMPLE = 6
@@ -26,8 +27,9 @@ def _bytes(values: Iterable[Any]) -> int:
 
 
 def model(subject: Subject, operator: Operator, case: Case, chip: str, backend: str) -> dict[str, Any]:
-    inputs, cotangents = operator_inputs(operator, case, "cpu"), make_cotangents(operator, case, "cpu")
-    with simulator.simulate(chip, backend, sample=SAMPLE) as run:
+    inputs, cotangents = subject.inputs(operator, case, "cpu"), make_cotangents(operator, case, "cpu")
+    uneven = any(call.kernel.windows for call in operator.calls("ascend"))  # so one program runs all of its tasks
+    with simulator.simulate(chip, backend, sample=sys.maxsize if uneven else SAMPLE) as run:
         counts = []  # of the forward's launches, once it has run
 
         def counted(*args: Any, **kwargs: Any) -> Any:
@@ -66,7 +68,7 @@ def model(subject: Subject, operator: Operator, case: Case, chip: str, backend: 
 
 
 def measure(subject: Subject, operator: Operator, case: Case, report: Report) -> dict[str, Any]:
-    inputs = operator_inputs(operator, case, "cuda", spread=subject.spread)
+    inputs = subject.inputs(operator, case, "cuda")
     cotangents = make_cotangents(operator, case, "cuda")
     result: dict[str, Any] = {
         "kind": "measured",
@@ -75,7 +77,8 @@ def measure(subject: Subject, operator: Operator, case: Case, report: Report) ->
         "triton": triton.__version__,
     }
     contenders = {"ours": subject.operator(operator), **subject.peers(operator)}
-    passes = {"forward": [], **({"forward_backward": cotangents} if cotangents else {})}
+    both = cotangents and not subject.forward_only(operator)
+    passes = {"forward": [], **({"forward_backward": cotangents} if both else {})}
     times: dict[str, dict[str, dict[str, float]]] = {
         name: {contender: {} for contender in contenders} for name in passes
     }

@@ -1,7 +1,7 @@
 """Sizes, random inputs and calls with which operators and kernels are tried."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,9 @@ from ..emit.names import TRITON_TYPES
 from ..ir import BYTES, DType, Family, Kernel, Operator, Param, Role, Variant
 
 SCALAR = 0.125  # passed for every number that has no default
+COUNTS = 8  # integers that index nothing are below this
 Inputs = dict[str, Any]
+Prepare = Callable[[Inputs, bool], Inputs]  # makes random arguments fit together
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Case:
 def small_case(family: Family, variant: Variant | None = None, dtypes: Mapping[str, str] | None = None) -> Case:
     """The static sizes in full, with just enough tasks to go round a ring on one core."""
     indexed = {kernel.indexed_axis(param) for kernel in family.kernels for param in kernel.params}
+    indexed |= {window.picks.axes[0] for kernel in family.kernels for window in kernel.windows.values() if window.picks}
     dynamic = {
         axis.extent: max(min(axis.typical, 200 if axis in indexed else 5), axis.at_least)
         for axis in family.axes
@@ -56,7 +59,7 @@ def make_tensor(
     for axis in param.axes[param.listed :]:
         shape += [1] * max(axis.rank[0] - 1 if axis.rank else 0, 0) + [axis.size(case.extents)]
     if param.dtype.kind == "index":
-        size = indexed.size(case.extents) if indexed else 1
+        size = indexed.size(case.extents) if indexed else COUNTS
         margin = size // 16 + 1 if padded else 0
         return torch.randint(-margin, max(size + margin, 1), shape, dtype=dtype, device=device)
     if device == "cpu" and torch.Size(shape).numel() > 2**24:
@@ -76,8 +79,10 @@ def make_inputs(
         if not param.axes:
             if param.role is Role.SIZE:
                 return param.detail.size(case.extents)
-            return param.detail[0] if param.role is Role.CHOICE else case.everything if param.is_switch else SCALAR
-        if param.optional and not case.everything:
+            if param.role is Role.INTEGER:
+                return min(max(param.detail[0], 1), param.detail[1])
+            return param.detail[0] if param.role is Role.CHOICE or param.is_layout else case.everything if param.is_switch else SCALAR
+        if param.describes_axis or (param.optional and not case.everything):
             return None
         how = param, case, device, owner.indexed_axis(param), padded, (spread or {}).get(param.name, 1.0)
         return (
@@ -89,15 +94,27 @@ def make_inputs(
 
 
 def operator_inputs(
-    operator: Operator, case: Case, device: str, padded: bool = False, spread: Mapping[str, float] | None = None
+    operator: Operator,
+    case: Case,
+    device: str,
+    padded: bool = False,
+    spread: Mapping[str, float] | None = None,
+    prepare: Prepare | None = None,
 ) -> Inputs:
-    """Numbers and flags keep their defaults. Tensors with a gradient require it."""
+    """Numbers and flags keep their defaults. Tensors with a gradient require it. `prepare` gets every optional tensor."""
+    drawn = replace(case, everything=True) if prepare else case
     params = [
         param
         for param in operator.params
-        if param.name not in operator.defaults or param.role is Role.SIZE or (param.is_switch and case.everything)
+        if param.name not in operator.defaults
+        or param.role is Role.SIZE
+        or (drawn.everything and param.optional and not param.describes_axis)
+        or (case.everything and param.role is Role.FLAG and not param.is_layout)
     ]
-    inputs = make_inputs(operator, params, case, device, padded, spread)
+    inputs = make_inputs(operator, params, drawn, device, padded, spread)
+    if prepare:
+        with torch.no_grad():
+            inputs = prepare(inputs, case.everything)
     for tensor in leaves(operator, inputs).values():
         tensor.requires_grad_()
     return inputs

@@ -8,7 +8,7 @@ import torch
 
 from ..errors import CubeloomError
 from ..ir import Operator
-from .cases import Case, forward_backward, make_cotangents, operator_inputs
+from .cases import Case, forward_backward, make_cotangents
 from .subject import Subject
 
 # For the norm of the error over the norm of the reference: a few roundings of the narrowest type in the call.
@@ -16,13 +16,17 @@ TOLERANCE = {"bf16": 1e-2, "f16": 2e-3, "f32": 2e-5}
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor, scale: float = 1e-30) -> float:
-    """Infinite if the shapes differ or anything is NaN. An expected norm below `scale` counts as that."""
+    """Infinite if shapes, integers or infinities differ, or anything is NaN. An expected norm below `scale` counts as that."""
     if actual.shape != expected.shape:
         return math.inf
-    difference = (actual.detach().double() - expected.detach().double()).norm().item()
-    if math.isnan(difference):
+    if not actual.is_floating_point():
+        return 0.0 if bool((actual == expected).all()) else math.inf
+    actual, expected = actual.detach().double(), expected.detach().double()
+    agreed = expected.isinf() & (actual == expected)
+    difference = (actual - expected).masked_fill_(agreed, 0).norm().item()
+    if not math.isfinite(difference):
         return math.inf
-    return difference and difference / max(expected.detach().double().norm().item(), scale)
+    return difference and difference / max(expected.masked_fill(agreed, 0).norm().item(), scale)
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ def check(subject: Subject, operator: Operator, case: Case, device: str = "cpu")
 
 
 def _errors(subject: Subject, operator: Operator, case: Case, device: str) -> dict[str, float]:
-    inputs = operator_inputs(operator, case, device, padded=True, spread=subject.spread)
+    inputs = subject.inputs(operator, case, device, padded=True)
     cotangents = make_cotangents(operator, case, device)
     actual = forward_backward(operator, subject.operator(operator), inputs, cotangents)
     exact = {name: widened(value) for name, value in inputs.items()}

@@ -21,11 +21,11 @@ def compile_for_hopper(subject: Subject, kernel: Kernel, case: Case) -> Any:
     device = subject.module("device").Cuda(torch.device("cpu"))
     device.start = lambda function, grid, args, kwargs: compiled.append(_compile(function, args, kwargs))
     subject.launcher(kernel, case, device)()
-    if (shared := compiled[0].metadata.shared) > device.capacity:
+    if (shared := compiled[-1].metadata.shared) > device.capacity:
         raise CubeloomError(
             f"`{kernel.name}` needs {shared} bytes of shared memory on sm_90, which has {device.capacity}"
         )
-    return compiled[0]
+    return compiled[-1]
 
 
 def _compile(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -36,7 +36,7 @@ def _compile(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
             constants[param.name] = None
             continue
         is_tensor, is_count = isinstance(value, torch.Tensor), isinstance(value, int)
-        signature[param.name] = f"*{_TYPES[value.dtype]}" if is_tensor else "i32" if is_count else "fp32"
+        signature[param.name] = f"*{_TYPES[value.dtype]}" if is_tensor else ("i32" if abs(value) < 2**31 else "i64") if is_count else "fp32"
         if is_tensor or (is_count and value % 16 == 0 and not param.do_not_specialize):
             aligned[position,] = [["tt.divisibility", 16]]
     signature = {name: signature.get(name, "constexpr") for name in function.arg_names}

@@ -64,7 +64,8 @@ def workers() -> Iterator[Executor]:
 
 def _usual(subject: Subject, job: Job, kernel: Kernel) -> Case:
     """Kernels are tuned at the typical shape, with no optional tensor, or else with their flags set."""
-    return Case(subject.family.typical(job.variant), everything=not any(param.optional for param in kernel.params))
+    plain = kernel.windows or any(param.optional for param in kernel.params)
+    return Case(subject.family.typical(job.variant), everything=not plain)
 
 
 def model(job: Job) -> float | str:
@@ -72,7 +73,9 @@ def model(job: Job) -> float | str:
     subject, (kernel,) = job.open()
     try:
         with simulator.simulate(sample=SAMPLE) as run:
-            subject.launcher(kernel, _usual(subject, job, kernel), subject.device("cpu"))()
+            launch = subject.launcher(kernel, _usual(subject, job, kernel), subject.device("cpu"), steady=True)
+            run.launches.clear()
+            launch()
     except simulator.Fault as fault:
         return fault.problem
     return run.cycles

@@ -1,5 +1,6 @@
 """A generated family, imported, with its reference and peers."""
 
+import copy
 import hashlib
 import importlib
 import importlib.util
@@ -10,13 +11,14 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from ..errors import CubeloomError
 from ..ir import BYTES, Kernel, Operator, Target, Variant
 from ..project import Source
-from .cases import Case, make_inputs
+from .cases import Case, Inputs, forward_backward, make_cotangents, make_inputs, operator_inputs
 
 
 def import_path(path: Path) -> ModuleType:
@@ -34,6 +36,10 @@ def import_path(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+class _Reached(Exception):
+    """Ends an operator's call at the kernel whose arguments are wanted."""
 
 
 class Subject:
@@ -56,40 +62,79 @@ class Subject:
             raise CubeloomError(f"{path} has no function `{operator.name}`")
         return function
 
-    @property
-    def spread(self) -> dict[str, float]:
-        """The standard deviation of those random inputs for which 1 is unlike real use."""
-        return dict(getattr(import_path(self.source.folder / "reference.py"), "SPREAD", {}))
+    def inputs(self, operator: Operator, case: Case, device: str, padded: bool = False) -> Inputs:
+        """Random arguments, made like those of real use where the reference says how."""
+        path = self.source.folder / "reference.py"
+        hints = vars(import_path(path)) if path.exists() else {}
+        prepare = hints.get("PREPARE", {}).get(operator.name)
+        return operator_inputs(operator, case, device, padded, hints.get("SPREAD"), prepare)
+
+    def _peers(self, table: str) -> Any:
+        path = self.source.folder / "peers.py"
+        return getattr(import_path(path), table, {}) if path.exists() else {}
 
     def peers(self, operator: Operator) -> dict[str, Callable[..., Any]]:
-        path = self.source.folder / "peers.py"
-        return dict(import_path(path).PEERS.get(operator.name, {})) if path.exists() else {}
+        return dict(self._peers("PEERS").get(operator.name, {}))
+
+    def forward_only(self, operator: Operator) -> bool:
+        """Whether its peers have no backward."""
+        return operator.name in self._peers("FORWARD_ONLY")
 
     def _rule(self, kernel: Kernel, target: Target) -> Any:
         return getattr(self.module(f"{self.family.name}.sizes"), f"{kernel.name}_{target}")
 
     def rule_sizes(self, kernel: Kernel, target: Target, variant: Variant, capacity: int) -> dict[str, int]:
         itemsize = BYTES[self.family.working_type.choices[0]]
-        return dict(
-            self._rule(kernel, target)(
-                **dict(variant.extents),
-                itemsize=itemsize,
-                **{"shared_bytes" if target == "cuda" else "vector_cores": capacity},
-            )
-        )
+        return dict(self._rule(kernel, target)(*self.family.tuning_key(kernel, variant), itemsize, capacity))
 
     def use_sizes(self, kernel: Kernel, target: Target, variant: Variant, sizes: Mapping[str, int]) -> None:
         """Make this process treat sizes as the variant's tuned ones."""
         order = self.rule_sizes(kernel, target, variant, 2)
         tuned = self.module(f"{self.family.name}.sizes").TUNED[self._rule(kernel, target)]
-        tuned[tuple(size for _, size in variant.extents)] = tuple(sizes[name] for name in order)
+        tuned[self.family.tuning_key(kernel, variant)] = tuple(sizes[name] for name in order)
 
     def device(self, place: str) -> Any:
         return self.module("device").device_of(torch.empty(0, device=place))
 
-    def launcher(self, kernel: Kernel, case: Case, device: Any) -> Callable[[], Any]:
-        """A function that launches one kernel on random inputs."""
+    def launcher(self, kernel: Kernel, case: Case, device: Any, steady: bool = False) -> Callable[[], Any]:
+        """A function that launches one kernel on random inputs.
+
+        With `steady`, every task has the windows and lists of the last one, so that a few tasks stand for all.
+        """
         launch = self.module(f"{self.family.name}.launch")
-        problem = launch.Problem(**case.extents, **{dtype.name: case.torch_type(dtype) for dtype in self.family.dtypes})
-        inputs = make_inputs(kernel, kernel.inputs, case, device.place.type)
-        return lambda: getattr(launch, kernel.name)(device, problem, *inputs.values())
+        if kernel.windows and (found := self._intercept(kernel, case, device)):
+            problem, *arguments = found
+            for param, tensor in zip(kernel.inputs, arguments, strict=True):
+                walked = steady and kernel.joint and param.axes[:2] == (kernel.tasks[0].axis, kernel.joint.axis)
+                if walked and tensor is not None and not tensor.is_floating_point():
+                    tensor.copy_(tensor[:, -1:].clone())
+        else:
+            packing = self.module("ragged").Packing
+            fields = {f"{a.extent}_packing": packing(a.ragged.size(case.extents)) for a in self.family.axes if a.ragged}
+            fields |= {dtype.name: case.torch_type(dtype) for dtype in self.family.dtypes}
+            problem = launch.Problem(**case.extents, **fields)
+            arguments = list(make_inputs(kernel, kernel.inputs, case, device.place.type).values())
+        return lambda: getattr(launch, kernel.name)(device, problem, *arguments)
+
+    def _intercept(self, kernel: Kernel, case: Case, device: Any) -> tuple[Any, ...] | None:
+        """The problem and inputs that an operator gives a kernel. Of the kernels before it, only those on integers run."""
+        operator = next(op for op in self.family.operators for call in op.calls(device.target) if call.kernel is kernel)
+        place, idle = device.place.type, copy.copy(device)
+
+        def start(function: Any, grid: Any, args: Any, kwargs: Any) -> None:
+            if not any(torch.is_tensor(each) and each.is_floating_point() for each in args):
+                device.start(function, grid, args, kwargs)
+
+        def stop(_: Any, *arguments: Any, **__: Any) -> None:
+            raise _Reached(*arguments)
+
+        idle.start = start
+        module, launch = self.module(self.family.name), self.module(f"{self.family.name}.launch")
+        inputs, cotangents = self.inputs(operator, case, place), make_cotangents(operator, case, place)
+        with patch.object(module, "device_of", lambda _: idle), patch.object(launch, kernel.name, stop):
+            try:
+                with torch.autograd.set_multithreading_enabled(False):
+                    forward_backward(operator, self.operator(operator), inputs, cotangents)
+            except _Reached as reached:
+                return reached.args
+        return None

@@ -7,7 +7,14 @@ from collections.abc import Sequence
 
 import torch
 
-from ..arguments import Extent, Tensor, bind, choice, flag, real
+from ..arguments import (
+    Extent,
+    Tensor,
+    bind,
+    choice,
+    flag,
+    real,
+)
 from ..autograd import Operator
 from ..device import device_of
 from . import launch
@@ -130,6 +137,7 @@ _fused_attnres = Operator(
         "return_weights": "bool",
     },
     outputs=("out", "p", "scores", "rstd", "lse"),
+    arguments=_FUSED_ATTNRES_ARGUMENTS,
     problem=_fused_attnres_problem,
     layouts=_fused_attnres_layouts,
     forward=_fused_attnres_forward,

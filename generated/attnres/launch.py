@@ -19,7 +19,7 @@ class Problem(NamedTuple):
     """The sizes and types of one call."""
 
     sources: int = 1
-    tokens: int = 1
+    tokens: int = 0
     tokens_shape: tuple = ()  # as the caller's tensors have it
     width: int = 1
     io: torch.dtype = torch.bfloat16
@@ -45,7 +45,7 @@ def forward(device: Device, problem: Problem, v, query, gain, norm, eps, scale):
     else:
         top_state = total_state = acc_state = device.empty((1,), torch.float32)
     if device.target == "ascend":
-        size = rules.sizes(rules.forward_ascend, problem, device)
+        size = rules.sizes(rules.forward_ascend, problem, device, problem.width)
         tasks = cdiv(problem.tokens, size.token_block)
         for chunk in chunks:
             device.launch(
@@ -80,7 +80,7 @@ def forward(device: Device, problem: Problem, v, query, gain, norm, eps, scale):
                 multibuffer=False,
             )
     else:
-        size = rules.sizes(rules.forward_cuda, problem, device)
+        size = rules.sizes(rules.forward_cuda, problem, device, problem.width)
         tasks = cdiv(problem.tokens, size.token_block)
         for chunk in chunks:
             device.launch(
@@ -169,7 +169,7 @@ def backward_plain(device: Device, problem: Problem, v, query, gain, out, g, sco
     du = device.zeros((problem.width,), torch.float32)
     chunks = split(32, v)
     if device.target == "ascend":
-        size = rules.sizes(rules.backward_plain_ascend, problem, device)
+        size = rules.sizes(rules.backward_plain_ascend, problem, device, problem.width)
         tasks = problem.tokens
         for chunk in chunks:
             device.launch(
@@ -202,7 +202,7 @@ def backward_plain(device: Device, problem: Problem, v, query, gain, out, g, sco
                 multibuffer=False,
             )
     else:
-        size = rules.sizes(rules.backward_plain_cuda, problem, device)
+        size = rules.sizes(rules.backward_plain_cuda, problem, device, problem.width)
         tasks = problem.tokens
         for chunk in chunks:
             device.launch(
@@ -251,7 +251,7 @@ def through_norm(device: Device, problem: Problem, v, norm, dout, scores, lse, e
     else:
         m_state = device.empty((1,), torch.float32)
     if device.target == "ascend":
-        size = rules.sizes(rules.through_norm_ascend, problem, device)
+        size = rules.sizes(rules.through_norm_ascend, problem, device, problem.width)
         tasks = problem.tokens
         for chunk in chunks:
             device.launch(
@@ -285,7 +285,7 @@ def through_norm(device: Device, problem: Problem, v, norm, dout, scores, lse, e
                 multibuffer=False,
             )
     else:
-        size = rules.sizes(rules.through_norm_cuda, problem, device)
+        size = rules.sizes(rules.through_norm_cuda, problem, device, problem.width)
         tasks = problem.tokens
         for chunk in chunks:
             device.launch(
@@ -333,7 +333,7 @@ def backward_normed(device: Device, problem: Problem, v, query, gain, g, delta, 
     du = device.zeros((problem.width,), torch.float32)
     chunks = split(32, v)
     if device.target == "ascend":
-        size = rules.sizes(rules.backward_normed_ascend, problem, device)
+        size = rules.sizes(rules.backward_normed_ascend, problem, device, problem.width)
         tasks = problem.tokens
         for chunk in chunks:
             device.launch(
@@ -365,7 +365,7 @@ def backward_normed(device: Device, problem: Problem, v, query, gain, g, delta, 
                 multibuffer=False,
             )
     else:
-        size = rules.sizes(rules.backward_normed_cuda, problem, device)
+        size = rules.sizes(rules.backward_normed_cuda, problem, device, problem.width)
         tasks = problem.tokens
         for chunk in chunks:
             device.launch(
@@ -407,7 +407,7 @@ def weight_gradients(device: Device, problem: Problem, du, sums, query, gain):
     dgain = device.empty((problem.width,), problem.gain_type)
     dnorm = device.empty((problem.width,), problem.norm_type)
     if device.target == "ascend":
-        size = rules.sizes(rules.weight_gradients_ascend, problem, device)
+        size = rules.sizes(rules.weight_gradients_ascend, problem, device, problem.width)
         tasks = cdiv(problem.width, size.dim_block)
         device.launch(
             ascend_kernels.weight_gradients,
@@ -426,7 +426,7 @@ def weight_gradients(device: Device, problem: Problem, du, sums, query, gain):
             DIM_BLOCK=size.dim_block,
         )
     else:
-        size = rules.sizes(rules.weight_gradients_cuda, problem, device)
+        size = rules.sizes(rules.weight_gradients_cuda, problem, device, problem.width)
         tasks = cdiv(problem.width, size.dim_block)
         device.launch(
             cuda_kernels.weight_gradients,

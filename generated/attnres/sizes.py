@@ -32,12 +32,12 @@ def forward_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str, int]
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def weights_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def weights_ascend(itemsize: int, vector_cores: int) -> dict[str, int]:
     token_block = 4096
     return dict(token_block=token_block)
 
 
-def weights_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def weights_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
     token_block = 1024
     num_warps = 4
     num_stages = 2
@@ -181,7 +181,7 @@ def weight_gradients_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[
     return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
 
 
-# The sizes above in order, by (width,), for elements of 2 bytes.
+# For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
     forward_ascend: {
         (4096,): (4096, 1, 1, 4096, 1),
@@ -192,12 +192,10 @@ TUNED = {
         (7168,): (8192, 1, 4, 5),
     },
     weights_ascend: {
-        (4096,): (4096,),
-        (7168,): (4096,),
+        (): (4096,),
     },
     weights_cuda: {
-        (4096,): (1024, 4, 1),
-        (7168,): (1024, 8, 2),
+        (): (1024, 4, 1),
     },
     backward_plain_ascend: {
         (4096,): (4096, 1, 1, 1, 1, 4096),
@@ -234,8 +232,7 @@ TUNED = {
 }
 
 
-def sizes(rule, problem, device) -> SimpleNamespace:
-    extents = (problem.width,)
+def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     tuned = TUNED[rule].get(extents) if itemsize == 2 and device.as_tuned else None
     return choose(rule, (*extents, itemsize, device.capacity), tuned)

@@ -5,7 +5,15 @@ from __future__ import annotations
 
 import torch
 
-from ..arguments import Extent, Size, Tensor, autocast, bind, flag, real
+from ..arguments import (
+    Extent,
+    Size,
+    Tensor,
+    autocast,
+    bind,
+    flag,
+    real,
+)
 from ..autograd import Operator
 from ..device import device_of
 from . import launch
@@ -183,6 +191,7 @@ _npu_mhc_pre_clamp_sinkhorn = Operator(
         "rstd",
         "gates",
     ),
+    arguments=_NPU_MHC_PRE_CLAMP_SINKHORN_ARGUMENTS,
     problem=_npu_mhc_pre_clamp_sinkhorn_problem,
     layouts=_npu_mhc_pre_clamp_sinkhorn_layouts,
     forward=_npu_mhc_pre_clamp_sinkhorn_forward,
@@ -327,6 +336,7 @@ _npu_mhc_pre_sinkhorn = Operator(
         "rstd",
         "gates",
     ),
+    arguments=_NPU_MHC_PRE_SINKHORN_ARGUMENTS,
     problem=_npu_mhc_pre_sinkhorn_problem,
     layouts=_npu_mhc_pre_sinkhorn_layouts,
     forward=_npu_mhc_pre_sinkhorn_forward,
@@ -378,6 +388,7 @@ _npu_mhc_post = Operator(
     name="npu_mhc_post",
     inputs={"x": "Tensor", "h_res": "Tensor", "h_out": "Tensor", "h_post": "Tensor"},
     outputs=("y",),
+    arguments=_NPU_MHC_POST_ARGUMENTS,
     problem=_npu_mhc_post_problem,
     layouts=_npu_mhc_post_layouts,
     forward=_npu_mhc_post_forward,

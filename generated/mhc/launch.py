@@ -18,9 +18,9 @@ from . import sizes as rules
 class Problem(NamedTuple):
     """The sizes and types of one call."""
 
-    tokens: int = 1
+    tokens: int = 0
     tokens_shape: tuple = ()  # as the caller's tensors have it
-    hc_mult: int = 1
+    hc_mult: int = 2
     width: int = 1
     num_iters: int = 1
     io: torch.dtype = torch.bfloat16
@@ -35,7 +35,7 @@ def split_phi(device: Device, problem: Problem, phi):
         ((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.hc_mult * problem.width), problem.io
     )
     if device.target == "ascend":
-        size = rules.sizes(rules.split_phi_ascend, problem, device)
+        size = rules.sizes(rules.split_phi_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = (2 * problem.hc_mult + problem.hc_mult * problem.hc_mult) * cdiv(
             problem.hc_mult * problem.width, size.flat_block
         )
@@ -52,7 +52,7 @@ def split_phi(device: Device, problem: Problem, phi):
             FLAT_BLOCK=size.flat_block,
         )
     else:
-        size = rules.sizes(rules.split_phi_cuda, problem, device)
+        size = rules.sizes(rules.split_phi_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = (2 * problem.hc_mult + problem.hc_mult * problem.hc_mult) * cdiv(
             problem.hc_mult * problem.width, size.flat_block
         )
@@ -80,7 +80,7 @@ def project(device: Device, problem: Problem, x, high, low, eps):
     products = device.empty(((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.tokens), torch.float32)
     rstd = device.empty((problem.tokens,), torch.float32)
     if device.target == "ascend":
-        size = rules.sizes(rules.project_ascend, problem, device)
+        size = rules.sizes(rules.project_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.tokens, size.token_block)
         programs = min(tasks, device.cores)
         gram_ring = device.empty((programs * 2 * size.token_block * size.token_block,), torch.float32)
@@ -108,7 +108,7 @@ def project(device: Device, problem: Problem, x, high, low, eps):
             **device.manual_sync,
         )
     else:
-        size = rules.sizes(rules.project_cuda, problem, device)
+        size = rules.sizes(rules.project_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.tokens, size.token_block)
         device.launch(
             cuda_kernels.project,
@@ -150,7 +150,7 @@ def coefficients(
     norms = device.empty((problem.num_iters, 2, problem.tokens, problem.hc_mult, problem.hc_mult), torch.float32)
     logits = device.empty((problem.tokens, problem.hc_mult, problem.hc_mult), torch.float32)
     if device.target == "ascend":
-        size = rules.sizes(rules.coefficients_ascend, problem, device)
+        size = rules.sizes(rules.coefficients_ascend, problem, device, problem.hc_mult)
         tasks = cdiv(problem.tokens, size.token_block)
         device.launch(
             ascend_kernels.coefficients,
@@ -184,7 +184,7 @@ def coefficients(
             TOKEN_BLOCK=size.token_block,
         )
     else:
-        size = rules.sizes(rules.coefficients_cuda, problem, device)
+        size = rules.sizes(rules.coefficients_cuda, problem, device, problem.hc_mult)
         tasks = cdiv(problem.tokens, size.token_block)
         device.launch(
             cuda_kernels.coefficients,
@@ -227,7 +227,7 @@ def mix(device: Device, problem: Problem, x, gates):
     gates = gates.contiguous()
     h_in = device.empty((problem.tokens, problem.width), problem.io)
     if device.target == "ascend":
-        size = rules.sizes(rules.mix_ascend, problem, device)
+        size = rules.sizes(rules.mix_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = problem.tokens * cdiv(problem.width, size.dim_block)
         device.launch(
             ascend_kernels.mix,
@@ -244,7 +244,7 @@ def mix(device: Device, problem: Problem, x, gates):
             DIM_BLOCK=size.dim_block,
         )
     else:
-        size = rules.sizes(rules.mix_cuda, problem, device)
+        size = rules.sizes(rules.mix_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = problem.tokens * cdiv(problem.width, size.dim_block)
         device.launch(
             cuda_kernels.mix,
@@ -270,7 +270,7 @@ def gate_gradients(device: Device, problem: Problem, x, g):
     g = dense(g, (problem.tokens, problem.width), 1)
     dgates = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     if device.target == "ascend":
-        size = rules.sizes(rules.gate_gradients_ascend, problem, device)
+        size = rules.sizes(rules.gate_gradients_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = problem.tokens
         device.launch(
             ascend_kernels.gate_gradients,
@@ -288,7 +288,7 @@ def gate_gradients(device: Device, problem: Problem, x, g):
             DIM_TILE=size.dim_tile,
         )
     else:
-        size = rules.sizes(rules.gate_gradients_cuda, problem, device)
+        size = rules.sizes(rules.gate_gradients_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = problem.tokens
         device.launch(
             cuda_kernels.gate_gradients,
@@ -328,7 +328,7 @@ def coefficient_gradients(
     dalpha = device.zeros((3,), torch.float32)
     dbias = device.zeros(((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult),), torch.float32)
     if device.target == "ascend":
-        size = rules.sizes(rules.coefficient_gradients_ascend, problem, device)
+        size = rules.sizes(rules.coefficient_gradients_ascend, problem, device, problem.hc_mult)
         tasks = cdiv(problem.tokens, size.token_block)
         device.launch(
             ascend_kernels.coefficient_gradients,
@@ -361,7 +361,7 @@ def coefficient_gradients(
             TOKEN_BLOCK=size.token_block,
         )
     else:
-        size = rules.sizes(rules.coefficient_gradients_cuda, problem, device)
+        size = rules.sizes(rules.coefficient_gradients_cuda, problem, device, problem.hc_mult)
         tasks = cdiv(problem.tokens, size.token_block)
         device.launch(
             cuda_kernels.coefficient_gradients,
@@ -413,7 +413,7 @@ def input_gradients(device: Device, problem: Problem, x, g, gates, shrink, high,
         ((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.hc_mult, problem.width), torch.float32
     )
     if device.target == "ascend":
-        size = rules.sizes(rules.input_gradients_ascend, problem, device)
+        size = rules.sizes(rules.input_gradients_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block) * problem.hc_mult
         programs = min(tasks, device.cores)
         through_ring = device.empty((programs * 2 * size.token_block * size.dim_block,), torch.float32)
@@ -450,7 +450,7 @@ def input_gradients(device: Device, problem: Problem, x, g, gates, shrink, high,
             **device.manual_sync,
         )
     else:
-        size = rules.sizes(rules.input_gradients_cuda, problem, device)
+        size = rules.sizes(rules.input_gradients_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block) * problem.hc_mult
         device.launch(
             cuda_kernels.input_gradients,
@@ -487,7 +487,7 @@ def post(device: Device, problem: Problem, x, h_res, h_out, h_post):
     h_post = dense(h_post, (problem.tokens, problem.hc_mult), 1)
     y = device.empty((problem.tokens, problem.hc_mult, problem.width), problem.io)
     if device.target == "ascend":
-        size = rules.sizes(rules.post_ascend, problem, device)
+        size = rules.sizes(rules.post_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = problem.tokens * cdiv(problem.width, size.dim_block)
         device.launch(
             ascend_kernels.post,
@@ -510,7 +510,7 @@ def post(device: Device, problem: Problem, x, h_res, h_out, h_post):
             DIM_BLOCK=size.dim_block,
         )
     else:
-        size = rules.sizes(rules.post_cuda, problem, device)
+        size = rules.sizes(rules.post_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = problem.tokens * cdiv(problem.width, size.dim_block)
         device.launch(
             cuda_kernels.post,
@@ -548,7 +548,7 @@ def post_gradients(device: Device, problem: Problem, x, h_res, h_out, h_post, g)
     dout = device.empty((problem.tokens, problem.width), problem.io)
     dpost = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     if device.target == "ascend":
-        size = rules.sizes(rules.post_gradients_ascend, problem, device)
+        size = rules.sizes(rules.post_gradients_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = problem.tokens
         device.launch(
             ascend_kernels.post_gradients,
@@ -576,7 +576,7 @@ def post_gradients(device: Device, problem: Problem, x, h_res, h_out, h_post, g)
             DIM_TILE=size.dim_tile,
         )
     else:
-        size = rules.sizes(rules.post_gradients_cuda, problem, device)
+        size = rules.sizes(rules.post_gradients_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = problem.tokens
         device.launch(
             cuda_kernels.post_gradients,

@@ -54,7 +54,7 @@ def project_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> 
     )
 
 
-def coefficients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def coefficients_ascend(hc_mult: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
     feature_block = block((2 * hc_mult + hc_mult * hc_mult), 1)
     other_block = block(hc_mult, 1)
@@ -69,7 +69,7 @@ def coefficients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: i
     )
 
 
-def coefficients_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def coefficients_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     stream_block = power_of_two(hc_mult, 1)
     feature_block = power_of_two((2 * hc_mult + hc_mult * hc_mult), 1)
     other_block = power_of_two(hc_mult, 1)
@@ -122,7 +122,7 @@ def gate_gradients_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: i
     )
 
 
-def coefficient_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def coefficient_gradients_ascend(hc_mult: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
     other_block = block(hc_mult, 1)
     token_block = block(
@@ -141,7 +141,7 @@ def coefficient_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector
     return dict(stream_block=stream_block, other_block=other_block, token_block=token_block)
 
 
-def coefficient_gradients_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def coefficient_gradients_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     stream_block = power_of_two(hc_mult, 1)
     other_block = power_of_two(hc_mult, 1)
     token_block = power_of_two(16, 1)
@@ -291,7 +291,7 @@ def post_gradients_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: i
     )
 
 
-# The sizes above in order, by (hc_mult, width), for elements of 2 bytes.
+# For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
     split_phi_ascend: {
         (4, 4096): (4096,),
@@ -310,12 +310,10 @@ TUNED = {
         (4, 7168): (32768, 32, 64, 128, 4, 5),
     },
     coefficients_ascend: {
-        (4, 4096): (4, 24, 4, 96),
-        (4, 7168): (4, 24, 4, 96),
+        (4,): (4, 24, 4, 96),
     },
     coefficients_cuda: {
-        (4, 4096): (4, 32, 4, 8, 1, 1),
-        (4, 7168): (4, 32, 4, 8, 2, 2),
+        (4,): (4, 32, 4, 8, 1, 1),
     },
     mix_ascend: {
         (4, 4096): (4, 1024),
@@ -334,12 +332,10 @@ TUNED = {
         (4, 7168): (8192, 4, 2048, 4, 2),
     },
     coefficient_gradients_ascend: {
-        (4, 4096): (4, 4, 192),
-        (4, 7168): (4, 4, 192),
+        (4,): (4, 4, 192),
     },
     coefficient_gradients_cuda: {
-        (4, 4096): (4, 4, 16, 1, 5),
-        (4, 7168): (4, 4, 16, 2, 4),
+        (4,): (4, 4, 16, 1, 5),
     },
     input_gradients_ascend: {
         (4, 4096): (32, 1024, 256, 64, 16, 128),
@@ -368,8 +364,7 @@ TUNED = {
 }
 
 
-def sizes(rule, problem, device) -> SimpleNamespace:
-    extents = (problem.hc_mult, problem.width)
+def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     tuned = TUNED[rule].get(extents) if itemsize == 2 and device.as_tuned else None
     return choose(rule, (*extents, itemsize, device.capacity), tuned)

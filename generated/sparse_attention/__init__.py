@@ -5,7 +5,13 @@ from __future__ import annotations
 
 import torch
 
-from ..arguments import Extent, Tensor, autocast, bind, real
+from ..arguments import (
+    Extent,
+    Tensor,
+    autocast,
+    bind,
+    real,
+)
 from ..autograd import Operator
 from ..device import device_of
 from . import launch
@@ -89,6 +95,7 @@ _sparse_flash_attention = Operator(
     name="sparse_flash_attention",
     inputs={"q": "Tensor", "kv": "Tensor", "attn_sink": "Tensor", "topk_idxs": "Tensor", "sm_scale": "float"},
     outputs=("out", "lse"),
+    arguments=_SPARSE_FLASH_ATTENTION_ARGUMENTS,
     problem=_sparse_flash_attention_problem,
     layouts=_sparse_flash_attention_layouts,
     forward=_sparse_flash_attention_forward,

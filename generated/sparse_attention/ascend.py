@@ -62,7 +62,7 @@ def forward(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gather (spec.py:26): vector cores, half of slot each
+            # gather (spec.py:28): vector cores, half of slot each
             step = tick
             if step < steps:
                 block = step % SLOT_BLOCKS
@@ -108,7 +108,7 @@ def forward(
                         mask=slot_ok[:, None] & dim_ok[None, :],
                     )
                 al.sync_block_set("vector", "cube", 0)  # rows ready
-            # scores (spec.py:28): cube
+            # scores (fragments/attention.py:10): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -147,7 +147,7 @@ def forward(
                         mask=head_ok[:, None] & slot_ok[None, :],
                     )
                 al.sync_block_set("cube", "vector", 1)  # z ready
-            # softmax (spec.py:30): vector cores, half of head each
+            # softmax (fragments/attention.py:12): vector cores, half of head each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -208,7 +208,7 @@ def forward(
                 al.sync_block_set("vector", "cube", 2)  # p ready
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 4)  # z free
-            # mix (spec.py:35): cube
+            # mix (fragments/attention.py:17): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -253,7 +253,7 @@ def forward(
                     al.sync_block_set("cube", "vector", 6)  # p free
                 if step + 3 < steps:
                     al.sync_block_set("cube", "vector", 7)  # rows free
-            # add (spec.py:37): vector cores, half of head each
+            # add (fragments/attention.py:19): vector cores, half of head each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -343,7 +343,7 @@ def row_dots(
             dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
         ).to(tl.float32)
         delta_base = delta_ptr + token * batch_size * HEADS + batch * HEADS
-        # delta (spec.py:65)
+        # delta (spec.py:57)
         tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
 
 
@@ -410,7 +410,7 @@ def dq_dkv(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gather (spec.py:76): vector cores, half of slot each
+            # gather (spec.py:72): vector cores, half of slot each
             step = tick
             if step < steps:
                 block = step % SLOT_BLOCKS
@@ -454,7 +454,7 @@ def dq_dkv(
                         mask=slot_ok[:, None] & dim_ok[None, :],
                     )
                 al.sync_block_set("vector", "cube", 0)  # rows ready
-            # scores (spec.py:78): cube
+            # scores (fragments/attention.py:27): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -506,7 +506,7 @@ def dq_dkv(
                         mask=slot_ok[:, None] & head_ok[None, :],
                     )
                 al.sync_block_set("cube", "vector", 1)  # z, dp ready
-            # weights (spec.py:80): vector cores, half of slot each
+            # weights (fragments/attention.py:29): vector cores, half of slot each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -560,7 +560,7 @@ def dq_dkv(
                 al.sync_block_set("vector", "cube", 2)  # ds, p ready
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 5)  # z, dp free
-            # keys (spec.py:94): cube
+            # keys (fragments/attention.py:37): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -614,7 +614,7 @@ def dq_dkv(
                             mask=slot_ok[:, None] & dim_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 3)  # drows ready
-            # queries (spec.py:96): cube
+            # queries (spec.py:76): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -654,7 +654,7 @@ def dq_dkv(
                         mask=head_ok[:, None] & dim_ok[None, :],
                     )
                 al.sync_block_set("cube", "vector", 4)  # part ready
-            # scatter (spec.py:98): vector cores, half of slot each
+            # scatter (spec.py:78): vector cores, half of slot each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -692,7 +692,7 @@ def dq_dkv(
                         )
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 6)  # drows free
-            # add (spec.py:100): vector cores, half of head each
+            # add (spec.py:80): vector cores, half of head each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -759,7 +759,7 @@ def round_dkv(
         sums_base = sums_ptr + key * batch_size * HEAD_DIM + batch * HEAD_DIM
         sums = tl.load(sums_base + dim, mask=dim_ok, other=0.0)
         dkv_base = dkv_ptr + key * batch_size * HEAD_DIM + batch * HEAD_DIM
-        # round (spec.py:150)
+        # round (spec.py:131)
         tl.store(dkv_base + dim, sums.to(IO), mask=dim_ok)
 
 
@@ -802,7 +802,7 @@ def sink_gradient(
                 mask=token_ok[:, None] & head_ok[None, :],
                 other=0.0,
             )
-            # add (spec.py:159)
+            # add (spec.py:140)
             total_next = total - tl.sum(
                 tl.where(
                     token_real[:, None], tl.exp(tl.minimum(sink, 1e30, tl.PropagateNan.ALL)[None, :] - lse) * delta, 0.0
@@ -810,5 +810,5 @@ def sink_gradient(
                 axis=0,
             )
             total = total_next
-        # finish (spec.py:161)
+        # finish (spec.py:142)
         tl.store(dsink_ptr + head, total.to(LOGIT), mask=head_ok)

@@ -72,7 +72,7 @@ def forward(
         slot_ok = inside(slot, TOPK, SLOT_BLOCK)
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < keys)
-        # gather (spec.py:26)
+        # gather (spec.py:28)
         rows = tl.load(
             kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
             mask=live[:, None] & dim_ok[None, :],
@@ -86,12 +86,12 @@ def forward(
             )
         # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
         if tasks > 0:
-            # scores (spec.py:28)
+            # scores (fragments/attention.py:10)
             z = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], tl.float32)
             z = tl.dot(q, tl.trans(rows), z, input_precision="tf32x3")
             if DIM_REST > 0:
                 z = tl.dot(q_rest, tl.trans(rows_rest), z, input_precision="tf32x3")
-            # softmax (spec.py:30)
+            # softmax (fragments/attention.py:12)
             logits = tl.where(live[None, :], z * scale, float("-inf"))
             peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
             keep = tl.exp(top - peak)
@@ -103,7 +103,7 @@ def forward(
             keep = tl.zeros([HEAD_BLOCK], tl.float32)
             total_next = tl.zeros([HEAD_BLOCK], tl.float32)
             p_io = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], IO)
-        # add (spec.py:37)
+        # add (fragments/attention.py:19)
         acc_next = tl.dot(p_io, rows, acc * keep[:, None], input_precision="tf32x3")
         if DIM_REST > 0:
             acc_next_rest = tl.dot(p_io, rows_rest, acc_rest * keep[:, None], input_precision="tf32x3")
@@ -111,7 +111,7 @@ def forward(
         if DIM_REST > 0:
             acc_rest = acc_next_rest
     lse_base = lse_ptr + token * batch_size * HEADS + batch * HEADS
-    # finish (spec.py:39)
+    # finish (spec.py:31)
     tl.store(lse_base + head, top + tl.log(total), mask=head_ok)
     out_base = out_ptr + token * batch_size * HEADS * HEAD_DIM + batch * HEADS * HEAD_DIM
     tl.store(
@@ -159,7 +159,7 @@ def row_dots(
         dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
     ).to(tl.float32)
     delta_base = delta_ptr + token * batch_size * HEADS + batch * HEADS
-    # delta (spec.py:65)
+    # delta (spec.py:57)
     tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
 
 
@@ -207,7 +207,7 @@ def dkv_ds(
     idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
     idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
     live = (idx >= 0) & (idx < keys)
-    # scores (spec.py:78)
+    # scores (fragments/attention.py:27)
     z = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
     dp = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
     kv_base = kv_ptr + batch * kv_batch_stride
@@ -216,7 +216,7 @@ def dkv_ds(
     for dim_tile in range(0, HEAD_DIM, DIM_TILE):
         dim = dim_tile + tl.arange(0, DIM_TILE)
         dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
-        # gather (spec.py:76)
+        # gather (spec.py:101)
         rows = tl.load(
             kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
             mask=live[:, None] & dim_ok[None, :],
@@ -232,15 +232,15 @@ def dkv_ds(
         dp = tl.dot(rows, tl.trans(dout), dp, input_precision="tf32x3")
     lse_base = lse_ptr + token * batch_size * HEADS + batch * HEADS
     lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
-    # weights (spec.py:80)
+    # weights (fragments/attention.py:29)
     p = tl.exp(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")))
     delta_base = delta_ptr + token * batch_size * HEADS + batch * HEADS
     delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
     ds = p * (dp - delta[None, :]) * scale
     dscores_base = dscores_ptr + token * batch_size * TOPK * HEADS + batch * TOPK * HEADS
-    # scatter (spec.py:124)
+    # scatter (spec.py:105)
     tl.store(dscores_base + slot[:, None] * HEADS + head[None, :], ds.to(IO), mask=slot_ok[:, None] & head_ok[None, :])
-    # weights (spec.py:80)
+    # weights (fragments/attention.py:29)
     ds_io = tl.where(head_ok[None, :], ds, 0.0).to(IO)
     p_io = tl.where(head_ok[None, :], p, 0.0).to(IO)
     dkv_base = dkv_ptr + batch * HEAD_DIM
@@ -253,9 +253,9 @@ def dkv_ds(
         dout = tl.load(
             dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
         )
-        # keys (spec.py:122)
+        # keys (fragments/attention.py:37)
         drows = tl.dot(p_io, dout, tl.dot(ds_io, q, input_precision="tf32x3"), input_precision="tf32x3")
-        # scatter (spec.py:124)
+        # scatter (spec.py:105)
         tl.atomic_add(
             dkv_base + idx.to(tl.int64)[:, None] * batch_size * HEAD_DIM + dim[None, :],
             drows,
@@ -309,17 +309,17 @@ def dq_from_ds(
         )
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < keys)
-        # gather (spec.py:134)
+        # gather (spec.py:115)
         rows = tl.load(
             kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
             mask=live[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # add (spec.py:138)
+        # add (spec.py:119)
         acc_next = tl.dot(tl.trans(ds), rows, acc, input_precision="tf32x3")
         acc = acc_next
     dq_base = dq_ptr + token * batch_size * HEADS * HEAD_DIM + batch * HEADS * HEAD_DIM
-    # finish (spec.py:140)
+    # finish (spec.py:121)
     tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], acc.to(IO), mask=head_ok[:, None] & dim_ok[None, :])
 
 
@@ -340,7 +340,7 @@ def round_dkv(
     sums_base = sums_ptr + key * batch_size * HEAD_DIM + batch * HEAD_DIM
     sums = tl.load(sums_base + dim, mask=dim_ok, other=0.0)
     dkv_base = dkv_ptr + key * batch_size * HEAD_DIM + batch * HEAD_DIM
-    # round (spec.py:150)
+    # round (spec.py:131)
     tl.store(dkv_base + dim, sums.to(IO), mask=dim_ok)
 
 
@@ -381,7 +381,7 @@ def sink_gradient(
             mask=token_ok[:, None] & head_ok[None, :],
             other=0.0,
         )
-        # add (spec.py:159)
+        # add (spec.py:140)
         total_next = total - tl.sum(
             tl.where(
                 token_ok[:, None], tl.exp(tl.minimum(sink, 1e30, tl.PropagateNan.ALL)[None, :] - lse) * delta, 0.0
@@ -389,5 +389,5 @@ def sink_gradient(
             axis=0,
         )
         total = total_next
-    # finish (spec.py:161)
+    # finish (spec.py:142)
     tl.store(dsink_ptr + head, total.to(LOGIT), mask=head_ok)

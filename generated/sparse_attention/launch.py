@@ -18,9 +18,9 @@ from . import sizes as rules
 class Problem(NamedTuple):
     """The sizes and types of one call."""
 
-    tokens: int = 1
-    batch_size: int = 1
-    keys: int = 1
+    tokens: int = 0
+    batch_size: int = 0
+    keys: int = 0
     heads: int = 1
     topk: int = 1
     head_dim: int = 1
@@ -39,7 +39,7 @@ def forward(device: Device, problem: Problem, q, kv, sink, idx, scale):
     out = device.empty((problem.tokens, problem.batch_size, problem.heads, problem.head_dim), problem.io)
     lse = device.empty((problem.tokens, problem.batch_size, problem.heads), torch.float32)
     if device.target == "ascend":
-        size = rules.sizes(rules.forward_ascend, problem, device)
+        size = rules.sizes(rules.forward_ascend, problem, device, problem.heads, problem.topk, problem.head_dim)
         tasks = problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
         programs = min(tasks, device.cores)
         rows_ring = device.empty((programs * 3 * size.slot_block * size.dim_block,), problem.io)
@@ -96,7 +96,7 @@ def forward(device: Device, problem: Problem, q, kv, sink, idx, scale):
             **device.manual_sync,
         )
     else:
-        size = rules.sizes(rules.forward_cuda, problem, device)
+        size = rules.sizes(rules.forward_cuda, problem, device, problem.heads, problem.topk, problem.head_dim)
         tasks = problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
         device.launch(
             cuda_kernels.forward,
@@ -136,7 +136,7 @@ def row_dots(device: Device, problem: Problem, out, dout):
     dout = dense(dout, (problem.tokens, problem.batch_size, problem.heads, problem.head_dim), 2)
     delta = device.empty((problem.tokens, problem.batch_size, problem.heads), torch.float32)
     if device.target == "ascend":
-        size = rules.sizes(rules.row_dots_ascend, problem, device)
+        size = rules.sizes(rules.row_dots_ascend, problem, device, problem.heads, problem.head_dim)
         tasks = problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
         device.launch(
             ascend_kernels.row_dots,
@@ -155,7 +155,7 @@ def row_dots(device: Device, problem: Problem, out, dout):
             HEAD_BLOCK=size.head_block,
         )
     else:
-        size = rules.sizes(rules.row_dots_cuda, problem, device)
+        size = rules.sizes(rules.row_dots_cuda, problem, device, problem.heads, problem.head_dim)
         tasks = problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
         device.launch(
             cuda_kernels.row_dots,
@@ -189,7 +189,7 @@ def dq_dkv(device: Device, problem: Problem, q, kv, idx, dout, lse, delta, scale
         kv = device.empty((1, problem.batch_size, problem.head_dim), problem.io)
     dq = device.empty((problem.tokens, problem.batch_size, problem.heads, problem.head_dim), problem.io)
     dkv = device.zeros((problem.keys, problem.batch_size, problem.head_dim), torch.float32)
-    size = rules.sizes(rules.dq_dkv_ascend, problem, device)
+    size = rules.sizes(rules.dq_dkv_ascend, problem, device, problem.heads, problem.topk, problem.head_dim)
     tasks = problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
     programs = min(tasks, device.cores)
     rows_ring = device.empty((programs * 3 * size.slot_block * size.dim_block,), problem.io)
@@ -268,7 +268,7 @@ def dkv_ds(device: Device, problem: Problem, q, kv, idx, dout, lse, delta, scale
         kv = device.empty((1, problem.batch_size, problem.head_dim), problem.io)
     dscores = device.empty((problem.tokens, problem.batch_size, problem.topk, problem.heads), problem.io)
     dkv = device.zeros((problem.keys, problem.batch_size, problem.head_dim), torch.float32)
-    size = rules.sizes(rules.dkv_ds_cuda, problem, device)
+    size = rules.sizes(rules.dkv_ds_cuda, problem, device, problem.heads, problem.topk, problem.head_dim)
     tasks = (
         problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block) * cdiv(problem.topk, size.slot_block)
     )
@@ -315,7 +315,7 @@ def dq_from_ds(device: Device, problem: Problem, kv, idx, ds):
     if problem.keys == 0:  # dead slots still need a row to point at
         kv = device.empty((1, problem.batch_size, problem.head_dim), problem.io)
     dq = device.empty((problem.tokens, problem.batch_size, problem.heads, problem.head_dim), problem.io)
-    size = rules.sizes(rules.dq_from_ds_cuda, problem, device)
+    size = rules.sizes(rules.dq_from_ds_cuda, problem, device, problem.heads, problem.topk, problem.head_dim)
     tasks = (
         problem.tokens
         * problem.batch_size
@@ -353,7 +353,7 @@ def round_dkv(device: Device, problem: Problem, sums):
     sums = sums.contiguous()
     dkv = device.empty((problem.keys, problem.batch_size, problem.head_dim), problem.io)
     if device.target == "ascend":
-        size = rules.sizes(rules.round_dkv_ascend, problem, device)
+        size = rules.sizes(rules.round_dkv_ascend, problem, device, problem.head_dim)
         tasks = problem.keys * problem.batch_size
         device.launch(
             ascend_kernels.round_dkv,
@@ -367,7 +367,7 @@ def round_dkv(device: Device, problem: Problem, sums):
             DIM_BLOCK=size.dim_block,
         )
     else:
-        size = rules.sizes(rules.round_dkv_cuda, problem, device)
+        size = rules.sizes(rules.round_dkv_cuda, problem, device, problem.head_dim)
         tasks = problem.keys * problem.batch_size
         device.launch(
             cuda_kernels.round_dkv,
@@ -391,7 +391,7 @@ def sink_gradient(device: Device, problem: Problem, sink, lse, delta):
     delta = delta.contiguous()
     dsink = device.empty((problem.heads,), problem.logit)
     if device.target == "ascend":
-        size = rules.sizes(rules.sink_gradient_ascend, problem, device)
+        size = rules.sizes(rules.sink_gradient_ascend, problem, device, problem.heads)
         tasks = cdiv(problem.heads, size.head_block)
         device.launch(
             ascend_kernels.sink_gradient,
@@ -409,7 +409,7 @@ def sink_gradient(device: Device, problem: Problem, sink, lse, delta):
             TOKEN_BLOCK=size.token_block,
         )
     else:
-        size = rules.sizes(rules.sink_gradient_cuda, problem, device)
+        size = rules.sizes(rules.sink_gradient_cuda, problem, device, problem.heads)
         tasks = cdiv(problem.heads, size.head_block)
         device.launch(
             cuda_kernels.sink_gradient,

@@ -65,13 +65,13 @@ def forward_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_byt
     )
 
 
-def row_dots_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def row_dots_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
     head_block = block(heads, 1, (81920) // (dim_block * itemsize + 5 * dim_block + 14))
     return dict(dim_block=dim_block, head_block=head_block)
 
 
-def row_dots_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def row_dots_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(head_dim, 1)
     head_block = power_of_two(heads, 1, 8)
     num_warps = 4
@@ -156,25 +156,25 @@ def dq_from_ds_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_
     )
 
 
-def round_dkv_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def round_dkv_ascend(head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 1)
     return dict(dim_block=dim_block)
 
 
-def round_dkv_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def round_dkv_cuda(head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(head_dim, 1)
     num_warps = 1
     num_stages = 2
     return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def sink_gradient_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def sink_gradient_ascend(heads: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     head_block = block(heads, 16, 16)
     token_block = block(256, 1)
     return dict(head_block=head_block, token_block=token_block)
 
 
-def sink_gradient_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def sink_gradient_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     head_block = power_of_two(heads, 1, 8)
     token_block = power_of_two(256, 1)
     num_warps = 4
@@ -182,7 +182,7 @@ def sink_gradient_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shar
     return dict(head_block=head_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
-# The sizes above in order, by (heads, topk, head_dim), for elements of 2 bytes.
+# For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
     forward_ascend: {
         (64, 128, 512): (512, 64, 128, 32, 128, 16, 128, 128, 16),
@@ -205,24 +205,14 @@ TUNED = {
         (64, 640, 576): (576, 64, 32, 8, 2),
     },
     row_dots_ascend: {
-        (64, 128, 512): (512, 16),
-        (64, 160, 512): (512, 16),
-        (64, 512, 512): (512, 16),
-        (64, 640, 512): (512, 16),
-        (64, 1024, 512): (512, 16),
-        (64, 2048, 512): (512, 16),
-        (64, 640, 128): (128, 64),
-        (64, 640, 576): (576, 16),
+        (64, 512): (512, 16),
+        (64, 128): (128, 64),
+        (64, 576): (576, 16),
     },
     row_dots_cuda: {
-        (64, 128, 512): (512, 4, 8, 2),
-        (64, 160, 512): (512, 4, 8, 2),
-        (64, 512, 512): (512, 4, 8, 2),
-        (64, 640, 512): (512, 8, 4, 2),
-        (64, 1024, 512): (512, 4, 8, 2),
-        (64, 2048, 512): (512, 4, 8, 2),
-        (64, 640, 128): (128, 8, 4, 3),
-        (64, 640, 576): (1024, 8, 4, 2),
+        (64, 512): (512, 4, 8, 2),
+        (64, 128): (128, 8, 4, 3),
+        (64, 576): (1024, 8, 4, 2),
     },
     dq_dkv_ascend: {
         (64, 128, 512): (512, 64, 128, 32, 128, 64, 256, 64, 256, 128, 1, 8),
@@ -255,50 +245,25 @@ TUNED = {
         (64, 640, 576): (64, 128, 32, 4, 5),
     },
     round_dkv_ascend: {
-        (64, 128, 512): (512,),
-        (64, 160, 512): (512,),
-        (64, 512, 512): (512,),
-        (64, 640, 512): (512,),
-        (64, 1024, 512): (512,),
-        (64, 2048, 512): (512,),
-        (64, 640, 128): (128,),
-        (64, 640, 576): (576,),
+        (512,): (512,),
+        (128,): (128,),
+        (576,): (576,),
     },
     round_dkv_cuda: {
-        (64, 128, 512): (512, 1, 1),
-        (64, 160, 512): (512, 1, 4),
-        (64, 512, 512): (512, 2, 2),
-        (64, 640, 512): (512, 1, 4),
-        (64, 1024, 512): (512, 1, 2),
-        (64, 2048, 512): (512, 1, 2),
-        (64, 640, 128): (128, 2, 2),
-        (64, 640, 576): (1024, 1, 2),
+        (512,): (512, 1, 1),
+        (128,): (128, 2, 2),
+        (576,): (1024, 1, 2),
     },
     sink_gradient_ascend: {
-        (64, 128, 512): (16, 256),
-        (64, 160, 512): (16, 256),
-        (64, 512, 512): (16, 256),
-        (64, 640, 512): (16, 256),
-        (64, 1024, 512): (16, 256),
-        (64, 2048, 512): (16, 256),
-        (64, 640, 128): (16, 256),
-        (64, 640, 576): (16, 256),
+        (64,): (16, 256),
     },
     sink_gradient_cuda: {
-        (64, 128, 512): (2, 256, 8, 2),
-        (64, 160, 512): (2, 256, 8, 2),
-        (64, 512, 512): (4, 256, 16, 2),
-        (64, 640, 512): (2, 256, 8, 2),
-        (64, 1024, 512): (2, 256, 8, 2),
-        (64, 2048, 512): (2, 256, 8, 2),
-        (64, 640, 128): (2, 256, 8, 2),
-        (64, 640, 576): (2, 256, 8, 2),
+        (64,): (2, 256, 8, 2),
     },
 }
 
 
-def sizes(rule, problem, device) -> SimpleNamespace:
-    extents = (problem.heads, problem.topk, problem.head_dim)
+def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     tuned = TUNED[rule].get(extents) if itemsize == 2 and device.as_tuned else None
     return choose(rule, (*extents, itemsize, device.capacity), tuned)

@@ -268,3 +268,4 @@ PEERS = {
         npu_sparse_lightning_indexer_grad_kl_loss,
     )
 }
+FORWARD_ONLY = set(PEERS)

@@ -1,5 +1,7 @@
 """Sparse flash attention with a sink: each query attends to the keys that its index list names."""
 
+from fragments.attention import attend, row_gradients, score_gradients
+
 token = axis("tokens", dynamic=True, typical=4096)
 batch = axis("batch_size", dynamic=True, at_most=32768, typical=1)
 key = axis("keys", dynamic=True, at_most=16777216, typical=5120)
@@ -25,17 +27,7 @@ def forward(q: io[token, batch, head, dim], kv: io[key, batch, dim], sink: logit
     for _ in blocks(slot):
         with vector("gather", split=slot):
             rows = gather(kv, key=idx)  # a slot out of range gives a row of zeros
-        with cube("scores"):
-            z = dot(q, rows, over=dim)
-        with vector("softmax", split=head):
-            logits = where(within(idx, key), z * scale, -inf)
-            peak = maximum(top, max(logits, over=slot))
-            p, keep = exp(logits - peak), exp(top - peak)
-            top, total = peak, total * keep + sum(p, over=slot)
-        with cube("mix"):
-            part = dot(p, rows, over=slot)
-        with vector("add", split=head):
-            acc = acc * keep + part
+        top, total, acc = attend(q, rows, within(idx, key), scale, top, total, acc)
     with vector("finish", split=head):
         out, lse = acc * (1 / total), top + log(total)
 
@@ -70,19 +62,6 @@ schedule(row_dots, ascend)
 schedule(row_dots, cuda, block={head: auto(8)})
 
 
-@fragment
-def score_gradients(q, kv, idx, dout, lse, delta, scale):
-    """For one block of slots: its keys, the weights once more, and the gradient of the unscaled scores."""
-    with vector("gather", split=slot):
-        rows = gather(kv, key=idx)
-    with cube("scores"):
-        z, dp = dot(rows, q, over=dim), dot(rows, dout, over=dim)
-    with vector("weights", split=slot):
-        p = exp(where(within(idx, key), z * scale - lse, -inf))
-        ds = p * (dp - delta) * scale
-    return rows, p, ds
-
-
 @kernel(tasks=(token, batch, blocks(head)))
 def dq_dkv(q: io[token, batch, head, dim], kv: io[key, batch, dim], idx: index[token, batch, slot],
            dout: io[token, batch, head, dim], lse: f32[token, batch, head], delta: f32[token, batch, head], scale: f32,
@@ -90,9 +69,10 @@ def dq_dkv(q: io[token, batch, head, dim], kv: io[key, batch, dim], idx: index[t
     """Both gradients in one pass, so that each key is gathered once."""
     acc = carry(0.0, head, dim)
     for _ in blocks(slot):
-        rows, p, ds = score_gradients(q, kv, idx, dout, lse, delta, scale)
-        with cube("keys"):
-            drows = dot(ds, q, over=head) + dot(p, dout, over=head)
+        with vector("gather", split=slot):
+            rows = gather(kv, key=idx)
+        p, dp, ds = score_gradients(q, rows, within(idx, key), dout, lse, delta, scale)
+        drows = row_gradients(q, dout, p, ds)
         with cube("queries"):
             part = dot(ds, rows, over=slot)
         with vector("scatter", split=slot):
@@ -118,9 +98,10 @@ def dkv_ds(q: io[token, batch, head, dim], kv: io[key, batch, dim], idx: index[t
            dout: io[token, batch, head, dim], lse: f32[token, batch, head], delta: f32[token, batch, head], scale: f32,
            dscores: Out[io[token, batch, slot, head]], dkv: Sum[f32[key, batch, dim]]):
     """The keys' gradient, and the scores' for `dq_from_ds`."""
-    rows, p, ds = score_gradients(q, kv, idx, dout, lse, delta, scale)
-    with cube("keys"):
-        drows = dot(ds, q, over=head) + dot(p, dout, over=head)
+    with vector("gather"):
+        rows = gather(kv, key=idx)
+    p, dp, ds = score_gradients(q, rows, within(idx, key), dout, lse, delta, scale)
+    drows = row_gradients(q, dout, p, ds)
     with vector("scatter"):
         dscores = ds
         scatter_add(dkv, drows, key=idx)

@@ -1,0 +1,128 @@
+"""An operator's calls of its kernels, as the lines of its forward or backward."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from ..axes import Axis
+from ..ir import BYTES, TARGETS, Call, Condition, Operator, Param, Role, Target
+from . import names
+from .render import as_tuple
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Calls that run together."""
+
+    opening: str  # the `if` or `else`, if there is one
+    calls: list[tuple[str, str, list[str]]]  # what each assigns, its kernel, and its arguments after the device
+    loop: str = ""  # the arguments of `token_chunks`, if they run chunk by chunk
+    kept: dict[str, str] = field(default_factory=dict)  # how to allocate the results that outlast such a loop
+
+
+@dataclass(frozen=True)
+class Body:
+    unset: list[str]  # names that some branch computes, and that are used whether it has run or not
+    branches: list[Branch]
+    returned: list[str]
+
+
+def test(operator: Operator, switch: str, holds: bool) -> str:
+    if operator.types[switch].optional:
+        return f"{switch} is {'not ' * holds}None"
+    return switch if holds else f"not {switch}"
+
+
+def all_hold(operator: Operator, when: Condition) -> str:
+    return " and ".join(test(operator, switch, holds) for switch, holds in when)
+
+
+def allocation(result: Param) -> str:
+    kind = "zeros" if result.role is Role.SUM else "empty"
+    return f"device.{kind}({as_tuple(names.shape(result))}, {names.torch_type(result.dtype)})"
+
+
+def body(operator: Operator, by_target: Mapping[Target, list[Call]], results: Sequence[str]) -> Body:
+    calls = [call for target in TARGETS for call in by_target[target]]
+    pairs = (pair for call in calls for pair in zip(call.arguments, call.kernel.inputs, strict=True))
+    used = {*results, *(name for name, formal in pairs if formal.optional)} - operator.empty_unless.keys()
+    computed = {name: result for call in calls for name, result in zip(call.results, call.kernel.results, strict=True)}
+    lasting = {*results, *(name for call in calls if not call.chunks for name in call.arguments)}
+    branches = [
+        _chunked(operator, opening, run, computed, lasting) if run[0].chunks else Branch(opening, list(map(_plain, run)))
+        for opening, run in _runs(operator, by_target)
+    ]
+    returned = [
+        f"{name} if {test(operator, switch, True)} else device.empty((0,), {names.torch_type(computed[name].dtype)})"
+        if (switch := operator.empty_unless.get(name))
+        else name
+        for name in results
+    ]
+    return Body([name for name in computed if name in used and operator.exists[name]], branches, returned)
+
+
+def _arguments(call: Call, texts: Sequence[str]) -> list[str]:
+    tests = dict(call.tests)
+    return [f"{text} if {tests[position]} else None" if position in tests else text for position, text in enumerate(texts)]
+
+
+def _plain(call: Call) -> tuple[str, str, list[str]]:
+    return ", ".join(call.results), call.kernel.name, ["problem", *_arguments(call, call.arguments)]
+
+
+def _chunked(operator: Operator, opening: str, run: list[Call], computed: Mapping[str, Param], lasting: set[str]) -> Branch:
+    """A result that nothing uses after the loop is made for each chunk. The others are filled in piece by piece."""
+    axis = run[0].chunks
+    assert axis
+    made = [name for call in run for name in call.results]
+    kept = [name for name in made if name in lasting or axis not in computed[name].axes]
+    passing = [name for name in made if name not in kept]
+
+    def piece(name: str) -> str:
+        param = computed.get(name) or operator.types.get(name)
+        if not param or axis not in param.axes or name in passing:
+            return name
+        return f"piece.of({name}, {', '.join(str(param.axes.index(each) - len(param.axes)) for each in (axis.ragged, axis))})"
+
+    calls = []
+    for call in run:
+        given = [f"{formal.name}={piece(name)}" for name, formal in zip(call.results, call.kernel.results, strict=True) if name in kept]
+        assigned = ", ".join(name if name in passing else "_" for name in call.results) * (len(given) < len(call.results))
+        arguments = _arguments(call, list(map(piece, call.arguments)))
+        calls.append((assigned, call.kernel.name, ["piece.problem", *arguments, *given]))
+    cost = " + ".join(_bytes_for_each(computed[name], axis) for name in passing) or "0"
+    return Branch(opening, calls, f"problem, {axis.extent!r}, {cost}", {name: allocation(computed[name]) for name in kept})
+
+
+def _bytes_for_each(param: Param, axis: Axis) -> str:
+    rest = [each for each in param.axes if each not in (axis, axis.ragged)]
+    return f"{max(map(BYTES.__getitem__, param.dtype.choices))} * {names.size(rest)}"
+
+
+def _runs(operator: Operator, calls: Mapping[Target, list[Call]]) -> list[tuple[str, list[Call]]]:
+    """The calls that both targets start with, those of each target, and those that both end with."""
+    ascend, cuda = (list(calls[target]) for target in TARGETS)
+    loops = [[call for call in each if call.chunks] for each in (ascend, cuda)]
+    head: list[Call] = []
+    tail: list[Call] = []
+
+    def shared(end: int) -> bool:
+        return bool(ascend and cuda) and ascend[end] == cuda[end] and (not ascend[end].chunks or loops[0] == loops[1])
+
+    while shared(0):
+        head.append(ascend.pop(0))
+        cuda.pop(0)
+    while shared(-1):
+        tail.insert(0, ascend.pop())
+        cuda.pop()
+    runs = []
+    opposite = None  # of the last run's condition
+    for target, part in (("", head), ("ascend", ascend), ("cuda", cuda), ("", tail)):
+        for (when, _), run in groupby(part, lambda call: (call.when, call.chunks)):
+            tests = [f'device.target == "{target}"'] * bool(target) + [all_hold(operator, when)] * bool(when)
+            line = "else:" if tests == [opposite] else f"if {' and '.join(tests)}:" if tests else ""
+            runs.append((line, list(run)))
+            opposite = None
+            if line != "else:" and bool(target) + len(when) == 1:
+                opposite = test(operator, when[0][0], not when[0][1]) if when else 'device.target == "cuda"'
+    return runs

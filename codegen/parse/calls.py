@@ -1,0 +1,238 @@
+"""Reads the bodies of operators: which kernels run, in what order, on which tensors."""
+
+import ast
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..axes import Axis, elements, first_ragged
+from ..errors import suggest
+from ..ir import F32, I32, TARGETS, Call, Condition, Kernel, Operator, Param, Role, Target, cone
+from .expressions import Expressions, axis_names
+from .params import LEAST, MOST
+from .syntax import Fragment, Syntax, callee, items, split_doc
+
+Known = dict[str, Condition]  # when each name has a value
+
+
+def check_exists(syntax: Syntax, node: ast.expr, needed: Condition, when: Condition) -> None:
+    for switch, holds in needed:
+        if (switch, holds) not in when:
+            branch = f"`if {switch}:`" if holds else f"the `else` of `if {switch}:`"
+            syntax.fail(node, f"`{ast.unparse(node)}` has a value only under {branch}")
+
+
+def check_written(syntax: Syntax, operator: Operator, node: ast.expr, when: Condition) -> None:
+    if (needed := operator.written.get(ast.unparse(node), ())) is None:
+        syntax.fail(node, f"with the arguments that it is given, the kernel does not write `{ast.unparse(node)}`")
+    check_exists(syntax, node, needed, when)
+
+
+def read_switch(syntax: Syntax, operator: Operator, node: ast.expr) -> str:
+    if not any(param.is_switch and param.name == ast.unparse(node) for param in operator.params):
+        syntax.fail(node, "`if` tests `ascend`, `cuda`, or a `bool` or `Optional` parameter")
+    return ast.unparse(node)
+
+
+def read_test(syntax: Syntax, operator: Operator, node: ast.expr) -> str:
+    """Switches and `integer == number`, joined by `and`, `or` and `not`, as Python."""
+    match node:
+        case ast.BoolOp(op, values):
+            joined = (" and " if isinstance(op, ast.And) else " or ").join
+            return f"({joined(read_test(syntax, operator, value) for value in values)})"
+        case ast.UnaryOp(ast.Not(), operand):
+            return f"not ({read_test(syntax, operator, operand)})"
+        case ast.Compare(ast.Name(name), [ast.Eq()], [number]) if any(
+            param.name == name and param.role in (Role.INTEGER, Role.CHOICE) for param in operator.params
+        ):
+            return f"{name} == {syntax.integer(number, LEAST, MOST)}"
+    name = read_switch(syntax, operator, node)
+    return name + " is not None" * operator.types[name].optional
+
+
+def describe(param: Param) -> str:
+    if not param.axes:
+        return {Role.SCALAR: "f32", Role.INTEGER: "an integer"}.get(param.role, f"a {param.role.value}")
+    return param.dtype.name + axis_names(param.axes)
+
+
+def match(syntax: Syntax, node: ast.expr, actual: Param, formal: Param) -> None:
+    same_kind = actual.role is formal.role or (actual.role, formal.role) == (Role.CHOICE, Role.INTEGER)
+    same_kind |= bool(actual.axes) and not actual.describes_axis
+    if not same_kind or (actual.dtype, elements(actual.axes)) != (formal.dtype, elements(formal.axes)):
+        syntax.fail(node, f"`{formal.name}` is {describe(formal)}, and `{actual.name}` is {describe(actual)}")
+
+
+def fixed(operator: Operator, axes: Sequence[Axis], inputs: Sequence[Param] = ()) -> bool:
+    """Whether every call gives these axes a size. Where a kernel's input is absent, its dynamic axes are empty."""
+    given = {axis.original for param in operator.params if not param.optional for axis in param.axes}
+    given |= {axis.original for param in inputs for axis in param.axes if not axis.at_least}
+    given |= {param.detail for param in operator.params if param.role is Role.SIZE}
+    return all(factor in given for axis in axes for term in axis.terms for factor in term)
+
+
+class Calls:
+    def __init__(self, syntax: Syntax, operator: Operator, target: Target, saved: set[str]) -> None:
+        """Whether the forward has written what a backward finds `saved` is checked when that runs."""
+        self.syntax, self.operator, self.target, self.saved = syntax, operator, target, saved
+        self._chunked = False
+        self._given: dict[str, ast.expr] = {}  # the arguments of the fragment that is being read
+
+    def read(self, body: Sequence[ast.stmt], known: Known, when: Condition) -> list[Call]:
+        calls = []
+        for statement in body:
+            match statement:
+                case ast.If(ast.Name(name), chosen, otherwise) if name in TARGETS:
+                    calls += self.read(chosen if name == self.target else otherwise, known, when)
+                case ast.If(test, chosen, otherwise):
+                    switch, first, second = read_switch(self.syntax, self.operator, test), dict(known), dict(known)
+                    calls += self.read(chosen, first, (*when, (switch, True)))
+                    calls += self.read(otherwise, second, (*when, (switch, False)))
+                    for name in (first.keys() & second.keys()) - known.keys():
+                        if first[name][len(when) + 1 :] or second[name][len(when) + 1 :]:
+                            self.syntax.fail(
+                                test, f"both branches compute `{name}`, so neither may do it under an `if`"
+                            )
+                        first[name] = when
+                    known |= second | first
+                case ast.For(iter=ast.Call() as over, orelse=[]) if callee(over) == "chunks":
+                    calls += self._chunks(over, statement.body, known, when)
+                case ast.Expr(ast.Call() as call) if isinstance(self.syntax.names.get(callee(call) or ""), Fragment):
+                    calls += self._expand(call, known, when)
+                case ast.Assign([names], ast.Call() as call) if callee(call):
+                    calls.append(self._call(items(names), call, known, when))
+                case _:
+                    self.syntax.fail(statement, "expected `results = kernel(arguments)`, an `if` or `for _ in chunks(axis):`")
+        return calls
+
+    def _expand(self, call: ast.Call, known: Known, when: Condition) -> list[Call]:
+        """A fragment of calls. Its parameters stand for its arguments, and its other names are the operator's."""
+        if self._given:
+            self.syntax.fail(call, "in an operator, one fragment cannot call another")
+        function = self.syntax.lookup(call.func, Fragment).definition
+        self._given = {"": call, **self.syntax.arguments(call, [argument.arg for argument in function.args.args])}
+        calls = self.read(split_doc(function)[1], known, when)
+        self._given = {}
+        return calls
+
+    def _chunks(self, over: ast.Call, body: Sequence[ast.stmt], known: Known, when: Condition) -> list[Call]:
+        syntax = self.syntax
+        axis = syntax.lookup(syntax.arguments(over, ["axis"])["axis"], Axis)
+        if not axis.ragged or axis.page or self._chunked or not all(isinstance(each, ast.Assign) for each in body):
+            syntax.fail(over, "a body may have one loop, of calls alone, over the chunks of a ragged axis with no pages")
+        self._chunked, sums = True, set()
+        calls = [replace(call, chunks=axis) for call in self.read(body, known, when)]
+        for statement, call in zip(body, calls, strict=True):
+            kernel = call.kernel
+            if not kernel.ranks and (not kernel.joint or kernel.joint.axis != axis):
+                syntax.fail(statement, f"to run on a chunk, a kernel's tasks begin with the sequences and `{axis.name}`")
+            bounds = (bound for window in kernel.windows.values() for bound in (window.first, window.end))
+            if any(v.op in ("position", "length") and v.detail.original == axis for v in cone([*kernel.values(), *bounds])):
+                syntax.fail(statement, f"in a chunk, `{axis.name}` has no position or size: use them in a kernel before it")
+            if unfinished := sums.intersection(call.arguments):
+                syntax.fail(statement, f"`{min(unfinished)}` is complete only after the last chunk")
+            for param in (param for param in kernel.params if axis in param.axes):
+                if first_ragged(param.axes) != axis or (param.is_result and param.axes[:2] != (axis.ragged, axis)):
+                    syntax.fail(statement, f"to be cut into chunks, `{param.name}` must begin with its sequences and `{axis.name}`")
+            for name in (name for name in call.arguments if name in known and self.operator.types[name].other_shapes):
+                syntax.fail(statement, f"`{name}` has several shapes, so it cannot be cut into chunks")
+            sums |= {name for name, result in zip(call.results, kernel.results, strict=True) if axis not in result.axes}
+        return calls
+
+    def _top(self, call: ast.Call, known: Known) -> tuple[Kernel, dict[str, ast.expr]]:
+        """`top(x, into=axis, among=counts)` ranks the last axis of x."""
+        syntax, where = self.syntax, self.syntax.at(call)
+        given = syntax.arguments(call, ["x", "into", "among"])
+        into = syntax.lookup(given["into"], Axis)
+        axes = self.operator.types[name].axes if (name := syntax.name(given["x"])) in known else ()
+        if len(axes) < 2 or into in axes or into.terms != ((into,),) or into.ragged or first_ragged(axes) == axes[-1]:
+            syntax.fail(call, "`top` ranks the rows of an f32 tensor, `into` a plain axis that it does not have")
+        params = [
+            Param("x", Role.INPUT, F32, axes, where),
+            Param("among", Role.INPUT, I32, axes[:-1], where),
+            Param("indices", Role.OUT, I32, (*axes[:-1], into), where),
+            Param("values", Role.OUT, F32, (*axes[:-1], into), where),
+        ]
+        title = "_".join(["top", *(axis.name for axis in (*axes, into))])
+        if title not in syntax.names:
+            syntax.names[title] = Kernel(title, "", params, [], where, ranks=True)
+        return syntax.names[title], given
+
+    def _argument(self, node: ast.expr, formal: Param, known: Known, when: Condition) -> str:
+        syntax = self.syntax
+        if not isinstance(node, ast.Name) or node.id in syntax.names:
+            if formal.role is Role.FLAG:
+                return repr(syntax.literal(node, bool))
+            if formal.role is Role.INTEGER:
+                return repr(syntax.integer(node, LEAST, MOST))
+            if formal.optional and ast.unparse(node) == "None":
+                return "None"
+            if formal.role is Role.SCALAR and (number := Expressions(syntax).value(node)).op == "constant":
+                return repr(number.detail).replace("inf", 'float("inf")')
+        if (name := syntax.name(node)) not in known:
+            syntax.fail(node, f"unknown value `{name}`{suggest(name, known)}")
+        actual = self.operator.types[name]
+        match(syntax, node, actual, formal)
+        if actual.listed != formal.listed:
+            syntax.fail(node, f"only one of `{name}` and the kernel's `{formal.name}` is a `List`")
+        if not formal.optional:
+            check_exists(syntax, node, known[name], when)
+        assured = (*when, *known[name], *(self.operator.written.get(name) or () if name in self.saved else ()))
+        check_written(syntax, self.operator, node, assured)
+        return name
+
+    @staticmethod
+    def _written(kernel: Kernel, result: Param, arguments: Sequence[str], known: Known) -> Condition | None:
+        """The kernel's condition for writing a result, in terms of the operator's switches."""
+        passed = {formal.name: (formal, given) for formal, given in zip(kernel.inputs, arguments, strict=True)}
+        needs: list[tuple[str, bool]] = []
+        for switch, holds in kernel.written_when(result)[0]:
+            formal, given = passed[switch]
+            true_when = known.get(given, ()) if formal.optional else ((given, True),) * (given in known)
+            if not true_when:  # a literal, or a tensor that is always there
+                if holds == (given in ("False", "None")):
+                    return None
+            elif holds or len(true_when) == 1:
+                needs += [(name, value == holds) for name, value in true_when]
+            else:
+                return None
+        return tuple(needs)
+
+    def _call(self, names: list[ast.expr], call: ast.Call, known: Known, when: Condition) -> Call:
+        syntax, operator = self.syntax, self.operator
+        if callee(call) == "top" and "top" not in syntax.names:
+            kernel, given = self._top(call, known)
+        else:
+            kernel = syntax.lookup(call.func, Kernel)
+            given = syntax.arguments(call, [param.name for param in kernel.inputs])
+        given, tests = {name: self._given.get(ast.unparse(node), node) for name, node in given.items()}, []
+        for position, formal in enumerate(kernel.inputs):
+            if isinstance(node := given[formal.name], ast.IfExp):
+                if not formal.optional or ast.unparse(node.orelse) != "None" or kernel.switches_results(formal):
+                    syntax.fail(node, "`x if test else None` is for an `Optional` input on which no result's existence rests")
+                tests.append((position, read_test(syntax, operator, node.test)))
+                given[formal.name] = node.body
+        self._check_pages(call, kernel)
+        arguments = tuple(self._argument(given[formal.name], formal, known, when) for formal in kernel.inputs)
+        if len(names) != len(kernel.results):
+            syntax.fail(call, f"`{kernel.name}` returns {', '.join(param.name for param in kernel.results)}")
+        sized = [value.detail for value in kernel.values() if value.op in ("extent", "position", "length")]
+        for axis in (*sized, *(walk.axis for walk in kernel.loop)):
+            if not fixed(operator, [axis], (*kernel.inputs, *operator.params)):
+                syntax.fail(call, f"no argument of `{operator.name}` gives `{axis.name}` its size")
+        dtypes = {param.dtype for param in operator.params}
+        for node, result in zip(names, kernel.results, strict=True):
+            if (name := syntax.host_name(node, syntax.name(node))) in known or name in syntax.names:
+                syntax.fail(node, f"`{name}` is already defined")
+            if not fixed(operator, result.axes, kernel.inputs) or (result.dtype.is_variable and result.dtype not in dtypes):
+                syntax.fail(node, f"no input of `{operator.name}` fixes every part of {describe(result)}")
+            match(syntax, node, operator.types.setdefault(name, replace(result, name=name)), result)
+            known[name] = when
+            old, new = operator.written.get(name, ()), self._written(kernel, result, arguments, known)
+            operator.written[name] = None if old is None or new is None else tuple(dict.fromkeys(old + new))
+        return Call(kernel, arguments, tuple(map(syntax.name, names)), syntax.at(call), when, tests=tuple(tests))
+
+    def _check_pages(self, call: ast.Call, kernel: Kernel) -> None:
+        paged = [param.detail for param in self.operator.params if param.role is Role.PAGES]
+        direct = [tensor for value in kernel.values() if value.op != "fetch" for tensor in value.tensors]
+        for param in (param for param in (*direct, *kernel.results) if first_ragged(param.axes) in paged):
+            self.syntax.fail(call, f"`{param.name}` may be in pages here, so `{kernel.name}` may only read `gather({param.name})`")

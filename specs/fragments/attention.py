@@ -1,0 +1,39 @@
+"""The stages of attention for one block of keys, each of which is key and value alike.
+
+They use the axes `head`, `slot` and `dim` of the spec that imports them.
+"""
+
+
+@fragment
+def attend(q, rows, live, scale, top, total, acc):
+    """A step of the online softmax: the greatest logit so far, and the weights and rows summed relative to it."""
+    with cube("scores"):
+        z = dot(q, rows, over=dim)
+    with vector("softmax", split=head):
+        logits = where(live, z * scale, -inf)
+        peak = maximum(top, max(logits, over=slot))
+        p, keep = exp(logits - peak), exp(top - peak)
+        total_next = total * keep + sum(p, over=slot)
+    with cube("mix"):
+        part = dot(p, rows, over=slot)
+    with vector("add", split=head):
+        acc_next = acc * keep + part
+    return peak, total_next, acc_next
+
+
+@fragment
+def score_gradients(q, rows, live, dout, lse, delta, scale):
+    """The weights once more, their gradient, and that of the unscaled scores."""
+    with cube("scores"):
+        z, dp = dot(rows, q, over=dim), dot(rows, dout, over=dim)
+    with vector("weights", split=slot):
+        p = exp(where(live, z * scale - lse, -inf))
+        ds = p * (dp - delta) * scale
+    return p, dp, ds
+
+
+@fragment
+def row_gradients(q, dout, p, ds):
+    with cube("keys"):
+        drows = dot(ds, q, over=head) + dot(p, dout, over=head)
+    return drows

@@ -1,0 +1,269 @@
+"""DeepSeek V4's attention: one softmax over a window of original keys and a choice of compressed ones."""
+
+from fragments.attention import attend, row_gradients, score_gradients
+from fragments.masks import used_length, visible_keys
+
+sequence = axis("batch_size", dynamic=True, at_most=16777216, typical=1)
+token = axis("tokens", ragged=sequence, at_most=16777216, typical=4096)
+near = axis("ori_keys", ragged=sequence, at_most=16777216, typical=4096)
+far = axis("cmp_keys", ragged=sequence, at_most=16777216, typical=1024)
+near_slot = axis("ori_topk", dynamic=True, at_most=65536, typical=128)
+far_slot = axis("cmp_topk", dynamic=True, at_most=65536, typical=512)
+head = axis("heads", at_most=256, typical=64)
+dim = axis("head_dim", at_most=1024, typical=512)
+
+slot = chain(near, far)
+bound = parts(first=1, end=1, visible=1, near_slots=1, far_slots=1)
+io = dtype(bf16, f16)
+
+HUGE = 1e30  # stands for infinity where a difference of two could arise
+
+
+@kernel(tasks=(sequence, token))
+def find_reach(used_q: Optional[i32[sequence]], used_near: Optional[i32[sequence]], used_far: Optional[i32[sequence]],
+               residual: Optional[i32[sequence]], near_length: Optional[i32[sequence, token]],
+               far_length: Optional[i32[sequence, token]], ratio: i64, near_mode: i64, far_mode: i64, left: i64,
+               right: i64, packed: bool, reach: Out[i32[sequence, token, bound]]):
+    """What each query sees: original keys `first` to `end`, `visible` compressed ones, and so many slots of a list."""
+    with vector("masks"):
+        i, keys = position(token), used_length(used_near, near)
+        queries = token if packed else used_length(used_q, token)
+        own = i + keys - queries
+        behind = where((near_mode == 4) & (left >= 0), minimum(left, keys), keys)
+        ahead = where(near_mode == 3, 0, where((near_mode == 4) & (right >= 0), minimum(right, queries), queries))
+        reach.first, reach.end = own - behind, where(i < queries, minimum(own + ahead + 1, keys), 0)
+        visible = visible_keys(far_mode == 3, i, queries, used_length(used_far, far), ratio, residual)
+        reach.visible = visible
+        reach.near_slots = minimum(keys, near_length) if near_length else keys
+        reach.far_slots = minimum(visible, far_length) if far_length else visible
+
+
+@fragment
+def look(reach, near_idx, far_idx):
+    window(near, reach.first, reach.end, picks=near_idx)
+    window(far, 0, reach.visible, picks=far_idx)
+    window(near_slot, 0, reach.near_slots)
+    window(far_slot, 0, reach.far_slots)
+
+
+@kernel(tasks=(sequence, token, blocks(head)))
+def forward(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near, dim]],
+            cmp: Optional[io[sequence, far, dim]], near_idx: Optional[i32[sequence, token, near_slot]],
+            far_idx: Optional[i32[sequence, token, far_slot]], reach: i32[sequence, token, bound],
+            sinks: Optional[f32[head]], scale: f32,
+            out: Out[io[sequence, token, head, dim]], lse: Out[f32[sequence, token, head]]):
+    """Online softmax over both branches. The sink joins last, since a row with no key must give zeros."""
+    look(reach, near_idx, far_idx)
+    top, total, acc = carry(-HUGE, head), carry(0.0, head), carry(0.0, head, dim)
+    for _ in blocks(slot):
+        with vector("gather", split=slot):
+            rows = gather(ori, cmp)
+        top, total, acc = attend(q, rows, within(slot), scale, top, total, acc)
+    with vector("finish", split=head):
+        sink = minimum(sinks, HUGE) if sinks else -inf
+        highest = maximum(top, sink)
+        share = exp(top - highest)
+        whole = total * share + exp(sink - highest)
+        out, lse = acc * where(total == 0, 0.0, share / whole), where(total == 0, 0.0, highest + log(whole))
+
+
+@kernel(tasks=(sequence, token, blocks(head)))
+def row_dots(out: io[sequence, token, head, dim], dout: io[sequence, token, head, dim],
+             delta: Out[f32[sequence, token, head]]):
+    with vector("delta"):
+        delta = sum(out * dout, over=dim)
+
+
+@fragment
+def weigh(q, ori, cmp, dout, lse, delta, scale):
+    """A row with no live slot may have NaN in `dout` and `lse`, so dead slots are selected away."""
+    with vector("gather", split=slot):
+        rows = gather(ori, cmp)
+    p, dp, unmasked = score_gradients(q, rows, within(slot), dout, lse, delta, scale)
+    with vector("weights", split=slot):
+        ds = where(within(slot), unmasked, 0.0)
+    return rows, p, dp, ds
+
+
+@fragment
+def tally(p, dp, mass, near_norm, far_norm):
+    with vector("weights", split=slot):
+        mass += sum(where(within(slot), p * dp, 0.0), over=slot)
+        scatter_add(near_norm, far_norm, sum(p, over=head) / head)
+
+
+@kernel(tasks=(sequence, token, blocks(head)))
+def dq_dkv(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near, dim]],
+           cmp: Optional[io[sequence, far, dim]], near_idx: Optional[i32[sequence, token, near_slot]],
+           far_idx: Optional[i32[sequence, token, far_slot]], reach: i32[sequence, token, bound],
+           dout: io[sequence, token, head, dim], lse: f32[sequence, token, head], delta: f32[sequence, token, head],
+           scale: f32, dq: Out[io[sequence, token, head, dim]], dori: Sum[f32[sequence, near, dim]],
+           dcmp: Sum[f32[sequence, far, dim]], mass: Sum[f32[sequence, token, head]],
+           near_norm: Sum[f32[sequence, token, near_slot]], far_norm: Sum[f32[sequence, token, far_slot]]):
+    """Every gradient in one pass. `mass` is `delta` without the rounding of the output, for the sinks."""
+    look(reach, near_idx, far_idx)
+    acc = carry(0.0, head, dim)
+    for _ in blocks(slot):
+        rows, p, dp, ds = weigh(q, ori, cmp, dout, lse, delta, scale)
+        tally(p, dp, mass, near_norm, far_norm)
+        drows = row_gradients(q, dout, p, ds)
+        with cube("queries"):
+            part = dot(ds, rows, over=slot)
+        with vector("scatter", split=slot):
+            scatter_add(dori, dcmp, drows)
+        with vector("add", split=head):
+            acc += part
+    with vector("finish", split=head):
+        dq = acc
+
+
+# A GPU's registers cannot hold dq beside the keys' gradient, so there each has a kernel.
+@kernel(tasks=(sequence, token, blocks(head)))
+def dkv_alone(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near, dim]],
+              cmp: Optional[io[sequence, far, dim]], near_idx: Optional[i32[sequence, token, near_slot]],
+              far_idx: Optional[i32[sequence, token, far_slot]], reach: i32[sequence, token, bound],
+              dout: io[sequence, token, head, dim], lse: f32[sequence, token, head], delta: f32[sequence, token, head],
+              scale: f32, dori: Sum[f32[sequence, near, dim]],
+              dcmp: Sum[f32[sequence, far, dim]], mass: Sum[f32[sequence, token, head]],
+              near_norm: Sum[f32[sequence, token, near_slot]], far_norm: Sum[f32[sequence, token, far_slot]]):
+    look(reach, near_idx, far_idx)
+    for _ in blocks(slot):
+        rows, p, dp, ds = weigh(q, ori, cmp, dout, lse, delta, scale)
+        tally(p, dp, mass, near_norm, far_norm)
+        drows = row_gradients(q, dout, p, ds)
+        with vector("scatter"):
+            scatter_add(dori, dcmp, drows)
+
+
+@kernel(tasks=(sequence, token, blocks(head)))
+def dq_alone(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near, dim]],
+             cmp: Optional[io[sequence, far, dim]], near_idx: Optional[i32[sequence, token, near_slot]],
+             far_idx: Optional[i32[sequence, token, far_slot]], reach: i32[sequence, token, bound],
+             dout: io[sequence, token, head, dim], lse: f32[sequence, token, head], delta: f32[sequence, token, head],
+             scale: f32, dq: Out[io[sequence, token, head, dim]]):
+    look(reach, near_idx, far_idx)
+    acc = carry(0.0, head, dim)
+    for _ in blocks(slot):
+        rows, p, dp, ds = weigh(q, ori, cmp, dout, lse, delta, scale)
+        with cube("queries"):
+            part = dot(ds, rows, over=slot)
+        with vector("add"):
+            acc += part
+    with vector("finish"):
+        dq = acc
+
+
+@kernel(tasks=(sequence, near))
+def round_ori(sums: f32[sequence, near, dim], dori: Out[io[sequence, near, dim]]):
+    with vector("round"):
+        dori = sums
+
+
+@kernel(tasks=(sequence, far))
+def round_cmp(sums: f32[sequence, far, dim], dcmp: Out[io[sequence, far, dim]]):
+    with vector("round"):
+        dcmp = sums
+
+
+@kernel(tasks=(sequence, blocks(token), blocks(head)))
+def sink_gradient(sinks: f32[head], lse: f32[sequence, token, head], mass: f32[sequence, token, head],
+                  dsinks: Sum[f32[head]]):
+    with vector("add"):
+        dsinks += -sum(where(mass == 0, 0.0, exp(minimum(sinks, HUGE) - lse) * mass), over=token)
+
+
+schedule(forward, ascend,
+         block={head: auto(64), slot: auto(512)},
+         tile={"gather": {slot: auto(32)}, "scores": {slot: auto(128)}, "softmax": {head: auto(16)},
+               "mix": {dim: auto, slot: auto(128)}, "add": {head: auto(16)}},
+         buffers={z: ring(1), part: ring(1)}, lead={"gather": 2, "scores": 1, "softmax": 1})
+schedule(dq_dkv, ascend,
+         block={head: auto(64), slot: auto(512)},
+         tile={"gather": {slot: auto(32)}, "scores": {slot: auto(128)}, "weights": {slot: auto(128)},
+               "keys": {dim: auto(256), slot: auto(128)}, "queries": {dim: auto(256), slot: auto(128)},
+               "scatter": {slot: 1}, "add": {head: auto(16)}},
+         buffers={z: ring(1), dp: ring(1), drows: ring(1), part: ring(1)},
+         lead={"gather": 2, "scores": 1, "weights": 1}, accumulators=2)
+schedule(forward, cuda, block={head: auto(64), slot: auto(64)}, pieces=dim, detach=("scores", "softmax"),
+         warps=8, stages=2)
+schedule(dkv_alone, cuda, block={head: auto(64), slot: auto(128)}, tile={dim: auto(64)}, warps=4, stages=3)
+schedule(dq_alone, cuda, block={head: auto(64), slot: auto(32)}, pieces=dim, detach=("scores", "weights"), last=slot,
+         warps=8, stages=2)
+schedule(find_reach, ascend)
+schedule(find_reach, cuda, warps=1)
+schedule(row_dots, ascend)
+schedule(row_dots, cuda, block={head: auto(8)})
+schedule(round_ori, ascend)
+schedule(round_ori, cuda, warps=1)
+schedule(round_cmp, ascend)
+schedule(round_cmp, cuda, warps=1)
+schedule(sink_gradient, ascend, block={head: auto(64), token: auto(64)})
+schedule(sink_gradient, cuda, block={head: auto(64), token: auto(64)})
+
+
+@operator
+def npu_sparse_flash_mla(
+        query: io[sequence, token, head, dim], *, ori_kv: Optional[io[sequence, near, 1, dim]] = None,
+        cmp_kv: Optional[io[sequence, far, 1, dim]] = None,
+        cmp_sparse_indices: Optional[i32[sequence, token, 1, far_slot]] = None, cu_seq_lens_q: Starts[token] = None,
+        cu_seq_lens_ori_kv: Starts[near] = None, cu_seq_lens_cmp_kv: Starts[far] = None,
+        seqused_q: Optional[i32[sequence]] = None, seqused_ori_kv: Optional[i32[sequence]] = None,
+        seqused_cmp_kv: Optional[i32[sequence]] = None, cmp_residual_kv: Optional[i32[sequence]] = None,
+        sinks: Optional[f32[head]] = None, softmax_scale: f32 = 1.0, cmp_ratio: integer(1, 16777216) = 1,
+        ori_mask_mode: choice(0, 3, 4) = 4, cmp_mask_mode: choice(0, 3) = 3, ori_win_left: integer(-1) = 127,
+        ori_win_right: integer(-1) = 0, layout: layouts("BSND", "TND") = "BSND", return_softmax_lse: bool = False):
+    """Attention of query over a window of ori_kv and the rows of cmp_kv, whose indices count only if cmp_ratio is 4."""
+    assert ori_kv or cmp_kv, "ori_kv: pass ori_kv, cmp_kv or both"
+    reach = find_reach(seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, None, None, cmp_ratio,
+                       ori_mask_mode, cmp_mask_mode, ori_win_left, ori_win_right, layout)
+    out, lse = forward(query, ori_kv, cmp_kv, None, cmp_sparse_indices if cmp_ratio == 4 else None, reach, sinks,
+                       softmax_scale)
+    return (out, lse[sequence, token, head, 1]) if return_softmax_lse else out
+
+
+@fragment
+def all_gradients(out, lse, near_idx, far_idx):
+    delta = row_dots(out, dout)
+    if ascend:
+        dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = dq_dkv(
+            query, ori_kv, cmp_kv, near_idx, far_idx, reach, dout, lse, delta, softmax_scale)
+    else:
+        ori_sums, cmp_sums, mass, ori_norm, cmp_norm = dkv_alone(
+            query, ori_kv, cmp_kv, near_idx, far_idx, reach, dout, lse, delta, softmax_scale)
+        dq = dq_alone(query, ori_kv, cmp_kv, near_idx, far_idx, reach, dout, lse, delta, softmax_scale)
+    dori = round_ori(ori_sums)
+    dcmp = round_cmp(cmp_sums)
+    if sinks:
+        dsinks = sink_gradient(sinks, lse, mass)
+
+
+@backward(npu_sparse_flash_mla)
+def gradients(dout: Grad[out]):
+    all_gradients(out, lse, None, cmp_sparse_indices if cmp_ratio == 4 else None)
+    return {query: dq, ori_kv: dori, cmp_kv: dcmp, sinks: dsinks}
+
+
+@operator(differentiable=False)
+def npu_sparse_flash_mla_grad(
+        query: io[sequence, token, head, dim], dout: io[sequence, token, head, dim],
+        attn_out: io[sequence, token, head, dim],
+        softmax_lse: f32[sequence, token, head, 1] | f32[sequence, 1, token, head], *,
+        ori_kv: Optional[io[sequence, near, 1, dim]] = None, cmp_kv: Optional[io[sequence, far, 1, dim]] = None,
+        ori_sparse_indices: Optional[i32[sequence, token, 1, near_slot]] = None,
+        cmp_sparse_indices: Optional[i32[sequence, token, 1, far_slot]] = None, cu_seq_lens_q: Starts[token] = None,
+        cu_seq_lens_ori_kv: Starts[near] = None, cu_seq_lens_cmp_kv: Starts[far] = None,
+        seqused_q: Optional[i32[sequence]] = None, seqused_ori_kv: Optional[i32[sequence]] = None,
+        seqused_cmp_kv: Optional[i32[sequence]] = None, cmp_residual_kv: Optional[i32[sequence]] = None,
+        ori_topk_length: Optional[i32[sequence, token, 1]] = None,
+        cmp_topk_length: Optional[i32[sequence, token, 1]] = None,
+        sinks: Optional[f32[head]] = None, softmax_scale: f32 = 1.0, cmp_ratio: integer(1, 16777216) = 1,
+        ori_mask_mode: choice(0, 3, 4) = 4, cmp_mask_mode: choice(0, 3) = 3, ori_win_left: integer(-1) = 127,
+        ori_win_right: integer(-1) = 0, layout: layouts("BSND", "TND") = "BSND"):
+    """The gradients of query, ori_kv, cmp_kv and sinks, then each list's weights, averaged over the heads."""
+    assert ori_kv or cmp_kv, "ori_kv: pass ori_kv, cmp_kv or both"
+    reach = find_reach(seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, ori_topk_length, cmp_topk_length,
+                       cmp_ratio, ori_mask_mode, cmp_mask_mode, ori_win_left, ori_win_right, layout)
+    all_gradients(attn_out, softmax_lse, ori_sparse_indices, cmp_sparse_indices)
+    return (dq, dori[sequence, near, 1, dim] if ori_kv else empty, dcmp[sequence, far, 1, dim] if cmp_kv else empty,
+            dsinks if sinks else empty, ori_norm[sequence, token, 1, near_slot] if ori_sparse_indices else empty,
+            cmp_norm[sequence, token, 1, far_slot] if cmp_sparse_indices else empty)
