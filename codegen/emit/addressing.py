@@ -106,7 +106,7 @@ class Addressing(Scopes):
             if axis == self.plan.schedule.pieces:
                 self._open_pieces(unit, axis)
             elif axis not in unit.tiles:
-                self._open_lane(unit, axis, self._span(unit, axis), [])
+                self._open_lane(unit, axis, self.span(unit, axis), [])
 
     def _share(self, axis: Axis) -> None:
         start, granule = self._starts[axis.leader][0], self.plan.share_granule(axis)
@@ -115,13 +115,13 @@ class Addressing(Scopes):
         share = self.offer(f"{axis.name}_share", rounded if granule > 1 else f"tl.cdiv({left}, VECTOR_CORES)")
         self.offer(f"{axis.name}_stop", f"tl.minimum({self.end(axis)}, {start} + (core + 1) * {share})")
 
-    def _core_range(self, unit: Unit, axis: Axis) -> tuple[list[str], str]:
+    def core_range(self, unit: Unit, axis: Axis) -> tuple[list[str], str]:
         """Where in the block this core's part begins, and where in the axis the masks end."""
         if axis != unit.split:
             return [], self.end(axis)
         if self.plan.shares_evenly(axis):
             return [f"core * {axis.name}_share"], f"{axis.name}_stop"
-        return [f"core * {self._span(unit, axis)}"], self.end(axis)
+        return [f"core * {self.span(unit, axis)}"], self.end(axis)
 
     def _open_pieces(self, unit: Unit, axis: Axis) -> None:
         block, stem = names.block(axis), axis.name.upper()
@@ -157,9 +157,9 @@ class Addressing(Scopes):
             index = self.fresh(f"{axis.name}_tile")
             self._open_lane(unit, axis, size, [index])
             yield
-        stop, each = names.extent(axis) if whole else self._span(unit, axis), unit.tiles[axis].each
+        stop, each = names.extent(axis) if whole else self.span(unit, axis), unit.tiles[axis].each
         if not whole and (each or axis.leader in self.ends):
-            offset, end = self._core_range(unit, axis)
+            offset, end = self.core_range(unit, axis)
             left = " - ".join([end, *self._starts.get(axis.leader, []), *offset])
             stop = f"tl.minimum({f'tl.maximum({left}, 1)' if at_least_once else left}, {stop})"
         if each and self.plan.schedule.stages:
@@ -172,11 +172,11 @@ class Addressing(Scopes):
         return not self.plan.pipelined and axis in unit.tiles and axis.leader not in self._starts
 
     @staticmethod
-    def _span(unit: Unit, axis: Axis) -> str:
+    def span(unit: Unit, axis: Axis) -> str:
         return f"{axis.name.upper()}_SHARE" if axis == unit.split else names.block(axis)
 
     def _open_lane(self, unit: Unit, axis: Axis, size: str, tile: list[str]) -> None:
-        offset, extent = self._core_range(unit, axis)
+        offset, extent = self.core_range(unit, axis)
         local_start, at_run_time = offset + tile, axis.dynamic or axis.leader in self.ends
         start, steps = self._starts.get(axis.leader, []), self.steps(axis, size)
         index = self.fresh(axis.name)

@@ -55,7 +55,7 @@ def _rings(plan: Plan) -> list[tuple[str, str, str]]:
         f"{names.size([walk.axis])} > {f'size.{block_name(walk.axis)}' if walk.blocked else 1}"
         for walk in plan.kernel.loop
     )
-    always = plan.kernel.chain  # each link begins a block of its own
+    always = plan.kernel.chain  # a list can be longer than its link
     rings = []
     for buffer in plan.buffers:
         elements = " * ".join(

@@ -168,8 +168,9 @@ class Pipelined(Effects):
         tensor = self.by_link([f"{names.pointer(param)}.to(tl.int64)" for param in params])
         pointer = f"tl.where({test}, {ring}.to(tl.int64), {tensor}).to({ring}.dtype)"
         origin = self.by_link([self.origin(param) for param in params])
-        direct = f"{origin} + tl.cast({axis.name}_low + {axis.name}_start, tl.int64) * {pitch}"
-        return self.base(f"{buffer.name}_base", [pointer, call("where", test, slot, direct)], self.root)
+        lane = self.lane(axis)
+        direct = f"{origin} + tl.cast({axis.name}_low + {lane.start[0]} - {lane.local_start[0]}, tl.int64) * {pitch}"
+        return self.base(f"{buffer.name}_base", [pointer, call("where", test, slot, direct)], lane.scope)
 
     def _ring(self, buffer: Buffer, distance: int) -> tuple[str, list[str]]:
         """Pointers to the tile at hand in the step's slot, and the options that mask them."""

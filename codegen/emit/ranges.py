@@ -1,18 +1,15 @@
-"""Finds a task's place among ragged sequences, its windows, and the link of a chain that a step is in."""
-
-from collections.abc import Callable, Sequence
+"""Finds a task's place among ragged sequences, and its windows."""
 
 from ..axes import Axis
 from ..ir import I32, Value, Walk
 from . import names
-from .addressing import product
-from .render import Line, Loop, When
-from .scopes import Code
-from .values import Values, call
+from .render import Line, Loop
+from .values import Values
 
 
 class Ranges(Values):
-    link: Axis | None = None  # of the chain, within a branch that is for one link alone
+    def count_chain(self, chain: Axis) -> str:
+        raise NotImplementedError
 
     def locate_task(self) -> None:
         """Take up the task whose number is `task`, and count the steps of its loop."""
@@ -29,7 +26,7 @@ class Ranges(Values):
             self._narrow(axis)
         self.locate("task", kernel.tasks, windowed)
         for walk in filter(self.counted_for_each_task, kernel.loop):
-            blocks = self._count_chain(walk.axis) if walk.axis.links else self._blocks(self._size(walk.axis), walk.axis)
+            blocks = self.count_chain(walk.axis) if walk.axis.links else self.blocks_in(self.size(walk.axis), walk.axis)
             self.offer(self.count(walk), f"tl.maximum({blocks}, 1)" if self.plan.pipelined else blocks)
 
     def task_is_visible(self) -> str | None:
@@ -97,79 +94,9 @@ class Ranges(Values):
             self.add(f"{name} = tl.{extreme}(tl.load({address(steps)}, mask={steps} < {count}, other={neutral}))")
         return name
 
-    def _size(self, axis: Axis) -> str:
+    def size(self, axis: Axis) -> str:
         return " - ".join([self.end(axis), *([self.firsts[axis]] if axis in self.firsts else [])])
 
     @staticmethod
-    def _blocks(size: str, axis: Axis) -> str:
+    def blocks_in(size: str, axis: Axis) -> str:
         return f"tl.cdiv({size}, {names.block(axis)})"
-
-    def picks(self, link: Axis) -> Value | None:
-        return self.kernel.windows[link].picks if link in self.kernel.windows else None
-
-    def is_listed(self, link: Axis) -> str:
-        """Whether a chain follows a list through this link. It is known at compile time."""
-        picks = self.picks(link)
-        return "False" if not picks else names.switch(picks.detail) if picks.detail.optional else "True"
-
-    def _count_chain(self, chain: Axis) -> str:
-        for link in chain.links:
-            count = size = self._size(link)
-            if picks := self.picks(link):  # with nothing in the window, a list has nothing to name
-                count = f"tl.where({size} > 0, {self._size(picks.axes[0])}, 0)"
-                count += f" if {self.is_listed(link)} else {size}" * picks.detail.optional
-            self.offer(f"{link.name}_count", count)
-            self.offer(f"{link.name}_steps", self._blocks(f"{link.name}_count", chain))
-        return " + ".join(f"{link.name}_steps" for link in chain.links)
-
-    def by_link(self, texts: Sequence[str]) -> str:
-        """One of several scalars: that of the link which the step is in."""
-        assert self.kernel.chain
-        if self.link:
-            return texts[self.kernel.chain.links.index(self.link)]
-        text = texts[0]
-        for link, later in zip(self.kernel.chain.links[1:], texts[1:], strict=True):
-            text = text if len(set(texts)) == 1 else call("where", f"in_{link.name}", later, text)
-        return text
-
-    def in_each_link(self, action: Callable[[], None], listed_only: bool = False) -> None:
-        """Branch on the step's link, for Ascend. Its cube would be left the remains of a choice between pointers."""
-        assert self.kernel.chain
-        for self.link in (link for link in self.kernel.chain.links if self.picks(link) or not listed_only):
-            with self.nested(sealed=True) as scope:
-                action()
-            branch = When(f"in_{self.link.name}", scope.body)
-            listed = self.is_listed(self.link)
-            self.add(When(listed, [branch]) if listed_only and listed != "True" else branch)
-        self.link = None
-
-    def from_link(self, name: str, form: Callable[[], Code], links: Sequence[Axis] = ()) -> Code:
-        """The same for a tile."""
-        assert self.kernel.chain
-        if self.link or not self.on_ascend:
-            return form()
-        *earlier, last = links or self.kernel.chain.links
-
-        def in_last() -> Code:
-            self.link = last
-            code, self.link = form(), None
-            return code
-
-        if not earlier:
-            return in_last()
-        return self.either(name, f"in_{last.name}", in_last, lambda: self.from_link(name, form, earlier))
-
-    def locate_step(self, counter: str) -> None:
-        if not (chain := self.kernel.chain):
-            self.locate(counter, self.kernel.loop)
-            return
-        links, name, self.step_scope = chain.links, chain.name, self.current
-        before = [" + ".join(f"{link.name}_steps" for link in links[:position]) or "0" for position in range(len(links))]
-        for link, first, end in zip(links, before, [*before[1:], None], strict=True):
-            tests = [f"{counter} >= {first}"] * (first != "0" or not end) + [f"{counter} < {end}"] * bool(end)
-            self.offer(f"in_{link.name}", tests[0] if len(tests) == 1 else f"({tests[0]}) & ({tests[1]})")
-        self.set_start(chain, product([f"({counter} - {self.by_link(before)})", names.block(chain)]))
-        self.ends[chain] = self.offer(f"{name}_end", self.by_link([f"{link.name}_count" for link in links]))
-        self.offer(f"{name}_listed", self.by_link([f"tl.full([], {self.is_listed(link)}, tl.int1)" for link in links]))
-        self.offer(f"{name}_low", self.by_link([self.firsts.get(link, "0") for link in links]))
-        self.offer(f"{name}_high", self.by_link([self.end(link) for link in links]))

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ..axes import Axis
-from ..ir import BOOL, F32, I32, Param, Store, Value
+from ..ir import BOOL, F32, I32, DType, Param, Store, Value
 from . import names
-from .ranges import Ranges
-from .render import GatherPages, GatherRows, RowLoop, ScatterRows
+from .chains import Chains
+from .render import GatherPages, GatherRows, RowLoop, ScatterRows, When
 from .scopes import LOOSE, Code
 from .values import call
 
@@ -28,7 +28,7 @@ class _Index:
     address: Callable[[str, Sequence[Axis]], str]  # of the rows at some int64 positions
 
 
-class Rows(Ranges):
+class Rows(Chains):
     def indexed(self, value: Value) -> Code:
         if value.op == "within":
             return self._in_range(self.get(value.args[0]), self.firsts.get(value.detail, "0"), self.end(value.detail))
@@ -93,7 +93,7 @@ class Rows(Ranges):
         """What the task sees of the tensor of the step's link."""
         pointer = self.by_link([names.pointer(param) for param in params])
         offset = self.by_link([self.origin(param) for param in params])
-        return self.base(f"{self.by_link([p.name for p in params]) if self.link else 'link'}_base", [pointer, offset], self.step_scope)
+        return self.base(f"{self.by_link([p.name for p in params]) if self.link else 'link'}_base", [pointer, offset], self.link_scope or self.root)
 
     def _list(self) -> str:
         """The list of the step's link, if it has one."""
@@ -102,7 +102,7 @@ class Rows(Ranges):
         stand_in = next(filter(None, lists))
         pointer = self.by_link([names.pointer(each or stand_in) for each in lists])
         offset = self.by_link([self.origin(each) if each else "0" for each in lists])
-        return self.base(f"{self.kernel.chain.name}_list", [pointer, offset], self.step_scope)
+        return self.base(f"{self.kernel.chain.name}_list", [pointer, offset], self.link_scope or self.root)
 
     def _positions(self) -> Code:
         chain = self.kernel.chain
@@ -131,12 +131,40 @@ class Rows(Ranges):
     def _visited(self) -> Code:
         chain = self.kernel.chain
         assert chain
+        if not self.link_scope:
+            return self._visited_across_links(chain)
         with self.back_in(self.lane(chain).scope):
             index = self.from_link("named", lambda: self.convert(self._positions(), F32)) if self.on_ascend else self._positions()
         code = self._in_range(index, f"{chain.name}_low", f"{chain.name}_high")
-        if chain == self.unit.split:  # what lies beyond this core's part is the other's
+        if self.plan.pipelined:  # what lies beyond this core's part of the block is not its own
             return Code(f"{code.text} & {self.lane(chain).real}", code.axes, BOOL, code.scope, LOOSE)
         return code
+
+    def _visited_across_links(self, chain: Axis) -> Code:
+        """Every slot of a link with no list is live, so only the lists can rule one out."""
+        lane = self.lane(chain)
+        steps = self.steps(chain, lane.size)
+
+        def named(text: str, name: str, dtype: DType = F32) -> Code:
+            return self.name(Code(text, (chain,), dtype, self.current), name)
+
+        with self.back_in(lane.scope):
+            live = named(lane.real, "named", BOOL).text
+            for self.link in filter(self.picks, chain.links):
+                link, count = self.link, f"{self.link.name}_count"
+                with self.branch() as body:
+                    skipped = [f"{each.name}_count" for each in chain.links[: chain.links.index(link)]]
+                    first = self.base("first", [" - ".join([" + ".join(lane.start), *skipped])], self.current)
+                    slots = named(f"tl.maximum({first}, 0) + {steps}", "slots", I32).text
+                    index = named(f"tl.load({self._list()} + {slots}, mask={slots} < {count}, other=-1).to(tl.float32)", "picked")
+                    if skipped:  # a mask cannot leave out the start of a load, so the list is moved into place on chip
+                        index = named(f"tl.gather({index.text}, tl.maximum({steps} + tl.minimum({first}, 0), 0), 0)", "moved")
+                    place = named(f"({first} + {steps}).to(tl.float32)", "place").text
+                    in_range = self._in_range(index, self.firsts.get(link, "0"), self.end(link)).text
+                    self.add(f"{live} &= ({place} < 0) | ({place} >= {count}) | ({in_range})")
+                self.add(When(self.is_listed(link), body))
+            self.link = None
+        return Code(live, (chain,), BOOL, lane.scope)
 
     def _row_loop(self, index: _Index, columns: Axis, tile: str) -> RowLoop:
         """The loop reads its indices from memory: one taken from a tile would also be sent to the cube."""

@@ -175,6 +175,11 @@ class Plan:
         plain = not (store.live or store.targets) and set(value.axes) == set(self.kernel.store_axes(store))
         return alone and plain and value.detail == unit.split
 
+    def follows_links(self, unit: Unit) -> bool:
+        """Whether a unit reads or writes the tensors of a chain's links."""
+        fetches = any(value.op == "fetch" and value.axes[0].links for value in unit.values)
+        return fetches or any(store.targets for store in unit.stores)
+
     def shares_evenly(self, axis: Axis) -> bool:
         """Whether the vector cores halve what there is of a block, not the block.
 

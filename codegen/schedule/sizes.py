@@ -100,7 +100,8 @@ def _ladder(plan: Plan, variant: Variant, sizes: Sizes, knob: Knob) -> list[int]
     elif plan.target == "cuda":
         candidates = {1 << power for power in range((extent - 1).bit_length() + 1)}
     elif knob.axis.dynamic:
-        candidates = {odd << power for power in range((extent - 1).bit_length() + 1) for odd in (1, 3)}
+        odds = (1, 3, 5) if knob.axis.links else (1, 3)
+        candidates = {odd << power for power in range((extent - 1).bit_length() + 1) for odd in odds}
     else:
         candidates = {
             -(-extent // (count * knob.granule)) * knob.granule for count in range(1, extent // knob.granule + 2)

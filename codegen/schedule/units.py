@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from ..errors import SpecError, suggest
-from ..ir import REDUCTIONS, Phase, Value, cone, operand_type
+from ..ir import REDUCTIONS, Phase, Size, Value, cone, operand_type
 from .plan import Buffer, Plan, Read, Unit
 
 
@@ -26,6 +26,8 @@ def build_units(plan: Plan) -> None:
     _group(plan)
     _connect(plan)
     for unit in plan.units:
+        if kernel.chain and plan.follows_links(unit) and kernel.chain not in unit.tiles:
+            unit.tiles = unit.tiles | {kernel.chain: Size(True, None, unit.where)}  # each tile keeps to one link
         _check_unit(plan, unit)
         _check_twins(plan, unit)
         _check_dimensions(plan, unit)

@@ -87,10 +87,9 @@ def forward(
         reach_far_slots = tl.load(reach_base + 4)
         far_slot_end = confine(reach_far_slots, 0, cmp_topk)
         near_count = tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
-        near_steps = tl.cdiv(near_count, SLOT_BLOCK)
         far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-        far_steps = tl.cdiv(far_count, SLOT_BLOCK)
-        slot_blocks = tl.maximum(near_steps + far_steps, 1)
+        slot_end = near_count + far_count
+        slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
         steps += slot_blocks
     # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
     turn_0, block_0 = 0, 0
@@ -131,33 +130,45 @@ def forward(
                 near_count = (
                     tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
                 )
-                near_steps = tl.cdiv(near_count, SLOT_BLOCK)
                 far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-                in_near = block < near_steps
-                in_far = block >= near_steps
-                slot_start = (block - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-                slot_end = tl.where(in_far, far_count, near_count)
-                slot_low = tl.where(in_far, 0, near_first)
-                slot_high = tl.where(in_far, far_end, near_end)
+                slot_end = near_count + far_count
+                slot_start = block * SLOT_BLOCK
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
                 slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
                 slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
-                for slot_tile in range(
-                    0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), GATHER_SLOT
-                ):
-                    slot_local = core * slot_share + slot_tile + tl.arange(0, GATHER_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_stop
+                near_from = confine(slot_start + core * slot_share, 0, near_count)
+                near_to = confine(
+                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count
+                )
+                near_tiles = tl.cdiv(near_to - near_from, GATHER_SLOT)
+                far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
+                far_to = confine(
+                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from, far_count
+                )
+                far_tiles = tl.cdiv(far_to - far_from, GATHER_SLOT)
+                for slot_tile in range(near_tiles + far_tiles):
+                    in_near = slot_tile < near_tiles
+                    in_far = slot_tile >= near_tiles
+                    slot_low = tl.where(in_far, 0, near_first)
+                    slot_high = tl.where(in_far, far_end, near_end)
+                    slot_first = (
+                        tl.where(in_far, far_from, near_from)
+                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * GATHER_SLOT
+                    )
+                    slot_last = tl.where(in_far, far_to, near_to)
+                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                    slot = slot_first + tl.arange(0, GATHER_SLOT)
+                    slot_local = slot_place + tl.arange(0, GATHER_SLOT)
+                    slot_ok = slot < slot_last
                     if HAS_NEAR_IDX:
                         if in_near:
                             slot_list = near_idx_ptr + token_at * ori_topk
                             position = (
-                                tl.load(slot_list + slot, mask=slot < slot_stop, other=-1)
+                                tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                                 if HAS_NEAR_IDX
                                 else slot_low + slot
                             )
-                            first = slot_start + core * slot_share + slot_tile
                             ori_base = (
                                 ori_ptr + near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM
                             )
@@ -167,8 +178,12 @@ def forward(
                                 rows = tl.load(ori_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :])
                             else:
                                 rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                            for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                                at = tl.load(slot_list + (first + row)) if HAS_NEAR_IDX else slot_low + (first + row)
+                            for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                                at = (
+                                    tl.load(slot_list + (slot_first + row))
+                                    if HAS_NEAR_IDX
+                                    else slot_low + (slot_first + row)
+                                )
                                 if HEAD_DIM % DIM_BLOCK == 0:
                                     if (at < slot_low) | (at >= slot_high):
                                         data = tl.zeros([1, DIM_BLOCK], IO)
@@ -190,11 +205,10 @@ def forward(
                         if in_far:
                             slot_list = far_idx_ptr + token_at * cmp_topk
                             position = (
-                                tl.load(slot_list + slot, mask=slot < slot_stop, other=-1)
+                                tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                                 if HAS_FAR_IDX
                                 else slot_low + slot
                             )
-                            first = slot_start + core * slot_share + slot_tile
                             cmp_base = cmp_ptr + far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM
                             if HEAD_DIM % DIM_BLOCK == 0:
                                 # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
@@ -202,8 +216,12 @@ def forward(
                                 rows = tl.load(cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :])
                             else:
                                 rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                            for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                                at = tl.load(slot_list + (first + row)) if HAS_FAR_IDX else slot_low + (first + row)
+                            for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                                at = (
+                                    tl.load(slot_list + (slot_first + row))
+                                    if HAS_FAR_IDX
+                                    else slot_low + (slot_first + row)
+                                )
                                 if HEAD_DIM % DIM_BLOCK == 0:
                                     if (at < slot_low) | (at >= slot_high):
                                         data = tl.zeros([1, DIM_BLOCK], IO)
@@ -256,39 +274,54 @@ def forward(
                 near_count = (
                     tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
                 )
-                near_steps = tl.cdiv(near_count, SLOT_BLOCK)
                 far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-                in_far = block >= near_steps
-                slot_start = (block - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-                slot_end = tl.where(in_far, far_count, near_count)
-                slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1))
-                slot_low = tl.where(in_far, 0, near_first)
+                slot_end = near_count + far_count
+                slot_start = block * SLOT_BLOCK
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                near_from = confine(slot_start, 0, near_count)
+                near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+                near_tiles = tl.cdiv(near_to - near_from, SCORES_SLOT)
+                far_from = confine(slot_start - near_count, 0, far_count)
+                far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
+                far_tiles = tl.cdiv(far_to - far_from, SCORES_SLOT)
                 q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
                 q = tl.load(
                     q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
                 )
-                rows_base = tl.where(
-                    slot_listed, rows_ring.to(tl.int64), tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64))
-                ).to(rows_ring.dtype) + tl.where(
-                    slot_listed,
-                    tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK,
-                    tl.where(
-                        in_far,
-                        far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
-                        near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
-                    )
-                    + tl.cast(slot_low + slot_start, tl.int64) * HEAD_DIM,
-                )
                 z_base = z_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
-                for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), SCORES_SLOT):
-                    slot_local = slot_tile + tl.arange(0, SCORES_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_end
+                for slot_tile in range(near_tiles + far_tiles):
+                    in_far = slot_tile >= near_tiles
+                    slot_listed = tl.where(
+                        in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1)
+                    )
+                    slot_low = tl.where(in_far, 0, near_first)
+                    slot_first = (
+                        tl.where(in_far, far_from, near_from)
+                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * SCORES_SLOT
+                    )
+                    slot_last = tl.where(in_far, far_to, near_to)
+                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                    slot = slot_first + tl.arange(0, SCORES_SLOT)
+                    slot_local = slot_place + tl.arange(0, SCORES_SLOT)
+                    slot_ok = slot < slot_last
+                    rows_base = tl.where(
+                        slot_listed,
+                        rows_ring.to(tl.int64),
+                        tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
+                    ).to(rows_ring.dtype) + tl.where(
+                        slot_listed,
+                        tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK,
+                        tl.where(
+                            in_far,
+                            far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
+                            near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
+                        )
+                        + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
+                    )
                     rows = tl.load(
                         rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
                         mask=slot_ok[:, None] & dim_ok[None, :],
@@ -329,31 +362,30 @@ def forward(
                 near_count = (
                     tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
                 )
-                near_steps = tl.cdiv(near_count, SLOT_BLOCK)
                 far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-                in_far = block >= near_steps
-                slot_start = (block - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-                slot_end = tl.where(in_far, far_count, near_count)
-                slot_low = tl.where(in_far, 0, near_first)
-                slot_high = tl.where(in_far, far_end, near_end)
+                slot_end = near_count + far_count
+                slot_start = block * SLOT_BLOCK
                 slot_local = tl.arange(0, SLOT_BLOCK)
                 slot = slot_start + slot_local
                 slot_ok = slot < slot_end
                 slot_real = tl.arange(0, SLOT_BLOCK).to(tl.float32) < slot_end - slot_start
                 top_previous = top_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK
-                if in_far:
-                    slot_list = far_idx_ptr + token_at * cmp_topk
-                    position = (
-                        tl.load(slot_list + slot, mask=slot < slot_end, other=-1) if HAS_FAR_IDX else slot_low + slot
-                    )
-                    named = position.to(tl.float32)
-                else:
-                    slot_list_ = near_idx_ptr + token_at * ori_topk
-                    position_ = (
-                        tl.load(slot_list_ + slot, mask=slot < slot_end, other=-1) if HAS_NEAR_IDX else slot_low + slot
-                    )
-                    named = position_.to(tl.float32)
-                live = (named >= slot_low) & (named < slot_high)
+                named = slot_real
+                if HAS_NEAR_IDX:
+                    slots = tl.maximum(slot_start, 0) + tl.arange(0, SLOT_BLOCK)
+                    slot_list = near_idx_ptr + token_at * ori_topk
+                    picked = tl.load(slot_list + slots, mask=slots < near_count, other=-1).to(tl.float32)
+                    place = (slot_start + tl.arange(0, SLOT_BLOCK)).to(tl.float32)
+                    named &= (place < 0) | (place >= near_count) | ((picked >= near_first) & (picked < near_end))
+                if HAS_FAR_IDX:
+                    first = slot_start - near_count
+                    slots_ = tl.maximum(first, 0) + tl.arange(0, SLOT_BLOCK)
+                    slot_list_ = far_idx_ptr + token_at * cmp_topk
+                    picked_ = tl.load(slot_list_ + slots_, mask=slots_ < far_count, other=-1).to(tl.float32)
+                    moved = tl.gather(picked_, tl.maximum(tl.arange(0, SLOT_BLOCK) + tl.minimum(first, 0), 0), 0)
+                    place_ = (first + tl.arange(0, SLOT_BLOCK)).to(tl.float32)
+                    named &= (place_ < 0) | (place_ >= far_count) | ((moved >= 0) & (moved < far_end))
+                live = named
                 z_base = z_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
                 top_base = top_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
                 total_previous = total_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK
@@ -427,42 +459,57 @@ def forward(
                 near_count = (
                     tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
                 )
-                near_steps = tl.cdiv(near_count, SLOT_BLOCK)
                 far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-                in_far = block >= near_steps
-                slot_start = (block - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-                slot_end = tl.where(in_far, far_count, near_count)
-                slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1))
-                slot_low = tl.where(in_far, 0, near_first)
+                slot_end = near_count + far_count
+                slot_start = block * SLOT_BLOCK
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
                 p_base = p_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
-                rows_base = tl.where(
-                    slot_listed, rows_ring.to(tl.int64), tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64))
-                ).to(rows_ring.dtype) + tl.where(
-                    slot_listed,
-                    tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK,
-                    tl.where(
-                        in_far,
-                        far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
-                        near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
-                    )
-                    + tl.cast(slot_low + slot_start, tl.int64) * HEAD_DIM,
-                )
                 part_base = part_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * DIM_BLOCK
                 for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
                     dim = dim_tile + tl.arange(0, MIX_DIM)
                     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
                     part = tl.zeros([HEAD_BLOCK, MIX_DIM], tl.float32)
-                    for slot_tile in range(0, tl.minimum(tl.maximum(slot_end - slot_start, 1), SLOT_BLOCK), MIX_SLOT):
-                        slot_local = slot_tile + tl.arange(0, MIX_SLOT)
-                        slot = slot_start + slot_local
-                        slot_ok = slot < slot_end
+                    near_from = confine(slot_start, 0, near_count)
+                    near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+                    near_tiles = tl.cdiv(near_to - near_from, MIX_SLOT)
+                    far_from = confine(slot_start - near_count, 0, far_count)
+                    far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
+                    far_tiles = tl.cdiv(far_to - far_from, MIX_SLOT)
+                    for slot_tile in range(tl.maximum(near_tiles + far_tiles, 1)):
+                        in_far = slot_tile >= near_tiles
+                        slot_listed = tl.where(
+                            in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1)
+                        )
+                        slot_low = tl.where(in_far, 0, near_first)
+                        slot_first = (
+                            tl.where(in_far, far_from, near_from)
+                            + (slot_tile - tl.where(in_far, near_tiles, 0)) * MIX_SLOT
+                        )
+                        slot_last = tl.where(in_far, far_to, near_to)
+                        slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                        slot = slot_first + tl.arange(0, MIX_SLOT)
+                        slot_local = slot_place + tl.arange(0, MIX_SLOT)
+                        slot_ok = slot < slot_last
                         p = tl.load(
                             p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
                             mask=head_ok[:, None] & slot_ok[None, :],
                             other=0.0,
+                        )
+                        rows_base = tl.where(
+                            slot_listed,
+                            rows_ring.to(tl.int64),
+                            tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
+                        ).to(rows_ring.dtype) + tl.where(
+                            slot_listed,
+                            tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK,
+                            tl.where(
+                                in_far,
+                                far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
+                                near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
+                            )
+                            + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
                         )
                         rows = tl.load(
                             rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
@@ -504,10 +551,9 @@ def forward(
                 near_count = (
                     tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
                 )
-                near_steps = tl.cdiv(near_count, SLOT_BLOCK)
                 far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-                far_steps = tl.cdiv(far_count, SLOT_BLOCK)
-                slot_blocks = tl.maximum(near_steps + far_steps, 1)
+                slot_end = near_count + far_count
+                slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
                 acc_previous = acc_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
@@ -588,10 +634,9 @@ def forward(
                 near_count = (
                     tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
                 )
-                near_steps = tl.cdiv(near_count, SLOT_BLOCK)
                 far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-                far_steps = tl.cdiv(far_count, SLOT_BLOCK)
-                slot_blocks = tl.maximum(near_steps + far_steps, 1)
+                slot_end = near_count + far_count
+                slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
                 ends_task = block_0 == slot_blocks - 1
                 turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
             # A core with no work is held back by nothing else, and a flag can count only to 15.
@@ -691,10 +736,9 @@ def dq_dkv(
         reach_far_slots = tl.load(reach_base + 4)
         far_slot_end = confine(reach_far_slots, 0, cmp_topk)
         near_count = tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
-        near_steps = tl.cdiv(near_count, SLOT_BLOCK)
         far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-        far_steps = tl.cdiv(far_count, SLOT_BLOCK)
-        slot_blocks = tl.maximum(near_steps + far_steps, 1)
+        slot_end = near_count + far_count
+        slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
         steps += slot_blocks
     # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
     turn_0, block_0 = 0, 0
@@ -735,33 +779,45 @@ def dq_dkv(
                 near_count = (
                     tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
                 )
-                near_steps = tl.cdiv(near_count, SLOT_BLOCK)
                 far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-                in_near = block < near_steps
-                in_far = block >= near_steps
-                slot_start = (block - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-                slot_end = tl.where(in_far, far_count, near_count)
-                slot_low = tl.where(in_far, 0, near_first)
-                slot_high = tl.where(in_far, far_end, near_end)
+                slot_end = near_count + far_count
+                slot_start = block * SLOT_BLOCK
                 slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
                 slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                for slot_tile in range(
-                    0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), GATHER_SLOT
-                ):
-                    slot_local = core * slot_share + slot_tile + tl.arange(0, GATHER_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_stop
+                near_from = confine(slot_start + core * slot_share, 0, near_count)
+                near_to = confine(
+                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count
+                )
+                near_tiles = tl.cdiv(near_to - near_from, GATHER_SLOT)
+                far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
+                far_to = confine(
+                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from, far_count
+                )
+                far_tiles = tl.cdiv(far_to - far_from, GATHER_SLOT)
+                for slot_tile in range(near_tiles + far_tiles):
+                    in_near = slot_tile < near_tiles
+                    in_far = slot_tile >= near_tiles
+                    slot_low = tl.where(in_far, 0, near_first)
+                    slot_high = tl.where(in_far, far_end, near_end)
+                    slot_first = (
+                        tl.where(in_far, far_from, near_from)
+                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * GATHER_SLOT
+                    )
+                    slot_last = tl.where(in_far, far_to, near_to)
+                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                    slot = slot_first + tl.arange(0, GATHER_SLOT)
+                    slot_local = slot_place + tl.arange(0, GATHER_SLOT)
+                    slot_ok = slot < slot_last
                     if HAS_NEAR_IDX:
                         if in_near:
                             slot_list = near_idx_ptr + token_at * ori_topk
                             position = (
-                                tl.load(slot_list + slot, mask=slot < slot_stop, other=-1)
+                                tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                                 if HAS_NEAR_IDX
                                 else slot_low + slot
                             )
-                            first = slot_start + core * slot_share + slot_tile
                             ori_base = (
                                 ori_ptr + near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM
                             )
@@ -771,8 +827,12 @@ def dq_dkv(
                                 rows = tl.load(ori_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :])
                             else:
                                 rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                            for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                                at = tl.load(slot_list + (first + row)) if HAS_NEAR_IDX else slot_low + (first + row)
+                            for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                                at = (
+                                    tl.load(slot_list + (slot_first + row))
+                                    if HAS_NEAR_IDX
+                                    else slot_low + (slot_first + row)
+                                )
                                 if HEAD_DIM % DIM_BLOCK == 0:
                                     if (at < slot_low) | (at >= slot_high):
                                         data = tl.zeros([1, DIM_BLOCK], IO)
@@ -794,11 +854,10 @@ def dq_dkv(
                         if in_far:
                             slot_list = far_idx_ptr + token_at * cmp_topk
                             position = (
-                                tl.load(slot_list + slot, mask=slot < slot_stop, other=-1)
+                                tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                                 if HAS_FAR_IDX
                                 else slot_low + slot
                             )
-                            first = slot_start + core * slot_share + slot_tile
                             cmp_base = cmp_ptr + far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM
                             if HEAD_DIM % DIM_BLOCK == 0:
                                 # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
@@ -806,8 +865,12 @@ def dq_dkv(
                                 rows = tl.load(cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :])
                             else:
                                 rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                            for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                                at = tl.load(slot_list + (first + row)) if HAS_FAR_IDX else slot_low + (first + row)
+                            for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                                at = (
+                                    tl.load(slot_list + (slot_first + row))
+                                    if HAS_FAR_IDX
+                                    else slot_low + (slot_first + row)
+                                )
                                 if HEAD_DIM % DIM_BLOCK == 0:
                                     if (at < slot_low) | (at >= slot_high):
                                         data = tl.zeros([1, DIM_BLOCK], IO)
@@ -860,30 +923,20 @@ def dq_dkv(
                 near_count = (
                     tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
                 )
-                near_steps = tl.cdiv(near_count, SLOT_BLOCK)
                 far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-                in_far = block >= near_steps
-                slot_start = (block - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-                slot_end = tl.where(in_far, far_count, near_count)
-                slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1))
-                slot_low = tl.where(in_far, 0, near_first)
+                slot_end = near_count + far_count
+                slot_start = block * SLOT_BLOCK
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
-                rows_base = tl.where(
-                    slot_listed, rows_ring.to(tl.int64), tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64))
-                ).to(rows_ring.dtype) + tl.where(
-                    slot_listed,
-                    tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK,
-                    tl.where(
-                        in_far,
-                        far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
-                        near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
-                    )
-                    + tl.cast(slot_low + slot_start, tl.int64) * HEAD_DIM,
-                )
+                near_from = confine(slot_start, 0, near_count)
+                near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+                near_tiles = tl.cdiv(near_to - near_from, SCORES_SLOT)
+                far_from = confine(slot_start - near_count, 0, far_count)
+                far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
+                far_tiles = tl.cdiv(far_to - far_from, SCORES_SLOT)
                 q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
                 q = tl.load(
                     q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
@@ -896,10 +949,35 @@ def dq_dkv(
                     other=0.0,
                 )
                 dp_base = dp_ring + tl.cast(program, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
-                for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), SCORES_SLOT):
-                    slot_local = slot_tile + tl.arange(0, SCORES_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_end
+                for slot_tile in range(near_tiles + far_tiles):
+                    in_far = slot_tile >= near_tiles
+                    slot_listed = tl.where(
+                        in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1)
+                    )
+                    slot_low = tl.where(in_far, 0, near_first)
+                    slot_first = (
+                        tl.where(in_far, far_from, near_from)
+                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * SCORES_SLOT
+                    )
+                    slot_last = tl.where(in_far, far_to, near_to)
+                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                    slot = slot_first + tl.arange(0, SCORES_SLOT)
+                    slot_local = slot_place + tl.arange(0, SCORES_SLOT)
+                    slot_ok = slot < slot_last
+                    rows_base = tl.where(
+                        slot_listed,
+                        rows_ring.to(tl.int64),
+                        tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
+                    ).to(rows_ring.dtype) + tl.where(
+                        slot_listed,
+                        tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK,
+                        tl.where(
+                            in_far,
+                            far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
+                            near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
+                        )
+                        + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
+                    )
                     rows = tl.load(
                         rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
                         mask=slot_ok[:, None] & dim_ok[None, :],
@@ -946,20 +1024,25 @@ def dq_dkv(
                 near_count = (
                     tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
                 )
-                near_steps = tl.cdiv(near_count, SLOT_BLOCK)
                 far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-                in_near = block < near_steps
-                in_far = block >= near_steps
-                slot_start = (block - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-                slot_end = tl.where(in_far, far_count, near_count)
-                slot_low = tl.where(in_far, 0, near_first)
-                slot_high = tl.where(in_far, far_end, near_end)
+                slot_end = near_count + far_count
+                slot_start = block * SLOT_BLOCK
                 slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
                 slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
                 head_real = inside(head.to(tl.float32), HEADS, HEAD_BLOCK)
+                near_from = confine(slot_start + core * slot_share, 0, near_count)
+                near_to = confine(
+                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count
+                )
+                near_tiles = tl.cdiv(near_to - near_from, WEIGHTS_SLOT)
+                far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
+                far_to = confine(
+                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from, far_count
+                )
+                far_tiles = tl.cdiv(far_to - far_from, WEIGHTS_SLOT)
                 z_base = z_ring + tl.cast(program, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
                 lse_base = lse_ptr + token_row * lse_sequence_stride + (token_begin + token) * lse_token_stride
                 lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
@@ -969,20 +1052,25 @@ def dq_dkv(
                 ds_base = ds_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
                 p_base = p_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
                 mass_base = mass_ptr + token_at * HEADS
-                for slot_tile in range(
-                    0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), WEIGHTS_SLOT
-                ):
-                    slot_local = core * slot_share + slot_tile + tl.arange(0, WEIGHTS_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_stop
-                    slot_real = (
-                        tl.arange(0, WEIGHTS_SLOT).to(tl.float32)
-                        < slot_stop - slot_start - core * slot_share - slot_tile
+                for slot_tile in range(near_tiles + far_tiles):
+                    in_near = slot_tile < near_tiles
+                    in_far = slot_tile >= near_tiles
+                    slot_low = tl.where(in_far, 0, near_first)
+                    slot_high = tl.where(in_far, far_end, near_end)
+                    slot_first = (
+                        tl.where(in_far, far_from, near_from)
+                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * WEIGHTS_SLOT
                     )
+                    slot_last = tl.where(in_far, far_to, near_to)
+                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                    slot = slot_first + tl.arange(0, WEIGHTS_SLOT)
+                    slot_local = slot_place + tl.arange(0, WEIGHTS_SLOT)
+                    slot_ok = slot < slot_last
+                    slot_real = tl.arange(0, WEIGHTS_SLOT).to(tl.float32) < slot_last - slot_first
                     if in_far:
                         slot_list = far_idx_ptr + token_at * cmp_topk
                         position = (
-                            tl.load(slot_list + slot, mask=slot < slot_stop, other=-1)
+                            tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                             if HAS_FAR_IDX
                             else slot_low + slot
                         )
@@ -990,7 +1078,7 @@ def dq_dkv(
                     else:
                         slot_list_ = near_idx_ptr + token_at * ori_topk
                         position_ = (
-                            tl.load(slot_list_ + slot, mask=slot < slot_stop, other=-1)
+                            tl.load(slot_list_ + slot, mask=slot < slot_last, other=-1)
                             if HAS_NEAR_IDX
                             else slot_low + slot
                         )
@@ -1030,11 +1118,11 @@ def dq_dkv(
                     if HAS_NEAR_IDX:
                         if in_near:
                             near_norm_base = near_norm_ptr + token_at * ori_topk
-                            tl.atomic_add(near_norm_base + slot, addend, mask=slot < slot_stop)
+                            tl.atomic_add(near_norm_base + slot, addend, mask=slot < slot_last)
                     if HAS_FAR_IDX:
                         if in_far:
                             far_norm_base = far_norm_ptr + token_at * cmp_topk
-                            tl.atomic_add(far_norm_base + slot, addend, mask=slot < slot_stop)
+                            tl.atomic_add(far_norm_base + slot, addend, mask=slot < slot_last)
                 al.sync_block_set("vector", "cube", 2)  # ds, p ready
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 5)  # z, dp free
@@ -1068,11 +1156,9 @@ def dq_dkv(
                 near_count = (
                     tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
                 )
-                near_steps = tl.cdiv(near_count, SLOT_BLOCK)
                 far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-                in_far = block >= near_steps
-                slot_start = (block - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-                slot_end = tl.where(in_far, far_count, near_count)
+                slot_end = near_count + far_count
+                slot_start = block * SLOT_BLOCK
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
@@ -1148,44 +1234,57 @@ def dq_dkv(
                 near_count = (
                     tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
                 )
-                near_steps = tl.cdiv(near_count, SLOT_BLOCK)
                 far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-                in_far = block >= near_steps
-                slot_start = (block - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-                slot_end = tl.where(in_far, far_count, near_count)
-                slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1))
-                slot_low = tl.where(in_far, 0, near_first)
+                slot_end = near_count + far_count
+                slot_start = block * SLOT_BLOCK
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
                 ds_base = ds_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
-                rows_base = tl.where(
-                    slot_listed, rows_ring.to(tl.int64), tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64))
-                ).to(rows_ring.dtype) + tl.where(
-                    slot_listed,
-                    tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK,
-                    tl.where(
-                        in_far,
-                        far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
-                        near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
-                    )
-                    + tl.cast(slot_low + slot_start, tl.int64) * HEAD_DIM,
-                )
                 part_base = part_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * DIM_BLOCK
                 for dim_tile in range(0, DIM_BLOCK, QUERIES_DIM):
                     dim = dim_tile + tl.arange(0, QUERIES_DIM)
                     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
                     part = tl.zeros([HEAD_BLOCK, QUERIES_DIM], tl.float32)
-                    for slot_tile in range(
-                        0, tl.minimum(tl.maximum(slot_end - slot_start, 1), SLOT_BLOCK), QUERIES_SLOT
-                    ):
-                        slot_local = slot_tile + tl.arange(0, QUERIES_SLOT)
-                        slot = slot_start + slot_local
-                        slot_ok = slot < slot_end
+                    near_from = confine(slot_start, 0, near_count)
+                    near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+                    near_tiles = tl.cdiv(near_to - near_from, QUERIES_SLOT)
+                    far_from = confine(slot_start - near_count, 0, far_count)
+                    far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
+                    far_tiles = tl.cdiv(far_to - far_from, QUERIES_SLOT)
+                    for slot_tile in range(tl.maximum(near_tiles + far_tiles, 1)):
+                        in_far = slot_tile >= near_tiles
+                        slot_listed = tl.where(
+                            in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1)
+                        )
+                        slot_low = tl.where(in_far, 0, near_first)
+                        slot_first = (
+                            tl.where(in_far, far_from, near_from)
+                            + (slot_tile - tl.where(in_far, near_tiles, 0)) * QUERIES_SLOT
+                        )
+                        slot_last = tl.where(in_far, far_to, near_to)
+                        slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                        slot = slot_first + tl.arange(0, QUERIES_SLOT)
+                        slot_local = slot_place + tl.arange(0, QUERIES_SLOT)
+                        slot_ok = slot < slot_last
                         ds = tl.load(
                             ds_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
                             mask=slot_ok[:, None] & head_ok[None, :],
                             other=0.0,
+                        )
+                        rows_base = tl.where(
+                            slot_listed,
+                            rows_ring.to(tl.int64),
+                            tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
+                        ).to(rows_ring.dtype) + tl.where(
+                            slot_listed,
+                            tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK,
+                            tl.where(
+                                in_far,
+                                far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
+                                near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
+                            )
+                            + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
                         )
                         rows = tl.load(
                             rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
@@ -1230,25 +1329,38 @@ def dq_dkv(
                 near_count = (
                     tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
                 )
-                near_steps = tl.cdiv(near_count, SLOT_BLOCK)
                 far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-                in_near = block < near_steps
-                in_far = block >= near_steps
-                slot_start = (block - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-                slot_end = tl.where(in_far, far_count, near_count)
-                slot_low = tl.where(in_far, 0, near_first)
-                slot_high = tl.where(in_far, far_end, near_end)
+                slot_end = near_count + far_count
+                slot_start = block * SLOT_BLOCK
                 slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
                 slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                near_from = confine(slot_start + core * slot_share, 0, near_count)
+                near_to = confine(
+                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count
+                )
+                near_tiles = tl.cdiv(near_to - near_from, SCATTER_SLOT)
+                far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
+                far_to = confine(
+                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from, far_count
+                )
+                far_tiles = tl.cdiv(far_to - far_from, SCATTER_SLOT)
                 drows_base = drows_ring + tl.cast(program, tl.int64) * SLOT_BLOCK * DIM_BLOCK
-                for slot_tile in range(
-                    0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), SCATTER_SLOT
-                ):
-                    slot_local = core * slot_share + slot_tile + tl.arange(0, SCATTER_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_stop
+                for slot_tile in range(near_tiles + far_tiles):
+                    in_near = slot_tile < near_tiles
+                    in_far = slot_tile >= near_tiles
+                    slot_low = tl.where(in_far, 0, near_first)
+                    slot_high = tl.where(in_far, far_end, near_end)
+                    slot_first = (
+                        tl.where(in_far, far_from, near_from)
+                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * SCATTER_SLOT
+                    )
+                    slot_last = tl.where(in_far, far_to, near_to)
+                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                    slot = slot_first + tl.arange(0, SCATTER_SLOT)
+                    slot_local = slot_place + tl.arange(0, SCATTER_SLOT)
+                    slot_ok = slot < slot_last
                     drows = tl.load(
                         drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
                         mask=slot_ok[:, None] & dim_ok[None, :],
@@ -1256,11 +1368,14 @@ def dq_dkv(
                     )
                     addend = drows * ATOMIC_SHARE
                     if in_near:
-                        first = slot_start + core * slot_share + slot_tile
                         slot_list = near_idx_ptr + token_at * ori_topk
                         dori_base = dori_ptr + near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM
-                        for row in range(tl.minimum(SCATTER_SLOT, slot_stop - first)):
-                            at = tl.load(slot_list + (first + row)) if HAS_NEAR_IDX else slot_low + (first + row)
+                        for row in range(tl.minimum(SCATTER_SLOT, slot_last - slot_first)):
+                            at = (
+                                tl.load(slot_list + (slot_first + row))
+                                if HAS_NEAR_IDX
+                                else slot_low + (slot_first + row)
+                            )
                             # A dead row moves no elements. Were it skipped, the next flag could overtake the tile's load.
                             named = (at >= slot_low) & (at < slot_high)
                             at = tl.where(named, at, 0)
@@ -1271,11 +1386,14 @@ def dq_dkv(
                                 mask=dim[None, :] < tl.where(named, HEAD_DIM, 0),
                             )
                     if in_far:
-                        first = slot_start + core * slot_share + slot_tile
                         slot_list = far_idx_ptr + token_at * cmp_topk
                         dcmp_base = dcmp_ptr + far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM
-                        for row in range(tl.minimum(SCATTER_SLOT, slot_stop - first)):
-                            at = tl.load(slot_list + (first + row)) if HAS_FAR_IDX else slot_low + (first + row)
+                        for row in range(tl.minimum(SCATTER_SLOT, slot_last - slot_first)):
+                            at = (
+                                tl.load(slot_list + (slot_first + row))
+                                if HAS_FAR_IDX
+                                else slot_low + (slot_first + row)
+                            )
                             # A dead row moves no elements. Were it skipped, the next flag could overtake the tile's load.
                             named = (at >= slot_low) & (at < slot_high)
                             at = tl.where(named, at, 0)
@@ -1315,10 +1433,9 @@ def dq_dkv(
                 near_count = (
                     tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
                 )
-                near_steps = tl.cdiv(near_count, SLOT_BLOCK)
                 far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-                far_steps = tl.cdiv(far_count, SLOT_BLOCK)
-                slot_blocks = tl.maximum(near_steps + far_steps, 1)
+                slot_end = near_count + far_count
+                slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
                 acc_previous = acc_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
@@ -1383,10 +1500,9 @@ def dq_dkv(
                 near_count = (
                     tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
                 )
-                near_steps = tl.cdiv(near_count, SLOT_BLOCK)
                 far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
-                far_steps = tl.cdiv(far_count, SLOT_BLOCK)
-                slot_blocks = tl.maximum(near_steps + far_steps, 1)
+                slot_end = near_count + far_count
+                slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
                 ends_task = block_0 == slot_blocks - 1
                 turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
             # A core with no work is held back by nothing else, and a flag can count only to 15.

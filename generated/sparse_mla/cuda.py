@@ -70,8 +70,8 @@ def forward(
     reach_far_slots = tl.load(reach_base + 4)
     far_slot_end = confine(reach_far_slots, 0, cmp_topk)
     near_count = tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
-    near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+    near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_steps = tl.cdiv(far_count, SLOT_BLOCK)
     slot_blocks = near_steps + far_steps
     head = head_start + tl.arange(0, HEAD_BLOCK)
@@ -99,11 +99,11 @@ def forward(
         )
     for step in range(slot_blocks):
         in_far = step >= near_steps
-        slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-        slot_end = tl.where(in_far, far_count, near_count)
         slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1))
         slot_low = tl.where(in_far, 0, near_first)
         slot_high = tl.where(in_far, far_end, near_end)
+        slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
+        slot_end = tl.where(in_far, far_count, near_count)
         slot = slot_start + tl.arange(0, SLOT_BLOCK)
         slot_ok = slot < slot_end
         slot_list = tl.where(in_far, far_idx_ptr, near_idx_ptr) + tl.where(
@@ -248,8 +248,8 @@ def dkv_alone(
     reach_far_slots = tl.load(reach_base + 4)
     far_slot_end = confine(reach_far_slots, 0, cmp_topk)
     near_count = tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
-    near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+    near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_steps = tl.cdiv(far_count, SLOT_BLOCK)
     slot_blocks = near_steps + far_steps
     head = head_start + tl.arange(0, HEAD_BLOCK)
@@ -263,11 +263,11 @@ def dkv_alone(
     delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
     for step in range(slot_blocks):
         in_far = step >= near_steps
-        slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-        slot_end = tl.where(in_far, far_count, near_count)
         slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1))
         slot_low = tl.where(in_far, 0, near_first)
         slot_high = tl.where(in_far, far_end, near_end)
+        slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
+        slot_end = tl.where(in_far, far_count, near_count)
         slot = slot_start + tl.arange(0, SLOT_BLOCK)
         slot_list = tl.where(in_far, far_idx_ptr, near_idx_ptr) + tl.where(
             in_far, token_at * cmp_topk, token_at * ori_topk
@@ -408,8 +408,8 @@ def dq_alone(
     reach_far_slots = tl.load(reach_base + 4)
     far_slot_end = confine(reach_far_slots, 0, cmp_topk)
     near_count = tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
-    near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+    near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_steps = tl.cdiv(far_count, SLOT_BLOCK)
     slot_blocks = near_steps + far_steps
     head = head_start + tl.arange(0, HEAD_BLOCK)
@@ -449,11 +449,11 @@ def dq_alone(
     delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
     for step in range(slot_blocks):
         in_far = step >= near_steps
-        slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-        slot_end = tl.where(in_far, far_count, near_count)
         slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1))
         slot_low = tl.where(in_far, 0, near_first)
         slot_high = tl.where(in_far, far_end, near_end)
+        slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
+        slot_end = tl.where(in_far, far_count, near_count)
         slot = slot_start + tl.arange(0, SLOT_BLOCK)
         slot_list = tl.where(in_far, far_idx_ptr, near_idx_ptr) + tl.where(
             in_far, token_at * cmp_topk, token_at * ori_topk

@@ -12,7 +12,7 @@ def forward_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) 
     dim_block = block(head_dim, 16)
     head_block = block(heads, 16, 64, (-16 * dim_block * itemsize + 262144) // (dim_block * itemsize))
     slot_block = block(
-        512,
+        640,
         16,
         (-12 * dim_block * head_block - 24 * head_block + 2796202)
         // (3 * dim_block * itemsize + 2 * head_block * itemsize + 4 * head_block),
@@ -42,7 +42,7 @@ def dq_dkv_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -
     dim_block = block(head_dim, 16)
     head_block = block(heads, 16, 64, (-8 * dim_block * itemsize + 131072) // (dim_block * itemsize))
     slot_block = block(
-        512,
+        640,
         16,
         (-12 * dim_block * head_block + 2796202)
         // (3 * dim_block * itemsize + 4 * dim_block + 4 * head_block * itemsize + 8 * head_block),

@@ -173,12 +173,12 @@ def sink_gradient(sinks: f32[head], lse: f32[sequence, token, head], mass: f32[s
 
 
 schedule(forward, ascend,
-         block={head: auto(64), slot: auto(512)},
+         block={head: auto(64), slot: auto(640)},
          tile={"gather": {slot: auto(32)}, "scores": {slot: auto(128)}, "softmax": {head: auto(16)},
                "mix": {dim: auto, slot: auto(128)}, "add": {head: auto(16)}},
          buffers={z: ring(1), part: ring(1)}, lead={"gather": 2, "scores": 1, "softmax": 1})
 schedule(dq_dkv, ascend,
-         block={head: auto(64), slot: auto(512)},
+         block={head: auto(64), slot: auto(640)},
          tile={"gather": {slot: auto(32)}, "scores": {slot: auto(128)}, "weights": {slot: auto(128)},
                "keys": {dim: auto(256), slot: auto(128)}, "queries": {dim: auto(256), slot: auto(128)},
                "scatter": {slot: 1}, "add": {head: auto(16)}},
