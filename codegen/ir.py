@@ -307,7 +307,12 @@ class Kernel:
     def fetched(self) -> list[Param]:
         """The inputs that are read along a chain or through pages, where one address serves several tensors."""
         lists = [window.picks for window in self.windows.values() if window.picks]
-        return [tensor for value in (*lists, *self.values()) if value.op == "fetch" or value in lists for tensor in value.tensors]
+        return [
+            tensor
+            for value in (*lists, *self.values())
+            if value.op == "fetch" or value in lists
+            for tensor in value.tensors
+        ]
 
 
 def cone(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
@@ -493,7 +498,9 @@ class Family:
     def static_extents(self, kernel: Kernel) -> list[str]:
         """The sizes for which a kernel is compiled."""
         axes = [*(axis for param in kernel.params for axis in param.axes), *kernel.lane_axes()]
-        used = {factor for axis in (*axes, *(walk.axis for walk in kernel.walks)) for term in axis.terms for factor in term}
+        used = {
+            factor for axis in (*axes, *(walk.axis for walk in kernel.walks)) for term in axis.terms for factor in term
+        }
         return [axis.extent for axis in self.axes if axis in used and not axis.dynamic]
 
     def tuning_key(self, kernel: Kernel, variant: Variant) -> tuple[int, ...]:

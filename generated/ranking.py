@@ -11,7 +11,7 @@ from . import ragged
 from .primitives import confine
 
 SORT_BYTES = 24  # that torch's sort takes for each entry: two copies, 64-bit positions and room to work
-TILE = 4096
+TILE = 2048
 
 
 def rank_rows(device, x: torch.Tensor, among: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
@@ -54,7 +54,7 @@ def _select_and_sort(device, x: torch.Tensor, among: torch.Tensor, indices: torc
         width,
         kept,
         TILE=TILE,
-        num_warps=8,
+        num_warps=4,
     )
     order = device.empty((rows, kept), torch.int64)
     torch.sort(found, descending=True, stable=True, out=(values, order))

@@ -408,7 +408,7 @@ BAD = [
     ((*COMPRESSED, *LOSSES), "key", torch.Tensor.bfloat16, TypeError),
     ((*COMPRESSED, *LOSSES), "key", narrower, ValueError),
     ((*COMPRESSED, SPARSE), "key", two_heads, ValueError),
-    ([DENSE], "key", lambda key: key[:, [0, 1, 0]], ValueError),
+    ([DENSE], "softmax_max", lambda most: most[[0, 1, 0]], ValueError),
     ((LSE, *LOSSES), "key_index", torch.Tensor.bfloat16, TypeError),
     ((LSE, *LOSSES), "key_index", narrower, ValueError),
     ((LSE, *LOSSES), "key_index", two_heads, ValueError),

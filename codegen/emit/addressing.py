@@ -30,8 +30,14 @@ def _frame(plan: Plan) -> tuple[Axis, ...]:
     """
     if plan.target != "cuda" or not plan.schedule.last:
         return ()
-    needs_own_rank = any(value.op in ("dot", "gather", "fetch", "within", "visited", "rename") for value in plan.kernel.values())
-    return () if needs_own_rank or any(size.each for size in plan.schedule.tiles[""].values()) else ordered(plan, plan.kernel.lane_axes())
+    needs_own_rank = any(
+        value.op in ("dot", "gather", "fetch", "within", "visited", "rename") for value in plan.kernel.values()
+    )
+    return (
+        ()
+        if needs_own_rank or any(size.each for size in plan.schedule.tiles[""].values())
+        else ordered(plan, plan.kernel.lane_axes())
+    )
 
 
 class Addressing(Scopes):
@@ -183,7 +189,9 @@ class Addressing(Scopes):
         if not unit.dimensions([axis]):
             local = self.offer(self.fresh(f"{axis.name}_local"), " + ".join(local_start))
             self.offer(index, f"tl.cast({' + '.join(start + local_start)}, tl.int64)")
-            self.current.lanes[axis] = Lane(self.current, size, start + local_start, local_start, index, local, "", "", extent)
+            self.current.lanes[axis] = Lane(
+                self.current, size, start + local_start, local_start, index, local, "", "", extent
+            )
             return
         if start and self.plan.pipelined:
             local = self.offer(self.fresh(f"{axis.name}_local"), " + ".join([*local_start, steps]))
@@ -201,7 +209,9 @@ class Addressing(Scopes):
             real = self.offer(
                 self.fresh(f"{axis.name}_real"), remaining if at_run_time else inside(f"{index}.to(tl.float32)")
             )
-        self.current.lanes[axis] = Lane(self.current, size, start + local_start, local_start, index, local, mask, real, extent)
+        self.current.lanes[axis] = Lane(
+            self.current, size, start + local_start, local_start, index, local, mask, real, extent
+        )
 
     def shape(self, axes: Sequence[Axis]) -> str:
         dimensions = self.frame if axes and self.frame else self.unit.dimensions(axes)

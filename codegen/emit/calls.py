@@ -49,7 +49,9 @@ def body(operator: Operator, by_target: Mapping[Target, list[Call]], results: Se
     computed = {name: result for call in calls for name, result in zip(call.results, call.kernel.results, strict=True)}
     lasting = {*results, *(name for call in calls if not call.chunks for name in call.arguments)}
     branches = [
-        _chunked(operator, opening, run, computed, lasting) if run[0].chunks else Branch(opening, list(map(_plain, run)))
+        _chunked(operator, opening, run, computed, lasting)
+        if run[0].chunks
+        else Branch(opening, list(map(_plain, run)))
         for opening, run in _runs(operator, by_target)
     ]
     returned = [
@@ -63,14 +65,18 @@ def body(operator: Operator, by_target: Mapping[Target, list[Call]], results: Se
 
 def _arguments(call: Call, texts: Sequence[str]) -> list[str]:
     tests = dict(call.tests)
-    return [f"{text} if {tests[position]} else None" if position in tests else text for position, text in enumerate(texts)]
+    return [
+        f"{text} if {tests[position]} else None" if position in tests else text for position, text in enumerate(texts)
+    ]
 
 
 def _plain(call: Call) -> tuple[str, str, list[str]]:
     return ", ".join(call.results), call.kernel.name, ["problem", *_arguments(call, call.arguments)]
 
 
-def _chunked(operator: Operator, opening: str, run: list[Call], computed: Mapping[str, Param], lasting: set[str]) -> Branch:
+def _chunked(
+    operator: Operator, opening: str, run: list[Call], computed: Mapping[str, Param], lasting: set[str]
+) -> Branch:
     """A result that nothing uses after the loop is made for each chunk. The others are filled in piece by piece."""
     axis = run[0].chunks
     assert axis
@@ -86,12 +92,20 @@ def _chunked(operator: Operator, opening: str, run: list[Call], computed: Mappin
 
     calls = []
     for call in run:
-        given = [f"{formal.name}={piece(name)}" for name, formal in zip(call.results, call.kernel.results, strict=True) if name in kept]
-        assigned = ", ".join(name if name in passing else "_" for name in call.results) * (len(given) < len(call.results))
+        given = [
+            f"{formal.name}={piece(name)}"
+            for name, formal in zip(call.results, call.kernel.results, strict=True)
+            if name in kept
+        ]
+        assigned = ", ".join(name if name in passing else "_" for name in call.results) * (
+            len(given) < len(call.results)
+        )
         arguments = _arguments(call, list(map(piece, call.arguments)))
         calls.append((assigned, call.kernel.name, ["piece.problem", *arguments, *given]))
     cost = " + ".join(_bytes_for_each(computed[name], axis) for name in passing) or "0"
-    return Branch(opening, calls, f"problem, {axis.extent!r}, {cost}", {name: allocation(computed[name]) for name in kept})
+    return Branch(
+        opening, calls, f"problem, {axis.extent!r}, {cost}", {name: allocation(computed[name]) for name in kept}
+    )
 
 
 def _bytes_for_each(param: Param, axis: Axis) -> str:

@@ -19,6 +19,7 @@ from .values import call
 class Chains(Ranges):
     link: Axis | None = None  # within a branch that is for one link alone
     link_scope: Scope | None = None  # where the link was found, if the slots at hand keep to one
+    _listed_only = False  # the branch runs only if its link has a list
 
     def picks(self, link: Axis) -> Value | None:
         return self.kernel.windows[link].picks if link in self.kernel.windows else None
@@ -26,7 +27,9 @@ class Chains(Ranges):
     def is_listed(self, link: Axis) -> str:
         """Whether a chain follows a list through this link. It is known at compile time."""
         picks = self.picks(link)
-        return "False" if not picks else names.switch(picks.detail) if picks.detail.optional else "True"
+        if not picks or not picks.detail.optional or (link == self.link and self._listed_only):
+            return str(bool(picks))
+        return names.switch(picks.detail)
 
     def count_chain(self, chain: Axis) -> str:
         for link in chain.links:
@@ -85,12 +88,19 @@ class Chains(Ranges):
             number = self._find_link(axis, counter, "tiles")
             start, end, skipped = (
                 self.by_link([text(link) for link in axis.links])
-                for text in (lambda each: f"{each.name}_from", lambda each: f"{each.name}_to", lambda each: self.before(each, "count"))
+                for text in (
+                    lambda each: f"{each.name}_from",
+                    lambda each: f"{each.name}_to",
+                    lambda each: self.before(each, "count"),
+                )
             )
             start, end = self.offer(f"{name}_first", f"{start} + {number} * {size}"), self.offer(f"{name}_last", end)
             place = self.offer(f"{name}_place", f"{skipped} + {start} - {name}_start")
             steps = self.steps(axis, size)
-            index, local = self.offer(self.fresh(name), f"{start} + {steps}"), self.offer(self.fresh(f"{name}_local"), f"{place} + {steps}")
+            index, local = (
+                self.offer(self.fresh(name), f"{start} + {steps}"),
+                self.offer(self.fresh(f"{name}_local"), f"{place} + {steps}"),
+            )
             mask = self.offer(self.fresh(f"{name}_ok"), f"{index} < {end}")
             real = self.offer(self.fresh(f"{name}_real"), f"{steps}.to(tl.float32) < {end} - {start}")
             scope.lanes[axis] = Lane(scope, size, [start], [place], index, local, mask, real, end)
@@ -111,13 +121,13 @@ class Chains(Ranges):
     def in_each_link(self, action: Callable[[], None], listed_only: bool = False) -> None:
         """Branch on the step's link, for Ascend. Its cube would be left the remains of a choice between pointers."""
         assert self.kernel.chain
-        for self.link in (link for link in self.kernel.chain.links if self.picks(link) or not listed_only):
+        for link in (link for link in self.kernel.chain.links if self.picks(link) or not listed_only):
+            self.link, self._listed_only = link, listed_only
             with self.nested(sealed=True) as scope:
                 action()
-            branch = When(f"in_{self.link.name}", scope.body)
-            listed = self.is_listed(self.link)
+            self.link, self._listed_only = None, False
+            branch, listed = When(f"in_{link.name}", scope.body), self.is_listed(link)
             self.add(When(listed, [branch]) if listed_only and listed != "True" else branch)
-        self.link = None
 
     def from_link(self, name: str, form: Callable[[], Code], links: Sequence[Axis] = ()) -> Code:
         """The same for a tile."""

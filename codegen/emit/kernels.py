@@ -28,7 +28,16 @@ _RESERVED = {
     "block",
     "core",
     *("confine", "floor_divide", "find_sequence", "find_start", "offset", "counted", "ends_task", "paged_length"),
-    *("sequence_begin", "sequence_length", "sequence_row", "piece", "piece_base", "piece_data", "piece_page", "piece_rows"),
+    *(
+        "sequence_begin",
+        "sequence_length",
+        "sequence_row",
+        "piece",
+        "piece_base",
+        "piece_data",
+        "piece_page",
+        "piece_rows",
+    ),
     *(f"{name}_{delay}" for name in ("turn", "block") for delay in range(MAX_DEPTH)),
 }
 _NUMBERS = (Role.SCALAR, Role.INTEGER)

@@ -57,7 +57,9 @@ class Pipelined(Effects):
             self.locate_task()
             self.add(f"steps += {self.blocks}")
         self.add(Loop("counted", ["program", "tasks", "programs"], scope.body))
-        self.add("# Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.")
+        self.add(
+            "# Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block."
+        )
         for delay in range(fill + 1):
             self.add(f"turn_{delay}, block_{delay} = 0, 0")
 

@@ -64,7 +64,9 @@ class Ranges(Values):
         self.ends[axis] = self.offer(f"{name}_length", length)
         if self.kernel.joint and axis == self.kernel.joint.axis:  # tasks also cover what follows the last sequence
             last = f"{axis.ragged.name} == {axis.ragged.extent} - 1"
-            self.ends[axis] = self.offer(f"{name}_end", f"tl.where({last}, {axis.extent} - {name}_begin, {name}_length)")
+            self.ends[axis] = self.offer(
+                f"{name}_end", f"tl.where({last}, {axis.extent} - {name}_begin, {name}_length)"
+            )
 
     def _narrow(self, axis: Axis) -> None:
         window, length = self.kernel.windows[axis], f"{axis.name}_length" if axis.ragged else names.extent(axis)

@@ -38,9 +38,15 @@ class Rows(Chains):
             return self._gather(value, self._by_list(value.detail, value.args[0]))
         if value.axes[0].links:
             return self.from_link(value.name or "rows", lambda: self._gather(value, self._along_chain(value.detail)))
+        if self.plan.pipelined and not self._is_used_here(value):  # it goes to its ring, and only if it is in pages
+            return self._pages(value)
         with self.back_in(self.scope_of(value.detail[0].axes)):
             paged = f"{value.axes[0].name.upper()}_PAGED"
             return self.either(value.name or "rows", paged, partial(self._pages, value), partial(self.read, value))
+
+    def _is_used_here(self, value: Value) -> bool:
+        users = [each for each in self.unit.values if value in each.args and self.unit.owns(each)]
+        return bool(users) or any(store.value is value for store in self.unit.stores)
 
     def _in_range(self, index: Code, low: str, high: str) -> Code:
         if self.on_ascend and index.axes and index.dtype != F32:  # integer tiles are compared one element at a time
@@ -93,7 +99,11 @@ class Rows(Chains):
         """What the task sees of the tensor of the step's link."""
         pointer = self.by_link([names.pointer(param) for param in params])
         offset = self.by_link([self.origin(param) for param in params])
-        return self.base(f"{self.by_link([p.name for p in params]) if self.link else 'link'}_base", [pointer, offset], self.link_scope or self.root)
+        return self.base(
+            f"{self.by_link([p.name for p in params]) if self.link else 'link'}_base",
+            [pointer, offset],
+            self.link_scope or self.root,
+        )
 
     def _list(self) -> str:
         """The list of the step's link, if it has one."""
@@ -113,7 +123,9 @@ class Rows(Chains):
         direct = Code(f"{name}_low + {lane.index}", (chain,), I32, lane.scope)
 
         def picked(end: str) -> Code:
-            return replace(direct, text=call("load", f"{self._list()} + {lane.index}", f"mask={lane.index} < {end}", "other=-1"))
+            return replace(
+                direct, text=call("load", f"{self._list()} + {lane.index}", f"mask={lane.index} < {end}", "other=-1")
+            )
 
         if self.link:
             listed = self.is_listed(self.link)
@@ -134,7 +146,11 @@ class Rows(Chains):
         if not self.link_scope:
             return self._visited_across_links(chain)
         with self.back_in(self.lane(chain).scope):
-            index = self.from_link("named", lambda: self.convert(self._positions(), F32)) if self.on_ascend else self._positions()
+            index = (
+                self.from_link("named", lambda: self.convert(self._positions(), F32))
+                if self.on_ascend
+                else self._positions()
+            )
         code = self._in_range(index, f"{chain.name}_low", f"{chain.name}_high")
         if self.plan.pipelined:  # what lies beyond this core's part of the block is not its own
             return Code(f"{code.text} & {self.lane(chain).real}", code.axes, BOOL, code.scope, LOOSE)
@@ -156,9 +172,13 @@ class Rows(Chains):
                     skipped = [f"{each.name}_count" for each in chain.links[: chain.links.index(link)]]
                     first = self.base("first", [" - ".join([" + ".join(lane.start), *skipped])], self.current)
                     slots = named(f"tl.maximum({first}, 0) + {steps}", "slots", I32).text
-                    index = named(f"tl.load({self._list()} + {slots}, mask={slots} < {count}, other=-1).to(tl.float32)", "picked")
+                    index = named(
+                        f"tl.load({self._list()} + {slots}, mask={slots} < {count}, other=-1).to(tl.float32)", "picked"
+                    )
                     if skipped:  # a mask cannot leave out the start of a load, so the list is moved into place on chip
-                        index = named(f"tl.gather({index.text}, tl.maximum({steps} + tl.minimum({first}, 0), 0), 0)", "moved")
+                        index = named(
+                            f"tl.gather({index.text}, tl.maximum({steps} + tl.minimum({first}, 0), 0), 0)", "moved"
+                        )
                     place = named(f"({first} + {steps}).to(tl.float32)", "place").text
                     in_range = self._in_range(index, self.firsts.get(link, "0"), self.end(link)).text
                     self.add(f"{live} &= ({place} < 0) | ({place} >= {count}) | ({in_range})")
@@ -219,7 +239,12 @@ class Rows(Chains):
             number = call("load", f"{table} + {lane.index} // {page}", f"mask={lane.mask}", "other=0")
             self.add(f"{(name := self.fresh('page'))} = confine({number}, 0, {axis.name}_pages - 1).to(tl.int64)")
             address = f"{pointer} + ({name} * {page} + {lane.index} % {page})[:, None] * {width} + {within_row}"
-            return Code(call("load", address, f"mask={self.mask(value.axes)}", "other=0.0"), value.axes, value.dtype, self.current)
+            return Code(
+                call("load", address, f"mask={self.mask(value.axes)}", "other=0.0"),
+                value.axes,
+                value.dtype,
+                self.current,
+            )
         pieces = GatherPages(
             tile=self.fresh("pieces"),
             height=lane.size,

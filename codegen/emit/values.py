@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..axes import Axis
-from ..ir import BOOL, F32, I64, DType, Phase, Value, added_product, cone, operand_type, optional_inputs
+from ..ir import BOOL, F32, I64, DType, Phase, Role, Value, added_product, cone, operand_type, optional_inputs
 from ..schedule.plan import Plan, ordered, product_axes
 from . import names
 from .addressing import Addressing
@@ -45,6 +45,8 @@ class Values(Addressing):
         super().__init__(plan, reserved)
         self.on_ascend = plan.target == "ascend"
         self.loop_scope = self.root
+        for name in (names.scalar(param) for param in self.kernel.params if param.role is Role.INTEGER):
+            self.offer(name, call("cast", name, "tl.int64"))
         values = self.kernel.values()
         self.uses = Counter(operand for value in values for operand in value.args)
         self.uses.update(each.value for each in self.kernel.stores)
@@ -165,16 +167,16 @@ class Values(Addressing):
                 return replace(code, axes=tuple(new if axis == old else axis for axis in code.axes))
             case "rounded":
                 return self._rounded(value)
-            case "scalar" if value.dtype == I64:
-                return Code(call("cast", names.scalar(value.detail), "tl.int64"), (), I64, self.root)
             case "scalar":
-                return Code(names.scalar(value.detail), (), F32, self.root)
+                return Code(names.scalar(value.detail), (), value.dtype, self.root)
             case "tensor":
                 return self._load(value)
             case "within" | "gather" | "visited" | "fetch":
                 return self.indexed(value)
             case "switch":
-                first, second = (partial(self.filled, arm, ordered(self.plan, value.axes), value.dtype) for arm in value.args)
+                first, second = (
+                    partial(self.filled, arm, ordered(self.plan, value.axes), value.dtype) for arm in value.args
+                )
                 return self.either(value.name or "chosen", self._switched_on(value), first, second)
             case "dot":
                 return self._dot(value, None)

@@ -41,10 +41,14 @@ def operator_code(family: Family, operator: Operator) -> OperatorCode:
     first = next(param for param in params if param.axes and not param.optional)
     calls = operator.calls("ascend") + operator.calls("cuda")
     mentioned = identifiers(" ".join(text for call in calls for text in (*call.arguments, *dict(call.tests).values())))
-    only_checked = [param for param in params if param.role in (Role.CHOICE, Role.INTEGER) and param.name not in mentioned]
+    only_checked = [
+        param for param in params if param.role in (Role.CHOICE, Role.INTEGER) and param.name not in mentioned
+    ]
     shaping = [param for param in params if param.axes or param.role is Role.SIZE or param.is_layout]
-    # How a ragged tensor's shape is read depends on the layout and the pages. Where sequences end is checked last.
-    shaping.sort(key=lambda param: (not param.is_layout, param.role is not Role.PAGES, param.describes_axis))
+    # How a ragged tensor is read depends on the layout and the pages, and whether its bounds count depends on it.
+    shaping.sort(
+        key=lambda p: (not p.is_layout, p.role is not Role.PAGES, not first_ragged(p.axes), not p.describes_axis)
+    )
     # Autocast is for products. An operator that has none is left in f32, if it can be.
     values = (value for target in TARGETS for call in operator.forward[target] for value in call.kernel.values())
     working = family.working_type
@@ -71,7 +75,11 @@ def extents(family: Family) -> dict[str, str]:
     """The entries of a family's table of sizes."""
     table = {}
     for axis in family.axes:
-        options = {"rank": axis.rank, "ragged": axis.ragged and axis.ragged.extent, "page": axis.page and axis.page.extent}
+        options = {
+            "rank": axis.rank,
+            "ragged": axis.ragged and axis.ragged.extent,
+            "page": axis.page and axis.page.extent,
+        }
         given = [f"{name}={value!r}" for name, value in options.items() if value]
         table[axis.extent] = f"Extent({', '.join([str(axis.at_least), str(axis.at_most), *given])})"
     params = [param for operator in family.operators for param in operator.params]

@@ -69,7 +69,9 @@ def _declared(syntax: Syntax, name: str, node: ast.expr) -> Axis:
     axis = Axis(name, extent, dynamic, at_most, typical, syntax.at(node), at_least, rank, chunk or None)
     ragged, page = (syntax.lookup(given[option], Axis) if option in given else None for option in ("ragged", "paged"))
     if ragged and (not _is_plain(ragged) or not ragged.dynamic or rank or chunk or at_least):
-        syntax.fail(given["ragged"], "`ragged` names a plain dynamic axis, and goes with no `rank`, `chunk` or `at_least`")
+        syntax.fail(
+            given["ragged"], "`ragged` names a plain dynamic axis, and goes with no `rank`, `chunk` or `at_least`"
+        )
     if ragged and at_most > MAX_RAGGED:
         syntax.fail(node, f"declare a ragged axis with at_most={MAX_RAGGED} or less")
     if page and (not _is_plain(page) or page.dynamic or not ragged):
@@ -84,7 +86,11 @@ def _is_plain(axis: Axis) -> bool:
 def _chain(syntax: Syntax, name: str, node: ast.expr) -> Axis:
     assert isinstance(node, ast.Call)
     links = syntax.axes(node.args)
-    if node.keywords or not links or any(link.terms != ((link,),) or link.rank or link.chunk or link.page for link in links):
+    if (
+        node.keywords
+        or not links
+        or any(link.terms != ((link,),) or link.rank or link.chunk or link.page for link in links)
+    ):
         syntax.fail(node, "write `chain(a, b, ...)`, of declared axes with no `rank`, `chunk` or `paged`")
     return replace(derive(name, syntax.at(node), tuple((link,) for link in links)), dynamic=True, links=links)
 

@@ -101,7 +101,9 @@ class Calls:
                 case ast.Assign([names], ast.Call() as call) if callee(call):
                     calls.append(self._call(items(names), call, known, when))
                 case _:
-                    self.syntax.fail(statement, "expected `results = kernel(arguments)`, an `if` or `for _ in chunks(axis):`")
+                    self.syntax.fail(
+                        statement, "expected `results = kernel(arguments)`, an `if` or `for _ in chunks(axis):`"
+                    )
         return calls
 
     def _expand(self, call: ast.Call, known: Known, when: Condition) -> list[Call]:
@@ -118,21 +120,32 @@ class Calls:
         syntax = self.syntax
         axis = syntax.lookup(syntax.arguments(over, ["axis"])["axis"], Axis)
         if not axis.ragged or axis.page or self._chunked or not all(isinstance(each, ast.Assign) for each in body):
-            syntax.fail(over, "a body may have one loop, of calls alone, over the chunks of a ragged axis with no pages")
+            syntax.fail(
+                over, "a body may have one loop, of calls alone, over the chunks of a ragged axis with no pages"
+            )
         self._chunked, sums = True, set()
         calls = [replace(call, chunks=axis) for call in self.read(body, known, when)]
         for statement, call in zip(body, calls, strict=True):
             kernel = call.kernel
             if not kernel.ranks and (not kernel.joint or kernel.joint.axis != axis):
-                syntax.fail(statement, f"to run on a chunk, a kernel's tasks begin with the sequences and `{axis.name}`")
+                syntax.fail(
+                    statement, f"to run on a chunk, a kernel's tasks begin with the sequences and `{axis.name}`"
+                )
             bounds = (bound for window in kernel.windows.values() for bound in (window.first, window.end))
-            if any(v.op in ("position", "length") and v.detail.original == axis for v in cone([*kernel.values(), *bounds])):
-                syntax.fail(statement, f"in a chunk, `{axis.name}` has no position or size: use them in a kernel before it")
+            if any(
+                v.op in ("position", "length") and v.detail.original == axis for v in cone([*kernel.values(), *bounds])
+            ):
+                syntax.fail(
+                    statement, f"in a chunk, `{axis.name}` has no position or size: use them in a kernel before it"
+                )
             if unfinished := sums.intersection(call.arguments):
                 syntax.fail(statement, f"`{min(unfinished)}` is complete only after the last chunk")
             for param in (param for param in kernel.params if axis in param.axes):
                 if first_ragged(param.axes) != axis or (param.is_result and param.axes[:2] != (axis.ragged, axis)):
-                    syntax.fail(statement, f"to be cut into chunks, `{param.name}` must begin with its sequences and `{axis.name}`")
+                    syntax.fail(
+                        statement,
+                        f"to be cut into chunks, `{param.name}` must begin with its sequences and `{axis.name}`",
+                    )
             for name in (name for name in call.arguments if name in known and self.operator.types[name].other_shapes):
                 syntax.fail(statement, f"`{name}` has several shapes, so it cannot be cut into chunks")
             sums |= {name for name, result in zip(call.results, kernel.results, strict=True) if axis not in result.axes}
@@ -208,7 +221,9 @@ class Calls:
         for position, formal in enumerate(kernel.inputs):
             if isinstance(node := given[formal.name], ast.IfExp):
                 if not formal.optional or ast.unparse(node.orelse) != "None" or kernel.switches_results(formal):
-                    syntax.fail(node, "`x if test else None` is for an `Optional` input on which no result's existence rests")
+                    syntax.fail(
+                        node, "`x if test else None` is for an `Optional` input on which no result's existence rests"
+                    )
                 tests.append((position, read_test(syntax, operator, node.test)))
                 given[formal.name] = node.body
         self._check_pages(call, kernel)
@@ -223,7 +238,9 @@ class Calls:
         for node, result in zip(names, kernel.results, strict=True):
             if (name := syntax.host_name(node, syntax.name(node))) in known or name in syntax.names:
                 syntax.fail(node, f"`{name}` is already defined")
-            if not fixed(operator, result.axes, kernel.inputs) or (result.dtype.is_variable and result.dtype not in dtypes):
+            if not fixed(operator, result.axes, kernel.inputs) or (
+                result.dtype.is_variable and result.dtype not in dtypes
+            ):
                 syntax.fail(node, f"no input of `{operator.name}` fixes every part of {describe(result)}")
             match(syntax, node, operator.types.setdefault(name, replace(result, name=name)), result)
             known[name] = when
@@ -235,4 +252,6 @@ class Calls:
         paged = [param.detail for param in self.operator.params if param.role is Role.PAGES]
         direct = [tensor for value in kernel.values() if value.op != "fetch" for tensor in value.tensors]
         for param in (param for param in (*direct, *kernel.results) if first_ragged(param.axes) in paged):
-            self.syntax.fail(call, f"`{param.name}` may be in pages here, so `{kernel.name}` may only read `gather({param.name})`")
+            self.syntax.fail(
+                call, f"`{param.name}` may be in pages here, so `{kernel.name}` may only read `gather({param.name})`"
+            )

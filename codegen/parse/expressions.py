@@ -62,7 +62,9 @@ class Expressions:
         only_relabels = op == "rename" and args[0].op == "tensor"
         counts = not axes and any(operand.dtype.kind == "index" for operand in args) and not any(a.stage for a in args)
         stage = self.stage if (args or op == "fetch") and op != "within" and not (only_relabels or counts) else None
-        if stage is None and (op in ("dot", "gather", "fetch", *REDUCTIONS) or any(a.stage or a.op == "carry" for a in args)):
+        if stage is None and (
+            op in ("dot", "gather", "fetch", *REDUCTIONS) or any(a.stage or a.op == "carry" for a in args)
+        ):
             self.syntax.fail(
                 node, 'this belongs in a stage: put it under `with vector("name"):` or `with cube("name"):`'
             )

@@ -81,7 +81,9 @@ def _definition(syntax: Syntax, family: Family, target: ast.expr, node: ast.expr
         return family.dtypes[-1]
     value = Expressions(syntax).value(node) if not isinstance(node, ast.Call) else None
     if value is None or value.op != "constant":
-        syntax.fail(node, "expected `axis(...)`, `twin(...)`, `parts(...)`, `chain(...)`, `a * b`, `dtype(...)` or a number")
+        syntax.fail(
+            node, "expected `axis(...)`, `twin(...)`, `parts(...)`, `chain(...)`, `a * b`, `dtype(...)` or a number"
+        )
     return float(value.detail)
 
 

@@ -206,7 +206,9 @@ class _Body(Ranges):
                     self.syntax.fail(
                         target, f"`{name}` has the axes {axis_names(carry.axes)}, not {axis_names(value.axes)}"
                     )
-                from_fragment = not self.stage and value.stage and value.stage.phase is Phase.LOOP and value.dtype == F32
+                from_fragment = (
+                    not self.stage and value.stage and value.stage.phase is Phase.LOOP and value.dtype == F32
+                )
                 if not self.stage and not from_fragment:
                     self.syntax.fail(target, f"assign `{name}` in a stage")
                 if self.stage and (value.stage != self.stage or value.dtype != F32):
@@ -302,6 +304,8 @@ class _Body(Ranges):
         axes = {name: axis for name, node in given.items() if isinstance(axis := top.get(ast.unparse(node)), Axis)}
         results = {name: param for name, node in given.items() if (param := self.results.get(ast.unparse(node)))}
         inner = {name: self.value(node) for name, node in given.items() if name not in axes and name not in results}
+        for name, value in inner.items():
+            value.name = value.name or (name if value.op == "switch" else None)
         outer = self.locals, self.results, self.carries, top
         self.locals, self.results, self.carries, self.syntax.names = inner, results, {}, top | axes
         self.expanding.append(fragment)

@@ -87,7 +87,8 @@ def _check_walks(kernel: Kernel) -> None:
             raise SpecError(kernel.where, f"the loop's chain already walks `{walk.axis.name}`")
         if walk.axis.ragged and (walk.backwards if walk == kernel.joint else not walk.blocked):
             raise SpecError(
-                kernel.where, f"walk `{walk.axis.name}` in blocks, or forwards and directly after its sequences in `tasks`"
+                kernel.where,
+                f"walk `{walk.axis.name}` in blocks, or forwards and directly after its sequences in `tasks`",
             )
 
 

@@ -25,7 +25,9 @@ class _Default(Expressions):
 
 
 def read_operator(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr) -> Operator:
-    given = syntax.arguments(decorator, [], ["alias", "also", "differentiable"]) if isinstance(decorator, ast.Call) else {}
+    given = (
+        syntax.arguments(decorator, [], ["alias", "also", "differentiable"]) if isinstance(decorator, ast.Call) else {}
+    )
     signature = function.args
     params = [
         replace(read_param(syntax, argument, of_operator=True), keyword_only=argument in signature.kwonlyargs)
@@ -66,8 +68,15 @@ def _check_ragged(syntax: Syntax, function: ast.FunctionDef, params: Sequence[Pa
     layouts = [param for param in params if param.is_layout]
     bounded = [param.detail for param in params if param.role in (Role.STARTS, Role.ENDS)]
     paged = [param.detail for param in params if param.role is Role.PAGES]
-    if len(layouts) > 1 or len(set(bounded)) < len(bounded) or len(set(paged)) < len(paged) or (bounded and not layouts):
-        syntax.fail(function, "a ragged axis has one `Starts` or `Ends` and one `Pages`, and they need one `layouts(...)`")
+    if (
+        len(layouts) > 1
+        or len(set(bounded)) < len(bounded)
+        or len(set(paged)) < len(paged)
+        or (bounded and not layouts)
+    ):
+        syntax.fail(
+            function, "a ragged axis has one `Starts` or `Ends` and one `Pages`, and they need one `layouts(...)`"
+        )
     for axis in (*paged, *(first_ragged(param.axes) for param in params if layouts)):
         if axis and axis not in bounded:
             syntax.fail(function, f"to be packed or paged, `{axis.name}` needs a parameter `Starts[{axis.name}]`")
@@ -188,7 +197,9 @@ def _check_whole(syntax: Syntax, node: ast.AST, calls: Sequence[Call], returned:
             if name in returned and result.role is Role.OUT and not call.kernel.ranks:
                 later = [axis for axis in result.axes if axis.ragged][1:]
                 for axis in (axis for axis in result.axes if axis in call.kernel.windows or axis in later):
-                    syntax.fail(node, f"`{name}` is written along only a part of `{axis.name}`, so it cannot be returned")
+                    syntax.fail(
+                        node, f"`{name}` is written along only a part of `{axis.name}`, so it cannot be returned"
+                    )
 
 
 def _returned(syntax: Syntax, function: ast.FunctionDef, body: Sequence[ast.stmt]) -> ast.expr:

@@ -54,14 +54,18 @@ def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
         case ast.Subscript(ast.Name("Starts" | "Ends" | "Pages" as wrapper), inner):
             axis = syntax.lookup(inner, Axis)
             if not axis.ragged or axis.origin or (wrapper == "Pages" and not axis.page):
-                syntax.fail(inner, f"this needs an axis that is declared `{'paged' if wrapper == 'Pages' else 'ragged'}`")
+                syntax.fail(
+                    inner, f"this needs an axis that is declared `{'paged' if wrapper == 'Pages' else 'ragged'}`"
+                )
             return replace(blank, role=Role(wrapper), dtype=I32, axes=(axis.ragged,), optional=True, detail=axis)
         case ast.Subscript(ast.Name("size"), inner):
             if (axis := syntax.lookup(inner, Axis)).terms != ((axis,),) or axis.rank or axis.ragged:
                 syntax.fail(inner, "`size` takes an axis that is declared with `axis(...)`, with no `rank` or `ragged`")
             return replace(blank, role=Role.SIZE, detail=axis)
         case ast.Call(args=choices, keywords=[]) if callee(node) == "choice" and choices:
-            return replace(blank, role=Role.CHOICE, dtype=I64, detail=tuple(syntax.integer(each, 0) for each in choices))
+            return replace(
+                blank, role=Role.CHOICE, dtype=I64, detail=tuple(syntax.integer(each, 0) for each in choices)
+            )
         case ast.Subscript(ast.Name("Out" | "Sum" as wrapper), inner):
             param = replace(_tensor(syntax, blank, inner), role=Role(wrapper))
             if param.role is Role.SUM and param.dtype != F32:

@@ -59,7 +59,9 @@ class Ranges(Expressions):
         params, axes = tuple(source.detail for source in sources), sources[0].axes
         if len(sources) == 1 and axes and axes[0].page:
             if params[0].axes != (axes[0].ragged, *axes) or len(axes) != 2 or axes[1].dynamic or params[0].optional:
-                self.syntax.fail(node, "a paged tensor has its sequences, the paged axis and a static one, and is not optional")
+                self.syntax.fail(
+                    node, "a paged tensor has its sequences, the paged axis and a static one, and is not optional"
+                )
         elif self.kernel.chain:
             if len(axes := self.along_chain(node, params)) != 2:
                 self.syntax.fail(node, "`gather` reads rows, and these tensors have none")
@@ -81,6 +83,7 @@ class Ranges(Expressions):
             fits = self.lanes(tensor.axes) == wanted == tensor.whole.axes[-len(wanted) :] and not tensor.listed
             if not fits or wanted == (link,) or any(axis.dynamic for axis in rest):
                 self.syntax.fail(
-                    node, f"`{tensor.name}` must end with `{link.name}` and a static axis, or with the axis of its `picks`"
+                    node,
+                    f"`{tensor.name}` must end with `{link.name}` and a static axis, or with the axis of its `picks`",
                 )
         return chain, *rest

@@ -108,7 +108,9 @@ def _held(syntax: Syntax, kernel: Kernel, node: ast.expr) -> Value | Param:
     name, sums = syntax.name(node), {param.name: param for param in kernel.results if param.role is Role.SUM}
     if name in sums:
         stores = kernel.stores_to(sums[name])
-        if any(walk.axis in sums[name].axes for walk in kernel.walks) or any(s.live or s.targets or s.param.detail for s in stores):
+        if any(walk.axis in sums[name].axes for walk in kernel.walks) or any(
+            s.live or s.targets or s.param.detail for s in stores
+        ):
             syntax.fail(node, f"to be held, `{name}` must be added to as a whole, and have no axis that is walked")
         return sums[name]
     values = [value for value in kernel.values() if value.name and value.axes]

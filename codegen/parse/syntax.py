@@ -22,7 +22,20 @@ T = TypeVar("T")
 _HOST_NAMES = {
     *("ascend_kernels", "autocast", "bind", "cdiv", "choice", "chunk", "chunks", "cuda_kernels", "dense", "device"),
     *("device_of", "each", "flag", "float", "int", "launch", "len", "list", "min", "problem", "programs", "real"),
-    *("is_packed", "math", "piece", "rank_rows", "results", "rules", "size", "split", "tasks", "token_chunks", "torch", "whole_number"),
+    *(
+        "is_packed",
+        "math",
+        "piece",
+        "rank_rows",
+        "results",
+        "rules",
+        "size",
+        "split",
+        "tasks",
+        "token_chunks",
+        "torch",
+        "whole_number",
+    ),
 }
 _KINDS = {Axis: "an axis", DType: "a dtype"}
 

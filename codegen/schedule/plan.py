@@ -10,7 +10,22 @@ from typing import Any
 
 from ..axes import Axis
 from ..errors import Location
-from ..ir import DType, Engine, Family, Kernel, Param, Phase, Role, Schedule, Size, Stage, Store, Target, Value, optional_inputs
+from ..ir import (
+    DType,
+    Engine,
+    Family,
+    Kernel,
+    Param,
+    Phase,
+    Role,
+    Schedule,
+    Size,
+    Stage,
+    Store,
+    Target,
+    Value,
+    optional_inputs,
+)
 
 DEFAULT_STAGES = 2
 MAX_DYNAMIC_BLOCK = 128  # for a bare `auto` on an axis whose size is not known when the kernel is compiled

@@ -160,7 +160,9 @@ def _buffer(plan: Plan, name: str, value: Value, writer: Unit, reads: list[Read]
     if value.op == "fetch" and (layout, dtype) != (value.axes, value.dtype):
         raise SpecError(where, f"`{name}` can be read from its tensor directly, so its ring keeps that type and layout")
     if any(not unit.dimensions(layout[-1:]) for unit in (writer, *(read.unit for read in reads)) if len(layout) > 1):
-        raise SpecError(where, f"a stage takes `each` of `{layout[-1].name}`, so give `{name}` a `layout` that starts with it")
+        raise SpecError(
+            where, f"a stage takes `each` of `{layout[-1].name}`, so give `{name}` a `layout` that starts with it"
+        )
     if set(layout) != set(value.axes):
         raise SpecError(where, f"a layout of `{name}` orders its axes: {', '.join(axis.name for axis in value.axes)}")
     # One slot more than the least lets a writer on the other engine run on while the reader is at work.

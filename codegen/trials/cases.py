@@ -81,7 +81,13 @@ def make_inputs(
                 return param.detail.size(case.extents)
             if param.role is Role.INTEGER:
                 return min(max(param.detail[0], 1), param.detail[1])
-            return param.detail[0] if param.role is Role.CHOICE or param.is_layout else case.everything if param.is_switch else SCALAR
+            return (
+                param.detail[0]
+                if param.role is Role.CHOICE or param.is_layout
+                else case.everything
+                if param.is_switch
+                else SCALAR
+            )
         if param.describes_axis or (param.optional and not case.everything):
             return None
         how = param, case, device, owner.indexed_axis(param), padded, (spread or {}).get(param.name, 1.0)

@@ -36,7 +36,9 @@ def _compile(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
             constants[param.name] = None
             continue
         is_tensor, is_count = isinstance(value, torch.Tensor), isinstance(value, int)
-        signature[param.name] = f"*{_TYPES[value.dtype]}" if is_tensor else ("i32" if abs(value) < 2**31 else "i64") if is_count else "fp32"
+        signature[param.name] = (
+            f"*{_TYPES[value.dtype]}" if is_tensor else ("i32" if abs(value) < 2**31 else "i64") if is_count else "fp32"
+        )
         if is_tensor or (is_count and value % 16 == 0 and not param.do_not_specialize):
             aligned[position,] = [["tt.divisibility", 16]]
     signature = {name: signature.get(name, "constexpr") for name in function.arg_names}

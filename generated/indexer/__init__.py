@@ -74,7 +74,7 @@ def npu_lightning_indexer(
     key = autocast(key)
     layout = is_packed("layout", layout, ("BSND", "TND"))
     problem = _npu_lightning_indexer_problem(
-        layout, block_table, query, key, weights, sparse_count, cmp_residual_k, cu_seq_lens_q, cu_seq_lens_k
+        layout, block_table, query, key, weights, cu_seq_lens_q, cu_seq_lens_k, sparse_count, cmp_residual_k
     )
     sparse_count = int(sparse_count)
     sparse_mode = choice("sparse_mode", sparse_mode, (0, 3))
@@ -104,15 +104,15 @@ _NPU_LIGHTNING_INDEXER_ARGUMENTS = (
     Tensor("query", (("batch_size", "tokens", "index_heads", "index_dim"),), _IO, "io"),
     Tensor("key", (("batch_size", "keys", "1", "index_dim"),), _IO, "io"),
     Tensor("weights", (("batch_size", "tokens", "index_heads"),), _WEIGHT, "weight"),
-    Size("sparse_count", "sparse_count"),
-    Tensor("cmp_residual_k", (("batch_size",),), (torch.int32,), optional=True),
     Bounds("cu_seq_lens_q", "tokens", leading_zero=True),
     Bounds("cu_seq_lens_k", "keys", leading_zero=True),
+    Size("sparse_count", "sparse_count"),
+    Tensor("cmp_residual_k", (("batch_size",),), (torch.int32,), optional=True),
 )
 
 
 def _npu_lightning_indexer_problem(
-    layout, block_table, query, key, weights, sparse_count, cmp_residual_k, cu_seq_lens_q, cu_seq_lens_k
+    layout, block_table, query, key, weights, cu_seq_lens_q, cu_seq_lens_k, sparse_count, cmp_residual_k
 ) -> launch.Problem:
     return launch.Problem(
         **bind(
@@ -123,10 +123,10 @@ def _npu_lightning_indexer_problem(
             query,
             key,
             weights,
-            sparse_count,
-            cmp_residual_k,
             cu_seq_lens_q,
             cu_seq_lens_k,
+            sparse_count,
+            cmp_residual_k,
         )
     )
 
@@ -238,11 +238,11 @@ def npu_sparse_lightning_indexer_kl_loss_grad(
         weights,
         sparse_indices,
         attn_softmax_l1_norm,
+        cu_seq_lens_q,
+        cu_seq_lens_k,
         seqused_q,
         seqused_k,
         cmp_residual_k,
-        cu_seq_lens_q,
-        cu_seq_lens_k,
     )
     mask_mode = choice("mask_mode", mask_mode, (0, 3))
     cmp_ratio = whole_number("cmp_ratio", cmp_ratio, 1, 16777216)
@@ -272,11 +272,11 @@ _NPU_SPARSE_LIGHTNING_INDEXER_KL_LOSS_GRAD_ARGUMENTS = (
     Tensor("weights", (("batch_size", "tokens", "index_heads"),), _WEIGHT, "weight"),
     Tensor("sparse_indices", (("batch_size", "tokens", "1", "sparse_count"),), (torch.int32,)),
     Tensor("attn_softmax_l1_norm", (("batch_size", "tokens", "1", "sparse_count"),), (torch.float32,)),
+    Bounds("cu_seq_lens_q", "tokens", leading_zero=True),
+    Bounds("cu_seq_lens_k", "keys", leading_zero=True),
     Tensor("seqused_q", (("batch_size",),), (torch.int32,), optional=True),
     Tensor("seqused_k", (("batch_size",),), (torch.int32,), optional=True),
     Tensor("cmp_residual_k", (("batch_size",),), (torch.int32,), optional=True),
-    Bounds("cu_seq_lens_q", "tokens", leading_zero=True),
-    Bounds("cu_seq_lens_k", "keys", leading_zero=True),
 )
 
 
@@ -287,11 +287,11 @@ def _npu_sparse_lightning_indexer_kl_loss_grad_problem(
     weights,
     sparse_indices,
     attn_softmax_l1_norm,
+    cu_seq_lens_q,
+    cu_seq_lens_k,
     seqused_q,
     seqused_k,
     cmp_residual_k,
-    cu_seq_lens_q,
-    cu_seq_lens_k,
 ) -> launch.Problem:
     return launch.Problem(
         **bind(
@@ -303,11 +303,11 @@ def _npu_sparse_lightning_indexer_kl_loss_grad_problem(
             weights,
             sparse_indices,
             attn_softmax_l1_norm,
+            cu_seq_lens_q,
+            cu_seq_lens_k,
             seqused_q,
             seqused_k,
             cmp_residual_k,
-            cu_seq_lens_q,
-            cu_seq_lens_k,
         )
     )
 

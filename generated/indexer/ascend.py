@@ -27,6 +27,8 @@ def count_visible(
     HAS_RESIDUAL: tl.constexpr,
     PAST_PAGED: tl.constexpr,
 ):
+    mode = tl.cast(mode, tl.int64)
+    ratio = tl.cast(ratio, tl.int64)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
         token = find_start(token_ends_ptr, 0, tokens, sequence, task, 1).to(tl.int64)
@@ -54,10 +56,10 @@ def count_visible(
         if HAS_RESIDUAL:
             residual_base = residual_ptr + sequence
             residual = tl.load(residual_base)
-            chosen = tl.cast(residual, tl.int64)
+            left_over = tl.cast(residual, tl.int64)
         else:
-            chosen = 0
-        passed = keys_ * tl.cast(ratio, tl.int64) + chosen - queries + token + 1
+            left_over = 0
+        passed = keys_ * ratio + left_over - queries + token + 1
         visible_base = visible_ptr + token_at
         # mask (spec.py:31)
         tl.store(
@@ -65,11 +67,7 @@ def count_visible(
             tl.cast(
                 tl.where(
                     token < queries,
-                    tl.where(
-                        tl.cast(mode, tl.int64) == 3,
-                        tl.minimum(tl.maximum(floor_divide(passed, tl.cast(ratio, tl.int64)), 0), keys_),
-                        keys_,
-                    ),
+                    tl.where(mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_), keys_),
                     0,
                 ),
                 tl.int32,
@@ -108,6 +106,7 @@ def dense_scores(
     TOKEN_BLOCK: tl.constexpr,
     PAGES_PAST: tl.constexpr,
     PRODUCTS_PAST: tl.constexpr,
+    PRODUCTS_HEAD: tl.constexpr,
     WEIGH_PAST: tl.constexpr,
     VECTOR_CORES: tl.constexpr,
 ):
@@ -139,8 +138,6 @@ def dense_scores(
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
-                past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
-                past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
                 past_length = (
                     paged_length(past_ends_ptr, 0, keys, sequence)
                     if PAST_PAGED
@@ -166,48 +163,30 @@ def dense_scores(
                         past = past_start + past_local
                         past_ok = past < past_stop
                         if PAST_PAGED:
-                            if PAST_PAGED:
-                                first = past_start + core * past_share + past_tile
-                                pieces = tl.zeros([PAGES_PAST, DIM_BLOCK], IO)
-                                for piece in range(0, tl.minimum(past_stop - first, PAGES_PAST), PAST_PIECE):
-                                    piece_page = confine(
-                                        tl.load(
-                                            past_pages_ptr
-                                            + sequence * (keys // BLOCK_SIZE)
-                                            + (first + piece) // BLOCK_SIZE
-                                        ),
-                                        0,
-                                        past_pages - 1,
-                                    ).to(tl.int64)
-                                    piece_base = (
-                                        k_ptr + (piece_page * BLOCK_SIZE + (first + piece) % BLOCK_SIZE) * INDEX_DIM
-                                    )
-                                    piece_rows = tl.arange(0, PAST_PIECE)[:, None]
-                                    piece_data = tl.load(
-                                        piece_base + piece_rows * INDEX_DIM + dim[None, :],
-                                        mask=dim_ok[None, :],
-                                        other=0.0,
-                                    )
-                                    pieces = al.insert_slice(
-                                        pieces, piece_data, (piece, 0), (PAST_PIECE, DIM_BLOCK), (1, 1)
-                                    )
-                                rows = pieces
-                            else:
-                                k_base = (
-                                    k_ptr
-                                    + past_row * keys * INDEX_DIM
-                                    + tl.cast(past_begin + past_start + core * past_share + past_tile, tl.int64)
-                                    * INDEX_DIM
+                            first = past_start + core * past_share + past_tile
+                            pieces = tl.zeros([PAGES_PAST, DIM_BLOCK], IO)
+                            for piece in range(0, tl.minimum(past_stop - first, PAGES_PAST), PAST_PIECE):
+                                piece_page = confine(
+                                    tl.load(
+                                        past_pages_ptr + sequence * (keys // BLOCK_SIZE) + (first + piece) // BLOCK_SIZE
+                                    ),
+                                    0,
+                                    past_pages - 1,
+                                ).to(tl.int64)
+                                piece_base = (
+                                    k_ptr + (piece_page * BLOCK_SIZE + (first + piece) % BLOCK_SIZE) * INDEX_DIM
                                 )
-                                rows = tl.load(
-                                    k_base + tl.arange(0, PAGES_PAST)[:, None] * INDEX_DIM + dim[None, :],
-                                    mask=past_ok[:, None] & dim_ok[None, :],
-                                    other=0.0,
+                                piece_rows = tl.arange(0, PAST_PIECE)[:, None]
+                                piece_data = tl.load(
+                                    piece_base + piece_rows * INDEX_DIM + dim[None, :], mask=dim_ok[None, :], other=0.0
+                                )
+                                pieces = al.insert_slice(
+                                    pieces, piece_data, (piece, 0), (PAST_PIECE, DIM_BLOCK), (1, 1)
                                 )
                             rows_base = rows_ring + tl.cast(program * 2 + step % 2, tl.int64) * PAST_BLOCK * DIM_BLOCK
                             tl.store(
                                 rows_base + past_local[:, None] * INDEX_DIM + dim[None, :],
-                                rows,
+                                pieces,
                                 mask=past_ok[:, None] & dim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 0)  # rows ready
@@ -242,8 +221,6 @@ def dense_scores(
                 if (token_start < token_end) & (past_start < past_end):
                     dim = tl.arange(0, DIM_BLOCK)
                     dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-                    head = tl.arange(0, HEAD_BLOCK)
-                    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
                     rows_base = (
                         rows_ring + tl.cast(program * 2 + step % 2, tl.int64) * PAST_BLOCK * DIM_BLOCK
                         if PAST_PAGED
@@ -268,20 +245,23 @@ def dense_scores(
                             q_base = (
                                 q_ptr + token_row * q_sequence_stride + (token_begin + token) * INDEX_HEADS * INDEX_DIM
                             )
-                            q = tl.load(
-                                q_base + head[:, None] * INDEX_DIM + dim[None, :],
-                                mask=head_ok[:, None] & dim_ok[None, :],
-                                other=0.0,
-                            )
-                            a = tl.dot(q, tl.trans(rows))
-                            tl.store(
-                                a_base
-                                + token_local * HEAD_BLOCK * PAST_BLOCK
-                                + head[:, None] * PAST_BLOCK
-                                + past_local[None, :],
-                                a,
-                                mask=head_ok[:, None] & past_ok[None, :],
-                            )
+                            for head_tile in range(0, HEAD_BLOCK, PRODUCTS_HEAD):
+                                head = head_tile + tl.arange(0, PRODUCTS_HEAD)
+                                head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+                                q = tl.load(
+                                    q_base + head[:, None] * INDEX_DIM + dim[None, :],
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                )
+                                a = tl.dot(q, tl.trans(rows))
+                                tl.store(
+                                    a_base
+                                    + token_local * HEAD_BLOCK * PAST_BLOCK
+                                    + head[:, None] * PAST_BLOCK
+                                    + past_local[None, :],
+                                    a,
+                                    mask=head_ok[:, None] & past_ok[None, :],
+                                )
                 al.sync_block_set("cube", "vector", 1)  # a ready
             # weigh (spec.py:44): vector cores, half of token each
             step = tick - 1

@@ -26,6 +26,8 @@ def count_visible(
     HAS_RESIDUAL: tl.constexpr,
     PAST_PAGED: tl.constexpr,
 ):
+    mode = tl.cast(mode, tl.int64)
+    ratio = tl.cast(ratio, tl.int64)
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
     token = find_start(token_ends_ptr, 0, tokens, sequence, task, 1).to(tl.int64)
@@ -53,10 +55,10 @@ def count_visible(
     if HAS_RESIDUAL:
         residual_base = residual_ptr + sequence
         residual = tl.load(residual_base)
-        chosen = tl.cast(residual, tl.int64)
+        left_over = tl.cast(residual, tl.int64)
     else:
-        chosen = 0
-    passed = keys_ * tl.cast(ratio, tl.int64) + chosen - queries + token + 1
+        left_over = 0
+    passed = keys_ * ratio + left_over - queries + token + 1
     visible_base = visible_ptr + token_at
     # mask (spec.py:31)
     tl.store(
@@ -64,11 +66,7 @@ def count_visible(
         tl.cast(
             tl.where(
                 token < queries,
-                tl.where(
-                    tl.cast(mode, tl.int64) == 3,
-                    tl.minimum(tl.maximum(floor_divide(passed, tl.cast(ratio, tl.int64)), 0), keys_),
-                    keys_,
-                ),
+                tl.where(mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_), keys_),
                 0,
             ),
             tl.int32,

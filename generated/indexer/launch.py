@@ -147,6 +147,7 @@ def dense_scores(device: Device, problem: Problem, q, k, w, visible, scores=None
             TOKEN_BLOCK=size.token_block,
             PAGES_PAST=size.pages_past,
             PRODUCTS_PAST=size.products_past,
+            PRODUCTS_HEAD=size.products_head,
             WEIGH_PAST=size.weigh_past,
             VECTOR_CORES=device.vector_cores,
             limit_auto_multi_buffer_of_local_buffer="no-limit",

@@ -21,19 +21,19 @@ def count_visible_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
 def dense_scores_ascend(index_heads: int, index_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(index_dim, 16)
     head_block = block(index_heads, 16)
-    past_block = block(256, 32)
+    past_block = block(512, 32)
     token_block = block(16, 2, (-dim_block * itemsize * past_block + 1398101) // (4 * head_block * past_block))
     pages_past = tile(
         past_block // vector_cores, 16, 64, (32768) // (dim_block * itemsize), (49152) // (dim_block * itemsize)
     )
-    products_past = tile(
-        past_block,
-        16,
-        256,
-        (-dim_block * head_block * itemsize + 262144) // (dim_block * itemsize),
-        (16384) // (head_block),
-    )
+    products_past = tile(past_block, 16, (-16 * dim_block * itemsize + 262144) // (dim_block * itemsize))
     products_token = tile(token_block, 1, 1)
+    products_head = tile(
+        head_block,
+        16,
+        (-dim_block * itemsize * products_past + 262144) // (dim_block * itemsize * products_token),
+        (16384) // (products_past * products_token),
+    )
     weigh_token = tile(token_block // vector_cores, 1, 1)
     weigh_past = tile(
         past_block,
@@ -49,6 +49,7 @@ def dense_scores_ascend(index_heads: int, index_dim: int, itemsize: int, vector_
         pages_past=pages_past,
         products_past=products_past,
         products_token=products_token,
+        products_head=products_head,
         weigh_token=weigh_token,
         weigh_past=weigh_past,
     )
@@ -57,16 +58,16 @@ def dense_scores_ascend(index_heads: int, index_dim: int, itemsize: int, vector_
 def dense_scores_cuda(index_heads: int, index_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(index_dim, 16)
     head_block = power_of_two(index_heads, 16)
-    token_block = power_of_two(64, 1)
+    token_block = power_of_two(32, 1)
     past_block = power_of_two(
         256,
         16,
-        (-3 * dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768) // (dim_block * itemsize**2),
+        (-2 * dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768) // (dim_block * itemsize**2),
         (24576) // (head_block),
     )
     token_tile = tile(token_block, 1, 1)
     num_warps = 4
-    num_stages = 3
+    num_stages = 2
     return dict(
         dim_block=dim_block,
         head_block=head_block,
@@ -364,7 +365,7 @@ def slot_gradients_ascend(
         (-dim_block * head_block * itemsize + 262144) // (itemsize * (dim_block + head_block)),
         (-dim_block * head_block + 32768) // (dim_block),
     )
-    keys_slot = tile(slot_block // vector_cores, 1, 32)
+    keys_slot = tile(slot_block // vector_cores, 1, 4)
     add_head = tile(head_block // vector_cores, 1, 32, (98304) // (dim_block * itemsize + 22 * dim_block + 44))
     return dict(
         head_block=head_block,
@@ -383,7 +384,7 @@ def dense_gradients_cuda(index_heads: int, index_dim: int, itemsize: int, shared
     head_block = power_of_two(index_heads, 16)
     dim_block = power_of_two(index_dim, 16)
     past_block = power_of_two(
-        64,
+        32,
         16,
         (-dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768)
         // (itemsize**2 * (2 * dim_block + head_block)),
@@ -404,13 +405,13 @@ def slot_gradients_cuda(
     slot_block = power_of_two(
         sparse_count,
         16,
-        64,
+        32,
         (-dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (2 * dim_block + head_block)),
+        // (itemsize**2 * (5 * dim_block + head_block)),
         (-dim_block * head_block + 24576) // (dim_block + head_block),
     )
     num_warps = 4
-    num_stages = 2
+    num_stages = 5
     return dict(
         head_block=head_block, dim_block=dim_block, slot_block=slot_block, num_warps=num_warps, num_stages=num_stages
     )

@@ -72,14 +72,14 @@ def npu_sparse_flash_mla(
         ori_kv,
         cmp_kv,
         cmp_sparse_indices,
+        cu_seq_lens_q,
+        cu_seq_lens_ori_kv,
+        cu_seq_lens_cmp_kv,
         seqused_q,
         seqused_ori_kv,
         seqused_cmp_kv,
         cmp_residual_kv,
         sinks,
-        cu_seq_lens_q,
-        cu_seq_lens_ori_kv,
-        cu_seq_lens_cmp_kv,
     )
     softmax_scale = real("softmax_scale", softmax_scale)
     cmp_ratio = whole_number("cmp_ratio", cmp_ratio, 1, 16777216)
@@ -122,14 +122,14 @@ _NPU_SPARSE_FLASH_MLA_ARGUMENTS = (
     Tensor("ori_kv", (("batch_size", "ori_keys", "1", "head_dim"),), _IO, "io", optional=True),
     Tensor("cmp_kv", (("batch_size", "cmp_keys", "1", "head_dim"),), _IO, "io", optional=True),
     Tensor("cmp_sparse_indices", (("batch_size", "tokens", "1", "cmp_topk"),), (torch.int32,), optional=True),
+    Bounds("cu_seq_lens_q", "tokens", leading_zero=True),
+    Bounds("cu_seq_lens_ori_kv", "ori_keys", leading_zero=True),
+    Bounds("cu_seq_lens_cmp_kv", "cmp_keys", leading_zero=True),
     Tensor("seqused_q", (("batch_size",),), (torch.int32,), optional=True),
     Tensor("seqused_ori_kv", (("batch_size",),), (torch.int32,), optional=True),
     Tensor("seqused_cmp_kv", (("batch_size",),), (torch.int32,), optional=True),
     Tensor("cmp_residual_kv", (("batch_size",),), (torch.int32,), optional=True),
     Tensor("sinks", (("heads",),), (torch.float32,), optional=True),
-    Bounds("cu_seq_lens_q", "tokens", leading_zero=True),
-    Bounds("cu_seq_lens_ori_kv", "ori_keys", leading_zero=True),
-    Bounds("cu_seq_lens_cmp_kv", "cmp_keys", leading_zero=True),
 )
 
 
@@ -139,14 +139,14 @@ def _npu_sparse_flash_mla_problem(
     ori_kv,
     cmp_kv,
     cmp_sparse_indices,
+    cu_seq_lens_q,
+    cu_seq_lens_ori_kv,
+    cu_seq_lens_cmp_kv,
     seqused_q,
     seqused_ori_kv,
     seqused_cmp_kv,
     cmp_residual_kv,
     sinks,
-    cu_seq_lens_q,
-    cu_seq_lens_ori_kv,
-    cu_seq_lens_cmp_kv,
 ) -> launch.Problem:
     return launch.Problem(
         **bind(
@@ -157,14 +157,14 @@ def _npu_sparse_flash_mla_problem(
             ori_kv,
             cmp_kv,
             cmp_sparse_indices,
+            cu_seq_lens_q,
+            cu_seq_lens_ori_kv,
+            cu_seq_lens_cmp_kv,
             seqused_q,
             seqused_ori_kv,
             seqused_cmp_kv,
             cmp_residual_kv,
             sinks,
-            cu_seq_lens_q,
-            cu_seq_lens_ori_kv,
-            cu_seq_lens_cmp_kv,
         )
     )
 
@@ -416,16 +416,16 @@ def npu_sparse_flash_mla_grad(
         cmp_kv,
         ori_sparse_indices,
         cmp_sparse_indices,
+        ori_topk_length,
+        cmp_topk_length,
+        cu_seq_lens_q,
+        cu_seq_lens_ori_kv,
+        cu_seq_lens_cmp_kv,
         seqused_q,
         seqused_ori_kv,
         seqused_cmp_kv,
         cmp_residual_kv,
-        ori_topk_length,
-        cmp_topk_length,
         sinks,
-        cu_seq_lens_q,
-        cu_seq_lens_ori_kv,
-        cu_seq_lens_cmp_kv,
     )
     softmax_scale = real("softmax_scale", softmax_scale)
     cmp_ratio = whole_number("cmp_ratio", cmp_ratio, 1, 16777216)
@@ -480,16 +480,16 @@ _NPU_SPARSE_FLASH_MLA_GRAD_ARGUMENTS = (
     Tensor("cmp_kv", (("batch_size", "cmp_keys", "1", "head_dim"),), _IO, "io", optional=True),
     Tensor("ori_sparse_indices", (("batch_size", "tokens", "1", "ori_topk"),), (torch.int32,), optional=True),
     Tensor("cmp_sparse_indices", (("batch_size", "tokens", "1", "cmp_topk"),), (torch.int32,), optional=True),
+    Tensor("ori_topk_length", (("batch_size", "tokens", "1"),), (torch.int32,), optional=True),
+    Tensor("cmp_topk_length", (("batch_size", "tokens", "1"),), (torch.int32,), optional=True),
+    Bounds("cu_seq_lens_q", "tokens", leading_zero=True),
+    Bounds("cu_seq_lens_ori_kv", "ori_keys", leading_zero=True),
+    Bounds("cu_seq_lens_cmp_kv", "cmp_keys", leading_zero=True),
     Tensor("seqused_q", (("batch_size",),), (torch.int32,), optional=True),
     Tensor("seqused_ori_kv", (("batch_size",),), (torch.int32,), optional=True),
     Tensor("seqused_cmp_kv", (("batch_size",),), (torch.int32,), optional=True),
     Tensor("cmp_residual_kv", (("batch_size",),), (torch.int32,), optional=True),
-    Tensor("ori_topk_length", (("batch_size", "tokens", "1"),), (torch.int32,), optional=True),
-    Tensor("cmp_topk_length", (("batch_size", "tokens", "1"),), (torch.int32,), optional=True),
     Tensor("sinks", (("heads",),), (torch.float32,), optional=True),
-    Bounds("cu_seq_lens_q", "tokens", leading_zero=True),
-    Bounds("cu_seq_lens_ori_kv", "ori_keys", leading_zero=True),
-    Bounds("cu_seq_lens_cmp_kv", "cmp_keys", leading_zero=True),
 )
 
 
@@ -503,16 +503,16 @@ def _npu_sparse_flash_mla_grad_problem(
     cmp_kv,
     ori_sparse_indices,
     cmp_sparse_indices,
+    ori_topk_length,
+    cmp_topk_length,
+    cu_seq_lens_q,
+    cu_seq_lens_ori_kv,
+    cu_seq_lens_cmp_kv,
     seqused_q,
     seqused_ori_kv,
     seqused_cmp_kv,
     cmp_residual_kv,
-    ori_topk_length,
-    cmp_topk_length,
     sinks,
-    cu_seq_lens_q,
-    cu_seq_lens_ori_kv,
-    cu_seq_lens_cmp_kv,
 ) -> launch.Problem:
     return launch.Problem(
         **bind(
@@ -527,16 +527,16 @@ def _npu_sparse_flash_mla_grad_problem(
             cmp_kv,
             ori_sparse_indices,
             cmp_sparse_indices,
+            ori_topk_length,
+            cmp_topk_length,
+            cu_seq_lens_q,
+            cu_seq_lens_ori_kv,
+            cu_seq_lens_cmp_kv,
             seqused_q,
             seqused_ori_kv,
             seqused_cmp_kv,
             cmp_residual_kv,
-            ori_topk_length,
-            cmp_topk_length,
             sinks,
-            cu_seq_lens_q,
-            cu_seq_lens_ori_kv,
-            cu_seq_lens_cmp_kv,
         )
     )
 

@@ -164,11 +164,7 @@ def forward(
                     if HAS_NEAR_IDX:
                         if in_near:
                             slot_list = near_idx_ptr + token_at * ori_topk
-                            position = (
-                                tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
-                                if HAS_NEAR_IDX
-                                else slot_low + slot
-                            )
+                            position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                             ori_base = (
                                 ori_ptr + near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM
                             )
@@ -179,11 +175,7 @@ def forward(
                             else:
                                 rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
                             for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
-                                at = (
-                                    tl.load(slot_list + (slot_first + row))
-                                    if HAS_NEAR_IDX
-                                    else slot_low + (slot_first + row)
-                                )
+                                at = tl.load(slot_list + (slot_first + row))
                                 if HEAD_DIM % DIM_BLOCK == 0:
                                     if (at < slot_low) | (at >= slot_high):
                                         data = tl.zeros([1, DIM_BLOCK], IO)
@@ -204,11 +196,7 @@ def forward(
                     if HAS_FAR_IDX:
                         if in_far:
                             slot_list = far_idx_ptr + token_at * cmp_topk
-                            position = (
-                                tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
-                                if HAS_FAR_IDX
-                                else slot_low + slot
-                            )
+                            position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                             cmp_base = cmp_ptr + far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM
                             if HEAD_DIM % DIM_BLOCK == 0:
                                 # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
@@ -217,11 +205,7 @@ def forward(
                             else:
                                 rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
                             for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
-                                at = (
-                                    tl.load(slot_list + (slot_first + row))
-                                    if HAS_FAR_IDX
-                                    else slot_low + (slot_first + row)
-                                )
+                                at = tl.load(slot_list + (slot_first + row))
                                 if HEAD_DIM % DIM_BLOCK == 0:
                                     if (at < slot_low) | (at >= slot_high):
                                         data = tl.zeros([1, DIM_BLOCK], IO)
@@ -813,11 +797,7 @@ def dq_dkv(
                     if HAS_NEAR_IDX:
                         if in_near:
                             slot_list = near_idx_ptr + token_at * ori_topk
-                            position = (
-                                tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
-                                if HAS_NEAR_IDX
-                                else slot_low + slot
-                            )
+                            position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                             ori_base = (
                                 ori_ptr + near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM
                             )
@@ -828,11 +808,7 @@ def dq_dkv(
                             else:
                                 rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
                             for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
-                                at = (
-                                    tl.load(slot_list + (slot_first + row))
-                                    if HAS_NEAR_IDX
-                                    else slot_low + (slot_first + row)
-                                )
+                                at = tl.load(slot_list + (slot_first + row))
                                 if HEAD_DIM % DIM_BLOCK == 0:
                                     if (at < slot_low) | (at >= slot_high):
                                         data = tl.zeros([1, DIM_BLOCK], IO)
@@ -853,11 +829,7 @@ def dq_dkv(
                     if HAS_FAR_IDX:
                         if in_far:
                             slot_list = far_idx_ptr + token_at * cmp_topk
-                            position = (
-                                tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
-                                if HAS_FAR_IDX
-                                else slot_low + slot
-                            )
+                            position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                             cmp_base = cmp_ptr + far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM
                             if HEAD_DIM % DIM_BLOCK == 0:
                                 # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
@@ -866,11 +838,7 @@ def dq_dkv(
                             else:
                                 rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
                             for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
-                                at = (
-                                    tl.load(slot_list + (slot_first + row))
-                                    if HAS_FAR_IDX
-                                    else slot_low + (slot_first + row)
-                                )
+                                at = tl.load(slot_list + (slot_first + row))
                                 if HEAD_DIM % DIM_BLOCK == 0:
                                     if (at < slot_low) | (at >= slot_high):
                                         data = tl.zeros([1, DIM_BLOCK], IO)
@@ -1555,6 +1523,11 @@ def find_reach(
 ):
     """What each query sees: original keys `first` to `end`, `visible` compressed ones, and so many slots of a list."""
     BOUND_SIZE: tl.constexpr = 5
+    ratio = tl.cast(ratio, tl.int64)
+    near_mode = tl.cast(near_mode, tl.int64)
+    far_mode = tl.cast(far_mode, tl.int64)
+    left = tl.cast(left, tl.int64)
+    right = tl.cast(right, tl.int64)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
         token = find_start(token_ends_ptr, 0, tokens, sequence, task, 1).to(tl.int64)
@@ -1582,60 +1555,46 @@ def find_reach(
             queries = chosen
         own = token + keys - queries
         # masks (spec.py:28)
-        behind = tl.where(
-            (tl.cast(near_mode, tl.int64) == 4) & (tl.cast(left, tl.int64) >= 0),
-            tl.minimum(tl.cast(left, tl.int64), keys),
-            keys,
-        )
+        behind = tl.where((near_mode == 4) & (left >= 0), tl.minimum(left, keys), keys)
         reach_base = reach_ptr + token_at * BOUND_SIZE
         tl.store(reach_base, tl.cast(own - behind, tl.int32))
         ahead = tl.where(
-            tl.cast(near_mode, tl.int64) == 3,
-            0,
-            tl.where(
-                (tl.cast(near_mode, tl.int64) == 4) & (tl.cast(right, tl.int64) >= 0),
-                tl.minimum(tl.cast(right, tl.int64), queries),
-                queries,
-            ),
+            near_mode == 3, 0, tl.where((near_mode == 4) & (right >= 0), tl.minimum(right, queries), queries)
         )
         tl.store(reach_base + 1, tl.cast(tl.where(token < queries, tl.minimum(own + ahead + 1, keys), 0), tl.int32))
         if HAS_USED_FAR:
             used_far_base = used_far_ptr + sequence
             used_far = tl.load(used_far_base)
-            chosen_ = tl.minimum(tl.maximum(tl.cast(used_far, tl.int64), 0), tl.cast(far_length, tl.int64))
+            keys_ = tl.minimum(tl.maximum(tl.cast(used_far, tl.int64), 0), tl.cast(far_length, tl.int64))
         else:
-            chosen_ = tl.cast(far_length, tl.int64)
+            keys_ = tl.cast(far_length, tl.int64)
         if HAS_RESIDUAL:
             residual_base = residual_ptr + sequence
             residual = tl.load(residual_base)
-            chosen__ = tl.cast(residual, tl.int64)
+            left_over = tl.cast(residual, tl.int64)
         else:
-            chosen__ = 0
-        passed = chosen_ * tl.cast(ratio, tl.int64) + chosen__ - queries + token + 1
+            left_over = 0
+        passed = keys_ * ratio + left_over - queries + token + 1
         visible = tl.where(
             token < queries,
-            tl.where(
-                tl.cast(far_mode, tl.int64) == 3,
-                tl.minimum(tl.maximum(floor_divide(passed, tl.cast(ratio, tl.int64)), 0), chosen_),
-                chosen_,
-            ),
+            tl.where(far_mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_), keys_),
             0,
         )
         tl.store(reach_base + 2, tl.cast(visible, tl.int32))
         if HAS_NEAR_LENGTH:
             near_length_base = near_length_ptr + token_at
             near_length_ = tl.load(near_length_base)
-            chosen___ = tl.minimum(keys, tl.cast(near_length_, tl.int64))
+            chosen_ = tl.minimum(keys, tl.cast(near_length_, tl.int64))
         else:
-            chosen___ = keys
-        tl.store(reach_base + 3, tl.cast(chosen___, tl.int32))
+            chosen_ = keys
+        tl.store(reach_base + 3, tl.cast(chosen_, tl.int32))
         if HAS_FAR_LENGTH:
             far_length_base = far_length_ptr + token_at
             far_length_ = tl.load(far_length_base)
-            chosen____ = tl.minimum(visible, tl.cast(far_length_, tl.int64))
+            chosen__ = tl.minimum(visible, tl.cast(far_length_, tl.int64))
         else:
-            chosen____ = visible
-        tl.store(reach_base + 4, tl.cast(chosen____, tl.int32))
+            chosen__ = visible
+        tl.store(reach_base + 4, tl.cast(chosen__, tl.int32))
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])

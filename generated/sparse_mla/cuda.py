@@ -481,24 +481,24 @@ def dq_alone(
         # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
         if tasks > 0:
             # scores (fragments/attention.py:27)
-            z = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], tl.float32)
-            dp = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], tl.float32)
-            z = tl.dot(q, tl.trans(rows), z)
-            dp = tl.dot(dout, tl.trans(rows), dp)
+            z = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
+            dp = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
+            z = tl.dot(rows, tl.trans(q), z)
+            dp = tl.dot(rows, tl.trans(dout), dp)
             if DIM_REST > 0:
-                z = tl.dot(q_rest, tl.trans(rows_rest), z)
-                dp = tl.dot(dout_rest, tl.trans(rows_rest), dp)
+                z = tl.dot(rows_rest, tl.trans(q_rest), z)
+                dp = tl.dot(rows_rest, tl.trans(dout_rest), dp)
             # weights (fragments/attention.py:29)
-            p = tl.exp(tl.where(live[None, :], z * scale - lse[:, None], float("-inf")))
-            ds = p * (dp - delta[:, None]) * scale
-            ds_ = tl.where(live[None, :], ds, 0.0)
+            p = tl.exp(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")))
+            ds = p * (dp - delta[None, :]) * scale
+            ds_ = tl.where(live[:, None], ds, 0.0)
             ds_io = ds_.to(IO)
         else:
-            ds_io = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], IO)
+            ds_io = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], IO)
         # add (spec.py:150)
-        acc_next = tl.dot(ds_io, rows, acc)
+        acc_next = tl.dot(tl.trans(ds_io), rows, acc)
         if DIM_REST > 0:
-            acc_next_rest = tl.dot(ds_io, rows_rest, acc_rest)
+            acc_next_rest = tl.dot(tl.trans(ds_io), rows_rest, acc_rest)
         acc = acc_next
         if DIM_REST > 0:
             acc_rest = acc_next_rest
@@ -556,6 +556,11 @@ def find_reach(
 ):
     """What each query sees: original keys `first` to `end`, `visible` compressed ones, and so many slots of a list."""
     BOUND_SIZE: tl.constexpr = 5
+    ratio = tl.cast(ratio, tl.int64)
+    near_mode = tl.cast(near_mode, tl.int64)
+    far_mode = tl.cast(far_mode, tl.int64)
+    left = tl.cast(left, tl.int64)
+    right = tl.cast(right, tl.int64)
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
     token = find_start(token_ends_ptr, 0, tokens, sequence, task, 1).to(tl.int64)
@@ -583,60 +588,44 @@ def find_reach(
         queries = chosen
     own = token + keys - queries
     # masks (spec.py:28)
-    behind = tl.where(
-        (tl.cast(near_mode, tl.int64) == 4) & (tl.cast(left, tl.int64) >= 0),
-        tl.minimum(tl.cast(left, tl.int64), keys),
-        keys,
-    )
+    behind = tl.where((near_mode == 4) & (left >= 0), tl.minimum(left, keys), keys)
     reach_base = reach_ptr + token_at * BOUND_SIZE
     tl.store(reach_base, tl.cast(own - behind, tl.int32))
-    ahead = tl.where(
-        tl.cast(near_mode, tl.int64) == 3,
-        0,
-        tl.where(
-            (tl.cast(near_mode, tl.int64) == 4) & (tl.cast(right, tl.int64) >= 0),
-            tl.minimum(tl.cast(right, tl.int64), queries),
-            queries,
-        ),
-    )
+    ahead = tl.where(near_mode == 3, 0, tl.where((near_mode == 4) & (right >= 0), tl.minimum(right, queries), queries))
     tl.store(reach_base + 1, tl.cast(tl.where(token < queries, tl.minimum(own + ahead + 1, keys), 0), tl.int32))
     if HAS_USED_FAR:
         used_far_base = used_far_ptr + sequence
         used_far = tl.load(used_far_base)
-        chosen_ = tl.minimum(tl.maximum(tl.cast(used_far, tl.int64), 0), tl.cast(far_length, tl.int64))
+        keys_ = tl.minimum(tl.maximum(tl.cast(used_far, tl.int64), 0), tl.cast(far_length, tl.int64))
     else:
-        chosen_ = tl.cast(far_length, tl.int64)
+        keys_ = tl.cast(far_length, tl.int64)
     if HAS_RESIDUAL:
         residual_base = residual_ptr + sequence
         residual = tl.load(residual_base)
-        chosen__ = tl.cast(residual, tl.int64)
+        left_over = tl.cast(residual, tl.int64)
     else:
-        chosen__ = 0
-    passed = chosen_ * tl.cast(ratio, tl.int64) + chosen__ - queries + token + 1
+        left_over = 0
+    passed = keys_ * ratio + left_over - queries + token + 1
     visible = tl.where(
         token < queries,
-        tl.where(
-            tl.cast(far_mode, tl.int64) == 3,
-            tl.minimum(tl.maximum(floor_divide(passed, tl.cast(ratio, tl.int64)), 0), chosen_),
-            chosen_,
-        ),
+        tl.where(far_mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_), keys_),
         0,
     )
     tl.store(reach_base + 2, tl.cast(visible, tl.int32))
     if HAS_NEAR_LENGTH:
         near_length_base = near_length_ptr + token_at
         near_length_ = tl.load(near_length_base)
-        chosen___ = tl.minimum(keys, tl.cast(near_length_, tl.int64))
+        chosen_ = tl.minimum(keys, tl.cast(near_length_, tl.int64))
     else:
-        chosen___ = keys
-    tl.store(reach_base + 3, tl.cast(chosen___, tl.int32))
+        chosen_ = keys
+    tl.store(reach_base + 3, tl.cast(chosen_, tl.int32))
     if HAS_FAR_LENGTH:
         far_length_base = far_length_ptr + token_at
         far_length_ = tl.load(far_length_base)
-        chosen____ = tl.minimum(visible, tl.cast(far_length_, tl.int64))
+        chosen__ = tl.minimum(visible, tl.cast(far_length_, tl.int64))
     else:
-        chosen____ = visible
-    tl.store(reach_base + 4, tl.cast(chosen____, tl.int32))
+        chosen__ = visible
+    tl.store(reach_base + 4, tl.cast(chosen__, tl.int32))
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens"])

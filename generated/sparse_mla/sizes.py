@@ -101,19 +101,19 @@ def forward_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) ->
 
 def dkv_alone_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(head_dim, 16)
-    head_block = power_of_two(heads, 16, 64, (-384 * itemsize**2 + shared_bytes - 16384) // (64 * itemsize**2))
+    head_block = power_of_two(heads, 16, 64, (-512 * itemsize**2 + shared_bytes - 16384) // (80 * itemsize**2))
     slot_block = power_of_two(
-        128, 16, (-48 * head_block * itemsize**2 + shared_bytes - 16384) // (itemsize**2 * (head_block + 24))
+        128, 16, (-64 * head_block * itemsize**2 + shared_bytes - 16384) // (itemsize**2 * (head_block + 32))
     )
     dim_tile = power_of_two(
         dim_block,
         16,
-        64,
-        (-2 * head_block * itemsize**2 * slot_block + 2 * shared_bytes - 32768)
-        // (3 * itemsize**2 * (2 * head_block + slot_block)),
+        32,
+        (-head_block * itemsize**2 * slot_block + shared_bytes - 16384)
+        // (2 * itemsize**2 * (2 * head_block + slot_block)),
     )
     num_warps = 4
-    num_stages = 3
+    num_stages = 4
     return dict(
         dim_block=dim_block,
         head_block=head_block,
@@ -130,18 +130,18 @@ def dq_alone_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -
         heads,
         16,
         64,
-        (-16 * dim_block * itemsize**2 + shared_bytes - 16384) // (itemsize**2 * (dim_block + 8)),
+        (-8 * dim_block * itemsize**2 + shared_bytes - 16384) // (itemsize**2 * (dim_block + 8)),
         (49152) // (dim_block + 32),
     )
     slot_block = power_of_two(
-        32,
+        64,
         16,
         (-2 * dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (2 * dim_block + head_block)),
+        // (itemsize**2 * (dim_block + head_block)),
         (-dim_block * head_block + 49152) // (2 * head_block),
     )
-    num_warps = warps(8, (head_block, slot_block), (head_block, dim_block))
-    num_stages = 2
+    num_warps = warps(8, (slot_block, head_block), (head_block, dim_block))
+    num_stages = 1
     return dict(
         dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps, num_stages=num_stages
     )

@@ -10,5 +10,6 @@ def used_length(used, along):
 @fragment
 def visible_keys(causal, i, queries, keys, ratio, residual):
     """How many keys query i sees. Each stands for `ratio` tokens, and shows once the last of them has passed."""
-    passed = keys * ratio + (residual if residual else 0) - queries + i + 1
+    left_over = residual if residual else 0
+    passed = keys * ratio + left_over - queries + i + 1
     return where(i < queries, where(causal, clamp(passed // ratio, 0, keys), keys), 0)

@@ -73,11 +73,11 @@ def slot_scores(q: io[sequence, token, head, dim], k: io[sequence, past, dim], w
 
 
 schedule(dense_scores, ascend,
-         block={past: auto(256), token: auto(16)},
-         tile={"pages": {past: auto(64)}, "products": {past: auto(256), token: each},
+         block={past: auto(512), token: auto(16)},
+         tile={"pages": {past: auto(64)}, "products": {past: auto, token: each, head: auto},
                "weigh": {token: each, past: auto}},
          buffers={a: ring(2, f32, layout=(token, head, past))}, lead={"pages": 1}, accumulators=2)
-schedule(dense_scores, cuda, block={token: auto(64), past: auto(256)}, tile={token: each}, warps=4, stages=3)
+schedule(dense_scores, cuda, block={token: auto(32), past: auto(256)}, tile={token: each}, warps=4, stages=2)
 schedule(slot_scores, ascend, block={slot: auto(1024)},
          tile={"gather": {slot: auto(128)}, "products": {slot: auto(256)}, "weigh": {slot: auto(128)}},
          buffers={a: ring(2, f32, layout=(head, slot))}, lead={"gather": 2, "products": 1}, accumulators=2)
@@ -254,10 +254,10 @@ schedule(dense_gradients, ascend, block={past: auto(512)},
          lead={"products": 1, "relu": 1})
 schedule(slot_gradients, ascend, block={slot: auto(512)},
          tile={"gather": {slot: auto(128)}, "products": {slot: auto(256)}, "relu": {head: auto(8)},
-               "factors": {slot: auto(128)}, "keys": {slot: auto(32)}, "add": {head: auto(32)}},
+               "factors": {slot: auto(128)}, "keys": {slot: auto(4)}, "add": {head: auto(32)}},
          lead={"gather": 2, "products": 1, "relu": 1})
-schedule(dense_gradients, cuda, block={past: auto(64)}, warps=4, stages=2)
-schedule(slot_gradients, cuda, block={slot: auto(64)}, warps=4, stages=2)
+schedule(dense_gradients, cuda, block={past: auto(32)}, warps=4, stages=2)
+schedule(slot_gradients, cuda, block={slot: auto(32)}, warps=4, stages=5)
 
 
 @kernel(tasks=(sequence, blocks(past)))
@@ -392,3 +392,8 @@ def sparse_backward(dloss: Grad[loss]):
     dq_scaled, dw_scaled = scale_queries(dq, dw, dloss)
     dk_scaled = scale_keys(sums, dloss)
     return {query_index: dq_scaled, key_index: dk_scaled, weights: dw_scaled}
+
+
+variant(sparse_count=2048)
+variant(sparse_count=512)
+variant(sparse_count=1024)

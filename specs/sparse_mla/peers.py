@@ -15,6 +15,15 @@ BLOCK = 64  # tokens that share a band of original keys
 STEPS = 4  # runs of tokens, each of which leaves out the compressed keys in its future
 
 
+@torch.library.custom_op("cubeloom_peers::opaque", mutates_args=())
+def opaque(indices: Tensor) -> Tensor:
+    """A copy that the compiler cannot see through. Inductor 2.11 fails on a clamp within an index expression."""
+    return indices.clone()
+
+
+opaque.register_fake(lambda indices: torch.empty_like(indices))
+
+
 def attend(q: Tensor, keys: Tensor, live: Tensor, sinks: Tensor, scale: float) -> Tensor:
     """q [B, blocks, tokens, N, D] over keys [B, blocks, slots, D], where live is [B, blocks, tokens, slots]."""
     scores = (q.flatten(2, 3) @ keys.mT).unflatten(2, q.shape[2:4]).float() * scale
@@ -44,7 +53,7 @@ def dense(
     own = (torch.arange(S, device=query.device) + Lo - S).view(-1, block, 1)
     band = own[:, :1] + torch.arange(-WINDOW, block, device=query.device)
     in_window = ((band >= 0) & (band <= own) & (band > own - WINDOW)).expand(B, -1, -1, -1)
-    window = ori_kv[:, band[:, 0].clamp(min=0), 0]
+    window = ori_kv[:, opaque(band[:, 0].clamp(min=0)), 0]
 
     by_block = (query.unflatten(1, (-1, block)), window, in_window, named.unflatten(1, (-1, block)))
     outputs, behind = [], S

@@ -186,9 +186,9 @@ schedule(dq_dkv, ascend,
          lead={"gather": 2, "scores": 1, "weights": 1}, accumulators=2)
 schedule(forward, cuda, block={head: auto(64), slot: auto(64)}, pieces=dim, detach=("scores", "softmax"),
          warps=8, stages=2)
-schedule(dkv_alone, cuda, block={head: auto(64), slot: auto(128)}, tile={dim: auto(64)}, warps=4, stages=3)
-schedule(dq_alone, cuda, block={head: auto(64), slot: auto(32)}, pieces=dim, detach=("scores", "weights"), last=slot,
-         warps=8, stages=2)
+schedule(dkv_alone, cuda, block={head: auto(64), slot: auto(128)}, tile={dim: auto(32)}, warps=4, stages=4)
+schedule(dq_alone, cuda, block={head: auto(64), slot: auto(64)}, pieces=dim, detach=("scores", "weights"),
+         warps=8, stages=1)
 schedule(find_reach, ascend)
 schedule(find_reach, cuda, warps=1)
 schedule(row_dots, ascend)
@@ -267,3 +267,7 @@ def npu_sparse_flash_mla_grad(
     return (dq, dori[sequence, near, 1, dim] if ori_kv else empty, dcmp[sequence, far, 1, dim] if cmp_kv else empty,
             dsinks if sinks else empty, ori_norm[sequence, token, 1, near_slot] if ori_sparse_indices else empty,
             cmp_norm[sequence, token, 1, far_slot] if cmp_sparse_indices else empty)
+
+
+variant(heads=64, head_dim=512)
+variant(heads=128, head_dim=512)
