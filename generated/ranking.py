@@ -78,7 +78,7 @@ def keep_greatest(x_ptr, among_ptr, places_ptr, found_ptr, width, kept, TILE: tl
     count = confine(tl.load(among_ptr + row), 0, width)
     wanted = tl.minimum(count, kept)
 
-    # Raise a floor, two bits at a time, as long as enough keys reach it. `above` counts the keys that are sure to be kept.
+    # Raise a floor, two bits at a time, while enough keys reach it. `above` counts those that are sure to be kept.
     floor, reaching, above, shift = tl.full([], -2147483648, tl.int32), count, 0, 30
     while (reaching > wanted) & (shift >= 0):
         unit = 1 << shift

@@ -1,5 +1,6 @@
 import importlib
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,18 @@ from cubeloom.codegen.project import Project, write_files
 from cubeloom.codegen.trials.subject import Subject
 
 ROOT = Path(__file__).parents[1]
-SPEC = (ROOT / "specs/sparse_attention/spec.py").read_text()
+
+
+def standalone(name):
+    """A shipped spec with its fragments in place of their imports, so that one edit can reach any of it."""
+
+    def fragments(line):
+        return "\n@fragment" + (ROOT / f"specs/fragments/{line[1]}.py").read_text().partition("@fragment")[2]
+
+    return re.sub(r"from fragments\.(\w+) import .*", fragments, (ROOT / "specs" / name / "spec.py").read_text())
+
+
+SPEC = standalone("sparse_attention")
 SPEC_WITHOUT_VARIANTS = SPEC[: SPEC.index("\nvariant(")]
 BACKENDS = ("1.0.0", "1.1.0", "1.2.0")
 MODES = [(backend, cores) for backend in BACKENDS for cores in (1, 2)]

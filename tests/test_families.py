@@ -15,7 +15,9 @@ from cubeloom.codegen.trials.subject import Subject
 
 
 @pytest.mark.parametrize("marks", ["not matrix", pytest.param("matrix", marks=pytest.mark.matrix)])
-@pytest.mark.parametrize("file", ["attention_cuda", "attnres", "mhc", "sparse_mla", "indexer", "language"])
+@pytest.mark.parametrize(
+    "file", ["attention_cuda", "attnres", "mhc", "sparse_mla", "indexer", "training_chains", "language"]
+)
 def test_under_the_interpreter(file, marks):
     """Triton reads the variable when it is imported, so those tests need a process of their own."""
     command = [sys.executable, "-m", "pytest", "-q", "-m", f"cuda_kernels and {marks}", "-W", "ignore"]

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from helpers import ROOT, SPEC, SPEC_WITHOUT_VARIANTS, replaced, write_family
+from helpers import ROOT, SPEC_WITHOUT_VARIANTS, replaced, standalone, write_family
 
 from cubeloom.codegen.errors import SpecError
 from cubeloom.codegen.project import Project, read_source
@@ -18,9 +18,14 @@ MISTAKES = [
     ("dot(q, rows, over=dim)", "dot(q, q, over=dim)", "dot(q, q", "share only `dim`"),
     ('with cube("scores"):', 'with vector("scores", split=head):', "dot(q, rows", "a `dot` runs on the cube"),
     ("z = dot(q, rows, over=dim)", "z = dot(q, rows, over=dim) * scale", "* scale", "move this to a vector stage"),
-    ("z * scale, -inf", "z * idx, -inf", "z * idx", "expected a number, and `idx` is an index tensor"),
+    (
+        "within(idx, key), scale,",
+        "idx * key > 0, scale,",
+        "idx * key",
+        "expected a number, and `idx` is an index tensor",
+    ),
     ("acc = carry(0.0, head, dim)", "acc = 0.0", "for _ in", "declare it with `carry"),
-    ("acc = carry(0.0, head, dim)", "acc = carry(0.0, head)", "acc = acc", r"has the axes \[head\], not"),
+    ("acc = carry(0.0, head, dim)", "acc = carry(0.0, head)", "acc = attend", r"has the axes \[head\], not"),
     ("top + log(total)", "top + log(keep)", "log(keep)", "unknown value `keep`"),
     ("top + log(total)", "lse + log(total)", "lse + log", "cannot be read back"),
     ("out, lse = acc * (1 / total), top + log(total)", "out = acc / total", "lse: Out", "`lse` is never written"),
@@ -115,24 +120,83 @@ MHC_MISTAKES = [
     ("| f32[token, pair]", "| f32[token, pair, 1]", "def npu_mhc_post", "different numbers of axes"),
     ("variant(hc_mult=4,", "variant(hc_mult=1,", "hc_mult=1", "from 2 to 8"),
 ]
+MLA_MISTAKES = [
+    (
+        "@kernel(tasks=(sequence, near))",
+        "@kernel(tasks=(near, sequence))",
+        "def round_ori",
+        "must begin with `sequence`",
+    ),
+    ("sums: f32[sequence, near, dim]", "sums: f32[near, dim]", "f32[near, dim]", "`sequence` must come before it"),
+    ("ragged=sequence, at_most=16777216", "ragged=sequence", '"tokens"', "a ragged axis with at_most"),
+    ("rows = gather(ori, cmp)", "rows = gather(cmp, ori)", "gather(cmp", "`cmp` must end with `near`"),
+    ("rows = gather(ori, cmp)", "rows = gather(ori)", "gather(ori)", r"a tensor for each of \[near, far\]"),
+    ("    for _ in blocks(slot):", "    for _ in slot:", "def forward", "a chain is walked by the loop"),
+    ("window(far, 0, reach.visible,", "window(far, 0.5, reach.visible,", "0.5", "a bound is a whole number"),
+    ("window(far_slot, 0,", "window(near_slot, 0,", "reach.far_slots)", "may have one window"),
+    ("if sinks else -inf", "if scale else -inf", "if scale", "`if` tests a `bool` or an `Optional`"),
+    ("minimum(sinks, HUGE) if sinks else -inf", "minimum(sinks, HUGE)", "out, lse = acc", "under `if sinks:`"),
+    ("reach.visible = visible", "reach.visible = visible / 2", "visible / 2", "holds integers"),
+    ("passed // ratio", "passed // 0.5", "0.5", "two single whole numbers"),
+    ("cu_seq_lens_q: Starts[token] = None,", "", "def npu_sparse_flash_mla(", r"needs a parameter `Starts\[token\]`"),
+    ("Starts[near] = None", "Starts[head] = None", "Starts[head]", "declared `ragged`"),
+    ('= "BSND", return_s', '= "BNSD", return_s', "BNSD", "one of the layouts"),
+    ("integer(-1) = 127", "integer(-1) = -2", "= -2", "a whole number from -1"),
+    ("dsinks if sinks else empty", "dsinks", "dsinks, ori_norm", "only under `if sinks:`"),
+    (', "ori_kv: pass ori_kv, cmp_kv or both"', "", "assert ori_kv", "give the error's text"),
+]
+INDEXER_MISTAKES = [
+    ("tile={token: each}, ", "", "dot(rows, q", "on cuda, tile any other axis by `each`"),
+    ("layout=(token, head, past)", "layout=(head, past, token)", "(head, past, token)", "a `layout` that starts"),
+    ("block={token: auto(32)", "block={token: each", "token: each, past: auto(256)", "`each` is for a tile"),
+    ("rows = gather(k)\n", "rows = rounded(k, io)\n", "= dense_scores(", "may be in pages here"),
+    ("window(past, 0, visible)", "window(past, 1, visible)", "past, 1,", "may be paged begins at 0"),
+    ("    return greatest[sequence, 1, token],", "    return scores,", "return scores", "only a part of `past`"),
+    ("y = exp(scores - greatest)", "y = position(token) + exp(scores - greatest)", "= dense_loss(", "no position"),
+    ("    dk = round_keys(sums)\n", "        dk = round_keys(sums)\n", "dk = round_keys", "to run on a chunk"),
+    ("into=slot", "into=past", "into=past", "`into` a plain axis"),
+    (" if q_rope and k_rope else 0.0)", " if q_rope else 0.0)", "carry(0.0, token", "cannot depend on `k_rope`"),
+]
 ALL_MISTAKES = [
     pytest.param(name, *mistake, id=mistake[3])
-    for name, mistakes in {"sparse_attention": MISTAKES, "attnres": ATTNRES_MISTAKES, "mhc": MHC_MISTAKES}.items()
+    for name, mistakes in {
+        "sparse_attention": MISTAKES,
+        "attnres": ATTNRES_MISTAKES,
+        "mhc": MHC_MISTAKES,
+        "sparse_mla": MLA_MISTAKES,
+        "indexer": INDEXER_MISTAKES,
+    }.items()
     for mistake in mistakes
 ]
 
 
 @pytest.mark.parametrize("name, old, new, blamed, message", ALL_MISTAKES)
 def test_mistake_is_located_and_explained(tmp_path, name, old, new, blamed, message):
-    family = write_family(tmp_path, replaced((ROOT / "specs" / name / "spec.py").read_text(), old, new), name)
+    family = write_family(tmp_path, replaced(standalone(name), old, new), name)
     with pytest.raises(SpecError, match=message) as caught:
         Project(tmp_path / "specs", tmp_path / "generated").emit()
     assert re.match(rf"{family}/spec.py:\d+:\d+: ", str(caught.value))
     assert blamed in (family / "spec.py").read_text().splitlines()[caught.value.where.line - 1]
 
 
+def test_a_mistake_in_a_file_of_fragments_is_located_there(tmp_path):
+    """A project's own file takes the place of the shipped one."""
+    spec = (ROOT / "specs/sparse_attention/spec.py").read_text()
+    family, own = write_family(tmp_path, spec), tmp_path / "specs/fragments/attention.py"
+    own.parent.mkdir()
+    own.write_text(replaced((ROOT / "specs/fragments/attention.py").read_text(), "acc * keep", "acc * kepe"))
+    with pytest.raises(SpecError, match=rf"^{own}:\d+:\d+: unknown value `kepe`.*\n.*acc \* kepe"):
+        read_source(family)
+    for old, new, message in [
+        ("import attend", "import atend", "`attend`"),
+        (".attention", ".atention", "`attention`"),
+    ]:
+        with pytest.raises(SpecError, match=f"spec.py:3:.*did you mean {message}"):
+            read_source(write_family(tmp_path, replaced(spec, old, new)))
+
+
 def test_the_proof_needs_every_derived_flag_and_no_more():
-    for folder in (ROOT / "specs/sparse_attention", ROOT / "tests/specs/toys"):
+    for folder in (ROOT / "specs/sparse_attention", ROOT / "specs/sparse_mla", ROOT / "tests/specs/toys"):
         source = read_source(folder)
         for schedule in (schedule for schedule in source.family.schedules if schedule.pipelined):
             schedule.signals = None
@@ -167,7 +231,7 @@ def test_a_docstring_cannot_become_code(tmp_path):
     )
 
 
-def test_the_generator_names_no_operator_and_the_spec_is_short():
+def test_the_generator_names_no_operator_and_the_specs_are_short():
     files = [
         path
         for folder in ("codegen", "templates")
@@ -177,6 +241,9 @@ def test_the_generator_names_no_operator_and_the_spec_is_short():
     assert len(files) > 30 and not [
         path
         for path in files
-        if re.search("attention|softmax|topk|attnres|residual|mhc|sinkhorn", path.read_text(), re.I)
+        if re.search(
+            "attention|softmax|topk|attnres|residual|mhc|sinkhorn|lightning|indexer|mla\\b", path.read_text(), re.I
+        )
     ]
-    assert len(SPEC.splitlines()) <= 220
+    for name, lines in {"sparse_attention": 220, "sparse_mla": 275, "indexer": 400}.items():
+        assert len((ROOT / "specs" / name / "spec.py").read_text().splitlines()) <= lines

@@ -242,7 +242,9 @@ class Addressing(Scopes):
         """The offsets that a whole tile shares, those within it, and the outermost scope that has the first kind."""
         strided = names.strided_axes(self.plan.family, self.kernel, param)
         packed = next((axis for axis in param.axes if axis.ragged), None)
-        base, offsets, reach, scope = [], [], 0, self.root
+        base: list[str] = []
+        offsets: list[str] = []
+        reach, scope = 0, self.root
         layout = list(self._layout(param))
         if packed and not strided and self.point(packed) and layout[1][0] == packed and packed not in given:
             scope = self.scope_of([packed])

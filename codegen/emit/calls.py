@@ -88,7 +88,9 @@ def _chunked(
         param = computed.get(name) or operator.types.get(name)
         if not param or axis not in param.axes or name in passing:
             return name
-        return f"piece.of({name}, {', '.join(str(param.axes.index(each) - len(param.axes)) for each in (axis.ragged, axis))})"
+        # Counted from the end, since a caller's packed tensor has no axis of sequences.
+        rows, positions = (param.axes.index(each) - len(param.axes) for each in (axis.ragged, axis))
+        return f"piece.of({name}, {rows}, {positions})"
 
     calls = []
     for call in run:

@@ -14,30 +14,12 @@ from .pipelined import Pipelined
 from .render import Statement, prune
 
 _RESERVED = {
-    "tl",
-    "al",
-    "range",
-    "float",
-    "inside",
-    "forbid_halving",
-    "vector_core",
-    "task",
-    "step",
-    "steps",
-    "tick",
-    "block",
-    "core",
-    *("confine", "floor_divide", "find_sequence", "find_start", "offset", "counted", "ends_task", "paged_length"),
-    *(
-        "sequence_begin",
-        "sequence_length",
-        "sequence_row",
-        "piece",
-        "piece_base",
-        "piece_data",
-        "piece_page",
-        "piece_rows",
-    ),
+    *("tl", "al", "range", "float", "inside", "forbid_halving", "vector_core", "floor_divide"),
+    *("task", "step", "steps", "tick", "block", "core"),
+}
+_RESERVED_FOR_RANGES = {
+    *("confine", "find_sequence", "find_start", "paged_length", "sequence_begin", "sequence_length", "sequence_row"),
+    *("counted", "ends_task", "offset", "piece", "piece_base", "piece_data", "piece_page", "piece_rows"),
     *(f"{name}_{delay}" for name in ("turn", "block") for delay in range(MAX_DEPTH)),
 }
 _NUMBERS = (Role.SCALAR, Role.INTEGER)
@@ -64,6 +46,8 @@ def lower(plan: Plan) -> KernelCode:
     arguments = _arguments(plan)
     walks = plan.kernel.walks
     reserved = _RESERVED | {f"{walk.axis.name}_start" if walk.blocked else walk.axis.name for walk in walks}
+    if plan.kernel.windows or any(axis.ragged for axis in plan.family.axes) or (plan.pipelined and plan.has_cursors):
+        reserved |= _RESERVED_FOR_RANGES
     reserved |= {f"pick_of_{axis.chunk}" for axis in plan.family.axes if axis.chunk}
     reserved |= {names.pointer(param) for param in plan.kernel.params if param.listed}
     _check_names(plan, [*reserved, *(argument.name for argument in arguments)])

@@ -166,8 +166,8 @@ class Rows(Chains):
 
         with self.back_in(lane.scope):
             live = named(lane.real, "named", BOOL).text
-            for self.link in filter(self.picks, chain.links):
-                link, count = self.link, f"{self.link.name}_count"
+            for link in filter(self.picks, chain.links):
+                self.link, count = link, f"{link.name}_count"
                 with self.branch() as body:
                     skipped = [f"{each.name}_count" for each in chain.links[: chain.links.index(link)]]
                     first = self.base("first", [" - ".join([" + ".join(lane.start), *skipped])], self.current)

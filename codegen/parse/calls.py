@@ -123,7 +123,8 @@ class Calls:
             syntax.fail(
                 over, "a body may have one loop, of calls alone, over the chunks of a ragged axis with no pages"
             )
-        self._chunked, sums = True, set()
+        self._chunked = True
+        sums: set[str] = set()
         calls = [replace(call, chunks=axis) for call in self.read(body, known, when)]
         for statement, call in zip(body, calls, strict=True):
             kernel = call.kernel

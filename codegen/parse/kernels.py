@@ -300,14 +300,16 @@ class _Body(Ranges):
             self.syntax.fail(call, f"fragments cannot call themselves, and nest at most {MAX_FRAGMENTS} deep")
         self.make(call, "constant", (), (), F32, 0.0)  # counts towards the kernel's limit, even if the body is empty
         names = [argument.arg for argument in fragment.definition.args.args]
-        given, top = self.syntax.arguments(call, names), self.syntax.names
-        axes = {name: axis for name, node in given.items() if isinstance(axis := top.get(ast.unparse(node)), Axis)}
+        given, spec_names = self.syntax.arguments(call, names), self.syntax.names
+        axes = {
+            name: axis for name, node in given.items() if isinstance(axis := spec_names.get(ast.unparse(node)), Axis)
+        }
         results = {name: param for name, node in given.items() if (param := self.results.get(ast.unparse(node)))}
         inner = {name: self.value(node) for name, node in given.items() if name not in axes and name not in results}
         for name, value in inner.items():
             value.name = value.name or (name if value.op == "switch" else None)
-        outer = self.locals, self.results, self.carries, top
-        self.locals, self.results, self.carries, self.syntax.names = inner, results, {}, top | axes
+        outer = self.locals, self.results, self.carries, spec_names
+        self.locals, self.results, self.carries, self.syntax.names = inner, results, {}, spec_names | axes
         self.expanding.append(fragment)
         body = split_doc(fragment.definition)[1]
         returned = body[-1].value if body and isinstance(body[-1], ast.Return) else None

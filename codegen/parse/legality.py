@@ -107,7 +107,7 @@ def _check_windows(kernel: Kernel) -> None:
         if crossing or Walk(axis, blocked=True) not in kernel.tasks:
             raise SpecError(
                 (*crossing, window.where)[0],
-                f"the window of `{axis.name}` varies within a block, so the tasks must walk it, and nothing may add it up",
+                f"the window of `{axis.name}` varies within a block: tasks must walk it, and nothing may add it up",
             )
 
 

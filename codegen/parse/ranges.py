@@ -70,7 +70,7 @@ class Ranges(Expressions):
         return self.make(node, "fetch", (), axes, sources[0].dtype, params)
 
     def along_chain(self, node: ast.AST, tensors: Sequence[Param]) -> tuple[Axis, ...]:
-        """The axes that tensors have as one: each has rows along its link, or an element for each of the link's picks."""
+        """The axes that tensors have as one. Each has rows along its link, or an element for each pick."""
         chain = self.kernel.chain
         assert chain
         self.visited(node, chain)

@@ -107,7 +107,7 @@ def operator_inputs(
     spread: Mapping[str, float] | None = None,
     prepare: Prepare | None = None,
 ) -> Inputs:
-    """Numbers and flags keep their defaults. Tensors with a gradient require it. `prepare` gets every optional tensor."""
+    """Numbers and flags keep their defaults. Tensors with a gradient require it. `prepare` gets every tensor."""
     drawn = replace(case, everything=True) if prepare else case
     params = [
         param

@@ -16,7 +16,7 @@ TOLERANCE = {"bf16": 1e-2, "f16": 2e-3, "f32": 2e-5}
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor, scale: float = 1e-30) -> float:
-    """Infinite if shapes, integers or infinities differ, or anything is NaN. An expected norm below `scale` counts as that."""
+    """Infinite if shapes, integers or infinities differ, or anything is NaN. The expected norm is at least `scale`."""
     if actual.shape != expected.shape:
         return math.inf
     if not actual.is_floating_point():

@@ -28,7 +28,7 @@ class Search:
         while len(self._round) < min(ROUND, self.trials - len(self.tried)) and (self._starts or self._queue):
             move = None if self._starts else self._queue.popleft()
             sizes = neighbour(self.plan, self.variant, self.best, move) if move else self._starts.pop(0)
-            if sizes and all(sizes != other for _, other in (*self.tried, *self._round)):
+            if sizes is not None and all(sizes != other for _, other in (*self.tried, *self._round)):
                 self._round.append((move, sizes))
         return [sizes for _, sizes in self._round]
 

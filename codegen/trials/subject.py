@@ -117,7 +117,7 @@ class Subject:
         return lambda: getattr(launch, kernel.name)(device, problem, *arguments)
 
     def _intercept(self, kernel: Kernel, case: Case, device: Any) -> tuple[Any, ...] | None:
-        """The problem and inputs that an operator gives a kernel. Of the kernels before it, only those on integers run."""
+        """The problem and inputs that an operator gives a kernel. Only integer kernels run before it."""
         operator = next(op for op in self.family.operators for call in op.calls(device.target) if call.kernel is kernel)
         place, idle = device.place.type, copy.copy(device)
 

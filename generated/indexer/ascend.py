@@ -2163,7 +2163,7 @@ def slot_gradients(
                     first = slot_start + core * slot_share + slot_tile
                     for row in range(tl.minimum(KEYS_SLOT, slot_stop - first)):
                         past = tl.load(idx_base + (first + row))
-                        # A dead row moves no elements. Were it skipped, the next flag could overtake the tile's load.
+                        # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
                         named = (past >= 0) & (past < past_end)
                         past = tl.where(named, past, 0)
                         data = al.extract_slice(addend, (row, 0), (1, DIM_BLOCK), (1, 1))

@@ -681,7 +681,7 @@ def dq_dkv(
                     first = slot_start + core * SLOT_SHARE + slot_tile
                     for row in range(tl.minimum(SCATTER_SLOT, TOPK - first)):
                         key = tl.load(idx_base + (first + row))
-                        # A dead row moves no elements. Were it skipped, the next flag could overtake the tile's load.
+                        # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
                         named = (key >= 0) & (key < keys)
                         key = tl.where(named, key, 0)
                         data = al.extract_slice(addend, (row, 0), (1, DIM_BLOCK), (1, 1))

@@ -1344,7 +1344,7 @@ def dq_dkv(
                                 if HAS_NEAR_IDX
                                 else slot_low + (slot_first + row)
                             )
-                            # A dead row moves no elements. Were it skipped, the next flag could overtake the tile's load.
+                            # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
                             named = (at >= slot_low) & (at < slot_high)
                             at = tl.where(named, at, 0)
                             data = al.extract_slice(addend, (row, 0), (1, DIM_BLOCK), (1, 1))
@@ -1362,7 +1362,7 @@ def dq_dkv(
                                 if HAS_FAR_IDX
                                 else slot_low + (slot_first + row)
                             )
-                            # A dead row moves no elements. Were it skipped, the next flag could overtake the tile's load.
+                            # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
                             named = (at >= slot_low) & (at < slot_high)
                             at = tl.where(named, at, 0)
                             data = al.extract_slice(addend, (row, 0), (1, DIM_BLOCK), (1, 1))
