@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from .. import __version__
@@ -14,6 +15,7 @@ from .errors import CubeloomError
 from .generate import generate, unchecked
 from .ir import TARGETS
 from .project import Project, find_folders, lock
+from .stamp import Stamp
 
 _IF_SUPPORTED = "succeed, with a note, on a machine that cannot have the Ascend toolchain"
 
@@ -101,14 +103,18 @@ def _toolchain(options: argparse.Namespace) -> int:
     return 0
 
 
-def _gen(project: Project, options: argparse.Namespace) -> int:
-    if not options.check:
+def _gen(specs: Path, out: Path) -> int:
+    changed: list[Path] = []
+    if not (stamp := Stamp(specs, out)).holds():
+        project = Project(specs, out)
         changed = generate(project, _report)
-        print(
-            "\n".join(f"{'wrote' if path.exists() else 'removed'} {path}" for path in changed)
-            or f"{project.out} is up to date"
-        )
-        return 0
+        if not any(map(unchecked, project.sources)):
+            stamp.renew()
+    print("\n".join(f"{'wrote' if path.exists() else 'removed'} {path}" for path in changed) or f"{out} is up to date")
+    return 0
+
+
+def _check_generated(project: Project) -> int:
     stale = [f"{path} is out of date" for path in project.changes()]
     if not toolchain.obstacle():
         stale += [
@@ -140,11 +146,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.command == "toolchain":
             return _toolchain(options)
         specs, out = find_folders(options.specs, options.out)
-        action = _gen if options.command == "gen" else _run
-        if options.command == "tune" or (options.command == "gen" and not options.check):
-            with lock(out):
-                return action(Project(specs, out), options)
-        return action(Project(specs, out), options)
+        if options.command == "gen" and options.check:
+            return _check_generated(Project(specs, out))
+        with lock(out) if options.command in ("gen", "tune") else nullcontext():
+            return _gen(specs, out) if options.command == "gen" else _run(Project(specs, out), options)
     except (CubeloomError, SimulatorError, OSError) as error:
         _report(str(error))
         return 1

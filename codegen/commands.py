@@ -8,7 +8,7 @@ from typing import Any
 from .. import simulator
 from ..simulator import toolchain
 from .errors import CubeloomError, Report, suggest
-from .ir import Family, Operator, Variant
+from .ir import Family, Operator, Role, Variant
 from .project import Project, Source, write_files
 from .trials import bench
 from .trials.cases import Case, small_case
@@ -46,6 +46,13 @@ def _resize(family: Family, case: Case, shape: dict[str, int]) -> Case:
     return Case({**case.extents, **shape})
 
 
+def _shape(operator: Operator, case: Case) -> dict[str, int]:
+    """Of a family's sizes, those that an operator has."""
+    axes = [axis for param in operator.params for axis in ((param.detail,) if param.role is Role.SIZE else param.axes)]
+    own = {factor.extent for axis in axes for term in axis.terms for factor in term}
+    return {name: size for name, size in case.extents.items() if name in own}
+
+
 def _subjects(project: Project, options: Namespace) -> list[Subject]:
     if options.target == "cuda":
         require_gpu()
@@ -63,7 +70,7 @@ def run_check(project: Project, options: Namespace, report: Report) -> Rows:
         for operator, variant in _calls(family, options):
             case = _resize(family, small_case(family, variant), options.shape)
             for backend in options.backend or [toolchain.DEFAULT_BACKEND] if options.target == "ascend" else [""]:
-                row: dict[str, Any] = {"operator": operator.name, "shape": dict(case.extents)}
+                row: dict[str, Any] = {"operator": operator.name, "shape": _shape(operator, case)}
                 row["on"] = f"virtual {options.chip}, back end {backend}" if backend else require_gpu()
                 report(f"checking {operator.name} on {row['on']}")
                 try:
@@ -110,11 +117,12 @@ def run_bench(project: Project, options: Namespace, report: Report) -> Rows:
         family = subject.family
         for operator, variant in _calls(family, options):
             case = _resize(family, Case(family.typical(variant)), options.shape)
-            report(f"timing {operator.name} at {', '.join(f'{name}={size}' for name, size in case.extents.items())}")
+            sizes = (f"{name}={size}" for name, size in _shape(operator, case).items())
+            report(f"timing {operator.name} at {', '.join(sizes)}")
             if options.target == "cuda":
                 results = [bench.measure(subject, operator, case, report)]
             else:
                 backends = options.backend or [toolchain.DEFAULT_BACKEND]
                 results = [bench.model(subject, operator, case, options.chip, backend) for backend in backends]
-            rows += [{"operator": operator.name, "shape": dict(case.extents), **result} for result in results]
+            rows += [{"operator": operator.name, "shape": _shape(operator, case), **result} for result in results]
     return rows

@@ -11,7 +11,7 @@ from helpers import DTYPES, INTERPRETED, MODES, cuda_place
 from cubeloom.codegen.trials.check import TOLERANCE, relative_error
 from cubeloom.simulator import simulate
 
-ALLOWED = {dtype: TOLERANCE[name] for name, dtype in DTYPES.items()}
+ALLOWED = {dtype: TOLERANCE[name] for name, dtype in DTYPES.items()} | {torch.int32: 0.0}
 
 
 def targets(*quick, modes=MODES):

@@ -3,22 +3,32 @@
 import json
 import shutil
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
 from helpers import ROOT, SPEC, SPEC_WITHOUT_VARIANTS, replaced, write_family
 
 from cubeloom.codegen.cli import main
-from cubeloom.codegen.project import read_source
+from cubeloom.codegen.project import Project, read_source, write_files
 from cubeloom.codegen.trials.subject import import_path
 
 SMALL_VARIANT = "\nvariant(heads=16, topk=48, head_dim=32)\n"
 
 
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    """Two of the shipped families, since every command reads them all."""
+    folder = tmp_path_factory.mktemp("original")
+    for name in ("sparse_attention", "attnres"):
+        shutil.copytree(ROOT / "specs" / name, folder / "specs" / name)
+    write_files(Project(folder / "specs", folder / "generated").changes())
+    return folder
+
+
 @pytest.fixture
-def project(tmp_path, monkeypatch):
-    for folder in ("specs", "generated"):
-        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
+def project(original, tmp_path, monkeypatch):
+    shutil.copytree(original, tmp_path, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
@@ -33,6 +43,23 @@ def test_gen_with_nothing_to_do_touches_nothing_and_needs_no_toolchain(project, 
     before = snapshot(project)
     assert main(["gen"]) == main(["gen", "--check"]) == 0
     assert snapshot(project) == before
+
+
+def test_gen_reads_the_specs_again_only_after_a_change(project, monkeypatch, capsys):
+    def reads():
+        with monkeypatch.context() as patch:
+            patch.setattr("cubeloom.codegen.cli.Project", spy := Mock(wraps=Project))
+            assert main(["gen"]) == 0
+        return spy.called
+
+    assert reads() and not reads()
+    (project / "specs/fragments").mkdir()
+    shutil.copy(ROOT / "specs/fragments/attention.py", project / "specs/fragments")
+    assert reads()
+    for name in ("specs/attnres/spec.py", "specs/attnres/tuning.json", "generated/attnres/cuda.py"):
+        (project / name).write_text((project / name).read_text() + "\n")
+        assert reads()
+    assert not reads()
 
 
 def test_gen_check_finds_an_edit_and_gen_undoes_it(project, capsys):
@@ -52,7 +79,8 @@ def test_a_spec_error_writes_nothing(project, capsys):
     write_family(project, replaced(SPEC, "acc * keep", "acc * kepe"))
     before = snapshot(project)
     assert main(["gen"]) == 1
-    assert capsys.readouterr().err.startswith("specs/sparse_attention/spec.py:38:25: unknown value `kepe`")
+    line = SPEC[: SPEC.index("acc * keep")].count("\n") + 1
+    assert capsys.readouterr().err.startswith(f"specs/sparse_attention/spec.py:{line}:26: unknown value `kepe`")
     assert snapshot(project) == before
 
 

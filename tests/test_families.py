@@ -12,20 +12,39 @@ from cubeloom.codegen.trials import bench
 from cubeloom.codegen.trials.cases import Case, small_case
 from cubeloom.codegen.trials.hopper import compile_for_hopper
 from cubeloom.codegen.trials.subject import Subject
+from cubeloom.simulator import simulate
+
+
+# The interpreter takes about a second for each of these files' cases, so most are left to the long matrix.
+QUICK_CASES = {"sparse_mla": "golden or malformed", "indexer": "golden or at_the_cut or (chunks and paged and 512)"}
 
 
 @pytest.mark.parametrize("marks", ["not matrix", pytest.param("matrix", marks=pytest.mark.matrix)])
 @pytest.mark.parametrize(
-    "file", ["attention_cuda", "attnres", "mhc", "sparse_mla", "indexer", "training_chains", "language"]
+    "file", ["attention_cuda", "attnres", "mhc", *QUICK_CASES, "training_chains", "language", "ragged"]
 )
 def test_under_the_interpreter(file, marks):
     """Triton reads the variable when it is imported, so those tests need a process of their own."""
-    command = [sys.executable, "-m", "pytest", "-q", "-m", f"cuda_kernels and {marks}", "-W", "ignore"]
+    chosen = ["-m", f"cuda_kernels and {marks}"]
+    if file in QUICK_CASES:
+        chosen = ["-m", "cuda_kernels", "-k", f"{'not' * (marks == 'matrix')} ({QUICK_CASES[file]})"]
+    command = [sys.executable, "-m", "pytest", "-q", *chosen, "-W", "ignore"]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run([*command, ROOT / f"tests/test_{file}.py"], env=environment, capture_output=True, text=True)
     if marks == "matrix" and done.returncode == pytest.ExitCode.NO_TESTS_COLLECTED:
         pytest.skip("all of this file's cases are quick ones")
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-4000:]
+
+
+LARGEST_INDEXER = {
+    "index_heads": 128,
+    "index_dim": 256,
+    "heads": 256,
+    "latent_dim": 1024,
+    "head_dim": 1024,
+    "rope_dim": 128,
+}
+LARGEST_INDEXER |= {"sparse_count": 8192, "key_heads": 2}
 
 
 def subject(name):
@@ -37,6 +56,10 @@ def subject(name):
     [
         ("attnres", {}, "bf16"),
         ("mhc", {}, "bf16"),
+        pytest.param("sparse_mla", {}, "bf16", marks=pytest.mark.matrix),
+        pytest.param("indexer", {}, "bf16", marks=pytest.mark.matrix),
+        pytest.param("sparse_mla", {"heads": 200, "head_dim": 1024}, "f16", marks=pytest.mark.matrix),
+        pytest.param("indexer", LARGEST_INDEXER, "f16", marks=pytest.mark.matrix),
         pytest.param("attnres", {"width": 16384}, "f32", marks=pytest.mark.matrix),
         pytest.param("attnres", {"width": 9001}, "f16", marks=pytest.mark.matrix),
         pytest.param("mhc", {"hc_mult": 8, "width": 7168}, "f16", marks=pytest.mark.matrix),
@@ -69,3 +92,47 @@ def test_modelled_speed_does_not_slip(family, name, forward, backward):
     for figures, (traffic, cycles) in ((result["forward"], forward), (result["backward"], backward)):
         assert 1 <= figures["gm_bytes_per_token"] / figures["least_bytes_per_token"] <= traffic
         assert 1 <= figures["cycles_per_token"] / figures["least_cycles_per_token"] <= cycles
+
+
+def steady_launch(family, name):
+    """A kernel at the typical shape, with every query as far on in its sequence as the last."""
+    tried = subject(family)
+    kernel = next(each for each in tried.family.kernels if each.name == name)
+    with simulate(sample=bench.SAMPLE) as run:
+        tried.launcher(kernel, Case(tried.family.typical()), tried.device("cpu"), steady=True)()
+    return run.launches[-1]
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("kernel", ["forward", pytest.param("dq_dkv", marks=pytest.mark.matrix)])
+def test_a_window_and_a_list_cost_no_more_than_one_list_of_as_many_keys(kernel):
+    mla, attention = (steady_launch(family, kernel) for family in ("sparse_mla", "sparse_attention"))
+    assert (
+        mla.cycles <= attention.cycles
+        and mla.gm_bytes < attention.gm_bytes
+        and not mla.scalar_accesses > attention.scalar_accesses
+    )
+
+
+@pytest.mark.toolchain
+def test_the_indexer_keeps_the_cube_busy():
+    """The aim is 0.4. Handing f32 products through L2 allows 0.42 at the very most, and this is today's figure."""
+    launch = steady_launch("indexer", "dense_scores")
+    assert launch.pipes["cube.M"] / launch.cycles >= 0.34
+
+
+@pytest.mark.matrix
+@pytest.mark.toolchain
+@pytest.mark.parametrize("backend", ["1.0.0", "1.2.0"])
+@pytest.mark.parametrize(
+    "name, sizes",
+    [("sparse_mla", {"heads": 200, "head_dim": 1024}), ("sparse_mla", {"head_dim": 576}), ("indexer", LARGEST_INDEXER)],
+    ids=["widest MLA", "MLA of 576", "largest indexer"],
+)
+def test_the_rule_fits_on_chip(name, sizes, backend):
+    tried = subject(name)
+    case = Case(small_case(tried.family).extents | sizes)
+    with simulate(backend=backend, compile_only=True) as run:
+        for plan in tried.source.plans_for("ascend"):
+            tried.launcher(plan.kernel, case, tried.device("cpu"))()
+    assert {launch.kernel for launch in run.launches} == {plan.kernel.name for plan in tried.source.plans_for("ascend")}

@@ -36,6 +36,8 @@ def derive_rule(plan: Plan) -> None:
             divides = plan.pipelined or plan.target == "cuda" or axis.leader in blocks
             sliced = any(axis in resident.axes for resident, _ in residents(plan))
             granule = CUBE_GRANULE if sliced else _granule(plan, axis, [unit])
+            if plan.pipelined and size.auto and (size.limit or 2) % 2 == 0 and _has_vectors(unit, axis):
+                granule = max(granule, 2)
             plan.knobs.append(Knob(tile_name(unit, axis), axis, size, unit, granule, divides))
     if plan.has_residents:  # a longer block is worth less than what is held, and less than longer tiles
         plan.knobs.sort(key=lambda knob: knob.axis in blocks and not knob.held)
@@ -52,6 +54,11 @@ def derive_rule(plan: Plan) -> None:
             still_open = {sympy.Symbol(later.name): _least(plan, later) for later in plan.knobs[position + 1 :]}
             bounds = (_solve(use.subs(still_open), capacity, knob.name, _most(plan, knob)) for use, capacity in budget)
             knob.bounds = [bound for bound in dict.fromkeys(bounds) if bound and _can_bind(plan, knob, *bound)]
+
+
+def _has_vectors(unit: Unit, axis: Axis) -> bool:
+    """A vector of one element becomes a scalar, which back end 1.1.0 sends to the cube with nothing to order it."""
+    return any(unit.dimensions(value.axes) == (axis,) and value.dtype.kind == "float" for value in unit.values)
 
 
 def _most(plan: Plan, knob: Knob) -> int:

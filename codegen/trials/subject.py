@@ -46,6 +46,9 @@ class Subject:
     def __init__(self, source: Source, package: Path) -> None:
         self.source, self.family = source, source.family
         self.package = import_path(package / "__init__.py")
+        # Preparing full-size arguments takes longer than a trial, so those of the last case are kept.
+        self._drawn: dict[Operator, tuple[Inputs, list[torch.Tensor]]] = {}
+        self._drawn_for: tuple[Case, str] | None = None
 
     @cache  # noqa: B019 (a subject lives as long as its process)
     def module(self, name: str) -> Any:
@@ -130,7 +133,11 @@ class Subject:
 
         idle.start = start
         module, launch = self.module(self.family.name), self.module(f"{self.family.name}.launch")
-        inputs, cotangents = self.inputs(operator, case, place), make_cotangents(operator, case, place)
+        if self._drawn_for != (case, place):
+            self._drawn_for, self._drawn = (case, place), {}
+        if operator not in self._drawn:
+            self._drawn[operator] = self.inputs(operator, case, place), make_cotangents(operator, case, place)
+        inputs, cotangents = self._drawn[operator]
         with patch.object(module, "device_of", lambda _: idle), patch.object(launch, kernel.name, stop):
             try:
                 with torch.autograd.set_multithreading_enabled(False):

@@ -39,7 +39,7 @@ def tune(
     device = require_gpu() if target == "cuda" else f"{DEFAULT_CHIP} (modelled)"
     with project.scratch() as package, jobs.workers() as pool:
         for number, (source, variant) in enumerate(variants, 1):
-            prefix = f"[{number}/{len(variants)}] {source.family.name} {variant.name}:"
+            prefix = f"[{number}/{len(variants)}] {source.family.name} {variant.where.text.strip()}:"
             job = jobs.Job(source.folder, package, variant, target, {})
             _Tuner(source, job, pool, lambda line, prefix=prefix: report(f"{prefix} {line}")).run(trials, keep, device)  # type: ignore[misc]
 

@@ -153,7 +153,7 @@ def dense_targets_ascend(
         (-itemsize * rope_block * token_block - itemsize * token_block * width_block + 262144)
         // (itemsize * (rope_block + width_block)),
     )
-    add_token = tile(token_block // vector_cores, 1, 16)
+    add_token = tile(token_block // vector_cores, 2, 16)
     return dict(
         width_block=width_block,
         rope_block=rope_block,
@@ -319,7 +319,7 @@ def dense_gradients_ascend(index_heads: int, index_dim: int, itemsize: int, vect
     dim_block = block(index_dim, 16)
     past_block = block(512, 16)
     products_past = tile(past_block, 16, 256, (-dim_block * head_block * itemsize + 262144) // (dim_block * itemsize))
-    relu_head = tile(head_block // vector_cores, 1, 8)
+    relu_head = tile(head_block // vector_cores, 2, 8)
     factors_past = tile(
         past_block,
         16,
@@ -328,7 +328,7 @@ def dense_gradients_ascend(index_heads: int, index_dim: int, itemsize: int, vect
         (-dim_block * head_block + 32768) // (dim_block),
     )
     keys_past = tile(past_block // vector_cores, 1, 64)
-    add_head = tile(head_block // vector_cores, 1, 32, (131072) // (dim_block * itemsize + 22 * dim_block + 40))
+    add_head = tile(head_block // vector_cores, 2, 32, (131072) // (dim_block * itemsize + 22 * dim_block + 40))
     return dict(
         head_block=head_block,
         dim_block=dim_block,
@@ -357,7 +357,7 @@ def slot_gradients_ascend(
         slot_block // vector_cores, 1, 128, (32768) // (dim_block * itemsize), (49152) // (dim_block * itemsize + 14)
     )
     products_slot = tile(slot_block, 16, 256, (-dim_block * head_block * itemsize + 262144) // (dim_block * itemsize))
-    relu_head = tile(head_block // vector_cores, 1, 8)
+    relu_head = tile(head_block // vector_cores, 2, 8)
     factors_slot = tile(
         slot_block,
         16,
@@ -366,7 +366,7 @@ def slot_gradients_ascend(
         (-dim_block * head_block + 32768) // (dim_block),
     )
     keys_slot = tile(slot_block // vector_cores, 1, 4)
-    add_head = tile(head_block // vector_cores, 1, 32, (98304) // (dim_block * itemsize + 22 * dim_block + 44))
+    add_head = tile(head_block // vector_cores, 2, 32, (98304) // (dim_block * itemsize + 22 * dim_block + 44))
     return dict(
         head_block=head_block,
         dim_block=dim_block,
@@ -461,33 +461,69 @@ def scale_queries_cuda(index_heads: int, index_dim: int, itemsize: int, shared_b
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    count_visible_ascend: {},
+    count_visible_ascend: {
+        (): (),
+    },
     count_visible_cuda: {},
     dense_scores_ascend: {},
     dense_scores_cuda: {},
-    slot_scores_ascend: {},
+    slot_scores_ascend: {
+        (64, 128, 2048): (128, 64, 1024, 128, 256, 128),
+        (64, 128, 512): (128, 64, 512, 128, 128, 128),
+        (64, 128, 1024): (128, 64, 512, 128, 256, 128),
+    },
     slot_scores_cuda: {},
-    statistics_ascend: {},
+    statistics_ascend: {
+        (): (4096,),
+    },
     statistics_cuda: {},
-    dense_targets_ascend: {},
+    dense_targets_ascend: {
+        (128, 1, 128, 64): (128, 64, 96, 256, 128, 16),
+    },
     dense_targets_cuda: {},
-    slot_targets_ascend: {},
+    slot_targets_ascend: {
+        (2048, 128, 512, 64): (512, 128, 64, 512, 32, 64, 64),
+        (512, 128, 512, 64): (512, 128, 64, 512, 32, 64, 64),
+        (1024, 128, 512, 64): (512, 128, 64, 512, 32, 64, 32),
+    },
     slot_targets_cuda: {},
-    dense_loss_ascend: {},
+    dense_loss_ascend: {
+        (): (2048,),
+    },
     dense_loss_cuda: {},
-    slot_loss_ascend: {},
+    slot_loss_ascend: {
+        (2048,): (2048, 2048),
+        (512,): (512, 512),
+        (1024,): (1024, 1024),
+    },
     slot_loss_cuda: {},
-    slot_cross_entropy_ascend: {},
+    slot_cross_entropy_ascend: {
+        (2048,): (2048, 2048),
+        (512,): (512, 512),
+        (1024,): (1024, 1024),
+    },
     slot_cross_entropy_cuda: {},
-    dense_gradients_ascend: {},
-    slot_gradients_ascend: {},
+    dense_gradients_ascend: {
+        (64, 128): (64, 128, 512, 256, 2, 128, 64, 32),
+    },
+    slot_gradients_ascend: {
+        (64, 128, 2048): (64, 128, 512, 64, 256, 8, 128, 4, 32),
+        (64, 128, 512): (64, 128, 512, 64, 256, 8, 128, 4, 32),
+        (64, 128, 1024): (64, 128, 512, 128, 256, 8, 64, 2, 32),
+    },
     dense_gradients_cuda: {},
     slot_gradients_cuda: {},
-    round_keys_ascend: {},
+    round_keys_ascend: {
+        (128,): (128, 16),
+    },
     round_keys_cuda: {},
-    scale_keys_ascend: {},
+    scale_keys_ascend: {
+        (128,): (128, 24),
+    },
     scale_keys_cuda: {},
-    scale_queries_ascend: {},
+    scale_queries_ascend: {
+        (64, 128): (128, 64),
+    },
     scale_queries_cuda: {},
 }
 

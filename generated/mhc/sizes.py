@@ -25,7 +25,7 @@ def project_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -
     feature_block = block((2 * hc_mult + hc_mult * hc_mult), 16)
     token_block = block(128, 16)
     project_flat = tile(flat_block, 16, 512, (262144) // (itemsize * (2 * feature_block + token_block)))
-    norm_token = tile(token_block // vector_cores, 1, 32)
+    norm_token = tile(token_block // vector_cores, 2, 32)
     return dict(
         flat_block=flat_block,
         feature_block=feature_block,
@@ -177,7 +177,7 @@ def input_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores
         (16384) // (dim_block),
     )
     streams_token = tile(
-        token_block // vector_cores, 1, 32, (131072) // (3 * dim_block * itemsize + 14 * dim_block + 8)
+        token_block // vector_cores, 2, 32, (131072) // (3 * dim_block * itemsize + 14 * dim_block + 8)
     )
     outer_token = tile(token_block, 16, 256, (262144) // (itemsize * (dim_block + 2 * feature_block)))
     return dict(

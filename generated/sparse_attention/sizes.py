@@ -23,11 +23,11 @@ def forward_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_c
     )
     scores_slot = tile(slot_block, 16, 128, (-dim_block * head_block * itemsize + 262144) // (dim_block * itemsize))
     softmax_head = tile(
-        head_block // vector_cores, 1, 16, (98304 - 32 * slot_block) // (itemsize * slot_block + 14 * slot_block + 48)
+        head_block // vector_cores, 2, 16, (98304 - 32 * slot_block) // (itemsize * slot_block + 14 * slot_block + 48)
     )
     mix_dim = tile(dim_block, 16, (32768) // (head_block))
     mix_slot = tile(slot_block, 16, 128, (262144) // (itemsize * (head_block + mix_dim)))
-    add_head = tile(head_block // vector_cores, 1, 16, (98304) // (dim_block * itemsize + 22 * dim_block + 40))
+    add_head = tile(head_block // vector_cores, 2, 16, (98304) // (dim_block * itemsize + 22 * dim_block + 40))
     return dict(
         dim_block=dim_block,
         head_block=head_block,

@@ -21,10 +21,10 @@ def forward_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) 
         slot_block // vector_cores, 1, 32, (32768) // (dim_block * itemsize), (49152) // (dim_block * itemsize)
     )
     scores_slot = tile(slot_block, 16, 128, (-dim_block * head_block * itemsize + 262144) // (dim_block * itemsize))
-    softmax_head = tile(head_block // vector_cores, 1, 16, (98304) // (itemsize * slot_block + 14 * slot_block + 44))
+    softmax_head = tile(head_block // vector_cores, 2, 16, (98304) // (itemsize * slot_block + 14 * slot_block + 44))
     mix_dim = tile(dim_block, 16, (32768) // (head_block))
     mix_slot = tile(slot_block, 16, 128, (262144) // (itemsize * (head_block + mix_dim)))
-    add_head = tile(head_block // vector_cores, 1, 16, (98304) // (dim_block * itemsize + 22 * dim_block + 44))
+    add_head = tile(head_block // vector_cores, 2, 16, (98304) // (dim_block * itemsize + 22 * dim_block + 44))
     return dict(
         dim_block=dim_block,
         head_block=head_block,
@@ -52,7 +52,7 @@ def dq_dkv_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -
     )
     scores_slot = tile(slot_block, 16, 128, (-2 * dim_block * head_block * itemsize + 262144) // (dim_block * itemsize))
     weights_slot = tile(
-        slot_block // vector_cores, 1, 128, (49152 - 18 * head_block) // (head_block * itemsize + 9 * head_block + 12)
+        slot_block // vector_cores, 2, 128, (49152 - 18 * head_block) // (head_block * itemsize + 9 * head_block + 12)
     )
     keys_dim = tile(dim_block, 16, 256)
     keys_slot = tile(slot_block, 16, 128, (16384) // (keys_dim))
@@ -211,20 +211,38 @@ def sink_gradient_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    forward_ascend: {},
-    dq_dkv_ascend: {},
+    forward_ascend: {
+        (64, 512): (512, 64, 640, 32, 128, 8, 512, 128, 16),
+        (128, 512): (512, 64, 640, 32, 128, 8, 512, 128, 16),
+    },
+    dq_dkv_ascend: {
+        (64, 512): (512, 64, 320, 32, 80, 40, 256, 64, 256, 80, 1, 8),
+        (128, 512): (512, 64, 320, 32, 80, 40, 256, 64, 256, 80, 1, 8),
+    },
     forward_cuda: {},
     dkv_alone_cuda: {},
     dq_alone_cuda: {},
-    find_reach_ascend: {},
+    find_reach_ascend: {
+        (): (),
+    },
     find_reach_cuda: {},
-    row_dots_ascend: {},
+    row_dots_ascend: {
+        (64, 512): (512, 16),
+        (128, 512): (512, 16),
+    },
     row_dots_cuda: {},
-    round_ori_ascend: {},
+    round_ori_ascend: {
+        (512,): (512,),
+    },
     round_ori_cuda: {},
-    round_cmp_ascend: {},
+    round_cmp_ascend: {
+        (512,): (512,),
+    },
     round_cmp_cuda: {},
-    sink_gradient_ascend: {},
+    sink_gradient_ascend: {
+        (64,): (32, 64),
+        (128,): (64, 48),
+    },
     sink_gradient_cuda: {},
 }
 

@@ -1,0 +1,40 @@
+"""Lets `gen` see that nothing has changed without reading and emitting every spec, which takes seconds."""
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[1]
+_OWN = ("codegen/**/*.py", "templates/**/*.j2", "specs/fragments/*.py")
+
+
+def _digest(places: Iterable[tuple[Path, str]]) -> str:
+    digest = hashlib.sha256()
+    for folder, pattern in places:
+        for path in sorted(path for path in folder.glob(pattern) if path.is_file()):
+            digest.update(repr((pattern, path.relative_to(folder).parts)).encode())
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+class Stamp:
+    """A digest of all that `gen` reads and writes. What it only reads is taken first, in case it is edited meanwhile."""
+
+    def __init__(self, specs: Path, out: Path) -> None:
+        self.path = out / "__pycache__" / "cubeloom.stamp"  # version control and packaging leave that folder alone
+        self.written = [(specs, "*/tuning.json"), (out, "*.py"), (out, "*/*.py")]
+        read = [(specs, "*/spec.py"), (specs, "fragments/*.py"), *((_PACKAGE, pattern) for pattern in _OWN)]
+        self.read = _digest(read) + metadata.version("ruff")
+
+    def _text(self) -> bytes:
+        return f"{self.read} {_digest(self.written)}".encode()
+
+    def holds(self) -> bool:
+        return self.path.is_file() and self.path.read_bytes() == self._text()
+
+    def renew(self) -> None:
+        with suppress(OSError):  # it only saves time
+            self.path.parent.mkdir(exist_ok=True)
+            self.path.write_bytes(self._text())
