@@ -14,6 +14,7 @@ loop walks one element at a time is no lane; it only selects where tensors are r
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cached_property
 from typing import Any, Literal
 
 from .axes import UNIT, Axis
@@ -27,6 +28,7 @@ Condition = tuple[tuple[str, bool], ...]  # flags and optional tensors, each wit
 BYTES = {"bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8, "bool": 1}
 REDUCTIONS = ("sum", "max", "min")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+WHOLE_ARITHMETIC = ("add", "sub", "mul", "floordiv", "neg", "maximum", "minimum", "where")
 LOGICAL = ("and", "or", "not")
 FUNCTIONS = {"exp": 1, "log": 1, "sqrt": 1, "rsqrt": 1, "sigmoid": 1, "abs": 1, "maximum": 2, "minimum": 2, "where": 3}
 OPTIONS = {"accumulators": (1, 2), "warps": (1, 2, 4, 8, 16), "stages": (1, 2, 3, 4, 5)}  # of a schedule
@@ -152,11 +154,13 @@ class Value:
     detail: Any = None
     name: str | None = None
 
-    @property
+    @cached_property
     def is_whole(self) -> bool:
-        """Whether it is one whole number, which integer arithmetic can take."""
+        """Whether it is one whole number, which integer arithmetic can take. Until some does, it may be an f32."""
         if self.op == "constant":
-            return bool(self.detail.is_integer())
+            return bool(self.detail.is_integer() and abs(self.detail) < 2**53)  # a spec's numbers are read as floats
+        if self.op in WHOLE_ARITHMETIC and not self.axes:
+            return all(operand.is_whole for operand in self.args[self.op == "where" :])
         return not self.axes and (self.dtype.kind == "index" or self.op in ("extent", "position"))
 
     @property

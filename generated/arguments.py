@@ -167,7 +167,8 @@ class _Binding:
             if self.packed:
                 shapes = [tuple([extent for extent in sizes if extent != sequences]) for sizes in shapes]
             self._shape(shapes, name, tuple(tensor.shape))
-            self.bound[f"{ragged[0]}_packing"] = Packing(1 if self.packed else self.bound[sequences], self.packed)
+            for extent in [extent for extent in ragged if extent not in self.tables]:
+                self.bound[f"{extent}_packing"] = Packing(1 if self.packed else self.bound[sequences], self.packed)
 
     def _paged(self, sizes: tuple[str, ...], name: str, shape: tuple, extent: str) -> None:
         """Pages take the place of the sequences, and the rows of a page that of their positions."""

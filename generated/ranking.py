@@ -66,7 +66,8 @@ def _load_keys(x_ptr, column, count):
     """Numbers, and integers in the same order. Past the end there is the least integer, which no number gives."""
     x = tl.load(x_ptr + column, mask=column < count, other=0.0)
     bits = x.to(tl.int32, bitcast=True)
-    keys = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # both zeros give 0
+    size = bits & 0x7FFFFFFF
+    keys = tl.where((bits < 0) & (size <= 0x7F800000), -size, size)  # both zeros give 0, and any NaN comes first
     return x, tl.where(column < count, keys, -2147483648)
 
 

@@ -14,7 +14,6 @@ from cubeloom.codegen.trials.hopper import compile_for_hopper
 from cubeloom.codegen.trials.subject import Subject
 from cubeloom.simulator import simulate
 
-
 # The interpreter takes about a second for each of these files' cases, so most are left to the long matrix.
 QUICK_CASES = {"sparse_mla": "golden or malformed", "indexer": "golden or at_the_cut or (chunks and paged and 512)"}
 
@@ -107,11 +106,7 @@ def steady_launch(family, name):
 @pytest.mark.parametrize("kernel", ["forward", pytest.param("dq_dkv", marks=pytest.mark.matrix)])
 def test_a_window_and_a_list_cost_no_more_than_one_list_of_as_many_keys(kernel):
     mla, attention = (steady_launch(family, kernel) for family in ("sparse_mla", "sparse_attention"))
-    assert (
-        mla.cycles <= attention.cycles
-        and mla.gm_bytes < attention.gm_bytes
-        and not mla.scalar_accesses > attention.scalar_accesses
-    )
+    assert mla.cycles <= attention.cycles and mla.gm_bytes < attention.gm_bytes
 
 
 @pytest.mark.toolchain

@@ -154,6 +154,7 @@ INDEXER_MISTAKES = [
     ("    return greatest[sequence, 1, token],", "    return scores,", "return scores", "only a part of `past`"),
     ("y = exp(scores - greatest)", "y = position(token) + exp(scores - greatest)", "= dense_loss(", "no position"),
     ("    dk = round_keys(sums)\n", "        dk = round_keys(sums)\n", "dk = round_keys", "to run on a chunk"),
+    ("live = within(idx, past)", "live = within(idx, token)", "= slot_cross_entropy(", "no position, size or index"),
     ("into=slot", "into=past", "into=past", "`into` a plain axis"),
     (" if q_rope and k_rope else 0.0)", " if q_rope else 0.0)", "carry(0.0, token", "cannot depend on `k_rope`"),
 ]

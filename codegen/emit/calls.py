@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from ..axes import Axis
-from ..ir import BYTES, TARGETS, Call, Condition, Operator, Param, Role, Target
+from ..axes import Axis, first_ragged
+from ..ir import BYTES, TARGETS, Call, Condition, Kernel, Operator, Param, Role, Target
 from . import names
 from .render import as_tuple
 
@@ -37,9 +37,12 @@ def all_hold(operator: Operator, when: Condition) -> str:
     return " and ".join(test(operator, switch, holds) for switch, holds in when)
 
 
-def allocation(result: Param) -> str:
-    kind = "zeros" if result.role is Role.SUM else "empty"
-    return f"device.{kind}({as_tuple(names.shape(result))}, {names.torch_type(result.dtype)})"
+def allocation(kernel: Kernel, result: Param) -> str:
+    """Only the axis that is walked along with its sequences is written beyond the last packed one."""
+    make, packed = "device.zeros" if result.role is Role.SUM else "device.empty", first_ragged(result.axes)
+    if packed and result.role is Role.OUT and not kernel.ranks and not (kernel.joint and kernel.joint.axis == packed):
+        make = f"(device.zeros if {names.packing(packed)}.packed else device.empty)"
+    return f"{make}({as_tuple(names.shape(result))}, {names.torch_type(result.dtype)})"
 
 
 def body(operator: Operator, by_target: Mapping[Target, list[Call]], results: Sequence[str]) -> Body:
@@ -80,7 +83,7 @@ def _chunked(
     """A result that nothing uses after the loop is made for each chunk. The others are filled in piece by piece."""
     axis = run[0].chunks
     assert axis
-    made = [name for call in run for name in call.results]
+    made = {name: call.kernel for call in run for name in call.results}
     kept = [name for name in made if name in lasting or axis not in computed[name].axes]
     passing = [name for name in made if name not in kept]
 
@@ -106,7 +109,10 @@ def _chunked(
         calls.append((assigned, call.kernel.name, ["piece.problem", *arguments, *given]))
     cost = " + ".join(_bytes_for_each(computed[name], axis) for name in passing) or "0"
     return Branch(
-        opening, calls, f"problem, {axis.extent!r}, {cost}", {name: allocation(computed[name]) for name in kept}
+        opening,
+        calls,
+        f"problem, {axis.extent!r}, {cost}",
+        {name: allocation(made[name], computed[name]) for name in kept},
     )
 
 

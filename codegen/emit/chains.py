@@ -37,6 +37,13 @@ class Chains(Ranges):
             if picks := self.picks(link):  # with nothing in the window, a list has nothing to name
                 count = f"tl.where({size} > 0, {self.size(picks.axes[0])}, 0)"
                 count += f" if {self.is_listed(link)} else {size}" * picks.detail.optional
+            sources = (
+                value.detail[chain.links.index(link)]
+                for value in self.kernel.values()
+                if value.op == "fetch" and chain in value.axes
+            )
+            if given := sorted({names.switch(param) for param in sources if param.optional}):
+                count = f"({count}) if {' and '.join(given)} else tl.full([], 0, tl.int32)"
             self.offer(f"{link.name}_count", count)
         if self.plan.pipelined:
             self.ends[chain] = self.offer(f"{chain.name}_end", self.before(None, "count"))

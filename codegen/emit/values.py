@@ -107,12 +107,19 @@ class Values(Addressing):
 
     def whole(self, value: Value) -> Code:
         """A whole number, in 64 bits."""
+        if value.op == "constant" and abs(value.detail) >= 2**31:
+            return Code(f"tl.full([], {int(value.detail)}, tl.int64)", (), I64, self.root)
         if value.op == "constant":
             return Code(str(int(value.detail)), (), I64, self.root, PRODUCT if value.detail < 0 else ATOM)
         if value.op == "extent":
             return Code(call("cast", names.extent(value.detail), "tl.int64"), (), I64, self.root)
         if value.op == "position":
             return Code(value.detail.name, (), I64, self.scope_of([value.detail]))
+        if value.dtype == F32:  # arithmetic on positions and sizes, formed again exactly
+            if not (code := self.recall((value, I64))):
+                code = self.name(self._elementwise(replace(value, dtype=I64, detail=I64)), value.name or "whole")
+                code.scope.known[value, I64] = code
+            return code
         return self.convert(self.get(value), I64)
 
     def align(self, code: Code, axes: Sequence[Axis]) -> Code:

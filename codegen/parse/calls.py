@@ -134,10 +134,12 @@ class Calls:
                 )
             bounds = (bound for window in kernel.windows.values() for bound in (window.first, window.end))
             if any(
-                v.op in ("position", "length") and v.detail.original == axis for v in cone([*kernel.values(), *bounds])
+                v.op in ("position", "length", "within") and v.detail.original == axis
+                for v in cone([*kernel.values(), *bounds])
             ):
                 syntax.fail(
-                    statement, f"in a chunk, `{axis.name}` has no position or size: use them in a kernel before it"
+                    statement,
+                    f"in a chunk, `{axis.name}` has no position, size or index: use them in a kernel before it",
                 )
             if unfinished := sums.intersection(call.arguments):
                 syntax.fail(statement, f"`{min(unfinished)}` is complete only after the last chunk")
@@ -251,6 +253,9 @@ class Calls:
 
     def _check_pages(self, call: ast.Call, kernel: Kernel) -> None:
         paged = [param.detail for param in self.operator.params if param.role is Role.PAGES]
+        if kernel.joint and kernel.joint.axis in paged:
+            name = kernel.joint.axis.name
+            self.syntax.fail(call, f"`{name}` may be in pages here, so `{kernel.name}` must walk it in its loop")
         direct = [tensor for value in kernel.values() if value.op != "fetch" for tensor in value.tensors]
         for param in (param for param in (*direct, *kernel.results) if first_ragged(param.axes) in paged):
             self.syntax.fail(

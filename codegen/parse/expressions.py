@@ -6,7 +6,20 @@ from typing import Any
 
 from ..axes import Axis
 from ..errors import suggest
-from ..ir import BOOL, COMPARISONS, F32, FUNCTIONS, I64, LOGICAL, REDUCTIONS, DType, Param, Stage, Value
+from ..ir import (
+    BOOL,
+    COMPARISONS,
+    F32,
+    FUNCTIONS,
+    I64,
+    LOGICAL,
+    REDUCTIONS,
+    WHOLE_ARITHMETIC,
+    DType,
+    Param,
+    Stage,
+    Value,
+)
 from .syntax import Syntax, callee
 
 _OPERATORS: dict[type, str] = {
@@ -21,7 +34,6 @@ _OPERATORS: dict[type, str] = {
     ast.Invert: "not",
     **dict(zip((ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq), COMPARISONS, strict=True)),
 }
-_ON_INTEGERS = ("add", "sub", "mul", "floordiv", "neg", "maximum", "minimum", "where", *COMPARISONS)
 BUILTINS = (*FUNCTIONS, *REDUCTIONS, "clamp", "dot", "gather", "within", "position", "rename", "rounded")
 MAX_VALUES = 400  # a kernel's; passes recurse over them
 
@@ -60,11 +72,10 @@ class Expressions:
         if self._made > MAX_VALUES:
             self.syntax.fail(node, f"a kernel may have {MAX_VALUES} operations; split this one")
         only_relabels = op == "rename" and args[0].op == "tensor"
-        counts = not axes and any(operand.dtype.kind == "index" for operand in args) and not any(a.stage for a in args)
+        staged = any(operand.stage or operand.op == "carry" for operand in args)
+        counts = not axes and not staged and any(operand.dtype.kind == "index" for operand in args)
         stage = self.stage if (args or op == "fetch") and op != "within" and not (only_relabels or counts) else None
-        if stage is None and (
-            op in ("dot", "gather", "fetch", *REDUCTIONS) or any(a.stage or a.op == "carry" for a in args)
-        ):
+        if stage is None and (op in ("dot", "gather", "fetch", *REDUCTIONS) or staged):
             self.syntax.fail(
                 node, 'this belongs in a stage: put it under `with vector("name"):` or `with cube("name"):`'
             )
@@ -108,7 +119,12 @@ class Expressions:
             return self.make(node, "constant", (), (), F32, -args[0].detail)
         numbers = args[op == "where" :]
         counted = op == "floordiv" or any(operand.dtype.kind == "index" for operand in numbers)
-        if op in _ON_INTEGERS and counted and all(each.is_whole for each in numbers) and not args[0].axes:
+        if (
+            op in WHOLE_ARITHMETIC + COMPARISONS
+            and counted
+            and all(each.is_whole for each in numbers)
+            and not args[0].axes
+        ):
             return self.make(node, op, args, (), BOOL if op in COMPARISONS else I64, I64)
         if op == "floordiv":
             self.syntax.fail(node, "`//` takes two single whole numbers")

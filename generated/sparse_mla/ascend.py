@@ -42,6 +42,8 @@ def forward(
     q_token_stride,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    HAS_ORI: tl.constexpr,
+    HAS_CMP: tl.constexpr,
     HAS_NEAR_IDX: tl.constexpr,
     HAS_FAR_IDX: tl.constexpr,
     HAS_SINKS: tl.constexpr,
@@ -86,8 +88,16 @@ def forward(
         near_slot_end = confine(reach_near_slots, 0, ori_topk)
         reach_far_slots = tl.load(reach_base + 4)
         far_slot_end = confine(reach_far_slots, 0, cmp_topk)
-        near_count = tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
-        far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+        near_count = (
+            (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+            if HAS_ORI
+            else tl.full([], 0, tl.int32)
+        )
+        far_count = (
+            (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+            if HAS_CMP
+            else tl.full([], 0, tl.int32)
+        )
         slot_end = near_count + far_count
         slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
         steps += slot_blocks
@@ -128,9 +138,15 @@ def forward(
                 reach_far_slots = tl.load(reach_base + 4)
                 far_slot_end = confine(reach_far_slots, 0, cmp_topk)
                 near_count = (
-                    tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
+                    (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                    if HAS_ORI
+                    else tl.full([], 0, tl.int32)
                 )
-                far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+                far_count = (
+                    (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
                 slot_end = near_count + far_count
                 slot_start = block * SLOT_BLOCK
                 dim = tl.arange(0, DIM_BLOCK)
@@ -256,9 +272,15 @@ def forward(
                 reach_far_slots = tl.load(reach_base + 4)
                 far_slot_end = confine(reach_far_slots, 0, cmp_topk)
                 near_count = (
-                    tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
+                    (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                    if HAS_ORI
+                    else tl.full([], 0, tl.int32)
                 )
-                far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+                far_count = (
+                    (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
                 slot_end = near_count + far_count
                 slot_start = block * SLOT_BLOCK
                 head_local = tl.arange(0, HEAD_BLOCK)
@@ -344,9 +366,15 @@ def forward(
                 reach_far_slots = tl.load(reach_base + 4)
                 far_slot_end = confine(reach_far_slots, 0, cmp_topk)
                 near_count = (
-                    tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
+                    (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                    if HAS_ORI
+                    else tl.full([], 0, tl.int32)
                 )
-                far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+                far_count = (
+                    (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
                 slot_end = near_count + far_count
                 slot_start = block * SLOT_BLOCK
                 slot_local = tl.arange(0, SLOT_BLOCK)
@@ -441,9 +469,15 @@ def forward(
                 reach_far_slots = tl.load(reach_base + 4)
                 far_slot_end = confine(reach_far_slots, 0, cmp_topk)
                 near_count = (
-                    tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
+                    (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                    if HAS_ORI
+                    else tl.full([], 0, tl.int32)
                 )
-                far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+                far_count = (
+                    (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
                 slot_end = near_count + far_count
                 slot_start = block * SLOT_BLOCK
                 head_local = tl.arange(0, HEAD_BLOCK)
@@ -533,9 +567,15 @@ def forward(
                 reach_far_slots = tl.load(reach_base + 4)
                 far_slot_end = confine(reach_far_slots, 0, cmp_topk)
                 near_count = (
-                    tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
+                    (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                    if HAS_ORI
+                    else tl.full([], 0, tl.int32)
                 )
-                far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+                far_count = (
+                    (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
                 slot_end = near_count + far_count
                 slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
                 dim = tl.arange(0, DIM_BLOCK)
@@ -616,9 +656,15 @@ def forward(
                 reach_far_slots = tl.load(reach_base + 4)
                 far_slot_end = confine(reach_far_slots, 0, cmp_topk)
                 near_count = (
-                    tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
+                    (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                    if HAS_ORI
+                    else tl.full([], 0, tl.int32)
                 )
-                far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+                far_count = (
+                    (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
                 slot_end = near_count + far_count
                 slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
                 ends_task = block_0 == slot_blocks - 1
@@ -672,6 +718,8 @@ def dq_dkv(
     lse_token_stride,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    HAS_ORI: tl.constexpr,
+    HAS_CMP: tl.constexpr,
     HAS_NEAR_IDX: tl.constexpr,
     HAS_FAR_IDX: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
@@ -719,8 +767,16 @@ def dq_dkv(
         near_slot_end = confine(reach_near_slots, 0, ori_topk)
         reach_far_slots = tl.load(reach_base + 4)
         far_slot_end = confine(reach_far_slots, 0, cmp_topk)
-        near_count = tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
-        far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+        near_count = (
+            (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+            if HAS_ORI
+            else tl.full([], 0, tl.int32)
+        )
+        far_count = (
+            (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+            if HAS_CMP
+            else tl.full([], 0, tl.int32)
+        )
         slot_end = near_count + far_count
         slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
         steps += slot_blocks
@@ -761,9 +817,15 @@ def dq_dkv(
                 reach_far_slots = tl.load(reach_base + 4)
                 far_slot_end = confine(reach_far_slots, 0, cmp_topk)
                 near_count = (
-                    tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
+                    (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                    if HAS_ORI
+                    else tl.full([], 0, tl.int32)
                 )
-                far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+                far_count = (
+                    (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
                 slot_end = near_count + far_count
                 slot_start = block * SLOT_BLOCK
                 slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
@@ -889,9 +951,15 @@ def dq_dkv(
                 reach_far_slots = tl.load(reach_base + 4)
                 far_slot_end = confine(reach_far_slots, 0, cmp_topk)
                 near_count = (
-                    tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
+                    (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                    if HAS_ORI
+                    else tl.full([], 0, tl.int32)
                 )
-                far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+                far_count = (
+                    (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
                 slot_end = near_count + far_count
                 slot_start = block * SLOT_BLOCK
                 dim = tl.arange(0, DIM_BLOCK)
@@ -990,9 +1058,15 @@ def dq_dkv(
                 reach_far_slots = tl.load(reach_base + 4)
                 far_slot_end = confine(reach_far_slots, 0, cmp_topk)
                 near_count = (
-                    tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
+                    (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                    if HAS_ORI
+                    else tl.full([], 0, tl.int32)
                 )
-                far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+                far_count = (
+                    (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
                 slot_end = near_count + far_count
                 slot_start = block * SLOT_BLOCK
                 slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
@@ -1122,9 +1196,15 @@ def dq_dkv(
                 reach_far_slots = tl.load(reach_base + 4)
                 far_slot_end = confine(reach_far_slots, 0, cmp_topk)
                 near_count = (
-                    tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
+                    (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                    if HAS_ORI
+                    else tl.full([], 0, tl.int32)
                 )
-                far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+                far_count = (
+                    (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
                 slot_end = near_count + far_count
                 slot_start = block * SLOT_BLOCK
                 head_local = tl.arange(0, HEAD_BLOCK)
@@ -1200,9 +1280,15 @@ def dq_dkv(
                 reach_far_slots = tl.load(reach_base + 4)
                 far_slot_end = confine(reach_far_slots, 0, cmp_topk)
                 near_count = (
-                    tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
+                    (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                    if HAS_ORI
+                    else tl.full([], 0, tl.int32)
                 )
-                far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+                far_count = (
+                    (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
                 slot_end = near_count + far_count
                 slot_start = block * SLOT_BLOCK
                 head_local = tl.arange(0, HEAD_BLOCK)
@@ -1295,9 +1381,15 @@ def dq_dkv(
                 reach_far_slots = tl.load(reach_base + 4)
                 far_slot_end = confine(reach_far_slots, 0, cmp_topk)
                 near_count = (
-                    tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
+                    (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                    if HAS_ORI
+                    else tl.full([], 0, tl.int32)
                 )
-                far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+                far_count = (
+                    (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
                 slot_end = near_count + far_count
                 slot_start = block * SLOT_BLOCK
                 slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
@@ -1399,9 +1491,15 @@ def dq_dkv(
                 reach_far_slots = tl.load(reach_base + 4)
                 far_slot_end = confine(reach_far_slots, 0, cmp_topk)
                 near_count = (
-                    tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
+                    (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                    if HAS_ORI
+                    else tl.full([], 0, tl.int32)
                 )
-                far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+                far_count = (
+                    (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
                 slot_end = near_count + far_count
                 slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
                 dim = tl.arange(0, DIM_BLOCK)
@@ -1466,9 +1564,15 @@ def dq_dkv(
                 reach_far_slots = tl.load(reach_base + 4)
                 far_slot_end = confine(reach_far_slots, 0, cmp_topk)
                 near_count = (
-                    tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
+                    (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                    if HAS_ORI
+                    else tl.full([], 0, tl.int32)
                 )
-                far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+                far_count = (
+                    (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end)
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
                 slot_end = near_count + far_count
                 slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
                 ends_task = block_0 == slot_blocks - 1

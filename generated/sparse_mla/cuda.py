@@ -34,6 +34,8 @@ def forward(
     q_token_stride,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    HAS_ORI: tl.constexpr,
+    HAS_CMP: tl.constexpr,
     HAS_NEAR_IDX: tl.constexpr,
     HAS_FAR_IDX: tl.constexpr,
     HAS_SINKS: tl.constexpr,
@@ -69,8 +71,14 @@ def forward(
     near_slot_end = confine(reach_near_slots, 0, ori_topk)
     reach_far_slots = tl.load(reach_base + 4)
     far_slot_end = confine(reach_far_slots, 0, cmp_topk)
-    near_count = tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
-    far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+    near_count = (
+        (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+        if HAS_ORI
+        else tl.full([], 0, tl.int32)
+    )
+    far_count = (
+        (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end) if HAS_CMP else tl.full([], 0, tl.int32)
+    )
     near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_steps = tl.cdiv(far_count, SLOT_BLOCK)
     slot_blocks = near_steps + far_steps
@@ -214,6 +222,8 @@ def dkv_alone(
     lse_token_stride,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    HAS_ORI: tl.constexpr,
+    HAS_CMP: tl.constexpr,
     HAS_NEAR_IDX: tl.constexpr,
     HAS_FAR_IDX: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
@@ -247,8 +257,14 @@ def dkv_alone(
     near_slot_end = confine(reach_near_slots, 0, ori_topk)
     reach_far_slots = tl.load(reach_base + 4)
     far_slot_end = confine(reach_far_slots, 0, cmp_topk)
-    near_count = tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
-    far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+    near_count = (
+        (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+        if HAS_ORI
+        else tl.full([], 0, tl.int32)
+    )
+    far_count = (
+        (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end) if HAS_CMP else tl.full([], 0, tl.int32)
+    )
     near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_steps = tl.cdiv(far_count, SLOT_BLOCK)
     slot_blocks = near_steps + far_steps
@@ -374,6 +390,8 @@ def dq_alone(
     lse_token_stride,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    HAS_ORI: tl.constexpr,
+    HAS_CMP: tl.constexpr,
     HAS_NEAR_IDX: tl.constexpr,
     HAS_FAR_IDX: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
@@ -407,8 +425,14 @@ def dq_alone(
     near_slot_end = confine(reach_near_slots, 0, ori_topk)
     reach_far_slots = tl.load(reach_base + 4)
     far_slot_end = confine(reach_far_slots, 0, cmp_topk)
-    near_count = tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first
-    far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end
+    near_count = (
+        (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+        if HAS_ORI
+        else tl.full([], 0, tl.int32)
+    )
+    far_count = (
+        (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end) if HAS_CMP else tl.full([], 0, tl.int32)
+    )
     near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_steps = tl.cdiv(far_count, SLOT_BLOCK)
     slot_blocks = near_steps + far_steps
