@@ -20,7 +20,7 @@ def _digest(places: Iterable[tuple[Path, str]]) -> str:
 
 
 class Stamp:
-    """A digest of all that `gen` reads and writes. What it only reads is taken first, in case it is edited meanwhile."""
+    """A digest of all that `gen` reads and writes. Sources are taken first, in case they are edited meanwhile."""
 
     def __init__(self, specs: Path, out: Path) -> None:
         self.path = out / "__pycache__" / "cubeloom.stamp"  # version control and packaging leave that folder alone

@@ -56,7 +56,7 @@ def _allows(plan: Plan, variant: Variant, sizes: Sizes, knob: Knob, size: int) -
         return False
     if knob.size is None:
         return size >= knob.axis.size(dict(variant.extents))
-    limit = knob.size.limit or (MAX_DYNAMIC_BLOCK if knob.axis.dynamic else size)
+    limit = knob.size.limit or (MAX_DYNAMIC_BLOCK if knob.axis.dynamic and not knob.unit else size)
     if knob.divides:
         return size <= limit and _span(knob, sizes) % size == 0
     return size <= limit if knob.size.auto or knob.unit else size == limit

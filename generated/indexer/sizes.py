@@ -467,7 +467,9 @@ TUNED = {
     count_visible_cuda: {
         (): (2, 2),
     },
-    dense_scores_ascend: {},
+    dense_scores_ascend: {
+        (64, 128): (128, 64, 512, 8, 64, 512, 1, 32, 1, 64),
+    },
     dense_scores_cuda: {
         (64, 128): (128, 64, 32, 128, 1, 4, 4),
     },
