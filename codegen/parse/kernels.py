@@ -249,8 +249,8 @@ class _Body(Ranges):
 
     def _store(self, node: ast.AST, param: Param, role: Role, value: Value, **how: Any) -> None:
         if param.role is not role:
-            how = "assign it with `=`" if param.role is Role.OUT else "add to it with `+=` or `scatter_add`"
-            self.syntax.fail(node, f"`{param.name}` is declared {param.role.value}: {how}")
+            remedy = "assign it with `=`" if param.role is Role.OUT else "add to it with `+=` or `scatter_add`"
+            self.syntax.fail(node, f"`{param.name}` is declared {param.role.value}: {remedy}")
         if not self.stage:
             self.syntax.fail(node, f"write `{param.name}` in a stage")
         self.require(node, value, "float")
