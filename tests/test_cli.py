@@ -123,7 +123,7 @@ def test_without_linux_it_says_so_and_still_generates(project, monkeypatch, caps
 
 @pytest.mark.toolchain
 def test_a_new_variant_is_tuned_checked_and_used(project, capsys):
-    write_family(project, SPEC + SMALL_VARIANT)
+    write_family(project, (project / "specs/sparse_attention/spec.py").read_text() + SMALL_VARIANT)
     assert main(["gen", "--check"]) == 1
     kernels = (project / "generated/sparse_attention/ascend.py").read_text()
     assert main(["gen"]) == 0 and "checking against the reference" in capsys.readouterr().err
