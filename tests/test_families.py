@@ -38,8 +38,8 @@ def test_under_the_interpreter(file, marks):
 LARGEST_INDEXER = {
     "index_heads": 128,
     "index_dim": 256,
-    "heads": 256,
-    "latent_dim": 1024,
+    "heads": 128,
+    "latent_dim": 576,
     "head_dim": 1024,
     "rope_dim": 128,
 }

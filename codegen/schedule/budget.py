@@ -134,7 +134,7 @@ def _cuda_limits(plan: Plan) -> Iterator[Limit]:
     operands = {operand: operand_type(value) for value in unit.values if value.op == "dot" for operand in value.args}
     shared = 0
     for operand, dtype in operands.items():
-        prefetched = operand in loaded and stepped.intersection(operand.axes)
+        prefetched = operand in loaded and stepped & {*operand.axes, *plan.kernel.walked_by(operand)}
         copies = (plan.schedule.stages or DEFAULT_STAGES) if prefetched else 1
         # An f32 operand is held as two TF32 halves, so 2 bytes cost 2 and 4 cost 8.
         shared += copies * _elements(unit, operand.axes) * _itemsize(plan, dtype) ** 2 / 2

@@ -62,7 +62,7 @@ def dense_scores_cuda(index_heads: int, index_dim: int, itemsize: int, shared_by
     past_block = power_of_two(
         256,
         16,
-        (-2 * dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768) // (dim_block * itemsize**2),
+        (-dim_block * head_block * itemsize**2 + shared_bytes - 16384) // (dim_block * itemsize**2),
         (24576) // (head_block),
     )
     token_tile = tile(token_block, 1, 1)
@@ -172,13 +172,13 @@ def dense_targets_cuda(
     token_block = power_of_two(
         128,
         16,
-        (-16 * itemsize**2 * rope_block - 16 * itemsize**2 * width_block + 2 * shared_bytes - 32768)
+        (-16 * itemsize**2 * rope_block - 16 * itemsize**2 * width_block + shared_bytes - 16384)
         // (itemsize**2 * (rope_block + width_block)),
     )
     past_block = power_of_two(
         128,
         16,
-        (-(itemsize**2) * rope_block * token_block - itemsize**2 * token_block * width_block + 2 * shared_bytes - 32768)
+        (-(itemsize**2) * rope_block * token_block - itemsize**2 * token_block * width_block + shared_bytes - 16384)
         // (itemsize**2 * (rope_block + width_block)),
     )
     num_warps = warps(8, (token_block, past_block))
@@ -247,7 +247,6 @@ def slot_targets_cuda(
             - 32768
         )
         // (itemsize**2 * (rope_block + 48)),
-        (24576) // (sparse_head_block),
     )
     latent_tile = power_of_two(
         latent_block,

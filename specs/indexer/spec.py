@@ -15,8 +15,8 @@ group = axis("key_heads", at_most=128, typical=128)
 member = axis("heads_per_key", at_most=128, typical=1)
 width = axis("head_dim", at_most=1024, typical=128)
 dense_head = group * member
-sparse_head = axis("heads", at_most=256, typical=128)
-latent = axis("latent_dim", at_most=1024, typical=512)
+sparse_head = axis("heads", at_most=128, typical=128)
+latent = axis("latent_dim", at_most=576, typical=512)
 rope = axis("rope_dim", at_most=128, typical=64)
 
 io = dtype(bf16, f16)
