@@ -178,6 +178,10 @@ class Window:
     picks: Value | None  # an index list: a chain visits what it names instead of the whole window
     where: Location
 
+    @property
+    def from_zero(self) -> bool:
+        return (self.first.op, self.first.detail) == ("constant", 0.0)
+
 
 @dataclass(eq=False)
 class Carry:
@@ -310,13 +314,12 @@ class Kernel:
 
     def fetched(self) -> list[Param]:
         """The inputs that are read along a chain or through pages, where one address serves several tensors."""
-        lists = [window.picks for window in self.windows.values() if window.picks]
-        return [
-            tensor
-            for value in (*lists, *self.values())
-            if value.op == "fetch" or value in lists
-            for tensor in value.tensors
-        ]
+        fetches = [value for value in self.values() if value.op == "fetch"]
+        return [tensor for value in (*self.picks(), *fetches) for tensor in value.tensors]
+
+    def picks(self) -> list[Value]:
+        """The index lists of its windows."""
+        return [window.picks for window in self.windows.values() if window.picks]
 
 
 def cone(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:

@@ -93,15 +93,10 @@ class Chains(Ranges):
         with self.nested() as scope:
             counter = self.fresh(f"{name}_tile")
             number = self._find_link(axis, counter, "tiles")
-            start, end, skipped = (
-                self.by_link([text(link) for link in axis.links])
-                for text in (
-                    lambda each: f"{each.name}_from",
-                    lambda each: f"{each.name}_to",
-                    lambda each: self.before(each, "count"),
-                )
-            )
-            start, end = self.offer(f"{name}_first", f"{start} + {number} * {size}"), self.offer(f"{name}_last", end)
+            link_from = self.by_link([f"{link.name}_from" for link in axis.links])
+            skipped = self.by_link([self.before(link, "count") for link in axis.links])
+            start = self.offer(f"{name}_first", f"{link_from} + {number} * {size}")
+            end = self.offer(f"{name}_last", self.by_link([f"{link.name}_to" for link in axis.links]))
             place = self.offer(f"{name}_place", f"{skipped} + {start} - {name}_start")
             steps = self.steps(axis, size)
             index, local = (

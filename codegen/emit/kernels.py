@@ -114,7 +114,7 @@ def _arguments(plan: Plan) -> list[Argument]:
             for param in kernel.params
             if param.is_switch
         ),
-        *(Argument(f"{axis.name.upper()}_PAGED", f"{names.packing(axis)}.table is not None", True) for axis in paged),
+        *(Argument(names.paged(axis), f"{names.packing(axis)}.table is not None", True) for axis in paged),
         *(
             Argument(f"{axis.name.upper()}_PIECE", f"math.gcd({names.size([axis.page])}, {CUBE_GRANULE})", True)
             for axis in paged

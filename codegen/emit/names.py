@@ -31,6 +31,10 @@ def packing(axis: Axis) -> str:
     return f"problem.{axis.extent}_packing"
 
 
+def paged(axis: Axis) -> str:
+    return f"{axis.name.upper()}_PAGED"
+
+
 def block(axis: Axis) -> str:
     return block_name(axis).upper()
 

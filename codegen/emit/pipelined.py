@@ -157,7 +157,7 @@ class Pipelined(Effects):
     def _through_ring(buffer: Buffer) -> str:
         """When fetched rows pass through their ring. Otherwise they lie side by side, and are read where they are."""
         axis = buffer.layout[0]
-        return f"{axis.name}_listed" if axis.links else f"{axis.name.upper()}_PAGED"
+        return f"{axis.name}_listed" if axis.links else names.paged(axis)
 
     def _fetched(self, buffer: Buffer, slot: str) -> str:
         """The first row of the step's block, in the ring or in its tensor."""

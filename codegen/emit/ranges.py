@@ -56,7 +56,7 @@ class Ranges(Values):
         name, where = axis.name, f"{self._packing(axis)}, {axis.ragged.name}"
         length = f"sequence_length({where})"
         if axis.page:
-            length = f"paged_length({where}) if {name.upper()}_PAGED else {length}"
+            length = f"paged_length({where}) if {names.paged(axis)} else {length}"
         self.offer(f"{name}_row", f"sequence_row({where})")
         self.offer(f"{name}_begin", f"sequence_begin({where})")
         if self.point(axis):
@@ -70,7 +70,7 @@ class Ranges(Values):
 
     def _narrow(self, axis: Axis) -> None:
         window, length = self.kernel.windows[axis], f"{axis.name}_length" if axis.ragged else names.extent(axis)
-        if (window.first.op, window.first.detail) != ("constant", 0.0):
+        if not window.from_zero:
             first = self._bound(window.first, "min")
             self.firsts[axis] = self.offer(f"{axis.name}_first", f"confine({first}, 0, {length})")
         end = f"confine({self._bound(window.end, 'max')}, {self.firsts.get(axis, 0)}, {length})"

@@ -41,7 +41,7 @@ class Rows(Chains):
         if self.plan.pipelined and not self._is_used_here(value):  # it goes to its ring, and only if it is in pages
             return self._pages(value)
         with self.back_in(self.scope_of(value.detail[0].axes)):
-            paged = f"{value.axes[0].name.upper()}_PAGED"
+            paged = names.paged(value.axes[0])
             return self.either(value.name or "rows", paged, partial(self._pages, value), partial(self.read, value))
 
     def _is_used_here(self, value: Value) -> bool:

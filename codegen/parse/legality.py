@@ -93,11 +93,10 @@ def _check_walks(kernel: Kernel) -> None:
 
 
 def _check_windows(kernel: Kernel) -> None:
-    picks = [window.picks for window in kernel.windows.values() if window.picks]
     for axis, window in kernel.windows.items():
         if axis in kernel.lane_axes() and Walk(axis, blocked=True) not in kernel.walks:
             raise SpecError(window.where, f"`{axis.name}` has a window, so the tasks or the loop must walk its blocks")
-        if window.picks and window.picks.dtype != picks[0].dtype:
+        if window.picks and window.picks.dtype != kernel.picks()[0].dtype:
             raise SpecError(window.where, "the lists of a chain have one type")
         if not (window.first.axes or window.end.axes):
             continue

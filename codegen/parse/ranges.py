@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..axes import Axis
 from ..ir import Kernel, Param, Phase, Value, Walk, Window, optional_inputs
@@ -28,14 +29,15 @@ class Ranges(Expressions):
         if kernel.joint and axis == kernel.joint.axis:
             syntax.fail(given["axis"], f"the tasks walk `{axis.name}` along with its sequences, so it has no window")
         first, end = self._bound(given["first"]), self._bound(given["end"])
-        if axis.page and (first.op, first.detail) != ("constant", 0.0):
+        window = Window(first, end, None, syntax.at(call))
+        if axis.page and not window.from_zero:
             syntax.fail(given["first"], "the window of an axis that may be paged begins at 0")
         picks = self.require(given["picks"], self.value(given["picks"]), "index") if "picks" in given else None
         if picks and not (kernel.chain and axis in kernel.chain.links):
             syntax.fail(given["picks"], f"`picks` applies where the loop walks a chain that has `{axis.name}`")
         if picks and (picks.op != "tensor" or picks.axes != picks.detail.whole.axes[-1:] or picks.axes[0].ragged):
             syntax.fail(given["picks"], "a task must see this list along its last axis only, which is not ragged")
-        kernel.windows[axis] = Window(first, end, picks, syntax.at(call))
+        kernel.windows[axis] = replace(window, picks=picks)
 
     def _bound(self, node: ast.expr) -> Value:
         bound = self.value(node)

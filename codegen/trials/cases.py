@@ -35,7 +35,7 @@ class Case:
 def small_case(family: Family, variant: Variant | None = None, dtypes: Mapping[str, str] | None = None) -> Case:
     """The static sizes in full, with just enough tasks to go round a ring on one core."""
     indexed = {kernel.indexed_axis(param) for kernel in family.kernels for param in kernel.params}
-    indexed |= {window.picks.axes[0] for kernel in family.kernels for window in kernel.windows.values() if window.picks}
+    indexed |= {picks.axes[0] for kernel in family.kernels for picks in kernel.picks()}
     dynamic = {
         axis.extent: max(min(axis.typical, 200 if axis in indexed else 5), axis.at_least)
         for axis in family.axes
