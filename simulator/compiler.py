@@ -38,6 +38,7 @@ OPTIONS = {
     "enable_hivm_auto_cv_balance": "enable-hivm-auto-cv-balance",
     "sync_solver": "enable-hivm-graph-sync-solver",
     "unit_flag": "enable-hivm-unit-flag-sync",
+    "enable_ubuf_saving": "enable-ubuf-saving",
     "inject_barrier_all": "enable-hivm-inject-barrier-all-sync",
     "inject_block_all": "enable-hivm-inject-block-all-sync",
     "limit_auto_multi_buffer_only_for_local_buffer": "limit-auto-multi-buffer-only-for-local-buffer",

@@ -91,26 +91,42 @@ def _nd2nz(op: Op, site: Site) -> Instruction:
     return execute
 
 
+def _has_unit_flag(op: Op) -> bool:
+    """With a unit flag, the hardware hands L0C between M and FIX block by block, and the program has no event."""
+    return "unit_flag<ENABLED" in op.attributes
+
+
 def _fixpipe(op: Op, site: Site) -> Instruction:
     write = _write(op)
     if op.enum("dma_mode", "nz2nd" if op.has("enable_nz2nd") else "") != "nz2nd":
         raise KeyError("a layout other than nz2nd")
     relu = {"NO_RELU": False, "NORMAL_RELU": True}[op.enum("pre_relu", "NO_RELU")]
+    unit_flag = _has_unit_flag(op)
+
+    def follow(core: Core, pipe: str) -> None:
+        core.record(Step.SET, pipe, "unit flag")
+        core.record(Step.WAIT, "FIX", "unit flag")
 
     def execute(core: Core, source: View, target: View, *_: Any) -> None:
+        if unit_flag:
+            core.order("M", "FIX")
+            follow(core, "MTE1")  # no block is finished before the last slice of K is in L0
         blocks = _blocks(source, *target.shape)
         core.touch("FIX", site, (blocks,), (target,), atomic=write is not View.assign)
         values = _read_matrix(blocks, target.shape[1])
         write(target, np.maximum(values, 0) if relu else values)
         core.transfer("FIX", target)
+        if unit_flag:
+            follow(core, "M")
 
     return execute
 
 
 def _mmad(op: Op, site: Site) -> Instruction:
     a_transposed, b_transposed = op.has("a_transpose"), op.has("b_transpose")
+    unit_flag = _has_unit_flag(op)
     if any(op.groups()[8:]):
-        raise KeyError("a bias or a unit flag")
+        raise KeyError("a bias or a conditional unit flag")
 
     def execute(core: Core, a: View, b: View, init: int, m: int, k: int, n: int, c: View, *sync: int) -> None:
         wait_a, wait_b, release_a, release_b, _, *halves = sync or (-1,) * 7
@@ -122,6 +138,8 @@ def _mmad(op: Op, site: Site) -> Instruction:
         b_blocks = _blocks(b, n, k) if b_transposed else _blocks(b, k, n)
         core.touch("MTE1", site, (a_blocks, b_blocks), ())
         core.order("MTE1", "M")
+        if unit_flag:
+            core.order("FIX", "M")
         c_blocks = _blocks(c, m, n)
         core.touch("M", site, (), (c_blocks,))
         wide = DTYPES[c.element]
