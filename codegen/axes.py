@@ -27,6 +27,8 @@ class Axis:
     ragged: "Axis | None" = field(default=None, compare=False)  # the sequences, of which each has a length of its own
     page: "Axis | None" = field(default=None, compare=False)  # the rows of a page, if a caller may pass it in pages
     links: tuple["Axis", ...] = field(default=(), compare=False)  # of a chain
+    cut: "tuple[Axis, Axis] | None" = field(default=None, compare=False)  # of a ragged axis, and the rows of a piece
+    choices: tuple[int, ...] = field(default=(), compare=False)  # if it has only these sizes
 
     @property
     def original(self) -> "Axis":
@@ -49,6 +51,8 @@ class Axis:
         return ((self,),) if self.factors is None else multiplied(self.factors)
 
     def size(self, extents: Mapping[str, int]) -> int:
+        if self.cut:
+            return -(-self.cut[0].size(extents) // self.cut[1].size(extents))
         return _evaluate(self.terms, lambda axis: extents[axis.extent])
 
     def part_start(self, name: str) -> Terms:

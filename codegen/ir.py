@@ -4,7 +4,7 @@
     kernel   = param* tasks:walk* window* loop:walk* stage* carry* store*
     value    = constant | extent | length | position | scalar | tensor | carry | within(index) | gather(within)
              | visited | fetch | switch(a, b) | rename(x) | rounded(x) | dot(a, b) | sum(x) | max(x) | min(x)
-             | <elementwise>(value*)
+             | cumsum(x) | cumsum_back(x) | <elementwise>(value*)
     operator = param* call* results, and for its backward: cotangents call* gradients
 
 A value's axes are its *lanes*: the axes along which a program holds a range of elements. An axis that a task or the
@@ -27,11 +27,20 @@ Condition = tuple[tuple[str, bool], ...]  # flags and optional tensors, each wit
 
 BYTES = {"bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8, "bool": 1}
 REDUCTIONS = ("sum", "max", "min")
+SCANS = ("cumsum", "cumsum_back")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 WHOLE_ARITHMETIC = ("add", "sub", "mul", "floordiv", "neg", "maximum", "minimum", "where")
 LOGICAL = ("and", "or", "not")
-FUNCTIONS = {"exp": 1, "log": 1, "sqrt": 1, "rsqrt": 1, "sigmoid": 1, "abs": 1, "maximum": 2, "minimum": 2, "where": 3}
-OPTIONS = {"accumulators": (1, 2), "warps": (1, 2, 4, 8, 16), "stages": (1, 2, 3, 4, 5)}  # of a schedule
+FUNCTIONS = {
+    **dict.fromkeys(("exp", "log", "sqrt", "rsqrt", "sigmoid", "abs", "floor"), 1),
+    **{"maximum": 2, "minimum": 2, "where": 3},
+}
+OPTIONS = {  # of a schedule
+    "accumulators": (1, 2),
+    "interleave": (1, 2, 3, 4, 6, 8),
+    "warps": (1, 2, 4, 8, 16),
+    "stages": (1, 2, 3, 4, 5),
+}
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,8 @@ class Param:
     flat: bool = False  # any shape with as many elements will do
     other_shapes: tuple[tuple[Axis, ...], ...] = ()  # of the same elements
     keyword_only: bool = False
+    on_demand: bool = False  # a result that is None unless it is written
+    declared: tuple[Axis, ...] = ()  # its axes as they are written, if the kernel takes a product of them apart
     # size, Starts, Ends, Pages: the axis. choice: the numbers. integer: the least and the most. A flag that tells
     # padded from packed sequences: the names of the two layouts. A part of a tensor: the whole and the part's name.
     detail: Any = None
@@ -147,12 +158,22 @@ class Value:
     dtype: DType
     where: Location
     stage: Stage | None = None  # None: cheap and made from inputs alone, so each stage that needs it computes it
-    # constant: the number. extent, length, position, within, visited, dot and reductions: the axis. scalar, tensor,
-    # gather: the param. fetch: the params. switch: the condition for its first operand.
-    # carry: the Carry, whose value from the step before this is. rename: the old axis and the new. rounded: the dtype.
+    # constant: the number. extent, length, position, within, visited, dot, reductions and scans: the axis.
+    # scalar, tensor, gather: the param. fetch: the params. switch: the condition for its first operand.
+    # carry: the Carry, whose value from the step before this is. rename: each old axis's new one. rounded: the dtype.
     # An elementwise op on whole numbers: their dtype.
     detail: Any = None
     name: str | None = None
+    rounding: DType | None = None  # of a product's operands, if the spec states it
+
+    @property
+    def source(self) -> "Value":
+        """The same elements before any renaming."""
+        return self.args[0].source if self.op == "rename" else self
+
+    @property
+    def renamed(self) -> set[Axis]:
+        return {*self.detail, *self.detail.values()} if self.op == "rename" else set()
 
     @cached_property
     def is_whole(self) -> bool:
@@ -239,6 +260,11 @@ class Kernel:
         return next((walk.axis for walk in self.loop if walk.axis.links), None)
 
     @property
+    def cut(self) -> Axis | None:
+        """The pieces that it walks. Tensors along the axis that they are cut from show a piece's rows."""
+        return next((walk.axis for walk in self.walks if walk.axis.cut), None)
+
+    @property
     def joint(self) -> Walk | None:
         """The ragged axis that tasks walk along with its sequences, so that there are few tasks beyond their ends."""
         return self.tasks[1] if len(self.tasks) > 1 and self.tasks[1].axis.ragged == self.tasks[0].axis else None
@@ -246,9 +272,8 @@ class Kernel:
     @property
     def skips(self) -> bool:
         """Whether some work depends on run-time bounds, and may be left out."""
-        return any(self.is_ranged(walk.axis) for walk in self.walks if walk.blocked) or any(
-            walk.axis.dynamic for walk in self.loop
-        )
+        ranged = any(self.is_ranged(walk.axis) for walk in self.walks if walk.blocked or walk.axis.cut)
+        return ranged or any(walk.axis.dynamic for walk in self.loop)
 
     def is_ranged(self, axis: Axis) -> bool:
         """Whether each task has bounds of its own along an axis."""
@@ -284,11 +309,15 @@ class Kernel:
     def switches_results(self, switch: Param) -> bool:
         return any(switch.name in dict(when) for result in self.results for when in self.written_when(result))
 
+    def walked_by_tensor(self, param: Param) -> set[Axis]:
+        """Its axes, and the pieces of any that is cut."""
+        return {*param.axes, *(walk.axis for walk in self.walks if walk.axis.cut and walk.axis.cut[0] in param.axes)}
+
     def walked_by(self, value: Value) -> set[Axis]:
         """The walked axes along which a value changes."""
         axes: set[Axis] = set()
         for part in cone([value]):
-            axes.update(part.axes, *(tensor.axes for tensor in part.tensors))
+            axes.update(part.axes, *map(self.walked_by_tensor, part.tensors))
             axes.update([part.detail.ragged] if part.op == "length" else ())
             axes.update(walk.axis for walk in self.tasks if self.windows and part.op not in ("constant", "scalar"))
             axes.update([part.detail] if part.op == "position" else ())
@@ -296,7 +325,10 @@ class Kernel:
         return {axis.leader for axis in axes} & {walk.axis for walk in self.walks}
 
     def lanes(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
-        return tuple(axis for axis in axes if axis != UNIT and Walk(axis, blocked=False) not in self.walks)
+        rows = dict(walk.axis.cut for walk in self.walks if walk.axis.cut)
+        return tuple(
+            rows.get(axis, axis) for axis in axes if axis != UNIT and Walk(axis, blocked=False) not in self.walks
+        )
 
     def values(self) -> list[Value]:
         """Everything that reaches a result, operands first."""
@@ -346,7 +378,7 @@ def optional_inputs(value: Value) -> set[str]:
     for part in cone([value], lambda each: each.op in ("switch", "carry")):
         if part.op == "switch":
             needed |= optional_inputs(part.args[0]) - dict(part.detail).keys() | optional_inputs(part.args[1])
-        elif part.op in ("tensor", "gather") and part.detail.optional:
+        elif part.op in ("tensor", "gather", "scalar") and part.detail.optional:
             needed.add(part.detail.name)
     return needed
 
@@ -363,9 +395,15 @@ def added_product(value: Value) -> Value | None:
     return None
 
 
+def summed_product(value: Value) -> Value | None:
+    """The product in `sum(dot(...), over=axis)`, if one cube stage forms both."""
+    on_cube = value.op == "sum" and value.stage and value.stage.engine == "cube"
+    return value.args[0] if on_cube and (value.args[0].op, value.args[0].stage) == ("dot", value.stage) else None
+
+
 def operand_type(dot: Value) -> DType:
-    """What a product's operands are rounded to: the storage type of either, if it is not f32."""
-    return next((operand.dtype for operand in dot.args if operand.dtype != F32), F32)
+    """What a product's operands are rounded to: unless stated, the storage type of either, if it is not f32."""
+    return dot.rounding or next((operand.dtype for operand in dot.args if operand.dtype != F32), F32)
 
 
 @dataclass(frozen=True)
@@ -380,7 +418,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Ring:
-    depth: int
+    depth: int | None  # None: what the leads need
     dtype: DType | None
     layout: tuple[Axis, ...] | None
     where: Location
@@ -402,15 +440,17 @@ class Schedule:
     target: Target
     where: Location
     blocks: dict[Axis, Size] = field(default_factory=dict)
-    tiles: dict[str, dict[Axis, Size]] = field(default_factory=dict)  # by stage; "" where stages are fused
+    tiles: dict[str, dict[Axis, Size]] = field(default_factory=dict)  # by stage; "" for all of them
     rings: dict[str, Ring] = field(default_factory=dict)
     leads: dict[str, int] = field(default_factory=dict)
     signals: list[Signal] | None = None  # None: derive them
     detached: tuple[str, ...] = ()  # stages, on CUDA
     pieces: Axis | None = None  # on CUDA, held as two powers of two instead of being padded to one
     held: list[Value | Param] = field(default_factory=list)  # values and `Sum`s that stay on chip, the first first
-    last: Axis | None = None  # where a tile has this axis, it is its last dimension
+    first: Axis | None = None  # where a tile has this axis, it is its first dimension
+    last: Axis | None = None  # and likewise its last
     accumulators: int = 1  # copies of each product in L0C; with 2, one is written out while the next is formed
+    interleave: int | None = None  # how many tasks a program has under way at once
     warps: int | None = 4  # None: by the size of the tiles
     stages: int | None = None  # of Triton's own pipeline
 
@@ -418,6 +458,14 @@ class Schedule:
     def pipelined(self) -> bool:
         """Whether the stages stay apart, on their engines. Otherwise they fuse into one program."""
         return self.target == "ascend" and any(stage.engine == "cube" for stage in self.kernel.stages)
+
+
+@dataclass(frozen=True)
+class Bypass:
+    """Unless a test holds, a call is not made, and other tensors stand for its results."""
+
+    test: str
+    results: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -429,6 +477,11 @@ class Call:
     when: Condition = ()
     chunks: Axis | None = None  # it stands in a loop over chunks of this axis
     tests: tuple[tuple[int, str], ...] = ()  # arguments, by position, that are None unless a test holds
+    bypass: Bypass | None = None
+
+    @property
+    def uses(self) -> tuple[str, ...]:
+        return self.arguments + (self.bypass.results if self.bypass else ())
 
 
 @dataclass(eq=False)
@@ -445,6 +498,10 @@ class Operator:
     empty_unless: dict[str, str] = field(default_factory=dict)  # results that have no elements without a switch
     forward: dict[Target, list[Call]] = field(default_factory=dict)
     results: tuple[str, ...] = ()
+    returned: tuple[str, ...] = ()  # the results, with any numbers among its parameters that it hands back
+    none_unless: dict[str, str] = field(default_factory=dict)  # results that are None without a switch
+    shortcut: tuple[str, str] | None = None  # if the first argument is None, the second is returned as it is
+    ignored: dict[str, str] = field(default_factory=dict)  # optional arguments that count as None without a flag
     extra_results: tuple[str, int] | None = None  # a switch, and how many results there are without it
     exists: dict[str, Condition] = field(default_factory=dict)  # when each name has a value
     written: dict[str, Condition | None] = field(default_factory=dict)  # and when that has contents; None: never
@@ -456,6 +513,12 @@ class Operator:
     @property
     def names(self) -> list[str]:
         return [name for name in (self.name, self.also, self.alias) if name]
+
+    @property
+    def packs_by_bounds(self) -> bool:
+        """Whether giving the bounds is what makes its tensors packed. They then keep a batch of one."""
+        roles = {param.role for param in self.params}
+        return bool(roles & {Role.STARTS, Role.ENDS}) and not any(param.is_layout for param in self.params)
 
     def calls(self, target: Target) -> list[Call]:
         return self.forward[target] + self.backward.get(target, [])
@@ -505,6 +568,7 @@ class Family:
     def static_extents(self, kernel: Kernel) -> list[str]:
         """The sizes for which a kernel is compiled."""
         axes = [*(axis for param in kernel.params for axis in param.axes), *kernel.lane_axes()]
+        axes += [axis for walk in kernel.walks for axis in walk.axis.cut or ()]
         used = {
             factor for axis in (*axes, *(walk.axis for walk in kernel.walks)) for term in axis.terms for factor in term
         }
@@ -515,4 +579,5 @@ class Family:
         return tuple(map(dict(variant.extents).__getitem__, self.static_extents(kernel)))
 
     def typical(self, variant: Variant | None = None) -> dict[str, int]:
-        return {axis.extent: axis.typical for axis in self.axes} | dict(variant.extents if variant else ())
+        sizes = {axis.extent: axis.typical for axis in self.axes if not axis.cut}
+        return sizes | dict(variant.extents if variant else ())

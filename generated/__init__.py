@@ -2,6 +2,31 @@
 """Generated operators. This folder needs only torch and Triton, and works under any name."""
 
 from .attnres import fused_attnres, fused_attnres_npu
+from .gated_delta import (
+    apply_gdn_state_gradient_summary,
+    apply_gdn_state_summary,
+    apply_kda_state_gradient_summary,
+    apply_kda_state_summary,
+    chunk_gated_delta_rule,
+    chunk_gated_delta_rule_bwd,
+    chunk_gated_delta_rule_bwd_finish,
+    chunk_gated_delta_rule_bwd_finish_saved,
+    chunk_gated_delta_rule_bwd_prepare,
+    chunk_gated_delta_rule_bwd_prepare_saved,
+    chunk_gated_delta_rule_bwd_saved,
+    chunk_gated_delta_rule_bwd_state,
+    chunk_gated_delta_rule_bwd_state_saved,
+    chunk_gated_delta_rule_fwd,
+    chunk_gated_delta_rule_fwd_apply_state,
+    chunk_gated_delta_rule_fwd_apply_state_saved,
+    chunk_gated_delta_rule_fwd_output,
+    chunk_gated_delta_rule_fwd_output_saved,
+    chunk_gated_delta_rule_fwd_prepare,
+    chunk_gated_delta_rule_fwd_prepare_saved,
+    chunk_gated_delta_rule_fwd_saved,
+    chunk_gated_delta_rule_state_gradient_summary_bwd,
+    chunk_gated_delta_rule_state_summary_fwd,
+)
 from .indexer import (
     npu_dense_lightning_indexer_grad_kl_loss,
     npu_dense_lightning_indexer_softmax_lse,
@@ -9,14 +34,41 @@ from .indexer import (
     npu_sparse_lightning_indexer_grad_kl_loss,
     npu_sparse_lightning_indexer_kl_loss_grad,
 )
+from .kda import fused_chunk_kda, kda_state_gradient_summary_from_prepared, kda_state_summary_forward_from_prepared
 from .mhc import npu_mhc_post, npu_mhc_pre_clamp_sinkhorn, npu_mhc_pre_sinkhorn
 from .sparse_attention import SparseFlashAttentionTriton, sparse_flash_attention
 from .sparse_mla import npu_sparse_flash_mla, npu_sparse_flash_mla_grad
 
 __all__ = [
     "SparseFlashAttentionTriton",
+    "apply_gdn_state_gradient_summary",
+    "apply_gdn_state_summary",
+    "apply_kda_state_gradient_summary",
+    "apply_kda_state_summary",
+    "chunk_gated_delta_rule",
+    "chunk_gated_delta_rule_bwd",
+    "chunk_gated_delta_rule_bwd_finish",
+    "chunk_gated_delta_rule_bwd_finish_saved",
+    "chunk_gated_delta_rule_bwd_prepare",
+    "chunk_gated_delta_rule_bwd_prepare_saved",
+    "chunk_gated_delta_rule_bwd_saved",
+    "chunk_gated_delta_rule_bwd_state",
+    "chunk_gated_delta_rule_bwd_state_saved",
+    "chunk_gated_delta_rule_fwd",
+    "chunk_gated_delta_rule_fwd_apply_state",
+    "chunk_gated_delta_rule_fwd_apply_state_saved",
+    "chunk_gated_delta_rule_fwd_output",
+    "chunk_gated_delta_rule_fwd_output_saved",
+    "chunk_gated_delta_rule_fwd_prepare",
+    "chunk_gated_delta_rule_fwd_prepare_saved",
+    "chunk_gated_delta_rule_fwd_saved",
+    "chunk_gated_delta_rule_state_gradient_summary_bwd",
+    "chunk_gated_delta_rule_state_summary_fwd",
     "fused_attnres",
     "fused_attnres_npu",
+    "fused_chunk_kda",
+    "kda_state_gradient_summary_from_prepared",
+    "kda_state_summary_forward_from_prepared",
     "npu_dense_lightning_indexer_grad_kl_loss",
     "npu_dense_lightning_indexer_softmax_lse",
     "npu_lightning_indexer",

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 from typing import NamedTuple
@@ -14,6 +15,10 @@ from .ragged import Packing
 INDEX_TYPES = (torch.int32, torch.int64)
 
 
+class MixedTypes(TypeError, ValueError):
+    """Each tensor has a dtype that would do, but they must have the same."""
+
+
 class Extent(NamedTuple):
     least: int = 0
     most: int = 0
@@ -21,6 +26,8 @@ class Extent(NamedTuple):
     terms: tuple | None = None  # if it follows from other sizes: a sum of products of them
     ragged: str | None = None  # the number of sequences, if each has a length of its own
     page: str | None = None  # the rows of a page, if it may be given in pages
+    cut: tuple[str, str] | None = None  # if it counts pieces: the size that they are cut from, and their rows
+    choices: tuple[int, ...] = ()
 
 
 class Tensor(NamedTuple):
@@ -57,6 +64,8 @@ class Bounds(NamedTuple):
     name: str
     extent: str
     leading_zero: bool
+    packs: bool = False  # giving it is what makes tensors packed, and they keep a batch of one
+    read: bool = False  # the host must read it, since a tensor's shape depends on it
 
 
 def bind(extents: dict[str, Extent], declarations, *arguments) -> dict:
@@ -73,17 +82,12 @@ def bind(extents: dict[str, Extent], declarations, *arguments) -> dict:
         elif isinstance(declared, Pages):
             binding.pages(declared, value)
         elif isinstance(declared, Bounds):
-            binding.bounds(declared, value)
+            binding.packs(declared, value) if declared.packs else binding.bounds(declared, value)
         elif declared.length:
             binding.sequence(declared, value)
         elif value is not None or not declared.optional:
             binding.tensor(declared, declared.name, value)
-    for name, extent, size, axis in binding.derived:
-        expected = sum([math.prod([binding.bound[factor] for factor in term]) for term in extents[extent].terms])
-        if size != expected:
-            found = "its number of elements" if axis is None else f"axis {axis}"
-            wanted = extent if extent.isdigit() else f"{extent} = {expected}"
-            raise ValueError(f"{name}: {found} is {size}, and must be {wanted}")
+    binding.finish()
     return binding.bound
 
 
@@ -94,16 +98,60 @@ class _Binding:
         self.derived = []  # checked last, when the sizes that they follow from are known
         self.first = None
         self.packed, self.tables = False, {}
+        self.packer = None  # the bounds that have made tensors packed, with their declaration
+        self.totals = {}  # the bounds that count, with their declarations
+
+    def finish(self) -> None:
+        if self.packer:
+            self.bounds(*self.packer)
+        for extent, declared in self.extents.items():
+            if declared.cut and declared.cut[0] in self.bound and declared.cut[1] in self.bound:
+                self._cut(extent, *declared.cut)
+        for name, extent, size, axis in self.derived:
+            terms = self.extents[extent].terms or ((extent,),)
+            found = "its number of elements" if axis is None else f"axis {axis}"
+            if len(terms) == 1:
+                self._solve(name, found, terms[0], size)
+            expected = sum([math.prod([self.bound[factor] for factor in term]) for term in terms])
+            if size != expected:
+                wanted = extent if extent.isdigit() else f"{extent} = {expected}"
+                raise ValueError(f"{name}: {found} is {size}, and must be {wanted}")
+
+    def _solve(self, name: str, found: str, factors: tuple[str, ...], size: int) -> None:
+        """Of the factors that nothing else fixes, the first takes what is left of their product, and the rest are 1."""
+        fixed = [factor for factor in factors if factor in self.bound]
+        if len(fixed) == len(factors):
+            return
+        known = math.prod([self.bound[factor] for factor in fixed])
+        if known == 0 or size % known:
+            raise ValueError(f"{name}: {found} is {size}, and must be a multiple of {' * '.join(fixed)} = {known}")
+        for position, factor in enumerate([factor for factor in factors if factor not in fixed]):
+            self.size(name, factor, 1 if position else size // known)
+
+    def _cut(self, extent: str, whole: str, rows: str) -> None:
+        """Unless the bounds are read, packed sequences get room for as many pieces as they could have."""
+        packing, total, step = self.bound[f"{whole}_packing"], self.bound[whole], self.bound[rows]
+        count, ends = packing.blocks(total, step) if packing.packed else -(-total // step), None
+        if packing.packed:
+            declared, totals = self.totals[whole]
+            at_hand = not torch.compiler.is_compiling() and type(totals) is torch.Tensor and totals.is_cpu
+            lengths = _lengths(declared, totals, total) if declared.read or at_hand else []
+            if declared.read:
+                running = list(itertools.accumulate([-(-length // step) for length in lengths]))
+                count, ends = running[-1], torch.tensor(running, dtype=torch.int32, device=totals.device)
+        self.bound[extent], self.bound[f"{extent}_packing"] = count, Packing(packing.rows, packing.packed, ends)
 
     def size(self, name: str, extent: str, size: int, axis: int | None = None) -> None:
         declared = self.extents[extent]
-        if declared.terms:
+        if declared.terms or declared.cut:
             self.derived.append((name, extent, size, axis))
             return
         if extent in self.bound:
             if self.bound[extent] == size:
                 return
             problem = f"but {self.origin[extent]} has {self.bound[extent]}"
+        elif declared.choices and size not in declared.choices:
+            problem = f"and must be {' or '.join([str(each) for each in declared.choices])}"
         elif size < declared.least or size > declared.most:
             problem = f"and must be from {declared.least} to {declared.most}"
         else:
@@ -136,6 +184,9 @@ class _Binding:
             self.size(declared.name, sequences, table.shape[0], 0)
             self.tables[declared.extent] = table.contiguous()
 
+    def packs(self, declared: Bounds, totals) -> None:
+        self.packed, self.packer = totals is not None, None if totals is None else (declared, totals)
+
     def bounds(self, declared: Bounds, totals) -> None:
         """They are needed for packed or paged tensors, and otherwise ignored."""
         name, key = declared.name, f"{declared.extent}_packing"
@@ -150,7 +201,11 @@ class _Binding:
         if totals.dim() != 1 or totals.shape[0] < extra + (self.packed and self.bound[declared.extent] > 0):
             wanted = f"[{sequences}{' + 1' * extra}], with at least one sequence"
             raise ValueError(f"{name}: expected shape {wanted}, got {list(totals.shape)}")
+        if self.packer and self.bound.get(sequences, totals.shape[0] - extra) != totals.shape[0] - extra:
+            found = f"has {self.bound[sequences]} sequences, but {name} has {totals.shape[0] - extra}"
+            raise ValueError(f"{self.origin[sequences]}: {found}")
         self.size(name, sequences, totals.shape[0] - extra)
+        self.totals[declared.extent] = declared, totals
         self.bound[key] = self.bound[key]._replace(ends=(totals[1:] if extra else totals).contiguous())
 
     def tensor(self, declared: Tensor, name: str, tensor) -> None:
@@ -164,9 +219,14 @@ class _Binding:
             self._paged(declared.shapes[0], name, tuple(tensor.shape), ragged[0])
         else:
             sequences, shapes = self.extents[ragged[0]].ragged, declared.shapes
-            if self.packed:
+            shape, batch = tuple(tensor.shape), shapes[0].index(sequences)
+            if self.packer and shape[batch : batch + 1] != (1,):
+                raise ValueError(f"{self.packer[0].name}: needs a batch of 1, but {name} has shape {list(shape)}")
+            if self.packer:
+                shapes = [tuple(["1" if extent == sequences else extent for extent in sizes]) for sizes in shapes]
+            elif self.packed:
                 shapes = [tuple([extent for extent in sizes if extent != sequences]) for sizes in shapes]
-            self._shape(shapes, name, tuple(tensor.shape))
+            self._shape(shapes, name, shape)
             for extent in [extent for extent in ragged if extent not in self.tables]:
                 self.bound[f"{extent}_packing"] = Packing(1 if self.packed else self.bound[sequences], self.packed)
 
@@ -195,7 +255,7 @@ class _Binding:
             )
         if variable is not None:
             if variable in bound and bound[variable] != dtype:
-                raise TypeError(f"{name}: has dtype {dtype}, but {self.origin[variable]} has {bound[variable]}")
+                raise MixedTypes(f"{name}: has dtype {dtype}, but {self.origin[variable]} has {bound[variable]}")
             bound[variable], self.origin[variable] = dtype, name
         if self.first is None:
             self.first = name, tensor.device
@@ -253,6 +313,15 @@ class _Binding:
         )
 
 
+def _lengths(declared: Bounds, totals: torch.Tensor, total: int) -> list[int]:
+    bounds = [0] * (not declared.leading_zero) + totals.tolist()
+    lengths = [end - bounds[position] for position, end in enumerate(bounds[1:])]
+    if bounds[0] != 0 or bounds[-1] != total or min(lengths) < 0:
+        shown = bounds if len(bounds) <= 10 else f"[{bounds[0]}, ..., {bounds[-1]}]"
+        raise ValueError(f"{declared.name}: must rise from 0 to {declared.extent} = {total}, got {shown}")
+    return lengths
+
+
 def _describe(tensor: torch.Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}" + f" ({tensor.layout})" * (
         tensor.layout != torch.strided
@@ -301,10 +370,12 @@ def autocast(tensor):
     return tensor.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else tensor
 
 
-def dense(tensor: torch.Tensor, shape: tuple[int, ...], first: int, rows: int = 1) -> torch.Tensor:
+def dense(
+    tensor: torch.Tensor, shape: tuple[int, ...], first: int, rows: int = 1, along: int | None = None
+) -> torch.Tensor:
     """The tensor in a kernel's shape: a view if its axes from `first` on are contiguous, or else a copy.
 
-    A tile spans `rows` of the axis before those, with 32-bit offsets.
+    A tile spans `rows` of the axis `along`, or else of the one before those, with 32-bit offsets.
     """
     if tensor.shape != shape:
         tensor = tensor.reshape(shape)
@@ -315,7 +386,8 @@ def dense(tensor: torch.Tensor, shape: tuple[int, ...], first: int, rows: int = 
         if tensor.shape[axis] != 1 and tensor.stride(axis) != step:
             return tensor.contiguous()
         step *= tensor.shape[axis]
-    return tensor if (rows - 1) * tensor.stride(first - 1) + step < 2**31 else tensor.contiguous()
+    pitch = tensor.stride(first - 1 if along is None else along)
+    return tensor if (rows - 1) * pitch + step < 2**31 else tensor.contiguous()
 
 
 class Chunk(NamedTuple):

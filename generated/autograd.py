@@ -141,7 +141,11 @@ class Operator:
         return [self._like(inputs).new_empty(0) if each is None else each for each in tensors]
 
     def _op(self, *inputs) -> list:
-        return self._filled(inputs, self._run(self._bind(inputs), inputs))
+        """A registered operator cannot return one of its inputs either."""
+        outputs = self._run(self._bind(inputs), inputs)
+        given = [id(tensor) for tensor in self._flatten(inputs) if tensor is not None]
+        fresh = [each.clone(memory_format=torch.contiguous_format) if id(each) in given else each for each in outputs]
+        return self._filled(inputs, fresh)
 
     def _fake(self, *inputs) -> list:
         like, layouts = self._like(inputs), self.layouts(self._bind(inputs), *inputs)

@@ -102,6 +102,18 @@ def sequence_length(ends_ptr, origin, extent, sequence):
 
 
 @triton.jit
+def first_piece(ends_ptr, piece_ends_ptr, sequence, begin, ROWS: tl.constexpr):
+    """Where a sequence's pieces begin: after the last one's if the host has counted them, or else as its blocks do."""
+    if ends_ptr is None:
+        first = tl.full([], 0, tl.int32)
+    elif piece_ends_ptr is None:
+        first = begin // ROWS + sequence.to(tl.int32)
+    else:
+        first = tl.where(sequence > 0, tl.load(piece_ends_ptr + tl.maximum(sequence - 1, 0)), 0)
+    return first
+
+
+@triton.jit
 def paged_length(ends_ptr, origin, extent, sequence):
     """Each sequence has room for `extent` positions in its row of the table."""
     before = tl.load(ends_ptr + tl.maximum(sequence - 1, 0))

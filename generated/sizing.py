@@ -57,6 +57,11 @@ def warps(wanted: int, *products: tuple[int, int]) -> int:
     return min(wanted, 4) if any(rows >= 64 and columns < 32 for rows, columns in products) else wanted
 
 
+def teams_for(runs: int, tasks: int, turns: int, cores: int) -> int:
+    """Into how many teams each run of tasks is dealt. They are no fuller than it takes to give every core one."""
+    return max(cdiv(tasks, turns), min(tasks, cores // max(runs, 1)))
+
+
 @cache
 def choose(rule, arguments: tuple[int, ...], tuned: tuple[int, ...] | None) -> SimpleNamespace:
     sizes = rule(*arguments)

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from ..axes import UNIT, Axis, formula
 from ..errors import SpecError
@@ -72,7 +72,7 @@ class Addressing(Scopes):
 
     def count(self, walk: Walk) -> str:
         if not walk.blocked:
-            return names.extent(walk.axis)
+            return f"{walk.axis.name}_steps" if walk.axis.cut else names.extent(walk.axis)
         at_run_time = walk.axis.dynamic or self.counted_for_each_task(walk)
         return f"{walk.axis.name}_blocks" if at_run_time else f"{names.block(walk.axis)}S"
 
@@ -96,6 +96,16 @@ class Addressing(Scopes):
                 self.set_start(axis, " + ".join([*first, f"{text} * {names.block(axis)}"]))
             else:
                 self.set_point(axis, f"tl.cast({text}, tl.int64)")
+                self.enter_piece(axis)
+
+    def enter_piece(self, axis: Axis) -> None:
+        """If an axis is cut from another, that one now stands at the piece's first row."""
+        if axis.cut:
+            whole, rows = axis.cut[0], names.extent(axis.cut[1])
+            self.set_point(whole, f"{axis.name} * {rows}")
+            self.offer(f"{axis.name}_filled", f"tl.minimum({whole.name}_length - {whole.name}.to(tl.int32), {rows})")
+            for name, extent in ((each.name, each.extent) for each in (axis, whole)):
+                self.offer(f"{name}_at", f"{name}_row * {extent} + {name}_begin + {name}")
 
     def set_start(self, axis: Axis, text: str) -> None:
         self._starts[axis] = [self.offer(f"{axis.name}_start", text)]
@@ -221,8 +231,25 @@ class Addressing(Scopes):
         return self.deepest(*(self.point(axis) or self.lane(axis).scope for axis in axes if axis != UNIT))
 
     def mask(self, axes: Sequence[Axis], given: Mapping[Axis, str] | None = None) -> str:
-        masks = {axis: (given or {}).get(axis) or self.lane(axis).mask for axis in self.unit.dimensions(axes)}
-        return " & ".join(self.spread(mask, [axis], axes) for axis, mask in masks.items())
+        masks = {axis: self.lane(axis).mask for axis in self.unit.dimensions(axes) if not self.plan.is_exact(axis)}
+        masks |= given or {}
+        return " & ".join(self.spread(masks[axis], [axis], axes) for axis in axes if axis in masks)
+
+    def rows_of(self, param: Param) -> dict[Axis, Axis]:
+        """If a tensor has the axis that the kernel cuts: that axis, with a piece's rows."""
+        return dict(walk.axis.cut for walk in self.kernel.walks if walk.axis.cut and walk.axis.cut[0] in param.axes)
+
+    def tensor_mask(self, param: Param, axes: Sequence[Axis]) -> str:
+        """A sequence's last piece may lack rows. Only in memory: on chip and in rings, it has them all."""
+        return self.short_mask(axes, self.rows_of(param).values())
+
+    def short_mask(self, axes: Sequence[Axis], short: Iterable[Axis]) -> str:
+        given = {}
+        for rows in short:
+            assert self.kernel.cut
+            present = f"{self.lane(rows).index} < {self.kernel.cut.name}_filled"
+            given[rows] = self.base(f"{rows.name}_present", [present], self.scope_of([rows, self.kernel.cut]))
+        return self.mask(axes, given)
 
     def address(
         self, param: Param, axes: Sequence[Axis], given: Mapping[Axis, str] | None = None, tensor: str | None = None
@@ -246,6 +273,11 @@ class Addressing(Scopes):
         offsets: list[str] = []
         reach, scope = 0, self.root
         layout = list(self._layout(param))
+        for axis, later in layout:
+            if rows := self.rows_of(param).get(axis):
+                factors = [names.stride(param, axis)] if axis in strided else list(map(names.extent, later))
+                offsets.append(product([self.spread(self.lane(rows).index, [rows], axes), *factors]))
+                reach += (rows.at_most - 1) * math.prod(each.at_most for each in later)
         if packed and not strided and self.point(packed) and layout[1][0] == packed and packed not in given:
             scope = self.scope_of([packed])
             base.append(product([f"{packed.name}_at", *map(names.extent, layout[1][1])]))
@@ -258,7 +290,8 @@ class Addressing(Scopes):
                     first = formula(start, names.extent)
                     wide = any(each.dynamic for each in later)
                     term = product([f"tl.cast({first}, tl.int64)" if wide else first, *factors])
-                    (offsets if base and not axes else base).append(term)  # single elements share their base
+                    single = not axes or not (wide or dict(axis.parts)[param.part_name])
+                    (offsets if base and single else base).append(term)  # parts of one element share their base
                 continue
             if axis in given:
                 base += [product([f"tl.cast({each}, tl.int64)", *factors]) for each in begin]

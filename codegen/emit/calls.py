@@ -15,7 +15,7 @@ class Branch:
     """Calls that run together."""
 
     opening: str  # the `if` or `else`, if there is one
-    calls: list[tuple[str, str, list[str]]]  # what each assigns, its kernel, and its arguments after the device
+    calls: list[tuple[str, str, list[str], str]]  # what each assigns, its kernel, its arguments, and any bypass
     loop: str = ""  # the arguments of `token_chunks`, if they run chunk by chunk
     kept: dict[str, str] = field(default_factory=dict)  # how to allocate the results that outlast such a loop
 
@@ -27,10 +27,12 @@ class Body:
     returned: list[str]
 
 
+def _test(switch: Param, holds: bool) -> str:
+    return f"{switch.name} is {'not ' * holds}None" if switch.optional else "not " * (not holds) + switch.name
+
+
 def test(operator: Operator, switch: str, holds: bool) -> str:
-    if operator.types[switch].optional:
-        return f"{switch} is {'not ' * holds}None"
-    return switch if holds else f"not {switch}"
+    return _test(operator.types[switch], holds)
 
 
 def all_hold(operator: Operator, when: Condition) -> str:
@@ -40,9 +42,13 @@ def all_hold(operator: Operator, when: Condition) -> str:
 def allocation(kernel: Kernel, result: Param) -> str:
     """Only the axis that is walked along with its sequences is written beyond the last packed one."""
     make, packed = "device.zeros" if result.role is Role.SUM else "device.empty", first_ragged(result.axes)
-    if packed and result.role is Role.OUT and not kernel.ranks and not (kernel.joint and kernel.joint.axis == packed):
+    covered = kernel.ranks or kernel.cut or (kernel.joint and kernel.joint.axis == packed)
+    if packed and result.role is Role.OUT and not covered:
         make = f"(device.zeros if {names.packing(packed)}.packed else device.empty)"
-    return f"{make}({as_tuple(names.shape(result))}, {names.torch_type(result.dtype)})"
+    text = f"{make}({as_tuple(names.shape(result))}, {names.torch_type(result.dtype)})"
+    inputs = {param.name: param for param in kernel.inputs}
+    written = " and ".join(_test(inputs[name], holds) for name, holds in kernel.written_when(result)[0])
+    return f"{text} if {written} else None" if result.on_demand and written else text
 
 
 def body(operator: Operator, by_target: Mapping[Target, list[Call]], results: Sequence[str]) -> Body:
@@ -50,7 +56,7 @@ def body(operator: Operator, by_target: Mapping[Target, list[Call]], results: Se
     pairs = (pair for call in calls for pair in zip(call.arguments, call.kernel.inputs, strict=True))
     used = {*results, *(name for name, formal in pairs if formal.optional)} - operator.empty_unless.keys()
     computed = {name: result for call in calls for name, result in zip(call.results, call.kernel.results, strict=True)}
-    lasting = {*results, *(name for call in calls if not call.chunks for name in call.arguments)}
+    lasting = {*results, *(name for call in calls if not call.chunks for name in call.uses)}
     branches = [
         _chunked(operator, opening, run, computed, lasting)
         if run[0].chunks
@@ -63,7 +69,8 @@ def body(operator: Operator, by_target: Mapping[Target, list[Call]], results: Se
         else name
         for name in results
     ]
-    return Body([name for name in computed if name in used and operator.exists[name]], branches, returned)
+    branched = {name for call in calls if call.when for name in call.results}
+    return Body([name for name in computed if name in used & branched and operator.exists[name]], branches, returned)
 
 
 def _arguments(call: Call, texts: Sequence[str]) -> list[str]:
@@ -73,8 +80,9 @@ def _arguments(call: Call, texts: Sequence[str]) -> list[str]:
     ]
 
 
-def _plain(call: Call) -> tuple[str, str, list[str]]:
-    return ", ".join(call.results), call.kernel.name, ["problem", *_arguments(call, call.arguments)]
+def _plain(call: Call) -> tuple[str, str, list[str], str]:
+    bypass = f" if {call.bypass.test} else ({', '.join(call.bypass.results)})" if call.bypass else ""
+    return ", ".join(call.results), call.kernel.name, ["problem", *_arguments(call, call.arguments)], bypass
 
 
 def _chunked(
@@ -106,7 +114,7 @@ def _chunked(
             len(given) < len(call.results)
         )
         arguments = _arguments(call, list(map(piece, call.arguments)))
-        calls.append((assigned, call.kernel.name, ["piece.problem", *arguments, *given]))
+        calls.append((assigned, call.kernel.name, ["piece.problem", *arguments, *given], ""))
     cost = " + ".join(_bytes_for_each(computed[name], axis) for name in passing) or "0"
     return Branch(
         opening,

@@ -46,7 +46,8 @@ class Effects(Rows):
     def _put(self, store: Store, code: Code) -> None:
         param, axes = store.param, self.kernel.store_axes(store)
         indexed = store.live or store.targets
-        if place := self.scatter(store, code) if indexed else (self.address(param, axes), self.mask(axes)):
+        place = self.scatter(store, code) if indexed else (self.address(param, axes), self.tensor_mask(param, axes))
+        if place:
             self.add(self.write(param, place[0], code, place[1]), stage=None if self.plan.pipelined else store.stage)
 
     def write(self, param: Param, address: str, code: Code, mask: str) -> str:
@@ -56,7 +57,7 @@ class Effects(Rows):
 
     def run(self, effects: Sequence[Effect], needed_later: Sequence[Value] = ()) -> None:
         tiled = [*self.unit.tiles, *filter(None, [self.plan.schedule.pieces])]
-        self._nest(self._ride([effect for effect in effects if not effect.when], tiled), tiled)
+        self._nest([effect for effect in effects if not effect.when], tiled)
         for name in dict.fromkeys(effect.when[0][0] for effect in effects if effect.when):
             arms = [
                 [replace(effect, when=effect.when[1:]) for effect in effects if effect.when[:1] == ((name, holds),)]
@@ -68,8 +69,8 @@ class Effects(Rows):
                 if value.name and not set(value.axes).intersection(tiled):
                     self.get(value)
             bodies = []
-            for arm in arms:
-                with self.branch() as body:
+            for arm, holds in zip(arms, (True, False), strict=True):
+                with self.branch() as body, self.assuming(((name, holds),)):
                     self.run(arm)
                 bodies.append(body)
             switch = names.switch(next(param for param in self.kernel.params if param.name == name))
@@ -82,7 +83,8 @@ class Effects(Rows):
 
     def _ride(self, effects: list[Effect], tiled: Sequence[Axis]) -> list[Effect]:
         """Make tiled writes in the loop of a reduction that they do not need, to share its loads. Returns the rest."""
-        if self.plan.pipelined or len(self.unit.tiles) != 1:
+        rides = self.plan.whole_tasks or (not self.plan.pipelined and len(self.unit.tiles) == 1)
+        if not rides or len(tiled) != 1:
             return effects
         inner = [effect for effect in effects if tiled[0] in effect.axes]
         outer = [effect for effect in effects if tiled[0] not in effect.axes]
@@ -101,6 +103,7 @@ class Effects(Rows):
 
     def _nest(self, effects: Sequence[Effect], tiled: Sequence[Axis]) -> None:
         """Nest the effects in loops over the tiled axes that each has."""
+        effects = self._ride(list(effects), tiled)
         first_tiled = [next((axis for axis in tiled if axis in effect.axes), None) for effect in effects]
         here = [effect for effect, axis in zip(effects, first_tiled, strict=True) if axis is None]
         for condition in dict.fromkeys([None, *(effect.condition for effect in here)]):

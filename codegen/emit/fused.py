@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ..ir import F32, Carry, Param, Phase, Store, Value, cone, operand_type
+from ..ir import F32, Carry, Param, Phase, Store, Value, cone
 from ..schedule.plan import ordered
 from . import names
 from .addressing import product
@@ -95,7 +95,13 @@ class Fused(Residents):
             self.add(When(condition, body))
 
     def _stores(self, phase: Phase, needed_later: Sequence[Value] = ()) -> None:
-        self.run([self.store_effect(store) for store in self.unit.stores if store.stage.phase is phase], needed_later)
+        """Stage by stage, so that little stays in registers; or all at once, to share the loops over tiles."""
+        stores = [store for store in self.unit.stores if store.stage.phase is phase]
+        together = self.unit.tiles or self.plan.schedule.pieces or not any(store.when for store in stores)
+        while stores:
+            now = [store for store in stores if together or store.stage == stores[0].stage]
+            stores = stores[len(now) :]
+            self.run(list(map(self.store_effect, now)), [*needed_later, *(store.value for store in stores)])
 
     def _loop(self, steps: str) -> None:
         kernel, carries = self.kernel, self._carries
@@ -185,7 +191,7 @@ class Fused(Residents):
         with self.nested(sealed=True) as scope:
             exports = {self.key(value): self._variable(value) for value in inside if value in needed}
             for operand, user in products:
-                exports[self.key(operand), user.detail, operand_type(user)] = self.operand(operand, user)
+                exports[self.operand_key(operand, user)] = self.operand(operand, user)
         otherwise: list[Statement] = []
         for key, code in exports.items():
             self.current.names.add(code.text)

@@ -19,7 +19,7 @@ _RESERVED = {
 }
 _RESERVED_FOR_RANGES = {
     *("confine", "find_sequence", "find_start", "paged_length", "sequence_begin", "sequence_length", "sequence_row"),
-    *("counted", "ends_task", "offset", "piece", "piece_base", "piece_data", "piece_page", "piece_rows"),
+    *("first_piece", "counted", "ends_task", "offset", "piece", "piece_base", "piece_data", "piece_page", "piece_rows"),
     *(f"{name}_{delay}" for name in ("turn", "block") for delay in range(MAX_DEPTH)),
 }
 _NUMBERS = (Role.SCALAR, Role.INTEGER)
@@ -48,12 +48,14 @@ def lower(plan: Plan) -> KernelCode:
     reserved = _RESERVED | {f"{walk.axis.name}_start" if walk.blocked else walk.axis.name for walk in walks}
     if plan.kernel.windows or any(axis.ragged for axis in plan.family.axes) or (plan.pipelined and plan.has_cursors):
         reserved |= _RESERVED_FOR_RANGES
+    if plan.whole_tasks or plan.turns > 1:
+        reserved |= {"member", "team", "place"}
     reserved |= {f"pick_of_{axis.chunk}" for axis in plan.family.axes if axis.chunk}
     reserved |= {names.pointer(param) for param in plan.kernel.params if param.listed}
     _check_names(plan, [*reserved, *(argument.name for argument in arguments)])
     reserved |= {argument.name for argument in arguments}
     emitter = (Pipelined if plan.pipelined else Fused)(plan, reserved)
-    tensors = sorted((param for param in plan.kernel.params if param.axes), key=lambda param: param.optional)
+    tensors = sorted((param for param in plan.kernel.params if param.axes), key=lambda p: p.optional or p.on_demand)
     holders = {param.dtype: names.pointers(param)[0] for param in reversed(tensors)}
     holders = {buffer.dtype: names.ring(buffer) for buffer in plan.buffers} | holders
     for dtype, holder in holders.items():
@@ -94,7 +96,7 @@ def _arguments(plan: Plan) -> list[Argument]:
         *(Argument(names.ring(buffer), names.ring(buffer)) for buffer in plan.buffers),
         *(Argument(names.scalar(param), param.name) for param in kernel.params if param.role is Role.SCALAR),
         *(Argument(names.scalar(p), p.name, specialised=False) for p in kernel.params if p.role is Role.INTEGER),
-        Argument("tasks", "tasks", specialised=False),
+        *(Argument(name, name, specialised=False) for name in ("tasks", "members", "teams")),
         *(Argument(axis.extent, f"problem.{axis.extent}", specialised=False) for axis in family.axes if axis.dynamic),
         *(Argument(f"{name}_origin", f"{packing}.origin", specialised=False) for name, packing in ragged),
         *(Argument(f"{axis.name}_pages", f"{names.packing(axis)}.pages", specialised=False) for axis in paged),

@@ -18,7 +18,7 @@ def shape(param: Param) -> str:
 class LaunchCode:
     code: KernelCode
     rule: str
-    tasks: str
+    counts: dict[str, str]  # `tasks`, after what it follows from
     programs: str
     rings: list[tuple[str, str, str]]  # name, elements, dtype
     options: list[str]
@@ -31,14 +31,21 @@ def launch_code(code: KernelCode) -> LaunchCode:
         for walk in plan.kernel.tasks
     ]
     if joint := plan.kernel.joint:
-        extent, packing = names.size([joint.axis]), names.packing(joint.axis)
-        in_blocks = f"{packing}.blocks({extent}, size.{block_name(joint.axis)})"
-        counts[:2] = [in_blocks if joint.blocked else f"{packing}.rows * {extent}"]
+        axis, rows = joint.axis.cut or (joint.axis, None)
+        extent, packing = names.size([axis]), names.packing(axis)
+        in_blocks = f"{packing}.blocks({extent}, {names.size([rows]) if rows else f'size.{block_name(axis)}'})"
+        counts[:2] = [in_blocks if joint.blocked or rows else f"{packing}.rows * {extent}"]
+    tasks = {"tasks": " * ".join(counts)}
+    if plan.whole_tasks:
+        tasks = {"members": tasks["tasks"], "tasks": f"cdiv(members, {plan.members})"}
+    elif plan.turns > 1:
+        teams = f"teams_for({counts[0]}, {' * '.join(counts[1:]) or 1}, {plan.turns}, device.cores)"
+        tasks = {"teams": teams, "tasks": f"{counts[0]} * teams"}
     if plan.target == "cuda":
         return LaunchCode(
             code,
             rule_name(plan),
-            " * ".join(counts),
+            tasks,
             "min(tasks, device.cores * size.per_core)" if plan.persistent else "tasks",
             [],
             ["num_warps=size.num_warps", "num_stages=size.num_stages", "enable_fp_fusion=True"],
@@ -47,7 +54,7 @@ def launch_code(code: KernelCode) -> LaunchCode:
     options += ["multibuffer=False"] * (not plan.multibuffered)
     options += ["**device.manual_sync"] * plan.pipelined
     programs = f"min(tasks, device.{'cores' if plan.pipelined else 'cores * 2'})"
-    return LaunchCode(code, rule_name(plan), " * ".join(counts), programs, _rings(plan), options)
+    return LaunchCode(code, rule_name(plan), tasks, programs, _rings(plan), options)
 
 
 def _rings(plan: Plan) -> list[tuple[str, str, str]]:
@@ -55,11 +62,12 @@ def _rings(plan: Plan) -> list[tuple[str, str, str]]:
         f"{names.size([walk.axis])} > {f'size.{block_name(walk.axis)}' if walk.blocked else 1}"
         for walk in plan.kernel.loop
     )
-    always = plan.kernel.chain  # a list can be longer than its link
+    always = plan.kernel.chain or plan.kernel.cut  # a list can be longer than its link
     rings = []
     for buffer in plan.buffers:
+        slots = buffer.depth * plan.members
         elements = " * ".join(
-            ["programs", *[str(buffer.depth)] * (buffer.depth > 1), *(f"size.{block_name(a)}" for a in buffer.layout)]
+            ["programs", *[str(slots)] * (slots > 1), *(f"size.{block_name(a)}" for a in buffer.layout)]
         )
         rings.append(
             (
@@ -80,6 +88,8 @@ def dense_views(family: Family, kernel: Kernel) -> dict[str, str]:
         if axes and param.listed and Walk(axes[-1], blocked=True) in kernel.walks:
             limits = (each.blocks[axes[-1]].limit for each in family.schedules if each.kernel is kernel)
             strided += f", rows={max(limit or MAX_DYNAMIC_BLOCK for limit in limits)}"
+        for whole, rows in (walk.axis.cut for walk in kernel.walks if walk.axis.cut and walk.axis.cut[0] in axes):
+            strided += f", rows={names.size([rows])}, along={axes.index(whole)}"
         tensor = "each" if param.listed else param.name
         view = f"dense({tensor}, {shape(param)}, {strided})" if strided else f"{tensor}.contiguous()"
         if param.optional:

@@ -80,9 +80,7 @@ def _family_files(family: Family, plans: Sequence[Plan], tuning: Tuning) -> dict
         **common,
     )
     operators = [wrappers.operator_code(family, operator) for operator in family.operators]
-    files["__init__"] = render(
-        "operators.py", operators=operators, extents=wrappers.extents(family), test=calls.test, **common
-    )
+    files["__init__"] = render("operators.py", operators=operators, extents=wrappers.extents(family), **common)
     return files
 
 

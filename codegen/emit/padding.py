@@ -22,8 +22,8 @@ def padding(value: Value, axis: Axis, given: Mapping[Value, float | None], maske
     if value.op in ("gather", "fetch"):  # on Ascend, padded slots hold some row of the tensor
         return 0.0 if axis == value.axes[1] or masked_gather else None
     if value.op == "rename":
-        old, new = value.detail
-        return padding(value.args[0], old if axis == new else axis, given, masked_gather)
+        old = {new: old for old, new in value.detail.items()}
+        return padding(value.args[0], old.get(axis, axis), given, masked_gather)
     if value.op == "where":
         return (
             padding(value.args[2], axis, given, masked_gather)

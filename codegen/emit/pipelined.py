@@ -18,10 +18,13 @@ BARRIER_PERIOD = 4
 
 
 class Pipelined(Effects):
+    _unchanged = False  # within a branch for a loop of no steps, where a carried value ends as it starts
+
     def body(self) -> list[Statement]:
         plan, looped = self.plan, bool(self.kernel.loop)
         self.blocks = product([self.count(walk) for walk in self.kernel.loop])
-        if len(self.kernel.loop) > 1 and not plan.has_cursors:
+        self.blocks += f" * {plan.turns}" * (plan.turns > 1)
+        if " " in self.blocks and not plan.has_cursors:
             self.blocks = self.offer("BLOCKS", self.blocks, constexpr=True)
         for axis in dict.fromkeys(unit.split for unit in plan.units if unit.split):
             self.offer(f"{axis.name.upper()}_SHARE", f"{names.block(axis)} // VECTOR_CORES", constexpr=True)
@@ -53,8 +56,7 @@ class Pipelined(Effects):
         self.unit = self.plan.units[0]
         self.add("steps = 0")
         with self.nested(sealed=True) as scope:
-            self.offer("task", "counted")  # a loop's own variable would outlive it
-            self.locate_task()
+            self._take_up("counted", "0")  # a loop's own variable would outlive it
             self.add(f"steps += {self.blocks}")
         self.add(Loop("counted", ["program", "tasks", "programs"], scope.body))
         self.add(
@@ -68,15 +70,30 @@ class Pipelined(Effects):
         for delay in range(fill, 0, -1):
             self.add(f"turn_{delay}, block_{delay} = turn_{delay - 1}, block_{delay - 1}")
         with self.nested(sealed=True) as scope:
-            self.offer("task", "program + turn_0 * programs")
-            self.locate_task()
+            self._take_up("program + turn_0 * programs", "0")
             self.add(f"ends_task = block_0 == {self.blocks} - 1")
             self.add("turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)")
         self.add(When("tick < steps", scope.body))
 
+    def _take_up(self, number: str, member: str) -> list[str]:
+        """Locate a task by the number of its team and its place in that. Returns the tests for whether there is one."""
+        plan, tests = self.plan, []
+        if plan.whole_tasks:
+            number, tests = f"({number}) * {plan.members} + {member}", ["task < members"]
+        elif plan.turns > 1:  # a team's members differ in all but the first axis, and so have the same steps
+            others = f"({product([self.count(walk) for walk in self.kernel.tasks[1:]])})"
+            self.offer("team", number)
+            self.offer("place", "team % teams" + f" + ({member}) * teams" * (member != "0"))
+            number, tests = f"team // teams * {others} + place % {others}", [f"place < {others}"]
+        self.offer("task", number)
+        if not plan.whole_tasks:
+            self.locate_task()
+        return tests
+
     def _unit(self, unit: Unit) -> None:
         self.unit = unit
-        engine = "cube" if unit.split is None else f"vector cores, half of {unit.split.name} each"
+        share = f"half of {unit.split.name} each" if unit.split else "a task each"
+        engine = "cube" if unit.engine == "cube" else f"vector cores, {share}"
         self.add(f"# {unit.name} ({unit.where.brief}): {engine}")
         self.offer("step", f"tick - {unit.delay}" if unit.delay else "tick")
         with self.nested(sealed=True) as scope:
@@ -84,16 +101,28 @@ class Pipelined(Effects):
             for flag in self.plan.flags:
                 if flag.receiver is unit:
                     self._flag("wait", flag, f"step >= {flag.ahead}")
-            self.offer("task", f"program + {self._task_number} * programs")
-            self.locate_task()
-            tests = [self.task_is_visible()]
-            if unit.phase is not Phase.LOOP and self.kernel.loop:
-                tests.append("block == 0" if unit.phase is Phase.BEFORE else self._last)
-            self._work(list(filter(None, tests)))
+            self._members() if self.plan.whole_tasks else self._task()
             for flag in self.plan.flags:
                 if flag.sender is unit:
                     self._flag("set", flag, f"step + {flag.ahead} < steps")
         self.add(When("(step >= 0) & (step < steps)" if unit.delay else "step < steps", scope.body))
+
+    def _task(self) -> None:
+        tests = self._take_up(f"program + {self._task_number} * programs", f"block % {self.plan.turns}")
+        tests += filter(None, [self.task_is_visible()])
+        if self.unit.phase is not Phase.LOOP and self.kernel.loop:
+            tests.append("block == 0" if self.unit.phase is Phase.BEFORE else self._last)
+        self._work(tests)
+
+    def _members(self) -> None:
+        with self.nested(sealed=True) as scope:
+            (exists,) = self._take_up("program + step * programs", "member")
+            with self.nested(sealed=True) as inner:
+                self.locate_task()
+                self._work(list(filter(None, [self.task_is_visible()])))
+            self.add(When(exists, inner.body))
+        count = str(self.plan.members)
+        self.add(Loop("member", [count] if self.unit.engine == "cube" else ["core", count, "VECTOR_CORES"], scope.body))
 
     def _flag(self, action: str, flag: Flag, condition: str) -> None:
         sender, receiver = flag.sender, flag.receiver
@@ -111,15 +140,32 @@ class Pipelined(Effects):
                 self._work(tests[1:])
             self.add(When(tests[0], scope.body))
             return
-        unit = self.unit
-        self.locate_step("block")
+        unit, pieces = self.unit, [walk.axis for walk in self.kernel.loop if walk.axis.cut]
+        self.locate_step("block" + f" // {self.plan.turns}" * (self.plan.turns > 1))
         self.open_lanes(unit, self.kernel.lane_axes())
         effects = [self._buffer_effect(buffer) for buffer in self.plan.buffers if buffer.writer is unit]
-        self.run(effects + [self._store_effect(store) for store in unit.stores])
+        work = partial(self.run, effects + [self._store_effect(store) for store in unit.stores])
+        if pieces and unit.phase is not Phase.BEFORE:
+            self.if_else(f"{self.end(pieces[0])} > 0", [work, self._without_steps])
+        else:
+            work()
+
+    def _without_steps(self) -> None:
+        """The one step that a pipeline has for an empty sequence stands for no piece, so only what follows it runs."""
+        written = [b for b in self.plan.buffers if b.writer is self.unit and self.unit.phase is Phase.AFTER]
+        stores = [store for store in self.unit.stores if store.stage.phase is Phase.AFTER]
+        self._unchanged = True
+        self.run([*map(self._buffer_effect, written), *map(self.store_effect, stores)])
+        self._unchanged = False
+
+    def get(self, value: Value) -> Code:
+        for carry in (carry for carry in self.kernel.carries if self._unchanged and carry.update is value):
+            return self.filled(carry.initial, value.axes)
+        return super().get(value)
 
     @property
     def _last(self) -> str:
-        return f"block == {self.blocks} - 1"
+        return f"block {'>=' if self.plan.turns > 1 else '=='} {self.blocks} - {self.plan.turns}"
 
     @property
     def _task_number(self) -> str:
@@ -149,7 +195,7 @@ class Pipelined(Effects):
         if buffer.value.op == "fetch":
             return replace(effect, condition=self._through_ring(buffer))
         if buffer.only_carried:
-            return replace(effect, condition=f"block < {self.blocks} - 1", shared=[buffer.value])
+            return replace(effect, condition=f"block < {self.blocks} - {self.plan.turns}", shared=[buffer.value])
         assert buffer.value.stage
         return effect if buffer.value.stage.phase is self.unit.phase else self._at_end(effect, buffer.value)
 
@@ -178,6 +224,7 @@ class Pipelined(Effects):
         """Pointers to the tile at hand in the step's slot, and the options that mask them."""
         counter = f"(step - {distance})" if distance else self._task_number if buffer.per_task else "step"
         slot = f"program * {buffer.depth} + {counter} % {buffer.depth}" if buffer.depth > 1 else "program"
+        slot = f"({slot}) * {self.plan.members} + member" if self.plan.whole_tasks else slot
         blocks = [names.block(axis) for axis in buffer.layout]
         start = [names.ring(buffer), product([f"tl.cast({slot}, tl.int64)", *blocks])]
         if buffer.value.op == "fetch":  # its rows are as far apart as the tensor's
@@ -188,7 +235,9 @@ class Pipelined(Effects):
             terms = [self.base(f"{buffer.name}_{'previous' if distance else 'base'}", start, self.root)]
         for position, axis in enumerate(buffer.layout):
             terms.append(product([self.spread(self.lane(axis).local, [axis], buffer.layout), *blocks[position + 1 :]]))
-        return " + ".join(terms), [f"mask={mask}"] if (mask := self.mask(buffer.layout)) else []
+        short = self.plan.short_axes(buffer.value)
+        mask = self.short_mask(buffer.layout, [axis for axis in buffer.layout if axis in short])
+        return " + ".join(terms), [f"mask={mask}"] * bool(mask)
 
     def _write(self, buffer: Buffer) -> None:
         code = self.filled(buffer.value, buffer.layout, buffer.dtype)
@@ -210,10 +259,12 @@ class Pipelined(Effects):
         buffer, scope = self._buffer_of(value.detail.update), self.scope_of(value.axes)
         name = self.fresh(value.detail.name, scope)
         with self.back_in(scope):
-            previous = Line(f"{name} = {self.convert(self._read(buffer, 1), F32).text}")
+            previous = Line(f"{name} = {self.convert(self._read(buffer, self.plan.turns), F32).text}")
             with self.nested(sealed=True) as first:
                 self.add(f"{name} = {self.filled(value.detail.initial, buffer.layout).text}")
-            self.add(When("block == 0", first.body, [previous]))
+            self.add(
+                When(f"block < {self.plan.turns}" if self.plan.turns > 1 else "block == 0", first.body, [previous])
+            )
         return Code(name, self.unit.dimensions(buffer.layout), F32, scope)
 
     def product_axes(self, product: Value) -> tuple[Axis, ...]:

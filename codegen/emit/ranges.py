@@ -21,18 +21,22 @@ class Ranges(Values):
         self.locate("task", kernel.tasks, [walk for walk in rest if walk not in windowed])
         for axis in self.plan.family.axes:
             if axis.ragged and self.point(axis.ragged):
-                self._sequence(axis)
+                self._pieces(axis) if axis.cut else self._sequence(axis)
+        if kernel.joint:
+            self.enter_piece(kernel.joint.axis)
         for axis in kernel.windows:
             self._narrow(axis)
         self.locate("task", kernel.tasks, windowed)
         for walk in filter(self.counted_for_each_task, kernel.loop):
-            blocks = self.count_chain(walk.axis) if walk.axis.links else self.blocks_in(self.size(walk.axis), walk.axis)
+            blocks = self.count_chain(walk.axis) if walk.axis.links else self.size(walk.axis)
+            blocks = blocks if walk.axis.links or walk.axis.cut else self.blocks_in(blocks, walk.axis)
             self.offer(self.count(walk), f"tl.maximum({blocks}, 1)" if self.plan.pipelined else blocks)
 
     def task_is_visible(self) -> str | None:
         """A test that fails for a task whose block lies beyond a run-time end."""
         ranged = [walk.axis for walk in self.kernel.tasks if walk.blocked and self.kernel.is_ranged(walk.axis)]
         tests = [f"{axis.name}_start < {self.end(axis)}" for axis in ranged]
+        tests += [f"{walk.axis.name} < {self.end(walk.axis)}" for walk in self.kernel.tasks if walk.axis.cut]
         return " & ".join(f"({test})" for test in tests) if len(tests) > 1 else next(iter(tests), None)
 
     def _packing(self, axis: Axis) -> str:
@@ -42,6 +46,8 @@ class Ranges(Values):
 
     def _locate_joint(self, walk: Walk, number: str) -> None:
         axis, block = walk.axis, names.block(walk.axis) if walk.blocked else "1"
+        if axis.cut:
+            axis, block = axis.cut[0], names.extent(axis.cut[1])
         assert axis.ragged
         sequence = axis.ragged
         self.set_point(sequence, f"find_sequence({self._packing(axis)}, {sequence.extent}, {number}, {block})")
@@ -49,7 +55,15 @@ class Ranges(Values):
         if walk.blocked:
             self.set_start(axis, start)
         else:
-            self.set_point(axis, f"{start}.to(tl.int64)")
+            self.set_point(walk.axis, f"{start}.to(tl.int64)" + f" // {block}" * bool(walk.axis.cut))
+
+    def _pieces(self, axis: Axis) -> None:
+        assert axis.cut and axis.ragged
+        name, whole, rows = axis.name, axis.cut[0].name, names.extent(axis.cut[1])
+        self.offer(f"{name}_row", f"{whole}_row")
+        where = f"{whole}_ends_ptr, {name}_ends_ptr, {axis.ragged.name}, {whole}_begin, {rows}"
+        self.offer(f"{name}_begin", f"first_piece({where})")
+        self.ends[axis] = self.offer(f"{name}_length", f"tl.cdiv({whole}_length, {rows})")
 
     def _sequence(self, axis: Axis) -> None:
         assert axis.ragged
@@ -61,9 +75,11 @@ class Ranges(Values):
         self.offer(f"{name}_begin", f"sequence_begin({where})")
         if self.point(axis):
             self.offer(f"{name}_at", f"{name}_row * {axis.extent} + {name}_begin + {name}")
+        last = f"{axis.ragged.name} == {axis.ragged.extent} - 1"
+        if any(each.cut and each.cut[0] == axis for each in self.plan.family.axes):  # so that pieces cover every row
+            length = f"tl.where({last}, {axis.extent} - {name}_begin, {length})"
         self.ends[axis] = self.offer(f"{name}_length", length)
         if self.kernel.joint and axis == self.kernel.joint.axis:  # tasks also cover what follows the last sequence
-            last = f"{axis.ragged.name} == {axis.ragged.extent} - 1"
             self.ends[axis] = self.offer(
                 f"{name}_end", f"tl.where({last}, {axis.extent} - {name}_begin, {name}_length)"
             )

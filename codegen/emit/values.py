@@ -3,11 +3,27 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 from ..axes import Axis
-from ..ir import BOOL, F32, I64, DType, Phase, Role, Value, added_product, cone, operand_type, optional_inputs
+from ..ir import (
+    BOOL,
+    F32,
+    FUNCTIONS,
+    I64,
+    Condition,
+    DType,
+    Phase,
+    Role,
+    Value,
+    added_product,
+    cone,
+    operand_type,
+    optional_inputs,
+    summed_product,
+)
 from ..schedule.plan import Plan, ordered, product_axes
 from . import names
 from .addressing import Addressing
@@ -24,6 +40,7 @@ _INFIX = {
     **{op: (sign, LOOSE) for op, sign in (("lt", "<"), ("le", "<="), ("gt", ">"), ("ge", ">="))},
 }
 _ON_INTEGERS = {"floordiv": "floor_divide", "maximum": "tl.maximum", "minimum": "tl.minimum"}
+_VECTOR_ONLY = {"exp", "log", "sqrt", "rsqrt", "sigmoid"}
 LONG_PRODUCT = 2048  # tensor cores truncate as they accumulate, so the tiles of a longer product are added outside them
 _IDENTITY = {"dot": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
 
@@ -45,6 +62,7 @@ class Values(Addressing):
         super().__init__(plan, reserved)
         self.on_ascend = plan.target == "ascend"
         self.loop_scope = self.root
+        self.assumed: set[tuple[str, bool]] = set()  # what the branch at hand knows of the switches
         for name in (names.scalar(param) for param in self.kernel.params if param.role is Role.INTEGER):
             self.offer(name, call("cast", name, "tl.int64"))
         values = self.kernel.values()
@@ -52,7 +70,7 @@ class Values(Addressing):
         self.uses.update(each.value for each in self.kernel.stores)
         self.uses.update(carry.update for carry in self.kernel.carries)
         self.kept_narrow = {operand for value in values if value.op == "dot" for operand in value.args}
-        self.kept_narrow |= {value.args[0] for value in self.kept_narrow if value.op == "rename"}
+        self.kept_narrow |= {value.source for value in self.kept_narrow}
 
     def foreign(self, value: Value) -> Code:
         raise NotImplementedError
@@ -170,8 +188,10 @@ class Values(Addressing):
             case "position":
                 return Code(call("cast", value.detail.name, "tl.float32"), (), F32, self.scope_of([value.detail]))
             case "rename":
-                code, (old, new) = self.get(value.args[0]), value.detail
-                return replace(code, axes=tuple(new if axis == old else axis for axis in code.axes))
+                code = self.get(value.args[0])
+                return replace(code, axes=tuple(value.detail.get(axis, axis) for axis in code.axes))
+            case "cumsum" | "cumsum_back":
+                return self._running_sum(value)
             case "rounded":
                 return self._rounded(value)
             case "scalar":
@@ -181,10 +201,7 @@ class Values(Addressing):
             case "within" | "gather" | "visited" | "fetch":
                 return self.indexed(value)
             case "switch":
-                first, second = (
-                    partial(self.filled, arm, ordered(self.plan, value.axes), value.dtype) for arm in value.args
-                )
-                return self.either(value.name or "chosen", self._switched_on(value), first, second)
+                return self._switch(value)
             case "dot":
                 return self._dot(value, None)
             case "sum" | "max" | "min":
@@ -193,7 +210,37 @@ class Values(Addressing):
                 return self.convert(self.get(value.args[0]), F32)
             case "add" if self._adds_product(value):
                 return self._add_product(value)
+            case "add" if products := self._added_products(value):
+                total = self.convert(self.get(value.args[0]), F32)
+                for product in products:
+                    total = self._dot(product, total)
+                return total
         return self._elementwise(value)
+
+    @contextmanager
+    def assuming(self, when: Condition) -> Iterator[None]:
+        outer, self.assumed = self.assumed, self.assumed | set(when)
+        yield
+        self.assumed = outer
+
+    def _switch(self, value: Value) -> Code:
+        def arm(index: int) -> Code:
+            with self.assuming(
+                value.detail if index == 0 else ((value.detail[0][0], False),) * (len(value.detail) == 1)
+            ):
+                return self.filled(value.args[index], ordered(self.plan, value.axes), value.dtype)
+
+        if set(value.detail) <= self.assumed or any((name, False) in self.assumed for name, _ in value.detail):
+            return arm(not set(value.detail) <= self.assumed)
+        # Formed before the branch: what both arms need, and a load that one shares with a product.
+        first, second = (cone([each], lambda v: not self.unit.owns(v) or bool(self.terms(v))) for each in value.args)
+        for each in (each for each in first + second if each.name and each.axes):
+            loaded = each.op == "tensor" and each in self.kept_narrow and not self.plan.pipelined
+            at_hand = all(axis in value.axes or not self.in_parts(self.unit, axis) for axis in each.axes)
+            given = all((name, True) in self.assumed for name in optional_inputs(each))
+            if at_hand and given and (loaded or (each in first and each in second)):
+                self.get(each)
+        return self.either(value.name or "chosen", self._switched_on(value), partial(arm, 0), partial(arm, 1))
 
     def _switched_on(self, value: Value) -> str:
         params = {param.name: param for param in self.kernel.params}
@@ -209,6 +256,13 @@ class Values(Addressing):
         self.add(When(self._switched_on(addend), body))
         return total
 
+    def _running_sum(self, value: Value) -> Code:
+        code, axis = self.convert(self._masked(value.args[0], value), F32), value.detail
+        if self.on_ascend and code.axes[-1] == axis:  # along the last axis it would be a scalar loop
+            code = self.align(code, (axis, *code.axes[:-1]))
+        options = [f"axis={(self.frame or code.axes).index(axis)}", *["reverse=True"] * (value.op == "cumsum_back")]
+        return replace(code, text=call("cumsum", code.text, *options), binding=ATOM)
+
     def _rounded(self, value: Value) -> Code:
         narrow = self.convert(self.get(value.args[0]), value.detail)
         if self.on_ascend:  # back end 1.0.0 deletes a cast that is cast back, unless something stands between the two
@@ -216,9 +270,32 @@ class Values(Addressing):
             narrow = replace(narrow, text=call("where", "tasks > 0", narrow.text, call("zeros_like", narrow.text)))
         return self.convert(narrow, F32)
 
+    def _beside(self, operand: Value, lanes: Sequence[Axis]) -> Code:
+        """In a pipeline, a function of a scalar is formed as a vector. A scalar would be sent to the cube, unordered."""
+        if not (self.plan.pipelined and lanes and operand.dtype == F32 and not operand.axes):
+            return self.get(operand)
+        inner = [each for each in cone([operand]) if each.args]
+        if (
+            not all(each.op in (*_INFIX, "neg", *FUNCTIONS) for each in inner)
+            or not {e.op for e in inner} & _VECTOR_ONLY
+        ):
+            return self.get(operand)
+        key = (operand, self.lane(lanes[-1]))
+        if not (code := self.recall(key)):
+            code = self._elementwise(replace(operand, axes=(lanes[-1],)))
+            code = self.name(code, operand.name) if operand.name else code
+            self.deepest(code.scope).known[key] = code
+        return code
+
     def _elementwise(self, value: Value) -> Code:
         kind, lanes = value.detail or F32, self.unit.dimensions(value.axes)
-        operands = [self.whole(each) if kind == I64 and each.is_whole else self.get(each) for each in value.args]
+        operands = [
+            self.whole(each) if kind == I64 and each.is_whole else self._beside(each, lanes) for each in value.args
+        ]
+        if lanes and not any(operand.axes for operand in operands):
+            always = f"{self.lane(lanes[0]).index}.to(tl.float32) >= 0"  # a plain broadcast is moved past the function
+            filling = call("where", always, self.convert(operands[0], F32).text, "0.0")
+            operands[0] = Code(filling, lanes, F32, self.deepest(operands[0].scope, self.scope_of(lanes)))
         widest = max(operands, key=lambda operand: len(operand.axes))
         axes = ordered(self.plan, widest.axes if len(widest.axes) == len(lanes) else lanes)
         operands = [self.align(self.convert(each, kind) if each.dtype != BOOL else each, axes) for each in operands]
@@ -238,14 +315,15 @@ class Values(Addressing):
 
     def read(self, value: Value) -> Code:
         param, axes = value.tensors[0], self.unit.dimensions(value.axes)
-        guard = (f"mask={self.mask(axes)}", f"other={-1 if param.dtype.kind == 'index' else 0.0}") if axes else ()
-        code = Code(call("load", self.address(param, axes), *guard), axes, param.dtype, self.scope_of(param.axes))
+        mask, scope = self.tensor_mask(param, axes), self.scope_of([*param.axes, *axes])
+        guard = (f"mask={mask}", f"other={-1 if param.dtype.kind == 'index' else 0.0}") if mask else ()
+        code = Code(call("load", self.address(param, axes), *guard), axes, param.dtype, scope)
         return self.align(code, ordered(self.plan, axes))
 
     def _masked(self, operand: Value, reduction: Value) -> Code:
         """An operand with the reduction's identity past the end of the reduced axis."""
-        code, axis, identity = self.get(operand), reduction.detail, _IDENTITY[reduction.op]
-        if axis not in code.axes:  # one element of it
+        code, axis, identity = self.get(operand), reduction.detail, _IDENTITY.get(reduction.op, 0.0)
+        if axis not in code.axes or self.plan.is_exact(axis):
             return code
         # A ring is read with zeros. After a loop, a carried value may still be its initial one.
         given: dict[Value, float | None] = {value: 0.0 for value in self.unit.values if not self.unit.owns(value)}
@@ -273,15 +351,30 @@ class Values(Addressing):
             return False
         return set(value.args[0].axes) == set(product.axes) and not self.in_parts(self.unit, product.detail)
 
+    def _added_products(self, value: Value) -> Sequence[Value]:
+        """Those of `x + (dot(...) + dot(...))`, if they can be formed straight onto x."""
+        total, addend = value.args
+        alone = self.unit.owns(addend) and all(self.uses[each] == 1 for each in (addend, *addend.args))
+        if not (alone and addend.op == "add" and set(total.axes) == set(addend.axes)):
+            return ()
+        whole = all(each.op == "dot" and not self.terms(each) and each.stage == addend.stage for each in addend.args)
+        return addend.args if whole else ()
+
     def operand(self, operand: Value, product: Value) -> Code:
         """A product's operand, masked and rounded."""
-        key = (self.key(operand), product.detail, operand_type(product))
+        source = operand.source  # with no mask to apply, one copy serves under all of its names
+        exact = self.plan.is_exact(product.detail) and not self.recall(self.operand_key(operand, product))
+        key = (self.key(source), operand_type(product)) if exact else self.operand_key(operand, product)
         if not (code := self.recall(key)):
-            code = self.convert(self._masked(operand, product), operand_type(product))
+            code = self.convert(self.get(source) if exact else self._masked(operand, product), operand_type(product))
             if not code.text.isidentifier():
-                code = self.name(code, f"{operand.name or 'operand'}_{code.dtype.name}", operand)
+                code = self.name(code, f"{operand.name or source.name or 'operand'}_{code.dtype.name}", source)
             self.deepest(code.scope).known[key] = code
-        return code
+        renamed = dict(zip(source.axes, operand.axes, strict=True)) if exact else {}
+        return replace(code, axes=tuple(renamed.get(axis, axis) for axis in code.axes))
+
+    def operand_key(self, operand: Value, product: Value) -> Hashable:
+        return self.key(operand), product.detail, operand_type(product)
 
     def product_axes(self, product: Value) -> tuple[Axis, ...]:
         return product_axes(self.plan, self.unit, product)
@@ -323,7 +416,8 @@ class Values(Addressing):
 
         def kind(each: Value) -> Hashable:
             parted = frozenset(lane for lane in each.axes if self.in_parts(self.unit, lane))
-            return each.stage, self.terms(each)[0].detail, parted, frozenset(optional_inputs(each))
+            when = each.stage if self.plan.pipelined else each.stage and each.stage.phase
+            return when, self.terms(each)[0].detail, parted, frozenset(optional_inputs(each))
 
         def joins(other: Value) -> bool:
             alike = other not in summed and self.terms(other) and kind(other) == kind(value)
@@ -335,7 +429,7 @@ class Values(Addressing):
         with self.back_in(scope := self.home(value)):
             totals = {}
             for each in sorted(group, key=self.unit.values.index):
-                first = self.terms(each)[0]
+                first = summed_product(each) or self.terms(each)[0]
                 axes = self.product_axes(first) if first.op == "dot" else ordered(self.plan, each.axes)
                 start = self.filled(replace(each, op="constant", detail=_IDENTITY[first.op]), axes)
                 totals[each] = self.name(replace(start, scope=scope), each.name or f"{first.op}_{axis.name}", each)
@@ -351,6 +445,9 @@ class Values(Addressing):
     def _with_part(self, total: Code, terms: list[Value]) -> Iterator[str]:
         """The total, as each term's part joins it."""
         first = terms[0]
+        if (inner := summed_product(first)) and not self.terms(inner):
+            yield self._dot(inner, total).text
+            return
         if first.op != "dot":
             part = self.align(self.reduce(first), total.axes).within(PRODUCT)
             yield f"{total.text} + {part}" if first.op == "sum" else call(f"{first.op}imum", total.text, part)

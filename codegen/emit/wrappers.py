@@ -26,12 +26,14 @@ class OperatorCode:
     layouts: list[str]
     saved: list[str]  # the outputs that the backward takes
     needs: list[tuple[str, str]]  # tests under which the forward has not written them, each with what was wrong
+    returned: str  # from the forward's `results`
+    annotation: str
     forward: Body
     backward: Body | None
 
 
 def operator_code(family: Family, operator: Operator) -> OperatorCode:
-    wanted = {name for calls in operator.backward.values() for call in calls for name in call.arguments}
+    wanted = {name for calls in operator.backward.values() for call in calls for name in call.uses}
     intermediates = [name for call in operator.forward["ascend"] for name in call.results if name in wanted]
     outputs = [operator.types[name] for name in dict.fromkeys([*operator.results, *intermediates])]
     params = operator.params
@@ -40,7 +42,7 @@ def operator_code(family: Family, operator: Operator) -> OperatorCode:
         signature.insert(keywords[0], "*")
     first = next(param for param in params if param.axes and not param.optional)
     calls = operator.calls("ascend") + operator.calls("cuda")
-    mentioned = identifiers(" ".join(text for call in calls for text in (*call.arguments, *dict(call.tests).values())))
+    mentioned = identifiers(" ".join(text for call in calls for text in (*call.uses, *dict(call.tests).values())))
     only_checked = [
         param for param in params if param.role in (Role.CHOICE, Role.INTEGER) and param.name not in mentioned
     ]
@@ -49,6 +51,7 @@ def operator_code(family: Family, operator: Operator) -> OperatorCode:
     shaping.sort(
         key=lambda p: (not p.is_layout, p.role is not Role.PAGES, not first_ragged(p.axes), not p.describes_axis)
     )
+    shaping.sort(key=lambda param: not (operator.packs_by_bounds and param.describes_axis))
     # Autocast is for products. An operator that has none is left in f32, if it can be.
     values = (value for target in TARGETS for call in operator.forward[target] for value in call.kernel.values())
     working = family.working_type
@@ -59,16 +62,42 @@ def operator_code(family: Family, operator: Operator) -> OperatorCode:
         inputs={param.name: _schema_type(param) for param in params if param not in only_checked},
         first=first.name + "[0]" * first.listed,
         cast=[param.name for param in params if casts and param.axes and param.dtype == working],
-        declarations=[(_declaration(param), param.name) for param in shaping],
+        declarations=[(_declaration(operator, param), param.name) for param in shaping],
         layout=next((param for param in params if param.is_layout), None),
         conversions=[(param.name, text) for param in params if (text := _conversion(operator, param))],
         outputs=outputs,
         layouts=[_layout(operator, param) for param in outputs],
         saved=[param.name for param in outputs if param.name in wanted],
         needs=_needs(operator, outputs),
+        returned=_returned(operator),
+        annotation=_annotation(operator),
         forward=body(operator, operator.forward, [param.name for param in outputs]),
         backward=body(operator, operator.backward, list(operator.gradients.values())) if operator.backward else None,
     )
+
+
+def _returned(operator: Operator) -> str:
+    def value(name: str) -> str:
+        text = f"results[{operator.results.index(name)}]" if name in operator.results else name
+        switch = operator.none_unless.get(name)
+        return f"{text} if {test(operator, switch, True)} else None" if switch else text
+
+    def first(count: int) -> str:
+        values = list(map(value, operator.returned[:count]))
+        plain = values == [f"results[{position}]" for position in range(count)]
+        return values[0] if count == 1 else f"results[:{count}]" if plain else as_tuple(values)
+
+    switch, count = operator.extra_results or ("", 0)
+    return first(len(operator.returned)) + (f" if {test(operator, switch, True)} else {first(count)}" if switch else "")
+
+
+def _annotation(operator: Operator) -> str:
+    kinds = [
+        "torch.Tensor" + " | None" * (name in operator.none_unless) if name in operator.results else "float"
+        for name in operator.returned
+    ]
+    counts = [*(operator.extra_results or ("",))[1:], len(kinds)]
+    return " | ".join(kinds[0] if count == 1 else f"tuple[{', '.join(kinds[:count])}]" for count in counts)
 
 
 def extents(family: Family) -> dict[str, str]:
@@ -79,6 +108,8 @@ def extents(family: Family) -> dict[str, str]:
             "rank": axis.rank,
             "ragged": axis.ragged and axis.ragged.extent,
             "page": axis.page and axis.page.extent,
+            "cut": axis.cut and tuple(each.extent for each in axis.cut),
+            "choices": axis.choices,
         }
         given = [f"{name}={value!r}" for name, value in options.items() if value]
         table[axis.extent] = f"Extent({', '.join([str(axis.at_least), str(axis.at_most), *given])})"
@@ -86,6 +117,8 @@ def extents(family: Family) -> dict[str, str]:
     for axis in (axis for param in params for axes in (param.axes, *param.other_shapes) for axis in axes):
         terms = tuple(tuple(factor.extent for factor in term) for term in axis.terms)
         table.setdefault(_size_name(axis), f"Extent(terms={terms})")
+    if any(operator.packs_by_bounds for operator in family.operators):
+        table.setdefault("1", "Extent(terms=((),))")
     return table
 
 
@@ -102,7 +135,9 @@ def _computed_default(operator: Operator, param: Param) -> str | None:
 def _parameter(operator: Operator, param: Param) -> str:
     kind = "Sequence[torch.Tensor]" if param.listed else "torch.Tensor" if param.axes else _NUMBERS[param.role]
     default, is_computed = operator.defaults.get(param.name), bool(_computed_default(operator, param))
-    text = f"{param.name}: {'str' if param.is_layout else kind}" + " | None" * (param.optional or is_computed)
+    text = f"{param.name}: {'str' if param.is_layout else kind}" + " | None" * (
+        param.optional or is_computed or param.name in (operator.shortcut or ())[:1]
+    )
     if param.name not in operator.defaults:
         return text
     return f"{text} = {None if is_computed else _host(default) if isinstance(default, Value) else repr(default)}"
@@ -110,11 +145,11 @@ def _parameter(operator: Operator, param: Param) -> str:
 
 def _schema_type(param: Param) -> str:
     if not param.axes:
-        return _NUMBERS[param.role]
+        return _NUMBERS[param.role] + "?" * param.optional
     return "Tensor[]" if param.listed else "Tensor?" if param.optional else "Tensor"
 
 
-def _declaration(param: Param) -> str:
+def _declaration(operator: Operator, param: Param) -> str:
     if param.role is Role.SIZE:
         return f"Size({param.name!r}, {param.detail.extent!r})"
     if param.is_layout:
@@ -122,7 +157,10 @@ def _declaration(param: Param) -> str:
     if param.role is Role.PAGES:
         return f"Pages({param.name!r}, {param.detail.extent!r})"
     if param.describes_axis:
-        return f"Bounds({param.name!r}, {param.detail.extent!r}, leading_zero={param.role is Role.STARTS})"
+        shown = (operator.types[name] for name in (*operator.results, *(each.name for each in operator.params)))
+        options = [f"leading_zero={param.role is Role.STARTS}", *["packs=True"] * operator.packs_by_bounds]
+        options += ["read=True"] * any(axis.cut for each in shown for axis in each.axes)
+        return f"Bounds({param.name!r}, {param.detail.extent!r}, {', '.join(options)})"
     shapes = tuple(tuple(map(_size_name, axes[param.listed :])) for axes in (param.axes, *param.other_shapes))
     dtype = param.dtype
     types = [f"_{dtype.name.upper()}", repr(dtype.name)] if dtype.is_variable else [as_tuple(names.torch_types(dtype))]
@@ -134,7 +172,7 @@ def _conversion(operator: Operator, param: Param) -> str | None:
     name = param.name
     if param.role is Role.SCALAR:
         checked, default = f"real({name!r}, {name})", _computed_default(operator, param)
-        return f"{default} if {name} is None else {checked}" if default else checked
+        return f"{default} if {name} is None else {checked}" if default or param.optional else checked
     if param.role is Role.INTEGER:
         return f"whole_number({name!r}, {name}, {param.detail[0]}, {param.detail[1]})"
     if param.role is Role.FLAG and not param.is_layout:
@@ -147,7 +185,8 @@ def _conversion(operator: Operator, param: Param) -> str | None:
 def _layout(operator: Operator, param: Param) -> str:
     sizes = [f"*problem.{axis.extent}_shape" if axis.rank else names.size([axis]) for axis in param.axes]
     if (packed := first_ragged(param.axes)) and packed.ragged:
-        sizes[param.axes.index(packed.ragged)] = f"*{names.packing(packed)}.batch"
+        packing = names.packing(packed)
+        sizes[param.axes.index(packed.ragged)] = f"{packing}.rows" if operator.packs_by_bounds else f"*{packing}.batch"
     shape, when = as_tuple(sizes), operator.exists[param.name]
     if switch := operator.empty_unless.get(param.name):
         shape = f"{shape} if {test(operator, switch, True)} else (0,)"

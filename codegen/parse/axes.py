@@ -19,10 +19,12 @@ def read_axis(syntax: Syntax, family: Family, name: str, node: ast.expr) -> Axis
     """Adds the axis to the family. None if the node declares no axis."""
     if callee(node) == "axis":
         axis, kept = _declared(syntax, name, node), family.axes
+    elif callee(node) == "cut":
+        axis, kept = _cut(syntax, name, node), family.axes
     elif callee(node) == "twin":
         origin = syntax.lookup(syntax.arguments(node, ["axis"])["axis"], Axis).original
-        if origin.links:
-            syntax.fail(node, "a chain has no twin")
+        if origin.links or origin.cut:
+            syntax.fail(node, f"a {'chain' if origin.links else 'cut'} has no twin")
         axis, kept = replace(origin, name=name, where=syntax.at(node), origin=origin), family.derived
     elif callee(node) == "parts":
         axis, kept = _parts(syntax, name, node), family.derived
@@ -47,7 +49,7 @@ def read_axis(syntax: Syntax, family: Family, name: str, node: ast.expr) -> Axis
 
 
 def _declared(syntax: Syntax, name: str, node: ast.expr) -> Axis:
-    options = ["at_most", "typical", "dynamic", "at_least", "rank", "chunk", "ragged", "paged"]
+    options = ["at_most", "typical", "dynamic", "at_least", "rank", "chunk", "ragged", "paged", "one_of"]
     given = syntax.arguments(node, ["extent"], options)
 
     def number(option: str, default: int, least: int, most: int) -> int:
@@ -56,9 +58,16 @@ def _declared(syntax: Syntax, name: str, node: ast.expr) -> Axis:
     chunk = number("chunk", 0, 1, MAX_CHUNK)
     dynamic = bool(chunk) or "ragged" in given or ("dynamic" in given and syntax.literal(given["dynamic"], bool))
     floor, ceiling = int(bool(chunk) or not dynamic), MAX_SIZE if dynamic else MAX_BLOCK
-    at_most = number("at_most", ceiling, 1, ceiling)
-    at_least = number("at_least", floor, floor, at_most)
-    typical = number("typical", max(min(DEFAULT_TYPICAL, at_most), at_least), max(at_least, 1), at_most)
+    listed = items(given["one_of"]) if "one_of" in given else []
+    choices = tuple(sorted({syntax.integer(each, 1, MAX_BLOCK) for each in listed}))
+    if "one_of" in given and (dynamic or not choices or given.keys() & {"at_most", "at_least"}):
+        syntax.fail(given["one_of"], "`one_of` lists the sizes of a static axis, in place of `at_least` and `at_most`")
+    at_most = number("at_most", max(choices, default=ceiling), 1, ceiling)
+    at_least = number("at_least", min(choices, default=floor), floor, at_most)
+    usual = max(choices, default=max(min(DEFAULT_TYPICAL, at_most), at_least))
+    typical = number("typical", usual, max(at_least, 1), at_most)
+    if choices and typical not in choices:
+        syntax.fail(given["typical"], "`typical` is one of the sizes in `one_of`")
     rank = None
     if "rank" in given:
         if len(bounds := items(given["rank"])) != 2 or chunk or not dynamic:
@@ -68,15 +77,23 @@ def _declared(syntax: Syntax, name: str, node: ast.expr) -> Axis:
     extent = syntax.label(given["extent"])
     axis = Axis(name, extent, dynamic, at_most, typical, syntax.at(node), at_least, rank, chunk or None)
     ragged, page = (syntax.lookup(given[option], Axis) if option in given else None for option in ("ragged", "paged"))
-    if ragged and (not _is_plain(ragged) or not ragged.dynamic or rank or chunk or at_least):
-        syntax.fail(
-            given["ragged"], "`ragged` names a plain dynamic axis, and goes with no `rank`, `chunk` or `at_least`"
-        )
+    if ragged and (not _is_plain(ragged) or not ragged.dynamic or rank or chunk):
+        syntax.fail(given["ragged"], "`ragged` names a plain dynamic axis, and goes with no `rank` or `chunk`")
     if ragged and at_most > MAX_RAGGED:
         syntax.fail(node, f"declare a ragged axis with at_most={MAX_RAGGED} or less")
     if page and (not _is_plain(page) or page.dynamic or not ragged):
         syntax.fail(given["paged"], "`paged` names a static axis, the rows of a page, and goes with `ragged`")
-    return replace(axis, ragged=ragged, page=page)
+    return replace(axis, ragged=ragged, page=page, choices=choices)
+
+
+def _cut(syntax: Syntax, name: str, node: ast.expr) -> Axis:
+    given = syntax.arguments(node, ["axis", "rows"])
+    whole, rows = (syntax.lookup(given[each], Axis) for each in ("axis", "rows"))
+    if not whole.ragged or whole.page or whole.cut or whole.origin or rows.dynamic or not _is_plain(rows):
+        syntax.fail(node, "write `cut(a, b)`, of a ragged axis `a` with no pages into pieces of the static axis `b`")
+    typical = -(-whole.typical // rows.typical)
+    axis = Axis(name, f"{name}s", True, whole.at_most, typical, syntax.at(node), at_least=0)
+    return replace(axis, ragged=whole.ragged, cut=(whole, rows))
 
 
 def _is_plain(axis: Axis) -> bool:
@@ -89,7 +106,7 @@ def _chain(syntax: Syntax, name: str, node: ast.expr) -> Axis:
     if (
         node.keywords
         or not links
-        or any(link.terms != ((link,),) or link.rank or link.chunk or link.page for link in links)
+        or any(link.terms != ((link,),) or link.rank or link.chunk or link.page or link.cut for link in links)
     ):
         syntax.fail(node, "write `chain(a, b, ...)`, of declared axes with no `rank`, `chunk` or `paged`")
     return replace(derive(name, syntax.at(node), tuple((link,) for link in links)), dynamic=True, links=links)

@@ -6,12 +6,14 @@ from dataclasses import replace
 
 from ..axes import Axis, elements, first_ragged
 from ..errors import suggest
-from ..ir import F32, I32, TARGETS, Call, Condition, Kernel, Operator, Param, Role, Target, cone
+from ..ir import F32, I32, TARGETS, Bypass, Call, Condition, Kernel, Operator, Param, Role, Target, cone
 from .expressions import Expressions, axis_names
 from .params import LEAST, MOST
-from .syntax import Fragment, Syntax, callee, items, split_doc
+from .syntax import MAX_FRAGMENTS, Fragment, Syntax, callee, items, split_doc
 
 Known = dict[str, Condition]  # when each name has a value
+UNUSED = "_"  # in place of a result's name
+_SIGNS: dict[type, str] = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 
 
 def check_exists(syntax: Syntax, node: ast.expr, needed: Condition, when: Condition) -> None:
@@ -34,19 +36,26 @@ def read_switch(syntax: Syntax, operator: Operator, node: ast.expr) -> str:
 
 
 def read_test(syntax: Syntax, operator: Operator, node: ast.expr) -> str:
-    """Switches and `integer == number`, joined by `and`, `or` and `not`, as Python."""
+    """Switches and comparisons of a parameter with a number, joined by `and`, `or` and `not`, as Python."""
     match node:
         case ast.BoolOp(op, values):
             joined = (" and " if isinstance(op, ast.And) else " or ").join
             return f"({joined(read_test(syntax, operator, value) for value in values)})"
         case ast.UnaryOp(ast.Not(), operand):
             return f"not ({read_test(syntax, operator, operand)})"
-        case ast.Compare(ast.Name(name), [ast.Eq()], [number]) if any(
-            param.name == name and param.role in (Role.INTEGER, Role.CHOICE) for param in operator.params
-        ):
-            return f"{name} == {syntax.integer(number, LEAST, MOST)}"
+        case ast.Compare(ast.Name(name), [op], [number]) if type(op) in _SIGNS:
+            param = next((param for param in operator.params if param.name == name), None)
+            if param and param.role in (Role.INTEGER, Role.CHOICE):
+                return f"{name} {_SIGNS[type(op)]} {syntax.integer(number, LEAST, MOST)}"
+            if param and param.role is Role.SCALAR and (bound := Expressions(syntax).value(number)).op == "constant":
+                text = f"{name} {_SIGNS[type(op)]} {_literal(bound.detail)}"
+                return f"({name} is not None and {text})" if param.optional else text
     name = read_switch(syntax, operator, node)
     return name + " is not None" * operator.types[name].optional
+
+
+def _literal(number: float) -> str:
+    return repr(number).replace("inf", 'float("inf")')
 
 
 def describe(param: Param) -> str:
@@ -67,7 +76,9 @@ def fixed(operator: Operator, axes: Sequence[Axis], inputs: Sequence[Param] = ()
     given = {axis.original for param in operator.params if not param.optional for axis in param.axes}
     given |= {axis.original for param in inputs for axis in param.axes if not axis.at_least}
     given |= {param.detail for param in operator.params if param.role is Role.SIZE}
-    return all(factor in given for axis in axes for term in axis.terms for factor in term)
+    given |= {factor for axis in given for factor in axis.factors or () if factor.dynamic and factor.at_least == 1}
+    factors = [each for axis in axes for term in axis.terms for factor in term for each in factor.cut or [factor]]
+    return all(factor in given or factor.at_least == factor.at_most for factor in factors)
 
 
 class Calls:
@@ -76,6 +87,7 @@ class Calls:
         self.syntax, self.operator, self.target, self.saved = syntax, operator, target, saved
         self._chunked = False
         self._given: dict[str, ast.expr] = {}  # the arguments of the fragment that is being read
+        self._depth = 0
 
     def read(self, body: Sequence[ast.stmt], known: Known, when: Condition) -> list[Call]:
         calls = []
@@ -100,6 +112,8 @@ class Calls:
                     calls += self._expand(call, known, when)
                 case ast.Assign([names], ast.Call() as call) if callee(call):
                     calls.append(self._call(items(names), call, known, when))
+                case ast.Assign([names], ast.IfExp(body=ast.Call() as call) as choice) if callee(call):
+                    calls.append(self._bypassed(items(names), call, choice, known, when))
                 case _:
                     self.syntax.fail(
                         statement, "expected `results = kernel(arguments)`, an `if` or `for _ in chunks(axis):`"
@@ -108,13 +122,49 @@ class Calls:
 
     def _expand(self, call: ast.Call, known: Known, when: Condition) -> list[Call]:
         """A fragment of calls. Its parameters stand for its arguments, and its other names are the operator's."""
-        if self._given:
-            self.syntax.fail(call, "in an operator, one fragment cannot call another")
-        function = self.syntax.lookup(call.func, Fragment).definition
-        self._given = {"": call, **self.syntax.arguments(call, [argument.arg for argument in function.args.args])}
+        if self._depth >= MAX_FRAGMENTS:
+            self.syntax.fail(call, f"fragments cannot call themselves, and nest at most {MAX_FRAGMENTS} deep")
+        function, outer = self.syntax.lookup(call.func, Fragment).definition, self._given
+        given = self.syntax.arguments(call, [argument.arg for argument in function.args.args])
+        self._given, self._depth = {name: self._meant(node) for name, node in given.items()}, self._depth + 1
         calls = self.read(split_doc(function)[1], known, when)
-        self._given = {}
+        self._given, self._depth = outer, self._depth - 1
         return calls
+
+    def _meant(self, node: ast.expr) -> ast.expr:
+        return self._given.get(ast.unparse(node), node)
+
+    def _bypassed(self, names: list[ast.expr], call: ast.Call, node: ast.IfExp, known: Known, when: Condition) -> Call:
+        """`a, b = kernel(x) if switch else (x, None)`, or `a = kernel(x) if axis > 1 else x`."""
+        syntax, types, test = self.syntax, self.operator.types, self._meant(node.test)
+        match test:
+            case ast.Compare(left, [ast.Gt()], [ast.Constant(1)]):
+                axis = syntax.lookup(left, Axis)
+                if axis.terms != ((axis,),) or axis.ragged or not axis.at_least:
+                    syntax.fail(left, "this needs a declared axis that has at least one element and is not ragged")
+                text, assured = f"problem.{axis.extent} > 1", when
+            case _:
+                axis, text = None, read_test(syntax, self.operator, test)
+                assured = (*when, (read_switch(syntax, self.operator, test), True))
+        others = [self._meant(each) for each in items(node.orelse)]
+        if len(others) != len(names) or self._chunked:
+            syntax.fail(node.orelse, "after `else`, give a tensor or None for each result, outside any loop")
+        before, made = dict(known), self._call(names, call, known, assured)
+        for name, other in zip(made.results, others, strict=True):
+            if name != UNUSED and (axis or ast.unparse(other) != "None"):
+                if syntax.name(other) not in before:
+                    syntax.fail(other, f"unknown value `{ast.unparse(other)}`{suggest(ast.unparse(other), before)}")
+                actual = types[syntax.name(other)]
+                match(
+                    syntax,
+                    other,
+                    replace(actual, axes=(*(a for a in elements(actual.axes) if a != axis),)),
+                    types[name],
+                )
+                check_exists(syntax, other, before[actual.name], when)
+                check_written(syntax, self.operator, other, when)
+                known[name] = when + known[name][len(assured) :]
+        return replace(made, when=when, bypass=Bypass(text, tuple(map(ast.unparse, others))))
 
     def _chunks(self, over: ast.Call, body: Sequence[ast.stmt], known: Known, when: Condition) -> list[Call]:
         syntax = self.syntax
@@ -128,6 +178,8 @@ class Calls:
         calls = [replace(call, chunks=axis) for call in self.read(body, known, when)]
         for statement, call in zip(body, calls, strict=True):
             kernel = call.kernel
+            if UNUSED in call.results or any(result.on_demand for result in kernel.results):
+                syntax.fail(statement, "in a loop over chunks, every result has a name and none is `Optional`")
             if not kernel.ranks and (not kernel.joint or kernel.joint.axis != axis):
                 syntax.fail(
                     statement, f"to run on a chunk, a kernel's tasks begin with the sequences and `{axis.name}`"
@@ -183,7 +235,7 @@ class Calls:
             if formal.optional and ast.unparse(node) == "None":
                 return "None"
             if formal.role is Role.SCALAR and (number := Expressions(syntax).value(node)).op == "constant":
-                return repr(number.detail).replace("inf", 'float("inf")')
+                return _literal(number.detail)
         if (name := syntax.name(node)) not in known:
             syntax.fail(node, f"unknown value `{name}`{suggest(name, known)}")
         actual = self.operator.types[name]
@@ -220,7 +272,7 @@ class Calls:
         else:
             kernel = syntax.lookup(call.func, Kernel)
             given = syntax.arguments(call, [param.name for param in kernel.inputs])
-        given, tests = {name: self._given.get(ast.unparse(node), node) for name, node in given.items()}, []
+        given, tests = {name: self._meant(node) for name, node in given.items()}, []
         for position, formal in enumerate(kernel.inputs):
             if isinstance(node := given[formal.name], ast.IfExp):
                 if not formal.optional or ast.unparse(node.orelse) != "None" or kernel.switches_results(formal):
@@ -239,17 +291,20 @@ class Calls:
                 syntax.fail(call, f"no argument of `{operator.name}` gives `{axis.name}` its size")
         dtypes = {param.dtype for param in operator.params}
         for node, result in zip(names, kernel.results, strict=True):
+            if ast.unparse(node) == UNUSED and (result.on_demand or fixed(operator, result.axes, kernel.inputs)):
+                continue
             if (name := syntax.host_name(node, syntax.name(node))) in known or name in syntax.names:
                 syntax.fail(node, f"`{name}` is already defined")
             if not fixed(operator, result.axes, kernel.inputs) or (
                 result.dtype.is_variable and result.dtype not in dtypes
             ):
                 syntax.fail(node, f"no input of `{operator.name}` fixes every part of {describe(result)}")
-            match(syntax, node, operator.types.setdefault(name, replace(result, name=name)), result)
-            known[name] = when
+            typed = replace(result, name=name, axes=result.declared or result.axes, declared=())
+            match(syntax, node, operator.types.setdefault(name, typed), result)
             old, new = operator.written.get(name, ()), self._written(kernel, result, arguments, known)
+            known[name] = tuple(dict.fromkeys(when + (new or ()))) if result.on_demand else when
             operator.written[name] = None if old is None or new is None else tuple(dict.fromkeys(old + new))
-        return Call(kernel, arguments, tuple(map(syntax.name, names)), syntax.at(call), when, tests=tuple(tests))
+        return Call(kernel, arguments, tuple(map(ast.unparse, names)), syntax.at(call), when, tests=tuple(tests))
 
     def _check_pages(self, call: ast.Call, kernel: Kernel) -> None:
         paged = [param.detail for param in self.operator.params if param.role is Role.PAGES]

@@ -14,6 +14,7 @@ from ..ir import (
     I64,
     LOGICAL,
     REDUCTIONS,
+    SCANS,
     WHOLE_ARITHMETIC,
     DType,
     Param,
@@ -34,7 +35,7 @@ _OPERATORS: dict[type, str] = {
     ast.Invert: "not",
     **dict(zip((ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq), COMPARISONS, strict=True)),
 }
-BUILTINS = (*FUNCTIONS, *REDUCTIONS, "clamp", "dot", "gather", "within", "position", "rename", "rounded")
+BUILTINS = (*FUNCTIONS, *REDUCTIONS, "clamp", "cumsum", "dot", "gather", "within", "position", "rename", "rounded")
 MAX_VALUES = 400  # a kernel's; passes recurse over them
 
 
@@ -75,7 +76,7 @@ class Expressions:
         staged = any(operand.stage or operand.op == "carry" for operand in args)
         counts = not axes and not staged and any(operand.dtype.kind == "index" for operand in args)
         stage = self.stage if (args or op == "fetch") and op != "within" and not (only_relabels or counts) else None
-        if stage is None and (op in ("dot", "gather", "fetch", *REDUCTIONS) or staged):
+        if stage is None and (op in ("dot", "gather", "fetch", *REDUCTIONS, *SCANS) or staged):
             self.syntax.fail(
                 node, 'this belongs in a stage: put it under `with vector("name"):` or `with cube("name"):`'
             )
@@ -117,6 +118,9 @@ class Expressions:
             self.require(node, operand, wanted)
         if op == "neg" and args[0].op == "constant":
             return self.make(node, "constant", (), (), F32, -args[0].detail)
+        for unit, other in (args, args[::-1]) if op == "mul" else ():  # a fragment's factor that its caller lacks
+            if (unit.op, unit.detail) == ("constant", 1.0) and other.stage and other.stage == self.stage:
+                return other
         numbers = args[op == "where" :]
         counted = op == "floordiv" or any(operand.dtype.kind == "index" for operand in numbers)
         if (
@@ -151,6 +155,13 @@ class Expressions:
             return self.elementwise(node, "minimum", [raised, self.value(given["high"])])
         if name in REDUCTIONS or name == "dot":
             return self._reduction(node, name)
+        if name == "cumsum":
+            given = syntax.arguments(node, ["x", "over"], ["reverse"])
+            over, backwards = syntax.lookup(given["over"], Axis), given.get("reverse")
+            value = self._along(given["x"], over)
+            return self.make(
+                node, SCANS[bool(backwards and syntax.literal(backwards, bool))], [value], value.axes, F32, over
+            )
         if name == "within" and len(node.args) == 1 and not node.keywords:
             if not (axis := syntax.lookup(node.args[0], Axis)).links:
                 syntax.fail(node, "write `within(index, axis)`, or `within(chain)`")
@@ -165,10 +176,8 @@ class Expressions:
             return self._rename(node)
         if name == "rounded":
             given = syntax.arguments(node, ["x", "dtype"])
-            value, dtype = self.require(node, self.value(given["x"]), "float"), syntax.lookup(given["dtype"], DType)
-            if dtype.kind != "float":
-                syntax.fail(given["dtype"], "expected a float type")
-            return self.make(node, "rounded", (value,), value.axes, F32, dtype)
+            value = self.require(node, self.value(given["x"]), "float")
+            return self.make(node, "rounded", (value,), value.axes, F32, self._float_type(given["dtype"]))
         if name == "gather" and not node.keywords:
             return self.fetch(node)
         if name == "gather":
@@ -191,18 +200,27 @@ class Expressions:
             self._exact(node, link)
         return self._within.setdefault((None, chain), self.make(node, "visited", (), [chain], BOOL, chain))
 
+    def _float_type(self, node: ast.expr) -> DType:
+        if (dtype := self.syntax.lookup(node, DType)).kind != "float":
+            self.syntax.fail(node, "expected a float type")
+        return dtype
+
     def _rename(self, node: ast.Call) -> Value:
-        if len(node.args) != 1 or len(node.keywords) != 1:
+        """All at once, so that two axes may trade places."""
+        if len(node.args) != 1 or not node.keywords:
             self.syntax.fail(node, "write `rename(x, axis=twin)`")
-        value, (given,) = self.value(node.args[0]), node.keywords
-        old = next((axis for axis in value.axes if axis.name == given.arg), None)
-        new = self.syntax.lookup(given.value, Axis)
-        if old is None or new in value.axes:
-            self.syntax.fail(given, f"this needs `{given.arg}` and no `{new.name}`, and has {axis_names(value.axes)}")
-        if old.original != new.original:
-            self.syntax.fail(given, f"`{new.name}` is not a twin of `{old.name}`")
-        axes = [new if axis == old else axis for axis in value.axes]
-        return self.make(node, "rename", (value,), axes, value.dtype, (old, new))
+        value, names = self.value(node.args[0]), dict[Axis, Axis]()
+        kept = [axis for axis in value.axes if all(axis.name != given.arg for given in node.keywords)]
+        for given in node.keywords:
+            old = next((axis for axis in value.axes if axis.name == given.arg), None)
+            new = self.syntax.lookup(given.value, Axis)
+            if old is None or new in (old, *kept, *names.values()):
+                problem = f"this needs `{given.arg}` and no `{new.name}`, and has {axis_names(value.axes)}"
+                self.syntax.fail(given, problem)
+            if old.original != new.original:
+                self.syntax.fail(given, f"`{new.name}` is not a twin of `{old.name}`")
+            names[old] = new
+        return self.make(node, "rename", (value,), [names.get(axis, axis) for axis in value.axes], value.dtype, names)
 
     def _exact(self, node: ast.AST, axis: Axis) -> Axis:
         if axis.at_most > 2**24:
@@ -211,14 +229,16 @@ class Expressions:
             )
         return axis
 
+    def _along(self, node: ast.expr, axis: Axis) -> Value:
+        if axis not in (value := self.require(node, self.value(node), "float")).axes:
+            self.syntax.fail(node, f"this has the axes {axis_names(value.axes)}, and no `{axis.name}`")
+        return value
+
     def _reduction(self, node: ast.Call, name: str) -> Value:
         names = ["a", "b"] if name == "dot" else ["x"]
-        given = self.syntax.arguments(node, [*names, "over"])
+        given = self.syntax.arguments(node, [*names, "over"], ["dtype"] * (name == "dot"))
         over = self.syntax.lookup(given["over"], Axis)
-        args = [self.require(given[each], self.value(given[each]), "float") for each in names]
-        for each, operand in zip(names, args, strict=True):
-            if over not in operand.axes:
-                self.syntax.fail(given[each], f"this has the axes {axis_names(operand.axes)}, and no `{over.name}`")
+        args = [self._along(given[each], over) for each in names]
         axes = list(dict.fromkeys(axis for operand in args for axis in operand.axes if axis != over))
         if name == "dot":
             if set(args[0].axes) <= set(args[1].axes) or set(args[1].axes) <= set(args[0].axes):
@@ -226,7 +246,9 @@ class Expressions:
                 self.syntax.fail(node, f"`dot` takes two matrices that share only `{over.name}`, not {found}")
             if len({operand.dtype for operand in args} - {F32}) > 1:
                 self.syntax.fail(node, f"`dot` cannot mix {args[0].dtype.name} and {args[1].dtype.name}")
-        return self.make(node, name, args, axes, F32, over)
+        value = self.make(node, name, args, axes, F32, over)
+        value.rounding = self._float_type(given["dtype"]) if "dtype" in given else None
+        return value
 
     def within(self, node: ast.expr, axis: Axis) -> Value:
         index = self.require(node, self.value(node), "index")

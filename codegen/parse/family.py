@@ -10,8 +10,9 @@ from .axes import read_axis
 from .expressions import Expressions
 from .kernels import read_kernel
 from .operators import read_backward, read_operator
+from .params import read_alias
 from .schedules import read_schedule
-from .syntax import Fragment, Syntax, callee, items, split_doc
+from .syntax import Alias, Fragment, Syntax, callee, items, split_doc
 
 SHIPPED = Path(__file__).parents[2] / "specs"
 
@@ -67,8 +68,10 @@ def _import(syntax: Syntax, node: ast.ImportFrom, specs: Path) -> None:
         syntax.declare(alias, alias.asname or alias.name, Fragment(found[alias.name]))
 
 
-def _definition(syntax: Syntax, family: Family, target: ast.expr, node: ast.expr) -> Axis | DType | float:
+def _definition(syntax: Syntax, family: Family, target: ast.expr, node: ast.expr) -> Axis | DType | Alias | float:
     name = syntax.name(target)
+    if isinstance(node, ast.Subscript):
+        return read_alias(syntax, node)
     if axis := read_axis(syntax, family, name, node):
         return axis
     if isinstance(node, ast.Call) and callee(node) == "dtype":
@@ -81,9 +84,8 @@ def _definition(syntax: Syntax, family: Family, target: ast.expr, node: ast.expr
         return family.dtypes[-1]
     value = Expressions(syntax).value(node) if not isinstance(node, ast.Call) else None
     if value is None or value.op != "constant":
-        syntax.fail(
-            node, "expected `axis(...)`, `twin(...)`, `parts(...)`, `chain(...)`, `a * b`, `dtype(...)` or a number"
-        )
+        forms = "`axis(...)`, `twin(...)`, `parts(...)`, `chain(...)`, `cut(...)`, `a * b`, `dtype(...)`"
+        syntax.fail(node, f"expected {forms}, a tensor's type or a number")
     return float(value.detail)
 
 
@@ -113,6 +115,9 @@ def _variant(syntax: Syntax, family: Family, call: ast.Call) -> Variant:
         syntax.fail(call, f"name the sizes, as in `variant({', '.join(f'{a.extent}={a.typical}' for a in static)})`")
     given = syntax.arguments(call, [], [axis.extent for axis in static])
     sizes = [syntax.integer(given[a.extent], a.at_least, a.at_most) if a.extent in given else a.typical for a in static]
+    for axis, size in zip(static, sizes, strict=True):
+        if axis.choices and size not in axis.choices:
+            syntax.fail(given[axis.extent], f"`{axis.extent}` is one of {', '.join(map(str, axis.choices))}")
     return Variant(tuple((axis.extent, size) for axis, size in zip(static, sizes, strict=True)), syntax.at(call))
 
 

@@ -32,9 +32,19 @@ def read_kernel(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr) 
         kernel.loop = syntax.walks(loop.iter)
         if shared := {walk.axis for walk in kernel.loop} & {walk.axis for walk in kernel.tasks}:
             syntax.fail(loop.iter, f"the tasks already walk `{shared.pop().name}`")
+    kernel.params = [_taken_apart(kernel, param) for param in kernel.params]
     _Body(syntax, kernel).statements(body)
     check_kernel(kernel)
     return kernel
+
+
+def _taken_apart(kernel: Kernel, param: Param) -> Param:
+    """Where a kernel walks each factor of a product, its tensors have those factors in the product's place."""
+    walked = {walk.axis for walk in kernel.walks}
+    axes = tuple(
+        each for axis in param.axes for each in (axis.factors if axis.factors and {*axis.factors} <= walked else [axis])
+    )
+    return param if axes == param.axes else replace(param, axes=axes, declared=param.axes)
 
 
 class _Body(Ranges):
@@ -44,6 +54,7 @@ class _Body(Ranges):
         self.carries: dict[str, Carry] = {}
         self.expanding: list[Fragment] = []
         self.when: Condition = ()
+        self._target = self._prefix = ""  # what a fragment's result is assigned to, and what its names begin with
         self._parts: dict[Param, Value] = {}
         self.locals = {param.name: self._input(param) for param in kernel.inputs if param.role is not Role.FLAG}
 
@@ -77,7 +88,7 @@ class _Body(Ranges):
             self.syntax.fail(node, f"`{node.id}` is carried, so it has no value before the loop")
         if self.phase is not Phase.LOOP and value.op == "tensor":
             for walk in self.kernel.loop:
-                if walk.axis in value.detail.axes:
+                if walk.axis in self.kernel.walked_by_tensor(value.detail):
                     self.syntax.fail(
                         node, f"`{node.id}` has the loop's axis `{walk.axis.name}`, so read it in the loop"
                     )
@@ -95,17 +106,21 @@ class _Body(Ranges):
             return self._switch(node)
         return super().value(node)
 
+    def _tested(self, node: ast.expr) -> str | None:
+        """The switch that a test names. A fragment sees the kernel's flags."""
+        given = self.locals.get(name := ast.unparse(node))
+        flags = (param for param in self.kernel.inputs if param.role is Role.FLAG and param.name == name)
+        param = given.detail if given and given.op in ("tensor", "scalar") else next(flags, None)
+        return param.name if param and param.is_switch else None
+
     def _switch(self, node: ast.IfExp) -> Value:
         """`a if switch else b`, or `a if switch and other else b`."""
         both = isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And)
         switches = []
         for test in node.test.values if both else [node.test]:  # type: ignore[attr-defined]
-            given = self.locals.get(name := ast.unparse(test))
-            flags = (param for param in self.kernel.inputs if param.role is Role.FLAG and param.name == name)
-            param = given.detail if given and given.op == "tensor" else next(flags, None)
-            if not param or not param.is_switch:
+            if not (name := self._tested(test)):
                 self.syntax.fail(test, "`if` tests a `bool` or an `Optional` parameter; for values use `where`")
-            switches.append((param.name, True))
+            switches.append((name, True))
         arms = [self.require(arm, self.value(arm), "float") for arm in (node.body, node.orelse)]
         whole = all(arm.is_whole for arm in arms) and any(arm.dtype.kind == "index" for arm in arms)
         axes = dict.fromkeys(axis for arm in arms for axis in arm.axes)
@@ -129,7 +144,7 @@ class _Body(Ranges):
                     self._loop(node)
                 case ast.Assign([target], source):
                     self._assign(items(target), source)
-                case ast.If() if self.stage and not self.expanding:
+                case ast.If() if self.stage:
                     self._branch(node)
                 case ast.AugAssign(target, ast.Add(), source) if result := self._result(target):
                     self._store(node, result, Role.SUM, self.value(source))
@@ -151,6 +166,9 @@ class _Body(Ranges):
         on_cube = callee(call) == "cube"
         given = self.syntax.arguments(call, ["name"], [] if on_cube else ["split"])
         name = self.syntax.label(given["name"])
+        if self.expanding and self._target and any(other.name == name for other in self.kernel.stages[:-1]):
+            self._prefix = f"{self._target}_"
+        name = self._prefix + name
         split = self.syntax.lookup(given["split"], Axis) if "split" in given else None
         stages = self.kernel.stages
         stage = Stage(name, "cube" if on_cube else "vector", split, self.phase, self.syntax.at(call))
@@ -163,12 +181,11 @@ class _Body(Ranges):
         self.stage = None
 
     def _branch(self, node: ast.If) -> None:
-        switches = [param.name for param in self.kernel.inputs if param.is_switch and param.name not in dict(self.when)]
-        if not isinstance(node.test, ast.Name) or node.test.id not in switches:
+        if not (switch := self._tested(node.test)) or switch in dict(self.when):
             self.syntax.fail(node.test, "`if` tests a `bool` or an `Optional` parameter, once; for values use `where`")
         outer, names = self.when, dict(self.locals)
         for holds, body in ((True, node.body), (False, node.orelse)):
-            self.when = (*outer, (node.test.id, holds))
+            self.when = (*outer, (switch, holds))
             self.statements(body)
             if changed := [name for name, value in names.items() if self.locals[name] is not value]:
                 self.syntax.fail(node, f"`{changed[0]}` is from outside this `if`, which may assign only results")
@@ -193,7 +210,10 @@ class _Body(Ranges):
             for target, each in zip(targets, sources, strict=True):
                 self._carry(target, each)
             return
+        outer = self._target, self._prefix
+        self._target = "" if self._prefix else ast.unparse(targets[0])
         values = self._values(source)
+        self._target, self._prefix = outer
         if len(values) != len(targets):
             self.syntax.fail(source, f"this gives {len(values)} values for {len(targets)} names")
         for target, value in zip(targets, values, strict=True):
@@ -214,8 +234,10 @@ class _Body(Ranges):
                 if self.stage and (value.stage != self.stage or value.dtype != F32):
                     value = self.make(target, "copy", (value,), value.axes, F32)
                 carry.update, value.name = value, value.name or f"{name}_next"
+            elif self.stage and value.op == "carry":  # from here on it is this stage's, and can go to the cube
+                value = self.make(target, "copy", (value,), value.axes, F32)
             if value.op not in ("constant", "extent", "length"):
-                value.name = value.name or name
+                value.name = value.name or self._prefix + name
             self.locals[name] = value
 
     def _new_name(self, target: ast.expr) -> str:
@@ -241,7 +263,7 @@ class _Body(Ranges):
         if not set(initial.axes) <= set(axes):
             self.syntax.fail(call, f"list the axes of `{name}`; its initial value has {axis_names(initial.axes)}")
         for axis in axes:
-            if not self.lanes([axis]) or any(walk.axis == axis for walk in self.kernel.loop):
+            if self.lanes([axis]) != (axis,) or any(walk.axis == axis for walk in self.kernel.loop):
                 self.syntax.fail(call, f"a carried value cannot have `{axis.name}`, which this kernel steps along")
         self.carries[name] = carry = Carry(name, axes, initial, initial, self.syntax.at(target))
         self.kernel.carries.append(carry)

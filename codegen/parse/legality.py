@@ -4,7 +4,21 @@ from itertools import combinations
 
 from ..axes import UNIT, Axis
 from ..errors import SpecError
-from ..ir import REDUCTIONS, Kernel, Param, Phase, Role, Store, Value, Walk, added_product, cone, optional_inputs
+from ..ir import (
+    REDUCTIONS,
+    SCANS,
+    Kernel,
+    Param,
+    Phase,
+    Role,
+    Store,
+    Value,
+    Walk,
+    added_product,
+    cone,
+    optional_inputs,
+    summed_product,
+)
 from .expressions import axis_names
 
 
@@ -20,16 +34,20 @@ def check_kernel(kernel: Kernel) -> None:
             raise SpecError(carry.where, f"a carried value cannot depend on `{min(needed)}`, which is optional")
     _check_lists(kernel)
     _check_walks(kernel)
+    _check_cut(kernel)
     _check_windows(kernel)
     added = [value.args[1] for value in kernel.values() if added_product(value)]
     for value in kernel.values():
         _check_engine(value, added)
-        if value.op == "rename" and any(walk.axis in value.detail and not walk.axis.dynamic for walk in kernel.walks):
+        if any(walk.axis in value.renamed and not walk.axis.dynamic for walk in kernel.walks):
             raise SpecError(value.where, "a static axis that the kernel walks cannot be renamed")
         if value.op in ("gather", "fetch") and kernel.is_ranged(value.axes[1]):
             raise SpecError(value.where, "a gather reads whole rows, so their axis can have no window")
-        if value.op == "rounded" and value.detail.is_variable and value.detail not in (p.dtype for p in kernel.params):
-            raise SpecError(value.where, f"no tensor of this kernel has the type `{value.detail.name}`")
+        if value.op in SCANS and Walk(value.detail.leader, blocked=True) in kernel.walks:
+            raise SpecError(value.where, f"a running sum needs all of `{value.detail.name}`, which is walked in blocks")
+        narrow = value.detail if value.op == "rounded" else value.rounding
+        if narrow and narrow.is_variable and narrow not in (param.dtype for param in kernel.params):
+            raise SpecError(value.where, f"no tensor of this kernel has the type `{narrow.name}`")
     for store in kernel.stores:
         _check_store(kernel, store)
         _check_partial_sums(kernel, store)
@@ -85,11 +103,37 @@ def _check_walks(kernel: Kernel) -> None:
             raise SpecError(kernel.where, f"a chain is walked by the loop `for _ in blocks({walk.axis.name}):`")
         if kernel.chain and walk.axis in kernel.chain.links:
             raise SpecError(kernel.where, f"the loop's chain already walks `{walk.axis.name}`")
-        if walk.axis.ragged and (walk.backwards if walk == kernel.joint else not walk.blocked):
+        if walk.axis.ragged and not walk.axis.cut and (walk.backwards if walk == kernel.joint else not walk.blocked):
             raise SpecError(
                 kernel.where,
                 f"walk `{walk.axis.name}` in blocks, or forwards and directly after its sequences in `tasks`",
             )
+
+
+def _check_cut(kernel: Kernel) -> None:
+    for axis in (axis for param in kernel.params for axis in param.axes if axis.cut and axis != kernel.cut):
+        raise SpecError(kernel.where, f"a tensor has the pieces `{axis.name}`, so the tasks or the loop must walk them")
+    if not (pieces := kernel.cut) or not pieces.cut:
+        return
+    (whole, rows), (walk,) = pieces.cut, (walk for walk in kernel.walks if walk.axis == pieces)
+    if walk.blocked or not (kernel.loop == [walk] or (kernel.joint == walk and not walk.backwards)):
+        problem = f"walk `{pieces.name}` one at a time: as the whole loop, or directly after its sequences in `tasks`"
+        raise SpecError(kernel.where, problem)
+    if any(other.axis.ragged or other.axis == rows for other in kernel.walks if other is not walk) or kernel.windows:
+        problem = (
+            f"a kernel that walks `{pieces.name}` has no window, and walks neither `{rows.name}` nor a ragged axis"
+        )
+        raise SpecError(kernel.where, problem)
+    for param in (param for param in kernel.params if whole in param.axes and {rows, pieces} & {*param.axes}):
+        raise SpecError(
+            param.where, f"`{whole.name}` stands for `{pieces.name}` and `{rows.name}` here: leave those out"
+        )
+    for value in kernel.values():
+        indexed = value.op in ("gather", "fetch") and any(whole in tensor.axes for tensor in value.tensors)
+        if indexed or (value.op in ("position", "within") and value.detail == whole):
+            raise SpecError(value.where, f"`{whole.name}` is cut here: use `{pieces.name}` and `{rows.name}`")
+    for store in (store for store in kernel.stores if store.live and whole in store.param.axes):
+        raise SpecError(store.where, f"`{whole.name}` is cut here, so it cannot be indexed")
 
 
 def _check_windows(kernel: Kernel) -> None:
@@ -115,12 +159,15 @@ def _check_engine(value: Value, added: list[Value]) -> None:
         return
     if value.stage.engine == "vector" and value.op == "dot":
         raise SpecError(value.where, "a `dot` runs on the cube: move it to a cube stage")
-    products = [operand.op in ("dot", "add", "switch") and operand.stage == value.stage for operand in value.args]
+    sources = [operand.source for operand in value.args]
+    products = [each.op in ("dot", "add", "sum", "switch") and each.stage == value.stage for each in sources]
+    if (value.op == "rename" and not any(products)) or summed_product(value):
+        return
     if value.stage.engine == "cube" and value.op == "dot" and any(products):
         raise SpecError(value.where, "a product cannot feed another in the same stage: start a new cube stage")
     if value.stage.engine == "cube" and value.op != "dot" and value not in added:
         same_axes = len({frozenset(operand.axes) for operand in value.args}) == 1
-        if not added_product(value) or not all(products) or not same_axes:
+        if not added_product(value) or not all(products) or not same_axes or summed_product(value.args[0]):
             raise SpecError(value.where, "the cube forms only `dot(...) + dot(...) + ...`: move this to a vector stage")
 
 
@@ -139,12 +186,12 @@ def _check_store(kernel: Kernel, store: Store) -> None:
     if store.stage.engine == "cube" and (store.live or store.value.stage != store.stage or param.role is Role.SUM):
         raise SpecError(store.where, "the cube writes only its own products, and only to an `Out`")
     for walk in kernel.loop:
-        if walk.axis in param.axes and not in_loop:
+        if walk.axis in kernel.walked_by_tensor(param) and not in_loop:
             raise SpecError(store.where, f"`{param.name}` has the loop's axis `{walk.axis.name}`: write it in the loop")
     if store.live and kernel.is_ranged(lanes[1]):
         raise SpecError(store.where, "a scatter adds whole rows, so their axis can have no window")
     for walk in kernel.walks if in_loop else kernel.tasks:
-        if walk.axis not in param.axes and param.role is Role.OUT:
+        if walk.axis not in kernel.walked_by_tensor(param) and param.role is Role.OUT:
             raise SpecError(
                 store.where,
                 f"`{param.name}` has no axis `{walk.axis.name}`, so each step along it would overwrite the last",

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..axes import elements, first_ragged
 from ..errors import suggest
 from ..ir import F32, TARGETS, Call, Condition, Operator, Param, Role, Value
-from .calls import Calls, Known, check_exists, check_written, describe, fixed, match, read_switch, read_test
+from .calls import UNUSED, Calls, Known, check_exists, check_written, describe, fixed, match, read_switch, read_test
 from .expressions import Expressions
 from .params import read_param, view_axes
 from .syntax import Syntax, items, split_doc
@@ -38,11 +38,15 @@ def read_operator(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
     if any(param.is_result for param in params) or not any(param.axes and not param.optional for param in params):
         syntax.fail(function, "an operator takes input tensors and numbers, and returns its results")
     doc, body = split_doc(function)
+    if shortcut := _shortcut(syntax, body[0], params) if body else None:
+        params, body = [replace(p, optional=False) if p.name == shortcut[0] else p for p in params], body[1:]
     alias, also = (syntax.label(given[name]) if name in given else None for name in ("alias", "also"))
-    operator = Operator(function.name, doc, params, defaults, alias, also, syntax.at(function))
+    operator = Operator(function.name, doc, params, defaults, alias, also, syntax.at(function), shortcut=shortcut)
     operator.differentiable = "differentiable" not in given or syntax.literal(given["differentiable"], bool)
     operator.types = {param.name: param for param in params}
     _check_ragged(syntax, function, params)
+    while body and (ignored := _ignored(syntax, body[0], params)):
+        operator.ignored, body = operator.ignored | ignored, body[1:]
     while body and isinstance(demand := body[0], ast.Assert):
         if not demand.msg:
             syntax.fail(demand, 'give the error\'s text, as in `assert a or b, "a: pass it, or b"`')
@@ -64,21 +68,39 @@ def read_operator(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
     return operator
 
 
+def _shortcut(syntax: Syntax, node: ast.stmt, params: Sequence[Param]) -> tuple[str, str] | None:
+    """`if not a: return b`, before anything else. After it, `a` is always there."""
+    match node:
+        case ast.If(ast.UnaryOp(ast.Not(), ast.Name(absent)), [ast.Return(ast.Name(returned))], []):
+            tensors = {param.name: param for param in params if param.role is Role.INPUT}
+            if {absent, returned} - tensors.keys() or not tensors[absent].optional or tensors[returned].optional:
+                syntax.fail(node, "write `if not a: return b`, of an optional argument and one that is always given")
+            return absent, returned
+    return None
+
+
+def _ignored(syntax: Syntax, node: ast.stmt, params: Sequence[Param]) -> dict[str, str]:
+    """`if not flag: a = b = None`. Those arguments are then not even checked."""
+    match node:
+        case ast.If(ast.UnaryOp(ast.Not(), ast.Name(flag)), [ast.Assign(targets, ast.Constant(None))], []):
+            flags = [param.name for param in params if param.role is Role.FLAG and not param.is_layout]
+            names = list(map(syntax.name, targets))
+            if flag not in flags or not set(names) <= {param.name for param in params if param.optional}:
+                syntax.fail(node, "write `if not flag: a = None`, of a `bool` and optional arguments")
+            return dict.fromkeys(names, flag)
+    return {}
+
+
 def _check_ragged(syntax: Syntax, function: ast.FunctionDef, params: Sequence[Param]) -> None:
     layouts = [param for param in params if param.is_layout]
     bounded = [param.detail for param in params if param.role in (Role.STARTS, Role.ENDS)]
     paged = [param.detail for param in params if param.role is Role.PAGES]
-    if (
-        len(layouts) > 1
-        or len(set(bounded)) < len(bounded)
-        or len(set(paged)) < len(paged)
-        or (bounded and not layouts)
-    ):
-        syntax.fail(
-            function, "a ragged axis has one `Starts` or `Ends` and one `Pages`, and they need one `layouts(...)`"
-        )
-    for axis in (*paged, *(first_ragged(param.axes) for param in params if layouts)):
-        if axis and axis not in bounded:
+    if len(layouts) > 1 or len(set(bounded)) < len(bounded) or len(set(paged)) < len(paged):
+        syntax.fail(function, "a ragged axis has one `Starts` or `Ends` and one `Pages`, and a call one layout")
+    if not layouts and len(bounded) + len(paged) > 1:
+        syntax.fail(function, "with more than one `Starts`, `Ends` or `Pages`, an operator needs a `layouts(...)`")
+    for axis in (*paged, *(first_ragged(param.axes) for param in params if layouts or bounded)):
+        if (axis := axis.cut[0] if axis and axis.cut else axis) and axis not in bounded:
             syntax.fail(function, f"to be packed or paged, `{axis.name}` needs a parameter `Starts[{axis.name}]`")
 
 
@@ -100,8 +122,10 @@ def _check_shapes(syntax: Syntax, function: ast.FunctionDef, param: Param, param
 
 
 def _default(syntax: Syntax, param: Param, node: ast.expr) -> Value | int | str | None:
-    if param.role is Role.SCALAR:
-        return _Default(syntax).value(node)
+    if param.role is Role.SCALAR and not (param.optional and ast.unparse(node) == "None"):
+        if (value := _Default(syntax).value(node)).op != "constant" and param.optional:
+            syntax.fail(node, "the default of an `Optional` number is None or a constant")
+        return value
     if param.is_layout:
         if syntax.literal(node, str) not in param.detail:
             syntax.fail(node, "the default is one of the layouts")
@@ -122,28 +146,35 @@ def _default(syntax: Syntax, param: Param, node: ast.expr) -> Value | int | str 
 
 
 def _results(syntax: Syntax, operator: Operator, node: ast.expr, known: Known) -> None:
-    """`a, b[axis, ...], c if switch else empty`, or `(a, b) if switch else a`."""
+    """`a, b[axis, ...], c if switch else empty, d if switch else None, number`, or `(a, b) if switch else a`."""
     nodes, always, when = items(node), items(node), Condition()
-    if isinstance(node, ast.IfExp) and ast.unparse(node.orelse) != "empty":
+    absent = {"empty": operator.empty_unless, "None": operator.none_unless}
+    numbers = [param.name for param in operator.params if param.role is Role.SCALAR]
+    if isinstance(node, ast.IfExp) and ast.unparse(node.orelse) not in absent:
         nodes, always, when = items(node.body), items(node.orelse), ((read_switch(syntax, operator, node.test), True),)
         if not 0 < len(always) < len(nodes) or list(map(ast.dump, always)) != list(map(ast.dump, nodes[: len(always)])):
             syntax.fail(node, "a switch adds results at the end, as in `(a, b) if switch else a`")
         operator.extra_results = when[0][0], len(always)
     names = []
     for position, each in enumerate(nodes):
-        assured, switch = when if position >= len(always) else (), None
-        if isinstance(each, ast.IfExp) and ast.unparse(each.orelse) == "empty":
-            switch, each = read_switch(syntax, operator, each.test), each.body
+        assured, switch, unless = when if position >= len(always) else (), None, {}
+        if ast.unparse(each) in numbers:
+            names.append(ast.unparse(each))
+            continue
+        if isinstance(each, ast.IfExp) and ast.unparse(each.orelse) in absent:
+            switch, unless, each = read_switch(syntax, operator, each.test), absent[ast.unparse(each.orelse)], each.body
             assured = (*assured, (switch, True))
         tensor = each.value if isinstance(each, ast.Subscript) else each
         names.append(name := _computed(syntax, tensor, known, assured))
-        operator.empty_unless |= {name: switch} if switch else {}
+        unless |= {name: switch} if switch else {}
         if isinstance(each, ast.Subscript):
             axes = view_axes(syntax, each.slice, operator.types[name])
             operator.types[name] = replace(operator.types[name], axes=axes)
     if len(set(names)) < len(names):
         syntax.fail(node, "a tensor is returned twice")
-    operator.results = tuple(names)
+    operator.returned, operator.results = tuple(names), tuple(name for name in names if name not in numbers)
+    if not operator.results:
+        syntax.fail(node, "an operator returns at least one tensor")
 
 
 def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr) -> None:
@@ -172,7 +203,7 @@ def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
     if not operator.cotangents or not entries:
         syntax.fail(function, "a backward takes the gradient of a result and returns `{input: gradient}`")
     # The backward is the same program for autograd on both targets, so it sees what both forwards compute.
-    computed = [{name for call in operator.forward[target] for name in call.results} for target in TARGETS]
+    computed = [{name for call in operator.forward[target] for name in call.results} - {UNUSED} for target in TARGETS]
     given = set.intersection(*computed) | {param.name for param in operator.params} | {*operator.cotangents.values()}
     inputs = {param.name: param for param in operator.params if param.axes and param.dtype.kind == "float"}
     for target in TARGETS:

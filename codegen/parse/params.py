@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..axes import Axis, elements, first_ragged
 from ..ir import BOOL, F32, I32, I64, DType, Param, Role
 from .expressions import axis_names
-from .syntax import Syntax, callee, items
+from .syntax import Alias, Syntax, callee, items
 
 LEAST, MOST = -(2**63), 2**63 - 1
 
@@ -27,6 +27,16 @@ def read_param(syntax: Syntax, argument: ast.arg, of_operator: bool = False) -> 
     return param
 
 
+def read_alias(syntax: Syntax, node: ast.Subscript) -> Alias:
+    _tensor(syntax, Param("", Role.INPUT, F32, (), syntax.at(node)), node)
+    return Alias(node)
+
+
+def _resolved(syntax: Syntax, node: ast.expr) -> ast.expr:
+    meaning = syntax.names.get(node.id) if isinstance(node, ast.Name) else None
+    return meaning.definition if isinstance(meaning, Alias) else node
+
+
 def view_axes(syntax: Syntax, node: ast.expr, param: Param) -> tuple[Axis, ...]:
     """Other axes for the same elements. `1` adds a dimension of one."""
     axes = syntax.axes(items(node), units=True)
@@ -36,7 +46,7 @@ def view_axes(syntax: Syntax, node: ast.expr, param: Param) -> tuple[Axis, ...]:
 
 
 def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
-    match node:
+    match node := _resolved(syntax, node):
         case ast.Name("bool"):
             return replace(blank, role=Role.FLAG, dtype=BOOL)
         case ast.Name("i64"):
@@ -53,7 +63,7 @@ def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
             return replace(blank, role=Role.FLAG, dtype=BOOL, detail=(padded, packed))
         case ast.Subscript(ast.Name("Starts" | "Ends" | "Pages" as wrapper), inner):
             axis = syntax.lookup(inner, Axis)
-            if not axis.ragged or axis.origin or (wrapper == "Pages" and not axis.page):
+            if not axis.ragged or axis.origin or axis.cut or (wrapper == "Pages" and not axis.page):
                 syntax.fail(
                     inner, f"this needs an axis that is declared `{'paged' if wrapper == 'Pages' else 'ragged'}`"
                 )
@@ -78,6 +88,10 @@ def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
             if first_ragged(param.axes):
                 syntax.fail(inner, "the tensors of a `List` cannot be ragged")
             return replace(param, listed=True)
+        case ast.Subscript(ast.Name("Optional"), ast.Name("f32")):
+            return replace(blank, role=Role.SCALAR, optional=True)
+        case ast.Subscript(ast.Name("Optional"), ast.Subscript(ast.Name("Out")) as inner):
+            return replace(_typed(syntax, blank, inner), on_demand=True)
         case ast.Subscript(ast.Name("Optional"), inner):
             return replace(_tensor(syntax, blank, inner), optional=True)
         case ast.Subscript(ast.Name("Flat"), inner):
@@ -97,7 +111,7 @@ def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
 
 
 def _tensor(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
-    if not isinstance(node, ast.Subscript):
+    if not isinstance(node := _resolved(syntax, node), ast.Subscript):
         syntax.fail(node, "expected a dtype with axes, such as `f32[row, column]`")
     dtype = syntax.lookup(node.value, DType)
     if not items(node.slice):

@@ -24,12 +24,12 @@ from .syntax import Syntax, callee, items
 
 MAX_BLOCK = 65536
 MAX_DEPTH = 8
-_PIPELINE = ("buffers", "lead", "sync", "accumulators")
+_PIPELINE = ("buffers", "lead", "sync", "accumulators", "interleave")
 _CUDA = ("warps", "stages", "detach", "pieces")
 
 
 def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
-    given = syntax.arguments(call, ["kernel", "target"], ["block", "tile", "hold", "last", *_PIPELINE, *_CUDA])
+    given = syntax.arguments(call, ["kernel", "target"], ["block", "tile", "hold", "first", "last", *_PIPELINE, *_CUDA])
     kernel = syntax.lookup(given["kernel"], Kernel)
     target = next((target for target in TARGETS if target == syntax.name(given["target"])), None)
     if target is None:
@@ -63,15 +63,15 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
     for size in (size for size in stated.values() if size.each):
         raise SpecError(size.where, "`each` is for a tile; to walk one element at a time, leave out `blocks`")
     schedule.blocks = stated | {axis: Size(True, None, schedule.where) for axis in blocked if axis not in stated}
-    tiles = (
-        [(stage(key), syntax.entries(node)) for key, node in entries("tile")]
-        if schedule.pipelined
-        else [("", entries("tile"))]
-    )
-    for name, sizes in tiles:
+    staged = [(key, node) for key, node in entries("tile") if schedule.pipelined and isinstance(key, ast.Constant)]
+    tiles = [(stage(key), syntax.entries(node)) for key, node in staged]
+    for name, sizes in [("", [entry for entry in entries("tile") if entry not in staged]), *tiles]:
         schedule.tiles[name] = _sizes(syntax, schedule, sizes, kernel.lane_axes(), "has no range of elements to tile")
     schedule.rings = {syntax.name(key): _ring(syntax, node) for key, node in entries("buffers")}
-    schedule.leads = {stage(key): syntax.integer(node, 0, MAX_DEPTH - 1) for key, node in entries("lead")}
+    if "lead" in given and ast.unparse(given["lead"]) == "auto":
+        schedule.leads = _auto_leads(kernel)
+    else:
+        schedule.leads = {stage(key): syntax.integer(node, 0, MAX_DEPTH - 1) for key, node in entries("lead")}
     if "detach" in given:
         schedule.detached = tuple(map(stage, items(given["detach"])))
         run = [each for each in kernel.stages if each.name in schedule.detached]
@@ -87,10 +87,10 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
         for value in kernel.values():
             if value.stage and value.stage.name in schedule.detached and schedule.pieces in value.axes:
                 syntax.fail(given["pieces"], f'the detached stage "{value.stage.name}" forms a value with this axis')
-    if "last" in given:
-        schedule.last = syntax.lookup(given["last"], Axis)
-        if schedule.last not in kernel.lane_axes():
-            syntax.fail(given["last"], f"no value in `{kernel.name}` has the axis `{schedule.last.name}`")
+    for end in given.keys() & {"first", "last"}:
+        if (axis := syntax.lookup(given[end], Axis)) not in kernel.lane_axes():
+            syntax.fail(given[end], f"no value in `{kernel.name}` has the axis `{axis.name}`")
+        setattr(schedule, end, axis)
     if "hold" in given:
         schedule.held = list(dict.fromkeys(_held(syntax, kernel, node) for node in items(given["hold"])))
     if "sync" in given:
@@ -102,6 +102,15 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
             ahead = syntax.integer(parts["ahead"], 0, MAX_DEPTH) if "ahead" in parts else 0
             schedule.signals.append(Signal(stage(parts["stage"]), stage(parts["to"]), ahead, syntax.at(node)))
     return schedule
+
+
+def _auto_leads(kernel: Kernel) -> dict[str, int]:
+    """The vector cores take up what the cube has formed a step later, so neither waits for the other."""
+    leads, lead = {}, 0
+    for stage, after in zip(kernel.stages[-2::-1], kernel.stages[:0:-1], strict=True):
+        lead += (stage.engine, after.engine) == ("cube", "vector")
+        leads[stage.name] = min(lead, MAX_DEPTH - 1)
+    return leads
 
 
 def _held(syntax: Syntax, kernel: Kernel, node: ast.expr) -> Value | Param:
@@ -154,4 +163,5 @@ def _ring(syntax: Syntax, node: ast.expr) -> Ring:
     if dtype and dtype.kind != "float":
         syntax.fail(given["dtype"], "a ring holds floats")
     layout = syntax.axes(items(given["layout"])) if "layout" in given else None
-    return Ring(syntax.integer(given["depth"], 1, MAX_DEPTH), dtype, layout, syntax.at(node))
+    depth = None if ast.unparse(given["depth"]) == "auto" else syntax.integer(given["depth"], 1, MAX_DEPTH)
+    return Ring(depth, dtype, layout, syntax.at(node))

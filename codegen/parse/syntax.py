@@ -25,6 +25,7 @@ _HOST_NAMES = {
     *(
         "is_packed",
         "math",
+        "members",
         "piece",
         "rank_rows",
         "results",
@@ -32,6 +33,8 @@ _HOST_NAMES = {
         "size",
         "split",
         "tasks",
+        "teams",
+        "teams_for",
         "token_chunks",
         "torch",
         "whole_number",
@@ -45,6 +48,13 @@ class Fragment:
     """A function that is read again, in place, wherever it is called."""
 
     definition: ast.FunctionDef
+
+
+@dataclass(frozen=True)
+class Alias:
+    """A name for a tensor's type."""
+
+    definition: ast.Subscript
 
 
 class Syntax:

@@ -30,7 +30,8 @@ def limits(plan: Plan) -> list[Limit]:
 
 
 def ring_bytes(plan: Plan) -> sympy.Expr:
-    return sympy.Add(*(b.depth * _elements(None, b.layout) * _itemsize(plan, b.dtype) for b in plan.buffers))
+    slots = (b.depth * plan.members * _elements(None, b.layout) * _itemsize(plan, b.dtype) for b in plan.buffers)
+    return sympy.Add(*slots)
 
 
 def _itemsize(plan: Plan, dtype: DType) -> sympy.Expr | int:

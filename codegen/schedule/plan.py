@@ -63,7 +63,7 @@ class Unit:
 @dataclass(frozen=True)
 class Read:
     unit: Unit
-    distance: int  # 1 for a carried value: step i reads what step i - 1 wrote
+    distance: int  # for a carried value, how many steps back its task's last one was
 
 
 @dataclass(eq=False)
@@ -136,6 +136,22 @@ class Plan:
         return self.schedule.pipelined
 
     @property
+    def whole_tasks(self) -> bool:
+        """Whether each vector core of a pipeline takes tasks of its own, and not half of each. A step has several."""
+        vector = [stage for stage in self.kernel.stages if stage.engine == "vector"]
+        return self.pipelined and bool(vector) and not self.kernel.loop and not any(stage.split for stage in vector)
+
+    @property
+    def members(self) -> int:
+        """The tasks in a step, if the vector cores take whole ones."""
+        return self.schedule.interleave or 2 if self.whole_tasks else 1
+
+    @property
+    def turns(self) -> int:
+        """How many tasks take turns at the steps of a pipeline's loop."""
+        return self.schedule.interleave or 1 if self.kernel.loop else 1
+
+    @property
     def persistent(self) -> bool:
         """Whether a program takes many tasks. On CUDA that pays only if it holds something from one to the next."""
         held = self.schedule.held
@@ -178,7 +194,8 @@ class Plan:
         """Whether a unit loads and stores something whenever its turn comes."""
         written = [buffer.value for buffer in self.buffers if buffer.writer is unit]
         sure = [value for value in written if not optional_inputs(value) and value.op != "fetch"]
-        return not self.kernel.skips and bool(sure or unit.stores)
+        idles = self.kernel.skips or self.whole_tasks or self.turns > 1
+        return not idles and bool(sure or unit.stores)
 
     def adds_parts(self, unit: Unit, store: Store) -> bool:
         """Whether each vector core and each tile adds its own part of a sum to a `Sum`."""
@@ -207,13 +224,28 @@ class Plan:
         """What each vector core's part of a block is a multiple of."""
         return next(knob.granule for knob in self.knobs if knob.name == block_name(axis)) // 2
 
+    def short_axes(self, value: Value) -> set[Axis]:
+        """The axes along which the cube leaves out what a sequence's last piece lacks, instead of forming zeros."""
+        if value.op == "tensor":
+            return {cut[1] for walk in self.kernel.walks if (cut := walk.axis.cut) and cut[0] in value.detail.axes}
+        if (value.stage.engine != "cube") if value.stage else value.op != "rename":
+            return set()
+        names = value.detail if value.op == "rename" else {}
+        return {names.get(axis, axis) for operand in value.args for axis in self.short_axes(operand)} & set(value.axes)
+
+    def is_exact(self, axis: Axis) -> bool:
+        """Whether its tiles span it exactly, at every size that it can have."""
+        parted = any(axis.original in (a.original for a in (*unit.tiles, unit.split) if a) for unit in self.units)
+        whole = not parted and axis not in self.schedule.blocks and axis != self.schedule.pieces
+        return whole and bool(axis.choices) and all(size >= 16 and size.bit_count() == 1 for size in axis.choices)
+
     def is_sliced(self, axes: Iterable[Axis]) -> bool:
         """Whether something with these axes, if it stays on chip, is worked on one tile at a time."""
         return not self.pipelined and any(axis in self.schedule.tiles[""] for axis in axes)
 
 
 def ordered(plan: Plan, axes: Iterable[Axis]) -> tuple[Axis, ...]:
-    return tuple(sorted(axes, key=lambda axis: axis == plan.schedule.last))
+    return tuple(sorted(axes, key=lambda axis: (axis == plan.schedule.last) - (axis == plan.schedule.first)))
 
 
 def product_axes(plan: Plan, unit: Unit, product: Value) -> tuple[Axis, ...]:

@@ -9,6 +9,7 @@ little beyond that bound, with one to three blocks a task, covers every run. Whe
 blocks, long and short ones are also mixed.
 """
 
+import math
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from itertools import cycle, islice
@@ -40,10 +41,12 @@ class _Engine:
 
 def prove(plan: Plan) -> None:
     reach = max(unit.delay for unit in plan.units) + max((buffer.depth for buffer in plan.buffers), default=1)
+    most = 3 * (MAX_OUTSTANDING + 5 * reach + 3 * plan.turns) if plan.turns > 1 else math.inf
     patterns: list[tuple[int, ...]] = [(1,), (2,), (3,)] if plan.kernel.loop else [(1,)]
     for pattern in patterns + [(1, 2), (3, 1, 1)] * plan.has_cursors:
         for tasks in range(1, (MAX_OUTSTANDING + 2 * reach) * len(pattern) // sum(pattern) + reach):
-            _Trial(plan, list(islice(cycle(pattern), tasks))).check()
+            if sum(counts := [plan.turns * each for each in islice(cycle(pattern), tasks)]) <= most:
+                _Trial(plan, counts).check()
 
 
 class _Trial:

@@ -55,7 +55,8 @@ def _allows(plan: Plan, variant: Variant, sizes: Sizes, knob: Knob, size: int) -
     if size < 1 or size % knob.granule or (plan.target == "cuda" and size.bit_count() > powers):
         return False
     if knob.size is None:
-        return size >= knob.axis.size(dict(variant.extents))
+        extent = knob.axis.size(dict(variant.extents))
+        return size == extent if plan.is_exact(knob.axis) else size >= extent
     limit = knob.size.limit or (MAX_DYNAMIC_BLOCK if knob.axis.dynamic and not knob.unit else size)
     if knob.divides:
         return size <= limit and _span(knob, sizes) % size == 0

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from ..errors import SpecError, suggest
-from ..ir import REDUCTIONS, Phase, Size, Value, cone, operand_type
+from ..ir import REDUCTIONS, SCANS, Phase, Size, Value, cone, operand_type, summed_product
 from .plan import Buffer, Plan, Read, Unit
 
 
@@ -18,14 +18,17 @@ def build_units(plan: Plan) -> None:
         _check_dimensions(plan, unit)
         return
     for walk in kernel.loop:
-        if walk.axis.dynamic and not walk.blocked:
+        if walk.axis.dynamic and not walk.blocked and not walk.axis.cut:
             raise SpecError(
                 plan.schedule.where,
                 f"with a cube stage on Ascend, the loop must walk the dynamic `{walk.axis.name}` in blocks",
             )
     _group(plan)
     _connect(plan)
+    _check_turns(plan)
     for unit in plan.units:
+        axes = {axis for value in unit.values for axis in value.axes}
+        unit.tiles = {axis: size for axis, size in plan.schedule.tiles[""].items() if axis in axes} | unit.tiles
         if kernel.chain and plan.follows_links(unit) and kernel.chain not in unit.tiles:
             unit.tiles = unit.tiles | {kernel.chain: Size(True, None, unit.where)}  # each tile keeps to one link
         _check_unit(plan, unit)
@@ -33,12 +36,32 @@ def build_units(plan: Plan) -> None:
         _check_dimensions(plan, unit)
 
 
+def _check_turns(plan: Plan) -> None:
+    kernel, where = plan.kernel, plan.schedule.where
+    if plan.schedule.interleave and not kernel.loop and (not plan.whole_tasks or plan.members % 2):
+        raise SpecError(where, "with no loop, `interleave` is even, and for vector stages that have no `split`")
+    if plan.turns > 1 and (kernel.windows or kernel.joint or any(unit.phase is not Phase.LOOP for unit in plan.units)):
+        raise SpecError(
+            where,
+            "tasks can take turns only if they walk no ragged axis and have no window, "
+            "and the only stage outside the loop is a vector stage that continues its last one",
+        )
+    for carry in kernel.carries:
+        if carry.initial.stage and (pieces := kernel.loop[0].axis).cut:
+            raise SpecError(carry.where, f"in a pipeline over `{pieces.name}`, start this from the inputs alone")
+
+
 def _check_dimensions(plan: Plan, unit: Unit) -> None:
     """A product's operands must be matrices, once the axes that are taken an element at a time are left out."""
     whole = [axis for store in unit.stores if store.live or store.targets for axis in plan.kernel.store_axes(store)]
     whole += [axis for each in (*plan.kernel.carries, *plan.schedule.held) if not plan.pipelined for axis in each.axes]
+    whole += [walk.axis.cut[1] for walk in plan.kernel.walks if walk.axis.cut]
     for value in filter(unit.owns, unit.values):
-        whole += value.axes if value.op in ("gather", "fetch", "visited", "rename") else ()
+        whole += value.axes if value.op in ("gather", "fetch", "visited") else value.renamed
+        if summed_product(value) and unit.dimensions([value.detail]):
+            raise SpecError(value.where, f"the cube adds up whole products: on {plan.target}, tile this axis by `each`")
+        if (inner := summed_product(value)) and plan.pipelined and inner.detail in unit.tiles:
+            raise SpecError(value.where, f"where the cube adds up products, `{inner.detail.name}` cannot be tiled")
         if value.op == "dot":
             shapes = [unit.dimensions(each.axes) for each in (*value.args, value)]
             if any(len(shape) != 2 for shape in shapes) or value.detail not in shapes[0]:
@@ -69,8 +92,10 @@ def _check_residents(plan: Plan, unit: Unit) -> None:
 def _check_twins(plan: Plan, unit: Unit) -> None:
     parted = {*unit.tiles, unit.split, plan.schedule.pieces}
     for value in unit.values:
-        if value.op == "rename" and unit.owns(value) and parted.intersection(value.detail):
+        if unit.owns(value) and parted & value.renamed:
             raise SpecError(value.where, "an axis that is renamed cannot be tiled, split or held in pieces here")
+        if unit.owns(value) and value.op in SCANS and value.detail in parted:
+            raise SpecError(value.where, "the axis of a running sum cannot be tiled, split or held in pieces here")
 
 
 def _group(plan: Plan) -> None:
@@ -109,7 +134,7 @@ def _connect(plan: Plan) -> None:
         unit.values = cone([*initial, *roots], foreign)
         for value in filter(foreign, unit.values):
             carried = value.op == "carry"
-            reads[value.detail.update if carried else value].append(Read(unit, int(carried)))
+            reads[value.detail.update if carried else value].append(Read(unit, plan.turns * carried))
 
     carried_as = {carry.update: carry.name for carry in plan.kernel.carries}
     for value, readers in reads.items():
@@ -144,10 +169,13 @@ def _buffer(plan: Plan, name: str, value: Value, writer: Unit, reads: list[Read]
             raise SpecError(
                 read.unit.where, f"the cube cannot read the carried `{name}`: compute its operand in a vector stage"
             )
-    if ring and ring.depth < depth:
+    if ring and ring.depth and ring.depth < depth:
         raise SpecError(where, f"with these leads {depth} slots of `{name}` are in use at once: write `ring({depth})`")
 
-    products = [user for read in reads for user in read.unit.values if user.op == "dot" and value in user.args]
+    users = (user for read in reads for user in read.unit.values if user.op == "dot" and read.unit.owns(user))
+    products = [user for user in users if any(value in (operand, operand.source) for operand in user.args)]
+    if writer.engine == "cube" and value.op == "rename":
+        raise SpecError(value.where, "the cube writes only its products: rename this where it is used")
     wanted = {operand_type(product) for product in products}
     only_products = all(read.unit.engine == "cube" for read in reads)
     dtype = (ring and ring.dtype) or (next(iter(wanted)) if only_products else value.dtype)
@@ -167,7 +195,7 @@ def _buffer(plan: Plan, name: str, value: Value, writer: Unit, reads: list[Read]
         raise SpecError(where, f"a layout of `{name}` orders its axes: {', '.join(axis.name for axis in value.axes)}")
     # One slot more than the least lets a writer on the other engine run on while the reader is at work.
     crosses = any(read.unit.engine != writer.engine for read in reads)
-    return Buffer(name, value, writer, reads, dtype, layout, ring.depth if ring else max(depth, 1 + crosses), where)
+    return Buffer(name, value, writer, reads, dtype, layout, (ring and ring.depth) or max(depth, 1 + crosses), where)
 
 
 def _check_unit(plan: Plan, unit: Unit) -> None:
@@ -178,7 +206,8 @@ def _check_unit(plan: Plan, unit: Unit) -> None:
     if unit.engine == "cube":
         for product in (value for value in unit.values if value.op == "dot" and unit.owns(value)):
             for operand in filter(unit.owns, product.args):
-                if operand.stage or operand.op not in ("tensor", "rename") or operand.dtype != operand_type(product):
+                read = operand.source
+                if unit.owns(read) and (read.op != "tensor" or read.dtype != operand_type(product)):
                     raise SpecError(
                         product.where, "the cube cannot compute or convert an operand: do that in a vector stage"
                     )
@@ -188,6 +217,14 @@ def _check_unit(plan: Plan, unit: Unit) -> None:
                 raise SpecError(store.where, "the cube writes each product once: write this from a vector stage")
             if set(store.value.axes) != set(plan.kernel.lanes(store.param.axes)):
                 raise SpecError(store.where, "the cube cannot broadcast a product: write it from a vector stage")
+            masked = {*plan.kernel.lanes(store.param.axes)} - {*store.param.axes}
+            if short := plan.short_axes(store.value) - masked:
+                problem = (
+                    f"the cube leaves out the missing rows along `{short.pop().name}`: write this from a vector stage"
+                )
+                raise SpecError(store.where, problem)
+        return
+    if plan.whole_tasks:
         return
     if unit.split is None:
         raise SpecError(unit.where, f'say which axis the two vector cores share: `vector("{unit.name}", split=axis)`')

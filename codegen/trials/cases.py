@@ -39,9 +39,15 @@ def small_case(family: Family, variant: Variant | None = None, dtypes: Mapping[s
     dynamic = {
         axis.extent: max(min(axis.typical, 200 if axis in indexed else 5), axis.at_least)
         for axis in family.axes
-        if axis.dynamic
+        if axis.dynamic and not axis.cut
     }
-    return Case(family.typical(variant) | dynamic, dtypes or {})
+    typical = family.typical(variant)
+    for whole, rows in (axis.cut for axis in family.axes if axis.cut):  # two pieces, and so fewer of all else
+        dynamic = {
+            axis.extent: max(min(axis.typical, 3), axis.at_least) for axis in family.axes if axis.extent in dynamic
+        }
+        dynamic[whole.extent] = min(rows.size(typical) + 5, whole.at_most)
+    return Case(typical | dynamic, dtypes or {})
 
 
 def widest_types(family: Family) -> dict[str, str]:
@@ -76,7 +82,7 @@ def make_inputs(
     spread: Mapping[str, float] | None = None,
 ) -> Inputs:
     def make(param: Param) -> Any:
-        if not param.axes:
+        if not param.axes and not param.optional:
             if param.role is Role.SIZE:
                 return param.detail.size(case.extents)
             if param.role is Role.INTEGER:
@@ -90,6 +96,8 @@ def make_inputs(
             )
         if param.describes_axis or (param.optional and not case.everything):
             return None
+        if not param.axes:
+            return SCALAR
         how = param, case, device, owner.indexed_axis(param), padded, (spread or {}).get(param.name, 1.0)
         return (
             [make_tensor(*how) for _ in range(param.axes[0].size(case.extents))] if param.listed else make_tensor(*how)
@@ -114,7 +122,7 @@ def operator_inputs(
         for param in operator.params
         if param.name not in operator.defaults
         or param.role is Role.SIZE
-        or (drawn.everything and param.optional and not param.describes_axis)
+        or (drawn.everything and param.role is Role.INPUT and param.optional)
         or (case.everything and param.role is Role.FLAG and not param.is_layout)
     ]
     inputs = make_inputs(operator, params, drawn, device, padded, spread)
@@ -144,7 +152,8 @@ def forward_backward(
     by_position = [p.name for p in operator.params if p.name not in operator.defaults and not p.keyword_only]
     keywords = {name: value for name, value in inputs.items() if name not in by_position}
     returned = function(*(inputs[name] for name in by_position), **keywords)
-    results = dict(zip(operator.results, returned if isinstance(returned, tuple) else (returned,), strict=False))
+    named = zip(operator.returned, returned if isinstance(returned, tuple) else (returned,), strict=False)
+    results = {name: value for name, value in named if torch.is_tensor(value)}
     pairs = [
         (results[name], given) for name, given in zip(operator.cotangents, cotangents, strict=False) if name in results
     ]

@@ -63,8 +63,8 @@ def workers() -> Iterator[Executor]:
 
 
 def _usual(subject: Subject, job: Job, kernel: Kernel) -> Case:
-    """Kernels are tuned at the typical shape, with no optional tensor, or else with their flags set."""
-    plain = kernel.windows or any(param.optional for param in kernel.params)
+    """Kernels are tuned at the typical shape, as an operator calls them, or with no optional tensor, or else flags set."""
+    plain = kernel.windows or kernel.cut or any(param.optional for param in kernel.params)
     return Case(subject.family.typical(job.variant), everything=not plain)
 
 

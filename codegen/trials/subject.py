@@ -105,7 +105,7 @@ class Subject:
         With `steady`, every task has the windows and lists of the last one, so that a few tasks stand for all.
         """
         launch = self.module(f"{self.family.name}.launch")
-        if kernel.windows and (found := self._intercept(kernel, case, device)):
+        if (kernel.windows or kernel.cut and not case.everything) and (found := self._intercept(kernel, case, device)):
             problem, *arguments = found
             for param, tensor in zip(kernel.inputs, arguments, strict=True):
                 walked = steady and kernel.joint and param.axes[:2] == (kernel.tasks[0].axis, kernel.joint.axis)
@@ -115,6 +115,7 @@ class Subject:
             packing = self.module("ragged").Packing
             fields = {f"{a.extent}_packing": packing(a.ragged.size(case.extents)) for a in self.family.axes if a.ragged}
             fields |= {dtype.name: case.torch_type(dtype) for dtype in self.family.dtypes}
+            fields |= {axis.extent: axis.size(case.extents) for axis in self.family.axes if axis.cut}
             problem = launch.Problem(**case.extents, **fields)
             arguments = list(make_inputs(kernel, kernel.inputs, case, device.place.type).values())
         return lambda: getattr(launch, kernel.name)(device, problem, *arguments)

@@ -1,0 +1,542 @@
+"""Gated DeltaNet: the delta rule with one decay for each head, whole and in stages, and its state summaries."""
+
+from fragments.delta import (advance, compose, inverse_norm, last_row, mixed, mixed_back, retreat, sum_before,
+                             through_norm, through_state, through_values)
+from fragments.inverse import diagonal_blocks, doubled, times, unit_inverse
+
+sequence = axis("batch_size", dynamic=True, at_most=1048576, typical=1)
+token = axis("tokens", ragged=sequence, at_least=1, at_most=16777216, typical=8192)
+head = axis("heads", dynamic=True, at_least=1, at_most=1024, typical=32)
+group = axis("group_size", dynamic=True, at_least=1, at_most=128, typical=1)
+dim = axis("key_dim", at_most=256, typical=128)
+vdim = axis("value_dim", at_most=256, typical=128)
+row = axis("chunk_size", one_of=(16, 32, 64))
+
+chunk, vhead = cut(token, row), head * group
+col, mid, source = twin(row), twin(row), twin(dim)
+# For each token: the log of the decay since its chunk began, beta, and what scales its query and its key within the
+# chunk (left, right) and against the state (gain, tail).
+factor = parts(decay=1, beta=1, left=1, right=1, gain=1, tail=1)
+# The gradient of beta, and of the log decays up to a token, and after it.
+slope = parts(beta=1, until=1, after=1)
+
+io = dtype(bf16, f16, f32)
+real = dtype(f32, bf16, f16)
+
+Keys, HeadKeys = io[sequence, token, head, dim], io[sequence, token, vhead, dim]
+Values, Squares = io[sequence, token, vhead, vdim], io[sequence, token, vhead, col]
+Gates, Betas, Norms = f32[sequence, token, vhead], real[sequence, token, vhead], f32[sequence, token, head, 1]
+State, States = f32[sequence, vhead, dim, vdim], io[sequence, chunk, vhead, dim, vdim]
+Factors, Decays = f32[sequence, chunk, vhead, factor, row], f32[sequence, chunk, vhead]
+Slopes, Channels = f32[sequence, chunk, vhead, slope, row], f32[sequence, chunk, vhead, dim]
+Transition = f32[sequence, vhead, dim, source]
+
+FORGOTTEN = -100.0  # a lower log decay changes nothing in f32, and would cost the running sums their precision
+
+
+@kernel(tasks=(sequence, chunk, blocks(vhead)))
+def gates(g: Gates, beta: Optional[Betas], scale: f32, accumulated: bool, keep: bool,
+          f: Out[Factors], lasting: Out[Decays], g_cumsum: Optional[Out[Gates]]):
+    """Lays a chunk's factors side by side. Along the tokens of `g`, each would be a transfer of its own."""
+    with vector("factors"):
+        running = g if accumulated else cumsum(maximum(g, FORGOTTEN), over=row)
+        whole = sum(where(position(row) == last_row(), running, 0.0), over=row)
+        decay = where(position(row) <= last_row(), running, whole)
+        f.decay, f.beta, f.left, f.right = decay, beta if beta else 0.0, scale, 1.0
+        f.gain, f.tail, lasting = scale * exp(decay), exp(whole - decay), exp(whole)
+        if keep:
+            g_cumsum = cumsum(g, over=row)
+
+
+@fragment
+def fading(f, right):
+    """The decay from token `col` to token `row`, times the factor of the key at `col`."""
+    gap = where(position(row) >= position(col), f.decay - rename(f.decay, row=col), -inf)
+    return exp(gap) * rename(right, row=col)
+
+
+@fragment
+def strictly(x):
+    return where(position(row) > position(col), x, 0.0)
+
+
+@fragment
+def against(x, k):
+    return dot(x, rename(k, row=col), over=dim)
+
+
+@fragment
+def weigh(inverse, k, v, beta, on_keys, w, u):
+    with vector("weights"):
+        for_keys, for_values = inverse * rename(beta * on_keys, row=col), inverse * rename(beta, row=col)
+    with cube("mix"):
+        w, u = mixed(for_keys, k), mixed(for_values, v)
+
+
+@kernel(tasks=(sequence, chunk, head, group))
+def prepare(q: Optional[Keys], k: Keys, v: Values, plain: Factors, l2: bool, f: Optional[Out[Factors]], A: Out[Squares],
+            w: Out[HeadKeys], u: Out[Values], scores: Optional[Out[Squares]]):
+    """All that does not depend on the state."""
+    with cube("products"):
+        kk, qk = against(k, k), against(q, k)
+    with vector("triangle"):
+        right = inverse_norm(k) if l2 else 1.0
+        fade, on_keys = fading(plain, right), right * exp(plain.decay)
+        lower = strictly(plain.beta * right * fade * kk)
+        if q:
+            of_q = inverse_norm(q) if l2 else 1.0
+            f.decay, f.beta, f.left, f.right = plain.decay, plain.beta, plain.left * of_q, right
+            f.gain, f.tail, scores = plain.gain * of_q, plain.tail * right, plain.left * of_q * fade * qk
+    inverse = unit_inverse(lower)
+    with vector("weights"):
+        A = inverse
+    weigh(inverse, k, v, plain.beta, on_keys, w, u)
+
+
+@kernel(tasks=(sequence, chunk, head, group))
+def replay(q: Keys, k: Keys, v: Values, f: Factors, A: Squares, do: Values,
+           w: Out[HeadKeys], u: Out[Values], dv_local: Out[Values]):
+    """w and u once more, and the values' gradient within each chunk."""
+    with cube("products"):
+        qk = against(q, k)
+    with vector("weights"):
+        scores, on_keys = f.left * fading(f, f.right) * qk, f.right * exp(f.decay)
+    weigh(A, k, v, f.beta, on_keys, w, u)
+    with cube("mix"):
+        dv_local = mixed_back(scores, do)
+
+
+@kernel(tasks=(sequence, head, group, blocks(vdim)))
+def scan(q: Optional[Keys], k: Keys, w: HeadKeys, u: Values, scores: Optional[Squares], f: Factors, lasting: Decays,
+         start: Optional[State], keep: bool, finish: bool,
+         h: Optional[Out[States]], v_new: Optional[Out[Values]], o: Optional[Out[Values]], end: Optional[Out[State]]):
+    state = carry(start if start else 0.0, dim, vdim)
+    for _ in chunk:
+        state = advance(state, q, k, w, u, scores, f.gain, f.tail, lasting, h, v_new, o)
+    with vector("finish", split=vdim):
+        if finish:
+            end = state
+
+
+@kernel(tasks=(sequence, head, group, blocks(source)))
+def scan_identity(k: Keys, w: HeadKeys, f: Factors, lasting: Decays, end: Out[Transition]):
+    state = carry(where(position(dim) == position(source), 1.0, 0.0), dim, source)
+    for _ in chunk:
+        state = compose(state, k, w, f.tail, lasting, source)
+    with vector("finish", split=source):
+        end = state
+
+
+@kernel(tasks=(sequence, head, group, blocks(vdim)))
+def scan_back(q: Keys, k: Keys, w: HeadKeys, do: Values, dv_local: Values, f: Factors, lasting: Decays,
+              dend: Optional[State], keep: bool,
+              dh: Optional[Out[States]], du: Optional[Out[Values]], dstart: Out[State]):
+    dstate = carry(dend if dend else 0.0, dim, vdim)
+    for _ in reversed(chunk):
+        dstate = retreat(dstate, q, k, w, do, dv_local, f.gain, f.tail, lasting, dh, du)
+    with vector("finish", split=vdim):
+        dstart = dstate
+
+
+@kernel(tasks=(sequence, chunk, head, group))
+def read_out(q: Keys, k: Keys, v_new: Values, h: States, f: Factors, o: Out[Values]):
+    with cube("products"):
+        qk = against(q, k)
+    with vector("weights"):
+        scores = f.left * fading(f, f.right) * qk
+    with cube("mix"):
+        recalled, local = dot(q, h, over=dim), mixed(scores, v_new)
+    with vector("add"):
+        o = f.gain * recalled + local
+
+
+@kernel(tasks=(sequence, chunk, head, group))
+def chunk_gradients(q: Keys, k: Keys, v: Values, f: Factors, lasting: Decays, A: Squares, h: States, v_new: Values,
+                    du: Values, do: Values, dh: States, l2: bool,
+                    dq: Out[HeadKeys], dk: Out[HeadKeys], dv: Out[Values], slopes: Out[Slopes], kept: Out[Channels]):
+    """Terms that cancel in the decay's gradient are left out. Under strong decay they would dwarf it."""
+    x, dscores, dlower = through_values(A, du, do, v_new)
+    with cube("pairs"):
+        kk, qk = against(k, k), against(q, k)
+    with vector("triangles"):
+        fade = fading(f, f.right)
+        dqk, unscaled = f.left * fade * dscores, strictly(-f.right * fade * dlower)
+        dkk = f.beta * unscaled
+        flows = strictly(dqk * qk + dkk * kk)
+        within_chunk = sum(flows, over=col) - rename(sum(flows, over=row), col=row)
+        dv, on_beta = f.beta * x, sum(x * v, over=vdim) + sum(unscaled * kk, over=col)
+    reading, writing, erasing = through_state(do, v_new, x, h, dh)
+    with cube("states"):
+        dq_local, dk_local = mixed(dqk, k), mixed_back(dqk, q) + mixed(dkk, k) + mixed_back(dkk, k)
+    with vector("rows"):
+        on_keys = -f.right * exp(f.decay)
+        erased = on_keys * sum(k * erasing, over=dim)
+        slopes.beta, slopes.after = on_beta + erased, f.tail * sum(k * writing, over=dim)
+        slopes.until = within_chunk + f.gain * sum(q * reading, over=dim) + f.beta * erased
+        dq_plain, dk_plain = f.gain * reading + dq_local, f.tail * writing + f.beta * on_keys * erasing + dk_local
+        dq, dk = through_norm(dq_plain, q) if l2 else dq_plain, through_norm(dk_plain, k) if l2 else dk_plain
+    with vector("kept"):
+        kept = lasting * sum(h * dh, over=vdim)
+
+
+@kernel(tasks=(sequence, chunk, blocks(vhead)))
+def gate_gradients(slopes: Slopes, kept: Channels, dg: Out[Gates], dbeta: Out[Betas]):
+    with vector("sums"):
+        dg = cumsum(slopes.until, over=row, reverse=True) + sum_before(slopes.after) + sum(kept, over=dim)
+        dbeta = slopes.beta
+
+
+@kernel(tasks=(sequence, chunk, head, blocks(dim)))
+def add_group(each_head: io[sequence, token, head, group, dim], dx: Out[Keys]):
+    summed = carry(0.0, row, dim)
+    for _ in group:
+        with vector("add"):
+            summed += each_head
+    with vector("finish"):
+        dx = summed
+
+
+@kernel(tasks=(sequence, blocks(token), head))
+def normalise(x: Keys, y: Out[Keys], r: Out[Norms]):
+    with vector("norm"):
+        shrink = inverse_norm(x)
+        y, r = x * shrink, shrink
+
+
+@kernel(tasks=(sequence, blocks(token), head))
+def normalise_back(dy: Keys, y: Keys, r: Norms, dx: Out[Keys]):
+    with vector("norm"):
+        dx = r * (dy - y * sum(dy * y, over=dim))
+
+
+@fragment
+def applied(matrix, state, offset, result):
+    with vector("widen"):
+        wide = state * 1.0
+    with cube("product"):
+        moved = dot(matrix, wide, over=source)
+    with vector("add"):
+        result = moved + offset
+
+
+@kernel(tasks=(sequence, vhead, blocks(dim), blocks(vdim)))
+def apply(offset: State, matrix: Transition, state: real[sequence, vhead, source, vdim], result: Out[State]):
+    applied(matrix, state, offset, result)
+
+
+@kernel(tasks=(sequence, vhead, blocks(dim), blocks(vdim)))
+def apply_back(offset: State, matrix: f32[sequence, vhead, source, dim], state: real[sequence, vhead, source, vdim],
+               result: Out[State]):
+    applied(matrix, state, offset, result)
+
+
+schedule(gates, ascend, block={vhead: auto(16)})
+schedule(gate_gradients, ascend, block={vhead: auto(16)})
+schedule(prepare, ascend, tile={dim: auto, vdim: auto}, lead=auto)
+schedule(replay, ascend, tile={dim: auto, vdim: auto}, lead=auto)
+schedule(read_out, ascend, tile={dim: auto, vdim: auto}, lead=auto)
+schedule(chunk_gradients, ascend, tile={vdim: auto, dim: auto}, buffers={x: ring(auto, io)}, lead=auto)
+schedule(scan, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
+schedule(scan_identity, ascend, block={source: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
+schedule(scan_back, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
+schedule(apply, ascend, block={dim: auto(64), vdim: auto(64)}, tile={source: auto}, lead=auto)
+schedule(apply_back, ascend, block={dim: auto(64), vdim: auto(64)}, tile={source: auto}, lead=auto)
+schedule(add_group, ascend)
+schedule(normalise, ascend)
+schedule(normalise_back, ascend)
+
+schedule(gates, cuda, block={vhead: auto(8)})
+schedule(gate_gradients, cuda, block={vhead: auto(8)})
+schedule(prepare, cuda)
+schedule(replay, cuda)
+schedule(read_out, cuda, tile={vdim: auto(64)})
+schedule(chunk_gradients, cuda, tile={vdim: auto(32)}, warps=8, last=row)
+schedule(scan, cuda, block={vdim: auto(64)}, stages=3)
+schedule(scan_identity, cuda, block={source: auto(64)}, stages=3)
+schedule(scan_back, cuda, block={vdim: auto(64)}, stages=3)
+schedule(apply, cuda, block={dim: auto(64), vdim: auto(64)}, tile={source: auto(32)})
+schedule(apply_back, cuda, block={dim: auto(64), vdim: auto(64)}, tile={source: auto(32)})
+schedule(add_group, cuda, block={dim: auto(128)})
+schedule(normalise, cuda, block={token: auto(32)})
+schedule(normalise_back, cuda, block={token: auto(32)})
+
+
+@fragment
+def run_forward(q, k, v, plain, lasting, start, l2, finish):
+    f, A, w, u, scores = prepare(q, k, v, plain, l2)
+    _, _, o, final_state = scan(q, k, w, u, scores, f, lasting, start, False, finish)
+
+
+@fragment
+def run_again(q, k, v, f, lasting, A, start, do):
+    w_again, u_again, dv_local = replay(q, k, v, f, A, do)
+    h, v_new, _, _ = scan(None, k, w_again, u_again, None, f, lasting, start, True, False)
+
+
+@fragment
+def finish_backward(q, k, v, f, lasting, A, h, v_new, du, do, dh, l2):
+    dq_heads, dk_heads, dvalues, slopes, kept = chunk_gradients(q, k, v, f, lasting, A, h, v_new, du, do, dh, l2)
+    dq = add_group(dq_heads) if group > 1 else dq_heads
+    dk = add_group(dk_heads) if group > 1 else dk_heads
+    dg, dbeta = gate_gradients(slopes, kept)
+
+
+@fragment
+def run_backward(q, k, v, f, lasting, A, start, do, dend, l2):
+    run_again(q, k, v, f, lasting, A, start, do)
+    dh, du, dh0 = scan_back(q, k, w_again, do, dv_local, f, lasting, dend, True)
+    finish_backward(q, k, v, f, lasting, A, h, v_new, du, do, dh, l2)
+
+
+@operator
+def chunk_gated_delta_rule(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas, scale: f32 = dim ** -0.5,
+                           initial_state: Optional[State] = None, output_final_state: bool = False,
+                           use_qk_l2norm_in_kernel: bool = False, cu_seqlens: Starts[token] = None,
+                           chunk_size: size[row] = 64, head_first: bool = False):
+    """The gated delta rule over q, k [B, T, H, K] and v [B, T, HV, V]; returns o like v, and the final state or None.
+
+    g [B, T, HV] is each token's log decay, in float32, and beta [B, T, HV] its writing strength. States are float32
+    [N, HV, K, V]. With cu_seqlens [N + 1], B is 1 and holds N sequences end to end. scale defaults to K ** -0.5.
+    """
+    assert not head_first, "head_first: tensors are [B, T, heads, dim]; transpose them, and leave this out"
+    plain, lasting, _ = gates(g, beta, scale, False, False)
+    run_forward(q, k, v, plain, lasting, initial_state, use_qk_l2norm_in_kernel, output_final_state)
+    return o, final_state if output_final_state else None
+
+
+@backward(chunk_gated_delta_rule)
+def gradients(do: Grad[o], dht: Grad[final_state]):
+    run_backward(q, k, v, f, lasting, A, initial_state, do, dht, use_qk_l2norm_in_kernel)
+    return {q: dq, k: dk, v: dvalues, g: dg, beta: dbeta, initial_state: dh0}
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_fwd_prepare(k: Keys, v: Values, g: Gates, beta: Betas, cu_seqlens: Starts[token] = None,
+                                       chunk_size: size[row] = 64):
+    """From each token's log decay: G (its running sum in each chunk), A (each chunk's inverse), w and u."""
+    plain, _, G = gates(g, beta, 1.0, False, True)
+    _, A, w, u, _ = prepare(None, k, v, plain, False)
+    return G, A, w, u
+
+
+@fragment
+def apply_state(k, G, w, u, start, finish):
+    f, lasting, _ = gates(G, None, 1.0, True, False)
+    h, v_new, _, final_state = scan(None, k, w, u, None, f, lasting, start, True, finish)
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_fwd_apply_state(k: Keys, g: Gates, w: HeadKeys, u: Values, initial_state: Optional[State],
+                                           output_final_state: bool, cu_seqlens: Starts[token] = None,
+                                           chunk_size: size[row] = 64):
+    """The scan, with G as `g`: h (the state that enters each chunk), v_new and the final state."""
+    apply_state(k, g, w, u, initial_state, output_final_state)
+    return h, v_new, final_state if output_final_state else None
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_fwd_output(q: Keys, k: Keys, v_new: Values, h: States, g: Gates, scale: f32,
+                                      cu_seqlens: Starts[token] = None, chunk_size: size[row] = 64):
+    """o, with G as `g`."""
+    f, _, _ = gates(g, None, scale, True, False)
+    o = read_out(q, k, v_new, h, f)
+    return o
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_fwd(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas, scale: f32,
+                               initial_state: Optional[State], output_final_state: bool,
+                               cu_seqlens: Starts[token] = None, chunk_size: size[row] = 64):
+    """The three forward stages: G, o, A and the final state."""
+    plain, lasting, G = gates(g, beta, scale, False, True)
+    run_forward(q, k, v, plain, lasting, initial_state, False, output_final_state)
+    return G, o, A, final_state if output_final_state else None
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_bwd_prepare(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas, A: Squares, scale: f32,
+                                       initial_state: Optional[State], do: Values, cu_seqlens: Starts[token] = None,
+                                       chunk_size: size[row] = 64):
+    """w, h, v_new and dv_local, with G as `g`."""
+    f, lasting, _ = gates(g, beta, scale, True, False)
+    run_again(q, k, v, f, lasting, A, initial_state, do)
+    return w_again, h, v_new, dv_local
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_bwd_state(q: Keys, k: Keys, w: HeadKeys, g: Gates, initial_state: Optional[State],
+                                     dht: Optional[State], do: Values, dv: Values, scale: f32,
+                                     cu_seqlens: Starts[token] = None, chunk_size: size[row] = 64):
+    """The reverse scan, with G as `g` and dv_local as `dv`: dh (of the state that leaves each chunk), dh0 and du."""
+    f, lasting, _ = gates(g, None, scale, True, False)
+    dh, du, dh0 = scan_back(q, k, w, do, dv, f, lasting, dht, True)
+    return dh, dh0 if initial_state else None, du
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_bwd_finish(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas, A: Squares, w: HeadKeys,
+                                      h: States, v_new: Values, dv: Values, do: Values, dh: States, scale: f32,
+                                      cu_seqlens: Starts[token] = None, chunk_size: size[row] = 64):
+    """dq, dk, dv, dbeta and dg, with G as `g` and du as `dv`."""
+    f, lasting, _ = gates(g, beta, scale, True, False)
+    finish_backward(q, k, v, f, lasting, A, h, v_new, dv, do, dh, False)
+    return dq, dk, dvalues, dbeta, dg
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_bwd(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas, A: Squares, scale: f32,
+                               initial_state: Optional[State], do: Values, dht: Optional[State],
+                               cu_seqlens: Starts[token] = None, chunk_size: size[row] = 64):
+    """The three backward stages, with G as `g`: dq, dk, dv, dbeta, dg and dh0."""
+    f, lasting, _ = gates(g, beta, scale, True, False)
+    run_backward(q, k, v, f, lasting, A, initial_state, do, dht, False)
+    return dq, dk, dvalues, dbeta, dg, dh0 if initial_state else None
+
+
+@fragment
+def normalise_both(q, k, l2):
+    q_norm, q_inv_norm = normalise(q) if l2 else (q, None)
+    k_norm, k_inv_norm = normalise(k) if l2 else (k, None)
+
+
+@fragment
+def normalise_both_back():
+    dq_raw = normalise_back(dq, q_norm, q_inv_norm) if q_inv_norm else dq
+    dk_raw = normalise_back(dk, k_norm, k_inv_norm) if k_inv_norm else dk
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_fwd_prepare_saved(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas,
+                                             scale: f32 = dim ** -0.5, use_qk_l2norm_in_kernel: bool = False,
+                                             chunk_size: size[row] = 64, cu_seqlens: Starts[token] = None):
+    """q_norm, k_norm, q_inv_norm, k_inv_norm, g_cumsum, A, w, u and the scale."""
+    normalise_both(q, k, use_qk_l2norm_in_kernel)
+    plain, _, G = gates(g, beta, 1.0, False, True)
+    _, A, w, u, _ = prepare(None, k_norm, v, plain, False)
+    return (q_norm, k_norm, q_inv_norm if use_qk_l2norm_in_kernel else empty,
+            k_inv_norm if use_qk_l2norm_in_kernel else empty, G, A, w, u, scale)
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_fwd_apply_state_saved(k_norm: Keys, g_cumsum: Gates, w: HeadKeys, u: Values,
+                                                 initial_state: Optional[State] = None, output_final_state: bool = True,
+                                                 chunk_size: size[row] = 64, cu_seqlens: Starts[token] = None):
+    """h, v_new and the final state."""
+    apply_state(k_norm, g_cumsum, w, u, initial_state, output_final_state)
+    return h, v_new, final_state if output_final_state else None
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_fwd_output_saved(q_norm: Keys, k_norm: Keys, g_cumsum: Gates, h: States, v_new: Values,
+                                            scale: f32, chunk_size: size[row] = 64, cu_seqlens: Starts[token] = None):
+    """o."""
+    f, _, _ = gates(g_cumsum, None, scale, True, False)
+    o = read_out(q_norm, k_norm, v_new, h, f)
+    return o
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_fwd_saved(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas, scale: f32 = dim ** -0.5,
+                                     initial_state: Optional[State] = None, use_qk_l2norm_in_kernel: bool = False,
+                                     chunk_size: size[row] = 64, cu_seqlens: Starts[token] = None):
+    """o, the final state, q_norm, k_norm, q_inv_norm, k_inv_norm, g_cumsum, A and the scale."""
+    normalise_both(q, k, use_qk_l2norm_in_kernel)
+    plain, lasting, G = gates(g, beta, scale, False, True)
+    run_forward(q_norm, k_norm, v, plain, lasting, initial_state, False, True)
+    return (o, final_state, q_norm, k_norm, q_inv_norm if use_qk_l2norm_in_kernel else empty,
+            k_inv_norm if use_qk_l2norm_in_kernel else empty, G, A, scale)
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_bwd_prepare_saved(q_norm: Keys, k_norm: Keys, v: Values, g_cumsum: Gates, beta: Betas,
+                                             A: Squares, initial_state: Optional[State], grad_output: Values,
+                                             scale: f32, chunk_size: size[row] = 64, cu_seqlens: Starts[token] = None):
+    """w, h, v_new and dv_local."""
+    f, lasting, _ = gates(g_cumsum, beta, scale, True, False)
+    run_again(q_norm, k_norm, v, f, lasting, A, initial_state, grad_output)
+    return w_again, h, v_new, dv_local
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_bwd_state_saved(q_norm: Keys, k_norm: Keys, g_cumsum: Gates, w: HeadKeys,
+                                           initial_state: Optional[State], grad_final_state: Optional[State],
+                                           grad_output: Values, dv_local: Values, scale: f32,
+                                           chunk_size: size[row] = 64, cu_seqlens: Starts[token] = None):
+    """dh, dh0 and du."""
+    f, lasting, _ = gates(g_cumsum, None, scale, True, False)
+    dh, du, dh0 = scan_back(q_norm, k_norm, w, grad_output, dv_local, f, lasting, grad_final_state, True)
+    return dh, dh0 if initial_state else None, du
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_bwd_finish_saved(q: Keys, k: Keys, q_norm: Keys, k_norm: Keys, v: Values, g_cumsum: Gates,
+                                            beta: Betas, A: Squares, w: HeadKeys, h: States, v_new: Values, dv: Values,
+                                            grad_output: Values, dh: States, q_inv_norm: Optional[Norms],
+                                            k_inv_norm: Optional[Norms], scale: f32,
+                                            use_qk_l2norm_in_kernel: bool = False, chunk_size: size[row] = 64,
+                                            cu_seqlens: Starts[token] = None):
+    """dq, dk, dv, dg and dbeta, with du as `dv`."""
+    if not use_qk_l2norm_in_kernel:
+        q_inv_norm = k_inv_norm = None
+    assert not use_qk_l2norm_in_kernel or (q_inv_norm and k_inv_norm), "q_inv_norm, k_inv_norm: the l2 norm needs both"
+    f, lasting, _ = gates(g_cumsum, beta, scale, True, False)
+    finish_backward(q_norm, k_norm, v, f, lasting, A, h, v_new, dv, grad_output, dh, False)
+    normalise_both_back()
+    return dq_raw, dk_raw, dvalues, dg, dbeta
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_bwd_saved(q: Keys, k: Keys, q_norm: Keys, k_norm: Keys, v: Values, g_cumsum: Gates,
+                                     beta: Betas, A: Squares, initial_state: Optional[State], grad_output: Values,
+                                     grad_final_state: Optional[State], q_inv_norm: Optional[Norms],
+                                     k_inv_norm: Optional[Norms], scale: f32, use_qk_l2norm_in_kernel: bool = False,
+                                     chunk_size: size[row] = 64, cu_seqlens: Starts[token] = None):
+    """dq, dk, dv, dg, dbeta and dh0."""
+    if not use_qk_l2norm_in_kernel:
+        q_inv_norm = k_inv_norm = None
+    assert not use_qk_l2norm_in_kernel or (q_inv_norm and k_inv_norm), "q_inv_norm, k_inv_norm: the l2 norm needs both"
+    f, lasting, _ = gates(g_cumsum, beta, scale, True, False)
+    run_backward(q_norm, k_norm, v, f, lasting, A, initial_state, grad_output, grad_final_state, False)
+    normalise_both_back()
+    return dq_raw, dk_raw, dvalues, dg, dbeta, dh0 if initial_state else None
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_state_summary_fwd(key: Keys, w: HeadKeys, u: Values, g: Gates, *, chunk_size: size[row] = 64,
+                                             block_size: choice(64, 128) = 128, output_transition: bool = True):
+    """S and M, such that these tokens turn a state into M @ state + S. `g` is G. block_size has no effect."""
+    f, lasting, _ = gates(g, None, 1.0, True, False)
+    _, _, _, state_ext = scan(None, key, w, u, None, f, lasting, None, False, True)
+    if output_transition:
+        transition = scan_identity(key, w, f, lasting)
+    return state_ext, transition if output_transition else None
+
+
+@operator(differentiable=False)
+def chunk_gated_delta_rule_state_gradient_summary_bwd(query: Keys, key: Keys, w: HeadKeys, g: Gates,
+                                                      grad_output: Values, dv: Values, scale: f32, *,
+                                                      chunk_size: size[row] = 64):
+    """What these tokens' outputs add to the gradient of the state before them. `g` is G, and `dv` is dv_local."""
+    f, lasting, _ = gates(g, None, scale, True, False)
+    _, _, grad_state_ext = scan_back(query, key, w, grad_output, dv, f, lasting, None, False)
+    return grad_state_ext
+
+
+@operator(also="apply_kda_state_summary")
+def apply_gdn_state_summary(state_ext: State, transition: Transition,
+                            initial_state: Optional[real[sequence, vhead, dim, vdim]]):
+    """transition @ initial_state + state_ext, in float32."""
+    if not initial_state:
+        return state_ext
+    state = apply(state_ext, transition, initial_state)
+    return state
+
+
+@operator(also="apply_kda_state_gradient_summary")
+def apply_gdn_state_gradient_summary(grad_state_ext: State, transition: Transition,
+                                     grad_final_state: Optional[real[sequence, vhead, dim, vdim]]):
+    """transition^T @ grad_final_state + grad_state_ext, in float32."""
+    if not grad_final_state:
+        return grad_state_ext
+    dstate = apply_back(grad_state_ext, transition, grad_final_state)
+    return dstate

@@ -1,0 +1,342 @@
+"""Kimi Delta Attention: the delta rule with a decay for each key channel, and its state summaries.
+
+Between two tokens of a chunk, a channel's decay must be split into a factor for each. So the chunk is halved again and
+again, and each pair is taken at the level that parts it. Both factors then run to the border between the halves, and
+neither can pass 1, whatever the gate.
+"""
+
+from fragments.delta import (advance, compose, inverse_norm, last_row, mixed, mixed_back, retreat, sum_before,
+                             through_norm, through_state, through_values)
+from fragments.inverse import diagonal_blocks, doubled, times, unit_inverse
+
+sequence = axis("batch_size", dynamic=True, at_most=1048576, typical=1)
+token = axis("tokens", ragged=sequence, at_least=1, at_most=16777216, typical=8192)
+head = axis("heads", dynamic=True, at_least=1, at_most=1024, typical=32)
+group = axis("group_size", dynamic=True, at_least=1, at_most=128, typical=1)
+dim = axis("key_dim", at_most=256, typical=128)
+vdim = axis("value_dim", at_most=256, typical=128)
+row = axis("chunk_size", one_of=(16, 32, 64))
+level = axis("levels", one_of=6)
+
+chunk, vhead = cut(token, row), head * group
+col, mid, source, channel = twin(row), twin(row), twin(dim), vhead * dim
+table = parts(spans=1, pairs=1)
+factor = parts(beta=1, left=1, right=1)  # for each token: beta, and what scales its query and its key
+
+io = dtype(bf16, f16, f32)
+
+Keys, HeadKeys = io[sequence, token, head, dim], io[sequence, token, vhead, dim]
+Values, Squares = io[sequence, token, vhead, vdim], io[sequence, token, vhead, col]
+Betas, Rows, Gates = io[sequence, token, vhead], f32[sequence, chunk, vhead, row], f32[sequence, token, vhead, dim]
+State, States = f32[sequence, vhead, dim, vdim], io[sequence, chunk, vhead, dim, vdim]
+Factors, Decays = f32[sequence, chunk, vhead, factor, row], f32[sequence, chunk, vhead, dim]
+Tables, Channels = io[level, table, row, col], f32[vhead, dim]
+
+FORGOTTEN = -100.0  # a lower log decay changes nothing in f32, and would cost the running sums their precision
+LN2 = 0.6931471805599453
+
+
+@kernel(tasks=level)
+def halvings(tables: Out[Tables], later: Out[f32[level, row]]):
+    """At each level: the gates between a token and its border, the pairs that it parts, and who is past the border."""
+    with vector("tables"):
+        half = floor(position(row) / floor(exp(position(level) * LN2) + 0.5))
+        other, past = rename(half, row=col), half - 2 * floor(half / 2)
+        towards = where(position(col) <= position(row), past, 1 - past)
+        tables.spans, later = where(half == other, towards, 0.0), past
+        tables.pairs = where(half + 1 - 2 * past == other, 1.0, 0.0)
+
+
+@kernel(tasks=(sequence, chunk, blocks(vhead)))
+def strengths(logits: Betas, beta: Out[Rows]):
+    """Lays a chunk's values side by side. Along the tokens of `logits`, each would be a transfer of its own."""
+    with vector("sigmoid"):
+        beta = sigmoid(logits)
+
+
+@kernel(tasks=(sequence, chunk, blocks(vhead)))
+def strength_gradients(logits: Betas, slopes: Rows, dlogits: Out[Betas]):
+    with vector("sigmoid"):
+        dlogits = slopes * sigmoid(-logits)
+
+
+@fragment
+def activated(z, rate, lower_bound):
+    return lower_bound * sigmoid(rate * z) if lower_bound else -rate * (maximum(z, 0.0) + log(1 + exp(-abs(z))))
+
+
+@fragment
+def log_decay(gate, a_log, dt_bias, lower_bound):
+    g = activated(gate + dt_bias, exp(a_log), lower_bound)
+    return where(position(row) <= last_row(), maximum(g, FORGOTTEN), 0.0)
+
+
+@fragment
+def decay_slopes(gate, a_log, dt_bias, lower_bound):
+    """The derivatives of the log decay by the gate and by a_log."""
+    z, rate = gate + dt_bias, exp(a_log)
+    small = exp(-abs(rate * z))
+    by_gate = lower_bound * rate * small / ((1 + small) * (1 + small)) if lower_bound else -rate * sigmoid(z)
+    return by_gate, by_gate * z if lower_bound else activated(z, rate, lower_bound)
+
+
+@fragment
+def to_borders(g, tables):
+    """The log of each token's factor, from two pieces of g so that the cube runs at the rate of `io`."""
+    with vector("gates"):
+        rest = g - rounded(g, io)
+    with cube("spans"):
+        reach = mixed(tables.spans, g) + mixed(tables.spans, rest)
+    return reach
+
+
+@kernel(tasks=(sequence, chunk, head, group))
+def prepare(q: Keys, k: Keys, gate: HeadKeys, beta: Rows, a_log: f32[vhead], dt_bias: Channels,
+            lower_bound: Optional[f32], scale: f32, tables: Tables,
+            f: Out[Factors], A: Out[Squares], scores: Out[Squares]):
+    """Each chunk's scores, and the inverse of its triangle."""
+    with vector("gates"):
+        g = log_decay(gate, a_log, dt_bias, lower_bound)
+    reach = to_borders(g, tables)
+    with vector("operands"):
+        fade = exp(reach)
+        q_faded, k_faded = q * fade, k * fade
+    with cube("products"):
+        qk = dot(q_faded, rename(k_faded, row=col), over=dim, dtype=io)
+        kk = dot(k_faded, rename(k_faded, row=col), over=dim, dtype=io)
+    with vector("triangle"):
+        left, right = scale * inverse_norm(q), inverse_norm(k)
+        f.beta, f.left, f.right = beta, left, right
+        earlier = where(position(row) > position(col), rename(right, row=col), 0.0)
+        own = where(position(row) == position(col), right * sum(q * k, over=dim), 0.0)
+        scores = left * (earlier * sum(where(tables.pairs > 0, qk, 0.0), over=level) + own)
+        lower = beta * right * earlier * sum(where(tables.pairs > 0, kk, 0.0), over=level)
+    inverse = unit_inverse(lower)
+    with cube("exact_mend"):
+        A = inverse
+
+
+@kernel(tasks=(sequence, chunk, head, group))
+def weigh(q: Keys, k: Keys, v: Values, gate: HeadKeys, a_log: f32[vhead], dt_bias: Channels,
+          lower_bound: Optional[f32], f: Factors, A: Squares,
+          qg: Out[HeadKeys], kg: Out[HeadKeys], w: Out[HeadKeys], u: Out[Values], lasting: Out[Decays]):
+    """What the scan needs."""
+    with vector("gates"):
+        g = log_decay(gate, a_log, dt_bias, lower_bound)
+        since, until = exp(cumsum(g, over=row)), exp(cumsum(g, over=row, reverse=True) - g)
+        qg, kg, lasting = f.left * q * since, f.right * k * until, exp(sum(g, over=row))
+        erasing, weighed = f.right * k * since, A * rename(f.beta, row=col)
+    with cube("mix"):
+        w, u = mixed(weighed, erasing), mixed(weighed, v)
+
+
+@kernel(tasks=(sequence, chunk, vhead))
+def within_chunks(scores: Squares, do: Values, dv_local: Out[Values]):
+    with cube("mix"):
+        dv_local = mixed_back(scores, do)
+
+
+@kernel(tasks=(sequence, vhead, blocks(vdim)))
+def scan(q: Optional[HeadKeys], k: HeadKeys, w: HeadKeys, u: Values, scores: Optional[Squares], lasting: Decays,
+         start: Optional[State], keep: bool, finish: bool,
+         h: Optional[Out[States]], v_new: Optional[Out[Values]], o: Optional[Out[Values]], end: Optional[Out[State]]):
+    state = carry(start if start else 0.0, dim, vdim)
+    for _ in chunk:
+        state = advance(state, q, k, w, u, scores, 1.0, 1.0, lasting, h, v_new, o)
+    with vector("finish", split=vdim):
+        if finish:
+            end = state
+
+
+@kernel(tasks=(sequence, vhead, blocks(source)))
+def scan_identity(k: HeadKeys, w: HeadKeys, lasting: Decays, end: Out[f32[sequence, vhead, dim, source]]):
+    state = carry(where(position(dim) == position(source), 1.0, 0.0), dim, source)
+    for _ in chunk:
+        state = compose(state, k, w, 1.0, lasting, source)
+    with vector("finish", split=source):
+        end = state
+
+
+@kernel(tasks=(sequence, vhead, blocks(vdim)))
+def scan_back(q: HeadKeys, k: HeadKeys, w: HeadKeys, do: Values, dv_local: Values, lasting: Decays, scale: f32,
+              dend: Optional[State], keep: bool,
+              dh: Optional[Out[States]], du: Optional[Out[Values]], dstart: Out[State]):
+    dstate = carry(dend if dend else 0.0, dim, vdim)
+    for _ in reversed(chunk):
+        dstate = retreat(dstate, q, k, w, do, dv_local, scale, 1.0, lasting, dh, du)
+    with vector("finish", split=vdim):
+        dstart = dstate
+
+
+@kernel(tasks=(sequence, chunk, vhead))
+def last_gates(gate: Gates, lasting: Out[Decays]):
+    """From running sums to base 2."""
+    with vector("select"):
+        lasting = exp(LN2 * sum(where(position(row) == last_row(), gate, 0.0), over=row))
+
+
+@kernel(tasks=(sequence, chunk, vhead))
+def value_gradients(f: Factors, A: Squares, du: Values, do: Values, v_new: Values,
+                    dv: Out[Values], dqk: Out[Squares], dkk: Out[Squares], slopes: Out[Rows]):
+    """dqk and dkk hold each pair's gradient on both sides of the diagonal. `slopes` is beta times its gradient."""
+    x, dscores, dlower = through_values(A, du, do, v_new)
+    with vector("triangles"):
+        dv, slopes = f.beta * x, sum(x * v_new, over=vdim)
+        of_scores = f.left * rename(f.right, row=col) * dscores
+        of_lower = -f.beta * f.right * rename(f.right, row=col) * dlower
+        below = position(row) >= position(col)
+        dqk = where(below, of_scores, rename(of_scores, row=col, col=row))
+        dkk = where(below, of_lower, rename(of_lower, row=col, col=row))
+
+
+@kernel(tasks=(sequence, chunk, head, group, blocks(dim)))
+def key_gradients(q: Keys, k: Keys, gate: HeadKeys, a_log: f32[vhead], dt_bias: Channels, lower_bound: Optional[f32],
+                  f: Factors, tables: Tables, later: f32[level, row], dqk: Squares, dkk: Squares,
+                  h: States, dh: States, v_new: Values, do: Values, dv: Values,
+                  dq: Out[HeadKeys], dk: Out[HeadKeys], dgate: Out[HeadKeys], drate: Sum[Channels], dbias: Sum[Channels]):
+    """At each level a token is past its border or before it, so one product serves both ends of the pairs."""
+    with vector("gates"):
+        g = log_decay(gate, a_log, dt_bias, lower_bound)
+    reach = to_borders(g, tables)
+    with vector("operands"):
+        fade = exp(reach)
+        k_faded, either_faded = k * fade, where(later > 0, q, k) * fade
+        qk_parted, kk_parted = where(tables.pairs > 0, dqk, 0.0), where(tables.pairs > 0, dkk, 0.0)
+    with cube("levels"):
+        by_qk, by_kk = mixed(qk_parted, either_faded), mixed(kk_parted, k_faded)
+    reading, writing, erasing = through_state(do, v_new, dv, h, dh)
+    with vector("kept"):
+        through = sum(h * dh, over=vdim)
+    with vector("rows"):
+        decay = log_decay(gate, a_log, dt_bias, lower_bound)
+        since, until = exp(cumsum(decay, over=row)), exp(cumsum(decay, over=row, reverse=True) - decay)
+        read, written, erased = f.left * since * reading, f.right * until * writing, -f.right * since * erasing
+        of_qk, of_kk = fade * by_qk, fade * by_kk
+        dreach = where(later > 0, q, k) * of_qk + k * of_kk
+        own = sum(where(position(row) == position(col), dqk, 0.0), over=col)
+        dq = read + own * k + sum(later * of_qk, over=level)
+        dk = written + erased + own * q + sum(of_kk + (1 - later) * of_qk, over=level)
+        kept = exp(sum(decay, over=row)) * through
+        by_state = cumsum(q * read + k * erased, over=row, reverse=True) + sum_before(k * written) + kept
+    with cube("borders"):
+        by_pairs = sum(mixed_back(tables.spans, dreach), over=level)
+    with vector("logits"):
+        to_gate, to_rate = decay_slopes(gate, a_log, dt_bias, lower_bound)
+        dg = where(position(row) <= last_row(), by_state + by_pairs, 0.0)
+        dz = dg * to_gate
+        dgate = dz
+        dbias += sum(dz, over=row)
+        drate += sum(dg * to_rate, over=row)
+
+
+@kernel(tasks=(sequence, chunk, head))
+def add_group(each_head: io[sequence, token, head, group, dim], x: Keys, dx: Out[Keys]):
+    summed = carry(0.0, row, dim)
+    for _ in group:
+        with vector("add"):
+            summed += each_head
+    with vector("finish"):
+        dx = through_norm(summed, x)
+
+
+@kernel(tasks=blocks(vhead))
+def add_channels(drate: Channels, da_log: Out[f32[vhead]]):
+    with vector("add"):
+        da_log = sum(drate, over=dim)
+
+
+schedule(halvings, ascend)
+schedule(strengths, ascend, block={vhead: auto(16)})
+schedule(strength_gradients, ascend, block={vhead: auto(16)})
+schedule(prepare, ascend, tile={dim: auto, level: each}, lead=auto)
+schedule(weigh, ascend, tile={dim: auto, vdim: auto}, lead=auto)
+schedule(within_chunks, ascend, tile={vdim: auto})
+schedule(scan, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
+schedule(scan_identity, ascend, block={source: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
+schedule(scan_back, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
+schedule(last_gates, ascend, tile={dim: auto})
+schedule(value_gradients, ascend, tile={vdim: auto}, buffers={x: ring(auto, io)}, lead=auto)
+schedule(key_gradients, ascend, block={dim: auto(64)}, tile={vdim: auto, dim: auto, level: each},
+         buffers={fade: ring(auto, io), by_qk: ring(auto, io), by_kk: ring(auto, io)}, lead=auto)
+schedule(add_group, ascend, tile={dim: auto})
+schedule(add_channels, ascend, block={vhead: auto(16)})
+
+schedule(halvings, cuda)
+schedule(strengths, cuda, block={vhead: auto(8)})
+schedule(strength_gradients, cuda, block={vhead: auto(8)})
+schedule(prepare, cuda, tile={level: each})
+schedule(weigh, cuda, tile={dim: auto(64), vdim: auto(64)})
+schedule(within_chunks, cuda, tile={vdim: auto(128)})
+schedule(scan, cuda, block={vdim: auto(64)}, stages=3)
+schedule(scan_identity, cuda, block={source: auto(64)}, stages=3)
+schedule(scan_back, cuda, block={vdim: auto(64)}, stages=3)
+schedule(last_gates, cuda)
+schedule(value_gradients, cuda, tile={vdim: auto(64)})
+schedule(key_gradients, cuda, block={dim: auto(64)}, tile={vdim: auto(64), level: each})
+schedule(add_group, cuda, warps=8)
+schedule(add_channels, cuda, block={vhead: auto(16)})
+
+
+@operator
+def fused_chunk_kda(query: Keys, key: Keys, value: Values, gate: HeadKeys, beta: Betas, *, a_log: Flat[f32[vhead]],
+                    dt_bias: Flat[f32[channel]], scale: f32 = dim ** -0.5, lower_bound: Optional[f32] = -5.0,
+                    chunk_size: size[row] = 64, safe_gate: bool = True, cu_seqlens: Starts[token] = None,
+                    initial_state: Optional[State] = None, output_final_state: bool = False):
+    """Kimi Delta Attention over query, key [B, T, H, K] and value [B, T, HV, V]; returns o like value.
+
+    query and key are normalised inside. gate [B, T, HV, K] and beta [B, T, HV] are logits. With z = gate + dt_bias,
+    the log decay is lower_bound * sigmoid(exp(a_log) * z), or -exp(a_log) * softplus(z) if lower_bound is None.
+    States are float32 [N, HV, K, V], and output_final_state adds the last as a second result. With cu_seqlens
+    [N + 1], B is 1 and holds N sequences end to end. safe_gate only narrows the range of lower_bound.
+    """
+    assert not lower_bound or lower_bound < 0, "lower_bound: must be negative, or None for the softplus gate"
+    assert not safe_gate or lower_bound >= -5, "lower_bound: must be from -5 to below 0, unless safe_gate=False"
+    tables, later = halvings()
+    strength = strengths(beta)
+    f, A, scores = prepare(query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables)
+    qg, kg, w, u, lasting = weigh(query, key, value, gate, a_log, dt_bias, lower_bound, f, A)
+    _, _, o, final_state = scan(qg, kg, w, u, scores, lasting, initial_state, False, output_final_state)
+    return (o, final_state) if output_final_state else o
+
+
+@backward(fused_chunk_kda)
+def gradients(do: Grad[o], dht: Grad[final_state]):
+    qg_again, kg_again, w_again, u_again, again = weigh(query, key, value, gate, a_log, dt_bias, lower_bound, f, A)
+    h, v_new, _, _ = scan(None, kg_again, w_again, u_again, None, again, initial_state, True, False)
+    dv_local = within_chunks(scores, do)
+    dh, du, dh0 = scan_back(qg_again, kg_again, w_again, do, dv_local, again, 1.0, dht, True)
+    dv, dqk, dkk, slopes = value_gradients(f, A, du, do, v_new)
+    dq_heads, dk_heads, dgate, drate, dbias = key_gradients(
+        query, key, gate, a_log, dt_bias, lower_bound, f, tables, later, dqk, dkk, h, dh, v_new, do, dv)
+    dq = add_group(dq_heads, query)
+    dk = add_group(dk_heads, key)
+    dbeta = strength_gradients(beta, slopes)
+    da_log = add_channels(drate)
+    return {query: dq, key: dk, value: dv, gate: dgate, beta: dbeta, a_log: da_log, dt_bias: dbias, initial_state: dh0}
+
+
+@operator(differentiable=False)
+def kda_state_summary_forward_from_prepared(key: HeadKeys, w: HeadKeys, u: Values, gate: Gates, *,
+                                            chunk_size: size[row] = 64, output_transition: bool = True):
+    """S and M, such that these tokens turn a state into M @ state + S.
+
+    `key` has decayed to the end of its chunk. `gate` is the running sum of the log decay in each chunk, to base 2.
+    """
+    lasting = last_gates(gate)
+    _, _, _, state_ext = scan(None, key, w, u, None, lasting, None, False, True)
+    if output_transition:
+        transition = scan_identity(key, w, lasting)
+    return state_ext, transition if output_transition else None
+
+
+@operator(differentiable=False)
+def kda_state_gradient_summary_from_prepared(query: HeadKeys, key: HeadKeys, w: HeadKeys, gate: Gates,
+                                             grad_output: Values, grad_value: Values, scale: f32, *,
+                                             chunk_size: size[row] = 64):
+    """What these tokens' outputs add to the gradient of the state before them.
+
+    `query` has decayed from the start of its chunk, and `grad_value` is the values' gradient within each chunk.
+    """
+    lasting = last_gates(gate)
+    _, _, grad_state_ext = scan_back(query, key, w, grad_output, grad_value, lasting, scale, None, False)
+    return grad_state_ext
