@@ -4,7 +4,7 @@
     kernel   = param* tasks:walk* window* loop:walk* stage* carry* store*
     value    = constant | extent | length | position | scalar | tensor | carry | within(index) | gather(within)
              | visited | fetch | switch(a, b) | rename(x) | rounded(x) | dot(a, b) | sum(x) | max(x) | min(x)
-             | cumsum(x) | cumsum_back(x) | <elementwise>(value*)
+             | <scan>(x) | <elementwise>(value*)
     operator = param* call* results, and for its backward: cotangents call* gradients
 
 A value's axes are its *lanes*: the axes along which a program holds a range of elements. An axis that a task or the
@@ -27,12 +27,12 @@ Condition = tuple[tuple[str, bool], ...]  # flags and optional tensors, each wit
 
 BYTES = {"bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8, "bool": 1}
 REDUCTIONS = ("sum", "max", "min")
-SCANS = ("cumsum", "cumsum_back")
+SCANS = ("cumsum", "cumsum_back", "cumsum_exclusive", "cumsum_back_exclusive")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 WHOLE_ARITHMETIC = ("add", "sub", "mul", "floordiv", "neg", "maximum", "minimum", "where")
 LOGICAL = ("and", "or", "not")
 FUNCTIONS = {
-    **dict.fromkeys(("exp", "log", "sqrt", "rsqrt", "sigmoid", "abs", "floor"), 1),
+    **dict.fromkeys(("exp", "exp2", "log", "sqrt", "rsqrt", "sigmoid", "abs", "floor"), 1),
     **{"maximum": 2, "minimum": 2, "where": 3},
 }
 OPTIONS = {  # of a schedule
@@ -40,6 +40,7 @@ OPTIONS = {  # of a schedule
     "interleave": (1, 2, 3, 4, 6, 8),
     "warps": (1, 2, 4, 8, 16),
     "stages": (1, 2, 3, 4, 5),
+    "registers": (64, 80, 96, 128, 168),
 }
 
 
@@ -164,7 +165,7 @@ class Value:
     # An elementwise op on whole numbers: their dtype.
     detail: Any = None
     name: str | None = None
-    rounding: DType | None = None  # of a product's operands, if the spec states it
+    rounding: DType | None = None  # what a product's operands, or a scan's two pieces, are rounded to if that is stated
 
     @property
     def source(self) -> "Value":
@@ -446,6 +447,7 @@ class Schedule:
     signals: list[Signal] | None = None  # None: derive them
     detached: tuple[str, ...] = ()  # stages, on CUDA
     pieces: Axis | None = None  # on CUDA, held as two powers of two instead of being padded to one
+    spread: Axis | None = None  # on CUDA, its block is halved if that gives idle multiprocessors a task
     held: list[Value | Param] = field(default_factory=list)  # values and `Sum`s that stay on chip, the first first
     first: Axis | None = None  # where a tile has this axis, it is its first dimension
     last: Axis | None = None  # and likewise its last
@@ -453,6 +455,7 @@ class Schedule:
     interleave: int | None = None  # how many tasks a program has under way at once
     warps: int | None = 4  # None: by the size of the tiles
     stages: int | None = None  # of Triton's own pipeline
+    registers: int | None = None  # the most for a thread, so that more programs fit a multiprocessor
 
     @property
     def pipelined(self) -> bool:

@@ -35,6 +35,21 @@ def floor_divide(a, b):
 
 
 @triton.jit
+def cumsum_by_product(x, PIECE: tl.constexpr, AXIS: tl.constexpr, REVERSE: tl.constexpr, OWN: tl.constexpr):
+    """On tensor cores, from two pieces of x. `tl.cumsum` would pass the whole tile through shared memory and shuffles."""
+    index = tl.arange(0, x.shape[AXIS])
+    lead = index[None, :] - index[:, None] if REVERSE != AXIS else index[:, None] - index[None, :]
+    triangle = tl.where(lead >= (0 if OWN else 1), 1.0, 0.0).to(PIECE)
+    high = x.to(PIECE)
+    low = (x - high.to(tl.float32)).to(PIECE)
+    if AXIS == 0:
+        total = tl.dot(triangle, low, tl.dot(triangle, high, input_precision="tf32x3"), input_precision="tf32x3")
+    else:
+        total = tl.dot(low, triangle, tl.dot(high, triangle, input_precision="tf32x3"), input_precision="tf32x3")
+    return total
+
+
+@triton.jit
 def vector_core(VECTOR_CORES: tl.constexpr):
     """Which of a program's vector cores this is."""
     if VECTOR_CORES == 2:

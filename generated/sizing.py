@@ -52,6 +52,11 @@ def prefetch(wanted: int, shared_bytes: int, step_bytes: int) -> int:
     return min(wanted, 1 + shared_bytes // 2 // max(step_bytes, 1))
 
 
+def buffered(wanted: int, shared_bytes: float, step_bytes: int) -> int:
+    """The same where they feed products. Those read them in place, so the step at hand takes room too."""
+    return max(min(wanted, int(shared_bytes // step_bytes)), 1)
+
+
 def warps(wanted: int, *products: tuple[int, int]) -> int:
     """Triton 3.6 reads out of bounds when two warp groups share a product of 64 rows and 16 columns."""
     return min(wanted, 4) if any(rows >= 64 and columns < 32 for rows, columns in products) else wanted
@@ -60,6 +65,12 @@ def warps(wanted: int, *products: tuple[int, int]) -> int:
 def teams_for(runs: int, tasks: int, turns: int, cores: int) -> int:
     """Into how many teams each run of tasks is dealt. They are no fuller than it takes to give every core one."""
     return max(cdiv(tasks, turns), min(tasks, cores // max(runs, 1)))
+
+
+def spread_out(sizes: SimpleNamespace, name: str, tasks: int, cores: int) -> SimpleNamespace:
+    """Half the block, if twice the tasks still run at once. Under 32, a block saves no more time."""
+    half = getattr(sizes, name) // 2
+    return SimpleNamespace(**{**vars(sizes), name: half}) if 2 * tasks <= cores and half >= 32 else sizes
 
 
 @cache

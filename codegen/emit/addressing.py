@@ -31,7 +31,8 @@ def _frame(plan: Plan) -> tuple[Axis, ...]:
     if plan.target != "cuda" or not plan.schedule.last:
         return ()
     needs_own_rank = any(
-        value.op in ("dot", "gather", "fetch", "within", "visited", "rename") for value in plan.kernel.values()
+        value.op in ("dot", "gather", "fetch", "within", "visited", "rename") or value.rounding
+        for value in plan.kernel.values()
     )
     return (
         ()
@@ -103,7 +104,8 @@ class Addressing(Scopes):
         if axis.cut:
             whole, rows = axis.cut[0], names.extent(axis.cut[1])
             self.set_point(whole, f"{axis.name} * {rows}")
-            self.offer(f"{axis.name}_filled", f"tl.minimum({whole.name}_length - {whole.name}.to(tl.int32), {rows})")
+            filled = f"tl.minimum({whole.name}_length - {whole.name}.to(tl.int32), {rows})"
+            self.offer(f"{axis.name}_filled", f"{rows} if ALL_FILLED else " * (self.plan.target == "cuda") + filled)
             for name, extent in ((each.name, each.extent) for each in (axis, whole)):
                 self.offer(f"{name}_at", f"{name}_row * {extent} + {name}_begin + {name}")
 

@@ -83,22 +83,20 @@ class Effects(Rows):
 
     def _ride(self, effects: list[Effect], tiled: Sequence[Axis]) -> list[Effect]:
         """Make tiled writes in the loop of a reduction that they do not need, to share its loads. Returns the rest."""
-        rides = self.plan.whole_tasks or (not self.plan.pipelined and len(self.unit.tiles) == 1)
-        if not rides or len(tiled) != 1:
+        several = self.plan.whole_tasks or (self.kernel.cut and not self.plan.pipelined)
+        if not several and (self.plan.pipelined or len(self.unit.tiles) != 1):
             return effects
-        inner = [effect for effect in effects if tiled[0] in effect.axes]
-        outer = [effect for effect in effects if tiled[0] not in effect.axes]
-        needed = cone(effect.value for effect in inner)
-        for value in cone((effect.value for effect in outer), lambda v: bool(self.terms(v)) or self._is_carried(v)):
-            free = inner and self.terms(value) and value not in needed and not self._is_carried(value)
-            if (
-                free
-                and tiled[0] not in value.axes
-                and not self.recall(self.key(value))
-                and self.home(value) is self.current
-            ):
-                self.accumulate(value, lambda: self._nest(inner, []))
-                return outer
+        for axis in tiled:
+            inner = [effect for effect in effects if [each for each in tiled if each in effect.axes] == [axis]]
+            outer = [effect for effect in effects if axis not in effect.axes]
+            needed = cone(effect.value for effect in inner)
+            for value in cone((e.value for e in outer), lambda v: bool(self.terms(v)) or self._is_carried(v)):
+                along = inner and self.terms(value) and self.terms(value)[0].detail == axis
+                free = along and value not in needed and not self._is_carried(value) and not {*tiled} & {*value.axes}
+                if free and not self.recall(self.key(value)) and self.home(value) is self.current:
+                    self.accumulate(value, partial(self._nest, inner, []))
+                    effects = [effect for effect in effects if not any(effect is done for done in inner)]
+                    break
         return effects
 
     def _nest(self, effects: Sequence[Effect], tiled: Sequence[Axis]) -> None:

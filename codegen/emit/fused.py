@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ..ir import F32, Carry, Param, Phase, Store, Value, cone
+from ..ir import F32, Carry, Param, Phase, Stage, Store, Value, cone, optional_inputs
 from ..schedule.plan import ordered
 from . import names
 from .addressing import product
@@ -95,13 +95,34 @@ class Fused(Residents):
             self.add(When(condition, body))
 
     def _stores(self, phase: Phase, needed_later: Sequence[Value] = ()) -> None:
-        """Stage by stage, so that little stays in registers; or all at once, to share the loops over tiles."""
         stores = [store for store in self.unit.stores if store.stage.phase is phase]
-        together = self.unit.tiles or self.plan.schedule.pieces or not any(store.when for store in stores)
         while stores:
-            now = [store for store in stores if together or store.stage == stores[0].stage]
-            stores = stores[len(now) :]
-            self.run(list(map(self.store_effect, now)), [*needed_later, *(store.value for store in stores)])
+            count = next(n for n in range(1, len(stores) + 1) if self._can_pause(stores[:n], stores[n:]))
+            now, stores = stores[:count], stores[count:]
+            later = [store.value for store in stores]
+            self.postponed = set(cone(later)) - set(cone(store.value for store in now))
+            self.run(list(map(self.store_effect, now)), [*needed_later, *later])
+            self._hand_on(now[-1].stage, later)
+
+    def _can_pause(self, done: Sequence[Store], rest: Sequence[Store]) -> bool:
+        """Over pieces, stages are finished one by one so that little stays in registers, unless they share tiles."""
+        if not rest:
+            return True
+        stage, users = done[-1].stage, cone(store.value for store in rest)
+        taken = (each for user in users if user.stage != stage for each in user.args if each.stage == stage)
+        ends_stage = bool(self.kernel.cut) and rest[0].stage != stage
+        return ends_stage and not any(self.plan.is_sliced(value.axes) for value in taken)
+
+    def _hand_on(self, stage: Stage, later: Sequence[Value]) -> None:
+        """Form what later stages take from this one, where that is smaller than what it is formed from."""
+        for user in cone(later):
+            for operand in user.args if user.stage != stage else ():
+                if operand.source.stage != stage or optional_inputs(operand) or self.plan.is_sliced(operand.axes):
+                    continue
+                if user.op == "dot":
+                    self.operand(operand, user)
+                elif len(operand.axes) == 1 and operand.name:
+                    self.get(operand)
 
     def _loop(self, steps: str) -> None:
         kernel, carries = self.kernel, self._carries

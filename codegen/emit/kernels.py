@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
+from ..axes import elements
 from ..errors import SpecError
 from ..ir import Kernel, Param, Role
 from ..parse.schedules import MAX_DEPTH
@@ -14,7 +15,7 @@ from .pipelined import Pipelined
 from .render import Statement, prune
 
 _RESERVED = {
-    *("tl", "al", "range", "float", "inside", "forbid_halving", "vector_core", "floor_divide"),
+    *("tl", "al", "range", "float", "inside", "cumsum_by_product", "forbid_halving", "vector_core", "floor_divide"),
     *("task", "step", "steps", "tick", "block", "core"),
 }
 _RESERVED_FOR_RANGES = {
@@ -89,7 +90,11 @@ def _arguments(plan: Plan) -> list[Argument]:
     ragged = [(axis.name, names.packing(axis)) for axis in family.axes if axis.ragged]
     paged = [axis for axis in family.axes if axis.page]
     tensors = [param for param in kernel.params if param.axes]
-    return [
+    cuts = [kernel.cut.cut] if kernel.cut and kernel.cut.cut and plan.target == "cuda" else []
+    # On a GPU, most of a short task goes on addresses unless the distance between a piece's rows is a constant.
+    later = (param.axes[param.axes.index(whole) + 1 :] for whole, _ in cuts for param in tensors if whole in param.axes)
+    pitch = {*(whole for whole, _ in cuts), *(axis for axes in later for axis in elements(axes))}
+    arguments = [
         *(argument for param in (*tensors, *kernel.states().values()) for argument in _pointers(kernel, param)),
         *(Argument(f"{name}_ends_ptr", f"{packing}.ends") for name, packing in ragged),
         *(Argument(f"{axis.name}_pages_ptr", f"{names.packing(axis)}.table") for axis in paged),
@@ -97,7 +102,11 @@ def _arguments(plan: Plan) -> list[Argument]:
         *(Argument(names.scalar(param), param.name) for param in kernel.params if param.role is Role.SCALAR),
         *(Argument(names.scalar(p), p.name, specialised=False) for p in kernel.params if p.role is Role.INTEGER),
         *(Argument(name, name, specialised=False) for name in ("tasks", "members", "teams")),
-        *(Argument(axis.extent, f"problem.{axis.extent}", specialised=False) for axis in family.axes if axis.dynamic),
+        *(
+            Argument(axis.extent, f"problem.{axis.extent}", (fixed := axis in pitch and not axis.ragged), fixed)
+            for axis in family.axes
+            if axis.dynamic
+        ),
         *(Argument(f"{name}_origin", f"{packing}.origin", specialised=False) for name, packing in ragged),
         *(Argument(f"{axis.name}_pages", f"{names.packing(axis)}.pages", specialised=False) for axis in paged),
         *(
@@ -106,7 +115,11 @@ def _arguments(plan: Plan) -> list[Argument]:
             if kernel.chunked
         ),
         *(
-            Argument(names.stride(param, axis), f"{param.name}{'[chunk.start]' * param.listed}.stride({position})")
+            Argument(
+                names.stride(param, axis),
+                f"{param.name}{'[chunk.start]' * param.listed}.stride({position})",
+                axis in pitch and bool(axis.ragged),
+            )
             for param in tensors
             for position, axis in enumerate(names.strided_axes(family, kernel, param))
         ),
@@ -126,4 +139,9 @@ def _arguments(plan: Plan) -> list[Argument]:
         Argument("STAGES", "size.num_stages", True),
         Argument("VECTOR_CORES", "device.vector_cores", True),
         Argument("ATOMIC_SHARE", "device.atomic_share", True),
+        *(
+            Argument("ALL_FILLED", f"not {names.packing(whole)}.packed and {names.size([whole])} % {names.size([rows])} == 0", True)
+            for whole, rows in cuts
+        ),
     ]
+    return sorted(arguments, key=lambda argument: argument.constexpr)

@@ -18,7 +18,7 @@ def shape(param: Param) -> str:
 class LaunchCode:
     code: KernelCode
     rule: str
-    counts: dict[str, str]  # `tasks`, after what it follows from
+    counts: list[tuple[str, str]]  # assignments, of which the last is to `tasks`
     programs: str
     rings: list[tuple[str, str, str]]  # name, elements, dtype
     options: list[str]
@@ -35,20 +35,23 @@ def launch_code(code: KernelCode) -> LaunchCode:
         extent, packing = names.size([axis]), names.packing(axis)
         in_blocks = f"{packing}.blocks({extent}, {names.size([rows]) if rows else f'size.{block_name(axis)}'})"
         counts[:2] = [in_blocks if joint.blocked or rows else f"{packing}.rows * {extent}"]
-    tasks = {"tasks": " * ".join(counts)}
+    tasks = [("tasks", total := " * ".join(counts))]
     if plan.whole_tasks:
-        tasks = {"members": tasks["tasks"], "tasks": f"cdiv(members, {plan.members})"}
+        tasks = [("members", total), ("tasks", f"cdiv(members, {plan.members})")]
     elif plan.turns > 1:
         teams = f"teams_for({counts[0]}, {' * '.join(counts[1:]) or 1}, {plan.turns}, device.cores)"
-        tasks = {"teams": teams, "tasks": f"{counts[0]} * teams"}
+        tasks = [("teams", teams), ("tasks", f"{counts[0]} * teams")]
+    elif spread := plan.schedule.spread:
+        tasks.insert(0, ("size", f"spread_out(size, {block_name(spread)!r}, {total}, device.cores)"))
     if plan.target == "cuda":
+        limit = [f"maxnreg=min({most}, 2048 // size.num_warps)" for most in [plan.schedule.registers] if most]
         return LaunchCode(
             code,
             rule_name(plan),
             tasks,
             "min(tasks, device.cores * size.per_core)" if plan.persistent else "tasks",
             [],
-            ["num_warps=size.num_warps", "num_stages=size.num_stages", "enable_fp_fusion=True"],
+            ["num_warps=size.num_warps", "num_stages=size.num_stages", "enable_fp_fusion=True", *limit],
         )
     options = ['limit_auto_multi_buffer_of_local_buffer="no-limit"'] * (plan.schedule.accumulators == 2)
     options += ["multibuffer=False"] * (not plan.multibuffered)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..axes import formula
-from ..schedule.budget import MOST_AUTO_WARPS, step_bytes, widest_tiles
+from ..schedule.budget import MOST_AUTO_WARPS, spare_shared_bytes, step_bytes, widest_tiles
 from ..schedule.plan import DEFAULT_STAGES, MAX_DYNAMIC_BLOCK, Knob, Plan, block_name
 from ..schedule.sizes import product_shapes, size_names
 from ..tuning import Tuning
@@ -42,7 +42,9 @@ def _launch_formulas(plan: Plan) -> list[str]:
     if (shapes := product_shapes(plan)) and (plan.schedule.warps or MOST_AUTO_WARPS) > 4:
         warps = f"warps({warps}, {', '.join(f'({rows}, {columns})' for rows, columns in shapes)})"
     stages = str(plan.schedule.stages or DEFAULT_STAGES)
-    if plan.prefetches:
+    if plan.prefetches and plan.has_products:
+        stages = f"buffered({stages}, {spare_shared_bytes(plan)}, {step_bytes(plan)})"
+    elif plan.prefetches:
         stages = f"prefetch({stages}, shared_bytes, {step_bytes(plan)})"
     return [warps, stages, *[str(PER_CORE)] * plan.persistent]
 

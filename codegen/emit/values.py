@@ -13,6 +13,7 @@ from ..ir import (
     F32,
     FUNCTIONS,
     I64,
+    SCANS,
     Condition,
     DType,
     Phase,
@@ -40,7 +41,7 @@ _INFIX = {
     **{op: (sign, LOOSE) for op, sign in (("lt", "<"), ("le", "<="), ("gt", ">"), ("ge", ">="))},
 }
 _ON_INTEGERS = {"floordiv": "floor_divide", "maximum": "tl.maximum", "minimum": "tl.minimum"}
-_VECTOR_ONLY = {"exp", "log", "sqrt", "rsqrt", "sigmoid"}
+_VECTOR_ONLY = {"exp", "exp2", "log", "sqrt", "rsqrt", "sigmoid"}
 LONG_PRODUCT = 2048  # tensor cores truncate as they accumulate, so the tiles of a longer product are added outside them
 _IDENTITY = {"dot": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
 
@@ -55,6 +56,17 @@ def call(function: str, *arguments: str) -> str:
     return f"tl.{function}({', '.join(arguments + flag)})"
 
 
+def _is_narrow(value: Value, dtype: DType) -> bool:
+    """Whether a tile is exactly of a type that can be narrower than f32."""
+    return dtype != F32 and dtype == (value.detail if value.op == "rounded" else value.op == "tensor" and value.dtype)
+
+
+def _is_narrow_product(value: Value, dtype: DType) -> bool:
+    if value.op == "where":
+        return all(_is_narrow_product(arm, dtype) for arm in value.args[1:])
+    return value.op == "mul" and all(_is_narrow(factor, dtype) for factor in value.args)
+
+
 class Values(Addressing):
     """Subclasses provide the values that the unit does not compute itself, and those that are read by index."""
 
@@ -62,6 +74,7 @@ class Values(Addressing):
         super().__init__(plan, reserved)
         self.on_ascend = plan.target == "ascend"
         self.loop_scope = self.root
+        self.postponed: set[Value] = set()  # needed only by stages whose turn has not come
         self.assumed: set[tuple[str, bool]] = set()  # what the branch at hand knows of the switches
         for name in (names.scalar(param) for param in self.kernel.params if param.role is Role.INTEGER):
             self.offer(name, call("cast", name, "tl.int64"))
@@ -71,6 +84,13 @@ class Values(Addressing):
         self.uses.update(carry.update for carry in self.kernel.carries)
         self.kept_narrow = {operand for value in values if value.op == "dot" for operand in value.args}
         self.kept_narrow |= {value.source for value in self.kept_narrow}
+        self.narrow_products = {
+            operand.source
+            for value in values
+            for operand in (value.args if value.op == "dot" and not self.on_ascend else ())
+            if _is_narrow_product(operand.source, operand_type(value))
+        }
+        self.kept_narrow |= set(cone(self.narrow_products, lambda value: value.op == "rounded"))
 
     def foreign(self, value: Value) -> Code:
         raise NotImplementedError
@@ -190,7 +210,7 @@ class Values(Addressing):
             case "rename":
                 code = self.get(value.args[0])
                 return replace(code, axes=tuple(value.detail.get(axis, axis) for axis in code.axes))
-            case "cumsum" | "cumsum_back":
+            case op if op in SCANS:
                 return self._running_sum(value)
             case "rounded":
                 return self._rounded(value)
@@ -258,10 +278,15 @@ class Values(Addressing):
 
     def _running_sum(self, value: Value) -> Code:
         code, axis = self.convert(self._masked(value.args[0], value), F32), value.detail
+        back, exclusive = "back" in value.op, "exclusive" in value.op
+        if value.rounding and not self.on_ascend:
+            options = [self.triton_type(value.rounding), str(code.axes.index(axis)), f"REVERSE={back}", f"OWN={not exclusive}"]
+            return replace(code, text=f"cumsum_by_product({', '.join([code.text, *options])})", binding=ATOM)
         if self.on_ascend and code.axes[-1] == axis:  # along the last axis it would be a scalar loop
             code = self.align(code, (axis, *code.axes[:-1]))
-        options = [f"axis={(self.frame or code.axes).index(axis)}", *["reverse=True"] * (value.op == "cumsum_back")]
-        return replace(code, text=call("cumsum", code.text, *options), binding=ATOM)
+        code = self.name(code, "terms") if exclusive and not code.text.isidentifier() else code
+        text = call("cumsum", code.text, f"axis={(self.frame or code.axes).index(axis)}", *["reverse=True"] * back)
+        return replace(code, text=text + f" - {code.text}" * exclusive, binding=SUM if exclusive else ATOM)
 
     def _rounded(self, value: Value) -> Code:
         narrow = self.convert(self.get(value.args[0]), value.detail)
@@ -296,6 +321,10 @@ class Values(Addressing):
             always = f"{self.lane(lanes[0]).index}.to(tl.float32) >= 0"  # a plain broadcast is moved past the function
             filling = call("where", always, self.convert(operands[0], F32).text, "0.0")
             operands[0] = Code(filling, lanes, F32, self.deepest(operands[0].scope, self.scope_of(lanes)))
+        return self._combine(value, operands, kind)
+
+    def _combine(self, value: Value, operands: Sequence[Code], kind: DType) -> Code:
+        lanes = self.unit.dimensions(value.axes)
         widest = max(operands, key=lambda operand: len(operand.axes))
         axes = ordered(self.plan, widest.axes if len(widest.axes) == len(lanes) else lanes)
         operands = [self.align(self.convert(each, kind) if each.dtype != BOOL else each, axes) for each in operands]
@@ -320,9 +349,9 @@ class Values(Addressing):
         code = Code(call("load", self.address(param, axes), *guard), axes, param.dtype, scope)
         return self.align(code, ordered(self.plan, axes))
 
-    def _masked(self, operand: Value, reduction: Value) -> Code:
+    def _masked(self, operand: Value, reduction: Value, formed: Code | None = None) -> Code:
         """An operand with the reduction's identity past the end of the reduced axis."""
-        code, axis, identity = self.get(operand), reduction.detail, _IDENTITY.get(reduction.op, 0.0)
+        code, axis, identity = formed or self.get(operand), reduction.detail, _IDENTITY.get(reduction.op, 0.0)
         if axis not in code.axes or self.plan.is_exact(axis):
             return code
         # A ring is read with zeros. After a loop, a carried value may still be its initial one.
@@ -366,12 +395,33 @@ class Values(Addressing):
         exact = self.plan.is_exact(product.detail) and not self.recall(self.operand_key(operand, product))
         key = (self.key(source), operand_type(product)) if exact else self.operand_key(operand, product)
         if not (code := self.recall(key)):
-            code = self.convert(self.get(source) if exact else self._masked(operand, product), operand_type(product))
+            whole = source if exact else operand
+            formed = self._in_type(whole) if whole.source in self.narrow_products else self.get(whole)
+            code = self.convert(formed if exact else self._masked(operand, product, formed), operand_type(product))
             if not code.text.isidentifier():
                 code = self.name(code, f"{operand.name or source.name or 'operand'}_{code.dtype.name}", source)
             self.deepest(code.scope).known[key] = code
         renamed = dict(zip(source.axes, operand.axes, strict=True)) if exact else {}
         return replace(code, axes=tuple(renamed.get(axis, axis) for axis in code.axes))
+
+    def _in_type(self, value: Value) -> Code:
+        """A product of narrow values, in their type. It rounds the same, and a GPU forms two at a time."""
+        if value.op == "tensor":
+            return self.get(value)
+        if value.op == "rename":
+            code = self._in_type(value.args[0])
+            return replace(code, axes=tuple(value.detail.get(axis, axis) for axis in code.axes))
+        key = (self.key(value), "narrow")
+        if not (code := self.recall(key)):
+            if value.op == "rounded":
+                code = self.convert(self.get(value.args[0]), value.detail)
+            else:
+                parts = [self.get(each) if each.dtype == BOOL else self._in_type(each) for each in value.args]
+                code = self._combine(value, parts, parts[-1].dtype)
+                code = replace(code, dtype=parts[-1].dtype)
+            code = self.name(code, f"{value.name}_{code.dtype.name}", value) if value.name else code
+            self.deepest(code.scope).known[key] = code
+        return code
 
     def operand_key(self, operand: Value, product: Value) -> Hashable:
         return self.key(operand), product.detail, operand_type(product)
@@ -420,7 +470,7 @@ class Values(Addressing):
             return when, self.terms(each)[0].detail, parted, frozenset(optional_inputs(each))
 
         def joins(other: Value) -> bool:
-            alike = other not in summed and self.terms(other) and kind(other) == kind(value)
+            alike = other not in summed | self.postponed and self.terms(other) and kind(other) == kind(value)
             independent = value not in cone(other.args) and not any(each in group for each in cone(other.args))
             return bool(alike) and independent and other not in cone([value]) and not self.recall(self.key(other))
 

@@ -156,12 +156,13 @@ class Expressions:
         if name in REDUCTIONS or name == "dot":
             return self._reduction(node, name)
         if name == "cumsum":
-            given = syntax.arguments(node, ["x", "over"], ["reverse"])
-            over, backwards = syntax.lookup(given["over"], Axis), given.get("reverse")
+            given = syntax.arguments(node, ["x", "over"], ["reverse", "exclusive", "dtype"])
+            over = syntax.lookup(given["over"], Axis)
+            back, exclusive = (each in given and syntax.literal(given[each], bool) for each in ("reverse", "exclusive"))
             value = self._along(given["x"], over)
-            return self.make(
-                node, SCANS[bool(backwards and syntax.literal(backwards, bool))], [value], value.axes, F32, over
-            )
+            total = self.make(node, SCANS[back + 2 * exclusive], [value], value.axes, F32, over)
+            total.rounding = self._float_type(given["dtype"]) if "dtype" in given else None
+            return total
         if name == "within" and len(node.args) == 1 and not node.keywords:
             if not (axis := syntax.lookup(node.args[0], Axis)).links:
                 syntax.fail(node, "write `within(index, axis)`, or `within(chain)`")

@@ -17,6 +17,7 @@ from ..ir import (
     Signal,
     Size,
     Value,
+    Walk,
     cone,
     optional_inputs,
 )
@@ -25,7 +26,7 @@ from .syntax import Syntax, callee, items
 MAX_BLOCK = 65536
 MAX_DEPTH = 8
 _PIPELINE = ("buffers", "lead", "sync", "accumulators", "interleave")
-_CUDA = ("warps", "stages", "detach", "pieces")
+_CUDA = ("warps", "stages", "registers", "detach", "pieces", "spread")
 
 
 def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
@@ -87,6 +88,10 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
         for value in kernel.values():
             if value.stage and value.stage.name in schedule.detached and schedule.pieces in value.axes:
                 syntax.fail(given["pieces"], f'the detached stage "{value.stage.name}" forms a value with this axis')
+    if "spread" in given:
+        schedule.spread = syntax.lookup(given["spread"], Axis)
+        if Walk(schedule.spread, blocked=True) not in kernel.tasks or schedule.spread.dynamic:
+            syntax.fail(given["spread"], "`spread` names a static axis whose blocks the tasks walk")
     for end in given.keys() & {"first", "last"}:
         if (axis := syntax.lookup(given[end], Axis)) not in kernel.lane_axes():
             syntax.fail(given[end], f"no value in `{kernel.name}` has the axis `{axis.name}`")

@@ -32,6 +32,7 @@ _HOST_NAMES = {
         "rules",
         "size",
         "split",
+        "spread_out",
         "tasks",
         "teams",
         "teams_for",

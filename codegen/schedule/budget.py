@@ -18,6 +18,7 @@ GATHER_BYTES = 32 * 1024  # a gather of ragged rows starts from a tile of zeros,
 STAGE_RESERVE = 32 * 1024  # so do the other stages' tiles of constants
 RING_BYTES = 64 * 2**20 // 24  # a program's rings: a 24-core chip then keeps all of them in a third of its L2
 SLICE_RESERVE = 8 * 1024  # a resident is rounded up to whole tiles, and slices of it are copied
+LAYOUT_RESERVE = 16 * 1024  # of shared memory, for changes of layout
 MOST_AUTO_WARPS = 16
 REGISTERS = 192  # of a thread's 255, for tiles
 
@@ -129,22 +130,42 @@ def _ascend_limits(plan: Plan) -> Iterator[Limit]:
         yield ring_bytes(plan), RING_BYTES
 
 
-def _cuda_limits(plan: Plan) -> Iterator[Limit]:
+def _operand_bytes(plan: Plan) -> Iterator[tuple[sympy.Expr, bool]]:
+    """The shared memory for each operand of a product, and whether a loop loads it."""
     (unit,) = plan.units
     loaded, stepped = _loaded(plan, unit), {walk.axis for walk in plan.kernel.loop} | set(unit.tiles)
-    operands = {operand: operand_type(value) for value in unit.values if value.op == "dot" for operand in value.args}
-    shared = 0
-    for operand, dtype in operands.items():
+    for operand, dtype in _operands(unit).items():
         prefetched = operand in loaded and stepped & {*operand.axes, *plan.kernel.walked_by(operand)}
-        copies = (plan.schedule.stages or DEFAULT_STAGES) if prefetched else 1
         # An f32 operand is held as two TF32 halves, so 2 bytes cost 2 and 4 cost 8.
-        shared += copies * _elements(unit, operand.axes) * _itemsize(plan, dtype) ** 2 / 2
+        yield _elements(unit, operand.axes) * _itemsize(plan, dtype) ** 2 / 2, bool(prefetched)
+
+
+def _operands(unit: Unit) -> dict[Value, DType]:
+    return {operand: operand_type(value) for value in unit.values if value.op == "dot" for operand in value.args}
+
+
+def spare_shared_bytes(plan: Plan) -> sympy.Expr:
+    """What is left for a loop's loads, beside the operands that it computes."""
+    computed = (size for size, prefetched in _operand_bytes(plan) if not prefetched)
+    return SHARED_BYTES - LAYOUT_RESERVE - sympy.Add(*computed)
+
+
+def _cuda_limits(plan: Plan) -> Iterator[Limit]:
+    (unit,) = plan.units
+    loaded, operands = _loaded(plan, unit), _operands(unit)
+    copies = 1 if plan.prefetches else plan.schedule.stages or DEFAULT_STAGES  # the rule for `stages` sees to those
     if operands:
-        yield shared, SHARED_BYTES - 16 * 1024  # the rest is for changes of layout
-    held = [carry.axes for carry in plan.kernel.carries]
-    held += [value.axes for value in (*_products(unit), *(value for value in loaded if value not in operands))]
+        shared = (size * (copies if prefetched else 1) for size, prefetched in _operand_bytes(plan))
+        yield sympy.Add(*shared), SHARED_BYTES - LAYOUT_RESERVE
     threads = 32 * (plan.schedule.warps or MOST_AUTO_WARPS)
-    yield (
-        sympy.Add(*(_elements(unit, axes) for axes in held if len(unit.dimensions(axes)) > 1 or not operands)),
-        REGISTERS * threads,
-    )
+    for values in _live_together(plan, [*_products(unit), *(value for value in loaded if value not in operands)]):
+        held = [*(carry.axes for carry in plan.kernel.carries), *(value.axes for value in values)]
+        matrices = (axes for axes in held if len(unit.dimensions(axes)) > 1 or not operands)
+        yield sympy.Add(*(_elements(unit, axes) for axes in matrices)), REGISTERS * threads
+
+
+def _live_together(plan: Plan, values: list[Value]) -> list[list[Value]]:
+    """A task that is one piece finishes its stages in turn. Anywhere else, all may be in registers at once."""
+    if not plan.kernel.cut or plan.kernel.loop:
+        return [values]
+    return [[value for value in values if value.stage == stage] for stage in dict.fromkeys(v.stage for v in values)]

@@ -158,10 +158,13 @@ class Plan:
         return self.target == "ascend" or any(isinstance(x, Param) or not self.kernel.walked_by(x) for x in held)
 
     @property
+    def has_products(self) -> bool:
+        return any(value.op == "dot" or value.rounding for value in self.kernel.values())
+
+    @property
     def prefetches(self) -> bool:
-        """Triton pipelines a loop's loads by itself only if they feed a product."""
-        has_product = any(value.op == "dot" for value in self.kernel.values())
-        return bool(self.schedule.stages and self.kernel.loop) and not has_product
+        """Triton pipelines a loop's loads by itself only if they feed a product. A scan waits for every one."""
+        return bool(self.schedule.stages and self.kernel.loop) and (not self.has_products or bool(self.kernel.cut))
 
     @property
     def has_residents(self) -> bool:

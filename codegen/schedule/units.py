@@ -58,6 +58,8 @@ def _check_dimensions(plan: Plan, unit: Unit) -> None:
     whole += [walk.axis.cut[1] for walk in plan.kernel.walks if walk.axis.cut]
     for value in filter(unit.owns, unit.values):
         whole += value.axes if value.op in ("gather", "fetch", "visited") else value.renamed
+        if value.op in SCANS and value.rounding and len(unit.dimensions(value.axes)) != 2:
+            raise SpecError(value.where, "with a `dtype`, a running sum takes a matrix")
         if summed_product(value) and unit.dimensions([value.detail]):
             raise SpecError(value.where, f"the cube adds up whole products: on {plan.target}, tile this axis by `each`")
         if (inner := summed_product(value)) and plan.pipelined and inner.detail in unit.tiles:

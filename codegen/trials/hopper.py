@@ -44,4 +44,4 @@ def _compile(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     signature = {name: signature.get(name, "constexpr") for name in function.arg_names}
     source = ASTSource(function, signature, constants, aligned)
     options = {name: value for name, value in kwargs.items() if name not in constants}
-    return triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+    return getattr(function, "compile", triton.compile)(source, target=GPUTarget("cuda", 90, 32), options=options)

@@ -218,13 +218,15 @@ def _chunk_gated_delta_rule_backward(
         device, problem, None, k, w_again, u_again, None, f, lasting, initial_state, True, False
     )
     dh, du, dh0 = launch.scan_back(device, problem, q, k, w_again, do, dv_local, f, lasting, dht, True)
-    dq_heads, dk_heads, dvalues, slopes, kept = launch.chunk_gradients(
-        device, problem, q, k, v, f, lasting, A, h, v_new, du, do, dh, use_qk_l2norm_in_kernel
+    dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
+        device, problem, q, k, v, f, lasting, A, h, v_new, du, do, dh
     )
     dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
     dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
-    dg, dbeta = launch.gate_gradients(device, problem, slopes, kept)
-    return (dq, dk, dvalues, dg, dbeta, dh0)
+    dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
+    dq_raw = launch.free_norm(device, problem, dq, q) if use_qk_l2norm_in_kernel else (dq)
+    dk_raw = launch.free_norm(device, problem, dk, k) if use_qk_l2norm_in_kernel else (dk)
+    return (dq_raw, dk_raw, dvalues, dg, dbeta, dh0)
 
 
 _chunk_gated_delta_rule = Operator(
@@ -984,12 +986,12 @@ def _chunk_gated_delta_rule_bwd_finish_forward(
 ):
     device = device_of(q)
     f, lasting, _ = launch.gates(device, problem, g, beta, scale, True, False)
-    dq_heads, dk_heads, dvalues, slopes, kept = launch.chunk_gradients(
-        device, problem, q, k, v, f, lasting, A, h, v_new, dv, do, dh, False
+    dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
+        device, problem, q, k, v, f, lasting, A, h, v_new, dv, do, dh
     )
     dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
     dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
-    dg, dbeta = launch.gate_gradients(device, problem, slopes, kept)
+    dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
     return (dq, dk, dvalues, dbeta, dg)
 
 
@@ -1125,12 +1127,12 @@ def _chunk_gated_delta_rule_bwd_forward(
         device, problem, None, k, w_again, u_again, None, f, lasting, initial_state, True, False
     )
     dh, du, dh0 = launch.scan_back(device, problem, q, k, w_again, do, dv_local, f, lasting, dht, True)
-    dq_heads, dk_heads, dvalues, slopes, kept = launch.chunk_gradients(
-        device, problem, q, k, v, f, lasting, A, h, v_new, du, do, dh, False
+    dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
+        device, problem, q, k, v, f, lasting, A, h, v_new, du, do, dh
     )
     dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
     dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
-    dg, dbeta = launch.gate_gradients(device, problem, slopes, kept)
+    dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
     return (dq, dk, dvalues, dbeta, dg, dh0)
 
 
@@ -2155,12 +2157,12 @@ def _chunk_gated_delta_rule_bwd_finish_saved_forward(
 ):
     device = device_of(q)
     f, lasting, _ = launch.gates(device, problem, g_cumsum, beta, scale, True, False)
-    dq_heads, dk_heads, dvalues, slopes, kept = launch.chunk_gradients(
-        device, problem, q_norm, k_norm, v, f, lasting, A, h, v_new, dv, grad_output, dh, False
+    dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
+        device, problem, q_norm, k_norm, v, f, lasting, A, h, v_new, dv, grad_output, dh
     )
     dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
     dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
-    dg, dbeta = launch.gate_gradients(device, problem, slopes, kept)
+    dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
     dq_raw = launch.normalise_back(device, problem, dq, q_norm, q_inv_norm) if q_inv_norm is not None else (dq)
     dk_raw = launch.normalise_back(device, problem, dk, k_norm, k_inv_norm) if k_inv_norm is not None else (dk)
     return (dq_raw, dk_raw, dvalues, dg, dbeta)
@@ -2411,12 +2413,12 @@ def _chunk_gated_delta_rule_bwd_saved_forward(
     dh, du, dh0 = launch.scan_back(
         device, problem, q_norm, k_norm, w_again, grad_output, dv_local, f, lasting, grad_final_state, True
     )
-    dq_heads, dk_heads, dvalues, slopes, kept = launch.chunk_gradients(
-        device, problem, q_norm, k_norm, v, f, lasting, A, h, v_new, du, grad_output, dh, False
+    dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
+        device, problem, q_norm, k_norm, v, f, lasting, A, h, v_new, du, grad_output, dh
     )
     dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
     dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
-    dg, dbeta = launch.gate_gradients(device, problem, slopes, kept)
+    dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
     dq_raw = launch.normalise_back(device, problem, dq, q_norm, q_inv_norm) if q_inv_norm is not None else (dq)
     dk_raw = launch.normalise_back(device, problem, dk, k_norm, k_inv_norm) if k_inv_norm is not None else (dk)
     return (dq_raw, dk_raw, dvalues, dg, dbeta, dh0)

@@ -162,7 +162,9 @@ def gates(
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads", "group_size", "chunks"])
 def gate_gradients(
-    slopes_ptr,
+    pairs_ptr,
+    states_ptr,
+    after_ptr,
     kept_ptr,
     dg_ptr,
     dbeta_ptr,
@@ -181,7 +183,7 @@ def gate_gradients(
     VHEAD_BLOCK: tl.constexpr,
 ):
     vhead_size = heads * group_size
-    SLOPE_SIZE: tl.constexpr = 3
+    SLOPE_SIZE: tl.constexpr = 2
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
     REAL: tl.constexpr = dbeta_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -208,13 +210,26 @@ def gate_gradients(
             row = tl.arange(0, ROW_BLOCK)
             dim = tl.arange(0, DIM_BLOCK)
             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-            slopes_base = (
-                slopes_ptr
+            pairs_base = (
+                pairs_ptr
                 + chunk_at * vhead_size * SLOPE_SIZE * CHUNK_SIZE
                 + tl.cast(vhead_start, tl.int64) * SLOPE_SIZE * CHUNK_SIZE
             )
-            slopes_until = tl.load(
-                slopes_base
+            pairs_decay = tl.load(
+                pairs_base
+                + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE
+                + 1 * CHUNK_SIZE
+                + row[None, :],
+                mask=vhead_ok[:, None],
+                other=0.0,
+            )
+            states_base = (
+                states_ptr
+                + chunk_at * vhead_size * SLOPE_SIZE * CHUNK_SIZE
+                + tl.cast(vhead_start, tl.int64) * SLOPE_SIZE * CHUNK_SIZE
+            )
+            states_decay = tl.load(
+                states_base
                 + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE
                 + 1 * CHUNK_SIZE
                 + row[None, :],
@@ -222,26 +237,27 @@ def gate_gradients(
                 other=0.0,
             )
             whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
-            slopes_after = tl.load(
-                slopes_base
-                + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE
-                + 2 * CHUNK_SIZE
-                + row[None, :],
+            after_base = after_ptr + chunk_at * vhead_size * CHUNK_SIZE + tl.cast(vhead_start, tl.int64) * CHUNK_SIZE
+            after = tl.load(
+                after_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
                 mask=vhead_ok[:, None],
                 other=0.0,
             )
-            # sums (spec.py:184)
-            early = tl.where(
-                (
-                    row.to(tl.float32)
-                    < tl.cast(
-                        tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1,
-                        tl.float32,
-                    )
-                )[None, :],
-                slopes_after,
-                0.0,
+            terms = tl.trans(
+                tl.where(
+                    (
+                        row.to(tl.float32)
+                        < tl.cast(
+                            tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1,
+                            tl.float32,
+                        )
+                    )[None, :],
+                    after,
+                    0.0,
+                )
             )
+            # sums (spec.py:185)
+            earlier = tl.cumsum(terms, axis=0) - terms
             kept_base = kept_ptr + chunk_at * vhead_size * KEY_DIM + tl.cast(vhead_start, tl.int64) * KEY_DIM
             kept = tl.load(
                 kept_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
@@ -252,20 +268,25 @@ def gate_gradients(
             row_present = row < chunk_filled
             tl.store(
                 dg_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-                tl.cumsum(tl.trans(slopes_until), axis=0, reverse=True)
-                + (tl.cumsum(tl.trans(early), axis=0) - tl.trans(early))
+                tl.cumsum(tl.trans(pairs_decay + states_decay), axis=0, reverse=True)
+                + earlier
                 + tl.sum(kept, axis=1)[None, :],
                 mask=row_present[:, None] & vhead_ok[None, :],
             )
-            slopes_beta = tl.load(
-                slopes_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + row[None, :],
+            pairs_beta = tl.load(
+                pairs_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + row[None, :],
+                mask=vhead_ok[:, None],
+                other=0.0,
+            )
+            states_beta = tl.load(
+                states_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + row[None, :],
                 mask=vhead_ok[:, None],
                 other=0.0,
             )
             dbeta_base = dbeta_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
             tl.store(
                 dbeta_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-                tl.trans(slopes_beta).to(REAL),
+                tl.trans(pairs_beta + states_beta).to(REAL),
                 mask=row_present[:, None] & vhead_ok[None, :],
             )
 
@@ -501,7 +522,7 @@ def prepare(
                                 plain_decay[:, None] - plain_decay[None, :],
                                 float("-inf"),
                             )
-                            fade = tl.exp(gap) * right[None, :]
+                            fade = tl.exp2(gap * 1.4426950408889634) * right[None, :]
                             kk_base = (
                                 kk_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
@@ -1521,7 +1542,7 @@ def replay(
                                 mask=row_present[:, None] & col_present[None, :],
                                 other=0.0,
                             )
-                            scores = f_left[:, None] * (tl.exp(gap) * f_right[None, :]) * qk
+                            scores = f_left[:, None] * (tl.exp2(gap * 1.4426950408889634) * f_right[None, :]) * qk
                             scores_base = (
                                 scores_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
@@ -1841,7 +1862,7 @@ def read_out(
                                 mask=row_present[:, None] & col_present[None, :],
                                 other=0.0,
                             )
-                            scores = f_left[:, None] * (tl.exp(gap) * f_right[None, :]) * qk
+                            scores = f_left[:, None] * (tl.exp2(gap * 1.4426950408889634) * f_right[None, :]) * qk
                             scores_base = (
                                 scores_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
@@ -2043,24 +2064,25 @@ def chunk_gradients(
     dq_ptr,
     dk_ptr,
     dv_ptr,
-    slopes_ptr,
+    pairs_ptr,
+    states_ptr,
+    after_ptr,
     kept_ptr,
     token_ends_ptr,
     chunk_ends_ptr,
     x_ring,
-    dlower_ring,
-    kk_ring,
     dscores_ring,
     qk_ring,
+    dlower_ring,
+    kk_ring,
     dqk_ring,
     dkk_ring,
     erasing_ring,
-    on_beta_ring,
-    writing_ring,
     reading_ring,
-    within_chunk_ring,
+    writing_ring,
     dq_local_ring,
     dk_local_ring,
+    through_ring,
     tasks,
     members,
     batch_size,
@@ -2105,7 +2127,6 @@ def chunk_gradients(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
-    L2: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     COL_BLOCK: tl.constexpr,
     VDIM_BLOCK: tl.constexpr,
@@ -2116,14 +2137,16 @@ def chunk_gradients(
     TRIANGLES_VDIM: tl.constexpr,
     STATES_VDIM: tl.constexpr,
     STATES_DIM: tl.constexpr,
-    ROWS_DIM: tl.constexpr,
     KEPT_VDIM: tl.constexpr,
     KEPT_DIM: tl.constexpr,
+    ROWS_DIM: tl.constexpr,
     VECTOR_CORES: tl.constexpr,
 ):
-    """Terms that cancel in the decay's gradient are left out. Under strong decay they would dwarf it."""
+    """The gates' gradients come in parts: through a chunk's pairs, through the state, and for the decay also from after
+    a token and from the state that is kept. Terms that would cancel are left out, since under strong decay they dwarf it.
+    """
     FACTOR_SIZE: tl.constexpr = 6
-    SLOPE_SIZE: tl.constexpr = 3
+    SLOPE_SIZE: tl.constexpr = 2
     IO: tl.constexpr = q_ptr.dtype.element_ty
     program = tl.program_id(0)
     programs = tl.num_programs(0)
@@ -2134,7 +2157,7 @@ def chunk_gradients(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # unmix (fragments/delta.py:107): cube
+            # unmix (fragments/delta.py:106): cube
             step = tick
             if step < steps:
                 for member in range(2):
@@ -2200,7 +2223,7 @@ def chunk_gradients(
                                 tl.store(
                                     x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], x.to(IO), mask=vdim_ok[None, :]
                                 )
-            # pairs (fragments/delta.py:109): cube
+            # pairs (fragments/delta.py:108): cube
             step = tick
             if step < steps:
                 for member in range(2):
@@ -2230,20 +2253,9 @@ def chunk_gradients(
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
                             dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-                            x_base = (
-                                x_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                            )
+                            dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
                             row_present = row < chunk_filled
-                            v_new_base = (
-                                v_new_ptr
-                                + token_row * v_new_sequence_stride
-                                + (token_begin + token) * v_new_token_stride
-                                + head * v_new_head_stride
-                                + group * v_new_group_stride
-                            )
                             do_base = (
                                 do_ptr
                                 + token_row * do_sequence_stride
@@ -2251,79 +2263,74 @@ def chunk_gradients(
                                 + head * do_head_stride
                                 + group * do_group_stride
                             )
+                            v_new_base = (
+                                v_new_ptr
+                                + token_row * v_new_sequence_stride
+                                + (token_begin + token) * v_new_token_stride
+                                + head * v_new_head_stride
+                                + group * v_new_group_stride
+                            )
+                            x_base = (
+                                x_ring
+                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                            )
                             for vdim_tile in range(0, VDIM_BLOCK, PAIRS_VDIM):
                                 vdim = vdim_tile + tl.arange(0, PAIRS_VDIM)
                                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-                                x = tl.load(
-                                    x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], mask=vdim_ok[None, :], other=0.0
+                                do = tl.load(
+                                    do_base + row[:, None] * do_token_stride + vdim[None, :],
+                                    mask=row_present[:, None] & vdim_ok[None, :],
+                                    other=0.0,
                                 )
                                 v_new = tl.load(
                                     v_new_base + row[:, None] * v_new_token_stride + vdim[None, :],
                                     mask=row_present[:, None] & vdim_ok[None, :],
                                     other=0.0,
                                 )
-                                dlower = tl.dot(x, tl.trans(v_new), dlower)
-                                do = tl.load(
-                                    do_base + row[:, None] * do_token_stride + vdim[None, :],
-                                    mask=row_present[:, None] & vdim_ok[None, :],
-                                    other=0.0,
-                                )
                                 dscores = tl.dot(do, tl.trans(v_new), dscores)
-                            dlower_base = (
-                                dlower_ring
+                                x = tl.load(
+                                    x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], mask=vdim_ok[None, :], other=0.0
+                                )
+                                dlower = tl.dot(x, tl.trans(v_new), dlower)
+                            dscores_base = (
+                                dscores_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
                             )
                             col_present = col < chunk_filled
                             tl.store(
-                                dlower_base + row[:, None] * COL_BLOCK + col[None, :], dlower, mask=col_present[None, :]
+                                dscores_base + row[:, None] * COL_BLOCK + col[None, :],
+                                dscores,
+                                mask=row_present[:, None] & col_present[None, :],
                             )
-                            kk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
                             qk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-                            k_base = (
-                                k_ptr
-                                + token_row * k_sequence_stride
-                                + (token_begin + token) * k_token_stride
-                                + head * k_head_stride
-                            )
+                            kk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
                             q_base = (
                                 q_ptr
                                 + token_row * q_sequence_stride
                                 + (token_begin + token) * q_token_stride
                                 + head * q_head_stride
                             )
+                            k_base = (
+                                k_ptr
+                                + token_row * k_sequence_stride
+                                + (token_begin + token) * k_token_stride
+                                + head * k_head_stride
+                            )
                             for dim_tile in range(0, DIM_BLOCK, PAIRS_DIM):
                                 dim = dim_tile + tl.arange(0, PAIRS_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                                k = tl.load(
-                                    k_base + row[:, None] * k_token_stride + dim[None, :],
-                                    mask=row_present[:, None] & dim_ok[None, :],
-                                    other=0.0,
-                                )
-                                kk = tl.dot(k, tl.trans(k), kk)
                                 q = tl.load(
                                     q_base + row[:, None] * q_token_stride + dim[None, :],
                                     mask=row_present[:, None] & dim_ok[None, :],
                                     other=0.0,
                                 )
+                                k = tl.load(
+                                    k_base + row[:, None] * k_token_stride + dim[None, :],
+                                    mask=row_present[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                )
                                 qk = tl.dot(q, tl.trans(k), qk)
-                            kk_base = (
-                                kk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
-                            tl.store(
-                                kk_base + row[:, None] * COL_BLOCK + col[None, :],
-                                kk,
-                                mask=row_present[:, None] & col_present[None, :],
-                            )
-                            dscores_base = (
-                                dscores_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
-                            tl.store(
-                                dscores_base + row[:, None] * COL_BLOCK + col[None, :],
-                                dscores,
-                                mask=row_present[:, None] & col_present[None, :],
-                            )
+                                kk = tl.dot(k, tl.trans(k), kk)
                             qk_base = (
                                 qk_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
@@ -2333,11 +2340,27 @@ def chunk_gradients(
                                 qk,
                                 mask=row_present[:, None] & col_present[None, :],
                             )
-                al.sync_block_set("cube", "vector", 0)  # dlower, kk, dscores, qk ready
-            # triangles (spec.py:161): vector cores, a task each
+                            dlower_base = (
+                                dlower_ring
+                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
+                            )
+                            tl.store(
+                                dlower_base + row[:, None] * COL_BLOCK + col[None, :], dlower, mask=col_present[None, :]
+                            )
+                            kk_base = (
+                                kk_ring
+                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
+                            )
+                            tl.store(
+                                kk_base + row[:, None] * COL_BLOCK + col[None, :],
+                                kk,
+                                mask=row_present[:, None] & col_present[None, :],
+                            )
+                al.sync_block_set("cube", "vector", 0)  # dscores, qk, dlower, kk ready
+            # triangles (spec.py:163): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
-                al.sync_block_wait("cube", "vector", 0)  # dlower, kk, dscores, qk ready
+                al.sync_block_wait("cube", "vector", 0)  # dscores, qk, dlower, kk ready
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
@@ -2420,7 +2443,7 @@ def chunk_gradients(
                                 float("-inf"),
                             )
                             f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
-                            fade = tl.exp(gap) * f_right[None, :]
+                            fade = tl.exp2(gap * 1.4426950408889634) * f_right[None, :]
                             dscores_base = (
                                 dscores_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
@@ -2457,20 +2480,6 @@ def chunk_gradients(
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
                             )
                             tl.store(dkk_base + row[:, None] * COL_BLOCK + col[None, :], dkk.to(IO))
-                            kk_base = (
-                                kk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
-                            kk = tl.load(
-                                kk_base + row[:, None] * COL_BLOCK + col[None, :],
-                                mask=row_present[:, None] & col_present[None, :],
-                                other=0.0,
-                            )
-                            on_beta = sum_vdim + tl.sum(unscaled * kk, axis=1)
-                            on_beta_base = (
-                                on_beta_ring + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK
-                            )
-                            tl.store(on_beta_base + row, on_beta)
                             qk_base = (
                                 qk_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
@@ -2480,16 +2489,28 @@ def chunk_gradients(
                                 mask=row_present[:, None] & col_present[None, :],
                                 other=0.0,
                             )
+                            kk_base = (
+                                kk_ring
+                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
+                            )
+                            kk = tl.load(
+                                kk_base + row[:, None] * COL_BLOCK + col[None, :],
+                                mask=row_present[:, None] & col_present[None, :],
+                                other=0.0,
+                            )
                             flows = tl.where(
                                 row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], dqk * qk + dkk * kk, 0.0
                             )
-                            within_chunk = tl.sum(flows, axis=1) - tl.sum(flows, axis=0)
-                            within_chunk_base = (
-                                within_chunk_ring + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK
+                            pairs_base = (
+                                pairs_ptr
+                                + chunk_at * heads * group_size * SLOPE_SIZE * CHUNK_SIZE
+                                + head * group_size * SLOPE_SIZE * CHUNK_SIZE
+                                + group * SLOPE_SIZE * CHUNK_SIZE
                             )
-                            tl.store(within_chunk_base + row, within_chunk)
+                            tl.store(pairs_base + 1 * CHUNK_SIZE + row, tl.sum(flows, axis=1) - tl.sum(flows, axis=0))
+                            tl.store(pairs_base + row, sum_vdim + tl.sum(unscaled * kk, axis=1))
                 al.sync_block_set("vector", "cube", 1)  # dqk, dkk ready
-            # states (fragments/delta.py:118): cube
+            # states (fragments/delta.py:117): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 1)  # dqk, dkk ready
@@ -2534,6 +2555,13 @@ def chunk_gradients(
                                 + group * h_group_stride
                             )
                             row_present = row < chunk_filled
+                            do_base = (
+                                do_ptr
+                                + token_row * do_sequence_stride
+                                + (token_begin + token) * do_token_stride
+                                + head * do_head_stride
+                                + group * do_group_stride
+                            )
                             v_new_base = (
                                 v_new_ptr
                                 + token_row * v_new_sequence_stride
@@ -2548,23 +2576,16 @@ def chunk_gradients(
                                 + head * dh_head_stride
                                 + group * dh_group_stride
                             )
-                            do_base = (
-                                do_ptr
-                                + token_row * do_sequence_stride
-                                + (token_begin + token) * do_token_stride
-                                + head * do_head_stride
-                                + group * do_group_stride
-                            )
                             erasing_base = (
                                 erasing_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
                             )
-                            writing_base = (
-                                writing_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
                             reading_base = (
                                 reading_ring
+                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
+                            )
+                            writing_base = (
+                                writing_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
                             )
                             dqk_base = (
@@ -2582,17 +2603,17 @@ def chunk_gradients(
                                 dq_local_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
                             )
+                            dkk_base = (
+                                dkk_ring
+                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
+                            )
+                            dkk = tl.load(dkk_base + row[:, None] * COL_BLOCK + col[None, :])
                             q_base = (
                                 q_ptr
                                 + token_row * q_sequence_stride
                                 + (token_begin + token) * q_token_stride
                                 + head * q_head_stride
                             )
-                            dkk_base = (
-                                dkk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
-                            dkk = tl.load(dkk_base + row[:, None] * COL_BLOCK + col[None, :])
                             dk_local_base = (
                                 dk_local_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
@@ -2601,8 +2622,8 @@ def chunk_gradients(
                                 dim = dim_tile + tl.arange(0, STATES_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                                 erasing = tl.zeros([ROW_BLOCK, STATES_DIM], tl.float32)
-                                writing = tl.zeros([ROW_BLOCK, STATES_DIM], tl.float32)
                                 reading = tl.zeros([ROW_BLOCK, STATES_DIM], tl.float32)
+                                writing = tl.zeros([ROW_BLOCK, STATES_DIM], tl.float32)
                                 for vdim_tile in range(0, VDIM_BLOCK, STATES_VDIM):
                                     vdim = vdim_tile + tl.arange(0, STATES_VDIM)
                                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
@@ -2617,6 +2638,12 @@ def chunk_gradients(
                                         other=0.0,
                                     )
                                     erasing = tl.dot(x, tl.trans(h), erasing)
+                                    do = tl.load(
+                                        do_base + row[:, None] * do_token_stride + vdim[None, :],
+                                        mask=row_present[:, None] & vdim_ok[None, :],
+                                        other=0.0,
+                                    )
+                                    reading = tl.dot(do, tl.trans(h), reading)
                                     v_new = tl.load(
                                         v_new_base + row[:, None] * v_new_token_stride + vdim[None, :],
                                         mask=row_present[:, None] & vdim_ok[None, :],
@@ -2628,25 +2655,19 @@ def chunk_gradients(
                                         other=0.0,
                                     )
                                     writing = tl.dot(v_new, tl.trans(dh), writing)
-                                    do = tl.load(
-                                        do_base + row[:, None] * do_token_stride + vdim[None, :],
-                                        mask=row_present[:, None] & vdim_ok[None, :],
-                                        other=0.0,
-                                    )
-                                    reading = tl.dot(do, tl.trans(h), reading)
                                 tl.store(
                                     erasing_base + row[:, None] * DIM_BLOCK + dim[None, :],
                                     erasing,
                                     mask=dim_ok[None, :],
                                 )
                                 tl.store(
-                                    writing_base + row[:, None] * DIM_BLOCK + dim[None, :],
-                                    writing,
+                                    reading_base + row[:, None] * DIM_BLOCK + dim[None, :],
+                                    reading,
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
                                 tl.store(
-                                    reading_base + row[:, None] * DIM_BLOCK + dim[None, :],
-                                    reading,
+                                    writing_base + row[:, None] * DIM_BLOCK + dim[None, :],
+                                    writing,
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
                                 k = tl.load(
@@ -2665,351 +2686,14 @@ def chunk_gradients(
                                     mask=row_present[:, None] & dim_ok[None, :],
                                     other=0.0,
                                 )
-                                dk_local = tl.dot(tl.trans(dkk), k, tl.dot(dkk, k, tl.dot(tl.trans(dqk), q)))
+                                dk_local = tl.dot(tl.trans(dqk), q, tl.dot(tl.trans(dkk), k, tl.dot(dkk, k)))
                                 tl.store(
                                     dk_local_base + row[:, None] * DIM_BLOCK + dim[None, :],
                                     dk_local,
                                     mask=dim_ok[None, :],
                                 )
-                al.sync_block_set("cube", "vector", 2)  # erasing, writing, reading, dq_local, dk_local ready
-            # rows (spec.py:171): vector cores, a task each
-            step = tick - 2
-            if (step >= 0) & (step < steps):
-                al.sync_block_wait("cube", "vector", 2)  # erasing, writing, reading, dq_local, dk_local ready
-                for member in range(core, 2, VECTOR_CORES):
-                    task = (program + step * programs) * 2 + member
-                    if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        head = tl.cast(task // group_size % heads, tl.int64)
-                        group = tl.cast(task % group_size, tl.int64)
-                        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
-                        chunk_row = token_row
-                        chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
-                        chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-                        token = chunk * CHUNK_SIZE
-                        chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-                        chunk_at = chunk_row * chunks + chunk_begin + chunk
-                        token_at = token_row * tokens + token_begin + token
-                        if chunk < chunk_length:
-                            row = tl.arange(0, ROW_BLOCK)
-                            sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
-                            sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
-                            sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
-                            sum_dim___ = tl.zeros([ROW_BLOCK], tl.float32)
-                            sum_dim____ = tl.zeros([ROW_BLOCK], tl.float32)
-                            sum_dim_____ = tl.zeros([ROW_BLOCK], tl.float32)
-                            sum_dim______ = tl.zeros([ROW_BLOCK], tl.float32)
-                            row_present = row < chunk_filled
-                            k_base = (
-                                k_ptr
-                                + token_row * k_sequence_stride
-                                + (token_begin + token) * k_token_stride
-                                + head * k_head_stride
-                            )
-                            erasing_base = (
-                                erasing_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            writing_base = (
-                                writing_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            q_base = (
-                                q_ptr
-                                + token_row * q_sequence_stride
-                                + (token_begin + token) * q_token_stride
-                                + head * q_head_stride
-                            )
-                            reading_base = (
-                                reading_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            f_base = (
-                                f_ptr
-                                + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + group * FACTOR_SIZE * CHUNK_SIZE
-                            )
-                            f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
-                            dq_local_base = (
-                                dq_local_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
-                            f_beta = tl.load(f_base + 1 * CHUNK_SIZE + row)
-                            f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
-                            f_decay = tl.load(f_base + row)
-                            on_keys = -f_right * tl.exp(f_decay)
-                            dk_local_base = (
-                                dk_local_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            dq_base = (
-                                dq_ptr
-                                + token_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
-                            dk_base = (
-                                dk_ptr
-                                + token_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
-                            for dim_tile in range(0, DIM_BLOCK, ROWS_DIM):
-                                dim = dim_tile + tl.arange(0, ROWS_DIM)
-                                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                                dim_real = inside(dim.to(tl.float32), KEY_DIM, DIM_BLOCK)
-                                k = tl.load(
-                                    k_base + row[:, None] * k_token_stride + dim[None, :],
-                                    mask=row_present[:, None] & dim_ok[None, :],
-                                    other=0.0,
-                                )
-                                erasing = tl.load(
-                                    erasing_base + row[:, None] * DIM_BLOCK + dim[None, :],
-                                    mask=dim_ok[None, :],
-                                    other=0.0,
-                                )
-                                sum_dim = sum_dim + tl.sum(k.to(tl.float32) * erasing, axis=1)
-                                writing = tl.load(
-                                    writing_base + row[:, None] * DIM_BLOCK + dim[None, :],
-                                    mask=row_present[:, None] & dim_ok[None, :],
-                                    other=0.0,
-                                )
-                                sum_dim_ = sum_dim_ + tl.sum(k.to(tl.float32) * writing, axis=1)
-                                q = tl.load(
-                                    q_base + row[:, None] * q_token_stride + dim[None, :],
-                                    mask=row_present[:, None] & dim_ok[None, :],
-                                    other=0.0,
-                                )
-                                reading = tl.load(
-                                    reading_base + row[:, None] * DIM_BLOCK + dim[None, :],
-                                    mask=row_present[:, None] & dim_ok[None, :],
-                                    other=0.0,
-                                )
-                                sum_dim__ = sum_dim__ + tl.sum(q.to(tl.float32) * reading, axis=1)
-                                dq_local = tl.load(
-                                    dq_local_base + row[:, None] * DIM_BLOCK + dim[None, :],
-                                    mask=dim_ok[None, :],
-                                    other=0.0,
-                                )
-                                dq_plain = f_gain[:, None] * reading + dq_local
-                                sum_dim___ = sum_dim___ + tl.sum(
-                                    tl.where(dim_real[None, :], dq_plain * q.to(tl.float32), 0.0), axis=1
-                                )
-                                sum_dim____ = sum_dim____ + tl.sum(q.to(tl.float32) * q.to(tl.float32), axis=1)
-                                dk_local = tl.load(
-                                    dk_local_base + row[:, None] * DIM_BLOCK + dim[None, :],
-                                    mask=dim_ok[None, :],
-                                    other=0.0,
-                                )
-                                dk_plain = f_tail[:, None] * writing + (f_beta * on_keys)[:, None] * erasing + dk_local
-                                sum_dim_____ = sum_dim_____ + tl.sum(
-                                    tl.where(dim_real[None, :], dk_plain * k.to(tl.float32), 0.0), axis=1
-                                )
-                                sum_dim______ = sum_dim______ + tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1)
-                                if L2:
-                                    sum_dim_______ = tl.zeros([ROW_BLOCK], tl.float32)
-                                    sum_dim________ = tl.zeros([ROW_BLOCK], tl.float32)
-                                    sum_dim_________ = tl.zeros([ROW_BLOCK], tl.float32)
-                                    sum_dim__________ = tl.zeros([ROW_BLOCK], tl.float32)
-                                    sum_dim___________ = tl.zeros([ROW_BLOCK], tl.float32)
-                                    sum_dim____________ = tl.zeros([ROW_BLOCK], tl.float32)
-                                    sum_dim_____________ = tl.zeros([ROW_BLOCK], tl.float32)
-                                    for dim_tile_ in range(0, DIM_BLOCK, ROWS_DIM):
-                                        dim_ = dim_tile_ + tl.arange(0, ROWS_DIM)
-                                        dim_ok_ = inside(dim_, KEY_DIM, DIM_BLOCK)
-                                        dim_real_ = inside(dim_.to(tl.float32), KEY_DIM, DIM_BLOCK)
-                                        k_ = tl.load(
-                                            k_base + row[:, None] * k_token_stride + dim_[None, :],
-                                            mask=row_present[:, None] & dim_ok_[None, :],
-                                            other=0.0,
-                                        )
-                                        erasing_ = tl.load(
-                                            erasing_base + row[:, None] * DIM_BLOCK + dim_[None, :],
-                                            mask=dim_ok_[None, :],
-                                            other=0.0,
-                                        )
-                                        sum_dim_______ = sum_dim_______ + tl.sum(k_.to(tl.float32) * erasing_, axis=1)
-                                        writing_ = tl.load(
-                                            writing_base + row[:, None] * DIM_BLOCK + dim_[None, :],
-                                            mask=row_present[:, None] & dim_ok_[None, :],
-                                            other=0.0,
-                                        )
-                                        sum_dim________ = sum_dim________ + tl.sum(k_.to(tl.float32) * writing_, axis=1)
-                                        q_ = tl.load(
-                                            q_base + row[:, None] * q_token_stride + dim_[None, :],
-                                            mask=row_present[:, None] & dim_ok_[None, :],
-                                            other=0.0,
-                                        )
-                                        reading_ = tl.load(
-                                            reading_base + row[:, None] * DIM_BLOCK + dim_[None, :],
-                                            mask=row_present[:, None] & dim_ok_[None, :],
-                                            other=0.0,
-                                        )
-                                        sum_dim_________ = sum_dim_________ + tl.sum(
-                                            q_.to(tl.float32) * reading_, axis=1
-                                        )
-                                        dq_local_ = tl.load(
-                                            dq_local_base + row[:, None] * DIM_BLOCK + dim_[None, :],
-                                            mask=dim_ok_[None, :],
-                                            other=0.0,
-                                        )
-                                        dq_plain_ = f_gain[:, None] * reading_ + dq_local_
-                                        sum_dim__________ = sum_dim__________ + tl.sum(
-                                            tl.where(dim_real_[None, :], dq_plain_ * q_.to(tl.float32), 0.0), axis=1
-                                        )
-                                        sum_dim___________ = sum_dim___________ + tl.sum(
-                                            q_.to(tl.float32) * q_.to(tl.float32), axis=1
-                                        )
-                                        dk_local_ = tl.load(
-                                            dk_local_base + row[:, None] * DIM_BLOCK + dim_[None, :],
-                                            mask=dim_ok_[None, :],
-                                            other=0.0,
-                                        )
-                                        dk_plain_ = (
-                                            f_tail[:, None] * writing_
-                                            + (f_beta * on_keys)[:, None] * erasing_
-                                            + dk_local_
-                                        )
-                                        sum_dim____________ = sum_dim____________ + tl.sum(
-                                            tl.where(dim_real_[None, :], dk_plain_ * k_.to(tl.float32), 0.0), axis=1
-                                        )
-                                        sum_dim_____________ = sum_dim_____________ + tl.sum(
-                                            k_.to(tl.float32) * k_.to(tl.float32), axis=1
-                                        )
-                                    chosen = (
-                                        dq_plain
-                                        - q.to(tl.float32) * (sum_dim__________ / (sum_dim___________ + 1e-06))[:, None]
-                                    )
-                                else:
-                                    chosen = dq_plain
-                                tl.store(
-                                    dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                                    chosen.to(IO),
-                                    mask=row_present[:, None] & dim_ok[None, :],
-                                )
-                                if L2:
-                                    sum_dim______________ = tl.zeros([ROW_BLOCK], tl.float32)
-                                    sum_dim_______________ = tl.zeros([ROW_BLOCK], tl.float32)
-                                    sum_dim________________ = tl.zeros([ROW_BLOCK], tl.float32)
-                                    sum_dim_________________ = tl.zeros([ROW_BLOCK], tl.float32)
-                                    sum_dim__________________ = tl.zeros([ROW_BLOCK], tl.float32)
-                                    sum_dim___________________ = tl.zeros([ROW_BLOCK], tl.float32)
-                                    sum_dim____________________ = tl.zeros([ROW_BLOCK], tl.float32)
-                                    for dim_tile_ in range(0, DIM_BLOCK, ROWS_DIM):
-                                        dim_ = dim_tile_ + tl.arange(0, ROWS_DIM)
-                                        dim_ok_ = inside(dim_, KEY_DIM, DIM_BLOCK)
-                                        dim_real_ = inside(dim_.to(tl.float32), KEY_DIM, DIM_BLOCK)
-                                        k_ = tl.load(
-                                            k_base + row[:, None] * k_token_stride + dim_[None, :],
-                                            mask=row_present[:, None] & dim_ok_[None, :],
-                                            other=0.0,
-                                        )
-                                        erasing_ = tl.load(
-                                            erasing_base + row[:, None] * DIM_BLOCK + dim_[None, :],
-                                            mask=dim_ok_[None, :],
-                                            other=0.0,
-                                        )
-                                        sum_dim______________ = sum_dim______________ + tl.sum(
-                                            k_.to(tl.float32) * erasing_, axis=1
-                                        )
-                                        writing_ = tl.load(
-                                            writing_base + row[:, None] * DIM_BLOCK + dim_[None, :],
-                                            mask=row_present[:, None] & dim_ok_[None, :],
-                                            other=0.0,
-                                        )
-                                        sum_dim_______________ = sum_dim_______________ + tl.sum(
-                                            k_.to(tl.float32) * writing_, axis=1
-                                        )
-                                        q_ = tl.load(
-                                            q_base + row[:, None] * q_token_stride + dim_[None, :],
-                                            mask=row_present[:, None] & dim_ok_[None, :],
-                                            other=0.0,
-                                        )
-                                        reading_ = tl.load(
-                                            reading_base + row[:, None] * DIM_BLOCK + dim_[None, :],
-                                            mask=row_present[:, None] & dim_ok_[None, :],
-                                            other=0.0,
-                                        )
-                                        sum_dim________________ = sum_dim________________ + tl.sum(
-                                            q_.to(tl.float32) * reading_, axis=1
-                                        )
-                                        dq_local_ = tl.load(
-                                            dq_local_base + row[:, None] * DIM_BLOCK + dim_[None, :],
-                                            mask=dim_ok_[None, :],
-                                            other=0.0,
-                                        )
-                                        dq_plain_ = f_gain[:, None] * reading_ + dq_local_
-                                        sum_dim_________________ = sum_dim_________________ + tl.sum(
-                                            tl.where(dim_real_[None, :], dq_plain_ * q_.to(tl.float32), 0.0), axis=1
-                                        )
-                                        sum_dim__________________ = sum_dim__________________ + tl.sum(
-                                            q_.to(tl.float32) * q_.to(tl.float32), axis=1
-                                        )
-                                        dk_local_ = tl.load(
-                                            dk_local_base + row[:, None] * DIM_BLOCK + dim_[None, :],
-                                            mask=dim_ok_[None, :],
-                                            other=0.0,
-                                        )
-                                        dk_plain_ = (
-                                            f_tail[:, None] * writing_
-                                            + (f_beta * on_keys)[:, None] * erasing_
-                                            + dk_local_
-                                        )
-                                        sum_dim___________________ = sum_dim___________________ + tl.sum(
-                                            tl.where(dim_real_[None, :], dk_plain_ * k_.to(tl.float32), 0.0), axis=1
-                                        )
-                                        sum_dim____________________ = sum_dim____________________ + tl.sum(
-                                            k_.to(tl.float32) * k_.to(tl.float32), axis=1
-                                        )
-                                    chosen_ = (
-                                        dk_plain
-                                        - k.to(tl.float32)
-                                        * (sum_dim___________________ / (sum_dim____________________ + 1e-06))[:, None]
-                                    )
-                                else:
-                                    chosen_ = dk_plain
-                                tl.store(
-                                    dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                                    chosen_.to(IO),
-                                    mask=row_present[:, None] & dim_ok[None, :],
-                                )
-                            on_beta_base = (
-                                on_beta_ring + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK
-                            )
-                            on_beta = tl.load(on_beta_base + row)
-                            erased = on_keys * sum_dim
-                            slopes_base = (
-                                slopes_ptr
-                                + chunk_at * heads * group_size * SLOPE_SIZE * CHUNK_SIZE
-                                + head * group_size * SLOPE_SIZE * CHUNK_SIZE
-                                + group * SLOPE_SIZE * CHUNK_SIZE
-                            )
-                            tl.store(slopes_base + row, on_beta + erased)
-                            tl.store(slopes_base + 2 * CHUNK_SIZE + row, f_tail * sum_dim_)
-                            within_chunk_base = (
-                                within_chunk_ring + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK
-                            )
-                            within_chunk = tl.load(within_chunk_base + row)
-                            tl.store(
-                                slopes_base + 1 * CHUNK_SIZE + row, within_chunk + f_gain * sum_dim__ + f_beta * erased
-                            )
-            # kept (spec.py:178): vector cores, a task each
+                al.sync_block_set("cube", "vector", 2)  # erasing, reading, writing, dq_local, dk_local ready
+            # kept (spec.py:173): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 for member in range(core, 2, VECTOR_CORES):
@@ -3054,12 +2738,7 @@ def chunk_gradients(
                                 + head * dh_head_stride
                                 + group * dh_group_stride
                             )
-                            kept_base = (
-                                kept_ptr
-                                + chunk_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
+                            through_base = through_ring + tl.cast((program) * 2 + member, tl.int64) * DIM_BLOCK
                             for dim_tile in range(0, DIM_BLOCK, KEPT_DIM):
                                 dim = dim_tile + tl.arange(0, KEPT_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -3078,7 +2757,180 @@ def chunk_gradients(
                                         other=0.0,
                                     )
                                     sum_vdim = sum_vdim + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
-                                tl.store(kept_base + dim, lasting * sum_vdim, mask=dim_ok)
+                                through = lasting * sum_vdim
+                                tl.store(through_base + dim, through, mask=dim_ok)
+            # rows (spec.py:175): vector cores, a task each
+            step = tick - 2
+            if (step >= 0) & (step < steps):
+                al.sync_block_wait("cube", "vector", 2)  # erasing, reading, writing, dq_local, dk_local ready
+                for member in range(core, 2, VECTOR_CORES):
+                    task = (program + step * programs) * 2 + member
+                    if task < members:
+                        sequence = find_sequence(
+                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
+                        )
+                        chunk = (
+                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
+                                tl.int64
+                            )
+                            // CHUNK_SIZE
+                        )
+                        head = tl.cast(task // group_size % heads, tl.int64)
+                        group = tl.cast(task % group_size, tl.int64)
+                        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+                        token_length = tl.where(
+                            sequence == batch_size - 1,
+                            tokens - token_begin,
+                            sequence_length(token_ends_ptr, 0, tokens, sequence),
+                        )
+                        chunk_row = token_row
+                        chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+                        chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                        token = chunk * CHUNK_SIZE
+                        chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+                        chunk_at = chunk_row * chunks + chunk_begin + chunk
+                        token_at = token_row * tokens + token_begin + token
+                        if chunk < chunk_length:
+                            row = tl.arange(0, ROW_BLOCK)
+                            sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
+                            sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
+                            sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
+                            row_present = row < chunk_filled
+                            k_base = (
+                                k_ptr
+                                + token_row * k_sequence_stride
+                                + (token_begin + token) * k_token_stride
+                                + head * k_head_stride
+                            )
+                            erasing_base = (
+                                erasing_ring
+                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
+                            )
+                            q_base = (
+                                q_ptr
+                                + token_row * q_sequence_stride
+                                + (token_begin + token) * q_token_stride
+                                + head * q_head_stride
+                            )
+                            reading_base = (
+                                reading_ring
+                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
+                            )
+                            writing_base = (
+                                writing_ring
+                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
+                            )
+                            through_base = through_ring + tl.cast((program) * 2 + member, tl.int64) * DIM_BLOCK
+                            kept_base = (
+                                kept_ptr
+                                + chunk_at * heads * group_size * KEY_DIM
+                                + head * group_size * KEY_DIM
+                                + group * KEY_DIM
+                            )
+                            f_base = (
+                                f_ptr
+                                + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
+                                + head * group_size * FACTOR_SIZE * CHUNK_SIZE
+                                + group * FACTOR_SIZE * CHUNK_SIZE
+                            )
+                            f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
+                            dq_local_base = (
+                                dq_local_ring
+                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
+                            )
+                            dq_base = (
+                                dq_ptr
+                                + token_at * heads * group_size * KEY_DIM
+                                + head * group_size * KEY_DIM
+                                + group * KEY_DIM
+                            )
+                            f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
+                            f_beta = tl.load(f_base + 1 * CHUNK_SIZE + row)
+                            f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
+                            f_decay = tl.load(f_base + row)
+                            on_keys = -f_right * tl.exp(f_decay)
+                            dk_local_base = (
+                                dk_local_ring
+                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
+                            )
+                            dk_base = (
+                                dk_ptr
+                                + token_at * heads * group_size * KEY_DIM
+                                + head * group_size * KEY_DIM
+                                + group * KEY_DIM
+                            )
+                            for dim_tile in range(0, DIM_BLOCK, ROWS_DIM):
+                                dim = dim_tile + tl.arange(0, ROWS_DIM)
+                                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                                k = tl.load(
+                                    k_base + row[:, None] * k_token_stride + dim[None, :],
+                                    mask=row_present[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                )
+                                erasing = tl.load(
+                                    erasing_base + row[:, None] * DIM_BLOCK + dim[None, :],
+                                    mask=dim_ok[None, :],
+                                    other=0.0,
+                                )
+                                sum_dim = sum_dim + tl.sum(k.to(tl.float32) * erasing, axis=1)
+                                q = tl.load(
+                                    q_base + row[:, None] * q_token_stride + dim[None, :],
+                                    mask=row_present[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                )
+                                reading = tl.load(
+                                    reading_base + row[:, None] * DIM_BLOCK + dim[None, :],
+                                    mask=row_present[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                )
+                                sum_dim_ = sum_dim_ + tl.sum(q.to(tl.float32) * reading, axis=1)
+                                writing = tl.load(
+                                    writing_base + row[:, None] * DIM_BLOCK + dim[None, :],
+                                    mask=row_present[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                )
+                                sum_dim__ = sum_dim__ + tl.sum(k.to(tl.float32) * writing, axis=1)
+                                through = tl.load(through_base + dim, mask=dim_ok, other=0.0)
+                                tl.store(kept_base + dim, through, mask=dim_ok)
+                                dq_local = tl.load(
+                                    dq_local_base + row[:, None] * DIM_BLOCK + dim[None, :],
+                                    mask=dim_ok[None, :],
+                                    other=0.0,
+                                )
+                                tl.store(
+                                    dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                                    (f_gain[:, None] * reading + dq_local).to(IO),
+                                    mask=row_present[:, None] & dim_ok[None, :],
+                                )
+                                dk_local = tl.load(
+                                    dk_local_base + row[:, None] * DIM_BLOCK + dim[None, :],
+                                    mask=dim_ok[None, :],
+                                    other=0.0,
+                                )
+                                tl.store(
+                                    dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                                    (f_tail[:, None] * writing + (f_beta * on_keys)[:, None] * erasing + dk_local).to(
+                                        IO
+                                    ),
+                                    mask=row_present[:, None] & dim_ok[None, :],
+                                )
+                            erased = on_keys * sum_dim
+                            states_base = (
+                                states_ptr
+                                + chunk_at * heads * group_size * SLOPE_SIZE * CHUNK_SIZE
+                                + head * group_size * SLOPE_SIZE * CHUNK_SIZE
+                                + group * SLOPE_SIZE * CHUNK_SIZE
+                            )
+                            tl.store(states_base + row, erased)
+                            tl.store(states_base + 1 * CHUNK_SIZE + row, f_gain * sum_dim_ + f_beta * erased)
+                            after_base = (
+                                after_ptr
+                                + chunk_at * heads * group_size * CHUNK_SIZE
+                                + head * group_size * CHUNK_SIZE
+                                + group * CHUNK_SIZE
+                            )
+                            tl.store(after_base + row, f_tail * sum_dim__)
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
                 tl.debug_barrier()
@@ -3173,7 +3025,7 @@ def scan(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # state (fragments/delta.py:46): vector cores, half of vdim each
+            # state (fragments/delta.py:45): vector cores, half of vdim each
             step = tick
             if step < steps:
                 block = block_0
@@ -3279,7 +3131,7 @@ def scan(
                                     mask=dim_ok[:, None] & vdim_ok[None, :],
                                 )
                 al.sync_block_set("vector", "cube", 0)  # entering ready
-            # recall (fragments/delta.py:50): cube
+            # recall (fragments/delta.py:49): cube
             step = tick
             if step < steps:
                 block = block_0
@@ -3367,7 +3219,7 @@ def scan(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("cube", "vector", 1)  # seen ready
-            # values (fragments/delta.py:52): vector cores, half of vdim each
+            # values (fragments/delta.py:51): vector cores, half of vdim each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -3453,7 +3305,7 @@ def scan(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 2)  # written, fresh ready
-            # write (fragments/delta.py:57): cube
+            # write (fragments/delta.py:56): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -3538,7 +3390,7 @@ def scan(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("cube", "vector", 3)  # added, local ready
-            # advance (fragments/delta.py:59): vector cores, half of vdim each
+            # advance (fragments/delta.py:58): vector cores, half of vdim each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -3823,7 +3675,7 @@ def scan_identity(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # state (fragments/delta.py:70): vector cores, half of source each
+            # state (fragments/delta.py:69): vector cores, half of source each
             step = tick
             if step < steps:
                 block = block_0
@@ -3872,7 +3724,7 @@ def scan_identity(
                                 mask=dim_ok[:, None] & source_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 0)  # entering ready
-            # recall (fragments/delta.py:72): cube
+            # recall (fragments/delta.py:71): cube
             step = tick
             if step < steps:
                 block = block_0
@@ -3936,7 +3788,7 @@ def scan_identity(
                             mask=row_present[:, None] & source_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # seen ready
-            # values (fragments/delta.py:74): vector cores, half of source each
+            # values (fragments/delta.py:73): vector cores, half of source each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -3994,7 +3846,7 @@ def scan_identity(
                             mask=source_ok[None, :],
                         )
                 al.sync_block_set("vector", "cube", 2)  # written ready
-            # write (fragments/delta.py:76): cube
+            # write (fragments/delta.py:75): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -4055,7 +3907,7 @@ def scan_identity(
                                 mask=dim_ok[:, None] & source_ok[None, :],
                             )
                 al.sync_block_set("cube", "vector", 3)  # added ready
-            # advance (fragments/delta.py:78): vector cores, half of source each
+            # advance (fragments/delta.py:77): vector cores, half of source each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -4262,7 +4114,7 @@ def scan_back(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # state (fragments/delta.py:86): vector cores, half of vdim each
+            # state (fragments/delta.py:85): vector cores, half of vdim each
             step = tick
             if step < steps:
                 block = block_0
@@ -4399,7 +4251,7 @@ def scan_back(
                                     mask=dim_ok[:, None] & vdim_ok[None, :],
                                 )
                 al.sync_block_set("vector", "cube", 0)  # leaving ready
-            # recall (fragments/delta.py:90): cube
+            # recall (fragments/delta.py:89): cube
             step = tick
             if step < steps:
                 block = block_0
@@ -4458,7 +4310,7 @@ def scan_back(
                             mask=row_present[:, None] & vdim_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # back ready
-            # values (fragments/delta.py:92): vector cores, half of vdim each
+            # values (fragments/delta.py:91): vector cores, half of vdim each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -4539,7 +4391,7 @@ def scan_back(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 2)  # dseen ready
-            # write (fragments/delta.py:97): cube
+            # write (fragments/delta.py:96): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -4618,7 +4470,7 @@ def scan_back(
                 al.sync_block_set("cube", "vector", 3)  # added ready
                 if step + 2 < steps:
                     al.sync_block_set("cube", "vector", 4)  # asked free
-            # advance (fragments/delta.py:99): vector cores, half of vdim each
+            # advance (fragments/delta.py:98): vector cores, half of vdim each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -4799,7 +4651,7 @@ def apply(
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # widen (spec.py:214): vector cores, a task each
+            # widen (spec.py:222): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -4831,7 +4683,7 @@ def apply(
                                 mask=source_ok[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 0)  # wide ready
-            # product (spec.py:216): cube
+            # product (spec.py:224): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # wide ready
@@ -4878,7 +4730,7 @@ def apply(
                             mask=dim_ok[:, None] & vdim_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # moved ready
-            # add (spec.py:218): vector cores, a task each
+            # add (spec.py:226): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # moved ready
@@ -4962,7 +4814,7 @@ def apply_back(
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # widen (spec.py:214): vector cores, a task each
+            # widen (spec.py:222): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -4994,7 +4846,7 @@ def apply_back(
                                 mask=source_ok[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 0)  # wide ready
-            # product (spec.py:216): cube
+            # product (spec.py:224): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # wide ready
@@ -5041,7 +4893,7 @@ def apply_back(
                             mask=dim_ok[:, None] & vdim_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # moved ready
-            # add (spec.py:218): vector cores, a task each
+            # add (spec.py:226): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # moved ready
@@ -5139,16 +4991,95 @@ def add_group(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 ).to(tl.float32)
-                # add (spec.py:193)
+                # add (spec.py:195)
                 summed_next = summed + each_head
                 summed = summed_next
             dx_base = dx_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
-            # finish (spec.py:195)
+            # finish (spec.py:197)
             tl.store(
                 dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
                 summed.to(IO),
                 mask=row_present[:, None] & dim_ok[None, :],
             )
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads"])
+def free_norm(
+    held_ptr,
+    x_ptr,
+    dx_ptr,
+    token_ends_ptr,
+    tasks,
+    batch_size,
+    tokens,
+    heads,
+    x_sequence_stride,
+    x_token_stride,
+    x_head_stride,
+    KEY_DIM: tl.constexpr,
+    CHUNK_SIZE: tl.constexpr,
+    ROW_BLOCK: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+):
+    IO: tl.constexpr = held_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // heads, CHUNK_SIZE)
+        chunk = find_start(token_ends_ptr, 0, tokens, sequence, task // heads, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
+        head = tl.cast(task % heads, tl.int64)
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_length = tl.where(
+            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
+        )
+        chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+        token_at = token_row * tokens + token_begin + token
+        if chunk < chunk_length:
+            row = tl.arange(0, ROW_BLOCK)
+            row_present = row < chunk_filled
+            held_base = held_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
+            x_base = (
+                x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
+            )
+            # norm (spec.py:216)
+            sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
+            sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
+            for dim_tile_ in range(0, KEY_DIM, DIM_TILE):
+                dim_ = dim_tile_ + tl.arange(0, DIM_TILE)
+                dim_ok_ = inside(dim_, KEY_DIM, DIM_TILE)
+                held_ = tl.load(
+                    held_base + row[:, None] * heads * KEY_DIM + dim_[None, :],
+                    mask=row_present[:, None] & dim_ok_[None, :],
+                    other=0.0,
+                ).to(tl.float32)
+                x_ = tl.load(
+                    x_base + row[:, None] * x_token_stride + dim_[None, :],
+                    mask=row_present[:, None] & dim_ok_[None, :],
+                    other=0.0,
+                ).to(tl.float32)
+                sum_dim = sum_dim + tl.sum(held_ * x_, axis=1)
+                sum_dim_ = sum_dim_ + tl.sum(x_ * x_, axis=1)
+            dx_base = dx_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
+            for dim_tile in range(0, KEY_DIM, DIM_TILE):
+                dim = dim_tile + tl.arange(0, DIM_TILE)
+                dim_ok = inside(dim, KEY_DIM, DIM_TILE)
+                held = tl.load(
+                    held_base + row[:, None] * heads * KEY_DIM + dim[None, :],
+                    mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0,
+                ).to(tl.float32)
+                x = tl.load(
+                    x_base + row[:, None] * x_token_stride + dim[None, :],
+                    mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0,
+                ).to(tl.float32)
+                # norm (spec.py:216)
+                tl.store(
+                    dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
+                    (held - x * (sum_dim / (sum_dim_ + 1e-06))[:, None]).to(IO),
+                    mask=row_present[:, None] & dim_ok[None, :],
+                )
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads"])
@@ -5193,7 +5124,7 @@ def normalise(
                 mask=token_ok[:, None] & dim_ok[None, :],
                 other=0.0,
             ).to(tl.float32)
-            # norm (spec.py:201)
+            # norm (spec.py:203)
             shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
             y_base = (
                 y_ptr
@@ -5273,7 +5204,7 @@ def normalise_back(
                 + tl.cast(token_begin + token_start, tl.int64) * heads * KEY_DIM
                 + head * KEY_DIM
             )
-            # norm (spec.py:208)
+            # norm (spec.py:210)
             tl.store(
                 dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
                 (r[:, None] * (dy - y * tl.sum(dy * y, axis=1)[:, None])).to(IO),

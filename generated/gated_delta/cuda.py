@@ -4,11 +4,12 @@
 import triton
 import triton.language as tl
 
+from ..assembler import mended
 from ..primitives import inside
 from ..ragged import find_sequence, find_start, first_piece, sequence_begin, sequence_length, sequence_row
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def gates(
     g_ptr,
     beta_ptr,
@@ -20,17 +21,18 @@ def gates(
     scale,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     g_sequence_stride,
-    g_token_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    g_token_stride: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
     HAS_BETA: tl.constexpr,
     ACCUMULATED: tl.constexpr,
     KEEP: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     VHEAD_BLOCK: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     """Lays a chunk's factors side by side. Along the tokens of `g`, each would be a transfer of its own."""
     vhead_size = heads * group_size
@@ -49,7 +51,7 @@ def gates(
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
     chunk_at = chunk_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
@@ -156,9 +158,11 @@ def gates(
             )
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def gate_gradients(
-    slopes_ptr,
+    pairs_ptr,
+    states_ptr,
+    after_ptr,
     kept_ptr,
     dg_ptr,
     dbeta_ptr,
@@ -166,17 +170,18 @@ def gate_gradients(
     chunk_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
     KEY_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     VHEAD_BLOCK: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     vhead_size = heads * group_size
-    SLOPE_SIZE: tl.constexpr = 3
+    SLOPE_SIZE: tl.constexpr = 2
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
     REAL: tl.constexpr = dbeta_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -192,7 +197,7 @@ def gate_gradients(
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
     chunk_at = chunk_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
@@ -201,33 +206,45 @@ def gate_gradients(
         row = tl.arange(0, ROW_BLOCK)
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        slopes_base = (
-            slopes_ptr
+        pairs_base = (
+            pairs_ptr
             + chunk_at * vhead_size * SLOPE_SIZE * CHUNK_SIZE
             + tl.cast(vhead_start, tl.int64) * SLOPE_SIZE * CHUNK_SIZE
         )
-        slopes_until = tl.load(
-            slopes_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + 1 * CHUNK_SIZE + row[None, :],
+        pairs_decay = tl.load(
+            pairs_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + 1 * CHUNK_SIZE + row[None, :],
+            mask=vhead_ok[:, None],
+            other=0.0,
+        )
+        states_base = (
+            states_ptr
+            + chunk_at * vhead_size * SLOPE_SIZE * CHUNK_SIZE
+            + tl.cast(vhead_start, tl.int64) * SLOPE_SIZE * CHUNK_SIZE
+        )
+        states_decay = tl.load(
+            states_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + 1 * CHUNK_SIZE + row[None, :],
             mask=vhead_ok[:, None],
             other=0.0,
         )
         whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
-        slopes_after = tl.load(
-            slopes_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + 2 * CHUNK_SIZE + row[None, :],
+        after_base = after_ptr + chunk_at * vhead_size * CHUNK_SIZE + tl.cast(vhead_start, tl.int64) * CHUNK_SIZE
+        after = tl.load(
+            after_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
             mask=vhead_ok[:, None],
             other=0.0,
         )
-        # sums (spec.py:184)
-        early = tl.where(
+        terms = tl.where(
             (
                 row.to(tl.float32)
                 < tl.cast(
                     tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1, tl.float32
                 )
             )[None, :],
-            slopes_after,
+            after,
             0.0,
         )
+        # sums (spec.py:185)
+        earlier = tl.cumsum(terms, axis=1) - terms
         kept_base = kept_ptr + chunk_at * vhead_size * KEY_DIM + tl.cast(vhead_start, tl.int64) * KEY_DIM
         kept = tl.load(
             kept_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
@@ -239,26 +256,30 @@ def gate_gradients(
         tl.store(
             dg_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
             tl.trans(
-                tl.cumsum(slopes_until, axis=1, reverse=True)
-                + (tl.cumsum(early, axis=1) - early)
-                + tl.sum(kept, axis=1)[:, None]
+                tl.cumsum(pairs_decay + states_decay, axis=1, reverse=True) + earlier + tl.sum(kept, axis=1)[:, None]
             ),
             mask=row_present[:, None] & vhead_ok[None, :],
         )
-        slopes_beta = tl.load(
-            slopes_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + row[None, :],
+        pairs_beta = tl.load(
+            pairs_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + row[None, :],
+            mask=vhead_ok[:, None],
+            other=0.0,
+        )
+        states_beta = tl.load(
+            states_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + row[None, :],
             mask=vhead_ok[:, None],
             other=0.0,
         )
         dbeta_base = dbeta_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
         tl.store(
             dbeta_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-            tl.trans(slopes_beta).to(REAL),
+            tl.trans(pairs_beta + states_beta).to(REAL),
             mask=row_present[:, None] & vhead_ok[None, :],
         )
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@mended
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def prepare(
     q_ptr,
     k_ptr,
@@ -273,16 +294,16 @@ def prepare(
     chunk_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     k_sequence_stride,
-    k_token_stride,
     k_head_stride,
     v_sequence_stride,
-    v_token_stride,
     v_head_stride,
     v_group_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    k_token_stride: tl.constexpr,
+    v_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
@@ -292,6 +313,7 @@ def prepare(
     DIM_BLOCK: tl.constexpr,
     COL_BLOCK: tl.constexpr,
     VDIM_BLOCK: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     """All that does not depend on the state."""
     FACTOR_SIZE: tl.constexpr = 6
@@ -313,7 +335,7 @@ def prepare(
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
     chunk_at = chunk_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
@@ -348,7 +370,7 @@ def prepare(
             plain_decay[:, None] - plain_decay[None, :],
             float("-inf"),
         )
-        fade = tl.exp(gap) * right[None, :]
+        fade = tl.exp2(gap * 1.4426950408889634) * right[None, :]
         if HAS_Q:
             f_base = (
                 f_ptr
@@ -408,17 +430,20 @@ def prepare(
             tl.floor(row.to(tl.float32) / 4.0)[:, None] == tl.floor(col.to(tl.float32) / 4.0)[None, :], minus, 0.0
         )
         minus4_io = minus4.to(IO)
+        minus16 = tl.where(
+            tl.floor(row.to(tl.float32) / 16.0)[:, None] == tl.floor(col.to(tl.float32) / 16.0)[None, :], minus, 0.0
+        )
+        minus16_io = minus16.to(IO)
+        minus_io = minus.to(IO)
+        rest = minus - minus.to(IO).to(tl.float32)
+        rest_io = rest.to(IO)
+        on_keys = right * tl.exp(plain_decay)
         # check (fragments/inverse.py:21)
         near = tl.dot(minus4_io, by2_io, input_precision="tf32x3")
         near_io = near.to(IO)
         # mend (fragments/inverse.py:23)
         mended = tl.dot(by2_io, near_io, tl.dot(by2_io, two_io, input_precision="tf32x3"), input_precision="tf32x3")
         mended_io = mended.to(IO)
-        # triangle (spec.py:82)
-        minus16 = tl.where(
-            tl.floor(row.to(tl.float32) / 16.0)[:, None] == tl.floor(col.to(tl.float32) / 16.0)[None, :], minus, 0.0
-        )
-        minus16_io = minus16.to(IO)
         # by8_check (fragments/inverse.py:21)
         by8_near = tl.dot(minus16_io, mended_io, input_precision="tf32x3")
         by8_near_io = by8_near.to(IO)
@@ -438,8 +463,6 @@ def prepare(
             input_precision="tf32x3",
         )
         by16_mended_io = by16_mended.to(IO)
-        # triangle (spec.py:82)
-        minus_io = minus.to(IO)
         # by32_check (fragments/inverse.py:21)
         by32_near = tl.dot(minus_io, by16_mended_io, input_precision="tf32x3")
         by32_near_io = by32_near.to(IO)
@@ -462,9 +485,6 @@ def prepare(
             input_precision="tf32x3",
         )
         by64_mended_io = by64_mended.to(IO)
-        # triangle (spec.py:82)
-        rest = minus - minus.to(IO).to(tl.float32)
-        rest_io = rest.to(IO)
         # exact_check (fragments/inverse.py:46)
         near_ = tl.dot(
             rest_io,
@@ -486,11 +506,10 @@ def prepare(
             inverse.to(IO),
             mask=row_present[:, None],
         )
-        # triangle (spec.py:82)
-        on_keys = right * tl.exp(plain_decay)
-        # weights (spec.py:91)
         for_keys = inverse * (plain_beta * on_keys)[None, :]
         for_keys_io = for_keys.to(IO)
+        for_values = inverse * plain_beta[None, :]
+        for_values_io = for_values.to(IO)
         w_base = w_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
         # mix (spec.py:72)
         tl.store(
@@ -498,9 +517,6 @@ def prepare(
             tl.dot(for_keys_io, k, input_precision="tf32x3").to(IO),
             mask=row_present[:, None] & dim_ok[None, :],
         )
-        # weights (spec.py:91)
-        for_values = inverse * plain_beta[None, :]
-        for_values_io = for_values.to(IO)
         v_base = (
             v_ptr
             + token_row * v_sequence_stride
@@ -514,7 +530,6 @@ def prepare(
             other=0.0,
         )
         u_base = u_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
-        # mix (spec.py:72)
         tl.store(
             u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
             tl.dot(for_values_io, v, input_precision="tf32x3").to(IO),
@@ -522,7 +537,8 @@ def prepare(
         )
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@mended
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def replay(
     q_ptr,
     k_ptr,
@@ -537,27 +553,27 @@ def replay(
     chunk_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     q_sequence_stride,
-    q_token_stride,
     q_head_stride,
     k_sequence_stride,
-    k_token_stride,
     k_head_stride,
     v_sequence_stride,
-    v_token_stride,
     v_head_stride,
     v_group_stride,
     A_sequence_stride,
-    A_token_stride,
     A_head_stride,
     A_group_stride,
     do_sequence_stride,
-    do_token_stride,
     do_head_stride,
     do_group_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    q_token_stride: tl.constexpr,
+    k_token_stride: tl.constexpr,
+    v_token_stride: tl.constexpr,
+    A_token_stride: tl.constexpr,
+    do_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
@@ -565,6 +581,7 @@ def replay(
     COL_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     VDIM_BLOCK: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     """w and u once more, and the values' gradient within each chunk."""
     FACTOR_SIZE: tl.constexpr = 6
@@ -586,7 +603,7 @@ def replay(
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
     chunk_at = chunk_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
@@ -671,7 +688,7 @@ def replay(
         # products (spec.py:100)
         qk = tl.dot(q, tl.trans(k), input_precision="tf32x3")
         # weights (spec.py:102)
-        scores = f_left[:, None] * (tl.exp(gap) * f_right[None, :]) * qk
+        scores = f_left[:, None] * (tl.exp2(gap * 1.4426950408889634) * f_right[None, :]) * qk
         scores_io = scores.to(IO)
         do_base = (
             do_ptr
@@ -696,7 +713,8 @@ def replay(
         )
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@mended
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def read_out(
     q_ptr,
     k_ptr,
@@ -708,23 +726,23 @@ def read_out(
     chunk_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     q_sequence_stride,
-    q_token_stride,
     q_head_stride,
     k_sequence_stride,
-    k_token_stride,
     k_head_stride,
     v_new_sequence_stride,
-    v_new_token_stride,
     v_new_head_stride,
     v_new_group_stride,
     h_sequence_stride,
     h_chunk_stride,
     h_head_stride,
     h_group_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    q_token_stride: tl.constexpr,
+    k_token_stride: tl.constexpr,
+    v_new_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
@@ -732,6 +750,7 @@ def read_out(
     DIM_BLOCK: tl.constexpr,
     COL_BLOCK: tl.constexpr,
     VDIM_TILE: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     FACTOR_SIZE: tl.constexpr = 6
     IO: tl.constexpr = q_ptr.dtype.element_ty
@@ -752,7 +771,7 @@ def read_out(
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
     chunk_at = chunk_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
@@ -799,7 +818,7 @@ def read_out(
         # products (spec.py:143)
         qk = tl.dot(q, tl.trans(k), input_precision="tf32x3")
         # weights (spec.py:145)
-        scores = f_left[:, None] * (tl.exp(gap) * f_right[None, :]) * qk
+        scores = f_left[:, None] * (tl.exp2(gap * 1.4426950408889634) * f_right[None, :]) * qk
         scores_io = scores.to(IO)
         v_new_base = (
             v_new_ptr
@@ -830,7 +849,8 @@ def read_out(
             )
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@mended
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def chunk_gradients(
     q_ptr,
     k_ptr,
@@ -846,27 +866,23 @@ def chunk_gradients(
     dq_ptr,
     dk_ptr,
     dv_ptr,
-    slopes_ptr,
+    pairs_ptr,
+    states_ptr,
+    after_ptr,
     kept_ptr,
     token_ends_ptr,
     chunk_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     q_sequence_stride,
-    q_token_stride,
     q_head_stride,
     k_sequence_stride,
-    k_token_stride,
     k_head_stride,
     v_sequence_stride,
-    v_token_stride,
     v_head_stride,
     v_group_stride,
     A_sequence_stride,
-    A_token_stride,
     A_head_stride,
     A_group_stride,
     h_sequence_stride,
@@ -874,33 +890,41 @@ def chunk_gradients(
     h_head_stride,
     h_group_stride,
     v_new_sequence_stride,
-    v_new_token_stride,
     v_new_head_stride,
     v_new_group_stride,
     du_sequence_stride,
-    du_token_stride,
     du_head_stride,
     du_group_stride,
     do_sequence_stride,
-    do_token_stride,
     do_head_stride,
     do_group_stride,
     dh_sequence_stride,
     dh_chunk_stride,
     dh_head_stride,
     dh_group_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    q_token_stride: tl.constexpr,
+    k_token_stride: tl.constexpr,
+    v_token_stride: tl.constexpr,
+    A_token_stride: tl.constexpr,
+    v_new_token_stride: tl.constexpr,
+    du_token_stride: tl.constexpr,
+    do_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
-    L2: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     COL_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
     VDIM_TILE: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
-    """Terms that cancel in the decay's gradient are left out. Under strong decay they would dwarf it."""
+    """The gates' gradients come in parts: through a chunk's pairs, through the state, and for the decay also from after
+    a token and from the state that is kept. Terms that would cancel are left out, since under strong decay they dwarf it.
+    """
     FACTOR_SIZE: tl.constexpr = 6
-    SLOPE_SIZE: tl.constexpr = 3
+    SLOPE_SIZE: tl.constexpr = 2
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE)
@@ -919,51 +943,24 @@ def chunk_gradients(
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
     chunk_at = chunk_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        # triangles (spec.py:161)
+        # pairs (fragments/delta.py:108)
+        dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
+        dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
+        # triangles (spec.py:163)
         sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
-        # pairs (fragments/delta.py:109)
-        dlower = tl.zeros([COL_BLOCK, ROW_BLOCK], tl.float32)
-        # states (fragments/delta.py:118)
-        erasing = tl.zeros([DIM_BLOCK, ROW_BLOCK], tl.float32)
-        writing = tl.zeros([DIM_BLOCK, ROW_BLOCK], tl.float32)
-        # pairs (fragments/delta.py:109)
-        dscores = tl.zeros([COL_BLOCK, ROW_BLOCK], tl.float32)
-        # states (fragments/delta.py:118)
-        reading = tl.zeros([DIM_BLOCK, ROW_BLOCK], tl.float32)
-        # kept (spec.py:178)
-        sum_vdim_ = tl.zeros([DIM_BLOCK], tl.float32)
         row_present = row < chunk_filled
-        du_base = (
-            du_ptr
-            + token_row * du_sequence_stride
-            + (token_begin + token) * du_token_stride
-            + head * du_head_stride
-            + group * du_group_stride
-        )
-        A_base = (
-            A_ptr
-            + token_row * A_sequence_stride
-            + (token_begin + token) * A_token_stride
-            + head * A_head_stride
-            + group * A_group_stride
-        )
-        A = tl.trans(
-            tl.load(A_base + row[:, None] * A_token_stride + col[None, :], mask=row_present[:, None], other=0.0)
-        )
-        v_base = (
-            v_ptr
-            + token_row * v_sequence_stride
-            + (token_begin + token) * v_token_stride
-            + head * v_head_stride
-            + group * v_group_stride
+        do_base = (
+            do_ptr
+            + token_row * do_sequence_stride
+            + (token_begin + token) * do_token_stride
+            + head * do_head_stride
+            + group * do_group_stride
         )
         v_new_base = (
             v_new_ptr
@@ -972,6 +969,121 @@ def chunk_gradients(
             + head * v_new_head_stride
             + group * v_new_group_stride
         )
+        A_base = (
+            A_ptr
+            + token_row * A_sequence_stride
+            + (token_begin + token) * A_token_stride
+            + head * A_head_stride
+            + group * A_group_stride
+        )
+        A = tl.load(A_base + row[:, None] * A_token_stride + col[None, :], mask=row_present[:, None], other=0.0)
+        du_base = (
+            du_ptr
+            + token_row * du_sequence_stride
+            + (token_begin + token) * du_token_stride
+            + head * du_head_stride
+            + group * du_group_stride
+        )
+        v_base = (
+            v_ptr
+            + token_row * v_sequence_stride
+            + (token_begin + token) * v_token_stride
+            + head * v_head_stride
+            + group * v_group_stride
+        )
+        f_base = (
+            f_ptr
+            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
+            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
+            + group * FACTOR_SIZE * CHUNK_SIZE
+        )
+        f_beta = tl.load(f_base + 1 * CHUNK_SIZE + row)
+        dv_base = dv_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
+        for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
+            vdim = vdim_tile + tl.arange(0, VDIM_TILE)
+            vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
+            do = tl.load(
+                do_base + row[:, None] * do_token_stride + vdim[None, :],
+                mask=row_present[:, None] & vdim_ok[None, :],
+                other=0.0,
+            )
+            v_new = tl.load(
+                v_new_base + row[:, None] * v_new_token_stride + vdim[None, :],
+                mask=row_present[:, None] & vdim_ok[None, :],
+                other=0.0,
+            )
+            dscores = tl.dot(do, tl.trans(v_new), dscores, input_precision="tf32x3")
+            du = tl.load(
+                du_base + row[:, None] * du_token_stride + vdim[None, :],
+                mask=row_present[:, None] & vdim_ok[None, :],
+                other=0.0,
+            )
+            # unmix (fragments/delta.py:106)
+            x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
+            x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
+            dlower = tl.dot(x_io, tl.trans(v_new), dlower, input_precision="tf32x3")
+            v = tl.load(
+                v_base + row[:, None] * v_token_stride + vdim[None, :],
+                mask=row_present[:, None] & vdim_ok[None, :],
+                other=0.0,
+            ).to(tl.float32)
+            sum_vdim = sum_vdim + tl.sum(tl.where(vdim_ok[None, :], x * v, 0.0), axis=1)
+            # triangles (spec.py:163)
+            tl.store(
+                dv_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                (f_beta[:, None] * x).to(IO),
+                mask=row_present[:, None] & vdim_ok[None, :],
+            )
+        f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
+        f_decay = tl.load(f_base + row)
+        gap = tl.where(
+            row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
+            f_decay[:, None] - f_decay[None, :],
+            float("-inf"),
+        )
+        f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
+        fade = tl.exp2(gap * 1.4426950408889634) * f_right[None, :]
+        dqk = f_left[:, None] * fade * dscores
+        # pairs (fragments/delta.py:108)
+        qk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
+        kk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
+        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
+        for dim_tile in range(0, KEY_DIM, DIM_TILE):
+            dim = dim_tile + tl.arange(0, DIM_TILE)
+            dim_ok = inside(dim, KEY_DIM, DIM_TILE)
+            q = tl.load(
+                q_base + row[:, None] * q_token_stride + dim[None, :],
+                mask=row_present[:, None] & dim_ok[None, :],
+                other=0.0,
+            )
+            k = tl.load(
+                k_base + row[:, None] * k_token_stride + dim[None, :],
+                mask=row_present[:, None] & dim_ok[None, :],
+                other=0.0,
+            )
+            qk = tl.dot(q, tl.trans(k), qk, input_precision="tf32x3")
+            kk = tl.dot(k, tl.trans(k), kk, input_precision="tf32x3")
+        # triangles (spec.py:163)
+        unscaled = tl.where(
+            row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], (-f_right)[:, None] * fade * dlower, 0.0
+        )
+        dkk = f_beta[:, None] * unscaled
+        flows = tl.where(row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], dqk * qk + dkk * kk, 0.0)
+        pairs_base = (
+            pairs_ptr
+            + chunk_at * heads * group_size * SLOPE_SIZE * CHUNK_SIZE
+            + head * group_size * SLOPE_SIZE * CHUNK_SIZE
+            + group * SLOPE_SIZE * CHUNK_SIZE
+        )
+        tl.store(pairs_base + 1 * CHUNK_SIZE + row, tl.sum(flows, axis=1) - tl.sum(flows, axis=0))
+        tl.store(pairs_base + row, sum_vdim + tl.sum(unscaled * kk, axis=1))
+        dqk_io = dqk.to(IO)
+        dkk_io = dkk.to(IO)
+        # rows (spec.py:175)
+        sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
+        sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
+        sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
         h_base = (
             h_ptr
             + chunk_row * h_sequence_stride
@@ -986,197 +1098,109 @@ def chunk_gradients(
             + head * dh_head_stride
             + group * dh_group_stride
         )
-        do_base = (
-            do_ptr
-            + token_row * do_sequence_stride
-            + (token_begin + token) * do_token_stride
-            + head * do_head_stride
-            + group * do_group_stride
-        )
-        f_base = (
-            f_ptr
-            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + group * FACTOR_SIZE * CHUNK_SIZE
-        )
-        f_beta = tl.load(f_base + 1 * CHUNK_SIZE + row)
-        dv_base = dv_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
-        for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
-            vdim = vdim_tile + tl.arange(0, VDIM_TILE)
-            vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
-            du = tl.trans(
-                tl.load(
-                    du_base + row[:, None] * du_token_stride + vdim[None, :],
-                    mask=row_present[:, None] & vdim_ok[None, :],
-                    other=0.0,
-                )
-            )
-            # unmix (fragments/delta.py:107)
-            x = tl.dot(du, tl.trans(A), input_precision="tf32x3")
-            v = tl.trans(
-                tl.load(
-                    v_base + row[:, None] * v_token_stride + vdim[None, :],
-                    mask=row_present[:, None] & vdim_ok[None, :],
-                    other=0.0,
-                )
-            ).to(tl.float32)
-            sum_vdim = sum_vdim + tl.sum(tl.where(vdim_ok[:, None], x * v, 0.0), axis=0)
-            v_new = tl.trans(
-                tl.load(
-                    v_new_base + row[:, None] * v_new_token_stride + vdim[None, :],
-                    mask=row_present[:, None] & vdim_ok[None, :],
-                    other=0.0,
-                )
-            )
-            x_io = tl.where(vdim_ok[:, None], x, 0.0).to(IO)
-            dlower = tl.dot(tl.trans(v_new), x_io, dlower, input_precision="tf32x3")
-            h = tl.load(
-                h_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
-            )
-            erasing = tl.dot(h, x_io, erasing, input_precision="tf32x3")
-            dh = tl.load(
-                dh_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
-            )
-            writing = tl.dot(dh, v_new, writing, input_precision="tf32x3")
-            do = tl.trans(
-                tl.load(
-                    do_base + row[:, None] * do_token_stride + vdim[None, :],
-                    mask=row_present[:, None] & vdim_ok[None, :],
-                    other=0.0,
-                )
-            )
-            dscores = tl.dot(tl.trans(v_new), do, dscores, input_precision="tf32x3")
-            reading = tl.dot(h, do, reading, input_precision="tf32x3")
-            sum_vdim_ = sum_vdim_ + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
-            # triangles (spec.py:161)
-            tl.store(
-                dv_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-                tl.trans(f_beta[None, :] * x).to(IO),
-                mask=row_present[:, None] & vdim_ok[None, :],
-            )
-        f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
-        f_decay = tl.load(f_base + row)
-        # triangles (spec.py:161)
-        gap = tl.where(
-            row.to(tl.float32)[None, :] >= col.to(tl.float32)[:, None],
-            f_decay[None, :] - f_decay[:, None],
-            float("-inf"),
-        )
-        fade = tl.exp(gap) * f_right[:, None]
-        unscaled = tl.where(
-            row.to(tl.float32)[None, :] > col.to(tl.float32)[:, None], (-f_right)[None, :] * fade * dlower, 0.0
-        )
-        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
-        k = tl.trans(
-            tl.load(
+        lasting_base = lasting_ptr + chunk_at * heads * group_size + head * group_size + group
+        lasting = tl.load(lasting_base)
+        kept_base = kept_ptr + chunk_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
+        f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
+        dq_base = dq_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
+        f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
+        on_keys = -f_right * tl.exp(f_decay)
+        dk_base = dk_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
+        for dim_tile in range(0, KEY_DIM, DIM_TILE):
+            dim = dim_tile + tl.arange(0, DIM_TILE)
+            dim_ok = inside(dim, KEY_DIM, DIM_TILE)
+            k = tl.load(
                 k_base + row[:, None] * k_token_stride + dim[None, :],
                 mask=row_present[:, None] & dim_ok[None, :],
                 other=0.0,
             )
-        )
-        # pairs (fragments/delta.py:109)
-        kk = tl.dot(tl.trans(k), k, input_precision="tf32x3")
-        # triangles (spec.py:161)
-        on_beta = sum_vdim + tl.sum(unscaled * kk, axis=0)
-        # rows (spec.py:171)
-        on_keys = -f_right * tl.exp(f_decay)
-        erased = on_keys * tl.sum(tl.where(dim_ok[:, None], k.to(tl.float32) * erasing, 0.0), axis=0)
-        slopes_base = (
-            slopes_ptr
-            + chunk_at * heads * group_size * SLOPE_SIZE * CHUNK_SIZE
-            + head * group_size * SLOPE_SIZE * CHUNK_SIZE
-            + group * SLOPE_SIZE * CHUNK_SIZE
-        )
-        tl.store(slopes_base + row, on_beta + erased)
-        f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
-        tl.store(
-            slopes_base + 2 * CHUNK_SIZE + row,
-            f_tail * tl.sum(tl.where(dim_ok[:, None], k.to(tl.float32) * writing, 0.0), axis=0),
-        )
-        f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
-        # triangles (spec.py:161)
-        dqk = f_left[None, :] * fade * dscores
-        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
-        q = tl.trans(
-            tl.load(
+            # states (fragments/delta.py:117)
+            erasing = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
+            reading = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
+            writing = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
+            # kept (spec.py:173)
+            sum_vdim_ = tl.zeros([DIM_TILE], tl.float32)
+            for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
+                vdim = vdim_tile + tl.arange(0, VDIM_TILE)
+                vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
+                du = tl.load(
+                    du_base + row[:, None] * du_token_stride + vdim[None, :],
+                    mask=row_present[:, None] & vdim_ok[None, :],
+                    other=0.0,
+                )
+                # unmix (fragments/delta.py:106)
+                x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
+                x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
+                h = tl.load(
+                    h_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                    mask=dim_ok[:, None] & vdim_ok[None, :],
+                    other=0.0,
+                )
+                erasing = tl.dot(x_io, tl.trans(h), erasing, input_precision="tf32x3")
+                do = tl.load(
+                    do_base + row[:, None] * do_token_stride + vdim[None, :],
+                    mask=row_present[:, None] & vdim_ok[None, :],
+                    other=0.0,
+                )
+                reading = tl.dot(do, tl.trans(h), reading, input_precision="tf32x3")
+                v_new = tl.load(
+                    v_new_base + row[:, None] * v_new_token_stride + vdim[None, :],
+                    mask=row_present[:, None] & vdim_ok[None, :],
+                    other=0.0,
+                )
+                dh = tl.load(
+                    dh_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                    mask=dim_ok[:, None] & vdim_ok[None, :],
+                    other=0.0,
+                )
+                writing = tl.dot(v_new, tl.trans(dh), writing, input_precision="tf32x3")
+                sum_vdim_ = sum_vdim_ + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
+            sum_dim = sum_dim + tl.sum(tl.where(dim_ok[None, :], k.to(tl.float32) * erasing, 0.0), axis=1)
+            q = tl.load(
                 q_base + row[:, None] * q_token_stride + dim[None, :],
                 mask=row_present[:, None] & dim_ok[None, :],
                 other=0.0,
             )
-        )
-        # pairs (fragments/delta.py:109)
-        qk = tl.dot(tl.trans(k), q, input_precision="tf32x3")
-        # triangles (spec.py:161)
-        dkk = f_beta[None, :] * unscaled
-        flows = tl.where(row.to(tl.float32)[None, :] > col.to(tl.float32)[:, None], dqk * qk + dkk * kk, 0.0)
-        within_chunk = tl.sum(flows, axis=0) - tl.sum(flows, axis=1)
-        f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
-        # rows (spec.py:171)
-        tl.store(
-            slopes_base + 1 * CHUNK_SIZE + row,
-            within_chunk
-            + f_gain * tl.sum(tl.where(dim_ok[:, None], q.to(tl.float32) * reading, 0.0), axis=0)
-            + f_beta * erased,
-        )
-        # triangles (spec.py:161)
-        dqk_io = dqk.to(IO)
-        # states (fragments/delta.py:118)
-        dq_local = tl.dot(k, dqk_io, input_precision="tf32x3")
-        # rows (spec.py:171)
-        dq_plain = tl.dot(k, dqk_io, f_gain[None, :] * reading, input_precision="tf32x3")
-        if L2:
-            chosen = (
-                dq_plain
-                - q.to(tl.float32)
-                * (
-                    tl.sum(tl.where(dim_ok[:, None], dq_plain * q.to(tl.float32), 0.0), axis=0)
-                    / (tl.sum(q.to(tl.float32) * q.to(tl.float32), axis=0) + 1e-06)
-                )[None, :]
+            sum_dim_ = sum_dim_ + tl.sum(tl.where(dim_ok[None, :], q.to(tl.float32) * reading, 0.0), axis=1)
+            sum_dim__ = sum_dim__ + tl.sum(tl.where(dim_ok[None, :], k.to(tl.float32) * writing, 0.0), axis=1)
+            through = lasting * sum_vdim_
+            # rows (spec.py:175)
+            tl.store(kept_base + dim, through, mask=dim_ok)
+            tl.store(
+                dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                tl.dot(dqk_io, k, f_gain[:, None] * reading, input_precision="tf32x3").to(IO),
+                mask=row_present[:, None] & dim_ok[None, :],
             )
-        else:
-            chosen = dq_plain
-        dq_base = dq_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
-        tl.store(
-            dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-            tl.trans(chosen).to(IO),
-            mask=row_present[:, None] & dim_ok[None, :],
-        )
-        # triangles (spec.py:161)
-        dkk_io = dkk.to(IO)
-        # states (fragments/delta.py:118)
-        dk_local = tl.dot(
-            k,
-            tl.trans(dkk_io),
-            tl.dot(k, dkk_io, tl.dot(q, tl.trans(dqk_io), input_precision="tf32x3"), input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
-        # rows (spec.py:171)
-        dk_plain = f_tail[None, :] * writing + (f_beta * on_keys)[None, :] * erasing + dk_local
-        if L2:
-            chosen_ = (
-                dk_plain
-                - k.to(tl.float32)
-                * (
-                    tl.sum(tl.where(dim_ok[:, None], dk_plain * k.to(tl.float32), 0.0), axis=0)
-                    / (tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=0) + 1e-06)
-                )[None, :]
+            # states (fragments/delta.py:117)
+            dk_local = tl.dot(
+                tl.trans(dqk_io),
+                q,
+                tl.dot(tl.trans(dkk_io), k, tl.dot(dkk_io, k, input_precision="tf32x3"), input_precision="tf32x3"),
+                input_precision="tf32x3",
             )
-        else:
-            chosen_ = dk_plain
-        dk_base = dk_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
-        tl.store(
-            dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-            tl.trans(chosen_).to(IO),
-            mask=row_present[:, None] & dim_ok[None, :],
+            # rows (spec.py:175)
+            tl.store(
+                dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                (f_tail[:, None] * writing + (f_beta * on_keys)[:, None] * erasing + dk_local).to(IO),
+                mask=row_present[:, None] & dim_ok[None, :],
+            )
+        erased = on_keys * sum_dim
+        states_base = (
+            states_ptr
+            + chunk_at * heads * group_size * SLOPE_SIZE * CHUNK_SIZE
+            + head * group_size * SLOPE_SIZE * CHUNK_SIZE
+            + group * SLOPE_SIZE * CHUNK_SIZE
         )
-        lasting_base = lasting_ptr + chunk_at * heads * group_size + head * group_size + group
-        lasting = tl.load(lasting_base)
-        kept_base = kept_ptr + chunk_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
-        # kept (spec.py:178)
-        tl.store(kept_base + dim, lasting * sum_vdim_, mask=dim_ok)
+        tl.store(states_base + row, erased)
+        tl.store(states_base + 1 * CHUNK_SIZE + row, f_gain * sum_dim_ + f_beta * erased)
+        after_base = (
+            after_ptr + chunk_at * heads * group_size * CHUNK_SIZE + head * group_size * CHUNK_SIZE + group * CHUNK_SIZE
+        )
+        tl.store(after_base + row, f_tail * sum_dim__)
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@mended
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def scan(
     q_ptr,
     k_ptr,
@@ -1194,20 +1218,20 @@ def scan(
     chunk_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     k_sequence_stride,
-    k_token_stride,
     k_head_stride,
     w_sequence_stride,
-    w_token_stride,
     w_head_stride,
     w_group_stride,
     u_sequence_stride,
-    u_token_stride,
     u_head_stride,
     u_group_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    k_token_stride: tl.constexpr,
+    w_token_stride: tl.constexpr,
+    u_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
@@ -1220,6 +1244,8 @@ def scan(
     ROW_BLOCK: tl.constexpr,
     COL_BLOCK: tl.constexpr,
     VDIM_BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     FACTOR_SIZE: tl.constexpr = 6
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
@@ -1258,13 +1284,13 @@ def scan(
     else:
         chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
     state = chosen
-    for step in range(chunk_steps):
+    for step in tl.range(0, chunk_steps, num_stages=STAGES):
         chunk = tl.cast(step, tl.int64)
         token = chunk * CHUNK_SIZE
-        chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
         chunk_at = chunk_row * chunks + chunk_begin + chunk
         token_at = token_row * tokens + token_begin + token
-        # state (fragments/delta.py:46)
+        # state (fragments/delta.py:45)
         entering = state
         if KEEP:
             h_base = (
@@ -1273,12 +1299,13 @@ def scan(
                 + head * group_size * KEY_DIM * VALUE_DIM
                 + group * KEY_DIM * VALUE_DIM
             )
-            # state (fragments/delta.py:46)
+            # state (fragments/delta.py:45)
             tl.store(
                 h_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                 entering.to(IO),
                 mask=dim_ok[:, None] & vdim_ok[None, :],
             )
+        entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
         row_present = row < chunk_filled
         u_base = (
             u_ptr
@@ -1304,10 +1331,9 @@ def scan(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
-        # recall (fragments/delta.py:50)
+        # recall (fragments/delta.py:49)
         seen = tl.dot(w, entering_io, input_precision="tf32x3")
-        # values (fragments/delta.py:52)
+        # values (fragments/delta.py:51)
         fresh = u - seen
         if KEEP:
             v_new_base = (
@@ -1316,20 +1342,24 @@ def scan(
                 + head * group_size * VALUE_DIM
                 + group * VALUE_DIM
             )
-            # values (fragments/delta.py:52)
+            # values (fragments/delta.py:51)
             tl.store(
                 v_new_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                 fresh.to(IO),
                 mask=row_present[:, None] & vdim_ok[None, :],
             )
+        f_base = (
+            f_ptr
+            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
+            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
+            + group * FACTOR_SIZE * CHUNK_SIZE
+        )
+        f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
+        written = f_tail[:, None] * fresh
+        written_io = written.to(IO)
+        fresh_io = fresh.to(IO)
         if HAS_Q:
             if HAS_SCORES:
-                f_base = (
-                    f_ptr
-                    + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                    + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                    + group * FACTOR_SIZE * CHUNK_SIZE
-                )
                 f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
                 q_base = q_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
                 q = tl.load(
@@ -1337,7 +1367,7 @@ def scan(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                # recall (fragments/delta.py:50)
+                # recall (fragments/delta.py:49)
                 recalled = tl.dot(q, entering_io, input_precision="tf32x3")
                 scores_base = (
                     scores_ptr
@@ -1350,15 +1380,13 @@ def scan(
                     mask=row_present[:, None],
                     other=0.0,
                 )
-                # values (fragments/delta.py:52)
-                fresh_io = fresh.to(IO)
                 o_base = (
                     o_ptr
                     + token_at * heads * group_size * VALUE_DIM
                     + head * group_size * VALUE_DIM
                     + group * VALUE_DIM
                 )
-                # advance (fragments/delta.py:59)
+                # advance (fragments/delta.py:58)
                 tl.store(
                     o_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                     tl.dot(scores, fresh_io, f_gain[:, None] * recalled, input_precision="tf32x3").to(IO),
@@ -1372,16 +1400,7 @@ def scan(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        f_base_ = (
-            f_ptr
-            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + group * FACTOR_SIZE * CHUNK_SIZE
-        )
-        f_tail = tl.load(f_base_ + 5 * CHUNK_SIZE + row)
-        written = f_tail[:, None] * fresh
-        written_io = written.to(IO)
-        # advance (fragments/delta.py:59)
+        # advance (fragments/delta.py:58)
         after = tl.dot(tl.trans(k), written_io, state * lasting, input_precision="tf32x3")
         state = after
     if FINISH:
@@ -1395,7 +1414,8 @@ def scan(
         tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], state, mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@mended
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def scan_identity(
     k_ptr,
     w_ptr,
@@ -1406,21 +1426,23 @@ def scan_identity(
     chunk_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     k_sequence_stride,
-    k_token_stride,
     k_head_stride,
     w_sequence_stride,
-    w_token_stride,
     w_head_stride,
     w_group_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    k_token_stride: tl.constexpr,
+    w_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     SOURCE_BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     FACTOR_SIZE: tl.constexpr = 6
     SOURCE_BLOCKS: tl.constexpr = (KEY_DIM + SOURCE_BLOCK - 1) // SOURCE_BLOCK
@@ -1445,10 +1467,10 @@ def scan_identity(
     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
     row = tl.arange(0, ROW_BLOCK)
     state = tl.where(dim.to(tl.float32)[:, None] == source.to(tl.float32)[None, :], 1.0, 0.0)
-    for step in range(chunk_steps):
+    for step in tl.range(0, chunk_steps, num_stages=STAGES):
         chunk = tl.cast(step, tl.int64)
         token = chunk * CHUNK_SIZE
-        chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
         chunk_at = chunk_row * chunks + chunk_begin + chunk
         lasting_base = lasting_ptr + chunk_at * heads * group_size + head * group_size + group
         lasting = tl.load(lasting_base)
@@ -1478,15 +1500,15 @@ def scan_identity(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # state (fragments/delta.py:70)
+        # state (fragments/delta.py:69)
         entering = state
         entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
-        # recall (fragments/delta.py:72)
+        # recall (fragments/delta.py:71)
         seen = tl.dot(w, entering_io, input_precision="tf32x3")
-        # values (fragments/delta.py:74)
+        # values (fragments/delta.py:73)
         written = (-f_tail)[:, None] * seen
         written_io = written.to(IO)
-        # advance (fragments/delta.py:78)
+        # advance (fragments/delta.py:77)
         after = tl.dot(tl.trans(k), written_io, state * lasting, input_precision="tf32x3")
         state = after
     end_base = (
@@ -1499,7 +1521,8 @@ def scan_identity(
     tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@mended
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def scan_back(
     q_ptr,
     k_ptr,
@@ -1516,27 +1539,27 @@ def scan_back(
     chunk_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     q_sequence_stride,
-    q_token_stride,
     q_head_stride,
     k_sequence_stride,
-    k_token_stride,
     k_head_stride,
     w_sequence_stride,
-    w_token_stride,
     w_head_stride,
     w_group_stride,
     do_sequence_stride,
-    do_token_stride,
     do_head_stride,
     do_group_stride,
     dv_local_sequence_stride,
-    dv_local_token_stride,
     dv_local_head_stride,
     dv_local_group_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    q_token_stride: tl.constexpr,
+    k_token_stride: tl.constexpr,
+    w_token_stride: tl.constexpr,
+    do_token_stride: tl.constexpr,
+    dv_local_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
@@ -1545,6 +1568,8 @@ def scan_back(
     DIM_BLOCK: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     VDIM_BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     FACTOR_SIZE: tl.constexpr = 6
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
@@ -1582,13 +1607,13 @@ def scan_back(
     else:
         chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
     dstate = chosen
-    for step in range(chunk_steps):
+    for step in tl.range(0, chunk_steps, num_stages=STAGES):
         chunk = tl.cast((chunk_steps - 1 - step), tl.int64)
         token = chunk * CHUNK_SIZE
-        chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
         chunk_at = chunk_row * chunks + chunk_begin + chunk
         token_at = token_row * tokens + token_begin + token
-        # state (fragments/delta.py:86)
+        # state (fragments/delta.py:85)
         leaving = dstate
         if KEEP:
             dh_base = (
@@ -1597,13 +1622,35 @@ def scan_back(
                 + head * group_size * KEY_DIM * VALUE_DIM
                 + group * KEY_DIM * VALUE_DIM
             )
-            # state (fragments/delta.py:86)
+            # state (fragments/delta.py:85)
             tl.store(
                 dh_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                 leaving.to(IO),
                 mask=dim_ok[:, None] & vdim_ok[None, :],
             )
+        f_base = (
+            f_ptr
+            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
+            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
+            + group * FACTOR_SIZE * CHUNK_SIZE
+        )
+        f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
         row_present = row < chunk_filled
+        do_base = (
+            do_ptr
+            + token_row * do_sequence_stride
+            + (token_begin + token) * do_token_stride
+            + head * do_head_stride
+            + group * do_group_stride
+        )
+        do = tl.load(
+            do_base + row[:, None] * do_token_stride + vdim[None, :],
+            mask=row_present[:, None] & vdim_ok[None, :],
+            other=0.0,
+        ).to(tl.float32)
+        asked = f_gain[:, None] * do
+        asked_io = asked.to(IO)
+        leaving_io = tl.where(dim_ok[:, None], leaving, 0.0).to(IO)
         dv_local_base = (
             dv_local_ptr
             + token_row * dv_local_sequence_stride
@@ -1616,12 +1663,6 @@ def scan_back(
             mask=row_present[:, None] & vdim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        f_base = (
-            f_ptr
-            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + group * FACTOR_SIZE * CHUNK_SIZE
-        )
         f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
         k = tl.load(
@@ -1629,16 +1670,15 @@ def scan_back(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        leaving_io = tl.where(dim_ok[:, None], leaving, 0.0).to(IO)
-        # recall (fragments/delta.py:90)
+        # recall (fragments/delta.py:89)
         back = tl.dot(k, leaving_io, input_precision="tf32x3")
-        # values (fragments/delta.py:92)
+        # values (fragments/delta.py:91)
         dfresh = dv_local + f_tail[:, None] * back
         if KEEP:
             du_base = (
                 du_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
             )
-            # values (fragments/delta.py:92)
+            # values (fragments/delta.py:91)
             tl.store(
                 du_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                 dfresh.to(IO),
@@ -1652,22 +1692,6 @@ def scan_back(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
-        do_base = (
-            do_ptr
-            + token_row * do_sequence_stride
-            + (token_begin + token) * do_token_stride
-            + head * do_head_stride
-            + group * do_group_stride
-        )
-        do = tl.load(
-            do_base + row[:, None] * do_token_stride + vdim[None, :],
-            mask=row_present[:, None] & vdim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        # state (fragments/delta.py:86)
-        asked = f_gain[:, None] * do
-        asked_io = asked.to(IO)
         w_base = (
             w_ptr
             + token_row * w_sequence_stride
@@ -1680,10 +1704,9 @@ def scan_back(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # values (fragments/delta.py:92)
         dseen = -dfresh
         dseen_io = dseen.to(IO)
-        # advance (fragments/delta.py:99)
+        # advance (fragments/delta.py:98)
         before = tl.dot(
             tl.trans(w),
             dseen_io,
@@ -1701,6 +1724,7 @@ def scan_back(
     tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate, mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
+@mended
 @triton.jit(do_not_specialize=["heads", "group_size"])
 def apply(
     offset_ptr,
@@ -1733,7 +1757,7 @@ def apply(
     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    # product (spec.py:216)
+    # product (spec.py:224)
     moved = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
     matrix_base = matrix_ptr + sequence * matrix_sequence_stride + vhead * matrix_vhead_stride
     state_base = state_ptr + sequence * state_sequence_stride + vhead * state_vhead_stride
@@ -1748,7 +1772,7 @@ def apply(
             mask=source_ok[:, None] & vdim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        # widen (spec.py:214)
+        # widen (spec.py:222)
         wide = state * 1.0
         wide_f32 = tl.where(source_ok[:, None], wide, 0.0)
         moved = tl.dot(matrix, wide_f32, moved, input_precision="tf32x3")
@@ -1757,12 +1781,13 @@ def apply(
         offset_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
     )
     result_base = result_ptr + sequence * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-    # add (spec.py:218)
+    # add (spec.py:226)
     tl.store(
         result_base + dim[:, None] * VALUE_DIM + vdim[None, :], moved + offset_, mask=dim_ok[:, None] & vdim_ok[None, :]
     )
 
 
+@mended
 @triton.jit(do_not_specialize=["heads", "group_size"])
 def apply_back(
     offset_ptr,
@@ -1795,7 +1820,7 @@ def apply_back(
     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    # product (spec.py:216)
+    # product (spec.py:224)
     moved = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
     matrix_base = matrix_ptr + sequence * matrix_sequence_stride + vhead * matrix_vhead_stride
     state_base = state_ptr + sequence * state_sequence_stride + vhead * state_vhead_stride
@@ -1810,7 +1835,7 @@ def apply_back(
             mask=source_ok[:, None] & vdim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        # widen (spec.py:214)
+        # widen (spec.py:222)
         wide = state * 1.0
         wide_f32 = tl.where(source_ok[:, None], wide, 0.0)
         moved = tl.dot(tl.trans(matrix), wide_f32, moved, input_precision="tf32x3")
@@ -1819,25 +1844,26 @@ def apply_back(
         offset_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
     )
     result_base = result_ptr + sequence * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-    # add (spec.py:218)
+    # add (spec.py:226)
     tl.store(
         result_base + dim[:, None] * VALUE_DIM + vdim[None, :], moved + offset_, mask=dim_ok[:, None] & vdim_ok[None, :]
     )
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size"])
+@triton.jit(do_not_specialize=["batch_size", "tokens"])
 def add_group(
     each_head_ptr,
     dx_ptr,
     token_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
     KEY_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = each_head_ptr.dtype.element_ty
@@ -1856,7 +1882,7 @@ def add_group(
     )
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
@@ -1874,14 +1900,72 @@ def add_group(
                 mask=row_present[:, None] & dim_ok[None, :],
                 other=0.0,
             ).to(tl.float32)
-            # add (spec.py:193)
+            # add (spec.py:195)
             summed_next = summed + each_head
             summed = summed_next
         dx_base = dx_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
-        # finish (spec.py:195)
+        # finish (spec.py:197)
         tl.store(
             dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
             summed.to(IO),
+            mask=row_present[:, None] & dim_ok[None, :],
+        )
+
+
+@triton.jit(do_not_specialize=["batch_size", "tokens"])
+def free_norm(
+    held_ptr,
+    x_ptr,
+    dx_ptr,
+    token_ends_ptr,
+    batch_size,
+    tokens,
+    x_sequence_stride,
+    x_head_stride,
+    heads: tl.constexpr,
+    x_token_stride: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    CHUNK_SIZE: tl.constexpr,
+    ROW_BLOCK: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
+):
+    IO: tl.constexpr = held_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // heads, CHUNK_SIZE)
+    chunk = find_start(token_ends_ptr, 0, tokens, sequence, task // heads, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
+    head = tl.cast(task % heads, tl.int64)
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = tl.where(
+        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
+    )
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    token = chunk * CHUNK_SIZE
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    token_at = token_row * tokens + token_begin + token
+    if chunk < chunk_length:
+        row = tl.arange(0, ROW_BLOCK)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+        row_present = row < chunk_filled
+        held_base = held_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
+        held = tl.load(
+            held_base + row[:, None] * heads * KEY_DIM + dim[None, :],
+            mask=row_present[:, None] & dim_ok[None, :],
+            other=0.0,
+        ).to(tl.float32)
+        x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
+        x = tl.load(
+            x_base + row[:, None] * x_token_stride + dim[None, :],
+            mask=row_present[:, None] & dim_ok[None, :],
+            other=0.0,
+        ).to(tl.float32)
+        dx_base = dx_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
+        # norm (spec.py:216)
+        tl.store(
+            dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
+            (held - x * (tl.sum(held * x, axis=1) / (tl.sum(x * x, axis=1) + 1e-06))[:, None]).to(IO),
             mask=row_present[:, None] & dim_ok[None, :],
         )
 
@@ -1927,7 +2011,7 @@ def normalise(
             mask=token_ok[:, None] & dim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        # norm (spec.py:201)
+        # norm (spec.py:203)
         shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
         y_base = (
             y_ptr
@@ -2006,7 +2090,7 @@ def normalise_back(
             + tl.cast(token_begin + token_start, tl.int64) * heads * KEY_DIM
             + head * KEY_DIM
         )
-        # norm (spec.py:208)
+        # norm (spec.py:210)
         tl.store(
             dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
             (r[:, None] * (dy - y * tl.sum(dy * y, axis=1)[:, None])).to(IO),

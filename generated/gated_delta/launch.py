@@ -10,7 +10,7 @@ import torch
 from ..arguments import dense
 from ..device import Device
 from ..ragged import Packing
-from ..sizing import cdiv, teams_for
+from ..sizing import cdiv, spread_out, teams_for
 from . import ascend as ascend_kernels
 from . import cuda as cuda_kernels
 from . import sizes as rules
@@ -105,17 +105,18 @@ def gates(device: Device, problem: Problem, g, beta, scale, accumulated, keep):
             scale,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             g.stride(0),
-            g.stride(1),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            g_token_stride=g.stride(1),
             CHUNK_SIZE=problem.chunk_size,
             HAS_BETA=beta is not None,
             ACCUMULATED=accumulated,
             KEEP=keep,
             ROW_BLOCK=size.row_block,
             VHEAD_BLOCK=size.vhead_block,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -261,6 +262,7 @@ def prepare(device: Device, problem: Problem, q, k, v, plain, l2):
             MIX_DIM=size.mix_dim,
             MIX_VDIM=size.mix_vdim,
             VECTOR_CORES=device.vector_cores,
+            limit_auto_multi_buffer_of_local_buffer="no-limit",
             **device.manual_sync,
         )
     else:
@@ -283,16 +285,16 @@ def prepare(device: Device, problem: Problem, q, k, v, plain, l2):
             problem.chunks_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             k.stride(0),
-            k.stride(1),
             k.stride(2),
             v.stride(0),
-            v.stride(1),
             v.stride(2),
             v.stride(3),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            k_token_stride=k.stride(1),
+            v_token_stride=v.stride(1),
             KEY_DIM=problem.key_dim,
             VALUE_DIM=problem.value_dim,
             CHUNK_SIZE=problem.chunk_size,
@@ -302,9 +304,11 @@ def prepare(device: Device, problem: Problem, q, k, v, plain, l2):
             DIM_BLOCK=size.dim_block,
             COL_BLOCK=size.col_block,
             VDIM_BLOCK=size.vdim_block,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
+            maxnreg=min(168, 2048 // size.num_warps),
         )
     return f, A, w, u, scores
 
@@ -441,27 +445,27 @@ def replay(device: Device, problem: Problem, q, k, v, f, A, do):
             problem.chunks_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             q.stride(0),
-            q.stride(1),
             q.stride(2),
             k.stride(0),
-            k.stride(1),
             k.stride(2),
             v.stride(0),
-            v.stride(1),
             v.stride(2),
             v.stride(3),
             A.stride(0),
-            A.stride(1),
             A.stride(2),
             A.stride(3),
             do.stride(0),
-            do.stride(1),
             do.stride(2),
             do.stride(3),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            q_token_stride=q.stride(1),
+            k_token_stride=k.stride(1),
+            v_token_stride=v.stride(1),
+            A_token_stride=A.stride(1),
+            do_token_stride=do.stride(1),
             KEY_DIM=problem.key_dim,
             VALUE_DIM=problem.value_dim,
             CHUNK_SIZE=problem.chunk_size,
@@ -469,9 +473,11 @@ def replay(device: Device, problem: Problem, q, k, v, f, A, do):
             COL_BLOCK=size.col_block,
             DIM_BLOCK=size.dim_block,
             VDIM_BLOCK=size.vdim_block,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
+            maxnreg=min(168, 2048 // size.num_warps),
         )
     return w, u, dv_local
 
@@ -624,6 +630,12 @@ def scan(device: Device, problem: Problem, q, k, w, u, scores, f, lasting, start
         )
     else:
         size = rules.sizes(rules.scan_cuda, problem, device, problem.key_dim, problem.value_dim, problem.chunk_size)
+        size = spread_out(
+            size,
+            "vdim_block",
+            problem.batch_size * problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block),
+            device.cores,
+        )
         tasks = problem.batch_size * problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block)
         device.launch(
             cuda_kernels.scan,
@@ -645,20 +657,20 @@ def scan(device: Device, problem: Problem, q, k, w, u, scores, f, lasting, start
             problem.chunks_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             k.stride(0),
-            k.stride(1),
             k.stride(2),
             w.stride(0),
-            w.stride(1),
             w.stride(2),
             w.stride(3),
             u.stride(0),
-            u.stride(1),
             u.stride(2),
             u.stride(3),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            k_token_stride=k.stride(1),
+            w_token_stride=w.stride(1),
+            u_token_stride=u.stride(1),
             KEY_DIM=problem.key_dim,
             VALUE_DIM=problem.value_dim,
             CHUNK_SIZE=problem.chunk_size,
@@ -671,6 +683,8 @@ def scan(device: Device, problem: Problem, q, k, w, u, scores, f, lasting, start
             ROW_BLOCK=size.row_block,
             COL_BLOCK=size.col_block,
             VDIM_BLOCK=size.vdim_block,
+            STAGES=size.num_stages,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -757,6 +771,12 @@ def scan_identity(device: Device, problem: Problem, k, w, f, lasting):
         )
     else:
         size = rules.sizes(rules.scan_identity_cuda, problem, device, problem.key_dim, problem.chunk_size)
+        size = spread_out(
+            size,
+            "source_block",
+            problem.batch_size * problem.heads * problem.group_size * cdiv(problem.key_dim, size.source_block),
+            device.cores,
+        )
         tasks = problem.batch_size * problem.heads * problem.group_size * cdiv(problem.key_dim, size.source_block)
         device.launch(
             cuda_kernels.scan_identity,
@@ -771,21 +791,23 @@ def scan_identity(device: Device, problem: Problem, k, w, f, lasting):
             problem.chunks_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             k.stride(0),
-            k.stride(1),
             k.stride(2),
             w.stride(0),
-            w.stride(1),
             w.stride(2),
             w.stride(3),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            k_token_stride=k.stride(1),
+            w_token_stride=w.stride(1),
             KEY_DIM=problem.key_dim,
             CHUNK_SIZE=problem.chunk_size,
             DIM_BLOCK=size.dim_block,
             ROW_BLOCK=size.row_block,
             SOURCE_BLOCK=size.source_block,
+            STAGES=size.num_stages,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -943,6 +965,12 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, lastin
         size = rules.sizes(
             rules.scan_back_cuda, problem, device, problem.key_dim, problem.value_dim, problem.chunk_size
         )
+        size = spread_out(
+            size,
+            "vdim_block",
+            problem.batch_size * problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block),
+            device.cores,
+        )
         tasks = problem.batch_size * problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block)
         device.launch(
             cuda_kernels.scan_back,
@@ -963,27 +991,27 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, lastin
             problem.chunks_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             q.stride(0),
-            q.stride(1),
             q.stride(2),
             k.stride(0),
-            k.stride(1),
             k.stride(2),
             w.stride(0),
-            w.stride(1),
             w.stride(2),
             w.stride(3),
             do.stride(0),
-            do.stride(1),
             do.stride(2),
             do.stride(3),
             dv_local.stride(0),
-            dv_local.stride(1),
             dv_local.stride(2),
             dv_local.stride(3),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            q_token_stride=q.stride(1),
+            k_token_stride=k.stride(1),
+            w_token_stride=w.stride(1),
+            do_token_stride=do.stride(1),
+            dv_local_token_stride=dv_local.stride(1),
             KEY_DIM=problem.key_dim,
             VALUE_DIM=problem.value_dim,
             CHUNK_SIZE=problem.chunk_size,
@@ -992,6 +1020,8 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, lastin
             DIM_BLOCK=size.dim_block,
             ROW_BLOCK=size.row_block,
             VDIM_BLOCK=size.vdim_block,
+            STAGES=size.num_stages,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -1116,23 +1146,23 @@ def read_out(device: Device, problem: Problem, q, k, v_new, h, f):
             problem.chunks_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             q.stride(0),
-            q.stride(1),
             q.stride(2),
             k.stride(0),
-            k.stride(1),
             k.stride(2),
             v_new.stride(0),
-            v_new.stride(1),
             v_new.stride(2),
             v_new.stride(3),
             h.stride(0),
             h.stride(1),
             h.stride(2),
             h.stride(3),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            q_token_stride=q.stride(1),
+            k_token_stride=k.stride(1),
+            v_new_token_stride=v_new.stride(1),
             KEY_DIM=problem.key_dim,
             VALUE_DIM=problem.value_dim,
             CHUNK_SIZE=problem.chunk_size,
@@ -1140,6 +1170,7 @@ def read_out(device: Device, problem: Problem, q, k, v_new, h, f):
             DIM_BLOCK=size.dim_block,
             COL_BLOCK=size.col_block,
             VDIM_TILE=size.vdim_tile,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -1147,7 +1178,7 @@ def read_out(device: Device, problem: Problem, q, k, v_new, h, f):
     return o
 
 
-def chunk_gradients(device: Device, problem: Problem, q, k, v, f, lasting, A, h, v_new, du, do, dh, l2):
+def chunk_gradients(device: Device, problem: Problem, q, k, v, f, lasting, A, h, v_new, du, do, dh):
     q = dense(
         q,
         (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim),
@@ -1232,8 +1263,16 @@ def chunk_gradients(device: Device, problem: Problem, q, k, v, f, lasting, A, h,
     dv = device.empty(
         (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.value_dim), problem.io
     )
-    slopes = device.empty(
-        (problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, 3, problem.chunk_size),
+    pairs = device.empty(
+        (problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, 2, problem.chunk_size),
+        torch.float32,
+    )
+    states = device.empty(
+        (problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, 2, problem.chunk_size),
+        torch.float32,
+    )
+    after = device.empty(
+        (problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, problem.chunk_size),
         torch.float32,
     )
     kept = device.empty(
@@ -1247,19 +1286,18 @@ def chunk_gradients(device: Device, problem: Problem, q, k, v, f, lasting, A, h,
         tasks = cdiv(members, 2)
         programs = min(tasks, device.cores)
         x_ring = device.empty((programs * 4 * size.row_block * size.vdim_block,), problem.io)
-        dlower_ring = device.empty((programs * 4 * size.row_block * size.col_block,), torch.float32)
-        kk_ring = device.empty((programs * 4 * size.row_block * size.col_block,), torch.float32)
         dscores_ring = device.empty((programs * 4 * size.row_block * size.col_block,), torch.float32)
         qk_ring = device.empty((programs * 4 * size.row_block * size.col_block,), torch.float32)
+        dlower_ring = device.empty((programs * 4 * size.row_block * size.col_block,), torch.float32)
+        kk_ring = device.empty((programs * 4 * size.row_block * size.col_block,), torch.float32)
         dqk_ring = device.empty((programs * 4 * size.row_block * size.col_block,), problem.io)
         dkk_ring = device.empty((programs * 4 * size.row_block * size.col_block,), problem.io)
         erasing_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32)
-        on_beta_ring = device.empty((programs * 4 * size.row_block,), torch.float32)
-        writing_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32)
         reading_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32)
-        within_chunk_ring = device.empty((programs * 4 * size.row_block,), torch.float32)
+        writing_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32)
         dq_local_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32)
         dk_local_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32)
+        through_ring = device.empty((programs * 2 * size.dim_block,), torch.float32)
         device.launch(
             ascend_kernels.chunk_gradients,
             tasks,
@@ -1278,24 +1316,25 @@ def chunk_gradients(device: Device, problem: Problem, q, k, v, f, lasting, A, h,
             dq,
             dk,
             dv,
-            slopes,
+            pairs,
+            states,
+            after,
             kept,
             problem.tokens_packing.ends,
             problem.chunks_packing.ends,
             x_ring,
-            dlower_ring,
-            kk_ring,
             dscores_ring,
             qk_ring,
+            dlower_ring,
+            kk_ring,
             dqk_ring,
             dkk_ring,
             erasing_ring,
-            on_beta_ring,
-            writing_ring,
             reading_ring,
-            within_chunk_ring,
+            writing_ring,
             dq_local_ring,
             dk_local_ring,
+            through_ring,
             tasks,
             members,
             problem.batch_size,
@@ -1340,7 +1379,6 @@ def chunk_gradients(device: Device, problem: Problem, q, k, v, f, lasting, A, h,
             KEY_DIM=problem.key_dim,
             VALUE_DIM=problem.value_dim,
             CHUNK_SIZE=problem.chunk_size,
-            L2=l2,
             ROW_BLOCK=size.row_block,
             COL_BLOCK=size.col_block,
             VDIM_BLOCK=size.vdim_block,
@@ -1351,9 +1389,9 @@ def chunk_gradients(device: Device, problem: Problem, q, k, v, f, lasting, A, h,
             TRIANGLES_VDIM=size.triangles_vdim,
             STATES_VDIM=size.states_vdim,
             STATES_DIM=size.states_dim,
-            ROWS_DIM=size.rows_dim,
             KEPT_VDIM=size.kept_vdim,
             KEPT_DIM=size.kept_dim,
+            ROWS_DIM=size.rows_dim,
             VECTOR_CORES=device.vector_cores,
             **device.manual_sync,
         )
@@ -1380,27 +1418,23 @@ def chunk_gradients(device: Device, problem: Problem, q, k, v, f, lasting, A, h,
             dq,
             dk,
             dv,
-            slopes,
+            pairs,
+            states,
+            after,
             kept,
             problem.tokens_packing.ends,
             problem.chunks_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             q.stride(0),
-            q.stride(1),
             q.stride(2),
             k.stride(0),
-            k.stride(1),
             k.stride(2),
             v.stride(0),
-            v.stride(1),
             v.stride(2),
             v.stride(3),
             A.stride(0),
-            A.stride(1),
             A.stride(2),
             A.stride(3),
             h.stride(0),
@@ -1408,38 +1442,46 @@ def chunk_gradients(device: Device, problem: Problem, q, k, v, f, lasting, A, h,
             h.stride(2),
             h.stride(3),
             v_new.stride(0),
-            v_new.stride(1),
             v_new.stride(2),
             v_new.stride(3),
             du.stride(0),
-            du.stride(1),
             du.stride(2),
             du.stride(3),
             do.stride(0),
-            do.stride(1),
             do.stride(2),
             do.stride(3),
             dh.stride(0),
             dh.stride(1),
             dh.stride(2),
             dh.stride(3),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            q_token_stride=q.stride(1),
+            k_token_stride=k.stride(1),
+            v_token_stride=v.stride(1),
+            A_token_stride=A.stride(1),
+            v_new_token_stride=v_new.stride(1),
+            du_token_stride=du.stride(1),
+            do_token_stride=do.stride(1),
             KEY_DIM=problem.key_dim,
             VALUE_DIM=problem.value_dim,
             CHUNK_SIZE=problem.chunk_size,
-            L2=l2,
             ROW_BLOCK=size.row_block,
             COL_BLOCK=size.col_block,
-            DIM_BLOCK=size.dim_block,
             VDIM_TILE=size.vdim_tile,
+            DIM_TILE=size.dim_tile,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
         )
-    return dq, dk, dv, slopes, kept
+    return dq, dk, dv, pairs, states, after, kept
 
 
-def gate_gradients(device: Device, problem: Problem, slopes, kept):
-    slopes = slopes.contiguous()
+def gate_gradients(device: Device, problem: Problem, pairs, states, after, kept):
+    pairs = pairs.contiguous()
+    states = states.contiguous()
+    after = after.contiguous()
     kept = kept.contiguous()
     dg = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32)
     dbeta = device.empty(
@@ -1454,7 +1496,9 @@ def gate_gradients(device: Device, problem: Problem, slopes, kept):
             ascend_kernels.gate_gradients,
             tasks,
             min(tasks, device.cores * 2),
-            slopes,
+            pairs,
+            states,
+            after,
             kept,
             dg,
             dbeta,
@@ -1481,7 +1525,9 @@ def gate_gradients(device: Device, problem: Problem, slopes, kept):
             cuda_kernels.gate_gradients,
             tasks,
             tasks,
-            slopes,
+            pairs,
+            states,
+            after,
             kept,
             dg,
             dbeta,
@@ -1489,14 +1535,15 @@ def gate_gradients(device: Device, problem: Problem, slopes, kept):
             problem.chunks_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
+            heads=problem.heads,
+            group_size=problem.group_size,
             KEY_DIM=problem.key_dim,
             CHUNK_SIZE=problem.chunk_size,
             ROW_BLOCK=size.row_block,
             DIM_BLOCK=size.dim_block,
             VHEAD_BLOCK=size.vhead_block,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -1548,12 +1595,13 @@ def add_group(device: Device, problem: Problem, each_head):
             problem.tokens_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
+            heads=problem.heads,
+            group_size=problem.group_size,
             KEY_DIM=problem.key_dim,
             CHUNK_SIZE=problem.chunk_size,
             ROW_BLOCK=size.row_block,
             DIM_BLOCK=size.dim_block,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -1657,6 +1705,68 @@ def normalise_back(device: Device, problem: Problem, dy, y, r):
             KEY_DIM=problem.key_dim,
             DIM_BLOCK=size.dim_block,
             TOKEN_BLOCK=size.token_block,
+            num_warps=size.num_warps,
+            num_stages=size.num_stages,
+            enable_fp_fusion=True,
+        )
+    return dx
+
+
+def free_norm(device: Device, problem: Problem, held, x):
+    held = held.contiguous()
+    x = dense(
+        x,
+        (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim),
+        3,
+        rows=problem.chunk_size,
+        along=1,
+    )
+    dx = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io)
+    if device.target == "ascend":
+        size = rules.sizes(rules.free_norm_ascend, problem, device, problem.key_dim, problem.chunk_size)
+        tasks = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads
+        device.launch(
+            ascend_kernels.free_norm,
+            tasks,
+            min(tasks, device.cores * 2),
+            held,
+            x,
+            dx,
+            problem.tokens_packing.ends,
+            tasks,
+            problem.batch_size,
+            problem.tokens,
+            problem.heads,
+            x.stride(0),
+            x.stride(1),
+            x.stride(2),
+            KEY_DIM=problem.key_dim,
+            CHUNK_SIZE=problem.chunk_size,
+            ROW_BLOCK=size.row_block,
+            DIM_TILE=size.dim_tile,
+        )
+    else:
+        size = rules.sizes(rules.free_norm_cuda, problem, device, problem.key_dim, problem.chunk_size)
+        tasks = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads
+        device.launch(
+            cuda_kernels.free_norm,
+            tasks,
+            tasks,
+            held,
+            x,
+            dx,
+            problem.tokens_packing.ends,
+            problem.batch_size,
+            problem.tokens,
+            x.stride(0),
+            x.stride(2),
+            heads=problem.heads,
+            x_token_stride=x.stride(1),
+            KEY_DIM=problem.key_dim,
+            CHUNK_SIZE=problem.chunk_size,
+            ROW_BLOCK=size.row_block,
+            DIM_BLOCK=size.dim_block,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,

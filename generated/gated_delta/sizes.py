@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, choose, power_of_two, tile, warps
+from ..sizing import block, buffered, choose, power_of_two, tile
 
 
 def gates_ascend(chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -34,8 +34,8 @@ def prepare_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
         (-7 * col_block * itemsize * row_block - 18 * col_block * row_block - 24 * col_block - 72 * row_block + 131072)
         // (2 * row_block * (itemsize + 5)),
     )
-    mix_dim = tile(dim_block, 16)
-    mix_vdim = tile(vdim_block, 16)
+    mix_dim = tile(dim_block, 16, (16384 - 16 * row_block) // (row_block))
+    mix_vdim = tile(vdim_block, 16, (-mix_dim * row_block + 16384) // (row_block))
     return dict(
         row_block=row_block,
         dim_block=dim_block,
@@ -123,9 +123,9 @@ def chunk_gradients_ascend(
         // (2 * itemsize * (row_block + states_vdim)),
         (32768) // (5 * row_block),
     )
-    rows_dim = tile(dim_block, 16, (65536 - 32 * row_block) // (row_block * (2 * itemsize + 15)))
     kept_vdim = tile(vdim_block, 16)
     kept_dim = tile(dim_block, 2, (65534) // (itemsize * kept_vdim + 5 * kept_vdim + 14))
+    rows_dim = tile(dim_block, 16, (65536 - 28 * row_block) // (2 * itemsize * row_block + 15 * row_block + 4))
     return dict(
         row_block=row_block,
         col_block=col_block,
@@ -137,9 +137,9 @@ def chunk_gradients_ascend(
         triangles_vdim=triangles_vdim,
         states_vdim=states_vdim,
         states_dim=states_dim,
-        rows_dim=rows_dim,
         kept_vdim=kept_vdim,
         kept_dim=kept_dim,
+        rows_dim=rows_dim,
     )
 
 
@@ -258,6 +258,13 @@ def add_group_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores:
     return dict(row_block=row_block, dim_block=dim_block)
 
 
+def free_norm_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    row_block = block(chunk_size, 1)
+    dim_block = block(key_dim, 16)
+    dim_tile = block(key_dim, 16, (163840 - 24 * row_block) // (row_block * (3 * itemsize + 10)))
+    return dict(row_block=row_block, dim_block=dim_block, dim_tile=dim_tile)
+
+
 def normalise_ascend(key_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     token_block = block(128, 1, (81920) // (dim_block * itemsize + 5 * dim_block + 14))
@@ -342,7 +349,6 @@ def read_out_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, 
             - 32768
         )
         // (itemsize**2 * (col_block + 2 * dim_block)),
-        (-col_block * row_block - dim_block * row_block + 24576) // (2 * row_block),
     )
     num_warps = 4
     num_stages = 2
@@ -367,18 +373,30 @@ def chunk_gradients_cuda(
     vdim_tile = power_of_two(
         vdim_block,
         16,
-        32,
+        64,
         (
-            -6 * col_block * dim_block * itemsize**2
-            - 5 * col_block * itemsize**2 * row_block
-            - 2 * dim_block * itemsize**2 * row_block
+            -5 * col_block * itemsize**2 * row_block
+            - 96 * col_block * itemsize**2
+            - 64 * itemsize**2 * row_block
             + 2 * shared_bytes
             - 32768
         )
-        // (itemsize**2 * (3 * col_block + 4 * dim_block + 5 * row_block)),
-        (-5 * col_block * row_block - 4 * dim_block * row_block + 49152) // (3 * row_block),
+        // (itemsize**2 * (3 * col_block + 5 * row_block + 64)),
     )
-    num_warps = warps(8, (vdim_tile, row_block), (col_block, row_block), (dim_block, row_block))
+    dim_tile = power_of_two(
+        dim_block,
+        16,
+        64,
+        (
+            -5 * col_block * itemsize**2 * row_block
+            - 3 * col_block * itemsize**2 * vdim_tile
+            - 5 * itemsize**2 * row_block * vdim_tile
+            + 2 * shared_bytes
+            - 32768
+        )
+        // (2 * itemsize**2 * (3 * col_block + 2 * row_block + 2 * vdim_tile)),
+    )
+    num_warps = 4
     num_stages = 2
     return dict(
         row_block=row_block,
@@ -386,6 +404,7 @@ def chunk_gradients_cuda(
         vdim_block=vdim_block,
         dim_block=dim_block,
         vdim_tile=vdim_tile,
+        dim_tile=dim_tile,
         num_warps=num_warps,
         num_stages=num_stages,
     )
@@ -399,12 +418,24 @@ def scan_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shar
         value_dim,
         16,
         64,
-        (-3 * col_block * itemsize**2 * row_block - 9 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
+        (-col_block * itemsize**2 * row_block - 3 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
         // (itemsize**2 * (col_block + dim_block + row_block)),
         (24576) // (2 * dim_block + 3 * row_block),
     )
     num_warps = 4
-    num_stages = 3
+    num_stages = buffered(
+        3,
+        -col_block * itemsize**2 * vdim_block / 2
+        - dim_block * itemsize**2 * vdim_block / 2
+        - itemsize**2 * row_block * vdim_block / 2
+        + shared_bytes
+        - 16384,
+        col_block * itemsize * row_block
+        + 3 * dim_block * itemsize * row_block
+        + itemsize * row_block * vdim_block
+        + 8 * row_block
+        + 4,
+    )
     return dict(
         dim_block=dim_block,
         row_block=row_block,
@@ -422,11 +453,15 @@ def scan_identity_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_byte
         key_dim,
         16,
         64,
-        (-6 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
+        (-2 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
         // (itemsize**2 * (dim_block + row_block)),
     )
     num_warps = 4
-    num_stages = 3
+    num_stages = buffered(
+        3,
+        -dim_block * itemsize**2 * source_block / 2 - itemsize**2 * row_block * source_block / 2 + shared_bytes - 16384,
+        2 * dim_block * itemsize * row_block + 4 * row_block + 4,
+    )
     return dict(
         dim_block=dim_block, row_block=row_block, source_block=source_block, num_warps=num_warps, num_stages=num_stages
     )
@@ -439,12 +474,16 @@ def scan_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
         value_dim,
         16,
         64,
-        (-9 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
+        (-3 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
         // (itemsize**2 * (dim_block + 2 * row_block)),
         (8192) // (dim_block + row_block),
     )
     num_warps = 4
-    num_stages = 3
+    num_stages = buffered(
+        3,
+        -dim_block * itemsize**2 * vdim_block / 2 - itemsize**2 * row_block * vdim_block + shared_bytes - 16384,
+        3 * dim_block * itemsize * row_block + 2 * itemsize * row_block * vdim_block + 8 * row_block + 4,
+    )
     return dict(
         dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, num_warps=num_warps, num_stages=num_stages
     )
@@ -492,6 +531,14 @@ def add_group_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: i
     return dict(row_block=row_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
 
 
+def free_norm_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    row_block = power_of_two(chunk_size, 1)
+    dim_block = power_of_two(key_dim, 1)
+    num_warps = 8
+    num_stages = 2
+    return dict(row_block=row_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
+
+
 def normalise_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(key_dim, 1)
     token_block = power_of_two(32, 1)
@@ -522,6 +569,7 @@ TUNED = {
     apply_ascend: {},
     apply_back_ascend: {},
     add_group_ascend: {},
+    free_norm_ascend: {},
     normalise_ascend: {},
     normalise_back_ascend: {},
     gates_cuda: {},
@@ -536,6 +584,7 @@ TUNED = {
     apply_cuda: {},
     apply_back_cuda: {},
     add_group_cuda: {},
+    free_norm_cuda: {},
     normalise_cuda: {},
     normalise_back_cuda: {},
 }

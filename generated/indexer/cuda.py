@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from ..assembler import mended
 from ..primitives import confine, floor_divide, inside
 from ..ragged import find_sequence, find_start, paged_length, sequence_begin, sequence_length, sequence_row
 
@@ -74,6 +75,7 @@ def count_visible(
     )
 
 
+@mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin", "past_pages"])
 def dense_scores(
     q_ptr,
@@ -172,6 +174,7 @@ def dense_scores(
             tl.store(scores_base + tl.arange(0, PAST_BLOCK), total, mask=past_ok)
 
 
+@mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
 def slot_scores(
     q_ptr,
@@ -299,6 +302,7 @@ def statistics(
     tl.store(total_base, so_far)
 
 
+@mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
 def dense_targets(
     q_ptr,
@@ -460,6 +464,7 @@ def dense_targets(
         )
 
 
+@mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
 def slot_targets(
     q_ptr,
@@ -818,6 +823,7 @@ def slot_cross_entropy(
         tl.store(softmax_base + slot, y, mask=slot_ok)
 
 
+@mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
 def dense_gradients(
     q_ptr,
@@ -918,6 +924,7 @@ def dense_gradients(
     tl.store(dw_base + head, dw_sum.to(WEIGHT), mask=head_ok)
 
 
+@mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
 def slot_gradients(
     q_ptr,

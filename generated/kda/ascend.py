@@ -25,7 +25,7 @@ def halvings(
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
         # tables (spec.py:42)
-        half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp(tl.cast(level, tl.float32) * 0.6931471805599453) + 0.5))
+        half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp2(tl.cast(level, tl.float32)) + 0.5))
         other = half
         past = half - 2.0 * tl.floor(half / 2.0)
         towards = tl.where(
@@ -187,18 +187,21 @@ def prepare(
     a_log_ptr,
     dt_bias_ptr,
     tables_ptr,
+    later_ptr,
     f_ptr,
     A_ptr,
     scores_ptr,
     token_ends_ptr,
     chunk_ends_ptr,
-    g_ring,
+    high_ring,
     rest_ring,
     reach_ring,
+    either_faded_ring,
     k_faded_ring,
-    q_faded_ring,
-    qk_ring,
-    kk_ring,
+    parted_ring,
+    alike_ring,
+    right_ring,
+    left_ring,
     minus4_ring,
     by2_ring,
     two_ring,
@@ -251,10 +254,9 @@ def prepare(
     SPANS_DIM: tl.constexpr,
     OPERANDS_DIM: tl.constexpr,
     PRODUCTS_DIM: tl.constexpr,
-    TRIANGLE_DIM: tl.constexpr,
     VECTOR_CORES: tl.constexpr,
 ):
-    """Each chunk's scores, and the inverse of its triangle."""
+    """Each chunk's scores and inverse. One product has the triangle below its diagonal, and the scores above."""
     TABLE_SIZE: tl.constexpr = 2
     FACTOR_SIZE: tl.constexpr = 3
     IO: tl.constexpr = q_ptr.dtype.element_ty
@@ -267,7 +269,7 @@ def prepare(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gates (spec.py:98): vector cores, a task each
+            # gates (spec.py:114): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -291,13 +293,31 @@ def prepare(
                             tokens - token_begin,
                             sequence_length(token_ends_ptr, 0, tokens, sequence),
                         )
+                        chunk_row = token_row
+                        chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+                        chunk_at = chunk_row * chunks + chunk_begin + chunk
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
-                            whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
+                            sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
+                            sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
+                            alike = tl.zeros([ROW_BLOCK], tl.float32)
                             row_present = row < chunk_filled
+                            q_base = (
+                                q_ptr
+                                + token_row * q_sequence_stride
+                                + (token_begin + token) * q_token_stride
+                                + head * q_head_stride
+                            )
+                            k_base = (
+                                k_ptr
+                                + token_row * k_sequence_stride
+                                + (token_begin + token) * k_token_stride
+                                + head * k_head_stride
+                            )
+                            whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
                             gate_base = (
                                 gate_ptr
                                 + token_row * gate_sequence_stride
@@ -306,8 +326,8 @@ def prepare(
                                 + group * gate_group_stride
                             )
                             dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
-                            g_base = (
-                                g_ring
+                            high_base = (
+                                high_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
                             )
                             rest_base = (
@@ -317,25 +337,38 @@ def prepare(
                             for dim_tile in range(0, DIM_BLOCK, GATES_DIM):
                                 dim = dim_tile + tl.arange(0, GATES_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                                q = tl.load(
+                                    q_base + row[:, None] * q_token_stride + dim[None, :],
+                                    mask=row_present[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                ).to(tl.float32)
+                                sum_dim = sum_dim + tl.sum(q * q, axis=1)
+                                k = tl.load(
+                                    k_base + row[:, None] * k_token_stride + dim[None, :],
+                                    mask=row_present[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                ).to(tl.float32)
+                                sum_dim_ = sum_dim_ + tl.sum(k * k, axis=1)
+                                alike = alike + tl.sum(q * k, axis=1)
                                 gate = tl.load(
                                     gate_base + row[:, None] * gate_token_stride + dim[None, :],
                                     mask=row_present[:, None] & dim_ok[None, :],
                                     other=0.0,
                                 ).to(tl.float32)
                                 dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                                z = gate + dt_bias[None, :]
                                 if HAS_LOWER_BOUND:
                                     a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log = tl.load(a_log_base)
-                                    g = lower_bound * tl.sigmoid(
-                                        tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))[None, :]
-                                        * (gate + dt_bias[None, :])
-                                    )
+                                    rate = -1.4426950408889634 * tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(rate[None, :] * z)))
                                 else:
                                     a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log_ = tl.load(a_log_base_)
-                                    g = (-tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log_, 0.0)))[None, :] * (
-                                        tl.maximum(gate + dt_bias[None, :], 0.0, tl.PropagateNan.ALL)
-                                        + tl.log(1.0 + tl.exp(-tl.abs(gate + dt_bias[None, :])))
+                                    rate_ = -1.4426950408889634 * tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log_, 0.0))
+                                    g = rate_[None, :] * (
+                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                        + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
                                     )
                                 g_ = tl.where(
                                     (
@@ -348,24 +381,55 @@ def prepare(
                                             tl.float32,
                                         )
                                     )[:, None],
-                                    tl.maximum(g, -100.0, tl.PropagateNan.ALL),
+                                    tl.maximum(g, -150.0, tl.PropagateNan.ALL),
                                     0.0,
                                 )
-                                tl.store(
-                                    g_base + row[:, None] * DIM_BLOCK + dim[None, :], g_.to(IO), mask=dim_ok[None, :]
-                                )
                                 narrow = g_.to(IO)
-                                rest = g_ - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+                                high = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+                                tl.store(
+                                    high_base + row[:, None] * DIM_BLOCK + dim[None, :],
+                                    high.to(IO),
+                                    mask=dim_ok[None, :],
+                                )
+                                rest = g_ - high
                                 tl.store(
                                     rest_base + row[:, None] * DIM_BLOCK + dim[None, :],
                                     rest.to(IO),
                                     mask=dim_ok[None, :],
                                 )
-                al.sync_block_set("vector", "cube", 0)  # g, rest ready
-            # spans (spec.py:88): cube
+                            alike_base = (
+                                alike_ring + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK
+                            )
+                            tl.store(alike_base + row, alike)
+                            right = tl.rsqrt(sum_dim_ + 1e-06)
+                            right_base = (
+                                right_ring + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK
+                            )
+                            tl.store(right_base + row, right)
+                            left = scale * tl.rsqrt(sum_dim + 1e-06)
+                            left_base = left_ring + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK
+                            tl.store(left_base + row, left)
+                            beta_base = (
+                                beta_ptr
+                                + chunk_at * heads * group_size * CHUNK_SIZE
+                                + head * group_size * CHUNK_SIZE
+                                + group * CHUNK_SIZE
+                            )
+                            beta = tl.load(beta_base + row)
+                            f_base = (
+                                f_ptr
+                                + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
+                                + head * group_size * FACTOR_SIZE * CHUNK_SIZE
+                                + group * FACTOR_SIZE * CHUNK_SIZE
+                            )
+                            tl.store(f_base + row, beta)
+                            tl.store(f_base + 1 * CHUNK_SIZE + row, left)
+                            tl.store(f_base + 2 * CHUNK_SIZE + row, right)
+                al.sync_block_set("vector", "cube", 0)  # high, rest ready
+            # spans (spec.py:104): cube
             step = tick
             if step < steps:
-                al.sync_block_wait("vector", "cube", 0)  # g, rest ready
+                al.sync_block_wait("vector", "cube", 0)  # high, rest ready
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
@@ -388,8 +452,8 @@ def prepare(
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            g_base = (
-                                g_ring
+                            high_base = (
+                                high_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
                             )
                             rest_base = (
@@ -406,8 +470,8 @@ def prepare(
                             for dim_tile in range(0, DIM_BLOCK, SPANS_DIM):
                                 dim = dim_tile + tl.arange(0, SPANS_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                                g = tl.load(
-                                    g_base + row[:, None] * DIM_BLOCK + dim[None, :], mask=dim_ok[None, :], other=0.0
+                                high = tl.load(
+                                    high_base + row[:, None] * DIM_BLOCK + dim[None, :], mask=dim_ok[None, :], other=0.0
                                 )
                                 rest = tl.load(
                                     rest_base + row[:, None] * DIM_BLOCK + dim[None, :], mask=dim_ok[None, :], other=0.0
@@ -417,7 +481,7 @@ def prepare(
                                     level = tl.cast(level_tile, tl.int64)
                                     tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
                                     tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
-                                    reach = tl.dot(tables_spans, rest, tl.dot(tables_spans, g))
+                                    reach = tl.dot(tables_spans, rest, tl.dot(tables_spans, high))
                                     tl.store(
                                         reach_base
                                         + level_local * ROW_BLOCK * DIM_BLOCK
@@ -427,7 +491,7 @@ def prepare(
                                         mask=dim_ok[None, :],
                                     )
                 al.sync_block_set("cube", "vector", 1)  # reach ready
-            # operands (spec.py:101): vector cores, a task each
+            # operands (spec.py:118): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # reach ready
@@ -457,14 +521,27 @@ def prepare(
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             row_present = row < chunk_filled
+                            q_base = (
+                                q_ptr
+                                + token_row * q_sequence_stride
+                                + (token_begin + token) * q_token_stride
+                                + head * q_head_stride
+                            )
+                            reach_base = (
+                                reach_ring
+                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                                * LEVEL_BLOCK
+                                * ROW_BLOCK
+                                * DIM_BLOCK
+                            )
                             k_base = (
                                 k_ptr
                                 + token_row * k_sequence_stride
                                 + (token_begin + token) * k_token_stride
                                 + head * k_head_stride
                             )
-                            reach_base = (
-                                reach_ring
+                            either_faded_base = (
+                                either_faded_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
                                 * LEVEL_BLOCK
                                 * ROW_BLOCK
@@ -477,34 +554,24 @@ def prepare(
                                 * ROW_BLOCK
                                 * DIM_BLOCK
                             )
-                            q_base = (
-                                q_ptr
-                                + token_row * q_sequence_stride
-                                + (token_begin + token) * q_token_stride
-                                + head * q_head_stride
-                            )
-                            q_faded_base = (
-                                q_faded_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
                             for dim_tile in range(0, DIM_BLOCK, OPERANDS_DIM):
                                 dim = dim_tile + tl.arange(0, OPERANDS_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                                k = tl.load(
-                                    k_base + row[:, None] * k_token_stride + dim[None, :],
-                                    mask=row_present[:, None] & dim_ok[None, :],
-                                    other=0.0,
-                                ).to(tl.float32)
                                 q = tl.load(
                                     q_base + row[:, None] * q_token_stride + dim[None, :],
                                     mask=row_present[:, None] & dim_ok[None, :],
                                     other=0.0,
                                 ).to(tl.float32)
+                                k = tl.load(
+                                    k_base + row[:, None] * k_token_stride + dim[None, :],
+                                    mask=row_present[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                ).to(tl.float32)
                                 for level_tile in range(tl.minimum(LEVELS, LEVEL_BLOCK)):
                                     level_local = level_tile
+                                    level = tl.cast(level_tile, tl.int64)
+                                    later_base = later_ptr + level * CHUNK_SIZE
+                                    later = tl.load(later_base + row)
                                     reach = tl.load(
                                         reach_base
                                         + level_local * ROW_BLOCK * DIM_BLOCK
@@ -513,8 +580,18 @@ def prepare(
                                         mask=dim_ok[None, :],
                                         other=0.0,
                                     )
-                                    fade = tl.exp(reach)
+                                    narrow = tl.exp2(reach).to(IO)
+                                    fade = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
                                     k_faded = k * fade
+                                    either_faded = tl.where((later > 0.0)[:, None], q * fade, k_faded)
+                                    tl.store(
+                                        either_faded_base
+                                        + level_local * ROW_BLOCK * DIM_BLOCK
+                                        + row[:, None] * DIM_BLOCK
+                                        + dim[None, :],
+                                        either_faded.to(IO),
+                                        mask=dim_ok[None, :],
+                                    )
                                     tl.store(
                                         k_faded_base
                                         + level_local * ROW_BLOCK * DIM_BLOCK
@@ -523,20 +600,11 @@ def prepare(
                                         k_faded.to(IO),
                                         mask=dim_ok[None, :],
                                     )
-                                    q_faded = q * fade
-                                    tl.store(
-                                        q_faded_base
-                                        + level_local * ROW_BLOCK * DIM_BLOCK
-                                        + row[:, None] * DIM_BLOCK
-                                        + dim[None, :],
-                                        q_faded.to(IO),
-                                        mask=dim_ok[None, :],
-                                    )
-                al.sync_block_set("vector", "cube", 2)  # k_faded, q_faded ready
-            # products (spec.py:104): cube
+                al.sync_block_set("vector", "cube", 2)  # either_faded, k_faded ready
+            # products (spec.py:120): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
-                al.sync_block_wait("vector", "cube", 2)  # k_faded, q_faded ready
+                al.sync_block_wait("vector", "cube", 2)  # either_faded, k_faded ready
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
@@ -559,13 +627,6 @@ def prepare(
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            q_faded_base = (
-                                q_faded_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
                             k_faded_base = (
                                 k_faded_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
@@ -573,15 +634,15 @@ def prepare(
                                 * ROW_BLOCK
                                 * DIM_BLOCK
                             )
-                            qk_base = (
-                                qk_ring
+                            either_faded_base = (
+                                either_faded_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
                                 * LEVEL_BLOCK
                                 * ROW_BLOCK
-                                * COL_BLOCK
+                                * DIM_BLOCK
                             )
-                            kk_base = (
-                                kk_ring
+                            parted_base = (
+                                parted_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
                                 * LEVEL_BLOCK
                                 * ROW_BLOCK
@@ -589,19 +650,10 @@ def prepare(
                             )
                             for level_tile in range(tl.minimum(LEVELS, LEVEL_BLOCK)):
                                 level_local = level_tile
-                                qk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-                                kk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
+                                parted = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
                                 for dim_tile in range(0, DIM_BLOCK, PRODUCTS_DIM):
                                     dim = dim_tile + tl.arange(0, PRODUCTS_DIM)
                                     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                                    q_faded = tl.load(
-                                        q_faded_base
-                                        + level_local * ROW_BLOCK * DIM_BLOCK
-                                        + row[:, None] * DIM_BLOCK
-                                        + dim[None, :],
-                                        mask=dim_ok[None, :],
-                                        other=0.0,
-                                    )
                                     k_faded = tl.load(
                                         k_faded_base
                                         + level_local * ROW_BLOCK * DIM_BLOCK
@@ -610,27 +662,27 @@ def prepare(
                                         mask=dim_ok[None, :],
                                         other=0.0,
                                     )
-                                    qk = tl.dot(q_faded, tl.trans(k_faded), qk)
-                                    kk = tl.dot(k_faded, tl.trans(k_faded), kk)
+                                    either_faded = tl.load(
+                                        either_faded_base
+                                        + level_local * ROW_BLOCK * DIM_BLOCK
+                                        + row[:, None] * DIM_BLOCK
+                                        + dim[None, :],
+                                        mask=dim_ok[None, :],
+                                        other=0.0,
+                                    )
+                                    parted = tl.dot(k_faded, tl.trans(either_faded), parted)
                                 tl.store(
-                                    qk_base
+                                    parted_base
                                     + level_local * ROW_BLOCK * COL_BLOCK
                                     + row[:, None] * COL_BLOCK
                                     + col[None, :],
-                                    qk,
+                                    parted,
                                 )
-                                tl.store(
-                                    kk_base
-                                    + level_local * ROW_BLOCK * COL_BLOCK
-                                    + row[:, None] * COL_BLOCK
-                                    + col[None, :],
-                                    kk,
-                                )
-                al.sync_block_set("cube", "vector", 3)  # qk, kk ready
-            # triangle (spec.py:107): vector cores, a task each
+                al.sync_block_set("cube", "vector", 3)  # parted ready
+            # triangle (spec.py:122): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
-                al.sync_block_wait("cube", "vector", 3)  # qk, kk ready
+                al.sync_block_wait("cube", "vector", 3)  # parted ready
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
@@ -670,53 +722,13 @@ def prepare(
                                 + group * CHUNK_SIZE
                             )
                             beta = tl.load(beta_base + row)
-                            sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
-                            sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
-                            sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
-                            row_present = row < chunk_filled
-                            q_base = (
-                                q_ptr
-                                + token_row * q_sequence_stride
-                                + (token_begin + token) * q_token_stride
-                                + head * q_head_stride
+                            right_base = (
+                                right_ring + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK
                             )
-                            k_base = (
-                                k_ptr
-                                + token_row * k_sequence_stride
-                                + (token_begin + token) * k_token_stride
-                                + head * k_head_stride
-                            )
-                            for dim_tile in range(0, DIM_BLOCK, TRIANGLE_DIM):
-                                dim = dim_tile + tl.arange(0, TRIANGLE_DIM)
-                                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                                q = tl.load(
-                                    q_base + row[:, None] * q_token_stride + dim[None, :],
-                                    mask=row_present[:, None] & dim_ok[None, :],
-                                    other=0.0,
-                                ).to(tl.float32)
-                                sum_dim = sum_dim + tl.sum(q * q, axis=1)
-                                k = tl.load(
-                                    k_base + row[:, None] * k_token_stride + dim[None, :],
-                                    mask=row_present[:, None] & dim_ok[None, :],
-                                    other=0.0,
-                                ).to(tl.float32)
-                                sum_dim_ = sum_dim_ + tl.sum(k * k, axis=1)
-                                sum_dim__ = sum_dim__ + tl.sum(q * k, axis=1)
-                            right = tl.rsqrt(sum_dim_ + 1e-06)
-                            earlier = tl.where(
-                                row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], right[None, :], 0.0
-                            )
+                            right = tl.load(right_base + row)
                             sum_level = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-                            sum_level_ = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-                            qk_base = (
-                                qk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * COL_BLOCK
-                            )
-                            kk_base = (
-                                kk_ring
+                            parted_base = (
+                                parted_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
                                 * LEVEL_BLOCK
                                 * ROW_BLOCK
@@ -729,21 +741,28 @@ def prepare(
                                 tables_pairs = tl.load(
                                     tables_base + 1 * CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :]
                                 ).to(tl.float32)
-                                qk = tl.load(
-                                    qk_base
+                                parted = tl.load(
+                                    parted_base
                                     + level_local * ROW_BLOCK * COL_BLOCK
                                     + row[:, None] * COL_BLOCK
                                     + col[None, :]
                                 )
-                                sum_level = sum_level + tl.where(tables_pairs > 0.0, qk, 0.0)
-                                kk = tl.load(
-                                    kk_base
-                                    + level_local * ROW_BLOCK * COL_BLOCK
-                                    + row[:, None] * COL_BLOCK
-                                    + col[None, :]
+                                sum_level = sum_level + tables_pairs * parted
+                            alike_base = (
+                                alike_ring + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK
+                            )
+                            alike = tl.load(alike_base + row)
+                            both = right[:, None] * (
+                                sum_level
+                                + tl.where(
+                                    row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], alike[:, None], 0.0
                                 )
-                                sum_level_ = sum_level_ + tl.where(tables_pairs > 0.0, kk, 0.0)
-                            lower = (beta * right)[:, None] * earlier * sum_level_
+                            )
+                            lower = tl.where(
+                                row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :],
+                                beta[:, None] * both * right[None, :],
+                                0.0,
+                            )
                             minus = -one - lower
                             minus4 = tl.where(
                                 tl.floor(row.to(tl.float32) / 4.0)[:, None]
@@ -796,30 +815,24 @@ def prepare(
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
                             )
                             tl.store(rest_triangle_base + row[:, None] * COL_BLOCK + col[None, :], rest.to(IO))
-                            f_base = (
-                                f_ptr
-                                + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + group * FACTOR_SIZE * CHUNK_SIZE
-                            )
-                            tl.store(f_base + row, beta)
-                            left = scale * tl.rsqrt(sum_dim + 1e-06)
-                            tl.store(f_base + 1 * CHUNK_SIZE + row, left)
-                            tl.store(f_base + 2 * CHUNK_SIZE + row, right)
-                            own = tl.where(
-                                row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :],
-                                (right * sum_dim__)[:, None],
-                                0.0,
-                            )
+                            left_base = left_ring + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK
+                            left = tl.load(left_base + row)
                             scores_base = (
                                 scores_ptr
                                 + token_at * heads * group_size * CHUNK_SIZE
                                 + head * group_size * CHUNK_SIZE
                                 + group * CHUNK_SIZE
                             )
+                            row_present = row < chunk_filled
                             tl.store(
                                 scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
-                                (left[:, None] * (earlier * sum_level + own)).to(IO),
+                                tl.trans(
+                                    tl.where(
+                                        row.to(tl.float32)[:, None] <= col.to(tl.float32)[None, :],
+                                        both * left[None, :],
+                                        0.0,
+                                    )
+                                ).to(IO),
                                 mask=row_present[:, None],
                             )
                 al.sync_block_set("vector", "cube", 4)  # minus4, by2 ready
@@ -1350,11 +1363,14 @@ def weigh(
     dt_bias_ptr,
     f_ptr,
     A_ptr,
+    scores_ptr,
+    do_ptr,
     qg_ptr,
     kg_ptr,
     w_ptr,
     u_ptr,
     lasting_ptr,
+    dv_local_ptr,
     token_ends_ptr,
     chunk_ends_ptr,
     erasing_ring,
@@ -1389,6 +1405,7 @@ def weigh(
     VALUE_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
     HAS_LOWER_BOUND: tl.constexpr,
+    HAS_DO: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     COL_BLOCK: tl.constexpr,
@@ -1398,7 +1415,7 @@ def weigh(
     MIX_VDIM: tl.constexpr,
     VECTOR_CORES: tl.constexpr,
 ):
-    """What the scan needs."""
+    """What the scans need."""
     FACTOR_SIZE: tl.constexpr = 3
     IO: tl.constexpr = q_ptr.dtype.element_ty
     program = tl.program_id(0)
@@ -1410,7 +1427,7 @@ def weigh(
     for tick in range(steps):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gates (spec.py:124): vector cores, a task each
+            # gates (spec.py:137): vector cores, a task each
             step = tick
             if step < steps:
                 if step >= 2:
@@ -1471,13 +1488,13 @@ def weigh(
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
                             )
                             tl.store(weighed_base + row[:, None] * COL_BLOCK + col[None, :], weighed.to(IO))
-                            f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
                             k_base = (
                                 k_ptr
                                 + token_row * k_sequence_stride
                                 + (token_begin + token) * k_token_stride
                                 + head * k_head_stride
                             )
+                            f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
                             whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
                             gate_base = (
                                 gate_ptr
@@ -1491,13 +1508,13 @@ def weigh(
                                 erasing_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
                             )
-                            f_left = tl.load(f_base + 1 * CHUNK_SIZE + row)
                             q_base = (
                                 q_ptr
                                 + token_row * q_sequence_stride
                                 + (token_begin + token) * q_token_stride
                                 + head * q_head_stride
                             )
+                            f_left = tl.load(f_base + 1 * CHUNK_SIZE + row)
                             qg_base = (
                                 qg_ptr
                                 + token_at * heads * group_size * KEY_DIM
@@ -1530,19 +1547,19 @@ def weigh(
                                     other=0.0,
                                 ).to(tl.float32)
                                 dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                                z = gate + dt_bias[None, :]
                                 if HAS_LOWER_BOUND:
                                     a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log = tl.load(a_log_base)
-                                    g = lower_bound * tl.sigmoid(
-                                        tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))[None, :]
-                                        * (gate + dt_bias[None, :])
-                                    )
+                                    rate = -1.4426950408889634 * tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(rate[None, :] * z)))
                                 else:
                                     a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log_ = tl.load(a_log_base_)
-                                    g = (-tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log_, 0.0)))[None, :] * (
-                                        tl.maximum(gate + dt_bias[None, :], 0.0, tl.PropagateNan.ALL)
-                                        + tl.log(1.0 + tl.exp(-tl.abs(gate + dt_bias[None, :])))
+                                    rate_ = -1.4426950408889634 * tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log_, 0.0))
+                                    g = rate_[None, :] * (
+                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                        + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
                                     )
                                 g_ = tl.where(
                                     (
@@ -1555,11 +1572,11 @@ def weigh(
                                             tl.float32,
                                         )
                                     )[:, None],
-                                    tl.maximum(g, -100.0, tl.PropagateNan.ALL),
+                                    tl.maximum(g, -150.0, tl.PropagateNan.ALL),
                                     0.0,
                                 )
-                                since = tl.exp(tl.cumsum(g_, axis=0))
-                                erasing = f_right[:, None] * k * since
+                                since = tl.exp2(tl.cumsum(g_, axis=0))
+                                erasing = k * (f_right[:, None] * since)
                                 tl.store(
                                     erasing_base + row[:, None] * DIM_BLOCK + dim[None, :],
                                     erasing.to(IO),
@@ -1572,18 +1589,18 @@ def weigh(
                                 ).to(tl.float32)
                                 tl.store(
                                     qg_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                                    (f_left[:, None] * q * since).to(IO),
+                                    (q * (f_left[:, None] * since)).to(IO),
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
-                                until = tl.exp(tl.cumsum(g_, axis=0, reverse=True) - g_)
+                                until = tl.exp2(tl.cumsum(g_, axis=0, reverse=True) - g_)
                                 tl.store(
                                     kg_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                                    (f_right[:, None] * k * until).to(IO),
+                                    (k * (f_right[:, None] * until)).to(IO),
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
-                                tl.store(lasting_base + dim, tl.exp(tl.sum(g_, axis=0)), mask=dim_ok)
+                                tl.store(lasting_base + dim, tl.exp2(tl.sum(g_, axis=0)), mask=dim_ok)
                 al.sync_block_set("vector", "cube", 0)  # erasing, weighed ready
-            # mix (spec.py:129): cube
+            # mix (spec.py:142): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # erasing, weighed ready
@@ -1670,93 +1687,45 @@ def weigh(
                                     tl.dot(weighed, v).to(IO),
                                     mask=row_present[:, None] & vdim_ok[None, :],
                                 )
+                            if HAS_DO:
+                                scores_base = (
+                                    scores_ptr
+                                    + token_at * heads * group_size * CHUNK_SIZE
+                                    + head * group_size * CHUNK_SIZE
+                                    + group * CHUNK_SIZE
+                                )
+                                scores = tl.load(
+                                    scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
+                                    mask=row_present[:, None],
+                                    other=0.0,
+                                )
+                                do_base = (
+                                    do_ptr
+                                    + token_at * heads * group_size * VALUE_DIM
+                                    + head * group_size * VALUE_DIM
+                                    + group * VALUE_DIM
+                                )
+                                dv_local_base = (
+                                    dv_local_ptr
+                                    + token_at * heads * group_size * VALUE_DIM
+                                    + head * group_size * VALUE_DIM
+                                    + group * VALUE_DIM
+                                )
+                                for vdim_tile in range(0, VDIM_BLOCK, MIX_VDIM):
+                                    vdim = vdim_tile + tl.arange(0, MIX_VDIM)
+                                    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+                                    do = tl.load(
+                                        do_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                                        mask=row_present[:, None] & vdim_ok[None, :],
+                                        other=0.0,
+                                    )
+                                    tl.store(
+                                        dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                                        tl.dot(tl.trans(scores), do).to(IO),
+                                        mask=row_present[:, None] & vdim_ok[None, :],
+                                    )
                 if step + 2 < steps:
                     al.sync_block_set("cube", "vector", 1)  # erasing, weighed free
-            # A core with no work is held back by nothing else, and a flag can count only to 15.
-            if tick % 4 == 3:
-                tl.debug_barrier()
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads", "group_size"])
-def within_chunks(
-    scores_ptr,
-    do_ptr,
-    dv_local_ptr,
-    token_ends_ptr,
-    tasks,
-    batch_size,
-    tokens,
-    heads,
-    group_size,
-    do_sequence_stride,
-    do_token_stride,
-    do_vhead_stride,
-    VALUE_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    COL_BLOCK: tl.constexpr,
-    VDIM_BLOCK: tl.constexpr,
-    MIX_VDIM: tl.constexpr,
-):
-    vhead_size = heads * group_size
-    IO: tl.constexpr = scores_ptr.dtype.element_ty
-    program = tl.program_id(0)
-    programs = tl.num_programs(0)
-    steps = tl.cdiv(tasks - program, programs)
-    for tick in range(steps):
-        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
-        if tasks > 0:
-            # mix (spec.py:135): cube
-            step = tick
-            if step < steps:
-                task = program + step * programs
-                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_size, CHUNK_SIZE)
-                chunk = (
-                    find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_size, CHUNK_SIZE).to(tl.int64)
-                    // CHUNK_SIZE
-                )
-                vhead = tl.cast(task % vhead_size, tl.int64)
-                token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
-                chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-                token = chunk * CHUNK_SIZE
-                chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-                token_at = token_row * tokens + token_begin + token
-                if chunk < chunk_length:
-                    row = tl.arange(0, ROW_BLOCK)
-                    col = tl.arange(0, COL_BLOCK)
-                    row_present = row < chunk_filled
-                    scores_base = scores_ptr + token_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
-                    scores = tl.load(
-                        scores_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
-                        mask=row_present[:, None],
-                        other=0.0,
-                    )
-                    do_base = (
-                        do_ptr
-                        + token_row * do_sequence_stride
-                        + (token_begin + token) * do_token_stride
-                        + vhead * do_vhead_stride
-                    )
-                    dv_local_base = dv_local_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
-                    for vdim_tile in range(0, VDIM_BLOCK, MIX_VDIM):
-                        vdim = vdim_tile + tl.arange(0, MIX_VDIM)
-                        vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-                        do = tl.load(
-                            do_base + row[:, None] * do_token_stride + vdim[None, :],
-                            mask=row_present[:, None] & vdim_ok[None, :],
-                            other=0.0,
-                        )
-                        tl.store(
-                            dv_local_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
-                            tl.dot(tl.trans(scores), do).to(IO),
-                            mask=row_present[:, None] & vdim_ok[None, :],
-                        )
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
                 tl.debug_barrier()
@@ -1847,7 +1816,7 @@ def scan(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # state (fragments/delta.py:46): vector cores, half of vdim each
+            # state (fragments/delta.py:45): vector cores, half of vdim each
             step = tick
             if step < steps:
                 block = block_0
@@ -1945,7 +1914,7 @@ def scan(
                                     mask=dim_ok[:, None] & vdim_ok[None, :],
                                 )
                 al.sync_block_set("vector", "cube", 0)  # entering ready
-            # recall (fragments/delta.py:50): cube
+            # recall (fragments/delta.py:49): cube
             step = tick
             if step < steps:
                 block = block_0
@@ -2031,7 +2000,7 @@ def scan(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("cube", "vector", 1)  # seen ready
-            # values (fragments/delta.py:52): vector cores, half of vdim each
+            # values (fragments/delta.py:51): vector cores, half of vdim each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -2093,7 +2062,7 @@ def scan(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 2)  # fresh ready
-            # write (fragments/delta.py:57): cube
+            # write (fragments/delta.py:56): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -2166,7 +2135,7 @@ def scan(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("cube", "vector", 3)  # added, local ready
-            # advance (fragments/delta.py:59): vector cores, half of vdim each
+            # advance (fragments/delta.py:58): vector cores, half of vdim each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -2430,7 +2399,7 @@ def scan_identity(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # state (fragments/delta.py:70): vector cores, half of source each
+            # state (fragments/delta.py:69): vector cores, half of source each
             step = tick
             if step < steps:
                 block = block_0
@@ -2477,7 +2446,7 @@ def scan_identity(
                                 mask=dim_ok[:, None] & source_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 0)  # entering ready
-            # recall (fragments/delta.py:72): cube
+            # recall (fragments/delta.py:71): cube
             step = tick
             if step < steps:
                 block = block_0
@@ -2537,7 +2506,7 @@ def scan_identity(
                             mask=row_present[:, None] & source_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # seen ready
-            # values (fragments/delta.py:74): vector cores, half of source each
+            # values (fragments/delta.py:73): vector cores, half of source each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -2580,7 +2549,7 @@ def scan_identity(
                             mask=source_ok[None, :],
                         )
                 al.sync_block_set("vector", "cube", 2)  # written ready
-            # write (fragments/delta.py:76): cube
+            # write (fragments/delta.py:75): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -2639,7 +2608,7 @@ def scan_identity(
                                 mask=dim_ok[:, None] & source_ok[None, :],
                             )
                 al.sync_block_set("cube", "vector", 3)  # added ready
-            # advance (fragments/delta.py:78): vector cores, half of source each
+            # advance (fragments/delta.py:77): vector cores, half of source each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -2830,7 +2799,7 @@ def scan_back(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # state (fragments/delta.py:86): vector cores, half of vdim each
+            # state (fragments/delta.py:85): vector cores, half of vdim each
             step = tick
             if step < steps:
                 block = block_0
@@ -2951,7 +2920,7 @@ def scan_back(
                                     mask=dim_ok[:, None] & vdim_ok[None, :],
                                 )
                 al.sync_block_set("vector", "cube", 0)  # leaving ready
-            # recall (fragments/delta.py:90): cube
+            # recall (fragments/delta.py:89): cube
             step = tick
             if step < steps:
                 block = block_0
@@ -3010,7 +2979,7 @@ def scan_back(
                             mask=row_present[:, None] & vdim_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # back ready
-            # values (fragments/delta.py:92): vector cores, half of vdim each
+            # values (fragments/delta.py:91): vector cores, half of vdim each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -3074,7 +3043,7 @@ def scan_back(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 2)  # dseen ready
-            # write (fragments/delta.py:97): cube
+            # write (fragments/delta.py:96): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -3151,7 +3120,7 @@ def scan_back(
                 al.sync_block_set("cube", "vector", 3)  # added ready
                 if step + 2 < steps:
                     al.sync_block_set("cube", "vector", 4)  # asked free
-            # advance (fragments/delta.py:99): vector cores, half of vdim each
+            # advance (fragments/delta.py:98): vector cores, half of vdim each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -3342,12 +3311,11 @@ def last_gates(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                # select (spec.py:174)
+                # select (spec.py:183)
                 tl.store(
                     lasting_base + dim,
-                    tl.exp(
-                        0.6931471805599453
-                        * tl.sum(
+                    tl.exp2(
+                        tl.sum(
                             tl.where(
                                 (
                                     row.to(tl.float32)
@@ -3379,6 +3347,7 @@ def value_gradients(
     dv_ptr,
     dqk_ptr,
     dkk_ptr,
+    own_ptr,
     slopes_ptr,
     token_ends_ptr,
     chunk_ends_ptr,
@@ -3405,7 +3374,9 @@ def value_gradients(
     TRIANGLES_VDIM: tl.constexpr,
     VECTOR_CORES: tl.constexpr,
 ):
-    """dqk and dkk hold each pair's gradient on both sides of the diagonal. `slopes` is beta times its gradient."""
+    """dqk and dkk hold each pair's gradient on both sides of the diagonal, and `own` that of each token's
+    score with itself. `slopes` is beta times its gradient.
+    """
     vhead_size = heads * group_size
     FACTOR_SIZE: tl.constexpr = 3
     IO: tl.constexpr = A_ptr.dtype.element_ty
@@ -3418,7 +3389,7 @@ def value_gradients(
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # unmix (fragments/delta.py:107): cube
+            # unmix (fragments/delta.py:106): cube
             step = tick
             if step < steps:
                 if step >= 2:
@@ -3470,7 +3441,7 @@ def value_gradients(
                                 tl.store(
                                     x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], x.to(IO), mask=vdim_ok[None, :]
                                 )
-            # pairs (fragments/delta.py:109): cube
+            # pairs (fragments/delta.py:108): cube
             step = tick
             if step < steps:
                 for member in range(2):
@@ -3546,7 +3517,7 @@ def value_gradients(
                                 dlower_base + row[:, None] * COL_BLOCK + col[None, :], dlower, mask=col_present[None, :]
                             )
                 al.sync_block_set("cube", "vector", 0)  # dscores, dlower ready
-            # triangles (spec.py:183): vector cores, a task each
+            # triangles (spec.py:194): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 0)  # dscores, dlower ready
@@ -3609,7 +3580,6 @@ def value_gradients(
                                 )
                             slopes_base = slopes_ptr + chunk_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
                             tl.store(slopes_base + row, sum_vdim)
-                            below = row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :]
                             f_left = tl.load(f_base + 1 * CHUNK_SIZE + row)
                             f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
                             dscores_base = (
@@ -3623,6 +3593,17 @@ def value_gradients(
                                 other=0.0,
                             )
                             of_scores = f_left[:, None] * f_right[None, :] * dscores
+                            own_base = own_ptr + chunk_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
+                            tl.store(
+                                own_base + row,
+                                tl.sum(
+                                    tl.where(
+                                        row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], of_scores, 0.0
+                                    ),
+                                    axis=1,
+                                ),
+                            )
+                            below = row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :]
                             dqk_base = dqk_ptr + token_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
                             tl.store(
                                 dqk_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
@@ -3660,10 +3641,12 @@ def key_gradients(
     a_log_ptr,
     dt_bias_ptr,
     f_ptr,
+    lasting_ptr,
     tables_ptr,
     later_ptr,
     dqk_ptr,
     dkk_ptr,
+    own_ptr,
     h_ptr,
     dh_ptr,
     v_new_ptr,
@@ -3676,20 +3659,21 @@ def key_gradients(
     dbias_ptr,
     token_ends_ptr,
     chunk_ends_ptr,
-    g_ring,
+    high_ring,
     rest_ring,
     reach_ring,
     either_faded_ring,
     qk_parted_ring,
     k_faded_ring,
     kk_parted_ring,
-    reading_ring,
-    fade_ring,
     by_qk_ring,
+    fade_ring,
+    g_ring,
+    reading_ring,
+    by_kk_ring,
     writing_ring,
     erasing_ring,
-    by_kk_ring,
-    through_ring,
+    kept_ring,
     dreach_ring,
     by_state_ring,
     by_pairs_ring,
@@ -3724,10 +3708,10 @@ def key_gradients(
     CHUNK_SIZE: tl.constexpr,
     LEVELS: tl.constexpr,
     HAS_LOWER_BOUND: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    VDIM_BLOCK: tl.constexpr,
-    COL_BLOCK: tl.constexpr,
     LEVEL_BLOCK: tl.constexpr,
+    ROW_BLOCK: tl.constexpr,
+    COL_BLOCK: tl.constexpr,
+    VDIM_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     GATES_DIM: tl.constexpr,
     SPANS_DIM: tl.constexpr,
@@ -3757,7 +3741,7 @@ def key_gradients(
     for tick in range(steps + 3):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gates (spec.py:198): vector cores, a task each
+            # gates (spec.py:210): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -3802,13 +3786,17 @@ def key_gradients(
                                 + group * gate_group_stride
                             )
                             dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
-                            g_base = (
-                                g_ring
+                            high_base = (
+                                high_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
                             )
                             rest_base = (
                                 rest_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
+                            )
+                            g_base = (
+                                g_ring
+                                + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
                             )
                             for dim_tile in range(0, DIM_BLOCK, GATES_DIM):
                                 dim_local = dim_tile + tl.arange(0, GATES_DIM)
@@ -3820,19 +3808,19 @@ def key_gradients(
                                     other=0.0,
                                 ).to(tl.float32)
                                 dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                                z = gate + dt_bias[None, :]
                                 if HAS_LOWER_BOUND:
                                     a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log = tl.load(a_log_base)
-                                    g = lower_bound * tl.sigmoid(
-                                        tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))[None, :]
-                                        * (gate + dt_bias[None, :])
-                                    )
+                                    rate = -1.4426950408889634 * tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(rate[None, :] * z)))
                                 else:
                                     a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log_ = tl.load(a_log_base_)
-                                    g = (-tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log_, 0.0)))[None, :] * (
-                                        tl.maximum(gate + dt_bias[None, :], 0.0, tl.PropagateNan.ALL)
-                                        + tl.log(1.0 + tl.exp(-tl.abs(gate + dt_bias[None, :])))
+                                    rate_ = -1.4426950408889634 * tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log_, 0.0))
+                                    g = rate_[None, :] * (
+                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                        + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
                                     )
                                 g_ = tl.where(
                                     (
@@ -3845,26 +3833,30 @@ def key_gradients(
                                             tl.float32,
                                         )
                                     )[:, None],
-                                    tl.maximum(g, -100.0, tl.PropagateNan.ALL),
+                                    tl.maximum(g, -150.0, tl.PropagateNan.ALL),
                                     0.0,
                                 )
+                                narrow = g_.to(IO)
+                                high = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
                                 tl.store(
-                                    g_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
-                                    g_.to(IO),
+                                    high_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
+                                    high.to(IO),
                                     mask=dim_ok[None, :],
                                 )
-                                narrow = g_.to(IO)
-                                rest = g_ - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+                                rest = g_ - high
                                 tl.store(
                                     rest_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
                                     rest.to(IO),
                                     mask=dim_ok[None, :],
                                 )
-                al.sync_block_set("vector", "cube", 0)  # g, rest ready
-            # spans (spec.py:88): cube
+                                tl.store(
+                                    g_base + row[:, None] * DIM_BLOCK + dim_local[None, :], g_, mask=dim_ok[None, :]
+                                )
+                al.sync_block_set("vector", "cube", 0)  # high, rest ready
+            # spans (spec.py:104): cube
             step = tick
             if step < steps:
-                al.sync_block_wait("vector", "cube", 0)  # g, rest ready
+                al.sync_block_wait("vector", "cube", 0)  # high, rest ready
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
@@ -3893,8 +3885,8 @@ def key_gradients(
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            g_base = (
-                                g_ring
+                            high_base = (
+                                high_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
                             )
                             rest_base = (
@@ -3912,8 +3904,8 @@ def key_gradients(
                                 dim_local = dim_tile + tl.arange(0, SPANS_DIM)
                                 dim = dim_start + dim_local
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                                g = tl.load(
-                                    g_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
+                                high = tl.load(
+                                    high_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
                                     mask=dim_ok[None, :],
                                     other=0.0,
                                 )
@@ -3927,7 +3919,7 @@ def key_gradients(
                                     level = tl.cast(level_tile, tl.int64)
                                     tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
                                     tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
-                                    reach = tl.dot(tables_spans, rest, tl.dot(tables_spans, g))
+                                    reach = tl.dot(tables_spans, rest, tl.dot(tables_spans, high))
                                     tl.store(
                                         reach_base
                                         + level_local * ROW_BLOCK * DIM_BLOCK
@@ -3937,7 +3929,7 @@ def key_gradients(
                                         mask=dim_ok[None, :],
                                     )
                 al.sync_block_set("cube", "vector", 1)  # reach ready
-            # operands (spec.py:201): vector cores, a task each
+            # operands (spec.py:213): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # reach ready
@@ -3982,18 +3974,18 @@ def key_gradients(
                                 + (token_begin + token) * q_token_stride
                                 + head * q_head_stride
                             )
-                            k_base = (
-                                k_ptr
-                                + token_row * k_sequence_stride
-                                + (token_begin + token) * k_token_stride
-                                + head * k_head_stride
-                            )
                             reach_base = (
                                 reach_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
                                 * LEVEL_BLOCK
                                 * ROW_BLOCK
                                 * DIM_BLOCK
+                            )
+                            k_base = (
+                                k_ptr
+                                + token_row * k_sequence_stride
+                                + (token_begin + token) * k_token_stride
+                                + head * k_head_stride
                             )
                             either_faded_base = (
                                 either_faded_ring
@@ -4043,8 +4035,10 @@ def key_gradients(
                                         mask=dim_ok[None, :],
                                         other=0.0,
                                     )
-                                    fade = tl.exp(reach)
-                                    either_faded = tl.where((later > 0.0)[:, None], q, k) * fade
+                                    narrow = tl.exp2(reach).to(IO)
+                                    fade = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+                                    k_faded = k * fade
+                                    either_faded = tl.where((later > 0.0)[:, None], q * fade, k_faded)
                                     tl.store(
                                         either_faded_base
                                         + level_local * ROW_BLOCK * DIM_BLOCK
@@ -4053,7 +4047,6 @@ def key_gradients(
                                         either_faded.to(IO),
                                         mask=dim_ok[None, :],
                                     )
-                                    k_faded = k * fade
                                     tl.store(
                                         k_faded_base
                                         + level_local * ROW_BLOCK * DIM_BLOCK
@@ -4113,7 +4106,7 @@ def key_gradients(
                                 tables_pairs = tl.load(
                                     tables_base + 1 * CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :]
                                 ).to(tl.float32)
-                                qk_parted = tl.where(tables_pairs > 0.0, dqk, 0.0)
+                                qk_parted = tables_pairs * dqk
                                 tl.store(
                                     qk_parted_base
                                     + level_local * ROW_BLOCK * COL_BLOCK
@@ -4121,7 +4114,7 @@ def key_gradients(
                                     + col[None, :],
                                     qk_parted.to(IO),
                                 )
-                                kk_parted = tl.where(tables_pairs > 0.0, dkk, 0.0)
+                                kk_parted = tables_pairs * dkk
                                 tl.store(
                                     kk_parted_base
                                     + level_local * ROW_BLOCK * COL_BLOCK
@@ -4130,7 +4123,7 @@ def key_gradients(
                                     kk_parted.to(IO),
                                 )
                 al.sync_block_set("vector", "cube", 2)  # either_faded, qk_parted, k_faded, kk_parted ready
-            # levels (spec.py:205): cube
+            # levels (spec.py:216): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 2)  # either_faded, qk_parted, k_faded, kk_parted ready
@@ -4256,7 +4249,7 @@ def key_gradients(
                                         by_kk.to(IO),
                                         mask=dim_ok[None, :],
                                     )
-            # states (fragments/delta.py:118): cube
+            # states (fragments/delta.py:117): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 for member in range(2):
@@ -4393,7 +4386,7 @@ def key_gradients(
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
                 al.sync_block_set("cube", "vector", 3)  # reading, writing, erasing ready
-            # kept (spec.py:208): vector cores, a task each
+            # kept (spec.py:219): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 for member in range(core, 2, VECTOR_CORES):
@@ -4428,6 +4421,12 @@ def key_gradients(
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         chunk_at = chunk_row * chunks + chunk_begin + chunk
                         if chunk < chunk_length:
+                            lasting_base = (
+                                lasting_ptr
+                                + chunk_at * heads * group_size * KEY_DIM
+                                + head * group_size * KEY_DIM
+                                + group * KEY_DIM
+                            )
                             h_base = (
                                 h_ptr
                                 + chunk_at * heads * group_size * KEY_DIM * VALUE_DIM
@@ -4440,12 +4439,13 @@ def key_gradients(
                                 + head * group_size * KEY_DIM * VALUE_DIM
                                 + group * KEY_DIM * VALUE_DIM
                             )
-                            through_base = through_ring + tl.cast((program) * 2 + member, tl.int64) * DIM_BLOCK
+                            kept_base = kept_ring + tl.cast((program) * 2 + member, tl.int64) * DIM_BLOCK
                             for dim_tile in range(0, DIM_BLOCK, KEPT_DIM):
                                 dim_local = dim_tile + tl.arange(0, KEPT_DIM)
                                 dim = dim_start + dim_local
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                                through = tl.zeros([KEPT_DIM], tl.float32)
+                                lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
+                                sum_vdim = tl.zeros([KEPT_DIM], tl.float32)
                                 for vdim_tile in range(0, VDIM_BLOCK, KEPT_VDIM):
                                     vdim = vdim_tile + tl.arange(0, KEPT_VDIM)
                                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
@@ -4459,9 +4459,10 @@ def key_gradients(
                                         mask=dim_ok[:, None] & vdim_ok[None, :],
                                         other=0.0,
                                     )
-                                    through = through + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
-                                tl.store(through_base + dim_local, through, mask=dim_ok)
-            # rows (spec.py:210): vector cores, a task each
+                                    sum_vdim = sum_vdim + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
+                                kept = lasting * sum_vdim
+                                tl.store(kept_base + dim_local, kept, mask=dim_ok)
+            # rows (spec.py:221): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 3)  # reading, writing, erasing ready
@@ -4501,7 +4502,6 @@ def key_gradients(
                         token_at = token_row * tokens + token_begin + token
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
-                            col = tl.arange(0, COL_BLOCK)
                             fade_base = (
                                 fade_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
@@ -4543,6 +4543,10 @@ def key_gradients(
                                 * ROW_BLOCK
                                 * DIM_BLOCK
                             )
+                            reading_base = (
+                                reading_ring
+                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
+                            )
                             f_base = (
                                 f_ptr
                                 + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
@@ -4550,48 +4554,32 @@ def key_gradients(
                                 + group * FACTOR_SIZE * CHUNK_SIZE
                             )
                             f_left = tl.load(f_base + 1 * CHUNK_SIZE + row)
-                            whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
-                            gate_base = (
-                                gate_ptr
-                                + token_row * gate_sequence_stride
-                                + (token_begin + token) * gate_token_stride
-                                + head * gate_head_stride
-                                + group * gate_group_stride
+                            g_base = (
+                                g_ring
+                                + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
                             )
-                            dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
-                            reading_base = (
-                                reading_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
                             erasing_base = (
                                 erasing_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
                             )
-                            whole_ = chunk * tl.cast(CHUNK_SIZE, tl.int64)
+                            f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
+                            whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
                             writing_base = (
                                 writing_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
                             )
-                            through_base = through_ring + tl.cast((program) * 2 + member, tl.int64) * DIM_BLOCK
+                            kept_base = kept_ring + tl.cast((program) * 2 + member, tl.int64) * DIM_BLOCK
                             by_state_base = (
                                 by_state_ring
                                 + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
                             )
-                            dqk_base = (
-                                dqk_ptr
-                                + token_at * heads * group_size * CHUNK_SIZE
+                            own_base = (
+                                own_ptr
+                                + chunk_at * heads * group_size * CHUNK_SIZE
                                 + head * group_size * CHUNK_SIZE
                                 + group * CHUNK_SIZE
                             )
-                            dqk = tl.load(
-                                dqk_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
-                                mask=row_present[:, None],
-                                other=0.0,
-                            ).to(tl.float32)
-                            own = tl.sum(
-                                tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], dqk, 0.0), axis=1
-                            )
+                            own = tl.load(own_base + row)
                             dq_base = (
                                 dq_ptr
                                 + token_at * heads * group_size * KEY_DIM
@@ -4623,8 +4611,6 @@ def key_gradients(
                                 for level_tile in range(tl.minimum(LEVELS, LEVEL_BLOCK)):
                                     level_local = level_tile
                                     level = tl.cast(level_tile, tl.int64)
-                                    later_base = later_ptr + level * CHUNK_SIZE
-                                    later = tl.load(later_base + row)
                                     fade = tl.load(
                                         fade_base
                                         + level_local * ROW_BLOCK * DIM_BLOCK
@@ -4633,6 +4619,8 @@ def key_gradients(
                                         mask=dim_ok[None, :],
                                         other=0.0,
                                     ).to(tl.float32)
+                                    later_base = later_ptr + level * CHUNK_SIZE
+                                    later = tl.load(later_base + row)
                                     by_qk = tl.load(
                                         by_qk_base
                                         + level_local * ROW_BLOCK * DIM_BLOCK
@@ -4641,8 +4629,9 @@ def key_gradients(
                                         mask=dim_ok[None, :],
                                         other=0.0,
                                     ).to(tl.float32)
-                                    of_qk = fade * by_qk
-                                    sum_level = sum_level + later[:, None] * of_qk
+                                    past = later[:, None] * by_qk
+                                    dq_parted = fade * past
+                                    sum_level = sum_level + dq_parted
                                     by_kk = tl.load(
                                         by_kk_base
                                         + level_local * ROW_BLOCK * DIM_BLOCK
@@ -4651,9 +4640,9 @@ def key_gradients(
                                         mask=dim_ok[None, :],
                                         other=0.0,
                                     ).to(tl.float32)
-                                    of_kk = fade * by_kk
-                                    sum_level_ = sum_level_ + (of_kk + (1.0 - later)[:, None] * of_qk)
-                                    dreach = tl.where((later > 0.0)[:, None], q, k) * of_qk + k * of_kk
+                                    dk_parted = fade * (by_kk + (by_qk - past))
+                                    sum_level_ = sum_level_ + dk_parted
+                                    dreach = q * dq_parted + k * dk_parted
                                     tl.store(
                                         dreach_base
                                         + level_local * ROW_BLOCK * DIM_BLOCK
@@ -4662,66 +4651,38 @@ def key_gradients(
                                         dreach.to(IO),
                                         mask=dim_ok[None, :],
                                     )
-                                gate = tl.load(
-                                    gate_base + row[:, None] * gate_token_stride + dim[None, :],
-                                    mask=row_present[:, None] & dim_ok[None, :],
-                                    other=0.0,
-                                ).to(tl.float32)
-                                dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-                                if HAS_LOWER_BOUND:
-                                    a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                                    a_log = tl.load(a_log_base)
-                                    g = lower_bound * tl.sigmoid(
-                                        tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))[None, :]
-                                        * (gate + dt_bias[None, :])
-                                    )
-                                else:
-                                    a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                                    a_log_ = tl.load(a_log_base_)
-                                    g = (-tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log_, 0.0)))[None, :] * (
-                                        tl.maximum(gate + dt_bias[None, :], 0.0, tl.PropagateNan.ALL)
-                                        + tl.log(1.0 + tl.exp(-tl.abs(gate + dt_bias[None, :])))
-                                    )
-                                decay = tl.where(
-                                    (
-                                        row.to(tl.float32)
-                                        <= tl.cast(
-                                            tl.minimum(
-                                                tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)
-                                            )
-                                            - 1,
-                                            tl.float32,
-                                        )
-                                    )[:, None],
-                                    tl.maximum(g, -100.0, tl.PropagateNan.ALL),
-                                    0.0,
-                                )
-                                since = tl.exp(tl.cumsum(decay, axis=0))
                                 reading = tl.load(
                                     reading_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
                                     mask=row_present[:, None] & dim_ok[None, :],
                                     other=0.0,
                                 )
-                                read = f_left[:, None] * since * reading
+                                g = tl.load(
+                                    g_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
+                                    mask=dim_ok[None, :],
+                                    other=0.0,
+                                )
+                                since = tl.exp2(tl.cumsum(g, axis=0))
+                                read = reading * (f_left[:, None] * since)
                                 erasing = tl.load(
                                     erasing_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
                                     mask=row_present[:, None] & dim_ok[None, :],
                                     other=0.0,
                                 )
-                                erased = (-f_right)[:, None] * since * erasing
-                                until = tl.exp(tl.cumsum(decay, axis=0, reverse=True) - decay)
+                                erased = erasing * ((-f_right)[:, None] * since)
+                                onward = tl.cumsum(q * read + k * erased, axis=0, reverse=True)
                                 writing = tl.load(
                                     writing_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
                                     mask=row_present[:, None] & dim_ok[None, :],
                                     other=0.0,
                                 )
-                                written = f_right[:, None] * until * writing
-                                early = tl.where(
+                                until = tl.exp2(tl.cumsum(g, axis=0, reverse=True) - g)
+                                written = writing * (f_right[:, None] * until)
+                                terms = tl.where(
                                     (
                                         row.to(tl.float32)
                                         < tl.cast(
                                             tl.minimum(
-                                                tl.cast(token_length, tl.int64) - whole_, tl.cast(CHUNK_SIZE, tl.int64)
+                                                tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)
                                             )
                                             - 1,
                                             tl.float32,
@@ -4730,13 +4691,8 @@ def key_gradients(
                                     k * written,
                                     0.0,
                                 )
-                                through = tl.load(through_base + dim_local, mask=dim_ok, other=0.0)
-                                kept = tl.exp(tl.sum(decay, axis=0)) * through
-                                by_state = (
-                                    tl.cumsum(q * read + k * erased, axis=0, reverse=True)
-                                    + (tl.cumsum(early, axis=0) - early)
-                                    + kept[None, :]
-                                )
+                                kept = tl.load(kept_base + dim_local, mask=dim_ok, other=0.0)
+                                by_state = onward + (tl.cumsum(terms, axis=0) - terms) + kept[None, :]
                                 tl.store(
                                     by_state_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
                                     by_state,
@@ -4744,16 +4700,16 @@ def key_gradients(
                                 )
                                 tl.store(
                                     dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                                    (read + own[:, None] * k + sum_level).to(IO),
+                                    (sum_level + read + own[:, None] * k).to(IO),
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
                                 tl.store(
                                     dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                                    (written + erased + own[:, None] * q + sum_level_).to(IO),
+                                    (sum_level_ + written + erased + own[:, None] * q).to(IO),
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
                 al.sync_block_set("vector", "cube", 4)  # dreach ready
-            # borders (spec.py:221): cube
+            # borders (spec.py:231): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 4)  # dreach ready
@@ -4821,7 +4777,7 @@ def key_gradients(
                                     mask=dim_ok[None, :],
                                 )
                 al.sync_block_set("cube", "vector", 5)  # by_pairs ready
-            # logits (spec.py:223): vector cores, a task each
+            # logits (spec.py:233): vector cores, a task each
             step = tick - 3
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 5)  # by_pairs ready
@@ -4923,7 +4879,7 @@ def key_gradients(
                                     a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log = tl.load(a_log_base)
                                     rate = tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
-                                    small = tl.exp(-tl.abs(rate[None, :] * z))
+                                    small = tl.exp2((-1.4426950408889634 * rate)[None, :] * tl.abs(z))
                                     by_gate = (lower_bound * rate)[None, :] * small / ((1.0 + small) * (1.0 + small))
                                 else:
                                     a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
@@ -4944,7 +4900,8 @@ def key_gradients(
                                     a_log__ = tl.load(a_log_base__)
                                     rate__ = tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log__, 0.0))
                                     to_rate = (-rate__)[None, :] * (
-                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp(-tl.abs(z)))
+                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                        + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
                                     )
                                 tl.atomic_add(
                                     drate_base + dim, tl.sum(dg * to_rate, axis=0) * ATOMIC_SHARE, mask=dim_ok
@@ -5031,7 +4988,7 @@ def add_group(
                         mask=row_present[:, None] & dim_ok[None, :],
                         other=0.0,
                     ).to(tl.float32)
-                    # add (spec.py:236)
+                    # add (spec.py:246)
                     summed_next = summed + each_head
                     summed_all = (
                         al.insert_slice(
@@ -5047,7 +5004,7 @@ def add_group(
             x_base = (
                 x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
             )
-            # finish (spec.py:238)
+            # finish (spec.py:248)
             sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
             sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
             for dim_tile_ in range(0, KEY_DIM, DIM_TILE):
@@ -5084,7 +5041,7 @@ def add_group(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 ).to(tl.float32)
-                # finish (spec.py:238)
+                # finish (spec.py:248)
                 tl.store(
                     dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
                     (summed - x * (sum_dim / (sum_dim_ + 1e-06))[:, None]).to(IO),
@@ -5117,5 +5074,5 @@ def add_channels(
             other=0.0,
         )
         da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
-        # add (spec.py:244)
+        # add (spec.py:254)
         tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)

@@ -4,7 +4,8 @@
 import triton
 import triton.language as tl
 
-from ..primitives import inside
+from ..assembler import mended
+from ..primitives import cumsum_by_product, inside
 from ..ragged import find_sequence, find_start, first_piece, sequence_begin, sequence_length, sequence_row
 
 
@@ -24,7 +25,7 @@ def halvings(
     row = tl.arange(0, ROW_BLOCK)
     col = tl.arange(0, COL_BLOCK)
     # tables (spec.py:42)
-    half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp(tl.cast(level, tl.float32) * 0.6931471805599453) + 0.5))
+    half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp2(tl.cast(level, tl.float32)) + 0.5))
     other = half
     past = half - 2.0 * tl.floor(half / 2.0)
     towards = tl.where(col.to(tl.float32)[:, None] <= row.to(tl.float32)[None, :], past[None, :], (1.0 - past)[None, :])
@@ -41,7 +42,7 @@ def halvings(
     )
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def strengths(
     logits_ptr,
     beta_ptr,
@@ -49,14 +50,15 @@ def strengths(
     chunk_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     logits_sequence_stride,
-    logits_token_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    logits_token_stride: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     VHEAD_BLOCK: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     """Lays a chunk's values side by side. Along the tokens of `logits`, each would be a transfer of its own."""
     vhead_size = heads * group_size
@@ -74,7 +76,7 @@ def strengths(
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
     chunk_at = chunk_row * chunks + chunk_begin + chunk
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
@@ -101,7 +103,7 @@ def strengths(
         )
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def strength_gradients(
     logits_ptr,
     slopes_ptr,
@@ -110,14 +112,15 @@ def strength_gradients(
     chunk_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     logits_sequence_stride,
-    logits_token_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    logits_token_stride: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     VHEAD_BLOCK: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     vhead_size = heads * group_size
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
@@ -135,7 +138,7 @@ def strength_gradients(
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
     chunk_at = chunk_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
@@ -169,7 +172,8 @@ def strength_gradients(
         )
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@mended
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def prepare(
     q_ptr,
     k_ptr,
@@ -178,6 +182,7 @@ def prepare(
     a_log_ptr,
     dt_bias_ptr,
     tables_ptr,
+    later_ptr,
     f_ptr,
     A_ptr,
     scores_ptr,
@@ -187,23 +192,23 @@ def prepare(
     scale,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     q_sequence_stride,
-    q_token_stride,
     q_head_stride,
     k_sequence_stride,
-    k_token_stride,
     k_head_stride,
     gate_sequence_stride,
-    gate_token_stride,
     gate_head_stride,
     gate_group_stride,
     a_log_head_stride,
     a_log_group_stride,
     dt_bias_head_stride,
     dt_bias_group_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    q_token_stride: tl.constexpr,
+    k_token_stride: tl.constexpr,
+    gate_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
     LEVELS: tl.constexpr,
@@ -211,8 +216,10 @@ def prepare(
     ROW_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     COL_BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
-    """Each chunk's scores, and the inverse of its triangle."""
+    """Each chunk's scores and inverse. One product has the triangle below its diagonal, and the scores above."""
     TABLE_SIZE: tl.constexpr = 2
     FACTOR_SIZE: tl.constexpr = 3
     IO: tl.constexpr = q_ptr.dtype.element_ty
@@ -233,7 +240,7 @@ def prepare(
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
     chunk_at = chunk_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
@@ -251,7 +258,7 @@ def prepare(
             + head * group_size * FACTOR_SIZE * CHUNK_SIZE
             + group * FACTOR_SIZE * CHUNK_SIZE
         )
-        # triangle (spec.py:107)
+        # gates (spec.py:114)
         tl.store(f_base + row, beta)
         row_present = row < chunk_filled
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
@@ -259,20 +266,17 @@ def prepare(
             q_base + row[:, None] * q_token_stride + dim[None, :],
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
-        ).to(tl.float32)
-        left = scale * tl.rsqrt(tl.sum(q * q, axis=1) + 1e-06)
+        )
+        left = scale * tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), axis=1) + 1e-06)
         tl.store(f_base + 1 * CHUNK_SIZE + row, left)
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
         k = tl.load(
             k_base + row[:, None] * k_token_stride + dim[None, :],
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
-        ).to(tl.float32)
-        right = tl.rsqrt(tl.sum(k * k, axis=1) + 1e-06)
+        )
+        right = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1) + 1e-06)
         tl.store(f_base + 2 * CHUNK_SIZE + row, right)
-        earlier = tl.where(row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], right[None, :], 0.0)
-        sum_level = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-        sum_level_ = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
         gate_base = (
             gate_ptr
@@ -288,60 +292,62 @@ def prepare(
         ).to(tl.float32)
         dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
         dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-        for level_tile in range(LEVELS):
+        z = gate + dt_bias[None, :]
+        if HAS_LOWER_BOUND:
+            a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+            a_log = tl.load(a_log_base)
+            # gates (spec.py:114)
+            rate = -1.4426950408889634 * tl.exp(a_log)
+            g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(rate * z)))
+        else:
+            a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+            a_log_ = tl.load(a_log_base_)
+            # gates (spec.py:114)
+            rate_ = -1.4426950408889634 * tl.exp(a_log_)
+            g = rate_ * (
+                tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
+            )
+        g_ = tl.where(
+            (
+                row.to(tl.float32)
+                <= tl.cast(
+                    tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1, tl.float32
+                )
+            )[:, None],
+            tl.maximum(g, -150.0, tl.PropagateNan.ALL),
+            0.0,
+        )
+        high = g_.to(IO).to(tl.float32)
+        high_io = high.to(IO)
+        rest = g_ - high
+        rest_io = rest.to(IO)
+        alike = tl.sum(q.to(tl.float32) * k.to(tl.float32), axis=1)
+        # triangle (spec.py:122)
+        sum_level = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
+        for level_tile in tl.range(0, LEVELS, num_stages=STAGES):
             level = tl.cast(level_tile, tl.int64)
             tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
             tables_pairs = tl.load(
                 tables_base + 1 * CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :]
             ).to(tl.float32)
             tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
-            if HAS_LOWER_BOUND:
-                a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                a_log = tl.load(a_log_base)
-                g = lower_bound * tl.sigmoid(tl.exp(a_log) * (gate + dt_bias[None, :]))
-            else:
-                a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                a_log_ = tl.load(a_log_base_)
-                g = -tl.exp(a_log_) * (
-                    tl.maximum(gate + dt_bias[None, :], 0.0, tl.PropagateNan.ALL)
-                    + tl.log(1.0 + tl.exp(-tl.abs(gate + dt_bias[None, :])))
-                )
-            # gates (spec.py:98)
-            g_ = tl.where(
-                (
-                    row.to(tl.float32)
-                    <= tl.cast(
-                        tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1,
-                        tl.float32,
-                    )
-                )[:, None],
-                tl.maximum(g, -100.0, tl.PropagateNan.ALL),
-                0.0,
-            )
-            g_io = g_.to(IO)
-            rest = g_ - g_.to(IO).to(tl.float32)
-            rest_io = rest.to(IO)
-            # spans (spec.py:88)
+            # spans (spec.py:104)
             reach = tl.dot(
-                tables_spans, rest_io, tl.dot(tables_spans, g_io, input_precision="tf32x3"), input_precision="tf32x3"
+                tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"), input_precision="tf32x3"
             )
-            # operands (spec.py:101)
-            fade = tl.exp(reach)
-            q_faded = q * fade
-            q_faded_io = tl.where(dim_ok[None, :], q_faded, 0.0).to(IO)
-            k_faded = k * fade
-            k_faded_io = tl.where(dim_ok[None, :], k_faded, 0.0).to(IO)
-            # products (spec.py:104)
-            qk = tl.dot(q_faded_io, tl.trans(k_faded_io), input_precision="tf32x3")
-            sum_level = sum_level + tl.where(tables_pairs > 0.0, qk, 0.0)
-            # operands (spec.py:101)
-            k_faded_io_ = tl.where(dim_ok[None, :], k_faded, 0.0).to(IO)
-            k_faded_io__ = tl.where(dim_ok[None, :], k_faded, 0.0).to(IO)
-            # products (spec.py:104)
-            kk = tl.dot(k_faded_io_, tl.trans(k_faded_io__), input_precision="tf32x3")
-            sum_level_ = sum_level_ + tl.where(tables_pairs > 0.0, kk, 0.0)
-        own = tl.where(
-            row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], (right * tl.sum(q * k, axis=1))[:, None], 0.0
+            # operands (spec.py:118)
+            fade_io = tl.exp2(reach).to(IO)
+            k_faded_io = k * fade_io
+            k_faded_io_ = tl.where(dim_ok[None, :], k_faded_io, 0.0)
+            later_base = later_ptr + level * CHUNK_SIZE
+            later = tl.load(later_base + row)
+            either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
+            either_faded_io_ = tl.where(dim_ok[None, :], either_faded_io, 0.0)
+            # products (spec.py:120)
+            parted = tl.dot(k_faded_io_, tl.trans(either_faded_io_), input_precision="tf32x3")
+            sum_level = sum_level + tables_pairs * parted
+        both = right[:, None] * (
+            sum_level + tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], alike[:, None], 0.0)
         )
         scores_base = (
             scores_ptr
@@ -351,11 +357,15 @@ def prepare(
         )
         tl.store(
             scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
-            (left[:, None] * (earlier * sum_level + own)).to(IO),
+            tl.trans(
+                tl.where(row.to(tl.float32)[:, None] <= col.to(tl.float32)[None, :], both * left[None, :], 0.0)
+            ).to(IO),
             mask=row_present[:, None],
         )
         one = tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], 1.0, 0.0)
-        lower = (beta * right)[:, None] * earlier * sum_level_
+        lower = tl.where(
+            row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], beta[:, None] * both * right[None, :], 0.0
+        )
         by2 = one - tl.where(
             tl.floor(row.to(tl.float32) / 2.0)[:, None] == tl.floor(col.to(tl.float32) / 2.0)[None, :], lower, 0.0
         )
@@ -367,17 +377,19 @@ def prepare(
             tl.floor(row.to(tl.float32) / 4.0)[:, None] == tl.floor(col.to(tl.float32) / 4.0)[None, :], minus, 0.0
         )
         minus4_io = minus4.to(IO)
+        minus16 = tl.where(
+            tl.floor(row.to(tl.float32) / 16.0)[:, None] == tl.floor(col.to(tl.float32) / 16.0)[None, :], minus, 0.0
+        )
+        minus16_io = minus16.to(IO)
+        minus_io = minus.to(IO)
+        rest_ = minus - minus.to(IO).to(tl.float32)
+        rest_io_ = rest_.to(IO)
         # check (fragments/inverse.py:21)
         near = tl.dot(minus4_io, by2_io, input_precision="tf32x3")
         near_io = near.to(IO)
         # mend (fragments/inverse.py:23)
         mended = tl.dot(by2_io, near_io, tl.dot(by2_io, two_io, input_precision="tf32x3"), input_precision="tf32x3")
         mended_io = mended.to(IO)
-        # triangle (spec.py:107)
-        minus16 = tl.where(
-            tl.floor(row.to(tl.float32) / 16.0)[:, None] == tl.floor(col.to(tl.float32) / 16.0)[None, :], minus, 0.0
-        )
-        minus16_io = minus16.to(IO)
         # by8_check (fragments/inverse.py:21)
         by8_near = tl.dot(minus16_io, mended_io, input_precision="tf32x3")
         by8_near_io = by8_near.to(IO)
@@ -397,8 +409,6 @@ def prepare(
             input_precision="tf32x3",
         )
         by16_mended_io = by16_mended.to(IO)
-        # triangle (spec.py:107)
-        minus_io = minus.to(IO)
         # by32_check (fragments/inverse.py:21)
         by32_near = tl.dot(minus_io, by16_mended_io, input_precision="tf32x3")
         by32_near_io = by32_near.to(IO)
@@ -421,12 +431,9 @@ def prepare(
             input_precision="tf32x3",
         )
         by64_mended_io = by64_mended.to(IO)
-        # triangle (spec.py:107)
-        rest = minus - minus.to(IO).to(tl.float32)
-        rest_io = rest.to(IO)
         # exact_check (fragments/inverse.py:46)
         near_ = tl.dot(
-            rest_io,
+            rest_io_,
             by64_mended_io,
             tl.dot(minus_io, by64_mended_io, input_precision="tf32x3"),
             input_precision="tf32x3",
@@ -446,7 +453,8 @@ def prepare(
         )
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@mended
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def weigh(
     q_ptr,
     k_ptr,
@@ -456,47 +464,52 @@ def weigh(
     dt_bias_ptr,
     f_ptr,
     A_ptr,
+    scores_ptr,
+    do_ptr,
     qg_ptr,
     kg_ptr,
     w_ptr,
     u_ptr,
     lasting_ptr,
+    dv_local_ptr,
     token_ends_ptr,
     chunk_ends_ptr,
     lower_bound,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     q_sequence_stride,
-    q_token_stride,
     q_head_stride,
     k_sequence_stride,
-    k_token_stride,
     k_head_stride,
     v_sequence_stride,
-    v_token_stride,
     v_head_stride,
     v_group_stride,
     gate_sequence_stride,
-    gate_token_stride,
     gate_head_stride,
     gate_group_stride,
     a_log_head_stride,
     a_log_group_stride,
     dt_bias_head_stride,
     dt_bias_group_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    q_token_stride: tl.constexpr,
+    k_token_stride: tl.constexpr,
+    v_token_stride: tl.constexpr,
+    gate_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
     HAS_LOWER_BOUND: tl.constexpr,
+    HAS_DO: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     COL_BLOCK: tl.constexpr,
     DIM_TILE: tl.constexpr,
     VDIM_TILE: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
-    """What the scan needs."""
+    """What the scans need."""
     FACTOR_SIZE: tl.constexpr = 3
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -516,12 +529,14 @@ def weigh(
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
     chunk_at = chunk_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
+        row_present = row < chunk_filled
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
         f_base = (
             f_ptr
             + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
@@ -529,8 +544,6 @@ def weigh(
             + group * FACTOR_SIZE * CHUNK_SIZE
         )
         f_left = tl.load(f_base + 1 * CHUNK_SIZE + row)
-        row_present = row < chunk_filled
-        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
         whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
         gate_base = (
             gate_ptr
@@ -541,8 +554,8 @@ def weigh(
         )
         dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
         qg_base = qg_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
-        f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
+        f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
         kg_base = kg_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
         lasting_base = (
             lasting_ptr + chunk_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
@@ -554,7 +567,7 @@ def weigh(
             A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :], mask=row_present[:, None], other=0.0
         ).to(tl.float32)
         f_beta = tl.load(f_base + row)
-        # gates (spec.py:124)
+        # gates (spec.py:137)
         weighed = A * f_beta[None, :]
         weighed_io = weighed.to(IO)
         w_base = w_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
@@ -572,18 +585,22 @@ def weigh(
                 other=0.0,
             ).to(tl.float32)
             dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+            # gates (spec.py:137)
+            z = gate + dt_bias[None, :]
             if HAS_LOWER_BOUND:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                g = lower_bound * tl.sigmoid(tl.exp(a_log) * (gate + dt_bias[None, :]))
+                # gates (spec.py:137)
+                rate = -1.4426950408889634 * tl.exp(a_log)
+                g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(rate * z)))
             else:
                 a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log_ = tl.load(a_log_base_)
-                g = -tl.exp(a_log_) * (
-                    tl.maximum(gate + dt_bias[None, :], 0.0, tl.PropagateNan.ALL)
-                    + tl.log(1.0 + tl.exp(-tl.abs(gate + dt_bias[None, :])))
+                # gates (spec.py:137)
+                rate_ = -1.4426950408889634 * tl.exp(a_log_)
+                g = rate_ * (
+                    tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
                 )
-            # gates (spec.py:124)
             g_ = tl.where(
                 (
                     row.to(tl.float32)
@@ -592,13 +609,13 @@ def weigh(
                         tl.float32,
                     )
                 )[:, None],
-                tl.maximum(g, -100.0, tl.PropagateNan.ALL),
+                tl.maximum(g, -150.0, tl.PropagateNan.ALL),
                 0.0,
             )
-            since = tl.exp(tl.cumsum(g_, axis=0))
+            since = tl.exp2(cumsum_by_product(g_, IO, 0, REVERSE=False, OWN=True))
             tl.store(
                 qg_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                (f_left[:, None] * q * since).to(IO),
+                (q * (f_left[:, None] * since)).to(IO),
                 mask=row_present[:, None] & dim_ok[None, :],
             )
             k = tl.load(
@@ -606,16 +623,16 @@ def weigh(
                 mask=row_present[:, None] & dim_ok[None, :],
                 other=0.0,
             ).to(tl.float32)
-            until = tl.exp(tl.cumsum(g_, axis=0, reverse=True) - g_)
+            until = tl.exp2(cumsum_by_product(g_, IO, 0, REVERSE=True, OWN=False))
             tl.store(
                 kg_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                (f_right[:, None] * k * until).to(IO),
+                (k * (f_right[:, None] * until)).to(IO),
                 mask=row_present[:, None] & dim_ok[None, :],
             )
-            tl.store(lasting_base + dim, tl.exp(tl.sum(g_, axis=0)), mask=dim_ok)
-            erasing = f_right[:, None] * k * since
+            tl.store(lasting_base + dim, tl.exp2(tl.sum(g_, axis=0)), mask=dim_ok)
+            erasing = k * (f_right[:, None] * since)
             erasing_io = erasing.to(IO)
-            # mix (spec.py:129)
+            # mix (spec.py:142)
             tl.store(
                 w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                 tl.dot(weighed_io, erasing_io, input_precision="tf32x3").to(IO),
@@ -637,77 +654,51 @@ def weigh(
                 mask=row_present[:, None] & vdim_ok[None, :],
                 other=0.0,
             )
-            # mix (spec.py:129)
+            # mix (spec.py:142)
             tl.store(
                 u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                 tl.dot(weighed_io, v, input_precision="tf32x3").to(IO),
                 mask=row_present[:, None] & vdim_ok[None, :],
             )
-
-
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size"])
-def within_chunks(
-    scores_ptr,
-    do_ptr,
-    dv_local_ptr,
-    token_ends_ptr,
-    batch_size,
-    tokens,
-    heads,
-    group_size,
-    do_sequence_stride,
-    do_token_stride,
-    do_vhead_stride,
-    VALUE_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    COL_BLOCK: tl.constexpr,
-    VDIM_TILE: tl.constexpr,
-):
-    vhead_size = heads * group_size
-    IO: tl.constexpr = scores_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_size, CHUNK_SIZE)
-    chunk = find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_size, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
-    vhead = tl.cast(task % vhead_size, tl.int64)
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
-    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-    token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    token_at = token_row * tokens + token_begin + token
-    if chunk < chunk_length:
-        row = tl.arange(0, ROW_BLOCK)
-        col = tl.arange(0, COL_BLOCK)
-        row_present = row < chunk_filled
-        scores_base = scores_ptr + token_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
-        scores = tl.load(
-            scores_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :], mask=row_present[:, None], other=0.0
-        )
-        do_base = (
-            do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride + vhead * do_vhead_stride
-        )
-        dv_local_base = dv_local_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
-        for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
-            vdim = vdim_tile + tl.arange(0, VDIM_TILE)
-            vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
-            do = tl.load(
-                do_base + row[:, None] * do_token_stride + vdim[None, :],
-                mask=row_present[:, None] & vdim_ok[None, :],
+        if HAS_DO:
+            scores_base = (
+                scores_ptr
+                + token_at * heads * group_size * CHUNK_SIZE
+                + head * group_size * CHUNK_SIZE
+                + group * CHUNK_SIZE
+            )
+            scores = tl.load(
+                scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
+                mask=row_present[:, None],
                 other=0.0,
             )
-            # mix (spec.py:135)
-            tl.store(
-                dv_local_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
-                tl.dot(tl.trans(scores), do, input_precision="tf32x3").to(IO),
-                mask=row_present[:, None] & vdim_ok[None, :],
+            do_base = (
+                do_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
             )
+            dv_local_base = (
+                dv_local_ptr
+                + token_at * heads * group_size * VALUE_DIM
+                + head * group_size * VALUE_DIM
+                + group * VALUE_DIM
+            )
+            for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
+                vdim = vdim_tile + tl.arange(0, VDIM_TILE)
+                vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
+                do = tl.load(
+                    do_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                    mask=row_present[:, None] & vdim_ok[None, :],
+                    other=0.0,
+                )
+                # mix (spec.py:142)
+                tl.store(
+                    dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                    tl.dot(tl.trans(scores), do, input_precision="tf32x3").to(IO),
+                    mask=row_present[:, None] & vdim_ok[None, :],
+                )
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@mended
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def scan(
     q_ptr,
     k_ptr,
@@ -724,18 +715,18 @@ def scan(
     chunk_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     k_sequence_stride,
-    k_token_stride,
     k_vhead_stride,
     w_sequence_stride,
-    w_token_stride,
     w_vhead_stride,
     u_sequence_stride,
-    u_token_stride,
     u_vhead_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    k_token_stride: tl.constexpr,
+    w_token_stride: tl.constexpr,
+    u_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
@@ -748,6 +739,8 @@ def scan(
     ROW_BLOCK: tl.constexpr,
     COL_BLOCK: tl.constexpr,
     VDIM_BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     vhead_size = heads * group_size
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
@@ -780,22 +773,23 @@ def scan(
     else:
         chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
     state = chosen
-    for step in range(chunk_steps):
+    for step in tl.range(0, chunk_steps, num_stages=STAGES):
         chunk = tl.cast(step, tl.int64)
         token = chunk * CHUNK_SIZE
-        chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
         chunk_at = chunk_row * chunks + chunk_begin + chunk
         token_at = token_row * tokens + token_begin + token
-        # state (fragments/delta.py:46)
+        # state (fragments/delta.py:45)
         entering = state
         if KEEP:
             h_base = h_ptr + chunk_at * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-            # state (fragments/delta.py:46)
+            # state (fragments/delta.py:45)
             tl.store(
                 h_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                 entering.to(IO),
                 mask=dim_ok[:, None] & vdim_ok[None, :],
             )
+        entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
         row_present = row < chunk_filled
         u_base = u_ptr + token_row * u_sequence_stride + (token_begin + token) * u_token_stride + vhead * u_vhead_stride
         u = tl.load(
@@ -809,19 +803,19 @@ def scan(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
-        # recall (fragments/delta.py:50)
+        # recall (fragments/delta.py:49)
         seen = tl.dot(w, entering_io, input_precision="tf32x3")
-        # values (fragments/delta.py:52)
+        # values (fragments/delta.py:51)
         fresh = u - seen
         if KEEP:
             v_new_base = v_new_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
-            # values (fragments/delta.py:52)
+            # values (fragments/delta.py:51)
             tl.store(
                 v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                 fresh.to(IO),
                 mask=row_present[:, None] & vdim_ok[None, :],
             )
+        fresh_io = fresh.to(IO)
         if HAS_Q:
             if HAS_SCORES:
                 q_base = q_ptr + token_at * vhead_size * KEY_DIM + vhead * KEY_DIM
@@ -830,7 +824,7 @@ def scan(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                # recall (fragments/delta.py:50)
+                # recall (fragments/delta.py:49)
                 recalled = tl.dot(q, entering_io, input_precision="tf32x3")
                 scores_base = scores_ptr + token_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
                 scores = tl.load(
@@ -838,10 +832,8 @@ def scan(
                     mask=row_present[:, None],
                     other=0.0,
                 )
-                # values (fragments/delta.py:52)
-                fresh_io = fresh.to(IO)
                 o_base = o_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
-                # advance (fragments/delta.py:59)
+                # advance (fragments/delta.py:58)
                 tl.store(
                     o_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                     tl.dot(scores, fresh_io, 1.0 * recalled, input_precision="tf32x3").to(IO),
@@ -855,17 +847,17 @@ def scan(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        fresh_io_ = fresh.to(IO)
-        # advance (fragments/delta.py:59)
-        after = tl.dot(tl.trans(k), fresh_io_, state * lasting[:, None], input_precision="tf32x3")
+        # advance (fragments/delta.py:58)
+        after = tl.dot(tl.trans(k), fresh_io, state * lasting[:, None], input_precision="tf32x3")
         state = after
     if FINISH:
         end_base = end_ptr + sequence * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-        # finish (spec.py:146)
+        # finish (spec.py:155)
         tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], state, mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@mended
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def scan_identity(
     k_ptr,
     w_ptr,
@@ -875,20 +867,22 @@ def scan_identity(
     chunk_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     k_sequence_stride,
-    k_token_stride,
     k_vhead_stride,
     w_sequence_stride,
-    w_token_stride,
     w_vhead_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    k_token_stride: tl.constexpr,
+    w_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     SOURCE_BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     vhead_size = heads * group_size
     SOURCE_BLOCKS: tl.constexpr = (KEY_DIM + SOURCE_BLOCK - 1) // SOURCE_BLOCK
@@ -912,10 +906,10 @@ def scan_identity(
     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
     row = tl.arange(0, ROW_BLOCK)
     state = tl.where(dim.to(tl.float32)[:, None] == source.to(tl.float32)[None, :], 1.0, 0.0)
-    for step in range(chunk_steps):
+    for step in tl.range(0, chunk_steps, num_stages=STAGES):
         chunk = tl.cast(step, tl.int64)
         token = chunk * CHUNK_SIZE
-        chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
         chunk_at = chunk_row * chunks + chunk_begin + chunk
         lasting_base = lasting_ptr + chunk_at * vhead_size * KEY_DIM + vhead * KEY_DIM
         lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
@@ -932,23 +926,24 @@ def scan_identity(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # state (fragments/delta.py:70)
+        # state (fragments/delta.py:69)
         entering = state
         entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
-        # recall (fragments/delta.py:72)
+        # recall (fragments/delta.py:71)
         seen = tl.dot(w, entering_io, input_precision="tf32x3")
-        # values (fragments/delta.py:74)
+        # values (fragments/delta.py:73)
         written = -1.0 * seen
         written_io = written.to(IO)
-        # advance (fragments/delta.py:78)
+        # advance (fragments/delta.py:77)
         after = tl.dot(tl.trans(k), written_io, state * lasting[:, None], input_precision="tf32x3")
         state = after
     end_base = end_ptr + sequence * vhead_size * KEY_DIM * KEY_DIM + vhead * KEY_DIM * KEY_DIM
-    # finish (spec.py:156)
+    # finish (spec.py:165)
     tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@mended
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def scan_back(
     q_ptr,
     k_ptr,
@@ -965,24 +960,24 @@ def scan_back(
     scale,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     q_sequence_stride,
-    q_token_stride,
     q_vhead_stride,
     k_sequence_stride,
-    k_token_stride,
     k_vhead_stride,
     w_sequence_stride,
-    w_token_stride,
     w_vhead_stride,
     do_sequence_stride,
-    do_token_stride,
     do_vhead_stride,
     dv_local_sequence_stride,
-    dv_local_token_stride,
     dv_local_vhead_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    q_token_stride: tl.constexpr,
+    k_token_stride: tl.constexpr,
+    w_token_stride: tl.constexpr,
+    do_token_stride: tl.constexpr,
+    dv_local_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
@@ -991,6 +986,8 @@ def scan_back(
     DIM_BLOCK: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     VDIM_BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     vhead_size = heads * group_size
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
@@ -1022,23 +1019,34 @@ def scan_back(
     else:
         chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
     dstate = chosen
-    for step in range(chunk_steps):
+    for step in tl.range(0, chunk_steps, num_stages=STAGES):
         chunk = tl.cast((chunk_steps - 1 - step), tl.int64)
         token = chunk * CHUNK_SIZE
-        chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
         chunk_at = chunk_row * chunks + chunk_begin + chunk
         token_at = token_row * tokens + token_begin + token
-        # state (fragments/delta.py:86)
+        # state (fragments/delta.py:85)
         leaving = dstate
         if KEEP:
             dh_base = dh_ptr + chunk_at * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-            # state (fragments/delta.py:86)
+            # state (fragments/delta.py:85)
             tl.store(
                 dh_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                 leaving.to(IO),
                 mask=dim_ok[:, None] & vdim_ok[None, :],
             )
         row_present = row < chunk_filled
+        do_base = (
+            do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride + vhead * do_vhead_stride
+        )
+        do = tl.load(
+            do_base + row[:, None] * do_token_stride + vdim[None, :],
+            mask=row_present[:, None] & vdim_ok[None, :],
+            other=0.0,
+        ).to(tl.float32)
+        asked = scale * do
+        asked_io = asked.to(IO)
+        leaving_io = tl.where(dim_ok[:, None], leaving, 0.0).to(IO)
         dv_local_base = (
             dv_local_ptr
             + token_row * dv_local_sequence_stride
@@ -1056,14 +1064,13 @@ def scan_back(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        leaving_io = tl.where(dim_ok[:, None], leaving, 0.0).to(IO)
-        # recall (fragments/delta.py:90)
+        # recall (fragments/delta.py:89)
         back = tl.dot(k, leaving_io, input_precision="tf32x3")
-        # values (fragments/delta.py:92)
+        # values (fragments/delta.py:91)
         dfresh = dv_local + 1.0 * back
         if KEEP:
             du_base = du_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
-            # values (fragments/delta.py:92)
+            # values (fragments/delta.py:91)
             tl.store(
                 du_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                 dfresh.to(IO),
@@ -1077,27 +1084,15 @@ def scan_back(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        do_base = (
-            do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride + vhead * do_vhead_stride
-        )
-        do = tl.load(
-            do_base + row[:, None] * do_token_stride + vdim[None, :],
-            mask=row_present[:, None] & vdim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        # state (fragments/delta.py:86)
-        asked = scale * do
-        asked_io = asked.to(IO)
         w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride + vhead * w_vhead_stride
         w = tl.load(
             w_base + row[:, None] * w_token_stride + dim[None, :],
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # values (fragments/delta.py:92)
         dseen = -dfresh
         dseen_io = dseen.to(IO)
-        # advance (fragments/delta.py:99)
+        # advance (fragments/delta.py:98)
         before = tl.dot(
             tl.trans(w),
             dseen_io,
@@ -1106,11 +1101,11 @@ def scan_back(
         )
         dstate = before
     dstart_base = dstart_ptr + sequence * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-    # finish (spec.py:167)
+    # finish (spec.py:176)
     tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate, mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def last_gates(
     gate_ptr,
     lasting_ptr,
@@ -1118,16 +1113,17 @@ def last_gates(
     chunk_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     gate_sequence_stride,
-    gate_token_stride,
     gate_vhead_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    gate_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     """From running sums to base 2."""
     vhead_size = heads * group_size
@@ -1144,7 +1140,7 @@ def last_gates(
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
     chunk_at = chunk_row * chunks + chunk_begin + chunk
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
@@ -1164,12 +1160,11 @@ def last_gates(
             other=0.0,
         )
         lasting_base = lasting_ptr + chunk_at * vhead_size * KEY_DIM + vhead * KEY_DIM
-        # select (spec.py:174)
+        # select (spec.py:183)
         tl.store(
             lasting_base + dim,
-            tl.exp(
-                0.6931471805599453
-                * tl.sum(
+            tl.exp2(
+                tl.sum(
                     tl.where(
                         (
                             row.to(tl.float32)
@@ -1188,7 +1183,8 @@ def last_gates(
         )
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@mended
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def value_gradients(
     f_ptr,
     A_ptr,
@@ -1198,24 +1194,28 @@ def value_gradients(
     dv_ptr,
     dqk_ptr,
     dkk_ptr,
+    own_ptr,
     slopes_ptr,
     token_ends_ptr,
     chunk_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     do_sequence_stride,
-    do_token_stride,
     do_vhead_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    do_token_stride: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     COL_BLOCK: tl.constexpr,
     VDIM_TILE: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
-    """dqk and dkk hold each pair's gradient on both sides of the diagonal. `slopes` is beta times its gradient."""
+    """dqk and dkk hold each pair's gradient on both sides of the diagonal, and `own` that of each token's
+    score with itself. `slopes` is beta times its gradient.
+    """
     vhead_size = heads * group_size
     FACTOR_SIZE: tl.constexpr = 3
     IO: tl.constexpr = A_ptr.dtype.element_ty
@@ -1232,15 +1232,15 @@ def value_gradients(
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
     chunk_at = chunk_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        # triangles (spec.py:183)
+        # triangles (spec.py:194)
         sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
-        # pairs (fragments/delta.py:109)
+        # pairs (fragments/delta.py:108)
         dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         row_present = row < chunk_filled
@@ -1264,7 +1264,7 @@ def value_gradients(
                 mask=row_present[:, None] & vdim_ok[None, :],
                 other=0.0,
             )
-            # unmix (fragments/delta.py:107)
+            # unmix (fragments/delta.py:106)
             x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
             v_new = tl.load(
                 v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
@@ -1280,19 +1280,24 @@ def value_gradients(
             dscores = tl.dot(do, tl.trans(v_new), dscores, input_precision="tf32x3")
             x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
             dlower = tl.dot(x_io, tl.trans(v_new), dlower, input_precision="tf32x3")
-            # triangles (spec.py:183)
+            # triangles (spec.py:194)
             tl.store(
                 dv_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                 (f_beta[:, None] * x).to(IO),
                 mask=row_present[:, None] & vdim_ok[None, :],
             )
         slopes_base = slopes_ptr + chunk_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
-        # triangles (spec.py:183)
+        # triangles (spec.py:194)
         tl.store(slopes_base + row, sum_vdim)
-        below = row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :]
         f_left = tl.load(f_base + 1 * CHUNK_SIZE + row)
         f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
         of_scores = f_left[:, None] * f_right[None, :] * dscores
+        own_base = own_ptr + chunk_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
+        tl.store(
+            own_base + row,
+            tl.sum(tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], of_scores, 0.0), axis=1),
+        )
+        below = row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :]
         dqk_base = dqk_ptr + token_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
         tl.store(
             dqk_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
@@ -1308,7 +1313,8 @@ def value_gradients(
         )
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size", "chunks"])
+@mended
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def key_gradients(
     q_ptr,
     k_ptr,
@@ -1316,10 +1322,12 @@ def key_gradients(
     a_log_ptr,
     dt_bias_ptr,
     f_ptr,
+    lasting_ptr,
     tables_ptr,
     later_ptr,
     dqk_ptr,
     dkk_ptr,
+    own_ptr,
     h_ptr,
     dh_ptr,
     v_new_ptr,
@@ -1335,17 +1343,12 @@ def key_gradients(
     lower_bound,
     batch_size,
     tokens,
-    heads,
-    group_size,
     chunks,
     q_sequence_stride,
-    q_token_stride,
     q_head_stride,
     k_sequence_stride,
-    k_token_stride,
     k_head_stride,
     gate_sequence_stride,
-    gate_token_stride,
     gate_head_stride,
     gate_group_stride,
     a_log_head_stride,
@@ -1353,9 +1356,14 @@ def key_gradients(
     dt_bias_head_stride,
     dt_bias_group_stride,
     do_sequence_stride,
-    do_token_stride,
     do_head_stride,
     do_group_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    q_token_stride: tl.constexpr,
+    k_token_stride: tl.constexpr,
+    gate_token_stride: tl.constexpr,
+    do_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
@@ -1365,6 +1373,8 @@ def key_gradients(
     COL_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     VDIM_TILE: tl.constexpr,
+    STAGES: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     """At each level a token is past its border or before it, so one product serves both ends of the pairs."""
     TABLE_SIZE: tl.constexpr = 2
@@ -1393,21 +1403,19 @@ def key_gradients(
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
     chunk_at = chunk_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
+        col = tl.arange(0, COL_BLOCK)
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        col = tl.arange(0, COL_BLOCK)
-        f_base = (
-            f_ptr
-            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + group * FACTOR_SIZE * CHUNK_SIZE
-        )
-        f_left = tl.load(f_base + 1 * CHUNK_SIZE + row)
+        # rows (spec.py:221)
+        sum_level = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
+        sum_level_ = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
+        # borders (spec.py:231)
+        by_pairs = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
         row_present = row < chunk_filled
         gate_base = (
@@ -1424,35 +1432,105 @@ def key_gradients(
         ).to(tl.float32)
         dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
         dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-        if HAS_LOWER_BOUND:
-            a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log = tl.load(a_log_base)
-            g = lower_bound * tl.sigmoid(tl.exp(a_log) * (gate + dt_bias[None, :]))
-        else:
-            a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log_ = tl.load(a_log_base_)
-            g = -tl.exp(a_log_) * (
-                tl.maximum(gate + dt_bias[None, :], 0.0, tl.PropagateNan.ALL)
-                + tl.log(1.0 + tl.exp(-tl.abs(gate + dt_bias[None, :])))
-            )
-        # rows (spec.py:210)
-        decay = tl.where(
-            (
-                row.to(tl.float32)
-                <= tl.cast(
-                    tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1, tl.float32
-                )
-            )[:, None],
-            tl.maximum(g, -100.0, tl.PropagateNan.ALL),
-            0.0,
+        # gates (spec.py:210)
+        z = gate + dt_bias[None, :]
+        dqk_base = (
+            dqk_ptr + token_at * heads * group_size * CHUNK_SIZE + head * group_size * CHUNK_SIZE + group * CHUNK_SIZE
         )
-        since = tl.exp(tl.cumsum(decay, axis=0))
-        # states (fragments/delta.py:118)
+        dqk = tl.load(
+            dqk_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
+            mask=row_present[:, None],
+            other=0.0,
+        )
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
+        q = tl.load(
+            q_base + row[:, None] * q_token_stride + dim[None, :],
+            mask=row_present[:, None] & dim_ok[None, :],
+            other=0.0,
+        )
+        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
+        k = tl.load(
+            k_base + row[:, None] * k_token_stride + dim[None, :],
+            mask=row_present[:, None] & dim_ok[None, :],
+            other=0.0,
+        )
+        dkk_base = (
+            dkk_ptr + token_at * heads * group_size * CHUNK_SIZE + head * group_size * CHUNK_SIZE + group * CHUNK_SIZE
+        )
+        dkk = tl.load(
+            dkk_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
+            mask=row_present[:, None],
+            other=0.0,
+        )
+        for level_tile in tl.range(0, LEVELS, num_stages=STAGES):
+            level = tl.cast(level_tile, tl.int64)
+            tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
+            tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
+            if HAS_LOWER_BOUND:
+                a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+                a_log = tl.load(a_log_base)
+                # gates (spec.py:210)
+                rate = -1.4426950408889634 * tl.exp(a_log)
+                g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(rate * z)))
+            else:
+                a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+                a_log_ = tl.load(a_log_base_)
+                # gates (spec.py:210)
+                rate_ = -1.4426950408889634 * tl.exp(a_log_)
+                g = rate_ * (
+                    tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
+                )
+            # gates (spec.py:210)
+            g_ = tl.where(
+                (
+                    row.to(tl.float32)
+                    <= tl.cast(
+                        tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1,
+                        tl.float32,
+                    )
+                )[:, None],
+                tl.maximum(g, -150.0, tl.PropagateNan.ALL),
+                0.0,
+            )
+            high = g_.to(IO).to(tl.float32)
+            high_io = high.to(IO)
+            rest = g_ - high
+            rest_io = rest.to(IO)
+            # spans (spec.py:104)
+            reach = tl.dot(
+                tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"), input_precision="tf32x3"
+            )
+            # operands (spec.py:213)
+            fade = tl.exp2(reach).to(IO).to(tl.float32)
+            later_base = later_ptr + level * CHUNK_SIZE
+            later = tl.load(later_base + row)
+            tables_pairs = tl.load(tables_base + 1 * CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :])
+            qk_parted_io = tables_pairs * dqk
+            fade_io = tl.exp2(reach).to(IO)
+            k_faded_io = k * fade_io
+            either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
+            # levels (spec.py:216)
+            by_qk = tl.dot(qk_parted_io, either_faded_io, input_precision="tf32x3")
+            # rows (spec.py:221)
+            past = later[:, None] * by_qk
+            dq_parted = fade * past
+            sum_level = sum_level + dq_parted
+            # operands (spec.py:213)
+            kk_parted_io = tables_pairs * dkk
+            # levels (spec.py:216)
+            by_kk = tl.dot(kk_parted_io, k_faded_io, input_precision="tf32x3")
+            # rows (spec.py:221)
+            dk_parted = fade * (by_kk + (by_qk - past))
+            sum_level_ = sum_level_ + dk_parted
+            dreach = q.to(tl.float32) * dq_parted + k.to(tl.float32) * dk_parted
+            dreach_io = dreach.to(IO)
+            by_pairs = tl.dot(tl.trans(tables_spans), dreach_io, by_pairs, input_precision="tf32x3")
+        # states (fragments/delta.py:117)
         reading = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         writing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         erasing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        # kept (spec.py:208)
-        through = tl.zeros([DIM_BLOCK], tl.float32)
+        # kept (spec.py:219)
+        sum_vdim = tl.zeros([DIM_BLOCK], tl.float32)
         do_base = (
             do_ptr
             + token_row * do_sequence_stride
@@ -1503,165 +1581,118 @@ def key_gradients(
                 other=0.0,
             )
             erasing = tl.dot(dv, tl.trans(h), erasing, input_precision="tf32x3")
-            through = through + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
-        # rows (spec.py:210)
-        read = f_left[:, None] * since * reading
-        dqk_base = (
-            dqk_ptr + token_at * heads * group_size * CHUNK_SIZE + head * group_size * CHUNK_SIZE + group * CHUNK_SIZE
+            sum_vdim = sum_vdim + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
+        f_base = (
+            f_ptr
+            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
+            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
+            + group * FACTOR_SIZE * CHUNK_SIZE
         )
-        dqk = tl.load(
-            dqk_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
-            mask=row_present[:, None],
-            other=0.0,
-        ).to(tl.float32)
-        own = tl.sum(tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], dqk, 0.0), axis=1)
-        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
-        k = tl.load(
-            k_base + row[:, None] * k_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        sum_level = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        sum_level_ = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        # borders (spec.py:221)
-        by_pairs = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        whole_ = chunk * tl.cast(CHUNK_SIZE, tl.int64)
-        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
-        q = tl.load(
-            q_base + row[:, None] * q_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        dkk_base = (
-            dkk_ptr + token_at * heads * group_size * CHUNK_SIZE + head * group_size * CHUNK_SIZE + group * CHUNK_SIZE
-        )
-        dkk = tl.load(
-            dkk_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
-            mask=row_present[:, None],
-            other=0.0,
-        ).to(tl.float32)
-        for level_tile in range(LEVELS):
-            level = tl.cast(level_tile, tl.int64)
-            later_base = later_ptr + level * CHUNK_SIZE
-            later = tl.load(later_base + row)
-            tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
-            tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
-            if HAS_LOWER_BOUND:
-                a_log_base__ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                a_log__ = tl.load(a_log_base__)
-                g_ = lower_bound * tl.sigmoid(tl.exp(a_log__) * (gate + dt_bias[None, :]))
-            else:
-                a_log_base___ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                a_log___ = tl.load(a_log_base___)
-                g_ = -tl.exp(a_log___) * (
-                    tl.maximum(gate + dt_bias[None, :], 0.0, tl.PropagateNan.ALL)
-                    + tl.log(1.0 + tl.exp(-tl.abs(gate + dt_bias[None, :])))
+        f_left = tl.load(f_base + 1 * CHUNK_SIZE + row)
+        if HAS_LOWER_BOUND:
+            a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+            a_log = tl.load(a_log_base)
+            # gates (spec.py:210)
+            rate = -1.4426950408889634 * tl.exp(a_log)
+            g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(rate * z)))
+        else:
+            a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+            a_log_ = tl.load(a_log_base_)
+            # gates (spec.py:210)
+            rate_ = -1.4426950408889634 * tl.exp(a_log_)
+            g = rate_ * (
+                tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
+            )
+        # gates (spec.py:210)
+        g_ = tl.where(
+            (
+                row.to(tl.float32)
+                <= tl.cast(
+                    tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1, tl.float32
                 )
-            # gates (spec.py:198)
-            g__ = tl.where(
-                (
-                    row.to(tl.float32)
-                    <= tl.cast(
-                        tl.minimum(tl.cast(token_length, tl.int64) - whole_, tl.cast(CHUNK_SIZE, tl.int64)) - 1,
-                        tl.float32,
-                    )
-                )[:, None],
-                tl.maximum(g_, -100.0, tl.PropagateNan.ALL),
-                0.0,
-            )
-            g_io = g__.to(IO)
-            rest = g__ - g__.to(IO).to(tl.float32)
-            rest_io = rest.to(IO)
-            # spans (spec.py:88)
-            reach = tl.dot(
-                tables_spans, rest_io, tl.dot(tables_spans, g_io, input_precision="tf32x3"), input_precision="tf32x3"
-            )
-            # operands (spec.py:201)
-            fade = tl.exp(reach)
-            tables_pairs = tl.load(
-                tables_base + 1 * CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :]
-            ).to(tl.float32)
-            qk_parted = tl.where(tables_pairs > 0.0, dqk, 0.0)
-            qk_parted_io = qk_parted.to(IO)
-            either_faded = tl.where((later > 0.0)[:, None], q, k) * fade
-            either_faded_io = either_faded.to(IO)
-            # levels (spec.py:205)
-            by_qk = tl.dot(qk_parted_io, either_faded_io, input_precision="tf32x3")
-            # rows (spec.py:210)
-            of_qk = fade * by_qk
-            sum_level = sum_level + later[:, None] * of_qk
-            # operands (spec.py:201)
-            kk_parted = tl.where(tables_pairs > 0.0, dkk, 0.0)
-            kk_parted_io = kk_parted.to(IO)
-            k_faded = k * fade
-            k_faded_io = k_faded.to(IO)
-            # levels (spec.py:205)
-            by_kk = tl.dot(kk_parted_io, k_faded_io, input_precision="tf32x3")
-            # rows (spec.py:210)
-            of_kk = fade * by_kk
-            sum_level_ = sum_level_ + (of_kk + (1.0 - later)[:, None] * of_qk)
-            dreach = tl.where((later > 0.0)[:, None], q, k) * of_qk + k * of_kk
-            dreach_io = dreach.to(IO)
-            by_pairs = tl.dot(tl.trans(tables_spans), dreach_io, by_pairs, input_precision="tf32x3")
+            )[:, None],
+            tl.maximum(g, -150.0, tl.PropagateNan.ALL),
+            0.0,
+        )
+        # rows (spec.py:221)
+        since = tl.exp2(cumsum_by_product(g_, IO, 0, REVERSE=False, OWN=True))
+        read = reading * (f_left[:, None] * since)
+        own_base = (
+            own_ptr + chunk_at * heads * group_size * CHUNK_SIZE + head * group_size * CHUNK_SIZE + group * CHUNK_SIZE
+        )
+        own = tl.load(own_base + row)
         dq_base = dq_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
-        # rows (spec.py:210)
         tl.store(
             dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-            (read + own[:, None] * k + sum_level).to(IO),
+            (sum_level + read + own[:, None] * k.to(tl.float32)).to(IO),
             mask=row_present[:, None] & dim_ok[None, :],
         )
         f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
-        until = tl.exp(tl.cumsum(decay, axis=0, reverse=True) - decay)
-        written = f_right[:, None] * until * writing
-        erased = (-f_right)[:, None] * since * erasing
+        until = tl.exp2(cumsum_by_product(g_, IO, 0, REVERSE=True, OWN=False))
+        written = writing * (f_right[:, None] * until)
+        erased = erasing * ((-f_right)[:, None] * since)
         dk_base = dk_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
         tl.store(
             dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-            (written + erased + own[:, None] * q + sum_level_).to(IO),
+            (sum_level_ + written + erased + own[:, None] * q.to(tl.float32)).to(IO),
             mask=row_present[:, None] & dim_ok[None, :],
         )
+        whole_ = chunk * tl.cast(CHUNK_SIZE, tl.int64)
+        onward = cumsum_by_product(q.to(tl.float32) * read + k.to(tl.float32) * erased, IO, 0, REVERSE=True, OWN=True)
         whole__ = chunk * tl.cast(CHUNK_SIZE, tl.int64)
-        whole___ = chunk * tl.cast(CHUNK_SIZE, tl.int64)
-        early = tl.where(
-            (
-                row.to(tl.float32)
-                < tl.cast(
-                    tl.minimum(tl.cast(token_length, tl.int64) - whole___, tl.cast(CHUNK_SIZE, tl.int64)) - 1,
-                    tl.float32,
-                )
-            )[:, None],
-            k * written,
-            0.0,
+        lasting_base = (
+            lasting_ptr + chunk_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
         )
-        kept = tl.exp(tl.sum(decay, axis=0)) * through
+        lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
+        # kept (spec.py:219)
+        kept = lasting * sum_vdim
+        # rows (spec.py:221)
         by_state = (
-            tl.cumsum(q * read + k * erased, axis=0, reverse=True) + (tl.cumsum(early, axis=0) - early) + kept[None, :]
+            onward
+            + cumsum_by_product(
+                tl.where(
+                    (
+                        row.to(tl.float32)
+                        < tl.cast(
+                            tl.minimum(tl.cast(token_length, tl.int64) - whole__, tl.cast(CHUNK_SIZE, tl.int64)) - 1,
+                            tl.float32,
+                        )
+                    )[:, None],
+                    k.to(tl.float32) * written,
+                    0.0,
+                ),
+                IO,
+                0,
+                REVERSE=False,
+                OWN=False,
+            )
+            + kept[None, :]
         )
-        # logits (spec.py:223)
+        # logits (spec.py:233)
         dg = tl.where(
             (
                 row.to(tl.float32)
                 <= tl.cast(
-                    tl.minimum(tl.cast(token_length, tl.int64) - whole__, tl.cast(CHUNK_SIZE, tl.int64)) - 1, tl.float32
+                    tl.minimum(tl.cast(token_length, tl.int64) - whole_, tl.cast(CHUNK_SIZE, tl.int64)) - 1, tl.float32
                 )
             )[:, None],
             by_state + by_pairs,
             0.0,
         )
-        z = gate + dt_bias[None, :]
+        z_ = gate + dt_bias[None, :]
         if HAS_LOWER_BOUND:
             a_log_base__ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log__ = tl.load(a_log_base__)
-            # logits (spec.py:223)
-            rate = tl.exp(a_log__)
-            small = tl.exp(-tl.abs(rate * z))
-            by_gate = lower_bound * rate * small / ((1.0 + small) * (1.0 + small))
+            # logits (spec.py:233)
+            rate__ = tl.exp(a_log__)
+            small = tl.exp2(-1.4426950408889634 * rate__ * tl.abs(z_))
+            by_gate = lower_bound * rate__ * small / ((1.0 + small) * (1.0 + small))
         else:
             a_log_base___ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log___ = tl.load(a_log_base___)
-            # logits (spec.py:223)
-            rate_ = tl.exp(a_log___)
-            by_gate = -rate_ * tl.sigmoid(z)
+            # logits (spec.py:233)
+            rate___ = tl.exp(a_log___)
+            by_gate = -rate___ * tl.sigmoid(z_)
         dz = dg * by_gate
         dgate_base = dgate_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
         tl.store(
@@ -1672,18 +1703,20 @@ def key_gradients(
         dbias_base = dbias_ptr + head * group_size * KEY_DIM + group * KEY_DIM
         tl.atomic_add(dbias_base + dim, tl.sum(dz, axis=0), mask=dim_ok, sem="relaxed")
         if HAS_LOWER_BOUND:
-            to_rate = by_gate * z
+            to_rate = by_gate * z_
         else:
             a_log_base____ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log____ = tl.load(a_log_base____)
-            # logits (spec.py:223)
-            rate__ = tl.exp(a_log____)
-            to_rate = -rate__ * (tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp(-tl.abs(z))))
+            # logits (spec.py:233)
+            rate____ = tl.exp(a_log____)
+            to_rate = -rate____ * (
+                tl.maximum(z_, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z_)))
+            )
         drate_base = drate_ptr + head * group_size * KEY_DIM + group * KEY_DIM
         tl.atomic_add(drate_base + dim, tl.sum(dg * to_rate, axis=0), mask=dim_ok, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads", "group_size"])
+@triton.jit(do_not_specialize=["batch_size", "tokens"])
 def add_group(
     each_head_ptr,
     x_ptr,
@@ -1691,15 +1724,16 @@ def add_group(
     token_ends_ptr,
     batch_size,
     tokens,
-    heads,
-    group_size,
     x_sequence_stride,
-    x_token_stride,
     x_head_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    x_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
 ):
     IO: tl.constexpr = each_head_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -1713,7 +1747,7 @@ def add_group(
     )
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
@@ -1731,7 +1765,7 @@ def add_group(
                 mask=row_present[:, None] & dim_ok[None, :],
                 other=0.0,
             ).to(tl.float32)
-            # add (spec.py:236)
+            # add (spec.py:246)
             summed_next = summed + each_head
             summed = summed_next
         x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
@@ -1741,7 +1775,7 @@ def add_group(
             other=0.0,
         ).to(tl.float32)
         dx_base = dx_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
-        # finish (spec.py:238)
+        # finish (spec.py:248)
         tl.store(
             dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
             (
@@ -1779,5 +1813,5 @@ def add_channels(
         other=0.0,
     )
     da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
-    # add (spec.py:244)
+    # add (spec.py:254)
     tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)

@@ -10,7 +10,7 @@ import torch
 from ..arguments import dense
 from ..device import Device
 from ..ragged import Packing
-from ..sizing import cdiv, teams_for
+from ..sizing import cdiv, spread_out, teams_for
 from . import ascend as ascend_kernels
 from . import cuda as cuda_kernels
 from . import sizes as rules
@@ -121,14 +121,15 @@ def strengths(device: Device, problem: Problem, logits):
             problem.chunks_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             logits.stride(0),
-            logits.stride(1),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            logits_token_stride=logits.stride(1),
             CHUNK_SIZE=problem.chunk_size,
             ROW_BLOCK=size.row_block,
             VHEAD_BLOCK=size.vhead_block,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -190,14 +191,15 @@ def strength_gradients(device: Device, problem: Problem, logits, slopes):
             problem.chunks_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             logits.stride(0),
-            logits.stride(1),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            logits_token_stride=logits.stride(1),
             CHUNK_SIZE=problem.chunk_size,
             ROW_BLOCK=size.row_block,
             VHEAD_BLOCK=size.vhead_block,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -205,7 +207,7 @@ def strength_gradients(device: Device, problem: Problem, logits, slopes):
     return dlogits
 
 
-def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, lower_bound, scale, tables):
+def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, lower_bound, scale, tables, later):
     q = dense(
         q,
         (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim),
@@ -231,6 +233,7 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
     a_log = dense(a_log, (problem.heads, problem.group_size), 2)
     dt_bias = dense(dt_bias, (problem.heads, problem.group_size, problem.key_dim), 2)
     tables = tables.contiguous()
+    later = later.contiguous()
     f = device.empty(
         (problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, 3, problem.chunk_size),
         torch.float32,
@@ -246,13 +249,17 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
         members = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads * problem.group_size
         tasks = cdiv(members, 2)
         programs = min(tasks, device.cores)
-        g_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), problem.io)
+        high_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), problem.io)
         rest_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), problem.io)
         reach_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), torch.float32)
+        either_faded_ring = device.empty(
+            (programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io
+        )
         k_faded_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io)
-        q_faded_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io)
-        qk_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.col_block,), torch.float32)
-        kk_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.col_block,), torch.float32)
+        parted_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.col_block,), torch.float32)
+        alike_ring = device.empty((programs * 6 * size.row_block,), torch.float32)
+        right_ring = device.empty((programs * 6 * size.row_block,), torch.float32)
+        left_ring = device.empty((programs * 6 * size.row_block,), torch.float32)
         minus4_ring = device.empty((programs * 4 * size.row_block * size.col_block,), problem.io)
         by2_ring = device.empty((programs * 4 * size.row_block * size.col_block,), problem.io)
         two_ring = device.empty((programs * 4 * size.row_block * size.col_block,), problem.io)
@@ -281,18 +288,21 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
             a_log,
             dt_bias,
             tables,
+            later,
             f,
             A,
             scores,
             problem.tokens_packing.ends,
             problem.chunks_packing.ends,
-            g_ring,
+            high_ring,
             rest_ring,
             reach_ring,
+            either_faded_ring,
             k_faded_ring,
-            q_faded_ring,
-            qk_ring,
-            kk_ring,
+            parted_ring,
+            alike_ring,
+            right_ring,
+            left_ring,
             minus4_ring,
             by2_ring,
             two_ring,
@@ -345,8 +355,8 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
             SPANS_DIM=size.spans_dim,
             OPERANDS_DIM=size.operands_dim,
             PRODUCTS_DIM=size.products_dim,
-            TRIANGLE_DIM=size.triangle_dim,
             VECTOR_CORES=device.vector_cores,
+            limit_auto_multi_buffer_of_local_buffer="no-limit",
             **device.manual_sync,
         )
     else:
@@ -363,6 +373,7 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
             a_log,
             dt_bias,
             tables,
+            later,
             f,
             A,
             scores,
@@ -372,23 +383,23 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
             scale,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             q.stride(0),
-            q.stride(1),
             q.stride(2),
             k.stride(0),
-            k.stride(1),
             k.stride(2),
             gate.stride(0),
-            gate.stride(1),
             gate.stride(2),
             gate.stride(3),
             a_log.stride(0),
             a_log.stride(1),
             dt_bias.stride(0),
             dt_bias.stride(1),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            q_token_stride=q.stride(1),
+            k_token_stride=k.stride(1),
+            gate_token_stride=gate.stride(1),
             KEY_DIM=problem.key_dim,
             CHUNK_SIZE=problem.chunk_size,
             LEVELS=problem.levels,
@@ -396,6 +407,8 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
             ROW_BLOCK=size.row_block,
             DIM_BLOCK=size.dim_block,
             COL_BLOCK=size.col_block,
+            STAGES=size.num_stages,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -403,7 +416,7 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
     return f, A, scores
 
 
-def weigh(device: Device, problem: Problem, q, k, v, gate, a_log, dt_bias, lower_bound, f, A):
+def weigh(device: Device, problem: Problem, q, k, v, gate, a_log, dt_bias, lower_bound, f, A, scores, do):
     q = dense(
         q,
         (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim),
@@ -436,6 +449,8 @@ def weigh(device: Device, problem: Problem, q, k, v, gate, a_log, dt_bias, lower
     dt_bias = dense(dt_bias, (problem.heads, problem.group_size, problem.key_dim), 2)
     f = f.contiguous()
     A = A.contiguous()
+    scores = scores.contiguous()
+    do = None if do is None else do.contiguous()
     qg = device.empty(
         (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.key_dim), problem.io
     )
@@ -450,6 +465,14 @@ def weigh(device: Device, problem: Problem, q, k, v, gate, a_log, dt_bias, lower
     )
     lasting = device.empty(
         (problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, problem.key_dim), torch.float32
+    )
+    dv_local = (
+        device.empty(
+            (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.value_dim),
+            problem.io,
+        )
+        if do is not None
+        else None
     )
     if device.target == "ascend":
         size = rules.sizes(rules.weigh_ascend, problem, device, problem.key_dim, problem.value_dim, problem.chunk_size)
@@ -470,11 +493,14 @@ def weigh(device: Device, problem: Problem, q, k, v, gate, a_log, dt_bias, lower
             dt_bias,
             f,
             A,
+            scores,
+            do,
             qg,
             kg,
             w,
             u,
             lasting,
+            dv_local,
             problem.tokens_packing.ends,
             problem.chunks_packing.ends,
             erasing_ring,
@@ -509,6 +535,7 @@ def weigh(device: Device, problem: Problem, q, k, v, gate, a_log, dt_bias, lower
             VALUE_DIM=problem.value_dim,
             CHUNK_SIZE=problem.chunk_size,
             HAS_LOWER_BOUND=lower_bound is not None,
+            HAS_DO=do is not None,
             ROW_BLOCK=size.row_block,
             DIM_BLOCK=size.dim_block,
             COL_BLOCK=size.col_block,
@@ -534,119 +561,55 @@ def weigh(device: Device, problem: Problem, q, k, v, gate, a_log, dt_bias, lower
             dt_bias,
             f,
             A,
+            scores,
+            do,
             qg,
             kg,
             w,
             u,
             lasting,
+            dv_local,
             problem.tokens_packing.ends,
             problem.chunks_packing.ends,
             lower_bound,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             q.stride(0),
-            q.stride(1),
             q.stride(2),
             k.stride(0),
-            k.stride(1),
             k.stride(2),
             v.stride(0),
-            v.stride(1),
             v.stride(2),
             v.stride(3),
             gate.stride(0),
-            gate.stride(1),
             gate.stride(2),
             gate.stride(3),
             a_log.stride(0),
             a_log.stride(1),
             dt_bias.stride(0),
             dt_bias.stride(1),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            q_token_stride=q.stride(1),
+            k_token_stride=k.stride(1),
+            v_token_stride=v.stride(1),
+            gate_token_stride=gate.stride(1),
             KEY_DIM=problem.key_dim,
             VALUE_DIM=problem.value_dim,
             CHUNK_SIZE=problem.chunk_size,
             HAS_LOWER_BOUND=lower_bound is not None,
+            HAS_DO=do is not None,
             ROW_BLOCK=size.row_block,
             COL_BLOCK=size.col_block,
             DIM_TILE=size.dim_tile,
             VDIM_TILE=size.vdim_tile,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
         )
-    return qg, kg, w, u, lasting
-
-
-def within_chunks(device: Device, problem: Problem, scores, do):
-    scores = scores.contiguous()
-    do = dense(
-        do,
-        (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-        3,
-        rows=problem.chunk_size,
-        along=1,
-    )
-    dv_local = device.empty(
-        (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim), problem.io
-    )
-    if device.target == "ascend":
-        size = rules.sizes(rules.within_chunks_ascend, problem, device, problem.value_dim, problem.chunk_size)
-        tasks = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads * problem.group_size
-        device.launch(
-            ascend_kernels.within_chunks,
-            tasks,
-            min(tasks, device.cores),
-            scores,
-            do,
-            dv_local,
-            problem.tokens_packing.ends,
-            tasks,
-            problem.batch_size,
-            problem.tokens,
-            problem.heads,
-            problem.group_size,
-            do.stride(0),
-            do.stride(1),
-            do.stride(2),
-            VALUE_DIM=problem.value_dim,
-            CHUNK_SIZE=problem.chunk_size,
-            ROW_BLOCK=size.row_block,
-            COL_BLOCK=size.col_block,
-            VDIM_BLOCK=size.vdim_block,
-            MIX_VDIM=size.mix_vdim,
-            **device.manual_sync,
-        )
-    else:
-        size = rules.sizes(rules.within_chunks_cuda, problem, device, problem.value_dim, problem.chunk_size)
-        tasks = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads * problem.group_size
-        device.launch(
-            cuda_kernels.within_chunks,
-            tasks,
-            tasks,
-            scores,
-            do,
-            dv_local,
-            problem.tokens_packing.ends,
-            problem.batch_size,
-            problem.tokens,
-            problem.heads,
-            problem.group_size,
-            do.stride(0),
-            do.stride(1),
-            do.stride(2),
-            VALUE_DIM=problem.value_dim,
-            CHUNK_SIZE=problem.chunk_size,
-            ROW_BLOCK=size.row_block,
-            COL_BLOCK=size.col_block,
-            VDIM_TILE=size.vdim_tile,
-            num_warps=size.num_warps,
-            num_stages=size.num_stages,
-            enable_fp_fusion=True,
-        )
-    return dv_local
+    return qg, kg, w, u, lasting, dv_local
 
 
 def scan(device: Device, problem: Problem, q, k, w, u, scores, lasting, start, keep, finish):
@@ -790,6 +753,12 @@ def scan(device: Device, problem: Problem, q, k, w, u, scores, lasting, start, k
         )
     else:
         size = rules.sizes(rules.scan_cuda, problem, device, problem.key_dim, problem.value_dim, problem.chunk_size)
+        size = spread_out(
+            size,
+            "vdim_block",
+            problem.batch_size * problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block),
+            device.cores,
+        )
         tasks = problem.batch_size * problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block)
         device.launch(
             cuda_kernels.scan,
@@ -810,18 +779,18 @@ def scan(device: Device, problem: Problem, q, k, w, u, scores, lasting, start, k
             problem.chunks_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             k.stride(0),
-            k.stride(1),
             k.stride(2),
             w.stride(0),
-            w.stride(1),
             w.stride(2),
             u.stride(0),
-            u.stride(1),
             u.stride(2),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            k_token_stride=k.stride(1),
+            w_token_stride=w.stride(1),
+            u_token_stride=u.stride(1),
             KEY_DIM=problem.key_dim,
             VALUE_DIM=problem.value_dim,
             CHUNK_SIZE=problem.chunk_size,
@@ -834,6 +803,8 @@ def scan(device: Device, problem: Problem, q, k, w, u, scores, lasting, start, k
             ROW_BLOCK=size.row_block,
             COL_BLOCK=size.col_block,
             VDIM_BLOCK=size.vdim_block,
+            STAGES=size.num_stages,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -917,6 +888,12 @@ def scan_identity(device: Device, problem: Problem, k, w, lasting):
         )
     else:
         size = rules.sizes(rules.scan_identity_cuda, problem, device, problem.key_dim, problem.chunk_size)
+        size = spread_out(
+            size,
+            "source_block",
+            problem.batch_size * problem.heads * problem.group_size * cdiv(problem.key_dim, size.source_block),
+            device.cores,
+        )
         tasks = problem.batch_size * problem.heads * problem.group_size * cdiv(problem.key_dim, size.source_block)
         device.launch(
             cuda_kernels.scan_identity,
@@ -930,20 +907,22 @@ def scan_identity(device: Device, problem: Problem, k, w, lasting):
             problem.chunks_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             k.stride(0),
-            k.stride(1),
             k.stride(2),
             w.stride(0),
-            w.stride(1),
             w.stride(2),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            k_token_stride=k.stride(1),
+            w_token_stride=w.stride(1),
             KEY_DIM=problem.key_dim,
             CHUNK_SIZE=problem.chunk_size,
             DIM_BLOCK=size.dim_block,
             ROW_BLOCK=size.row_block,
             SOURCE_BLOCK=size.source_block,
+            STAGES=size.num_stages,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -1096,6 +1075,12 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, lasting, 
         size = rules.sizes(
             rules.scan_back_cuda, problem, device, problem.key_dim, problem.value_dim, problem.chunk_size
         )
+        size = spread_out(
+            size,
+            "vdim_block",
+            problem.batch_size * problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block),
+            device.cores,
+        )
         tasks = problem.batch_size * problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block)
         device.launch(
             cuda_kernels.scan_back,
@@ -1116,24 +1101,24 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, lasting, 
             scale,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             q.stride(0),
-            q.stride(1),
             q.stride(2),
             k.stride(0),
-            k.stride(1),
             k.stride(2),
             w.stride(0),
-            w.stride(1),
             w.stride(2),
             do.stride(0),
-            do.stride(1),
             do.stride(2),
             dv_local.stride(0),
-            dv_local.stride(1),
             dv_local.stride(2),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            q_token_stride=q.stride(1),
+            k_token_stride=k.stride(1),
+            w_token_stride=w.stride(1),
+            do_token_stride=do.stride(1),
+            dv_local_token_stride=dv_local.stride(1),
             KEY_DIM=problem.key_dim,
             VALUE_DIM=problem.value_dim,
             CHUNK_SIZE=problem.chunk_size,
@@ -1142,6 +1127,8 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, lasting, 
             DIM_BLOCK=size.dim_block,
             ROW_BLOCK=size.row_block,
             VDIM_BLOCK=size.vdim_block,
+            STAGES=size.num_stages,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -1199,16 +1186,17 @@ def last_gates(device: Device, problem: Problem, gate):
             problem.chunks_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             gate.stride(0),
-            gate.stride(1),
             gate.stride(2),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            gate_token_stride=gate.stride(1),
             KEY_DIM=problem.key_dim,
             CHUNK_SIZE=problem.chunk_size,
             ROW_BLOCK=size.row_block,
             DIM_BLOCK=size.dim_block,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -1239,6 +1227,10 @@ def value_gradients(device: Device, problem: Problem, f, A, du, do, v_new):
         (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
         problem.io,
     )
+    own = device.empty(
+        (problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.chunk_size),
+        torch.float32,
+    )
     slopes = device.empty(
         (problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.chunk_size),
         torch.float32,
@@ -1263,6 +1255,7 @@ def value_gradients(device: Device, problem: Problem, f, A, du, do, v_new):
             dv,
             dqk,
             dkk,
+            own,
             slopes,
             problem.tokens_packing.ends,
             problem.chunks_packing.ends,
@@ -1305,27 +1298,29 @@ def value_gradients(device: Device, problem: Problem, f, A, du, do, v_new):
             dv,
             dqk,
             dkk,
+            own,
             slopes,
             problem.tokens_packing.ends,
             problem.chunks_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             do.stride(0),
-            do.stride(1),
             do.stride(2),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            do_token_stride=do.stride(1),
             VALUE_DIM=problem.value_dim,
             CHUNK_SIZE=problem.chunk_size,
             ROW_BLOCK=size.row_block,
             COL_BLOCK=size.col_block,
             VDIM_TILE=size.vdim_tile,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
         )
-    return dv, dqk, dkk, slopes
+    return dv, dqk, dkk, own, slopes
 
 
 def key_gradients(
@@ -1338,10 +1333,12 @@ def key_gradients(
     dt_bias,
     lower_bound,
     f,
+    lasting,
     tables,
     later,
     dqk,
     dkk,
+    own,
     h,
     dh,
     v_new,
@@ -1372,10 +1369,12 @@ def key_gradients(
     a_log = dense(a_log, (problem.heads, problem.group_size), 2)
     dt_bias = dense(dt_bias, (problem.heads, problem.group_size, problem.key_dim), 2)
     f = f.contiguous()
+    lasting = lasting.contiguous()
     tables = tables.contiguous()
     later = later.contiguous()
     dqk = dqk.contiguous()
     dkk = dkk.contiguous()
+    own = own.contiguous()
     h = h.contiguous()
     dh = dh.contiguous()
     v_new = v_new.contiguous()
@@ -1416,7 +1415,7 @@ def key_gradients(
         )
         tasks = cdiv(members, 2)
         programs = min(tasks, device.cores)
-        g_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), problem.io)
+        high_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), problem.io)
         rest_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), problem.io)
         reach_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), torch.float32)
         either_faded_ring = device.empty(
@@ -1425,13 +1424,14 @@ def key_gradients(
         qk_parted_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.col_block,), problem.io)
         k_faded_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io)
         kk_parted_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.col_block,), problem.io)
-        reading_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32)
-        fade_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io)
         by_qk_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io)
+        fade_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io)
+        g_ring = device.empty((programs * 6 * size.row_block * size.dim_block,), torch.float32)
+        reading_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32)
+        by_kk_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io)
         writing_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32)
         erasing_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32)
-        by_kk_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io)
-        through_ring = device.empty((programs * 2 * size.dim_block,), torch.float32)
+        kept_ring = device.empty((programs * 2 * size.dim_block,), torch.float32)
         dreach_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io)
         by_state_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32)
         by_pairs_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32)
@@ -1445,10 +1445,12 @@ def key_gradients(
             a_log,
             dt_bias,
             f,
+            lasting,
             tables,
             later,
             dqk,
             dkk,
+            own,
             h,
             dh,
             v_new,
@@ -1461,20 +1463,21 @@ def key_gradients(
             dbias,
             problem.tokens_packing.ends,
             problem.chunks_packing.ends,
-            g_ring,
+            high_ring,
             rest_ring,
             reach_ring,
             either_faded_ring,
             qk_parted_ring,
             k_faded_ring,
             kk_parted_ring,
-            reading_ring,
-            fade_ring,
             by_qk_ring,
+            fade_ring,
+            g_ring,
+            reading_ring,
+            by_kk_ring,
             writing_ring,
             erasing_ring,
-            by_kk_ring,
-            through_ring,
+            kept_ring,
             dreach_ring,
             by_state_ring,
             by_pairs_ring,
@@ -1509,10 +1512,10 @@ def key_gradients(
             CHUNK_SIZE=problem.chunk_size,
             LEVELS=problem.levels,
             HAS_LOWER_BOUND=lower_bound is not None,
-            ROW_BLOCK=size.row_block,
-            VDIM_BLOCK=size.vdim_block,
-            COL_BLOCK=size.col_block,
             LEVEL_BLOCK=size.level_block,
+            ROW_BLOCK=size.row_block,
+            COL_BLOCK=size.col_block,
+            VDIM_BLOCK=size.vdim_block,
             DIM_BLOCK=size.dim_block,
             GATES_DIM=size.gates_dim,
             SPANS_DIM=size.spans_dim,
@@ -1555,10 +1558,12 @@ def key_gradients(
             a_log,
             dt_bias,
             f,
+            lasting,
             tables,
             later,
             dqk,
             dkk,
+            own,
             h,
             dh,
             v_new,
@@ -1574,17 +1579,12 @@ def key_gradients(
             lower_bound,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             problem.chunks,
             q.stride(0),
-            q.stride(1),
             q.stride(2),
             k.stride(0),
-            k.stride(1),
             k.stride(2),
             gate.stride(0),
-            gate.stride(1),
             gate.stride(2),
             gate.stride(3),
             a_log.stride(0),
@@ -1592,9 +1592,14 @@ def key_gradients(
             dt_bias.stride(0),
             dt_bias.stride(1),
             do.stride(0),
-            do.stride(1),
             do.stride(2),
             do.stride(3),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            q_token_stride=q.stride(1),
+            k_token_stride=k.stride(1),
+            gate_token_stride=gate.stride(1),
+            do_token_stride=do.stride(1),
             KEY_DIM=problem.key_dim,
             VALUE_DIM=problem.value_dim,
             CHUNK_SIZE=problem.chunk_size,
@@ -1604,6 +1609,8 @@ def key_gradients(
             COL_BLOCK=size.col_block,
             DIM_BLOCK=size.dim_block,
             VDIM_TILE=size.vdim_tile,
+            STAGES=size.num_stages,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -1659,15 +1666,16 @@ def add_group(device: Device, problem: Problem, each_head, x):
             problem.tokens_packing.ends,
             problem.batch_size,
             problem.tokens,
-            problem.heads,
-            problem.group_size,
             x.stride(0),
-            x.stride(1),
             x.stride(2),
+            heads=problem.heads,
+            group_size=problem.group_size,
+            x_token_stride=x.stride(1),
             KEY_DIM=problem.key_dim,
             CHUNK_SIZE=problem.chunk_size,
             ROW_BLOCK=size.row_block,
             DIM_BLOCK=size.dim_block,
+            ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,

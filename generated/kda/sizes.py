@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, choose, power_of_two, tile
+from ..sizing import block, buffered, choose, power_of_two, tile
 
 
 def halvings_ascend(chunk_size: int, levels: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -32,19 +32,13 @@ def prepare_ascend(key_dim: int, chunk_size: int, levels: int, itemsize: int, ve
     col_block = block(chunk_size, 16)
     level_block = block(levels, 1)
     mid_block = block(chunk_size, 16)
-    gates_dim = tile(dim_block, 16, (131044 - 24 * row_block) // (3 * itemsize * row_block + 10 * row_block + 4))
+    gates_dim = tile(dim_block, 16, (131044 - 52 * row_block) // (5 * itemsize * row_block + 10 * row_block + 4))
     spans_dim = tile(dim_block, 16)
     spans_level = tile(level_block, 1, 1)
-    operands_dim = tile(dim_block, 16, (65536) // (row_block * (2 * itemsize + 7)))
+    operands_dim = tile(dim_block, 16, (65536 - 14 * row_block) // (row_block * (2 * itemsize + 7)))
     operands_level = tile(level_block, 1, 1)
     products_dim = tile(dim_block, 16)
     products_level = tile(level_block, 1, 1)
-    triangle_dim = tile(
-        dim_block,
-        16,
-        (-4 * col_block * itemsize * row_block - 9 * col_block * row_block - 12 * col_block - 20 * row_block + 65536)
-        // (row_block * (itemsize + 5)),
-    )
     triangle_level = tile(level_block, 1, 1)
     return dict(
         row_block=row_block,
@@ -59,7 +53,6 @@ def prepare_ascend(key_dim: int, chunk_size: int, levels: int, itemsize: int, ve
         operands_level=operands_level,
         products_dim=products_dim,
         products_level=products_level,
-        triangle_dim=triangle_dim,
         triangle_level=triangle_level,
     )
 
@@ -76,7 +69,7 @@ def weigh_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, v
         // (3 * itemsize * row_block + 5 * row_block + 16),
     )
     mix_dim = tile(dim_block, 16)
-    mix_vdim = tile(vdim_block, 16)
+    mix_vdim = tile(vdim_block, 16, (-mix_dim * row_block + 32768) // (2 * row_block))
     return dict(
         row_block=row_block,
         dim_block=dim_block,
@@ -86,14 +79,6 @@ def weigh_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, v
         mix_dim=mix_dim,
         mix_vdim=mix_vdim,
     )
-
-
-def within_chunks_ascend(value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    row_block = block(chunk_size, 16)
-    col_block = block(chunk_size, 16)
-    vdim_block = block(value_dim, 16)
-    mix_vdim = tile(vdim_block, 16)
-    return dict(row_block=row_block, col_block=col_block, vdim_block=vdim_block, mix_vdim=mix_vdim)
 
 
 def scan_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -181,7 +166,7 @@ def value_gradients_ascend(value_dim: int, chunk_size: int, itemsize: int, vecto
     triangles_vdim = tile(
         vdim_block,
         16,
-        (-2 * col_block * itemsize * row_block - 18 * col_block * row_block - 24 * col_block - 40 * row_block + 131072)
+        (-2 * col_block * itemsize * row_block - 18 * col_block * row_block - 24 * col_block - 44 * row_block + 131072)
         // (row_block * (3 * itemsize + 10)),
     )
     return dict(
@@ -197,10 +182,10 @@ def value_gradients_ascend(value_dim: int, chunk_size: int, itemsize: int, vecto
 def key_gradients_ascend(
     key_dim: int, value_dim: int, chunk_size: int, levels: int, itemsize: int, vector_cores: int
 ) -> dict[str, int]:
-    row_block = block(chunk_size, 16)
-    vdim_block = block(value_dim, 16)
-    col_block = block(chunk_size, 16)
     level_block = block(levels, 1)
+    row_block = block(chunk_size, 16)
+    col_block = block(chunk_size, 16)
+    vdim_block = block(value_dim, 16)
     dim_block = block(
         key_dim,
         16,
@@ -210,7 +195,7 @@ def key_gradients_ascend(
             12 * itemsize * level_block * row_block
             + 4 * itemsize * row_block
             + 8 * level_block * row_block
-            + 40 * row_block
+            + 52 * row_block
             + 4
         ),
     )
@@ -229,22 +214,17 @@ def key_gradients_ascend(
     states_vdim = tile(vdim_block, 16)
     states_dim = tile(dim_block, 16, (-3 * itemsize * row_block * states_vdim + 262144) // (2 * itemsize * states_vdim))
     kept_vdim = tile(vdim_block, 16)
-    kept_dim = tile(dim_block, 2, (65536) // (itemsize * kept_vdim + 5 * kept_vdim + 14))
-    rows_dim = tile(
-        dim_block,
-        16,
-        (-col_block * itemsize * row_block - 10 * col_block * row_block - 36 * row_block + 131044)
-        // (9 * itemsize * row_block + 26 * row_block + 32),
-    )
+    kept_dim = tile(dim_block, 2, (65536) // (itemsize * kept_vdim + 5 * kept_vdim + 16))
+    rows_dim = tile(dim_block, 16, (65524 - 20 * row_block) // (4 * itemsize * row_block + 15 * row_block + 2))
     rows_level = tile(level_block, 1, 1)
     borders_dim = tile(dim_block, 16)
     borders_level = tile(level_block, 1, 1)
     logits_dim = tile(dim_block, 16)
     return dict(
-        row_block=row_block,
-        vdim_block=vdim_block,
-        col_block=col_block,
         level_block=level_block,
+        row_block=row_block,
+        col_block=col_block,
+        vdim_block=vdim_block,
         dim_block=dim_block,
         gates_dim=gates_dim,
         spans_dim=spans_dim,
@@ -334,47 +314,25 @@ def weigh_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, sha
         dim_block,
         16,
         64,
-        (-col_block * itemsize**2 * row_block - 16 * col_block * itemsize**2 + 2 * shared_bytes - 32768)
+        (-2 * col_block * itemsize**2 * row_block - 32 * col_block * itemsize**2 + 2 * shared_bytes - 32768)
         // (col_block * itemsize**2),
     )
     vdim_tile = power_of_two(
         vdim_block,
         16,
         64,
-        (-col_block * dim_tile * itemsize**2 - col_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
-        // (col_block * itemsize**2),
-        (-col_block * row_block - 4 * dim_tile * row_block + 24576) // (2 * row_block),
+        (-col_block * dim_tile * itemsize**2 - 2 * col_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
+        // (2 * col_block * itemsize**2),
+        (-2 * col_block * row_block - 3 * dim_tile * row_block + 24576) // (2 * row_block),
     )
     num_warps = 4
-    num_stages = 2
+    num_stages = 3
     return dict(
         row_block=row_block,
         dim_block=dim_block,
         col_block=col_block,
         vdim_block=vdim_block,
         dim_tile=dim_tile,
-        vdim_tile=vdim_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
-
-
-def within_chunks_cuda(value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    row_block = power_of_two(chunk_size, 16)
-    col_block = power_of_two(chunk_size, 16)
-    vdim_block = power_of_two(value_dim, 16)
-    vdim_tile = power_of_two(
-        vdim_block,
-        16,
-        128,
-        (-col_block * itemsize**2 * row_block + 2 * shared_bytes - 32768) // (col_block * itemsize**2),
-    )
-    num_warps = 4
-    num_stages = 2
-    return dict(
-        row_block=row_block,
-        col_block=col_block,
-        vdim_block=vdim_block,
         vdim_tile=vdim_tile,
         num_warps=num_warps,
         num_stages=num_stages,
@@ -389,12 +347,23 @@ def scan_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shar
         value_dim,
         16,
         64,
-        (-3 * col_block * itemsize**2 * row_block - 9 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
+        (-col_block * itemsize**2 * row_block - 3 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
         // (itemsize**2 * (col_block + dim_block + row_block)),
         (24576) // (2 * dim_block + 3 * row_block),
     )
     num_warps = 4
-    num_stages = 3
+    num_stages = buffered(
+        3,
+        -col_block * itemsize**2 * vdim_block / 2
+        - dim_block * itemsize**2 * vdim_block / 2
+        - itemsize**2 * row_block * vdim_block / 2
+        + shared_bytes
+        - 16384,
+        col_block * itemsize * row_block
+        + 3 * dim_block * itemsize * row_block
+        + 4 * dim_block
+        + itemsize * row_block * vdim_block,
+    )
     return dict(
         dim_block=dim_block,
         row_block=row_block,
@@ -412,11 +381,15 @@ def scan_identity_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_byte
         key_dim,
         16,
         64,
-        (-6 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
+        (-2 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
         // (itemsize**2 * (dim_block + row_block)),
     )
     num_warps = 4
-    num_stages = 3
+    num_stages = buffered(
+        3,
+        -dim_block * itemsize**2 * source_block / 2 - itemsize**2 * row_block * source_block / 2 + shared_bytes - 16384,
+        2 * dim_block * itemsize * row_block + 4 * dim_block,
+    )
     return dict(
         dim_block=dim_block, row_block=row_block, source_block=source_block, num_warps=num_warps, num_stages=num_stages
     )
@@ -429,12 +402,16 @@ def scan_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
         value_dim,
         16,
         64,
-        (-9 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
+        (-3 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
         // (itemsize**2 * (dim_block + 2 * row_block)),
         (8192) // (dim_block + row_block),
     )
     num_warps = 4
-    num_stages = 3
+    num_stages = buffered(
+        3,
+        -dim_block * itemsize**2 * vdim_block / 2 - itemsize**2 * row_block * vdim_block + shared_bytes - 16384,
+        3 * dim_block * itemsize * row_block + 4 * dim_block + 2 * itemsize * row_block * vdim_block,
+    )
     return dict(
         dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, num_warps=num_warps, num_stages=num_stages
     )
@@ -474,33 +451,32 @@ def value_gradients_cuda(value_dim: int, chunk_size: int, itemsize: int, shared_
 def key_gradients_cuda(
     key_dim: int, value_dim: int, chunk_size: int, levels: int, itemsize: int, shared_bytes: int
 ) -> dict[str, int]:
-    row_block = power_of_two(chunk_size, 16)
-    vdim_block = power_of_two(value_dim, 16)
-    col_block = power_of_two(chunk_size, 16)
     level_block = power_of_two(levels, 1)
+    row_block = power_of_two(chunk_size, 16)
+    col_block = power_of_two(chunk_size, 16)
+    vdim_block = power_of_two(value_dim, 16)
     dim_block = power_of_two(
         key_dim,
         16,
-        64,
-        (-5 * col_block * itemsize**2 * row_block - 96 * itemsize**2 * row_block + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (5 * col_block + 64)),
-        (-3 * col_block * row_block + 24576) // (10 * row_block),
+        32,
+        (-6 * col_block * itemsize**2 * row_block - 144 * itemsize**2 * row_block + 2 * shared_bytes - 32768)
+        // (itemsize**2 * (5 * col_block + 96)),
     )
     vdim_tile = power_of_two(
         vdim_block,
         16,
         64,
-        (-5 * col_block * dim_block * itemsize**2 - 5 * col_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
-        // (2 * itemsize**2 * (2 * dim_block + 3 * row_block)),
+        (-5 * col_block * dim_block * itemsize**2 - 6 * col_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
+        // (3 * itemsize**2 * (2 * dim_block + 3 * row_block)),
     )
     level_tile = tile(level_block, 1, 1)
     num_warps = 4
-    num_stages = 2
+    num_stages = 3
     return dict(
-        row_block=row_block,
-        vdim_block=vdim_block,
-        col_block=col_block,
         level_block=level_block,
+        row_block=row_block,
+        col_block=col_block,
+        vdim_block=vdim_block,
         dim_block=dim_block,
         vdim_tile=vdim_tile,
         level_tile=level_tile,
@@ -532,7 +508,6 @@ TUNED = {
     strength_gradients_ascend: {},
     prepare_ascend: {},
     weigh_ascend: {},
-    within_chunks_ascend: {},
     scan_ascend: {},
     scan_identity_ascend: {},
     scan_back_ascend: {},
@@ -546,7 +521,6 @@ TUNED = {
     strength_gradients_cuda: {},
     prepare_cuda: {},
     weigh_cuda: {},
-    within_chunks_cuda: {},
     scan_cuda: {},
     scan_identity_cuda: {},
     scan_back_cuda: {},

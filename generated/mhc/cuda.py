@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from ..assembler import mended
 from ..primitives import inside
 
 
@@ -33,6 +34,7 @@ def split_phi(
     tl.store(low_base + flat, (phi - phi.to(IO).to(tl.float32)).to(IO), mask=flat_ok)
 
 
+@mended
 @triton.jit(do_not_specialize=["tokens"])
 def project(
     x_ptr,
@@ -636,6 +638,7 @@ def coefficient_gradients(
     )
 
 
+@mended
 @triton.jit(do_not_specialize=["tokens"])
 def input_gradients(
     x_ptr,

@@ -4,9 +4,11 @@
 import triton
 import triton.language as tl
 
+from ..assembler import mended
 from ..primitives import inside
 
 
+@mended
 @triton.jit(do_not_specialize=["tasks", "batch_size", "keys"])
 def forward(
     q_ptr,
@@ -163,6 +165,7 @@ def row_dots(
     tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
 
 
+@mended
 @triton.jit(do_not_specialize=["batch_size", "keys"])
 def dkv_ds(
     q_ptr,
@@ -264,6 +267,7 @@ def dkv_ds(
         )
 
 
+@mended
 @triton.jit(do_not_specialize=["batch_size", "keys"])
 def dq_from_ds(
     kv_ptr,

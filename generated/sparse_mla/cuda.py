@@ -4,10 +4,12 @@
 import triton
 import triton.language as tl
 
+from ..assembler import mended
 from ..primitives import confine, floor_divide, inside
 from ..ragged import find_sequence, find_start, sequence_begin, sequence_length, sequence_row
 
 
+@mended
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "ori_keys", "cmp_keys", "ori_topk", "cmp_topk"])
 def forward(
     q_ptr,
@@ -188,6 +190,7 @@ def forward(
         )
 
 
+@mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "ori_keys", "cmp_keys", "ori_topk", "cmp_topk"])
 def dkv_alone(
     q_ptr,
@@ -359,6 +362,7 @@ def dkv_alone(
             )
 
 
+@mended
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "ori_keys", "cmp_keys", "ori_topk", "cmp_topk"])
 def dq_alone(
     q_ptr,

@@ -23,10 +23,9 @@ def through_norm(dx, x):
 
 
 @fragment
-def sum_before(x):
-    """The last row's own term is left out first: it can dwarf the others, and no row needs it."""
-    early = where(position(row) < last_row(), x, 0.0)
-    return cumsum(early, over=row) - early
+def but_last(x):
+    """For a sum over earlier rows. No row needs the last term, which can dwarf the others."""
+    return where(position(row) < last_row(), x, 0.0)
 
 
 @fragment

@@ -1,6 +1,6 @@
 """Gated DeltaNet: the delta rule with one decay for each head, whole and in stages, and its state summaries."""
 
-from fragments.delta import (advance, compose, inverse_norm, last_row, mixed, mixed_back, retreat, sum_before,
+from fragments.delta import (advance, compose, inverse_norm, last_row, mixed, mixed_back, retreat, but_last,
                              through_norm, through_state, through_values)
 from fragments.inverse import diagonal_blocks, doubled, times, unit_inverse
 
@@ -17,8 +17,7 @@ col, mid, source = twin(row), twin(row), twin(dim)
 # For each token: the log of the decay since its chunk began, beta, and what scales its query and its key within the
 # chunk (left, right) and against the state (gain, tail).
 factor = parts(decay=1, beta=1, left=1, right=1, gain=1, tail=1)
-# The gradient of beta, and of the log decays up to a token, and after it.
-slope = parts(beta=1, until=1, after=1)
+slope = parts(beta=1, decay=1)
 
 io = dtype(bf16, f16, f32)
 real = dtype(f32, bf16, f16)
@@ -29,9 +28,10 @@ Gates, Betas, Norms = f32[sequence, token, vhead], real[sequence, token, vhead],
 State, States = f32[sequence, vhead, dim, vdim], io[sequence, chunk, vhead, dim, vdim]
 Factors, Decays = f32[sequence, chunk, vhead, factor, row], f32[sequence, chunk, vhead]
 Slopes, Channels = f32[sequence, chunk, vhead, slope, row], f32[sequence, chunk, vhead, dim]
-Transition = f32[sequence, vhead, dim, source]
+Transition, Rows = f32[sequence, vhead, dim, source], f32[sequence, chunk, vhead, row]
 
 FORGOTTEN = -100.0  # a lower log decay changes nothing in f32, and would cost the running sums their precision
+LOG2E = 1.4426950408889634
 
 
 @kernel(tasks=(sequence, chunk, blocks(vhead)))
@@ -52,7 +52,7 @@ def gates(g: Gates, beta: Optional[Betas], scale: f32, accumulated: bool, keep: 
 def fading(f, right):
     """The decay from token `col` to token `row`, times the factor of the key at `col`."""
     gap = where(position(row) >= position(col), f.decay - rename(f.decay, row=col), -inf)
-    return exp(gap) * rename(right, row=col)
+    return exp2(gap * LOG2E) * rename(right, row=col)
 
 
 @fragment
@@ -152,9 +152,11 @@ def read_out(q: Keys, k: Keys, v_new: Values, h: States, f: Factors, o: Out[Valu
 
 @kernel(tasks=(sequence, chunk, head, group))
 def chunk_gradients(q: Keys, k: Keys, v: Values, f: Factors, lasting: Decays, A: Squares, h: States, v_new: Values,
-                    du: Values, do: Values, dh: States, l2: bool,
-                    dq: Out[HeadKeys], dk: Out[HeadKeys], dv: Out[Values], slopes: Out[Slopes], kept: Out[Channels]):
-    """Terms that cancel in the decay's gradient are left out. Under strong decay they would dwarf it."""
+                    du: Values, do: Values, dh: States, dq: Out[HeadKeys], dk: Out[HeadKeys], dv: Out[Values],
+                    pairs: Out[Slopes], states: Out[Slopes], after: Out[Rows], kept: Out[Channels]):
+    """The gates' gradients come in parts: through a chunk's pairs, through the state, and for the decay also from after
+    a token and from the state that is kept. Terms that would cancel are left out, since under strong decay they dwarf it.
+    """
     x, dscores, dlower = through_values(A, du, do, v_new)
     with cube("pairs"):
         kk, qk = against(k, k), against(q, k)
@@ -163,27 +165,27 @@ def chunk_gradients(q: Keys, k: Keys, v: Values, f: Factors, lasting: Decays, A:
         dqk, unscaled = f.left * fade * dscores, strictly(-f.right * fade * dlower)
         dkk = f.beta * unscaled
         flows = strictly(dqk * qk + dkk * kk)
-        within_chunk = sum(flows, over=col) - rename(sum(flows, over=row), col=row)
-        dv, on_beta = f.beta * x, sum(x * v, over=vdim) + sum(unscaled * kk, over=col)
+        pairs.decay = sum(flows, over=col) - rename(sum(flows, over=row), col=row)
+        dv, pairs.beta = f.beta * x, sum(x * v, over=vdim) + sum(unscaled * kk, over=col)
     reading, writing, erasing = through_state(do, v_new, x, h, dh)
     with cube("states"):
-        dq_local, dk_local = mixed(dqk, k), mixed_back(dqk, q) + mixed(dkk, k) + mixed_back(dkk, k)
+        dq_local, dk_local = mixed(dqk, k), mixed(dkk, k) + mixed_back(dkk, k) + mixed_back(dqk, q)
+    with vector("kept"):
+        through = lasting * sum(h * dh, over=vdim)
     with vector("rows"):
         on_keys = -f.right * exp(f.decay)
         erased = on_keys * sum(k * erasing, over=dim)
-        slopes.beta, slopes.after = on_beta + erased, f.tail * sum(k * writing, over=dim)
-        slopes.until = within_chunk + f.gain * sum(q * reading, over=dim) + f.beta * erased
-        dq_plain, dk_plain = f.gain * reading + dq_local, f.tail * writing + f.beta * on_keys * erasing + dk_local
-        dq, dk = through_norm(dq_plain, q) if l2 else dq_plain, through_norm(dk_plain, k) if l2 else dk_plain
-    with vector("kept"):
-        kept = lasting * sum(h * dh, over=vdim)
+        states.beta, states.decay = erased, f.gain * sum(q * reading, over=dim) + f.beta * erased
+        after, kept = f.tail * sum(k * writing, over=dim), through
+        dq, dk = f.gain * reading + dq_local, f.tail * writing + f.beta * on_keys * erasing + dk_local
 
 
 @kernel(tasks=(sequence, chunk, blocks(vhead)))
-def gate_gradients(slopes: Slopes, kept: Channels, dg: Out[Gates], dbeta: Out[Betas]):
+def gate_gradients(pairs: Slopes, states: Slopes, after: Rows, kept: Channels, dg: Out[Gates], dbeta: Out[Betas]):
     with vector("sums"):
-        dg = cumsum(slopes.until, over=row, reverse=True) + sum_before(slopes.after) + sum(kept, over=dim)
-        dbeta = slopes.beta
+        earlier = cumsum(but_last(after), over=row, exclusive=True)
+        dg = cumsum(pairs.decay + states.decay, over=row, reverse=True) + earlier + sum(kept, over=dim)
+        dbeta = pairs.beta + states.beta
 
 
 @kernel(tasks=(sequence, chunk, head, blocks(dim)))
@@ -209,6 +211,12 @@ def normalise_back(dy: Keys, y: Keys, r: Norms, dx: Out[Keys]):
         dx = r * (dy - y * sum(dy * y, over=dim))
 
 
+@kernel(tasks=(sequence, chunk, head))
+def free_norm(held: Keys, x: Keys, dx: Out[Keys]):
+    with vector("norm"):
+        dx = through_norm(held, x)
+
+
 @fragment
 def applied(matrix, state, offset, result):
     with vector("widen"):
@@ -232,7 +240,7 @@ def apply_back(offset: State, matrix: f32[sequence, vhead, source, dim], state: 
 
 schedule(gates, ascend, block={vhead: auto(16)})
 schedule(gate_gradients, ascend, block={vhead: auto(16)})
-schedule(prepare, ascend, tile={dim: auto, vdim: auto}, lead=auto)
+schedule(prepare, ascend, tile={dim: auto, vdim: auto}, lead=auto, accumulators=2)
 schedule(replay, ascend, tile={dim: auto, vdim: auto}, lead=auto)
 schedule(read_out, ascend, tile={dim: auto, vdim: auto}, lead=auto)
 schedule(chunk_gradients, ascend, tile={vdim: auto, dim: auto}, buffers={x: ring(auto, io)}, lead=auto)
@@ -242,21 +250,23 @@ schedule(scan_back, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead=auto,
 schedule(apply, ascend, block={dim: auto(64), vdim: auto(64)}, tile={source: auto}, lead=auto)
 schedule(apply_back, ascend, block={dim: auto(64), vdim: auto(64)}, tile={source: auto}, lead=auto)
 schedule(add_group, ascend)
+schedule(free_norm, ascend, tile={dim: auto})
 schedule(normalise, ascend)
 schedule(normalise_back, ascend)
 
 schedule(gates, cuda, block={vhead: auto(8)})
 schedule(gate_gradients, cuda, block={vhead: auto(8)})
-schedule(prepare, cuda)
-schedule(replay, cuda)
+schedule(prepare, cuda, registers=168)
+schedule(replay, cuda, registers=168)
 schedule(read_out, cuda, tile={vdim: auto(64)})
-schedule(chunk_gradients, cuda, tile={vdim: auto(32)}, warps=8, last=row)
-schedule(scan, cuda, block={vdim: auto(64)}, stages=3)
-schedule(scan_identity, cuda, block={source: auto(64)}, stages=3)
-schedule(scan_back, cuda, block={vdim: auto(64)}, stages=3)
+schedule(chunk_gradients, cuda, tile={vdim: auto(64), dim: auto(64)})
+schedule(scan, cuda, block={vdim: auto(64)}, spread=vdim, stages=3)
+schedule(scan_identity, cuda, block={source: auto(64)}, spread=source, stages=3)
+schedule(scan_back, cuda, block={vdim: auto(64)}, spread=vdim, stages=3)
 schedule(apply, cuda, block={dim: auto(64), vdim: auto(64)}, tile={source: auto(32)})
 schedule(apply_back, cuda, block={dim: auto(64), vdim: auto(64)}, tile={source: auto(32)})
 schedule(add_group, cuda, block={dim: auto(128)})
+schedule(free_norm, cuda, warps=8)
 schedule(normalise, cuda, block={token: auto(32)})
 schedule(normalise_back, cuda, block={token: auto(32)})
 
@@ -274,18 +284,19 @@ def run_again(q, k, v, f, lasting, A, start, do):
 
 
 @fragment
-def finish_backward(q, k, v, f, lasting, A, h, v_new, du, do, dh, l2):
-    dq_heads, dk_heads, dvalues, slopes, kept = chunk_gradients(q, k, v, f, lasting, A, h, v_new, du, do, dh, l2)
+def finish_backward(q, k, v, f, lasting, A, h, v_new, du, do, dh):
+    dq_heads, dk_heads, dvalues, pairs, states, after, kept = chunk_gradients(
+        q, k, v, f, lasting, A, h, v_new, du, do, dh)
     dq = add_group(dq_heads) if group > 1 else dq_heads
     dk = add_group(dk_heads) if group > 1 else dk_heads
-    dg, dbeta = gate_gradients(slopes, kept)
+    dg, dbeta = gate_gradients(pairs, states, after, kept)
 
 
 @fragment
-def run_backward(q, k, v, f, lasting, A, start, do, dend, l2):
+def run_backward(q, k, v, f, lasting, A, start, do, dend):
     run_again(q, k, v, f, lasting, A, start, do)
     dh, du, dh0 = scan_back(q, k, w_again, do, dv_local, f, lasting, dend, True)
-    finish_backward(q, k, v, f, lasting, A, h, v_new, du, do, dh, l2)
+    finish_backward(q, k, v, f, lasting, A, h, v_new, du, do, dh)
 
 
 @operator
@@ -306,8 +317,10 @@ def chunk_gated_delta_rule(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas, s
 
 @backward(chunk_gated_delta_rule)
 def gradients(do: Grad[o], dht: Grad[final_state]):
-    run_backward(q, k, v, f, lasting, A, initial_state, do, dht, use_qk_l2norm_in_kernel)
-    return {q: dq, k: dk, v: dvalues, g: dg, beta: dbeta, initial_state: dh0}
+    run_backward(q, k, v, f, lasting, A, initial_state, do, dht)
+    dq_raw = free_norm(dq, q) if use_qk_l2norm_in_kernel else dq
+    dk_raw = free_norm(dk, k) if use_qk_l2norm_in_kernel else dk
+    return {q: dq_raw, k: dk_raw, v: dvalues, g: dg, beta: dbeta, initial_state: dh0}
 
 
 @operator(differentiable=False)
@@ -379,7 +392,7 @@ def chunk_gated_delta_rule_bwd_finish(q: Keys, k: Keys, v: Values, g: Gates, bet
                                       cu_seqlens: Starts[token] = None, chunk_size: size[row] = 64):
     """dq, dk, dv, dbeta and dg, with G as `g` and du as `dv`."""
     f, lasting, _ = gates(g, beta, scale, True, False)
-    finish_backward(q, k, v, f, lasting, A, h, v_new, dv, do, dh, False)
+    finish_backward(q, k, v, f, lasting, A, h, v_new, dv, do, dh)
     return dq, dk, dvalues, dbeta, dg
 
 
@@ -389,7 +402,7 @@ def chunk_gated_delta_rule_bwd(q: Keys, k: Keys, v: Values, g: Gates, beta: Beta
                                cu_seqlens: Starts[token] = None, chunk_size: size[row] = 64):
     """The three backward stages, with G as `g`: dq, dk, dv, dbeta, dg and dh0."""
     f, lasting, _ = gates(g, beta, scale, True, False)
-    run_backward(q, k, v, f, lasting, A, initial_state, do, dht, False)
+    run_backward(q, k, v, f, lasting, A, initial_state, do, dht)
     return dq, dk, dvalues, dbeta, dg, dh0 if initial_state else None
 
 
@@ -480,7 +493,7 @@ def chunk_gated_delta_rule_bwd_finish_saved(q: Keys, k: Keys, q_norm: Keys, k_no
         q_inv_norm = k_inv_norm = None
     assert not use_qk_l2norm_in_kernel or (q_inv_norm and k_inv_norm), "q_inv_norm, k_inv_norm: the l2 norm needs both"
     f, lasting, _ = gates(g_cumsum, beta, scale, True, False)
-    finish_backward(q_norm, k_norm, v, f, lasting, A, h, v_new, dv, grad_output, dh, False)
+    finish_backward(q_norm, k_norm, v, f, lasting, A, h, v_new, dv, grad_output, dh)
     normalise_both_back()
     return dq_raw, dk_raw, dvalues, dg, dbeta
 
@@ -496,7 +509,7 @@ def chunk_gated_delta_rule_bwd_saved(q: Keys, k: Keys, q_norm: Keys, k_norm: Key
         q_inv_norm = k_inv_norm = None
     assert not use_qk_l2norm_in_kernel or (q_inv_norm and k_inv_norm), "q_inv_norm, k_inv_norm: the l2 norm needs both"
     f, lasting, _ = gates(g_cumsum, beta, scale, True, False)
-    run_backward(q_norm, k_norm, v, f, lasting, A, initial_state, grad_output, grad_final_state, False)
+    run_backward(q_norm, k_norm, v, f, lasting, A, initial_state, grad_output, grad_final_state)
     normalise_both_back()
     return dq_raw, dk_raw, dvalues, dg, dbeta, dh0 if initial_state else None
 

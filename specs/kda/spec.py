@@ -1,11 +1,11 @@
-"""Kimi Delta Attention: the delta rule with a decay for each key channel, and its state summaries.
+"""Kimi Delta Attention: the delta rule with a decay for each key channel, and its state summaries. Logs are to base 2.
 
 Between two tokens of a chunk, a channel's decay must be split into a factor for each. So the chunk is halved again and
 again, and each pair is taken at the level that parts it. Both factors then run to the border between the halves, and
 neither can pass 1, whatever the gate.
 """
 
-from fragments.delta import (advance, compose, inverse_norm, last_row, mixed, mixed_back, retreat, sum_before,
+from fragments.delta import (advance, compose, inverse_norm, last_row, mixed, mixed_back, retreat, but_last,
                              through_norm, through_state, through_values)
 from fragments.inverse import diagonal_blocks, doubled, times, unit_inverse
 
@@ -32,15 +32,15 @@ State, States = f32[sequence, vhead, dim, vdim], io[sequence, chunk, vhead, dim,
 Factors, Decays = f32[sequence, chunk, vhead, factor, row], f32[sequence, chunk, vhead, dim]
 Tables, Channels = io[level, table, row, col], f32[vhead, dim]
 
-FORGOTTEN = -100.0  # a lower log decay changes nothing in f32, and would cost the running sums their precision
-LN2 = 0.6931471805599453
+FORGOTTEN = -150.0  # a lower log decay changes nothing in f32, and would cost the running sums their precision
+LOG2E = 1.4426950408889634
 
 
 @kernel(tasks=level)
 def halvings(tables: Out[Tables], later: Out[f32[level, row]]):
     """At each level: the gates between a token and its border, the pairs that it parts, and who is past the border."""
     with vector("tables"):
-        half = floor(position(row) / floor(exp(position(level) * LN2) + 0.5))
+        half = floor(position(row) / floor(exp2(position(level)) + 0.5))
         other, past = rename(half, row=col), half - 2 * floor(half / 2)
         towards = where(position(col) <= position(row), past, 1 - past)
         tables.spans, later = where(half == other, towards, 0.0), past
@@ -61,56 +61,68 @@ def strength_gradients(logits: Betas, slopes: Rows, dlogits: Out[Betas]):
 
 
 @fragment
-def activated(z, rate, lower_bound):
-    return lower_bound * sigmoid(rate * z) if lower_bound else -rate * (maximum(z, 0.0) + log(1 + exp(-abs(z))))
+def softplus(z):
+    return maximum(z, 0.0) + log(1 + exp2(-LOG2E * abs(z)))
 
 
 @fragment
 def log_decay(gate, a_log, dt_bias, lower_bound):
-    g = activated(gate + dt_bias, exp(a_log), lower_bound)
+    z, rate = gate + dt_bias, -LOG2E * exp(a_log)
+    g = lower_bound * (LOG2E / (1 + exp2(rate * z))) if lower_bound else rate * softplus(z)
     return where(position(row) <= last_row(), maximum(g, FORGOTTEN), 0.0)
 
 
 @fragment
 def decay_slopes(gate, a_log, dt_bias, lower_bound):
-    """The derivatives of the log decay by the gate and by a_log."""
+    """The derivatives of the natural log of the decay, by the gate and by a_log."""
     z, rate = gate + dt_bias, exp(a_log)
-    small = exp(-abs(rate * z))
+    small = exp2(-LOG2E * rate * abs(z))
     by_gate = lower_bound * rate * small / ((1 + small) * (1 + small)) if lower_bound else -rate * sigmoid(z)
-    return by_gate, by_gate * z if lower_bound else activated(z, rate, lower_bound)
+    return by_gate, by_gate * z if lower_bound else -rate * softplus(z)
+
+
+@fragment
+def to_ends(g):
+    """The decay from the start of the chunk through each token, and from after each token to the end."""
+    return exp2(cumsum(g, over=row, dtype=io)), exp2(cumsum(g, over=row, reverse=True, exclusive=True, dtype=io))
+
+
+@fragment
+def faded(q, k, reach, later):
+    """Keys times their factors; and the same with queries in their place past the border."""
+    fade = rounded(exp2(reach), io)
+    k_faded = k * fade
+    return fade, k_faded, where(later > 0, q * fade, k_faded)
 
 
 @fragment
 def to_borders(g, tables):
     """The log of each token's factor, from two pieces of g so that the cube runs at the rate of `io`."""
     with vector("gates"):
-        rest = g - rounded(g, io)
+        high = rounded(g, io)
+        rest = g - high
     with cube("spans"):
-        reach = mixed(tables.spans, g) + mixed(tables.spans, rest)
+        reach = mixed(tables.spans, high) + mixed(tables.spans, rest)
     return reach
 
 
 @kernel(tasks=(sequence, chunk, head, group))
 def prepare(q: Keys, k: Keys, gate: HeadKeys, beta: Rows, a_log: f32[vhead], dt_bias: Channels,
-            lower_bound: Optional[f32], scale: f32, tables: Tables,
+            lower_bound: Optional[f32], scale: f32, tables: Tables, later: f32[level, row],
             f: Out[Factors], A: Out[Squares], scores: Out[Squares]):
-    """Each chunk's scores, and the inverse of its triangle."""
+    """Each chunk's scores and inverse. One product has the triangle below its diagonal, and the scores above."""
     with vector("gates"):
-        g = log_decay(gate, a_log, dt_bias, lower_bound)
+        g, left, right = log_decay(gate, a_log, dt_bias, lower_bound), scale * inverse_norm(q), inverse_norm(k)
+        f.beta, f.left, f.right, alike = beta, left, right, sum(q * k, over=dim)
     reach = to_borders(g, tables)
     with vector("operands"):
-        fade = exp(reach)
-        q_faded, k_faded = q * fade, k * fade
+        fade, k_faded, either_faded = faded(q, k, reach, later)
     with cube("products"):
-        qk = dot(q_faded, rename(k_faded, row=col), over=dim, dtype=io)
-        kk = dot(k_faded, rename(k_faded, row=col), over=dim, dtype=io)
+        parted = dot(k_faded, rename(either_faded, row=col), over=dim, dtype=io)
     with vector("triangle"):
-        left, right = scale * inverse_norm(q), inverse_norm(k)
-        f.beta, f.left, f.right = beta, left, right
-        earlier = where(position(row) > position(col), rename(right, row=col), 0.0)
-        own = where(position(row) == position(col), right * sum(q * k, over=dim), 0.0)
-        scores = left * (earlier * sum(where(tables.pairs > 0, qk, 0.0), over=level) + own)
-        lower = beta * right * earlier * sum(where(tables.pairs > 0, kk, 0.0), over=level)
+        both = right * (sum(tables.pairs * parted, over=level) + where(position(row) == position(col), alike, 0.0))
+        scores = rename(where(position(row) <= position(col), both * rename(left, row=col), 0.0), row=col, col=row)
+        lower = where(position(row) > position(col), beta * both * rename(right, row=col), 0.0)
     inverse = unit_inverse(lower)
     with cube("exact_mend"):
         A = inverse
@@ -118,22 +130,19 @@ def prepare(q: Keys, k: Keys, gate: HeadKeys, beta: Rows, a_log: f32[vhead], dt_
 
 @kernel(tasks=(sequence, chunk, head, group))
 def weigh(q: Keys, k: Keys, v: Values, gate: HeadKeys, a_log: f32[vhead], dt_bias: Channels,
-          lower_bound: Optional[f32], f: Factors, A: Squares,
-          qg: Out[HeadKeys], kg: Out[HeadKeys], w: Out[HeadKeys], u: Out[Values], lasting: Out[Decays]):
-    """What the scan needs."""
+          lower_bound: Optional[f32], f: Factors, A: Squares, scores: Squares, do: Optional[Values],
+          qg: Out[HeadKeys], kg: Out[HeadKeys], w: Out[HeadKeys], u: Out[Values], lasting: Out[Decays],
+          dv_local: Optional[Out[Values]]):
+    """What the scans need."""
     with vector("gates"):
         g = log_decay(gate, a_log, dt_bias, lower_bound)
-        since, until = exp(cumsum(g, over=row)), exp(cumsum(g, over=row, reverse=True) - g)
-        qg, kg, lasting = f.left * q * since, f.right * k * until, exp(sum(g, over=row))
-        erasing, weighed = f.right * k * since, A * rename(f.beta, row=col)
+        since, until = to_ends(g)
+        qg, kg, lasting = q * (f.left * since), k * (f.right * until), exp2(sum(g, over=row))
+        erasing, weighed = k * (f.right * since), A * rename(f.beta, row=col)
     with cube("mix"):
         w, u = mixed(weighed, erasing), mixed(weighed, v)
-
-
-@kernel(tasks=(sequence, chunk, vhead))
-def within_chunks(scores: Squares, do: Values, dv_local: Out[Values]):
-    with cube("mix"):
-        dv_local = mixed_back(scores, do)
+        if do:
+            dv_local = mixed_back(scores, do)
 
 
 @kernel(tasks=(sequence, vhead, blocks(vdim)))
@@ -172,18 +181,21 @@ def scan_back(q: HeadKeys, k: HeadKeys, w: HeadKeys, do: Values, dv_local: Value
 def last_gates(gate: Gates, lasting: Out[Decays]):
     """From running sums to base 2."""
     with vector("select"):
-        lasting = exp(LN2 * sum(where(position(row) == last_row(), gate, 0.0), over=row))
+        lasting = exp2(sum(where(position(row) == last_row(), gate, 0.0), over=row))
 
 
 @kernel(tasks=(sequence, chunk, vhead))
 def value_gradients(f: Factors, A: Squares, du: Values, do: Values, v_new: Values,
-                    dv: Out[Values], dqk: Out[Squares], dkk: Out[Squares], slopes: Out[Rows]):
-    """dqk and dkk hold each pair's gradient on both sides of the diagonal. `slopes` is beta times its gradient."""
+                    dv: Out[Values], dqk: Out[Squares], dkk: Out[Squares], own: Out[Rows], slopes: Out[Rows]):
+    """dqk and dkk hold each pair's gradient on both sides of the diagonal, and `own` that of each token's
+    score with itself. `slopes` is beta times its gradient.
+    """
     x, dscores, dlower = through_values(A, du, do, v_new)
     with vector("triangles"):
         dv, slopes = f.beta * x, sum(x * v_new, over=vdim)
         of_scores = f.left * rename(f.right, row=col) * dscores
         of_lower = -f.beta * f.right * rename(f.right, row=col) * dlower
+        own = sum(where(position(row) == position(col), of_scores, 0.0), over=col)
         below = position(row) >= position(col)
         dqk = where(below, of_scores, rename(of_scores, row=col, col=row))
         dkk = where(below, of_lower, rename(of_lower, row=col, col=row))
@@ -191,7 +203,7 @@ def value_gradients(f: Factors, A: Squares, du: Values, do: Values, v_new: Value
 
 @kernel(tasks=(sequence, chunk, head, group, blocks(dim)))
 def key_gradients(q: Keys, k: Keys, gate: HeadKeys, a_log: f32[vhead], dt_bias: Channels, lower_bound: Optional[f32],
-                  f: Factors, tables: Tables, later: f32[level, row], dqk: Squares, dkk: Squares,
+                  f: Factors, lasting: Decays, tables: Tables, later: f32[level, row], dqk: Squares, dkk: Squares, own: Rows,
                   h: States, dh: States, v_new: Values, do: Values, dv: Values,
                   dq: Out[HeadKeys], dk: Out[HeadKeys], dgate: Out[HeadKeys], drate: Sum[Channels], dbias: Sum[Channels]):
     """At each level a token is past its border or before it, so one product serves both ends of the pairs."""
@@ -199,25 +211,23 @@ def key_gradients(q: Keys, k: Keys, gate: HeadKeys, a_log: f32[vhead], dt_bias: 
         g = log_decay(gate, a_log, dt_bias, lower_bound)
     reach = to_borders(g, tables)
     with vector("operands"):
-        fade = exp(reach)
-        k_faded, either_faded = k * fade, where(later > 0, q, k) * fade
-        qk_parted, kk_parted = where(tables.pairs > 0, dqk, 0.0), where(tables.pairs > 0, dkk, 0.0)
+        fade, k_faded, either_faded = faded(q, k, reach, later)
+        qk_parted, kk_parted = tables.pairs * dqk, tables.pairs * dkk
     with cube("levels"):
         by_qk, by_kk = mixed(qk_parted, either_faded), mixed(kk_parted, k_faded)
     reading, writing, erasing = through_state(do, v_new, dv, h, dh)
     with vector("kept"):
-        through = sum(h * dh, over=vdim)
+        kept = lasting * sum(h * dh, over=vdim)
     with vector("rows"):
-        decay = log_decay(gate, a_log, dt_bias, lower_bound)
-        since, until = exp(cumsum(decay, over=row)), exp(cumsum(decay, over=row, reverse=True) - decay)
-        read, written, erased = f.left * since * reading, f.right * until * writing, -f.right * since * erasing
-        of_qk, of_kk = fade * by_qk, fade * by_kk
-        dreach = where(later > 0, q, k) * of_qk + k * of_kk
-        own = sum(where(position(row) == position(col), dqk, 0.0), over=col)
-        dq = read + own * k + sum(later * of_qk, over=level)
-        dk = written + erased + own * q + sum(of_kk + (1 - later) * of_qk, over=level)
-        kept = exp(sum(decay, over=row)) * through
-        by_state = cumsum(q * read + k * erased, over=row, reverse=True) + sum_before(k * written) + kept
+        past = later * by_qk
+        dq_parted, dk_parted = fade * past, fade * (by_kk + (by_qk - past))
+        dreach = q * dq_parted + k * dk_parted
+        since, until = to_ends(g)
+        read, written, erased = reading * (f.left * since), writing * (f.right * until), erasing * (-f.right * since)
+        dq = sum(dq_parted, over=level) + read + own * k
+        dk = sum(dk_parted, over=level) + written + erased + own * q
+        onward = cumsum(q * read + k * erased, over=row, reverse=True, dtype=io)
+        by_state = onward + cumsum(but_last(k * written), over=row, exclusive=True, dtype=io) + kept
     with cube("borders"):
         by_pairs = sum(mixed_back(tables.spans, dreach), over=level)
     with vector("logits"):
@@ -248,9 +258,8 @@ def add_channels(drate: Channels, da_log: Out[f32[vhead]]):
 schedule(halvings, ascend)
 schedule(strengths, ascend, block={vhead: auto(16)})
 schedule(strength_gradients, ascend, block={vhead: auto(16)})
-schedule(prepare, ascend, tile={dim: auto, level: each}, lead=auto)
+schedule(prepare, ascend, tile={dim: auto, level: each}, lead=auto, accumulators=2)
 schedule(weigh, ascend, tile={dim: auto, vdim: auto}, lead=auto)
-schedule(within_chunks, ascend, tile={vdim: auto})
 schedule(scan, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
 schedule(scan_identity, ascend, block={source: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
 schedule(scan_back, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
@@ -264,15 +273,14 @@ schedule(add_channels, ascend, block={vhead: auto(16)})
 schedule(halvings, cuda)
 schedule(strengths, cuda, block={vhead: auto(8)})
 schedule(strength_gradients, cuda, block={vhead: auto(8)})
-schedule(prepare, cuda, tile={level: each})
-schedule(weigh, cuda, tile={dim: auto(64), vdim: auto(64)})
-schedule(within_chunks, cuda, tile={vdim: auto(128)})
-schedule(scan, cuda, block={vdim: auto(64)}, stages=3)
-schedule(scan_identity, cuda, block={source: auto(64)}, stages=3)
-schedule(scan_back, cuda, block={vdim: auto(64)}, stages=3)
+schedule(prepare, cuda, tile={level: each}, stages=2)
+schedule(weigh, cuda, tile={dim: auto(64), vdim: auto(64)}, stages=3)
+schedule(scan, cuda, block={vdim: auto(64)}, spread=vdim, stages=3)
+schedule(scan_identity, cuda, block={source: auto(64)}, spread=source, stages=3)
+schedule(scan_back, cuda, block={vdim: auto(64)}, spread=vdim, stages=3)
 schedule(last_gates, cuda)
 schedule(value_gradients, cuda, tile={vdim: auto(64)})
-schedule(key_gradients, cuda, block={dim: auto(64)}, tile={vdim: auto(64), level: each})
+schedule(key_gradients, cuda, block={dim: auto(32)}, tile={vdim: auto(64), level: each}, stages=3)
 schedule(add_group, cuda, warps=8)
 schedule(add_channels, cuda, block={vhead: auto(16)})
 
@@ -293,21 +301,21 @@ def fused_chunk_kda(query: Keys, key: Keys, value: Values, gate: HeadKeys, beta:
     assert not safe_gate or lower_bound >= -5, "lower_bound: must be from -5 to below 0, unless safe_gate=False"
     tables, later = halvings()
     strength = strengths(beta)
-    f, A, scores = prepare(query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables)
-    qg, kg, w, u, lasting = weigh(query, key, value, gate, a_log, dt_bias, lower_bound, f, A)
+    f, A, scores = prepare(query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later)
+    qg, kg, w, u, lasting, _ = weigh(query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, None)
     _, _, o, final_state = scan(qg, kg, w, u, scores, lasting, initial_state, False, output_final_state)
     return (o, final_state) if output_final_state else o
 
 
 @backward(fused_chunk_kda)
 def gradients(do: Grad[o], dht: Grad[final_state]):
-    qg_again, kg_again, w_again, u_again, again = weigh(query, key, value, gate, a_log, dt_bias, lower_bound, f, A)
+    qg_again, kg_again, w_again, u_again, again, dv_local = weigh(
+        query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, do)
     h, v_new, _, _ = scan(None, kg_again, w_again, u_again, None, again, initial_state, True, False)
-    dv_local = within_chunks(scores, do)
     dh, du, dh0 = scan_back(qg_again, kg_again, w_again, do, dv_local, again, 1.0, dht, True)
-    dv, dqk, dkk, slopes = value_gradients(f, A, du, do, v_new)
+    dv, dqk, dkk, own, slopes = value_gradients(f, A, du, do, v_new)
     dq_heads, dk_heads, dgate, drate, dbias = key_gradients(
-        query, key, gate, a_log, dt_bias, lower_bound, f, tables, later, dqk, dkk, h, dh, v_new, do, dv)
+        query, key, gate, a_log, dt_bias, lower_bound, f, again, tables, later, dqk, dkk, own, h, dh, v_new, do, dv)
     dq = add_group(dq_heads, query)
     dk = add_group(dk_heads, key)
     dbeta = strength_gradients(beta, slopes)
