@@ -455,7 +455,7 @@ class Schedule:
     interleave: int | None = None  # how many tasks a program has under way at once
     warps: int | None = 4  # None: by the size of the tiles
     stages: int | None = None  # of Triton's own pipeline
-    registers: int | None = None  # the most for a thread, so that more programs fit a multiprocessor
+    registers: int | None = None  # the most for a variant's threads, so that more programs fit a multiprocessor
 
     @property
     def pipelined(self) -> bool:

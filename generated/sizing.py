@@ -76,4 +76,4 @@ def spread_out(sizes: SimpleNamespace, name: str, tasks: int, cores: int) -> Sim
 @cache
 def choose(rule, arguments: tuple[int, ...], tuned: tuple[int, ...] | None) -> SimpleNamespace:
     sizes = rule(*arguments)
-    return SimpleNamespace(**dict(zip(sizes, tuned or sizes.values())))  # noqa: B905 (Python 3.9)
+    return SimpleNamespace(tuned=bool(tuned), **dict(zip(sizes, tuned or sizes.values())))  # noqa: B905 (Python 3.9)

@@ -15,12 +15,16 @@ from cubeloom.codegen.trials.subject import Subject
 from cubeloom.simulator import simulate
 
 # The interpreter takes about a second for each of these files' cases, so most are left to the long matrix.
-QUICK_CASES = {"sparse_mla": "golden or malformed", "indexer": "golden or at_the_cut or (chunks and paged and 512)"}
+QUICK_CASES = {
+    "sparse_mla": "golden or malformed",
+    "indexer": "golden or at_the_cut or (chunks and paged and 512)",
+    **dict.fromkeys(("gated_delta", "kda", "state_summaries"), "golden"),
+}
 
 
 @pytest.mark.parametrize("marks", ["not matrix", pytest.param("matrix", marks=pytest.mark.matrix)])
 @pytest.mark.parametrize(
-    "file", ["attention_cuda", "attnres", "mhc", *QUICK_CASES, "training_chains", "language", "ragged"]
+    "file", ["attention_cuda", "attnres", "mhc", *QUICK_CASES, "gated_delta_stages", "training_chains", "language", "ragged"]
 )
 def test_under_the_interpreter(file, marks):
     """Triton reads the variable when it is imported, so those tests need a process of their own."""

@@ -10,12 +10,21 @@ from . import names
 from .render import as_tuple
 
 
+@dataclass
+class CallCode:
+    assigned: str
+    kernel: str
+    arguments: list[str]  # after the device
+    bypass: str = ""
+    freed: list[str] = field(default_factory=list)  # what nothing needs after it
+
+
 @dataclass(frozen=True)
 class Branch:
     """Calls that run together."""
 
     opening: str  # the `if` or `else`, if there is one
-    calls: list[tuple[str, str, list[str], str]]  # what each assigns, its kernel, its arguments, and any bypass
+    calls: list[CallCode]
     loop: str = ""  # the arguments of `token_chunks`, if they run chunk by chunk
     kept: dict[str, str] = field(default_factory=dict)  # how to allocate the results that outlast such a loop
 
@@ -57,12 +66,14 @@ def body(operator: Operator, by_target: Mapping[Target, list[Call]], results: Se
     used = {*results, *(name for name, formal in pairs if formal.optional)} - operator.empty_unless.keys()
     computed = {name: result for call in calls for name, result in zip(call.results, call.kernel.results, strict=True)}
     lasting = {*results, *(name for call in calls if not call.chunks for name in call.uses)}
+    runs = _runs(operator, by_target)
     branches = [
         _chunked(operator, opening, run, computed, lasting)
         if run[0].chunks
         else Branch(opening, list(map(_plain, run)))
-        for opening, run in _runs(operator, by_target)
+        for opening, run in runs
     ]
+    _free_early(runs, branches, results)
     returned = [
         f"{name} if {test(operator, switch, True)} else device.empty((0,), {names.torch_type(computed[name].dtype)})"
         if (switch := operator.empty_unless.get(name))
@@ -80,9 +91,20 @@ def _arguments(call: Call, texts: Sequence[str]) -> list[str]:
     ]
 
 
-def _plain(call: Call) -> tuple[str, str, list[str], str]:
+def _free_early(runs: Sequence[tuple[str, list[Call]]], branches: Sequence[Branch], results: Sequence[str]) -> None:
+    """Let go of an intermediate after its last use, so that later kernels' results can take its memory."""
+    calls = [call for _, run in runs for call in run]
+    codes = [code for branch in branches for code in branch.calls]
+    always = [call for opening, run in runs for call in run if not opening and not call.chunks]
+    for name in dict.fromkeys(name for call in always for name in call.results if name not in (*results, "_")):
+        last = max(position for position, call in enumerate(calls) if name in (*call.uses, *call.results))
+        if calls[last] in always and last < len(calls) - 1:
+            codes[last].freed.append(name)
+
+
+def _plain(call: Call) -> CallCode:
     bypass = f" if {call.bypass.test} else ({', '.join(call.bypass.results)})" if call.bypass else ""
-    return ", ".join(call.results), call.kernel.name, ["problem", *_arguments(call, call.arguments)], bypass
+    return CallCode(", ".join(call.results), call.kernel.name, ["problem", *_arguments(call, call.arguments)], bypass)
 
 
 def _chunked(
@@ -114,7 +136,7 @@ def _chunked(
             len(given) < len(call.results)
         )
         arguments = _arguments(call, list(map(piece, call.arguments)))
-        calls.append((assigned, call.kernel.name, ["piece.problem", *arguments, *given], ""))
+        calls.append(CallCode(assigned, call.kernel.name, ["piece.problem", *arguments, *given]))
     cost = " + ".join(_bytes_for_each(computed[name], axis) for name in passing) or "0"
     return Branch(
         opening,

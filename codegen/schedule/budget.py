@@ -89,7 +89,8 @@ def step_bytes(plan: Plan) -> sympy.Expr:
 
 def _products(unit: Unit) -> list[Value]:
     """The products that need an accumulator of their own: not those added straight onto something else."""
-    added = {added_product(value) for value in unit.values if unit.owns(value)}
+    sums = [value for value in unit.values if value.op == "add" and unit.owns(value)]
+    added = {*map(added_product, sums), *(each.args[1].args[0] for each in sums if each.args[1] in sums)}
     return [value for value in unit.values if value.op == "dot" and unit.owns(value) and value not in added]
 
 

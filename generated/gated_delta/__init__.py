@@ -186,6 +186,7 @@ def _chunk_gated_delta_rule_forward(
     device = device_of(q)
     plain, lasting, _ = launch.gates(device, problem, g, beta, scale, False, False)
     f, A, w, u, scores = launch.prepare(device, problem, q, k, v, plain, use_qk_l2norm_in_kernel)
+    del plain
     _, _, o, final_state = launch.scan(
         device, problem, q, k, w, u, scores, f, lasting, initial_state, False, output_final_state
     )
@@ -217,14 +218,21 @@ def _chunk_gated_delta_rule_backward(
     h, v_new, _, _ = launch.scan(
         device, problem, None, k, w_again, u_again, None, f, lasting, initial_state, True, False
     )
+    del u_again
     dh, du, dh0 = launch.scan_back(device, problem, q, k, w_again, do, dv_local, f, lasting, dht, True)
+    del w_again, dv_local
     dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
         device, problem, q, k, v, f, lasting, A, h, v_new, du, do, dh
     )
+    del h, v_new, dh, du
     dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
+    del dq_heads
     dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
+    del dk_heads
     dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
+    del pairs, states, after, kept
     dq_raw = launch.free_norm(device, problem, dq, q) if use_qk_l2norm_in_kernel else (dq)
+    del dq
     dk_raw = launch.free_norm(device, problem, dk, k) if use_qk_l2norm_in_kernel else (dk)
     return (dq_raw, dk_raw, dvalues, dg, dbeta, dh0)
 
@@ -597,6 +605,7 @@ def _chunk_gated_delta_rule_fwd_forward(
     device = device_of(q)
     plain, lasting, G = launch.gates(device, problem, g, beta, scale, False, True)
     f, A, w, u, scores = launch.prepare(device, problem, q, k, v, plain, False)
+    del plain
     _, _, o, final_state = launch.scan(
         device, problem, q, k, w, u, scores, f, lasting, initial_state, False, output_final_state
     )
@@ -989,8 +998,11 @@ def _chunk_gated_delta_rule_bwd_finish_forward(
     dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
         device, problem, q, k, v, f, lasting, A, h, v_new, dv, do, dh
     )
+    del f, lasting
     dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
+    del dq_heads
     dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
+    del dk_heads
     dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
     return (dq, dk, dvalues, dbeta, dg)
 
@@ -1126,12 +1138,17 @@ def _chunk_gated_delta_rule_bwd_forward(
     h, v_new, _, _ = launch.scan(
         device, problem, None, k, w_again, u_again, None, f, lasting, initial_state, True, False
     )
+    del u_again
     dh, du, dh0 = launch.scan_back(device, problem, q, k, w_again, do, dv_local, f, lasting, dht, True)
+    del w_again, dv_local
     dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
         device, problem, q, k, v, f, lasting, A, h, v_new, du, do, dh
     )
+    del f, lasting, h, v_new, dh, du
     dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
+    del dq_heads
     dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
+    del dk_heads
     dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
     return (dq, dk, dvalues, dbeta, dg, dh0)
 
@@ -1603,6 +1620,7 @@ def _chunk_gated_delta_rule_fwd_saved_forward(
     k_norm, k_inv_norm = launch.normalise(device, problem, k) if use_qk_l2norm_in_kernel else (k, None)
     plain, lasting, G = launch.gates(device, problem, g, beta, scale, False, True)
     f, A, w, u, scores = launch.prepare(device, problem, q_norm, k_norm, v, plain, False)
+    del plain
     _, _, o, final_state = launch.scan(
         device, problem, q_norm, k_norm, w, u, scores, f, lasting, initial_state, False, True
     )
@@ -2160,10 +2178,15 @@ def _chunk_gated_delta_rule_bwd_finish_saved_forward(
     dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
         device, problem, q_norm, k_norm, v, f, lasting, A, h, v_new, dv, grad_output, dh
     )
+    del f, lasting
     dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
+    del dq_heads
     dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
+    del dk_heads
     dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
+    del pairs, states, after, kept
     dq_raw = launch.normalise_back(device, problem, dq, q_norm, q_inv_norm) if q_inv_norm is not None else (dq)
+    del dq
     dk_raw = launch.normalise_back(device, problem, dk, k_norm, k_inv_norm) if k_inv_norm is not None else (dk)
     return (dq_raw, dk_raw, dvalues, dg, dbeta)
 
@@ -2410,16 +2433,23 @@ def _chunk_gated_delta_rule_bwd_saved_forward(
     h, v_new, _, _ = launch.scan(
         device, problem, None, k_norm, w_again, u_again, None, f, lasting, initial_state, True, False
     )
+    del u_again
     dh, du, dh0 = launch.scan_back(
         device, problem, q_norm, k_norm, w_again, grad_output, dv_local, f, lasting, grad_final_state, True
     )
+    del w_again, dv_local
     dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
         device, problem, q_norm, k_norm, v, f, lasting, A, h, v_new, du, grad_output, dh
     )
+    del f, lasting, h, v_new, dh, du
     dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
+    del dq_heads
     dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
+    del dk_heads
     dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
+    del pairs, states, after, kept
     dq_raw = launch.normalise_back(device, problem, dq, q_norm, q_inv_norm) if q_inv_norm is not None else (dq)
+    del dq
     dk_raw = launch.normalise_back(device, problem, dk, k_norm, k_inv_norm) if k_inv_norm is not None else (dk)
     return (dq_raw, dk_raw, dvalues, dg, dbeta, dh0)
 

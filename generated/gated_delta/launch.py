@@ -308,7 +308,7 @@ def prepare(device: Device, problem: Problem, q, k, v, plain, l2):
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
-            maxnreg=min(168, 2048 // size.num_warps),
+            maxnreg=min(168, 2048 // size.num_warps) if size.tuned else None,
         )
     return f, A, w, u, scores
 
@@ -477,7 +477,7 @@ def replay(device: Device, problem: Problem, q, k, v, f, A, do):
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
-            maxnreg=min(168, 2048 // size.num_warps),
+            maxnreg=min(168, 2048 // size.num_warps) if size.tuned else None,
         )
     return w, u, dv_local
 

@@ -386,7 +386,7 @@ def chunk_gradients_cuda(
     dim_tile = power_of_two(
         dim_block,
         16,
-        64,
+        128,
         (
             -5 * col_block * itemsize**2 * row_block
             - 3 * col_block * itemsize**2 * vdim_tile
@@ -395,6 +395,7 @@ def chunk_gradients_cuda(
             - 32768
         )
         // (2 * itemsize**2 * (3 * col_block + 2 * row_block + 2 * vdim_tile)),
+        (6144) // (row_block),
     )
     num_warps = 4
     num_stages = 2
@@ -476,7 +477,7 @@ def scan_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
         64,
         (-3 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
         // (itemsize**2 * (dim_block + 2 * row_block)),
-        (8192) // (dim_block + row_block),
+        (24576) // (2 * dim_block + 3 * row_block),
     )
     num_warps = 4
     num_stages = buffered(
@@ -576,11 +577,21 @@ TUNED = {
     gate_gradients_cuda: {},
     prepare_cuda: {},
     replay_cuda: {},
-    read_out_cuda: {},
-    chunk_gradients_cuda: {},
-    scan_cuda: {},
-    scan_identity_cuda: {},
-    scan_back_cuda: {},
+    read_out_cuda: {
+        (128, 128, 64): (64, 128, 128, 64, 64, 4, 2),
+    },
+    chunk_gradients_cuda: {
+        (128, 128, 64): (64, 64, 128, 128, 64, 128, 8, 3),
+    },
+    scan_cuda: {
+        (128, 128, 64): (128, 64, 64, 64, 4, 3),
+    },
+    scan_identity_cuda: {
+        (128, 64): (128, 64, 64, 4, 3),
+    },
+    scan_back_cuda: {
+        (128, 128, 64): (128, 64, 64, 4, 3),
+    },
     apply_cuda: {},
     apply_back_cuda: {},
     add_group_cuda: {},

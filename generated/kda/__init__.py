@@ -209,6 +209,7 @@ def _fused_chunk_kda_forward(
     f, A, scores = launch.prepare(
         device, problem, query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later
     )
+    del strength
     qg, kg, w, u, lasting, _ = launch.weigh(
         device, problem, query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, None
     )
@@ -249,8 +250,11 @@ def _fused_chunk_kda_backward(
     h, v_new, _, _ = launch.scan(
         device, problem, None, kg_again, w_again, u_again, None, again, initial_state, True, False
     )
+    del u_again
     dh, du, dh0 = launch.scan_back(device, problem, qg_again, kg_again, w_again, do, dv_local, again, 1.0, dht, True)
+    del qg_again, kg_again, w_again, dv_local
     dv, dqk, dkk, own, slopes = launch.value_gradients(device, problem, f, A, du, do, v_new)
+    del du
     dq_heads, dk_heads, dgate, drate, dbias = launch.key_gradients(
         device,
         problem,
@@ -273,9 +277,13 @@ def _fused_chunk_kda_backward(
         do,
         dv,
     )
+    del again, h, v_new, dh, dqk, dkk, own
     dq = launch.add_group(device, problem, dq_heads, query)
+    del dq_heads
     dk = launch.add_group(device, problem, dk_heads, key)
+    del dk_heads
     dbeta = launch.strength_gradients(device, problem, beta, slopes)
+    del slopes
     da_log = launch.add_channels(device, problem, drate)
     return (dq, dk, dv, dgate, dbeta, da_log, dbias, dh0)
 

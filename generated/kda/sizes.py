@@ -404,7 +404,7 @@ def scan_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
         64,
         (-3 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
         // (itemsize**2 * (dim_block + 2 * row_block)),
-        (8192) // (dim_block + row_block),
+        (24576) // (2 * dim_block + 3 * row_block),
     )
     num_warps = 4
     num_stages = buffered(
@@ -519,14 +519,28 @@ TUNED = {
     halvings_cuda: {},
     strengths_cuda: {},
     strength_gradients_cuda: {},
-    prepare_cuda: {},
-    weigh_cuda: {},
-    scan_cuda: {},
-    scan_identity_cuda: {},
-    scan_back_cuda: {},
+    prepare_cuda: {
+        (128, 64, 6): (64, 128, 64, 8, 64, 1, 4, 3),
+    },
+    weigh_cuda: {
+        (128, 128, 64): (64, 128, 64, 128, 32, 64, 4, 3),
+    },
+    scan_cuda: {
+        (128, 128, 64): (128, 64, 64, 64, 4, 3),
+    },
+    scan_identity_cuda: {
+        (128, 64): (128, 64, 64, 4, 3),
+    },
+    scan_back_cuda: {
+        (128, 128, 64): (128, 64, 64, 4, 3),
+    },
     last_gates_cuda: {},
-    value_gradients_cuda: {},
-    key_gradients_cuda: {},
+    value_gradients_cuda: {
+        (128, 64): (64, 64, 128, 64, 4, 2),
+    },
+    key_gradients_cuda: {
+        (128, 128, 64, 6): (8, 64, 64, 128, 32, 64, 1, 4, 3),
+    },
     add_group_cuda: {},
     add_channels_cuda: {},
 }

@@ -156,6 +156,7 @@ def _npu_mhc_pre_clamp_sinkhorn_backward(
     dhigh, dlow, shrink, dalpha, dbias = launch.coefficient_gradients(
         device, problem, products, rstd, alpha, bias, sums, norms, dgates, dpost, dres, hc_eps, clamp_min, clamp_max
     )
+    del dgates
     dx, dphi = launch.input_gradients(device, problem, x, g, gates, shrink, high, low, dhigh, dlow)
     return (dx, dphi, dalpha, dbias)
 
@@ -271,6 +272,7 @@ def _npu_mhc_pre_sinkhorn_forward(problem, x, phi, alpha, bias, hc_mult, num_ite
     gates, h_post, h_res, h_pre, hc, inv_rms, sums, norms, logits = launch.coefficients(
         device, problem, products, rstd, alpha, bias, hc_eps, 0.0, 0.0, out_flag, False
     )
+    del logits
     h_in = launch.mix(device, problem, x, gates)
     return (h_in, h_post, h_res, h_pre, hc, inv_rms, sums, norms, high, low, products, rstd, gates)
 
@@ -304,6 +306,7 @@ def _npu_mhc_pre_sinkhorn_backward(
     dhigh, dlow, shrink, dalpha, dbias = launch.coefficient_gradients(
         device, problem, products, rstd, alpha, bias, sums, norms, dgates, dpost, dres, hc_eps, 0.0, 0.0
     )
+    del dgates
     dx, dphi = launch.input_gradients(device, problem, x, g, gates, shrink, high, low, dhigh, dlow)
     return (dx, dphi, dalpha, dbias)
 

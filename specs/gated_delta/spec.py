@@ -259,7 +259,7 @@ schedule(gate_gradients, cuda, block={vhead: auto(8)})
 schedule(prepare, cuda, registers=168)
 schedule(replay, cuda, registers=168)
 schedule(read_out, cuda, tile={vdim: auto(64)})
-schedule(chunk_gradients, cuda, tile={vdim: auto(64), dim: auto(64)})
+schedule(chunk_gradients, cuda, tile={vdim: auto(64), dim: auto(128)})
 schedule(scan, cuda, block={vdim: auto(64)}, spread=vdim, stages=3)
 schedule(scan_identity, cuda, block={source: auto(64)}, spread=source, stages=3)
 schedule(scan_back, cuda, block={vdim: auto(64)}, spread=vdim, stages=3)
@@ -553,3 +553,6 @@ def apply_gdn_state_gradient_summary(grad_state_ext: State, transition: Transiti
         return grad_state_ext
     dstate = apply_back(grad_state_ext, transition, grad_final_state)
     return dstate
+
+
+variant(key_dim=128, value_dim=128, chunk_size=64)

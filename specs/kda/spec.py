@@ -348,3 +348,6 @@ def kda_state_gradient_summary_from_prepared(query: HeadKeys, key: HeadKeys, w: 
     lasting = last_gates(gate)
     _, _, grad_state_ext = scan_back(query, key, w, grad_output, grad_value, lasting, scale, None, False)
     return grad_state_ext
+
+
+variant(key_dim=128, value_dim=128, chunk_size=64)
