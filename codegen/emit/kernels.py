@@ -140,7 +140,11 @@ def _arguments(plan: Plan) -> list[Argument]:
         Argument("VECTOR_CORES", "device.vector_cores", True),
         Argument("ATOMIC_SHARE", "device.atomic_share", True),
         *(
-            Argument("ALL_FILLED", f"not {names.packing(whole)}.packed and {names.size([whole])} % {names.size([rows])} == 0", True)
+            Argument(
+                "ALL_FILLED",
+                f"not {names.packing(whole)}.packed and {names.size([whole])} % {names.size([rows])} == 0",
+                True,
+            )
             for whole, rows in cuts
         ),
     ]

@@ -44,7 +44,11 @@ def launch_code(code: KernelCode) -> LaunchCode:
     elif spread := plan.schedule.spread:
         tasks.insert(0, ("size", f"spread_out(size, {block_name(spread)!r}, {total}, device.cores)"))
     if plan.target == "cuda":
-        limit = [f"maxnreg=min({most}, 2048 // size.num_warps) if size.tuned else None" for most in [plan.schedule.registers] if most]
+        limit = [
+            f"maxnreg=min({most}, 2048 // size.num_warps) if size.tuned else None"
+            for most in [plan.schedule.registers]
+            if most
+        ]
         return LaunchCode(
             code,
             rule_name(plan),

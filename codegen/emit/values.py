@@ -280,7 +280,12 @@ class Values(Addressing):
         code, axis = self.convert(self._masked(value.args[0], value), F32), value.detail
         back, exclusive = "back" in value.op, "exclusive" in value.op
         if value.rounding and not self.on_ascend:
-            options = [self.triton_type(value.rounding), str(code.axes.index(axis)), f"REVERSE={back}", f"OWN={not exclusive}"]
+            options = [
+                self.triton_type(value.rounding),
+                str(code.axes.index(axis)),
+                f"REVERSE={back}",
+                f"OWN={not exclusive}",
+            ]
             return replace(code, text=f"cumsum_by_product({', '.join([code.text, *options])})", binding=ATOM)
         if self.on_ascend and code.axes[-1] == axis:  # along the last axis it would be a scalar loop
             code = self.align(code, (axis, *code.axes[:-1]))

@@ -65,7 +65,7 @@ def _allows(plan: Plan, variant: Variant, sizes: Sizes, knob: Knob, size: int) -
 
 def moves(plan: Plan) -> list[Move]:
     """Those most likely to pay come first: the rule errs on the small side."""
-    free = [knob for knob in plan.knobs if knob.size and knob.size.auto]
+    free = [knob for knob in plan.knobs if knob.size and knob.size.auto and knob.axis != plan.schedule.spread]
     tiles, blocks = ([knob.name for knob in free if bool(knob.unit) == is_tile] for is_tile in (True, False))
     launch = _launch_names(plan)
     order = ((blocks + launch + tiles, True), (blocks[::-1] + launch + tiles, False))

@@ -724,8 +724,10 @@ def scan_identity(device: Device, problem: Problem, k, w, f, lasting):
         programs = min(tasks, device.cores)
         state_ring = device.empty((programs * 4 * size.dim_block * size.source_block,), torch.float32)
         entering_ring = device.empty((programs * 2 * size.dim_block * size.source_block,), problem.io)
+        rest_ring = device.empty((programs * 2 * size.dim_block * size.source_block,), problem.io)
         seen_ring = device.empty((programs * 2 * size.row_block * size.source_block,), torch.float32)
         written_ring = device.empty((programs * 2 * size.row_block * size.source_block,), problem.io)
+        remainder_ring = device.empty((programs * 2 * size.row_block * size.source_block,), problem.io)
         added_ring = device.empty((programs * 2 * size.dim_block * size.source_block,), torch.float32)
         device.launch(
             ascend_kernels.scan_identity,
@@ -740,8 +742,10 @@ def scan_identity(device: Device, problem: Problem, k, w, f, lasting):
             problem.chunks_packing.ends,
             state_ring,
             entering_ring,
+            rest_ring,
             seen_ring,
             written_ring,
+            remainder_ring,
             added_ring,
             tasks,
             teams,

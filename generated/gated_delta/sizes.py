@@ -178,7 +178,7 @@ def scan_identity_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_co
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
     source_block = block(key_dim, 32, 64)
-    state_dim = tile(dim_block, 2, (131072 * vector_cores) // (source_block * (itemsize + 14)))
+    state_dim = tile(dim_block, 2, (65536 * vector_cores) // (source_block * (itemsize + 7)))
     recall_dim = tile(dim_block, 16)
     write_dim = tile(dim_block, 16)
     advance_dim = tile(dim_block, 2, (65534 * vector_cores) // (13 * source_block))
@@ -454,13 +454,12 @@ def scan_identity_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_byte
         key_dim,
         16,
         64,
-        (-2 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (dim_block + row_block)),
+        (-dim_block * itemsize**2 * row_block + shared_bytes - 16384) // (itemsize**2 * (dim_block + row_block)),
     )
     num_warps = 4
     num_stages = buffered(
         3,
-        -dim_block * itemsize**2 * source_block / 2 - itemsize**2 * row_block * source_block / 2 + shared_bytes - 16384,
+        -dim_block * itemsize**2 * source_block - itemsize**2 * row_block * source_block + shared_bytes - 16384,
         2 * dim_block * itemsize * row_block + 4 * row_block + 4,
     )
     return dict(
@@ -573,10 +572,18 @@ TUNED = {
     free_norm_ascend: {},
     normalise_ascend: {},
     normalise_back_ascend: {},
-    gates_cuda: {},
-    gate_gradients_cuda: {},
-    prepare_cuda: {},
-    replay_cuda: {},
+    gates_cuda: {
+        (64,): (64, 8, 4, 2),
+    },
+    gate_gradients_cuda: {
+        (128, 64): (64, 128, 8, 4, 2),
+    },
+    prepare_cuda: {
+        (128, 128, 64): (64, 128, 64, 64, 128, 4, 2),
+    },
+    replay_cuda: {
+        (128, 128, 64): (64, 64, 128, 128, 4, 2),
+    },
     read_out_cuda: {
         (128, 128, 64): (64, 128, 128, 64, 64, 4, 2),
     },
@@ -586,18 +593,28 @@ TUNED = {
     scan_cuda: {
         (128, 128, 64): (128, 64, 64, 64, 4, 3),
     },
-    scan_identity_cuda: {
-        (128, 64): (128, 64, 64, 4, 3),
-    },
+    scan_identity_cuda: {},
     scan_back_cuda: {
         (128, 128, 64): (128, 64, 64, 4, 3),
     },
-    apply_cuda: {},
-    apply_back_cuda: {},
-    add_group_cuda: {},
-    free_norm_cuda: {},
-    normalise_cuda: {},
-    normalise_back_cuda: {},
+    apply_cuda: {
+        (128, 128): (128, 64, 32, 32, 4, 2),
+    },
+    apply_back_cuda: {
+        (128, 128): (128, 64, 32, 32, 4, 2),
+    },
+    add_group_cuda: {
+        (128, 64): (64, 128, 8, 2),
+    },
+    free_norm_cuda: {
+        (128, 64): (64, 128, 8, 2),
+    },
+    normalise_cuda: {
+        (128,): (128, 16, 4, 2),
+    },
+    normalise_back_cuda: {
+        (128,): (128, 32, 8, 2),
+    },
 }
 
 

@@ -2343,8 +2343,10 @@ def scan_identity(
     chunk_ends_ptr,
     state_ring,
     entering_ring,
+    rest_ring,
     seen_ring,
     written_ring,
+    remainder_ring,
     added_ring,
     tasks,
     teams,
@@ -2399,7 +2401,7 @@ def scan_identity(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # state (fragments/delta.py:69): vector cores, half of source each
+            # state (fragments/delta.py:72): vector cores, half of source each
             step = tick
             if step < steps:
                 block = block_0
@@ -2426,6 +2428,7 @@ def scan_identity(
                         entering_base = (
                             entering_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
                         )
+                        rest_base = rest_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                             dim = dim_tile + tl.arange(0, STATE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -2445,12 +2448,19 @@ def scan_identity(
                                 entering.to(IO),
                                 mask=dim_ok[:, None] & source_ok[None, :],
                             )
-                al.sync_block_set("vector", "cube", 0)  # entering ready
-            # recall (fragments/delta.py:71): cube
+                            narrow = state.to(IO)
+                            rest = state - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+                            tl.store(
+                                rest_base + dim[:, None] * SOURCE_BLOCK + source_local[None, :],
+                                rest.to(IO),
+                                mask=dim_ok[:, None] & source_ok[None, :],
+                            )
+                al.sync_block_set("vector", "cube", 0)  # entering, rest ready
+            # recall (fragments/delta.py:74): cube
             step = tick
             if step < steps:
                 block = block_0
-                al.sync_block_wait("vector", "cube", 0)  # entering ready
+                al.sync_block_wait("vector", "cube", 0)  # entering, rest ready
                 team = program + turn_0 * programs
                 place = team % teams + (block % 3) * teams
                 task = team // teams * (vhead_size * SOURCE_BLOCKS) + place % (vhead_size * SOURCE_BLOCKS)
@@ -2485,6 +2495,7 @@ def scan_identity(
                         entering_base = (
                             entering_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
                         )
+                        rest_base = rest_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, RECALL_DIM):
                             dim = dim_tile + tl.arange(0, RECALL_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -2499,6 +2510,12 @@ def scan_identity(
                                 other=0.0,
                             )
                             seen = tl.dot(w, entering, seen)
+                            rest = tl.load(
+                                rest_base + dim[:, None] * SOURCE_BLOCK + source_local[None, :],
+                                mask=dim_ok[:, None] & source_ok[None, :],
+                                other=0.0,
+                            )
+                            seen = tl.dot(w, rest, seen)
                         seen_base = seen_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * SOURCE_BLOCK
                         tl.store(
                             seen_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
@@ -2506,7 +2523,7 @@ def scan_identity(
                             mask=row_present[:, None] & source_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # seen ready
-            # values (fragments/delta.py:73): vector cores, half of source each
+            # values (fragments/delta.py:76): vector cores, half of source each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -2548,12 +2565,22 @@ def scan_identity(
                             written.to(IO),
                             mask=source_ok[None, :],
                         )
-                al.sync_block_set("vector", "cube", 2)  # written ready
-            # write (fragments/delta.py:75): cube
+                        narrow = written.to(IO)
+                        remainder = written - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+                        remainder_base = (
+                            remainder_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * SOURCE_BLOCK
+                        )
+                        tl.store(
+                            remainder_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
+                            remainder.to(IO),
+                            mask=source_ok[None, :],
+                        )
+                al.sync_block_set("vector", "cube", 2)  # written, remainder ready
+            # write (fragments/delta.py:79): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
-                al.sync_block_wait("vector", "cube", 2)  # written ready
+                al.sync_block_wait("vector", "cube", 2)  # written, remainder ready
                 team = program + turn_1 * programs
                 place = team % teams + (block % 3) * teams
                 task = team // teams * (vhead_size * SOURCE_BLOCKS) + place % (vhead_size * SOURCE_BLOCKS)
@@ -2592,6 +2619,14 @@ def scan_identity(
                             mask=source_ok[None, :],
                             other=0.0,
                         )
+                        remainder_base = (
+                            remainder_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * SOURCE_BLOCK
+                        )
+                        remainder = tl.load(
+                            remainder_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
+                            mask=source_ok[None, :],
+                            other=0.0,
+                        )
                         added_base = added_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, WRITE_DIM):
                             dim = dim_tile + tl.arange(0, WRITE_DIM)
@@ -2601,14 +2636,14 @@ def scan_identity(
                                 mask=row_present[:, None] & dim_ok[None, :],
                                 other=0.0,
                             )
-                            added = tl.dot(tl.trans(k), written)
+                            added = tl.dot(tl.trans(k), remainder, tl.dot(tl.trans(k), written))
                             tl.store(
                                 added_base + dim[:, None] * SOURCE_BLOCK + source_local[None, :],
                                 added,
                                 mask=dim_ok[:, None] & source_ok[None, :],
                             )
                 al.sync_block_set("cube", "vector", 3)  # added ready
-            # advance (fragments/delta.py:77): vector cores, half of source each
+            # advance (fragments/delta.py:81): vector cores, half of source each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -2799,7 +2834,7 @@ def scan_back(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # state (fragments/delta.py:85): vector cores, half of vdim each
+            # state (fragments/delta.py:89): vector cores, half of vdim each
             step = tick
             if step < steps:
                 block = block_0
@@ -2920,7 +2955,7 @@ def scan_back(
                                     mask=dim_ok[:, None] & vdim_ok[None, :],
                                 )
                 al.sync_block_set("vector", "cube", 0)  # leaving ready
-            # recall (fragments/delta.py:89): cube
+            # recall (fragments/delta.py:93): cube
             step = tick
             if step < steps:
                 block = block_0
@@ -2979,7 +3014,7 @@ def scan_back(
                             mask=row_present[:, None] & vdim_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # back ready
-            # values (fragments/delta.py:91): vector cores, half of vdim each
+            # values (fragments/delta.py:95): vector cores, half of vdim each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -3043,7 +3078,7 @@ def scan_back(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 2)  # dseen ready
-            # write (fragments/delta.py:96): cube
+            # write (fragments/delta.py:100): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -3120,7 +3155,7 @@ def scan_back(
                 al.sync_block_set("cube", "vector", 3)  # added ready
                 if step + 2 < steps:
                     al.sync_block_set("cube", "vector", 4)  # asked free
-            # advance (fragments/delta.py:98): vector cores, half of vdim each
+            # advance (fragments/delta.py:102): vector cores, half of vdim each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -3389,7 +3424,7 @@ def value_gradients(
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # unmix (fragments/delta.py:106): cube
+            # unmix (fragments/delta.py:110): cube
             step = tick
             if step < steps:
                 if step >= 2:
@@ -3441,7 +3476,7 @@ def value_gradients(
                                 tl.store(
                                     x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], x.to(IO), mask=vdim_ok[None, :]
                                 )
-            # pairs (fragments/delta.py:108): cube
+            # pairs (fragments/delta.py:112): cube
             step = tick
             if step < steps:
                 for member in range(2):
@@ -4249,7 +4284,7 @@ def key_gradients(
                                         by_kk.to(IO),
                                         mask=dim_ok[None, :],
                                     )
-            # states (fragments/delta.py:117): cube
+            # states (fragments/delta.py:121): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 for member in range(2):

@@ -926,16 +926,25 @@ def scan_identity(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # state (fragments/delta.py:69)
+        # state (fragments/delta.py:72)
         entering = state
         entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
-        # recall (fragments/delta.py:71)
-        seen = tl.dot(w, entering_io, input_precision="tf32x3")
-        # values (fragments/delta.py:73)
+        rest = state - state.to(IO).to(tl.float32)
+        rest_io = tl.where(dim_ok[:, None], rest, 0.0).to(IO)
+        # recall (fragments/delta.py:74)
+        seen = tl.dot(w, rest_io, tl.dot(w, entering_io, input_precision="tf32x3"), input_precision="tf32x3")
+        # values (fragments/delta.py:76)
         written = -1.0 * seen
         written_io = written.to(IO)
-        # advance (fragments/delta.py:77)
-        after = tl.dot(tl.trans(k), written_io, state * lasting[:, None], input_precision="tf32x3")
+        remainder = written - written.to(IO).to(tl.float32)
+        remainder_io = remainder.to(IO)
+        # advance (fragments/delta.py:81)
+        after = tl.dot(
+            tl.trans(k),
+            remainder_io,
+            tl.dot(tl.trans(k), written_io, state * lasting[:, None], input_precision="tf32x3"),
+            input_precision="tf32x3",
+        )
         state = after
     end_base = end_ptr + sequence * vhead_size * KEY_DIM * KEY_DIM + vhead * KEY_DIM * KEY_DIM
     # finish (spec.py:165)
@@ -1025,11 +1034,11 @@ def scan_back(
         chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
         chunk_at = chunk_row * chunks + chunk_begin + chunk
         token_at = token_row * tokens + token_begin + token
-        # state (fragments/delta.py:85)
+        # state (fragments/delta.py:89)
         leaving = dstate
         if KEEP:
             dh_base = dh_ptr + chunk_at * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-            # state (fragments/delta.py:85)
+            # state (fragments/delta.py:89)
             tl.store(
                 dh_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                 leaving.to(IO),
@@ -1064,13 +1073,13 @@ def scan_back(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # recall (fragments/delta.py:89)
+        # recall (fragments/delta.py:93)
         back = tl.dot(k, leaving_io, input_precision="tf32x3")
-        # values (fragments/delta.py:91)
+        # values (fragments/delta.py:95)
         dfresh = dv_local + 1.0 * back
         if KEEP:
             du_base = du_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
-            # values (fragments/delta.py:91)
+            # values (fragments/delta.py:95)
             tl.store(
                 du_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                 dfresh.to(IO),
@@ -1092,7 +1101,7 @@ def scan_back(
         )
         dseen = -dfresh
         dseen_io = dseen.to(IO)
-        # advance (fragments/delta.py:98)
+        # advance (fragments/delta.py:102)
         before = tl.dot(
             tl.trans(w),
             dseen_io,
@@ -1240,7 +1249,7 @@ def value_gradients(
         col = tl.arange(0, COL_BLOCK)
         # triangles (spec.py:194)
         sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
-        # pairs (fragments/delta.py:108)
+        # pairs (fragments/delta.py:112)
         dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         row_present = row < chunk_filled
@@ -1264,7 +1273,7 @@ def value_gradients(
                 mask=row_present[:, None] & vdim_ok[None, :],
                 other=0.0,
             )
-            # unmix (fragments/delta.py:106)
+            # unmix (fragments/delta.py:110)
             x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
             v_new = tl.load(
                 v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
@@ -1525,7 +1534,7 @@ def key_gradients(
             dreach = q.to(tl.float32) * dq_parted + k.to(tl.float32) * dk_parted
             dreach_io = dreach.to(IO)
             by_pairs = tl.dot(tl.trans(tables_spans), dreach_io, by_pairs, input_precision="tf32x3")
-        # states (fragments/delta.py:117)
+        # states (fragments/delta.py:121)
         reading = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         writing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         erasing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)

@@ -111,7 +111,7 @@ def scan_identity_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_co
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
     source_block = block(key_dim, 32, 64)
-    state_dim = tile(dim_block, 2, (131072 * vector_cores) // (source_block * (itemsize + 14)))
+    state_dim = tile(dim_block, 2, (65536 * vector_cores) // (source_block * (itemsize + 7)))
     recall_dim = tile(dim_block, 16)
     write_dim = tile(dim_block, 16)
     advance_dim = tile(dim_block, 2, (65536 * vector_cores) // (13 * source_block + 2 * vector_cores))
@@ -381,13 +381,12 @@ def scan_identity_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_byte
         key_dim,
         16,
         64,
-        (-2 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (dim_block + row_block)),
+        (-dim_block * itemsize**2 * row_block + shared_bytes - 16384) // (itemsize**2 * (dim_block + row_block)),
     )
     num_warps = 4
     num_stages = buffered(
         3,
-        -dim_block * itemsize**2 * source_block / 2 - itemsize**2 * row_block * source_block / 2 + shared_bytes - 16384,
+        -dim_block * itemsize**2 * source_block - itemsize**2 * row_block * source_block + shared_bytes - 16384,
         2 * dim_block * itemsize * row_block + 4 * dim_block,
     )
     return dict(
@@ -506,19 +505,31 @@ TUNED = {
     halvings_ascend: {},
     strengths_ascend: {},
     strength_gradients_ascend: {},
-    prepare_ascend: {},
-    weigh_ascend: {},
+    prepare_ascend: {
+        (128, 64, 6): (64, 128, 64, 6, 64, 64, 128, 1, 64, 1, 128, 1, 1),
+    },
+    weigh_ascend: {
+        (128, 128, 64): (64, 128, 64, 128, 64, 128, 128),
+    },
     scan_ascend: {},
     scan_identity_ascend: {},
     scan_back_ascend: {},
     last_gates_ascend: {},
     value_gradients_ascend: {},
-    key_gradients_ascend: {},
+    key_gradients_ascend: {
+        (128, 128, 64, 6): (6, 64, 64, 128, 64, 64, 64, 1, 64, 1, 64, 1, 128, 64, 128, 64, 64, 1, 64, 1, 64),
+    },
     add_group_ascend: {},
     add_channels_ascend: {},
-    halvings_cuda: {},
-    strengths_cuda: {},
-    strength_gradients_cuda: {},
+    halvings_cuda: {
+        (64, 6): (64, 64, 4, 3),
+    },
+    strengths_cuda: {
+        (64,): (64, 8, 4, 3),
+    },
+    strength_gradients_cuda: {
+        (64,): (64, 8, 4, 3),
+    },
     prepare_cuda: {
         (128, 64, 6): (64, 128, 64, 8, 64, 1, 4, 3),
     },
@@ -528,21 +539,25 @@ TUNED = {
     scan_cuda: {
         (128, 128, 64): (128, 64, 64, 64, 4, 3),
     },
-    scan_identity_cuda: {
-        (128, 64): (128, 64, 64, 4, 3),
-    },
+    scan_identity_cuda: {},
     scan_back_cuda: {
         (128, 128, 64): (128, 64, 64, 4, 3),
     },
-    last_gates_cuda: {},
+    last_gates_cuda: {
+        (128, 64): (64, 128, 4, 3),
+    },
     value_gradients_cuda: {
-        (128, 64): (64, 64, 128, 64, 4, 2),
+        (128, 64): (64, 64, 128, 64, 4, 3),
     },
     key_gradients_cuda: {
         (128, 128, 64, 6): (8, 64, 64, 128, 32, 64, 1, 4, 3),
     },
-    add_group_cuda: {},
-    add_channels_cuda: {},
+    add_group_cuda: {
+        (128, 64): (64, 128, 4, 2),
+    },
+    add_channels_cuda: {
+        (128,): (128, 16, 4, 3),
+    },
 }
 
 

@@ -65,15 +65,19 @@ def advance(state, q, k, w, u, scores, gain, tail, lasting, h, v_new, o):
 
 @fragment
 def compose(state, k, w, tail, lasting, width):
-    """The same with no values, which from the identity gives the matrix that a run of chunks applies to a state."""
+    """The same with no values, which from the identity gives the matrix that a run of chunks applies to a state.
+
+    A chunk can erase nearly all of it, so what enters the products comes in two pieces.
+    """
     with vector("state", split=width):
-        entering = state
+        entering, rest = state, state - rounded(state, io)
     with cube("recall"):
-        seen = dot(w, entering, over=dim)
+        seen = dot(w, entering, over=dim) + dot(w, rest, over=dim)
     with vector("values", split=width):
         written = -tail * seen
+        remainder = written - rounded(written, io)
     with cube("write"):
-        added = dot(k, written, over=row)
+        added = dot(k, written, over=row) + dot(k, remainder, over=row)
     with vector("advance", split=width):
         after = state * lasting + added
     return after
