@@ -36,7 +36,7 @@ def floor_divide(a, b):
 
 @triton.jit
 def cumsum_by_product(x, PIECE: tl.constexpr, AXIS: tl.constexpr, REVERSE: tl.constexpr, OWN: tl.constexpr):
-    """On tensor cores, from two pieces of x. `tl.cumsum` would pass the whole tile through shared memory and shuffles."""
+    """On tensor cores, from two pieces of x. `tl.cumsum` would pass all of it through shuffles and shared memory."""
     index = tl.arange(0, x.shape[AXIS])
     lead = index[None, :] - index[:, None] if REVERSE != AXIS else index[:, None] - index[None, :]
     triangle = tl.where(lead >= (0 if OWN else 1), 1.0, 0.0).to(PIECE)

@@ -1,5 +1,6 @@
 """What holds for every shipped family alike."""
 
+import json
 import os
 import subprocess
 import sys
@@ -19,12 +20,13 @@ QUICK_CASES = {
     "sparse_mla": "golden or malformed",
     "indexer": "golden or at_the_cut or (chunks and paged and 512)",
     **dict.fromkeys(("gated_delta", "kda", "state_summaries"), "golden"),
+    "gated_delta_stages": "batch",
 }
 
 
 @pytest.mark.parametrize("marks", ["not matrix", pytest.param("matrix", marks=pytest.mark.matrix)])
 @pytest.mark.parametrize(
-    "file", ["attention_cuda", "attnres", "mhc", *QUICK_CASES, "gated_delta_stages", "training_chains", "language", "ragged"]
+    "file", ["attention_cuda", "attnres", "mhc", *QUICK_CASES, "training_chains", "language", "ragged", "pieces"]
 )
 def test_under_the_interpreter(file, marks):
     """Triton reads the variable when it is imported, so those tests need a process of their own."""
@@ -59,6 +61,11 @@ def subject(name):
     [
         ("attnres", {}, "bf16"),
         ("mhc", {}, "bf16"),
+        *(
+            pytest.param(name, {"key_dim": width, "value_dim": width}, dtype, marks=pytest.mark.matrix)
+            for name in ("gated_delta", "kda")
+            for width, dtype in ((128, "bf16"), (256, "f32"))
+        ),
         pytest.param("sparse_mla", {}, "bf16", marks=pytest.mark.matrix),
         pytest.param("indexer", {}, "bf16", marks=pytest.mark.matrix),
         pytest.param("sparse_mla", {"heads": 200, "head_dim": 1024}, "f16", marks=pytest.mark.matrix),
@@ -135,3 +142,25 @@ def test_the_rule_fits_on_chip(name, sizes, backend):
         for plan in tried.source.plans_for("ascend"):
             tried.launcher(plan.kernel, case, tried.device("cpu"))()
     assert {launch.kernel for launch in run.launches} == {plan.kernel.name for plan in tried.source.plans_for("ascend")}
+
+
+@pytest.mark.matrix
+@pytest.mark.toolchain
+@pytest.mark.parametrize(
+    "family, name, gains",
+    [("gated_delta", "chunk_gated_delta_rule", (2.4, 1.9)), ("kda", "fused_chunk_kda", (1.6, 1.4))],
+)
+def test_the_delta_rule_takes_fewer_cycles_than_its_peer(family, name, gains):
+    """The aim is 1.5 for each pass. These are today's figures."""
+    tried = subject(family)
+    ours = bench.model(tried, tried.family.operators[0], Case(tried.family.typical()), "Ascend910B2", "1.2.0")
+    theirs = json.loads((ROOT / "benchmarks/fla_delta.ascend.json").read_text())
+    for each, gain in zip(("forward", "backward"), gains, strict=True):
+        assert theirs["operators"][name][each]["cycles"] / ours[each]["cycles"] >= gain
+
+
+@pytest.mark.toolchain
+def test_the_scan_overlaps_heads():
+    """One head at a time would leave each engine waiting for the other. Taking turns, they keep L2 full."""
+    launch = steady_launch("gated_delta", "scan")
+    assert launch.pipes["L2"] / launch.cycles >= 0.9

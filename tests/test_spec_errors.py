@@ -243,8 +243,16 @@ def test_the_generator_names_no_operator_and_the_specs_are_short():
         path
         for path in files
         if re.search(
-            "attention|softmax|topk|attnres|residual|mhc|sinkhorn|lightning|indexer|mla\\b", path.read_text(), re.I
+            "attention|softmax|topk|attnres|residual|mhc|sinkhorn|lightning|indexer|mla\\b|delta|kda|gdn",
+            path.read_text(),
+            re.I,
         )
     ]
-    for name, lines in {"sparse_attention": 220, "sparse_mla": 275, "indexer": 400}.items():
+    for name, lines in {
+        "sparse_attention": 220,
+        "sparse_mla": 275,
+        "indexer": 400,
+        "gated_delta": 560,
+        "kda": 355,
+    }.items():
         assert len((ROOT / "specs" / name / "spec.py").read_text().splitlines()) <= lines

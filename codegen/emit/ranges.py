@@ -4,10 +4,10 @@ from ..axes import Axis
 from ..ir import I32, Value, Walk
 from . import names
 from .render import Line, Loop
-from .values import Values
+from .switches import Switches
 
 
-class Ranges(Values):
+class Ranges(Switches):
     def count_chain(self, chain: Axis) -> str:
         raise NotImplementedError
 
@@ -46,8 +46,8 @@ class Ranges(Values):
 
     def _locate_joint(self, walk: Walk, number: str) -> None:
         axis, block = walk.axis, names.block(walk.axis) if walk.blocked else "1"
-        if axis.cut:
-            axis, block = axis.cut[0], names.extent(axis.cut[1])
+        if cut := axis.cut:
+            axis, block = cut[0], names.extent(cut[1])
         assert axis.ragged
         sequence = axis.ragged
         self.set_point(sequence, f"find_sequence({self._packing(axis)}, {sequence.extent}, {number}, {block})")

@@ -124,10 +124,15 @@ class Calls:
         """A fragment of calls. Its parameters stand for its arguments, and its other names are the operator's."""
         if self._depth >= MAX_FRAGMENTS:
             self.syntax.fail(call, f"fragments cannot call themselves, and nest at most {MAX_FRAGMENTS} deep")
-        function, outer = self.syntax.lookup(call.func, Fragment).definition, self._given
+        fragment, outer = self.syntax.lookup(call.func, Fragment), self._given
+        function, names = fragment.definition, self.syntax.names
         given = self.syntax.arguments(call, [argument.arg for argument in function.args.args])
         self._given, self._depth = {name: self._meant(node) for name, node in given.items()}, self._depth + 1
+        borrowed = fragment.siblings.keys() - names.keys()
+        names |= {name: fragment.siblings[name] for name in borrowed}
         calls = self.read(split_doc(function)[1], known, when)
+        for name in borrowed:
+            del names[name]
         self._given, self._depth = outer, self._depth - 1
         return calls
 
@@ -137,6 +142,7 @@ class Calls:
     def _bypassed(self, names: list[ast.expr], call: ast.Call, node: ast.IfExp, known: Known, when: Condition) -> Call:
         """`a, b = kernel(x) if switch else (x, None)`, or `a = kernel(x) if axis > 1 else x`."""
         syntax, types, test = self.syntax, self.operator.types, self._meant(node.test)
+        axis: Axis | None = None
         match test:
             case ast.Compare(left, [ast.Gt()], [ast.Constant(1)]):
                 axis = syntax.lookup(left, Axis)
@@ -144,7 +150,7 @@ class Calls:
                     syntax.fail(left, "this needs a declared axis that has at least one element and is not ragged")
                 text, assured = f"problem.{axis.extent} > 1", when
             case _:
-                axis, text = None, read_test(syntax, self.operator, test)
+                text = read_test(syntax, self.operator, test)
                 assured = (*when, (read_switch(syntax, self.operator, test), True))
         others = [self._meant(each) for each in items(node.orelse)]
         if len(others) != len(names) or self._chunked:

@@ -54,18 +54,18 @@ def _import(syntax: Syntax, node: ast.ImportFrom, specs: Path) -> None:
     files = {path.stem: path for folder in (SHIPPED, specs) for path in folder.glob("fragments/*.py")}
     if stem not in files:
         syntax.fail(node, f"there is no file of fragments `{stem}`{suggest(stem, files)}")
-    library, found = Syntax(files[stem]), {}
+    library, found = Syntax(files[stem]), dict[str, Fragment]()
     for function in split_doc(library.tree)[1]:
         match function:
             case ast.FunctionDef(name, decorator_list=[ast.Name("fragment")]):
-                found[name] = function
+                found[name] = Fragment(function, found)
             case _:
                 library.fail(function, "this file may hold only `@fragment` functions")
     for alias in node.names:
         if alias.name not in found:
             syntax.fail(alias, f"`{stem}` has no fragment `{alias.name}`{suggest(alias.name, found)}")
-        syntax.parameters(found[alias.name])
-        syntax.declare(alias, alias.asname or alias.name, Fragment(found[alias.name]))
+        syntax.parameters(found[alias.name].definition)
+        syntax.declare(alias, alias.asname or alias.name, found[alias.name])
 
 
 def _definition(syntax: Syntax, family: Family, target: ast.expr, node: ast.expr) -> Axis | DType | Alias | float:

@@ -331,7 +331,8 @@ class _Body(Ranges):
         for name, value in inner.items():
             value.name = value.name or (name if value.op == "switch" else None)
         outer = self.locals, self.results, self.carries, spec_names
-        self.locals, self.results, self.carries, self.syntax.names = inner, results, {}, spec_names | axes
+        self.locals, self.results, self.carries = inner, results, {}
+        self.syntax.names = fragment.siblings | spec_names | axes
         self.expanding.append(fragment)
         body = split_doc(fragment.definition)[1]
         returned = body[-1].value if body and isinstance(body[-1], ast.Return) else None

@@ -4,7 +4,7 @@ import ast
 import keyword
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -49,6 +49,7 @@ class Fragment:
     """A function that is read again, in place, wherever it is called."""
 
     definition: ast.FunctionDef
+    siblings: dict[str, "Fragment"] = field(default_factory=dict, compare=False)  # of its file, if it is imported
 
 
 @dataclass(frozen=True)

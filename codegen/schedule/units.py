@@ -27,8 +27,6 @@ def build_units(plan: Plan) -> None:
     _connect(plan)
     _check_turns(plan)
     for unit in plan.units:
-        axes = {axis for value in unit.values for axis in value.axes}
-        unit.tiles = {axis: size for axis, size in plan.schedule.tiles[""].items() if axis in axes} | unit.tiles
         if kernel.chain and plan.follows_links(unit) and kernel.chain not in unit.tiles:
             unit.tiles = unit.tiles | {kernel.chain: Size(True, None, unit.where)}  # each tile keeps to one link
         _check_unit(plan, unit)
@@ -134,6 +132,8 @@ def _connect(plan: Plan) -> None:
 
         initial = [value.detail.initial for value in cone(roots, foreign) if value.op == "carry"]
         unit.values = cone([*initial, *roots], foreign)
+        axes = {axis for value in unit.values for axis in value.axes}
+        unit.tiles = {axis: size for axis, size in plan.schedule.tiles[""].items() if axis in axes} | unit.tiles
         for value in filter(foreign, unit.values):
             carried = value.op == "carry"
             reads[value.detail.update if carried else value].append(Read(unit, plan.turns * carried))

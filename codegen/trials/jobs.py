@@ -63,7 +63,7 @@ def workers() -> Iterator[Executor]:
 
 
 def _usual(subject: Subject, job: Job, kernel: Kernel) -> Case:
-    """Kernels are tuned at the typical shape, as an operator calls them, or with no optional tensor, or else flags set."""
+    """The typical shape. Flags are set, unless the kernel has an optional input or an operator must call it."""
     plain = kernel.windows or kernel.cut or any(param.optional for param in kernel.params)
     return Case(subject.family.typical(job.variant), everything=not plain)
 

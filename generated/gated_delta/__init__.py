@@ -90,7 +90,7 @@ def chunk_gated_delta_rule(
     use_qk_l2norm_in_kernel = flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
     chunk_size = int(chunk_size)
     head_first = flag("head_first", head_first)
-    if not (not (head_first)):
+    if head_first:
         raise ValueError("head_first: tensors are [B, T, heads, dim]; transpose them, and leave this out")
     results = _chunk_gated_delta_rule(
         problem,

@@ -2142,8 +2142,8 @@ def chunk_gradients(
     ROWS_DIM: tl.constexpr,
     VECTOR_CORES: tl.constexpr,
 ):
-    """The gates' gradients come in parts: through a chunk's pairs, through the state, and for the decay also from after
-    a token and from the state that is kept. Terms that would cancel are left out, since under strong decay they dwarf it.
+    """The gates' gradients come in parts: through a chunk's pairs, through the state, from after each token, and from
+    the state that is kept. Terms that would cancel are left out, since under strong decay they dwarf the rest.
     """
     FACTOR_SIZE: tl.constexpr = 6
     SLOPE_SIZE: tl.constexpr = 2
@@ -2157,7 +2157,7 @@ def chunk_gradients(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # unmix (fragments/delta.py:110): cube
+            # unmix (fragments/delta.py:45): cube
             step = tick
             if step < steps:
                 for member in range(2):
@@ -2223,7 +2223,7 @@ def chunk_gradients(
                                 tl.store(
                                     x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], x.to(IO), mask=vdim_ok[None, :]
                                 )
-            # pairs (fragments/delta.py:112): cube
+            # pairs (fragments/delta.py:47): cube
             step = tick
             if step < steps:
                 for member in range(2):
@@ -2510,7 +2510,7 @@ def chunk_gradients(
                             tl.store(pairs_base + 1 * CHUNK_SIZE + row, tl.sum(flows, axis=1) - tl.sum(flows, axis=0))
                             tl.store(pairs_base + row, sum_vdim + tl.sum(unscaled * kk, axis=1))
                 al.sync_block_set("vector", "cube", 1)  # dqk, dkk ready
-            # states (fragments/delta.py:121): cube
+            # states (fragments/state.py:76): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 1)  # dqk, dkk ready
@@ -3025,7 +3025,7 @@ def scan(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # state (fragments/delta.py:45): vector cores, half of vdim each
+            # state (fragments/state.py:11): vector cores, half of vdim each
             step = tick
             if step < steps:
                 block = block_0
@@ -3131,7 +3131,7 @@ def scan(
                                     mask=dim_ok[:, None] & vdim_ok[None, :],
                                 )
                 al.sync_block_set("vector", "cube", 0)  # entering ready
-            # recall (fragments/delta.py:49): cube
+            # recall (fragments/state.py:15): cube
             step = tick
             if step < steps:
                 block = block_0
@@ -3219,7 +3219,7 @@ def scan(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("cube", "vector", 1)  # seen ready
-            # values (fragments/delta.py:51): vector cores, half of vdim each
+            # values (fragments/state.py:17): vector cores, half of vdim each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -3305,7 +3305,7 @@ def scan(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 2)  # written, fresh ready
-            # write (fragments/delta.py:56): cube
+            # write (fragments/state.py:22): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -3390,7 +3390,7 @@ def scan(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("cube", "vector", 3)  # added, local ready
-            # advance (fragments/delta.py:58): vector cores, half of vdim each
+            # advance (fragments/state.py:24): vector cores, half of vdim each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -3677,7 +3677,7 @@ def scan_identity(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # state (fragments/delta.py:72): vector cores, half of source each
+            # state (fragments/state.py:38): vector cores, half of source each
             step = tick
             if step < steps:
                 block = block_0
@@ -3734,7 +3734,7 @@ def scan_identity(
                                 mask=dim_ok[:, None] & source_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 0)  # entering, rest ready
-            # recall (fragments/delta.py:74): cube
+            # recall (fragments/state.py:40): cube
             step = tick
             if step < steps:
                 block = block_0
@@ -3805,7 +3805,7 @@ def scan_identity(
                             mask=row_present[:, None] & source_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # seen ready
-            # values (fragments/delta.py:76): vector cores, half of source each
+            # values (fragments/state.py:42): vector cores, half of source each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -3873,7 +3873,7 @@ def scan_identity(
                             mask=source_ok[None, :],
                         )
                 al.sync_block_set("vector", "cube", 2)  # written, remainder ready
-            # write (fragments/delta.py:79): cube
+            # write (fragments/state.py:45): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -3942,7 +3942,7 @@ def scan_identity(
                                 mask=dim_ok[:, None] & source_ok[None, :],
                             )
                 al.sync_block_set("cube", "vector", 3)  # added ready
-            # advance (fragments/delta.py:81): vector cores, half of source each
+            # advance (fragments/state.py:47): vector cores, half of source each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -4149,7 +4149,7 @@ def scan_back(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # state (fragments/delta.py:89): vector cores, half of vdim each
+            # state (fragments/state.py:55): vector cores, half of vdim each
             step = tick
             if step < steps:
                 block = block_0
@@ -4286,7 +4286,7 @@ def scan_back(
                                     mask=dim_ok[:, None] & vdim_ok[None, :],
                                 )
                 al.sync_block_set("vector", "cube", 0)  # leaving ready
-            # recall (fragments/delta.py:93): cube
+            # recall (fragments/state.py:59): cube
             step = tick
             if step < steps:
                 block = block_0
@@ -4345,7 +4345,7 @@ def scan_back(
                             mask=row_present[:, None] & vdim_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # back ready
-            # values (fragments/delta.py:95): vector cores, half of vdim each
+            # values (fragments/state.py:61): vector cores, half of vdim each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -4426,7 +4426,7 @@ def scan_back(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 2)  # dseen ready
-            # write (fragments/delta.py:100): cube
+            # write (fragments/state.py:66): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -4505,7 +4505,7 @@ def scan_back(
                 al.sync_block_set("cube", "vector", 3)  # added ready
                 if step + 2 < steps:
                     al.sync_block_set("cube", "vector", 4)  # asked free
-            # advance (fragments/delta.py:102): vector cores, half of vdim each
+            # advance (fragments/state.py:68): vector cores, half of vdim each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2

@@ -920,8 +920,8 @@ def chunk_gradients(
     DIM_TILE: tl.constexpr,
     ALL_FILLED: tl.constexpr,
 ):
-    """The gates' gradients come in parts: through a chunk's pairs, through the state, and for the decay also from after
-    a token and from the state that is kept. Terms that would cancel are left out, since under strong decay they dwarf it.
+    """The gates' gradients come in parts: through a chunk's pairs, through the state, from after each token, and from
+    the state that is kept. Terms that would cancel are left out, since under strong decay they dwarf the rest.
     """
     FACTOR_SIZE: tl.constexpr = 6
     SLOPE_SIZE: tl.constexpr = 2
@@ -949,7 +949,7 @@ def chunk_gradients(
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        # pairs (fragments/delta.py:112)
+        # pairs (fragments/delta.py:47)
         dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         # triangles (spec.py:163)
@@ -1018,7 +1018,7 @@ def chunk_gradients(
                 mask=row_present[:, None] & vdim_ok[None, :],
                 other=0.0,
             )
-            # unmix (fragments/delta.py:110)
+            # unmix (fragments/delta.py:45)
             x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
             x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
             dlower = tl.dot(x_io, tl.trans(v_new), dlower, input_precision="tf32x3")
@@ -1044,7 +1044,7 @@ def chunk_gradients(
         f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
         fade = tl.exp2(gap * 1.4426950408889634) * f_right[None, :]
         dqk = f_left[:, None] * fade * dscores
-        # pairs (fragments/delta.py:112)
+        # pairs (fragments/delta.py:47)
         qk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         kk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
@@ -1114,7 +1114,7 @@ def chunk_gradients(
                 mask=row_present[:, None] & dim_ok[None, :],
                 other=0.0,
             )
-            # states (fragments/delta.py:121)
+            # states (fragments/state.py:76)
             erasing = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
             reading = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
             writing = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
@@ -1128,7 +1128,7 @@ def chunk_gradients(
                     mask=row_present[:, None] & vdim_ok[None, :],
                     other=0.0,
                 )
-                # unmix (fragments/delta.py:110)
+                # unmix (fragments/delta.py:45)
                 x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
                 x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
                 h = tl.load(
@@ -1171,7 +1171,7 @@ def chunk_gradients(
                 tl.dot(dqk_io, k, f_gain[:, None] * reading, input_precision="tf32x3").to(IO),
                 mask=row_present[:, None] & dim_ok[None, :],
             )
-            # states (fragments/delta.py:121)
+            # states (fragments/state.py:76)
             dk_local = tl.dot(
                 tl.trans(dqk_io),
                 q,
@@ -1290,7 +1290,7 @@ def scan(
         chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
         chunk_at = chunk_row * chunks + chunk_begin + chunk
         token_at = token_row * tokens + token_begin + token
-        # state (fragments/delta.py:45)
+        # state (fragments/state.py:11)
         entering = state
         if KEEP:
             h_base = (
@@ -1299,7 +1299,7 @@ def scan(
                 + head * group_size * KEY_DIM * VALUE_DIM
                 + group * KEY_DIM * VALUE_DIM
             )
-            # state (fragments/delta.py:45)
+            # state (fragments/state.py:11)
             tl.store(
                 h_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                 entering.to(IO),
@@ -1331,9 +1331,9 @@ def scan(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # recall (fragments/delta.py:49)
+        # recall (fragments/state.py:15)
         seen = tl.dot(w, entering_io, input_precision="tf32x3")
-        # values (fragments/delta.py:51)
+        # values (fragments/state.py:17)
         fresh = u - seen
         if KEEP:
             v_new_base = (
@@ -1342,7 +1342,7 @@ def scan(
                 + head * group_size * VALUE_DIM
                 + group * VALUE_DIM
             )
-            # values (fragments/delta.py:51)
+            # values (fragments/state.py:17)
             tl.store(
                 v_new_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                 fresh.to(IO),
@@ -1367,7 +1367,7 @@ def scan(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                # recall (fragments/delta.py:49)
+                # recall (fragments/state.py:15)
                 recalled = tl.dot(q, entering_io, input_precision="tf32x3")
                 scores_base = (
                     scores_ptr
@@ -1386,7 +1386,7 @@ def scan(
                     + head * group_size * VALUE_DIM
                     + group * VALUE_DIM
                 )
-                # advance (fragments/delta.py:58)
+                # advance (fragments/state.py:24)
                 tl.store(
                     o_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                     tl.dot(scores, fresh_io, f_gain[:, None] * recalled, input_precision="tf32x3").to(IO),
@@ -1400,7 +1400,7 @@ def scan(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # advance (fragments/delta.py:58)
+        # advance (fragments/state.py:24)
         after = tl.dot(tl.trans(k), written_io, state * lasting, input_precision="tf32x3")
         state = after
     if FINISH:
@@ -1500,19 +1500,19 @@ def scan_identity(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # state (fragments/delta.py:72)
+        # state (fragments/state.py:38)
         entering = state
         entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
         rest = state - state.to(IO).to(tl.float32)
         rest_io = tl.where(dim_ok[:, None], rest, 0.0).to(IO)
-        # recall (fragments/delta.py:74)
+        # recall (fragments/state.py:40)
         seen = tl.dot(w, rest_io, tl.dot(w, entering_io, input_precision="tf32x3"), input_precision="tf32x3")
-        # values (fragments/delta.py:76)
+        # values (fragments/state.py:42)
         written = (-f_tail)[:, None] * seen
         written_io = written.to(IO)
         remainder = written - written.to(IO).to(tl.float32)
         remainder_io = remainder.to(IO)
-        # advance (fragments/delta.py:81)
+        # advance (fragments/state.py:47)
         after = tl.dot(
             tl.trans(k),
             remainder_io,
@@ -1622,7 +1622,7 @@ def scan_back(
         chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
         chunk_at = chunk_row * chunks + chunk_begin + chunk
         token_at = token_row * tokens + token_begin + token
-        # state (fragments/delta.py:89)
+        # state (fragments/state.py:55)
         leaving = dstate
         if KEEP:
             dh_base = (
@@ -1631,7 +1631,7 @@ def scan_back(
                 + head * group_size * KEY_DIM * VALUE_DIM
                 + group * KEY_DIM * VALUE_DIM
             )
-            # state (fragments/delta.py:89)
+            # state (fragments/state.py:55)
             tl.store(
                 dh_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                 leaving.to(IO),
@@ -1679,15 +1679,15 @@ def scan_back(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # recall (fragments/delta.py:93)
+        # recall (fragments/state.py:59)
         back = tl.dot(k, leaving_io, input_precision="tf32x3")
-        # values (fragments/delta.py:95)
+        # values (fragments/state.py:61)
         dfresh = dv_local + f_tail[:, None] * back
         if KEEP:
             du_base = (
                 du_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
             )
-            # values (fragments/delta.py:95)
+            # values (fragments/state.py:61)
             tl.store(
                 du_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                 dfresh.to(IO),
@@ -1715,7 +1715,7 @@ def scan_back(
         )
         dseen = -dfresh
         dseen_io = dseen.to(IO)
-        # advance (fragments/delta.py:102)
+        # advance (fragments/state.py:68)
         before = tl.dot(
             tl.trans(w),
             dseen_io,

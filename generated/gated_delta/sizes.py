@@ -557,21 +557,51 @@ def normalise_back_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    gates_ascend: {},
-    gate_gradients_ascend: {},
-    prepare_ascend: {},
-    replay_ascend: {},
-    read_out_ascend: {},
-    chunk_gradients_ascend: {},
-    scan_ascend: {},
-    scan_identity_ascend: {},
-    scan_back_ascend: {},
-    apply_ascend: {},
-    apply_back_ascend: {},
-    add_group_ascend: {},
-    free_norm_ascend: {},
-    normalise_ascend: {},
-    normalise_back_ascend: {},
+    gates_ascend: {
+        (64,): (64, 16),
+    },
+    gate_gradients_ascend: {
+        (128, 64): (64, 128, 12),
+    },
+    prepare_ascend: {
+        (128, 128, 64): (64, 128, 64, 64, 128, 128, 16, 128, 128),
+    },
+    replay_ascend: {
+        (128, 128, 64): (64, 64, 128, 128, 128, 128, 128),
+    },
+    read_out_ascend: {
+        (128, 128, 64): (64, 128, 128, 64, 128, 128, 128, 64),
+    },
+    chunk_gradients_ascend: {
+        (128, 128, 64): (64, 64, 128, 128, 128, 128, 128, 16, 128, 128, 128, 64, 32),
+    },
+    scan_ascend: {
+        (128, 128, 64): (128, 64, 64, 64, 128, 128, 128, 64),
+    },
+    scan_identity_ascend: {
+        (128, 64): (128, 64, 64, 128, 128, 128, 128),
+    },
+    scan_back_ascend: {
+        (128, 128, 64): (128, 64, 64, 128, 128, 128, 128),
+    },
+    apply_ascend: {
+        (128, 128): (128, 64, 48, 64, 128),
+    },
+    apply_back_ascend: {
+        (128, 128): (128, 64, 48, 64, 128),
+    },
+    add_group_ascend: {
+        (128, 64): (64, 128),
+    },
+    free_norm_ascend: {
+        (128, 64): (64, 128, 64),
+    },
+    normalise_ascend: {
+        (128,): (128, 64),
+    },
+    normalise_back_ascend: {
+        (128,): (128, 32),
+    },
     gates_cuda: {
         (64,): (64, 8, 4, 2),
     },

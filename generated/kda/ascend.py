@@ -1816,7 +1816,7 @@ def scan(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # state (fragments/delta.py:45): vector cores, half of vdim each
+            # state (fragments/state.py:11): vector cores, half of vdim each
             step = tick
             if step < steps:
                 block = block_0
@@ -1914,7 +1914,7 @@ def scan(
                                     mask=dim_ok[:, None] & vdim_ok[None, :],
                                 )
                 al.sync_block_set("vector", "cube", 0)  # entering ready
-            # recall (fragments/delta.py:49): cube
+            # recall (fragments/state.py:15): cube
             step = tick
             if step < steps:
                 block = block_0
@@ -2000,7 +2000,7 @@ def scan(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("cube", "vector", 1)  # seen ready
-            # values (fragments/delta.py:51): vector cores, half of vdim each
+            # values (fragments/state.py:17): vector cores, half of vdim each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -2062,7 +2062,7 @@ def scan(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 2)  # fresh ready
-            # write (fragments/delta.py:56): cube
+            # write (fragments/state.py:22): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -2135,7 +2135,7 @@ def scan(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("cube", "vector", 3)  # added, local ready
-            # advance (fragments/delta.py:58): vector cores, half of vdim each
+            # advance (fragments/state.py:24): vector cores, half of vdim each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -2401,7 +2401,7 @@ def scan_identity(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # state (fragments/delta.py:72): vector cores, half of source each
+            # state (fragments/state.py:38): vector cores, half of source each
             step = tick
             if step < steps:
                 block = block_0
@@ -2456,7 +2456,7 @@ def scan_identity(
                                 mask=dim_ok[:, None] & source_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 0)  # entering, rest ready
-            # recall (fragments/delta.py:74): cube
+            # recall (fragments/state.py:40): cube
             step = tick
             if step < steps:
                 block = block_0
@@ -2523,7 +2523,7 @@ def scan_identity(
                             mask=row_present[:, None] & source_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # seen ready
-            # values (fragments/delta.py:76): vector cores, half of source each
+            # values (fragments/state.py:42): vector cores, half of source each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -2576,7 +2576,7 @@ def scan_identity(
                             mask=source_ok[None, :],
                         )
                 al.sync_block_set("vector", "cube", 2)  # written, remainder ready
-            # write (fragments/delta.py:79): cube
+            # write (fragments/state.py:45): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -2643,7 +2643,7 @@ def scan_identity(
                                 mask=dim_ok[:, None] & source_ok[None, :],
                             )
                 al.sync_block_set("cube", "vector", 3)  # added ready
-            # advance (fragments/delta.py:81): vector cores, half of source each
+            # advance (fragments/state.py:47): vector cores, half of source each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -2834,7 +2834,7 @@ def scan_back(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # state (fragments/delta.py:89): vector cores, half of vdim each
+            # state (fragments/state.py:55): vector cores, half of vdim each
             step = tick
             if step < steps:
                 block = block_0
@@ -2955,7 +2955,7 @@ def scan_back(
                                     mask=dim_ok[:, None] & vdim_ok[None, :],
                                 )
                 al.sync_block_set("vector", "cube", 0)  # leaving ready
-            # recall (fragments/delta.py:93): cube
+            # recall (fragments/state.py:59): cube
             step = tick
             if step < steps:
                 block = block_0
@@ -3014,7 +3014,7 @@ def scan_back(
                             mask=row_present[:, None] & vdim_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # back ready
-            # values (fragments/delta.py:95): vector cores, half of vdim each
+            # values (fragments/state.py:61): vector cores, half of vdim each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -3078,7 +3078,7 @@ def scan_back(
                                 mask=row_present[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 2)  # dseen ready
-            # write (fragments/delta.py:100): cube
+            # write (fragments/state.py:66): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -3155,7 +3155,7 @@ def scan_back(
                 al.sync_block_set("cube", "vector", 3)  # added ready
                 if step + 2 < steps:
                     al.sync_block_set("cube", "vector", 4)  # asked free
-            # advance (fragments/delta.py:102): vector cores, half of vdim each
+            # advance (fragments/state.py:68): vector cores, half of vdim each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -3424,7 +3424,7 @@ def value_gradients(
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # unmix (fragments/delta.py:110): cube
+            # unmix (fragments/delta.py:45): cube
             step = tick
             if step < steps:
                 if step >= 2:
@@ -3476,7 +3476,7 @@ def value_gradients(
                                 tl.store(
                                     x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], x.to(IO), mask=vdim_ok[None, :]
                                 )
-            # pairs (fragments/delta.py:112): cube
+            # pairs (fragments/delta.py:47): cube
             step = tick
             if step < steps:
                 for member in range(2):
@@ -4284,7 +4284,7 @@ def key_gradients(
                                         by_kk.to(IO),
                                         mask=dim_ok[None, :],
                                     )
-            # states (fragments/delta.py:121): cube
+            # states (fragments/state.py:76): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 for member in range(2):

@@ -779,11 +779,11 @@ def scan(
         chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
         chunk_at = chunk_row * chunks + chunk_begin + chunk
         token_at = token_row * tokens + token_begin + token
-        # state (fragments/delta.py:45)
+        # state (fragments/state.py:11)
         entering = state
         if KEEP:
             h_base = h_ptr + chunk_at * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-            # state (fragments/delta.py:45)
+            # state (fragments/state.py:11)
             tl.store(
                 h_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                 entering.to(IO),
@@ -803,13 +803,13 @@ def scan(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # recall (fragments/delta.py:49)
+        # recall (fragments/state.py:15)
         seen = tl.dot(w, entering_io, input_precision="tf32x3")
-        # values (fragments/delta.py:51)
+        # values (fragments/state.py:17)
         fresh = u - seen
         if KEEP:
             v_new_base = v_new_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
-            # values (fragments/delta.py:51)
+            # values (fragments/state.py:17)
             tl.store(
                 v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                 fresh.to(IO),
@@ -824,7 +824,7 @@ def scan(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                # recall (fragments/delta.py:49)
+                # recall (fragments/state.py:15)
                 recalled = tl.dot(q, entering_io, input_precision="tf32x3")
                 scores_base = scores_ptr + token_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
                 scores = tl.load(
@@ -833,7 +833,7 @@ def scan(
                     other=0.0,
                 )
                 o_base = o_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
-                # advance (fragments/delta.py:58)
+                # advance (fragments/state.py:24)
                 tl.store(
                     o_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                     tl.dot(scores, fresh_io, 1.0 * recalled, input_precision="tf32x3").to(IO),
@@ -847,7 +847,7 @@ def scan(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # advance (fragments/delta.py:58)
+        # advance (fragments/state.py:24)
         after = tl.dot(tl.trans(k), fresh_io, state * lasting[:, None], input_precision="tf32x3")
         state = after
     if FINISH:
@@ -926,19 +926,19 @@ def scan_identity(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # state (fragments/delta.py:72)
+        # state (fragments/state.py:38)
         entering = state
         entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
         rest = state - state.to(IO).to(tl.float32)
         rest_io = tl.where(dim_ok[:, None], rest, 0.0).to(IO)
-        # recall (fragments/delta.py:74)
+        # recall (fragments/state.py:40)
         seen = tl.dot(w, rest_io, tl.dot(w, entering_io, input_precision="tf32x3"), input_precision="tf32x3")
-        # values (fragments/delta.py:76)
+        # values (fragments/state.py:42)
         written = -1.0 * seen
         written_io = written.to(IO)
         remainder = written - written.to(IO).to(tl.float32)
         remainder_io = remainder.to(IO)
-        # advance (fragments/delta.py:81)
+        # advance (fragments/state.py:47)
         after = tl.dot(
             tl.trans(k),
             remainder_io,
@@ -1034,11 +1034,11 @@ def scan_back(
         chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
         chunk_at = chunk_row * chunks + chunk_begin + chunk
         token_at = token_row * tokens + token_begin + token
-        # state (fragments/delta.py:89)
+        # state (fragments/state.py:55)
         leaving = dstate
         if KEEP:
             dh_base = dh_ptr + chunk_at * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-            # state (fragments/delta.py:89)
+            # state (fragments/state.py:55)
             tl.store(
                 dh_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                 leaving.to(IO),
@@ -1073,13 +1073,13 @@ def scan_back(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # recall (fragments/delta.py:93)
+        # recall (fragments/state.py:59)
         back = tl.dot(k, leaving_io, input_precision="tf32x3")
-        # values (fragments/delta.py:95)
+        # values (fragments/state.py:61)
         dfresh = dv_local + 1.0 * back
         if KEEP:
             du_base = du_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
-            # values (fragments/delta.py:95)
+            # values (fragments/state.py:61)
             tl.store(
                 du_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                 dfresh.to(IO),
@@ -1101,7 +1101,7 @@ def scan_back(
         )
         dseen = -dfresh
         dseen_io = dseen.to(IO)
-        # advance (fragments/delta.py:102)
+        # advance (fragments/state.py:68)
         before = tl.dot(
             tl.trans(w),
             dseen_io,
@@ -1249,7 +1249,7 @@ def value_gradients(
         col = tl.arange(0, COL_BLOCK)
         # triangles (spec.py:194)
         sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
-        # pairs (fragments/delta.py:112)
+        # pairs (fragments/delta.py:47)
         dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         row_present = row < chunk_filled
@@ -1273,7 +1273,7 @@ def value_gradients(
                 mask=row_present[:, None] & vdim_ok[None, :],
                 other=0.0,
             )
-            # unmix (fragments/delta.py:110)
+            # unmix (fragments/delta.py:45)
             x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
             v_new = tl.load(
                 v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
@@ -1534,7 +1534,7 @@ def key_gradients(
             dreach = q.to(tl.float32) * dq_parted + k.to(tl.float32) * dk_parted
             dreach_io = dreach.to(IO)
             by_pairs = tl.dot(tl.trans(tables_spans), dreach_io, by_pairs, input_precision="tf32x3")
-        # states (fragments/delta.py:121)
+        # states (fragments/state.py:76)
         reading = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         writing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         erasing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)

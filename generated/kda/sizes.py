@@ -502,25 +502,45 @@ def add_channels_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[st
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    halvings_ascend: {},
-    strengths_ascend: {},
-    strength_gradients_ascend: {},
+    halvings_ascend: {
+        (64, 6): (64, 64),
+    },
+    strengths_ascend: {
+        (64,): (64, 16),
+    },
+    strength_gradients_ascend: {
+        (64,): (64, 16),
+    },
     prepare_ascend: {
         (128, 64, 6): (64, 128, 64, 6, 64, 64, 128, 1, 64, 1, 128, 1, 1),
     },
     weigh_ascend: {
-        (128, 128, 64): (64, 128, 64, 128, 64, 128, 128),
+        (128, 128, 64): (64, 128, 64, 128, 128, 64, 128),
     },
-    scan_ascend: {},
-    scan_identity_ascend: {},
-    scan_back_ascend: {},
-    last_gates_ascend: {},
-    value_gradients_ascend: {},
+    scan_ascend: {
+        (128, 128, 64): (128, 64, 64, 64, 64, 128, 128, 64),
+    },
+    scan_identity_ascend: {
+        (128, 64): (128, 64, 64, 128, 128, 128, 128),
+    },
+    scan_back_ascend: {
+        (128, 128, 64): (128, 64, 64, 128, 128, 128, 128),
+    },
+    last_gates_ascend: {
+        (128, 64): (64, 128, 128),
+    },
+    value_gradients_ascend: {
+        (128, 64): (64, 64, 128, 128, 128, 16),
+    },
     key_gradients_ascend: {
         (128, 128, 64, 6): (6, 64, 64, 128, 64, 64, 64, 1, 64, 1, 64, 1, 128, 64, 128, 64, 64, 1, 64, 1, 64),
     },
-    add_group_ascend: {},
-    add_channels_ascend: {},
+    add_group_ascend: {
+        (128, 64): (64, 128, 128),
+    },
+    add_channels_ascend: {
+        (128,): (128, 3),
+    },
     halvings_cuda: {
         (64, 6): (64, 64, 4, 3),
     },

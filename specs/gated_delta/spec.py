@@ -1,8 +1,8 @@
 """Gated DeltaNet: the delta rule with one decay for each head, whole and in stages, and its state summaries."""
 
-from fragments.delta import (advance, compose, inverse_norm, last_row, mixed, mixed_back, retreat, but_last,
-                             through_norm, through_state, through_values)
-from fragments.inverse import diagonal_blocks, doubled, times, unit_inverse
+from fragments.delta import but_last, inverse_norm, last_row, mixed, mixed_back, through_norm, through_values
+from fragments.inverse import unit_inverse
+from fragments.state import advance, compose, retreat, through_state
 
 sequence = axis("batch_size", dynamic=True, at_most=1048576, typical=1)
 token = axis("tokens", ragged=sequence, at_least=1, at_most=16777216, typical=8192)
@@ -154,8 +154,8 @@ def read_out(q: Keys, k: Keys, v_new: Values, h: States, f: Factors, o: Out[Valu
 def chunk_gradients(q: Keys, k: Keys, v: Values, f: Factors, lasting: Decays, A: Squares, h: States, v_new: Values,
                     du: Values, do: Values, dh: States, dq: Out[HeadKeys], dk: Out[HeadKeys], dv: Out[Values],
                     pairs: Out[Slopes], states: Out[Slopes], after: Out[Rows], kept: Out[Channels]):
-    """The gates' gradients come in parts: through a chunk's pairs, through the state, and for the decay also from after
-    a token and from the state that is kept. Terms that would cancel are left out, since under strong decay they dwarf it.
+    """The gates' gradients come in parts: through a chunk's pairs, through the state, from after each token, and from
+    the state that is kept. Terms that would cancel are left out, since under strong decay they dwarf the rest.
     """
     x, dscores, dlower = through_values(A, du, do, v_new)
     with cube("pairs"):

@@ -5,9 +5,9 @@ again, and each pair is taken at the level that parts it. Both factors then run 
 neither can pass 1, whatever the gate.
 """
 
-from fragments.delta import (advance, compose, inverse_norm, last_row, mixed, mixed_back, retreat, but_last,
-                             through_norm, through_state, through_values)
-from fragments.inverse import diagonal_blocks, doubled, times, unit_inverse
+from fragments.delta import but_last, inverse_norm, last_row, mixed, mixed_back, through_norm, through_values
+from fragments.inverse import unit_inverse
+from fragments.state import advance, compose, retreat, through_state
 
 sequence = axis("batch_size", dynamic=True, at_most=1048576, typical=1)
 token = axis("tokens", ragged=sequence, at_least=1, at_most=16777216, typical=8192)
@@ -203,9 +203,9 @@ def value_gradients(f: Factors, A: Squares, du: Values, do: Values, v_new: Value
 
 @kernel(tasks=(sequence, chunk, head, group, blocks(dim)))
 def key_gradients(q: Keys, k: Keys, gate: HeadKeys, a_log: f32[vhead], dt_bias: Channels, lower_bound: Optional[f32],
-                  f: Factors, lasting: Decays, tables: Tables, later: f32[level, row], dqk: Squares, dkk: Squares, own: Rows,
-                  h: States, dh: States, v_new: Values, do: Values, dv: Values,
-                  dq: Out[HeadKeys], dk: Out[HeadKeys], dgate: Out[HeadKeys], drate: Sum[Channels], dbias: Sum[Channels]):
+                  f: Factors, lasting: Decays, tables: Tables, later: f32[level, row], dqk: Squares, dkk: Squares,
+                  own: Rows, h: States, dh: States, v_new: Values, do: Values, dv: Values, dq: Out[HeadKeys],
+                  dk: Out[HeadKeys], dgate: Out[HeadKeys], drate: Sum[Channels], dbias: Sum[Channels]):
     """At each level a token is past its border or before it, so one product serves both ends of the pairs."""
     with vector("gates"):
         g = log_decay(gate, a_log, dt_bias, lower_bound)
