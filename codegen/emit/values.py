@@ -150,6 +150,8 @@ class Values(Addressing):
             text = call("full", shape, number(value.detail), kind) if value.detail else call("zeros", shape, kind)
             return Code(text, axes, dtype, scope)
         code = self.convert(self.align(self.get(value), axes), dtype)
+        if value.op == "scalar" and axes and not self.on_ascend:  # Triton's interpreter cannot broadcast a Python float
+            return Code(call("full", self.shape(axes), code.text, self.triton_type(dtype)), axes, dtype, scope)
         if len(code.axes) < len(axes):
             code = Code(call("broadcast_to", code.text, self.shape(axes)), axes, dtype, self.current)
         return code

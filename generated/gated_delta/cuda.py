@@ -128,7 +128,7 @@ def gates(
         )
         tl.store(
             f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 2 * CHUNK_SIZE + row[None, :],
-            tl.broadcast_to(scale, [VHEAD_BLOCK, ROW_BLOCK]),
+            tl.full([VHEAD_BLOCK, ROW_BLOCK], scale, tl.float32),
             mask=vhead_ok[:, None],
         )
         tl.store(
