@@ -202,3 +202,12 @@ def test_never_waits_for_the_gpu(tokens):
 @needs_gpu
 def test_offsets_past_32_bits():
     assert_end_matches(GDN, qwen(**LONG))
+
+
+@pytest.mark.matrix
+@pytest.mark.toolchain
+def test_what_a_packed_call_saves_is_written_whole():
+    call = gdn_call([7, 0, 33])
+    q, k, v, g, beta = (call[name].requires_grad_() for name in GDN.activations)
+    arguments = (q, k, v, g, beta, 0.25, call["initial_state"], True, False, call["cu_seqlens"], 64, False)
+    assert all(each.isfinite().all() for each in torch.ops.cubeloom.chunk_gated_delta_rule(*arguments))

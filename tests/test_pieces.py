@@ -141,6 +141,13 @@ def test_bad_arguments(pieces, change, error, message):
         ("down if both else None", "down", "`down` has a value only under `if both:`"),
         ("if group > 1 else each_head", "if head > 1 else each_head", "is io[sequence, token, head, dim], and"),
         ("if twice else first", "if twice else None", "`y` has a value only under `if twice:`"),
+        (
+            "twice: bool = False, rows: size[row] = 20,",
+            "twice: bool = False,",
+            "no argument of `blended` gives `row` its size",
+        ),
+        ("running(x, floor_at, both)", "running(x, floor_at, False)", "the kernel does not write `down`"),
+        ('"rows", at_most=64, typical=20', '"rows", one_of=(16, 32)', "the default is one of the sizes in `one_of`"),
         ("        return x\n", "        return rows\n", "write `if not a: return b`"),
         (
             '    with vector("turn"):\n        turned = rename(z, row=col, col=row) * exp(rate) / dim\n'

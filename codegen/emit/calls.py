@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from ..axes import Axis, first_ragged
-from ..ir import BYTES, TARGETS, Call, Condition, Kernel, Operator, Param, Role, Target
+from ..ir import BYTES, TARGETS, Call, Condition, Family, Kernel, Operator, Param, Role, Target
 from . import names
 from .render import as_tuple
 
@@ -48,11 +48,26 @@ def all_hold(operator: Operator, when: Condition) -> str:
     return " and ".join(test(operator, switch, holds) for switch, holds in when)
 
 
-def allocation(kernel: Kernel, result: Param) -> str:
-    """Only the axis that is walked along with its sequences is written beyond the last packed one."""
+def _is_saved(family: Family, kernel: Kernel, result: Param) -> bool:
+    return any(
+        call.results[kernel.results.index(result)] in later.uses
+        for operator in family.operators
+        for target, backward in operator.backward.items()
+        for call in operator.forward[target]
+        if call.kernel is kernel
+        for later in backward
+    )
+
+
+def allocation(kernel: Kernel, result: Param, family: Family | None = None) -> str:
+    """Only the axis that is walked along with its sequences is written beyond the last packed one.
+
+    Nothing reads the gaps between packed pieces, but `torch.library.opcheck` compares all that a forward saves.
+    """
     make, packed = "device.zeros" if result.role is Role.SUM else "device.empty", first_ragged(result.axes)
     covered = kernel.ranks or kernel.cut or (kernel.joint and kernel.joint.axis == packed)
-    if packed and result.role is Role.OUT and not covered:
+    has_gaps = packed and packed.cut and family and _is_saved(family, kernel, result)
+    if packed and result.role is Role.OUT and (has_gaps or not covered):
         make = f"(device.zeros if {names.packing(packed)}.packed else device.empty)"
     text = f"{make}({as_tuple(names.shape(result))}, {names.torch_type(result.dtype)})"
     inputs = {param.name: param for param in kernel.inputs}

@@ -292,6 +292,7 @@ class Calls:
         if len(names) != len(kernel.results):
             syntax.fail(call, f"`{kernel.name}` returns {', '.join(param.name for param in kernel.results)}")
         sized = [value.detail for value in kernel.values() if value.op in ("extent", "position", "length")]
+        sized += [walk.axis.cut[1] for walk in kernel.walks if walk.axis.cut]
         for axis in (*sized, *(walk.axis for walk in kernel.loop)):
             if not fixed(operator, [axis], (*kernel.inputs, *operator.params)):
                 syntax.fail(call, f"no argument of `{operator.name}` gives `{axis.name}` its size")

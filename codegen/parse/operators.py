@@ -135,7 +135,10 @@ def _default(syntax: Syntax, param: Param, node: ast.expr) -> Value | int | str 
     if param.role is Role.FLAG:
         return syntax.literal(node, bool)
     if param.role is Role.SIZE:
-        return syntax.integer(node, param.detail.at_least, param.detail.at_most)
+        size = syntax.integer(node, param.detail.at_least, param.detail.at_most)
+        if size not in (param.detail.choices or [size]):
+            syntax.fail(node, "the default is one of the sizes in `one_of`")
+        return size
     if param.role is Role.CHOICE:
         if syntax.integer(node, 0) not in param.detail:
             syntax.fail(node, "the default is one of the choices")
@@ -166,6 +169,8 @@ def _results(syntax: Syntax, operator: Operator, node: ast.expr, known: Known) -
             assured = (*assured, (switch, True))
         tensor = each.value if isinstance(each, ast.Subscript) else each
         names.append(name := _computed(syntax, tensor, known, assured))
+        if operator.types[name].on_demand:
+            check_written(syntax, operator, tensor, assured)
         unless |= {name: switch} if switch else {}
         if isinstance(each, ast.Subscript):
             axes = view_axes(syntax, each.slice, operator.types[name])

@@ -4153,8 +4153,6 @@ def scan_back(
             step = tick
             if step < steps:
                 block = block_0
-                if step >= 2:
-                    al.sync_block_wait("cube", "vector", 4)  # asked free
                 team = program + turn_0 * programs
                 place = team % teams + (block % 3) * teams
                 task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
@@ -4204,7 +4202,7 @@ def scan_back(
                             other=0.0,
                         ).to(tl.float32)
                         asked = f_gain[:, None] * do
-                        asked_base = asked_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        asked_base = asked_ring + tl.cast(program * 3 + step % 3, tl.int64) * ROW_BLOCK * VDIM_BLOCK
                         tl.store(
                             asked_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             asked.to(IO),
@@ -4287,11 +4285,11 @@ def scan_back(
                                 )
                 al.sync_block_set("vector", "cube", 0)  # leaving ready
             # recall (fragments/state.py:59): cube
-            step = tick
-            if step < steps:
-                block = block_0
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                block = block_1
                 al.sync_block_wait("vector", "cube", 0)  # leaving ready
-                team = program + turn_0 * programs
+                team = program + turn_1 * programs
                 place = team % teams + (block % 3) * teams
                 task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
                 sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
@@ -4427,11 +4425,11 @@ def scan_back(
                             )
                 al.sync_block_set("vector", "cube", 2)  # dseen ready
             # write (fragments/state.py:66): cube
-            step = tick - 1
+            step = tick - 2
             if (step >= 0) & (step < steps):
-                block = block_1
+                block = block_2
                 al.sync_block_wait("vector", "cube", 2)  # dseen ready
-                team = program + turn_1 * programs
+                team = program + turn_2 * programs
                 place = team % teams + (block % 3) * teams
                 task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
                 sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
@@ -4463,7 +4461,7 @@ def scan_back(
                             + (token_begin + token) * q_token_stride
                             + head * q_head_stride
                         )
-                        asked_base = asked_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        asked_base = asked_ring + tl.cast(program * 3 + step % 3, tl.int64) * ROW_BLOCK * VDIM_BLOCK
                         asked = tl.load(
                             asked_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             mask=vdim_ok[None, :],
@@ -4503,8 +4501,6 @@ def scan_back(
                                 mask=dim_ok[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("cube", "vector", 3)  # added ready
-                if step + 2 < steps:
-                    al.sync_block_set("cube", "vector", 4)  # asked free
             # advance (fragments/state.py:68): vector cores, half of vdim each
             step = tick - 2
             if (step >= 0) & (step < steps):

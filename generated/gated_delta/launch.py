@@ -46,7 +46,7 @@ def gates(device: Device, problem: Problem, g, beta, scale, accumulated, keep):
         (problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, 6, problem.chunk_size),
         torch.float32,
     )
-    lasting = device.empty(
+    lasting = (device.zeros if problem.chunks_packing.packed else device.empty)(
         (problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size), torch.float32
     )
     g_cumsum = (
@@ -142,7 +142,7 @@ def prepare(device: Device, problem: Problem, q, k, v, plain, l2):
     )
     plain = plain.contiguous()
     f = (
-        device.empty(
+        (device.zeros if problem.chunks_packing.packed else device.empty)(
             (problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, 6, problem.chunk_size),
             torch.float32,
         )
@@ -899,7 +899,7 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, lastin
         dstate_ring = device.empty((programs * 4 * size.dim_block * size.vdim_block,), torch.float32)
         leaving_ring = device.empty((programs * 2 * size.dim_block * size.vdim_block,), problem.io)
         back_ring = device.empty((programs * 2 * size.row_block * size.vdim_block,), torch.float32)
-        asked_ring = device.empty((programs * 2 * size.row_block * size.vdim_block,), problem.io)
+        asked_ring = device.empty((programs * 3 * size.row_block * size.vdim_block,), problem.io)
         dseen_ring = device.empty((programs * 2 * size.row_block * size.vdim_block,), problem.io)
         added_ring = device.empty((programs * 2 * size.dim_block * size.vdim_block,), torch.float32)
         device.launch(

@@ -234,7 +234,7 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
     dt_bias = dense(dt_bias, (problem.heads, problem.group_size, problem.key_dim), 2)
     tables = tables.contiguous()
     later = later.contiguous()
-    f = device.empty(
+    f = (device.zeros if problem.chunks_packing.packed else device.empty)(
         (problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, 3, problem.chunk_size),
         torch.float32,
     )
@@ -1012,7 +1012,7 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, lasting, 
         dstate_ring = device.empty((programs * 4 * size.dim_block * size.vdim_block,), torch.float32)
         leaving_ring = device.empty((programs * 2 * size.dim_block * size.vdim_block,), problem.io)
         back_ring = device.empty((programs * 2 * size.row_block * size.vdim_block,), torch.float32)
-        asked_ring = device.empty((programs * 2 * size.row_block * size.vdim_block,), problem.io)
+        asked_ring = device.empty((programs * 3 * size.row_block * size.vdim_block,), problem.io)
         dseen_ring = device.empty((programs * 2 * size.row_block * size.vdim_block,), problem.io)
         added_ring = device.empty((programs * 2 * size.dim_block * size.vdim_block,), torch.float32)
         device.launch(

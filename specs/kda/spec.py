@@ -262,7 +262,8 @@ schedule(prepare, ascend, tile={dim: auto, level: each}, lead=auto, accumulators
 schedule(weigh, ascend, tile={dim: auto, vdim: auto}, lead=auto)
 schedule(scan, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
 schedule(scan_identity, ascend, block={source: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
-schedule(scan_back, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
+schedule(scan_back, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead={"state": 2, "recall": 1, "values": 1},
+         interleave=3)
 schedule(last_gates, ascend, tile={dim: auto})
 schedule(value_gradients, ascend, tile={vdim: auto}, buffers={x: ring(auto, io)}, lead=auto)
 schedule(key_gradients, ascend, block={dim: auto(64)}, tile={vdim: auto, dim: auto, level: each},
