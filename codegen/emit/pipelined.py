@@ -37,9 +37,9 @@ class Pipelined(Effects):
         else:
             self.offer("steps", "tl.cdiv(tasks - program, programs)" + f" * {self.blocks}" * looped)
         if any(unit.engine == "vector" for unit in plan.units):
-            self.add(
-                When("VECTOR_CORES == 1", [Line(f"forbid_halving({names.pointer(self.kernel.results[0])}, tasks)")])
-            )
+            sure = [*(names.pointer(p) for p in self.kernel.results if not p.on_demand), *map(names.ring, plan.buffers)]
+            sure += [names.pointer(param) for param in self.kernel.inputs if param.axes and not param.optional]
+            self.add(When("VECTOR_CORES == 1", [Line(f"forbid_halving({sure[0]}, tasks)")]))
         with self.nested() as scope:
             for unit in plan.units:
                 self._unit(unit)

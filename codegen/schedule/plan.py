@@ -24,6 +24,7 @@ from ..ir import (
     Store,
     Target,
     Value,
+    cone,
     optional_inputs,
 )
 
@@ -55,6 +56,11 @@ class Unit:
     def dimensions(self, axes: Iterable[Axis]) -> tuple[Axis, ...]:
         """Those of its tiles: an axis that it takes `each` element of is none."""
         return tuple(axis for axis in axes if not (axis in self.tiles and self.tiles[axis].each))
+
+    def adds(self, value: Value) -> bool:
+        """Whether a value goes into what it adds to a `Sum`."""
+        addends = (store.value for store in self.stores if store.param.role is Role.SUM)
+        return value in cone(addends, lambda each: not self.owns(each))
 
     def owns(self, value: Value) -> bool:
         return value.op != "carry" and (value.stage is None or value.stage in self.stages)
@@ -209,6 +215,10 @@ class Plan:
         alone = not users and sum(other.value is value for other in self.kernel.stores) == 1
         plain = not (store.live or store.targets) and set(value.axes) == set(self.kernel.store_axes(store))
         return alone and plain and value.detail == unit.split
+
+    def is_shared(self, value: Value, writer: Unit, reader: Unit) -> bool:
+        """Without `sub_vec_id`, one vector core writes a ring, and both read it for their halves of an atomic add."""
+        return self.whole_tasks and writer.engine == reader.engine == "vector" and reader.adds(value)
 
     def follows_links(self, unit: Unit) -> bool:
         """Whether a unit reads or writes the tensors of a chain's links."""

@@ -47,12 +47,15 @@ def prove(plan: Plan) -> None:
         for tasks in range(1, (MAX_OUTSTANDING + 2 * reach) * len(pattern) // sum(pattern) + reach):
             if sum(counts := [plan.turns * each for each in islice(cycle(pattern), tasks)]) <= most:
                 _Trial(plan, counts).check()
+                if plan.whole_tasks:  # every stage of a step has the same tasks, so all work if one does
+                    _Trial(plan, counts, shared=True).check()
 
 
 class _Trial:
-    def __init__(self, plan: Plan, counts: list[int]) -> None:
-        self.plan, self.steps = plan, sum(counts)
-        self.sure = {unit for unit in plan.units if plan.always_works(unit)}
+    def __init__(self, plan: Plan, counts: list[int], shared: bool = False) -> None:
+        """With `shared`, the rings that both vector cores may read are held to that."""
+        self.plan, self.steps, self.shared = plan, sum(counts), shared
+        self.sure = {unit for unit in plan.units if shared or plan.always_works(unit)}
         # For each step: its task, the blocks of that task before it, and those after it.
         self.places = [(task, block, count - 1 - block) for task, count in enumerate(counts) for block in range(count)]
         self.loads: dict[tuple[Unit, int], _Event] = {}
@@ -114,9 +117,9 @@ class _Trial:
             if flag.sender is unit and step + flag.ahead < self.steps:
                 self.counters[flag].append(self.stores[unit, step])
 
-    def ordered(self, first: tuple[Unit, int], second: tuple[Unit, int]) -> bool:
+    def ordered(self, first: tuple[Unit, int], second: tuple[Unit, int], shared: bool) -> bool:
         before, after = first[0], second[0]
-        if (before.engine, before.split) == (after.engine, after.split):
+        if (before.engine, before.split) == (after.engine, after.split) and not shared:
             # One core on both sides: Huawei's compiler keeps its accesses to a buffer in program order.
             return self.stores[first].bit < self.loads[second].bit
         return self.stores[first].precedes(self.loads[second])
@@ -125,21 +128,24 @@ class _Trial:
         writer = buffer.writer
         writes = [step for step in range(self.steps) if self.works(writer, step)]
         for read in buffer.reads:
+            shared = self.shared and self.plan.is_shared(buffer.value, writer, read.unit)
             for step in range(self.steps):
                 if not self.works(read.unit, step) or self.places[step][1] < read.distance:
                     continue
                 number = self.places[step][0] if buffer.per_task else step - read.distance
-                if not self.ordered((writer, writes[number]), (read.unit, step)):
+                if not self.ordered((writer, writes[number]), (read.unit, step), shared):
                     problem = f'"{read.unit.name}" can read `{buffer.name}` before "{writer.name}" has written it'
                     raise self.missing(buffer, problem, writer, read.unit, read.distance)
                 reuse = number + buffer.depth
-                if reuse < len(writes) and not self.ordered((read.unit, step), (writer, writes[reuse])):
+                if reuse < len(writes) and not self.ordered((read.unit, step), (writer, writes[reuse]), shared):
                     problem = f'"{writer.name}" can overwrite `{buffer.name}` while "{read.unit.name}" still reads it'
                     raise self.missing(buffer, problem, read.unit, writer, buffer.depth - read.distance)
 
     def missing(self, buffer: Buffer, problem: str, sender: Unit, receiver: Unit, ahead: int) -> SpecError:
         if sender.engine == receiver.engine:
             remedy = "the vector cores cannot signal each other, so split both stages along the same axis"
+            if self.plan.whole_tasks:
+                remedy = "a value for a `Sum` needs a cube stage between its two vector stages, and a slot to spare"
         else:
             remedy = (
                 f'add `signal("{sender.name}", to="{receiver.name}"{f", ahead={ahead}" if ahead else ""})` to `sync`'

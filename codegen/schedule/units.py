@@ -197,6 +197,7 @@ def _buffer(plan: Plan, name: str, value: Value, writer: Unit, reads: list[Read]
         raise SpecError(where, f"a layout of `{name}` orders its axes: {', '.join(axis.name for axis in value.axes)}")
     # One slot more than the least lets a writer on the other engine run on while the reader is at work.
     crosses = any(read.unit.engine != writer.engine for read in reads)
+    depth += any(plan.is_shared(value, writer, read.unit) for read in reads)
     return Buffer(name, value, writer, reads, dtype, layout, (ring and ring.depth) or max(depth, 1 + crosses), where)
 
 

@@ -364,7 +364,7 @@ def prepare(
     core = vector_core(VECTOR_CORES)
     steps = tl.cdiv(tasks - program, programs)
     if VECTOR_CORES == 1:
-        forbid_halving(f_ptr, tasks)
+        forbid_halving(A_ptr, tasks)
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
@@ -3021,7 +3021,7 @@ def scan(
     turn_1, block_1 = 0, 0
     turn_2, block_2 = 0, 0
     if VECTOR_CORES == 1:
-        forbid_halving(h_ptr, tasks)
+        forbid_halving(state_ring, tasks)
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
@@ -4145,7 +4145,7 @@ def scan_back(
     turn_1, block_1 = 0, 0
     turn_2, block_2 = 0, 0
     if VECTOR_CORES == 1:
-        forbid_halving(dh_ptr, tasks)
+        forbid_halving(dstart_ptr, tasks)
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:

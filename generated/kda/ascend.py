@@ -1812,7 +1812,7 @@ def scan(
     turn_1, block_1 = 0, 0
     turn_2, block_2 = 0, 0
     if VECTOR_CORES == 1:
-        forbid_halving(h_ptr, tasks)
+        forbid_halving(state_ring, tasks)
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
@@ -2830,7 +2830,7 @@ def scan_back(
     turn_1, block_1 = 0, 0
     turn_2, block_2 = 0, 0
     if VECTOR_CORES == 1:
-        forbid_halving(dh_ptr, tasks)
+        forbid_halving(dstart_ptr, tasks)
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
@@ -4602,7 +4602,7 @@ def key_gradients(
                             kept_base = kept_ring + tl.cast((program) * 2 + member, tl.int64) * DIM_BLOCK
                             by_state_base = (
                                 by_state_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
+                                + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
                             )
                             own_base = (
                                 own_ptr
@@ -4848,7 +4848,7 @@ def key_gradients(
                             whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
                             by_state_base = (
                                 by_state_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
+                                + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
                             )
                             by_pairs_base = (
                                 by_pairs_ring

@@ -1437,7 +1437,7 @@ def key_gradients(
         erasing_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32)
         kept_ring = device.empty((programs * 2 * size.dim_block,), torch.float32)
         dreach_ring = device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io)
-        by_state_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32)
+        by_state_ring = device.empty((programs * 6 * size.row_block * size.dim_block,), torch.float32)
         by_pairs_ring = device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32)
         device.launch(
             ascend_kernels.key_gradients,

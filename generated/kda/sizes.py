@@ -195,7 +195,7 @@ def key_gradients_ascend(
             12 * itemsize * level_block * row_block
             + 4 * itemsize * row_block
             + 8 * level_block * row_block
-            + 52 * row_block
+            + 56 * row_block
             + 4
         ),
     )
