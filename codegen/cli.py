@@ -12,7 +12,7 @@ from ..simulator import SimulatorError, toolchain
 from ..simulator.chips import DEFAULT_CHIP, find_chip
 from . import tables
 from .doctor import findings
-from .errors import CubeloomError
+from .errors import CubeloomError, to_stderr
 from .generate import generate, unchecked
 from .ir import TARGETS
 from .project import Project, find_folders, lock, write_files
@@ -20,10 +20,6 @@ from .scaffold import start_family
 from .stamp import Stamp
 
 _IF_SUPPORTED = "succeed, with a note, on a machine that cannot have the Ascend toolchain"
-
-
-def _report(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
 
 
 def _count(text: str) -> int:
@@ -53,7 +49,14 @@ def _explain_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--chip", type=_chip, default=DEFAULT_CHIP, help=f"default: {DEFAULT_CHIP}")
     command.add_argument("--html", type=Path, metavar="FILE", help="also write a page with timelines and memory maps")
     command.add_argument("--trace", type=Path, metavar="FILE", help="also write a trace for Perfetto")
-    command.set_defaults(target="ascend")
+
+
+def _device_options(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("on a device, with a report")
+    group.add_argument("--device", choices=("npu", "cuda", "cpu"), help="cpu is the virtual chip")
+    group.add_argument("--time-limit", type=_count, default=900, metavar="SECONDS", help="for each step (default: 900)")
+    report = Path("cubeloom-report.json")
+    group.add_argument("--report", type=Path, default=report, metavar="FILE", help=f"default: {report}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         "gen": "generate kernels and wrappers; new variants are tuned and checked first",
         "check": "run a small case of each operator against its reference",
         "tune": "search sizes for the variants, record them in tuning.json and generate",
-        "bench": "time each operator: modelled for Ascend, measured on CUDA",
+        "bench": "time each operator: modelled for Ascend, measured on a GPU or NPU",
         "explain": "show how an operator's Ascend kernels are built, and what bounds them",
     }.items():
         command = commands.add_parser(name, help=summary, description=summary)
@@ -98,6 +101,8 @@ def _parser() -> argparse.ArgumentParser:
             help=f"may be repeated (default: {toolchain.DEFAULT_BACKEND})",
         )
         command.add_argument("--chip", type=_chip, default=DEFAULT_CHIP, help=f"default: {DEFAULT_CHIP}")
+        command.add_argument("--dtype", choices=("bf16", "f16", "f32"), help="the working type (default: its first)")
+        _device_options(command)
         if name == "check":
             command.add_argument(
                 "--vector-cores", type=int, choices=(1, 2), default=2, help="1 is triton-ascend 3.2.0's mode"
@@ -116,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _toolchain(options: argparse.Namespace) -> int:
     if options.action == "install":
-        toolchain.install(_report)
+        toolchain.install(to_stderr)
         return 0
     toolchain.require()
     backends = ", ".join(toolchain.BACKENDS)
@@ -128,7 +133,7 @@ def _gen(specs: Path, out: Path) -> int:
     changed: list[Path] = []
     if not (stamp := Stamp(specs, out)).holds():
         project = Project(specs, out)
-        changed = generate(project, _report)
+        changed = generate(project, to_stderr)
         if not any(map(unchecked, project.sources)):
             stamp.renew()
     print("\n".join(f"{'wrote' if path.exists() else 'removed'} {path}" for path in changed) or f"{out} is up to date")
@@ -156,7 +161,7 @@ def _explain(project: Project, options: argparse.Namespace) -> int:
     views = ((options.html, explain.as_html), (options.trace, explain.as_trace))
     write_files(files := {path: view(explanation) for path, view in views if path})
     for path in files:
-        _report(f"wrote {path}")
+        to_stderr(f"wrote {path}")
     print(explain.as_text(explanation))
     return 0
 
@@ -164,8 +169,8 @@ def _explain(project: Project, options: argparse.Namespace) -> int:
 def _script(options: argparse.Namespace) -> int:
     from .trials.script import check_script  # loads torch
 
-    if options.names or options.shape or options.variants or options.target != "ascend":
-        raise CubeloomError("--script: runs the file on the virtual chip, so it takes no operator, shape or target")
+    if options.names or options.shape or options.variants or options.target != "ascend" or options.device:
+        raise CubeloomError("--script: runs the file on the virtual chip, so it takes no operator, shape or device")
     backends = options.backend or [toolchain.DEFAULT_BACKEND]
     rows = [check_script(options.script, options.chip, backend, options.vector_cores) for backend in backends]
     lines = [line for row in rows for line in tables.script(row)]
@@ -178,16 +183,23 @@ def _script(options: argparse.Namespace) -> int:
 def _run(project: Project, options: argparse.Namespace) -> int:
     from . import commands  # loads torch
 
-    rows = getattr(commands, f"run_{options.command}")(project, options, _report)
+    if device := getattr(options, "device", None):
+        if options.target == "cuda" and device != "cuda":
+            raise CubeloomError(f"--device: {device} runs the Ascend kernels, so leave out `--target cuda`")
+        if options.report.is_dir():
+            raise CubeloomError(f"--report: {options.report} is a folder")
+    rows = getattr(commands, f"run_{options.command}")(project, options, to_stderr)
     lines = [line for row in rows for line in getattr(tables, options.command)(row)]
     print(json.dumps(rows, indent=1) if options.json else tables.table(lines))
+    if device:
+        to_stderr(f"wrote {options.report}")
     return int(any(row.get("failures") for row in rows))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     if getattr(options, "if_supported", False) and toolchain.missing() and (obstacle := toolchain.obstacle()):
-        _report(f"{obstacle}. Generation works without it; tuning and running on CPU tensors do not.")
+        to_stderr(f"{obstacle}. Generation works without it; tuning and running on CPU tensors do not.")
         return 0
     try:
         if options.command == "toolchain":
@@ -208,7 +220,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with lock(out) if options.command in ("gen", "tune") else nullcontext():
             return _gen(specs, out) if options.command == "gen" else _run(Project(specs, out), options)
     except (CubeloomError, SimulatorError, OSError) as error:
-        _report(str(error))
+        to_stderr(str(error))
         return 1
     except KeyboardInterrupt:
         return 130

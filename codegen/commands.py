@@ -1,9 +1,9 @@
 """The commands that run generated code: `check`, `tune` and `bench` return rows for a table or for JSON."""
 
 from argparse import Namespace
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from itertools import product
-from typing import Any
 
 from .. import simulator
 from ..simulator import toolchain
@@ -11,13 +11,13 @@ from .errors import CubeloomError, Report, suggest
 from .explain import Explanation, explain
 from .ir import Family, Operator, Role, Variant
 from .project import Project, Source, write_files
-from .trials import bench
-from .trials.cases import Case, small_case
-from .trials.check import check
-from .trials.subject import Subject
-from .trials.tune import require_gpu, tune
+from .runner import Runner, device_of
+from .trials.cases import Case, shrunk, small_case
+from .trials.subject import Subject, load_subject
+from .trials.trial import Row, Trial, checked, modelled, timed
+from .trials.tune import tune
 
-Rows = list[dict[str, Any]]
+Rows = list[Row]
 
 
 def _sources(project: Project, options: Namespace) -> list[Source]:
@@ -54,41 +54,80 @@ def _shape(operator: Operator, case: Case) -> dict[str, int]:
     return {name: size for name, size in case.extents.items() if name in own}
 
 
-def _subjects(project: Project, options: Namespace) -> list[Subject]:
-    if options.target == "cuda":
-        require_gpu()
-    else:
-        toolchain.require()
+def _ready(project: Project, options: Namespace) -> list[Source]:
     if any(path.suffix == ".py" for path in project.changes()):
         raise CubeloomError(f"{project.out} is out of date: run `cubeloom gen`")
-    return [Subject(source, project.out) for source in _sources(project, options)]
+    return _sources(project, options)
+
+
+def _types(family: Family, options: Namespace) -> dict[str, str]:
+    working = family.working_type
+    if options.dtype and options.dtype not in working.choices:
+        raise CubeloomError(f"--dtype: {family.name} takes {', '.join(working.choices)}")
+    return {working.name: options.dtype} if options.dtype else {}
+
+
+def _planned(
+    project: Project, options: Namespace, cases: Iterable[tuple[Source, Operator, Case]]
+) -> list[tuple[Row, Trial]]:
+    """Each case on each back end that is asked for, with the start of its row."""
+    device, backends = device_of(options), options.backend or [toolchain.DEFAULT_BACKEND]
+    planned = []
+    for (source, operator, case), backend in product(cases, backends if device == "cpu" else backends[:1]):
+        typed = replace(case, dtypes=_types(source.family, options))
+        how = device, options.chip, backend, getattr(options, "vector_cores", 2)
+        row = {"operator": operator.name, "shape": _shape(operator, case)}
+        row |= {"dtype": typed.choice(source.family.working_type)}
+        planned.append((row, Trial(source.folder, project.out, operator.name, typed, *how)))
+    return planned
+
+
+def _progress(action: str, row: Row) -> str:
+    return f"{action} {row['operator']} at {', '.join(f'{name}={size}' for name, size in row['shape'].items())}"
 
 
 def run_check(project: Project, options: Namespace, report: Report) -> Rows:
-    rows = []
-    for subject in _subjects(project, options):
-        family = subject.family
-        calls, listed = _calls(family, options), [] if options.shape else subject.shapes()
-        cases = [(operator, _resize(family, small_case(family, variant), options.shape)) for operator, variant in calls]
+    cases = []
+    for source in _ready(project, options):
+        family, calls = source.family, _calls(source.family, options)
+        cases += [
+            (source, each, _resize(family, small_case(family, variant), options.shape)) for each, variant in calls
+        ]
+        listed = [] if options.shape else load_subject(source.folder, project.out).shapes()
         for operator, shape in product(dict.fromkeys(operator for operator, _ in calls), listed):
-            cases.append((operator, _resize(family, small_case(family), shape, "CASES")))
-        for operator, case in cases:
-            for backend in options.backend or [toolchain.DEFAULT_BACKEND] if options.target == "ascend" else [""]:
-                row: dict[str, Any] = {"operator": operator.name, "shape": _shape(operator, case)}
-                row["on"] = f"virtual {options.chip}, back end {backend}" if backend else require_gpu()
-                sizes = ", ".join(f"{name}={size}" for name, size in row["shape"].items())
-                report(f"checking {operator.name} at {sizes} on {row['on']}")
-                try:
-                    if backend:
-                        with simulator.simulate(options.chip, backend, vector_cores=options.vector_cores, cores=1):
-                            outcome = check(subject, operator, case)
-                    else:
-                        outcome = check(subject, operator, case, "cuda")
-                    row |= {"errors": outcome.errors, "tolerance": outcome.tolerance, "failures": outcome.failures}
-                except simulator.Fault as fault:
-                    row |= {"errors": {}, "failures": [subject.explained(fault, case, options.vector_cores)]}
-                rows.append(row)
-    return rows
+            cases.append((source, operator, _resize(family, small_case(family), shape, "CASES")))
+    planned = _planned(project, options, cases)
+    with Runner(options) as runner:
+        for row, trial in planned:
+            row["on"] = runner.hardware or f"virtual {trial.chip}, back end {trial.backend}"
+            report(f"{_progress('checking', row)} on {row['on']}")
+            runner.record(row | runner.attempt(checked, trial))
+    return runner.rows
+
+
+def run_bench(project: Project, options: Namespace, report: Report) -> Rows:
+    """With `--device`, an operator is checked before it is timed, and the model's times stand beside."""
+    calls = [(source, *call) for source in _ready(project, options) for call in _calls(source.family, options)]
+    cases = (
+        (source, operator, _resize(source.family, Case(source.family.typical(variant)), options.shape))
+        for source, operator, variant in calls
+    )
+    families = {source.folder: source.family for source in project.sources}
+    planned = _planned(project, options, cases)
+    with Runner(options) as runner:
+        for row, trial in planned:
+            if options.device:
+                report(_progress("checking", row))
+                small = shrunk(families[trial.folder], trial.case)
+                row |= runner.attempt(checked, replace(trial, case=small))
+            if not row.get("failures"):
+                report(_progress("timing", row))
+                row |= runner.attempt(timed, trial)
+            if options.device and row.get("kind") == "measured":
+                absent = {"failures": ["the Ascend toolchain is not installed"]}
+                row["model"] = absent if toolchain.missing() else runner.attempt(modelled, trial)
+            runner.record(row)
+    return runner.rows
 
 
 def run_tune(project: Project, options: Namespace, report: Report) -> Rows:
@@ -116,25 +155,9 @@ def run_tune(project: Project, options: Namespace, report: Report) -> Rows:
     ]
 
 
-def run_bench(project: Project, options: Namespace, report: Report) -> Rows:
-    rows = []
-    for subject in _subjects(project, options):
-        family = subject.family
-        for operator, variant in _calls(family, options):
-            case = _resize(family, Case(family.typical(variant)), options.shape)
-            sizes = (f"{name}={size}" for name, size in _shape(operator, case).items())
-            report(f"timing {operator.name} at {', '.join(sizes)}")
-            if options.target == "cuda":
-                results = [bench.measure(subject, operator, case, report)]
-            else:
-                backends = options.backend or [toolchain.DEFAULT_BACKEND]
-                results = [bench.model(subject, operator, case, options.chip, backend) for backend in backends]
-            rows += [{"operator": operator.name, "shape": _shape(operator, case), **result} for result in results]
-    return rows
-
-
 def run_explain(project: Project, options: Namespace) -> Explanation:
-    (subject,) = _subjects(project, options)
+    toolchain.require()
+    (subject,) = (Subject(source, project.out) for source in _ready(project, options))
     family, (name,) = subject.family, options.names
     operator = next((each for each in family.operators if name in each.names), family.operators[0])
     case = _resize(family, Case(family.typical()), options.shape)

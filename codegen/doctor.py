@@ -73,9 +73,13 @@ def _npu(versions: dict[str, str]) -> str:
     return f"it should: {device}, with {cores} in pipelines. Nothing has been run on an NPU yet"
 
 
+def installed() -> dict[str, str]:
+    packages = {name: _version(name) for name in ("torch", "triton", "triton-ascend", "torch_npu")}
+    return {"cubeloom": __version__, "Python": platform.python_version(), **packages, "CANN": _cann()}
+
+
 def findings() -> Iterator[tuple[str, str]]:
-    versions = {name: _version(name) for name in ("torch", "triton", "triton-ascend", "torch_npu")}
-    yield from {"cubeloom": __version__, "Python": platform.python_version(), **versions, "CANN": _cann()}.items()
+    yield from (versions := installed()).items()
     yield "CPU tensors, tuning for Ascend", _cpu()
     yield "CUDA tensors", _cuda(versions)
     yield "NPU tensors", _npu(versions)

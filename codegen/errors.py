@@ -1,12 +1,17 @@
 """Errors that the command line reports without a traceback."""
 
 import difflib
+import sys
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import PurePath
 
 Report = Callable[[str], None]  # takes a line of progress
+
+
+def to_stderr(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ Row = Mapping[str, Any]
 
 
 def table(rows: Sequence[Mapping[str, str]]) -> str:
-    columns = list(rows[0])
-    lines = [columns, *([row[column] for column in columns] for row in rows)]
+    columns = list(dict.fromkeys(column for row in sorted(rows, key=len, reverse=True) for column in row))
+    lines = [columns, *([row.get(column, "-") for column in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
@@ -22,7 +22,7 @@ def check(row: Row) -> Iterator[dict[str, str]]:
         "operator": row["operator"],
         "shape": _pairs(row["shape"]),
         "on": row["on"],
-        "worst error": f"{max(row['errors'].values()):.1e}" if row["errors"] else "-",
+        "worst error": f"{max(row['errors'].values()):.1e}" if row.get("errors") else "-",
         "result": f"FAILED: {'; '.join(row['failures'])}" if row["failures"] else "ok",
     }
 
@@ -36,7 +36,15 @@ def tune(row: Row) -> Iterator[dict[str, str]]:
     yield {"variant": row["variant"], "kernel": row["kernel"], **cost, "sizes": _pairs(row["sizes"])}
 
 
+def _peers(peers: Mapping[str, Row]) -> str:
+    return ", ".join(
+        f"{name} {peer['ms']:.3f}" if "ms" in peer else f"{name} did not run" for name, peer in peers.items()
+    )
+
+
 def bench(row: Row) -> Iterator[dict[str, str]]:
+    if row.get("failures"):
+        yield {"operator": row["operator"], "shape": _pairs(row["shape"]), "FAILED": "; ".join(row["failures"])}
     for name in filter(row.__contains__, ("forward", "backward", "forward_backward")):
         times = row[name]
         line = {"operator": row["operator"], "shape": _pairs(row["shape"]), "pass": name.replace("_", "+")}
@@ -50,13 +58,13 @@ def bench(row: Row) -> Iterator[dict[str, str]]:
                 "buffers MiB": f"{times['buffer_bytes'] / 2**20:.1f}",
             }
         else:
-            yield line | {
-                "measured on": row["device"],
-                "ms": f"{times['ms']:.3f}",
-                "device ms": f"{times['device_ms']:.3f}",
-                "peers ms": ", ".join(f"{peer} {theirs['ms']:.3f}" for peer, theirs in times["peers"].items()) or "-",
-                "speed-up": f"{times['speedup']:.2f}x" if times["speedup"] else "-",
-            }
+            line |= {"measured on": row["device"], "ms": f"{times['ms']:.3f}"}
+            line |= {"device ms": f"{times['device_ms']:.3f}"} if "device_ms" in times else {}
+            line |= {"floor ms": f"{times['floor_ms']:.3f}", "peers ms": _peers(times["peers"]) or "-"}
+            line |= {"speed-up": f"{times['speedup']:.2f}x" if times["speedup"] else "-"}
+            if name in (model := row.get("model", {})).get("ms", {}):
+                line |= {"modelled ms": f"{model['ms'][name]:.2f} for {model['device']}"}
+            yield line
 
 
 def script(row: Row) -> Iterator[dict[str, str]]:

@@ -33,21 +33,21 @@ class Case:
 
 
 def small_case(family: Family, variant: Variant | None = None, dtypes: Mapping[str, str] | None = None) -> Case:
+    return shrunk(family, Case(family.typical(variant), dtypes or {}))
+
+
+def shrunk(family: Family, case: Case) -> Case:
     """The static sizes in full, with just enough tasks to go round a ring on one core."""
     indexed = {kernel.indexed_axis(param) for kernel in family.kernels for param in kernel.params}
     indexed |= {picks.axes[0] for kernel in family.kernels for picks in kernel.picks()}
+    cuts = [axis.cut for axis in family.axes if axis.cut]  # two pieces, and so fewer of all else
     dynamic = {
-        axis.extent: max(min(axis.typical, 200 if axis in indexed else 5), axis.at_least)
+        axis.extent: max(min(axis.typical, 3 if cuts else 200 if axis in indexed else 5), axis.at_least)
         for axis in family.axes
         if axis.dynamic and not axis.cut
     }
-    typical = family.typical(variant)
-    for whole, rows in (axis.cut for axis in family.axes if axis.cut):  # two pieces, and so fewer of all else
-        dynamic = {
-            axis.extent: max(min(axis.typical, 3), axis.at_least) for axis in family.axes if axis.extent in dynamic
-        }
-        dynamic[whole.extent] = min(rows.size(typical) + 5, whole.at_most)
-    return Case(typical | dynamic, dtypes or {})
+    dynamic |= {whole.extent: min(rows.size(case.extents) + 5, whole.at_most) for whole, rows in cuts}
+    return replace(case, extents={**case.extents, **dynamic})
 
 
 def widest_types(family: Family) -> dict[str, str]:
@@ -58,17 +58,17 @@ def widest_types(family: Family) -> dict[str, str]:
 
 
 def make_tensor(
-    param: Param, case: Case, device: str, indexed: Axis | None = None, padded: bool = False, spread: float = 1.0
+    param: Param, case: Case, device: str, indexed: Axis | None = None, checking: bool = False, spread: float = 1.0
 ) -> torch.Tensor:
-    """For a list, one of its tensors."""
+    """For a list, one of its tensors. When `checking`, some indices are out of range."""
     shape, dtype = [], case.torch_type(param.dtype)
     for axis in param.axes[param.listed :]:
         shape += [1] * max(axis.rank[0] - 1 if axis.rank else 0, 0) + [axis.size(case.extents)]
     if param.dtype.kind == "index":
         size = indexed.size(case.extents) if indexed else COUNTS
-        margin = size // 16 + 1 if padded else 0
+        margin = size // 16 + 1 if checking else 0
         return torch.randint(-margin, max(size + margin, 1), shape, dtype=dtype, device=device)
-    if device == "cpu" and torch.Size(shape).numel() > 2**24:
+    if device == "cpu" and not checking and torch.Size(shape).numel() > 2**24:
         return torch.empty(shape, dtype=dtype)  # only ever sampled for time, which no float's value changes
     return torch.randn(shape, dtype=dtype, device=device).mul_(spread)
 
@@ -78,7 +78,7 @@ def make_inputs(
     params: Sequence[Param],
     case: Case,
     device: str,
-    padded: bool = False,
+    checking: bool = False,
     spread: Mapping[str, float] | None = None,
 ) -> Inputs:
     def make(param: Param) -> Any:
@@ -98,7 +98,7 @@ def make_inputs(
             return None
         if not param.axes:
             return SCALAR
-        how = param, case, device, owner.indexed_axis(param), padded, (spread or {}).get(param.name, 1.0)
+        how = param, case, device, owner.indexed_axis(param), checking, (spread or {}).get(param.name, 1.0)
         return (
             [make_tensor(*how) for _ in range(param.axes[0].size(case.extents))] if param.listed else make_tensor(*how)
         )
@@ -111,7 +111,7 @@ def operator_inputs(
     operator: Operator,
     case: Case,
     device: str,
-    padded: bool = False,
+    checking: bool = False,
     spread: Mapping[str, float] | None = None,
     prepare: Prepare | None = None,
 ) -> Inputs:
@@ -125,7 +125,7 @@ def operator_inputs(
         or (drawn.everything and param.role is Role.INPUT and param.optional)
         or (case.everything and param.role is Role.FLAG and not param.is_layout)
     ]
-    inputs = make_inputs(operator, params, drawn, device, padded, spread)
+    inputs = make_inputs(operator, params, drawn, device, checking, spread)
     if prepare:
         with torch.no_grad():
             inputs = prepare(inputs, case.everything)
@@ -166,5 +166,5 @@ def forward_backward(
     return results | dict(zip(wanted, gradients, strict=True))
 
 
-def make_cotangents(operator: Operator, case: Case, device: str) -> list[torch.Tensor]:
-    return [make_tensor(operator.types[name], case, device) for name in operator.cotangents]
+def make_cotangents(operator: Operator, case: Case, device: str, checking: bool = False) -> list[torch.Tensor]:
+    return [make_tensor(operator.types[name], case, device, checking=checking) for name in operator.cotangents]

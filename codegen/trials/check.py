@@ -43,22 +43,24 @@ class Outcome:
         ]
 
 
-def check(subject: Subject, operator: Operator, case: Case, device: str = "cpu") -> Outcome:
+def check(subject: Subject, operator: Operator, case: Case, device: str = "cpu", reference_on: str = "") -> Outcome:
     """With the operator's defaults, and again with everything given if that makes a difference."""
-    errors = _errors(subject, operator, case, device)
+    devices = device, reference_on or device
+    errors = _errors(subject, operator, case, *devices)
     if not case.everything and any(
         param.is_switch and not operator.defaults.get(param.name) for param in operator.params
     ):
-        for name, error in _errors(subject, operator, replace(case, everything=True), device).items():
+        for name, error in _errors(subject, operator, replace(case, everything=True), *devices).items():
             errors[name] = max(error, errors.get(name, 0.0))
     floats = [case.choice(param.dtype) for param in operator.types.values() if param.dtype.kind == "float"]
     return Outcome(errors, max(map(TOLERANCE.__getitem__, floats)))
 
 
-def _errors(subject: Subject, operator: Operator, case: Case, device: str) -> dict[str, float]:
-    inputs = subject.inputs(operator, case, device, padded=True)
-    cotangents = make_cotangents(operator, case, device)
-    actual = forward_backward(operator, subject.operator(operator), inputs, cotangents)
+def _errors(subject: Subject, operator: Operator, case: Case, device: str, reference_on: str) -> dict[str, float]:
+    inputs = subject.inputs(operator, case, reference_on, checking=True)
+    cotangents = make_cotangents(operator, case, reference_on, checking=True)
+    placed = {name: _moved(value, device) for name, value in inputs.items()}
+    actual = forward_backward(operator, subject.operator(operator), placed, _moved(cotangents, device))
     exact = {name: widened(value) for name, value in inputs.items()}
     reference = subject.reference(operator)
     try:
@@ -77,7 +79,13 @@ def _errors(subject: Subject, operator: Operator, case: Case, device: str) -> di
     }
     conditions = {name: operator.written[name] if name in operator.results else () for name in actual}
     written = [name for name, when in conditions.items() if when is not None and set(when) <= switches.items()]
-    return {name: relative_error(actual[name], expected[name]) for name in written}
+    return {name: relative_error(actual[name].to(reference_on), expected[name]) for name in written}
+
+
+def _moved(value: Any, device: str) -> Any:
+    if isinstance(value, list):
+        return [_moved(each, device) for each in value]
+    return value.detach().to(device).requires_grad_(value.requires_grad) if torch.is_tensor(value) else value
 
 
 def widened(value: Any) -> Any:

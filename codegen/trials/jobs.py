@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -16,12 +15,11 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from ... import simulator
 from ..errors import CubeloomError
 from ..ir import Kernel, Target, Variant
-from ..project import read_source
 from ..schedule.sizes import Sizes
 from .cases import Case, small_case, widest_types
 from .check import check
 from .hopper import compile_for_hopper
-from .subject import Subject
+from .subject import Subject, load_subject
 
 SAMPLE = 3  # tasks: enough to fill a pipeline
 
@@ -40,11 +38,6 @@ class Job:
         for kernel in kernels:
             subject.use_sizes(kernel, self.target, self.variant, self.sizes[kernel.name])
         return subject, kernels
-
-
-@cache
-def load_subject(folder: Path, package: Path) -> Subject:
-    return Subject(read_source(folder), package)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ import torch
 from ...simulator import Fault, OnChipOverflow
 from ..errors import CubeloomError
 from ..ir import BYTES, Kernel, Operator, Target, Variant
-from ..project import Source
+from ..project import Source, read_source
 from ..schedule.overflow import blame
 from .cases import Case, Inputs, forward_backward, make_cotangents, make_inputs, operator_inputs
 
@@ -82,18 +82,18 @@ class Subject:
                 raise CubeloomError(f"{where}: CASES has {name!r}: {size!r}; give whole numbers for {', '.join(known)}")
         return list(cases)
 
-    def inputs(self, operator: Operator, case: Case, device: str, padded: bool = False) -> Inputs:
+    def inputs(self, operator: Operator, case: Case, device: str, checking: bool = False) -> Inputs:
         """Random arguments, made like those of real use where the reference says how."""
         hints = self._hints()
         prepare = hints.get("PREPARE", {}).get(operator.name)
-        return operator_inputs(operator, case, device, padded, hints.get("SPREAD"), prepare)
+        return operator_inputs(operator, case, device, checking, hints.get("SPREAD"), prepare)
 
     def _peers(self, table: str) -> Any:
         path = self.source.folder / "peers.py"
         return getattr(import_path(path), table, {}) if path.exists() else {}
 
-    def peers(self, operator: Operator) -> dict[str, Callable[..., Any]]:
-        return dict(self._peers("PEERS").get(operator.name, {}))
+    def peers(self, operator: Operator, device: str = "cuda") -> dict[str, Callable[..., Any]]:
+        return dict(self._peers("NPU_PEERS" if device == "npu" else "PEERS").get(operator.name, {}))
 
     def forward_only(self, operator: Operator) -> bool:
         """Whether its peers have no backward."""
@@ -184,3 +184,8 @@ class Subject:
             except _Reached as reached:
                 return reached.args
         return None
+
+
+@cache
+def load_subject(folder: Path, package: Path) -> Subject:
+    return Subject(read_source(folder), package)

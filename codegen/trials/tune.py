@@ -5,24 +5,18 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from itertools import islice, repeat
 
-import torch
-
 from ...simulator import toolchain
 from ...simulator.chips import DEFAULT_CHIP
 from ..emit import digest
-from ..errors import CubeloomError, Report, SpecError
+from ..errors import Report, SpecError
 from ..ir import Target, Variant
 from ..project import Project, Source
 from ..schedule.sizes import Sizes
 from ..tuning import Choice
 from . import jobs
 from .search import Search
-
-
-def require_gpu() -> str:
-    if not torch.cuda.is_available():
-        raise CubeloomError("--target cuda needs a CUDA GPU, and torch sees none")
-    return torch.cuda.get_device_name()
+from .subject import load_subject
+from .trial import device_name
 
 
 def tune(
@@ -36,7 +30,7 @@ def tune(
     """Record choices in each source's tuning. With `keep`, sizes already on record are only checked again."""
     if target == "ascend":
         toolchain.require()
-    device = require_gpu() if target == "cuda" else f"{DEFAULT_CHIP} (modelled)"
+    device = device_name("cuda") if target == "cuda" else f"{DEFAULT_CHIP} (modelled)"
     with project.scratch() as package, jobs.workers() as pool:
         for number, (source, variant) in enumerate(variants, 1):
             prefix = f"[{number}/{len(variants)}] {source.family.name} {variant.where.text.strip()}:"
@@ -53,7 +47,7 @@ class _Tuner:
 
     def run(self, trials: int, keep: bool, device: str) -> None:
         target, variant = self.job.target, self.job.variant
-        subject = jobs.load_subject(self.job.folder, self.job.package)
+        subject = load_subject(self.job.folder, self.job.package)
         for operator in self.source.family.operators:
             subject.reference(operator)  # if it is missing, say so before the search
         capacity = subject.device("cuda").capacity if target == "cuda" else 2

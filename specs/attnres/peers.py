@@ -1,4 +1,4 @@
-"""GPU baseline for attention residuals: the Triton kernels of fla-core 0.6.2."""
+"""Baseline for attention residuals: the Triton kernels of fla-core 0.6.2."""
 
 from typing import Any
 
@@ -11,3 +11,4 @@ def fla_attnres(*args: Any, **kwargs: Any) -> Any:
 
 
 PEERS = {"fused_attnres": {"fla": fla_attnres}}
+NPU_PEERS = PEERS  # fla has kernels for Ascend too

@@ -1,6 +1,8 @@
-"""GPU baseline for Gated DeltaNet: the Triton kernels of fla-core 0.6.2."""
+"""Baselines for Gated DeltaNet: the Triton kernels of fla-core 0.6.2, which has some for Ascend, and torch_npu's."""
 
 from typing import Any
+
+import torch
 
 OPTIONS = ("scale", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel", "cu_seqlens", "chunk_size")
 
@@ -13,4 +15,18 @@ def fla_gated_delta(q: Any, k: Any, v: Any, g: Any, beta: Any, *options: Any, **
     return chunk_gated_delta_rule(q, k, v, g, beta, **dict(zip(OPTIONS, options, strict=False)), **named)
 
 
+def vendor_gated_delta(q: Any, k: Any, v: Any, g: Any, beta: Any, **_: Any) -> Any:
+    """A forward over packed sequences. It leaves the norm of q and k to its caller, which is not charged here."""
+    import torch_npu
+
+    B, T, HV, V = v.shape
+    lengths, state = q.new_full((B,), T, dtype=torch.int32), q.new_zeros((B, HV, V, q.shape[-1]))
+    q, k, v, g, beta = (each.flatten(0, 1) for each in (q, k, v, g, beta))
+    o, _state = torch_npu.npu_chunk_gated_delta_rule(
+        q, k, v, beta=beta, initial_state=state, actual_seq_lengths=lengths, scale=q.shape[-1] ** -0.5, g=g
+    )
+    return o.view(B, T, HV, V)
+
+
 PEERS = {"chunk_gated_delta_rule": {"fla": fla_gated_delta}}
+NPU_PEERS = {"chunk_gated_delta_rule": {"fla": fla_gated_delta, "torch_npu": vendor_gated_delta}}

@@ -1,4 +1,4 @@
-"""GPU baselines for the lightning indexer: matmuls over chunks of queries under torch.compile.
+"""Baselines for the lightning indexer: matmuls over chunks of queries under torch.compile, and torch_npu's operators.
 
 They take the usual training call only (BSND, causal, whole sequences, well-formed lists) and are not differentiable.
 Products are in the input dtype and sums in fp32.
@@ -269,3 +269,27 @@ PEERS = {
     )
 }
 FORWARD_ONLY = set(PEERS)
+
+
+def _vendor(name: str, *args: Any, **options: Any) -> Any:
+    """The training operators have the vendor's signatures."""
+    import torch_npu
+
+    return getattr(torch_npu, name)(*args, **options)
+
+
+def vendor_selection(query: Tensor, key: Tensor, weights: Tensor, sparse_count: int, **_: Any) -> Any:
+    return _vendor("npu_lightning_indexer", query, key, weights.to(query.dtype), sparse_count=sparse_count)
+
+
+NPU_PEERS: dict[str, Any] = {
+    "npu_lightning_indexer": {"torch_npu": vendor_selection},
+    **{
+        name: {"torch_npu": partial(_vendor, name)}
+        for name in (
+            "npu_dense_lightning_indexer_softmax_lse",
+            "npu_dense_lightning_indexer_grad_kl_loss",
+            "npu_sparse_lightning_indexer_grad_kl_loss",
+        )
+    },
+}

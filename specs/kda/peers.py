@@ -1,4 +1,4 @@
-"""GPU baseline for Kimi Delta Attention: the Triton kernels of fla-core 0.6.2."""
+"""Baseline for Kimi Delta Attention: the Triton kernels of fla-core 0.6.2."""
 
 from typing import Any
 
@@ -21,3 +21,4 @@ def fla_kda(query: Any, key: Any, value: Any, gate: Any, beta: Any, *, a_log: An
 
 
 PEERS = {"fused_chunk_kda": {"fla": fla_kda}}
+NPU_PEERS = PEERS  # fla has kernels for Ascend too

@@ -1,4 +1,4 @@
-"""GPU baselines for mHC: torch.compile, and the Triton kernels of liger-kernel 0.8.7 and fla-core 0.6.2."""
+"""Baselines for mHC: torch.compile, the Triton kernels of liger-kernel 0.8.7 and fla-core 0.6.2, and torch_npu's."""
 
 import torch
 
@@ -46,6 +46,23 @@ def liger_pre_sinkhorn(
     return LigerMHCPreFunction.apply(x, h_pre), h_post, h_res.flatten(-2)
 
 
+def vendor_post(x: torch.Tensor, h_res: torch.Tensor, h_out: torch.Tensor, h_post: torch.Tensor) -> torch.Tensor:
+    import torch_npu
+
+    return torch_npu.npu_mhc_post(x, h_res.reshape(*x.shape[:-1], x.shape[-2]), h_out, h_post)
+
+
+def vendor_pre_sinkhorn(
+    x: torch.Tensor, phi: torch.Tensor, alpha: torch.Tensor, bias: torch.Tensor, *, num_iters: int = 20, **_: object
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """torch_npu has the iteration as an operator of its own."""
+    import torch_npu
+
+    h_in, h_post, logits, *_saved = torch_npu.npu_mhc_pre(x, phi, alpha, bias, out_flag=1)
+    return h_in, h_post, torch_npu.npu_mhc_sinkhorn(logits, num_iters=num_iters, out_flag=1)[0].flatten(-2)
+
+
+NPU_PEERS = {"npu_mhc_post": {"torch_npu": vendor_post}, "npu_mhc_pre_sinkhorn": {"torch_npu": vendor_pre_sinkhorn}}
 PEERS = {
     "npu_mhc_post": {"torch.compile": torch.compile(torch_post, dynamic=False), "Liger": liger_post, "fla": fla_post},
     "npu_mhc_pre_sinkhorn": {"Liger": liger_pre_sinkhorn},

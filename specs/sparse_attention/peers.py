@@ -1,4 +1,4 @@
-"""GPU baseline for sparse attention with a sink: gather and batched matmuls under torch.compile."""
+"""Baselines for sparse attention with a sink: gather and batched matmuls under torch.compile, and torch_npu's."""
 
 import torch
 
@@ -29,4 +29,18 @@ def sparse_flash_attention(
     return torch.bmm(probs, keys).view(S, B, H, D)
 
 
+def vendor_attention(
+    q: torch.Tensor, kv: torch.Tensor, attn_sink: torch.Tensor, topk_idxs: torch.Tensor
+) -> torch.Tensor:
+    """torch_npu has the batch first, which for one sequence is only a view. Mode 0 has no causal mask."""
+    import torch_npu
+
+    rows, lists = kv.transpose(0, 1).unsqueeze(2), topk_idxs.transpose(0, 1).unsqueeze(2)
+    out, *_ = torch_npu.npu_sparse_flash_attention(
+        q.transpose(0, 1), rows, rows, lists, q.shape[-1] ** -0.5, sparse_mode=0, attention_mode=2, sinks=attn_sink
+    )
+    return out.transpose(0, 1)
+
+
+NPU_PEERS = {"sparse_flash_attention": {"torch_npu": vendor_attention}}
 PEERS = {"sparse_flash_attention": {"torch.compile": torch.compile(sparse_flash_attention, dynamic=False)}}
