@@ -62,6 +62,7 @@ class Core:
         self.trace: list[Event] = []
         self.traffic: list[View] = []
         self.waiting: tuple[int, Site] | None = None
+        self._locks: dict[int, bool] = {}  # for each lock that it has taken, whether it still holds it
         self._memories: dict[str, Memory] = {}
         self._buffers: dict[tuple[Any, ...], View] = {}
         self._ids = {pipe: number * len(PIPES) + index for index, pipe in enumerate(PIPES)}
@@ -115,8 +116,19 @@ class Core:
             problem = f"{self.name} has issued {self.issued} instructions: this loop is scalarised or does not end"
             raise Runaway(self.program.kernel, site, problem)
 
-    def touch(self, pipe: str, site: Site, reads: Sequence[View], writes: Sequence[View], atomic: bool = False) -> None:
-        """Issue one op on a pipe, checking its accesses for bounds and races."""
+    def touch(
+        self,
+        pipe: str,
+        site: Site,
+        reads: Sequence[View],
+        writes: Sequence[View],
+        atomic: bool = False,
+        repeat: bool = False,
+    ) -> None:
+        """Issue one op on a pipe, checking its accesses for bounds and races.
+
+        A `repeat` writes the bytes that are there already, so it cannot race with the other vector core.
+        """
         clock = self._clocks[pipe]
         if pipe in SELF_ORDERED:
             clock[self._ids[pipe]] = self._ticks[pipe]
@@ -125,9 +137,9 @@ class Core:
         for view in reads:
             self._access(pipe, site, view, READ)
         for view in writes:
-            self._access(pipe, site, view, ATOMIC if atomic else WRITE)
+            self._access(pipe, site, view, ATOMIC if atomic else WRITE, repeat)
 
-    def _access(self, pipe: str, site: Site, view: View, kind: str) -> None:
+    def _access(self, pipe: str, site: Site, view: View, kind: str, repeat: bool = False) -> None:
         low, high = view.span()
         if low == high:
             return
@@ -142,10 +154,13 @@ class Core:
         if program.history is None:
             return
         clock = self._clocks[pipe]
-        if program.one_vector_stores and self.number:  # the other vector core's copy of a value reaches nothing
+        # With `one_vector_stores`, the other vector core's copy of a value reaches nothing.
+        if (program.one_vector_stores or repeat) and self.number:
             other_core = (3 - self.number) * len(PIPES)
             clock = [*clock[:other_core], *[MAX_INSTRUCTIONS] * len(PIPES), *clock[other_core + len(PIPES) :]]
-        access = Access(self._ticks[pipe], low, high, view, site, kind, f"{self.name} (pipe {pipe})")
+        access = Access(
+            self._ticks[pipe], low, high, view, site, kind, f"{self.name} (pipe {pipe})", any(self._locks.values())
+        )
         if other := program.history.add(access, self._ids[pipe], clock):
             raise Race(
                 program.kernel,
@@ -228,6 +243,15 @@ class Core:
             self._learn(pipe, self.program.flags[key].popleft().clock)
             self.program.taken[key].append(self._ticks["S"])
             self.record(Step.WAIT, "S", key)
+
+    def lock(self, lock: int, site: Site) -> None:
+        """The compiler's lock admits each program once, by rising index, which is the order in which they run here."""
+        if lock in self._locks:
+            raise Deadlock(self.program.kernel, site, f"deadlock: {self.name} waits for a second turn at a lock")
+        self._locks[lock] = True
+
+    def unlock(self, lock: int) -> None:
+        self._locks[lock] = False
 
     def check_events_cleared(self) -> None:
         for (source, target, event), tokens in self._events.items():

@@ -1,12 +1,13 @@
 """Finds races from what orders accesses, not from the order in which they happened to run.
 
 Inside a program each pipe has a vector clock that only flags, barriers and issue order advance. Nothing orders
-two programs, so any overlap between them that includes a write is a race.
+two programs but the compiler's lock, so any other overlap between them that includes a write is a race.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class Access(NamedTuple):
     site: Site
     kind: str
     who: str
+    locked: bool = False
 
 
 @dataclass(slots=True)
@@ -42,7 +44,7 @@ class History:
 
     def add(self, access: Access, pipe: int, clock: Sequence[int]) -> Access | None:
         """Record an access, and return an earlier one that it races with."""
-        tick, low, high, view, _, kind, _ = access
+        tick, low, high, view, _, kind, _, _ = access
         logs = self.logs.setdefault(view.allocation.memory, {})
         for (other_pipe, other_kind), log in logs.items():
             if (kind == other_kind and kind != WRITE) or log.high <= low or high <= log.low:
@@ -64,31 +66,29 @@ class History:
         for memory, logs in self.logs.items():
             if memory.space == "gm":
                 every = (access for log in logs.values() for access in log.accesses)
-                yield memory, list({(a.low, a.view.shape, a.view.strides, a.kind): a for a in every}.values())
+                yield memory, list({(a.low, a.view.shape, a.view.strides, a.kind, a.locked): a for a in every}.values())
 
 
 def between_programs(memory: Memory, footprints: dict[int, list[Access]]) -> tuple[int, Access, int, Access] | None:
     """Two programs that race on a memory, each with its access."""
-    kinds = {access.kind for accesses in footprints.values() for access in accesses}
     spans = sorted((min(a.low for a in each), max(a.high for a in each)) for each in footprints.values())
     if all(before[1] <= after[0] for before, after in zip(spans, spans[1:], strict=False)):
         return None
     unit = min(DTYPES[access.view.element].itemsize for each in footprints.values() for access in each)
-    for painted, probed in ((WRITE, (READ, WRITE, ATOMIC)), (ATOMIC, (READ,))):
-        if painted not in kinds or not kinds.intersection(probed):
+    every = [(program, access) for program, accesses in footprints.items() for access in accesses]
+    for (kind, clashes), locked in product(((WRITE, (READ, WRITE, ATOMIC)), (ATOMIC, (READ,))), (False, True)):
+        painted = [(program, a) for program, a in every if a.kind == kind and a.locked == locked]
+        probed = [(program, a) for program, a in every if a.kind in clashes and not (locked and a.locked)]
+        if not painted or not probed:
             continue
         owners = np.zeros(len(memory.data) // unit, np.int32)  # 0 for nobody, else program + 1; -1 for several
-        for program, accesses in footprints.items():
-            for access in accesses:
-                if access.kind == painted:
-                    cells = _cells(owners, access.view, unit)
-                    cells[...] = np.where((cells == 0) | (cells == program + 1), program + 1, -1)
-        for program, accesses in footprints.items():
-            for access in accesses:
-                if access.kind in probed:
-                    cells = _cells(owners, access.view, unit)
-                    if ((cells != 0) & (cells != program + 1)).any():
-                        return program, access, *_culprit(footprints, program, access, painted)
+        for program, access in painted:
+            cells = _cells(owners, access.view, unit)
+            cells[...] = np.where((cells == 0) | (cells == program + 1), program + 1, -1)
+        for program, access in probed:
+            cells = _cells(owners, access.view, unit)
+            if ((cells != 0) & (cells != program + 1)).any():
+                return program, access, *_culprit(painted, program, access)
     return None
 
 
@@ -99,12 +99,10 @@ def _cells(owners: np.ndarray, view: View, unit: int) -> np.ndarray:
     return np.ndarray((*view.shape, width), owners.dtype, owners, first * owners.itemsize, (*strides, owners.itemsize))
 
 
-def _culprit(footprints: dict[int, list[Access]], program: int, access: Access, kind: str) -> tuple[int, Access]:
+def _culprit(painted: list[tuple[int, Access]], program: int, access: Access) -> tuple[int, Access]:
     return next(
         (other_program, other)
-        for other_program, accesses in footprints.items()
-        if other_program != program
-        for other in accesses
-        if other.kind == kind and other.low < access.high and access.low < other.high
+        for other_program, other in painted
+        if other_program != program and other.low < access.high and access.low < other.high
         if access.view.overlaps(other.view)
     )

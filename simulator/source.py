@@ -5,6 +5,8 @@ That process has another Triton and no torch, so it cannot import the kernel's m
 
 import ast
 import inspect
+import re
+import sys
 import textwrap
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +14,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from .errors import Site
+
+_IMPORTABLE = {"triton", *sys.stdlib_module_names}
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class KernelSource:
 
 
 def pack(kernel: Any) -> KernelSource:
+    if isinstance(kernel, KernelSource):
+        return kernel
     if not isinstance(getattr(kernel, "fn", None), FunctionType):
         raise TypeError(f"kernel: expected a @triton.jit function, got {type(kernel).__name__}")
     # Under TRITON_INTERPRET the decorator's arguments are kept as they came.
@@ -47,12 +53,13 @@ def _pack(function: FunctionType, skipped: tuple[str | int, ...]) -> KernelSourc
     for current in found:  # grows as helpers are met
         lines, first_line = inspect.getsourcelines(current)
         text = textwrap.dedent("".join(lines))
+        scope = {**current.__globals__, **inspect.getclosurevars(current).nonlocals}
+        text = _flatten_members(text, scope)
         tree = ast.parse(text).body[0]
         assert isinstance(tree, ast.FunctionDef)
         file = inspect.getfile(current)
         if file not in files:
             files.append(file)
-        scope = {**current.__globals__, **inspect.getclosurevars(current).nonlocals}
         used = {node.id for part in (tree.args, *tree.body) for node in ast.walk(part) if isinstance(node, ast.Name)}
         references = {name: _reference(scope[name], found) for name in sorted(used & scope.keys())}
         packed.append(
@@ -74,6 +81,20 @@ def _pack(function: FunctionType, skipped: tuple[str | int, ...]) -> KernelSourc
         constexprs=frozenset(name for name in names if "constexpr" in str(signature.parameters[name].annotation)),
         unspecialised=frozenset(names[name] if isinstance(name, int) else name for name in skipped),
     )
+
+
+def _flatten_members(text: str, scope: dict[str, Any]) -> str:
+    """Turn `module.helper` into a name in `scope`, for each module that the front end's process cannot import."""
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            module, flat = scope.get(node.value.id), f"{node.value.id}__{node.attr}"
+            foreign = isinstance(module, ModuleType) and module.__name__.partition(".")[0] not in _IMPORTABLE
+            if foreign and hasattr(module, node.attr):
+                scope[flat] = getattr(module, node.attr)
+                renamed = re.sub(rf"(?<![\w.]){node.value.id}\.{node.attr}\b", flat, text)
+                if renamed != text:
+                    return _flatten_members(renamed, scope)
+    return text
 
 
 def constant(value: Any) -> list[Any] | None:

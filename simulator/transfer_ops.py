@@ -52,11 +52,22 @@ def _write(op: Op) -> Callable[[View, np.ndarray], None]:
     return lambda target, values: target.assign(combine(target.array(), values.astype(DTYPES[target.element])))
 
 
+def _repeats(core: Core, source: View, target: View) -> bool:
+    """A tile that the compiler has not split goes to the hidden workspace from both vector cores."""
+    if target.allocation not in core.program.workspace.values():
+        return False
+    inside = all(
+        view.allocation.start <= end <= view.allocation.end for view in (source, target) for end in view.span()
+    )
+    return inside and source.array().tobytes() == target.array().tobytes()
+
+
 def _store(op: Op, site: Site) -> Instruction:
     write = _write(op)
 
     def execute(core: Core, source: View, target: View) -> None:
-        core.touch("MTE3", site, (source,), (target,), atomic=write is not View.assign)
+        atomic = write is not View.assign
+        core.touch("MTE3", site, (source,), (target,), atomic, repeat=not atomic and _repeats(core, source, target))
         write(target, source.array())
         core.transfer("MTE3", target)
 
@@ -133,9 +144,11 @@ def _mmad(op: Op, site: Site) -> Instruction:
         for event in (wait_a, wait_b):
             if event >= 0:
                 core.wait_event("MTE2", "MTE1", event, site)
+        # A block of f32 has 8 columns, so an operand may end before the 16 that the product is rounded up to.
+        a_columns, b_columns = max(m, a.shape[0] * a.shape[3]), max(n, b.shape[0] * b.shape[3])
         m, n = c.shape[1] * 16, _round_up(n, 16)  # every row of C is computed, whatever m says
-        a_blocks = _blocks(a, k, m) if a_transposed else _blocks(a, m, k)
-        b_blocks = _blocks(b, n, k) if b_transposed else _blocks(b, k, n)
+        a_blocks = _blocks(a, k, min(m, a_columns)) if a_transposed else _blocks(a, m, k)
+        b_blocks = _blocks(b, n, k) if b_transposed else _blocks(b, k, min(n, b_columns))
         core.touch("MTE1", site, (a_blocks, b_blocks), ())
         core.order("MTE1", "M")
         if unit_flag:
@@ -145,7 +158,10 @@ def _mmad(op: Op, site: Site) -> Instruction:
         wide = DTYPES[c.element]
         left = _read_matrix(a_blocks, m).astype(wide).T if a_transposed else _read_matrix(a_blocks, k).astype(wide)
         right = _read_matrix(b_blocks, k).astype(wide).T if b_transposed else _read_matrix(b_blocks, n).astype(wide)
-        product = (left @ right).reshape(c_blocks.shape)
+        product = left @ right
+        if product.shape != (m, n):
+            product = np.pad(product, ((0, m - len(left)), (0, n - right.shape[1])), constant_values=np.nan)
+        product = product.reshape(c_blocks.shape)
         c_blocks.assign(product if init else c_blocks.array() + product)
         if core.program.timed:
             _time_mmad(core, m, k, n, DTYPES[a.element].itemsize, overlaps_calls=max(halves) >= 0)

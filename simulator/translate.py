@@ -53,7 +53,7 @@ class _Translator:
         self.unbilled = 0  # instructions that `core.issued` does not include yet
         self.loops: list[tuple[str, str]] = []  # for each enclosing `for`: its iteration number and trip count
         body = function.regions[0]
-        self.workspace = body.arguments[2]
+        self.locks, self.workspace = body.arguments[1:3]
         self.lines = [f"def thread(core, {', '.join(map(_variable, body.arguments))}):", " yield from ()"]
         self.block(body, ())
 
@@ -178,6 +178,8 @@ class _Translator:
                 return f"{operands[0]}.expand({axes}, {_tuple(mixed(kind.shape, operands[1:]))})"
             case "memref.view":
                 shape = _tuple(mixed(kind.shape, operands[2:]))
+                if op.operands[0] == self.locks:  # a lock is known by its offset
+                    return operands[1]
                 if op.operands[0] == self.workspace:
                     return f"core.workspace({operands[1]}, {kind.element!r}, {shape})"
                 return f"{operands[0]}.shifted({operands[1]}, {kind.element!r}, {shape})"
@@ -208,6 +210,10 @@ class _Translator:
                 return "core.sub_block"
             case "get_sub_block_num":
                 return "2"
+            case "sync_block_lock":
+                return f"core.lock({operands[0]}, {site})"
+            case "sync_block_unlock":
+                return f"core.unlock({operands[0]})"
             case "pipe_barrier":
                 return f"core.barrier({_pipe(op, 'pipe')})"
             case "set_flag" | "wait_flag" as name:

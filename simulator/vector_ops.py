@@ -211,6 +211,10 @@ def _deinterleave(op: Op, site: Site) -> Instruction:
     return _instruction(op, site, lambda x: x[..., first::channels].copy(), 1)
 
 
+def _interleave(op: Op, site: Site) -> Instruction:
+    return _instruction(op, site, lambda *xs: np.stack(xs, -1).reshape(*xs[0].shape[:-1], -1), len(op.groups()[0]))
+
+
 def _gather(op: Op, site: Site) -> Instruction:
     return _instruction(op, site, lambda x, index: np.take_along_axis(x, index.clip(0, x.shape[-1] - 1), -1), 2)
 
@@ -226,5 +230,6 @@ BUILDERS: dict[str, Builder] = {
     "copy": _copy,
     "vtranspose": _transpose,
     "vgather": _gather,
+    "vinterleave": _interleave,
     "vdeinterleave": _deinterleave,
 }

@@ -1,0 +1,52 @@
+"""Respells a kernel that was written for a later triton-ascend, so that the front end of 3.2.0 can read it.
+
+Only spelling changes, and every line keeps its number.
+"""
+
+import ast
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from .source import KernelSource
+
+_LIBDEVICE = "triton.language.extra.ascend.libdevice"
+
+
+def backport(kernel: KernelSource) -> KernelSource:
+    functions = [
+        function
+        | {
+            "text": _pair_operands(function["text"]),
+            "globals": {name: _moved(reference) for name, reference in function["globals"].items()},
+        }
+        for function in kernel.functions
+    ]
+    return replace(kernel, functions=functions)
+
+
+def _moved(reference: list[Any]) -> list[Any]:
+    kind, detail = reference
+    return [kind, _LIBDEVICE] if kind == "module" and detail.endswith(".libdevice") else reference
+
+
+@cache
+def _pair_operands(text: str) -> str:
+    """`a and b and c` as `a and (b and c)`."""
+    lines = [line.encode() for line in text.split("\n")]  # the parser's columns count bytes
+    while chain := next(filter(_is_chain, ast.walk(ast.parse(b"\n".join(lines)))), None):
+        assert isinstance(chain, ast.BoolOp) and chain.end_lineno and chain.end_col_offset
+        word = b"and" if isinstance(chain.op, ast.And) else b"or"
+        first = chain.values[0]
+        assert first.end_lineno and first.end_col_offset
+        row, column = first.end_lineno - 1, first.end_col_offset
+        while (found := lines[row][column:].partition(b"#")[0].find(word)) < 0:
+            row, column = row + 1, 0
+        ends = ((chain.end_lineno - 1, chain.end_col_offset, b")"), (row, column + found + len(word), b" ("))
+        for row, column, bracket in ends:
+            lines[row] = lines[row][:column] + bracket + lines[row][column:]
+    return b"\n".join(lines).decode()
+
+
+def _is_chain(node: ast.AST) -> bool:
+    return isinstance(node, ast.BoolOp) and len(node.values) > 2
