@@ -29,6 +29,7 @@ class Axis:
     links: tuple["Axis", ...] = field(default=(), compare=False)  # of a chain
     cut: "tuple[Axis, Axis] | None" = field(default=None, compare=False)  # of a ragged axis, and the rows of a piece
     choices: tuple[int, ...] = field(default=(), compare=False)  # if it has only these sizes
+    spare: tuple["Axis", ...] = field(default=(), compare=False)  # its size is the cores for each element of these
 
     @property
     def original(self) -> "Axis":

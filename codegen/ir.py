@@ -2,9 +2,9 @@
 
     family   = axis* dtype* kernel* operator* schedule* variant*
     kernel   = param* tasks:walk* window* slide? loop:walk* stage* carry* store*
-    value    = constant | extent | length | position | scalar | tensor | carry | within(index) | gather(within)
-             | visited | fetch | switch(a, b) | rename(x) | rounded(x) | dot(a, b) | sum(x) | max(x) | min(x)
-             | unfold(tensor) | fold(x) | <scan>(x) | <elementwise>(value*)
+    value    = constant | extent | length | position | first | last | scalar | tensor | carry | within(index)
+             | gather(within) | visited | fetch | switch(a, b) | rename(x) | rounded(x) | dot(a, b)
+             | sum(x) | max(x) | min(x) | unfold(tensor) | fold(x) | <scan>(x) | <elementwise>(value*)
     operator = param* call* results, and for its backward: cotangents call* gradients
 
 A value's axes are its *lanes*: the axes along which a program holds a range of elements. An axis that a task or the
@@ -17,13 +17,14 @@ from enum import Enum
 from functools import cached_property
 from typing import Any, Literal
 
-from .axes import UNIT, Axis
+from .axes import UNIT, Axis, elements
 from .errors import Location
 
 Target = Literal["ascend", "cuda"]
 TARGETS: tuple[Target, ...] = ("ascend", "cuda")
 Engine = Literal["cube", "vector"]
-Condition = tuple[tuple[str, bool], ...]  # flags and optional tensors, each with whether it must be set or given
+# Flags and optional tensors, each with whether it must be set or given. In an operator, also other tests as text.
+Condition = tuple[tuple[str, bool], ...]
 
 BYTES = {"bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8, "bool": 1}
 REDUCTIONS = ("sum", "max", "min")
@@ -169,6 +170,7 @@ class Value:
     where: Location
     stage: Stage | None = None  # None: cheap and made from inputs alone, so each stage that needs it computes it
     # constant: the number. extent, length, position, within, visited, dot, reductions and scans: the axis.
+    # first, last: the axis, of whose block they are those positions.
     # scalar, tensor, gather: the param. fetch: the params. switch: the condition for its first operand.
     # carry: the Carry, whose value from the step before this is. rename: each old axis's new one. rounded: the dtype.
     # unfold: the param with the rows before each sequence, or None. fold: the taps.
@@ -214,6 +216,7 @@ class Window:
     end: Value
     picks: Value | None  # an index list: a chain visits what it names instead of the whole window
     where: Location
+    inside: Value | None = None  # if the bounds move with a block's positions: the test against each one's own
 
     @property
     def from_zero(self) -> bool:
@@ -285,6 +288,10 @@ class Kernel:
     def joint(self) -> Walk | None:
         """The ragged axis that tasks walk along with its sequences, so that there are few tasks beyond their ends."""
         return self.tasks[1] if len(self.tasks) > 1 and self.tasks[1].axis.ragged == self.tasks[0].axis else None
+
+    @property
+    def spare_axes(self) -> list[Axis]:
+        return list(dict.fromkeys(a for param in self.params for a in elements(param.axes) if a.spare))
 
     @property
     def skips(self) -> bool:
@@ -440,6 +447,7 @@ class Size:
     limit: int | None
     where: Location
     each: bool = False  # a tile of one element, which drops out of the stage's values
+    padded: bool = False  # an `auto` block that is not cut down to a shorter axis
 
 
 @dataclass(frozen=True)
@@ -478,7 +486,8 @@ class Schedule:
     last: Axis | None = None  # and likewise its last
     accumulators: int = 1  # copies of each product in L0C; with 2, one is written out while the next is formed
     interleave: int | None = None  # how many tasks a program has under way at once
-    warps: int | None = 4  # None: by the size of the tiles
+    warps: int | None = 4  # None: as many as give each thread the next number's elements of the largest tile
+    for_each_thread: int = 32
     stages: int | None = None  # of Triton's own pipeline
     registers: int | None = None  # the most for a variant's threads, so that more programs fit a multiprocessor
 
@@ -548,6 +557,13 @@ class Operator:
         """Whether giving the bounds is what makes its tensors packed. They then keep a batch of one."""
         roles = {param.role for param in self.params}
         return bool(roles & {Role.STARTS, Role.ENDS}) and not any(param.is_layout for param in self.params)
+
+    @property
+    def outputs(self) -> list[Param]:
+        """Of the forward: its results, then what else the backward needs."""
+        wanted = {name for calls in self.backward.values() for call in calls for name in call.uses}
+        intermediates = [name for call in self.forward["ascend"] for name in call.results if name in wanted]
+        return [self.types[name] for name in dict.fromkeys([*self.results, *intermediates])]
 
     def calls(self, target: Target) -> list[Call]:
         return self.forward[target] + self.backward.get(target, [])

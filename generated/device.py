@@ -9,6 +9,7 @@ from functools import cache, cached_property
 
 import torch
 import triton
+from triton.runtime.errors import OutOfResources
 
 from .primitives import al, count_atomics
 
@@ -21,6 +22,7 @@ class Device:
     target: str  # which kernels it runs: "ascend" or "cuda"
     capacity: int  # what the rules for sizes need to know: vector cores in use, or bytes of shared memory
     as_tuned: bool  # whether tuned sizes fit it
+    cores: int  # AI cores, or multiprocessors
 
     def __init__(self, place: torch.device) -> None:
         self.place = place
@@ -31,6 +33,9 @@ class Device:
 
     def zeros(self, shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.place)
+
+    def cores_for_each(self, tasks: int, most: int) -> int:
+        return max(min(self.cores // max(tasks, 1), most), 1)
 
     def or_stand_in(self, tensor: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
         """A kernel that chooses among pointers needs one for each tensor, even if that is absent or empty."""
@@ -55,8 +60,21 @@ class Cuda(Device):
 
     def __init__(self, place: torch.device, shared_bytes: int = HOPPER_SHARED_BYTES, cores: int = 1) -> None:
         super().__init__(place)
-        self.cores = cores  # multiprocessors
+        self.cores = cores
         self.capacity, self.as_tuned = shared_bytes, shared_bytes >= HOPPER_SHARED_BYTES
+        self._stages = {}  # that fit, by kernel and then by options, where those that were asked for do not
+
+    def launch(self, kernel, tasks: int, programs: int, *args, **kwargs) -> None:
+        """Only the compiler knows how much shared memory a kernel takes. If that is too much, it prefetches less."""
+        stages = self._stages[kernel].get(tuple(kwargs.values())) if kernel in self._stages else None
+        while True:
+            fewer = {name: stages for name in ("num_stages", "STAGES") if name in kwargs} if stages else None
+            try:
+                return super().launch(kernel, tasks, programs, *args, **({**kwargs, **fewer} if fewer else kwargs))
+            except OutOfResources:
+                if (stages := (stages or kwargs.get("num_stages", 1)) - 1) < 1:
+                    raise
+                self._stages.setdefault(kernel, {})[tuple(kwargs.values())] = stages
 
 
 class Ascend(Device):

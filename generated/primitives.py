@@ -9,6 +9,8 @@ try:
 except ImportError:
     al = tl  # triton-ascend 3.2.0 keeps its extensions here. Upstream Triton never compiles the Ascend kernels.
 
+LOG2E = tl.constexpr(1.4426950408889634)
+
 
 @triton.jit
 def inside(index, EXTENT: tl.constexpr, BLOCK: tl.constexpr):

@@ -102,6 +102,17 @@ def sequence_length(ends_ptr, origin, extent, sequence):
 
 
 @triton.jit
+def covered_length(ends_ptr, origin, extent, sequence, sequences):
+    """Its length, and for the last sequence also the rest of the tensor."""
+    length = sequence_length(ends_ptr, origin, extent, sequence)
+    if ends_ptr is not None:
+        length = tl.where(
+            sequence == sequences - 1, extent - sequence_begin(ends_ptr, origin, extent, sequence), length
+        )
+    return length
+
+
+@triton.jit
 def first_piece(ends_ptr, piece_ends_ptr, sequence, begin, ROWS: tl.constexpr):
     """Where a sequence's pieces begin: after the last one's if the host has counted them, or else as its blocks do."""
     if ends_ptr is None:
@@ -139,13 +150,13 @@ def find_sequence(ends_ptr, origin, extent, sequences, number, BLOCK: tl.constex
 
 
 @triton.jit
-def find_start(ends_ptr, origin, extent, sequence, number, BLOCK: tl.constexpr):
-    """Where in its sequence a block begins."""
+def find_block(ends_ptr, origin, extent, sequence, number, BLOCK: tl.constexpr):
+    """Which of its sequence's blocks it is."""
     if ends_ptr is None:
         block = number % tl.cdiv(extent, BLOCK)
     else:
         block = number - _first_block(ends_ptr, origin, extent, sequence.to(tl.int32), BLOCK)
-    return block * BLOCK
+    return block
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 from types import SimpleNamespace
 
@@ -42,19 +43,14 @@ def fits(*copies: int) -> int:
     return int(min(copies) >= 1)
 
 
-def enough_warps(most: int, *tiles: int) -> int:
-    """About 32 elements of the largest tile for each thread."""
-    return power_of_two(cdiv(max(tiles), 32 * 32), 1, most)
+def enough_warps(least: int, most: int, for_each_thread: int, *tiles: int) -> int:
+    """By the elements of the largest tile."""
+    return power_of_two(cdiv(max(tiles), 32 * for_each_thread), least, most)
 
 
 def prefetch(wanted: int, shared_bytes: int, step_bytes: int) -> int:
     """As many steps of a loop's loads as half of the shared memory holds, beside the step at hand."""
     return min(wanted, 1 + shared_bytes // 2 // max(step_bytes, 1))
-
-
-def buffered(wanted: int, shared_bytes: float, step_bytes: int) -> int:
-    """The same where they feed products. Those read them in place, so the step at hand takes room too."""
-    return max(min(wanted, int(shared_bytes // step_bytes)), 1)
 
 
 def warps(wanted: int, *products: tuple[int, int]) -> int:
@@ -71,6 +67,23 @@ def spread_out(sizes: SimpleNamespace, name: str, tasks: int, cores: int) -> Sim
     """Half the block, if twice the tasks still run at once. Under 32, a block saves no more time."""
     half = getattr(sizes, name) // 2
     return SimpleNamespace(**{**vars(sizes), name: half}) if 2 * tasks <= cores and half >= 32 else sizes
+
+
+@cache
+def borrow(rule, arguments: tuple[int, ...], variants: tuple) -> tuple[int, ...] | None:
+    """On CUDA, the tuned sizes of the nearest variant to which the rule gives the same tiles."""
+    own, extents = rule(*arguments), arguments[:-2]
+    tiled = {name[: -len("tile")] + "block": name for name in own if name.endswith("_tile")}
+
+    def distance(variant: tuple) -> float:
+        return sum(abs(math.log(size / extents[position])) for position, size in enumerate(variant[0]))
+
+    for other, tuned in sorted(variants, key=distance):
+        theirs, sizes = rule(*other, *arguments[-2:]), dict(zip(own, tuned))  # noqa: B905 (Python 3.9)
+        differing = {name: size for name, size in own.items() if size != theirs[name]}
+        if all(name in tiled and sizes[tiled[name]] <= size for name, size in differing.items()):
+            return tuple({**sizes, **differing}.values())
+    return None
 
 
 @cache

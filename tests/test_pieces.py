@@ -171,3 +171,12 @@ def test_descriptors_of_two_widths_at_one_address_are_built_from_halves():
     assert "add.s32 low, low, 128; mov.b64 %rd2, {low, 1073741888};" in mixed
     assert "add.s32 low, low, 64; mov.b64 %rd3, {low, 2147483680};" in mixed
     assert mixed.count("add.s64") == 1
+
+
+def test_operand_that_a_loop_never_changes_is_kept_alive_past_it():
+    product = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%r1,%r2}, {%r5,%r6,%r7,%r8}, %rd1, 0, 1, 1, 1;\n"
+    load = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%r5, %r6, %r7, %r8}, [%r9];\n"
+    changing = f"\n$L__BB0_1:\n{load}{product}@%p1 bra $L__BB0_1;\nret;\n"
+    assert mend(changing) == changing
+    after = mend(f"{load}$L__BB0_1:\n{product}@%p1 bra $L__BB0_1;\nret;\n").partition("bra $L__BB0_1;")[2]
+    assert "@never st.shared.v4.b32 [depth], {%r5,%r6,%r7,%r8};" in after

@@ -12,6 +12,8 @@ from . import names
 from .render import Loop
 from .scopes import Code, Lane, Scope, Scopes
 
+Positions = Mapping[Axis, str | None]  # in int64, along the axes that are indexed; None for the first
+
 
 def _indexed(text: str, have: Sequence[Axis], want: Sequence[Axis]) -> str:
     if not have or len(have) == len(want):
@@ -20,7 +22,17 @@ def _indexed(text: str, have: Sequence[Axis], want: Sequence[Axis]) -> str:
 
 
 def product(factors: Sequence[str]) -> str:
-    return " * ".join(factors) or "1"
+    return " * ".join(factor for factor in factors if factor != "1") or "1"
+
+
+def _nested(terms: Sequence[list[str]]) -> list[str]:
+    """Products, each as its factors, with shared last ones taken out: `a * m * n + b * n` is `(a * m + b) * n`."""
+    merged: list[list[str]] = []
+    for first, *shared in terms:
+        if merged and shared and len(merged[-1]) > len(shared) + 1 and merged[-1][-len(shared) :] == shared:
+            first = f"({product(merged.pop()[: -len(shared)])} + {first})"
+        merged.append([first, *shared])
+    return list(map(product, merged))
 
 
 def _frame(plan: Plan) -> tuple[Axis, ...]:
@@ -68,7 +80,7 @@ class Addressing(Scopes):
         return _indexed(f"tl.arange(0, {size})", [axis], self.frame or [axis])
 
     def counted_for_each_task(self, walk: Walk) -> bool:
-        phantom = self.plan.pipelined and walk.axis.dynamic  # a pipeline has a step even where there is no block
+        phantom = self.plan.pipelined and walk.axis.dynamic and walk.blocked  # a step even where there is no block
         return walk in self.kernel.loop and (self.kernel.is_ranged(walk.axis) or phantom)
 
     def count(self, walk: Walk) -> str:
@@ -250,24 +262,21 @@ class Addressing(Scopes):
         return self.mask(axes, given)
 
     def address(
-        self, param: Param, axes: Sequence[Axis], given: Mapping[Axis, str] | None = None, tensor: str | None = None
+        self, param: Param, axes: Sequence[Axis], given: Positions | None = None, tensor: str | None = None
     ) -> str:
-        """Pointers to a tile with these axes. `given` has int64 positions for the axes that are indexed.
-
-        For a list, `tensor` points at another tensor than the step's own.
-        """
+        """Pointers to a tile with these axes. For a list, `tensor` points at another tensor than the step's own."""
         shared, offsets, scope = self.terms_of_address(param, axes, given or {})
         if param.listed:
             scope = self.current if tensor else self.deepest(scope, self.scope_of(param.axes[:1]))
         return " + ".join([self.base(f"{param.name}_base", [tensor or names.pointer(param), *shared], scope), *offsets])
 
     def terms_of_address(
-        self, param: Param, axes: Sequence[Axis], given: Mapping[Axis, str]
+        self, param: Param, axes: Sequence[Axis], given: Positions
     ) -> tuple[list[str], list[str], Scope]:
         """The offsets that a whole tile shares, those within it, and the outermost scope that has the first kind."""
         strided = names.strided_axes(self.plan.family, self.kernel, param)
         packed = next((axis for axis in param.axes if axis.ragged), None)
-        base: list[str] = []
+        base: list[list[str]] = []  # each term as its factors
         offsets: list[str] = []
         reach, scope = 0, self.root
         layout = list(self._layout(param))
@@ -278,7 +287,7 @@ class Addressing(Scopes):
                 reach += (rows.at_most - 1) * math.prod(each.at_most for each in later)
         if packed and not strided and self.point(packed) and layout[1][0] == packed and packed not in given:
             scope = self.scope_of([packed])
-            base.append(product([f"{packed.name}_at", *map(names.extent, layout[1][1])]))
+            base.append([f"{packed.name}_at", *map(names.extent, layout[1][1])])
             del layout[:2]
         for axis, later in layout:
             factors = [names.stride(param, axis)] if axis in strided else [names.extent(each) for each in later]
@@ -289,20 +298,20 @@ class Addressing(Scopes):
                     wide = any(each.dynamic for each in later)
                     term = product([f"tl.cast({first}, tl.int64)" if wide else first, *factors])
                     single = not axes or not (wide or dict(axis.parts)[param.part_name])
-                    (offsets if base and single else base).append(term)  # parts of one element share their base
+                    offsets.append(term) if base and single else base.append([term])  # single elements share a base
                 continue
             if axis in given:
-                base += [product([f"tl.cast({each}, tl.int64)", *factors]) for each in begin]
-                offsets += [product([given[axis], *factors])] * (given[axis] != "0")
+                base += [[f"tl.cast({each}, tl.int64)", *factors] for each in begin]
+                offsets += [product([position, *factors]) for position in [given[axis]] if position]
             elif (point := self.point(axis)) or not self.unit.dimensions([axis]):
                 scope = self.deepest(scope, point or self.lane(axis).scope)
                 at = axis.name if point else self.lane(axis).index
                 at = f"{packed.original.name}_row" if packed and axis == packed.ragged else at
-                base.append(product([f"({begin[0]} + {at})" if begin else at, *factors]))
+                base.append([f"({begin[0]} + {at})" if begin else at, *factors])
             elif axis.dynamic:
                 lane = self.lane(axis)
                 scope = self.deepest(scope, lane.scope)
-                base.append(product([f"tl.cast({' + '.join(begin + lane.start)}, tl.int64)", *factors]))
+                base.append([f"tl.cast({' + '.join(begin + lane.start)}, tl.int64)", *factors])
                 offsets.append(product([self.spread(self.steps(axis, lane.size), [axis], axes), *factors]))
                 block = self.plan.schedule.blocks[axis.leader].limit or MAX_DYNAMIC_BLOCK
                 reach += (block - 1) * math.prod(each.at_most for each in later)
@@ -313,7 +322,7 @@ class Addressing(Scopes):
             raise SpecError(
                 param.where, f"offsets within a tile of `{param.name}` can pass 2^31: lower `at_most` of its axes"
             )
-        return base, offsets, scope
+        return _nested(base), offsets, scope
 
     @staticmethod
     def _layout(param: Param) -> Iterator[tuple[Axis, tuple[Axis, ...]]]:

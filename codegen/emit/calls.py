@@ -32,6 +32,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Body:
+    spare: dict[str, str]  # the sizes that follow from the device's cores
     unset: list[str]  # names that some branch computes, and that are used whether it has run or not
     branches: list[Branch]
     returned: list[str]
@@ -42,7 +43,7 @@ def _test(switch: Param, holds: bool) -> str:
 
 
 def test(operator: Operator, switch: str, holds: bool) -> str:
-    return _test(operator.types[switch], holds)
+    return _test(operator.types[switch], holds) if switch in operator.types else "not " * (not holds) + switch
 
 
 def all_hold(operator: Operator, when: Condition) -> str:
@@ -98,7 +99,14 @@ def body(operator: Operator, by_target: Mapping[Target, list[Call]], results: Se
         for name in results
     ]
     branched = {name for call in calls if call.when for name in call.results}
-    return Body([name for name in computed if name in used & branched and operator.exists[name]], branches, returned)
+    unset = [name for name in computed if name in used & branched and operator.exists.get(name)]
+    spare = {axis.extent: _spare(axis) for call in calls for axis in call.kernel.spare_axes}
+    return Body(spare, unset, branches, returned)
+
+
+def _spare(axis: Axis) -> str:
+    counts = (f"{names.packing(each)}.rows * " * bool(each.ragged) + names.size([each]) for each in axis.spare)
+    return f"device.cores_for_each({' * '.join(counts)}, {axis.at_most})"
 
 
 def _arguments(call: Call, texts: Sequence[str]) -> list[str]:

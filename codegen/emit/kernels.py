@@ -18,11 +18,22 @@ from .row_by_row import RowByRow
 
 _RESERVED = {
     *("tl", "al", "range", "float", "inside", "cumsum_by_product", "forbid_halving", "vector_core", "floor_divide"),
-    *("task", "step", "steps", "tick", "block", "core"),
+    *("task", "step", "steps", "tick", "block", "core", "LOG2E"),
 }
 _RESERVED_FOR_RANGES = {
-    *("confine", "find_sequence", "find_start", "paged_length", "sequence_begin", "sequence_length", "sequence_row"),
-    *("first_piece", "counted", "ends_task", "offset", "piece", "piece_base", "piece_data", "piece_page", "piece_rows"),
+    *("confine", "find_sequence", "find_block", "paged_length", "sequence_begin", "sequence_length", "sequence_row"),
+    *(
+        "covered_length",
+        "first_piece",
+        "counted",
+        "ends_task",
+        "offset",
+        "piece",
+        "piece_base",
+        "piece_data",
+        "piece_page",
+        "piece_rows",
+    ),
     *(f"{name}_{delay}" for name in ("turn", "block") for delay in range(MAX_DEPTH)),
 }
 _NUMBERS = (Role.SCALAR, Role.INTEGER)
@@ -59,6 +70,14 @@ def lower(plan: Plan) -> KernelCode:
     reserved |= {names.pointer(param) for param in plan.kernel.params if param.listed}
     _check_names(plan, [*reserved, *(argument.name for argument in arguments)])
     reserved |= {argument.name for argument in arguments}
+    body = _body(plan, reserved)
+    uses = prune(body)
+    lists = (name for param in plan.kernel.params if param.listed for name in names.pointers(param))
+    passed = uses.union(lists)  # a list is passed whole or not at all
+    return KernelCode(plan, [argument for argument in arguments if argument.name in passed], body, uses)
+
+
+def _body(plan: Plan, reserved: set[str]) -> list[Statement]:
     sliding = RowByRow if plan.target == "cuda" else Overlapping
     emitter = (Pipelined if plan.pipelined else sliding if plan.kernel.slide else Fused)(plan, reserved)
     tensors = sorted((param for param in plan.kernel.params if param.axes), key=lambda p: p.optional or p.on_demand)
@@ -68,9 +87,7 @@ def lower(plan: Plan) -> KernelCode:
         if dtype.is_variable:
             emitter.offer(dtype.name.upper(), f"{holder}.dtype.element_ty", constexpr=True)
     body = emitter.body()
-    uses = prune(body)
-    lists = {name for param in tensors if param.listed for name in names.pointers(param)}  # passed whole or not at all
-    return KernelCode(plan, [argument for argument in arguments if argument.name in uses | lists], body, uses)
+    return _body(plan, reserved | emitter.clashes) if emitter.clashes else body
 
 
 def _check_names(plan: Plan, taken: list[str]) -> None:

@@ -110,7 +110,8 @@ class Overlapping(Taps):
         code, taps = super().get(value), self.slide.taps
         sliced = self.folds and any(taps in user.axes and value in user.args for user in self.unit.values)
         if sliced and value.args and self.slide.axis in value.axes and taps not in value.axes:
-            code = self.remember(value, self.name(replace(code, text=f"formed_once({code.text})"), "whole", value))
+            once = replace(code, text=f"formed_once({code.text})")
+            code = self.remember(value, self.name(once, f"{value.name or value.op}_once", value))
         return code
 
     def addend(self, store: Store) -> Code:

@@ -18,7 +18,7 @@ def padding(value: Value, axis: Axis, given: Mapping[Value, float | None], maske
     if value in given:
         return given[value]
     if value.op in ("tensor", "within", "visited"):
-        return 0.0
+        return -1.0 if value.dtype.kind == "index" else 0.0
     if value.op in ("gather", "fetch"):  # on Ascend, padded slots hold some row of the tensor
         return 0.0 if axis == value.axes[1] or masked_gather else None
     if value.op == "rename":

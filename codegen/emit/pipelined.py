@@ -226,7 +226,8 @@ class Pipelined(Effects):
         slot = f"program * {buffer.depth} + {counter} % {buffer.depth}" if buffer.depth > 1 else "program"
         slot = f"({slot}) * {self.plan.members} + member" if self.plan.whole_tasks else slot
         blocks = [names.block(axis) for axis in buffer.layout]
-        start = [names.ring(buffer), product([f"tl.cast({slot}, tl.int64)", *blocks])]
+        stem = f"{'previous_' if distance else 'task_' * (counter != 'step')}slot_of_{buffer.depth}"
+        start = [names.ring(buffer), product([self.base(stem, [call("cast", slot, "tl.int64")], self.root), *blocks])]
         if buffer.value.op == "fetch":  # its rows are as far apart as the tensor's
             blocks[1] = names.extent(buffer.layout[1])
         if buffer.value.op == "fetch" and buffer.writer is not self.unit:

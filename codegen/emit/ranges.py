@@ -50,12 +50,13 @@ class Ranges(Switches):
             axis, block = cut[0], names.extent(cut[1])
         assert axis.ragged
         sequence = axis.ragged
+        number = number if number.isidentifier() else self.offer(f"{walk.axis.name}_number", number)
         self.set_point(sequence, f"find_sequence({self._packing(axis)}, {sequence.extent}, {number}, {block})")
-        start = f"find_start({self._packing(axis)}, {sequence.name}, {number}, {block})"
+        found = f"find_block({self._packing(axis)}, {sequence.name}, {number}, {block})"
         if walk.blocked:
-            self.set_start(axis, start)
+            self.set_start(axis, f"{found} * {block}")
         else:
-            self.set_point(walk.axis, f"{start}.to(tl.int64)" + f" // {block}" * bool(walk.axis.cut))
+            self.set_point(walk.axis, f"{found}.to(tl.int64)")
 
     def _pieces(self, axis: Axis) -> None:
         assert axis.cut and axis.ragged
@@ -75,14 +76,11 @@ class Ranges(Switches):
         self.offer(f"{name}_begin", f"sequence_begin({where})")
         if self.point(axis):
             self.offer(f"{name}_at", f"{name}_row * {axis.extent} + {name}_begin + {name}")
-        last = f"{axis.ragged.name} == {axis.ragged.extent} - 1"
-        if any(each.cut and each.cut[0] == axis for each in self.plan.family.axes):  # so that pieces cover every row
-            length = f"tl.where({last}, {axis.extent} - {name}_begin, {length})"
-        self.ends[axis] = self.offer(f"{name}_length", length)
-        if self.kernel.joint and axis == self.kernel.joint.axis:  # tasks also cover what follows the last sequence
-            self.ends[axis] = self.offer(
-                f"{name}_end", f"tl.where({last}, {axis.extent} - {name}_begin, {name}_length)"
-            )
+        covered = f"covered_length({where}, {axis.ragged.extent})"
+        is_cut = any(each.cut and each.cut[0] == axis for each in self.plan.family.axes)  # pieces cover every row
+        self.ends[axis] = self.offer(f"{name}_length", covered if is_cut else length)
+        if self.kernel.joint and axis == self.kernel.joint.axis and not is_cut:  # and so do tasks
+            self.ends[axis] = self.offer(f"{name}_end", covered)
 
     def _narrow(self, axis: Axis) -> None:
         window, length = self.kernel.windows[axis], f"{axis.name}_length" if axis.ragged else names.extent(axis)

@@ -65,7 +65,7 @@ class RowByRow(Taps):
         """Whether a tensor of rows before the sequences has this one, and its address."""
         found, first = self.lead_in(param)
         number = f"({first} + ({row} + {self.width} - 1) * {self.gap})"
-        return f"{found} & ({row} < 0)", self.address(param, axes, {param.axes[0]: "0", param.axes[1]: number})
+        return f"{found} & ({row} < 0)", self.address(param, axes, {param.axes[0]: None, param.axes[1]: number})
 
     def _read_earlier(self) -> None:
         with self.nested(sealed=True) as scope:
@@ -85,9 +85,10 @@ class RowByRow(Taps):
     def _age(self, value: Value, newest: str) -> None:
         """The compiler drops the variables that are older than the last tap."""
         kept = self._kept[value]
-        self.add("# Triton does not prefetch in a loop that hands a variable on unchanged.")
+        if prefetched := self.current is self.loop_scope:
+            self.add("# Triton does not prefetch in a loop that hands a variable on unchanged.")
         for age in reversed(range(len(kept))):
-            self.add(f"{kept[age]} = {kept[age - 1]} + 0.0" if age else f"{kept[age]} = {newest}")
+            self.add(f"{kept[age]} = {kept[age - 1]}" + " + 0.0" * prefetched if age else f"{kept[age]} = {newest}")
 
     def _step(self) -> None:
         effects = [self.store_effect(store) for store in self.unit.stores if store.value.op != "fold"]

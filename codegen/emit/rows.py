@@ -91,7 +91,7 @@ class Rows(Chains):
     def origin(self, param: Param) -> str:
         """The offset of what a task sees of a tensor. For a list, that begins with its window."""
         lanes = self.kernel.lanes(param.axes)
-        terms = self.terms_of_address(param, (), dict.fromkeys(lanes, "0"))[0]
+        terms = self.terms_of_address(param, (), dict.fromkeys(lanes))[0]
         first = [self.firsts[lanes[0]]] if len(lanes) == 1 and lanes[0] in self.firsts else []
         return " + ".join(terms + first) or "0"
 

@@ -23,6 +23,7 @@ class Scope:
     sealed: bool = False  # nothing is hoisted out of it
     body: list[Statement] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
+    values: set[str] = field(default_factory=set)  # those of its names that the spec has chosen
     known: dict[Hashable, "Code"] = field(default_factory=dict)
     lanes: dict[Axis, "Lane"] = field(default_factory=dict)
     points: set[Axis] = field(default_factory=set)  # axes whose variable, an int64, holds one position here
@@ -62,6 +63,7 @@ class Scopes:
         self.chain = [self.root]  # those that are visible, outermost first
         self._open = [self.root]
         self.guard: str | None = None  # a compile-time condition on every new line. Triton gives it no scope.
+        self.clashes: set[str] = set()  # names that a value had taken when the generator needed them
 
     @property
     def current(self) -> Scope:
@@ -84,16 +86,20 @@ class Scopes:
         self.current.names |= scope.names
 
     def if_else(self, condition: str, arms: Sequence[Callable[[], None]]) -> None:
-        bodies: list[list[Statement]] = []
+        """Under a compile-time condition, which is in capitals, only one arm exists, and both may use a name."""
+        scopes = []
         for arm in arms:
-            with self.branch() as body:
+            with self.nested(sealed=True) as scope:
                 arm()
-            bodies.append(body)
-        self.add(When(condition, bodies[0], bodies[1]))
+            scopes.append(scope)
+            self.current.names |= set() if condition.replace(" and ", "").isupper() else scope.names
+        self.current.names |= scopes[0].names | scopes[1].names
+        self.add(When(condition, scopes[0].body, scopes[1].body))
 
     def either(self, name: str, condition: str, first: Callable[[], Code], second: Callable[[], Code]) -> Code:
         """One of two tiles of the same shape, of which only that one is formed."""
         name, codes = self.fresh(name), []
+        self.current.values.add(name)
 
         def arm(form: Callable[[], Code]) -> None:
             codes.append(form())
@@ -146,5 +152,6 @@ class Scopes:
     def offer(self, name: str, text: str, constexpr: bool = False) -> str:
         """Define a name that later code may or may not use."""
         self.current.names.add(name)
+        self.clashes.update(name for scope in self._open if name in scope.values)
         self.add(Line(f"{name}{': tl.constexpr' if constexpr else ''} = {text}", defines=name))
         return name

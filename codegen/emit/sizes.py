@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..axes import formula
-from ..schedule.budget import MOST_AUTO_WARPS, spare_shared_bytes, step_bytes, widest_tiles
+from ..schedule.budget import step_bytes, widest_tiles
 from ..schedule.plan import DEFAULT_STAGES, MAX_DYNAMIC_BLOCK, Knob, Plan, block_name
 from ..schedule.sizes import product_shapes, size_names
 from ..tuning import Tuning
@@ -38,13 +38,13 @@ def rule_code(plan: Plan, tuning: Tuning) -> RuleCode:
 
 
 def _launch_formulas(plan: Plan) -> list[str]:
-    warps = str(plan.schedule.warps or f"enough_warps({MOST_AUTO_WARPS}, {', '.join(map(str, widest_tiles(plan)))})")
-    if (shapes := product_shapes(plan)) and (plan.schedule.warps or MOST_AUTO_WARPS) > 4:
+    least, most = plan.warps
+    choice = (least, most, plan.schedule.for_each_thread, *widest_tiles(plan))
+    warps = str(most) if least == most else f"enough_warps({', '.join(map(str, choice))})"
+    if (shapes := product_shapes(plan)) and most > 4:
         warps = f"warps({warps}, {', '.join(f'({rows}, {columns})' for rows, columns in shapes)})"
     stages = str(plan.schedule.stages or DEFAULT_STAGES)
-    if plan.prefetches and plan.has_products:
-        stages = f"buffered({stages}, {spare_shared_bytes(plan)}, {step_bytes(plan)})"
-    elif plan.prefetches:
+    if plan.prefetches and not plan.has_products:
         stages = f"prefetch({stages}, shared_bytes, {step_bytes(plan)})"
     return [warps, stages, *[str(PER_CORE)] * plan.persistent]
 
@@ -61,7 +61,7 @@ def _formula(plan: Plan, knob: Knob) -> str:
         span, function = block_name(axis) + " // vector_cores" * (knob.unit.split == axis), "tile"
     else:
         span, function = formula(axis.terms, lambda each: each.extent), "block"
-        if axis.dynamic:  # the same block for every size, so that one compile serves all
+        if axis.dynamic or (size and size.padded):  # the same block for every size, so that one compile serves all
             span = limits.pop(0) if size and size.limit else str(MAX_DYNAMIC_BLOCK)
     if size and not size.auto:
         return f"tile({span}, {knob.granule}, {size.limit})" if knob.divides else str(size.limit)

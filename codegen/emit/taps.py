@@ -95,7 +95,9 @@ class Taps(Fused):
 
     def position(self, row: str) -> str:
         """Where a row lies in its sequence, in 64 bits."""
-        return f"{self.slide.step.name} + ({row}) * {self.gap}" if self.slide.step else call("cast", row, "tl.int64")
+        if not self.slide.step:
+            return call("cast", row, "tl.int64")
+        return f"{self.slide.step.name} + {row if row.isidentifier() else f'({row})'} * {self.gap}"
 
     def zeros(self, axes: Sequence[Axis]) -> Code:
         return Code(call("zeros", self.shape(axes), "tl.float32"), self.unit.dimensions(axes), F32, self.current)

@@ -80,7 +80,7 @@ class Values(Addressing):
     def name(self, code: Code, name: str, value: Value | None = None) -> Code:
         """Put code in a variable, as far out as it is valid."""
         scope = self.deepest(code.scope)
-        name = self.fresh(name, scope)
+        scope.values.add(name := self.fresh(name, scope))
         line = Line(f"{name} = {code.text}", defines=name if code.dtype.kind == "index" and not code.axes else None)
         self.add(line, scope, value.stage if value and not self.plan.pipelined else None)
         return Code(name, code.axes, code.dtype, scope)
@@ -123,8 +123,9 @@ class Values(Addressing):
             return Code(value.detail.name, (), I64, self.scope_of([value.detail]))
         if value.dtype == F32:  # arithmetic on positions and sizes, formed again exactly
             if not (code := self.recall((value, I64))):
-                code = self.name(self._elementwise(replace(value, dtype=I64, detail=I64)), value.name or "whole")
-                code.scope.known[value, I64] = code
+                code = self._elementwise(replace(value, dtype=I64, detail=I64))
+                code = self.name(code, value.name) if value.name else code
+                self.deepest(code.scope).known[value, I64] = code
             return code
         return self.convert(self.get(value), I64)
 
@@ -177,6 +178,10 @@ class Values(Addressing):
                 return Code(f"{lane.index}.to(tl.float32)", self.unit.dimensions(value.axes), F32, lane.scope)
             case "position":
                 return Code(call("cast", value.detail.name, "tl.float32"), (), F32, self.scope_of([value.detail]))
+            case "first" | "last":
+                start, block = f"{value.detail.name}_start", names.block(value.detail)
+                edge = start if value.op == "first" else f"tl.minimum({start} + {block}, {self.end(value.detail)}) - 1"
+                return Code(call("cast", edge, "tl.int64"), (), I64, self.current)
             case "rename":
                 return renamed(self.get(value.args[0]), value.detail)
             case "rounded":
@@ -189,7 +194,18 @@ class Values(Addressing):
                 return self.indexed(value)
             case "copy":
                 return self.convert(self.get(value.args[0]), F32)
+            case "exp" if not self.on_ascend:
+                return self._combine(replace(value, op="exp2"), [self._to_base_two(value.args[0])], F32)
         return self._elementwise(value)
+
+    def _to_base_two(self, power: Value) -> Code:
+        """On CUDA, `tl.exp` spends three instructions on denormal results. The factor joins a smaller one if it can."""
+        if power.op == "mul" and power.dtype == F32 and not power.name:
+            small, large = sorted(power.args, key=lambda each: len(each.axes))
+            if len(small.axes) < len(large.axes):
+                return self._combine(power, [self.get(large), self._to_base_two(small)], F32)
+        code = self.convert(self.get(power), F32)
+        return replace(code, text=f"{code.within(PRODUCT)} * LOG2E", binding=PRODUCT)
 
     def _rounded(self, value: Value) -> Code:
         narrow = self.convert(self.get(value.args[0]), value.detail)
@@ -236,6 +252,8 @@ class Values(Addressing):
         elif value.op in _INFIX:
             sign, binding = _INFIX[value.op]
             text = f"{operands[0].within(min(binding, SUM))} {sign} {operands[1].within(binding - 1)}"
+        elif value.op == "neg" and len(axes) > 1 and self.on_ascend:  # a minus takes two instructions
+            text, binding = f"{operands[0].within(PRODUCT)} * -1.0", PRODUCT
         elif value.op in ("neg", "not"):
             text, binding = ("-" if value.op == "neg" else "~") + operands[0].within(ATOM), PRODUCT
         else:

@@ -34,15 +34,15 @@ class OperatorCode:
 
 def operator_code(family: Family, operator: Operator) -> OperatorCode:
     wanted = {name for calls in operator.backward.values() for call in calls for name in call.uses}
-    intermediates = [name for call in operator.forward["ascend"] for name in call.results if name in wanted]
-    outputs = [operator.types[name] for name in dict.fromkeys([*operator.results, *intermediates])]
-    params = operator.params
+    outputs, params = operator.outputs, operator.params
     signature = [_parameter(operator, param) for param in params]
     if keywords := [position for position, param in enumerate(params) if param.keyword_only]:
         signature.insert(keywords[0], "*")
     first = next(param for param in params if param.axes and not param.optional)
     calls = operator.calls("ascend") + operator.calls("cuda")
-    mentioned = identifiers(" ".join(text for call in calls for text in (*call.uses, *dict(call.tests).values())))
+    mentioned = identifiers(
+        " ".join(text for call in calls for text in (*call.uses, *dict(call.tests).values(), *dict(call.when)))
+    )
     only_checked = [
         param for param in params if param.role in (Role.CHOICE, Role.INTEGER) and param.name not in mentioned
     ]

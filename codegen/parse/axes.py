@@ -49,15 +49,22 @@ def read_axis(syntax: Syntax, family: Family, name: str, node: ast.expr) -> Axis
 
 
 def _declared(syntax: Syntax, name: str, node: ast.expr) -> Axis:
-    options = ["at_most", "typical", "dynamic", "at_least", "rank", "chunk", "ragged", "paged", "one_of"]
+    options = ["at_most", "typical", "dynamic", "at_least", "rank", "chunk", "ragged", "paged", "one_of", "spare"]
     given = syntax.arguments(node, ["extent"], options)
 
     def number(option: str, default: int, least: int, most: int) -> int:
         return syntax.integer(given[option], least, most) if option in given else default
 
     chunk = number("chunk", 0, 1, MAX_CHUNK)
-    dynamic = bool(chunk) or "ragged" in given or ("dynamic" in given and syntax.literal(given["dynamic"], bool))
-    floor, ceiling = int(bool(chunk) or not dynamic), MAX_SIZE if dynamic else MAX_BLOCK
+    spare = syntax.axes(items(given["spare"])) if "spare" in given else ()
+    if "spare" in given and (given.keys() != {"extent", "spare", "at_most"} or not all(map(_is_counted, spare))):
+        syntax.fail(
+            node, 'write `axis("size", spare=(a, b), at_most=n)`, of declared axes that are neither cut nor spare'
+        )
+    dynamic = (
+        bool(chunk or spare) or "ragged" in given or ("dynamic" in given and syntax.literal(given["dynamic"], bool))
+    )
+    floor, ceiling = int(bool(chunk or spare) or not dynamic), MAX_SIZE if dynamic else MAX_BLOCK
     listed = items(given["one_of"]) if "one_of" in given else []
     choices = tuple(sorted({syntax.integer(each, 1, MAX_BLOCK) for each in listed}))
     if "one_of" in given and (dynamic or not choices or given.keys() & {"at_most", "at_least"}):
@@ -83,7 +90,11 @@ def _declared(syntax: Syntax, name: str, node: ast.expr) -> Axis:
         syntax.fail(node, f"declare a ragged axis with at_most={MAX_RAGGED} or less")
     if page and (not _is_plain(page) or page.dynamic or not ragged):
         syntax.fail(given["paged"], "`paged` names a static axis, the rows of a page, and goes with `ragged`")
-    return replace(axis, ragged=ragged, page=page, choices=choices)
+    return replace(axis, ragged=ragged, page=page, choices=choices, spare=spare)
+
+
+def _is_counted(axis: Axis) -> bool:
+    return axis.terms == ((axis,),) and not (axis.cut or axis.spare)
 
 
 def _cut(syntax: Syntax, name: str, node: ast.expr) -> Axis:
@@ -97,7 +108,7 @@ def _cut(syntax: Syntax, name: str, node: ast.expr) -> Axis:
 
 
 def _is_plain(axis: Axis) -> bool:
-    return axis.terms == ((axis,),) and not (axis.rank or axis.chunk or axis.ragged)
+    return axis.terms == ((axis,),) and not (axis.rank or axis.chunk or axis.ragged or axis.spare)
 
 
 def _chain(syntax: Syntax, name: str, node: ast.expr) -> Axis:

@@ -6,13 +6,15 @@ from dataclasses import replace
 
 from ..axes import Axis, elements, first_ragged
 from ..errors import suggest
-from ..ir import F32, I32, TARGETS, Bypass, Call, Condition, Kernel, Operator, Param, Role, Target, cone
+from ..ir import TARGETS, Bypass, Call, Condition, Kernel, Operator, Param, Role, Target, cone
 from .expressions import Expressions, axis_names
 from .params import LEAST, MOST
+from .supplied import ARGUMENTS, supplied_kernel
 from .syntax import MAX_FRAGMENTS, Fragment, Syntax, callee, items, split_doc
 
 Known = dict[str, Condition]  # when each name has a value
 UNUSED = "_"  # in place of a result's name
+SIZE_REMEDY = "add a tensor or a `size[axis]` that does; a factor of a product may instead be dynamic, with at_least=1"
 _SIGNS: dict[type, str] = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 
 
@@ -88,7 +90,10 @@ def match(syntax: Syntax, node: ast.expr, actual: Param, formal: Param) -> None:
     same_kind = actual.role is formal.role or (actual.role, formal.role) == (Role.CHOICE, Role.INTEGER)
     same_kind |= bool(actual.axes) and not actual.describes_axis
     if not same_kind or (actual.dtype, elements(actual.axes)) != (formal.dtype, elements(formal.axes)):
-        syntax.fail(node, f"`{formal.name}` is {describe(formal)}, and `{actual.name}` is {describe(actual)}")
+        syntax.fail(
+            node,
+            f"`{formal.name}` is {describe(formal)}, and `{actual.name}` is {describe(actual)}: make their types agree",
+        )
 
 
 def fixed(operator: Operator, axes: Sequence[Axis], inputs: Sequence[Param] = ()) -> bool:
@@ -98,7 +103,7 @@ def fixed(operator: Operator, axes: Sequence[Axis], inputs: Sequence[Param] = ()
     given |= {param.detail for param in operator.params if param.role is Role.SIZE}
     given |= {factor for axis in given for factor in axis.factors or () if factor.dynamic and factor.at_least == 1}
     factors = [each for axis in axes for term in axis.terms for factor in term for each in factor.cut or [factor]]
-    return all(factor in given or factor.at_least == factor.at_most for factor in factors)
+    return all(factor in given or factor.at_least == factor.at_most or factor.spare for factor in factors)
 
 
 class Calls:
@@ -116,7 +121,8 @@ class Calls:
                 case ast.If(ast.Name(name), chosen, otherwise) if name in TARGETS:
                     calls += self.read(chosen if name == self.target else otherwise, known, when)
                 case ast.If(test, chosen, otherwise):
-                    switch, first, second = read_switch(self.syntax, self.operator, test), dict(known), dict(known)
+                    is_switch, first, second = isinstance(test, ast.Name), dict(known), dict(known)
+                    switch = (read_switch if is_switch else read_test)(self.syntax, self.operator, test)
                     calls += self.read(chosen, first, (*when, (switch, True)))
                     calls += self.read(otherwise, second, (*when, (switch, False)))
                     for name in (first.keys() & second.keys()) - known.keys():
@@ -125,7 +131,9 @@ class Calls:
                                 test, f"both branches compute `{name}`, so neither may do it under an `if`"
                             )
                         first[name] = when
-                    known |= second | first
+                    known |= (
+                        second | first if is_switch else {name: first[name] for name in first.keys() & second.keys()}
+                    )
                 case ast.For(iter=ast.Call() as over, orelse=[]) if callee(over) == "chunks":
                     calls += self._chunks(over, statement.body, known, when)
                 case ast.Expr(ast.Call() as call) if isinstance(self.syntax.names.get(callee(call) or ""), Fragment):
@@ -178,9 +186,7 @@ class Calls:
         before, made = dict(known), self._call(names, call, known, assured)
         for name, other in zip(made.results, others, strict=True):
             if name != UNUSED and (axis or ast.unparse(other) != "None"):
-                if syntax.name(other) not in before:
-                    syntax.fail(other, f"unknown value `{ast.unparse(other)}`{suggest(ast.unparse(other), before)}")
-                actual = types[syntax.name(other)]
+                actual = self._known(other, before)
                 match(
                     syntax,
                     other,
@@ -232,24 +238,10 @@ class Calls:
             sums |= {name for name, result in zip(call.results, kernel.results, strict=True) if axis not in result.axes}
         return calls
 
-    def _top(self, call: ast.Call, known: Known) -> tuple[Kernel, dict[str, ast.expr]]:
-        """`top(x, into=axis, among=counts)` ranks the last axis of x."""
-        syntax, where = self.syntax, self.syntax.at(call)
-        given = syntax.arguments(call, ["x", "into", "among"])
-        into = syntax.lookup(given["into"], Axis)
-        axes = self.operator.types[name].axes if (name := syntax.name(given["x"])) in known else ()
-        if len(axes) < 2 or into in axes or into.terms != ((into,),) or into.ragged or first_ragged(axes) == axes[-1]:
-            syntax.fail(call, "`top` ranks the rows of an f32 tensor, `into` a plain axis that it does not have")
-        params = [
-            Param("x", Role.INPUT, F32, axes, where),
-            Param("among", Role.INPUT, I32, axes[:-1], where),
-            Param("indices", Role.OUT, I32, (*axes[:-1], into), where),
-            Param("values", Role.OUT, F32, (*axes[:-1], into), where),
-        ]
-        title = "_".join(["top", *(axis.name for axis in (*axes, into))])
-        if title not in syntax.names:
-            syntax.names[title] = Kernel(title, "", params, [], where, ranks=True)
-        return syntax.names[title], given
+    def _known(self, node: ast.expr, known: Known) -> Param:
+        if (name := self.syntax.name(node)) not in known:
+            self.syntax.fail(node, f"unknown value `{name}`{suggest(name, known)}")
+        return self.operator.types[name]
 
     def _argument(self, node: ast.expr, formal: Param, known: Known, when: Condition) -> str:
         syntax = self.syntax
@@ -262,9 +254,7 @@ class Calls:
                 return "None"
             if formal.role is Role.SCALAR and (number := Expressions(syntax).value(node)).op == "constant":
                 return _literal(number.detail)
-        if (name := syntax.name(node)) not in known:
-            syntax.fail(node, f"unknown value `{name}`{suggest(name, known)}")
-        actual = self.operator.types[name]
+        name = (actual := self._known(node, known)).name
         match(syntax, node, actual, formal)
         if actual.listed != formal.listed:
             syntax.fail(node, f"only one of `{name}` and the kernel's `{formal.name}` is a `List`")
@@ -293,8 +283,9 @@ class Calls:
 
     def _call(self, names: list[ast.expr], call: ast.Call, known: Known, when: Condition) -> Call:
         syntax, operator = self.syntax, self.operator
-        if callee(call) == "top" and "top" not in syntax.names:
-            kernel, given = self._top(call, known)
+        if (name := callee(call)) in ARGUMENTS and name not in syntax.names:
+            given = syntax.arguments(call, ARGUMENTS[name])
+            kernel = supplied_kernel(syntax, call, given, self._known(self._meant(given["x"]), known))
         else:
             kernel = syntax.lookup(call.func, Kernel)
             given = syntax.arguments(call, [param.name for param in kernel.inputs])
@@ -315,17 +306,19 @@ class Calls:
         sized += [walk.axis.cut[1] for walk in kernel.walks if walk.axis.cut]
         for axis in (*sized, *(walk.axis for walk in kernel.loop)):
             if not fixed(operator, [axis], (*kernel.inputs, *operator.params)):
-                syntax.fail(call, f"no argument of `{operator.name}` gives `{axis.name}` its size")
+                syntax.fail(call, f"no argument of `{operator.name}` gives `{axis.name}` its size: {SIZE_REMEDY}")
         dtypes = {param.dtype for param in operator.params}
         for node, result in zip(names, kernel.results, strict=True):
             if ast.unparse(node) == UNUSED and (result.on_demand or fixed(operator, result.axes, kernel.inputs)):
                 continue
             if (name := syntax.host_name(node, syntax.name(node))) in known or name in syntax.names:
-                syntax.fail(node, f"`{name}` is already defined")
+                syntax.fail(node, f"`{name}` is already defined: choose another name")
             if not fixed(operator, result.axes, kernel.inputs) or (
                 result.dtype.is_variable and result.dtype not in dtypes
             ):
-                syntax.fail(node, f"no input of `{operator.name}` fixes every part of {describe(result)}")
+                syntax.fail(
+                    node, f"no input of `{operator.name}` fixes every part of {describe(result)}: {SIZE_REMEDY}"
+                )
             typed = replace(result, name=name, axes=result.declared or result.axes, declared=())
             match(syntax, node, operator.types.setdefault(name, typed), result)
             old, new = operator.written.get(name, ()), self._written(kernel, result, arguments, known)

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..axes import Axis
@@ -36,6 +37,11 @@ _OPERATORS: dict[type, str] = {
     **dict(zip((ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq), COMPARISONS, strict=True)),
 }
 BUILTINS = (*FUNCTIONS, *REDUCTIONS, "clamp", "cumsum", "dot", "gather", "within", "position", "rename", "rounded")
+_CONVERSIONS = {
+    ("bool", "float"): "write `where(condition, 1.0, 0.0)`",
+    ("index", "float"): "write `x * 1.0`",
+    **dict.fromkeys([("float", "bool"), ("index", "bool")], "compare it, as in `x > 0`"),
+}
 MAX_VALUES = 400  # a kernel's; passes recurse over them
 
 
@@ -65,6 +71,9 @@ class Expressions:
 
     def fetch(self, node: ast.Call) -> Value:
         self.syntax.fail(node, "write `gather(tensor, axis=index)`")
+
+    def in_window(self, node: ast.AST, axis: Axis) -> Value:
+        self.syntax.fail(node, "write `within(index, axis)`; or `within(axis)`, of a chain or a window that moves")
 
     def make(
         self, node: ast.AST, op: str, args: Sequence[Value], axes: Sequence[Axis], dtype: DType, detail: Any = None
@@ -105,7 +114,7 @@ class Expressions:
         if isinstance(meaning, float):
             return self.make(node, "constant", (), (), F32, meaning)
         if isinstance(meaning, Axis) and meaning.links:
-            self.syntax.fail(node, f"the chain `{meaning.name}` has no size of its own")
+            self.syntax.fail(node, f"the chain `{meaning.name}` has no size of its own: use those of its links")
         if isinstance(meaning, Axis) and meaning.ragged:
             return self.make(node, "length", (), (), I64, meaning.original)
         if isinstance(meaning, Axis):
@@ -113,6 +122,7 @@ class Expressions:
         self.syntax.fail(node, f"unknown value `{node.id}`{suggest(node.id, self.locals)}")
 
     def elementwise(self, node: ast.AST, op: str, args: list[Value]) -> Value:
+        args = [self._as_number(node, each) if each.axes and each.dtype.kind == "index" else each for each in args]
         for position, operand in enumerate(args):
             wanted = "bool" if op in LOGICAL or (op, position) == ("where", 0) else "float"
             self.require(node, operand, wanted)
@@ -131,16 +141,21 @@ class Expressions:
         ):
             return self.make(node, op, args, (), BOOL if op in COMPARISONS else I64, I64)
         if op == "floordiv":
-            self.syntax.fail(node, "`//` takes two single whole numbers")
+            self.syntax.fail(node, "`//` takes two single whole numbers: for others write `floor(x / y)`")
         widest_first = sorted(args, key=lambda operand: -len(operand.axes))
         axes = list(dict.fromkeys(axis for operand in widest_first for axis in operand.axes))
         return self.make(node, op, args, axes, BOOL if op in COMPARISONS + LOGICAL else F32)
+
+    def _as_number(self, node: ast.AST, tile: Value) -> Value:
+        """Ascend would take integers one at a time. In f32 they are exact up to 2^24."""
+        return replace(self.make(node, "copy", (tile,), tile.axes, F32), stage=tile.stage)
 
     def require(self, node: ast.AST, value: Value, kind: str) -> Value:
         if value.dtype.kind != kind and not (kind == "float" and value.is_whole):
             words = {"float": "a number", "bool": "a condition", "index": "an index tensor"}
             found = f"`{value.name}` is" if value.name else "this is"
-            self.syntax.fail(node, f"expected {words[kind]}, and {found} {words[value.dtype.kind]}")
+            remedy = _CONVERSIONS.get((value.dtype.kind, kind), "pass an integer input of the kernel")
+            self.syntax.fail(node, f"expected {words[kind]}, and {found} {words[value.dtype.kind]}: {remedy}")
         return value
 
     def _call(self, node: ast.Call) -> Value:
@@ -164,9 +179,8 @@ class Expressions:
             total.rounding = self._float_type(given["dtype"]) if "dtype" in given else None
             return total
         if name == "within" and len(node.args) == 1 and not node.keywords:
-            if not (axis := syntax.lookup(node.args[0], Axis)).links:
-                syntax.fail(node, "write `within(index, axis)`, or `within(chain)`")
-            return self.visited(node, axis)
+            axis = syntax.lookup(node.args[0], Axis)
+            return self.visited(node, axis) if axis.links else self.in_window(node, axis)
         if name == "within":
             given = syntax.arguments(node, ["index", "axis"])
             return self.within(given["index"], syntax.lookup(given["axis"], Axis))
@@ -193,7 +207,7 @@ class Expressions:
 
     def position(self, node: ast.AST, axis: Axis) -> Value:
         if axis.links:
-            self.syntax.fail(node, "a chain has no positions of its own")
+            self.syntax.fail(node, "a chain has no positions of its own: `within(chain)` tells which slots are live")
         return self.make(node, "position", (), self.lanes([axis]), F32, axis)
 
     def visited(self, node: ast.AST, chain: Axis) -> Value:
@@ -219,7 +233,9 @@ class Expressions:
                 problem = f"this needs `{given.arg}` and no `{new.name}`, and has {axis_names(value.axes)}"
                 self.syntax.fail(given, problem)
             if old.original != new.original:
-                self.syntax.fail(given, f"`{new.name}` is not a twin of `{old.name}`")
+                self.syntax.fail(
+                    given, f"`{new.name}` is not a twin of `{old.name}`: declare one by `twin({old.name})`"
+                )
             names[old] = new
         return self.make(node, "rename", (value,), [names.get(axis, axis) for axis in value.axes], value.dtype, names)
 
@@ -232,7 +248,9 @@ class Expressions:
 
     def _along(self, node: ast.expr, axis: Axis) -> Value:
         if axis not in (value := self.require(node, self.value(node), "float")).axes:
-            self.syntax.fail(node, f"this has the axes {axis_names(value.axes)}, and no `{axis.name}`")
+            self.syntax.fail(
+                node, f"this has the axes {axis_names(value.axes)}, and no `{axis.name}`: name one of those"
+            )
         return value
 
     def _reduction(self, node: ast.Call, name: str) -> Value:
@@ -244,9 +262,11 @@ class Expressions:
         if name == "dot":
             if set(args[0].axes) <= set(args[1].axes) or set(args[1].axes) <= set(args[0].axes):
                 found = " and ".join(axis_names(operand.axes) for operand in args)
-                self.syntax.fail(node, f"`dot` takes two matrices that share only `{over.name}`, not {found}")
+                problem = f"`dot` takes two matrices that share only `{over.name}`, not {found}"
+                self.syntax.fail(node, f"{problem}: `rename` an axis to its twin, or write `sum(a * b, over=...)`")
             if len({operand.dtype for operand in args} - {F32}) > 1:
-                self.syntax.fail(node, f"`dot` cannot mix {args[0].dtype.name} and {args[1].dtype.name}")
+                problem = f"`dot` cannot mix {args[0].dtype.name} and {args[1].dtype.name}"
+                self.syntax.fail(node, f"{problem}: widen one in a vector stage, as `x * 1.0`")
         value = self.make(node, name, args, axes, F32, over)
         value.rounding = self._float_type(given["dtype"]) if "dtype" in given else None
         return value
@@ -255,7 +275,7 @@ class Expressions:
         index = self.require(node, self.value(node), "index")
         self._exact(node, axis)
         if axis.links or axis.origin and axis.dynamic:
-            self.syntax.fail(node, f"an index cannot point into `{axis.name}`")
+            self.syntax.fail(node, f"an index cannot point into `{axis.name}`: name a declared axis")
         if (index, axis) not in self._within:
             self._within[index, axis] = self.make(node, "within", (index,), index.axes, BOOL, axis)
         return self._within[index, axis]

@@ -3,7 +3,7 @@
 import ast
 from pathlib import Path
 
-from ..axes import Axis
+from ..axes import Axis, elements
 from ..errors import Location, SpecError, suggest
 from ..ir import TARGETS, DType, Family, Variant
 from .axes import read_axis
@@ -12,6 +12,7 @@ from .kernels import read_kernel
 from .operators import read_backward, read_operator
 from .params import read_alias
 from .schedules import read_schedule
+from .supplied import supplied_schedules
 from .syntax import Alias, Fragment, Syntax, callee, items, split_doc
 
 SHIPPED = Path(__file__).parents[2] / "specs"
@@ -42,6 +43,11 @@ def read_family(path: Path) -> Family:
                 syntax.fail(
                     node, "expected a declaration, a function with one decorator, `schedule(...)` or `variant(...)`"
                 )
+    for kernel in (kernel for kernel in syntax.supplied.values() if not kernel.ranks):
+        if kernel.name in syntax.names:
+            raise SpecError(kernel.where, f"this call generates a kernel `{kernel.name}`: give yours another name")
+        family.kernels.append(kernel)
+        family.schedules += supplied_schedules(kernel)
     read = [_variant(syntax, family, call) for call in variants]
     family.variants = list({variant.name: variant for variant in read}.values())
     _check_complete(family, Location(syntax.file, 1, 1))
@@ -125,6 +131,12 @@ def _variant(syntax: Syntax, family: Family, call: ast.Call) -> Variant:
 def _check_complete(family: Family, start: Location) -> None:
     if not family.operators:
         raise SpecError(start, "a spec needs an `@operator`")
+    for operator in family.operators + family.internal:
+        tests = " ".join(test for test, _ in operator.demands)
+        shown = [axis for param in (*operator.params, *operator.outputs) for axis in elements(param.axes)]
+        for axis in (a for a in family.axes if a.spare and (a in shown or f"problem.{a.extent} " in f"{tests} ")):
+            problem = f"the device sizes `{axis.name}`, so no argument, `assert`, result or saved tensor can have it"
+            raise SpecError(operator.where, f"{problem}: add it up in a kernel first")
     scheduled = {(schedule.kernel, schedule.target) for schedule in family.schedules}
     for target in TARGETS:
         calls = [call for operator in family.operators for call in operator.calls(target)]

@@ -31,7 +31,7 @@ def read_kernel(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr) 
             syntax.fail(loop, "a kernel has one loop, with no `else`; it may walk several axes, as in `(blocks(a), b)`")
         kernel.loop = syntax.walks(loop.iter)
         if shared := {walk.axis for walk in kernel.loop} & {walk.axis for walk in kernel.tasks}:
-            syntax.fail(loop.iter, f"the tasks already walk `{shared.pop().name}`")
+            syntax.fail(loop.iter, f"the tasks already walk `{shared.pop().name}`: leave it out of one of the two")
     kernel.params = [_taken_apart(kernel, param) for param in kernel.params]
     _Body(syntax, kernel).statements(body)
     check_kernel(kernel)
@@ -79,13 +79,13 @@ class _Body(Slides):
 
     def position(self, node: ast.AST, axis: Axis) -> Value:
         if self.phase is not Phase.LOOP and any(walk.axis == axis for walk in self.kernel.loop):
-            self.syntax.fail(node, f"`{axis.name}` has a position only in the loop")
+            self.syntax.fail(node, f"`{axis.name}` has a position only in the loop: move this there")
         return super().position(node, axis)
 
     def local(self, node: ast.Name) -> Value:
         value = self.locals[node.id]
         if self.phase is Phase.BEFORE and value.op == "carry":
-            self.syntax.fail(node, f"`{node.id}` is carried, so it has no value before the loop")
+            self.syntax.fail(node, f"`{node.id}` is carried, so it has no value before the loop: use its initial one")
         if self.phase is not Phase.LOOP and value.op == "tensor":
             for walk in self.kernel.loop:
                 if walk.axis in self.kernel.walked_by_tensor(value.detail):
@@ -176,7 +176,7 @@ class _Body(Slides):
         stage = Stage(name, "cube" if on_cube else "vector", split, self.phase, self.syntax.at(call))
         if not stages or replace(stage, where=stages[-1].where) != stages[-1]:  # or else the last one goes on
             if any(other.name.lower() == name.lower() for other in stages):
-                self.syntax.fail(given["name"], f'this kernel already has a stage "{name}"')
+                self.syntax.fail(given["name"], f'this kernel already has a stage "{name}": choose another name')
             stages.append(stage)
         self.stage = stages[-1]
         self.statements(body)
@@ -201,7 +201,7 @@ class _Body(Slides):
         self.phase = Phase.AFTER
         for name, value in before.items():
             if name in self.carries and self.locals[name] is value:
-                self.syntax.fail(node, f"`{name}` is carried, but the loop never assigns it")
+                self.syntax.fail(node, f"`{name}` is carried, but the loop never assigns it: leave out `carry`")
             if name not in self.carries and self.locals[name] is not value:
                 self.syntax.fail(node, f"the loop assigns `{name}`, so declare it with `carry(...)`")
         self.locals = {name: self.locals[name] for name in before}
@@ -228,7 +228,9 @@ class _Body(Slides):
             if self.phase is Phase.LOOP and (carry := self.carries.get(name)):
                 if set(self.require(target, value, "float").axes) != set(carry.axes):
                     self.syntax.fail(
-                        target, f"`{name}` has the axes {axis_names(carry.axes)}, not {axis_names(value.axes)}"
+                        target,
+                        f"`{name}` has the axes {axis_names(carry.axes)}, not {axis_names(value.axes)}: "
+                        "list these in its `carry(...)`, or reduce over the others",
                     )
                 from_fragment = (
                     not self.stage and value.stage and value.stage.phase is Phase.LOOP and value.dtype == F32
@@ -247,7 +249,7 @@ class _Body(Slides):
     def _new_name(self, target: ast.expr) -> str:
         name = self.syntax.name(target)
         if name in self.syntax.names:
-            self.syntax.fail(target, f"`{name}` is already defined at the top of the spec")
+            self.syntax.fail(target, f"`{name}` is already defined at the top of the spec: choose another name")
         return name
 
     def _values(self, node: ast.expr) -> list[Value]:
@@ -262,7 +264,7 @@ class _Body(Slides):
             self.syntax.fail(call, "`carry` stands before the kernel's loop, outside any stage")
         name, axes = self._new_name(target), self.syntax.axes(call.args[1:])
         if name in self.locals or name in self.results:
-            self.syntax.fail(target, f"`{name}` is already in use")
+            self.syntax.fail(target, f"`{name}` is already in use: choose another name")
         initial = self.require(call, self.value(call.args[0]), "float")
         if not set(initial.axes) <= set(axes):
             self.syntax.fail(call, f"list the axes of `{name}`; its initial value has {axis_names(initial.axes)}")

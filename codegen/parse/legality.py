@@ -14,6 +14,7 @@ from ..ir import (
     Store,
     Value,
     Walk,
+    Window,
     added_product,
     cone,
     optional_inputs,
@@ -32,7 +33,10 @@ def check_kernel(kernel: Kernel) -> None:
             raise SpecError(param.where, f"`{param.name}` must be written under one condition, or under every one")
     for carry in kernel.carries:
         if needed := optional_inputs(carry.update) | optional_inputs(carry.initial):
-            raise SpecError(carry.where, f"a carried value cannot depend on `{min(needed)}`, which is optional")
+            raise SpecError(
+                carry.where,
+                f"a carried value cannot depend on `{min(needed)}`, which is optional: use `if`",
+            )
     check_slide(kernel)
     _check_lists(kernel)
     _check_walks(kernel)
@@ -42,11 +46,13 @@ def check_kernel(kernel: Kernel) -> None:
     for value in kernel.values():
         _check_engine(value, added)
         if any(walk.axis in value.renamed and not walk.axis.dynamic for walk in kernel.walks):
-            raise SpecError(value.where, "a static axis that the kernel walks cannot be renamed")
+            raise SpecError(value.where, "a static axis that the kernel walks cannot be renamed: hold it whole")
         if value.op in ("gather", "fetch") and kernel.is_ranged(value.axes[1]):
             raise SpecError(value.where, "a gather reads whole rows, so their axis can have no window")
         if value.op in SCANS and Walk(value.detail.leader, blocked=True) in kernel.walks:
-            raise SpecError(value.where, f"a running sum needs all of `{value.detail.name}`, which is walked in blocks")
+            raise SpecError(
+                value.where, f"a running sum needs all of `{value.detail.name}`, which is walked in blocks: `cut` it"
+            )
         narrow = value.detail if value.op == "rounded" else value.rounding
         if narrow and narrow.is_variable and narrow not in (param.dtype for param in kernel.params):
             raise SpecError(value.where, f"no tensor of this kernel has the type `{narrow.name}`")
@@ -62,14 +68,14 @@ def check_kernel(kernel: Kernel) -> None:
 
 def _check_written(param: Param, stores: list[Store]) -> None:
     if not stores:
-        raise SpecError(param.where, f"`{param.name}` is never written")
+        raise SpecError(param.where, f"`{param.name}` is never written: assign it in a stage, or remove it")
     if param.role is not Role.OUT:
         return
     for first, second in combinations(stores, 2):
         parts = {first.param.part_name, second.param.part_name}
         exclusive = any((name, not holds) in second.when for name, holds in first.when)
         if not exclusive and (len(parts) == 1 or None in parts):
-            raise SpecError(second.where, f"`{param.name}` is written twice")
+            raise SpecError(second.where, f"`{param.name}` is written twice: assign it once, or make it a `Sum`")
     for store in stores:
         written = {other.param.part_name for other in stores if set(other.when) <= set(store.when)}
         for parts_of in (dict(axis.parts) for axis in param.axes):
@@ -144,6 +150,8 @@ def _check_windows(kernel: Kernel) -> None:
             raise SpecError(window.where, f"`{axis.name}` has a window, so the tasks or the loop must walk its blocks")
         if window.picks and window.picks.dtype != kernel.picks()[0].dtype:
             raise SpecError(window.where, "the lists of a chain have one type")
+        if window.inside:
+            _check_moving(kernel, axis, window)
         if not (window.first.axes or window.end.axes):
             continue
         # The hull depends on the size of a block, so nothing may depend on how far it reaches.
@@ -154,6 +162,21 @@ def _check_windows(kernel: Kernel) -> None:
                 (*crossing, window.where)[0],
                 f"the window of `{axis.name}` varies within a block: tasks must walk it, and nothing may add it up",
             )
+
+
+def _check_moving(kernel: Kernel, axis: Axis, window: Window) -> None:
+    """A task walks the hull of its block's windows. That depends on the block's size, and the results must not."""
+    assert window.inside
+    moving = [each for each in window.inside.axes if each != axis]
+    if Walk(axis, blocked=True) not in kernel.loop or any(each in kernel.windows for each in moving):
+        problem = f"a window that moves is for the loop over blocks of `{axis.name}`, and follows axes that have none"
+        raise SpecError(window.where, problem)
+    terms = [(v, v.where) for v in kernel.values() if v.op in ("dot", *REDUCTIONS) and v.detail == axis]
+    terms += [(store.value, store.where) for store in kernel.stores if store.stage.phase is Phase.LOOP]
+    for value, where in terms:
+        if window.inside not in cone([value], lambda each: each.op == "carry"):
+            problem = f"the window of `{axis.name}` moves, so select its terms by `where(within({axis.name}), ...)`"
+            raise SpecError(where, problem)
 
 
 def _check_engine(value: Value, added: list[Value]) -> None:
@@ -185,10 +208,13 @@ def _check_store(kernel: Kernel, store: Store) -> None:
     if not set(store.value.axes) <= set(lanes := kernel.store_axes(store)):
         raise SpecError(
             store.where,
-            f"a task writes {axis_names(lanes)} of `{param.name}`, and this has {axis_names(store.value.axes)}",
+            f"a task writes {axis_names(lanes)} of `{param.name}`, and this has {axis_names(store.value.axes)}: "
+            f"reduce over the others, or add them to the type of `{param.name}`",
         )
     if store.stage.engine == "cube" and (store.live or store.value.stage != store.stage or param.role is Role.SUM):
-        raise SpecError(store.where, "the cube writes only its own products, and only to an `Out`")
+        raise SpecError(
+            store.where, "the cube writes only its own products, and only to an `Out`: move this to a vector stage"
+        )
     for walk in kernel.loop:
         if walk.axis in kernel.walked_by_tensor(param) and not in_loop:
             raise SpecError(store.where, f"`{param.name}` has the loop's axis `{walk.axis.name}`: write it in the loop")
@@ -199,7 +225,8 @@ def _check_store(kernel: Kernel, store: Store) -> None:
         if walk.axis not in covered and param.role is Role.OUT:
             raise SpecError(
                 store.where,
-                f"`{param.name}` has no axis `{walk.axis.name}`, so each step along it would overwrite the last",
+                f"`{param.name}` has no axis `{walk.axis.name}`, so each step along it would overwrite the last: "
+                "give it that axis, or make it a `Sum`",
             )
 
 
@@ -239,5 +266,6 @@ def _check_partial_sums(kernel: Kernel, store: Store) -> None:
             name = min(axis.name for axis in axes)
             raise SpecError(
                 value.where,
-                f"a task holds one block of `{name}`, so a reduction over it can only be added to a `Sum`",
+                f"a task holds one block of `{name}`, so a reduction over it can only be added to a `Sum`: "
+                "to do more with it, walk that axis in the loop",
             )

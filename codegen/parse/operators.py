@@ -7,7 +7,18 @@ from dataclasses import replace
 from ..axes import elements, first_ragged
 from ..errors import suggest
 from ..ir import F32, TARGETS, Call, Condition, Operator, Param, Role, Value
-from .calls import UNUSED, Calls, Known, check_exists, check_written, describe, fixed, match, read_switch, read_test
+from .calls import (
+    SIZE_REMEDY,
+    Calls,
+    Known,
+    check_exists,
+    check_written,
+    describe,
+    fixed,
+    match,
+    read_switch,
+    read_test,
+)
 from .expressions import Expressions
 from .params import read_param, view_axes
 from .syntax import Syntax, items, split_doc
@@ -60,7 +71,7 @@ def read_operator(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
         body = body[1:]
     for param in params:
         if not fixed(operator, [axis for axis in param.axes if axis.terms != ((axis.original,),)]):
-            syntax.fail(function, f"no input of `{operator.name}` fixes every part of {describe(param)}")
+            syntax.fail(function, f"no input of `{operator.name}` fixes every part of {describe(param)}: {SIZE_REMEDY}")
         _check_shapes(syntax, function, param, params)
     returned = _returned(syntax, function, body)
     for target in TARGETS:
@@ -214,8 +225,9 @@ def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
     if not operator.cotangents or not entries:
         syntax.fail(function, "a backward takes the gradient of a result and returns `{input: gradient}`")
     # The backward is the same program for autograd on both targets, so it sees what both forwards compute.
-    computed = [{name for call in operator.forward[target] for name in call.results} - {UNUSED} for target in TARGETS]
-    given = set.intersection(*computed) | {param.name for param in operator.params} | {*operator.cotangents.values()}
+    computed = [{name for call in operator.forward[target] for name in call.results} for target in TARGETS]
+    given = set(operator.exists).intersection(*computed) | {param.name for param in operator.params}
+    given |= {*operator.cotangents.values()}
     inputs = {param.name: param for param in operator.params if param.axes and param.dtype.kind == "float"}
     for target in TARGETS:
         known = {name: operator.exists[name] for name in given}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..axes import Axis
-from ..ir import Kernel, Param, Phase, Value, Walk, Window, optional_inputs
+from ..ir import F32, I64, Kernel, Param, Phase, Value, Walk, Window, optional_inputs
 from .expressions import Expressions, axis_names
 from .syntax import Syntax
 
@@ -28,8 +28,10 @@ class Ranges(Expressions):
             syntax.fail(given["axis"], "a declared axis may have one window, if it is not walked one element at a time")
         if kernel.joint and axis == kernel.joint.axis:
             syntax.fail(given["axis"], f"the tasks walk `{axis.name}` along with its sequences, so it has no window")
-        first, end = self._bound(given["first"]), self._bound(given["end"])
-        window = Window(first, end, None, syntax.at(call))
+        first, end = self.value(given["first"]), self.value(given["end"])
+        moves = any(bound.axes and bound.op != "tensor" for bound in (first, end))
+        hull = self._bound(given["first"], first, greatest=False), self._bound(given["end"], end, greatest=True)
+        window = Window(*hull, None, syntax.at(call), self._between(call, axis, first, end) if moves else None)
         if axis.page and not window.from_zero:
             syntax.fail(given["first"], "the window of an axis that may be paged begins at 0")
         picks = self.require(given["picks"], self.value(given["picks"]), "index") if "picks" in given else None
@@ -39,18 +41,45 @@ class Ranges(Expressions):
             syntax.fail(given["picks"], "a task must see this list along its last axis only, which is not ragged")
         kernel.windows[axis] = replace(window, picks=picks)
 
-    def _bound(self, node: ast.expr) -> Value:
-        bound = self.value(node)
-        varies = bound.op == "tensor" and bound.dtype.kind == "index" and len(bound.axes) == 1
-        if varies and (not self.kernel.joint or self.kernel.joint != Walk(bound.axes[0], blocked=True)):
-            self.syntax.fail(node, "a bound may vary only along the ragged axis whose blocks the tasks walk")
-        if not (bound.is_whole or varies) or optional_inputs(bound):
+    def _bound(self, node: ast.expr, bound: Value, greatest: bool) -> Value:
+        listed = bound.op == "tensor" and bound.dtype.kind == "index" and len(bound.axes) == 1
+        if listed and (not self.kernel.joint or self.kernel.joint != Walk(bound.axes[0], blocked=True)):
+            self.syntax.fail(node, "a tensor of bounds may vary only along the ragged axis whose blocks the tasks walk")
+        extreme = bound if listed else self._extreme(node, bound, greatest)
+        if optional_inputs(bound):
+            self.syntax.fail(node, "a bound cannot need an optional input: write `x if given else y`")
+        return extreme
+
+    def _extreme(self, node: ast.expr, bound: Value, greatest: bool) -> Value:
+        """The least or greatest that a bound is within the task's blocks."""
+        if bound.is_whole:
+            return bound
+        if bound.op == "position" and Walk(bound.detail, blocked=True) in self.kernel.tasks:
+            return self.make(node, "last" if greatest else "first", (), (), I64, bound.detail)
+        rising = {"add": (True, True), "sub": (True, False), "neg": (False,)}
+        rising |= dict.fromkeys(("minimum", "maximum"), (True, True))
+        if bound.op == "mul" and (factors := [each.detail for each in bound.args if each.op == "constant"]):
+            rising["mul"] = (factors[0] >= 0,) * 2
+        if bound.op not in rising:
             self.syntax.fail(
                 node,
-                "a bound is a whole number that needs no optional input, or an integer tensor; "
-                "a block's positions are neither",
+                "a bound is an integer tensor, or is made of whole numbers and the positions of blocks that the tasks "
+                "walk, by + - minimum maximum and constant factors",
             )
-        return bound
+        pairs = zip(bound.args, rising[bound.op], strict=True)
+        return self.elementwise(node, bound.op, [self._extreme(node, each, up == greatest) for each, up in pairs])
+
+    def _between(self, node: ast.AST, axis: Axis, first: Value, end: Value) -> Value:
+        """The test of each position against its own bounds. A bound that does not move needs none."""
+        place = self.make(node, "position", (), [self._exact(node, axis)], F32, axis)
+        tests = [self.elementwise(node, op, [place, each]) for op, each in (("ge", first), ("lt", end)) if each.axes]
+        return self.elementwise(node, "and", tests) if len(tests) > 1 else tests[0]
+
+    def in_window(self, node: ast.AST, axis: Axis) -> Value:
+        if not (window := self.kernel.windows.get(axis)) or not window.inside:
+            return super().in_window(node, axis)
+        self.position(node, axis)  # which exists only in the loop
+        return window.inside
 
     def visited(self, node: ast.AST, chain: Axis) -> Value:
         if self.phase is not Phase.LOOP or chain != self.kernel.chain:

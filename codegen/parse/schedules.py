@@ -45,8 +45,10 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
             syntax.fail(node, f"`{name}` does not apply to a kernel that slides")
         if name == "hold" and schedule.pipelined:
             syntax.fail(node, "`hold` applies where the stages fuse; this kernel is a pipeline")
-        if (name, ast.unparse(node)) == ("warps", "auto"):
+        if name == "warps" and "auto" in (callee(node), ast.unparse(node)):
             schedule.warps = None
+            if callee(node):
+                schedule.for_each_thread = syntax.integer(syntax.arguments(node, ["elements"])["elements"], 1, 256)
         elif name in OPTIONS:
             if syntax.integer(node) not in OPTIONS[name]:
                 syntax.fail(node, f"`{name}` is one of {', '.join(map(str, OPTIONS[name]))}")
@@ -70,6 +72,8 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
     tiles = [(stage(key), syntax.entries(node)) for key, node in staged]
     for name, sizes in [("", [entry for entry in entries("tile") if entry not in staged]), *tiles]:
         schedule.tiles[name] = _sizes(syntax, schedule, sizes, kernel.lane_axes(), "has no range of elements to tile")
+    for size in (size for sizes in schedule.tiles.values() for size in sizes.values() if size.padded):
+        raise SpecError(size.where, "`padded` is for a block; for a tile, write `auto`")
     schedule.rings = {syntax.name(key): _ring(syntax, node) for key, node in entries("buffers")}
     if "lead" in given and ast.unparse(given["lead"]) == "auto":
         schedule.leads = _auto_leads(kernel)
@@ -143,7 +147,7 @@ def _held(syntax: Syntax, kernel: Kernel, node: ast.expr) -> Value | Param:
 def _sizes(
     syntax: Syntax, schedule: Schedule, entries: list[tuple[ast.expr, ast.expr]], allowed: list[Axis], otherwise: str
 ) -> dict[Axis, Size]:
-    """`{axis: 64}`, `{axis: auto}`, `{axis: auto(64)}` or `{axis: each}`."""
+    """`{axis: 64}`, `{axis: auto}`, `{axis: auto(64)}`, `{axis: padded(64)}` or `{axis: each}`."""
     sizes = {}
     for key, node in entries:
         if (axis := syntax.lookup(key, Axis)) not in allowed:
@@ -154,11 +158,11 @@ def _sizes(
         if isinstance(node, ast.Name) and node.id == "each":
             sizes[axis] = Size(False, 1, syntax.at(node), each=True)
             continue
-        auto = callee(node) == "auto"
+        auto = callee(node) in ("auto", "padded")
         limit = syntax.integer(syntax.arguments(node, ["at_most"])["at_most"] if auto else node, 1, MAX_BLOCK)
         if schedule.target == "cuda" and limit & (limit - 1):
             syntax.fail(node, "on CUDA, blocks and tiles are powers of two")
-        sizes[axis] = Size(auto, limit, syntax.at(node))
+        sizes[axis] = Size(auto, limit, syntax.at(node), padded=callee(node) == "padded")
     return sizes
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 from ..axes import UNIT, Axis
 from ..errors import CubeloomError, Location, SpecError, suggest
-from ..ir import BYTES, DType, Walk
+from ..ir import BYTES, DType, Kernel, Walk
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 60
@@ -87,6 +87,7 @@ class Syntax:
             node.source = self  # type: ignore[attr-defined]
         self.names: dict[str, Any] = {name: DType(name, (name,)) for name in BYTES if name != "bool"}
         self.names["inf"] = float("inf")
+        self.supplied: dict[str, Kernel] = {}  # the kernels that operators call and the spec does not write
 
     def _check_nesting(self) -> None:
         level: list[ast.AST] = [self.tree]
@@ -123,7 +124,7 @@ class Syntax:
 
     def declare(self, node: ast.AST, name: str, meaning: Any) -> None:
         if self.identifier(node, name) in self.names:
-            self.fail(node, f"`{name}` is already defined")
+            self.fail(node, f"`{name}` is already defined: choose another name")
         self.names[name] = meaning
 
     def name(self, node: ast.expr) -> str:
@@ -189,7 +190,7 @@ class Syntax:
         axes = tuple(UNIT if units and ast.unparse(node) == "1" else self.lookup(node, Axis) for node in nodes)
         for index, axis in enumerate(axes):
             if axis in axes[:index] and axis != UNIT:
-                self.fail(nodes[index], f"the axis `{axis.name}` appears twice")
+                self.fail(nodes[index], f"the axis `{axis.name}` appears twice: give the second a `twin({axis.name})`")
         return axes
 
     def walks(self, node: ast.expr) -> list[Walk]:
@@ -219,7 +220,7 @@ class Syntax:
             if self.identifier(argument, argument.arg) in (earlier.arg for earlier in arguments[:index]):
                 self.fail(argument, f"the parameter `{argument.arg}` appears twice")
             if argument.arg in self.names:
-                self.fail(argument, f"`{argument.arg}` is already defined at the top of the spec")
+                self.fail(argument, f"`{argument.arg}` is already defined at the top of the spec: choose another name")
         return arguments
 
 

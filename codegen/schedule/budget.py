@@ -18,8 +18,8 @@ GATHER_BYTES = 32 * 1024  # a gather of ragged rows starts from a tile of zeros,
 STAGE_RESERVE = 32 * 1024  # so do the other stages' tiles of constants
 RING_BYTES = 64 * 2**20 // 24  # a program's rings: a 24-core chip then keeps all of them in a third of its L2
 SLICE_RESERVE = 8 * 1024  # a resident is rounded up to whole tiles, and slices of it are copied
+READ_AHEAD_RESERVE = 22 * 1024  # the same, and the zeros of masked loads, where nothing is multibuffered
 LAYOUT_RESERVE = 16 * 1024  # of shared memory, for changes of layout
-MOST_AUTO_WARPS = 16
 REGISTERS = 192  # of a thread's 255, for tiles
 
 ITEMSIZE, VECTOR_CORES, SHARED_BYTES = sympy.symbols("itemsize vector_cores shared_bytes")
@@ -137,10 +137,10 @@ def unit_limits(plan: Plan, unit: Unit) -> Iterator[Limit]:
     # Two f32 tiles and a broadcast condition for each shape. Vectors are small, and many more are alive at once.
     temporaries = sum((10 if len(shape) > 1 else 24) * tile_elements(unit, shape) for shape in shapes)
     resident = sum(size * tile_elements(None, each.axes) for each, size in residents(plan))
-    if plan.read_ahead:  # nothing is multibuffered, so tiles share their room: five in f32, one in and one out
+    if plan.read_ahead:  # nothing is multibuffered, so tiles share their room: a few in f32, one in and one out
         tiles = (shape for shape in shapes if plan.is_sliced(shape) and not any(shape < other for other in shapes))
-        per_element = 20 + 2 * _itemsize(plan, plan.family.working_type)
-        yield resident + per_element * sum(tile_elements(unit, shape) for shape in tiles), UB - 3 * SLICE_RESERVE
+        per_element = 18 + 2 * _itemsize(plan, plan.family.working_type)
+        yield resident + per_element * sum(tile_elements(unit, shape) for shape in tiles), UB - READ_AHEAD_RESERVE
         return
     resident += SLICE_RESERVE * plan.has_residents + 4 * _sliding_elements(plan)
     yield (
@@ -163,20 +163,14 @@ def _operands(unit: Unit) -> dict[Value, DType]:
     return {operand: operand_type(value) for value in unit.values if value.op == "dot" for operand in value.args}
 
 
-def spare_shared_bytes(plan: Plan) -> sympy.Expr:
-    """What is left for a loop's loads, beside the operands that it computes."""
-    computed = (size for size, prefetched in _operand_bytes(plan) if not prefetched)
-    return SHARED_BYTES - LAYOUT_RESERVE - sympy.Add(*computed)
-
-
 def _cuda_limits(plan: Plan) -> Iterator[Limit]:
     (unit,) = plan.units
     loaded, operands = _loaded(plan, unit), _operands(unit)
-    copies = 1 if plan.prefetches else plan.schedule.stages or DEFAULT_STAGES  # the rule for `stages` sees to those
+    copies = 1 if plan.prefetches else plan.schedule.stages or DEFAULT_STAGES  # a launch lowers `stages` to fit
     if operands:
         shared = (size * (copies if prefetched else 1) for size, prefetched in _operand_bytes(plan))
         yield sympy.Add(*shared), SHARED_BYTES - LAYOUT_RESERVE
-    threads = 32 * (plan.schedule.warps or MOST_AUTO_WARPS)
+    threads = 32 * plan.warps[1]
     for values in _live_together(plan, [*_products(unit), *(value for value in loaded if value not in operands)]):
         held = [*(carry.axes for carry in plan.kernel.carries), *(value.axes for value in values)]
         matrices = (axes for axes in held if len(unit.dimensions(axes)) > 1 or not operands)

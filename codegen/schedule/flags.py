@@ -63,7 +63,9 @@ def number_flags(plan: Plan, signals: Sequence[Signal]) -> list[Flag]:
         sender, receiver = units[signal.sender], units[signal.receiver]
         if sender.engine == receiver.engine:
             raise SpecError(
-                signal.where, f"a signal joins the cube and the vector cores, and both ends are {sender.engine} stages"
+                signal.where,
+                f"a signal joins the cube and the vector cores, and both ends are {sender.engine} stages: "
+                "leave it out, since an engine keeps its own order",
             )
         if number >= MAX_FLAGS:
             raise SpecError(

@@ -168,6 +168,12 @@ class Plan:
         return any(value.is_product for value in self.kernel.values())
 
     @property
+    def warps(self) -> tuple[int, int]:
+        """The least and the most. Products want one warp group, or two."""
+        stated = self.schedule.warps
+        return (stated, stated) if stated else (4, 8) if self.has_products else (1, 16)
+
+    @property
     def prefetches(self) -> bool:
         """Triton pipelines a loop's loads by itself only if they feed a product. A scan waits for every one."""
         return bool(self.schedule.stages and (self.kernel.loop or self.kernel.slide)) and (

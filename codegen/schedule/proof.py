@@ -76,7 +76,9 @@ class _Trial:
                 # A wait delays the issue of every later set of its engine, so the sender's loads are the mark.
                 if not taken.bit & self.loads[flag.sender, step].issued:
                     raise SpecError(
-                        flag.where, f"nothing keeps this flag from being set more than {MAX_OUTSTANDING} times"
+                        flag.where,
+                        f"nothing keeps this flag from being set more than {MAX_OUTSTANDING} times: "
+                        "add a signal that goes back",
                     )
 
     def play(self) -> None:

@@ -22,10 +22,11 @@ def build_units(plan: Plan) -> None:
         _check_dimensions(plan, unit)
         return
     for walk in kernel.loop:
-        if walk.axis.dynamic and not walk.blocked and not walk.axis.cut:
+        if walk.axis.dynamic and not (walk.blocked or walk.axis.cut or walk.axis.at_least):
             raise SpecError(
                 plan.schedule.where,
-                f"with a cube stage on Ascend, the loop must walk the dynamic `{walk.axis.name}` in blocks",
+                f"with a cube stage on Ascend, the loop must walk the dynamic `{walk.axis.name}` in blocks, "
+                "unless it is declared with at_least=1",
             )
     _group(plan)
     _connect(plan)
@@ -76,7 +77,9 @@ def _check_dimensions(plan: Plan, unit: Unit) -> None:
                     f"on {plan.target}, tile any other axis by `each`",
                 )
     for axis in (axis for axis in whole if not unit.dimensions([axis])):
-        problem = f"`each` cannot take apart `{axis.name}`, which is indexed, renamed, held or carried here"
+        problem = (
+            f"`each` cannot take apart `{axis.name}`, which is indexed, renamed, held or carried here: give a size"
+        )
         raise SpecError(unit.tiles[axis].where, problem)
 
 
@@ -109,7 +112,7 @@ def _group(plan: Plan) -> None:
     for stage in plan.kernel.stages:
         stores = [store for store in plan.kernel.stores if store.stage == stage]
         if not stores and stage not in used:
-            raise SpecError(stage.where, f'nothing that "{stage.name}" computes reaches a result')
+            raise SpecError(stage.where, f'nothing that "{stage.name}" computes reaches a result: use it, or remove it')
         last = plan.units[-1].stages[-1] if plan.units else stage
         follows = (last.phase, stage.phase) == (Phase.LOOP, Phase.AFTER) and stage.engine == last.engine == "vector"
         if not (follows and last.split == stage.split and stage.name not in (*schedule.tiles, *schedule.leads)):
@@ -209,7 +212,7 @@ def _check_unit(plan: Plan, unit: Unit) -> None:
     axes = {axis for value in unit.values for axis in value.axes}
     for axis, size in unit.tiles.items():
         if axis not in axes:
-            raise SpecError(size.where, f'no value in "{unit.name}" has the axis `{axis.name}`')
+            raise SpecError(size.where, f'no value in "{unit.name}" has the axis `{axis.name}`: leave this tile out')
     if unit.engine == "cube":
         for product in (value for value in unit.values if value.op == "dot" and unit.owns(value)):
             for operand in filter(unit.owns, product.args):
@@ -241,7 +244,9 @@ def _check_unit(plan: Plan, unit: Unit) -> None:
     for lanes, where in written:
         if unit.split not in lanes:
             raise SpecError(
-                where, f"this has no axis `{unit.split.name}`, so both vector cores would write the same place"
+                where,
+                f"this has no axis `{unit.split.name}`, so both vector cores would write the same place: "
+                "split along one of its own",
             )
     for value in filter(unit.owns, unit.values):
         if value.op in REDUCTIONS and value.detail == unit.split and value not in in_parts:

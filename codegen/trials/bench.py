@@ -40,7 +40,8 @@ def _least_bytes(operator: Operator, inputs: Inputs, cotangents: Sequence[Any], 
 
 def sample_for(operator: Operator) -> int:
     """Where windows make tasks uneven, one program runs all of its own."""
-    return sys.maxsize if any(call.kernel.windows for call in operator.calls("ascend")) else SAMPLE
+    uneven = any(call.kernel.windows and not call.kernel.spare_axes for call in operator.calls("ascend"))
+    return sys.maxsize if uneven else SAMPLE
 
 
 def model(subject: Subject, operator: Operator, case: Case, chip: str, backend: str) -> dict[str, Any]:

@@ -1,18 +1,21 @@
 """Compares an operator, forward and backward, with its float64 reference."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import torch
 
 from ..errors import CubeloomError, raised_at
-from ..ir import Operator
+from ..ir import TARGETS, Operator
 from .cases import Case, forward_backward, make_cotangents
 from .subject import Subject
 
 # For the norm of the error over the norm of the reference: a few roundings of the narrowest type in the call.
 TOLERANCE = {"bf16": 1e-2, "f16": 2e-3, "f32": 2e-5}
+CORES = (1, 16)  # with the second, a small case has a few for each task
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor, scale: float = 1e-30) -> float:
@@ -44,14 +47,14 @@ class Outcome:
 
 
 def check(subject: Subject, operator: Operator, case: Case, device: str = "cpu", reference_on: str = "") -> Outcome:
-    """With the operator's defaults, and again with everything given if that makes a difference."""
-    devices = device, reference_on or device
-    errors = _errors(subject, operator, case, *devices)
-    if not case.everything and any(
-        param.is_switch and not operator.defaults.get(param.name) for param in operator.params
-    ):
-        for name, error in _errors(subject, operator, replace(case, everything=True), *devices).items():
-            errors[name] = max(error, errors.get(name, 0.0))
+    """With the operator's defaults, with everything given, and with and without spare cores: where those differ."""
+    switched = any(param.is_switch and not operator.defaults.get(param.name) for param in operator.params)
+    spares = any(call.kernel.spare_axes for target in TARGETS for call in operator.calls(target))
+    errors: dict[str, float] = {}
+    for everything, cores in product(sorted({case.everything, case.everything or switched}), CORES if spares else [0]):
+        with subject.with_cores(cores) if cores else nullcontext():
+            found = _errors(subject, operator, replace(case, everything=everything), device, reference_on or device)
+        errors |= {name: max(error, errors.get(name, 0.0)) for name, error in found.items()}
     floats = [case.choice(param.dtype) for param in operator.types.values() if param.dtype.kind == "float"]
     return Outcome(errors, max(map(TOLERANCE.__getitem__, floats)))
 

@@ -6,6 +6,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.errors import OutOfResources
 
 from ..errors import CubeloomError
 from ..ir import Kernel
@@ -19,12 +20,18 @@ def compile_for_hopper(subject: Subject, kernel: Kernel, case: Case) -> Any:
     """The kernel as a launch would compile it. Raises if it needs more shared memory than the GPU has."""
     compiled = []
     device = subject.module("device").Cuda(torch.device("cpu"))
-    device.start = lambda function, grid, args, kwargs: compiled.append(_compile(function, args, kwargs))
-    subject.launcher(kernel, case, device)()
-    if (shared := compiled[-1].metadata.shared) > device.capacity:
-        raise CubeloomError(
-            f"`{kernel.name}` needs {shared} bytes of shared memory on sm_90, which has {device.capacity}"
-        )
+
+    def start(function: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        compiled.append(_compile(function, args, kwargs))
+        if compiled[-1].metadata.shared > device.capacity:
+            raise OutOfResources(compiled[-1].metadata.shared, device.capacity, "shared memory")
+
+    device.start = start
+    try:
+        subject.launcher(kernel, case, device)()
+    except OutOfResources as error:
+        problem = f"`{kernel.name}` needs {error.required} bytes of shared memory on sm_90, which has {error.limit}"
+        raise CubeloomError(problem) from None
     return compiled[-1]
 
 

@@ -6,10 +6,11 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -117,25 +118,33 @@ class Subject:
         plan = next((plan for plan in self.source.plans_for("ascend") if plan.kernel.name == fault.kernel), None)
         if not (plan and isinstance(fault, OnChipOverflow) and fault.problem.startswith(("UB", "L1", "L0C"))):
             return str(fault)
-        problem = SimpleNamespace(**{dtype.name: case.torch_type(dtype) for dtype in self.family.dtypes})
-        device = SimpleNamespace(capacity=vector_cores, as_tuned=vector_cores == 2)
+        types = {dtype.name: case.torch_type(dtype) for dtype in self.family.dtypes}
+        problem = self.module(f"{self.family.name}.launch").Problem(**types)
+        device = self.module("device").Ascend(torch.device("cpu"), 1, vector_cores)
         extents = (case.extents[name] for name in self.family.static_extents(plan.kernel))
         sizes = self.module(f"{self.family.name}.sizes").sizes(
             self._rule(plan.kernel, "ascend"), problem, device, *extents
         )
         itemsize = BYTES[case.choice(self.family.working_type)]
-        return str(
-            blame(
-                plan,
-                {knob.name: getattr(sizes, knob.name) for knob in plan.knobs},
-                itemsize,
-                vector_cores,
-                fault.problem,
-            )
-        )
+        knobs = {knob.name: getattr(sizes, knob.name) for knob in plan.knobs}
+        return str(blame(plan, knobs, itemsize, vector_cores, fault.problem))
 
     def device(self, place: str) -> Any:
         return self.module("device").device_of(torch.empty(0, device=place))
+
+    @contextmanager
+    def with_cores(self, cores: int) -> Iterator[None]:
+        """Make the operators plan for a device with so many cores."""
+        module = self.module(self.family.name)
+        real = module.device_of
+
+        def resized(tensor: torch.Tensor) -> Any:
+            device = copy.copy(real(tensor))
+            device.cores = cores
+            return device
+
+        with patch.object(module, "device_of", resized):
+            yield
 
     def launcher(self, kernel: Kernel, case: Case, device: Any, steady: bool = False) -> Callable[[], Any]:
         """A function that launches one kernel on random inputs.

@@ -4,7 +4,10 @@
 import triton
 import triton.language as tl
 
-from ..primitives import al, inside
+from ..primitives import (
+    al,
+    inside,
+)
 
 
 @triton.jit
@@ -545,7 +548,7 @@ def backward_plain(
             rstd_base = rstd_ptr + source * tokens + token
             rstd = tl.load(rstd_base)
             pull = scale * p * (sum_dim - delta) * rstd
-            dv_base = dv_ptr + source * tokens * WIDTH + token * WIDTH
+            dv_base = dv_ptr + (source * tokens + token) * WIDTH
             for dim_tile in range(0, WIDTH, DIM_TILE):
                 dim = dim_tile + tl.arange(0, DIM_TILE)
                 dim_ok = inside(dim, WIDTH, DIM_TILE)
@@ -980,7 +983,7 @@ def backward_normed(
             rstd_base = rstd_ptr + source * tokens + token
             rstd = tl.load(rstd_base)
             pull = scale * p * (sum_dim - delta) * rstd
-            dv_base = dv_ptr + source * tokens * WIDTH + token * WIDTH
+            dv_base = dv_ptr + (source * tokens + token) * WIDTH
             for dim_tile in range(0, WIDTH, DIM_TILE):
                 dim = dim_tile + tl.arange(0, DIM_TILE)
                 dim_ok = inside(dim, WIDTH, DIM_TILE)

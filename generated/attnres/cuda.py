@@ -4,7 +4,10 @@
 import triton
 import triton.language as tl
 
-from ..primitives import inside
+from ..primitives import (
+    LOG2E,
+    inside,
+)
 
 
 @triton.jit
@@ -188,8 +191,8 @@ def forward(
         tl.store(rstd_base + tl.arange(0, TOKEN_BLOCK)[:, None], r, mask=token_ok)
         # mix (spec.py:28)
         peak = tl.maximum(top, score * scale, tl.PropagateNan.ALL)
-        keep = tl.exp(top - peak)
-        p = tl.exp(score * scale - peak)
+        keep = tl.exp2((top - peak) * LOG2E)
+        p = tl.exp2((score * scale - peak) * LOG2E)
         total_next = total * keep + p
         acc_next = acc * keep + p * v
         if DIM_REST > 0:
@@ -270,7 +273,7 @@ def weights(
     lse = tl.load(lse_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
     p_base = p_ptr + source * tokens + tl.cast(token_start, tl.int64)
     # weights (spec.py:43)
-    tl.store(p_base + tl.arange(0, TOKEN_BLOCK), tl.exp(scores * scale - lse), mask=token_ok)
+    tl.store(p_base + tl.arange(0, TOKEN_BLOCK), tl.exp2((scores * scale - lse) * LOG2E), mask=token_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens", "chunk_start", "chunk_size"])
@@ -374,7 +377,7 @@ def backward_plain(
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
             # gradient (spec.py:71)
-            p = tl.exp(scores * scale - lse)
+            p = tl.exp2((scores * scale - lse) * LOG2E)
             sum_dim = tl.zeros([], tl.float32)
             v_base = v_ptr + token * v_token_stride
             v = tl.load(v_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
@@ -386,7 +389,7 @@ def backward_plain(
             rstd = tl.load(rstd_base)
             pull = scale * p * (sum_dim - delta) * rstd
             share = pull * v
-            dv_base = dv_ptr + source * tokens * WIDTH + token * WIDTH
+            dv_base = dv_ptr + (source * tokens + token) * WIDTH
             tl.store(
                 dv_base + dim,
                 (p * g + pull * u - share * (rstd * scores * (1.0 / tl.cast(WIDTH, tl.float32)))).to(IO),
@@ -496,10 +499,10 @@ def through_norm(
             v_base = v_ptr + token * v_token_stride
             v = tl.load(v_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
             # mix (spec.py:83)
-            m_next = m + tl.exp(scores * scale - lse) * v
+            m_next = m + tl.exp2((scores * scale - lse) * LOG2E) * v
             if DIM_REST > 0:
                 v_rest = tl.load(v_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
-                m_next_rest = m_rest + tl.exp(scores * scale - lse) * v_rest
+                m_next_rest = m_rest + tl.exp2((scores * scale - lse) * LOG2E) * v_rest
             m = m_next
             if DIM_REST > 0:
                 m_rest = m_next_rest
@@ -635,7 +638,7 @@ def backward_normed(
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
             # gradient (spec.py:99)
-            p = tl.exp(scores * scale - lse)
+            p = tl.exp2((scores * scale - lse) * LOG2E)
             sum_dim = tl.zeros([], tl.float32)
             v_base = v_ptr + token * v_token_stride
             v = tl.load(v_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
@@ -647,7 +650,7 @@ def backward_normed(
             rstd = tl.load(rstd_base)
             pull = scale * p * (sum_dim - delta) * rstd
             share = pull * v
-            dv_base = dv_ptr + source * tokens * WIDTH + token * WIDTH
+            dv_base = dv_ptr + (source * tokens + token) * WIDTH
             tl.store(
                 dv_base + dim,
                 (p * g + pull * u - share * (rstd * scores * (1.0 / tl.cast(WIDTH, tl.float32)))).to(IO),

@@ -5,21 +5,21 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, choose, enough_warps, fits, prefetch, two_powers
+from ..sizing import block, borrow, choose, enough_warps, fits, prefetch, two_powers
 
 
 def forward_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(width, 16)
-    v_held = fits((-2 * dim_block - 1024 * itemsize + 75776) // (dim_block * itemsize))
-    u_held = fits((-dim_block * itemsize * v_held - 2 * dim_block - 1024 * itemsize + 75776) // (2 * dim_block))
+    v_held = fits((-2 * dim_block - 1024 * itemsize + 77824) // (dim_block * itemsize))
+    u_held = fits((-dim_block * itemsize * v_held - 2 * dim_block - 1024 * itemsize + 77824) // (2 * dim_block))
     dim_tile = block(
-        width, 16, (-dim_block * itemsize * v_held - 2 * dim_block * u_held - 2 * dim_block + 86016) // (itemsize + 10)
+        width, 16, (-dim_block * itemsize * v_held - 2 * dim_block * u_held - 2 * dim_block + 87040) // (itemsize + 9)
     )
     token_block = block(
         8,
         1,
-        (-2 * dim_block * u_held + 86016)
-        // (dim_block * itemsize * v_held + 2 * dim_block + dim_tile * itemsize + 10 * dim_tile),
+        (-2 * dim_block * u_held + 87040)
+        // (dim_block * itemsize * v_held + 2 * dim_block + dim_tile * itemsize + 9 * dim_tile),
     )
     return dict(dim_block=dim_block, v_held=v_held, u_held=u_held, dim_tile=dim_tile, token_block=token_block)
 
@@ -27,7 +27,7 @@ def forward_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, in
 def forward_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(width, 1)
     token_block = 1
-    num_warps = enough_warps(16, dim_block * token_block)
+    num_warps = enough_warps(1, 16, 64, dim_block * token_block)
     num_stages = prefetch(3, shared_bytes, dim_block * itemsize * token_block)
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
@@ -47,9 +47,9 @@ def weights_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
 def backward_plain_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(width, 1)
     du_held = 1
-    v_held = fits((-2 * dim_block * du_held - 1024 * itemsize + 75776) // (dim_block * itemsize))
+    v_held = fits((-2 * dim_block * du_held - 1024 * itemsize + 77824) // (dim_block * itemsize))
     g_held = fits(
-        (-4 * dim_block * du_held - 2 * dim_block * itemsize * v_held - 2048 * itemsize + 151552)
+        (-4 * dim_block * du_held - 2 * dim_block * itemsize * v_held - 2048 * itemsize + 155648)
         // (dim_block * itemsize)
     )
     u_held = fits(
@@ -58,7 +58,7 @@ def backward_plain_ascend(width: int, itemsize: int, vector_cores: int) -> dict[
             - dim_block * g_held * itemsize
             - 2 * dim_block * itemsize * v_held
             - 2048 * itemsize
-            + 151552
+            + 155648
         )
         // (4 * dim_block)
     )
@@ -70,16 +70,16 @@ def backward_plain_ascend(width: int, itemsize: int, vector_cores: int) -> dict[
             - dim_block * g_held * itemsize
             - 2 * dim_block * itemsize * v_held
             - 4 * dim_block * u_held
-            + 172032
+            + 174080
         )
-        // (2 * itemsize + 20),
+        // (2 * itemsize + 18),
     )
     return dict(dim_block=dim_block, du_held=du_held, v_held=v_held, g_held=g_held, u_held=u_held, dim_tile=dim_tile)
 
 
 def backward_plain_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(width, 1)
-    num_warps = enough_warps(16, dim_block)
+    num_warps = enough_warps(1, 16, 64, dim_block)
     num_stages = prefetch(3, shared_bytes, dim_block * itemsize + 8)
     per_core = 4
     return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages, per_core=per_core)
@@ -88,9 +88,9 @@ def backward_plain_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[st
 def through_norm_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(width, 1)
     dnorm_held = 1
-    v_held = fits((-2 * dim_block * dnorm_held - 2 * dim_block - 1024 * itemsize + 75776) // (dim_block * itemsize))
+    v_held = fits((-2 * dim_block * dnorm_held - 2 * dim_block - 1024 * itemsize + 77824) // (dim_block * itemsize))
     dout_held = fits(
-        (-4 * dim_block * dnorm_held - 2 * dim_block * itemsize * v_held - 4 * dim_block - 2048 * itemsize + 151552)
+        (-4 * dim_block * dnorm_held - 2 * dim_block * itemsize * v_held - 4 * dim_block - 2048 * itemsize + 155648)
         // (dim_block * itemsize)
     )
     norm_held = fits(
@@ -100,7 +100,7 @@ def through_norm_ascend(width: int, itemsize: int, vector_cores: int) -> dict[st
             - 2 * dim_block * itemsize * v_held
             - 4 * dim_block
             - 2048 * itemsize
-            + 151552
+            + 155648
         )
         // (4 * dim_block)
     )
@@ -113,9 +113,9 @@ def through_norm_ascend(width: int, itemsize: int, vector_cores: int) -> dict[st
             - 2 * dim_block * itemsize * v_held
             - 4 * dim_block * norm_held
             - 4 * dim_block
-            + 172032
+            + 174080
         )
-        // (2 * itemsize + 20),
+        // (2 * itemsize + 18),
     )
     return dict(
         dim_block=dim_block,
@@ -129,7 +129,7 @@ def through_norm_ascend(width: int, itemsize: int, vector_cores: int) -> dict[st
 
 def through_norm_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(width, 1)
-    num_warps = enough_warps(16, dim_block)
+    num_warps = enough_warps(1, 16, 64, dim_block)
     num_stages = prefetch(3, shared_bytes, dim_block * itemsize + 4)
     per_core = 4
     return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages, per_core=per_core)
@@ -138,12 +138,12 @@ def through_norm_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str,
 def backward_normed_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(width, 1)
     du_held = 1
-    v_held = fits((-2 * dim_block * du_held - 1024 * itemsize + 75776) // (dim_block * itemsize))
+    v_held = fits((-2 * dim_block * du_held - 1024 * itemsize + 77824) // (dim_block * itemsize))
     g_held = fits(
-        (-2 * dim_block * du_held - dim_block * itemsize * v_held - 1024 * itemsize + 75776) // (2 * dim_block)
+        (-2 * dim_block * du_held - dim_block * itemsize * v_held - 1024 * itemsize + 77824) // (2 * dim_block)
     )
     u_held = fits(
-        (-2 * dim_block * du_held - 2 * dim_block * g_held - dim_block * itemsize * v_held - 1024 * itemsize + 75776)
+        (-2 * dim_block * du_held - 2 * dim_block * g_held - dim_block * itemsize * v_held - 1024 * itemsize + 77824)
         // (2 * dim_block)
     )
     dim_tile = block(
@@ -154,16 +154,16 @@ def backward_normed_ascend(width: int, itemsize: int, vector_cores: int) -> dict
             - 2 * dim_block * g_held
             - dim_block * itemsize * v_held
             - 2 * dim_block * u_held
-            + 86016
+            + 87040
         )
-        // (itemsize + 10),
+        // (itemsize + 9),
     )
     return dict(dim_block=dim_block, du_held=du_held, v_held=v_held, g_held=g_held, u_held=u_held, dim_tile=dim_tile)
 
 
 def backward_normed_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(width, 1)
-    num_warps = enough_warps(16, dim_block)
+    num_warps = enough_warps(1, 16, 64, dim_block)
     num_stages = prefetch(3, shared_bytes, dim_block * itemsize + 8)
     per_core = 4
     return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages, per_core=per_core)
@@ -234,5 +234,8 @@ TUNED = {
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
-    tuned = TUNED[rule].get(extents) if itemsize == 2 and device.as_tuned else None
-    return choose(rule, (*extents, itemsize, device.capacity), tuned)
+    arguments = (*extents, itemsize, device.capacity)
+    variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
+    if extents not in variants and device.target == "cuda":
+        return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
+    return choose(rule, arguments, variants.get(extents))

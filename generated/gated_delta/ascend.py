@@ -4,8 +4,20 @@
 import triton
 import triton.language as tl
 
-from ..primitives import al, forbid_halving, inside, vector_core
-from ..ragged import find_sequence, find_start, first_piece, sequence_begin, sequence_length, sequence_row
+from ..primitives import (
+    al,
+    forbid_halving,
+    inside,
+    vector_core,
+)
+from ..ragged import (
+    covered_length,
+    find_block,
+    find_sequence,
+    first_piece,
+    sequence_begin,
+    sequence_row,
+)
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads", "group_size", "chunks"])
@@ -38,16 +50,13 @@ def gates(
     FACTOR_SIZE: tl.constexpr = 6
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_blocks, CHUNK_SIZE)
-        chunk = (
-            find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_blocks, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
-        )
+        chunk_number = task // vhead_blocks
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
         vhead_start = task % vhead_blocks * VHEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         chunk_row = token_row
         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -59,7 +68,6 @@ def gates(
             row = tl.arange(0, ROW_BLOCK)
             vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
             vhead_ok = vhead < vhead_size
-            whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
             row_present = row < chunk_filled
             g_base = (
                 g_ptr
@@ -76,14 +84,17 @@ def gates(
                 running = g
             else:
                 running = tl.cumsum(tl.maximum(g, -100.0, tl.PropagateNan.ALL), axis=0)
-            whole_ = chunk * tl.cast(CHUNK_SIZE, tl.int64)
-            # factors (spec.py:41)
-            whole__ = tl.sum(
+            # factors (spec.py:40)
+            whole = tl.sum(
                 tl.where(
                     (
                         row.to(tl.float32)
                         == tl.cast(
-                            tl.minimum(tl.cast(token_length, tl.int64) - whole_, tl.cast(CHUNK_SIZE, tl.int64)) - 1,
+                            tl.minimum(
+                                tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                tl.cast(CHUNK_SIZE, tl.int64),
+                            )
+                            - 1,
                             tl.float32,
                         )
                     )[:, None],
@@ -96,18 +107,18 @@ def gates(
                 (
                     row.to(tl.float32)
                     <= tl.cast(
-                        tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1,
+                        tl.minimum(
+                            tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                            tl.cast(CHUNK_SIZE, tl.int64),
+                        )
+                        - 1,
                         tl.float32,
                     )
                 )[:, None],
                 running,
-                whole__[None, :],
+                whole[None, :],
             )
-            f_base = (
-                f_ptr
-                + chunk_at * vhead_size * FACTOR_SIZE * CHUNK_SIZE
-                + tl.cast(vhead_start, tl.int64) * FACTOR_SIZE * CHUNK_SIZE
-            )
+            f_base = f_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * FACTOR_SIZE * CHUNK_SIZE
             tl.store(
                 f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + row[None, :],
                 tl.trans(decay),
@@ -124,7 +135,7 @@ def gates(
             else:
                 chosen = tl.zeros([ROW_BLOCK, VHEAD_BLOCK], tl.float32)
             tl.store(
-                f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 1 * CHUNK_SIZE + row[None, :],
+                f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + CHUNK_SIZE + row[None, :],
                 tl.trans(chosen),
                 mask=vhead_ok[:, None],
             )
@@ -145,14 +156,14 @@ def gates(
             )
             tl.store(
                 f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 5 * CHUNK_SIZE + row[None, :],
-                tl.trans(tl.exp(whole__[None, :] - decay)),
+                tl.trans(tl.exp(whole[None, :] - decay)),
                 mask=vhead_ok[:, None],
             )
             lasting_base = lasting_ptr + chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)
-            tl.store(lasting_base + tl.arange(0, VHEAD_BLOCK), tl.exp(whole__), mask=vhead_ok)
+            tl.store(lasting_base + tl.arange(0, VHEAD_BLOCK), tl.exp(whole), mask=vhead_ok)
             if KEEP:
                 g_cumsum_base = g_cumsum_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-                # factors (spec.py:41)
+                # factors (spec.py:40)
                 tl.store(
                     g_cumsum_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
                     tl.cumsum(g, axis=0),
@@ -187,16 +198,13 @@ def gate_gradients(
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
     REAL: tl.constexpr = dbeta_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_blocks, CHUNK_SIZE)
-        chunk = (
-            find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_blocks, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
-        )
+        chunk_number = task // vhead_blocks
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
         vhead_start = task % vhead_blocks * VHEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         chunk_row = token_row
         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -210,34 +218,21 @@ def gate_gradients(
             row = tl.arange(0, ROW_BLOCK)
             dim = tl.arange(0, DIM_BLOCK)
             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-            pairs_base = (
-                pairs_ptr
-                + chunk_at * vhead_size * SLOPE_SIZE * CHUNK_SIZE
-                + tl.cast(vhead_start, tl.int64) * SLOPE_SIZE * CHUNK_SIZE
-            )
+            pairs_base = pairs_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * SLOPE_SIZE * CHUNK_SIZE
             pairs_decay = tl.load(
-                pairs_base
-                + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE
-                + 1 * CHUNK_SIZE
-                + row[None, :],
+                pairs_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + CHUNK_SIZE + row[None, :],
                 mask=vhead_ok[:, None],
                 other=0.0,
             )
             states_base = (
-                states_ptr
-                + chunk_at * vhead_size * SLOPE_SIZE * CHUNK_SIZE
-                + tl.cast(vhead_start, tl.int64) * SLOPE_SIZE * CHUNK_SIZE
+                states_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * SLOPE_SIZE * CHUNK_SIZE
             )
             states_decay = tl.load(
-                states_base
-                + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE
-                + 1 * CHUNK_SIZE
-                + row[None, :],
+                states_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + CHUNK_SIZE + row[None, :],
                 mask=vhead_ok[:, None],
                 other=0.0,
             )
-            whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
-            after_base = after_ptr + chunk_at * vhead_size * CHUNK_SIZE + tl.cast(vhead_start, tl.int64) * CHUNK_SIZE
+            after_base = after_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
             after = tl.load(
                 after_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
                 mask=vhead_ok[:, None],
@@ -248,7 +243,11 @@ def gate_gradients(
                     (
                         row.to(tl.float32)
                         < tl.cast(
-                            tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1,
+                            tl.minimum(
+                                tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                tl.cast(CHUNK_SIZE, tl.int64),
+                            )
+                            - 1,
                             tl.float32,
                         )
                     )[None, :],
@@ -256,9 +255,9 @@ def gate_gradients(
                     0.0,
                 )
             )
-            # sums (spec.py:185)
+            # sums (spec.py:184)
             earlier = tl.cumsum(terms, axis=0) - terms
-            kept_base = kept_ptr + chunk_at * vhead_size * KEY_DIM + tl.cast(vhead_start, tl.int64) * KEY_DIM
+            kept_base = kept_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * KEY_DIM
             kept = tl.load(
                 kept_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
                 mask=vhead_ok[:, None] & dim_ok[None, :],
@@ -368,29 +367,19 @@ def prepare(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # products (spec.py:80): cube
+            # products (spec.py:79): cube
             step = tick
             if step < steps:
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -415,10 +404,8 @@ def prepare(
                                     other=0.0,
                                 )
                                 kk = tl.dot(k, tl.trans(k), kk)
-                            kk_base = (
-                                kk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            kk_base = kk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             col_present = col < chunk_filled
                             tl.store(
                                 kk_base + row[:, None] * COL_BLOCK + col[None, :],
@@ -427,7 +414,7 @@ def prepare(
                             )
                             if HAS_Q:
                                 qk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-                                q_base = q_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
+                                q_base = q_ptr + (token_at * heads + head) * KEY_DIM
                                 for dim_tile in range(0, DIM_BLOCK, PRODUCTS_DIM):
                                     dim = dim_tile + tl.arange(0, PRODUCTS_DIM)
                                     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -442,41 +429,28 @@ def prepare(
                                         other=0.0,
                                     )
                                     qk = tl.dot(q, tl.trans(k), qk)
-                                qk_base = (
-                                    qk_ring
-                                    + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                                )
+                                qk_base = qk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                                 tl.store(
                                     qk_base + row[:, None] * COL_BLOCK + col[None, :],
                                     qk,
                                     mask=row_present[:, None] & col_present[None, :],
                                 )
                 al.sync_block_set("cube", "vector", 0)  # qk, kk ready
-            # triangle (spec.py:82): vector cores, a task each
+            # triangle (spec.py:81): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 0)  # qk, kk ready
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -489,12 +463,9 @@ def prepare(
                             col = tl.arange(0, COL_BLOCK)
                             one = tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], 1.0, 0.0)
                             plain_base = (
-                                plain_ptr
-                                + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + group * FACTOR_SIZE * CHUNK_SIZE
+                                plain_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                             )
-                            plain_beta = tl.load(plain_base + 1 * CHUNK_SIZE + row)
+                            plain_beta = tl.load(plain_base + CHUNK_SIZE + row)
                             if L2:
                                 sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
                                 row_present = row < chunk_filled
@@ -522,11 +493,9 @@ def prepare(
                                 plain_decay[:, None] - plain_decay[None, :],
                                 float("-inf"),
                             )
-                            fade = tl.exp2(gap * 1.4426950408889634) * right[None, :]
-                            kk_base = (
-                                kk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            fade = tl.exp(gap) * right[None, :]
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            kk_base = kk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             row_present_ = row < chunk_filled
                             col_present = col < chunk_filled
                             kk = tl.load(
@@ -539,17 +508,14 @@ def prepare(
                                 (plain_beta * right)[:, None] * fade * kk,
                                 0.0,
                             )
-                            minus = -one - lower
+                            minus = one * -1.0 - lower
                             minus4 = tl.where(
                                 tl.floor(row.to(tl.float32) / 4.0)[:, None]
                                 == tl.floor(col.to(tl.float32) / 4.0)[None, :],
                                 minus,
                                 0.0,
                             )
-                            minus4_base = (
-                                minus4_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            minus4_base = minus4_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(minus4_base + row[:, None] * COL_BLOCK + col[None, :], minus4.to(IO))
                             by2 = one - tl.where(
                                 tl.floor(row.to(tl.float32) / 2.0)[:, None]
@@ -557,16 +523,10 @@ def prepare(
                                 lower,
                                 0.0,
                             )
-                            by2_base = (
-                                by2_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by2_base = by2_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(by2_base + row[:, None] * COL_BLOCK + col[None, :], by2.to(IO))
                             two = 2.0 * one
-                            two_base = (
-                                two_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(two_base + row[:, None] * COL_BLOCK + col[None, :], two.to(IO))
                             minus16 = tl.where(
                                 tl.floor(row.to(tl.float32) / 16.0)[:, None]
@@ -574,41 +534,27 @@ def prepare(
                                 minus,
                                 0.0,
                             )
-                            minus16_base = (
-                                minus16_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            minus16_base = minus16_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(minus16_base + row[:, None] * COL_BLOCK + col[None, :], minus16.to(IO))
-                            minus_base = (
-                                minus_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            minus_base = minus_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(minus_base + row[:, None] * COL_BLOCK + col[None, :], minus.to(IO))
                             narrow = minus.to(IO)
                             rest = minus - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
-                            rest_base = (
-                                rest_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            rest_base = rest_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(rest_base + row[:, None] * COL_BLOCK + col[None, :], rest.to(IO))
                             on_keys = right * tl.exp(plain_decay)
-                            on_keys_base = (
-                                on_keys_ring + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK
-                            )
+                            on_keys_base = on_keys_ring + slot_of_2 * ROW_BLOCK
                             tl.store(on_keys_base + row, on_keys)
                             if HAS_Q:
                                 f_base = (
-                                    f_ptr
-                                    + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                    + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                    + group * FACTOR_SIZE * CHUNK_SIZE
+                                    f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                                 )
                                 tl.store(f_base + row, plain_decay)
-                                tl.store(f_base + 1 * CHUNK_SIZE + row, plain_beta)
+                                tl.store(f_base + CHUNK_SIZE + row, plain_beta)
                                 plain_left = tl.load(plain_base + 2 * CHUNK_SIZE + row)
                                 if L2:
                                     sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
-                                    q_base = q_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
+                                    q_base = q_ptr + (token_at * heads + head) * KEY_DIM
                                     for dim_tile in range(0, DIM_BLOCK, TRIANGLE_DIM):
                                         dim = dim_tile + tl.arange(0, TRIANGLE_DIM)
                                         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -627,21 +573,13 @@ def prepare(
                                 tl.store(f_base + 4 * CHUNK_SIZE + row, plain_gain * of_q)
                                 plain_tail = tl.load(plain_base + 5 * CHUNK_SIZE + row)
                                 tl.store(f_base + 5 * CHUNK_SIZE + row, plain_tail * right)
-                                qk_base = (
-                                    qk_ring
-                                    + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                                )
+                                qk_base = qk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                                 qk = tl.load(
                                     qk_base + row[:, None] * COL_BLOCK + col[None, :],
                                     mask=row_present_[:, None] & col_present[None, :],
                                     other=0.0,
                                 )
-                                scores_base = (
-                                    scores_ptr
-                                    + token_at * heads * group_size * CHUNK_SIZE
-                                    + head * group_size * CHUNK_SIZE
-                                    + group * CHUNK_SIZE
-                                )
+                                scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
                                 tl.store(
                                     scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
                                     ((plain_left * of_q)[:, None] * fade * qk).to(IO),
@@ -655,37 +593,22 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            minus4_base = (
-                                minus4_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            minus4_base = minus4_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             minus4 = tl.load(minus4_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by2_base = (
-                                by2_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by2_base = by2_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             by2 = tl.load(by2_base + row[:, None] * COL_BLOCK + col[None, :])
                             near = tl.dot(minus4, by2)
-                            near_base = near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            near_base = near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(near_base + row[:, None] * COL_BLOCK + col[None, :], near.to(IO))
             # mend (fragments/inverse.py:23): cube
             step = tick - 1
@@ -693,41 +616,24 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            by2_base = (
-                                by2_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            by2_base = by2_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             by2 = tl.load(by2_base + row[:, None] * COL_BLOCK + col[None, :])
-                            two_base = (
-                                two_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
-                            near_base = near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            near_base = near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             near = tl.load(near_base + row[:, None] * COL_BLOCK + col[None, :])
                             mended = tl.dot(by2, near, tl.dot(by2, two))
-                            mended_base = (
-                                mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            mended_base = mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(mended_base + row[:, None] * COL_BLOCK + col[None, :], mended.to(IO))
             # by8_check (fragments/inverse.py:21): cube
             step = tick - 1
@@ -735,38 +641,22 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            minus16_base = (
-                                minus16_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            minus16_base = minus16_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             minus16 = tl.load(minus16_base + row[:, None] * COL_BLOCK + col[None, :])
-                            mended_base = (
-                                mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            mended_base = mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             mended = tl.load(mended_base + row[:, None] * COL_BLOCK + col[None, :])
                             by8_near = tl.dot(minus16, mended)
-                            by8_near_base = (
-                                by8_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by8_near_base = by8_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by8_near_base + row[:, None] * COL_BLOCK + col[None, :], by8_near.to(IO))
             # by8_mend (fragments/inverse.py:23): cube
             step = tick - 1
@@ -774,42 +664,24 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            mended_base = (
-                                mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            mended_base = mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             mended = tl.load(mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                            two_base = (
-                                two_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by8_near_base = (
-                                by8_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by8_near_base = by8_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by8_near = tl.load(by8_near_base + row[:, None] * COL_BLOCK + col[None, :])
                             by8_mended = tl.dot(mended, by8_near, tl.dot(mended, two))
-                            by8_mended_base = (
-                                by8_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by8_mended_base = by8_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by8_mended_base + row[:, None] * COL_BLOCK + col[None, :], by8_mended.to(IO))
             # by16_check (fragments/inverse.py:21): cube
             step = tick - 1
@@ -817,38 +689,22 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            minus16_base = (
-                                minus16_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            minus16_base = minus16_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             minus16 = tl.load(minus16_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by8_mended_base = (
-                                by8_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by8_mended_base = by8_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by8_mended = tl.load(by8_mended_base + row[:, None] * COL_BLOCK + col[None, :])
                             by16_near = tl.dot(minus16, by8_mended)
-                            by16_near_base = (
-                                by16_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by16_near_base = by16_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by16_near_base + row[:, None] * COL_BLOCK + col[None, :], by16_near.to(IO))
             # by16_mend (fragments/inverse.py:23): cube
             step = tick - 1
@@ -856,42 +712,24 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            by8_mended_base = (
-                                by8_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by8_mended_base = by8_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by8_mended = tl.load(by8_mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                            two_base = (
-                                two_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by16_near_base = (
-                                by16_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by16_near_base = by16_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by16_near = tl.load(by16_near_base + row[:, None] * COL_BLOCK + col[None, :])
                             by16_mended = tl.dot(by8_mended, by16_near, tl.dot(by8_mended, two))
-                            by16_mended_base = (
-                                by16_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by16_mended_base = by16_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by16_mended_base + row[:, None] * COL_BLOCK + col[None, :], by16_mended.to(IO))
             # by32_check (fragments/inverse.py:21): cube
             step = tick - 1
@@ -899,38 +737,22 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            minus_base = (
-                                minus_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            minus_base = minus_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             minus = tl.load(minus_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by16_mended_base = (
-                                by16_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by16_mended_base = by16_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by16_mended = tl.load(by16_mended_base + row[:, None] * COL_BLOCK + col[None, :])
                             by32_near = tl.dot(minus, by16_mended)
-                            by32_near_base = (
-                                by32_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by32_near_base = by32_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by32_near_base + row[:, None] * COL_BLOCK + col[None, :], by32_near.to(IO))
             # by32_mend (fragments/inverse.py:23): cube
             step = tick - 1
@@ -938,42 +760,24 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            by16_mended_base = (
-                                by16_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by16_mended_base = by16_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by16_mended = tl.load(by16_mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                            two_base = (
-                                two_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by32_near_base = (
-                                by32_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by32_near_base = by32_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by32_near = tl.load(by32_near_base + row[:, None] * COL_BLOCK + col[None, :])
                             by32_mended = tl.dot(by16_mended, by32_near, tl.dot(by16_mended, two))
-                            by32_mended_base = (
-                                by32_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by32_mended_base = by32_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by32_mended_base + row[:, None] * COL_BLOCK + col[None, :], by32_mended.to(IO))
             # by64_check (fragments/inverse.py:21): cube
             step = tick - 1
@@ -981,38 +785,22 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            minus_base = (
-                                minus_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            minus_base = minus_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             minus = tl.load(minus_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by32_mended_base = (
-                                by32_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by32_mended_base = by32_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by32_mended = tl.load(by32_mended_base + row[:, None] * COL_BLOCK + col[None, :])
                             by64_near = tl.dot(minus, by32_mended)
-                            by64_near_base = (
-                                by64_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by64_near_base = by64_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by64_near_base + row[:, None] * COL_BLOCK + col[None, :], by64_near.to(IO))
             # by64_mend (fragments/inverse.py:23): cube
             step = tick - 1
@@ -1020,42 +808,24 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            by32_mended_base = (
-                                by32_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by32_mended_base = by32_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by32_mended = tl.load(by32_mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                            two_base = (
-                                two_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by64_near_base = (
-                                by64_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by64_near_base = by64_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by64_near = tl.load(by64_near_base + row[:, None] * COL_BLOCK + col[None, :])
                             by64_mended = tl.dot(by32_mended, by64_near, tl.dot(by32_mended, two))
-                            by64_mended_base = (
-                                by64_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by64_mended_base = by64_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by64_mended_base + row[:, None] * COL_BLOCK + col[None, :], by64_mended.to(IO))
             # exact_check (fragments/inverse.py:46): cube
             step = tick - 1
@@ -1063,44 +833,24 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            minus_base = (
-                                minus_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            minus_base = minus_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             minus = tl.load(minus_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by64_mended_base = (
-                                by64_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by64_mended_base = by64_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by64_mended = tl.load(by64_mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                            rest_base = (
-                                rest_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            rest_base = rest_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             rest = tl.load(rest_base + row[:, None] * COL_BLOCK + col[None, :])
                             near = tl.dot(rest, by64_mended, tl.dot(minus, by64_mended))
-                            near_exact_check_base = (
-                                near_exact_check_ring
-                                + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            near_exact_check_base = near_exact_check_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(near_exact_check_base + row[:, None] * COL_BLOCK + col[None, :], near.to(IO))
             # exact_mend (fragments/inverse.py:48): cube
             step = tick - 1
@@ -1108,71 +858,41 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            by64_mended_base = (
-                                by64_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by64_mended_base = by64_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by64_mended = tl.load(by64_mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                            two_base = (
-                                two_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
-                            near_exact_check_base = (
-                                near_exact_check_ring
-                                + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            near_exact_check_base = near_exact_check_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             near_exact_check = tl.load(near_exact_check_base + row[:, None] * COL_BLOCK + col[None, :])
                             inverse = tl.dot(by64_mended, near_exact_check, tl.dot(by64_mended, two))
-                            inverse_base = (
-                                inverse_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            inverse_base = inverse_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(inverse_base + row[:, None] * COL_BLOCK + col[None, :], inverse)
                 al.sync_block_set("cube", "vector", 2)  # inverse ready
-            # weights (spec.py:91): vector cores, a task each
+            # weights (spec.py:90): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 2)  # inverse ready
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1183,40 +903,22 @@ def prepare(
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            inverse_base = (
-                                inverse_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            inverse_base = inverse_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             inverse = tl.load(inverse_base + row[:, None] * COL_BLOCK + col[None, :])
                             plain_base = (
-                                plain_ptr
-                                + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + group * FACTOR_SIZE * CHUNK_SIZE
+                                plain_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                             )
-                            plain_beta = tl.load(plain_base + 1 * CHUNK_SIZE + row)
-                            on_keys_base = (
-                                on_keys_ring + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK
-                            )
+                            plain_beta = tl.load(plain_base + CHUNK_SIZE + row)
+                            on_keys_base = on_keys_ring + slot_of_2 * ROW_BLOCK
                             on_keys = tl.load(on_keys_base + row)
                             for_keys = inverse * (plain_beta * on_keys)[None, :]
-                            for_keys_base = (
-                                for_keys_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            for_keys_base = for_keys_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(for_keys_base + row[:, None] * COL_BLOCK + col[None, :], for_keys.to(IO))
                             for_values = inverse * plain_beta[None, :]
-                            for_values_base = (
-                                for_values_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            for_values_base = for_values_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(for_values_base + row[:, None] * COL_BLOCK + col[None, :], for_values.to(IO))
-                            A_base = (
-                                A_ptr
-                                + token_at * heads * group_size * CHUNK_SIZE
-                                + head * group_size * CHUNK_SIZE
-                                + group * CHUNK_SIZE
-                            )
+                            A_base = A_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
                             row_present = row < chunk_filled
                             tl.store(
                                 A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
@@ -1224,31 +926,21 @@ def prepare(
                                 mask=row_present[:, None],
                             )
                 al.sync_block_set("vector", "cube", 3)  # for_keys, for_values ready
-            # mix (spec.py:72): cube
+            # mix (spec.py:71): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 3)  # for_keys, for_values ready
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1256,10 +948,8 @@ def prepare(
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            for_keys_base = (
-                                for_keys_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            for_keys_base = for_keys_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             for_keys = tl.load(for_keys_base + row[:, None] * COL_BLOCK + col[None, :])
                             row_present = row < chunk_filled
                             k_base = (
@@ -1268,12 +958,7 @@ def prepare(
                                 + (token_begin + token) * k_token_stride
                                 + head * k_head_stride
                             )
-                            w_base = (
-                                w_ptr
-                                + token_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
+                            w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
                             for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
                                 dim = dim_tile + tl.arange(0, MIX_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -1287,10 +972,7 @@ def prepare(
                                     tl.dot(for_keys, k).to(IO),
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
-                            for_values_base = (
-                                for_values_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            for_values_base = for_values_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             for_values = tl.load(for_values_base + row[:, None] * COL_BLOCK + col[None, :])
                             v_base = (
                                 v_ptr
@@ -1299,12 +981,7 @@ def prepare(
                                 + head * v_head_stride
                                 + group * v_group_stride
                             )
-                            u_base = (
-                                u_ptr
-                                + token_at * heads * group_size * VALUE_DIM
-                                + head * group_size * VALUE_DIM
-                                + group * VALUE_DIM
-                            )
+                            u_base = u_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
                             for vdim_tile in range(0, VDIM_BLOCK, MIX_VDIM):
                                 vdim = vdim_tile + tl.arange(0, MIX_VDIM)
                                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
@@ -1389,29 +1066,19 @@ def replay(
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # products (spec.py:100): cube
+            # products (spec.py:99): cube
             step = tick
             if step < steps:
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1446,10 +1113,8 @@ def replay(
                                     other=0.0,
                                 )
                                 qk = tl.dot(q, tl.trans(k), qk)
-                            qk_base = (
-                                qk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            qk_base = qk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             col_present = col < chunk_filled
                             tl.store(
                                 qk_base + row[:, None] * COL_BLOCK + col[None, :],
@@ -1457,31 +1122,21 @@ def replay(
                                 mask=row_present[:, None] & col_present[None, :],
                             )
                 al.sync_block_set("cube", "vector", 0)  # qk ready
-            # weights (spec.py:102): vector cores, a task each
+            # weights (spec.py:101): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 0)  # qk ready
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1504,27 +1159,17 @@ def replay(
                                 mask=row_present[:, None],
                                 other=0.0,
                             ).to(tl.float32)
-                            f_base = (
-                                f_ptr
-                                + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + group * FACTOR_SIZE * CHUNK_SIZE
-                            )
-                            f_beta = tl.load(f_base + 1 * CHUNK_SIZE + row)
+                            f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+                            f_beta = tl.load(f_base + CHUNK_SIZE + row)
                             f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
                             f_decay = tl.load(f_base + row)
                             on_keys = f_right * tl.exp(f_decay)
                             for_keys = A * (f_beta * on_keys)[None, :]
-                            for_keys_base = (
-                                for_keys_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            for_keys_base = for_keys_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(for_keys_base + row[:, None] * COL_BLOCK + col[None, :], for_keys.to(IO))
                             for_values = A * f_beta[None, :]
-                            for_values_base = (
-                                for_values_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            for_values_base = for_values_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(for_values_base + row[:, None] * COL_BLOCK + col[None, :], for_values.to(IO))
                             f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
                             gap = tl.where(
@@ -1532,48 +1177,32 @@ def replay(
                                 f_decay[:, None] - f_decay[None, :],
                                 float("-inf"),
                             )
-                            qk_base = (
-                                qk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            qk_base = qk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             col_present = col < chunk_filled
                             qk = tl.load(
                                 qk_base + row[:, None] * COL_BLOCK + col[None, :],
                                 mask=row_present[:, None] & col_present[None, :],
                                 other=0.0,
                             )
-                            scores = f_left[:, None] * (tl.exp2(gap * 1.4426950408889634) * f_right[None, :]) * qk
-                            scores_base = (
-                                scores_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            scores = f_left[:, None] * (tl.exp(gap) * f_right[None, :]) * qk
+                            scores_base = scores_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(scores_base + row[:, None] * COL_BLOCK + col[None, :], scores.to(IO))
                 al.sync_block_set("vector", "cube", 1)  # for_keys, for_values, scores ready
-            # mix (spec.py:72): cube
+            # mix (spec.py:71): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 1)  # for_keys, for_values, scores ready
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1581,10 +1210,8 @@ def replay(
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            for_keys_base = (
-                                for_keys_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            for_keys_base = for_keys_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             for_keys = tl.load(for_keys_base + row[:, None] * COL_BLOCK + col[None, :])
                             row_present = row < chunk_filled
                             k_base = (
@@ -1593,12 +1220,7 @@ def replay(
                                 + (token_begin + token) * k_token_stride
                                 + head * k_head_stride
                             )
-                            w_base = (
-                                w_ptr
-                                + token_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
+                            w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
                             for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
                                 dim = dim_tile + tl.arange(0, MIX_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -1612,10 +1234,7 @@ def replay(
                                     tl.dot(for_keys, k).to(IO),
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
-                            for_values_base = (
-                                for_values_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            for_values_base = for_values_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             for_values = tl.load(for_values_base + row[:, None] * COL_BLOCK + col[None, :])
                             v_base = (
                                 v_ptr
@@ -1624,16 +1243,8 @@ def replay(
                                 + head * v_head_stride
                                 + group * v_group_stride
                             )
-                            u_base = (
-                                u_ptr
-                                + token_at * heads * group_size * VALUE_DIM
-                                + head * group_size * VALUE_DIM
-                                + group * VALUE_DIM
-                            )
-                            scores_base = (
-                                scores_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            u_base = u_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+                            scores_base = scores_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             scores = tl.load(scores_base + row[:, None] * COL_BLOCK + col[None, :])
                             do_base = (
                                 do_ptr
@@ -1642,12 +1253,7 @@ def replay(
                                 + head * do_head_stride
                                 + group * do_group_stride
                             )
-                            dv_local_base = (
-                                dv_local_ptr
-                                + token_at * heads * group_size * VALUE_DIM
-                                + head * group_size * VALUE_DIM
-                                + group * VALUE_DIM
-                            )
+                            dv_local_base = dv_local_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
                             for vdim_tile in range(0, VDIM_BLOCK, MIX_VDIM):
                                 vdim = vdim_tile + tl.arange(0, MIX_VDIM)
                                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
@@ -1735,29 +1341,19 @@ def read_out(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # products (spec.py:143): cube
+            # products (spec.py:142): cube
             step = tick
             if step < steps:
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1792,10 +1388,8 @@ def read_out(
                                     other=0.0,
                                 )
                                 qk = tl.dot(q, tl.trans(k), qk)
-                            qk_base = (
-                                qk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            qk_base = qk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             col_present = col < chunk_filled
                             tl.store(
                                 qk_base + row[:, None] * COL_BLOCK + col[None, :],
@@ -1803,31 +1397,21 @@ def read_out(
                                 mask=row_present[:, None] & col_present[None, :],
                             )
                 al.sync_block_set("cube", "vector", 0)  # qk ready
-            # weights (spec.py:145): vector cores, a task each
+            # weights (spec.py:144): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 0)  # qk ready
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1837,12 +1421,7 @@ def read_out(
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            f_base = (
-                                f_ptr
-                                + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + group * FACTOR_SIZE * CHUNK_SIZE
-                            )
+                            f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                             f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
                             f_decay = tl.load(f_base + row)
                             gap = tl.where(
@@ -1851,10 +1430,8 @@ def read_out(
                                 float("-inf"),
                             )
                             f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
-                            qk_base = (
-                                qk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            qk_base = qk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             row_present = row < chunk_filled
                             col_present = col < chunk_filled
                             qk = tl.load(
@@ -1862,38 +1439,25 @@ def read_out(
                                 mask=row_present[:, None] & col_present[None, :],
                                 other=0.0,
                             )
-                            scores = f_left[:, None] * (tl.exp2(gap * 1.4426950408889634) * f_right[None, :]) * qk
-                            scores_base = (
-                                scores_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            scores = f_left[:, None] * (tl.exp(gap) * f_right[None, :]) * qk
+                            scores_base = scores_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(scores_base + row[:, None] * COL_BLOCK + col[None, :], scores.to(IO))
                 al.sync_block_set("vector", "cube", 1)  # scores ready
-            # mix (spec.py:147): cube
+            # mix (spec.py:146): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 1)  # scores ready
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1916,14 +1480,9 @@ def read_out(
                                 + head * h_head_stride
                                 + group * h_group_stride
                             )
-                            recalled_base = (
-                                recalled_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                            )
-                            scores_base = (
-                                scores_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            recalled_base = recalled_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+                            scores_base = scores_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             scores = tl.load(scores_base + row[:, None] * COL_BLOCK + col[None, :])
                             v_new_base = (
                                 v_new_ptr
@@ -1932,10 +1491,7 @@ def read_out(
                                 + head * v_new_head_stride
                                 + group * v_new_group_stride
                             )
-                            local_base = (
-                                local_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                            )
+                            local_base = local_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                             for vdim_tile in range(0, VDIM_BLOCK, MIX_VDIM):
                                 vdim = vdim_tile + tl.arange(0, MIX_VDIM)
                                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
@@ -1969,31 +1525,21 @@ def read_out(
                                     local_base + row[:, None] * VDIM_BLOCK + vdim[None, :], local, mask=vdim_ok[None, :]
                                 )
                 al.sync_block_set("cube", "vector", 2)  # recalled, local ready
-            # add (spec.py:149): vector cores, a task each
+            # add (spec.py:148): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 2)  # recalled, local ready
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -2003,28 +1549,13 @@ def read_out(
                         token_at = token_row * tokens + token_begin + token
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
-                            f_base = (
-                                f_ptr
-                                + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + group * FACTOR_SIZE * CHUNK_SIZE
-                            )
+                            f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                             f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
-                            recalled_base = (
-                                recalled_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            recalled_base = recalled_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                             row_present = row < chunk_filled
-                            local_base = (
-                                local_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                            )
-                            o_base = (
-                                o_ptr
-                                + token_at * heads * group_size * VALUE_DIM
-                                + head * group_size * VALUE_DIM
-                                + group * VALUE_DIM
-                            )
+                            local_base = local_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+                            o_base = o_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
                             for vdim_tile in range(0, VDIM_BLOCK, ADD_VDIM):
                                 vdim = vdim_tile + tl.arange(0, ADD_VDIM)
                                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
@@ -2163,24 +1694,14 @@ def chunk_gradients(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -2207,10 +1728,8 @@ def chunk_gradients(
                                 + head * du_head_stride
                                 + group * du_group_stride
                             )
-                            x_base = (
-                                x_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            x_base = x_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                             for vdim_tile in range(0, VDIM_BLOCK, UNMIX_VDIM):
                                 vdim = vdim_tile + tl.arange(0, UNMIX_VDIM)
                                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
@@ -2229,24 +1748,14 @@ def chunk_gradients(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -2270,10 +1779,8 @@ def chunk_gradients(
                                 + head * v_new_head_stride
                                 + group * v_new_group_stride
                             )
-                            x_base = (
-                                x_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            x_base = x_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                             for vdim_tile in range(0, VDIM_BLOCK, PAIRS_VDIM):
                                 vdim = vdim_tile + tl.arange(0, PAIRS_VDIM)
                                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
@@ -2292,10 +1799,7 @@ def chunk_gradients(
                                     x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], mask=vdim_ok[None, :], other=0.0
                                 )
                                 dlower = tl.dot(x, tl.trans(v_new), dlower)
-                            dscores_base = (
-                                dscores_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            dscores_base = dscores_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             col_present = col < chunk_filled
                             tl.store(
                                 dscores_base + row[:, None] * COL_BLOCK + col[None, :],
@@ -2331,57 +1835,38 @@ def chunk_gradients(
                                 )
                                 qk = tl.dot(q, tl.trans(k), qk)
                                 kk = tl.dot(k, tl.trans(k), kk)
-                            qk_base = (
-                                qk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            qk_base = qk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(
                                 qk_base + row[:, None] * COL_BLOCK + col[None, :],
                                 qk,
                                 mask=row_present[:, None] & col_present[None, :],
                             )
-                            dlower_base = (
-                                dlower_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            dlower_base = dlower_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(
                                 dlower_base + row[:, None] * COL_BLOCK + col[None, :], dlower, mask=col_present[None, :]
                             )
-                            kk_base = (
-                                kk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            kk_base = kk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(
                                 kk_base + row[:, None] * COL_BLOCK + col[None, :],
                                 kk,
                                 mask=row_present[:, None] & col_present[None, :],
                             )
                 al.sync_block_set("cube", "vector", 0)  # dscores, qk, dlower, kk ready
-            # triangles (spec.py:163): vector cores, a task each
+            # triangles (spec.py:162): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 0)  # dscores, qk, dlower, kk ready
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -2393,10 +1878,8 @@ def chunk_gradients(
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
                             sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
-                            x_base = (
-                                x_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            x_base = x_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                             row_present = row < chunk_filled
                             v_base = (
                                 v_ptr
@@ -2405,19 +1888,9 @@ def chunk_gradients(
                                 + head * v_head_stride
                                 + group * v_group_stride
                             )
-                            f_base = (
-                                f_ptr
-                                + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + group * FACTOR_SIZE * CHUNK_SIZE
-                            )
-                            f_beta = tl.load(f_base + 1 * CHUNK_SIZE + row)
-                            dv_base = (
-                                dv_ptr
-                                + token_at * heads * group_size * VALUE_DIM
-                                + head * group_size * VALUE_DIM
-                                + group * VALUE_DIM
-                            )
+                            f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+                            f_beta = tl.load(f_base + CHUNK_SIZE + row)
+                            dv_base = dv_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
                             for vdim_tile in range(0, VDIM_BLOCK, TRIANGLES_VDIM):
                                 vdim = vdim_tile + tl.arange(0, TRIANGLES_VDIM)
                                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
@@ -2443,11 +1916,8 @@ def chunk_gradients(
                                 float("-inf"),
                             )
                             f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
-                            fade = tl.exp2(gap * 1.4426950408889634) * f_right[None, :]
-                            dscores_base = (
-                                dscores_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            fade = tl.exp(gap) * f_right[None, :]
+                            dscores_base = dscores_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             col_present = col < chunk_filled
                             dscores = tl.load(
                                 dscores_base + row[:, None] * COL_BLOCK + col[None, :],
@@ -2455,15 +1925,9 @@ def chunk_gradients(
                                 other=0.0,
                             )
                             dqk = f_left[:, None] * fade * dscores
-                            dqk_base = (
-                                dqk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            dqk_base = dqk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(dqk_base + row[:, None] * COL_BLOCK + col[None, :], dqk.to(IO))
-                            dlower_base = (
-                                dlower_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            dlower_base = dlower_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             dlower = tl.load(
                                 dlower_base + row[:, None] * COL_BLOCK + col[None, :],
                                 mask=col_present[None, :],
@@ -2475,24 +1939,15 @@ def chunk_gradients(
                                 0.0,
                             )
                             dkk = f_beta[:, None] * unscaled
-                            dkk_base = (
-                                dkk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            dkk_base = dkk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(dkk_base + row[:, None] * COL_BLOCK + col[None, :], dkk.to(IO))
-                            qk_base = (
-                                qk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            qk_base = qk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             qk = tl.load(
                                 qk_base + row[:, None] * COL_BLOCK + col[None, :],
                                 mask=row_present[:, None] & col_present[None, :],
                                 other=0.0,
                             )
-                            kk_base = (
-                                kk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            kk_base = kk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             kk = tl.load(
                                 kk_base + row[:, None] * COL_BLOCK + col[None, :],
                                 mask=row_present[:, None] & col_present[None, :],
@@ -2502,12 +1957,9 @@ def chunk_gradients(
                                 row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], dqk * qk + dkk * kk, 0.0
                             )
                             pairs_base = (
-                                pairs_ptr
-                                + chunk_at * heads * group_size * SLOPE_SIZE * CHUNK_SIZE
-                                + head * group_size * SLOPE_SIZE * CHUNK_SIZE
-                                + group * SLOPE_SIZE * CHUNK_SIZE
+                                pairs_ptr + ((chunk_at * heads + head) * group_size + group) * SLOPE_SIZE * CHUNK_SIZE
                             )
-                            tl.store(pairs_base + 1 * CHUNK_SIZE + row, tl.sum(flows, axis=1) - tl.sum(flows, axis=0))
+                            tl.store(pairs_base + CHUNK_SIZE + row, tl.sum(flows, axis=1) - tl.sum(flows, axis=0))
                             tl.store(pairs_base + row, sum_vdim + tl.sum(unscaled * kk, axis=1))
                 al.sync_block_set("vector", "cube", 1)  # dqk, dkk ready
             # states (fragments/state.py:76): cube
@@ -2517,24 +1969,14 @@ def chunk_gradients(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -2543,10 +1985,8 @@ def chunk_gradients(
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            x_base = (
-                                x_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            x_base = x_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                             h_base = (
                                 h_ptr
                                 + chunk_row * h_sequence_stride
@@ -2576,22 +2016,10 @@ def chunk_gradients(
                                 + head * dh_head_stride
                                 + group * dh_group_stride
                             )
-                            erasing_base = (
-                                erasing_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            reading_base = (
-                                reading_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            writing_base = (
-                                writing_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            dqk_base = (
-                                dqk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            erasing_base = erasing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            reading_base = reading_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            writing_base = writing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            dqk_base = dqk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             dqk = tl.load(dqk_base + row[:, None] * COL_BLOCK + col[None, :])
                             k_base = (
                                 k_ptr
@@ -2599,14 +2027,8 @@ def chunk_gradients(
                                 + (token_begin + token) * k_token_stride
                                 + head * k_head_stride
                             )
-                            dq_local_base = (
-                                dq_local_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            dkk_base = (
-                                dkk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            dq_local_base = dq_local_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            dkk_base = dkk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             dkk = tl.load(dkk_base + row[:, None] * COL_BLOCK + col[None, :])
                             q_base = (
                                 q_ptr
@@ -2614,10 +2036,7 @@ def chunk_gradients(
                                 + (token_begin + token) * q_token_stride
                                 + head * q_head_stride
                             )
-                            dk_local_base = (
-                                dk_local_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
+                            dk_local_base = dk_local_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
                             for dim_tile in range(0, DIM_BLOCK, STATES_DIM):
                                 dim = dim_tile + tl.arange(0, STATES_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -2693,36 +2112,26 @@ def chunk_gradients(
                                     mask=dim_ok[None, :],
                                 )
                 al.sync_block_set("cube", "vector", 2)  # erasing, reading, writing, dq_local, dk_local ready
-            # kept (spec.py:173): vector cores, a task each
+            # kept (spec.py:172): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         chunk_at = chunk_row * chunks + chunk_begin + chunk
                         if chunk < chunk_length:
-                            lasting_base = lasting_ptr + chunk_at * heads * group_size + head * group_size + group
+                            lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
                             lasting = tl.load(lasting_base)
                             h_base = (
                                 h_ptr
@@ -2738,7 +2147,8 @@ def chunk_gradients(
                                 + head * dh_head_stride
                                 + group * dh_group_stride
                             )
-                            through_base = through_ring + tl.cast((program) * 2 + member, tl.int64) * DIM_BLOCK
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            through_base = through_ring + slot_of_1 * DIM_BLOCK
                             for dim_tile in range(0, DIM_BLOCK, KEPT_DIM):
                                 dim = dim_tile + tl.arange(0, KEPT_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -2759,31 +2169,21 @@ def chunk_gradients(
                                     sum_vdim = sum_vdim + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
                                 through = lasting * sum_vdim
                                 tl.store(through_base + dim, through, mask=dim_ok)
-            # rows (spec.py:175): vector cores, a task each
+            # rows (spec.py:174): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 2)  # erasing, reading, writing, dq_local, dk_local ready
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -2803,63 +2203,30 @@ def chunk_gradients(
                                 + (token_begin + token) * k_token_stride
                                 + head * k_head_stride
                             )
-                            erasing_base = (
-                                erasing_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            erasing_base = erasing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
                             q_base = (
                                 q_ptr
                                 + token_row * q_sequence_stride
                                 + (token_begin + token) * q_token_stride
                                 + head * q_head_stride
                             )
-                            reading_base = (
-                                reading_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            writing_base = (
-                                writing_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            through_base = through_ring + tl.cast((program) * 2 + member, tl.int64) * DIM_BLOCK
-                            kept_base = (
-                                kept_ptr
-                                + chunk_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
-                            f_base = (
-                                f_ptr
-                                + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + group * FACTOR_SIZE * CHUNK_SIZE
-                            )
+                            reading_base = reading_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            writing_base = writing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            through_base = through_ring + slot_of_1 * DIM_BLOCK
+                            kept_base = kept_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM
+                            f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                             f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
-                            dq_local_base = (
-                                dq_local_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            dq_base = (
-                                dq_ptr
-                                + token_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
+                            dq_local_base = dq_local_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            dq_base = dq_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
                             f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
-                            f_beta = tl.load(f_base + 1 * CHUNK_SIZE + row)
+                            f_beta = tl.load(f_base + CHUNK_SIZE + row)
                             f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
                             f_decay = tl.load(f_base + row)
                             on_keys = -f_right * tl.exp(f_decay)
-                            dk_local_base = (
-                                dk_local_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            dk_base = (
-                                dk_ptr
-                                + token_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
+                            dk_local_base = dk_local_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            dk_base = dk_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
                             for dim_tile in range(0, DIM_BLOCK, ROWS_DIM):
                                 dim = dim_tile + tl.arange(0, ROWS_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -2917,19 +2284,11 @@ def chunk_gradients(
                                 )
                             erased = on_keys * sum_dim
                             states_base = (
-                                states_ptr
-                                + chunk_at * heads * group_size * SLOPE_SIZE * CHUNK_SIZE
-                                + head * group_size * SLOPE_SIZE * CHUNK_SIZE
-                                + group * SLOPE_SIZE * CHUNK_SIZE
+                                states_ptr + ((chunk_at * heads + head) * group_size + group) * SLOPE_SIZE * CHUNK_SIZE
                             )
                             tl.store(states_base + row, erased)
-                            tl.store(states_base + 1 * CHUNK_SIZE + row, f_gain * sum_dim_ + f_beta * erased)
-                            after_base = (
-                                after_ptr
-                                + chunk_at * heads * group_size * CHUNK_SIZE
-                                + head * group_size * CHUNK_SIZE
-                                + group * CHUNK_SIZE
-                            )
+                            tl.store(states_base + CHUNK_SIZE + row, f_gain * sum_dim_ + f_beta * erased)
+                            after_base = after_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
                             tl.store(after_base + row, f_tail * sum_dim__)
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
@@ -3009,10 +2368,7 @@ def scan(
         place = team % teams
         task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
         sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
-        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         chunk_steps = tl.maximum(chunk_length, 1)
         steps += chunk_steps * 3
@@ -3038,11 +2394,7 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -3053,12 +2405,10 @@ def scan(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     if chunk_length > 0:
-                        state_previous = (
-                            state_ring + tl.cast(program * 4 + (step - 3) % 4, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
-                        entering_base = (
-                            entering_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
+                        previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+                        state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        entering_base = entering_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                             dim = dim_tile + tl.arange(0, STATE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -3066,9 +2416,7 @@ def scan(
                                 if HAS_START:
                                     start_base = (
                                         start_ptr
-                                        + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-                                        + head * group_size * KEY_DIM * VALUE_DIM
-                                        + group * KEY_DIM * VALUE_DIM
+                                        + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
                                     )
                                     start = tl.load(
                                         start_base + dim[:, None] * VALUE_DIM + vdim[None, :],
@@ -3092,12 +2440,7 @@ def scan(
                                 mask=dim_ok[:, None] & vdim_ok[None, :],
                             )
                         if KEEP:
-                            h_base = (
-                                h_ptr
-                                + chunk_at * heads * group_size * KEY_DIM * VALUE_DIM
-                                + head * group_size * KEY_DIM * VALUE_DIM
-                                + group * KEY_DIM * VALUE_DIM
-                            )
+                            h_base = h_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
                             for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                                 dim = dim_tile + tl.arange(0, STATE_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -3105,9 +2448,7 @@ def scan(
                                     if HAS_START:
                                         start_base = (
                                             start_ptr
-                                            + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-                                            + head * group_size * KEY_DIM * VALUE_DIM
-                                            + group * KEY_DIM * VALUE_DIM
+                                            + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
                                         )
                                         start = tl.load(
                                             start_base + dim[:, None] * VALUE_DIM + vdim[None, :],
@@ -3145,11 +2486,7 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 if place < (heads * group_size * VDIM_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
@@ -3170,9 +2507,8 @@ def scan(
                             + head * w_head_stride
                             + group * w_group_stride
                         )
-                        entering_base = (
-                            entering_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        entering_base = entering_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, RECALL_DIM):
                             dim = dim_tile + tl.arange(0, RECALL_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -3187,7 +2523,7 @@ def scan(
                                 other=0.0,
                             )
                             seen = tl.dot(w, entering, seen)
-                        seen_base = seen_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        seen_base = seen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         tl.store(
                             seen_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             seen,
@@ -3195,7 +2531,7 @@ def scan(
                         )
                         if HAS_Q:
                             recalled = tl.zeros([ROW_BLOCK, VDIM_BLOCK], tl.float32)
-                            q_base = q_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
+                            q_base = q_ptr + (token_at * heads + head) * KEY_DIM
                             for dim_tile in range(0, DIM_BLOCK, RECALL_DIM):
                                 dim = dim_tile + tl.arange(0, RECALL_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -3210,9 +2546,8 @@ def scan(
                                     other=0.0,
                                 )
                                 recalled = tl.dot(q, entering, recalled)
-                            recalled_base = (
-                                recalled_ring + tl.cast(program * 3 + step % 3, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                            )
+                            slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                            recalled_base = recalled_ring + slot_of_3 * ROW_BLOCK * VDIM_BLOCK
                             tl.store(
                                 recalled_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                                 recalled,
@@ -3233,11 +2568,7 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -3252,12 +2583,7 @@ def scan(
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
                     if chunk_length > 0:
-                        f_base = (
-                            f_ptr
-                            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                            + group * FACTOR_SIZE * CHUNK_SIZE
-                        )
+                        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                         f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
                         row_present = row < chunk_filled
                         u_base = (
@@ -3272,7 +2598,8 @@ def scan(
                             mask=row_present[:, None] & vdim_ok[None, :],
                             other=0.0,
                         ).to(tl.float32)
-                        seen_base = seen_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        seen_base = seen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         seen = tl.load(
                             seen_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             mask=row_present[:, None] & vdim_ok[None, :],
@@ -3280,25 +2607,20 @@ def scan(
                         )
                         fresh = u - seen
                         written = f_tail[:, None] * fresh
-                        written_base = written_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        written_base = written_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         tl.store(
                             written_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             written.to(IO),
                             mask=vdim_ok[None, :],
                         )
-                        fresh_base = fresh_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        fresh_base = fresh_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         tl.store(
                             fresh_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             fresh.to(IO),
                             mask=vdim_ok[None, :],
                         )
                         if KEEP:
-                            v_new_base = (
-                                v_new_ptr
-                                + token_at * heads * group_size * VALUE_DIM
-                                + head * group_size * VALUE_DIM
-                                + group * VALUE_DIM
-                            )
+                            v_new_base = v_new_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
                             tl.store(
                                 v_new_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                                 fresh.to(IO),
@@ -3319,11 +2641,7 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 if place < (heads * group_size * VDIM_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
@@ -3343,13 +2661,14 @@ def scan(
                             + (token_begin + token) * k_token_stride
                             + head * k_head_stride
                         )
-                        written_base = written_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        written_base = written_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         written = tl.load(
                             written_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             mask=vdim_ok[None, :],
                             other=0.0,
                         )
-                        added_base = added_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
+                        added_base = added_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, WRITE_DIM):
                             dim = dim_tile + tl.arange(0, WRITE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -3365,25 +2684,20 @@ def scan(
                                 mask=dim_ok[:, None] & vdim_ok[None, :],
                             )
                         if HAS_SCORES:
-                            scores_base = (
-                                scores_ptr
-                                + token_at * heads * group_size * CHUNK_SIZE
-                                + head * group_size * CHUNK_SIZE
-                                + group * CHUNK_SIZE
-                            )
+                            scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
                             scores = tl.load(
                                 scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
                                 mask=row_present[:, None],
                                 other=0.0,
                             )
-                            fresh_base = fresh_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                            fresh_base = fresh_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                             fresh = tl.load(
                                 fresh_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                                 mask=vdim_ok[None, :],
                                 other=0.0,
                             )
                             local = tl.dot(scores, fresh)
-                            local_base = local_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                            local_base = local_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                             tl.store(
                                 local_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                                 local,
@@ -3404,11 +2718,7 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -3424,12 +2734,12 @@ def scan(
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
                     if chunk_length > 0:
-                        state_previous = (
-                            state_ring + tl.cast(program * 4 + (step - 3) % 4, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
-                        lasting_base = lasting_ptr + chunk_at * heads * group_size + head * group_size + group
+                        previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+                        state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+                        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
                         lasting = tl.load(lasting_base)
-                        added_base = added_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        added_base = added_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
                             dim = dim_tile + tl.arange(0, ADVANCE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -3437,9 +2747,7 @@ def scan(
                                 if HAS_START:
                                     start_base = (
                                         start_ptr
-                                        + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-                                        + head * group_size * KEY_DIM * VALUE_DIM
-                                        + group * KEY_DIM * VALUE_DIM
+                                        + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
                                     )
                                     start = tl.load(
                                         start_base + dim[:, None] * VALUE_DIM + vdim[None, :],
@@ -3463,9 +2771,8 @@ def scan(
                             )
                             after = state * lasting + added
                             if block < chunk_steps * 3 - 3:
-                                state_base = (
-                                    state_ring + tl.cast(program * 4 + step % 4, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                                )
+                                slot_of_4 = tl.cast(program * 4 + step % 4, tl.int64)
+                                state_base = state_ring + slot_of_4 * DIM_BLOCK * VDIM_BLOCK
                                 tl.store(
                                     state_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
                                     after,
@@ -3474,35 +2781,24 @@ def scan(
                         if HAS_Q:
                             if HAS_SCORES:
                                 f_base = (
-                                    f_ptr
-                                    + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                    + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                    + group * FACTOR_SIZE * CHUNK_SIZE
+                                    f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                                 )
                                 f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
-                                recalled_base = (
-                                    recalled_ring + tl.cast(program * 3 + step % 3, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                                )
+                                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                                recalled_base = recalled_ring + slot_of_3 * ROW_BLOCK * VDIM_BLOCK
                                 row_present = row < chunk_filled
                                 recalled = tl.load(
                                     recalled_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                                     mask=row_present[:, None] & vdim_ok[None, :],
                                     other=0.0,
                                 )
-                                local_base = (
-                                    local_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                                )
+                                local_base = local_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                                 local = tl.load(
                                     local_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                                     mask=row_present[:, None] & vdim_ok[None, :],
                                     other=0.0,
                                 )
-                                o_base = (
-                                    o_ptr
-                                    + token_at * heads * group_size * VALUE_DIM
-                                    + head * group_size * VALUE_DIM
-                                    + group * VALUE_DIM
-                                )
+                                o_base = o_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
                                 tl.store(
                                     o_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                                     (f_gain[:, None] * recalled + local).to(IO),
@@ -3516,9 +2812,7 @@ def scan(
                                     if HAS_START:
                                         start_base = (
                                             start_ptr
-                                            + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-                                            + head * group_size * KEY_DIM * VALUE_DIM
-                                            + group * KEY_DIM * VALUE_DIM
+                                            + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
                                         )
                                         start = tl.load(
                                             start_base + dim[:, None] * VALUE_DIM + vdim[None, :],
@@ -3543,10 +2837,7 @@ def scan(
                                 after = state * lasting + added
                                 if block >= chunk_steps * 3 - 3:
                                     end_base = (
-                                        end_ptr
-                                        + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-                                        + head * group_size * KEY_DIM * VALUE_DIM
-                                        + group * KEY_DIM * VALUE_DIM
+                                        end_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
                                     )
                                     tl.store(
                                         end_base + dim[:, None] * VALUE_DIM + vdim[None, :],
@@ -3555,21 +2846,14 @@ def scan(
                                     )
                     else:
                         if FINISH:
-                            end_base = (
-                                end_ptr
-                                + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-                                + head * group_size * KEY_DIM * VALUE_DIM
-                                + group * KEY_DIM * VALUE_DIM
-                            )
+                            end_base = end_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
                             for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
                                 dim = dim_tile + tl.arange(0, ADVANCE_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                                 if HAS_START:
                                     start_base = (
                                         start_ptr
-                                        + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-                                        + head * group_size * KEY_DIM * VALUE_DIM
-                                        + group * KEY_DIM * VALUE_DIM
+                                        + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
                                     )
                                     start = tl.load(
                                         start_base + dim[:, None] * VALUE_DIM + vdim[None, :],
@@ -3592,12 +2876,7 @@ def scan(
                 place = team % teams
                 task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
                 sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
-                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 ends_task = block_0 == chunk_steps * 3 - 1
@@ -3661,10 +2940,7 @@ def scan_identity(
         place = team % teams
         task = team // teams * (heads * group_size * SOURCE_BLOCKS) + place % (heads * group_size * SOURCE_BLOCKS)
         sequence = tl.cast(task // SOURCE_BLOCKS // group_size // heads, tl.int64)
-        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         chunk_steps = tl.maximum(chunk_length, 1)
         steps += chunk_steps * 3
@@ -3688,25 +2964,18 @@ def scan_identity(
                 )
                 sequence = tl.cast(task // SOURCE_BLOCKS // group_size // heads, tl.int64)
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
-                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 if place < (heads * group_size * SOURCE_BLOCKS):
                     source_local = core * SOURCE_SHARE + tl.arange(0, SOURCE_SHARE)
                     source = source_start + source_local
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
                     if chunk_length > 0:
-                        state_previous = (
-                            state_ring + tl.cast(program * 4 + (step - 3) % 4, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
-                        )
-                        entering_base = (
-                            entering_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
-                        )
-                        rest_base = rest_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
+                        previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+                        state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        entering_base = entering_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
+                        rest_base = rest_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                             dim = dim_tile + tl.arange(0, STATE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -3750,11 +3019,7 @@ def scan_identity(
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 if place < (heads * group_size * SOURCE_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
@@ -3774,10 +3039,9 @@ def scan_identity(
                             + head * w_head_stride
                             + group * w_group_stride
                         )
-                        entering_base = (
-                            entering_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
-                        )
-                        rest_base = rest_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        entering_base = entering_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
+                        rest_base = rest_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, RECALL_DIM):
                             dim = dim_tile + tl.arange(0, RECALL_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -3798,7 +3062,7 @@ def scan_identity(
                                 other=0.0,
                             )
                             seen = tl.dot(w, rest, seen)
-                        seen_base = seen_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * SOURCE_BLOCK
+                        seen_base = seen_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
                         tl.store(
                             seen_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
                             seen,
@@ -3821,11 +3085,7 @@ def scan_identity(
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -3839,14 +3099,10 @@ def scan_identity(
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
                     if chunk_length > 0:
-                        f_base = (
-                            f_ptr
-                            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                            + group * FACTOR_SIZE * CHUNK_SIZE
-                        )
+                        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                         f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
-                        seen_base = seen_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * SOURCE_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        seen_base = seen_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
                         row_present = row < chunk_filled
                         seen = tl.load(
                             seen_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
@@ -3854,9 +3110,7 @@ def scan_identity(
                             other=0.0,
                         )
                         written = (-f_tail)[:, None] * seen
-                        written_base = (
-                            written_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * SOURCE_BLOCK
-                        )
+                        written_base = written_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
                         tl.store(
                             written_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
                             written.to(IO),
@@ -3864,9 +3118,7 @@ def scan_identity(
                         )
                         narrow = written.to(IO)
                         remainder = written - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
-                        remainder_base = (
-                            remainder_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * SOURCE_BLOCK
-                        )
+                        remainder_base = remainder_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
                         tl.store(
                             remainder_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
                             remainder.to(IO),
@@ -3888,11 +3140,7 @@ def scan_identity(
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 if place < (heads * group_size * SOURCE_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
@@ -3910,23 +3158,20 @@ def scan_identity(
                             + (token_begin + token) * k_token_stride
                             + head * k_head_stride
                         )
-                        written_base = (
-                            written_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * SOURCE_BLOCK
-                        )
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        written_base = written_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
                         written = tl.load(
                             written_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
                             mask=source_ok[None, :],
                             other=0.0,
                         )
-                        remainder_base = (
-                            remainder_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * SOURCE_BLOCK
-                        )
+                        remainder_base = remainder_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
                         remainder = tl.load(
                             remainder_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
                             mask=source_ok[None, :],
                             other=0.0,
                         )
-                        added_base = added_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
+                        added_base = added_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, WRITE_DIM):
                             dim = dim_tile + tl.arange(0, WRITE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -3958,11 +3203,7 @@ def scan_identity(
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -3974,12 +3215,12 @@ def scan_identity(
                     source = source_start + source_local
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
                     if chunk_length > 0:
-                        state_previous = (
-                            state_ring + tl.cast(program * 4 + (step - 3) % 4, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
-                        )
-                        lasting_base = lasting_ptr + chunk_at * heads * group_size + head * group_size + group
+                        previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+                        state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
+                        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
                         lasting = tl.load(lasting_base)
-                        added_base = added_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        added_base = added_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
                             dim = dim_tile + tl.arange(0, ADVANCE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -4000,9 +3241,8 @@ def scan_identity(
                             )
                             after = state * lasting + added
                             if block < chunk_steps * 3 - 3:
-                                state_base = (
-                                    state_ring + tl.cast(program * 4 + step % 4, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
-                                )
+                                slot_of_4 = tl.cast(program * 4 + step % 4, tl.int64)
+                                state_base = state_ring + slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
                                 tl.store(
                                     state_base + dim[:, None] * SOURCE_BLOCK + source_local[None, :],
                                     after,
@@ -4010,10 +3250,7 @@ def scan_identity(
                                 )
                             if block >= chunk_steps * 3 - 3:
                                 end_base = (
-                                    end_ptr
-                                    + sequence * heads * group_size * KEY_DIM * KEY_DIM
-                                    + head * group_size * KEY_DIM * KEY_DIM
-                                    + group * KEY_DIM * KEY_DIM
+                                    end_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * KEY_DIM
                                 )
                                 tl.store(
                                     end_base + dim[:, None] * KEY_DIM + source[None, :],
@@ -4021,12 +3258,7 @@ def scan_identity(
                                     mask=dim_ok[:, None] & source_ok[None, :],
                                 )
                     else:
-                        end_base = (
-                            end_ptr
-                            + sequence * heads * group_size * KEY_DIM * KEY_DIM
-                            + head * group_size * KEY_DIM * KEY_DIM
-                            + group * KEY_DIM * KEY_DIM
-                        )
+                        end_base = end_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * KEY_DIM
                         for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
                             dim = dim_tile + tl.arange(0, ADVANCE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -4045,12 +3277,7 @@ def scan_identity(
                     heads * group_size * SOURCE_BLOCKS
                 )
                 sequence = tl.cast(task // SOURCE_BLOCKS // group_size // heads, tl.int64)
-                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 ends_task = block_0 == chunk_steps * 3 - 1
@@ -4133,10 +3360,7 @@ def scan_back(
         place = team % teams
         task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
         sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
-        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         chunk_steps = tl.maximum(chunk_length, 1)
         steps += chunk_steps * 3
@@ -4162,11 +3386,7 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -4181,12 +3401,7 @@ def scan_back(
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
                     if chunk_length > 0:
-                        f_base = (
-                            f_ptr
-                            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                            + group * FACTOR_SIZE * CHUNK_SIZE
-                        )
+                        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                         f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
                         row_present = row < chunk_filled
                         do_base = (
@@ -4202,16 +3417,17 @@ def scan_back(
                             other=0.0,
                         ).to(tl.float32)
                         asked = f_gain[:, None] * do
-                        asked_base = asked_ring + tl.cast(program * 3 + step % 3, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                        asked_base = asked_ring + slot_of_3 * ROW_BLOCK * VDIM_BLOCK
                         tl.store(
                             asked_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             asked.to(IO),
                             mask=vdim_ok[None, :],
                         )
-                        dstate_previous = (
-                            dstate_ring + tl.cast(program * 4 + (step - 3) % 4, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
-                        leaving_base = leaving_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
+                        previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+                        dstate_previous = dstate_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        leaving_base = leaving_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                             dim = dim_tile + tl.arange(0, STATE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -4219,9 +3435,7 @@ def scan_back(
                                 if HAS_DEND:
                                     dend_base = (
                                         dend_ptr
-                                        + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-                                        + head * group_size * KEY_DIM * VALUE_DIM
-                                        + group * KEY_DIM * VALUE_DIM
+                                        + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
                                     )
                                     dend = tl.load(
                                         dend_base + dim[:, None] * VALUE_DIM + vdim[None, :],
@@ -4245,12 +3459,7 @@ def scan_back(
                                 mask=dim_ok[:, None] & vdim_ok[None, :],
                             )
                         if KEEP:
-                            dh_base = (
-                                dh_ptr
-                                + chunk_at * heads * group_size * KEY_DIM * VALUE_DIM
-                                + head * group_size * KEY_DIM * VALUE_DIM
-                                + group * KEY_DIM * VALUE_DIM
-                            )
+                            dh_base = dh_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
                             for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                                 dim = dim_tile + tl.arange(0, STATE_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -4258,9 +3467,7 @@ def scan_back(
                                     if HAS_DEND:
                                         dend_base = (
                                             dend_ptr
-                                            + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-                                            + head * group_size * KEY_DIM * VALUE_DIM
-                                            + group * KEY_DIM * VALUE_DIM
+                                            + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
                                         )
                                         dend = tl.load(
                                             dend_base + dim[:, None] * VALUE_DIM + vdim[None, :],
@@ -4297,11 +3504,7 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 if place < (heads * group_size * VDIM_BLOCKS):
@@ -4321,7 +3524,8 @@ def scan_back(
                             + (token_begin + token) * k_token_stride
                             + head * k_head_stride
                         )
-                        leaving_base = leaving_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        leaving_base = leaving_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, RECALL_DIM):
                             dim = dim_tile + tl.arange(0, RECALL_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -4336,7 +3540,7 @@ def scan_back(
                                 other=0.0,
                             )
                             back = tl.dot(k, leaving, back)
-                        back_base = back_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        back_base = back_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         tl.store(
                             back_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             back,
@@ -4357,11 +3561,7 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -4390,34 +3590,25 @@ def scan_back(
                             mask=row_present[:, None] & vdim_ok[None, :],
                             other=0.0,
                         ).to(tl.float32)
-                        f_base = (
-                            f_ptr
-                            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                            + group * FACTOR_SIZE * CHUNK_SIZE
-                        )
+                        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                         f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
-                        back_base = back_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        back_base = back_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         back = tl.load(
                             back_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             mask=row_present[:, None] & vdim_ok[None, :],
                             other=0.0,
                         )
                         dfresh = dv_local + f_tail[:, None] * back
-                        dseen = -dfresh
-                        dseen_base = dseen_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        dseen = dfresh * -1.0
+                        dseen_base = dseen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         tl.store(
                             dseen_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             dseen.to(IO),
                             mask=vdim_ok[None, :],
                         )
                         if KEEP:
-                            du_base = (
-                                du_ptr
-                                + token_at * heads * group_size * VALUE_DIM
-                                + head * group_size * VALUE_DIM
-                                + group * VALUE_DIM
-                            )
+                            du_base = du_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
                             tl.store(
                                 du_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                                 dfresh.to(IO),
@@ -4438,11 +3629,7 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 if place < (heads * group_size * VDIM_BLOCKS):
@@ -4461,7 +3648,8 @@ def scan_back(
                             + (token_begin + token) * q_token_stride
                             + head * q_head_stride
                         )
-                        asked_base = asked_ring + tl.cast(program * 3 + step % 3, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                        asked_base = asked_ring + slot_of_3 * ROW_BLOCK * VDIM_BLOCK
                         asked = tl.load(
                             asked_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             mask=vdim_ok[None, :],
@@ -4474,13 +3662,14 @@ def scan_back(
                             + head * w_head_stride
                             + group * w_group_stride
                         )
-                        dseen_base = dseen_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        dseen_base = dseen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         dseen = tl.load(
                             dseen_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             mask=vdim_ok[None, :],
                             other=0.0,
                         )
-                        added_base = added_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
+                        added_base = added_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, WRITE_DIM):
                             dim = dim_tile + tl.arange(0, WRITE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -4515,11 +3704,7 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -4531,12 +3716,12 @@ def scan_back(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     if chunk_length > 0:
-                        dstate_previous = (
-                            dstate_ring + tl.cast(program * 4 + (step - 3) % 4, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
-                        lasting_base = lasting_ptr + chunk_at * heads * group_size + head * group_size + group
+                        previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+                        dstate_previous = dstate_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+                        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
                         lasting = tl.load(lasting_base)
-                        added_base = added_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        added_base = added_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
                             dim = dim_tile + tl.arange(0, ADVANCE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -4544,9 +3729,7 @@ def scan_back(
                                 if HAS_DEND:
                                     dend_base = (
                                         dend_ptr
-                                        + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-                                        + head * group_size * KEY_DIM * VALUE_DIM
-                                        + group * KEY_DIM * VALUE_DIM
+                                        + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
                                     )
                                     dend = tl.load(
                                         dend_base + dim[:, None] * VALUE_DIM + vdim[None, :],
@@ -4570,9 +3753,8 @@ def scan_back(
                             )
                             before = dstate * lasting + added
                             if block < chunk_steps * 3 - 3:
-                                dstate_base = (
-                                    dstate_ring + tl.cast(program * 4 + step % 4, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                                )
+                                slot_of_4 = tl.cast(program * 4 + step % 4, tl.int64)
+                                dstate_base = dstate_ring + slot_of_4 * DIM_BLOCK * VDIM_BLOCK
                                 tl.store(
                                     dstate_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
                                     before,
@@ -4580,10 +3762,7 @@ def scan_back(
                                 )
                             if block >= chunk_steps * 3 - 3:
                                 dstart_base = (
-                                    dstart_ptr
-                                    + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-                                    + head * group_size * KEY_DIM * VALUE_DIM
-                                    + group * KEY_DIM * VALUE_DIM
+                                    dstart_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
                                 )
                                 tl.store(
                                     dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :],
@@ -4592,20 +3771,14 @@ def scan_back(
                                 )
                     else:
                         dstart_base = (
-                            dstart_ptr
-                            + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-                            + head * group_size * KEY_DIM * VALUE_DIM
-                            + group * KEY_DIM * VALUE_DIM
+                            dstart_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
                         )
                         for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
                             dim = dim_tile + tl.arange(0, ADVANCE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                             if HAS_DEND:
                                 dend_base = (
-                                    dend_ptr
-                                    + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-                                    + head * group_size * KEY_DIM * VALUE_DIM
-                                    + group * KEY_DIM * VALUE_DIM
+                                    dend_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
                                 )
                                 dend = tl.load(
                                     dend_base + dim[:, None] * VALUE_DIM + vdim[None, :],
@@ -4628,12 +3801,7 @@ def scan_back(
                 place = team % teams
                 task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
                 sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
-                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 ends_task = block_0 == chunk_steps * 3 - 1
@@ -4682,7 +3850,7 @@ def apply(
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # widen (spec.py:222): vector cores, a task each
+            # widen (spec.py:221): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -4695,10 +3863,8 @@ def apply(
                         vdim = vdim_start + vdim_local
                         vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                         state_base = state_ptr + sequence * state_sequence_stride + vhead * state_vhead_stride
-                        wide_base = (
-                            wide_ring
-                            + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * SOURCE_BLOCK * VDIM_BLOCK
-                        )
+                        slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                        wide_base = wide_ring + slot_of_2 * SOURCE_BLOCK * VDIM_BLOCK
                         for source_tile in range(0, SOURCE_BLOCK, WIDEN_SOURCE):
                             source = source_tile + tl.arange(0, WIDEN_SOURCE)
                             source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
@@ -4714,7 +3880,7 @@ def apply(
                                 mask=source_ok[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 0)  # wide ready
-            # product (spec.py:224): cube
+            # product (spec.py:223): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # wide ready
@@ -4733,10 +3899,8 @@ def apply(
                         vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                         moved = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
                         matrix_base = matrix_ptr + sequence * matrix_sequence_stride + vhead * matrix_vhead_stride
-                        wide_base = (
-                            wide_ring
-                            + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * SOURCE_BLOCK * VDIM_BLOCK
-                        )
+                        slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                        wide_base = wide_ring + slot_of_2 * SOURCE_BLOCK * VDIM_BLOCK
                         for source_tile in range(0, SOURCE_BLOCK, PRODUCT_SOURCE):
                             source = source_tile + tl.arange(0, PRODUCT_SOURCE)
                             source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
@@ -4751,17 +3915,14 @@ def apply(
                                 other=0.0,
                             )
                             moved = tl.dot(matrix, wide, moved)
-                        moved_base = (
-                            moved_ring
-                            + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
+                        moved_base = moved_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         tl.store(
                             moved_base + dim_local[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             moved,
                             mask=dim_ok[:, None] & vdim_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # moved ready
-            # add (spec.py:226): vector cores, a task each
+            # add (spec.py:225): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # moved ready
@@ -4778,10 +3939,8 @@ def apply(
                         vdim_local = tl.arange(0, VDIM_BLOCK)
                         vdim = vdim_start + vdim_local
                         vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-                        moved_base = (
-                            moved_ring
-                            + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
+                        slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                        moved_base = moved_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         moved = tl.load(
                             moved_base + dim_local[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             mask=dim_ok[:, None] & vdim_ok[None, :],
@@ -4793,9 +3952,7 @@ def apply(
                             mask=dim_ok[:, None] & vdim_ok[None, :],
                             other=0.0,
                         )
-                        result_base = (
-                            result_ptr + sequence * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-                        )
+                        result_base = result_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                         tl.store(
                             result_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                             moved + offset_,
@@ -4845,7 +4002,7 @@ def apply_back(
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # widen (spec.py:222): vector cores, a task each
+            # widen (spec.py:221): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -4858,10 +4015,8 @@ def apply_back(
                         vdim = vdim_start + vdim_local
                         vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                         state_base = state_ptr + sequence * state_sequence_stride + vhead * state_vhead_stride
-                        wide_base = (
-                            wide_ring
-                            + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * SOURCE_BLOCK * VDIM_BLOCK
-                        )
+                        slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                        wide_base = wide_ring + slot_of_2 * SOURCE_BLOCK * VDIM_BLOCK
                         for source_tile in range(0, SOURCE_BLOCK, WIDEN_SOURCE):
                             source = source_tile + tl.arange(0, WIDEN_SOURCE)
                             source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
@@ -4877,7 +4032,7 @@ def apply_back(
                                 mask=source_ok[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 0)  # wide ready
-            # product (spec.py:224): cube
+            # product (spec.py:223): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # wide ready
@@ -4896,10 +4051,8 @@ def apply_back(
                         vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                         moved = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
                         matrix_base = matrix_ptr + sequence * matrix_sequence_stride + vhead * matrix_vhead_stride
-                        wide_base = (
-                            wide_ring
-                            + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * SOURCE_BLOCK * VDIM_BLOCK
-                        )
+                        slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                        wide_base = wide_ring + slot_of_2 * SOURCE_BLOCK * VDIM_BLOCK
                         for source_tile in range(0, SOURCE_BLOCK, PRODUCT_SOURCE):
                             source = source_tile + tl.arange(0, PRODUCT_SOURCE)
                             source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
@@ -4914,17 +4067,14 @@ def apply_back(
                                 other=0.0,
                             )
                             moved = tl.dot(tl.trans(matrix), wide, moved)
-                        moved_base = (
-                            moved_ring
-                            + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
+                        moved_base = moved_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         tl.store(
                             moved_base + dim_local[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             moved,
                             mask=dim_ok[:, None] & vdim_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # moved ready
-            # add (spec.py:226): vector cores, a task each
+            # add (spec.py:225): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # moved ready
@@ -4941,10 +4091,8 @@ def apply_back(
                         vdim_local = tl.arange(0, VDIM_BLOCK)
                         vdim = vdim_start + vdim_local
                         vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-                        moved_base = (
-                            moved_ring
-                            + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
+                        slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                        moved_base = moved_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         moved = tl.load(
                             moved_base + dim_local[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             mask=dim_ok[:, None] & vdim_ok[None, :],
@@ -4956,9 +4104,7 @@ def apply_back(
                             mask=dim_ok[:, None] & vdim_ok[None, :],
                             other=0.0,
                         )
-                        result_base = (
-                            result_ptr + sequence * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-                        )
+                        result_base = result_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                         tl.store(
                             result_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                             moved + offset_,
@@ -4987,18 +4133,14 @@ def add_group(
     DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = each_head_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // DIM_BLOCKS // heads, CHUNK_SIZE)
-        chunk = (
-            find_start(token_ends_ptr, 0, tokens, sequence, task // DIM_BLOCKS // heads, CHUNK_SIZE).to(tl.int64)
-            // CHUNK_SIZE
-        )
+        chunk_number = task // DIM_BLOCKS // heads
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
         head = tl.cast(task // DIM_BLOCKS % heads, tl.int64)
         dim_start = task % DIM_BLOCKS * DIM_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -5011,22 +4153,17 @@ def add_group(
             row_present = row < chunk_filled
             for step in range(group_size):
                 group = tl.cast(step, tl.int64)
-                each_head_base = (
-                    each_head_ptr
-                    + token_at * heads * group_size * KEY_DIM
-                    + head * group_size * KEY_DIM
-                    + group * KEY_DIM
-                )
+                each_head_base = each_head_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
                 each_head = tl.load(
                     each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 ).to(tl.float32)
-                # add (spec.py:195)
+                # add (spec.py:194)
                 summed_next = summed + each_head
                 summed = summed_next
-            dx_base = dx_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
-            # finish (spec.py:197)
+            dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
+            # finish (spec.py:196)
             tl.store(
                 dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
                 summed.to(IO),
@@ -5054,14 +4191,13 @@ def free_norm(
 ):
     IO: tl.constexpr = held_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // heads, CHUNK_SIZE)
-        chunk = find_start(token_ends_ptr, 0, tokens, sequence, task // heads, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
+        chunk_number = task // heads
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
         head = tl.cast(task % heads, tl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -5069,11 +4205,11 @@ def free_norm(
         if chunk < chunk_length:
             row = tl.arange(0, ROW_BLOCK)
             row_present = row < chunk_filled
-            held_base = held_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
+            held_base = held_ptr + (token_at * heads + head) * KEY_DIM
             x_base = (
                 x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
             )
-            # norm (spec.py:216)
+            # norm (spec.py:215)
             sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
             sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
             for dim_tile_ in range(0, KEY_DIM, DIM_TILE):
@@ -5091,7 +4227,7 @@ def free_norm(
                 ).to(tl.float32)
                 sum_dim = sum_dim + tl.sum(held_ * x_, axis=1)
                 sum_dim_ = sum_dim_ + tl.sum(x_ * x_, axis=1)
-            dx_base = dx_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
+            dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
             for dim_tile in range(0, KEY_DIM, DIM_TILE):
                 dim = dim_tile + tl.arange(0, DIM_TILE)
                 dim_ok = inside(dim, KEY_DIM, DIM_TILE)
@@ -5105,7 +4241,7 @@ def free_norm(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 ).to(tl.float32)
-                # norm (spec.py:216)
+                # norm (spec.py:215)
                 tl.store(
                     dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
                     (held - x * (sum_dim / (sum_dim_ + 1e-06))[:, None]).to(IO),
@@ -5130,45 +4266,39 @@ def normalise(
 ):
     IO: tl.constexpr = x_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // heads, TOKEN_BLOCK)
-        token_start = find_start(token_ends_ptr, 0, tokens, sequence, task // heads, TOKEN_BLOCK)
+        token_number = task // heads
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+        token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
         head = tl.cast(task % heads, tl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
-        token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
-        if token_start < token_end:
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        if token_start < token_length:
             token = token_start + tl.arange(0, TOKEN_BLOCK)
-            token_ok = token < token_end
+            token_ok = token < token_length
             dim = tl.arange(0, DIM_BLOCK)
             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
             x_base = (
                 x_ptr
                 + token_row * x_sequence_stride
-                + tl.cast(token_begin + token_start, tl.int64) * heads * KEY_DIM
-                + head * KEY_DIM
+                + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM
             )
             x = tl.load(
                 x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :],
                 other=0.0,
             ).to(tl.float32)
-            # norm (spec.py:203)
+            # norm (spec.py:202)
             shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
             y_base = (
-                y_ptr
-                + token_row * tokens * heads * KEY_DIM
-                + tl.cast(token_begin + token_start, tl.int64) * heads * KEY_DIM
-                + head * KEY_DIM
+                y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
             )
             tl.store(
                 y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
                 (x * shrink[:, None]).to(IO),
                 mask=token_ok[:, None] & dim_ok[None, :],
             )
-            r_base = r_ptr + token_row * tokens * heads + tl.cast(token_begin + token_start, tl.int64) * heads + head
+            r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
             tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)
 
 
@@ -5191,27 +4321,22 @@ def normalise_back(
 ):
     IO: tl.constexpr = dy_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // heads, TOKEN_BLOCK)
-        token_start = find_start(token_ends_ptr, 0, tokens, sequence, task // heads, TOKEN_BLOCK)
+        token_number = task // heads
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+        token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
         head = tl.cast(task % heads, tl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
-        token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
-        if token_start < token_end:
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        if token_start < token_length:
             token = token_start + tl.arange(0, TOKEN_BLOCK)
-            token_ok = token < token_end
+            token_ok = token < token_length
             dim = tl.arange(0, DIM_BLOCK)
             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
             r_base = r_ptr + token_row * r_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * heads + head
             r = tl.load(r_base + tl.arange(0, TOKEN_BLOCK) * heads, mask=token_ok, other=0.0)
             dy_base = (
-                dy_ptr
-                + token_row * tokens * heads * KEY_DIM
-                + tl.cast(token_begin + token_start, tl.int64) * heads * KEY_DIM
-                + head * KEY_DIM
+                dy_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
             )
             dy = tl.load(
                 dy_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
@@ -5221,8 +4346,7 @@ def normalise_back(
             y_base = (
                 y_ptr
                 + token_row * y_sequence_stride
-                + tl.cast(token_begin + token_start, tl.int64) * heads * KEY_DIM
-                + head * KEY_DIM
+                + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM
             )
             y = tl.load(
                 y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
@@ -5230,12 +4354,9 @@ def normalise_back(
                 other=0.0,
             ).to(tl.float32)
             dx_base = (
-                dx_ptr
-                + token_row * tokens * heads * KEY_DIM
-                + tl.cast(token_begin + token_start, tl.int64) * heads * KEY_DIM
-                + head * KEY_DIM
+                dx_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
             )
-            # norm (spec.py:210)
+            # norm (spec.py:209)
             tl.store(
                 dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
                 (r[:, None] * (dy - y * tl.sum(dy * y, axis=1)[:, None])).to(IO),

@@ -5,8 +5,18 @@ import triton
 import triton.language as tl
 
 from ..assembler import mended
-from ..primitives import inside
-from ..ragged import find_sequence, find_start, first_piece, sequence_begin, sequence_length, sequence_row
+from ..primitives import (
+    LOG2E,
+    inside,
+)
+from ..ragged import (
+    covered_length,
+    find_block,
+    find_sequence,
+    first_piece,
+    sequence_begin,
+    sequence_row,
+)
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
@@ -39,14 +49,13 @@ def gates(
     FACTOR_SIZE: tl.constexpr = 6
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_blocks, CHUNK_SIZE)
-    chunk = find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_blocks, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
+    chunk_number = task // vhead_blocks
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     vhead_start = task % vhead_blocks * VHEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -58,7 +67,6 @@ def gates(
         row = tl.arange(0, ROW_BLOCK)
         vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
         vhead_ok = vhead < vhead_size
-        whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
         row_present = row < chunk_filled
         g_base = (
             g_ptr
@@ -75,14 +83,17 @@ def gates(
             running = g
         else:
             running = tl.cumsum(tl.maximum(g, -100.0, tl.PropagateNan.ALL), axis=0)
-        whole_ = chunk * tl.cast(CHUNK_SIZE, tl.int64)
-        # factors (spec.py:41)
-        whole__ = tl.sum(
+        # factors (spec.py:40)
+        whole = tl.sum(
             tl.where(
                 (
                     row.to(tl.float32)
                     == tl.cast(
-                        tl.minimum(tl.cast(token_length, tl.int64) - whole_, tl.cast(CHUNK_SIZE, tl.int64)) - 1,
+                        tl.minimum(
+                            tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                            tl.cast(CHUNK_SIZE, tl.int64),
+                        )
+                        - 1,
                         tl.float32,
                     )
                 )[:, None],
@@ -95,17 +106,18 @@ def gates(
             (
                 row.to(tl.float32)
                 <= tl.cast(
-                    tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1, tl.float32
+                    tl.minimum(
+                        tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                        tl.cast(CHUNK_SIZE, tl.int64),
+                    )
+                    - 1,
+                    tl.float32,
                 )
             )[:, None],
             running,
-            whole__[None, :],
+            whole[None, :],
         )
-        f_base = (
-            f_ptr
-            + chunk_at * vhead_size * FACTOR_SIZE * CHUNK_SIZE
-            + tl.cast(vhead_start, tl.int64) * FACTOR_SIZE * CHUNK_SIZE
-        )
+        f_base = f_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * FACTOR_SIZE * CHUNK_SIZE
         tl.store(
             f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + row[None, :],
             tl.trans(decay),
@@ -122,7 +134,7 @@ def gates(
         else:
             chosen = tl.zeros([ROW_BLOCK, VHEAD_BLOCK], tl.float32)
         tl.store(
-            f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 1 * CHUNK_SIZE + row[None, :],
+            f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + CHUNK_SIZE + row[None, :],
             tl.trans(chosen),
             mask=vhead_ok[:, None],
         )
@@ -138,19 +150,19 @@ def gates(
         )
         tl.store(
             f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 4 * CHUNK_SIZE + row[None, :],
-            tl.trans(scale * tl.exp(decay)),
+            tl.trans(scale * tl.exp2(decay * LOG2E)),
             mask=vhead_ok[:, None],
         )
         tl.store(
             f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 5 * CHUNK_SIZE + row[None, :],
-            tl.trans(tl.exp(whole__[None, :] - decay)),
+            tl.trans(tl.exp2((whole[None, :] - decay) * LOG2E)),
             mask=vhead_ok[:, None],
         )
         lasting_base = lasting_ptr + chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)
-        tl.store(lasting_base + tl.arange(0, VHEAD_BLOCK), tl.exp(whole__), mask=vhead_ok)
+        tl.store(lasting_base + tl.arange(0, VHEAD_BLOCK), tl.exp2(whole * LOG2E), mask=vhead_ok)
         if KEEP:
             g_cumsum_base = g_cumsum_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-            # factors (spec.py:41)
+            # factors (spec.py:40)
             tl.store(
                 g_cumsum_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
                 tl.cumsum(g, axis=0),
@@ -185,14 +197,13 @@ def gate_gradients(
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
     REAL: tl.constexpr = dbeta_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_blocks, CHUNK_SIZE)
-    chunk = find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_blocks, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
+    chunk_number = task // vhead_blocks
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     vhead_start = task % vhead_blocks * VHEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -206,28 +217,19 @@ def gate_gradients(
         row = tl.arange(0, ROW_BLOCK)
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        pairs_base = (
-            pairs_ptr
-            + chunk_at * vhead_size * SLOPE_SIZE * CHUNK_SIZE
-            + tl.cast(vhead_start, tl.int64) * SLOPE_SIZE * CHUNK_SIZE
-        )
+        pairs_base = pairs_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * SLOPE_SIZE * CHUNK_SIZE
         pairs_decay = tl.load(
-            pairs_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + 1 * CHUNK_SIZE + row[None, :],
+            pairs_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + CHUNK_SIZE + row[None, :],
             mask=vhead_ok[:, None],
             other=0.0,
         )
-        states_base = (
-            states_ptr
-            + chunk_at * vhead_size * SLOPE_SIZE * CHUNK_SIZE
-            + tl.cast(vhead_start, tl.int64) * SLOPE_SIZE * CHUNK_SIZE
-        )
+        states_base = states_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * SLOPE_SIZE * CHUNK_SIZE
         states_decay = tl.load(
-            states_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + 1 * CHUNK_SIZE + row[None, :],
+            states_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + CHUNK_SIZE + row[None, :],
             mask=vhead_ok[:, None],
             other=0.0,
         )
-        whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
-        after_base = after_ptr + chunk_at * vhead_size * CHUNK_SIZE + tl.cast(vhead_start, tl.int64) * CHUNK_SIZE
+        after_base = after_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
         after = tl.load(
             after_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
             mask=vhead_ok[:, None],
@@ -237,15 +239,20 @@ def gate_gradients(
             (
                 row.to(tl.float32)
                 < tl.cast(
-                    tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1, tl.float32
+                    tl.minimum(
+                        tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                        tl.cast(CHUNK_SIZE, tl.int64),
+                    )
+                    - 1,
+                    tl.float32,
                 )
             )[None, :],
             after,
             0.0,
         )
-        # sums (spec.py:185)
+        # sums (spec.py:184)
         earlier = tl.cumsum(terms, axis=1) - terms
-        kept_base = kept_ptr + chunk_at * vhead_size * KEY_DIM + tl.cast(vhead_start, tl.int64) * KEY_DIM
+        kept_base = kept_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * KEY_DIM
         kept = tl.load(
             kept_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
             mask=vhead_ok[:, None] & dim_ok[None, :],
@@ -319,18 +326,14 @@ def prepare(
     FACTOR_SIZE: tl.constexpr = 6
     IO: tl.constexpr = k_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE)
-    chunk = (
-        find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(tl.int64)
-        // CHUNK_SIZE
-    )
+    chunk_number = task // group_size // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     head = tl.cast(task // group_size % heads, tl.int64)
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -345,14 +348,9 @@ def prepare(
         col = tl.arange(0, COL_BLOCK)
         vdim = tl.arange(0, VDIM_BLOCK)
         vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-        plain_base = (
-            plain_ptr
-            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + group * FACTOR_SIZE * CHUNK_SIZE
-        )
+        plain_base = plain_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
         plain_decay = tl.load(plain_base + row)
-        plain_beta = tl.load(plain_base + 1 * CHUNK_SIZE + row)
+        plain_beta = tl.load(plain_base + CHUNK_SIZE + row)
         row_present = row < chunk_filled
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
         k = tl.load(
@@ -364,25 +362,20 @@ def prepare(
             right = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1) + 1e-06)
         else:
             right = tl.full([ROW_BLOCK], 1.0, tl.float32)
-        # triangle (spec.py:82)
+        # triangle (spec.py:81)
         gap = tl.where(
             row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
             plain_decay[:, None] - plain_decay[None, :],
             float("-inf"),
         )
-        fade = tl.exp2(gap * 1.4426950408889634) * right[None, :]
+        fade = tl.exp2(gap * LOG2E) * right[None, :]
         if HAS_Q:
-            f_base = (
-                f_ptr
-                + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                + group * FACTOR_SIZE * CHUNK_SIZE
-            )
-            # triangle (spec.py:82)
+            f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+            # triangle (spec.py:81)
             tl.store(f_base + row, plain_decay)
-            tl.store(f_base + 1 * CHUNK_SIZE + row, plain_beta)
+            tl.store(f_base + CHUNK_SIZE + row, plain_beta)
             plain_left = tl.load(plain_base + 2 * CHUNK_SIZE + row)
-            q_base = q_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
+            q_base = q_ptr + (token_at * heads + head) * KEY_DIM
             q = tl.load(
                 q_base + row[:, None] * heads * KEY_DIM + dim[None, :],
                 mask=row_present[:, None] & dim_ok[None, :],
@@ -398,24 +391,19 @@ def prepare(
             tl.store(f_base + 4 * CHUNK_SIZE + row, plain_gain * of_q)
             plain_tail = tl.load(plain_base + 5 * CHUNK_SIZE + row)
             tl.store(f_base + 5 * CHUNK_SIZE + row, plain_tail * right)
-            # products (spec.py:80)
+            # products (spec.py:79)
             qk = tl.dot(q, tl.trans(k), input_precision="tf32x3")
-            scores_base = (
-                scores_ptr
-                + token_at * heads * group_size * CHUNK_SIZE
-                + head * group_size * CHUNK_SIZE
-                + group * CHUNK_SIZE
-            )
-            # triangle (spec.py:82)
+            scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
+            # triangle (spec.py:81)
             tl.store(
                 scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
                 ((plain_left * of_q)[:, None] * fade * qk).to(IO),
                 mask=row_present[:, None],
             )
         one = tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], 1.0, 0.0)
-        # products (spec.py:80)
+        # products (spec.py:79)
         kk = tl.dot(k, tl.trans(k), input_precision="tf32x3")
-        # triangle (spec.py:82)
+        # triangle (spec.py:81)
         lower = tl.where(
             row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], (plain_beta * right)[:, None] * fade * kk, 0.0
         )
@@ -437,7 +425,7 @@ def prepare(
         minus_io = minus.to(IO)
         rest = minus - minus.to(IO).to(tl.float32)
         rest_io = rest.to(IO)
-        on_keys = right * tl.exp(plain_decay)
+        on_keys = right * tl.exp2(plain_decay * LOG2E)
         # check (fragments/inverse.py:21)
         near = tl.dot(minus4_io, by2_io, input_precision="tf32x3")
         near_io = near.to(IO)
@@ -497,10 +485,8 @@ def prepare(
         inverse = tl.dot(
             by64_mended_io, near_io_, tl.dot(by64_mended_io, two_io, input_precision="tf32x3"), input_precision="tf32x3"
         )
-        A_base = (
-            A_ptr + token_at * heads * group_size * CHUNK_SIZE + head * group_size * CHUNK_SIZE + group * CHUNK_SIZE
-        )
-        # weights (spec.py:91)
+        A_base = A_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
+        # weights (spec.py:90)
         tl.store(
             A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
             inverse.to(IO),
@@ -510,8 +496,8 @@ def prepare(
         for_keys_io = for_keys.to(IO)
         for_values = inverse * plain_beta[None, :]
         for_values_io = for_values.to(IO)
-        w_base = w_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
-        # mix (spec.py:72)
+        w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+        # mix (spec.py:71)
         tl.store(
             w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
             tl.dot(for_keys_io, k, input_precision="tf32x3").to(IO),
@@ -529,7 +515,7 @@ def prepare(
             mask=row_present[:, None] & vdim_ok[None, :],
             other=0.0,
         )
-        u_base = u_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
+        u_base = u_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
         tl.store(
             u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
             tl.dot(for_values_io, v, input_precision="tf32x3").to(IO),
@@ -587,18 +573,14 @@ def replay(
     FACTOR_SIZE: tl.constexpr = 6
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE)
-    chunk = (
-        find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(tl.int64)
-        // CHUNK_SIZE
-    )
+    chunk_number = task // group_size // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     head = tl.cast(task // group_size % heads, tl.int64)
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -624,17 +606,12 @@ def replay(
         A = tl.load(A_base + row[:, None] * A_token_stride + col[None, :], mask=row_present[:, None], other=0.0).to(
             tl.float32
         )
-        f_base = (
-            f_ptr
-            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + group * FACTOR_SIZE * CHUNK_SIZE
-        )
-        f_beta = tl.load(f_base + 1 * CHUNK_SIZE + row)
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+        f_beta = tl.load(f_base + CHUNK_SIZE + row)
         f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
         f_decay = tl.load(f_base + row)
-        # weights (spec.py:102)
-        on_keys = f_right * tl.exp(f_decay)
+        # weights (spec.py:101)
+        on_keys = f_right * tl.exp2(f_decay * LOG2E)
         for_keys = A * (f_beta * on_keys)[None, :]
         for_keys_io = for_keys.to(IO)
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
@@ -643,14 +620,14 @@ def replay(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        w_base = w_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
-        # mix (spec.py:72)
+        w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+        # mix (spec.py:71)
         tl.store(
             w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
             tl.dot(for_keys_io, k, input_precision="tf32x3").to(IO),
             mask=row_present[:, None] & dim_ok[None, :],
         )
-        # weights (spec.py:102)
+        # weights (spec.py:101)
         for_values = A * f_beta[None, :]
         for_values_io = for_values.to(IO)
         v_base = (
@@ -665,15 +642,15 @@ def replay(
             mask=row_present[:, None] & vdim_ok[None, :],
             other=0.0,
         )
-        u_base = u_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
-        # mix (spec.py:72)
+        u_base = u_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+        # mix (spec.py:71)
         tl.store(
             u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
             tl.dot(for_values_io, v, input_precision="tf32x3").to(IO),
             mask=row_present[:, None] & vdim_ok[None, :],
         )
         f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
-        # weights (spec.py:102)
+        # weights (spec.py:101)
         gap = tl.where(
             row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
             f_decay[:, None] - f_decay[None, :],
@@ -685,10 +662,10 @@ def replay(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # products (spec.py:100)
+        # products (spec.py:99)
         qk = tl.dot(q, tl.trans(k), input_precision="tf32x3")
-        # weights (spec.py:102)
-        scores = f_left[:, None] * (tl.exp2(gap * 1.4426950408889634) * f_right[None, :]) * qk
+        # weights (spec.py:101)
+        scores = f_left[:, None] * (tl.exp2(gap * LOG2E) * f_right[None, :]) * qk
         scores_io = scores.to(IO)
         do_base = (
             do_ptr
@@ -702,10 +679,8 @@ def replay(
             mask=row_present[:, None] & vdim_ok[None, :],
             other=0.0,
         )
-        dv_local_base = (
-            dv_local_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
-        )
-        # mix (spec.py:72)
+        dv_local_base = dv_local_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+        # mix (spec.py:71)
         tl.store(
             dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
             tl.dot(tl.trans(scores_io), do, input_precision="tf32x3").to(IO),
@@ -755,18 +730,14 @@ def read_out(
     FACTOR_SIZE: tl.constexpr = 6
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE)
-    chunk = (
-        find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(tl.int64)
-        // CHUNK_SIZE
-    )
+    chunk_number = task // group_size // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     head = tl.cast(task // group_size % heads, tl.int64)
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -779,12 +750,7 @@ def read_out(
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        f_base = (
-            f_ptr
-            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + group * FACTOR_SIZE * CHUNK_SIZE
-        )
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
         f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
         row_present = row < chunk_filled
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
@@ -802,7 +768,7 @@ def read_out(
         )
         f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
         f_decay = tl.load(f_base + row)
-        # weights (spec.py:145)
+        # weights (spec.py:144)
         gap = tl.where(
             row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
             f_decay[:, None] - f_decay[None, :],
@@ -815,10 +781,10 @@ def read_out(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # products (spec.py:143)
+        # products (spec.py:142)
         qk = tl.dot(q, tl.trans(k), input_precision="tf32x3")
-        # weights (spec.py:145)
-        scores = f_left[:, None] * (tl.exp2(gap * 1.4426950408889634) * f_right[None, :]) * qk
+        # weights (spec.py:144)
+        scores = f_left[:, None] * (tl.exp2(gap * LOG2E) * f_right[None, :]) * qk
         scores_io = scores.to(IO)
         v_new_base = (
             v_new_ptr
@@ -827,21 +793,21 @@ def read_out(
             + head * v_new_head_stride
             + group * v_new_group_stride
         )
-        o_base = o_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
+        o_base = o_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
         for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
             vdim = vdim_tile + tl.arange(0, VDIM_TILE)
             vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
             h = tl.load(
                 h_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
             )
-            # mix (spec.py:147)
+            # mix (spec.py:146)
             recalled = tl.dot(q, h, input_precision="tf32x3")
             v_new = tl.load(
                 v_new_base + row[:, None] * v_new_token_stride + vdim[None, :],
                 mask=row_present[:, None] & vdim_ok[None, :],
                 other=0.0,
             )
-            # add (spec.py:149)
+            # add (spec.py:148)
             tl.store(
                 o_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                 tl.dot(scores_io, v_new, f_gain[:, None] * recalled, input_precision="tf32x3").to(IO),
@@ -927,18 +893,14 @@ def chunk_gradients(
     SLOPE_SIZE: tl.constexpr = 2
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE)
-    chunk = (
-        find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(tl.int64)
-        // CHUNK_SIZE
-    )
+    chunk_number = task // group_size // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     head = tl.cast(task // group_size % heads, tl.int64)
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -952,7 +914,7 @@ def chunk_gradients(
         # pairs (fragments/delta.py:47)
         dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-        # triangles (spec.py:163)
+        # triangles (spec.py:162)
         sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
         row_present = row < chunk_filled
         do_base = (
@@ -991,14 +953,9 @@ def chunk_gradients(
             + head * v_head_stride
             + group * v_group_stride
         )
-        f_base = (
-            f_ptr
-            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + group * FACTOR_SIZE * CHUNK_SIZE
-        )
-        f_beta = tl.load(f_base + 1 * CHUNK_SIZE + row)
-        dv_base = dv_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+        f_beta = tl.load(f_base + CHUNK_SIZE + row)
+        dv_base = dv_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
         for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
             vdim = vdim_tile + tl.arange(0, VDIM_TILE)
             vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
@@ -1028,7 +985,7 @@ def chunk_gradients(
                 other=0.0,
             ).to(tl.float32)
             sum_vdim = sum_vdim + tl.sum(tl.where(vdim_ok[None, :], x * v, 0.0), axis=1)
-            # triangles (spec.py:163)
+            # triangles (spec.py:162)
             tl.store(
                 dv_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                 (f_beta[:, None] * x).to(IO),
@@ -1042,7 +999,7 @@ def chunk_gradients(
             float("-inf"),
         )
         f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
-        fade = tl.exp2(gap * 1.4426950408889634) * f_right[None, :]
+        fade = tl.exp2(gap * LOG2E) * f_right[None, :]
         dqk = f_left[:, None] * fade * dscores
         # pairs (fragments/delta.py:47)
         qk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
@@ -1064,23 +1021,18 @@ def chunk_gradients(
             )
             qk = tl.dot(q, tl.trans(k), qk, input_precision="tf32x3")
             kk = tl.dot(k, tl.trans(k), kk, input_precision="tf32x3")
-        # triangles (spec.py:163)
+        # triangles (spec.py:162)
         unscaled = tl.where(
             row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], (-f_right)[:, None] * fade * dlower, 0.0
         )
         dkk = f_beta[:, None] * unscaled
         flows = tl.where(row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], dqk * qk + dkk * kk, 0.0)
-        pairs_base = (
-            pairs_ptr
-            + chunk_at * heads * group_size * SLOPE_SIZE * CHUNK_SIZE
-            + head * group_size * SLOPE_SIZE * CHUNK_SIZE
-            + group * SLOPE_SIZE * CHUNK_SIZE
-        )
-        tl.store(pairs_base + 1 * CHUNK_SIZE + row, tl.sum(flows, axis=1) - tl.sum(flows, axis=0))
+        pairs_base = pairs_ptr + ((chunk_at * heads + head) * group_size + group) * SLOPE_SIZE * CHUNK_SIZE
+        tl.store(pairs_base + CHUNK_SIZE + row, tl.sum(flows, axis=1) - tl.sum(flows, axis=0))
         tl.store(pairs_base + row, sum_vdim + tl.sum(unscaled * kk, axis=1))
         dqk_io = dqk.to(IO)
         dkk_io = dkk.to(IO)
-        # rows (spec.py:175)
+        # rows (spec.py:174)
         sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
         sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
         sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
@@ -1098,14 +1050,14 @@ def chunk_gradients(
             + head * dh_head_stride
             + group * dh_group_stride
         )
-        lasting_base = lasting_ptr + chunk_at * heads * group_size + head * group_size + group
+        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
         lasting = tl.load(lasting_base)
-        kept_base = kept_ptr + chunk_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
+        kept_base = kept_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM
         f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
-        dq_base = dq_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
+        dq_base = dq_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
         f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
-        on_keys = -f_right * tl.exp(f_decay)
-        dk_base = dk_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
+        on_keys = -f_right * tl.exp2(f_decay * LOG2E)
+        dk_base = dk_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
         for dim_tile in range(0, KEY_DIM, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
             dim_ok = inside(dim, KEY_DIM, DIM_TILE)
@@ -1118,7 +1070,7 @@ def chunk_gradients(
             erasing = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
             reading = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
             writing = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
-            # kept (spec.py:173)
+            # kept (spec.py:172)
             sum_vdim_ = tl.zeros([DIM_TILE], tl.float32)
             for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
                 vdim = vdim_tile + tl.arange(0, VDIM_TILE)
@@ -1164,7 +1116,7 @@ def chunk_gradients(
             sum_dim_ = sum_dim_ + tl.sum(tl.where(dim_ok[None, :], q.to(tl.float32) * reading, 0.0), axis=1)
             sum_dim__ = sum_dim__ + tl.sum(tl.where(dim_ok[None, :], k.to(tl.float32) * writing, 0.0), axis=1)
             through = lasting * sum_vdim_
-            # rows (spec.py:175)
+            # rows (spec.py:174)
             tl.store(kept_base + dim, through, mask=dim_ok)
             tl.store(
                 dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
@@ -1178,24 +1130,17 @@ def chunk_gradients(
                 tl.dot(tl.trans(dkk_io), k, tl.dot(dkk_io, k, input_precision="tf32x3"), input_precision="tf32x3"),
                 input_precision="tf32x3",
             )
-            # rows (spec.py:175)
+            # rows (spec.py:174)
             tl.store(
                 dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                 (f_tail[:, None] * writing + (f_beta * on_keys)[:, None] * erasing + dk_local).to(IO),
                 mask=row_present[:, None] & dim_ok[None, :],
             )
         erased = on_keys * sum_dim
-        states_base = (
-            states_ptr
-            + chunk_at * heads * group_size * SLOPE_SIZE * CHUNK_SIZE
-            + head * group_size * SLOPE_SIZE * CHUNK_SIZE
-            + group * SLOPE_SIZE * CHUNK_SIZE
-        )
+        states_base = states_ptr + ((chunk_at * heads + head) * group_size + group) * SLOPE_SIZE * CHUNK_SIZE
         tl.store(states_base + row, erased)
-        tl.store(states_base + 1 * CHUNK_SIZE + row, f_gain * sum_dim_ + f_beta * erased)
-        after_base = (
-            after_ptr + chunk_at * heads * group_size * CHUNK_SIZE + head * group_size * CHUNK_SIZE + group * CHUNK_SIZE
-        )
+        tl.store(states_base + CHUNK_SIZE + row, f_gain * sum_dim_ + f_beta * erased)
+        after_base = after_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
         tl.store(after_base + row, f_tail * sum_dim__)
 
 
@@ -1257,9 +1202,7 @@ def scan(
     vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1271,12 +1214,7 @@ def scan(
     row = tl.arange(0, ROW_BLOCK)
     col = tl.arange(0, COL_BLOCK)
     if HAS_START:
-        start_base = (
-            start_ptr
-            + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-            + head * group_size * KEY_DIM * VALUE_DIM
-            + group * KEY_DIM * VALUE_DIM
-        )
+        start_base = start_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
         start = tl.load(
             start_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
         )
@@ -1293,12 +1231,7 @@ def scan(
         # state (fragments/state.py:11)
         entering = state
         if KEEP:
-            h_base = (
-                h_ptr
-                + chunk_at * heads * group_size * KEY_DIM * VALUE_DIM
-                + head * group_size * KEY_DIM * VALUE_DIM
-                + group * KEY_DIM * VALUE_DIM
-            )
+            h_base = h_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
             # state (fragments/state.py:11)
             tl.store(
                 h_base + dim[:, None] * VALUE_DIM + vdim[None, :],
@@ -1336,24 +1269,14 @@ def scan(
         # values (fragments/state.py:17)
         fresh = u - seen
         if KEEP:
-            v_new_base = (
-                v_new_ptr
-                + token_at * heads * group_size * VALUE_DIM
-                + head * group_size * VALUE_DIM
-                + group * VALUE_DIM
-            )
+            v_new_base = v_new_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
             # values (fragments/state.py:17)
             tl.store(
                 v_new_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                 fresh.to(IO),
                 mask=row_present[:, None] & vdim_ok[None, :],
             )
-        f_base = (
-            f_ptr
-            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + group * FACTOR_SIZE * CHUNK_SIZE
-        )
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
         f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
         written = f_tail[:, None] * fresh
         written_io = written.to(IO)
@@ -1361,7 +1284,7 @@ def scan(
         if HAS_Q:
             if HAS_SCORES:
                 f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
-                q_base = q_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
+                q_base = q_ptr + (token_at * heads + head) * KEY_DIM
                 q = tl.load(
                     q_base + row[:, None] * heads * KEY_DIM + dim[None, :],
                     mask=row_present[:, None] & dim_ok[None, :],
@@ -1369,30 +1292,20 @@ def scan(
                 )
                 # recall (fragments/state.py:15)
                 recalled = tl.dot(q, entering_io, input_precision="tf32x3")
-                scores_base = (
-                    scores_ptr
-                    + token_at * heads * group_size * CHUNK_SIZE
-                    + head * group_size * CHUNK_SIZE
-                    + group * CHUNK_SIZE
-                )
+                scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
                 scores = tl.load(
                     scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
                     mask=row_present[:, None],
                     other=0.0,
                 )
-                o_base = (
-                    o_ptr
-                    + token_at * heads * group_size * VALUE_DIM
-                    + head * group_size * VALUE_DIM
-                    + group * VALUE_DIM
-                )
+                o_base = o_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
                 # advance (fragments/state.py:24)
                 tl.store(
                     o_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                     tl.dot(scores, fresh_io, f_gain[:, None] * recalled, input_precision="tf32x3").to(IO),
                     mask=row_present[:, None] & vdim_ok[None, :],
                 )
-        lasting_base = lasting_ptr + chunk_at * heads * group_size + head * group_size + group
+        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
         lasting = tl.load(lasting_base)
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
         k = tl.load(
@@ -1404,13 +1317,8 @@ def scan(
         after = tl.dot(tl.trans(k), written_io, state * lasting, input_precision="tf32x3")
         state = after
     if FINISH:
-        end_base = (
-            end_ptr
-            + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-            + head * group_size * KEY_DIM * VALUE_DIM
-            + group * KEY_DIM * VALUE_DIM
-        )
-        # finish (spec.py:116)
+        end_base = end_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+        # finish (spec.py:115)
         tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], state, mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
@@ -1454,9 +1362,7 @@ def scan_identity(
     source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1472,7 +1378,7 @@ def scan_identity(
         token = chunk * CHUNK_SIZE
         chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
         chunk_at = chunk_row * chunks + chunk_begin + chunk
-        lasting_base = lasting_ptr + chunk_at * heads * group_size + head * group_size + group
+        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
         lasting = tl.load(lasting_base)
         row_present = row < chunk_filled
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
@@ -1481,12 +1387,7 @@ def scan_identity(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        f_base = (
-            f_ptr
-            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + group * FACTOR_SIZE * CHUNK_SIZE
-        )
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
         f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
         w_base = (
             w_ptr
@@ -1520,13 +1421,8 @@ def scan_identity(
             input_precision="tf32x3",
         )
         state = after
-    end_base = (
-        end_ptr
-        + sequence * heads * group_size * KEY_DIM * KEY_DIM
-        + head * group_size * KEY_DIM * KEY_DIM
-        + group * KEY_DIM * KEY_DIM
-    )
-    # finish (spec.py:126)
+    end_base = end_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * KEY_DIM
+    # finish (spec.py:125)
     tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])
 
 
@@ -1590,9 +1486,7 @@ def scan_back(
     vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1603,12 +1497,7 @@ def scan_back(
     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
     row = tl.arange(0, ROW_BLOCK)
     if HAS_DEND:
-        dend_base = (
-            dend_ptr
-            + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-            + head * group_size * KEY_DIM * VALUE_DIM
-            + group * KEY_DIM * VALUE_DIM
-        )
+        dend_base = dend_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
         dend = tl.load(
             dend_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
         )
@@ -1625,24 +1514,14 @@ def scan_back(
         # state (fragments/state.py:55)
         leaving = dstate
         if KEEP:
-            dh_base = (
-                dh_ptr
-                + chunk_at * heads * group_size * KEY_DIM * VALUE_DIM
-                + head * group_size * KEY_DIM * VALUE_DIM
-                + group * KEY_DIM * VALUE_DIM
-            )
+            dh_base = dh_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
             # state (fragments/state.py:55)
             tl.store(
                 dh_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                 leaving.to(IO),
                 mask=dim_ok[:, None] & vdim_ok[None, :],
             )
-        f_base = (
-            f_ptr
-            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + group * FACTOR_SIZE * CHUNK_SIZE
-        )
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
         f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
         row_present = row < chunk_filled
         do_base = (
@@ -1684,16 +1563,14 @@ def scan_back(
         # values (fragments/state.py:61)
         dfresh = dv_local + f_tail[:, None] * back
         if KEEP:
-            du_base = (
-                du_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
-            )
+            du_base = du_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
             # values (fragments/state.py:61)
             tl.store(
                 du_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                 dfresh.to(IO),
                 mask=row_present[:, None] & vdim_ok[None, :],
             )
-        lasting_base = lasting_ptr + chunk_at * heads * group_size + head * group_size + group
+        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
         lasting = tl.load(lasting_base)
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
         q = tl.load(
@@ -1723,13 +1600,8 @@ def scan_back(
             input_precision="tf32x3",
         )
         dstate = before
-    dstart_base = (
-        dstart_ptr
-        + sequence * heads * group_size * KEY_DIM * VALUE_DIM
-        + head * group_size * KEY_DIM * VALUE_DIM
-        + group * KEY_DIM * VALUE_DIM
-    )
-    # finish (spec.py:137)
+    dstart_base = dstart_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+    # finish (spec.py:136)
     tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate, mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
@@ -1766,7 +1638,7 @@ def apply(
     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    # product (spec.py:224)
+    # product (spec.py:223)
     moved = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
     matrix_base = matrix_ptr + sequence * matrix_sequence_stride + vhead * matrix_vhead_stride
     state_base = state_ptr + sequence * state_sequence_stride + vhead * state_vhead_stride
@@ -1781,7 +1653,7 @@ def apply(
             mask=source_ok[:, None] & vdim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        # widen (spec.py:222)
+        # widen (spec.py:221)
         wide = state * 1.0
         wide_f32 = tl.where(source_ok[:, None], wide, 0.0)
         moved = tl.dot(matrix, wide_f32, moved, input_precision="tf32x3")
@@ -1789,8 +1661,8 @@ def apply(
     offset_ = tl.load(
         offset_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
     )
-    result_base = result_ptr + sequence * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-    # add (spec.py:226)
+    result_base = result_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+    # add (spec.py:225)
     tl.store(
         result_base + dim[:, None] * VALUE_DIM + vdim[None, :], moved + offset_, mask=dim_ok[:, None] & vdim_ok[None, :]
     )
@@ -1829,7 +1701,7 @@ def apply_back(
     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    # product (spec.py:224)
+    # product (spec.py:223)
     moved = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
     matrix_base = matrix_ptr + sequence * matrix_sequence_stride + vhead * matrix_vhead_stride
     state_base = state_ptr + sequence * state_sequence_stride + vhead * state_vhead_stride
@@ -1844,7 +1716,7 @@ def apply_back(
             mask=source_ok[:, None] & vdim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        # widen (spec.py:222)
+        # widen (spec.py:221)
         wide = state * 1.0
         wide_f32 = tl.where(source_ok[:, None], wide, 0.0)
         moved = tl.dot(tl.trans(matrix), wide_f32, moved, input_precision="tf32x3")
@@ -1852,8 +1724,8 @@ def apply_back(
     offset_ = tl.load(
         offset_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
     )
-    result_base = result_ptr + sequence * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-    # add (spec.py:226)
+    result_base = result_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+    # add (spec.py:225)
     tl.store(
         result_base + dim[:, None] * VALUE_DIM + vdim[None, :], moved + offset_, mask=dim_ok[:, None] & vdim_ok[None, :]
     )
@@ -1877,18 +1749,14 @@ def add_group(
     DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = each_head_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // DIM_BLOCKS // heads, CHUNK_SIZE)
-    chunk = (
-        find_start(token_ends_ptr, 0, tokens, sequence, task // DIM_BLOCKS // heads, CHUNK_SIZE).to(tl.int64)
-        // CHUNK_SIZE
-    )
+    chunk_number = task // DIM_BLOCKS // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     head = tl.cast(task // DIM_BLOCKS % heads, tl.int64)
     dim_start = task % DIM_BLOCKS * DIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
     chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1901,19 +1769,17 @@ def add_group(
         row_present = row < chunk_filled
         for step in range(group_size):
             group = tl.cast(step, tl.int64)
-            each_head_base = (
-                each_head_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
-            )
+            each_head_base = each_head_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
             each_head = tl.load(
                 each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                 mask=row_present[:, None] & dim_ok[None, :],
                 other=0.0,
             ).to(tl.float32)
-            # add (spec.py:195)
+            # add (spec.py:194)
             summed_next = summed + each_head
             summed = summed_next
-        dx_base = dx_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
-        # finish (spec.py:197)
+        dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
+        # finish (spec.py:196)
         tl.store(
             dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
             summed.to(IO),
@@ -1941,14 +1807,13 @@ def free_norm(
 ):
     IO: tl.constexpr = held_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // heads, CHUNK_SIZE)
-    chunk = find_start(token_ends_ptr, 0, tokens, sequence, task // heads, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
+    chunk_number = task // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     head = tl.cast(task % heads, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
     chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1958,7 +1823,7 @@ def free_norm(
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
         row_present = row < chunk_filled
-        held_base = held_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
+        held_base = held_ptr + (token_at * heads + head) * KEY_DIM
         held = tl.load(
             held_base + row[:, None] * heads * KEY_DIM + dim[None, :],
             mask=row_present[:, None] & dim_ok[None, :],
@@ -1970,8 +1835,8 @@ def free_norm(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        dx_base = dx_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
-        # norm (spec.py:216)
+        dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
+        # norm (spec.py:215)
         tl.store(
             dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
             (held - x * (tl.sum(held * x, axis=1) / (tl.sum(x * x, axis=1) + 1e-06))[:, None]).to(IO),
@@ -1995,45 +1860,37 @@ def normalise(
 ):
     IO: tl.constexpr = x_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // heads, TOKEN_BLOCK)
-    token_start = find_start(token_ends_ptr, 0, tokens, sequence, task // heads, TOKEN_BLOCK)
+    token_number = task // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
     head = tl.cast(task % heads, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
-    token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
-    if token_start < token_end:
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    if token_start < token_length:
         token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < token_end
+        token_ok = token < token_length
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
         x_base = (
             x_ptr
             + token_row * x_sequence_stride
-            + tl.cast(token_begin + token_start, tl.int64) * heads * KEY_DIM
-            + head * KEY_DIM
+            + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM
         )
         x = tl.load(
             x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
             mask=token_ok[:, None] & dim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        # norm (spec.py:203)
+        # norm (spec.py:202)
         shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
-        y_base = (
-            y_ptr
-            + token_row * tokens * heads * KEY_DIM
-            + tl.cast(token_begin + token_start, tl.int64) * heads * KEY_DIM
-            + head * KEY_DIM
-        )
+        y_base = y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
         tl.store(
             y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
             (x * shrink[:, None]).to(IO),
             mask=token_ok[:, None] & dim_ok[None, :],
         )
-        r_base = r_ptr + token_row * tokens * heads + tl.cast(token_begin + token_start, tl.int64) * heads + head
+        r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
         tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)
 
 
@@ -2055,27 +1912,22 @@ def normalise_back(
 ):
     IO: tl.constexpr = dy_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // heads, TOKEN_BLOCK)
-    token_start = find_start(token_ends_ptr, 0, tokens, sequence, task // heads, TOKEN_BLOCK)
+    token_number = task // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
     head = tl.cast(task % heads, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
-    token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
-    if token_start < token_end:
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    if token_start < token_length:
         token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < token_end
+        token_ok = token < token_length
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
         r_base = r_ptr + token_row * r_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * heads + head
         r = tl.load(r_base + tl.arange(0, TOKEN_BLOCK) * heads, mask=token_ok, other=0.0)
         dy_base = (
-            dy_ptr
-            + token_row * tokens * heads * KEY_DIM
-            + tl.cast(token_begin + token_start, tl.int64) * heads * KEY_DIM
-            + head * KEY_DIM
+            dy_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
         )
         dy = tl.load(
             dy_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
@@ -2085,8 +1937,7 @@ def normalise_back(
         y_base = (
             y_ptr
             + token_row * y_sequence_stride
-            + tl.cast(token_begin + token_start, tl.int64) * heads * KEY_DIM
-            + head * KEY_DIM
+            + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM
         )
         y = tl.load(
             y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
@@ -2094,12 +1945,9 @@ def normalise_back(
             other=0.0,
         ).to(tl.float32)
         dx_base = (
-            dx_ptr
-            + token_row * tokens * heads * KEY_DIM
-            + tl.cast(token_begin + token_start, tl.int64) * heads * KEY_DIM
-            + head * KEY_DIM
+            dx_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
         )
-        # norm (spec.py:210)
+        # norm (spec.py:209)
         tl.store(
             dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
             (r[:, None] * (dy - y * tl.sum(dy * y, axis=1)[:, None])).to(IO),

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, buffered, choose, power_of_two, tile
+from ..sizing import block, borrow, choose, power_of_two, tile
 
 
 def gates_ascend(chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -424,19 +424,7 @@ def scan_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shar
         (24576) // (2 * dim_block + 3 * row_block),
     )
     num_warps = 4
-    num_stages = buffered(
-        3,
-        -col_block * itemsize**2 * vdim_block / 2
-        - dim_block * itemsize**2 * vdim_block / 2
-        - itemsize**2 * row_block * vdim_block / 2
-        + shared_bytes
-        - 16384,
-        col_block * itemsize * row_block
-        + 3 * dim_block * itemsize * row_block
-        + itemsize * row_block * vdim_block
-        + 8 * row_block
-        + 4,
-    )
+    num_stages = 3
     return dict(
         dim_block=dim_block,
         row_block=row_block,
@@ -457,11 +445,7 @@ def scan_identity_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_byte
         (-dim_block * itemsize**2 * row_block + shared_bytes - 16384) // (itemsize**2 * (dim_block + row_block)),
     )
     num_warps = 4
-    num_stages = buffered(
-        3,
-        -dim_block * itemsize**2 * source_block - itemsize**2 * row_block * source_block + shared_bytes - 16384,
-        2 * dim_block * itemsize * row_block + 4 * row_block + 4,
-    )
+    num_stages = 3
     return dict(
         dim_block=dim_block, row_block=row_block, source_block=source_block, num_warps=num_warps, num_stages=num_stages
     )
@@ -479,11 +463,7 @@ def scan_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
         (24576) // (2 * dim_block + 3 * row_block),
     )
     num_warps = 4
-    num_stages = buffered(
-        3,
-        -dim_block * itemsize**2 * vdim_block / 2 - itemsize**2 * row_block * vdim_block + shared_bytes - 16384,
-        3 * dim_block * itemsize * row_block + 2 * itemsize * row_block * vdim_block + 8 * row_block + 4,
-    )
+    num_stages = 3
     return dict(
         dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, num_warps=num_warps, num_stages=num_stages
     )
@@ -650,5 +630,8 @@ TUNED = {
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
-    tuned = TUNED[rule].get(extents) if itemsize == 2 and device.as_tuned else None
-    return choose(rule, (*extents, itemsize, device.capacity), tuned)
+    arguments = (*extents, itemsize, device.capacity)
+    variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
+    if extents not in variants and device.target == "cuda":
+        return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
+    return choose(rule, arguments, variants.get(extents))

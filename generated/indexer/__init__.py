@@ -393,7 +393,7 @@ def _npu_sparse_lightning_indexer_kl_loss_grad_forward(
             dk=sums,
             dw_f32=piece.of(dw_f32, -3, -2),
         )
-    dk = launch.round_keys(device, problem, sums)
+    dk = launch.to_io_sequence_past_dim(device, problem, sums)
     return (dq, dk, dw_f32, softmax)
 
 
@@ -758,7 +758,7 @@ def _npu_dense_lightning_indexer_grad_kl_loss_forward(
             dk=sums,
             dw=piece.of(dw, -3, -2),
         )
-    dk = launch.round_keys(device, problem, sums)
+    dk = launch.to_io_sequence_past_dim(device, problem, sums)
     return (dq, dk, dw, loss, sums)
 
 
@@ -1036,7 +1036,7 @@ def _npu_sparse_lightning_indexer_grad_kl_loss_forward(
             dk=sums,
             dw=piece.of(dw, -3, -2),
         )
-    dk = launch.round_keys(device, problem, sums)
+    dk = launch.to_io_sequence_past_dim(device, problem, sums)
     return (dq, dk, dw, loss, sums)
 
 

@@ -4,8 +4,23 @@
 import triton
 import triton.language as tl
 
-from ..primitives import al, confine, floor_divide, forbid_halving, inside, vector_core
-from ..ragged import find_sequence, find_start, paged_length, sequence_begin, sequence_length, sequence_row
+from ..primitives import (
+    al,
+    confine,
+    floor_divide,
+    forbid_halving,
+    inside,
+    vector_core,
+)
+from ..ragged import (
+    covered_length,
+    find_block,
+    find_sequence,
+    paged_length,
+    sequence_begin,
+    sequence_length,
+    sequence_row,
+)
 
 
 @triton.jit(do_not_specialize=["mode", "ratio", "tasks", "batch_size", "tokens", "keys"])
@@ -31,7 +46,7 @@ def count_visible(
     ratio = tl.cast(ratio, tl.int64)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
-        token = find_start(token_ends_ptr, 0, tokens, sequence, task, 1).to(tl.int64)
+        token = find_block(token_ends_ptr, 0, tokens, sequence, task, 1).to(tl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
@@ -128,16 +143,14 @@ def dense_scores(
             step = tick
             if step < steps:
                 task = program + step * programs
-                sequence = find_sequence(
-                    token_ends_ptr, token_origin, tokens, batch_size, task // past_blocks, TOKEN_BLOCK
-                )
-                token_start = find_start(
-                    token_ends_ptr, token_origin, tokens, sequence, task // past_blocks, TOKEN_BLOCK
+                token_number = task // past_blocks
+                sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, token_number, TOKEN_BLOCK)
+                token_start = (
+                    find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
                 )
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
-                token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
+                token_end = covered_length(token_ends_ptr, token_origin, tokens, sequence, batch_size)
                 past_length = (
                     paged_length(past_ends_ptr, 0, keys, sequence)
                     if PAST_PAGED
@@ -183,7 +196,8 @@ def dense_scores(
                                 pieces = al.insert_slice(
                                     pieces, piece_data, (piece, 0), (PAST_PIECE, DIM_BLOCK), (1, 1)
                                 )
-                            rows_base = rows_ring + tl.cast(program * 2 + step % 2, tl.int64) * PAST_BLOCK * DIM_BLOCK
+                            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                            rows_base = rows_ring + slot_of_2 * PAST_BLOCK * DIM_BLOCK
                             tl.store(
                                 rows_base + past_local[:, None] * INDEX_DIM + dim[None, :],
                                 pieces,
@@ -195,16 +209,14 @@ def dense_scores(
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 0)  # rows ready
                 task = program + step * programs
-                sequence = find_sequence(
-                    token_ends_ptr, token_origin, tokens, batch_size, task // past_blocks, TOKEN_BLOCK
-                )
-                token_start = find_start(
-                    token_ends_ptr, token_origin, tokens, sequence, task // past_blocks, TOKEN_BLOCK
+                token_number = task // past_blocks
+                sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, token_number, TOKEN_BLOCK)
+                token_start = (
+                    find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
                 )
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
-                token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
+                token_end = covered_length(token_ends_ptr, token_origin, tokens, sequence, batch_size)
                 past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
                 past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
                 past_length = (
@@ -221,15 +233,15 @@ def dense_scores(
                 if (token_start < token_end) & (past_start < past_end):
                     dim = tl.arange(0, DIM_BLOCK)
                     dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+                    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
                     rows_base = (
-                        rows_ring + tl.cast(program * 2 + step % 2, tl.int64) * PAST_BLOCK * DIM_BLOCK
+                        rows_ring + slot_of_2 * PAST_BLOCK * DIM_BLOCK
                         if PAST_PAGED
                         else k_ptr
-                        + past_row * keys * INDEX_DIM
-                        + tl.cast(past_begin, tl.int64) * INDEX_DIM
+                        + (past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM
                         + past_start.to(tl.int64) * INDEX_DIM
                     )
-                    a_base = a_ring + tl.cast(program * 2 + step % 2, tl.int64) * TOKEN_BLOCK * HEAD_BLOCK * PAST_BLOCK
+                    a_base = a_ring + slot_of_2 * TOKEN_BLOCK * HEAD_BLOCK * PAST_BLOCK
                     for past_tile in range(0, tl.minimum(past_end - past_start, PAST_BLOCK), PRODUCTS_PAST):
                         past_local = past_tile + tl.arange(0, PRODUCTS_PAST)
                         past = past_start + past_local
@@ -268,16 +280,14 @@ def dense_scores(
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # a ready
                 task = program + step * programs
-                sequence = find_sequence(
-                    token_ends_ptr, token_origin, tokens, batch_size, task // past_blocks, TOKEN_BLOCK
-                )
-                token_start = find_start(
-                    token_ends_ptr, token_origin, tokens, sequence, task // past_blocks, TOKEN_BLOCK
+                token_number = task // past_blocks
+                sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, token_number, TOKEN_BLOCK)
+                token_start = (
+                    find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
                 )
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
-                token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
+                token_end = covered_length(token_ends_ptr, token_origin, tokens, sequence, batch_size)
                 past_length = (
                     paged_length(past_ends_ptr, 0, keys, sequence)
                     if PAST_PAGED
@@ -295,7 +305,8 @@ def dense_scores(
                     head = tl.arange(0, HEAD_BLOCK)
                     head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
                     head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
-                    a_base = a_ring + tl.cast(program * 2 + step % 2, tl.int64) * TOKEN_BLOCK * HEAD_BLOCK * PAST_BLOCK
+                    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                    a_base = a_ring + slot_of_2 * TOKEN_BLOCK * HEAD_BLOCK * PAST_BLOCK
                     for token_tile in range(tl.minimum(token_stop - token_start - core * token_share, TOKEN_SHARE)):
                         token_local = core * token_share + token_tile
                         token = tl.cast(token_start + core * token_share + token_tile, tl.int64)
@@ -319,8 +330,7 @@ def dense_scores(
                             )
                             scores_base = (
                                 scores_ptr
-                                + token_row * tokens * keys
-                                + (token_begin + token) * keys
+                                + (token_row * tokens + (token_begin + token)) * keys
                                 + tl.cast(past_start + past_tile, tl.int64)
                             )
                             tl.store(scores_base + tl.arange(0, WEIGH_PAST), total, mask=past_ok)
@@ -375,7 +385,7 @@ def slot_scores(
     for counted in range(program, tasks, programs):
         task = counted
         sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-        token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+        token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
         token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
@@ -401,7 +411,7 @@ def slot_scores(
                     al.sync_block_wait("cube", "vector", 2)  # rows free
                 task = program + turn_0 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -425,7 +435,8 @@ def slot_scores(
                 dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
                 idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
                 k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin, tl.int64) * k_past_stride
-                rows_base = rows_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
                 for slot_tile in range(
                     0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), GATHER_SLOT
                 ):
@@ -468,7 +479,7 @@ def slot_scores(
                     al.sync_block_wait("vector", "cube", 3)  # a free
                 task = program + turn_1 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -486,8 +497,9 @@ def slot_scores(
                     mask=head_ok[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                rows_base = rows_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * DIM_BLOCK
-                a_base = a_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
+                a_base = a_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
                 for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), PRODUCTS_SLOT):
                     slot_local = slot_tile + tl.arange(0, PRODUCTS_SLOT)
                     slot = slot_start + slot_local
@@ -513,7 +525,7 @@ def slot_scores(
                 al.sync_block_wait("cube", "vector", 1)  # a ready
                 task = program + turn_2 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -528,7 +540,8 @@ def slot_scores(
                 head = tl.arange(0, HEAD_BLOCK)
                 head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
                 head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
-                a_base = a_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                a_base = a_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
                 w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
                 w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
                 scores_base = scores_ptr + token_at * SPARSE_COUNT
@@ -555,7 +568,7 @@ def slot_scores(
             if tick < steps:
                 task = program + turn_0 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -588,7 +601,7 @@ def statistics(
 ):
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-        token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+        token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
         token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
@@ -683,16 +696,14 @@ def dense_targets(
                 if step >= 2:
                     al.sync_block_wait("vector", "cube", 1)  # z free
                 task = program + step // BLOCKS * programs
-                sequence = find_sequence(
-                    token_ends_ptr, token_origin, tokens, batch_size, task // past_blocks, TOKEN_BLOCK
-                )
-                token_start = find_start(
-                    token_ends_ptr, token_origin, tokens, sequence, task // past_blocks, TOKEN_BLOCK
+                token_number = task // past_blocks
+                sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, token_number, TOKEN_BLOCK)
+                token_start = (
+                    find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
                 )
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
-                token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
+                token_end = covered_length(token_ends_ptr, token_origin, tokens, sequence, batch_size)
                 past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
                 past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
                 past_length = (
@@ -719,9 +730,8 @@ def dense_targets(
                     q_base = (
                         q_ptr
                         + token_row * q_sequence_stride
-                        + tl.cast(token_begin + token_start, tl.int64) * KEY_HEADS * HEADS_PER_KEY * HEAD_DIM
-                        + group * HEADS_PER_KEY * HEAD_DIM
-                        + member * HEAD_DIM
+                        + ((tl.cast(token_begin + token_start, tl.int64) * KEY_HEADS + group) * HEADS_PER_KEY + member)
+                        * HEAD_DIM
                     )
                     q = tl.load(
                         q_base
@@ -730,7 +740,8 @@ def dense_targets(
                         mask=token_ok[:, None] & width_ok[None, :],
                         other=0.0,
                     )
-                    z_base = z_ring + tl.cast(program * 2 + step % 2, tl.int64) * TOKEN_BLOCK * PAST_BLOCK
+                    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                    z_base = z_ring + slot_of_2 * TOKEN_BLOCK * PAST_BLOCK
                     for past_tile in range(0, tl.minimum(past_end - past_start, PAST_BLOCK), LOGITS_PAST):
                         past_local = past_tile + tl.arange(0, LOGITS_PAST)
                         past = past_start + past_local
@@ -738,8 +749,7 @@ def dense_targets(
                         k_base = (
                             k_ptr
                             + past_row * k_sequence_stride
-                            + tl.cast(past_begin + past_start + past_tile, tl.int64) * KEY_HEADS * HEAD_DIM
-                            + group * HEAD_DIM
+                            + (tl.cast(past_begin + past_start + past_tile, tl.int64) * KEY_HEADS + group) * HEAD_DIM
                         )
                         k = tl.load(
                             k_base + tl.arange(0, LOGITS_PAST)[:, None] * KEY_HEADS * HEAD_DIM + width[None, :],
@@ -750,10 +760,15 @@ def dense_targets(
                         if HAS_Q_ROPE and HAS_K_ROPE:
                             q_rope_base = (
                                 q_rope_ptr
-                                + token_row * tokens * KEY_HEADS * HEADS_PER_KEY * ROPE_DIM
-                                + tl.cast(token_begin + token_start, tl.int64) * KEY_HEADS * HEADS_PER_KEY * ROPE_DIM
-                                + group * HEADS_PER_KEY * ROPE_DIM
-                                + member * ROPE_DIM
+                                + (
+                                    (
+                                        (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * KEY_HEADS
+                                        + group
+                                    )
+                                    * HEADS_PER_KEY
+                                    + member
+                                )
+                                * ROPE_DIM
                             )
                             q_rope = tl.load(
                                 q_rope_base
@@ -764,9 +779,12 @@ def dense_targets(
                             )
                             k_rope_base = (
                                 k_rope_ptr
-                                + past_row * keys * KEY_HEADS * ROPE_DIM
-                                + tl.cast(past_begin + past_start + past_tile, tl.int64) * KEY_HEADS * ROPE_DIM
-                                + group * ROPE_DIM
+                                + (
+                                    (past_row * keys + tl.cast(past_begin + past_start + past_tile, tl.int64))
+                                    * KEY_HEADS
+                                    + group
+                                )
+                                * ROPE_DIM
                             )
                             k_rope = tl.load(
                                 k_rope_base + tl.arange(0, LOGITS_PAST)[:, None] * KEY_HEADS * ROPE_DIM + rope[None, :],
@@ -787,16 +805,14 @@ def dense_targets(
                 block = step % BLOCKS
                 al.sync_block_wait("cube", "vector", 0)  # z ready
                 task = program + step // BLOCKS * programs
-                sequence = find_sequence(
-                    token_ends_ptr, token_origin, tokens, batch_size, task // past_blocks, TOKEN_BLOCK
-                )
-                token_start = find_start(
-                    token_ends_ptr, token_origin, tokens, sequence, task // past_blocks, TOKEN_BLOCK
+                token_number = task // past_blocks
+                sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, token_number, TOKEN_BLOCK)
+                token_start = (
+                    find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
                 )
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
-                token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
+                token_end = covered_length(token_ends_ptr, token_origin, tokens, sequence, batch_size)
                 past_length = (
                     paged_length(past_ends_ptr, 0, keys, sequence)
                     if PAST_PAGED
@@ -814,8 +830,10 @@ def dense_targets(
                     past_local = tl.arange(0, PAST_BLOCK)
                     past = past_start + past_local
                     past_ok = past < past_end
-                    acc_previous = acc_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * TOKEN_BLOCK * PAST_BLOCK
-                    z_base = z_ring + tl.cast(program * 2 + step % 2, tl.int64) * TOKEN_BLOCK * PAST_BLOCK
+                    previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                    acc_previous = acc_ring + previous_slot_of_2 * TOKEN_BLOCK * PAST_BLOCK
+                    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                    z_base = z_ring + slot_of_2 * TOKEN_BLOCK * PAST_BLOCK
                     for token_tile in range(
                         0, tl.minimum(token_end - token_start - core * TOKEN_SHARE, TOKEN_SHARE), ADD_TOKEN
                     ):
@@ -857,7 +875,7 @@ def dense_targets(
                         total = tl.load(total_base + tl.arange(0, ADD_TOKEN) * HEADS_PER_KEY, mask=token_ok, other=0.0)
                         acc_next = acc + tl.exp(z * scale - greatest[:, None]) * (1.0 / total)[:, None]
                         if block < BLOCKS - 1:
-                            acc_base = acc_ring + tl.cast(program * 2 + step % 2, tl.int64) * TOKEN_BLOCK * PAST_BLOCK
+                            acc_base = acc_ring + slot_of_2 * TOKEN_BLOCK * PAST_BLOCK
                             tl.store(
                                 acc_base + token_local[:, None] * PAST_BLOCK + past_local[None, :],
                                 acc_next,
@@ -866,8 +884,11 @@ def dense_targets(
                         if block == BLOCKS - 1:
                             p_base = (
                                 p_ptr
-                                + token_row * tokens * keys
-                                + tl.cast(token_begin + token_start + core * TOKEN_SHARE + token_tile, tl.int64) * keys
+                                + (
+                                    token_row * tokens
+                                    + tl.cast(token_begin + token_start + core * TOKEN_SHARE + token_tile, tl.int64)
+                                )
+                                * keys
                                 + tl.cast(past_start, tl.int64)
                             )
                             tl.store(
@@ -948,8 +969,9 @@ def slot_targets(
                 if step >= 2:
                     al.sync_block_wait("cube", "vector", 2)  # rows, rope_rows free
                 task = program + step * programs
-                sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task // SLOT_BLOCKS, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task // SLOT_BLOCKS, 1).to(tl.int64)
+                token_number = task // SLOT_BLOCKS
+                sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -976,7 +998,8 @@ def slot_targets(
                     rope_ok = inside(rope, ROPE_DIM, ROPE_BLOCK)
                     idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
                     k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin, tl.int64) * k_past_stride
-                    rows_base = rows_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * LATENT_BLOCK
+                    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                    rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * LATENT_BLOCK
                     for slot_tile in range(
                         0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), GATHER_SLOT
                     ):
@@ -1010,10 +1033,8 @@ def slot_targets(
                             mask=slot_ok[:, None] & latent_ok[None, :],
                         )
                     if HAS_K_ROPE:
-                        k_rope_base = k_rope_ptr + past_row * keys * ROPE_DIM + tl.cast(past_begin, tl.int64) * ROPE_DIM
-                        rope_rows_base = (
-                            rope_rows_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * ROPE_BLOCK
-                        )
+                        k_rope_base = k_rope_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM
+                        rope_rows_base = rope_rows_ring + slot_of_2 * SLOT_BLOCK * ROPE_BLOCK
                         for slot_tile in range(
                             0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), GATHER_SLOT
                         ):
@@ -1056,8 +1077,9 @@ def slot_targets(
                 if step >= 2:
                     al.sync_block_wait("vector", "cube", 3)  # z free
                 task = program + step * programs
-                sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task // SLOT_BLOCKS, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task // SLOT_BLOCKS, 1).to(tl.int64)
+                token_number = task // SLOT_BLOCKS
+                sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -1078,8 +1100,9 @@ def slot_targets(
                         mask=sparse_head_ok[:, None] & latent_ok[None, :],
                         other=0.0,
                     )
-                    rows_base = rows_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * LATENT_BLOCK
-                    z_base = z_ring + tl.cast(program * 2 + step % 2, tl.int64) * SPARSE_HEAD_BLOCK * SLOT_BLOCK
+                    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                    rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * LATENT_BLOCK
+                    z_base = z_ring + slot_of_2 * SPARSE_HEAD_BLOCK * SLOT_BLOCK
                     for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), LOGITS_SLOT):
                         slot_local = slot_tile + tl.arange(0, LOGITS_SLOT)
                         slot = slot_start + slot_local
@@ -1097,9 +1120,7 @@ def slot_targets(
                                 mask=sparse_head_ok[:, None] & rope_ok[None, :],
                                 other=0.0,
                             )
-                            rope_rows_base = (
-                                rope_rows_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * ROPE_BLOCK
-                            )
+                            rope_rows_base = rope_rows_ring + slot_of_2 * SLOT_BLOCK * ROPE_BLOCK
                             rope_rows = tl.load(
                                 rope_rows_base + slot_local[:, None] * ROPE_BLOCK + rope[None, :],
                                 mask=slot_ok[:, None] & rope_ok[None, :],
@@ -1120,8 +1141,9 @@ def slot_targets(
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # z ready
                 task = program + step * programs
-                sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task // SLOT_BLOCKS, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task // SLOT_BLOCKS, 1).to(tl.int64)
+                token_number = task // SLOT_BLOCKS
+                sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -1137,7 +1159,8 @@ def slot_targets(
                     sparse_head = tl.arange(0, SPARSE_HEAD_BLOCK)
                     sparse_head_ok = inside(sparse_head, HEADS, SPARSE_HEAD_BLOCK)
                     sparse_head_real = inside(sparse_head.to(tl.float32), HEADS, SPARSE_HEAD_BLOCK)
-                    z_base = z_ring + tl.cast(program * 2 + step % 2, tl.int64) * SPARSE_HEAD_BLOCK * SLOT_BLOCK
+                    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                    z_base = z_ring + slot_of_2 * SPARSE_HEAD_BLOCK * SLOT_BLOCK
                     greatest_base = (
                         greatest_ptr
                         + token_row * greatest_sequence_stride
@@ -1205,7 +1228,7 @@ def dense_loss(
 ):
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-        token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+        token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
         token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
@@ -1278,7 +1301,7 @@ def slot_loss(
 ):
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-        token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+        token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
         token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
@@ -1365,7 +1388,7 @@ def slot_cross_entropy(
     """For a target that need not sum to 1."""
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-        token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+        token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
         token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
@@ -1481,7 +1504,7 @@ def dense_gradients(
     for counted in range(program, tasks, programs):
         task = counted
         sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-        token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+        token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
         token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
@@ -1509,7 +1532,7 @@ def dense_gradients(
                 block = block_0
                 task = program + turn_0 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -1534,7 +1557,8 @@ def dense_gradients(
                     mask=head_ok[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                a_base = a_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * PAST_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                a_base = a_ring + slot_of_2 * HEAD_BLOCK * PAST_BLOCK
                 for past_tile in range(0, tl.minimum(past_end - past_start, PAST_BLOCK), PRODUCTS_PAST):
                     past_local = past_tile + tl.arange(0, PRODUCTS_PAST)
                     past = past_start + past_local
@@ -1563,7 +1587,7 @@ def dense_gradients(
                 al.sync_block_wait("cube", "vector", 0)  # a ready
                 task = program + turn_0 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -1580,12 +1604,13 @@ def dense_gradients(
                 past = past_start + past_local
                 past_ok = past < past_end
                 past_real = tl.arange(0, PAST_BLOCK).to(tl.float32) < past_end - past_start
-                a_base = a_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * PAST_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                a_base = a_ring + slot_of_2 * HEAD_BLOCK * PAST_BLOCK
                 w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
                 dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
                 dscores = tl.load(dscores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-                da_base = da_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * PAST_BLOCK
-                dw_part_base = dw_part_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
+                da_base = da_ring + slot_of_2 * HEAD_BLOCK * PAST_BLOCK
+                dw_part_base = dw_part_ring + slot_of_2 * HEAD_BLOCK
                 for head_tile in range(0, HEAD_SHARE, RELU_HEAD):
                     head = core * HEAD_SHARE + head_tile + tl.arange(0, RELU_HEAD)
                     head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
@@ -1613,7 +1638,7 @@ def dense_gradients(
                 al.sync_block_wait("vector", "cube", 1)  # da ready
                 task = program + turn_1 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -1633,7 +1658,8 @@ def dense_gradients(
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
                 dq_part = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
-                da_base = da_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * PAST_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                da_base = da_ring + slot_of_2 * HEAD_BLOCK * PAST_BLOCK
                 for past_tile in range(0, tl.minimum(tl.maximum(past_end - past_start, 1), PAST_BLOCK), FACTORS_PAST):
                     past_local = past_tile + tl.arange(0, FACTORS_PAST)
                     past = past_start + past_local
@@ -1654,7 +1680,7 @@ def dense_gradients(
                         other=0.0,
                     )
                     dq_part = tl.dot(da, k, dq_part)
-                dq_part_base = dq_part_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                dq_part_base = dq_part_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
                 tl.store(
                     dq_part_base + head[:, None] * DIM_BLOCK + dim[None, :],
                     dq_part,
@@ -1666,7 +1692,7 @@ def dense_gradients(
                     mask=head_ok[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                drows_base = drows_ring + tl.cast(program * 2 + step % 2, tl.int64) * PAST_BLOCK * DIM_BLOCK
+                drows_base = drows_ring + slot_of_2 * PAST_BLOCK * DIM_BLOCK
                 for past_tile in range(0, tl.minimum(past_end - past_start, PAST_BLOCK), FACTORS_PAST):
                     past_local = past_tile + tl.arange(0, FACTORS_PAST)
                     past = past_start + past_local
@@ -1690,7 +1716,7 @@ def dense_gradients(
                 al.sync_block_wait("cube", "vector", 2)  # drows ready
                 task = program + turn_1 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -1709,7 +1735,8 @@ def dense_gradients(
                 dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
                 past_share = tl.cdiv(tl.minimum(tl.maximum(past_end - past_start, 0), PAST_BLOCK), VECTOR_CORES * 8) * 8
                 past_stop = tl.minimum(past_end, past_start + (core + 1) * past_share)
-                drows_base = drows_ring + tl.cast(program * 2 + step % 2, tl.int64) * PAST_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                drows_base = drows_ring + slot_of_2 * PAST_BLOCK * DIM_BLOCK
                 for past_tile in range(
                     0, tl.minimum(past_stop - past_start - core * past_share, PAST_SHARE), KEYS_PAST
                 ):
@@ -1723,8 +1750,8 @@ def dense_gradients(
                     )
                     dk_base = (
                         dk_ptr
-                        + past_row * keys * INDEX_DIM
-                        + tl.cast(past_begin + past_start + core * past_share + past_tile, tl.int64) * INDEX_DIM
+                        + (past_row * keys + tl.cast(past_begin + past_start + core * past_share + past_tile, tl.int64))
+                        * INDEX_DIM
                     )
                     tl.atomic_add(
                         dk_base + tl.arange(0, KEYS_PAST)[:, None] * INDEX_DIM + dim[None, :],
@@ -1737,7 +1764,7 @@ def dense_gradients(
                 block = block_1
                 task = program + turn_1 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -1752,10 +1779,12 @@ def dense_gradients(
                 past_blocks = tl.maximum(tl.cdiv(past_end, PAST_BLOCK), 1)
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-                dq_sum_previous = dq_sum_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
-                dq_part_base = dq_part_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
-                dw_sum_previous = dw_sum_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK
-                dw_part_base = dw_part_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
+                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                dq_sum_previous = dq_sum_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                dq_part_base = dq_part_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                dw_sum_previous = dw_sum_ring + previous_slot_of_2 * HEAD_BLOCK
+                dw_part_base = dw_part_ring + slot_of_2 * HEAD_BLOCK
                 for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
                     head = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
                     head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
@@ -1780,13 +1809,13 @@ def dense_gradients(
                     dw_part = tl.load(dw_part_base + head, mask=head_ok, other=0.0)
                     dw_sum_next = dw_sum + dw_part
                     if block < past_blocks - 1:
-                        dq_sum_base = dq_sum_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                        dq_sum_base = dq_sum_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
                         tl.store(
                             dq_sum_base + head[:, None] * DIM_BLOCK + dim[None, :],
                             dq_sum_next,
                             mask=head_ok[:, None] & dim_ok[None, :],
                         )
-                        dw_sum_base = dw_sum_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
+                        dw_sum_base = dw_sum_ring + slot_of_2 * HEAD_BLOCK
                         tl.store(dw_sum_base + head, dw_sum_next, mask=head_ok)
                     if block == past_blocks - 1:
                         dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
@@ -1802,7 +1831,7 @@ def dense_gradients(
             if tick < steps:
                 task = program + turn_0 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -1884,7 +1913,7 @@ def slot_gradients(
     for counted in range(program, tasks, programs):
         task = counted
         sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-        token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+        token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
         token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
@@ -1908,7 +1937,7 @@ def slot_gradients(
                 block = block_0
                 task = program + turn_0 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -1930,7 +1959,8 @@ def slot_gradients(
                 slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
                 idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
                 k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin, tl.int64) * k_past_stride
-                rows_base = rows_ring + tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
                 for slot_tile in range(
                     0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), GATHER_SLOT
                 ):
@@ -1971,7 +2001,7 @@ def slot_gradients(
                 al.sync_block_wait("vector", "cube", 0)  # rows ready
                 task = program + turn_1 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -1989,8 +2019,10 @@ def slot_gradients(
                     mask=head_ok[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                rows_base = rows_ring + tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK
-                a_base = a_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                a_base = a_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
                 for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), PRODUCTS_SLOT):
                     slot_local = slot_tile + tl.arange(0, PRODUCTS_SLOT)
                     slot = slot_start + slot_local
@@ -2014,7 +2046,7 @@ def slot_gradients(
                 al.sync_block_wait("cube", "vector", 1)  # a ready
                 task = program + turn_1 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -2026,12 +2058,13 @@ def slot_gradients(
                 slot = slot_start + slot_local
                 slot_ok = slot < slot_end
                 slot_real = tl.arange(0, SLOT_BLOCK).to(tl.float32) < slot_end - slot_start
-                a_base = a_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                a_base = a_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
                 w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
                 dscores_base = dscores_ptr + token_at * SPARSE_COUNT
                 dscores = tl.load(dscores_base + slot, mask=slot_ok, other=0.0)
-                da_base = da_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
-                dw_part_base = dw_part_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
+                da_base = da_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                dw_part_base = dw_part_ring + slot_of_2 * HEAD_BLOCK
                 for head_tile in range(0, HEAD_SHARE, RELU_HEAD):
                     head = core * HEAD_SHARE + head_tile + tl.arange(0, RELU_HEAD)
                     head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
@@ -2059,7 +2092,7 @@ def slot_gradients(
                 al.sync_block_wait("vector", "cube", 2)  # da ready
                 task = program + turn_2 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -2072,8 +2105,10 @@ def slot_gradients(
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
                 dq_part = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
-                da_base = da_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
-                rows_base = rows_ring + tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                da_base = da_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
                 for slot_tile in range(0, tl.minimum(tl.maximum(slot_end - slot_start, 1), SLOT_BLOCK), FACTORS_SLOT):
                     slot_local = slot_tile + tl.arange(0, FACTORS_SLOT)
                     slot = slot_start + slot_local
@@ -2089,7 +2124,7 @@ def slot_gradients(
                         other=0.0,
                     )
                     dq_part = tl.dot(da, rows, dq_part)
-                dq_part_base = dq_part_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                dq_part_base = dq_part_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
                 tl.store(
                     dq_part_base + head[:, None] * DIM_BLOCK + dim[None, :],
                     dq_part,
@@ -2101,7 +2136,7 @@ def slot_gradients(
                     mask=head_ok[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                drows_base = drows_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                drows_base = drows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
                 for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), FACTORS_SLOT):
                     slot_local = slot_tile + tl.arange(0, FACTORS_SLOT)
                     slot = slot_start + slot_local
@@ -2125,7 +2160,7 @@ def slot_gradients(
                 al.sync_block_wait("cube", "vector", 3)  # drows ready
                 task = program + turn_2 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -2145,9 +2180,10 @@ def slot_gradients(
                 dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
                 slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
                 slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
-                drows_base = drows_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                drows_base = drows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
                 idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
-                dk_base = dk_ptr + past_row * keys * INDEX_DIM + tl.cast(past_begin, tl.int64) * INDEX_DIM
+                dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM
                 for slot_tile in range(
                     0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), KEYS_SLOT
                 ):
@@ -2178,7 +2214,7 @@ def slot_gradients(
                 block = block_2
                 task = program + turn_2 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -2188,10 +2224,12 @@ def slot_gradients(
                 slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-                dq_sum_previous = dq_sum_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
-                dq_part_base = dq_part_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
-                dw_sum_previous = dw_sum_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK
-                dw_part_base = dw_part_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
+                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                dq_sum_previous = dq_sum_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                dq_part_base = dq_part_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                dw_sum_previous = dw_sum_ring + previous_slot_of_2 * HEAD_BLOCK
+                dw_part_base = dw_part_ring + slot_of_2 * HEAD_BLOCK
                 for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
                     head = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
                     head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
@@ -2216,13 +2254,13 @@ def slot_gradients(
                     dw_part = tl.load(dw_part_base + head, mask=head_ok, other=0.0)
                     dw_sum_next = dw_sum + dw_part
                     if block < slot_blocks - 1:
-                        dq_sum_base = dq_sum_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                        dq_sum_base = dq_sum_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
                         tl.store(
                             dq_sum_base + head[:, None] * DIM_BLOCK + dim[None, :],
                             dq_sum_next,
                             mask=head_ok[:, None] & dim_ok[None, :],
                         )
-                        dw_sum_base = dw_sum_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
+                        dw_sum_base = dw_sum_ring + slot_of_2 * HEAD_BLOCK
                         tl.store(dw_sum_base + head, dw_sum_next, mask=head_ok)
                     if block == slot_blocks - 1:
                         dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
@@ -2241,7 +2279,7 @@ def slot_gradients(
             if tick < steps:
                 task = program + turn_0 * programs
                 sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-                token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+                token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -2257,51 +2295,6 @@ def slot_gradients(
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "keys"])
-def round_keys(
-    sums_ptr,
-    dk_ptr,
-    past_ends_ptr,
-    tasks,
-    batch_size,
-    keys,
-    INDEX_DIM: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    PAST_BLOCK: tl.constexpr,
-):
-    IO: tl.constexpr = dk_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(past_ends_ptr, 0, keys, batch_size, task, PAST_BLOCK)
-        past_start = find_start(past_ends_ptr, 0, keys, sequence, task, PAST_BLOCK)
-        past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
-        past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-        past_length = (
-            paged_length(past_ends_ptr, 0, keys, sequence)
-            if PAST_PAGED
-            else sequence_length(past_ends_ptr, 0, keys, sequence)
-        )
-        past_end = tl.where(sequence == batch_size - 1, keys - past_begin, past_length)
-        if past_start < past_end:
-            past = past_start + tl.arange(0, PAST_BLOCK)
-            past_ok = past < past_end
-            dim = tl.arange(0, DIM_BLOCK)
-            dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-            sums_base = sums_ptr + past_row * keys * INDEX_DIM + tl.cast(past_begin + past_start, tl.int64) * INDEX_DIM
-            sums = tl.load(
-                sums_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-                mask=past_ok[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
-            dk_base = dk_ptr + past_row * keys * INDEX_DIM + tl.cast(past_begin + past_start, tl.int64) * INDEX_DIM
-            # round (spec.py:265)
-            tl.store(
-                dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-                sums.to(IO),
-                mask=past_ok[:, None] & dim_ok[None, :],
-            )
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "keys"])
 def scale_keys(
     sums_ptr,
     factor_ptr,
@@ -2311,36 +2304,30 @@ def scale_keys(
     batch_size,
     keys,
     INDEX_DIM: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     PAST_BLOCK: tl.constexpr,
 ):
     IO: tl.constexpr = dk_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         sequence = find_sequence(past_ends_ptr, 0, keys, batch_size, task, PAST_BLOCK)
-        past_start = find_start(past_ends_ptr, 0, keys, sequence, task, PAST_BLOCK)
+        past_start = find_block(past_ends_ptr, 0, keys, sequence, task, PAST_BLOCK) * PAST_BLOCK
         past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
         past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-        past_length = (
-            paged_length(past_ends_ptr, 0, keys, sequence)
-            if PAST_PAGED
-            else sequence_length(past_ends_ptr, 0, keys, sequence)
-        )
-        past_end = tl.where(sequence == batch_size - 1, keys - past_begin, past_length)
+        past_end = covered_length(past_ends_ptr, 0, keys, sequence, batch_size)
         if past_start < past_end:
             past = past_start + tl.arange(0, PAST_BLOCK)
             past_ok = past < past_end
             dim = tl.arange(0, DIM_BLOCK)
             dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-            sums_base = sums_ptr + past_row * keys * INDEX_DIM + tl.cast(past_begin + past_start, tl.int64) * INDEX_DIM
+            sums_base = sums_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
             sums = tl.load(
                 sums_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
                 mask=past_ok[:, None] & dim_ok[None, :],
                 other=0.0,
             )
             factor = tl.load(factor_ptr)
-            dk_base = dk_ptr + past_row * keys * INDEX_DIM + tl.cast(past_begin + past_start, tl.int64) * INDEX_DIM
-            # scale (spec.py:271)
+            dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
+            # scale (spec.py:265)
             tl.store(
                 dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
                 (sums * factor).to(IO),
@@ -2368,8 +2355,9 @@ def scale_queries(
     WEIGHT: tl.constexpr = dw_ptr.dtype.element_ty
     IO: tl.constexpr = dq_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-        token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+        token_number = task // HEAD_BLOCKS
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+        token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
         head_start = task % HEAD_BLOCKS * HEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -2384,7 +2372,7 @@ def scale_queries(
         ).to(tl.float32)
         factor = tl.load(factor_ptr)
         dq_scaled_base = dq_scaled_ptr + token_at * INDEX_HEADS * INDEX_DIM
-        # scale (spec.py:278)
+        # scale (spec.py:272)
         tl.store(
             dq_scaled_base + head[:, None] * INDEX_DIM + dim[None, :],
             (dq * factor).to(IO),
@@ -2394,3 +2382,45 @@ def scale_queries(
         dw = tl.load(dw_base + head, mask=head_ok, other=0.0).to(tl.float32)
         dw_scaled_base = dw_scaled_ptr + token_at * INDEX_HEADS
         tl.store(dw_scaled_base + head, (dw * factor).to(WEIGHT), mask=head_ok)
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "keys"])
+def to_io_sequence_past_dim(
+    x_ptr,
+    y_ptr,
+    past_ends_ptr,
+    tasks,
+    batch_size,
+    keys,
+    INDEX_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    PAST_BLOCK: tl.constexpr,
+):
+    DIM_BLOCKS: tl.constexpr = (INDEX_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = y_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        past_number = task // DIM_BLOCKS
+        sequence = find_sequence(past_ends_ptr, 0, keys, batch_size, past_number, PAST_BLOCK)
+        past_start = find_block(past_ends_ptr, 0, keys, sequence, past_number, PAST_BLOCK) * PAST_BLOCK
+        dim_start = task % DIM_BLOCKS * DIM_BLOCK
+        past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
+        past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
+        past_end = covered_length(past_ends_ptr, 0, keys, sequence, batch_size)
+        if past_start < past_end:
+            past = past_start + tl.arange(0, PAST_BLOCK)
+            past_ok = past < past_end
+            dim = dim_start + tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+            x_base = x_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
+            x = tl.load(
+                x_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
+                mask=past_ok[:, None] & dim_ok[None, :],
+                other=0.0,
+            )
+            y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
+            # round (spec.py:311)
+            tl.store(
+                y_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
+                x.to(IO),
+                mask=past_ok[:, None] & dim_ok[None, :],
+            )

@@ -5,8 +5,21 @@ import triton
 import triton.language as tl
 
 from ..assembler import mended
-from ..primitives import confine, floor_divide, inside
-from ..ragged import find_sequence, find_start, paged_length, sequence_begin, sequence_length, sequence_row
+from ..primitives import (
+    LOG2E,
+    confine,
+    floor_divide,
+    inside,
+)
+from ..ragged import (
+    covered_length,
+    find_block,
+    find_sequence,
+    paged_length,
+    sequence_begin,
+    sequence_length,
+    sequence_row,
+)
 
 
 @triton.jit(do_not_specialize=["mode", "ratio", "batch_size", "tokens", "keys"])
@@ -31,7 +44,7 @@ def count_visible(
     ratio = tl.cast(ratio, tl.int64)
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
-    token = find_start(token_ends_ptr, 0, tokens, sequence, task, 1).to(tl.int64)
+    token = find_block(token_ends_ptr, 0, tokens, sequence, task, 1).to(tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -106,12 +119,12 @@ def dense_scores(
     """A block of keys stays on chip while the queries pass, each with its heads as one side of the product."""
     past_blocks = tl.cdiv(keys, PAST_BLOCK)
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task // past_blocks, TOKEN_BLOCK)
-    token_start = find_start(token_ends_ptr, token_origin, tokens, sequence, task // past_blocks, TOKEN_BLOCK)
+    token_number = task // past_blocks
+    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, token_number, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
-    token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
+    token_end = covered_length(token_ends_ptr, token_origin, tokens, sequence, batch_size)
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
     past_length = (
@@ -148,7 +161,7 @@ def dense_scores(
                 other=0.0,
             )
         else:
-            k_base = k_ptr + past_row * keys * INDEX_DIM + tl.cast(past_begin + past_start, tl.int64) * INDEX_DIM
+            k_base = k_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
             rows = tl.load(
                 k_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
                 mask=past_ok[:, None] & dim_ok[None, :],
@@ -169,7 +182,7 @@ def dense_scores(
                 tl.where(head_ok[None, :], tl.maximum(a, 0.0, tl.PropagateNan.ALL) * w[None, :], 0.0), axis=1
             )
             scores_base = (
-                scores_ptr + token_row * tokens * keys + (token_begin + token) * keys + tl.cast(past_start, tl.int64)
+                scores_ptr + (token_row * tokens + (token_begin + token)) * keys + tl.cast(past_start, tl.int64)
             )
             tl.store(scores_base + tl.arange(0, PAST_BLOCK), total, mask=past_ok)
 
@@ -207,7 +220,7 @@ def slot_scores(
 ):
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+    token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -270,7 +283,7 @@ def statistics(
 ):
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+    token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -293,7 +306,9 @@ def statistics(
         scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
         # add (spec.py:93)
         peak = tl.maximum(top, tl.max(tl.where(past_ok, scores, float("-inf")), axis=0), tl.PropagateNan.ALL)
-        so_far_next = so_far * tl.exp(top - peak) + tl.sum(tl.where(past_ok, tl.exp(scores - peak), 0.0), axis=0)
+        so_far_next = so_far * tl.exp2((top - peak) * LOG2E) + tl.sum(
+            tl.where(past_ok, tl.exp2((scores - peak) * LOG2E), 0.0), axis=0
+        )
         top, so_far = peak, so_far_next
     greatest_base = greatest_ptr + token_at
     # finish (spec.py:96)
@@ -342,12 +357,12 @@ def dense_targets(
     DENSE_HEAD_SIZE: tl.constexpr = KEY_HEADS * HEADS_PER_KEY
     past_blocks = tl.cdiv(keys, PAST_BLOCK)
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task // past_blocks, TOKEN_BLOCK)
-    token_start = find_start(token_ends_ptr, token_origin, tokens, sequence, task // past_blocks, TOKEN_BLOCK)
+    token_number = task // past_blocks
+    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, token_number, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
-    token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
+    token_end = covered_length(token_ends_ptr, token_origin, tokens, sequence, batch_size)
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
     past_length = (
@@ -381,9 +396,8 @@ def dense_targets(
             q_base = (
                 q_ptr
                 + token_row * q_sequence_stride
-                + tl.cast(token_begin + token_start, tl.int64) * KEY_HEADS * HEADS_PER_KEY * HEAD_DIM
-                + group * HEADS_PER_KEY * HEAD_DIM
-                + member * HEAD_DIM
+                + ((tl.cast(token_begin + token_start, tl.int64) * KEY_HEADS + group) * HEADS_PER_KEY + member)
+                * HEAD_DIM
             )
             q = tl.load(
                 q_base + tl.arange(0, TOKEN_BLOCK)[:, None] * KEY_HEADS * HEADS_PER_KEY * HEAD_DIM + width[None, :],
@@ -393,8 +407,7 @@ def dense_targets(
             k_base = (
                 k_ptr
                 + past_row * k_sequence_stride
-                + tl.cast(past_begin + past_start, tl.int64) * KEY_HEADS * HEAD_DIM
-                + group * HEAD_DIM
+                + (tl.cast(past_begin + past_start, tl.int64) * KEY_HEADS + group) * HEAD_DIM
             )
             k = tl.load(
                 k_base + tl.arange(0, PAST_BLOCK)[:, None] * KEY_HEADS * HEAD_DIM + width[None, :],
@@ -406,10 +419,12 @@ def dense_targets(
             if HAS_Q_ROPE and HAS_K_ROPE:
                 q_rope_base = (
                     q_rope_ptr
-                    + token_row * tokens * KEY_HEADS * HEADS_PER_KEY * ROPE_DIM
-                    + tl.cast(token_begin + token_start, tl.int64) * KEY_HEADS * HEADS_PER_KEY * ROPE_DIM
-                    + group * HEADS_PER_KEY * ROPE_DIM
-                    + member * ROPE_DIM
+                    + (
+                        ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * KEY_HEADS + group)
+                        * HEADS_PER_KEY
+                        + member
+                    )
+                    * ROPE_DIM
                 )
                 q_rope = tl.load(
                     q_rope_base
@@ -420,9 +435,7 @@ def dense_targets(
                 )
                 k_rope_base = (
                     k_rope_ptr
-                    + past_row * keys * KEY_HEADS * ROPE_DIM
-                    + tl.cast(past_begin + past_start, tl.int64) * KEY_HEADS * ROPE_DIM
-                    + group * ROPE_DIM
+                    + ((past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * KEY_HEADS + group) * ROPE_DIM
                 )
                 k_rope = tl.load(
                     k_rope_base + tl.arange(0, PAST_BLOCK)[:, None] * KEY_HEADS * ROPE_DIM + rope[None, :],
@@ -448,12 +461,11 @@ def dense_targets(
             )
             total_ = tl.load(total_base + tl.arange(0, TOKEN_BLOCK) * HEADS_PER_KEY, mask=token_ok, other=0.0)
             # add (spec.py:116)
-            acc_next = acc + tl.exp(z * scale - greatest[:, None]) * (1.0 / total_)[:, None]
+            acc_next = acc + tl.exp2((z * scale - greatest[:, None]) * LOG2E) * (1.0 / total_)[:, None]
             acc = acc_next
         p_base = (
             p_ptr
-            + token_row * tokens * keys
-            + tl.cast(token_begin + token_start, tl.int64) * keys
+            + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * keys
             + tl.cast(past_start, tl.int64)
         )
         # finish (spec.py:118)
@@ -507,8 +519,9 @@ def slot_targets(
 ):
     SLOT_BLOCKS: tl.constexpr = (SPARSE_COUNT + SLOT_BLOCK - 1) // SLOT_BLOCK
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task // SLOT_BLOCKS, 1)
-    token = find_start(token_ends_ptr, token_origin, tokens, sequence, task // SLOT_BLOCKS, 1).to(tl.int64)
+    token_number = task // SLOT_BLOCKS
+    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, token_number, 1)
+    token = find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, 1).to(tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -555,7 +568,7 @@ def slot_targets(
             dot_latent = tl.dot(rows, tl.trans(q), dot_latent)
         total = dot_latent
         if HAS_Q_ROPE and HAS_K_ROPE:
-            k_rope_base = k_rope_ptr + past_row * keys * ROPE_DIM + tl.cast(past_begin, tl.int64) * ROPE_DIM
+            k_rope_base = k_rope_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM
             # gather (spec.py:130)
             rope_rows = tl.load(
                 k_rope_base + idx.to(tl.int64)[:, None] * ROPE_DIM + rope[None, :],
@@ -583,7 +596,8 @@ def slot_targets(
             tl.sum(
                 tl.where(
                     sparse_head_ok[None, :],
-                    tl.exp(z * scale - greatest[None, :]) * (1.0 / (total_ * tl.cast(HEADS, tl.float32)))[None, :],
+                    tl.exp2((z * scale - greatest[None, :]) * LOG2E)
+                    * (1.0 / (total_ * tl.cast(HEADS, tl.float32)))[None, :],
                     0.0,
                 ),
                 axis=1,
@@ -616,7 +630,7 @@ def dense_loss(
 ):
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+    token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -641,7 +655,7 @@ def dense_loss(
         scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
         scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
         # compare (spec.py:154)
-        y = tl.exp(scores - greatest) / total
+        y = tl.exp2((scores - greatest) * LOG2E) / total
         p_base = p_ptr + token_at * keys + tl.cast(past_start, tl.int64)
         p = tl.load(p_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
         dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
@@ -685,7 +699,7 @@ def slot_loss(
 ):
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+    token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -719,7 +733,7 @@ def slot_loss(
         live__ = (idx_ >= 0) & (idx_ < past_end)
         live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
         scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-        e_ = tl.where(live___, tl.exp(scores_ - max_slot), 0.0)
+        e_ = tl.where(live___, tl.exp2((scores_ - max_slot) * LOG2E), 0.0)
         sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
     dscores_base = dscores_ptr + token_at * SPARSE_COUNT
     for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
@@ -731,7 +745,7 @@ def slot_loss(
         p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
         floored = tl.maximum(p, 1e-08, tl.PropagateNan.ALL)
         scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-        e = tl.where(live_, tl.exp(scores - max_slot), 0.0)
+        e = tl.where(live_, tl.exp2((scores - max_slot) * LOG2E), 0.0)
         y = tl.where(live_, e / sum_slot_, 0.0)
         sum_slot = sum_slot + tl.sum(
             tl.where(live_, floored * (tl.log(floored) - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))), 0.0),
@@ -766,7 +780,7 @@ def slot_cross_entropy(
     """For a target that need not sum to 1."""
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+    token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -803,7 +817,7 @@ def slot_cross_entropy(
         live__ = (idx_ >= 0) & (idx_ < past_end)
         live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
         scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-        e_ = tl.where(live___, tl.exp(scores_ - max_slot), 0.0)
+        e_ = tl.where(live___, tl.exp2((scores_ - max_slot) * LOG2E), 0.0)
         sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
     dscores_base = dscores_ptr + token_at * SPARSE_COUNT
     softmax_base = softmax_ptr + token_at * SPARSE_COUNT
@@ -815,7 +829,7 @@ def slot_cross_entropy(
         # compare (spec.py:187)
         live_ = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
         scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-        e = tl.where(live_, tl.exp(scores - max_slot), 0.0)
+        e = tl.where(live_, tl.exp2((scores - max_slot) * LOG2E), 0.0)
         y = tl.where(live_, e / sum_slot_, 0.0)
         p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
         target = tl.where(live_, p, 0.0)
@@ -856,7 +870,7 @@ def dense_gradients(
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+    token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -900,7 +914,7 @@ def dense_gradients(
         da_io = tl.where(head_ok[:, None], da, 0.0).to(IO)
         # factors (spec.py:209)
         drows = tl.dot(tl.trans(da_io), q)
-        dk_base = dk_ptr + past_row * keys * INDEX_DIM + tl.cast(past_begin + past_start, tl.int64) * INDEX_DIM
+        dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
         # keys (spec.py:223)
         tl.atomic_add(
             dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
@@ -963,7 +977,7 @@ def slot_gradients(
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = find_start(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+    token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -992,7 +1006,7 @@ def slot_gradients(
     w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
     w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
     dscores_base = dscores_ptr + token_at * SPARSE_COUNT
-    dk_base = dk_ptr + past_row * keys * INDEX_DIM + tl.cast(past_begin, tl.int64) * INDEX_DIM
+    dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM
     for step in range(slot_blocks):
         slot_start = step * SLOT_BLOCK
         slot = slot_start + tl.arange(0, SLOT_BLOCK)
@@ -1039,50 +1053,6 @@ def slot_gradients(
 
 
 @triton.jit(do_not_specialize=["batch_size", "keys"])
-def round_keys(
-    sums_ptr,
-    dk_ptr,
-    past_ends_ptr,
-    batch_size,
-    keys,
-    INDEX_DIM: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    PAST_BLOCK: tl.constexpr,
-):
-    IO: tl.constexpr = dk_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    sequence = find_sequence(past_ends_ptr, 0, keys, batch_size, task, PAST_BLOCK)
-    past_start = find_start(past_ends_ptr, 0, keys, sequence, task, PAST_BLOCK)
-    past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
-    past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-    past_length = (
-        paged_length(past_ends_ptr, 0, keys, sequence)
-        if PAST_PAGED
-        else sequence_length(past_ends_ptr, 0, keys, sequence)
-    )
-    past_end = tl.where(sequence == batch_size - 1, keys - past_begin, past_length)
-    if past_start < past_end:
-        past = past_start + tl.arange(0, PAST_BLOCK)
-        past_ok = past < past_end
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-        sums_base = sums_ptr + past_row * keys * INDEX_DIM + tl.cast(past_begin + past_start, tl.int64) * INDEX_DIM
-        sums = tl.load(
-            sums_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-            mask=past_ok[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        dk_base = dk_ptr + past_row * keys * INDEX_DIM + tl.cast(past_begin + past_start, tl.int64) * INDEX_DIM
-        # round (spec.py:265)
-        tl.store(
-            dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-            sums.to(IO),
-            mask=past_ok[:, None] & dim_ok[None, :],
-        )
-
-
-@triton.jit(do_not_specialize=["batch_size", "keys"])
 def scale_keys(
     sums_ptr,
     factor_ptr,
@@ -1091,36 +1061,30 @@ def scale_keys(
     batch_size,
     keys,
     INDEX_DIM: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     PAST_BLOCK: tl.constexpr,
 ):
     IO: tl.constexpr = dk_ptr.dtype.element_ty
     task = tl.program_id(0)
     sequence = find_sequence(past_ends_ptr, 0, keys, batch_size, task, PAST_BLOCK)
-    past_start = find_start(past_ends_ptr, 0, keys, sequence, task, PAST_BLOCK)
+    past_start = find_block(past_ends_ptr, 0, keys, sequence, task, PAST_BLOCK) * PAST_BLOCK
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-    past_length = (
-        paged_length(past_ends_ptr, 0, keys, sequence)
-        if PAST_PAGED
-        else sequence_length(past_ends_ptr, 0, keys, sequence)
-    )
-    past_end = tl.where(sequence == batch_size - 1, keys - past_begin, past_length)
+    past_end = covered_length(past_ends_ptr, 0, keys, sequence, batch_size)
     if past_start < past_end:
         past = past_start + tl.arange(0, PAST_BLOCK)
         past_ok = past < past_end
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-        sums_base = sums_ptr + past_row * keys * INDEX_DIM + tl.cast(past_begin + past_start, tl.int64) * INDEX_DIM
+        sums_base = sums_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
         sums = tl.load(
             sums_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
             mask=past_ok[:, None] & dim_ok[None, :],
             other=0.0,
         )
         factor = tl.load(factor_ptr)
-        dk_base = dk_ptr + past_row * keys * INDEX_DIM + tl.cast(past_begin + past_start, tl.int64) * INDEX_DIM
-        # scale (spec.py:271)
+        dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
+        # scale (spec.py:265)
         tl.store(
             dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
             (sums * factor).to(IO),
@@ -1147,8 +1111,9 @@ def scale_queries(
     WEIGHT: tl.constexpr = dw_ptr.dtype.element_ty
     IO: tl.constexpr = dq_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-    token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+    token_number = task // HEAD_BLOCKS
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+    token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -1163,7 +1128,7 @@ def scale_queries(
     ).to(tl.float32)
     factor = tl.load(factor_ptr)
     dq_scaled_base = dq_scaled_ptr + token_at * INDEX_HEADS * INDEX_DIM
-    # scale (spec.py:278)
+    # scale (spec.py:272)
     tl.store(
         dq_scaled_base + head[:, None] * INDEX_DIM + dim[None, :],
         (dq * factor).to(IO),
@@ -1173,3 +1138,44 @@ def scale_queries(
     dw = tl.load(dw_base + head, mask=head_ok, other=0.0).to(tl.float32)
     dw_scaled_base = dw_scaled_ptr + token_at * INDEX_HEADS
     tl.store(dw_scaled_base + head, (dw * factor).to(WEIGHT), mask=head_ok)
+
+
+@triton.jit(do_not_specialize=["batch_size", "keys"])
+def to_io_sequence_past_dim(
+    x_ptr,
+    y_ptr,
+    past_ends_ptr,
+    batch_size,
+    keys,
+    INDEX_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    PAST_BLOCK: tl.constexpr,
+):
+    DIM_BLOCKS: tl.constexpr = (INDEX_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = y_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    past_number = task // DIM_BLOCKS
+    sequence = find_sequence(past_ends_ptr, 0, keys, batch_size, past_number, PAST_BLOCK)
+    past_start = find_block(past_ends_ptr, 0, keys, sequence, past_number, PAST_BLOCK) * PAST_BLOCK
+    dim_start = task % DIM_BLOCKS * DIM_BLOCK
+    past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
+    past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
+    past_end = covered_length(past_ends_ptr, 0, keys, sequence, batch_size)
+    if past_start < past_end:
+        past = past_start + tl.arange(0, PAST_BLOCK)
+        past_ok = past < past_end
+        dim = dim_start + tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+        x_base = x_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
+        x = tl.load(
+            x_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
+            mask=past_ok[:, None] & dim_ok[None, :],
+            other=0.0,
+        )
+        y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
+        # round (spec.py:311)
+        tl.store(
+            y_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
+            x.to(IO),
+            mask=past_ok[:, None] & dim_ok[None, :],
+        )

@@ -1106,50 +1106,6 @@ def slot_gradients(
     return dq, dk, dw, dw_f32
 
 
-def round_keys(device: Device, problem: Problem, sums):
-    sums = sums.contiguous()
-    dk = device.empty((problem.keys_packing.rows, problem.keys, problem.index_dim), problem.io)
-    if device.target == "ascend":
-        size = rules.sizes(rules.round_keys_ascend, problem, device, problem.index_dim)
-        tasks = problem.keys_packing.blocks(problem.keys, size.past_block)
-        device.launch(
-            ascend_kernels.round_keys,
-            tasks,
-            min(tasks, device.cores * 2),
-            sums,
-            dk,
-            problem.keys_packing.ends,
-            tasks,
-            problem.batch_size,
-            problem.keys,
-            INDEX_DIM=problem.index_dim,
-            PAST_PAGED=problem.keys_packing.table is not None,
-            DIM_BLOCK=size.dim_block,
-            PAST_BLOCK=size.past_block,
-        )
-    else:
-        size = rules.sizes(rules.round_keys_cuda, problem, device, problem.index_dim)
-        tasks = problem.keys_packing.blocks(problem.keys, size.past_block)
-        device.launch(
-            cuda_kernels.round_keys,
-            tasks,
-            tasks,
-            sums,
-            dk,
-            problem.keys_packing.ends,
-            problem.batch_size,
-            problem.keys,
-            INDEX_DIM=problem.index_dim,
-            PAST_PAGED=problem.keys_packing.table is not None,
-            DIM_BLOCK=size.dim_block,
-            PAST_BLOCK=size.past_block,
-            num_warps=size.num_warps,
-            num_stages=size.num_stages,
-            enable_fp_fusion=True,
-        )
-    return dk
-
-
 def scale_keys(device: Device, problem: Problem, sums, factor):
     sums = sums.contiguous()
     factor = dense(factor, (1,), 1)
@@ -1169,7 +1125,6 @@ def scale_keys(device: Device, problem: Problem, sums, factor):
             problem.batch_size,
             problem.keys,
             INDEX_DIM=problem.index_dim,
-            PAST_PAGED=problem.keys_packing.table is not None,
             DIM_BLOCK=size.dim_block,
             PAST_BLOCK=size.past_block,
         )
@@ -1187,7 +1142,6 @@ def scale_keys(device: Device, problem: Problem, sums, factor):
             problem.batch_size,
             problem.keys,
             INDEX_DIM=problem.index_dim,
-            PAST_PAGED=problem.keys_packing.table is not None,
             DIM_BLOCK=size.dim_block,
             PAST_BLOCK=size.past_block,
             num_warps=size.num_warps,
@@ -1250,6 +1204,48 @@ def scale_queries(device: Device, problem: Problem, dq, dw, factor):
             enable_fp_fusion=True,
         )
     return dq_scaled, dw_scaled
+
+
+def to_io_sequence_past_dim(device: Device, problem: Problem, x):
+    x = x.contiguous()
+    y = device.empty((problem.keys_packing.rows, problem.keys, problem.index_dim), problem.io)
+    if device.target == "ascend":
+        size = rules.sizes(rules.to_io_sequence_past_dim_ascend, problem, device, problem.index_dim)
+        tasks = problem.keys_packing.blocks(problem.keys, size.past_block) * cdiv(problem.index_dim, size.dim_block)
+        device.launch(
+            ascend_kernels.to_io_sequence_past_dim,
+            tasks,
+            min(tasks, device.cores * 2),
+            x,
+            y,
+            problem.keys_packing.ends,
+            tasks,
+            problem.batch_size,
+            problem.keys,
+            INDEX_DIM=problem.index_dim,
+            DIM_BLOCK=size.dim_block,
+            PAST_BLOCK=size.past_block,
+        )
+    else:
+        size = rules.sizes(rules.to_io_sequence_past_dim_cuda, problem, device, problem.index_dim)
+        tasks = problem.keys_packing.blocks(problem.keys, size.past_block) * cdiv(problem.index_dim, size.dim_block)
+        device.launch(
+            cuda_kernels.to_io_sequence_past_dim,
+            tasks,
+            tasks,
+            x,
+            y,
+            problem.keys_packing.ends,
+            problem.batch_size,
+            problem.keys,
+            INDEX_DIM=problem.index_dim,
+            DIM_BLOCK=size.dim_block,
+            PAST_BLOCK=size.past_block,
+            num_warps=size.num_warps,
+            num_stages=size.num_stages,
+            enable_fp_fusion=True,
+        )
+    return y
 
 
 def top_sequence_token_past_slot(device: Device, problem: Problem, x, among, indices=None, values=None):

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, choose, power_of_two, tile, warps
+from ..sizing import block, borrow, choose, power_of_two, tile, warps
 
 
 def count_visible_ascend(itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -416,20 +416,6 @@ def slot_gradients_cuda(
     )
 
 
-def round_keys_ascend(index_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(index_dim, 16)
-    past_block = block(32, 1)
-    return dict(dim_block=dim_block, past_block=past_block)
-
-
-def round_keys_cuda(index_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(index_dim, 1)
-    past_block = power_of_two(16, 1)
-    num_warps = 4
-    num_stages = 2
-    return dict(dim_block=dim_block, past_block=past_block, num_warps=num_warps, num_stages=num_stages)
-
-
 def scale_keys_ascend(index_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(index_dim, 16)
     past_block = block(32, 1)
@@ -456,6 +442,20 @@ def scale_queries_cuda(index_heads: int, index_dim: int, itemsize: int, shared_b
     num_warps = 4
     num_stages = 2
     return dict(dim_block=dim_block, head_block=head_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def to_io_sequence_past_dim_ascend(index_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(index_dim, 16, 256)
+    past_block = block(32, 1)
+    return dict(dim_block=dim_block, past_block=past_block)
+
+
+def to_io_sequence_past_dim_cuda(index_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(index_dim, 1, 256)
+    past_block = power_of_two(32, 1)
+    num_warps = 4
+    num_stages = 2
+    return dict(dim_block=dim_block, past_block=past_block, num_warps=num_warps, num_stages=num_stages)
 
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
@@ -546,12 +546,6 @@ TUNED = {
         (64, 128, 512): (64, 128, 32, 4, 5),
         (64, 128, 1024): (64, 128, 32, 4, 5),
     },
-    round_keys_ascend: {
-        (128,): (128, 16),
-    },
-    round_keys_cuda: {
-        (128,): (128, 16, 4, 1),
-    },
     scale_keys_ascend: {
         (128,): (128, 24),
     },
@@ -564,10 +558,15 @@ TUNED = {
     scale_queries_cuda: {
         (64, 128): (128, 32, 4, 1),
     },
+    to_io_sequence_past_dim_ascend: {},
+    to_io_sequence_past_dim_cuda: {},
 }
 
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
-    tuned = TUNED[rule].get(extents) if itemsize == 2 and device.as_tuned else None
-    return choose(rule, (*extents, itemsize, device.capacity), tuned)
+    arguments = (*extents, itemsize, device.capacity)
+    variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
+    if extents not in variants and device.target == "cuda":
+        return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
+    return choose(rule, arguments, variants.get(extents))

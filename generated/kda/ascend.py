@@ -4,8 +4,20 @@
 import triton
 import triton.language as tl
 
-from ..primitives import al, forbid_halving, inside, vector_core
-from ..ragged import find_sequence, find_start, first_piece, sequence_begin, sequence_length, sequence_row
+from ..primitives import (
+    al,
+    forbid_halving,
+    inside,
+    vector_core,
+)
+from ..ragged import (
+    covered_length,
+    find_block,
+    find_sequence,
+    first_piece,
+    sequence_begin,
+    sequence_row,
+)
 
 
 @triton.jit(do_not_specialize=["tasks"])
@@ -39,7 +51,7 @@ def halvings(
         later_base = later_ptr + level * CHUNK_SIZE
         tl.store(later_base + row, past)
         tl.store(
-            tables_base + 1 * CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :],
+            tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :],
             tl.where((half + 1.0 - 2.0 * past)[:, None] == other[None, :], 1.0, 0.0).to(IO),
         )
 
@@ -66,16 +78,13 @@ def strengths(
     vhead_size = heads * group_size
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_blocks, CHUNK_SIZE)
-        chunk = (
-            find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_blocks, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
-        )
+        chunk_number = task // vhead_blocks
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
         vhead_start = task % vhead_blocks * VHEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         chunk_row = token_row
         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -98,7 +107,7 @@ def strengths(
                 mask=row_present[:, None] & vhead_ok[None, :],
                 other=0.0,
             ).to(tl.float32)
-            beta_base = beta_ptr + chunk_at * vhead_size * CHUNK_SIZE + tl.cast(vhead_start, tl.int64) * CHUNK_SIZE
+            beta_base = beta_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
             # sigmoid (spec.py:53)
             tl.store(
                 beta_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
@@ -130,16 +139,13 @@ def strength_gradients(
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
     IO: tl.constexpr = logits_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_blocks, CHUNK_SIZE)
-        chunk = (
-            find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_blocks, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
-        )
+        chunk_number = task // vhead_blocks
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
         vhead_start = task % vhead_blocks * VHEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         chunk_row = token_row
         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -151,7 +157,7 @@ def strength_gradients(
             vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
             vhead_ok = vhead < vhead_size
             row = tl.arange(0, ROW_BLOCK)
-            slopes_base = slopes_ptr + chunk_at * vhead_size * CHUNK_SIZE + tl.cast(vhead_start, tl.int64) * CHUNK_SIZE
+            slopes_base = slopes_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
             slopes = tl.load(
                 slopes_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
                 mask=vhead_ok[:, None],
@@ -173,7 +179,7 @@ def strength_gradients(
             # sigmoid (spec.py:59)
             tl.store(
                 dlogits_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-                tl.trans(slopes * tl.trans(tl.sigmoid(-logits))).to(IO),
+                tl.trans(slopes * tl.trans(tl.sigmoid(logits * -1.0))).to(IO),
                 mask=row_present[:, None] & vhead_ok[None, :],
             )
 
@@ -275,24 +281,14 @@ def prepare(
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -317,7 +313,6 @@ def prepare(
                                 + (token_begin + token) * k_token_stride
                                 + head * k_head_stride
                             )
-                            whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
                             gate_base = (
                                 gate_ptr
                                 + token_row * gate_sequence_stride
@@ -326,14 +321,9 @@ def prepare(
                                 + group * gate_group_stride
                             )
                             dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
-                            high_base = (
-                                high_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            rest_base = (
-                                rest_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            high_base = high_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            rest_base = rest_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
                             for dim_tile in range(0, DIM_BLOCK, GATES_DIM):
                                 dim = dim_tile + tl.arange(0, GATES_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -360,22 +350,22 @@ def prepare(
                                 if HAS_LOWER_BOUND:
                                     a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log = tl.load(a_log_base)
-                                    rate = -1.4426950408889634 * tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
-                                    g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(rate[None, :] * z)))
+                                    rate = -tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate[None, :] * z)))
                                 else:
-                                    a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                                    a_log_ = tl.load(a_log_base_)
-                                    rate_ = -1.4426950408889634 * tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log_, 0.0))
-                                    g = rate_[None, :] * (
-                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                                        + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
+                                    a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+                                    a_log = tl.load(a_log_base)
+                                    rate = -tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    g = (1.4426950408889634 * rate)[None, :] * (
+                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp(tl.abs(z) * -1.0))
                                     )
                                 g_ = tl.where(
                                     (
                                         row.to(tl.float32)
                                         <= tl.cast(
                                             tl.minimum(
-                                                tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)
+                                                tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                tl.cast(CHUNK_SIZE, tl.int64),
                                             )
                                             - 1,
                                             tl.float32,
@@ -397,33 +387,20 @@ def prepare(
                                     rest.to(IO),
                                     mask=dim_ok[None, :],
                                 )
-                            alike_base = (
-                                alike_ring + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK
-                            )
+                            slot_of_3 = tl.cast((program * 3 + step % 3) * 2 + member, tl.int64)
+                            alike_base = alike_ring + slot_of_3 * ROW_BLOCK
                             tl.store(alike_base + row, alike)
                             right = tl.rsqrt(sum_dim_ + 1e-06)
-                            right_base = (
-                                right_ring + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK
-                            )
+                            right_base = right_ring + slot_of_3 * ROW_BLOCK
                             tl.store(right_base + row, right)
                             left = scale * tl.rsqrt(sum_dim + 1e-06)
-                            left_base = left_ring + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK
+                            left_base = left_ring + slot_of_3 * ROW_BLOCK
                             tl.store(left_base + row, left)
-                            beta_base = (
-                                beta_ptr
-                                + chunk_at * heads * group_size * CHUNK_SIZE
-                                + head * group_size * CHUNK_SIZE
-                                + group * CHUNK_SIZE
-                            )
+                            beta_base = beta_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
                             beta = tl.load(beta_base + row)
-                            f_base = (
-                                f_ptr
-                                + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + group * FACTOR_SIZE * CHUNK_SIZE
-                            )
+                            f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                             tl.store(f_base + row, beta)
-                            tl.store(f_base + 1 * CHUNK_SIZE + row, left)
+                            tl.store(f_base + CHUNK_SIZE + row, left)
                             tl.store(f_base + 2 * CHUNK_SIZE + row, right)
                 al.sync_block_set("vector", "cube", 0)  # high, rest ready
             # spans (spec.py:104): cube
@@ -433,40 +410,18 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            high_base = (
-                                high_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            rest_base = (
-                                rest_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            reach_base = (
-                                reach_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            high_base = high_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            rest_base = rest_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            reach_base = reach_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
                             for dim_tile in range(0, DIM_BLOCK, SPANS_DIM):
                                 dim = dim_tile + tl.arange(0, SPANS_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -498,23 +453,13 @@ def prepare(
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -527,33 +472,16 @@ def prepare(
                                 + (token_begin + token) * q_token_stride
                                 + head * q_head_stride
                             )
-                            reach_base = (
-                                reach_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            reach_base = reach_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
                             k_base = (
                                 k_ptr
                                 + token_row * k_sequence_stride
                                 + (token_begin + token) * k_token_stride
                                 + head * k_head_stride
                             )
-                            either_faded_base = (
-                                either_faded_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
-                            k_faded_base = (
-                                k_faded_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
+                            either_faded_base = either_faded_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
+                            k_faded_base = k_faded_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
                             for dim_tile in range(0, DIM_BLOCK, OPERANDS_DIM):
                                 dim = dim_tile + tl.arange(0, OPERANDS_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -608,46 +536,18 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            k_faded_base = (
-                                k_faded_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
-                            either_faded_base = (
-                                either_faded_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
-                            parted_base = (
-                                parted_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            k_faded_base = k_faded_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
+                            either_faded_base = either_faded_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
+                            parted_base = parted_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * COL_BLOCK
                             for level_tile in range(tl.minimum(LEVELS, LEVEL_BLOCK)):
                                 level_local = level_tile
                                 parted = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
@@ -686,24 +586,14 @@ def prepare(
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -715,31 +605,20 @@ def prepare(
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
                             one = tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], 1.0, 0.0)
-                            beta_base = (
-                                beta_ptr
-                                + chunk_at * heads * group_size * CHUNK_SIZE
-                                + head * group_size * CHUNK_SIZE
-                                + group * CHUNK_SIZE
-                            )
+                            beta_base = beta_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
                             beta = tl.load(beta_base + row)
-                            right_base = (
-                                right_ring + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK
-                            )
+                            slot_of_3 = tl.cast((program * 3 + step % 3) * 2 + member, tl.int64)
+                            right_base = right_ring + slot_of_3 * ROW_BLOCK
                             right = tl.load(right_base + row)
                             sum_level = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-                            parted_base = (
-                                parted_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            parted_base = parted_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * COL_BLOCK
                             for level_tile in range(tl.minimum(LEVELS, LEVEL_BLOCK)):
                                 level_local = level_tile
                                 level = tl.cast(level_tile, tl.int64)
                                 tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
                                 tables_pairs = tl.load(
-                                    tables_base + 1 * CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :]
+                                    tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :]
                                 ).to(tl.float32)
                                 parted = tl.load(
                                     parted_base
@@ -748,9 +627,7 @@ def prepare(
                                     + col[None, :]
                                 )
                                 sum_level = sum_level + tables_pairs * parted
-                            alike_base = (
-                                alike_ring + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK
-                            )
+                            alike_base = alike_ring + slot_of_3 * ROW_BLOCK
                             alike = tl.load(alike_base + row)
                             both = right[:, None] * (
                                 sum_level
@@ -763,17 +640,14 @@ def prepare(
                                 beta[:, None] * both * right[None, :],
                                 0.0,
                             )
-                            minus = -one - lower
+                            minus = one * -1.0 - lower
                             minus4 = tl.where(
                                 tl.floor(row.to(tl.float32) / 4.0)[:, None]
                                 == tl.floor(col.to(tl.float32) / 4.0)[None, :],
                                 minus,
                                 0.0,
                             )
-                            minus4_base = (
-                                minus4_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            minus4_base = minus4_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(minus4_base + row[:, None] * COL_BLOCK + col[None, :], minus4.to(IO))
                             by2 = one - tl.where(
                                 tl.floor(row.to(tl.float32) / 2.0)[:, None]
@@ -781,16 +655,10 @@ def prepare(
                                 lower,
                                 0.0,
                             )
-                            by2_base = (
-                                by2_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by2_base = by2_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(by2_base + row[:, None] * COL_BLOCK + col[None, :], by2.to(IO))
                             two = 2.0 * one
-                            two_base = (
-                                two_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(two_base + row[:, None] * COL_BLOCK + col[None, :], two.to(IO))
                             minus16 = tl.where(
                                 tl.floor(row.to(tl.float32) / 16.0)[:, None]
@@ -798,31 +666,17 @@ def prepare(
                                 minus,
                                 0.0,
                             )
-                            minus16_base = (
-                                minus16_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            minus16_base = minus16_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(minus16_base + row[:, None] * COL_BLOCK + col[None, :], minus16.to(IO))
-                            minus_base = (
-                                minus_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            minus_base = minus_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(minus_base + row[:, None] * COL_BLOCK + col[None, :], minus.to(IO))
                             narrow = minus.to(IO)
                             rest = minus - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
-                            rest_triangle_base = (
-                                rest_triangle_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            rest_triangle_base = rest_triangle_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(rest_triangle_base + row[:, None] * COL_BLOCK + col[None, :], rest.to(IO))
-                            left_base = left_ring + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK
+                            left_base = left_ring + slot_of_3 * ROW_BLOCK
                             left = tl.load(left_base + row)
-                            scores_base = (
-                                scores_ptr
-                                + token_at * heads * group_size * CHUNK_SIZE
-                                + head * group_size * CHUNK_SIZE
-                                + group * CHUNK_SIZE
-                            )
+                            scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
                             row_present = row < chunk_filled
                             tl.store(
                                 scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
@@ -843,37 +697,22 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            minus4_base = (
-                                minus4_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            minus4_base = minus4_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             minus4 = tl.load(minus4_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by2_base = (
-                                by2_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by2_base = by2_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             by2 = tl.load(by2_base + row[:, None] * COL_BLOCK + col[None, :])
                             near = tl.dot(minus4, by2)
-                            near_base = near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            near_base = near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(near_base + row[:, None] * COL_BLOCK + col[None, :], near.to(IO))
             # mend (fragments/inverse.py:23): cube
             step = tick - 2
@@ -881,41 +720,24 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            by2_base = (
-                                by2_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            by2_base = by2_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             by2 = tl.load(by2_base + row[:, None] * COL_BLOCK + col[None, :])
-                            two_base = (
-                                two_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
-                            near_base = near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            near_base = near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             near = tl.load(near_base + row[:, None] * COL_BLOCK + col[None, :])
                             mended = tl.dot(by2, near, tl.dot(by2, two))
-                            mended_base = (
-                                mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            mended_base = mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(mended_base + row[:, None] * COL_BLOCK + col[None, :], mended.to(IO))
             # by8_check (fragments/inverse.py:21): cube
             step = tick - 2
@@ -923,38 +745,22 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            minus16_base = (
-                                minus16_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            minus16_base = minus16_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             minus16 = tl.load(minus16_base + row[:, None] * COL_BLOCK + col[None, :])
-                            mended_base = (
-                                mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            mended_base = mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             mended = tl.load(mended_base + row[:, None] * COL_BLOCK + col[None, :])
                             by8_near = tl.dot(minus16, mended)
-                            by8_near_base = (
-                                by8_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by8_near_base = by8_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by8_near_base + row[:, None] * COL_BLOCK + col[None, :], by8_near.to(IO))
             # by8_mend (fragments/inverse.py:23): cube
             step = tick - 2
@@ -962,42 +768,24 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            mended_base = (
-                                mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            mended_base = mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             mended = tl.load(mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                            two_base = (
-                                two_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by8_near_base = (
-                                by8_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by8_near_base = by8_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by8_near = tl.load(by8_near_base + row[:, None] * COL_BLOCK + col[None, :])
                             by8_mended = tl.dot(mended, by8_near, tl.dot(mended, two))
-                            by8_mended_base = (
-                                by8_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by8_mended_base = by8_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by8_mended_base + row[:, None] * COL_BLOCK + col[None, :], by8_mended.to(IO))
             # by16_check (fragments/inverse.py:21): cube
             step = tick - 2
@@ -1005,38 +793,22 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            minus16_base = (
-                                minus16_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            minus16_base = minus16_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             minus16 = tl.load(minus16_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by8_mended_base = (
-                                by8_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by8_mended_base = by8_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by8_mended = tl.load(by8_mended_base + row[:, None] * COL_BLOCK + col[None, :])
                             by16_near = tl.dot(minus16, by8_mended)
-                            by16_near_base = (
-                                by16_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by16_near_base = by16_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by16_near_base + row[:, None] * COL_BLOCK + col[None, :], by16_near.to(IO))
             # by16_mend (fragments/inverse.py:23): cube
             step = tick - 2
@@ -1044,42 +816,24 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            by8_mended_base = (
-                                by8_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by8_mended_base = by8_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by8_mended = tl.load(by8_mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                            two_base = (
-                                two_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by16_near_base = (
-                                by16_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by16_near_base = by16_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by16_near = tl.load(by16_near_base + row[:, None] * COL_BLOCK + col[None, :])
                             by16_mended = tl.dot(by8_mended, by16_near, tl.dot(by8_mended, two))
-                            by16_mended_base = (
-                                by16_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by16_mended_base = by16_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by16_mended_base + row[:, None] * COL_BLOCK + col[None, :], by16_mended.to(IO))
             # by32_check (fragments/inverse.py:21): cube
             step = tick - 2
@@ -1087,38 +841,22 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            minus_base = (
-                                minus_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            minus_base = minus_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             minus = tl.load(minus_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by16_mended_base = (
-                                by16_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by16_mended_base = by16_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by16_mended = tl.load(by16_mended_base + row[:, None] * COL_BLOCK + col[None, :])
                             by32_near = tl.dot(minus, by16_mended)
-                            by32_near_base = (
-                                by32_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by32_near_base = by32_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by32_near_base + row[:, None] * COL_BLOCK + col[None, :], by32_near.to(IO))
             # by32_mend (fragments/inverse.py:23): cube
             step = tick - 2
@@ -1126,42 +864,24 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            by16_mended_base = (
-                                by16_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by16_mended_base = by16_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by16_mended = tl.load(by16_mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                            two_base = (
-                                two_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by32_near_base = (
-                                by32_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by32_near_base = by32_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by32_near = tl.load(by32_near_base + row[:, None] * COL_BLOCK + col[None, :])
                             by32_mended = tl.dot(by16_mended, by32_near, tl.dot(by16_mended, two))
-                            by32_mended_base = (
-                                by32_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by32_mended_base = by32_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by32_mended_base + row[:, None] * COL_BLOCK + col[None, :], by32_mended.to(IO))
             # by64_check (fragments/inverse.py:21): cube
             step = tick - 2
@@ -1169,38 +889,22 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            minus_base = (
-                                minus_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            minus_base = minus_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             minus = tl.load(minus_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by32_mended_base = (
-                                by32_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by32_mended_base = by32_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by32_mended = tl.load(by32_mended_base + row[:, None] * COL_BLOCK + col[None, :])
                             by64_near = tl.dot(minus, by32_mended)
-                            by64_near_base = (
-                                by64_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by64_near_base = by64_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by64_near_base + row[:, None] * COL_BLOCK + col[None, :], by64_near.to(IO))
             # by64_mend (fragments/inverse.py:23): cube
             step = tick - 2
@@ -1208,42 +912,24 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            by32_mended_base = (
-                                by32_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by32_mended_base = by32_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by32_mended = tl.load(by32_mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                            two_base = (
-                                two_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by64_near_base = (
-                                by64_near_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by64_near_base = by64_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by64_near = tl.load(by64_near_base + row[:, None] * COL_BLOCK + col[None, :])
                             by64_mended = tl.dot(by32_mended, by64_near, tl.dot(by32_mended, two))
-                            by64_mended_base = (
-                                by64_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            by64_mended_base = by64_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(by64_mended_base + row[:, None] * COL_BLOCK + col[None, :], by64_mended.to(IO))
             # exact_check (fragments/inverse.py:46): cube
             step = tick - 2
@@ -1251,44 +937,24 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            minus_base = (
-                                minus_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            minus_base = minus_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             minus = tl.load(minus_base + row[:, None] * COL_BLOCK + col[None, :])
-                            by64_mended_base = (
-                                by64_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by64_mended_base = by64_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by64_mended = tl.load(by64_mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                            rest_triangle_base = (
-                                rest_triangle_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            rest_triangle_base = rest_triangle_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             rest_triangle = tl.load(rest_triangle_base + row[:, None] * COL_BLOCK + col[None, :])
                             near = tl.dot(rest_triangle, by64_mended, tl.dot(minus, by64_mended))
-                            near_exact_check_base = (
-                                near_exact_check_ring
-                                + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            near_exact_check_base = near_exact_check_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             tl.store(near_exact_check_base + row[:, None] * COL_BLOCK + col[None, :], near.to(IO))
             # exact_mend (fragments/inverse.py:48): cube
             step = tick - 2
@@ -1296,24 +962,14 @@ def prepare(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1321,27 +977,16 @@ def prepare(
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            by64_mended_base = (
-                                by64_mended_ring + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            by64_mended_base = by64_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             by64_mended = tl.load(by64_mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                            two_base = (
-                                two_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
-                            near_exact_check_base = (
-                                near_exact_check_ring
-                                + tl.cast((program) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            near_exact_check_base = near_exact_check_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                             near_exact_check = tl.load(near_exact_check_base + row[:, None] * COL_BLOCK + col[None, :])
                             inverse = tl.dot(by64_mended, near_exact_check, tl.dot(by64_mended, two))
-                            A_base = (
-                                A_ptr
-                                + token_at * heads * group_size * CHUNK_SIZE
-                                + head * group_size * CHUNK_SIZE
-                                + group * CHUNK_SIZE
-                            )
+                            A_base = A_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
                             row_present = row < chunk_filled
                             tl.store(
                                 A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
@@ -1435,24 +1080,14 @@ def weigh(
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1464,29 +1099,17 @@ def weigh(
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
                             row_present = row < chunk_filled
-                            A_base = (
-                                A_ptr
-                                + token_at * heads * group_size * CHUNK_SIZE
-                                + head * group_size * CHUNK_SIZE
-                                + group * CHUNK_SIZE
-                            )
+                            A_base = A_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
                             A = tl.load(
                                 A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
                                 mask=row_present[:, None],
                                 other=0.0,
                             ).to(tl.float32)
-                            f_base = (
-                                f_ptr
-                                + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + group * FACTOR_SIZE * CHUNK_SIZE
-                            )
+                            f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                             f_beta = tl.load(f_base + row)
                             weighed = A * f_beta[None, :]
-                            weighed_base = (
-                                weighed_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            weighed_base = weighed_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(weighed_base + row[:, None] * COL_BLOCK + col[None, :], weighed.to(IO))
                             k_base = (
                                 k_ptr
@@ -1495,7 +1118,6 @@ def weigh(
                                 + head * k_head_stride
                             )
                             f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
-                            whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
                             gate_base = (
                                 gate_ptr
                                 + token_row * gate_sequence_stride
@@ -1504,35 +1126,17 @@ def weigh(
                                 + group * gate_group_stride
                             )
                             dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
-                            erasing_base = (
-                                erasing_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
+                            erasing_base = erasing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
                             q_base = (
                                 q_ptr
                                 + token_row * q_sequence_stride
                                 + (token_begin + token) * q_token_stride
                                 + head * q_head_stride
                             )
-                            f_left = tl.load(f_base + 1 * CHUNK_SIZE + row)
-                            qg_base = (
-                                qg_ptr
-                                + token_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
-                            kg_base = (
-                                kg_ptr
-                                + token_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
-                            lasting_base = (
-                                lasting_ptr
-                                + chunk_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
+                            f_left = tl.load(f_base + CHUNK_SIZE + row)
+                            qg_base = qg_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+                            kg_base = kg_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+                            lasting_base = lasting_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM
                             for dim_tile in range(0, DIM_BLOCK, GATES_DIM):
                                 dim = dim_tile + tl.arange(0, GATES_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -1551,22 +1155,22 @@ def weigh(
                                 if HAS_LOWER_BOUND:
                                     a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log = tl.load(a_log_base)
-                                    rate = -1.4426950408889634 * tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
-                                    g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(rate[None, :] * z)))
+                                    rate = -tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate[None, :] * z)))
                                 else:
-                                    a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                                    a_log_ = tl.load(a_log_base_)
-                                    rate_ = -1.4426950408889634 * tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log_, 0.0))
-                                    g = rate_[None, :] * (
-                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                                        + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
+                                    a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+                                    a_log = tl.load(a_log_base)
+                                    rate = -tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    g = (1.4426950408889634 * rate)[None, :] * (
+                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp(tl.abs(z) * -1.0))
                                     )
                                 g_ = tl.where(
                                     (
                                         row.to(tl.float32)
                                         <= tl.cast(
                                             tl.minimum(
-                                                tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)
+                                                tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                tl.cast(CHUNK_SIZE, tl.int64),
                                             )
                                             - 1,
                                             tl.float32,
@@ -1607,24 +1211,14 @@ def weigh(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(
-                                tl.int64
-                            )
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // group_size % heads, tl.int64)
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1632,21 +1226,11 @@ def weigh(
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            weighed_base = (
-                                weighed_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            weighed_base = weighed_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             weighed = tl.load(weighed_base + row[:, None] * COL_BLOCK + col[None, :])
-                            erasing_base = (
-                                erasing_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            w_base = (
-                                w_ptr
-                                + token_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
+                            erasing_base = erasing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
                             row_present = row < chunk_filled
                             for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
                                 dim = dim_tile + tl.arange(0, MIX_DIM)
@@ -1668,12 +1252,7 @@ def weigh(
                                 + head * v_head_stride
                                 + group * v_group_stride
                             )
-                            u_base = (
-                                u_ptr
-                                + token_at * heads * group_size * VALUE_DIM
-                                + head * group_size * VALUE_DIM
-                                + group * VALUE_DIM
-                            )
+                            u_base = u_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
                             for vdim_tile in range(0, VDIM_BLOCK, MIX_VDIM):
                                 vdim = vdim_tile + tl.arange(0, MIX_VDIM)
                                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
@@ -1688,28 +1267,15 @@ def weigh(
                                     mask=row_present[:, None] & vdim_ok[None, :],
                                 )
                             if HAS_DO:
-                                scores_base = (
-                                    scores_ptr
-                                    + token_at * heads * group_size * CHUNK_SIZE
-                                    + head * group_size * CHUNK_SIZE
-                                    + group * CHUNK_SIZE
-                                )
+                                scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
                                 scores = tl.load(
                                     scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
                                     mask=row_present[:, None],
                                     other=0.0,
                                 )
-                                do_base = (
-                                    do_ptr
-                                    + token_at * heads * group_size * VALUE_DIM
-                                    + head * group_size * VALUE_DIM
-                                    + group * VALUE_DIM
-                                )
+                                do_base = do_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
                                 dv_local_base = (
-                                    dv_local_ptr
-                                    + token_at * heads * group_size * VALUE_DIM
-                                    + head * group_size * VALUE_DIM
-                                    + group * VALUE_DIM
+                                    dv_local_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
                                 )
                                 for vdim_tile in range(0, VDIM_BLOCK, MIX_VDIM):
                                     vdim = vdim_tile + tl.arange(0, MIX_VDIM)
@@ -1800,10 +1366,7 @@ def scan(
         place = team % teams
         task = team // teams * (vhead_size * VDIM_BLOCKS) + place % (vhead_size * VDIM_BLOCKS)
         sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
-        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         chunk_steps = tl.maximum(chunk_length, 1)
         steps += chunk_steps * 3
@@ -1828,11 +1391,7 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1843,22 +1402,16 @@ def scan(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     if chunk_length > 0:
-                        state_previous = (
-                            state_ring + tl.cast(program * 4 + (step - 3) % 4, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
-                        entering_base = (
-                            entering_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
+                        previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+                        state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        entering_base = entering_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                             dim = dim_tile + tl.arange(0, STATE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                             if block < 3:
                                 if HAS_START:
-                                    start_base = (
-                                        start_ptr
-                                        + sequence * vhead_size * KEY_DIM * VALUE_DIM
-                                        + vhead * KEY_DIM * VALUE_DIM
-                                    )
+                                    start_base = start_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                                     start = tl.load(
                                         start_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                                         mask=dim_ok[:, None] & vdim_ok[None, :],
@@ -1881,17 +1434,13 @@ def scan(
                                 mask=dim_ok[:, None] & vdim_ok[None, :],
                             )
                         if KEEP:
-                            h_base = h_ptr + chunk_at * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
+                            h_base = h_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                             for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                                 dim = dim_tile + tl.arange(0, STATE_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                                 if block < 3:
                                     if HAS_START:
-                                        start_base = (
-                                            start_ptr
-                                            + sequence * vhead_size * KEY_DIM * VALUE_DIM
-                                            + vhead * KEY_DIM * VALUE_DIM
-                                        )
+                                        start_base = start_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                                         start = tl.load(
                                             start_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                                             mask=dim_ok[:, None] & vdim_ok[None, :],
@@ -1927,11 +1476,7 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 if place < (vhead_size * VDIM_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
@@ -1951,9 +1496,8 @@ def scan(
                             + (token_begin + token) * w_token_stride
                             + vhead * w_vhead_stride
                         )
-                        entering_base = (
-                            entering_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        entering_base = entering_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, RECALL_DIM):
                             dim = dim_tile + tl.arange(0, RECALL_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -1968,7 +1512,7 @@ def scan(
                                 other=0.0,
                             )
                             seen = tl.dot(w, entering, seen)
-                        seen_base = seen_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        seen_base = seen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         tl.store(
                             seen_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             seen,
@@ -1976,7 +1520,7 @@ def scan(
                         )
                         if HAS_Q:
                             recalled = tl.zeros([ROW_BLOCK, VDIM_BLOCK], tl.float32)
-                            q_base = q_ptr + token_at * vhead_size * KEY_DIM + vhead * KEY_DIM
+                            q_base = q_ptr + (token_at * vhead_size + vhead) * KEY_DIM
                             for dim_tile in range(0, DIM_BLOCK, RECALL_DIM):
                                 dim = dim_tile + tl.arange(0, RECALL_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -1991,9 +1535,8 @@ def scan(
                                     other=0.0,
                                 )
                                 recalled = tl.dot(q, entering, recalled)
-                            recalled_base = (
-                                recalled_ring + tl.cast(program * 3 + step % 3, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                            )
+                            slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                            recalled_base = recalled_ring + slot_of_3 * ROW_BLOCK * VDIM_BLOCK
                             tl.store(
                                 recalled_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                                 recalled,
@@ -2013,11 +1556,7 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 if place < (vhead_size * VDIM_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
@@ -2041,21 +1580,22 @@ def scan(
                             mask=row_present[:, None] & vdim_ok[None, :],
                             other=0.0,
                         ).to(tl.float32)
-                        seen_base = seen_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        seen_base = seen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         seen = tl.load(
                             seen_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             mask=row_present[:, None] & vdim_ok[None, :],
                             other=0.0,
                         )
                         fresh = u - seen
-                        fresh_base = fresh_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        fresh_base = fresh_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         tl.store(
                             fresh_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             fresh.to(IO),
                             mask=vdim_ok[None, :],
                         )
                         if KEEP:
-                            v_new_base = v_new_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
+                            v_new_base = v_new_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
                             tl.store(
                                 v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                                 fresh.to(IO),
@@ -2075,11 +1615,7 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 if place < (vhead_size * VDIM_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
@@ -2099,13 +1635,14 @@ def scan(
                             + (token_begin + token) * k_token_stride
                             + vhead * k_vhead_stride
                         )
-                        fresh_base = fresh_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        fresh_base = fresh_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         fresh = tl.load(
                             fresh_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             mask=vdim_ok[None, :],
                             other=0.0,
                         )
-                        added_base = added_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
+                        added_base = added_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, WRITE_DIM):
                             dim = dim_tile + tl.arange(0, WRITE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -2121,14 +1658,14 @@ def scan(
                                 mask=dim_ok[:, None] & vdim_ok[None, :],
                             )
                         if HAS_SCORES:
-                            scores_base = scores_ptr + token_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
+                            scores_base = scores_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
                             scores = tl.load(
                                 scores_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
                                 mask=row_present[:, None],
                                 other=0.0,
                             )
                             local = tl.dot(scores, fresh)
-                            local_base = local_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                            local_base = local_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                             tl.store(
                                 local_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                                 local,
@@ -2148,11 +1685,7 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -2168,21 +1701,17 @@ def scan(
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
                     if chunk_length > 0:
-                        state_previous = (
-                            state_ring + tl.cast(program * 4 + (step - 3) % 4, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
-                        lasting_base = lasting_ptr + chunk_at * vhead_size * KEY_DIM + vhead * KEY_DIM
-                        added_base = added_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
+                        previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+                        state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+                        lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        added_base = added_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
                             dim = dim_tile + tl.arange(0, ADVANCE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                             if block < 3:
                                 if HAS_START:
-                                    start_base = (
-                                        start_ptr
-                                        + sequence * vhead_size * KEY_DIM * VALUE_DIM
-                                        + vhead * KEY_DIM * VALUE_DIM
-                                    )
+                                    start_base = start_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                                     start = tl.load(
                                         start_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                                         mask=dim_ok[:, None] & vdim_ok[None, :],
@@ -2206,9 +1735,8 @@ def scan(
                             )
                             after = state * lasting[:, None] + added
                             if block < chunk_steps * 3 - 3:
-                                state_base = (
-                                    state_ring + tl.cast(program * 4 + step % 4, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                                )
+                                slot_of_4 = tl.cast(program * 4 + step % 4, tl.int64)
+                                state_base = state_ring + slot_of_4 * DIM_BLOCK * VDIM_BLOCK
                                 tl.store(
                                     state_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
                                     after,
@@ -2216,24 +1744,21 @@ def scan(
                                 )
                         if HAS_Q:
                             if HAS_SCORES:
-                                recalled_base = (
-                                    recalled_ring + tl.cast(program * 3 + step % 3, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                                )
+                                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                                recalled_base = recalled_ring + slot_of_3 * ROW_BLOCK * VDIM_BLOCK
                                 row_present = row < chunk_filled
                                 recalled = tl.load(
                                     recalled_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                                     mask=row_present[:, None] & vdim_ok[None, :],
                                     other=0.0,
                                 )
-                                local_base = (
-                                    local_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                                )
+                                local_base = local_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                                 local = tl.load(
                                     local_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                                     mask=row_present[:, None] & vdim_ok[None, :],
                                     other=0.0,
                                 )
-                                o_base = o_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
+                                o_base = o_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
                                 tl.store(
                                     o_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                                     (1.0 * recalled + local).to(IO),
@@ -2245,11 +1770,7 @@ def scan(
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                                 if block < 3:
                                     if HAS_START:
-                                        start_base = (
-                                            start_ptr
-                                            + sequence * vhead_size * KEY_DIM * VALUE_DIM
-                                            + vhead * KEY_DIM * VALUE_DIM
-                                        )
+                                        start_base = start_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                                         start = tl.load(
                                             start_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                                             mask=dim_ok[:, None] & vdim_ok[None, :],
@@ -2273,11 +1794,7 @@ def scan(
                                 )
                                 after = state * lasting[:, None] + added
                                 if block >= chunk_steps * 3 - 3:
-                                    end_base = (
-                                        end_ptr
-                                        + sequence * vhead_size * KEY_DIM * VALUE_DIM
-                                        + vhead * KEY_DIM * VALUE_DIM
-                                    )
+                                    end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                                     tl.store(
                                         end_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                                         after,
@@ -2285,18 +1802,12 @@ def scan(
                                     )
                     else:
                         if FINISH:
-                            end_base = (
-                                end_ptr + sequence * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-                            )
+                            end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                             for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
                                 dim = dim_tile + tl.arange(0, ADVANCE_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                                 if HAS_START:
-                                    start_base = (
-                                        start_ptr
-                                        + sequence * vhead_size * KEY_DIM * VALUE_DIM
-                                        + vhead * KEY_DIM * VALUE_DIM
-                                    )
+                                    start_base = start_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                                     start = tl.load(
                                         start_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                                         mask=dim_ok[:, None] & vdim_ok[None, :],
@@ -2318,12 +1829,7 @@ def scan(
                 place = team % teams
                 task = team // teams * (vhead_size * VDIM_BLOCKS) + place % (vhead_size * VDIM_BLOCKS)
                 sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
-                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 ends_task = block_0 == chunk_steps * 3 - 1
@@ -2385,10 +1891,7 @@ def scan_identity(
         place = team % teams
         task = team // teams * (vhead_size * SOURCE_BLOCKS) + place % (vhead_size * SOURCE_BLOCKS)
         sequence = tl.cast(task // SOURCE_BLOCKS // vhead_size, tl.int64)
-        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         chunk_steps = tl.maximum(chunk_length, 1)
         steps += chunk_steps * 3
@@ -2410,25 +1913,18 @@ def scan_identity(
                 task = team // teams * (vhead_size * SOURCE_BLOCKS) + place % (vhead_size * SOURCE_BLOCKS)
                 sequence = tl.cast(task // SOURCE_BLOCKS // vhead_size, tl.int64)
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
-                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 if place < (vhead_size * SOURCE_BLOCKS):
                     source_local = core * SOURCE_SHARE + tl.arange(0, SOURCE_SHARE)
                     source = source_start + source_local
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
                     if chunk_length > 0:
-                        state_previous = (
-                            state_ring + tl.cast(program * 4 + (step - 3) % 4, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
-                        )
-                        entering_base = (
-                            entering_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
-                        )
-                        rest_base = rest_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
+                        previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+                        state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        entering_base = entering_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
+                        rest_base = rest_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                             dim = dim_tile + tl.arange(0, STATE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -2469,11 +1965,7 @@ def scan_identity(
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 if place < (vhead_size * SOURCE_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
@@ -2492,10 +1984,9 @@ def scan_identity(
                             + (token_begin + token) * w_token_stride
                             + vhead * w_vhead_stride
                         )
-                        entering_base = (
-                            entering_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
-                        )
-                        rest_base = rest_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        entering_base = entering_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
+                        rest_base = rest_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, RECALL_DIM):
                             dim = dim_tile + tl.arange(0, RECALL_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -2516,7 +2007,7 @@ def scan_identity(
                                 other=0.0,
                             )
                             seen = tl.dot(w, rest, seen)
-                        seen_base = seen_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * SOURCE_BLOCK
+                        seen_base = seen_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
                         tl.store(
                             seen_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
                             seen,
@@ -2533,12 +2024,7 @@ def scan_identity(
                 task = team // teams * (vhead_size * SOURCE_BLOCKS) + place % (vhead_size * SOURCE_BLOCKS)
                 sequence = tl.cast(task // SOURCE_BLOCKS // vhead_size, tl.int64)
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
-                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 if place < (vhead_size * SOURCE_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
@@ -2549,7 +2035,8 @@ def scan_identity(
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
                     if chunk_length > 0:
-                        seen_base = seen_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * SOURCE_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        seen_base = seen_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
                         row_present = row < chunk_filled
                         seen = tl.load(
                             seen_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
@@ -2557,9 +2044,7 @@ def scan_identity(
                             other=0.0,
                         )
                         written = -1.0 * seen
-                        written_base = (
-                            written_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * SOURCE_BLOCK
-                        )
+                        written_base = written_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
                         tl.store(
                             written_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
                             written.to(IO),
@@ -2567,9 +2052,7 @@ def scan_identity(
                         )
                         narrow = written.to(IO)
                         remainder = written - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
-                        remainder_base = (
-                            remainder_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * SOURCE_BLOCK
-                        )
+                        remainder_base = remainder_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
                         tl.store(
                             remainder_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
                             remainder.to(IO),
@@ -2589,11 +2072,7 @@ def scan_identity(
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 if place < (vhead_size * SOURCE_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
@@ -2611,23 +2090,20 @@ def scan_identity(
                             + (token_begin + token) * k_token_stride
                             + vhead * k_vhead_stride
                         )
-                        written_base = (
-                            written_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * SOURCE_BLOCK
-                        )
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        written_base = written_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
                         written = tl.load(
                             written_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
                             mask=source_ok[None, :],
                             other=0.0,
                         )
-                        remainder_base = (
-                            remainder_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * SOURCE_BLOCK
-                        )
+                        remainder_base = remainder_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
                         remainder = tl.load(
                             remainder_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
                             mask=source_ok[None, :],
                             other=0.0,
                         )
-                        added_base = added_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
+                        added_base = added_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, WRITE_DIM):
                             dim = dim_tile + tl.arange(0, WRITE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -2656,11 +2132,7 @@ def scan_identity(
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -2672,11 +2144,11 @@ def scan_identity(
                     source = source_start + source_local
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
                     if chunk_length > 0:
-                        state_previous = (
-                            state_ring + tl.cast(program * 4 + (step - 3) % 4, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
-                        )
-                        lasting_base = lasting_ptr + chunk_at * vhead_size * KEY_DIM + vhead * KEY_DIM
-                        added_base = added_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
+                        previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+                        state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
+                        lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        added_base = added_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
                             dim = dim_tile + tl.arange(0, ADVANCE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -2698,25 +2170,22 @@ def scan_identity(
                             )
                             after = state * lasting[:, None] + added
                             if block < chunk_steps * 3 - 3:
-                                state_base = (
-                                    state_ring + tl.cast(program * 4 + step % 4, tl.int64) * DIM_BLOCK * SOURCE_BLOCK
-                                )
+                                slot_of_4 = tl.cast(program * 4 + step % 4, tl.int64)
+                                state_base = state_ring + slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
                                 tl.store(
                                     state_base + dim[:, None] * SOURCE_BLOCK + source_local[None, :],
                                     after,
                                     mask=dim_ok[:, None] & source_ok[None, :],
                                 )
                             if block >= chunk_steps * 3 - 3:
-                                end_base = (
-                                    end_ptr + sequence * vhead_size * KEY_DIM * KEY_DIM + vhead * KEY_DIM * KEY_DIM
-                                )
+                                end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * KEY_DIM
                                 tl.store(
                                     end_base + dim[:, None] * KEY_DIM + source[None, :],
                                     after,
                                     mask=dim_ok[:, None] & source_ok[None, :],
                                 )
                     else:
-                        end_base = end_ptr + sequence * vhead_size * KEY_DIM * KEY_DIM + vhead * KEY_DIM * KEY_DIM
+                        end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * KEY_DIM
                         for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
                             dim = dim_tile + tl.arange(0, ADVANCE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -2733,12 +2202,7 @@ def scan_identity(
                 place = team % teams
                 task = team // teams * (vhead_size * SOURCE_BLOCKS) + place % (vhead_size * SOURCE_BLOCKS)
                 sequence = tl.cast(task // SOURCE_BLOCKS // vhead_size, tl.int64)
-                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 ends_task = block_0 == chunk_steps * 3 - 1
@@ -2818,10 +2282,7 @@ def scan_back(
         place = team % teams
         task = team // teams * (vhead_size * VDIM_BLOCKS) + place % (vhead_size * VDIM_BLOCKS)
         sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
-        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         chunk_steps = tl.maximum(chunk_length, 1)
         steps += chunk_steps * 3
@@ -2846,11 +2307,7 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -2878,26 +2335,23 @@ def scan_back(
                             other=0.0,
                         ).to(tl.float32)
                         asked = scale * do
-                        asked_base = asked_ring + tl.cast(program * 3 + step % 3, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                        asked_base = asked_ring + slot_of_3 * ROW_BLOCK * VDIM_BLOCK
                         tl.store(
                             asked_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             asked.to(IO),
                             mask=vdim_ok[None, :],
                         )
-                        dstate_previous = (
-                            dstate_ring + tl.cast(program * 4 + (step - 3) % 4, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
-                        leaving_base = leaving_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
+                        previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+                        dstate_previous = dstate_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        leaving_base = leaving_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                             dim = dim_tile + tl.arange(0, STATE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                             if block < 3:
                                 if HAS_DEND:
-                                    dend_base = (
-                                        dend_ptr
-                                        + sequence * vhead_size * KEY_DIM * VALUE_DIM
-                                        + vhead * KEY_DIM * VALUE_DIM
-                                    )
+                                    dend_base = dend_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                                     dend = tl.load(
                                         dend_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                                         mask=dim_ok[:, None] & vdim_ok[None, :],
@@ -2920,17 +2374,13 @@ def scan_back(
                                 mask=dim_ok[:, None] & vdim_ok[None, :],
                             )
                         if KEEP:
-                            dh_base = dh_ptr + chunk_at * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
+                            dh_base = dh_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                             for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                                 dim = dim_tile + tl.arange(0, STATE_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                                 if block < 3:
                                     if HAS_DEND:
-                                        dend_base = (
-                                            dend_ptr
-                                            + sequence * vhead_size * KEY_DIM * VALUE_DIM
-                                            + vhead * KEY_DIM * VALUE_DIM
-                                        )
+                                        dend_base = dend_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                                         dend = tl.load(
                                             dend_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                                             mask=dim_ok[:, None] & vdim_ok[None, :],
@@ -2966,11 +2416,7 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 if place < (vhead_size * VDIM_BLOCKS):
@@ -2990,7 +2436,8 @@ def scan_back(
                             + (token_begin + token) * k_token_stride
                             + vhead * k_vhead_stride
                         )
-                        leaving_base = leaving_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        leaving_base = leaving_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, RECALL_DIM):
                             dim = dim_tile + tl.arange(0, RECALL_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -3005,7 +2452,7 @@ def scan_back(
                                 other=0.0,
                             )
                             back = tl.dot(k, leaving, back)
-                        back_base = back_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        back_base = back_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         tl.store(
                             back_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             back,
@@ -3025,11 +2472,7 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 if place < (vhead_size * VDIM_BLOCKS):
@@ -3054,22 +2497,23 @@ def scan_back(
                             mask=row_present[:, None] & vdim_ok[None, :],
                             other=0.0,
                         ).to(tl.float32)
-                        back_base = back_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        back_base = back_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         back = tl.load(
                             back_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             mask=row_present[:, None] & vdim_ok[None, :],
                             other=0.0,
                         )
                         dfresh = dv_local + 1.0 * back
-                        dseen = -dfresh
-                        dseen_base = dseen_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        dseen = dfresh * -1.0
+                        dseen_base = dseen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         tl.store(
                             dseen_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             dseen.to(IO),
                             mask=vdim_ok[None, :],
                         )
                         if KEEP:
-                            du_base = du_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
+                            du_base = du_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
                             tl.store(
                                 du_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                                 dfresh.to(IO),
@@ -3089,11 +2533,7 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 if place < (vhead_size * VDIM_BLOCKS):
@@ -3112,7 +2552,8 @@ def scan_back(
                             + (token_begin + token) * q_token_stride
                             + vhead * q_vhead_stride
                         )
-                        asked_base = asked_ring + tl.cast(program * 3 + step % 3, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                        asked_base = asked_ring + slot_of_3 * ROW_BLOCK * VDIM_BLOCK
                         asked = tl.load(
                             asked_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             mask=vdim_ok[None, :],
@@ -3124,13 +2565,14 @@ def scan_back(
                             + (token_begin + token) * w_token_stride
                             + vhead * w_vhead_stride
                         )
-                        dseen_base = dseen_ring + tl.cast(program * 2 + step % 2, tl.int64) * ROW_BLOCK * VDIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        dseen_base = dseen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         dseen = tl.load(
                             dseen_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
                             mask=vdim_ok[None, :],
                             other=0.0,
                         )
-                        added_base = added_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
+                        added_base = added_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, WRITE_DIM):
                             dim = dim_tile + tl.arange(0, WRITE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
@@ -3164,11 +2606,7 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -3180,21 +2618,17 @@ def scan_back(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     if chunk_length > 0:
-                        dstate_previous = (
-                            dstate_ring + tl.cast(program * 4 + (step - 3) % 4, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                        )
-                        lasting_base = lasting_ptr + chunk_at * vhead_size * KEY_DIM + vhead * KEY_DIM
-                        added_base = added_ring + tl.cast(program * 2 + step % 2, tl.int64) * DIM_BLOCK * VDIM_BLOCK
+                        previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+                        dstate_previous = dstate_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+                        lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        added_base = added_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
                         for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
                             dim = dim_tile + tl.arange(0, ADVANCE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                             if block < 3:
                                 if HAS_DEND:
-                                    dend_base = (
-                                        dend_ptr
-                                        + sequence * vhead_size * KEY_DIM * VALUE_DIM
-                                        + vhead * KEY_DIM * VALUE_DIM
-                                    )
+                                    dend_base = dend_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                                     dend = tl.load(
                                         dend_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                                         mask=dim_ok[:, None] & vdim_ok[None, :],
@@ -3218,36 +2652,27 @@ def scan_back(
                             )
                             before = dstate * lasting[:, None] + added
                             if block < chunk_steps * 3 - 3:
-                                dstate_base = (
-                                    dstate_ring + tl.cast(program * 4 + step % 4, tl.int64) * DIM_BLOCK * VDIM_BLOCK
-                                )
+                                slot_of_4 = tl.cast(program * 4 + step % 4, tl.int64)
+                                dstate_base = dstate_ring + slot_of_4 * DIM_BLOCK * VDIM_BLOCK
                                 tl.store(
                                     dstate_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
                                     before,
                                     mask=dim_ok[:, None] & vdim_ok[None, :],
                                 )
                             if block >= chunk_steps * 3 - 3:
-                                dstart_base = (
-                                    dstart_ptr
-                                    + sequence * vhead_size * KEY_DIM * VALUE_DIM
-                                    + vhead * KEY_DIM * VALUE_DIM
-                                )
+                                dstart_base = dstart_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                                 tl.store(
                                     dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                                     before,
                                     mask=dim_ok[:, None] & vdim_ok[None, :],
                                 )
                     else:
-                        dstart_base = (
-                            dstart_ptr + sequence * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-                        )
+                        dstart_base = dstart_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                         for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
                             dim = dim_tile + tl.arange(0, ADVANCE_DIM)
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                             if HAS_DEND:
-                                dend_base = (
-                                    dend_ptr + sequence * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
-                                )
+                                dend_base = dend_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
                                 dend = tl.load(
                                     dend_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                                     mask=dim_ok[:, None] & vdim_ok[None, :],
@@ -3269,12 +2694,7 @@ def scan_back(
                 place = team % teams
                 task = team // teams * (vhead_size * VDIM_BLOCKS) + place % (vhead_size * VDIM_BLOCKS)
                 sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
-                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = tl.where(
-                    sequence == batch_size - 1,
-                    tokens - token_begin,
-                    sequence_length(token_ends_ptr, 0, tokens, sequence),
-                )
+                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 ends_task = block_0 == chunk_steps * 3 - 1
@@ -3307,16 +2727,13 @@ def last_gates(
     """From running sums to base 2."""
     vhead_size = heads * group_size
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_size, CHUNK_SIZE)
-        chunk = (
-            find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_size, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
-        )
+        chunk_number = task // vhead_size
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
         vhead = tl.cast(task % vhead_size, tl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         chunk_row = token_row
         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -3325,7 +2742,6 @@ def last_gates(
         chunk_at = chunk_row * chunks + chunk_begin + chunk
         if chunk < chunk_length:
             row = tl.arange(0, ROW_BLOCK)
-            whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
             row_present = row < chunk_filled
             gate_base = (
                 gate_ptr
@@ -3333,7 +2749,7 @@ def last_gates(
                 + (token_begin + token) * gate_token_stride
                 + vhead * gate_vhead_stride
             )
-            lasting_base = lasting_ptr + chunk_at * vhead_size * KEY_DIM + vhead * KEY_DIM
+            lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
             for dim_tile in range(0, KEY_DIM, DIM_TILE):
                 dim = dim_tile + tl.arange(0, DIM_TILE)
                 dim_ok = inside(dim, KEY_DIM, DIM_TILE)
@@ -3352,7 +2768,8 @@ def last_gates(
                                     row.to(tl.float32)
                                     == tl.cast(
                                         tl.minimum(
-                                            tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)
+                                            tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                            tl.cast(CHUNK_SIZE, tl.int64),
                                         )
                                         - 1,
                                         tl.float32,
@@ -3428,19 +2845,13 @@ def value_gradients(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_size, CHUNK_SIZE)
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_size, CHUNK_SIZE).to(tl.int64)
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // vhead_size
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         vhead = tl.cast(task % vhead_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -3449,17 +2860,15 @@ def value_gradients(
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
                             row_present = row < chunk_filled
-                            A_base = A_ptr + token_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
+                            A_base = A_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
                             A = tl.load(
                                 A_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
                                 mask=row_present[:, None],
                                 other=0.0,
                             )
-                            du_base = du_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
-                            x_base = (
-                                x_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                            )
+                            du_base = du_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            x_base = x_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                             for vdim_tile in range(0, VDIM_BLOCK, UNMIX_VDIM):
                                 vdim = vdim_tile + tl.arange(0, UNMIX_VDIM)
                                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
@@ -3478,19 +2887,13 @@ def value_gradients(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_size, CHUNK_SIZE)
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_size, CHUNK_SIZE).to(tl.int64)
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // vhead_size
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         vhead = tl.cast(task % vhead_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -3507,11 +2910,9 @@ def value_gradients(
                                 + (token_begin + token) * do_token_stride
                                 + vhead * do_vhead_stride
                             )
-                            v_new_base = v_new_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
-                            x_base = (
-                                x_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                            )
+                            v_new_base = v_new_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            x_base = x_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                             for vdim_tile in range(0, VDIM_BLOCK, PAIRS_VDIM):
                                 vdim = vdim_tile + tl.arange(0, PAIRS_VDIM)
                                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
@@ -3530,20 +2931,14 @@ def value_gradients(
                                     x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], mask=vdim_ok[None, :], other=0.0
                                 )
                                 dlower = tl.dot(x, tl.trans(v_new), dlower)
-                            dscores_base = (
-                                dscores_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            dscores_base = dscores_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             col_present = col < chunk_filled
                             tl.store(
                                 dscores_base + row[:, None] * COL_BLOCK + col[None, :],
                                 dscores,
                                 mask=row_present[:, None] & col_present[None, :],
                             )
-                            dlower_base = (
-                                dlower_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            dlower_base = dlower_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(
                                 dlower_base + row[:, None] * COL_BLOCK + col[None, :], dlower, mask=col_present[None, :]
                             )
@@ -3555,19 +2950,13 @@ def value_gradients(
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_size, CHUNK_SIZE)
-                        chunk = (
-                            find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_size, CHUNK_SIZE).to(tl.int64)
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // vhead_size
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         vhead = tl.cast(task % vhead_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -3579,19 +2968,13 @@ def value_gradients(
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
                             sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
-                            x_base = (
-                                x_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * VDIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            x_base = x_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                             row_present = row < chunk_filled
-                            v_new_base = v_new_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
-                            f_base = (
-                                f_ptr
-                                + chunk_at * vhead_size * FACTOR_SIZE * CHUNK_SIZE
-                                + vhead * FACTOR_SIZE * CHUNK_SIZE
-                            )
+                            v_new_base = v_new_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
+                            f_base = f_ptr + (chunk_at * vhead_size + vhead) * FACTOR_SIZE * CHUNK_SIZE
                             f_beta = tl.load(f_base + row)
-                            dv_base = dv_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
+                            dv_base = dv_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
                             for vdim_tile in range(0, VDIM_BLOCK, TRIANGLES_VDIM):
                                 vdim = vdim_tile + tl.arange(0, TRIANGLES_VDIM)
                                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
@@ -3609,14 +2992,11 @@ def value_gradients(
                                     (f_beta[:, None] * x.to(tl.float32)).to(IO),
                                     mask=row_present[:, None] & vdim_ok[None, :],
                                 )
-                            slopes_base = slopes_ptr + chunk_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
+                            slopes_base = slopes_ptr + (chunk_at * vhead_size + vhead) * CHUNK_SIZE
                             tl.store(slopes_base + row, sum_vdim)
-                            f_left = tl.load(f_base + 1 * CHUNK_SIZE + row)
+                            f_left = tl.load(f_base + CHUNK_SIZE + row)
                             f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
-                            dscores_base = (
-                                dscores_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            dscores_base = dscores_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             col_present = col < chunk_filled
                             dscores = tl.load(
                                 dscores_base + row[:, None] * COL_BLOCK + col[None, :],
@@ -3624,7 +3004,7 @@ def value_gradients(
                                 other=0.0,
                             )
                             of_scores = f_left[:, None] * f_right[None, :] * dscores
-                            own_base = own_ptr + chunk_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
+                            own_base = own_ptr + (chunk_at * vhead_size + vhead) * CHUNK_SIZE
                             tl.store(
                                 own_base + row,
                                 tl.sum(
@@ -3635,23 +3015,20 @@ def value_gradients(
                                 ),
                             )
                             below = row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :]
-                            dqk_base = dqk_ptr + token_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
+                            dqk_base = dqk_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
                             tl.store(
                                 dqk_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
                                 tl.where(below, of_scores, tl.trans(of_scores)).to(IO),
                                 mask=row_present[:, None],
                             )
-                            dlower_base = (
-                                dlower_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * COL_BLOCK
-                            )
+                            dlower_base = dlower_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             dlower = tl.load(
                                 dlower_base + row[:, None] * COL_BLOCK + col[None, :],
                                 mask=col_present[None, :],
                                 other=0.0,
                             )
                             of_lower = (-f_beta * f_right)[:, None] * f_right[None, :] * dlower
-                            dkk_base = dkk_ptr + token_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
+                            dkk_base = dkk_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
                             tl.store(
                                 dkk_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
                                 tl.where(below, of_lower, tl.trans(of_lower)).to(IO),
@@ -3778,36 +3155,20 @@ def key_gradients(
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // DIM_BLOCKS // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(
-                                token_ends_ptr,
-                                0,
-                                tokens,
-                                sequence,
-                                task // DIM_BLOCKS // group_size // heads,
-                                CHUNK_SIZE,
-                            ).to(tl.int64)
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // DIM_BLOCKS // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // DIM_BLOCKS // group_size % heads, tl.int64)
                         group = tl.cast(task // DIM_BLOCKS % group_size, tl.int64)
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
-                            whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
                             row_present = row < chunk_filled
                             gate_base = (
                                 gate_ptr
@@ -3817,18 +3178,11 @@ def key_gradients(
                                 + group * gate_group_stride
                             )
                             dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
-                            high_base = (
-                                high_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            rest_base = (
-                                rest_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            g_base = (
-                                g_ring
-                                + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            high_base = high_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            rest_base = rest_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            slot_of_3 = tl.cast((program * 3 + step % 3) * 2 + member, tl.int64)
+                            g_base = g_ring + slot_of_3 * ROW_BLOCK * DIM_BLOCK
                             for dim_tile in range(0, DIM_BLOCK, GATES_DIM):
                                 dim_local = dim_tile + tl.arange(0, GATES_DIM)
                                 dim = dim_start + dim_local
@@ -3843,22 +3197,22 @@ def key_gradients(
                                 if HAS_LOWER_BOUND:
                                     a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log = tl.load(a_log_base)
-                                    rate = -1.4426950408889634 * tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
-                                    g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(rate[None, :] * z)))
+                                    rate = -tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate[None, :] * z)))
                                 else:
-                                    a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                                    a_log_ = tl.load(a_log_base_)
-                                    rate_ = -1.4426950408889634 * tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log_, 0.0))
-                                    g = rate_[None, :] * (
-                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                                        + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
+                                    a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+                                    a_log = tl.load(a_log_base)
+                                    rate = -tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    g = (1.4426950408889634 * rate)[None, :] * (
+                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp(tl.abs(z) * -1.0))
                                     )
                                 g_ = tl.where(
                                     (
                                         row.to(tl.float32)
                                         <= tl.cast(
                                             tl.minimum(
-                                                tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)
+                                                tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                tl.cast(CHUNK_SIZE, tl.int64),
                                             )
                                             - 1,
                                             tl.float32,
@@ -3891,46 +3245,19 @@ def key_gradients(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // DIM_BLOCKS // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(
-                                token_ends_ptr,
-                                0,
-                                tokens,
-                                sequence,
-                                task // DIM_BLOCKS // group_size // heads,
-                                CHUNK_SIZE,
-                            ).to(tl.int64)
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // DIM_BLOCKS // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            high_base = (
-                                high_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            rest_base = (
-                                rest_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            reach_base = (
-                                reach_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            high_base = high_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            rest_base = rest_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            reach_base = reach_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
                             for dim_tile in range(0, DIM_BLOCK, SPANS_DIM):
                                 dim_local = dim_tile + tl.arange(0, SPANS_DIM)
                                 dim = dim_start + dim_local
@@ -3967,30 +3294,15 @@ def key_gradients(
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // DIM_BLOCKS // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(
-                                token_ends_ptr,
-                                0,
-                                tokens,
-                                sequence,
-                                task // DIM_BLOCKS // group_size // heads,
-                                CHUNK_SIZE,
-                            ).to(tl.int64)
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // DIM_BLOCKS // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // DIM_BLOCKS // group_size % heads, tl.int64)
                         group = tl.cast(task // DIM_BLOCKS % group_size, tl.int64)
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -4005,40 +3317,17 @@ def key_gradients(
                                 + (token_begin + token) * q_token_stride
                                 + head * q_head_stride
                             )
-                            reach_base = (
-                                reach_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            reach_base = reach_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
                             k_base = (
                                 k_ptr
                                 + token_row * k_sequence_stride
                                 + (token_begin + token) * k_token_stride
                                 + head * k_head_stride
                             )
-                            either_faded_base = (
-                                either_faded_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
-                            k_faded_base = (
-                                k_faded_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
-                            fade_base = (
-                                fade_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
+                            either_faded_base = either_faded_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
+                            k_faded_base = k_faded_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
+                            fade_base = fade_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
                             for dim_tile in range(0, DIM_BLOCK, OPERANDS_DIM):
                                 dim_local = dim_tile + tl.arange(0, OPERANDS_DIM)
                                 dim = dim_start + dim_local
@@ -4094,48 +3383,26 @@ def key_gradients(
                                         fade.to(IO),
                                         mask=dim_ok[None, :],
                                     )
-                            dqk_base = (
-                                dqk_ptr
-                                + token_at * heads * group_size * CHUNK_SIZE
-                                + head * group_size * CHUNK_SIZE
-                                + group * CHUNK_SIZE
-                            )
+                            dqk_base = dqk_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
                             dqk = tl.load(
                                 dqk_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
                                 mask=row_present[:, None],
                                 other=0.0,
                             ).to(tl.float32)
-                            qk_parted_base = (
-                                qk_parted_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * COL_BLOCK
-                            )
-                            dkk_base = (
-                                dkk_ptr
-                                + token_at * heads * group_size * CHUNK_SIZE
-                                + head * group_size * CHUNK_SIZE
-                                + group * CHUNK_SIZE
-                            )
+                            qk_parted_base = qk_parted_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * COL_BLOCK
+                            dkk_base = dkk_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
                             dkk = tl.load(
                                 dkk_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
                                 mask=row_present[:, None],
                                 other=0.0,
                             ).to(tl.float32)
-                            kk_parted_base = (
-                                kk_parted_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * COL_BLOCK
-                            )
+                            kk_parted_base = kk_parted_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * COL_BLOCK
                             for level_tile in range(tl.minimum(LEVELS, LEVEL_BLOCK)):
                                 level_local = level_tile
                                 level = tl.cast(level_tile, tl.int64)
                                 tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
                                 tables_pairs = tl.load(
-                                    tables_base + 1 * CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :]
+                                    tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :]
                                 ).to(tl.float32)
                                 qk_parted = tables_pairs * dqk
                                 tl.store(
@@ -4161,73 +3428,22 @@ def key_gradients(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // DIM_BLOCKS // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(
-                                token_ends_ptr,
-                                0,
-                                tokens,
-                                sequence,
-                                task // DIM_BLOCKS // group_size // heads,
-                                CHUNK_SIZE,
-                            ).to(tl.int64)
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // DIM_BLOCKS // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            qk_parted_base = (
-                                qk_parted_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * COL_BLOCK
-                            )
-                            either_faded_base = (
-                                either_faded_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
-                            by_qk_base = (
-                                by_qk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
-                            kk_parted_base = (
-                                kk_parted_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * COL_BLOCK
-                            )
-                            k_faded_base = (
-                                k_faded_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
-                            by_kk_base = (
-                                by_kk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            qk_parted_base = qk_parted_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * COL_BLOCK
+                            either_faded_base = either_faded_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
+                            by_qk_base = by_qk_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
+                            kk_parted_base = kk_parted_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * COL_BLOCK
+                            k_faded_base = k_faded_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
+                            by_kk_base = by_kk_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
                             for dim_tile in range(0, DIM_BLOCK, LEVELS_DIM):
                                 dim_local = dim_tile + tl.arange(0, LEVELS_DIM)
                                 dim = dim_start + dim_local
@@ -4286,30 +3502,15 @@ def key_gradients(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // DIM_BLOCKS // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(
-                                token_ends_ptr,
-                                0,
-                                tokens,
-                                sequence,
-                                task // DIM_BLOCKS // group_size // heads,
-                                CHUNK_SIZE,
-                            ).to(tl.int64)
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // DIM_BLOCKS // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // DIM_BLOCKS // group_size % heads, tl.int64)
                         group = tl.cast(task // DIM_BLOCKS % group_size, tl.int64)
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -4327,42 +3528,14 @@ def key_gradients(
                                 + head * do_head_stride
                                 + group * do_group_stride
                             )
-                            h_base = (
-                                h_ptr
-                                + chunk_at * heads * group_size * KEY_DIM * VALUE_DIM
-                                + head * group_size * KEY_DIM * VALUE_DIM
-                                + group * KEY_DIM * VALUE_DIM
-                            )
-                            v_new_base = (
-                                v_new_ptr
-                                + token_at * heads * group_size * VALUE_DIM
-                                + head * group_size * VALUE_DIM
-                                + group * VALUE_DIM
-                            )
-                            dh_base = (
-                                dh_ptr
-                                + chunk_at * heads * group_size * KEY_DIM * VALUE_DIM
-                                + head * group_size * KEY_DIM * VALUE_DIM
-                                + group * KEY_DIM * VALUE_DIM
-                            )
-                            dv_base = (
-                                dv_ptr
-                                + token_at * heads * group_size * VALUE_DIM
-                                + head * group_size * VALUE_DIM
-                                + group * VALUE_DIM
-                            )
-                            reading_base = (
-                                reading_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            writing_base = (
-                                writing_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            erasing_base = (
-                                erasing_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
+                            h_base = h_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+                            v_new_base = v_new_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+                            dh_base = dh_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+                            dv_base = dv_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            reading_base = reading_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            writing_base = writing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            erasing_base = erasing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
                             for dim_tile in range(0, DIM_BLOCK, STATES_DIM):
                                 dim_local = dim_tile + tl.arange(0, STATES_DIM)
                                 dim = dim_start + dim_local
@@ -4423,54 +3596,25 @@ def key_gradients(
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // DIM_BLOCKS // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(
-                                token_ends_ptr,
-                                0,
-                                tokens,
-                                sequence,
-                                task // DIM_BLOCKS // group_size // heads,
-                                CHUNK_SIZE,
-                            ).to(tl.int64)
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // DIM_BLOCKS // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // DIM_BLOCKS // group_size % heads, tl.int64)
                         group = tl.cast(task // DIM_BLOCKS % group_size, tl.int64)
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         chunk_at = chunk_row * chunks + chunk_begin + chunk
                         if chunk < chunk_length:
-                            lasting_base = (
-                                lasting_ptr
-                                + chunk_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
-                            h_base = (
-                                h_ptr
-                                + chunk_at * heads * group_size * KEY_DIM * VALUE_DIM
-                                + head * group_size * KEY_DIM * VALUE_DIM
-                                + group * KEY_DIM * VALUE_DIM
-                            )
-                            dh_base = (
-                                dh_ptr
-                                + chunk_at * heads * group_size * KEY_DIM * VALUE_DIM
-                                + head * group_size * KEY_DIM * VALUE_DIM
-                                + group * KEY_DIM * VALUE_DIM
-                            )
-                            kept_base = kept_ring + tl.cast((program) * 2 + member, tl.int64) * DIM_BLOCK
+                            lasting_base = lasting_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM
+                            h_base = h_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+                            dh_base = dh_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            kept_base = kept_ring + slot_of_1 * DIM_BLOCK
                             for dim_tile in range(0, DIM_BLOCK, KEPT_DIM):
                                 dim_local = dim_tile + tl.arange(0, KEPT_DIM)
                                 dim = dim_start + dim_local
@@ -4500,30 +3644,15 @@ def key_gradients(
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // DIM_BLOCKS // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(
-                                token_ends_ptr,
-                                0,
-                                tokens,
-                                sequence,
-                                task // DIM_BLOCKS // group_size // heads,
-                                CHUNK_SIZE,
-                            ).to(tl.int64)
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // DIM_BLOCKS // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // DIM_BLOCKS // group_size % heads, tl.int64)
                         group = tl.cast(task // DIM_BLOCKS % group_size, tl.int64)
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -4533,27 +3662,10 @@ def key_gradients(
                         token_at = token_row * tokens + token_begin + token
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
-                            fade_base = (
-                                fade_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
-                            by_qk_base = (
-                                by_qk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
-                            by_kk_base = (
-                                by_kk_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            fade_base = fade_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
+                            by_qk_base = by_qk_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
+                            by_kk_base = by_kk_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
                             row_present = row < chunk_filled
                             q_base = (
                                 q_ptr
@@ -4567,62 +3679,22 @@ def key_gradients(
                                 + (token_begin + token) * k_token_stride
                                 + head * k_head_stride
                             )
-                            dreach_base = (
-                                dreach_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
-                            reading_base = (
-                                reading_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            f_base = (
-                                f_ptr
-                                + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-                                + group * FACTOR_SIZE * CHUNK_SIZE
-                            )
-                            f_left = tl.load(f_base + 1 * CHUNK_SIZE + row)
-                            g_base = (
-                                g_ring
-                                + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            erasing_base = (
-                                erasing_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
+                            dreach_base = dreach_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
+                            reading_base = reading_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+                            f_left = tl.load(f_base + CHUNK_SIZE + row)
+                            slot_of_3 = tl.cast((program * 3 + step % 3) * 2 + member, tl.int64)
+                            g_base = g_ring + slot_of_3 * ROW_BLOCK * DIM_BLOCK
+                            erasing_base = erasing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
                             f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
-                            whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
-                            writing_base = (
-                                writing_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            kept_base = kept_ring + tl.cast((program) * 2 + member, tl.int64) * DIM_BLOCK
-                            by_state_base = (
-                                by_state_ring
-                                + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            own_base = (
-                                own_ptr
-                                + chunk_at * heads * group_size * CHUNK_SIZE
-                                + head * group_size * CHUNK_SIZE
-                                + group * CHUNK_SIZE
-                            )
+                            writing_base = writing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                            slot_of_1 = tl.cast((program) * 2 + member, tl.int64)
+                            kept_base = kept_ring + slot_of_1 * DIM_BLOCK
+                            by_state_base = by_state_ring + slot_of_3 * ROW_BLOCK * DIM_BLOCK
+                            own_base = own_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
                             own = tl.load(own_base + row)
-                            dq_base = (
-                                dq_ptr
-                                + token_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
-                            dk_base = (
-                                dk_ptr
-                                + token_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
+                            dq_base = dq_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+                            dk_base = dk_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
                             for dim_tile in range(0, DIM_BLOCK, ROWS_DIM):
                                 dim_local = dim_tile + tl.arange(0, ROWS_DIM)
                                 dim = dim_start + dim_local
@@ -4713,7 +3785,8 @@ def key_gradients(
                                         row.to(tl.float32)
                                         < tl.cast(
                                             tl.minimum(
-                                                tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)
+                                                tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                tl.cast(CHUNK_SIZE, tl.int64),
                                             )
                                             - 1,
                                             tl.float32,
@@ -4747,42 +3820,18 @@ def key_gradients(
                 for member in range(2):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // DIM_BLOCKS // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(
-                                token_ends_ptr,
-                                0,
-                                tokens,
-                                sequence,
-                                task // DIM_BLOCKS // group_size // heads,
-                                CHUNK_SIZE,
-                            ).to(tl.int64)
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // DIM_BLOCKS // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
-                        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
-                            dreach_base = (
-                                dreach_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                                * LEVEL_BLOCK
-                                * ROW_BLOCK
-                                * DIM_BLOCK
-                            )
-                            by_pairs_base = (
-                                by_pairs_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            dreach_base = dreach_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
+                            by_pairs_base = by_pairs_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
                             for dim_tile in range(0, DIM_BLOCK, BORDERS_DIM):
                                 dim_local = dim_tile + tl.arange(0, BORDERS_DIM)
                                 dim = dim_start + dim_local
@@ -4815,45 +3864,25 @@ def key_gradients(
                 for member in range(core, 2, VECTOR_CORES):
                     task = (program + step * programs) * 2 + member
                     if task < members:
-                        sequence = find_sequence(
-                            token_ends_ptr, 0, tokens, batch_size, task // DIM_BLOCKS // group_size // heads, CHUNK_SIZE
-                        )
-                        chunk = (
-                            find_start(
-                                token_ends_ptr,
-                                0,
-                                tokens,
-                                sequence,
-                                task // DIM_BLOCKS // group_size // heads,
-                                CHUNK_SIZE,
-                            ).to(tl.int64)
-                            // CHUNK_SIZE
-                        )
+                        chunk_number = task // DIM_BLOCKS // group_size // heads
+                        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+                        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         head = tl.cast(task // DIM_BLOCKS // group_size % heads, tl.int64)
                         group = tl.cast(task // DIM_BLOCKS % group_size, tl.int64)
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = tl.where(
-                            sequence == batch_size - 1,
-                            tokens - token_begin,
-                            sequence_length(token_ends_ptr, 0, tokens, sequence),
-                        )
+                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
                         token_at = token_row * tokens + token_begin + token
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
-                            whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
-                            by_state_base = (
-                                by_state_ring
-                                + tl.cast((program * 3 + step % 3) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
-                            by_pairs_base = (
-                                by_pairs_ring
-                                + tl.cast((program * 2 + step % 2) * 2 + member, tl.int64) * ROW_BLOCK * DIM_BLOCK
-                            )
+                            slot_of_3 = tl.cast((program * 3 + step % 3) * 2 + member, tl.int64)
+                            by_state_base = by_state_ring + slot_of_3 * ROW_BLOCK * DIM_BLOCK
+                            slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                            by_pairs_base = by_pairs_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
                             row_present = row < chunk_filled
                             gate_base = (
                                 gate_ptr
@@ -4863,14 +3892,9 @@ def key_gradients(
                                 + group * gate_group_stride
                             )
                             dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
-                            dgate_base = (
-                                dgate_ptr
-                                + token_at * heads * group_size * KEY_DIM
-                                + head * group_size * KEY_DIM
-                                + group * KEY_DIM
-                            )
-                            dbias_base = dbias_ptr + head * group_size * KEY_DIM + group * KEY_DIM
-                            drate_base = drate_ptr + head * group_size * KEY_DIM + group * KEY_DIM
+                            dgate_base = dgate_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+                            dbias_base = dbias_ptr + (head * group_size + group) * KEY_DIM
+                            drate_base = drate_ptr + (head * group_size + group) * KEY_DIM
                             for dim_tile in range(0, DIM_BLOCK, LOGITS_DIM):
                                 dim_local = dim_tile + tl.arange(0, LOGITS_DIM)
                                 dim = dim_start + dim_local
@@ -4890,7 +3914,8 @@ def key_gradients(
                                         row.to(tl.float32)
                                         <= tl.cast(
                                             tl.minimum(
-                                                tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)
+                                                tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                tl.cast(CHUNK_SIZE, tl.int64),
                                             )
                                             - 1,
                                             tl.float32,
@@ -4910,13 +3935,13 @@ def key_gradients(
                                     a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log = tl.load(a_log_base)
                                     rate = tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
-                                    small = tl.exp2((-1.4426950408889634 * rate)[None, :] * tl.abs(z))
+                                    small = tl.exp((-rate)[None, :] * tl.abs(z))
                                     by_gate = (lower_bound * rate)[None, :] * small / ((1.0 + small) * (1.0 + small))
                                 else:
-                                    a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                                    a_log_ = tl.load(a_log_base_)
-                                    rate_ = tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log_, 0.0))
-                                    by_gate = (-rate_)[None, :] * tl.sigmoid(z)
+                                    a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+                                    a_log = tl.load(a_log_base)
+                                    rate = tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    by_gate = (-rate)[None, :] * tl.sigmoid(z)
                                 dz = dg * by_gate
                                 tl.store(
                                     dgate_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
@@ -4927,12 +3952,11 @@ def key_gradients(
                                 if HAS_LOWER_BOUND:
                                     to_rate = by_gate * z
                                 else:
-                                    a_log_base__ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                                    a_log__ = tl.load(a_log_base__)
-                                    rate__ = tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log__, 0.0))
-                                    to_rate = (-rate__)[None, :] * (
-                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                                        + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
+                                    a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+                                    a_log_ = tl.load(a_log_base_)
+                                    rate_ = tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log_, 0.0))
+                                    to_rate = (-rate_)[None, :] * (
+                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp(tl.abs(z) * -1.0))
                                     )
                                 tl.atomic_add(
                                     drate_base + dim, tl.sum(dg * to_rate, axis=0) * ATOMIC_SHARE, mask=dim_ok
@@ -4967,14 +3991,13 @@ def add_group(
         [ROW_BLOCK, DIM_TILES, DIM_TILE] if DIM_TILES > 1 else [ROW_BLOCK, DIM_TILE], 1.0, tl.float32
     )  # overwritten before it is read
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // heads, CHUNK_SIZE)
-        chunk = find_start(token_ends_ptr, 0, tokens, sequence, task // heads, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
+        chunk_number = task // heads
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+        chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
         head = tl.cast(task % heads, tl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = tl.where(
-            sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-        )
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -4998,12 +4021,7 @@ def add_group(
             row_present = row < chunk_filled
             for step in range(group_size):
                 group = tl.cast(step, tl.int64)
-                each_head_base = (
-                    each_head_ptr
-                    + token_at * heads * group_size * KEY_DIM
-                    + head * group_size * KEY_DIM
-                    + group * KEY_DIM
-                )
+                each_head_base = each_head_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
                 for dim_tile in range(0, KEY_DIM, DIM_TILE):
                     dim = dim_tile + tl.arange(0, DIM_TILE)
                     dim_ok = inside(dim, KEY_DIM, DIM_TILE)
@@ -5056,7 +4074,7 @@ def add_group(
                 ).to(tl.float32)
                 sum_dim = sum_dim + tl.sum(tl.where(dim_real_[None, :], summed_ * x_, 0.0), axis=1)
                 sum_dim_ = sum_dim_ + tl.sum(x_ * x_, axis=1)
-            dx_base = dx_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
+            dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
             for dim_tile in range(0, KEY_DIM, DIM_TILE):
                 dim = dim_tile + tl.arange(0, DIM_TILE)
                 dim_ok = inside(dim, KEY_DIM, DIM_TILE)

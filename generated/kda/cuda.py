@@ -5,8 +5,19 @@ import triton
 import triton.language as tl
 
 from ..assembler import mended
-from ..primitives import cumsum_by_product, inside
-from ..ragged import find_sequence, find_start, first_piece, sequence_begin, sequence_length, sequence_row
+from ..primitives import (
+    LOG2E,
+    cumsum_by_product,
+    inside,
+)
+from ..ragged import (
+    covered_length,
+    find_block,
+    find_sequence,
+    first_piece,
+    sequence_begin,
+    sequence_row,
+)
 
 
 @triton.jit
@@ -37,7 +48,7 @@ def halvings(
     later_base = later_ptr + level * CHUNK_SIZE
     tl.store(later_base + row, past)
     tl.store(
-        tables_base + 1 * CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :],
+        tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :],
         tl.where((half + 1.0 - 2.0 * past)[:, None] == other[None, :], 1.0, 0.0).to(IO),
     )
 
@@ -64,14 +75,13 @@ def strengths(
     vhead_size = heads * group_size
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_blocks, CHUNK_SIZE)
-    chunk = find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_blocks, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
+    chunk_number = task // vhead_blocks
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     vhead_start = task % vhead_blocks * VHEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -94,7 +104,7 @@ def strengths(
             mask=row_present[:, None] & vhead_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        beta_base = beta_ptr + chunk_at * vhead_size * CHUNK_SIZE + tl.cast(vhead_start, tl.int64) * CHUNK_SIZE
+        beta_base = beta_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
         # sigmoid (spec.py:53)
         tl.store(
             beta_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
@@ -126,14 +136,13 @@ def strength_gradients(
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
     IO: tl.constexpr = logits_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_blocks, CHUNK_SIZE)
-    chunk = find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_blocks, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
+    chunk_number = task // vhead_blocks
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     vhead_start = task % vhead_blocks * VHEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -145,7 +154,7 @@ def strength_gradients(
         vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
         vhead_ok = vhead < vhead_size
         row = tl.arange(0, ROW_BLOCK)
-        slopes_base = slopes_ptr + chunk_at * vhead_size * CHUNK_SIZE + tl.cast(vhead_start, tl.int64) * CHUNK_SIZE
+        slopes_base = slopes_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
         slopes = tl.load(
             slopes_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
             mask=vhead_ok[:, None],
@@ -224,18 +233,14 @@ def prepare(
     FACTOR_SIZE: tl.constexpr = 3
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE)
-    chunk = (
-        find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(tl.int64)
-        // CHUNK_SIZE
-    )
+    chunk_number = task // group_size // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     head = tl.cast(task // group_size % heads, tl.int64)
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -248,16 +253,9 @@ def prepare(
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        beta_base = (
-            beta_ptr + chunk_at * heads * group_size * CHUNK_SIZE + head * group_size * CHUNK_SIZE + group * CHUNK_SIZE
-        )
+        beta_base = beta_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
         beta = tl.load(beta_base + row)
-        f_base = (
-            f_ptr
-            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + group * FACTOR_SIZE * CHUNK_SIZE
-        )
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
         # gates (spec.py:114)
         tl.store(f_base + row, beta)
         row_present = row < chunk_filled
@@ -268,7 +266,7 @@ def prepare(
             other=0.0,
         )
         left = scale * tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), axis=1) + 1e-06)
-        tl.store(f_base + 1 * CHUNK_SIZE + row, left)
+        tl.store(f_base + CHUNK_SIZE + row, left)
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
         k = tl.load(
             k_base + row[:, None] * k_token_stride + dim[None, :],
@@ -277,7 +275,6 @@ def prepare(
         )
         right = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1) + 1e-06)
         tl.store(f_base + 2 * CHUNK_SIZE + row, right)
-        whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
         gate_base = (
             gate_ptr
             + token_row * gate_sequence_stride
@@ -297,21 +294,28 @@ def prepare(
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
             # gates (spec.py:114)
-            rate = -1.4426950408889634 * tl.exp(a_log)
-            g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(rate * z)))
+            rate = -tl.exp2(a_log * LOG2E)
+            g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
         else:
-            a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log_ = tl.load(a_log_base_)
+            a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+            a_log = tl.load(a_log_base)
             # gates (spec.py:114)
-            rate_ = -1.4426950408889634 * tl.exp(a_log_)
-            g = rate_ * (
-                tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
+            rate = -tl.exp2(a_log * LOG2E)
+            g = (
+                1.4426950408889634
+                * rate
+                * (tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-tl.abs(z) * LOG2E)))
             )
         g_ = tl.where(
             (
                 row.to(tl.float32)
                 <= tl.cast(
-                    tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1, tl.float32
+                    tl.minimum(
+                        tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                        tl.cast(CHUNK_SIZE, tl.int64),
+                    )
+                    - 1,
+                    tl.float32,
                 )
             )[:, None],
             tl.maximum(g, -150.0, tl.PropagateNan.ALL),
@@ -327,9 +331,9 @@ def prepare(
         for level_tile in tl.range(0, LEVELS, num_stages=STAGES):
             level = tl.cast(level_tile, tl.int64)
             tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
-            tables_pairs = tl.load(
-                tables_base + 1 * CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :]
-            ).to(tl.float32)
+            tables_pairs = tl.load(tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :]).to(
+                tl.float32
+            )
             tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
             # spans (spec.py:104)
             reach = tl.dot(
@@ -349,12 +353,7 @@ def prepare(
         both = right[:, None] * (
             sum_level + tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], alike[:, None], 0.0)
         )
-        scores_base = (
-            scores_ptr
-            + token_at * heads * group_size * CHUNK_SIZE
-            + head * group_size * CHUNK_SIZE
-            + group * CHUNK_SIZE
-        )
+        scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
         tl.store(
             scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
             tl.trans(
@@ -443,9 +442,7 @@ def prepare(
         inverse = tl.dot(
             by64_mended_io, near_io_, tl.dot(by64_mended_io, two_io, input_precision="tf32x3"), input_precision="tf32x3"
         )
-        A_base = (
-            A_ptr + token_at * heads * group_size * CHUNK_SIZE + head * group_size * CHUNK_SIZE + group * CHUNK_SIZE
-        )
+        A_base = A_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
         tl.store(
             A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
             inverse.to(IO),
@@ -513,18 +510,14 @@ def weigh(
     FACTOR_SIZE: tl.constexpr = 3
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // group_size // heads, CHUNK_SIZE)
-    chunk = (
-        find_start(token_ends_ptr, 0, tokens, sequence, task // group_size // heads, CHUNK_SIZE).to(tl.int64)
-        // CHUNK_SIZE
-    )
+    chunk_number = task // group_size // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     head = tl.cast(task // group_size % heads, tl.int64)
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -537,14 +530,8 @@ def weigh(
         col = tl.arange(0, COL_BLOCK)
         row_present = row < chunk_filled
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
-        f_base = (
-            f_ptr
-            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + group * FACTOR_SIZE * CHUNK_SIZE
-        )
-        f_left = tl.load(f_base + 1 * CHUNK_SIZE + row)
-        whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+        f_left = tl.load(f_base + CHUNK_SIZE + row)
         gate_base = (
             gate_ptr
             + token_row * gate_sequence_stride
@@ -553,16 +540,12 @@ def weigh(
             + group * gate_group_stride
         )
         dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
-        qg_base = qg_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
+        qg_base = qg_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
         f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
-        kg_base = kg_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
-        lasting_base = (
-            lasting_ptr + chunk_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
-        )
-        A_base = (
-            A_ptr + token_at * heads * group_size * CHUNK_SIZE + head * group_size * CHUNK_SIZE + group * CHUNK_SIZE
-        )
+        kg_base = kg_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+        lasting_base = lasting_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM
+        A_base = A_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
         A = tl.load(
             A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :], mask=row_present[:, None], other=0.0
         ).to(tl.float32)
@@ -570,7 +553,7 @@ def weigh(
         # gates (spec.py:137)
         weighed = A * f_beta[None, :]
         weighed_io = weighed.to(IO)
-        w_base = w_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
+        w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
         for dim_tile in range(0, KEY_DIM, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
             dim_ok = inside(dim, KEY_DIM, DIM_TILE)
@@ -591,21 +574,27 @@ def weigh(
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
                 # gates (spec.py:137)
-                rate = -1.4426950408889634 * tl.exp(a_log)
-                g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(rate * z)))
+                rate = -tl.exp2(a_log * LOG2E)
+                g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
             else:
-                a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                a_log_ = tl.load(a_log_base_)
+                a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+                a_log = tl.load(a_log_base)
                 # gates (spec.py:137)
-                rate_ = -1.4426950408889634 * tl.exp(a_log_)
-                g = rate_ * (
-                    tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
+                rate = -tl.exp2(a_log * LOG2E)
+                g = (
+                    1.4426950408889634
+                    * rate
+                    * (tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-tl.abs(z) * LOG2E)))
                 )
             g_ = tl.where(
                 (
                     row.to(tl.float32)
                     <= tl.cast(
-                        tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1,
+                        tl.minimum(
+                            tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                            tl.cast(CHUNK_SIZE, tl.int64),
+                        )
+                        - 1,
                         tl.float32,
                     )
                 )[:, None],
@@ -645,7 +634,7 @@ def weigh(
             + head * v_head_stride
             + group * v_group_stride
         )
-        u_base = u_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
+        u_base = u_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
         for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
             vdim = vdim_tile + tl.arange(0, VDIM_TILE)
             vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
@@ -661,26 +650,14 @@ def weigh(
                 mask=row_present[:, None] & vdim_ok[None, :],
             )
         if HAS_DO:
-            scores_base = (
-                scores_ptr
-                + token_at * heads * group_size * CHUNK_SIZE
-                + head * group_size * CHUNK_SIZE
-                + group * CHUNK_SIZE
-            )
+            scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
             scores = tl.load(
                 scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
                 mask=row_present[:, None],
                 other=0.0,
             )
-            do_base = (
-                do_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
-            )
-            dv_local_base = (
-                dv_local_ptr
-                + token_at * heads * group_size * VALUE_DIM
-                + head * group_size * VALUE_DIM
-                + group * VALUE_DIM
-            )
+            do_base = do_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+            dv_local_base = dv_local_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
             for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
                 vdim = vdim_tile + tl.arange(0, VDIM_TILE)
                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
@@ -751,9 +728,7 @@ def scan(
     vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -765,7 +740,7 @@ def scan(
     row = tl.arange(0, ROW_BLOCK)
     col = tl.arange(0, COL_BLOCK)
     if HAS_START:
-        start_base = start_ptr + sequence * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
+        start_base = start_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
         start = tl.load(
             start_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
         )
@@ -782,7 +757,7 @@ def scan(
         # state (fragments/state.py:11)
         entering = state
         if KEEP:
-            h_base = h_ptr + chunk_at * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
+            h_base = h_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM * VALUE_DIM
             # state (fragments/state.py:11)
             tl.store(
                 h_base + dim[:, None] * VALUE_DIM + vdim[None, :],
@@ -808,7 +783,7 @@ def scan(
         # values (fragments/state.py:17)
         fresh = u - seen
         if KEEP:
-            v_new_base = v_new_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
+            v_new_base = v_new_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
             # values (fragments/state.py:17)
             tl.store(
                 v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
@@ -818,7 +793,7 @@ def scan(
         fresh_io = fresh.to(IO)
         if HAS_Q:
             if HAS_SCORES:
-                q_base = q_ptr + token_at * vhead_size * KEY_DIM + vhead * KEY_DIM
+                q_base = q_ptr + (token_at * vhead_size + vhead) * KEY_DIM
                 q = tl.load(
                     q_base + row[:, None] * vhead_size * KEY_DIM + dim[None, :],
                     mask=row_present[:, None] & dim_ok[None, :],
@@ -826,20 +801,20 @@ def scan(
                 )
                 # recall (fragments/state.py:15)
                 recalled = tl.dot(q, entering_io, input_precision="tf32x3")
-                scores_base = scores_ptr + token_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
+                scores_base = scores_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
                 scores = tl.load(
                     scores_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
                     mask=row_present[:, None],
                     other=0.0,
                 )
-                o_base = o_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
+                o_base = o_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
                 # advance (fragments/state.py:24)
                 tl.store(
                     o_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                     tl.dot(scores, fresh_io, 1.0 * recalled, input_precision="tf32x3").to(IO),
                     mask=row_present[:, None] & vdim_ok[None, :],
                 )
-        lasting_base = lasting_ptr + chunk_at * vhead_size * KEY_DIM + vhead * KEY_DIM
+        lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
         lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + vhead * k_vhead_stride
         k = tl.load(
@@ -851,7 +826,7 @@ def scan(
         after = tl.dot(tl.trans(k), fresh_io, state * lasting[:, None], input_precision="tf32x3")
         state = after
     if FINISH:
-        end_base = end_ptr + sequence * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
+        end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
         # finish (spec.py:155)
         tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], state, mask=dim_ok[:, None] & vdim_ok[None, :])
 
@@ -893,9 +868,7 @@ def scan_identity(
     source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -911,7 +884,7 @@ def scan_identity(
         token = chunk * CHUNK_SIZE
         chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
         chunk_at = chunk_row * chunks + chunk_begin + chunk
-        lasting_base = lasting_ptr + chunk_at * vhead_size * KEY_DIM + vhead * KEY_DIM
+        lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
         lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
         row_present = row < chunk_filled
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + vhead * k_vhead_stride
@@ -946,7 +919,7 @@ def scan_identity(
             input_precision="tf32x3",
         )
         state = after
-    end_base = end_ptr + sequence * vhead_size * KEY_DIM * KEY_DIM + vhead * KEY_DIM * KEY_DIM
+    end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * KEY_DIM
     # finish (spec.py:165)
     tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])
 
@@ -1007,9 +980,7 @@ def scan_back(
     vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1020,7 +991,7 @@ def scan_back(
     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
     row = tl.arange(0, ROW_BLOCK)
     if HAS_DEND:
-        dend_base = dend_ptr + sequence * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
+        dend_base = dend_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
         dend = tl.load(
             dend_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
         )
@@ -1037,7 +1008,7 @@ def scan_back(
         # state (fragments/state.py:55)
         leaving = dstate
         if KEEP:
-            dh_base = dh_ptr + chunk_at * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
+            dh_base = dh_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM * VALUE_DIM
             # state (fragments/state.py:55)
             tl.store(
                 dh_base + dim[:, None] * VALUE_DIM + vdim[None, :],
@@ -1078,14 +1049,14 @@ def scan_back(
         # values (fragments/state.py:61)
         dfresh = dv_local + 1.0 * back
         if KEEP:
-            du_base = du_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
+            du_base = du_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
             # values (fragments/state.py:61)
             tl.store(
                 du_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                 dfresh.to(IO),
                 mask=row_present[:, None] & vdim_ok[None, :],
             )
-        lasting_base = lasting_ptr + chunk_at * vhead_size * KEY_DIM + vhead * KEY_DIM
+        lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
         lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + vhead * q_vhead_stride
         q = tl.load(
@@ -1109,7 +1080,7 @@ def scan_back(
             input_precision="tf32x3",
         )
         dstate = before
-    dstart_base = dstart_ptr + sequence * vhead_size * KEY_DIM * VALUE_DIM + vhead * KEY_DIM * VALUE_DIM
+    dstart_base = dstart_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
     # finish (spec.py:176)
     tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate, mask=dim_ok[:, None] & vdim_ok[None, :])
 
@@ -1137,14 +1108,13 @@ def last_gates(
     """From running sums to base 2."""
     vhead_size = heads * group_size
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_size, CHUNK_SIZE)
-    chunk = find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_size, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
+    chunk_number = task // vhead_size
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     vhead = tl.cast(task % vhead_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1155,7 +1125,6 @@ def last_gates(
         row = tl.arange(0, ROW_BLOCK)
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
         row_present = row < chunk_filled
         gate_base = (
             gate_ptr
@@ -1168,7 +1137,7 @@ def last_gates(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        lasting_base = lasting_ptr + chunk_at * vhead_size * KEY_DIM + vhead * KEY_DIM
+        lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
         # select (spec.py:183)
         tl.store(
             lasting_base + dim,
@@ -1178,7 +1147,11 @@ def last_gates(
                         (
                             row.to(tl.float32)
                             == tl.cast(
-                                tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1,
+                                tl.minimum(
+                                    tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                    tl.cast(CHUNK_SIZE, tl.int64),
+                                )
+                                - 1,
                                 tl.float32,
                             )
                         )[:, None],
@@ -1229,14 +1202,13 @@ def value_gradients(
     FACTOR_SIZE: tl.constexpr = 3
     IO: tl.constexpr = A_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // vhead_size, CHUNK_SIZE)
-    chunk = find_start(token_ends_ptr, 0, tokens, sequence, task // vhead_size, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
+    chunk_number = task // vhead_size
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     vhead = tl.cast(task % vhead_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1253,18 +1225,18 @@ def value_gradients(
         dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         row_present = row < chunk_filled
-        A_base = A_ptr + token_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
+        A_base = A_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
         A = tl.load(
             A_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :], mask=row_present[:, None], other=0.0
         )
-        du_base = du_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
-        v_new_base = v_new_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
+        du_base = du_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
+        v_new_base = v_new_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
         do_base = (
             do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride + vhead * do_vhead_stride
         )
-        f_base = f_ptr + chunk_at * vhead_size * FACTOR_SIZE * CHUNK_SIZE + vhead * FACTOR_SIZE * CHUNK_SIZE
+        f_base = f_ptr + (chunk_at * vhead_size + vhead) * FACTOR_SIZE * CHUNK_SIZE
         f_beta = tl.load(f_base + row)
-        dv_base = dv_ptr + token_at * vhead_size * VALUE_DIM + vhead * VALUE_DIM
+        dv_base = dv_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
         for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
             vdim = vdim_tile + tl.arange(0, VDIM_TILE)
             vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
@@ -1295,26 +1267,26 @@ def value_gradients(
                 (f_beta[:, None] * x).to(IO),
                 mask=row_present[:, None] & vdim_ok[None, :],
             )
-        slopes_base = slopes_ptr + chunk_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
+        slopes_base = slopes_ptr + (chunk_at * vhead_size + vhead) * CHUNK_SIZE
         # triangles (spec.py:194)
         tl.store(slopes_base + row, sum_vdim)
-        f_left = tl.load(f_base + 1 * CHUNK_SIZE + row)
+        f_left = tl.load(f_base + CHUNK_SIZE + row)
         f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
         of_scores = f_left[:, None] * f_right[None, :] * dscores
-        own_base = own_ptr + chunk_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
+        own_base = own_ptr + (chunk_at * vhead_size + vhead) * CHUNK_SIZE
         tl.store(
             own_base + row,
             tl.sum(tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], of_scores, 0.0), axis=1),
         )
         below = row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :]
-        dqk_base = dqk_ptr + token_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
+        dqk_base = dqk_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
         tl.store(
             dqk_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
             tl.where(below, of_scores, tl.trans(of_scores)).to(IO),
             mask=row_present[:, None],
         )
         of_lower = (-f_beta * f_right)[:, None] * f_right[None, :] * dlower
-        dkk_base = dkk_ptr + token_at * vhead_size * CHUNK_SIZE + vhead * CHUNK_SIZE
+        dkk_base = dkk_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
         tl.store(
             dkk_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
             tl.where(below, of_lower, tl.trans(of_lower)).to(IO),
@@ -1391,23 +1363,15 @@ def key_gradients(
     DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(
-        token_ends_ptr, 0, tokens, batch_size, task // DIM_BLOCKS // group_size // heads, CHUNK_SIZE
-    )
-    chunk = (
-        find_start(token_ends_ptr, 0, tokens, sequence, task // DIM_BLOCKS // group_size // heads, CHUNK_SIZE).to(
-            tl.int64
-        )
-        // CHUNK_SIZE
-    )
+    chunk_number = task // DIM_BLOCKS // group_size // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     head = tl.cast(task // DIM_BLOCKS // group_size % heads, tl.int64)
     group = tl.cast(task // DIM_BLOCKS % group_size, tl.int64)
     dim_start = task % DIM_BLOCKS * DIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1425,7 +1389,6 @@ def key_gradients(
         sum_level_ = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         # borders (spec.py:231)
         by_pairs = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        whole = chunk * tl.cast(CHUNK_SIZE, tl.int64)
         row_present = row < chunk_filled
         gate_base = (
             gate_ptr
@@ -1443,9 +1406,7 @@ def key_gradients(
         dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
         # gates (spec.py:210)
         z = gate + dt_bias[None, :]
-        dqk_base = (
-            dqk_ptr + token_at * heads * group_size * CHUNK_SIZE + head * group_size * CHUNK_SIZE + group * CHUNK_SIZE
-        )
+        dqk_base = dqk_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
         dqk = tl.load(
             dqk_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
             mask=row_present[:, None],
@@ -1463,9 +1424,7 @@ def key_gradients(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        dkk_base = (
-            dkk_ptr + token_at * heads * group_size * CHUNK_SIZE + head * group_size * CHUNK_SIZE + group * CHUNK_SIZE
-        )
+        dkk_base = dkk_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
         dkk = tl.load(
             dkk_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
             mask=row_present[:, None],
@@ -1479,22 +1438,28 @@ def key_gradients(
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
                 # gates (spec.py:210)
-                rate = -1.4426950408889634 * tl.exp(a_log)
-                g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(rate * z)))
+                rate = -tl.exp2(a_log * LOG2E)
+                g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
             else:
-                a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                a_log_ = tl.load(a_log_base_)
+                a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+                a_log = tl.load(a_log_base)
                 # gates (spec.py:210)
-                rate_ = -1.4426950408889634 * tl.exp(a_log_)
-                g = rate_ * (
-                    tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
+                rate = -tl.exp2(a_log * LOG2E)
+                g = (
+                    1.4426950408889634
+                    * rate
+                    * (tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-tl.abs(z) * LOG2E)))
                 )
             # gates (spec.py:210)
             g_ = tl.where(
                 (
                     row.to(tl.float32)
                     <= tl.cast(
-                        tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1,
+                        tl.minimum(
+                            tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                            tl.cast(CHUNK_SIZE, tl.int64),
+                        )
+                        - 1,
                         tl.float32,
                     )
                 )[:, None],
@@ -1513,7 +1478,7 @@ def key_gradients(
             fade = tl.exp2(reach).to(IO).to(tl.float32)
             later_base = later_ptr + level * CHUNK_SIZE
             later = tl.load(later_base + row)
-            tables_pairs = tl.load(tables_base + 1 * CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :])
+            tables_pairs = tl.load(tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :])
             qk_parted_io = tables_pairs * dqk
             fade_io = tl.exp2(reach).to(IO)
             k_faded_io = k * fade_io
@@ -1547,22 +1512,10 @@ def key_gradients(
             + head * do_head_stride
             + group * do_group_stride
         )
-        h_base = (
-            h_ptr
-            + chunk_at * heads * group_size * KEY_DIM * VALUE_DIM
-            + head * group_size * KEY_DIM * VALUE_DIM
-            + group * KEY_DIM * VALUE_DIM
-        )
-        v_new_base = (
-            v_new_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
-        )
-        dh_base = (
-            dh_ptr
-            + chunk_at * heads * group_size * KEY_DIM * VALUE_DIM
-            + head * group_size * KEY_DIM * VALUE_DIM
-            + group * KEY_DIM * VALUE_DIM
-        )
-        dv_base = dv_ptr + token_at * heads * group_size * VALUE_DIM + head * group_size * VALUE_DIM + group * VALUE_DIM
+        h_base = h_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+        v_new_base = v_new_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+        dh_base = dh_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+        dv_base = dv_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
         for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
             vdim = vdim_tile + tl.arange(0, VDIM_TILE)
             vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
@@ -1591,33 +1544,35 @@ def key_gradients(
             )
             erasing = tl.dot(dv, tl.trans(h), erasing, input_precision="tf32x3")
             sum_vdim = sum_vdim + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
-        f_base = (
-            f_ptr
-            + chunk_at * heads * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + head * group_size * FACTOR_SIZE * CHUNK_SIZE
-            + group * FACTOR_SIZE * CHUNK_SIZE
-        )
-        f_left = tl.load(f_base + 1 * CHUNK_SIZE + row)
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+        f_left = tl.load(f_base + CHUNK_SIZE + row)
         if HAS_LOWER_BOUND:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
             # gates (spec.py:210)
-            rate = -1.4426950408889634 * tl.exp(a_log)
-            g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(rate * z)))
+            rate = -tl.exp2(a_log * LOG2E)
+            g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
         else:
-            a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log_ = tl.load(a_log_base_)
+            a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+            a_log = tl.load(a_log_base)
             # gates (spec.py:210)
-            rate_ = -1.4426950408889634 * tl.exp(a_log_)
-            g = rate_ * (
-                tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z)))
+            rate = -tl.exp2(a_log * LOG2E)
+            g = (
+                1.4426950408889634
+                * rate
+                * (tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-tl.abs(z) * LOG2E)))
             )
         # gates (spec.py:210)
         g_ = tl.where(
             (
                 row.to(tl.float32)
                 <= tl.cast(
-                    tl.minimum(tl.cast(token_length, tl.int64) - whole, tl.cast(CHUNK_SIZE, tl.int64)) - 1, tl.float32
+                    tl.minimum(
+                        tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                        tl.cast(CHUNK_SIZE, tl.int64),
+                    )
+                    - 1,
+                    tl.float32,
                 )
             )[:, None],
             tl.maximum(g, -150.0, tl.PropagateNan.ALL),
@@ -1626,11 +1581,9 @@ def key_gradients(
         # rows (spec.py:221)
         since = tl.exp2(cumsum_by_product(g_, IO, 0, REVERSE=False, OWN=True))
         read = reading * (f_left[:, None] * since)
-        own_base = (
-            own_ptr + chunk_at * heads * group_size * CHUNK_SIZE + head * group_size * CHUNK_SIZE + group * CHUNK_SIZE
-        )
+        own_base = own_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
         own = tl.load(own_base + row)
-        dq_base = dq_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
+        dq_base = dq_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
         tl.store(
             dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
             (sum_level + read + own[:, None] * k.to(tl.float32)).to(IO),
@@ -1640,18 +1593,14 @@ def key_gradients(
         until = tl.exp2(cumsum_by_product(g_, IO, 0, REVERSE=True, OWN=False))
         written = writing * (f_right[:, None] * until)
         erased = erasing * ((-f_right)[:, None] * since)
-        dk_base = dk_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
+        dk_base = dk_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
         tl.store(
             dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
             (sum_level_ + written + erased + own[:, None] * q.to(tl.float32)).to(IO),
             mask=row_present[:, None] & dim_ok[None, :],
         )
-        whole_ = chunk * tl.cast(CHUNK_SIZE, tl.int64)
         onward = cumsum_by_product(q.to(tl.float32) * read + k.to(tl.float32) * erased, IO, 0, REVERSE=True, OWN=True)
-        whole__ = chunk * tl.cast(CHUNK_SIZE, tl.int64)
-        lasting_base = (
-            lasting_ptr + chunk_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
-        )
+        lasting_base = lasting_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM
         lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
         # kept (spec.py:219)
         kept = lasting * sum_vdim
@@ -1663,7 +1612,11 @@ def key_gradients(
                     (
                         row.to(tl.float32)
                         < tl.cast(
-                            tl.minimum(tl.cast(token_length, tl.int64) - whole__, tl.cast(CHUNK_SIZE, tl.int64)) - 1,
+                            tl.minimum(
+                                tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                tl.cast(CHUNK_SIZE, tl.int64),
+                            )
+                            - 1,
                             tl.float32,
                         )
                     )[:, None],
@@ -1682,7 +1635,12 @@ def key_gradients(
             (
                 row.to(tl.float32)
                 <= tl.cast(
-                    tl.minimum(tl.cast(token_length, tl.int64) - whole_, tl.cast(CHUNK_SIZE, tl.int64)) - 1, tl.float32
+                    tl.minimum(
+                        tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                        tl.cast(CHUNK_SIZE, tl.int64),
+                    )
+                    - 1,
+                    tl.float32,
                 )
             )[:, None],
             by_state + by_pairs,
@@ -1690,38 +1648,36 @@ def key_gradients(
         )
         z_ = gate + dt_bias[None, :]
         if HAS_LOWER_BOUND:
-            a_log_base__ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log__ = tl.load(a_log_base__)
+            a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+            a_log_ = tl.load(a_log_base_)
             # logits (spec.py:233)
-            rate__ = tl.exp(a_log__)
-            small = tl.exp2(-1.4426950408889634 * rate__ * tl.abs(z_))
-            by_gate = lower_bound * rate__ * small / ((1.0 + small) * (1.0 + small))
+            rate_ = tl.exp2(a_log_ * LOG2E)
+            small = tl.exp2(tl.abs(z_) * (-rate_ * LOG2E))
+            by_gate = lower_bound * rate_ * small / ((1.0 + small) * (1.0 + small))
         else:
-            a_log_base___ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log___ = tl.load(a_log_base___)
+            a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+            a_log_ = tl.load(a_log_base_)
             # logits (spec.py:233)
-            rate___ = tl.exp(a_log___)
-            by_gate = -rate___ * tl.sigmoid(z_)
+            rate_ = tl.exp2(a_log_ * LOG2E)
+            by_gate = -rate_ * tl.sigmoid(z_)
         dz = dg * by_gate
-        dgate_base = dgate_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
+        dgate_base = dgate_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
         tl.store(
             dgate_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
             dz.to(IO),
             mask=row_present[:, None] & dim_ok[None, :],
         )
-        dbias_base = dbias_ptr + head * group_size * KEY_DIM + group * KEY_DIM
+        dbias_base = dbias_ptr + (head * group_size + group) * KEY_DIM
         tl.atomic_add(dbias_base + dim, tl.sum(dz, axis=0), mask=dim_ok, sem="relaxed")
         if HAS_LOWER_BOUND:
             to_rate = by_gate * z_
         else:
-            a_log_base____ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log____ = tl.load(a_log_base____)
+            a_log_base__ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+            a_log__ = tl.load(a_log_base__)
             # logits (spec.py:233)
-            rate____ = tl.exp(a_log____)
-            to_rate = -rate____ * (
-                tl.maximum(z_, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-1.4426950408889634 * tl.abs(z_)))
-            )
-        drate_base = drate_ptr + head * group_size * KEY_DIM + group * KEY_DIM
+            rate__ = tl.exp2(a_log__ * LOG2E)
+            to_rate = -rate__ * (tl.maximum(z_, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-tl.abs(z_) * LOG2E)))
+        drate_base = drate_ptr + (head * group_size + group) * KEY_DIM
         tl.atomic_add(drate_base + dim, tl.sum(dg * to_rate, axis=0), mask=dim_ok, sem="relaxed")
 
 
@@ -1746,14 +1702,13 @@ def add_group(
 ):
     IO: tl.constexpr = each_head_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // heads, CHUNK_SIZE)
-    chunk = find_start(token_ends_ptr, 0, tokens, sequence, task // heads, CHUNK_SIZE).to(tl.int64) // CHUNK_SIZE
+    chunk_number = task // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
     head = tl.cast(task % heads, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = tl.where(
-        sequence == batch_size - 1, tokens - token_begin, sequence_length(token_ends_ptr, 0, tokens, sequence)
-    )
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
     chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1766,9 +1721,7 @@ def add_group(
         row_present = row < chunk_filled
         for step in range(group_size):
             group = tl.cast(step, tl.int64)
-            each_head_base = (
-                each_head_ptr + token_at * heads * group_size * KEY_DIM + head * group_size * KEY_DIM + group * KEY_DIM
-            )
+            each_head_base = each_head_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
             each_head = tl.load(
                 each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                 mask=row_present[:, None] & dim_ok[None, :],
@@ -1783,7 +1736,7 @@ def add_group(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        dx_base = dx_ptr + token_at * heads * KEY_DIM + head * KEY_DIM
+        dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
         # finish (spec.py:248)
         tl.store(
             dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],

@@ -4,7 +4,12 @@
 import triton
 import triton.language as tl
 
-from ..primitives import al, forbid_halving, inside, vector_core
+from ..primitives import (
+    al,
+    forbid_halving,
+    inside,
+    vector_core,
+)
 
 
 @triton.jit(do_not_specialize=["tasks"])
@@ -111,7 +116,8 @@ def project(
                     )
                     dot_flat = tl.dot(low, tl.trans(x), dot_flat)
                     gram = tl.dot(x, tl.trans(x), gram)
-                gram_base = gram_ring + tl.cast(program * 2 + step % 2, tl.int64) * TOKEN_BLOCK * TOKEN_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                gram_base = gram_ring + slot_of_2 * TOKEN_BLOCK * TOKEN_BLOCK
                 tl.store(
                     gram_base + token_local[:, None] * TOKEN_BLOCK + peer_local[None, :],
                     gram,
@@ -134,7 +140,8 @@ def project(
                 peer = token_start + peer_local
                 peer_ok = peer < tokens
                 peer_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
-                gram_base = gram_ring + tl.cast(program * 2 + step % 2, tl.int64) * TOKEN_BLOCK * TOKEN_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                gram_base = gram_ring + slot_of_2 * TOKEN_BLOCK * TOKEN_BLOCK
                 for token_tile in range(0, TOKEN_SHARE, NORM_TOKEN):
                     token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, NORM_TOKEN)
                     token = token_start + token_local
@@ -326,9 +333,7 @@ def coefficients(
             column_sums = tl.sum(tl.where(stream_real[:, None, None], by_rows, 0.0), axis=0) + eps
             m_next = by_rows / column_sums[None, :, :]
             if RECORD:
-                sums_base = (
-                    sums_ptr + iteration * TURN_SIZE * tokens * HC_MULT + tl.cast(token_start, tl.int64) * HC_MULT
-                )
+                sums_base = sums_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT
                 # sinkhorn (spec.py:73)
                 tl.store(
                     sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream[None, :],
@@ -347,9 +352,7 @@ def coefficients(
                     mask=token_ok[:, None] & stream_ok[None, :],
                 )
                 norms_base = (
-                    norms_ptr
-                    + iteration * TURN_SIZE * tokens * HC_MULT * HC_MULT
-                    + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT
+                    norms_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT * HC_MULT
                 )
                 tl.store(
                     norms_base
@@ -549,9 +552,7 @@ def coefficient_gradients(
                 dm - tl.sum(tl.where(stream_real[:, None, None], dm * norms_columns, 0.0), axis=0)[None, :, :]
             ) / sums_columns[None, :, :]
             norms_base_ = (
-                norms_ptr
-                + iteration * TURN_SIZE * tokens * HC_MULT * HC_MULT
-                + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT
+                norms_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT * HC_MULT
             )
             norms_rows = tl.trans(
                 tl.load(
@@ -568,7 +569,7 @@ def coefficient_gradients(
             )
             first = tl.where(tl.cast(iteration, tl.float32) == 0.0, 1.0, 0.0)
             by_rows = norms_rows - first * eps
-            sums_base_ = sums_ptr + iteration * TURN_SIZE * tokens * HC_MULT + tl.cast(token_start, tl.int64) * HC_MULT
+            sums_base_ = sums_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT
             sums_rows = tl.trans(
                 tl.load(
                     sums_base_ + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream[None, :],
@@ -810,7 +811,8 @@ def input_gradients(
                     mask=feature_ok[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                through_base = through_ring + tl.cast(program * 2 + step % 2, tl.int64) * TOKEN_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                through_base = through_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
                 for token_tile in range(0, TOKEN_BLOCK, THROUGH_TOKEN):
                     token_local = token_tile + tl.arange(0, THROUGH_TOKEN)
                     token = token_start + token_local
@@ -845,7 +847,8 @@ def input_gradients(
                 dim_local = tl.arange(0, DIM_BLOCK)
                 dim = dim_start + dim_local
                 dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-                through_base = through_ring + tl.cast(program * 2 + step % 2, tl.int64) * TOKEN_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                through_base = through_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
                 for token_tile in range(0, TOKEN_SHARE, STREAMS_TOKEN):
                     token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, STREAMS_TOKEN)
                     token = token_start + token_local
@@ -859,8 +862,7 @@ def input_gradients(
                     shrink = tl.load(shrink_base + tl.arange(0, STREAMS_TOKEN), mask=token_ok, other=0.0)
                     x_base = (
                         x_ptr
-                        + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT * WIDTH
-                        + stream * WIDTH
+                        + (tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT + stream) * WIDTH
                     )
                     x = tl.load(
                         x_base + tl.arange(0, STREAMS_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
@@ -879,8 +881,7 @@ def input_gradients(
                     ).to(tl.float32)
                     dx_base = (
                         dx_ptr
-                        + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT * WIDTH
-                        + stream * WIDTH
+                        + (tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT + stream) * WIDTH
                     )
                     tl.store(
                         dx_base + tl.arange(0, STREAMS_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
@@ -914,7 +915,7 @@ def input_gradients(
                         mask=token_ok[:, None] & feature_ok[None, :],
                         other=0.0,
                     )
-                    x_base = x_ptr + tl.cast(token_start + token_tile, tl.int64) * HC_MULT * WIDTH + stream * WIDTH
+                    x_base = x_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream) * WIDTH
                     x = tl.load(
                         x_base + tl.arange(0, OUTER_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
                         mask=token_ok[:, None] & dim_ok[None, :],
@@ -928,7 +929,8 @@ def input_gradients(
                         other=0.0,
                     )
                     outer = tl.dot(tl.trans(dlow), x, outer)
-                outer_base = outer_ring + tl.cast(program * 2 + step % 2, tl.int64) * FEATURE_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                outer_base = outer_ring + slot_of_2 * FEATURE_BLOCK * DIM_BLOCK
                 tl.store(
                     outer_base + feature[:, None] * DIM_BLOCK + dim_local[None, :],
                     outer,
@@ -947,7 +949,8 @@ def input_gradients(
                 dim_local = core * DIM_SHARE + tl.arange(0, DIM_SHARE)
                 dim = dim_start + dim_local
                 dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-                outer_base = outer_ring + tl.cast(program * 2 + step % 2, tl.int64) * FEATURE_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                outer_base = outer_ring + slot_of_2 * FEATURE_BLOCK * DIM_BLOCK
                 outer = tl.load(
                     outer_base + feature[:, None] * DIM_BLOCK + dim_local[None, :],
                     mask=feature_ok[:, None] & dim_ok[None, :],

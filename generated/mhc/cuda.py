@@ -5,7 +5,10 @@ import triton
 import triton.language as tl
 
 from ..assembler import mended
-from ..primitives import inside
+from ..primitives import (
+    LOG2E,
+    inside,
+)
 
 
 @triton.jit
@@ -250,7 +253,9 @@ def coefficients(
         tl.where((least != 0.0) | (most != 0.0), most, float("inf")),
         tl.PropagateNan.ALL,
     )
-    start = tl.exp(clamped - tl.max(tl.where(other_ok[None, :, None], clamped, float("-inf")), axis=1)[:, None, :])
+    start = tl.exp2(
+        (clamped - tl.max(tl.where(other_ok[None, :, None], clamped, float("-inf")), axis=1)[:, None, :]) * LOG2E
+    )
     m = start
     for step in range(num_iters):
         iteration = tl.cast(step, tl.int64)
@@ -261,7 +266,7 @@ def coefficients(
         column_sums = tl.sum(tl.where(stream_ok[:, None, None], by_rows, 0.0), axis=0) + eps
         m_next = by_rows / column_sums[None, :, :]
         if RECORD:
-            sums_base = sums_ptr + iteration * TURN_SIZE * tokens * HC_MULT + tl.cast(token_start, tl.int64) * HC_MULT
+            sums_base = sums_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT
             # sinkhorn (spec.py:73)
             tl.store(
                 sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream[None, :],
@@ -280,9 +285,7 @@ def coefficients(
                 mask=token_ok[:, None] & stream_ok[None, :],
             )
             norms_base = (
-                norms_ptr
-                + iteration * TURN_SIZE * tokens * HC_MULT * HC_MULT
-                + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT
+                norms_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT * HC_MULT
             )
             tl.store(
                 norms_base
@@ -461,11 +464,7 @@ def coefficient_gradients(
             dm
             - tl.sum(tl.where(stream_ok[:, None, None], dm * tl.trans(norms_columns, 1, 2, 0), 0.0), axis=0)[None, :, :]
         ) / tl.trans(sums_columns)[None, :, :]
-        norms_base_ = (
-            norms_ptr
-            + iteration * TURN_SIZE * tokens * HC_MULT * HC_MULT
-            + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT
-        )
+        norms_base_ = norms_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT * HC_MULT
         norms_rows = tl.load(
             norms_base_
             + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
@@ -476,7 +475,7 @@ def coefficient_gradients(
         )
         first = tl.where(tl.cast(iteration, tl.float32) == 0.0, 1.0, 0.0)
         by_rows = norms_rows - first * eps
-        sums_base_ = sums_ptr + iteration * TURN_SIZE * tokens * HC_MULT + tl.cast(token_start, tl.int64) * HC_MULT
+        sums_base_ = sums_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT
         sums_rows = tl.load(
             sums_base_ + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream[None, :],
             mask=token_ok[:, None] & stream_ok[None, :],
@@ -687,7 +686,7 @@ def input_gradients(
     for token_tile in range(0, TOKEN_BLOCK, TOKEN_TILE):
         token = token_start + token_tile + tl.arange(0, TOKEN_TILE)
         token_ok = token < tokens
-        x_base = x_ptr + tl.cast(token_start + token_tile, tl.int64) * HC_MULT * WIDTH + stream * WIDTH
+        x_base = x_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream) * WIDTH
         x = tl.load(
             x_base + tl.arange(0, TOKEN_TILE)[:, None] * HC_MULT * WIDTH + dim[None, :],
             mask=token_ok[:, None] & dim_ok[None, :],
@@ -719,7 +718,7 @@ def input_gradients(
             mask=token_ok[:, None] & dim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        dx_base = dx_ptr + tl.cast(token_start + token_tile, tl.int64) * HC_MULT * WIDTH + stream * WIDTH
+        dx_base = dx_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream) * WIDTH
         # streams (spec.py:149)
         tl.store(
             dx_base + tl.arange(0, TOKEN_TILE)[:, None] * HC_MULT * WIDTH + dim[None, :],

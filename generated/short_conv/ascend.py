@@ -4,8 +4,18 @@
 import triton
 import triton.language as tl
 
-from ..primitives import al, formed_once, inside
-from ..ragged import find_sequence, find_start, sequence_begin, sequence_length, sequence_row
+from ..primitives import (
+    al,
+    formed_once,
+    inside,
+)
+from ..ragged import (
+    covered_length,
+    find_block,
+    find_sequence,
+    sequence_begin,
+    sequence_row,
+)
 
 
 @triton.jit(do_not_specialize=["tasks"])
@@ -62,14 +72,14 @@ def forward_by_tap(
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // CHANNEL_BLOCKS // dilation, TOKEN_BLOCK)
-        token_start = find_start(token_ends_ptr, 0, tokens, sequence, task // CHANNEL_BLOCKS // dilation, TOKEN_BLOCK)
+        token_number = task // CHANNEL_BLOCKS // dilation
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+        token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
         phase = tl.cast(task // CHANNEL_BLOCKS % dilation, tl.int64)
         channel_start = task % CHANNEL_BLOCKS * CHANNEL_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-        token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
+        token_end = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         token_rows = tl.cdiv(tl.maximum(token_end - phase.to(tl.int32), 0), dilation)
         if token_start < token_rows:
             channel = channel_start + tl.arange(0, CHANNEL_BLOCK)
@@ -104,7 +114,7 @@ def forward_by_tap(
             TOKEN_SPAN: tl.constexpr = TOKEN_TILE
             TOKEN_READ: tl.constexpr = TOKEN_SPAN + TOKEN_OLDER
             for step in range(token_start, token_stop, TOKEN_TILE):
-                token_first = phase + (step) * dilation
+                token_first = phase + step * dilation
                 token_ok = tl.arange(0, TOKEN_SPAN) < token_rows - step
                 if step > 0:
                     x_all_first = phase + (step - TOKEN_OLDER) * dilation
@@ -178,8 +188,8 @@ def forward_by_tap(
                     z = mixed + bias[None, :]
                 else:
                     z = mixed
-                damping = 1.0 + tl.exp(-1.0 * z)
-                y_base = y_ptr + token_row * tokens * CHANNELS + tl.cast(token_begin + token_first, tl.int64) * CHANNELS
+                damping = 1.0 + tl.exp(z * -1.0)
+                y_base = y_ptr + (token_row * tokens + tl.cast(token_begin + token_first, tl.int64)) * CHANNELS
                 tl.store(
                     y_base
                     + (tl.arange(0, TOKEN_SPAN) * tl.cast(dilation, tl.int64))[:, None] * CHANNELS
@@ -220,14 +230,14 @@ def backward_by_tap(
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // CHANNEL_BLOCKS // dilation, TOKEN_BLOCK)
-        token_start = find_start(token_ends_ptr, 0, tokens, sequence, task // CHANNEL_BLOCKS // dilation, TOKEN_BLOCK)
+        token_number = task // CHANNEL_BLOCKS // dilation
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+        token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
         phase = tl.cast(task // CHANNEL_BLOCKS % dilation, tl.int64)
         channel_start = task % CHANNEL_BLOCKS * CHANNEL_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-        token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
+        token_end = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         token_rows = tl.cdiv(tl.maximum(token_end - phase.to(tl.int32), 0), dilation)
         if token_start < token_rows:
             channel = channel_start + tl.arange(0, CHANNEL_BLOCK)
@@ -278,9 +288,9 @@ def backward_by_tap(
             TOKEN_SPAN: tl.constexpr = TOKEN_TILE + TOKEN_OLDER
             TOKEN_READ: tl.constexpr = TOKEN_SPAN + TOKEN_OLDER
             for step in range(token_start, token_stop, TOKEN_TILE):
-                token_first = phase + (step) * dilation
+                token_first = phase + step * dilation
                 token_ok = tl.arange(0, TOKEN_SPAN) < token_rows - step
-                token_own_first = phase + (step) * dilation
+                token_own_first = phase + step * dilation
                 token_own_ok = tl.arange(0, TOKEN_TILE) < token_rows - step
                 if step > 0:
                     x_all_first = phase + (step - TOKEN_OLDER) * dilation
@@ -364,29 +374,27 @@ def backward_by_tap(
                     z = mixed + bias[None, :]
                 else:
                     z = mixed
-                damping = 1.0 + tl.exp(-1.0 * z)
+                damping = 1.0 + tl.exp(z * -1.0)
                 opening = 1.0 / damping
                 dz = dy * opening * (1.0 + z * (1.0 - opening))
-                whole = formed_once(dz)
+                dz_once = formed_once(dz)
                 # gradients (spec.py:39)
-                drows = al.extract_slice(weight[None, :] * whole, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
+                drows = al.extract_slice(weight[None, :] * dz_once, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
                 if WIDTH > 1:
-                    drows += al.extract_slice(weight_1[None, :] * whole, [1, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
+                    drows += al.extract_slice(weight_1[None, :] * dz_once, [1, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
                 if WIDTH > 2:
-                    drows += al.extract_slice(weight_2[None, :] * whole, [2, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
+                    drows += al.extract_slice(weight_2[None, :] * dz_once, [2, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
                 if WIDTH > 3:
-                    drows += al.extract_slice(weight_3[None, :] * whole, [3, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
+                    drows += al.extract_slice(weight_3[None, :] * dz_once, [3, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
                 if WIDTH > 4:
-                    drows += al.extract_slice(weight_4[None, :] * whole, [4, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
+                    drows += al.extract_slice(weight_4[None, :] * dz_once, [4, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
                 if WIDTH > 5:
-                    drows += al.extract_slice(weight_5[None, :] * whole, [5, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
+                    drows += al.extract_slice(weight_5[None, :] * dz_once, [5, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
                 if WIDTH > 6:
-                    drows += al.extract_slice(weight_6[None, :] * whole, [6, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
+                    drows += al.extract_slice(weight_6[None, :] * dz_once, [6, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
                 if WIDTH > 7:
-                    drows += al.extract_slice(weight_7[None, :] * whole, [7, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
-                dx_base = (
-                    dx_ptr + token_row * tokens * CHANNELS + tl.cast(token_begin + token_own_first, tl.int64) * CHANNELS
-                )
+                    drows += al.extract_slice(weight_7[None, :] * dz_once, [7, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
+                dx_base = dx_ptr + (token_row * tokens + tl.cast(token_begin + token_own_first, tl.int64)) * CHANNELS
                 tl.store(
                     dx_base
                     + (tl.arange(0, TOKEN_TILE) * tl.cast(dilation, tl.int64))[:, None] * CHANNELS
@@ -404,7 +412,7 @@ def backward_by_tap(
                             if WIDTH > 1:
                                 drows_before += al.insert_slice(
                                     tl.zeros([TOKEN_OLDER, CHANNEL_BLOCK], tl.float32),
-                                    al.extract_slice(weight_1[None, :] * whole, [0, 0], [1, CHANNEL_BLOCK], [1, 1]),
+                                    al.extract_slice(weight_1[None, :] * dz_once, [0, 0], [1, CHANNEL_BLOCK], [1, 1]),
                                     [TOKEN_OLDER - 1, 0],
                                     [1, CHANNEL_BLOCK],
                                     [1, 1],
@@ -412,7 +420,7 @@ def backward_by_tap(
                             if WIDTH > 2:
                                 drows_before += al.insert_slice(
                                     tl.zeros([TOKEN_OLDER, CHANNEL_BLOCK], tl.float32),
-                                    al.extract_slice(weight_2[None, :] * whole, [0, 0], [2, CHANNEL_BLOCK], [1, 1]),
+                                    al.extract_slice(weight_2[None, :] * dz_once, [0, 0], [2, CHANNEL_BLOCK], [1, 1]),
                                     [TOKEN_OLDER - 2, 0],
                                     [2, CHANNEL_BLOCK],
                                     [1, 1],
@@ -420,7 +428,7 @@ def backward_by_tap(
                             if WIDTH > 3:
                                 drows_before += al.insert_slice(
                                     tl.zeros([TOKEN_OLDER, CHANNEL_BLOCK], tl.float32),
-                                    al.extract_slice(weight_3[None, :] * whole, [0, 0], [3, CHANNEL_BLOCK], [1, 1]),
+                                    al.extract_slice(weight_3[None, :] * dz_once, [0, 0], [3, CHANNEL_BLOCK], [1, 1]),
                                     [TOKEN_OLDER - 3, 0],
                                     [3, CHANNEL_BLOCK],
                                     [1, 1],
@@ -428,7 +436,7 @@ def backward_by_tap(
                             if WIDTH > 4:
                                 drows_before += al.insert_slice(
                                     tl.zeros([TOKEN_OLDER, CHANNEL_BLOCK], tl.float32),
-                                    al.extract_slice(weight_4[None, :] * whole, [0, 0], [4, CHANNEL_BLOCK], [1, 1]),
+                                    al.extract_slice(weight_4[None, :] * dz_once, [0, 0], [4, CHANNEL_BLOCK], [1, 1]),
                                     [TOKEN_OLDER - 4, 0],
                                     [4, CHANNEL_BLOCK],
                                     [1, 1],
@@ -436,7 +444,7 @@ def backward_by_tap(
                             if WIDTH > 5:
                                 drows_before += al.insert_slice(
                                     tl.zeros([TOKEN_OLDER, CHANNEL_BLOCK], tl.float32),
-                                    al.extract_slice(weight_5[None, :] * whole, [0, 0], [5, CHANNEL_BLOCK], [1, 1]),
+                                    al.extract_slice(weight_5[None, :] * dz_once, [0, 0], [5, CHANNEL_BLOCK], [1, 1]),
                                     [TOKEN_OLDER - 5, 0],
                                     [5, CHANNEL_BLOCK],
                                     [1, 1],
@@ -444,7 +452,7 @@ def backward_by_tap(
                             if WIDTH > 6:
                                 drows_before += al.insert_slice(
                                     tl.zeros([TOKEN_OLDER, CHANNEL_BLOCK], tl.float32),
-                                    al.extract_slice(weight_6[None, :] * whole, [0, 0], [6, CHANNEL_BLOCK], [1, 1]),
+                                    al.extract_slice(weight_6[None, :] * dz_once, [0, 0], [6, CHANNEL_BLOCK], [1, 1]),
                                     [TOKEN_OLDER - 6, 0],
                                     [6, CHANNEL_BLOCK],
                                     [1, 1],
@@ -452,7 +460,7 @@ def backward_by_tap(
                             if WIDTH > 7:
                                 drows_before += al.insert_slice(
                                     tl.zeros([TOKEN_OLDER, CHANNEL_BLOCK], tl.float32),
-                                    al.extract_slice(weight_7[None, :] * whole, [0, 0], [7, CHANNEL_BLOCK], [1, 1]),
+                                    al.extract_slice(weight_7[None, :] * dz_once, [0, 0], [7, CHANNEL_BLOCK], [1, 1]),
                                     [TOKEN_OLDER - 7, 0],
                                     [7, CHANNEL_BLOCK],
                                     [1, 1],
@@ -465,39 +473,41 @@ def backward_by_tap(
                                 mask=channel_ok[None, :],
                             )
                 dweight_total += tl.sum(
-                    al.extract_slice(whole * rows, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
+                    al.extract_slice(dz_once * rows, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
                 )
                 if WIDTH > 1:
                     dweight_total_1 += tl.sum(
-                        al.extract_slice(whole * rows_1, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
+                        al.extract_slice(dz_once * rows_1, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
                     )
                 if WIDTH > 2:
                     dweight_total_2 += tl.sum(
-                        al.extract_slice(whole * rows_2, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
+                        al.extract_slice(dz_once * rows_2, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
                     )
                 if WIDTH > 3:
                     dweight_total_3 += tl.sum(
-                        al.extract_slice(whole * rows_3, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
+                        al.extract_slice(dz_once * rows_3, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
                     )
                 if WIDTH > 4:
                     dweight_total_4 += tl.sum(
-                        al.extract_slice(whole * rows_4, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
+                        al.extract_slice(dz_once * rows_4, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
                     )
                 if WIDTH > 5:
                     dweight_total_5 += tl.sum(
-                        al.extract_slice(whole * rows_5, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
+                        al.extract_slice(dz_once * rows_5, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
                     )
                 if WIDTH > 6:
                     dweight_total_6 += tl.sum(
-                        al.extract_slice(whole * rows_6, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
+                        al.extract_slice(dz_once * rows_6, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
                     )
                 if WIDTH > 7:
                     dweight_total_7 += tl.sum(
-                        al.extract_slice(whole * rows_7, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
+                        al.extract_slice(dz_once * rows_7, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
                     )
                 if HAS_BIAS:
                     # gradients (spec.py:39)
-                    dbias_total += tl.sum(al.extract_slice(whole, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0)
+                    dbias_total += tl.sum(
+                        al.extract_slice(dz_once, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]), axis=0
+                    )
             dweight_base = dweight_ptr + (WIDTH - 1) * CHANNELS
             tl.atomic_add(dweight_base + channel, dweight_total, mask=channel_ok)
             if WIDTH > 1:

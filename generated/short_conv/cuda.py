@@ -4,8 +4,17 @@
 import triton
 import triton.language as tl
 
-from ..primitives import inside
-from ..ragged import find_sequence, find_start, sequence_begin, sequence_length, sequence_row
+from ..primitives import (
+    LOG2E,
+    inside,
+)
+from ..ragged import (
+    covered_length,
+    find_block,
+    find_sequence,
+    sequence_begin,
+    sequence_row,
+)
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "dilation", "halos", "halo_rows"])
@@ -33,14 +42,14 @@ def forward(
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // CHANNEL_BLOCKS // dilation, TOKEN_BLOCK)
-    token_start = find_start(token_ends_ptr, 0, tokens, sequence, task // CHANNEL_BLOCKS // dilation, TOKEN_BLOCK)
+    token_number = task // CHANNEL_BLOCKS // dilation
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
     phase = tl.cast(task // CHANNEL_BLOCKS % dilation, tl.int64)
     channel_start = task % CHANNEL_BLOCKS * CHANNEL_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
+    token_end = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     token_rows = tl.cdiv(tl.maximum(token_end - phase.to(tl.int32), 0), dilation)
     if token_start < token_rows:
         channel = channel_start + tl.arange(0, CHANNEL_BLOCK)
@@ -80,7 +89,7 @@ def forward(
         rows_7 = tl.zeros([CHANNEL_BLOCK], tl.float32)
         # The rows before the task's first.
         for step in range(token_start - (WIDTH - 1), token_start):
-            token = phase + (step) * dilation
+            token = phase + step * dilation
             x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * CHANNELS
             x_row = tl.load(x_base + channel, mask=tl.where(step >= 0, channel_ok, False), other=0.0).to(tl.float32)
             if HAS_HALO:
@@ -91,16 +100,15 @@ def forward(
                     mask=tl.where(has_halo & (step < 0), channel_ok, False),
                     other=0.0,
                 ).to(tl.float32)
-            # Triton does not prefetch in a loop that hands a variable on unchanged.
-            rows_7 = rows_6 + 0.0
-            rows_6 = rows_5 + 0.0
-            rows_5 = rows_4 + 0.0
-            rows_4 = rows_3 + 0.0
-            rows_3 = rows_2 + 0.0
-            rows_2 = rows_1 + 0.0
+            rows_7 = rows_6
+            rows_6 = rows_5
+            rows_5 = rows_4
+            rows_4 = rows_3
+            rows_3 = rows_2
+            rows_2 = rows_1
             rows_1 = x_row
         for step in tl.range(token_start, token_stop, num_stages=STAGES):
-            token = phase + (step) * dilation
+            token = phase + step * dilation
             token_at = token_row * tokens + token_begin + token
             x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * CHANNELS
             x = tl.load(x_base + channel, mask=channel_ok, other=0.0).to(tl.float32)
@@ -124,7 +132,7 @@ def forward(
                 z = mixed + bias
             else:
                 z = mixed
-            damping = 1.0 + tl.exp(-1.0 * z)
+            damping = 1.0 + tl.exp2(-z * LOG2E)
             y_base = y_ptr + token_at * CHANNELS
             tl.store(y_base + channel, (z / damping).to(IO), mask=channel_ok)
             # Triton does not prefetch in a loop that hands a variable on unchanged.
@@ -167,14 +175,14 @@ def backward(
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // CHANNEL_BLOCKS // dilation, TOKEN_BLOCK)
-    token_start = find_start(token_ends_ptr, 0, tokens, sequence, task // CHANNEL_BLOCKS // dilation, TOKEN_BLOCK)
+    token_number = task // CHANNEL_BLOCKS // dilation
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
     phase = tl.cast(task // CHANNEL_BLOCKS % dilation, tl.int64)
     channel_start = task % CHANNEL_BLOCKS * CHANNEL_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
+    token_end = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     token_rows = tl.cdiv(tl.maximum(token_end - phase.to(tl.int32), 0), dilation)
     if token_start < token_rows:
         channel = channel_start + tl.arange(0, CHANNEL_BLOCK)
@@ -237,7 +245,7 @@ def backward(
         drows_7 = tl.zeros([CHANNEL_BLOCK], tl.float32)
         # The rows before the task's first.
         for step in range(token_start - (WIDTH - 1), token_start):
-            token = phase + (step) * dilation
+            token = phase + step * dilation
             x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * CHANNELS
             x_row = tl.load(x_base + channel, mask=tl.where(step >= 0, channel_ok, False), other=0.0).to(tl.float32)
             if HAS_HALO:
@@ -248,17 +256,16 @@ def backward(
                     mask=tl.where(has_halo & (step < 0), channel_ok, False),
                     other=0.0,
                 ).to(tl.float32)
-            # Triton does not prefetch in a loop that hands a variable on unchanged.
-            rows_7 = rows_6 + 0.0
-            rows_6 = rows_5 + 0.0
-            rows_5 = rows_4 + 0.0
-            rows_4 = rows_3 + 0.0
-            rows_3 = rows_2 + 0.0
-            rows_2 = rows_1 + 0.0
+            rows_7 = rows_6
+            rows_6 = rows_5
+            rows_5 = rows_4
+            rows_4 = rows_3
+            rows_3 = rows_2
+            rows_2 = rows_1
             rows_1 = x_row
-        dx_base = dx_ptr + token_row * tokens * CHANNELS + tl.cast(token_begin, tl.int64) * CHANNELS
+        dx_base = dx_ptr + (token_row * tokens + tl.cast(token_begin, tl.int64)) * CHANNELS
         for step in tl.range(token_start, token_stop + WIDTH - 1, num_stages=STAGES):
-            token = phase + (step) * dilation
+            token = phase + step * dilation
             dy_base = dy_ptr + token_row * dy_sequence_stride + (token_begin + token) * CHANNELS
             dy = tl.load(dy_base + channel, mask=tl.where(step < token_rows, channel_ok, False), other=0.0).to(
                 tl.float32
@@ -285,7 +292,7 @@ def backward(
                 z = mixed + bias
             else:
                 z = mixed
-            damping = 1.0 + tl.exp(-1.0 * z)
+            damping = 1.0 + tl.exp2(-z * LOG2E)
             opening = 1.0 / damping
             dz = dy * opening * (1.0 + z * (1.0 - opening))
             # gradients (spec.py:39)
@@ -306,7 +313,7 @@ def backward(
                 drows, drows_7 = drows_7 + weight_7 * dz, drows
             oldest = step - (WIDTH - 1)
             tl.store(
-                dx_base + (phase + (oldest) * dilation) * CHANNELS + channel,
+                dx_base + (phase + oldest * dilation) * CHANNELS + channel,
                 drows.to(IO),
                 mask=tl.where(oldest >= token_start, channel_ok, False),
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, choose, power_of_two, prefetch, tile
+from ..sizing import block, borrow, choose, power_of_two, prefetch, tile
 
 
 def by_tap_ascend(channels: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -134,5 +134,8 @@ TUNED = {
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
-    tuned = TUNED[rule].get(extents) if itemsize == 2 and device.as_tuned else None
-    return choose(rule, (*extents, itemsize, device.capacity), tuned)
+    arguments = (*extents, itemsize, device.capacity)
+    variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
+    if extents not in variants and device.target == "cuda":
+        return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
+    return choose(rule, arguments, variants.get(extents))

@@ -25,6 +25,7 @@ _EXTENTS = {
     "heads": Extent(1, 256),
     "topk": Extent(1, 65536),
     "head_dim": Extent(1, 1024),
+    "shares": Extent(1, 16),
 }
 _IO = (torch.bfloat16, torch.float16, torch.float32)
 _LOGIT = (torch.float32, torch.bfloat16, torch.float16)
@@ -74,7 +75,12 @@ def _sparse_flash_attention_layouts(problem, q, kv, attn_sink, topk_idxs, sm_sca
 
 def _sparse_flash_attention_forward(problem, q, kv, attn_sink, topk_idxs, sm_scale):
     device = device_of(q)
-    out, lse = launch.forward(device, problem, q, kv, attn_sink, topk_idxs, sm_scale)
+    problem = problem._replace(shares=device.cores_for_each(problem.tokens * problem.batch_size, 16))
+    if problem.shares > 1 and problem.topk >= 128:
+        tops, totals, accs = launch.attend_share(device, problem, q, kv, topk_idxs, sm_scale)
+        out, lse = launch.join_shares(device, problem, tops, totals, accs, attn_sink)
+    else:
+        out, lse = launch.forward(device, problem, q, kv, attn_sink, topk_idxs, sm_scale)
     return (out, lse)
 
 
@@ -88,7 +94,7 @@ def _sparse_flash_attention_backward(problem, q, kv, attn_sink, topk_idxs, sm_sc
         allow_atomics("sparse_flash_attention_backward")
         ds, sums = launch.dkv_ds(device, problem, q, kv, topk_idxs, dout, lse, delta, sm_scale)
         dq = launch.dq_from_ds(device, problem, kv, topk_idxs, ds)
-    dkv = launch.round_dkv(device, problem, sums)
+    dkv = launch.to_io_key_batch_dim(device, problem, sums)
     dsink = launch.sink_gradient(device, problem, attn_sink, lse, delta)
     return (dq, dkv, dsink)
 

@@ -4,7 +4,14 @@
 import triton
 import triton.language as tl
 
-from ..primitives import al, forbid_halving, inside, vector_core
+from ..primitives import (
+    al,
+    confine,
+    floor_divide,
+    forbid_halving,
+    inside,
+    vector_core,
+)
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "keys"])
@@ -62,7 +69,7 @@ def forward(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gather (spec.py:28): vector cores, half of slot each
+            # gather (spec.py:29): vector cores, half of slot each
             step = tick
             if step < steps:
                 block = step % SLOT_BLOCKS
@@ -76,7 +83,8 @@ def forward(
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
                 idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
                 kv_base = kv_ptr + batch * kv_batch_stride
-                rows_base = rows_ring + tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
                 for slot_tile in range(0, SLOT_SHARE, GATHER_SLOT):
                     slot_local = core * SLOT_SHARE + slot_tile + tl.arange(0, GATHER_SLOT)
                     slot = slot_start + slot_local
@@ -129,8 +137,10 @@ def forward(
                 q = tl.load(
                     q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
                 )
-                rows_base = rows_ring + tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK
-                z_base = z_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
                 for slot_tile in range(0, SLOT_BLOCK, SCORES_SLOT):
                     slot_local = slot_tile + tl.arange(0, SCORES_SLOT)
                     slot = slot_start + slot_local
@@ -163,17 +173,20 @@ def forward(
                 slot = slot_start + slot_local
                 slot_ok = inside(slot, TOPK, SLOT_BLOCK)
                 slot_real = inside(slot.to(tl.float32), TOPK, SLOT_BLOCK)
-                top_previous = top_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK
+                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                top_previous = top_ring + previous_slot_of_2 * HEAD_BLOCK
                 idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
                 idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                 idx_f32 = idx.to(tl.float32)
                 live = (idx_f32 >= 0) & (idx_f32 < keys)
-                z_base = z_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
-                top_base = top_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
-                total_previous = total_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK
-                total_base = total_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
-                p_base = p_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
-                keep_base = keep_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                top_base = top_ring + slot_of_2 * HEAD_BLOCK
+                total_previous = total_ring + previous_slot_of_2 * HEAD_BLOCK
+                total_base = total_ring + slot_of_2 * HEAD_BLOCK
+                p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                keep_base = keep_ring + slot_of_2 * HEAD_BLOCK
                 for head_tile in range(0, HEAD_SHARE, SOFTMAX_HEAD):
                     head_local = core * HEAD_SHARE + head_tile + tl.arange(0, SOFTMAX_HEAD)
                     head = head_start + head_local
@@ -221,9 +234,12 @@ def forward(
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
-                p_base = p_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
-                rows_base = rows_ring + tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK
-                part_base = part_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
                 for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
                     dim = dim_tile + tl.arange(0, MIX_DIM)
                     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
@@ -264,9 +280,12 @@ def forward(
                 head_start = task % HEAD_BLOCKS * HEAD_BLOCK
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                acc_previous = acc_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
-                keep_base = keep_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
-                part_base = part_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                acc_previous = acc_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                keep_base = keep_ring + slot_of_2 * HEAD_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
                 for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
                     head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
                     head = head_start + head_local
@@ -287,27 +306,480 @@ def forward(
                     )
                     acc_next = acc * keep[:, None] + part
                     if block < SLOT_BLOCKS - 1:
-                        acc_base = acc_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                        acc_base = acc_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
                         tl.store(
                             acc_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
                             acc_next,
                             mask=head_ok[:, None] & dim_ok[None, :],
                         )
                     if block == SLOT_BLOCKS - 1:
-                        total_base = total_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
+                        total_base = total_ring + slot_of_2 * HEAD_BLOCK
                         total = tl.load(total_base + head_local, mask=head_ok, other=0.0)
-                        out_base = out_ptr + token * batch_size * HEADS * HEAD_DIM + batch * HEADS * HEAD_DIM
+                        out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
                         tl.store(
                             out_base + head[:, None] * HEAD_DIM + dim[None, :],
                             (acc_next * (1.0 / total)[:, None]).to(IO),
                             mask=head_ok[:, None] & dim_ok[None, :],
                         )
-                        top_base = top_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
+                        top_base = top_ring + slot_of_2 * HEAD_BLOCK
                         top = tl.load(top_base + head_local, mask=head_ok, other=0.0)
-                        lse_base = lse_ptr + token * batch_size * HEADS + batch * HEADS
+                        lse_base = lse_ptr + (token * batch_size + batch) * HEADS
                         tl.store(lse_base + head, top + tl.log(total), mask=head_ok)
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 5)  # part free
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "keys", "shares"])
+def attend_share(
+    q_ptr,
+    kv_ptr,
+    idx_ptr,
+    tops_ptr,
+    totals_ptr,
+    accs_ptr,
+    rows_ring,
+    z_ring,
+    top_ring,
+    total_ring,
+    p_ring,
+    acc_ring,
+    keep_ring,
+    part_ring,
+    scale,
+    tasks,
+    batch_size,
+    keys,
+    shares,
+    q_token_stride,
+    q_batch_stride,
+    kv_key_stride,
+    kv_batch_stride,
+    idx_token_stride,
+    idx_batch_stride,
+    HEADS: tl.constexpr,
+    TOPK: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    SLOT_BLOCK: tl.constexpr,
+    GATHER_SLOT: tl.constexpr,
+    SCORES_SLOT: tl.constexpr,
+    SOFTMAX_HEAD: tl.constexpr,
+    MIX_DIM: tl.constexpr,
+    MIX_SLOT: tl.constexpr,
+    ADD_HEAD: tl.constexpr,
+    VECTOR_CORES: tl.constexpr,
+):
+    """A few queries would leave most cores idle, so each core takes a share of one's slots."""
+    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    IO: tl.constexpr = q_ptr.dtype.element_ty
+    SLOT_SHARE: tl.constexpr = SLOT_BLOCK // VECTOR_CORES
+    HEAD_SHARE: tl.constexpr = HEAD_BLOCK // VECTOR_CORES
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
+    core = vector_core(VECTOR_CORES)
+    steps = 0
+    for counted in range(program, tasks, programs):
+        task = counted
+        share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+        quota = (
+            floor_divide(tl.cast(TOPK, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64))
+            * 16
+        )
+        first = share * quota
+        slot_first = confine(first, 0, TOPK)
+        end = tl.minimum((share + 1) * quota, tl.cast(TOPK, tl.int64))
+        slot_end = confine(end, slot_first, TOPK)
+        slot_blocks = tl.maximum(tl.cdiv(slot_end - slot_first, SLOT_BLOCK), 1)
+        steps += slot_blocks
+    # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
+    turn_0, block_0 = 0, 0
+    if VECTOR_CORES == 1:
+        forbid_halving(tops_ptr, tasks)
+    for tick in range(steps):
+        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
+        if tasks > 0:
+            # gather (spec.py:63): vector cores, half of slot each
+            step = tick
+            if step < steps:
+                block = block_0
+                task = program + turn_0 * programs
+                token = tl.cast(task // HEAD_BLOCKS // shares // batch_size, tl.int64)
+                batch = tl.cast(task // HEAD_BLOCKS // shares % batch_size, tl.int64)
+                share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+                quota = (
+                    floor_divide(
+                        tl.cast(TOPK, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)
+                    )
+                    * 16
+                )
+                first = share * quota
+                slot_first = confine(first, 0, TOPK)
+                end = tl.minimum((share + 1) * quota, tl.cast(TOPK, tl.int64))
+                slot_end = confine(end, slot_first, TOPK)
+                slot_start = slot_first + block * SLOT_BLOCK
+                slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
+                slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
+                dim = tl.arange(0, DIM_BLOCK)
+                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
+                kv_base = kv_ptr + batch * kv_batch_stride
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
+                for slot_tile in range(
+                    0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), GATHER_SLOT
+                ):
+                    slot_local = core * slot_share + slot_tile + tl.arange(0, GATHER_SLOT)
+                    slot = slot_start + slot_local
+                    slot_ok = slot < slot_stop
+                    idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+                    first_ = slot_start + core * slot_share + slot_tile
+                    if HEAD_DIM % DIM_BLOCK == 0:
+                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                        clamped = tl.maximum(tl.minimum(idx, keys - 1), 0)
+                        rows = tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :])
+                    else:
+                        rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
+                    for row in range(tl.minimum(GATHER_SLOT, slot_stop - first_)):
+                        key = tl.load(idx_base + (first_ + row))
+                        if HEAD_DIM % DIM_BLOCK == 0:
+                            if (key < 0) | (key >= keys):
+                                data = tl.zeros([1, DIM_BLOCK], IO)
+                                rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                        elif (key >= 0) & (key < keys):
+                            data = tl.load(
+                                kv_base + tl.cast(key, tl.int64) * kv_key_stride + dim[None, :],
+                                mask=dim_ok[None, :],
+                                other=0.0,
+                            )
+                            rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                    tl.store(
+                        rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                        rows,
+                        mask=slot_ok[:, None] & dim_ok[None, :],
+                    )
+                al.sync_block_set("vector", "cube", 0)  # rows ready
+            # scores (fragments/attention.py:10): cube
+            step = tick
+            if step < steps:
+                block = block_0
+                al.sync_block_wait("vector", "cube", 0)  # rows ready
+                task = program + turn_0 * programs
+                token = tl.cast(task // HEAD_BLOCKS // shares // batch_size, tl.int64)
+                batch = tl.cast(task // HEAD_BLOCKS // shares % batch_size, tl.int64)
+                share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+                head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+                quota = (
+                    floor_divide(
+                        tl.cast(TOPK, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)
+                    )
+                    * 16
+                )
+                first = share * quota
+                slot_first = confine(first, 0, TOPK)
+                end = tl.minimum((share + 1) * quota, tl.cast(TOPK, tl.int64))
+                slot_end = confine(end, slot_first, TOPK)
+                slot_start = slot_first + block * SLOT_BLOCK
+                head_local = tl.arange(0, HEAD_BLOCK)
+                head = head_start + head_local
+                head_ok = inside(head, HEADS, HEAD_BLOCK)
+                dim = tl.arange(0, DIM_BLOCK)
+                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                q_base = q_ptr + token * q_token_stride + batch * q_batch_stride
+                q = tl.load(
+                    q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+                )
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+                for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), SCORES_SLOT):
+                    slot_local = slot_tile + tl.arange(0, SCORES_SLOT)
+                    slot = slot_start + slot_local
+                    slot_ok = slot < slot_end
+                    rows = tl.load(
+                        rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                        mask=slot_ok[:, None] & dim_ok[None, :],
+                        other=0.0,
+                    )
+                    z = tl.dot(q, tl.trans(rows))
+                    tl.store(
+                        z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                        z,
+                        mask=head_ok[:, None] & slot_ok[None, :],
+                    )
+                al.sync_block_set("cube", "vector", 1)  # z ready
+            # softmax (fragments/attention.py:12): vector cores, half of head each
+            step = tick
+            if step < steps:
+                block = block_0
+                al.sync_block_wait("cube", "vector", 1)  # z ready
+                task = program + turn_0 * programs
+                token = tl.cast(task // HEAD_BLOCKS // shares // batch_size, tl.int64)
+                batch = tl.cast(task // HEAD_BLOCKS // shares % batch_size, tl.int64)
+                share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+                head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+                quota = (
+                    floor_divide(
+                        tl.cast(TOPK, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)
+                    )
+                    * 16
+                )
+                first = share * quota
+                slot_first = confine(first, 0, TOPK)
+                end = tl.minimum((share + 1) * quota, tl.cast(TOPK, tl.int64))
+                slot_end = confine(end, slot_first, TOPK)
+                slot_start = slot_first + block * SLOT_BLOCK
+                slot_local = tl.arange(0, SLOT_BLOCK)
+                slot = slot_start + slot_local
+                slot_ok = slot < slot_end
+                slot_real = tl.arange(0, SLOT_BLOCK).to(tl.float32) < slot_end - slot_start
+                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                top_previous = top_ring + previous_slot_of_2 * HEAD_BLOCK
+                idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
+                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+                idx_f32 = idx.to(tl.float32)
+                live = (idx_f32 >= 0) & (idx_f32 < keys)
+                slot_of_1 = tl.cast(program, tl.int64)
+                z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                top_base = top_ring + slot_of_2 * HEAD_BLOCK
+                total_previous = total_ring + previous_slot_of_2 * HEAD_BLOCK
+                total_base = total_ring + slot_of_2 * HEAD_BLOCK
+                p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                keep_base = keep_ring + slot_of_1 * HEAD_BLOCK
+                for head_tile in range(0, HEAD_SHARE, SOFTMAX_HEAD):
+                    head_local = core * HEAD_SHARE + head_tile + tl.arange(0, SOFTMAX_HEAD)
+                    head = head_start + head_local
+                    head_ok = inside(head, HEADS, HEAD_BLOCK)
+                    if block == 0:
+                        top = tl.full([SOFTMAX_HEAD], -1e30, tl.float32)
+                    else:
+                        top = tl.load(top_previous + head_local, mask=head_ok, other=0.0)
+                    z = tl.load(
+                        z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                        mask=head_ok[:, None] & slot_ok[None, :],
+                        other=0.0,
+                    )
+                    logits = tl.where(live[None, :], z * scale, float("-inf"))
+                    peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
+                    tl.store(top_base + head_local, peak, mask=head_ok)
+                    if block == 0:
+                        total = tl.zeros([SOFTMAX_HEAD], tl.float32)
+                    else:
+                        total = tl.load(total_previous + head_local, mask=head_ok, other=0.0)
+                    keep = tl.exp(top - peak)
+                    p = tl.exp(logits - peak[:, None])
+                    total_next = total * keep + tl.sum(tl.where(slot_real[None, :], p, 0.0), axis=1)
+                    tl.store(total_base + head_local, total_next, mask=head_ok)
+                    tl.store(
+                        p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                        p.to(IO),
+                        mask=head_ok[:, None] & slot_ok[None, :],
+                    )
+                    tl.store(keep_base + head_local, keep, mask=head_ok)
+                al.sync_block_set("vector", "cube", 2)  # p ready
+            # mix (fragments/attention.py:17): cube
+            step = tick
+            if step < steps:
+                block = block_0
+                al.sync_block_wait("vector", "cube", 2)  # p ready
+                task = program + turn_0 * programs
+                share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+                head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+                quota = (
+                    floor_divide(
+                        tl.cast(TOPK, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)
+                    )
+                    * 16
+                )
+                first = share * quota
+                slot_first = confine(first, 0, TOPK)
+                end = tl.minimum((share + 1) * quota, tl.cast(TOPK, tl.int64))
+                slot_end = confine(end, slot_first, TOPK)
+                slot_start = slot_first + block * SLOT_BLOCK
+                head_local = tl.arange(0, HEAD_BLOCK)
+                head = head_start + head_local
+                head_ok = inside(head, HEADS, HEAD_BLOCK)
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
+                for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
+                    dim = dim_tile + tl.arange(0, MIX_DIM)
+                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                    part = tl.zeros([HEAD_BLOCK, MIX_DIM], tl.float32)
+                    for slot_tile in range(0, tl.minimum(tl.maximum(slot_end - slot_start, 1), SLOT_BLOCK), MIX_SLOT):
+                        slot_local = slot_tile + tl.arange(0, MIX_SLOT)
+                        slot = slot_start + slot_local
+                        slot_ok = slot < slot_end
+                        p = tl.load(
+                            p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                            mask=head_ok[:, None] & slot_ok[None, :],
+                            other=0.0,
+                        )
+                        rows = tl.load(
+                            rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                            mask=slot_ok[:, None] & dim_ok[None, :],
+                            other=0.0,
+                        )
+                        part = tl.dot(p, rows, part)
+                    tl.store(
+                        part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                        part,
+                        mask=head_ok[:, None] & dim_ok[None, :],
+                    )
+                al.sync_block_set("cube", "vector", 3)  # part ready
+            # add (fragments/attention.py:19): vector cores, half of head each
+            step = tick
+            if step < steps:
+                block = block_0
+                al.sync_block_wait("cube", "vector", 3)  # part ready
+                task = program + turn_0 * programs
+                token = tl.cast(task // HEAD_BLOCKS // shares // batch_size, tl.int64)
+                batch = tl.cast(task // HEAD_BLOCKS // shares % batch_size, tl.int64)
+                share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+                head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+                quota = (
+                    floor_divide(
+                        tl.cast(TOPK, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)
+                    )
+                    * 16
+                )
+                first = share * quota
+                slot_first = confine(first, 0, TOPK)
+                end = tl.minimum((share + 1) * quota, tl.cast(TOPK, tl.int64))
+                slot_end = confine(end, slot_first, TOPK)
+                slot_blocks = tl.maximum(tl.cdiv(slot_end - slot_first, SLOT_BLOCK), 1)
+                dim = tl.arange(0, DIM_BLOCK)
+                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                acc_previous = acc_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                keep_base = keep_ring + slot_of_1 * HEAD_BLOCK
+                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
+                for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
+                    head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
+                    head = head_start + head_local
+                    head_ok = inside(head, HEADS, HEAD_BLOCK)
+                    if block == 0:
+                        acc = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                    else:
+                        acc = tl.load(
+                            acc_previous + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                            other=0.0,
+                        )
+                    keep = tl.load(keep_base + head_local, mask=head_ok, other=0.0)
+                    part = tl.load(
+                        part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                        mask=head_ok[:, None] & dim_ok[None, :],
+                        other=0.0,
+                    )
+                    acc_next = acc * keep[:, None] + part
+                    if block < slot_blocks - 1:
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        acc_base = acc_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                        tl.store(
+                            acc_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                            acc_next,
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                        )
+                    if block == slot_blocks - 1:
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        top_base = top_ring + slot_of_2 * HEAD_BLOCK
+                        top = tl.load(top_base + head_local, mask=head_ok, other=0.0)
+                        tops_base = tops_ptr + ((token * batch_size + batch) * shares + share) * HEADS
+                        tl.store(tops_base + head, top, mask=head_ok)
+                        total_base = total_ring + slot_of_2 * HEAD_BLOCK
+                        total = tl.load(total_base + head_local, mask=head_ok, other=0.0)
+                        totals_base = totals_ptr + ((token * batch_size + batch) * shares + share) * HEADS
+                        tl.store(totals_base + head, total, mask=head_ok)
+                        accs_base = accs_ptr + ((token * batch_size + batch) * shares + share) * HEADS * HEAD_DIM
+                        tl.store(
+                            accs_base + head[:, None] * HEAD_DIM + dim[None, :],
+                            acc_next,
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                        )
+            # Each delay takes over the step of the one before it, and the first moves on.
+            if tick < steps:
+                task = program + turn_0 * programs
+                share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+                quota = (
+                    floor_divide(
+                        tl.cast(TOPK, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)
+                    )
+                    * 16
+                )
+                first = share * quota
+                slot_first = confine(first, 0, TOPK)
+                end = tl.minimum((share + 1) * quota, tl.cast(TOPK, tl.int64))
+                slot_end = confine(end, slot_first, TOPK)
+                slot_blocks = tl.maximum(tl.cdiv(slot_end - slot_first, SLOT_BLOCK), 1)
+                ends_task = block_0 == slot_blocks - 1
+                turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
+            # A core with no work is held back by nothing else, and a flag can count only to 15.
+            if tick % 4 == 3:
+                tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "shares"])
+def join_shares(
+    tops_ptr,
+    totals_ptr,
+    accs_ptr,
+    sink_ptr,
+    out_ptr,
+    lse_ptr,
+    tasks,
+    batch_size,
+    shares,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+):
+    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    IO: tl.constexpr = out_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
+        batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
+        head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+        head = head_start + tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        sink = tl.load(sink_ptr + head, mask=head_ok, other=0.0).to(tl.float32)
+        top = tl.minimum(tl.maximum(sink, -1e30, tl.PropagateNan.ALL), 1e30, tl.PropagateNan.ALL)
+        total = tl.full([HEAD_BLOCK], 1.0, tl.float32)
+        acc = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
+        for step in range(shares):
+            share = tl.cast(step, tl.int64)
+            tops_base = tops_ptr + ((token * batch_size + batch) * shares + share) * HEADS
+            tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
+            # merge (fragments/attention.py:52)
+            peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
+            keep = tl.exp(top - peak)
+            totals_base = totals_ptr + ((token * batch_size + batch) * shares + share) * HEADS
+            totals = tl.load(totals_base + head, mask=head_ok, other=0.0)
+            weight = tl.exp(tops - peak)
+            total_next = total * keep + totals * weight
+            accs_base = accs_ptr + ((token * batch_size + batch) * shares + share) * HEADS * HEAD_DIM
+            accs = tl.load(
+                accs_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+            )
+            acc_next = acc * keep[:, None] + accs * weight[:, None]
+            top, total, acc = peak, total_next, acc_next
+        out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
+        # finish (spec.py:77)
+        tl.store(
+            out_base + head[:, None] * HEAD_DIM + dim[None, :],
+            (acc * (1.0 / total)[:, None]).to(IO),
+            mask=head_ok[:, None] & dim_ok[None, :],
+        )
+        lse_base = lse_ptr + (token * batch_size + batch) * HEADS
+        tl.store(lse_base + head, top + tl.log(total), mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size"])
@@ -334,7 +806,7 @@ def row_dots(
         head_ok = inside(head, HEADS, HEAD_BLOCK)
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        out_base = out_ptr + token * batch_size * HEADS * HEAD_DIM + batch * HEADS * HEAD_DIM
+        out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
         out = tl.load(
             out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
         ).to(tl.float32)
@@ -342,8 +814,8 @@ def row_dots(
         dout = tl.load(
             dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
         ).to(tl.float32)
-        delta_base = delta_ptr + token * batch_size * HEADS + batch * HEADS
-        # delta (spec.py:57)
+        delta_base = delta_ptr + (token * batch_size + batch) * HEADS
+        # delta (spec.py:95)
         tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
 
 
@@ -410,7 +882,7 @@ def dq_dkv(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gather (spec.py:72): vector cores, half of slot each
+            # gather (spec.py:110): vector cores, half of slot each
             step = tick
             if step < steps:
                 block = step % SLOT_BLOCKS
@@ -422,7 +894,8 @@ def dq_dkv(
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
                 idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
                 kv_base = kv_ptr + batch * kv_batch_stride
-                rows_base = rows_ring + tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
                 for slot_tile in range(0, SLOT_SHARE, GATHER_SLOT):
                     slot_local = core * SLOT_SHARE + slot_tile + tl.arange(0, GATHER_SLOT)
                     slot = slot_start + slot_local
@@ -471,19 +944,21 @@ def dq_dkv(
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
-                rows_base = rows_ring + tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
                 q_base = q_ptr + token * q_token_stride + batch * q_batch_stride
                 q = tl.load(
                     q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
                 )
-                z_base = z_ring + tl.cast(program, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                z_base = z_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
                 dout_base = dout_ptr + token * dout_token_stride + batch * dout_batch_stride
                 dout = tl.load(
                     dout_base + head[:, None] * HEAD_DIM + dim[None, :],
                     mask=head_ok[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                dp_base = dp_ring + tl.cast(program, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
+                dp_base = dp_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
                 for slot_tile in range(0, SLOT_BLOCK, SCORES_SLOT):
                     slot_local = slot_tile + tl.arange(0, SCORES_SLOT)
                     slot = slot_start + slot_local
@@ -520,14 +995,16 @@ def dq_dkv(
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
                 idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
-                z_base = z_ring + tl.cast(program, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
-                lse_base = lse_ptr + token * batch_size * HEADS + batch * HEADS
+                slot_of_1 = tl.cast(program, tl.int64)
+                z_base = z_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
+                lse_base = lse_ptr + (token * batch_size + batch) * HEADS
                 lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
-                dp_base = dp_ring + tl.cast(program, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
-                delta_base = delta_ptr + token * batch_size * HEADS + batch * HEADS
+                dp_base = dp_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
+                delta_base = delta_ptr + (token * batch_size + batch) * HEADS
                 delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
-                ds_base = ds_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
-                p_base = p_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
+                p_base = p_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
                 for slot_tile in range(0, SLOT_SHARE, WEIGHTS_SLOT):
                     slot_local = core * SLOT_SHARE + slot_tile + tl.arange(0, WEIGHTS_SLOT)
                     slot = slot_start + slot_local
@@ -575,11 +1052,13 @@ def dq_dkv(
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
-                ds_base = ds_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
                 q_base = q_ptr + token * q_token_stride + batch * q_batch_stride
-                p_base = p_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
+                p_base = p_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
                 dout_base = dout_ptr + token * dout_token_stride + batch * dout_batch_stride
-                drows_base = drows_ring + tl.cast(program, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                drows_base = drows_ring + slot_of_1 * SLOT_BLOCK * DIM_BLOCK
                 for dim_tile in range(0, DIM_BLOCK, KEYS_DIM):
                     dim = dim_tile + tl.arange(0, KEYS_DIM)
                     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
@@ -614,7 +1093,7 @@ def dq_dkv(
                             mask=slot_ok[:, None] & dim_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 3)  # drows ready
-            # queries (spec.py:76): cube
+            # queries (spec.py:114): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -626,9 +1105,12 @@ def dq_dkv(
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
-                ds_base = ds_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
-                rows_base = rows_ring + tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK
-                part_base = part_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
                 for dim_tile in range(0, DIM_BLOCK, QUERIES_DIM):
                     dim = dim_tile + tl.arange(0, QUERIES_DIM)
                     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
@@ -654,7 +1136,7 @@ def dq_dkv(
                         mask=head_ok[:, None] & dim_ok[None, :],
                     )
                 al.sync_block_set("cube", "vector", 4)  # part ready
-            # scatter (spec.py:78): vector cores, half of slot each
+            # scatter (spec.py:116): vector cores, half of slot each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -665,7 +1147,8 @@ def dq_dkv(
                 slot_start = block * SLOT_BLOCK
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                drows_base = drows_ring + tl.cast(program, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                drows_base = drows_ring + slot_of_1 * SLOT_BLOCK * DIM_BLOCK
                 idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
                 dkv_base = dkv_ptr + batch * HEAD_DIM
                 for slot_tile in range(0, SLOT_SHARE, SCATTER_SLOT):
@@ -692,7 +1175,7 @@ def dq_dkv(
                         )
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 6)  # drows free
-            # add (spec.py:80): vector cores, half of head each
+            # add (spec.py:118): vector cores, half of head each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -703,8 +1186,10 @@ def dq_dkv(
                 head_start = task % HEAD_BLOCKS * HEAD_BLOCK
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                acc_previous = acc_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
-                part_base = part_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                acc_previous = acc_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
                 for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
                     head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
                     head = head_start + head_local
@@ -724,14 +1209,15 @@ def dq_dkv(
                     )
                     acc_next = acc + part
                     if block < SLOT_BLOCKS - 1:
-                        acc_base = acc_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        acc_base = acc_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
                         tl.store(
                             acc_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
                             acc_next,
                             mask=head_ok[:, None] & dim_ok[None, :],
                         )
                     if block == SLOT_BLOCKS - 1:
-                        dq_base = dq_ptr + token * batch_size * HEADS * HEAD_DIM + batch * HEADS * HEAD_DIM
+                        dq_base = dq_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
                         tl.store(
                             dq_base + head[:, None] * HEAD_DIM + dim[None, :],
                             acc_next.to(IO),
@@ -739,28 +1225,6 @@ def dq_dkv(
                         )
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 7)  # part free
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size"])
-def round_dkv(
-    sums_ptr,
-    dkv_ptr,
-    tasks,
-    batch_size,
-    HEAD_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-):
-    IO: tl.constexpr = dkv_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        key = tl.cast(task // batch_size, tl.int64)
-        batch = tl.cast(task % batch_size, tl.int64)
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        sums_base = sums_ptr + key * batch_size * HEAD_DIM + batch * HEAD_DIM
-        sums = tl.load(sums_base + dim, mask=dim_ok, other=0.0)
-        dkv_base = dkv_ptr + key * batch_size * HEAD_DIM + batch * HEAD_DIM
-        # round (spec.py:131)
-        tl.store(dkv_base + dim, sums.to(IO), mask=dim_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens", "batch_size"])
@@ -790,19 +1254,19 @@ def sink_gradient(
             token = token_start + tl.arange(0, TOKEN_BLOCK)
             token_ok = token < tokens
             token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
-            lse_base = lse_ptr + tl.cast(token_start, tl.int64) * batch_size * HEADS + batch * HEADS
+            lse_base = lse_ptr + (tl.cast(token_start, tl.int64) * batch_size + batch) * HEADS
             lse = tl.load(
                 lse_base + tl.arange(0, TOKEN_BLOCK)[:, None] * batch_size * HEADS + head[None, :],
                 mask=token_ok[:, None] & head_ok[None, :],
                 other=0.0,
             )
-            delta_base = delta_ptr + tl.cast(token_start, tl.int64) * batch_size * HEADS + batch * HEADS
+            delta_base = delta_ptr + (tl.cast(token_start, tl.int64) * batch_size + batch) * HEADS
             delta = tl.load(
                 delta_base + tl.arange(0, TOKEN_BLOCK)[:, None] * batch_size * HEADS + head[None, :],
                 mask=token_ok[:, None] & head_ok[None, :],
                 other=0.0,
             )
-            # add (spec.py:140)
+            # add (spec.py:172)
             total_next = total - tl.sum(
                 tl.where(
                     token_real[:, None], tl.exp(tl.minimum(sink, 1e30, tl.PropagateNan.ALL)[None, :] - lse) * delta, 0.0
@@ -810,5 +1274,41 @@ def sink_gradient(
                 axis=0,
             )
             total = total_next
-        # finish (spec.py:142)
+        # finish (spec.py:174)
         tl.store(dsink_ptr + head, total.to(LOGIT), mask=head_ok)
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "keys"])
+def to_io_key_batch_dim(
+    x_ptr,
+    y_ptr,
+    tasks,
+    batch_size,
+    keys,
+    HEAD_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+):
+    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = y_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        key_start = task // DIM_BLOCKS // batch_size * KEY_BLOCK
+        batch = tl.cast(task // DIM_BLOCKS % batch_size, tl.int64)
+        dim_start = task % DIM_BLOCKS * DIM_BLOCK
+        key = key_start + tl.arange(0, KEY_BLOCK)
+        key_ok = key < keys
+        dim = dim_start + tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        x_base = x_ptr + (tl.cast(key_start, tl.int64) * batch_size + batch) * HEAD_DIM
+        x = tl.load(
+            x_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :],
+            mask=key_ok[:, None] & dim_ok[None, :],
+            other=0.0,
+        )
+        y_base = y_ptr + (tl.cast(key_start, tl.int64) * batch_size + batch) * HEAD_DIM
+        # round (spec.py:206)
+        tl.store(
+            y_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :],
+            x.to(IO),
+            mask=key_ok[:, None] & dim_ok[None, :],
+        )

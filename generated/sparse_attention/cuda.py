@@ -5,7 +5,12 @@ import triton
 import triton.language as tl
 
 from ..assembler import mended
-from ..primitives import inside
+from ..primitives import (
+    LOG2E,
+    confine,
+    floor_divide,
+    inside,
+)
 
 
 @mended
@@ -74,7 +79,7 @@ def forward(
         slot_ok = inside(slot, TOPK, SLOT_BLOCK)
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < keys)
-        # gather (spec.py:28)
+        # gather (spec.py:29)
         rows = tl.load(
             kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
             mask=live[:, None] & dim_ok[None, :],
@@ -96,8 +101,8 @@ def forward(
             # softmax (fragments/attention.py:12)
             logits = tl.where(live[None, :], z * scale, float("-inf"))
             peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
-            keep = tl.exp(top - peak)
-            p = tl.exp(logits - peak[:, None])
+            keep = tl.exp2((top - peak) * LOG2E)
+            p = tl.exp2((logits - peak[:, None]) * LOG2E)
             total_next = total * keep + tl.sum(tl.where(slot_ok[None, :], p, 0.0), axis=1)
             p_io = tl.where(slot_ok[None, :], p, 0.0).to(IO)
         else:
@@ -112,10 +117,10 @@ def forward(
         top, total, acc = peak, total_next, acc_next
         if DIM_REST > 0:
             acc_rest = acc_next_rest
-    lse_base = lse_ptr + token * batch_size * HEADS + batch * HEADS
-    # finish (spec.py:31)
+    lse_base = lse_ptr + (token * batch_size + batch) * HEADS
+    # finish (spec.py:32)
     tl.store(lse_base + head, top + tl.log(total), mask=head_ok)
-    out_base = out_ptr + token * batch_size * HEADS * HEAD_DIM + batch * HEADS * HEAD_DIM
+    out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
     tl.store(
         out_base + head[:, None] * HEAD_DIM + dim[None, :],
         (acc * (1.0 / total)[:, None]).to(IO),
@@ -127,6 +132,191 @@ def forward(
             (acc_rest * (1.0 / total)[:, None]).to(IO),
             mask=head_ok[:, None] & dim_ok_rest[None, :],
         )
+
+
+@mended
+@triton.jit(do_not_specialize=["tasks", "batch_size", "keys", "shares"])
+def attend_share(
+    q_ptr,
+    kv_ptr,
+    idx_ptr,
+    tops_ptr,
+    totals_ptr,
+    accs_ptr,
+    scale,
+    tasks,
+    batch_size,
+    keys,
+    shares,
+    q_token_stride,
+    q_batch_stride,
+    kv_key_stride,
+    kv_batch_stride,
+    idx_token_stride,
+    idx_batch_stride,
+    HEADS: tl.constexpr,
+    TOPK: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    SLOT_BLOCK: tl.constexpr,
+):
+    """A few queries would leave most cores idle, so each core takes a share of one's slots."""
+    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    IO: tl.constexpr = q_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    token = tl.cast(task // HEAD_BLOCKS // shares // batch_size, tl.int64)
+    batch = tl.cast(task // HEAD_BLOCKS // shares % batch_size, tl.int64)
+    share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    quota = (
+        floor_divide(tl.cast(TOPK, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)) * 16
+    )
+    first = share * quota
+    slot_first = confine(first, 0, TOPK)
+    end = tl.minimum((share + 1) * quota, tl.cast(TOPK, tl.int64))
+    slot_end = confine(end, slot_first, TOPK)
+    slot_blocks = tl.cdiv(slot_end - slot_first, SLOT_BLOCK)
+    head = head_start + tl.arange(0, HEAD_BLOCK)
+    head_ok = inside(head, HEADS, HEAD_BLOCK)
+    # DIM_BLOCK is one power of two, or the sum of two.
+    DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
+    DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
+    if DIM_REST > 0:
+        dim_rest = DIM_FIRST + tl.arange(0, DIM_REST)
+        dim_ok_rest = inside(dim_rest, HEAD_DIM, DIM_BLOCK)
+    dim = tl.arange(0, DIM_FIRST)
+    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+    top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
+    total = tl.zeros([HEAD_BLOCK], tl.float32)
+    acc = tl.zeros([HEAD_BLOCK, DIM_FIRST], tl.float32)
+    if DIM_REST > 0:
+        acc_rest = tl.zeros([HEAD_BLOCK, DIM_REST], tl.float32)
+    q_base = q_ptr + token * q_token_stride + batch * q_batch_stride
+    q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
+    if DIM_REST > 0:
+        q_rest = tl.load(
+            q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+            mask=head_ok[:, None] & dim_ok_rest[None, :],
+            other=0.0,
+        )
+    idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
+    kv_base = kv_ptr + batch * kv_batch_stride
+    for step in range(slot_blocks):
+        slot_start = slot_first + step * SLOT_BLOCK
+        slot = slot_start + tl.arange(0, SLOT_BLOCK)
+        slot_ok = slot < slot_end
+        idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+        live = (idx >= 0) & (idx < keys)
+        # gather (spec.py:63)
+        rows = tl.load(
+            kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
+            mask=live[:, None] & dim_ok[None, :],
+            other=0.0,
+        )
+        if DIM_REST > 0:
+            rows_rest = tl.load(
+                kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim_rest[None, :],
+                mask=live[:, None] & dim_ok_rest[None, :],
+                other=0.0,
+            )
+        # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
+        if tasks > 0:
+            # scores (fragments/attention.py:10)
+            z = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], tl.float32)
+            z = tl.dot(q, tl.trans(rows), z, input_precision="tf32x3")
+            if DIM_REST > 0:
+                z = tl.dot(q_rest, tl.trans(rows_rest), z, input_precision="tf32x3")
+            # softmax (fragments/attention.py:12)
+            logits = tl.where(live[None, :], z * scale, float("-inf"))
+            peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
+            keep = tl.exp2((top - peak) * LOG2E)
+            p = tl.exp2((logits - peak[:, None]) * LOG2E)
+            total_next = total * keep + tl.sum(tl.where(slot_ok[None, :], p, 0.0), axis=1)
+            p_io = tl.where(slot_ok[None, :], p, 0.0).to(IO)
+        else:
+            peak = tl.zeros([HEAD_BLOCK], tl.float32)
+            keep = tl.zeros([HEAD_BLOCK], tl.float32)
+            total_next = tl.zeros([HEAD_BLOCK], tl.float32)
+            p_io = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], IO)
+        # add (fragments/attention.py:19)
+        acc_next = tl.dot(p_io, rows, acc * keep[:, None], input_precision="tf32x3")
+        if DIM_REST > 0:
+            acc_next_rest = tl.dot(p_io, rows_rest, acc_rest * keep[:, None], input_precision="tf32x3")
+        top, total, acc = peak, total_next, acc_next
+        if DIM_REST > 0:
+            acc_rest = acc_next_rest
+    tops_base = tops_ptr + ((token * batch_size + batch) * shares + share) * HEADS
+    # finish (spec.py:66)
+    tl.store(tops_base + head, top, mask=head_ok)
+    totals_base = totals_ptr + ((token * batch_size + batch) * shares + share) * HEADS
+    tl.store(totals_base + head, total, mask=head_ok)
+    accs_base = accs_ptr + ((token * batch_size + batch) * shares + share) * HEADS * HEAD_DIM
+    tl.store(accs_base + head[:, None] * HEAD_DIM + dim[None, :], acc, mask=head_ok[:, None] & dim_ok[None, :])
+    if DIM_REST > 0:
+        tl.store(
+            accs_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+            acc_rest,
+            mask=head_ok[:, None] & dim_ok_rest[None, :],
+        )
+
+
+@triton.jit(do_not_specialize=["batch_size", "shares"])
+def join_shares(
+    tops_ptr,
+    totals_ptr,
+    accs_ptr,
+    sink_ptr,
+    out_ptr,
+    lse_ptr,
+    batch_size,
+    shares,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    IO: tl.constexpr = out_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
+    batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
+    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    head = head_start + tl.arange(0, HEAD_BLOCK)
+    head_ok = inside(head, HEADS, HEAD_BLOCK)
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+    sink = tl.load(sink_ptr + head, mask=head_ok, other=0.0).to(tl.float32)
+    top = tl.minimum(tl.maximum(sink, -1e30, tl.PropagateNan.ALL), 1e30, tl.PropagateNan.ALL)
+    total = tl.full([HEAD_BLOCK], 1.0, tl.float32)
+    acc = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
+    for step in tl.range(0, shares, num_stages=STAGES):
+        share = tl.cast(step, tl.int64)
+        tops_base = tops_ptr + ((token * batch_size + batch) * shares + share) * HEADS
+        tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
+        # merge (fragments/attention.py:52)
+        peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
+        keep = tl.exp2((top - peak) * LOG2E)
+        totals_base = totals_ptr + ((token * batch_size + batch) * shares + share) * HEADS
+        totals = tl.load(totals_base + head, mask=head_ok, other=0.0)
+        weight = tl.exp2((tops - peak) * LOG2E)
+        total_next = total * keep + totals * weight
+        accs_base = accs_ptr + ((token * batch_size + batch) * shares + share) * HEADS * HEAD_DIM
+        accs = tl.load(
+            accs_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+        )
+        acc_next = acc * keep[:, None] + accs * weight[:, None]
+        top, total, acc = peak, total_next, acc_next
+    out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
+    # finish (spec.py:77)
+    tl.store(
+        out_base + head[:, None] * HEAD_DIM + dim[None, :],
+        (acc * (1.0 / total)[:, None]).to(IO),
+        mask=head_ok[:, None] & dim_ok[None, :],
+    )
+    lse_base = lse_ptr + (token * batch_size + batch) * HEADS
+    tl.store(lse_base + head, top + tl.log(total), mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["batch_size"])
@@ -152,7 +342,7 @@ def row_dots(
     head_ok = inside(head, HEADS, HEAD_BLOCK)
     dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-    out_base = out_ptr + token * batch_size * HEADS * HEAD_DIM + batch * HEADS * HEAD_DIM
+    out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
     out = tl.load(
         out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
     ).to(tl.float32)
@@ -160,8 +350,8 @@ def row_dots(
     dout = tl.load(
         dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
     ).to(tl.float32)
-    delta_base = delta_ptr + token * batch_size * HEADS + batch * HEADS
-    # delta (spec.py:57)
+    delta_base = delta_ptr + (token * batch_size + batch) * HEADS
+    # delta (spec.py:95)
     tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
 
 
@@ -219,7 +409,7 @@ def dkv_ds(
     for dim_tile in range(0, HEAD_DIM, DIM_TILE):
         dim = dim_tile + tl.arange(0, DIM_TILE)
         dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
-        # gather (spec.py:101)
+        # gather (spec.py:139)
         rows = tl.load(
             kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
             mask=live[:, None] & dim_ok[None, :],
@@ -233,15 +423,15 @@ def dkv_ds(
             dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
         )
         dp = tl.dot(rows, tl.trans(dout), dp, input_precision="tf32x3")
-    lse_base = lse_ptr + token * batch_size * HEADS + batch * HEADS
+    lse_base = lse_ptr + (token * batch_size + batch) * HEADS
     lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
     # weights (fragments/attention.py:29)
-    p = tl.exp(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")))
-    delta_base = delta_ptr + token * batch_size * HEADS + batch * HEADS
+    p = tl.exp2(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")) * LOG2E)
+    delta_base = delta_ptr + (token * batch_size + batch) * HEADS
     delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
     ds = p * (dp - delta[None, :]) * scale
-    dscores_base = dscores_ptr + token * batch_size * TOPK * HEADS + batch * TOPK * HEADS
-    # scatter (spec.py:105)
+    dscores_base = dscores_ptr + (token * batch_size + batch) * TOPK * HEADS
+    # scatter (spec.py:143)
     tl.store(dscores_base + slot[:, None] * HEADS + head[None, :], ds.to(IO), mask=slot_ok[:, None] & head_ok[None, :])
     # weights (fragments/attention.py:29)
     ds_io = tl.where(head_ok[None, :], ds, 0.0).to(IO)
@@ -258,7 +448,7 @@ def dkv_ds(
         )
         # keys (fragments/attention.py:37)
         drows = tl.dot(p_io, dout, tl.dot(ds_io, q, input_precision="tf32x3"), input_precision="tf32x3")
-        # scatter (spec.py:105)
+        # scatter (spec.py:143)
         tl.atomic_add(
             dkv_base + idx.to(tl.int64)[:, None] * batch_size * HEAD_DIM + dim[None, :],
             drows,
@@ -301,7 +491,7 @@ def dq_from_ds(
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     acc = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
-    ds_base = ds_ptr + token * batch_size * TOPK * HEADS + batch * TOPK * HEADS
+    ds_base = ds_ptr + (token * batch_size + batch) * TOPK * HEADS
     idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
     kv_base = kv_ptr + batch * kv_batch_stride
     for step in range(SLOT_BLOCKS):
@@ -313,39 +503,18 @@ def dq_from_ds(
         )
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < keys)
-        # gather (spec.py:115)
+        # gather (spec.py:153)
         rows = tl.load(
             kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
             mask=live[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # add (spec.py:119)
+        # add (spec.py:157)
         acc_next = tl.dot(tl.trans(ds), rows, acc, input_precision="tf32x3")
         acc = acc_next
-    dq_base = dq_ptr + token * batch_size * HEADS * HEAD_DIM + batch * HEADS * HEAD_DIM
-    # finish (spec.py:121)
+    dq_base = dq_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
+    # finish (spec.py:159)
     tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], acc.to(IO), mask=head_ok[:, None] & dim_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["batch_size"])
-def round_dkv(
-    sums_ptr,
-    dkv_ptr,
-    batch_size,
-    HEAD_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-):
-    IO: tl.constexpr = dkv_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    key = tl.cast(task // batch_size, tl.int64)
-    batch = tl.cast(task % batch_size, tl.int64)
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-    sums_base = sums_ptr + key * batch_size * HEAD_DIM + batch * HEAD_DIM
-    sums = tl.load(sums_base + dim, mask=dim_ok, other=0.0)
-    dkv_base = dkv_ptr + key * batch_size * HEAD_DIM + batch * HEAD_DIM
-    # round (spec.py:131)
-    tl.store(dkv_base + dim, sums.to(IO), mask=dim_ok)
 
 
 @triton.jit(do_not_specialize=["tokens", "batch_size"])
@@ -373,25 +542,62 @@ def sink_gradient(
         batch = tl.cast(step % batch_size, tl.int64)
         token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < tokens
-        lse_base = lse_ptr + tl.cast(token_start, tl.int64) * batch_size * HEADS + batch * HEADS
+        lse_base = lse_ptr + (tl.cast(token_start, tl.int64) * batch_size + batch) * HEADS
         lse = tl.load(
             lse_base + tl.arange(0, TOKEN_BLOCK)[:, None] * batch_size * HEADS + head[None, :],
             mask=token_ok[:, None] & head_ok[None, :],
             other=0.0,
         )
-        delta_base = delta_ptr + tl.cast(token_start, tl.int64) * batch_size * HEADS + batch * HEADS
+        delta_base = delta_ptr + (tl.cast(token_start, tl.int64) * batch_size + batch) * HEADS
         delta = tl.load(
             delta_base + tl.arange(0, TOKEN_BLOCK)[:, None] * batch_size * HEADS + head[None, :],
             mask=token_ok[:, None] & head_ok[None, :],
             other=0.0,
         )
-        # add (spec.py:140)
+        # add (spec.py:172)
         total_next = total - tl.sum(
             tl.where(
-                token_ok[:, None], tl.exp(tl.minimum(sink, 1e30, tl.PropagateNan.ALL)[None, :] - lse) * delta, 0.0
+                token_ok[:, None],
+                tl.exp2((tl.minimum(sink, 1e30, tl.PropagateNan.ALL)[None, :] - lse) * LOG2E) * delta,
+                0.0,
             ),
             axis=0,
         )
         total = total_next
-    # finish (spec.py:142)
+    # finish (spec.py:174)
     tl.store(dsink_ptr + head, total.to(LOGIT), mask=head_ok)
+
+
+@triton.jit(do_not_specialize=["batch_size", "keys"])
+def to_io_key_batch_dim(
+    x_ptr,
+    y_ptr,
+    batch_size,
+    keys,
+    HEAD_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+):
+    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = y_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    key_start = task // DIM_BLOCKS // batch_size * KEY_BLOCK
+    batch = tl.cast(task // DIM_BLOCKS % batch_size, tl.int64)
+    dim_start = task % DIM_BLOCKS * DIM_BLOCK
+    key = key_start + tl.arange(0, KEY_BLOCK)
+    key_ok = key < keys
+    dim = dim_start + tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+    x_base = x_ptr + (tl.cast(key_start, tl.int64) * batch_size + batch) * HEAD_DIM
+    x = tl.load(
+        x_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :],
+        mask=key_ok[:, None] & dim_ok[None, :],
+        other=0.0,
+    )
+    y_base = y_ptr + (tl.cast(key_start, tl.int64) * batch_size + batch) * HEAD_DIM
+    # round (spec.py:206)
+    tl.store(
+        y_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :],
+        x.to(IO),
+        mask=key_ok[:, None] & dim_ok[None, :],
+    )

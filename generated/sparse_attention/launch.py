@@ -24,6 +24,7 @@ class Problem(NamedTuple):
     heads: int = 1
     topk: int = 1
     head_dim: int = 1
+    shares: int = 1
     io: torch.dtype = torch.bfloat16
     logit: torch.dtype = torch.float32
     index: torch.dtype = torch.int32
@@ -124,6 +125,168 @@ def forward(device: Device, problem: Problem, q, kv, sink, idx, scale):
             DIM_BLOCK=size.dim_block,
             HEAD_BLOCK=size.head_block,
             SLOT_BLOCK=size.slot_block,
+            num_warps=size.num_warps,
+            num_stages=size.num_stages,
+            enable_fp_fusion=True,
+        )
+    return out, lse
+
+
+def attend_share(device: Device, problem: Problem, q, kv, idx, scale):
+    q = dense(q, (problem.tokens, problem.batch_size, problem.heads, problem.head_dim), 2)
+    kv = dense(kv, (problem.keys, problem.batch_size, problem.head_dim), 2)
+    idx = dense(idx, (problem.tokens, problem.batch_size, problem.topk), 2)
+    if problem.keys == 0:  # dead slots still need a row to point at
+        kv = device.empty((1, problem.batch_size, problem.head_dim), problem.io)
+    tops = device.empty((problem.tokens, problem.batch_size, problem.shares, problem.heads), torch.float32)
+    totals = device.empty((problem.tokens, problem.batch_size, problem.shares, problem.heads), torch.float32)
+    accs = device.empty(
+        (problem.tokens, problem.batch_size, problem.shares, problem.heads, problem.head_dim), torch.float32
+    )
+    if device.target == "ascend":
+        size = rules.sizes(rules.attend_share_ascend, problem, device, problem.heads, problem.topk, problem.head_dim)
+        tasks = problem.tokens * problem.batch_size * problem.shares * cdiv(problem.heads, size.head_block)
+        programs = min(tasks, device.cores)
+        rows_ring = device.empty((programs * 2 * size.slot_block * size.dim_block,), problem.io)
+        z_ring = device.empty((programs * size.head_block * size.slot_block,), torch.float32)
+        top_ring = device.empty((programs * 2 * size.head_block,), torch.float32)
+        total_ring = device.empty((programs * 2 * size.head_block,), torch.float32)
+        p_ring = device.empty((programs * 2 * size.head_block * size.slot_block,), problem.io)
+        acc_ring = device.empty(
+            (programs * 2 * size.head_block * size.dim_block if problem.topk > size.slot_block else 1,), torch.float32
+        )
+        keep_ring = device.empty((programs * size.head_block,), torch.float32)
+        part_ring = device.empty((programs * size.head_block * size.dim_block,), torch.float32)
+        device.launch(
+            ascend_kernels.attend_share,
+            tasks,
+            programs,
+            q,
+            kv,
+            idx,
+            tops,
+            totals,
+            accs,
+            rows_ring,
+            z_ring,
+            top_ring,
+            total_ring,
+            p_ring,
+            acc_ring,
+            keep_ring,
+            part_ring,
+            scale,
+            tasks,
+            problem.batch_size,
+            problem.keys,
+            problem.shares,
+            q.stride(0),
+            q.stride(1),
+            kv.stride(0),
+            kv.stride(1),
+            idx.stride(0),
+            idx.stride(1),
+            HEADS=problem.heads,
+            TOPK=problem.topk,
+            HEAD_DIM=problem.head_dim,
+            DIM_BLOCK=size.dim_block,
+            HEAD_BLOCK=size.head_block,
+            SLOT_BLOCK=size.slot_block,
+            GATHER_SLOT=size.gather_slot,
+            SCORES_SLOT=size.scores_slot,
+            SOFTMAX_HEAD=size.softmax_head,
+            MIX_DIM=size.mix_dim,
+            MIX_SLOT=size.mix_slot,
+            ADD_HEAD=size.add_head,
+            VECTOR_CORES=device.vector_cores,
+            **device.manual_sync,
+        )
+    else:
+        size = rules.sizes(rules.attend_share_cuda, problem, device, problem.heads, problem.topk, problem.head_dim)
+        tasks = problem.tokens * problem.batch_size * problem.shares * cdiv(problem.heads, size.head_block)
+        device.launch(
+            cuda_kernels.attend_share,
+            tasks,
+            tasks,
+            q,
+            kv,
+            idx,
+            tops,
+            totals,
+            accs,
+            scale,
+            tasks,
+            problem.batch_size,
+            problem.keys,
+            problem.shares,
+            q.stride(0),
+            q.stride(1),
+            kv.stride(0),
+            kv.stride(1),
+            idx.stride(0),
+            idx.stride(1),
+            HEADS=problem.heads,
+            TOPK=problem.topk,
+            HEAD_DIM=problem.head_dim,
+            DIM_BLOCK=size.dim_block,
+            HEAD_BLOCK=size.head_block,
+            SLOT_BLOCK=size.slot_block,
+            num_warps=size.num_warps,
+            num_stages=size.num_stages,
+            enable_fp_fusion=True,
+        )
+    return tops, totals, accs
+
+
+def join_shares(device: Device, problem: Problem, tops, totals, accs, sink):
+    tops = tops.contiguous()
+    totals = totals.contiguous()
+    accs = accs.contiguous()
+    sink = sink.contiguous()
+    out = device.empty((problem.tokens, problem.batch_size, problem.heads, problem.head_dim), problem.io)
+    lse = device.empty((problem.tokens, problem.batch_size, problem.heads), torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.join_shares_ascend, problem, device, problem.heads, problem.head_dim)
+        tasks = problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
+        device.launch(
+            ascend_kernels.join_shares,
+            tasks,
+            min(tasks, device.cores * 2),
+            tops,
+            totals,
+            accs,
+            sink,
+            out,
+            lse,
+            tasks,
+            problem.batch_size,
+            problem.shares,
+            HEADS=problem.heads,
+            HEAD_DIM=problem.head_dim,
+            DIM_BLOCK=size.dim_block,
+            HEAD_BLOCK=size.head_block,
+            multibuffer=False,
+        )
+    else:
+        size = rules.sizes(rules.join_shares_cuda, problem, device, problem.heads, problem.head_dim)
+        tasks = problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
+        device.launch(
+            cuda_kernels.join_shares,
+            tasks,
+            tasks,
+            tops,
+            totals,
+            accs,
+            sink,
+            out,
+            lse,
+            problem.batch_size,
+            problem.shares,
+            HEADS=problem.heads,
+            HEAD_DIM=problem.head_dim,
+            DIM_BLOCK=size.dim_block,
+            HEAD_BLOCK=size.head_block,
+            STAGES=size.num_stages,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -349,42 +512,6 @@ def dq_from_ds(device: Device, problem: Problem, kv, idx, ds):
     return dq
 
 
-def round_dkv(device: Device, problem: Problem, sums):
-    sums = sums.contiguous()
-    dkv = device.empty((problem.keys, problem.batch_size, problem.head_dim), problem.io)
-    if device.target == "ascend":
-        size = rules.sizes(rules.round_dkv_ascend, problem, device, problem.head_dim)
-        tasks = problem.keys * problem.batch_size
-        device.launch(
-            ascend_kernels.round_dkv,
-            tasks,
-            min(tasks, device.cores * 2),
-            sums,
-            dkv,
-            tasks,
-            problem.batch_size,
-            HEAD_DIM=problem.head_dim,
-            DIM_BLOCK=size.dim_block,
-        )
-    else:
-        size = rules.sizes(rules.round_dkv_cuda, problem, device, problem.head_dim)
-        tasks = problem.keys * problem.batch_size
-        device.launch(
-            cuda_kernels.round_dkv,
-            tasks,
-            tasks,
-            sums,
-            dkv,
-            problem.batch_size,
-            HEAD_DIM=problem.head_dim,
-            DIM_BLOCK=size.dim_block,
-            num_warps=size.num_warps,
-            num_stages=size.num_stages,
-            enable_fp_fusion=True,
-        )
-    return dkv
-
-
 def sink_gradient(device: Device, problem: Problem, sink, lse, delta):
     sink = sink.contiguous()
     lse = lse.contiguous()
@@ -429,3 +556,43 @@ def sink_gradient(device: Device, problem: Problem, sink, lse, delta):
             enable_fp_fusion=True,
         )
     return dsink
+
+
+def to_io_key_batch_dim(device: Device, problem: Problem, x):
+    x = x.contiguous()
+    y = device.empty((problem.keys, problem.batch_size, problem.head_dim), problem.io)
+    if device.target == "ascend":
+        size = rules.sizes(rules.to_io_key_batch_dim_ascend, problem, device, problem.head_dim)
+        tasks = cdiv(problem.keys, size.key_block) * problem.batch_size * cdiv(problem.head_dim, size.dim_block)
+        device.launch(
+            ascend_kernels.to_io_key_batch_dim,
+            tasks,
+            min(tasks, device.cores * 2),
+            x,
+            y,
+            tasks,
+            problem.batch_size,
+            problem.keys,
+            HEAD_DIM=problem.head_dim,
+            DIM_BLOCK=size.dim_block,
+            KEY_BLOCK=size.key_block,
+        )
+    else:
+        size = rules.sizes(rules.to_io_key_batch_dim_cuda, problem, device, problem.head_dim)
+        tasks = cdiv(problem.keys, size.key_block) * problem.batch_size * cdiv(problem.head_dim, size.dim_block)
+        device.launch(
+            cuda_kernels.to_io_key_batch_dim,
+            tasks,
+            tasks,
+            x,
+            y,
+            problem.batch_size,
+            problem.keys,
+            HEAD_DIM=problem.head_dim,
+            DIM_BLOCK=size.dim_block,
+            KEY_BLOCK=size.key_block,
+            num_warps=size.num_warps,
+            num_stages=size.num_stages,
+            enable_fp_fusion=True,
+        )
+    return y

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, choose, power_of_two, tile, two_powers, warps
+from ..sizing import block, borrow, choose, enough_warps, power_of_two, prefetch, tile, two_powers, warps
 
 
 def forward_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -44,9 +44,8 @@ def forward_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_c
 def forward_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(head_dim, 16)
     head_block = power_of_two(
-        heads,
-        16,
         64,
+        16,
         (-32 * dim_block * itemsize**2 + 2 * shared_bytes - 32768) // (itemsize**2 * (dim_block + 16)),
         (49152) // (dim_block + 16),
     )
@@ -58,11 +57,87 @@ def forward_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_byt
         // (itemsize**2 * (2 * dim_block + head_block)),
         (-dim_block * head_block + 49152) // (head_block),
     )
-    num_warps = warps(8, (head_block, slot_block), (head_block, dim_block))
+    num_warps = warps(
+        enough_warps(4, 8, 128, dim_block * head_block, dim_block * slot_block),
+        (head_block, slot_block),
+        (head_block, dim_block),
+    )
     num_stages = 2
     return dict(
         dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps, num_stages=num_stages
     )
+
+
+def attend_share_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(head_dim, 16)
+    head_block = block(
+        heads,
+        16,
+        64,
+        (-16 * dim_block * itemsize + 262144) // (dim_block * itemsize),
+        (-256 * dim_block * itemsize + 1398101) // (6 * dim_block + 256 * itemsize + 522),
+    )
+    slot_block = 256
+    gather_slot = tile(
+        slot_block // vector_cores, 1, 32, (32768) // (dim_block * itemsize), (49152) // (dim_block * itemsize + 16)
+    )
+    scores_slot = tile(slot_block, 16, 128, (-dim_block * head_block * itemsize + 262144) // (dim_block * itemsize))
+    softmax_head = tile(head_block // vector_cores, 2, 16)
+    mix_dim = tile(dim_block, 16, (32768) // (head_block))
+    mix_slot = tile(slot_block, 16, 128, (262144) // (itemsize * (head_block + mix_dim)))
+    add_head = tile(head_block // vector_cores, 2, 16, (49152) // (13 * dim_block + 10))
+    return dict(
+        dim_block=dim_block,
+        head_block=head_block,
+        slot_block=slot_block,
+        gather_slot=gather_slot,
+        scores_slot=scores_slot,
+        softmax_head=softmax_head,
+        mix_dim=mix_dim,
+        mix_slot=mix_slot,
+        add_head=add_head,
+    )
+
+
+def attend_share_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = two_powers(head_dim, 16)
+    head_block = power_of_two(
+        64,
+        16,
+        (-32 * dim_block * itemsize**2 + 2 * shared_bytes - 32768) // (itemsize**2 * (dim_block + 16)),
+        (49152) // (dim_block + 16),
+    )
+    slot_block = power_of_two(
+        topk,
+        16,
+        64,
+        (-dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768)
+        // (itemsize**2 * (2 * dim_block + head_block)),
+        (-dim_block * head_block + 49152) // (head_block),
+    )
+    num_warps = warps(
+        enough_warps(4, 8, 128, dim_block * head_block, dim_block * slot_block),
+        (head_block, slot_block),
+        (head_block, dim_block),
+    )
+    num_stages = 2
+    return dict(
+        dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps, num_stages=num_stages
+    )
+
+
+def join_shares_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(head_dim, 16)
+    head_block = block(heads, 1, 4)
+    return dict(dim_block=dim_block, head_block=head_block)
+
+
+def join_shares_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(head_dim, 1)
+    head_block = power_of_two(heads, 1, 2)
+    num_warps = 4
+    num_stages = prefetch(5, shared_bytes, 4 * dim_block * head_block + 8 * head_block)
+    return dict(dim_block=dim_block, head_block=head_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def row_dots_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -156,18 +231,6 @@ def dq_from_ds_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_
     )
 
 
-def round_dkv_ascend(head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(head_dim, 1)
-    return dict(dim_block=dim_block)
-
-
-def round_dkv_cuda(head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(head_dim, 1)
-    num_warps = 1
-    num_stages = 2
-    return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
-
-
 def sink_gradient_ascend(heads: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     head_block = block(heads, 16, 16)
     token_block = block(256, 1)
@@ -180,6 +243,20 @@ def sink_gradient_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str
     num_warps = 4
     num_stages = 2
     return dict(head_block=head_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def to_io_key_batch_dim_ascend(head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(head_dim, 16, 1024)
+    key_block = block(8, 1)
+    return dict(dim_block=dim_block, key_block=key_block)
+
+
+def to_io_key_batch_dim_cuda(head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(head_dim, 1, 1024)
+    key_block = power_of_two(8, 1)
+    num_warps = 4
+    num_stages = 2
+    return dict(dim_block=dim_block, key_block=key_block, num_warps=num_warps, num_stages=num_stages)
 
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
@@ -204,6 +281,10 @@ TUNED = {
         (64, 640, 128): (128, 64, 64, 4, 3),
         (64, 640, 576): (576, 64, 32, 8, 2),
     },
+    attend_share_ascend: {},
+    attend_share_cuda: {},
+    join_shares_ascend: {},
+    join_shares_cuda: {},
     row_dots_ascend: {
         (64, 512): (512, 16),
         (64, 128): (128, 64),
@@ -244,26 +325,21 @@ TUNED = {
         (64, 640, 128): (64, 128, 32, 4, 5),
         (64, 640, 576): (64, 128, 32, 4, 5),
     },
-    round_dkv_ascend: {
-        (512,): (512,),
-        (128,): (128,),
-        (576,): (576,),
-    },
-    round_dkv_cuda: {
-        (512,): (512, 1, 1),
-        (128,): (128, 2, 2),
-        (576,): (1024, 1, 2),
-    },
     sink_gradient_ascend: {
         (64,): (16, 256),
     },
     sink_gradient_cuda: {
         (64,): (2, 256, 8, 2),
     },
+    to_io_key_batch_dim_ascend: {},
+    to_io_key_batch_dim_cuda: {},
 }
 
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
-    tuned = TUNED[rule].get(extents) if itemsize == 2 and device.as_tuned else None
-    return choose(rule, (*extents, itemsize, device.capacity), tuned)
+    arguments = (*extents, itemsize, device.capacity)
+    variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
+    if extents not in variants and device.target == "cuda":
+        return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
+    return choose(rule, arguments, variants.get(extents))

@@ -33,6 +33,7 @@ _EXTENTS = {
     "cmp_topk": Extent(0, 65536),
     "heads": Extent(1, 256),
     "head_dim": Extent(1, 1024),
+    "shares": Extent(1, 16),
     "1": Extent(terms=((),)),
 }
 _IO = (torch.bfloat16, torch.float16)
@@ -223,6 +224,7 @@ def _npu_sparse_flash_mla_forward(
     return_softmax_lse,
 ):
     device = device_of(query)
+    problem = problem._replace(shares=device.cores_for_each(problem.tokens_packing.rows * problem.tokens, 16))
     reach = launch.find_reach(
         device,
         problem,
@@ -239,18 +241,24 @@ def _npu_sparse_flash_mla_forward(
         ori_win_right,
         layout,
     )
-    out, lse = launch.forward(
-        device,
-        problem,
-        query,
-        ori_kv,
-        cmp_kv,
-        None,
-        cmp_sparse_indices if cmp_ratio == 4 else None,
-        reach,
-        sinks,
-        softmax_scale,
-    )
+    if problem.shares > 1:
+        tops, totals, accs = launch.attend_share(
+            device, problem, query, ori_kv, cmp_kv, cmp_sparse_indices if cmp_ratio == 4 else None, reach, softmax_scale
+        )
+        out, lse = launch.join_shares(device, problem, tops, totals, accs, sinks)
+    else:
+        out, lse = launch.forward(
+            device,
+            problem,
+            query,
+            ori_kv,
+            cmp_kv,
+            None,
+            cmp_sparse_indices if cmp_ratio == 4 else None,
+            reach,
+            sinks,
+            softmax_scale,
+        )
     return (out, lse, reach)
 
 
@@ -330,8 +338,8 @@ def _npu_sparse_flash_mla_backward(
             delta,
             softmax_scale,
         )
-    dori = launch.round_ori(device, problem, ori_sums)
-    dcmp = launch.round_cmp(device, problem, cmp_sums)
+    dori = launch.to_io_sequence_near_dim(device, problem, ori_sums)
+    dcmp = launch.to_io_sequence_far_dim(device, problem, cmp_sums)
     if sinks is not None:
         allow_atomics("npu_sparse_flash_mla_backward")
         dsinks = launch.sink_gradient(device, problem, sinks, lse, mass)
@@ -690,8 +698,8 @@ def _npu_sparse_flash_mla_grad_forward(
             delta,
             softmax_scale,
         )
-    dori = launch.round_ori(device, problem, ori_sums)
-    dcmp = launch.round_cmp(device, problem, cmp_sums)
+    dori = launch.to_io_sequence_near_dim(device, problem, ori_sums)
+    dcmp = launch.to_io_sequence_far_dim(device, problem, cmp_sums)
     if sinks is not None:
         allow_atomics("npu_sparse_flash_mla_grad")
         dsinks = launch.sink_gradient(device, problem, sinks, softmax_lse, mass)

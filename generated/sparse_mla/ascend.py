@@ -4,8 +4,22 @@
 import triton
 import triton.language as tl
 
-from ..primitives import al, confine, floor_divide, forbid_halving, inside, vector_core
-from ..ragged import find_sequence, find_start, sequence_begin, sequence_length, sequence_row
+from ..primitives import (
+    al,
+    confine,
+    floor_divide,
+    forbid_halving,
+    inside,
+    vector_core,
+)
+from ..ragged import (
+    covered_length,
+    find_block,
+    find_sequence,
+    sequence_begin,
+    sequence_length,
+    sequence_row,
+)
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "ori_keys", "cmp_keys", "ori_topk", "cmp_topk"])
@@ -58,7 +72,7 @@ def forward(
     ADD_HEAD: tl.constexpr,
     VECTOR_CORES: tl.constexpr,
 ):
-    """Online softmax over both branches. The sink joins last, since a row with no key must give zeros."""
+    """Online softmax over both branches."""
     BOUND_SIZE: tl.constexpr = 5
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
@@ -70,8 +84,9 @@ def forward(
     steps = 0
     for counted in range(program, tasks, programs):
         task = counted
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-        token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+        token_number = task // HEAD_BLOCKS
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+        token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
@@ -110,13 +125,14 @@ def forward(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gather (spec.py:59): vector cores, half of slot each
+            # gather (spec.py:70): vector cores, half of slot each
             step = tick
             if step < steps:
                 block = block_0
                 task = program + turn_0 * programs
-                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-                token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+                token_number = task // HEAD_BLOCKS
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -181,9 +197,7 @@ def forward(
                         if in_near:
                             slot_list = near_idx_ptr + token_at * ori_topk
                             position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
-                            ori_base = (
-                                ori_ptr + near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM
-                            )
+                            ori_base = ori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
                             if HEAD_DIM % DIM_BLOCK == 0:
                                 # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
                                 clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
@@ -203,7 +217,8 @@ def forward(
                                         other=0.0,
                                     )
                                     rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                            rows_base = rows_ring + tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                            slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                            rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
                             tl.store(
                                 rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
                                 rows,
@@ -213,7 +228,7 @@ def forward(
                         if in_far:
                             slot_list = far_idx_ptr + token_at * cmp_topk
                             position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
-                            cmp_base = cmp_ptr + far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM
+                            cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
                             if HEAD_DIM % DIM_BLOCK == 0:
                                 # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
                                 clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
@@ -233,7 +248,8 @@ def forward(
                                         other=0.0,
                                     )
                                     rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                            rows_base = rows_ring + tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                            slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                            rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
                             tl.store(
                                 rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
                                 rows,
@@ -248,8 +264,9 @@ def forward(
                 if step >= 1:
                     al.sync_block_wait("vector", "cube", 4)  # z free
                 task = program + turn_1 * programs
-                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-                token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+                token_number = task // HEAD_BLOCKS
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
                 head_start = task % HEAD_BLOCKS * HEAD_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -298,7 +315,9 @@ def forward(
                 q = tl.load(
                     q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
                 )
-                z_base = z_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                slot_of_1 = tl.cast(program, tl.int64)
+                z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
                 for slot_tile in range(near_tiles + far_tiles):
                     in_far = slot_tile >= near_tiles
                     slot_listed = tl.where(
@@ -320,11 +339,11 @@ def forward(
                         tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
                     ).to(rows_ring.dtype) + tl.where(
                         slot_listed,
-                        tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK,
+                        slot_of_3 * SLOT_BLOCK * DIM_BLOCK,
                         tl.where(
                             in_far,
-                            far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
-                            near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
+                            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
                         )
                         + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
                     )
@@ -346,8 +365,9 @@ def forward(
                 block = block_1
                 al.sync_block_wait("cube", "vector", 1)  # z ready
                 task = program + turn_1 * programs
-                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-                token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+                token_number = task // HEAD_BLOCKS
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
                 head_start = task % HEAD_BLOCKS * HEAD_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -381,7 +401,8 @@ def forward(
                 slot = slot_start + slot_local
                 slot_ok = slot < slot_end
                 slot_real = tl.arange(0, SLOT_BLOCK).to(tl.float32) < slot_end - slot_start
-                top_previous = top_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK
+                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                top_previous = top_ring + previous_slot_of_2 * HEAD_BLOCK
                 named = slot_real
                 if HAS_NEAR_IDX:
                     slots = tl.maximum(slot_start, 0) + tl.arange(0, SLOT_BLOCK)
@@ -398,12 +419,14 @@ def forward(
                     place_ = (first + tl.arange(0, SLOT_BLOCK)).to(tl.float32)
                     named &= (place_ < 0) | (place_ >= far_count) | ((moved >= 0) & (moved < far_end))
                 live = named
-                z_base = z_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
-                top_base = top_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
-                total_previous = total_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK
-                total_base = total_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
-                p_base = p_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
-                keep_base = keep_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                top_base = top_ring + slot_of_2 * HEAD_BLOCK
+                total_previous = total_ring + previous_slot_of_2 * HEAD_BLOCK
+                total_base = total_ring + slot_of_2 * HEAD_BLOCK
+                p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                keep_base = keep_ring + slot_of_2 * HEAD_BLOCK
                 for head_tile in range(0, HEAD_SHARE, SOFTMAX_HEAD):
                     head_local = core * HEAD_SHARE + head_tile + tl.arange(0, SOFTMAX_HEAD)
                     head = head_start + head_local
@@ -445,8 +468,9 @@ def forward(
                 if step >= 1:
                     al.sync_block_wait("vector", "cube", 5)  # part free
                 task = program + turn_2 * programs
-                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-                token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+                token_number = task // HEAD_BLOCKS
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
                 head_start = task % HEAD_BLOCKS * HEAD_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -483,8 +507,11 @@ def forward(
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
-                p_base = p_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * SLOT_BLOCK
-                part_base = part_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                slot_of_1 = tl.cast(program, tl.int64)
+                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
                 for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
                     dim = dim_tile + tl.arange(0, MIX_DIM)
                     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
@@ -521,11 +548,11 @@ def forward(
                             tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
                         ).to(rows_ring.dtype) + tl.where(
                             slot_listed,
-                            tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK,
+                            slot_of_3 * SLOT_BLOCK * DIM_BLOCK,
                             tl.where(
                                 in_far,
-                                far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
-                                near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
+                                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
                             )
                             + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
                         )
@@ -547,8 +574,9 @@ def forward(
                 block = block_2
                 al.sync_block_wait("cube", "vector", 3)  # part ready
                 task = program + turn_2 * programs
-                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-                token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+                token_number = task // HEAD_BLOCKS
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
                 head_start = task % HEAD_BLOCKS * HEAD_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -580,9 +608,12 @@ def forward(
                 slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                acc_previous = acc_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
-                keep_base = keep_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
-                part_base = part_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                acc_previous = acc_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                keep_base = keep_ring + slot_of_2 * HEAD_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
                 for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
                     head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
                     head = head_start + head_local
@@ -603,16 +634,16 @@ def forward(
                     )
                     acc_next = acc * keep[:, None] + part
                     if block < slot_blocks - 1:
-                        acc_base = acc_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                        acc_base = acc_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
                         tl.store(
                             acc_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
                             acc_next,
                             mask=head_ok[:, None] & dim_ok[None, :],
                         )
                     if block == slot_blocks - 1:
-                        total_base = total_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
+                        total_base = total_ring + slot_of_2 * HEAD_BLOCK
                         total = tl.load(total_base + head_local, mask=head_ok, other=0.0)
-                        top_base = top_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK
+                        top_base = top_ring + slot_of_2 * HEAD_BLOCK
                         top = tl.load(top_base + head_local, mask=head_ok, other=0.0)
                         if HAS_SINKS:
                             sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
@@ -620,12 +651,12 @@ def forward(
                         else:
                             sink = tl.full([ADD_HEAD], float("-inf"), tl.float32)
                         highest = tl.maximum(top, sink, tl.PropagateNan.ALL)
-                        share = tl.exp(top - highest)
-                        whole = total * share + tl.exp(sink - highest)
+                        rescale = tl.exp(top - highest)
+                        whole = total * rescale + tl.exp(sink - highest)
                         out_base = out_ptr + token_at * HEADS * HEAD_DIM
                         tl.store(
                             out_base + head[:, None] * HEAD_DIM + dim[None, :],
-                            (acc_next * tl.where(total == 0.0, 0.0, share / whole)[:, None]).to(IO),
+                            (acc_next * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
                             mask=head_ok[:, None] & dim_ok[None, :],
                         )
                         lse_base = lse_ptr + token_at * HEADS
@@ -637,8 +668,9 @@ def forward(
             turn_1, block_1 = turn_0, block_0
             if tick < steps:
                 task = program + turn_0 * programs
-                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-                token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+                token_number = task // HEAD_BLOCKS
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -749,8 +781,9 @@ def dq_dkv(
     steps = 0
     for counted in range(program, tasks, programs):
         task = counted
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-        token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+        token_number = task // HEAD_BLOCKS
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+        token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
@@ -789,13 +822,14 @@ def dq_dkv(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gather (spec.py:80): vector cores, half of slot each
+            # gather (spec.py:119): vector cores, half of slot each
             step = tick
             if step < steps:
                 block = block_0
                 task = program + turn_0 * programs
-                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-                token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+                token_number = task // HEAD_BLOCKS
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -860,9 +894,7 @@ def dq_dkv(
                         if in_near:
                             slot_list = near_idx_ptr + token_at * ori_topk
                             position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
-                            ori_base = (
-                                ori_ptr + near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM
-                            )
+                            ori_base = ori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
                             if HEAD_DIM % DIM_BLOCK == 0:
                                 # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
                                 clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
@@ -882,7 +914,8 @@ def dq_dkv(
                                         other=0.0,
                                     )
                                     rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                            rows_base = rows_ring + tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                            slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                            rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
                             tl.store(
                                 rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
                                 rows,
@@ -892,7 +925,7 @@ def dq_dkv(
                         if in_far:
                             slot_list = far_idx_ptr + token_at * cmp_topk
                             position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
-                            cmp_base = cmp_ptr + far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM
+                            cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
                             if HEAD_DIM % DIM_BLOCK == 0:
                                 # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
                                 clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
@@ -912,7 +945,8 @@ def dq_dkv(
                                         other=0.0,
                                     )
                                     rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                            rows_base = rows_ring + tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                            slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                            rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
                             tl.store(
                                 rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
                                 rows,
@@ -927,8 +961,9 @@ def dq_dkv(
                 if step >= 1:
                     al.sync_block_wait("vector", "cube", 5)  # z, dp free
                 task = program + turn_1 * programs
-                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-                token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+                token_number = task // HEAD_BLOCKS
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
                 head_start = task % HEAD_BLOCKS * HEAD_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -973,18 +1008,20 @@ def dq_dkv(
                 far_from = confine(slot_start - near_count, 0, far_count)
                 far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
                 far_tiles = tl.cdiv(far_to - far_from, SCORES_SLOT)
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
                 q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
                 q = tl.load(
                     q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
                 )
-                z_base = z_ring + tl.cast(program, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                z_base = z_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
                 dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
                 dout = tl.load(
                     dout_base + head[:, None] * HEAD_DIM + dim[None, :],
                     mask=head_ok[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                dp_base = dp_ring + tl.cast(program, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
+                dp_base = dp_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
                 for slot_tile in range(near_tiles + far_tiles):
                     in_far = slot_tile >= near_tiles
                     slot_listed = tl.where(
@@ -1006,11 +1043,11 @@ def dq_dkv(
                         tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
                     ).to(rows_ring.dtype) + tl.where(
                         slot_listed,
-                        tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK,
+                        slot_of_3 * SLOT_BLOCK * DIM_BLOCK,
                         tl.where(
                             in_far,
-                            far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
-                            near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
+                            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
                         )
                         + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
                     )
@@ -1038,8 +1075,9 @@ def dq_dkv(
                 block = block_1
                 al.sync_block_wait("cube", "vector", 1)  # z, dp ready
                 task = program + turn_1 * programs
-                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-                token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+                token_number = task // HEAD_BLOCKS
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
                 head_start = task % HEAD_BLOCKS * HEAD_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -1085,14 +1123,16 @@ def dq_dkv(
                     tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from, far_count
                 )
                 far_tiles = tl.cdiv(far_to - far_from, WEIGHTS_SLOT)
-                z_base = z_ring + tl.cast(program, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                z_base = z_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
                 lse_base = lse_ptr + token_row * lse_sequence_stride + (token_begin + token) * lse_token_stride
                 lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
-                dp_base = dp_ring + tl.cast(program, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
+                dp_base = dp_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
                 delta_base = delta_ptr + token_at * HEADS
                 delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
-                ds_base = ds_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
-                p_base = p_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
+                p_base = p_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
                 mass_base = mass_ptr + token_at * HEADS
                 for slot_tile in range(near_tiles + far_tiles):
                     in_near = slot_tile < near_tiles
@@ -1176,8 +1216,9 @@ def dq_dkv(
                 if step >= 1:
                     al.sync_block_wait("vector", "cube", 6)  # drows free
                 task = program + turn_2 * programs
-                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-                token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+                token_number = task // HEAD_BLOCKS
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
                 head_start = task % HEAD_BLOCKS * HEAD_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -1210,11 +1251,13 @@ def dq_dkv(
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
-                ds_base = ds_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
                 q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-                p_base = p_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
+                p_base = p_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
                 dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
-                drows_base = drows_ring + tl.cast(program, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                drows_base = drows_ring + slot_of_1 * SLOT_BLOCK * DIM_BLOCK
                 for dim_tile in range(0, DIM_BLOCK, KEYS_DIM):
                     dim = dim_tile + tl.arange(0, KEYS_DIM)
                     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
@@ -1249,15 +1292,16 @@ def dq_dkv(
                             mask=slot_ok[:, None] & dim_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 3)  # drows ready
-            # queries (spec.py:110): cube
+            # queries (spec.py:149): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
                 if step >= 1:
                     al.sync_block_wait("vector", "cube", 7)  # part free
                 task = program + turn_2 * programs
-                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-                token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+                token_number = task // HEAD_BLOCKS
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
                 head_start = task % HEAD_BLOCKS * HEAD_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -1294,8 +1338,11 @@ def dq_dkv(
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
-                ds_base = ds_ring + tl.cast(program * 2 + step % 2, tl.int64) * SLOT_BLOCK * HEAD_BLOCK
-                part_base = part_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                slot_of_1 = tl.cast(program, tl.int64)
+                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
                 for dim_tile in range(0, DIM_BLOCK, QUERIES_DIM):
                     dim = dim_tile + tl.arange(0, QUERIES_DIM)
                     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
@@ -1332,11 +1379,11 @@ def dq_dkv(
                             tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
                         ).to(rows_ring.dtype) + tl.where(
                             slot_listed,
-                            tl.cast(program * 3 + step % 3, tl.int64) * SLOT_BLOCK * DIM_BLOCK,
+                            slot_of_3 * SLOT_BLOCK * DIM_BLOCK,
                             tl.where(
                                 in_far,
-                                far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
-                                near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
+                                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
                             )
                             + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
                         )
@@ -1352,14 +1399,15 @@ def dq_dkv(
                         mask=head_ok[:, None] & dim_ok[None, :],
                     )
                 al.sync_block_set("cube", "vector", 4)  # part ready
-            # scatter (spec.py:112): vector cores, half of slot each
+            # scatter (spec.py:151): vector cores, half of slot each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
                 al.sync_block_wait("cube", "vector", 3)  # drows ready
                 task = program + turn_2 * programs
-                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-                token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+                token_number = task // HEAD_BLOCKS
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -1406,7 +1454,8 @@ def dq_dkv(
                     tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from, far_count
                 )
                 far_tiles = tl.cdiv(far_to - far_from, SCATTER_SLOT)
-                drows_base = drows_ring + tl.cast(program, tl.int64) * SLOT_BLOCK * DIM_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                drows_base = drows_ring + slot_of_1 * SLOT_BLOCK * DIM_BLOCK
                 for slot_tile in range(near_tiles + far_tiles):
                     in_near = slot_tile < near_tiles
                     in_far = slot_tile >= near_tiles
@@ -1429,7 +1478,7 @@ def dq_dkv(
                     addend = drows * ATOMIC_SHARE
                     if in_near:
                         slot_list = near_idx_ptr + token_at * ori_topk
-                        dori_base = dori_ptr + near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM
+                        dori_base = dori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
                         for row in range(tl.minimum(SCATTER_SLOT, slot_last - slot_first)):
                             at = (
                                 tl.load(slot_list + (slot_first + row))
@@ -1447,7 +1496,7 @@ def dq_dkv(
                             )
                     if in_far:
                         slot_list = far_idx_ptr + token_at * cmp_topk
-                        dcmp_base = dcmp_ptr + far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM
+                        dcmp_base = dcmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
                         for row in range(tl.minimum(SCATTER_SLOT, slot_last - slot_first)):
                             at = (
                                 tl.load(slot_list + (slot_first + row))
@@ -1465,14 +1514,15 @@ def dq_dkv(
                             )
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 6)  # drows free
-            # add (spec.py:114): vector cores, half of head each
+            # add (spec.py:153): vector cores, half of head each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
                 al.sync_block_wait("cube", "vector", 4)  # part ready
                 task = program + turn_2 * programs
-                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-                token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+                token_number = task // HEAD_BLOCKS
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
                 head_start = task % HEAD_BLOCKS * HEAD_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -1504,8 +1554,10 @@ def dq_dkv(
                 slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                acc_previous = acc_ring + tl.cast(program * 2 + (step - 1) % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
-                part_base = part_ring + tl.cast(program, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                acc_previous = acc_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
                 for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
                     head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
                     head = head_start + head_local
@@ -1525,7 +1577,8 @@ def dq_dkv(
                     )
                     acc_next = acc + part
                     if block < slot_blocks - 1:
-                        acc_base = acc_ring + tl.cast(program * 2 + step % 2, tl.int64) * HEAD_BLOCK * DIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        acc_base = acc_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
                         tl.store(
                             acc_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
                             acc_next,
@@ -1545,8 +1598,9 @@ def dq_dkv(
             turn_1, block_1 = turn_0, block_0
             if tick < steps:
                 task = program + turn_0 * programs
-                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-                token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+                token_number = task // HEAD_BLOCKS
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
@@ -1580,6 +1634,1012 @@ def dq_dkv(
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
                 tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "ori_keys", "cmp_keys", "cmp_topk", "shares"])
+def attend_share(
+    q_ptr,
+    ori_ptr,
+    cmp_ptr,
+    far_idx_ptr,
+    reach_ptr,
+    tops_ptr,
+    totals_ptr,
+    accs_ptr,
+    token_ends_ptr,
+    near_ends_ptr,
+    far_ends_ptr,
+    rows_ring,
+    z_ring,
+    top_ring,
+    total_ring,
+    p_ring,
+    acc_ring,
+    keep_ring,
+    part_ring,
+    scale,
+    tasks,
+    batch_size,
+    tokens,
+    ori_keys,
+    cmp_keys,
+    cmp_topk,
+    shares,
+    q_sequence_stride,
+    q_token_stride,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HAS_ORI: tl.constexpr,
+    HAS_CMP: tl.constexpr,
+    HAS_FAR_IDX: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    SLOT_BLOCK: tl.constexpr,
+    GATHER_SLOT: tl.constexpr,
+    SCORES_SLOT: tl.constexpr,
+    SOFTMAX_HEAD: tl.constexpr,
+    MIX_DIM: tl.constexpr,
+    MIX_SLOT: tl.constexpr,
+    ADD_HEAD: tl.constexpr,
+    VECTOR_CORES: tl.constexpr,
+):
+    """A few queries would leave most cores idle, so each core takes a share of one's slots."""
+    BOUND_SIZE: tl.constexpr = 5
+    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    IO: tl.constexpr = q_ptr.dtype.element_ty
+    SLOT_SHARE: tl.constexpr = SLOT_BLOCK // VECTOR_CORES
+    HEAD_SHARE: tl.constexpr = HEAD_BLOCK // VECTOR_CORES
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
+    core = vector_core(VECTOR_CORES)
+    steps = 0
+    for counted in range(program, tasks, programs):
+        task = counted
+        token_number = task // HEAD_BLOCKS // shares
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+        token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+        share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_at = token_row * tokens + token_begin + token
+        near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
+        far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
+        reach_base = reach_ptr + token_at * BOUND_SIZE
+        reach_first = tl.load(reach_base)
+        start = tl.maximum(tl.cast(reach_first, tl.int64), 0)
+        reach_end = tl.load(reach_base + 1)
+        quota = (
+            floor_divide(
+                tl.cast(reach_end, tl.int64) - start + 16 * tl.cast(shares, tl.int64) - 1,
+                16 * tl.cast(shares, tl.int64),
+            )
+            * 16
+        )
+        begin = share * quota
+        near_first = confine(start + begin, 0, near_length)
+        end = tl.minimum((share + 1) * quota, tl.cast(reach_end, tl.int64) - start)
+        near_end = confine(start + end, near_first, near_length)
+        if HAS_FAR_IDX:
+            chosen = 0
+        else:
+            reach_visible = tl.load(reach_base + 2)
+            quota_ = (
+                floor_divide(
+                    tl.cast(reach_visible, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                    16 * tl.cast(shares, tl.int64),
+                )
+                * 16
+            )
+            low = share * quota_
+            chosen = low
+        far_first = confine(chosen, 0, far_length)
+        if HAS_FAR_IDX:
+            reach_visible_ = tl.load(reach_base + 2)
+            chosen_ = tl.cast(reach_visible_, tl.int64)
+        else:
+            reach_visible_ = tl.load(reach_base + 2)
+            quota__ = (
+                floor_divide(
+                    tl.cast(reach_visible_, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                    16 * tl.cast(shares, tl.int64),
+                )
+                * 16
+            )
+            high = tl.minimum((share + 1) * quota__, tl.cast(reach_visible_, tl.int64))
+            chosen_ = high
+        far_end = confine(chosen_, far_first, far_length)
+        if HAS_FAR_IDX:
+            reach_far_slots = tl.load(reach_base + 4)
+            count = tl.minimum(tl.cast(reach_far_slots, tl.int64), tl.cast(cmp_topk, tl.int64))
+        else:
+            reach_visible__ = tl.load(reach_base + 2)
+            count = tl.cast(reach_visible__, tl.int64)
+        quota___ = floor_divide(count + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)) * 16
+        low_ = share * quota___
+        far_slot_first = confine(low_, 0, cmp_topk)
+        high_ = tl.minimum((share + 1) * quota___, count)
+        far_slot_end = confine(high_, far_slot_first, cmp_topk)
+        near_count = (near_end - near_first) if HAS_ORI else tl.full([], 0, tl.int32)
+        far_count = (
+            (
+                tl.where(far_end - far_first > 0, far_slot_end - far_slot_first, 0)
+                if HAS_FAR_IDX
+                else far_end - far_first
+            )
+            if HAS_CMP
+            else tl.full([], 0, tl.int32)
+        )
+        slot_end = near_count + far_count
+        slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
+        steps += slot_blocks
+    # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
+    turn_0, block_0 = 0, 0
+    if VECTOR_CORES == 1:
+        forbid_halving(tops_ptr, tasks)
+    for tick in range(steps):
+        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
+        if tasks > 0:
+            # gather (spec.py:91): vector cores, half of slot each
+            step = tick
+            if step < steps:
+                block = block_0
+                task = program + turn_0 * programs
+                token_number = task // HEAD_BLOCKS // shares
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+                share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+                token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+                token_at = token_row * tokens + token_begin + token
+                near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
+                far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
+                far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
+                far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
+                reach_base = reach_ptr + token_at * BOUND_SIZE
+                reach_first = tl.load(reach_base)
+                start = tl.maximum(tl.cast(reach_first, tl.int64), 0)
+                reach_end = tl.load(reach_base + 1)
+                quota = (
+                    floor_divide(
+                        tl.cast(reach_end, tl.int64) - start + 16 * tl.cast(shares, tl.int64) - 1,
+                        16 * tl.cast(shares, tl.int64),
+                    )
+                    * 16
+                )
+                begin = share * quota
+                near_first = confine(start + begin, 0, near_length)
+                end = tl.minimum((share + 1) * quota, tl.cast(reach_end, tl.int64) - start)
+                near_end = confine(start + end, near_first, near_length)
+                if HAS_FAR_IDX:
+                    chosen = 0
+                else:
+                    reach_visible = tl.load(reach_base + 2)
+                    quota_ = (
+                        floor_divide(
+                            tl.cast(reach_visible, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                            16 * tl.cast(shares, tl.int64),
+                        )
+                        * 16
+                    )
+                    low = share * quota_
+                    chosen = low
+                far_first = confine(chosen, 0, far_length)
+                if HAS_FAR_IDX:
+                    reach_visible_ = tl.load(reach_base + 2)
+                    chosen_ = tl.cast(reach_visible_, tl.int64)
+                else:
+                    reach_visible_ = tl.load(reach_base + 2)
+                    quota__ = (
+                        floor_divide(
+                            tl.cast(reach_visible_, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                            16 * tl.cast(shares, tl.int64),
+                        )
+                        * 16
+                    )
+                    high = tl.minimum((share + 1) * quota__, tl.cast(reach_visible_, tl.int64))
+                    chosen_ = high
+                far_end = confine(chosen_, far_first, far_length)
+                if HAS_FAR_IDX:
+                    reach_far_slots = tl.load(reach_base + 4)
+                    count = tl.minimum(tl.cast(reach_far_slots, tl.int64), tl.cast(cmp_topk, tl.int64))
+                else:
+                    reach_visible__ = tl.load(reach_base + 2)
+                    count = tl.cast(reach_visible__, tl.int64)
+                quota___ = floor_divide(count + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)) * 16
+                low_ = share * quota___
+                far_slot_first = confine(low_, 0, cmp_topk)
+                high_ = tl.minimum((share + 1) * quota___, count)
+                far_slot_end = confine(high_, far_slot_first, cmp_topk)
+                near_count = (near_end - near_first) if HAS_ORI else tl.full([], 0, tl.int32)
+                far_count = (
+                    (
+                        tl.where(far_end - far_first > 0, far_slot_end - far_slot_first, 0)
+                        if HAS_FAR_IDX
+                        else far_end - far_first
+                    )
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
+                slot_end = near_count + far_count
+                slot_start = block * SLOT_BLOCK
+                slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
+                slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
+                dim = tl.arange(0, DIM_BLOCK)
+                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                near_from = confine(slot_start + core * slot_share, 0, near_count)
+                near_to = confine(
+                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count
+                )
+                near_tiles = tl.cdiv(near_to - near_from, GATHER_SLOT)
+                far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
+                far_to = confine(
+                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from, far_count
+                )
+                far_tiles = tl.cdiv(far_to - far_from, GATHER_SLOT)
+                for slot_tile in range(near_tiles + far_tiles):
+                    in_far = slot_tile >= near_tiles
+                    slot_low = tl.where(in_far, far_first, near_first)
+                    slot_high = tl.where(in_far, far_end, near_end)
+                    slot_first = (
+                        tl.where(in_far, far_from, near_from)
+                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * GATHER_SLOT
+                    )
+                    slot_last = tl.where(in_far, far_to, near_to)
+                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                    slot = slot_first + tl.arange(0, GATHER_SLOT)
+                    slot_local = slot_place + tl.arange(0, GATHER_SLOT)
+                    slot_ok = slot < slot_last
+                    if HAS_FAR_IDX:
+                        if in_far:
+                            slot_list = far_idx_ptr + token_at * cmp_topk + far_slot_first
+                            position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
+                            cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
+                            if HEAD_DIM % DIM_BLOCK == 0:
+                                # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
+                                rows = tl.load(cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :])
+                            else:
+                                rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
+                            for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                                at = tl.load(slot_list + (slot_first + row))
+                                if HEAD_DIM % DIM_BLOCK == 0:
+                                    if (at < slot_low) | (at >= slot_high):
+                                        data = tl.zeros([1, DIM_BLOCK], IO)
+                                        rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                elif (at >= slot_low) & (at < slot_high):
+                                    data = tl.load(
+                                        cmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
+                                        mask=dim_ok[None, :],
+                                        other=0.0,
+                                    )
+                                    rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                            rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
+                            tl.store(
+                                rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                                rows,
+                                mask=slot_ok[:, None] & dim_ok[None, :],
+                            )
+                al.sync_block_set("vector", "cube", 0)  # rows ready
+            # scores (fragments/attention.py:10): cube
+            step = tick
+            if step < steps:
+                block = block_0
+                al.sync_block_wait("vector", "cube", 0)  # rows ready
+                task = program + turn_0 * programs
+                token_number = task // HEAD_BLOCKS // shares
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+                share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+                head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+                token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+                token_at = token_row * tokens + token_begin + token
+                near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
+                near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
+                near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
+                far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
+                far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
+                far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
+                reach_base = reach_ptr + token_at * BOUND_SIZE
+                reach_first = tl.load(reach_base)
+                start = tl.maximum(tl.cast(reach_first, tl.int64), 0)
+                reach_end = tl.load(reach_base + 1)
+                quota = (
+                    floor_divide(
+                        tl.cast(reach_end, tl.int64) - start + 16 * tl.cast(shares, tl.int64) - 1,
+                        16 * tl.cast(shares, tl.int64),
+                    )
+                    * 16
+                )
+                begin = share * quota
+                near_first = confine(start + begin, 0, near_length)
+                end = tl.minimum((share + 1) * quota, tl.cast(reach_end, tl.int64) - start)
+                near_end = confine(start + end, near_first, near_length)
+                if HAS_FAR_IDX:
+                    chosen = 0
+                else:
+                    reach_visible = tl.load(reach_base + 2)
+                    quota_ = (
+                        floor_divide(
+                            tl.cast(reach_visible, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                            16 * tl.cast(shares, tl.int64),
+                        )
+                        * 16
+                    )
+                    low = share * quota_
+                    chosen = low
+                far_first = confine(chosen, 0, far_length)
+                if HAS_FAR_IDX:
+                    reach_visible_ = tl.load(reach_base + 2)
+                    chosen_ = tl.cast(reach_visible_, tl.int64)
+                else:
+                    reach_visible_ = tl.load(reach_base + 2)
+                    quota__ = (
+                        floor_divide(
+                            tl.cast(reach_visible_, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                            16 * tl.cast(shares, tl.int64),
+                        )
+                        * 16
+                    )
+                    high = tl.minimum((share + 1) * quota__, tl.cast(reach_visible_, tl.int64))
+                    chosen_ = high
+                far_end = confine(chosen_, far_first, far_length)
+                if HAS_FAR_IDX:
+                    reach_far_slots = tl.load(reach_base + 4)
+                    count = tl.minimum(tl.cast(reach_far_slots, tl.int64), tl.cast(cmp_topk, tl.int64))
+                else:
+                    reach_visible__ = tl.load(reach_base + 2)
+                    count = tl.cast(reach_visible__, tl.int64)
+                quota___ = floor_divide(count + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)) * 16
+                low_ = share * quota___
+                far_slot_first = confine(low_, 0, cmp_topk)
+                high_ = tl.minimum((share + 1) * quota___, count)
+                far_slot_end = confine(high_, far_slot_first, cmp_topk)
+                near_count = (near_end - near_first) if HAS_ORI else tl.full([], 0, tl.int32)
+                far_count = (
+                    (
+                        tl.where(far_end - far_first > 0, far_slot_end - far_slot_first, 0)
+                        if HAS_FAR_IDX
+                        else far_end - far_first
+                    )
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
+                slot_end = near_count + far_count
+                slot_start = block * SLOT_BLOCK
+                head_local = tl.arange(0, HEAD_BLOCK)
+                head = head_start + head_local
+                head_ok = inside(head, HEADS, HEAD_BLOCK)
+                dim = tl.arange(0, DIM_BLOCK)
+                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                near_from = confine(slot_start, 0, near_count)
+                near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+                near_tiles = tl.cdiv(near_to - near_from, SCORES_SLOT)
+                far_from = confine(slot_start - near_count, 0, far_count)
+                far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
+                far_tiles = tl.cdiv(far_to - far_from, SCORES_SLOT)
+                q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+                q = tl.load(
+                    q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+                )
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                slot_of_1 = tl.cast(program, tl.int64)
+                z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+                for slot_tile in range(near_tiles + far_tiles):
+                    in_far = slot_tile >= near_tiles
+                    slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], False, tl.int1))
+                    slot_low = tl.where(in_far, far_first, near_first)
+                    slot_first = (
+                        tl.where(in_far, far_from, near_from)
+                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * SCORES_SLOT
+                    )
+                    slot_last = tl.where(in_far, far_to, near_to)
+                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                    slot = slot_first + tl.arange(0, SCORES_SLOT)
+                    slot_local = slot_place + tl.arange(0, SCORES_SLOT)
+                    slot_ok = slot < slot_last
+                    rows_base = tl.where(
+                        slot_listed,
+                        rows_ring.to(tl.int64),
+                        tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
+                    ).to(rows_ring.dtype) + tl.where(
+                        slot_listed,
+                        slot_of_2 * SLOT_BLOCK * DIM_BLOCK,
+                        tl.where(
+                            in_far,
+                            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+                        )
+                        + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
+                    )
+                    rows = tl.load(
+                        rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                        mask=slot_ok[:, None] & dim_ok[None, :],
+                        other=0.0,
+                    )
+                    z = tl.dot(q, tl.trans(rows))
+                    tl.store(
+                        z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                        z,
+                        mask=head_ok[:, None] & slot_ok[None, :],
+                    )
+                al.sync_block_set("cube", "vector", 1)  # z ready
+            # softmax (fragments/attention.py:12): vector cores, half of head each
+            step = tick
+            if step < steps:
+                block = block_0
+                al.sync_block_wait("cube", "vector", 1)  # z ready
+                task = program + turn_0 * programs
+                token_number = task // HEAD_BLOCKS // shares
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+                share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+                head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+                token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+                token_at = token_row * tokens + token_begin + token
+                near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
+                far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
+                reach_base = reach_ptr + token_at * BOUND_SIZE
+                reach_first = tl.load(reach_base)
+                start = tl.maximum(tl.cast(reach_first, tl.int64), 0)
+                reach_end = tl.load(reach_base + 1)
+                quota = (
+                    floor_divide(
+                        tl.cast(reach_end, tl.int64) - start + 16 * tl.cast(shares, tl.int64) - 1,
+                        16 * tl.cast(shares, tl.int64),
+                    )
+                    * 16
+                )
+                begin = share * quota
+                near_first = confine(start + begin, 0, near_length)
+                end = tl.minimum((share + 1) * quota, tl.cast(reach_end, tl.int64) - start)
+                near_end = confine(start + end, near_first, near_length)
+                if HAS_FAR_IDX:
+                    chosen = 0
+                else:
+                    reach_visible = tl.load(reach_base + 2)
+                    quota_ = (
+                        floor_divide(
+                            tl.cast(reach_visible, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                            16 * tl.cast(shares, tl.int64),
+                        )
+                        * 16
+                    )
+                    low = share * quota_
+                    chosen = low
+                far_first = confine(chosen, 0, far_length)
+                if HAS_FAR_IDX:
+                    reach_visible_ = tl.load(reach_base + 2)
+                    chosen_ = tl.cast(reach_visible_, tl.int64)
+                else:
+                    reach_visible_ = tl.load(reach_base + 2)
+                    quota__ = (
+                        floor_divide(
+                            tl.cast(reach_visible_, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                            16 * tl.cast(shares, tl.int64),
+                        )
+                        * 16
+                    )
+                    high = tl.minimum((share + 1) * quota__, tl.cast(reach_visible_, tl.int64))
+                    chosen_ = high
+                far_end = confine(chosen_, far_first, far_length)
+                if HAS_FAR_IDX:
+                    reach_far_slots = tl.load(reach_base + 4)
+                    count = tl.minimum(tl.cast(reach_far_slots, tl.int64), tl.cast(cmp_topk, tl.int64))
+                else:
+                    reach_visible__ = tl.load(reach_base + 2)
+                    count = tl.cast(reach_visible__, tl.int64)
+                quota___ = floor_divide(count + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)) * 16
+                low_ = share * quota___
+                far_slot_first = confine(low_, 0, cmp_topk)
+                high_ = tl.minimum((share + 1) * quota___, count)
+                far_slot_end = confine(high_, far_slot_first, cmp_topk)
+                near_count = (near_end - near_first) if HAS_ORI else tl.full([], 0, tl.int32)
+                far_count = (
+                    (
+                        tl.where(far_end - far_first > 0, far_slot_end - far_slot_first, 0)
+                        if HAS_FAR_IDX
+                        else far_end - far_first
+                    )
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
+                slot_end = near_count + far_count
+                slot_start = block * SLOT_BLOCK
+                slot_local = tl.arange(0, SLOT_BLOCK)
+                slot = slot_start + slot_local
+                slot_ok = slot < slot_end
+                slot_real = tl.arange(0, SLOT_BLOCK).to(tl.float32) < slot_end - slot_start
+                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                top_previous = top_ring + previous_slot_of_2 * HEAD_BLOCK
+                named = slot_real
+                if HAS_FAR_IDX:
+                    first = slot_start - near_count
+                    slots = tl.maximum(first, 0) + tl.arange(0, SLOT_BLOCK)
+                    slot_list = far_idx_ptr + token_at * cmp_topk + far_slot_first
+                    picked = tl.load(slot_list + slots, mask=slots < far_count, other=-1).to(tl.float32)
+                    moved = tl.gather(picked, tl.maximum(tl.arange(0, SLOT_BLOCK) + tl.minimum(first, 0), 0), 0)
+                    place = (first + tl.arange(0, SLOT_BLOCK)).to(tl.float32)
+                    named &= (place < 0) | (place >= far_count) | ((moved >= far_first) & (moved < far_end))
+                live = named
+                slot_of_1 = tl.cast(program, tl.int64)
+                z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                top_base = top_ring + slot_of_2 * HEAD_BLOCK
+                total_previous = total_ring + previous_slot_of_2 * HEAD_BLOCK
+                total_base = total_ring + slot_of_2 * HEAD_BLOCK
+                p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                keep_base = keep_ring + slot_of_1 * HEAD_BLOCK
+                for head_tile in range(0, HEAD_SHARE, SOFTMAX_HEAD):
+                    head_local = core * HEAD_SHARE + head_tile + tl.arange(0, SOFTMAX_HEAD)
+                    head = head_start + head_local
+                    head_ok = inside(head, HEADS, HEAD_BLOCK)
+                    if block == 0:
+                        top = tl.full([SOFTMAX_HEAD], -1e30, tl.float32)
+                    else:
+                        top = tl.load(top_previous + head_local, mask=head_ok, other=0.0)
+                    z = tl.load(
+                        z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                        mask=head_ok[:, None] & slot_ok[None, :],
+                        other=0.0,
+                    )
+                    logits = tl.where(live[None, :], z * scale, float("-inf"))
+                    peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
+                    tl.store(top_base + head_local, peak, mask=head_ok)
+                    if block == 0:
+                        total = tl.zeros([SOFTMAX_HEAD], tl.float32)
+                    else:
+                        total = tl.load(total_previous + head_local, mask=head_ok, other=0.0)
+                    keep = tl.exp(top - peak)
+                    p = tl.exp(logits - peak[:, None])
+                    total_next = total * keep + tl.sum(tl.where(slot_real[None, :], p, 0.0), axis=1)
+                    tl.store(total_base + head_local, total_next, mask=head_ok)
+                    tl.store(
+                        p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                        p.to(IO),
+                        mask=head_ok[:, None] & slot_ok[None, :],
+                    )
+                    tl.store(keep_base + head_local, keep, mask=head_ok)
+                al.sync_block_set("vector", "cube", 2)  # p ready
+            # mix (fragments/attention.py:17): cube
+            step = tick
+            if step < steps:
+                block = block_0
+                al.sync_block_wait("vector", "cube", 2)  # p ready
+                task = program + turn_0 * programs
+                token_number = task // HEAD_BLOCKS // shares
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+                share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+                head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+                token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+                token_at = token_row * tokens + token_begin + token
+                near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
+                near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
+                near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
+                far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
+                far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
+                far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
+                reach_base = reach_ptr + token_at * BOUND_SIZE
+                reach_first = tl.load(reach_base)
+                start = tl.maximum(tl.cast(reach_first, tl.int64), 0)
+                reach_end = tl.load(reach_base + 1)
+                quota = (
+                    floor_divide(
+                        tl.cast(reach_end, tl.int64) - start + 16 * tl.cast(shares, tl.int64) - 1,
+                        16 * tl.cast(shares, tl.int64),
+                    )
+                    * 16
+                )
+                begin = share * quota
+                near_first = confine(start + begin, 0, near_length)
+                end = tl.minimum((share + 1) * quota, tl.cast(reach_end, tl.int64) - start)
+                near_end = confine(start + end, near_first, near_length)
+                if HAS_FAR_IDX:
+                    chosen = 0
+                else:
+                    reach_visible = tl.load(reach_base + 2)
+                    quota_ = (
+                        floor_divide(
+                            tl.cast(reach_visible, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                            16 * tl.cast(shares, tl.int64),
+                        )
+                        * 16
+                    )
+                    low = share * quota_
+                    chosen = low
+                far_first = confine(chosen, 0, far_length)
+                if HAS_FAR_IDX:
+                    reach_visible_ = tl.load(reach_base + 2)
+                    chosen_ = tl.cast(reach_visible_, tl.int64)
+                else:
+                    reach_visible_ = tl.load(reach_base + 2)
+                    quota__ = (
+                        floor_divide(
+                            tl.cast(reach_visible_, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                            16 * tl.cast(shares, tl.int64),
+                        )
+                        * 16
+                    )
+                    high = tl.minimum((share + 1) * quota__, tl.cast(reach_visible_, tl.int64))
+                    chosen_ = high
+                far_end = confine(chosen_, far_first, far_length)
+                if HAS_FAR_IDX:
+                    reach_far_slots = tl.load(reach_base + 4)
+                    count = tl.minimum(tl.cast(reach_far_slots, tl.int64), tl.cast(cmp_topk, tl.int64))
+                else:
+                    reach_visible__ = tl.load(reach_base + 2)
+                    count = tl.cast(reach_visible__, tl.int64)
+                quota___ = floor_divide(count + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)) * 16
+                low_ = share * quota___
+                far_slot_first = confine(low_, 0, cmp_topk)
+                high_ = tl.minimum((share + 1) * quota___, count)
+                far_slot_end = confine(high_, far_slot_first, cmp_topk)
+                near_count = (near_end - near_first) if HAS_ORI else tl.full([], 0, tl.int32)
+                far_count = (
+                    (
+                        tl.where(far_end - far_first > 0, far_slot_end - far_slot_first, 0)
+                        if HAS_FAR_IDX
+                        else far_end - far_first
+                    )
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
+                slot_end = near_count + far_count
+                slot_start = block * SLOT_BLOCK
+                head_local = tl.arange(0, HEAD_BLOCK)
+                head = head_start + head_local
+                head_ok = inside(head, HEADS, HEAD_BLOCK)
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
+                for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
+                    dim = dim_tile + tl.arange(0, MIX_DIM)
+                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                    part = tl.zeros([HEAD_BLOCK, MIX_DIM], tl.float32)
+                    near_from = confine(slot_start, 0, near_count)
+                    near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+                    near_tiles = tl.cdiv(near_to - near_from, MIX_SLOT)
+                    far_from = confine(slot_start - near_count, 0, far_count)
+                    far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
+                    far_tiles = tl.cdiv(far_to - far_from, MIX_SLOT)
+                    for slot_tile in range(tl.maximum(near_tiles + far_tiles, 1)):
+                        in_far = slot_tile >= near_tiles
+                        slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], False, tl.int1))
+                        slot_low = tl.where(in_far, far_first, near_first)
+                        slot_first = (
+                            tl.where(in_far, far_from, near_from)
+                            + (slot_tile - tl.where(in_far, near_tiles, 0)) * MIX_SLOT
+                        )
+                        slot_last = tl.where(in_far, far_to, near_to)
+                        slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                        slot = slot_first + tl.arange(0, MIX_SLOT)
+                        slot_local = slot_place + tl.arange(0, MIX_SLOT)
+                        slot_ok = slot < slot_last
+                        p = tl.load(
+                            p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                            mask=head_ok[:, None] & slot_ok[None, :],
+                            other=0.0,
+                        )
+                        rows_base = tl.where(
+                            slot_listed,
+                            rows_ring.to(tl.int64),
+                            tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
+                        ).to(rows_ring.dtype) + tl.where(
+                            slot_listed,
+                            slot_of_2 * SLOT_BLOCK * DIM_BLOCK,
+                            tl.where(
+                                in_far,
+                                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+                            )
+                            + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
+                        )
+                        rows = tl.load(
+                            rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                            mask=slot_ok[:, None] & dim_ok[None, :],
+                            other=0.0,
+                        )
+                        part = tl.dot(p, rows, part)
+                    tl.store(
+                        part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                        part,
+                        mask=head_ok[:, None] & dim_ok[None, :],
+                    )
+                al.sync_block_set("cube", "vector", 3)  # part ready
+            # add (fragments/attention.py:19): vector cores, half of head each
+            step = tick
+            if step < steps:
+                block = block_0
+                al.sync_block_wait("cube", "vector", 3)  # part ready
+                task = program + turn_0 * programs
+                token_number = task // HEAD_BLOCKS // shares
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+                share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+                head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+                token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+                token_at = token_row * tokens + token_begin + token
+                near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
+                far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
+                reach_base = reach_ptr + token_at * BOUND_SIZE
+                reach_first = tl.load(reach_base)
+                start = tl.maximum(tl.cast(reach_first, tl.int64), 0)
+                reach_end = tl.load(reach_base + 1)
+                quota = (
+                    floor_divide(
+                        tl.cast(reach_end, tl.int64) - start + 16 * tl.cast(shares, tl.int64) - 1,
+                        16 * tl.cast(shares, tl.int64),
+                    )
+                    * 16
+                )
+                begin = share * quota
+                near_first = confine(start + begin, 0, near_length)
+                end = tl.minimum((share + 1) * quota, tl.cast(reach_end, tl.int64) - start)
+                near_end = confine(start + end, near_first, near_length)
+                if HAS_FAR_IDX:
+                    chosen = 0
+                else:
+                    reach_visible = tl.load(reach_base + 2)
+                    quota_ = (
+                        floor_divide(
+                            tl.cast(reach_visible, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                            16 * tl.cast(shares, tl.int64),
+                        )
+                        * 16
+                    )
+                    low = share * quota_
+                    chosen = low
+                far_first = confine(chosen, 0, far_length)
+                if HAS_FAR_IDX:
+                    reach_visible_ = tl.load(reach_base + 2)
+                    chosen_ = tl.cast(reach_visible_, tl.int64)
+                else:
+                    reach_visible_ = tl.load(reach_base + 2)
+                    quota__ = (
+                        floor_divide(
+                            tl.cast(reach_visible_, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                            16 * tl.cast(shares, tl.int64),
+                        )
+                        * 16
+                    )
+                    high = tl.minimum((share + 1) * quota__, tl.cast(reach_visible_, tl.int64))
+                    chosen_ = high
+                far_end = confine(chosen_, far_first, far_length)
+                if HAS_FAR_IDX:
+                    reach_far_slots = tl.load(reach_base + 4)
+                    count = tl.minimum(tl.cast(reach_far_slots, tl.int64), tl.cast(cmp_topk, tl.int64))
+                else:
+                    reach_visible__ = tl.load(reach_base + 2)
+                    count = tl.cast(reach_visible__, tl.int64)
+                quota___ = floor_divide(count + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)) * 16
+                low_ = share * quota___
+                far_slot_first = confine(low_, 0, cmp_topk)
+                high_ = tl.minimum((share + 1) * quota___, count)
+                far_slot_end = confine(high_, far_slot_first, cmp_topk)
+                near_count = (near_end - near_first) if HAS_ORI else tl.full([], 0, tl.int32)
+                far_count = (
+                    (
+                        tl.where(far_end - far_first > 0, far_slot_end - far_slot_first, 0)
+                        if HAS_FAR_IDX
+                        else far_end - far_first
+                    )
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
+                slot_end = near_count + far_count
+                slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
+                dim = tl.arange(0, DIM_BLOCK)
+                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                acc_previous = acc_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                slot_of_1 = tl.cast(program, tl.int64)
+                keep_base = keep_ring + slot_of_1 * HEAD_BLOCK
+                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
+                for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
+                    head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
+                    head = head_start + head_local
+                    head_ok = inside(head, HEADS, HEAD_BLOCK)
+                    if block == 0:
+                        acc = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                    else:
+                        acc = tl.load(
+                            acc_previous + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                            other=0.0,
+                        )
+                    keep = tl.load(keep_base + head_local, mask=head_ok, other=0.0)
+                    part = tl.load(
+                        part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                        mask=head_ok[:, None] & dim_ok[None, :],
+                        other=0.0,
+                    )
+                    acc_next = acc * keep[:, None] + part
+                    if block < slot_blocks - 1:
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        acc_base = acc_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                        tl.store(
+                            acc_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                            acc_next,
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                        )
+                    if block == slot_blocks - 1:
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        top_base = top_ring + slot_of_2 * HEAD_BLOCK
+                        top = tl.load(top_base + head_local, mask=head_ok, other=0.0)
+                        tops_base = tops_ptr + (token_at * shares + share) * HEADS
+                        tl.store(tops_base + head, top, mask=head_ok)
+                        total_base = total_ring + slot_of_2 * HEAD_BLOCK
+                        total = tl.load(total_base + head_local, mask=head_ok, other=0.0)
+                        totals_base = totals_ptr + (token_at * shares + share) * HEADS
+                        tl.store(totals_base + head, total, mask=head_ok)
+                        accs_base = accs_ptr + (token_at * shares + share) * HEADS * HEAD_DIM
+                        tl.store(
+                            accs_base + head[:, None] * HEAD_DIM + dim[None, :],
+                            acc_next,
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                        )
+            # Each delay takes over the step of the one before it, and the first moves on.
+            if tick < steps:
+                task = program + turn_0 * programs
+                token_number = task // HEAD_BLOCKS // shares
+                sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+                token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+                share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+                token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+                token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+                token_at = token_row * tokens + token_begin + token
+                near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
+                far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
+                reach_base = reach_ptr + token_at * BOUND_SIZE
+                reach_first = tl.load(reach_base)
+                start = tl.maximum(tl.cast(reach_first, tl.int64), 0)
+                reach_end = tl.load(reach_base + 1)
+                quota = (
+                    floor_divide(
+                        tl.cast(reach_end, tl.int64) - start + 16 * tl.cast(shares, tl.int64) - 1,
+                        16 * tl.cast(shares, tl.int64),
+                    )
+                    * 16
+                )
+                begin = share * quota
+                near_first = confine(start + begin, 0, near_length)
+                end = tl.minimum((share + 1) * quota, tl.cast(reach_end, tl.int64) - start)
+                near_end = confine(start + end, near_first, near_length)
+                if HAS_FAR_IDX:
+                    chosen = 0
+                else:
+                    reach_visible = tl.load(reach_base + 2)
+                    quota_ = (
+                        floor_divide(
+                            tl.cast(reach_visible, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                            16 * tl.cast(shares, tl.int64),
+                        )
+                        * 16
+                    )
+                    low = share * quota_
+                    chosen = low
+                far_first = confine(chosen, 0, far_length)
+                if HAS_FAR_IDX:
+                    reach_visible_ = tl.load(reach_base + 2)
+                    chosen_ = tl.cast(reach_visible_, tl.int64)
+                else:
+                    reach_visible_ = tl.load(reach_base + 2)
+                    quota__ = (
+                        floor_divide(
+                            tl.cast(reach_visible_, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                            16 * tl.cast(shares, tl.int64),
+                        )
+                        * 16
+                    )
+                    high = tl.minimum((share + 1) * quota__, tl.cast(reach_visible_, tl.int64))
+                    chosen_ = high
+                far_end = confine(chosen_, far_first, far_length)
+                if HAS_FAR_IDX:
+                    reach_far_slots = tl.load(reach_base + 4)
+                    count = tl.minimum(tl.cast(reach_far_slots, tl.int64), tl.cast(cmp_topk, tl.int64))
+                else:
+                    reach_visible__ = tl.load(reach_base + 2)
+                    count = tl.cast(reach_visible__, tl.int64)
+                quota___ = floor_divide(count + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)) * 16
+                low_ = share * quota___
+                far_slot_first = confine(low_, 0, cmp_topk)
+                high_ = tl.minimum((share + 1) * quota___, count)
+                far_slot_end = confine(high_, far_slot_first, cmp_topk)
+                near_count = (near_end - near_first) if HAS_ORI else tl.full([], 0, tl.int32)
+                far_count = (
+                    (
+                        tl.where(far_end - far_first > 0, far_slot_end - far_slot_first, 0)
+                        if HAS_FAR_IDX
+                        else far_end - far_first
+                    )
+                    if HAS_CMP
+                    else tl.full([], 0, tl.int32)
+                )
+                slot_end = near_count + far_count
+                slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
+                ends_task = block_0 == slot_blocks - 1
+                turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
+            # A core with no work is held back by nothing else, and a flag can count only to 15.
+            if tick % 4 == 3:
+                tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "shares"])
+def join_shares(
+    tops_ptr,
+    totals_ptr,
+    accs_ptr,
+    sinks_ptr,
+    out_ptr,
+    lse_ptr,
+    token_ends_ptr,
+    tasks,
+    batch_size,
+    tokens,
+    shares,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+):
+    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    IO: tl.constexpr = out_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_number = task // HEAD_BLOCKS
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+        token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+        head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_at = token_row * tokens + token_begin + token
+        head = head_start + tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
+        total = tl.zeros([HEAD_BLOCK], tl.float32)
+        acc = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
+        for step in range(shares):
+            share = tl.cast(step, tl.int64)
+            tops_base = tops_ptr + (token_at * shares + share) * HEADS
+            tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
+            # merge (fragments/attention.py:52)
+            peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
+            keep = tl.exp(top - peak)
+            totals_base = totals_ptr + (token_at * shares + share) * HEADS
+            totals = tl.load(totals_base + head, mask=head_ok, other=0.0)
+            weight = tl.exp(tops - peak)
+            total_next = total * keep + totals * weight
+            accs_base = accs_ptr + (token_at * shares + share) * HEADS * HEAD_DIM
+            accs = tl.load(
+                accs_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+            )
+            acc_next = acc * keep[:, None] + accs * weight[:, None]
+            top, total, acc = peak, total_next, acc_next
+        if HAS_SINKS:
+            sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
+            sink = tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)
+        else:
+            sink = tl.full([HEAD_BLOCK], float("-inf"), tl.float32)
+        # finish (spec.py:105)
+        highest = tl.maximum(top, sink, tl.PropagateNan.ALL)
+        rescale = tl.exp(top - highest)
+        whole = total * rescale + tl.exp(sink - highest)
+        out_base = out_ptr + token_at * HEADS * HEAD_DIM
+        tl.store(
+            out_base + head[:, None] * HEAD_DIM + dim[None, :],
+            (acc * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
+            mask=head_ok[:, None] & dim_ok[None, :],
+        )
+        lse_base = lse_ptr + token_at * HEADS
+        tl.store(lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok)
 
 
 @triton.jit(
@@ -1634,7 +2694,7 @@ def find_reach(
     right = tl.cast(right, tl.int64)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
-        token = find_start(token_ends_ptr, 0, tokens, sequence, task, 1).to(tl.int64)
+        token = find_block(token_ends_ptr, 0, tokens, sequence, task, 1).to(tl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
@@ -1658,7 +2718,7 @@ def find_reach(
                 chosen = tl.cast(token_length, tl.int64)
             queries = chosen
         own = token + keys - queries
-        # masks (spec.py:28)
+        # masks (spec.py:29)
         behind = tl.where((near_mode == 4) & (left >= 0), tl.minimum(left, keys), keys)
         reach_base = reach_ptr + token_at * BOUND_SIZE
         tl.store(reach_base, tl.cast(own - behind, tl.int32))
@@ -1721,8 +2781,9 @@ def row_dots(
 ):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-        token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+        token_number = task // HEAD_BLOCKS
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+        token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
         head_start = task % HEAD_BLOCKS * HEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -1740,62 +2801,8 @@ def row_dots(
             dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
         ).to(tl.float32)
         delta_base = delta_ptr + token_at * HEADS
-        # delta (spec.py:73)
+        # delta (spec.py:112)
         tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "ori_keys"])
-def round_ori(
-    sums_ptr,
-    dori_ptr,
-    near_ends_ptr,
-    tasks,
-    batch_size,
-    ori_keys,
-    HEAD_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-):
-    IO: tl.constexpr = dori_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(near_ends_ptr, 0, ori_keys, batch_size, task, 1)
-        near = find_start(near_ends_ptr, 0, ori_keys, sequence, task, 1).to(tl.int64)
-        near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
-        near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
-        near_at = near_row * ori_keys + near_begin + near
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        sums_base = sums_ptr + near_at * HEAD_DIM
-        sums = tl.load(sums_base + dim, mask=dim_ok, other=0.0)
-        dori_base = dori_ptr + near_at * HEAD_DIM
-        # round (spec.py:158)
-        tl.store(dori_base + dim, sums.to(IO), mask=dim_ok)
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "cmp_keys"])
-def round_cmp(
-    sums_ptr,
-    dcmp_ptr,
-    far_ends_ptr,
-    tasks,
-    batch_size,
-    cmp_keys,
-    HEAD_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-):
-    IO: tl.constexpr = dcmp_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(far_ends_ptr, 0, cmp_keys, batch_size, task, 1)
-        far = find_start(far_ends_ptr, 0, cmp_keys, sequence, task, 1).to(tl.int64)
-        far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
-        far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
-        far_at = far_row * cmp_keys + far_begin + far
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        sums_base = sums_ptr + far_at * HEAD_DIM
-        sums = tl.load(sums_base + dim, mask=dim_ok, other=0.0)
-        dcmp_base = dcmp_ptr + far_at * HEAD_DIM
-        # round (spec.py:164)
-        tl.store(dcmp_base + dim, sums.to(IO), mask=dim_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])
@@ -1815,20 +2822,20 @@ def sink_gradient(
 ):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, TOKEN_BLOCK)
-        token_start = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, TOKEN_BLOCK)
+        token_number = task // HEAD_BLOCKS
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+        token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
         head_start = task % HEAD_BLOCKS * HEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-        token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
+        token_end = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
         if token_start < token_end:
             token = token_start + tl.arange(0, TOKEN_BLOCK)
             token_ok = token < token_end
             token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < token_end - token_start
             head = head_start + tl.arange(0, HEAD_BLOCK)
             head_ok = inside(head, HEADS, HEAD_BLOCK)
-            mass_base = mass_ptr + token_row * tokens * HEADS + tl.cast(token_begin + token_start, tl.int64) * HEADS
+            mass_base = mass_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * HEADS
             mass = tl.load(
                 mass_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
                 mask=token_ok[:, None] & head_ok[None, :],
@@ -1841,7 +2848,7 @@ def sink_gradient(
                 mask=token_ok[:, None] & head_ok[None, :],
                 other=0.0,
             )
-            # add (spec.py:171)
+            # add (spec.py:198)
             tl.atomic_add(
                 dsinks_ptr + head,
                 -tl.sum(
@@ -1855,4 +2862,88 @@ def sink_gradient(
                     axis=0,
                 ),
                 mask=head_ok,
+            )
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "ori_keys"])
+def to_io_sequence_near_dim(
+    x_ptr,
+    y_ptr,
+    near_ends_ptr,
+    tasks,
+    batch_size,
+    ori_keys,
+    HEAD_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    NEAR_BLOCK: tl.constexpr,
+):
+    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = y_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        near_number = task // DIM_BLOCKS
+        sequence = find_sequence(near_ends_ptr, 0, ori_keys, batch_size, near_number, NEAR_BLOCK)
+        near_start = find_block(near_ends_ptr, 0, ori_keys, sequence, near_number, NEAR_BLOCK) * NEAR_BLOCK
+        dim_start = task % DIM_BLOCKS * DIM_BLOCK
+        near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
+        near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
+        near_end = covered_length(near_ends_ptr, 0, ori_keys, sequence, batch_size)
+        if near_start < near_end:
+            near = near_start + tl.arange(0, NEAR_BLOCK)
+            near_ok = near < near_end
+            dim = dim_start + tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+            x_base = x_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
+            x = tl.load(
+                x_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                mask=near_ok[:, None] & dim_ok[None, :],
+                other=0.0,
+            )
+            y_base = y_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
+            # round (spec.py:270)
+            tl.store(
+                y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                x.to(IO),
+                mask=near_ok[:, None] & dim_ok[None, :],
+            )
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "cmp_keys"])
+def to_io_sequence_far_dim(
+    x_ptr,
+    y_ptr,
+    far_ends_ptr,
+    tasks,
+    batch_size,
+    cmp_keys,
+    HEAD_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    FAR_BLOCK: tl.constexpr,
+):
+    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = y_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        far_number = task // DIM_BLOCKS
+        sequence = find_sequence(far_ends_ptr, 0, cmp_keys, batch_size, far_number, FAR_BLOCK)
+        far_start = find_block(far_ends_ptr, 0, cmp_keys, sequence, far_number, FAR_BLOCK) * FAR_BLOCK
+        dim_start = task % DIM_BLOCKS * DIM_BLOCK
+        far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
+        far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
+        far_end = covered_length(far_ends_ptr, 0, cmp_keys, sequence, batch_size)
+        if far_start < far_end:
+            far = far_start + tl.arange(0, FAR_BLOCK)
+            far_ok = far < far_end
+            dim = dim_start + tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+            x_base = x_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
+            x = tl.load(
+                x_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                mask=far_ok[:, None] & dim_ok[None, :],
+                other=0.0,
+            )
+            y_base = y_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
+            # round (spec.py:271)
+            tl.store(
+                y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                x.to(IO),
+                mask=far_ok[:, None] & dim_ok[None, :],
             )

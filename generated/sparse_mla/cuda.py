@@ -5,8 +5,20 @@ import triton
 import triton.language as tl
 
 from ..assembler import mended
-from ..primitives import confine, floor_divide, inside
-from ..ragged import find_sequence, find_start, sequence_begin, sequence_length, sequence_row
+from ..primitives import (
+    LOG2E,
+    confine,
+    floor_divide,
+    inside,
+)
+from ..ragged import (
+    covered_length,
+    find_block,
+    find_sequence,
+    sequence_begin,
+    sequence_length,
+    sequence_row,
+)
 
 
 @mended
@@ -45,13 +57,14 @@ def forward(
     HEAD_BLOCK: tl.constexpr,
     SLOT_BLOCK: tl.constexpr,
 ):
-    """Online softmax over both branches. The sink joins last, since a row with no key must give zeros."""
+    """Online softmax over both branches."""
     BOUND_SIZE: tl.constexpr = 5
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-    token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+    token_number = task // HEAD_BLOCKS
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+    token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -123,11 +136,11 @@ def forward(
         position = tl.where(slot_listed, picked, slot_low + slot)
         link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
             in_far,
-            far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
-            near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
+            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
         )
         live = (position >= slot_low) & (position < slot_high)
-        # gather (spec.py:59)
+        # gather (spec.py:70)
         rows = tl.load(
             link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
             mask=live[:, None] & dim_ok[None, :],
@@ -149,8 +162,8 @@ def forward(
             # softmax (fragments/attention.py:12)
             logits = tl.where(live[None, :], z * scale, float("-inf"))
             peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
-            keep = tl.exp(top - peak)
-            p = tl.exp(logits - peak[:, None])
+            keep = tl.exp2((top - peak) * LOG2E)
+            p = tl.exp2((logits - peak[:, None]) * LOG2E)
             total_next = total * keep + tl.sum(tl.where(slot_ok[None, :], p, 0.0), axis=1)
             p_io = tl.where(slot_ok[None, :], p, 0.0).to(IO)
         else:
@@ -170,22 +183,22 @@ def forward(
         sink = tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)
     else:
         sink = tl.full([HEAD_BLOCK], float("-inf"), tl.float32)
-    # finish (spec.py:62)
+    # finish (spec.py:73)
     highest = tl.maximum(top, sink, tl.PropagateNan.ALL)
-    share = tl.exp(top - highest)
-    whole = total * share + tl.exp(sink - highest)
+    rescale = tl.exp2((top - highest) * LOG2E)
+    whole = total * rescale + tl.exp2((sink - highest) * LOG2E)
     lse_base = lse_ptr + token_at * HEADS
     tl.store(lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok)
     out_base = out_ptr + token_at * HEADS * HEAD_DIM
     tl.store(
         out_base + head[:, None] * HEAD_DIM + dim[None, :],
-        (acc * tl.where(total == 0.0, 0.0, share / whole)[:, None]).to(IO),
+        (acc * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
         mask=head_ok[:, None] & dim_ok[None, :],
     )
     if DIM_REST > 0:
         tl.store(
             out_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-            (acc_rest * tl.where(total == 0.0, 0.0, share / whole)[:, None]).to(IO),
+            (acc_rest * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
             mask=head_ok[:, None] & dim_ok_rest[None, :],
         )
 
@@ -237,8 +250,9 @@ def dkv_alone(
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-    token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+    token_number = task // HEAD_BLOCKS
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+    token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -299,13 +313,13 @@ def dkv_alone(
         dp = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
         link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
             in_far,
-            far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
-            near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
+            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
         )
         for dim_tile in range(0, HEAD_DIM, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
             dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
-            # gather (spec.py:80)
+            # gather (spec.py:119)
             rows = tl.load(
                 link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
                 mask=live[:, None] & dim_ok[None, :],
@@ -320,7 +334,7 @@ def dkv_alone(
             )
             dp = tl.dot(rows, tl.trans(dout), dp)
         # weights (fragments/attention.py:29)
-        p = tl.exp(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")))
+        p = tl.exp2(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")) * LOG2E)
         tl.atomic_add(
             mass_base + head, tl.sum(tl.where(live[:, None], p * dp, 0.0), axis=0), mask=head_ok, sem="relaxed"
         )
@@ -339,8 +353,8 @@ def dkv_alone(
         p_io = tl.where(head_ok[None, :], p, 0.0).to(IO)
         link_base__ = tl.where(in_far, dcmp_ptr, dori_ptr) + tl.where(
             in_far,
-            far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
-            near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
+            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
         )
         for dim_tile in range(0, HEAD_DIM, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -353,7 +367,7 @@ def dkv_alone(
             )
             # keys (fragments/attention.py:37)
             drows = tl.dot(p_io, dout, tl.dot(ds_io, q))
-            # scatter (spec.py:134)
+            # scatter (spec.py:173)
             tl.atomic_add(
                 link_base__ + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
                 drows,
@@ -406,8 +420,9 @@ def dq_alone(
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-    token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+    token_number = task // HEAD_BLOCKS
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+    token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -490,11 +505,11 @@ def dq_alone(
         position = tl.where(slot_listed, picked, slot_low + slot)
         link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
             in_far,
-            far_row * cmp_keys * HEAD_DIM + tl.cast(far_begin, tl.int64) * HEAD_DIM,
-            near_row * ori_keys * HEAD_DIM + tl.cast(near_begin, tl.int64) * HEAD_DIM,
+            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
         )
         live = (position >= slot_low) & (position < slot_high)
-        # gather (spec.py:80)
+        # gather (spec.py:119)
         rows = tl.load(
             link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
             mask=live[:, None] & dim_ok[None, :],
@@ -517,13 +532,13 @@ def dq_alone(
                 z = tl.dot(rows_rest, tl.trans(q_rest), z)
                 dp = tl.dot(rows_rest, tl.trans(dout_rest), dp)
             # weights (fragments/attention.py:29)
-            p = tl.exp(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")))
+            p = tl.exp2(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")) * LOG2E)
             ds = p * (dp - delta[None, :]) * scale
             ds_ = tl.where(live[:, None], ds, 0.0)
             ds_io = ds_.to(IO)
         else:
             ds_io = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], IO)
-        # add (spec.py:150)
+        # add (spec.py:189)
         acc_next = tl.dot(tl.trans(ds_io), rows, acc)
         if DIM_REST > 0:
             acc_next_rest = tl.dot(tl.trans(ds_io), rows_rest, acc_rest)
@@ -531,7 +546,7 @@ def dq_alone(
         if DIM_REST > 0:
             acc_rest = acc_next_rest
     dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
-    # finish (spec.py:152)
+    # finish (spec.py:191)
     tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], acc.to(IO), mask=head_ok[:, None] & dim_ok[None, :])
     if DIM_REST > 0:
         tl.store(
@@ -539,6 +554,285 @@ def dq_alone(
             acc_rest.to(IO),
             mask=head_ok[:, None] & dim_ok_rest[None, :],
         )
+
+
+@mended
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "ori_keys", "cmp_keys", "cmp_topk", "shares"])
+def attend_share(
+    q_ptr,
+    ori_ptr,
+    cmp_ptr,
+    far_idx_ptr,
+    reach_ptr,
+    tops_ptr,
+    totals_ptr,
+    accs_ptr,
+    token_ends_ptr,
+    near_ends_ptr,
+    far_ends_ptr,
+    scale,
+    tasks,
+    batch_size,
+    tokens,
+    ori_keys,
+    cmp_keys,
+    cmp_topk,
+    shares,
+    q_sequence_stride,
+    q_token_stride,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HAS_ORI: tl.constexpr,
+    HAS_CMP: tl.constexpr,
+    HAS_FAR_IDX: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    SLOT_BLOCK: tl.constexpr,
+):
+    """A few queries would leave most cores idle, so each core takes a share of one's slots."""
+    BOUND_SIZE: tl.constexpr = 5
+    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    IO: tl.constexpr = q_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    token_number = task // HEAD_BLOCKS // shares
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+    token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+    share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
+    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_at = token_row * tokens + token_begin + token
+    near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
+    near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
+    near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
+    far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
+    far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
+    far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
+    reach_base = reach_ptr + token_at * BOUND_SIZE
+    reach_first = tl.load(reach_base)
+    start = tl.maximum(tl.cast(reach_first, tl.int64), 0)
+    reach_end = tl.load(reach_base + 1)
+    quota = (
+        floor_divide(
+            tl.cast(reach_end, tl.int64) - start + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)
+        )
+        * 16
+    )
+    begin = share * quota
+    near_first = confine(start + begin, 0, near_length)
+    end = tl.minimum((share + 1) * quota, tl.cast(reach_end, tl.int64) - start)
+    near_end = confine(start + end, near_first, near_length)
+    if HAS_FAR_IDX:
+        chosen = 0
+    else:
+        reach_visible = tl.load(reach_base + 2)
+        quota_ = (
+            floor_divide(
+                tl.cast(reach_visible, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)
+            )
+            * 16
+        )
+        low = share * quota_
+        chosen = low
+    far_first = confine(chosen, 0, far_length)
+    if HAS_FAR_IDX:
+        reach_visible_ = tl.load(reach_base + 2)
+        chosen_ = tl.cast(reach_visible_, tl.int64)
+    else:
+        reach_visible_ = tl.load(reach_base + 2)
+        quota__ = (
+            floor_divide(
+                tl.cast(reach_visible_, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)
+            )
+            * 16
+        )
+        high = tl.minimum((share + 1) * quota__, tl.cast(reach_visible_, tl.int64))
+        chosen_ = high
+    far_end = confine(chosen_, far_first, far_length)
+    if HAS_FAR_IDX:
+        reach_far_slots = tl.load(reach_base + 4)
+        count = tl.minimum(tl.cast(reach_far_slots, tl.int64), tl.cast(cmp_topk, tl.int64))
+    else:
+        reach_visible__ = tl.load(reach_base + 2)
+        count = tl.cast(reach_visible__, tl.int64)
+    quota___ = floor_divide(count + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)) * 16
+    low_ = share * quota___
+    far_slot_first = confine(low_, 0, cmp_topk)
+    high_ = tl.minimum((share + 1) * quota___, count)
+    far_slot_end = confine(high_, far_slot_first, cmp_topk)
+    near_count = (near_end - near_first) if HAS_ORI else tl.full([], 0, tl.int32)
+    far_count = (
+        (tl.where(far_end - far_first > 0, far_slot_end - far_slot_first, 0) if HAS_FAR_IDX else far_end - far_first)
+        if HAS_CMP
+        else tl.full([], 0, tl.int32)
+    )
+    near_steps = tl.cdiv(near_count, SLOT_BLOCK)
+    far_steps = tl.cdiv(far_count, SLOT_BLOCK)
+    slot_blocks = near_steps + far_steps
+    head = head_start + tl.arange(0, HEAD_BLOCK)
+    head_ok = inside(head, HEADS, HEAD_BLOCK)
+    # DIM_BLOCK is one power of two, or the sum of two.
+    DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
+    DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
+    if DIM_REST > 0:
+        dim_rest = DIM_FIRST + tl.arange(0, DIM_REST)
+        dim_ok_rest = inside(dim_rest, HEAD_DIM, DIM_BLOCK)
+    dim = tl.arange(0, DIM_FIRST)
+    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+    top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
+    total = tl.zeros([HEAD_BLOCK], tl.float32)
+    acc = tl.zeros([HEAD_BLOCK, DIM_FIRST], tl.float32)
+    if DIM_REST > 0:
+        acc_rest = tl.zeros([HEAD_BLOCK, DIM_REST], tl.float32)
+    q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+    q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
+    if DIM_REST > 0:
+        q_rest = tl.load(
+            q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+            mask=head_ok[:, None] & dim_ok_rest[None, :],
+            other=0.0,
+        )
+    for step in range(slot_blocks):
+        in_far = step >= near_steps
+        slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], False, tl.int1))
+        slot_low = tl.where(in_far, far_first, near_first)
+        slot_high = tl.where(in_far, far_end, near_end)
+        slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
+        slot_end = tl.where(in_far, far_count, near_count)
+        slot = slot_start + tl.arange(0, SLOT_BLOCK)
+        slot_ok = slot < slot_end
+        slot_list = far_idx_ptr + tl.where(in_far, token_at * cmp_topk + far_slot_first, 0)
+        picked = tl.load(slot_list + slot, mask=slot < tl.where(slot_listed, slot_end, 0), other=-1)
+        position = tl.where(slot_listed, picked, slot_low + slot)
+        link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
+            in_far,
+            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+        )
+        live = (position >= slot_low) & (position < slot_high)
+        # gather (spec.py:91)
+        rows = tl.load(
+            link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
+            mask=live[:, None] & dim_ok[None, :],
+            other=0.0,
+        )
+        if DIM_REST > 0:
+            rows_rest = tl.load(
+                link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim_rest[None, :],
+                mask=live[:, None] & dim_ok_rest[None, :],
+                other=0.0,
+            )
+        # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
+        if tasks > 0:
+            # scores (fragments/attention.py:10)
+            z = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], tl.float32)
+            z = tl.dot(q, tl.trans(rows), z)
+            if DIM_REST > 0:
+                z = tl.dot(q_rest, tl.trans(rows_rest), z)
+            # softmax (fragments/attention.py:12)
+            logits = tl.where(live[None, :], z * scale, float("-inf"))
+            peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
+            keep = tl.exp2((top - peak) * LOG2E)
+            p = tl.exp2((logits - peak[:, None]) * LOG2E)
+            total_next = total * keep + tl.sum(tl.where(slot_ok[None, :], p, 0.0), axis=1)
+            p_io = tl.where(slot_ok[None, :], p, 0.0).to(IO)
+        else:
+            peak = tl.zeros([HEAD_BLOCK], tl.float32)
+            keep = tl.zeros([HEAD_BLOCK], tl.float32)
+            total_next = tl.zeros([HEAD_BLOCK], tl.float32)
+            p_io = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], IO)
+        # add (fragments/attention.py:19)
+        acc_next = tl.dot(p_io, rows, acc * keep[:, None])
+        if DIM_REST > 0:
+            acc_next_rest = tl.dot(p_io, rows_rest, acc_rest * keep[:, None])
+        top, total, acc = peak, total_next, acc_next
+        if DIM_REST > 0:
+            acc_rest = acc_next_rest
+    tops_base = tops_ptr + (token_at * shares + share) * HEADS
+    # finish (spec.py:94)
+    tl.store(tops_base + head, top, mask=head_ok)
+    totals_base = totals_ptr + (token_at * shares + share) * HEADS
+    tl.store(totals_base + head, total, mask=head_ok)
+    accs_base = accs_ptr + (token_at * shares + share) * HEADS * HEAD_DIM
+    tl.store(accs_base + head[:, None] * HEAD_DIM + dim[None, :], acc, mask=head_ok[:, None] & dim_ok[None, :])
+    if DIM_REST > 0:
+        tl.store(
+            accs_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+            acc_rest,
+            mask=head_ok[:, None] & dim_ok_rest[None, :],
+        )
+
+
+@triton.jit(do_not_specialize=["batch_size", "tokens", "shares"])
+def join_shares(
+    tops_ptr,
+    totals_ptr,
+    accs_ptr,
+    sinks_ptr,
+    out_ptr,
+    lse_ptr,
+    token_ends_ptr,
+    batch_size,
+    tokens,
+    shares,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    IO: tl.constexpr = out_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    token_number = task // HEAD_BLOCKS
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+    token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_at = token_row * tokens + token_begin + token
+    head = head_start + tl.arange(0, HEAD_BLOCK)
+    head_ok = inside(head, HEADS, HEAD_BLOCK)
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+    top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
+    total = tl.zeros([HEAD_BLOCK], tl.float32)
+    acc = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
+    for step in tl.range(0, shares, num_stages=STAGES):
+        share = tl.cast(step, tl.int64)
+        tops_base = tops_ptr + (token_at * shares + share) * HEADS
+        tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
+        # merge (fragments/attention.py:52)
+        peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
+        keep = tl.exp2((top - peak) * LOG2E)
+        totals_base = totals_ptr + (token_at * shares + share) * HEADS
+        totals = tl.load(totals_base + head, mask=head_ok, other=0.0)
+        weight = tl.exp2((tops - peak) * LOG2E)
+        total_next = total * keep + totals * weight
+        accs_base = accs_ptr + (token_at * shares + share) * HEADS * HEAD_DIM
+        accs = tl.load(
+            accs_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+        )
+        acc_next = acc * keep[:, None] + accs * weight[:, None]
+        top, total, acc = peak, total_next, acc_next
+    if HAS_SINKS:
+        sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
+        sink = tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)
+    else:
+        sink = tl.full([HEAD_BLOCK], float("-inf"), tl.float32)
+    # finish (spec.py:105)
+    highest = tl.maximum(top, sink, tl.PropagateNan.ALL)
+    rescale = tl.exp2((top - highest) * LOG2E)
+    whole = total * rescale + tl.exp2((sink - highest) * LOG2E)
+    out_base = out_ptr + token_at * HEADS * HEAD_DIM
+    tl.store(
+        out_base + head[:, None] * HEAD_DIM + dim[None, :],
+        (acc * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
+        mask=head_ok[:, None] & dim_ok[None, :],
+    )
+    lse_base = lse_ptr + token_at * HEADS
+    tl.store(lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok)
 
 
 @triton.jit(
@@ -591,7 +885,7 @@ def find_reach(
     right = tl.cast(right, tl.int64)
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
-    token = find_start(token_ends_ptr, 0, tokens, sequence, task, 1).to(tl.int64)
+    token = find_block(token_ends_ptr, 0, tokens, sequence, task, 1).to(tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -615,7 +909,7 @@ def find_reach(
             chosen = tl.cast(token_length, tl.int64)
         queries = chosen
     own = token + keys - queries
-    # masks (spec.py:28)
+    # masks (spec.py:29)
     behind = tl.where((near_mode == 4) & (left >= 0), tl.minimum(left, keys), keys)
     reach_base = reach_ptr + token_at * BOUND_SIZE
     tl.store(reach_base, tl.cast(own - behind, tl.int32))
@@ -675,8 +969,9 @@ def row_dots(
 ):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, 1)
-    token = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, 1).to(tl.int64)
+    token_number = task // HEAD_BLOCKS
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+    token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -694,60 +989,8 @@ def row_dots(
         dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
     ).to(tl.float32)
     delta_base = delta_ptr + token_at * HEADS
-    # delta (spec.py:73)
+    # delta (spec.py:112)
     tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
-
-
-@triton.jit(do_not_specialize=["batch_size", "ori_keys"])
-def round_ori(
-    sums_ptr,
-    dori_ptr,
-    near_ends_ptr,
-    batch_size,
-    ori_keys,
-    HEAD_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-):
-    IO: tl.constexpr = dori_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    sequence = find_sequence(near_ends_ptr, 0, ori_keys, batch_size, task, 1)
-    near = find_start(near_ends_ptr, 0, ori_keys, sequence, task, 1).to(tl.int64)
-    near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
-    near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
-    near_at = near_row * ori_keys + near_begin + near
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-    sums_base = sums_ptr + near_at * HEAD_DIM
-    sums = tl.load(sums_base + dim, mask=dim_ok, other=0.0)
-    dori_base = dori_ptr + near_at * HEAD_DIM
-    # round (spec.py:158)
-    tl.store(dori_base + dim, sums.to(IO), mask=dim_ok)
-
-
-@triton.jit(do_not_specialize=["batch_size", "cmp_keys"])
-def round_cmp(
-    sums_ptr,
-    dcmp_ptr,
-    far_ends_ptr,
-    batch_size,
-    cmp_keys,
-    HEAD_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-):
-    IO: tl.constexpr = dcmp_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    sequence = find_sequence(far_ends_ptr, 0, cmp_keys, batch_size, task, 1)
-    far = find_start(far_ends_ptr, 0, cmp_keys, sequence, task, 1).to(tl.int64)
-    far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
-    far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
-    far_at = far_row * cmp_keys + far_begin + far
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-    sums_base = sums_ptr + far_at * HEAD_DIM
-    sums = tl.load(sums_base + dim, mask=dim_ok, other=0.0)
-    dcmp_base = dcmp_ptr + far_at * HEAD_DIM
-    # round (spec.py:164)
-    tl.store(dcmp_base + dim, sums.to(IO), mask=dim_ok)
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens"])
@@ -766,19 +1009,19 @@ def sink_gradient(
 ):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task // HEAD_BLOCKS, TOKEN_BLOCK)
-    token_start = find_start(token_ends_ptr, 0, tokens, sequence, task // HEAD_BLOCKS, TOKEN_BLOCK)
+    token_number = task // HEAD_BLOCKS
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    token_end = tl.where(sequence == batch_size - 1, tokens - token_begin, token_length)
+    token_end = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
     if token_start < token_end:
         token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < token_end
         head = head_start + tl.arange(0, HEAD_BLOCK)
         head_ok = inside(head, HEADS, HEAD_BLOCK)
-        mass_base = mass_ptr + token_row * tokens * HEADS + tl.cast(token_begin + token_start, tl.int64) * HEADS
+        mass_base = mass_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * HEADS
         mass = tl.load(
             mass_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
             mask=token_ok[:, None] & head_ok[None, :],
@@ -791,14 +1034,16 @@ def sink_gradient(
             mask=token_ok[:, None] & head_ok[None, :],
             other=0.0,
         )
-        # add (spec.py:171)
+        # add (spec.py:198)
         tl.atomic_add(
             dsinks_ptr + head,
             -tl.sum(
                 tl.where(
                     token_ok[:, None],
                     tl.where(
-                        mass == 0.0, 0.0, tl.exp(tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)[None, :] - lse) * mass
+                        mass == 0.0,
+                        0.0,
+                        tl.exp2((tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)[None, :] - lse) * LOG2E) * mass,
                     ),
                     0.0,
                 ),
@@ -806,4 +1051,86 @@ def sink_gradient(
             ),
             mask=head_ok,
             sem="relaxed",
+        )
+
+
+@triton.jit(do_not_specialize=["batch_size", "ori_keys"])
+def to_io_sequence_near_dim(
+    x_ptr,
+    y_ptr,
+    near_ends_ptr,
+    batch_size,
+    ori_keys,
+    HEAD_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    NEAR_BLOCK: tl.constexpr,
+):
+    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = y_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    near_number = task // DIM_BLOCKS
+    sequence = find_sequence(near_ends_ptr, 0, ori_keys, batch_size, near_number, NEAR_BLOCK)
+    near_start = find_block(near_ends_ptr, 0, ori_keys, sequence, near_number, NEAR_BLOCK) * NEAR_BLOCK
+    dim_start = task % DIM_BLOCKS * DIM_BLOCK
+    near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
+    near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
+    near_end = covered_length(near_ends_ptr, 0, ori_keys, sequence, batch_size)
+    if near_start < near_end:
+        near = near_start + tl.arange(0, NEAR_BLOCK)
+        near_ok = near < near_end
+        dim = dim_start + tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        x_base = x_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
+        x = tl.load(
+            x_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+            mask=near_ok[:, None] & dim_ok[None, :],
+            other=0.0,
+        )
+        y_base = y_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
+        # round (spec.py:270)
+        tl.store(
+            y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+            x.to(IO),
+            mask=near_ok[:, None] & dim_ok[None, :],
+        )
+
+
+@triton.jit(do_not_specialize=["batch_size", "cmp_keys"])
+def to_io_sequence_far_dim(
+    x_ptr,
+    y_ptr,
+    far_ends_ptr,
+    batch_size,
+    cmp_keys,
+    HEAD_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    FAR_BLOCK: tl.constexpr,
+):
+    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = y_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    far_number = task // DIM_BLOCKS
+    sequence = find_sequence(far_ends_ptr, 0, cmp_keys, batch_size, far_number, FAR_BLOCK)
+    far_start = find_block(far_ends_ptr, 0, cmp_keys, sequence, far_number, FAR_BLOCK) * FAR_BLOCK
+    dim_start = task % DIM_BLOCKS * DIM_BLOCK
+    far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
+    far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
+    far_end = covered_length(far_ends_ptr, 0, cmp_keys, sequence, batch_size)
+    if far_start < far_end:
+        far = far_start + tl.arange(0, FAR_BLOCK)
+        far_ok = far < far_end
+        dim = dim_start + tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        x_base = x_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
+        x = tl.load(
+            x_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+            mask=far_ok[:, None] & dim_ok[None, :],
+            other=0.0,
+        )
+        y_base = y_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
+        # round (spec.py:271)
+        tl.store(
+            y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+            x.to(IO),
+            mask=far_ok[:, None] & dim_ok[None, :],
         )

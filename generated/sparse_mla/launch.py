@@ -30,6 +30,7 @@ class Problem(NamedTuple):
     cmp_topk: int = 0
     heads: int = 1
     head_dim: int = 1
+    shares: int = 1
     io: torch.dtype = torch.bfloat16
 
 
@@ -245,6 +246,184 @@ def forward(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, re
             DIM_BLOCK=size.dim_block,
             HEAD_BLOCK=size.head_block,
             SLOT_BLOCK=size.slot_block,
+            num_warps=size.num_warps,
+            num_stages=size.num_stages,
+            enable_fp_fusion=True,
+        )
+    return out, lse
+
+
+def attend_share(device: Device, problem: Problem, q, ori, cmp, far_idx, reach, scale):
+    q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
+    ori = None if ori is None else ori.contiguous()
+    cmp = None if cmp is None else cmp.contiguous()
+    far_idx = None if far_idx is None else far_idx.contiguous()
+    reach = reach.contiguous()
+    tops = device.empty((problem.tokens_packing.rows, problem.tokens, problem.shares, problem.heads), torch.float32)
+    totals = device.empty((problem.tokens_packing.rows, problem.tokens, problem.shares, problem.heads), torch.float32)
+    accs = device.empty(
+        (problem.tokens_packing.rows, problem.tokens, problem.shares, problem.heads, problem.head_dim), torch.float32
+    )
+    if device.target == "ascend":
+        size = rules.sizes(rules.attend_share_ascend, problem, device, problem.heads, problem.head_dim)
+        tasks = problem.tokens_packing.rows * problem.tokens * problem.shares * cdiv(problem.heads, size.head_block)
+        programs = min(tasks, device.cores)
+        rows_ring = device.empty((programs * 2 * size.slot_block * size.dim_block,), problem.io)
+        z_ring = device.empty((programs * size.head_block * size.slot_block,), torch.float32)
+        top_ring = device.empty((programs * 2 * size.head_block,), torch.float32)
+        total_ring = device.empty((programs * 2 * size.head_block,), torch.float32)
+        p_ring = device.empty((programs * 2 * size.head_block * size.slot_block,), problem.io)
+        acc_ring = device.empty((programs * 2 * size.head_block * size.dim_block,), torch.float32)
+        keep_ring = device.empty((programs * size.head_block,), torch.float32)
+        part_ring = device.empty((programs * size.head_block * size.dim_block,), torch.float32)
+        device.launch(
+            ascend_kernels.attend_share,
+            tasks,
+            programs,
+            q,
+            device.or_stand_in(ori, problem.io),
+            device.or_stand_in(cmp, problem.io),
+            device.or_stand_in(far_idx, torch.int32),
+            reach,
+            tops,
+            totals,
+            accs,
+            problem.tokens_packing.ends,
+            problem.ori_keys_packing.ends,
+            problem.cmp_keys_packing.ends,
+            rows_ring,
+            z_ring,
+            top_ring,
+            total_ring,
+            p_ring,
+            acc_ring,
+            keep_ring,
+            part_ring,
+            scale,
+            tasks,
+            problem.batch_size,
+            problem.tokens,
+            problem.ori_keys,
+            problem.cmp_keys,
+            problem.cmp_topk,
+            problem.shares,
+            q.stride(0),
+            q.stride(1),
+            HEADS=problem.heads,
+            HEAD_DIM=problem.head_dim,
+            HAS_ORI=ori is not None,
+            HAS_CMP=cmp is not None,
+            HAS_FAR_IDX=far_idx is not None,
+            DIM_BLOCK=size.dim_block,
+            HEAD_BLOCK=size.head_block,
+            SLOT_BLOCK=size.slot_block,
+            GATHER_SLOT=size.gather_slot,
+            SCORES_SLOT=size.scores_slot,
+            SOFTMAX_HEAD=size.softmax_head,
+            MIX_DIM=size.mix_dim,
+            MIX_SLOT=size.mix_slot,
+            ADD_HEAD=size.add_head,
+            VECTOR_CORES=device.vector_cores,
+            **device.manual_sync,
+        )
+    else:
+        size = rules.sizes(rules.attend_share_cuda, problem, device, problem.heads, problem.head_dim)
+        tasks = problem.tokens_packing.rows * problem.tokens * problem.shares * cdiv(problem.heads, size.head_block)
+        device.launch(
+            cuda_kernels.attend_share,
+            tasks,
+            tasks,
+            q,
+            device.or_stand_in(ori, problem.io),
+            device.or_stand_in(cmp, problem.io),
+            device.or_stand_in(far_idx, torch.int32),
+            reach,
+            tops,
+            totals,
+            accs,
+            problem.tokens_packing.ends,
+            problem.ori_keys_packing.ends,
+            problem.cmp_keys_packing.ends,
+            scale,
+            tasks,
+            problem.batch_size,
+            problem.tokens,
+            problem.ori_keys,
+            problem.cmp_keys,
+            problem.cmp_topk,
+            problem.shares,
+            q.stride(0),
+            q.stride(1),
+            HEADS=problem.heads,
+            HEAD_DIM=problem.head_dim,
+            HAS_ORI=ori is not None,
+            HAS_CMP=cmp is not None,
+            HAS_FAR_IDX=far_idx is not None,
+            DIM_BLOCK=size.dim_block,
+            HEAD_BLOCK=size.head_block,
+            SLOT_BLOCK=size.slot_block,
+            num_warps=size.num_warps,
+            num_stages=size.num_stages,
+            enable_fp_fusion=True,
+        )
+    return tops, totals, accs
+
+
+def join_shares(device: Device, problem: Problem, tops, totals, accs, sinks):
+    tops = tops.contiguous()
+    totals = totals.contiguous()
+    accs = accs.contiguous()
+    sinks = None if sinks is None else sinks.contiguous()
+    out = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
+    lse = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads), torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.join_shares_ascend, problem, device, problem.heads, problem.head_dim)
+        tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
+        device.launch(
+            ascend_kernels.join_shares,
+            tasks,
+            min(tasks, device.cores * 2),
+            tops,
+            totals,
+            accs,
+            sinks,
+            out,
+            lse,
+            problem.tokens_packing.ends,
+            tasks,
+            problem.batch_size,
+            problem.tokens,
+            problem.shares,
+            HEADS=problem.heads,
+            HEAD_DIM=problem.head_dim,
+            HAS_SINKS=sinks is not None,
+            DIM_BLOCK=size.dim_block,
+            HEAD_BLOCK=size.head_block,
+            multibuffer=False,
+        )
+    else:
+        size = rules.sizes(rules.join_shares_cuda, problem, device, problem.heads, problem.head_dim)
+        tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
+        device.launch(
+            cuda_kernels.join_shares,
+            tasks,
+            tasks,
+            tops,
+            totals,
+            accs,
+            sinks,
+            out,
+            lse,
+            problem.tokens_packing.ends,
+            problem.batch_size,
+            problem.tokens,
+            problem.shares,
+            HEADS=problem.heads,
+            HEAD_DIM=problem.head_dim,
+            HAS_SINKS=sinks is not None,
+            DIM_BLOCK=size.dim_block,
+            HEAD_BLOCK=size.head_block,
+            STAGES=size.num_stages,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
@@ -531,86 +710,6 @@ def dq_alone(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, r
     return dq
 
 
-def round_ori(device: Device, problem: Problem, sums):
-    sums = sums.contiguous()
-    dori = device.empty((problem.ori_keys_packing.rows, problem.ori_keys, problem.head_dim), problem.io)
-    if device.target == "ascend":
-        size = rules.sizes(rules.round_ori_ascend, problem, device, problem.head_dim)
-        tasks = problem.ori_keys_packing.rows * problem.ori_keys
-        device.launch(
-            ascend_kernels.round_ori,
-            tasks,
-            min(tasks, device.cores * 2),
-            sums,
-            dori,
-            problem.ori_keys_packing.ends,
-            tasks,
-            problem.batch_size,
-            problem.ori_keys,
-            HEAD_DIM=problem.head_dim,
-            DIM_BLOCK=size.dim_block,
-        )
-    else:
-        size = rules.sizes(rules.round_ori_cuda, problem, device, problem.head_dim)
-        tasks = problem.ori_keys_packing.rows * problem.ori_keys
-        device.launch(
-            cuda_kernels.round_ori,
-            tasks,
-            tasks,
-            sums,
-            dori,
-            problem.ori_keys_packing.ends,
-            problem.batch_size,
-            problem.ori_keys,
-            HEAD_DIM=problem.head_dim,
-            DIM_BLOCK=size.dim_block,
-            num_warps=size.num_warps,
-            num_stages=size.num_stages,
-            enable_fp_fusion=True,
-        )
-    return dori
-
-
-def round_cmp(device: Device, problem: Problem, sums):
-    sums = sums.contiguous()
-    dcmp = device.empty((problem.cmp_keys_packing.rows, problem.cmp_keys, problem.head_dim), problem.io)
-    if device.target == "ascend":
-        size = rules.sizes(rules.round_cmp_ascend, problem, device, problem.head_dim)
-        tasks = problem.cmp_keys_packing.rows * problem.cmp_keys
-        device.launch(
-            ascend_kernels.round_cmp,
-            tasks,
-            min(tasks, device.cores * 2),
-            sums,
-            dcmp,
-            problem.cmp_keys_packing.ends,
-            tasks,
-            problem.batch_size,
-            problem.cmp_keys,
-            HEAD_DIM=problem.head_dim,
-            DIM_BLOCK=size.dim_block,
-        )
-    else:
-        size = rules.sizes(rules.round_cmp_cuda, problem, device, problem.head_dim)
-        tasks = problem.cmp_keys_packing.rows * problem.cmp_keys
-        device.launch(
-            cuda_kernels.round_cmp,
-            tasks,
-            tasks,
-            sums,
-            dcmp,
-            problem.cmp_keys_packing.ends,
-            problem.batch_size,
-            problem.cmp_keys,
-            HEAD_DIM=problem.head_dim,
-            DIM_BLOCK=size.dim_block,
-            num_warps=size.num_warps,
-            num_stages=size.num_stages,
-            enable_fp_fusion=True,
-        )
-    return dcmp
-
-
 def sink_gradient(device: Device, problem: Problem, sinks, lse, mass):
     sinks = sinks.contiguous()
     lse = dense(lse, (problem.tokens_packing.rows, problem.tokens, problem.heads), 1)
@@ -659,3 +758,95 @@ def sink_gradient(device: Device, problem: Problem, sinks, lse, mass):
             enable_fp_fusion=True,
         )
     return dsinks
+
+
+def to_io_sequence_near_dim(device: Device, problem: Problem, x):
+    x = x.contiguous()
+    y = device.empty((problem.ori_keys_packing.rows, problem.ori_keys, problem.head_dim), problem.io)
+    if device.target == "ascend":
+        size = rules.sizes(rules.to_io_sequence_near_dim_ascend, problem, device, problem.head_dim)
+        tasks = problem.ori_keys_packing.blocks(problem.ori_keys, size.near_block) * cdiv(
+            problem.head_dim, size.dim_block
+        )
+        device.launch(
+            ascend_kernels.to_io_sequence_near_dim,
+            tasks,
+            min(tasks, device.cores * 2),
+            x,
+            y,
+            problem.ori_keys_packing.ends,
+            tasks,
+            problem.batch_size,
+            problem.ori_keys,
+            HEAD_DIM=problem.head_dim,
+            DIM_BLOCK=size.dim_block,
+            NEAR_BLOCK=size.near_block,
+        )
+    else:
+        size = rules.sizes(rules.to_io_sequence_near_dim_cuda, problem, device, problem.head_dim)
+        tasks = problem.ori_keys_packing.blocks(problem.ori_keys, size.near_block) * cdiv(
+            problem.head_dim, size.dim_block
+        )
+        device.launch(
+            cuda_kernels.to_io_sequence_near_dim,
+            tasks,
+            tasks,
+            x,
+            y,
+            problem.ori_keys_packing.ends,
+            problem.batch_size,
+            problem.ori_keys,
+            HEAD_DIM=problem.head_dim,
+            DIM_BLOCK=size.dim_block,
+            NEAR_BLOCK=size.near_block,
+            num_warps=size.num_warps,
+            num_stages=size.num_stages,
+            enable_fp_fusion=True,
+        )
+    return y
+
+
+def to_io_sequence_far_dim(device: Device, problem: Problem, x):
+    x = x.contiguous()
+    y = device.empty((problem.cmp_keys_packing.rows, problem.cmp_keys, problem.head_dim), problem.io)
+    if device.target == "ascend":
+        size = rules.sizes(rules.to_io_sequence_far_dim_ascend, problem, device, problem.head_dim)
+        tasks = problem.cmp_keys_packing.blocks(problem.cmp_keys, size.far_block) * cdiv(
+            problem.head_dim, size.dim_block
+        )
+        device.launch(
+            ascend_kernels.to_io_sequence_far_dim,
+            tasks,
+            min(tasks, device.cores * 2),
+            x,
+            y,
+            problem.cmp_keys_packing.ends,
+            tasks,
+            problem.batch_size,
+            problem.cmp_keys,
+            HEAD_DIM=problem.head_dim,
+            DIM_BLOCK=size.dim_block,
+            FAR_BLOCK=size.far_block,
+        )
+    else:
+        size = rules.sizes(rules.to_io_sequence_far_dim_cuda, problem, device, problem.head_dim)
+        tasks = problem.cmp_keys_packing.blocks(problem.cmp_keys, size.far_block) * cdiv(
+            problem.head_dim, size.dim_block
+        )
+        device.launch(
+            cuda_kernels.to_io_sequence_far_dim,
+            tasks,
+            tasks,
+            x,
+            y,
+            problem.cmp_keys_packing.ends,
+            problem.batch_size,
+            problem.cmp_keys,
+            HEAD_DIM=problem.head_dim,
+            DIM_BLOCK=size.dim_block,
+            FAR_BLOCK=size.far_block,
+            num_warps=size.num_warps,
+            num_stages=size.num_stages,
+            enable_fp_fusion=True,
+        )
+    return y

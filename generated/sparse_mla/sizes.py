@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, choose, power_of_two, tile, two_powers, warps
+from ..sizing import block, borrow, choose, enough_warps, power_of_two, prefetch, tile, two_powers, warps
 
 
 def forward_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -79,9 +79,8 @@ def dq_dkv_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -
 def forward_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(head_dim, 16)
     head_block = power_of_two(
-        heads,
-        16,
         64,
+        16,
         (-32 * dim_block * itemsize**2 + 2 * shared_bytes - 32768) // (itemsize**2 * (dim_block + 16)),
         (49152) // (dim_block + 16),
     )
@@ -92,7 +91,11 @@ def forward_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) ->
         // (itemsize**2 * (2 * dim_block + head_block)),
         (-dim_block * head_block + 49152) // (head_block),
     )
-    num_warps = warps(8, (head_block, slot_block), (head_block, dim_block))
+    num_warps = warps(
+        enough_warps(4, 8, 128, dim_block * head_block, dim_block * slot_block),
+        (head_block, slot_block),
+        (head_block, dim_block),
+    )
     num_stages = 2
     return dict(
         dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps, num_stages=num_stages
@@ -127,9 +130,8 @@ def dkv_alone_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) 
 def dq_alone_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(head_dim, 16)
     head_block = power_of_two(
-        heads,
-        16,
         64,
+        16,
         (-8 * dim_block * itemsize**2 + shared_bytes - 16384) // (itemsize**2 * (dim_block + 8)),
         (49152) // (dim_block + 32),
     )
@@ -140,11 +142,86 @@ def dq_alone_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -
         // (itemsize**2 * (dim_block + head_block)),
         (-dim_block * head_block + 49152) // (2 * head_block),
     )
-    num_warps = warps(8, (slot_block, head_block), (head_block, dim_block))
+    num_warps = warps(
+        enough_warps(4, 8, 128, dim_block * head_block, dim_block * slot_block),
+        (slot_block, head_block),
+        (head_block, dim_block),
+    )
     num_stages = 1
     return dict(
         dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps, num_stages=num_stages
     )
+
+
+def attend_share_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(head_dim, 16)
+    head_block = block(
+        heads,
+        16,
+        64,
+        (-16 * dim_block * itemsize + 262144) // (dim_block * itemsize),
+        (-256 * dim_block * itemsize + 1398101) // (6 * dim_block + 256 * itemsize + 522),
+    )
+    slot_block = 256
+    gather_slot = tile(
+        slot_block // vector_cores, 1, 32, (32768) // (dim_block * itemsize), (49152) // (dim_block * itemsize)
+    )
+    scores_slot = tile(slot_block, 16, 128, (-dim_block * head_block * itemsize + 262144) // (dim_block * itemsize))
+    softmax_head = tile(head_block // vector_cores, 2, 16)
+    mix_dim = tile(dim_block, 16, (32768) // (head_block))
+    mix_slot = tile(slot_block, 16, 128, (262144) // (itemsize * (head_block + mix_dim)))
+    add_head = tile(head_block // vector_cores, 2, 16, (49152) // (13 * dim_block + 10))
+    return dict(
+        dim_block=dim_block,
+        head_block=head_block,
+        slot_block=slot_block,
+        gather_slot=gather_slot,
+        scores_slot=scores_slot,
+        softmax_head=softmax_head,
+        mix_dim=mix_dim,
+        mix_slot=mix_slot,
+        add_head=add_head,
+    )
+
+
+def attend_share_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = two_powers(head_dim, 16)
+    head_block = power_of_two(
+        64,
+        16,
+        (-32 * dim_block * itemsize**2 + 2 * shared_bytes - 32768) // (itemsize**2 * (dim_block + 16)),
+        (49152) // (dim_block + 16),
+    )
+    slot_block = power_of_two(
+        64,
+        16,
+        (-dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768)
+        // (itemsize**2 * (2 * dim_block + head_block)),
+        (-dim_block * head_block + 49152) // (head_block),
+    )
+    num_warps = warps(
+        enough_warps(4, 8, 128, dim_block * head_block, dim_block * slot_block),
+        (head_block, slot_block),
+        (head_block, dim_block),
+    )
+    num_stages = 2
+    return dict(
+        dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps, num_stages=num_stages
+    )
+
+
+def join_shares_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(head_dim, 16)
+    head_block = block(heads, 1, 4)
+    return dict(dim_block=dim_block, head_block=head_block)
+
+
+def join_shares_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(head_dim, 1)
+    head_block = power_of_two(heads, 1, 2)
+    num_warps = 4
+    num_stages = prefetch(5, shared_bytes, 4 * dim_block * head_block + 8 * head_block)
+    return dict(dim_block=dim_block, head_block=head_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def find_reach_ascend(itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -171,30 +248,6 @@ def row_dots_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -
     return dict(dim_block=dim_block, head_block=head_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def round_ori_ascend(head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(head_dim, 1)
-    return dict(dim_block=dim_block)
-
-
-def round_ori_cuda(head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(head_dim, 1)
-    num_warps = 1
-    num_stages = 2
-    return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def round_cmp_ascend(head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(head_dim, 1)
-    return dict(dim_block=dim_block)
-
-
-def round_cmp_cuda(head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(head_dim, 1)
-    num_warps = 1
-    num_stages = 2
-    return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
-
-
 def sink_gradient_ascend(heads: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     head_block = block(heads, 16, 64)
     token_block = block(64, 1)
@@ -207,6 +260,34 @@ def sink_gradient_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str
     num_warps = 4
     num_stages = 2
     return dict(head_block=head_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def to_io_sequence_near_dim_ascend(head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(head_dim, 16, 1024)
+    near_block = block(8, 1)
+    return dict(dim_block=dim_block, near_block=near_block)
+
+
+def to_io_sequence_near_dim_cuda(head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(head_dim, 1, 1024)
+    near_block = power_of_two(8, 1)
+    num_warps = 4
+    num_stages = 2
+    return dict(dim_block=dim_block, near_block=near_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def to_io_sequence_far_dim_ascend(head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(head_dim, 16, 1024)
+    far_block = block(8, 1)
+    return dict(dim_block=dim_block, far_block=far_block)
+
+
+def to_io_sequence_far_dim_cuda(head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(head_dim, 1, 1024)
+    far_block = power_of_two(8, 1)
+    num_warps = 4
+    num_stages = 2
+    return dict(dim_block=dim_block, far_block=far_block, num_warps=num_warps, num_stages=num_stages)
 
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
@@ -231,6 +312,10 @@ TUNED = {
         (64, 512): (512, 64, 64, 8, 1),
         (128, 512): (512, 64, 64, 8, 1),
     },
+    attend_share_ascend: {},
+    attend_share_cuda: {},
+    join_shares_ascend: {},
+    join_shares_cuda: {},
     find_reach_ascend: {
         (): (),
     },
@@ -245,18 +330,6 @@ TUNED = {
         (64, 512): (512, 8, 4, 2),
         (128, 512): (512, 4, 4, 2),
     },
-    round_ori_ascend: {
-        (512,): (512,),
-    },
-    round_ori_cuda: {
-        (512,): (512, 2, 5),
-    },
-    round_cmp_ascend: {
-        (512,): (512,),
-    },
-    round_cmp_cuda: {
-        (512,): (512, 2, 3),
-    },
     sink_gradient_ascend: {
         (64,): (32, 64),
         (128,): (64, 48),
@@ -265,10 +338,17 @@ TUNED = {
         (64,): (32, 32, 4, 2),
         (128,): (16, 32, 4, 2),
     },
+    to_io_sequence_near_dim_ascend: {},
+    to_io_sequence_near_dim_cuda: {},
+    to_io_sequence_far_dim_ascend: {},
+    to_io_sequence_far_dim_cuda: {},
 }
 
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
-    tuned = TUNED[rule].get(extents) if itemsize == 2 and device.as_tuned else None
-    return choose(rule, (*extents, itemsize, device.capacity), tuned)
+    arguments = (*extents, itemsize, device.capacity)
+    variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
+    if extents not in variants and device.target == "cuda":
+        return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
+    return choose(rule, arguments, variants.get(extents))

@@ -1,6 +1,6 @@
 """The stages of attention for one block of keys, each of which is key and value alike.
 
-They use the axes `head`, `slot` and `dim` of the spec that imports them.
+They use the axes `head`, `slot`, `dim` and `share` of the spec that imports them.
 """
 
 
@@ -37,3 +37,20 @@ def row_gradients(q, dout, p, ds):
     with cube("keys"):
         drows = dot(ds, q, over=head) + dot(p, dout, over=head)
     return drows
+
+
+@fragment
+def portion(count):
+    """This share's part of so many slots, as its first and its end."""
+    quota = (count + 16 * share - 1) // (16 * share) * 16
+    return position(share) * quota, minimum((position(share) + 1) * quota, count)
+
+
+@fragment
+def merge(tops, totals, accs, top, total, acc):
+    """Like `attend`, for a share that has been through it."""
+    with vector("merge"):
+        peak = maximum(top, tops)
+        weight, keep = exp(tops - peak), exp(top - peak)
+        total_next, acc_next = total * keep + totals * weight, acc * keep + accs * weight
+    return peak, total_next, acc_next

@@ -31,7 +31,6 @@ Slopes, Channels = f32[sequence, chunk, vhead, slope, row], f32[sequence, chunk,
 Transition, Rows = f32[sequence, vhead, dim, source], f32[sequence, chunk, vhead, row]
 
 FORGOTTEN = -100.0  # a lower log decay changes nothing in f32, and would cost the running sums their precision
-LOG2E = 1.4426950408889634
 
 
 @kernel(tasks=(sequence, chunk, blocks(vhead)))
@@ -52,7 +51,7 @@ def gates(g: Gates, beta: Optional[Betas], scale: f32, accumulated: bool, keep: 
 def fading(f, right):
     """The decay from token `col` to token `row`, times the factor of the key at `col`."""
     gap = where(position(row) >= position(col), f.decay - rename(f.decay, row=col), -inf)
-    return exp2(gap * LOG2E) * rename(right, row=col)
+    return exp(gap) * rename(right, row=col)
 
 
 @fragment

@@ -261,12 +261,6 @@ schedule(slot_gradients, cuda, block={slot: auto(32)}, warps=4, stages=5)
 
 
 @kernel(tasks=(sequence, blocks(past)))
-def round_keys(sums: f32[sequence, past, dim], dk: Out[io[sequence, past, dim]]):
-    with vector("round"):
-        dk = sums
-
-
-@kernel(tasks=(sequence, blocks(past)))
 def scale_keys(sums: f32[sequence, past, dim], factor: f32[1], dk: Out[io[sequence, past, dim]]):
     with vector("scale"):
         dk = sums * factor
@@ -279,8 +273,6 @@ def scale_queries(dq: io[sequence, token, head, dim], dw: weight[sequence, token
         dq_scaled, dw_scaled = dq * factor, dw * factor
 
 
-schedule(round_keys, ascend, block={past: auto(32)})
-schedule(round_keys, cuda, block={past: auto(16)})
 schedule(scale_keys, ascend, block={past: auto(32)})
 schedule(scale_keys, cuda, block={past: auto(16)})
 schedule(scale_queries, ascend)
@@ -316,7 +308,7 @@ def npu_sparse_lightning_indexer_kl_loss_grad(
         scores = slot_scores(query, key, weights, sparse_indices, visible)
         dscores, softmax = slot_cross_entropy(scores, attn_softmax_l1_norm, sparse_indices, visible)
         dq, sums, dw, dw_f32 = slot_gradients(query, key, weights, sparse_indices, dscores, visible)
-    dk = round_keys(sums)
+    dk = rounded(sums, io)
     return dq, dk[sequence, past, 1, dim], dw_f32, softmax[sequence, token, 1, slot]
 
 
@@ -353,7 +345,7 @@ def npu_dense_lightning_indexer_grad_kl_loss(
         p = dense_targets(query, key, query_rope, key_rope, softmax_max, softmax_sum, visible, scale_value)
         dscores, loss = dense_loss(scores, p, softmax_max_index, softmax_sum_index, visible)
         dq, sums, dw = dense_gradients(query_index, key_index, weights, dscores, visible)
-    dk = round_keys(sums)
+    dk = rounded(sums, io)
     return dq, dk[sequence, past, 1, dim], dw, loss
 
 
@@ -383,7 +375,7 @@ def npu_sparse_lightning_indexer_grad_kl_loss(
                          scale_value)
         dscores, loss = slot_loss(scores, p, sparse_indices, visible)
         dq, sums, dw, dw_f32 = slot_gradients(query_index, key_index, weights, sparse_indices, dscores, visible)
-    dk = round_keys(sums)
+    dk = rounded(sums, io)
     return dq, dk[sequence, past, 1, dim], dw, loss
 
 

@@ -62,13 +62,13 @@ def strength_gradients(logits: Betas, slopes: Rows, dlogits: Out[Betas]):
 
 @fragment
 def softplus(z):
-    return maximum(z, 0.0) + log(1 + exp2(-LOG2E * abs(z)))
+    return maximum(z, 0.0) + log(1 + exp(-abs(z)))
 
 
 @fragment
 def log_decay(gate, a_log, dt_bias, lower_bound):
-    z, rate = gate + dt_bias, -LOG2E * exp(a_log)
-    g = lower_bound * (LOG2E / (1 + exp2(rate * z))) if lower_bound else rate * softplus(z)
+    z, rate = gate + dt_bias, -exp(a_log)
+    g = lower_bound * (LOG2E / (1 + exp(rate * z))) if lower_bound else LOG2E * rate * softplus(z)
     return where(position(row) <= last_row(), maximum(g, FORGOTTEN), 0.0)
 
 
@@ -76,7 +76,7 @@ def log_decay(gate, a_log, dt_bias, lower_bound):
 def decay_slopes(gate, a_log, dt_bias, lower_bound):
     """The derivatives of the natural log of the decay, by the gate and by a_log."""
     z, rate = gate + dt_bias, exp(a_log)
-    small = exp2(-LOG2E * rate * abs(z))
+    small = exp(-rate * abs(z))
     by_gate = lower_bound * rate * small / ((1 + small) * (1 + small)) if lower_bound else -rate * sigmoid(z)
     return by_gate, by_gate * z if lower_bound else -rate * softplus(z)
 
@@ -274,7 +274,7 @@ schedule(add_channels, ascend, block={vhead: auto(16)})
 schedule(halvings, cuda)
 schedule(strengths, cuda, block={vhead: auto(8)})
 schedule(strength_gradients, cuda, block={vhead: auto(8)})
-schedule(prepare, cuda, tile={level: each}, stages=2)
+schedule(prepare, cuda, tile={level: each}, warps=auto(64), stages=2)
 schedule(weigh, cuda, tile={dim: auto(64), vdim: auto(64)}, stages=3)
 schedule(scan, cuda, block={vdim: auto(64)}, spread=vdim, stages=3)
 schedule(scan_identity, cuda, block={source: auto(64)}, spread=source, stages=3)

@@ -20,7 +20,7 @@ def convolved(x, halo, weight, bias):
     rows = unfold(x, before=halo)
     mixed = sum(weight * rows, over=tap)
     z = mixed + bias if bias else mixed
-    return rows, z, 1 + exp(-1.0 * z)  # on Ascend, -z takes two instructions
+    return rows, z, 1 + exp(-z)
 
 
 @fragment

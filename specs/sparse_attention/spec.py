@@ -1,6 +1,6 @@
 """Sparse flash attention with a sink: each query attends to the keys that its index list names."""
 
-from fragments.attention import attend, row_gradients, score_gradients
+from fragments.attention import attend, merge, portion, row_gradients, score_gradients
 
 token = axis("tokens", dynamic=True, typical=4096)
 batch = axis("batch_size", dynamic=True, at_most=32768, typical=1)
@@ -8,6 +8,7 @@ key = axis("keys", dynamic=True, at_most=16777216, typical=5120)
 head = axis("heads", at_most=256, typical=64)
 slot = axis("topk", typical=640)
 dim = axis("head_dim", at_most=1024, typical=512)
+share = axis("shares", spare=(token, batch), at_most=16)
 
 io = dtype(bf16, f16, f32)
 logit = dtype(f32, bf16, f16)
@@ -46,8 +47,45 @@ schedule(forward, ascend,
                signal("add", to="mix", ahead=1),         # part is free
                signal("mix", to="softmax", ahead=2),     # p is free
                signal("mix", to="gather", ahead=3)])     # rows are free
-schedule(forward, cuda, block={head: auto(64), slot: auto(64)}, pieces=dim, detach=("scores", "softmax"),
-         warps=8, stages=2)
+schedule(forward, cuda, block={head: padded(64), slot: auto(64)}, pieces=dim, detach=("scores", "softmax"),
+         warps=auto(128), stages=2)
+
+
+@kernel(tasks=(token, batch, share, blocks(head)))
+def attend_share(q: io[token, batch, head, dim], kv: io[key, batch, dim], idx: index[token, batch, slot], scale: f32,
+                 tops: Out[f32[token, batch, share, head]], totals: Out[f32[token, batch, share, head]],
+                 accs: Out[f32[token, batch, share, head, dim]]):
+    """A few queries would leave most cores idle, so each core takes a share of one's slots."""
+    first, end = portion(slot)
+    window(slot, first, end)
+    top, total, acc = carry(-HUGE, head), carry(0.0, head), carry(0.0, head, dim)
+    for _ in blocks(slot):
+        with vector("gather", split=slot):
+            rows = gather(kv, key=idx)
+        top, total, acc = attend(q, rows, within(idx, key), scale, top, total, acc)
+    with vector("finish", split=head):
+        tops, totals, accs = top, total, acc
+
+
+@kernel(tasks=(token, batch, blocks(head)))
+def join_shares(tops: f32[token, batch, share, head], totals: f32[token, batch, share, head],
+                accs: f32[token, batch, share, head, dim], sink: logit[head],
+                out: Out[io[token, batch, head, dim]], lse: Out[f32[token, batch, head]]):
+    top, total, acc = carry(clamp(sink, -HUGE, HUGE), head), carry(1.0, head), carry(0.0, head, dim)
+    for _ in share:
+        top, total, acc = merge(tops, totals, accs, top, total, acc)
+    with vector("finish"):
+        out, lse = acc * (1 / total), top + log(total)
+
+
+schedule(attend_share, ascend, block={head: auto(64), slot: 256},
+         tile={"gather": {slot: auto(32)}, "scores": {slot: auto(128)}, "softmax": {head: auto(16)},
+               "mix": {dim: auto, slot: auto(128)}, "add": {head: auto(16)}},
+         buffers={rows: ring(2), z: ring(1), part: ring(1)})
+schedule(attend_share, cuda, block={head: padded(64), slot: auto(64)}, pieces=dim, detach=("scores", "softmax"),
+         warps=auto(128), stages=2)
+schedule(join_shares, ascend, block={head: auto(4)})
+schedule(join_shares, cuda, block={head: auto(2)}, stages=5)
 
 
 @kernel(tasks=(token, batch, blocks(head)))
@@ -126,12 +164,6 @@ schedule(dkv_ds, cuda, block={head: auto(64), slot: auto(128)}, tile={dim: auto(
 schedule(dq_from_ds, cuda, block={head: auto(64), dim: auto(256), slot: auto(32)}, warps=4, stages=5)
 
 
-@kernel(tasks=(key, batch))
-def round_dkv(sums: f32[key, batch, dim], dkv: Out[io[key, batch, dim]]):
-    with vector("round"):
-        dkv = sums
-
-
 @kernel(tasks=blocks(head))
 def sink_gradient(sink: logit[head], lse: f32[token, batch, head], delta: f32[token, batch, head],
                   dsink: Out[logit[head]]):
@@ -143,8 +175,6 @@ def sink_gradient(sink: logit[head], lse: f32[token, batch, head], delta: f32[to
         dsink = total
 
 
-schedule(round_dkv, ascend)
-schedule(round_dkv, cuda, warps=1)
 schedule(sink_gradient, ascend, block={head: auto(16), token: auto(256)})
 schedule(sink_gradient, cuda, block={head: auto(8), token: auto(256)})
 
@@ -157,7 +187,11 @@ def sparse_flash_attention(q: io[token, batch, head, dim], kv: io[key, batch, di
     Each row of kv is key and value alike. An index outside 0 to N - 1 is padding. attn_sink [H] adds a logit with no
     value to each head's softmax. sm_scale defaults to D ** -0.5.
     """
-    out, lse = forward(q, kv, attn_sink, topk_idxs, sm_scale)
+    if share > 1 and slot >= 128:
+        tops, totals, accs = attend_share(q, kv, topk_idxs, sm_scale)
+        out, lse = join_shares(tops, totals, accs, attn_sink)
+    else:
+        out, lse = forward(q, kv, attn_sink, topk_idxs, sm_scale)
     return out
 
 
@@ -169,7 +203,7 @@ def gradients(dout: Grad[out]):
     else:
         ds, sums = dkv_ds(q, kv, topk_idxs, dout, lse, delta, sm_scale)
         dq = dq_from_ds(kv, topk_idxs, ds)
-    dkv = round_dkv(sums)
+    dkv = rounded(sums, io)
     dsink = sink_gradient(attn_sink, lse, delta)
     return {q: dq, kv: dkv, attn_sink: dsink}
 

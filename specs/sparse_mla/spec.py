@@ -1,6 +1,6 @@
 """DeepSeek V4's attention: one softmax over a window of original keys and a choice of compressed ones."""
 
-from fragments.attention import attend, row_gradients, score_gradients
+from fragments.attention import attend, merge, portion, row_gradients, score_gradients
 from fragments.masks import used_length, visible_keys
 
 sequence = axis("batch_size", dynamic=True, at_most=16777216, typical=1)
@@ -11,6 +11,7 @@ near_slot = axis("ori_topk", dynamic=True, at_most=65536, typical=128)
 far_slot = axis("cmp_topk", dynamic=True, at_most=65536, typical=512)
 head = axis("heads", at_most=256, typical=64)
 dim = axis("head_dim", at_most=1024, typical=512)
+share = axis("shares", spare=token, at_most=16)
 
 slot = chain(near, far)
 bound = parts(first=1, end=1, visible=1, near_slots=1, far_slots=1)
@@ -46,13 +47,23 @@ def look(reach, near_idx, far_idx):
     window(far_slot, 0, reach.far_slots)
 
 
+@fragment
+def with_sink(sinks, top, total, acc):
+    """The sink joins last, since a row with no key must give zeros."""
+    sink = minimum(sinks, HUGE) if sinks else -inf
+    highest = maximum(top, sink)
+    rescale = exp(top - highest)
+    whole = total * rescale + exp(sink - highest)
+    return acc * where(total == 0, 0.0, rescale / whole), where(total == 0, 0.0, highest + log(whole))
+
+
 @kernel(tasks=(sequence, token, blocks(head)))
 def forward(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near, dim]],
             cmp: Optional[io[sequence, far, dim]], near_idx: Optional[i32[sequence, token, near_slot]],
             far_idx: Optional[i32[sequence, token, far_slot]], reach: i32[sequence, token, bound],
             sinks: Optional[f32[head]], scale: f32,
             out: Out[io[sequence, token, head, dim]], lse: Out[f32[sequence, token, head]]):
-    """Online softmax over both branches. The sink joins last, since a row with no key must give zeros."""
+    """Online softmax over both branches."""
     look(reach, near_idx, far_idx)
     top, total, acc = carry(-HUGE, head), carry(0.0, head), carry(0.0, head, dim)
     for _ in blocks(slot):
@@ -60,11 +71,39 @@ def forward(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near, 
             rows = gather(ori, cmp)
         top, total, acc = attend(q, rows, within(slot), scale, top, total, acc)
     with vector("finish", split=head):
-        sink = minimum(sinks, HUGE) if sinks else -inf
-        highest = maximum(top, sink)
-        share = exp(top - highest)
-        whole = total * share + exp(sink - highest)
-        out, lse = acc * where(total == 0, 0.0, share / whole), where(total == 0, 0.0, highest + log(whole))
+        out, lse = with_sink(sinks, top, total, acc)
+
+
+@kernel(tasks=(sequence, token, share, blocks(head)))
+def attend_share(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near, dim]],
+                 cmp: Optional[io[sequence, far, dim]], far_idx: Optional[i32[sequence, token, far_slot]],
+                 reach: i32[sequence, token, bound], scale: f32, tops: Out[f32[sequence, token, share, head]],
+                 totals: Out[f32[sequence, token, share, head]], accs: Out[f32[sequence, token, share, head, dim]]):
+    """A few queries would leave most cores idle, so each core takes a share of one's slots."""
+    start = maximum(reach.first, 0)
+    begin, end = portion(reach.end - start)
+    low, high = portion(minimum(reach.far_slots, far_slot) if far_idx else reach.visible)
+    window(near, start + begin, start + end)
+    window(far, 0 if far_idx else low, reach.visible if far_idx else high, picks=far_idx)
+    window(far_slot, low, high)
+    top, total, acc = carry(-HUGE, head), carry(0.0, head), carry(0.0, head, dim)
+    for _ in blocks(slot):
+        with vector("gather", split=slot):
+            rows = gather(ori, cmp)
+        top, total, acc = attend(q, rows, within(slot), scale, top, total, acc)
+    with vector("finish", split=head):
+        tops, totals, accs = top, total, acc
+
+
+@kernel(tasks=(sequence, token, blocks(head)))
+def join_shares(tops: f32[sequence, token, share, head], totals: f32[sequence, token, share, head],
+                accs: f32[sequence, token, share, head, dim], sinks: Optional[f32[head]],
+                out: Out[io[sequence, token, head, dim]], lse: Out[f32[sequence, token, head]]):
+    top, total, acc = carry(-HUGE, head), carry(0.0, head), carry(0.0, head, dim)
+    for _ in share:
+        top, total, acc = merge(tops, totals, accs, top, total, acc)
+    with vector("finish"):
+        out, lse = with_sink(sinks, top, total, acc)
 
 
 @kernel(tasks=(sequence, token, blocks(head)))
@@ -153,18 +192,6 @@ def dq_alone(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near,
         dq = acc
 
 
-@kernel(tasks=(sequence, near))
-def round_ori(sums: f32[sequence, near, dim], dori: Out[io[sequence, near, dim]]):
-    with vector("round"):
-        dori = sums
-
-
-@kernel(tasks=(sequence, far))
-def round_cmp(sums: f32[sequence, far, dim], dcmp: Out[io[sequence, far, dim]]):
-    with vector("round"):
-        dcmp = sums
-
-
 @kernel(tasks=(sequence, blocks(token), blocks(head)))
 def sink_gradient(sinks: f32[head], lse: f32[sequence, token, head], mass: f32[sequence, token, head],
                   dsinks: Sum[f32[head]]):
@@ -184,19 +211,23 @@ schedule(dq_dkv, ascend,
                "scatter": {slot: 1}, "add": {head: auto(16)}},
          buffers={z: ring(1), dp: ring(1), drows: ring(1), part: ring(1)},
          lead={"gather": 2, "scores": 1, "weights": 1}, accumulators=2)
-schedule(forward, cuda, block={head: auto(64), slot: auto(64)}, pieces=dim, detach=("scores", "softmax"),
-         warps=8, stages=2)
+schedule(forward, cuda, block={head: padded(64), slot: auto(64)}, pieces=dim, detach=("scores", "softmax"),
+         warps=auto(128), stages=2)
 schedule(dkv_alone, cuda, block={head: auto(64), slot: auto(128)}, tile={dim: auto(32)}, warps=4, stages=4)
-schedule(dq_alone, cuda, block={head: auto(64), slot: auto(64)}, pieces=dim, detach=("scores", "weights"),
-         warps=8, stages=1)
+schedule(dq_alone, cuda, block={head: padded(64), slot: auto(64)}, pieces=dim, detach=("scores", "weights"),
+         warps=auto(128), stages=1)
+schedule(attend_share, ascend, block={head: auto(64), slot: 256},
+         tile={"gather": {slot: auto(32)}, "scores": {slot: auto(128)}, "softmax": {head: auto(16)},
+               "mix": {dim: auto, slot: auto(128)}, "add": {head: auto(16)}},
+         buffers={rows: ring(2), z: ring(1), part: ring(1)})
+schedule(attend_share, cuda, block={head: padded(64), slot: auto(64)}, pieces=dim, detach=("scores", "softmax"),
+         warps=auto(128), stages=2)
+schedule(join_shares, ascend, block={head: auto(4)})
+schedule(join_shares, cuda, block={head: auto(2)}, stages=5)
 schedule(find_reach, ascend)
 schedule(find_reach, cuda, warps=1)
 schedule(row_dots, ascend)
 schedule(row_dots, cuda, block={head: auto(8)})
-schedule(round_ori, ascend)
-schedule(round_ori, cuda, warps=1)
-schedule(round_cmp, ascend)
-schedule(round_cmp, cuda, warps=1)
 schedule(sink_gradient, ascend, block={head: auto(64), token: auto(64)})
 schedule(sink_gradient, cuda, block={head: auto(64), token: auto(64)})
 
@@ -216,8 +247,13 @@ def npu_sparse_flash_mla(
     assert ori_kv or cmp_kv, "ori_kv: pass ori_kv, cmp_kv or both"
     reach = find_reach(seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, None, None, cmp_ratio,
                        ori_mask_mode, cmp_mask_mode, ori_win_left, ori_win_right, layout)
-    out, lse = forward(query, ori_kv, cmp_kv, None, cmp_sparse_indices if cmp_ratio == 4 else None, reach, sinks,
-                       softmax_scale)
+    if share > 1:
+        tops, totals, accs = attend_share(query, ori_kv, cmp_kv, cmp_sparse_indices if cmp_ratio == 4 else None, reach,
+                                          softmax_scale)
+        out, lse = join_shares(tops, totals, accs, sinks)
+    else:
+        out, lse = forward(query, ori_kv, cmp_kv, None, cmp_sparse_indices if cmp_ratio == 4 else None, reach, sinks,
+                           softmax_scale)
     return (out, lse[sequence, token, head, 1]) if return_softmax_lse else out
 
 
@@ -231,8 +267,8 @@ def all_gradients(out, lse, near_idx, far_idx):
         ori_sums, cmp_sums, mass, ori_norm, cmp_norm = dkv_alone(
             query, ori_kv, cmp_kv, near_idx, far_idx, reach, dout, lse, delta, softmax_scale)
         dq = dq_alone(query, ori_kv, cmp_kv, near_idx, far_idx, reach, dout, lse, delta, softmax_scale)
-    dori = round_ori(ori_sums)
-    dcmp = round_cmp(cmp_sums)
+    dori = rounded(ori_sums, io)
+    dcmp = rounded(cmp_sums, io)
     if sinks:
         dsinks = sink_gradient(sinks, lse, mass)
 

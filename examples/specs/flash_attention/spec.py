@@ -1,5 +1,7 @@
 """Causal grouped-query flash attention, with a soft cap on the logits."""
 
+from fragments.functions import tanh
+
 batch = axis("batch_size", dynamic=True, typical=1)
 token = axis("tokens", dynamic=True, at_most=16777216, typical=1024)
 key = axis("keys", dynamic=True, at_most=16777216, typical=1024)
@@ -12,30 +14,18 @@ io = dtype(bf16, f16, f32)
 HUGE = 1e30  # the running maximum starts finite, so that a query that sees no key gives zeros
 
 
-@fragment
-def tanh(x):
-    """A series near 0, where the closed form cancels and a large cap would magnify what is lost."""
-    square = x * x
-    return where(square < 0.01, x * (1 + square * (square * (2 / 15) - 1 / 3)), 2 * sigmoid(2 * x) - 1)
-
-
-@fragment
-def visible():
-    """Both positions count from the end, so that the last query sees every key."""
-    return position(token) - token >= position(key) - key
-
-
 @kernel(tasks=(batch, group, member, blocks(token)))
 def forward(q: io[batch, token, group, member, dim], k: io[batch, key, group, dim], v: io[batch, key, group, dim],
             scale: f32, cap: f32,
             out: Out[io[batch, token, group, member, dim]], lse: Out[f32[batch, group, member, token]]):
-    """Online softmax over blocks of keys."""
+    """Online softmax over blocks of keys. Positions count from the end, so that the last query sees every key."""
+    window(key, 0, position(token) - token + key + 1)
     top, total, acc = carry(-HUGE, token), carry(0.0, token), carry(0.0, token, dim)
     for _ in blocks(key):
         with cube("scores"):
             z = dot(q, k, over=dim)
         with vector("softmax", split=token):
-            logits = where(visible(), cap * tanh(z * (scale / cap)), -inf)
+            logits = where(within(key), cap * tanh(z * (scale / cap)), -inf)
             peak = maximum(top, max(logits, over=key))
             p, keep = exp(logits - peak), exp(top - peak)
             top, total = peak, total * keep + sum(p, over=key)
@@ -65,20 +55,21 @@ schedule(row_dots, ascend, block={token: auto(128)})
 schedule(row_dots, cuda, block={token: auto(32)})
 
 
-@kernel(tasks=(batch, group, member, blocks(key)))
+@kernel(tasks=(batch, group, blocks(key)))
 def all_gradients(q: io[batch, token, group, member, dim], k: io[batch, key, group, dim], v: io[batch, key, group, dim],
                   dout: io[batch, token, group, member, dim], lse: f32[batch, group, member, token],
                   delta: f32[batch, group, member, token], scale: f32, cap: f32,
                   dq: Sum[f32[batch, token, group, member, dim]],
-                  dk: Sum[f32[batch, key, group, dim]], dv: Sum[f32[batch, key, group, dim]]):
-    """A block of keys meets every query of one head. Its own gradients stay on chip until the end."""
+                  dk: Out[io[batch, key, group, dim]], dv: Out[io[batch, key, group, dim]]):
+    """A block of keys meets every query that sees it. Its own gradients stay on chip until the end."""
+    window(token, position(key) - key + token, token)
     dk_sum, dv_sum = carry(0.0, key, dim), carry(0.0, key, dim)
-    for _ in blocks(token):
+    for _ in (member, blocks(token)):
         with cube("scores"):
             z, dp = dot(q, k, over=dim), dot(dout, v, over=dim)
         with vector("weights", split=token):
             t = tanh(z * (scale / cap))
-            p = exp(where(visible(), cap * t - lse, -inf))
+            p = exp(where(within(token), cap * t - lse, -inf))
             dz = p * (dp - delta) * (1 - t * t) * scale
         with cube("factors"):
             dq_part, dk_part, dv_part = dot(dz, k, over=key), dot(dz, q, over=token), dot(p, dout, over=token)
@@ -87,33 +78,13 @@ def all_gradients(q: io[batch, token, group, member, dim], k: io[batch, key, gro
         with vector("add", split=key):
             dk_sum, dv_sum = dk_sum + dk_part, dv_sum + dv_part
     with vector("finish", split=key):
-        dk += dk_sum
-        dv += dv_sum
+        dk, dv = dk_sum, dv_sum
 
 
 schedule(all_gradients, ascend, block={token: auto(256), key: auto(256)},
          tile={"scores": {key: auto}, "weights": {token: auto}, "factors": {token: auto, key: auto},
                "queries": {token: auto}, "add": {key: auto}}, lead=auto)
 schedule(all_gradients, cuda, block={token: auto(32), key: auto(64)}, warps=4, stages=2)
-
-
-@kernel(tasks=(batch, blocks(token), group, member))
-def narrow_queries(sums: f32[batch, token, group, member, dim], dq: Out[io[batch, token, group, member, dim]]):
-    with vector("round"):
-        dq = sums
-
-
-@kernel(tasks=(batch, blocks(key), group))
-def narrow_keys(k_sums: f32[batch, key, group, dim], v_sums: f32[batch, key, group, dim],
-                dk: Out[io[batch, key, group, dim]], dv: Out[io[batch, key, group, dim]]):
-    with vector("round"):
-        dk, dv = k_sums, v_sums
-
-
-schedule(narrow_queries, ascend, block={token: auto(128)})
-schedule(narrow_queries, cuda, block={token: auto(32)})
-schedule(narrow_keys, ascend, block={key: auto(128)})
-schedule(narrow_keys, cuda, block={key: auto(32)})
 
 
 @operator
@@ -131,7 +102,6 @@ def flash_attention(q: io[batch, token, head, dim], k: io[batch, key, group, dim
 @backward(flash_attention)
 def gradients(dout: Grad[out]):
     delta = row_dots(out, dout)
-    q_sums, k_sums, v_sums = all_gradients(q, k, v, dout, lse, delta, scale, softcap)
-    dq = narrow_queries(q_sums)
-    dk, dv = narrow_keys(k_sums, v_sums)
+    q_sums, dk, dv = all_gradients(q, k, v, dout, lse, delta, scale, softcap)
+    dq = rounded(q_sums, io)
     return {q: dq, k: dk, v: dv}

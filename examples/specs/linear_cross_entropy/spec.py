@@ -10,23 +10,12 @@ HUGE = 1e30  # the running maximum starts finite, so that no difference of infin
 
 
 @fragment
-def counts(labels):
-    return (labels >= 0) & (labels < word)
-
-
-@kernel(tasks=token)
-def as_numbers(targets: index[token], labels: Out[f32[token]]):
-    """A block of indices cannot be compared with positions, but a single one is a number."""
-    with vector("convert"):
-        labels = targets
-
-
-schedule(as_numbers, ascend)
-schedule(as_numbers, cuda, warps=1)
+def counts(targets):
+    return (targets >= 0) & (targets < word)
 
 
 @kernel(tasks=blocks(token))
-def forward(x: io[token, dim], weight: io[word, dim], labels: f32[token],
+def forward(x: io[token, dim], weight: io[word, dim], targets: index[token],
             losses: Out[f32[token]], lse: Out[f32[token]]):
     """An online log-sum-exp over blocks of words, which picks up the target's logit as it passes."""
     top, total, picked = carry(-HUGE, token), carry(0.0, token), carry(0.0, token)
@@ -36,10 +25,10 @@ def forward(x: io[token, dim], weight: io[word, dim], labels: f32[token],
         with vector("add", split=token):
             peak = maximum(top, max(z, over=word))
             top, total = peak, total * exp(top - peak) + sum(exp(z - peak), over=word)
-            picked += sum(where(position(word) == labels, z, 0.0), over=word)
+            picked += sum(where(position(word) == targets, z, 0.0), over=word)
     with vector("finish", split=token):
         lse = top + log(total)
-        losses = where(counts(labels), top - picked + log(total), 0.0)
+        losses = where(counts(targets), top - picked + log(total), 0.0)
 
 
 schedule(forward, ascend, block={token: auto(128), word: auto(256)},
@@ -48,14 +37,14 @@ schedule(forward, cuda, block={token: auto(64), word: auto(128)}, tile={dim: aut
 
 
 @kernel(tasks=(blocks(token), blocks(word)))
-def both_gradients(x: io[token, dim], weight: io[word, dim], labels: f32[token], lse: f32[token],
+def both_gradients(x: io[token, dim], weight: io[word, dim], targets: index[token], lse: f32[token],
                    dlosses: f32[token], dx: Sum[f32[token, dim]], dweight: Sum[f32[word, dim]]):
     """Forms a block of logits once more, and adds its share to both gradients."""
     with cube("logits"):
         z = dot(x, weight, over=dim)
     with vector("slope", split=token):
-        hit = where(position(word) == labels, 1.0, 0.0)
-        dz = (exp(z - lse) - hit) * where(counts(labels), dlosses, 0.0)
+        hit = where(position(word) == targets, 1.0, 0.0)
+        dz = (exp(z - lse) - hit) * where(counts(targets), dlosses, 0.0)
     with cube("factors"):
         dx_part, dweight_part = dot(dz, weight, over=word), dot(dz, x, over=token)
     with vector("tokens", split=token):
@@ -71,38 +60,19 @@ schedule(both_gradients, ascend, block={token: 256, word: 256},
 schedule(both_gradients, cuda, block={token: auto(64), word: auto(128)}, tile={dim: auto(64)})
 
 
-@kernel(tasks=blocks(token))
-def narrow_tokens(sums: f32[token, dim], dx: Out[io[token, dim]]):
-    with vector("round"):
-        dx = sums
-
-
-@kernel(tasks=blocks(word))
-def narrow_words(sums: f32[word, dim], dweight: Out[io[word, dim]]):
-    with vector("round"):
-        dweight = sums
-
-
-schedule(narrow_tokens, ascend, block={token: auto(32)}, tile={dim: auto(1024)})
-schedule(narrow_words, ascend, block={word: auto(32)}, tile={dim: auto(1024)})
-schedule(narrow_tokens, cuda, block={token: auto(16)}, tile={dim: auto(256)})
-schedule(narrow_words, cuda, block={word: auto(16)}, tile={dim: auto(256)})
-
-
 @operator
 def linear_cross_entropy(x: io[token, dim], weight: io[word, dim], targets: index[token]):
     """The f32 cross-entropy [N] of the logits x [N, D] @ weight [V, D].T against targets [N].
 
     A token whose target is -100, or otherwise outside 0 to V - 1, has a loss of 0 and adds to no gradient.
     """
-    labels = as_numbers(targets)
-    losses, lse = forward(x, weight, labels)
+    losses, lse = forward(x, weight, targets)
     return losses
 
 
 @backward(linear_cross_entropy)
 def gradients(dlosses: Grad[losses]):
-    x_sums, weight_sums = both_gradients(x, weight, labels, lse, dlosses)
-    dx = narrow_tokens(x_sums)
-    dweight = narrow_words(weight_sums)
+    x_sums, weight_sums = both_gradients(x, weight, targets, lse, dlosses)
+    dx = rounded(x_sums, io)
+    dweight = rounded(weight_sums, io)
     return {x: dx, weight: dweight}
