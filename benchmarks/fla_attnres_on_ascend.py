@@ -17,20 +17,18 @@ import importlib
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 from unittest import mock
 
 import torch
-import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from cubeloom import simulator
 from cubeloom.simulator.chips import find_chip
+from cubeloom.simulator.script import npu_stand_in
 from cubeloom.specs.attnres import reference
 
 CHIP = find_chip("Ascend910B2")
@@ -53,13 +51,6 @@ class HostTraffic(TorchDispatchMode):
             read = args[1:] if name in ("copy_", "zeros_like") else args  # these two never read their first operand
             self.bytes[name] += sum(leaf.nbytes for leaf in tree_leaves([read, result]) if torch.is_tensor(leaf))
         return result
-
-
-@contextmanager
-def launches_go_to(launch: Callable[..., None]) -> Iterator[None]:
-    """Turn `kernel[grid](...)` into `launch(kernel, grid, ...)`."""
-    with mock.patch.object(triton.JITFunction, "__getitem__", lambda kernel, grid: partial(launch, kernel, grid)):
-        yield
 
 
 def make_inputs(shape: tuple[int, int, int], fill: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
@@ -88,7 +79,7 @@ def check(ascend: ModuleType, backend: str, shape: tuple[int, int, int]) -> dict
     small_chunks = mock.patch.object(ascend, "_MAX_L_CHUNK_BYTES", eight_sources)
     facts = {"sources": sources, "tokens": tokens, "width": width}
     try:
-        with simulator.simulate(CHIP.name, backend), launches_go_to(simulator.launch), small_chunks:
+        with simulator.simulate(CHIP.name, backend), npu_stand_in(), small_chunks:
             pairs = zip(results(ascend.fused_attnres_npu), results(reference.fused_attnres), strict=True)
     except simulator.UnknownOp as fault:
         return facts | {"not_checked": describe(fault)}
@@ -109,7 +100,7 @@ def model_pass(call: Callable[[], Any], backend: str, tokens: int) -> tuple[Any,
             left_out.append(describe(fault))
 
     host = HostTraffic()
-    with simulator.simulate(CHIP.name, backend, sample=SAMPLE) as run, launches_go_to(launch_if_known), host:
+    with simulator.simulate(CHIP.name, backend, sample=SAMPLE) as run, npu_stand_in(launch_if_known), host:
         result = call()
     host_bytes = host.bytes.total()
     host_cycles = round(host_bytes / (CHIP.chip_hbm_rate * CHIP.cores))
@@ -152,9 +143,8 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="stop after the comparison with the reference")
     options = parser.parse_args()
 
-    # The size of UB is all that fla asks of the device. Without it, fla would assume a third as much.
-    os.environ["ASCEND_UB_CAPACITY_BITS"] = str(8 * CHIP.capacity["ub"])
-    ascend = importlib.import_module("fla.ops.attnres.backends.triton_ascend")
+    with npu_stand_in():
+        ascend = importlib.import_module("fla.ops.attnres.backends.triton_ascend")
     torch.manual_seed(0)
     report: dict[str, Any] = {
         "operator": "fused_attnres",

@@ -13,29 +13,24 @@ Torch ops between the launches cost nothing here; `host_gm_bytes` lists them. Wh
 one vector core works, a later front end may do better.
 """
 
-import ast
 import importlib
 import json
 import math
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import make_dataclass, replace
-from functools import cache, partial
+from functools import partial
 from itertools import product
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 import triton
 from fla_attnres_on_ascend import CHIP, HostTraffic
-from triton.backends.compiler import GPUTarget
-from triton.language.extra import libdevice
 
 from cubeloom import simulator
-from cubeloom.simulator import races, source
+from cubeloom.simulator import races
+from cubeloom.simulator.script import launch_script_kernel, npu_stand_in
 
 TOKENS, HEADS, WIDTH, LOWER_BOUND = 8192, 32, 128, -5.0
 CHECKED_TOKENS = 192  # the other sizes are compile-time constants, so the check keeps them
@@ -84,61 +79,17 @@ Facts = dict[str, Any]
 Tensors = dict[str, torch.Tensor]
 
 
-class PairOperands(ast.NodeTransformer):
-    """Reads `a and b and c` as `(a and b) and c`, the only form that the front end parses."""
-
-    def visit_BoolOp(self, node: ast.BoolOp) -> ast.BoolOp:
-        self.generic_visit(node)
-        while len(node.values) > 2:
-            node.values[:2] = [ast.BoolOp(node.op, node.values[:2])]
-        return node
-
-
-def pretend_to_be_an_npu() -> None:
-    """Answer what fla asks of the device and of Triton, for the rest of the process."""
-    cores = {"num_aicore": CHIP.cores, "num_vectorcore": 2 * CHIP.cores, "max_shared_mem": 1}
-    driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("npu", CHIP.name, 0),
-        utils=SimpleNamespace(get_device_properties=lambda _: cores),
-    )
-    triton.runtime.driver.set_active(driver)
-    os.environ["ASCEND_UB_CAPACITY_BITS"] = str(8 * CHIP.capacity["ub"])
-    device = SimpleNamespace(
-        current_device=lambda: 0, device_count=lambda: 1, is_current_stream_capturing=lambda: False
-    )
-    compiler = SimpleNamespace(NPUOptions=make_dataclass("NPUOptions", ["set_workspace_multibuffer"]))
-    pack = source.pack
-
-    @cache
-    def pack_paired(kernel: Any) -> source.KernelSource:
-        packed = pack(kernel)
-        trees = [PairOperands().visit(ast.parse(function["text"])) for function in packed.functions]
-        texts = [{"text": ast.unparse(tree) + "\n"} for tree in trees]
-        return replace(packed, functions=[old | new for old, new in zip(packed.functions, texts, strict=True)])
-
-    for patch in (
-        mock.patch.object(torch, "npu", device, create=True),
-        mock.patch.dict(sys.modules, {"triton.backends.ascend.compiler": compiler}),
-        mock.patch.object(triton.language.math, "tanh", libdevice.tanh, create=True),
-        mock.patch.multiple(torch.amp, custom_fwd=lambda f, **_: f, custom_bwd=lambda f, **_: f),
-        mock.patch.object(source, "pack", pack_paired),
-    ):
-        patch.start()
-    # Two of fla's verifiers would send CPU tensors to its GPU kernels. None objects to these shapes.
-    mock.patch("fla.backends.TritonAscendBackend.verify", return_value=(True, None)).start()
-
-
 @contextmanager
 def launches_go_to(launch: Callable[[Any, Any, Facts, list[Facts]], None]) -> Iterator[None]:
     """`launch` gets the kernel, the grid, the arguments by name, and the configurations that fla would tune over."""
 
-    def plain(kernel: Any, /, *args: Any, grid: Any, warmup: bool, configs: Any = ({},), **kwargs: Any) -> None:
+    def plain(kernel: Any, grid: Any, /, *args: Any, configs: Any = ({},), **kwargs: Any) -> None:
         launch(kernel, grid, dict(zip(kernel.arg_names, args, strict=False)) | kwargs, list(configs))
 
     def tuned(tuner: Any, /, *args: Any, **kwargs: Any) -> None:
         tuner.fn.run(*args, configs=[config.kwargs for config in tuner.configs], **kwargs)
 
-    with mock.patch.object(triton.JITFunction, "run", plain), mock.patch.object(triton.runtime.Autotuner, "run", tuned):
+    with npu_stand_in(plain), mock.patch.object(triton.runtime.Autotuner, "run", tuned):
         yield
 
 
@@ -149,7 +100,7 @@ def time_launch(kernel: Any, grid: Any, arguments: Facts, backend: str) -> Facts
     def run(grid: Any, **changes: int) -> Any:
         persistent = tasks or "NT_TOTAL" in arguments
         with simulator.simulate(CHIP.name, backend, sample=1 if persistent else SAMPLE, time_limit=TIME_LIMIT) as block:
-            simulator.launch(kernel, grid, **arguments | changes)
+            launch_script_kernel(kernel, grid, **arguments | changes)
         return block.launches[0]
 
     whole = run(grid)
@@ -178,7 +129,7 @@ def model_launch(launches: list[Facts], kernel: Any, grid: Any, arguments: Facts
             setting: Facts = {"backend": backend, "options": config | front_end}
             try:
                 with simulator.simulate(CHIP.name, backend, compile_only=True, time_limit=TIME_LIMIT) as block:
-                    simulator.launch(kernel, grid, **arguments | setting["options"])
+                    launch_script_kernel(kernel, grid, **arguments | setting["options"])
                 if block.launches[0].ir in programs:
                     break
                 programs.add(block.launches[0].ir)
@@ -254,7 +205,7 @@ def check(operator: str, forward: Facts, backward: Facts) -> Facts:
         # Both vector cores of one kernel store the same `dg`. That is a race, and would hide whether `dg` is right.
         no_race_check = mock.patch.object(races.History, "add", lambda *_: None)
         with simulator.simulate(CHIP.name, best["backend"], time_limit=TIME_LIMIT), no_race_check:
-            simulator.launch(kernel, grid, **arguments | best["options"])
+            launch_script_kernel(kernel, grid, **arguments | best["options"])
 
     if forward["left_out"] or backward["left_out"]:
         return {"not_checked": "a launch is left out"}
@@ -280,8 +231,8 @@ def model(operator: str) -> Facts:
     return {"errors": check(operator, forward, backward), "forward": forward, "backward": backward}
 
 
+@npu_stand_in()
 def main() -> None:
-    pretend_to_be_an_npu()
     torch.manual_seed(0)
     report = {
         "peer": f"fla-core {importlib.import_module('fla').__version__}",

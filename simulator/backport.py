@@ -32,17 +32,17 @@ def _moved(reference: list[Any]) -> list[Any]:
 
 @cache
 def _pair_operands(text: str) -> str:
-    """`a and b and c` as `a and (b and c)`."""
+    """`a and b and c` as `(a and b) and c`."""
     lines = [line.encode() for line in text.split("\n")]  # the parser's columns count bytes
     while chain := next(filter(_is_chain, ast.walk(ast.parse(b"\n".join(lines)))), None):
-        assert isinstance(chain, ast.BoolOp) and chain.end_lineno and chain.end_col_offset
+        assert isinstance(chain, ast.BoolOp)
         word = b"and" if isinstance(chain.op, ast.And) else b"or"
-        first = chain.values[0]
-        assert first.end_lineno and first.end_col_offset
-        row, column = first.end_lineno - 1, first.end_col_offset
+        before_last = chain.values[-2]
+        assert before_last.end_lineno and before_last.end_col_offset
+        row, column = before_last.end_lineno - 1, before_last.end_col_offset
         while (found := lines[row][column:].partition(b"#")[0].find(word)) < 0:
             row, column = row + 1, 0
-        ends = ((chain.end_lineno - 1, chain.end_col_offset, b")"), (row, column + found + len(word), b" ("))
+        ends = ((row, column + found, b") "), (chain.lineno - 1, chain.col_offset, b"("))
         for row, column, bracket in ends:
             lines[row] = lines[row][:column] + bracket + lines[row][column:]
     return b"\n".join(lines).decode()

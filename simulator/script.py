@@ -1,5 +1,6 @@
 """Runs a script that was written for an NPU: its tensors stay on the CPU, and its kernels go to the virtual chip."""
 
+import ctypes
 import os
 import runpy
 import sys
@@ -21,7 +22,8 @@ from triton.runtime import Autotuner
 from . import source
 from .backport import backport
 from .compiler import OPTIONS
-from .session import current, launch, poison
+from .memory import POISON
+from .session import current, launch
 
 HBM_BYTES = 64 * 2**30
 # What triton-ascend has and upstream Triton lacks. A kernel only names these; the front end has the real ones.
@@ -53,7 +55,16 @@ class _NpuIsCpu(TorchFunctionMode):
         result = _with_cpu(function)(*args, **kwargs or {})
         if isinstance(result, torch.device) and result.type == "cpu":
             return result if function is torch.device and args[:1] == ("cpu",) else _Npu("npu:0")
-        return poison(result) if function in _UNINITIALISED else result
+        if (
+            function in _UNINITIALISED
+            and type(result) is torch.Tensor
+            and result.is_cpu
+            and not current().sample
+            and not current().compile_only
+        ):
+            storage = result.untyped_storage()  # not with a torch op, which a script's profiler would count
+            ctypes.memset(storage.data_ptr(), POISON, storage.nbytes())
+        return result
 
 
 def _module(name: str, **contents: Any) -> ModuleType:

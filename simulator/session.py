@@ -101,14 +101,9 @@ def simulate(
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A tensor of NaNs (-1 for integers), so that an element that no kernel writes shows."""
-    return poison(torch.empty(shape, dtype=dtype, device="cpu"))
-
-
-def poison(tensor: torch.Tensor) -> torch.Tensor:
-    """Fill a fresh tensor's storage, unless the block's outputs are meaningless anyway."""
-    run = current()
+    tensor, run = torch.empty(shape, dtype=dtype, device="cpu"), current()
     if not run.sample and not run.compile_only:
-        tensor.untyped_storage().fill_(POISON)  # type: ignore[attr-defined]
+        tensor.view(-1).view(torch.uint8).fill_(POISON)
     return tensor
 
 

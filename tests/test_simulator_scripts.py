@@ -37,9 +37,9 @@ def test_the_stand_in_ends_with_its_block():
     "chain, paired",
     [
         ("a and b", "a and b"),
-        ("(a) or (b) or (c) or (d)", "a or (b or (c or d))"),
-        ("(a or b or c) and d and 'é'", "(a or (b or c)) and (d and 'é')"),
-        ("(a  # this or that\n or b\n or c)", "a or (b or c)"),
+        ("(a) or (b) or (c) or (d)", "((a or b) or c) or d"),
+        ("(a or b or c) and d and 'é'", "(((a or b) or c) and d) and 'é'"),
+        ("(a or b  # this or that\n or c)", "(a or b) or c"),
     ],
 )
 def test_chains_are_paired_on_their_own_lines(chain, paired):
