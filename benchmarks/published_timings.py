@@ -19,7 +19,7 @@ from unittest.mock import patch
 import torch
 import triton
 import triton.language as tl
-from peer_launches import BACKENDS, COMPILE_SECONDS, PASSES
+from peer_launches import BACKENDS, PASSES
 
 from cubeloom import simulator
 from cubeloom.simulator.script import launch_script_kernel, npu_stand_in
@@ -27,6 +27,7 @@ from cubeloom.simulator.script import launch_script_kernel, npu_stand_in
 STUDY = "https://github.com/JasonLee-03/tilelang-ascend, examples/gqa/perf_tuning/roofline_analysis_iter6.md"
 NOTES = "https://github.com/fla-org/flash-linear-attention, .agents/skills/fla-ascend-performance/references"
 STUDY_CHIP, NOTES_CHIP = "Ascend910_9362", "Ascend910B2"
+COMPILE_SECONDS = 35
 NOT_REPRODUCED = {
     "Triton attention on a 910B3, 389 to 424 us": "nearly all launch overhead, which is not modelled",
     "sparse MLA, 1.85 and 6.88 ms": "not a Triton kernel, and its chip is not stated",
