@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LINKS := .mypy_links/cubeloom
 
-.PHONY: all setup gen lint test check clean
+.PHONY: all setup gen lint test check benchmark-page clean
 
 all: gen
 	@$(BIN)/cubeloom check --if-supported
@@ -35,6 +35,9 @@ test: setup lint
 # The long matrix: every case on every back end and in both vector-core modes, every variant, and a sweep of shapes.
 check: test
 	$(BIN)/pytest -n auto --dist worksteal -m matrix
+
+benchmark-page: .venv/installed
+	$(BIN)/python benchmarks/page.py
 
 clean:
 	rm -rf .venv .mypy_links .pytest_cache .ruff_cache *.egg-info

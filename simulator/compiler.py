@@ -29,6 +29,7 @@ from .source import KernelSource
 TIME_LIMIT = 60.0
 FRONT_END = Path(__file__).with_name("front_end.py")
 FRONT_END_TRIES = 4  # whether its use of freed memory crashes it depends on where the heap lies
+RANDOM_LAYOUT_TRIES = 3  # where room is short, back end 1.0.0 lays tiles out at random, and a layout may not fit
 
 # Launch keywords and the back end's flag for each. None marks those that only the front end reads.
 OPTIONS = {
@@ -204,10 +205,14 @@ def _backend_flags(request: Request, uses_sub_vec_id: bool) -> list[str]:
 
 
 def _back_end(request: Request, linalg: str, flags: list[str]) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.mlir").write_text(linalg)
-        command = [str(toolchain.backend_executable(request.backend)), "kernel.mlir", *flags, "-o", "kernel"]
-        return _run(request, f"back end {request.backend}", command, "", folder)[1]
+    command = [str(toolchain.backend_executable(request.backend)), "kernel.mlir", *flags, "-o", "kernel"]
+    for _ in range(RANDOM_LAYOUT_TRIES if request.backend == "1.0.0" else 1):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "kernel.mlir").write_text(linalg)
+            dump = _run(request, f"back end {request.backend}", command, "", folder)[1]
+        if " overflow, requires " not in dump:
+            break
+    return dump
 
 
 def _judge(request: Request, mode: str, dump: str) -> Compiled:

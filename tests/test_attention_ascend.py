@@ -112,7 +112,10 @@ def test_any_shape_runs_by_the_rule(seed):
 def test_the_limits_fit_on_chip(H, D, K, dtype, backend, vector_cores):
     with simulate(backend=backend, vector_cores=vector_cores, compile_only=True) as compiled:
         run(sparse_flash_attention, *inputs(S=1, B=1, H=H, D=D, K=K, dtype=dtype, index=torch.int64))
-    assert len(compiled.launches) == 5
+    assert len(compiled.launches) == 6
+    with simulate(backend=backend, vector_cores=vector_cores, compile_only=True, cores=1) as compiled:
+        sparse_flash_attention(*inputs(S=1, B=1, H=H, D=D, K=K, dtype=dtype, index=torch.int64)[:4])
+    assert [launch.kernel for launch in compiled.launches] == ["forward"]
 
 
 @pytest.mark.parametrize("chip", ["910B1", "910B3", "910B4", "A3"])

@@ -63,8 +63,9 @@ def test_compiles_for_sm90_and_fits(sizes, dtype):
     [(1, 512, 160), (4, 512, 640), (17, 100, 33), (100, 192, 1536), (100, 256, 200), (128, 512, 640), (256, 1024, 70)],
 )
 @pytest.mark.parametrize("dtype", ["bf16", "f32"])
-def test_shapes_without_a_variant(H, D, K, dtype):
-    assert_matches(padded(S=9, H=H, D=D, K=K, N=999, dtype=dtype, device="cuda"))
+@pytest.mark.parametrize("S", [9, 70])
+def test_shapes_without_a_variant(H, D, K, dtype, S):
+    assert_matches(padded(S=S, H=H, D=D, K=K, N=999, dtype=dtype, device="cuda"))
 
 
 @needs_gpu

@@ -3,18 +3,22 @@
 import functools
 import runpy
 import shutil
+import sys
 
 import pytest
-from calls import running_on
-from helpers import ROOT, build
+import torch
+from calls import running_on, targets
+from helpers import ROOT, build, replaced
 
 from cubeloom.codegen.trials.cases import Case
 from cubeloom.codegen.trials.check import check
+from cubeloom.simulator import simulate
 
 SPECS = ROOT / "examples/specs"
 FAMILIES = ("flash_attention", "linear_cross_entropy")
 QUICK = ("1.2.0", 2)
 OLDEST = ("1.0.0", 1)
+CASES_OF_ATTENTION = runpy.run_path(str(SPECS / "flash_attention/reference.py"))["CASES"]
 
 
 def runs():
@@ -46,3 +50,33 @@ def test_against_the_reference(generated, name, shape, target, dtype):
     (operator,) = subject.family.operators
     with running_on(target, subject.module(name), dtype) as device:
         assert not check(subject, operator, Case(shape, {"io": dtype}), device).failures
+
+
+@pytest.mark.toolchain
+def test_causal_attention_skips_the_future(generated):
+    """With as many keys as queries, about half of the blocks are walked. With 1024 keys more, three quarters are."""
+    subject = generated("flash_attention")
+    (operator,) = subject.family.operators
+
+    def traffic(keys):
+        shape = CASES_OF_ATTENTION[0] | {"batch_size": 1, "tokens": 1024, "keys": keys}
+        with simulate(cores=1, sample=sys.maxsize) as run, torch.no_grad():
+            subject.operator(operator)(**subject.inputs(operator, Case(shape), "cpu"))
+        return run.gm_bytes
+
+    assert traffic(1024) < 0.42 * traffic(2048)
+
+
+@targets(QUICK, modes=[QUICK])
+def test_a_value_may_have_the_name_of_a_bound(tmp_path, target):
+    """The generated kernel calls the end of the window `key_end`, and defines it after this value."""
+    shutil.copytree(SPECS / "flash_attention", tmp_path / "specs/flash_attention")
+    spec = replaced(
+        (SPECS / "flash_attention/spec.py").read_text(),
+        "    window(key, 0, position(token) - token + key + 1)\n",
+        "    key_end = key - token + 1\n    window(key, 0, position(token) + key_end)\n",
+    )
+    subject = build(tmp_path, spec, "flash_attention")
+    with running_on(target, subject.module("flash_attention"), "f32") as device:
+        case = Case(CASES_OF_ATTENTION[0], {"io": "f32"})
+        assert not check(subject, subject.family.operators[0], case, device).failures

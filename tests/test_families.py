@@ -4,13 +4,15 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 
 import pytest
-from helpers import ROOT
+from helpers import BACKENDS, ROOT
 
 from cubeloom.codegen.project import read_source
 from cubeloom.codegen.trials import bench
 from cubeloom.codegen.trials.cases import Case, small_case
+from cubeloom.codegen.trials.check import check
 from cubeloom.codegen.trials.hopper import compile_for_hopper
 from cubeloom.codegen.trials.subject import Subject
 from cubeloom.simulator import simulate
@@ -39,6 +41,7 @@ QUICK_CASES = {
         "pieces",
         "properties",
         "example_specs",
+        "decoding",
     ],
 )
 def test_under_the_interpreter(file, marks):
@@ -180,3 +183,16 @@ def test_the_scan_overlaps_heads():
     """One head at a time would leave each engine waiting for the other. Taking turns, they keep L2 full."""
     launch = steady_launch("gated_delta", "scan")
     assert launch.pipes["L2"] / launch.cycles >= 0.9
+
+
+@pytest.mark.matrix
+@pytest.mark.toolchain
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("chip", ["910B4", "A3"])
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in ROOT.glob("specs/*/spec.py")))
+def test_every_operator_and_variant_on_other_chips(name, chip, backend):
+    """`gen` has done the same on 910B2."""
+    tried = subject(name)
+    for variant, operator in product(tried.family.variants, tried.family.operators):
+        with simulate(chip, backend, cores=1):
+            assert not check(tried, operator, small_case(tried.family, variant)).failures, (operator.name, variant.name)

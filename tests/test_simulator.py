@@ -1,6 +1,6 @@
 """The simulator on kernels that are right: numbers, timing and settings."""
 
-import kernels
+import hand_written
 import pytest
 import torch
 from helpers import BACKENDS
@@ -16,7 +16,7 @@ every_backend = pytest.mark.parametrize("backend", BACKENDS)
 def test_masks_helpers_and_globals(backend):
     x, y = torch.randn(1000).bfloat16(), empty((1024,), torch.float32)
     with simulate(backend=backend) as run:
-        launch(kernels.silu, lambda meta: (-(-1000 // meta["BLOCK"]),), x, y, 1000, BLOCK=256)
+        launch(hand_written.silu, lambda meta: (-(-1000 // meta["BLOCK"]),), x, y, 1000, BLOCK=256)
     torch.testing.assert_close(y[:1000], torch.nn.functional.silu(x.float()))
     assert y[1000:].isnan().all()
     assert run.gm_bytes == 6000 and run.launches[0].grid == (4,) and "hivm.hir.vexp" in run.launches[0].ir
@@ -28,7 +28,7 @@ def test_scans_reductions_and_transposes(backend):
     x = torch.randn(16, 32)
     sums, where, flipped = empty((16, 32), torch.float32), empty((16,), torch.int32), empty((32, 16), torch.float32)
     with simulate(backend=backend):
-        launch(kernels.statistics, (1,), x, sums, where, flipped, 16, 32)
+        launch(hand_written.statistics, (1,), x, sums, where, flipped, 16, 32)
     torch.testing.assert_close(sums, x.abs().sqrt().cumsum(0))
     assert where.tolist() == x.argmax(1).tolist()
     assert torch.equal(flipped.T, x * torch.tensor([1, -1] * 8)[:, None])
@@ -38,7 +38,7 @@ def test_scans_reductions_and_transposes(backend):
 def test_while_loop_on_a_grid_of_two_axes(backend):
     counts = empty((6,), torch.int32)
     with simulate(backend=backend):
-        launch(kernels.halvings, (2, 3), torch.tensor([1, 2, 7, 8, 1000, 2**30], dtype=torch.int32), counts)
+        launch(hand_written.halvings, (2, 3), torch.tensor([1, 2, 7, 8, 1000, 2**30], dtype=torch.int32), counts)
     assert counts.tolist() == [0, 1, 2, 3, 9, 30]
 
 
@@ -47,7 +47,7 @@ def test_while_loop_on_a_grid_of_two_axes(backend):
 def test_matmul_with_the_compilers_own_flags(backend, relu):
     a, b, c = torch.randn(64, 96).half(), torch.randn(96, 64).half(), empty((64, 64), torch.float32)
     with simulate(backend=backend) as run:
-        launch(kernels.matmul, (2, 2), a, b, c, 96, N=64, BLOCK=32, RELU=relu)
+        launch(hand_written.matmul, (2, 2), a, b, c, 96, N=64, BLOCK=32, RELU=relu)
     product = a.float() @ b.float()
     torch.testing.assert_close(c, product.relu() * 2 if relu else product, atol=1e-4, rtol=1e-4)
     assert run.launches[0].pipes["cube.M"] == 32 * 32 * 96 / 4096
@@ -56,7 +56,7 @@ def test_matmul_with_the_compilers_own_flags(backend, relu):
 def timed_copy(megabytes, programs, **settings):
     x = torch.empty(megabytes * 2**20, dtype=torch.int8)
     with simulate(**settings) as run:
-        launch(kernels.copy, (programs,), x, torch.empty_like(x), len(x) // 32768, BLOCK=32768)
+        launch(hand_written.copy, (programs,), x, torch.empty_like(x), len(x) // 32768, BLOCK=32768)
     assert run.gm_bytes == pytest.approx(2 * len(x), rel=0.01)
     return run
 
@@ -80,7 +80,7 @@ def test_a_pointer_from_a_table_is_followed_and_checked():
     x, y = torch.arange(24.0), torch.zeros(8)
 
     def read(offset):
-        launch(kernels.read_by_address, (1,), torch.tensor([x.data_ptr() + 4 * offset]), x, y)
+        launch(hand_written.read_by_address, (1,), torch.tensor([x.data_ptr() + 4 * offset]), x, y)
 
     read(8)
     assert torch.equal(y, x[8:16])
@@ -91,7 +91,7 @@ def test_a_pointer_from_a_table_is_followed_and_checked():
 
 
 def test_a_second_process_would_find_the_cache(monkeypatch):
-    arguments = (kernels.copy, (1,), torch.ones(8), torch.zeros(8), 1, 8)
+    arguments = (hand_written.copy, (1,), torch.ones(8), torch.zeros(8), 1, 8)
     launch(*arguments)
     monkeypatch.setattr(compiler, "_compiled", {})
     monkeypatch.setattr(compiler, "_run", None)
@@ -102,7 +102,7 @@ def test_a_second_process_would_find_the_cache(monkeypatch):
 def test_time_limit(tmp_path, monkeypatch):
     monkeypatch.setenv("CUBELOOM_CACHE", str(tmp_path))
     with pytest.raises(simulator.CompileFailure, match="did not finish within 0.01 s"), simulate(time_limit=0.01):
-        launch(kernels.copy, (1,), torch.ones(24), torch.zeros(24), 1, 24)
+        launch(hand_written.copy, (1,), torch.ones(24), torch.zeros(24), 1, 24)
     assert not list(tmp_path.iterdir())
 
 
@@ -110,12 +110,12 @@ def test_missing_toolchain(tmp_path, monkeypatch):
     monkeypatch.setenv("CUBELOOM_TOOLCHAIN", str(tmp_path))
     assert toolchain.missing()
     with pytest.raises(simulator.ToolchainError, match="cubeloom toolchain install"):
-        launch(kernels.copy, (1,), torch.ones(40), torch.zeros(40), 1, 40)
+        launch(hand_written.copy, (1,), torch.ones(40), torch.zeros(40), 1, 40)
 
 
 def test_sub_vec_id_is_absent_in_one_core_mode():
     with pytest.raises(simulator.CompileFailure, match="sub_vec_id"), simulate(vector_cores=1):
-        launch(kernels.ping_pong, (1,), torch.ones(512).half(), torch.ones(512), torch.ones(512), 2, True, True)
+        launch(hand_written.ping_pong, (1,), torch.ones(512).half(), torch.ones(512), torch.ones(512), 2, True, True)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +128,6 @@ def test_bad_setting_is_named(setting):
 
 def test_bad_launch_is_named():
     with pytest.raises(TypeError, match="'multi_buffer' is neither"):
-        launch(kernels.copy, (1,), torch.ones(8), torch.ones(8), 1, 8, multi_buffer=True)
+        launch(hand_written.copy, (1,), torch.ones(8), torch.ones(8), 1, 8, multi_buffer=True)
     with pytest.raises(TypeError, match="x_ptr: .*float64"):
-        launch(kernels.copy, (1,), torch.ones(8).double(), torch.ones(8), 1, 8)
+        launch(hand_written.copy, (1,), torch.ones(8).double(), torch.ones(8), 1, 8)

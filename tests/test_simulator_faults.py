@@ -3,7 +3,7 @@
 import re
 import shutil
 
-import kernels
+import hand_written
 import pytest
 import torch
 from attention_cases import assert_matches, inputs
@@ -69,8 +69,10 @@ def test_race_between_pipes(monkeypatch, removed):
     monkeypatch.setattr(
         compiler, "_judge", lambda request, mode, dump: judge(request, mode, re.sub(f".*{removed}.*", "", dump))
     )
-    with pytest.raises(simulator.Race, match=r"kernels.py:\d+: kernel `silu`: race on the UB buffer at \d+ .*pipe V"):
-        launch(kernels.silu, (1,), torch.ones(64), torch.ones(64), 64, 64)
+    with pytest.raises(
+        simulator.Race, match=r"hand_written.py:\d+: kernel `silu`: race on the UB buffer at \d+ .*pipe V"
+    ):
+        launch(hand_written.silu, (1,), torch.ones(64), torch.ones(64), 64, 64)
 
 
 def test_flag_left_set(planted):
@@ -80,7 +82,7 @@ def test_flag_left_set(planted):
 
 def ping_pong(rounds, **kwargs):
     a, out = torch.ones(rounds, 16, 16).half(), empty((rounds, 16, 16), torch.float32)
-    launch(kernels.ping_pong, (1,), a, empty(out.shape, torch.float32), out, rounds, **kwargs, **MANUAL)
+    launch(hand_written.ping_pong, (1,), a, empty(out.shape, torch.float32), out, rounds, **kwargs, **MANUAL)
     assert out.eq(17).all()
 
 
@@ -94,7 +96,7 @@ def test_more_than_15_sets_outstanding():
 def test_flags_that_the_compiler_dropped():
     with simulate(backend="1.1.0"):
         ping_pong(3, WAIT=True, GUARD=False)
-    with pytest.raises(simulator.DroppedFlag, match=r"kernels.py:\d+: kernel `ping_pong`: back end 1.2.0 dropped"):
+    with pytest.raises(simulator.DroppedFlag, match=r"hand_written.py:\d+: kernel `ping_pong`: back end 1.2.0 dropped"):
         ping_pong(3, WAIT=True, GUARD=False)
 
 
@@ -117,18 +119,18 @@ def test_on_chip_overflow(planted):
 
 def test_grid_too_large():
     with pytest.raises(simulator.GridTooLarge, match="kernel `halvings`: the grid .* has 65536 programs"):
-        launch(kernels.halvings, (256, 256), torch.ones(8).int(), torch.ones(8).int())
+        launch(hand_written.halvings, (256, 256), torch.ones(8).int(), torch.ones(8).int())
 
 
 def test_unknown_op():
-    with pytest.raises(simulator.UnknownOp, match=r"kernels.py:\d+: kernel `sort`: .* hivm.hir.vsort"):
-        launch(kernels.sort, (1,), torch.ones(64), torch.ones(64), 64)
+    with pytest.raises(simulator.UnknownOp, match=r"hand_written.py:\d+: kernel `sort`: .* hivm.hir.vsort"):
+        launch(hand_written.sort, (1,), torch.ones(64), torch.ones(64), 64)
 
 
 def test_loop_that_does_not_end(monkeypatch):
     monkeypatch.setattr(core, "MAX_INSTRUCTIONS", 10_000)
     with pytest.raises(simulator.Runaway, match="kernel `halvings`"):
-        launch(kernels.halvings, (1, 1), torch.zeros(8).int(), torch.ones(8).int())
+        launch(hand_written.halvings, (1, 1), torch.zeros(8).int(), torch.ones(8).int())
 
 
 def test_an_output_that_is_not_written_shows_as_nan(tmp_path):

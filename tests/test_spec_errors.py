@@ -18,12 +18,14 @@ MISTAKES = [
     ("dot(q, rows, over=dim)", "dot(q, q, over=dim)", "dot(q, q", "share only `dim`"),
     ('with cube("scores"):', 'with vector("scores", split=head):', "dot(q, rows", "a `dot` runs on the cube"),
     ("z = dot(q, rows, over=dim)", "z = dot(q, rows, over=dim) * scale", "* scale", "move this to a vector stage"),
-    (
-        "within(idx, key), scale,",
-        "idx * key > 0, scale,",
-        "idx * key",
-        "expected a number, and `idx` is an index tensor",
-    ),
+    ("top + log(total)", "top + (total > 0)", "total > 0", "is a condition: write `where"),
+    ("rounded(sums, io)", "rounded(sums, index)", "rounded(sums", "takes an f32 tensor and a float type"),
+    ("rounded(sums, io)", "rounded(dq, io)", "rounded(dq", "make their types agree"),
+    ("spare=(token, batch), at_most=16", "spare=(token, batch)", '"shares"', r"spare=\(a, b\), at_most=n"),
+    ("sm_scale: f32 = dim", "n: size[share], sm_scale: f32 = dim", "def sparse_flash", "the device sizes `share`"),
+    ("delta = row_dots(out, dout)", "delta = row_dots(accs, dout)", "row_dots(accs", "unknown value `accs`"),
+    ("tile={dim: auto(64)}", "tile={dim: padded(64)}", "padded(64)}, warps=4", "`padded` is for a block"),
+    ("\ntoken = axis", "\nversion(1)\ntoken = axis", "version(1)", "put it first"),
     ("acc = carry(0.0, head, dim)", "acc = 0.0", "for _ in", "declare it with `carry"),
     ("acc = carry(0.0, head, dim)", "acc = carry(0.0, head)", "acc = attend", r"has the axes \[head\], not"),
     ("top + log(total)", "top + log(keep)", "log(keep)", "unknown value `keep`"),
@@ -56,9 +58,9 @@ MISTAKES = [
     ),
     ('to="gather", ahead=3', 'to="gather", ahead=1', 'to="gather"', 'deadlock: .*"gather" waits for "mix"'),
     ('signal("mix", to="add")', 'signal("mix", to="scores")', 'to="scores"', "both ends are cube stages"),
-    ("block={head: auto(64), slot: auto(64)}", "block={head: 48}", "head: 48", "powers of two"),
+    ("block={head: padded(64), slot: auto(64)}", "block={head: 48}", "head: 48", "powers of two"),
     ("block={head: auto(64), slot: auto(1024)}", "block={head: 24}", "head: 24", "multiple of 16"),
-    ("warps=8", "wraps=8", "wraps", "did you mean `warps`"),
+    ("warps=4", "wraps=4", "wraps", "did you mean `warps`"),
     ("schedule(row_dots, cuda, block={head: auto(8)})", "", "delta = row_dots", r"add `schedule\(row_dots, cuda\)`"),
     (
         "forward(q, kv, attn_sink",
@@ -87,7 +89,7 @@ ATTNRES_MISTAKES = [
     ("hold=(v, u)", "hold=(v, uu)", "uu", "did you mean `u`"),
     ("hold=(v, u)", "hold=m", "hold=m", "depends on no carried value"),
     (
-        "hold=(du, u), pieces=dim",
+        "hold=(du, u), two_powers=dim",
         "hold=(du, u), tile={dim: 64}",
         "dim: 64",
         "is held on chip, so `dim` cannot be tiled",
@@ -121,21 +123,21 @@ MHC_MISTAKES = [
     ("variant(hc_mult=4,", "variant(hc_mult=1,", "hc_mult=1", "from 2 to 8"),
 ]
 MLA_MISTAKES = [
+    ("@kernel(tasks=(sequence, token))", "@kernel(tasks=(token, sequence))", "def find_reach", "begin with `sequence`"),
     (
-        "@kernel(tasks=(sequence, near))",
-        "@kernel(tasks=(near, sequence))",
-        "def round_ori",
-        "must begin with `sequence`",
+        "dori: Sum[f32[sequence, near, dim]]",
+        "dori: Sum[f32[near, dim]]",
+        "f32[near, dim]",
+        "`sequence` must come before it",
     ),
-    ("sums: f32[sequence, near, dim]", "sums: f32[near, dim]", "f32[near, dim]", "`sequence` must come before it"),
     ("ragged=sequence, at_most=16777216", "ragged=sequence", '"tokens"', "a ragged axis with at_most"),
     ("rows = gather(ori, cmp)", "rows = gather(cmp, ori)", "gather(cmp", "`cmp` must end with `near`"),
     ("rows = gather(ori, cmp)", "rows = gather(ori)", "gather(ori)", r"a tensor for each of \[near, far\]"),
     ("    for _ in blocks(slot):", "    for _ in slot:", "def forward", "a chain is walked by the loop"),
-    ("window(far, 0, reach.visible,", "window(far, 0.5, reach.visible,", "0.5", "a bound is a whole number"),
+    ("window(far, 0, reach.visible,", "window(far, 0.5, reach.visible,", "0.5", "is made of whole numbers"),
     ("window(far_slot, 0,", "window(near_slot, 0,", "reach.far_slots)", "may have one window"),
     ("if sinks else -inf", "if scale else -inf", "if scale", "`if` tests a `bool` or an `Optional`"),
-    ("minimum(sinks, HUGE) if sinks else -inf", "minimum(sinks, HUGE)", "out, lse = acc", "under `if sinks:`"),
+    ("minimum(sinks, HUGE) if sinks else -inf", "minimum(sinks, HUGE)", "out, lse = with", "under `if sinks:`"),
     ("reach.visible = visible", "reach.visible = visible / 2", "visible / 2", "holds integers"),
     ("passed // ratio", "passed // 0.5", "0.5", "two single whole numbers"),
     ("cu_seq_lens_q: Starts[token] = None,", "", "def npu_sparse_flash_mla(", r"needs a parameter `Starts\[token\]`"),
@@ -153,7 +155,7 @@ INDEXER_MISTAKES = [
     ("window(past, 0, visible)", "window(past, 1, visible)", "past, 1,", "may be paged begins at 0"),
     ("    return greatest[sequence, 1, token],", "    return scores,", "return scores", "only a part of `past`"),
     ("y = exp(scores - greatest)", "y = position(token) + exp(scores - greatest)", "= dense_loss(", "no position"),
-    ("    dk = round_keys(sums)\n", "        dk = round_keys(sums)\n", "dk = round_keys", "to run on a chunk"),
+    ("    dk = rounded(sums, io)\n", "        dk = rounded(sums, io)\n", "dk = rounded", "to run on a chunk"),
     ("live = within(idx, past)", "live = within(idx, token)", "= slot_cross_entropy(", "no position, size or index"),
     ("into=slot", "into=past", "into=past", "`into` a plain axis"),
     (" if q_rope and k_rope else 0.0)", " if q_rope else 0.0)", "carry(0.0, token", "cannot depend on `k_rope`"),
@@ -178,6 +180,22 @@ def test_mistake_is_located_and_explained(tmp_path, name, old, new, blamed, mess
         Project(tmp_path / "specs", tmp_path / "generated").emit()
     assert re.match(rf"{family}/spec.py:\d+:\d+: ", str(caught.value))
     assert blamed in (family / "spec.py").read_text().splitlines()[caught.value.where.line - 1]
+
+
+@pytest.mark.parametrize(
+    "old, new, message",
+    [
+        ("where(within(key), cap", "where(position(key) < position(token), cap", r"select its terms by `where"),
+        ("exp(where(within(token), cap * t - lse, -inf))", "exp(cap * t - lse)", "the window of `token` moves"),
+        ("position(token) - token", "position(token) / 2 - token", "by . - minimum maximum and constant factors"),
+        ("    window(key, 0, position(token) - token + key + 1)\n", "", "of a chain or a window that moves"),
+        ("\nfrom fragments", "\nversion(2)\nfrom fragments", "up to version 1, not 2: upgrade cubeloom"),
+    ],
+)
+def test_a_mistake_in_the_attention_example(tmp_path, old, new, message):
+    spec = (ROOT / "examples/specs/flash_attention/spec.py").read_text()
+    with pytest.raises(SpecError, match=message):
+        read_source(write_family(tmp_path, replaced(spec, old, new), "flash_attention"))
 
 
 def test_a_mistake_in_a_file_of_fragments_is_located_there(tmp_path):
@@ -250,7 +268,7 @@ def test_the_generator_names_no_operator_and_the_specs_are_short():
     ]
     for name, lines in {
         "sparse_attention": 220,
-        "sparse_mla": 275,
+        "sparse_mla": 310,
         "indexer": 400,
         "gated_delta": 615,
         "kda": 425,

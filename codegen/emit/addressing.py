@@ -133,7 +133,7 @@ class Addressing(Scopes):
         for axis in axes:
             if axis == unit.split and self.plan.shares_evenly(axis):
                 self._share(axis)
-            if axis == self.plan.schedule.pieces:
+            if axis == self.plan.schedule.two_powers:
                 self._open_pieces(unit, axis)
             elif axis not in unit.tiles:
                 self._open_lane(unit, axis, self.span(unit, axis), [])
@@ -166,14 +166,14 @@ class Addressing(Scopes):
     def pieces(self, axes: Sequence[Axis]) -> Iterator[None]:
         """Run a loop's body once, and if one of the axes is held in pieces, again for the second piece."""
         yield
-        if (axis := self.plan.schedule.pieces) and axis in axes:
+        if (axis := self.plan.schedule.two_powers) and axis in axes:
             first = self.lane(axis)
             self.guard, first.scope.lanes[axis] = self._rest
             yield
             self.guard, first.scope.lanes[axis] = None, first
 
     def in_parts(self, unit: Unit, axis: Axis) -> bool:
-        return axis in unit.tiles or axis == self.plan.schedule.pieces
+        return axis in unit.tiles or axis == self.plan.schedule.two_powers
 
     def parts(self, unit: Unit, axis: Axis, at_least_once: bool = False) -> Iterator[None]:
         """Run a loop's body for each tile or piece of an axis. Tiles beyond a run-time end are left out."""

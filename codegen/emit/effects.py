@@ -56,7 +56,7 @@ class Effects(Rows):
         return call("store" if param.role is Role.OUT else "atomic_add", address, code.text, *options)
 
     def run(self, effects: Sequence[Effect], needed_later: Sequence[Value] = ()) -> None:
-        tiled = [*self.unit.tiles, *filter(None, [self.plan.schedule.pieces])]
+        tiled = [*self.unit.tiles, *filter(None, [self.plan.schedule.two_powers])]
         self._nest([effect for effect in effects if not effect.when], tiled)
         for name in dict.fromkeys(effect.when[0][0] for effect in effects if effect.when):
             arms = [

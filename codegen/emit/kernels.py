@@ -5,8 +5,7 @@ from functools import cache
 
 from ..axes import elements
 from ..errors import SpecError
-from ..ir import Kernel, Param, Role
-from ..parse.schedules import MAX_DEPTH
+from ..ir import MAX_DEPTH, Kernel, Param, Role
 from ..schedule.plan import Plan
 from ..schedule.rule import CUBE_GRANULE
 from . import names

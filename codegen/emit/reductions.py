@@ -108,6 +108,8 @@ class Reductions(Products):
                 axes = self.product_axes(first) if first.op == "dot" else ordered(self.plan, each.axes)
                 start = self.filled(replace(each, op="constant", detail=IDENTITY[first.op]), axes)
                 totals[each] = self.name(replace(start, scope=scope), each.name or f"{first.op}_{axis.name}", each)
+            if self.plan.pipelined and self.unit.engine == "vector" and self.unit.dimensions([axis]):
+                self.add("tl.debug_barrier()  # back end 1.0.0 may still be reading where the total starts")
             # The cube has no zeros to start from: its first product overwrites what is there.
             for _ in self.parts(self.unit, axis, at_least_once=self.unit.engine == "cube"):
                 for each, total in totals.items():

@@ -66,5 +66,5 @@ def _formula(plan: Plan, knob: Knob) -> str:
     if size and not size.auto:
         return f"tile({span}, {knob.granule}, {size.limit})" if knob.divides else str(size.limit)
     if plan.target == "cuda":
-        function = "two_powers" if axis == plan.schedule.pieces else "power_of_two"
+        function = "two_powers" if axis == plan.schedule.two_powers else "power_of_two"
     return f"{function}({', '.join([span, str(knob.granule), *limits])})"

@@ -194,6 +194,9 @@ class Values(Addressing):
                 return self.indexed(value)
             case "copy":
                 return self.convert(self.get(value.args[0]), F32)
+            case "exp" if self.on_ascend and value.args[0].op == "neg" and value.axes:  # a minus takes two instructions
+                power = self.convert(self.get(value.args[0].args[0]), F32)
+                return self._combine(value, [replace(power, text=f"{power.within(PRODUCT)} * -1.0")], F32)
             case "exp" if not self.on_ascend:
                 return self._combine(replace(value, op="exp2"), [self._to_base_two(value.args[0])], F32)
         return self._elementwise(value)
@@ -252,8 +255,6 @@ class Values(Addressing):
         elif value.op in _INFIX:
             sign, binding = _INFIX[value.op]
             text = f"{operands[0].within(min(binding, SUM))} {sign} {operands[1].within(binding - 1)}"
-        elif value.op == "neg" and len(axes) > 1 and self.on_ascend:  # a minus takes two instructions
-            text, binding = f"{operands[0].within(PRODUCT)} * -1.0", PRODUCT
         elif value.op in ("neg", "not"):
             text, binding = ("-" if value.op == "neg" else "~") + operands[0].within(ATOM), PRODUCT
         else:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..axes import Axis, elements
 from ..errors import Location, SpecError, suggest
-from ..ir import TARGETS, DType, Family, Variant
+from ..ir import TARGETS, DType, Family, Role, Variant
 from .axes import read_axis
 from .expressions import Expressions
 from .kernels import read_kernel
@@ -16,6 +16,7 @@ from .supplied import supplied_schedules
 from .syntax import Alias, Fragment, Syntax, callee, items, split_doc
 
 SHIPPED = Path(__file__).parents[2] / "specs"
+VERSION = 1  # of the language; a spec that states none has version 1
 
 
 def read_family(path: Path) -> Family:
@@ -37,6 +38,8 @@ def read_family(path: Path) -> Family:
                 if any((old.kernel, old.target) == (schedule.kernel, schedule.target) for old in family.schedules):
                     syntax.fail(call, f"`{schedule.kernel.name}` already has a schedule for {schedule.target}")
                 family.schedules.append(schedule)
+            case ast.Expr(ast.Call() as call) if callee(call) == "version":
+                _check_version(syntax, call, is_first=node is body[0])
             case ast.Expr(ast.Call() as call) if callee(call) == "variant":
                 variants.append(call)
             case _:
@@ -52,6 +55,13 @@ def read_family(path: Path) -> Family:
     family.variants = list({variant.name: variant for variant in read}.values())
     _check_complete(family, Location(syntax.file, 1, 1))
     return family
+
+
+def _check_version(syntax: Syntax, call: ast.Call, is_first: bool) -> None:
+    if not is_first:
+        syntax.fail(call, "`version` says how to read the rest: put it first, after any docstring")
+    if (stated := syntax.integer(syntax.arguments(call, ["number"])["number"])) > VERSION:
+        syntax.fail(call, f"this release reads specs up to version {VERSION}, not {stated}: upgrade cubeloom")
 
 
 def _import(syntax: Syntax, node: ast.ImportFrom, specs: Path) -> None:
@@ -134,6 +144,7 @@ def _check_complete(family: Family, start: Location) -> None:
     for operator in family.operators + family.internal:
         tests = " ".join(test for test, _ in operator.demands)
         shown = [axis for param in (*operator.params, *operator.outputs) for axis in elements(param.axes)]
+        shown += [param.detail for param in operator.params if param.role is Role.SIZE]
         for axis in (a for a in family.axes if a.spare and (a in shown or f"problem.{a.extent} " in f"{tests} ")):
             problem = f"the device sizes `{axis.name}`, so no argument, `assert`, result or saved tensor can have it"
             raise SpecError(operator.where, f"{problem}: add it up in a kernel first")

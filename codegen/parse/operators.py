@@ -36,7 +36,7 @@ class _Default(Expressions):
 
 
 def read_operator(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr) -> Operator:
-    options = ["alias", "also", "differentiable", "internal"]
+    options = ["as_class", "also", "differentiable", "internal"]
     given = syntax.arguments(decorator, [], options) if isinstance(decorator, ast.Call) else {}
     signature = function.args
     params = [
@@ -50,8 +50,8 @@ def read_operator(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
     doc, body = split_doc(function)
     if shortcut := _shortcut(syntax, body[0], params) if body else None:
         params, body = [replace(p, optional=False) if p.name == shortcut[0] else p for p in params], body[1:]
-    alias, also = (syntax.label(given[name]) if name in given else None for name in ("alias", "also"))
-    operator = Operator(function.name, doc, params, defaults, alias, also, syntax.at(function), shortcut=shortcut)
+    as_class, also = (syntax.label(given[name]) if name in given else None for name in ("as_class", "also"))
+    operator = Operator(function.name, doc, params, defaults, as_class, also, syntax.at(function), shortcut=shortcut)
     operator.internal = "internal" in given and syntax.literal(given["internal"], bool)
     if operator.internal and len(given) > 1:
         syntax.fail(decorator, "an internal operator is not differentiable and has one name, so it has no other option")

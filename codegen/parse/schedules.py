@@ -5,6 +5,7 @@ import ast
 from ..axes import Axis
 from ..errors import SpecError, suggest
 from ..ir import (
+    MAX_DEPTH,
     OPTIONS,
     TARGETS,
     DType,
@@ -24,13 +25,12 @@ from ..ir import (
 from .syntax import Syntax, callee, items
 
 MAX_BLOCK = 65536
-MAX_DEPTH = 8
 _PIPELINE = ("buffers", "lead", "sync", "accumulators", "interleave")
-_CUDA = ("warps", "stages", "registers", "detach", "pieces", "spread")
+_CUDA = ("warps", "stages", "registers", "detach", "two_powers", "spread")
 
 
 def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
-    given = syntax.arguments(call, ["kernel", "target"], ["block", "tile", "hold", "first", "last", *_PIPELINE, *_CUDA])
+    given = syntax.arguments(call, ["kernel", "target"], ["block", "tile", "hold", "last", *_PIPELINE, *_CUDA])
     kernel = syntax.lookup(given["kernel"], Kernel)
     target = next((target for target in TARGETS if target == syntax.name(given["target"])), None)
     if target is None:
@@ -87,21 +87,27 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
             syntax.fail(given["detach"], "detached stages follow one another in the loop")
         if schedule.tiles[""]:
             syntax.fail(given["detach"], "`detach` cannot be combined with `tile`")
-    if "pieces" in given:
-        schedule.pieces = syntax.lookup(given["pieces"], Axis)
-        if schedule.pieces not in kernel.lane_axes() or schedule.pieces in blocked or schedule.tiles[""]:
-            syntax.fail(given["pieces"], "`pieces` names an axis that a task holds whole, in a kernel with no `tile`")
+    if "two_powers" in given:
+        schedule.two_powers = syntax.lookup(given["two_powers"], Axis)
+        if schedule.two_powers not in kernel.lane_axes() or schedule.two_powers in blocked or schedule.tiles[""]:
+            syntax.fail(
+                given["two_powers"], "`two_powers` names an axis that a task holds whole, in a kernel with no `tile`"
+            )
         for value in kernel.values():
-            if value.stage and value.stage.name in schedule.detached and schedule.pieces in value.axes:
-                syntax.fail(given["pieces"], f'the detached stage "{value.stage.name}" forms a value with this axis')
+            if value.stage and value.stage.name in schedule.detached and schedule.two_powers in value.axes:
+                syntax.fail(
+                    given["two_powers"], f'the detached stage "{value.stage.name}" forms a value with this axis'
+                )
     if "spread" in given:
         schedule.spread = syntax.lookup(given["spread"], Axis)
         if Walk(schedule.spread, blocked=True) not in kernel.tasks or schedule.spread.dynamic:
             syntax.fail(given["spread"], "`spread` names a static axis whose blocks the tasks walk")
-    for end in given.keys() & {"first", "last"}:
-        if (axis := syntax.lookup(given[end], Axis)) not in kernel.lane_axes():
-            syntax.fail(given[end], f"no value in `{kernel.name}` has the axis `{axis.name}`")
-        setattr(schedule, end, axis)
+    if "last" in given:
+        schedule.last = syntax.lookup(given["last"], Axis)
+        if schedule.last not in kernel.lane_axes():
+            syntax.fail(
+                given["last"], f"no value in `{kernel.name}` has the axis `{schedule.last.name}`: leave this out"
+            )
     if "hold" in given:
         schedule.held = list(dict.fromkeys(_held(syntax, kernel, node) for node in items(given["hold"])))
     if "sync" in given:

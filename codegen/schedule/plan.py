@@ -257,7 +257,7 @@ class Plan:
     def is_exact(self, axis: Axis) -> bool:
         """Whether its tiles span it exactly, at every size that it can have."""
         parted = any(axis.original in (a.original for a in (*unit.tiles, unit.split) if a) for unit in self.units)
-        whole = not parted and axis not in self.schedule.blocks and axis != self.schedule.pieces
+        whole = not parted and axis not in self.schedule.blocks and axis != self.schedule.two_powers
         return whole and bool(axis.choices) and all(size >= 16 and size.bit_count() == 1 for size in axis.choices)
 
     def is_sliced(self, axes: Iterable[Axis]) -> bool:
@@ -266,7 +266,7 @@ class Plan:
 
 
 def ordered(plan: Plan, axes: Iterable[Axis]) -> tuple[Axis, ...]:
-    return tuple(sorted(axes, key=lambda axis: (axis == plan.schedule.last) - (axis == plan.schedule.first)))
+    return tuple(sorted(axes, key=lambda axis: axis == plan.schedule.last))
 
 
 def product_axes(plan: Plan, unit: Unit, product: Value) -> tuple[Axis, ...]:

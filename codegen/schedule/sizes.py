@@ -51,7 +51,7 @@ def _span(knob: Knob, sizes: Sizes) -> int:
 def _allows(plan: Plan, variant: Variant, sizes: Sizes, knob: Knob, size: int) -> bool:
     if knob.held:
         return size in (0, 1)
-    powers = 2 if knob.axis == plan.schedule.pieces else 1
+    powers = 2 if knob.axis == plan.schedule.two_powers else 1
     if size < 1 or size % knob.granule or (plan.target == "cuda" and size.bit_count() > powers):
         return False
     if knob.size is None:

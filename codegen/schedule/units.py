@@ -97,7 +97,7 @@ def _check_residents(plan: Plan, unit: Unit) -> None:
 
 
 def _check_twins(plan: Plan, unit: Unit) -> None:
-    parted = {*unit.tiles, unit.split, plan.schedule.pieces}
+    parted = {*unit.tiles, unit.split, plan.schedule.two_powers}
     for value in unit.values:
         if unit.owns(value) and parted & value.renamed:
             raise SpecError(value.where, "an axis that is renamed cannot be tiled, split or held in pieces here")

@@ -468,6 +468,7 @@ def prepare(
                             plain_beta = tl.load(plain_base + CHUNK_SIZE + row)
                             if L2:
                                 sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
+                                tl.debug_barrier()  # back end 1.0.0 may still be reading where the total starts
                                 row_present = row < chunk_filled
                                 k_base = (
                                     k_ptr
@@ -508,7 +509,7 @@ def prepare(
                                 (plain_beta * right)[:, None] * fade * kk,
                                 0.0,
                             )
-                            minus = one * -1.0 - lower
+                            minus = -one - lower
                             minus4 = tl.where(
                                 tl.floor(row.to(tl.float32) / 4.0)[:, None]
                                 == tl.floor(col.to(tl.float32) / 4.0)[None, :],
@@ -554,6 +555,7 @@ def prepare(
                                 plain_left = tl.load(plain_base + 2 * CHUNK_SIZE + row)
                                 if L2:
                                     sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
+                                    tl.debug_barrier()  # back end 1.0.0 may still be reading where the total starts
                                     q_base = q_ptr + (token_at * heads + head) * KEY_DIM
                                     for dim_tile in range(0, DIM_BLOCK, TRIANGLE_DIM):
                                         dim = dim_tile + tl.arange(0, TRIANGLE_DIM)
@@ -1878,6 +1880,7 @@ def chunk_gradients(
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
                             sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
+                            tl.debug_barrier()  # back end 1.0.0 may still be reading where the total starts
                             slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
                             x_base = x_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                             row_present = row < chunk_filled
@@ -2153,6 +2156,7 @@ def chunk_gradients(
                                 dim = dim_tile + tl.arange(0, KEPT_DIM)
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                                 sum_vdim = tl.zeros([KEPT_DIM], tl.float32)
+                                tl.debug_barrier()  # back end 1.0.0 may still be reading where the total starts
                                 for vdim_tile in range(0, VDIM_BLOCK, KEPT_VDIM):
                                     vdim = vdim_tile + tl.arange(0, KEPT_VDIM)
                                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
@@ -2196,6 +2200,7 @@ def chunk_gradients(
                             sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
                             sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
                             sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
+                            tl.debug_barrier()  # back end 1.0.0 may still be reading where the total starts
                             row_present = row < chunk_filled
                             k_base = (
                                 k_ptr
@@ -3600,7 +3605,7 @@ def scan_back(
                             other=0.0,
                         )
                         dfresh = dv_local + f_tail[:, None] * back
-                        dseen = dfresh * -1.0
+                        dseen = -dfresh
                         dseen_base = dseen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         tl.store(
                             dseen_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],

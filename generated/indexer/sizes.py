@@ -558,7 +558,9 @@ TUNED = {
     scale_queries_cuda: {
         (64, 128): (128, 32, 4, 1),
     },
-    to_io_sequence_past_dim_ascend: {},
+    to_io_sequence_past_dim_ascend: {
+        (128,): (64, 32),
+    },
     to_io_sequence_past_dim_cuda: {},
 }
 

@@ -179,7 +179,7 @@ def strength_gradients(
             # sigmoid (spec.py:59)
             tl.store(
                 dlogits_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-                tl.trans(slopes * tl.trans(tl.sigmoid(logits * -1.0))).to(IO),
+                tl.trans(slopes * tl.trans(tl.sigmoid(-logits))).to(IO),
                 mask=row_present[:, None] & vhead_ok[None, :],
             )
 
@@ -300,6 +300,7 @@ def prepare(
                             sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
                             sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
                             alike = tl.zeros([ROW_BLOCK], tl.float32)
+                            tl.debug_barrier()  # back end 1.0.0 may still be reading where the total starts
                             row_present = row < chunk_filled
                             q_base = (
                                 q_ptr
@@ -640,7 +641,7 @@ def prepare(
                                 beta[:, None] * both * right[None, :],
                                 0.0,
                             )
-                            minus = one * -1.0 - lower
+                            minus = -one - lower
                             minus4 = tl.where(
                                 tl.floor(row.to(tl.float32) / 4.0)[:, None]
                                 == tl.floor(col.to(tl.float32) / 4.0)[None, :],
@@ -2505,7 +2506,7 @@ def scan_back(
                             other=0.0,
                         )
                         dfresh = dv_local + 1.0 * back
-                        dseen = dfresh * -1.0
+                        dseen = -dfresh
                         dseen_base = dseen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                         tl.store(
                             dseen_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
@@ -2968,6 +2969,7 @@ def value_gradients(
                             row = tl.arange(0, ROW_BLOCK)
                             col = tl.arange(0, COL_BLOCK)
                             sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
+                            tl.debug_barrier()  # back end 1.0.0 may still be reading where the total starts
                             slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
                             x_base = x_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                             row_present = row < chunk_filled
@@ -3621,6 +3623,7 @@ def key_gradients(
                                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                                 lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
                                 sum_vdim = tl.zeros([KEPT_DIM], tl.float32)
+                                tl.debug_barrier()  # back end 1.0.0 may still be reading where the total starts
                                 for vdim_tile in range(0, VDIM_BLOCK, KEPT_VDIM):
                                     vdim = vdim_tile + tl.arange(0, KEPT_VDIM)
                                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)

@@ -312,9 +312,15 @@ TUNED = {
         (64, 512): (512, 64, 64, 8, 1),
         (128, 512): (512, 64, 64, 8, 1),
     },
-    attend_share_ascend: {},
+    attend_share_ascend: {
+        (64, 512): (512, 64, 256, 32, 32, 16, 512, 128, 8),
+        (128, 512): (512, 48, 256, 32, 32, 12, 512, 128, 4),
+    },
     attend_share_cuda: {},
-    join_shares_ascend: {},
+    join_shares_ascend: {
+        (64, 512): (512, 2),
+        (128, 512): (512, 3),
+    },
     join_shares_cuda: {},
     find_reach_ascend: {
         (): (),
@@ -338,9 +344,13 @@ TUNED = {
         (64,): (32, 32, 4, 2),
         (128,): (16, 32, 4, 2),
     },
-    to_io_sequence_near_dim_ascend: {},
+    to_io_sequence_near_dim_ascend: {
+        (512,): (512, 8),
+    },
     to_io_sequence_near_dim_cuda: {},
-    to_io_sequence_far_dim_ascend: {},
+    to_io_sequence_far_dim_ascend: {
+        (512,): (256, 8),
+    },
     to_io_sequence_far_dim_cuda: {},
 }
 

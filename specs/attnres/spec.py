@@ -45,7 +45,7 @@ def weights(scores: f32[source, token], lse: f32[token], scale: f32, p: Out[f32[
 
 
 schedule(forward, ascend, block={token: auto(8)}, tile={dim: auto}, hold=(v, u))
-schedule(forward, cuda, block={token: 1}, last=dim, pieces=dim, warps=auto(64), stages=3)
+schedule(forward, cuda, block={token: 1}, last=dim, two_powers=dim, warps=auto(64), stages=3)
 schedule(weights, ascend, block={token: 4096})
 schedule(weights, cuda, block={token: 1024})
 
@@ -102,11 +102,11 @@ def backward_normed(v: List[io[source, token, dim]], query: query_type[dim], gai
 
 
 schedule(backward_plain, ascend, tile={dim: auto}, hold=(du, v, g, u))
-schedule(backward_plain, cuda, hold=(du, u), pieces=dim, warps=auto(64), stages=3)
+schedule(backward_plain, cuda, hold=(du, u), two_powers=dim, warps=auto(64), stages=3)
 schedule(through_norm, ascend, tile={dim: auto}, hold=(dnorm, v, dout, norm))
-schedule(through_norm, cuda, hold=dnorm, pieces=dim, warps=auto(64), stages=3)
+schedule(through_norm, cuda, hold=dnorm, two_powers=dim, warps=auto(64), stages=3)
 schedule(backward_normed, ascend, tile={dim: auto}, hold=(du, v, g, u))
-schedule(backward_normed, cuda, hold=(du, u), pieces=dim, warps=auto(64), stages=3)
+schedule(backward_normed, cuda, hold=(du, u), two_powers=dim, warps=auto(64), stages=3)
 
 
 @kernel(tasks=blocks(dim))

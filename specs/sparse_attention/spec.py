@@ -47,7 +47,7 @@ schedule(forward, ascend,
                signal("add", to="mix", ahead=1),         # part is free
                signal("mix", to="softmax", ahead=2),     # p is free
                signal("mix", to="gather", ahead=3)])     # rows are free
-schedule(forward, cuda, block={head: padded(64), slot: auto(64)}, pieces=dim, detach=("scores", "softmax"),
+schedule(forward, cuda, block={head: padded(64), slot: auto(64)}, two_powers=dim, detach=("scores", "softmax"),
          warps=auto(128), stages=2)
 
 
@@ -82,7 +82,7 @@ schedule(attend_share, ascend, block={head: auto(64), slot: 256},
          tile={"gather": {slot: auto(32)}, "scores": {slot: auto(128)}, "softmax": {head: auto(16)},
                "mix": {dim: auto, slot: auto(128)}, "add": {head: auto(16)}},
          buffers={rows: ring(2), z: ring(1), part: ring(1)})
-schedule(attend_share, cuda, block={head: padded(64), slot: auto(64)}, pieces=dim, detach=("scores", "softmax"),
+schedule(attend_share, cuda, block={head: padded(64), slot: auto(64)}, two_powers=dim, detach=("scores", "softmax"),
          warps=auto(128), stages=2)
 schedule(join_shares, ascend, block={head: auto(4)})
 schedule(join_shares, cuda, block={head: auto(2)}, stages=5)
@@ -179,7 +179,7 @@ schedule(sink_gradient, ascend, block={head: auto(16), token: auto(256)})
 schedule(sink_gradient, cuda, block={head: auto(8), token: auto(256)})
 
 
-@operator(alias="SparseFlashAttentionTriton")
+@operator(as_class="SparseFlashAttentionTriton")
 def sparse_flash_attention(q: io[token, batch, head, dim], kv: io[key, batch, dim], attn_sink: logit[head],
                            topk_idxs: index[token, batch, slot], sm_scale: f32 = dim ** -0.5):
     """Attention of q [S, B, H, D] over the rows of kv [N, B, D] that topk_idxs [S, B, K] names; returns [S, B, H, D].

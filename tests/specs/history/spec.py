@@ -41,7 +41,7 @@ def scan(keys: List[io[layer, token, dim]], values: List[io[layer, token, packed
 
 
 schedule(scan, ascend, block={token: 4}, tile={dim: 64}, hold=(total, keys, squares))
-schedule(scan, cuda, block={token: 4}, hold=(total, squares), pieces=dim, warps=auto)
+schedule(scan, cuda, block={token: 4}, hold=(total, squares), two_powers=dim, warps=auto)
 
 
 @operator
@@ -67,7 +67,7 @@ def decay_products(x: io[head, token, dim], w: io[dim, out], bias: f32[out], z: 
 
 
 schedule(decay_products, ascend, block={token: 32}, lead={"product": 1})
-schedule(decay_products, cuda, block={token: 32}, pieces=dim, hold=w)
+schedule(decay_products, cuda, block={token: 32}, two_powers=dim, hold=w)
 
 
 @operator

@@ -46,7 +46,7 @@ def scan(x: io[item, row, inner], w: io[item, inner, column], y: Out[io[item, co
 
 schedule(scan, ascend, block={row: 16}, tile={"finish": {column: 16}}, buffers={half: ring(3, io)},
          lead={"prepare": 2, "project": 1})
-schedule(scan, cuda, block={row: 16}, pieces=column)
+schedule(scan, cuda, block={row: 16}, two_powers=column)
 
 
 @kernel(tasks=(item, blocks(row)))

@@ -1,0 +1,135 @@
+"""Makes the table of docs/benchmarks.md and the chart beside it from the stored results: `make benchmark-page`."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+from suite import FOLDER, SUITE, Entry, stored
+
+from cubeloom.codegen.project import write_files
+from cubeloom.simulator.chips import find_chip
+
+PAGE, CHART = FOLDER.parent / "docs/benchmarks.md", FOLDER.parent / "docs/benchmarks.png"
+PASSES = {"F": ("forward",), "F+B": ("forward", "backward")}
+FLA_NAMES = {"chunk_gated_delta_rule": "chunk_gated_delta_rule", "fused_chunk_kda": "chunk_kda"}
+HEADINGS = (
+    *("Operator", "Shape", "Pass"),
+    *("Measured on", "Ours (device)", "Fastest peer (device)", "Speed-up (device)", "Floor"),
+    *("Modelled: ours", "fla", "Floor"),
+)
+
+
+class Line(NamedTuple):
+    entry: Entry
+    name: str  # of the pass
+    measured: dict[str, Any]  # ours, with the card, and the fastest peer and its name
+    modelled: dict[str, float]  # ms: ours, the floor and perhaps fla
+
+
+def _fla_on_ascend(row: dict[str, Any]) -> dict[str, Any] | None:
+    shape = row["shape"]
+    if row["operator"] in FLA_NAMES:
+        results = json.loads((FOLDER / "fla_delta.ascend.json").read_text())
+        same = [shape[name] for name in ("batch_size", "tokens", "heads", "key_dim", "value_dim", "chunk_size")]
+        return results["operators"][FLA_NAMES[row["operator"]]] if list(results["shape"].values()) == same else None
+    results = json.loads((FOLDER / "fla_attnres.ascend.json").read_text())
+    return next((case for case in results["cases"] if case["shape"] == shape), None)
+
+
+def _modelled(row: dict[str, Any], passes: tuple[str, ...]) -> dict[str, float]:
+    each_ms = 1000 * find_chip(row["device"]).mhz
+    floors = (
+        row[name]["cycles"] * row[name]["least_cycles_per_token"] / row[name]["cycles_per_token"] for name in passes
+    )
+    times = {"ours": sum(row[name]["cycles"] for name in passes) / each_ms, "floor": sum(floors) / each_ms}
+    fla = _fla_on_ascend(row)
+    return times | ({"fla": sum(fla[name]["cycles"] for name in passes) / each_ms} if fla else {})
+
+
+def _measured(row: dict[str, Any], times: dict[str, Any]) -> dict[str, Any]:
+    ran = {name: peer for name, peer in times["peers"].items() if "ms" in peer}
+    name = min(ran, key=lambda each: ran[each]["ms"], default=None)
+    on_device = min((peer["device_ms"] for peer in ran.values()), default=None)
+    return times | {"card": row["device"].split()[1], "name": name, "peer": ran.get(name), "best_device": on_device}
+
+
+def lines() -> Iterator[Line]:
+    """The passes that the GPU has timed. An indexer's loss forms its gradients in the forward."""
+    gpu, ascend = stored("cuda"), stored("ascend")
+    for entry in SUITE:
+        for name, passes in PASSES.items():
+            if times := gpu[entry.key].get("_".join(passes)):
+                yield Line(entry, name, _measured(gpu[entry.key], times), _modelled(ascend[entry.key], passes))
+
+
+def _ms(time: float | None) -> str:
+    return "" if time is None else f"{time:.{3 if time < 1 else 2 if time < 10 else 1}f}"
+
+
+def _ratio(ratio: float) -> str:
+    return f"**{ratio:.2f}**" if ratio < 1 else f"{ratio:.2f}"
+
+
+def _cells(line: Line) -> list[str]:
+    times, model = line.measured, line.modelled
+    against = ["", ""]
+    if peer := times["peer"]:
+        against = [
+            f"{times['name']} {_ms(peer['ms'])} ({_ms(times['best_device'])})",
+            f"{_ratio(peer['ms'] / times['ms'])} ({_ratio(times['best_device'] / times['device_ms'])})",
+        ]
+    fla = f"{_ms(model['fla'])}, {_ratio(model['fla'] / model['ours'])}x" if "fla" in model else ""
+    return [
+        *([line.entry.title, line.entry.label] if line.name == "F" else ["", ""]),
+        *(line.name, times["card"], f"{_ms(times['ms'])} ({_ms(times['device_ms'])})", *against),
+        *(_ms(times.get("floor_ms")), _ms(model["ours"]), fla, _ms(model["floor"])),
+    ]
+
+
+def table() -> str:
+    rows = [HEADINGS, ["---"] * len(HEADINGS), *map(_cells, lines())]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
+
+
+def page() -> str:
+    """With its table made again."""
+    return re.sub(r"^\| Operator \| Shape \|(.+\n)+", lambda _: table(), PAGE.read_text(), count=1, flags=re.MULTILINE)
+
+
+def chart() -> Figure:
+    """For each charted shape, its last pass."""
+    shown = list({line.entry.key: line for line in lines() if line.entry.charted}.values())
+    figure = Figure(figsize=(11, 6), dpi=110, layout="constrained")
+    gpu, ascend = figure.subplots(1, 2, sharey=True)
+    series = {
+        gpu: (
+            "GPU, measured on the device",
+            "Fastest peer",
+            [
+                (each.measured.get("floor_ms"), each.measured["best_device"], each.measured["device_ms"])
+                for each in shown
+            ],
+        ),
+        ascend: (
+            "Ascend 910B2, modelled",
+            "fla",
+            [(each.modelled["floor"], each.modelled.get("fla"), each.modelled["ours"]) for each in shown],
+        ),
+    }
+    for panel, (title, peer, times) in series.items():
+        styles = (("Floor of memory", "|", "0.4"), (peer, "s", "C1"), ("Ours", "o", "C0"))
+        for column, (label, marker, colour) in zip(zip(*times, strict=True), styles, strict=True):
+            panel.plot(column, range(len(shown)), marker, color=colour, label=label, markeredgewidth=1.5)
+        panel.set(title=title, xscale="log", xlabel="ms; further left is faster")
+        panel.grid(alpha=0.3)
+        panel.legend(loc="lower right")
+    gpu.set_yticks(range(len(shown)), [f"{line.entry.key}, {line.name}" for line in shown])
+    gpu.invert_yaxis()
+    return figure
+
+
+if __name__ == "__main__":
+    write_files({PAGE: page()})
+    chart().savefig(CHART)
