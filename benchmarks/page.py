@@ -95,7 +95,9 @@ def table() -> str:
 
 def page() -> str:
     """With its table made again."""
-    return re.sub(r"^\| Operator \| Shape \|(.+\n)+", lambda _: table(), PAGE.read_text(), count=1, flags=re.MULTILINE)
+    return re.sub(
+        r"^\| Operator \| Shape \|.*\n(.+\n)+", lambda _: table(), PAGE.read_text(), count=1, flags=re.MULTILINE
+    )
 
 
 def chart() -> Figure:
@@ -124,7 +126,7 @@ def chart() -> Figure:
             panel.plot(column, range(len(shown)), marker, color=colour, label=label, markeredgewidth=1.5)
         panel.set(title=title, xscale="log", xlabel="ms; further left is faster")
         panel.grid(alpha=0.3)
-        panel.legend(loc="lower right")
+        panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=3)
     gpu.set_yticks(range(len(shown)), [f"{line.entry.key}, {line.name}" for line in shown])
     gpu.invert_yaxis()
     return figure

@@ -40,7 +40,9 @@ def plan_for(monkeypatch, family, shares):
 
 @targets(QUICK, modes=[QUICK, ("1.0.0", 1), ("1.1.0", 2)])
 @pytest.mark.parametrize("shares", [4, pytest.param(1, marks=pytest.mark.matrix)])
-@pytest.mark.parametrize("case", LONG_LISTS)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=() if case == "extreme sinks" else pytest.mark.matrix) for case in LONG_LISTS]
+)
 def test_sparse_attention(case, shares, target):
     with running_on(target, sparse_attention, "f16") as device, pytest.MonkeyPatch.context() as patch:
         launched = plan_for(patch, sparse_attention, shares)

@@ -52,6 +52,7 @@ def test_against_the_reference(generated, name, shape, target, dtype):
         assert not check(subject, operator, Case(shape, {"io": dtype}), device).failures
 
 
+@pytest.mark.matrix
 @pytest.mark.toolchain
 def test_causal_attention_skips_the_future(generated):
     """With as many keys as queries, about half of the blocks are walked. With 1024 keys more, three quarters are."""
@@ -67,7 +68,7 @@ def test_causal_attention_skips_the_future(generated):
     assert traffic(1024) < 0.42 * traffic(2048)
 
 
-@targets(QUICK, modes=[QUICK])
+@targets(modes=[QUICK])
 def test_a_value_may_have_the_name_of_a_bound(tmp_path, target):
     """The generated kernel calls the end of the window `key_end`, and defines it after this value."""
     shutil.copytree(SPECS / "flash_attention", tmp_path / "specs/flash_attention")

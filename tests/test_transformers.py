@@ -1,6 +1,5 @@
 """Qwen3-Next and Qwen3.5 of `transformers` on the generated kernels, against the same models unmodified."""
 
-import importlib
 import subprocess
 import sys
 
@@ -34,10 +33,6 @@ CONFIGS = {
     "Qwen3_5TextConfig": SIZES | {"intermediate_size": 32},
     "Qwen3_5MoeTextConfig": SIZES | EXPERTS,
 }
-
-with pytest.MonkeyPatch.context() as patch:
-    patch.setitem(sys.modules, "kernels", None)  # transformers would take tests/kernels.py for Hugging Face's package
-    importlib.import_module("transformers.integrations.hub_kernels")
 
 
 def qwen(config="Qwen3_5TextConfig"):

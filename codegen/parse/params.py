@@ -79,7 +79,7 @@ def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
         case ast.Subscript(ast.Name("Out" | "Sum" as wrapper), inner):
             param = replace(_tensor(syntax, blank, inner), role=Role(wrapper))
             if param.role is Role.SUM and param.dtype != F32:
-                syntax.fail(inner, "a `Sum` accumulates in f32; round it in a kernel of its own")
+                syntax.fail(inner, "a `Sum` accumulates in f32: in the operator, write `rounded(total, dtype)`")
             return param
         case ast.Subscript(ast.Name("List"), inner):
             param = _tensor(syntax, blank, inner)

@@ -100,9 +100,9 @@ def _check_twins(plan: Plan, unit: Unit) -> None:
     parted = {*unit.tiles, unit.split, plan.schedule.two_powers}
     for value in unit.values:
         if unit.owns(value) and parted & value.renamed:
-            raise SpecError(value.where, "an axis that is renamed cannot be tiled, split or held in pieces here")
+            raise SpecError(value.where, "an axis that is renamed cannot be tiled, split or in `two_powers` here")
         if unit.owns(value) and value.op in SCANS and value.detail in parted:
-            raise SpecError(value.where, "the axis of a running sum cannot be tiled, split or held in pieces here")
+            raise SpecError(value.where, "the axis of a running sum cannot be tiled, split or in `two_powers` here")
 
 
 def _group(plan: Plan) -> None:
