@@ -44,6 +44,8 @@ def _resize(family: Family, case: Case, shape: dict[str, int], origin: str = "--
     for axis in (axis for axis in family.axes if axis.extent in shape):
         if not axis.at_least <= shape[axis.extent] <= axis.at_most:
             raise CubeloomError(f"{origin}: `{axis.extent}` is from {axis.at_least} to {axis.at_most}")
+        if axis.choices and shape[axis.extent] not in axis.choices:
+            raise CubeloomError(f"{origin}: `{axis.extent}` is one of {', '.join(map(str, axis.choices))}")
     return Case({**case.extents, **shape})
 
 

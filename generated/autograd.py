@@ -79,15 +79,14 @@ class Operator:
         return self.problem(*(inputs[position] for position in self.shaping))
 
     def _run(self, problem, inputs) -> tuple:
-        outputs = self.forward(problem, *inputs)
-        for output, layout in _pairs(outputs, self.layouts(problem, *inputs)):
-            if layout:
-                _reshape(output, layout[0])
-        return outputs
+        outputs = _pairs(self.forward(problem, *inputs), self.layouts(problem, *inputs))
+        return tuple(_reshape(output, layout[0], inputs) if layout else output for output, layout in outputs)
 
     def _run_backward(self, problem, inputs, rest) -> list:
         return [
-            None if inputs[position] is None else _reshape(gradient, _gradient_shape(inputs[position]))
+            None
+            if inputs[position] is None
+            else _reshape(gradient, _gradient_shape(inputs[position]), (*inputs, *rest))
             for gradient, position in _pairs(self.backward(problem, *inputs, *rest), self.gradients)
         ]
 
@@ -191,6 +190,10 @@ def _gradient_shape(given):
     return (len(given), *given[0].shape) if isinstance(given, list) else given.shape
 
 
-def _reshape(fresh: torch.Tensor, shape) -> torch.Tensor:
-    """In place, since autograd would forbid callers to modify a view."""
-    return fresh if fresh.shape == shape else fresh.resize_(shape)
+def _reshape(result: torch.Tensor, shape, given) -> torch.Tensor:
+    """In place, since autograd would forbid callers to modify a view. So one of the `given` tensors is copied first."""
+    if result.shape == shape:
+        return result
+    if any(result is each for each in given):
+        result = result.clone(memory_format=torch.contiguous_format)
+    return result.resize_(shape)

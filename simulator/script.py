@@ -183,8 +183,8 @@ def npu_stand_in(launch: Callable[..., None] = launch_script_kernel) -> Iterator
             sys.modules.update(replaced)
 
 
-def run_script(path: Path, arguments: Sequence[str] = ()) -> None:
-    """As `python path arguments` would on an NPU. Use it inside `simulate`, which records the launches."""
+def run_script(path: Path) -> None:
+    """As `python path` would on an NPU. Use it inside `simulate`, which records the launches."""
     beside = [str(path.resolve().parent), *sys.path]
-    with npu_stand_in(), patch.object(sys, "argv", [str(path), *arguments]), patch.object(sys, "path", beside):
+    with npu_stand_in(), patch.object(sys, "argv", [str(path)]), patch.object(sys, "path", beside):
         runpy.run_path(str(path), run_name="__main__")

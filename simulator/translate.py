@@ -232,7 +232,7 @@ class _Translator:
 
 
 def _kept_axes(op: Op) -> list[int]:
-    """A subview may drop axes of size 1. Its result type shows how many, and its strides show which."""
+    """A subview may drop axes of size 1. The others are matched to its result type's from the left."""
     sizes, result = op.integers("static_sizes"), memref_type(op.result_types[0])
     kept: list[int] = []
     for axis, size in enumerate(sizes):

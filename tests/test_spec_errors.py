@@ -85,7 +85,7 @@ ATTNRES_MISTAKES = [
     ("            out = m\n", "            m = m * 2\n", "if norm", "`m` is from outside this `if`"),
     ("        else:\n            out = m\n", "        out = m\n", "out = m", "`out` is written twice"),
     ("    for _ in source:", "    for _ in reversed(source):", "def forward", "needs the loop `for _ in source:`"),
-    ("chunk=32, ", "dynamic=True, ", "def forward", "a first axis with a `chunk`"),
+    ("per_launch=32, ", "dynamic=True, ", "def forward", "a first axis with `per_launch`"),
     ("hold=(v, u)", "hold=(v, uu)", "uu", "did you mean `u`"),
     ("hold=(v, u)", "hold=m", "hold=m", "depends on no carried value"),
     (

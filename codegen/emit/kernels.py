@@ -4,38 +4,16 @@ from dataclasses import dataclass
 from functools import cache
 
 from ..axes import elements
-from ..errors import SpecError
-from ..ir import MAX_DEPTH, Kernel, Param, Role
+from ..ir import Kernel, Param, Role
 from ..schedule.plan import Plan
 from ..schedule.rule import CUBE_GRANULE
 from . import names
+from .clashes import check_sizes_are_kept, reserved_names
 from .fused import Fused
 from .overlapping import Overlapping
 from .pipelined import Pipelined
 from .render import Statement, prune
 from .row_by_row import RowByRow
-
-_RESERVED = {
-    *("tl", "al", "range", "float", "inside", "cumsum_by_product", "forbid_halving", "vector_core", "floor_divide"),
-    *("task", "step", "steps", "tick", "block", "core", "LOG2E"),
-}
-_RESERVED_FOR_RANGES = {
-    *("confine", "find_sequence", "find_block", "paged_length", "sequence_begin", "sequence_length", "sequence_row"),
-    *(
-        "covered_length",
-        "first_piece",
-        "counted",
-        "ends_task",
-        "offset",
-        "piece",
-        "piece_base",
-        "piece_data",
-        "piece_page",
-        "piece_rows",
-    ),
-    *(f"{name}_{delay}" for name in ("turn", "block") for delay in range(MAX_DEPTH)),
-}
-_NUMBERS = (Role.SCALAR, Role.INTEGER)
 
 
 @dataclass(frozen=True)
@@ -57,20 +35,10 @@ class KernelCode:
 @cache
 def lower(plan: Plan) -> KernelCode:
     arguments = _arguments(plan)
-    walks = plan.kernel.walks
-    reserved = _RESERVED | {f"{walk.axis.name}_start" if walk.blocked else walk.axis.name for walk in walks}
-    if plan.kernel.windows or any(axis.ragged for axis in plan.family.axes) or (plan.pipelined and plan.has_cursors):
-        reserved |= _RESERVED_FOR_RANGES
-    if plan.whole_tasks or plan.turns > 1:
-        reserved |= {"member", "team", "place"}
-    if plan.kernel.slide:
-        reserved |= {"formed_once"}
-    reserved |= {f"pick_of_{axis.chunk}" for axis in plan.family.axes if axis.chunk}
-    reserved |= {names.pointer(param) for param in plan.kernel.params if param.listed}
-    _check_names(plan, [*reserved, *(argument.name for argument in arguments)])
-    reserved |= {argument.name for argument in arguments}
-    body = _body(plan, reserved)
+    passable = [argument.name for argument in arguments]
+    body = _body(plan, reserved_names(plan, passable))
     uses = prune(body)
+    check_sizes_are_kept(plan, body)
     lists = (name for param in plan.kernel.params if param.listed for name in names.pointers(param))
     passed = uses.union(lists)  # a list is passed whole or not at all
     return KernelCode(plan, [argument for argument in arguments if argument.name in passed], body, uses)
@@ -87,15 +55,6 @@ def _body(plan: Plan, reserved: set[str]) -> list[Statement]:
             emitter.offer(dtype.name.upper(), f"{holder}.dtype.element_ty", constexpr=True)
     body = emitter.body()
     return _body(plan, reserved | emitter.clashes) if emitter.clashes else body
-
-
-def _check_names(plan: Plan, taken: list[str]) -> None:
-    for param in plan.kernel.params:
-        own = names.pointers(param) if param.axes and not param.listed else []
-        own += [names.switch(param)] * param.is_switch + [names.scalar(param)] * (param.role in _NUMBERS)
-        for name in own:
-            if taken.count(name) > 1 or name in (dtype.name.upper() for dtype in plan.family.dtypes):
-                raise SpecError(param.where, f"the generated kernel has its own `{name}`: rename `{param.name}`")
 
 
 def _pointers(kernel: Kernel, param: Param) -> list[Argument]:

@@ -43,7 +43,7 @@ def emit_package(families: Sequence[tuple[Family, Sequence[Plan], Tuning]]) -> d
 
 
 def digest(plan: Plan, sizes: Mapping[str, int]) -> str:
-    """Changes whenever the compiled program may."""
+    """Changes with the kernel's own text, options and sizes, but not with the helpers that it calls."""
     return hashlib.sha256(json.dumps([_kernel_text(plan), sizes], sort_keys=True).encode()).hexdigest()[:12]
 
 

@@ -7,6 +7,7 @@ from ..ir import TARGETS, Family, Operator, Param, Role, Value
 from . import names
 from .calls import Body, all_hold, body, test
 from .render import as_tuple, identifiers
+from .values import number
 
 _HOST_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**"}
 _NUMBERS = {Role.SCALAR: "float", Role.FLAG: "bool", Role.SIZE: "int", Role.CHOICE: "int", Role.INTEGER: "int"}
@@ -209,7 +210,7 @@ def _needs(operator: Operator, outputs: list[Param]) -> list[tuple[str, str]]:
 
 def _host(value: Value, outermost: bool = True) -> str:
     if value.op == "constant":
-        text = f'float("{value.detail}")' if abs(value.detail) == float("inf") else repr(value.detail)
+        text = number(value.detail)
         return f"({text})" if text[0] == "-" and not outermost else text
     if value.op == "extent":
         size = names.size([value.detail])

@@ -1,4 +1,4 @@
-"""What a spec means. Every node knows its place in the spec, and none holds target syntax.
+"""What a spec means. Every node knows its place in the spec, and none holds Triton. Operators' tests are Python.
 
     family   = axis* dtype* kernel* operator* schedule* variant*
     kernel   = param* tasks:walk* window* slide? loop:walk* stage* carry* store*

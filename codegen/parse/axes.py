@@ -49,13 +49,13 @@ def read_axis(syntax: Syntax, family: Family, name: str, node: ast.expr) -> Axis
 
 
 def _declared(syntax: Syntax, name: str, node: ast.expr) -> Axis:
-    options = ["at_most", "typical", "dynamic", "at_least", "rank", "chunk", "ragged", "paged", "one_of", "spare"]
+    options = ["at_most", "typical", "dynamic", "at_least", "rank", "per_launch", "ragged", "paged", "one_of", "spare"]
     given = syntax.arguments(node, ["extent"], options)
 
     def number(option: str, default: int, least: int, most: int) -> int:
         return syntax.integer(given[option], least, most) if option in given else default
 
-    chunk = number("chunk", 0, 1, MAX_CHUNK)
+    chunk = number("per_launch", 0, 1, MAX_CHUNK)
     spare = syntax.axes(items(given["spare"])) if "spare" in given else ()
     if "spare" in given and (given.keys() != {"extent", "spare", "at_most"} or not all(map(_is_counted, spare))):
         syntax.fail(
@@ -78,14 +78,14 @@ def _declared(syntax: Syntax, name: str, node: ast.expr) -> Axis:
     rank = None
     if "rank" in given:
         if len(bounds := items(given["rank"])) != 2 or chunk or not dynamic:
-            syntax.fail(given["rank"], "write `rank=(least, most)`, on a dynamic axis with no `chunk`")
+            syntax.fail(given["rank"], "write `rank=(least, most)`, on a dynamic axis with no `per_launch`")
         least = syntax.integer(bounds[0], 0, MAX_RANK)
         rank = least, syntax.integer(bounds[1], least, MAX_RANK)
     extent = syntax.label(given["extent"])
     axis = Axis(name, extent, dynamic, at_most, typical, syntax.at(node), at_least, rank, chunk or None)
     ragged, page = (syntax.lookup(given[option], Axis) if option in given else None for option in ("ragged", "paged"))
     if ragged and (not _is_plain(ragged) or not ragged.dynamic or rank or chunk):
-        syntax.fail(given["ragged"], "`ragged` names a plain dynamic axis, and goes with no `rank` or `chunk`")
+        syntax.fail(given["ragged"], "`ragged` names a plain dynamic axis, and goes with no `rank` or `per_launch`")
     if ragged and at_most > MAX_RAGGED:
         syntax.fail(node, f"declare a ragged axis with at_most={MAX_RAGGED} or less")
     if page and (not _is_plain(page) or page.dynamic or not ragged):
@@ -119,7 +119,7 @@ def _chain(syntax: Syntax, name: str, node: ast.expr) -> Axis:
         or not links
         or any(link.terms != ((link,),) or link.rank or link.chunk or link.page or link.cut for link in links)
     ):
-        syntax.fail(node, "write `chain(a, b, ...)`, of declared axes with no `rank`, `chunk` or `paged`")
+        syntax.fail(node, "write `chain(a, b, ...)`, of declared axes with no `rank`, `per_launch` or `paged`")
     return replace(derive(name, syntax.at(node), tuple((link,) for link in links)), dynamic=True, links=links)
 
 
@@ -140,7 +140,7 @@ def _factors(syntax: Syntax, node: ast.expr) -> tuple[Axis, ...]:
     if len(factors) > MAX_TERMS or len(multiplied(factors)) > MAX_TERMS:
         syntax.fail(node, f"a product may have {MAX_TERMS} factors and as many terms")
     if any(factor.rank or factor.chunk or factor.ragged or factor.links for factor in elements(factors)):
-        syntax.fail(node, "a chain, or an axis that is ragged or has a `rank` or a `chunk`, cannot be part of another")
+        syntax.fail(node, "a chain, or an axis with `ragged`, `rank` or `per_launch`, cannot be part of another")
     return factors
 
 

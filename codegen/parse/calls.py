@@ -10,7 +10,7 @@ from ..ir import TARGETS, Bypass, Call, Condition, Kernel, Operator, Param, Role
 from .expressions import Expressions, axis_names
 from .params import LEAST, MOST
 from .supplied import ARGUMENTS, supplied_kernel
-from .syntax import MAX_FRAGMENTS, Fragment, Syntax, callee, items, split_doc
+from .syntax import MAX_FRAGMENTS, Fragment, Syntax, callee, items, split_doc, substituted
 
 Known = dict[str, Condition]  # when each name has a value
 UNUSED = "_"  # in place of a result's name
@@ -111,8 +111,7 @@ class Calls:
         """Whether the forward has written what a backward finds `saved` is checked when that runs."""
         self.syntax, self.operator, self.target, self.saved = syntax, operator, target, saved
         self._chunked = False
-        self._given: dict[str, ast.expr] = {}  # the arguments of the fragment that is being read
-        self._depth = 0
+        self._depth = 0  # of fragments
 
     def read(self, body: Sequence[ast.stmt], known: Known, when: Condition) -> list[Call]:
         calls = []
@@ -135,7 +134,7 @@ class Calls:
                         second | first if is_switch else {name: first[name] for name in first.keys() & second.keys()}
                     )
                 case ast.For(iter=ast.Call() as over, orelse=[]) if callee(over) == "chunks":
-                    calls += self._chunks(over, statement.body, known, when)
+                    calls += self._chunks(self.syntax.loop_over(statement), statement.body, known, when)
                 case ast.Expr(ast.Call() as call) if isinstance(self.syntax.names.get(callee(call) or ""), Fragment):
                     calls += self._expand(call, known, when)
                 case ast.Assign([names], ast.Call() as call) if callee(call):
@@ -152,24 +151,17 @@ class Calls:
         """A fragment of calls. Its parameters stand for its arguments, and its other names are the operator's."""
         if self._depth >= MAX_FRAGMENTS:
             self.syntax.fail(call, f"fragments cannot call themselves, and nest at most {MAX_FRAGMENTS} deep")
-        fragment, outer = self.syntax.lookup(call.func, Fragment), self._given
-        function, names = fragment.definition, self.syntax.names
-        given = self.syntax.arguments(call, [argument.arg for argument in function.args.args])
-        self._given, self._depth = {name: self._meant(node) for name, node in given.items()}, self._depth + 1
-        borrowed = fragment.siblings.keys() - names.keys()
-        names |= {name: fragment.siblings[name] for name in borrowed}
-        calls = self.read(split_doc(function)[1], known, when)
-        for name in borrowed:
-            del names[name]
-        self._given, self._depth = outer, self._depth - 1
+        fragment = self.syntax.lookup(call.func, Fragment)
+        given = self.syntax.arguments(call, [argument.arg for argument in fragment.definition.args.args])
+        self._depth += 1
+        with self.syntax.inside(fragment):
+            calls = self.read(substituted(split_doc(fragment.definition)[1], given), known, when)
+        self._depth -= 1
         return calls
-
-    def _meant(self, node: ast.expr) -> ast.expr:
-        return self._given.get(ast.unparse(node), node)
 
     def _bypassed(self, names: list[ast.expr], call: ast.Call, node: ast.IfExp, known: Known, when: Condition) -> Call:
         """`a, b = kernel(x) if switch else (x, None)`, or `a = kernel(x) if axis > 1 else x`."""
-        syntax, types, test = self.syntax, self.operator.types, self._meant(node.test)
+        syntax, types, test = self.syntax, self.operator.types, node.test
         axis: Axis | None = None
         match test:
             case ast.Compare(left, [ast.Gt()], [ast.Constant(1)]):
@@ -180,9 +172,9 @@ class Calls:
             case _:
                 text = read_test(syntax, self.operator, test)
                 assured = (*when, (read_switch(syntax, self.operator, test), True))
-        others = [self._meant(each) for each in items(node.orelse)]
-        if len(others) != len(names) or self._chunked:
-            syntax.fail(node.orelse, "after `else`, give a tensor or None for each result, outside any loop")
+        others = items(node.orelse)
+        if len(others) != len(names):
+            syntax.fail(node.orelse, "after `else`, give a tensor or None for each result")
         before, made = dict(known), self._call(names, call, known, assured)
         for name, other in zip(made.results, others, strict=True):
             if name != UNUSED and (axis or ast.unparse(other) != "None"):
@@ -198,10 +190,11 @@ class Calls:
                 known[name] = when + known[name][len(assured) :]
         return replace(made, when=when, bypass=Bypass(text, tuple(map(ast.unparse, others))))
 
-    def _chunks(self, over: ast.Call, body: Sequence[ast.stmt], known: Known, when: Condition) -> list[Call]:
+    def _chunks(self, over: ast.expr, body: Sequence[ast.stmt], known: Known, when: Condition) -> list[Call]:
         syntax = self.syntax
         axis = syntax.lookup(syntax.arguments(over, ["axis"])["axis"], Axis)
-        if not axis.ragged or axis.page or self._chunked or not all(isinstance(each, ast.Assign) for each in body):
+        calls_alone = all(isinstance(each, ast.Assign) and isinstance(each.value, ast.Call) for each in body)
+        if not axis.ragged or axis.page or self._chunked or not calls_alone:
             syntax.fail(
                 over, "a body may have one loop, of calls alone, over the chunks of a ragged axis with no pages"
             )
@@ -285,11 +278,11 @@ class Calls:
         syntax, operator = self.syntax, self.operator
         if (name := callee(call)) in ARGUMENTS and name not in syntax.names:
             given = syntax.arguments(call, ARGUMENTS[name])
-            kernel = supplied_kernel(syntax, call, given, self._known(self._meant(given["x"]), known))
+            kernel = supplied_kernel(syntax, call, given, self._known(given["x"], known))
         else:
             kernel = syntax.lookup(call.func, Kernel)
             given = syntax.arguments(call, [param.name for param in kernel.inputs])
-        given, tests = {name: self._meant(node) for name, node in given.items()}, []
+        tests = []
         for position, formal in enumerate(kernel.inputs):
             if isinstance(node := given[formal.name], ast.IfExp):
                 if not formal.optional or ast.unparse(node.orelse) != "None" or kernel.switches_results(formal):

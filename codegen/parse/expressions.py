@@ -129,7 +129,8 @@ class Expressions:
         if op == "neg" and args[0].op == "constant":
             return self.make(node, "constant", (), (), F32, -args[0].detail)
         for unit, other in (args, args[::-1]) if op == "mul" else ():  # a fragment's factor that its caller lacks
-            if (unit.op, unit.detail) == ("constant", 1.0) and other.stage and other.stage == self.stage:
+            is_own = other.stage and other.stage == self.stage and other.dtype == F32
+            if is_own and (unit.op, unit.detail) == ("constant", 1.0):
                 return other
         numbers = args[op == "where" :]
         counted = op == "floordiv" or any(operand.dtype.kind == "index" for operand in numbers)

@@ -1,6 +1,7 @@
 """Reads the top level of a spec."""
 
 import ast
+import re
 from pathlib import Path
 
 from ..axes import Axis, elements
@@ -17,6 +18,7 @@ from .syntax import Alias, Fragment, Syntax, callee, items, split_doc
 
 SHIPPED = Path(__file__).parents[2] / "specs"
 VERSION = 1  # of the language; a spec that states none has version 1
+_PARTS = ("forward", "backward", "problem", "layouts")  # of an operator's generated code
 
 
 def read_family(path: Path) -> Family:
@@ -74,7 +76,7 @@ def _import(syntax: Syntax, node: ast.ImportFrom, specs: Path) -> None:
     for function in split_doc(library.tree)[1]:
         match function:
             case ast.FunctionDef(name, decorator_list=[ast.Name("fragment")]):
-                found[name] = Fragment(function, found)
+                found[name] = library.fragment(function, found)
             case _:
                 library.fail(function, "this file may hold only `@fragment` functions")
     for alias in node.names:
@@ -107,18 +109,16 @@ def _definition(syntax: Syntax, family: Family, target: ast.expr, node: ast.expr
 
 def _function(syntax: Syntax, family: Family, node: ast.FunctionDef, decorator: ast.expr) -> None:
     kind = callee(decorator) or ast.unparse(decorator)
-    if kind in ("kernel", "operator"):
-        syntax.host_name(node, node.name)
     if kind == "kernel":
         family.kernels.append(read_kernel(syntax, node, decorator))
-        syntax.declare(node, node.name, family.kernels[-1])
+        syntax.declare(node, syntax.host_name(node, node.name), family.kernels[-1])
     elif kind == "fragment":
-        syntax.parameters(node)
-        syntax.declare(node, node.name, Fragment(node))
+        syntax.declare(node, node.name, syntax.fragment(node, {}))
     elif kind == "operator":
         operator = read_operator(syntax, node, decorator)
         (family.internal if operator.internal else family.operators).append(operator)
-        syntax.declare(node, node.name, operator)
+        for name in operator.names:
+            syntax.declare(node, syntax.host_name(node, name), operator)
     elif kind == "backward":
         read_backward(syntax, node, decorator)
     else:
@@ -141,11 +141,15 @@ def _variant(syntax: Syntax, family: Family, call: ast.Call) -> Variant:
 def _check_complete(family: Family, start: Location) -> None:
     if not family.operators:
         raise SpecError(start, "a spec needs an `@operator`")
-    for operator in family.operators + family.internal:
-        tests = " ".join(test for test, _ in operator.demands)
+    operators = family.operators + family.internal
+    derived = {f"{operator.name}_{part}": operator.name for operator in operators for part in _PARTS}
+    for operator in operators:
+        if other := derived.get(operator.name):
+            raise SpecError(operator.where, f"the code for `{other}` uses the name `{operator.name}`: choose another")
+        tested = re.findall(r"[\w.]+", " ".join(test for test, _ in operator.demands))
         shown = [axis for param in (*operator.params, *operator.outputs) for axis in elements(param.axes)]
         shown += [param.detail for param in operator.params if param.role is Role.SIZE]
-        for axis in (a for a in family.axes if a.spare and (a in shown or f"problem.{a.extent} " in f"{tests} ")):
+        for axis in (a for a in family.axes if a.spare and (a in shown or f"problem.{a.extent}" in tested)):
             problem = f"the device sizes `{axis.name}`, so no argument, `assert`, result or saved tensor can have it"
             raise SpecError(operator.where, f"{problem}: add it up in a kernel first")
     scheduled = {(schedule.kernel, schedule.target) for schedule in family.schedules}

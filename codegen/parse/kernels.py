@@ -29,7 +29,7 @@ def read_kernel(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr) 
     for loop in [statement for statement in body if isinstance(statement, ast.For)]:
         if kernel.loop or loop.orelse:
             syntax.fail(loop, "a kernel has one loop, with no `else`; it may walk several axes, as in `(blocks(a), b)`")
-        kernel.loop = syntax.walks(loop.iter)
+        kernel.loop = syntax.walks(syntax.loop_over(loop))
         if shared := {walk.axis for walk in kernel.loop} & {walk.axis for walk in kernel.tasks}:
             syntax.fail(loop.iter, f"the tasks already walk `{shared.pop().name}`: leave it out of one of the two")
     kernel.params = [_taken_apart(kernel, param) for param in kernel.params]
@@ -104,6 +104,10 @@ class _Body(Slides):
             return self._parts.setdefault(part, self._input(part))
         if isinstance(node, ast.IfExp):
             return self._switch(node)
+        if isinstance(node, ast.Call) and self._fragment(node):  # first, so that a new builtin changes no spec
+            if len(values := self._expand(node)) != 1:
+                self.syntax.fail(node, f"this gives {len(values)} values where one is needed")
+            return values[0]
         return super().value(node)
 
     def _tested(self, node: ast.expr) -> str | None:
@@ -152,14 +156,14 @@ class _Body(Slides):
                     combined = ast.copy_location(ast.BinOp(target, op, source), node)
                     combined.source = node.source  # type: ignore[attr-defined]
                     self._assign([target], combined)
+                case ast.Expr(ast.Call() as call) if self._fragment(call):
+                    self._expand(call)
                 case ast.Expr(ast.Call() as call) if callee(call) == "window":
                     self.window(call)
                 case ast.Expr(ast.Call() as call) if callee(call) == "slide":
                     self.slide(call)
                 case ast.Expr(ast.Call() as call) if callee(call) == "scatter_add":
                     self._scatter(call)
-                case ast.Expr(ast.Call() as call) if self._fragment(call):
-                    self._expand(call)
                 case _:
                     allowed = "an `if`, " if self.stage else "a stage, the kernel's one loop, "
                     self.syntax.fail(node, f"expected {allowed}an assignment or `scatter_add(...)`")
@@ -225,6 +229,8 @@ class _Body(Slides):
                 self._store(target, result, Role.OUT, value)
                 continue
             name = self._new_name(target)
+            if self.phase is Phase.BEFORE and name in self.carries:
+                self.syntax.fail(target, f"`{name}` is carried: only `carry(...)` gives it an initial value")
             if self.phase is Phase.LOOP and (carry := self.carries.get(name)):
                 if set(self.require(target, value, "float").axes) != set(carry.axes):
                     self.syntax.fail(
@@ -312,15 +318,10 @@ class _Body(Slides):
         return meaning if isinstance(meaning, Fragment) else None
 
     def other_call(self, node: ast.Call) -> Value:
-        if not self._fragment(node):
-            if (name := ast.unparse(node.func)) in SLIDING:
-                return self.sliding(node, name)
-            fragments = [each for each, meaning in self.syntax.names.items() if isinstance(meaning, Fragment)]
-            self.syntax.fail(node, f"unknown function `{name}`{suggest(name, [*BUILTINS, *SLIDING, *fragments])}")
-        values = self._expand(node)
-        if len(values) != 1:
-            self.syntax.fail(node, f"this gives {len(values)} values where one is needed")
-        return values[0]
+        if (name := ast.unparse(node.func)) in SLIDING:
+            return self.sliding(node, name)
+        fragments = [each for each, meaning in self.syntax.names.items() if isinstance(meaning, Fragment)]
+        self.syntax.fail(node, f"unknown function `{name}`{suggest(name, [*BUILTINS, *SLIDING, *fragments])}")
 
     def _expand(self, call: ast.Call) -> list[Value]:
         fragment = self._fragment(call)
@@ -337,14 +338,15 @@ class _Body(Slides):
         inner = {name: self.value(node) for name, node in given.items() if name not in axes and name not in results}
         for name, value in inner.items():
             value.name = value.name or (name if value.op == "switch" else None)
-        outer = self.locals, self.results, self.carries, spec_names
+        outer = self.locals, self.results, self.carries
         self.locals, self.results, self.carries = inner, results, {}
-        self.syntax.names = fragment.siblings | spec_names | axes
         self.expanding.append(fragment)
         body = split_doc(fragment.definition)[1]
         returned = body[-1].value if body and isinstance(body[-1], ast.Return) else None
-        self.statements(body[:-1] if returned else body)
-        values = self._values(returned) if returned else []
+        with self.syntax.inside(fragment):
+            self.syntax.names |= axes
+            self.statements(body[:-1] if returned else body)
+            values = self._values(returned) if returned else []
         self.expanding.pop()
-        self.locals, self.results, self.carries, self.syntax.names = outer
+        self.locals, self.results, self.carries = outer
         return values

@@ -238,8 +238,9 @@ def _takes_diagonal(value: Value) -> bool:
 
 
 def _check_partial_sums(kernel: Kernel, store: Store) -> None:
-    """A task holds one block of a blocked axis. Its sum over that axis is a part, which may only be added up."""
-    blocked = {walk.axis for walk in kernel.tasks if walk.blocked}
+    """A task or a step holds one block of an axis. Its sum over that axis is a part, which may only be added up."""
+    walks = kernel.walks if store.stage.phase is Phase.LOOP else kernel.tasks
+    blocked = {walk.axis for walk in walks if walk.blocked}
     for value in cone([store.value]):
         if value.op in ("dot", *REDUCTIONS) and value.detail.leader != value.detail and not _takes_diagonal(value):
             twin, origin = value.detail.name, value.detail.leader.name
@@ -264,8 +265,18 @@ def _check_partial_sums(kernel: Kernel, store: Store) -> None:
         }
         if (axes := partial(value)) and (store.param.role is not Role.SUM or not linear.get(value.op)):
             name = min(axis.name for axis in axes)
+            holder, remedy = "a task", "walk that axis in the loop"
+            if any(walk.axis.name == name for walk in kernel.loop):
+                holder, remedy = "a step of the loop", "carry it and write after the loop, or hold the axis whole"
             raise SpecError(
                 value.where,
-                f"a task holds one block of `{name}`, so a reduction over it can only be added to a `Sum`: "
-                "to do more with it, walk that axis in the loop",
+                f"{holder} holds one block of `{name}`, so a reduction over it can only be added to a `Sum`: "
+                f"to do more with it, {remedy}",
             )
+    covered = {*kernel.walked_by_tensor(store.param), *store.value.axes, *kernel.store_axes(store)}
+    if not kernel.leads_in(store.param) and (repeated := blocked - covered - partial(store.value)):
+        name = min(axis.name for axis in repeated)
+        raise SpecError(
+            store.where,
+            f"this would be added once for each block of `{name}`: sum it over that axis, or add it in another kernel",
+        )

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..axes import elements, first_ragged
-from ..errors import suggest
-from ..ir import F32, TARGETS, Call, Condition, Operator, Param, Role, Value
+from ..errors import SpecError, suggest
+from ..ir import F32, TARGETS, Call, Condition, Operator, Param, Role, Value, cone
 from .calls import (
     SIZE_REMEDY,
     Calls,
@@ -23,6 +23,8 @@ from .expressions import Expressions
 from .params import read_param, view_axes
 from .syntax import Syntax, items, split_doc
 
+_ON_THE_HOST = ("constant", "extent", "neg", "add", "sub", "mul", "div")
+
 
 class _Default(Expressions):
     """A default is host arithmetic on numbers and sizes, so it may also use `**`."""
@@ -30,9 +32,10 @@ class _Default(Expressions):
     def value(self, node: ast.expr) -> Value:
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow):
             return self.make(node, "pow", (self.value(node.left), self.value(node.right)), (), F32)
-        if not isinstance(node, ast.Constant | ast.Name | ast.BinOp | ast.UnaryOp):
-            self.syntax.fail(node, "a default is made of numbers, axes and + - * / **")
-        return super().value(node)
+        plain = isinstance(node, ast.Constant | ast.Name | ast.BinOp | ast.UnaryOp)
+        if not plain or (value := super().value(node)).op not in _ON_THE_HOST:
+            self.syntax.fail(node, "a default is made of numbers, axes that are not ragged, and + - * / **")
+        return value
 
 
 def read_operator(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr) -> Operator:
@@ -73,6 +76,10 @@ def read_operator(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
         if not fixed(operator, [axis for axis in param.axes if axis.terms != ((axis.original,),)]):
             syntax.fail(function, f"no input of `{operator.name}` fixes every part of {describe(param)}: {SIZE_REMEDY}")
         _check_shapes(syntax, function, param, params)
+    for value in cone(default for default in defaults.values() if isinstance(default, Value)):
+        if value.op == "extent" and (value.detail.spare or not fixed(operator, [value.detail])):
+            problem = f"no argument of `{operator.name}` gives `{value.detail.name}` its size"
+            raise SpecError(value.where, f"{problem}: {SIZE_REMEDY}")
     returned = _returned(syntax, function, body)
     for target in TARGETS:
         known: Known = {param.name: ((param.name, True),) * param.optional for param in params}

@@ -52,7 +52,7 @@ def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
         case ast.Name("i64"):
             return replace(blank, role=Role.INTEGER, dtype=I64, detail=(LEAST, MOST))
         case ast.Call() if callee(node) == "integer":
-            given = syntax.arguments(node, [], ["at_least", "at_most"])
+            given = syntax.arguments(node, [], ["at_least", "at_most"], by_position=2)
             least = syntax.integer(given["at_least"], LEAST, MOST) if "at_least" in given else LEAST
             most = syntax.integer(given["at_most"], least, MOST) if "at_most" in given else MOST
             return replace(blank, role=Role.INTEGER, dtype=I64, detail=(least, most))
@@ -84,7 +84,7 @@ def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
         case ast.Subscript(ast.Name("List"), inner):
             param = _tensor(syntax, blank, inner)
             if not param.axes[0].chunk or len(param.axes) < 2 or param.dtype.kind != "float":
-                syntax.fail(inner, "a `List` has a float type, a first axis with a `chunk`, and then its tensors' axes")
+                syntax.fail(inner, "a `List` has a float type, a first axis with `per_launch`, then its tensors' axes")
             if first_ragged(param.axes):
                 syntax.fail(inner, "the tensors of a `List` cannot be ragged")
             return replace(param, listed=True)

@@ -45,10 +45,12 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
             syntax.fail(node, f"`{name}` does not apply to a kernel that slides")
         if name == "hold" and schedule.pipelined:
             syntax.fail(node, "`hold` applies where the stages fuse; this kernel is a pipeline")
-        if name == "warps" and "auto" in (callee(node), ast.unparse(node)):
+        if name == "warps" and (callee(node) == "per_thread" or ast.unparse(node) == "auto"):
             schedule.warps = None
             if callee(node):
                 schedule.for_each_thread = syntax.integer(syntax.arguments(node, ["elements"])["elements"], 1, 256)
+        elif name == "warps" and callee(node):
+            syntax.fail(node, "`warps` is a number, `auto` or `per_thread(elements)`")
         elif name in OPTIONS:
             if syntax.integer(node) not in OPTIONS[name]:
                 syntax.fail(node, f"`{name}` is one of {', '.join(map(str, OPTIONS[name]))}")
@@ -175,7 +177,7 @@ def _sizes(
 def _ring(syntax: Syntax, node: ast.expr) -> Ring:
     if callee(node) != "ring":
         syntax.fail(node, "expected `ring(depth, dtype, layout=(axis, axis))`; the last two are optional")
-    given = syntax.arguments(node, ["depth"], ["dtype", "layout"])
+    given = syntax.arguments(node, ["depth"], ["dtype", "layout"], by_position=1)
     dtype = syntax.lookup(given["dtype"], DType) if "dtype" in given else None
     if dtype and dtype.kind != "float":
         syntax.fail(given["dtype"], "a ring holds floats")

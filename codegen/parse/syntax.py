@@ -1,9 +1,11 @@
 """The spec's text and top-level names, and readers for its small syntactic forms."""
 
 import ast
+import copy
 import keyword
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -22,24 +24,8 @@ T = TypeVar("T")
 _HOST_NAMES = {
     *("ascend_kernels", "autocast", "bind", "cdiv", "choice", "chunk", "chunks", "cuda_kernels", "dense", "device"),
     *("device_of", "each", "flag", "float", "int", "launch", "len", "list", "min", "problem", "programs", "real"),
-    *(
-        "is_packed",
-        "math",
-        "members",
-        "piece",
-        "rank_rows",
-        "results",
-        "rules",
-        "size",
-        "split",
-        "spread_out",
-        "tasks",
-        "teams",
-        "teams_for",
-        "token_chunks",
-        "torch",
-        "whole_number",
-    ),
+    *("is_packed", "math", "members", "piece", "rank_rows", "results", "rules", "size", "split", "spread_out"),
+    *("tasks", "teams", "teams_for", "token_chunks", "torch", "whole_number"),
 }
 _KINDS = {Axis: "an axis", DType: "a dtype"}
 
@@ -49,7 +35,7 @@ class Fragment:
     """A function that is read again, in place, wherever it is called."""
 
     definition: ast.FunctionDef
-    siblings: dict[str, "Fragment"] = field(default_factory=dict, compare=False)  # of its file, if it is imported
+    siblings: dict[str, "Fragment"] = field(compare=False)  # of its file, if it is imported
 
 
 @dataclass(frozen=True)
@@ -167,12 +153,15 @@ class Syntax:
                 self.fail(key, f"{ast.unparse(key)} is given twice")
         return entries
 
-    def arguments(self, call: ast.expr, required: Sequence[str], optional: Sequence[str] = ()) -> dict[str, ast.expr]:
-        """Bind a call's arguments to names, as Python would."""
+    def arguments(
+        self, call: ast.expr, required: Sequence[str], optional: Sequence[str] = (), by_position: int = 0
+    ) -> dict[str, ast.expr]:
+        """Bind a call's arguments to names, as Python would. Options after the first `by_position` must be named."""
         assert isinstance(call, ast.Call)
-        names, function = [*required, *optional], callee(call)
-        if len(call.args) > len(names):
-            self.fail(call, f"too many arguments: write `{function}({', '.join(names)})`")
+        names, function, unnamed = [*required, *optional], callee(call), len(required) + by_position
+        if len(call.args) > unnamed:
+            form = ", ".join([*names[:unnamed], *(f"{name}=..." for name in names[unnamed:])])
+            self.fail(call, f"too many arguments without a name: write `{function}({form})`")
         bound = dict(zip(names, call.args, strict=False))
         for given in call.keywords:
             if given.arg not in names:
@@ -211,10 +200,31 @@ class Syntax:
             for axis, part, written in zip(axes, parts, items(node), strict=True)
         ]
 
+    def loop_over(self, loop: ast.For) -> ast.expr:
+        if ast.unparse(loop.target) != "_":
+            self.fail(loop.target, "a loop names nothing: write `for _ in ...`; `position(axis)` tells where it is")
+        return loop.iter
+
+    def fragment(self, function: ast.FunctionDef, siblings: dict[str, Fragment]) -> Fragment:
+        if isinstance(decorator := function.decorator_list[0], ast.Call):
+            self.fail(decorator, "`@fragment` takes no arguments")
+        for annotation in filter(None, (argument.annotation for argument in self.parameters(function))):
+            self.fail(annotation, "a fragment's parameters have no types: leave this out")
+        return Fragment(function, siblings)
+
+    @contextmanager
+    def inside(self, fragment: Fragment) -> Iterator[None]:
+        """A fragment sees the spec's names, but before them its own file's fragments."""
+        outer, self.names = self.names, self.names | fragment.siblings
+        yield
+        self.names = outer
+
     def parameters(self, function: ast.FunctionDef, defaults: bool = False) -> list[ast.arg]:
         given = function.args
         if given.posonlyargs or given.vararg or given.kwarg or ((given.defaults or given.kwonlyargs) and not defaults):
             self.fail(function, "only plain parameters are allowed here")
+        if function.returns:
+            self.fail(function.returns, "results have no annotation: leave this out")
         arguments = given.args + given.kwonlyargs
         for index, argument in enumerate(arguments):
             if self.identifier(argument, argument.arg) in (earlier.arg for earlier in arguments[:index]):
@@ -235,3 +245,16 @@ def items(node: ast.expr) -> list[ast.expr]:
 def split_doc(node: ast.Module | ast.FunctionDef) -> tuple[str, list[ast.stmt]]:
     doc = ast.get_docstring(node)
     return doc or "", node.body[doc is not None :]
+
+
+def substituted(node: Any, given: dict[str, ast.expr]) -> Any:
+    """A copy of some syntax, in which each name that is read stands for what is given for it."""
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+        return given.get(node.id, node)
+    if isinstance(node, list):
+        return [substituted(each, given) for each in node]
+    if isinstance(node, ast.AST):
+        node = copy.copy(node)
+        for name, child in ast.iter_fields(node):
+            setattr(node, name, substituted(child, given))
+    return node

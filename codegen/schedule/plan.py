@@ -95,7 +95,7 @@ class Buffer:
         return all(read.distance for read in self.reads)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Flag:
     """Once `sender` has finished step i, `receiver` may begin step i + `ahead`."""
 

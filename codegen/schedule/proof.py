@@ -13,6 +13,7 @@ import math
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from itertools import cycle, islice
+from typing import NamedTuple
 
 from ..errors import SpecError
 from ..ir import Phase
@@ -21,8 +22,7 @@ from .plan import Buffer, Flag, Plan, Unit
 MAX_OUTSTANDING = 15
 
 
-@dataclass(frozen=True)
-class _Event:
+class _Event(NamedTuple):
     bit: int
     past: int  # the bits of this event and all before it
     issued: int  # the same if a wait stops its whole engine
@@ -61,6 +61,8 @@ class _Trial:
         self.loads: dict[tuple[Unit, int], _Event] = {}
         self.stores: dict[tuple[Unit, int], _Event] = {}
         self.counters: defaultdict[Flag, deque[_Event]] = defaultdict(deque)
+        self.received = {unit: [flag for flag in plan.flags if flag.receiver is unit] for unit in plan.units}
+        self.sent = {unit: [flag for flag in plan.flags if flag.sender is unit] for unit in plan.units}
 
     def works(self, unit: Unit, step: int) -> bool:
         """A unit outside the loop passes its flags at every step, but works at one step of each task."""
@@ -88,18 +90,20 @@ class _Trial:
                 if 0 <= tick - unit.delay < self.steps:
                     engines[unit.engine].agenda.append((unit, tick - unit.delay))
         while waiting := [engine for engine in engines.values() if engine.agenda]:
-            movable = [engine for engine in waiting if all(self.counters[f] for f in self.awaited(*engine.agenda[0]))]
-            if not movable:
+            before = len(self.loads)
+            for engine in waiting:
+                while engine.agenda and all(self.counters[flag] for flag in self.awaited(*engine.agenda[0])):
+                    self.run(engine)
+            if len(self.loads) == before:
                 stuck = [f for engine in waiting for f in self.awaited(*engine.agenda[0]) if not self.counters[f]]
                 story = ", while ".join(f'"{flag.receiver.name}" waits for "{flag.sender.name}"' for flag in stuck)
                 culprit = max(stuck, key=lambda f: (f.sender.delay - f.receiver.delay - f.ahead, f.id))
                 raise SpecError(
                     culprit.where, f"deadlock: {story}. Raise `ahead` and the ring's depth, or lower a lead"
                 )
-            self.run(movable[0])
 
     def awaited(self, unit: Unit, step: int) -> list[Flag]:
-        return [flag for flag in self.plan.flags if flag.receiver is unit and step >= flag.ahead]
+        return [flag for flag in self.received[unit] if step >= flag.ahead]
 
     def run(self, engine: _Engine) -> None:
         unit, step = engine.agenda.popleft()
@@ -115,8 +119,8 @@ class _Trial:
             engine.stores |= engine.loads
         self.loads[unit, step] = _Event(loads_bit, engine.loads, engine.issued)
         self.stores[unit, step] = _Event(stores_bit, engine.stores, engine.issued)
-        for flag in self.plan.flags:
-            if flag.sender is unit and step + flag.ahead < self.steps:
+        for flag in self.sent[unit]:
+            if step + flag.ahead < self.steps:
                 self.counters[flag].append(self.stores[unit, step])
 
     def ordered(self, first: tuple[Unit, int], second: tuple[Unit, int], shared: bool) -> bool:

@@ -186,7 +186,7 @@ def _buffer(plan: Plan, name: str, value: Value, writer: Unit, reads: list[Read]
     if writer.engine == "cube" and value.op == "rename":
         raise SpecError(value.where, "the cube writes only its products: rename this where it is used")
     wanted = {operand_type(product) for product in products}
-    only_products = all(read.unit.engine == "cube" for read in reads)
+    only_products = bool(wanted) and all(read.unit.engine == "cube" for read in reads)
     dtype = (ring and ring.dtype) or (next(iter(wanted)) if only_products else value.dtype)
     if wanted - {dtype}:
         needed = min(each.name for each in wanted - {dtype})

@@ -1,6 +1,6 @@
 """Attention residuals: each token mixes the outputs of earlier layers, weighted by a softmax over them."""
 
-source = axis("sources", chunk=32, typical=8)  # a launch reads up to 32 tensors, where they lie
+source = axis("sources", per_launch=32, typical=8)  # a launch reads up to 32 tensors, where they lie
 token = axis("tokens", dynamic=True, rank=(0, 8), typical=8192)
 dim = axis("width", at_most=16384, typical=4096)
 
@@ -45,7 +45,7 @@ def weights(scores: f32[source, token], lse: f32[token], scale: f32, p: Out[f32[
 
 
 schedule(forward, ascend, block={token: auto(8)}, tile={dim: auto}, hold=(v, u))
-schedule(forward, cuda, block={token: 1}, last=dim, two_powers=dim, warps=auto(64), stages=3)
+schedule(forward, cuda, block={token: 1}, last=dim, two_powers=dim, warps=per_thread(64), stages=3)
 schedule(weights, ascend, block={token: 4096})
 schedule(weights, cuda, block={token: 1024})
 
@@ -102,11 +102,11 @@ def backward_normed(v: List[io[source, token, dim]], query: query_type[dim], gai
 
 
 schedule(backward_plain, ascend, tile={dim: auto}, hold=(du, v, g, u))
-schedule(backward_plain, cuda, hold=(du, u), two_powers=dim, warps=auto(64), stages=3)
+schedule(backward_plain, cuda, hold=(du, u), two_powers=dim, warps=per_thread(64), stages=3)
 schedule(through_norm, ascend, tile={dim: auto}, hold=(dnorm, v, dout, norm))
-schedule(through_norm, cuda, hold=dnorm, two_powers=dim, warps=auto(64), stages=3)
+schedule(through_norm, cuda, hold=dnorm, two_powers=dim, warps=per_thread(64), stages=3)
 schedule(backward_normed, ascend, tile={dim: auto}, hold=(du, v, g, u))
-schedule(backward_normed, cuda, hold=(du, u), two_powers=dim, warps=auto(64), stages=3)
+schedule(backward_normed, cuda, hold=(du, u), two_powers=dim, warps=per_thread(64), stages=3)
 
 
 @kernel(tasks=blocks(dim))

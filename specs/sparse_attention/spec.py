@@ -48,7 +48,7 @@ schedule(forward, ascend,
                signal("mix", to="softmax", ahead=2),     # p is free
                signal("mix", to="gather", ahead=3)])     # rows are free
 schedule(forward, cuda, block={head: padded(64), slot: auto(64)}, two_powers=dim, detach=("scores", "softmax"),
-         warps=auto(128), stages=2)
+         warps=per_thread(128), stages=2)
 
 
 @kernel(tasks=(token, batch, share, blocks(head)))
@@ -83,7 +83,7 @@ schedule(attend_share, ascend, block={head: auto(64), slot: 256},
                "mix": {dim: auto, slot: auto(128)}, "add": {head: auto(16)}},
          buffers={rows: ring(2), z: ring(1), part: ring(1)})
 schedule(attend_share, cuda, block={head: padded(64), slot: auto(64)}, two_powers=dim, detach=("scores", "softmax"),
-         warps=auto(128), stages=2)
+         warps=per_thread(128), stages=2)
 schedule(join_shares, ascend, block={head: auto(4)})
 schedule(join_shares, cuda, block={head: auto(2)}, stages=5)
 

@@ -212,16 +212,16 @@ schedule(dq_dkv, ascend,
          buffers={z: ring(1), dp: ring(1), drows: ring(1), part: ring(1)},
          lead={"gather": 2, "scores": 1, "weights": 1}, accumulators=2)
 schedule(forward, cuda, block={head: padded(64), slot: auto(64)}, two_powers=dim, detach=("scores", "softmax"),
-         warps=auto(128), stages=2)
+         warps=per_thread(128), stages=2)
 schedule(dkv_alone, cuda, block={head: auto(64), slot: auto(128)}, tile={dim: auto(32)}, warps=4, stages=4)
 schedule(dq_alone, cuda, block={head: padded(64), slot: auto(64)}, two_powers=dim, detach=("scores", "weights"),
-         warps=auto(128), stages=1)
+         warps=per_thread(128), stages=1)
 schedule(attend_share, ascend, block={head: auto(64), slot: 256},
          tile={"gather": {slot: auto(32)}, "scores": {slot: auto(128)}, "softmax": {head: auto(16)},
                "mix": {dim: auto, slot: auto(128)}, "add": {head: auto(16)}},
          buffers={rows: ring(2), z: ring(1), part: ring(1)})
 schedule(attend_share, cuda, block={head: padded(64), slot: auto(64)}, two_powers=dim, detach=("scores", "softmax"),
-         warps=auto(128), stages=2)
+         warps=per_thread(128), stages=2)
 schedule(join_shares, ascend, block={head: auto(4)})
 schedule(join_shares, cuda, block={head: auto(2)}, stages=5)
 schedule(find_reach, ascend)

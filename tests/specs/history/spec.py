@@ -1,6 +1,6 @@
 """A gated running mean over two lists, and a decayed sum of products. They exist to combine the constructs."""
 
-layer = axis("layers", chunk=2, at_most=64, typical=5)
+layer = axis("layers", per_launch=2, at_most=64, typical=5)
 token = axis("tokens", dynamic=True, rank=(1, 2), at_most=4096, typical=37)
 dim = axis("width", at_most=512, typical=160)
 head = axis("heads", at_least=2, at_most=8, typical=3)
