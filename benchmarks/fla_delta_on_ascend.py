@@ -1,7 +1,7 @@
 """Models fla's own Triton-Ascend Gated DeltaNet and Kimi Delta Attention, launch by launch, on the virtual Ascend chip.
 
-    pip install --no-deps --target peers fla-core==0.6.2 einops
-    PYTHONPATH=peers python benchmarks/fla_delta_on_ascend.py > benchmarks/fla_delta.ascend.json
+    pip install --no-deps --target build/peers fla-core==0.6.2 einops
+    PYTHONPATH=build/peers python benchmarks/fla_delta_on_ascend.py > benchmarks/fla_delta.ascend.json
 
 fla's host code picks the tiles, grids and compile options. It is written for a later front end than the simulator's,
 so each launch is tried as it comes and with the optional passes of this one: without them, some kernels overflow UB and

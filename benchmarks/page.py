@@ -16,8 +16,8 @@ PASSES = {"F": ("forward",), "F+B": ("forward", "backward")}
 FLA_NAMES = {"chunk_gated_delta_rule": "chunk_gated_delta_rule", "fused_chunk_kda": "chunk_kda"}
 HEADINGS = (
     *("Operator", "Shape", "Pass"),
-    *("Measured on", "Ours (device)", "Fastest peer (device)", "Speed-up (device)", "Floor"),
-    *("Modelled: ours", "fla", "Floor"),
+    *("Measured on", "Ours (device)", "Fastest peer (device)", "Speed-up (device)", "GPU floor"),
+    *("Modelled: ours", "fla", "Ascend floor"),
 )
 
 
@@ -51,8 +51,9 @@ def _modelled(row: dict[str, Any], passes: tuple[str, ...]) -> dict[str, float]:
 def _measured(row: dict[str, Any], times: dict[str, Any]) -> dict[str, Any]:
     ran = {name: peer for name, peer in times["peers"].items() if "ms" in peer}
     name = min(ran, key=lambda each: ran[each]["ms"], default=None)
-    on_device = min((peer["device_ms"] for peer in ran.values()), default=None)
-    return times | {"card": row["device"].split()[1], "name": name, "peer": ran.get(name), "best_device": on_device}
+    time, on_device = min(((peer["device_ms"], each) for each, peer in ran.items()), default=(None, None))
+    fastest = {"name": name, "peer": ran.get(name), "best_device": time, "device_name": on_device}
+    return times | fastest | {"card": row["device"].split()[1]}
 
 
 def lines() -> Iterator[Line]:
@@ -76,8 +77,9 @@ def _cells(line: Line) -> list[str]:
     times, model = line.measured, line.modelled
     against = ["", ""]
     if peer := times["peer"]:
+        other = f"{times['device_name']} " * (times["device_name"] != times["name"])
         against = [
-            f"{times['name']} {_ms(peer['ms'])} ({_ms(times['best_device'])})",
+            f"{times['name']} {_ms(peer['ms'])} ({other}{_ms(times['best_device'])})",
             f"{_ratio(peer['ms'] / times['ms'])} ({_ratio(times['best_device'] / times['device_ms'])})",
         ]
     fla = f"{_ms(model['fla'])}, {_ratio(model['fla'] / model['ours'])}x" if "fla" in model else ""

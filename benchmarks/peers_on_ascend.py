@@ -1,8 +1,8 @@
 """Runs the Ascend back end of fla or Liger, unmodified, on the virtual chip, and counts how far each kernel gets.
 
-    pip install --no-deps --target peers fla-core==0.6.2 liger-kernel==0.8.7 einops
-    PYTHONPATH=peers python benchmarks/peers_on_ascend.py fla > benchmarks/fla_kernels.ascend.json
-    PYTHONPATH=peers python benchmarks/peers_on_ascend.py liger > benchmarks/liger_kernels.ascend.json
+    pip install --no-deps --target build/peers fla-core==0.6.2 liger-kernel==0.8.7 einops
+    PYTHONPATH=build/peers python benchmarks/peers_on_ascend.py fla > benchmarks/fla_kernels.ascend.json
+    PYTHONPATH=build/peers python benchmarks/peers_on_ascend.py liger > benchmarks/liger_kernels.ascend.json
 
 A kernel is a `@triton.jit` function of the back end that no other one calls. Its stage is that of its worst launch. It
 matches if each case that launches it agrees with that case's reference, in outputs and gradients.

@@ -1,7 +1,7 @@
 """Compares the time model with timings that others measured on real NPUs and published.
 
-    pip install --no-deps --target peers fla-core==0.6.2 einops
-    PYTHONPATH=peers python benchmarks/published_timings.py > benchmarks/published_timings.json
+    pip install --no-deps --target build/peers fla-core==0.6.2 einops
+    PYTHONPATH=build/peers python benchmarks/published_timings.py > benchmarks/published_timings.json
 
 The kernels are not those that were timed. The first four are written here from a study's description. fla's are those
 of release 0.6.2, which is later than its notes, and the notes name no chip: a 910B2 has their count of cores.
