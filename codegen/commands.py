@@ -12,6 +12,7 @@ from .explain import Explanation, explain
 from .ir import Family, Operator, Role, Variant
 from .project import Project, Source, write_files
 from .runner import Runner, device_of
+from .stamp import Stamp
 from .trials.cases import Case, shrunk, small_case
 from .trials.subject import Subject, load_subject
 from .trials.trial import Row, Trial, checked, modelled, timed
@@ -57,9 +58,10 @@ def _shape(operator: Operator, case: Case) -> dict[str, int]:
 
 
 def _ready(project: Project, options: Namespace) -> list[Source]:
-    if any(path.suffix == ".py" for path in project.changes()):
+    sources = _sources(project, options)
+    if not Stamp(project.specs, project.out).holds() and any(path.suffix == ".py" for path in project.changes()):
         raise CubeloomError(f"{project.out} is out of date: run `cubeloom gen`")
-    return _sources(project, options)
+    return sources
 
 
 def _types(family: Family, options: Namespace) -> dict[str, str]:

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock
@@ -25,8 +26,12 @@ class Source:
 
     folder: Path
     family: Family
-    plans: list[Plan]
     tuning: Tuning
+
+    @cached_property
+    def plans(self) -> list[Plan]:
+        """Making them takes most of the time, so a command makes only those of the families that it needs."""
+        return [make_plan(self.family, schedule) for schedule in self.family.schedules]
 
     def plans_for(self, target: Target) -> list[Plan]:
         """Of the kernels that operators run there."""
@@ -35,9 +40,7 @@ class Source:
 
 
 def read_source(folder: Path) -> Source:
-    family = read_family(folder / "spec.py")
-    plans = [make_plan(family, schedule) for schedule in family.schedules]
-    return Source(folder, family, plans, read_tuning(folder / "tuning.json"))
+    return Source(folder, read_family(folder / "spec.py"), read_tuning(folder / "tuning.json"))
 
 
 def find_folders(specs: Path | None, out: Path | None) -> tuple[Path, Path]:
@@ -49,7 +52,7 @@ def find_folders(specs: Path | None, out: Path | None) -> tuple[Path, Path]:
 
 class Project:
     def __init__(self, specs: Path, out: Path) -> None:
-        self.out = out
+        self.specs, self.out = specs, out
         self.sources = [read_source(path.parent) for path in sorted(specs.glob("*/spec.py"))]
         if not self.sources:
             raise CubeloomError(f"--specs: {specs} has no folder with a spec.py in it")

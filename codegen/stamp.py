@@ -1,4 +1,4 @@
-"""Lets `gen` see that nothing has changed without reading and emitting every spec, which takes seconds."""
+"""Lets a command see that nothing has changed without reading and emitting every spec, which takes seconds."""
 
 import hashlib
 from collections.abc import Iterable

@@ -13,13 +13,13 @@ import re
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from . import toolchain
+from . import processes, toolchain
 from .chips import SPACE_NAMES, Chip
 from .errors import CompileFailure, DroppedFlag, OnChipOverflow, Site
 from .memory import element_bits
@@ -98,6 +98,7 @@ class Compiled:
 
 
 _compiled: dict[str, Compiled] = {}
+_server = processes.Server()
 
 
 def compile_kernel(request: Request) -> Compiled:
@@ -144,38 +145,32 @@ def _cached(key: Any, produce: Callable[[], Any]) -> Any:
     return value
 
 
-def _run(request: Request, what: str, command: list[str], stdin: str, folder: str) -> tuple[str, str]:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("TRITON_", "PYTHON"))}
-    environment["TRITON_DISABLE_LINE_INFO"] = "0"
-    # The front end can read a hash table that it has just freed. That crashes it only if the pages are gone.
-    environment |= {"MALLOC_TRIM_THRESHOLD_": str(2**31), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, cwd=folder, env=environment, start_new_session=True
-    ) as process:
-        try:
-            out, err = process.communicate(stdin, timeout=request.time_limit)
-        except BaseException as error:
-            os.killpg(process.pid, signal.SIGKILL)  # the front end has children of its own
-            if not isinstance(error, subprocess.TimeoutExpired):
-                raise
-            problem = f"{what} did not finish within {request.time_limit:g} s"
-            raise CompileFailure(request.source.name, request.source.site, problem) from None
-    if process.returncode < 0:
-        problem = f"{what} crashed ({signal.Signals(-process.returncode).name})"
-        raise CompileFailure(request.source.name, request.source.site, problem)
-    return out, err
+@contextlib.contextmanager
+def _in_time(request: Request, what: str) -> Iterator[None]:
+    try:
+        yield
+    except subprocess.TimeoutExpired:
+        problem = f"{what} did not finish within {request.time_limit:g} s"
+        raise CompileFailure(request.source.name, request.source.site, problem) from None
+
+
+def _crash(request: Request, what: str, number: int) -> CompileFailure:
+    return CompileFailure(request.source.name, request.source.site, f"{what} crashed ({signal.Signals(number).name})")
 
 
 def _front_end(request: Request, front_request: dict[str, Any]) -> dict[str, Any]:
     source = request.source
-    command = [str(toolchain.front_end_python()), "-I", str(FRONT_END)]
+    command = [str(toolchain.front_end_python()), "-I", str(FRONT_END.with_name("front_server.py"))]
     for _ in range(FRONT_END_TRIES):
-        with tempfile.TemporaryDirectory() as folder:
-            out, err = _run(request, "the front end", command, json.dumps(front_request), folder)
-        if "Stack dump:" not in out:
+        with _in_time(request, "the front end"):
+            try:
+                reply: dict[str, Any] = json.loads(_server.ask(command, json.dumps(front_request), request.time_limit))
+            except ChildProcessError as error:
+                reply = {"error": str(error)}
+        if "Stack dump:" not in reply.get("error", ""):
             break
-    reply: dict[str, Any] = json.loads(out) if out.startswith("{") else {"error": err}
+    if "signal" in reply:
+        raise _crash(request, "the front end", reply["signal"])
     if "error" in reply:
         site = Site(source.site.file, source.site.line + reply.get("line", 1) - 1)
         raise CompileFailure(source.name, site, f"the front end failed:\n{reply['error'][:3000]}")
@@ -207,9 +202,11 @@ def _backend_flags(request: Request, uses_sub_vec_id: bool) -> list[str]:
 def _back_end(request: Request, linalg: str, flags: list[str]) -> str:
     command = [str(toolchain.backend_executable(request.backend)), "kernel.mlir", *flags, "-o", "kernel"]
     for _ in range(RANDOM_LAYOUT_TRIES if request.backend == "1.0.0" else 1):
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, _in_time(request, what := f"back end {request.backend}"):
             Path(folder, "kernel.mlir").write_text(linalg)
-            dump = _run(request, f"back end {request.backend}", command, "", folder)[1]
+            status, dump = processes.run(command, folder, request.time_limit)
+        if status < 0:
+            raise _crash(request, what, -status)
         if " overflow, requires " not in dump:
             break
     return dump

@@ -96,7 +96,7 @@ class TestAStartedFamily:
             return command("check", "--shape", "tokens=3")
 
         report = checked().stdout
-        assert re.search(rf'spec.py:17:1: \w+ overflows.* stage is "{stage}", with `\w+` \[', report), report
+        assert re.search(rf'spec.py:19:1: \w+ overflows.* stage is "{stage}", with `\w+` \[', report), report
         sizes[stage] = re.search(r"A tile of (\d+) along", report)[1]
         assert checked().returncode == 0
 

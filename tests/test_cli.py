@@ -63,6 +63,13 @@ def test_gen_reads_the_specs_again_only_after_a_change(project, monkeypatch, cap
     assert not reads()
 
 
+def test_after_gen_a_command_plans_only_the_family_that_it_runs(project, monkeypatch, capsys):
+    assert main(["gen"]) == 0
+    monkeypatch.setattr("cubeloom.codegen.project.make_plan", None)
+    assert main(["check", "attnres", "--dtype", "f16", "--shape", "width=0"]) == 1
+    assert "`width` is from 1" in capsys.readouterr().err
+
+
 def test_gen_check_finds_an_edit_and_gen_undoes_it(project, capsys):
     kernel, stray = project / "generated/sparse_attention/cuda.py", project / "generated/gone/ascend.py"
     original = kernel.read_text()
@@ -122,6 +129,7 @@ def test_without_linux_it_says_so_and_still_generates(project, monkeypatch, caps
     assert "not tuned or checked, because the Ascend toolchain needs Linux" in capsys.readouterr().err
 
 
+@pytest.mark.matrix  # the tutorial's test tunes a smaller family
 @pytest.mark.toolchain
 def test_a_new_variant_is_tuned_checked_and_used(project, capsys):
     write_family(project, (project / "specs/sparse_attention/spec.py").read_text() + SMALL_VARIANT)
@@ -143,11 +151,14 @@ def test_a_new_variant_is_tuned_checked_and_used(project, capsys):
 
 
 @pytest.mark.toolchain
-def test_wrong_maths_fails_the_variant_and_writes_nothing(project, capsys):
-    write_family(project, replaced(SPEC_WITHOUT_VARIANTS, "(dp - delta)", "(dp + delta)") + SMALL_VARIANT)
-    before = snapshot(project)
+def test_wrong_maths_fails_the_variant_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["new", "mine"]) == 0
+    spec = tmp_path / "specs/mine/spec.py"
+    spec.write_text(replaced(spec.read_text(), "z * sigmoid", "z + sigmoid") + "variant(inputs=16, outputs=16)")
+    before = snapshot(tmp_path)
     assert main(["gen"]) == 1 and "this variant fails its check" in capsys.readouterr().err
-    assert snapshot(project) == before
+    assert snapshot(tmp_path) == before
 
 
 @pytest.mark.toolchain
@@ -158,7 +169,7 @@ def test_check_fails_on_wrong_maths(project, capsys):
 
 
 @pytest.mark.toolchain
-def test_bench_labels_its_figures(capsys):
+def test_bench_labels_its_figures(project, capsys):
     assert main(["bench", "sparse_flash_attention", "--shape", "topk=128", "--chip", "910B4", "--json"]) == 0
     output = capsys.readouterr()
     (row,) = json.loads(output.out)
@@ -178,13 +189,15 @@ def test_bench_labels_its_figures(capsys):
         (["check", "mhc", "--shape", "topk=3"], "there is no size `topk` here"),
         (["check", "--shape", "topk=3,width=4"], "no family has all of these sizes"),
         (["check", "--shape", "hc_mult=1"], "`hc_mult` is from 2 to 8"),
+        (["check", "kda", "--shape", "chunk_size=48"], "`chunk_size` is one of 16, 32, 64"),
         (["tune", "--shape", "topk=3"], "no variant matches"),
         (["gen", "--specs", "nowhere"], "--specs: nowhere has no folder"),
         *([] if torch.cuda.is_available() else [(["bench", "--target", "cuda"], "needs a CUDA GPU")]),
     ],
 )
 @pytest.mark.toolchain
-def test_bad_command_is_explained(capsys, arguments, message):
+def test_bad_command_is_explained(monkeypatch, capsys, arguments, message):
+    monkeypatch.setattr(Project, "changes", lambda _: {})  # `make test` has seen to that
     assert main(arguments) == 1 and message in capsys.readouterr().err
 
 

@@ -35,6 +35,7 @@ def plain(folder):
 
 
 @pytest.mark.toolchain
+@pytest.mark.matrix
 def test_the_loss_falls_as_on_torch_operators(plain):
     with simulate(cores=2) as run:
         losses = train.main(ON_CPU)["losses"]

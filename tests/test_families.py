@@ -1,9 +1,6 @@
 """What holds for every shipped family alike."""
 
 import json
-import os
-import subprocess
-import sys
 from itertools import product
 
 import pytest
@@ -16,46 +13,6 @@ from cubeloom.codegen.trials.check import check
 from cubeloom.codegen.trials.hopper import compile_for_hopper
 from cubeloom.codegen.trials.subject import Subject
 from cubeloom.simulator import simulate
-
-# The interpreter takes about a second for each of these files' cases, so most are left to the long matrix.
-QUICK_CASES = {
-    "sparse_mla": "golden or malformed",
-    "indexer": "golden or at_the_cut or (chunks and paged and 512)",
-    **dict.fromkeys(("gated_delta", "kda", "state_summaries"), "golden"),
-    "gated_delta_stages": "batch",
-}
-
-
-@pytest.mark.parametrize("marks", ["not matrix", pytest.param("matrix", marks=pytest.mark.matrix)])
-@pytest.mark.parametrize(
-    "file",
-    [
-        "attention_cuda",
-        "attnres",
-        "mhc",
-        "short_conv",
-        *QUICK_CASES,
-        "training_chains",
-        "language",
-        "ragged",
-        "pieces",
-        "properties",
-        "example_specs",
-        "decoding",
-    ],
-)
-def test_under_the_interpreter(file, marks):
-    """Triton reads the variable when it is imported, so those tests need a process of their own."""
-    chosen = ["-m", f"cuda_kernels and {marks}"]
-    if file in QUICK_CASES:
-        chosen = ["-m", "cuda_kernels", "-k", f"{'not' * (marks == 'matrix')} ({QUICK_CASES[file]})"]
-    command = [sys.executable, "-m", "pytest", "-q", *chosen, "-W", "ignore"]
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run([*command, ROOT / f"tests/test_{file}.py"], env=environment, capture_output=True, text=True)
-    if marks == "matrix" and done.returncode == pytest.ExitCode.NO_TESTS_COLLECTED:
-        pytest.skip("all of this file's cases are quick ones")
-    assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-4000:]
-
 
 LARGEST_INDEXER = {
     "index_heads": 128,

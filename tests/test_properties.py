@@ -71,7 +71,7 @@ def test_a_damaged_spec_is_read_or_refused_with_a_place(tmp_path, name, seed):
     random, text, refused = Random(seed), (ROOT / "tests/specs" / name / "spec.py").read_text(), 0
     for _ in range(60):
         try:
-            read_source(write_family(tmp_path, damaged(random, text), name))
+            assert read_source(write_family(tmp_path, damaged(random, text), name)).plans
         except SpecError as error:
             refused += 1
             assert re.match(r".*\.py:\d+:\d+: \S", str(error))

@@ -1,5 +1,7 @@
 """The simulator on kernels that are right: numbers, timing and settings."""
 
+import sys
+
 import hand_written
 import pytest
 import torch
@@ -94,7 +96,8 @@ def test_a_second_process_would_find_the_cache(monkeypatch):
     arguments = (hand_written.copy, (1,), torch.ones(8), torch.zeros(8), 1, 8)
     launch(*arguments)
     monkeypatch.setattr(compiler, "_compiled", {})
-    monkeypatch.setattr(compiler, "_run", None)
+    monkeypatch.setattr(compiler, "_front_end", None)
+    monkeypatch.setattr(compiler, "_back_end", None)
     launch(*arguments[:3], result := torch.zeros(8), 1, 8)
     assert result.eq(1).all()
 
@@ -104,6 +107,20 @@ def test_time_limit(tmp_path, monkeypatch):
     with pytest.raises(simulator.CompileFailure, match="did not finish within 0.01 s"), simulate(time_limit=0.01):
         launch(hand_written.copy, (1,), torch.ones(24), torch.zeros(24), 1, 24)
     assert not list(tmp_path.iterdir())
+    launch(hand_written.copy, (1,), torch.ones(24), result := torch.zeros(24), 1, 24)
+    assert result.eq(1).all()
+
+
+def test_a_front_end_that_was_killed_starts_again_and_one_that_cannot_start_says_why(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUBELOOM_CACHE", str(tmp_path))
+    for size in (56, 88):
+        launch(hand_written.copy, (1,), torch.ones(size), result := torch.zeros(size), 1, size)
+        assert result.eq(1).all()
+        compiler._server._process.kill()
+        compiler._server._process.wait()
+    monkeypatch.setattr(toolchain, "front_end_python", lambda: sys.executable)
+    with pytest.raises(simulator.CompileFailure, match="No module named 'triton.backends.ascend'"):
+        launch(hand_written.copy, (1,), torch.ones(72), torch.zeros(72), 1, 72)
 
 
 def test_missing_toolchain(tmp_path, monkeypatch):

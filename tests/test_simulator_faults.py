@@ -55,7 +55,7 @@ def test_race_between_the_vector_cores(planted):
 
 
 def test_race_between_programs(planted):
-    message, line = planted(simulator.Race, "lse_ptr + token * batch_size * HEADS", "lse_ptr", cores=2)
+    message, line = planted(simulator.Race, "lse_ptr + (token * batch_size + batch) * HEADS", "lse_ptr", cores=2)
     assert "`lse_ptr`" in message and "program 0" in message and "program 1" in message and "lse_base" in line
 
 
@@ -135,7 +135,7 @@ def test_loop_that_does_not_end(monkeypatch):
 
 def test_an_output_that_is_not_written_shows_as_nan(tmp_path):
     path = shutil.copytree(ROOT / "generated", tmp_path / "generated") / "sparse_attention/ascend.py"
-    path.write_text(replaced(path.read_text(), "out_ptr + token * batch_size", "out_ptr + 0 * batch_size"))
+    path.write_text(replaced(path.read_text(), "out_ptr + (token * batch_size", "out_ptr + (0 * batch_size"))
     operator = import_path(tmp_path / "generated/__init__.py").sparse_flash_attention
     with simulate(cores=1):
         assert operator(*inputs()[:4])[1:].isnan().all()

@@ -92,6 +92,6 @@ def test_a_copy_imports_without_cubeloom_and_explains_cpu_tensors(tmp_path):
 def test_ascend_kernels_obey_the_launch_rules():
     options = {"debug", "stream", "multibuffer", "arch", "kernel_name", "num_warps", "num_stages", "grid"}
     kernels = [value for value in vars(ascend).values() if getattr(value, "__module__", "") == ascend.__name__]
-    assert len(kernels) == 5
+    assert len(kernels) == 7
     for kernel in kernels:
         assert len(kernel.__name__) <= 49 and not options & set(kernel.arg_names)

@@ -195,6 +195,10 @@ class Subject:
         return None
 
 
-@cache
 def load_subject(folder: Path, package: Path) -> Subject:
+    return _load(folder, package, Path.cwd())
+
+
+@cache
+def _load(folder: Path, package: Path, relative_to: Path) -> Subject:
     return Subject(read_source(folder), package)
