@@ -30,7 +30,7 @@ lint: .venv/installed
 
 test: setup lint
 	$(BIN)/cubeloom gen --check
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 # The long matrix: every case on every back end and in both vector-core modes, every variant, and a sweep of shapes.
 check: test

@@ -12,6 +12,7 @@ from helpers import ROOT, SPEC, SPEC_WITHOUT_VARIANTS, replaced, write_family
 
 from cubeloom.codegen.cli import main
 from cubeloom.codegen.project import Project, read_source, write_files
+from cubeloom.codegen.schedule import make_plan
 from cubeloom.codegen.trials.subject import import_path
 
 SMALL_VARIANT = "\nvariant(heads=16, topk=48, head_dim=32)\n"
@@ -63,11 +64,12 @@ def test_gen_reads_the_specs_again_only_after_a_change(project, monkeypatch, cap
     assert not reads()
 
 
-def test_after_gen_a_command_plans_only_the_family_that_it_runs(project, monkeypatch, capsys):
+@pytest.mark.toolchain
+def test_after_gen_a_command_plans_only_the_family_that_it_runs(project, monkeypatch):
     assert main(["gen"]) == 0
-    monkeypatch.setattr("cubeloom.codegen.project.make_plan", None)
-    assert main(["check", "attnres", "--dtype", "f16", "--shape", "width=0"]) == 1
-    assert "`width` is from 1" in capsys.readouterr().err
+    monkeypatch.setattr("cubeloom.codegen.project.make_plan", spy := Mock(wraps=make_plan))
+    assert main(["explain", "attnres", "--shape", "sources=2,width=64"]) == 0
+    assert {call.args[0].name for call in spy.call_args_list} == {"attnres"}
 
 
 def test_gen_check_finds_an_edit_and_gen_undoes_it(project, capsys):
