@@ -9,6 +9,8 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from cubeloom.simulator import toolchain  # noqa: E402
 
+pytest.register_assert_rewrite("parallel_calls")
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("toolchain") and toolchain.missing() and (obstacle := toolchain.obstacle()):
