@@ -97,6 +97,7 @@ SLOW_CASES = {
     "the usual bound without safe_gate": ("f16", dict(safe_gate=False)),
     "a bound of -30": ("f16", dict(safe_gate=False, lower_bound=-30.0, **SATURATED)),
     "128 wide, no states": (None, dict(dims=(128, 128), heads=(1, 2), initial=False, final=False)),
+    "200 wide, packed": ("f32", dict(tokens=[33, 0, 40], dims=(200, 24), chunk_size=32, **SOFTPLUS)),
     "256 wide": (None, dict(dims=(256, 256), heads=(1, 2))),
 }
 

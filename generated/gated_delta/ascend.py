@@ -1690,7 +1690,7 @@ def chunk_gradients(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # unmix (fragments/delta.py:45): cube
+            # unmix (fragments/delta.py:50): cube
             step = tick
             if step < steps:
                 for member in range(2):
@@ -1744,7 +1744,7 @@ def chunk_gradients(
                                 tl.store(
                                     x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], x.to(IO), mask=vdim_ok[None, :]
                                 )
-            # pairs (fragments/delta.py:47): cube
+            # pairs (fragments/delta.py:52): cube
             step = tick
             if step < steps:
                 for member in range(2):

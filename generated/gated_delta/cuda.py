@@ -911,7 +911,7 @@ def chunk_gradients(
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        # pairs (fragments/delta.py:47)
+        # pairs (fragments/delta.py:52)
         dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         # triangles (spec.py:162)
@@ -975,7 +975,7 @@ def chunk_gradients(
                 mask=row_present[:, None] & vdim_ok[None, :],
                 other=0.0,
             )
-            # unmix (fragments/delta.py:45)
+            # unmix (fragments/delta.py:50)
             x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
             x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
             dlower = tl.dot(x_io, tl.trans(v_new), dlower, input_precision="tf32x3")
@@ -1001,7 +1001,7 @@ def chunk_gradients(
         f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
         fade = tl.exp2(gap * LOG2E) * f_right[None, :]
         dqk = f_left[:, None] * fade * dscores
-        # pairs (fragments/delta.py:47)
+        # pairs (fragments/delta.py:52)
         qk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         kk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
@@ -1080,7 +1080,7 @@ def chunk_gradients(
                     mask=row_present[:, None] & vdim_ok[None, :],
                     other=0.0,
                 )
-                # unmix (fragments/delta.py:45)
+                # unmix (fragments/delta.py:50)
                 x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
                 x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
                 h = tl.load(

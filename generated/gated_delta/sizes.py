@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, borrow, choose, power_of_two, tile
+from ..sizing import block, borrow, choose, enough_warps, power_of_two, tile, warps
 
 
 def gates_ascend(chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -421,9 +421,14 @@ def scan_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shar
         64,
         (-col_block * itemsize**2 * row_block - 3 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
         // (itemsize**2 * (col_block + dim_block + row_block)),
-        (24576) // (2 * dim_block + 3 * row_block),
     )
-    num_warps = 4
+    num_warps = warps(
+        enough_warps(
+            4, 8, 128, dim_block * vdim_block, dim_block * row_block, row_block * vdim_block, col_block * row_block
+        ),
+        (row_block, vdim_block),
+        (dim_block, vdim_block),
+    )
     num_stages = 3
     return dict(
         dim_block=dim_block,
@@ -460,9 +465,12 @@ def scan_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
         64,
         (-3 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
         // (itemsize**2 * (dim_block + 2 * row_block)),
-        (24576) // (2 * dim_block + 3 * row_block),
     )
-    num_warps = 4
+    num_warps = warps(
+        enough_warps(4, 8, 128, dim_block * vdim_block, dim_block * row_block, row_block * vdim_block),
+        (dim_block, vdim_block),
+        (row_block, vdim_block),
+    )
     num_stages = 3
     return dict(
         dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, num_warps=num_warps, num_stages=num_stages

@@ -207,10 +207,18 @@ def _fused_chunk_kda_forward(
     device = device_of(query)
     tables, later = launch.halvings(device, problem)
     strength = launch.strengths(device, problem, beta)
-    f, A, scores = launch.prepare(
-        device, problem, query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later
-    )
-    del strength
+    if device.target == "ascend":
+        f, A, scores = launch.prepare(
+            device, problem, query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later
+        )
+    if device.target == "cuda" and problem.key_dim > 128:
+        f, A, scores = launch.prepare_wide(
+            device, problem, query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later
+        )
+    if device.target == "cuda" and not problem.key_dim > 128:
+        f, A, scores = launch.prepare(
+            device, problem, query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later
+        )
     qg, kg, w, u, lasting, _ = launch.weigh(
         device, problem, query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, None
     )
@@ -596,10 +604,18 @@ def _kda_prepare_forward(
     device = device_of(query)
     tables, later = launch.halvings(device, problem)
     strength = launch.strengths(device, problem, beta)
-    f, A, scores = launch.prepare(
-        device, problem, query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later
-    )
-    del tables, later, strength
+    if device.target == "ascend":
+        f, A, scores = launch.prepare(
+            device, problem, query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later
+        )
+    if device.target == "cuda" and problem.key_dim > 128:
+        f, A, scores = launch.prepare_wide(
+            device, problem, query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later
+        )
+    if device.target == "cuda" and not problem.key_dim > 128:
+        f, A, scores = launch.prepare(
+            device, problem, query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later
+        )
     qg, kg, w, u, lasting, _ = launch.weigh(
         device, problem, query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, None
     )

@@ -36,7 +36,7 @@ def halvings(
         level = tl.cast(task, tl.int64)
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        # tables (spec.py:42)
+        # tables (spec.py:51)
         half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp2(tl.cast(level, tl.float32)) + 0.5))
         other = half
         past = half - 2.0 * tl.floor(half / 2.0)
@@ -108,7 +108,7 @@ def strengths(
                 other=0.0,
             ).to(tl.float32)
             beta_base = beta_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
-            # sigmoid (spec.py:53)
+            # sigmoid (spec.py:62)
             tl.store(
                 beta_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
                 tl.trans(tl.sigmoid(logits)),
@@ -176,7 +176,7 @@ def strength_gradients(
                 other=0.0,
             ).to(tl.float32)
             dlogits_base = dlogits_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-            # sigmoid (spec.py:59)
+            # sigmoid (spec.py:68)
             tl.store(
                 dlogits_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
                 tl.trans(slopes * tl.trans(tl.sigmoid(-logits))).to(IO),
@@ -262,7 +262,7 @@ def prepare(
     PRODUCTS_DIM: tl.constexpr,
     VECTOR_CORES: tl.constexpr,
 ):
-    """Each chunk's scores and inverse. One product has the triangle below its diagonal, and the scores above."""
+    """Each chunk's scores and inverse."""
     TABLE_SIZE: tl.constexpr = 2
     FACTOR_SIZE: tl.constexpr = 3
     IO: tl.constexpr = q_ptr.dtype.element_ty
@@ -275,7 +275,7 @@ def prepare(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gates (spec.py:114): vector cores, a task each
+            # gates (spec.py:145): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -404,7 +404,7 @@ def prepare(
                             tl.store(f_base + CHUNK_SIZE + row, left)
                             tl.store(f_base + 2 * CHUNK_SIZE + row, right)
                 al.sync_block_set("vector", "cube", 0)  # high, rest ready
-            # spans (spec.py:104): cube
+            # spans (spec.py:113): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # high, rest ready
@@ -447,7 +447,7 @@ def prepare(
                                         mask=dim_ok[None, :],
                                     )
                 al.sync_block_set("cube", "vector", 1)  # reach ready
-            # operands (spec.py:118): vector cores, a task each
+            # operands (spec.py:122): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # reach ready
@@ -530,7 +530,7 @@ def prepare(
                                         mask=dim_ok[None, :],
                                     )
                 al.sync_block_set("vector", "cube", 2)  # either_faded, k_faded ready
-            # products (spec.py:120): cube
+            # products (spec.py:124): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 2)  # either_faded, k_faded ready
@@ -580,7 +580,7 @@ def prepare(
                                     parted,
                                 )
                 al.sync_block_set("cube", "vector", 3)  # parted ready
-            # triangle (spec.py:122): vector cores, a task each
+            # triangle (spec.py:149): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 3)  # parted ready
@@ -611,7 +611,7 @@ def prepare(
                             slot_of_3 = tl.cast((program * 3 + step % 3) * 2 + member, tl.int64)
                             right_base = right_ring + slot_of_3 * ROW_BLOCK
                             right = tl.load(right_base + row)
-                            sum_level = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
+                            paired = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
                             slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
                             parted_base = parted_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * COL_BLOCK
                             for level_tile in range(tl.minimum(LEVELS, LEVEL_BLOCK)):
@@ -627,11 +627,11 @@ def prepare(
                                     + row[:, None] * COL_BLOCK
                                     + col[None, :]
                                 )
-                                sum_level = sum_level + tables_pairs * parted
+                                paired = paired + tables_pairs * parted
                             alike_base = alike_ring + slot_of_3 * ROW_BLOCK
                             alike = tl.load(alike_base + row)
                             both = right[:, None] * (
-                                sum_level
+                                paired
                                 + tl.where(
                                     row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], alike[:, None], 0.0
                                 )
@@ -1073,7 +1073,7 @@ def weigh(
     for tick in range(steps):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gates (spec.py:137): vector cores, a task each
+            # gates (spec.py:179): vector cores, a task each
             step = tick
             if step < steps:
                 if step >= 2:
@@ -1205,7 +1205,7 @@ def weigh(
                                 )
                                 tl.store(lasting_base + dim, tl.exp2(tl.sum(g_, axis=0)), mask=dim_ok)
                 al.sync_block_set("vector", "cube", 0)  # erasing, weighed ready
-            # mix (spec.py:142): cube
+            # mix (spec.py:184): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # erasing, weighed ready
@@ -2759,7 +2759,7 @@ def last_gates(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                # select (spec.py:183)
+                # select (spec.py:225)
                 tl.store(
                     lasting_base + dim,
                     tl.exp2(
@@ -2838,7 +2838,7 @@ def value_gradients(
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # unmix (fragments/delta.py:45): cube
+            # unmix (fragments/delta.py:50): cube
             step = tick
             if step < steps:
                 if step >= 2:
@@ -2882,7 +2882,7 @@ def value_gradients(
                                 tl.store(
                                     x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], x.to(IO), mask=vdim_ok[None, :]
                                 )
-            # pairs (fragments/delta.py:47): cube
+            # pairs (fragments/delta.py:52): cube
             step = tick
             if step < steps:
                 for member in range(2):
@@ -2944,7 +2944,7 @@ def value_gradients(
                                 dlower_base + row[:, None] * COL_BLOCK + col[None, :], dlower, mask=col_present[None, :]
                             )
                 al.sync_block_set("cube", "vector", 0)  # dscores, dlower ready
-            # triangles (spec.py:194): vector cores, a task each
+            # triangles (spec.py:236): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 0)  # dscores, dlower ready
@@ -3151,7 +3151,7 @@ def key_gradients(
     for tick in range(steps + 3):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gates (spec.py:210): vector cores, a task each
+            # gates (spec.py:252): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -3240,7 +3240,7 @@ def key_gradients(
                                     g_base + row[:, None] * DIM_BLOCK + dim_local[None, :], g_, mask=dim_ok[None, :]
                                 )
                 al.sync_block_set("vector", "cube", 0)  # high, rest ready
-            # spans (spec.py:104): cube
+            # spans (spec.py:113): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # high, rest ready
@@ -3289,7 +3289,7 @@ def key_gradients(
                                         mask=dim_ok[None, :],
                                     )
                 al.sync_block_set("cube", "vector", 1)  # reach ready
-            # operands (spec.py:213): vector cores, a task each
+            # operands (spec.py:255): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # reach ready
@@ -3423,7 +3423,7 @@ def key_gradients(
                                     kk_parted.to(IO),
                                 )
                 al.sync_block_set("vector", "cube", 2)  # either_faded, qk_parted, k_faded, kk_parted ready
-            # levels (spec.py:216): cube
+            # levels (spec.py:258): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 2)  # either_faded, qk_parted, k_faded, kk_parted ready
@@ -3592,7 +3592,7 @@ def key_gradients(
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
                 al.sync_block_set("cube", "vector", 3)  # reading, writing, erasing ready
-            # kept (spec.py:219): vector cores, a task each
+            # kept (spec.py:261): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 for member in range(core, 2, VECTOR_CORES):
@@ -3640,7 +3640,7 @@ def key_gradients(
                                     sum_vdim = sum_vdim + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
                                 kept = lasting * sum_vdim
                                 tl.store(kept_base + dim_local, kept, mask=dim_ok)
-            # rows (spec.py:221): vector cores, a task each
+            # rows (spec.py:263): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 3)  # reading, writing, erasing ready
@@ -3816,7 +3816,7 @@ def key_gradients(
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
                 al.sync_block_set("vector", "cube", 4)  # dreach ready
-            # borders (spec.py:231): cube
+            # borders (spec.py:273): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 4)  # dreach ready
@@ -3860,7 +3860,7 @@ def key_gradients(
                                     mask=dim_ok[None, :],
                                 )
                 al.sync_block_set("cube", "vector", 5)  # by_pairs ready
-            # logits (spec.py:233): vector cores, a task each
+            # logits (spec.py:275): vector cores, a task each
             step = tick - 3
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 5)  # by_pairs ready
@@ -4040,7 +4040,7 @@ def add_group(
                         mask=row_present[:, None] & dim_ok[None, :],
                         other=0.0,
                     ).to(tl.float32)
-                    # add (spec.py:246)
+                    # add (spec.py:288)
                     summed_next = summed + each_head
                     summed_all = (
                         al.insert_slice(
@@ -4056,7 +4056,7 @@ def add_group(
             x_base = (
                 x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
             )
-            # finish (spec.py:248)
+            # finish (spec.py:290)
             sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
             sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
             for dim_tile_ in range(0, KEY_DIM, DIM_TILE):
@@ -4093,7 +4093,7 @@ def add_group(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 ).to(tl.float32)
-                # finish (spec.py:248)
+                # finish (spec.py:290)
                 tl.store(
                     dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
                     (summed - x * (sum_dim / (sum_dim_ + 1e-06))[:, None]).to(IO),
@@ -4126,5 +4126,5 @@ def add_channels(
             other=0.0,
         )
         da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
-        # add (spec.py:254)
+        # add (spec.py:296)
         tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)

@@ -35,7 +35,7 @@ def halvings(
     level = tl.cast(task, tl.int64)
     row = tl.arange(0, ROW_BLOCK)
     col = tl.arange(0, COL_BLOCK)
-    # tables (spec.py:42)
+    # tables (spec.py:51)
     half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp2(tl.cast(level, tl.float32)) + 0.5))
     other = half
     past = half - 2.0 * tl.floor(half / 2.0)
@@ -105,7 +105,7 @@ def strengths(
             other=0.0,
         ).to(tl.float32)
         beta_base = beta_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
-        # sigmoid (spec.py:53)
+        # sigmoid (spec.py:62)
         tl.store(
             beta_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
             tl.trans(tl.sigmoid(logits)),
@@ -173,7 +173,7 @@ def strength_gradients(
             other=0.0,
         ).to(tl.float32)
         dlogits_base = dlogits_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-        # sigmoid (spec.py:59)
+        # sigmoid (spec.py:68)
         tl.store(
             dlogits_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
             tl.trans(slopes * tl.trans(tl.sigmoid(-logits))).to(IO),
@@ -228,7 +228,7 @@ def prepare(
     STAGES: tl.constexpr,
     ALL_FILLED: tl.constexpr,
 ):
-    """Each chunk's scores and inverse. One product has the triangle below its diagonal, and the scores above."""
+    """Each chunk's scores and inverse."""
     TABLE_SIZE: tl.constexpr = 2
     FACTOR_SIZE: tl.constexpr = 3
     IO: tl.constexpr = q_ptr.dtype.element_ty
@@ -256,7 +256,7 @@ def prepare(
         beta_base = beta_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
         beta = tl.load(beta_base + row)
         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-        # gates (spec.py:114)
+        # gates (spec.py:145)
         tl.store(f_base + row, beta)
         row_present = row < chunk_filled
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
@@ -293,13 +293,13 @@ def prepare(
         if HAS_LOWER_BOUND:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:114)
+            # gates (spec.py:145)
             rate = -tl.exp2(a_log * LOG2E)
             g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
         else:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:114)
+            # gates (spec.py:145)
             rate = -tl.exp2(a_log * LOG2E)
             g = (
                 1.4426950408889634
@@ -326,8 +326,8 @@ def prepare(
         rest = g_ - high
         rest_io = rest.to(IO)
         alike = tl.sum(q.to(tl.float32) * k.to(tl.float32), axis=1)
-        # triangle (spec.py:122)
-        sum_level = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
+        # triangle (spec.py:149)
+        paired = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         for level_tile in tl.range(0, LEVELS, num_stages=STAGES):
             level = tl.cast(level_tile, tl.int64)
             tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
@@ -335,11 +335,11 @@ def prepare(
                 tl.float32
             )
             tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
-            # spans (spec.py:104)
+            # spans (spec.py:113)
             reach = tl.dot(
                 tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"), input_precision="tf32x3"
             )
-            # operands (spec.py:118)
+            # operands (spec.py:122)
             fade_io = tl.exp2(reach).to(IO)
             k_faded_io = k * fade_io
             k_faded_io_ = tl.where(dim_ok[None, :], k_faded_io, 0.0)
@@ -347,11 +347,11 @@ def prepare(
             later = tl.load(later_base + row)
             either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
             either_faded_io_ = tl.where(dim_ok[None, :], either_faded_io, 0.0)
-            # products (spec.py:120)
+            # products (spec.py:124)
             parted = tl.dot(k_faded_io_, tl.trans(either_faded_io_), input_precision="tf32x3")
-            sum_level = sum_level + tables_pairs * parted
+            paired = paired + tables_pairs * parted
         both = right[:, None] * (
-            sum_level + tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], alike[:, None], 0.0)
+            paired + tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], alike[:, None], 0.0)
         )
         scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
         tl.store(
@@ -433,6 +433,292 @@ def prepare(
         # exact_check (fragments/inverse.py:46)
         near_ = tl.dot(
             rest_io_,
+            by64_mended_io,
+            tl.dot(minus_io, by64_mended_io, input_precision="tf32x3"),
+            input_precision="tf32x3",
+        )
+        near_io_ = near_.to(IO)
+        # exact_mend (fragments/inverse.py:48)
+        inverse = tl.dot(
+            by64_mended_io, near_io_, tl.dot(by64_mended_io, two_io, input_precision="tf32x3"), input_precision="tf32x3"
+        )
+        A_base = A_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
+        tl.store(
+            A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
+            inverse.to(IO),
+            mask=row_present[:, None],
+        )
+
+
+@mended
+@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
+def prepare_wide(
+    q_ptr,
+    k_ptr,
+    gate_ptr,
+    beta_ptr,
+    a_log_ptr,
+    dt_bias_ptr,
+    tables_ptr,
+    later_ptr,
+    f_ptr,
+    A_ptr,
+    scores_ptr,
+    token_ends_ptr,
+    chunk_ends_ptr,
+    lower_bound,
+    scale,
+    batch_size,
+    tokens,
+    chunks,
+    q_sequence_stride,
+    q_head_stride,
+    k_sequence_stride,
+    k_head_stride,
+    gate_sequence_stride,
+    gate_head_stride,
+    gate_group_stride,
+    a_log_head_stride,
+    a_log_group_stride,
+    dt_bias_head_stride,
+    dt_bias_group_stride,
+    heads: tl.constexpr,
+    group_size: tl.constexpr,
+    q_token_stride: tl.constexpr,
+    k_token_stride: tl.constexpr,
+    gate_token_stride: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    CHUNK_SIZE: tl.constexpr,
+    LEVELS: tl.constexpr,
+    HAS_LOWER_BOUND: tl.constexpr,
+    ROW_BLOCK: tl.constexpr,
+    COL_BLOCK: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+    ALL_FILLED: tl.constexpr,
+):
+    """The same, for keys too wide for a GPU's registers."""
+    TABLE_SIZE: tl.constexpr = 2
+    FACTOR_SIZE: tl.constexpr = 3
+    DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = q_ptr.dtype.element_ty
+    row = tl.arange(0, ROW_BLOCK)
+    col = tl.arange(0, COL_BLOCK)
+    task = tl.program_id(0)
+    chunk_number = task // group_size // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    head = tl.cast(task // group_size % heads, tl.int64)
+    group = tl.cast(task % group_size, tl.int64)
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    chunk_row = token_row
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    token = chunk * CHUNK_SIZE
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_at = chunk_row * chunks + chunk_begin + chunk
+    token_at = token_row * tokens + token_begin + token
+    if chunk < chunk_length:
+        qq = tl.zeros([ROW_BLOCK], tl.float32)
+        kk = tl.zeros([ROW_BLOCK], tl.float32)
+        alike = tl.zeros([ROW_BLOCK], tl.float32)
+        paired = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
+        row_present = row < chunk_filled
+        gate_base = (
+            gate_ptr
+            + token_row * gate_sequence_stride
+            + (token_begin + token) * gate_token_stride
+            + head * gate_head_stride
+            + group * gate_group_stride
+        )
+        dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
+        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
+        for step in tl.range(0, DIM_BLOCKS, num_stages=STAGES):
+            dim_start = step * DIM_BLOCK
+            dim = dim_start + tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+            gate = tl.load(
+                gate_base + row[:, None] * gate_token_stride + dim[None, :],
+                mask=row_present[:, None] & dim_ok[None, :],
+                other=0.0,
+            ).to(tl.float32)
+            dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+            # gates (spec.py:161)
+            z = gate + dt_bias[None, :]
+            if HAS_LOWER_BOUND:
+                a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+                a_log = tl.load(a_log_base)
+                # gates (spec.py:161)
+                rate = -tl.exp2(a_log * LOG2E)
+                g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
+            else:
+                a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+                a_log = tl.load(a_log_base)
+                # gates (spec.py:161)
+                rate = -tl.exp2(a_log * LOG2E)
+                g = (
+                    1.4426950408889634
+                    * rate
+                    * (tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-tl.abs(z) * LOG2E)))
+                )
+            decay = tl.where(
+                (
+                    row.to(tl.float32)
+                    <= tl.cast(
+                        tl.minimum(
+                            tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                            tl.cast(CHUNK_SIZE, tl.int64),
+                        )
+                        - 1,
+                        tl.float32,
+                    )
+                )[:, None],
+                tl.maximum(g, -150.0, tl.PropagateNan.ALL),
+                0.0,
+            )
+            q = tl.load(
+                q_base + row[:, None] * q_token_stride + dim[None, :],
+                mask=row_present[:, None] & dim_ok[None, :],
+                other=0.0,
+            )
+            qq_next = qq + tl.sum(q.to(tl.float32) * q.to(tl.float32), axis=1)
+            k = tl.load(
+                k_base + row[:, None] * k_token_stride + dim[None, :],
+                mask=row_present[:, None] & dim_ok[None, :],
+                other=0.0,
+            )
+            kk_next = kk + tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1)
+            alike_next = alike + tl.sum(q.to(tl.float32) * k.to(tl.float32), axis=1)
+            # pairs (spec.py:165)
+            sum_level = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
+            # gates (spec.py:161)
+            high = decay.to(IO).to(tl.float32)
+            high_io = high.to(IO)
+            rest = decay - high
+            rest_io = rest.to(IO)
+            for level_tile in tl.range(0, LEVELS, num_stages=STAGES):
+                level = tl.cast(level_tile, tl.int64)
+                tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
+                tables_pairs = tl.load(
+                    tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :]
+                ).to(tl.float32)
+                tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
+                # spans (spec.py:113)
+                reach = tl.dot(
+                    tables_spans,
+                    rest_io,
+                    tl.dot(tables_spans, high_io, input_precision="tf32x3"),
+                    input_precision="tf32x3",
+                )
+                # operands (spec.py:122)
+                fade_io = tl.exp2(reach).to(IO)
+                k_faded_io = k * fade_io
+                k_faded_io_ = tl.where(dim_ok[None, :], k_faded_io, 0.0)
+                later_base = later_ptr + level * CHUNK_SIZE
+                later = tl.load(later_base + row)
+                either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
+                either_faded_io_ = tl.where(dim_ok[None, :], either_faded_io, 0.0)
+                # products (spec.py:124)
+                parted = tl.dot(k_faded_io_, tl.trans(either_faded_io_), input_precision="tf32x3")
+                sum_level = sum_level + tables_pairs * parted
+            # pairs (spec.py:165)
+            paired_next = paired + sum_level
+            qq, kk, alike, paired = qq_next, kk_next, alike_next, paired_next
+        beta_base = beta_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
+        beta = tl.load(beta_base + row)
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+        # triangle (spec.py:167)
+        tl.store(f_base + row, beta)
+        left = scale * tl.rsqrt(qq + 1e-06)
+        tl.store(f_base + CHUNK_SIZE + row, left)
+        right = tl.rsqrt(kk + 1e-06)
+        tl.store(f_base + 2 * CHUNK_SIZE + row, right)
+        both = right[:, None] * (
+            paired + tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], alike[:, None], 0.0)
+        )
+        scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
+        tl.store(
+            scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
+            tl.trans(
+                tl.where(row.to(tl.float32)[:, None] <= col.to(tl.float32)[None, :], both * left[None, :], 0.0)
+            ).to(IO),
+            mask=row_present[:, None],
+        )
+        one = tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], 1.0, 0.0)
+        lower = tl.where(
+            row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], beta[:, None] * both * right[None, :], 0.0
+        )
+        by2 = one - tl.where(
+            tl.floor(row.to(tl.float32) / 2.0)[:, None] == tl.floor(col.to(tl.float32) / 2.0)[None, :], lower, 0.0
+        )
+        by2_io = by2.to(IO)
+        two = 2.0 * one
+        two_io = two.to(IO)
+        minus = -one - lower
+        minus4 = tl.where(
+            tl.floor(row.to(tl.float32) / 4.0)[:, None] == tl.floor(col.to(tl.float32) / 4.0)[None, :], minus, 0.0
+        )
+        minus4_io = minus4.to(IO)
+        minus16 = tl.where(
+            tl.floor(row.to(tl.float32) / 16.0)[:, None] == tl.floor(col.to(tl.float32) / 16.0)[None, :], minus, 0.0
+        )
+        minus16_io = minus16.to(IO)
+        minus_io = minus.to(IO)
+        rest = minus - minus.to(IO).to(tl.float32)
+        rest_io = rest.to(IO)
+        # check (fragments/inverse.py:21)
+        near = tl.dot(minus4_io, by2_io, input_precision="tf32x3")
+        near_io = near.to(IO)
+        # mend (fragments/inverse.py:23)
+        mended = tl.dot(by2_io, near_io, tl.dot(by2_io, two_io, input_precision="tf32x3"), input_precision="tf32x3")
+        mended_io = mended.to(IO)
+        # by8_check (fragments/inverse.py:21)
+        by8_near = tl.dot(minus16_io, mended_io, input_precision="tf32x3")
+        by8_near_io = by8_near.to(IO)
+        # by8_mend (fragments/inverse.py:23)
+        by8_mended = tl.dot(
+            mended_io, by8_near_io, tl.dot(mended_io, two_io, input_precision="tf32x3"), input_precision="tf32x3"
+        )
+        by8_mended_io = by8_mended.to(IO)
+        # by16_check (fragments/inverse.py:21)
+        by16_near = tl.dot(minus16_io, by8_mended_io, input_precision="tf32x3")
+        by16_near_io = by16_near.to(IO)
+        # by16_mend (fragments/inverse.py:23)
+        by16_mended = tl.dot(
+            by8_mended_io,
+            by16_near_io,
+            tl.dot(by8_mended_io, two_io, input_precision="tf32x3"),
+            input_precision="tf32x3",
+        )
+        by16_mended_io = by16_mended.to(IO)
+        # by32_check (fragments/inverse.py:21)
+        by32_near = tl.dot(minus_io, by16_mended_io, input_precision="tf32x3")
+        by32_near_io = by32_near.to(IO)
+        # by32_mend (fragments/inverse.py:23)
+        by32_mended = tl.dot(
+            by16_mended_io,
+            by32_near_io,
+            tl.dot(by16_mended_io, two_io, input_precision="tf32x3"),
+            input_precision="tf32x3",
+        )
+        by32_mended_io = by32_mended.to(IO)
+        # by64_check (fragments/inverse.py:21)
+        by64_near = tl.dot(minus_io, by32_mended_io, input_precision="tf32x3")
+        by64_near_io = by64_near.to(IO)
+        # by64_mend (fragments/inverse.py:23)
+        by64_mended = tl.dot(
+            by32_mended_io,
+            by64_near_io,
+            tl.dot(by32_mended_io, two_io, input_precision="tf32x3"),
+            input_precision="tf32x3",
+        )
+        by64_mended_io = by64_mended.to(IO)
+        # exact_check (fragments/inverse.py:46)
+        near_ = tl.dot(
+            rest_io,
             by64_mended_io,
             tl.dot(minus_io, by64_mended_io, input_precision="tf32x3"),
             input_precision="tf32x3",
@@ -550,7 +836,7 @@ def weigh(
             A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :], mask=row_present[:, None], other=0.0
         ).to(tl.float32)
         f_beta = tl.load(f_base + row)
-        # gates (spec.py:137)
+        # gates (spec.py:179)
         weighed = A * f_beta[None, :]
         weighed_io = weighed.to(IO)
         w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
@@ -568,18 +854,18 @@ def weigh(
                 other=0.0,
             ).to(tl.float32)
             dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-            # gates (spec.py:137)
+            # gates (spec.py:179)
             z = gate + dt_bias[None, :]
             if HAS_LOWER_BOUND:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:137)
+                # gates (spec.py:179)
                 rate = -tl.exp2(a_log * LOG2E)
                 g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
             else:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:137)
+                # gates (spec.py:179)
                 rate = -tl.exp2(a_log * LOG2E)
                 g = (
                     1.4426950408889634
@@ -621,7 +907,7 @@ def weigh(
             tl.store(lasting_base + dim, tl.exp2(tl.sum(g_, axis=0)), mask=dim_ok)
             erasing = k * (f_right[:, None] * since)
             erasing_io = erasing.to(IO)
-            # mix (spec.py:142)
+            # mix (spec.py:184)
             tl.store(
                 w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                 tl.dot(weighed_io, erasing_io, input_precision="tf32x3").to(IO),
@@ -643,7 +929,7 @@ def weigh(
                 mask=row_present[:, None] & vdim_ok[None, :],
                 other=0.0,
             )
-            # mix (spec.py:142)
+            # mix (spec.py:184)
             tl.store(
                 u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                 tl.dot(weighed_io, v, input_precision="tf32x3").to(IO),
@@ -666,7 +952,7 @@ def weigh(
                     mask=row_present[:, None] & vdim_ok[None, :],
                     other=0.0,
                 )
-                # mix (spec.py:142)
+                # mix (spec.py:184)
                 tl.store(
                     dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                     tl.dot(tl.trans(scores), do, input_precision="tf32x3").to(IO),
@@ -827,7 +1113,7 @@ def scan(
         state = after
     if FINISH:
         end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-        # finish (spec.py:155)
+        # finish (spec.py:197)
         tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], state, mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
@@ -920,7 +1206,7 @@ def scan_identity(
         )
         state = after
     end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * KEY_DIM
-    # finish (spec.py:165)
+    # finish (spec.py:207)
     tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])
 
 
@@ -1081,7 +1367,7 @@ def scan_back(
         )
         dstate = before
     dstart_base = dstart_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-    # finish (spec.py:176)
+    # finish (spec.py:218)
     tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate, mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
@@ -1138,7 +1424,7 @@ def last_gates(
             other=0.0,
         )
         lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
-        # select (spec.py:183)
+        # select (spec.py:225)
         tl.store(
             lasting_base + dim,
             tl.exp2(
@@ -1219,9 +1505,9 @@ def value_gradients(
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        # triangles (spec.py:194)
+        # triangles (spec.py:236)
         sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
-        # pairs (fragments/delta.py:47)
+        # pairs (fragments/delta.py:52)
         dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         row_present = row < chunk_filled
@@ -1245,7 +1531,7 @@ def value_gradients(
                 mask=row_present[:, None] & vdim_ok[None, :],
                 other=0.0,
             )
-            # unmix (fragments/delta.py:45)
+            # unmix (fragments/delta.py:50)
             x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
             v_new = tl.load(
                 v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
@@ -1261,14 +1547,14 @@ def value_gradients(
             dscores = tl.dot(do, tl.trans(v_new), dscores, input_precision="tf32x3")
             x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
             dlower = tl.dot(x_io, tl.trans(v_new), dlower, input_precision="tf32x3")
-            # triangles (spec.py:194)
+            # triangles (spec.py:236)
             tl.store(
                 dv_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                 (f_beta[:, None] * x).to(IO),
                 mask=row_present[:, None] & vdim_ok[None, :],
             )
         slopes_base = slopes_ptr + (chunk_at * vhead_size + vhead) * CHUNK_SIZE
-        # triangles (spec.py:194)
+        # triangles (spec.py:236)
         tl.store(slopes_base + row, sum_vdim)
         f_left = tl.load(f_base + CHUNK_SIZE + row)
         f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
@@ -1384,10 +1670,10 @@ def key_gradients(
         col = tl.arange(0, COL_BLOCK)
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        # rows (spec.py:221)
+        # rows (spec.py:263)
         sum_level = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         sum_level_ = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        # borders (spec.py:231)
+        # borders (spec.py:273)
         by_pairs = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         row_present = row < chunk_filled
         gate_base = (
@@ -1404,7 +1690,7 @@ def key_gradients(
         ).to(tl.float32)
         dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
         dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-        # gates (spec.py:210)
+        # gates (spec.py:252)
         z = gate + dt_bias[None, :]
         dqk_base = dqk_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
         dqk = tl.load(
@@ -1437,20 +1723,20 @@ def key_gradients(
             if HAS_LOWER_BOUND:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:210)
+                # gates (spec.py:252)
                 rate = -tl.exp2(a_log * LOG2E)
                 g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
             else:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:210)
+                # gates (spec.py:252)
                 rate = -tl.exp2(a_log * LOG2E)
                 g = (
                     1.4426950408889634
                     * rate
                     * (tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-tl.abs(z) * LOG2E)))
                 )
-            # gates (spec.py:210)
+            # gates (spec.py:252)
             g_ = tl.where(
                 (
                     row.to(tl.float32)
@@ -1470,11 +1756,11 @@ def key_gradients(
             high_io = high.to(IO)
             rest = g_ - high
             rest_io = rest.to(IO)
-            # spans (spec.py:104)
+            # spans (spec.py:113)
             reach = tl.dot(
                 tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"), input_precision="tf32x3"
             )
-            # operands (spec.py:213)
+            # operands (spec.py:255)
             fade = tl.exp2(reach).to(IO).to(tl.float32)
             later_base = later_ptr + level * CHUNK_SIZE
             later = tl.load(later_base + row)
@@ -1483,17 +1769,17 @@ def key_gradients(
             fade_io = tl.exp2(reach).to(IO)
             k_faded_io = k * fade_io
             either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
-            # levels (spec.py:216)
+            # levels (spec.py:258)
             by_qk = tl.dot(qk_parted_io, either_faded_io, input_precision="tf32x3")
-            # rows (spec.py:221)
+            # rows (spec.py:263)
             past = later[:, None] * by_qk
             dq_parted = fade * past
             sum_level = sum_level + dq_parted
-            # operands (spec.py:213)
+            # operands (spec.py:255)
             kk_parted_io = tables_pairs * dkk
-            # levels (spec.py:216)
+            # levels (spec.py:258)
             by_kk = tl.dot(kk_parted_io, k_faded_io, input_precision="tf32x3")
-            # rows (spec.py:221)
+            # rows (spec.py:263)
             dk_parted = fade * (by_kk + (by_qk - past))
             sum_level_ = sum_level_ + dk_parted
             dreach = q.to(tl.float32) * dq_parted + k.to(tl.float32) * dk_parted
@@ -1503,7 +1789,7 @@ def key_gradients(
         reading = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         writing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         erasing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        # kept (spec.py:219)
+        # kept (spec.py:261)
         sum_vdim = tl.zeros([DIM_BLOCK], tl.float32)
         do_base = (
             do_ptr
@@ -1549,20 +1835,20 @@ def key_gradients(
         if HAS_LOWER_BOUND:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:210)
+            # gates (spec.py:252)
             rate = -tl.exp2(a_log * LOG2E)
             g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
         else:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:210)
+            # gates (spec.py:252)
             rate = -tl.exp2(a_log * LOG2E)
             g = (
                 1.4426950408889634
                 * rate
                 * (tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-tl.abs(z) * LOG2E)))
             )
-        # gates (spec.py:210)
+        # gates (spec.py:252)
         g_ = tl.where(
             (
                 row.to(tl.float32)
@@ -1578,7 +1864,7 @@ def key_gradients(
             tl.maximum(g, -150.0, tl.PropagateNan.ALL),
             0.0,
         )
-        # rows (spec.py:221)
+        # rows (spec.py:263)
         since = tl.exp2(cumsum_by_product(g_, IO, 0, REVERSE=False, OWN=True))
         read = reading * (f_left[:, None] * since)
         own_base = own_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
@@ -1602,9 +1888,9 @@ def key_gradients(
         onward = cumsum_by_product(q.to(tl.float32) * read + k.to(tl.float32) * erased, IO, 0, REVERSE=True, OWN=True)
         lasting_base = lasting_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM
         lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
-        # kept (spec.py:219)
+        # kept (spec.py:261)
         kept = lasting * sum_vdim
-        # rows (spec.py:221)
+        # rows (spec.py:263)
         by_state = (
             onward
             + cumsum_by_product(
@@ -1630,7 +1916,7 @@ def key_gradients(
             )
             + kept[None, :]
         )
-        # logits (spec.py:233)
+        # logits (spec.py:275)
         dg = tl.where(
             (
                 row.to(tl.float32)
@@ -1650,14 +1936,14 @@ def key_gradients(
         if HAS_LOWER_BOUND:
             a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log_ = tl.load(a_log_base_)
-            # logits (spec.py:233)
+            # logits (spec.py:275)
             rate_ = tl.exp2(a_log_ * LOG2E)
             small = tl.exp2(tl.abs(z_) * (-rate_ * LOG2E))
             by_gate = lower_bound * rate_ * small / ((1.0 + small) * (1.0 + small))
         else:
             a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log_ = tl.load(a_log_base_)
-            # logits (spec.py:233)
+            # logits (spec.py:275)
             rate_ = tl.exp2(a_log_ * LOG2E)
             by_gate = -rate_ * tl.sigmoid(z_)
         dz = dg * by_gate
@@ -1674,7 +1960,7 @@ def key_gradients(
         else:
             a_log_base__ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log__ = tl.load(a_log_base__)
-            # logits (spec.py:233)
+            # logits (spec.py:275)
             rate__ = tl.exp2(a_log__ * LOG2E)
             to_rate = -rate__ * (tl.maximum(z_, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-tl.abs(z_) * LOG2E)))
         drate_base = drate_ptr + (head * group_size + group) * KEY_DIM
@@ -1727,7 +2013,7 @@ def add_group(
                 mask=row_present[:, None] & dim_ok[None, :],
                 other=0.0,
             ).to(tl.float32)
-            # add (spec.py:246)
+            # add (spec.py:288)
             summed_next = summed + each_head
             summed = summed_next
         x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
@@ -1737,7 +2023,7 @@ def add_group(
             other=0.0,
         ).to(tl.float32)
         dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-        # finish (spec.py:248)
+        # finish (spec.py:290)
         tl.store(
             dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
             (
@@ -1775,5 +2061,5 @@ def add_channels(
         other=0.0,
     )
     da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
-    # add (spec.py:254)
+    # add (spec.py:296)
     tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)

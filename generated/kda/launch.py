@@ -416,6 +416,99 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
     return f, A, scores
 
 
+def prepare_wide(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, lower_bound, scale, tables, later):
+    q = dense(
+        q,
+        (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim),
+        3,
+        rows=problem.chunk_size,
+        along=1,
+    )
+    k = dense(
+        k,
+        (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim),
+        3,
+        rows=problem.chunk_size,
+        along=1,
+    )
+    gate = dense(
+        gate,
+        (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.key_dim),
+        4,
+        rows=problem.chunk_size,
+        along=1,
+    )
+    beta = beta.contiguous()
+    a_log = dense(a_log, (problem.heads, problem.group_size), 2)
+    dt_bias = dense(dt_bias, (problem.heads, problem.group_size, problem.key_dim), 2)
+    tables = tables.contiguous()
+    later = later.contiguous()
+    f = (device.zeros if problem.chunks_packing.packed else device.empty)(
+        (problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, 3, problem.chunk_size),
+        torch.float32,
+    )
+    A = device.empty(
+        (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.chunk_size), problem.io
+    )
+    scores = device.empty(
+        (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.chunk_size), problem.io
+    )
+    size = rules.sizes(rules.prepare_wide_cuda, problem, device, problem.key_dim, problem.chunk_size, problem.levels)
+    tasks = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads * problem.group_size
+    device.launch(
+        cuda_kernels.prepare_wide,
+        tasks,
+        tasks,
+        q,
+        k,
+        gate,
+        beta,
+        a_log,
+        dt_bias,
+        tables,
+        later,
+        f,
+        A,
+        scores,
+        problem.tokens_packing.ends,
+        problem.chunks_packing.ends,
+        lower_bound,
+        scale,
+        problem.batch_size,
+        problem.tokens,
+        problem.chunks,
+        q.stride(0),
+        q.stride(2),
+        k.stride(0),
+        k.stride(2),
+        gate.stride(0),
+        gate.stride(2),
+        gate.stride(3),
+        a_log.stride(0),
+        a_log.stride(1),
+        dt_bias.stride(0),
+        dt_bias.stride(1),
+        heads=problem.heads,
+        group_size=problem.group_size,
+        q_token_stride=q.stride(1),
+        k_token_stride=k.stride(1),
+        gate_token_stride=gate.stride(1),
+        KEY_DIM=problem.key_dim,
+        CHUNK_SIZE=problem.chunk_size,
+        LEVELS=problem.levels,
+        HAS_LOWER_BOUND=lower_bound is not None,
+        ROW_BLOCK=size.row_block,
+        COL_BLOCK=size.col_block,
+        DIM_BLOCK=size.dim_block,
+        STAGES=size.num_stages,
+        ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
+        num_warps=size.num_warps,
+        num_stages=size.num_stages,
+        enable_fp_fusion=True,
+    )
+    return f, A, scores
+
+
 def weigh(device: Device, problem: Problem, q, k, v, gate, a_log, dt_bias, lower_bound, f, A, scores, do):
     q = dense(
         q,

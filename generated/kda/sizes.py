@@ -309,6 +309,27 @@ def prepare_cuda(key_dim: int, chunk_size: int, levels: int, itemsize: int, shar
     )
 
 
+def prepare_wide_cuda(key_dim: int, chunk_size: int, levels: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    row_block = power_of_two(chunk_size, 16)
+    col_block = power_of_two(chunk_size, 16)
+    level_block = power_of_two(levels, 1)
+    mid_block = power_of_two(chunk_size, 16)
+    dim_block = 64
+    level_tile = tile(level_block, 1, 1)
+    num_warps = 4
+    num_stages = 3
+    return dict(
+        row_block=row_block,
+        col_block=col_block,
+        level_block=level_block,
+        mid_block=mid_block,
+        dim_block=dim_block,
+        level_tile=level_tile,
+        num_warps=num_warps,
+        num_stages=num_stages,
+    )
+
+
 def weigh_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     row_block = power_of_two(chunk_size, 16)
     dim_block = power_of_two(key_dim, 16)
@@ -353,9 +374,14 @@ def scan_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shar
         64,
         (-col_block * itemsize**2 * row_block - 3 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
         // (itemsize**2 * (col_block + dim_block + row_block)),
-        (24576) // (2 * dim_block + 3 * row_block),
     )
-    num_warps = 4
+    num_warps = warps(
+        enough_warps(
+            4, 8, 128, dim_block * vdim_block, dim_block * row_block, row_block * vdim_block, col_block * row_block
+        ),
+        (row_block, vdim_block),
+        (dim_block, vdim_block),
+    )
     num_stages = 3
     return dict(
         dim_block=dim_block,
@@ -392,9 +418,12 @@ def scan_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
         64,
         (-3 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
         // (itemsize**2 * (dim_block + 2 * row_block)),
-        (24576) // (2 * dim_block + 3 * row_block),
     )
-    num_warps = 4
+    num_warps = warps(
+        enough_warps(4, 8, 128, dim_block * vdim_block, dim_block * row_block, row_block * vdim_block),
+        (dim_block, vdim_block),
+        (row_block, vdim_block),
+    )
     num_stages = 3
     return dict(
         dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, num_warps=num_warps, num_stages=num_stages
@@ -538,6 +567,7 @@ TUNED = {
     prepare_cuda: {
         (128, 64, 6): (64, 128, 64, 8, 64, 1, 4, 3),
     },
+    prepare_wide_cuda: {},
     weigh_cuda: {
         (128, 128, 64): (64, 128, 64, 128, 32, 64, 4, 3),
     },

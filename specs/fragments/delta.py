@@ -12,8 +12,13 @@ def last_row():
 
 
 @fragment
+def inverse_root(squares):
+    return rsqrt(squares + 1e-6)
+
+
+@fragment
 def inverse_norm(x):
-    return rsqrt(sum(x * x, over=dim) + 1e-6)
+    return inverse_root(sum(x * x, over=dim))
 
 
 @fragment

@@ -5,7 +5,16 @@ again, and each pair is taken at the level that parts it. Both factors then run 
 neither can pass 1, whatever the gate.
 """
 
-from fragments.delta import but_last, inverse_norm, last_row, mixed, mixed_back, through_norm, through_values
+from fragments.delta import (
+    but_last,
+    inverse_norm,
+    inverse_root,
+    last_row,
+    mixed,
+    mixed_back,
+    through_norm,
+    through_values,
+)
 from fragments.inverse import unit_inverse
 from fragments.state import advance, compose, retreat, through_state
 
@@ -106,26 +115,59 @@ def to_borders(g, tables):
     return reach
 
 
-@kernel(tasks=(sequence, chunk, head, group))
-def prepare(q: Keys, k: Keys, gate: HeadKeys, beta: Rows, a_log: f32[vhead], dt_bias: Channels,
-            lower_bound: Optional[f32], scale: f32, tables: Tables, later: f32[level, row],
-            f: Out[Factors], A: Out[Squares], scores: Out[Squares]):
-    """Each chunk's scores and inverse. One product has the triangle below its diagonal, and the scores above."""
-    with vector("gates"):
-        g, left, right = log_decay(gate, a_log, dt_bias, lower_bound), scale * inverse_norm(q), inverse_norm(k)
-        f.beta, f.left, f.right, alike = beta, left, right, sum(q * k, over=dim)
+@fragment
+def by_level(q, k, g, tables, later):
+    """Each level's product. It has the triangle below its diagonal, and the scores above."""
     reach = to_borders(g, tables)
     with vector("operands"):
         fade, k_faded, either_faded = faded(q, k, reach, later)
     with cube("products"):
         parted = dot(k_faded, rename(either_faded, row=col), over=dim, dtype=io)
+    return parted
+
+
+@fragment
+def finish_chunk(paired, alike, left, right, beta, A, scores):
     with vector("triangle"):
-        both = right * (sum(tables.pairs * parted, over=level) + where(position(row) == position(col), alike, 0.0))
+        both = right * (paired + where(position(row) == position(col), alike, 0.0))
         scores = rename(where(position(row) <= position(col), both * rename(left, row=col), 0.0), row=col, col=row)
         lower = where(position(row) > position(col), beta * both * rename(right, row=col), 0.0)
     inverse = unit_inverse(lower)
     with cube("exact_mend"):
         A = inverse
+
+
+@kernel(tasks=(sequence, chunk, head, group))
+def prepare(q: Keys, k: Keys, gate: HeadKeys, beta: Rows, a_log: f32[vhead], dt_bias: Channels,
+            lower_bound: Optional[f32], scale: f32, tables: Tables, later: f32[level, row],
+            f: Out[Factors], A: Out[Squares], scores: Out[Squares]):
+    """Each chunk's scores and inverse."""
+    with vector("gates"):
+        g, left, right = log_decay(gate, a_log, dt_bias, lower_bound), scale * inverse_norm(q), inverse_norm(k)
+        f.beta, f.left, f.right, alike = beta, left, right, sum(q * k, over=dim)
+    parted = by_level(q, k, g, tables, later)
+    with vector("triangle"):
+        paired = sum(tables.pairs * parted, over=level)
+    finish_chunk(paired, alike, left, right, beta, A, scores)
+
+
+@kernel(tasks=(sequence, chunk, head, group))
+def prepare_wide(q: Keys, k: Keys, gate: HeadKeys, beta: Rows, a_log: f32[vhead], dt_bias: Channels,
+                 lower_bound: Optional[f32], scale: f32, tables: Tables, later: f32[level, row],
+                 f: Out[Factors], A: Out[Squares], scores: Out[Squares]):
+    """The same, for keys too wide for a GPU's registers."""
+    qq, kk, alike, paired = carry(0.0, row), carry(0.0, row), carry(0.0, row), carry(0.0, row, col)
+    for _ in blocks(dim):
+        with vector("gates"):
+            decay = log_decay(gate, a_log, dt_bias, lower_bound)
+            qq, kk, alike = qq + sum(q * q, over=dim), kk + sum(k * k, over=dim), alike + sum(q * k, over=dim)
+        parted = by_level(q, k, decay, tables, later)
+        with vector("pairs"):
+            paired += sum(tables.pairs * parted, over=level)
+    with vector("triangle"):
+        left, right = scale * inverse_root(qq), inverse_root(kk)
+        f.beta, f.left, f.right = beta, left, right
+    finish_chunk(paired, alike, left, right, beta, A, scores)
 
 
 @kernel(tasks=(sequence, chunk, head, group))
@@ -275,10 +317,11 @@ schedule(halvings, cuda)
 schedule(strengths, cuda, block={vhead: auto(8)})
 schedule(strength_gradients, cuda, block={vhead: auto(8)})
 schedule(prepare, cuda, tile={level: each}, warps=per_thread(64), stages=2)
+schedule(prepare_wide, cuda, block={dim: 64}, tile={level: each}, hold=decay, warps=4, stages=3)
 schedule(weigh, cuda, tile={dim: auto(64), vdim: auto(64)}, stages=3)
-schedule(scan, cuda, block={vdim: auto(64)}, spread=vdim, stages=3)
+schedule(scan, cuda, block={vdim: auto(64)}, spread=vdim, warps=per_thread(128), stages=3)
 schedule(scan_identity, cuda, block={source: auto(64)}, spread=source, stages=3)
-schedule(scan_back, cuda, block={vdim: auto(64)}, spread=vdim, stages=3)
+schedule(scan_back, cuda, block={vdim: auto(64)}, spread=vdim, warps=per_thread(128), stages=3)
 schedule(last_gates, cuda)
 schedule(value_gradients, cuda, tile={vdim: auto(64)})
 schedule(key_gradients, cuda, block={dim: auto(32)}, tile={vdim: auto(64), level: each}, stages=3)
@@ -290,7 +333,12 @@ schedule(add_channels, cuda, block={vhead: auto(16)})
 def run_prepare():
     tables, later = halvings()
     strength = strengths(beta)
-    f, A, scores = prepare(query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later)
+    if ascend:
+        f, A, scores = prepare(query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later)
+    elif dim > 128:
+        f, A, scores = prepare_wide(query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later)
+    else:
+        f, A, scores = prepare(query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later)
     qg, kg, w, u, lasting, _ = weigh(query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, None)
 
 
