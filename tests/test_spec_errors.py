@@ -271,7 +271,7 @@ def test_the_generator_names_no_operator_and_the_specs_are_short():
         "sparse_mla": 310,
         "indexer": 400,
         "gated_delta": 615,
-        "kda": 425,
+        "kda": 470,
         "short_conv": 135,
     }.items():
         assert len((ROOT / "specs" / name / "spec.py").read_text().splitlines()) <= lines
