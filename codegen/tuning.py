@@ -1,8 +1,10 @@
 """`tuning.json`: the sizes chosen for each variant. docs/spec.md describes the format."""
 
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from .errors import CubeloomError
 from .ir import Family, Variant
@@ -61,11 +63,42 @@ def _alike(variant: Variant, plan: Plan) -> list[Variant]:
     return [each for each in family.variants if family.tuning_key(kernel, each) == key] or [variant]
 
 
+class _Pairs(list[tuple[str, Any]]):
+    """A JSON object as it is written. A merge can leave a key in it twice."""
+
+
+def _merged(values: list[Any], path: Path, keys: tuple[str, ...] = ()) -> Any:
+    """All that a file gives under the same keys, as one value."""
+    if all(isinstance(value, _Pairs) for value in values):
+        by_key: dict[str, list[Any]] = {}
+        for key, value in (pair for pairs in values for pair in pairs):
+            by_key.setdefault(key, []).append(value)
+        return {key: _merged(given, path, (*keys, key)) for key, given in by_key.items()}
+    for other in values[1:]:
+        if other != values[0]:
+            raise CubeloomError(
+                f"{path}: {' > '.join(keys)} is given twice, as {values[0]!r} and as {other!r}; keep one of the entries"
+            )
+    return values[0]
+
+
+def _read_json(path: Path) -> Any:
+    raw = path.read_bytes()
+    text = raw.decode(json.detect_encoding(raw))
+    for number, line in enumerate(text.split("\n"), 1):
+        if re.match(r"<{7}|={7}|>{7}|\|{7}", line):
+            raise CubeloomError(
+                f"{path}:{number}: a merge conflict; resolve it, and keep the entries of both sides where they are "
+                "for different variants, targets or kernels. A key may appear twice"
+            )
+    return _merged([json.loads(text, object_pairs_hook=_Pairs)], path)
+
+
 def read_tuning(path: Path) -> Tuning:
     if not path.exists():
         return Tuning()
     try:
-        data = json.loads(path.read_bytes())
+        data = _read_json(path)
         if data["version"] != VERSION:
             raise CubeloomError(
                 f"{path}: this release reads version {VERSION}, and the file has version {data['version']!r}"
@@ -81,6 +114,8 @@ def read_tuning(path: Path) -> Tuning:
             for choice in (choice for kernels in targets.values() for choice in kernels.values()):
                 if not all(type(size) is int and size >= 0 for size in choice.sizes.values()):
                     raise ValueError(f"a size of {name} is not a whole number")
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise CubeloomError(f"{path}: not a tuning file ({error}); restore it, or delete it to tune again") from None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise CubeloomError(
+            f"{path}: not a tuning file ({error}); mend it, or restore it from version control"
+        ) from None
     return Tuning(variants)
