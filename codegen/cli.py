@@ -2,9 +2,10 @@
 
 import argparse
 import json
+import signal
 import sys
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from .. import __version__
@@ -16,6 +17,7 @@ from .errors import CubeloomError, to_stderr
 from .generate import generate, unchecked
 from .ir import TARGETS
 from .project import Project, find_folders, lock, write_files
+from .record import is_own, report_copies
 from .scaffold import start_family
 from .stamp import Stamp
 
@@ -81,6 +83,9 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument(
                 "--check", action="store_true", help="write nothing, and fail if anything is out of date"
             )
+            command.add_argument(
+                "--force", action="store_true", help="replace generated files that were edited, and keep copies"
+            )
             continue
         if name == "explain":
             _explain_options(command)
@@ -129,11 +134,14 @@ def _toolchain(options: argparse.Namespace) -> int:
     return 0
 
 
-def _gen(specs: Path, out: Path) -> int:
+def _gen(specs: Path, out: Path, force: bool) -> int:
     changed: list[Path] = []
     if not (stamp := Stamp(specs, out)).holds():
         project = Project(specs, out)
-        changed = generate(project, to_stderr)
+        to_stderr(f"generating {', '.join(source.family.name for source in project.sources)}")
+        changed = generate(project, to_stderr, force)
+        report_copies(changed, out, to_stderr)
+        changed = [path for path in changed if not is_own(path, out)]
         if not any(map(unchecked, project.sources)):
             stamp.renew()
     print("\n".join(f"{'wrote' if path.exists() else 'removed'} {path}" for path in changed) or f"{out} is up to date")
@@ -141,7 +149,7 @@ def _gen(specs: Path, out: Path) -> int:
 
 
 def _check_generated(project: Project) -> int:
-    stale = [f"{path} is out of date" for path in project.changes()]
+    stale = [f"{path} is out of date" for path in project.changes() if not is_own(path, project.out)]
     if not toolchain.obstacle():
         stale += [
             f"{variant.where}: {variant.name} is not tuned and checked"
@@ -196,6 +204,16 @@ def _run(project: Project, options: argparse.Namespace) -> int:
     return int(any(row.get("failures") for row in rows))
 
 
+@contextmanager
+def _unwinding_at_sigterm() -> Iterator[None]:
+    """So that compilers are stopped and temporary files removed, as after Ctrl-C."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     if getattr(options, "if_supported", False) and toolchain.missing() and (obstacle := toolchain.obstacle()):
@@ -217,8 +235,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _check_generated(Project(specs, out))
         if options.command == "explain":
             return _explain(Project(specs, out), options)
-        with lock(out) if options.command in ("gen", "tune") else nullcontext():
-            return _gen(specs, out) if options.command == "gen" else _run(Project(specs, out), options)
+        with _unwinding_at_sigterm(), lock(out, to_stderr) if options.command in ("gen", "tune") else nullcontext():
+            return _gen(specs, out, options.force) if options.command == "gen" else _run(Project(specs, out), options)
     except (CubeloomError, SimulatorError, OSError) as error:
         to_stderr(str(error))
         return 1

@@ -10,7 +10,10 @@ from ..simulator import toolchain
 from .errors import CubeloomError, Report, suggest
 from .explain import Explanation, explain
 from .ir import Family, Operator, Role, Variant
+from .journal import Journal
+from .pool import workers
 from .project import Project, Source, write_files
+from .record import report_copies
 from .runner import Runner, device_of
 from .stamp import Stamp
 from .trials.cases import Case, shrunk, small_case
@@ -143,8 +146,18 @@ def run_tune(project: Project, options: Namespace, report: Report) -> Rows:
     ]
     if not chosen:
         raise CubeloomError("no variant matches; tuning needs a `variant(...)` line in the spec")
-    tune(project, chosen, options.target, options.trials, report)
-    write_files(project.changes())
+    project.changes()  # so that a refusal to write does not wait for the tuning
+    journal = Journal(project.specs, project.out, (options.target, options.trials))
+    pending = [each for each in chosen if not journal.has(*each)]
+    if finished := len(chosen) - len(pending):
+        report(f"going on after the {finished} of {len(chosen)} variants that an earlier run finished")
+    with workers() as pool:
+        for source, variant in tune(project, pending, options.target, options.trials, pool, report):
+            write_files(source.changes())
+            journal.add(source, variant)
+    write_files(changes := project.changes())
+    journal.close()
+    report_copies(changes, project.out, report)
     return [
         {
             "family": source.family.name,

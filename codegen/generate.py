@@ -6,6 +6,7 @@ from ..simulator import toolchain
 from .emit import digest
 from .errors import Report
 from .ir import Variant
+from .pool import workers
 from .project import Project, Source, write_files
 from .schedule import Plan
 
@@ -23,17 +24,22 @@ def unchecked(source: Source) -> list[Variant]:
     return [variant for variant in source.family.variants if not all(passed(variant, plan) for plan in plans)]
 
 
-def generate(project: Project, report: Report) -> list[Path]:
-    """Returns the files that changed. Nothing is written unless everything has succeeded."""
-    changes = project.changes()  # first, so that a mistake in a spec or the folder does not wait for the tuning
+def generate(project: Project, report: Report, force: bool = False) -> list[Path]:
+    """Returns the files that changed. Only finished variants are recorded unless everything has succeeded."""
+    changes = project.changes(force)  # first, so that a mistake in a spec or the folder does not wait for the tuning
     pending = [(source, variant) for source in project.sources for variant in unchecked(source)]
+    recorded: list[Path] = []
     if pending and toolchain.missing():
         reason = toolchain.obstacle() or "the Ascend toolchain is not installed (`cubeloom toolchain install`)"
         report(f"not tuned or checked, because {reason}: {'; '.join(variant.name for _, variant in pending)}")
     elif pending:
-        from .trials.tune import tune  # loads torch, which a run with nothing to do has no time for
+        report(f"tuning and checking {len(pending)} variant{'s' * (len(pending) > 1)}")
+        with workers() as pool:
+            from .trials.tune import tune  # loads torch, which a run with nothing to do has no time for
 
-        tune(project, pending, "ascend", TRIALS, report, keep=True)
-        changes = project.changes()
+            for source, _ in tune(project, pending, "ascend", TRIALS, pool, report, keep=True):
+                write_files(tuned := source.changes())
+                recorded += tuned
+        changes = project.changes(force)
     write_files(changes)
-    return list(changes)
+    return list(dict.fromkeys([*changes, *recorded]))

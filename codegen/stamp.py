@@ -1,10 +1,13 @@
 """Lets a command see that nothing has changed without reading and emitting every spec, which takes seconds."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+
+from .record import FOLDER
 
 _PACKAGE = Path(__file__).parents[1]
 _OWN = ("codegen/**/*.py", "templates/**/*.j2", "specs/fragments/*.py")
@@ -24,12 +27,12 @@ class Stamp:
 
     def __init__(self, specs: Path, out: Path) -> None:
         self.path = out / "__pycache__" / "cubeloom.stamp"  # version control and packaging leave that folder alone
-        self.written = [(specs, "*/tuning.json"), (out, "*.py"), (out, "*/*.py")]
+        self.written = [(specs, "*/tuning.json"), (out, "*.py"), (out, "*/*.py"), (out, f"{FOLDER}/written")]
         read = [(specs, "*/spec.py"), (specs, "fragments/*.py"), *((_PACKAGE, pattern) for pattern in _OWN)]
-        self.read = _digest(read) + metadata.version("ruff")
+        self.read = _digest(read) + metadata.version("ruff") + str(specs.resolve())
 
     def _text(self) -> bytes:
-        return f"{self.read} {_digest(self.written)}".encode()
+        return os.fsencode(f"{self.read} {_digest(self.written)}")
 
     def holds(self) -> bool:
         return self.path.is_file() and self.path.read_bytes() == self._text()

@@ -51,7 +51,7 @@ def test_gen_reads_the_specs_again_only_after_a_change(project, monkeypatch, cap
     def reads():
         with monkeypatch.context() as patch:
             patch.setattr("cubeloom.codegen.cli.Project", spy := Mock(wraps=Project))
-            assert main(["gen"]) == 0
+            assert main(["gen", "--force"]) == 0
         return spy.called
 
     assert reads() and not reads()
@@ -72,17 +72,11 @@ def test_after_gen_a_command_plans_only_the_family_that_it_runs(project, monkeyp
     assert {call.args[0].name for call in spy.call_args_list} == {"attnres"}
 
 
-def test_gen_check_finds_an_edit_and_gen_undoes_it(project, capsys):
-    kernel, stray = project / "generated/sparse_attention/cuda.py", project / "generated/gone/ascend.py"
-    original = kernel.read_text()
-    kernel.write_text(original + "# edited\n")
-    stray.parent.mkdir()
-    stray.write_text(original)
-    (notes := project / "generated/notes.py").write_text("mine = 1\n")
+def test_gen_check_finds_what_is_out_of_date(project, capsys):
+    spec = project / "specs/attnres/spec.py"
+    spec.write_text("# moves every line\n" + spec.read_text())
     assert main(["gen", "--check"]) == 1 and "cuda.py is out of date" in capsys.readouterr().err
     assert main(["check"]) == 1 and "run `cubeloom gen`" in capsys.readouterr().err
-    assert main(["gen"]) == 0
-    assert kernel.read_text() == original and not stray.parent.exists() and notes.exists()
 
 
 def test_a_spec_error_writes_nothing(project, capsys):

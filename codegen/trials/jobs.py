@@ -1,10 +1,5 @@
 """Work for the tuner's processes. A job names what it needs, since specs and kernels do not pickle."""
 
-import multiprocessing
-import os
-from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -38,21 +33,6 @@ class Job:
         for kernel in kernels:
             subject.use_sizes(kernel, self.target, self.variant, self.sizes[kernel.name])
         return subject, kernels
-
-
-@contextmanager
-def workers() -> Iterator[Executor]:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Each process has a core to itself. The libraries read this when they load, so it is set before they start.
-    before = os.environ.copy()
-    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    pool = ProcessPoolExecutor(min(count, 16), multiprocessing.get_context("spawn"))
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
-        os.environ.clear()
-        os.environ.update(before)
 
 
 def _usual(subject: Subject, job: Job, kernel: Kernel) -> Case:

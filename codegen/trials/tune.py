@@ -1,6 +1,6 @@
 """Chooses sizes for variants: search, confirm with the real compilers, check the numbers, record."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from itertools import islice, repeat
@@ -24,18 +24,20 @@ def tune(
     variants: Sequence[tuple[Source, Variant]],
     target: Target,
     trials: int,
+    pool: Executor,
     report: Report,
     keep: bool = False,
-) -> None:
-    """Record choices in each source's tuning. With `keep`, sizes already on record are only checked again."""
+) -> Iterator[tuple[Source, Variant]]:
+    """Yields each variant once its source's tuning has its choices. With `keep`, those on record are only checked."""
     if target == "ascend":
         toolchain.require()
     device = device_name("cuda") if target == "cuda" else f"{DEFAULT_CHIP} (modelled)"
-    with project.scratch() as package, jobs.workers() as pool:
+    with project.scratch() as package:
         for number, (source, variant) in enumerate(variants, 1):
             prefix = f"[{number}/{len(variants)}] {source.family.name} {variant.where.text.strip()}:"
             job = jobs.Job(source.folder, package, variant, target, {})
             _Tuner(source, job, pool, lambda line, prefix=prefix: report(f"{prefix} {line}")).run(trials, keep, device)  # type: ignore[misc]
+            yield source, variant
 
 
 @dataclass

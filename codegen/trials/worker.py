@@ -10,6 +10,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 from ..errors import CubeloomError
+from ..pool import descendants, end_with, kill
 
 T = TypeVar("T")
 
@@ -20,6 +21,9 @@ class Stopped(CubeloomError):
 
 def _serve(calls: Connection) -> None:
     os.setsid()  # so that a compiler that it has started ends with it
+    parent = multiprocessing.parent_process()
+    assert parent
+    end_with(parent.sentinel)
     os.dup2(2, 1)  # stdout is for results
     with suppress(EOFError):
         while True:
@@ -68,6 +72,8 @@ class Worker:
             return
         (process, calls), self._running = self._running, None
         assert process.pid
+        if process.is_alive():
+            kill(descendants(process.pid))
         with suppress(ProcessLookupError, PermissionError):  # it may not have a group yet, or any more
             os.killpg(process.pid, signal.SIGKILL)
         process.kill()
