@@ -8,9 +8,11 @@ import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
 from .. import generated
+from .agreement import agree, outlines, refusing_together
 from .arguments import as_given, beside, rehearse
 from .neighbours import Message, Neighbours
-from .shards import Shard
+from .peers import Peers
+from .shards import Shard, read_bounds
 
 
 @torch.compiler.disable
@@ -32,18 +34,26 @@ def causal_short_convs_with_cp_halo(
     prev_rank and next_rank are global ranks. cu_seqlens has the bounds in the whole of the packed sequences. The
     gradients of the weights and biases are this rank's share: add them up over the ranks.
     """
-    neighbours = Neighbours.checked(cp_group, prev_rank, next_rank, cp_rank, cp_size)
-    calls = _checked_calls(projected, weights, biases, dilation)
-    first, reach = projected[0], (weights[0].shape[-1] - 1) * dilation
-    if neighbours.size == 1:
-        return tuple(generated.causal_short_conv(**call, cu_seqlens=beside(cu_seqlens, first)) for call in calls)
-    if first.shape[1] < reach:
-        raise ValueError(f"projected: has {first.shape[1]} tokens, and the next rank needs its last {reach}")
-    shard = Shard.of(neighbours, first, cu_seqlens)
+    place = cp_group, prev_rank, next_rank, cp_rank, cp_size
+    with refusing_together(peers := Peers.of_chain(*place).holding(projected)):
+        neighbours, calls = Neighbours.checked(*place), _checked_calls(projected, weights, biases, dilation)
+        first, reach = projected[0], (weights[0].shape[-1] - 1) * dilation
+        if neighbours.size == 1:
+            return tuple(generated.causal_short_conv(**call, cu_seqlens=beside(cu_seqlens, first)) for call in calls)
+        if first.shape[1] < reach:
+            raise ValueError(f"projected: has {first.shape[1]} tokens, and the next rank needs its last {reach}")
+        bounds = read_bounds(cu_seqlens, first, neighbours.size)
+    parameters = _numbered("weights", weights) | _numbered("biases", biases or ())
+    facts = outlines(_numbered("projected", projected), parameters, bounds) | {"dilation": dilation}
+    shard = Shard.of(agree(peers, "causal_short_convs_with_cp_halo", facts, neighbours), neighbours, first, bounds)
     if reach:
         tensors = _Exchange.apply(shard, reach, *projected)
         calls = [call | {"x": tensors[index], "halo": tensors[len(calls) + index]} for index, call in enumerate(calls)]
     return tuple(generated.causal_short_conv(**call, cu_seqlens=shard.cu_seqlens) for call in calls)
+
+
+def _numbered(name: str, tensors: Sequence[torch.Tensor | None]) -> dict[str, torch.Tensor | None]:
+    return {f"{name}[{index}]": tensor for index, tensor in enumerate(tensors)}
 
 
 def _checked_calls(projected: Any, weights: Any, biases: Any, dilation: int) -> list[dict[str, Any]]:
@@ -101,6 +111,7 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        ctx.shard.call.agree_on_backward()
         dtensors, dhalos = gradients[: len(ctx.widths)], gradients[len(ctx.widths) :]
         for dhalo in dhalos if ctx.foreign else ():
             dhalo[:, : ctx.foreign] = 0

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from ..generated import chunk_gated_delta_rule, fused_chunk_kda
 from ..generated.arguments import choice, real, whole_number
+from .agreement import REFUSALS, tell_mesh
 from .arguments import beside
 from .module_checks import Device, check_shape, positive
 from .neighbours import place_in, sequence_order
@@ -90,10 +91,16 @@ class _DeltaLayer(nn.Module):
 
     def forward(self, hidden_states: torch.Tensor, cu_seqlens: torch.Tensor | None = None) -> torch.Tensor:
         """[batch, tokens, hidden_size] to the same. On a mesh, cu_seqlens has the bounds in the whole sequence."""
-        check_shape("hidden_states", hidden_states, ("batch" if cu_seqlens is None else 1, "tokens", self.hidden_size))
+        try:
+            batch: int | str = "batch" if cu_seqlens is None else 1
+            check_shape("hidden_states", hidden_states, (batch, "tokens", self.hidden_size))
+            projected = self.in_proj_qkv(hidden_states)
+        except REFUSALS as error:
+            tell_mesh(self.device_mesh, hidden_states, error)
+            raise
         if self.device_mesh is None:
             cu_seqlens = beside(cu_seqlens, hidden_states)
-        convolved = self.conv1d(self.in_proj_qkv(hidden_states), cu_seqlens)
+        convolved = self.conv1d(projected, cu_seqlens)
         q, k, v = convolved.split([self.key_size, self.key_size, self.value_size], dim=2)
         o = self._attend(
             q.unflatten(2, (self.num_heads, self.head_dim)),

@@ -6,6 +6,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..generated import causal_short_conv
 from ..generated.arguments import autocast, flag, whole_number
+from .agreement import REFUSALS, tell_mesh
 from .arguments import beside
 from .halo import causal_short_convs_with_cp_halo
 from .module_checks import Device, check_shape
@@ -50,7 +51,11 @@ class ShortConv(nn.Module):
 
     def forward(self, x: torch.Tensor, cu_seqlens: torch.Tensor | None = None) -> torch.Tensor:
         """[batch, tokens, channels] to the same. On a mesh, cu_seqlens has the bounds in the whole sequence."""
-        check_shape("x", x, ("batch", "tokens", self.channels))
+        try:
+            check_shape("x", x, ("batch", "tokens", self.channels))
+        except REFUSALS as error:
+            tell_mesh(self.device_mesh, x, error)
+            raise
         x = autocast(x)
         if self.device_mesh is None:
             return self.operator(x, self.weight, self.bias, dilation=self.dilation, cu_seqlens=beside(cu_seqlens, x))

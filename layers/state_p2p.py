@@ -13,10 +13,12 @@ from torch.autograd.function import once_differentiable
 from ..generated import chunk_gated_delta_rule, fused_chunk_kda, kda
 from ..generated import gated_delta as gdn
 from ..generated.arguments import autocast
-from .arguments import as_given, beside
+from .agreement import agree, outlines, refusing_together
+from .arguments import as_given, beside, rehearse
 from .neighbours import Neighbours
+from .peers import Peers
 from .relay import Relay, for_fragments
-from .shards import Shard
+from .shards import Shard, read_bounds
 
 
 @torch.compiler.disable
@@ -41,12 +43,18 @@ def chunk_gated_delta_rule_p2p(
 
     prev_rank and next_rank are global ranks. cu_seqlens has the bounds in the whole of the packed sequences.
     """
-    neighbours = Neighbours.checked(cp_group, prev_rank, next_rank, cp_rank, cp_size)
-    if neighbours.size == 1:
-        options = use_qk_l2norm_in_kernel, beside(cu_seqlens, q), chunk_size
-        return chunk_gated_delta_rule(q, k, v, g, beta, scale, None, False, *options)[0]
-    shard = Shard.of(neighbours, q, cu_seqlens)
-    return _Gdn.apply(*autocast((q, k, v)), g, beta, shard, chunk_size, use_qk_l2norm_in_kernel, scale)
+    place = cp_group, prev_rank, next_rank, cp_rank, cp_size
+    with refusing_together(peers := Peers.of_chain(*place).holding(q)):
+        neighbours = Neighbours.checked(*place)
+        inputs = dict(zip("qkv", autocast((q, k, v)), strict=True)) | {"g": g, "beta": beta}
+        maths = {"scale": scale, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
+        if neighbours.size == 1:
+            return chunk_gated_delta_rule(**inputs, **maths, cu_seqlens=beside(cu_seqlens, q), chunk_size=chunk_size)[0]
+        rehearse(chunk_gated_delta_rule, **inputs, **maths, chunk_size=chunk_size)
+        bounds = read_bounds(cu_seqlens, q, neighbours.size)
+    call = agree(peers, "chunk_gated_delta_rule_p2p", outlines(inputs, {}, bounds) | maths, neighbours)
+    shard = Shard.of(call, neighbours, q, bounds)
+    return _Gdn.apply(*inputs.values(), shard, chunk_size, use_qk_l2norm_in_kernel, scale)
 
 
 @torch.compiler.disable
@@ -75,13 +83,19 @@ def fused_chunk_kda_p2p(
     prev_rank and next_rank are global ranks. cu_seqlens has the bounds in the whole of the packed sequences. The
     gradients of a_log and dt_bias are this rank's share: add them up over the ranks.
     """
-    neighbours = Neighbours.checked(cp_group, prev_rank, next_rank, cp_rank, cp_size)
-    inputs = autocast((query, key, value, gate, beta))
-    if neighbours.size == 1:
-        options = {"scale": scale, "lower_bound": lower_bound, "chunk_size": chunk_size, "safe_gate": safe_gate}
-        return fused_chunk_kda(*inputs, a_log=a_log, dt_bias=dt_bias, cu_seqlens=beside(cu_seqlens, query), **options)
-    shard = Shard.of(neighbours, query, cu_seqlens)
-    return _Kda.apply(*inputs, a_log, dt_bias, shard, lower_bound, chunk_size, safe_gate, scale)
+    place, names = (cp_group, prev_rank, next_rank, cp_rank, cp_size), ("query", "key", "value", "gate", "beta")
+    with refusing_together(peers := Peers.of_chain(*place).holding(query)):
+        neighbours = Neighbours.checked(*place)
+        inputs = dict(zip(names, autocast((query, key, value, gate, beta)), strict=True))
+        parameters, maths = {"a_log": a_log, "dt_bias": dt_bias}, {"scale": scale, "lower_bound": lower_bound}
+        arguments = inputs | parameters | maths | {"chunk_size": chunk_size, "safe_gate": safe_gate}
+        if neighbours.size == 1:
+            return fused_chunk_kda(**arguments, cu_seqlens=beside(cu_seqlens, query))
+        rehearse(fused_chunk_kda, **arguments)
+        bounds = read_bounds(cu_seqlens, query, neighbours.size)
+    call = agree(peers, "fused_chunk_kda_p2p", outlines(inputs, parameters, bounds) | maths, neighbours)
+    shard = Shard.of(call, neighbours, query, bounds)
+    return _Kda.apply(*inputs.values(), a_log, dt_bias, shard, lower_bound, chunk_size, safe_gate, scale)
 
 
 class _Gdn(torch.autograd.Function):
@@ -89,7 +103,7 @@ class _Gdn(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
         q, k, v, g, beta, shard, chunk_size, l2, scale = arguments
         bounds = shard.cu_seqlens
-        f, lasting, A, w, u, scores = gdn.gdn_prepare(q, k, v, g, beta, bounds, chunk_size, l2, scale)  # checks them
+        f, lasting, A, w, u, scores = gdn.gdn_prepare(q, k, v, g, beta, bounds, chunk_size, l2, scale)
         relay, S, M = Relay(shard, k, v), None, None
         if relay.sends:
             S, M = gdn.gdn_summarise(k, w, u, f, lasting, bounds, shard.passes_through)
@@ -105,6 +119,7 @@ class _Gdn(torch.autograd.Function):
     def backward(ctx: Any, do: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         q, k, v, beta, f, lasting, A, start, M = ctx.saved_tensors
         shard, bounds = ctx.shard, ctx.shard.cu_seqlens
+        shard.call.agree_on_backward()
         with as_given(do):
             w, dv_local, h, v_new = gdn.gdn_replay(q, k, v, f, lasting, A, for_fragments(shard, start), do, bounds)
             relay, scanned = Relay(shard, k, v, backward=True), (q, k, w, do, dv_local, f, lasting)
@@ -122,7 +137,7 @@ class _Kda(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
         *inputs, shard, lower_bound, chunk_size, safe_gate, scale = arguments
         bounds = shard.cu_seqlens
-        prepared = kda.kda_prepare(*inputs, lower_bound, bounds, chunk_size, safe_gate, scale)  # checks them
+        prepared = kda.kda_prepare(*inputs, lower_bound, bounds, chunk_size, safe_gate, scale)
         f, A, scores, qg, kg, w, u, lasting = prepared
         relay, S, M = Relay(shard, kg, u), None, None
         if relay.sends:
@@ -139,6 +154,7 @@ class _Kda(torch.autograd.Function):
     def backward(ctx: Any, do: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         q, k, v, gate, beta, a_log, dt_bias, f, A, scores, start, M = ctx.saved_tensors
         shard, bounds, common = ctx.shard, ctx.shard.cu_seqlens, (a_log, dt_bias, ctx.lower_bound, f, A)
+        shard.call.agree_on_backward()
         with as_given(do):
             start = for_fragments(shard, start)
             qg, kg, w, dv_local, lasting, h, v_new = kda.kda_replay(q, k, v, gate, *common, scores, start, do, bounds)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -11,11 +10,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..generated import chunk_gated_delta_rule, fused_chunk_kda
 from ..generated.arguments import autocast
+from .agreement import Call, agree, outlines, refusing_together
 from .arguments import as_given, beside, rehearse
 from .neighbours import members, sequence_order
+from .peers import Peers
 from .shards import read_bounds
-
-_agreed_lengths: WeakKeyDictionary[dist.ProcessGroup, set[int]] = WeakKeyDictionary()
 
 
 @torch.compiler.disable
@@ -36,11 +35,18 @@ def chunk_gated_delta_rule_ulysses(
 
     They do so in the order of cp_group. cu_seqlens has the bounds in the whole of the packed sequences.
     """
-    ranks, inputs = _Ranks(cp_group), dict(zip("qkv", autocast((q, k, v)), strict=True)) | {"g": g, "beta": beta}
-    options = {"scale": scale, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel, "chunk_size": chunk_size}
-    rehearse(chunk_gated_delta_rule, **inputs, **options)
-    o, _ = chunk_gated_delta_rule(*ranks.by_heads(inputs, cu_seqlens), cu_seqlens=beside(cu_seqlens, q), **options)
-    return ranks.by_tokens(o)
+    ranks = _Ranks(cp_group, q)
+    with refusing_together(ranks.peers):
+        inputs = dict(zip("qkv", autocast((q, k, v)), strict=True)) | {"g": g, "beta": beta}
+        maths = {"scale": scale, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
+        if ranks.size == 1:
+            return chunk_gated_delta_rule(**inputs, **maths, cu_seqlens=beside(cu_seqlens, q), chunk_size=chunk_size)[0]
+        rehearse(chunk_gated_delta_rule, **inputs, **maths, chunk_size=chunk_size)
+        bounds = ranks.checked_bounds("q", q, cu_seqlens)
+    call = ranks.agree("chunk_gated_delta_rule_ulysses", outlines(inputs, {}, bounds, equal=True) | maths)
+    whole = _Trade.apply(ranks, call, True, *inputs.values())
+    o, _ = chunk_gated_delta_rule(*whole, **maths, cu_seqlens=_as_tensor(bounds, q), chunk_size=chunk_size)
+    return _Trade.apply(ranks, call, False, o)[0]
 
 
 @torch.compiler.disable
@@ -65,55 +71,46 @@ def fused_chunk_kda_ulysses(
     They do so in the order of cp_group. cu_seqlens has the bounds in the whole of the packed sequences. The gradients
     of a_log and dt_bias are zero outside this rank's heads: add them up over the ranks.
     """
-    ranks, names = _Ranks(cp_group), ("query", "key", "value", "gate", "beta")
-    inputs = dict(zip(names, autocast((query, key, value, gate, beta)), strict=True))
-    options = {"scale": scale, "lower_bound": lower_bound, "chunk_size": chunk_size, "safe_gate": safe_gate}
-    rehearse(fused_chunk_kda, **inputs, a_log=a_log, dt_bias=dt_bias, **options)
-    whole = ranks.by_heads(inputs, cu_seqlens)
-    a_log, dt_bias = (each.reshape(ranks.size, -1)[ranks.rank] for each in (a_log, dt_bias))
-    o = fused_chunk_kda(*whole, a_log=a_log, dt_bias=dt_bias, cu_seqlens=beside(cu_seqlens, query), **options)
-    return ranks.by_tokens(o)
+    ranks, names = _Ranks(cp_group, query), ("query", "key", "value", "gate", "beta")
+    with refusing_together(ranks.peers):
+        inputs = dict(zip(names, autocast((query, key, value, gate, beta)), strict=True))
+        parameters, maths = {"a_log": a_log, "dt_bias": dt_bias}, {"scale": scale, "lower_bound": lower_bound}
+        options = maths | {"chunk_size": chunk_size, "safe_gate": safe_gate}
+        if ranks.size == 1:
+            return fused_chunk_kda(**inputs, **parameters, **options, cu_seqlens=beside(cu_seqlens, query))
+        rehearse(fused_chunk_kda, **inputs, **parameters, **options)
+        bounds = ranks.checked_bounds("query", query, cu_seqlens)
+    call = ranks.agree("fused_chunk_kda_ulysses", outlines(inputs, parameters, bounds, equal=True) | maths)
+    whole = _Trade.apply(ranks, call, True, *inputs.values())
+    own = {name: each.reshape(ranks.size, -1)[ranks.peers.index] for name, each in parameters.items()}
+    o = fused_chunk_kda(*whole, **own, **options, cu_seqlens=_as_tensor(bounds, query))
+    return _Trade.apply(ranks, call, False, o)[0]
+
+
+def _as_tensor(bounds: list[int] | None, tokens: torch.Tensor) -> torch.Tensor | None:
+    return None if bounds is None else beside(torch.tensor(bounds, dtype=torch.int32), tokens)
 
 
 class _Ranks:
-    def __init__(self, cp_group: dist.ProcessGroup | DeviceMesh | None) -> None:
+    def __init__(self, cp_group: dist.ProcessGroup | DeviceMesh | None, tokens: torch.Tensor) -> None:
         order = sequence_order(cp_group) if isinstance(cp_group, DeviceMesh) else None
         self.group: Any = cp_group.get_group() if isinstance(cp_group, DeviceMesh) else cp_group or dist.group.WORLD
         alone = cp_group is None and not dist.is_initialized()
         numbered = [0] if alone else members(self.group)
-        self.size, self.rank = len(numbered), 0 if alone else numbered.index(dist.get_rank())
-        self.holders = [numbered.index(each) for each in order or numbered]  # of each part of the sequence
+        self.size, self.peers = len(numbered), Peers() if alone else Peers.of_group(self.group).holding(tokens)
+        self.order = order or numbered
+        self.holders = [numbered.index(each) for each in self.order]  # of each part of the sequence
 
-    def by_heads(self, inputs: dict[str, torch.Tensor], cu_seqlens: torch.Tensor | None) -> Sequence[torch.Tensor]:
-        """[B, T, heads, ...] to [B, ranks * T, heads / ranks, ...]."""
-        name, first = next(iter(inputs.items()))
-        if self.size == 1:
-            return list(inputs.values())
-        if first.shape[2] % self.size:
-            raise ValueError(f"{name}: has {first.shape[2]} heads, which must be a multiple of the {self.size} ranks")
-        if cu_seqlens is not None:
-            read_bounds(cu_seqlens, first, self.size)
-        self._check_length(name, first)
-        return _Trade.apply(self, True, *inputs.values())
+    def checked_bounds(self, name: str, queries: torch.Tensor, cu_seqlens: torch.Tensor | None) -> list[int] | None:
+        if queries.shape[2] % self.size:
+            raise ValueError(f"{name}: has {queries.shape[2]} heads, which must be a multiple of the {self.size} ranks")
+        return read_bounds(cu_seqlens, queries, self.size)
 
-    def by_tokens(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole if self.size == 1 else _Trade.apply(self, False, whole)[0]
-
-    def _check_length(self, name: str, tensor: torch.Tensor) -> None:
-        """Unequal lengths would hang or crash the exchange. To compare them, the host must wait for a device, so there
-        it does so once for each length.
-        """
-        length, agreed = tensor.shape[1], _agreed_lengths.setdefault(self.group, set())
-        if tensor.is_cpu or length not in agreed:
-            extremes = torch.tensor([length, -length], dtype=torch.int32, device=tensor.device)
-            dist.all_reduce(extremes, dist.ReduceOp.MAX, group=self.group)
-            most, negated = extremes.tolist()
-            if most != -negated:
-                raise ValueError(f"{name}: the ranks have from {-negated} to {most} tokens, and need the same number")
-            agreed.add(length)
+    def agree(self, function: str, facts: dict[str, Any]) -> Call:
+        return agree(self.peers, function, facts | {"cp_group": f"in the order {self.order}"})
 
     def trade(self, to_heads: bool, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        """All of the exchanges are posted before any is awaited."""
+        """[B, T, heads, ...] to [B, ranks * T, heads / ranks, ...] or back. All are posted before any is awaited."""
         cut, joined = (2, 1) if to_heads else (1, 2)
         posted = []
         for tensor in tensors:
@@ -134,13 +131,16 @@ class _Trade(torch.autograd.Function):
     """One node for all of the tensors, so that every rank's backward exchanges them in the same order."""
 
     @staticmethod
-    def forward(ctx: Any, ranks: _Ranks, to_heads: bool, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.ranks, ctx.to_heads = ranks, to_heads
+    def forward(
+        ctx: Any, ranks: _Ranks, call: Call, to_heads: bool, *tensors: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.ranks, ctx.call, ctx.to_heads = ranks, call, to_heads
         with as_given(tensors[0]):
             return ranks.trade(to_heads, tensors)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        ctx.call.agree_on_backward(" at its inputs" if ctx.to_heads else "")
         with as_given(gradients[0]):
-            return None, None, *ctx.ranks.trade(not ctx.to_heads, gradients)
+            return None, None, None, *ctx.ranks.trade(not ctx.to_heads, gradients)

@@ -36,7 +36,11 @@ K, V = 16, 32
 PROJECTED = KDA.activations[:3]
 ALONG_TOKENS = {*GDN.activations, *KDA.activations, "do"}
 SOFTPLUS = {"lower_bound": None, "safe_gate": False}
-LENGTH_CHECK = Message("allreduce", None, (2,), torch.int32)  # by which Ulysses' ranks compare their lengths
+
+
+def data_among(messages):
+    """Without those by which the ranks compare their calls."""
+    return [each for each in messages if each.dtype != torch.int32]
 
 
 def chain(place):
@@ -164,7 +168,6 @@ LAYERS = {
     "halo": Layer(convolutions, partial(convolutions, None), convolutions_call, halos),
     "halo and KDA": Layer(block, partial(block, None), block_call, halos_and_states),
 }
-ULYSSES = ["GDN Ulysses", "KDA Ulysses"]
 MODULES = ["P2P module", "Ulysses module"]
 
 
@@ -273,8 +276,8 @@ def assert_messages(layer, call, order, lengths, said, forwards, backwards):
     if layer.crossing is None:
         moved = sum(call[name].nbytes for name in ALONG_TOKENS & call.keys()) // len(order) * (len(order) > 1)
         for messages in said:
-            exchanges = [each for each in messages if each != LENGTH_CHECK]
-            assert len(messages) - len(exchanges) <= forwards * (len(order) > 1)
+            exchanges = data_among(messages)
+            assert len(messages) - len(exchanges) == (forwards + 2 * backwards) * (len(order) > 1)
             assert {each.method for each in exchanges} <= {"all_to_all"}
             sizes = [torch.Size(each.shape).numel() * each.dtype.itemsize for each in exchanges]
             assert sum(sizes) == (forwards + backwards) * moved
@@ -285,6 +288,9 @@ def assert_messages(layer, call, order, lengths, said, forwards, backwards):
             for sender, receiver, count in ((earlier, later, forwards), (later, earlier, backwards)):
                 expected[sender][Message("send", receiver, *tensor)] += count
                 expected[receiver][Message("recv", sender, *tensor)] += count
+    comparisons = (forwards + backwards) * (2 if layer.on_rank is block else 1) * (len(order) > 1)
+    for counter in expected.values():
+        counter += {Message("allreduce", None, (len(order), 7), torch.int32): comparisons}
     assert {rank: Counter(messages) for rank, messages in zip(order, said, strict=True)} == expected
 
 

@@ -17,21 +17,19 @@ from delta_calls import (
     edit,
     head_major,
     resized,
-    without,
 )
 from parallel_calls import (
     ALONG_TOKENS,
     LAYERS,
-    LENGTH_CHECK,
     MODULES,
     PROJECTED,
     SOFTPLUS,
-    ULYSSES,
     K,
     V,
     assert_matches,
     checkpointed,
     convolutions_call,
+    data_among,
     forward,
     forwards_first,
     losing_messages,
@@ -245,8 +243,8 @@ def refusal(place, function, given):
         try:
             function(place, **given)
         except (TypeError, ValueError) as error:
-            return error, messages
-    return None, messages
+            return error, data_among(messages)
+    return None, data_among(messages)
 
 
 def boundaries(*values):
@@ -306,7 +304,7 @@ ERRORS = {
 
 
 @pytest.mark.parametrize("name, case", [(name, case) for name in ERRORS for case in ERRORS[name]])
-def test_bad_argument_raises_before_any_message(pool, name, case):
+def test_bad_argument_raises_before_any_data_moves(pool, name, case):
     layer, (change, kind, word) = LAYERS[name], ERRORS[name][case]
     arguments = [(layer.on_rank, changed(shard, change)) for shard in shards(layer.call(15, 3), [5] * 3)]
     outcomes = pool.run(refusal, range(3), arguments)
@@ -316,15 +314,6 @@ def test_bad_argument_raises_before_any_message(pool, name, case):
         assert error is not None and not messages
         with pytest.raises(kind, match=rf"\b({word})\b"):
             raise error
-
-
-@pytest.mark.parametrize("name", ULYSSES)
-def test_ulysses_refuses_unequal_shards_on_every_rank(pool, name):
-    layer = LAYERS[name]
-    arguments = [(layer.on_rank, without(shard, "do")) for shard in shards(layer.call(16, 3), [5, 5, 6])]
-    for error, messages in pool.run(refusal, range(3), arguments):
-        assert isinstance(error, ValueError) and "tokens" in str(error)
-        assert messages == [LENGTH_CHECK]
 
 
 def outlive(place, function, call, dying):
