@@ -16,7 +16,7 @@ PASSES = {"F": ("forward",), "F+B": ("forward", "backward")}
 FLA_NAMES = {"chunk_gated_delta_rule": "chunk_gated_delta_rule", "fused_chunk_kda": "chunk_kda"}
 HEADINGS = (
     *("Operator", "Shape", "Pass"),
-    *("Measured on", "Ours (device)", "Fastest peer (device)", "Speed-up (device)", "GPU floor"),
+    *("Measured on", "Ours (device)", "Peer (device)", "Speed-up (device)", "GPU floor"),
     *("Modelled: ours", "fla", "Ascend floor"),
 )
 
@@ -110,7 +110,7 @@ def chart() -> Figure:
     series = {
         gpu: (
             "GPU, measured on the device",
-            "Fastest peer",
+            "torch.compile, fla or Liger",
             [
                 (each.measured.get("floor_ms"), each.measured["best_device"], each.measured["device_ms"])
                 for each in shown
@@ -128,7 +128,7 @@ def chart() -> Figure:
             panel.plot(column, range(len(shown)), marker, color=colour, label=label, markeredgewidth=1.5)
         panel.set(title=title, xscale="log", xlabel="ms; further left is faster")
         panel.grid(alpha=0.3)
-        panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=3)
+        panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=3, columnspacing=1, handletextpad=0.2)
     gpu.set_yticks(range(len(shown)), [f"{line.entry.key}, {line.name}" for line in shown])
     gpu.invert_yaxis()
     return figure
