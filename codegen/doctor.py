@@ -1,5 +1,7 @@
 """`cubeloom doctor`: what is installed, and what will work with it."""
 
+import base64
+import hashlib
 import importlib
 import os
 import platform
@@ -12,6 +14,7 @@ from .. import __version__
 from ..simulator import toolchain
 
 LEAST_CUDA_TRITON = (3, 6)
+FIRST_ASCEND_TRITON = (3, 2, 0)
 _NO_PACKAGE = "not installed"
 
 
@@ -20,6 +23,12 @@ def _version(package: str) -> str:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return _NO_PACKAGE
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """The numbers at its start. A version that is not known has none."""
+    found = re.match(r"\d+(\.\d+)*", version)
+    return tuple(map(int, found[0].split("."))) if found else ()
 
 
 def _cann() -> str:
@@ -52,18 +61,56 @@ def _cuda(versions: dict[str, str]) -> str:
     device, problem = _accelerator("cuda", "torch")
     if not device:
         return f"no: {problem}"
+    if importlib.import_module("torch").version.hip:
+        return f"no: {device} is an AMD GPU (ROCm), and the kernels need NVIDIA's"
     if versions["triton-ascend"] != _NO_PACKAGE:
         return "no: triton-ascend overwrites upstream Triton; use another environment"
-    if tuple(map(int, re.findall(r"\d+", versions["triton"])[:2])) < LEAST_CUDA_TRITON:
+    if _release(versions["triton"]) < LEAST_CUDA_TRITON:
         return "no: the kernels need Triton {}.{} or later".format(*LEAST_CUDA_TRITON)
     return f"yes: {device}"
+
+
+def _overwritten() -> bool:
+    """Whether a file of triton-ascend is gone, or is upstream Triton's. The two install into one folder."""
+    upstream = metadata.files("triton") if _version("triton") != _NO_PACKAGE else None
+    theirs = {str(file): file.hash.value for file in upstream or () if file.hash}
+    own = metadata.distribution("triton-ascend")
+    # `files` leaves out those that are gone, from Python 3.12 on.
+    for name, digest in re.findall(r"^(triton/\S+\.py),sha256=([\w-]+)", own.read_text("RECORD") or "", re.MULTILINE):
+        if not (path := Path(str(own.locate_file(name)))).exists():
+            return True
+        found = base64.urlsafe_b64encode(hashlib.sha256(path.read_bytes()).digest()).decode().rstrip("=")
+        if found != digest and found == theirs.get(name):
+            return True
+    return False
+
+
+def _mismatch(versions: dict[str, str]) -> str | None:
+    """What is wrong with triton-ascend's company. Its later releases depend on upstream Triton, and cover it."""
+    ascend, cann = _release(versions["triton-ascend"])[:3], _release(versions["CANN"])[:2]
+    first = ascend == FIRST_ASCEND_TRITON
+    if ascend < FIRST_ASCEND_TRITON:
+        return "the kernels need triton-ascend 3.2.0 or later"
+    if (first and versions["triton"] != _NO_PACKAGE) or _overwritten():
+        return "upstream Triton and triton-ascend overwrite each other; uninstall both, then install triton-ascend"
+    if versions["CANN"].startswith("not found"):
+        return "CANN is not set up; source its set_env.sh"
+    if cann and cann < (least := (8, 5) if first else (9, 0)):
+        return "triton-ascend {} needs CANN {}.{}".format(versions["triton-ascend"], *least)
+    if first and cann >= (9, 1):
+        return "triton-ascend 3.2.0 fails on CANN 9.1 and later; install a later release from Huawei's index"
+    if first and _release(versions["torch"]) >= (2, 14):
+        return "triton-ascend 3.2.0 cannot build its launcher with torch 2.14 or later, which needs C++20"
+    if missing := [name for name in ("pybind11", "setuptools") if _version(name) == _NO_PACKAGE]:
+        return f"triton-ascend needs {' and '.join(missing)}"
+    return None
 
 
 def _npu(versions: dict[str, str]) -> str:
     if missing := [name for name in ("torch_npu", "triton-ascend") if versions[name] == _NO_PACKAGE]:
         return f"no: it needs {' and '.join(missing)}"
-    if versions["triton"] != _NO_PACKAGE:
-        return "no: upstream Triton and triton-ascend overwrite each other; uninstall both, then install triton-ascend"
+    if mismatch := _mismatch(versions):
+        return f"no: {mismatch}"
     device, problem = _accelerator("npu", "torch_npu")
     if not device:
         return f"no: {problem}"

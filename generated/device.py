@@ -11,6 +11,7 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
+from .compiling import remedied
 from .primitives import al, count_atomics
 
 MAX_TASKS = 2**30  # kernels count tasks in 32 bits
@@ -135,7 +136,7 @@ class Npu(Ascend):
             # torch_npu can keep a tensor in a blocked format that its strides do not show.
             if isinstance(value, torch.Tensor) and int(self.torch_npu.get_npu_format(value)) not in PLAIN_FORMATS:
                 raise ValueError(f"{name}: has a private NPU format; pass torch_npu.npu_format_cast(tensor, 2) instead")
-        super().start(kernel, grid, args, kwargs)
+        super().start(remedied(kernel), grid, args, kwargs)
 
 
 class Virtual(Ascend):
@@ -181,6 +182,8 @@ def device_of(tensor: torch.Tensor) -> Device:
 @cache
 def _accelerator(place: torch.device) -> Device:
     if place.type == "cuda":
+        if torch.version.hip:
+            raise RuntimeError(f"{place} is an AMD GPU (ROCm {torch.version.hip}), and the GPU kernels need NVIDIA's")
         return Cuda(place, _properties(place)["max_shared_mem"], _properties(place)["multiprocessor_count"])
     if place.type == "npu":
         return Npu(place)

@@ -30,6 +30,7 @@ TIME_LIMIT = 60.0
 FRONT_END = Path(__file__).with_name("front_end.py")
 FRONT_END_TRIES = 4  # whether its use of freed memory crashes it depends on where the heap lies
 RANDOM_LAYOUT_TRIES = 3  # where room is short, back end 1.0.0 lays tiles out at random, and a layout may not fit
+_ATOMIC = re.compile(r"GenericAtomicRMW|(hfusion|memref)\.atomic_")
 
 # Launch keywords and the back end's flag for each. None marks those that only the front end reads.
 OPTIONS = {
@@ -66,6 +67,7 @@ class Request:
     backend: str
     sub_vec_id: bool
     time_limit: float = TIME_LIMIT
+    later_defaults: bool = False  # the options that releases of triton-ascend after 3.2.0 turn on
 
 
 @dataclass(eq=False)
@@ -103,19 +105,22 @@ _server = processes.Server()
 
 def compile_kernel(request: Request) -> Compiled:
     source = request.source
+    options = {"enable_select_analysis": True, **request.options} if request.later_defaults else request.options
     front_request = {
         "functions": source.functions,
         "signature": list(request.signature.items()),
         "constants": request.constants,
-        "options": {name: value for name, value in request.options.items() if not OPTIONS[name]},
+        "options": {name: value for name, value in options.items() if not OPTIONS[name]},
         "chip": request.chip.name,
         "sub_vec_id": request.sub_vec_id,
     }
-    key = json.dumps([front_request, request.options, request.backend, source.files])
+    key = json.dumps([front_request, request.options, request.later_defaults, request.backend, source.files])
     if key not in _compiled:
         toolchain.require()
         lowered = _cached([FRONT_END.read_text(), front_request], lambda: _front_end(request, front_request))
         flags = _backend_flags(request, lowered["split"])
+        if request.later_defaults and not _ATOMIC.search(lowered["linalg"]):
+            flags.append("--enable-auto-blockify-loop")
         dump = _cached(
             [request.backend, flags, lowered["linalg"]], lambda: _back_end(request, lowered["linalg"], flags)
         )

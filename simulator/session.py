@@ -37,6 +37,7 @@ class Run:
     sample: int | None = None
     compile_only: bool = False
     time_limit: float = TIME_LIMIT
+    later_defaults: bool = False
     launches: list[Launch] = field(default_factory=list)
 
     @property
@@ -73,13 +74,15 @@ def simulate(
     sample: int | None = None,
     compile_only: bool = False,
     time_limit: float = TIME_LIMIT,
+    later_defaults: bool = False,
 ) -> Iterator[Run]:
     """Choose how launches on CPU tensors are compiled, and record them.
 
     `vector_cores=1` hides `sub_vec_id`, as on triton-ascend 3.2.0. `cores` shrinks the chip, so that few tasks
     are enough to wrap a persistent kernel's rings. With `sample=n`, a launch is timed from about n of its tasks;
     with `compile_only`, it is not run. Either way its outputs are meaningless. A launch with no float tensor is never
-    sampled, since the integers that it writes may steer later ones.
+    sampled, since the integers that it writes may steer later ones. `later_defaults` turns on the compile options that
+    releases of triton-ascend after 3.2.0 do.
     """
     if backend not in toolchain.BACKENDS:
         raise ValueError(f"backend: unknown version {backend!r}; choose from {', '.join(toolchain.BACKENDS)}")
@@ -91,7 +94,13 @@ def simulate(
         raise ValueError(f"cores: expected a positive number, got {cores!r}")
     outer, model = _active.run, find_chip(chip)
     _active.run = Run(
-        replace(model, cores=cores or model.cores), backend, vector_cores, sample, compile_only, time_limit
+        replace(model, cores=cores or model.cores),
+        backend,
+        vector_cores,
+        sample,
+        compile_only,
+        time_limit,
+        later_defaults,
     )
     try:
         yield _active.run
@@ -133,7 +142,15 @@ def launch(
             signature[name], arguments[name] = _argument(name, value, memories)
 
     request = Request(
-        packed, signature, constants, options, run.chip, run.backend, run.vector_cores == 2, run.time_limit
+        packed,
+        signature,
+        constants,
+        options,
+        run.chip,
+        run.backend,
+        run.vector_cores == 2,
+        run.time_limit,
+        run.later_defaults,
     )
     sizes = {
         name: view.allocation.end - view.allocation.start for name, view in arguments.items() if isinstance(view, View)

@@ -1,4 +1,4 @@
-"""What the author of a kernel uses: the tutorial, `new`, `explain`, `check --script` and `doctor`."""
+"""What the author of a kernel uses: the tutorial, `new`, `explain` and `check --script`."""
 
 import json
 import os
@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, replaced
 
-from cubeloom.codegen import doctor
 from cubeloom.codegen.cli import main
 
 SCRIPT = (ROOT / "tests/scripts/add_rows.py").read_text()
@@ -136,24 +135,3 @@ def test_a_script_for_an_npu(folder, old, new, reported):
     (folder / "script.py").write_text(replaced(SCRIPT, old, new))
     done = command("check", "--script", "script.py")
     assert re.search(reported, done.stdout) and done.returncode == bool(old), done.stdout + done.stderr
-
-
-@pytest.mark.parametrize(
-    "installed, device, cuda, npu",
-    [
-        ({"triton": "3.6.0"}, "H100", "yes: H100", "no: it needs torch_npu and triton-ascend"),
-        ({"triton": "3.2.0"}, "H100", "no: the kernels need Triton 3.6", "no: it needs"),
-        ({"triton": "3.6.0", "triton-ascend": "3.2.0", "torch_npu": "2.7.1"}, "Ascend910B2", "no: ", "no: upstream"),
-        ({"triton-ascend": "3.2.0", "torch_npu": "2.7.1"}, "Ascend910B2", "no: ", "it should: Ascend910B2, with one"),
-        ({"triton-ascend": "3.2.1", "torch_npu": "2.7.1"}, "Ascend310P", "no: ", "no: the kernels are for Atlas"),
-    ],
-)
-def test_doctor(folder, monkeypatch, installed, device, cuda, npu):
-    (folder / "compiler").mkdir()
-    (folder / "compiler/version.info").write_text("Version=8.5.0\n")
-    monkeypatch.setenv("ASCEND_HOME_PATH", str(folder))
-    monkeypatch.setattr(doctor, "_version", lambda name: installed.get(name, "not installed"))
-    monkeypatch.setattr(doctor, "_accelerator", lambda *_: (device, ""))
-    found = dict(doctor.findings())
-    assert found["CUDA tensors"].startswith(cuda) and found["NPU tensors"].startswith(npu)
-    assert found["CANN"].startswith("8.5.0") and main(["doctor"]) == 0

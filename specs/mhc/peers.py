@@ -1,4 +1,4 @@
-"""Baselines for mHC: torch.compile, the Triton kernels of liger-kernel 0.8.7 and fla-core 0.6.2, and torch_npu's."""
+"""Baselines for mHC: torch.compile, the Triton kernels of liger-kernel 0.8.7 and fla-core 0.6.2, and CANN's."""
 
 import torch
 
@@ -47,22 +47,31 @@ def liger_pre_sinkhorn(
 
 
 def vendor_post(x: torch.Tensor, h_res: torch.Tensor, h_out: torch.Tensor, h_post: torch.Tensor) -> torch.Tensor:
-    import torch_npu
+    from cann_ops_transformer.ops import mhc_post
 
-    return torch_npu.npu_mhc_post(x, h_res.reshape(*x.shape[:-1], x.shape[-2]), h_out, h_post)
+    return mhc_post(x, h_res.reshape(*x.shape[:-1], x.shape[-2]), h_out, h_post)
 
 
 def vendor_pre_sinkhorn(
-    x: torch.Tensor, phi: torch.Tensor, alpha: torch.Tensor, bias: torch.Tensor, *, num_iters: int = 20, **_: object
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """torch_npu has the iteration as an operator of its own."""
-    import torch_npu
+    x: torch.Tensor,
+    phi: torch.Tensor,
+    alpha: torch.Tensor,
+    bias: torch.Tensor,
+    *,
+    num_iters: int = 20,
+    hc_eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+    **_: object,
+) -> tuple[torch.Tensor, ...]:
+    """Return h_in, h_post and h_res only. CANN wants both a batch and a sequence axis."""
+    from cann_ops_transformer.ops import mhc_pre_sinkhorn
 
-    h_in, h_post, logits, *_saved = torch_npu.npu_mhc_pre(x, phi, alpha, bias, out_flag=1)
-    return h_in, h_post, torch_npu.npu_mhc_sinkhorn(logits, num_iters=num_iters, out_flag=1)[0].flatten(-2)
+    streams = x.reshape(1, -1, *x.shape[-2:])
+    results = mhc_pre_sinkhorn(streams, phi, alpha, bias, x.shape[-2], num_iters, hc_eps, norm_eps)
+    return tuple(each.reshape(*x.shape[:-2], -1) for each in results[:3])
 
 
-NPU_PEERS = {"npu_mhc_post": {"torch_npu": vendor_post}, "npu_mhc_pre_sinkhorn": {"torch_npu": vendor_pre_sinkhorn}}
+NPU_PEERS = {"npu_mhc_post": {"CANN": vendor_post}, "npu_mhc_pre_sinkhorn": {"CANN": vendor_pre_sinkhorn}}
 PEERS = {
     "npu_mhc_post": {"torch.compile": torch.compile(torch_post, dynamic=False), "Liger": liger_post, "fla": fla_post},
     "npu_mhc_pre_sinkhorn": {"Liger": liger_pre_sinkhorn},

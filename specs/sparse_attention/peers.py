@@ -1,6 +1,8 @@
-"""Baselines for sparse attention with a sink: gather and batched matmuls under torch.compile, and torch_npu's."""
+"""Baselines for sparse attention with a sink: gather and batched matmuls under torch.compile, and CANN's."""
 
 import torch
+
+WINDOW, RATIO = 128, 4  # the only ones that CANN's operator has on A2 and A3
 
 
 def sparse_flash_attention(
@@ -32,15 +34,36 @@ def sparse_flash_attention(
 def vendor_attention(
     q: torch.Tensor, kv: torch.Tensor, attn_sink: torch.Tensor, topk_idxs: torch.Tensor
 ) -> torch.Tensor:
-    """torch_npu has the batch first, which for one sequence is only a view. Mode 0 has no causal mask."""
-    import torch_npu
+    """The same amount of work, but not the same result.
 
-    rows, lists = kv.transpose(0, 1).unsqueeze(2), topk_idxs.transpose(0, 1).unsqueeze(2)
-    out, *_ = torch_npu.npu_sparse_flash_attention(
-        q.transpose(0, 1), rows, rows, lists, q.shape[-1] ** -0.5, sparse_mode=0, attention_mode=2, sinks=attn_sink
+    On A2 and A3, CANN's operator always takes a window of 128 keys, and a list of 512 or 1024 beside it. So the window
+    stands for the first 128 slots. Its list is causal, so the indices are brought among the keys that every query sees.
+    """
+    from cann_ops_transformer import sparse_flash_mla, sparse_flash_mla_metadata
+
+    (S, B, H, D), N, K = q.shape, len(kv), topk_idxs.shape[-1]
+    if K - WINDOW not in (512, 1024):
+        raise ValueError(f"topk_idxs: has {K} slots, and CANN's operator does the work of 640 or 1152")
+    rows = kv.transpose(0, 1).unsqueeze(2).contiguous()
+    lists = topk_idxs[..., WINDOW:].transpose(0, 1).unsqueeze(2).int() % max(N - S // RATIO - 1, 1)
+    sizes = {"batch_size": B, "max_seqlen_q": S, "max_seqlen_ori_kv": N, "max_seqlen_cmp_kv": N, "cmp_topk": K - WINDOW}
+    masks = {"ori_mask_mode": 4, "cmp_mask_mode": 3, "ori_win_left": WINDOW - 1, "ori_win_right": 0, "cmp_ratio": RATIO}
+    residual = lists.new_zeros(B)
+    out, _lse = sparse_flash_mla(
+        q.transpose(0, 1).contiguous(),
+        ori_kv=rows,
+        cmp_kv=rows,
+        cmp_sparse_indices=lists.contiguous(),
+        cmp_residual_kv=residual,
+        sinks=attn_sink.float(),
+        metadata=sparse_flash_mla_metadata(
+            H, 1, D, has_ori_kv=True, has_cmp_kv=True, cmp_residual_kv=residual, **sizes, **masks
+        ),
+        softmax_scale=D**-0.5,
+        **masks,
     )
     return out.transpose(0, 1)
 
 
-NPU_PEERS = {"sparse_flash_attention": {"torch_npu": vendor_attention}}
+NPU_PEERS = {"sparse_flash_attention": {"CANN": vendor_attention}}
 PEERS = {"sparse_flash_attention": {"torch.compile": torch.compile(sparse_flash_attention, dynamic=False)}}

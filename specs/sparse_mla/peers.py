@@ -1,6 +1,6 @@
-"""GPU baselines for sparse MLA attention under torch.compile: masked dense matmuls, and gathered keys.
+"""Baselines for sparse MLA attention: CANN's, and under torch.compile masked dense matmuls, and gathered keys.
 
-Both take DeepSeek V4's training call only: BSND, whole sequences, the default masks and well-formed index lists.
+All take DeepSeek V4's training call only: BSND, whole sequences, the default masks and well-formed index lists.
 Dense matmuls waste work on keys that no list names, but share each key among many tokens and need no large scatter.
 Gathering wastes none, so it gains as the context outgrows the lists. It sums the KV gradients in the input dtype.
 """
@@ -87,6 +87,37 @@ def gathered(
     return attend(query[:, :, None], keys, rows[:, :, None] >= 0, sinks, softmax_scale)
 
 
+def vendor_mla(
+    query: Tensor,
+    *,
+    ori_kv: Tensor,
+    cmp_kv: Tensor,
+    cmp_sparse_indices: Tensor,
+    sinks: Tensor,
+    softmax_scale: float,
+    cmp_ratio: int,
+) -> Tensor:
+    """An operator of its own shares the work among the cores first. The two must be told the same masks."""
+    from cann_ops_transformer import sparse_flash_mla, sparse_flash_mla_metadata
+
+    (B, S, H, D), Lo, Lc, K = query.shape, ori_kv.shape[1], cmp_kv.shape[1], cmp_sparse_indices.shape[-1]
+    sizes = {"batch_size": B, "max_seqlen_q": S, "max_seqlen_ori_kv": Lo, "max_seqlen_cmp_kv": Lc, "cmp_topk": K}
+    masks = {"ori_mask_mode": 4, "cmp_mask_mode": 3, "ori_win_left": WINDOW - 1, "ori_win_right": 0}
+    shared = {"cmp_ratio": cmp_ratio, "cmp_residual_kv": cmp_sparse_indices.new_zeros(B), **masks}
+    out, _lse = sparse_flash_mla(
+        query,
+        ori_kv=ori_kv,
+        cmp_kv=cmp_kv,
+        cmp_sparse_indices=cmp_sparse_indices,
+        sinks=sinks,
+        metadata=sparse_flash_mla_metadata(H, 1, D, has_ori_kv=True, has_cmp_kv=True, **sizes, **shared),
+        softmax_scale=softmax_scale,
+        **shared,
+    )
+    return out
+
+
+NPU_PEERS = {"npu_sparse_flash_mla": {"CANN": vendor_mla}}
 PEERS = {
     "npu_sparse_flash_mla": {
         "torch.compile": torch.compile(dense, dynamic=False),
