@@ -1,4 +1,4 @@
-# `make` sets everything up, generates, and runs a small case of each operator on the virtual Ascend core.
+# `make` sets everything up, generates, and runs one operator of each family on the virtual Ascend core.
 PYTHON ?= python3
 BIN := .venv/bin
 LINKS := .mypy_links/cubeloom
@@ -6,12 +6,12 @@ LINKS := .mypy_links/cubeloom
 .PHONY: all setup gen lint test check benchmark-page clean
 
 all: gen
-	@$(BIN)/cubeloom check --if-supported
+	@$(BIN)/cubeloom check --quick --if-supported
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "cubeloom needs Python 3.10 or later: try make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --editable '.[dev]'
 	touch $@
 
 setup: .venv/installed

@@ -112,6 +112,7 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument(
                 "--vector-cores", type=int, choices=(1, 2), default=2, help="1 is triton-ascend 3.2.0's mode"
             )
+            command.add_argument("--quick", action="store_true", help="only the usual call of each family")
             command.add_argument("--if-supported", action="store_true", help=_IF_SUPPORTED)
             command.add_argument("--script", type=Path, metavar="FILE", help="run this Triton-Ascend script instead")
     command = commands.add_parser("new", help="start a family: a spec, its reference and its cases")
@@ -149,6 +150,7 @@ def _gen(specs: Path, out: Path, force: bool) -> int:
 
 
 def _check_generated(project: Project) -> int:
+    to_stderr("comparing the generated package with the specs")
     stale = [f"{path} is out of date" for path in project.changes() if not is_own(path, project.out)]
     if not toolchain.obstacle():
         stale += [
@@ -196,9 +198,17 @@ def _run(project: Project, options: argparse.Namespace) -> int:
             raise CubeloomError(f"--device: {device} runs the Ascend kernels, so leave out `--target cuda`")
         if options.report.is_dir():
             raise CubeloomError(f"--report: {options.report} is a folder")
-    rows = getattr(commands, f"run_{options.command}")(project, options, to_stderr)
-    lines = [line for row in rows for line in getattr(tables, options.command)(row)]
-    print(json.dumps(rows, indent=1) if options.json else tables.table(lines))
+    rows, at_once = [], getattr(options, "quick", False) and not options.json
+    for row in getattr(commands, f"run_{options.command}")(project, options, to_stderr):
+        rows.append(row)
+        if at_once:
+            print(tables.family_line(row), flush=True)
+    if options.json:
+        print(json.dumps(rows, indent=1))
+    elif options.command != "check":
+        print(tables.table([line for row in rows for line in getattr(tables, options.command)(row)]))
+    elif not at_once:
+        print(tables.checks(rows))
     if device:
         to_stderr(f"wrote {options.report}")
     return int(any(row.get("failures") for row in rows))

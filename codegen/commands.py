@@ -1,13 +1,14 @@
 """The commands that run generated code: `check`, `tune` and `bench` return rows for a table or for JSON."""
 
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from dataclasses import asdict, replace
 from itertools import product
 
 from .. import simulator
 from ..simulator import toolchain
-from .errors import CubeloomError, Report, suggest
+from .errors import CubeloomError, Report, suggest, to_stderr
 from .explain import Explanation, explain
 from .ir import Family, Operator, Role, Variant
 from .journal import Journal
@@ -16,7 +17,7 @@ from .project import Project, Source, write_files
 from .record import report_copies
 from .runner import Runner, device_of
 from .stamp import Stamp
-from .trials.cases import Case, shrunk, small_case
+from .trials.cases import Case, alike, shrunk, small_case
 from .trials.subject import Subject, load_subject
 from .trials.trial import Row, Trial, checked, modelled, timed
 from .trials.tune import tune
@@ -39,8 +40,9 @@ def _sources(project: Project, options: Namespace) -> list[Source]:
 
 def _calls(family: Family, options: Namespace) -> list[tuple[Operator, Variant | None]]:
     """The operators that are asked for, each with its shapes. None stands for the typical shape."""
-    whole = not options.names or family.name in options.names
-    operators = [each for each in family.operators if whole or set(each.names).intersection(options.names)]
+    whole = family.operators[:1] if getattr(options, "quick", False) else family.operators
+    whole = whole if not options.names or family.name in options.names else []
+    operators = [each for each in family.operators if each in whole or set(each.names).intersection(options.names)]
     return list(product(operators, family.variants if options.variants and family.variants else [None]))
 
 
@@ -62,8 +64,10 @@ def _shape(operator: Operator, case: Case) -> dict[str, int]:
 
 def _ready(project: Project, options: Namespace) -> list[Source]:
     sources = _sources(project, options)
-    if not Stamp(project.specs, project.out).holds() and any(path.suffix == ".py" for path in project.changes()):
-        raise CubeloomError(f"{project.out} is out of date: run `cubeloom gen`")
+    if not Stamp(project.specs, project.out).holds():
+        to_stderr("comparing the generated package with the specs")
+        if any(path.suffix == ".py" for path in project.changes()):
+            raise CubeloomError(f"{project.out} is out of date: run `cubeloom gen`")
     return sources
 
 
@@ -81,35 +85,38 @@ def _planned(
     device, backends = device_of(options), options.backend or [toolchain.DEFAULT_BACKEND]
     planned = []
     for (source, operator, case), backend in product(cases, backends if device == "cpu" else backends[:1]):
-        typed = replace(case, dtypes=_types(source.family, options))
+        typed = alike(source.family, replace(case, dtypes=_types(source.family, options)))
         how = device, options.chip, backend, getattr(options, "vector_cores", 2)
-        row = {"operator": operator.name, "shape": _shape(operator, case)}
+        row = {"family": source.family.name, "operator": operator.name, "shape": _shape(operator, case)}
         row |= {"dtype": typed.choice(source.family.working_type)}
         planned.append((row, Trial(source.folder, project.out, operator.name, typed, *how)))
     return planned
 
 
-def _progress(action: str, row: Row) -> str:
-    return f"{action} {row['operator']} at {', '.join(f'{name}={size}' for name, size in row['shape'].items())}"
-
-
-def run_check(project: Project, options: Namespace, report: Report) -> Rows:
+def run_check(project: Project, options: Namespace, report: Report) -> Generator[Row, None, None]:
+    """Yields each row as soon as it is known."""
     cases = []
     for source in _ready(project, options):
         family, calls = source.family, _calls(source.family, options)
         cases += [
             (source, each, _resize(family, small_case(family, variant), options.shape)) for each, variant in calls
         ]
-        listed = [] if options.shape else load_subject(source.folder, project.out).shapes()
+        listed = [] if options.shape or options.quick else load_subject(source.folder, project.out).shapes()
         for operator, shape in product(dict.fromkeys(operator for operator, _ in calls), listed):
             cases.append((source, operator, _resize(family, small_case(family), shape, "CASES")))
     planned = _planned(project, options, cases)
     with Runner(options) as runner:
-        for row, trial in planned:
-            row["on"] = runner.hardware or f"virtual {trial.chip}, back end {trial.backend}"
-            report(f"{_progress('checking', row)} on {row['on']}")
-            runner.record(row | runner.attempt(checked, trial))
-    return runner.rows
+        trials = [replace(trial, calls="usual" if options.quick else "all") for _, trial in planned]
+        if options.quick:
+            place = runner.hardware or f"a virtual {options.chip}"
+            report(f"checking each family's usual call on {place}; the first time, this compiles them")
+        with closing(runner.attempt_all(checked, trials)) as outcomes:
+            for number, (row, trial) in enumerate(planned, 1):
+                row["on"] = runner.hardware or f"virtual {trial.chip}, back end {trial.backend}"
+                if options.json or not options.quick:
+                    report(f"[{number}/{len(planned)}] checking {row['operator']}")
+                runner.record(row := row | next(outcomes))
+                yield row
 
 
 def run_bench(project: Project, options: Namespace, report: Report) -> Rows:
@@ -122,13 +129,13 @@ def run_bench(project: Project, options: Namespace, report: Report) -> Rows:
     families = {source.folder: source.family for source in project.sources}
     planned = _planned(project, options, cases)
     with Runner(options) as runner:
-        for row, trial in planned:
+        for number, (row, trial) in enumerate(planned, 1):
             if options.device:
-                report(_progress("checking", row))
+                report(f"[{number}/{len(planned)}] checking {row['operator']}")
                 small = shrunk(families[trial.folder], trial.case)
-                row |= runner.attempt(checked, replace(trial, case=small))
+                row |= runner.attempt(checked, replace(trial, case=small, calls="plain"))
             if not row.get("failures"):
-                report(_progress("timing", row))
+                report(f"[{number}/{len(planned)}] timing {row['operator']}")
                 row |= runner.attempt(timed, trial)
             if options.device and row.get("kind") == "measured":
                 absent = {"failures": ["the Ascend toolchain is not installed"]}
@@ -146,6 +153,7 @@ def run_tune(project: Project, options: Namespace, report: Report) -> Rows:
     ]
     if not chosen:
         raise CubeloomError("no variant matches; tuning needs a `variant(...)` line in the spec")
+    report(f"tuning {len(chosen)} variant{'s' * (len(chosen) > 1)}")
     project.changes()  # so that a refusal to write does not wait for the tuning
     journal = Journal(project.specs, project.out, (options.target, options.trials))
     pending = [each for each in chosen if not journal.has(*each)]

@@ -1,18 +1,20 @@
-"""Where the trials of `check` and `bench` run: in this process or, with `--device`, in a worker and into a report."""
+"""Where the trials of `check` and `bench` run. With `--device`, that is in a worker, and there is a report."""
 
 import json
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Sequence
 from datetime import datetime, timezone
 
 from ..simulator import toolchain
 from .doctor import installed
+from .pool import cores, workers
 from .project import write_files
 from .trials.trial import Row, Trial, device_name
 from .trials.worker import Stopped, Worker
 
 REPORT_VERSION = 1
 START_SECONDS = 300  # the least for loading torch and finding the device
+FEW_OPERATORS = 2  # for these, starting workers takes longer than it saves
 
 
 def device_of(options: Namespace) -> str:
@@ -46,6 +48,15 @@ class Runner:
             return self._worker.run(function, trial) if self._worker else function(trial)
         except Stopped as stopped:
             return {"failures": [str(stopped)]}
+
+    def attempt_all(self, function: Callable[[Trial], Row], trials: Sequence[Trial]) -> Generator[Row, None, None]:
+        """In order. Virtual chips work side by side, unless the run is a guarded one."""
+        few = len({trial.operator for trial in trials}) <= FEW_OPERATORS
+        if self._worker or self.device != "cpu" or few or cores() == 1:
+            yield from (self.attempt(function, trial) for trial in trials)
+        else:
+            with workers(len(trials)) as pool:
+                yield from pool.map(function, trials)
 
     def record(self, row: Row) -> None:
         """The report is written again after each row, so a run that is cut short loses nothing."""

@@ -17,14 +17,36 @@ def _pairs(sizes: Mapping[str, int]) -> str:
     return " ".join(f"{name}={size}" for name, size in sizes.items())
 
 
-def check(row: Row) -> Iterator[dict[str, str]]:
-    yield {
-        "operator": row["operator"],
-        "shape": _pairs(row["shape"]),
-        "on": row["on"],
-        "worst error": f"{max(row['errors'].values()):.1e}" if row.get("errors") else "-",
-        "result": f"FAILED: {'; '.join(row['failures'])}" if row["failures"] else "ok",
-    }
+def _worst(row: Row) -> str:
+    return f"{max(row['errors'].values()):.1e}" if row.get("errors") else "-"
+
+
+def _failures(row: Row) -> list[str]:
+    heading = f"{row['operator']} in {row['dtype']} at {_pairs(row['shape'])}, on {row['on']}:"
+    return [heading, *(f"  FAILED: {failure}" for failure in row["failures"])] if row["failures"] else []
+
+
+def family_line(row: Row) -> str:
+    """It is printed before the next row is known, so its columns have fixed widths."""
+    line = (
+        f"{row['family']:18} {row['operator']:30} worst error {_worst(row):8} {'FAILED' if row['failures'] else 'ok'}"
+    )
+    return "\n".join([line, *_failures(row)])
+
+
+def checks(rows: Sequence[Row]) -> str:
+    """A table that has only the sizes and places which tell an operator's rows apart, and then each failure in full."""
+    places, lines = list(dict.fromkeys(row["on"] for row in rows)), []
+    for row in rows:
+        shapes = [other["shape"] for other in rows if other["operator"] == row["operator"]]
+        own = {name: size for name, size in row["shape"].items() if any(shape[name] != size for shape in shapes)}
+        line = {"operator": row["operator"], "shape": _pairs(own) or "-", "on": row["on"]}
+        line |= {"calls": str(len(row.get("calls", ())) or "-"), "worst error": _worst(row)}
+        lines.append(line | {"result": "FAILED" if row["failures"] else "ok"})
+    idle = [column for column in ("shape", "on") if len({line[column] for line in lines}) == 1]
+    text = table([{column: cell for column, cell in line.items() if column not in idle} for line in lines])
+    heading = [f"on {place}" for place in places if "on" in idle]
+    return "\n".join([*heading, text, *(line for row in rows for line in _failures(row))])
 
 
 def tune(row: Row) -> Iterator[dict[str, str]]:

@@ -164,6 +164,15 @@ def test_check_fails_on_wrong_maths(project, capsys):
     assert "FAILED: out is off by" in capsys.readouterr().out
 
 
+@pytest.mark.matrix
+@pytest.mark.toolchain
+def test_the_first_run_prints_a_short_line_for_each_family():
+    done = subprocess.run(["make", "-s", "-o", "gen"], cwd=ROOT, capture_output=True, text=True)
+    families = sorted(path.parent.name for path in ROOT.glob("specs/*/spec.py"))
+    assert done.returncode == 0 and [line.split()[0] for line in done.stdout.splitlines()] == families, done.stderr
+    assert max(map(len, (done.stdout + done.stderr).splitlines())) <= 100 and len(done.stderr.splitlines()) <= 2
+
+
 @pytest.mark.toolchain
 def test_bench_labels_its_figures(project, capsys):
     assert main(["bench", "sparse_flash_attention", "--shape", "topk=128", "--chip", "910B4", "--json"]) == 0

@@ -23,6 +23,7 @@ class Case:
     extents: Mapping[str, int]
     dtypes: Mapping[str, str] = field(default_factory=dict)
     everything: bool = False  # give every optional tensor and set every flag
+    seed: int = 0
 
     def choice(self, dtype: DType) -> str:
         return self.dtypes.get(dtype.name, dtype.choices[0])
@@ -32,8 +33,15 @@ class Case:
         return chosen
 
 
+def alike(family: Family, case: Case) -> Case:
+    """Dtype variables that the case leaves open follow the working type, if they have its first choice and this one."""
+    first, chosen = family.working_type.choices[0], case.choice(family.working_type)
+    following = {each.name: chosen for each in family.dtypes if each.choices[0] == first and chosen in each.choices}
+    return replace(case, dtypes=following | dict(case.dtypes))
+
+
 def small_case(family: Family, variant: Variant | None = None, dtypes: Mapping[str, str] | None = None) -> Case:
-    return shrunk(family, Case(family.typical(variant), dtypes or {}))
+    return shrunk(family, alike(family, Case(family.typical(variant), dtypes or {})))
 
 
 def shrunk(family: Family, case: Case) -> Case:
@@ -103,8 +111,24 @@ def make_inputs(
             [make_tensor(*how) for _ in range(param.axes[0].size(case.extents))] if param.listed else make_tensor(*how)
         )
 
-    torch.manual_seed(0)
+    torch.manual_seed(case.seed)
     return {param.name: make(param) for param in params}
+
+
+def draw_arguments(
+    operator: Operator, case: Case, device: str, checking: bool, spread: Mapping[str, float] | None, every_tensor: bool
+) -> Inputs:
+    """Numbers and flags keep their defaults."""
+    drawn = replace(case, everything=True) if every_tensor else case
+    params = [
+        param
+        for param in operator.params
+        if param.name not in operator.defaults
+        or param.role is Role.SIZE
+        or (drawn.everything and param.role is Role.INPUT and param.optional)
+        or (case.everything and param.role is Role.FLAG and not param.is_layout)
+    ]
+    return make_inputs(operator, params, drawn, device, checking, spread)
 
 
 def operator_inputs(
@@ -114,30 +138,28 @@ def operator_inputs(
     checking: bool = False,
     spread: Mapping[str, float] | None = None,
     prepare: Prepare | None = None,
+    change: Callable[[Param, Any], Any] | None = None,
 ) -> Inputs:
-    """Numbers and flags keep their defaults. Tensors with a gradient require it. `prepare` gets every tensor."""
-    drawn = replace(case, everything=True) if prepare else case
-    params = [
-        param
-        for param in operator.params
-        if param.name not in operator.defaults
-        or param.role is Role.SIZE
-        or (drawn.everything and param.role is Role.INPUT and param.optional)
-        or (case.everything and param.role is Role.FLAG and not param.is_layout)
-    ]
-    inputs = make_inputs(operator, params, drawn, device, checking, spread)
+    """A padded call. Tensors with a gradient require it. `prepare` gets every tensor, after `change` has had each."""
+    inputs = draw_arguments(operator, case, device, checking, spread, bool(prepare))
+    if change:
+        tensors = [param for param in operator.params if param.axes and inputs.get(param.name) is not None]
+        inputs |= {param.name: change(param, inputs[param.name]) for param in tensors}
     if prepare:
         with torch.no_grad():
             inputs = prepare(inputs, case.everything)
+    if all(inputs.get(param.name) is None for param in operator.params if param.describes_axis):
+        layouts = [param for param in operator.params if param.is_layout]
+        inputs = {p.name: p.detail[0] for p in layouts if operator.defaults.get(p.name) != p.detail[0]} | inputs
     for tensor in leaves(operator, inputs).values():
         tensor.requires_grad_()
     return inputs
 
 
-def leaves(operator: Operator, inputs: Inputs) -> dict[str, torch.Tensor]:
-    """The tensors that get a gradient, by its name."""
+def leaves(operator: Operator, inputs: Inputs, also: Sequence[str] = ()) -> dict[str, torch.Tensor]:
+    """The tensors that get a gradient, and `also` some others, by the gradient's name."""
     found: dict[str, torch.Tensor] = {}
-    for name in operator.gradients:
+    for name in (*operator.gradients, *also):
         if isinstance(given := inputs.get(name), list):
             found |= {f"d{name}[{index}]": tensor for index, tensor in enumerate(given)}
         elif given is not None:
@@ -146,7 +168,11 @@ def leaves(operator: Operator, inputs: Inputs) -> dict[str, torch.Tensor]:
 
 
 def forward_backward(
-    operator: Operator, function: Callable[..., Any], inputs: Inputs, cotangents: Sequence[torch.Tensor]
+    operator: Operator,
+    function: Callable[..., Any],
+    inputs: Inputs,
+    cotangents: Sequence[torch.Tensor],
+    also: Sequence[str] = (),
 ) -> dict[str, torch.Tensor]:
     """Every result and gradient, by name. References and peers take the arguments with no default by position."""
     by_position = [p.name for p in operator.params if p.name not in operator.defaults and not p.keyword_only]
@@ -159,9 +185,12 @@ def forward_backward(
     ]
     if not pairs:
         return results
-    wanted = leaves(operator, inputs)
+    wanted = leaves(operator, inputs, also)
     gradients = torch.autograd.grad(
-        [out for out, _ in pairs], list(wanted.values()), [given.to(out.dtype) for out, given in pairs]
+        [out for out, _ in pairs],
+        list(wanted.values()),
+        [given.to(out.dtype) for out, given in pairs],
+        materialize_grads=True,
     )
     return results | dict(zip(wanted, gradients, strict=True))
 

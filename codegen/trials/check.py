@@ -1,98 +1,191 @@
 """Compares an operator, forward and backward, with its float64 reference."""
 
 import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
+from ...simulator import Fault
 from ..errors import CubeloomError, raised_at
-from ..ir import TARGETS, Operator
-from .cases import Case, forward_backward, make_cotangents
+from ..ir import Operator
+from .cases import Case, Inputs, alike, forward_backward, leaves
+from .compare import relative_error, share_unequal, where_wrong
+from .probes import Probe, draw, plain_probes
 from .subject import Subject
 
 # For the norm of the error over the norm of the reference: a few roundings of the narrowest type in the call.
 TOLERANCE = {"bf16": 1e-2, "f16": 2e-3, "f32": 2e-5}
-CORES = (1, 16)  # with the second, a small case has a few for each task
+_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.float64: "f32"}
+DISTURBANCES = 3  # the most that are tried for a hard call; one may happen to leave a small result as it is
+MOST_TOLERANCES = 10  # however sensitive a result is to its inputs: a kernel gets them exactly
+Results = dict[str, torch.Tensor]
 
 
-def relative_error(actual: torch.Tensor, expected: torch.Tensor, scale: float = 1e-30) -> float:
-    """Infinite if shapes, integers or infinities differ, or anything is NaN. The expected norm is at least `scale`."""
-    if actual.shape != expected.shape:
-        return math.inf
-    if not actual.is_floating_point():
-        return 0.0 if bool((actual == expected).all()) else math.inf
-    actual, expected = actual.detach().double(), expected.detach().double()
-    agreed = expected.isinf() & (actual == expected)
-    difference = (actual - expected).masked_fill_(agreed, 0).norm().item()
-    if not math.isfinite(difference):
-        return math.inf
-    return difference and difference / max(expected.masked_fill(agreed, 0).norm().item(), scale)
-
-
-@dataclass(frozen=True)
+@dataclass
 class Outcome:
-    errors: dict[str, float]  # by result and gradient
     tolerance: float
-
-    @property
-    def failures(self) -> list[str]:
-        return [
-            f"{name} is off by {error:.1e} (allowed: {self.tolerance:.0e})"
-            for name, error in self.errors.items()
-            if error > self.tolerance
-        ]
+    errors: dict[str, float] = field(default_factory=dict)  # the worst on random inputs, by result and gradient
+    hard: dict[str, dict[str, tuple[float, float]]] = field(default_factory=dict)  # by call: each error and its bound
+    calls: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
 
 
-def check(subject: Subject, operator: Operator, case: Case, device: str = "cpu", reference_on: str = "") -> Outcome:
-    """With the operator's defaults, with everything given, and with and without spare cores: where those differ."""
-    switched = any(param.is_switch and not operator.defaults.get(param.name) for param in operator.params)
-    spares = any(call.kernel.spare_axes for target in TARGETS for call in operator.calls(target))
-    errors: dict[str, float] = {}
-    for everything, cores in product(sorted({case.everything, case.everything or switched}), CORES if spares else [0]):
-        with subject.with_cores(cores) if cores else nullcontext():
-            found = _errors(subject, operator, replace(case, everything=everything), device, reference_on or device)
-        errors |= {name: max(error, errors.get(name, 0.0)) for name, error in found.items()}
+def check(
+    subject: Subject,
+    operator: Operator,
+    case: Case,
+    device: str = "cpu",
+    reference_on: str = "",
+    probes: Sequence[Probe] | None = None,
+) -> Outcome:
+    """By default on padded, random inputs. A result that is wrong in several calls is reported for the first."""
+    case = alike(subject.family, case)
     floats = [case.choice(param.dtype) for param in operator.types.values() if param.dtype.kind == "float"]
-    return Outcome(errors, max(map(TOLERANCE.__getitem__, floats)))
+    outcome, reported = Outcome(max(map(TOLERANCE.__getitem__, floats))), set()
+    norms: dict[str, float] = {}
+    for probe in plain_probes(operator, case) if probes is None else probes:
+        call = draw(subject, operator, case, probe, reference_on or device)
+        outcome.calls.append(str(probe) or "defaults")
+        comparison = _Comparison(subject, operator, probe, *call, outcome, norms)
+        for name, problem in comparison.problems(device, reference_on or device):
+            if name not in reported:
+                reported.add(name)
+                outcome.failures.append(f"with {probe}, {name} {problem}" if str(probe) else f"{name} {problem}")
+    return outcome
 
 
-def _errors(subject: Subject, operator: Operator, case: Case, device: str, reference_on: str) -> dict[str, float]:
-    inputs = subject.inputs(operator, case, reference_on, checking=True)
-    cotangents = make_cotangents(operator, case, reference_on, checking=True)
-    placed = {name: _moved(value, device) for name, value in inputs.items()}
-    actual = forward_backward(operator, subject.operator(operator), placed, _moved(cotangents, device))
-    exact = {name: widened(value) for name, value in inputs.items()}
-    reference = subject.reference(operator)
-    try:
-        expected = forward_backward(operator, reference, exact, cotangents)
-    except Exception as error:  # the author's own code
-        where = raised_at(error, subject.source.folder / "reference.py")
-        raise CubeloomError(
-            f"{where}: the reference of `{operator.name}` raised "
-            f"{type(error).__name__}: {error}\nIf random arguments do not suit it, add a `PREPARE` there"
-        ) from None
-    if len(expected) != len(actual):
-        raise CubeloomError(f"`{operator.name}` and its reference return different numbers of results")
-    given = operator.defaults | inputs
-    switches = {
-        p.name: given[p.name] is not None and given[p.name] is not False for p in operator.params if p.is_switch
-    }
-    conditions = {name: operator.written[name] if name in operator.results else () for name in actual}
-    written = [name for name, when in conditions.items() if when is not None and set(when) <= switches.items()]
-    return {name: relative_error(actual[name].to(reference_on), expected[name]) for name in written}
+@dataclass
+class _Comparison:
+    """Of one call."""
+
+    subject: Subject
+    operator: Operator
+    probe: Probe
+    inputs: Inputs
+    cotangents: list[torch.Tensor]
+    outcome: Outcome
+    norms: dict[str, float]  # of the true results in the first call that had them
+    disturbed: list[Results] = field(default_factory=list)
+
+    def _run(self, function: Callable[..., Any], inputs: Inputs, cotangents: Sequence[torch.Tensor]) -> Results:
+        return forward_backward(self.operator, function, inputs, cotangents, self.probe.left_out(self.operator))
+
+    def _actual(self, device: str, back_to: str) -> Results:
+        placed = {name: _each(_moved, value, device) for name, value in self.inputs.items()}
+        with self.subject.with_cores(self.probe.cores) if self.probe.cores else nullcontext():
+            results = self._run(self.subject.operator(self.operator), placed, _each(_moved, self.cotangents, device))
+        return {name: tensor.to(back_to) for name, tensor in results.items()}
+
+    def _reference(self, inputs: Inputs, cotangents: Sequence[torch.Tensor]) -> Results:
+        reference = self.subject.reference(self.operator)
+        try:
+            return self._run(reference, {name: widened(value) for name, value in inputs.items()}, cotangents)
+        except Exception as error:  # the author's own code
+            where = raised_at(error, self.subject.source.folder / "reference.py")
+            advice = f"If {self.probe.hard or 'random arguments'} do not suit it, add a "
+            advice += "`HARD` there" if self.probe.hard else "`PREPARE` there"
+            if self.probe.form:
+                advice = f"The operator takes {self.probe.form} sequences, so its reference must take them too"
+            raise CubeloomError(
+                f"{where}: the reference of `{self.operator.name}` raised {type(error).__name__}: {error}\n{advice}"
+            ) from None
+
+    def problems(self, device: str, reference_on: str) -> Iterator[tuple[str, str]]:
+        """The name of each thing that is wrong, and the rest of a sentence about it."""
+        operator, left_out = self.operator, self.probe.left_out(self.operator)
+        # A backward refuses with a RuntimeError. Any other may be the device's, which must end its process.
+        refusals = (ValueError, TypeError, RuntimeError) if left_out else (ValueError, TypeError)
+        try:
+            actual = self._actual(device, reference_on)
+        except Fault as fault:
+            fault.problem += f" (with {self.probe})" * bool(str(self.probe))
+            raise
+        except refusals as refusal:
+            yield f"`{operator.name}`", f"raised {type(refusal).__name__}: {refusal}"
+            return
+        expected = self._reference(self.inputs, self.cotangents)
+        if len(expected) != len(actual):
+            raise CubeloomError(f"`{operator.name}` and its reference return different numbers of results")
+        named = leaves(operator, self.inputs)
+        for name in leaves(operator, self.inputs, left_out):
+            if name not in named and actual.pop(name, None) is not None and expected[name].nan_to_num().any():
+                yield name, "is missing: the reference's result depends on that input, and the backward leaves it out"
+        for name in self._written(actual):
+            if self.probe.hard:
+                if self._out_of_range(name, actual, expected):
+                    continue
+                error, allowed = self._with_allowance(name, actual[name], expected[name])
+                self.outcome.hard.setdefault(str(self.probe), {})[name] = error, allowed
+            else:
+                error, allowed = relative_error(actual[name], expected[name]), self.outcome.tolerance
+                self.outcome.errors[name] = max(error, self.outcome.errors.get(name, 0.0))
+                self.norms.setdefault(name, expected[name].detach().double().nan_to_num(0, 0, 0).norm().item())
+            if error > allowed:
+                place = where_wrong(actual[name], expected[name], allowed)
+                yield name, f"is off by {error:.1e} (allowed: {allowed:.1e}): {place}"
+
+    def _written(self, results: Results) -> list[str]:
+        operator, given = self.operator, self.operator.defaults | self.inputs
+        switches = {
+            p.name: given[p.name] is not None and given[p.name] is not False for p in operator.params if p.is_switch
+        }
+        conditions = {name: operator.written[name] if name in operator.results else () for name in results}
+        return [name for name, when in conditions.items() if when is not None and set(when) <= switches.items()]
+
+    def _out_of_range(self, name: str, actual: Results, expected: Results) -> bool:
+        """Whether its type cannot hold the true result. A loss scaler drops all gradients if one of them overflows."""
+        together = [name] if name in self.operator.returned else [*leaves(self.operator, self.inputs)]
+        pairs = [(expected[each], expected[each].to(actual[each].dtype)) for each in together]
+        return any(bool((true.isnan() | (held.isinf() & true.isfinite())).any()) for true, held in pairs)
+
+    def _least_norm(self, name: str) -> float:
+        """Where a result may vanish, an error passes that f32's tolerance would allow it on random inputs."""
+        hardship = self.probe.hardship(self.subject, self.operator)
+        usual = self.norms.get(name, 0.0) * (1 if name in self.operator.returned else hardship.gradients)
+        return max(hardship.saturates * usual * TOLERANCE["f32"] / self.outcome.tolerance, 1e-30)
+
+    def _with_allowance(self, name: str, actual: torch.Tensor, expected: torch.Tensor) -> tuple[float, float]:
+        """The error and its bound: the tolerance, plus what rounding the true result and the inputs would cause."""
+        floating, tolerance = actual.is_floating_point(), self.outcome.tolerance
+        measure = partial(relative_error, scale=self._least_norm(name)) if floating else share_unequal
+        error, rounding = measure(actual, expected), measure(expected.to(actual.dtype), expected)
+        least, most = (tolerance, MOST_TOLERANCES * tolerance) if floating else (0.0, 1.0)
+        allowed = least
+        for number in range(DISTURBANCES):
+            if error <= rounding + allowed or allowed == most:
+                break
+            if number == len(self.disturbed):
+                torch.manual_seed(number)
+                inputs = {each: _each(_disturbed, value) for each, value in self.inputs.items()}
+                self.disturbed.append(self._reference(inputs, _each(_disturbed, self.cotangents)))
+            if math.isfinite(change := measure(self.disturbed[number][name], expected)):
+                allowed = min(max(allowed, least + change), most)
+        return error, rounding + allowed
 
 
-def _moved(value: Any, device: str) -> Any:
+def _each(function: Callable[..., torch.Tensor], value: Any, *arguments: Any) -> Any:
+    """An argument with its tensors changed."""
     if isinstance(value, list):
-        return [_moved(each, device) for each in value]
-    return value.detach().to(device).requires_grad_(value.requires_grad) if torch.is_tensor(value) else value
+        return [_each(function, each, *arguments) for each in value]
+    return function(value, *arguments) if torch.is_tensor(value) else value
+
+
+def _moved(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    return tensor.detach().to(device).requires_grad_(tensor.requires_grad)
+
+
+def _disturbed(tensor: torch.Tensor) -> torch.Tensor:
+    """With each element off by the tolerance of its own type, at random."""
+    if not tensor.is_floating_point():
+        return tensor
+    factors = 1 + TOLERANCE[_NAMES[tensor.dtype]] * torch.randn_like(tensor, dtype=torch.float64)
+    return (tensor.detach() * factors).to(tensor.dtype).requires_grad_(tensor.requires_grad)
 
 
 def widened(value: Any) -> Any:
     """An input as the reference takes it: in float64 if it has a gradient."""
-    if isinstance(value, list):
-        return list(map(widened, value))
-    return value.detach().double().requires_grad_() if getattr(value, "requires_grad", False) else value
+    return _each(lambda tensor: tensor.detach().double().requires_grad_() if tensor.requires_grad else tensor, value)

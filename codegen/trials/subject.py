@@ -17,11 +17,12 @@ from unittest.mock import patch
 import torch
 
 from ...simulator import Fault, OnChipOverflow
-from ..errors import CubeloomError
+from ..errors import CubeloomError, raised_at, suggest
 from ..ir import BYTES, Kernel, Operator, Target, Variant
 from ..project import Source, read_source
 from ..schedule.overflow import blame
-from .cases import Case, Inputs, forward_backward, make_cotangents, make_inputs, operator_inputs
+from .cases import Case, Inputs, Prepare, alike, forward_backward, make_cotangents, make_inputs, operator_inputs
+from .hard import HARDSHIPS
 
 
 def import_path(path: Path) -> ModuleType:
@@ -83,11 +84,44 @@ class Subject:
                 raise CubeloomError(f"{where}: CASES has {name!r}: {size!r}; give whole numbers for {', '.join(known)}")
         return list(cases)
 
+    def _guarded(self, hint: str, function: Callable[..., Inputs]) -> Callable[..., Inputs]:
+        def guarded(*arguments: Any) -> Inputs:
+            try:
+                if isinstance(call := function(*arguments), dict):
+                    return call
+                raise TypeError(f"it must return the arguments as a dict, not {type(call).__name__}")
+            except Exception as error:  # the author's own code
+                where = raised_at(error, self.source.folder / "reference.py")
+                raise CubeloomError(f"{where}: {hint} raised {type(error).__name__}: {error}") from None
+
+        return guarded
+
+    def spread(self) -> dict[str, float] | None:
+        return self._hints().get("SPREAD")
+
+    def preparation(self, operator: Operator) -> Prepare | None:
+        prepare = self._hints().get("PREPARE", {}).get(operator.name)
+        return self._guarded("PREPARE", prepare) if prepare else None
+
+    def hardships(self, operator: Operator) -> dict[str, Callable[[Inputs], Inputs] | None]:
+        """The reference's own kinds of hard inputs. None turns one of the usual kinds off."""
+        table, where = self._hints().get("HARD", {}), self.source.folder / "reference.py"
+        if not isinstance(table, dict) or not all(isinstance(kinds, dict) for kinds in table.values()):
+            raise CubeloomError(f'{where}: HARD is written as {{"{operator.name}": {{"a label": function}}}}')
+        known = [each.name for each in self.family.operators]
+        for name, kinds in table.items():
+            if name not in known:
+                raise CubeloomError(f"{where}: HARD has the unknown operator `{name}`{suggest(str(name), known)}")
+            for kind, change in kinds.items():
+                if not (callable(change) or (change is None and kind in HARDSHIPS)):
+                    usual = ", ".join(map(repr, HARDSHIPS))
+                    raise CubeloomError(f"{where}: HARD needs a function for {kind!r}; None is only for {usual}")
+        return {kind: change and self._guarded("HARD", change) for kind, change in table.get(operator.name, {}).items()}
+
     def inputs(self, operator: Operator, case: Case, device: str, checking: bool = False) -> Inputs:
         """Random arguments, made like those of real use where the reference says how."""
-        hints = self._hints()
-        prepare = hints.get("PREPARE", {}).get(operator.name)
-        return operator_inputs(operator, case, device, checking, hints.get("SPREAD"), prepare)
+        case = alike(self.family, case)
+        return operator_inputs(operator, case, device, checking, self.spread(), self.preparation(operator))
 
     def _peers(self, table: str) -> Any:
         path = self.source.folder / "peers.py"
@@ -151,7 +185,7 @@ class Subject:
 
         With `steady`, every task has the windows and lists of the last one, so that a few tasks stand for all.
         """
-        launch = self.module(f"{self.family.name}.launch")
+        launch, case = self.module(f"{self.family.name}.launch"), alike(self.family, case)
         if (kernel.windows or kernel.cut and not case.everything) and (found := self._intercept(kernel, case, device)):
             problem, *arguments = found
             for param, tensor in zip(kernel.inputs, arguments, strict=True):

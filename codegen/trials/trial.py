@@ -1,9 +1,9 @@
 """One operator at one shape on one device: what `check` and `bench` do with it, in this process or in a worker."""
 
 import importlib
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -15,6 +15,7 @@ from ..ir import Operator
 from . import bench
 from .cases import Case
 from .check import check
+from .probes import all_probes, plain_probes
 from .subject import Subject, load_subject
 
 Row = dict[str, Any]
@@ -44,6 +45,7 @@ class Trial:
     chip: str
     backend: str
     vector_cores: int = 2
+    calls: Literal["usual", "plain", "all"] = "all"  # the plain ones are padded, and have random inputs
 
     def open(self) -> tuple[Subject, Operator]:
         if self.device != "cpu":
@@ -54,15 +56,17 @@ class Trial:
 
 def checked(trial: Trial) -> Row:
     subject, operator = trial.open()
+    probes = plain_probes(operator, trial.case) if trial.calls == "plain" else all_probes(subject, operator, trial.case)
+    probes = probes[:1] if trial.calls == "usual" else probes
     try:
         if trial.device == "cpu":
             with simulator.simulate(trial.chip, trial.backend, vector_cores=trial.vector_cores, cores=1):
-                outcome = check(subject, operator, trial.case)
+                outcome = check(subject, operator, trial.case, probes=probes)
         else:  # an NPU has no float64
-            outcome = check(subject, operator, trial.case, trial.device, reference_on="cpu")
+            outcome = check(subject, operator, trial.case, trial.device, reference_on="cpu", probes=probes)
     except simulator.Fault as fault:
         return {"errors": {}, "failures": [subject.explained(fault, trial.case, trial.vector_cores)]}
-    return {"errors": outcome.errors, "tolerance": outcome.tolerance, "failures": outcome.failures}
+    return asdict(outcome)
 
 
 def timed(trial: Trial) -> Row:

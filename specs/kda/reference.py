@@ -135,6 +135,12 @@ def _prepare_apply(inputs: Call, everything: bool) -> Call:
     return inputs | {"transition": inputs["transition"] / inputs["transition"].shape[-1] ** 0.5}
 
 
+def _saturate(call: Call) -> Call:
+    """A rate past the range of f32. Only a gate with a lower bound stays finite there."""
+    return call if call.get("lower_bound", 0) is None else call | {"a_log": call["a_log"] + 100}
+
+
+HARD = {"fused_chunk_kda": {"saturated gates": _saturate}}
 PREPARE = {
     "fused_chunk_kda": _prepare_operator,
     "kda_state_summary_forward_from_prepared": _prepare_summary,
