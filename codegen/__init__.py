@@ -1,1 +1,6 @@
 """The generator. Data flows one way: `parse` (spec to IR), `schedule` (IR to plans), `emit` (plans to text)."""
+
+import sys
+
+# The passes recurse over a kernel's operations, of which there may be 400, with a dozen calls for each.
+sys.setrecursionlimit(max(sys.getrecursionlimit(), 10_000))

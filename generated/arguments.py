@@ -131,6 +131,9 @@ class _Binding:
         self.totals = {}  # the bounds that count, with their declarations
 
     def finish(self) -> None:
+        for extent, declared in self.extents.items():
+            if declared.least == declared.most > 0:  # no argument needs to give it
+                self.bound.setdefault(extent, declared.least)
         if self.packer:
             self.bounds(*self.packer)
         for extent, declared in self.extents.items():
@@ -163,8 +166,8 @@ class _Binding:
         count, ends = packing.blocks(total, step) if packing.packed else -(-total // step), None
         if packing.packed:
             declared, totals = self.totals[whole]
-            lengths = _lengths(declared, totals, total) if declared.read or _at_hand(totals) else []
             if declared.read:
+                lengths = _lengths(declared, _at_hand(totals) or totals.tolist(), total)
                 running = list(itertools.accumulate([-(-length // step) for length in lengths]))
                 count, ends = running[-1], torch.tensor(running, dtype=torch.int32, device=totals.device)
         self.bound[extent], self.bound[f"{extent}_packing"] = count, Packing(packing.rows, packing.packed, ends)
@@ -233,10 +236,12 @@ class _Binding:
             found = f"has {self.bound[sequences]} sequences, but {name} has {totals.shape[0] - extra}"
             raise ValueError(f"{self.origin[sequences]}: {found}")
         self.size(name, sequences, totals.shape[0] - extra)
-        if declared.cover and _at_hand(totals):
-            _lengths(declared, totals, self.bound[declared.extent])
+        values, total = _at_hand(totals), self.bound[declared.extent] if self.packed else None
+        if values and (declared.cover or hasattr(totals, "listed")):
+            _lengths(declared, values, None if declared.extent in self.tables else total)
         self.totals[declared.extent] = declared, totals
-        self.bound[key] = self.bound[key]._replace(ends=(totals[1:] if extra else totals).contiguous())
+        ends = (totals[1:] if extra else totals).contiguous()
+        self.bound[key] = self.bound[key]._replace(ends=ends, full=bool(values) and values[-1] == total)
 
     def tensor(self, declared: Tensor, name: str, tensor) -> None:
         self._kind(declared, name, tensor)
@@ -343,17 +348,22 @@ class _Binding:
         )
 
 
-def _at_hand(totals: torch.Tensor) -> bool:
-    """Whether the host can read them with no wait."""
-    return not torch.compiler.is_compiling() and type(totals) is torch.Tensor and totals.is_cpu
+def _at_hand(totals: torch.Tensor) -> list[int] | None:
+    """Their values, if the host has them with no wait."""
+    if torch.compiler.is_compiling() or type(totals) is not torch.Tensor:
+        return None
+    return totals.tolist() if totals.is_cpu else getattr(totals, "listed", None)
 
 
-def _lengths(declared: Bounds, totals: torch.Tensor, total: int) -> list[int]:
-    bounds = [0] * (not declared.leading_zero) + totals.tolist()
+def _lengths(declared: Bounds, values: list[int], total: int | None) -> list[int]:
+    """Of the sequences, which share `total` rows unless they are in pages."""
+    bounds = [0] * (not declared.leading_zero) + values
     lengths = [end - bounds[position] for position, end in enumerate(bounds[1:])]
-    if bounds[0] != 0 or bounds[-1] != total or min(lengths) < 0:
-        shown = bounds if len(bounds) <= 10 else f"[{bounds[0]}, ..., {bounds[-1]}]"
-        raise ValueError(f"{declared.name}: must rise from 0 to {declared.extent} = {total}, got {shown}")
+    fits = total is None or (bounds[-1] == total if declared.cover else bounds[-1] <= total)
+    if bounds[0] != 0 or not fits or min(lengths, default=0) < 0:
+        shown = values if len(values) <= 10 else f"[{values[0]}, ..., {values[-1]}]"
+        limit = "" if total is None else f" to {'' if declared.cover else 'at most '}{declared.extent} = {total}"
+        raise ValueError(f"{declared.name}: must rise from 0{limit}, got {shown}")
     return lengths
 
 
@@ -393,16 +403,6 @@ def choice(name: str, value, choices: tuple[int, ...]) -> int:
     if not isinstance(value, numbers.Integral) or value not in choices:
         raise ValueError(f"{name}: expected {' or '.join([str(each) for each in choices])}, got {value!r}")
     return int(value)
-
-
-def autocast(tensor):
-    """Under autocast, a float tensor in the lower precision, as for a matrix product."""
-    if isinstance(tensor, (list, tuple)):
-        return [autocast(each) for each in tensor]
-    if not isinstance(tensor, torch.Tensor) or tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        return tensor
-    kind = tensor.device.type
-    return tensor.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else tensor
 
 
 def dense(

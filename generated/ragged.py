@@ -29,6 +29,7 @@ class Packing(NamedTuple):
     origin: int = 0  # of a chunk: its first position if sequences are packed, and otherwise its first row
     table: torch.Tensor | None = None  # each sequence's pages
     pages: int = 0  # how many there are
+    full: bool = False  # whether the host knows that the last packed sequence ends where the tensor does
 
     @property
     def batch(self) -> tuple[int, ...]:

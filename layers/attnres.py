@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from ..generated import fused_attnres
-from ..generated.arguments import autocast, flag, real, whole_number
+from ..generated.arguments import flag, real, whole_number
+from ..generated.conversions import autocast
 from .module_checks import Device, positive
 
 

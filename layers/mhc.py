@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from ..generated import npu_mhc_post, npu_mhc_pre_sinkhorn
-from ..generated.arguments import autocast, whole_number
+from ..generated.arguments import whole_number
+from ..generated.conversions import autocast
 from .module_checks import Device, check_shape, positive
 
 OWN_STREAM_LOGIT = 4.0  # each of four streams starts by keeping 95% of itself

@@ -5,7 +5,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..generated import causal_short_conv
-from ..generated.arguments import autocast, flag, whole_number
+from ..generated.arguments import flag, whole_number
+from ..generated.conversions import autocast
 from .agreement import REFUSALS, tell_mesh
 from .arguments import beside
 from .halo import causal_short_convs_with_cp_halo

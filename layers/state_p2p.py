@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from ..generated import chunk_gated_delta_rule, fused_chunk_kda, kda
 from ..generated import gated_delta as gdn
-from ..generated.arguments import autocast
+from ..generated.conversions import autocast
 from .agreement import agree, outlines, refusing_together
 from .arguments import as_given, beside, rehearse
 from .neighbours import Neighbours
@@ -83,10 +83,10 @@ def fused_chunk_kda_p2p(
     prev_rank and next_rank are global ranks. cu_seqlens has the bounds in the whole of the packed sequences. The
     gradients of a_log and dt_bias are this rank's share: add them up over the ranks.
     """
-    place, names = (cp_group, prev_rank, next_rank, cp_rank, cp_size), ("query", "key", "value", "gate", "beta")
+    place, names = (cp_group, prev_rank, next_rank, cp_rank, cp_size), ("query", "key", "value")
     with refusing_together(peers := Peers.of_chain(*place).holding(query)):
         neighbours = Neighbours.checked(*place)
-        inputs = dict(zip(names, autocast((query, key, value, gate, beta)), strict=True))
+        inputs = dict(zip(names, autocast((query, key, value)), strict=True)) | {"gate": gate, "beta": beta}
         parameters, maths = {"a_log": a_log, "dt_bias": dt_bias}, {"scale": scale, "lower_bound": lower_bound}
         arguments = inputs | parameters | maths | {"chunk_size": chunk_size, "safe_gate": safe_gate}
         if neighbours.size == 1:
@@ -103,12 +103,12 @@ class _Gdn(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
         q, k, v, g, beta, shard, chunk_size, l2, scale = arguments
         bounds = shard.cu_seqlens
-        f, lasting, A, w, u, scores = gdn.gdn_prepare(q, k, v, g, beta, bounds, chunk_size, l2, scale)
+        q_in, k_in, f, lasting, A, w, u, scores = gdn.gdn_prepare(q, k, v, g, beta, bounds, chunk_size, l2, scale)
         relay, S, M = Relay(shard, k, v), None, None
         if relay.sends:
-            S, M = gdn.gdn_summarise(k, w, u, f, lasting, bounds, shard.passes_through)
+            S, M = gdn.gdn_summarise(k_in, w, u, f, lasting, bounds, shard.passes_through)
         start = relay.hand_on(S, M)
-        o = gdn.gdn_scan(q, k, w, u, scores, f, lasting, for_fragments(shard, start), bounds)
+        o = gdn.gdn_scan(q_in, k_in, w, u, scores, f, lasting, for_fragments(shard, start), bounds)
         relay.finish()
         ctx.save_for_backward(q, k, v, beta, f, lasting, A, start, M)
         ctx.shard, ctx.l2 = shard, l2
@@ -121,12 +121,13 @@ class _Gdn(torch.autograd.Function):
         shard, bounds = ctx.shard, ctx.shard.cu_seqlens
         shard.call.agree_on_backward()
         with as_given(do):
-            w, dv_local, h, v_new = gdn.gdn_replay(q, k, v, f, lasting, A, for_fragments(shard, start), do, bounds)
-            relay, scanned = Relay(shard, k, v, backward=True), (q, k, w, do, dv_local, f, lasting)
+            start = for_fragments(shard, start)
+            q_in, k_in, w, dv_local, h, v_new = gdn.gdn_replay(q, k, v, f, lasting, A, start, do, bounds, ctx.l2)
+            relay, scanned = Relay(shard, k, v, backward=True), (q_in, k_in, w, do, dv_local, f, lasting)
             summary = gdn.gdn_scan_back(*scanned, None, bounds, False)[2] if relay.sends else None
             dend = for_fragments(shard, relay.hand_on(summary, M), last=True)
             dh, du = gdn.gdn_scan_back(*scanned, dend, bounds, True)[:2]
-            del scanned, w, dv_local, summary, dend
+            del scanned, q_in, k_in, w, dv_local, summary, start, dend
             gradients = gdn.gdn_finish(q, k, v, beta, f, lasting, A, h, v_new, du, do, dh, bounds, ctx.l2)
         relay.finish()
         return *gradients, None, None, None, None

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..generated import chunk_gated_delta_rule, fused_chunk_kda
-from ..generated.arguments import autocast
+from ..generated.conversions import autocast
 from .agreement import Call, agree, outlines, refusing_together
 from .arguments import as_given, beside, rehearse
 from .neighbours import members, sequence_order
@@ -73,7 +73,7 @@ def fused_chunk_kda_ulysses(
     """
     ranks, names = _Ranks(cp_group, query), ("query", "key", "value", "gate", "beta")
     with refusing_together(ranks.peers):
-        inputs = dict(zip(names, autocast((query, key, value, gate, beta)), strict=True))
+        inputs = dict(zip(names, (*autocast((query, key, value)), gate, beta), strict=True))
         parameters, maths = {"a_log": a_log, "dt_bias": dt_bias}, {"scale": scale, "lower_bound": lower_bound}
         options = maths | {"chunk_size": chunk_size, "safe_gate": safe_gate}
         if ranks.size == 1:

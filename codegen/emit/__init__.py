@@ -1,5 +1,6 @@
 """Turns plans into text. Python decides; the templates only lay out."""
 
-from .package import HEADER, digest, emit_package
+from .digests import digest
+from .package import HEADER, emit_package
 
 __all__ = ["HEADER", "digest", "emit_package"]

@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from ..axes import Axis, first_ragged
-from ..ir import BYTES, TARGETS, Call, Condition, Family, Kernel, Operator, Param, Role, Target
-from . import names
-from .render import as_tuple
+from ..axes import Axis
+from ..ir import BYTES, TARGETS, Call, Condition, Family, Operator, Param, Role, Target
+from . import names, unwritten
 
 
 @dataclass
@@ -17,6 +16,7 @@ class CallCode:
     arguments: list[str]  # after the device
     bypass: str = ""
     atomic: bool = False  # whether it adds to a `Sum`
+    fills: list[tuple[str, str]] = field(default_factory=list)  # statements that follow it, each with its test
     freed: list[str] = field(default_factory=list)  # what nothing needs after it
 
 
@@ -35,50 +35,24 @@ class Body:
     spare: dict[str, str]  # the sizes that follow from the device's cores
     unset: list[str]  # names that some branch computes, and that are used whether it has run or not
     branches: list[Branch]
+    fills: list[tuple[str, str]]
     returned: list[str]
 
 
-def _test(switch: Param, holds: bool) -> str:
-    return f"{switch.name} is {'not ' * holds}None" if switch.optional else "not " * (not holds) + switch.name
-
-
 def test(operator: Operator, switch: str, holds: bool) -> str:
-    return _test(operator.types[switch], holds) if switch in operator.types else "not " * (not holds) + switch
+    if switch in operator.types:
+        return unwritten.switch_test(operator.types[switch], switch, holds)
+    return "not " * (not holds) + switch
 
 
 def all_hold(operator: Operator, when: Condition) -> str:
     return " and ".join(test(operator, switch, holds) for switch, holds in when)
 
 
-def _is_saved(family: Family, kernel: Kernel, result: Param) -> bool:
-    return any(
-        call.results[kernel.results.index(result)] in later.uses
-        for operator in family.operators
-        for target, backward in operator.backward.items()
-        for call in operator.forward[target]
-        if call.kernel is kernel
-        for later in backward
-    )
-
-
-def allocation(kernel: Kernel, result: Param, family: Family | None = None) -> str:
-    """Only the axis that is walked along with its sequences is written beyond the last packed one.
-
-    Nothing reads the gaps between packed pieces, but `torch.library.opcheck` compares all that a forward saves.
-    """
-    make = "device.zeros" if result.role is Role.SUM or kernel.leads_in(result) else "device.empty"
-    packed = first_ragged(result.axes)
-    covered = kernel.ranks or kernel.cut or (kernel.joint and kernel.joint.axis == packed)
-    has_gaps = packed and packed.cut and family and _is_saved(family, kernel, result)
-    if packed and result.role is Role.OUT and (has_gaps or not covered):
-        make = f"(device.zeros if {names.packing(packed)}.packed else device.empty)"
-    text = f"{make}({as_tuple(names.shape(result))}, {names.torch_type(result.dtype)})"
-    inputs = {param.name: param for param in kernel.inputs}
-    written = " and ".join(_test(inputs[name], holds) for name, holds in kernel.written_when(result)[0])
-    return f"{text} if {written} else None" if result.on_demand and written else text
-
-
-def body(operator: Operator, by_target: Mapping[Target, list[Call]], results: Sequence[str]) -> Body:
+def body(
+    family: Family, operator: Operator, by_target: Mapping[Target, list[Call]], results: Sequence[str], shown: list[str]
+) -> Body:
+    """Of the `results`, those that are `shown` reach the caller."""
     calls = [call for target in TARGETS for call in by_target[target]]
     pairs = (pair for call in calls for pair in zip(call.arguments, call.kernel.inputs, strict=True))
     used = {*results, *(name for name, formal in pairs if formal.optional)} - operator.empty_unless.keys()
@@ -86,11 +60,14 @@ def body(operator: Operator, by_target: Mapping[Target, list[Call]], results: Se
     lasting = {*results, *(name for call in calls if not call.chunks for name in call.uses)}
     runs = _runs(operator, by_target)
     branches = [
-        _chunked(operator, opening, run, computed, lasting)
+        _chunked(family, operator, opening, run, computed, lasting)
         if run[0].chunks
         else Branch(opening, list(map(_plain, run)))
         for opening, run in runs
     ]
+    for (_, run), branch in zip(runs, branches, strict=True):
+        for call, code in zip(run, branch.calls, strict=True):
+            code.fills = unwritten.after_call(call, calls, shown)
     _free_early(runs, branches, results)
     returned = [
         f"{name} if {test(operator, switch, True)} else device.empty((0,), {names.torch_type(computed[name].dtype)})"
@@ -101,7 +78,7 @@ def body(operator: Operator, by_target: Mapping[Target, list[Call]], results: Se
     branched = {name for call in calls if call.when for name in call.results}
     unset = [name for name in computed if name in used & branched and operator.exists.get(name)]
     spare = {axis.extent: _spare(axis) for call in calls for axis in call.kernel.spare_axes}
-    return Body(spare, unset, branches, returned)
+    return Body(spare, unset, branches, unwritten.tails(operator, calls, shown), returned)
 
 
 def _spare(axis: Axis) -> str:
@@ -138,7 +115,7 @@ def _adds(call: Call) -> bool:
 
 
 def _chunked(
-    operator: Operator, opening: str, run: list[Call], computed: Mapping[str, Param], lasting: set[str]
+    family: Family, operator: Operator, opening: str, run: list[Call], computed: Mapping[str, Param], lasting: set[str]
 ) -> Branch:
     """A result that nothing uses after the loop is made for each chunk. The others are filled in piece by piece."""
     axis = run[0].chunks
@@ -172,7 +149,7 @@ def _chunked(
         opening,
         calls,
         f"problem, {axis.extent!r}, {cost}",
-        {name: allocation(made[name], computed[name]) for name in kept},
+        {name: unwritten.allocation(family, made[name], computed[name]) for name in kept},
     )
 
 

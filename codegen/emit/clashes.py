@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from ..axes import Axis
 from ..errors import SpecError
-from ..ir import MAX_DEPTH, Role
+from ..ir import I64, MAX_DEPTH, Role
 from ..schedule.plan import Plan
 from . import names
 from .render import Statement, statements
@@ -17,7 +17,7 @@ _ALWAYS = {
 }
 _FOR_RANGES = {
     *("confine", "find_sequence", "find_block", "paged_length", "sequence_begin", "sequence_length", "sequence_row"),
-    *("covered_length", "first_piece", "counted", "ends_task", "offset"),
+    *("in_sequence", "first_piece", "counted", "ends_task", "offset"),
     *(f"{name}_{delay}" for name in ("turn", "block") for delay in range(MAX_DEPTH)),
 }
 _FOR_PAGES = {"piece", "piece_base", "piece_data", "piece_page", "piece_rows"}
@@ -65,6 +65,12 @@ def _own_names(plan: Plan) -> set[str]:
         own |= _FOR_PAGES
     if plan.whole_tasks or plan.turns > 1:
         own |= {"member", "team", "place"}
+    if any("exclusive" in value.op for value in plan.kernel.values()):
+        own |= {"cumsum_before", "shifted"}
+    if any(value.axes and value.detail is I64 for value in plan.kernel.values()):
+        own |= {"difference"}
+    if plan.pipelined and plan.has_cursors:
+        own |= {"has_steps"}
     if plan.kernel.slide:
         own |= {"formed_once"}
     return own | {f"pick_of_{axis.chunk}" for axis in axes if axis.chunk}

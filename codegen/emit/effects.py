@@ -63,8 +63,8 @@ class Effects(Rows):
                 [replace(effect, when=effect.when[1:]) for effect in effects if effect.when[:1] == ((name, holds),)]
                 for holds in (True, False)
             ]
-            first, second = (cone((effect.value for effect in arm), self._is_carried) for arm in arms)
-            later = cone(needed_later, self._is_carried)
+            first, second = (cone((effect.value for effect in arm), self.is_given) for arm in arms)
+            later = cone(needed_later, self.is_given)
             for value in (value for value in first + second if value in later or (value in first and value in second)):
                 if value.name and not set(value.axes).intersection(tiled):
                     self.get(value)
@@ -76,11 +76,6 @@ class Effects(Rows):
             switch = names.switch(next(param for param in self.kernel.params if param.name == name))
             self.add(When(switch, *bodies) if bodies[0] else When(f"not {switch}", bodies[1]))
 
-    def _is_carried(self, value: Value) -> bool:
-        """Whether a value is given here: by another unit, the step before or, after the loop, its last step."""
-        ended = self.loop_scope not in self.chain or self.loop_scope is self.root
-        return not self.unit.owns(value) or (ended and any(value is carry.update for carry in self.kernel.carries))
-
     def _ride(self, effects: list[Effect], tiled: Sequence[Axis]) -> list[Effect]:
         """Make tiled writes in the loop of a reduction that they do not need, to share its loads. Returns the rest."""
         several = self.plan.whole_tasks or (self.kernel.cut and not self.plan.pipelined)
@@ -90,9 +85,9 @@ class Effects(Rows):
             inner = [effect for effect in effects if [each for each in tiled if each in effect.axes] == [axis]]
             outer = [effect for effect in effects if axis not in effect.axes]
             needed = cone(effect.value for effect in inner)
-            for value in cone((e.value for e in outer), lambda v: bool(self.terms(v)) or self._is_carried(v)):
+            for value in cone((e.value for e in outer), lambda v: bool(self.terms(v)) or self.is_given(v)):
                 along = inner and self.terms(value) and self.terms(value)[0].detail == axis
-                free = along and value not in needed and not self._is_carried(value) and not {*tiled} & {*value.axes}
+                free = along and value not in needed and not self.is_given(value) and not {*tiled} & {*value.axes}
                 if free and not self.recall(self.key(value)) and self.home(value) is self.current:
                     self.accumulate(value, partial(self._nest, inner, []))
                     effects = [effect for effect in effects if not any(effect is done for done in inner)]

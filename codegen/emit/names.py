@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 
 from ..axes import Axis, first_ragged, formula, multiplied
-from ..ir import DType, Family, Kernel, Param
+from ..ir import FULL_NAMES, DType, Family, Kernel, Param
 from ..schedule.plan import Buffer, block_name
-
-TRITON_TYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "i32": "int32", "i64": "int64"}
 
 
 def extent(axis: Axis) -> str:
@@ -68,11 +66,11 @@ def stride(param: Param, axis: Axis) -> str:
 
 
 def torch_type(dtype: DType) -> str:
-    return f"problem.{dtype.name}" if dtype.is_variable else f"torch.{TRITON_TYPES[dtype.name]}"
+    return f"problem.{dtype.name}" if dtype.is_variable else f"torch.{FULL_NAMES[dtype.name]}"
 
 
 def torch_types(dtype: DType) -> list[str]:
-    return [f"torch.{TRITON_TYPES[choice]}" for choice in dtype.choices]
+    return [f"torch.{FULL_NAMES[choice]}" for choice in dtype.choices]
 
 
 def strided_axes(family: Family, kernel: Kernel, param: Param) -> tuple[Axis, ...]:
@@ -85,7 +83,7 @@ def strided_axes(family: Family, kernel: Kernel, param: Param) -> tuple[Axis, ..
     param = param.whole
     position = kernel.inputs.index(param)
     from_caller = any(
-        call.arguments[position] in (*(each.name for each in operator.params), *operator.cotangents.values())
+        call.arguments[position] in operator.callers_tensors
         for operator in family.operators
         for call in operator.calls("ascend") + operator.calls("cuda")
         if call.kernel is kernel

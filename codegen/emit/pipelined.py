@@ -140,18 +140,18 @@ class Pipelined(Effects):
                 self._work(tests[1:])
             self.add(When(tests[0], scope.body))
             return
-        unit, pieces = self.unit, [walk.axis for walk in self.kernel.loop if walk.axis.cut]
+        unit = self.unit
         self.locate_step("block" + f" // {self.plan.turns}" * (self.plan.turns > 1))
         self.open_lanes(unit, self.kernel.lane_axes())
         effects = [self._buffer_effect(buffer) for buffer in self.plan.buffers if buffer.writer is unit]
         work = partial(self.run, effects + [self._store_effect(store) for store in unit.stores])
-        if pieces and unit.phase is not Phase.BEFORE:
-            self.if_else(f"{self.end(pieces[0])} > 0", [work, self._without_steps])
+        if any(map(self.counted_for_each_task, self.kernel.loop)) and unit.phase is not Phase.BEFORE:
+            self.if_else("has_steps", [work, self._without_steps])
         else:
             work()
 
     def _without_steps(self) -> None:
-        """The one step that a pipeline has for an empty sequence stands for no piece, so only what follows it runs."""
+        """The one step that a pipeline has for an empty loop only passes the flags, so only what follows it runs."""
         written = [b for b in self.plan.buffers if b.writer is self.unit and self.unit.phase is Phase.AFTER]
         stores = [store for store in self.unit.stores if store.stage.phase is Phase.AFTER]
         self._unchanged = True

@@ -7,6 +7,10 @@ from .render import Line, Loop
 from .switches import Switches
 
 
+def _all(tests: list[str]) -> str:
+    return " & ".join(f"({test})" if len(tests) > 1 else test for test in tests)
+
+
 class Ranges(Switches):
     def count_chain(self, chain: Axis) -> str:
         raise NotImplementedError
@@ -27,17 +31,21 @@ class Ranges(Switches):
         for axis in kernel.windows:
             self._narrow(axis)
         self.locate("task", kernel.tasks, windowed)
-        for walk in filter(self.counted_for_each_task, kernel.loop):
+        for walk in (counted := list(filter(self.counted_for_each_task, kernel.loop))):
             blocks = self.count_chain(walk.axis) if walk.axis.links else self.size(walk.axis)
             blocks = blocks if walk.axis.links or walk.axis.cut else self.blocks_in(blocks, walk.axis)
             self.offer(self.count(walk), f"tl.maximum({blocks}, 1)" if self.plan.pipelined else blocks)
+        if self.plan.pipelined and counted:
+            self.offer("has_steps", _all([f"{self.size(walk.axis)} > 0" for walk in counted]))
 
     def task_is_visible(self) -> str | None:
         """A test that fails for a task whose block lies beyond a run-time end."""
         ranged = [walk.axis for walk in self.kernel.tasks if walk.blocked and self.kernel.is_ranged(walk.axis)]
         tests = [f"{axis.name}_start < {self.end(axis)}" for axis in ranged]
         tests += [f"{walk.axis.name} < {self.end(walk.axis)}" for walk in self.kernel.tasks if walk.axis.cut]
-        return " & ".join(f"({test})" for test in tests) if len(tests) > 1 else next(iter(tests), None)
+        if (joint := self.kernel.joint) and not joint.blocked and not joint.axis.cut:
+            tests.append(f"in_sequence({joint.axis.name}_ends_ptr, {joint.axis.name}, {self.end(joint.axis)})")
+        return _all(tests) or None
 
     def _packing(self, axis: Axis) -> str:
         """The arguments that say where an axis's sequences lie."""
@@ -76,11 +84,7 @@ class Ranges(Switches):
         self.offer(f"{name}_begin", f"sequence_begin({where})")
         if self.point(axis):
             self.offer(f"{name}_at", f"{name}_row * {axis.extent} + {name}_begin + {name}")
-        covered = f"covered_length({where}, {axis.ragged.extent})"
-        is_cut = any(each.cut and each.cut[0] == axis for each in self.plan.family.axes)  # pieces cover every row
-        self.ends[axis] = self.offer(f"{name}_length", covered if is_cut else length)
-        if self.kernel.joint and axis == self.kernel.joint.axis and not is_cut:  # and so do tasks
-            self.ends[axis] = self.offer(f"{name}_end", covered)
+        self.ends[axis] = self.offer(f"{name}_length", length)
 
     def _narrow(self, axis: Axis) -> None:
         window, length = self.kernel.windows[axis], f"{axis.name}_length" if axis.ragged else names.extent(axis)

@@ -15,7 +15,7 @@ from ..ir import (
 )
 from ..schedule.plan import Plan, ordered
 from .products import IDENTITY, Products
-from .scopes import ATOM, PRODUCT, SUM, Code, Scope
+from .scopes import ATOM, PRODUCT, Code, Scope
 from .values import call
 
 LONG_PRODUCT = 2048  # tensor cores truncate as they accumulate, so the tiles of a longer product are added outside them
@@ -60,9 +60,13 @@ class Reductions(Products):
             return replace(code, text=f"cumsum_by_product({', '.join([code.text, *options])})", binding=ATOM)
         if self.on_ascend and code.axes[-1] == axis:  # along the last axis it would be a scalar loop
             code = self.align(code, (axis, *code.axes[:-1]))
-        code = self.name(code, "terms") if exclusive and not code.text.isidentifier() else code
-        text = call("cumsum", code.text, f"axis={(self.frame or code.axes).index(axis)}", *["reverse=True"] * back)
-        return replace(code, text=text + f" - {code.text}" * exclusive, binding=SUM if exclusive else ATOM)
+        dimension = f"axis={(self.frame or code.axes).index(axis)}"
+        if exclusive and not self.on_ascend:
+            return replace(code, text=f"cumsum_before({code.text}, {dimension.upper()}, REVERSE={back})", binding=ATOM)
+        if exclusive:
+            code = self.align(code, (axis, *(each for each in code.axes if each != axis)))
+            code, dimension = replace(code, text=f"shifted({code.text}, REVERSE={back})"), "axis=0"
+        return replace(code, text=call("cumsum", code.text, dimension, *["reverse=True"] * back), binding=ATOM)
 
     def terms(self, value: Value) -> list[Value]:
         """If a value is formed part by part, the reduction that it is, or the products that it adds up."""

@@ -45,7 +45,7 @@ class Switches(Reductions):
         if set(value.detail) <= self.assumed or any((name, False) in self.assumed for name, _ in value.detail):
             return arm(not set(value.detail) <= self.assumed)
         # Formed before the branch: what both arms need, and a load that one shares with a product.
-        first, second = (cone([each], lambda v: not self.unit.owns(v) or bool(self.terms(v))) for each in value.args)
+        first, second = (cone([each], lambda v: self.is_given(v) or bool(self.terms(v))) for each in value.args)
         for each in (each for each in first + second if each.name and each.axes):
             loaded = each.op == "tensor" and each in self.kept_narrow and not self.plan.pipelined
             at_hand = all(axis in value.axes or not self.in_parts(self.unit, axis) for axis in each.axes)

@@ -31,6 +31,7 @@ _INFIX = {
     **{op: (sign, LOOSE) for op, sign in (("lt", "<"), ("le", "<="), ("gt", ">"), ("ge", ">="))},
 }
 _ON_INTEGERS = {"floordiv": "floor_divide", "maximum": "tl.maximum", "minimum": "tl.minimum"}
+LONGEST_EXPRESSION = 400  # letters. Python nests only so deep, and what has no name is spelled out at each use.
 
 
 def number(value: float) -> str:
@@ -71,8 +72,13 @@ class Values(Addressing):
 
     def triton_type(self, dtype: DType) -> str:
         if not dtype.is_variable:
-            return f"tl.{names.TRITON_TYPES[dtype.name]}"
+            return f"tl.{names.FULL_NAMES[dtype.name]}"
         return dtype.name.upper()
+
+    def is_given(self, value: Value) -> bool:
+        """Whether a value is given here: by another unit, the step before or, after the loop, its last step."""
+        ended = self.loop_scope not in self.chain or self.loop_scope is self.root
+        return not self.unit.owns(value) or (ended and any(value is carry.update for carry in self.kernel.carries))
 
     def key(self, value: Value) -> Hashable:
         return value, *map(self.lane, value.axes)
@@ -99,6 +105,8 @@ class Values(Addressing):
             code = self.name(code, value.name or "live")
         elif value.name and value.op not in ("scalar", "switch") and not value.tensors:
             code = self.name(code, value.name, value)
+        elif len(code.text) > LONGEST_EXPRESSION:
+            code = self.name(code, "partial", value)
         return self.remember(value, code)
 
     def convert(self, code: Code, dtype: DType) -> Code:
@@ -124,7 +132,8 @@ class Values(Addressing):
         if value.dtype == F32:  # arithmetic on positions and sizes, formed again exactly
             if not (code := self.recall((value, I64))):
                 code = self._elementwise(replace(value, dtype=I64, detail=I64))
-                code = self.name(code, value.name) if value.name else code
+                if value.name or len(code.text) > LONGEST_EXPRESSION:
+                    code = self.name(code, value.name or "partial")
                 self.deepest(code.scope).known[value, I64] = code
             return code
         return self.convert(self.get(value), I64)
@@ -175,7 +184,8 @@ class Values(Addressing):
                 return Code(length, (), I64, self.scope_of([value.detail.ragged]))
             case "position" if value.axes:
                 lane = self.lane(value.detail)
-                return Code(f"{lane.index}.to(tl.float32)", self.unit.dimensions(value.axes), F32, lane.scope)
+                text = f"{lane.index}.to({self.triton_type(value.dtype)})"
+                return Code(text, self.unit.dimensions(value.axes), value.dtype, lane.scope)
             case "position":
                 return Code(call("cast", value.detail.name, "tl.float32"), (), F32, self.scope_of([value.detail]))
             case "first" | "last":
@@ -192,6 +202,10 @@ class Values(Addressing):
                 return self._load(value)
             case "within" | "gather" | "visited" | "fetch":
                 return self.indexed(value)
+            case "copy" if self.on_ascend and (value.args[0].op, value.args[0].detail) == ("sub", I64) and value.axes:
+                return self._difference(value.args[0])
+            case "lt" | "le" | "gt" | "ge" | "eq" | "ne" if self.on_ascend and value.detail == I64 and value.axes:
+                return self._combine(value, [self._difference(value), Code("0.0", (), F32, self.root)], F32)
             case "copy":
                 return self.convert(self.get(value.args[0]), F32)
             case "exp" if self.on_ascend and value.args[0].op == "neg" and value.axes:  # a minus takes two instructions
@@ -200,6 +214,13 @@ class Values(Addressing):
             case "exp" if not self.on_ascend:
                 return self._combine(replace(value, op="exp2"), [self._to_base_two(value.args[0])], F32)
         return self._elementwise(value)
+
+    def _difference(self, value: Value) -> Code:
+        """Of the two tiles of integers that a value takes, in f32."""
+        operands = [self.whole(each) if each.is_whole else self.get(each) for each in value.args]
+        axes = ordered(self.plan, self.unit.dimensions(value.axes))
+        texts = [self.align(each, axes).text if each.axes else call("cast", each.text, "tl.int64") for each in operands]
+        return Code(f"difference({', '.join(texts)})", axes, F32, self.deepest(*(each.scope for each in operands)))
 
     def _to_base_two(self, power: Value) -> Code:
         """On CUDA, `tl.exp` spends three instructions on denormal results. The factor joins a smaller one if it can."""

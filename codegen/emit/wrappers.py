@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..axes import Axis, first_ragged, formula
-from ..ir import TARGETS, Family, Operator, Param, Role, Value
+from ..ir import F32, I32, TARGETS, Family, Operator, Param, Role, Value
 from . import names
 from .calls import Body, all_hold, body, test
 from .render import as_tuple, identifiers
@@ -20,6 +20,7 @@ class OperatorCode:
     inputs: dict[str, str]  # what reaches the kernels, with its type in a `torch.library` schema
     first: str  # a tensor that is always given
     cast: list[str]  # the inputs that autocast converts
+    adaptations: list[tuple[str, str]]  # of the tensors that a caller may give in another form
     declarations: list[tuple[str, str]]  # for `bind`, with the name of the argument that each checks
     layout: Param | None  # the argument that says whether sequences are packed
     conversions: list[tuple[str, str]]  # of the other arguments
@@ -31,19 +32,18 @@ class OperatorCode:
     annotation: str
     forward: Body
     backward: Body | None
+    omitted: dict[str, str]  # the inputs that the backward says nothing of, each with the place where it should
 
 
 def operator_code(family: Family, operator: Operator) -> OperatorCode:
     wanted = {name for calls in operator.backward.values() for call in calls for name in call.uses}
-    outputs, params = operator.outputs, operator.params
+    outputs, params, gradients = operator.outputs, operator.params, list(operator.gradients.values())
     signature = [_parameter(operator, param) for param in params]
     if keywords := [position for position, param in enumerate(params) if param.keyword_only]:
         signature.insert(keywords[0], "*")
     first = next(param for param in params if param.axes and not param.optional)
     calls = operator.calls("ascend") + operator.calls("cuda")
-    mentioned = identifiers(
-        " ".join(text for call in calls for text in (*call.uses, *dict(call.tests).values(), *dict(call.when)))
-    )
+    mentioned = identifiers(" ".join(text for call in calls for text in call.mentions))
     only_checked = [
         param for param in params if param.role in (Role.CHOICE, Role.INTEGER) and param.name not in mentioned
     ]
@@ -63,7 +63,8 @@ def operator_code(family: Family, operator: Operator) -> OperatorCode:
         inputs={param.name: _schema_type(param) for param in params if param not in only_checked},
         first=first.name + "[0]" * first.listed,
         cast=[param.name for param in params if casts and param.axes and param.dtype == working],
-        declarations=[(_declaration(operator, param), param.name) for param in shaping],
+        adaptations=[(param.name, text) for param in params if (text := _adaptation(param, first))],
+        declarations=[(_declaration(family, operator, param), param.name) for param in shaping],
         layout=next((param for param in params if param.is_layout), None),
         conversions=[(param.name, text) for param in params if (text := _conversion(operator, param))],
         outputs=outputs,
@@ -72,8 +73,9 @@ def operator_code(family: Family, operator: Operator) -> OperatorCode:
         needs=_needs(operator, outputs),
         returned=_returned(operator),
         annotation=_annotation(operator),
-        forward=body(operator, operator.forward, [param.name for param in outputs]),
-        backward=body(operator, operator.backward, list(operator.gradients.values())) if operator.backward else None,
+        forward=body(family, operator, operator.forward, [param.name for param in outputs], list(operator.results)),
+        backward=body(family, operator, operator.backward, gradients, gradients) if operator.backward else None,
+        omitted={name: f"{family.name}/{where.brief}" for name, where in operator.omitted.items()},
     )
 
 
@@ -150,7 +152,7 @@ def _schema_type(param: Param) -> str:
     return "Tensor[]" if param.listed else "Tensor?" if param.optional else "Tensor"
 
 
-def _declaration(operator: Operator, param: Param) -> str:
+def _declaration(family: Family, operator: Operator, param: Param) -> str:
     if param.role is Role.SIZE:
         return f"Size({param.name!r}, {param.detail.extent!r})"
     if param.is_layout:
@@ -161,13 +163,22 @@ def _declaration(operator: Operator, param: Param) -> str:
         shown = (operator.types[name] for name in (*operator.results, *(each.name for each in operator.params)))
         options = [f"leading_zero={param.role is Role.STARTS}", *["packs=True"] * operator.packs_by_bounds]
         options += ["read=True"] * (not operator.internal) * any(axis.cut for each in shown for axis in each.axes)
-        options += ["cover=True"] * any(call.kernel.slide is not None for call in operator.calls("ascend"))
+        slides = any(call.kernel.slide for call in operator.calls("ascend"))
+        options += ["cover=True"] * (slides or any(axis.cut and axis.cut[0] == param.detail for axis in family.axes))
         return f"Bounds({param.name!r}, {param.detail.extent!r}, {', '.join(options)})"
     shapes = tuple(tuple(map(_size_name, axes[param.listed :])) for axes in (param.axes, *param.other_shapes))
     dtype = param.dtype
     types = [f"_{dtype.name.upper()}", repr(dtype.name)] if dtype.is_variable else [as_tuple(names.torch_types(dtype))]
     options = [f"length={param.axes[0].extent!r}"] * param.listed + ["optional=True"] * param.optional
     return f"Tensor({', '.join([repr(param.name), repr(shapes), *types, *options, *['flat=True'] * param.flat])})"
+
+
+def _adaptation(param: Param, first: Param) -> str | None:
+    if param.dtype.kind == "index" and len(param.axes) == 1 and param.role is not Role.PAGES:
+        listed = f"_conversions.from_list({param.name!r}, {param.name}, {first.name})"
+        return f"_conversions.narrowed({listed})" if param.dtype == I32 and not param.describes_axis else listed
+    function = {F32: "widened", I32: "narrowed"}.get(param.dtype)
+    return f"_conversions.{function}({param.name})" if function and param.role is Role.INPUT else None
 
 
 def _conversion(operator: Operator, param: Param) -> str | None:

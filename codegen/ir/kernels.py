@@ -116,7 +116,7 @@ class Kernel:
     def skips(self) -> bool:
         """Whether some work depends on run-time bounds, and may be left out."""
         ranged = any(self.is_ranged(walk.axis) for walk in self.walks if walk.blocked or walk.axis.cut)
-        return ranged or any(walk.axis.dynamic for walk in self.loop)
+        return ranged or bool(self.joint) or any(walk.axis.dynamic for walk in self.loop)
 
     def is_ranged(self, axis: Axis) -> bool:
         """Whether each task has bounds of its own along an axis."""

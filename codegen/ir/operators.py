@@ -30,6 +30,12 @@ class Call:
     bypass: Bypass | None = None
 
     @property
+    def mentions(self) -> list[str]:
+        """The text of its arguments and of every test on which it depends."""
+        bypass = [self.bypass.test] if self.bypass else []
+        return [*self.uses, *dict(self.tests).values(), *dict(self.when), *bypass]
+
+    @property
     def uses(self) -> tuple[str, ...]:
         return self.arguments + (self.bypass.results if self.bypass else ())
 
@@ -59,6 +65,8 @@ class Operator:
     cotangents: dict[str, str] = field(default_factory=dict)  # by result
     backward: dict[Target, list[Call]] = field(default_factory=dict)
     gradients: dict[str, str] = field(default_factory=dict)  # by parameter
+    no_gradient: frozenset[str] = frozenset()  # the parameters for which the backward returns None
+    omitted: dict[str, Location] = field(default_factory=dict)  # the float tensors that it leaves out, with its end
     types: dict[str, Param] = field(default_factory=dict)  # of every name above
 
     @property
@@ -77,6 +85,15 @@ class Operator:
         wanted = {name for calls in self.backward.values() for call in calls for name in call.uses}
         intermediates = [name for call in self.forward["ascend"] for name in call.results if name in wanted]
         return [self.types[name] for name in dict.fromkeys([*self.results, *intermediates])]
+
+    @property
+    def callers_tensors(self) -> set[str]:
+        """The names that can stand for what a caller or autograd has passed."""
+        given = {*(param.name for param in self.params), *self.cotangents.values()}
+        for call in (call for target in TARGETS for call in self.calls(target)):
+            pairs = zip(call.results, call.bypass.results if call.bypass else (), strict=False)
+            given |= {name for name, stand_in in pairs if stand_in in given}
+        return given
 
     def calls(self, target: Target) -> list[Call]:
         return self.forward[target] + self.backward.get(target, [])
@@ -111,6 +128,7 @@ class Family:
     internal: list[Operator] = field(default_factory=list)  # they run only kernels that `operators` run too
     schedules: list[Schedule] = field(default_factory=list)
     variants: list[Variant] = field(default_factory=list)
+    read_beyond_window: set[Param] = field(default_factory=set)  # results of its kernels
 
     @property
     def working_type(self) -> DType:

@@ -11,6 +11,8 @@ from ..errors import Location
 Condition = tuple[tuple[str, bool], ...]
 
 BYTES = {"bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8, "bool": 1}
+# As torch and Triton spell them.
+FULL_NAMES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "i32": "int32", "i64": "int64"}
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Param:
     other_shapes: tuple[tuple[Axis, ...], ...] = ()  # of the same elements
     keyword_only: bool = False
     on_demand: bool = False  # a result that is None unless it is written
+    fill: float = 0.0  # what an `Out` holds where no task writes it
     declared: tuple[Axis, ...] = ()  # its axes as they are written, if the kernel takes a product of them apart
     # size, Starts, Ends, Pages: the axis. choice: the numbers. integer: the least and the most. A flag that tells
     # padded from packed sequences: the names of the two layouts. A part of a tensor: the whole and the part's name.

@@ -105,13 +105,15 @@ def cone(roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
 
 def optional_inputs(value: Value) -> set[str]:
     """Those without which a value does not exist. A carried value needs none, and to a chain an absent one is empty."""
-    needed: set[str] = set()
-    for part in cone([value], lambda each: each.op in ("switch", "carry")):
+    needs: dict[Value, set[str]] = {}
+    for part in cone([value], lambda each: each.op == "carry"):
+        parts = [needs[operand] for operand in part.args]
         if part.op == "switch":
-            needed |= optional_inputs(part.args[0]) - dict(part.detail).keys() | optional_inputs(part.args[1])
+            parts[0] = parts[0] - dict(part.detail).keys()
         elif part.op in ("tensor", "gather", "scalar") and part.detail.optional:
-            needed.add(part.detail.name)
-    return needed
+            parts.append({part.detail.name})
+        needs[part] = set().union(*parts)
+    return needs[value]
 
 
 def added_product(value: Value) -> Value | None:

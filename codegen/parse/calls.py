@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..axes import Axis, elements, first_ragged
 from ..errors import suggest
-from ..ir import TARGETS, Bypass, Call, Condition, Kernel, Operator, Param, Role, Target, cone
+from ..ir import FULL_NAMES, TARGETS, Bypass, Call, Condition, DType, Kernel, Operator, Param, Role, Target, cone
 from .expressions import Expressions, axis_names
 from .params import LEAST, MOST
 from .supplied import ARGUMENTS, supplied_kernel
@@ -38,9 +38,9 @@ def read_switch(syntax: Syntax, operator: Operator, node: ast.expr) -> str:
 
 
 def read_test(syntax: Syntax, operator: Operator, node: ast.expr, holds: bool = True) -> str:
-    """Switches and comparisons, of a parameter with a number or of sizes, joined by `and`, `or` and `not`, as Python.
+    """Switches and comparisons (of a parameter with a number, of sizes or of types), with `and`, `or` and `not`.
 
-    Unless `holds`, it is the opposite test.
+    Returns it as Python. Unless `holds`, it is the opposite test.
     """
     match node:
         case ast.BoolOp(op, values):
@@ -48,6 +48,14 @@ def read_test(syntax: Syntax, operator: Operator, node: ast.expr, holds: bool = 
             return f"({joined(read_test(syntax, operator, value, holds) for value in values)})"
         case ast.UnaryOp(ast.Not(), operand):
             return read_test(syntax, operator, operand, not holds)
+        case ast.Compare(ast.Name(name), [ast.Eq() | ast.NotEq() as op], [chosen]) if isinstance(
+            variable := syntax.names.get(name), DType
+        ):
+            dtype = syntax.lookup(chosen, DType)
+            if dtype.name not in variable.choices or variable not in (param.dtype for param in operator.params):
+                syntax.fail(node, f"compare the type of an argument of `{operator.name}` with one of its choices")
+            sign = "==" if isinstance(op, ast.Eq) == holds else "!="
+            return f"problem.{name} {sign} torch.{FULL_NAMES[dtype.name]}"
         case ast.Compare(ast.Name(name), [op], [number]) if type(op) in _SIGNS:
             param = next((param for param in operator.params if param.name == name), None)
             compared = f"{'not ' * (not holds)}{name} {_SIGNS[type(op)]}"  # NaN fails a comparison and its opposite
@@ -160,18 +168,18 @@ class Calls:
         return calls
 
     def _bypassed(self, names: list[ast.expr], call: ast.Call, node: ast.IfExp, known: Known, when: Condition) -> Call:
-        """`a, b = kernel(x) if switch else (x, None)`, or `a = kernel(x) if axis > 1 else x`."""
+        """`a, b = kernel(x) if test else (x, None)`, or `a = kernel(x) if axis > 1 else x`."""
         syntax, types, test = self.syntax, self.operator.types, node.test
         axis: Axis | None = None
         match test:
-            case ast.Compare(left, [ast.Gt()], [ast.Constant(1)]):
+            case ast.Compare(ast.Name(name) as left, [ast.Gt()], [ast.Constant(1)]) if name in syntax.names:
                 axis = syntax.lookup(left, Axis)
                 if axis.terms != ((axis,),) or axis.ragged or not axis.at_least:
                     syntax.fail(left, "this needs a declared axis that has at least one element and is not ragged")
                 text, assured = f"problem.{axis.extent} > 1", when
             case _:
                 text = read_test(syntax, self.operator, test)
-                assured = (*when, (read_switch(syntax, self.operator, test), True))
+                assured = (*when, (test.id if isinstance(test, ast.Name) else text, True))
         others = items(node.orelse)
         if len(others) != len(names):
             syntax.fail(node.orelse, "after `else`, give a tensor or None for each result")
@@ -239,6 +247,8 @@ class Calls:
     def _argument(self, node: ast.expr, formal: Param, known: Known, when: Condition) -> str:
         syntax = self.syntax
         if not isinstance(node, ast.Name) or node.id in syntax.names:
+            if formal.role is Role.FLAG and isinstance(node, ast.BoolOp | ast.UnaryOp | ast.Compare):
+                return read_test(syntax, self.operator, node)
             if formal.role is Role.FLAG:
                 return repr(syntax.literal(node, bool))
             if formal.role is Role.INTEGER:
@@ -291,6 +301,8 @@ class Calls:
                     )
                 tests.append((position, read_test(syntax, operator, node.test)))
                 given[formal.name] = node.body
+            elif formal.is_switch and kernel.switches_results(formal) and not isinstance(node, ast.Name | ast.Constant):
+                syntax.fail(node, f"a result's existence rests on `{formal.name}`, so pass a name or a literal")
         self._check_pages(call, kernel)
         arguments = tuple(self._argument(given[formal.name], formal, known, when) for formal in kernel.inputs)
         if len(names) != len(kernel.results):

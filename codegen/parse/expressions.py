@@ -22,6 +22,7 @@ from ..ir import (
     Stage,
     Value,
 )
+from .integers import exact, needs_exact
 from .syntax import Syntax, callee
 
 _OPERATORS: dict[type, str] = {
@@ -47,6 +48,11 @@ MAX_VALUES = 400  # a kernel's; passes recurse over them
 
 def axis_names(axes: Sequence[Axis]) -> str:
     return f"[{', '.join(axis.name for axis in axes)}]"
+
+
+def _broadcast(args: Sequence[Value]) -> list[Axis]:
+    widest_first = sorted(args, key=lambda operand: -len(operand.axes))
+    return list(dict.fromkeys(axis for operand in widest_first for axis in operand.axes))
 
 
 class Expressions:
@@ -141,11 +147,22 @@ class Expressions:
             and not args[0].axes
         ):
             return self.make(node, op, args, (), BOOL if op in COMPARISONS else I64, I64)
+        if needs_exact(op, args):
+            return self._exactly(node, op, args)
         if op == "floordiv":
             self.syntax.fail(node, "`//` takes two single whole numbers: for others write `floor(x / y)`")
-        widest_first = sorted(args, key=lambda operand: -len(operand.axes))
-        axes = list(dict.fromkeys(axis for operand in widest_first for axis in operand.axes))
-        return self.make(node, op, args, axes, BOOL if op in COMPARISONS + LOGICAL else F32)
+        return self.make(node, op, args, _broadcast(args), BOOL if op in COMPARISONS + LOGICAL else F32)
+
+    def _exactly(self, node: ast.AST, op: str, args: list[Value]) -> Value:
+        """A comparison or difference of integers that f32 may not hold."""
+
+        def remake(value: Value, operands: list[Value]) -> Value:
+            detail = value.detail if value.op == "position" else I64
+            return self.make(node, value.op, operands, value.axes, I64, detail)
+
+        operands = [exact(each, remake, {}) for each in args]
+        result = self.make(node, op, operands, _broadcast(args), I64 if op == "sub" else BOOL, I64)
+        return self._as_number(node, result) if op == "sub" else result
 
     def _as_number(self, node: ast.AST, tile: Value) -> Value:
         """Ascend would take integers one at a time. In f32 they are exact up to 2^24."""

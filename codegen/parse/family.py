@@ -15,6 +15,7 @@ from .params import read_alias
 from .schedules import read_schedule
 from .supplied import supplied_schedules
 from .syntax import Alias, Fragment, Syntax, callee, items, split_doc
+from .windows import read_beyond_window
 
 SHIPPED = Path(__file__).parents[2] / "specs"
 VERSION = 1  # of the language; a spec that states none has version 1
@@ -56,6 +57,7 @@ def read_family(path: Path) -> Family:
     read = [_variant(syntax, family, call) for call in variants]
     family.variants = list({variant.name: variant for variant in read}.values())
     _check_complete(family, Location(syntax.file, 1, 1))
+    family.read_beyond_window = read_beyond_window(family)
     return family
 
 

@@ -7,12 +7,14 @@ from typing import Any
 
 from ..axes import Axis
 from ..errors import suggest
-from ..ir import F32, I64, Carry, Condition, Kernel, Param, Phase, Role, Stage, Store, Value
+from ..ir import F32, I64, Carry, Condition, Kernel, Param, Phase, Role, Stage, Store, Value, cone
 from .expressions import BUILTINS, axis_names
 from .legality import check_kernel
 from .params import read_param
 from .slides import SLIDING, Slides
 from .syntax import MAX_FRAGMENTS, Fragment, Syntax, callee, items, split_doc
+
+_READ_ONLY = "`{}` is an input, and a kernel cannot change the caller's tensor: assign to a new name, or to an `Out`"
 
 
 def read_kernel(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr) -> Kernel:
@@ -33,9 +35,17 @@ def read_kernel(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr) 
         if shared := {walk.axis for walk in kernel.loop} & {walk.axis for walk in kernel.tasks}:
             syntax.fail(loop.iter, f"the tasks already walk `{shared.pop().name}`: leave it out of one of the two")
     kernel.params = [_taken_apart(kernel, param) for param in kernel.params]
-    _Body(syntax, kernel).statements(body)
+    reader = _Body(syntax, kernel)
+    reader.statements(body)
+    for target in (target for value, target in reader.shadowing.items() if value not in _used(kernel)):
+        syntax.fail(target, _READ_ONLY.format(ast.unparse(target)))
     check_kernel(kernel)
     return kernel
+
+
+def _used(kernel: Kernel) -> list[Value]:
+    bounds = (each for window in kernel.windows.values() for each in (window.first, window.end))
+    return cone([*kernel.values(), *bounds])
 
 
 def _taken_apart(kernel: Kernel, param: Param) -> Param:
@@ -55,6 +65,7 @@ class _Body(Slides):
         self.expanding: list[Fragment] = []
         self.when: Condition = ()
         self._target = self._prefix = ""  # what a fragment's result is assigned to, and what its names begin with
+        self.shadowing: dict[Value, ast.expr] = {}  # the values that have taken an input's name
         self._parts: dict[Param, Value] = {}
         self.locals = {param.name: self._input(param) for param in kernel.inputs if param.role is not Role.FLAG}
 
@@ -153,6 +164,8 @@ class _Body(Slides):
                 case ast.AugAssign(target, ast.Add(), source) if result := self._result(target):
                     self._store(node, result, Role.SUM, self.value(source))
                 case ast.AugAssign(ast.Name() as target, op, source):
+                    if self._names_input(target.id):
+                        self.syntax.fail(node, _READ_ONLY.format(target.id))
                     combined = ast.copy_location(ast.BinOp(target, op, source), node)
                     combined.source = node.source  # type: ignore[attr-defined]
                     self._assign([target], combined)
@@ -250,7 +263,14 @@ class _Body(Slides):
                 value = self.make(target, "copy", (value,), value.axes, F32)
             if value.op not in ("constant", "extent", "length"):
                 value.name = value.name or self._prefix + name
+            if self._names_input(name):
+                self.shadowing[value] = target
             self.locals[name] = value
+
+    def _names_input(self, name: str) -> bool:
+        """Whether a name is that of one of the kernel's tensors, and still stands for it."""
+        value = self.locals.get(name)
+        return bool(value and value.op == "tensor" and value.detail.name == name and not value.detail.part_name)
 
     def _new_name(self, target: ast.expr) -> str:
         name = self.syntax.name(target)

@@ -257,7 +257,7 @@ def _check_partial_sums(kernel: Kernel, store: Store) -> None:
         parts = [partial(operand) for operand in value.args]
         linear = {
             "add": len(parts) == 2 and parts[0] == parts[1] or any(operand.op == "carry" for operand in value.args),
-            "sub": len(parts) == 2 and parts[0] == parts[1],
+            **dict.fromkeys(("sub", "switch"), len(parts) == 2 and parts[0] == parts[1]),
             "mul": not all(parts),
             "div": len(parts) == 2 and not parts[1],
             "dot": not all(parts),

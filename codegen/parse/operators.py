@@ -229,7 +229,7 @@ def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
                 )
     body = split_doc(function)[1]
     entries = syntax.entries(_returned(syntax, function, body))
-    if not operator.cotangents or not entries:
+    if not operator.cotangents or all(ast.unparse(node) == "None" for _, node in entries):
         syntax.fail(function, "a backward takes the gradient of a result and returns `{input: gradient}`")
     # The backward is the same program for autograd on both targets, so it sees what both forwards compute.
     computed = [{name for call in operator.forward[target] for name in call.results} for target in TARGETS]
@@ -243,13 +243,18 @@ def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
         for key, node in entries:
             if (name := syntax.name(key)) not in inputs:
                 syntax.fail(key, f"`{name}` is not a float tensor of `{operator.name}`{suggest(name, inputs)}")
+            if ast.unparse(node) == "None":
+                operator.no_gradient |= {name}
+                continue
             operator.gradients[name] = _computed(syntax, node, fresh, known[name])
             match(syntax, node, operator.types[operator.gradients[name]], inputs[name])
             check_written(syntax, operator, node, known[name])
         _check_whole(syntax, body[-1], operator.backward[target], list(operator.gradients.values()))
         operator.exists |= fresh
-    if len(set(operator.gradients.values())) < len(entries):
+    if len(set(operator.gradients.values())) < len(operator.gradients):
         syntax.fail(body[-1], "each input needs a gradient tensor of its own")
+    mentioned = {*operator.gradients, *operator.no_gradient}
+    operator.omitted = {name: syntax.at(body[-1]) for name in inputs if name not in mentioned}
 
 
 def _check_whole(syntax: Syntax, node: ast.AST, calls: Sequence[Call], returned: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..axes import Axis, elements, first_ragged
 from ..ir import BOOL, F32, I32, I64, DType, Param, Role
-from .expressions import axis_names
+from .expressions import Expressions, axis_names
 from .syntax import Alias, Syntax, callee, items
 
 LEAST, MOST = -(2**63), 2**63 - 1
@@ -76,6 +76,11 @@ def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
             return replace(
                 blank, role=Role.CHOICE, dtype=I64, detail=tuple(syntax.integer(each, 0) for each in choices)
             )
+        case ast.Subscript(ast.Name("Out"), ast.Tuple([inner, written])):
+            param, fill = _tensor(syntax, blank, inner), Expressions(syntax).value(written)
+            if fill.op != "constant" or param.dtype.kind != "float":
+                syntax.fail(written, "expected a number, which a float result holds where no task writes it")
+            return replace(param, role=Role.OUT, fill=fill.detail)
         case ast.Subscript(ast.Name("Out" | "Sum" as wrapper), inner):
             param = replace(_tensor(syntax, blank, inner), role=Role(wrapper))
             if param.role is Role.SUM and param.dtype != F32:

@@ -4,7 +4,7 @@ import ast
 
 from ..axes import Axis
 from ..errors import SpecError
-from ..ir import F32, REDUCTIONS, SCANS, Kernel, Param, Role, Slide, Store, Value, Walk
+from ..ir import F32, REDUCTIONS, SCANS, Kernel, Param, Role, Slide, Store, Value, Walk, cone
 from .expressions import axis_names
 from .ranges import Ranges
 
@@ -59,13 +59,21 @@ def _holds_lead_in(param: Param, rest: tuple[Axis, ...]) -> bool:
     return plain and param.dtype.kind == "float" and param.axes[2:] == rest
 
 
-def _vanishes(value: Value, axis: Axis) -> bool:
-    """Whether it is zero past the end of a sequence, where tensors read as zeros."""
-    if value.op == "tensor":
-        return axis in value.axes
-    parts = [_vanishes(operand, axis) for operand in value.args]
-    rules = {"mul": any(parts), "div": all(parts[:1]), "where": all(parts[1:])}
-    return rules.get(value.op, value.op in ("add", "sub", "neg", "copy", "rounded", "switch", "sum") and all(parts))
+def _vanishes(terms: Value, axis: Axis) -> bool:
+    """Whether they are zero past the end of a sequence, where tensors read as zeros and so have no inverse."""
+    zero: set[Value] = set()
+    infinite: set[Value] = set()
+    for value in cone([terms]):
+        parts = [operand in zero for operand in value.args]
+        singular = value.op in ("div", "log", "rsqrt") and parts[-1]
+        if singular or (value.op != "where" and infinite.intersection(value.args)):
+            infinite.add(value)
+            continue
+        rules = {"mul": any(parts), "div": all(parts[:1]), "where": all(parts[1:]), "tensor": axis in value.axes}
+        linear = value.op in ("add", "sub", "neg", "copy", "rounded", "switch", "sum")
+        if rules.get(value.op, linear and all(parts)):
+            zero.add(value)
+    return terms in zero
 
 
 def check_slide(kernel: Kernel) -> None:
@@ -85,7 +93,9 @@ def check_slide(kernel: Kernel) -> None:
             raise SpecError(value.where, f"a `fold` or a sum over `{slide.axis.name}` goes straight to a result")
         if is_gathered(value) and not _vanishes(value.args[0], slide.axis):
             problem = f"these terms must vanish past a sequence's end: give each an input along `{slide.axis.name}`"
-            raise SpecError(value.where, f"{problem} as a factor")
+            raise SpecError(
+                value.where, f"{problem} as a factor, and no factor that is infinite where such inputs are 0"
+            )
     for store in kernel.stores:
         _check_store(kernel, slide, store, is_gathered(store.value))
 

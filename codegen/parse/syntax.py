@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 # What the generated launch functions and wrappers call their own variables and helpers.
 _HOST_NAMES = {
-    *("ascend_kernels", "autocast", "bind", "cdiv", "choice", "chunk", "chunks", "cuda_kernels", "dense", "device"),
+    *("ascend_kernels", "bind", "cdiv", "choice", "chunk", "chunks", "cuda_kernels", "dense", "device"),
     *("device_of", "each", "flag", "float", "int", "launch", "len", "list", "min", "problem", "programs", "real"),
     *("is_packed", "math", "members", "piece", "rank_rows", "results", "rules", "size", "split", "spread_out"),
     *("tasks", "teams", "teams_for", "token_chunks", "torch", "whole_number"),

@@ -49,9 +49,6 @@ def _check_turns(plan: Plan) -> None:
             "tasks can take turns only if they walk no ragged axis and have no window, "
             "and the only stage outside the loop is a vector stage that continues its last one",
         )
-    for carry in kernel.carries:
-        if carry.initial.stage and (pieces := kernel.loop[0].axis).cut:
-            raise SpecError(carry.where, f"in a pipeline over `{pieces.name}`, start this from the inputs alone")
 
 
 def _check_dimensions(plan: Plan, unit: Unit) -> None:
@@ -138,6 +135,7 @@ def _connect(plan: Plan) -> None:
             return not unit.owns(value)
 
         initial = [value.detail.initial for value in cone(roots, foreign) if value.op == "carry"]
+        initial += _if_no_steps(plan, unit, roots)
         unit.values = cone([*initial, *roots], foreign)
         axes = {axis for value in unit.values for axis in value.axes}
         unit.tiles = {axis: size for axis, size in plan.schedule.tiles[""].items() if axis in axes} | unit.tiles
@@ -156,6 +154,15 @@ def _connect(plan: Plan) -> None:
     for name, ring in plan.schedule.rings.items():
         if name not in names:
             raise SpecError(ring.where, f"no value `{name}` passes between stages{suggest(name, names)}")
+
+
+def _if_no_steps(plan: Plan, unit: Unit, roots: list[Value]) -> list[Value]:
+    """The initial values from earlier stages, which take the place of the loop's results if it has no step."""
+    if not plan.has_cursors or unit.stages[-1].phase is not Phase.AFTER:
+        return []
+    used = cone(roots, lambda value: not unit.owns(value))
+    carries = (carry for carry in plan.kernel.carries if carry.update in used)
+    return [carry.initial for carry in carries if carry.initial.stage]
 
 
 def _buffer(plan: Plan, name: str, value: Value, writer: Unit, reads: list[Read]) -> Buffer:

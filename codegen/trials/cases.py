@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from ..axes import Axis
-from ..emit.names import TRITON_TYPES
-from ..ir import BYTES, DType, Family, Kernel, Operator, Param, Role, Variant
+from ..ir import FULL_NAMES, BYTES, DType, Family, Kernel, Operator, Param, Role, Variant
 
 SCALAR = 0.125  # passed for every number that has no default
 COUNTS = 8  # integers that index nothing are below this
@@ -29,7 +28,7 @@ class Case:
         return self.dtypes.get(dtype.name, dtype.choices[0])
 
     def torch_type(self, dtype: DType) -> torch.dtype:
-        chosen: torch.dtype = getattr(torch, TRITON_TYPES[self.choice(dtype)])
+        chosen: torch.dtype = getattr(torch, FULL_NAMES[self.choice(dtype)])
         return chosen
 
 

@@ -7,14 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..arguments import (
-    Extent,
-    Tensor,
-    bind,
-    choice,
-    flag,
-    real,
-)
+from ..arguments import Extent, Tensor, bind, choice, flag, real
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
 from . import launch

@@ -390,7 +390,7 @@ def weights(
         tl.store(p_base + tl.arange(0, TOKEN_BLOCK), tl.exp(scores * scale - lse), mask=token_ok)
 
 
-@triton.jit(do_not_specialize=["tasks", "tokens", "chunk_start", "chunk_size"])
+@triton.jit(do_not_specialize=["tasks", "sources", "tokens", "chunk_start", "chunk_size"])
 def backward_plain(
     v_0_ptr,
     v_1_ptr,
@@ -433,8 +433,11 @@ def backward_plain(
     lse_ptr,
     dv_ptr,
     du_ptr,
+    excess_state_ptr,
+    mean_key_state_ptr,
     scale,
     tasks,
+    sources,
     tokens,
     chunk_start,
     chunk_size,
@@ -447,7 +450,11 @@ def backward_plain(
     U_HELD: tl.constexpr,
     DIM_TILE: tl.constexpr,
 ):
-    """With no output norm the output is the mixture, so one pass is enough."""
+    """With no output norm the output is the mixture, so one pass is enough.
+
+    It is rounded, though, and so the scores' gradients miss their sum of 0. Where the sources are alike, that excess
+    would swamp u's gradient, so it is taken off again.
+    """
     DIM_TILES: tl.constexpr = (WIDTH + DIM_TILE - 1) // DIM_TILE
     DIM_SPAN: tl.constexpr = DIM_TILES * DIM_TILE
     dim_all = tl.arange(0, DIM_SPAN)
@@ -470,19 +477,38 @@ def backward_plain(
             )
     if DU_HELD:
         du_all = tl.zeros([DIM_TILES, DIM_TILE] if DIM_TILES > 1 else [DIM_TILE], tl.float32)
+    mean_key_all = tl.full(
+        [DIM_TILES, DIM_TILE] if DIM_TILES > 1 else [DIM_TILE], 3.0, tl.float32
+    )  # overwritten before it is read
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token = tl.cast(task, tl.int64)
         g_base = g_ptr + token * g_token_stride
         if G_HELD:
             loaded = tl.load(g_base + dim_all, mask=dim_all_ok, other=0.0)
             g_all = loaded.reshape([DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded
+        mean_key_state_base = mean_key_state_ptr + token * WIDTH
+        for dim_tile in range(0, WIDTH, DIM_TILE):
+            dim = dim_tile + tl.arange(0, DIM_TILE)
+            mean_key = tl.load(mean_key_state_base + dim, mask=(dim < tl.where(chunk_start > 0, WIDTH, 0)), other=0.0)
+            mean_key_all = (
+                al.insert_slice(
+                    mean_key_all, mean_key.reshape([1, DIM_TILE]), (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)
+                )
+                if DIM_TILES > 1
+                else mean_key
+            )
+        excess_state_base = excess_state_ptr + token
+        if chunk_start == 0:
+            excess = tl.zeros([], tl.float32)
+        else:
+            excess = tl.load(excess_state_base)
         if V_HELD:
             v_base = v_0_ptr + token * v_token_stride
             loaded_ = tl.load(v_base + dim_all, mask=dim_all_ok, other=0.0)
             v_next = loaded_.reshape([DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded_
         lse_base = lse_ptr + token
         lse = tl.load(lse_base)
-        # delta (spec.py:68)
+        # delta (spec.py:75)
         delta = tl.zeros([], tl.float32)
         out_base = out_ptr + token * WIDTH
         for dim_tile_ in range(0, WIDTH, DIM_TILE):
@@ -522,7 +548,7 @@ def backward_plain(
                 v_next = loaded__.reshape([DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded__
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
-            # gradient (spec.py:71)
+            # gradient (spec.py:79)
             p = tl.exp(scores * scale - lse)
             sum_dim = tl.zeros([], tl.float32)
             for dim_tile_ in range(0, WIDTH, DIM_TILE):
@@ -545,9 +571,10 @@ def backward_plain(
                 else:
                     v = tl.load(v_base_ + dim_, mask=dim_ok_, other=0.0).to(tl.float32)
                 sum_dim = sum_dim + tl.sum(g_ * v, axis=0)
+            dscore = scale * p * (sum_dim - delta)
             rstd_base = rstd_ptr + source * tokens + token
             rstd = tl.load(rstd_base)
-            pull = scale * p * (sum_dim - delta) * rstd
+            pull = dscore * rstd
             dv_base = dv_ptr + (source * tokens + token) * WIDTH
             for dim_tile in range(0, WIDTH, DIM_TILE):
                 dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -578,7 +605,7 @@ def backward_plain(
                     ).to(tl.float32)
                 else:
                     v = tl.load(v_base_ + dim, mask=dim_ok, other=0.0).to(tl.float32)
-                # gradient (spec.py:71)
+                # gradient (spec.py:79)
                 share = pull * v
                 tl.store(
                     dv_base + dim,
@@ -599,8 +626,76 @@ def backward_plain(
                         else tile
                     )
                 else:
-                    # gradient (spec.py:71)
+                    # gradient (spec.py:79)
                     tl.atomic_add(du_ptr + dim, share, mask=dim_ok)
+            excess_next = excess + dscore
+            for dim_tile in range(0, WIDTH, DIM_TILE):
+                dim = dim_tile + tl.arange(0, DIM_TILE)
+                dim_ok = inside(dim, WIDTH, DIM_TILE)
+                mean_key = (
+                    al.extract_slice(mean_key_all, (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
+                    if DIM_TILES > 1
+                    else mean_key_all
+                )
+                if V_HELD:
+                    v = (
+                        al.extract_slice(v_all, (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
+                        if DIM_TILES > 1
+                        else v_all
+                    ).to(tl.float32)
+                else:
+                    v = tl.load(v_base_ + dim, mask=dim_ok, other=0.0).to(tl.float32)
+                mean_key_next = mean_key + p * rstd * v
+                mean_key_all = (
+                    al.insert_slice(
+                        mean_key_all,
+                        mean_key_next.reshape([1, DIM_TILE]),
+                        (dim_tile // DIM_TILE, 0),
+                        (1, DIM_TILE),
+                        (1, 1),
+                    )
+                    if DIM_TILES > 1
+                    else mean_key_next
+                )
+            excess = excess_next
+        # A loop of one step or none. Under an `if`, back end 1.0.0 gives a held sum's room away.
+        for _ in range((chunk_start + chunk_size == sources).to(tl.int32)):
+            for dim_tile in range(0, WIDTH, DIM_TILE):
+                dim = dim_tile + tl.arange(0, DIM_TILE)
+                dim_ok = inside(dim, WIDTH, DIM_TILE)
+                mean_key = (
+                    al.extract_slice(mean_key_all, (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
+                    if DIM_TILES > 1
+                    else mean_key_all
+                )
+                if DU_HELD:
+                    tile = (
+                        al.extract_slice(du_all, (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
+                        if DIM_TILES > 1
+                        else du_all
+                    ) + -excess * mean_key
+                    du_all = (
+                        al.insert_slice(
+                            du_all, tile.reshape([1, DIM_TILE]), (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)
+                        )
+                        if DIM_TILES > 1
+                        else tile
+                    )
+                else:
+                    # correct (spec.py:83)
+                    tl.atomic_add(du_ptr + dim, -excess * mean_key, mask=dim_ok)
+        if chunk_start + chunk_size < sources:
+            # gradient (spec.py:79)
+            tl.store(excess_state_base, excess)
+            for dim_tile in range(0, WIDTH, DIM_TILE):
+                dim = dim_tile + tl.arange(0, DIM_TILE)
+                dim_ok = inside(dim, WIDTH, DIM_TILE)
+                mean_key = (
+                    al.extract_slice(mean_key_all, (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
+                    if DIM_TILES > 1
+                    else mean_key_all
+                )
+                tl.store(mean_key_state_base + dim, mean_key, mask=dim_ok)
     if DU_HELD:
         tl.atomic_add(du_ptr + dim_all, du_all.reshape([DIM_SPAN]), mask=dim_all_ok)
 
@@ -737,7 +832,7 @@ def through_norm(
                     ).to(tl.float32)
                 else:
                     v = tl.load(v_base_ + dim, mask=dim_ok, other=0.0).to(tl.float32)
-                # mix (spec.py:83)
+                # mix (spec.py:94)
                 m_next = m + tl.exp(scores * scale - lse) * v
                 m_all = (
                     al.insert_slice(
@@ -748,7 +843,7 @@ def through_norm(
                 )
         # A loop of one step or none. Under an `if`, back end 1.0.0 gives a held sum's room away.
         for _ in range((chunk_start + chunk_size == sources).to(tl.int32)):
-            # norm (spec.py:85)
+            # norm (spec.py:96)
             sum_dim = tl.zeros([], tl.float32)
             sum_dim_ = tl.zeros([], tl.float32)
             for dim_tile in range(0, WIDTH, DIM_TILE):
@@ -824,7 +919,7 @@ def through_norm(
                         else tile
                     )
                 else:
-                    # norm (spec.py:85)
+                    # norm (spec.py:96)
                     tl.atomic_add(dnorm_ptr + dim, m * t * dout, mask=dim_ok)
         if chunk_start + chunk_size < sources:
             for dim_tile in range(0, WIDTH, DIM_TILE):
@@ -835,7 +930,7 @@ def through_norm(
                     if DIM_TILES > 1
                     else m_all
                 )
-                # mix (spec.py:83)
+                # mix (spec.py:94)
                 tl.store(m_state_base + dim, m, mask=dim_ok)
     if DNORM_HELD:
         tl.atomic_add(dnorm_ptr + dim_all, dnorm_all.reshape([DIM_SPAN]), mask=dim_all_ok)
@@ -957,7 +1052,7 @@ def backward_normed(
                 v_next = loaded__.reshape([DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded__
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
-            # gradient (spec.py:99)
+            # gradient (spec.py:110)
             p = tl.exp(scores * scale - lse)
             sum_dim = tl.zeros([], tl.float32)
             for dim_tile_ in range(0, WIDTH, DIM_TILE):
@@ -980,9 +1075,10 @@ def backward_normed(
                 else:
                     v = tl.load(v_base_ + dim_, mask=dim_ok_, other=0.0).to(tl.float32)
                 sum_dim = sum_dim + tl.sum(g_ * v, axis=0)
+            dscore = scale * p * (sum_dim - delta)
             rstd_base = rstd_ptr + source * tokens + token
             rstd = tl.load(rstd_base)
-            pull = scale * p * (sum_dim - delta) * rstd
+            pull = dscore * rstd
             dv_base = dv_ptr + (source * tokens + token) * WIDTH
             for dim_tile in range(0, WIDTH, DIM_TILE):
                 dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -1013,7 +1109,7 @@ def backward_normed(
                     ).to(tl.float32)
                 else:
                     v = tl.load(v_base_ + dim, mask=dim_ok, other=0.0).to(tl.float32)
-                # gradient (spec.py:99)
+                # gradient (spec.py:110)
                 share = pull * v
                 tl.store(
                     dv_base + dim,
@@ -1034,7 +1130,7 @@ def backward_normed(
                         else tile
                     )
                 else:
-                    # gradient (spec.py:99)
+                    # gradient (spec.py:110)
                     tl.atomic_add(du_ptr + dim, share, mask=dim_ok)
     if DU_HELD:
         tl.atomic_add(du_ptr + dim_all, du_all.reshape([DIM_SPAN]), mask=dim_all_ok)
@@ -1063,11 +1159,11 @@ def weight_gradients(
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
         du = tl.load(du_ptr + dim, mask=dim_ok, other=0.0)
         gain = tl.load(gain_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
-        # round (spec.py:115)
+        # round (spec.py:126)
         tl.store(dquery_ptr + dim, (du * gain).to(QUERY_TYPE), mask=dim_ok)
         query = tl.load(query_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
         tl.store(dgain_ptr + dim, (du * query).to(GAIN_TYPE), mask=dim_ok)
         if HAS_SUMS:
             sums = tl.load(sums_ptr + dim, mask=dim_ok, other=0.0)
-            # round (spec.py:115)
+            # round (spec.py:126)
             tl.store(dnorm_ptr + dim, sums.to(NORM_TYPE), mask=dim_ok)

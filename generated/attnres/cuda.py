@@ -276,7 +276,7 @@ def weights(
     tl.store(p_base + tl.arange(0, TOKEN_BLOCK), tl.exp2((scores * scale - lse) * LOG2E), mask=token_ok)
 
 
-@triton.jit(do_not_specialize=["tasks", "tokens", "chunk_start", "chunk_size"])
+@triton.jit(do_not_specialize=["tasks", "sources", "tokens", "chunk_start", "chunk_size"])
 def backward_plain(
     v_0_ptr,
     v_1_ptr,
@@ -319,8 +319,11 @@ def backward_plain(
     lse_ptr,
     dv_ptr,
     du_ptr,
+    excess_state_ptr,
+    mean_key_state_ptr,
     scale,
     tasks,
+    sources,
     tokens,
     chunk_start,
     chunk_size,
@@ -330,7 +333,11 @@ def backward_plain(
     DIM_BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """With no output norm the output is the mixture, so one pass is enough."""
+    """With no output norm the output is the mixture, so one pass is enough.
+
+    It is rounded, though, and so the scores' gradients miss their sum of 0. Where the sources are alike, that excess
+    would swamp u's gradient, so it is taken off again.
+    """
     IO: tl.constexpr = v_0_ptr.dtype.element_ty
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
@@ -352,13 +359,24 @@ def backward_plain(
         du_total_rest = tl.zeros([DIM_REST], tl.float32)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token = tl.cast(task, tl.int64)
+        excess_state_base = excess_state_ptr + token
+        if chunk_start == 0:
+            excess = tl.zeros([], tl.float32)
+        else:
+            excess = tl.load(excess_state_base)
+        mean_key_state_base = mean_key_state_ptr + token * WIDTH
+        mean_key = tl.load(mean_key_state_base + dim, mask=(dim < tl.where(chunk_start > 0, WIDTH, 0)), other=0.0)
+        if DIM_REST > 0:
+            mean_key_rest = tl.load(
+                mean_key_state_base + dim_rest, mask=(dim_rest < tl.where(chunk_start > 0, WIDTH, 0)), other=0.0
+            )
         lse_base = lse_ptr + token
         lse = tl.load(lse_base)
         g_base = g_ptr + token * g_token_stride
         g = tl.load(g_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if DIM_REST > 0:
             g_rest = tl.load(g_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
-        # delta (spec.py:68)
+        # delta (spec.py:75)
         delta = tl.zeros([], tl.float32)
         out_base = out_ptr + token * WIDTH
         out = tl.load(out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
@@ -376,7 +394,7 @@ def backward_plain(
             )  # fmt: skip
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
-            # gradient (spec.py:71)
+            # gradient (spec.py:79)
             p = tl.exp2((scores * scale - lse) * LOG2E)
             sum_dim = tl.zeros([], tl.float32)
             v_base = v_ptr + token * v_token_stride
@@ -385,9 +403,10 @@ def backward_plain(
             if DIM_REST > 0:
                 v_rest = tl.load(v_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
                 sum_dim = sum_dim + tl.sum(g_rest * v_rest, axis=0)
+            dscore = scale * p * (sum_dim - delta)
             rstd_base = rstd_ptr + source * tokens + token
             rstd = tl.load(rstd_base)
-            pull = scale * p * (sum_dim - delta) * rstd
+            pull = dscore * rstd
             share = pull * v
             dv_base = dv_ptr + (source * tokens + token) * WIDTH
             tl.store(
@@ -406,6 +425,25 @@ def backward_plain(
                     mask=dim_ok_rest,
                 )
                 du_total_rest += share_rest
+            excess_next = excess + dscore
+            mean_key_next = mean_key + p * rstd * v
+            if DIM_REST > 0:
+                mean_key_next_rest = mean_key_rest + p * rstd * v_rest
+            excess, mean_key = excess_next, mean_key_next
+            if DIM_REST > 0:
+                mean_key_rest = mean_key_next_rest
+        if chunk_start + chunk_size == sources:
+            # correct (spec.py:83)
+            du_total += -excess * mean_key
+            if DIM_REST > 0:
+                du_total_rest += -excess * mean_key_rest
+        if chunk_start + chunk_size < sources:
+            tl.debug_barrier()  # every warp has read the state that this replaces
+            # gradient (spec.py:79)
+            tl.store(excess_state_base, excess)
+            tl.store(mean_key_state_base + dim, mean_key, mask=dim_ok)
+            if DIM_REST > 0:
+                tl.store(mean_key_state_base + dim_rest, mean_key_rest, mask=dim_ok_rest)
     tl.atomic_add(du_ptr + dim, du_total, mask=dim_ok, sem="relaxed")
     if DIM_REST > 0:
         tl.atomic_add(du_ptr + dim_rest, du_total_rest, mask=dim_ok_rest, sem="relaxed")
@@ -498,7 +536,7 @@ def through_norm(
             scores = tl.load(scores_base)
             v_base = v_ptr + token * v_token_stride
             v = tl.load(v_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-            # mix (spec.py:83)
+            # mix (spec.py:94)
             m_next = m + tl.exp2((scores * scale - lse) * LOG2E) * v
             if DIM_REST > 0:
                 v_rest = tl.load(v_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
@@ -507,7 +545,7 @@ def through_norm(
             if DIM_REST > 0:
                 m_rest = m_next_rest
         if chunk_start + chunk_size == sources:
-            # norm (spec.py:85)
+            # norm (spec.py:96)
             sum_dim = tl.zeros([], tl.float32)
             sum_dim_ = tl.zeros([], tl.float32)
             sum_dim = sum_dim + tl.sum(tl.where(dim_ok, m * m, 0.0), axis=0)
@@ -536,7 +574,7 @@ def through_norm(
                 dnorm_total_rest += m_rest * t * dout_rest
         if chunk_start + chunk_size < sources:
             tl.debug_barrier()  # every warp has read the state that this replaces
-            # mix (spec.py:83)
+            # mix (spec.py:94)
             tl.store(m_state_base + dim, m, mask=dim_ok)
             if DIM_REST > 0:
                 tl.store(m_state_base + dim_rest, m_rest, mask=dim_ok_rest)
@@ -637,7 +675,7 @@ def backward_normed(
             )  # fmt: skip
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
-            # gradient (spec.py:99)
+            # gradient (spec.py:110)
             p = tl.exp2((scores * scale - lse) * LOG2E)
             sum_dim = tl.zeros([], tl.float32)
             v_base = v_ptr + token * v_token_stride
@@ -646,9 +684,10 @@ def backward_normed(
             if DIM_REST > 0:
                 v_rest = tl.load(v_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
                 sum_dim = sum_dim + tl.sum(g_rest * v_rest, axis=0)
+            dscore = scale * p * (sum_dim - delta)
             rstd_base = rstd_ptr + source * tokens + token
             rstd = tl.load(rstd_base)
-            pull = scale * p * (sum_dim - delta) * rstd
+            pull = dscore * rstd
             share = pull * v
             dv_base = dv_ptr + (source * tokens + token) * WIDTH
             tl.store(
@@ -694,11 +733,11 @@ def weight_gradients(
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
     du = tl.load(du_ptr + dim, mask=dim_ok, other=0.0)
     gain = tl.load(gain_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
-    # round (spec.py:115)
+    # round (spec.py:126)
     tl.store(dquery_ptr + dim, (du * gain).to(QUERY_TYPE), mask=dim_ok)
     query = tl.load(query_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
     tl.store(dgain_ptr + dim, (du * query).to(GAIN_TYPE), mask=dim_ok)
     if HAS_SUMS:
         sums = tl.load(sums_ptr + dim, mask=dim_ok, other=0.0)
-        # round (spec.py:115)
+        # round (spec.py:126)
         tl.store(dnorm_ptr + dim, sums.to(NORM_TYPE), mask=dim_ok)

@@ -168,6 +168,11 @@ def backward_plain(device: Device, problem: Problem, v, query, gain, out, g, sco
     dv = device.empty((problem.sources, problem.tokens, problem.width), problem.io)
     du = device.zeros((problem.width,), torch.float32)
     chunks = split(32, v)
+    if len(chunks) > 1:
+        excess_state = device.empty((problem.tokens,), torch.float32)
+        mean_key_state = device.empty((problem.tokens, problem.width), torch.float32)
+    else:
+        excess_state = mean_key_state = device.empty((1,), torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.backward_plain_ascend, problem, device, problem.width)
         tasks = problem.tokens
@@ -186,8 +191,11 @@ def backward_plain(device: Device, problem: Problem, v, query, gain, out, g, sco
                 lse,
                 dv,
                 du,
+                excess_state,
+                mean_key_state,
                 scale,
                 tasks,
+                problem.sources,
                 problem.tokens,
                 chunk.start,
                 chunk.size,
@@ -219,8 +227,11 @@ def backward_plain(device: Device, problem: Problem, v, query, gain, out, g, sco
                 lse,
                 dv,
                 du,
+                excess_state,
+                mean_key_state,
                 scale,
                 tasks,
+                problem.sources,
                 problem.tokens,
                 chunk.start,
                 chunk.size,

@@ -47,9 +47,9 @@ def weights_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
 def backward_plain_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(width, 1)
     du_held = 1
-    v_held = fits((-2 * dim_block * du_held - 1024 * itemsize + 77824) // (dim_block * itemsize))
+    v_held = fits((-2 * dim_block * du_held - 2 * dim_block - 1024 * itemsize + 77824) // (dim_block * itemsize))
     g_held = fits(
-        (-4 * dim_block * du_held - 2 * dim_block * itemsize * v_held - 2048 * itemsize + 155648)
+        (-4 * dim_block * du_held - 2 * dim_block * itemsize * v_held - 4 * dim_block - 2048 * itemsize + 155648)
         // (dim_block * itemsize)
     )
     u_held = fits(
@@ -57,6 +57,7 @@ def backward_plain_ascend(width: int, itemsize: int, vector_cores: int) -> dict[
             -4 * dim_block * du_held
             - dim_block * g_held * itemsize
             - 2 * dim_block * itemsize * v_held
+            - 4 * dim_block
             - 2048 * itemsize
             + 155648
         )
@@ -70,6 +71,7 @@ def backward_plain_ascend(width: int, itemsize: int, vector_cores: int) -> dict[
             - dim_block * g_held * itemsize
             - 2 * dim_block * itemsize * v_held
             - 4 * dim_block * u_held
+            - 4 * dim_block
             + 174080
         )
         // (2 * itemsize + 18),

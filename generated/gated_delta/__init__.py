@@ -5,17 +5,8 @@ from __future__ import annotations
 
 import torch
 
-from ..arguments import (
-    Bounds,
-    Extent,
-    Size,
-    Tensor,
-    autocast,
-    bind,
-    choice,
-    flag,
-    real,
-)
+from .. import conversions as _conversions  # no name in a spec begins so
+from ..arguments import Bounds, Extent, Size, Tensor, bind, choice, flag, real
 from ..autograd import Operator
 from ..device import device_of
 from . import launch
@@ -79,12 +70,15 @@ def chunk_gated_delta_rule(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The gated delta rule over q, k [B, T, H, K] and v [B, T, HV, V]; returns o like v, and the final state or None.
 
-    g [B, T, HV] is each token's log decay, in float32, and beta [B, T, HV] its writing strength. States are float32
+    g [B, T, HV] is each token's log decay, and beta [B, T, HV] its writing strength. States are float32
     [N, HV, K, V]. With cu_seqlens [N + 1], B is 1 and holds N sequences end to end. scale defaults to K ** -0.5.
     """
-    q = autocast(q)
-    k = autocast(k)
-    v = autocast(v)
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    v = _conversions.autocast(v)
+    g = _conversions.widened(g)
+    initial_state = _conversions.widened(initial_state)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _chunk_gated_delta_rule_problem(cu_seqlens, q, k, v, g, beta, initial_state, chunk_size)
     scale = problem.key_dim ** (-0.5) if scale is None else real("scale", scale)
     output_final_state = flag("output_final_state", output_final_state)
@@ -112,7 +106,7 @@ def chunk_gated_delta_rule(
 
 
 _CHUNK_GATED_DELTA_RULE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
@@ -186,10 +180,18 @@ def _chunk_gated_delta_rule_forward(
 ):
     device = device_of(q)
     plain, lasting, _ = launch.gates(device, problem, g, beta, scale, False, False)
-    f, A, w, u, scores = launch.prepare(device, problem, q, k, v, plain, use_qk_l2norm_in_kernel)
+    q_in, _ = (
+        launch.normalise(device, problem, q) if (use_qk_l2norm_in_kernel and problem.io == torch.float16) else (q, None)
+    )
+    k_in, _ = (
+        launch.normalise(device, problem, k) if (use_qk_l2norm_in_kernel and problem.io == torch.float16) else (k, None)
+    )
+    f, A, w, u, scores = launch.prepare(
+        device, problem, q_in, k_in, v, plain, (use_qk_l2norm_in_kernel and problem.io != torch.float16)
+    )
     del plain
     _, _, o, final_state = launch.scan(
-        device, problem, q, k, w, u, scores, f, lasting, initial_state, False, output_final_state
+        device, problem, q_in, k_in, w, u, scores, f, lasting, initial_state, False, output_final_state
     )
     return (o, final_state, lasting, f, A)
 
@@ -215,15 +217,21 @@ def _chunk_gated_delta_rule_backward(
     dht,
 ):
     device = device_of(q)
-    w_again, u_again, dv_local = launch.replay(device, problem, q, k, v, f, A, do)
+    q_again, q_shrink = (
+        launch.normalise(device, problem, q) if (use_qk_l2norm_in_kernel and problem.io == torch.float16) else (q, None)
+    )
+    k_again, k_shrink = (
+        launch.normalise(device, problem, k) if (use_qk_l2norm_in_kernel and problem.io == torch.float16) else (k, None)
+    )
+    w_again, u_again, dv_local = launch.replay(device, problem, q_again, k_again, v, f, A, do)
     h, v_new, _, _ = launch.scan(
-        device, problem, None, k, w_again, u_again, None, f, lasting, initial_state, True, False
+        device, problem, None, k_again, w_again, u_again, None, f, lasting, initial_state, True, False
     )
     del u_again
-    dh, du, dh0 = launch.scan_back(device, problem, q, k, w_again, do, dv_local, f, lasting, dht, True)
+    dh, du, dh0 = launch.scan_back(device, problem, q_again, k_again, w_again, do, dv_local, f, lasting, dht, True)
     del w_again, dv_local
     dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
-        device, problem, q, k, v, f, lasting, A, h, v_new, du, do, dh
+        device, problem, q_again, k_again, v, f, lasting, A, h, v_new, du, do, dh
     )
     del h, v_new, dh, du
     dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
@@ -232,9 +240,9 @@ def _chunk_gated_delta_rule_backward(
     del dk_heads
     dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
     del pairs, states, after, kept
-    dq_raw = launch.free_norm(device, problem, dq, q) if use_qk_l2norm_in_kernel else (dq)
-    del dq
-    dk_raw = launch.free_norm(device, problem, dk, k) if use_qk_l2norm_in_kernel else (dk)
+    dq_raw = launch.free_norm(device, problem, dq, q_again, q_shrink) if use_qk_l2norm_in_kernel else (dq)
+    del q_again, q_shrink, dq
+    dk_raw = launch.free_norm(device, problem, dk, k_again, k_shrink) if use_qk_l2norm_in_kernel else (dk)
     return (dq_raw, dk_raw, dvalues, dg, dbeta, dh0)
 
 
@@ -275,8 +283,10 @@ def chunk_gated_delta_rule_fwd_prepare(
     chunk_size: int = 64,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """From each token's log decay: G (its running sum in each chunk), A (each chunk's inverse), w and u."""
-    k = autocast(k)
-    v = autocast(v)
+    k = _conversions.autocast(k)
+    v = _conversions.autocast(v)
+    g = _conversions.widened(g)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, k)
     problem = _chunk_gated_delta_rule_fwd_prepare_problem(cu_seqlens, k, v, g, beta, chunk_size)
     chunk_size = int(chunk_size)
     results = _chunk_gated_delta_rule_fwd_prepare(problem, k, v, g, beta, cu_seqlens, chunk_size)
@@ -284,7 +294,7 @@ def chunk_gated_delta_rule_fwd_prepare(
 
 
 _CHUNK_GATED_DELTA_RULE_FWD_PREPARE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
     Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
@@ -354,9 +364,12 @@ def chunk_gated_delta_rule_fwd_apply_state(
     chunk_size: int = 64,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The scan, with G as `g`: h (the state that enters each chunk), v_new and the final state."""
-    k = autocast(k)
-    w = autocast(w)
-    u = autocast(u)
+    k = _conversions.autocast(k)
+    w = _conversions.autocast(w)
+    u = _conversions.autocast(u)
+    g = _conversions.widened(g)
+    initial_state = _conversions.widened(initial_state)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, k)
     problem = _chunk_gated_delta_rule_fwd_apply_state_problem(cu_seqlens, k, g, w, u, initial_state, chunk_size)
     output_final_state = flag("output_final_state", output_final_state)
     chunk_size = int(chunk_size)
@@ -367,7 +380,7 @@ def chunk_gated_delta_rule_fwd_apply_state(
 
 
 _CHUNK_GATED_DELTA_RULE_FWD_APPLY_STATE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
     Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
@@ -467,10 +480,12 @@ def chunk_gated_delta_rule_fwd_output(
     chunk_size: int = 64,
 ) -> torch.Tensor:
     """o, with G as `g`."""
-    q = autocast(q)
-    k = autocast(k)
-    v_new = autocast(v_new)
-    h = autocast(h)
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    v_new = _conversions.autocast(v_new)
+    h = _conversions.autocast(h)
+    g = _conversions.widened(g)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _chunk_gated_delta_rule_fwd_output_problem(cu_seqlens, q, k, v_new, h, g, chunk_size)
     scale = real("scale", scale)
     chunk_size = int(chunk_size)
@@ -479,7 +494,7 @@ def chunk_gated_delta_rule_fwd_output(
 
 
 _CHUNK_GATED_DELTA_RULE_FWD_OUTPUT_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("v_new", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
@@ -545,9 +560,12 @@ def chunk_gated_delta_rule_fwd(
     chunk_size: int = 64,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The three forward stages: G, o, A and the final state."""
-    q = autocast(q)
-    k = autocast(k)
-    v = autocast(v)
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    v = _conversions.autocast(v)
+    g = _conversions.widened(g)
+    initial_state = _conversions.widened(initial_state)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _chunk_gated_delta_rule_fwd_problem(cu_seqlens, q, k, v, g, beta, initial_state, chunk_size)
     scale = real("scale", scale)
     output_final_state = flag("output_final_state", output_final_state)
@@ -559,7 +577,7 @@ def chunk_gated_delta_rule_fwd(
 
 
 _CHUNK_GATED_DELTA_RULE_FWD_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
@@ -650,11 +668,14 @@ def chunk_gated_delta_rule_bwd_prepare(
     chunk_size: int = 64,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """w, h, v_new and dv_local, with G as `g`."""
-    q = autocast(q)
-    k = autocast(k)
-    v = autocast(v)
-    A = autocast(A)
-    do = autocast(do)
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    v = _conversions.autocast(v)
+    A = _conversions.autocast(A)
+    do = _conversions.autocast(do)
+    g = _conversions.widened(g)
+    initial_state = _conversions.widened(initial_state)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _chunk_gated_delta_rule_bwd_prepare_problem(
         cu_seqlens, q, k, v, g, beta, A, do, initial_state, chunk_size
     )
@@ -667,7 +688,7 @@ def chunk_gated_delta_rule_bwd_prepare(
 
 
 _CHUNK_GATED_DELTA_RULE_BWD_PREPARE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
@@ -785,11 +806,15 @@ def chunk_gated_delta_rule_bwd_state(
     chunk_size: int = 64,
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
     """The reverse scan, with G as `g` and dv_local as `dv`: dh (of the state that leaves each chunk), dh0 and du."""
-    q = autocast(q)
-    k = autocast(k)
-    w = autocast(w)
-    do = autocast(do)
-    dv = autocast(dv)
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    w = _conversions.autocast(w)
+    do = _conversions.autocast(do)
+    dv = _conversions.autocast(dv)
+    g = _conversions.widened(g)
+    initial_state = _conversions.widened(initial_state)
+    dht = _conversions.widened(dht)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _chunk_gated_delta_rule_bwd_state_problem(cu_seqlens, q, k, w, g, do, dv, initial_state, dht, chunk_size)
     scale = real("scale", scale)
     chunk_size = int(chunk_size)
@@ -800,7 +825,7 @@ def chunk_gated_delta_rule_bwd_state(
 
 
 _CHUNK_GATED_DELTA_RULE_BWD_STATE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
@@ -912,16 +937,18 @@ def chunk_gated_delta_rule_bwd_finish(
     chunk_size: int = 64,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """dq, dk, dv, dbeta and dg, with G as `g` and du as `dv`."""
-    q = autocast(q)
-    k = autocast(k)
-    v = autocast(v)
-    A = autocast(A)
-    w = autocast(w)
-    h = autocast(h)
-    v_new = autocast(v_new)
-    dv = autocast(dv)
-    do = autocast(do)
-    dh = autocast(dh)
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    v = _conversions.autocast(v)
+    A = _conversions.autocast(A)
+    w = _conversions.autocast(w)
+    h = _conversions.autocast(h)
+    v_new = _conversions.autocast(v_new)
+    dv = _conversions.autocast(dv)
+    do = _conversions.autocast(do)
+    dh = _conversions.autocast(dh)
+    g = _conversions.widened(g)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _chunk_gated_delta_rule_bwd_finish_problem(
         cu_seqlens, q, k, v, g, beta, A, w, h, v_new, dv, do, dh, chunk_size
     )
@@ -934,7 +961,7 @@ def chunk_gated_delta_rule_bwd_finish(
 
 
 _CHUNK_GATED_DELTA_RULE_BWD_FINISH_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
@@ -1051,11 +1078,15 @@ def chunk_gated_delta_rule_bwd(
     chunk_size: int = 64,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The three backward stages, with G as `g`: dq, dk, dv, dbeta, dg and dh0."""
-    q = autocast(q)
-    k = autocast(k)
-    v = autocast(v)
-    A = autocast(A)
-    do = autocast(do)
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    v = _conversions.autocast(v)
+    A = _conversions.autocast(A)
+    do = _conversions.autocast(do)
+    g = _conversions.widened(g)
+    initial_state = _conversions.widened(initial_state)
+    dht = _conversions.widened(dht)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _chunk_gated_delta_rule_bwd_problem(cu_seqlens, q, k, v, g, beta, A, do, initial_state, dht, chunk_size)
     scale = real("scale", scale)
     chunk_size = int(chunk_size)
@@ -1073,7 +1104,7 @@ def chunk_gated_delta_rule_bwd(
 
 
 _CHUNK_GATED_DELTA_RULE_BWD_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
@@ -1201,9 +1232,11 @@ def chunk_gated_delta_rule_fwd_prepare_saved(
     float,
 ]:
     """q_norm, k_norm, q_inv_norm, k_inv_norm, g_cumsum, A, w, u and the scale."""
-    q = autocast(q)
-    k = autocast(k)
-    v = autocast(v)
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    v = _conversions.autocast(v)
+    g = _conversions.widened(g)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _chunk_gated_delta_rule_fwd_prepare_saved_problem(cu_seqlens, q, k, v, g, beta, chunk_size)
     scale = problem.key_dim ** (-0.5) if scale is None else real("scale", scale)
     use_qk_l2norm_in_kernel = flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
@@ -1215,7 +1248,7 @@ def chunk_gated_delta_rule_fwd_prepare_saved(
 
 
 _CHUNK_GATED_DELTA_RULE_FWD_PREPARE_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
@@ -1314,9 +1347,12 @@ def chunk_gated_delta_rule_fwd_apply_state_saved(
     cu_seqlens: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """h, v_new and the final state."""
-    k_norm = autocast(k_norm)
-    w = autocast(w)
-    u = autocast(u)
+    k_norm = _conversions.autocast(k_norm)
+    w = _conversions.autocast(w)
+    u = _conversions.autocast(u)
+    g_cumsum = _conversions.widened(g_cumsum)
+    initial_state = _conversions.widened(initial_state)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, k_norm)
     problem = _chunk_gated_delta_rule_fwd_apply_state_saved_problem(
         cu_seqlens, k_norm, g_cumsum, w, u, initial_state, chunk_size
     )
@@ -1329,7 +1365,7 @@ def chunk_gated_delta_rule_fwd_apply_state_saved(
 
 
 _CHUNK_GATED_DELTA_RULE_FWD_APPLY_STATE_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
     Tensor("k_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("g_cumsum", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
     Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
@@ -1429,10 +1465,12 @@ def chunk_gated_delta_rule_fwd_output_saved(
     cu_seqlens: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """o."""
-    q_norm = autocast(q_norm)
-    k_norm = autocast(k_norm)
-    h = autocast(h)
-    v_new = autocast(v_new)
+    q_norm = _conversions.autocast(q_norm)
+    k_norm = _conversions.autocast(k_norm)
+    h = _conversions.autocast(h)
+    v_new = _conversions.autocast(v_new)
+    g_cumsum = _conversions.widened(g_cumsum)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q_norm)
     problem = _chunk_gated_delta_rule_fwd_output_saved_problem(
         cu_seqlens, q_norm, k_norm, g_cumsum, h, v_new, chunk_size
     )
@@ -1445,7 +1483,7 @@ def chunk_gated_delta_rule_fwd_output_saved(
 
 
 _CHUNK_GATED_DELTA_RULE_FWD_OUTPUT_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
     Tensor("q_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("g_cumsum", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
@@ -1537,9 +1575,12 @@ def chunk_gated_delta_rule_fwd_saved(
     float,
 ]:
     """o, the final state, q_norm, k_norm, q_inv_norm, k_inv_norm, g_cumsum, A and the scale."""
-    q = autocast(q)
-    k = autocast(k)
-    v = autocast(v)
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    v = _conversions.autocast(v)
+    g = _conversions.widened(g)
+    initial_state = _conversions.widened(initial_state)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _chunk_gated_delta_rule_fwd_saved_problem(cu_seqlens, q, k, v, g, beta, initial_state, chunk_size)
     scale = problem.key_dim ** (-0.5) if scale is None else real("scale", scale)
     use_qk_l2norm_in_kernel = flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
@@ -1551,7 +1592,7 @@ def chunk_gated_delta_rule_fwd_saved(
 
 
 _CHUNK_GATED_DELTA_RULE_FWD_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
@@ -1674,11 +1715,14 @@ def chunk_gated_delta_rule_bwd_prepare_saved(
     cu_seqlens: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """w, h, v_new and dv_local."""
-    q_norm = autocast(q_norm)
-    k_norm = autocast(k_norm)
-    v = autocast(v)
-    A = autocast(A)
-    grad_output = autocast(grad_output)
+    q_norm = _conversions.autocast(q_norm)
+    k_norm = _conversions.autocast(k_norm)
+    v = _conversions.autocast(v)
+    A = _conversions.autocast(A)
+    grad_output = _conversions.autocast(grad_output)
+    g_cumsum = _conversions.widened(g_cumsum)
+    initial_state = _conversions.widened(initial_state)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q_norm)
     problem = _chunk_gated_delta_rule_bwd_prepare_saved_problem(
         cu_seqlens, q_norm, k_norm, v, g_cumsum, beta, A, grad_output, initial_state, chunk_size
     )
@@ -1691,7 +1735,7 @@ def chunk_gated_delta_rule_bwd_prepare_saved(
 
 
 _CHUNK_GATED_DELTA_RULE_BWD_PREPARE_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
     Tensor("q_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
@@ -1809,11 +1853,15 @@ def chunk_gated_delta_rule_bwd_state_saved(
     cu_seqlens: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
     """dh, dh0 and du."""
-    q_norm = autocast(q_norm)
-    k_norm = autocast(k_norm)
-    w = autocast(w)
-    grad_output = autocast(grad_output)
-    dv_local = autocast(dv_local)
+    q_norm = _conversions.autocast(q_norm)
+    k_norm = _conversions.autocast(k_norm)
+    w = _conversions.autocast(w)
+    grad_output = _conversions.autocast(grad_output)
+    dv_local = _conversions.autocast(dv_local)
+    g_cumsum = _conversions.widened(g_cumsum)
+    initial_state = _conversions.widened(initial_state)
+    grad_final_state = _conversions.widened(grad_final_state)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q_norm)
     problem = _chunk_gated_delta_rule_bwd_state_saved_problem(
         cu_seqlens, q_norm, k_norm, g_cumsum, w, grad_output, dv_local, initial_state, grad_final_state, chunk_size
     )
@@ -1837,7 +1885,7 @@ def chunk_gated_delta_rule_bwd_state_saved(
 
 
 _CHUNK_GATED_DELTA_RULE_BWD_STATE_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
     Tensor("q_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("g_cumsum", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
@@ -1985,18 +2033,22 @@ def chunk_gated_delta_rule_bwd_finish_saved(
     """dq, dk, dv, dg and dbeta, with du as `dv`."""
     q_inv_norm = q_inv_norm if flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel) else None
     k_inv_norm = k_inv_norm if flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel) else None
-    q = autocast(q)
-    k = autocast(k)
-    q_norm = autocast(q_norm)
-    k_norm = autocast(k_norm)
-    v = autocast(v)
-    A = autocast(A)
-    w = autocast(w)
-    h = autocast(h)
-    v_new = autocast(v_new)
-    dv = autocast(dv)
-    grad_output = autocast(grad_output)
-    dh = autocast(dh)
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    q_norm = _conversions.autocast(q_norm)
+    k_norm = _conversions.autocast(k_norm)
+    v = _conversions.autocast(v)
+    A = _conversions.autocast(A)
+    w = _conversions.autocast(w)
+    h = _conversions.autocast(h)
+    v_new = _conversions.autocast(v_new)
+    dv = _conversions.autocast(dv)
+    grad_output = _conversions.autocast(grad_output)
+    dh = _conversions.autocast(dh)
+    g_cumsum = _conversions.widened(g_cumsum)
+    q_inv_norm = _conversions.widened(q_inv_norm)
+    k_inv_norm = _conversions.widened(k_inv_norm)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _chunk_gated_delta_rule_bwd_finish_saved_problem(
         cu_seqlens,
         q,
@@ -2049,7 +2101,7 @@ def chunk_gated_delta_rule_bwd_finish_saved(
 
 
 _CHUNK_GATED_DELTA_RULE_BWD_FINISH_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("q_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -2247,13 +2299,19 @@ def chunk_gated_delta_rule_bwd_saved(
     """dq, dk, dv, dg, dbeta and dh0."""
     q_inv_norm = q_inv_norm if flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel) else None
     k_inv_norm = k_inv_norm if flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel) else None
-    q = autocast(q)
-    k = autocast(k)
-    q_norm = autocast(q_norm)
-    k_norm = autocast(k_norm)
-    v = autocast(v)
-    A = autocast(A)
-    grad_output = autocast(grad_output)
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    q_norm = _conversions.autocast(q_norm)
+    k_norm = _conversions.autocast(k_norm)
+    v = _conversions.autocast(v)
+    A = _conversions.autocast(A)
+    grad_output = _conversions.autocast(grad_output)
+    g_cumsum = _conversions.widened(g_cumsum)
+    initial_state = _conversions.widened(initial_state)
+    grad_final_state = _conversions.widened(grad_final_state)
+    q_inv_norm = _conversions.widened(q_inv_norm)
+    k_inv_norm = _conversions.widened(k_inv_norm)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _chunk_gated_delta_rule_bwd_saved_problem(
         cu_seqlens,
         q,
@@ -2307,7 +2365,7 @@ def chunk_gated_delta_rule_bwd_saved(
 
 
 _CHUNK_GATED_DELTA_RULE_BWD_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("q_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -2496,9 +2554,10 @@ def chunk_gated_delta_rule_state_summary_fwd(
     output_transition: bool = True,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """S and M, such that these tokens turn a state into M @ state + S. `g` is G. block_size has no effect."""
-    key = autocast(key)
-    w = autocast(w)
-    u = autocast(u)
+    key = _conversions.autocast(key)
+    w = _conversions.autocast(w)
+    u = _conversions.autocast(u)
+    g = _conversions.widened(g)
     problem = _chunk_gated_delta_rule_state_summary_fwd_problem(key, w, u, g, chunk_size)
     chunk_size = int(chunk_size)
     block_size = choice("block_size", block_size, (64, 128))
@@ -2572,11 +2631,12 @@ def chunk_gated_delta_rule_state_gradient_summary_bwd(
     chunk_size: int = 64,
 ) -> torch.Tensor:
     """What these tokens' outputs add to the gradient of the state before them. `g` is G, and `dv` is dv_local."""
-    query = autocast(query)
-    key = autocast(key)
-    w = autocast(w)
-    grad_output = autocast(grad_output)
-    dv = autocast(dv)
+    query = _conversions.autocast(query)
+    key = _conversions.autocast(key)
+    w = _conversions.autocast(w)
+    grad_output = _conversions.autocast(grad_output)
+    dv = _conversions.autocast(dv)
+    g = _conversions.widened(g)
     problem = _chunk_gated_delta_rule_state_gradient_summary_bwd_problem(query, key, w, g, grad_output, dv, chunk_size)
     scale = real("scale", scale)
     chunk_size = int(chunk_size)
@@ -2659,6 +2719,8 @@ def apply_gdn_state_summary(
     """transition @ initial_state + state_ext, in float32."""
     if initial_state is None:
         return state_ext
+    state_ext = _conversions.widened(state_ext)
+    transition = _conversions.widened(transition)
     problem = _apply_gdn_state_summary_problem(state_ext, transition, initial_state)
     results = _apply_gdn_state_summary(problem, state_ext, transition, initial_state)
     return results[0]
@@ -2707,6 +2769,8 @@ def apply_gdn_state_gradient_summary(
     """transition^T @ grad_final_state + grad_state_ext, in float32."""
     if grad_final_state is None:
         return grad_state_ext
+    grad_state_ext = _conversions.widened(grad_state_ext)
+    transition = _conversions.widened(transition)
     problem = _apply_gdn_state_gradient_summary_problem(grad_state_ext, transition, grad_final_state)
     results = _apply_gdn_state_gradient_summary(problem, grad_state_ext, transition, grad_final_state)
     return results[0]
@@ -2761,20 +2825,24 @@ def gdn_prepare(
     chunk_size: int,
     use_qk_l2norm_in_kernel: bool,
     scale: float | None = None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    q = autocast(q)
-    k = autocast(k)
-    v = autocast(v)
+) -> tuple[
+    torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor
+]:
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    v = _conversions.autocast(v)
+    g = _conversions.widened(g)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _gdn_prepare_problem(cu_seqlens, q, k, v, g, beta, chunk_size)
     chunk_size = int(chunk_size)
     use_qk_l2norm_in_kernel = flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
     scale = problem.key_dim ** (-0.5) if scale is None else real("scale", scale)
     results = _gdn_prepare(problem, q, k, v, g, beta, cu_seqlens, chunk_size, use_qk_l2norm_in_kernel, scale)
-    return results[:6]
+    return results[:8]
 
 
 _GDN_PREPARE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
@@ -2790,6 +2858,8 @@ def _gdn_prepare_problem(cu_seqlens, q, k, v, g, beta, chunk_size) -> launch.Pro
 
 def _gdn_prepare_layouts(problem, q, k, v, g, beta, cu_seqlens, chunk_size, use_qk_l2norm_in_kernel, scale):
     return (
+        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
+        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
         (
             (problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, 6, problem.chunk_size),
             torch.float32,
@@ -2817,8 +2887,16 @@ def _gdn_prepare_layouts(problem, q, k, v, g, beta, cu_seqlens, chunk_size, use_
 def _gdn_prepare_forward(problem, q, k, v, g, beta, cu_seqlens, chunk_size, use_qk_l2norm_in_kernel, scale):
     device = device_of(q)
     plain, lasting, _ = launch.gates(device, problem, g, beta, scale, False, False)
-    f, A, w, u, scores = launch.prepare(device, problem, q, k, v, plain, use_qk_l2norm_in_kernel)
-    return (f, lasting, A, w, u, scores)
+    q_in, _ = (
+        launch.normalise(device, problem, q) if (use_qk_l2norm_in_kernel and problem.io == torch.float16) else (q, None)
+    )
+    k_in, _ = (
+        launch.normalise(device, problem, k) if (use_qk_l2norm_in_kernel and problem.io == torch.float16) else (k, None)
+    )
+    f, A, w, u, scores = launch.prepare(
+        device, problem, q_in, k_in, v, plain, (use_qk_l2norm_in_kernel and problem.io != torch.float16)
+    )
+    return (q_in, k_in, f, lasting, A, w, u, scores)
 
 
 _gdn_prepare = Operator(
@@ -2834,7 +2912,7 @@ _gdn_prepare = Operator(
         "use_qk_l2norm_in_kernel": "bool",
         "scale": "float",
     },
-    outputs=("f", "lasting", "A", "w", "u", "scores"),
+    outputs=("q_in", "k_in", "f", "lasting", "A", "w", "u", "scores"),
     arguments=_GDN_PREPARE_ARGUMENTS,
     problem=_gdn_prepare_problem,
     layouts=_gdn_prepare_layouts,
@@ -2852,9 +2930,12 @@ def gdn_summarise(
     cu_seqlens: torch.Tensor | None,
     both: bool,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    k = autocast(k)
-    w = autocast(w)
-    u = autocast(u)
+    k = _conversions.autocast(k)
+    w = _conversions.autocast(w)
+    u = _conversions.autocast(u)
+    f = _conversions.widened(f)
+    lasting = _conversions.widened(lasting)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, k)
     problem = _gdn_summarise_problem(cu_seqlens, k, w, u, f, lasting)
     both = flag("both", both)
     results = _gdn_summarise(problem, k, w, u, f, lasting, cu_seqlens, both)
@@ -2862,7 +2943,7 @@ def gdn_summarise(
 
 
 _GDN_SUMMARISE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
     Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
@@ -2924,18 +3005,22 @@ def gdn_scan(
     start: torch.Tensor | None,
     cu_seqlens: torch.Tensor | None,
 ) -> torch.Tensor:
-    q = autocast(q)
-    k = autocast(k)
-    w = autocast(w)
-    u = autocast(u)
-    scores = autocast(scores)
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    w = _conversions.autocast(w)
+    u = _conversions.autocast(u)
+    scores = _conversions.autocast(scores)
+    f = _conversions.widened(f)
+    lasting = _conversions.widened(lasting)
+    start = _conversions.widened(start)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _gdn_scan_problem(cu_seqlens, q, k, w, u, scores, f, lasting, start)
     results = _gdn_scan(problem, q, k, w, u, scores, f, lasting, start, cu_seqlens)
     return results[0]
 
 
 _GDN_SCAN_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
@@ -2998,19 +3083,25 @@ def gdn_replay(
     start: torch.Tensor | None,
     do: torch.Tensor,
     cu_seqlens: torch.Tensor | None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    q = autocast(q)
-    k = autocast(k)
-    v = autocast(v)
-    A = autocast(A)
-    do = autocast(do)
+    l2: bool,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    v = _conversions.autocast(v)
+    A = _conversions.autocast(A)
+    do = _conversions.autocast(do)
+    f = _conversions.widened(f)
+    lasting = _conversions.widened(lasting)
+    start = _conversions.widened(start)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _gdn_replay_problem(cu_seqlens, q, k, v, f, lasting, A, do, start)
-    results = _gdn_replay(problem, q, k, v, f, lasting, A, start, do, cu_seqlens)
-    return results[:4]
+    l2 = flag("l2", l2)
+    results = _gdn_replay(problem, q, k, v, f, lasting, A, start, do, cu_seqlens, l2)
+    return results[:6]
 
 
 _GDN_REPLAY_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
@@ -3026,8 +3117,10 @@ def _gdn_replay_problem(cu_seqlens, q, k, v, f, lasting, A, do, start) -> launch
     return launch.Problem(**bind(_EXTENTS, _GDN_REPLAY_ARGUMENTS, cu_seqlens, q, k, v, f, lasting, A, do, start))
 
 
-def _gdn_replay_layouts(problem, q, k, v, f, lasting, A, start, do, cu_seqlens):
+def _gdn_replay_layouts(problem, q, k, v, f, lasting, A, start, do, cu_seqlens, l2):
     return (
+        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
+        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
         (
             (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
             problem.io,
@@ -3053,11 +3146,13 @@ def _gdn_replay_layouts(problem, q, k, v, f, lasting, A, start, do, cu_seqlens):
     )
 
 
-def _gdn_replay_forward(problem, q, k, v, f, lasting, A, start, do, cu_seqlens):
+def _gdn_replay_forward(problem, q, k, v, f, lasting, A, start, do, cu_seqlens, l2):
     device = device_of(q)
-    w_again, u_again, dv_local = launch.replay(device, problem, q, k, v, f, A, do)
-    h, v_new, _, _ = launch.scan(device, problem, None, k, w_again, u_again, None, f, lasting, start, True, False)
-    return (w_again, dv_local, h, v_new)
+    q_in, _ = launch.normalise(device, problem, q) if (l2 and problem.io == torch.float16) else (q, None)
+    k_in, _ = launch.normalise(device, problem, k) if (l2 and problem.io == torch.float16) else (k, None)
+    w_again, u_again, dv_local = launch.replay(device, problem, q_in, k_in, v, f, A, do)
+    h, v_new, _, _ = launch.scan(device, problem, None, k_in, w_again, u_again, None, f, lasting, start, True, False)
+    return (q_in, k_in, w_again, dv_local, h, v_new)
 
 
 _gdn_replay = Operator(
@@ -3072,8 +3167,9 @@ _gdn_replay = Operator(
         "start": "Tensor?",
         "do": "Tensor",
         "cu_seqlens": "Tensor?",
+        "l2": "bool",
     },
-    outputs=("w_again", "dv_local", "h", "v_new"),
+    outputs=("q_in", "k_in", "w_again", "dv_local", "h", "v_new"),
     arguments=_GDN_REPLAY_ARGUMENTS,
     problem=_gdn_replay_problem,
     layouts=_gdn_replay_layouts,
@@ -3094,11 +3190,15 @@ def gdn_scan_back(
     cu_seqlens: torch.Tensor | None,
     keep: bool,
 ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor]:
-    q = autocast(q)
-    k = autocast(k)
-    w = autocast(w)
-    do = autocast(do)
-    dv_local = autocast(dv_local)
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    w = _conversions.autocast(w)
+    do = _conversions.autocast(do)
+    dv_local = _conversions.autocast(dv_local)
+    f = _conversions.widened(f)
+    lasting = _conversions.widened(lasting)
+    dend = _conversions.widened(dend)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _gdn_scan_back_problem(cu_seqlens, q, k, w, do, dv_local, f, lasting, dend)
     keep = flag("keep", keep)
     results = _gdn_scan_back(problem, q, k, w, do, dv_local, f, lasting, dend, cu_seqlens, keep)
@@ -3106,7 +3206,7 @@ def gdn_scan_back(
 
 
 _GDN_SCAN_BACK_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
@@ -3193,15 +3293,18 @@ def gdn_finish(
     cu_seqlens: torch.Tensor | None,
     l2: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    q = autocast(q)
-    k = autocast(k)
-    v = autocast(v)
-    A = autocast(A)
-    h = autocast(h)
-    v_new = autocast(v_new)
-    du = autocast(du)
-    do = autocast(do)
-    dh = autocast(dh)
+    q = _conversions.autocast(q)
+    k = _conversions.autocast(k)
+    v = _conversions.autocast(v)
+    A = _conversions.autocast(A)
+    h = _conversions.autocast(h)
+    v_new = _conversions.autocast(v_new)
+    du = _conversions.autocast(du)
+    do = _conversions.autocast(do)
+    dh = _conversions.autocast(dh)
+    f = _conversions.widened(f)
+    lasting = _conversions.widened(lasting)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
     problem = _gdn_finish_problem(cu_seqlens, q, k, v, beta, f, lasting, A, h, v_new, du, do, dh)
     l2 = flag("l2", l2)
     results = _gdn_finish(problem, q, k, v, beta, f, lasting, A, h, v_new, du, do, dh, cu_seqlens, l2)
@@ -3209,7 +3312,7 @@ def gdn_finish(
 
 
 _GDN_FINISH_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
@@ -3246,8 +3349,10 @@ def _gdn_finish_layouts(problem, q, k, v, beta, f, lasting, A, h, v_new, du, do,
 
 def _gdn_finish_forward(problem, q, k, v, beta, f, lasting, A, h, v_new, du, do, dh, cu_seqlens, l2):
     device = device_of(q)
+    q_again, q_shrink = launch.normalise(device, problem, q) if (l2 and problem.io == torch.float16) else (q, None)
+    k_again, k_shrink = launch.normalise(device, problem, k) if (l2 and problem.io == torch.float16) else (k, None)
     dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
-        device, problem, q, k, v, f, lasting, A, h, v_new, du, do, dh
+        device, problem, q_again, k_again, v, f, lasting, A, h, v_new, du, do, dh
     )
     dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
     del dq_heads
@@ -3255,9 +3360,9 @@ def _gdn_finish_forward(problem, q, k, v, beta, f, lasting, A, h, v_new, du, do,
     del dk_heads
     dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
     del pairs, states, after, kept
-    dq_raw = launch.free_norm(device, problem, dq, q) if l2 else (dq)
-    del dq
-    dk_raw = launch.free_norm(device, problem, dk, k) if l2 else (dk)
+    dq_raw = launch.free_norm(device, problem, dq, q_again, q_shrink) if l2 else (dq)
+    del q_again, q_shrink, dq
+    dk_raw = launch.free_norm(device, problem, dk, k_again, k_shrink) if l2 else (dk)
     return (dq_raw, dk_raw, dvalues, dg, dbeta)
 
 

@@ -84,7 +84,7 @@ def gates(
                 running = g
             else:
                 running = tl.cumsum(tl.maximum(g, -100.0, tl.PropagateNan.ALL), axis=0)
-            # factors (spec.py:40)
+            # factors (spec.py:49)
             whole = tl.sum(
                 tl.where(
                     (
@@ -163,7 +163,7 @@ def gates(
             tl.store(lasting_base + tl.arange(0, VHEAD_BLOCK), tl.exp(whole), mask=vhead_ok)
             if KEEP:
                 g_cumsum_base = g_cumsum_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-                # factors (spec.py:40)
+                # factors (spec.py:49)
                 tl.store(
                     g_cumsum_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
                     tl.cumsum(g, axis=0),
@@ -255,7 +255,7 @@ def gate_gradients(
                     0.0,
                 )
             )
-            # sums (spec.py:184)
+            # sums (spec.py:193)
             earlier = tl.cumsum(terms, axis=0) - terms
             kept_base = kept_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * KEY_DIM
             kept = tl.load(
@@ -367,7 +367,7 @@ def prepare(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # products (spec.py:79): cube
+            # products (spec.py:88): cube
             step = tick
             if step < steps:
                 for member in range(2):
@@ -436,7 +436,7 @@ def prepare(
                                     mask=row_present[:, None] & col_present[None, :],
                                 )
                 al.sync_block_set("cube", "vector", 0)  # qk, kk ready
-            # triangle (spec.py:81): vector cores, a task each
+            # triangle (spec.py:90): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 0)  # qk, kk ready
@@ -880,7 +880,7 @@ def prepare(
                             inverse_base = inverse_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(inverse_base + row[:, None] * COL_BLOCK + col[None, :], inverse)
                 al.sync_block_set("cube", "vector", 2)  # inverse ready
-            # weights (spec.py:90): vector cores, a task each
+            # weights (spec.py:99): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 2)  # inverse ready
@@ -928,7 +928,7 @@ def prepare(
                                 mask=row_present[:, None],
                             )
                 al.sync_block_set("vector", "cube", 3)  # for_keys, for_values ready
-            # mix (spec.py:71): cube
+            # mix (spec.py:80): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 3)  # for_keys, for_values ready
@@ -1068,7 +1068,7 @@ def replay(
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # products (spec.py:99): cube
+            # products (spec.py:108): cube
             step = tick
             if step < steps:
                 for member in range(2):
@@ -1124,7 +1124,7 @@ def replay(
                                 mask=row_present[:, None] & col_present[None, :],
                             )
                 al.sync_block_set("cube", "vector", 0)  # qk ready
-            # weights (spec.py:101): vector cores, a task each
+            # weights (spec.py:110): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 0)  # qk ready
@@ -1190,7 +1190,7 @@ def replay(
                             scores_base = scores_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(scores_base + row[:, None] * COL_BLOCK + col[None, :], scores.to(IO))
                 al.sync_block_set("vector", "cube", 1)  # for_keys, for_values, scores ready
-            # mix (spec.py:71): cube
+            # mix (spec.py:80): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 1)  # for_keys, for_values, scores ready
@@ -1343,7 +1343,7 @@ def read_out(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # products (spec.py:142): cube
+            # products (spec.py:151): cube
             step = tick
             if step < steps:
                 for member in range(2):
@@ -1399,7 +1399,7 @@ def read_out(
                                 mask=row_present[:, None] & col_present[None, :],
                             )
                 al.sync_block_set("cube", "vector", 0)  # qk ready
-            # weights (spec.py:144): vector cores, a task each
+            # weights (spec.py:153): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 0)  # qk ready
@@ -1445,7 +1445,7 @@ def read_out(
                             scores_base = scores_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                             tl.store(scores_base + row[:, None] * COL_BLOCK + col[None, :], scores.to(IO))
                 al.sync_block_set("vector", "cube", 1)  # scores ready
-            # mix (spec.py:146): cube
+            # mix (spec.py:155): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 1)  # scores ready
@@ -1527,7 +1527,7 @@ def read_out(
                                     local_base + row[:, None] * VDIM_BLOCK + vdim[None, :], local, mask=vdim_ok[None, :]
                                 )
                 al.sync_block_set("cube", "vector", 2)  # recalled, local ready
-            # add (spec.py:148): vector cores, a task each
+            # add (spec.py:157): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 2)  # recalled, local ready
@@ -1690,7 +1690,7 @@ def chunk_gradients(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # unmix (fragments/delta.py:50): cube
+            # unmix (fragments/delta.py:57): cube
             step = tick
             if step < steps:
                 for member in range(2):
@@ -1744,7 +1744,7 @@ def chunk_gradients(
                                 tl.store(
                                     x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], x.to(IO), mask=vdim_ok[None, :]
                                 )
-            # pairs (fragments/delta.py:52): cube
+            # pairs (fragments/delta.py:59): cube
             step = tick
             if step < steps:
                 for member in range(2):
@@ -1854,7 +1854,7 @@ def chunk_gradients(
                                 mask=row_present[:, None] & col_present[None, :],
                             )
                 al.sync_block_set("cube", "vector", 0)  # dscores, qk, dlower, kk ready
-            # triangles (spec.py:162): vector cores, a task each
+            # triangles (spec.py:171): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 0)  # dscores, qk, dlower, kk ready
@@ -2115,7 +2115,7 @@ def chunk_gradients(
                                     mask=dim_ok[None, :],
                                 )
                 al.sync_block_set("cube", "vector", 2)  # erasing, reading, writing, dq_local, dk_local ready
-            # kept (spec.py:172): vector cores, a task each
+            # kept (spec.py:181): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 for member in range(core, 2, VECTOR_CORES):
@@ -2173,7 +2173,7 @@ def chunk_gradients(
                                     sum_vdim = sum_vdim + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
                                 through = lasting * sum_vdim
                                 tl.store(through_base + dim, through, mask=dim_ok)
-            # rows (spec.py:174): vector cores, a task each
+            # rows (spec.py:183): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 2)  # erasing, reading, writing, dq_local, dk_local ready
@@ -3855,7 +3855,7 @@ def apply(
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # widen (spec.py:221): vector cores, a task each
+            # widen (spec.py:231): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -3885,7 +3885,7 @@ def apply(
                                 mask=source_ok[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 0)  # wide ready
-            # product (spec.py:223): cube
+            # product (spec.py:233): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # wide ready
@@ -3927,7 +3927,7 @@ def apply(
                             mask=dim_ok[:, None] & vdim_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # moved ready
-            # add (spec.py:225): vector cores, a task each
+            # add (spec.py:235): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # moved ready
@@ -4007,7 +4007,7 @@ def apply_back(
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # widen (spec.py:221): vector cores, a task each
+            # widen (spec.py:231): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -4037,7 +4037,7 @@ def apply_back(
                                 mask=source_ok[:, None] & vdim_ok[None, :],
                             )
                 al.sync_block_set("vector", "cube", 0)  # wide ready
-            # product (spec.py:223): cube
+            # product (spec.py:233): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # wide ready
@@ -4079,7 +4079,7 @@ def apply_back(
                             mask=dim_ok[:, None] & vdim_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 1)  # moved ready
-            # add (spec.py:225): vector cores, a task each
+            # add (spec.py:235): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # moved ready
@@ -4164,11 +4164,11 @@ def add_group(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 ).to(tl.float32)
-                # add (spec.py:194)
+                # add (spec.py:203)
                 summed_next = summed + each_head
                 summed = summed_next
             dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-            # finish (spec.py:196)
+            # finish (spec.py:205)
             tl.store(
                 dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
                 summed.to(IO),
@@ -4180,6 +4180,7 @@ def add_group(
 def free_norm(
     held_ptr,
     x_ptr,
+    r_ptr,
     dx_ptr,
     token_ends_ptr,
     tasks,
@@ -4191,9 +4192,11 @@ def free_norm(
     x_head_stride,
     KEY_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
+    HAS_R: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     DIM_TILE: tl.constexpr,
 ):
+    """With `r`, x is already normalised."""
     IO: tl.constexpr = held_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         chunk_number = task // heads
@@ -4214,24 +4217,6 @@ def free_norm(
             x_base = (
                 x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
             )
-            # norm (spec.py:215)
-            sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
-            sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
-            for dim_tile_ in range(0, KEY_DIM, DIM_TILE):
-                dim_ = dim_tile_ + tl.arange(0, DIM_TILE)
-                dim_ok_ = inside(dim_, KEY_DIM, DIM_TILE)
-                held_ = tl.load(
-                    held_base + row[:, None] * heads * KEY_DIM + dim_[None, :],
-                    mask=row_present[:, None] & dim_ok_[None, :],
-                    other=0.0,
-                ).to(tl.float32)
-                x_ = tl.load(
-                    x_base + row[:, None] * x_token_stride + dim_[None, :],
-                    mask=row_present[:, None] & dim_ok_[None, :],
-                    other=0.0,
-                ).to(tl.float32)
-                sum_dim = sum_dim + tl.sum(held_ * x_, axis=1)
-                sum_dim_ = sum_dim_ + tl.sum(x_ * x_, axis=1)
             dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
             for dim_tile in range(0, KEY_DIM, DIM_TILE):
                 dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -4246,10 +4231,56 @@ def free_norm(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 ).to(tl.float32)
-                # norm (spec.py:215)
+                if HAS_R:
+                    r_base = r_ptr + token_at * heads + head
+                    r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
+                    # norm (spec.py:225)
+                    sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
+                    sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
+                    sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
+                    for dim_tile_ in range(0, KEY_DIM, DIM_TILE):
+                        dim_ = dim_tile_ + tl.arange(0, DIM_TILE)
+                        dim_ok_ = inside(dim_, KEY_DIM, DIM_TILE)
+                        held_ = tl.load(
+                            held_base + row[:, None] * heads * KEY_DIM + dim_[None, :],
+                            mask=row_present[:, None] & dim_ok_[None, :],
+                            other=0.0,
+                        ).to(tl.float32)
+                        x_ = tl.load(
+                            x_base + row[:, None] * x_token_stride + dim_[None, :],
+                            mask=row_present[:, None] & dim_ok_[None, :],
+                            other=0.0,
+                        ).to(tl.float32)
+                        sum_dim = sum_dim + tl.sum(held_ * x_, axis=1)
+                        sum_dim_ = sum_dim_ + tl.sum(held_ * x_, axis=1)
+                        sum_dim__ = sum_dim__ + tl.sum(x_ * x_, axis=1)
+                    chosen = r[:, None] * (held - x * sum_dim[:, None])
+                else:
+                    # norm (spec.py:225)
+                    sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
+                    sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
+                    sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
+                    for dim_tile_ in range(0, KEY_DIM, DIM_TILE):
+                        dim_ = dim_tile_ + tl.arange(0, DIM_TILE)
+                        dim_ok_ = inside(dim_, KEY_DIM, DIM_TILE)
+                        held_ = tl.load(
+                            held_base + row[:, None] * heads * KEY_DIM + dim_[None, :],
+                            mask=row_present[:, None] & dim_ok_[None, :],
+                            other=0.0,
+                        ).to(tl.float32)
+                        x_ = tl.load(
+                            x_base + row[:, None] * x_token_stride + dim_[None, :],
+                            mask=row_present[:, None] & dim_ok_[None, :],
+                            other=0.0,
+                        ).to(tl.float32)
+                        sum_dim = sum_dim + tl.sum(held_ * x_, axis=1)
+                        sum_dim_ = sum_dim_ + tl.sum(held_ * x_, axis=1)
+                        sum_dim__ = sum_dim__ + tl.sum(x_ * x_, axis=1)
+                    chosen = held - x * (sum_dim_ / (sum_dim__ + 1e-06))[:, None]
+                # norm (spec.py:225)
                 tl.store(
                     dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
-                    (held - x * (sum_dim / (sum_dim_ + 1e-06))[:, None]).to(IO),
+                    chosen.to(IO),
                     mask=row_present[:, None] & dim_ok[None, :],
                 )
 
@@ -4293,7 +4324,7 @@ def normalise(
                 mask=token_ok[:, None] & dim_ok[None, :],
                 other=0.0,
             ).to(tl.float32)
-            # norm (spec.py:202)
+            # norm (spec.py:211)
             shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
             y_base = (
                 y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
@@ -4361,7 +4392,7 @@ def normalise_back(
             dx_base = (
                 dx_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
             )
-            # norm (spec.py:209)
+            # norm (spec.py:218)
             tl.store(
                 dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
                 (r[:, None] * (dy - y * tl.sum(dy * y, axis=1)[:, None])).to(IO),

@@ -83,7 +83,7 @@ def gates(
             running = g
         else:
             running = tl.cumsum(tl.maximum(g, -100.0, tl.PropagateNan.ALL), axis=0)
-        # factors (spec.py:40)
+        # factors (spec.py:49)
         whole = tl.sum(
             tl.where(
                 (
@@ -162,7 +162,7 @@ def gates(
         tl.store(lasting_base + tl.arange(0, VHEAD_BLOCK), tl.exp2(whole * LOG2E), mask=vhead_ok)
         if KEEP:
             g_cumsum_base = g_cumsum_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-            # factors (spec.py:40)
+            # factors (spec.py:49)
             tl.store(
                 g_cumsum_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
                 tl.cumsum(g, axis=0),
@@ -250,7 +250,7 @@ def gate_gradients(
             after,
             0.0,
         )
-        # sums (spec.py:184)
+        # sums (spec.py:193)
         earlier = tl.cumsum(terms, axis=1) - terms
         kept_base = kept_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * KEY_DIM
         kept = tl.load(
@@ -362,7 +362,7 @@ def prepare(
             right = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1) + 1e-06)
         else:
             right = tl.full([ROW_BLOCK], 1.0, tl.float32)
-        # triangle (spec.py:81)
+        # triangle (spec.py:90)
         gap = tl.where(
             row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
             plain_decay[:, None] - plain_decay[None, :],
@@ -371,7 +371,7 @@ def prepare(
         fade = tl.exp2(gap * LOG2E) * right[None, :]
         if HAS_Q:
             f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-            # triangle (spec.py:81)
+            # triangle (spec.py:90)
             tl.store(f_base + row, plain_decay)
             tl.store(f_base + CHUNK_SIZE + row, plain_beta)
             plain_left = tl.load(plain_base + 2 * CHUNK_SIZE + row)
@@ -391,19 +391,19 @@ def prepare(
             tl.store(f_base + 4 * CHUNK_SIZE + row, plain_gain * of_q)
             plain_tail = tl.load(plain_base + 5 * CHUNK_SIZE + row)
             tl.store(f_base + 5 * CHUNK_SIZE + row, plain_tail * right)
-            # products (spec.py:79)
+            # products (spec.py:88)
             qk = tl.dot(q, tl.trans(k), input_precision="tf32x3")
             scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
-            # triangle (spec.py:81)
+            # triangle (spec.py:90)
             tl.store(
                 scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
                 ((plain_left * of_q)[:, None] * fade * qk).to(IO),
                 mask=row_present[:, None],
             )
         one = tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], 1.0, 0.0)
-        # products (spec.py:79)
+        # products (spec.py:88)
         kk = tl.dot(k, tl.trans(k), input_precision="tf32x3")
-        # triangle (spec.py:81)
+        # triangle (spec.py:90)
         lower = tl.where(
             row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], (plain_beta * right)[:, None] * fade * kk, 0.0
         )
@@ -486,7 +486,7 @@ def prepare(
             by64_mended_io, near_io_, tl.dot(by64_mended_io, two_io, input_precision="tf32x3"), input_precision="tf32x3"
         )
         A_base = A_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
-        # weights (spec.py:90)
+        # weights (spec.py:99)
         tl.store(
             A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
             inverse.to(IO),
@@ -497,7 +497,7 @@ def prepare(
         for_values = inverse * plain_beta[None, :]
         for_values_io = for_values.to(IO)
         w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-        # mix (spec.py:71)
+        # mix (spec.py:80)
         tl.store(
             w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
             tl.dot(for_keys_io, k, input_precision="tf32x3").to(IO),
@@ -610,7 +610,7 @@ def replay(
         f_beta = tl.load(f_base + CHUNK_SIZE + row)
         f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
         f_decay = tl.load(f_base + row)
-        # weights (spec.py:101)
+        # weights (spec.py:110)
         on_keys = f_right * tl.exp2(f_decay * LOG2E)
         for_keys = A * (f_beta * on_keys)[None, :]
         for_keys_io = for_keys.to(IO)
@@ -621,13 +621,13 @@ def replay(
             other=0.0,
         )
         w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-        # mix (spec.py:71)
+        # mix (spec.py:80)
         tl.store(
             w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
             tl.dot(for_keys_io, k, input_precision="tf32x3").to(IO),
             mask=row_present[:, None] & dim_ok[None, :],
         )
-        # weights (spec.py:101)
+        # weights (spec.py:110)
         for_values = A * f_beta[None, :]
         for_values_io = for_values.to(IO)
         v_base = (
@@ -643,14 +643,14 @@ def replay(
             other=0.0,
         )
         u_base = u_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
-        # mix (spec.py:71)
+        # mix (spec.py:80)
         tl.store(
             u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
             tl.dot(for_values_io, v, input_precision="tf32x3").to(IO),
             mask=row_present[:, None] & vdim_ok[None, :],
         )
         f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
-        # weights (spec.py:101)
+        # weights (spec.py:110)
         gap = tl.where(
             row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
             f_decay[:, None] - f_decay[None, :],
@@ -662,9 +662,9 @@ def replay(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # products (spec.py:99)
+        # products (spec.py:108)
         qk = tl.dot(q, tl.trans(k), input_precision="tf32x3")
-        # weights (spec.py:101)
+        # weights (spec.py:110)
         scores = f_left[:, None] * (tl.exp2(gap * LOG2E) * f_right[None, :]) * qk
         scores_io = scores.to(IO)
         do_base = (
@@ -680,7 +680,7 @@ def replay(
             other=0.0,
         )
         dv_local_base = dv_local_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
-        # mix (spec.py:71)
+        # mix (spec.py:80)
         tl.store(
             dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
             tl.dot(tl.trans(scores_io), do, input_precision="tf32x3").to(IO),
@@ -768,7 +768,7 @@ def read_out(
         )
         f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
         f_decay = tl.load(f_base + row)
-        # weights (spec.py:144)
+        # weights (spec.py:153)
         gap = tl.where(
             row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
             f_decay[:, None] - f_decay[None, :],
@@ -781,9 +781,9 @@ def read_out(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # products (spec.py:142)
+        # products (spec.py:151)
         qk = tl.dot(q, tl.trans(k), input_precision="tf32x3")
-        # weights (spec.py:144)
+        # weights (spec.py:153)
         scores = f_left[:, None] * (tl.exp2(gap * LOG2E) * f_right[None, :]) * qk
         scores_io = scores.to(IO)
         v_new_base = (
@@ -800,14 +800,14 @@ def read_out(
             h = tl.load(
                 h_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
             )
-            # mix (spec.py:146)
+            # mix (spec.py:155)
             recalled = tl.dot(q, h, input_precision="tf32x3")
             v_new = tl.load(
                 v_new_base + row[:, None] * v_new_token_stride + vdim[None, :],
                 mask=row_present[:, None] & vdim_ok[None, :],
                 other=0.0,
             )
-            # add (spec.py:148)
+            # add (spec.py:157)
             tl.store(
                 o_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                 tl.dot(scores_io, v_new, f_gain[:, None] * recalled, input_precision="tf32x3").to(IO),
@@ -911,10 +911,10 @@ def chunk_gradients(
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        # pairs (fragments/delta.py:52)
+        # pairs (fragments/delta.py:59)
         dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-        # triangles (spec.py:162)
+        # triangles (spec.py:171)
         sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
         row_present = row < chunk_filled
         do_base = (
@@ -975,7 +975,7 @@ def chunk_gradients(
                 mask=row_present[:, None] & vdim_ok[None, :],
                 other=0.0,
             )
-            # unmix (fragments/delta.py:50)
+            # unmix (fragments/delta.py:57)
             x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
             x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
             dlower = tl.dot(x_io, tl.trans(v_new), dlower, input_precision="tf32x3")
@@ -985,7 +985,7 @@ def chunk_gradients(
                 other=0.0,
             ).to(tl.float32)
             sum_vdim = sum_vdim + tl.sum(tl.where(vdim_ok[None, :], x * v, 0.0), axis=1)
-            # triangles (spec.py:162)
+            # triangles (spec.py:171)
             tl.store(
                 dv_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                 (f_beta[:, None] * x).to(IO),
@@ -1001,7 +1001,7 @@ def chunk_gradients(
         f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
         fade = tl.exp2(gap * LOG2E) * f_right[None, :]
         dqk = f_left[:, None] * fade * dscores
-        # pairs (fragments/delta.py:52)
+        # pairs (fragments/delta.py:59)
         qk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         kk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
@@ -1021,7 +1021,7 @@ def chunk_gradients(
             )
             qk = tl.dot(q, tl.trans(k), qk, input_precision="tf32x3")
             kk = tl.dot(k, tl.trans(k), kk, input_precision="tf32x3")
-        # triangles (spec.py:162)
+        # triangles (spec.py:171)
         unscaled = tl.where(
             row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], (-f_right)[:, None] * fade * dlower, 0.0
         )
@@ -1032,7 +1032,7 @@ def chunk_gradients(
         tl.store(pairs_base + row, sum_vdim + tl.sum(unscaled * kk, axis=1))
         dqk_io = dqk.to(IO)
         dkk_io = dkk.to(IO)
-        # rows (spec.py:174)
+        # rows (spec.py:183)
         sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
         sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
         sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
@@ -1070,7 +1070,7 @@ def chunk_gradients(
             erasing = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
             reading = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
             writing = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
-            # kept (spec.py:172)
+            # kept (spec.py:181)
             sum_vdim_ = tl.zeros([DIM_TILE], tl.float32)
             for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
                 vdim = vdim_tile + tl.arange(0, VDIM_TILE)
@@ -1080,7 +1080,7 @@ def chunk_gradients(
                     mask=row_present[:, None] & vdim_ok[None, :],
                     other=0.0,
                 )
-                # unmix (fragments/delta.py:50)
+                # unmix (fragments/delta.py:57)
                 x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
                 x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
                 h = tl.load(
@@ -1116,7 +1116,7 @@ def chunk_gradients(
             sum_dim_ = sum_dim_ + tl.sum(tl.where(dim_ok[None, :], q.to(tl.float32) * reading, 0.0), axis=1)
             sum_dim__ = sum_dim__ + tl.sum(tl.where(dim_ok[None, :], k.to(tl.float32) * writing, 0.0), axis=1)
             through = lasting * sum_vdim_
-            # rows (spec.py:174)
+            # rows (spec.py:183)
             tl.store(kept_base + dim, through, mask=dim_ok)
             tl.store(
                 dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
@@ -1130,7 +1130,7 @@ def chunk_gradients(
                 tl.dot(tl.trans(dkk_io), k, tl.dot(dkk_io, k, input_precision="tf32x3"), input_precision="tf32x3"),
                 input_precision="tf32x3",
             )
-            # rows (spec.py:174)
+            # rows (spec.py:183)
             tl.store(
                 dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                 (f_tail[:, None] * writing + (f_beta * on_keys)[:, None] * erasing + dk_local).to(IO),
@@ -1318,7 +1318,7 @@ def scan(
         state = after
     if FINISH:
         end_base = end_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
-        # finish (spec.py:115)
+        # finish (spec.py:124)
         tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], state, mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
@@ -1422,7 +1422,7 @@ def scan_identity(
         )
         state = after
     end_base = end_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * KEY_DIM
-    # finish (spec.py:125)
+    # finish (spec.py:134)
     tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])
 
 
@@ -1601,7 +1601,7 @@ def scan_back(
         )
         dstate = before
     dstart_base = dstart_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
-    # finish (spec.py:136)
+    # finish (spec.py:145)
     tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate, mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
@@ -1638,7 +1638,7 @@ def apply(
     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    # product (spec.py:223)
+    # product (spec.py:233)
     moved = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
     matrix_base = matrix_ptr + sequence * matrix_sequence_stride + vhead * matrix_vhead_stride
     state_base = state_ptr + sequence * state_sequence_stride + vhead * state_vhead_stride
@@ -1653,7 +1653,7 @@ def apply(
             mask=source_ok[:, None] & vdim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        # widen (spec.py:221)
+        # widen (spec.py:231)
         wide = state * 1.0
         wide_f32 = tl.where(source_ok[:, None], wide, 0.0)
         moved = tl.dot(matrix, wide_f32, moved, input_precision="tf32x3")
@@ -1662,7 +1662,7 @@ def apply(
         offset_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
     )
     result_base = result_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-    # add (spec.py:225)
+    # add (spec.py:235)
     tl.store(
         result_base + dim[:, None] * VALUE_DIM + vdim[None, :], moved + offset_, mask=dim_ok[:, None] & vdim_ok[None, :]
     )
@@ -1701,7 +1701,7 @@ def apply_back(
     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    # product (spec.py:223)
+    # product (spec.py:233)
     moved = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
     matrix_base = matrix_ptr + sequence * matrix_sequence_stride + vhead * matrix_vhead_stride
     state_base = state_ptr + sequence * state_sequence_stride + vhead * state_vhead_stride
@@ -1716,7 +1716,7 @@ def apply_back(
             mask=source_ok[:, None] & vdim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        # widen (spec.py:221)
+        # widen (spec.py:231)
         wide = state * 1.0
         wide_f32 = tl.where(source_ok[:, None], wide, 0.0)
         moved = tl.dot(tl.trans(matrix), wide_f32, moved, input_precision="tf32x3")
@@ -1725,7 +1725,7 @@ def apply_back(
         offset_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
     )
     result_base = result_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-    # add (spec.py:225)
+    # add (spec.py:235)
     tl.store(
         result_base + dim[:, None] * VALUE_DIM + vdim[None, :], moved + offset_, mask=dim_ok[:, None] & vdim_ok[None, :]
     )
@@ -1775,11 +1775,11 @@ def add_group(
                 mask=row_present[:, None] & dim_ok[None, :],
                 other=0.0,
             ).to(tl.float32)
-            # add (spec.py:194)
+            # add (spec.py:203)
             summed_next = summed + each_head
             summed = summed_next
         dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-        # finish (spec.py:196)
+        # finish (spec.py:205)
         tl.store(
             dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
             summed.to(IO),
@@ -1791,6 +1791,7 @@ def add_group(
 def free_norm(
     held_ptr,
     x_ptr,
+    r_ptr,
     dx_ptr,
     token_ends_ptr,
     batch_size,
@@ -1801,10 +1802,12 @@ def free_norm(
     x_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
+    HAS_R: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     ALL_FILLED: tl.constexpr,
 ):
+    """With `r`, x is already normalised."""
     IO: tl.constexpr = held_ptr.dtype.element_ty
     task = tl.program_id(0)
     chunk_number = task // heads
@@ -1835,11 +1838,17 @@ def free_norm(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
+        if HAS_R:
+            r_base = r_ptr + token_at * heads + head
+            r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
+            chosen = r[:, None] * (held - x * tl.sum(held * x, axis=1)[:, None])
+        else:
+            chosen = held - x * (tl.sum(held * x, axis=1) / (tl.sum(x * x, axis=1) + 1e-06))[:, None]
         dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-        # norm (spec.py:215)
+        # norm (spec.py:225)
         tl.store(
             dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
-            (held - x * (tl.sum(held * x, axis=1) / (tl.sum(x * x, axis=1) + 1e-06))[:, None]).to(IO),
+            chosen.to(IO),
             mask=row_present[:, None] & dim_ok[None, :],
         )
 
@@ -1882,7 +1891,7 @@ def normalise(
             mask=token_ok[:, None] & dim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        # norm (spec.py:202)
+        # norm (spec.py:211)
         shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
         y_base = y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
         tl.store(
@@ -1947,7 +1956,7 @@ def normalise_back(
         dx_base = (
             dx_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
         )
-        # norm (spec.py:209)
+        # norm (spec.py:218)
         tl.store(
             dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
             (r[:, None] * (dy - y * tl.sum(dy * y, axis=1)[:, None])).to(IO),

@@ -1716,7 +1716,7 @@ def normalise_back(device: Device, problem: Problem, dy, y, r):
     return dx
 
 
-def free_norm(device: Device, problem: Problem, held, x):
+def free_norm(device: Device, problem: Problem, held, x, r):
     held = held.contiguous()
     x = dense(
         x,
@@ -1725,6 +1725,7 @@ def free_norm(device: Device, problem: Problem, held, x):
         rows=problem.chunk_size,
         along=1,
     )
+    r = None if r is None else r.contiguous()
     dx = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io)
     if device.target == "ascend":
         size = rules.sizes(rules.free_norm_ascend, problem, device, problem.key_dim, problem.chunk_size)
@@ -1735,6 +1736,7 @@ def free_norm(device: Device, problem: Problem, held, x):
             min(tasks, device.cores * 2),
             held,
             x,
+            r,
             dx,
             problem.tokens_packing.ends,
             tasks,
@@ -1746,6 +1748,7 @@ def free_norm(device: Device, problem: Problem, held, x):
             x.stride(2),
             KEY_DIM=problem.key_dim,
             CHUNK_SIZE=problem.chunk_size,
+            HAS_R=r is not None,
             ROW_BLOCK=size.row_block,
             DIM_TILE=size.dim_tile,
         )
@@ -1758,6 +1761,7 @@ def free_norm(device: Device, problem: Problem, held, x):
             tasks,
             held,
             x,
+            r,
             dx,
             problem.tokens_packing.ends,
             problem.batch_size,
@@ -1768,6 +1772,7 @@ def free_norm(device: Device, problem: Problem, held, x):
             x_token_stride=x.stride(1),
             KEY_DIM=problem.key_dim,
             CHUNK_SIZE=problem.chunk_size,
+            HAS_R=r is not None,
             ROW_BLOCK=size.row_block,
             DIM_BLOCK=size.dim_block,
             ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,

@@ -261,7 +261,7 @@ def add_group_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores:
 def free_norm_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     row_block = block(chunk_size, 1)
     dim_block = block(key_dim, 16)
-    dim_tile = block(key_dim, 16, (163840 - 24 * row_block) // (row_block * (3 * itemsize + 10)))
+    dim_tile = block(key_dim, 16, (163840 - 28 * row_block) // (row_block * (3 * itemsize + 10)))
     return dict(row_block=row_block, dim_block=dim_block, dim_tile=dim_tile)
 
 

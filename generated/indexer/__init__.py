@@ -5,21 +5,8 @@ from __future__ import annotations
 
 import torch
 
-from ..arguments import (
-    Bounds,
-    Extent,
-    Layout,
-    Pages,
-    Size,
-    Tensor,
-    autocast,
-    bind,
-    choice,
-    flag,
-    is_packed,
-    real,
-    whole_number,
-)
+from .. import conversions as _conversions  # no name in a spec begins so
+from ..arguments import Bounds, Extent, Layout, Pages, Size, Tensor, bind, choice, flag, is_packed, real, whole_number
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
 from ..ragged import token_chunks
@@ -70,8 +57,11 @@ def npu_lightning_indexer(
     return_value: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The `sparse_count` best visible keys of each query, and their scores, in descending order; then -1 and -inf."""
-    query = autocast(query)
-    key = autocast(key)
+    query = _conversions.autocast(query)
+    key = _conversions.autocast(key)
+    cu_seq_lens_q = _conversions.from_list("cu_seq_lens_q", cu_seq_lens_q, query)
+    cu_seq_lens_k = _conversions.from_list("cu_seq_lens_k", cu_seq_lens_k, query)
+    cmp_residual_k = _conversions.narrowed(_conversions.from_list("cmp_residual_k", cmp_residual_k, query))
     layout = is_packed("layout", layout, ("BSND", "TND"))
     problem = _npu_lightning_indexer_problem(
         layout, block_table, query, key, weights, cu_seq_lens_q, cu_seq_lens_k, sparse_count, cmp_residual_k
@@ -228,8 +218,15 @@ def npu_sparse_lightning_indexer_kl_loss_grad(
     cmp_ratio: int = 1,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """The gradients of query, key and weights for a given target, and the indexer's softmax over each list."""
-    query = autocast(query)
-    key = autocast(key)
+    query = _conversions.autocast(query)
+    key = _conversions.autocast(key)
+    sparse_indices = _conversions.narrowed(sparse_indices)
+    attn_softmax_l1_norm = _conversions.widened(attn_softmax_l1_norm)
+    cu_seq_lens_q = _conversions.from_list("cu_seq_lens_q", cu_seq_lens_q, query)
+    cu_seq_lens_k = _conversions.from_list("cu_seq_lens_k", cu_seq_lens_k, query)
+    seqused_q = _conversions.narrowed(_conversions.from_list("seqused_q", seqused_q, query))
+    seqused_k = _conversions.narrowed(_conversions.from_list("seqused_k", seqused_k, query))
+    cmp_residual_k = _conversions.narrowed(_conversions.from_list("cmp_residual_k", cmp_residual_k, query))
     layout = is_packed("layout", layout, ("BSND", "TND"))
     problem = _npu_sparse_lightning_indexer_kl_loss_grad_problem(
         layout,
@@ -360,7 +357,7 @@ def _npu_sparse_lightning_indexer_kl_loss_grad_forward(
     sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.index_dim), torch.float32)
     dw_f32 = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads), torch.float32)
     for piece in token_chunks(
-        problem, "tokens", 4 * problem.sparse_count + 4 * problem.sparse_count + 4 * problem.index_heads
+        problem, "tokens", 4 * problem.sparse_count + 4 * problem.sparse_count + 4 * 1 + 4 * problem.index_heads
     ):
         scores = launch.slot_scores(
             device,
@@ -371,12 +368,13 @@ def _npu_sparse_lightning_indexer_kl_loss_grad_forward(
             piece.of(sparse_indices, -4, -3),
             piece.of(visible, -2, -1),
         )
-        dscores, _ = launch.slot_cross_entropy(
+        dscores, lift, _ = launch.slot_cross_entropy(
             device,
             piece.problem,
             scores,
             piece.of(attn_softmax_l1_norm, -4, -3),
             piece.of(sparse_indices, -4, -3),
+            piece.of(weights, -3, -2),
             piece.of(visible, -2, -1),
             softmax=piece.of(softmax, -3, -2),
         )
@@ -388,6 +386,7 @@ def _npu_sparse_lightning_indexer_kl_loss_grad_forward(
             piece.of(weights, -3, -2),
             piece.of(sparse_indices, -4, -3),
             dscores,
+            lift if problem.io == torch.float16 else None,
             piece.of(visible, -2, -1),
             dq=piece.of(dq, -4, -3),
             dk=sums,
@@ -436,8 +435,10 @@ def npu_dense_lightning_indexer_softmax_lse(
     next_tokens: int = 9223372036854775807,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each query's greatest score, and the sum of exp(score - greatest) over its visible keys."""
-    query_index = autocast(query_index)
-    key_index = autocast(key_index)
+    query_index = _conversions.autocast(query_index)
+    key_index = _conversions.autocast(key_index)
+    actual_seq_qlen = _conversions.from_list("actual_seq_qlen", actual_seq_qlen, query_index)
+    actual_seq_klen = _conversions.from_list("actual_seq_klen", actual_seq_klen, query_index)
     layout = is_packed("layout", layout, ("BSND", "TND"))
     problem = _npu_dense_lightning_indexer_softmax_lse_problem(
         layout, query_index, key_index, weights, actual_seq_qlen, actual_seq_klen
@@ -555,12 +556,18 @@ def npu_dense_lightning_indexer_grad_kl_loss(
     next_tokens: int = 9223372036854775807,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """The gradients of query_index, key_index and weights, and the summed KL loss against dense attention."""
-    query = autocast(query)
-    key = autocast(key)
-    query_index = autocast(query_index)
-    key_index = autocast(key_index)
-    query_rope = autocast(query_rope)
-    key_rope = autocast(key_rope)
+    query = _conversions.autocast(query)
+    key = _conversions.autocast(key)
+    query_index = _conversions.autocast(query_index)
+    key_index = _conversions.autocast(key_index)
+    query_rope = _conversions.autocast(query_rope)
+    key_rope = _conversions.autocast(key_rope)
+    softmax_max = _conversions.widened(softmax_max)
+    softmax_sum = _conversions.widened(softmax_sum)
+    softmax_max_index = _conversions.widened(softmax_max_index)
+    softmax_sum_index = _conversions.widened(softmax_sum_index)
+    actual_seq_qlen = _conversions.from_list("actual_seq_qlen", actual_seq_qlen, query)
+    actual_seq_klen = _conversions.from_list("actual_seq_klen", actual_seq_klen, query)
     layout = is_packed("layout", layout, ("BSND", "TND"))
     problem = _npu_dense_lightning_indexer_grad_kl_loss_problem(
         layout,
@@ -715,7 +722,7 @@ def _npu_dense_lightning_indexer_grad_kl_loss_forward(
     dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), problem.io)
     sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.index_dim), torch.float32)
     dw = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads), problem.weight)
-    for piece in token_chunks(problem, "tokens", 4 * problem.keys + 4 * problem.keys + 4 * problem.keys):
+    for piece in token_chunks(problem, "tokens", 4 * problem.keys + 4 * problem.keys + 4 * problem.keys + 4 * 1):
         scores = launch.dense_scores(
             device,
             piece.problem,
@@ -736,13 +743,14 @@ def _npu_dense_lightning_indexer_grad_kl_loss_forward(
             piece.of(visible, -2, -1),
             scale_value,
         )
-        dscores, _ = launch.dense_loss(
+        dscores, lift, _ = launch.dense_loss(
             device,
             piece.problem,
             scores,
             p,
             piece.of(softmax_max_index, -3, -1),
             piece.of(softmax_sum_index, -3, -1),
+            piece.of(weights, -3, -2),
             piece.of(visible, -2, -1),
             loss=loss,
         )
@@ -753,6 +761,7 @@ def _npu_dense_lightning_indexer_grad_kl_loss_forward(
             key_index,
             piece.of(weights, -3, -2),
             dscores,
+            lift if problem.io == torch.float16 else None,
             piece.of(visible, -2, -1),
             dq=piece.of(dq, -4, -3),
             dk=sums,
@@ -842,12 +851,17 @@ def npu_sparse_lightning_indexer_grad_kl_loss(
     next_tokens: int = 9223372036854775807,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """The gradients of query_index, key_index and weights, and the summed KL loss against sparse attention."""
-    query = autocast(query)
-    key = autocast(key)
-    query_index = autocast(query_index)
-    key_index = autocast(key_index)
-    query_rope = autocast(query_rope)
-    key_rope = autocast(key_rope)
+    query = _conversions.autocast(query)
+    key = _conversions.autocast(key)
+    query_index = _conversions.autocast(query_index)
+    key_index = _conversions.autocast(key_index)
+    query_rope = _conversions.autocast(query_rope)
+    key_rope = _conversions.autocast(key_rope)
+    sparse_indices = _conversions.narrowed(sparse_indices)
+    softmax_max = _conversions.widened(softmax_max)
+    softmax_sum = _conversions.widened(softmax_sum)
+    actual_seq_qlen = _conversions.from_list("actual_seq_qlen", actual_seq_qlen, query)
+    actual_seq_klen = _conversions.from_list("actual_seq_klen", actual_seq_klen, query)
     layout = is_packed("layout", layout, ("BSND", "TND"))
     problem = _npu_sparse_lightning_indexer_grad_kl_loss_problem(
         layout,
@@ -996,7 +1010,11 @@ def _npu_sparse_lightning_indexer_grad_kl_loss_forward(
     for piece in token_chunks(
         problem,
         "tokens",
-        4 * problem.sparse_count + 4 * problem.sparse_count + 4 * problem.sparse_count + 4 * problem.index_heads,
+        4 * problem.sparse_count
+        + 4 * problem.sparse_count
+        + 4 * problem.sparse_count
+        + 4 * 1
+        + 4 * problem.index_heads,
     ):
         scores = launch.slot_scores(
             device,
@@ -1020,8 +1038,15 @@ def _npu_sparse_lightning_indexer_grad_kl_loss_forward(
             piece.of(visible, -2, -1),
             scale_value,
         )
-        dscores, _ = launch.slot_loss(
-            device, piece.problem, scores, p, piece.of(sparse_indices, -4, -3), piece.of(visible, -2, -1), loss=loss
+        dscores, lift, _ = launch.slot_loss(
+            device,
+            piece.problem,
+            scores,
+            p,
+            piece.of(sparse_indices, -4, -3),
+            piece.of(weights, -3, -2),
+            piece.of(visible, -2, -1),
+            loss=loss,
         )
         _, _, _, dw_f32 = launch.slot_gradients(
             device,
@@ -1031,6 +1056,7 @@ def _npu_sparse_lightning_indexer_grad_kl_loss_forward(
             piece.of(weights, -3, -2),
             piece.of(sparse_indices, -4, -3),
             dscores,
+            lift if problem.io == torch.float16 else None,
             piece.of(visible, -2, -1),
             dq=piece.of(dq, -4, -3),
             dk=sums,

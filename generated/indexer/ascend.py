@@ -1209,8 +1209,10 @@ def dense_loss(
     p_ptr,
     greatest_ptr,
     total_ptr,
+    w_ptr,
     visible_ptr,
     dscores_ptr,
+    lift_ptr,
     loss_ptr,
     token_ends_ptr,
     past_ends_ptr,
@@ -1223,7 +1225,11 @@ def dense_loss(
     greatest_token_stride,
     total_sequence_stride,
     total_token_stride,
+    w_sequence_stride,
+    w_token_stride,
+    INDEX_HEADS: tl.constexpr,
     PAST_PAGED: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
     PAST_BLOCK: tl.constexpr,
 ):
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -1241,7 +1247,11 @@ def dense_loss(
         visible = tl.load(visible_base)
         past_end = confine(visible, 0, past_length)
         past_blocks = tl.cdiv(past_end, PAST_BLOCK)
+        head = tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+        head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
         row_loss = tl.zeros([], tl.float32)
+        most = tl.zeros([], tl.float32)
         greatest_base = (
             greatest_ptr + token_row * greatest_sequence_stride + (token_begin + token) * greatest_token_stride
         )
@@ -1255,12 +1265,13 @@ def dense_loss(
             past_real = tl.arange(0, PAST_BLOCK).to(tl.float32) < past_end - past_start
             scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
             scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-            # compare (spec.py:154)
+            # compare (spec.py:160)
             y = tl.exp(scores - greatest) / total
             p_base = p_ptr + token_at * keys + tl.cast(past_start, tl.int64)
             p = tl.load(p_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
+            gap = y - p
             dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
-            tl.store(dscores_base + tl.arange(0, PAST_BLOCK), y - p, mask=past_ok)
+            tl.store(dscores_base + tl.arange(0, PAST_BLOCK), gap, mask=past_ok)
             row_loss_next = row_loss + tl.sum(
                 tl.where(
                     past_real,
@@ -1273,8 +1284,15 @@ def dense_loss(
                 ),
                 axis=0,
             )
-            row_loss = row_loss_next
-        # finish (spec.py:158)
+            most_next = tl.maximum(
+                most, tl.max(tl.where(past_real, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
+            )
+            row_loss, most = row_loss_next, most_next
+        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+        w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+        lift_base = lift_ptr + token_at
+        # finish (spec.py:165)
+        tl.store(lift_base, 16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * most + 1e-30))
         tl.atomic_add(loss_ptr, row_loss)
 
 
@@ -1283,8 +1301,10 @@ def slot_loss(
     scores_ptr,
     p_ptr,
     idx_ptr,
+    w_ptr,
     visible_ptr,
     dscores_ptr,
+    lift_ptr,
     loss_ptr,
     token_ends_ptr,
     past_ends_ptr,
@@ -1295,8 +1315,12 @@ def slot_loss(
     token_origin,
     idx_sequence_stride,
     idx_token_stride,
+    w_sequence_stride,
+    w_token_stride,
+    INDEX_HEADS: tl.constexpr,
     SPARSE_COUNT: tl.constexpr,
     PAST_PAGED: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
     SLOT_TILE: tl.constexpr,
 ):
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -1313,12 +1337,15 @@ def slot_loss(
         visible_base = visible_ptr + token_at
         visible = tl.load(visible_base)
         past_end = confine(visible, 0, past_length)
-        # compare (spec.py:174)
+        head = tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+        head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
+        # compare (spec.py:183)
+        max_slot = tl.full([], float("-inf"), tl.float32)
         sum_slot = tl.zeros([], tl.float32)
         idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
-        p_base = p_ptr + token_at * SPARSE_COUNT
         scores_base = scores_ptr + token_at * SPARSE_COUNT
-        max_slot = tl.full([], float("-inf"), tl.float32)
+        max_slot_ = tl.full([], float("-inf"), tl.float32)
         for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
             slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
             slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
@@ -1327,8 +1354,8 @@ def slot_loss(
             live__ = (idx__f32 >= 0) & (idx__f32 < past_end)
             live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
             scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-            max_slot = tl.maximum(
-                max_slot, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
+            max_slot_ = tl.maximum(
+                max_slot_, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
             )
         sum_slot_ = tl.zeros([], tl.float32)
         for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
@@ -1339,26 +1366,38 @@ def slot_loss(
             live__ = (idx__f32 >= 0) & (idx__f32 < past_end)
             live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
             scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-            e_ = tl.where(live___, tl.exp(scores_ - max_slot), 0.0)
+            e_ = tl.where(live___, tl.exp(scores_ - max_slot_), 0.0)
             sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
+        p_base = p_ptr + token_at * SPARSE_COUNT
         dscores_base = dscores_ptr + token_at * SPARSE_COUNT
         for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
             slot = slot_tile + tl.arange(0, SLOT_TILE)
             slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+            slot_real = inside(slot.to(tl.float32), SPARSE_COUNT, SLOT_TILE)
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             idx_f32 = idx.to(tl.float32)
             live = (idx_f32 >= 0) & (idx_f32 < past_end)
             live_ = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
-            p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
-            floored = tl.maximum(p, 1e-08, tl.PropagateNan.ALL)
             scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-            e = tl.where(live_, tl.exp(scores - max_slot), 0.0)
+            e = tl.where(live_, tl.exp(scores - max_slot_), 0.0)
             y = tl.where(live_, e / sum_slot_, 0.0)
+            p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
+            gap = tl.where(live_, y - p, 0.0)
+            max_slot = tl.maximum(
+                max_slot, tl.max(tl.where(slot_real, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
+            )
+            floored = tl.maximum(p, 1e-08, tl.PropagateNan.ALL)
             sum_slot = sum_slot + tl.sum(
                 tl.where(live_, floored * (tl.log(floored) - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))), 0.0),
                 axis=0,
             )
-            tl.store(dscores_base + slot, tl.where(live_, y - p, 0.0), mask=slot_ok)
+            tl.store(dscores_base + slot, gap, mask=slot_ok)
+        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+        w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+        lift_base = lift_ptr + token_at
+        tl.store(
+            lift_base, 16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30)
+        )
         tl.atomic_add(loss_ptr, sum_slot)
 
 
@@ -1367,8 +1406,10 @@ def slot_cross_entropy(
     scores_ptr,
     p_ptr,
     idx_ptr,
+    w_ptr,
     visible_ptr,
     dscores_ptr,
+    lift_ptr,
     softmax_ptr,
     token_ends_ptr,
     past_ends_ptr,
@@ -1381,8 +1422,12 @@ def slot_cross_entropy(
     p_token_stride,
     idx_sequence_stride,
     idx_token_stride,
+    w_sequence_stride,
+    w_token_stride,
+    INDEX_HEADS: tl.constexpr,
     SPARSE_COUNT: tl.constexpr,
     PAST_PAGED: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
     SLOT_TILE: tl.constexpr,
 ):
     """For a target that need not sum to 1."""
@@ -1400,10 +1445,14 @@ def slot_cross_entropy(
         visible_base = visible_ptr + token_at
         visible = tl.load(visible_base)
         past_end = confine(visible, 0, past_length)
+        head = tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+        head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
+        # compare (spec.py:198)
+        max_slot = tl.full([], float("-inf"), tl.float32)
         idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
         scores_base = scores_ptr + token_at * SPARSE_COUNT
-        # compare (spec.py:187)
-        max_slot = tl.full([], float("-inf"), tl.float32)
+        max_slot_ = tl.full([], float("-inf"), tl.float32)
         sum_slot = tl.zeros([], tl.float32)
         p_base = p_ptr + token_row * p_sequence_stride + (token_begin + token) * p_token_stride
         for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
@@ -1414,8 +1463,8 @@ def slot_cross_entropy(
             live__ = (idx__f32 >= 0) & (idx__f32 < past_end)
             live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
             scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-            max_slot = tl.maximum(
-                max_slot, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
+            max_slot_ = tl.maximum(
+                max_slot_, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
             )
             p = tl.load(p_base + slot_, mask=slot_ok_, other=0.0)
             target = tl.where(live___, p, 0.0)
@@ -1429,25 +1478,35 @@ def slot_cross_entropy(
             live__ = (idx__f32 >= 0) & (idx__f32 < past_end)
             live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
             scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-            e_ = tl.where(live___, tl.exp(scores_ - max_slot), 0.0)
+            e_ = tl.where(live___, tl.exp(scores_ - max_slot_), 0.0)
             sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
         dscores_base = dscores_ptr + token_at * SPARSE_COUNT
         softmax_base = softmax_ptr + token_at * SPARSE_COUNT
         for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
             slot = slot_tile + tl.arange(0, SLOT_TILE)
             slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+            slot_real = inside(slot.to(tl.float32), SPARSE_COUNT, SLOT_TILE)
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             idx_f32 = idx.to(tl.float32)
             live = (idx_f32 >= 0) & (idx_f32 < past_end)
-            # compare (spec.py:187)
             live_ = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
             scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-            e = tl.where(live_, tl.exp(scores - max_slot), 0.0)
+            e = tl.where(live_, tl.exp(scores - max_slot_), 0.0)
             y = tl.where(live_, e / sum_slot_, 0.0)
             p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
             target = tl.where(live_, p, 0.0)
-            tl.store(dscores_base + slot, y * sum_slot - target, mask=slot_ok)
+            gap = y * sum_slot - target
+            max_slot = tl.maximum(
+                max_slot, tl.max(tl.where(slot_real, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
+            )
+            tl.store(dscores_base + slot, gap, mask=slot_ok)
             tl.store(softmax_base + slot, y, mask=slot_ok)
+        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+        w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+        lift_base = lift_ptr + token_at
+        tl.store(
+            lift_base, 16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30)
+        )
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
@@ -1456,6 +1515,7 @@ def dense_gradients(
     k_ptr,
     w_ptr,
     dscores_ptr,
+    lift_ptr,
     visible_ptr,
     dq_ptr,
     dk_ptr,
@@ -1481,6 +1541,7 @@ def dense_gradients(
     w_token_stride,
     INDEX_HEADS: tl.constexpr,
     INDEX_DIM: tl.constexpr,
+    HAS_LIFT: tl.constexpr,
     PAST_PAGED: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
@@ -1526,7 +1587,7 @@ def dense_gradients(
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # products (spec.py:204): cube
+            # products (spec.py:221): cube
             step = tick
             if step < steps:
                 block = block_0
@@ -1580,7 +1641,7 @@ def dense_gradients(
                         mask=head_ok[:, None] & past_ok[None, :],
                     )
                 al.sync_block_set("cube", "vector", 0)  # a ready
-            # relu (spec.py:206): vector cores, half of head each
+            # relu (spec.py:223): vector cores, half of head each
             step = tick
             if step < steps:
                 block = block_0
@@ -1620,7 +1681,13 @@ def dense_gradients(
                         other=0.0,
                     )
                     w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-                    da = tl.where(a > 0.0, w[:, None] * dscores[None, :], 0.0)
+                    if HAS_LIFT:
+                        lift_base = lift_ptr + token_at
+                        lift = tl.load(lift_base)
+                        chosen = w * lift
+                    else:
+                        chosen = w
+                    da = tl.where(a > 0.0, chosen[:, None] * dscores[None, :], 0.0)
                     tl.store(
                         da_base + head[:, None] * PAST_BLOCK + past_local[None, :],
                         da.to(IO),
@@ -1631,7 +1698,7 @@ def dense_gradients(
                     )
                     tl.store(dw_part_base + head, dw_part, mask=head_ok)
                 al.sync_block_set("vector", "cube", 1)  # da ready
-            # factors (spec.py:209): cube
+            # factors (spec.py:226): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -1709,7 +1776,7 @@ def dense_gradients(
                         mask=past_ok[:, None] & dim_ok[None, :],
                     )
                 al.sync_block_set("cube", "vector", 2)  # drows ready
-            # keys (spec.py:223): vector cores, half of past each
+            # keys (spec.py:240): vector cores, half of past each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -1748,6 +1815,12 @@ def dense_gradients(
                         mask=past_ok[:, None] & dim_ok[None, :],
                         other=0.0,
                     )
+                    if HAS_LIFT:
+                        lift_base = lift_ptr + token_at
+                        lift = tl.load(lift_base)
+                        chosen = drows / lift
+                    else:
+                        chosen = drows
                     dk_base = (
                         dk_ptr
                         + (past_row * keys + tl.cast(past_begin + past_start + core * past_share + past_tile, tl.int64))
@@ -1755,10 +1828,10 @@ def dense_gradients(
                     )
                     tl.atomic_add(
                         dk_base + tl.arange(0, KEYS_PAST)[:, None] * INDEX_DIM + dim[None, :],
-                        drows * ATOMIC_SHARE,
+                        chosen * ATOMIC_SHARE,
                         mask=past_ok[:, None] & dim_ok[None, :],
                     )
-            # add (spec.py:225): vector cores, half of head each
+            # add (spec.py:242): vector cores, half of head each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -1818,10 +1891,16 @@ def dense_gradients(
                         dw_sum_base = dw_sum_ring + slot_of_2 * HEAD_BLOCK
                         tl.store(dw_sum_base + head, dw_sum_next, mask=head_ok)
                     if block == past_blocks - 1:
+                        if HAS_LIFT:
+                            lift_base = lift_ptr + token_at
+                            lift = tl.load(lift_base)
+                            chosen = dq_sum_next / lift
+                        else:
+                            chosen = dq_sum_next
                         dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
                         tl.store(
                             dq_base + head[:, None] * INDEX_DIM + dim[None, :],
-                            dq_sum_next.to(IO),
+                            chosen.to(IO),
                             mask=head_ok[:, None] & dim_ok[None, :],
                         )
                         dw_base = dw_ptr + token_at * INDEX_HEADS
@@ -1858,6 +1937,7 @@ def slot_gradients(
     w_ptr,
     idx_ptr,
     dscores_ptr,
+    lift_ptr,
     visible_ptr,
     dq_ptr,
     dk_ptr,
@@ -1889,6 +1969,7 @@ def slot_gradients(
     INDEX_HEADS: tl.constexpr,
     INDEX_DIM: tl.constexpr,
     SPARSE_COUNT: tl.constexpr,
+    HAS_LIFT: tl.constexpr,
     PAST_PAGED: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
@@ -1931,7 +2012,7 @@ def slot_gradients(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gather (spec.py:240): vector cores, half of slot each
+            # gather (spec.py:258): vector cores, half of slot each
             step = tick
             if step < steps:
                 block = block_0
@@ -1994,7 +2075,7 @@ def slot_gradients(
                         mask=slot_ok[:, None] & dim_ok[None, :],
                     )
                 al.sync_block_set("vector", "cube", 0)  # rows ready
-            # products (spec.py:204): cube
+            # products (spec.py:221): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -2039,7 +2120,7 @@ def slot_gradients(
                         mask=head_ok[:, None] & slot_ok[None, :],
                     )
                 al.sync_block_set("cube", "vector", 1)  # a ready
-            # relu (spec.py:206): vector cores, half of head each
+            # relu (spec.py:223): vector cores, half of head each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -2074,7 +2155,13 @@ def slot_gradients(
                         other=0.0,
                     )
                     w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-                    da = tl.where(a > 0.0, w[:, None] * dscores[None, :], 0.0)
+                    if HAS_LIFT:
+                        lift_base = lift_ptr + token_at
+                        lift = tl.load(lift_base)
+                        chosen = w * lift
+                    else:
+                        chosen = w
+                    da = tl.where(a > 0.0, chosen[:, None] * dscores[None, :], 0.0)
                     tl.store(
                         da_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
                         da.to(IO),
@@ -2085,7 +2172,7 @@ def slot_gradients(
                     )
                     tl.store(dw_part_base + head, dw_part, mask=head_ok)
                 al.sync_block_set("vector", "cube", 2)  # da ready
-            # factors (spec.py:209): cube
+            # factors (spec.py:226): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -2153,7 +2240,7 @@ def slot_gradients(
                         mask=slot_ok[:, None] & dim_ok[None, :],
                     )
                 al.sync_block_set("cube", "vector", 3)  # drows ready
-            # keys (spec.py:243): vector cores, half of slot each
+            # keys (spec.py:261): vector cores, half of slot each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -2195,7 +2282,13 @@ def slot_gradients(
                         mask=slot_ok[:, None] & dim_ok[None, :],
                         other=0.0,
                     )
-                    addend = drows * ATOMIC_SHARE
+                    if HAS_LIFT:
+                        lift_base = lift_ptr + token_at
+                        lift = tl.load(lift_base)
+                        chosen = drows / lift
+                    else:
+                        chosen = drows
+                    addend = chosen * ATOMIC_SHARE
                     first = slot_start + core * slot_share + slot_tile
                     for row in range(tl.minimum(KEYS_SLOT, slot_stop - first)):
                         past = tl.load(idx_base + (first + row))
@@ -2208,7 +2301,7 @@ def slot_gradients(
                             data,
                             mask=dim[None, :] < tl.where(named, INDEX_DIM, 0),
                         )
-            # add (spec.py:245): vector cores, half of head each
+            # add (spec.py:263): vector cores, half of head each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -2263,10 +2356,16 @@ def slot_gradients(
                         dw_sum_base = dw_sum_ring + slot_of_2 * HEAD_BLOCK
                         tl.store(dw_sum_base + head, dw_sum_next, mask=head_ok)
                     if block == slot_blocks - 1:
+                        if HAS_LIFT:
+                            lift_base = lift_ptr + token_at
+                            lift = tl.load(lift_base)
+                            chosen = dq_sum_next / lift
+                        else:
+                            chosen = dq_sum_next
                         dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
                         tl.store(
                             dq_base + head[:, None] * INDEX_DIM + dim[None, :],
-                            dq_sum_next.to(IO),
+                            chosen.to(IO),
                             mask=head_ok[:, None] & dim_ok[None, :],
                         )
                         dw_base = dw_ptr + token_at * INDEX_HEADS
@@ -2327,7 +2426,7 @@ def scale_keys(
             )
             factor = tl.load(factor_ptr)
             dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-            # scale (spec.py:265)
+            # scale (spec.py:283)
             tl.store(
                 dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
                 (sums * factor).to(IO),
@@ -2372,7 +2471,7 @@ def scale_queries(
         ).to(tl.float32)
         factor = tl.load(factor_ptr)
         dq_scaled_base = dq_scaled_ptr + token_at * INDEX_HEADS * INDEX_DIM
-        # scale (spec.py:272)
+        # scale (spec.py:290)
         tl.store(
             dq_scaled_base + head[:, None] * INDEX_DIM + dim[None, :],
             (dq * factor).to(IO),
@@ -2418,7 +2517,7 @@ def to_io_sequence_past_dim(
                 other=0.0,
             )
             y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-            # round (spec.py:311)
+            # round (spec.py:330)
             tl.store(
                 y_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
                 x.to(IO),

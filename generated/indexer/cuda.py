@@ -612,8 +612,10 @@ def dense_loss(
     p_ptr,
     greatest_ptr,
     total_ptr,
+    w_ptr,
     visible_ptr,
     dscores_ptr,
+    lift_ptr,
     loss_ptr,
     token_ends_ptr,
     past_ends_ptr,
@@ -625,7 +627,11 @@ def dense_loss(
     greatest_token_stride,
     total_sequence_stride,
     total_token_stride,
+    w_sequence_stride,
+    w_token_stride,
+    INDEX_HEADS: tl.constexpr,
     PAST_PAGED: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
     PAST_BLOCK: tl.constexpr,
 ):
     task = tl.program_id(0)
@@ -643,7 +649,10 @@ def dense_loss(
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
     past_blocks = tl.cdiv(past_end, PAST_BLOCK)
+    head = tl.arange(0, HEAD_BLOCK)
+    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
     row_loss = tl.zeros([], tl.float32)
+    most = tl.zeros([], tl.float32)
     greatest_base = greatest_ptr + token_row * greatest_sequence_stride + (token_begin + token) * greatest_token_stride
     greatest = tl.load(greatest_base)
     total_base = total_ptr + token_row * total_sequence_stride + (token_begin + token) * total_token_stride
@@ -654,12 +663,13 @@ def dense_loss(
         past_ok = past < past_end
         scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
         scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-        # compare (spec.py:154)
+        # compare (spec.py:160)
         y = tl.exp2((scores - greatest) * LOG2E) / total
         p_base = p_ptr + token_at * keys + tl.cast(past_start, tl.int64)
         p = tl.load(p_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
+        gap = y - p
         dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
-        tl.store(dscores_base + tl.arange(0, PAST_BLOCK), y - p, mask=past_ok)
+        tl.store(dscores_base + tl.arange(0, PAST_BLOCK), gap, mask=past_ok)
         row_loss_next = row_loss + tl.sum(
             tl.where(
                 past_ok,
@@ -672,8 +682,13 @@ def dense_loss(
             ),
             axis=0,
         )
-        row_loss = row_loss_next
-    # finish (spec.py:158)
+        most_next = tl.maximum(most, tl.max(tl.where(past_ok, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL)
+        row_loss, most = row_loss_next, most_next
+    w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+    w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+    lift_base = lift_ptr + token_at
+    # finish (spec.py:165)
+    tl.store(lift_base, 16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * most + 1e-30))
     tl.atomic_add(loss_ptr, row_loss, sem="relaxed")
 
 
@@ -682,8 +697,10 @@ def slot_loss(
     scores_ptr,
     p_ptr,
     idx_ptr,
+    w_ptr,
     visible_ptr,
     dscores_ptr,
+    lift_ptr,
     loss_ptr,
     token_ends_ptr,
     past_ends_ptr,
@@ -693,8 +710,12 @@ def slot_loss(
     token_origin,
     idx_sequence_stride,
     idx_token_stride,
+    w_sequence_stride,
+    w_token_stride,
+    INDEX_HEADS: tl.constexpr,
     SPARSE_COUNT: tl.constexpr,
     PAST_PAGED: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
     SLOT_TILE: tl.constexpr,
 ):
     task = tl.program_id(0)
@@ -711,12 +732,14 @@ def slot_loss(
     visible_base = visible_ptr + token_at
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
-    # compare (spec.py:174)
+    head = tl.arange(0, HEAD_BLOCK)
+    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+    # compare (spec.py:183)
+    max_slot = tl.full([], float("-inf"), tl.float32)
     sum_slot = tl.zeros([], tl.float32)
     idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
-    p_base = p_ptr + token_at * SPARSE_COUNT
     scores_base = scores_ptr + token_at * SPARSE_COUNT
-    max_slot = tl.full([], float("-inf"), tl.float32)
+    max_slot_ = tl.full([], float("-inf"), tl.float32)
     for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
         slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
         slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
@@ -724,7 +747,9 @@ def slot_loss(
         live__ = (idx_ >= 0) & (idx_ < past_end)
         live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
         scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-        max_slot = tl.maximum(max_slot, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL)
+        max_slot_ = tl.maximum(
+            max_slot_, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
+        )
     sum_slot_ = tl.zeros([], tl.float32)
     for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
         slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
@@ -733,8 +758,9 @@ def slot_loss(
         live__ = (idx_ >= 0) & (idx_ < past_end)
         live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
         scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-        e_ = tl.where(live___, tl.exp2((scores_ - max_slot) * LOG2E), 0.0)
+        e_ = tl.where(live___, tl.exp2((scores_ - max_slot_) * LOG2E), 0.0)
         sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
+    p_base = p_ptr + token_at * SPARSE_COUNT
     dscores_base = dscores_ptr + token_at * SPARSE_COUNT
     for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
         slot = slot_tile + tl.arange(0, SLOT_TILE)
@@ -742,16 +768,24 @@ def slot_loss(
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < past_end)
         live_ = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
-        p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
-        floored = tl.maximum(p, 1e-08, tl.PropagateNan.ALL)
         scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-        e = tl.where(live_, tl.exp2((scores - max_slot) * LOG2E), 0.0)
+        e = tl.where(live_, tl.exp2((scores - max_slot_) * LOG2E), 0.0)
         y = tl.where(live_, e / sum_slot_, 0.0)
+        p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
+        gap = tl.where(live_, y - p, 0.0)
+        max_slot = tl.maximum(
+            max_slot, tl.max(tl.where(slot_ok, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
+        )
+        floored = tl.maximum(p, 1e-08, tl.PropagateNan.ALL)
         sum_slot = sum_slot + tl.sum(
             tl.where(live_, floored * (tl.log(floored) - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))), 0.0),
             axis=0,
         )
-        tl.store(dscores_base + slot, tl.where(live_, y - p, 0.0), mask=slot_ok)
+        tl.store(dscores_base + slot, gap, mask=slot_ok)
+    w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+    w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+    lift_base = lift_ptr + token_at
+    tl.store(lift_base, 16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30))
     tl.atomic_add(loss_ptr, sum_slot, sem="relaxed")
 
 
@@ -760,8 +794,10 @@ def slot_cross_entropy(
     scores_ptr,
     p_ptr,
     idx_ptr,
+    w_ptr,
     visible_ptr,
     dscores_ptr,
+    lift_ptr,
     softmax_ptr,
     token_ends_ptr,
     past_ends_ptr,
@@ -773,8 +809,12 @@ def slot_cross_entropy(
     p_token_stride,
     idx_sequence_stride,
     idx_token_stride,
+    w_sequence_stride,
+    w_token_stride,
+    INDEX_HEADS: tl.constexpr,
     SPARSE_COUNT: tl.constexpr,
     PAST_PAGED: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
     SLOT_TILE: tl.constexpr,
 ):
     """For a target that need not sum to 1."""
@@ -792,10 +832,13 @@ def slot_cross_entropy(
     visible_base = visible_ptr + token_at
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
+    head = tl.arange(0, HEAD_BLOCK)
+    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+    # compare (spec.py:198)
+    max_slot = tl.full([], float("-inf"), tl.float32)
     idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
     scores_base = scores_ptr + token_at * SPARSE_COUNT
-    # compare (spec.py:187)
-    max_slot = tl.full([], float("-inf"), tl.float32)
+    max_slot_ = tl.full([], float("-inf"), tl.float32)
     sum_slot = tl.zeros([], tl.float32)
     p_base = p_ptr + token_row * p_sequence_stride + (token_begin + token) * p_token_stride
     for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
@@ -805,7 +848,9 @@ def slot_cross_entropy(
         live__ = (idx_ >= 0) & (idx_ < past_end)
         live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
         scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-        max_slot = tl.maximum(max_slot, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL)
+        max_slot_ = tl.maximum(
+            max_slot_, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
+        )
         p = tl.load(p_base + slot_, mask=slot_ok_, other=0.0)
         target = tl.where(live___, p, 0.0)
         sum_slot = sum_slot + tl.sum(target, axis=0)
@@ -817,7 +862,7 @@ def slot_cross_entropy(
         live__ = (idx_ >= 0) & (idx_ < past_end)
         live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
         scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-        e_ = tl.where(live___, tl.exp2((scores_ - max_slot) * LOG2E), 0.0)
+        e_ = tl.where(live___, tl.exp2((scores_ - max_slot_) * LOG2E), 0.0)
         sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
     dscores_base = dscores_ptr + token_at * SPARSE_COUNT
     softmax_base = softmax_ptr + token_at * SPARSE_COUNT
@@ -826,15 +871,22 @@ def slot_cross_entropy(
         slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < past_end)
-        # compare (spec.py:187)
         live_ = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
         scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-        e = tl.where(live_, tl.exp2((scores - max_slot) * LOG2E), 0.0)
+        e = tl.where(live_, tl.exp2((scores - max_slot_) * LOG2E), 0.0)
         y = tl.where(live_, e / sum_slot_, 0.0)
         p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
         target = tl.where(live_, p, 0.0)
-        tl.store(dscores_base + slot, y * sum_slot - target, mask=slot_ok)
+        gap = y * sum_slot - target
+        max_slot = tl.maximum(
+            max_slot, tl.max(tl.where(slot_ok, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
+        )
+        tl.store(dscores_base + slot, gap, mask=slot_ok)
         tl.store(softmax_base + slot, y, mask=slot_ok)
+    w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+    w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+    lift_base = lift_ptr + token_at
+    tl.store(lift_base, 16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30))
 
 
 @mended
@@ -844,6 +896,7 @@ def dense_gradients(
     k_ptr,
     w_ptr,
     dscores_ptr,
+    lift_ptr,
     visible_ptr,
     dq_ptr,
     dk_ptr,
@@ -861,6 +914,7 @@ def dense_gradients(
     w_token_stride,
     INDEX_HEADS: tl.constexpr,
     INDEX_DIM: tl.constexpr,
+    HAS_LIFT: tl.constexpr,
     PAST_PAGED: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
@@ -905,35 +959,53 @@ def dense_gradients(
             mask=past_ok[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # products (spec.py:204)
+        # products (spec.py:221)
         a = tl.dot(q, tl.trans(k))
         dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
         dscores = tl.load(dscores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-        # relu (spec.py:206)
-        da = tl.where(a > 0.0, w[:, None] * dscores[None, :], 0.0)
+        if HAS_LIFT:
+            lift_base = lift_ptr + token_at
+            lift = tl.load(lift_base)
+            chosen = w * lift
+        else:
+            chosen = w
+        # relu (spec.py:223)
+        da = tl.where(a > 0.0, chosen[:, None] * dscores[None, :], 0.0)
         da_io = tl.where(head_ok[:, None], da, 0.0).to(IO)
-        # factors (spec.py:209)
+        # factors (spec.py:226)
         drows = tl.dot(tl.trans(da_io), q)
+        if HAS_LIFT:
+            lift_base_ = lift_ptr + token_at
+            lift_ = tl.load(lift_base_)
+            chosen_ = drows / lift_
+        else:
+            chosen_ = drows
         dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-        # keys (spec.py:223)
+        # keys (spec.py:240)
         tl.atomic_add(
             dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-            drows,
+            chosen_,
             mask=past_ok[:, None] & dim_ok[None, :],
             sem="relaxed",
         )
-        # relu (spec.py:206)
+        # relu (spec.py:223)
         da_io_ = tl.where(past_ok[None, :], da, 0.0).to(IO)
-        # add (spec.py:225)
+        # add (spec.py:242)
         dq_sum_next = tl.dot(da_io_, k, dq_sum)
-        # relu (spec.py:206)
+        # relu (spec.py:223)
         dw_part = tl.sum(tl.where(past_ok[None, :], tl.where(a > 0.0, dscores[None, :] * a, 0.0), 0.0), axis=1)
-        # add (spec.py:225)
+        # add (spec.py:242)
         dw_sum_next = dw_sum + dw_part
         dq_sum, dw_sum = dq_sum_next, dw_sum_next
+    if HAS_LIFT:
+        lift_base = lift_ptr + token_at
+        lift = tl.load(lift_base)
+        chosen = dq_sum / lift
+    else:
+        chosen = dq_sum
     dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
-    # finish (spec.py:227)
-    tl.store(dq_base + head[:, None] * INDEX_DIM + dim[None, :], dq_sum.to(IO), mask=head_ok[:, None] & dim_ok[None, :])
+    # finish (spec.py:244)
+    tl.store(dq_base + head[:, None] * INDEX_DIM + dim[None, :], chosen.to(IO), mask=head_ok[:, None] & dim_ok[None, :])
     dw_base = dw_ptr + token_at * INDEX_HEADS
     tl.store(dw_base + head, dw_sum.to(WEIGHT), mask=head_ok)
 
@@ -946,6 +1018,7 @@ def slot_gradients(
     w_ptr,
     idx_ptr,
     dscores_ptr,
+    lift_ptr,
     visible_ptr,
     dq_ptr,
     dk_ptr,
@@ -968,6 +1041,7 @@ def slot_gradients(
     INDEX_HEADS: tl.constexpr,
     INDEX_DIM: tl.constexpr,
     SPARSE_COUNT: tl.constexpr,
+    HAS_LIFT: tl.constexpr,
     PAST_PAGED: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
@@ -1013,39 +1087,57 @@ def slot_gradients(
         slot_ok = slot < slot_end
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < past_end)
-        # gather (spec.py:240)
+        # gather (spec.py:258)
         rows = tl.load(
             k_base + idx.to(tl.int64)[:, None] * k_past_stride + dim[None, :],
             mask=live[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # products (spec.py:204)
+        # products (spec.py:221)
         a = tl.dot(q, tl.trans(rows))
         dscores = tl.load(dscores_base + slot, mask=slot_ok, other=0.0)
-        # relu (spec.py:206)
-        da = tl.where(a > 0.0, w[:, None] * dscores[None, :], 0.0)
+        if HAS_LIFT:
+            lift_base = lift_ptr + token_at
+            lift = tl.load(lift_base)
+            chosen = w * lift
+        else:
+            chosen = w
+        # relu (spec.py:223)
+        da = tl.where(a > 0.0, chosen[:, None] * dscores[None, :], 0.0)
         da_io = tl.where(head_ok[:, None], da, 0.0).to(IO)
-        # factors (spec.py:209)
+        # factors (spec.py:226)
         drows = tl.dot(tl.trans(da_io), q)
-        # keys (spec.py:243)
+        if HAS_LIFT:
+            lift_base_ = lift_ptr + token_at
+            lift_ = tl.load(lift_base_)
+            chosen_ = drows / lift_
+        else:
+            chosen_ = drows
+        # keys (spec.py:261)
         tl.atomic_add(
             dk_base + idx.to(tl.int64)[:, None] * INDEX_DIM + dim[None, :],
-            drows,
+            chosen_,
             mask=live[:, None] & dim_ok[None, :],
             sem="relaxed",
         )
-        # relu (spec.py:206)
+        # relu (spec.py:223)
         da_io_ = tl.where(slot_ok[None, :], da, 0.0).to(IO)
-        # add (spec.py:245)
+        # add (spec.py:263)
         dq_sum_next = tl.dot(da_io_, rows, dq_sum)
-        # relu (spec.py:206)
+        # relu (spec.py:223)
         dw_part = tl.sum(tl.where(slot_ok[None, :], tl.where(a > 0.0, dscores[None, :] * a, 0.0), 0.0), axis=1)
-        # add (spec.py:245)
+        # add (spec.py:263)
         dw_sum_next = dw_sum + dw_part
         dq_sum, dw_sum = dq_sum_next, dw_sum_next
+    if HAS_LIFT:
+        lift_base = lift_ptr + token_at
+        lift = tl.load(lift_base)
+        chosen = dq_sum / lift
+    else:
+        chosen = dq_sum
     dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
-    # finish (spec.py:247)
-    tl.store(dq_base + head[:, None] * INDEX_DIM + dim[None, :], dq_sum.to(IO), mask=head_ok[:, None] & dim_ok[None, :])
+    # finish (spec.py:265)
+    tl.store(dq_base + head[:, None] * INDEX_DIM + dim[None, :], chosen.to(IO), mask=head_ok[:, None] & dim_ok[None, :])
     dw_base = dw_ptr + token_at * INDEX_HEADS
     tl.store(dw_base + head, dw_sum.to(WEIGHT), mask=head_ok)
     dw_f32_base = dw_f32_ptr + token_at * INDEX_HEADS
@@ -1084,7 +1176,7 @@ def scale_keys(
         )
         factor = tl.load(factor_ptr)
         dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-        # scale (spec.py:265)
+        # scale (spec.py:283)
         tl.store(
             dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
             (sums * factor).to(IO),
@@ -1128,7 +1220,7 @@ def scale_queries(
     ).to(tl.float32)
     factor = tl.load(factor_ptr)
     dq_scaled_base = dq_scaled_ptr + token_at * INDEX_HEADS * INDEX_DIM
-    # scale (spec.py:272)
+    # scale (spec.py:290)
     tl.store(
         dq_scaled_base + head[:, None] * INDEX_DIM + dim[None, :],
         (dq * factor).to(IO),
@@ -1173,7 +1265,7 @@ def to_io_sequence_past_dim(
             other=0.0,
         )
         y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-        # round (spec.py:311)
+        # round (spec.py:330)
         tl.store(
             y_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
             x.to(IO),

@@ -625,20 +625,24 @@ def slot_targets(device: Device, problem: Problem, q, k, q_rope, k_rope, idx, gr
     return p
 
 
-def dense_loss(device: Device, problem: Problem, scores, p, greatest, total, visible, dscores=None, loss=None):
+def dense_loss(
+    device: Device, problem: Problem, scores, p, greatest, total, w, visible, dscores=None, lift=None, loss=None
+):
     scores = scores.contiguous()
     p = p.contiguous()
     greatest = dense(greatest, (problem.tokens_packing.rows, problem.tokens), 2)
     total = dense(total, (problem.tokens_packing.rows, problem.tokens), 2)
+    w = dense(w, (problem.tokens_packing.rows, problem.tokens, problem.index_heads), 2)
     visible = visible.contiguous()
     dscores = (
         device.empty((problem.tokens_packing.rows, problem.tokens, problem.keys), torch.float32)
         if dscores is None
         else dscores
     )
+    lift = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32) if lift is None else lift
     loss = device.zeros((1,), torch.float32) if loss is None else loss
     if device.target == "ascend":
-        size = rules.sizes(rules.dense_loss_ascend, problem, device)
+        size = rules.sizes(rules.dense_loss_ascend, problem, device, problem.index_heads)
         tasks = problem.tokens_packing.rows * problem.tokens
         device.launch(
             ascend_kernels.dense_loss,
@@ -648,8 +652,10 @@ def dense_loss(device: Device, problem: Problem, scores, p, greatest, total, vis
             p,
             greatest,
             total,
+            w,
             visible,
             dscores,
+            lift,
             loss,
             problem.tokens_packing.ends,
             problem.keys_packing.ends,
@@ -662,11 +668,15 @@ def dense_loss(device: Device, problem: Problem, scores, p, greatest, total, vis
             greatest.stride(1),
             total.stride(0),
             total.stride(1),
+            w.stride(0),
+            w.stride(1),
+            INDEX_HEADS=problem.index_heads,
             PAST_PAGED=problem.keys_packing.table is not None,
+            HEAD_BLOCK=size.head_block,
             PAST_BLOCK=size.past_block,
         )
     else:
-        size = rules.sizes(rules.dense_loss_cuda, problem, device)
+        size = rules.sizes(rules.dense_loss_cuda, problem, device, problem.index_heads)
         tasks = problem.tokens_packing.rows * problem.tokens
         device.launch(
             cuda_kernels.dense_loss,
@@ -676,8 +686,10 @@ def dense_loss(device: Device, problem: Problem, scores, p, greatest, total, vis
             p,
             greatest,
             total,
+            w,
             visible,
             dscores,
+            lift,
             loss,
             problem.tokens_packing.ends,
             problem.keys_packing.ends,
@@ -689,28 +701,34 @@ def dense_loss(device: Device, problem: Problem, scores, p, greatest, total, vis
             greatest.stride(1),
             total.stride(0),
             total.stride(1),
+            w.stride(0),
+            w.stride(1),
+            INDEX_HEADS=problem.index_heads,
             PAST_PAGED=problem.keys_packing.table is not None,
+            HEAD_BLOCK=size.head_block,
             PAST_BLOCK=size.past_block,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
         )
-    return dscores, loss
+    return dscores, lift, loss
 
 
-def slot_loss(device: Device, problem: Problem, scores, p, idx, visible, dscores=None, loss=None):
+def slot_loss(device: Device, problem: Problem, scores, p, idx, w, visible, dscores=None, lift=None, loss=None):
     scores = scores.contiguous()
     p = p.contiguous()
     idx = dense(idx, (problem.tokens_packing.rows, problem.tokens, problem.sparse_count), 2)
+    w = dense(w, (problem.tokens_packing.rows, problem.tokens, problem.index_heads), 2)
     visible = visible.contiguous()
     dscores = (
         device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.float32)
         if dscores is None
         else dscores
     )
+    lift = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32) if lift is None else lift
     loss = device.zeros((1,), torch.float32) if loss is None else loss
     if device.target == "ascend":
-        size = rules.sizes(rules.slot_loss_ascend, problem, device, problem.sparse_count)
+        size = rules.sizes(rules.slot_loss_ascend, problem, device, problem.index_heads, problem.sparse_count)
         tasks = problem.tokens_packing.rows * problem.tokens
         device.launch(
             ascend_kernels.slot_loss,
@@ -719,8 +737,10 @@ def slot_loss(device: Device, problem: Problem, scores, p, idx, visible, dscores
             scores,
             p,
             idx,
+            w,
             visible,
             dscores,
+            lift,
             loss,
             problem.tokens_packing.ends,
             problem.keys_packing.ends,
@@ -731,12 +751,16 @@ def slot_loss(device: Device, problem: Problem, scores, p, idx, visible, dscores
             problem.tokens_packing.origin,
             idx.stride(0),
             idx.stride(1),
+            w.stride(0),
+            w.stride(1),
+            INDEX_HEADS=problem.index_heads,
             SPARSE_COUNT=problem.sparse_count,
             PAST_PAGED=problem.keys_packing.table is not None,
+            HEAD_BLOCK=size.head_block,
             SLOT_TILE=size.slot_tile,
         )
     else:
-        size = rules.sizes(rules.slot_loss_cuda, problem, device, problem.sparse_count)
+        size = rules.sizes(rules.slot_loss_cuda, problem, device, problem.index_heads, problem.sparse_count)
         tasks = problem.tokens_packing.rows * problem.tokens
         device.launch(
             cuda_kernels.slot_loss,
@@ -745,8 +769,10 @@ def slot_loss(device: Device, problem: Problem, scores, p, idx, visible, dscores
             scores,
             p,
             idx,
+            w,
             visible,
             dscores,
+            lift,
             loss,
             problem.tokens_packing.ends,
             problem.keys_packing.ends,
@@ -756,33 +782,41 @@ def slot_loss(device: Device, problem: Problem, scores, p, idx, visible, dscores
             problem.tokens_packing.origin,
             idx.stride(0),
             idx.stride(1),
+            w.stride(0),
+            w.stride(1),
+            INDEX_HEADS=problem.index_heads,
             SPARSE_COUNT=problem.sparse_count,
             PAST_PAGED=problem.keys_packing.table is not None,
+            HEAD_BLOCK=size.head_block,
             SLOT_TILE=size.slot_tile,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
         )
-    return dscores, loss
+    return dscores, lift, loss
 
 
-def slot_cross_entropy(device: Device, problem: Problem, scores, p, idx, visible, dscores=None, softmax=None):
+def slot_cross_entropy(
+    device: Device, problem: Problem, scores, p, idx, w, visible, dscores=None, lift=None, softmax=None
+):
     scores = scores.contiguous()
     p = dense(p, (problem.tokens_packing.rows, problem.tokens, problem.sparse_count), 2)
     idx = dense(idx, (problem.tokens_packing.rows, problem.tokens, problem.sparse_count), 2)
+    w = dense(w, (problem.tokens_packing.rows, problem.tokens, problem.index_heads), 2)
     visible = visible.contiguous()
     dscores = (
         device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.float32)
         if dscores is None
         else dscores
     )
+    lift = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32) if lift is None else lift
     softmax = (
         device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.float32)
         if softmax is None
         else softmax
     )
     if device.target == "ascend":
-        size = rules.sizes(rules.slot_cross_entropy_ascend, problem, device, problem.sparse_count)
+        size = rules.sizes(rules.slot_cross_entropy_ascend, problem, device, problem.index_heads, problem.sparse_count)
         tasks = problem.tokens_packing.rows * problem.tokens
         device.launch(
             ascend_kernels.slot_cross_entropy,
@@ -791,8 +825,10 @@ def slot_cross_entropy(device: Device, problem: Problem, scores, p, idx, visible
             scores,
             p,
             idx,
+            w,
             visible,
             dscores,
+            lift,
             softmax,
             problem.tokens_packing.ends,
             problem.keys_packing.ends,
@@ -805,12 +841,16 @@ def slot_cross_entropy(device: Device, problem: Problem, scores, p, idx, visible
             p.stride(1),
             idx.stride(0),
             idx.stride(1),
+            w.stride(0),
+            w.stride(1),
+            INDEX_HEADS=problem.index_heads,
             SPARSE_COUNT=problem.sparse_count,
             PAST_PAGED=problem.keys_packing.table is not None,
+            HEAD_BLOCK=size.head_block,
             SLOT_TILE=size.slot_tile,
         )
     else:
-        size = rules.sizes(rules.slot_cross_entropy_cuda, problem, device, problem.sparse_count)
+        size = rules.sizes(rules.slot_cross_entropy_cuda, problem, device, problem.index_heads, problem.sparse_count)
         tasks = problem.tokens_packing.rows * problem.tokens
         device.launch(
             cuda_kernels.slot_cross_entropy,
@@ -819,8 +859,10 @@ def slot_cross_entropy(device: Device, problem: Problem, scores, p, idx, visible
             scores,
             p,
             idx,
+            w,
             visible,
             dscores,
+            lift,
             softmax,
             problem.tokens_packing.ends,
             problem.keys_packing.ends,
@@ -832,21 +874,26 @@ def slot_cross_entropy(device: Device, problem: Problem, scores, p, idx, visible
             p.stride(1),
             idx.stride(0),
             idx.stride(1),
+            w.stride(0),
+            w.stride(1),
+            INDEX_HEADS=problem.index_heads,
             SPARSE_COUNT=problem.sparse_count,
             PAST_PAGED=problem.keys_packing.table is not None,
+            HEAD_BLOCK=size.head_block,
             SLOT_TILE=size.slot_tile,
             num_warps=size.num_warps,
             num_stages=size.num_stages,
             enable_fp_fusion=True,
         )
-    return dscores, softmax
+    return dscores, lift, softmax
 
 
-def dense_gradients(device: Device, problem: Problem, q, k, w, dscores, visible, dq=None, dk=None, dw=None):
+def dense_gradients(device: Device, problem: Problem, q, k, w, dscores, lift, visible, dq=None, dk=None, dw=None):
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), 2)
     k = dense(k, (problem.keys_packing.rows, problem.keys, problem.index_dim), 1)
     w = dense(w, (problem.tokens_packing.rows, problem.tokens, problem.index_heads), 2)
     dscores = dscores.contiguous()
+    lift = None if lift is None else lift.contiguous()
     visible = visible.contiguous()
     dq = (
         device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), problem.io)
@@ -882,6 +929,7 @@ def dense_gradients(device: Device, problem: Problem, q, k, w, dscores, visible,
             k,
             w,
             dscores,
+            lift,
             visible,
             dq,
             dk,
@@ -907,6 +955,7 @@ def dense_gradients(device: Device, problem: Problem, q, k, w, dscores, visible,
             w.stride(1),
             INDEX_HEADS=problem.index_heads,
             INDEX_DIM=problem.index_dim,
+            HAS_LIFT=lift is not None,
             PAST_PAGED=problem.keys_packing.table is not None,
             HEAD_BLOCK=size.head_block,
             DIM_BLOCK=size.dim_block,
@@ -931,6 +980,7 @@ def dense_gradients(device: Device, problem: Problem, q, k, w, dscores, visible,
             k,
             w,
             dscores,
+            lift,
             visible,
             dq,
             dk,
@@ -948,6 +998,7 @@ def dense_gradients(device: Device, problem: Problem, q, k, w, dscores, visible,
             w.stride(1),
             INDEX_HEADS=problem.index_heads,
             INDEX_DIM=problem.index_dim,
+            HAS_LIFT=lift is not None,
             PAST_PAGED=problem.keys_packing.table is not None,
             HEAD_BLOCK=size.head_block,
             DIM_BLOCK=size.dim_block,
@@ -960,13 +1011,14 @@ def dense_gradients(device: Device, problem: Problem, q, k, w, dscores, visible,
 
 
 def slot_gradients(
-    device: Device, problem: Problem, q, k, w, idx, dscores, visible, dq=None, dk=None, dw=None, dw_f32=None
+    device: Device, problem: Problem, q, k, w, idx, dscores, lift, visible, dq=None, dk=None, dw=None, dw_f32=None
 ):
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), 2)
     k = dense(k, (problem.keys_packing.rows, problem.keys, problem.index_dim), 2)
     w = dense(w, (problem.tokens_packing.rows, problem.tokens, problem.index_heads), 2)
     idx = dense(idx, (problem.tokens_packing.rows, problem.tokens, problem.sparse_count), 2)
     dscores = dscores.contiguous()
+    lift = None if lift is None else lift.contiguous()
     visible = visible.contiguous()
     if problem.keys == 0:  # dead slots still need a row to point at
         k = device.empty((problem.keys_packing.rows, 1, problem.index_dim), problem.io)
@@ -1014,6 +1066,7 @@ def slot_gradients(
             w,
             idx,
             dscores,
+            lift,
             visible,
             dq,
             dk,
@@ -1045,6 +1098,7 @@ def slot_gradients(
             INDEX_HEADS=problem.index_heads,
             INDEX_DIM=problem.index_dim,
             SPARSE_COUNT=problem.sparse_count,
+            HAS_LIFT=lift is not None,
             PAST_PAGED=problem.keys_packing.table is not None,
             HEAD_BLOCK=size.head_block,
             DIM_BLOCK=size.dim_block,
@@ -1073,6 +1127,7 @@ def slot_gradients(
             w,
             idx,
             dscores,
+            lift,
             visible,
             dq,
             dk,
@@ -1095,6 +1150,7 @@ def slot_gradients(
             INDEX_HEADS=problem.index_heads,
             INDEX_DIM=problem.index_dim,
             SPARSE_COUNT=problem.sparse_count,
+            HAS_LIFT=lift is not None,
             PAST_PAGED=problem.keys_packing.table is not None,
             HEAD_BLOCK=size.head_block,
             DIM_BLOCK=size.dim_block,

@@ -273,44 +273,54 @@ def slot_targets_cuda(
     )
 
 
-def dense_loss_ascend(itemsize: int, vector_cores: int) -> dict[str, int]:
+def dense_loss_ascend(index_heads: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    head_block = block(index_heads, 1)
     past_block = block(2048, 1)
-    return dict(past_block=past_block)
+    return dict(head_block=head_block, past_block=past_block)
 
 
-def dense_loss_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
+def dense_loss_cuda(index_heads: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    head_block = power_of_two(index_heads, 1)
     past_block = power_of_two(1024, 1)
     num_warps = 4
     num_stages = 2
-    return dict(past_block=past_block, num_warps=num_warps, num_stages=num_stages)
+    return dict(head_block=head_block, past_block=past_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def slot_loss_ascend(sparse_count: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def slot_loss_ascend(index_heads: int, sparse_count: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     slot_block = block(sparse_count, 1)
-    slot_tile = block(sparse_count, 1, 4095)
-    return dict(slot_block=slot_block, slot_tile=slot_tile)
+    head_block = block(index_heads, 1)
+    slot_tile = block(sparse_count, 1, (40951 - 7 * head_block) // (10))
+    return dict(slot_block=slot_block, head_block=head_block, slot_tile=slot_tile)
 
 
-def slot_loss_cuda(sparse_count: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def slot_loss_cuda(index_heads: int, sparse_count: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     slot_block = power_of_two(sparse_count, 1)
+    head_block = power_of_two(index_heads, 1)
     slot_tile = power_of_two(slot_block, 1, 4096)
     num_warps = 4
     num_stages = 2
-    return dict(slot_block=slot_block, slot_tile=slot_tile, num_warps=num_warps, num_stages=num_stages)
+    return dict(
+        slot_block=slot_block, head_block=head_block, slot_tile=slot_tile, num_warps=num_warps, num_stages=num_stages
+    )
 
 
-def slot_cross_entropy_ascend(sparse_count: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def slot_cross_entropy_ascend(index_heads: int, sparse_count: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     slot_block = block(sparse_count, 1)
-    slot_tile = block(sparse_count, 1, 3723)
-    return dict(slot_block=slot_block, slot_tile=slot_tile)
+    head_block = block(index_heads, 1)
+    slot_tile = block(sparse_count, 1, (40952 - 7 * head_block) // (11))
+    return dict(slot_block=slot_block, head_block=head_block, slot_tile=slot_tile)
 
 
-def slot_cross_entropy_cuda(sparse_count: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def slot_cross_entropy_cuda(index_heads: int, sparse_count: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     slot_block = power_of_two(sparse_count, 1)
+    head_block = power_of_two(index_heads, 1)
     slot_tile = power_of_two(slot_block, 1, 4096)
     num_warps = 4
     num_stages = 2
-    return dict(slot_block=slot_block, slot_tile=slot_tile, num_warps=num_warps, num_stages=num_stages)
+    return dict(
+        slot_block=slot_block, head_block=head_block, slot_tile=slot_tile, num_warps=num_warps, num_stages=num_stages
+    )
 
 
 def dense_gradients_ascend(index_heads: int, index_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -326,8 +336,8 @@ def dense_gradients_ascend(index_heads: int, index_dim: int, itemsize: int, vect
         (-dim_block * head_block * itemsize + 262144) // (itemsize * (dim_block + head_block)),
         (-dim_block * head_block + 32768) // (dim_block),
     )
-    keys_past = tile(past_block // vector_cores, 1, 64)
-    add_head = tile(head_block // vector_cores, 2, 32, (131072) // (dim_block * itemsize + 22 * dim_block + 40))
+    keys_past = tile(past_block // vector_cores, 1, 64, (65534) // (9 * dim_block))
+    add_head = tile(head_block // vector_cores, 2, 32, (131068) // (dim_block * itemsize + 22 * dim_block + 40))
     return dict(
         head_block=head_block,
         dim_block=dim_block,
@@ -365,7 +375,7 @@ def slot_gradients_ascend(
         (-dim_block * head_block + 32768) // (dim_block),
     )
     keys_slot = tile(slot_block // vector_cores, 1, 4)
-    add_head = tile(head_block // vector_cores, 2, 32, (98304) // (dim_block * itemsize + 22 * dim_block + 44))
+    add_head = tile(head_block // vector_cores, 2, 32, (98300) // (dim_block * itemsize + 22 * dim_block + 44))
     return dict(
         head_block=head_block,
         dim_block=dim_block,
@@ -504,32 +514,12 @@ TUNED = {
         (512, 128, 512, 64): (512, 128, 64, 128, 32, 4, 3),
         (1024, 128, 512, 64): (512, 128, 64, 128, 64, 4, 3),
     },
-    dense_loss_ascend: {
-        (): (2048,),
-    },
-    dense_loss_cuda: {
-        (): (512, 8, 3),
-    },
-    slot_loss_ascend: {
-        (2048,): (2048, 2048),
-        (512,): (512, 512),
-        (1024,): (1024, 1024),
-    },
-    slot_loss_cuda: {
-        (2048,): (2048, 2048, 4, 2),
-        (512,): (512, 512, 4, 4),
-        (1024,): (1024, 1024, 8, 2),
-    },
-    slot_cross_entropy_ascend: {
-        (2048,): (2048, 2048),
-        (512,): (512, 512),
-        (1024,): (1024, 1024),
-    },
-    slot_cross_entropy_cuda: {
-        (2048,): (2048, 2048, 8, 2),
-        (512,): (512, 512, 2, 4),
-        (1024,): (1024, 1024, 4, 3),
-    },
+    dense_loss_ascend: {},
+    dense_loss_cuda: {},
+    slot_loss_ascend: {},
+    slot_loss_cuda: {},
+    slot_cross_entropy_ascend: {},
+    slot_cross_entropy_cuda: {},
     dense_gradients_ascend: {
         (64, 128): (64, 128, 512, 256, 2, 128, 64, 32),
     },

@@ -10,16 +10,8 @@ from __future__ import annotations
 
 import torch
 
-from ..arguments import (
-    Bounds,
-    Extent,
-    Size,
-    Tensor,
-    autocast,
-    bind,
-    flag,
-    real,
-)
+from .. import conversions as _conversions  # no name in a spec begins so
+from ..arguments import Bounds, Extent, Size, Tensor, bind, flag, real
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
 from . import launch
@@ -42,6 +34,8 @@ _EXTENTS = {
     "1": Extent(terms=((),)),
 }
 _IO = (torch.bfloat16, torch.float16, torch.float32)
+_GATE_TYPE = (torch.bfloat16, torch.float16, torch.float32)
+_BETA_TYPE = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def fused_chunk_kda(
@@ -68,11 +62,13 @@ def fused_chunk_kda(
     States are float32 [N, HV, K, V], and output_final_state adds the last as a second result. With cu_seqlens
     [N + 1], B is 1 and holds N sequences end to end. safe_gate only narrows the range of lower_bound.
     """
-    query = autocast(query)
-    key = autocast(key)
-    value = autocast(value)
-    gate = autocast(gate)
-    beta = autocast(beta)
+    query = _conversions.autocast(query)
+    key = _conversions.autocast(key)
+    value = _conversions.autocast(value)
+    a_log = _conversions.widened(a_log)
+    dt_bias = _conversions.widened(dt_bias)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, query)
+    initial_state = _conversions.widened(initial_state)
     problem = _fused_chunk_kda_problem(
         cu_seqlens, query, key, value, gate, beta, a_log, dt_bias, chunk_size, initial_state
     )
@@ -106,12 +102,12 @@ def fused_chunk_kda(
 
 
 _FUSED_CHUNK_KDA_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("value", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _IO, "io"),
+    Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE_TYPE, "gate_type"),
+    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _BETA_TYPE, "beta_type"),
     Tensor("a_log", (("heads * group_size",),), (torch.float32,), flat=True),
     Tensor("dt_bias", (("heads * group_size * key_dim",),), (torch.float32,), flat=True),
     Size("chunk_size", "chunk_size"),
@@ -207,21 +203,60 @@ def _fused_chunk_kda_forward(
     device = device_of(query)
     tables, later = launch.halvings(device, problem)
     strength = launch.strengths(device, problem, beta)
+    q_in, _ = launch.normalise(device, problem, query) if problem.io == torch.float16 else (query, None)
+    k_in, _ = launch.normalise(device, problem, key) if problem.io == torch.float16 else (key, None)
     if device.target == "ascend":
         f, A, scores = launch.prepare(
-            device, problem, query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later
+            device,
+            problem,
+            q_in,
+            k_in,
+            gate,
+            strength,
+            a_log,
+            dt_bias,
+            lower_bound,
+            scale,
+            problem.io != torch.float16,
+            tables,
+            later,
         )
     if device.target == "cuda" and problem.key_dim > 128:
         f, A, scores = launch.prepare_wide(
-            device, problem, query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later
+            device,
+            problem,
+            q_in,
+            k_in,
+            gate,
+            strength,
+            a_log,
+            dt_bias,
+            lower_bound,
+            scale,
+            problem.io != torch.float16,
+            tables,
+            later,
         )
     if device.target == "cuda" and not problem.key_dim > 128:
         f, A, scores = launch.prepare(
-            device, problem, query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later
+            device,
+            problem,
+            q_in,
+            k_in,
+            gate,
+            strength,
+            a_log,
+            dt_bias,
+            lower_bound,
+            scale,
+            problem.io != torch.float16,
+            tables,
+            later,
         )
     qg, kg, w, u, lasting, _ = launch.weigh(
-        device, problem, query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, None
+        device, problem, q_in, k_in, value, gate, a_log, dt_bias, lower_bound, f, A, scores, None
     )
+    del q_in, k_in
     _, _, o, final_state = launch.scan(
         device, problem, qg, kg, w, u, scores, lasting, initial_state, False, output_final_state
     )
@@ -254,8 +289,10 @@ def _fused_chunk_kda_backward(
 ):
     device = device_of(query)
     allow_atomics("fused_chunk_kda_backward")
+    q_again, q_shrink = launch.normalise(device, problem, query) if problem.io == torch.float16 else (query, None)
+    k_again, k_shrink = launch.normalise(device, problem, key) if problem.io == torch.float16 else (key, None)
     qg_again, kg_again, w_again, u_again, again, dv_local = launch.weigh(
-        device, problem, query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, do
+        device, problem, q_again, k_again, value, gate, a_log, dt_bias, lower_bound, f, A, scores, do
     )
     h, v_new, _, _ = launch.scan(
         device, problem, None, kg_again, w_again, u_again, None, again, initial_state, True, False
@@ -268,8 +305,8 @@ def _fused_chunk_kda_backward(
     dq_heads, dk_heads, dgate, drate, dbias = launch.key_gradients(
         device,
         problem,
-        query,
-        key,
+        q_again,
+        k_again,
         gate,
         a_log,
         dt_bias,
@@ -288,10 +325,10 @@ def _fused_chunk_kda_backward(
         dv,
     )
     del again, h, v_new, dh, dqk, dkk, own
-    dq = launch.add_group(device, problem, dq_heads, query)
-    del dq_heads
-    dk = launch.add_group(device, problem, dk_heads, key)
-    del dk_heads
+    dq = launch.add_group(device, problem, dq_heads, q_again, q_shrink)
+    del q_again, q_shrink, dq_heads
+    dk = launch.add_group(device, problem, dk_heads, k_again, k_shrink)
+    del k_again, k_shrink, dk_heads
     dbeta = launch.strength_gradients(device, problem, beta, slopes)
     del slopes
     da_log = launch.add_channels(device, problem, drate)
@@ -341,9 +378,10 @@ def kda_state_summary_forward_from_prepared(
 
     `key` has decayed to the end of its chunk. `gate` is the running sum of the log decay in each chunk, to base 2.
     """
-    key = autocast(key)
-    w = autocast(w)
-    u = autocast(u)
+    key = _conversions.autocast(key)
+    w = _conversions.autocast(w)
+    u = _conversions.autocast(u)
+    gate = _conversions.widened(gate)
     problem = _kda_state_summary_forward_from_prepared_problem(key, w, u, gate, chunk_size)
     chunk_size = int(chunk_size)
     output_transition = flag("output_transition", output_transition)
@@ -419,11 +457,12 @@ def kda_state_gradient_summary_from_prepared(
 
     `query` has decayed from the start of its chunk, and `grad_value` is the values' gradient within each chunk.
     """
-    query = autocast(query)
-    key = autocast(key)
-    w = autocast(w)
-    grad_output = autocast(grad_output)
-    grad_value = autocast(grad_value)
+    query = _conversions.autocast(query)
+    key = _conversions.autocast(key)
+    w = _conversions.autocast(w)
+    grad_output = _conversions.autocast(grad_output)
+    grad_value = _conversions.autocast(grad_value)
+    gate = _conversions.widened(gate)
     problem = _kda_state_gradient_summary_from_prepared_problem(
         query, key, w, gate, grad_output, grad_value, chunk_size
     )
@@ -520,11 +559,12 @@ def kda_prepare(
 ) -> tuple[
     torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor
 ]:
-    query = autocast(query)
-    key = autocast(key)
-    value = autocast(value)
-    gate = autocast(gate)
-    beta = autocast(beta)
+    query = _conversions.autocast(query)
+    key = _conversions.autocast(key)
+    value = _conversions.autocast(value)
+    a_log = _conversions.widened(a_log)
+    dt_bias = _conversions.widened(dt_bias)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, query)
     problem = _kda_prepare_problem(cu_seqlens, query, key, value, gate, beta, a_log, dt_bias, chunk_size)
     lower_bound = None if lower_bound is None else real("lower_bound", lower_bound)
     chunk_size = int(chunk_size)
@@ -541,12 +581,12 @@ def kda_prepare(
 
 
 _KDA_PREPARE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("value", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _IO, "io"),
+    Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE_TYPE, "gate_type"),
+    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _BETA_TYPE, "beta_type"),
     Tensor("a_log", (("heads * group_size",),), (torch.float32,), flat=True),
     Tensor("dt_bias", (("heads * group_size * key_dim",),), (torch.float32,), flat=True),
     Size("chunk_size", "chunk_size"),
@@ -604,20 +644,58 @@ def _kda_prepare_forward(
     device = device_of(query)
     tables, later = launch.halvings(device, problem)
     strength = launch.strengths(device, problem, beta)
+    q_in, _ = launch.normalise(device, problem, query) if problem.io == torch.float16 else (query, None)
+    k_in, _ = launch.normalise(device, problem, key) if problem.io == torch.float16 else (key, None)
     if device.target == "ascend":
         f, A, scores = launch.prepare(
-            device, problem, query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later
+            device,
+            problem,
+            q_in,
+            k_in,
+            gate,
+            strength,
+            a_log,
+            dt_bias,
+            lower_bound,
+            scale,
+            problem.io != torch.float16,
+            tables,
+            later,
         )
     if device.target == "cuda" and problem.key_dim > 128:
         f, A, scores = launch.prepare_wide(
-            device, problem, query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later
+            device,
+            problem,
+            q_in,
+            k_in,
+            gate,
+            strength,
+            a_log,
+            dt_bias,
+            lower_bound,
+            scale,
+            problem.io != torch.float16,
+            tables,
+            later,
         )
     if device.target == "cuda" and not problem.key_dim > 128:
         f, A, scores = launch.prepare(
-            device, problem, query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later
+            device,
+            problem,
+            q_in,
+            k_in,
+            gate,
+            strength,
+            a_log,
+            dt_bias,
+            lower_bound,
+            scale,
+            problem.io != torch.float16,
+            tables,
+            later,
         )
     qg, kg, w, u, lasting, _ = launch.weigh(
-        device, problem, query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, None
+        device, problem, q_in, k_in, value, gate, a_log, dt_bias, lower_bound, f, A, scores, None
     )
     return (f, A, scores, qg, kg, w, u, lasting)
 
@@ -656,9 +734,11 @@ def kda_summarise(
     chunk_size: int,
     both: bool,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    kg = autocast(kg)
-    w = autocast(w)
-    u = autocast(u)
+    kg = _conversions.autocast(kg)
+    w = _conversions.autocast(w)
+    u = _conversions.autocast(u)
+    lasting = _conversions.widened(lasting)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, kg)
     problem = _kda_summarise_problem(cu_seqlens, kg, w, u, lasting, chunk_size)
     chunk_size = int(chunk_size)
     both = flag("both", both)
@@ -667,7 +747,7 @@ def kda_summarise(
 
 
 _KDA_SUMMARISE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("kg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
     Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
     Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
@@ -728,18 +808,21 @@ def kda_scan(
     start: torch.Tensor | None,
     cu_seqlens: torch.Tensor | None,
 ) -> torch.Tensor:
-    qg = autocast(qg)
-    kg = autocast(kg)
-    w = autocast(w)
-    u = autocast(u)
-    scores = autocast(scores)
+    qg = _conversions.autocast(qg)
+    kg = _conversions.autocast(kg)
+    w = _conversions.autocast(w)
+    u = _conversions.autocast(u)
+    scores = _conversions.autocast(scores)
+    lasting = _conversions.widened(lasting)
+    start = _conversions.widened(start)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, qg)
     problem = _kda_scan_problem(cu_seqlens, qg, kg, w, u, scores, lasting, start)
     results = _kda_scan(problem, qg, kg, w, u, scores, lasting, start, cu_seqlens)
     return results[0]
 
 
 _KDA_SCAN_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("qg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
     Tensor("kg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
     Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
@@ -805,13 +888,17 @@ def kda_replay(
     do: torch.Tensor,
     cu_seqlens: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    query = autocast(query)
-    key = autocast(key)
-    value = autocast(value)
-    gate = autocast(gate)
-    A = autocast(A)
-    scores = autocast(scores)
-    do = autocast(do)
+    query = _conversions.autocast(query)
+    key = _conversions.autocast(key)
+    value = _conversions.autocast(value)
+    A = _conversions.autocast(A)
+    scores = _conversions.autocast(scores)
+    do = _conversions.autocast(do)
+    a_log = _conversions.widened(a_log)
+    dt_bias = _conversions.widened(dt_bias)
+    f = _conversions.widened(f)
+    start = _conversions.widened(start)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, query)
     problem = _kda_replay_problem(cu_seqlens, query, key, value, gate, f, A, scores, do, a_log, dt_bias, start)
     lower_bound = None if lower_bound is None else real("lower_bound", lower_bound)
     results = _kda_replay(
@@ -821,11 +908,11 @@ def kda_replay(
 
 
 _KDA_REPLAY_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("value", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+    Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE_TYPE, "gate_type"),
     Tensor("f", (("batch_size", "chunks", "heads * group_size", "3", "chunk_size"),), (torch.float32,)),
     Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
     Tensor("scores", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
@@ -902,9 +989,14 @@ def _kda_replay_forward(
     problem, query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, start, do, cu_seqlens
 ):
     device = device_of(query)
+    q_again, q_shrink = launch.normalise(device, problem, query) if problem.io == torch.float16 else (query, None)
+    del q_shrink
+    k_again, k_shrink = launch.normalise(device, problem, key) if problem.io == torch.float16 else (key, None)
+    del k_shrink
     qg_again, kg_again, w_again, u_again, again, dv_local = launch.weigh(
-        device, problem, query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, do
+        device, problem, q_again, k_again, value, gate, a_log, dt_bias, lower_bound, f, A, scores, do
     )
+    del q_again, k_again
     h, v_new, _, _ = launch.scan(device, problem, None, kg_again, w_again, u_again, None, again, start, True, False)
     return (qg_again, kg_again, w_again, dv_local, again, h, v_new)
 
@@ -947,11 +1039,14 @@ def kda_scan_back(
     chunk_size: int,
     keep: bool,
 ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor]:
-    qg = autocast(qg)
-    kg = autocast(kg)
-    w = autocast(w)
-    do = autocast(do)
-    dv_local = autocast(dv_local)
+    qg = _conversions.autocast(qg)
+    kg = _conversions.autocast(kg)
+    w = _conversions.autocast(w)
+    do = _conversions.autocast(do)
+    dv_local = _conversions.autocast(dv_local)
+    lasting = _conversions.widened(lasting)
+    dend = _conversions.widened(dend)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, qg)
     problem = _kda_scan_back_problem(cu_seqlens, qg, kg, w, do, dv_local, lasting, dend, chunk_size)
     chunk_size = int(chunk_size)
     keep = flag("keep", keep)
@@ -960,7 +1055,7 @@ def kda_scan_back(
 
 
 _KDA_SCAN_BACK_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("qg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
     Tensor("kg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
     Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
@@ -1049,16 +1144,19 @@ def kda_finish(
     dh: torch.Tensor,
     cu_seqlens: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    query = autocast(query)
-    key = autocast(key)
-    gate = autocast(gate)
-    beta = autocast(beta)
-    A = autocast(A)
-    h = autocast(h)
-    v_new = autocast(v_new)
-    du = autocast(du)
-    do = autocast(do)
-    dh = autocast(dh)
+    query = _conversions.autocast(query)
+    key = _conversions.autocast(key)
+    A = _conversions.autocast(A)
+    h = _conversions.autocast(h)
+    v_new = _conversions.autocast(v_new)
+    du = _conversions.autocast(du)
+    do = _conversions.autocast(do)
+    dh = _conversions.autocast(dh)
+    a_log = _conversions.widened(a_log)
+    dt_bias = _conversions.widened(dt_bias)
+    f = _conversions.widened(f)
+    lasting = _conversions.widened(lasting)
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, query)
     problem = _kda_finish_problem(
         cu_seqlens, query, key, gate, beta, f, A, lasting, h, v_new, du, do, dh, a_log, dt_bias
     )
@@ -1070,11 +1168,11 @@ def kda_finish(
 
 
 _KDA_FINISH_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True),
+    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
     Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _IO, "io"),
+    Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE_TYPE, "gate_type"),
+    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _BETA_TYPE, "beta_type"),
     Tensor("f", (("batch_size", "chunks", "heads * group_size", "3", "chunk_size"),), (torch.float32,)),
     Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
     Tensor("lasting", (("batch_size", "chunks", "heads * group_size", "key_dim"),), (torch.float32,)),
@@ -1126,9 +1224,9 @@ def _kda_finish_layouts(
         ),
         (
             (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
-            problem.io,
+            problem.gate_type,
         ),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), problem.io),
+        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), problem.beta_type),
         ((problem.heads * problem.group_size,), torch.float32),
         ((problem.heads * problem.group_size, problem.key_dim), torch.float32),
     )
@@ -1140,12 +1238,14 @@ def _kda_finish_forward(
     device = device_of(query)
     allow_atomics("kda_finish")
     tables, later = launch.halvings(device, problem)
+    q_again, q_shrink = launch.normalise(device, problem, query) if problem.io == torch.float16 else (query, None)
+    k_again, k_shrink = launch.normalise(device, problem, key) if problem.io == torch.float16 else (key, None)
     dv, dqk, dkk, own, slopes = launch.value_gradients(device, problem, f, A, du, do, v_new)
     dq_heads, dk_heads, dgate, drate, dbias = launch.key_gradients(
         device,
         problem,
-        query,
-        key,
+        q_again,
+        k_again,
         gate,
         a_log,
         dt_bias,
@@ -1164,10 +1264,10 @@ def _kda_finish_forward(
         dv,
     )
     del tables, later, dqk, dkk, own
-    dq = launch.add_group(device, problem, dq_heads, query)
-    del dq_heads
-    dk = launch.add_group(device, problem, dk_heads, key)
-    del dk_heads
+    dq = launch.add_group(device, problem, dq_heads, q_again, q_shrink)
+    del q_again, q_shrink, dq_heads
+    dk = launch.add_group(device, problem, dk_heads, k_again, k_shrink)
+    del k_again, k_shrink, dk_heads
     dbeta = launch.strength_gradients(device, problem, beta, slopes)
     del slopes
     da_log = launch.add_channels(device, problem, drate)

@@ -36,7 +36,7 @@ def halvings(
         level = tl.cast(task, tl.int64)
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        # tables (spec.py:51)
+        # tables (spec.py:55)
         half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp2(tl.cast(level, tl.float32)) + 0.5))
         other = half
         past = half - 2.0 * tl.floor(half / 2.0)
@@ -108,7 +108,7 @@ def strengths(
                 other=0.0,
             ).to(tl.float32)
             beta_base = beta_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
-            # sigmoid (spec.py:62)
+            # sigmoid (spec.py:66)
             tl.store(
                 beta_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
                 tl.trans(tl.sigmoid(logits)),
@@ -137,7 +137,7 @@ def strength_gradients(
 ):
     vhead_size = heads * group_size
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
-    IO: tl.constexpr = logits_ptr.dtype.element_ty
+    BETA_TYPE: tl.constexpr = logits_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         chunk_number = task // vhead_blocks
         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
@@ -176,10 +176,10 @@ def strength_gradients(
                 other=0.0,
             ).to(tl.float32)
             dlogits_base = dlogits_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-            # sigmoid (spec.py:68)
+            # sigmoid (spec.py:72)
             tl.store(
                 dlogits_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-                tl.trans(slopes * tl.trans(tl.sigmoid(-logits))).to(IO),
+                tl.trans(slopes * tl.trans(tl.sigmoid(-logits))).to(BETA_TYPE),
                 mask=row_present[:, None] & vhead_ok[None, :],
             )
 
@@ -252,6 +252,7 @@ def prepare(
     CHUNK_SIZE: tl.constexpr,
     LEVELS: tl.constexpr,
     HAS_LOWER_BOUND: tl.constexpr,
+    L2: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     COL_BLOCK: tl.constexpr,
@@ -275,7 +276,7 @@ def prepare(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gates (spec.py:145): vector cores, a task each
+            # gates (spec.py:154): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -351,14 +352,24 @@ def prepare(
                                 if HAS_LOWER_BOUND:
                                     a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log = tl.load(a_log_base)
-                                    rate = -tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    rate = -tl.exp(
+                                        tl.minimum(
+                                            tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0, tl.PropagateNan.ALL
+                                        )
+                                    )
                                     g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate[None, :] * z)))
                                 else:
                                     a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log = tl.load(a_log_base)
-                                    rate = -tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    rate = -tl.exp(
+                                        tl.minimum(
+                                            tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0, tl.PropagateNan.ALL
+                                        )
+                                    )
+                                    small = tl.exp(tl.abs(z) * -1.0)
                                     g = (1.4426950408889634 * rate)[None, :] * (
-                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp(tl.abs(z) * -1.0))
+                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                        + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
                                     )
                                 g_ = tl.where(
                                     (
@@ -391,10 +402,17 @@ def prepare(
                             slot_of_3 = tl.cast((program * 3 + step % 3) * 2 + member, tl.int64)
                             alike_base = alike_ring + slot_of_3 * ROW_BLOCK
                             tl.store(alike_base + row, alike)
-                            right = tl.rsqrt(sum_dim_ + 1e-06)
+                            if L2:
+                                right = tl.rsqrt(sum_dim_ + 1e-06)
+                            else:
+                                right = tl.full([ROW_BLOCK], 1.0, tl.float32)
                             right_base = right_ring + slot_of_3 * ROW_BLOCK
                             tl.store(right_base + row, right)
-                            left = scale * tl.rsqrt(sum_dim + 1e-06)
+                            if L2:
+                                chosen = tl.rsqrt(sum_dim + 1e-06)
+                            else:
+                                chosen = tl.full([ROW_BLOCK], 1.0, tl.float32)
+                            left = scale * chosen
                             left_base = left_ring + slot_of_3 * ROW_BLOCK
                             tl.store(left_base + row, left)
                             beta_base = beta_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
@@ -404,7 +422,7 @@ def prepare(
                             tl.store(f_base + CHUNK_SIZE + row, left)
                             tl.store(f_base + 2 * CHUNK_SIZE + row, right)
                 al.sync_block_set("vector", "cube", 0)  # high, rest ready
-            # spans (spec.py:113): cube
+            # spans (spec.py:122): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # high, rest ready
@@ -447,7 +465,7 @@ def prepare(
                                         mask=dim_ok[None, :],
                                     )
                 al.sync_block_set("cube", "vector", 1)  # reach ready
-            # operands (spec.py:122): vector cores, a task each
+            # operands (spec.py:131): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # reach ready
@@ -530,7 +548,7 @@ def prepare(
                                         mask=dim_ok[None, :],
                                     )
                 al.sync_block_set("vector", "cube", 2)  # either_faded, k_faded ready
-            # products (spec.py:124): cube
+            # products (spec.py:133): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 2)  # either_faded, k_faded ready
@@ -580,7 +598,7 @@ def prepare(
                                     parted,
                                 )
                 al.sync_block_set("cube", "vector", 3)  # parted ready
-            # triangle (spec.py:149): vector cores, a task each
+            # triangle (spec.py:159): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 3)  # parted ready
@@ -1073,7 +1091,7 @@ def weigh(
     for tick in range(steps):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gates (spec.py:179): vector cores, a task each
+            # gates (spec.py:189): vector cores, a task each
             step = tick
             if step < steps:
                 if step >= 2:
@@ -1156,14 +1174,24 @@ def weigh(
                                 if HAS_LOWER_BOUND:
                                     a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log = tl.load(a_log_base)
-                                    rate = -tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    rate = -tl.exp(
+                                        tl.minimum(
+                                            tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0, tl.PropagateNan.ALL
+                                        )
+                                    )
                                     g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate[None, :] * z)))
                                 else:
                                     a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log = tl.load(a_log_base)
-                                    rate = -tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    rate = -tl.exp(
+                                        tl.minimum(
+                                            tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0, tl.PropagateNan.ALL
+                                        )
+                                    )
+                                    small = tl.exp(tl.abs(z) * -1.0)
                                     g = (1.4426950408889634 * rate)[None, :] * (
-                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp(tl.abs(z) * -1.0))
+                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                        + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
                                     )
                                 g_ = tl.where(
                                     (
@@ -1205,7 +1233,7 @@ def weigh(
                                 )
                                 tl.store(lasting_base + dim, tl.exp2(tl.sum(g_, axis=0)), mask=dim_ok)
                 al.sync_block_set("vector", "cube", 0)  # erasing, weighed ready
-            # mix (spec.py:184): cube
+            # mix (spec.py:194): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # erasing, weighed ready
@@ -2759,7 +2787,7 @@ def last_gates(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                # select (spec.py:225)
+                # select (spec.py:235)
                 tl.store(
                     lasting_base + dim,
                     tl.exp2(
@@ -2838,7 +2866,7 @@ def value_gradients(
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # unmix (fragments/delta.py:50): cube
+            # unmix (fragments/delta.py:57): cube
             step = tick
             if step < steps:
                 if step >= 2:
@@ -2882,7 +2910,7 @@ def value_gradients(
                                 tl.store(
                                     x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], x.to(IO), mask=vdim_ok[None, :]
                                 )
-            # pairs (fragments/delta.py:52): cube
+            # pairs (fragments/delta.py:59): cube
             step = tick
             if step < steps:
                 for member in range(2):
@@ -2944,7 +2972,7 @@ def value_gradients(
                                 dlower_base + row[:, None] * COL_BLOCK + col[None, :], dlower, mask=col_present[None, :]
                             )
                 al.sync_block_set("cube", "vector", 0)  # dscores, dlower ready
-            # triangles (spec.py:236): vector cores, a task each
+            # triangles (spec.py:246): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 0)  # dscores, dlower ready
@@ -3142,6 +3170,7 @@ def key_gradients(
     FACTOR_SIZE: tl.constexpr = 3
     DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
+    GATE_TYPE: tl.constexpr = gate_ptr.dtype.element_ty
     program = tl.program_id(0)
     programs = tl.num_programs(0)
     core = vector_core(VECTOR_CORES)
@@ -3151,7 +3180,7 @@ def key_gradients(
     for tick in range(steps + 3):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gates (spec.py:252): vector cores, a task each
+            # gates (spec.py:262): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -3199,14 +3228,24 @@ def key_gradients(
                                 if HAS_LOWER_BOUND:
                                     a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log = tl.load(a_log_base)
-                                    rate = -tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    rate = -tl.exp(
+                                        tl.minimum(
+                                            tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0, tl.PropagateNan.ALL
+                                        )
+                                    )
                                     g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate[None, :] * z)))
                                 else:
                                     a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                                     a_log = tl.load(a_log_base)
-                                    rate = -tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
+                                    rate = -tl.exp(
+                                        tl.minimum(
+                                            tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0, tl.PropagateNan.ALL
+                                        )
+                                    )
+                                    small = tl.exp(tl.abs(z) * -1.0)
                                     g = (1.4426950408889634 * rate)[None, :] * (
-                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp(tl.abs(z) * -1.0))
+                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                        + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
                                     )
                                 g_ = tl.where(
                                     (
@@ -3240,7 +3279,7 @@ def key_gradients(
                                     g_base + row[:, None] * DIM_BLOCK + dim_local[None, :], g_, mask=dim_ok[None, :]
                                 )
                 al.sync_block_set("vector", "cube", 0)  # high, rest ready
-            # spans (spec.py:113): cube
+            # spans (spec.py:122): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # high, rest ready
@@ -3289,7 +3328,7 @@ def key_gradients(
                                         mask=dim_ok[None, :],
                                     )
                 al.sync_block_set("cube", "vector", 1)  # reach ready
-            # operands (spec.py:255): vector cores, a task each
+            # operands (spec.py:265): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # reach ready
@@ -3423,7 +3462,7 @@ def key_gradients(
                                     kk_parted.to(IO),
                                 )
                 al.sync_block_set("vector", "cube", 2)  # either_faded, qk_parted, k_faded, kk_parted ready
-            # levels (spec.py:258): cube
+            # levels (spec.py:268): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 2)  # either_faded, qk_parted, k_faded, kk_parted ready
@@ -3592,7 +3631,7 @@ def key_gradients(
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
                 al.sync_block_set("cube", "vector", 3)  # reading, writing, erasing ready
-            # kept (spec.py:261): vector cores, a task each
+            # kept (spec.py:271): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 for member in range(core, 2, VECTOR_CORES):
@@ -3640,7 +3679,7 @@ def key_gradients(
                                     sum_vdim = sum_vdim + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
                                 kept = lasting * sum_vdim
                                 tl.store(kept_base + dim_local, kept, mask=dim_ok)
-            # rows (spec.py:263): vector cores, a task each
+            # rows (spec.py:273): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 3)  # reading, writing, erasing ready
@@ -3816,7 +3855,7 @@ def key_gradients(
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
                 al.sync_block_set("vector", "cube", 4)  # dreach ready
-            # borders (spec.py:273): cube
+            # borders (spec.py:283): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 4)  # dreach ready
@@ -3860,7 +3899,7 @@ def key_gradients(
                                     mask=dim_ok[None, :],
                                 )
                 al.sync_block_set("cube", "vector", 5)  # by_pairs ready
-            # logits (spec.py:275): vector cores, a task each
+            # logits (spec.py:285): vector cores, a task each
             step = tick - 3
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 5)  # by_pairs ready
@@ -3895,6 +3934,8 @@ def key_gradients(
                                 + group * gate_group_stride
                             )
                             dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
+                            a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+                            a_log = tl.load(a_log_base)
                             dgate_base = dgate_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
                             dbias_base = dbias_ptr + (head * group_size + group) * KEY_DIM
                             drate_base = drate_ptr + (head * group_size + group) * KEY_DIM
@@ -3934,33 +3975,45 @@ def key_gradients(
                                 ).to(tl.float32)
                                 dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
                                 z = gate + dt_bias[None, :]
+                                rate = tl.exp(
+                                    tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0, tl.PropagateNan.ALL)
+                                )
+                                small = tl.exp((-rate)[None, :] * tl.abs(z))
                                 if HAS_LOWER_BOUND:
-                                    a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                                    a_log = tl.load(a_log_base)
-                                    rate = tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
-                                    small = tl.exp((-rate)[None, :] * tl.abs(z))
-                                    by_gate = (lower_bound * rate)[None, :] * small / ((1.0 + small) * (1.0 + small))
+                                    by_gate = lower_bound * (rate[None, :] * small) / ((1.0 + small) * (1.0 + small))
                                 else:
-                                    a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                                    a_log = tl.load(a_log_base)
-                                    rate = tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0))
                                     by_gate = (-rate)[None, :] * tl.sigmoid(z)
-                                dz = dg * by_gate
+                                if HAS_LOWER_BOUND:
+                                    to_gate = by_gate
+                                else:
+                                    small_ = tl.exp(tl.abs(z) * -1.0)
+                                    lost = (-rate)[None, :] * (
+                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                        + tl.where(small_ < 0.002, small_ * (1.0 - 0.5 * small_), tl.log(1.0 + small_))
+                                    ) < -150.0
+                                    to_gate = tl.where(lost, 0.0, by_gate)
+                                dz = dg * to_gate
                                 tl.store(
                                     dgate_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                                    dz.to(IO),
+                                    dz.to(GATE_TYPE),
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
                                 tl.atomic_add(dbias_base + dim, tl.sum(dz, axis=0) * ATOMIC_SHARE, mask=dim_ok)
+                                small__ = tl.exp(tl.abs(z) * -1.0)
                                 if HAS_LOWER_BOUND:
-                                    to_rate = by_gate * z
+                                    by_rate = by_gate * z
                                 else:
-                                    a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                                    a_log_ = tl.load(a_log_base_)
-                                    rate_ = tl.exp(tl.where(dim.to(tl.float32) >= 0, a_log_, 0.0))
-                                    to_rate = (-rate_)[None, :] * (
-                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp(tl.abs(z) * -1.0))
+                                    by_rate = (-rate)[None, :] * (
+                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                        + tl.where(
+                                            small__ < 0.002, small__ * (1.0 - 0.5 * small__), tl.log(1.0 + small__)
+                                        )
                                     )
+                                if HAS_LOWER_BOUND:
+                                    to_rate = by_rate
+                                else:
+                                    lost_ = by_rate < -150.0
+                                    to_rate = tl.where(lost_, 0.0, by_rate)
                                 tl.atomic_add(
                                     drate_base + dim, tl.sum(dg * to_rate, axis=0) * ATOMIC_SHARE, mask=dim_ok
                                 )
@@ -3969,10 +4022,64 @@ def key_gradients(
                 tl.debug_barrier()
 
 
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads"])
+def normalise(
+    x_ptr,
+    y_ptr,
+    r_ptr,
+    token_ends_ptr,
+    tasks,
+    batch_size,
+    tokens,
+    heads,
+    x_sequence_stride,
+    KEY_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr,
+):
+    IO: tl.constexpr = x_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_number = task // heads
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+        token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
+        head = tl.cast(task % heads, tl.int64)
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        if token_start < token_length:
+            token = token_start + tl.arange(0, TOKEN_BLOCK)
+            token_ok = token < token_length
+            dim = tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+            x_base = (
+                x_ptr
+                + token_row * x_sequence_stride
+                + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM
+            )
+            x = tl.load(
+                x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :],
+                other=0.0,
+            ).to(tl.float32)
+            # norm (spec.py:296)
+            shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
+            y_base = (
+                y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
+            )
+            tl.store(
+                y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                (x * shrink[:, None]).to(IO),
+                mask=token_ok[:, None] & dim_ok[None, :],
+            )
+            r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
+            tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)
+
+
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads", "group_size"])
 def add_group(
     each_head_ptr,
     x_ptr,
+    r_ptr,
     dx_ptr,
     token_ends_ptr,
     tasks,
@@ -3985,9 +4092,11 @@ def add_group(
     x_head_stride,
     KEY_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
+    HAS_R: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     DIM_TILE: tl.constexpr,
 ):
+    """With `r`, x is already normalised."""
     DIM_TILES: tl.constexpr = (KEY_DIM + DIM_TILE - 1) // DIM_TILE
     IO: tl.constexpr = each_head_ptr.dtype.element_ty
     summed_all = tl.full(
@@ -4040,7 +4149,7 @@ def add_group(
                         mask=row_present[:, None] & dim_ok[None, :],
                         other=0.0,
                     ).to(tl.float32)
-                    # add (spec.py:288)
+                    # add (spec.py:306)
                     summed_next = summed + each_head
                     summed_all = (
                         al.insert_slice(
@@ -4056,27 +4165,6 @@ def add_group(
             x_base = (
                 x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
             )
-            # finish (spec.py:290)
-            sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
-            sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
-            for dim_tile_ in range(0, KEY_DIM, DIM_TILE):
-                dim_ = dim_tile_ + tl.arange(0, DIM_TILE)
-                dim_ok_ = inside(dim_, KEY_DIM, DIM_TILE)
-                dim_real_ = inside(dim_.to(tl.float32), KEY_DIM, DIM_TILE)
-                summed_ = (
-                    al.extract_slice(
-                        summed_all, (0, dim_tile_ // DIM_TILE, 0), (ROW_BLOCK, 1, DIM_TILE), (1, 1, 1)
-                    ).reshape([ROW_BLOCK, DIM_TILE])
-                    if DIM_TILES > 1
-                    else summed_all
-                )
-                x_ = tl.load(
-                    x_base + row[:, None] * x_token_stride + dim_[None, :],
-                    mask=row_present[:, None] & dim_ok_[None, :],
-                    other=0.0,
-                ).to(tl.float32)
-                sum_dim = sum_dim + tl.sum(tl.where(dim_real_[None, :], summed_ * x_, 0.0), axis=1)
-                sum_dim_ = sum_dim_ + tl.sum(x_ * x_, axis=1)
             dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
             for dim_tile in range(0, KEY_DIM, DIM_TILE):
                 dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -4093,10 +4181,62 @@ def add_group(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 ).to(tl.float32)
-                # finish (spec.py:290)
+                if HAS_R:
+                    r_base = r_ptr + token_at * heads + head
+                    r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
+                    # finish (spec.py:308)
+                    sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
+                    sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
+                    sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
+                    for dim_tile_ in range(0, KEY_DIM, DIM_TILE):
+                        dim_ = dim_tile_ + tl.arange(0, DIM_TILE)
+                        dim_ok_ = inside(dim_, KEY_DIM, DIM_TILE)
+                        dim_real_ = inside(dim_.to(tl.float32), KEY_DIM, DIM_TILE)
+                        summed_ = (
+                            al.extract_slice(
+                                summed_all, (0, dim_tile_ // DIM_TILE, 0), (ROW_BLOCK, 1, DIM_TILE), (1, 1, 1)
+                            ).reshape([ROW_BLOCK, DIM_TILE])
+                            if DIM_TILES > 1
+                            else summed_all
+                        )
+                        x_ = tl.load(
+                            x_base + row[:, None] * x_token_stride + dim_[None, :],
+                            mask=row_present[:, None] & dim_ok_[None, :],
+                            other=0.0,
+                        ).to(tl.float32)
+                        sum_dim = sum_dim + tl.sum(tl.where(dim_real_[None, :], summed_ * x_, 0.0), axis=1)
+                        sum_dim_ = sum_dim_ + tl.sum(tl.where(dim_real_[None, :], summed_ * x_, 0.0), axis=1)
+                        sum_dim__ = sum_dim__ + tl.sum(x_ * x_, axis=1)
+                    chosen = r[:, None] * (summed - x * sum_dim[:, None])
+                else:
+                    # finish (spec.py:308)
+                    sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
+                    sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
+                    sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
+                    for dim_tile_ in range(0, KEY_DIM, DIM_TILE):
+                        dim_ = dim_tile_ + tl.arange(0, DIM_TILE)
+                        dim_ok_ = inside(dim_, KEY_DIM, DIM_TILE)
+                        dim_real_ = inside(dim_.to(tl.float32), KEY_DIM, DIM_TILE)
+                        summed_ = (
+                            al.extract_slice(
+                                summed_all, (0, dim_tile_ // DIM_TILE, 0), (ROW_BLOCK, 1, DIM_TILE), (1, 1, 1)
+                            ).reshape([ROW_BLOCK, DIM_TILE])
+                            if DIM_TILES > 1
+                            else summed_all
+                        )
+                        x_ = tl.load(
+                            x_base + row[:, None] * x_token_stride + dim_[None, :],
+                            mask=row_present[:, None] & dim_ok_[None, :],
+                            other=0.0,
+                        ).to(tl.float32)
+                        sum_dim = sum_dim + tl.sum(tl.where(dim_real_[None, :], summed_ * x_, 0.0), axis=1)
+                        sum_dim_ = sum_dim_ + tl.sum(tl.where(dim_real_[None, :], summed_ * x_, 0.0), axis=1)
+                        sum_dim__ = sum_dim__ + tl.sum(x_ * x_, axis=1)
+                    chosen = summed - x * (sum_dim_ / (sum_dim__ + 1e-06))[:, None]
+                # finish (spec.py:308)
                 tl.store(
                     dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
-                    (summed - x * (sum_dim / (sum_dim_ + 1e-06))[:, None]).to(IO),
+                    chosen.to(IO),
                     mask=row_present[:, None] & dim_ok[None, :],
                 )
 
@@ -4126,5 +4266,5 @@ def add_channels(
             other=0.0,
         )
         da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
-        # add (spec.py:296)
+        # add (spec.py:314)
         tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)

@@ -35,7 +35,7 @@ def halvings(
     level = tl.cast(task, tl.int64)
     row = tl.arange(0, ROW_BLOCK)
     col = tl.arange(0, COL_BLOCK)
-    # tables (spec.py:51)
+    # tables (spec.py:55)
     half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp2(tl.cast(level, tl.float32)) + 0.5))
     other = half
     past = half - 2.0 * tl.floor(half / 2.0)
@@ -105,7 +105,7 @@ def strengths(
             other=0.0,
         ).to(tl.float32)
         beta_base = beta_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
-        # sigmoid (spec.py:62)
+        # sigmoid (spec.py:66)
         tl.store(
             beta_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
             tl.trans(tl.sigmoid(logits)),
@@ -134,7 +134,7 @@ def strength_gradients(
 ):
     vhead_size = heads * group_size
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
-    IO: tl.constexpr = logits_ptr.dtype.element_ty
+    BETA_TYPE: tl.constexpr = logits_ptr.dtype.element_ty
     task = tl.program_id(0)
     chunk_number = task // vhead_blocks
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
@@ -173,10 +173,10 @@ def strength_gradients(
             other=0.0,
         ).to(tl.float32)
         dlogits_base = dlogits_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-        # sigmoid (spec.py:68)
+        # sigmoid (spec.py:72)
         tl.store(
             dlogits_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-            tl.trans(slopes * tl.trans(tl.sigmoid(-logits))).to(IO),
+            tl.trans(slopes * tl.trans(tl.sigmoid(-logits))).to(BETA_TYPE),
             mask=row_present[:, None] & vhead_ok[None, :],
         )
 
@@ -222,6 +222,7 @@ def prepare(
     CHUNK_SIZE: tl.constexpr,
     LEVELS: tl.constexpr,
     HAS_LOWER_BOUND: tl.constexpr,
+    L2: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     COL_BLOCK: tl.constexpr,
@@ -256,7 +257,7 @@ def prepare(
         beta_base = beta_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
         beta = tl.load(beta_base + row)
         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-        # gates (spec.py:145)
+        # gates (spec.py:154)
         tl.store(f_base + row, beta)
         row_present = row < chunk_filled
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
@@ -265,7 +266,11 @@ def prepare(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        left = scale * tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), axis=1) + 1e-06)
+        if L2:
+            chosen = tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), axis=1) + 1e-06)
+        else:
+            chosen = tl.full([ROW_BLOCK], 1.0, tl.float32)
+        left = scale * chosen
         tl.store(f_base + CHUNK_SIZE + row, left)
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
         k = tl.load(
@@ -273,7 +278,10 @@ def prepare(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        right = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1) + 1e-06)
+        if L2:
+            right = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1) + 1e-06)
+        else:
+            right = tl.full([ROW_BLOCK], 1.0, tl.float32)
         tl.store(f_base + 2 * CHUNK_SIZE + row, right)
         gate_base = (
             gate_ptr
@@ -293,18 +301,22 @@ def prepare(
         if HAS_LOWER_BOUND:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:145)
-            rate = -tl.exp2(a_log * LOG2E)
+            # gates (spec.py:154)
+            rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
             g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
         else:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:145)
-            rate = -tl.exp2(a_log * LOG2E)
+            # gates (spec.py:154)
+            rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+            small = tl.exp2(-tl.abs(z) * LOG2E)
             g = (
                 1.4426950408889634
                 * rate
-                * (tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-tl.abs(z) * LOG2E)))
+                * (
+                    tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                    + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+                )
             )
         g_ = tl.where(
             (
@@ -326,7 +338,7 @@ def prepare(
         rest = g_ - high
         rest_io = rest.to(IO)
         alike = tl.sum(q.to(tl.float32) * k.to(tl.float32), axis=1)
-        # triangle (spec.py:149)
+        # triangle (spec.py:159)
         paired = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         for level_tile in tl.range(0, LEVELS, num_stages=STAGES):
             level = tl.cast(level_tile, tl.int64)
@@ -335,11 +347,11 @@ def prepare(
                 tl.float32
             )
             tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
-            # spans (spec.py:113)
+            # spans (spec.py:122)
             reach = tl.dot(
                 tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"), input_precision="tf32x3"
             )
-            # operands (spec.py:122)
+            # operands (spec.py:131)
             fade_io = tl.exp2(reach).to(IO)
             k_faded_io = k * fade_io
             k_faded_io_ = tl.where(dim_ok[None, :], k_faded_io, 0.0)
@@ -347,7 +359,7 @@ def prepare(
             later = tl.load(later_base + row)
             either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
             either_faded_io_ = tl.where(dim_ok[None, :], either_faded_io, 0.0)
-            # products (spec.py:124)
+            # products (spec.py:133)
             parted = tl.dot(k_faded_io_, tl.trans(either_faded_io_), input_precision="tf32x3")
             paired = paired + tables_pairs * parted
         both = right[:, None] * (
@@ -491,6 +503,7 @@ def prepare_wide(
     CHUNK_SIZE: tl.constexpr,
     LEVELS: tl.constexpr,
     HAS_LOWER_BOUND: tl.constexpr,
+    L2: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     COL_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
@@ -546,23 +559,27 @@ def prepare_wide(
                 other=0.0,
             ).to(tl.float32)
             dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-            # gates (spec.py:161)
+            # gates (spec.py:171)
             z = gate + dt_bias[None, :]
             if HAS_LOWER_BOUND:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:161)
-                rate = -tl.exp2(a_log * LOG2E)
+                # gates (spec.py:171)
+                rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
                 g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
             else:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:161)
-                rate = -tl.exp2(a_log * LOG2E)
+                # gates (spec.py:171)
+                rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+                small = tl.exp2(-tl.abs(z) * LOG2E)
                 g = (
                     1.4426950408889634
                     * rate
-                    * (tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-tl.abs(z) * LOG2E)))
+                    * (
+                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                        + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+                    )
                 )
             decay = tl.where(
                 (
@@ -592,9 +609,9 @@ def prepare_wide(
             )
             kk_next = kk + tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1)
             alike_next = alike + tl.sum(q.to(tl.float32) * k.to(tl.float32), axis=1)
-            # pairs (spec.py:165)
+            # pairs (spec.py:175)
             sum_level = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-            # gates (spec.py:161)
+            # gates (spec.py:171)
             high = decay.to(IO).to(tl.float32)
             high_io = high.to(IO)
             rest = decay - high
@@ -606,14 +623,14 @@ def prepare_wide(
                     tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :]
                 ).to(tl.float32)
                 tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
-                # spans (spec.py:113)
+                # spans (spec.py:122)
                 reach = tl.dot(
                     tables_spans,
                     rest_io,
                     tl.dot(tables_spans, high_io, input_precision="tf32x3"),
                     input_precision="tf32x3",
                 )
-                # operands (spec.py:122)
+                # operands (spec.py:131)
                 fade_io = tl.exp2(reach).to(IO)
                 k_faded_io = k * fade_io
                 k_faded_io_ = tl.where(dim_ok[None, :], k_faded_io, 0.0)
@@ -621,20 +638,27 @@ def prepare_wide(
                 later = tl.load(later_base + row)
                 either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
                 either_faded_io_ = tl.where(dim_ok[None, :], either_faded_io, 0.0)
-                # products (spec.py:124)
+                # products (spec.py:133)
                 parted = tl.dot(k_faded_io_, tl.trans(either_faded_io_), input_precision="tf32x3")
                 sum_level = sum_level + tables_pairs * parted
-            # pairs (spec.py:165)
+            # pairs (spec.py:175)
             paired_next = paired + sum_level
             qq, kk, alike, paired = qq_next, kk_next, alike_next, paired_next
         beta_base = beta_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
         beta = tl.load(beta_base + row)
         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-        # triangle (spec.py:167)
+        # triangle (spec.py:177)
         tl.store(f_base + row, beta)
-        left = scale * tl.rsqrt(qq + 1e-06)
+        if L2:
+            chosen = tl.rsqrt(qq + 1e-06)
+        else:
+            chosen = tl.full([ROW_BLOCK], 1.0, tl.float32)
+        left = scale * chosen
         tl.store(f_base + CHUNK_SIZE + row, left)
-        right = tl.rsqrt(kk + 1e-06)
+        if L2:
+            right = tl.rsqrt(kk + 1e-06)
+        else:
+            right = tl.full([ROW_BLOCK], 1.0, tl.float32)
         tl.store(f_base + 2 * CHUNK_SIZE + row, right)
         both = right[:, None] * (
             paired + tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], alike[:, None], 0.0)
@@ -836,7 +860,7 @@ def weigh(
             A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :], mask=row_present[:, None], other=0.0
         ).to(tl.float32)
         f_beta = tl.load(f_base + row)
-        # gates (spec.py:179)
+        # gates (spec.py:189)
         weighed = A * f_beta[None, :]
         weighed_io = weighed.to(IO)
         w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
@@ -854,23 +878,27 @@ def weigh(
                 other=0.0,
             ).to(tl.float32)
             dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-            # gates (spec.py:179)
+            # gates (spec.py:189)
             z = gate + dt_bias[None, :]
             if HAS_LOWER_BOUND:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:179)
-                rate = -tl.exp2(a_log * LOG2E)
+                # gates (spec.py:189)
+                rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
                 g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
             else:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:179)
-                rate = -tl.exp2(a_log * LOG2E)
+                # gates (spec.py:189)
+                rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+                small = tl.exp2(-tl.abs(z) * LOG2E)
                 g = (
                     1.4426950408889634
                     * rate
-                    * (tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-tl.abs(z) * LOG2E)))
+                    * (
+                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                        + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+                    )
                 )
             g_ = tl.where(
                 (
@@ -907,7 +935,7 @@ def weigh(
             tl.store(lasting_base + dim, tl.exp2(tl.sum(g_, axis=0)), mask=dim_ok)
             erasing = k * (f_right[:, None] * since)
             erasing_io = erasing.to(IO)
-            # mix (spec.py:184)
+            # mix (spec.py:194)
             tl.store(
                 w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                 tl.dot(weighed_io, erasing_io, input_precision="tf32x3").to(IO),
@@ -929,7 +957,7 @@ def weigh(
                 mask=row_present[:, None] & vdim_ok[None, :],
                 other=0.0,
             )
-            # mix (spec.py:184)
+            # mix (spec.py:194)
             tl.store(
                 u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                 tl.dot(weighed_io, v, input_precision="tf32x3").to(IO),
@@ -952,7 +980,7 @@ def weigh(
                     mask=row_present[:, None] & vdim_ok[None, :],
                     other=0.0,
                 )
-                # mix (spec.py:184)
+                # mix (spec.py:194)
                 tl.store(
                     dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                     tl.dot(tl.trans(scores), do, input_precision="tf32x3").to(IO),
@@ -1113,7 +1141,7 @@ def scan(
         state = after
     if FINISH:
         end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-        # finish (spec.py:197)
+        # finish (spec.py:207)
         tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], state, mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
@@ -1206,7 +1234,7 @@ def scan_identity(
         )
         state = after
     end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * KEY_DIM
-    # finish (spec.py:207)
+    # finish (spec.py:217)
     tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])
 
 
@@ -1367,7 +1395,7 @@ def scan_back(
         )
         dstate = before
     dstart_base = dstart_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-    # finish (spec.py:218)
+    # finish (spec.py:228)
     tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate, mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
@@ -1424,7 +1452,7 @@ def last_gates(
             other=0.0,
         )
         lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
-        # select (spec.py:225)
+        # select (spec.py:235)
         tl.store(
             lasting_base + dim,
             tl.exp2(
@@ -1505,9 +1533,9 @@ def value_gradients(
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        # triangles (spec.py:236)
+        # triangles (spec.py:246)
         sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
-        # pairs (fragments/delta.py:52)
+        # pairs (fragments/delta.py:59)
         dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         row_present = row < chunk_filled
@@ -1531,7 +1559,7 @@ def value_gradients(
                 mask=row_present[:, None] & vdim_ok[None, :],
                 other=0.0,
             )
-            # unmix (fragments/delta.py:50)
+            # unmix (fragments/delta.py:57)
             x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
             v_new = tl.load(
                 v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
@@ -1547,14 +1575,14 @@ def value_gradients(
             dscores = tl.dot(do, tl.trans(v_new), dscores, input_precision="tf32x3")
             x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
             dlower = tl.dot(x_io, tl.trans(v_new), dlower, input_precision="tf32x3")
-            # triangles (spec.py:236)
+            # triangles (spec.py:246)
             tl.store(
                 dv_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                 (f_beta[:, None] * x).to(IO),
                 mask=row_present[:, None] & vdim_ok[None, :],
             )
         slopes_base = slopes_ptr + (chunk_at * vhead_size + vhead) * CHUNK_SIZE
-        # triangles (spec.py:236)
+        # triangles (spec.py:246)
         tl.store(slopes_base + row, sum_vdim)
         f_left = tl.load(f_base + CHUNK_SIZE + row)
         f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
@@ -1647,6 +1675,7 @@ def key_gradients(
     TABLE_SIZE: tl.constexpr = 2
     FACTOR_SIZE: tl.constexpr = 3
     DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    GATE_TYPE: tl.constexpr = gate_ptr.dtype.element_ty
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
     chunk_number = task // DIM_BLOCKS // group_size // heads
@@ -1670,10 +1699,10 @@ def key_gradients(
         col = tl.arange(0, COL_BLOCK)
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        # rows (spec.py:263)
+        # rows (spec.py:273)
         sum_level = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         sum_level_ = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        # borders (spec.py:273)
+        # borders (spec.py:283)
         by_pairs = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         row_present = row < chunk_filled
         gate_base = (
@@ -1690,7 +1719,7 @@ def key_gradients(
         ).to(tl.float32)
         dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
         dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-        # gates (spec.py:252)
+        # gates (spec.py:262)
         z = gate + dt_bias[None, :]
         dqk_base = dqk_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
         dqk = tl.load(
@@ -1723,20 +1752,24 @@ def key_gradients(
             if HAS_LOWER_BOUND:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:252)
-                rate = -tl.exp2(a_log * LOG2E)
+                # gates (spec.py:262)
+                rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
                 g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
             else:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:252)
-                rate = -tl.exp2(a_log * LOG2E)
+                # gates (spec.py:262)
+                rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+                small = tl.exp2(-tl.abs(z) * LOG2E)
                 g = (
                     1.4426950408889634
                     * rate
-                    * (tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-tl.abs(z) * LOG2E)))
+                    * (
+                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                        + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+                    )
                 )
-            # gates (spec.py:252)
+            # gates (spec.py:262)
             g_ = tl.where(
                 (
                     row.to(tl.float32)
@@ -1756,11 +1789,11 @@ def key_gradients(
             high_io = high.to(IO)
             rest = g_ - high
             rest_io = rest.to(IO)
-            # spans (spec.py:113)
+            # spans (spec.py:122)
             reach = tl.dot(
                 tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"), input_precision="tf32x3"
             )
-            # operands (spec.py:255)
+            # operands (spec.py:265)
             fade = tl.exp2(reach).to(IO).to(tl.float32)
             later_base = later_ptr + level * CHUNK_SIZE
             later = tl.load(later_base + row)
@@ -1769,17 +1802,17 @@ def key_gradients(
             fade_io = tl.exp2(reach).to(IO)
             k_faded_io = k * fade_io
             either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
-            # levels (spec.py:258)
+            # levels (spec.py:268)
             by_qk = tl.dot(qk_parted_io, either_faded_io, input_precision="tf32x3")
-            # rows (spec.py:263)
+            # rows (spec.py:273)
             past = later[:, None] * by_qk
             dq_parted = fade * past
             sum_level = sum_level + dq_parted
-            # operands (spec.py:255)
+            # operands (spec.py:265)
             kk_parted_io = tables_pairs * dkk
-            # levels (spec.py:258)
+            # levels (spec.py:268)
             by_kk = tl.dot(kk_parted_io, k_faded_io, input_precision="tf32x3")
-            # rows (spec.py:263)
+            # rows (spec.py:273)
             dk_parted = fade * (by_kk + (by_qk - past))
             sum_level_ = sum_level_ + dk_parted
             dreach = q.to(tl.float32) * dq_parted + k.to(tl.float32) * dk_parted
@@ -1789,7 +1822,7 @@ def key_gradients(
         reading = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         writing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         erasing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        # kept (spec.py:261)
+        # kept (spec.py:271)
         sum_vdim = tl.zeros([DIM_BLOCK], tl.float32)
         do_base = (
             do_ptr
@@ -1835,20 +1868,24 @@ def key_gradients(
         if HAS_LOWER_BOUND:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:252)
-            rate = -tl.exp2(a_log * LOG2E)
+            # gates (spec.py:262)
+            rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
             g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
         else:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:252)
-            rate = -tl.exp2(a_log * LOG2E)
+            # gates (spec.py:262)
+            rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+            small = tl.exp2(-tl.abs(z) * LOG2E)
             g = (
                 1.4426950408889634
                 * rate
-                * (tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-tl.abs(z) * LOG2E)))
+                * (
+                    tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                    + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+                )
             )
-        # gates (spec.py:252)
+        # gates (spec.py:262)
         g_ = tl.where(
             (
                 row.to(tl.float32)
@@ -1864,7 +1901,7 @@ def key_gradients(
             tl.maximum(g, -150.0, tl.PropagateNan.ALL),
             0.0,
         )
-        # rows (spec.py:263)
+        # rows (spec.py:273)
         since = tl.exp2(cumsum_by_product(g_, IO, 0, REVERSE=False, OWN=True))
         read = reading * (f_left[:, None] * since)
         own_base = own_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
@@ -1888,9 +1925,9 @@ def key_gradients(
         onward = cumsum_by_product(q.to(tl.float32) * read + k.to(tl.float32) * erased, IO, 0, REVERSE=True, OWN=True)
         lasting_base = lasting_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM
         lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
-        # kept (spec.py:261)
+        # kept (spec.py:271)
         kept = lasting * sum_vdim
-        # rows (spec.py:263)
+        # rows (spec.py:273)
         by_state = (
             onward
             + cumsum_by_product(
@@ -1916,7 +1953,7 @@ def key_gradients(
             )
             + kept[None, :]
         )
-        # logits (spec.py:275)
+        # logits (spec.py:285)
         dg = tl.where(
             (
                 row.to(tl.float32)
@@ -1933,44 +1970,110 @@ def key_gradients(
             0.0,
         )
         z_ = gate + dt_bias[None, :]
+        a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+        a_log_ = tl.load(a_log_base_)
+        rate_ = tl.exp2(tl.minimum(a_log_, 80.0, tl.PropagateNan.ALL) * LOG2E)
+        small_ = tl.exp2(tl.abs(z_) * (-rate_ * LOG2E))
         if HAS_LOWER_BOUND:
-            a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log_ = tl.load(a_log_base_)
-            # logits (spec.py:275)
-            rate_ = tl.exp2(a_log_ * LOG2E)
-            small = tl.exp2(tl.abs(z_) * (-rate_ * LOG2E))
-            by_gate = lower_bound * rate_ * small / ((1.0 + small) * (1.0 + small))
+            by_gate = lower_bound * (rate_ * small_) / ((1.0 + small_) * (1.0 + small_))
         else:
-            a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log_ = tl.load(a_log_base_)
-            # logits (spec.py:275)
-            rate_ = tl.exp2(a_log_ * LOG2E)
             by_gate = -rate_ * tl.sigmoid(z_)
-        dz = dg * by_gate
+        if HAS_LOWER_BOUND:
+            to_gate = by_gate
+        else:
+            # logits (spec.py:285)
+            small__ = tl.exp2(-tl.abs(z_) * LOG2E)
+            lost = (
+                -rate_
+                * (
+                    tl.maximum(z_, 0.0, tl.PropagateNan.ALL)
+                    + tl.where(small__ < 0.002, small__ * (1.0 - 0.5 * small__), tl.log(1.0 + small__))
+                )
+                < -150.0
+            )
+            to_gate = tl.where(lost, 0.0, by_gate)
+        dz = dg * to_gate
         dgate_base = dgate_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
         tl.store(
             dgate_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-            dz.to(IO),
+            dz.to(GATE_TYPE),
             mask=row_present[:, None] & dim_ok[None, :],
         )
         dbias_base = dbias_ptr + (head * group_size + group) * KEY_DIM
         tl.atomic_add(dbias_base + dim, tl.sum(dz, axis=0), mask=dim_ok, sem="relaxed")
+        small___ = tl.exp2(-tl.abs(z_) * LOG2E)
         if HAS_LOWER_BOUND:
-            to_rate = by_gate * z_
+            by_rate = by_gate * z_
         else:
-            a_log_base__ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log__ = tl.load(a_log_base__)
-            # logits (spec.py:275)
-            rate__ = tl.exp2(a_log__ * LOG2E)
-            to_rate = -rate__ * (tl.maximum(z_, 0.0, tl.PropagateNan.ALL) + tl.log(1.0 + tl.exp2(-tl.abs(z_) * LOG2E)))
+            by_rate = -rate_ * (
+                tl.maximum(z_, 0.0, tl.PropagateNan.ALL)
+                + tl.where(small___ < 0.002, small___ * (1.0 - 0.5 * small___), tl.log(1.0 + small___))
+            )
+        if HAS_LOWER_BOUND:
+            to_rate = by_rate
+        else:
+            # logits (spec.py:285)
+            lost_ = by_rate < -150.0
+            to_rate = tl.where(lost_, 0.0, by_rate)
         drate_base = drate_ptr + (head * group_size + group) * KEY_DIM
         tl.atomic_add(drate_base + dim, tl.sum(dg * to_rate, axis=0), mask=dim_ok, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["batch_size", "tokens", "heads"])
+def normalise(
+    x_ptr,
+    y_ptr,
+    r_ptr,
+    token_ends_ptr,
+    batch_size,
+    tokens,
+    heads,
+    x_sequence_stride,
+    KEY_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr,
+):
+    IO: tl.constexpr = x_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    token_number = task // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
+    head = tl.cast(task % heads, tl.int64)
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    if token_start < token_length:
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < token_length
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+        x_base = (
+            x_ptr
+            + token_row * x_sequence_stride
+            + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM
+        )
+        x = tl.load(
+            x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+            mask=token_ok[:, None] & dim_ok[None, :],
+            other=0.0,
+        ).to(tl.float32)
+        # norm (spec.py:296)
+        shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
+        y_base = y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
+        tl.store(
+            y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+            (x * shrink[:, None]).to(IO),
+            mask=token_ok[:, None] & dim_ok[None, :],
+        )
+        r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
+        tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens"])
 def add_group(
     each_head_ptr,
     x_ptr,
+    r_ptr,
     dx_ptr,
     token_ends_ptr,
     batch_size,
@@ -1982,10 +2085,12 @@ def add_group(
     x_token_stride: tl.constexpr,
     KEY_DIM: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
+    HAS_R: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     ALL_FILLED: tl.constexpr,
 ):
+    """With `r`, x is already normalised."""
     IO: tl.constexpr = each_head_ptr.dtype.element_ty
     task = tl.program_id(0)
     chunk_number = task // heads
@@ -2013,7 +2118,7 @@ def add_group(
                 mask=row_present[:, None] & dim_ok[None, :],
                 other=0.0,
             ).to(tl.float32)
-            # add (spec.py:288)
+            # add (spec.py:306)
             summed_next = summed + each_head
             summed = summed_next
         x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
@@ -2022,17 +2127,23 @@ def add_group(
             mask=row_present[:, None] & dim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-        # finish (spec.py:290)
-        tl.store(
-            dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
-            (
+        if HAS_R:
+            r_base = r_ptr + token_at * heads + head
+            r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
+            chosen = r[:, None] * (summed - x * tl.sum(tl.where(dim_ok[None, :], summed * x, 0.0), axis=1)[:, None])
+        else:
+            chosen = (
                 summed
                 - x
                 * (tl.sum(tl.where(dim_ok[None, :], summed * x, 0.0), axis=1) / (tl.sum(x * x, axis=1) + 1e-06))[
                     :, None
                 ]
-            ).to(IO),
+            )
+        dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
+        # finish (spec.py:308)
+        tl.store(
+            dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
+            chosen.to(IO),
             mask=row_present[:, None] & dim_ok[None, :],
         )
 
@@ -2061,5 +2172,5 @@ def add_channels(
         other=0.0,
     )
     da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
-    # add (spec.py:296)
+    # add (spec.py:314)
     tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)

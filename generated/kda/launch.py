@@ -31,6 +31,8 @@ class Problem(NamedTuple):
     chunks: int = 0
     chunks_packing: Packing = Packing()
     io: torch.dtype = torch.bfloat16
+    gate_type: torch.dtype = torch.bfloat16
+    beta_type: torch.dtype = torch.bfloat16
 
 
 def halvings(device: Device, problem: Problem):
@@ -147,7 +149,7 @@ def strength_gradients(device: Device, problem: Problem, logits, slopes):
     )
     slopes = slopes.contiguous()
     dlogits = device.empty(
-        (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), problem.io
+        (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), problem.beta_type
     )
     if device.target == "ascend":
         size = rules.sizes(rules.strength_gradients_ascend, problem, device, problem.chunk_size)
@@ -207,7 +209,7 @@ def strength_gradients(device: Device, problem: Problem, logits, slopes):
     return dlogits
 
 
-def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, lower_bound, scale, tables, later):
+def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, lower_bound, scale, l2, tables, later):
     q = dense(
         q,
         (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim),
@@ -347,6 +349,7 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
             CHUNK_SIZE=problem.chunk_size,
             LEVELS=problem.levels,
             HAS_LOWER_BOUND=lower_bound is not None,
+            L2=l2,
             ROW_BLOCK=size.row_block,
             DIM_BLOCK=size.dim_block,
             COL_BLOCK=size.col_block,
@@ -404,6 +407,7 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
             CHUNK_SIZE=problem.chunk_size,
             LEVELS=problem.levels,
             HAS_LOWER_BOUND=lower_bound is not None,
+            L2=l2,
             ROW_BLOCK=size.row_block,
             DIM_BLOCK=size.dim_block,
             COL_BLOCK=size.col_block,
@@ -416,7 +420,9 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
     return f, A, scores
 
 
-def prepare_wide(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, lower_bound, scale, tables, later):
+def prepare_wide(
+    device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, lower_bound, scale, l2, tables, later
+):
     q = dense(
         q,
         (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim),
@@ -497,6 +503,7 @@ def prepare_wide(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_b
         CHUNK_SIZE=problem.chunk_size,
         LEVELS=problem.levels,
         HAS_LOWER_BOUND=lower_bound is not None,
+        L2=l2,
         ROW_BLOCK=size.row_block,
         COL_BLOCK=size.col_block,
         DIM_BLOCK=size.dim_block,
@@ -1490,7 +1497,8 @@ def key_gradients(
         (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.key_dim), problem.io
     )
     dgate = device.empty(
-        (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.key_dim), problem.io
+        (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.key_dim),
+        problem.gate_type,
     )
     drate = device.zeros((problem.heads, problem.group_size, problem.key_dim), torch.float32)
     dbias = device.zeros((problem.heads, problem.group_size, problem.key_dim), torch.float32)
@@ -1715,7 +1723,56 @@ def key_gradients(
     return dq, dk, dgate, drate, dbias
 
 
-def add_group(device: Device, problem: Problem, each_head, x):
+def normalise(device: Device, problem: Problem, x):
+    x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 1)
+    y = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io)
+    r = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, 1), torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.normalise_ascend, problem, device, problem.key_dim)
+        tasks = problem.tokens_packing.blocks(problem.tokens, size.token_block) * problem.heads
+        device.launch(
+            ascend_kernels.normalise,
+            tasks,
+            min(tasks, device.cores * 2),
+            x,
+            y,
+            r,
+            problem.tokens_packing.ends,
+            tasks,
+            problem.batch_size,
+            problem.tokens,
+            problem.heads,
+            x.stride(0),
+            KEY_DIM=problem.key_dim,
+            DIM_BLOCK=size.dim_block,
+            TOKEN_BLOCK=size.token_block,
+        )
+    else:
+        size = rules.sizes(rules.normalise_cuda, problem, device, problem.key_dim)
+        tasks = problem.tokens_packing.blocks(problem.tokens, size.token_block) * problem.heads
+        device.launch(
+            cuda_kernels.normalise,
+            tasks,
+            tasks,
+            x,
+            y,
+            r,
+            problem.tokens_packing.ends,
+            problem.batch_size,
+            problem.tokens,
+            problem.heads,
+            x.stride(0),
+            KEY_DIM=problem.key_dim,
+            DIM_BLOCK=size.dim_block,
+            TOKEN_BLOCK=size.token_block,
+            num_warps=size.num_warps,
+            num_stages=size.num_stages,
+            enable_fp_fusion=True,
+        )
+    return y, r
+
+
+def add_group(device: Device, problem: Problem, each_head, x, r):
     each_head = each_head.contiguous()
     x = dense(
         x,
@@ -1724,6 +1781,7 @@ def add_group(device: Device, problem: Problem, each_head, x):
         rows=problem.chunk_size,
         along=1,
     )
+    r = None if r is None else r.contiguous()
     dx = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io)
     if device.target == "ascend":
         size = rules.sizes(rules.add_group_ascend, problem, device, problem.key_dim, problem.chunk_size)
@@ -1734,6 +1792,7 @@ def add_group(device: Device, problem: Problem, each_head, x):
             min(tasks, device.cores * 2),
             each_head,
             x,
+            r,
             dx,
             problem.tokens_packing.ends,
             tasks,
@@ -1746,6 +1805,7 @@ def add_group(device: Device, problem: Problem, each_head, x):
             x.stride(2),
             KEY_DIM=problem.key_dim,
             CHUNK_SIZE=problem.chunk_size,
+            HAS_R=r is not None,
             ROW_BLOCK=size.row_block,
             DIM_TILE=size.dim_tile,
             multibuffer=False,
@@ -1759,6 +1819,7 @@ def add_group(device: Device, problem: Problem, each_head, x):
             tasks,
             each_head,
             x,
+            r,
             dx,
             problem.tokens_packing.ends,
             problem.batch_size,
@@ -1770,6 +1831,7 @@ def add_group(device: Device, problem: Problem, each_head, x):
             x_token_stride=x.stride(1),
             KEY_DIM=problem.key_dim,
             CHUNK_SIZE=problem.chunk_size,
+            HAS_R=r is not None,
             ROW_BLOCK=size.row_block,
             DIM_BLOCK=size.dim_block,
             ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,

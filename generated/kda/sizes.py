@@ -32,7 +32,7 @@ def prepare_ascend(key_dim: int, chunk_size: int, levels: int, itemsize: int, ve
     col_block = block(chunk_size, 16)
     level_block = block(levels, 1)
     mid_block = block(chunk_size, 16)
-    gates_dim = tile(dim_block, 16, (131044 - 52 * row_block) // (5 * itemsize * row_block + 10 * row_block + 4))
+    gates_dim = tile(dim_block, 16, (65522 - 26 * row_block) // (2 * itemsize * row_block + 7 * row_block + 2))
     spans_dim = tile(dim_block, 16)
     spans_level = tile(level_block, 1, 1)
     operands_dim = tile(dim_block, 16, (65536 - 14 * row_block) // (row_block * (2 * itemsize + 7)))
@@ -65,8 +65,8 @@ def weigh_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, v
     gates_dim = tile(
         dim_block,
         16,
-        (-col_block * itemsize * row_block - 5 * col_block * row_block - 12 * col_block - 18 * row_block + 65522)
-        // (3 * itemsize * row_block + 5 * row_block + 16),
+        (-2 * col_block * itemsize * row_block - 10 * col_block * row_block - 24 * col_block - 36 * row_block + 131044)
+        // (5 * itemsize * row_block + 14 * row_block + 32),
     )
     mix_dim = tile(dim_block, 16)
     mix_vdim = tile(vdim_block, 16, (-mix_dim * row_block + 32768) // (2 * row_block))
@@ -245,11 +245,17 @@ def key_gradients_ascend(
     )
 
 
+def normalise_ascend(key_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    token_block = block(128, 1, (81920) // (dim_block * itemsize + 5 * dim_block + 14))
+    return dict(dim_block=dim_block, token_block=token_block)
+
+
 def add_group_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     row_block = block(chunk_size, 1)
     dim_block = block(key_dim, 16)
     dim_tile = block(
-        key_dim, 16, (-4 * dim_block * row_block - 24 * row_block + 155648) // (row_block * (3 * itemsize + 10))
+        key_dim, 16, (-4 * dim_block * row_block - 28 * row_block + 155648) // (row_block * (3 * itemsize + 10))
     )
     return dict(row_block=row_block, dim_block=dim_block, dim_tile=dim_tile)
 
@@ -498,6 +504,14 @@ def key_gradients_cuda(
     )
 
 
+def normalise_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 1)
+    token_block = power_of_two(32, 1)
+    num_warps = 4
+    num_stages = 2
+    return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
 def add_group_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     row_block = power_of_two(chunk_size, 1)
     dim_block = power_of_two(key_dim, 1)
@@ -549,6 +563,7 @@ TUNED = {
     key_gradients_ascend: {
         (128, 128, 64, 6): (6, 64, 64, 128, 64, 64, 64, 1, 64, 1, 64, 1, 128, 64, 128, 64, 64, 1, 64, 1, 64),
     },
+    normalise_ascend: {},
     add_group_ascend: {
         (128, 64): (64, 128, 128),
     },
@@ -587,6 +602,7 @@ TUNED = {
     key_gradients_cuda: {
         (128, 128, 64, 6): (8, 64, 64, 128, 32, 64, 1, 4, 3),
     },
+    normalise_cuda: {},
     add_group_cuda: {
         (128, 64): (64, 128, 4, 2),
     },

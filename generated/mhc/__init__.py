@@ -5,15 +5,8 @@ from __future__ import annotations
 
 import torch
 
-from ..arguments import (
-    Extent,
-    Size,
-    Tensor,
-    autocast,
-    bind,
-    flag,
-    real,
-)
+from .. import conversions as _conversions  # no name in a spec begins so
+from ..arguments import Extent, Size, Tensor, bind, flag, real
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
 from . import launch
@@ -60,7 +53,10 @@ def npu_mhc_pre_clamp_sinkhorn(
     """`npu_mhc_pre_sinkhorn` with Sinkhorn's logits clamped, unless both bounds are 0. The ninth result is those
     logits before the clamp.
     """
-    x = autocast(x)
+    x = _conversions.autocast(x)
+    phi = _conversions.widened(phi)
+    alpha = _conversions.widened(alpha)
+    bias = _conversions.widened(bias)
     problem = _npu_mhc_pre_clamp_sinkhorn_problem(x, phi, alpha, bias, hc_mult, num_iters)
     hc_mult = int(hc_mult)
     num_iters = int(num_iters)
@@ -154,11 +150,20 @@ def _npu_mhc_pre_clamp_sinkhorn_backward(
     device = device_of(x)
     allow_atomics("npu_mhc_pre_clamp_sinkhorn_backward")
     dgates = launch.gate_gradients(device, problem, x, g)
-    dhigh, dlow, shrink, dalpha, dbias = launch.coefficient_gradients(
+    d, dhigh, dlow, shrink, dalpha, dbias = launch.coefficient_gradients(
         device, problem, products, rstd, alpha, bias, sums, norms, dgates, dpost, dres, hc_eps, clamp_min, clamp_max
     )
     del dgates
-    dx, dphi = launch.input_gradients(device, problem, x, g, gates, shrink, high, low, dhigh, dlow)
+    if problem.io == torch.float16:
+        allow_atomics("npu_mhc_pre_clamp_sinkhorn_backward")
+        squares = launch.add_squares(device, problem, d)
+        lifted_high, lifted_low = launch.split_lifted(device, problem, d, squares)
+        dx, dphi = launch.input_gradients(
+            device, problem, x, g, gates, shrink, high, low, lifted_high, lifted_low, squares
+        )
+    else:
+        allow_atomics("npu_mhc_pre_clamp_sinkhorn_backward")
+        dx, dphi = launch.input_gradients(device, problem, x, g, gates, shrink, high, low, dhigh, dlow, None)
     return (dx, dphi, dalpha, dbias)
 
 
@@ -221,9 +226,12 @@ def npu_mhc_pre_sinkhorn(
     """Mix the streams x [..., n, C] into a layer's input, and form the coefficients for `npu_mhc_post`.
 
     Returns h_in, h_post and h_res, which have gradients, then h_pre, hc_before_norm, inv_rms, sum_out and norm_out.
-    With out_flag=False those five are not written, and there is no backward.
+    With out_flag=False those five are zeros, and there is no backward.
     """
-    x = autocast(x)
+    x = _conversions.autocast(x)
+    phi = _conversions.widened(phi)
+    alpha = _conversions.widened(alpha)
+    bias = _conversions.widened(bias)
     problem = _npu_mhc_pre_sinkhorn_problem(x, phi, alpha, bias, hc_mult, num_iters)
     hc_mult = int(hc_mult)
     num_iters = int(num_iters)
@@ -305,11 +313,20 @@ def _npu_mhc_pre_sinkhorn_backward(
     device = device_of(x)
     allow_atomics("npu_mhc_pre_sinkhorn_backward")
     dgates = launch.gate_gradients(device, problem, x, g)
-    dhigh, dlow, shrink, dalpha, dbias = launch.coefficient_gradients(
+    d, dhigh, dlow, shrink, dalpha, dbias = launch.coefficient_gradients(
         device, problem, products, rstd, alpha, bias, sums, norms, dgates, dpost, dres, hc_eps, 0.0, 0.0
     )
     del dgates
-    dx, dphi = launch.input_gradients(device, problem, x, g, gates, shrink, high, low, dhigh, dlow)
+    if problem.io == torch.float16:
+        allow_atomics("npu_mhc_pre_sinkhorn_backward")
+        squares = launch.add_squares(device, problem, d)
+        lifted_high, lifted_low = launch.split_lifted(device, problem, d, squares)
+        dx, dphi = launch.input_gradients(
+            device, problem, x, g, gates, shrink, high, low, lifted_high, lifted_low, squares
+        )
+    else:
+        allow_atomics("npu_mhc_pre_sinkhorn_backward")
+        dx, dphi = launch.input_gradients(device, problem, x, g, gates, shrink, high, low, dhigh, dlow, None)
     return (dx, dphi, dalpha, dbias)
 
 
@@ -354,8 +371,10 @@ _npu_mhc_pre_sinkhorn = Operator(
 
 def npu_mhc_post(x: torch.Tensor, h_res: torch.Tensor, h_out: torch.Tensor, h_post: torch.Tensor) -> torch.Tensor:
     """Write a layer's output back into the streams: y[b] = h_post[b] * h_out + sum over a of h_res[a, b] * x[a]."""
-    x = autocast(x)
-    h_out = autocast(h_out)
+    x = _conversions.autocast(x)
+    h_out = _conversions.autocast(h_out)
+    h_res = _conversions.widened(h_res)
+    h_post = _conversions.widened(h_post)
     problem = _npu_mhc_post_problem(x, h_res, h_out, h_post)
     results = _npu_mhc_post(problem, x, h_res, h_out, h_post)
     return results[0]

@@ -465,6 +465,7 @@ def coefficient_gradients(
     dgates_ptr,
     dpost_ptr,
     dres_ptr,
+    d_ptr,
     dhigh_ptr,
     dlow_ptr,
     shrink_ptr,
@@ -482,7 +483,7 @@ def coefficient_gradients(
     OTHER_BLOCK: tl.constexpr,
     TOKEN_BLOCK: tl.constexpr,
 ):
-    """Back through every step of Sinkhorn and the gates, to the products (in two pieces) and the norm."""
+    """Back through every step of Sinkhorn and the gates, to the products (whole and in two pieces) and the norm."""
     FLAT_SIZE: tl.constexpr = HC_MULT * WIDTH
     FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
     TURN_SIZE: tl.constexpr = 2
@@ -676,36 +677,55 @@ def coefficient_gradients(
         )
         dalpha_base_ = dalpha_ptr + 2
         tl.atomic_add(dalpha_base_, tl.sum(tl.where(token_real, on_res, 0.0), axis=0))
-        dhigh_base = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
         # products (spec.py:135)
+        d_pre = dz_pre * (alpha_pre * rstd)[None, :]
+        d_base = d_ptr + tl.cast(token_start, tl.int64)
+        tl.store(
+            d_base + stream[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+            d_pre,
+            mask=stream_ok[:, None] & token_ok[None, :],
+        )
+        d_post = dz_post * (alpha_post * rstd)[None, :]
+        d_base_ = d_ptr + tl.cast(HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
+        tl.store(
+            d_base_ + stream[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+            d_post,
+            mask=stream_ok[:, None] & token_ok[None, :],
+        )
+        d_res = dz_res * (alpha_res * rstd)[None, None, :]
+        d_base__ = d_ptr + tl.cast(2 * HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
+        tl.store(
+            d_base__
+            + stream[:, None, None] * HC_MULT * tokens
+            + other[None, :, None] * tokens
+            + tl.arange(0, TOKEN_BLOCK)[None, None, :],
+            d_res,
+            mask=stream_ok[:, None, None] & other_ok[None, :, None] & token_ok[None, None, :],
+        )
+        dhigh_base = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
         tl.store(
             dhigh_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream[None, :],
-            tl.trans(dz_pre * (alpha_pre * rstd)[None, :]).to(IO),
+            tl.trans(d_pre).to(IO),
             mask=token_ok[:, None] & stream_ok[None, :],
         )
-        narrow = (dz_pre * (alpha_pre * rstd)[None, :]).to(IO)
+        narrow = d_pre.to(IO)
         dlow_base = dlow_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
         tl.store(
             dlow_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream[None, :],
-            tl.trans(
-                dz_pre * (alpha_pre * rstd)[None, :] - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
-            ).to(IO),
+            tl.trans(d_pre - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)).to(IO),
             mask=token_ok[:, None] & stream_ok[None, :],
         )
         dhigh_base_ = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + HC_MULT
         tl.store(
             dhigh_base_ + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream[None, :],
-            tl.trans(dz_post * (alpha_post * rstd)[None, :]).to(IO),
+            tl.trans(d_post).to(IO),
             mask=token_ok[:, None] & stream_ok[None, :],
         )
-        narrow_ = (dz_post * (alpha_post * rstd)[None, :]).to(IO)
+        narrow_ = d_post.to(IO)
         dlow_base_ = dlow_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + HC_MULT
         tl.store(
             dlow_base_ + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream[None, :],
-            tl.trans(
-                dz_post * (alpha_post * rstd)[None, :]
-                - tl.where(tasks > 0, narrow_, tl.zeros_like(narrow_)).to(tl.float32)
-            ).to(IO),
+            tl.trans(d_post - tl.where(tasks > 0, narrow_, tl.zeros_like(narrow_)).to(tl.float32)).to(IO),
             mask=token_ok[:, None] & stream_ok[None, :],
         )
         dhigh_base__ = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + 2 * HC_MULT
@@ -714,23 +734,17 @@ def coefficient_gradients(
             + tl.arange(0, TOKEN_BLOCK)[:, None, None] * FEATURE_SIZE
             + stream[None, :, None] * HC_MULT
             + other[None, None, :],
-            tl.trans(dz_res * (alpha_res * rstd)[None, None, :], 2, 0, 1).to(IO),
+            tl.trans(d_res, 2, 0, 1).to(IO),
             mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :],
         )
-        narrow__ = (dz_res * (alpha_res * rstd)[None, None, :]).to(IO)
+        narrow__ = d_res.to(IO)
         dlow_base__ = dlow_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + 2 * HC_MULT
         tl.store(
             dlow_base__
             + tl.arange(0, TOKEN_BLOCK)[:, None, None] * FEATURE_SIZE
             + stream[None, :, None] * HC_MULT
             + other[None, None, :],
-            tl.trans(
-                dz_res * (alpha_res * rstd)[None, None, :]
-                - tl.where(tasks > 0, narrow__, tl.zeros_like(narrow__)).to(tl.float32),
-                2,
-                0,
-                1,
-            ).to(IO),
+            tl.trans(d_res - tl.where(tasks > 0, narrow__, tl.zeros_like(narrow__)).to(tl.float32), 2, 0, 1).to(IO),
             mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :],
         )
         shrink_base = shrink_ptr + tl.cast(token_start, tl.int64)
@@ -745,6 +759,95 @@ def coefficient_gradients(
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
+def add_squares(
+    d_ptr,
+    squares_ptr,
+    tasks,
+    tokens,
+    HC_MULT: tl.constexpr,
+    FEATURE_BLOCK: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr,
+):
+    """Of the finite elements, so that one token's overflow does not reach the others."""
+    FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_start = task * TOKEN_BLOCK
+        feature = tl.arange(0, FEATURE_BLOCK)
+        feature_ok = inside(feature, FEATURE_SIZE, FEATURE_BLOCK)
+        feature_real = inside(feature.to(tl.float32), FEATURE_SIZE, FEATURE_BLOCK)
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < tokens
+        token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
+        d_base = d_ptr + tl.cast(token_start, tl.int64)
+        d = tl.load(
+            d_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+            mask=feature_ok[:, None] & token_ok[None, :],
+            other=0.0,
+        )
+        # add (spec.py:147)
+        tl.atomic_add(
+            squares_ptr,
+            tl.sum(
+                tl.where(
+                    token_real,
+                    tl.sum(
+                        tl.where(feature_real[:, None], tl.where(tl.abs(d) < 1000000000000000.0, d * d, 0.0), 0.0),
+                        axis=0,
+                    ),
+                    0.0,
+                ),
+                axis=0,
+            ),
+        )
+
+
+@triton.jit(do_not_specialize=["tasks", "tokens"])
+def split_lifted(
+    d_ptr,
+    squares_ptr,
+    dhigh_ptr,
+    dlow_ptr,
+    tasks,
+    tokens,
+    HC_MULT: tl.constexpr,
+    FEATURE_BLOCK: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr,
+):
+    FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
+    IO: tl.constexpr = dhigh_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_start = task * TOKEN_BLOCK
+        feature = tl.arange(0, FEATURE_BLOCK)
+        feature_ok = inside(feature, FEATURE_SIZE, FEATURE_BLOCK)
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < tokens
+        d_base = d_ptr + tl.cast(token_start, tl.int64)
+        d = tl.load(
+            d_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+            mask=feature_ok[:, None] & token_ok[None, :],
+            other=0.0,
+        )
+        squares = tl.load(squares_ptr)
+        dhigh_base = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
+        # split (spec.py:160)
+        tl.store(
+            dhigh_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + feature[None, :],
+            tl.trans(d * tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))).to(IO),
+            mask=token_ok[:, None] & feature_ok[None, :],
+        )
+        narrow = (d * tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))).to(IO)
+        dlow_base = dlow_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
+        tl.store(
+            dlow_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + feature[None, :],
+            tl.trans(
+                d * tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))
+                - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+            ).to(IO),
+            mask=token_ok[:, None] & feature_ok[None, :],
+        )
+
+
+@triton.jit(do_not_specialize=["tasks", "tokens"])
 def input_gradients(
     x_ptr,
     g_ptr,
@@ -754,6 +857,7 @@ def input_gradients(
     low_ptr,
     dhigh_ptr,
     dlow_ptr,
+    squares_ptr,
     dx_ptr,
     dphi_ptr,
     through_ring,
@@ -762,6 +866,7 @@ def input_gradients(
     tokens,
     HC_MULT: tl.constexpr,
     WIDTH: tl.constexpr,
+    HAS_SQUARES: tl.constexpr,
     FEATURE_BLOCK: tl.constexpr,
     TOKEN_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
@@ -785,7 +890,7 @@ def input_gradients(
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # through (spec.py:147): cube
+            # through (spec.py:169): cube
             step = tick
             if step < steps:
                 if step >= 2:
@@ -836,7 +941,7 @@ def input_gradients(
                         mask=token_ok[:, None] & dim_ok[None, :],
                     )
                 al.sync_block_set("cube", "vector", 0)  # through ready
-            # streams (spec.py:149): vector cores, half of token each
+            # streams (spec.py:171): vector cores, half of token each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 0)  # through ready
@@ -858,6 +963,18 @@ def input_gradients(
                         mask=token_ok[:, None] & dim_ok[None, :],
                         other=0.0,
                     )
+                    if HAS_SQUARES:
+                        squares = tl.load(squares_ptr)
+                        chosen = (
+                            through
+                            / tl.exp2(
+                                tl.floor(
+                                    15.0 - 0.72134752 * tl.log(tl.where(dim.to(tl.float32) >= 0, squares, 0.0) + 1e-36)
+                                )
+                            )[None, :]
+                        )
+                    else:
+                        chosen = through
                     shrink_base = shrink_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64)
                     shrink = tl.load(shrink_base + tl.arange(0, STREAMS_TOKEN), mask=token_ok, other=0.0)
                     x_base = (
@@ -885,12 +1002,12 @@ def input_gradients(
                     )
                     tl.store(
                         dx_base + tl.arange(0, STREAMS_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
-                        (through - shrink[:, None] * x.to(tl.float32) + gates[:, None] * g).to(IO),
+                        (chosen - shrink[:, None] * x.to(tl.float32) + gates[:, None] * g).to(IO),
                         mask=token_ok[:, None] & dim_ok[None, :],
                     )
                 if step + 2 < steps:
                     al.sync_block_set("vector", "cube", 2)  # through free
-            # outer (spec.py:151): cube
+            # outer (spec.py:173): cube
             step = tick
             if step < steps:
                 if step >= 2:
@@ -937,7 +1054,7 @@ def input_gradients(
                     mask=feature_ok[:, None] & dim_ok[None, :],
                 )
                 al.sync_block_set("cube", "vector", 1)  # outer ready
-            # add (spec.py:153): vector cores, half of dim each
+            # add (spec.py:175): vector cores, half of dim each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # outer ready
@@ -956,10 +1073,22 @@ def input_gradients(
                     mask=feature_ok[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
+                if HAS_SQUARES:
+                    squares = tl.load(squares_ptr)
+                    chosen = tl.trans(
+                        outer
+                        / tl.exp2(
+                            tl.floor(
+                                15.0 - 0.72134752 * tl.log(tl.where(feature.to(tl.float32) >= 0, squares, 0.0) + 1e-36)
+                            )
+                        )[:, None]
+                    )
+                else:
+                    chosen = tl.trans(outer)
                 dphi_base = dphi_ptr + stream * WIDTH
                 tl.atomic_add(
                     dphi_base + feature[:, None] * HC_MULT * WIDTH + dim[None, :],
-                    outer * ATOMIC_SHARE,
+                    tl.trans(chosen) * ATOMIC_SHARE,
                     mask=feature_ok[:, None] & dim_ok[None, :],
                 )
                 if step + 2 < steps:
@@ -1010,7 +1139,7 @@ def post(
             x_base + stream[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :], other=0.0
         ).to(tl.float32)
         y_base = y_ptr + token * HC_MULT * WIDTH
-        # mix (spec.py:170)
+        # mix (spec.py:196)
         tl.store(
             y_base + other[:, None] * WIDTH + dim[None, :],
             (h_post[:, None] * h_out[None, :] + tl.sum(h_res[:, :, None] * x[:, None, :], axis=0)).to(IO),
@@ -1048,7 +1177,7 @@ def post_gradients(
         stream_ok = inside(stream, HC_MULT, STREAM_BLOCK)
         other = tl.arange(0, OTHER_BLOCK)
         other_ok = inside(other, HC_MULT, OTHER_BLOCK)
-        # gradients (spec.py:179)
+        # gradients (spec.py:205)
         sum_dim = tl.zeros([STREAM_BLOCK, OTHER_BLOCK], tl.float32)
         sum_dim_ = tl.zeros([OTHER_BLOCK], tl.float32)
         x_base = x_ptr + token * x_token_stride

@@ -392,6 +392,7 @@ def coefficient_gradients(
     dgates_ptr,
     dpost_ptr,
     dres_ptr,
+    d_ptr,
     dhigh_ptr,
     dlow_ptr,
     shrink_ptr,
@@ -409,7 +410,7 @@ def coefficient_gradients(
     TOKEN_BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """Back through every step of Sinkhorn and the gates, to the products (in two pieces) and the norm."""
+    """Back through every step of Sinkhorn and the gates, to the products (whole and in two pieces) and the norm."""
     FLAT_SIZE: tl.constexpr = HC_MULT * WIDTH
     FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
     TURN_SIZE: tl.constexpr = 2
@@ -578,31 +579,53 @@ def coefficient_gradients(
     )
     dalpha_base_ = dalpha_ptr + 2
     tl.atomic_add(dalpha_base_, tl.sum(tl.where(token_ok, on_res, 0.0), axis=0), sem="relaxed")
-    dhigh_base = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
     # products (spec.py:135)
+    d_pre = dz_pre * (alpha_pre * rstd)[:, None]
+    d_base = d_ptr + tl.cast(token_start, tl.int64)
+    tl.store(
+        d_base + stream[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+        tl.trans(d_pre),
+        mask=stream_ok[:, None] & token_ok[None, :],
+    )
+    d_post = dz_post * (alpha_post * rstd)[:, None]
+    d_base_ = d_ptr + tl.cast(HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
+    tl.store(
+        d_base_ + stream[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+        tl.trans(d_post),
+        mask=stream_ok[:, None] & token_ok[None, :],
+    )
+    d_res = dz_res * (alpha_res * rstd)[None, None, :]
+    d_base__ = d_ptr + tl.cast(2 * HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
+    tl.store(
+        d_base__
+        + stream[:, None, None] * HC_MULT * tokens
+        + other[None, :, None] * tokens
+        + tl.arange(0, TOKEN_BLOCK)[None, None, :],
+        d_res,
+        mask=stream_ok[:, None, None] & other_ok[None, :, None] & token_ok[None, None, :],
+    )
+    dhigh_base = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
     tl.store(
         dhigh_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream[None, :],
-        (dz_pre * (alpha_pre * rstd)[:, None]).to(IO),
+        d_pre.to(IO),
         mask=token_ok[:, None] & stream_ok[None, :],
     )
     dlow_base = dlow_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
     tl.store(
         dlow_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream[None, :],
-        (dz_pre * (alpha_pre * rstd)[:, None] - (dz_pre * (alpha_pre * rstd)[:, None]).to(IO).to(tl.float32)).to(IO),
+        (d_pre - d_pre.to(IO).to(tl.float32)).to(IO),
         mask=token_ok[:, None] & stream_ok[None, :],
     )
     dhigh_base_ = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + HC_MULT
     tl.store(
         dhigh_base_ + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream[None, :],
-        (dz_post * (alpha_post * rstd)[:, None]).to(IO),
+        d_post.to(IO),
         mask=token_ok[:, None] & stream_ok[None, :],
     )
     dlow_base_ = dlow_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + HC_MULT
     tl.store(
         dlow_base_ + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream[None, :],
-        (dz_post * (alpha_post * rstd)[:, None] - (dz_post * (alpha_post * rstd)[:, None]).to(IO).to(tl.float32)).to(
-            IO
-        ),
+        (d_post - d_post.to(IO).to(tl.float32)).to(IO),
         mask=token_ok[:, None] & stream_ok[None, :],
     )
     dhigh_base__ = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + 2 * HC_MULT
@@ -611,7 +634,7 @@ def coefficient_gradients(
         + tl.arange(0, TOKEN_BLOCK)[:, None, None] * FEATURE_SIZE
         + stream[None, :, None] * HC_MULT
         + other[None, None, :],
-        tl.trans(dz_res * (alpha_res * rstd)[None, None, :], 2, 0, 1).to(IO),
+        tl.trans(d_res, 2, 0, 1).to(IO),
         mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :],
     )
     dlow_base__ = dlow_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + 2 * HC_MULT
@@ -620,13 +643,7 @@ def coefficient_gradients(
         + tl.arange(0, TOKEN_BLOCK)[:, None, None] * FEATURE_SIZE
         + stream[None, :, None] * HC_MULT
         + other[None, None, :],
-        tl.trans(
-            dz_res * (alpha_res * rstd)[None, None, :]
-            - (dz_res * (alpha_res * rstd)[None, None, :]).to(IO).to(tl.float32),
-            2,
-            0,
-            1,
-        ).to(IO),
+        tl.trans(d_res - d_res.to(IO).to(tl.float32), 2, 0, 1).to(IO),
         mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :],
     )
     shrink_base = shrink_ptr + tl.cast(token_start, tl.int64)
@@ -634,6 +651,90 @@ def coefficient_gradients(
         shrink_base + tl.arange(0, TOKEN_BLOCK),
         (alpha_pre * on_pre + alpha_post * on_post + alpha_res * on_res) * rstd * rstd / tl.cast(FLAT_SIZE, tl.float32),
         mask=token_ok,
+    )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def add_squares(
+    d_ptr,
+    squares_ptr,
+    tokens,
+    HC_MULT: tl.constexpr,
+    FEATURE_BLOCK: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr,
+):
+    """Of the finite elements, so that one token's overflow does not reach the others."""
+    FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
+    task = tl.program_id(0)
+    token_start = task * TOKEN_BLOCK
+    feature = tl.arange(0, FEATURE_BLOCK)
+    feature_ok = inside(feature, FEATURE_SIZE, FEATURE_BLOCK)
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
+    d_base = d_ptr + tl.cast(token_start, tl.int64)
+    d = tl.load(
+        d_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+        mask=feature_ok[:, None] & token_ok[None, :],
+        other=0.0,
+    )
+    # add (spec.py:147)
+    tl.atomic_add(
+        squares_ptr,
+        tl.sum(
+            tl.where(
+                token_ok,
+                tl.sum(
+                    tl.where(feature_ok[:, None], tl.where(tl.abs(d) < 1000000000000000.0, d * d, 0.0), 0.0), axis=0
+                ),
+                0.0,
+            ),
+            axis=0,
+        ),
+        sem="relaxed",
+    )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def split_lifted(
+    d_ptr,
+    squares_ptr,
+    dhigh_ptr,
+    dlow_ptr,
+    tokens,
+    HC_MULT: tl.constexpr,
+    FEATURE_BLOCK: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr,
+):
+    FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
+    IO: tl.constexpr = dhigh_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    token_start = task * TOKEN_BLOCK
+    feature = tl.arange(0, FEATURE_BLOCK)
+    feature_ok = inside(feature, FEATURE_SIZE, FEATURE_BLOCK)
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
+    d_base = d_ptr + tl.cast(token_start, tl.int64)
+    d = tl.load(
+        d_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+        mask=feature_ok[:, None] & token_ok[None, :],
+        other=0.0,
+    )
+    squares = tl.load(squares_ptr)
+    dhigh_base = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
+    # split (spec.py:160)
+    tl.store(
+        dhigh_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + feature[None, :],
+        tl.trans(d * tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))).to(IO),
+        mask=token_ok[:, None] & feature_ok[None, :],
+    )
+    dlow_base = dlow_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
+    tl.store(
+        dlow_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + feature[None, :],
+        tl.trans(
+            d * tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))
+            - (d * tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))).to(IO).to(tl.float32)
+        ).to(IO),
+        mask=token_ok[:, None] & feature_ok[None, :],
     )
 
 
@@ -648,11 +749,13 @@ def input_gradients(
     low_ptr,
     dhigh_ptr,
     dlow_ptr,
+    squares_ptr,
     dx_ptr,
     dphi_ptr,
     tokens,
     HC_MULT: tl.constexpr,
     WIDTH: tl.constexpr,
+    HAS_SQUARES: tl.constexpr,
     FEATURE_BLOCK: tl.constexpr,
     TOKEN_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
@@ -669,7 +772,7 @@ def input_gradients(
     feature_ok = inside(feature, FEATURE_SIZE, FEATURE_BLOCK)
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    # outer (spec.py:151)
+    # outer (spec.py:173)
     outer = tl.zeros([DIM_BLOCK, FEATURE_BLOCK], tl.float32)
     high_base = high_ptr + stream * WIDTH
     high = tl.load(
@@ -706,8 +809,13 @@ def input_gradients(
             other=0.0,
         )
         outer = tl.dot(tl.trans(x), dlow, outer)
-        # through (spec.py:147)
+        # through (spec.py:169)
         through = tl.dot(dlow, high, tl.dot(dhigh, low, tl.dot(dhigh, high)))
+        if HAS_SQUARES:
+            squares = tl.load(squares_ptr)
+            chosen = through / tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))
+        else:
+            chosen = through
         shrink_base = shrink_ptr + tl.cast(token_start + token_tile, tl.int64)
         shrink = tl.load(shrink_base + tl.arange(0, TOKEN_TILE), mask=token_ok, other=0.0)
         gates_base = gates_ptr + tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream
@@ -719,17 +827,22 @@ def input_gradients(
             other=0.0,
         ).to(tl.float32)
         dx_base = dx_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream) * WIDTH
-        # streams (spec.py:149)
+        # streams (spec.py:171)
         tl.store(
             dx_base + tl.arange(0, TOKEN_TILE)[:, None] * HC_MULT * WIDTH + dim[None, :],
-            (through - shrink[:, None] * x.to(tl.float32) + gates[:, None] * g).to(IO),
+            (chosen - shrink[:, None] * x.to(tl.float32) + gates[:, None] * g).to(IO),
             mask=token_ok[:, None] & dim_ok[None, :],
         )
+    if HAS_SQUARES:
+        squares = tl.load(squares_ptr)
+        chosen = outer / tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))
+    else:
+        chosen = outer
     dphi_base = dphi_ptr + stream * WIDTH
-    # add (spec.py:153)
+    # add (spec.py:175)
     tl.atomic_add(
         dphi_base + feature[:, None] * HC_MULT * WIDTH + dim[None, :],
-        tl.trans(outer),
+        tl.trans(chosen),
         mask=feature_ok[:, None] & dim_ok[None, :],
         sem="relaxed",
     )
@@ -772,7 +885,7 @@ def post(
     x_base = x_ptr + token * x_token_stride
     x = tl.load(x_base + stream * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0).to(tl.float32)
     y_base = y_ptr + token * HC_MULT * WIDTH
-    # mix (spec.py:170)
+    # mix (spec.py:196)
     tl.store(
         y_base + other * WIDTH + dim,
         (h_post * h_out + tl.sum(h_res * x, axis=1, keep_dims=True)).to(IO),
@@ -809,7 +922,7 @@ def post_gradients(
     stream_ok = inside(stream, HC_MULT, STREAM_BLOCK)
     other = tl.arange(0, OTHER_BLOCK)[None, :, None]
     other_ok = inside(other, HC_MULT, OTHER_BLOCK)
-    # gradients (spec.py:179)
+    # gradients (spec.py:205)
     sum_dim = tl.zeros([STREAM_BLOCK, OTHER_BLOCK, 1], tl.float32)
     sum_dim_ = tl.zeros([1, OTHER_BLOCK, 1], tl.float32)
     x_base = x_ptr + token * x_token_stride

@@ -322,6 +322,7 @@ def coefficient_gradients(
     dgates = dgates.contiguous()
     dpost = dpost.contiguous()
     dres = dres.contiguous()
+    d = device.empty(((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.tokens), torch.float32)
     dhigh = device.empty((problem.tokens, (2 * problem.hc_mult + problem.hc_mult * problem.hc_mult)), problem.io)
     dlow = device.empty((problem.tokens, (2 * problem.hc_mult + problem.hc_mult * problem.hc_mult)), problem.io)
     shrink = device.empty((problem.tokens,), torch.float32)
@@ -343,6 +344,7 @@ def coefficient_gradients(
             dgates,
             dpost,
             dres,
+            d,
             dhigh,
             dlow,
             shrink,
@@ -376,6 +378,7 @@ def coefficient_gradients(
             dgates,
             dpost,
             dres,
+            d,
             dhigh,
             dlow,
             shrink,
@@ -396,10 +399,92 @@ def coefficient_gradients(
             num_stages=size.num_stages,
             enable_fp_fusion=True,
         )
-    return dhigh, dlow, shrink, dalpha, dbias
+    return d, dhigh, dlow, shrink, dalpha, dbias
 
 
-def input_gradients(device: Device, problem: Problem, x, g, gates, shrink, high, low, dhigh, dlow):
+def add_squares(device: Device, problem: Problem, d):
+    d = d.contiguous()
+    squares = device.zeros((1,), torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.add_squares_ascend, problem, device, problem.hc_mult)
+        tasks = cdiv(problem.tokens, size.token_block)
+        device.launch(
+            ascend_kernels.add_squares,
+            tasks,
+            min(tasks, device.cores * 2),
+            d,
+            squares,
+            tasks,
+            problem.tokens,
+            HC_MULT=problem.hc_mult,
+            FEATURE_BLOCK=size.feature_block,
+            TOKEN_BLOCK=size.token_block,
+        )
+    else:
+        size = rules.sizes(rules.add_squares_cuda, problem, device, problem.hc_mult)
+        tasks = cdiv(problem.tokens, size.token_block)
+        device.launch(
+            cuda_kernels.add_squares,
+            tasks,
+            tasks,
+            d,
+            squares,
+            problem.tokens,
+            HC_MULT=problem.hc_mult,
+            FEATURE_BLOCK=size.feature_block,
+            TOKEN_BLOCK=size.token_block,
+            num_warps=size.num_warps,
+            num_stages=size.num_stages,
+            enable_fp_fusion=True,
+        )
+    return squares
+
+
+def split_lifted(device: Device, problem: Problem, d, squares):
+    d = d.contiguous()
+    squares = squares.contiguous()
+    dhigh = device.empty((problem.tokens, (2 * problem.hc_mult + problem.hc_mult * problem.hc_mult)), problem.io)
+    dlow = device.empty((problem.tokens, (2 * problem.hc_mult + problem.hc_mult * problem.hc_mult)), problem.io)
+    if device.target == "ascend":
+        size = rules.sizes(rules.split_lifted_ascend, problem, device, problem.hc_mult)
+        tasks = cdiv(problem.tokens, size.token_block)
+        device.launch(
+            ascend_kernels.split_lifted,
+            tasks,
+            min(tasks, device.cores * 2),
+            d,
+            squares,
+            dhigh,
+            dlow,
+            tasks,
+            problem.tokens,
+            HC_MULT=problem.hc_mult,
+            FEATURE_BLOCK=size.feature_block,
+            TOKEN_BLOCK=size.token_block,
+        )
+    else:
+        size = rules.sizes(rules.split_lifted_cuda, problem, device, problem.hc_mult)
+        tasks = cdiv(problem.tokens, size.token_block)
+        device.launch(
+            cuda_kernels.split_lifted,
+            tasks,
+            tasks,
+            d,
+            squares,
+            dhigh,
+            dlow,
+            problem.tokens,
+            HC_MULT=problem.hc_mult,
+            FEATURE_BLOCK=size.feature_block,
+            TOKEN_BLOCK=size.token_block,
+            num_warps=size.num_warps,
+            num_stages=size.num_stages,
+            enable_fp_fusion=True,
+        )
+    return dhigh, dlow
+
+
+def input_gradients(device: Device, problem: Problem, x, g, gates, shrink, high, low, dhigh, dlow, squares):
     x = x.contiguous()
     g = g.contiguous()
     gates = gates.contiguous()
@@ -408,6 +493,7 @@ def input_gradients(device: Device, problem: Problem, x, g, gates, shrink, high,
     low = low.contiguous()
     dhigh = dhigh.contiguous()
     dlow = dlow.contiguous()
+    squares = None if squares is None else squares.contiguous()
     dx = device.empty((problem.tokens, problem.hc_mult, problem.width), problem.io)
     dphi = device.zeros(
         ((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.hc_mult, problem.width), torch.float32
@@ -430,6 +516,7 @@ def input_gradients(device: Device, problem: Problem, x, g, gates, shrink, high,
             low,
             dhigh,
             dlow,
+            squares,
             dx,
             dphi,
             through_ring,
@@ -438,6 +525,7 @@ def input_gradients(device: Device, problem: Problem, x, g, gates, shrink, high,
             problem.tokens,
             HC_MULT=problem.hc_mult,
             WIDTH=problem.width,
+            HAS_SQUARES=squares is not None,
             FEATURE_BLOCK=size.feature_block,
             TOKEN_BLOCK=size.token_block,
             DIM_BLOCK=size.dim_block,
@@ -464,11 +552,13 @@ def input_gradients(device: Device, problem: Problem, x, g, gates, shrink, high,
             low,
             dhigh,
             dlow,
+            squares,
             dx,
             dphi,
             problem.tokens,
             HC_MULT=problem.hc_mult,
             WIDTH=problem.width,
+            HAS_SQUARES=squares is not None,
             FEATURE_BLOCK=size.feature_block,
             TOKEN_BLOCK=size.token_block,
             DIM_BLOCK=size.dim_block,

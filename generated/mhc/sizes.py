@@ -132,9 +132,9 @@ def coefficient_gradients_ascend(hc_mult: int, itemsize: int, vector_cores: int)
         // (
             itemsize * other_block * stream_block
             + 2 * itemsize * stream_block
-            + 13 * other_block * stream_block
+            + 15 * other_block * stream_block
             + 5 * other_block
-            + 17 * stream_block
+            + 21 * stream_block
             + 16
         ),
     )
@@ -158,6 +158,34 @@ def coefficient_gradients_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -
     )
 
 
+def add_squares_ascend(hc_mult: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    feature_block = block((2 * hc_mult + hc_mult * hc_mult), 1)
+    token_block = block(128, 16, (81906) // (7 * feature_block + 12))
+    return dict(feature_block=feature_block, token_block=token_block)
+
+
+def add_squares_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    feature_block = power_of_two((2 * hc_mult + hc_mult * hc_mult), 1)
+    token_block = power_of_two(128, 1)
+    num_warps = 4
+    num_stages = 2
+    return dict(feature_block=feature_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def split_lifted_ascend(hc_mult: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    feature_block = block((2 * hc_mult + hc_mult * hc_mult), 1)
+    token_block = block(64, 16, (81906) // (feature_block * (itemsize + 7)))
+    return dict(feature_block=feature_block, token_block=token_block)
+
+
+def split_lifted_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    feature_block = power_of_two((2 * hc_mult + hc_mult * hc_mult), 1)
+    token_block = power_of_two(64, 1)
+    num_warps = 4
+    num_stages = 2
+    return dict(feature_block=feature_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
 def input_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     feature_block = block((2 * hc_mult + hc_mult * hc_mult), 16)
     token_block = block(1024, 16)
@@ -167,7 +195,7 @@ def input_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores
         256,
         (-16 * feature_block * itemsize + 131072) // (feature_block * itemsize),
         (16384) // (feature_block),
-        (16384 * vector_cores) // (feature_block),
+        (65522 * vector_cores) // (9 * feature_block),
     )
     through_token = tile(
         token_block,
@@ -177,7 +205,7 @@ def input_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores
         (16384) // (dim_block),
     )
     streams_token = tile(
-        token_block // vector_cores, 2, 32, (131072) // (3 * dim_block * itemsize + 14 * dim_block + 8)
+        token_block // vector_cores, 2, 32, (131044) // (3 * dim_block * itemsize + 14 * dim_block + 8)
     )
     outer_token = tile(token_block, 16, 256, (262144) // (itemsize * (dim_block + 2 * feature_block)))
     return dict(
@@ -337,6 +365,10 @@ TUNED = {
     coefficient_gradients_cuda: {
         (4,): (4, 4, 16, 1, 5),
     },
+    add_squares_ascend: {},
+    add_squares_cuda: {},
+    split_lifted_ascend: {},
+    split_lifted_cuda: {},
     input_gradients_ascend: {
         (4, 4096): (32, 1024, 256, 64, 16, 128),
         (4, 7168): (32, 1024, 256, 64, 32, 128),

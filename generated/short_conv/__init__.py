@@ -5,13 +5,8 @@ from __future__ import annotations
 
 import torch
 
-from ..arguments import (
-    Bounds,
-    Extent,
-    Size,
-    Tensor,
-    bind,
-)
+from .. import conversions as _conversions  # no name in a spec begins so
+from ..arguments import Bounds, Extent, Size, Tensor, bind
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
 from . import launch
@@ -47,6 +42,7 @@ def causal_short_conv(
     are zeros. With cu_seqlens [N + 1], B is 1 and holds N sequences end to end; halo then precedes the first, or with
     N entries each of them.
     """
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, x)
     problem = _causal_short_conv_problem(cu_seqlens, x, weight, bias, halo, dilation)
     dilation = int(dilation)
     if halo is not None and not problem.halo_rows == ((problem.width - 1) * problem.dilation):

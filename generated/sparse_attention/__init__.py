@@ -5,13 +5,8 @@ from __future__ import annotations
 
 import torch
 
-from ..arguments import (
-    Extent,
-    Tensor,
-    autocast,
-    bind,
-    real,
-)
+from .. import conversions as _conversions  # no name in a spec begins so
+from ..arguments import Extent, Tensor, bind, real
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
 from . import launch
@@ -40,8 +35,8 @@ def sparse_flash_attention(
     Each row of kv is key and value alike. An index outside 0 to N - 1 is padding. attn_sink [H] adds a logit with no
     value to each head's softmax. sm_scale defaults to D ** -0.5.
     """
-    q = autocast(q)
-    kv = autocast(kv)
+    q = _conversions.autocast(q)
+    kv = _conversions.autocast(kv)
     problem = _sparse_flash_attention_problem(q, kv, attn_sink, topk_idxs)
     sm_scale = problem.head_dim ** (-0.5) if sm_scale is None else real("sm_scale", sm_scale)
     results = _sparse_flash_attention(problem, q, kv, attn_sink, topk_idxs, sm_scale)

@@ -5,19 +5,8 @@ from __future__ import annotations
 
 import torch
 
-from ..arguments import (
-    Bounds,
-    Extent,
-    Layout,
-    Tensor,
-    autocast,
-    bind,
-    choice,
-    flag,
-    is_packed,
-    real,
-    whole_number,
-)
+from .. import conversions as _conversions  # no name in a spec begins so
+from ..arguments import Bounds, Extent, Layout, Tensor, bind, choice, flag, is_packed, real, whole_number
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
 from . import launch
@@ -62,10 +51,19 @@ def npu_sparse_flash_mla(
     layout: str = "BSND",
     return_softmax_lse: bool = False,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-    """Attention of query over a window of ori_kv and the rows of cmp_kv, whose indices count only if cmp_ratio is 4."""
-    query = autocast(query)
-    ori_kv = autocast(ori_kv)
-    cmp_kv = autocast(cmp_kv)
+    """Attention of query over a window of ori_kv and the rows of cmp_kv that cmp_sparse_indices names, or all."""
+    query = _conversions.autocast(query)
+    ori_kv = _conversions.autocast(ori_kv)
+    cmp_kv = _conversions.autocast(cmp_kv)
+    cmp_sparse_indices = _conversions.narrowed(cmp_sparse_indices)
+    cu_seq_lens_q = _conversions.from_list("cu_seq_lens_q", cu_seq_lens_q, query)
+    cu_seq_lens_ori_kv = _conversions.from_list("cu_seq_lens_ori_kv", cu_seq_lens_ori_kv, query)
+    cu_seq_lens_cmp_kv = _conversions.from_list("cu_seq_lens_cmp_kv", cu_seq_lens_cmp_kv, query)
+    seqused_q = _conversions.narrowed(_conversions.from_list("seqused_q", seqused_q, query))
+    seqused_ori_kv = _conversions.narrowed(_conversions.from_list("seqused_ori_kv", seqused_ori_kv, query))
+    seqused_cmp_kv = _conversions.narrowed(_conversions.from_list("seqused_cmp_kv", seqused_cmp_kv, query))
+    cmp_residual_kv = _conversions.narrowed(_conversions.from_list("cmp_residual_kv", cmp_residual_kv, query))
+    sinks = _conversions.widened(sinks)
     layout = is_packed("layout", layout, ("BSND", "TND"))
     problem = _npu_sparse_flash_mla_problem(
         layout,
@@ -243,21 +241,12 @@ def _npu_sparse_flash_mla_forward(
     )
     if problem.shares > 1:
         tops, totals, accs = launch.attend_share(
-            device, problem, query, ori_kv, cmp_kv, cmp_sparse_indices if cmp_ratio == 4 else None, reach, softmax_scale
+            device, problem, query, ori_kv, cmp_kv, cmp_sparse_indices, reach, softmax_scale
         )
         out, lse = launch.join_shares(device, problem, tops, totals, accs, sinks)
     else:
         out, lse = launch.forward(
-            device,
-            problem,
-            query,
-            ori_kv,
-            cmp_kv,
-            None,
-            cmp_sparse_indices if cmp_ratio == 4 else None,
-            reach,
-            sinks,
-            softmax_scale,
+            device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, sinks, softmax_scale
         )
     return (out, lse, reach)
 
@@ -295,48 +284,15 @@ def _npu_sparse_flash_mla_backward(
     if device.target == "ascend":
         allow_atomics("npu_sparse_flash_mla_backward")
         dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dq_dkv(
-            device,
-            problem,
-            query,
-            ori_kv,
-            cmp_kv,
-            None,
-            cmp_sparse_indices if cmp_ratio == 4 else None,
-            reach,
-            dout,
-            lse,
-            delta,
-            softmax_scale,
+            device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, dout, lse, delta, softmax_scale
         )
     else:
         allow_atomics("npu_sparse_flash_mla_backward")
         ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dkv_alone(
-            device,
-            problem,
-            query,
-            ori_kv,
-            cmp_kv,
-            None,
-            cmp_sparse_indices if cmp_ratio == 4 else None,
-            reach,
-            dout,
-            lse,
-            delta,
-            softmax_scale,
+            device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, dout, lse, delta, softmax_scale
         )
         dq = launch.dq_alone(
-            device,
-            problem,
-            query,
-            ori_kv,
-            cmp_kv,
-            None,
-            cmp_sparse_indices if cmp_ratio == 4 else None,
-            reach,
-            dout,
-            lse,
-            delta,
-            softmax_scale,
+            device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, dout, lse, delta, softmax_scale
         )
     dori = launch.to_io_sequence_near_dim(device, problem, ori_sums)
     dcmp = launch.to_io_sequence_far_dim(device, problem, cmp_sums)
@@ -411,11 +367,24 @@ def npu_sparse_flash_mla_grad(
     layout: str = "BSND",
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """The gradients of query, ori_kv, cmp_kv and sinks, then each list's weights, averaged over the heads."""
-    query = autocast(query)
-    dout = autocast(dout)
-    attn_out = autocast(attn_out)
-    ori_kv = autocast(ori_kv)
-    cmp_kv = autocast(cmp_kv)
+    query = _conversions.autocast(query)
+    dout = _conversions.autocast(dout)
+    attn_out = _conversions.autocast(attn_out)
+    ori_kv = _conversions.autocast(ori_kv)
+    cmp_kv = _conversions.autocast(cmp_kv)
+    softmax_lse = _conversions.widened(softmax_lse)
+    ori_sparse_indices = _conversions.narrowed(ori_sparse_indices)
+    cmp_sparse_indices = _conversions.narrowed(cmp_sparse_indices)
+    cu_seq_lens_q = _conversions.from_list("cu_seq_lens_q", cu_seq_lens_q, query)
+    cu_seq_lens_ori_kv = _conversions.from_list("cu_seq_lens_ori_kv", cu_seq_lens_ori_kv, query)
+    cu_seq_lens_cmp_kv = _conversions.from_list("cu_seq_lens_cmp_kv", cu_seq_lens_cmp_kv, query)
+    seqused_q = _conversions.narrowed(_conversions.from_list("seqused_q", seqused_q, query))
+    seqused_ori_kv = _conversions.narrowed(_conversions.from_list("seqused_ori_kv", seqused_ori_kv, query))
+    seqused_cmp_kv = _conversions.narrowed(_conversions.from_list("seqused_cmp_kv", seqused_cmp_kv, query))
+    cmp_residual_kv = _conversions.narrowed(_conversions.from_list("cmp_residual_kv", cmp_residual_kv, query))
+    ori_topk_length = _conversions.narrowed(ori_topk_length)
+    cmp_topk_length = _conversions.narrowed(cmp_topk_length)
+    sinks = _conversions.widened(sinks)
     layout = is_packed("layout", layout, ("BSND", "TND"))
     problem = _npu_sparse_flash_mla_grad_problem(
         layout,

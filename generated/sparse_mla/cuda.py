@@ -1087,7 +1087,7 @@ def to_io_sequence_near_dim(
             other=0.0,
         )
         y_base = y_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
-        # round (spec.py:270)
+        # round (spec.py:268)
         tl.store(
             y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
             x.to(IO),
@@ -1128,7 +1128,7 @@ def to_io_sequence_far_dim(
             other=0.0,
         )
         y_base = y_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
-        # round (spec.py:271)
+        # round (spec.py:269)
         tl.store(
             y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
             x.to(IO),

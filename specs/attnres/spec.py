@@ -52,25 +52,36 @@ schedule(weights, cuda, block={token: 1024})
 
 @fragment
 def source_gradient(v, u, g, delta, scores, rstd, lse, scale):
-    """One source's gradient and its share of u's, given the mixture's gradient g and delta = <g, mixture>."""
+    """Given the mixture's gradient g and delta = <g, mixture>: one source's gradient and its share of u's, its
+    weight, and its score's gradient.
+    """
     p = exp(scores * scale - lse)
-    pull = scale * p * (sum(g * v, over=dim) - delta) * rstd
+    dscore = scale * p * (sum(g * v, over=dim) - delta)
+    pull = dscore * rstd
     share = pull * v
-    return p * g + pull * u - share * (rstd * scores * (1 / dim)), share
+    return p * g + pull * u - share * (rstd * scores * (1 / dim)), share, p, dscore
 
 
 @kernel(tasks=token)
 def backward_plain(v: List[io[source, token, dim]], query: query_type[dim], gain: gain_type[dim],
                    out: io[token, dim], g: io[token, dim], scores: f32[source, token], rstd: f32[source, token],
                    lse: f32[token], scale: f32, dv: Out[io[source, token, dim]], du: Sum[f32[dim]]):
-    """With no output norm the output is the mixture, so one pass is enough."""
+    """With no output norm the output is the mixture, so one pass is enough.
+
+    It is rounded, though, and so the scores' gradients miss their sum of 0. Where the sources are alike, that excess
+    would swamp u's gradient, so it is taken off again.
+    """
     u = query * gain
     with vector("delta"):
         delta = sum(g * out, over=dim)
+    excess, mean_key = carry(0.0), carry(0.0, dim)
     for _ in source:
         with vector("gradient"):
-            dv, share = source_gradient(v, u, g, delta, scores, rstd, lse, scale)
+            dv, share, p, dscore = source_gradient(v, u, g, delta, scores, rstd, lse, scale)
             du += share
+            excess, mean_key = excess + dscore, mean_key + p * rstd * v
+    with vector("correct"):
+        du += -excess * mean_key
 
 
 @kernel(tasks=token)
@@ -97,7 +108,7 @@ def backward_normed(v: List[io[source, token, dim]], query: query_type[dim], gai
     u = query * gain
     for _ in source:
         with vector("gradient"):
-            dv, share = source_gradient(v, u, g, delta, scores, rstd, lse, scale)
+            dv, share, p, dscore = source_gradient(v, u, g, delta, scores, rstd, lse, scale)
             du += share
 
 

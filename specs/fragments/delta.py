@@ -1,7 +1,8 @@
 """What the delta rule's families share within a chunk.
 
 They use the axes `token`, `chunk`, `row`, `col`, `dim` and `vdim` of the spec that imports them, and its type `io`.
-Queries and keys are never normalised in memory: their norms scale rows and columns of the products.
+The norms of queries and keys scale rows and columns of the products. In f16, whose range is too small for that, they
+are normalised in memory instead.
 """
 
 
@@ -25,6 +26,12 @@ def inverse_norm(x):
 def through_norm(dx, x):
     """From the gradient of x with its norm held fixed, the whole one."""
     return dx - x * (sum(dx * x, over=dim) / (sum(x * x, over=dim) + 1e-6))
+
+
+@fragment
+def through_unit(dy, y, r):
+    """From the gradient of y, which is x times its inverse norm r, that of x."""
+    return r * (dy - y * sum(dy * y, over=dim))
 
 
 @fragment

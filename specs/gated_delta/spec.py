@@ -1,6 +1,15 @@
 """Gated DeltaNet: the delta rule with one decay for each head, whole and in stages, and its state summaries."""
 
-from fragments.delta import but_last, inverse_norm, last_row, mixed, mixed_back, through_norm, through_values
+from fragments.delta import (
+    but_last,
+    inverse_norm,
+    last_row,
+    mixed,
+    mixed_back,
+    through_norm,
+    through_unit,
+    through_values,
+)
 from fragments.inverse import unit_inverse
 from fragments.state import advance, compose, retreat, through_state
 
@@ -207,13 +216,14 @@ def normalise(x: Keys, y: Out[Keys], r: Out[Norms]):
 @kernel(tasks=(sequence, blocks(token), head))
 def normalise_back(dy: Keys, y: Keys, r: Norms, dx: Out[Keys]):
     with vector("norm"):
-        dx = r * (dy - y * sum(dy * y, over=dim))
+        dx = through_unit(dy, y, r)
 
 
 @kernel(tasks=(sequence, chunk, head))
-def free_norm(held: Keys, x: Keys, dx: Out[Keys]):
+def free_norm(held: Keys, x: Keys, r: Optional[Norms], dx: Out[Keys]):
+    """With `r`, x is already normalised."""
     with vector("norm"):
-        dx = through_norm(held, x)
+        dx = through_unit(held, x, r) if r else through_norm(held, x)
 
 
 @fragment
@@ -272,6 +282,18 @@ schedule(normalise_back, cuda, block={token: auto(32)})
 
 
 @fragment
+def narrow_range(l2):
+    q_in, _ = normalise(q) if l2 and io == f16 else (q, None)
+    k_in, _ = normalise(k) if l2 and io == f16 else (k, None)
+
+
+@fragment
+def narrow_again(l2):
+    q_again, q_shrink = normalise(q) if l2 and io == f16 else (q, None)
+    k_again, k_shrink = normalise(k) if l2 and io == f16 else (k, None)
+
+
+@fragment
 def run_forward(q, k, v, plain, lasting, start, l2, finish):
     f, A, w, u, scores = prepare(q, k, v, plain, l2)
     _, _, o, final_state = scan(q, k, w, u, scores, f, lasting, start, False, finish)
@@ -306,24 +328,26 @@ def chunk_gated_delta_rule(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas, s
                            chunk_size: size[row] = 64, head_first: bool = False):
     """The gated delta rule over q, k [B, T, H, K] and v [B, T, HV, V]; returns o like v, and the final state or None.
 
-    g [B, T, HV] is each token's log decay, in float32, and beta [B, T, HV] its writing strength. States are float32
+    g [B, T, HV] is each token's log decay, and beta [B, T, HV] its writing strength. States are float32
     [N, HV, K, V]. With cu_seqlens [N + 1], B is 1 and holds N sequences end to end. scale defaults to K ** -0.5.
     """
     assert not head_first, "head_first: tensors are [B, T, heads, dim]; transpose them, and leave this out"
     plain, lasting, _ = gates(g, beta, scale, False, False)
-    run_forward(q, k, v, plain, lasting, initial_state, use_qk_l2norm_in_kernel, output_final_state)
+    narrow_range(use_qk_l2norm_in_kernel)
+    run_forward(q_in, k_in, v, plain, lasting, initial_state, use_qk_l2norm_in_kernel and io != f16, output_final_state)
     return o, final_state if output_final_state else None
 
 
 @fragment
 def free_norms(l2):
-    dq_raw = free_norm(dq, q) if l2 else dq
-    dk_raw = free_norm(dk, k) if l2 else dk
+    dq_raw = free_norm(dq, q_again, q_shrink) if l2 else dq
+    dk_raw = free_norm(dk, k_again, k_shrink) if l2 else dk
 
 
 @backward(chunk_gated_delta_rule)
 def gradients(do: Grad[o], dht: Grad[final_state]):
-    run_backward(q, k, v, f, lasting, A, initial_state, do, dht)
+    narrow_again(use_qk_l2norm_in_kernel)
+    run_backward(q_again, k_again, v, f, lasting, A, initial_state, do, dht)
     free_norms(use_qk_l2norm_in_kernel)
     return {q: dq_raw, k: dk_raw, v: dvalues, g: dg, beta: dbeta, initial_state: dh0}
 
@@ -567,8 +591,9 @@ def apply_gdn_state_gradient_summary(grad_state_ext: State, transition: Transiti
 def gdn_prepare(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas, cu_seqlens: Starts[token], chunk_size: size[row],
                 use_qk_l2norm_in_kernel: bool, scale: f32 = dim ** -0.5):
     plain, lasting, _ = gates(g, beta, scale, False, False)
-    f, A, w, u, scores = prepare(q, k, v, plain, use_qk_l2norm_in_kernel)
-    return f, lasting, A, w, u, scores
+    narrow_range(use_qk_l2norm_in_kernel)
+    f, A, w, u, scores = prepare(q_in, k_in, v, plain, use_qk_l2norm_in_kernel and io != f16)
+    return q_in, k_in, f, lasting, A, w, u, scores
 
 
 @operator(internal=True)
@@ -588,9 +613,10 @@ def gdn_scan(q: Keys, k: Keys, w: HeadKeys, u: Values, scores: Squares, f: Facto
 
 @operator(internal=True)
 def gdn_replay(q: Keys, k: Keys, v: Values, f: Factors, lasting: Decays, A: Squares, start: Optional[State], do: Values,
-               cu_seqlens: Starts[token]):
-    run_again(q, k, v, f, lasting, A, start, do)
-    return w_again, dv_local, h, v_new
+               cu_seqlens: Starts[token], l2: bool):
+    narrow_range(l2)
+    run_again(q_in, k_in, v, f, lasting, A, start, do)
+    return q_in, k_in, w_again, dv_local, h, v_new
 
 
 @operator(internal=True)
@@ -603,7 +629,8 @@ def gdn_scan_back(q: Keys, k: Keys, w: HeadKeys, do: Values, dv_local: Values, f
 @operator(internal=True)
 def gdn_finish(q: Keys, k: Keys, v: Values, beta: Betas, f: Factors, lasting: Decays, A: Squares, h: States,
                v_new: Values, du: Values, do: Values, dh: States, cu_seqlens: Starts[token], l2: bool):
-    finish_backward(q, k, v, f, lasting, A, h, v_new, du, do, dh)
+    narrow_again(l2)
+    finish_backward(q_again, k_again, v, f, lasting, A, h, v_new, du, do, dh)
     free_norms(l2)
     return dq_raw, dk_raw, dvalues, dg, dbeta
 

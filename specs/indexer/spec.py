@@ -86,7 +86,7 @@ schedule(slot_scores, cuda, block={slot: auto(64)}, warps=4, stages=3)
 
 @kernel(tasks=(sequence, token))
 def statistics(scores: f32[sequence, token, past], visible: i32[sequence, token],
-               greatest: Out[f32[sequence, token]], total: Out[f32[sequence, token]]):
+               greatest: Out[f32[sequence, token], -inf], total: Out[f32[sequence, token]]):
     window(past, 0, visible)
     top, so_far = carry(-inf), carry(0.0)
     for _ in blocks(past):
@@ -144,18 +144,26 @@ schedule(slot_targets, ascend, block={slot: auto(512)},
 schedule(slot_targets, cuda, block={slot: auto(128)}, tile={latent: auto(64)}, warps=4, stages=3)
 
 
+@fragment
+def to_top_of_f16(w, most):
+    """A factor for a query's weights times its scores' gradients, which would otherwise underflow in f16."""
+    return 16384 / (max(abs(w), over=head) * most + 1e-30)
+
+
 @kernel(tasks=(sequence, token))
 def dense_loss(scores: f32[sequence, token, past], p: f32[sequence, token, past], greatest: f32[sequence, token],
-               total: f32[sequence, token], visible: i32[sequence, token],
-               dscores: Out[f32[sequence, token, past]], loss: Sum[f32[1]]):
+               total: f32[sequence, token], w: weight[sequence, token, head], visible: i32[sequence, token],
+               dscores: Out[f32[sequence, token, past]], lift: Out[f32[sequence, token]], loss: Sum[f32[1]]):
     window(past, 0, visible)
-    row_loss = carry(0.0)
+    row_loss, most = carry(0.0), carry(0.0)
     for _ in blocks(past):
         with vector("compare"):
             y = exp(scores - greatest) / total
-            dscores = y - p
+            gap = y - p
+            dscores, most = gap, maximum(most, max(abs(gap), over=past))
             row_loss += sum(p * (log(maximum(p, FLOOR)) - log(maximum(y, FLOOR))), over=past)
     with vector("finish"):
+        lift = to_top_of_f16(w, most)
         loss += row_loss
 
 
@@ -169,25 +177,29 @@ def over_live_slots(scores, idx, visible):
 
 @kernel(tasks=(sequence, token))
 def slot_loss(scores: f32[sequence, token, slot], p: f32[sequence, token, slot], idx: i32[sequence, token, slot],
-              visible: i32[sequence, token], dscores: Out[f32[sequence, token, slot]], loss: Sum[f32[1]]):
+              w: weight[sequence, token, head], visible: i32[sequence, token],
+              dscores: Out[f32[sequence, token, slot]], lift: Out[f32[sequence, token]], loss: Sum[f32[1]]):
     window(past, 0, visible)
     with vector("compare"):
         live, y = over_live_slots(scores, idx, visible)
-        dscores = where(live, y - p, 0.0)
+        gap = where(live, y - p, 0.0)
+        dscores, lift = gap, to_top_of_f16(w, max(abs(gap), over=slot))
         floored = maximum(p, FLOOR)
         loss += sum(where(live, floored * (log(floored) - log(maximum(y, FLOOR))), 0.0), over=slot)
 
 
 @kernel(tasks=(sequence, token))
 def slot_cross_entropy(scores: f32[sequence, token, slot], p: f32[sequence, token, slot],
-                       idx: i32[sequence, token, slot], visible: i32[sequence, token],
-                       dscores: Out[f32[sequence, token, slot]], softmax: Out[f32[sequence, token, slot]]):
+                       idx: i32[sequence, token, slot], w: weight[sequence, token, head], visible: i32[sequence, token],
+                       dscores: Out[f32[sequence, token, slot]], lift: Out[f32[sequence, token]],
+                       softmax: Out[f32[sequence, token, slot]]):
     """For a target that need not sum to 1."""
     window(past, 0, visible)
     with vector("compare"):
         live, y = over_live_slots(scores, idx, visible)
         target = where(live, p, 0.0)
-        dscores, softmax = y * sum(target, over=slot) - target, y
+        gap = y * sum(target, over=slot) - target
+        dscores, lift, softmax = gap, to_top_of_f16(w, max(abs(gap), over=slot)), y
 
 
 schedule(dense_loss, ascend, block={past: auto(2048)})
@@ -199,12 +211,17 @@ schedule(slot_cross_entropy, cuda, tile={slot: auto(4096)})
 
 
 @fragment
-def through_relu(q, rows, w, dscores, along):
-    """From the gradient of a block of scores to those of its rows, the queries and the weights."""
+def lowered(x, lift):
+    return x / lift if lift else x
+
+
+@fragment
+def through_relu(q, rows, w, dscores, lift, along):
+    """From the gradient of a block of scores to those of its rows and the queries, lifted, and of the weights."""
     with cube("products"):
         a = dot(q, rows, over=dim)
     with vector("relu", split=head):
-        da = where(a > 0, w * dscores, 0.0)
+        da = where(a > 0, (w * lift if lift else w) * dscores, 0.0)
         dw_part = sum(where(a > 0, dscores * a, 0.0), over=along)
     with cube("factors"):
         drows, dq_part = dot(da, q, over=head), dot(da, rows, over=along)
@@ -213,24 +230,25 @@ def through_relu(q, rows, w, dscores, along):
 
 @kernel(tasks=(sequence, token))
 def dense_gradients(q: io[sequence, token, head, dim], k: io[sequence, past, dim], w: weight[sequence, token, head],
-                    dscores: f32[sequence, token, past], visible: i32[sequence, token],
-                    dq: Out[io[sequence, token, head, dim]], dk: Sum[f32[sequence, past, dim]],
-                    dw: Out[weight[sequence, token, head]]):
+                    dscores: f32[sequence, token, past], lift: Optional[f32[sequence, token]],
+                    visible: i32[sequence, token], dq: Out[io[sequence, token, head, dim]],
+                    dk: Sum[f32[sequence, past, dim]], dw: Out[weight[sequence, token, head]]):
     window(past, 0, visible)
     dq_sum, dw_sum = carry(0.0, head, dim), carry(0.0, head)
     for _ in blocks(past):
-        drows, dq_part, dw_part = through_relu(q, k, w, dscores, past)
+        drows, dq_part, dw_part = through_relu(q, k, w, dscores, lift, past)
         with vector("keys", split=past):
-            dk += drows
+            dk += lowered(drows, lift)
         with vector("add", split=head):
             dq_sum, dw_sum = dq_sum + dq_part, dw_sum + dw_part
     with vector("finish", split=head):
-        dq, dw = dq_sum, dw_sum
+        dq, dw = lowered(dq_sum, lift), dw_sum
 
 
 @kernel(tasks=(sequence, token))
 def slot_gradients(q: io[sequence, token, head, dim], k: io[sequence, past, dim], w: weight[sequence, token, head],
-                   idx: i32[sequence, token, slot], dscores: f32[sequence, token, slot], visible: i32[sequence, token],
+                   idx: i32[sequence, token, slot], dscores: f32[sequence, token, slot],
+                   lift: Optional[f32[sequence, token]], visible: i32[sequence, token],
                    dq: Out[io[sequence, token, head, dim]], dk: Sum[f32[sequence, past, dim]],
                    dw: Out[weight[sequence, token, head]], dw_f32: Out[f32[sequence, token, head]]):
     window(past, 0, visible)
@@ -239,13 +257,13 @@ def slot_gradients(q: io[sequence, token, head, dim], k: io[sequence, past, dim]
     for _ in blocks(slot):
         with vector("gather", split=slot):
             rows = gather(k, past=idx)
-        drows, dq_part, dw_part = through_relu(q, rows, w, dscores, slot)
+        drows, dq_part, dw_part = through_relu(q, rows, w, dscores, lift, slot)
         with vector("keys", split=slot):
-            scatter_add(dk, drows, past=idx)
+            scatter_add(dk, lowered(drows, lift), past=idx)
         with vector("add", split=head):
             dq_sum, dw_sum = dq_sum + dq_part, dw_sum + dw_part
     with vector("finish", split=head):
-        dq, dw, dw_f32 = dq_sum, dw_sum, dw_sum
+        dq, dw, dw_f32 = lowered(dq_sum, lift), dw_sum, dw_sum
 
 
 schedule(dense_gradients, ascend, block={past: auto(512)},
@@ -306,8 +324,9 @@ def npu_sparse_lightning_indexer_kl_loss_grad(
     visible = count_visible(seqused_q, seqused_k, cmp_residual_k, mask_mode, cmp_ratio)
     for _ in chunks(token):
         scores = slot_scores(query, key, weights, sparse_indices, visible)
-        dscores, softmax = slot_cross_entropy(scores, attn_softmax_l1_norm, sparse_indices, visible)
-        dq, sums, dw, dw_f32 = slot_gradients(query, key, weights, sparse_indices, dscores, visible)
+        dscores, lift, softmax = slot_cross_entropy(scores, attn_softmax_l1_norm, sparse_indices, weights, visible)
+        dq, sums, dw, dw_f32 = slot_gradients(
+            query, key, weights, sparse_indices, dscores, lift if io == f16 else None, visible)
     dk = rounded(sums, io)
     return dq, dk[sequence, past, 1, dim], dw_f32, softmax[sequence, token, 1, slot]
 
@@ -343,8 +362,8 @@ def npu_dense_lightning_indexer_grad_kl_loss(
     for _ in chunks(token):
         scores = dense_scores(query_index, key_index, weights, visible)
         p = dense_targets(query, key, query_rope, key_rope, softmax_max, softmax_sum, visible, scale_value)
-        dscores, loss = dense_loss(scores, p, softmax_max_index, softmax_sum_index, visible)
-        dq, sums, dw = dense_gradients(query_index, key_index, weights, dscores, visible)
+        dscores, lift, loss = dense_loss(scores, p, softmax_max_index, softmax_sum_index, weights, visible)
+        dq, sums, dw = dense_gradients(query_index, key_index, weights, dscores, lift if io == f16 else None, visible)
     dk = rounded(sums, io)
     return dq, dk[sequence, past, 1, dim], dw, loss
 
@@ -353,7 +372,8 @@ def npu_dense_lightning_indexer_grad_kl_loss(
 def dense_backward(dloss: Grad[loss]):
     dq_scaled, dw_scaled = scale_queries(dq, dw, dloss)
     dk_scaled = scale_keys(sums, dloss)
-    return {query_index: dq_scaled, key_index: dk_scaled, weights: dw_scaled}
+    return {query_index: dq_scaled, key_index: dk_scaled, weights: dw_scaled, query: None, key: None, query_rope: None,
+            key_rope: None, softmax_max: None, softmax_sum: None, softmax_max_index: None, softmax_sum_index: None}
 
 
 @operator
@@ -373,8 +393,9 @@ def npu_sparse_lightning_indexer_grad_kl_loss(
         scores = slot_scores(query_index, key_index, weights, sparse_indices, visible)
         p = slot_targets(query, key, query_rope, key_rope, sparse_indices, softmax_max, softmax_sum, visible,
                          scale_value)
-        dscores, loss = slot_loss(scores, p, sparse_indices, visible)
-        dq, sums, dw, dw_f32 = slot_gradients(query_index, key_index, weights, sparse_indices, dscores, visible)
+        dscores, lift, loss = slot_loss(scores, p, sparse_indices, weights, visible)
+        dq, sums, dw, dw_f32 = slot_gradients(
+            query_index, key_index, weights, sparse_indices, dscores, lift if io == f16 else None, visible)
     dk = rounded(sums, io)
     return dq, dk[sequence, past, 1, dim], dw, loss
 
@@ -383,7 +404,8 @@ def npu_sparse_lightning_indexer_grad_kl_loss(
 def sparse_backward(dloss: Grad[loss]):
     dq_scaled, dw_scaled = scale_queries(dq, dw, dloss)
     dk_scaled = scale_keys(sums, dloss)
-    return {query_index: dq_scaled, key_index: dk_scaled, weights: dw_scaled}
+    return {query_index: dq_scaled, key_index: dk_scaled, weights: dw_scaled, query: None, key: None, query_rope: None,
+            key_rope: None, softmax_max: None, softmax_sum: None}
 
 
 variant(sparse_count=2048)

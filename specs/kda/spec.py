@@ -13,6 +13,7 @@ from fragments.delta import (
     mixed,
     mixed_back,
     through_norm,
+    through_unit,
     through_values,
 )
 from fragments.inverse import unit_inverse
@@ -33,15 +34,18 @@ table = parts(spans=1, pairs=1)
 factor = parts(beta=1, left=1, right=1)  # for each token: beta, and what scales its query and its key
 
 io = dtype(bf16, f16, f32)
+gate_type, beta_type = dtype(bf16, f16, f32), dtype(bf16, f16, f32)
 
 Keys, HeadKeys = io[sequence, token, head, dim], io[sequence, token, vhead, dim]
 Values, Squares = io[sequence, token, vhead, vdim], io[sequence, token, vhead, col]
-Betas, Rows, Gates = io[sequence, token, vhead], f32[sequence, chunk, vhead, row], f32[sequence, token, vhead, dim]
+Logits, Betas = gate_type[sequence, token, vhead, dim], beta_type[sequence, token, vhead]
+Rows, Gates, Norms = f32[sequence, chunk, vhead, row], f32[sequence, token, vhead, dim], f32[sequence, token, head, 1]
 State, States = f32[sequence, vhead, dim, vdim], io[sequence, chunk, vhead, dim, vdim]
 Factors, Decays = f32[sequence, chunk, vhead, factor, row], f32[sequence, chunk, vhead, dim]
 Tables, Channels = io[level, table, row, col], f32[vhead, dim]
 
 FORGOTTEN = -150.0  # a lower log decay changes nothing in f32, and would cost the running sums their precision
+STEEPEST = 80.0  # a greater a_log saturates the gate no further, and its rate would overflow
 LOG2E = 1.4426950408889634
 
 
@@ -71,12 +75,14 @@ def strength_gradients(logits: Betas, slopes: Rows, dlogits: Out[Betas]):
 
 @fragment
 def softplus(z):
-    return maximum(z, 0.0) + log(1 + exp(-abs(z)))
+    """A series where adding 1 would lose the small term, which a high rate makes count."""
+    small = exp(-abs(z))
+    return maximum(z, 0.0) + where(small < 0.002, small * (1 - 0.5 * small), log(1 + small))
 
 
 @fragment
 def log_decay(gate, a_log, dt_bias, lower_bound):
-    z, rate = gate + dt_bias, -exp(a_log)
+    z, rate = gate + dt_bias, -exp(minimum(a_log, STEEPEST))
     g = lower_bound * (LOG2E / (1 + exp(rate * z))) if lower_bound else LOG2E * rate * softplus(z)
     return where(position(row) <= last_row(), maximum(g, FORGOTTEN), 0.0)
 
@@ -84,10 +90,13 @@ def log_decay(gate, a_log, dt_bias, lower_bound):
 @fragment
 def decay_slopes(gate, a_log, dt_bias, lower_bound):
     """The derivatives of the natural log of the decay, by the gate and by a_log."""
-    z, rate = gate + dt_bias, exp(a_log)
+    z, rate = gate + dt_bias, exp(minimum(a_log, STEEPEST))
     small = exp(-rate * abs(z))
-    by_gate = lower_bound * rate * small / ((1 + small) * (1 + small)) if lower_bound else -rate * sigmoid(z)
-    return by_gate, by_gate * z if lower_bound else -rate * softplus(z)
+    by_gate = lower_bound * (rate * small) / ((1 + small) * (1 + small)) if lower_bound else -rate * sigmoid(z)
+    by_rate = by_gate * z if lower_bound else -rate * softplus(z)
+    lost = by_rate < FORGOTTEN  # the slope could overflow, and its factor is 0
+    return (by_gate if lower_bound else where(lost, 0.0, by_gate),
+            by_rate if lower_bound else where(lost, 0.0, by_rate))
 
 
 @fragment
@@ -138,12 +147,13 @@ def finish_chunk(paired, alike, left, right, beta, A, scores):
 
 
 @kernel(tasks=(sequence, chunk, head, group))
-def prepare(q: Keys, k: Keys, gate: HeadKeys, beta: Rows, a_log: f32[vhead], dt_bias: Channels,
-            lower_bound: Optional[f32], scale: f32, tables: Tables, later: f32[level, row],
+def prepare(q: Keys, k: Keys, gate: Logits, beta: Rows, a_log: f32[vhead], dt_bias: Channels,
+            lower_bound: Optional[f32], scale: f32, l2: bool, tables: Tables, later: f32[level, row],
             f: Out[Factors], A: Out[Squares], scores: Out[Squares]):
     """Each chunk's scores and inverse."""
     with vector("gates"):
-        g, left, right = log_decay(gate, a_log, dt_bias, lower_bound), scale * inverse_norm(q), inverse_norm(k)
+        g = log_decay(gate, a_log, dt_bias, lower_bound)
+        left, right = scale * (inverse_norm(q) if l2 else 1.0), inverse_norm(k) if l2 else 1.0
         f.beta, f.left, f.right, alike = beta, left, right, sum(q * k, over=dim)
     parted = by_level(q, k, g, tables, later)
     with vector("triangle"):
@@ -152,8 +162,8 @@ def prepare(q: Keys, k: Keys, gate: HeadKeys, beta: Rows, a_log: f32[vhead], dt_
 
 
 @kernel(tasks=(sequence, chunk, head, group))
-def prepare_wide(q: Keys, k: Keys, gate: HeadKeys, beta: Rows, a_log: f32[vhead], dt_bias: Channels,
-                 lower_bound: Optional[f32], scale: f32, tables: Tables, later: f32[level, row],
+def prepare_wide(q: Keys, k: Keys, gate: Logits, beta: Rows, a_log: f32[vhead], dt_bias: Channels,
+                 lower_bound: Optional[f32], scale: f32, l2: bool, tables: Tables, later: f32[level, row],
                  f: Out[Factors], A: Out[Squares], scores: Out[Squares]):
     """The same, for keys too wide for a GPU's registers."""
     qq, kk, alike, paired = carry(0.0, row), carry(0.0, row), carry(0.0, row), carry(0.0, row, col)
@@ -165,13 +175,13 @@ def prepare_wide(q: Keys, k: Keys, gate: HeadKeys, beta: Rows, a_log: f32[vhead]
         with vector("pairs"):
             paired += sum(tables.pairs * parted, over=level)
     with vector("triangle"):
-        left, right = scale * inverse_root(qq), inverse_root(kk)
+        left, right = scale * (inverse_root(qq) if l2 else 1.0), inverse_root(kk) if l2 else 1.0
         f.beta, f.left, f.right = beta, left, right
     finish_chunk(paired, alike, left, right, beta, A, scores)
 
 
 @kernel(tasks=(sequence, chunk, head, group))
-def weigh(q: Keys, k: Keys, v: Values, gate: HeadKeys, a_log: f32[vhead], dt_bias: Channels,
+def weigh(q: Keys, k: Keys, v: Values, gate: Logits, a_log: f32[vhead], dt_bias: Channels,
           lower_bound: Optional[f32], f: Factors, A: Squares, scores: Squares, do: Optional[Values],
           qg: Out[HeadKeys], kg: Out[HeadKeys], w: Out[HeadKeys], u: Out[Values], lasting: Out[Decays],
           dv_local: Optional[Out[Values]]):
@@ -244,10 +254,10 @@ def value_gradients(f: Factors, A: Squares, du: Values, do: Values, v_new: Value
 
 
 @kernel(tasks=(sequence, chunk, head, group, blocks(dim)))
-def key_gradients(q: Keys, k: Keys, gate: HeadKeys, a_log: f32[vhead], dt_bias: Channels, lower_bound: Optional[f32],
+def key_gradients(q: Keys, k: Keys, gate: Logits, a_log: f32[vhead], dt_bias: Channels, lower_bound: Optional[f32],
                   f: Factors, lasting: Decays, tables: Tables, later: f32[level, row], dqk: Squares, dkk: Squares,
                   own: Rows, h: States, dh: States, v_new: Values, do: Values, dv: Values, dq: Out[HeadKeys],
-                  dk: Out[HeadKeys], dgate: Out[HeadKeys], drate: Sum[Channels], dbias: Sum[Channels]):
+                  dk: Out[HeadKeys], dgate: Out[Logits], drate: Sum[Channels], dbias: Sum[Channels]):
     """At each level a token is past its border or before it, so one product serves both ends of the pairs."""
     with vector("gates"):
         g = log_decay(gate, a_log, dt_bias, lower_bound)
@@ -281,14 +291,22 @@ def key_gradients(q: Keys, k: Keys, gate: HeadKeys, a_log: f32[vhead], dt_bias: 
         drate += sum(dg * to_rate, over=row)
 
 
+@kernel(tasks=(sequence, blocks(token), head))
+def normalise(x: Keys, y: Out[Keys], r: Out[Norms]):
+    with vector("norm"):
+        shrink = inverse_norm(x)
+        y, r = x * shrink, shrink
+
+
 @kernel(tasks=(sequence, chunk, head))
-def add_group(each_head: io[sequence, token, head, group, dim], x: Keys, dx: Out[Keys]):
+def add_group(each_head: io[sequence, token, head, group, dim], x: Keys, r: Optional[Norms], dx: Out[Keys]):
+    """With `r`, x is already normalised."""
     summed = carry(0.0, row, dim)
     for _ in group:
         with vector("add"):
             summed += each_head
     with vector("finish"):
-        dx = through_norm(summed, x)
+        dx = through_unit(summed, x, r) if r else through_norm(summed, x)
 
 
 @kernel(tasks=blocks(vhead))
@@ -310,6 +328,7 @@ schedule(last_gates, ascend, tile={dim: auto})
 schedule(value_gradients, ascend, tile={vdim: auto}, buffers={x: ring(auto, io)}, lead=auto)
 schedule(key_gradients, ascend, block={dim: auto(64)}, tile={vdim: auto, dim: auto, level: each},
          buffers={fade: ring(auto, io), by_qk: ring(auto, io), by_kk: ring(auto, io)}, lead=auto)
+schedule(normalise, ascend)
 schedule(add_group, ascend, tile={dim: auto})
 schedule(add_channels, ascend, block={vhead: auto(16)})
 
@@ -325,6 +344,7 @@ schedule(scan_back, cuda, block={vdim: auto(64)}, spread=vdim, warps=per_thread(
 schedule(last_gates, cuda)
 schedule(value_gradients, cuda, tile={vdim: auto(64)})
 schedule(key_gradients, cuda, block={dim: auto(32)}, tile={vdim: auto(64), level: each}, stages=3)
+schedule(normalise, cuda, block={token: auto(32)})
 schedule(add_group, cuda, warps=8)
 schedule(add_channels, cuda, block={vhead: auto(16)})
 
@@ -333,19 +353,29 @@ schedule(add_channels, cuda, block={vhead: auto(16)})
 def run_prepare():
     tables, later = halvings()
     strength = strengths(beta)
+    q_in, _ = normalise(query) if io == f16 else (query, None)
+    k_in, _ = normalise(key) if io == f16 else (key, None)
     if ascend:
-        f, A, scores = prepare(query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later)
+        f, A, scores = prepare(q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, scale, io != f16, tables, later)
     elif dim > 128:
-        f, A, scores = prepare_wide(query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later)
+        f, A, scores = prepare_wide(
+            q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, scale, io != f16, tables, later)
     else:
-        f, A, scores = prepare(query, key, gate, strength, a_log, dt_bias, lower_bound, scale, tables, later)
-    qg, kg, w, u, lasting, _ = weigh(query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, None)
+        f, A, scores = prepare(q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, scale, io != f16, tables, later)
+    qg, kg, w, u, lasting, _ = weigh(q_in, k_in, value, gate, a_log, dt_bias, lower_bound, f, A, scores, None)
+
+
+@fragment
+def narrow_again():
+    q_again, q_shrink = normalise(query) if io == f16 else (query, None)
+    k_again, k_shrink = normalise(key) if io == f16 else (key, None)
 
 
 @fragment
 def run_again(start):
+    narrow_again()
     qg_again, kg_again, w_again, u_again, again, dv_local = weigh(
-        query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, do)
+        q_again, k_again, value, gate, a_log, dt_bias, lower_bound, f, A, scores, do)
     h, v_new, _, _ = scan(None, kg_again, w_again, u_again, None, again, start, True, False)
 
 
@@ -353,15 +383,16 @@ def run_again(start):
 def finish_backward(lasting):
     dv, dqk, dkk, own, slopes = value_gradients(f, A, du, do, v_new)
     dq_heads, dk_heads, dgate, drate, dbias = key_gradients(
-        query, key, gate, a_log, dt_bias, lower_bound, f, lasting, tables, later, dqk, dkk, own, h, dh, v_new, do, dv)
-    dq = add_group(dq_heads, query)
-    dk = add_group(dk_heads, key)
+        q_again, k_again, gate, a_log, dt_bias, lower_bound, f, lasting, tables, later, dqk, dkk, own, h, dh, v_new, do,
+        dv)
+    dq = add_group(dq_heads, q_again, q_shrink)
+    dk = add_group(dk_heads, k_again, k_shrink)
     dbeta = strength_gradients(beta, slopes)
     da_log = add_channels(drate)
 
 
 @operator
-def fused_chunk_kda(query: Keys, key: Keys, value: Values, gate: HeadKeys, beta: Betas, *, a_log: Flat[f32[vhead]],
+def fused_chunk_kda(query: Keys, key: Keys, value: Values, gate: Logits, beta: Betas, *, a_log: Flat[f32[vhead]],
                     dt_bias: Flat[f32[channel]], scale: f32 = dim ** -0.5, lower_bound: Optional[f32] = -5.0,
                     chunk_size: size[row] = 64, safe_gate: bool = True, cu_seqlens: Starts[token] = None,
                     initial_state: Optional[State] = None, output_final_state: bool = False):
@@ -418,7 +449,7 @@ def kda_state_gradient_summary_from_prepared(query: HeadKeys, key: HeadKeys, w: 
 
 
 @operator(internal=True)
-def kda_prepare(query: Keys, key: Keys, value: Values, gate: HeadKeys, beta: Betas, a_log: Flat[f32[vhead]],
+def kda_prepare(query: Keys, key: Keys, value: Values, gate: Logits, beta: Betas, a_log: Flat[f32[vhead]],
                 dt_bias: Flat[f32[channel]], lower_bound: Optional[f32], cu_seqlens: Starts[token],
                 chunk_size: size[row], safe_gate: bool, scale: f32 = dim ** -0.5):
     assert not lower_bound or lower_bound < 0, "lower_bound: must be negative, or None for the softplus gate"
@@ -444,7 +475,7 @@ def kda_scan(qg: HeadKeys, kg: HeadKeys, w: HeadKeys, u: Values, scores: Squares
 
 
 @operator(internal=True)
-def kda_replay(query: Keys, key: Keys, value: Values, gate: HeadKeys, a_log: Flat[f32[vhead]],
+def kda_replay(query: Keys, key: Keys, value: Values, gate: Logits, a_log: Flat[f32[vhead]],
                dt_bias: Flat[f32[channel]], lower_bound: Optional[f32], f: Factors, A: Squares, scores: Squares,
                start: Optional[State], do: Values, cu_seqlens: Starts[token]):
     run_again(start)
@@ -459,10 +490,11 @@ def kda_scan_back(qg: HeadKeys, kg: HeadKeys, w: HeadKeys, do: Values, dv_local:
 
 
 @operator(internal=True)
-def kda_finish(query: Keys, key: Keys, gate: HeadKeys, beta: Betas, a_log: Flat[f32[vhead]],
+def kda_finish(query: Keys, key: Keys, gate: Logits, beta: Betas, a_log: Flat[f32[vhead]],
                dt_bias: Flat[f32[channel]], lower_bound: Optional[f32], f: Factors, A: Squares, lasting: Decays,
                h: States, v_new: Values, du: Values, do: Values, dh: States, cu_seqlens: Starts[token]):
     tables, later = halvings()
+    narrow_again()
     finish_backward(lasting)
     return dq, dk, dv, dgate, dbeta, da_log, dbias
 

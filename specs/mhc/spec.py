@@ -106,9 +106,9 @@ def coefficient_gradients(products: f32[feature, token], rstd: f32[token], alpha
                           sums: f32[iteration, turn, token, stream], norms: f32[iteration, turn, token, stream, other],
                           dgates: f32[token, stream], dpost: f32[token, stream], dres: f32[token, stream, other],
                           eps: f32, least: f32, most: f32,
-                          dhigh: Out[io[token, feature]], dlow: Out[io[token, feature]], shrink: Out[f32[token]],
-                          dalpha: Sum[f32[group]], dbias: Sum[f32[feature]]):
-    """Back through every step of Sinkhorn and the gates, to the products (in two pieces) and the norm."""
+                          d: Out[f32[feature, token]], dhigh: Out[io[token, feature]], dlow: Out[io[token, feature]],
+                          shrink: Out[f32[token]], dalpha: Sum[f32[group]], dbias: Sum[f32[feature]]):
+    """Back through every step of Sinkhorn and the gates, to the products (whole and in two pieces) and the norm."""
     dm = carry(dres, stream, other, token)
     for _ in reversed(iteration):
         with vector("sinkhorn"):
@@ -133,31 +133,57 @@ def coefficient_gradients(products: f32[feature, token], rstd: f32[token], alpha
         dalpha.post += sum(on_post, over=token)
         dalpha.res += sum(on_res, over=token)
     with vector("products"):
-        dhigh.pre, dlow.pre = two_pieces(dz_pre * (alpha.pre * rstd))
-        dhigh.post, dlow.post = two_pieces(dz_post * (alpha.post * rstd))
-        dhigh.res, dlow.res = two_pieces(dz_res * (alpha.res * rstd))
+        d_pre, d_post, d_res = dz_pre * (alpha.pre * rstd), dz_post * (alpha.post * rstd), dz_res * (alpha.res * rstd)
+        d.pre, d.post, d.res = d_pre, d_post, d_res
+        dhigh.pre, dlow.pre = two_pieces(d_pre)
+        dhigh.post, dlow.post = two_pieces(d_post)
+        dhigh.res, dlow.res = two_pieces(d_res)
         shrink = (alpha.pre * on_pre + alpha.post * on_post + alpha.res * on_res) * rstd * rstd / flat
+
+
+@kernel(tasks=blocks(token))
+def add_squares(d: f32[feature, token], squares: Sum[f32[1]]):
+    """Of the finite elements, so that one token's overflow does not reach the others."""
+    with vector("add"):
+        squares += sum(sum(where(abs(d) < 1e15, d * d, 0.0), over=feature), over=token)
+
+
+@fragment
+def lift(squares):
+    """A power of two that takes the products' gradient to the top of f16's range."""
+    return exp2(floor(15 - 0.72134752 * log(squares + 1e-36)))
+
+
+@kernel(tasks=blocks(token))
+def split_lifted(d: f32[feature, token], squares: f32[1], dhigh: Out[io[token, feature]],
+                 dlow: Out[io[token, feature]]):
+    with vector("split"):
+        dhigh, dlow = two_pieces(d * lift(squares))
 
 
 @kernel(tasks=(blocks(token), blocks(dim), stream))
 def input_gradients(x: io[token, stream, dim], g: io[token, dim], gates: f32[token, stream], shrink: f32[token],
                     high: io[feature, stream, dim], low: io[feature, stream, dim],
-                    dhigh: io[token, feature], dlow: io[token, feature],
+                    dhigh: io[token, feature], dlow: io[token, feature], squares: Optional[f32[1]],
                     dx: Out[io[token, stream, dim]], dphi: Sum[f32[feature, stream, dim]]):
     with cube("through"):
         through = dot(dhigh, high, over=feature) + dot(dhigh, low, over=feature) + dot(dlow, high, over=feature)
     with vector("streams", split=token):
-        dx = through - shrink * x + gates * g
+        dx = (through / lift(squares) if squares else through) - shrink * x + gates * g
     with cube("outer"):
         outer = dot(x, dhigh, over=token) + dot(x, dlow, over=token)
     with vector("add", split=dim):
-        dphi += outer
+        dphi += outer / lift(squares) if squares else outer
 
 
 schedule(gate_gradients, ascend, tile={dim: auto})
 schedule(gate_gradients, cuda, tile={dim: auto(2048)}, last=dim)
 schedule(coefficient_gradients, ascend, block={token: auto(192)}, last=token)
 schedule(coefficient_gradients, cuda, block={token: auto(16)}, warps=2, stages=3)
+schedule(add_squares, ascend, block={token: auto(128)})
+schedule(add_squares, cuda, block={token: auto(128)})
+schedule(split_lifted, ascend, block={token: auto(64)})
+schedule(split_lifted, cuda, block={token: auto(64)})
 schedule(input_gradients, ascend, block={token: auto(1024), dim: auto(256)},
          tile={"through": {token: auto(128)}, "streams": {token: auto(32)}, "outer": {token: auto(256)}},
          buffers={outer: ring(2, layout=(feature, dim))}, lead={"through": 1, "outer": 1}, accumulators=2)
@@ -204,12 +230,22 @@ def npu_mhc_pre_clamp_sinkhorn(x: io[token, stream, dim], phi: f32[feature, flat
             norms[half_step, token, stream, other], logits)
 
 
+@fragment
+def run_backward(least, most):
+    dgates = gate_gradients(x, g)
+    d, dhigh, dlow, shrink, dalpha, dbias = coefficient_gradients(
+        products, rstd, alpha, bias, sums, norms, dgates, dpost, dres, hc_eps, least, most)
+    if io == f16:
+        squares = add_squares(d)
+        lifted_high, lifted_low = split_lifted(d, squares)
+        dx, dphi = input_gradients(x, g, gates, shrink, high, low, lifted_high, lifted_low, squares)
+    else:
+        dx, dphi = input_gradients(x, g, gates, shrink, high, low, dhigh, dlow, None)
+
+
 @backward(npu_mhc_pre_clamp_sinkhorn)
 def pre_clamp_gradients(g: Grad[h_in], dpost: Grad[h_post], dres: Grad[h_res]):
-    dgates = gate_gradients(x, g)
-    dhigh, dlow, shrink, dalpha, dbias = coefficient_gradients(
-        products, rstd, alpha, bias, sums, norms, dgates, dpost, dres, hc_eps, clamp_min, clamp_max)
-    dx, dphi = input_gradients(x, g, gates, shrink, high, low, dhigh, dlow)
+    run_backward(clamp_min, clamp_max)
     return {x: dx, phi: dphi, alpha: dalpha, bias: dbias}
 
 
@@ -220,7 +256,7 @@ def npu_mhc_pre_sinkhorn(x: io[token, stream, dim], phi: f32[feature, flat], alp
     """Mix the streams x [..., n, C] into a layer's input, and form the coefficients for `npu_mhc_post`.
 
     Returns h_in, h_post and h_res, which have gradients, then h_pre, hc_before_norm, inv_rms, sum_out and norm_out.
-    With out_flag=False those five are not written, and there is no backward.
+    With out_flag=False those five are zeros, and there is no backward.
     """
     high, low = split_phi(phi)
     products, rstd = project(x, high, low, norm_eps)
@@ -233,10 +269,7 @@ def npu_mhc_pre_sinkhorn(x: io[token, stream, dim], phi: f32[feature, flat], alp
 
 @backward(npu_mhc_pre_sinkhorn)
 def pre_gradients(g: Grad[h_in], dpost: Grad[h_post], dres: Grad[h_res]):
-    dgates = gate_gradients(x, g)
-    dhigh, dlow, shrink, dalpha, dbias = coefficient_gradients(
-        products, rstd, alpha, bias, sums, norms, dgates, dpost, dres, hc_eps, 0.0, 0.0)
-    dx, dphi = input_gradients(x, g, gates, shrink, high, low, dhigh, dlow)
+    run_backward(0.0, 0.0)
     return {x: dx, phi: dphi, alpha: dalpha, bias: dbias}
 
 

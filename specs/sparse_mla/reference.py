@@ -133,7 +133,6 @@ def npu_sparse_flash_mla(
     return_softmax_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """One softmax over a window of original keys, the compressed keys and a sink. Differentiable but for the lse."""
-    cmp_sparse_indices = cmp_sparse_indices if cmp_ratio == 4 else None
     out, lse = forward(locals())
     return (out, lse) if return_softmax_lse else out
 

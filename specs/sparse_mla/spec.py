@@ -243,17 +243,15 @@ def npu_sparse_flash_mla(
         sinks: Optional[f32[head]] = None, softmax_scale: f32 = 1.0, cmp_ratio: integer(1, 16777216) = 1,
         ori_mask_mode: choice(0, 3, 4) = 4, cmp_mask_mode: choice(0, 3) = 3, ori_win_left: integer(-1) = 127,
         ori_win_right: integer(-1) = 0, layout: layouts("BSND", "TND") = "BSND", return_softmax_lse: bool = False):
-    """Attention of query over a window of ori_kv and the rows of cmp_kv, whose indices count only if cmp_ratio is 4."""
+    """Attention of query over a window of ori_kv and the rows of cmp_kv that cmp_sparse_indices names, or all."""
     assert ori_kv or cmp_kv, "ori_kv: pass ori_kv, cmp_kv or both"
     reach = find_reach(seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, None, None, cmp_ratio,
                        ori_mask_mode, cmp_mask_mode, ori_win_left, ori_win_right, layout)
     if share > 1:
-        tops, totals, accs = attend_share(query, ori_kv, cmp_kv, cmp_sparse_indices if cmp_ratio == 4 else None, reach,
-                                          softmax_scale)
+        tops, totals, accs = attend_share(query, ori_kv, cmp_kv, cmp_sparse_indices, reach, softmax_scale)
         out, lse = join_shares(tops, totals, accs, sinks)
     else:
-        out, lse = forward(query, ori_kv, cmp_kv, None, cmp_sparse_indices if cmp_ratio == 4 else None, reach, sinks,
-                           softmax_scale)
+        out, lse = forward(query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, sinks, softmax_scale)
     return (out, lse[sequence, token, head, 1]) if return_softmax_lse else out
 
 
@@ -275,7 +273,7 @@ def all_gradients(out, lse, near_idx, far_idx):
 
 @backward(npu_sparse_flash_mla)
 def gradients(dout: Grad[out]):
-    all_gradients(out, lse, None, cmp_sparse_indices if cmp_ratio == 4 else None)
+    all_gradients(out, lse, None, cmp_sparse_indices)
     return {query: dq, ori_kv: dori, cmp_kv: dcmp, sinks: dsinks}
 
 
