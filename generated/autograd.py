@@ -17,6 +17,7 @@ class Operator:
     `inputs` has the type of each argument in a schema, and `problem` checks those declared in `arguments`.
     `layouts` gives the shape and dtype of each output, or None for one that a call does not make. `backward` takes the
     inputs, the `saved` outputs and the gradients of those in `cotangents`, and returns those of `gradients`.
+    `omitted` has the inputs that the spec's backward says nothing of, each with the place where it should.
     """
 
     def __init__(
@@ -34,12 +35,18 @@ class Operator:
         saved=(),
         cotangents=(),
         gradients=(),
+        omitted=None,
     ) -> None:
         self.kinds, self.differentiable = list(inputs.values()), differentiable
         self.shaping = [list(inputs).index(declared.name) for declared in arguments]
         self.problem, self.layouts, self.forward, self.backward = problem, layouts, forward, backward
         self.saved, self.cotangents = ([outputs.index(each) for each in names] for names in (saved, cotangents))
         self.gradients = [list(inputs).index(each) for each in gradients]
+        self.omitted = {
+            list(inputs).index(each): f"{each}: requires a gradient, but the backward of {name} returns none for it. "
+            f"Add one at {place}, or write `{each}: None` there if it has none"
+            for each, place in (omitted or {}).items()
+        }
         self.tensors = [position for position, kind in enumerate(self.kinds) if kind.startswith("Tensor")]
 
         declared = [f"{kind.replace('int', 'SymInt')} {each}" for each, kind in inputs.items()]
@@ -97,9 +104,12 @@ class Operator:
         ]
         plain = (each for position, each in enumerate(outputs) if position not in self.cotangents and each is not None)
         ctx.mark_non_differentiable(*plain)
+        ctx.refusals = [message for position, message in self.omitted.items() if _requires_grad(inputs[position])]
 
     def _restore(self, ctx) -> tuple[list, list]:
         """The inputs, and the saved outputs."""
+        if ctx.refusals:
+            raise RuntimeError(ctx.refusals[0])
         inputs, tensors = list(ctx.outline), iter(ctx.saved_tensors)
         for position in self.tensors:
             count = inputs[position]
@@ -184,6 +194,10 @@ def _register(name: str, declared: list[str], function, fake):
 
 def _pairs(first, second):
     return zip(first, second)  # noqa: B905 (Python 3.9)
+
+
+def _requires_grad(given) -> bool:
+    return any(each is not None and each.requires_grad for each in (given if isinstance(given, list) else [given]))
 
 
 def _gradient_shape(given):

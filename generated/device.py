@@ -35,6 +35,9 @@ class Device:
     def zeros(self, shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.place)
 
+    def filled(self, shape, dtype: torch.dtype, value: float | None) -> torch.Tensor:
+        return self.empty(shape, dtype) if value is None else torch.full(shape, value, dtype=dtype, device=self.place)
+
     def cores_for_each(self, tasks: int, most: int) -> int:
         return max(min(self.cores // max(tasks, 1), most), 1)
 

@@ -37,6 +37,46 @@ def floor_divide(a, b):
 
 
 @triton.jit
+def difference(a, b):
+    """`a - b` of integers, in f32, with the right sign and 0 only if they are equal. The pieces are exact in f32."""
+    total = (_digits(a, 42) - _digits(b, 42)) * 2097152.0 + (_digits(a, 21) - _digits(b, 21))
+    return total * 2097152.0 + (_digits(a, 0) - _digits(b, 0))
+
+
+@triton.jit
+def _digits(x, FIRST: tl.constexpr):
+    """21 of its bits, or with the sign all that are left."""
+    digits = x.to(tl.int64) >> FIRST
+    if FIRST < 42:
+        digits &= 2097151
+    return digits.to(tl.int32).to(tl.float32)
+
+
+@triton.jit
+def cumsum_before(x, AXIS: tl.constexpr, REVERSE: tl.constexpr):
+    """The sums of the earlier terms. Taking each term off an inclusive sum would lose them beside a huge one."""
+    _, before = tl.associative_scan((x, tl.zeros_like(x)), AXIS, _join_runs, reverse=REVERSE)
+    return before
+
+
+@triton.jit
+def _join_runs(first, _, second, second_but_last):
+    return first + second, first + second_but_last
+
+
+@triton.jit
+def shifted(x, REVERSE: tl.constexpr):
+    """On Ascend: a tile with each row moved to the next, or in reverse to the one before, and zeros in their place."""
+    moved = tl.zeros_like(x)
+    if x.shape[0] > 1:
+        rows = x.reshape([x.shape[0], x.numel // x.shape[0]])
+        sizes: tl.constexpr = (x.shape[0] - 1, x.numel // x.shape[0])
+        kept = al.extract_slice(rows, [1 if REVERSE else 0, 0], sizes, [1, 1])
+        moved = al.insert_slice(tl.zeros_like(rows), kept, [0 if REVERSE else 1, 0], sizes, [1, 1]).reshape(x.shape)
+    return moved
+
+
+@triton.jit
 def cumsum_by_product(x, PIECE: tl.constexpr, AXIS: tl.constexpr, REVERSE: tl.constexpr, OWN: tl.constexpr):
     """On tensor cores, from two pieces of x. `tl.cumsum` would pass all of it through shuffles and shared memory."""
     index = tl.arange(0, x.shape[AXIS])

@@ -18,6 +18,7 @@ from .primitives import confine
 
 CHUNK_BYTES = 2**29  # for what passes between the kernels of one chunk
 CHUNK_GRANULE = 128  # so that a long chunk ends where a block does
+TAIL_BLOCK = 4096
 
 
 class Packing(NamedTuple):
@@ -35,6 +36,11 @@ class Packing(NamedTuple):
     def batch(self) -> tuple[int, ...]:
         """The rows as a dimension of the caller's tensors. Packed ones have none."""
         return () if self.packed else (self.rows,)
+
+    @property
+    def has_tail(self) -> bool:
+        """Whether there may be rows after the last sequence. They belong to none, and no task takes them up."""
+        return self.packed and not self.full
 
     def blocks(self, extent: int, block: int) -> int:
         """Enough blocks to cover each sequence. See `find_sequence`."""
@@ -72,6 +78,26 @@ def token_chunks(problem, name: str, bytes_for_each: int) -> Iterator[Piece]:
             yield Piece(smaller, None if packing.packed else (row, rows), (first, size))
 
 
+def fill_tail(device, tensor: torch.Tensor, packing: Packing, extent: int, row: int, value: float) -> None:
+    """Fill the rows after the last sequence, in a dense tensor whose `extent` rows of `row` elements may repeat."""
+    if tensor.numel():
+        programs = min(-(-extent * row // TAIL_BLOCK), 2 * device.cores)
+        sizes = len(packing.ends), tensor.numel() // (extent * row), extent, row
+        device.launch(fill_rows, programs, programs, tensor, packing.ends, *sizes, value, BLOCK=TAIL_BLOCK)
+
+
+@triton.jit(do_not_specialize=["sequences", "repeats", "extent", "row"])
+def fill_rows(x_ptr, ends_ptr, sequences, repeats, extent, row, value, BLOCK: tl.constexpr):
+    first = confine(tl.load(ends_ptr + sequences - 1), 0, extent).to(tl.int64) * row
+    size = extent.to(tl.int64) * row
+    blocks, index = tl.cdiv(size - first, BLOCK).to(tl.int32), tl.arange(0, BLOCK)
+    filling = tl.full([BLOCK], value, tl.float32).to(x_ptr.dtype.element_ty)
+    for repeat in range(repeats):
+        for block in range(tl.program_id(0), blocks, tl.num_programs(0)):
+            start = first + tl.cast(block, tl.int64) * BLOCK
+            tl.store(x_ptr + (size * repeat + start) + index, filling, mask=index < confine(size - start, 0, BLOCK))
+
+
 @triton.jit
 def sequence_row(ends_ptr, origin, extent, sequence):
     if ends_ptr is None:
@@ -103,14 +129,13 @@ def sequence_length(ends_ptr, origin, extent, sequence):
 
 
 @triton.jit
-def covered_length(ends_ptr, origin, extent, sequence, sequences):
-    """Its length, and for the last sequence also the rest of the tensor."""
-    length = sequence_length(ends_ptr, origin, extent, sequence)
-    if ends_ptr is not None:
-        length = tl.where(
-            sequence == sequences - 1, extent - sequence_begin(ends_ptr, origin, extent, sequence), length
-        )
-    return length
+def in_sequence(ends_ptr, position, length):
+    """Whether a task is not in the tail. A constant for padded sequences, so that the compiler drops the branch."""
+    if ends_ptr is None:
+        holds = tl.full([], 1, tl.int1)
+    else:
+        holds = position < length
+    return holds
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..axes import Axis
-from ..ir import FULL_NAMES, BYTES, DType, Family, Kernel, Operator, Param, Role, Variant
+from ..ir import BYTES, FULL_NAMES, DType, Family, Kernel, Operator, Param, Role, Variant
 
 SCALAR = 0.125  # passed for every number that has no default
 COUNTS = 8  # integers that index nothing are below this

@@ -117,6 +117,8 @@ def _fused_attnres_backward(
             device, problem, residuals, query, rms_weight, out, dout, scores, rstd, lse, scale
         )
     dquery, dgain, dnorm = launch.weight_gradients(device, problem, du, sums, query, rms_weight)
+    if sums is None:
+        dnorm.fill_(0.0)
     return (dquery, dv, dgain, dnorm)
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 
 import torch
 
-from .. import conversions as _conversions  # no name in a spec begins so
+from .. import conversions as _conversions
+from .. import ragged as _ragged
 from ..arguments import Bounds, Extent, Size, Tensor, bind, choice, flag, real
 from ..autograd import Operator
 from ..device import device_of
@@ -193,6 +194,15 @@ def _chunk_gated_delta_rule_forward(
     _, _, o, final_state = launch.scan(
         device, problem, q_in, k_in, w, u, scores, f, lasting, initial_state, False, output_final_state
     )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            o,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
     return (o, final_state, lasting, f, A)
 
 
@@ -243,6 +253,25 @@ def _chunk_gated_delta_rule_backward(
     dq_raw = launch.free_norm(device, problem, dq, q_again, q_shrink) if use_qk_l2norm_in_kernel else (dq)
     del q_again, q_shrink, dq
     dk_raw = launch.free_norm(device, problem, dk, k_again, k_shrink) if use_qk_l2norm_in_kernel else (dk)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dq_raw, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dk_raw, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            dvalues,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dg, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0
+        )
     return (dq_raw, dk_raw, dvalues, dg, dbeta, dh0)
 
 
@@ -331,6 +360,30 @@ def _chunk_gated_delta_rule_fwd_prepare_forward(problem, k, v, g, beta, cu_seqle
     device = device_of(k)
     plain, _, G = launch.gates(device, problem, g, beta, 1.0, False, True)
     _, A, w, u, _ = launch.prepare(device, problem, None, k, v, plain, False)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, G, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            A,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.chunk_size,
+            0.0,
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device, w, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size * problem.key_dim, 0.0
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            u,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
     return (G, A, w, u)
 
 
@@ -445,6 +498,15 @@ def _chunk_gated_delta_rule_fwd_apply_state_forward(
     h, v_new, _, final_state = launch.scan(
         device, problem, None, k, w, u, None, f, lasting, initial_state, True, output_final_state
     )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            v_new,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
     return (h, v_new, final_state)
 
 
@@ -523,6 +585,15 @@ def _chunk_gated_delta_rule_fwd_output_forward(problem, q, k, v_new, h, g, scale
     device = device_of(q)
     f, _, _ = launch.gates(device, problem, g, None, scale, True, False)
     o = launch.read_out(device, problem, q, k, v_new, h, f)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            o,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
     return (o,)
 
 
@@ -628,6 +699,26 @@ def _chunk_gated_delta_rule_fwd_forward(
     _, _, o, final_state = launch.scan(
         device, problem, q, k, w, u, scores, f, lasting, initial_state, False, output_final_state
     )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, G, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            o,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            A,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.chunk_size,
+            0.0,
+        )
     return (G, o, A, final_state)
 
 
@@ -765,6 +856,33 @@ def _chunk_gated_delta_rule_bwd_prepare_forward(
     h, v_new, _, _ = launch.scan(
         device, problem, None, k, w_again, u_again, None, f, lasting, initial_state, True, False
     )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            w_again,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.key_dim,
+            0.0,
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            v_new,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            dv_local,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
     return (w_again, h, v_new, dv_local)
 
 
@@ -892,6 +1010,15 @@ def _chunk_gated_delta_rule_bwd_state_forward(
     device = device_of(q)
     f, lasting, _ = launch.gates(device, problem, g, None, scale, True, False)
     dh, du, dh0 = launch.scan_back(device, problem, q, k, w, do, dv, f, lasting, dht, True)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            du,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
     return (dh, dh0, du)
 
 
@@ -1032,6 +1159,25 @@ def _chunk_gated_delta_rule_bwd_finish_forward(
     dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
     del dk_heads
     dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dq, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dk, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            dvalues,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dg, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
     return (dq, dk, dvalues, dbeta, dg)
 
 
@@ -1182,6 +1328,25 @@ def _chunk_gated_delta_rule_bwd_forward(
     dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
     del dk_heads
     dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dq, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dk, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            dvalues,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dg, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
     return (dq, dk, dvalues, dbeta, dg, dh0)
 
 
@@ -1302,6 +1467,38 @@ def _chunk_gated_delta_rule_fwd_prepare_saved_forward(
     k_norm, k_inv_norm = launch.normalise(device, problem, k) if use_qk_l2norm_in_kernel else (k, None)
     plain, _, G = launch.gates(device, problem, g, beta, 1.0, False, True)
     _, A, w, u, _ = launch.prepare(device, problem, None, k_norm, v, plain, False)
+    if problem.tokens_packing.has_tail and q_norm is not q:
+        _ragged.fill_tail(device, q_norm, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail and k_norm is not k:
+        _ragged.fill_tail(device, k_norm, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail and use_qk_l2norm_in_kernel:
+        _ragged.fill_tail(device, q_inv_norm, problem.tokens_packing, problem.tokens, problem.heads, 0.0)
+    if problem.tokens_packing.has_tail and use_qk_l2norm_in_kernel:
+        _ragged.fill_tail(device, k_inv_norm, problem.tokens_packing, problem.tokens, problem.heads, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, G, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            A,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.chunk_size,
+            0.0,
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device, w, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size * problem.key_dim, 0.0
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            u,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
     return (
         q_norm,
         k_norm,
@@ -1430,6 +1627,15 @@ def _chunk_gated_delta_rule_fwd_apply_state_saved_forward(
     h, v_new, _, final_state = launch.scan(
         device, problem, None, k_norm, w, u, None, f, lasting, initial_state, True, output_final_state
     )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            v_new,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
     return (h, v_new, final_state)
 
 
@@ -1528,6 +1734,15 @@ def _chunk_gated_delta_rule_fwd_output_saved_forward(
     device = device_of(q_norm)
     f, _, _ = launch.gates(device, problem, g_cumsum, None, scale, True, False)
     o = launch.read_out(device, problem, q_norm, k_norm, v_new, h, f)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            o,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
     return (o,)
 
 
@@ -1666,6 +1881,34 @@ def _chunk_gated_delta_rule_fwd_saved_forward(
     _, _, o, final_state = launch.scan(
         device, problem, q_norm, k_norm, w, u, scores, f, lasting, initial_state, False, True
     )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            o,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
+    if problem.tokens_packing.has_tail and q_norm is not q:
+        _ragged.fill_tail(device, q_norm, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail and k_norm is not k:
+        _ragged.fill_tail(device, k_norm, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail and use_qk_l2norm_in_kernel:
+        _ragged.fill_tail(device, q_inv_norm, problem.tokens_packing, problem.tokens, problem.heads, 0.0)
+    if problem.tokens_packing.has_tail and use_qk_l2norm_in_kernel:
+        _ragged.fill_tail(device, k_inv_norm, problem.tokens_packing, problem.tokens, problem.heads, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, G, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            A,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.chunk_size,
+            0.0,
+        )
     return (
         o,
         final_state,
@@ -1812,6 +2055,33 @@ def _chunk_gated_delta_rule_bwd_prepare_saved_forward(
     h, v_new, _, _ = launch.scan(
         device, problem, None, k_norm, w_again, u_again, None, f, lasting, initial_state, True, False
     )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            w_again,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.key_dim,
+            0.0,
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            v_new,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            dv_local,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
     return (w_again, h, v_new, dv_local)
 
 
@@ -1981,6 +2251,15 @@ def _chunk_gated_delta_rule_bwd_state_saved_forward(
     dh, du, dh0 = launch.scan_back(
         device, problem, q_norm, k_norm, w, grad_output, dv_local, f, lasting, grad_final_state, True
     )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            du,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
     return (dh, dh0, du)
 
 
@@ -2241,6 +2520,25 @@ def _chunk_gated_delta_rule_bwd_finish_saved_forward(
     dq_raw = launch.normalise_back(device, problem, dq, q_norm, q_inv_norm) if q_inv_norm is not None else (dq)
     del dq
     dk_raw = launch.normalise_back(device, problem, dk, k_norm, k_inv_norm) if k_inv_norm is not None else (dk)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dq_raw, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dk_raw, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            dvalues,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dg, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0
+        )
     return (dq_raw, dk_raw, dvalues, dg, dbeta)
 
 
@@ -2510,6 +2808,25 @@ def _chunk_gated_delta_rule_bwd_saved_forward(
     dq_raw = launch.normalise_back(device, problem, dq, q_norm, q_inv_norm) if q_inv_norm is not None else (dq)
     del dq
     dk_raw = launch.normalise_back(device, problem, dk, k_norm, k_inv_norm) if k_inv_norm is not None else (dk)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dq_raw, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dk_raw, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            dvalues,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dg, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0
+        )
     return (dq_raw, dk_raw, dvalues, dg, dbeta, dh0)
 
 

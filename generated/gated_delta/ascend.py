@@ -8,14 +8,15 @@ from ..primitives import (
     al,
     forbid_halving,
     inside,
+    shifted,
     vector_core,
 )
 from ..ragged import (
-    covered_length,
     find_block,
     find_sequence,
     first_piece,
     sequence_begin,
+    sequence_length,
     sequence_row,
 )
 
@@ -56,7 +57,7 @@ def gates(
         vhead_start = task % vhead_blocks * VHEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         chunk_row = token_row
         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -204,7 +205,7 @@ def gate_gradients(
         vhead_start = task % vhead_blocks * VHEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         chunk_row = token_row
         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -238,25 +239,30 @@ def gate_gradients(
                 mask=vhead_ok[:, None],
                 other=0.0,
             )
-            terms = tl.trans(
-                tl.where(
-                    (
-                        row.to(tl.float32)
-                        < tl.cast(
-                            tl.minimum(
-                                tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                                tl.cast(CHUNK_SIZE, tl.int64),
-                            )
-                            - 1,
-                            tl.float32,
-                        )
-                    )[None, :],
-                    after,
-                    0.0,
-                )
-            )
             # sums (spec.py:193)
-            earlier = tl.cumsum(terms, axis=0) - terms
+            earlier = tl.cumsum(
+                shifted(
+                    tl.trans(
+                        tl.where(
+                            (
+                                row.to(tl.float32)
+                                < tl.cast(
+                                    tl.minimum(
+                                        tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                        tl.cast(CHUNK_SIZE, tl.int64),
+                                    )
+                                    - 1,
+                                    tl.float32,
+                                )
+                            )[None, :],
+                            after,
+                            0.0,
+                        )
+                    ),
+                    REVERSE=False,
+                ),
+                axis=0,
+            )
             kept_base = kept_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * KEY_DIM
             kept = tl.load(
                 kept_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
@@ -379,7 +385,7 @@ def prepare(
                         head = tl.cast(task // group_size % heads, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -450,7 +456,7 @@ def prepare(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -598,7 +604,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -621,7 +627,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -646,7 +652,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -669,7 +675,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -694,7 +700,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -717,7 +723,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -742,7 +748,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -765,7 +771,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -790,7 +796,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -813,7 +819,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -838,7 +844,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -863,7 +869,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -894,7 +900,7 @@ def prepare(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -942,7 +948,7 @@ def prepare(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1080,7 +1086,7 @@ def replay(
                         head = tl.cast(task // group_size % heads, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1138,7 +1144,7 @@ def replay(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1204,7 +1210,7 @@ def replay(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1355,7 +1361,7 @@ def read_out(
                         head = tl.cast(task // group_size % heads, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1413,7 +1419,7 @@ def read_out(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1459,7 +1465,7 @@ def read_out(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1541,7 +1547,7 @@ def read_out(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1703,7 +1709,7 @@ def chunk_gradients(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1757,7 +1763,7 @@ def chunk_gradients(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1868,7 +1874,7 @@ def chunk_gradients(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1979,7 +1985,7 @@ def chunk_gradients(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -2128,7 +2134,7 @@ def chunk_gradients(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -2187,7 +2193,7 @@ def chunk_gradients(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -2300,7 +2306,7 @@ def chunk_gradients(
                 tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["tasks", "teams", "batch_size", "tokens", "heads", "group_size", "chunks"])
+@triton.jit(do_not_specialize=["tasks", "teams", "tokens", "heads", "group_size", "chunks"])
 def scan(
     q_ptr,
     k_ptr,
@@ -2326,7 +2332,6 @@ def scan(
     local_ring,
     tasks,
     teams,
-    batch_size,
     tokens,
     heads,
     group_size,
@@ -2373,7 +2378,7 @@ def scan(
         place = team % teams
         task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
         sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         chunk_steps = tl.maximum(chunk_length, 1)
         steps += chunk_steps * 3
@@ -2399,17 +2404,18 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (heads * group_size * VDIM_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     chunk_at = chunk_row * chunks + chunk_begin + chunk
                     vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
                         state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
                         slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
@@ -2491,8 +2497,9 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (heads * group_size * VDIM_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -2502,7 +2509,7 @@ def scan(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         seen = tl.zeros([ROW_BLOCK, VDIM_BLOCK], tl.float32)
                         row_present = row < chunk_filled
                         w_base = (
@@ -2573,10 +2580,11 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (heads * group_size * VDIM_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -2587,7 +2595,7 @@ def scan(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                         f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
                         row_present = row < chunk_filled
@@ -2646,8 +2654,9 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (heads * group_size * VDIM_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -2658,7 +2667,7 @@ def scan(
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
                     col = tl.arange(0, COL_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         row_present = row < chunk_filled
                         k_base = (
                             k_ptr
@@ -2723,11 +2732,12 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
+                has_steps = chunk_length > 0
                 if place < (heads * group_size * VDIM_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -2738,7 +2748,7 @@ def scan(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
                         state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
                         lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
@@ -2881,7 +2891,7 @@ def scan(
                 place = team % teams
                 task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
                 sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 ends_task = block_0 == chunk_steps * 3 - 1
@@ -2891,7 +2901,7 @@ def scan(
                 tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["tasks", "teams", "batch_size", "tokens", "heads", "group_size", "chunks"])
+@triton.jit(do_not_specialize=["tasks", "teams", "tokens", "heads", "group_size", "chunks"])
 def scan_identity(
     k_ptr,
     w_ptr,
@@ -2909,7 +2919,6 @@ def scan_identity(
     added_ring,
     tasks,
     teams,
-    batch_size,
     tokens,
     heads,
     group_size,
@@ -2945,7 +2954,7 @@ def scan_identity(
         place = team % teams
         task = team // teams * (heads * group_size * SOURCE_BLOCKS) + place % (heads * group_size * SOURCE_BLOCKS)
         sequence = tl.cast(task // SOURCE_BLOCKS // group_size // heads, tl.int64)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         chunk_steps = tl.maximum(chunk_length, 1)
         steps += chunk_steps * 3
@@ -2969,13 +2978,14 @@ def scan_identity(
                 )
                 sequence = tl.cast(task // SOURCE_BLOCKS // group_size // heads, tl.int64)
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (heads * group_size * SOURCE_BLOCKS):
                     source_local = core * SOURCE_SHARE + tl.arange(0, SOURCE_SHARE)
                     source = source_start + source_local
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
                         state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
                         slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
@@ -3024,8 +3034,9 @@ def scan_identity(
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (heads * group_size * SOURCE_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -3034,7 +3045,7 @@ def scan_identity(
                     source = source_start + source_local
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         seen = tl.zeros([ROW_BLOCK, SOURCE_BLOCK], tl.float32)
                         row_present = row < chunk_filled
                         w_base = (
@@ -3090,10 +3101,11 @@ def scan_identity(
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (heads * group_size * SOURCE_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -3103,7 +3115,7 @@ def scan_identity(
                     source = source_start + source_local
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                         f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
                         slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
@@ -3145,8 +3157,9 @@ def scan_identity(
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (heads * group_size * SOURCE_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -3155,7 +3168,7 @@ def scan_identity(
                     source = source_start + source_local
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         row_present = row < chunk_filled
                         k_base = (
                             k_ptr
@@ -3208,18 +3221,19 @@ def scan_identity(
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
+                has_steps = chunk_length > 0
                 if place < (heads * group_size * SOURCE_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     chunk_at = chunk_row * chunks + chunk_begin + chunk
                     source_local = core * SOURCE_SHARE + tl.arange(0, SOURCE_SHARE)
                     source = source_start + source_local
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
                         state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
                         lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
@@ -3282,7 +3296,7 @@ def scan_identity(
                     heads * group_size * SOURCE_BLOCKS
                 )
                 sequence = tl.cast(task // SOURCE_BLOCKS // group_size // heads, tl.int64)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 ends_task = block_0 == chunk_steps * 3 - 1
@@ -3292,7 +3306,7 @@ def scan_identity(
                 tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["tasks", "teams", "batch_size", "tokens", "heads", "group_size", "chunks"])
+@triton.jit(do_not_specialize=["tasks", "teams", "tokens", "heads", "group_size", "chunks"])
 def scan_back(
     q_ptr,
     k_ptr,
@@ -3315,7 +3329,6 @@ def scan_back(
     added_ring,
     tasks,
     teams,
-    batch_size,
     tokens,
     heads,
     group_size,
@@ -3365,7 +3378,7 @@ def scan_back(
         place = team % teams
         task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
         sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         chunk_steps = tl.maximum(chunk_length, 1)
         steps += chunk_steps * 3
@@ -3391,11 +3404,12 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
+                has_steps = chunk_length > 0
                 if place < (heads * group_size * VDIM_BLOCKS):
                     chunk = tl.cast((chunk_steps - 1 - block // 3), tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -3405,7 +3419,7 @@ def scan_back(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                         f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
                         row_present = row < chunk_filled
@@ -3509,9 +3523,10 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
+                has_steps = chunk_length > 0
                 if place < (heads * group_size * VDIM_BLOCKS):
                     chunk = tl.cast((chunk_steps - 1 - block // 3), tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -3520,7 +3535,7 @@ def scan_back(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         back = tl.zeros([ROW_BLOCK, VDIM_BLOCK], tl.float32)
                         row_present = row < chunk_filled
                         k_base = (
@@ -3566,11 +3581,12 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
+                has_steps = chunk_length > 0
                 if place < (heads * group_size * VDIM_BLOCKS):
                     chunk = tl.cast((chunk_steps - 1 - block // 3), tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -3581,7 +3597,7 @@ def scan_back(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         row_present = row < chunk_filled
                         dv_local_base = (
                             dv_local_ptr
@@ -3634,9 +3650,10 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
+                has_steps = chunk_length > 0
                 if place < (heads * group_size * VDIM_BLOCKS):
                     chunk = tl.cast((chunk_steps - 1 - block // 3), tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -3645,7 +3662,7 @@ def scan_back(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         row_present = row < chunk_filled
                         q_base = (
                             q_ptr
@@ -3709,18 +3726,19 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
+                has_steps = chunk_length > 0
                 if place < (heads * group_size * VDIM_BLOCKS):
                     chunk = tl.cast((chunk_steps - 1 - block // 3), tl.int64)
                     chunk_at = chunk_row * chunks + chunk_begin + chunk
                     vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
                         dstate_previous = dstate_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
                         lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
@@ -3806,7 +3824,7 @@ def scan_back(
                 place = team % teams
                 task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
                 sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 ends_task = block_0 == chunk_steps * 3 - 1
@@ -4145,7 +4163,7 @@ def add_group(
         dim_start = task % DIM_BLOCKS * DIM_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -4205,7 +4223,7 @@ def free_norm(
         head = tl.cast(task % heads, tl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -4308,7 +4326,7 @@ def normalise(
         head = tl.cast(task % heads, tl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         if token_start < token_length:
             token = token_start + tl.arange(0, TOKEN_BLOCK)
             token_ok = token < token_length
@@ -4363,7 +4381,7 @@ def normalise_back(
         head = tl.cast(task % heads, tl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         if token_start < token_length:
             token = token_start + tl.arange(0, TOKEN_BLOCK)
             token_ok = token < token_length

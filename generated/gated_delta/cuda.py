@@ -7,14 +7,15 @@ import triton.language as tl
 from ..assembler import mended
 from ..primitives import (
     LOG2E,
+    cumsum_before,
     inside,
 )
 from ..ragged import (
-    covered_length,
     find_block,
     find_sequence,
     first_piece,
     sequence_begin,
+    sequence_length,
     sequence_row,
 )
 
@@ -55,7 +56,7 @@ def gates(
     vhead_start = task % vhead_blocks * VHEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -203,7 +204,7 @@ def gate_gradients(
     vhead_start = task % vhead_blocks * VHEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -235,23 +236,26 @@ def gate_gradients(
             mask=vhead_ok[:, None],
             other=0.0,
         )
-        terms = tl.where(
-            (
-                row.to(tl.float32)
-                < tl.cast(
-                    tl.minimum(
-                        tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                        tl.cast(CHUNK_SIZE, tl.int64),
-                    )
-                    - 1,
-                    tl.float32,
-                )
-            )[None, :],
-            after,
-            0.0,
-        )
         # sums (spec.py:193)
-        earlier = tl.cumsum(terms, axis=1) - terms
+        earlier = cumsum_before(
+            tl.where(
+                (
+                    row.to(tl.float32)
+                    < tl.cast(
+                        tl.minimum(
+                            tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                            tl.cast(CHUNK_SIZE, tl.int64),
+                        )
+                        - 1,
+                        tl.float32,
+                    )
+                )[None, :],
+                after,
+                0.0,
+            ),
+            AXIS=1,
+            REVERSE=False,
+        )
         kept_base = kept_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * KEY_DIM
         kept = tl.load(
             kept_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
@@ -333,7 +337,7 @@ def prepare(
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -580,7 +584,7 @@ def replay(
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -737,7 +741,7 @@ def read_out(
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -900,7 +904,7 @@ def chunk_gradients(
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1145,7 +1149,7 @@ def chunk_gradients(
 
 
 @mended
-@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
+@triton.jit(do_not_specialize=["tokens", "chunks"])
 def scan(
     q_ptr,
     k_ptr,
@@ -1161,7 +1165,6 @@ def scan(
     end_ptr,
     token_ends_ptr,
     chunk_ends_ptr,
-    batch_size,
     tokens,
     chunks,
     k_sequence_stride,
@@ -1202,7 +1205,7 @@ def scan(
     vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1323,7 +1326,7 @@ def scan(
 
 
 @mended
-@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
+@triton.jit(do_not_specialize=["tokens", "chunks"])
 def scan_identity(
     k_ptr,
     w_ptr,
@@ -1332,7 +1335,6 @@ def scan_identity(
     end_ptr,
     token_ends_ptr,
     chunk_ends_ptr,
-    batch_size,
     tokens,
     chunks,
     k_sequence_stride,
@@ -1362,7 +1364,7 @@ def scan_identity(
     source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1427,7 +1429,7 @@ def scan_identity(
 
 
 @mended
-@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
+@triton.jit(do_not_specialize=["tokens", "chunks"])
 def scan_back(
     q_ptr,
     k_ptr,
@@ -1442,7 +1444,6 @@ def scan_back(
     dstart_ptr,
     token_ends_ptr,
     chunk_ends_ptr,
-    batch_size,
     tokens,
     chunks,
     q_sequence_stride,
@@ -1486,7 +1487,7 @@ def scan_back(
     vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1756,7 +1757,7 @@ def add_group(
     dim_start = task % DIM_BLOCKS * DIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
     chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1816,7 +1817,7 @@ def free_norm(
     head = tl.cast(task % heads, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
     chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1875,7 +1876,7 @@ def normalise(
     head = tl.cast(task % heads, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     if token_start < token_length:
         token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < token_length
@@ -1927,7 +1928,7 @@ def normalise_back(
     head = tl.cast(task % heads, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     if token_start < token_length:
         token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < token_length

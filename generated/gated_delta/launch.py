@@ -46,8 +46,10 @@ def gates(device: Device, problem: Problem, g, beta, scale, accumulated, keep):
         (problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, 6, problem.chunk_size),
         torch.float32,
     )
-    lasting = (device.zeros if problem.chunks_packing.packed else device.empty)(
-        (problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size), torch.float32
+    lasting = device.filled(
+        (problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size),
+        torch.float32,
+        0.0 if problem.chunks_packing.packed else None,
     )
     g_cumsum = (
         device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32)
@@ -142,9 +144,10 @@ def prepare(device: Device, problem: Problem, q, k, v, plain, l2):
     )
     plain = plain.contiguous()
     f = (
-        (device.zeros if problem.chunks_packing.packed else device.empty)(
+        device.filled(
             (problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, 6, problem.chunk_size),
             torch.float32,
+            0.0 if problem.chunks_packing.packed else None,
         )
         if q is not None
         else None
@@ -593,7 +596,6 @@ def scan(device: Device, problem: Problem, q, k, w, u, scores, f, lasting, start
             local_ring,
             tasks,
             teams,
-            problem.batch_size,
             problem.tokens,
             problem.heads,
             problem.group_size,
@@ -655,7 +657,6 @@ def scan(device: Device, problem: Problem, q, k, w, u, scores, f, lasting, start
             end,
             problem.tokens_packing.ends,
             problem.chunks_packing.ends,
-            problem.batch_size,
             problem.tokens,
             problem.chunks,
             k.stride(0),
@@ -749,7 +750,6 @@ def scan_identity(device: Device, problem: Problem, k, w, f, lasting):
             added_ring,
             tasks,
             teams,
-            problem.batch_size,
             problem.tokens,
             problem.heads,
             problem.group_size,
@@ -793,7 +793,6 @@ def scan_identity(device: Device, problem: Problem, k, w, f, lasting):
             end,
             problem.tokens_packing.ends,
             problem.chunks_packing.ends,
-            problem.batch_size,
             problem.tokens,
             problem.chunks,
             k.stride(0),
@@ -927,7 +926,6 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, lastin
             added_ring,
             tasks,
             teams,
-            problem.batch_size,
             problem.tokens,
             problem.heads,
             problem.group_size,
@@ -993,7 +991,6 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, lastin
             dstart,
             problem.tokens_packing.ends,
             problem.chunks_packing.ends,
-            problem.batch_size,
             problem.tokens,
             problem.chunks,
             q.stride(0),

@@ -5,7 +5,8 @@ from __future__ import annotations
 
 import torch
 
-from .. import conversions as _conversions  # no name in a spec begins so
+from .. import conversions as _conversions
+from .. import ragged as _ragged
 from ..arguments import Bounds, Extent, Layout, Pages, Size, Tensor, bind, choice, flag, is_packed, real, whole_number
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
@@ -393,6 +394,16 @@ def _npu_sparse_lightning_indexer_kl_loss_grad_forward(
             dw_f32=piece.of(dw_f32, -3, -2),
         )
     dk = launch.to_io_sequence_past_dim(device, problem, sums)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device, dq, problem.tokens_packing, problem.tokens, problem.index_heads * problem.index_dim, 0.0
+        )
+    if problem.keys_packing.has_tail:
+        _ragged.fill_tail(device, dk, problem.keys_packing, problem.keys, problem.index_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dw_f32, problem.tokens_packing, problem.tokens, problem.index_heads, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, softmax, problem.tokens_packing, problem.tokens, problem.sparse_count, 0.0)
     return (dq, dk, dw_f32, softmax)
 
 
@@ -512,6 +523,10 @@ def _npu_dense_lightning_indexer_softmax_lse_forward(
             greatest=piece.of(greatest, -2, -1),
             total=piece.of(total, -2, -1),
         )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, greatest, problem.tokens_packing, problem.tokens, 1, float("-inf"))
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, total, problem.tokens_packing, problem.tokens, 1, 0.0)
     return (greatest, total)
 
 
@@ -768,6 +783,14 @@ def _npu_dense_lightning_indexer_grad_kl_loss_forward(
             dw=piece.of(dw, -3, -2),
         )
     dk = launch.to_io_sequence_past_dim(device, problem, sums)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device, dq, problem.tokens_packing, problem.tokens, problem.index_heads * problem.index_dim, 0.0
+        )
+    if problem.keys_packing.has_tail:
+        _ragged.fill_tail(device, dk, problem.keys_packing, problem.keys, problem.index_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dw, problem.tokens_packing, problem.tokens, problem.index_heads, 0.0)
     return (dq, dk, dw, loss, sums)
 
 
@@ -796,6 +819,14 @@ def _npu_dense_lightning_indexer_grad_kl_loss_backward(
     device = device_of(query)
     dq_scaled, dw_scaled = launch.scale_queries(device, problem, dq, dw, dloss)
     dk_scaled = launch.scale_keys(device, problem, sums, dloss)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device, dq_scaled, problem.tokens_packing, problem.tokens, problem.index_heads * problem.index_dim, 0.0
+        )
+    if problem.keys_packing.has_tail:
+        _ragged.fill_tail(device, dk_scaled, problem.keys_packing, problem.keys, problem.index_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dw_scaled, problem.tokens_packing, problem.tokens, problem.index_heads, 0.0)
     return (dq_scaled, dk_scaled, dw_scaled)
 
 
@@ -1063,6 +1094,14 @@ def _npu_sparse_lightning_indexer_grad_kl_loss_forward(
             dw=piece.of(dw, -3, -2),
         )
     dk = launch.to_io_sequence_past_dim(device, problem, sums)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device, dq, problem.tokens_packing, problem.tokens, problem.index_heads * problem.index_dim, 0.0
+        )
+    if problem.keys_packing.has_tail:
+        _ragged.fill_tail(device, dk, problem.keys_packing, problem.keys, problem.index_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dw, problem.tokens_packing, problem.tokens, problem.index_heads, 0.0)
     return (dq, dk, dw, loss, sums)
 
 
@@ -1090,6 +1129,14 @@ def _npu_sparse_lightning_indexer_grad_kl_loss_backward(
     device = device_of(query)
     dq_scaled, dw_scaled = launch.scale_queries(device, problem, dq, dw, dloss)
     dk_scaled = launch.scale_keys(device, problem, sums, dloss)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device, dq_scaled, problem.tokens_packing, problem.tokens, problem.index_heads * problem.index_dim, 0.0
+        )
+    if problem.keys_packing.has_tail:
+        _ragged.fill_tail(device, dk_scaled, problem.keys_packing, problem.keys, problem.index_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dw_scaled, problem.tokens_packing, problem.tokens, problem.index_heads, 0.0)
     return (dq_scaled, dk_scaled, dw_scaled)
 
 

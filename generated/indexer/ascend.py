@@ -13,9 +13,9 @@ from ..primitives import (
     vector_core,
 )
 from ..ragged import (
-    covered_length,
     find_block,
     find_sequence,
+    in_sequence,
     paged_length,
     sequence_begin,
     sequence_length,
@@ -56,38 +56,39 @@ def count_visible(
             if PAST_PAGED
             else sequence_length(past_ends_ptr, 0, keys, sequence)
         )
-        if HAS_USED_Q:
-            used_q_base = used_q_ptr + sequence
-            used_q = tl.load(used_q_base)
-            queries = tl.minimum(tl.maximum(tl.cast(used_q, tl.int64), 0), tl.cast(token_length, tl.int64))
-        else:
-            queries = tl.cast(token_length, tl.int64)
-        if HAS_USED_K:
-            used_k_base = used_k_ptr + sequence
-            used_k = tl.load(used_k_base)
-            keys_ = tl.minimum(tl.maximum(tl.cast(used_k, tl.int64), 0), tl.cast(past_length, tl.int64))
-        else:
-            keys_ = tl.cast(past_length, tl.int64)
-        if HAS_RESIDUAL:
-            residual_base = residual_ptr + sequence
-            residual = tl.load(residual_base)
-            left_over = tl.cast(residual, tl.int64)
-        else:
-            left_over = 0
-        passed = keys_ * ratio + left_over - queries + token + 1
-        visible_base = visible_ptr + token_at
-        # mask (spec.py:31)
-        tl.store(
-            visible_base,
-            tl.cast(
-                tl.where(
-                    token < queries,
-                    tl.where(mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_), keys_),
-                    0,
+        if in_sequence(token_ends_ptr, token, token_length):
+            if HAS_USED_Q:
+                used_q_base = used_q_ptr + sequence
+                used_q = tl.load(used_q_base)
+                queries = tl.minimum(tl.maximum(tl.cast(used_q, tl.int64), 0), tl.cast(token_length, tl.int64))
+            else:
+                queries = tl.cast(token_length, tl.int64)
+            if HAS_USED_K:
+                used_k_base = used_k_ptr + sequence
+                used_k = tl.load(used_k_base)
+                keys_ = tl.minimum(tl.maximum(tl.cast(used_k, tl.int64), 0), tl.cast(past_length, tl.int64))
+            else:
+                keys_ = tl.cast(past_length, tl.int64)
+            if HAS_RESIDUAL:
+                residual_base = residual_ptr + sequence
+                residual = tl.load(residual_base)
+                left_over = tl.cast(residual, tl.int64)
+            else:
+                left_over = 0
+            passed = keys_ * ratio + left_over - queries + token + 1
+            visible_base = visible_ptr + token_at
+            # mask (spec.py:31)
+            tl.store(
+                visible_base,
+                tl.cast(
+                    tl.where(
+                        token < queries,
+                        tl.where(mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_), keys_),
+                        0,
+                    ),
+                    tl.int32,
                 ),
-                tl.int32,
-            ),
-        )
+            )
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin", "past_pages"])
@@ -150,7 +151,7 @@ def dense_scores(
                 )
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-                token_end = covered_length(token_ends_ptr, token_origin, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 past_length = (
                     paged_length(past_ends_ptr, 0, keys, sequence)
                     if PAST_PAGED
@@ -158,11 +159,11 @@ def dense_scores(
                 )
                 visible_max = tl.full([], 0, tl.int32)
                 visible_base = visible_ptr + token_row * tokens + tl.cast(token_begin, tl.int64)
-                for offset in range(tl.minimum(token_end - token_start, TOKEN_BLOCK)):
+                for offset in range(tl.minimum(token_length - token_start, TOKEN_BLOCK)):
                     visible_max = tl.maximum(visible_max, tl.load(visible_base + (token_start + offset).to(tl.int64)))
                 past_end = confine(visible_max, 0, past_length)
                 past_start = task % past_blocks * PAST_BLOCK
-                if (token_start < token_end) & (past_start < past_end):
+                if (token_start < token_length) & (past_start < past_end):
                     past_share = (
                         tl.cdiv(tl.minimum(tl.maximum(past_end - past_start, 0), PAST_BLOCK), VECTOR_CORES * 16) * 16
                     )
@@ -216,7 +217,7 @@ def dense_scores(
                 )
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-                token_end = covered_length(token_ends_ptr, token_origin, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
                 past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
                 past_length = (
@@ -226,11 +227,11 @@ def dense_scores(
                 )
                 visible_max = tl.full([], 0, tl.int32)
                 visible_base = visible_ptr + token_row * tokens + tl.cast(token_begin, tl.int64)
-                for offset in range(tl.minimum(token_end - token_start, TOKEN_BLOCK)):
+                for offset in range(tl.minimum(token_length - token_start, TOKEN_BLOCK)):
                     visible_max = tl.maximum(visible_max, tl.load(visible_base + (token_start + offset).to(tl.int64)))
                 past_end = confine(visible_max, 0, past_length)
                 past_start = task % past_blocks * PAST_BLOCK
-                if (token_start < token_end) & (past_start < past_end):
+                if (token_start < token_length) & (past_start < past_end):
                     dim = tl.arange(0, DIM_BLOCK)
                     dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
                     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
@@ -251,7 +252,7 @@ def dense_scores(
                             mask=past_ok[:, None] & dim_ok[None, :],
                             other=0.0,
                         )
-                        for token_tile in range(tl.minimum(token_end - token_start, TOKEN_BLOCK)):
+                        for token_tile in range(tl.minimum(token_length - token_start, TOKEN_BLOCK)):
                             token_local = token_tile
                             token = tl.cast(token_start + token_tile, tl.int64)
                             q_base = (
@@ -287,7 +288,7 @@ def dense_scores(
                 )
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-                token_end = covered_length(token_ends_ptr, token_origin, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 past_length = (
                     paged_length(past_ends_ptr, 0, keys, sequence)
                     if PAST_PAGED
@@ -295,13 +296,15 @@ def dense_scores(
                 )
                 visible_max = tl.full([], 0, tl.int32)
                 visible_base = visible_ptr + token_row * tokens + tl.cast(token_begin, tl.int64)
-                for offset in range(tl.minimum(token_end - token_start, TOKEN_BLOCK)):
+                for offset in range(tl.minimum(token_length - token_start, TOKEN_BLOCK)):
                     visible_max = tl.maximum(visible_max, tl.load(visible_base + (token_start + offset).to(tl.int64)))
                 past_end = confine(visible_max, 0, past_length)
                 past_start = task % past_blocks * PAST_BLOCK
-                if (token_start < token_end) & (past_start < past_end):
-                    token_share = tl.cdiv(tl.minimum(tl.maximum(token_end - token_start, 0), TOKEN_BLOCK), VECTOR_CORES)
-                    token_stop = tl.minimum(token_end, token_start + (core + 1) * token_share)
+                if (token_start < token_length) & (past_start < past_end):
+                    token_share = tl.cdiv(
+                        tl.minimum(tl.maximum(token_length - token_start, 0), TOKEN_BLOCK), VECTOR_CORES
+                    )
+                    token_stop = tl.minimum(token_length, token_start + (core + 1) * token_share)
                     head = tl.arange(0, HEAD_BLOCK)
                     head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
                     head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
@@ -415,6 +418,7 @@ def slot_scores(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
                 past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
                 past_length = (
@@ -426,49 +430,52 @@ def slot_scores(
                 visible = tl.load(visible_base)
                 past_end = confine(visible, 0, past_length)
                 slot_end = confine(visible, 0, SPARSE_COUNT)
-                slot_start = block * SLOT_BLOCK
-                slot_share = (
-                    tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 16) * 16
-                )
-                slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-                idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
-                k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin, tl.int64) * k_past_stride
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
-                for slot_tile in range(
-                    0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), GATHER_SLOT
-                ):
-                    slot_local = core * slot_share + slot_tile + tl.arange(0, GATHER_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_stop
-                    idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-                    first = slot_start + core * slot_share + slot_tile
-                    if INDEX_DIM % DIM_BLOCK == 0:
-                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
-                        clamped = tl.maximum(tl.minimum(idx, past_end - 1), -past_begin)
-                        rows = tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + dim[None, :])
-                    else:
-                        rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                    for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                        past = tl.load(idx_base + (first + row))
-                        if INDEX_DIM % DIM_BLOCK == 0:
-                            if (past < 0) | (past >= past_end):
-                                data = tl.zeros([1, DIM_BLOCK], IO)
-                                rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                        elif (past >= 0) & (past < past_end):
-                            data = tl.load(
-                                k_base + tl.cast(past, tl.int64) * k_past_stride + dim[None, :],
-                                mask=dim_ok[None, :],
-                                other=0.0,
-                            )
-                            rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                    tl.store(
-                        rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
-                        rows,
-                        mask=slot_ok[:, None] & dim_ok[None, :],
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    slot_share = (
+                        tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 16) * 16
                     )
+                    slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+                    if has_steps:
+                        idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
+                        k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin, tl.int64) * k_past_stride
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
+                        for slot_tile in range(
+                            0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), GATHER_SLOT
+                        ):
+                            slot_local = core * slot_share + slot_tile + tl.arange(0, GATHER_SLOT)
+                            slot = slot_start + slot_local
+                            slot_ok = slot < slot_stop
+                            idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+                            first = slot_start + core * slot_share + slot_tile
+                            if INDEX_DIM % DIM_BLOCK == 0:
+                                # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                clamped = tl.maximum(tl.minimum(idx, past_end - 1), -past_begin)
+                                rows = tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + dim[None, :])
+                            else:
+                                rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
+                            for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
+                                past = tl.load(idx_base + (first + row))
+                                if INDEX_DIM % DIM_BLOCK == 0:
+                                    if (past < 0) | (past >= past_end):
+                                        data = tl.zeros([1, DIM_BLOCK], IO)
+                                        rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                elif (past >= 0) & (past < past_end):
+                                    data = tl.load(
+                                        k_base + tl.cast(past, tl.int64) * k_past_stride + dim[None, :],
+                                        mask=dim_ok[None, :],
+                                        other=0.0,
+                                    )
+                                    rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                            tl.store(
+                                rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                                rows,
+                                mask=slot_ok[:, None] & dim_ok[None, :],
+                            )
                 al.sync_block_set("vector", "cube", 0)  # rows ready
             # products (spec.py:42): cube
             step = tick - 1
@@ -483,38 +490,42 @@ def slot_scores(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 visible_base = visible_ptr + token_at
                 visible = tl.load(visible_base)
                 slot_end = confine(visible, 0, SPARSE_COUNT)
-                slot_start = block * SLOT_BLOCK
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-                head = tl.arange(0, HEAD_BLOCK)
-                head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-                q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-                q = tl.load(
-                    q_base + head[:, None] * INDEX_DIM + dim[None, :],
-                    mask=head_ok[:, None] & dim_ok[None, :],
-                    other=0.0,
-                )
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
-                a_base = a_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
-                for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), PRODUCTS_SLOT):
-                    slot_local = slot_tile + tl.arange(0, PRODUCTS_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_end
-                    rows = tl.load(
-                        rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
-                        mask=slot_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    a = tl.dot(q, tl.trans(rows))
-                    tl.store(
-                        a_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        a,
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                    )
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+                    head = tl.arange(0, HEAD_BLOCK)
+                    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+                    if has_steps:
+                        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+                        q = tl.load(
+                            q_base + head[:, None] * INDEX_DIM + dim[None, :],
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                            other=0.0,
+                        )
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
+                        a_base = a_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                        for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), PRODUCTS_SLOT):
+                            slot_local = slot_tile + tl.arange(0, PRODUCTS_SLOT)
+                            slot = slot_start + slot_local
+                            slot_ok = slot < slot_end
+                            rows = tl.load(
+                                rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                                mask=slot_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            a = tl.dot(q, tl.trans(rows))
+                            tl.store(
+                                a_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                a,
+                                mask=head_ok[:, None] & slot_ok[None, :],
+                            )
                 al.sync_block_set("cube", "vector", 1)  # a ready
                 if step + 2 < steps:
                     al.sync_block_set("cube", "vector", 2)  # rows free
@@ -529,37 +540,42 @@ def slot_scores(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 visible_base = visible_ptr + token_at
                 visible = tl.load(visible_base)
                 slot_end = confine(visible, 0, SPARSE_COUNT)
-                slot_start = block * SLOT_BLOCK
-                slot_share = (
-                    tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 16) * 16
-                )
-                slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
-                head = tl.arange(0, HEAD_BLOCK)
-                head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-                head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                a_base = a_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
-                w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
-                w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-                scores_base = scores_ptr + token_at * SPARSE_COUNT
-                for slot_tile in range(
-                    0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), WEIGH_SLOT
-                ):
-                    slot_local = core * slot_share + slot_tile + tl.arange(0, WEIGH_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_stop
-                    a = tl.load(
-                        a_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                        other=0.0,
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    slot_share = (
+                        tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 16) * 16
                     )
-                    total = tl.sum(
-                        tl.where(head_real[:, None], tl.maximum(a, 0.0, tl.PropagateNan.ALL) * w[:, None], 0.0), axis=0
-                    )
-                    tl.store(scores_base + slot, total, mask=slot_ok)
+                    slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
+                    head = tl.arange(0, HEAD_BLOCK)
+                    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+                    head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
+                    if has_steps:
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        a_base = a_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+                        w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+                        scores_base = scores_ptr + token_at * SPARSE_COUNT
+                        for slot_tile in range(
+                            0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), WEIGH_SLOT
+                        ):
+                            slot_local = core * slot_share + slot_tile + tl.arange(0, WEIGH_SLOT)
+                            slot = slot_start + slot_local
+                            slot_ok = slot < slot_stop
+                            a = tl.load(
+                                a_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                mask=head_ok[:, None] & slot_ok[None, :],
+                                other=0.0,
+                            )
+                            total = tl.sum(
+                                tl.where(head_real[:, None], tl.maximum(a, 0.0, tl.PropagateNan.ALL) * w[:, None], 0.0),
+                                axis=0,
+                            )
+                            tl.store(scores_base + slot, total, mask=slot_ok)
                 if step + 2 < steps:
                     al.sync_block_set("vector", "cube", 3)  # a free
             # Each delay takes over the step of the one before it, and the first moves on.
@@ -605,6 +621,7 @@ def statistics(
         token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
+        token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
         past_length = (
             paged_length(past_ends_ptr, 0, keys, sequence)
             if PAST_PAGED
@@ -614,24 +631,27 @@ def statistics(
         visible = tl.load(visible_base)
         past_end = confine(visible, 0, past_length)
         past_blocks = tl.cdiv(past_end, PAST_BLOCK)
-        top = tl.full([], float("-inf"), tl.float32)
-        so_far = tl.zeros([], tl.float32)
-        for step in range(past_blocks):
-            past_start = step * PAST_BLOCK
-            past = past_start + tl.arange(0, PAST_BLOCK)
-            past_ok = past < past_end
-            past_real = tl.arange(0, PAST_BLOCK).to(tl.float32) < past_end - past_start
-            scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
-            scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-            # add (spec.py:93)
-            peak = tl.maximum(top, tl.max(tl.where(past_real, scores, float("-inf")), axis=0), tl.PropagateNan.ALL)
-            so_far_next = so_far * tl.exp(top - peak) + tl.sum(tl.where(past_real, tl.exp(scores - peak), 0.0), axis=0)
-            top, so_far = peak, so_far_next
-        greatest_base = greatest_ptr + token_at
-        # finish (spec.py:96)
-        tl.store(greatest_base, top)
-        total_base = total_ptr + token_at
-        tl.store(total_base, so_far)
+        if in_sequence(token_ends_ptr, token, token_length):
+            top = tl.full([], float("-inf"), tl.float32)
+            so_far = tl.zeros([], tl.float32)
+            for step in range(past_blocks):
+                past_start = step * PAST_BLOCK
+                past = past_start + tl.arange(0, PAST_BLOCK)
+                past_ok = past < past_end
+                past_real = tl.arange(0, PAST_BLOCK).to(tl.float32) < past_end - past_start
+                scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
+                scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
+                # add (spec.py:93)
+                peak = tl.maximum(top, tl.max(tl.where(past_real, scores, float("-inf")), axis=0), tl.PropagateNan.ALL)
+                so_far_next = so_far * tl.exp(top - peak) + tl.sum(
+                    tl.where(past_real, tl.exp(scores - peak), 0.0), axis=0
+                )
+                top, so_far = peak, so_far_next
+            greatest_base = greatest_ptr + token_at
+            # finish (spec.py:96)
+            tl.store(greatest_base, top)
+            total_base = total_ptr + token_at
+            tl.store(total_base, so_far)
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
@@ -703,7 +723,7 @@ def dense_targets(
                 )
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-                token_end = covered_length(token_ends_ptr, token_origin, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
                 past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
                 past_length = (
@@ -713,16 +733,16 @@ def dense_targets(
                 )
                 visible_max = tl.full([], 0, tl.int32)
                 visible_base = visible_ptr + token_row * tokens + tl.cast(token_begin, tl.int64)
-                for offset in range(tl.minimum(token_end - token_start, TOKEN_BLOCK)):
+                for offset in range(tl.minimum(token_length - token_start, TOKEN_BLOCK)):
                     visible_max = tl.maximum(visible_max, tl.load(visible_base + (token_start + offset).to(tl.int64)))
                 past_end = confine(visible_max, 0, past_length)
                 past_start = task % past_blocks * PAST_BLOCK
-                if (token_start < token_end) & (past_start < past_end):
+                if (token_start < token_length) & (past_start < past_end):
                     group = tl.cast(block // HEADS_PER_KEY, tl.int64)
                     member = tl.cast(block % HEADS_PER_KEY, tl.int64)
                     token_local = tl.arange(0, TOKEN_BLOCK)
                     token = token_start + token_local
-                    token_ok = token < token_end
+                    token_ok = token < token_length
                     width = tl.arange(0, WIDTH_BLOCK)
                     width_ok = inside(width, HEAD_DIM, WIDTH_BLOCK)
                     rope = tl.arange(0, ROPE_BLOCK)
@@ -812,7 +832,7 @@ def dense_targets(
                 )
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-                token_end = covered_length(token_ends_ptr, token_origin, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 past_length = (
                     paged_length(past_ends_ptr, 0, keys, sequence)
                     if PAST_PAGED
@@ -820,11 +840,11 @@ def dense_targets(
                 )
                 visible_max = tl.full([], 0, tl.int32)
                 visible_base = visible_ptr + token_row * tokens + tl.cast(token_begin, tl.int64)
-                for offset in range(tl.minimum(token_end - token_start, TOKEN_BLOCK)):
+                for offset in range(tl.minimum(token_length - token_start, TOKEN_BLOCK)):
                     visible_max = tl.maximum(visible_max, tl.load(visible_base + (token_start + offset).to(tl.int64)))
                 past_end = confine(visible_max, 0, past_length)
                 past_start = task % past_blocks * PAST_BLOCK
-                if (token_start < token_end) & (past_start < past_end):
+                if (token_start < token_length) & (past_start < past_end):
                     group = tl.cast(block // HEADS_PER_KEY, tl.int64)
                     member = tl.cast(block % HEADS_PER_KEY, tl.int64)
                     past_local = tl.arange(0, PAST_BLOCK)
@@ -835,11 +855,11 @@ def dense_targets(
                     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
                     z_base = z_ring + slot_of_2 * TOKEN_BLOCK * PAST_BLOCK
                     for token_tile in range(
-                        0, tl.minimum(token_end - token_start - core * TOKEN_SHARE, TOKEN_SHARE), ADD_TOKEN
+                        0, tl.minimum(token_length - token_start - core * TOKEN_SHARE, TOKEN_SHARE), ADD_TOKEN
                     ):
                         token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, ADD_TOKEN)
                         token = token_start + token_local
-                        token_ok = token < token_end
+                        token_ok = token < token_length
                         if block == 0:
                             acc = tl.zeros([ADD_TOKEN, PAST_BLOCK], tl.float32)
                         else:
@@ -975,6 +995,7 @@ def slot_targets(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
                 past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
                 past_length = (
@@ -987,7 +1008,7 @@ def slot_targets(
                 past_end = confine(visible, 0, past_length)
                 slot_end = confine(visible, 0, SPARSE_COUNT)
                 slot_start = task % SLOT_BLOCKS * SLOT_BLOCK
-                if slot_start < slot_end:
+                if (slot_start < slot_end) & (in_sequence(token_ends_ptr, token, token_length)):
                     slot_share = (
                         tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 16) * 16
                     )
@@ -1083,11 +1104,12 @@ def slot_targets(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 visible_base = visible_ptr + token_at
                 visible = tl.load(visible_base)
                 slot_end = confine(visible, 0, SPARSE_COUNT)
                 slot_start = task % SLOT_BLOCKS * SLOT_BLOCK
-                if slot_start < slot_end:
+                if (slot_start < slot_end) & (in_sequence(token_ends_ptr, token, token_length)):
                     latent = tl.arange(0, LATENT_BLOCK)
                     latent_ok = inside(latent, LATENT_DIM, LATENT_BLOCK)
                     sparse_head = tl.arange(0, SPARSE_HEAD_BLOCK)
@@ -1147,11 +1169,12 @@ def slot_targets(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 visible_base = visible_ptr + token_at
                 visible = tl.load(visible_base)
                 slot_end = confine(visible, 0, SPARSE_COUNT)
                 slot_start = task % SLOT_BLOCKS * SLOT_BLOCK
-                if slot_start < slot_end:
+                if (slot_start < slot_end) & (in_sequence(token_ends_ptr, token, token_length)):
                     slot_share = (
                         tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 16) * 16
                     )
@@ -1238,6 +1261,7 @@ def dense_loss(
         token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
+        token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
         past_length = (
             paged_length(past_ends_ptr, 0, keys, sequence)
             if PAST_PAGED
@@ -1247,53 +1271,56 @@ def dense_loss(
         visible = tl.load(visible_base)
         past_end = confine(visible, 0, past_length)
         past_blocks = tl.cdiv(past_end, PAST_BLOCK)
-        head = tl.arange(0, HEAD_BLOCK)
-        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-        head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
-        row_loss = tl.zeros([], tl.float32)
-        most = tl.zeros([], tl.float32)
-        greatest_base = (
-            greatest_ptr + token_row * greatest_sequence_stride + (token_begin + token) * greatest_token_stride
-        )
-        greatest = tl.load(greatest_base)
-        total_base = total_ptr + token_row * total_sequence_stride + (token_begin + token) * total_token_stride
-        total = tl.load(total_base)
-        for step in range(past_blocks):
-            past_start = step * PAST_BLOCK
-            past = past_start + tl.arange(0, PAST_BLOCK)
-            past_ok = past < past_end
-            past_real = tl.arange(0, PAST_BLOCK).to(tl.float32) < past_end - past_start
-            scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
-            scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-            # compare (spec.py:160)
-            y = tl.exp(scores - greatest) / total
-            p_base = p_ptr + token_at * keys + tl.cast(past_start, tl.int64)
-            p = tl.load(p_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-            gap = y - p
-            dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
-            tl.store(dscores_base + tl.arange(0, PAST_BLOCK), gap, mask=past_ok)
-            row_loss_next = row_loss + tl.sum(
-                tl.where(
-                    past_real,
-                    p
-                    * (
-                        tl.log(tl.maximum(p, 1e-08, tl.PropagateNan.ALL))
-                        - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))
+        if in_sequence(token_ends_ptr, token, token_length):
+            head = tl.arange(0, HEAD_BLOCK)
+            head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+            head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
+            row_loss = tl.zeros([], tl.float32)
+            most = tl.zeros([], tl.float32)
+            greatest_base = (
+                greatest_ptr + token_row * greatest_sequence_stride + (token_begin + token) * greatest_token_stride
+            )
+            greatest = tl.load(greatest_base)
+            total_base = total_ptr + token_row * total_sequence_stride + (token_begin + token) * total_token_stride
+            total = tl.load(total_base)
+            for step in range(past_blocks):
+                past_start = step * PAST_BLOCK
+                past = past_start + tl.arange(0, PAST_BLOCK)
+                past_ok = past < past_end
+                past_real = tl.arange(0, PAST_BLOCK).to(tl.float32) < past_end - past_start
+                scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
+                scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
+                # compare (spec.py:160)
+                y = tl.exp(scores - greatest) / total
+                p_base = p_ptr + token_at * keys + tl.cast(past_start, tl.int64)
+                p = tl.load(p_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
+                gap = y - p
+                dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
+                tl.store(dscores_base + tl.arange(0, PAST_BLOCK), gap, mask=past_ok)
+                row_loss_next = row_loss + tl.sum(
+                    tl.where(
+                        past_real,
+                        p
+                        * (
+                            tl.log(tl.maximum(p, 1e-08, tl.PropagateNan.ALL))
+                            - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))
+                        ),
+                        0.0,
                     ),
-                    0.0,
-                ),
-                axis=0,
+                    axis=0,
+                )
+                most_next = tl.maximum(
+                    most, tl.max(tl.where(past_real, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
+                )
+                row_loss, most = row_loss_next, most_next
+            w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+            w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+            lift_base = lift_ptr + token_at
+            # finish (spec.py:165)
+            tl.store(
+                lift_base, 16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * most + 1e-30)
             )
-            most_next = tl.maximum(
-                most, tl.max(tl.where(past_real, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
-            )
-            row_loss, most = row_loss_next, most_next
-        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
-        w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-        lift_base = lift_ptr + token_at
-        # finish (spec.py:165)
-        tl.store(lift_base, 16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * most + 1e-30))
-        tl.atomic_add(loss_ptr, row_loss)
+            tl.atomic_add(loss_ptr, row_loss)
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
@@ -1329,6 +1356,7 @@ def slot_loss(
         token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
+        token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
         past_length = (
             paged_length(past_ends_ptr, 0, keys, sequence)
             if PAST_PAGED
@@ -1337,68 +1365,71 @@ def slot_loss(
         visible_base = visible_ptr + token_at
         visible = tl.load(visible_base)
         past_end = confine(visible, 0, past_length)
-        head = tl.arange(0, HEAD_BLOCK)
-        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-        head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
-        # compare (spec.py:183)
-        max_slot = tl.full([], float("-inf"), tl.float32)
-        sum_slot = tl.zeros([], tl.float32)
-        idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
-        scores_base = scores_ptr + token_at * SPARSE_COUNT
-        max_slot_ = tl.full([], float("-inf"), tl.float32)
-        for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
-            slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
-            slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
-            idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
-            idx__f32 = idx_.to(tl.float32)
-            live__ = (idx__f32 >= 0) & (idx__f32 < past_end)
-            live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
-            scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-            max_slot_ = tl.maximum(
-                max_slot_, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
+        if in_sequence(token_ends_ptr, token, token_length):
+            head = tl.arange(0, HEAD_BLOCK)
+            head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+            head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
+            # compare (spec.py:183)
+            max_slot = tl.full([], float("-inf"), tl.float32)
+            sum_slot = tl.zeros([], tl.float32)
+            idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
+            scores_base = scores_ptr + token_at * SPARSE_COUNT
+            max_slot_ = tl.full([], float("-inf"), tl.float32)
+            for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
+                slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
+                slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
+                idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
+                idx__f32 = idx_.to(tl.float32)
+                live__ = (idx__f32 >= 0) & (idx__f32 < past_end)
+                live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
+                scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
+                max_slot_ = tl.maximum(
+                    max_slot_, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
+                )
+            sum_slot_ = tl.zeros([], tl.float32)
+            for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
+                slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
+                slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
+                idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
+                idx__f32 = idx_.to(tl.float32)
+                live__ = (idx__f32 >= 0) & (idx__f32 < past_end)
+                live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
+                scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
+                e_ = tl.where(live___, tl.exp(scores_ - max_slot_), 0.0)
+                sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
+            p_base = p_ptr + token_at * SPARSE_COUNT
+            dscores_base = dscores_ptr + token_at * SPARSE_COUNT
+            for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
+                slot = slot_tile + tl.arange(0, SLOT_TILE)
+                slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+                slot_real = inside(slot.to(tl.float32), SPARSE_COUNT, SLOT_TILE)
+                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+                idx_f32 = idx.to(tl.float32)
+                live = (idx_f32 >= 0) & (idx_f32 < past_end)
+                live_ = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+                scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
+                e = tl.where(live_, tl.exp(scores - max_slot_), 0.0)
+                y = tl.where(live_, e / sum_slot_, 0.0)
+                p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
+                gap = tl.where(live_, y - p, 0.0)
+                max_slot = tl.maximum(
+                    max_slot, tl.max(tl.where(slot_real, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
+                )
+                floored = tl.maximum(p, 1e-08, tl.PropagateNan.ALL)
+                sum_slot = sum_slot + tl.sum(
+                    tl.where(
+                        live_, floored * (tl.log(floored) - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))), 0.0
+                    ),
+                    axis=0,
+                )
+                tl.store(dscores_base + slot, gap, mask=slot_ok)
+            w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+            w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+            lift_base = lift_ptr + token_at
+            tl.store(
+                lift_base, 16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30)
             )
-        sum_slot_ = tl.zeros([], tl.float32)
-        for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
-            slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
-            slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
-            idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
-            idx__f32 = idx_.to(tl.float32)
-            live__ = (idx__f32 >= 0) & (idx__f32 < past_end)
-            live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
-            scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-            e_ = tl.where(live___, tl.exp(scores_ - max_slot_), 0.0)
-            sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
-        p_base = p_ptr + token_at * SPARSE_COUNT
-        dscores_base = dscores_ptr + token_at * SPARSE_COUNT
-        for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
-            slot = slot_tile + tl.arange(0, SLOT_TILE)
-            slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
-            slot_real = inside(slot.to(tl.float32), SPARSE_COUNT, SLOT_TILE)
-            idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-            idx_f32 = idx.to(tl.float32)
-            live = (idx_f32 >= 0) & (idx_f32 < past_end)
-            live_ = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
-            scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-            e = tl.where(live_, tl.exp(scores - max_slot_), 0.0)
-            y = tl.where(live_, e / sum_slot_, 0.0)
-            p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
-            gap = tl.where(live_, y - p, 0.0)
-            max_slot = tl.maximum(
-                max_slot, tl.max(tl.where(slot_real, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
-            )
-            floored = tl.maximum(p, 1e-08, tl.PropagateNan.ALL)
-            sum_slot = sum_slot + tl.sum(
-                tl.where(live_, floored * (tl.log(floored) - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))), 0.0),
-                axis=0,
-            )
-            tl.store(dscores_base + slot, gap, mask=slot_ok)
-        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
-        w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-        lift_base = lift_ptr + token_at
-        tl.store(
-            lift_base, 16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30)
-        )
-        tl.atomic_add(loss_ptr, sum_slot)
+            tl.atomic_add(loss_ptr, sum_slot)
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
@@ -1437,6 +1468,7 @@ def slot_cross_entropy(
         token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
+        token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
         past_length = (
             paged_length(past_ends_ptr, 0, keys, sequence)
             if PAST_PAGED
@@ -1445,68 +1477,69 @@ def slot_cross_entropy(
         visible_base = visible_ptr + token_at
         visible = tl.load(visible_base)
         past_end = confine(visible, 0, past_length)
-        head = tl.arange(0, HEAD_BLOCK)
-        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-        head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
-        # compare (spec.py:198)
-        max_slot = tl.full([], float("-inf"), tl.float32)
-        idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
-        scores_base = scores_ptr + token_at * SPARSE_COUNT
-        max_slot_ = tl.full([], float("-inf"), tl.float32)
-        sum_slot = tl.zeros([], tl.float32)
-        p_base = p_ptr + token_row * p_sequence_stride + (token_begin + token) * p_token_stride
-        for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
-            slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
-            slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
-            idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
-            idx__f32 = idx_.to(tl.float32)
-            live__ = (idx__f32 >= 0) & (idx__f32 < past_end)
-            live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
-            scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-            max_slot_ = tl.maximum(
-                max_slot_, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
+        if in_sequence(token_ends_ptr, token, token_length):
+            head = tl.arange(0, HEAD_BLOCK)
+            head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+            head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
+            # compare (spec.py:198)
+            max_slot = tl.full([], float("-inf"), tl.float32)
+            idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
+            scores_base = scores_ptr + token_at * SPARSE_COUNT
+            max_slot_ = tl.full([], float("-inf"), tl.float32)
+            sum_slot = tl.zeros([], tl.float32)
+            p_base = p_ptr + token_row * p_sequence_stride + (token_begin + token) * p_token_stride
+            for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
+                slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
+                slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
+                idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
+                idx__f32 = idx_.to(tl.float32)
+                live__ = (idx__f32 >= 0) & (idx__f32 < past_end)
+                live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
+                scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
+                max_slot_ = tl.maximum(
+                    max_slot_, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
+                )
+                p = tl.load(p_base + slot_, mask=slot_ok_, other=0.0)
+                target = tl.where(live___, p, 0.0)
+                sum_slot = sum_slot + tl.sum(target, axis=0)
+            sum_slot_ = tl.zeros([], tl.float32)
+            for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
+                slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
+                slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
+                idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
+                idx__f32 = idx_.to(tl.float32)
+                live__ = (idx__f32 >= 0) & (idx__f32 < past_end)
+                live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
+                scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
+                e_ = tl.where(live___, tl.exp(scores_ - max_slot_), 0.0)
+                sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
+            dscores_base = dscores_ptr + token_at * SPARSE_COUNT
+            softmax_base = softmax_ptr + token_at * SPARSE_COUNT
+            for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
+                slot = slot_tile + tl.arange(0, SLOT_TILE)
+                slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+                slot_real = inside(slot.to(tl.float32), SPARSE_COUNT, SLOT_TILE)
+                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+                idx_f32 = idx.to(tl.float32)
+                live = (idx_f32 >= 0) & (idx_f32 < past_end)
+                live_ = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+                scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
+                e = tl.where(live_, tl.exp(scores - max_slot_), 0.0)
+                y = tl.where(live_, e / sum_slot_, 0.0)
+                p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
+                target = tl.where(live_, p, 0.0)
+                gap = y * sum_slot - target
+                max_slot = tl.maximum(
+                    max_slot, tl.max(tl.where(slot_real, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
+                )
+                tl.store(dscores_base + slot, gap, mask=slot_ok)
+                tl.store(softmax_base + slot, y, mask=slot_ok)
+            w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+            w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+            lift_base = lift_ptr + token_at
+            tl.store(
+                lift_base, 16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30)
             )
-            p = tl.load(p_base + slot_, mask=slot_ok_, other=0.0)
-            target = tl.where(live___, p, 0.0)
-            sum_slot = sum_slot + tl.sum(target, axis=0)
-        sum_slot_ = tl.zeros([], tl.float32)
-        for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
-            slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
-            slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
-            idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
-            idx__f32 = idx_.to(tl.float32)
-            live__ = (idx__f32 >= 0) & (idx__f32 < past_end)
-            live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
-            scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-            e_ = tl.where(live___, tl.exp(scores_ - max_slot_), 0.0)
-            sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
-        dscores_base = dscores_ptr + token_at * SPARSE_COUNT
-        softmax_base = softmax_ptr + token_at * SPARSE_COUNT
-        for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
-            slot = slot_tile + tl.arange(0, SLOT_TILE)
-            slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
-            slot_real = inside(slot.to(tl.float32), SPARSE_COUNT, SLOT_TILE)
-            idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-            idx_f32 = idx.to(tl.float32)
-            live = (idx_f32 >= 0) & (idx_f32 < past_end)
-            live_ = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
-            scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-            e = tl.where(live_, tl.exp(scores - max_slot_), 0.0)
-            y = tl.where(live_, e / sum_slot_, 0.0)
-            p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
-            target = tl.where(live_, p, 0.0)
-            gap = y * sum_slot - target
-            max_slot = tl.maximum(
-                max_slot, tl.max(tl.where(slot_real, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
-            )
-            tl.store(dscores_base + slot, gap, mask=slot_ok)
-            tl.store(softmax_base + slot, y, mask=slot_ok)
-        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
-        w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-        lift_base = lift_ptr + token_at
-        tl.store(
-            lift_base, 16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30)
-        )
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
@@ -1597,6 +1630,7 @@ def dense_gradients(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
                 past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
                 past_length = (
@@ -1607,39 +1641,42 @@ def dense_gradients(
                 visible_base = visible_ptr + token_at
                 visible = tl.load(visible_base)
                 past_end = confine(visible, 0, past_length)
-                past_start = block * PAST_BLOCK
-                head = tl.arange(0, HEAD_BLOCK)
-                head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-                q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-                q = tl.load(
-                    q_base + head[:, None] * INDEX_DIM + dim[None, :],
-                    mask=head_ok[:, None] & dim_ok[None, :],
-                    other=0.0,
-                )
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                a_base = a_ring + slot_of_2 * HEAD_BLOCK * PAST_BLOCK
-                for past_tile in range(0, tl.minimum(past_end - past_start, PAST_BLOCK), PRODUCTS_PAST):
-                    past_local = past_tile + tl.arange(0, PRODUCTS_PAST)
-                    past = past_start + past_local
-                    past_ok = past < past_end
-                    k_base = (
-                        k_ptr
-                        + past_row * k_sequence_stride
-                        + tl.cast(past_begin + past_start + past_tile, tl.int64) * INDEX_DIM
-                    )
-                    k = tl.load(
-                        k_base + tl.arange(0, PRODUCTS_PAST)[:, None] * INDEX_DIM + dim[None, :],
-                        mask=past_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    a = tl.dot(q, tl.trans(k))
-                    tl.store(
-                        a_base + head[:, None] * PAST_BLOCK + past_local[None, :],
-                        a,
-                        mask=head_ok[:, None] & past_ok[None, :],
-                    )
+                has_steps = past_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    past_start = block * PAST_BLOCK
+                    head = tl.arange(0, HEAD_BLOCK)
+                    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+                    if has_steps:
+                        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+                        q = tl.load(
+                            q_base + head[:, None] * INDEX_DIM + dim[None, :],
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                            other=0.0,
+                        )
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        a_base = a_ring + slot_of_2 * HEAD_BLOCK * PAST_BLOCK
+                        for past_tile in range(0, tl.minimum(past_end - past_start, PAST_BLOCK), PRODUCTS_PAST):
+                            past_local = past_tile + tl.arange(0, PRODUCTS_PAST)
+                            past = past_start + past_local
+                            past_ok = past < past_end
+                            k_base = (
+                                k_ptr
+                                + past_row * k_sequence_stride
+                                + tl.cast(past_begin + past_start + past_tile, tl.int64) * INDEX_DIM
+                            )
+                            k = tl.load(
+                                k_base + tl.arange(0, PRODUCTS_PAST)[:, None] * INDEX_DIM + dim[None, :],
+                                mask=past_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            a = tl.dot(q, tl.trans(k))
+                            tl.store(
+                                a_base + head[:, None] * PAST_BLOCK + past_local[None, :],
+                                a,
+                                mask=head_ok[:, None] & past_ok[None, :],
+                            )
                 al.sync_block_set("cube", "vector", 0)  # a ready
             # relu (spec.py:223): vector cores, half of head each
             step = tick
@@ -1652,6 +1689,7 @@ def dense_gradients(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 past_length = (
                     paged_length(past_ends_ptr, 0, keys, sequence)
                     if PAST_PAGED
@@ -1660,43 +1698,46 @@ def dense_gradients(
                 visible_base = visible_ptr + token_at
                 visible = tl.load(visible_base)
                 past_end = confine(visible, 0, past_length)
-                past_start = block * PAST_BLOCK
-                past_local = tl.arange(0, PAST_BLOCK)
-                past = past_start + past_local
-                past_ok = past < past_end
-                past_real = tl.arange(0, PAST_BLOCK).to(tl.float32) < past_end - past_start
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                a_base = a_ring + slot_of_2 * HEAD_BLOCK * PAST_BLOCK
-                w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
-                dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
-                dscores = tl.load(dscores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-                da_base = da_ring + slot_of_2 * HEAD_BLOCK * PAST_BLOCK
-                dw_part_base = dw_part_ring + slot_of_2 * HEAD_BLOCK
-                for head_tile in range(0, HEAD_SHARE, RELU_HEAD):
-                    head = core * HEAD_SHARE + head_tile + tl.arange(0, RELU_HEAD)
-                    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-                    a = tl.load(
-                        a_base + head[:, None] * PAST_BLOCK + past_local[None, :],
-                        mask=head_ok[:, None] & past_ok[None, :],
-                        other=0.0,
-                    )
-                    w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-                    if HAS_LIFT:
-                        lift_base = lift_ptr + token_at
-                        lift = tl.load(lift_base)
-                        chosen = w * lift
-                    else:
-                        chosen = w
-                    da = tl.where(a > 0.0, chosen[:, None] * dscores[None, :], 0.0)
-                    tl.store(
-                        da_base + head[:, None] * PAST_BLOCK + past_local[None, :],
-                        da.to(IO),
-                        mask=head_ok[:, None] & past_ok[None, :],
-                    )
-                    dw_part = tl.sum(
-                        tl.where(past_real[None, :], tl.where(a > 0.0, dscores[None, :] * a, 0.0), 0.0), axis=1
-                    )
-                    tl.store(dw_part_base + head, dw_part, mask=head_ok)
+                has_steps = past_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    past_start = block * PAST_BLOCK
+                    past_local = tl.arange(0, PAST_BLOCK)
+                    past = past_start + past_local
+                    past_ok = past < past_end
+                    past_real = tl.arange(0, PAST_BLOCK).to(tl.float32) < past_end - past_start
+                    if has_steps:
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        a_base = a_ring + slot_of_2 * HEAD_BLOCK * PAST_BLOCK
+                        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+                        dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
+                        dscores = tl.load(dscores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
+                        da_base = da_ring + slot_of_2 * HEAD_BLOCK * PAST_BLOCK
+                        dw_part_base = dw_part_ring + slot_of_2 * HEAD_BLOCK
+                        for head_tile in range(0, HEAD_SHARE, RELU_HEAD):
+                            head = core * HEAD_SHARE + head_tile + tl.arange(0, RELU_HEAD)
+                            head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+                            a = tl.load(
+                                a_base + head[:, None] * PAST_BLOCK + past_local[None, :],
+                                mask=head_ok[:, None] & past_ok[None, :],
+                                other=0.0,
+                            )
+                            w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+                            if HAS_LIFT:
+                                lift_base = lift_ptr + token_at
+                                lift = tl.load(lift_base)
+                                chosen = w * lift
+                            else:
+                                chosen = w
+                            da = tl.where(a > 0.0, chosen[:, None] * dscores[None, :], 0.0)
+                            tl.store(
+                                da_base + head[:, None] * PAST_BLOCK + past_local[None, :],
+                                da.to(IO),
+                                mask=head_ok[:, None] & past_ok[None, :],
+                            )
+                            dw_part = tl.sum(
+                                tl.where(past_real[None, :], tl.where(a > 0.0, dscores[None, :] * a, 0.0), 0.0), axis=1
+                            )
+                            tl.store(dw_part_base + head, dw_part, mask=head_ok)
                 al.sync_block_set("vector", "cube", 1)  # da ready
             # factors (spec.py:226): cube
             step = tick - 1
@@ -1709,6 +1750,7 @@ def dense_gradients(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
                 past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
                 past_length = (
@@ -1719,62 +1761,67 @@ def dense_gradients(
                 visible_base = visible_ptr + token_at
                 visible = tl.load(visible_base)
                 past_end = confine(visible, 0, past_length)
-                past_start = block * PAST_BLOCK
-                head = tl.arange(0, HEAD_BLOCK)
-                head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-                dq_part = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                da_base = da_ring + slot_of_2 * HEAD_BLOCK * PAST_BLOCK
-                for past_tile in range(0, tl.minimum(tl.maximum(past_end - past_start, 1), PAST_BLOCK), FACTORS_PAST):
-                    past_local = past_tile + tl.arange(0, FACTORS_PAST)
-                    past = past_start + past_local
-                    past_ok = past < past_end
-                    da = tl.load(
-                        da_base + head[:, None] * PAST_BLOCK + past_local[None, :],
-                        mask=head_ok[:, None] & past_ok[None, :],
-                        other=0.0,
-                    )
-                    k_base = (
-                        k_ptr
-                        + past_row * k_sequence_stride
-                        + tl.cast(past_begin + past_start + past_tile, tl.int64) * INDEX_DIM
-                    )
-                    k = tl.load(
-                        k_base + tl.arange(0, FACTORS_PAST)[:, None] * INDEX_DIM + dim[None, :],
-                        mask=past_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    dq_part = tl.dot(da, k, dq_part)
-                dq_part_base = dq_part_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                tl.store(
-                    dq_part_base + head[:, None] * DIM_BLOCK + dim[None, :],
-                    dq_part,
-                    mask=head_ok[:, None] & dim_ok[None, :],
-                )
-                q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-                q = tl.load(
-                    q_base + head[:, None] * INDEX_DIM + dim[None, :],
-                    mask=head_ok[:, None] & dim_ok[None, :],
-                    other=0.0,
-                )
-                drows_base = drows_ring + slot_of_2 * PAST_BLOCK * DIM_BLOCK
-                for past_tile in range(0, tl.minimum(past_end - past_start, PAST_BLOCK), FACTORS_PAST):
-                    past_local = past_tile + tl.arange(0, FACTORS_PAST)
-                    past = past_start + past_local
-                    past_ok = past < past_end
-                    da = tl.load(
-                        da_base + head[:, None] * PAST_BLOCK + past_local[None, :],
-                        mask=head_ok[:, None] & past_ok[None, :],
-                        other=0.0,
-                    )
-                    drows = tl.dot(tl.trans(da), q)
-                    tl.store(
-                        drows_base + past_local[:, None] * DIM_BLOCK + dim[None, :],
-                        drows,
-                        mask=past_ok[:, None] & dim_ok[None, :],
-                    )
+                has_steps = past_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    past_start = block * PAST_BLOCK
+                    head = tl.arange(0, HEAD_BLOCK)
+                    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+                    if has_steps:
+                        dq_part = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        da_base = da_ring + slot_of_2 * HEAD_BLOCK * PAST_BLOCK
+                        for past_tile in range(
+                            0, tl.minimum(tl.maximum(past_end - past_start, 1), PAST_BLOCK), FACTORS_PAST
+                        ):
+                            past_local = past_tile + tl.arange(0, FACTORS_PAST)
+                            past = past_start + past_local
+                            past_ok = past < past_end
+                            da = tl.load(
+                                da_base + head[:, None] * PAST_BLOCK + past_local[None, :],
+                                mask=head_ok[:, None] & past_ok[None, :],
+                                other=0.0,
+                            )
+                            k_base = (
+                                k_ptr
+                                + past_row * k_sequence_stride
+                                + tl.cast(past_begin + past_start + past_tile, tl.int64) * INDEX_DIM
+                            )
+                            k = tl.load(
+                                k_base + tl.arange(0, FACTORS_PAST)[:, None] * INDEX_DIM + dim[None, :],
+                                mask=past_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            dq_part = tl.dot(da, k, dq_part)
+                        dq_part_base = dq_part_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                        tl.store(
+                            dq_part_base + head[:, None] * DIM_BLOCK + dim[None, :],
+                            dq_part,
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                        )
+                        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+                        q = tl.load(
+                            q_base + head[:, None] * INDEX_DIM + dim[None, :],
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                            other=0.0,
+                        )
+                        drows_base = drows_ring + slot_of_2 * PAST_BLOCK * DIM_BLOCK
+                        for past_tile in range(0, tl.minimum(past_end - past_start, PAST_BLOCK), FACTORS_PAST):
+                            past_local = past_tile + tl.arange(0, FACTORS_PAST)
+                            past = past_start + past_local
+                            past_ok = past < past_end
+                            da = tl.load(
+                                da_base + head[:, None] * PAST_BLOCK + past_local[None, :],
+                                mask=head_ok[:, None] & past_ok[None, :],
+                                other=0.0,
+                            )
+                            drows = tl.dot(tl.trans(da), q)
+                            tl.store(
+                                drows_base + past_local[:, None] * DIM_BLOCK + dim[None, :],
+                                drows,
+                                mask=past_ok[:, None] & dim_ok[None, :],
+                            )
                 al.sync_block_set("cube", "vector", 2)  # drows ready
             # keys (spec.py:240): vector cores, half of past each
             step = tick - 1
@@ -1787,6 +1834,7 @@ def dense_gradients(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
                 past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
                 past_length = (
@@ -1797,40 +1845,48 @@ def dense_gradients(
                 visible_base = visible_ptr + token_at
                 visible = tl.load(visible_base)
                 past_end = confine(visible, 0, past_length)
-                past_start = block * PAST_BLOCK
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-                past_share = tl.cdiv(tl.minimum(tl.maximum(past_end - past_start, 0), PAST_BLOCK), VECTOR_CORES * 8) * 8
-                past_stop = tl.minimum(past_end, past_start + (core + 1) * past_share)
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                drows_base = drows_ring + slot_of_2 * PAST_BLOCK * DIM_BLOCK
-                for past_tile in range(
-                    0, tl.minimum(past_stop - past_start - core * past_share, PAST_SHARE), KEYS_PAST
-                ):
-                    past_local = core * past_share + past_tile + tl.arange(0, KEYS_PAST)
-                    past = past_start + past_local
-                    past_ok = past < past_stop
-                    drows = tl.load(
-                        drows_base + past_local[:, None] * DIM_BLOCK + dim[None, :],
-                        mask=past_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
+                has_steps = past_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    past_start = block * PAST_BLOCK
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+                    past_share = (
+                        tl.cdiv(tl.minimum(tl.maximum(past_end - past_start, 0), PAST_BLOCK), VECTOR_CORES * 8) * 8
                     )
-                    if HAS_LIFT:
-                        lift_base = lift_ptr + token_at
-                        lift = tl.load(lift_base)
-                        chosen = drows / lift
-                    else:
-                        chosen = drows
-                    dk_base = (
-                        dk_ptr
-                        + (past_row * keys + tl.cast(past_begin + past_start + core * past_share + past_tile, tl.int64))
-                        * INDEX_DIM
-                    )
-                    tl.atomic_add(
-                        dk_base + tl.arange(0, KEYS_PAST)[:, None] * INDEX_DIM + dim[None, :],
-                        chosen * ATOMIC_SHARE,
-                        mask=past_ok[:, None] & dim_ok[None, :],
-                    )
+                    past_stop = tl.minimum(past_end, past_start + (core + 1) * past_share)
+                    if has_steps:
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        drows_base = drows_ring + slot_of_2 * PAST_BLOCK * DIM_BLOCK
+                        for past_tile in range(
+                            0, tl.minimum(past_stop - past_start - core * past_share, PAST_SHARE), KEYS_PAST
+                        ):
+                            past_local = core * past_share + past_tile + tl.arange(0, KEYS_PAST)
+                            past = past_start + past_local
+                            past_ok = past < past_stop
+                            drows = tl.load(
+                                drows_base + past_local[:, None] * DIM_BLOCK + dim[None, :],
+                                mask=past_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            if HAS_LIFT:
+                                lift_base = lift_ptr + token_at
+                                lift = tl.load(lift_base)
+                                chosen = drows / lift
+                            else:
+                                chosen = drows
+                            dk_base = (
+                                dk_ptr
+                                + (
+                                    past_row * keys
+                                    + tl.cast(past_begin + past_start + core * past_share + past_tile, tl.int64)
+                                )
+                                * INDEX_DIM
+                            )
+                            tl.atomic_add(
+                                dk_base + tl.arange(0, KEYS_PAST)[:, None] * INDEX_DIM + dim[None, :],
+                                chosen * ATOMIC_SHARE,
+                                mask=past_ok[:, None] & dim_ok[None, :],
+                            )
             # add (spec.py:242): vector cores, half of head each
             step = tick - 1
             if (step >= 0) & (step < steps):
@@ -1841,6 +1897,7 @@ def dense_gradients(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 past_length = (
                     paged_length(past_ends_ptr, 0, keys, sequence)
                     if PAST_PAGED
@@ -1850,61 +1907,82 @@ def dense_gradients(
                 visible = tl.load(visible_base)
                 past_end = confine(visible, 0, past_length)
                 past_blocks = tl.maximum(tl.cdiv(past_end, PAST_BLOCK), 1)
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
-                dq_sum_previous = dq_sum_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                dq_part_base = dq_part_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                dw_sum_previous = dw_sum_ring + previous_slot_of_2 * HEAD_BLOCK
-                dw_part_base = dw_part_ring + slot_of_2 * HEAD_BLOCK
-                for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
-                    head = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
-                    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-                    if block == 0:
-                        dq_sum = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                has_steps = past_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+                    if has_steps:
+                        previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                        dq_sum_previous = dq_sum_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        dq_part_base = dq_part_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                        dw_sum_previous = dw_sum_ring + previous_slot_of_2 * HEAD_BLOCK
+                        dw_part_base = dw_part_ring + slot_of_2 * HEAD_BLOCK
+                        for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
+                            head = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
+                            head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+                            if block == 0:
+                                dq_sum = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                            else:
+                                dq_sum = tl.load(
+                                    dq_sum_previous + head[:, None] * DIM_BLOCK + dim[None, :],
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                )
+                            dq_part = tl.load(
+                                dq_part_base + head[:, None] * DIM_BLOCK + dim[None, :],
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            dq_sum_next = dq_sum + dq_part
+                            if block == 0:
+                                dw_sum = tl.zeros([ADD_HEAD], tl.float32)
+                            else:
+                                dw_sum = tl.load(dw_sum_previous + head, mask=head_ok, other=0.0)
+                            dw_part = tl.load(dw_part_base + head, mask=head_ok, other=0.0)
+                            dw_sum_next = dw_sum + dw_part
+                            if block < past_blocks - 1:
+                                dq_sum_base = dq_sum_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                                tl.store(
+                                    dq_sum_base + head[:, None] * DIM_BLOCK + dim[None, :],
+                                    dq_sum_next,
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                )
+                                dw_sum_base = dw_sum_ring + slot_of_2 * HEAD_BLOCK
+                                tl.store(dw_sum_base + head, dw_sum_next, mask=head_ok)
+                            if block == past_blocks - 1:
+                                if HAS_LIFT:
+                                    lift_base = lift_ptr + token_at
+                                    lift = tl.load(lift_base)
+                                    chosen = dq_sum_next / lift
+                                else:
+                                    chosen = dq_sum_next
+                                dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
+                                tl.store(
+                                    dq_base + head[:, None] * INDEX_DIM + dim[None, :],
+                                    chosen.to(IO),
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                )
+                                dw_base = dw_ptr + token_at * INDEX_HEADS
+                                tl.store(dw_base + head, dw_sum_next.to(WEIGHT), mask=head_ok)
                     else:
-                        dq_sum = tl.load(
-                            dq_sum_previous + head[:, None] * DIM_BLOCK + dim[None, :],
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                            other=0.0,
-                        )
-                    dq_part = tl.load(
-                        dq_part_base + head[:, None] * DIM_BLOCK + dim[None, :],
-                        mask=head_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    dq_sum_next = dq_sum + dq_part
-                    if block == 0:
-                        dw_sum = tl.zeros([ADD_HEAD], tl.float32)
-                    else:
-                        dw_sum = tl.load(dw_sum_previous + head, mask=head_ok, other=0.0)
-                    dw_part = tl.load(dw_part_base + head, mask=head_ok, other=0.0)
-                    dw_sum_next = dw_sum + dw_part
-                    if block < past_blocks - 1:
-                        dq_sum_base = dq_sum_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                        tl.store(
-                            dq_sum_base + head[:, None] * DIM_BLOCK + dim[None, :],
-                            dq_sum_next,
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                        )
-                        dw_sum_base = dw_sum_ring + slot_of_2 * HEAD_BLOCK
-                        tl.store(dw_sum_base + head, dw_sum_next, mask=head_ok)
-                    if block == past_blocks - 1:
-                        if HAS_LIFT:
-                            lift_base = lift_ptr + token_at
-                            lift = tl.load(lift_base)
-                            chosen = dq_sum_next / lift
-                        else:
-                            chosen = dq_sum_next
                         dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
-                        tl.store(
-                            dq_base + head[:, None] * INDEX_DIM + dim[None, :],
-                            chosen.to(IO),
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                        )
                         dw_base = dw_ptr + token_at * INDEX_HEADS
-                        tl.store(dw_base + head, dw_sum_next.to(WEIGHT), mask=head_ok)
+                        for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
+                            head = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
+                            head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+                            if HAS_LIFT:
+                                lift_base = lift_ptr + token_at
+                                lift = tl.load(lift_base)
+                                chosen = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32) / lift
+                            else:
+                                chosen = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                            tl.store(
+                                dq_base + head[:, None] * INDEX_DIM + dim[None, :],
+                                chosen.to(IO),
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                            )
+                            tl.store(dw_base + head, tl.zeros([ADD_HEAD], tl.float32).to(WEIGHT), mask=head_ok)
             # Each delay takes over the step of the one before it, and the first moves on.
             turn_1, block_1 = turn_0, block_0
             if tick < steps:
@@ -2022,6 +2100,7 @@ def slot_gradients(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
                 past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
                 past_length = (
@@ -2033,47 +2112,52 @@ def slot_gradients(
                 visible = tl.load(visible_base)
                 past_end = confine(visible, 0, past_length)
                 slot_end = confine(visible, 0, SPARSE_COUNT)
-                slot_start = block * SLOT_BLOCK
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-                slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
-                slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
-                idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
-                k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin, tl.int64) * k_past_stride
-                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
-                rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
-                for slot_tile in range(
-                    0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), GATHER_SLOT
-                ):
-                    slot_local = core * slot_share + slot_tile + tl.arange(0, GATHER_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_stop
-                    idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-                    first = slot_start + core * slot_share + slot_tile
-                    if INDEX_DIM % DIM_BLOCK == 0:
-                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
-                        clamped = tl.maximum(tl.minimum(idx, past_end - 1), -past_begin)
-                        rows = tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + dim[None, :])
-                    else:
-                        rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                    for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                        past = tl.load(idx_base + (first + row))
-                        if INDEX_DIM % DIM_BLOCK == 0:
-                            if (past < 0) | (past >= past_end):
-                                data = tl.zeros([1, DIM_BLOCK], IO)
-                                rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                        elif (past >= 0) & (past < past_end):
-                            data = tl.load(
-                                k_base + tl.cast(past, tl.int64) * k_past_stride + dim[None, :],
-                                mask=dim_ok[None, :],
-                                other=0.0,
-                            )
-                            rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                    tl.store(
-                        rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
-                        rows,
-                        mask=slot_ok[:, None] & dim_ok[None, :],
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+                    slot_share = (
+                        tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
                     )
+                    slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
+                    if has_steps:
+                        idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
+                        k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin, tl.int64) * k_past_stride
+                        slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                        rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+                        for slot_tile in range(
+                            0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), GATHER_SLOT
+                        ):
+                            slot_local = core * slot_share + slot_tile + tl.arange(0, GATHER_SLOT)
+                            slot = slot_start + slot_local
+                            slot_ok = slot < slot_stop
+                            idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+                            first = slot_start + core * slot_share + slot_tile
+                            if INDEX_DIM % DIM_BLOCK == 0:
+                                # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                clamped = tl.maximum(tl.minimum(idx, past_end - 1), -past_begin)
+                                rows = tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + dim[None, :])
+                            else:
+                                rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
+                            for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
+                                past = tl.load(idx_base + (first + row))
+                                if INDEX_DIM % DIM_BLOCK == 0:
+                                    if (past < 0) | (past >= past_end):
+                                        data = tl.zeros([1, DIM_BLOCK], IO)
+                                        rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                elif (past >= 0) & (past < past_end):
+                                    data = tl.load(
+                                        k_base + tl.cast(past, tl.int64) * k_past_stride + dim[None, :],
+                                        mask=dim_ok[None, :],
+                                        other=0.0,
+                                    )
+                                    rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                            tl.store(
+                                rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                                rows,
+                                mask=slot_ok[:, None] & dim_ok[None, :],
+                            )
                 al.sync_block_set("vector", "cube", 0)  # rows ready
             # products (spec.py:221): cube
             step = tick - 1
@@ -2086,39 +2170,43 @@ def slot_gradients(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 visible_base = visible_ptr + token_at
                 visible = tl.load(visible_base)
                 slot_end = confine(visible, 0, SPARSE_COUNT)
-                slot_start = block * SLOT_BLOCK
-                head = tl.arange(0, HEAD_BLOCK)
-                head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-                q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-                q = tl.load(
-                    q_base + head[:, None] * INDEX_DIM + dim[None, :],
-                    mask=head_ok[:, None] & dim_ok[None, :],
-                    other=0.0,
-                )
-                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
-                rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                a_base = a_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
-                for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), PRODUCTS_SLOT):
-                    slot_local = slot_tile + tl.arange(0, PRODUCTS_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_end
-                    rows = tl.load(
-                        rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
-                        mask=slot_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    a = tl.dot(q, tl.trans(rows))
-                    tl.store(
-                        a_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        a,
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                    )
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    head = tl.arange(0, HEAD_BLOCK)
+                    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+                    if has_steps:
+                        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+                        q = tl.load(
+                            q_base + head[:, None] * INDEX_DIM + dim[None, :],
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                            other=0.0,
+                        )
+                        slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                        rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        a_base = a_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                        for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), PRODUCTS_SLOT):
+                            slot_local = slot_tile + tl.arange(0, PRODUCTS_SLOT)
+                            slot = slot_start + slot_local
+                            slot_ok = slot < slot_end
+                            rows = tl.load(
+                                rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                                mask=slot_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            a = tl.dot(q, tl.trans(rows))
+                            tl.store(
+                                a_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                a,
+                                mask=head_ok[:, None] & slot_ok[None, :],
+                            )
                 al.sync_block_set("cube", "vector", 1)  # a ready
             # relu (spec.py:223): vector cores, half of head each
             step = tick - 1
@@ -2131,46 +2219,50 @@ def slot_gradients(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 visible_base = visible_ptr + token_at
                 visible = tl.load(visible_base)
                 slot_end = confine(visible, 0, SPARSE_COUNT)
-                slot_start = block * SLOT_BLOCK
-                slot_local = tl.arange(0, SLOT_BLOCK)
-                slot = slot_start + slot_local
-                slot_ok = slot < slot_end
-                slot_real = tl.arange(0, SLOT_BLOCK).to(tl.float32) < slot_end - slot_start
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                a_base = a_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
-                w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
-                dscores_base = dscores_ptr + token_at * SPARSE_COUNT
-                dscores = tl.load(dscores_base + slot, mask=slot_ok, other=0.0)
-                da_base = da_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
-                dw_part_base = dw_part_ring + slot_of_2 * HEAD_BLOCK
-                for head_tile in range(0, HEAD_SHARE, RELU_HEAD):
-                    head = core * HEAD_SHARE + head_tile + tl.arange(0, RELU_HEAD)
-                    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-                    a = tl.load(
-                        a_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                        other=0.0,
-                    )
-                    w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-                    if HAS_LIFT:
-                        lift_base = lift_ptr + token_at
-                        lift = tl.load(lift_base)
-                        chosen = w * lift
-                    else:
-                        chosen = w
-                    da = tl.where(a > 0.0, chosen[:, None] * dscores[None, :], 0.0)
-                    tl.store(
-                        da_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        da.to(IO),
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                    )
-                    dw_part = tl.sum(
-                        tl.where(slot_real[None, :], tl.where(a > 0.0, dscores[None, :] * a, 0.0), 0.0), axis=1
-                    )
-                    tl.store(dw_part_base + head, dw_part, mask=head_ok)
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    slot_local = tl.arange(0, SLOT_BLOCK)
+                    slot = slot_start + slot_local
+                    slot_ok = slot < slot_end
+                    slot_real = tl.arange(0, SLOT_BLOCK).to(tl.float32) < slot_end - slot_start
+                    if has_steps:
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        a_base = a_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+                        dscores_base = dscores_ptr + token_at * SPARSE_COUNT
+                        dscores = tl.load(dscores_base + slot, mask=slot_ok, other=0.0)
+                        da_base = da_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                        dw_part_base = dw_part_ring + slot_of_2 * HEAD_BLOCK
+                        for head_tile in range(0, HEAD_SHARE, RELU_HEAD):
+                            head = core * HEAD_SHARE + head_tile + tl.arange(0, RELU_HEAD)
+                            head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+                            a = tl.load(
+                                a_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                mask=head_ok[:, None] & slot_ok[None, :],
+                                other=0.0,
+                            )
+                            w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+                            if HAS_LIFT:
+                                lift_base = lift_ptr + token_at
+                                lift = tl.load(lift_base)
+                                chosen = w * lift
+                            else:
+                                chosen = w
+                            da = tl.where(a > 0.0, chosen[:, None] * dscores[None, :], 0.0)
+                            tl.store(
+                                da_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                da.to(IO),
+                                mask=head_ok[:, None] & slot_ok[None, :],
+                            )
+                            dw_part = tl.sum(
+                                tl.where(slot_real[None, :], tl.where(a > 0.0, dscores[None, :] * a, 0.0), 0.0), axis=1
+                            )
+                            tl.store(dw_part_base + head, dw_part, mask=head_ok)
                 al.sync_block_set("vector", "cube", 2)  # da ready
             # factors (spec.py:226): cube
             step = tick - 2
@@ -2183,62 +2275,68 @@ def slot_gradients(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 visible_base = visible_ptr + token_at
                 visible = tl.load(visible_base)
                 slot_end = confine(visible, 0, SPARSE_COUNT)
-                slot_start = block * SLOT_BLOCK
-                head = tl.arange(0, HEAD_BLOCK)
-                head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-                dq_part = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                da_base = da_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
-                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
-                rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
-                for slot_tile in range(0, tl.minimum(tl.maximum(slot_end - slot_start, 1), SLOT_BLOCK), FACTORS_SLOT):
-                    slot_local = slot_tile + tl.arange(0, FACTORS_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_end
-                    da = tl.load(
-                        da_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                        other=0.0,
-                    )
-                    rows = tl.load(
-                        rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
-                        mask=slot_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    dq_part = tl.dot(da, rows, dq_part)
-                dq_part_base = dq_part_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                tl.store(
-                    dq_part_base + head[:, None] * DIM_BLOCK + dim[None, :],
-                    dq_part,
-                    mask=head_ok[:, None] & dim_ok[None, :],
-                )
-                q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-                q = tl.load(
-                    q_base + head[:, None] * INDEX_DIM + dim[None, :],
-                    mask=head_ok[:, None] & dim_ok[None, :],
-                    other=0.0,
-                )
-                drows_base = drows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
-                for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), FACTORS_SLOT):
-                    slot_local = slot_tile + tl.arange(0, FACTORS_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_end
-                    da = tl.load(
-                        da_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                        other=0.0,
-                    )
-                    drows = tl.dot(tl.trans(da), q)
-                    tl.store(
-                        drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
-                        drows,
-                        mask=slot_ok[:, None] & dim_ok[None, :],
-                    )
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    head = tl.arange(0, HEAD_BLOCK)
+                    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+                    if has_steps:
+                        dq_part = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        da_base = da_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                        slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                        rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+                        for slot_tile in range(
+                            0, tl.minimum(tl.maximum(slot_end - slot_start, 1), SLOT_BLOCK), FACTORS_SLOT
+                        ):
+                            slot_local = slot_tile + tl.arange(0, FACTORS_SLOT)
+                            slot = slot_start + slot_local
+                            slot_ok = slot < slot_end
+                            da = tl.load(
+                                da_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                mask=head_ok[:, None] & slot_ok[None, :],
+                                other=0.0,
+                            )
+                            rows = tl.load(
+                                rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                                mask=slot_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            dq_part = tl.dot(da, rows, dq_part)
+                        dq_part_base = dq_part_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                        tl.store(
+                            dq_part_base + head[:, None] * DIM_BLOCK + dim[None, :],
+                            dq_part,
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                        )
+                        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+                        q = tl.load(
+                            q_base + head[:, None] * INDEX_DIM + dim[None, :],
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                            other=0.0,
+                        )
+                        drows_base = drows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
+                        for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), FACTORS_SLOT):
+                            slot_local = slot_tile + tl.arange(0, FACTORS_SLOT)
+                            slot = slot_start + slot_local
+                            slot_ok = slot < slot_end
+                            da = tl.load(
+                                da_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                mask=head_ok[:, None] & slot_ok[None, :],
+                                other=0.0,
+                            )
+                            drows = tl.dot(tl.trans(da), q)
+                            tl.store(
+                                drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                                drows,
+                                mask=slot_ok[:, None] & dim_ok[None, :],
+                            )
                 al.sync_block_set("cube", "vector", 3)  # drows ready
             # keys (spec.py:261): vector cores, half of slot each
             step = tick - 2
@@ -2251,6 +2349,7 @@ def slot_gradients(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
                 past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
                 past_length = (
@@ -2262,45 +2361,50 @@ def slot_gradients(
                 visible = tl.load(visible_base)
                 past_end = confine(visible, 0, past_length)
                 slot_end = confine(visible, 0, SPARSE_COUNT)
-                slot_start = block * SLOT_BLOCK
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-                slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
-                slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                drows_base = drows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
-                idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
-                dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM
-                for slot_tile in range(
-                    0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), KEYS_SLOT
-                ):
-                    slot_local = core * slot_share + slot_tile + tl.arange(0, KEYS_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_stop
-                    drows = tl.load(
-                        drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
-                        mask=slot_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+                    slot_share = (
+                        tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
                     )
-                    if HAS_LIFT:
-                        lift_base = lift_ptr + token_at
-                        lift = tl.load(lift_base)
-                        chosen = drows / lift
-                    else:
-                        chosen = drows
-                    addend = chosen * ATOMIC_SHARE
-                    first = slot_start + core * slot_share + slot_tile
-                    for row in range(tl.minimum(KEYS_SLOT, slot_stop - first)):
-                        past = tl.load(idx_base + (first + row))
-                        # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
-                        named = (past >= 0) & (past < past_end)
-                        past = tl.where(named, past, 0)
-                        data = al.extract_slice(addend, (row, 0), (1, DIM_BLOCK), (1, 1))
-                        tl.atomic_add(
-                            dk_base + tl.cast(past, tl.int64) * INDEX_DIM + dim[None, :],
-                            data,
-                            mask=dim[None, :] < tl.where(named, INDEX_DIM, 0),
-                        )
+                    slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
+                    if has_steps:
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        drows_base = drows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
+                        idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
+                        dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM
+                        for slot_tile in range(
+                            0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), KEYS_SLOT
+                        ):
+                            slot_local = core * slot_share + slot_tile + tl.arange(0, KEYS_SLOT)
+                            slot = slot_start + slot_local
+                            slot_ok = slot < slot_stop
+                            drows = tl.load(
+                                drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                                mask=slot_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            if HAS_LIFT:
+                                lift_base = lift_ptr + token_at
+                                lift = tl.load(lift_base)
+                                chosen = drows / lift
+                            else:
+                                chosen = drows
+                            addend = chosen * ATOMIC_SHARE
+                            first = slot_start + core * slot_share + slot_tile
+                            for row in range(tl.minimum(KEYS_SLOT, slot_stop - first)):
+                                past = tl.load(idx_base + (first + row))
+                                # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
+                                named = (past >= 0) & (past < past_end)
+                                past = tl.where(named, past, 0)
+                                data = al.extract_slice(addend, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                tl.atomic_add(
+                                    dk_base + tl.cast(past, tl.int64) * INDEX_DIM + dim[None, :],
+                                    data,
+                                    mask=dim[None, :] < tl.where(named, INDEX_DIM, 0),
+                                )
             # add (spec.py:263): vector cores, half of head each
             step = tick - 2
             if (step >= 0) & (step < steps):
@@ -2311,67 +2415,91 @@ def slot_gradients(
                 token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
                 visible_base = visible_ptr + token_at
                 visible = tl.load(visible_base)
                 slot_end = confine(visible, 0, SPARSE_COUNT)
                 slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
-                dq_sum_previous = dq_sum_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                dq_part_base = dq_part_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                dw_sum_previous = dw_sum_ring + previous_slot_of_2 * HEAD_BLOCK
-                dw_part_base = dw_part_ring + slot_of_2 * HEAD_BLOCK
-                for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
-                    head = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
-                    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-                    if block == 0:
-                        dq_sum = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+                    if has_steps:
+                        previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                        dq_sum_previous = dq_sum_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        dq_part_base = dq_part_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                        dw_sum_previous = dw_sum_ring + previous_slot_of_2 * HEAD_BLOCK
+                        dw_part_base = dw_part_ring + slot_of_2 * HEAD_BLOCK
+                        for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
+                            head = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
+                            head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+                            if block == 0:
+                                dq_sum = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                            else:
+                                dq_sum = tl.load(
+                                    dq_sum_previous + head[:, None] * DIM_BLOCK + dim[None, :],
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                )
+                            dq_part = tl.load(
+                                dq_part_base + head[:, None] * DIM_BLOCK + dim[None, :],
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            dq_sum_next = dq_sum + dq_part
+                            if block == 0:
+                                dw_sum = tl.zeros([ADD_HEAD], tl.float32)
+                            else:
+                                dw_sum = tl.load(dw_sum_previous + head, mask=head_ok, other=0.0)
+                            dw_part = tl.load(dw_part_base + head, mask=head_ok, other=0.0)
+                            dw_sum_next = dw_sum + dw_part
+                            if block < slot_blocks - 1:
+                                dq_sum_base = dq_sum_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                                tl.store(
+                                    dq_sum_base + head[:, None] * DIM_BLOCK + dim[None, :],
+                                    dq_sum_next,
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                )
+                                dw_sum_base = dw_sum_ring + slot_of_2 * HEAD_BLOCK
+                                tl.store(dw_sum_base + head, dw_sum_next, mask=head_ok)
+                            if block == slot_blocks - 1:
+                                if HAS_LIFT:
+                                    lift_base = lift_ptr + token_at
+                                    lift = tl.load(lift_base)
+                                    chosen = dq_sum_next / lift
+                                else:
+                                    chosen = dq_sum_next
+                                dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
+                                tl.store(
+                                    dq_base + head[:, None] * INDEX_DIM + dim[None, :],
+                                    chosen.to(IO),
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                )
+                                dw_base = dw_ptr + token_at * INDEX_HEADS
+                                tl.store(dw_base + head, dw_sum_next.to(WEIGHT), mask=head_ok)
+                                dw_f32_base = dw_f32_ptr + token_at * INDEX_HEADS
+                                tl.store(dw_f32_base + head, dw_sum_next, mask=head_ok)
                     else:
-                        dq_sum = tl.load(
-                            dq_sum_previous + head[:, None] * DIM_BLOCK + dim[None, :],
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                            other=0.0,
-                        )
-                    dq_part = tl.load(
-                        dq_part_base + head[:, None] * DIM_BLOCK + dim[None, :],
-                        mask=head_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    dq_sum_next = dq_sum + dq_part
-                    if block == 0:
-                        dw_sum = tl.zeros([ADD_HEAD], tl.float32)
-                    else:
-                        dw_sum = tl.load(dw_sum_previous + head, mask=head_ok, other=0.0)
-                    dw_part = tl.load(dw_part_base + head, mask=head_ok, other=0.0)
-                    dw_sum_next = dw_sum + dw_part
-                    if block < slot_blocks - 1:
-                        dq_sum_base = dq_sum_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                        tl.store(
-                            dq_sum_base + head[:, None] * DIM_BLOCK + dim[None, :],
-                            dq_sum_next,
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                        )
-                        dw_sum_base = dw_sum_ring + slot_of_2 * HEAD_BLOCK
-                        tl.store(dw_sum_base + head, dw_sum_next, mask=head_ok)
-                    if block == slot_blocks - 1:
-                        if HAS_LIFT:
-                            lift_base = lift_ptr + token_at
-                            lift = tl.load(lift_base)
-                            chosen = dq_sum_next / lift
-                        else:
-                            chosen = dq_sum_next
                         dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
-                        tl.store(
-                            dq_base + head[:, None] * INDEX_DIM + dim[None, :],
-                            chosen.to(IO),
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                        )
                         dw_base = dw_ptr + token_at * INDEX_HEADS
-                        tl.store(dw_base + head, dw_sum_next.to(WEIGHT), mask=head_ok)
                         dw_f32_base = dw_f32_ptr + token_at * INDEX_HEADS
-                        tl.store(dw_f32_base + head, dw_sum_next, mask=head_ok)
+                        for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
+                            head = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
+                            head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+                            if HAS_LIFT:
+                                lift_base = lift_ptr + token_at
+                                lift = tl.load(lift_base)
+                                chosen = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32) / lift
+                            else:
+                                chosen = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                            tl.store(
+                                dq_base + head[:, None] * INDEX_DIM + dim[None, :],
+                                chosen.to(IO),
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                            )
+                            tl.store(dw_base + head, tl.zeros([ADD_HEAD], tl.float32).to(WEIGHT), mask=head_ok)
+                            tl.store(dw_f32_base + head, tl.zeros([ADD_HEAD], tl.float32), mask=head_ok)
             # Each delay takes over the step of the one before it, and the first moves on.
             turn_2, block_2 = turn_1, block_1
             turn_1, block_1 = turn_0, block_0
@@ -2403,6 +2531,7 @@ def scale_keys(
     batch_size,
     keys,
     INDEX_DIM: tl.constexpr,
+    PAST_PAGED: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     PAST_BLOCK: tl.constexpr,
 ):
@@ -2412,10 +2541,14 @@ def scale_keys(
         past_start = find_block(past_ends_ptr, 0, keys, sequence, task, PAST_BLOCK) * PAST_BLOCK
         past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
         past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-        past_end = covered_length(past_ends_ptr, 0, keys, sequence, batch_size)
-        if past_start < past_end:
+        past_length = (
+            paged_length(past_ends_ptr, 0, keys, sequence)
+            if PAST_PAGED
+            else sequence_length(past_ends_ptr, 0, keys, sequence)
+        )
+        if past_start < past_length:
             past = past_start + tl.arange(0, PAST_BLOCK)
-            past_ok = past < past_end
+            past_ok = past < past_length
             dim = tl.arange(0, DIM_BLOCK)
             dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
             sums_base = sums_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
@@ -2461,26 +2594,28 @@ def scale_queries(
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
-        head = head_start + tl.arange(0, HEAD_BLOCK)
-        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-        dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
-        dq = tl.load(
-            dq_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        ).to(tl.float32)
-        factor = tl.load(factor_ptr)
-        dq_scaled_base = dq_scaled_ptr + token_at * INDEX_HEADS * INDEX_DIM
-        # scale (spec.py:290)
-        tl.store(
-            dq_scaled_base + head[:, None] * INDEX_DIM + dim[None, :],
-            (dq * factor).to(IO),
-            mask=head_ok[:, None] & dim_ok[None, :],
-        )
-        dw_base = dw_ptr + token_at * INDEX_HEADS
-        dw = tl.load(dw_base + head, mask=head_ok, other=0.0).to(tl.float32)
-        dw_scaled_base = dw_scaled_ptr + token_at * INDEX_HEADS
-        tl.store(dw_scaled_base + head, (dw * factor).to(WEIGHT), mask=head_ok)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        if in_sequence(token_ends_ptr, token, token_length):
+            head = head_start + tl.arange(0, HEAD_BLOCK)
+            head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+            dim = tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+            dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
+            dq = tl.load(
+                dq_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+            ).to(tl.float32)
+            factor = tl.load(factor_ptr)
+            dq_scaled_base = dq_scaled_ptr + token_at * INDEX_HEADS * INDEX_DIM
+            # scale (spec.py:290)
+            tl.store(
+                dq_scaled_base + head[:, None] * INDEX_DIM + dim[None, :],
+                (dq * factor).to(IO),
+                mask=head_ok[:, None] & dim_ok[None, :],
+            )
+            dw_base = dw_ptr + token_at * INDEX_HEADS
+            dw = tl.load(dw_base + head, mask=head_ok, other=0.0).to(tl.float32)
+            dw_scaled_base = dw_scaled_ptr + token_at * INDEX_HEADS
+            tl.store(dw_scaled_base + head, (dw * factor).to(WEIGHT), mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "keys"])
@@ -2492,6 +2627,7 @@ def to_io_sequence_past_dim(
     batch_size,
     keys,
     INDEX_DIM: tl.constexpr,
+    PAST_PAGED: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     PAST_BLOCK: tl.constexpr,
 ):
@@ -2504,10 +2640,14 @@ def to_io_sequence_past_dim(
         dim_start = task % DIM_BLOCKS * DIM_BLOCK
         past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
         past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-        past_end = covered_length(past_ends_ptr, 0, keys, sequence, batch_size)
-        if past_start < past_end:
+        past_length = (
+            paged_length(past_ends_ptr, 0, keys, sequence)
+            if PAST_PAGED
+            else sequence_length(past_ends_ptr, 0, keys, sequence)
+        )
+        if past_start < past_length:
             past = past_start + tl.arange(0, PAST_BLOCK)
-            past_ok = past < past_end
+            past_ok = past < past_length
             dim = dim_start + tl.arange(0, DIM_BLOCK)
             dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
             x_base = x_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM

@@ -12,9 +12,9 @@ from ..primitives import (
     inside,
 )
 from ..ragged import (
-    covered_length,
     find_block,
     find_sequence,
+    in_sequence,
     paged_length,
     sequence_begin,
     sequence_length,
@@ -54,38 +54,39 @@ def count_visible(
         if PAST_PAGED
         else sequence_length(past_ends_ptr, 0, keys, sequence)
     )
-    if HAS_USED_Q:
-        used_q_base = used_q_ptr + sequence
-        used_q = tl.load(used_q_base)
-        queries = tl.minimum(tl.maximum(tl.cast(used_q, tl.int64), 0), tl.cast(token_length, tl.int64))
-    else:
-        queries = tl.cast(token_length, tl.int64)
-    if HAS_USED_K:
-        used_k_base = used_k_ptr + sequence
-        used_k = tl.load(used_k_base)
-        keys_ = tl.minimum(tl.maximum(tl.cast(used_k, tl.int64), 0), tl.cast(past_length, tl.int64))
-    else:
-        keys_ = tl.cast(past_length, tl.int64)
-    if HAS_RESIDUAL:
-        residual_base = residual_ptr + sequence
-        residual = tl.load(residual_base)
-        left_over = tl.cast(residual, tl.int64)
-    else:
-        left_over = 0
-    passed = keys_ * ratio + left_over - queries + token + 1
-    visible_base = visible_ptr + token_at
-    # mask (spec.py:31)
-    tl.store(
-        visible_base,
-        tl.cast(
-            tl.where(
-                token < queries,
-                tl.where(mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_), keys_),
-                0,
+    if in_sequence(token_ends_ptr, token, token_length):
+        if HAS_USED_Q:
+            used_q_base = used_q_ptr + sequence
+            used_q = tl.load(used_q_base)
+            queries = tl.minimum(tl.maximum(tl.cast(used_q, tl.int64), 0), tl.cast(token_length, tl.int64))
+        else:
+            queries = tl.cast(token_length, tl.int64)
+        if HAS_USED_K:
+            used_k_base = used_k_ptr + sequence
+            used_k = tl.load(used_k_base)
+            keys_ = tl.minimum(tl.maximum(tl.cast(used_k, tl.int64), 0), tl.cast(past_length, tl.int64))
+        else:
+            keys_ = tl.cast(past_length, tl.int64)
+        if HAS_RESIDUAL:
+            residual_base = residual_ptr + sequence
+            residual = tl.load(residual_base)
+            left_over = tl.cast(residual, tl.int64)
+        else:
+            left_over = 0
+        passed = keys_ * ratio + left_over - queries + token + 1
+        visible_base = visible_ptr + token_at
+        # mask (spec.py:31)
+        tl.store(
+            visible_base,
+            tl.cast(
+                tl.where(
+                    token < queries,
+                    tl.where(mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_), keys_),
+                    0,
+                ),
+                tl.int32,
             ),
-            tl.int32,
-        ),
-    )
+        )
 
 
 @mended
@@ -124,7 +125,7 @@ def dense_scores(
     token_start = find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-    token_end = covered_length(token_ends_ptr, token_origin, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
     past_length = (
@@ -136,13 +137,13 @@ def dense_scores(
     visible_max = tl.max(
         tl.load(
             visible_base + (token_start + tl.arange(0, TOKEN_BLOCK)).to(tl.int64),
-            mask=tl.arange(0, TOKEN_BLOCK) < token_end - token_start,
+            mask=tl.arange(0, TOKEN_BLOCK) < token_length - token_start,
             other=0,
         )
     )
     past_end = confine(visible_max, 0, past_length)
     past_start = task % past_blocks * PAST_BLOCK
-    if (token_start < token_end) & (past_start < past_end):
+    if (token_start < token_length) & (past_start < past_end):
         past = past_start + tl.arange(0, PAST_BLOCK)
         past_ok = past < past_end
         dim = tl.arange(0, DIM_BLOCK)
@@ -167,7 +168,7 @@ def dense_scores(
                 mask=past_ok[:, None] & dim_ok[None, :],
                 other=0.0,
             )
-        for token_tile in tl.range(0, tl.minimum(token_end - token_start, TOKEN_BLOCK), num_stages=STAGES):
+        for token_tile in tl.range(0, tl.minimum(token_length - token_start, TOKEN_BLOCK), num_stages=STAGES):
             token = tl.cast(token_start + token_tile, tl.int64)
             q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * INDEX_HEADS * INDEX_DIM
             q = tl.load(
@@ -224,6 +225,7 @@ def slot_scores(
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
     past_length = (
@@ -236,34 +238,39 @@ def slot_scores(
     past_end = confine(visible, 0, past_length)
     slot_end = confine(visible, 0, SPARSE_COUNT)
     slot_blocks = tl.cdiv(slot_end, SLOT_BLOCK)
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-    head = tl.arange(0, HEAD_BLOCK)
-    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-    idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
-    k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin, tl.int64) * k_past_stride
-    q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-    q = tl.load(q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
-    w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
-    w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-    scores_base = scores_ptr + token_at * SPARSE_COUNT
-    for step in range(slot_blocks):
-        slot_start = step * SLOT_BLOCK
-        slot = slot_start + tl.arange(0, SLOT_BLOCK)
-        slot_ok = slot < slot_end
-        idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-        live = (idx >= 0) & (idx < past_end)
-        # gather (spec.py:68)
-        rows = tl.load(
-            k_base + idx.to(tl.int64)[:, None] * k_past_stride + dim[None, :],
-            mask=live[:, None] & dim_ok[None, :],
-            other=0.0,
+    if in_sequence(token_ends_ptr, token, token_length):
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+        head = tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+        idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
+        k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin, tl.int64) * k_past_stride
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+        q = tl.load(
+            q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
         )
-        # products (spec.py:42)
-        a = tl.dot(rows, tl.trans(q))
-        # weigh (spec.py:44)
-        total = tl.sum(tl.where(head_ok[None, :], tl.maximum(a, 0.0, tl.PropagateNan.ALL) * w[None, :], 0.0), axis=1)
-        tl.store(scores_base + slot, total, mask=slot_ok)
+        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+        w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+        scores_base = scores_ptr + token_at * SPARSE_COUNT
+        for step in range(slot_blocks):
+            slot_start = step * SLOT_BLOCK
+            slot = slot_start + tl.arange(0, SLOT_BLOCK)
+            slot_ok = slot < slot_end
+            idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+            live = (idx >= 0) & (idx < past_end)
+            # gather (spec.py:68)
+            rows = tl.load(
+                k_base + idx.to(tl.int64)[:, None] * k_past_stride + dim[None, :],
+                mask=live[:, None] & dim_ok[None, :],
+                other=0.0,
+            )
+            # products (spec.py:42)
+            a = tl.dot(rows, tl.trans(q))
+            # weigh (spec.py:44)
+            total = tl.sum(
+                tl.where(head_ok[None, :], tl.maximum(a, 0.0, tl.PropagateNan.ALL) * w[None, :], 0.0), axis=1
+            )
+            tl.store(scores_base + slot, total, mask=slot_ok)
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
@@ -287,6 +294,7 @@ def statistics(
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_length = (
         paged_length(past_ends_ptr, 0, keys, sequence)
         if PAST_PAGED
@@ -296,25 +304,26 @@ def statistics(
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
     past_blocks = tl.cdiv(past_end, PAST_BLOCK)
-    top = tl.full([], float("-inf"), tl.float32)
-    so_far = tl.zeros([], tl.float32)
-    for step in range(past_blocks):
-        past_start = step * PAST_BLOCK
-        past = past_start + tl.arange(0, PAST_BLOCK)
-        past_ok = past < past_end
-        scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
-        scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-        # add (spec.py:93)
-        peak = tl.maximum(top, tl.max(tl.where(past_ok, scores, float("-inf")), axis=0), tl.PropagateNan.ALL)
-        so_far_next = so_far * tl.exp2((top - peak) * LOG2E) + tl.sum(
-            tl.where(past_ok, tl.exp2((scores - peak) * LOG2E), 0.0), axis=0
-        )
-        top, so_far = peak, so_far_next
-    greatest_base = greatest_ptr + token_at
-    # finish (spec.py:96)
-    tl.store(greatest_base, top)
-    total_base = total_ptr + token_at
-    tl.store(total_base, so_far)
+    if in_sequence(token_ends_ptr, token, token_length):
+        top = tl.full([], float("-inf"), tl.float32)
+        so_far = tl.zeros([], tl.float32)
+        for step in range(past_blocks):
+            past_start = step * PAST_BLOCK
+            past = past_start + tl.arange(0, PAST_BLOCK)
+            past_ok = past < past_end
+            scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
+            scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
+            # add (spec.py:93)
+            peak = tl.maximum(top, tl.max(tl.where(past_ok, scores, float("-inf")), axis=0), tl.PropagateNan.ALL)
+            so_far_next = so_far * tl.exp2((top - peak) * LOG2E) + tl.sum(
+                tl.where(past_ok, tl.exp2((scores - peak) * LOG2E), 0.0), axis=0
+            )
+            top, so_far = peak, so_far_next
+        greatest_base = greatest_ptr + token_at
+        # finish (spec.py:96)
+        tl.store(greatest_base, top)
+        total_base = total_ptr + token_at
+        tl.store(total_base, so_far)
 
 
 @mended
@@ -362,7 +371,7 @@ def dense_targets(
     token_start = find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-    token_end = covered_length(token_ends_ptr, token_origin, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
     past_length = (
@@ -374,15 +383,15 @@ def dense_targets(
     visible_max = tl.max(
         tl.load(
             visible_base + (token_start + tl.arange(0, TOKEN_BLOCK)).to(tl.int64),
-            mask=tl.arange(0, TOKEN_BLOCK) < token_end - token_start,
+            mask=tl.arange(0, TOKEN_BLOCK) < token_length - token_start,
             other=0,
         )
     )
     past_end = confine(visible_max, 0, past_length)
     past_start = task % past_blocks * PAST_BLOCK
-    if (token_start < token_end) & (past_start < past_end):
+    if (token_start < token_length) & (past_start < past_end):
         token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < token_end
+        token_ok = token < token_length
         past = past_start + tl.arange(0, PAST_BLOCK)
         past_ok = past < past_end
         width = tl.arange(0, WIDTH_BLOCK)
@@ -525,6 +534,7 @@ def slot_targets(
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
     past_length = (
@@ -537,7 +547,7 @@ def slot_targets(
     past_end = confine(visible, 0, past_length)
     slot_end = confine(visible, 0, SPARSE_COUNT)
     slot_start = task % SLOT_BLOCKS * SLOT_BLOCK
-    if slot_start < slot_end:
+    if (slot_start < slot_end) & (in_sequence(token_ends_ptr, token, token_length)):
         slot = slot_start + tl.arange(0, SLOT_BLOCK)
         slot_ok = slot < slot_end
         sparse_head = tl.arange(0, SPARSE_HEAD_BLOCK)
@@ -640,6 +650,7 @@ def dense_loss(
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_length = (
         paged_length(past_ends_ptr, 0, keys, sequence)
         if PAST_PAGED
@@ -649,47 +660,52 @@ def dense_loss(
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
     past_blocks = tl.cdiv(past_end, PAST_BLOCK)
-    head = tl.arange(0, HEAD_BLOCK)
-    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-    row_loss = tl.zeros([], tl.float32)
-    most = tl.zeros([], tl.float32)
-    greatest_base = greatest_ptr + token_row * greatest_sequence_stride + (token_begin + token) * greatest_token_stride
-    greatest = tl.load(greatest_base)
-    total_base = total_ptr + token_row * total_sequence_stride + (token_begin + token) * total_token_stride
-    total = tl.load(total_base)
-    for step in range(past_blocks):
-        past_start = step * PAST_BLOCK
-        past = past_start + tl.arange(0, PAST_BLOCK)
-        past_ok = past < past_end
-        scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
-        scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-        # compare (spec.py:160)
-        y = tl.exp2((scores - greatest) * LOG2E) / total
-        p_base = p_ptr + token_at * keys + tl.cast(past_start, tl.int64)
-        p = tl.load(p_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-        gap = y - p
-        dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
-        tl.store(dscores_base + tl.arange(0, PAST_BLOCK), gap, mask=past_ok)
-        row_loss_next = row_loss + tl.sum(
-            tl.where(
-                past_ok,
-                p
-                * (
-                    tl.log(tl.maximum(p, 1e-08, tl.PropagateNan.ALL))
-                    - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))
-                ),
-                0.0,
-            ),
-            axis=0,
+    if in_sequence(token_ends_ptr, token, token_length):
+        head = tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+        row_loss = tl.zeros([], tl.float32)
+        most = tl.zeros([], tl.float32)
+        greatest_base = (
+            greatest_ptr + token_row * greatest_sequence_stride + (token_begin + token) * greatest_token_stride
         )
-        most_next = tl.maximum(most, tl.max(tl.where(past_ok, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL)
-        row_loss, most = row_loss_next, most_next
-    w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
-    w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-    lift_base = lift_ptr + token_at
-    # finish (spec.py:165)
-    tl.store(lift_base, 16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * most + 1e-30))
-    tl.atomic_add(loss_ptr, row_loss, sem="relaxed")
+        greatest = tl.load(greatest_base)
+        total_base = total_ptr + token_row * total_sequence_stride + (token_begin + token) * total_token_stride
+        total = tl.load(total_base)
+        for step in range(past_blocks):
+            past_start = step * PAST_BLOCK
+            past = past_start + tl.arange(0, PAST_BLOCK)
+            past_ok = past < past_end
+            scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
+            scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
+            # compare (spec.py:160)
+            y = tl.exp2((scores - greatest) * LOG2E) / total
+            p_base = p_ptr + token_at * keys + tl.cast(past_start, tl.int64)
+            p = tl.load(p_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
+            gap = y - p
+            dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
+            tl.store(dscores_base + tl.arange(0, PAST_BLOCK), gap, mask=past_ok)
+            row_loss_next = row_loss + tl.sum(
+                tl.where(
+                    past_ok,
+                    p
+                    * (
+                        tl.log(tl.maximum(p, 1e-08, tl.PropagateNan.ALL))
+                        - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))
+                    ),
+                    0.0,
+                ),
+                axis=0,
+            )
+            most_next = tl.maximum(
+                most, tl.max(tl.where(past_ok, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
+            )
+            row_loss, most = row_loss_next, most_next
+        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+        w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+        lift_base = lift_ptr + token_at
+        # finish (spec.py:165)
+        tl.store(lift_base, 16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * most + 1e-30))
+        tl.atomic_add(loss_ptr, row_loss, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
@@ -724,6 +740,7 @@ def slot_loss(
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_length = (
         paged_length(past_ends_ptr, 0, keys, sequence)
         if PAST_PAGED
@@ -732,61 +749,62 @@ def slot_loss(
     visible_base = visible_ptr + token_at
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
-    head = tl.arange(0, HEAD_BLOCK)
-    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-    # compare (spec.py:183)
-    max_slot = tl.full([], float("-inf"), tl.float32)
-    sum_slot = tl.zeros([], tl.float32)
-    idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
-    scores_base = scores_ptr + token_at * SPARSE_COUNT
-    max_slot_ = tl.full([], float("-inf"), tl.float32)
-    for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
-        slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
-        slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
-        idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
-        live__ = (idx_ >= 0) & (idx_ < past_end)
-        live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
-        scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-        max_slot_ = tl.maximum(
-            max_slot_, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
-        )
-    sum_slot_ = tl.zeros([], tl.float32)
-    for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
-        slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
-        slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
-        idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
-        live__ = (idx_ >= 0) & (idx_ < past_end)
-        live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
-        scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-        e_ = tl.where(live___, tl.exp2((scores_ - max_slot_) * LOG2E), 0.0)
-        sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
-    p_base = p_ptr + token_at * SPARSE_COUNT
-    dscores_base = dscores_ptr + token_at * SPARSE_COUNT
-    for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
-        slot = slot_tile + tl.arange(0, SLOT_TILE)
-        slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
-        idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-        live = (idx >= 0) & (idx < past_end)
-        live_ = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
-        scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-        e = tl.where(live_, tl.exp2((scores - max_slot_) * LOG2E), 0.0)
-        y = tl.where(live_, e / sum_slot_, 0.0)
-        p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
-        gap = tl.where(live_, y - p, 0.0)
-        max_slot = tl.maximum(
-            max_slot, tl.max(tl.where(slot_ok, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
-        )
-        floored = tl.maximum(p, 1e-08, tl.PropagateNan.ALL)
-        sum_slot = sum_slot + tl.sum(
-            tl.where(live_, floored * (tl.log(floored) - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))), 0.0),
-            axis=0,
-        )
-        tl.store(dscores_base + slot, gap, mask=slot_ok)
-    w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
-    w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-    lift_base = lift_ptr + token_at
-    tl.store(lift_base, 16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30))
-    tl.atomic_add(loss_ptr, sum_slot, sem="relaxed")
+    if in_sequence(token_ends_ptr, token, token_length):
+        head = tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+        # compare (spec.py:183)
+        max_slot = tl.full([], float("-inf"), tl.float32)
+        sum_slot = tl.zeros([], tl.float32)
+        idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
+        scores_base = scores_ptr + token_at * SPARSE_COUNT
+        max_slot_ = tl.full([], float("-inf"), tl.float32)
+        for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
+            slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
+            slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
+            idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
+            live__ = (idx_ >= 0) & (idx_ < past_end)
+            live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
+            scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
+            max_slot_ = tl.maximum(
+                max_slot_, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
+            )
+        sum_slot_ = tl.zeros([], tl.float32)
+        for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
+            slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
+            slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
+            idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
+            live__ = (idx_ >= 0) & (idx_ < past_end)
+            live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
+            scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
+            e_ = tl.where(live___, tl.exp2((scores_ - max_slot_) * LOG2E), 0.0)
+            sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
+        p_base = p_ptr + token_at * SPARSE_COUNT
+        dscores_base = dscores_ptr + token_at * SPARSE_COUNT
+        for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
+            slot = slot_tile + tl.arange(0, SLOT_TILE)
+            slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+            idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+            live = (idx >= 0) & (idx < past_end)
+            live_ = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+            scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
+            e = tl.where(live_, tl.exp2((scores - max_slot_) * LOG2E), 0.0)
+            y = tl.where(live_, e / sum_slot_, 0.0)
+            p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
+            gap = tl.where(live_, y - p, 0.0)
+            max_slot = tl.maximum(
+                max_slot, tl.max(tl.where(slot_ok, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
+            )
+            floored = tl.maximum(p, 1e-08, tl.PropagateNan.ALL)
+            sum_slot = sum_slot + tl.sum(
+                tl.where(live_, floored * (tl.log(floored) - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))), 0.0),
+                axis=0,
+            )
+            tl.store(dscores_base + slot, gap, mask=slot_ok)
+        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+        w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+        lift_base = lift_ptr + token_at
+        tl.store(lift_base, 16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30))
+        tl.atomic_add(loss_ptr, sum_slot, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
@@ -824,6 +842,7 @@ def slot_cross_entropy(
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_length = (
         paged_length(past_ends_ptr, 0, keys, sequence)
         if PAST_PAGED
@@ -832,61 +851,62 @@ def slot_cross_entropy(
     visible_base = visible_ptr + token_at
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
-    head = tl.arange(0, HEAD_BLOCK)
-    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-    # compare (spec.py:198)
-    max_slot = tl.full([], float("-inf"), tl.float32)
-    idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
-    scores_base = scores_ptr + token_at * SPARSE_COUNT
-    max_slot_ = tl.full([], float("-inf"), tl.float32)
-    sum_slot = tl.zeros([], tl.float32)
-    p_base = p_ptr + token_row * p_sequence_stride + (token_begin + token) * p_token_stride
-    for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
-        slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
-        slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
-        idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
-        live__ = (idx_ >= 0) & (idx_ < past_end)
-        live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
-        scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-        max_slot_ = tl.maximum(
-            max_slot_, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
-        )
-        p = tl.load(p_base + slot_, mask=slot_ok_, other=0.0)
-        target = tl.where(live___, p, 0.0)
-        sum_slot = sum_slot + tl.sum(target, axis=0)
-    sum_slot_ = tl.zeros([], tl.float32)
-    for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
-        slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
-        slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
-        idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
-        live__ = (idx_ >= 0) & (idx_ < past_end)
-        live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
-        scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-        e_ = tl.where(live___, tl.exp2((scores_ - max_slot_) * LOG2E), 0.0)
-        sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
-    dscores_base = dscores_ptr + token_at * SPARSE_COUNT
-    softmax_base = softmax_ptr + token_at * SPARSE_COUNT
-    for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
-        slot = slot_tile + tl.arange(0, SLOT_TILE)
-        slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
-        idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-        live = (idx >= 0) & (idx < past_end)
-        live_ = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
-        scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-        e = tl.where(live_, tl.exp2((scores - max_slot_) * LOG2E), 0.0)
-        y = tl.where(live_, e / sum_slot_, 0.0)
-        p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
-        target = tl.where(live_, p, 0.0)
-        gap = y * sum_slot - target
-        max_slot = tl.maximum(
-            max_slot, tl.max(tl.where(slot_ok, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
-        )
-        tl.store(dscores_base + slot, gap, mask=slot_ok)
-        tl.store(softmax_base + slot, y, mask=slot_ok)
-    w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
-    w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-    lift_base = lift_ptr + token_at
-    tl.store(lift_base, 16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30))
+    if in_sequence(token_ends_ptr, token, token_length):
+        head = tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+        # compare (spec.py:198)
+        max_slot = tl.full([], float("-inf"), tl.float32)
+        idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
+        scores_base = scores_ptr + token_at * SPARSE_COUNT
+        max_slot_ = tl.full([], float("-inf"), tl.float32)
+        sum_slot = tl.zeros([], tl.float32)
+        p_base = p_ptr + token_row * p_sequence_stride + (token_begin + token) * p_token_stride
+        for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
+            slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
+            slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
+            idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
+            live__ = (idx_ >= 0) & (idx_ < past_end)
+            live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
+            scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
+            max_slot_ = tl.maximum(
+                max_slot_, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
+            )
+            p = tl.load(p_base + slot_, mask=slot_ok_, other=0.0)
+            target = tl.where(live___, p, 0.0)
+            sum_slot = sum_slot + tl.sum(target, axis=0)
+        sum_slot_ = tl.zeros([], tl.float32)
+        for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
+            slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
+            slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
+            idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
+            live__ = (idx_ >= 0) & (idx_ < past_end)
+            live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
+            scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
+            e_ = tl.where(live___, tl.exp2((scores_ - max_slot_) * LOG2E), 0.0)
+            sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
+        dscores_base = dscores_ptr + token_at * SPARSE_COUNT
+        softmax_base = softmax_ptr + token_at * SPARSE_COUNT
+        for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
+            slot = slot_tile + tl.arange(0, SLOT_TILE)
+            slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+            idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+            live = (idx >= 0) & (idx < past_end)
+            live_ = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+            scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
+            e = tl.where(live_, tl.exp2((scores - max_slot_) * LOG2E), 0.0)
+            y = tl.where(live_, e / sum_slot_, 0.0)
+            p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
+            target = tl.where(live_, p, 0.0)
+            gap = y * sum_slot - target
+            max_slot = tl.maximum(
+                max_slot, tl.max(tl.where(slot_ok, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
+            )
+            tl.store(dscores_base + slot, gap, mask=slot_ok)
+            tl.store(softmax_base + slot, y, mask=slot_ok)
+        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+        w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+        lift_base = lift_ptr + token_at
+        tl.store(lift_base, 16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30))
 
 
 @mended
@@ -928,6 +948,7 @@ def dense_gradients(
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
     past_length = (
@@ -939,75 +960,80 @@ def dense_gradients(
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
     past_blocks = tl.cdiv(past_end, PAST_BLOCK)
-    head = tl.arange(0, HEAD_BLOCK)
-    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-    dq_sum = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
-    dw_sum = tl.zeros([HEAD_BLOCK], tl.float32)
-    q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-    q = tl.load(q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
-    w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
-    w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-    for step in range(past_blocks):
-        past_start = step * PAST_BLOCK
-        past = past_start + tl.arange(0, PAST_BLOCK)
-        past_ok = past < past_end
-        k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin + past_start, tl.int64) * INDEX_DIM
-        k = tl.load(
-            k_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-            mask=past_ok[:, None] & dim_ok[None, :],
-            other=0.0,
+    if in_sequence(token_ends_ptr, token, token_length):
+        head = tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+        dq_sum = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
+        dw_sum = tl.zeros([HEAD_BLOCK], tl.float32)
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+        q = tl.load(
+            q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
         )
-        # products (spec.py:221)
-        a = tl.dot(q, tl.trans(k))
-        dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
-        dscores = tl.load(dscores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
+        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+        w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+        for step in range(past_blocks):
+            past_start = step * PAST_BLOCK
+            past = past_start + tl.arange(0, PAST_BLOCK)
+            past_ok = past < past_end
+            k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin + past_start, tl.int64) * INDEX_DIM
+            k = tl.load(
+                k_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
+                mask=past_ok[:, None] & dim_ok[None, :],
+                other=0.0,
+            )
+            # products (spec.py:221)
+            a = tl.dot(q, tl.trans(k))
+            dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
+            dscores = tl.load(dscores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
+            if HAS_LIFT:
+                lift_base = lift_ptr + token_at
+                lift = tl.load(lift_base)
+                chosen = w * lift
+            else:
+                chosen = w
+            # relu (spec.py:223)
+            da = tl.where(a > 0.0, chosen[:, None] * dscores[None, :], 0.0)
+            da_io = tl.where(head_ok[:, None], da, 0.0).to(IO)
+            # factors (spec.py:226)
+            drows = tl.dot(tl.trans(da_io), q)
+            if HAS_LIFT:
+                lift_base_ = lift_ptr + token_at
+                lift_ = tl.load(lift_base_)
+                chosen_ = drows / lift_
+            else:
+                chosen_ = drows
+            dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
+            # keys (spec.py:240)
+            tl.atomic_add(
+                dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
+                chosen_,
+                mask=past_ok[:, None] & dim_ok[None, :],
+                sem="relaxed",
+            )
+            # relu (spec.py:223)
+            da_io_ = tl.where(past_ok[None, :], da, 0.0).to(IO)
+            # add (spec.py:242)
+            dq_sum_next = tl.dot(da_io_, k, dq_sum)
+            # relu (spec.py:223)
+            dw_part = tl.sum(tl.where(past_ok[None, :], tl.where(a > 0.0, dscores[None, :] * a, 0.0), 0.0), axis=1)
+            # add (spec.py:242)
+            dw_sum_next = dw_sum + dw_part
+            dq_sum, dw_sum = dq_sum_next, dw_sum_next
         if HAS_LIFT:
             lift_base = lift_ptr + token_at
             lift = tl.load(lift_base)
-            chosen = w * lift
+            chosen = dq_sum / lift
         else:
-            chosen = w
-        # relu (spec.py:223)
-        da = tl.where(a > 0.0, chosen[:, None] * dscores[None, :], 0.0)
-        da_io = tl.where(head_ok[:, None], da, 0.0).to(IO)
-        # factors (spec.py:226)
-        drows = tl.dot(tl.trans(da_io), q)
-        if HAS_LIFT:
-            lift_base_ = lift_ptr + token_at
-            lift_ = tl.load(lift_base_)
-            chosen_ = drows / lift_
-        else:
-            chosen_ = drows
-        dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-        # keys (spec.py:240)
-        tl.atomic_add(
-            dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-            chosen_,
-            mask=past_ok[:, None] & dim_ok[None, :],
-            sem="relaxed",
+            chosen = dq_sum
+        dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
+        # finish (spec.py:244)
+        tl.store(
+            dq_base + head[:, None] * INDEX_DIM + dim[None, :], chosen.to(IO), mask=head_ok[:, None] & dim_ok[None, :]
         )
-        # relu (spec.py:223)
-        da_io_ = tl.where(past_ok[None, :], da, 0.0).to(IO)
-        # add (spec.py:242)
-        dq_sum_next = tl.dot(da_io_, k, dq_sum)
-        # relu (spec.py:223)
-        dw_part = tl.sum(tl.where(past_ok[None, :], tl.where(a > 0.0, dscores[None, :] * a, 0.0), 0.0), axis=1)
-        # add (spec.py:242)
-        dw_sum_next = dw_sum + dw_part
-        dq_sum, dw_sum = dq_sum_next, dw_sum_next
-    if HAS_LIFT:
-        lift_base = lift_ptr + token_at
-        lift = tl.load(lift_base)
-        chosen = dq_sum / lift
-    else:
-        chosen = dq_sum
-    dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
-    # finish (spec.py:244)
-    tl.store(dq_base + head[:, None] * INDEX_DIM + dim[None, :], chosen.to(IO), mask=head_ok[:, None] & dim_ok[None, :])
-    dw_base = dw_ptr + token_at * INDEX_HEADS
-    tl.store(dw_base + head, dw_sum.to(WEIGHT), mask=head_ok)
+        dw_base = dw_ptr + token_at * INDEX_HEADS
+        tl.store(dw_base + head, dw_sum.to(WEIGHT), mask=head_ok)
 
 
 @mended
@@ -1055,6 +1081,7 @@ def slot_gradients(
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
     past_length = (
@@ -1067,81 +1094,86 @@ def slot_gradients(
     past_end = confine(visible, 0, past_length)
     slot_end = confine(visible, 0, SPARSE_COUNT)
     slot_blocks = tl.cdiv(slot_end, SLOT_BLOCK)
-    head = tl.arange(0, HEAD_BLOCK)
-    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-    dq_sum = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
-    dw_sum = tl.zeros([HEAD_BLOCK], tl.float32)
-    q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-    q = tl.load(q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
-    idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
-    k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin, tl.int64) * k_past_stride
-    w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
-    w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-    dscores_base = dscores_ptr + token_at * SPARSE_COUNT
-    dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM
-    for step in range(slot_blocks):
-        slot_start = step * SLOT_BLOCK
-        slot = slot_start + tl.arange(0, SLOT_BLOCK)
-        slot_ok = slot < slot_end
-        idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-        live = (idx >= 0) & (idx < past_end)
-        # gather (spec.py:258)
-        rows = tl.load(
-            k_base + idx.to(tl.int64)[:, None] * k_past_stride + dim[None, :],
-            mask=live[:, None] & dim_ok[None, :],
-            other=0.0,
+    if in_sequence(token_ends_ptr, token, token_length):
+        head = tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+        dq_sum = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
+        dw_sum = tl.zeros([HEAD_BLOCK], tl.float32)
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+        q = tl.load(
+            q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
         )
-        # products (spec.py:221)
-        a = tl.dot(q, tl.trans(rows))
-        dscores = tl.load(dscores_base + slot, mask=slot_ok, other=0.0)
+        idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
+        k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin, tl.int64) * k_past_stride
+        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+        w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+        dscores_base = dscores_ptr + token_at * SPARSE_COUNT
+        dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM
+        for step in range(slot_blocks):
+            slot_start = step * SLOT_BLOCK
+            slot = slot_start + tl.arange(0, SLOT_BLOCK)
+            slot_ok = slot < slot_end
+            idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+            live = (idx >= 0) & (idx < past_end)
+            # gather (spec.py:258)
+            rows = tl.load(
+                k_base + idx.to(tl.int64)[:, None] * k_past_stride + dim[None, :],
+                mask=live[:, None] & dim_ok[None, :],
+                other=0.0,
+            )
+            # products (spec.py:221)
+            a = tl.dot(q, tl.trans(rows))
+            dscores = tl.load(dscores_base + slot, mask=slot_ok, other=0.0)
+            if HAS_LIFT:
+                lift_base = lift_ptr + token_at
+                lift = tl.load(lift_base)
+                chosen = w * lift
+            else:
+                chosen = w
+            # relu (spec.py:223)
+            da = tl.where(a > 0.0, chosen[:, None] * dscores[None, :], 0.0)
+            da_io = tl.where(head_ok[:, None], da, 0.0).to(IO)
+            # factors (spec.py:226)
+            drows = tl.dot(tl.trans(da_io), q)
+            if HAS_LIFT:
+                lift_base_ = lift_ptr + token_at
+                lift_ = tl.load(lift_base_)
+                chosen_ = drows / lift_
+            else:
+                chosen_ = drows
+            # keys (spec.py:261)
+            tl.atomic_add(
+                dk_base + idx.to(tl.int64)[:, None] * INDEX_DIM + dim[None, :],
+                chosen_,
+                mask=live[:, None] & dim_ok[None, :],
+                sem="relaxed",
+            )
+            # relu (spec.py:223)
+            da_io_ = tl.where(slot_ok[None, :], da, 0.0).to(IO)
+            # add (spec.py:263)
+            dq_sum_next = tl.dot(da_io_, rows, dq_sum)
+            # relu (spec.py:223)
+            dw_part = tl.sum(tl.where(slot_ok[None, :], tl.where(a > 0.0, dscores[None, :] * a, 0.0), 0.0), axis=1)
+            # add (spec.py:263)
+            dw_sum_next = dw_sum + dw_part
+            dq_sum, dw_sum = dq_sum_next, dw_sum_next
         if HAS_LIFT:
             lift_base = lift_ptr + token_at
             lift = tl.load(lift_base)
-            chosen = w * lift
+            chosen = dq_sum / lift
         else:
-            chosen = w
-        # relu (spec.py:223)
-        da = tl.where(a > 0.0, chosen[:, None] * dscores[None, :], 0.0)
-        da_io = tl.where(head_ok[:, None], da, 0.0).to(IO)
-        # factors (spec.py:226)
-        drows = tl.dot(tl.trans(da_io), q)
-        if HAS_LIFT:
-            lift_base_ = lift_ptr + token_at
-            lift_ = tl.load(lift_base_)
-            chosen_ = drows / lift_
-        else:
-            chosen_ = drows
-        # keys (spec.py:261)
-        tl.atomic_add(
-            dk_base + idx.to(tl.int64)[:, None] * INDEX_DIM + dim[None, :],
-            chosen_,
-            mask=live[:, None] & dim_ok[None, :],
-            sem="relaxed",
+            chosen = dq_sum
+        dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
+        # finish (spec.py:265)
+        tl.store(
+            dq_base + head[:, None] * INDEX_DIM + dim[None, :], chosen.to(IO), mask=head_ok[:, None] & dim_ok[None, :]
         )
-        # relu (spec.py:223)
-        da_io_ = tl.where(slot_ok[None, :], da, 0.0).to(IO)
-        # add (spec.py:263)
-        dq_sum_next = tl.dot(da_io_, rows, dq_sum)
-        # relu (spec.py:223)
-        dw_part = tl.sum(tl.where(slot_ok[None, :], tl.where(a > 0.0, dscores[None, :] * a, 0.0), 0.0), axis=1)
-        # add (spec.py:263)
-        dw_sum_next = dw_sum + dw_part
-        dq_sum, dw_sum = dq_sum_next, dw_sum_next
-    if HAS_LIFT:
-        lift_base = lift_ptr + token_at
-        lift = tl.load(lift_base)
-        chosen = dq_sum / lift
-    else:
-        chosen = dq_sum
-    dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
-    # finish (spec.py:265)
-    tl.store(dq_base + head[:, None] * INDEX_DIM + dim[None, :], chosen.to(IO), mask=head_ok[:, None] & dim_ok[None, :])
-    dw_base = dw_ptr + token_at * INDEX_HEADS
-    tl.store(dw_base + head, dw_sum.to(WEIGHT), mask=head_ok)
-    dw_f32_base = dw_f32_ptr + token_at * INDEX_HEADS
-    tl.store(dw_f32_base + head, dw_sum, mask=head_ok)
+        dw_base = dw_ptr + token_at * INDEX_HEADS
+        tl.store(dw_base + head, dw_sum.to(WEIGHT), mask=head_ok)
+        dw_f32_base = dw_f32_ptr + token_at * INDEX_HEADS
+        tl.store(dw_f32_base + head, dw_sum, mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["batch_size", "keys"])
@@ -1153,6 +1185,7 @@ def scale_keys(
     batch_size,
     keys,
     INDEX_DIM: tl.constexpr,
+    PAST_PAGED: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     PAST_BLOCK: tl.constexpr,
 ):
@@ -1162,10 +1195,14 @@ def scale_keys(
     past_start = find_block(past_ends_ptr, 0, keys, sequence, task, PAST_BLOCK) * PAST_BLOCK
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-    past_end = covered_length(past_ends_ptr, 0, keys, sequence, batch_size)
-    if past_start < past_end:
+    past_length = (
+        paged_length(past_ends_ptr, 0, keys, sequence)
+        if PAST_PAGED
+        else sequence_length(past_ends_ptr, 0, keys, sequence)
+    )
+    if past_start < past_length:
         past = past_start + tl.arange(0, PAST_BLOCK)
-        past_ok = past < past_end
+        past_ok = past < past_length
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
         sums_base = sums_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
@@ -1210,26 +1247,28 @@ def scale_queries(
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
-    head = head_start + tl.arange(0, HEAD_BLOCK)
-    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-    dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
-    dq = tl.load(
-        dq_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-    ).to(tl.float32)
-    factor = tl.load(factor_ptr)
-    dq_scaled_base = dq_scaled_ptr + token_at * INDEX_HEADS * INDEX_DIM
-    # scale (spec.py:290)
-    tl.store(
-        dq_scaled_base + head[:, None] * INDEX_DIM + dim[None, :],
-        (dq * factor).to(IO),
-        mask=head_ok[:, None] & dim_ok[None, :],
-    )
-    dw_base = dw_ptr + token_at * INDEX_HEADS
-    dw = tl.load(dw_base + head, mask=head_ok, other=0.0).to(tl.float32)
-    dw_scaled_base = dw_scaled_ptr + token_at * INDEX_HEADS
-    tl.store(dw_scaled_base + head, (dw * factor).to(WEIGHT), mask=head_ok)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    if in_sequence(token_ends_ptr, token, token_length):
+        head = head_start + tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+        dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
+        dq = tl.load(
+            dq_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+        ).to(tl.float32)
+        factor = tl.load(factor_ptr)
+        dq_scaled_base = dq_scaled_ptr + token_at * INDEX_HEADS * INDEX_DIM
+        # scale (spec.py:290)
+        tl.store(
+            dq_scaled_base + head[:, None] * INDEX_DIM + dim[None, :],
+            (dq * factor).to(IO),
+            mask=head_ok[:, None] & dim_ok[None, :],
+        )
+        dw_base = dw_ptr + token_at * INDEX_HEADS
+        dw = tl.load(dw_base + head, mask=head_ok, other=0.0).to(tl.float32)
+        dw_scaled_base = dw_scaled_ptr + token_at * INDEX_HEADS
+        tl.store(dw_scaled_base + head, (dw * factor).to(WEIGHT), mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["batch_size", "keys"])
@@ -1240,6 +1279,7 @@ def to_io_sequence_past_dim(
     batch_size,
     keys,
     INDEX_DIM: tl.constexpr,
+    PAST_PAGED: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     PAST_BLOCK: tl.constexpr,
 ):
@@ -1252,10 +1292,14 @@ def to_io_sequence_past_dim(
     dim_start = task % DIM_BLOCKS * DIM_BLOCK
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-    past_end = covered_length(past_ends_ptr, 0, keys, sequence, batch_size)
-    if past_start < past_end:
+    past_length = (
+        paged_length(past_ends_ptr, 0, keys, sequence)
+        if PAST_PAGED
+        else sequence_length(past_ends_ptr, 0, keys, sequence)
+    )
+    if past_start < past_length:
         past = past_start + tl.arange(0, PAST_BLOCK)
-        past_ok = past < past_end
+        past_ok = past < past_length
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
         x_base = x_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM

@@ -44,7 +44,9 @@ def count_visible(device: Device, problem: Problem, used_q, used_k, residual, mo
     used_q = None if used_q is None else used_q.contiguous()
     used_k = None if used_k is None else used_k.contiguous()
     residual = None if residual is None else residual.contiguous()
-    visible = device.empty((problem.tokens_packing.rows, problem.tokens), torch.int32)
+    visible = device.filled(
+        (problem.tokens_packing.rows, problem.tokens), torch.int32, 0.0 if problem.tokens_packing.has_tail else None
+    )
     if device.target == "ascend":
         size = rules.sizes(rules.count_visible_ascend, problem, device)
         tasks = problem.tokens_packing.rows * problem.tokens
@@ -200,7 +202,7 @@ def slot_scores(device: Device, problem: Problem, q, k, w, idx, visible, scores=
     if problem.keys == 0:  # dead slots still need a row to point at
         k = device.empty((problem.keys_packing.rows, 1, problem.index_dim), problem.io)
     scores = (
-        device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.float32)
+        device.filled((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.float32, 0.0)
         if scores is None
         else scores
     )
@@ -496,7 +498,7 @@ def slot_targets(device: Device, problem: Problem, q, k, q_rope, k_rope, idx, gr
     if problem.keys == 0 and k_rope is not None:  # dead slots still need a row to point at
         k_rope = device.empty((problem.keys_packing.rows, 1, problem.rope_dim), problem.io)
     p = (
-        device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.float32)
+        device.filled((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.float32, 0.0)
         if p is None
         else p
     )
@@ -1181,6 +1183,7 @@ def scale_keys(device: Device, problem: Problem, sums, factor):
             problem.batch_size,
             problem.keys,
             INDEX_DIM=problem.index_dim,
+            PAST_PAGED=problem.keys_packing.table is not None,
             DIM_BLOCK=size.dim_block,
             PAST_BLOCK=size.past_block,
         )
@@ -1198,6 +1201,7 @@ def scale_keys(device: Device, problem: Problem, sums, factor):
             problem.batch_size,
             problem.keys,
             INDEX_DIM=problem.index_dim,
+            PAST_PAGED=problem.keys_packing.table is not None,
             DIM_BLOCK=size.dim_block,
             PAST_BLOCK=size.past_block,
             num_warps=size.num_warps,
@@ -1279,6 +1283,7 @@ def to_io_sequence_past_dim(device: Device, problem: Problem, x):
             problem.batch_size,
             problem.keys,
             INDEX_DIM=problem.index_dim,
+            PAST_PAGED=problem.keys_packing.table is not None,
             DIM_BLOCK=size.dim_block,
             PAST_BLOCK=size.past_block,
         )
@@ -1295,6 +1300,7 @@ def to_io_sequence_past_dim(device: Device, problem: Problem, x):
             problem.batch_size,
             problem.keys,
             INDEX_DIM=problem.index_dim,
+            PAST_PAGED=problem.keys_packing.table is not None,
             DIM_BLOCK=size.dim_block,
             PAST_BLOCK=size.past_block,
             num_warps=size.num_warps,

@@ -10,7 +10,8 @@ from __future__ import annotations
 
 import torch
 
-from .. import conversions as _conversions  # no name in a spec begins so
+from .. import conversions as _conversions
+from .. import ragged as _ragged
 from ..arguments import Bounds, Extent, Size, Tensor, bind, flag, real
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
@@ -260,6 +261,15 @@ def _fused_chunk_kda_forward(
     _, _, o, final_state = launch.scan(
         device, problem, qg, kg, w, u, scores, lasting, initial_state, False, output_final_state
     )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            o,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
     return (o, final_state, tables, later, f, A, scores)
 
 
@@ -332,6 +342,32 @@ def _fused_chunk_kda_backward(
     dbeta = launch.strength_gradients(device, problem, beta, slopes)
     del slopes
     da_log = launch.add_channels(device, problem, drate)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dq, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dk, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            dv,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.value_dim,
+            0.0,
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device,
+            dgate,
+            problem.tokens_packing,
+            problem.tokens,
+            problem.heads * problem.group_size * problem.key_dim,
+            0.0,
+        )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(
+            device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0
+        )
     return (dq, dk, dv, dgate, dbeta, da_log, dbias, dh0)
 
 

@@ -8,14 +8,15 @@ from ..primitives import (
     al,
     forbid_halving,
     inside,
+    shifted,
     vector_core,
 )
 from ..ragged import (
-    covered_length,
     find_block,
     find_sequence,
     first_piece,
     sequence_begin,
+    sequence_length,
     sequence_row,
 )
 
@@ -84,7 +85,7 @@ def strengths(
         vhead_start = task % vhead_blocks * VHEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         chunk_row = token_row
         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -145,7 +146,7 @@ def strength_gradients(
         vhead_start = task % vhead_blocks * VHEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         chunk_row = token_row
         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -289,7 +290,7 @@ def prepare(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -432,7 +433,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -478,7 +479,7 @@ def prepare(
                         head = tl.cast(task // group_size % heads, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -558,7 +559,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -612,7 +613,7 @@ def prepare(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -719,7 +720,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -742,7 +743,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -767,7 +768,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -790,7 +791,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -815,7 +816,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -838,7 +839,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -863,7 +864,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -886,7 +887,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -911,7 +912,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -934,7 +935,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -959,7 +960,7 @@ def prepare(
                         chunk_number = task // group_size // heads
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -988,7 +989,7 @@ def prepare(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1106,7 +1107,7 @@ def weigh(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1225,7 +1226,7 @@ def weigh(
                                     (q * (f_left[:, None] * since)).to(IO),
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
-                                until = tl.exp2(tl.cumsum(g_, axis=0, reverse=True) - g_)
+                                until = tl.exp2(tl.cumsum(shifted(g_, REVERSE=True), axis=0, reverse=True))
                                 tl.store(
                                     kg_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                                     (k * (f_right[:, None] * until)).to(IO),
@@ -1247,7 +1248,7 @@ def weigh(
                         group = tl.cast(task % group_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -1326,7 +1327,7 @@ def weigh(
                 tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["tasks", "teams", "batch_size", "tokens", "heads", "group_size", "chunks"])
+@triton.jit(do_not_specialize=["tasks", "teams", "tokens", "heads", "group_size", "chunks"])
 def scan(
     q_ptr,
     k_ptr,
@@ -1350,7 +1351,6 @@ def scan(
     local_ring,
     tasks,
     teams,
-    batch_size,
     tokens,
     heads,
     group_size,
@@ -1395,7 +1395,7 @@ def scan(
         place = team % teams
         task = team // teams * (vhead_size * VDIM_BLOCKS) + place % (vhead_size * VDIM_BLOCKS)
         sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         chunk_steps = tl.maximum(chunk_length, 1)
         steps += chunk_steps * 3
@@ -1420,17 +1420,18 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (vhead_size * VDIM_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     chunk_at = chunk_row * chunks + chunk_begin + chunk
                     vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
                         state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
                         slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
@@ -1505,8 +1506,9 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (vhead_size * VDIM_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -1516,7 +1518,7 @@ def scan(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         seen = tl.zeros([ROW_BLOCK, VDIM_BLOCK], tl.float32)
                         row_present = row < chunk_filled
                         w_base = (
@@ -1585,8 +1587,9 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (vhead_size * VDIM_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -1596,7 +1599,7 @@ def scan(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         row_present = row < chunk_filled
                         u_base = (
                             u_ptr
@@ -1644,8 +1647,9 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (vhead_size * VDIM_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -1656,7 +1660,7 @@ def scan(
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
                     col = tl.arange(0, COL_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         row_present = row < chunk_filled
                         k_base = (
                             k_ptr
@@ -1714,11 +1718,12 @@ def scan(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
+                has_steps = chunk_length > 0
                 if place < (vhead_size * VDIM_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -1729,7 +1734,7 @@ def scan(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
                         state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
                         lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
@@ -1858,7 +1863,7 @@ def scan(
                 place = team % teams
                 task = team // teams * (vhead_size * VDIM_BLOCKS) + place % (vhead_size * VDIM_BLOCKS)
                 sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 ends_task = block_0 == chunk_steps * 3 - 1
@@ -1868,7 +1873,7 @@ def scan(
                 tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["tasks", "teams", "batch_size", "tokens", "heads", "group_size", "chunks"])
+@triton.jit(do_not_specialize=["tasks", "teams", "tokens", "heads", "group_size", "chunks"])
 def scan_identity(
     k_ptr,
     w_ptr,
@@ -1885,7 +1890,6 @@ def scan_identity(
     added_ring,
     tasks,
     teams,
-    batch_size,
     tokens,
     heads,
     group_size,
@@ -1920,7 +1924,7 @@ def scan_identity(
         place = team % teams
         task = team // teams * (vhead_size * SOURCE_BLOCKS) + place % (vhead_size * SOURCE_BLOCKS)
         sequence = tl.cast(task // SOURCE_BLOCKS // vhead_size, tl.int64)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         chunk_steps = tl.maximum(chunk_length, 1)
         steps += chunk_steps * 3
@@ -1942,13 +1946,14 @@ def scan_identity(
                 task = team // teams * (vhead_size * SOURCE_BLOCKS) + place % (vhead_size * SOURCE_BLOCKS)
                 sequence = tl.cast(task // SOURCE_BLOCKS // vhead_size, tl.int64)
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (vhead_size * SOURCE_BLOCKS):
                     source_local = core * SOURCE_SHARE + tl.arange(0, SOURCE_SHARE)
                     source = source_start + source_local
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
                         state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
                         slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
@@ -1994,8 +1999,9 @@ def scan_identity(
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (vhead_size * SOURCE_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -2004,7 +2010,7 @@ def scan_identity(
                     source = source_start + source_local
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         seen = tl.zeros([ROW_BLOCK, SOURCE_BLOCK], tl.float32)
                         row_present = row < chunk_filled
                         w_base = (
@@ -2053,8 +2059,9 @@ def scan_identity(
                 task = team // teams * (vhead_size * SOURCE_BLOCKS) + place % (vhead_size * SOURCE_BLOCKS)
                 sequence = tl.cast(task // SOURCE_BLOCKS // vhead_size, tl.int64)
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (vhead_size * SOURCE_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -2063,7 +2070,7 @@ def scan_identity(
                     source = source_start + source_local
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
                         seen_base = seen_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
                         row_present = row < chunk_filled
@@ -2101,8 +2108,9 @@ def scan_identity(
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+                has_steps = chunk_length > 0
                 if place < (vhead_size * SOURCE_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -2111,7 +2119,7 @@ def scan_identity(
                     source = source_start + source_local
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         row_present = row < chunk_filled
                         k_base = (
                             k_ptr
@@ -2161,18 +2169,19 @@ def scan_identity(
                 source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
+                has_steps = chunk_length > 0
                 if place < (vhead_size * SOURCE_BLOCKS):
                     chunk = tl.cast(block // 3, tl.int64)
                     chunk_at = chunk_row * chunks + chunk_begin + chunk
                     source_local = core * SOURCE_SHARE + tl.arange(0, SOURCE_SHARE)
                     source = source_start + source_local
                     source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
                         state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
                         lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
@@ -2231,7 +2240,7 @@ def scan_identity(
                 place = team % teams
                 task = team // teams * (vhead_size * SOURCE_BLOCKS) + place % (vhead_size * SOURCE_BLOCKS)
                 sequence = tl.cast(task // SOURCE_BLOCKS // vhead_size, tl.int64)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 ends_task = block_0 == chunk_steps * 3 - 1
@@ -2241,7 +2250,7 @@ def scan_identity(
                 tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["tasks", "teams", "batch_size", "tokens", "heads", "group_size", "chunks"])
+@triton.jit(do_not_specialize=["tasks", "teams", "tokens", "heads", "group_size", "chunks"])
 def scan_back(
     q_ptr,
     k_ptr,
@@ -2264,7 +2273,6 @@ def scan_back(
     scale,
     tasks,
     teams,
-    batch_size,
     tokens,
     heads,
     group_size,
@@ -2311,7 +2319,7 @@ def scan_back(
         place = team % teams
         task = team // teams * (vhead_size * VDIM_BLOCKS) + place % (vhead_size * VDIM_BLOCKS)
         sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         chunk_steps = tl.maximum(chunk_length, 1)
         steps += chunk_steps * 3
@@ -2336,11 +2344,12 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
+                has_steps = chunk_length > 0
                 if place < (vhead_size * VDIM_BLOCKS):
                     chunk = tl.cast((chunk_steps - 1 - block // 3), tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -2350,7 +2359,7 @@ def scan_back(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         row_present = row < chunk_filled
                         do_base = (
                             do_ptr
@@ -2445,9 +2454,10 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
+                has_steps = chunk_length > 0
                 if place < (vhead_size * VDIM_BLOCKS):
                     chunk = tl.cast((chunk_steps - 1 - block // 3), tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -2456,7 +2466,7 @@ def scan_back(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         back = tl.zeros([ROW_BLOCK, VDIM_BLOCK], tl.float32)
                         row_present = row < chunk_filled
                         k_base = (
@@ -2501,9 +2511,10 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
+                has_steps = chunk_length > 0
                 if place < (vhead_size * VDIM_BLOCKS):
                     chunk = tl.cast((chunk_steps - 1 - block // 3), tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -2513,7 +2524,7 @@ def scan_back(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         row_present = row < chunk_filled
                         dv_local_base = (
                             dv_local_ptr
@@ -2562,9 +2573,10 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
+                has_steps = chunk_length > 0
                 if place < (vhead_size * VDIM_BLOCKS):
                     chunk = tl.cast((chunk_steps - 1 - block // 3), tl.int64)
                     token = chunk * CHUNK_SIZE
@@ -2573,7 +2585,7 @@ def scan_back(
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
                     row = tl.arange(0, ROW_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         row_present = row < chunk_filled
                         q_base = (
                             q_ptr
@@ -2635,18 +2647,19 @@ def scan_back(
                 vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_row = token_row
                 chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
+                has_steps = chunk_length > 0
                 if place < (vhead_size * VDIM_BLOCKS):
                     chunk = tl.cast((chunk_steps - 1 - block // 3), tl.int64)
                     chunk_at = chunk_row * chunks + chunk_begin + chunk
                     vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
                     vdim = vdim_start + vdim_local
                     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-                    if chunk_length > 0:
+                    if has_steps:
                         previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
                         dstate_previous = dstate_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
                         lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
@@ -2723,7 +2736,7 @@ def scan_back(
                 place = team % teams
                 task = team // teams * (vhead_size * VDIM_BLOCKS) + place % (vhead_size * VDIM_BLOCKS)
                 sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
-                token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                 chunk_steps = tl.maximum(chunk_length, 1)
                 ends_task = block_0 == chunk_steps * 3 - 1
@@ -2762,7 +2775,7 @@ def last_gates(
         vhead = tl.cast(task % vhead_size, tl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         chunk_row = token_row
         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -2880,7 +2893,7 @@ def value_gradients(
                         vhead = tl.cast(task % vhead_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -2922,7 +2935,7 @@ def value_gradients(
                         vhead = tl.cast(task % vhead_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -2985,7 +2998,7 @@ def value_gradients(
                         vhead = tl.cast(task % vhead_size, tl.int64)
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -3194,7 +3207,7 @@ def key_gradients(
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -3290,7 +3303,7 @@ def key_gradients(
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -3343,7 +3356,7 @@ def key_gradients(
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -3473,7 +3486,7 @@ def key_gradients(
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -3551,7 +3564,7 @@ def key_gradients(
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -3645,7 +3658,7 @@ def key_gradients(
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -3694,7 +3707,7 @@ def key_gradients(
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_row = token_row
                         chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -3820,25 +3833,35 @@ def key_gradients(
                                     mask=row_present[:, None] & dim_ok[None, :],
                                     other=0.0,
                                 )
-                                until = tl.exp2(tl.cumsum(g, axis=0, reverse=True) - g)
+                                until = tl.exp2(tl.cumsum(shifted(g, REVERSE=True), axis=0, reverse=True))
                                 written = writing * (f_right[:, None] * until)
-                                terms = tl.where(
-                                    (
-                                        row.to(tl.float32)
-                                        < tl.cast(
-                                            tl.minimum(
-                                                tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                                                tl.cast(CHUNK_SIZE, tl.int64),
-                                            )
-                                            - 1,
-                                            tl.float32,
-                                        )
-                                    )[:, None],
-                                    k * written,
-                                    0.0,
-                                )
                                 kept = tl.load(kept_base + dim_local, mask=dim_ok, other=0.0)
-                                by_state = onward + (tl.cumsum(terms, axis=0) - terms) + kept[None, :]
+                                by_state = (
+                                    onward
+                                    + tl.cumsum(
+                                        shifted(
+                                            tl.where(
+                                                (
+                                                    row.to(tl.float32)
+                                                    < tl.cast(
+                                                        tl.minimum(
+                                                            tl.cast(token_length, tl.int64)
+                                                            - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                            tl.cast(CHUNK_SIZE, tl.int64),
+                                                        )
+                                                        - 1,
+                                                        tl.float32,
+                                                    )
+                                                )[:, None],
+                                                k * written,
+                                                0.0,
+                                            ),
+                                            REVERSE=False,
+                                        ),
+                                        axis=0,
+                                    )
+                                    + kept[None, :]
+                                )
                                 tl.store(
                                     by_state_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
                                     by_state,
@@ -3866,7 +3889,7 @@ def key_gradients(
                         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
                         chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         if chunk < chunk_length:
                             row = tl.arange(0, ROW_BLOCK)
@@ -3914,7 +3937,7 @@ def key_gradients(
                         dim_start = task % DIM_BLOCKS * DIM_BLOCK
                         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-                        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+                        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
                         token = chunk * CHUNK_SIZE
                         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
@@ -4045,7 +4068,7 @@ def normalise(
         head = tl.cast(task % heads, tl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         if token_start < token_length:
             token = token_start + tl.arange(0, TOKEN_BLOCK)
             token_ok = token < token_length
@@ -4109,7 +4132,7 @@ def add_group(
         head = tl.cast(task % heads, tl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)

@@ -11,11 +11,11 @@ from ..primitives import (
     inside,
 )
 from ..ragged import (
-    covered_length,
     find_block,
     find_sequence,
     first_piece,
     sequence_begin,
+    sequence_length,
     sequence_row,
 )
 
@@ -81,7 +81,7 @@ def strengths(
     vhead_start = task % vhead_blocks * VHEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -142,7 +142,7 @@ def strength_gradients(
     vhead_start = task % vhead_blocks * VHEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -241,7 +241,7 @@ def prepare(
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -525,7 +525,7 @@ def prepare_wide(
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -827,7 +827,7 @@ def weigh(
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -989,7 +989,7 @@ def weigh(
 
 
 @mended
-@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
+@triton.jit(do_not_specialize=["tokens", "chunks"])
 def scan(
     q_ptr,
     k_ptr,
@@ -1004,7 +1004,6 @@ def scan(
     end_ptr,
     token_ends_ptr,
     chunk_ends_ptr,
-    batch_size,
     tokens,
     chunks,
     k_sequence_stride,
@@ -1042,7 +1041,7 @@ def scan(
     vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1146,7 +1145,7 @@ def scan(
 
 
 @mended
-@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
+@triton.jit(do_not_specialize=["tokens", "chunks"])
 def scan_identity(
     k_ptr,
     w_ptr,
@@ -1154,7 +1153,6 @@ def scan_identity(
     end_ptr,
     token_ends_ptr,
     chunk_ends_ptr,
-    batch_size,
     tokens,
     chunks,
     k_sequence_stride,
@@ -1182,7 +1180,7 @@ def scan_identity(
     source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1239,7 +1237,7 @@ def scan_identity(
 
 
 @mended
-@triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
+@triton.jit(do_not_specialize=["tokens", "chunks"])
 def scan_back(
     q_ptr,
     k_ptr,
@@ -1254,7 +1252,6 @@ def scan_back(
     token_ends_ptr,
     chunk_ends_ptr,
     scale,
-    batch_size,
     tokens,
     chunks,
     q_sequence_stride,
@@ -1294,7 +1291,7 @@ def scan_back(
     vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1428,7 +1425,7 @@ def last_gates(
     vhead = tl.cast(task % vhead_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1522,7 +1519,7 @@ def value_gradients(
     vhead = tl.cast(task % vhead_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -1686,7 +1683,7 @@ def key_gradients(
     dim_start = task % DIM_BLOCKS * DIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
@@ -2041,7 +2038,7 @@ def normalise(
     head = tl.cast(task % heads, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     if token_start < token_length:
         token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < token_length
@@ -2099,7 +2096,7 @@ def add_group(
     head = tl.cast(task % heads, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
     chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)

@@ -236,9 +236,10 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
     dt_bias = dense(dt_bias, (problem.heads, problem.group_size, problem.key_dim), 2)
     tables = tables.contiguous()
     later = later.contiguous()
-    f = (device.zeros if problem.chunks_packing.packed else device.empty)(
+    f = device.filled(
         (problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, 3, problem.chunk_size),
         torch.float32,
+        0.0 if problem.chunks_packing.packed else None,
     )
     A = device.empty(
         (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.chunk_size), problem.io
@@ -449,9 +450,10 @@ def prepare_wide(
     dt_bias = dense(dt_bias, (problem.heads, problem.group_size, problem.key_dim), 2)
     tables = tables.contiguous()
     later = later.contiguous()
-    f = (device.zeros if problem.chunks_packing.packed else device.empty)(
+    f = device.filled(
         (problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, 3, problem.chunk_size),
         torch.float32,
+        0.0 if problem.chunks_packing.packed else None,
     )
     A = device.empty(
         (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.chunk_size), problem.io
@@ -818,7 +820,6 @@ def scan(device: Device, problem: Problem, q, k, w, u, scores, lasting, start, k
             local_ring,
             tasks,
             teams,
-            problem.batch_size,
             problem.tokens,
             problem.heads,
             problem.group_size,
@@ -877,7 +878,6 @@ def scan(device: Device, problem: Problem, q, k, w, u, scores, lasting, start, k
             end,
             problem.tokens_packing.ends,
             problem.chunks_packing.ends,
-            problem.batch_size,
             problem.tokens,
             problem.chunks,
             k.stride(0),
@@ -967,7 +967,6 @@ def scan_identity(device: Device, problem: Problem, k, w, lasting):
             added_ring,
             tasks,
             teams,
-            problem.batch_size,
             problem.tokens,
             problem.heads,
             problem.group_size,
@@ -1009,7 +1008,6 @@ def scan_identity(device: Device, problem: Problem, k, w, lasting):
             end,
             problem.tokens_packing.ends,
             problem.chunks_packing.ends,
-            problem.batch_size,
             problem.tokens,
             problem.chunks,
             k.stride(0),
@@ -1140,7 +1138,6 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, lasting, 
             scale,
             tasks,
             teams,
-            problem.batch_size,
             problem.tokens,
             problem.heads,
             problem.group_size,
@@ -1203,7 +1200,6 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, lasting, 
             problem.tokens_packing.ends,
             problem.chunks_packing.ends,
             scale,
-            problem.batch_size,
             problem.tokens,
             problem.chunks,
             q.stride(0),

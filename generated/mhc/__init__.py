@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import torch
 
-from .. import conversions as _conversions  # no name in a spec begins so
+from .. import conversions as _conversions
 from ..arguments import Extent, Size, Tensor, bind, flag, real
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
@@ -117,6 +117,18 @@ def _npu_mhc_pre_clamp_sinkhorn_forward(
     gates, h_post, h_res, h_pre, hc, inv_rms, sums, norms, logits = launch.coefficients(
         device, problem, products, rstd, alpha, bias, hc_eps, clamp_min, clamp_max, out_flag, out_flag
     )
+    if not out_flag:
+        h_pre.fill_(0.0)
+    if not out_flag:
+        hc.fill_(0.0)
+    if not out_flag:
+        inv_rms.fill_(0.0)
+    if not out_flag:
+        sums.fill_(0.0)
+    if not out_flag:
+        norms.fill_(0.0)
+    if not out_flag:
+        logits.fill_(0.0)
     h_in = launch.mix(device, problem, x, gates)
     return (h_in, h_post, h_res, h_pre, hc, inv_rms, sums, norms, logits, high, low, products, rstd, gates)
 
@@ -281,6 +293,16 @@ def _npu_mhc_pre_sinkhorn_forward(problem, x, phi, alpha, bias, hc_mult, num_ite
     gates, h_post, h_res, h_pre, hc, inv_rms, sums, norms, logits = launch.coefficients(
         device, problem, products, rstd, alpha, bias, hc_eps, 0.0, 0.0, out_flag, False
     )
+    if not out_flag:
+        h_pre.fill_(0.0)
+    if not out_flag:
+        hc.fill_(0.0)
+    if not out_flag:
+        inv_rms.fill_(0.0)
+    if not out_flag:
+        sums.fill_(0.0)
+    if not out_flag:
+        norms.fill_(0.0)
     del logits
     h_in = launch.mix(device, problem, x, gates)
     return (h_in, h_post, h_res, h_pre, hc, inv_rms, sums, norms, high, low, products, rstd, gates)

@@ -5,7 +5,8 @@ from __future__ import annotations
 
 import torch
 
-from .. import conversions as _conversions  # no name in a spec begins so
+from .. import conversions as _conversions
+from .. import ragged as _ragged
 from ..arguments import Bounds, Extent, Size, Tensor, bind
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
@@ -78,6 +79,8 @@ def _causal_short_conv_forward(problem, x, weight, bias, halo, dilation, cu_seql
         y = launch.forward_by_tap(device, problem, x, halo, taps, bias)
     else:
         y = launch.forward(device, problem, x, halo, weight, bias)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, y, problem.tokens_packing, problem.tokens, problem.channels, 0.0)
     return (y,)
 
 
@@ -91,6 +94,8 @@ def _causal_short_conv_backward(problem, x, weight, bias, halo, dilation, cu_seq
         allow_atomics("causal_short_conv_backward")
         dx, dhalo, dtaps, dshift = launch.backward(device, problem, x, halo, weight, bias, dy)
     dweight, dbias = launch.by_channel(device, problem, dtaps, dshift, bias)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dx, problem.tokens_packing, problem.tokens, problem.channels, 0.0)
     return (dx, dweight, dbias, dhalo)
 
 

@@ -9,10 +9,10 @@ from ..primitives import (
     inside,
 )
 from ..ragged import (
-    covered_length,
     find_block,
     find_sequence,
     sequence_begin,
+    sequence_length,
     sequence_row,
 )
 
@@ -49,8 +49,8 @@ def forward(
     channel_start = task % CHANNEL_BLOCKS * CHANNEL_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_end = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
-    token_rows = tl.cdiv(tl.maximum(token_end - phase.to(tl.int32), 0), dilation)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    token_rows = tl.cdiv(tl.maximum(token_length - phase.to(tl.int32), 0), dilation)
     if token_start < token_rows:
         channel = channel_start + tl.arange(0, CHANNEL_BLOCK)
         channel_ok = inside(channel, CHANNELS, CHANNEL_BLOCK)
@@ -182,8 +182,8 @@ def backward(
     channel_start = task % CHANNEL_BLOCKS * CHANNEL_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_end = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
-    token_rows = tl.cdiv(tl.maximum(token_end - phase.to(tl.int32), 0), dilation)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    token_rows = tl.cdiv(tl.maximum(token_length - phase.to(tl.int32), 0), dilation)
     if token_start < token_rows:
         channel = channel_start + tl.arange(0, CHANNEL_BLOCK)
         channel_ok = inside(channel, CHANNELS, CHANNEL_BLOCK)

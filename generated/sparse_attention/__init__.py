@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import torch
 
-from .. import conversions as _conversions  # no name in a spec begins so
+from .. import conversions as _conversions
 from ..arguments import Extent, Tensor, bind, real
 from ..autograd import Operator
 from ..device import allow_atomics, device_of

@@ -417,47 +417,49 @@ def attend_share(
                 slot_first = confine(first, 0, TOPK)
                 end = tl.minimum((share + 1) * quota, tl.cast(TOPK, tl.int64))
                 slot_end = confine(end, slot_first, TOPK)
+                has_steps = slot_end - slot_first > 0
                 slot_start = slot_first + block * SLOT_BLOCK
                 slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
                 slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
-                kv_base = kv_ptr + batch * kv_batch_stride
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
-                for slot_tile in range(
-                    0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), GATHER_SLOT
-                ):
-                    slot_local = core * slot_share + slot_tile + tl.arange(0, GATHER_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_stop
-                    idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-                    first_ = slot_start + core * slot_share + slot_tile
-                    if HEAD_DIM % DIM_BLOCK == 0:
-                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
-                        clamped = tl.maximum(tl.minimum(idx, keys - 1), 0)
-                        rows = tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :])
-                    else:
-                        rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                    for row in range(tl.minimum(GATHER_SLOT, slot_stop - first_)):
-                        key = tl.load(idx_base + (first_ + row))
+                if has_steps:
+                    idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
+                    kv_base = kv_ptr + batch * kv_batch_stride
+                    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                    rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
+                    for slot_tile in range(
+                        0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), GATHER_SLOT
+                    ):
+                        slot_local = core * slot_share + slot_tile + tl.arange(0, GATHER_SLOT)
+                        slot = slot_start + slot_local
+                        slot_ok = slot < slot_stop
+                        idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+                        first_ = slot_start + core * slot_share + slot_tile
                         if HEAD_DIM % DIM_BLOCK == 0:
-                            if (key < 0) | (key >= keys):
-                                data = tl.zeros([1, DIM_BLOCK], IO)
+                            # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                            clamped = tl.maximum(tl.minimum(idx, keys - 1), 0)
+                            rows = tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :])
+                        else:
+                            rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
+                        for row in range(tl.minimum(GATHER_SLOT, slot_stop - first_)):
+                            key = tl.load(idx_base + (first_ + row))
+                            if HEAD_DIM % DIM_BLOCK == 0:
+                                if (key < 0) | (key >= keys):
+                                    data = tl.zeros([1, DIM_BLOCK], IO)
+                                    rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                            elif (key >= 0) & (key < keys):
+                                data = tl.load(
+                                    kv_base + tl.cast(key, tl.int64) * kv_key_stride + dim[None, :],
+                                    mask=dim_ok[None, :],
+                                    other=0.0,
+                                )
                                 rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                        elif (key >= 0) & (key < keys):
-                            data = tl.load(
-                                kv_base + tl.cast(key, tl.int64) * kv_key_stride + dim[None, :],
-                                mask=dim_ok[None, :],
-                                other=0.0,
-                            )
-                            rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                    tl.store(
-                        rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
-                        rows,
-                        mask=slot_ok[:, None] & dim_ok[None, :],
-                    )
+                        tl.store(
+                            rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                            rows,
+                            mask=slot_ok[:, None] & dim_ok[None, :],
+                        )
                 al.sync_block_set("vector", "cube", 0)  # rows ready
             # scores (fragments/attention.py:10): cube
             step = tick
@@ -479,35 +481,39 @@ def attend_share(
                 slot_first = confine(first, 0, TOPK)
                 end = tl.minimum((share + 1) * quota, tl.cast(TOPK, tl.int64))
                 slot_end = confine(end, slot_first, TOPK)
+                has_steps = slot_end - slot_first > 0
                 slot_start = slot_first + block * SLOT_BLOCK
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                q_base = q_ptr + token * q_token_stride + batch * q_batch_stride
-                q = tl.load(
-                    q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-                )
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
-                slot_of_1 = tl.cast(program, tl.int64)
-                z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
-                for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), SCORES_SLOT):
-                    slot_local = slot_tile + tl.arange(0, SCORES_SLOT)
-                    slot = slot_start + slot_local
-                    slot_ok = slot < slot_end
-                    rows = tl.load(
-                        rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
-                        mask=slot_ok[:, None] & dim_ok[None, :],
+                if has_steps:
+                    q_base = q_ptr + token * q_token_stride + batch * q_batch_stride
+                    q = tl.load(
+                        q_base + head[:, None] * HEAD_DIM + dim[None, :],
+                        mask=head_ok[:, None] & dim_ok[None, :],
                         other=0.0,
                     )
-                    z = tl.dot(q, tl.trans(rows))
-                    tl.store(
-                        z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        z,
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                    )
+                    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                    rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
+                    slot_of_1 = tl.cast(program, tl.int64)
+                    z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+                    for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), SCORES_SLOT):
+                        slot_local = slot_tile + tl.arange(0, SCORES_SLOT)
+                        slot = slot_start + slot_local
+                        slot_ok = slot < slot_end
+                        rows = tl.load(
+                            rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                            mask=slot_ok[:, None] & dim_ok[None, :],
+                            other=0.0,
+                        )
+                        z = tl.dot(q, tl.trans(rows))
+                        tl.store(
+                            z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                            z,
+                            mask=head_ok[:, None] & slot_ok[None, :],
+                        )
                 al.sync_block_set("cube", "vector", 1)  # z ready
             # softmax (fragments/attention.py:12): vector cores, half of head each
             step = tick
@@ -529,55 +535,57 @@ def attend_share(
                 slot_first = confine(first, 0, TOPK)
                 end = tl.minimum((share + 1) * quota, tl.cast(TOPK, tl.int64))
                 slot_end = confine(end, slot_first, TOPK)
+                has_steps = slot_end - slot_first > 0
                 slot_start = slot_first + block * SLOT_BLOCK
                 slot_local = tl.arange(0, SLOT_BLOCK)
                 slot = slot_start + slot_local
                 slot_ok = slot < slot_end
                 slot_real = tl.arange(0, SLOT_BLOCK).to(tl.float32) < slot_end - slot_start
-                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
-                top_previous = top_ring + previous_slot_of_2 * HEAD_BLOCK
-                idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
-                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-                idx_f32 = idx.to(tl.float32)
-                live = (idx_f32 >= 0) & (idx_f32 < keys)
-                slot_of_1 = tl.cast(program, tl.int64)
-                z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                top_base = top_ring + slot_of_2 * HEAD_BLOCK
-                total_previous = total_ring + previous_slot_of_2 * HEAD_BLOCK
-                total_base = total_ring + slot_of_2 * HEAD_BLOCK
-                p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
-                keep_base = keep_ring + slot_of_1 * HEAD_BLOCK
-                for head_tile in range(0, HEAD_SHARE, SOFTMAX_HEAD):
-                    head_local = core * HEAD_SHARE + head_tile + tl.arange(0, SOFTMAX_HEAD)
-                    head = head_start + head_local
-                    head_ok = inside(head, HEADS, HEAD_BLOCK)
-                    if block == 0:
-                        top = tl.full([SOFTMAX_HEAD], -1e30, tl.float32)
-                    else:
-                        top = tl.load(top_previous + head_local, mask=head_ok, other=0.0)
-                    z = tl.load(
-                        z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                        other=0.0,
-                    )
-                    logits = tl.where(live[None, :], z * scale, float("-inf"))
-                    peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
-                    tl.store(top_base + head_local, peak, mask=head_ok)
-                    if block == 0:
-                        total = tl.zeros([SOFTMAX_HEAD], tl.float32)
-                    else:
-                        total = tl.load(total_previous + head_local, mask=head_ok, other=0.0)
-                    keep = tl.exp(top - peak)
-                    p = tl.exp(logits - peak[:, None])
-                    total_next = total * keep + tl.sum(tl.where(slot_real[None, :], p, 0.0), axis=1)
-                    tl.store(total_base + head_local, total_next, mask=head_ok)
-                    tl.store(
-                        p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        p.to(IO),
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                    )
-                    tl.store(keep_base + head_local, keep, mask=head_ok)
+                if has_steps:
+                    previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                    top_previous = top_ring + previous_slot_of_2 * HEAD_BLOCK
+                    idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
+                    idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+                    idx_f32 = idx.to(tl.float32)
+                    live = (idx_f32 >= 0) & (idx_f32 < keys)
+                    slot_of_1 = tl.cast(program, tl.int64)
+                    z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+                    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                    top_base = top_ring + slot_of_2 * HEAD_BLOCK
+                    total_previous = total_ring + previous_slot_of_2 * HEAD_BLOCK
+                    total_base = total_ring + slot_of_2 * HEAD_BLOCK
+                    p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                    keep_base = keep_ring + slot_of_1 * HEAD_BLOCK
+                    for head_tile in range(0, HEAD_SHARE, SOFTMAX_HEAD):
+                        head_local = core * HEAD_SHARE + head_tile + tl.arange(0, SOFTMAX_HEAD)
+                        head = head_start + head_local
+                        head_ok = inside(head, HEADS, HEAD_BLOCK)
+                        if block == 0:
+                            top = tl.full([SOFTMAX_HEAD], -1e30, tl.float32)
+                        else:
+                            top = tl.load(top_previous + head_local, mask=head_ok, other=0.0)
+                        z = tl.load(
+                            z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                            mask=head_ok[:, None] & slot_ok[None, :],
+                            other=0.0,
+                        )
+                        logits = tl.where(live[None, :], z * scale, float("-inf"))
+                        peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
+                        tl.store(top_base + head_local, peak, mask=head_ok)
+                        if block == 0:
+                            total = tl.zeros([SOFTMAX_HEAD], tl.float32)
+                        else:
+                            total = tl.load(total_previous + head_local, mask=head_ok, other=0.0)
+                        keep = tl.exp(top - peak)
+                        p = tl.exp(logits - peak[:, None])
+                        total_next = total * keep + tl.sum(tl.where(slot_real[None, :], p, 0.0), axis=1)
+                        tl.store(total_base + head_local, total_next, mask=head_ok)
+                        tl.store(
+                            p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                            p.to(IO),
+                            mask=head_ok[:, None] & slot_ok[None, :],
+                        )
+                        tl.store(keep_base + head_local, keep, mask=head_ok)
                 al.sync_block_set("vector", "cube", 2)  # p ready
             # mix (fragments/attention.py:17): cube
             step = tick
@@ -597,39 +605,43 @@ def attend_share(
                 slot_first = confine(first, 0, TOPK)
                 end = tl.minimum((share + 1) * quota, tl.cast(TOPK, tl.int64))
                 slot_end = confine(end, slot_first, TOPK)
+                has_steps = slot_end - slot_first > 0
                 slot_start = slot_first + block * SLOT_BLOCK
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
-                rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
-                slot_of_1 = tl.cast(program, tl.int64)
-                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
-                for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
-                    dim = dim_tile + tl.arange(0, MIX_DIM)
-                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                    part = tl.zeros([HEAD_BLOCK, MIX_DIM], tl.float32)
-                    for slot_tile in range(0, tl.minimum(tl.maximum(slot_end - slot_start, 1), SLOT_BLOCK), MIX_SLOT):
-                        slot_local = slot_tile + tl.arange(0, MIX_SLOT)
-                        slot = slot_start + slot_local
-                        slot_ok = slot < slot_end
-                        p = tl.load(
-                            p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
-                            mask=head_ok[:, None] & slot_ok[None, :],
-                            other=0.0,
+                if has_steps:
+                    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                    p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                    rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
+                    slot_of_1 = tl.cast(program, tl.int64)
+                    part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
+                    for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
+                        dim = dim_tile + tl.arange(0, MIX_DIM)
+                        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                        part = tl.zeros([HEAD_BLOCK, MIX_DIM], tl.float32)
+                        for slot_tile in range(
+                            0, tl.minimum(tl.maximum(slot_end - slot_start, 1), SLOT_BLOCK), MIX_SLOT
+                        ):
+                            slot_local = slot_tile + tl.arange(0, MIX_SLOT)
+                            slot = slot_start + slot_local
+                            slot_ok = slot < slot_end
+                            p = tl.load(
+                                p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                mask=head_ok[:, None] & slot_ok[None, :],
+                                other=0.0,
+                            )
+                            rows = tl.load(
+                                rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                                mask=slot_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            part = tl.dot(p, rows, part)
+                        tl.store(
+                            part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                            part,
+                            mask=head_ok[:, None] & dim_ok[None, :],
                         )
-                        rows = tl.load(
-                            rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
-                            mask=slot_ok[:, None] & dim_ok[None, :],
-                            other=0.0,
-                        )
-                        part = tl.dot(p, rows, part)
-                    tl.store(
-                        part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
-                        part,
-                        mask=head_ok[:, None] & dim_ok[None, :],
-                    )
                 al.sync_block_set("cube", "vector", 3)  # part ready
             # add (fragments/attention.py:19): vector cores, half of head each
             step = tick
@@ -652,54 +664,71 @@ def attend_share(
                 end = tl.minimum((share + 1) * quota, tl.cast(TOPK, tl.int64))
                 slot_end = confine(end, slot_first, TOPK)
                 slot_blocks = tl.maximum(tl.cdiv(slot_end - slot_first, SLOT_BLOCK), 1)
+                has_steps = slot_end - slot_first > 0
                 dim = tl.arange(0, DIM_BLOCK)
                 dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
-                acc_previous = acc_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                slot_of_1 = tl.cast(program, tl.int64)
-                keep_base = keep_ring + slot_of_1 * HEAD_BLOCK
-                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
-                for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
-                    head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
-                    head = head_start + head_local
-                    head_ok = inside(head, HEADS, HEAD_BLOCK)
-                    if block == 0:
-                        acc = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
-                    else:
-                        acc = tl.load(
-                            acc_previous + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                if has_steps:
+                    previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                    acc_previous = acc_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                    slot_of_1 = tl.cast(program, tl.int64)
+                    keep_base = keep_ring + slot_of_1 * HEAD_BLOCK
+                    part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
+                    for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
+                        head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
+                        head = head_start + head_local
+                        head_ok = inside(head, HEADS, HEAD_BLOCK)
+                        if block == 0:
+                            acc = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                        else:
+                            acc = tl.load(
+                                acc_previous + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                        keep = tl.load(keep_base + head_local, mask=head_ok, other=0.0)
+                        part = tl.load(
+                            part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
                             mask=head_ok[:, None] & dim_ok[None, :],
                             other=0.0,
                         )
-                    keep = tl.load(keep_base + head_local, mask=head_ok, other=0.0)
-                    part = tl.load(
-                        part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
-                        mask=head_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    acc_next = acc * keep[:, None] + part
-                    if block < slot_blocks - 1:
-                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                        acc_base = acc_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                        tl.store(
-                            acc_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
-                            acc_next,
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                        )
-                    if block == slot_blocks - 1:
-                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                        top_base = top_ring + slot_of_2 * HEAD_BLOCK
-                        top = tl.load(top_base + head_local, mask=head_ok, other=0.0)
-                        tops_base = tops_ptr + ((token * batch_size + batch) * shares + share) * HEADS
-                        tl.store(tops_base + head, top, mask=head_ok)
-                        total_base = total_ring + slot_of_2 * HEAD_BLOCK
-                        total = tl.load(total_base + head_local, mask=head_ok, other=0.0)
-                        totals_base = totals_ptr + ((token * batch_size + batch) * shares + share) * HEADS
-                        tl.store(totals_base + head, total, mask=head_ok)
-                        accs_base = accs_ptr + ((token * batch_size + batch) * shares + share) * HEADS * HEAD_DIM
+                        acc_next = acc * keep[:, None] + part
+                        if block < slot_blocks - 1:
+                            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                            acc_base = acc_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                            tl.store(
+                                acc_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                                acc_next,
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                            )
+                        if block == slot_blocks - 1:
+                            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                            top_base = top_ring + slot_of_2 * HEAD_BLOCK
+                            top = tl.load(top_base + head_local, mask=head_ok, other=0.0)
+                            tops_base = tops_ptr + ((token * batch_size + batch) * shares + share) * HEADS
+                            tl.store(tops_base + head, top, mask=head_ok)
+                            total_base = total_ring + slot_of_2 * HEAD_BLOCK
+                            total = tl.load(total_base + head_local, mask=head_ok, other=0.0)
+                            totals_base = totals_ptr + ((token * batch_size + batch) * shares + share) * HEADS
+                            tl.store(totals_base + head, total, mask=head_ok)
+                            accs_base = accs_ptr + ((token * batch_size + batch) * shares + share) * HEADS * HEAD_DIM
+                            tl.store(
+                                accs_base + head[:, None] * HEAD_DIM + dim[None, :],
+                                acc_next,
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                            )
+                else:
+                    tops_base = tops_ptr + ((token * batch_size + batch) * shares + share) * HEADS
+                    totals_base = totals_ptr + ((token * batch_size + batch) * shares + share) * HEADS
+                    accs_base = accs_ptr + ((token * batch_size + batch) * shares + share) * HEADS * HEAD_DIM
+                    for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
+                        head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
+                        head = head_start + head_local
+                        head_ok = inside(head, HEADS, HEAD_BLOCK)
+                        tl.store(tops_base + head, tl.full([ADD_HEAD], -1e30, tl.float32), mask=head_ok)
+                        tl.store(totals_base + head, tl.zeros([ADD_HEAD], tl.float32), mask=head_ok)
                         tl.store(
                             accs_base + head[:, None] * HEAD_DIM + dim[None, :],
-                            acc_next,
+                            tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32),
                             mask=head_ok[:, None] & dim_ok[None, :],
                         )
             # Each delay takes over the step of the one before it, and the first moves on.

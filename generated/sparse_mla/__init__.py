@@ -5,7 +5,8 @@ from __future__ import annotations
 
 import torch
 
-from .. import conversions as _conversions  # no name in a spec begins so
+from .. import conversions as _conversions
+from .. import ragged as _ragged
 from ..arguments import Bounds, Extent, Layout, Tensor, bind, choice, flag, is_packed, real, whole_number
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
@@ -248,6 +249,10 @@ def _npu_sparse_flash_mla_forward(
         out, lse = launch.forward(
             device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, sinks, softmax_scale
         )
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, out, problem.tokens_packing, problem.tokens, problem.heads * problem.head_dim, 0.0)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, lse, problem.tokens_packing, problem.tokens, problem.heads, 0.0)
     return (out, lse, reach)
 
 
@@ -299,6 +304,12 @@ def _npu_sparse_flash_mla_backward(
     if sinks is not None:
         allow_atomics("npu_sparse_flash_mla_backward")
         dsinks = launch.sink_gradient(device, problem, sinks, lse, mass)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dq, problem.tokens_packing, problem.tokens, problem.heads * problem.head_dim, 0.0)
+    if problem.ori_keys_packing.has_tail:
+        _ragged.fill_tail(device, dori, problem.ori_keys_packing, problem.ori_keys, problem.head_dim, 0.0)
+    if problem.cmp_keys_packing.has_tail:
+        _ragged.fill_tail(device, dcmp, problem.cmp_keys_packing, problem.cmp_keys, problem.head_dim, 0.0)
     return (dq, dori, dcmp, dsinks)
 
 
@@ -672,6 +683,12 @@ def _npu_sparse_flash_mla_grad_forward(
     if sinks is not None:
         allow_atomics("npu_sparse_flash_mla_grad")
         dsinks = launch.sink_gradient(device, problem, sinks, softmax_lse, mass)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dq, problem.tokens_packing, problem.tokens, problem.heads * problem.head_dim, 0.0)
+    if problem.ori_keys_packing.has_tail:
+        _ragged.fill_tail(device, dori, problem.ori_keys_packing, problem.ori_keys, problem.head_dim, 0.0)
+    if problem.cmp_keys_packing.has_tail:
+        _ragged.fill_tail(device, dcmp, problem.cmp_keys_packing, problem.cmp_keys, problem.head_dim, 0.0)
     return (
         dq,
         dori if ori_kv is not None else device.empty((0,), problem.io),

@@ -13,9 +13,9 @@ from ..primitives import (
     vector_core,
 )
 from ..ragged import (
-    covered_length,
     find_block,
     find_sequence,
+    in_sequence,
     sequence_begin,
     sequence_length,
     sequence_row,
@@ -136,6 +136,7 @@ def forward(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
                 near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
@@ -164,97 +165,110 @@ def forward(
                     else tl.full([], 0, tl.int32)
                 )
                 slot_end = near_count + far_count
-                slot_start = block * SLOT_BLOCK
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
-                slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
-                near_from = confine(slot_start + core * slot_share, 0, near_count)
-                near_to = confine(
-                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count
-                )
-                near_tiles = tl.cdiv(near_to - near_from, GATHER_SLOT)
-                far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
-                far_to = confine(
-                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from, far_count
-                )
-                far_tiles = tl.cdiv(far_to - far_from, GATHER_SLOT)
-                for slot_tile in range(near_tiles + far_tiles):
-                    in_near = slot_tile < near_tiles
-                    in_far = slot_tile >= near_tiles
-                    slot_low = tl.where(in_far, 0, near_first)
-                    slot_high = tl.where(in_far, far_end, near_end)
-                    slot_first = (
-                        tl.where(in_far, far_from, near_from)
-                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * GATHER_SLOT
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                    slot_share = (
+                        tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
                     )
-                    slot_last = tl.where(in_far, far_to, near_to)
-                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
-                    slot = slot_first + tl.arange(0, GATHER_SLOT)
-                    slot_local = slot_place + tl.arange(0, GATHER_SLOT)
-                    slot_ok = slot < slot_last
-                    if HAS_NEAR_IDX:
-                        if in_near:
-                            slot_list = near_idx_ptr + token_at * ori_topk
-                            position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
-                            ori_base = ori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
-                            if HEAD_DIM % DIM_BLOCK == 0:
-                                # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
-                                clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
-                                rows = tl.load(ori_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :])
-                            else:
-                                rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                            for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
-                                at = tl.load(slot_list + (slot_first + row))
-                                if HEAD_DIM % DIM_BLOCK == 0:
-                                    if (at < slot_low) | (at >= slot_high):
-                                        data = tl.zeros([1, DIM_BLOCK], IO)
-                                        rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                                elif (at >= slot_low) & (at < slot_high):
-                                    data = tl.load(
-                                        ori_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
-                                        mask=dim_ok[None, :],
-                                        other=0.0,
-                                    )
-                                    rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                            slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
-                            rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
-                            tl.store(
-                                rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
-                                rows,
-                                mask=slot_ok[:, None] & dim_ok[None, :],
+                    slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
+                    if has_steps:
+                        near_from = confine(slot_start + core * slot_share, 0, near_count)
+                        near_to = confine(
+                            tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count
+                        )
+                        near_tiles = tl.cdiv(near_to - near_from, GATHER_SLOT)
+                        far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
+                        far_to = confine(
+                            tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count,
+                            far_from,
+                            far_count,
+                        )
+                        far_tiles = tl.cdiv(far_to - far_from, GATHER_SLOT)
+                        for slot_tile in range(near_tiles + far_tiles):
+                            in_near = slot_tile < near_tiles
+                            in_far = slot_tile >= near_tiles
+                            slot_low = tl.where(in_far, 0, near_first)
+                            slot_high = tl.where(in_far, far_end, near_end)
+                            slot_first = (
+                                tl.where(in_far, far_from, near_from)
+                                + (slot_tile - tl.where(in_far, near_tiles, 0)) * GATHER_SLOT
                             )
-                    if HAS_FAR_IDX:
-                        if in_far:
-                            slot_list = far_idx_ptr + token_at * cmp_topk
-                            position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
-                            cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
-                            if HEAD_DIM % DIM_BLOCK == 0:
-                                # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
-                                clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
-                                rows = tl.load(cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :])
-                            else:
-                                rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                            for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
-                                at = tl.load(slot_list + (slot_first + row))
-                                if HEAD_DIM % DIM_BLOCK == 0:
-                                    if (at < slot_low) | (at >= slot_high):
-                                        data = tl.zeros([1, DIM_BLOCK], IO)
-                                        rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                                elif (at >= slot_low) & (at < slot_high):
-                                    data = tl.load(
-                                        cmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
-                                        mask=dim_ok[None, :],
-                                        other=0.0,
+                            slot_last = tl.where(in_far, far_to, near_to)
+                            slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                            slot = slot_first + tl.arange(0, GATHER_SLOT)
+                            slot_local = slot_place + tl.arange(0, GATHER_SLOT)
+                            slot_ok = slot < slot_last
+                            if HAS_NEAR_IDX:
+                                if in_near:
+                                    slot_list = near_idx_ptr + token_at * ori_topk
+                                    position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
+                                    ori_base = (
+                                        ori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
                                     )
-                                    rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                            slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
-                            rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
-                            tl.store(
-                                rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
-                                rows,
-                                mask=slot_ok[:, None] & dim_ok[None, :],
-                            )
+                                    if HEAD_DIM % DIM_BLOCK == 0:
+                                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                        clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
+                                        rows = tl.load(
+                                            ori_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :]
+                                        )
+                                    else:
+                                        rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
+                                    for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                                        at = tl.load(slot_list + (slot_first + row))
+                                        if HEAD_DIM % DIM_BLOCK == 0:
+                                            if (at < slot_low) | (at >= slot_high):
+                                                data = tl.zeros([1, DIM_BLOCK], IO)
+                                                rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                        elif (at >= slot_low) & (at < slot_high):
+                                            data = tl.load(
+                                                ori_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
+                                                mask=dim_ok[None, :],
+                                                other=0.0,
+                                            )
+                                            rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                    slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                                    rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+                                    tl.store(
+                                        rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                                        rows,
+                                        mask=slot_ok[:, None] & dim_ok[None, :],
+                                    )
+                            if HAS_FAR_IDX:
+                                if in_far:
+                                    slot_list = far_idx_ptr + token_at * cmp_topk
+                                    position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
+                                    cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
+                                    if HEAD_DIM % DIM_BLOCK == 0:
+                                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                        clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
+                                        rows = tl.load(
+                                            cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :]
+                                        )
+                                    else:
+                                        rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
+                                    for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                                        at = tl.load(slot_list + (slot_first + row))
+                                        if HEAD_DIM % DIM_BLOCK == 0:
+                                            if (at < slot_low) | (at >= slot_high):
+                                                data = tl.zeros([1, DIM_BLOCK], IO)
+                                                rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                        elif (at >= slot_low) & (at < slot_high):
+                                            data = tl.load(
+                                                cmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
+                                                mask=dim_ok[None, :],
+                                                other=0.0,
+                                            )
+                                            rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                    slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                                    rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+                                    tl.store(
+                                        rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                                        rows,
+                                        mask=slot_ok[:, None] & dim_ok[None, :],
+                                    )
                 al.sync_block_set("vector", "cube", 0)  # rows ready
             # scores (fragments/attention.py:10): cube
             step = tick - 1
@@ -271,6 +285,7 @@ def forward(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
                 near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
@@ -299,65 +314,72 @@ def forward(
                     else tl.full([], 0, tl.int32)
                 )
                 slot_end = near_count + far_count
-                slot_start = block * SLOT_BLOCK
-                head_local = tl.arange(0, HEAD_BLOCK)
-                head = head_start + head_local
-                head_ok = inside(head, HEADS, HEAD_BLOCK)
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                near_from = confine(slot_start, 0, near_count)
-                near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
-                near_tiles = tl.cdiv(near_to - near_from, SCORES_SLOT)
-                far_from = confine(slot_start - near_count, 0, far_count)
-                far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
-                far_tiles = tl.cdiv(far_to - far_from, SCORES_SLOT)
-                q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-                q = tl.load(
-                    q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-                )
-                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
-                slot_of_1 = tl.cast(program, tl.int64)
-                z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
-                for slot_tile in range(near_tiles + far_tiles):
-                    in_far = slot_tile >= near_tiles
-                    slot_listed = tl.where(
-                        in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1)
-                    )
-                    slot_low = tl.where(in_far, 0, near_first)
-                    slot_first = (
-                        tl.where(in_far, far_from, near_from)
-                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * SCORES_SLOT
-                    )
-                    slot_last = tl.where(in_far, far_to, near_to)
-                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
-                    slot = slot_first + tl.arange(0, SCORES_SLOT)
-                    slot_local = slot_place + tl.arange(0, SCORES_SLOT)
-                    slot_ok = slot < slot_last
-                    rows_base = tl.where(
-                        slot_listed,
-                        rows_ring.to(tl.int64),
-                        tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
-                    ).to(rows_ring.dtype) + tl.where(
-                        slot_listed,
-                        slot_of_3 * SLOT_BLOCK * DIM_BLOCK,
-                        tl.where(
-                            in_far,
-                            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-                            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    head_local = tl.arange(0, HEAD_BLOCK)
+                    head = head_start + head_local
+                    head_ok = inside(head, HEADS, HEAD_BLOCK)
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                    if has_steps:
+                        near_from = confine(slot_start, 0, near_count)
+                        near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+                        near_tiles = tl.cdiv(near_to - near_from, SCORES_SLOT)
+                        far_from = confine(slot_start - near_count, 0, far_count)
+                        far_to = confine(
+                            tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count
                         )
-                        + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
-                    )
-                    rows = tl.load(
-                        rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
-                        mask=slot_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    z = tl.dot(q, tl.trans(rows))
-                    tl.store(
-                        z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        z,
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                    )
+                        far_tiles = tl.cdiv(far_to - far_from, SCORES_SLOT)
+                        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+                        q = tl.load(
+                            q_base + head[:, None] * HEAD_DIM + dim[None, :],
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                            other=0.0,
+                        )
+                        slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                        slot_of_1 = tl.cast(program, tl.int64)
+                        z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+                        for slot_tile in range(near_tiles + far_tiles):
+                            in_far = slot_tile >= near_tiles
+                            slot_listed = tl.where(
+                                in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1)
+                            )
+                            slot_low = tl.where(in_far, 0, near_first)
+                            slot_first = (
+                                tl.where(in_far, far_from, near_from)
+                                + (slot_tile - tl.where(in_far, near_tiles, 0)) * SCORES_SLOT
+                            )
+                            slot_last = tl.where(in_far, far_to, near_to)
+                            slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                            slot = slot_first + tl.arange(0, SCORES_SLOT)
+                            slot_local = slot_place + tl.arange(0, SCORES_SLOT)
+                            slot_ok = slot < slot_last
+                            rows_base = tl.where(
+                                slot_listed,
+                                rows_ring.to(tl.int64),
+                                tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
+                            ).to(rows_ring.dtype) + tl.where(
+                                slot_listed,
+                                slot_of_3 * SLOT_BLOCK * DIM_BLOCK,
+                                tl.where(
+                                    in_far,
+                                    (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                    (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+                                )
+                                + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
+                            )
+                            rows = tl.load(
+                                rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                                mask=slot_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            z = tl.dot(q, tl.trans(rows))
+                            tl.store(
+                                z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                z,
+                                mask=head_ok[:, None] & slot_ok[None, :],
+                            )
                 al.sync_block_set("cube", "vector", 1)  # z ready
             # softmax (fragments/attention.py:12): vector cores, half of head each
             step = tick - 1
@@ -372,6 +394,7 @@ def forward(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
                 far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
                 reach_base = reach_ptr + token_at * BOUND_SIZE
@@ -396,67 +419,70 @@ def forward(
                     else tl.full([], 0, tl.int32)
                 )
                 slot_end = near_count + far_count
-                slot_start = block * SLOT_BLOCK
-                slot_local = tl.arange(0, SLOT_BLOCK)
-                slot = slot_start + slot_local
-                slot_ok = slot < slot_end
-                slot_real = tl.arange(0, SLOT_BLOCK).to(tl.float32) < slot_end - slot_start
-                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
-                top_previous = top_ring + previous_slot_of_2 * HEAD_BLOCK
-                named = slot_real
-                if HAS_NEAR_IDX:
-                    slots = tl.maximum(slot_start, 0) + tl.arange(0, SLOT_BLOCK)
-                    slot_list = near_idx_ptr + token_at * ori_topk
-                    picked = tl.load(slot_list + slots, mask=slots < near_count, other=-1).to(tl.float32)
-                    place = (slot_start + tl.arange(0, SLOT_BLOCK)).to(tl.float32)
-                    named &= (place < 0) | (place >= near_count) | ((picked >= near_first) & (picked < near_end))
-                if HAS_FAR_IDX:
-                    first = slot_start - near_count
-                    slots_ = tl.maximum(first, 0) + tl.arange(0, SLOT_BLOCK)
-                    slot_list_ = far_idx_ptr + token_at * cmp_topk
-                    picked_ = tl.load(slot_list_ + slots_, mask=slots_ < far_count, other=-1).to(tl.float32)
-                    moved = tl.gather(picked_, tl.maximum(tl.arange(0, SLOT_BLOCK) + tl.minimum(first, 0), 0), 0)
-                    place_ = (first + tl.arange(0, SLOT_BLOCK)).to(tl.float32)
-                    named &= (place_ < 0) | (place_ >= far_count) | ((moved >= 0) & (moved < far_end))
-                live = named
-                slot_of_1 = tl.cast(program, tl.int64)
-                z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                top_base = top_ring + slot_of_2 * HEAD_BLOCK
-                total_previous = total_ring + previous_slot_of_2 * HEAD_BLOCK
-                total_base = total_ring + slot_of_2 * HEAD_BLOCK
-                p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
-                keep_base = keep_ring + slot_of_2 * HEAD_BLOCK
-                for head_tile in range(0, HEAD_SHARE, SOFTMAX_HEAD):
-                    head_local = core * HEAD_SHARE + head_tile + tl.arange(0, SOFTMAX_HEAD)
-                    head = head_start + head_local
-                    head_ok = inside(head, HEADS, HEAD_BLOCK)
-                    if block == 0:
-                        top = tl.full([SOFTMAX_HEAD], -1e30, tl.float32)
-                    else:
-                        top = tl.load(top_previous + head_local, mask=head_ok, other=0.0)
-                    z = tl.load(
-                        z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                        other=0.0,
-                    )
-                    logits = tl.where(live[None, :], z * scale, float("-inf"))
-                    peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
-                    tl.store(top_base + head_local, peak, mask=head_ok)
-                    if block == 0:
-                        total = tl.zeros([SOFTMAX_HEAD], tl.float32)
-                    else:
-                        total = tl.load(total_previous + head_local, mask=head_ok, other=0.0)
-                    keep = tl.exp(top - peak)
-                    p = tl.exp(logits - peak[:, None])
-                    total_next = total * keep + tl.sum(tl.where(slot_real[None, :], p, 0.0), axis=1)
-                    tl.store(total_base + head_local, total_next, mask=head_ok)
-                    tl.store(
-                        p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        p.to(IO),
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                    )
-                    tl.store(keep_base + head_local, keep, mask=head_ok)
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    slot_local = tl.arange(0, SLOT_BLOCK)
+                    slot = slot_start + slot_local
+                    slot_ok = slot < slot_end
+                    slot_real = tl.arange(0, SLOT_BLOCK).to(tl.float32) < slot_end - slot_start
+                    named = slot_real
+                    if HAS_NEAR_IDX:
+                        slots = tl.maximum(slot_start, 0) + tl.arange(0, SLOT_BLOCK)
+                        slot_list = near_idx_ptr + token_at * ori_topk
+                        picked = tl.load(slot_list + slots, mask=slots < near_count, other=-1).to(tl.float32)
+                        place = (slot_start + tl.arange(0, SLOT_BLOCK)).to(tl.float32)
+                        named &= (place < 0) | (place >= near_count) | ((picked >= near_first) & (picked < near_end))
+                    if HAS_FAR_IDX:
+                        first = slot_start - near_count
+                        slots_ = tl.maximum(first, 0) + tl.arange(0, SLOT_BLOCK)
+                        slot_list_ = far_idx_ptr + token_at * cmp_topk
+                        picked_ = tl.load(slot_list_ + slots_, mask=slots_ < far_count, other=-1).to(tl.float32)
+                        moved = tl.gather(picked_, tl.maximum(tl.arange(0, SLOT_BLOCK) + tl.minimum(first, 0), 0), 0)
+                        place_ = (first + tl.arange(0, SLOT_BLOCK)).to(tl.float32)
+                        named &= (place_ < 0) | (place_ >= far_count) | ((moved >= 0) & (moved < far_end))
+                    if has_steps:
+                        previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                        top_previous = top_ring + previous_slot_of_2 * HEAD_BLOCK
+                        live = named
+                        slot_of_1 = tl.cast(program, tl.int64)
+                        z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        top_base = top_ring + slot_of_2 * HEAD_BLOCK
+                        total_previous = total_ring + previous_slot_of_2 * HEAD_BLOCK
+                        total_base = total_ring + slot_of_2 * HEAD_BLOCK
+                        p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                        keep_base = keep_ring + slot_of_2 * HEAD_BLOCK
+                        for head_tile in range(0, HEAD_SHARE, SOFTMAX_HEAD):
+                            head_local = core * HEAD_SHARE + head_tile + tl.arange(0, SOFTMAX_HEAD)
+                            head = head_start + head_local
+                            head_ok = inside(head, HEADS, HEAD_BLOCK)
+                            if block == 0:
+                                top = tl.full([SOFTMAX_HEAD], -1e30, tl.float32)
+                            else:
+                                top = tl.load(top_previous + head_local, mask=head_ok, other=0.0)
+                            z = tl.load(
+                                z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                mask=head_ok[:, None] & slot_ok[None, :],
+                                other=0.0,
+                            )
+                            logits = tl.where(live[None, :], z * scale, float("-inf"))
+                            peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
+                            tl.store(top_base + head_local, peak, mask=head_ok)
+                            if block == 0:
+                                total = tl.zeros([SOFTMAX_HEAD], tl.float32)
+                            else:
+                                total = tl.load(total_previous + head_local, mask=head_ok, other=0.0)
+                            keep = tl.exp(top - peak)
+                            p = tl.exp(logits - peak[:, None])
+                            total_next = total * keep + tl.sum(tl.where(slot_real[None, :], p, 0.0), axis=1)
+                            tl.store(total_base + head_local, total_next, mask=head_ok)
+                            tl.store(
+                                p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                p.to(IO),
+                                mask=head_ok[:, None] & slot_ok[None, :],
+                            )
+                            tl.store(keep_base + head_local, keep, mask=head_ok)
                 al.sync_block_set("vector", "cube", 2)  # p ready
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 4)  # z free
@@ -475,6 +501,7 @@ def forward(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
                 near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
@@ -503,70 +530,75 @@ def forward(
                     else tl.full([], 0, tl.int32)
                 )
                 slot_end = near_count + far_count
-                slot_start = block * SLOT_BLOCK
-                head_local = tl.arange(0, HEAD_BLOCK)
-                head = head_start + head_local
-                head_ok = inside(head, HEADS, HEAD_BLOCK)
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
-                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
-                slot_of_1 = tl.cast(program, tl.int64)
-                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
-                for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
-                    dim = dim_tile + tl.arange(0, MIX_DIM)
-                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                    part = tl.zeros([HEAD_BLOCK, MIX_DIM], tl.float32)
-                    near_from = confine(slot_start, 0, near_count)
-                    near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
-                    near_tiles = tl.cdiv(near_to - near_from, MIX_SLOT)
-                    far_from = confine(slot_start - near_count, 0, far_count)
-                    far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
-                    far_tiles = tl.cdiv(far_to - far_from, MIX_SLOT)
-                    for slot_tile in range(tl.maximum(near_tiles + far_tiles, 1)):
-                        in_far = slot_tile >= near_tiles
-                        slot_listed = tl.where(
-                            in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1)
-                        )
-                        slot_low = tl.where(in_far, 0, near_first)
-                        slot_first = (
-                            tl.where(in_far, far_from, near_from)
-                            + (slot_tile - tl.where(in_far, near_tiles, 0)) * MIX_SLOT
-                        )
-                        slot_last = tl.where(in_far, far_to, near_to)
-                        slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
-                        slot = slot_first + tl.arange(0, MIX_SLOT)
-                        slot_local = slot_place + tl.arange(0, MIX_SLOT)
-                        slot_ok = slot < slot_last
-                        p = tl.load(
-                            p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
-                            mask=head_ok[:, None] & slot_ok[None, :],
-                            other=0.0,
-                        )
-                        rows_base = tl.where(
-                            slot_listed,
-                            rows_ring.to(tl.int64),
-                            tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
-                        ).to(rows_ring.dtype) + tl.where(
-                            slot_listed,
-                            slot_of_3 * SLOT_BLOCK * DIM_BLOCK,
-                            tl.where(
-                                in_far,
-                                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-                                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    head_local = tl.arange(0, HEAD_BLOCK)
+                    head = head_start + head_local
+                    head_ok = inside(head, HEADS, HEAD_BLOCK)
+                    if has_steps:
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                        slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                        slot_of_1 = tl.cast(program, tl.int64)
+                        part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
+                        for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
+                            dim = dim_tile + tl.arange(0, MIX_DIM)
+                            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                            part = tl.zeros([HEAD_BLOCK, MIX_DIM], tl.float32)
+                            near_from = confine(slot_start, 0, near_count)
+                            near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+                            near_tiles = tl.cdiv(near_to - near_from, MIX_SLOT)
+                            far_from = confine(slot_start - near_count, 0, far_count)
+                            far_to = confine(
+                                tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count
                             )
-                            + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
-                        )
-                        rows = tl.load(
-                            rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
-                            mask=slot_ok[:, None] & dim_ok[None, :],
-                            other=0.0,
-                        )
-                        part = tl.dot(p, rows, part)
-                    tl.store(
-                        part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
-                        part,
-                        mask=head_ok[:, None] & dim_ok[None, :],
-                    )
+                            far_tiles = tl.cdiv(far_to - far_from, MIX_SLOT)
+                            for slot_tile in range(tl.maximum(near_tiles + far_tiles, 1)):
+                                in_far = slot_tile >= near_tiles
+                                slot_listed = tl.where(
+                                    in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1)
+                                )
+                                slot_low = tl.where(in_far, 0, near_first)
+                                slot_first = (
+                                    tl.where(in_far, far_from, near_from)
+                                    + (slot_tile - tl.where(in_far, near_tiles, 0)) * MIX_SLOT
+                                )
+                                slot_last = tl.where(in_far, far_to, near_to)
+                                slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                                slot = slot_first + tl.arange(0, MIX_SLOT)
+                                slot_local = slot_place + tl.arange(0, MIX_SLOT)
+                                slot_ok = slot < slot_last
+                                p = tl.load(
+                                    p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                    mask=head_ok[:, None] & slot_ok[None, :],
+                                    other=0.0,
+                                )
+                                rows_base = tl.where(
+                                    slot_listed,
+                                    rows_ring.to(tl.int64),
+                                    tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
+                                ).to(rows_ring.dtype) + tl.where(
+                                    slot_listed,
+                                    slot_of_3 * SLOT_BLOCK * DIM_BLOCK,
+                                    tl.where(
+                                        in_far,
+                                        (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                        (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+                                    )
+                                    + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
+                                )
+                                rows = tl.load(
+                                    rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                                    mask=slot_ok[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                )
+                                part = tl.dot(p, rows, part)
+                            tl.store(
+                                part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                                part,
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                            )
                 al.sync_block_set("cube", "vector", 3)  # part ready
             # add (fragments/attention.py:19): vector cores, half of head each
             step = tick - 2
@@ -581,6 +613,7 @@ def forward(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
                 far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
                 reach_base = reach_ptr + token_at * BOUND_SIZE
@@ -606,61 +639,94 @@ def forward(
                 )
                 slot_end = near_count + far_count
                 slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
-                acc_previous = acc_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                keep_base = keep_ring + slot_of_2 * HEAD_BLOCK
-                slot_of_1 = tl.cast(program, tl.int64)
-                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
-                for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
-                    head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
-                    head = head_start + head_local
-                    head_ok = inside(head, HEADS, HEAD_BLOCK)
-                    if block == 0:
-                        acc = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                    if has_steps:
+                        previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                        acc_previous = acc_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        keep_base = keep_ring + slot_of_2 * HEAD_BLOCK
+                        slot_of_1 = tl.cast(program, tl.int64)
+                        part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
+                        for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
+                            head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
+                            head = head_start + head_local
+                            head_ok = inside(head, HEADS, HEAD_BLOCK)
+                            if block == 0:
+                                acc = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                            else:
+                                acc = tl.load(
+                                    acc_previous + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                )
+                            keep = tl.load(keep_base + head_local, mask=head_ok, other=0.0)
+                            part = tl.load(
+                                part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            acc_next = acc * keep[:, None] + part
+                            if block < slot_blocks - 1:
+                                acc_base = acc_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                                tl.store(
+                                    acc_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                                    acc_next,
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                )
+                            if block == slot_blocks - 1:
+                                total_base = total_ring + slot_of_2 * HEAD_BLOCK
+                                total = tl.load(total_base + head_local, mask=head_ok, other=0.0)
+                                top_base = top_ring + slot_of_2 * HEAD_BLOCK
+                                top = tl.load(top_base + head_local, mask=head_ok, other=0.0)
+                                if HAS_SINKS:
+                                    sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
+                                    sink = tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)
+                                else:
+                                    sink = tl.full([ADD_HEAD], float("-inf"), tl.float32)
+                                highest = tl.maximum(top, sink, tl.PropagateNan.ALL)
+                                rescale = tl.exp(top - highest)
+                                whole = total * rescale + tl.exp(sink - highest)
+                                out_base = out_ptr + token_at * HEADS * HEAD_DIM
+                                tl.store(
+                                    out_base + head[:, None] * HEAD_DIM + dim[None, :],
+                                    (acc_next * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                )
+                                lse_base = lse_ptr + token_at * HEADS
+                                tl.store(
+                                    lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok
+                                )
                     else:
-                        acc = tl.load(
-                            acc_previous + head_local[:, None] * DIM_BLOCK + dim[None, :],
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                            other=0.0,
-                        )
-                    keep = tl.load(keep_base + head_local, mask=head_ok, other=0.0)
-                    part = tl.load(
-                        part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
-                        mask=head_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    acc_next = acc * keep[:, None] + part
-                    if block < slot_blocks - 1:
-                        acc_base = acc_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                        tl.store(
-                            acc_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
-                            acc_next,
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                        )
-                    if block == slot_blocks - 1:
-                        total_base = total_ring + slot_of_2 * HEAD_BLOCK
-                        total = tl.load(total_base + head_local, mask=head_ok, other=0.0)
-                        top_base = top_ring + slot_of_2 * HEAD_BLOCK
-                        top = tl.load(top_base + head_local, mask=head_ok, other=0.0)
-                        if HAS_SINKS:
-                            sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
-                            sink = tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)
-                        else:
-                            sink = tl.full([ADD_HEAD], float("-inf"), tl.float32)
-                        highest = tl.maximum(top, sink, tl.PropagateNan.ALL)
-                        rescale = tl.exp(top - highest)
-                        whole = total * rescale + tl.exp(sink - highest)
                         out_base = out_ptr + token_at * HEADS * HEAD_DIM
-                        tl.store(
-                            out_base + head[:, None] * HEAD_DIM + dim[None, :],
-                            (acc_next * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                        )
                         lse_base = lse_ptr + token_at * HEADS
-                        tl.store(lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok)
+                        for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
+                            head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
+                            head = head_start + head_local
+                            head_ok = inside(head, HEADS, HEAD_BLOCK)
+                            if HAS_SINKS:
+                                sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
+                                sink = tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)
+                            else:
+                                sink = tl.full([ADD_HEAD], float("-inf"), tl.float32)
+                            highest = tl.maximum(tl.full([ADD_HEAD], -1e30, tl.float32), sink, tl.PropagateNan.ALL)
+                            rescale = tl.exp(tl.full([ADD_HEAD], -1e30, tl.float32) - highest)
+                            whole = tl.zeros([ADD_HEAD], tl.float32) * rescale + tl.exp(sink - highest)
+                            tl.store(
+                                out_base + head[:, None] * HEAD_DIM + dim[None, :],
+                                (
+                                    tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                                    * tl.where(tl.zeros([ADD_HEAD], tl.float32) == 0.0, 0.0, rescale / whole)[:, None]
+                                ).to(IO),
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                            )
+                            tl.store(
+                                lse_base + head,
+                                tl.where(tl.zeros([ADD_HEAD], tl.float32) == 0.0, 0.0, highest + tl.log(whole)),
+                                mask=head_ok,
+                            )
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 5)  # part free
             # Each delay takes over the step of the one before it, and the first moves on.
@@ -833,6 +899,7 @@ def dq_dkv(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
                 near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
@@ -861,97 +928,110 @@ def dq_dkv(
                     else tl.full([], 0, tl.int32)
                 )
                 slot_end = near_count + far_count
-                slot_start = block * SLOT_BLOCK
-                slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
-                slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                near_from = confine(slot_start + core * slot_share, 0, near_count)
-                near_to = confine(
-                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count
-                )
-                near_tiles = tl.cdiv(near_to - near_from, GATHER_SLOT)
-                far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
-                far_to = confine(
-                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from, far_count
-                )
-                far_tiles = tl.cdiv(far_to - far_from, GATHER_SLOT)
-                for slot_tile in range(near_tiles + far_tiles):
-                    in_near = slot_tile < near_tiles
-                    in_far = slot_tile >= near_tiles
-                    slot_low = tl.where(in_far, 0, near_first)
-                    slot_high = tl.where(in_far, far_end, near_end)
-                    slot_first = (
-                        tl.where(in_far, far_from, near_from)
-                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * GATHER_SLOT
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    slot_share = (
+                        tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
                     )
-                    slot_last = tl.where(in_far, far_to, near_to)
-                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
-                    slot = slot_first + tl.arange(0, GATHER_SLOT)
-                    slot_local = slot_place + tl.arange(0, GATHER_SLOT)
-                    slot_ok = slot < slot_last
-                    if HAS_NEAR_IDX:
-                        if in_near:
-                            slot_list = near_idx_ptr + token_at * ori_topk
-                            position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
-                            ori_base = ori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
-                            if HEAD_DIM % DIM_BLOCK == 0:
-                                # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
-                                clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
-                                rows = tl.load(ori_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :])
-                            else:
-                                rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                            for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
-                                at = tl.load(slot_list + (slot_first + row))
-                                if HEAD_DIM % DIM_BLOCK == 0:
-                                    if (at < slot_low) | (at >= slot_high):
-                                        data = tl.zeros([1, DIM_BLOCK], IO)
-                                        rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                                elif (at >= slot_low) & (at < slot_high):
-                                    data = tl.load(
-                                        ori_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
-                                        mask=dim_ok[None, :],
-                                        other=0.0,
-                                    )
-                                    rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                            slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
-                            rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
-                            tl.store(
-                                rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
-                                rows,
-                                mask=slot_ok[:, None] & dim_ok[None, :],
+                    slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                    if has_steps:
+                        near_from = confine(slot_start + core * slot_share, 0, near_count)
+                        near_to = confine(
+                            tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count
+                        )
+                        near_tiles = tl.cdiv(near_to - near_from, GATHER_SLOT)
+                        far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
+                        far_to = confine(
+                            tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count,
+                            far_from,
+                            far_count,
+                        )
+                        far_tiles = tl.cdiv(far_to - far_from, GATHER_SLOT)
+                        for slot_tile in range(near_tiles + far_tiles):
+                            in_near = slot_tile < near_tiles
+                            in_far = slot_tile >= near_tiles
+                            slot_low = tl.where(in_far, 0, near_first)
+                            slot_high = tl.where(in_far, far_end, near_end)
+                            slot_first = (
+                                tl.where(in_far, far_from, near_from)
+                                + (slot_tile - tl.where(in_far, near_tiles, 0)) * GATHER_SLOT
                             )
-                    if HAS_FAR_IDX:
-                        if in_far:
-                            slot_list = far_idx_ptr + token_at * cmp_topk
-                            position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
-                            cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
-                            if HEAD_DIM % DIM_BLOCK == 0:
-                                # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
-                                clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
-                                rows = tl.load(cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :])
-                            else:
-                                rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                            for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
-                                at = tl.load(slot_list + (slot_first + row))
-                                if HEAD_DIM % DIM_BLOCK == 0:
-                                    if (at < slot_low) | (at >= slot_high):
-                                        data = tl.zeros([1, DIM_BLOCK], IO)
-                                        rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                                elif (at >= slot_low) & (at < slot_high):
-                                    data = tl.load(
-                                        cmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
-                                        mask=dim_ok[None, :],
-                                        other=0.0,
+                            slot_last = tl.where(in_far, far_to, near_to)
+                            slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                            slot = slot_first + tl.arange(0, GATHER_SLOT)
+                            slot_local = slot_place + tl.arange(0, GATHER_SLOT)
+                            slot_ok = slot < slot_last
+                            if HAS_NEAR_IDX:
+                                if in_near:
+                                    slot_list = near_idx_ptr + token_at * ori_topk
+                                    position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
+                                    ori_base = (
+                                        ori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
                                     )
-                                    rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                            slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
-                            rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
-                            tl.store(
-                                rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
-                                rows,
-                                mask=slot_ok[:, None] & dim_ok[None, :],
-                            )
+                                    if HEAD_DIM % DIM_BLOCK == 0:
+                                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                        clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
+                                        rows = tl.load(
+                                            ori_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :]
+                                        )
+                                    else:
+                                        rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
+                                    for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                                        at = tl.load(slot_list + (slot_first + row))
+                                        if HEAD_DIM % DIM_BLOCK == 0:
+                                            if (at < slot_low) | (at >= slot_high):
+                                                data = tl.zeros([1, DIM_BLOCK], IO)
+                                                rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                        elif (at >= slot_low) & (at < slot_high):
+                                            data = tl.load(
+                                                ori_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
+                                                mask=dim_ok[None, :],
+                                                other=0.0,
+                                            )
+                                            rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                    slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                                    rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+                                    tl.store(
+                                        rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                                        rows,
+                                        mask=slot_ok[:, None] & dim_ok[None, :],
+                                    )
+                            if HAS_FAR_IDX:
+                                if in_far:
+                                    slot_list = far_idx_ptr + token_at * cmp_topk
+                                    position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
+                                    cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
+                                    if HEAD_DIM % DIM_BLOCK == 0:
+                                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                        clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
+                                        rows = tl.load(
+                                            cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :]
+                                        )
+                                    else:
+                                        rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
+                                    for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                                        at = tl.load(slot_list + (slot_first + row))
+                                        if HEAD_DIM % DIM_BLOCK == 0:
+                                            if (at < slot_low) | (at >= slot_high):
+                                                data = tl.zeros([1, DIM_BLOCK], IO)
+                                                rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                        elif (at >= slot_low) & (at < slot_high):
+                                            data = tl.load(
+                                                cmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
+                                                mask=dim_ok[None, :],
+                                                other=0.0,
+                                            )
+                                            rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                    slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                                    rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+                                    tl.store(
+                                        rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                                        rows,
+                                        mask=slot_ok[:, None] & dim_ok[None, :],
+                                    )
                 al.sync_block_set("vector", "cube", 0)  # rows ready
             # scores (fragments/attention.py:27): cube
             step = tick - 1
@@ -968,6 +1048,7 @@ def dq_dkv(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
                 near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
@@ -996,78 +1077,87 @@ def dq_dkv(
                     else tl.full([], 0, tl.int32)
                 )
                 slot_end = near_count + far_count
-                slot_start = block * SLOT_BLOCK
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                head_local = tl.arange(0, HEAD_BLOCK)
-                head = head_start + head_local
-                head_ok = inside(head, HEADS, HEAD_BLOCK)
-                near_from = confine(slot_start, 0, near_count)
-                near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
-                near_tiles = tl.cdiv(near_to - near_from, SCORES_SLOT)
-                far_from = confine(slot_start - near_count, 0, far_count)
-                far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
-                far_tiles = tl.cdiv(far_to - far_from, SCORES_SLOT)
-                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
-                q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-                q = tl.load(
-                    q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-                )
-                slot_of_1 = tl.cast(program, tl.int64)
-                z_base = z_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
-                dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
-                dout = tl.load(
-                    dout_base + head[:, None] * HEAD_DIM + dim[None, :],
-                    mask=head_ok[:, None] & dim_ok[None, :],
-                    other=0.0,
-                )
-                dp_base = dp_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
-                for slot_tile in range(near_tiles + far_tiles):
-                    in_far = slot_tile >= near_tiles
-                    slot_listed = tl.where(
-                        in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1)
-                    )
-                    slot_low = tl.where(in_far, 0, near_first)
-                    slot_first = (
-                        tl.where(in_far, far_from, near_from)
-                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * SCORES_SLOT
-                    )
-                    slot_last = tl.where(in_far, far_to, near_to)
-                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
-                    slot = slot_first + tl.arange(0, SCORES_SLOT)
-                    slot_local = slot_place + tl.arange(0, SCORES_SLOT)
-                    slot_ok = slot < slot_last
-                    rows_base = tl.where(
-                        slot_listed,
-                        rows_ring.to(tl.int64),
-                        tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
-                    ).to(rows_ring.dtype) + tl.where(
-                        slot_listed,
-                        slot_of_3 * SLOT_BLOCK * DIM_BLOCK,
-                        tl.where(
-                            in_far,
-                            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-                            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                    head_local = tl.arange(0, HEAD_BLOCK)
+                    head = head_start + head_local
+                    head_ok = inside(head, HEADS, HEAD_BLOCK)
+                    if has_steps:
+                        near_from = confine(slot_start, 0, near_count)
+                        near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+                        near_tiles = tl.cdiv(near_to - near_from, SCORES_SLOT)
+                        far_from = confine(slot_start - near_count, 0, far_count)
+                        far_to = confine(
+                            tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count
                         )
-                        + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
-                    )
-                    rows = tl.load(
-                        rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
-                        mask=slot_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    z = tl.dot(rows, tl.trans(q))
-                    tl.store(
-                        z_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
-                        z,
-                        mask=slot_ok[:, None] & head_ok[None, :],
-                    )
-                    dp = tl.dot(rows, tl.trans(dout))
-                    tl.store(
-                        dp_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
-                        dp,
-                        mask=slot_ok[:, None] & head_ok[None, :],
-                    )
+                        far_tiles = tl.cdiv(far_to - far_from, SCORES_SLOT)
+                        slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+                        q = tl.load(
+                            q_base + head[:, None] * HEAD_DIM + dim[None, :],
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                            other=0.0,
+                        )
+                        slot_of_1 = tl.cast(program, tl.int64)
+                        z_base = z_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
+                        dout_base = (
+                            dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
+                        )
+                        dout = tl.load(
+                            dout_base + head[:, None] * HEAD_DIM + dim[None, :],
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                            other=0.0,
+                        )
+                        dp_base = dp_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
+                        for slot_tile in range(near_tiles + far_tiles):
+                            in_far = slot_tile >= near_tiles
+                            slot_listed = tl.where(
+                                in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1)
+                            )
+                            slot_low = tl.where(in_far, 0, near_first)
+                            slot_first = (
+                                tl.where(in_far, far_from, near_from)
+                                + (slot_tile - tl.where(in_far, near_tiles, 0)) * SCORES_SLOT
+                            )
+                            slot_last = tl.where(in_far, far_to, near_to)
+                            slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                            slot = slot_first + tl.arange(0, SCORES_SLOT)
+                            slot_local = slot_place + tl.arange(0, SCORES_SLOT)
+                            slot_ok = slot < slot_last
+                            rows_base = tl.where(
+                                slot_listed,
+                                rows_ring.to(tl.int64),
+                                tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
+                            ).to(rows_ring.dtype) + tl.where(
+                                slot_listed,
+                                slot_of_3 * SLOT_BLOCK * DIM_BLOCK,
+                                tl.where(
+                                    in_far,
+                                    (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                    (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+                                )
+                                + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
+                            )
+                            rows = tl.load(
+                                rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                                mask=slot_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            z = tl.dot(rows, tl.trans(q))
+                            tl.store(
+                                z_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
+                                z,
+                                mask=slot_ok[:, None] & head_ok[None, :],
+                            )
+                            dp = tl.dot(rows, tl.trans(dout))
+                            tl.store(
+                                dp_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
+                                dp,
+                                mask=slot_ok[:, None] & head_ok[None, :],
+                            )
                 al.sync_block_set("cube", "vector", 1)  # z, dp ready
             # weights (fragments/attention.py:29): vector cores, half of slot each
             step = tick - 1
@@ -1082,6 +1172,7 @@ def dq_dkv(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
                 far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
                 reach_base = reach_ptr + token_at * BOUND_SIZE
@@ -1106,105 +1197,114 @@ def dq_dkv(
                     else tl.full([], 0, tl.int32)
                 )
                 slot_end = near_count + far_count
-                slot_start = block * SLOT_BLOCK
-                slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
-                slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
-                head_local = tl.arange(0, HEAD_BLOCK)
-                head = head_start + head_local
-                head_ok = inside(head, HEADS, HEAD_BLOCK)
-                head_real = inside(head.to(tl.float32), HEADS, HEAD_BLOCK)
-                near_from = confine(slot_start + core * slot_share, 0, near_count)
-                near_to = confine(
-                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count
-                )
-                near_tiles = tl.cdiv(near_to - near_from, WEIGHTS_SLOT)
-                far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
-                far_to = confine(
-                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from, far_count
-                )
-                far_tiles = tl.cdiv(far_to - far_from, WEIGHTS_SLOT)
-                slot_of_1 = tl.cast(program, tl.int64)
-                z_base = z_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
-                lse_base = lse_ptr + token_row * lse_sequence_stride + (token_begin + token) * lse_token_stride
-                lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
-                dp_base = dp_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
-                delta_base = delta_ptr + token_at * HEADS
-                delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
-                p_base = p_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
-                mass_base = mass_ptr + token_at * HEADS
-                for slot_tile in range(near_tiles + far_tiles):
-                    in_near = slot_tile < near_tiles
-                    in_far = slot_tile >= near_tiles
-                    slot_low = tl.where(in_far, 0, near_first)
-                    slot_high = tl.where(in_far, far_end, near_end)
-                    slot_first = (
-                        tl.where(in_far, far_from, near_from)
-                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * WEIGHTS_SLOT
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    slot_share = (
+                        tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
                     )
-                    slot_last = tl.where(in_far, far_to, near_to)
-                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
-                    slot = slot_first + tl.arange(0, WEIGHTS_SLOT)
-                    slot_local = slot_place + tl.arange(0, WEIGHTS_SLOT)
-                    slot_ok = slot < slot_last
-                    slot_real = tl.arange(0, WEIGHTS_SLOT).to(tl.float32) < slot_last - slot_first
-                    if in_far:
-                        slot_list = far_idx_ptr + token_at * cmp_topk
-                        position = (
-                            tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
-                            if HAS_FAR_IDX
-                            else slot_low + slot
+                    slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
+                    head_local = tl.arange(0, HEAD_BLOCK)
+                    head = head_start + head_local
+                    head_ok = inside(head, HEADS, HEAD_BLOCK)
+                    head_real = inside(head.to(tl.float32), HEADS, HEAD_BLOCK)
+                    if has_steps:
+                        near_from = confine(slot_start + core * slot_share, 0, near_count)
+                        near_to = confine(
+                            tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count
                         )
-                        named = position.to(tl.float32)
-                    else:
-                        slot_list_ = near_idx_ptr + token_at * ori_topk
-                        position_ = (
-                            tl.load(slot_list_ + slot, mask=slot < slot_last, other=-1)
-                            if HAS_NEAR_IDX
-                            else slot_low + slot
+                        near_tiles = tl.cdiv(near_to - near_from, WEIGHTS_SLOT)
+                        far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
+                        far_to = confine(
+                            tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count,
+                            far_from,
+                            far_count,
                         )
-                        named = position_.to(tl.float32)
-                    live = (named >= slot_low) & (named < slot_high) & slot_real
-                    z = tl.load(
-                        z_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
-                        mask=slot_ok[:, None] & head_ok[None, :],
-                        other=0.0,
-                    )
-                    p = tl.exp(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")))
-                    dp = tl.load(
-                        dp_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
-                        mask=slot_ok[:, None] & head_ok[None, :],
-                        other=0.0,
-                    )
-                    ds = p * (dp - delta[None, :]) * scale
-                    ds_ = tl.where(live[:, None], ds, 0.0)
-                    tl.store(
-                        ds_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
-                        ds_.to(IO),
-                        mask=slot_ok[:, None] & head_ok[None, :],
-                    )
-                    tl.store(
-                        p_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
-                        p.to(IO),
-                        mask=slot_ok[:, None] & head_ok[None, :],
-                    )
-                    tl.atomic_add(
-                        mass_base + head,
-                        tl.sum(tl.where(live[:, None], p * dp, 0.0), axis=0) * ATOMIC_SHARE,
-                        mask=head_ok,
-                    )
-                    addend = (
-                        tl.sum(tl.where(head_real[None, :], p, 0.0), axis=1) / tl.cast(HEADS, tl.float32) * ATOMIC_SHARE
-                    )
-                    if HAS_NEAR_IDX:
-                        if in_near:
-                            near_norm_base = near_norm_ptr + token_at * ori_topk
-                            tl.atomic_add(near_norm_base + slot, addend, mask=slot < slot_last)
-                    if HAS_FAR_IDX:
-                        if in_far:
-                            far_norm_base = far_norm_ptr + token_at * cmp_topk
-                            tl.atomic_add(far_norm_base + slot, addend, mask=slot < slot_last)
+                        far_tiles = tl.cdiv(far_to - far_from, WEIGHTS_SLOT)
+                        slot_of_1 = tl.cast(program, tl.int64)
+                        z_base = z_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
+                        lse_base = lse_ptr + token_row * lse_sequence_stride + (token_begin + token) * lse_token_stride
+                        lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
+                        dp_base = dp_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
+                        delta_base = delta_ptr + token_at * HEADS
+                        delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
+                        p_base = p_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
+                        mass_base = mass_ptr + token_at * HEADS
+                        for slot_tile in range(near_tiles + far_tiles):
+                            in_near = slot_tile < near_tiles
+                            in_far = slot_tile >= near_tiles
+                            slot_low = tl.where(in_far, 0, near_first)
+                            slot_high = tl.where(in_far, far_end, near_end)
+                            slot_first = (
+                                tl.where(in_far, far_from, near_from)
+                                + (slot_tile - tl.where(in_far, near_tiles, 0)) * WEIGHTS_SLOT
+                            )
+                            slot_last = tl.where(in_far, far_to, near_to)
+                            slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                            slot = slot_first + tl.arange(0, WEIGHTS_SLOT)
+                            slot_local = slot_place + tl.arange(0, WEIGHTS_SLOT)
+                            slot_ok = slot < slot_last
+                            slot_real = tl.arange(0, WEIGHTS_SLOT).to(tl.float32) < slot_last - slot_first
+                            if in_far:
+                                slot_list = far_idx_ptr + token_at * cmp_topk
+                                position = (
+                                    tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
+                                    if HAS_FAR_IDX
+                                    else slot_low + slot
+                                )
+                                named = position.to(tl.float32)
+                            else:
+                                slot_list_ = near_idx_ptr + token_at * ori_topk
+                                position_ = (
+                                    tl.load(slot_list_ + slot, mask=slot < slot_last, other=-1)
+                                    if HAS_NEAR_IDX
+                                    else slot_low + slot
+                                )
+                                named = position_.to(tl.float32)
+                            live = (named >= slot_low) & (named < slot_high) & slot_real
+                            z = tl.load(
+                                z_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
+                                mask=slot_ok[:, None] & head_ok[None, :],
+                                other=0.0,
+                            )
+                            p = tl.exp(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")))
+                            dp = tl.load(
+                                dp_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
+                                mask=slot_ok[:, None] & head_ok[None, :],
+                                other=0.0,
+                            )
+                            ds = p * (dp - delta[None, :]) * scale
+                            ds_ = tl.where(live[:, None], ds, 0.0)
+                            tl.store(
+                                ds_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
+                                ds_.to(IO),
+                                mask=slot_ok[:, None] & head_ok[None, :],
+                            )
+                            tl.store(
+                                p_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
+                                p.to(IO),
+                                mask=slot_ok[:, None] & head_ok[None, :],
+                            )
+                            tl.atomic_add(
+                                mass_base + head,
+                                tl.sum(tl.where(live[:, None], p * dp, 0.0), axis=0) * ATOMIC_SHARE,
+                                mask=head_ok,
+                            )
+                            addend = (
+                                tl.sum(tl.where(head_real[None, :], p, 0.0), axis=1)
+                                / tl.cast(HEADS, tl.float32)
+                                * ATOMIC_SHARE
+                            )
+                            if HAS_NEAR_IDX:
+                                if in_near:
+                                    near_norm_base = near_norm_ptr + token_at * ori_topk
+                                    tl.atomic_add(near_norm_base + slot, addend, mask=slot < slot_last)
+                            if HAS_FAR_IDX:
+                                if in_far:
+                                    far_norm_base = far_norm_ptr + token_at * cmp_topk
+                                    tl.atomic_add(far_norm_base + slot, addend, mask=slot < slot_last)
                 al.sync_block_set("vector", "cube", 2)  # ds, p ready
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 5)  # z, dp free
@@ -1223,6 +1323,7 @@ def dq_dkv(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
                 far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
                 reach_base = reach_ptr + token_at * BOUND_SIZE
@@ -1247,50 +1348,55 @@ def dq_dkv(
                     else tl.full([], 0, tl.int32)
                 )
                 slot_end = near_count + far_count
-                slot_start = block * SLOT_BLOCK
-                head_local = tl.arange(0, HEAD_BLOCK)
-                head = head_start + head_local
-                head_ok = inside(head, HEADS, HEAD_BLOCK)
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
-                q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-                p_base = p_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
-                dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
-                slot_of_1 = tl.cast(program, tl.int64)
-                drows_base = drows_ring + slot_of_1 * SLOT_BLOCK * DIM_BLOCK
-                for dim_tile in range(0, DIM_BLOCK, KEYS_DIM):
-                    dim = dim_tile + tl.arange(0, KEYS_DIM)
-                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                    q = tl.load(
-                        q_base + head[:, None] * HEAD_DIM + dim[None, :],
-                        mask=head_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    dout = tl.load(
-                        dout_base + head[:, None] * HEAD_DIM + dim[None, :],
-                        mask=head_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), KEYS_SLOT):
-                        slot_local = slot_tile + tl.arange(0, KEYS_SLOT)
-                        slot = slot_start + slot_local
-                        slot_ok = slot < slot_end
-                        ds = tl.load(
-                            ds_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
-                            mask=slot_ok[:, None] & head_ok[None, :],
-                            other=0.0,
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    head_local = tl.arange(0, HEAD_BLOCK)
+                    head = head_start + head_local
+                    head_ok = inside(head, HEADS, HEAD_BLOCK)
+                    if has_steps:
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
+                        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+                        p_base = p_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
+                        dout_base = (
+                            dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
                         )
-                        p = tl.load(
-                            p_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
-                            mask=slot_ok[:, None] & head_ok[None, :],
-                            other=0.0,
-                        )
-                        drows = tl.dot(p, dout, tl.dot(ds, q))
-                        tl.store(
-                            drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
-                            drows,
-                            mask=slot_ok[:, None] & dim_ok[None, :],
-                        )
+                        slot_of_1 = tl.cast(program, tl.int64)
+                        drows_base = drows_ring + slot_of_1 * SLOT_BLOCK * DIM_BLOCK
+                        for dim_tile in range(0, DIM_BLOCK, KEYS_DIM):
+                            dim = dim_tile + tl.arange(0, KEYS_DIM)
+                            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                            q = tl.load(
+                                q_base + head[:, None] * HEAD_DIM + dim[None, :],
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            dout = tl.load(
+                                dout_base + head[:, None] * HEAD_DIM + dim[None, :],
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), KEYS_SLOT):
+                                slot_local = slot_tile + tl.arange(0, KEYS_SLOT)
+                                slot = slot_start + slot_local
+                                slot_ok = slot < slot_end
+                                ds = tl.load(
+                                    ds_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
+                                    mask=slot_ok[:, None] & head_ok[None, :],
+                                    other=0.0,
+                                )
+                                p = tl.load(
+                                    p_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
+                                    mask=slot_ok[:, None] & head_ok[None, :],
+                                    other=0.0,
+                                )
+                                drows = tl.dot(p, dout, tl.dot(ds, q))
+                                tl.store(
+                                    drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                                    drows,
+                                    mask=slot_ok[:, None] & dim_ok[None, :],
+                                )
                 al.sync_block_set("cube", "vector", 3)  # drows ready
             # queries (spec.py:149): cube
             step = tick - 2
@@ -1306,6 +1412,7 @@ def dq_dkv(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
                 near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
@@ -1334,70 +1441,75 @@ def dq_dkv(
                     else tl.full([], 0, tl.int32)
                 )
                 slot_end = near_count + far_count
-                slot_start = block * SLOT_BLOCK
-                head_local = tl.arange(0, HEAD_BLOCK)
-                head = head_start + head_local
-                head_ok = inside(head, HEADS, HEAD_BLOCK)
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
-                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
-                slot_of_1 = tl.cast(program, tl.int64)
-                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
-                for dim_tile in range(0, DIM_BLOCK, QUERIES_DIM):
-                    dim = dim_tile + tl.arange(0, QUERIES_DIM)
-                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                    part = tl.zeros([HEAD_BLOCK, QUERIES_DIM], tl.float32)
-                    near_from = confine(slot_start, 0, near_count)
-                    near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
-                    near_tiles = tl.cdiv(near_to - near_from, QUERIES_SLOT)
-                    far_from = confine(slot_start - near_count, 0, far_count)
-                    far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
-                    far_tiles = tl.cdiv(far_to - far_from, QUERIES_SLOT)
-                    for slot_tile in range(tl.maximum(near_tiles + far_tiles, 1)):
-                        in_far = slot_tile >= near_tiles
-                        slot_listed = tl.where(
-                            in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1)
-                        )
-                        slot_low = tl.where(in_far, 0, near_first)
-                        slot_first = (
-                            tl.where(in_far, far_from, near_from)
-                            + (slot_tile - tl.where(in_far, near_tiles, 0)) * QUERIES_SLOT
-                        )
-                        slot_last = tl.where(in_far, far_to, near_to)
-                        slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
-                        slot = slot_first + tl.arange(0, QUERIES_SLOT)
-                        slot_local = slot_place + tl.arange(0, QUERIES_SLOT)
-                        slot_ok = slot < slot_last
-                        ds = tl.load(
-                            ds_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
-                            mask=slot_ok[:, None] & head_ok[None, :],
-                            other=0.0,
-                        )
-                        rows_base = tl.where(
-                            slot_listed,
-                            rows_ring.to(tl.int64),
-                            tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
-                        ).to(rows_ring.dtype) + tl.where(
-                            slot_listed,
-                            slot_of_3 * SLOT_BLOCK * DIM_BLOCK,
-                            tl.where(
-                                in_far,
-                                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-                                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    head_local = tl.arange(0, HEAD_BLOCK)
+                    head = head_start + head_local
+                    head_ok = inside(head, HEADS, HEAD_BLOCK)
+                    if has_steps:
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
+                        slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                        slot_of_1 = tl.cast(program, tl.int64)
+                        part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
+                        for dim_tile in range(0, DIM_BLOCK, QUERIES_DIM):
+                            dim = dim_tile + tl.arange(0, QUERIES_DIM)
+                            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                            part = tl.zeros([HEAD_BLOCK, QUERIES_DIM], tl.float32)
+                            near_from = confine(slot_start, 0, near_count)
+                            near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+                            near_tiles = tl.cdiv(near_to - near_from, QUERIES_SLOT)
+                            far_from = confine(slot_start - near_count, 0, far_count)
+                            far_to = confine(
+                                tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count
                             )
-                            + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
-                        )
-                        rows = tl.load(
-                            rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
-                            mask=slot_ok[:, None] & dim_ok[None, :],
-                            other=0.0,
-                        )
-                        part = tl.dot(tl.trans(ds), rows, part)
-                    tl.store(
-                        part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
-                        part,
-                        mask=head_ok[:, None] & dim_ok[None, :],
-                    )
+                            far_tiles = tl.cdiv(far_to - far_from, QUERIES_SLOT)
+                            for slot_tile in range(tl.maximum(near_tiles + far_tiles, 1)):
+                                in_far = slot_tile >= near_tiles
+                                slot_listed = tl.where(
+                                    in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1)
+                                )
+                                slot_low = tl.where(in_far, 0, near_first)
+                                slot_first = (
+                                    tl.where(in_far, far_from, near_from)
+                                    + (slot_tile - tl.where(in_far, near_tiles, 0)) * QUERIES_SLOT
+                                )
+                                slot_last = tl.where(in_far, far_to, near_to)
+                                slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                                slot = slot_first + tl.arange(0, QUERIES_SLOT)
+                                slot_local = slot_place + tl.arange(0, QUERIES_SLOT)
+                                slot_ok = slot < slot_last
+                                ds = tl.load(
+                                    ds_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
+                                    mask=slot_ok[:, None] & head_ok[None, :],
+                                    other=0.0,
+                                )
+                                rows_base = tl.where(
+                                    slot_listed,
+                                    rows_ring.to(tl.int64),
+                                    tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
+                                ).to(rows_ring.dtype) + tl.where(
+                                    slot_listed,
+                                    slot_of_3 * SLOT_BLOCK * DIM_BLOCK,
+                                    tl.where(
+                                        in_far,
+                                        (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                        (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+                                    )
+                                    + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
+                                )
+                                rows = tl.load(
+                                    rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                                    mask=slot_ok[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                )
+                                part = tl.dot(tl.trans(ds), rows, part)
+                            tl.store(
+                                part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                                part,
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                            )
                 al.sync_block_set("cube", "vector", 4)  # part ready
             # scatter (spec.py:151): vector cores, half of slot each
             step = tick - 2
@@ -1411,6 +1523,7 @@ def dq_dkv(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
                 near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
@@ -1439,79 +1552,86 @@ def dq_dkv(
                     else tl.full([], 0, tl.int32)
                 )
                 slot_end = near_count + far_count
-                slot_start = block * SLOT_BLOCK
-                slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
-                slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                near_from = confine(slot_start + core * slot_share, 0, near_count)
-                near_to = confine(
-                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count
-                )
-                near_tiles = tl.cdiv(near_to - near_from, SCATTER_SLOT)
-                far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
-                far_to = confine(
-                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from, far_count
-                )
-                far_tiles = tl.cdiv(far_to - far_from, SCATTER_SLOT)
-                slot_of_1 = tl.cast(program, tl.int64)
-                drows_base = drows_ring + slot_of_1 * SLOT_BLOCK * DIM_BLOCK
-                for slot_tile in range(near_tiles + far_tiles):
-                    in_near = slot_tile < near_tiles
-                    in_far = slot_tile >= near_tiles
-                    slot_low = tl.where(in_far, 0, near_first)
-                    slot_high = tl.where(in_far, far_end, near_end)
-                    slot_first = (
-                        tl.where(in_far, far_from, near_from)
-                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * SCATTER_SLOT
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    slot_share = (
+                        tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
                     )
-                    slot_last = tl.where(in_far, far_to, near_to)
-                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
-                    slot = slot_first + tl.arange(0, SCATTER_SLOT)
-                    slot_local = slot_place + tl.arange(0, SCATTER_SLOT)
-                    slot_ok = slot < slot_last
-                    drows = tl.load(
-                        drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
-                        mask=slot_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    addend = drows * ATOMIC_SHARE
-                    if in_near:
-                        slot_list = near_idx_ptr + token_at * ori_topk
-                        dori_base = dori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
-                        for row in range(tl.minimum(SCATTER_SLOT, slot_last - slot_first)):
-                            at = (
-                                tl.load(slot_list + (slot_first + row))
-                                if HAS_NEAR_IDX
-                                else slot_low + (slot_first + row)
+                    slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                    if has_steps:
+                        near_from = confine(slot_start + core * slot_share, 0, near_count)
+                        near_to = confine(
+                            tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count
+                        )
+                        near_tiles = tl.cdiv(near_to - near_from, SCATTER_SLOT)
+                        far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
+                        far_to = confine(
+                            tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count,
+                            far_from,
+                            far_count,
+                        )
+                        far_tiles = tl.cdiv(far_to - far_from, SCATTER_SLOT)
+                        slot_of_1 = tl.cast(program, tl.int64)
+                        drows_base = drows_ring + slot_of_1 * SLOT_BLOCK * DIM_BLOCK
+                        for slot_tile in range(near_tiles + far_tiles):
+                            in_near = slot_tile < near_tiles
+                            in_far = slot_tile >= near_tiles
+                            slot_low = tl.where(in_far, 0, near_first)
+                            slot_high = tl.where(in_far, far_end, near_end)
+                            slot_first = (
+                                tl.where(in_far, far_from, near_from)
+                                + (slot_tile - tl.where(in_far, near_tiles, 0)) * SCATTER_SLOT
                             )
-                            # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
-                            named = (at >= slot_low) & (at < slot_high)
-                            at = tl.where(named, at, 0)
-                            data = al.extract_slice(addend, (row, 0), (1, DIM_BLOCK), (1, 1))
-                            tl.atomic_add(
-                                dori_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
-                                data,
-                                mask=dim[None, :] < tl.where(named, HEAD_DIM, 0),
+                            slot_last = tl.where(in_far, far_to, near_to)
+                            slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                            slot = slot_first + tl.arange(0, SCATTER_SLOT)
+                            slot_local = slot_place + tl.arange(0, SCATTER_SLOT)
+                            slot_ok = slot < slot_last
+                            drows = tl.load(
+                                drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                                mask=slot_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
                             )
-                    if in_far:
-                        slot_list = far_idx_ptr + token_at * cmp_topk
-                        dcmp_base = dcmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
-                        for row in range(tl.minimum(SCATTER_SLOT, slot_last - slot_first)):
-                            at = (
-                                tl.load(slot_list + (slot_first + row))
-                                if HAS_FAR_IDX
-                                else slot_low + (slot_first + row)
-                            )
-                            # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
-                            named = (at >= slot_low) & (at < slot_high)
-                            at = tl.where(named, at, 0)
-                            data = al.extract_slice(addend, (row, 0), (1, DIM_BLOCK), (1, 1))
-                            tl.atomic_add(
-                                dcmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
-                                data,
-                                mask=dim[None, :] < tl.where(named, HEAD_DIM, 0),
-                            )
+                            addend = drows * ATOMIC_SHARE
+                            if in_near:
+                                slot_list = near_idx_ptr + token_at * ori_topk
+                                dori_base = dori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
+                                for row in range(tl.minimum(SCATTER_SLOT, slot_last - slot_first)):
+                                    at = (
+                                        tl.load(slot_list + (slot_first + row))
+                                        if HAS_NEAR_IDX
+                                        else slot_low + (slot_first + row)
+                                    )
+                                    # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
+                                    named = (at >= slot_low) & (at < slot_high)
+                                    at = tl.where(named, at, 0)
+                                    data = al.extract_slice(addend, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                    tl.atomic_add(
+                                        dori_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
+                                        data,
+                                        mask=dim[None, :] < tl.where(named, HEAD_DIM, 0),
+                                    )
+                            if in_far:
+                                slot_list = far_idx_ptr + token_at * cmp_topk
+                                dcmp_base = dcmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
+                                for row in range(tl.minimum(SCATTER_SLOT, slot_last - slot_first)):
+                                    at = (
+                                        tl.load(slot_list + (slot_first + row))
+                                        if HAS_FAR_IDX
+                                        else slot_low + (slot_first + row)
+                                    )
+                                    # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
+                                    named = (at >= slot_low) & (at < slot_high)
+                                    at = tl.where(named, at, 0)
+                                    data = al.extract_slice(addend, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                    tl.atomic_add(
+                                        dcmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
+                                        data,
+                                        mask=dim[None, :] < tl.where(named, HEAD_DIM, 0),
+                                    )
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 6)  # drows free
             # add (spec.py:153): vector cores, half of head each
@@ -1527,6 +1647,7 @@ def dq_dkv(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
                 far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
                 reach_base = reach_ptr + token_at * BOUND_SIZE
@@ -1552,45 +1673,59 @@ def dq_dkv(
                 )
                 slot_end = near_count + far_count
                 slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
-                acc_previous = acc_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                slot_of_1 = tl.cast(program, tl.int64)
-                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
-                for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
-                    head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
-                    head = head_start + head_local
-                    head_ok = inside(head, HEADS, HEAD_BLOCK)
-                    if block == 0:
-                        acc = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                    if has_steps:
+                        previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                        acc_previous = acc_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                        slot_of_1 = tl.cast(program, tl.int64)
+                        part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
+                        for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
+                            head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
+                            head = head_start + head_local
+                            head_ok = inside(head, HEADS, HEAD_BLOCK)
+                            if block == 0:
+                                acc = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                            else:
+                                acc = tl.load(
+                                    acc_previous + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                )
+                            part = tl.load(
+                                part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            acc_next = acc + part
+                            if block < slot_blocks - 1:
+                                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                                acc_base = acc_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                                tl.store(
+                                    acc_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                                    acc_next,
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                )
+                            if block == slot_blocks - 1:
+                                dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
+                                tl.store(
+                                    dq_base + head[:, None] * HEAD_DIM + dim[None, :],
+                                    acc_next.to(IO),
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                )
                     else:
-                        acc = tl.load(
-                            acc_previous + head_local[:, None] * DIM_BLOCK + dim[None, :],
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                            other=0.0,
-                        )
-                    part = tl.load(
-                        part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
-                        mask=head_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    acc_next = acc + part
-                    if block < slot_blocks - 1:
-                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                        acc_base = acc_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                        tl.store(
-                            acc_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
-                            acc_next,
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                        )
-                    if block == slot_blocks - 1:
                         dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
-                        tl.store(
-                            dq_base + head[:, None] * HEAD_DIM + dim[None, :],
-                            acc_next.to(IO),
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                        )
+                        for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
+                            head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
+                            head = head_start + head_local
+                            head_ok = inside(head, HEADS, HEAD_BLOCK)
+                            tl.store(
+                                dq_base + head[:, None] * HEAD_DIM + dim[None, :],
+                                tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32).to(IO),
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                            )
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 7)  # part free
             # Each delay takes over the step of the one before it, and the first moves on.
@@ -1791,6 +1926,7 @@ def attend_share(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
                 far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
                 far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
@@ -1861,65 +1997,74 @@ def attend_share(
                     else tl.full([], 0, tl.int32)
                 )
                 slot_end = near_count + far_count
-                slot_start = block * SLOT_BLOCK
-                slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
-                slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                near_from = confine(slot_start + core * slot_share, 0, near_count)
-                near_to = confine(
-                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count
-                )
-                near_tiles = tl.cdiv(near_to - near_from, GATHER_SLOT)
-                far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
-                far_to = confine(
-                    tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from, far_count
-                )
-                far_tiles = tl.cdiv(far_to - far_from, GATHER_SLOT)
-                for slot_tile in range(near_tiles + far_tiles):
-                    in_far = slot_tile >= near_tiles
-                    slot_low = tl.where(in_far, far_first, near_first)
-                    slot_high = tl.where(in_far, far_end, near_end)
-                    slot_first = (
-                        tl.where(in_far, far_from, near_from)
-                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * GATHER_SLOT
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    slot_share = (
+                        tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
                     )
-                    slot_last = tl.where(in_far, far_to, near_to)
-                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
-                    slot = slot_first + tl.arange(0, GATHER_SLOT)
-                    slot_local = slot_place + tl.arange(0, GATHER_SLOT)
-                    slot_ok = slot < slot_last
-                    if HAS_FAR_IDX:
-                        if in_far:
-                            slot_list = far_idx_ptr + token_at * cmp_topk + far_slot_first
-                            position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
-                            cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
-                            if HEAD_DIM % DIM_BLOCK == 0:
-                                # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
-                                clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
-                                rows = tl.load(cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :])
-                            else:
-                                rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                            for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
-                                at = tl.load(slot_list + (slot_first + row))
-                                if HEAD_DIM % DIM_BLOCK == 0:
-                                    if (at < slot_low) | (at >= slot_high):
-                                        data = tl.zeros([1, DIM_BLOCK], IO)
-                                        rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                                elif (at >= slot_low) & (at < slot_high):
-                                    data = tl.load(
-                                        cmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
-                                        mask=dim_ok[None, :],
-                                        other=0.0,
-                                    )
-                                    rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
-                            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                            rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
-                            tl.store(
-                                rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
-                                rows,
-                                mask=slot_ok[:, None] & dim_ok[None, :],
+                    slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                    if has_steps:
+                        near_from = confine(slot_start + core * slot_share, 0, near_count)
+                        near_to = confine(
+                            tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count
+                        )
+                        near_tiles = tl.cdiv(near_to - near_from, GATHER_SLOT)
+                        far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
+                        far_to = confine(
+                            tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count,
+                            far_from,
+                            far_count,
+                        )
+                        far_tiles = tl.cdiv(far_to - far_from, GATHER_SLOT)
+                        for slot_tile in range(near_tiles + far_tiles):
+                            in_far = slot_tile >= near_tiles
+                            slot_low = tl.where(in_far, far_first, near_first)
+                            slot_high = tl.where(in_far, far_end, near_end)
+                            slot_first = (
+                                tl.where(in_far, far_from, near_from)
+                                + (slot_tile - tl.where(in_far, near_tiles, 0)) * GATHER_SLOT
                             )
+                            slot_last = tl.where(in_far, far_to, near_to)
+                            slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                            slot = slot_first + tl.arange(0, GATHER_SLOT)
+                            slot_local = slot_place + tl.arange(0, GATHER_SLOT)
+                            slot_ok = slot < slot_last
+                            if HAS_FAR_IDX:
+                                if in_far:
+                                    slot_list = far_idx_ptr + token_at * cmp_topk + far_slot_first
+                                    position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
+                                    cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
+                                    if HEAD_DIM % DIM_BLOCK == 0:
+                                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                        clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
+                                        rows = tl.load(
+                                            cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :]
+                                        )
+                                    else:
+                                        rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
+                                    for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                                        at = tl.load(slot_list + (slot_first + row))
+                                        if HEAD_DIM % DIM_BLOCK == 0:
+                                            if (at < slot_low) | (at >= slot_high):
+                                                data = tl.zeros([1, DIM_BLOCK], IO)
+                                                rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                        elif (at >= slot_low) & (at < slot_high):
+                                            data = tl.load(
+                                                cmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
+                                                mask=dim_ok[None, :],
+                                                other=0.0,
+                                            )
+                                            rows = al.insert_slice(rows, data, (row, 0), (1, DIM_BLOCK), (1, 1))
+                                    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                                    rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
+                                    tl.store(
+                                        rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                                        rows,
+                                        mask=slot_ok[:, None] & dim_ok[None, :],
+                                    )
                 al.sync_block_set("vector", "cube", 0)  # rows ready
             # scores (fragments/attention.py:10): cube
             step = tick
@@ -1935,6 +2080,7 @@ def attend_share(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
                 near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
@@ -2007,63 +2153,72 @@ def attend_share(
                     else tl.full([], 0, tl.int32)
                 )
                 slot_end = near_count + far_count
-                slot_start = block * SLOT_BLOCK
-                head_local = tl.arange(0, HEAD_BLOCK)
-                head = head_start + head_local
-                head_ok = inside(head, HEADS, HEAD_BLOCK)
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                near_from = confine(slot_start, 0, near_count)
-                near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
-                near_tiles = tl.cdiv(near_to - near_from, SCORES_SLOT)
-                far_from = confine(slot_start - near_count, 0, far_count)
-                far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
-                far_tiles = tl.cdiv(far_to - far_from, SCORES_SLOT)
-                q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-                q = tl.load(
-                    q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-                )
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                slot_of_1 = tl.cast(program, tl.int64)
-                z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
-                for slot_tile in range(near_tiles + far_tiles):
-                    in_far = slot_tile >= near_tiles
-                    slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], False, tl.int1))
-                    slot_low = tl.where(in_far, far_first, near_first)
-                    slot_first = (
-                        tl.where(in_far, far_from, near_from)
-                        + (slot_tile - tl.where(in_far, near_tiles, 0)) * SCORES_SLOT
-                    )
-                    slot_last = tl.where(in_far, far_to, near_to)
-                    slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
-                    slot = slot_first + tl.arange(0, SCORES_SLOT)
-                    slot_local = slot_place + tl.arange(0, SCORES_SLOT)
-                    slot_ok = slot < slot_last
-                    rows_base = tl.where(
-                        slot_listed,
-                        rows_ring.to(tl.int64),
-                        tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
-                    ).to(rows_ring.dtype) + tl.where(
-                        slot_listed,
-                        slot_of_2 * SLOT_BLOCK * DIM_BLOCK,
-                        tl.where(
-                            in_far,
-                            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-                            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    head_local = tl.arange(0, HEAD_BLOCK)
+                    head = head_start + head_local
+                    head_ok = inside(head, HEADS, HEAD_BLOCK)
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                    if has_steps:
+                        near_from = confine(slot_start, 0, near_count)
+                        near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+                        near_tiles = tl.cdiv(near_to - near_from, SCORES_SLOT)
+                        far_from = confine(slot_start - near_count, 0, far_count)
+                        far_to = confine(
+                            tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count
                         )
-                        + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
-                    )
-                    rows = tl.load(
-                        rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
-                        mask=slot_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    z = tl.dot(q, tl.trans(rows))
-                    tl.store(
-                        z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        z,
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                    )
+                        far_tiles = tl.cdiv(far_to - far_from, SCORES_SLOT)
+                        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+                        q = tl.load(
+                            q_base + head[:, None] * HEAD_DIM + dim[None, :],
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                            other=0.0,
+                        )
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        slot_of_1 = tl.cast(program, tl.int64)
+                        z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+                        for slot_tile in range(near_tiles + far_tiles):
+                            in_far = slot_tile >= near_tiles
+                            slot_listed = tl.where(
+                                in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], False, tl.int1)
+                            )
+                            slot_low = tl.where(in_far, far_first, near_first)
+                            slot_first = (
+                                tl.where(in_far, far_from, near_from)
+                                + (slot_tile - tl.where(in_far, near_tiles, 0)) * SCORES_SLOT
+                            )
+                            slot_last = tl.where(in_far, far_to, near_to)
+                            slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                            slot = slot_first + tl.arange(0, SCORES_SLOT)
+                            slot_local = slot_place + tl.arange(0, SCORES_SLOT)
+                            slot_ok = slot < slot_last
+                            rows_base = tl.where(
+                                slot_listed,
+                                rows_ring.to(tl.int64),
+                                tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
+                            ).to(rows_ring.dtype) + tl.where(
+                                slot_listed,
+                                slot_of_2 * SLOT_BLOCK * DIM_BLOCK,
+                                tl.where(
+                                    in_far,
+                                    (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                    (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+                                )
+                                + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
+                            )
+                            rows = tl.load(
+                                rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                                mask=slot_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            z = tl.dot(q, tl.trans(rows))
+                            tl.store(
+                                z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                z,
+                                mask=head_ok[:, None] & slot_ok[None, :],
+                            )
                 al.sync_block_set("cube", "vector", 1)  # z ready
             # softmax (fragments/attention.py:12): vector cores, half of head each
             step = tick
@@ -2079,6 +2234,7 @@ def attend_share(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
                 far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
                 reach_base = reach_ptr + token_at * BOUND_SIZE
@@ -2147,61 +2303,64 @@ def attend_share(
                     else tl.full([], 0, tl.int32)
                 )
                 slot_end = near_count + far_count
-                slot_start = block * SLOT_BLOCK
-                slot_local = tl.arange(0, SLOT_BLOCK)
-                slot = slot_start + slot_local
-                slot_ok = slot < slot_end
-                slot_real = tl.arange(0, SLOT_BLOCK).to(tl.float32) < slot_end - slot_start
-                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
-                top_previous = top_ring + previous_slot_of_2 * HEAD_BLOCK
-                named = slot_real
-                if HAS_FAR_IDX:
-                    first = slot_start - near_count
-                    slots = tl.maximum(first, 0) + tl.arange(0, SLOT_BLOCK)
-                    slot_list = far_idx_ptr + token_at * cmp_topk + far_slot_first
-                    picked = tl.load(slot_list + slots, mask=slots < far_count, other=-1).to(tl.float32)
-                    moved = tl.gather(picked, tl.maximum(tl.arange(0, SLOT_BLOCK) + tl.minimum(first, 0), 0), 0)
-                    place = (first + tl.arange(0, SLOT_BLOCK)).to(tl.float32)
-                    named &= (place < 0) | (place >= far_count) | ((moved >= far_first) & (moved < far_end))
-                live = named
-                slot_of_1 = tl.cast(program, tl.int64)
-                z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                top_base = top_ring + slot_of_2 * HEAD_BLOCK
-                total_previous = total_ring + previous_slot_of_2 * HEAD_BLOCK
-                total_base = total_ring + slot_of_2 * HEAD_BLOCK
-                p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
-                keep_base = keep_ring + slot_of_1 * HEAD_BLOCK
-                for head_tile in range(0, HEAD_SHARE, SOFTMAX_HEAD):
-                    head_local = core * HEAD_SHARE + head_tile + tl.arange(0, SOFTMAX_HEAD)
-                    head = head_start + head_local
-                    head_ok = inside(head, HEADS, HEAD_BLOCK)
-                    if block == 0:
-                        top = tl.full([SOFTMAX_HEAD], -1e30, tl.float32)
-                    else:
-                        top = tl.load(top_previous + head_local, mask=head_ok, other=0.0)
-                    z = tl.load(
-                        z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                        other=0.0,
-                    )
-                    logits = tl.where(live[None, :], z * scale, float("-inf"))
-                    peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
-                    tl.store(top_base + head_local, peak, mask=head_ok)
-                    if block == 0:
-                        total = tl.zeros([SOFTMAX_HEAD], tl.float32)
-                    else:
-                        total = tl.load(total_previous + head_local, mask=head_ok, other=0.0)
-                    keep = tl.exp(top - peak)
-                    p = tl.exp(logits - peak[:, None])
-                    total_next = total * keep + tl.sum(tl.where(slot_real[None, :], p, 0.0), axis=1)
-                    tl.store(total_base + head_local, total_next, mask=head_ok)
-                    tl.store(
-                        p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
-                        p.to(IO),
-                        mask=head_ok[:, None] & slot_ok[None, :],
-                    )
-                    tl.store(keep_base + head_local, keep, mask=head_ok)
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    slot_local = tl.arange(0, SLOT_BLOCK)
+                    slot = slot_start + slot_local
+                    slot_ok = slot < slot_end
+                    slot_real = tl.arange(0, SLOT_BLOCK).to(tl.float32) < slot_end - slot_start
+                    named = slot_real
+                    if HAS_FAR_IDX:
+                        first = slot_start - near_count
+                        slots = tl.maximum(first, 0) + tl.arange(0, SLOT_BLOCK)
+                        slot_list = far_idx_ptr + token_at * cmp_topk + far_slot_first
+                        picked = tl.load(slot_list + slots, mask=slots < far_count, other=-1).to(tl.float32)
+                        moved = tl.gather(picked, tl.maximum(tl.arange(0, SLOT_BLOCK) + tl.minimum(first, 0), 0), 0)
+                        place = (first + tl.arange(0, SLOT_BLOCK)).to(tl.float32)
+                        named &= (place < 0) | (place >= far_count) | ((moved >= far_first) & (moved < far_end))
+                    if has_steps:
+                        previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                        top_previous = top_ring + previous_slot_of_2 * HEAD_BLOCK
+                        live = named
+                        slot_of_1 = tl.cast(program, tl.int64)
+                        z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        top_base = top_ring + slot_of_2 * HEAD_BLOCK
+                        total_previous = total_ring + previous_slot_of_2 * HEAD_BLOCK
+                        total_base = total_ring + slot_of_2 * HEAD_BLOCK
+                        p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                        keep_base = keep_ring + slot_of_1 * HEAD_BLOCK
+                        for head_tile in range(0, HEAD_SHARE, SOFTMAX_HEAD):
+                            head_local = core * HEAD_SHARE + head_tile + tl.arange(0, SOFTMAX_HEAD)
+                            head = head_start + head_local
+                            head_ok = inside(head, HEADS, HEAD_BLOCK)
+                            if block == 0:
+                                top = tl.full([SOFTMAX_HEAD], -1e30, tl.float32)
+                            else:
+                                top = tl.load(top_previous + head_local, mask=head_ok, other=0.0)
+                            z = tl.load(
+                                z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                mask=head_ok[:, None] & slot_ok[None, :],
+                                other=0.0,
+                            )
+                            logits = tl.where(live[None, :], z * scale, float("-inf"))
+                            peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
+                            tl.store(top_base + head_local, peak, mask=head_ok)
+                            if block == 0:
+                                total = tl.zeros([SOFTMAX_HEAD], tl.float32)
+                            else:
+                                total = tl.load(total_previous + head_local, mask=head_ok, other=0.0)
+                            keep = tl.exp(top - peak)
+                            p = tl.exp(logits - peak[:, None])
+                            total_next = total * keep + tl.sum(tl.where(slot_real[None, :], p, 0.0), axis=1)
+                            tl.store(total_base + head_local, total_next, mask=head_ok)
+                            tl.store(
+                                p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                p.to(IO),
+                                mask=head_ok[:, None] & slot_ok[None, :],
+                            )
+                            tl.store(keep_base + head_local, keep, mask=head_ok)
                 al.sync_block_set("vector", "cube", 2)  # p ready
             # mix (fragments/attention.py:17): cube
             step = tick
@@ -2217,6 +2376,7 @@ def attend_share(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
                 near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
@@ -2289,67 +2449,74 @@ def attend_share(
                     else tl.full([], 0, tl.int32)
                 )
                 slot_end = near_count + far_count
-                slot_start = block * SLOT_BLOCK
-                head_local = tl.arange(0, HEAD_BLOCK)
-                head = head_start + head_local
-                head_ok = inside(head, HEADS, HEAD_BLOCK)
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
-                slot_of_1 = tl.cast(program, tl.int64)
-                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
-                for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
-                    dim = dim_tile + tl.arange(0, MIX_DIM)
-                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                    part = tl.zeros([HEAD_BLOCK, MIX_DIM], tl.float32)
-                    near_from = confine(slot_start, 0, near_count)
-                    near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
-                    near_tiles = tl.cdiv(near_to - near_from, MIX_SLOT)
-                    far_from = confine(slot_start - near_count, 0, far_count)
-                    far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
-                    far_tiles = tl.cdiv(far_to - far_from, MIX_SLOT)
-                    for slot_tile in range(tl.maximum(near_tiles + far_tiles, 1)):
-                        in_far = slot_tile >= near_tiles
-                        slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], False, tl.int1))
-                        slot_low = tl.where(in_far, far_first, near_first)
-                        slot_first = (
-                            tl.where(in_far, far_from, near_from)
-                            + (slot_tile - tl.where(in_far, near_tiles, 0)) * MIX_SLOT
-                        )
-                        slot_last = tl.where(in_far, far_to, near_to)
-                        slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
-                        slot = slot_first + tl.arange(0, MIX_SLOT)
-                        slot_local = slot_place + tl.arange(0, MIX_SLOT)
-                        slot_ok = slot < slot_last
-                        p = tl.load(
-                            p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
-                            mask=head_ok[:, None] & slot_ok[None, :],
-                            other=0.0,
-                        )
-                        rows_base = tl.where(
-                            slot_listed,
-                            rows_ring.to(tl.int64),
-                            tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
-                        ).to(rows_ring.dtype) + tl.where(
-                            slot_listed,
-                            slot_of_2 * SLOT_BLOCK * DIM_BLOCK,
-                            tl.where(
-                                in_far,
-                                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-                                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    slot_start = block * SLOT_BLOCK
+                    head_local = tl.arange(0, HEAD_BLOCK)
+                    head = head_start + head_local
+                    head_ok = inside(head, HEADS, HEAD_BLOCK)
+                    if has_steps:
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+                        slot_of_1 = tl.cast(program, tl.int64)
+                        part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
+                        for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
+                            dim = dim_tile + tl.arange(0, MIX_DIM)
+                            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                            part = tl.zeros([HEAD_BLOCK, MIX_DIM], tl.float32)
+                            near_from = confine(slot_start, 0, near_count)
+                            near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+                            near_tiles = tl.cdiv(near_to - near_from, MIX_SLOT)
+                            far_from = confine(slot_start - near_count, 0, far_count)
+                            far_to = confine(
+                                tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count
                             )
-                            + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
-                        )
-                        rows = tl.load(
-                            rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
-                            mask=slot_ok[:, None] & dim_ok[None, :],
-                            other=0.0,
-                        )
-                        part = tl.dot(p, rows, part)
-                    tl.store(
-                        part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
-                        part,
-                        mask=head_ok[:, None] & dim_ok[None, :],
-                    )
+                            far_tiles = tl.cdiv(far_to - far_from, MIX_SLOT)
+                            for slot_tile in range(tl.maximum(near_tiles + far_tiles, 1)):
+                                in_far = slot_tile >= near_tiles
+                                slot_listed = tl.where(
+                                    in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], False, tl.int1)
+                                )
+                                slot_low = tl.where(in_far, far_first, near_first)
+                                slot_first = (
+                                    tl.where(in_far, far_from, near_from)
+                                    + (slot_tile - tl.where(in_far, near_tiles, 0)) * MIX_SLOT
+                                )
+                                slot_last = tl.where(in_far, far_to, near_to)
+                                slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                                slot = slot_first + tl.arange(0, MIX_SLOT)
+                                slot_local = slot_place + tl.arange(0, MIX_SLOT)
+                                slot_ok = slot < slot_last
+                                p = tl.load(
+                                    p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                    mask=head_ok[:, None] & slot_ok[None, :],
+                                    other=0.0,
+                                )
+                                rows_base = tl.where(
+                                    slot_listed,
+                                    rows_ring.to(tl.int64),
+                                    tl.where(in_far, cmp_ptr.to(tl.int64), ori_ptr.to(tl.int64)),
+                                ).to(rows_ring.dtype) + tl.where(
+                                    slot_listed,
+                                    slot_of_2 * SLOT_BLOCK * DIM_BLOCK,
+                                    tl.where(
+                                        in_far,
+                                        (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                        (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+                                    )
+                                    + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM,
+                                )
+                                rows = tl.load(
+                                    rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                                    mask=slot_ok[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                )
+                                part = tl.dot(p, rows, part)
+                            tl.store(
+                                part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                                part,
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                            )
                 al.sync_block_set("cube", "vector", 3)  # part ready
             # add (fragments/attention.py:19): vector cores, half of head each
             step = tick
@@ -2365,6 +2532,7 @@ def attend_share(
                 token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
                 token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
                 token_at = token_row * tokens + token_begin + token
+                token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
                 near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
                 far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
                 reach_base = reach_ptr + token_at * BOUND_SIZE
@@ -2434,56 +2602,74 @@ def attend_share(
                 )
                 slot_end = near_count + far_count
                 slot_blocks = tl.maximum(tl.cdiv(slot_end, SLOT_BLOCK), 1)
-                dim = tl.arange(0, DIM_BLOCK)
-                dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
-                acc_previous = acc_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                slot_of_1 = tl.cast(program, tl.int64)
-                keep_base = keep_ring + slot_of_1 * HEAD_BLOCK
-                part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
-                for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
-                    head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
-                    head = head_start + head_local
-                    head_ok = inside(head, HEADS, HEAD_BLOCK)
-                    if block == 0:
-                        acc = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                has_steps = slot_end > 0
+                if in_sequence(token_ends_ptr, token, token_length):
+                    dim = tl.arange(0, DIM_BLOCK)
+                    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+                    if has_steps:
+                        previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                        acc_previous = acc_ring + previous_slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                        slot_of_1 = tl.cast(program, tl.int64)
+                        keep_base = keep_ring + slot_of_1 * HEAD_BLOCK
+                        part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
+                        for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
+                            head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
+                            head = head_start + head_local
+                            head_ok = inside(head, HEADS, HEAD_BLOCK)
+                            if block == 0:
+                                acc = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                            else:
+                                acc = tl.load(
+                                    acc_previous + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                    other=0.0,
+                                )
+                            keep = tl.load(keep_base + head_local, mask=head_ok, other=0.0)
+                            part = tl.load(
+                                part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                                other=0.0,
+                            )
+                            acc_next = acc * keep[:, None] + part
+                            if block < slot_blocks - 1:
+                                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                                acc_base = acc_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+                                tl.store(
+                                    acc_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
+                                    acc_next,
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                )
+                            if block == slot_blocks - 1:
+                                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                                top_base = top_ring + slot_of_2 * HEAD_BLOCK
+                                top = tl.load(top_base + head_local, mask=head_ok, other=0.0)
+                                tops_base = tops_ptr + (token_at * shares + share) * HEADS
+                                tl.store(tops_base + head, top, mask=head_ok)
+                                total_base = total_ring + slot_of_2 * HEAD_BLOCK
+                                total = tl.load(total_base + head_local, mask=head_ok, other=0.0)
+                                totals_base = totals_ptr + (token_at * shares + share) * HEADS
+                                tl.store(totals_base + head, total, mask=head_ok)
+                                accs_base = accs_ptr + (token_at * shares + share) * HEADS * HEAD_DIM
+                                tl.store(
+                                    accs_base + head[:, None] * HEAD_DIM + dim[None, :],
+                                    acc_next,
+                                    mask=head_ok[:, None] & dim_ok[None, :],
+                                )
                     else:
-                        acc = tl.load(
-                            acc_previous + head_local[:, None] * DIM_BLOCK + dim[None, :],
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                            other=0.0,
-                        )
-                    keep = tl.load(keep_base + head_local, mask=head_ok, other=0.0)
-                    part = tl.load(
-                        part_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
-                        mask=head_ok[:, None] & dim_ok[None, :],
-                        other=0.0,
-                    )
-                    acc_next = acc * keep[:, None] + part
-                    if block < slot_blocks - 1:
-                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                        acc_base = acc_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-                        tl.store(
-                            acc_base + head_local[:, None] * DIM_BLOCK + dim[None, :],
-                            acc_next,
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                        )
-                    if block == slot_blocks - 1:
-                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                        top_base = top_ring + slot_of_2 * HEAD_BLOCK
-                        top = tl.load(top_base + head_local, mask=head_ok, other=0.0)
                         tops_base = tops_ptr + (token_at * shares + share) * HEADS
-                        tl.store(tops_base + head, top, mask=head_ok)
-                        total_base = total_ring + slot_of_2 * HEAD_BLOCK
-                        total = tl.load(total_base + head_local, mask=head_ok, other=0.0)
                         totals_base = totals_ptr + (token_at * shares + share) * HEADS
-                        tl.store(totals_base + head, total, mask=head_ok)
                         accs_base = accs_ptr + (token_at * shares + share) * HEADS * HEAD_DIM
-                        tl.store(
-                            accs_base + head[:, None] * HEAD_DIM + dim[None, :],
-                            acc_next,
-                            mask=head_ok[:, None] & dim_ok[None, :],
-                        )
+                        for head_tile in range(0, HEAD_SHARE, ADD_HEAD):
+                            head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
+                            head = head_start + head_local
+                            head_ok = inside(head, HEADS, HEAD_BLOCK)
+                            tl.store(tops_base + head, tl.full([ADD_HEAD], -1e30, tl.float32), mask=head_ok)
+                            tl.store(totals_base + head, tl.zeros([ADD_HEAD], tl.float32), mask=head_ok)
+                            tl.store(
+                                accs_base + head[:, None] * HEAD_DIM + dim[None, :],
+                                tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32),
+                                mask=head_ok[:, None] & dim_ok[None, :],
+                            )
             # Each delay takes over the step of the one before it, and the first moves on.
             if tick < steps:
                 task = program + turn_0 * programs
@@ -2599,47 +2785,51 @@ def join_shares(
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
-        head = head_start + tl.arange(0, HEAD_BLOCK)
-        head_ok = inside(head, HEADS, HEAD_BLOCK)
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
-        total = tl.zeros([HEAD_BLOCK], tl.float32)
-        acc = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
-        for step in range(shares):
-            share = tl.cast(step, tl.int64)
-            tops_base = tops_ptr + (token_at * shares + share) * HEADS
-            tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-            # merge (fragments/attention.py:52)
-            peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
-            keep = tl.exp(top - peak)
-            totals_base = totals_ptr + (token_at * shares + share) * HEADS
-            totals = tl.load(totals_base + head, mask=head_ok, other=0.0)
-            weight = tl.exp(tops - peak)
-            total_next = total * keep + totals * weight
-            accs_base = accs_ptr + (token_at * shares + share) * HEADS * HEAD_DIM
-            accs = tl.load(
-                accs_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        if in_sequence(token_ends_ptr, token, token_length):
+            head = head_start + tl.arange(0, HEAD_BLOCK)
+            head_ok = inside(head, HEADS, HEAD_BLOCK)
+            dim = tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+            top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
+            total = tl.zeros([HEAD_BLOCK], tl.float32)
+            acc = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
+            for step in range(shares):
+                share = tl.cast(step, tl.int64)
+                tops_base = tops_ptr + (token_at * shares + share) * HEADS
+                tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
+                # merge (fragments/attention.py:52)
+                peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
+                keep = tl.exp(top - peak)
+                totals_base = totals_ptr + (token_at * shares + share) * HEADS
+                totals = tl.load(totals_base + head, mask=head_ok, other=0.0)
+                weight = tl.exp(tops - peak)
+                total_next = total * keep + totals * weight
+                accs_base = accs_ptr + (token_at * shares + share) * HEADS * HEAD_DIM
+                accs = tl.load(
+                    accs_base + head[:, None] * HEAD_DIM + dim[None, :],
+                    mask=head_ok[:, None] & dim_ok[None, :],
+                    other=0.0,
+                )
+                acc_next = acc * keep[:, None] + accs * weight[:, None]
+                top, total, acc = peak, total_next, acc_next
+            if HAS_SINKS:
+                sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
+                sink = tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)
+            else:
+                sink = tl.full([HEAD_BLOCK], float("-inf"), tl.float32)
+            # finish (spec.py:105)
+            highest = tl.maximum(top, sink, tl.PropagateNan.ALL)
+            rescale = tl.exp(top - highest)
+            whole = total * rescale + tl.exp(sink - highest)
+            out_base = out_ptr + token_at * HEADS * HEAD_DIM
+            tl.store(
+                out_base + head[:, None] * HEAD_DIM + dim[None, :],
+                (acc * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
+                mask=head_ok[:, None] & dim_ok[None, :],
             )
-            acc_next = acc * keep[:, None] + accs * weight[:, None]
-            top, total, acc = peak, total_next, acc_next
-        if HAS_SINKS:
-            sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
-            sink = tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)
-        else:
-            sink = tl.full([HEAD_BLOCK], float("-inf"), tl.float32)
-        # finish (spec.py:105)
-        highest = tl.maximum(top, sink, tl.PropagateNan.ALL)
-        rescale = tl.exp(top - highest)
-        whole = total * rescale + tl.exp(sink - highest)
-        out_base = out_ptr + token_at * HEADS * HEAD_DIM
-        tl.store(
-            out_base + head[:, None] * HEAD_DIM + dim[None, :],
-            (acc * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
-            mask=head_ok[:, None] & dim_ok[None, :],
-        )
-        lse_base = lse_ptr + token_at * HEADS
-        tl.store(lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok)
+            lse_base = lse_ptr + token_at * HEADS
+            tl.store(lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok)
 
 
 @triton.jit(
@@ -2701,64 +2891,65 @@ def find_reach(
         token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
         near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
         far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
-        if HAS_USED_NEAR:
-            used_near_base = used_near_ptr + sequence
-            used_near = tl.load(used_near_base)
-            keys = tl.minimum(tl.maximum(tl.cast(used_near, tl.int64), 0), tl.cast(near_length, tl.int64))
-        else:
-            keys = tl.cast(near_length, tl.int64)
-        if PACKED:
-            queries = tl.cast(token_length, tl.int64)
-        else:
-            if HAS_USED_Q:
-                used_q_base = used_q_ptr + sequence
-                used_q = tl.load(used_q_base)
-                chosen = tl.minimum(tl.maximum(tl.cast(used_q, tl.int64), 0), tl.cast(token_length, tl.int64))
+        if in_sequence(token_ends_ptr, token, token_length):
+            if HAS_USED_NEAR:
+                used_near_base = used_near_ptr + sequence
+                used_near = tl.load(used_near_base)
+                keys = tl.minimum(tl.maximum(tl.cast(used_near, tl.int64), 0), tl.cast(near_length, tl.int64))
             else:
-                chosen = tl.cast(token_length, tl.int64)
-            queries = chosen
-        own = token + keys - queries
-        # masks (spec.py:29)
-        behind = tl.where((near_mode == 4) & (left >= 0), tl.minimum(left, keys), keys)
-        reach_base = reach_ptr + token_at * BOUND_SIZE
-        tl.store(reach_base, tl.cast(own - behind, tl.int32))
-        ahead = tl.where(
-            near_mode == 3, 0, tl.where((near_mode == 4) & (right >= 0), tl.minimum(right, queries), queries)
-        )
-        tl.store(reach_base + 1, tl.cast(tl.where(token < queries, tl.minimum(own + ahead + 1, keys), 0), tl.int32))
-        if HAS_USED_FAR:
-            used_far_base = used_far_ptr + sequence
-            used_far = tl.load(used_far_base)
-            keys_ = tl.minimum(tl.maximum(tl.cast(used_far, tl.int64), 0), tl.cast(far_length, tl.int64))
-        else:
-            keys_ = tl.cast(far_length, tl.int64)
-        if HAS_RESIDUAL:
-            residual_base = residual_ptr + sequence
-            residual = tl.load(residual_base)
-            left_over = tl.cast(residual, tl.int64)
-        else:
-            left_over = 0
-        passed = keys_ * ratio + left_over - queries + token + 1
-        visible = tl.where(
-            token < queries,
-            tl.where(far_mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_), keys_),
-            0,
-        )
-        tl.store(reach_base + 2, tl.cast(visible, tl.int32))
-        if HAS_NEAR_LENGTH:
-            near_length_base = near_length_ptr + token_at
-            near_length_ = tl.load(near_length_base)
-            chosen_ = tl.minimum(keys, tl.cast(near_length_, tl.int64))
-        else:
-            chosen_ = keys
-        tl.store(reach_base + 3, tl.cast(chosen_, tl.int32))
-        if HAS_FAR_LENGTH:
-            far_length_base = far_length_ptr + token_at
-            far_length_ = tl.load(far_length_base)
-            chosen__ = tl.minimum(visible, tl.cast(far_length_, tl.int64))
-        else:
-            chosen__ = visible
-        tl.store(reach_base + 4, tl.cast(chosen__, tl.int32))
+                keys = tl.cast(near_length, tl.int64)
+            if PACKED:
+                queries = tl.cast(token_length, tl.int64)
+            else:
+                if HAS_USED_Q:
+                    used_q_base = used_q_ptr + sequence
+                    used_q = tl.load(used_q_base)
+                    chosen = tl.minimum(tl.maximum(tl.cast(used_q, tl.int64), 0), tl.cast(token_length, tl.int64))
+                else:
+                    chosen = tl.cast(token_length, tl.int64)
+                queries = chosen
+            own = token + keys - queries
+            # masks (spec.py:29)
+            behind = tl.where((near_mode == 4) & (left >= 0), tl.minimum(left, keys), keys)
+            reach_base = reach_ptr + token_at * BOUND_SIZE
+            tl.store(reach_base, tl.cast(own - behind, tl.int32))
+            ahead = tl.where(
+                near_mode == 3, 0, tl.where((near_mode == 4) & (right >= 0), tl.minimum(right, queries), queries)
+            )
+            tl.store(reach_base + 1, tl.cast(tl.where(token < queries, tl.minimum(own + ahead + 1, keys), 0), tl.int32))
+            if HAS_USED_FAR:
+                used_far_base = used_far_ptr + sequence
+                used_far = tl.load(used_far_base)
+                keys_ = tl.minimum(tl.maximum(tl.cast(used_far, tl.int64), 0), tl.cast(far_length, tl.int64))
+            else:
+                keys_ = tl.cast(far_length, tl.int64)
+            if HAS_RESIDUAL:
+                residual_base = residual_ptr + sequence
+                residual = tl.load(residual_base)
+                left_over = tl.cast(residual, tl.int64)
+            else:
+                left_over = 0
+            passed = keys_ * ratio + left_over - queries + token + 1
+            visible = tl.where(
+                token < queries,
+                tl.where(far_mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_), keys_),
+                0,
+            )
+            tl.store(reach_base + 2, tl.cast(visible, tl.int32))
+            if HAS_NEAR_LENGTH:
+                near_length_base = near_length_ptr + token_at
+                near_length_ = tl.load(near_length_base)
+                chosen_ = tl.minimum(keys, tl.cast(near_length_, tl.int64))
+            else:
+                chosen_ = keys
+            tl.store(reach_base + 3, tl.cast(chosen_, tl.int32))
+            if HAS_FAR_LENGTH:
+                far_length_base = far_length_ptr + token_at
+                far_length_ = tl.load(far_length_base)
+                chosen__ = tl.minimum(visible, tl.cast(far_length_, tl.int64))
+            else:
+                chosen__ = visible
+            tl.store(reach_base + 4, tl.cast(chosen__, tl.int32))
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])
@@ -2788,21 +2979,23 @@ def row_dots(
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
-        head = head_start + tl.arange(0, HEAD_BLOCK)
-        head_ok = inside(head, HEADS, HEAD_BLOCK)
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        out_base = out_ptr + token_row * out_sequence_stride + (token_begin + token) * out_token_stride
-        out = tl.load(
-            out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        ).to(tl.float32)
-        dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
-        dout = tl.load(
-            dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        ).to(tl.float32)
-        delta_base = delta_ptr + token_at * HEADS
-        # delta (spec.py:112)
-        tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        if in_sequence(token_ends_ptr, token, token_length):
+            head = head_start + tl.arange(0, HEAD_BLOCK)
+            head_ok = inside(head, HEADS, HEAD_BLOCK)
+            dim = tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+            out_base = out_ptr + token_row * out_sequence_stride + (token_begin + token) * out_token_stride
+            out = tl.load(
+                out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+            ).to(tl.float32)
+            dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
+            dout = tl.load(
+                dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+            ).to(tl.float32)
+            delta_base = delta_ptr + token_at * HEADS
+            # delta (spec.py:112)
+            tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])
@@ -2828,11 +3021,11 @@ def sink_gradient(
         head_start = task % HEAD_BLOCKS * HEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_end = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
-        if token_start < token_end:
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        if token_start < token_length:
             token = token_start + tl.arange(0, TOKEN_BLOCK)
-            token_ok = token < token_end
-            token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < token_end - token_start
+            token_ok = token < token_length
+            token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < token_length - token_start
             head = head_start + tl.arange(0, HEAD_BLOCK)
             head_ok = inside(head, HEADS, HEAD_BLOCK)
             mass_base = mass_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * HEADS
@@ -2886,10 +3079,10 @@ def to_io_sequence_near_dim(
         dim_start = task % DIM_BLOCKS * DIM_BLOCK
         near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
         near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
-        near_end = covered_length(near_ends_ptr, 0, ori_keys, sequence, batch_size)
-        if near_start < near_end:
+        near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
+        if near_start < near_length:
             near = near_start + tl.arange(0, NEAR_BLOCK)
-            near_ok = near < near_end
+            near_ok = near < near_length
             dim = dim_start + tl.arange(0, DIM_BLOCK)
             dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
             x_base = x_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
@@ -2928,10 +3121,10 @@ def to_io_sequence_far_dim(
         dim_start = task % DIM_BLOCKS * DIM_BLOCK
         far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
         far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
-        far_end = covered_length(far_ends_ptr, 0, cmp_keys, sequence, batch_size)
-        if far_start < far_end:
+        far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
+        if far_start < far_length:
             far = far_start + tl.arange(0, FAR_BLOCK)
-            far_ok = far < far_end
+            far_ok = far < far_length
             dim = dim_start + tl.arange(0, DIM_BLOCK)
             dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
             x_base = x_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM

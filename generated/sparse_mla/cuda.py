@@ -12,9 +12,9 @@ from ..primitives import (
     inside,
 )
 from ..ragged import (
-    covered_length,
     find_block,
     find_sequence,
+    in_sequence,
     sequence_begin,
     sequence_length,
     sequence_row,
@@ -69,6 +69,7 @@ def forward(
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
     near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
     near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
@@ -97,110 +98,113 @@ def forward(
     near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_steps = tl.cdiv(far_count, SLOT_BLOCK)
     slot_blocks = near_steps + far_steps
-    head = head_start + tl.arange(0, HEAD_BLOCK)
-    head_ok = inside(head, HEADS, HEAD_BLOCK)
-    # DIM_BLOCK is one power of two, or the sum of two.
-    DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
-    DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
-    if DIM_REST > 0:
-        dim_rest = DIM_FIRST + tl.arange(0, DIM_REST)
-        dim_ok_rest = inside(dim_rest, HEAD_DIM, DIM_BLOCK)
-    dim = tl.arange(0, DIM_FIRST)
-    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-    top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
-    total = tl.zeros([HEAD_BLOCK], tl.float32)
-    acc = tl.zeros([HEAD_BLOCK, DIM_FIRST], tl.float32)
-    if DIM_REST > 0:
-        acc_rest = tl.zeros([HEAD_BLOCK, DIM_REST], tl.float32)
-    q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-    q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
-    if DIM_REST > 0:
-        q_rest = tl.load(
-            q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-            mask=head_ok[:, None] & dim_ok_rest[None, :],
-            other=0.0,
-        )
-    for step in range(slot_blocks):
-        in_far = step >= near_steps
-        slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1))
-        slot_low = tl.where(in_far, 0, near_first)
-        slot_high = tl.where(in_far, far_end, near_end)
-        slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-        slot_end = tl.where(in_far, far_count, near_count)
-        slot = slot_start + tl.arange(0, SLOT_BLOCK)
-        slot_ok = slot < slot_end
-        slot_list = tl.where(in_far, far_idx_ptr, near_idx_ptr) + tl.where(
-            in_far, token_at * cmp_topk, token_at * ori_topk
-        )
-        picked = tl.load(slot_list + slot, mask=slot < tl.where(slot_listed, slot_end, 0), other=-1)
-        position = tl.where(slot_listed, picked, slot_low + slot)
-        link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
-            in_far,
-            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
-        )
-        live = (position >= slot_low) & (position < slot_high)
-        # gather (spec.py:70)
-        rows = tl.load(
-            link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
-            mask=live[:, None] & dim_ok[None, :],
-            other=0.0,
+    if in_sequence(token_ends_ptr, token, token_length):
+        head = head_start + tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        # DIM_BLOCK is one power of two, or the sum of two.
+        DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
+        DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
+        if DIM_REST > 0:
+            dim_rest = DIM_FIRST + tl.arange(0, DIM_REST)
+            dim_ok_rest = inside(dim_rest, HEAD_DIM, DIM_BLOCK)
+        dim = tl.arange(0, DIM_FIRST)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
+        total = tl.zeros([HEAD_BLOCK], tl.float32)
+        acc = tl.zeros([HEAD_BLOCK, DIM_FIRST], tl.float32)
+        if DIM_REST > 0:
+            acc_rest = tl.zeros([HEAD_BLOCK, DIM_REST], tl.float32)
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+        q = tl.load(
+            q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
         )
         if DIM_REST > 0:
-            rows_rest = tl.load(
-                link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim_rest[None, :],
-                mask=live[:, None] & dim_ok_rest[None, :],
+            q_rest = tl.load(
+                q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                mask=head_ok[:, None] & dim_ok_rest[None, :],
                 other=0.0,
             )
-        # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
-        if tasks > 0:
-            # scores (fragments/attention.py:10)
-            z = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], tl.float32)
-            z = tl.dot(q, tl.trans(rows), z)
+        for step in range(slot_blocks):
+            in_far = step >= near_steps
+            slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1))
+            slot_low = tl.where(in_far, 0, near_first)
+            slot_high = tl.where(in_far, far_end, near_end)
+            slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
+            slot_end = tl.where(in_far, far_count, near_count)
+            slot = slot_start + tl.arange(0, SLOT_BLOCK)
+            slot_ok = slot < slot_end
+            slot_list = tl.where(in_far, far_idx_ptr, near_idx_ptr) + tl.where(
+                in_far, token_at * cmp_topk, token_at * ori_topk
+            )
+            picked = tl.load(slot_list + slot, mask=slot < tl.where(slot_listed, slot_end, 0), other=-1)
+            position = tl.where(slot_listed, picked, slot_low + slot)
+            link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
+                in_far,
+                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+            )
+            live = (position >= slot_low) & (position < slot_high)
+            # gather (spec.py:70)
+            rows = tl.load(
+                link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                mask=live[:, None] & dim_ok[None, :],
+                other=0.0,
+            )
             if DIM_REST > 0:
-                z = tl.dot(q_rest, tl.trans(rows_rest), z)
-            # softmax (fragments/attention.py:12)
-            logits = tl.where(live[None, :], z * scale, float("-inf"))
-            peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
-            keep = tl.exp2((top - peak) * LOG2E)
-            p = tl.exp2((logits - peak[:, None]) * LOG2E)
-            total_next = total * keep + tl.sum(tl.where(slot_ok[None, :], p, 0.0), axis=1)
-            p_io = tl.where(slot_ok[None, :], p, 0.0).to(IO)
+                rows_rest = tl.load(
+                    link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim_rest[None, :],
+                    mask=live[:, None] & dim_ok_rest[None, :],
+                    other=0.0,
+                )
+            # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
+            if tasks > 0:
+                # scores (fragments/attention.py:10)
+                z = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], tl.float32)
+                z = tl.dot(q, tl.trans(rows), z)
+                if DIM_REST > 0:
+                    z = tl.dot(q_rest, tl.trans(rows_rest), z)
+                # softmax (fragments/attention.py:12)
+                logits = tl.where(live[None, :], z * scale, float("-inf"))
+                peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
+                keep = tl.exp2((top - peak) * LOG2E)
+                p = tl.exp2((logits - peak[:, None]) * LOG2E)
+                total_next = total * keep + tl.sum(tl.where(slot_ok[None, :], p, 0.0), axis=1)
+                p_io = tl.where(slot_ok[None, :], p, 0.0).to(IO)
+            else:
+                peak = tl.zeros([HEAD_BLOCK], tl.float32)
+                keep = tl.zeros([HEAD_BLOCK], tl.float32)
+                total_next = tl.zeros([HEAD_BLOCK], tl.float32)
+                p_io = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], IO)
+            # add (fragments/attention.py:19)
+            acc_next = tl.dot(p_io, rows, acc * keep[:, None])
+            if DIM_REST > 0:
+                acc_next_rest = tl.dot(p_io, rows_rest, acc_rest * keep[:, None])
+            top, total, acc = peak, total_next, acc_next
+            if DIM_REST > 0:
+                acc_rest = acc_next_rest
+        if HAS_SINKS:
+            sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
+            sink = tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)
         else:
-            peak = tl.zeros([HEAD_BLOCK], tl.float32)
-            keep = tl.zeros([HEAD_BLOCK], tl.float32)
-            total_next = tl.zeros([HEAD_BLOCK], tl.float32)
-            p_io = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], IO)
-        # add (fragments/attention.py:19)
-        acc_next = tl.dot(p_io, rows, acc * keep[:, None])
-        if DIM_REST > 0:
-            acc_next_rest = tl.dot(p_io, rows_rest, acc_rest * keep[:, None])
-        top, total, acc = peak, total_next, acc_next
-        if DIM_REST > 0:
-            acc_rest = acc_next_rest
-    if HAS_SINKS:
-        sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
-        sink = tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)
-    else:
-        sink = tl.full([HEAD_BLOCK], float("-inf"), tl.float32)
-    # finish (spec.py:73)
-    highest = tl.maximum(top, sink, tl.PropagateNan.ALL)
-    rescale = tl.exp2((top - highest) * LOG2E)
-    whole = total * rescale + tl.exp2((sink - highest) * LOG2E)
-    lse_base = lse_ptr + token_at * HEADS
-    tl.store(lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok)
-    out_base = out_ptr + token_at * HEADS * HEAD_DIM
-    tl.store(
-        out_base + head[:, None] * HEAD_DIM + dim[None, :],
-        (acc * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
-        mask=head_ok[:, None] & dim_ok[None, :],
-    )
-    if DIM_REST > 0:
+            sink = tl.full([HEAD_BLOCK], float("-inf"), tl.float32)
+        # finish (spec.py:73)
+        highest = tl.maximum(top, sink, tl.PropagateNan.ALL)
+        rescale = tl.exp2((top - highest) * LOG2E)
+        whole = total * rescale + tl.exp2((sink - highest) * LOG2E)
+        lse_base = lse_ptr + token_at * HEADS
+        tl.store(lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok)
+        out_base = out_ptr + token_at * HEADS * HEAD_DIM
         tl.store(
-            out_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-            (acc_rest * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
-            mask=head_ok[:, None] & dim_ok_rest[None, :],
+            out_base + head[:, None] * HEAD_DIM + dim[None, :],
+            (acc * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
+            mask=head_ok[:, None] & dim_ok[None, :],
         )
+        if DIM_REST > 0:
+            tl.store(
+                out_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                (acc_rest * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
+                mask=head_ok[:, None] & dim_ok_rest[None, :],
+            )
 
 
 @mended
@@ -257,6 +261,7 @@ def dkv_alone(
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
     near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
     near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
@@ -285,95 +290,100 @@ def dkv_alone(
     near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_steps = tl.cdiv(far_count, SLOT_BLOCK)
     slot_blocks = near_steps + far_steps
-    head = head_start + tl.arange(0, HEAD_BLOCK)
-    head_ok = inside(head, HEADS, HEAD_BLOCK)
-    q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-    dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
-    lse_base = lse_ptr + token_row * lse_sequence_stride + (token_begin + token) * lse_token_stride
-    lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
-    mass_base = mass_ptr + token_at * HEADS
-    delta_base = delta_ptr + token_at * HEADS
-    delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
-    for step in range(slot_blocks):
-        in_far = step >= near_steps
-        slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1))
-        slot_low = tl.where(in_far, 0, near_first)
-        slot_high = tl.where(in_far, far_end, near_end)
-        slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-        slot_end = tl.where(in_far, far_count, near_count)
-        slot = slot_start + tl.arange(0, SLOT_BLOCK)
-        slot_list = tl.where(in_far, far_idx_ptr, near_idx_ptr) + tl.where(
-            in_far, token_at * cmp_topk, token_at * ori_topk
-        )
-        picked = tl.load(slot_list + slot, mask=slot < tl.where(slot_listed, slot_end, 0), other=-1)
-        position = tl.where(slot_listed, picked, slot_low + slot)
-        live = (position >= slot_low) & (position < slot_high)
-        # scores (fragments/attention.py:27)
-        z = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
-        dp = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
-        link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
-            in_far,
-            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
-        )
-        for dim_tile in range(0, HEAD_DIM, DIM_TILE):
-            dim = dim_tile + tl.arange(0, DIM_TILE)
-            dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
-            # gather (spec.py:119)
-            rows = tl.load(
-                link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
-                mask=live[:, None] & dim_ok[None, :],
-                other=0.0,
+    if in_sequence(token_ends_ptr, token, token_length):
+        head = head_start + tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+        dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
+        lse_base = lse_ptr + token_row * lse_sequence_stride + (token_begin + token) * lse_token_stride
+        lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
+        mass_base = mass_ptr + token_at * HEADS
+        delta_base = delta_ptr + token_at * HEADS
+        delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
+        for step in range(slot_blocks):
+            in_far = step >= near_steps
+            slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1))
+            slot_low = tl.where(in_far, 0, near_first)
+            slot_high = tl.where(in_far, far_end, near_end)
+            slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
+            slot_end = tl.where(in_far, far_count, near_count)
+            slot = slot_start + tl.arange(0, SLOT_BLOCK)
+            slot_list = tl.where(in_far, far_idx_ptr, near_idx_ptr) + tl.where(
+                in_far, token_at * cmp_topk, token_at * ori_topk
             )
-            q = tl.load(
-                q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+            picked = tl.load(slot_list + slot, mask=slot < tl.where(slot_listed, slot_end, 0), other=-1)
+            position = tl.where(slot_listed, picked, slot_low + slot)
+            live = (position >= slot_low) & (position < slot_high)
+            # scores (fragments/attention.py:27)
+            z = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
+            dp = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
+            link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
+                in_far,
+                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
             )
-            z = tl.dot(rows, tl.trans(q), z)
-            dout = tl.load(
-                dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-            )
-            dp = tl.dot(rows, tl.trans(dout), dp)
-        # weights (fragments/attention.py:29)
-        p = tl.exp2(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")) * LOG2E)
-        tl.atomic_add(
-            mass_base + head, tl.sum(tl.where(live[:, None], p * dp, 0.0), axis=0), mask=head_ok, sem="relaxed"
-        )
-        link_base_ = tl.where(in_far, far_norm_ptr, near_norm_ptr) + tl.where(
-            in_far, token_at * cmp_topk, token_at * ori_topk
-        )
-        tl.atomic_add(
-            link_base_ + slot,
-            tl.sum(tl.where(head_ok[None, :], p, 0.0), axis=1) / tl.cast(HEADS, tl.float32),
-            mask=slot < tl.where(slot_listed, slot_end, 0),
-            sem="relaxed",
-        )
-        ds = p * (dp - delta[None, :]) * scale
-        ds_ = tl.where(live[:, None], ds, 0.0)
-        ds_io = tl.where(head_ok[None, :], ds_, 0.0).to(IO)
-        p_io = tl.where(head_ok[None, :], p, 0.0).to(IO)
-        link_base__ = tl.where(in_far, dcmp_ptr, dori_ptr) + tl.where(
-            in_far,
-            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
-        )
-        for dim_tile in range(0, HEAD_DIM, DIM_TILE):
-            dim = dim_tile + tl.arange(0, DIM_TILE)
-            dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
-            q = tl.load(
-                q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-            )
-            dout = tl.load(
-                dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-            )
-            # keys (fragments/attention.py:37)
-            drows = tl.dot(p_io, dout, tl.dot(ds_io, q))
-            # scatter (spec.py:173)
+            for dim_tile in range(0, HEAD_DIM, DIM_TILE):
+                dim = dim_tile + tl.arange(0, DIM_TILE)
+                dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
+                # gather (spec.py:119)
+                rows = tl.load(
+                    link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                    mask=live[:, None] & dim_ok[None, :],
+                    other=0.0,
+                )
+                q = tl.load(
+                    q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+                )
+                z = tl.dot(rows, tl.trans(q), z)
+                dout = tl.load(
+                    dout_base + head[:, None] * HEAD_DIM + dim[None, :],
+                    mask=head_ok[:, None] & dim_ok[None, :],
+                    other=0.0,
+                )
+                dp = tl.dot(rows, tl.trans(dout), dp)
+            # weights (fragments/attention.py:29)
+            p = tl.exp2(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")) * LOG2E)
             tl.atomic_add(
-                link_base__ + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
-                drows,
-                mask=live[:, None] & dim_ok[None, :],
+                mass_base + head, tl.sum(tl.where(live[:, None], p * dp, 0.0), axis=0), mask=head_ok, sem="relaxed"
+            )
+            link_base_ = tl.where(in_far, far_norm_ptr, near_norm_ptr) + tl.where(
+                in_far, token_at * cmp_topk, token_at * ori_topk
+            )
+            tl.atomic_add(
+                link_base_ + slot,
+                tl.sum(tl.where(head_ok[None, :], p, 0.0), axis=1) / tl.cast(HEADS, tl.float32),
+                mask=slot < tl.where(slot_listed, slot_end, 0),
                 sem="relaxed",
             )
+            ds = p * (dp - delta[None, :]) * scale
+            ds_ = tl.where(live[:, None], ds, 0.0)
+            ds_io = tl.where(head_ok[None, :], ds_, 0.0).to(IO)
+            p_io = tl.where(head_ok[None, :], p, 0.0).to(IO)
+            link_base__ = tl.where(in_far, dcmp_ptr, dori_ptr) + tl.where(
+                in_far,
+                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+            )
+            for dim_tile in range(0, HEAD_DIM, DIM_TILE):
+                dim = dim_tile + tl.arange(0, DIM_TILE)
+                dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
+                q = tl.load(
+                    q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+                )
+                dout = tl.load(
+                    dout_base + head[:, None] * HEAD_DIM + dim[None, :],
+                    mask=head_ok[:, None] & dim_ok[None, :],
+                    other=0.0,
+                )
+                # keys (fragments/attention.py:37)
+                drows = tl.dot(p_io, dout, tl.dot(ds_io, q))
+                # scatter (spec.py:173)
+                tl.atomic_add(
+                    link_base__ + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                    drows,
+                    mask=live[:, None] & dim_ok[None, :],
+                    sem="relaxed",
+                )
 
 
 @mended
@@ -427,6 +437,7 @@ def dq_alone(
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
     near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
     near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
@@ -455,105 +466,108 @@ def dq_alone(
     near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_steps = tl.cdiv(far_count, SLOT_BLOCK)
     slot_blocks = near_steps + far_steps
-    head = head_start + tl.arange(0, HEAD_BLOCK)
-    head_ok = inside(head, HEADS, HEAD_BLOCK)
-    # DIM_BLOCK is one power of two, or the sum of two.
-    DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
-    DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
-    if DIM_REST > 0:
-        dim_rest = DIM_FIRST + tl.arange(0, DIM_REST)
-        dim_ok_rest = inside(dim_rest, HEAD_DIM, DIM_BLOCK)
-    dim = tl.arange(0, DIM_FIRST)
-    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-    acc = tl.zeros([HEAD_BLOCK, DIM_FIRST], tl.float32)
-    if DIM_REST > 0:
-        acc_rest = tl.zeros([HEAD_BLOCK, DIM_REST], tl.float32)
-    q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-    q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
-    if DIM_REST > 0:
-        q_rest = tl.load(
-            q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-            mask=head_ok[:, None] & dim_ok_rest[None, :],
-            other=0.0,
-        )
-    lse_base = lse_ptr + token_row * lse_sequence_stride + (token_begin + token) * lse_token_stride
-    lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
-    dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
-    dout = tl.load(
-        dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-    )
-    if DIM_REST > 0:
-        dout_rest = tl.load(
-            dout_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-            mask=head_ok[:, None] & dim_ok_rest[None, :],
-            other=0.0,
-        )
-    delta_base = delta_ptr + token_at * HEADS
-    delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
-    for step in range(slot_blocks):
-        in_far = step >= near_steps
-        slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1))
-        slot_low = tl.where(in_far, 0, near_first)
-        slot_high = tl.where(in_far, far_end, near_end)
-        slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-        slot_end = tl.where(in_far, far_count, near_count)
-        slot = slot_start + tl.arange(0, SLOT_BLOCK)
-        slot_list = tl.where(in_far, far_idx_ptr, near_idx_ptr) + tl.where(
-            in_far, token_at * cmp_topk, token_at * ori_topk
-        )
-        picked = tl.load(slot_list + slot, mask=slot < tl.where(slot_listed, slot_end, 0), other=-1)
-        position = tl.where(slot_listed, picked, slot_low + slot)
-        link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
-            in_far,
-            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
-        )
-        live = (position >= slot_low) & (position < slot_high)
-        # gather (spec.py:119)
-        rows = tl.load(
-            link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
-            mask=live[:, None] & dim_ok[None, :],
-            other=0.0,
+    if in_sequence(token_ends_ptr, token, token_length):
+        head = head_start + tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        # DIM_BLOCK is one power of two, or the sum of two.
+        DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
+        DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
+        if DIM_REST > 0:
+            dim_rest = DIM_FIRST + tl.arange(0, DIM_REST)
+            dim_ok_rest = inside(dim_rest, HEAD_DIM, DIM_BLOCK)
+        dim = tl.arange(0, DIM_FIRST)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        acc = tl.zeros([HEAD_BLOCK, DIM_FIRST], tl.float32)
+        if DIM_REST > 0:
+            acc_rest = tl.zeros([HEAD_BLOCK, DIM_REST], tl.float32)
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+        q = tl.load(
+            q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
         )
         if DIM_REST > 0:
-            rows_rest = tl.load(
-                link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim_rest[None, :],
-                mask=live[:, None] & dim_ok_rest[None, :],
+            q_rest = tl.load(
+                q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                mask=head_ok[:, None] & dim_ok_rest[None, :],
                 other=0.0,
             )
-        # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
-        if tasks > 0:
-            # scores (fragments/attention.py:27)
-            z = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
-            dp = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
-            z = tl.dot(rows, tl.trans(q), z)
-            dp = tl.dot(rows, tl.trans(dout), dp)
-            if DIM_REST > 0:
-                z = tl.dot(rows_rest, tl.trans(q_rest), z)
-                dp = tl.dot(rows_rest, tl.trans(dout_rest), dp)
-            # weights (fragments/attention.py:29)
-            p = tl.exp2(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")) * LOG2E)
-            ds = p * (dp - delta[None, :]) * scale
-            ds_ = tl.where(live[:, None], ds, 0.0)
-            ds_io = ds_.to(IO)
-        else:
-            ds_io = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], IO)
-        # add (spec.py:189)
-        acc_next = tl.dot(tl.trans(ds_io), rows, acc)
-        if DIM_REST > 0:
-            acc_next_rest = tl.dot(tl.trans(ds_io), rows_rest, acc_rest)
-        acc = acc_next
-        if DIM_REST > 0:
-            acc_rest = acc_next_rest
-    dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
-    # finish (spec.py:191)
-    tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], acc.to(IO), mask=head_ok[:, None] & dim_ok[None, :])
-    if DIM_REST > 0:
-        tl.store(
-            dq_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-            acc_rest.to(IO),
-            mask=head_ok[:, None] & dim_ok_rest[None, :],
+        lse_base = lse_ptr + token_row * lse_sequence_stride + (token_begin + token) * lse_token_stride
+        lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
+        dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
+        dout = tl.load(
+            dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
         )
+        if DIM_REST > 0:
+            dout_rest = tl.load(
+                dout_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                mask=head_ok[:, None] & dim_ok_rest[None, :],
+                other=0.0,
+            )
+        delta_base = delta_ptr + token_at * HEADS
+        delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
+        for step in range(slot_blocks):
+            in_far = step >= near_steps
+            slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1))
+            slot_low = tl.where(in_far, 0, near_first)
+            slot_high = tl.where(in_far, far_end, near_end)
+            slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
+            slot_end = tl.where(in_far, far_count, near_count)
+            slot = slot_start + tl.arange(0, SLOT_BLOCK)
+            slot_list = tl.where(in_far, far_idx_ptr, near_idx_ptr) + tl.where(
+                in_far, token_at * cmp_topk, token_at * ori_topk
+            )
+            picked = tl.load(slot_list + slot, mask=slot < tl.where(slot_listed, slot_end, 0), other=-1)
+            position = tl.where(slot_listed, picked, slot_low + slot)
+            link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
+                in_far,
+                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+            )
+            live = (position >= slot_low) & (position < slot_high)
+            # gather (spec.py:119)
+            rows = tl.load(
+                link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                mask=live[:, None] & dim_ok[None, :],
+                other=0.0,
+            )
+            if DIM_REST > 0:
+                rows_rest = tl.load(
+                    link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim_rest[None, :],
+                    mask=live[:, None] & dim_ok_rest[None, :],
+                    other=0.0,
+                )
+            # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
+            if tasks > 0:
+                # scores (fragments/attention.py:27)
+                z = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
+                dp = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
+                z = tl.dot(rows, tl.trans(q), z)
+                dp = tl.dot(rows, tl.trans(dout), dp)
+                if DIM_REST > 0:
+                    z = tl.dot(rows_rest, tl.trans(q_rest), z)
+                    dp = tl.dot(rows_rest, tl.trans(dout_rest), dp)
+                # weights (fragments/attention.py:29)
+                p = tl.exp2(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")) * LOG2E)
+                ds = p * (dp - delta[None, :]) * scale
+                ds_ = tl.where(live[:, None], ds, 0.0)
+                ds_io = ds_.to(IO)
+            else:
+                ds_io = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], IO)
+            # add (spec.py:189)
+            acc_next = tl.dot(tl.trans(ds_io), rows, acc)
+            if DIM_REST > 0:
+                acc_next_rest = tl.dot(tl.trans(ds_io), rows_rest, acc_rest)
+            acc = acc_next
+            if DIM_REST > 0:
+                acc_rest = acc_next_rest
+        dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
+        # finish (spec.py:191)
+        tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], acc.to(IO), mask=head_ok[:, None] & dim_ok[None, :])
+        if DIM_REST > 0:
+            tl.store(
+                dq_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                acc_rest.to(IO),
+                mask=head_ok[:, None] & dim_ok_rest[None, :],
+            )
 
 
 @mended
@@ -602,6 +616,7 @@ def attend_share(
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
     near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
     near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
@@ -669,98 +684,101 @@ def attend_share(
     near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_steps = tl.cdiv(far_count, SLOT_BLOCK)
     slot_blocks = near_steps + far_steps
-    head = head_start + tl.arange(0, HEAD_BLOCK)
-    head_ok = inside(head, HEADS, HEAD_BLOCK)
-    # DIM_BLOCK is one power of two, or the sum of two.
-    DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
-    DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
-    if DIM_REST > 0:
-        dim_rest = DIM_FIRST + tl.arange(0, DIM_REST)
-        dim_ok_rest = inside(dim_rest, HEAD_DIM, DIM_BLOCK)
-    dim = tl.arange(0, DIM_FIRST)
-    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-    top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
-    total = tl.zeros([HEAD_BLOCK], tl.float32)
-    acc = tl.zeros([HEAD_BLOCK, DIM_FIRST], tl.float32)
-    if DIM_REST > 0:
-        acc_rest = tl.zeros([HEAD_BLOCK, DIM_REST], tl.float32)
-    q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-    q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
-    if DIM_REST > 0:
-        q_rest = tl.load(
-            q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-            mask=head_ok[:, None] & dim_ok_rest[None, :],
-            other=0.0,
-        )
-    for step in range(slot_blocks):
-        in_far = step >= near_steps
-        slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], False, tl.int1))
-        slot_low = tl.where(in_far, far_first, near_first)
-        slot_high = tl.where(in_far, far_end, near_end)
-        slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
-        slot_end = tl.where(in_far, far_count, near_count)
-        slot = slot_start + tl.arange(0, SLOT_BLOCK)
-        slot_ok = slot < slot_end
-        slot_list = far_idx_ptr + tl.where(in_far, token_at * cmp_topk + far_slot_first, 0)
-        picked = tl.load(slot_list + slot, mask=slot < tl.where(slot_listed, slot_end, 0), other=-1)
-        position = tl.where(slot_listed, picked, slot_low + slot)
-        link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
-            in_far,
-            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-            (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
-        )
-        live = (position >= slot_low) & (position < slot_high)
-        # gather (spec.py:91)
-        rows = tl.load(
-            link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
-            mask=live[:, None] & dim_ok[None, :],
-            other=0.0,
+    if in_sequence(token_ends_ptr, token, token_length):
+        head = head_start + tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        # DIM_BLOCK is one power of two, or the sum of two.
+        DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
+        DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
+        if DIM_REST > 0:
+            dim_rest = DIM_FIRST + tl.arange(0, DIM_REST)
+            dim_ok_rest = inside(dim_rest, HEAD_DIM, DIM_BLOCK)
+        dim = tl.arange(0, DIM_FIRST)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
+        total = tl.zeros([HEAD_BLOCK], tl.float32)
+        acc = tl.zeros([HEAD_BLOCK, DIM_FIRST], tl.float32)
+        if DIM_REST > 0:
+            acc_rest = tl.zeros([HEAD_BLOCK, DIM_REST], tl.float32)
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+        q = tl.load(
+            q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
         )
         if DIM_REST > 0:
-            rows_rest = tl.load(
-                link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim_rest[None, :],
-                mask=live[:, None] & dim_ok_rest[None, :],
+            q_rest = tl.load(
+                q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                mask=head_ok[:, None] & dim_ok_rest[None, :],
                 other=0.0,
             )
-        # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
-        if tasks > 0:
-            # scores (fragments/attention.py:10)
-            z = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], tl.float32)
-            z = tl.dot(q, tl.trans(rows), z)
+        for step in range(slot_blocks):
+            in_far = step >= near_steps
+            slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], False, tl.int1))
+            slot_low = tl.where(in_far, far_first, near_first)
+            slot_high = tl.where(in_far, far_end, near_end)
+            slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
+            slot_end = tl.where(in_far, far_count, near_count)
+            slot = slot_start + tl.arange(0, SLOT_BLOCK)
+            slot_ok = slot < slot_end
+            slot_list = far_idx_ptr + tl.where(in_far, token_at * cmp_topk + far_slot_first, 0)
+            picked = tl.load(slot_list + slot, mask=slot < tl.where(slot_listed, slot_end, 0), other=-1)
+            position = tl.where(slot_listed, picked, slot_low + slot)
+            link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
+                in_far,
+                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
+            )
+            live = (position >= slot_low) & (position < slot_high)
+            # gather (spec.py:91)
+            rows = tl.load(
+                link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                mask=live[:, None] & dim_ok[None, :],
+                other=0.0,
+            )
             if DIM_REST > 0:
-                z = tl.dot(q_rest, tl.trans(rows_rest), z)
-            # softmax (fragments/attention.py:12)
-            logits = tl.where(live[None, :], z * scale, float("-inf"))
-            peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
-            keep = tl.exp2((top - peak) * LOG2E)
-            p = tl.exp2((logits - peak[:, None]) * LOG2E)
-            total_next = total * keep + tl.sum(tl.where(slot_ok[None, :], p, 0.0), axis=1)
-            p_io = tl.where(slot_ok[None, :], p, 0.0).to(IO)
-        else:
-            peak = tl.zeros([HEAD_BLOCK], tl.float32)
-            keep = tl.zeros([HEAD_BLOCK], tl.float32)
-            total_next = tl.zeros([HEAD_BLOCK], tl.float32)
-            p_io = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], IO)
-        # add (fragments/attention.py:19)
-        acc_next = tl.dot(p_io, rows, acc * keep[:, None])
+                rows_rest = tl.load(
+                    link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim_rest[None, :],
+                    mask=live[:, None] & dim_ok_rest[None, :],
+                    other=0.0,
+                )
+            # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
+            if tasks > 0:
+                # scores (fragments/attention.py:10)
+                z = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], tl.float32)
+                z = tl.dot(q, tl.trans(rows), z)
+                if DIM_REST > 0:
+                    z = tl.dot(q_rest, tl.trans(rows_rest), z)
+                # softmax (fragments/attention.py:12)
+                logits = tl.where(live[None, :], z * scale, float("-inf"))
+                peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
+                keep = tl.exp2((top - peak) * LOG2E)
+                p = tl.exp2((logits - peak[:, None]) * LOG2E)
+                total_next = total * keep + tl.sum(tl.where(slot_ok[None, :], p, 0.0), axis=1)
+                p_io = tl.where(slot_ok[None, :], p, 0.0).to(IO)
+            else:
+                peak = tl.zeros([HEAD_BLOCK], tl.float32)
+                keep = tl.zeros([HEAD_BLOCK], tl.float32)
+                total_next = tl.zeros([HEAD_BLOCK], tl.float32)
+                p_io = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], IO)
+            # add (fragments/attention.py:19)
+            acc_next = tl.dot(p_io, rows, acc * keep[:, None])
+            if DIM_REST > 0:
+                acc_next_rest = tl.dot(p_io, rows_rest, acc_rest * keep[:, None])
+            top, total, acc = peak, total_next, acc_next
+            if DIM_REST > 0:
+                acc_rest = acc_next_rest
+        tops_base = tops_ptr + (token_at * shares + share) * HEADS
+        # finish (spec.py:94)
+        tl.store(tops_base + head, top, mask=head_ok)
+        totals_base = totals_ptr + (token_at * shares + share) * HEADS
+        tl.store(totals_base + head, total, mask=head_ok)
+        accs_base = accs_ptr + (token_at * shares + share) * HEADS * HEAD_DIM
+        tl.store(accs_base + head[:, None] * HEAD_DIM + dim[None, :], acc, mask=head_ok[:, None] & dim_ok[None, :])
         if DIM_REST > 0:
-            acc_next_rest = tl.dot(p_io, rows_rest, acc_rest * keep[:, None])
-        top, total, acc = peak, total_next, acc_next
-        if DIM_REST > 0:
-            acc_rest = acc_next_rest
-    tops_base = tops_ptr + (token_at * shares + share) * HEADS
-    # finish (spec.py:94)
-    tl.store(tops_base + head, top, mask=head_ok)
-    totals_base = totals_ptr + (token_at * shares + share) * HEADS
-    tl.store(totals_base + head, total, mask=head_ok)
-    accs_base = accs_ptr + (token_at * shares + share) * HEADS * HEAD_DIM
-    tl.store(accs_base + head[:, None] * HEAD_DIM + dim[None, :], acc, mask=head_ok[:, None] & dim_ok[None, :])
-    if DIM_REST > 0:
-        tl.store(
-            accs_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-            acc_rest,
-            mask=head_ok[:, None] & dim_ok_rest[None, :],
-        )
+            tl.store(
+                accs_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                acc_rest,
+                mask=head_ok[:, None] & dim_ok_rest[None, :],
+            )
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "shares"])
@@ -792,47 +810,49 @@ def join_shares(
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
-    head = head_start + tl.arange(0, HEAD_BLOCK)
-    head_ok = inside(head, HEADS, HEAD_BLOCK)
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-    top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
-    total = tl.zeros([HEAD_BLOCK], tl.float32)
-    acc = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
-    for step in tl.range(0, shares, num_stages=STAGES):
-        share = tl.cast(step, tl.int64)
-        tops_base = tops_ptr + (token_at * shares + share) * HEADS
-        tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-        # merge (fragments/attention.py:52)
-        peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
-        keep = tl.exp2((top - peak) * LOG2E)
-        totals_base = totals_ptr + (token_at * shares + share) * HEADS
-        totals = tl.load(totals_base + head, mask=head_ok, other=0.0)
-        weight = tl.exp2((tops - peak) * LOG2E)
-        total_next = total * keep + totals * weight
-        accs_base = accs_ptr + (token_at * shares + share) * HEADS * HEAD_DIM
-        accs = tl.load(
-            accs_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    if in_sequence(token_ends_ptr, token, token_length):
+        head = head_start + tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
+        total = tl.zeros([HEAD_BLOCK], tl.float32)
+        acc = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
+        for step in tl.range(0, shares, num_stages=STAGES):
+            share = tl.cast(step, tl.int64)
+            tops_base = tops_ptr + (token_at * shares + share) * HEADS
+            tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
+            # merge (fragments/attention.py:52)
+            peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
+            keep = tl.exp2((top - peak) * LOG2E)
+            totals_base = totals_ptr + (token_at * shares + share) * HEADS
+            totals = tl.load(totals_base + head, mask=head_ok, other=0.0)
+            weight = tl.exp2((tops - peak) * LOG2E)
+            total_next = total * keep + totals * weight
+            accs_base = accs_ptr + (token_at * shares + share) * HEADS * HEAD_DIM
+            accs = tl.load(
+                accs_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+            )
+            acc_next = acc * keep[:, None] + accs * weight[:, None]
+            top, total, acc = peak, total_next, acc_next
+        if HAS_SINKS:
+            sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
+            sink = tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)
+        else:
+            sink = tl.full([HEAD_BLOCK], float("-inf"), tl.float32)
+        # finish (spec.py:105)
+        highest = tl.maximum(top, sink, tl.PropagateNan.ALL)
+        rescale = tl.exp2((top - highest) * LOG2E)
+        whole = total * rescale + tl.exp2((sink - highest) * LOG2E)
+        out_base = out_ptr + token_at * HEADS * HEAD_DIM
+        tl.store(
+            out_base + head[:, None] * HEAD_DIM + dim[None, :],
+            (acc * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
+            mask=head_ok[:, None] & dim_ok[None, :],
         )
-        acc_next = acc * keep[:, None] + accs * weight[:, None]
-        top, total, acc = peak, total_next, acc_next
-    if HAS_SINKS:
-        sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
-        sink = tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)
-    else:
-        sink = tl.full([HEAD_BLOCK], float("-inf"), tl.float32)
-    # finish (spec.py:105)
-    highest = tl.maximum(top, sink, tl.PropagateNan.ALL)
-    rescale = tl.exp2((top - highest) * LOG2E)
-    whole = total * rescale + tl.exp2((sink - highest) * LOG2E)
-    out_base = out_ptr + token_at * HEADS * HEAD_DIM
-    tl.store(
-        out_base + head[:, None] * HEAD_DIM + dim[None, :],
-        (acc * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
-        mask=head_ok[:, None] & dim_ok[None, :],
-    )
-    lse_base = lse_ptr + token_at * HEADS
-    tl.store(lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok)
+        lse_base = lse_ptr + token_at * HEADS
+        tl.store(lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok)
 
 
 @triton.jit(
@@ -892,62 +912,65 @@ def find_reach(
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
     far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
-    if HAS_USED_NEAR:
-        used_near_base = used_near_ptr + sequence
-        used_near = tl.load(used_near_base)
-        keys = tl.minimum(tl.maximum(tl.cast(used_near, tl.int64), 0), tl.cast(near_length, tl.int64))
-    else:
-        keys = tl.cast(near_length, tl.int64)
-    if PACKED:
-        queries = tl.cast(token_length, tl.int64)
-    else:
-        if HAS_USED_Q:
-            used_q_base = used_q_ptr + sequence
-            used_q = tl.load(used_q_base)
-            chosen = tl.minimum(tl.maximum(tl.cast(used_q, tl.int64), 0), tl.cast(token_length, tl.int64))
+    if in_sequence(token_ends_ptr, token, token_length):
+        if HAS_USED_NEAR:
+            used_near_base = used_near_ptr + sequence
+            used_near = tl.load(used_near_base)
+            keys = tl.minimum(tl.maximum(tl.cast(used_near, tl.int64), 0), tl.cast(near_length, tl.int64))
         else:
-            chosen = tl.cast(token_length, tl.int64)
-        queries = chosen
-    own = token + keys - queries
-    # masks (spec.py:29)
-    behind = tl.where((near_mode == 4) & (left >= 0), tl.minimum(left, keys), keys)
-    reach_base = reach_ptr + token_at * BOUND_SIZE
-    tl.store(reach_base, tl.cast(own - behind, tl.int32))
-    ahead = tl.where(near_mode == 3, 0, tl.where((near_mode == 4) & (right >= 0), tl.minimum(right, queries), queries))
-    tl.store(reach_base + 1, tl.cast(tl.where(token < queries, tl.minimum(own + ahead + 1, keys), 0), tl.int32))
-    if HAS_USED_FAR:
-        used_far_base = used_far_ptr + sequence
-        used_far = tl.load(used_far_base)
-        keys_ = tl.minimum(tl.maximum(tl.cast(used_far, tl.int64), 0), tl.cast(far_length, tl.int64))
-    else:
-        keys_ = tl.cast(far_length, tl.int64)
-    if HAS_RESIDUAL:
-        residual_base = residual_ptr + sequence
-        residual = tl.load(residual_base)
-        left_over = tl.cast(residual, tl.int64)
-    else:
-        left_over = 0
-    passed = keys_ * ratio + left_over - queries + token + 1
-    visible = tl.where(
-        token < queries,
-        tl.where(far_mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_), keys_),
-        0,
-    )
-    tl.store(reach_base + 2, tl.cast(visible, tl.int32))
-    if HAS_NEAR_LENGTH:
-        near_length_base = near_length_ptr + token_at
-        near_length_ = tl.load(near_length_base)
-        chosen_ = tl.minimum(keys, tl.cast(near_length_, tl.int64))
-    else:
-        chosen_ = keys
-    tl.store(reach_base + 3, tl.cast(chosen_, tl.int32))
-    if HAS_FAR_LENGTH:
-        far_length_base = far_length_ptr + token_at
-        far_length_ = tl.load(far_length_base)
-        chosen__ = tl.minimum(visible, tl.cast(far_length_, tl.int64))
-    else:
-        chosen__ = visible
-    tl.store(reach_base + 4, tl.cast(chosen__, tl.int32))
+            keys = tl.cast(near_length, tl.int64)
+        if PACKED:
+            queries = tl.cast(token_length, tl.int64)
+        else:
+            if HAS_USED_Q:
+                used_q_base = used_q_ptr + sequence
+                used_q = tl.load(used_q_base)
+                chosen = tl.minimum(tl.maximum(tl.cast(used_q, tl.int64), 0), tl.cast(token_length, tl.int64))
+            else:
+                chosen = tl.cast(token_length, tl.int64)
+            queries = chosen
+        own = token + keys - queries
+        # masks (spec.py:29)
+        behind = tl.where((near_mode == 4) & (left >= 0), tl.minimum(left, keys), keys)
+        reach_base = reach_ptr + token_at * BOUND_SIZE
+        tl.store(reach_base, tl.cast(own - behind, tl.int32))
+        ahead = tl.where(
+            near_mode == 3, 0, tl.where((near_mode == 4) & (right >= 0), tl.minimum(right, queries), queries)
+        )
+        tl.store(reach_base + 1, tl.cast(tl.where(token < queries, tl.minimum(own + ahead + 1, keys), 0), tl.int32))
+        if HAS_USED_FAR:
+            used_far_base = used_far_ptr + sequence
+            used_far = tl.load(used_far_base)
+            keys_ = tl.minimum(tl.maximum(tl.cast(used_far, tl.int64), 0), tl.cast(far_length, tl.int64))
+        else:
+            keys_ = tl.cast(far_length, tl.int64)
+        if HAS_RESIDUAL:
+            residual_base = residual_ptr + sequence
+            residual = tl.load(residual_base)
+            left_over = tl.cast(residual, tl.int64)
+        else:
+            left_over = 0
+        passed = keys_ * ratio + left_over - queries + token + 1
+        visible = tl.where(
+            token < queries,
+            tl.where(far_mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_), keys_),
+            0,
+        )
+        tl.store(reach_base + 2, tl.cast(visible, tl.int32))
+        if HAS_NEAR_LENGTH:
+            near_length_base = near_length_ptr + token_at
+            near_length_ = tl.load(near_length_base)
+            chosen_ = tl.minimum(keys, tl.cast(near_length_, tl.int64))
+        else:
+            chosen_ = keys
+        tl.store(reach_base + 3, tl.cast(chosen_, tl.int32))
+        if HAS_FAR_LENGTH:
+            far_length_base = far_length_ptr + token_at
+            far_length_ = tl.load(far_length_base)
+            chosen__ = tl.minimum(visible, tl.cast(far_length_, tl.int64))
+        else:
+            chosen__ = visible
+        tl.store(reach_base + 4, tl.cast(chosen__, tl.int32))
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens"])
@@ -976,21 +999,23 @@ def row_dots(
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
-    head = head_start + tl.arange(0, HEAD_BLOCK)
-    head_ok = inside(head, HEADS, HEAD_BLOCK)
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-    out_base = out_ptr + token_row * out_sequence_stride + (token_begin + token) * out_token_stride
-    out = tl.load(
-        out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-    ).to(tl.float32)
-    dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
-    dout = tl.load(
-        dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-    ).to(tl.float32)
-    delta_base = delta_ptr + token_at * HEADS
-    # delta (spec.py:112)
-    tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    if in_sequence(token_ends_ptr, token, token_length):
+        head = head_start + tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        out_base = out_ptr + token_row * out_sequence_stride + (token_begin + token) * out_token_stride
+        out = tl.load(
+            out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+        ).to(tl.float32)
+        dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
+        dout = tl.load(
+            dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+        ).to(tl.float32)
+        delta_base = delta_ptr + token_at * HEADS
+        # delta (spec.py:112)
+        tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens"])
@@ -1015,10 +1040,10 @@ def sink_gradient(
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_end = covered_length(token_ends_ptr, 0, tokens, sequence, batch_size)
-    if token_start < token_end:
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    if token_start < token_length:
         token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < token_end
+        token_ok = token < token_length
         head = head_start + tl.arange(0, HEAD_BLOCK)
         head_ok = inside(head, HEADS, HEAD_BLOCK)
         mass_base = mass_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * HEADS
@@ -1074,10 +1099,10 @@ def to_io_sequence_near_dim(
     dim_start = task % DIM_BLOCKS * DIM_BLOCK
     near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
     near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
-    near_end = covered_length(near_ends_ptr, 0, ori_keys, sequence, batch_size)
-    if near_start < near_end:
+    near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
+    if near_start < near_length:
         near = near_start + tl.arange(0, NEAR_BLOCK)
-        near_ok = near < near_end
+        near_ok = near < near_length
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
         x_base = x_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
@@ -1115,10 +1140,10 @@ def to_io_sequence_far_dim(
     dim_start = task % DIM_BLOCKS * DIM_BLOCK
     far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
     far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
-    far_end = covered_length(far_ends_ptr, 0, cmp_keys, sequence, batch_size)
-    if far_start < far_end:
+    far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
+    if far_start < far_length:
         far = far_start + tl.arange(0, FAR_BLOCK)
-        far_ok = far < far_end
+        far_ok = far < far_length
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
         x_base = x_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM

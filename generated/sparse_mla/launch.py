@@ -56,7 +56,9 @@ def find_reach(
     residual = None if residual is None else residual.contiguous()
     near_length = None if near_length is None else near_length.contiguous()
     far_length = None if far_length is None else far_length.contiguous()
-    reach = device.empty((problem.tokens_packing.rows, problem.tokens, 5), torch.int32)
+    reach = device.filled(
+        (problem.tokens_packing.rows, problem.tokens, 5), torch.int32, 0.0 if problem.tokens_packing.has_tail else None
+    )
     if device.target == "ascend":
         size = rules.sizes(rules.find_reach_ascend, problem, device)
         tasks = problem.tokens_packing.rows * problem.tokens
