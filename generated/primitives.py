@@ -70,9 +70,10 @@ def shifted(x, REVERSE: tl.constexpr):
     moved = tl.zeros_like(x)
     if x.shape[0] > 1:
         rows = x.reshape([x.shape[0], x.numel // x.shape[0]])
-        sizes: tl.constexpr = (x.shape[0] - 1, x.numel // x.shape[0])
-        kept = al.extract_slice(rows, [1 if REVERSE else 0, 0], sizes, [1, 1])
-        moved = al.insert_slice(tl.zeros_like(rows), kept, [0 if REVERSE else 1, 0], sizes, [1, 1]).reshape(x.shape)
+        kept = al.extract_slice(rows, [1 if REVERSE else 0, 0], [rows.shape[0] - 1, rows.shape[1]], [1, 1])
+        moved = al.insert_slice(tl.zeros_like(rows), kept, [0 if REVERSE else 1, 0], kept.shape, [1, 1]).reshape(
+            x.shape
+        )
     return moved
 
 

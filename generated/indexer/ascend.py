@@ -453,7 +453,8 @@ def slot_scores(
                             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                             first = slot_start + core * slot_share + slot_tile
                             if INDEX_DIM % DIM_BLOCK == 0:
-                                # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                # These row transfers overlap, but ignore any mask:
+                                # so clamp, then clear the dead rows.
                                 clamped = tl.maximum(tl.minimum(idx, past_end - 1), -past_begin)
                                 rows = tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + dim[None, :])
                             else:
@@ -1030,7 +1031,8 @@ def slot_targets(
                         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                         first = slot_start + core * slot_share + slot_tile
                         if LATENT_DIM % LATENT_BLOCK == 0:
-                            # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                            # These row transfers overlap, but ignore any mask:
+                            # so clamp, then clear the dead rows.
                             clamped = tl.maximum(tl.minimum(idx, past_end - 1), -past_begin)
                             rows = tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + latent[None, :])
                         else:
@@ -1065,7 +1067,8 @@ def slot_targets(
                             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                             first = slot_start + core * slot_share + slot_tile
                             if ROPE_DIM % ROPE_BLOCK == 0:
-                                # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                # These row transfers overlap, but ignore any mask:
+                                # so clamp, then clear the dead rows.
                                 clamped = tl.maximum(tl.minimum(idx, past_end - 1), -past_begin)
                                 rope_rows = tl.load(
                                     k_rope_base + clamped.to(tl.int64)[:, None] * ROPE_DIM + rope[None, :]
@@ -2135,7 +2138,8 @@ def slot_gradients(
                             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                             first = slot_start + core * slot_share + slot_tile
                             if INDEX_DIM % DIM_BLOCK == 0:
-                                # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                # These row transfers overlap, but ignore any mask:
+                                # so clamp, then clear the dead rows.
                                 clamped = tl.maximum(tl.minimum(idx, past_end - 1), -past_begin)
                                 rows = tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + dim[None, :])
                             else:
@@ -2396,7 +2400,8 @@ def slot_gradients(
                             first = slot_start + core * slot_share + slot_tile
                             for row in range(tl.minimum(KEYS_SLOT, slot_stop - first)):
                                 past = tl.load(idx_base + (first + row))
-                                # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
+                                # A dead row moves nothing.
+                                # If it were skipped, a flag could overtake the tile's load.
                                 named = (past >= 0) & (past < past_end)
                                 past = tl.where(named, past, 0)
                                 data = al.extract_slice(addend, (row, 0), (1, DIM_BLOCK), (1, 1))

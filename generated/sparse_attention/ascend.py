@@ -92,7 +92,8 @@ def forward(
                     idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                     first = slot_start + core * SLOT_SHARE + slot_tile
                     if HEAD_DIM % DIM_BLOCK == 0:
-                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                        # These row transfers overlap, but ignore any mask:
+                        # so clamp, then clear the dead rows.
                         clamped = tl.maximum(tl.minimum(idx, keys - 1), 0)
                         rows = tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :])
                     else:
@@ -437,7 +438,8 @@ def attend_share(
                         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                         first_ = slot_start + core * slot_share + slot_tile
                         if HEAD_DIM % DIM_BLOCK == 0:
-                            # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                            # These row transfers overlap, but ignore any mask:
+                            # so clamp, then clear the dead rows.
                             clamped = tl.maximum(tl.minimum(idx, keys - 1), 0)
                             rows = tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :])
                         else:
@@ -932,7 +934,8 @@ def dq_dkv(
                     idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                     first = slot_start + core * SLOT_SHARE + slot_tile
                     if HEAD_DIM % DIM_BLOCK == 0:
-                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                        # These row transfers overlap, but ignore any mask:
+                        # so clamp, then clear the dead rows.
                         clamped = tl.maximum(tl.minimum(idx, keys - 1), 0)
                         rows = tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :])
                     else:
@@ -1193,7 +1196,8 @@ def dq_dkv(
                     first = slot_start + core * SLOT_SHARE + slot_tile
                     for row in range(tl.minimum(SCATTER_SLOT, TOPK - first)):
                         key = tl.load(idx_base + (first + row))
-                        # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
+                        # A dead row moves nothing.
+                        # If it were skipped, a flag could overtake the tile's load.
                         named = (key >= 0) & (key < keys)
                         key = tl.where(named, key, 0)
                         data = al.extract_slice(addend, (row, 0), (1, DIM_BLOCK), (1, 1))

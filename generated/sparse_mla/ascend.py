@@ -209,7 +209,8 @@ def forward(
                                         ori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
                                     )
                                     if HEAD_DIM % DIM_BLOCK == 0:
-                                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                        # These row transfers overlap, but ignore any mask:
+                                        # so clamp, then clear the dead rows.
                                         clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
                                         rows = tl.load(
                                             ori_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :]
@@ -242,7 +243,8 @@ def forward(
                                     position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                                     cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
                                     if HEAD_DIM % DIM_BLOCK == 0:
-                                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                        # These row transfers overlap, but ignore any mask:
+                                        # so clamp, then clear the dead rows.
                                         clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
                                         rows = tl.load(
                                             cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :]
@@ -972,7 +974,8 @@ def dq_dkv(
                                         ori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
                                     )
                                     if HEAD_DIM % DIM_BLOCK == 0:
-                                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                        # These row transfers overlap, but ignore any mask:
+                                        # so clamp, then clear the dead rows.
                                         clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
                                         rows = tl.load(
                                             ori_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :]
@@ -1005,7 +1008,8 @@ def dq_dkv(
                                     position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                                     cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
                                     if HEAD_DIM % DIM_BLOCK == 0:
-                                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                        # These row transfers overlap, but ignore any mask:
+                                        # so clamp, then clear the dead rows.
                                         clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
                                         rows = tl.load(
                                             cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :]
@@ -1605,7 +1609,8 @@ def dq_dkv(
                                         if HAS_NEAR_IDX
                                         else slot_low + (slot_first + row)
                                     )
-                                    # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
+                                    # A dead row moves nothing.
+                                    # If it were skipped, a flag could overtake the tile's load.
                                     named = (at >= slot_low) & (at < slot_high)
                                     at = tl.where(named, at, 0)
                                     data = al.extract_slice(addend, (row, 0), (1, DIM_BLOCK), (1, 1))
@@ -1623,7 +1628,8 @@ def dq_dkv(
                                         if HAS_FAR_IDX
                                         else slot_low + (slot_first + row)
                                     )
-                                    # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
+                                    # A dead row moves nothing.
+                                    # If it were skipped, a flag could overtake the tile's load.
                                     named = (at >= slot_low) & (at < slot_high)
                                     at = tl.where(named, at, 0)
                                     data = al.extract_slice(addend, (row, 0), (1, DIM_BLOCK), (1, 1))
@@ -2038,7 +2044,8 @@ def attend_share(
                                     position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                                     cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
                                     if HEAD_DIM % DIM_BLOCK == 0:
-                                        # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                                        # These row transfers overlap, but ignore any mask:
+                                        # so clamp, then clear the dead rows.
                                         clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
                                         rows = tl.load(
                                             cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :]
