@@ -155,10 +155,10 @@ def operator_inputs(
     return inputs
 
 
-def leaves(operator: Operator, inputs: Inputs, also: Sequence[str] = ()) -> dict[str, torch.Tensor]:
-    """The tensors that get a gradient, and `also` some others, by the gradient's name."""
+def leaves(operator: Operator, inputs: Inputs) -> dict[str, torch.Tensor]:
+    """The tensors that get a gradient, by the gradient's name."""
     found: dict[str, torch.Tensor] = {}
-    for name in (*operator.gradients, *also):
+    for name in operator.gradients:
         if isinstance(given := inputs.get(name), list):
             found |= {f"d{name}[{index}]": tensor for index, tensor in enumerate(given)}
         elif given is not None:
@@ -167,11 +167,7 @@ def leaves(operator: Operator, inputs: Inputs, also: Sequence[str] = ()) -> dict
 
 
 def forward_backward(
-    operator: Operator,
-    function: Callable[..., Any],
-    inputs: Inputs,
-    cotangents: Sequence[torch.Tensor],
-    also: Sequence[str] = (),
+    operator: Operator, function: Callable[..., Any], inputs: Inputs, cotangents: Sequence[torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     """Every result and gradient, by name. References and peers take the arguments with no default by position."""
     by_position = [p.name for p in operator.params if p.name not in operator.defaults and not p.keyword_only]
@@ -184,7 +180,7 @@ def forward_backward(
     ]
     if not pairs:
         return results
-    wanted = leaves(operator, inputs, also)
+    wanted = leaves(operator, inputs)
     gradients = torch.autograd.grad(
         [out for out, _ in pairs],
         list(wanted.values()),

@@ -71,19 +71,18 @@ class _Comparison:
     norms: dict[str, float]  # of the true results in the first call that had them
     disturbed: list[Results] = field(default_factory=list)
 
-    def _run(self, function: Callable[..., Any], inputs: Inputs, cotangents: Sequence[torch.Tensor]) -> Results:
-        return forward_backward(self.operator, function, inputs, cotangents, self.probe.left_out(self.operator))
-
     def _actual(self, device: str, back_to: str) -> Results:
         placed = {name: _each(_moved, value, device) for name, value in self.inputs.items()}
         with self.subject.with_cores(self.probe.cores) if self.probe.cores else nullcontext():
-            results = self._run(self.subject.operator(self.operator), placed, _each(_moved, self.cotangents, device))
+            seeds = _each(_moved, self.cotangents, device)
+            results = forward_backward(self.operator, self.subject.operator(self.operator), placed, seeds)
         return {name: tensor.to(back_to) for name, tensor in results.items()}
 
     def _reference(self, inputs: Inputs, cotangents: Sequence[torch.Tensor]) -> Results:
         reference = self.subject.reference(self.operator)
         try:
-            return self._run(reference, {name: widened(value) for name, value in inputs.items()}, cotangents)
+            wide = {name: widened(value) for name, value in inputs.items()}
+            return forward_backward(self.operator, reference, wide, cotangents)
         except Exception as error:  # the author's own code
             where = raised_at(error, self.subject.source.folder / "reference.py")
             advice = f"If {self.probe.hard or 'random arguments'} do not suit it, add a "
@@ -96,24 +95,20 @@ class _Comparison:
 
     def problems(self, device: str, reference_on: str) -> Iterator[tuple[str, str]]:
         """The name of each thing that is wrong, and the rest of a sentence about it."""
-        operator, left_out = self.operator, self.probe.left_out(self.operator)
-        # A backward refuses with a RuntimeError. Any other may be the device's, which must end its process.
-        refusals = (ValueError, TypeError, RuntimeError) if left_out else (ValueError, TypeError)
+        operator = self.operator
+        for name, place in operator.omitted.items() if self.probe.every_gradient else ():
+            yield f"d{name}", f"is missing: return it at {place}, or write `{name}: None` there if it has none"
         try:
             actual = self._actual(device, reference_on)
         except Fault as fault:
             fault.problem += f" (with {self.probe})" * bool(str(self.probe))
             raise
-        except refusals as refusal:
+        except (ValueError, TypeError) as refusal:
             yield f"`{operator.name}`", f"raised {type(refusal).__name__}: {refusal}"
             return
         expected = self._reference(self.inputs, self.cotangents)
         if len(expected) != len(actual):
             raise CubeloomError(f"`{operator.name}` and its reference return different numbers of results")
-        named = leaves(operator, self.inputs)
-        for name in leaves(operator, self.inputs, left_out):
-            if name not in named and actual.pop(name, None) is not None and expected[name].nan_to_num().any():
-                yield name, "is missing: the reference's result depends on that input, and the backward leaves it out"
         for name in self._written(actual):
             if self.probe.hard:
                 if self._out_of_range(name, actual, expected):

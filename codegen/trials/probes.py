@@ -5,7 +5,7 @@ from itertools import product
 
 import torch
 
-from ..ir import TARGETS, Operator, Role
+from ..ir import TARGETS, Operator
 from .cases import Case, Inputs, leaves, make_cotangents, operator_inputs
 from .hard import HARDSHIPS, Hardship
 from .sequences import forms, uneven_call
@@ -20,18 +20,12 @@ class Probe:
     cores: int = 0  # to plan for, if not the device's own
     form: str = ""  # of the sequences, unless they are padded
     hard: str = ""  # what the inputs have, unless they are random
-    every_gradient: bool = False  # also ask for those that the backward leaves out
+    every_gradient: bool = False  # fail if the backward says nothing of an input
 
     def hardship(self, subject: Subject, operator: Operator) -> Hardship:
         """A kind of the reference's own starts from random inputs."""
         usual = self.hard and self.hard not in subject.hardships(operator)
         return HARDSHIPS[self.hard] if usual else Hardship()
-
-    def left_out(self, operator: Operator) -> list[str]:
-        """The float tensors whose gradient it asks for although the backward does not name them."""
-        tensors = [p.name for p in operator.params if p.role is Role.INPUT and p.axes and p.dtype.kind == "float"]
-        asked = tensors if self.every_gradient and operator.cotangents else []
-        return [name for name in asked if name not in operator.gradients]
 
     def __str__(self) -> str:
         traits = [
@@ -94,6 +88,6 @@ def draw(
         if own:
             with torch.no_grad():
                 inputs = own(inputs)
-    for tensor in leaves(operator, inputs, probe.left_out(operator)).values():
+    for tensor in leaves(operator, inputs).values():
         tensor.requires_grad_()
     return inputs, cotangents

@@ -76,10 +76,15 @@ def main(report, family, *names):
     replace_runtime()
     subject = Subject(read_source(ROOT / "specs" / family), ROOT / "generated")
     npu, environment, called = replace_device(subject.module("device")), dict(os.environ), {}
-    ways = [(False, 1)] if names else list(product((False, True), (1, CORES)))
+    usual = small_case(subject.family)
+    ways = [(usual, 1)]
+    if not names:
+        half = small_case(subject.family, dtypes={subject.family.working_type.name: "f16"})
+        cases = [usual, replace(usual, everything=True), replace(half, everything=True)]
+        ways = list(product(cases, (1, CORES)))
     for operator in (each for each in subject.family.operators if each.name in names or not names):
-        for everything, npu.cores in ways:
-            case, before = replace(small_case(subject.family), everything=everything), len(launches)
+        for case, npu.cores in ways:
+            before = len(launches)
             inputs, cotangents = subject.inputs(operator, case, "cpu"), make_cotangents(operator, case, "cpu")
             forward_backward(operator, subject.operator(operator), inputs, cotangents)
             called.setdefault(operator.name, []).extend(launches[before:])
