@@ -30,7 +30,7 @@ def _program(plan: Plan) -> list[str]:
         _bare(statements(code.body)),
         repr([passed, launch.counts, launch.programs, launch.rings, launch.options]),
         repr([launches.dense_views(family, kernel), [unwritten.allocation(family, kernel, p) for p in kernel.results]]),
-        *(_bare(render("pick", count=axis.chunk)) for axis in [kernel.chunked] if axis),
+        *(_bare(render("pick", count=axis.chunk, target=plan.target)) for axis in [kernel.chunked] if axis),
     ]
     for operator in family.operators:
         kernels = [call.kernel for call in operator.calls(plan.target)]

@@ -81,7 +81,7 @@ def backward_plain_ascend(width: int, itemsize: int, vector_cores: int) -> dict[
 
 def backward_plain_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(width, 1)
-    num_warps = enough_warps(1, 16, 64, dim_block)
+    num_warps = enough_warps(1, 16, 32, dim_block)
     num_stages = prefetch(3, shared_bytes, dim_block * itemsize + 8)
     per_core = 4
     return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages, per_core=per_core)

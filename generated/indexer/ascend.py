@@ -1321,7 +1321,12 @@ def dense_loss(
             lift_base = lift_ptr + token_at
             # finish (spec.py:165)
             tl.store(
-                lift_base, 16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * most + 1e-30)
+                lift_base,
+                tl.where(
+                    most > 0.0,
+                    16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * most + 1e-30),
+                    1.0,
+                ),
             )
             tl.atomic_add(loss_ptr, row_loss)
 
@@ -1430,7 +1435,12 @@ def slot_loss(
             w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
             lift_base = lift_ptr + token_at
             tl.store(
-                lift_base, 16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30)
+                lift_base,
+                tl.where(
+                    max_slot > 0.0,
+                    16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30),
+                    1.0,
+                ),
             )
             tl.atomic_add(loss_ptr, sum_slot)
 
@@ -1541,7 +1551,12 @@ def slot_cross_entropy(
             w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
             lift_base = lift_ptr + token_at
             tl.store(
-                lift_base, 16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30)
+                lift_base,
+                tl.where(
+                    max_slot > 0.0,
+                    16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30),
+                    1.0,
+                ),
             )
 
 

@@ -704,7 +704,12 @@ def dense_loss(
         w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
         lift_base = lift_ptr + token_at
         # finish (spec.py:165)
-        tl.store(lift_base, 16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * most + 1e-30))
+        tl.store(
+            lift_base,
+            tl.where(
+                most > 0.0, 16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * most + 1e-30), 1.0
+            ),
+        )
         tl.atomic_add(loss_ptr, row_loss, sem="relaxed")
 
 
@@ -803,7 +808,14 @@ def slot_loss(
         w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
         w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
         lift_base = lift_ptr + token_at
-        tl.store(lift_base, 16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30))
+        tl.store(
+            lift_base,
+            tl.where(
+                max_slot > 0.0,
+                16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30),
+                1.0,
+            ),
+        )
         tl.atomic_add(loss_ptr, sum_slot, sem="relaxed")
 
 
@@ -906,7 +918,14 @@ def slot_cross_entropy(
         w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
         w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
         lift_base = lift_ptr + token_at
-        tl.store(lift_base, 16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30))
+        tl.store(
+            lift_base,
+            tl.where(
+                max_slot > 0.0,
+                16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30),
+                1.0,
+            ),
+        )
 
 
 @mended

@@ -113,7 +113,7 @@ def backward_normed(v: List[io[source, token, dim]], query: query_type[dim], gai
 
 
 schedule(backward_plain, ascend, tile={dim: auto}, hold=(du, v, g, u))
-schedule(backward_plain, cuda, hold=(du, u), two_powers=dim, warps=per_thread(64), stages=3)
+schedule(backward_plain, cuda, hold=(du, u), two_powers=dim, warps=per_thread(32), stages=3)
 schedule(through_norm, ascend, tile={dim: auto}, hold=(dnorm, v, dout, norm))
 schedule(through_norm, cuda, hold=dnorm, two_powers=dim, warps=per_thread(64), stages=3)
 schedule(backward_normed, ascend, tile={dim: auto}, hold=(du, v, g, u))

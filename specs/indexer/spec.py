@@ -147,7 +147,7 @@ schedule(slot_targets, cuda, block={slot: auto(128)}, tile={latent: auto(64)}, w
 @fragment
 def to_top_of_f16(w, most):
     """A factor for a query's weights times its scores' gradients, which would otherwise underflow in f16."""
-    return 16384 / (max(abs(w), over=head) * most + 1e-30)
+    return where(most > 0, 16384 / (max(abs(w), over=head) * most + 1e-30), 1.0)
 
 
 @kernel(tasks=(sequence, token))
