@@ -24,7 +24,7 @@ def descendants(pid: int) -> list[int]:
     """Compilers run in sessions of their own, so no signal to a group reaches them. They exist only on Linux."""
     children: dict[int, list[int]] = {}
     for path in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, IndexError):  # it has ended
+        with suppress(OSError, LookupError):  # it has ended
             parent = int((path / "stat").read_bytes().rpartition(b")")[2].split()[1])
             children.setdefault(parent, []).append(int(path.name))
     found = [pid]

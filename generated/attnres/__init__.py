@@ -103,6 +103,7 @@ def _fused_attnres_backward(
 ):
     device = device_of(query)
     sums = None
+    stray = None
     if output_rms_weight is not None:
         allow_atomics("fused_attnres_backward")
         g, delta, sums = launch.through_norm(
@@ -113,10 +114,11 @@ def _fused_attnres_backward(
         )
     else:
         allow_atomics("fused_attnres_backward")
-        dv, du = launch.backward_plain(
+        dv, du, excess = launch.backward_plain(
             device, problem, residuals, query, rms_weight, out, dout, scores, rstd, lse, scale
         )
-    dquery, dgain, dnorm = launch.weight_gradients(device, problem, du, sums, query, rms_weight)
+        stray = launch.stray_gradient(device, problem, out, excess, rms_eps)
+    dquery, dgain, dnorm = launch.weight_gradients(device, problem, du, stray, sums, query, rms_weight)
     if sums is None:
         dnorm.fill_(0.0)
     return (dquery, dv, dgain, dnorm)

@@ -433,8 +433,8 @@ def backward_plain(
     lse_ptr,
     dv_ptr,
     du_ptr,
-    excess_state_ptr,
-    mean_key_state_ptr,
+    excess_ptr,
+    total_state_ptr,
     scale,
     tasks,
     sources,
@@ -452,8 +452,7 @@ def backward_plain(
 ):
     """With no output norm the output is the mixture, so one pass is enough.
 
-    It is rounded, though, and so the scores' gradients miss their sum of 0. Where the sources are alike, that excess
-    would swamp u's gradient, so it is taken off again.
+    It is rounded, though, and so the scores' gradients add up to `excess` instead of 0.
     """
     DIM_TILES: tl.constexpr = (WIDTH + DIM_TILE - 1) // DIM_TILE
     DIM_SPAN: tl.constexpr = DIM_TILES * DIM_TILE
@@ -477,38 +476,24 @@ def backward_plain(
             )
     if DU_HELD:
         du_all = tl.zeros([DIM_TILES, DIM_TILE] if DIM_TILES > 1 else [DIM_TILE], tl.float32)
-    mean_key_all = tl.full(
-        [DIM_TILES, DIM_TILE] if DIM_TILES > 1 else [DIM_TILE], 3.0, tl.float32
-    )  # overwritten before it is read
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token = tl.cast(task, tl.int64)
         g_base = g_ptr + token * g_token_stride
         if G_HELD:
             loaded = tl.load(g_base + dim_all, mask=dim_all_ok, other=0.0)
             g_all = loaded.reshape([DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded
-        mean_key_state_base = mean_key_state_ptr + token * WIDTH
-        for dim_tile in range(0, WIDTH, DIM_TILE):
-            dim = dim_tile + tl.arange(0, DIM_TILE)
-            mean_key = tl.load(mean_key_state_base + dim, mask=(dim < tl.where(chunk_start > 0, WIDTH, 0)), other=0.0)
-            mean_key_all = (
-                al.insert_slice(
-                    mean_key_all, mean_key.reshape([1, DIM_TILE]), (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)
-                )
-                if DIM_TILES > 1
-                else mean_key
-            )
-        excess_state_base = excess_state_ptr + token
+        total_state_base = total_state_ptr + token
         if chunk_start == 0:
-            excess = tl.zeros([], tl.float32)
+            total = tl.zeros([], tl.float32)
         else:
-            excess = tl.load(excess_state_base)
+            total = tl.load(total_state_base)
         if V_HELD:
             v_base = v_0_ptr + token * v_token_stride
             loaded_ = tl.load(v_base + dim_all, mask=dim_all_ok, other=0.0)
             v_next = loaded_.reshape([DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded_
         lse_base = lse_ptr + token
         lse = tl.load(lse_base)
-        # delta (spec.py:75)
+        # delta (spec.py:74)
         delta = tl.zeros([], tl.float32)
         out_base = out_ptr + token * WIDTH
         for dim_tile_ in range(0, WIDTH, DIM_TILE):
@@ -548,8 +533,11 @@ def backward_plain(
                 v_next = loaded__.reshape([DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded__
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
-            # gradient (spec.py:79)
+            # gradient (spec.py:78)
             p = tl.exp(scores * scale - lse)
+            rstd_base = rstd_ptr + source * tokens + token
+            rstd = tl.load(rstd_base)
+            lever = scale * p * rstd
             sum_dim = tl.zeros([], tl.float32)
             for dim_tile_ in range(0, WIDTH, DIM_TILE):
                 dim_ = dim_tile_ + tl.arange(0, DIM_TILE)
@@ -571,10 +559,8 @@ def backward_plain(
                 else:
                     v = tl.load(v_base_ + dim_, mask=dim_ok_, other=0.0).to(tl.float32)
                 sum_dim = sum_dim + tl.sum(g_ * v, axis=0)
-            dscore = scale * p * (sum_dim - delta)
-            rstd_base = rstd_ptr + source * tokens + token
-            rstd = tl.load(rstd_base)
-            pull = dscore * rstd
+            gap = sum_dim - delta
+            pull = lever * gap
             dv_base = dv_ptr + (source * tokens + token) * WIDTH
             for dim_tile in range(0, WIDTH, DIM_TILE):
                 dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -605,7 +591,7 @@ def backward_plain(
                     ).to(tl.float32)
                 else:
                     v = tl.load(v_base_ + dim, mask=dim_ok, other=0.0).to(tl.float32)
-                # gradient (spec.py:79)
+                # gradient (spec.py:78)
                 share = pull * v
                 tl.store(
                     dv_base + dim,
@@ -626,78 +612,105 @@ def backward_plain(
                         else tile
                     )
                 else:
-                    # gradient (spec.py:79)
+                    # gradient (spec.py:78)
                     tl.atomic_add(du_ptr + dim, share, mask=dim_ok)
-            excess_next = excess + dscore
-            for dim_tile in range(0, WIDTH, DIM_TILE):
-                dim = dim_tile + tl.arange(0, DIM_TILE)
-                dim_ok = inside(dim, WIDTH, DIM_TILE)
-                mean_key = (
-                    al.extract_slice(mean_key_all, (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
-                    if DIM_TILES > 1
-                    else mean_key_all
-                )
-                if V_HELD:
-                    v = (
-                        al.extract_slice(v_all, (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
-                        if DIM_TILES > 1
-                        else v_all
-                    ).to(tl.float32)
-                else:
-                    v = tl.load(v_base_ + dim, mask=dim_ok, other=0.0).to(tl.float32)
-                mean_key_next = mean_key + p * rstd * v
-                mean_key_all = (
-                    al.insert_slice(
-                        mean_key_all,
-                        mean_key_next.reshape([1, DIM_TILE]),
-                        (dim_tile // DIM_TILE, 0),
-                        (1, DIM_TILE),
-                        (1, 1),
-                    )
-                    if DIM_TILES > 1
-                    else mean_key_next
-                )
-            excess = excess_next
-        # A loop of one step or none. Under an `if`, back end 1.0.0 gives a held sum's room away.
-        for _ in range((chunk_start + chunk_size == sources).to(tl.int32)):
-            for dim_tile in range(0, WIDTH, DIM_TILE):
-                dim = dim_tile + tl.arange(0, DIM_TILE)
-                dim_ok = inside(dim, WIDTH, DIM_TILE)
-                mean_key = (
-                    al.extract_slice(mean_key_all, (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
-                    if DIM_TILES > 1
-                    else mean_key_all
-                )
-                if DU_HELD:
-                    tile = (
-                        al.extract_slice(du_all, (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
-                        if DIM_TILES > 1
-                        else du_all
-                    ) + -excess * mean_key
-                    du_all = (
-                        al.insert_slice(
-                            du_all, tile.reshape([1, DIM_TILE]), (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)
-                        )
-                        if DIM_TILES > 1
-                        else tile
-                    )
-                else:
-                    # correct (spec.py:83)
-                    tl.atomic_add(du_ptr + dim, -excess * mean_key, mask=dim_ok)
+            dscore = scale * p * gap
+            total_next = total + dscore
+            total = total_next
+        if chunk_start + chunk_size == sources:
+            excess_base = excess_ptr + token
+            # finish (spec.py:82)
+            tl.store(excess_base, total)
         if chunk_start + chunk_size < sources:
-            # gradient (spec.py:79)
-            tl.store(excess_state_base, excess)
-            for dim_tile in range(0, WIDTH, DIM_TILE):
-                dim = dim_tile + tl.arange(0, DIM_TILE)
-                dim_ok = inside(dim, WIDTH, DIM_TILE)
-                mean_key = (
-                    al.extract_slice(mean_key_all, (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
-                    if DIM_TILES > 1
-                    else mean_key_all
-                )
-                tl.store(mean_key_state_base + dim, mean_key, mask=dim_ok)
+            # gradient (spec.py:78)
+            tl.store(total_state_base, total)
     if DU_HELD:
         tl.atomic_add(du_ptr + dim_all, du_all.reshape([DIM_SPAN]), mask=dim_all_ok)
+
+
+@triton.jit(do_not_specialize=["tasks", "tokens"])
+def stray_gradient(
+    out_ptr,
+    excess_ptr,
+    stray_ptr,
+    eps,
+    tasks,
+    tokens,
+    WIDTH: tl.constexpr,
+    STRAY_HELD: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr,
+):
+    """What the excess adds to u's gradient. It matters where the sources are alike, and so like the output."""
+    DIM_TILES: tl.constexpr = (WIDTH + DIM_TILE - 1) // DIM_TILE
+    DIM_SPAN: tl.constexpr = DIM_TILES * DIM_TILE
+    dim_all = tl.arange(0, DIM_SPAN)
+    dim_all_ok = inside(dim_all, WIDTH, DIM_TILE)
+    if STRAY_HELD:
+        stray_all = tl.zeros([DIM_TILES, DIM_TILE] if DIM_TILES > 1 else [DIM_TILE], tl.float32)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_start = task * TOKEN_BLOCK
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < tokens
+        token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
+        excess_base = excess_ptr + tl.cast(token_start, tl.int64)
+        excess = tl.load(excess_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+        # stray (spec.py:89)
+        sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
+        out_base = out_ptr + tl.cast(token_start, tl.int64) * WIDTH
+        for dim_tile_ in range(0, WIDTH, DIM_TILE):
+            dim_ = dim_tile_ + tl.arange(0, DIM_TILE)
+            dim_ok_ = inside(dim_, WIDTH, DIM_TILE)
+            out = tl.load(
+                out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim_[None, :],
+                mask=token_ok[:, None] & dim_ok_[None, :],
+                other=0.0,
+            ).to(tl.float32)
+            sum_dim = sum_dim + tl.sum(out * out, axis=1)
+        for dim_tile in range(0, WIDTH, DIM_TILE):
+            dim = dim_tile + tl.arange(0, DIM_TILE)
+            dim_ok = inside(dim, WIDTH, DIM_TILE)
+            out = tl.load(
+                out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :],
+                other=0.0,
+            ).to(tl.float32)
+            if STRAY_HELD:
+                tile = (
+                    al.extract_slice(stray_all, (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
+                    if DIM_TILES > 1
+                    else stray_all
+                ) + tl.sum(
+                    tl.where(
+                        token_real[:, None],
+                        (excess * tl.rsqrt(sum_dim * (1.0 / tl.cast(WIDTH, tl.float32)) + eps))[:, None] * out,
+                        0.0,
+                    ),
+                    axis=0,
+                )
+                stray_all = (
+                    al.insert_slice(
+                        stray_all, tile.reshape([1, DIM_TILE]), (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)
+                    )
+                    if DIM_TILES > 1
+                    else tile
+                )
+            else:
+                # stray (spec.py:89)
+                tl.atomic_add(
+                    stray_ptr + dim,
+                    tl.sum(
+                        tl.where(
+                            token_real[:, None],
+                            (excess * tl.rsqrt(sum_dim * (1.0 / tl.cast(WIDTH, tl.float32)) + eps))[:, None] * out,
+                            0.0,
+                        ),
+                        axis=0,
+                    ),
+                    mask=dim_ok,
+                )
+    if STRAY_HELD:
+        tl.atomic_add(stray_ptr + dim_all, stray_all.reshape([DIM_SPAN]), mask=dim_all_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "sources", "tokens", "chunk_start", "chunk_size"])
@@ -832,7 +845,7 @@ def through_norm(
                     ).to(tl.float32)
                 else:
                     v = tl.load(v_base_ + dim, mask=dim_ok, other=0.0).to(tl.float32)
-                # mix (spec.py:94)
+                # mix (spec.py:100)
                 m_next = m + tl.exp(scores * scale - lse) * v
                 m_all = (
                     al.insert_slice(
@@ -843,7 +856,7 @@ def through_norm(
                 )
         # A loop of one step or none. Under an `if`, back end 1.0.0 gives a held sum's room away.
         for _ in range((chunk_start + chunk_size == sources).to(tl.int32)):
-            # norm (spec.py:96)
+            # norm (spec.py:102)
             sum_dim = tl.zeros([], tl.float32)
             sum_dim_ = tl.zeros([], tl.float32)
             for dim_tile in range(0, WIDTH, DIM_TILE):
@@ -919,7 +932,7 @@ def through_norm(
                         else tile
                     )
                 else:
-                    # norm (spec.py:96)
+                    # norm (spec.py:102)
                     tl.atomic_add(dnorm_ptr + dim, m * t * dout, mask=dim_ok)
         if chunk_start + chunk_size < sources:
             for dim_tile in range(0, WIDTH, DIM_TILE):
@@ -930,7 +943,7 @@ def through_norm(
                     if DIM_TILES > 1
                     else m_all
                 )
-                # mix (spec.py:94)
+                # mix (spec.py:100)
                 tl.store(m_state_base + dim, m, mask=dim_ok)
     if DNORM_HELD:
         tl.atomic_add(dnorm_ptr + dim_all, dnorm_all.reshape([DIM_SPAN]), mask=dim_all_ok)
@@ -1052,8 +1065,11 @@ def backward_normed(
                 v_next = loaded__.reshape([DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded__
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
-            # gradient (spec.py:110)
+            # gradient (spec.py:116)
             p = tl.exp(scores * scale - lse)
+            rstd_base = rstd_ptr + source * tokens + token
+            rstd = tl.load(rstd_base)
+            lever = scale * p * rstd
             sum_dim = tl.zeros([], tl.float32)
             for dim_tile_ in range(0, WIDTH, DIM_TILE):
                 dim_ = dim_tile_ + tl.arange(0, DIM_TILE)
@@ -1075,10 +1091,8 @@ def backward_normed(
                 else:
                     v = tl.load(v_base_ + dim_, mask=dim_ok_, other=0.0).to(tl.float32)
                 sum_dim = sum_dim + tl.sum(g_ * v, axis=0)
-            dscore = scale * p * (sum_dim - delta)
-            rstd_base = rstd_ptr + source * tokens + token
-            rstd = tl.load(rstd_base)
-            pull = dscore * rstd
+            gap = sum_dim - delta
+            pull = lever * gap
             dv_base = dv_ptr + (source * tokens + token) * WIDTH
             for dim_tile in range(0, WIDTH, DIM_TILE):
                 dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -1109,7 +1123,7 @@ def backward_normed(
                     ).to(tl.float32)
                 else:
                     v = tl.load(v_base_ + dim, mask=dim_ok, other=0.0).to(tl.float32)
-                # gradient (spec.py:110)
+                # gradient (spec.py:116)
                 share = pull * v
                 tl.store(
                     dv_base + dim,
@@ -1130,7 +1144,7 @@ def backward_normed(
                         else tile
                     )
                 else:
-                    # gradient (spec.py:110)
+                    # gradient (spec.py:116)
                     tl.atomic_add(du_ptr + dim, share, mask=dim_ok)
     if DU_HELD:
         tl.atomic_add(du_ptr + dim_all, du_all.reshape([DIM_SPAN]), mask=dim_all_ok)
@@ -1139,6 +1153,7 @@ def backward_normed(
 @triton.jit(do_not_specialize=["tasks"])
 def weight_gradients(
     du_ptr,
+    stray_ptr,
     sums_ptr,
     query_ptr,
     gain_ptr,
@@ -1147,6 +1162,7 @@ def weight_gradients(
     dnorm_ptr,
     tasks,
     WIDTH: tl.constexpr,
+    HAS_STRAY: tl.constexpr,
     HAS_SUMS: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ):
@@ -1158,12 +1174,17 @@ def weight_gradients(
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
         du = tl.load(du_ptr + dim, mask=dim_ok, other=0.0)
+        if HAS_STRAY:
+            stray = tl.load(stray_ptr + dim, mask=dim_ok, other=0.0)
+            exact = du - stray
+        else:
+            exact = du
         gain = tl.load(gain_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
-        # round (spec.py:126)
-        tl.store(dquery_ptr + dim, (du * gain).to(QUERY_TYPE), mask=dim_ok)
+        # round (spec.py:135)
+        tl.store(dquery_ptr + dim, (exact * gain).to(QUERY_TYPE), mask=dim_ok)
         query = tl.load(query_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
-        tl.store(dgain_ptr + dim, (du * query).to(GAIN_TYPE), mask=dim_ok)
+        tl.store(dgain_ptr + dim, (exact * query).to(GAIN_TYPE), mask=dim_ok)
         if HAS_SUMS:
             sums = tl.load(sums_ptr + dim, mask=dim_ok, other=0.0)
-            # round (spec.py:126)
+            # round (spec.py:135)
             tl.store(dnorm_ptr + dim, sums.to(NORM_TYPE), mask=dim_ok)

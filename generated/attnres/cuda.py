@@ -319,8 +319,8 @@ def backward_plain(
     lse_ptr,
     dv_ptr,
     du_ptr,
-    excess_state_ptr,
-    mean_key_state_ptr,
+    excess_ptr,
+    total_state_ptr,
     scale,
     tasks,
     sources,
@@ -335,8 +335,7 @@ def backward_plain(
 ):
     """With no output norm the output is the mixture, so one pass is enough.
 
-    It is rounded, though, and so the scores' gradients miss their sum of 0. Where the sources are alike, that excess
-    would swamp u's gradient, so it is taken off again.
+    It is rounded, though, and so the scores' gradients add up to `excess` instead of 0.
     """
     IO: tl.constexpr = v_0_ptr.dtype.element_ty
     # DIM_BLOCK is one power of two, or the sum of two.
@@ -359,24 +358,18 @@ def backward_plain(
         du_total_rest = tl.zeros([DIM_REST], tl.float32)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token = tl.cast(task, tl.int64)
-        excess_state_base = excess_state_ptr + token
+        total_state_base = total_state_ptr + token
         if chunk_start == 0:
-            excess = tl.zeros([], tl.float32)
+            total = tl.zeros([], tl.float32)
         else:
-            excess = tl.load(excess_state_base)
-        mean_key_state_base = mean_key_state_ptr + token * WIDTH
-        mean_key = tl.load(mean_key_state_base + dim, mask=(dim < tl.where(chunk_start > 0, WIDTH, 0)), other=0.0)
-        if DIM_REST > 0:
-            mean_key_rest = tl.load(
-                mean_key_state_base + dim_rest, mask=(dim_rest < tl.where(chunk_start > 0, WIDTH, 0)), other=0.0
-            )
+            total = tl.load(total_state_base)
         lse_base = lse_ptr + token
         lse = tl.load(lse_base)
         g_base = g_ptr + token * g_token_stride
         g = tl.load(g_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
         if DIM_REST > 0:
             g_rest = tl.load(g_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
-        # delta (spec.py:75)
+        # delta (spec.py:74)
         delta = tl.zeros([], tl.float32)
         out_base = out_ptr + token * WIDTH
         out = tl.load(out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
@@ -394,8 +387,11 @@ def backward_plain(
             )  # fmt: skip
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
-            # gradient (spec.py:79)
+            # gradient (spec.py:78)
             p = tl.exp2((scores * scale - lse) * LOG2E)
+            rstd_base = rstd_ptr + source * tokens + token
+            rstd = tl.load(rstd_base)
+            lever = scale * p * rstd
             sum_dim = tl.zeros([], tl.float32)
             v_base = v_ptr + token * v_token_stride
             v = tl.load(v_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
@@ -403,10 +399,8 @@ def backward_plain(
             if DIM_REST > 0:
                 v_rest = tl.load(v_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
                 sum_dim = sum_dim + tl.sum(g_rest * v_rest, axis=0)
-            dscore = scale * p * (sum_dim - delta)
-            rstd_base = rstd_ptr + source * tokens + token
-            rstd = tl.load(rstd_base)
-            pull = dscore * rstd
+            gap = sum_dim - delta
+            pull = lever * gap
             share = pull * v
             dv_base = dv_ptr + (source * tokens + token) * WIDTH
             tl.store(
@@ -425,28 +419,88 @@ def backward_plain(
                     mask=dim_ok_rest,
                 )
                 du_total_rest += share_rest
-            excess_next = excess + dscore
-            mean_key_next = mean_key + p * rstd * v
-            if DIM_REST > 0:
-                mean_key_next_rest = mean_key_rest + p * rstd * v_rest
-            excess, mean_key = excess_next, mean_key_next
-            if DIM_REST > 0:
-                mean_key_rest = mean_key_next_rest
+            dscore = scale * p * gap
+            total_next = total + dscore
+            total = total_next
         if chunk_start + chunk_size == sources:
-            # correct (spec.py:83)
-            du_total += -excess * mean_key
-            if DIM_REST > 0:
-                du_total_rest += -excess * mean_key_rest
+            excess_base = excess_ptr + token
+            # finish (spec.py:82)
+            tl.store(excess_base, total)
         if chunk_start + chunk_size < sources:
             tl.debug_barrier()  # every warp has read the state that this replaces
-            # gradient (spec.py:79)
-            tl.store(excess_state_base, excess)
-            tl.store(mean_key_state_base + dim, mean_key, mask=dim_ok)
-            if DIM_REST > 0:
-                tl.store(mean_key_state_base + dim_rest, mean_key_rest, mask=dim_ok_rest)
+            # gradient (spec.py:78)
+            tl.store(total_state_base, total)
     tl.atomic_add(du_ptr + dim, du_total, mask=dim_ok, sem="relaxed")
     if DIM_REST > 0:
         tl.atomic_add(du_ptr + dim_rest, du_total_rest, mask=dim_ok_rest, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["tasks", "tokens"])
+def stray_gradient(
+    out_ptr,
+    excess_ptr,
+    stray_ptr,
+    eps,
+    tasks,
+    tokens,
+    WIDTH: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr,
+):
+    """What the excess adds to u's gradient. It matters where the sources are alike, and so like the output."""
+    # DIM_BLOCK is one power of two, or the sum of two.
+    DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
+    DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
+    if DIM_REST > 0:
+        dim_rest = DIM_FIRST + tl.arange(0, DIM_REST)
+        dim_ok_rest = inside(dim_rest, WIDTH, DIM_BLOCK)
+    dim = tl.arange(0, DIM_FIRST)
+    dim_ok = inside(dim, WIDTH, DIM_BLOCK)
+    stray_total = tl.zeros([DIM_FIRST], tl.float32)
+    if DIM_REST > 0:
+        stray_total_rest = tl.zeros([DIM_REST], tl.float32)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_start = task * TOKEN_BLOCK
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < tokens
+        excess_base = excess_ptr + tl.cast(token_start, tl.int64)
+        excess = tl.load(excess_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+        # stray (spec.py:89)
+        sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
+        out_base = out_ptr + tl.cast(token_start, tl.int64) * WIDTH
+        out = tl.load(
+            out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim[None, :],
+            mask=token_ok[:, None] & dim_ok[None, :],
+            other=0.0,
+        ).to(tl.float32)
+        sum_dim = sum_dim + tl.sum(out * out, axis=1)
+        if DIM_REST > 0:
+            out_rest = tl.load(
+                out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim_rest[None, :],
+                mask=token_ok[:, None] & dim_ok_rest[None, :],
+                other=0.0,
+            ).to(tl.float32)
+            sum_dim = sum_dim + tl.sum(out_rest * out_rest, axis=1)
+        stray_total += tl.sum(
+            tl.where(
+                token_ok[:, None],
+                (excess * tl.rsqrt(sum_dim * (1.0 / tl.cast(WIDTH, tl.float32)) + eps))[:, None] * out,
+                0.0,
+            ),
+            axis=0,
+        )
+        if DIM_REST > 0:
+            stray_total_rest += tl.sum(
+                tl.where(
+                    token_ok[:, None],
+                    (excess * tl.rsqrt(sum_dim * (1.0 / tl.cast(WIDTH, tl.float32)) + eps))[:, None] * out_rest,
+                    0.0,
+                ),
+                axis=0,
+            )
+    tl.atomic_add(stray_ptr + dim, stray_total, mask=dim_ok, sem="relaxed")
+    if DIM_REST > 0:
+        tl.atomic_add(stray_ptr + dim_rest, stray_total_rest, mask=dim_ok_rest, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["tasks", "sources", "tokens", "chunk_start", "chunk_size"])
@@ -536,7 +590,7 @@ def through_norm(
             scores = tl.load(scores_base)
             v_base = v_ptr + token * v_token_stride
             v = tl.load(v_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-            # mix (spec.py:94)
+            # mix (spec.py:100)
             m_next = m + tl.exp2((scores * scale - lse) * LOG2E) * v
             if DIM_REST > 0:
                 v_rest = tl.load(v_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
@@ -545,7 +599,7 @@ def through_norm(
             if DIM_REST > 0:
                 m_rest = m_next_rest
         if chunk_start + chunk_size == sources:
-            # norm (spec.py:96)
+            # norm (spec.py:102)
             sum_dim = tl.zeros([], tl.float32)
             sum_dim_ = tl.zeros([], tl.float32)
             sum_dim = sum_dim + tl.sum(tl.where(dim_ok, m * m, 0.0), axis=0)
@@ -574,7 +628,7 @@ def through_norm(
                 dnorm_total_rest += m_rest * t * dout_rest
         if chunk_start + chunk_size < sources:
             tl.debug_barrier()  # every warp has read the state that this replaces
-            # mix (spec.py:94)
+            # mix (spec.py:100)
             tl.store(m_state_base + dim, m, mask=dim_ok)
             if DIM_REST > 0:
                 tl.store(m_state_base + dim_rest, m_rest, mask=dim_ok_rest)
@@ -675,8 +729,11 @@ def backward_normed(
             )  # fmt: skip
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
-            # gradient (spec.py:110)
+            # gradient (spec.py:116)
             p = tl.exp2((scores * scale - lse) * LOG2E)
+            rstd_base = rstd_ptr + source * tokens + token
+            rstd = tl.load(rstd_base)
+            lever = scale * p * rstd
             sum_dim = tl.zeros([], tl.float32)
             v_base = v_ptr + token * v_token_stride
             v = tl.load(v_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
@@ -684,10 +741,8 @@ def backward_normed(
             if DIM_REST > 0:
                 v_rest = tl.load(v_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
                 sum_dim = sum_dim + tl.sum(g_rest * v_rest, axis=0)
-            dscore = scale * p * (sum_dim - delta)
-            rstd_base = rstd_ptr + source * tokens + token
-            rstd = tl.load(rstd_base)
-            pull = dscore * rstd
+            gap = sum_dim - delta
+            pull = lever * gap
             share = pull * v
             dv_base = dv_ptr + (source * tokens + token) * WIDTH
             tl.store(
@@ -714,6 +769,7 @@ def backward_normed(
 @triton.jit
 def weight_gradients(
     du_ptr,
+    stray_ptr,
     sums_ptr,
     query_ptr,
     gain_ptr,
@@ -721,6 +777,7 @@ def weight_gradients(
     dgain_ptr,
     dnorm_ptr,
     WIDTH: tl.constexpr,
+    HAS_STRAY: tl.constexpr,
     HAS_SUMS: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ):
@@ -732,12 +789,17 @@ def weight_gradients(
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
     du = tl.load(du_ptr + dim, mask=dim_ok, other=0.0)
+    if HAS_STRAY:
+        stray = tl.load(stray_ptr + dim, mask=dim_ok, other=0.0)
+        exact = du - stray
+    else:
+        exact = du
     gain = tl.load(gain_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
-    # round (spec.py:126)
-    tl.store(dquery_ptr + dim, (du * gain).to(QUERY_TYPE), mask=dim_ok)
+    # round (spec.py:135)
+    tl.store(dquery_ptr + dim, (exact * gain).to(QUERY_TYPE), mask=dim_ok)
     query = tl.load(query_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
-    tl.store(dgain_ptr + dim, (du * query).to(GAIN_TYPE), mask=dim_ok)
+    tl.store(dgain_ptr + dim, (exact * query).to(GAIN_TYPE), mask=dim_ok)
     if HAS_SUMS:
         sums = tl.load(sums_ptr + dim, mask=dim_ok, other=0.0)
-        # round (spec.py:126)
+        # round (spec.py:135)
         tl.store(dnorm_ptr + dim, sums.to(NORM_TYPE), mask=dim_ok)

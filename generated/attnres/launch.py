@@ -167,12 +167,12 @@ def backward_plain(device: Device, problem: Problem, v, query, gain, out, g, sco
     lse = lse.contiguous()
     dv = device.empty((problem.sources, problem.tokens, problem.width), problem.io)
     du = device.zeros((problem.width,), torch.float32)
+    excess = device.empty((problem.tokens,), torch.float32)
     chunks = split(32, v)
     if len(chunks) > 1:
-        excess_state = device.empty((problem.tokens,), torch.float32)
-        mean_key_state = device.empty((problem.tokens, problem.width), torch.float32)
+        total_state = device.empty((problem.tokens,), torch.float32)
     else:
-        excess_state = mean_key_state = device.empty((1,), torch.float32)
+        total_state = device.empty((1,), torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.backward_plain_ascend, problem, device, problem.width)
         tasks = problem.tokens
@@ -191,8 +191,8 @@ def backward_plain(device: Device, problem: Problem, v, query, gain, out, g, sco
                 lse,
                 dv,
                 du,
-                excess_state,
-                mean_key_state,
+                excess,
+                total_state,
                 scale,
                 tasks,
                 problem.sources,
@@ -227,8 +227,8 @@ def backward_plain(device: Device, problem: Problem, v, query, gain, out, g, sco
                 lse,
                 dv,
                 du,
-                excess_state,
-                mean_key_state,
+                excess,
+                total_state,
                 scale,
                 tasks,
                 problem.sources,
@@ -244,7 +244,52 @@ def backward_plain(device: Device, problem: Problem, v, query, gain, out, g, sco
                 num_stages=size.num_stages,
                 enable_fp_fusion=True,
             )
-    return dv, du
+    return dv, du, excess
+
+
+def stray_gradient(device: Device, problem: Problem, out, excess, eps):
+    out = out.contiguous()
+    excess = excess.contiguous()
+    stray = device.zeros((problem.width,), torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.stray_gradient_ascend, problem, device, problem.width)
+        tasks = cdiv(problem.tokens, size.token_block)
+        device.launch(
+            ascend_kernels.stray_gradient,
+            tasks,
+            min(tasks, device.cores * 2),
+            out,
+            excess,
+            stray,
+            eps,
+            tasks,
+            problem.tokens,
+            WIDTH=problem.width,
+            STRAY_HELD=size.stray_held,
+            DIM_TILE=size.dim_tile,
+            TOKEN_BLOCK=size.token_block,
+        )
+    else:
+        size = rules.sizes(rules.stray_gradient_cuda, problem, device, problem.width)
+        tasks = cdiv(problem.tokens, size.token_block)
+        device.launch(
+            cuda_kernels.stray_gradient,
+            tasks,
+            min(tasks, device.cores * size.per_core),
+            out,
+            excess,
+            stray,
+            eps,
+            tasks,
+            problem.tokens,
+            WIDTH=problem.width,
+            DIM_BLOCK=size.dim_block,
+            TOKEN_BLOCK=size.token_block,
+            num_warps=size.num_warps,
+            num_stages=size.num_stages,
+            enable_fp_fusion=True,
+        )
+    return stray
 
 
 def through_norm(device: Device, problem: Problem, v, norm, dout, scores, lse, eps, scale):
@@ -409,8 +454,9 @@ def backward_normed(device: Device, problem: Problem, v, query, gain, g, delta, 
     return dv, du
 
 
-def weight_gradients(device: Device, problem: Problem, du, sums, query, gain):
+def weight_gradients(device: Device, problem: Problem, du, stray, sums, query, gain):
     du = du.contiguous()
+    stray = None if stray is None else stray.contiguous()
     sums = None if sums is None else sums.contiguous()
     query = query.contiguous()
     gain = gain.contiguous()
@@ -425,6 +471,7 @@ def weight_gradients(device: Device, problem: Problem, du, sums, query, gain):
             tasks,
             min(tasks, device.cores * 2),
             du,
+            stray,
             sums,
             query,
             gain,
@@ -433,6 +480,7 @@ def weight_gradients(device: Device, problem: Problem, du, sums, query, gain):
             dnorm,
             tasks,
             WIDTH=problem.width,
+            HAS_STRAY=stray is not None,
             HAS_SUMS=sums is not None,
             DIM_BLOCK=size.dim_block,
         )
@@ -444,6 +492,7 @@ def weight_gradients(device: Device, problem: Problem, du, sums, query, gain):
             tasks,
             tasks,
             du,
+            stray,
             sums,
             query,
             gain,
@@ -451,6 +500,7 @@ def weight_gradients(device: Device, problem: Problem, du, sums, query, gain):
             dgain,
             dnorm,
             WIDTH=problem.width,
+            HAS_STRAY=stray is not None,
             HAS_SUMS=sums is not None,
             DIM_BLOCK=size.dim_block,
             num_warps=size.num_warps,

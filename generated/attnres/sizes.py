@@ -47,9 +47,9 @@ def weights_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
 def backward_plain_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(width, 1)
     du_held = 1
-    v_held = fits((-2 * dim_block * du_held - 2 * dim_block - 1024 * itemsize + 77824) // (dim_block * itemsize))
+    v_held = fits((-2 * dim_block * du_held - 1024 * itemsize + 77824) // (dim_block * itemsize))
     g_held = fits(
-        (-4 * dim_block * du_held - 2 * dim_block * itemsize * v_held - 4 * dim_block - 2048 * itemsize + 155648)
+        (-4 * dim_block * du_held - 2 * dim_block * itemsize * v_held - 2048 * itemsize + 155648)
         // (dim_block * itemsize)
     )
     u_held = fits(
@@ -57,7 +57,6 @@ def backward_plain_ascend(width: int, itemsize: int, vector_cores: int) -> dict[
             -4 * dim_block * du_held
             - dim_block * g_held * itemsize
             - 2 * dim_block * itemsize * v_held
-            - 4 * dim_block
             - 2048 * itemsize
             + 155648
         )
@@ -71,7 +70,6 @@ def backward_plain_ascend(width: int, itemsize: int, vector_cores: int) -> dict[
             - dim_block * g_held * itemsize
             - 2 * dim_block * itemsize * v_held
             - 4 * dim_block * u_held
-            - 4 * dim_block
             + 174080
         )
         // (2 * itemsize + 18),
@@ -81,10 +79,31 @@ def backward_plain_ascend(width: int, itemsize: int, vector_cores: int) -> dict[
 
 def backward_plain_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(width, 1)
-    num_warps = enough_warps(1, 16, 32, dim_block)
+    num_warps = enough_warps(1, 16, 64, dim_block)
     num_stages = prefetch(3, shared_bytes, dim_block * itemsize + 8)
     per_core = 4
     return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages, per_core=per_core)
+
+
+def stray_gradient_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(width, 16)
+    stray_held = 1
+    dim_tile = block(width, 16, (-4 * dim_block * stray_held + 155596) // (itemsize + 38))
+    token_block = block(
+        2, 1, (-4 * dim_block * stray_held - 28 * dim_tile + 155624) // (dim_tile * itemsize + 10 * dim_tile + 28)
+    )
+    return dict(dim_block=dim_block, stray_held=stray_held, dim_tile=dim_tile, token_block=token_block)
+
+
+def stray_gradient_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = two_powers(width, 1)
+    token_block = 1
+    num_warps = enough_warps(1, 16, 32, dim_block * token_block)
+    num_stages = 3
+    per_core = 4
+    return dict(
+        dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages, per_core=per_core
+    )
 
 
 def through_norm_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -207,6 +226,11 @@ TUNED = {
         (4096,): (4096, 4, 5, 4),
         (7168,): (8192, 4, 3, 4),
     },
+    stray_gradient_ascend: {
+        (4096,): (4096, 0, 4096, 2),
+        (7168,): (7168, 0, 3584, 2),
+    },
+    stray_gradient_cuda: {},
     through_norm_ascend: {
         (4096,): (4096, 1, 1, 1, 1, 4096),
         (7168,): (7168, 0, 1, 1, 1, 1792),
@@ -217,7 +241,7 @@ TUNED = {
     },
     backward_normed_ascend: {
         (4096,): (4096, 1, 1, 1, 1, 4096),
-        (7168,): (7168, 1, 1, 1, 1, 1792),
+        (7168,): (7168, 1, 1, 1, 1, 2432),
     },
     backward_normed_cuda: {
         (4096,): (4096, 8, 3, 4),

@@ -52,36 +52,42 @@ schedule(weights, cuda, block={token: 1024})
 
 @fragment
 def source_gradient(v, u, g, delta, scores, rstd, lse, scale):
-    """Given the mixture's gradient g and delta = <g, mixture>: one source's gradient and its share of u's, its
-    weight, and its score's gradient.
-    """
+    """From the mixture's gradient g and delta = <g, mixture>: the gradients of a source, u and its score."""
     p = exp(scores * scale - lse)
-    dscore = scale * p * (sum(g * v, over=dim) - delta)
-    pull = dscore * rstd
+    lever = scale * p * rstd
+    gap = sum(g * v, over=dim) - delta
+    pull = lever * gap
     share = pull * v
-    return p * g + pull * u - share * (rstd * scores * (1 / dim)), share, p, dscore
+    return p * g + pull * u - share * (rstd * scores * (1 / dim)), share, scale * p * gap
 
 
 @kernel(tasks=token)
 def backward_plain(v: List[io[source, token, dim]], query: query_type[dim], gain: gain_type[dim],
                    out: io[token, dim], g: io[token, dim], scores: f32[source, token], rstd: f32[source, token],
-                   lse: f32[token], scale: f32, dv: Out[io[source, token, dim]], du: Sum[f32[dim]]):
+                   lse: f32[token], scale: f32, dv: Out[io[source, token, dim]], du: Sum[f32[dim]],
+                   excess: Out[f32[token]]):
     """With no output norm the output is the mixture, so one pass is enough.
 
-    It is rounded, though, and so the scores' gradients miss their sum of 0. Where the sources are alike, that excess
-    would swamp u's gradient, so it is taken off again.
+    It is rounded, though, and so the scores' gradients add up to `excess` instead of 0.
     """
     u = query * gain
     with vector("delta"):
         delta = sum(g * out, over=dim)
-    excess, mean_key = carry(0.0), carry(0.0, dim)
+    total = carry(0.0)
     for _ in source:
         with vector("gradient"):
-            dv, share, p, dscore = source_gradient(v, u, g, delta, scores, rstd, lse, scale)
+            dv, share, dscore = source_gradient(v, u, g, delta, scores, rstd, lse, scale)
             du += share
-            excess, mean_key = excess + dscore, mean_key + p * rstd * v
-    with vector("correct"):
-        du += -excess * mean_key
+            total += dscore
+    with vector("finish"):
+        excess = total
+
+
+@kernel(tasks=blocks(token))
+def stray_gradient(out: io[token, dim], excess: f32[token], eps: f32, stray: Sum[f32[dim]]):
+    """What the excess adds to u's gradient. It matters where the sources are alike, and so like the output."""
+    with vector("stray"):
+        stray += sum(excess * inverse_rms(out, eps) * out, over=token)
 
 
 @kernel(tasks=token)
@@ -108,12 +114,14 @@ def backward_normed(v: List[io[source, token, dim]], query: query_type[dim], gai
     u = query * gain
     for _ in source:
         with vector("gradient"):
-            dv, share, p, dscore = source_gradient(v, u, g, delta, scores, rstd, lse, scale)
+            dv, share, dscore = source_gradient(v, u, g, delta, scores, rstd, lse, scale)
             du += share
 
 
 schedule(backward_plain, ascend, tile={dim: auto}, hold=(du, v, g, u))
-schedule(backward_plain, cuda, hold=(du, u), two_powers=dim, warps=per_thread(32), stages=3)
+schedule(backward_plain, cuda, hold=(du, u), two_powers=dim, warps=per_thread(64), stages=3)
+schedule(stray_gradient, ascend, block={token: auto(2)}, tile={dim: auto}, hold=stray)
+schedule(stray_gradient, cuda, block={token: 1}, hold=stray, two_powers=dim, warps=per_thread(32), stages=3)
 schedule(through_norm, ascend, tile={dim: auto}, hold=(dnorm, v, dout, norm))
 schedule(through_norm, cuda, hold=dnorm, two_powers=dim, warps=per_thread(64), stages=3)
 schedule(backward_normed, ascend, tile={dim: auto}, hold=(du, v, g, u))
@@ -121,10 +129,12 @@ schedule(backward_normed, cuda, hold=(du, u), two_powers=dim, warps=per_thread(6
 
 
 @kernel(tasks=blocks(dim))
-def weight_gradients(du: f32[dim], sums: Optional[f32[dim]], query: query_type[dim], gain: gain_type[dim],
-                     dquery: Out[query_type[dim]], dgain: Out[gain_type[dim]], dnorm: Out[norm_type[dim]]):
+def weight_gradients(du: f32[dim], stray: Optional[f32[dim]], sums: Optional[f32[dim]], query: query_type[dim],
+                     gain: gain_type[dim], dquery: Out[query_type[dim]], dgain: Out[gain_type[dim]],
+                     dnorm: Out[norm_type[dim]]):
     with vector("round"):
-        dquery, dgain = du * gain, du * query
+        exact = du - stray if stray else du
+        dquery, dgain = exact * gain, exact * query
         if sums:
             dnorm = sums
 
@@ -154,8 +164,9 @@ def gradients(dout: Grad[out]):
         g, delta, sums = through_norm(residuals, output_rms_weight, dout, scores, lse, rms_eps, scale)
         dv, du = backward_normed(residuals, query, rms_weight, g, delta, scores, rstd, lse, scale)
     else:
-        dv, du = backward_plain(residuals, query, rms_weight, out, dout, scores, rstd, lse, scale)
-    dquery, dgain, dnorm = weight_gradients(du, sums, query, rms_weight)
+        dv, du, excess = backward_plain(residuals, query, rms_weight, out, dout, scores, rstd, lse, scale)
+        stray = stray_gradient(out, excess, rms_eps)
+    dquery, dgain, dnorm = weight_gradients(du, stray, sums, query, rms_weight)
     return {query: dquery, residuals: dv, rms_weight: dgain, output_rms_weight: dnorm}
 
 
