@@ -190,8 +190,8 @@ ERRORS = {
     "a positive bound": ({"lower_bound": 1.0, "safe_gate": False}, ValueError, "lower_bound"),
     "safe_gate below -5": ({"lower_bound": -5.01}, ValueError, "lower_bound|safe_gate"),
     "safe_gate with no bound": ({"lower_bound": None}, ValueError, "lower_bound|safe_gate"),
-    **{f"{name} in f32": (edit(name, torch.Tensor.float), TypeError, name) for name in KDA.activations[1:]},
-    **{f"{name} in f16": (edit(name, torch.Tensor.half), TypeError, name) for name in ("a_log", "dt_bias")},
+    **{f"{name} in f32": (edit(name, torch.Tensor.float), TypeError, name) for name in ("key", "value")},
+    **{f"{name} in f64": (edit(name, torch.Tensor.double), TypeError, name) for name in ("gate", "beta", "a_log")},
 }
 
 

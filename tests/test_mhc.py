@@ -198,7 +198,7 @@ X = torch.ones(5, 4, 40, dtype=torch.float16)
         ),
         (PRE, {"x": X.float()}, TypeError, "x: expected dtype torch.bfloat16 or torch.float16"),
         (PRE, {"phi": torch.ones(160, 24)}, ValueError, r"phi: axis 0 is 160, and must be 2 \* hc_mult .* = 24"),
-        (PRE, {"phi": torch.ones(24, 160).half()}, TypeError, "phi: expected dtype torch.float32"),
+        (PRE, {"phi": torch.ones(24, 160).double()}, TypeError, "phi: expected dtype torch.float32"),
         (CLAMPED, {"alpha": torch.ones(4)}, ValueError, "alpha: axis 0 is 4, and must be 3$"),
         (CLAMPED, {"clamp_max": None}, TypeError, "clamp_max: expected a number"),
         (POST, {"h_res": torch.ones(5, 15)}, ValueError, r"h_res: axis 1 is 15, and must be hc_mult \* hc_mult = 16"),

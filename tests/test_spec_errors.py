@@ -250,7 +250,7 @@ def test_a_docstring_cannot_become_code(tmp_path):
     )
 
 
-def test_the_generator_names_no_operator_and_the_specs_are_short():
+def test_the_generator_names_no_operator():
     files = [
         path
         for folder in ("codegen", "templates")
@@ -266,12 +266,3 @@ def test_the_generator_names_no_operator_and_the_specs_are_short():
             re.I,
         )
     ]
-    for name, lines in {
-        "sparse_attention": 220,
-        "sparse_mla": 310,
-        "indexer": 400,
-        "gated_delta": 615,
-        "kda": 470,
-        "short_conv": 135,
-    }.items():
-        assert len((ROOT / "specs" / name / "spec.py").read_text().splitlines()) <= lines

@@ -390,7 +390,7 @@ def weights(
         tl.store(p_base + tl.arange(0, TOKEN_BLOCK), tl.exp(scores * scale - lse), mask=token_ok)
 
 
-@triton.jit(do_not_specialize=["tasks", "sources", "tokens", "chunk_start", "chunk_size"])
+@triton.jit(do_not_specialize=["tasks", "tokens", "chunk_start", "chunk_size"])
 def backward_plain(
     v_0_ptr,
     v_1_ptr,
@@ -434,10 +434,8 @@ def backward_plain(
     dv_ptr,
     du_ptr,
     excess_ptr,
-    total_state_ptr,
     scale,
     tasks,
-    sources,
     tokens,
     chunk_start,
     chunk_size,
@@ -482,11 +480,6 @@ def backward_plain(
         if G_HELD:
             loaded = tl.load(g_base + dim_all, mask=dim_all_ok, other=0.0)
             g_all = loaded.reshape([DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded
-        total_state_base = total_state_ptr + token
-        if chunk_start == 0:
-            total = tl.zeros([], tl.float32)
-        else:
-            total = tl.load(total_state_base)
         if V_HELD:
             v_base = v_0_ptr + token * v_token_stride
             loaded_ = tl.load(v_base + dim_all, mask=dim_all_ok, other=0.0)
@@ -496,19 +489,20 @@ def backward_plain(
         # delta (spec.py:74)
         delta = tl.zeros([], tl.float32)
         out_base = out_ptr + token * WIDTH
-        for dim_tile_ in range(0, WIDTH, DIM_TILE):
-            dim_ = dim_tile_ + tl.arange(0, DIM_TILE)
-            dim_ok_ = inside(dim_, WIDTH, DIM_TILE)
+        for dim_tile in range(0, WIDTH, DIM_TILE):
+            dim = dim_tile + tl.arange(0, DIM_TILE)
+            dim_ok = inside(dim, WIDTH, DIM_TILE)
             if G_HELD:
-                g_ = (
-                    al.extract_slice(g_all, (dim_tile_ // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
+                g = (
+                    al.extract_slice(g_all, (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
                     if DIM_TILES > 1
                     else g_all
                 ).to(tl.float32)
             else:
-                g_ = tl.load(g_base + dim_, mask=dim_ok_, other=0.0).to(tl.float32)
-            out = tl.load(out_base + dim_, mask=dim_ok_, other=0.0).to(tl.float32)
-            delta = delta + tl.sum(g_ * out, axis=0)
+                g = tl.load(g_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
+            out = tl.load(out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
+            delta = delta + tl.sum(g * out, axis=0)
+        excess_base = excess_ptr + token
         for step in range(chunk_size):
             source = tl.cast(chunk_start + step, tl.int64)
             v_ptr = pick_of_32(
@@ -533,33 +527,35 @@ def backward_plain(
                 v_next = loaded__.reshape([DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded__
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
-            # gradient (spec.py:78)
+            # gradient (spec.py:77)
             p = tl.exp(scores * scale - lse)
-            rstd_base = rstd_ptr + source * tokens + token
-            rstd = tl.load(rstd_base)
-            lever = scale * p * rstd
             sum_dim = tl.zeros([], tl.float32)
-            for dim_tile_ in range(0, WIDTH, DIM_TILE):
-                dim_ = dim_tile_ + tl.arange(0, DIM_TILE)
-                dim_ok_ = inside(dim_, WIDTH, DIM_TILE)
+            for dim_tile in range(0, WIDTH, DIM_TILE):
+                dim = dim_tile + tl.arange(0, DIM_TILE)
+                dim_ok = inside(dim, WIDTH, DIM_TILE)
                 if G_HELD:
-                    g_ = (
-                        al.extract_slice(g_all, (dim_tile_ // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
+                    g = (
+                        al.extract_slice(g_all, (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
                         if DIM_TILES > 1
                         else g_all
                     ).to(tl.float32)
                 else:
-                    g_ = tl.load(g_base + dim_, mask=dim_ok_, other=0.0).to(tl.float32)
+                    g = tl.load(g_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
                 if V_HELD:
                     v = (
-                        al.extract_slice(v_all, (dim_tile_ // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
+                        al.extract_slice(v_all, (dim_tile // DIM_TILE, 0), (1, DIM_TILE), (1, 1)).reshape([DIM_TILE])
                         if DIM_TILES > 1
                         else v_all
                     ).to(tl.float32)
                 else:
-                    v = tl.load(v_base_ + dim_, mask=dim_ok_, other=0.0).to(tl.float32)
-                sum_dim = sum_dim + tl.sum(g_ * v, axis=0)
+                    v = tl.load(v_base_ + dim, mask=dim_ok, other=0.0).to(tl.float32)
+                sum_dim = sum_dim + tl.sum(g * v, axis=0)
             gap = sum_dim - delta
+            dscore = scale * p * gap
+            tl.atomic_add(excess_base, dscore)
+            rstd_base = rstd_ptr + source * tokens + token
+            rstd = tl.load(rstd_base)
+            lever = scale * p * rstd
             pull = lever * gap
             dv_base = dv_ptr + (source * tokens + token) * WIDTH
             for dim_tile in range(0, WIDTH, DIM_TILE):
@@ -591,7 +587,6 @@ def backward_plain(
                     ).to(tl.float32)
                 else:
                     v = tl.load(v_base_ + dim, mask=dim_ok, other=0.0).to(tl.float32)
-                # gradient (spec.py:78)
                 share = pull * v
                 tl.store(
                     dv_base + dim,
@@ -612,18 +607,8 @@ def backward_plain(
                         else tile
                     )
                 else:
-                    # gradient (spec.py:78)
+                    # gradient (spec.py:77)
                     tl.atomic_add(du_ptr + dim, share, mask=dim_ok)
-            dscore = scale * p * gap
-            total_next = total + dscore
-            total = total_next
-        if chunk_start + chunk_size == sources:
-            excess_base = excess_ptr + token
-            # finish (spec.py:82)
-            tl.store(excess_base, total)
-        if chunk_start + chunk_size < sources:
-            # gradient (spec.py:78)
-            tl.store(total_state_base, total)
     if DU_HELD:
         tl.atomic_add(du_ptr + dim_all, du_all.reshape([DIM_SPAN]), mask=dim_all_ok)
 
@@ -655,7 +640,7 @@ def stray_gradient(
         token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
         excess_base = excess_ptr + tl.cast(token_start, tl.int64)
         excess = tl.load(excess_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-        # stray (spec.py:89)
+        # stray (spec.py:86)
         sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
         out_base = out_ptr + tl.cast(token_start, tl.int64) * WIDTH
         for dim_tile_ in range(0, WIDTH, DIM_TILE):
@@ -696,7 +681,7 @@ def stray_gradient(
                     else tile
                 )
             else:
-                # stray (spec.py:89)
+                # stray (spec.py:86)
                 tl.atomic_add(
                     stray_ptr + dim,
                     tl.sum(
@@ -845,7 +830,7 @@ def through_norm(
                     ).to(tl.float32)
                 else:
                     v = tl.load(v_base_ + dim, mask=dim_ok, other=0.0).to(tl.float32)
-                # mix (spec.py:100)
+                # mix (spec.py:97)
                 m_next = m + tl.exp(scores * scale - lse) * v
                 m_all = (
                     al.insert_slice(
@@ -856,7 +841,7 @@ def through_norm(
                 )
         # A loop of one step or none. Under an `if`, back end 1.0.0 gives a held sum's room away.
         for _ in range((chunk_start + chunk_size == sources).to(tl.int32)):
-            # norm (spec.py:102)
+            # norm (spec.py:99)
             sum_dim = tl.zeros([], tl.float32)
             sum_dim_ = tl.zeros([], tl.float32)
             for dim_tile in range(0, WIDTH, DIM_TILE):
@@ -932,7 +917,7 @@ def through_norm(
                         else tile
                     )
                 else:
-                    # norm (spec.py:102)
+                    # norm (spec.py:99)
                     tl.atomic_add(dnorm_ptr + dim, m * t * dout, mask=dim_ok)
         if chunk_start + chunk_size < sources:
             for dim_tile in range(0, WIDTH, DIM_TILE):
@@ -943,7 +928,7 @@ def through_norm(
                     if DIM_TILES > 1
                     else m_all
                 )
-                # mix (spec.py:100)
+                # mix (spec.py:97)
                 tl.store(m_state_base + dim, m, mask=dim_ok)
     if DNORM_HELD:
         tl.atomic_add(dnorm_ptr + dim_all, dnorm_all.reshape([DIM_SPAN]), mask=dim_all_ok)
@@ -1065,7 +1050,7 @@ def backward_normed(
                 v_next = loaded__.reshape([DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded__
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
-            # gradient (spec.py:116)
+            # gradient (spec.py:113)
             p = tl.exp(scores * scale - lse)
             rstd_base = rstd_ptr + source * tokens + token
             rstd = tl.load(rstd_base)
@@ -1123,7 +1108,7 @@ def backward_normed(
                     ).to(tl.float32)
                 else:
                     v = tl.load(v_base_ + dim, mask=dim_ok, other=0.0).to(tl.float32)
-                # gradient (spec.py:116)
+                # gradient (spec.py:113)
                 share = pull * v
                 tl.store(
                     dv_base + dim,
@@ -1144,7 +1129,7 @@ def backward_normed(
                         else tile
                     )
                 else:
-                    # gradient (spec.py:116)
+                    # gradient (spec.py:113)
                     tl.atomic_add(du_ptr + dim, share, mask=dim_ok)
     if DU_HELD:
         tl.atomic_add(du_ptr + dim_all, du_all.reshape([DIM_SPAN]), mask=dim_all_ok)
@@ -1180,11 +1165,11 @@ def weight_gradients(
         else:
             exact = du
         gain = tl.load(gain_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
-        # round (spec.py:135)
+        # round (spec.py:132)
         tl.store(dquery_ptr + dim, (exact * gain).to(QUERY_TYPE), mask=dim_ok)
         query = tl.load(query_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
         tl.store(dgain_ptr + dim, (exact * query).to(GAIN_TYPE), mask=dim_ok)
         if HAS_SUMS:
             sums = tl.load(sums_ptr + dim, mask=dim_ok, other=0.0)
-            # round (spec.py:135)
+            # round (spec.py:132)
             tl.store(dnorm_ptr + dim, sums.to(NORM_TYPE), mask=dim_ok)

@@ -276,7 +276,7 @@ def weights(
     tl.store(p_base + tl.arange(0, TOKEN_BLOCK), tl.exp2((scores * scale - lse) * LOG2E), mask=token_ok)
 
 
-@triton.jit(do_not_specialize=["tasks", "sources", "tokens", "chunk_start", "chunk_size"])
+@triton.jit(do_not_specialize=["tasks", "tokens", "chunk_start", "chunk_size"])
 def backward_plain(
     v_0_ptr,
     v_1_ptr,
@@ -320,10 +320,8 @@ def backward_plain(
     dv_ptr,
     du_ptr,
     excess_ptr,
-    total_state_ptr,
     scale,
     tasks,
-    sources,
     tokens,
     chunk_start,
     chunk_size,
@@ -358,11 +356,6 @@ def backward_plain(
         du_total_rest = tl.zeros([DIM_REST], tl.float32)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token = tl.cast(task, tl.int64)
-        total_state_base = total_state_ptr + token
-        if chunk_start == 0:
-            total = tl.zeros([], tl.float32)
-        else:
-            total = tl.load(total_state_base)
         lse_base = lse_ptr + token
         lse = tl.load(lse_base)
         g_base = g_ptr + token * g_token_stride
@@ -377,6 +370,7 @@ def backward_plain(
         if DIM_REST > 0:
             out_rest = tl.load(out_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
             delta = delta + tl.sum(g_rest * out_rest, axis=0)
+        excess_base = excess_ptr + token
         for step in tl.range(0, chunk_size, num_stages=STAGES):
             source = tl.cast(chunk_start + step, tl.int64)
             v_ptr = pick_of_32(
@@ -387,11 +381,8 @@ def backward_plain(
             )  # fmt: skip
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
-            # gradient (spec.py:78)
+            # gradient (spec.py:77)
             p = tl.exp2((scores * scale - lse) * LOG2E)
-            rstd_base = rstd_ptr + source * tokens + token
-            rstd = tl.load(rstd_base)
-            lever = scale * p * rstd
             sum_dim = tl.zeros([], tl.float32)
             v_base = v_ptr + token * v_token_stride
             v = tl.load(v_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
@@ -400,6 +391,11 @@ def backward_plain(
                 v_rest = tl.load(v_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
                 sum_dim = sum_dim + tl.sum(g_rest * v_rest, axis=0)
             gap = sum_dim - delta
+            dscore = scale * p * gap
+            tl.atomic_add(excess_base, dscore, sem="relaxed")
+            rstd_base = rstd_ptr + source * tokens + token
+            rstd = tl.load(rstd_base)
+            lever = scale * p * rstd
             pull = lever * gap
             share = pull * v
             dv_base = dv_ptr + (source * tokens + token) * WIDTH
@@ -419,17 +415,6 @@ def backward_plain(
                     mask=dim_ok_rest,
                 )
                 du_total_rest += share_rest
-            dscore = scale * p * gap
-            total_next = total + dscore
-            total = total_next
-        if chunk_start + chunk_size == sources:
-            excess_base = excess_ptr + token
-            # finish (spec.py:82)
-            tl.store(excess_base, total)
-        if chunk_start + chunk_size < sources:
-            tl.debug_barrier()  # every warp has read the state that this replaces
-            # gradient (spec.py:78)
-            tl.store(total_state_base, total)
     tl.atomic_add(du_ptr + dim, du_total, mask=dim_ok, sem="relaxed")
     if DIM_REST > 0:
         tl.atomic_add(du_ptr + dim_rest, du_total_rest, mask=dim_ok_rest, sem="relaxed")
@@ -465,7 +450,7 @@ def stray_gradient(
         token_ok = token < tokens
         excess_base = excess_ptr + tl.cast(token_start, tl.int64)
         excess = tl.load(excess_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-        # stray (spec.py:89)
+        # stray (spec.py:86)
         sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
         out_base = out_ptr + tl.cast(token_start, tl.int64) * WIDTH
         out = tl.load(
@@ -590,7 +575,7 @@ def through_norm(
             scores = tl.load(scores_base)
             v_base = v_ptr + token * v_token_stride
             v = tl.load(v_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-            # mix (spec.py:100)
+            # mix (spec.py:97)
             m_next = m + tl.exp2((scores * scale - lse) * LOG2E) * v
             if DIM_REST > 0:
                 v_rest = tl.load(v_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
@@ -599,7 +584,7 @@ def through_norm(
             if DIM_REST > 0:
                 m_rest = m_next_rest
         if chunk_start + chunk_size == sources:
-            # norm (spec.py:102)
+            # norm (spec.py:99)
             sum_dim = tl.zeros([], tl.float32)
             sum_dim_ = tl.zeros([], tl.float32)
             sum_dim = sum_dim + tl.sum(tl.where(dim_ok, m * m, 0.0), axis=0)
@@ -628,7 +613,7 @@ def through_norm(
                 dnorm_total_rest += m_rest * t * dout_rest
         if chunk_start + chunk_size < sources:
             tl.debug_barrier()  # every warp has read the state that this replaces
-            # mix (spec.py:100)
+            # mix (spec.py:97)
             tl.store(m_state_base + dim, m, mask=dim_ok)
             if DIM_REST > 0:
                 tl.store(m_state_base + dim_rest, m_rest, mask=dim_ok_rest)
@@ -729,7 +714,7 @@ def backward_normed(
             )  # fmt: skip
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
-            # gradient (spec.py:116)
+            # gradient (spec.py:113)
             p = tl.exp2((scores * scale - lse) * LOG2E)
             rstd_base = rstd_ptr + source * tokens + token
             rstd = tl.load(rstd_base)
@@ -795,11 +780,11 @@ def weight_gradients(
     else:
         exact = du
     gain = tl.load(gain_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
-    # round (spec.py:135)
+    # round (spec.py:132)
     tl.store(dquery_ptr + dim, (exact * gain).to(QUERY_TYPE), mask=dim_ok)
     query = tl.load(query_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
     tl.store(dgain_ptr + dim, (exact * query).to(GAIN_TYPE), mask=dim_ok)
     if HAS_SUMS:
         sums = tl.load(sums_ptr + dim, mask=dim_ok, other=0.0)
-        # round (spec.py:135)
+        # round (spec.py:132)
         tl.store(dnorm_ptr + dim, sums.to(NORM_TYPE), mask=dim_ok)

@@ -167,12 +167,8 @@ def backward_plain(device: Device, problem: Problem, v, query, gain, out, g, sco
     lse = lse.contiguous()
     dv = device.empty((problem.sources, problem.tokens, problem.width), problem.io)
     du = device.zeros((problem.width,), torch.float32)
-    excess = device.empty((problem.tokens,), torch.float32)
+    excess = device.zeros((problem.tokens,), torch.float32)
     chunks = split(32, v)
-    if len(chunks) > 1:
-        total_state = device.empty((problem.tokens,), torch.float32)
-    else:
-        total_state = device.empty((1,), torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.backward_plain_ascend, problem, device, problem.width)
         tasks = problem.tokens
@@ -192,10 +188,8 @@ def backward_plain(device: Device, problem: Problem, v, query, gain, out, g, sco
                 dv,
                 du,
                 excess,
-                total_state,
                 scale,
                 tasks,
-                problem.sources,
                 problem.tokens,
                 chunk.start,
                 chunk.size,
@@ -228,10 +222,8 @@ def backward_plain(device: Device, problem: Problem, v, query, gain, out, g, sco
                 dv,
                 du,
                 excess,
-                total_state,
                 scale,
                 tasks,
-                problem.sources,
                 problem.tokens,
                 chunk.start,
                 chunk.size,

@@ -65,7 +65,7 @@ def source_gradient(v, u, g, delta, scores, rstd, lse, scale):
 def backward_plain(v: List[io[source, token, dim]], query: query_type[dim], gain: gain_type[dim],
                    out: io[token, dim], g: io[token, dim], scores: f32[source, token], rstd: f32[source, token],
                    lse: f32[token], scale: f32, dv: Out[io[source, token, dim]], du: Sum[f32[dim]],
-                   excess: Out[f32[token]]):
+                   excess: Sum[f32[token]]):
     """With no output norm the output is the mixture, so one pass is enough.
 
     It is rounded, though, and so the scores' gradients add up to `excess` instead of 0.
@@ -73,14 +73,11 @@ def backward_plain(v: List[io[source, token, dim]], query: query_type[dim], gain
     u = query * gain
     with vector("delta"):
         delta = sum(g * out, over=dim)
-    total = carry(0.0)
     for _ in source:
         with vector("gradient"):
             dv, share, dscore = source_gradient(v, u, g, delta, scores, rstd, lse, scale)
             du += share
-            total += dscore
-    with vector("finish"):
-        excess = total
+            excess += dscore
 
 
 @kernel(tasks=blocks(token))
