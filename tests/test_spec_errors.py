@@ -185,7 +185,10 @@ def test_mistake_is_located_and_explained(tmp_path, name, old, new, blamed, mess
 @pytest.mark.parametrize(
     "old, new, message",
     [
-        ("where(within(key), cap", "where(position(key) < position(token), cap", r"select its terms by `where"),
+        ("where(within(key), cap", "where(position(key) < position(token), cap", r"select them by `where"),
+        ("(scale / cap)), -inf)", "(scale / cap)), 0.0)", r"`where\(within\(key\), \.\.\., -inf\)`"),
+        ("exp(logits - peak)", "exp(logits - peak) + 1e-9", r"`where\(within\(key\), \.\.\., 0.0\)`"),
+        ("p * (dp - delta)", "(p * dp - delta)", "may count outside it"),
         ("exp(where(within(token), cap * t - lse, -inf))", "exp(cap * t - lse)", "the window of `token` moves"),
         ("position(token) - token", "position(token) / 2 - token", "by . - minimum maximum and constant factors"),
         ("    window(key, 0, position(token) - token + key + 1)\n", "", "of a chain or a window that moves"),
@@ -196,6 +199,20 @@ def test_a_mistake_in_the_attention_example(tmp_path, old, new, message):
     spec = (ROOT / "examples/specs/flash_attention/spec.py").read_text()
     with pytest.raises(SpecError, match=message):
         read_source(write_family(tmp_path, replaced(spec, old, new), "flash_attention"))
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        "z + where(within(key), 0.0, -1e9)",
+        "where(~within(key), -inf, z) * scale",
+        "where(within(key) & (z > 0), z, -inf)",
+    ],
+)
+def test_other_ways_to_select_a_moving_window(tmp_path, masked):
+    spec = (ROOT / "examples/specs/flash_attention/spec.py").read_text()
+    spec = replaced(spec, "where(within(key), cap * tanh(z * (scale / cap)), -inf)", masked)
+    assert read_source(write_family(tmp_path, spec, "flash_attention")).family.kernels
 
 
 def test_a_mistake_in_a_file_of_fragments_is_located_there(tmp_path):

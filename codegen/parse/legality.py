@@ -14,13 +14,13 @@ from ..ir import (
     Store,
     Value,
     Walk,
-    Window,
     added_product,
     cone,
     optional_inputs,
     summed_product,
 )
 from .expressions import axis_names
+from .moving import check_moving
 from .slides import check_slide
 
 
@@ -151,7 +151,7 @@ def _check_windows(kernel: Kernel) -> None:
         if window.picks and window.picks.dtype != kernel.picks()[0].dtype:
             raise SpecError(window.where, "the lists of a chain have one type")
         if window.inside:
-            _check_moving(kernel, axis, window)
+            check_moving(kernel, axis, window)
         if not (window.first.axes or window.end.axes):
             continue
         # The hull depends on the size of a block, so nothing may depend on how far it reaches.
@@ -162,21 +162,6 @@ def _check_windows(kernel: Kernel) -> None:
                 (*crossing, window.where)[0],
                 f"the window of `{axis.name}` varies within a block: tasks must walk it, and nothing may add it up",
             )
-
-
-def _check_moving(kernel: Kernel, axis: Axis, window: Window) -> None:
-    """A task walks the hull of its block's windows. That depends on the block's size, and the results must not."""
-    assert window.inside
-    moving = [each for each in window.inside.axes if each != axis]
-    if Walk(axis, blocked=True) not in kernel.loop or any(each in kernel.windows for each in moving):
-        problem = f"a window that moves is for the loop over blocks of `{axis.name}`, and follows axes that have none"
-        raise SpecError(window.where, problem)
-    terms = [(v, v.where) for v in kernel.values() if v.op in ("dot", *REDUCTIONS) and v.detail == axis]
-    terms += [(store.value, store.where) for store in kernel.stores if store.stage.phase is Phase.LOOP]
-    for value, where in terms:
-        if window.inside not in cone([value], lambda each: each.op == "carry"):
-            problem = f"the window of `{axis.name}` moves, so select its terms by `where(within({axis.name}), ...)`"
-            raise SpecError(where, problem)
 
 
 def _check_engine(value: Value, added: list[Value]) -> None:

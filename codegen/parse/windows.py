@@ -4,7 +4,8 @@ from itertools import product
 
 from ..axes import Axis
 from ..errors import SpecError
-from ..ir import TARGETS, Call, Family, Param, Role, Value, cone
+from ..ir import TARGETS, Call, Family, Kernel, Param, Role, Value, cone
+from .moving import saturated, values_outside
 
 
 def read_beyond_window(family: Family) -> set[Param]:
@@ -19,8 +20,21 @@ def read_beyond_window(family: Family) -> set[Param]:
                 if result.role is Role.OUT and any(
                     [returned, *(_reads_beyond(writer, result, *each) for each in readers)]
                 ):
+                    _check_fill(writer.kernel, result)
                     found.add(result)
     return found
+
+
+def _check_fill(kernel: Kernel, result: Param) -> None:
+    """Outside a window that moves, some positions are written and others are filled. Both must hold the same."""
+    for window in (window for window in kernel.windows.values() if window.inside):
+        known, fill = values_outside(kernel, window), saturated(result.fill)
+        for store in (store for store in kernel.stores_to(result) if known.get(store.value, fill) != fill):
+            raise SpecError(
+                store.where,
+                f"outside the window this is {known[store.value]}, but `{result.name}` is filled with {result.fill} "
+                "there: select the same number, or state it as in `Out[f32[a, b], -inf]`",
+            )
 
 
 def _readers(name: str, calls: list[Call]) -> tuple[set[str], list[tuple[Call, Param]]]:

@@ -138,10 +138,10 @@ class _Comparison:
         return any(bool((true.isnan() | (held.isinf() & true.isfinite())).any()) for true, held in pairs)
 
     def _least_norm(self, name: str) -> float:
-        """Where a result may vanish, an error passes that f32's tolerance would allow it on random inputs."""
+        """A result may vanish, and leave only the rounding of its terms."""
         hardship = self.probe.hardship(self.subject, self.operator)
         usual = self.norms.get(name, 0.0) * (1 if name in self.operator.returned else hardship.gradients)
-        return max(hardship.saturates * usual * TOLERANCE["f32"] / self.outcome.tolerance, 1e-30)
+        return max(hardship.negligible * usual / self.outcome.tolerance, 1e-30)
 
     def _with_allowance(self, name: str, actual: torch.Tensor, expected: torch.Tensor) -> tuple[float, float]:
         """The error and its bound: the tolerance, plus what rounding the true result and the inputs would cause."""

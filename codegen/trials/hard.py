@@ -10,6 +10,7 @@ from ..ir import Param
 OUTLIER = 64  # times the size of the other channels
 DIFFERENCE = 1 / 32  # between rows that are nearly equal
 LEAST_CHANNELS = 4
+F32_ROUNDING = 2**-23
 
 
 def _has_rows(param: Param) -> bool:
@@ -31,7 +32,7 @@ def _nearly_equal(param: Param, tensor: torch.Tensor) -> torch.Tensor:
 class Hardship:
     change: Callable[[Param, torch.Tensor], torch.Tensor] = lambda _, tensor: tensor  # of each float tensor, in f32
     gradients: float = 1.0  # a factor for those that come in, as a loss scale is
-    saturates: bool = True  # a result may then vanish, and leave only the rounding of its terms
+    negligible: float = 2e-5  # an error, as a share of the result's norm on random inputs: saturated, it may vanish
 
     def apply(self, param: Param, value: torch.Tensor | list[torch.Tensor]) -> torch.Tensor | list[torch.Tensor]:
         tensor = torch.stack(value) if isinstance(value, list) else value
@@ -43,7 +44,7 @@ class Hardship:
 
 HARDSHIPS = {
     "outlier channels": Hardship(_with_outlier),
-    "nearly equal rows": Hardship(_nearly_equal, saturates=False),
+    "nearly equal rows": Hardship(_nearly_equal, negligible=F32_ROUNDING),
     "large inputs and small gradients": Hardship(lambda _, tensor: tensor * 8, 2**-10),
-    "small inputs and large gradients": Hardship(lambda _, tensor: tensor / 32, 2**10, saturates=False),
+    "small inputs and large gradients": Hardship(lambda _, tensor: tensor / 32, 2**10, negligible=F32_ROUNDING),
 }
