@@ -157,7 +157,7 @@ class TestOnTheVirtualCore:
         full, bare = (mhc.npu_mhc_pre_clamp_sinkhorn(**arguments, out_flag=flag) for flag in (True, False))
         assert [each.shape for each in bare] == [each.shape for each in full]
         assert all(map(torch.equal, bare[:3], full[:3]))
-        assert all(each.isnan().all() for each in bare[3:])  # as the virtual chip allocates them
+        assert not any(each.any() for each in bare[3:])
         with pytest.raises(RuntimeError, match="a backward needs a call in which out_flag is True"):
             bare[0].sum().backward()
 

@@ -72,10 +72,6 @@ def vendor_lse(call):
     return call | {"softmax_lse": lse.squeeze(-1).unsqueeze(-3)}
 
 
-def dropped_list(ratio, **kw):
-    return plain(4, 9, 9 // ratio, cmp_ratio=ratio, topk=2, **kw)
-
-
 # Each takes `dtype` and `device`.
 CASES = {
     "defaults, a context of 130": lambda **kw: plain(4, 130, softmax_scale=None, sinks=None, **kw),
@@ -103,6 +99,8 @@ CASES = {
     "strided tokens": lambda **kw: strided(padded(**kw), 1),
     "TND": packed,
     "TND, seqused": lambda **kw: packed(seqused_q=[2, 0, 1], seqused_ori_kv=[4, 3, 30], seqused_cmp_kv=[1, 0, 7], **kw),
+    "TND, a list at ratio 1": lambda **kw: packed(cmp_ratio=1, cmp_residual_kv=None, **kw),
+    "TND, a list at ratio 2": lambda **kw: packed(cmp_ratio=2, cmp_residual_kv=[1, 0, 1], **kw),
     "TND, no masks": lambda **kw: packed(ori_mask_mode=0, cmp_mask_mode=0, **kw),
     "TND, no ori_kv, no sinks": lambda **kw: packed(ori=None, sinks=None, **kw),
     "TND, empty sequences": lambda **kw: packed(
@@ -115,12 +113,9 @@ CASES = {
     "TND, strided elements": lambda **kw: strided(packed(**kw), -1),
 }
 FORWARD_CASES = {
-    "ratio 1 drops the list": lambda **kw: dropped_list(1, **kw),
-    "ratio 2 drops the list": lambda **kw: dropped_list(2, **kw),
     "without the lse": lambda **kw: plain(return_softmax_lse=False, **kw),
 }
 GRAD_CASES = {
-    "ratio 2 keeps the list": lambda **kw: packed(cmp_ratio=2, cmp_residual_kv=[1, 0, 1], **kw),
     "attn_out and lse as given": foreign_results,
     "the vendor's lse shape": lambda **kw: vendor_lse(padded(**kw)),
     "TND, the vendor's lse shape": lambda **kw: vendor_lse(packed(**kw)),
