@@ -136,7 +136,7 @@ class TestOnTheVirtualCore:
             for depth in (1, 2, 16, 32, 33, 70):
                 run(fused_attnres, *inputs(L=depth))
         kernels = {launch.kernel for launch in record.launches}
-        assert len({launch.compiled for launch in record.launches}) == len(kernels) == 3
+        assert len({launch.compiled for launch in record.launches}) == len(kernels) == 4
 
     def test_sources_are_read_once_and_where_they_lie(self):
         arguments, _ = inputs(L=8, tokens=(64,), D=1024)

@@ -99,7 +99,7 @@ ATTNRES_MISTAKES = [
     ("(out, p) if return_weights else out", "(p, out) if return_weights else out", "(p, out)", "at the end"),
     ("acc * keep + p * v", "acc * keep + p * v * norm", "carry(", "cannot depend on `norm`, which is optional"),
     ("eps: f32, scale: f32, out:", "tasks: f32, scale: f32, out:", "tasks: f32", "has its own `tasks`"),
-    ("weight_gradients(du, sums,", "weight_gradients(du, None,", "return {", "does not write `dnorm`"),
+    ("weight_gradients(du, stray, sums,", "weight_gradients(du, stray, None,", "return {", "does not write `dnorm`"),
     ("choice(0, 1) = 1", "choice(0, 1) = 2", "choice(0, 1)", "one of the choices"),
     ("query: query_type[dim], gain", "query: Flat[query_type[dim]], gain", "def forward", "only an operator's"),
 ]

@@ -51,11 +51,12 @@ def test_the_typical_call_suits_the_vendors_operator(monkeypatch, name):
     for module in ("cann_ops_transformer", "cann_ops_transformer.ops"):
         monkeypatch.setitem(sys.modules, module, sys.modules[__name__])
     subject = Subject(read_source(ROOT / "specs" / name), ROOT / "generated")
-    case = Case(subject.family.typical(None))
+    device = "cpu" if name == "sparse_mla" else "meta"  # its lists are drawn from the keys that are visible
+    case = Case(subject.family.typical(None) | ({"tokens": 8} if device == "cpu" else {}))
     operators = [operator for operator in subject.family.operators if "CANN" in subject.peers(operator, "npu")]
     assert operators
     for operator in operators:
-        inputs = subject.inputs(operator, case, "meta")
+        inputs = subject.inputs(operator, case, device)
         results = forward_backward(operator, subject.peers(operator, "npu")["CANN"], inputs, [])
         shape = [axis.size(case.extents) for axis in operator.types[operator.returned[0]].axes]
         assert [size for size in results[operator.returned[0]].shape if size > 1] == [

@@ -160,8 +160,17 @@ class Pipelined(Effects):
 
     def get(self, value: Value) -> Code:
         for carry in (carry for carry in self.kernel.carries if self._unchanged and carry.update is value):
-            return self.filled(carry.initial, value.axes)
+            return self._opaque(carry.initial, value.axes)
         return super().get(value)
+
+    def _opaque(self, value: Value, axes: Sequence[Axis]) -> Code:
+        """A tile that the compiler cannot fold to a scalar, since it would send arithmetic on that to the cube."""
+        tile = self.filled(value, axes)
+        if not tile.axes or self.unit.dimensions(value.axes):
+            return tile
+        always = self.spread(f"({self.lane(tile.axes[-1]).index}.to(tl.float32) >= 0)", tile.axes[-1:], tile.axes)
+        other = "0.0" if value.op == "constant" and value.detail else "1.0"
+        return Code(call("where", always, tile.text, other), tile.axes, F32, self.deepest(tile.scope, self.current))
 
     @property
     def _last(self) -> str:

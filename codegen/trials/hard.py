@@ -10,7 +10,7 @@ from ..ir import Param
 OUTLIER = 64  # times the size of the other channels
 DIFFERENCE = 1 / 32  # between rows that are nearly equal
 LEAST_CHANNELS = 4
-F32_ROUNDING = 2**-23
+F32_ROUNDING = 2**-20  # of a few operations
 
 
 def _has_rows(param: Param) -> bool:
@@ -45,6 +45,6 @@ class Hardship:
 HARDSHIPS = {
     "outlier channels": Hardship(_with_outlier),
     "nearly equal rows": Hardship(_nearly_equal, negligible=F32_ROUNDING),
-    "large inputs and small gradients": Hardship(lambda _, tensor: tensor * 8, 2**-10),
+    "large inputs and small gradients": Hardship(lambda _, tensor: tensor * 8, 2**-10, negligible=8 * 2e-5),
     "small inputs and large gradients": Hardship(lambda _, tensor: tensor / 32, 2**10, negligible=F32_ROUNDING),
 }

@@ -1992,15 +1992,28 @@ def dense_gradients(
                             if HAS_LIFT:
                                 lift_base = lift_ptr + token_at
                                 lift = tl.load(lift_base)
-                                chosen = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32) / lift
+                                chosen = (
+                                    tl.where(
+                                        (dim.to(tl.float32) >= 0)[None, :],
+                                        tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32),
+                                        1.0,
+                                    )
+                                    / lift
+                                )
                             else:
-                                chosen = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                                chosen = tl.where(
+                                    (dim.to(tl.float32) >= 0)[None, :], tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32), 1.0
+                                )
                             tl.store(
                                 dq_base + head[:, None] * INDEX_DIM + dim[None, :],
                                 chosen.to(IO),
                                 mask=head_ok[:, None] & dim_ok[None, :],
                             )
-                            tl.store(dw_base + head, tl.zeros([ADD_HEAD], tl.float32).to(WEIGHT), mask=head_ok)
+                            tl.store(
+                                dw_base + head,
+                                tl.where((head.to(tl.float32) >= 0), tl.zeros([ADD_HEAD], tl.float32), 1.0).to(WEIGHT),
+                                mask=head_ok,
+                            )
             # Each delay takes over the step of the one before it, and the first moves on.
             turn_1, block_1 = turn_0, block_0
             if tick < steps:
@@ -2510,16 +2523,33 @@ def slot_gradients(
                             if HAS_LIFT:
                                 lift_base = lift_ptr + token_at
                                 lift = tl.load(lift_base)
-                                chosen = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32) / lift
+                                chosen = (
+                                    tl.where(
+                                        (dim.to(tl.float32) >= 0)[None, :],
+                                        tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32),
+                                        1.0,
+                                    )
+                                    / lift
+                                )
                             else:
-                                chosen = tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
+                                chosen = tl.where(
+                                    (dim.to(tl.float32) >= 0)[None, :], tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32), 1.0
+                                )
                             tl.store(
                                 dq_base + head[:, None] * INDEX_DIM + dim[None, :],
                                 chosen.to(IO),
                                 mask=head_ok[:, None] & dim_ok[None, :],
                             )
-                            tl.store(dw_base + head, tl.zeros([ADD_HEAD], tl.float32).to(WEIGHT), mask=head_ok)
-                            tl.store(dw_f32_base + head, tl.zeros([ADD_HEAD], tl.float32), mask=head_ok)
+                            tl.store(
+                                dw_base + head,
+                                tl.where((head.to(tl.float32) >= 0), tl.zeros([ADD_HEAD], tl.float32), 1.0).to(WEIGHT),
+                                mask=head_ok,
+                            )
+                            tl.store(
+                                dw_f32_base + head,
+                                tl.where((head.to(tl.float32) >= 0), tl.zeros([ADD_HEAD], tl.float32), 1.0),
+                                mask=head_ok,
+                            )
             # Each delay takes over the step of the one before it, and the first moves on.
             turn_2, block_2 = turn_1, block_1
             turn_1, block_1 = turn_0, block_0

@@ -84,11 +84,11 @@ def _sparse_flash_attention_backward(problem, q, kv, attn_sink, topk_idxs, sm_sc
     delta = launch.row_dots(device, problem, out, dout)
     if device.target == "ascend":
         allow_atomics("sparse_flash_attention_backward")
-        dq, sums = launch.dq_dkv(device, problem, q, kv, topk_idxs, dout, lse, delta, sm_scale)
+        dq, sums = launch.dq_dkv(device, problem, q, kv, topk_idxs, dout, lse, delta, sm_scale, out, attn_sink)
     else:
         allow_atomics("sparse_flash_attention_backward")
         ds, sums = launch.dkv_ds(device, problem, q, kv, topk_idxs, dout, lse, delta, sm_scale)
-        dq = launch.dq_from_ds(device, problem, kv, topk_idxs, ds)
+        dq = launch.dq_from_ds(device, problem, kv, topk_idxs, ds, out, attn_sink, lse, delta, sm_scale)
     dkv = launch.to_io_key_batch_dim(device, problem, sums)
     dsink = launch.sink_gradient(device, problem, attn_sink, lse, delta)
     return (dq, dkv, dsink)

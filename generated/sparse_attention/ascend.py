@@ -726,11 +726,21 @@ def attend_share(
                         head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
                         head = head_start + head_local
                         head_ok = inside(head, HEADS, HEAD_BLOCK)
-                        tl.store(tops_base + head, tl.full([ADD_HEAD], -1e30, tl.float32), mask=head_ok)
-                        tl.store(totals_base + head, tl.zeros([ADD_HEAD], tl.float32), mask=head_ok)
+                        tl.store(
+                            tops_base + head,
+                            tl.where((head.to(tl.float32) >= 0), tl.full([ADD_HEAD], -1e30, tl.float32), 0.0),
+                            mask=head_ok,
+                        )
+                        tl.store(
+                            totals_base + head,
+                            tl.where((head.to(tl.float32) >= 0), tl.zeros([ADD_HEAD], tl.float32), 1.0),
+                            mask=head_ok,
+                        )
                         tl.store(
                             accs_base + head[:, None] * HEAD_DIM + dim[None, :],
-                            tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32),
+                            tl.where(
+                                (dim.to(tl.float32) >= 0)[None, :], tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32), 1.0
+                            ),
                             mask=head_ok[:, None] & dim_ok[None, :],
                         )
             # Each delay takes over the step of the one before it, and the first moves on.
@@ -789,7 +799,7 @@ def join_shares(
             share = tl.cast(step, tl.int64)
             tops_base = tops_ptr + ((token * batch_size + batch) * shares + share) * HEADS
             tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-            # merge (fragments/attention.py:52)
+            # merge (fragments/attention.py:62)
             peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
             keep = tl.exp(top - peak)
             totals_base = totals_ptr + ((token * batch_size + batch) * shares + share) * HEADS
@@ -858,6 +868,8 @@ def dq_dkv(
     dout_ptr,
     lse_ptr,
     delta_ptr,
+    out_ptr,
+    sink_ptr,
     dq_ptr,
     dkv_ptr,
     rows_ring,
@@ -866,6 +878,7 @@ def dq_dkv(
     ds_ring,
     p_ring,
     drows_ring,
+    total_ring,
     acc_ring,
     part_ring,
     scale,
@@ -894,6 +907,7 @@ def dq_dkv(
     QUERIES_DIM: tl.constexpr,
     QUERIES_SLOT: tl.constexpr,
     SCATTER_SLOT: tl.constexpr,
+    TOTAL_SLOT: tl.constexpr,
     ADD_HEAD: tl.constexpr,
     VECTOR_CORES: tl.constexpr,
     ATOMIC_SHARE: tl.constexpr,
@@ -913,7 +927,7 @@ def dq_dkv(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gather (spec.py:110): vector cores, half of slot each
+            # gather (spec.py:111): vector cores, half of slot each
             step = tick
             if step < steps:
                 block = step % SLOT_BLOCKS
@@ -1034,8 +1048,9 @@ def dq_dkv(
                 dp_base = dp_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
                 delta_base = delta_ptr + (token * batch_size + batch) * HEADS
                 delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                ds_base = ds_ring + slot_of_3 * SLOT_BLOCK * HEAD_BLOCK
                 slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
                 p_base = p_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
                 for slot_tile in range(0, SLOT_SHARE, WEIGHTS_SLOT):
                     slot_local = core * SLOT_SHARE + slot_tile + tl.arange(0, WEIGHTS_SLOT)
@@ -1069,7 +1084,7 @@ def dq_dkv(
                 al.sync_block_set("vector", "cube", 2)  # ds, p ready
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 5)  # z, dp free
-            # keys (fragments/attention.py:37): cube
+            # keys (fragments/attention.py:47): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -1084,9 +1099,10 @@ def dq_dkv(
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                ds_base = ds_ring + slot_of_3 * SLOT_BLOCK * HEAD_BLOCK
                 q_base = q_ptr + token * q_token_stride + batch * q_batch_stride
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
                 p_base = p_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
                 dout_base = dout_ptr + token * dout_token_stride + batch * dout_batch_stride
                 slot_of_1 = tl.cast(program, tl.int64)
@@ -1125,7 +1141,7 @@ def dq_dkv(
                             mask=slot_ok[:, None] & dim_ok[None, :],
                         )
                 al.sync_block_set("cube", "vector", 3)  # drows ready
-            # queries (spec.py:114): cube
+            # queries (spec.py:115): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -1137,9 +1153,8 @@ def dq_dkv(
                 head_local = tl.arange(0, HEAD_BLOCK)
                 head = head_start + head_local
                 head_ok = inside(head, HEADS, HEAD_BLOCK)
-                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-                ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
                 slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                ds_base = ds_ring + slot_of_3 * SLOT_BLOCK * HEAD_BLOCK
                 rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
                 slot_of_1 = tl.cast(program, tl.int64)
                 part_base = part_ring + slot_of_1 * HEAD_BLOCK * DIM_BLOCK
@@ -1168,7 +1183,7 @@ def dq_dkv(
                         mask=head_ok[:, None] & dim_ok[None, :],
                     )
                 al.sync_block_set("cube", "vector", 4)  # part ready
-            # scatter (spec.py:116): vector cores, half of slot each
+            # scatter (spec.py:117): vector cores, half of slot each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -1208,7 +1223,41 @@ def dq_dkv(
                         )
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 6)  # drows free
-            # add (spec.py:118): vector cores, half of head each
+            # total (spec.py:119): vector cores, half of head each
+            step = tick - 2
+            if (step >= 0) & (step < steps):
+                block = step % SLOT_BLOCKS
+                task = program + step // SLOT_BLOCKS * programs
+                head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+                slot_start = block * SLOT_BLOCK
+                head_local = core * HEAD_SHARE + tl.arange(0, HEAD_SHARE)
+                head = head_start + head_local
+                head_ok = inside(head, HEADS, HEAD_BLOCK)
+                previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+                total_previous = total_ring + previous_slot_of_2 * HEAD_BLOCK
+                if block == 0:
+                    total = tl.zeros([HEAD_SHARE], tl.float32)
+                else:
+                    total = tl.load(total_previous + head_local, mask=head_ok, other=0.0)
+                sum_slot = tl.zeros([HEAD_SHARE], tl.float32)
+                tl.debug_barrier()  # back end 1.0.0 may still be reading where the total starts
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                ds_base = ds_ring + slot_of_3 * SLOT_BLOCK * HEAD_BLOCK
+                for slot_tile in range(0, SLOT_BLOCK, TOTAL_SLOT):
+                    slot_local = slot_tile + tl.arange(0, TOTAL_SLOT)
+                    slot = slot_start + slot_local
+                    slot_ok = inside(slot, TOPK, SLOT_BLOCK)
+                    ds = tl.load(
+                        ds_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
+                        mask=slot_ok[:, None] & head_ok[None, :],
+                        other=0.0,
+                    )
+                    sum_slot = sum_slot + tl.sum(ds.to(tl.float32), axis=0)
+                total_next = total + sum_slot
+                slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                total_base = total_ring + slot_of_2 * HEAD_BLOCK
+                tl.store(total_base + head_local, total_next, mask=head_ok)
+            # add (spec.py:121): vector cores, half of head each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -1250,10 +1299,25 @@ def dq_dkv(
                             mask=head_ok[:, None] & dim_ok[None, :],
                         )
                     if block == SLOT_BLOCKS - 1:
+                        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                        total_base = total_ring + slot_of_2 * HEAD_BLOCK
+                        total = tl.load(total_base + head_local, mask=head_ok, other=0.0)
+                        delta_base = delta_ptr + (token * batch_size + batch) * HEADS
+                        delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
+                        sink = tl.load(sink_ptr + head, mask=head_ok, other=0.0).to(tl.float32)
+                        lse_base = lse_ptr + (token * batch_size + batch) * HEADS
+                        lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
+                        excess = total - scale * delta * tl.exp(tl.minimum(sink, 1e30, tl.PropagateNan.ALL) - lse)
+                        out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
+                        out = tl.load(
+                            out_base + head[:, None] * HEAD_DIM + dim[None, :],
+                            mask=head_ok[:, None] & dim_ok[None, :],
+                            other=0.0,
+                        ).to(tl.float32)
                         dq_base = dq_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
                         tl.store(
                             dq_base + head[:, None] * HEAD_DIM + dim[None, :],
-                            acc_next.to(IO),
+                            (acc_next - tl.where(tl.abs(excess) < float("inf"), excess, 0.0)[:, None] * out).to(IO),
                             mask=head_ok[:, None] & dim_ok[None, :],
                         )
                 if step + 1 < steps:
@@ -1299,7 +1363,7 @@ def sink_gradient(
                 mask=token_ok[:, None] & head_ok[None, :],
                 other=0.0,
             )
-            # add (spec.py:172)
+            # add (spec.py:176)
             total_next = total - tl.sum(
                 tl.where(
                     token_real[:, None], tl.exp(tl.minimum(sink, 1e30, tl.PropagateNan.ALL)[None, :] - lse) * delta, 0.0
@@ -1307,7 +1371,7 @@ def sink_gradient(
                 axis=0,
             )
             total = total_next
-        # finish (spec.py:174)
+        # finish (spec.py:178)
         tl.store(dsink_ptr + head, total.to(LOGIT), mask=head_ok)
 
 
@@ -1339,7 +1403,7 @@ def to_io_key_batch_dim(
             other=0.0,
         )
         y_base = y_ptr + (tl.cast(key_start, tl.int64) * batch_size + batch) * HEAD_DIM
-        # round (spec.py:206)
+        # round (spec.py:210)
         tl.store(
             y_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :],
             x.to(IO),

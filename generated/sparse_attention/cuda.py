@@ -295,7 +295,7 @@ def join_shares(
         share = tl.cast(step, tl.int64)
         tops_base = tops_ptr + ((token * batch_size + batch) * shares + share) * HEADS
         tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-        # merge (fragments/attention.py:52)
+        # merge (fragments/attention.py:62)
         peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
         keep = tl.exp2((top - peak) * LOG2E)
         totals_base = totals_ptr + ((token * batch_size + batch) * shares + share) * HEADS
@@ -409,7 +409,7 @@ def dkv_ds(
     for dim_tile in range(0, HEAD_DIM, DIM_TILE):
         dim = dim_tile + tl.arange(0, DIM_TILE)
         dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
-        # gather (spec.py:139)
+        # gather (spec.py:142)
         rows = tl.load(
             kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
             mask=live[:, None] & dim_ok[None, :],
@@ -431,7 +431,7 @@ def dkv_ds(
     delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
     ds = p * (dp - delta[None, :]) * scale
     dscores_base = dscores_ptr + (token * batch_size + batch) * TOPK * HEADS
-    # scatter (spec.py:143)
+    # scatter (spec.py:146)
     tl.store(dscores_base + slot[:, None] * HEADS + head[None, :], ds.to(IO), mask=slot_ok[:, None] & head_ok[None, :])
     # weights (fragments/attention.py:29)
     ds_io = tl.where(head_ok[None, :], ds, 0.0).to(IO)
@@ -446,9 +446,9 @@ def dkv_ds(
         dout = tl.load(
             dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
         )
-        # keys (fragments/attention.py:37)
+        # keys (fragments/attention.py:47)
         drows = tl.dot(p_io, dout, tl.dot(ds_io, q, input_precision="tf32x3"), input_precision="tf32x3")
-        # scatter (spec.py:143)
+        # scatter (spec.py:146)
         tl.atomic_add(
             dkv_base + idx.to(tl.int64)[:, None] * batch_size * HEAD_DIM + dim[None, :],
             drows,
@@ -463,7 +463,12 @@ def dq_from_ds(
     kv_ptr,
     idx_ptr,
     ds_ptr,
+    out_ptr,
+    sink_ptr,
+    lse_ptr,
+    delta_ptr,
     dq_ptr,
+    scale,
     batch_size,
     keys,
     kv_key_stride,
@@ -491,6 +496,7 @@ def dq_from_ds(
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     acc = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
+    total = tl.zeros([HEAD_BLOCK], tl.float32)
     ds_base = ds_ptr + (token * batch_size + batch) * TOPK * HEADS
     idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
     kv_base = kv_ptr + batch * kv_batch_stride
@@ -503,18 +509,33 @@ def dq_from_ds(
         )
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < keys)
-        # gather (spec.py:153)
+        # gather (spec.py:157)
         rows = tl.load(
             kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
             mask=live[:, None] & dim_ok[None, :],
             other=0.0,
         )
-        # add (spec.py:157)
+        # add (spec.py:161)
         acc_next = tl.dot(tl.trans(ds), rows, acc, input_precision="tf32x3")
-        acc = acc_next
+        total_next = total + tl.sum(ds.to(tl.float32), axis=0)
+        acc, total = acc_next, total_next
+    delta_base = delta_ptr + (token * batch_size + batch) * HEADS
+    delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
+    sink = tl.load(sink_ptr + head, mask=head_ok, other=0.0).to(tl.float32)
+    lse_base = lse_ptr + (token * batch_size + batch) * HEADS
+    lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
+    # finish (spec.py:163)
+    excess = total - scale * delta * tl.exp2((tl.minimum(sink, 1e30, tl.PropagateNan.ALL) - lse) * LOG2E)
+    out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
+    out = tl.load(
+        out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+    ).to(tl.float32)
     dq_base = dq_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
-    # finish (spec.py:159)
-    tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], acc.to(IO), mask=head_ok[:, None] & dim_ok[None, :])
+    tl.store(
+        dq_base + head[:, None] * HEAD_DIM + dim[None, :],
+        (acc - tl.where(tl.abs(excess) < float("inf"), excess, 0.0)[:, None] * out).to(IO),
+        mask=head_ok[:, None] & dim_ok[None, :],
+    )
 
 
 @triton.jit(do_not_specialize=["tokens", "batch_size"])
@@ -554,7 +575,7 @@ def sink_gradient(
             mask=token_ok[:, None] & head_ok[None, :],
             other=0.0,
         )
-        # add (spec.py:172)
+        # add (spec.py:176)
         total_next = total - tl.sum(
             tl.where(
                 token_ok[:, None],
@@ -564,7 +585,7 @@ def sink_gradient(
             axis=0,
         )
         total = total_next
-    # finish (spec.py:174)
+    # finish (spec.py:178)
     tl.store(dsink_ptr + head, total.to(LOGIT), mask=head_ok)
 
 
@@ -595,7 +616,7 @@ def to_io_key_batch_dim(
         other=0.0,
     )
     y_base = y_ptr + (tl.cast(key_start, tl.int64) * batch_size + batch) * HEAD_DIM
-    # round (spec.py:206)
+    # round (spec.py:210)
     tl.store(
         y_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :],
         x.to(IO),

@@ -341,13 +341,15 @@ def row_dots(device: Device, problem: Problem, out, dout):
     return delta
 
 
-def dq_dkv(device: Device, problem: Problem, q, kv, idx, dout, lse, delta, scale):
+def dq_dkv(device: Device, problem: Problem, q, kv, idx, dout, lse, delta, scale, out, sink):
     q = dense(q, (problem.tokens, problem.batch_size, problem.heads, problem.head_dim), 2)
     kv = dense(kv, (problem.keys, problem.batch_size, problem.head_dim), 2)
     idx = dense(idx, (problem.tokens, problem.batch_size, problem.topk), 2)
     dout = dense(dout, (problem.tokens, problem.batch_size, problem.heads, problem.head_dim), 2)
     lse = lse.contiguous()
     delta = delta.contiguous()
+    out = out.contiguous()
+    sink = sink.contiguous()
     if problem.keys == 0:  # dead slots still need a row to point at
         kv = device.empty((1, problem.batch_size, problem.head_dim), problem.io)
     dq = device.empty((problem.tokens, problem.batch_size, problem.heads, problem.head_dim), problem.io)
@@ -358,9 +360,10 @@ def dq_dkv(device: Device, problem: Problem, q, kv, idx, dout, lse, delta, scale
     rows_ring = device.empty((programs * 3 * size.slot_block * size.dim_block,), problem.io)
     z_ring = device.empty((programs * size.slot_block * size.head_block,), torch.float32)
     dp_ring = device.empty((programs * size.slot_block * size.head_block,), torch.float32)
-    ds_ring = device.empty((programs * 2 * size.slot_block * size.head_block,), problem.io)
+    ds_ring = device.empty((programs * 3 * size.slot_block * size.head_block,), problem.io)
     p_ring = device.empty((programs * 2 * size.slot_block * size.head_block,), problem.io)
     drows_ring = device.empty((programs * size.slot_block * size.dim_block,), torch.float32)
+    total_ring = device.empty((programs * 2 * size.head_block,), torch.float32)
     acc_ring = device.empty(
         (programs * 2 * size.head_block * size.dim_block if problem.topk > size.slot_block else 1,), torch.float32
     )
@@ -375,6 +378,8 @@ def dq_dkv(device: Device, problem: Problem, q, kv, idx, dout, lse, delta, scale
         dout,
         lse,
         delta,
+        out,
+        sink,
         dq,
         dkv,
         rows_ring,
@@ -383,6 +388,7 @@ def dq_dkv(device: Device, problem: Problem, q, kv, idx, dout, lse, delta, scale
         ds_ring,
         p_ring,
         drows_ring,
+        total_ring,
         acc_ring,
         part_ring,
         scale,
@@ -411,6 +417,7 @@ def dq_dkv(device: Device, problem: Problem, q, kv, idx, dout, lse, delta, scale
         QUERIES_DIM=size.queries_dim,
         QUERIES_SLOT=size.queries_slot,
         SCATTER_SLOT=size.scatter_slot,
+        TOTAL_SLOT=size.total_slot,
         ADD_HEAD=size.add_head,
         VECTOR_CORES=device.vector_cores,
         ATOMIC_SHARE=device.atomic_share,
@@ -471,10 +478,14 @@ def dkv_ds(device: Device, problem: Problem, q, kv, idx, dout, lse, delta, scale
     return dscores, dkv
 
 
-def dq_from_ds(device: Device, problem: Problem, kv, idx, ds):
+def dq_from_ds(device: Device, problem: Problem, kv, idx, ds, out, sink, lse, delta, scale):
     kv = dense(kv, (problem.keys, problem.batch_size, problem.head_dim), 2)
     idx = dense(idx, (problem.tokens, problem.batch_size, problem.topk), 2)
     ds = ds.contiguous()
+    out = out.contiguous()
+    sink = sink.contiguous()
+    lse = lse.contiguous()
+    delta = delta.contiguous()
     if problem.keys == 0:  # dead slots still need a row to point at
         kv = device.empty((1, problem.batch_size, problem.head_dim), problem.io)
     dq = device.empty((problem.tokens, problem.batch_size, problem.heads, problem.head_dim), problem.io)
@@ -492,7 +503,12 @@ def dq_from_ds(device: Device, problem: Problem, kv, idx, ds):
         kv,
         idx,
         ds,
+        out,
+        sink,
+        lse,
+        delta,
         dq,
+        scale,
         problem.batch_size,
         problem.keys,
         kv.stride(0),

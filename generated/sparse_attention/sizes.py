@@ -156,13 +156,13 @@ def row_dots_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -
 
 def dq_dkv_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 16, 64, (-8 * dim_block * itemsize + 131072) // (dim_block * itemsize))
+    head_block = block(heads, 32, 64, (-8 * dim_block * itemsize + 131072) // (dim_block * itemsize))
     slot_block = block(
         topk,
         16,
         1024,
-        (-12 * dim_block * head_block + 2796202)
-        // (3 * dim_block * itemsize + 4 * dim_block + 4 * head_block * itemsize + 8 * head_block),
+        (-12 * dim_block * head_block - 8 * head_block + 2796202)
+        // (3 * dim_block * itemsize + 4 * dim_block + 5 * head_block * itemsize + 8 * head_block),
     )
     gather_slot = tile(
         slot_block // vector_cores, 1, 32, (32768) // (dim_block * itemsize), (49152) // (dim_block * itemsize + 16)
@@ -176,7 +176,8 @@ def dq_dkv_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_co
     queries_dim = tile(dim_block, 16, 256)
     queries_slot = tile(slot_block, 16, 128)
     scatter_slot = tile(slot_block // vector_cores, 1, 1)
-    add_head = tile(head_block // vector_cores, 1, 16, (98304) // (dim_block * (itemsize + 22)))
+    total_slot = tile(slot_block, 1, 128)
+    add_head = tile(head_block // vector_cores, 2, 16, (49152) // (dim_block * itemsize + 11 * dim_block + 20))
     return dict(
         dim_block=dim_block,
         head_block=head_block,
@@ -189,6 +190,7 @@ def dq_dkv_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_co
         queries_dim=queries_dim,
         queries_slot=queries_slot,
         scatter_slot=scatter_slot,
+        total_slot=total_slot,
         add_head=add_head,
     )
 
@@ -221,7 +223,11 @@ def dkv_ds_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_byte
 def dq_from_ds_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     head_block = power_of_two(heads, 16, 64, (-640 * itemsize**2 + shared_bytes - 16384) // (40 * itemsize**2))
     dim_block = power_of_two(
-        head_dim, 16, 256, (-40 * head_block * itemsize**2 + shared_bytes - 16384) // (40 * itemsize**2)
+        head_dim,
+        16,
+        256,
+        (-40 * head_block * itemsize**2 + shared_bytes - 16384) // (40 * itemsize**2),
+        (12288) // (head_block),
     )
     slot_block = power_of_two(topk, 16, 32, (2 * shared_bytes - 32768) // (5 * itemsize**2 * (dim_block + head_block)))
     num_warps = 4
@@ -309,14 +315,13 @@ TUNED = {
         (64, 576): (1024, 8, 4, 2),
     },
     dq_dkv_ascend: {
-        (64, 128, 512): (512, 64, 128, 32, 128, 64, 256, 64, 256, 128, 1, 8),
-        (64, 160, 512): (512, 64, 160, 20, 80, 40, 256, 32, 256, 80, 1, 8),
-        (64, 512, 512): (512, 64, 256, 32, 128, 64, 256, 64, 256, 128, 1, 8),
-        (64, 640, 512): (512, 64, 320, 32, 64, 80, 256, 64, 256, 80, 1, 8),
-        (64, 1024, 512): (512, 64, 256, 32, 128, 64, 256, 64, 256, 128, 1, 8),
-        (64, 2048, 512): (512, 64, 384, 32, 128, 96, 256, 64, 256, 128, 1, 8),
-        (64, 640, 128): (128, 64, 640, 32, 128, 80, 128, 128, 128, 128, 1, 16),
-        (64, 640, 576): (576, 64, 320, 32, 80, 80, 192, 80, 192, 80, 1, 8),
+        (64, 128, 512): (512, 64, 128, 32, 128, 64, 256, 64, 256, 128, 1, 128, 8),
+        (64, 160, 512): (512, 64, 160, 20, 80, 40, 256, 32, 256, 80, 1, 80, 8),
+        (64, 512, 512): (512, 64, 256, 32, 128, 64, 256, 64, 256, 128, 1, 128, 8),
+        (64, 640, 512): (512, 64, 320, 32, 64, 80, 256, 64, 256, 80, 1, 80, 8),
+        (64, 1024, 512): (512, 64, 256, 32, 128, 64, 256, 64, 256, 128, 1, 128, 8),
+        (64, 640, 128): (128, 64, 640, 32, 128, 80, 128, 128, 128, 128, 1, 128, 16),
+        (64, 640, 576): (576, 64, 320, 32, 80, 80, 192, 80, 192, 80, 1, 80, 8),
     },
     dkv_ds_cuda: {
         (64, 128, 512): (512, 64, 64, 64, 4, 4),

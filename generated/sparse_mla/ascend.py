@@ -713,20 +713,42 @@ def forward(
                                 sink = tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)
                             else:
                                 sink = tl.full([ADD_HEAD], float("-inf"), tl.float32)
-                            highest = tl.maximum(tl.full([ADD_HEAD], -1e30, tl.float32), sink, tl.PropagateNan.ALL)
-                            rescale = tl.exp(tl.full([ADD_HEAD], -1e30, tl.float32) - highest)
-                            whole = tl.zeros([ADD_HEAD], tl.float32) * rescale + tl.exp(sink - highest)
+                            highest = tl.maximum(
+                                tl.where((head.to(tl.float32) >= 0), tl.full([ADD_HEAD], -1e30, tl.float32), 0.0),
+                                sink,
+                                tl.PropagateNan.ALL,
+                            )
+                            rescale = tl.exp(
+                                tl.where((head.to(tl.float32) >= 0), tl.full([ADD_HEAD], -1e30, tl.float32), 0.0)
+                                - highest
+                            )
+                            whole = tl.where(
+                                (head.to(tl.float32) >= 0), tl.zeros([ADD_HEAD], tl.float32), 1.0
+                            ) * rescale + tl.exp(sink - highest)
                             tl.store(
                                 out_base + head[:, None] * HEAD_DIM + dim[None, :],
                                 (
-                                    tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32)
-                                    * tl.where(tl.zeros([ADD_HEAD], tl.float32) == 0.0, 0.0, rescale / whole)[:, None]
+                                    tl.where(
+                                        (dim.to(tl.float32) >= 0)[None, :],
+                                        tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32),
+                                        1.0,
+                                    )
+                                    * tl.where(
+                                        tl.where((head.to(tl.float32) >= 0), tl.zeros([ADD_HEAD], tl.float32), 1.0)
+                                        == 0.0,
+                                        0.0,
+                                        rescale / whole,
+                                    )[:, None]
                                 ).to(IO),
                                 mask=head_ok[:, None] & dim_ok[None, :],
                             )
                             tl.store(
                                 lse_base + head,
-                                tl.where(tl.zeros([ADD_HEAD], tl.float32) == 0.0, 0.0, highest + tl.log(whole)),
+                                tl.where(
+                                    tl.where((head.to(tl.float32) >= 0), tl.zeros([ADD_HEAD], tl.float32), 1.0) == 0.0,
+                                    0.0,
+                                    highest + tl.log(whole),
+                                ),
                                 mask=head_ok,
                             )
                 if step + 1 < steps:
@@ -1312,7 +1334,7 @@ def dq_dkv(
                 al.sync_block_set("vector", "cube", 2)  # ds, p ready
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 5)  # z, dp free
-            # keys (fragments/attention.py:37): cube
+            # keys (fragments/attention.py:47): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -1729,7 +1751,9 @@ def dq_dkv(
                             head_ok = inside(head, HEADS, HEAD_BLOCK)
                             tl.store(
                                 dq_base + head[:, None] * HEAD_DIM + dim[None, :],
-                                tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32).to(IO),
+                                tl.where(
+                                    (dim.to(tl.float32) >= 0)[None, :], tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32), 1.0
+                                ).to(IO),
                                 mask=head_ok[:, None] & dim_ok[None, :],
                             )
                 if step + 1 < steps:
@@ -2670,11 +2694,21 @@ def attend_share(
                             head_local = core * HEAD_SHARE + head_tile + tl.arange(0, ADD_HEAD)
                             head = head_start + head_local
                             head_ok = inside(head, HEADS, HEAD_BLOCK)
-                            tl.store(tops_base + head, tl.full([ADD_HEAD], -1e30, tl.float32), mask=head_ok)
-                            tl.store(totals_base + head, tl.zeros([ADD_HEAD], tl.float32), mask=head_ok)
+                            tl.store(
+                                tops_base + head,
+                                tl.where((head.to(tl.float32) >= 0), tl.full([ADD_HEAD], -1e30, tl.float32), 0.0),
+                                mask=head_ok,
+                            )
+                            tl.store(
+                                totals_base + head,
+                                tl.where((head.to(tl.float32) >= 0), tl.zeros([ADD_HEAD], tl.float32), 1.0),
+                                mask=head_ok,
+                            )
                             tl.store(
                                 accs_base + head[:, None] * HEAD_DIM + dim[None, :],
-                                tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32),
+                                tl.where(
+                                    (dim.to(tl.float32) >= 0)[None, :], tl.zeros([ADD_HEAD, DIM_BLOCK], tl.float32), 1.0
+                                ),
                                 mask=head_ok[:, None] & dim_ok[None, :],
                             )
             # Each delay takes over the step of the one before it, and the first moves on.
@@ -2805,7 +2839,7 @@ def join_shares(
                 share = tl.cast(step, tl.int64)
                 tops_base = tops_ptr + (token_at * shares + share) * HEADS
                 tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-                # merge (fragments/attention.py:52)
+                # merge (fragments/attention.py:62)
                 peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
                 keep = tl.exp(top - peak)
                 totals_base = totals_ptr + (token_at * shares + share) * HEADS

@@ -375,7 +375,7 @@ def dkv_alone(
                     mask=head_ok[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                # keys (fragments/attention.py:37)
+                # keys (fragments/attention.py:47)
                 drows = tl.dot(p_io, dout, tl.dot(ds_io, q))
                 # scatter (spec.py:173)
                 tl.atomic_add(
@@ -823,7 +823,7 @@ def join_shares(
             share = tl.cast(step, tl.int64)
             tops_base = tops_ptr + (token_at * shares + share) * HEADS
             tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-            # merge (fragments/attention.py:52)
+            # merge (fragments/attention.py:62)
             peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
             keep = tl.exp2((top - peak) * LOG2E)
             totals_base = totals_ptr + (token_at * shares + share) * HEADS

@@ -33,6 +33,16 @@ def score_gradients(q, rows, live, dout, lse, delta, scale):
 
 
 @fragment
+def without_excess(dq, total, out, sink_weight, delta, scale):
+    """`delta` comes from the rounded output, so the scores' gradients miss the sum that they should have.
+
+    Where the keys share much, that excess swamps dq. It lies along their mean, which is the output.
+    """
+    excess = total - scale * delta * sink_weight
+    return dq - where(abs(excess) < inf, excess, 0.0) * out
+
+
+@fragment
 def row_gradients(q, dout, p, ds):
     with cube("keys"):
         drows = dot(ds, q, over=head) + dot(p, dout, over=head)

@@ -27,11 +27,3 @@ def sparse_flash_attention(
     sink = attn_sink.clamp(-limit, limit)[:, None].expand(S, B, H, 1)
     probs = torch.cat([scores, sink], dim=-1).softmax(dim=-1)
     return probs[..., :-1] @ keys
-
-
-def _alike_keys(call: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return call | {"kv": call["kv"][:1] + call["kv"] / 4}
-
-
-# As in FlashAttention, dq's error grows with the square of what the keys share: docs/sparse_attention.md has the limit.
-HARD = {"sparse_flash_attention": {"nearly equal rows": None, "alike keys": _alike_keys}}

@@ -1,6 +1,6 @@
 """Sparse flash attention with a sink: each query attends to the keys that its index list names."""
 
-from fragments.attention import attend, merge, portion, row_gradients, score_gradients
+from fragments.attention import attend, merge, portion, row_gradients, score_gradients, without_excess
 
 token = axis("tokens", dynamic=True, typical=4096)
 batch = axis("batch_size", dynamic=True, at_most=32768, typical=1)
@@ -103,9 +103,10 @@ schedule(row_dots, cuda, block={head: auto(8)})
 @kernel(tasks=(token, batch, blocks(head)))
 def dq_dkv(q: io[token, batch, head, dim], kv: io[key, batch, dim], idx: index[token, batch, slot],
            dout: io[token, batch, head, dim], lse: f32[token, batch, head], delta: f32[token, batch, head], scale: f32,
+           out: io[token, batch, head, dim], sink: logit[head],
            dq: Out[io[token, batch, head, dim]], dkv: Sum[f32[key, batch, dim]]):
     """Both gradients in one pass, so that each key is gathered once."""
-    acc = carry(0.0, head, dim)
+    acc, total = carry(0.0, head, dim), carry(0.0, head)
     for _ in blocks(slot):
         with vector("gather", split=slot):
             rows = gather(kv, key=idx)
@@ -115,18 +116,20 @@ def dq_dkv(q: io[token, batch, head, dim], kv: io[key, batch, dim], idx: index[t
             part = dot(ds, rows, over=slot)
         with vector("scatter", split=slot):
             scatter_add(dkv, drows, key=idx)
+        with vector("total", split=head):
+            total += sum(ds, over=slot)
         with vector("add", split=head):
             acc += part
     with vector("finish", split=head):
-        dq = acc
+        dq = without_excess(acc, total, out, exp(minimum(sink, HUGE) - lse), delta, scale)
 
 
 schedule(dq_dkv, ascend,
          block={head: auto(64), slot: auto(1024)},
          tile={"gather": {slot: auto(32)}, "scores": {slot: auto(128)}, "weights": {slot: auto(128)},
                "keys": {dim: auto(256), slot: auto(128)}, "queries": {dim: auto(256), slot: auto(128)},
-               "scatter": {slot: 1}, "add": {head: auto(16)}},
-         buffers={z: ring(1), dp: ring(1), drows: ring(1), part: ring(1)},
+               "scatter": {slot: 1}, "total": {slot: auto(128)}, "add": {head: auto(16)}},
+         buffers={z: ring(1), dp: ring(1), ds: ring(3, io), drows: ring(1), part: ring(1)},
          lead={"gather": 2, "scores": 1, "weights": 1}, accumulators=2)
 
 
@@ -147,17 +150,18 @@ def dkv_ds(q: io[token, batch, head, dim], kv: io[key, batch, dim], idx: index[t
 
 @kernel(tasks=(token, batch, blocks(head), blocks(dim)))
 def dq_from_ds(kv: io[key, batch, dim], idx: index[token, batch, slot], ds: io[token, batch, slot, head],
-               dq: Out[io[token, batch, head, dim]]):
-    acc = carry(0.0, head, dim)
+               out: io[token, batch, head, dim], sink: logit[head], lse: f32[token, batch, head],
+               delta: f32[token, batch, head], scale: f32, dq: Out[io[token, batch, head, dim]]):
+    acc, total = carry(0.0, head, dim), carry(0.0, head)
     for _ in blocks(slot):
         with vector("gather"):
             rows = gather(kv, key=idx)
         with cube("queries"):
             part = dot(ds, rows, over=slot)
         with vector("add"):
-            acc += part
+            acc, total = acc + part, total + sum(ds, over=slot)
     with vector("finish"):
-        dq = acc
+        dq = without_excess(acc, total, out, exp(minimum(sink, HUGE) - lse), delta, scale)
 
 
 schedule(dkv_ds, cuda, block={head: auto(64), slot: auto(128)}, tile={dim: auto(64)}, warps=4, stages=3)
@@ -199,10 +203,10 @@ def sparse_flash_attention(q: io[token, batch, head, dim], kv: io[key, batch, di
 def gradients(dout: Grad[out]):
     delta = row_dots(out, dout)
     if ascend:
-        dq, sums = dq_dkv(q, kv, topk_idxs, dout, lse, delta, sm_scale)
+        dq, sums = dq_dkv(q, kv, topk_idxs, dout, lse, delta, sm_scale, out, attn_sink)
     else:
         ds, sums = dkv_ds(q, kv, topk_idxs, dout, lse, delta, sm_scale)
-        dq = dq_from_ds(kv, topk_idxs, ds)
+        dq = dq_from_ds(kv, topk_idxs, ds, out, attn_sink, lse, delta, sm_scale)
     dkv = rounded(sums, io)
     dsink = sink_gradient(attn_sink, lse, delta)
     return {q: dq, kv: dkv, attn_sink: dsink}

@@ -247,11 +247,4 @@ def _prepare_grad(inputs: Call, everything: bool) -> Call:
     return call
 
 
-def _alike_keys(call: Call) -> Call:
-    shared = call["ori_kv"][:, :1]
-    return call | {name: shared + call[name] / 4 for name in ("ori_kv", "cmp_kv")}
-
-
-# As in FlashAttention, dq's error grows with the square of what the keys share: docs/sparse_attention.md has the limit.
-HARD = {"npu_sparse_flash_mla": {"nearly equal rows": None, "outlier channels": None, "alike keys": _alike_keys}}
 PREPARE = {"npu_sparse_flash_mla": _prepare_forward, "npu_sparse_flash_mla_grad": _prepare_grad}
