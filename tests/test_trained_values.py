@@ -5,10 +5,12 @@ from functools import partial
 import attention_cases
 import delta_calls
 import indexer_cases
+import mla_cases
 import pytest
 import test_attnres
 import test_indexer
 import test_mhc
+import test_sparse_mla
 import torch
 from calls import exact, run, running_on
 from delta_calls import GDN, KDA, coarse_type, gdn_call, kda_call, one_back_end
@@ -45,18 +47,25 @@ def test_attnres_with_sources_that_are_alike(case, target):
 
 
 @one_back_end
-def test_attention_with_keys_that_are_alike_is_as_exact_as_a_rounded_output_allows(target):
-    """Like FlashAttention, the backward takes the softmax's correction from the rounded output."""
+@pytest.mark.parametrize("sink", [-torch.inf, 0.0])
+def test_attention_with_keys_that_are_alike(sink, target):
     with running_on(target, generated.sparse_attention, "f16") as device:
-        q, kv, sink, idx, dout = attention_cases.inputs(B=1, device=device)
-        kv, sink = kv[:1] + kv / 32, torch.full_like(sink, -torch.inf)
-        call = {"q": q, "kv": kv, "attn_sink": sink}
+        q, kv, sinks, idx, dout = attention_cases.inputs(device=device)
+        call = {"q": q, "kv": kv[:1] + kv / 8, "attn_sink": torch.full_like(sinks, sink)}
         actual = run(partial(generated.sparse_flash_attention, topk_idxs=idx), call, [dout])
     true = exact(partial(attention.sparse_flash_attention, topk_idxs=idx), call, [dout])
-    out = true["out.0"]
-    stray = ((out - actual["out.0"]) * dout).sum(-1, keepdim=True) * out * 48**-0.5
-    assert relative_error(actual["grad.q"] - stray, true["grad.q"]) < 0.02
-    assert all(relative_error(actual[name], true[name]) < 2e-3 for name in ("out.0", "grad.kv"))
+    assert all(relative_error(actual[name], true[name]) < 2e-3 for name in ("out.0", "grad.q", "grad.kv"))
+
+
+@one_back_end
+def test_sparse_mla_with_keys_that_are_alike(target):
+    with running_on(target, generated.sparse_mla, "f16") as device:
+        call = test_sparse_mla.packed(device=device)
+        call |= {name: call["ori_kv"][:1] + call[name] / 8 for name in ("ori_kv", "cmp_kv")}
+        call["sinks"] -= 30
+        actual = test_sparse_mla.results(generated, test_sparse_mla.FORWARD, call)
+    true = test_sparse_mla.results(test_sparse_mla.reference, test_sparse_mla.FORWARD, mla_cases.widened(call))
+    assert relative_error(actual["grad.query"], true["grad.query"]) < 2e-3
 
 
 @one_back_end

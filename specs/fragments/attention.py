@@ -33,12 +33,11 @@ def score_gradients(q, rows, live, dout, lse, delta, scale):
 
 
 @fragment
-def without_excess(dq, total, out, sink_weight, delta, scale):
+def without_excess(dq, excess, out):
     """`delta` comes from the rounded output, so the scores' gradients miss the sum that they should have.
 
     Where the keys share much, that excess swamps dq. It lies along their mean, which is the output.
     """
-    excess = total - scale * delta * sink_weight
     return dq - where(abs(excess) < inf, excess, 0.0) * out
 
 

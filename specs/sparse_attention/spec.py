@@ -121,7 +121,7 @@ def dq_dkv(q: io[token, batch, head, dim], kv: io[key, batch, dim], idx: index[t
         with vector("add", split=head):
             acc += part
     with vector("finish", split=head):
-        dq = without_excess(acc, total, out, exp(minimum(sink, HUGE) - lse), delta, scale)
+        dq = without_excess(acc, total - scale * delta * exp(minimum(sink, HUGE) - lse), out)
 
 
 schedule(dq_dkv, ascend,
@@ -161,7 +161,7 @@ def dq_from_ds(kv: io[key, batch, dim], idx: index[token, batch, slot], ds: io[t
         with vector("add"):
             acc, total = acc + part, total + sum(ds, over=slot)
     with vector("finish"):
-        dq = without_excess(acc, total, out, exp(minimum(sink, HUGE) - lse), delta, scale)
+        dq = without_excess(acc, total - scale * delta * exp(minimum(sink, HUGE) - lse), out)
 
 
 schedule(dkv_ds, cuda, block={head: auto(64), slot: auto(128)}, tile={dim: auto(64)}, warps=4, stages=3)

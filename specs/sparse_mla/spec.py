@@ -131,25 +131,17 @@ def tally(p, dp, mass, near_norm, far_norm):
         scatter_add(near_norm, far_norm, sum(p, over=head) / head)
 
 
-@fragment
-def query_gradient(acc, total, out, sinks, lse, delta, scale):
-    """`out` is given only if it is the forward's own."""
-    sink_weight = exp(minimum(sinks, HUGE) - lse) if sinks else 0.0
-    return without_excess(acc, total, out, sink_weight, delta, scale) if out else acc
-
-
 @kernel(tasks=(sequence, token, blocks(head)))
 def dq_dkv(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near, dim]],
            cmp: Optional[io[sequence, far, dim]], near_idx: Optional[i32[sequence, token, near_slot]],
            far_idx: Optional[i32[sequence, token, far_slot]], reach: i32[sequence, token, bound],
            dout: io[sequence, token, head, dim], lse: f32[sequence, token, head], delta: f32[sequence, token, head],
-           scale: f32, out: Optional[io[sequence, token, head, dim]], sinks: Optional[f32[head]],
-           dq: Out[io[sequence, token, head, dim]], dori: Sum[f32[sequence, near, dim]],
+           scale: f32, dq: Out[io[sequence, token, head, dim]], dori: Sum[f32[sequence, near, dim]],
            dcmp: Sum[f32[sequence, far, dim]], mass: Sum[f32[sequence, token, head]],
            near_norm: Sum[f32[sequence, token, near_slot]], far_norm: Sum[f32[sequence, token, far_slot]]):
     """Every gradient in one pass. `mass` is `delta` without the rounding of the output, for the sinks."""
     look(reach, near_idx, far_idx)
-    acc, total = carry(0.0, head, dim), carry(0.0, head)
+    acc = carry(0.0, head, dim)
     for _ in blocks(slot):
         rows, p, dp, ds = weigh(q, ori, cmp, dout, lse, delta, scale)
         tally(p, dp, mass, near_norm, far_norm)
@@ -158,12 +150,10 @@ def dq_dkv(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near, d
             part = dot(ds, rows, over=slot)
         with vector("scatter", split=slot):
             scatter_add(dori, dcmp, drows)
-        with vector("total", split=head):
-            total += sum(ds, over=slot) if out else 0.0
         with vector("add", split=head):
             acc += part
     with vector("finish", split=head):
-        dq = query_gradient(acc, total, out, sinks, lse, delta, scale)
+        dq = acc
 
 
 # A GPU's registers cannot hold dq beside the keys' gradient, so there each has a kernel.
@@ -189,18 +179,27 @@ def dq_alone(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near,
              cmp: Optional[io[sequence, far, dim]], near_idx: Optional[i32[sequence, token, near_slot]],
              far_idx: Optional[i32[sequence, token, far_slot]], reach: i32[sequence, token, bound],
              dout: io[sequence, token, head, dim], lse: f32[sequence, token, head], delta: f32[sequence, token, head],
-             scale: f32, out: Optional[io[sequence, token, head, dim]], sinks: Optional[f32[head]],
+             scale: f32, out: Optional[io[sequence, token, head, dim]], mass: f32[sequence, token, head],
              dq: Out[io[sequence, token, head, dim]]):
     look(reach, near_idx, far_idx)
-    acc, total = carry(0.0, head, dim), carry(0.0, head)
+    acc = carry(0.0, head, dim)
     for _ in blocks(slot):
         rows, p, dp, ds = weigh(q, ori, cmp, dout, lse, delta, scale)
         with cube("queries"):
             part = dot(ds, rows, over=slot)
         with vector("add"):
-            acc, total = acc + part, total + (sum(ds, over=slot) if out else 0.0)
+            acc += part
     with vector("finish"):
-        dq = query_gradient(acc, total, out, sinks, lse, delta, scale)
+        dq = without_excess(acc, scale * (mass - delta), out) if out else acc
+
+
+@kernel(tasks=(sequence, token, blocks(head)))
+def correct_dq(rough: io[sequence, token, head, dim], out: io[sequence, token, head, dim],
+               mass: f32[sequence, token, head], delta: f32[sequence, token, head], scale: f32,
+               dq: Out[io[sequence, token, head, dim]]):
+    """On Ascend, `mass` is complete only once both vector cores have finished."""
+    with vector("correct"):
+        dq = without_excess(rough, scale * (mass - delta), out)
 
 
 @kernel(tasks=(sequence, blocks(token), blocks(head)))
@@ -219,8 +218,8 @@ schedule(dq_dkv, ascend,
          block={head: auto(64), slot: auto(640)},
          tile={"gather": {slot: auto(32)}, "scores": {slot: auto(128)}, "weights": {slot: auto(128)},
                "keys": {dim: auto(256), slot: auto(128)}, "queries": {dim: auto(256), slot: auto(128)},
-               "scatter": {slot: 1}, "total": {slot: auto(128)}, "add": {head: auto(16)}},
-         buffers={z: ring(1), dp: ring(1), ds: ring(3, io), drows: ring(1), part: ring(1)},
+               "scatter": {slot: 1}, "add": {head: auto(16)}},
+         buffers={z: ring(1), dp: ring(1), drows: ring(1), part: ring(1)},
          lead={"gather": 2, "scores": 1, "weights": 1}, accumulators=2)
 schedule(forward, cuda, block={head: padded(64), slot: auto(64)}, two_powers=dim, detach=("scores", "softmax"),
          warps=per_thread(128), stages=2)
@@ -237,6 +236,7 @@ schedule(join_shares, ascend, block={head: auto(4)})
 schedule(join_shares, cuda, block={head: auto(2)}, stages=5)
 schedule(find_reach, ascend)
 schedule(find_reach, cuda, warps=1)
+schedule(correct_dq, ascend)
 schedule(row_dots, ascend)
 schedule(row_dots, cuda, block={head: auto(8)})
 schedule(sink_gradient, ascend, block={head: auto(64), token: auto(64)})
@@ -267,15 +267,16 @@ def npu_sparse_flash_mla(
 
 
 @fragment
-def all_gradients(out, lse, near_idx, far_idx, own):
+def all_gradients(out, lse, near_idx, far_idx, own, dq):
+    """`own` is `out` if that is known to be the forward's, and otherwise None."""
     delta = row_dots(out, dout)
     if ascend:
         dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = dq_dkv(
-            query, ori_kv, cmp_kv, near_idx, far_idx, reach, dout, lse, delta, softmax_scale, own, sinks)
+            query, ori_kv, cmp_kv, near_idx, far_idx, reach, dout, lse, delta, softmax_scale)
     else:
         ori_sums, cmp_sums, mass, ori_norm, cmp_norm = dkv_alone(
             query, ori_kv, cmp_kv, near_idx, far_idx, reach, dout, lse, delta, softmax_scale)
-        dq = dq_alone(query, ori_kv, cmp_kv, near_idx, far_idx, reach, dout, lse, delta, softmax_scale, own, sinks)
+        dq = dq_alone(query, ori_kv, cmp_kv, near_idx, far_idx, reach, dout, lse, delta, softmax_scale, own, mass)
     dori = rounded(ori_sums, io)
     dcmp = rounded(cmp_sums, io)
     if sinks:
@@ -284,7 +285,11 @@ def all_gradients(out, lse, near_idx, far_idx, own):
 
 @backward(npu_sparse_flash_mla)
 def gradients(dout: Grad[out]):
-    all_gradients(out, lse, None, cmp_sparse_indices, out)
+    if ascend:
+        all_gradients(out, lse, None, cmp_sparse_indices, out, rough)
+        dq = correct_dq(rough, out, mass, delta, softmax_scale)
+    else:
+        all_gradients(out, lse, None, cmp_sparse_indices, out, dq)
     return {query: dq, ori_kv: dori, cmp_kv: dcmp, sinks: dsinks}
 
 
@@ -308,7 +313,7 @@ def npu_sparse_flash_mla_grad(
     assert ori_kv or cmp_kv, "ori_kv: pass ori_kv, cmp_kv or both"
     reach = find_reach(seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, ori_topk_length, cmp_topk_length,
                        cmp_ratio, ori_mask_mode, cmp_mask_mode, ori_win_left, ori_win_right, layout)
-    all_gradients(attn_out, softmax_lse, ori_sparse_indices, cmp_sparse_indices, None)
+    all_gradients(attn_out, softmax_lse, ori_sparse_indices, cmp_sparse_indices, None, dq)
     return (dq, dori[sequence, near, 1, dim] if ori_kv else empty, dcmp[sequence, far, 1, dim] if cmp_kv else empty,
             dsinks if sinks else empty, ori_norm[sequence, token, 1, near_slot] if ori_sparse_indices else empty,
             cmp_norm[sequence, token, 1, far_slot] if cmp_sparse_indices else empty)
