@@ -153,6 +153,25 @@ def test_a_mistake_in_the_hard_inputs_is_named(tmp_path, hints, message):
         failures(centred(tmp_path, hints=hints), lambda *call: all_probes(*call)[-1:])
 
 
+def test_a_small_result_is_judged_over_several_draws_and_a_real_error_stays(tmp_path, monkeypatch):
+    subject = centred(tmp_path)
+    right, calls = subject.operator(subject.family.operators[0]), []
+
+    def off_by(share, times):
+        def function(x, w):
+            calls.append(0)
+            if len(calls) <= times:
+                w.register_hook(lambda gradient: gradient * (1 + share))
+            return right(x, w)
+
+        calls.clear()
+        monkeypatch.setattr(subject, "operator", lambda _: function)
+        return failures(subject, lambda *_: [Probe()])
+
+    assert not off_by(3e-3, times=1) and 1 < len(calls) < 16
+    assert "dw is off by" in off_by(3e-3, times=16)[0] and len(calls) == 16
+
+
 def test_a_gradient_that_is_left_out_fails(start, capsys):
     start(replaced(CENTRED, "{x: dx, w: dw}", "{x: dx}"), CENTRED_REFERENCE)
     assert main(["check", "--quick"]) == 1

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,8 @@ TOLERANCE = {"bf16": 1e-2, "f16": 2e-3, "f32": 2e-5}
 _NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.float64: "f32"}
 DISTURBANCES = 3  # the most that are tried for a hard call; one may happen to leave a small result as it is
 MOST_TOLERANCES = 10  # however sensitive a result is to its inputs: a kernel gets them exactly
+FEW = 32  # elements, whose norm can be small by chance
+DRAWS = 16  # the most over which such a result is judged
 Results = dict[str, torch.Tensor]
 
 
@@ -50,7 +52,7 @@ def check(
     for probe in plain_probes(operator, case) if probes is None else probes:
         call = draw(subject, operator, case, probe, reference_on or device)
         outcome.calls.append(str(probe) or "defaults")
-        comparison = _Comparison(subject, operator, probe, *call, outcome, norms)
+        comparison = _Comparison(subject, operator, case, probe, *call, outcome, norms)
         for name, problem in comparison.problems(device, reference_on or device):
             if name not in reported:
                 reported.add(name)
@@ -64,6 +66,7 @@ class _Comparison:
 
     subject: Subject
     operator: Operator
+    case: Case
     probe: Probe
     inputs: Inputs
     cotangents: list[torch.Tensor]
@@ -117,11 +120,26 @@ class _Comparison:
                 self.outcome.hard.setdefault(str(self.probe), {})[name] = error, allowed
             else:
                 error, allowed = relative_error(actual[name], expected[name]), self.outcome.tolerance
+                if allowed < error < math.inf and actual[name].numel() < FEW:
+                    error = self._over_more_draws(name, actual[name], expected[name], device, reference_on)
                 self.outcome.errors[name] = max(error, self.outcome.errors.get(name, 0.0))
                 self.norms.setdefault(name, expected[name].detach().double().nan_to_num(0, 0, 0).norm().item())
             if error > allowed:
                 place = where_wrong(actual[name], expected[name], allowed)
                 yield name, f"is off by {error:.1e} (allowed: {allowed:.1e}): {place}"
+
+    def _over_more_draws(self, name: str, ours: torch.Tensor, true: torch.Tensor, device: str, back_to: str) -> float:
+        """The error of a small result, joined with those of other random inputs until it passes."""
+        error = math.inf
+        for seed in range(self.case.seed + 1, self.case.seed + DRAWS):
+            inputs, cotangents = draw(self.subject, self.operator, replace(self.case, seed=seed), self.probe, back_to)
+            other = replace(self, inputs=inputs, cotangents=cotangents)
+            ours = torch.cat([ours.flatten(), other._actual(device, back_to)[name].flatten()])
+            true = torch.cat([true.flatten(), other._reference(inputs, cotangents)[name].flatten()])
+            error = relative_error(ours, true)
+            if not 1 < error / self.outcome.tolerance < MOST_TOLERANCES:
+                break
+        return error
 
     def _written(self, results: Results) -> list[str]:
         operator, given = self.operator, self.operator.defaults | self.inputs

@@ -799,7 +799,7 @@ def join_shares(
             share = tl.cast(step, tl.int64)
             tops_base = tops_ptr + ((token * batch_size + batch) * shares + share) * HEADS
             tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-            # merge (fragments/attention.py:62)
+            # merge (fragments/attention.py:61)
             peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
             keep = tl.exp(top - peak)
             totals_base = totals_ptr + ((token * batch_size + batch) * shares + share) * HEADS
@@ -1084,7 +1084,7 @@ def dq_dkv(
                 al.sync_block_set("vector", "cube", 2)  # ds, p ready
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 5)  # z, dp free
-            # keys (fragments/attention.py:47): cube
+            # keys (fragments/attention.py:46): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
@@ -1307,7 +1307,6 @@ def dq_dkv(
                         sink = tl.load(sink_ptr + head, mask=head_ok, other=0.0).to(tl.float32)
                         lse_base = lse_ptr + (token * batch_size + batch) * HEADS
                         lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
-                        excess = total - scale * delta * tl.exp(tl.minimum(sink, 1e30, tl.PropagateNan.ALL) - lse)
                         out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
                         out = tl.load(
                             out_base + head[:, None] * HEAD_DIM + dim[None, :],
@@ -1317,7 +1316,19 @@ def dq_dkv(
                         dq_base = dq_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
                         tl.store(
                             dq_base + head[:, None] * HEAD_DIM + dim[None, :],
-                            (acc_next - tl.where(tl.abs(excess) < float("inf"), excess, 0.0)[:, None] * out).to(IO),
+                            (
+                                acc_next
+                                - tl.where(
+                                    tl.abs(
+                                        total
+                                        - scale * delta * tl.exp(tl.minimum(sink, 1e30, tl.PropagateNan.ALL) - lse)
+                                    )
+                                    < float("inf"),
+                                    total - scale * delta * tl.exp(tl.minimum(sink, 1e30, tl.PropagateNan.ALL) - lse),
+                                    0.0,
+                                )[:, None]
+                                * out
+                            ).to(IO),
                             mask=head_ok[:, None] & dim_ok[None, :],
                         )
                 if step + 1 < steps:

@@ -295,7 +295,7 @@ def join_shares(
         share = tl.cast(step, tl.int64)
         tops_base = tops_ptr + ((token * batch_size + batch) * shares + share) * HEADS
         tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-        # merge (fragments/attention.py:62)
+        # merge (fragments/attention.py:61)
         peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
         keep = tl.exp2((top - peak) * LOG2E)
         totals_base = totals_ptr + ((token * batch_size + batch) * shares + share) * HEADS
@@ -446,7 +446,7 @@ def dkv_ds(
         dout = tl.load(
             dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
         )
-        # keys (fragments/attention.py:47)
+        # keys (fragments/attention.py:46)
         drows = tl.dot(p_io, dout, tl.dot(ds_io, q, input_precision="tf32x3"), input_precision="tf32x3")
         # scatter (spec.py:146)
         tl.atomic_add(
@@ -524,16 +524,24 @@ def dq_from_ds(
     sink = tl.load(sink_ptr + head, mask=head_ok, other=0.0).to(tl.float32)
     lse_base = lse_ptr + (token * batch_size + batch) * HEADS
     lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
-    # finish (spec.py:163)
-    excess = total - scale * delta * tl.exp2((tl.minimum(sink, 1e30, tl.PropagateNan.ALL) - lse) * LOG2E)
     out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
     out = tl.load(
         out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
     ).to(tl.float32)
     dq_base = dq_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
+    # finish (spec.py:163)
     tl.store(
         dq_base + head[:, None] * HEAD_DIM + dim[None, :],
-        (acc - tl.where(tl.abs(excess) < float("inf"), excess, 0.0)[:, None] * out).to(IO),
+        (
+            acc
+            - tl.where(
+                tl.abs(total - scale * delta * tl.exp2((tl.minimum(sink, 1e30, tl.PropagateNan.ALL) - lse) * LOG2E))
+                < float("inf"),
+                total - scale * delta * tl.exp2((tl.minimum(sink, 1e30, tl.PropagateNan.ALL) - lse) * LOG2E),
+                0.0,
+            )[:, None]
+            * out
+        ).to(IO),
         mask=head_ok[:, None] & dim_ok[None, :],
     )
 

@@ -291,13 +291,27 @@ def _npu_sparse_flash_mla_backward(
         dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dq_dkv(
             device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, dout, lse, delta, softmax_scale
         )
+        dquery = launch.correct_dq(device, problem, dq, out, mass, delta, softmax_scale)
     else:
         allow_atomics("npu_sparse_flash_mla_backward")
         ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dkv_alone(
             device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, dout, lse, delta, softmax_scale
         )
-        dq = launch.dq_alone(
-            device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, dout, lse, delta, softmax_scale
+        dquery = launch.dq_alone(
+            device,
+            problem,
+            query,
+            ori_kv,
+            cmp_kv,
+            None,
+            cmp_sparse_indices,
+            reach,
+            dout,
+            lse,
+            delta,
+            softmax_scale,
+            out,
+            mass,
         )
     dori = launch.to_io_sequence_near_dim(device, problem, ori_sums)
     dcmp = launch.to_io_sequence_far_dim(device, problem, cmp_sums)
@@ -305,12 +319,12 @@ def _npu_sparse_flash_mla_backward(
         allow_atomics("npu_sparse_flash_mla_backward")
         dsinks = launch.sink_gradient(device, problem, sinks, lse, mass)
     if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(device, dq, problem.tokens_packing, problem.tokens, problem.heads * problem.head_dim, 0.0)
+        _ragged.fill_tail(device, dquery, problem.tokens_packing, problem.tokens, problem.heads * problem.head_dim, 0.0)
     if problem.ori_keys_packing.has_tail:
         _ragged.fill_tail(device, dori, problem.ori_keys_packing, problem.ori_keys, problem.head_dim, 0.0)
     if problem.cmp_keys_packing.has_tail:
         _ragged.fill_tail(device, dcmp, problem.cmp_keys_packing, problem.cmp_keys, problem.head_dim, 0.0)
-    return (dq, dori, dcmp, dsinks)
+    return (dquery, dori, dcmp, dsinks)
 
 
 _npu_sparse_flash_mla = Operator(
@@ -677,6 +691,8 @@ def _npu_sparse_flash_mla_grad_forward(
             softmax_lse,
             delta,
             softmax_scale,
+            None,
+            mass,
         )
     dori = launch.to_io_sequence_near_dim(device, problem, ori_sums)
     dcmp = launch.to_io_sequence_far_dim(device, problem, cmp_sums)

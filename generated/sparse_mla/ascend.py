@@ -1334,7 +1334,7 @@ def dq_dkv(
                 al.sync_block_set("vector", "cube", 2)  # ds, p ready
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 5)  # z, dp free
-            # keys (fragments/attention.py:47): cube
+            # keys (fragments/attention.py:46): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -2839,7 +2839,7 @@ def join_shares(
                 share = tl.cast(step, tl.int64)
                 tops_base = tops_ptr + (token_at * shares + share) * HEADS
                 tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-                # merge (fragments/attention.py:62)
+                # merge (fragments/attention.py:61)
                 peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
                 keep = tl.exp(top - peak)
                 totals_base = totals_ptr + (token_at * shares + share) * HEADS
@@ -2994,6 +2994,65 @@ def find_reach(
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])
+def correct_dq(
+    rough_ptr,
+    out_ptr,
+    mass_ptr,
+    delta_ptr,
+    dq_ptr,
+    token_ends_ptr,
+    scale,
+    tasks,
+    batch_size,
+    tokens,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+):
+    """On Ascend, `mass` is complete only once both vector cores have finished."""
+    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    IO: tl.constexpr = rough_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_number = task // HEAD_BLOCKS
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+        token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+        head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_at = token_row * tokens + token_begin + token
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        if in_sequence(token_ends_ptr, token, token_length):
+            head = head_start + tl.arange(0, HEAD_BLOCK)
+            head_ok = inside(head, HEADS, HEAD_BLOCK)
+            dim = tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+            rough_base = rough_ptr + token_at * HEADS * HEAD_DIM
+            rough = tl.load(
+                rough_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+            ).to(tl.float32)
+            mass_base = mass_ptr + token_at * HEADS
+            mass = tl.load(mass_base + head, mask=head_ok, other=0.0)
+            delta_base = delta_ptr + token_at * HEADS
+            delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
+            out_base = out_ptr + token_at * HEADS * HEAD_DIM
+            out = tl.load(
+                out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+            ).to(tl.float32)
+            dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
+            # correct (spec.py:201)
+            tl.store(
+                dq_base + head[:, None] * HEAD_DIM + dim[None, :],
+                (
+                    rough
+                    - tl.where(tl.abs(scale * (mass - delta)) < float("inf"), scale * (mass - delta), 0.0)[:, None]
+                    * out
+                ).to(IO),
+                mask=head_ok[:, None] & dim_ok[None, :],
+            )
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])
 def row_dots(
     out_ptr,
     dout_ptr,
@@ -3082,7 +3141,7 @@ def sink_gradient(
                 mask=token_ok[:, None] & head_ok[None, :],
                 other=0.0,
             )
-            # add (spec.py:198)
+            # add (spec.py:208)
             tl.atomic_add(
                 dsinks_ptr + head,
                 -tl.sum(
@@ -3133,7 +3192,7 @@ def to_io_sequence_near_dim(
                 other=0.0,
             )
             y_base = y_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
-            # round (spec.py:268)
+            # round (spec.py:283)
             tl.store(
                 y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                 x.to(IO),
@@ -3175,7 +3234,7 @@ def to_io_sequence_far_dim(
                 other=0.0,
             )
             y_base = y_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
-            # round (spec.py:269)
+            # round (spec.py:284)
             tl.store(
                 y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                 x.to(IO),

@@ -375,7 +375,7 @@ def dkv_alone(
                     mask=head_ok[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                # keys (fragments/attention.py:47)
+                # keys (fragments/attention.py:46)
                 drows = tl.dot(p_io, dout, tl.dot(ds_io, q))
                 # scatter (spec.py:173)
                 tl.atomic_add(
@@ -398,6 +398,8 @@ def dq_alone(
     dout_ptr,
     lse_ptr,
     delta_ptr,
+    out_ptr,
+    mass_ptr,
     dq_ptr,
     token_ends_ptr,
     near_ends_ptr,
@@ -422,6 +424,7 @@ def dq_alone(
     HAS_CMP: tl.constexpr,
     HAS_NEAR_IDX: tl.constexpr,
     HAS_FAR_IDX: tl.constexpr,
+    HAS_OUT: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     SLOT_BLOCK: tl.constexpr,
@@ -552,20 +555,55 @@ def dq_alone(
                 ds_io = ds_.to(IO)
             else:
                 ds_io = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], IO)
-            # add (spec.py:189)
+            # add (spec.py:190)
             acc_next = tl.dot(tl.trans(ds_io), rows, acc)
             if DIM_REST > 0:
                 acc_next_rest = tl.dot(tl.trans(ds_io), rows_rest, acc_rest)
             acc = acc_next
             if DIM_REST > 0:
                 acc_rest = acc_next_rest
+        if HAS_OUT:
+            mass_base = mass_ptr + token_at * HEADS
+            mass = tl.load(mass_base + head, mask=head_ok, other=0.0)
+            out_base = out_ptr + token_at * HEADS * HEAD_DIM
+            out = tl.load(
+                out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
+            ).to(tl.float32)
+            chosen = (
+                acc
+                - tl.where(tl.abs(scale * (mass - delta)) < float("inf"), scale * (mass - delta), 0.0)[:, None] * out
+            )
+        else:
+            chosen = acc
         dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
-        # finish (spec.py:191)
-        tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], acc.to(IO), mask=head_ok[:, None] & dim_ok[None, :])
+        # finish (spec.py:192)
+        tl.store(
+            dq_base + head[:, None] * HEAD_DIM + dim[None, :], chosen.to(IO), mask=head_ok[:, None] & dim_ok[None, :]
+        )
         if DIM_REST > 0:
+            if HAS_OUT:
+                if DIM_REST > 0:
+                    mass_base_rest = mass_ptr + token_at * HEADS
+                    mass_rest = tl.load(mass_base_rest + head, mask=head_ok, other=0.0)
+                    out_base_rest = out_ptr + token_at * HEADS * HEAD_DIM
+                    out_rest = tl.load(
+                        out_base_rest + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                        mask=head_ok[:, None] & dim_ok_rest[None, :],
+                        other=0.0,
+                    ).to(tl.float32)
+                    chosen_rest = (
+                        acc_rest
+                        - tl.where(
+                            tl.abs(scale * (mass_rest - delta)) < float("inf"), scale * (mass_rest - delta), 0.0
+                        )[:, None]
+                        * out_rest
+                    )
+            else:
+                if DIM_REST > 0:
+                    chosen_rest = acc_rest
             tl.store(
                 dq_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-                acc_rest.to(IO),
+                chosen_rest.to(IO),
                 mask=head_ok[:, None] & dim_ok_rest[None, :],
             )
 
@@ -823,7 +861,7 @@ def join_shares(
             share = tl.cast(step, tl.int64)
             tops_base = tops_ptr + (token_at * shares + share) * HEADS
             tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-            # merge (fragments/attention.py:62)
+            # merge (fragments/attention.py:61)
             peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
             keep = tl.exp2((top - peak) * LOG2E)
             totals_base = totals_ptr + (token_at * shares + share) * HEADS
@@ -1059,7 +1097,7 @@ def sink_gradient(
             mask=token_ok[:, None] & head_ok[None, :],
             other=0.0,
         )
-        # add (spec.py:198)
+        # add (spec.py:208)
         tl.atomic_add(
             dsinks_ptr + head,
             -tl.sum(
@@ -1112,7 +1150,7 @@ def to_io_sequence_near_dim(
             other=0.0,
         )
         y_base = y_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
-        # round (spec.py:268)
+        # round (spec.py:283)
         tl.store(
             y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
             x.to(IO),
@@ -1153,7 +1191,7 @@ def to_io_sequence_far_dim(
             other=0.0,
         )
         y_base = y_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
-        # round (spec.py:269)
+        # round (spec.py:284)
         tl.store(
             y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
             x.to(IO),

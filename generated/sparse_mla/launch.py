@@ -652,7 +652,9 @@ def dkv_alone(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, 
     return dori, dcmp, mass, near_norm, far_norm
 
 
-def dq_alone(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, reach, dout, lse, delta, scale):
+def dq_alone(
+    device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, reach, dout, lse, delta, scale, out, mass
+):
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
     ori = None if ori is None else ori.contiguous()
     cmp = None if cmp is None else cmp.contiguous()
@@ -662,6 +664,8 @@ def dq_alone(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, r
     dout = dense(dout, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
     lse = dense(lse, (problem.tokens_packing.rows, problem.tokens, problem.heads), 2)
     delta = delta.contiguous()
+    out = None if out is None else out.contiguous()
+    mass = mass.contiguous()
     dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
     size = rules.sizes(rules.dq_alone_cuda, problem, device, problem.heads, problem.head_dim)
     tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
@@ -678,6 +682,8 @@ def dq_alone(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, r
         dout,
         lse,
         delta,
+        out,
+        mass,
         dq,
         problem.tokens_packing.ends,
         problem.ori_keys_packing.ends,
@@ -702,12 +708,43 @@ def dq_alone(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, r
         HAS_CMP=cmp is not None,
         HAS_NEAR_IDX=near_idx is not None,
         HAS_FAR_IDX=far_idx is not None,
+        HAS_OUT=out is not None,
         DIM_BLOCK=size.dim_block,
         HEAD_BLOCK=size.head_block,
         SLOT_BLOCK=size.slot_block,
         num_warps=size.num_warps,
         num_stages=size.num_stages,
         enable_fp_fusion=True,
+    )
+    return dq
+
+
+def correct_dq(device: Device, problem: Problem, rough, out, mass, delta, scale):
+    rough = rough.contiguous()
+    out = out.contiguous()
+    mass = mass.contiguous()
+    delta = delta.contiguous()
+    dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
+    size = rules.sizes(rules.correct_dq_ascend, problem, device, problem.heads, problem.head_dim)
+    tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
+    device.launch(
+        ascend_kernels.correct_dq,
+        tasks,
+        min(tasks, device.cores * 2),
+        rough,
+        out,
+        mass,
+        delta,
+        dq,
+        problem.tokens_packing.ends,
+        scale,
+        tasks,
+        problem.batch_size,
+        problem.tokens,
+        HEADS=problem.heads,
+        HEAD_DIM=problem.head_dim,
+        DIM_BLOCK=size.dim_block,
+        HEAD_BLOCK=size.head_block,
     )
     return dq
 

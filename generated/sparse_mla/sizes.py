@@ -133,14 +133,14 @@ def dq_alone_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -
         64,
         16,
         (-8 * dim_block * itemsize**2 + shared_bytes - 16384) // (itemsize**2 * (dim_block + 8)),
-        (49152) // (dim_block + 32),
+        (24576) // (dim_block + 16),
     )
     slot_block = power_of_two(
         64,
         16,
         (-2 * dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768)
         // (itemsize**2 * (dim_block + head_block)),
-        (-dim_block * head_block + 49152) // (2 * head_block),
+        (-dim_block * head_block + 24576) // (head_block),
     )
     num_warps = warps(
         enough_warps(4, 8, 128, dim_block * head_block, dim_block * slot_block),
@@ -232,6 +232,12 @@ def find_reach_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
     num_warps = 1
     num_stages = 2
     return dict(num_warps=num_warps, num_stages=num_stages)
+
+
+def correct_dq_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(head_dim, 16)
+    head_block = block(heads, 1, (163840) // (3 * dim_block * itemsize + 10 * dim_block + 32))
+    return dict(dim_block=dim_block, head_block=head_block)
 
 
 def row_dots_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -328,6 +334,7 @@ TUNED = {
     find_reach_cuda: {
         (): (1, 1),
     },
+    correct_dq_ascend: {},
     row_dots_ascend: {
         (64, 512): (512, 16),
         (128, 512): (512, 16),

@@ -267,16 +267,19 @@ def npu_sparse_flash_mla(
 
 
 @fragment
-def all_gradients(out, lse, near_idx, far_idx, own, dq):
-    """`own` is `out` if that is known to be the forward's, and otherwise None."""
-    delta = row_dots(out, dout)
-    if ascend:
-        dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = dq_dkv(
-            query, ori_kv, cmp_kv, near_idx, far_idx, reach, dout, lse, delta, softmax_scale)
-    else:
-        ori_sums, cmp_sums, mass, ori_norm, cmp_norm = dkv_alone(
-            query, ori_kv, cmp_kv, near_idx, far_idx, reach, dout, lse, delta, softmax_scale)
-        dq = dq_alone(query, ori_kv, cmp_kv, near_idx, far_idx, reach, dout, lse, delta, softmax_scale, own, mass)
+def one_pass(lse, near_idx, far_idx):
+    dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = dq_dkv(
+        query, ori_kv, cmp_kv, near_idx, far_idx, reach, dout, lse, delta, softmax_scale)
+
+
+@fragment
+def keys_alone(lse, near_idx, far_idx):
+    ori_sums, cmp_sums, mass, ori_norm, cmp_norm = dkv_alone(
+        query, ori_kv, cmp_kv, near_idx, far_idx, reach, dout, lse, delta, softmax_scale)
+
+
+@fragment
+def finish_sums(lse):
     dori = rounded(ori_sums, io)
     dcmp = rounded(cmp_sums, io)
     if sinks:
@@ -285,12 +288,16 @@ def all_gradients(out, lse, near_idx, far_idx, own, dq):
 
 @backward(npu_sparse_flash_mla)
 def gradients(dout: Grad[out]):
+    delta = row_dots(out, dout)
     if ascend:
-        all_gradients(out, lse, None, cmp_sparse_indices, out, rough)
-        dq = correct_dq(rough, out, mass, delta, softmax_scale)
+        one_pass(lse, None, cmp_sparse_indices)
+        dquery = correct_dq(dq, out, mass, delta, softmax_scale)
     else:
-        all_gradients(out, lse, None, cmp_sparse_indices, out, dq)
-    return {query: dq, ori_kv: dori, cmp_kv: dcmp, sinks: dsinks}
+        keys_alone(lse, None, cmp_sparse_indices)
+        dquery = dq_alone(query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, dout, lse, delta, softmax_scale, out,
+                          mass)
+    finish_sums(lse)
+    return {query: dquery, ori_kv: dori, cmp_kv: dcmp, sinks: dsinks}
 
 
 @operator(differentiable=False)
@@ -313,7 +320,14 @@ def npu_sparse_flash_mla_grad(
     assert ori_kv or cmp_kv, "ori_kv: pass ori_kv, cmp_kv or both"
     reach = find_reach(seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, ori_topk_length, cmp_topk_length,
                        cmp_ratio, ori_mask_mode, cmp_mask_mode, ori_win_left, ori_win_right, layout)
-    all_gradients(attn_out, softmax_lse, ori_sparse_indices, cmp_sparse_indices, None, dq)
+    delta = row_dots(attn_out, dout)
+    if ascend:
+        one_pass(softmax_lse, ori_sparse_indices, cmp_sparse_indices)
+    else:
+        keys_alone(softmax_lse, ori_sparse_indices, cmp_sparse_indices)
+        dq = dq_alone(query, ori_kv, cmp_kv, ori_sparse_indices, cmp_sparse_indices, reach, dout, softmax_lse, delta,
+                      softmax_scale, None, mass)
+    finish_sums(softmax_lse)
     return (dq, dori[sequence, near, 1, dim] if ori_kv else empty, dcmp[sequence, far, 1, dim] if cmp_kv else empty,
             dsinks if sinks else empty, ori_norm[sequence, token, 1, near_slot] if ori_sparse_indices else empty,
             cmp_norm[sequence, token, 1, far_slot] if cmp_sparse_indices else empty)
