@@ -44,6 +44,12 @@ class Search:
             if move and cost < to_beat * GAIN:  # go on that way, and look at everything again afterwards
                 self._queue = deque(dict.fromkeys([move, *self._queue, *moves(self.plan)]))
 
+    def reject(self, problem: str) -> None:
+        """The chosen sizes have turned out not to work."""
+        chosen, self.problem = self.ranking()[0][1], problem
+        self.tried = [(math.inf if sizes == chosen else cost, sizes) for cost, sizes in self.tried]
+        self.cost, self.best = min(self.tried, key=lambda entry: entry[0])
+
     def ranking(self) -> list[tuple[float, Sizes]]:
         """The sizes that worked, the chosen ones first."""
         working = [(cost, sizes) for cost, sizes in self.tried if cost < math.inf]

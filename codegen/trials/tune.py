@@ -59,10 +59,7 @@ class _Tuner:
             starts = [*([old.sizes] if old else []), subject.rule_sizes(plan.kernel, target, variant, capacity)]
             searches.append(Search(plan, variant, starts, 1 if old and keep else trials))
         self.search(searches)
-        for search in searches:  # a kept choice that no longer works gives way to a fresh search
-            search.trials = search.trials if search.ranking() else trials
-        self.search(searches)
-        chosen = self.confirm(searches)
+        chosen = self.confirm(searches, trials)
         self.verify({search.plan.kernel.name: sizes for search, (_, sizes) in chosen.items()})
         for search, (cost, sizes) in chosen.items():
             self.source.tuning.record(
@@ -87,13 +84,15 @@ class _Tuner:
                 cost = f"{search.cost:,.0f} modelled cycles" if self.job.target == "ascend" else f"{search.cost:.3f} ms"
                 self.report(f"{search.plan.kernel.name}: {len(search.tried)} tried, best {cost}")
 
-    def confirm(self, searches: Sequence[Search]) -> dict[Search, tuple[float, Sizes]]:
+    def confirm(self, searches: Sequence[Search], trials: int) -> dict[Search, tuple[float, Sizes]]:
         """For each kernel, the best sizes that every back end accepts."""
-        rankings = {search: search.ranking() for search in searches}
         unsettled = list(searches)
         while unsettled:
+            for search in unsettled:  # a kept choice that no longer works gives way to a fresh search
+                search.trials = search.trials if search.ranking() else trials
+            self.search(unsettled)
             for search in unsettled:
-                if not rankings[search]:
+                if not search.ranking():
                     problem = f"no sizes work for the kernel `{search.plan.kernel.name}`: {search.problem}"
                     raise SpecError(self.job.variant.where, problem)
             if self.job.target == "cuda":
@@ -101,17 +100,16 @@ class _Tuner:
             self.report(f"compiling on back ends {', '.join(toolchain.BACKENDS)}")
             verdicts = {
                 search: self.pool.map(
-                    jobs.confirm, repeat(self.job_for(search, rankings[search][0][1])), toolchain.BACKENDS
+                    jobs.confirm, repeat(self.job_for(search, search.ranking()[0][1])), toolchain.BACKENDS
                 )
                 for search in unsettled
             }
             unsettled = []
             for search, problems in verdicts.items():
                 if problem := next(filter(None, problems), ""):
-                    search.problem = problem
-                    rankings[search].pop(0)
+                    search.reject(problem)
                     unsettled.append(search)
-        return {search: ranking[0] for search, ranking in rankings.items()}
+        return {search: search.ranking()[0] for search in searches}
 
     def verify(self, sizes: dict[str, Sizes]) -> None:
         job = replace(self.job, sizes=sizes)

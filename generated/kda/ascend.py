@@ -370,7 +370,13 @@ def prepare(
                                     small = tl.exp(tl.abs(z) * -1.0)
                                     g = (1.4426950408889634 * rate)[None, :] * (
                                         tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                                        + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+                                        + tl.minimum(
+                                            tl.maximum(
+                                                tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL
+                                            ),
+                                            small,
+                                            tl.PropagateNan.ALL,
+                                        )
                                     )
                                 g_ = tl.where(
                                     (
@@ -1192,7 +1198,13 @@ def weigh(
                                     small = tl.exp(tl.abs(z) * -1.0)
                                     g = (1.4426950408889634 * rate)[None, :] * (
                                         tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                                        + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+                                        + tl.minimum(
+                                            tl.maximum(
+                                                tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL
+                                            ),
+                                            small,
+                                            tl.PropagateNan.ALL,
+                                        )
                                     )
                                 g_ = tl.where(
                                     (
@@ -3258,7 +3270,13 @@ def key_gradients(
                                     small = tl.exp(tl.abs(z) * -1.0)
                                     g = (1.4426950408889634 * rate)[None, :] * (
                                         tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                                        + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+                                        + tl.minimum(
+                                            tl.maximum(
+                                                tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL
+                                            ),
+                                            small,
+                                            tl.PropagateNan.ALL,
+                                        )
                                     )
                                 g_ = tl.where(
                                     (
@@ -4012,7 +4030,13 @@ def key_gradients(
                                     small_ = tl.exp(tl.abs(z) * -1.0)
                                     lost = (-rate)[None, :] * (
                                         tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                                        + tl.where(small_ < 0.002, small_ * (1.0 - 0.5 * small_), tl.log(1.0 + small_))
+                                        + tl.minimum(
+                                            tl.maximum(
+                                                tl.log(1.0 + small_), small_ * (1.0 - 0.5 * small_), tl.PropagateNan.ALL
+                                            ),
+                                            small_,
+                                            tl.PropagateNan.ALL,
+                                        )
                                     ) < -150.0
                                     to_gate = tl.where(lost, 0.0, by_gate)
                                 dz = dg * to_gate
@@ -4028,8 +4052,14 @@ def key_gradients(
                                 else:
                                     by_rate = (-rate)[None, :] * (
                                         tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                                        + tl.where(
-                                            small__ < 0.002, small__ * (1.0 - 0.5 * small__), tl.log(1.0 + small__)
+                                        + tl.minimum(
+                                            tl.maximum(
+                                                tl.log(1.0 + small__),
+                                                small__ * (1.0 - 0.5 * small__),
+                                                tl.PropagateNan.ALL,
+                                            ),
+                                            small__,
+                                            tl.PropagateNan.ALL,
                                         )
                                     )
                                 if HAS_LOWER_BOUND:

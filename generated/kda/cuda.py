@@ -315,7 +315,11 @@ def prepare(
                 * rate
                 * (
                     tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                    + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+                    + tl.minimum(
+                        tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
+                        small,
+                        tl.PropagateNan.ALL,
+                    )
                 )
             )
         g_ = tl.where(
@@ -578,7 +582,11 @@ def prepare_wide(
                     * rate
                     * (
                         tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                        + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+                        + tl.minimum(
+                            tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
+                            small,
+                            tl.PropagateNan.ALL,
+                        )
                     )
                 )
             decay = tl.where(
@@ -897,7 +905,11 @@ def weigh(
                     * rate
                     * (
                         tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                        + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+                        + tl.minimum(
+                            tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
+                            small,
+                            tl.PropagateNan.ALL,
+                        )
                     )
                 )
             g_ = tl.where(
@@ -1763,7 +1775,11 @@ def key_gradients(
                     * rate
                     * (
                         tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                        + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+                        + tl.minimum(
+                            tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
+                            small,
+                            tl.PropagateNan.ALL,
+                        )
                     )
                 )
             # gates (spec.py:262)
@@ -1879,7 +1895,11 @@ def key_gradients(
                 * rate
                 * (
                     tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                    + tl.where(small < 0.002, small * (1.0 - 0.5 * small), tl.log(1.0 + small))
+                    + tl.minimum(
+                        tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
+                        small,
+                        tl.PropagateNan.ALL,
+                    )
                 )
             )
         # gates (spec.py:262)
@@ -1984,7 +2004,11 @@ def key_gradients(
                 -rate_
                 * (
                     tl.maximum(z_, 0.0, tl.PropagateNan.ALL)
-                    + tl.where(small__ < 0.002, small__ * (1.0 - 0.5 * small__), tl.log(1.0 + small__))
+                    + tl.minimum(
+                        tl.maximum(tl.log(1.0 + small__), small__ * (1.0 - 0.5 * small__), tl.PropagateNan.ALL),
+                        small__,
+                        tl.PropagateNan.ALL,
+                    )
                 )
                 < -150.0
             )
@@ -2004,7 +2028,11 @@ def key_gradients(
         else:
             by_rate = -rate_ * (
                 tl.maximum(z_, 0.0, tl.PropagateNan.ALL)
-                + tl.where(small___ < 0.002, small___ * (1.0 - 0.5 * small___), tl.log(1.0 + small___))
+                + tl.minimum(
+                    tl.maximum(tl.log(1.0 + small___), small___ * (1.0 - 0.5 * small___), tl.PropagateNan.ALL),
+                    small___,
+                    tl.PropagateNan.ALL,
+                )
             )
         if HAS_LOWER_BOUND:
             to_rate = by_rate

@@ -75,9 +75,9 @@ def strength_gradients(logits: Betas, slopes: Rows, dlogits: Out[Betas]):
 
 @fragment
 def softplus(z):
-    """A series where adding 1 would lose the small term, which a high rate makes count."""
+    """Adding 1 can lose the small term, which a high rate makes count. Its series bounds it."""
     small = exp(-abs(z))
-    return maximum(z, 0.0) + where(small < 0.002, small * (1 - 0.5 * small), log(1 + small))
+    return maximum(z, 0.0) + clamp(log(1 + small), small * (1 - 0.5 * small), small)
 
 
 @fragment
