@@ -11,11 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from helpers import replaced
+from helpers import ROOT, replaced
 
 from cubeloom.codegen.cli import main
 from cubeloom.codegen.errors import CubeloomError
 from cubeloom.codegen.pool import descendants
+from cubeloom.codegen.project import read_source
+from cubeloom.codegen.trials.search import Search
 from cubeloom.codegen.tuning import read_tuning
 
 SPEC = """
@@ -239,3 +241,16 @@ def test_an_interrupted_run_leaves_no_process_and_the_next_goes_on(generated, mo
     done = subprocess.run(arguments, capture_output=True, text=True)
     assert done.returncode == 0 and "columns=32" in done.stderr and "columns=16" not in done.stderr
     assert len(read_tuning(Path("specs/line/tuning.json")).variants) == 2 and main(["gen", "--check"]) == 0
+
+
+def test_a_kept_size_that_a_back_end_rejects_gives_way_to_a_search():
+    source = read_source(ROOT / "specs/attnres")
+    variant, plan = source.family.variants[0], source.plans_for("ascend")[0]
+    kept = source.tuning.choice(variant, plan).sizes
+    search = Search(plan, variant, [kept], trials=1)
+    search.learn([1.0 for _ in search.propose()])
+    search.reject("UB overflows")
+    assert not search.ranking()
+    search.trials = 4
+    search.learn([2.0 for _ in search.propose()])
+    assert search.ranking() and kept not in [sizes for _, sizes in search.ranking()]

@@ -514,11 +514,21 @@ TUNED = {
         (512, 128, 512, 64): (512, 128, 64, 128, 32, 4, 3),
         (1024, 128, 512, 64): (512, 128, 64, 128, 64, 4, 3),
     },
-    dense_loss_ascend: {},
+    dense_loss_ascend: {
+        (64,): (64, 2048),
+    },
     dense_loss_cuda: {},
-    slot_loss_ascend: {},
+    slot_loss_ascend: {
+        (64, 2048): (2048, 64, 2048),
+        (64, 512): (512, 64, 512),
+        (64, 1024): (1024, 64, 1024),
+    },
     slot_loss_cuda: {},
-    slot_cross_entropy_ascend: {},
+    slot_cross_entropy_ascend: {
+        (64, 2048): (2048, 64, 2048),
+        (64, 512): (512, 64, 512),
+        (64, 1024): (1024, 64, 1024),
+    },
     slot_cross_entropy_cuda: {},
     dense_gradients_ascend: {
         (64, 128): (64, 128, 512, 256, 2, 128, 64, 32),

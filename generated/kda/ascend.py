@@ -277,7 +277,7 @@ def prepare(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gates (spec.py:154): vector cores, a task each
+            # gates (spec.py:153): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -429,7 +429,7 @@ def prepare(
                             tl.store(f_base + CHUNK_SIZE + row, left)
                             tl.store(f_base + 2 * CHUNK_SIZE + row, right)
                 al.sync_block_set("vector", "cube", 0)  # high, rest ready
-            # spans (spec.py:122): cube
+            # spans (spec.py:121): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # high, rest ready
@@ -472,7 +472,7 @@ def prepare(
                                         mask=dim_ok[None, :],
                                     )
                 al.sync_block_set("cube", "vector", 1)  # reach ready
-            # operands (spec.py:131): vector cores, a task each
+            # operands (spec.py:130): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # reach ready
@@ -555,7 +555,7 @@ def prepare(
                                         mask=dim_ok[None, :],
                                     )
                 al.sync_block_set("vector", "cube", 2)  # either_faded, k_faded ready
-            # products (spec.py:133): cube
+            # products (spec.py:132): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 2)  # either_faded, k_faded ready
@@ -605,7 +605,7 @@ def prepare(
                                     parted,
                                 )
                 al.sync_block_set("cube", "vector", 3)  # parted ready
-            # triangle (spec.py:159): vector cores, a task each
+            # triangle (spec.py:158): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 3)  # parted ready
@@ -1098,7 +1098,7 @@ def weigh(
     for tick in range(steps):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gates (spec.py:189): vector cores, a task each
+            # gates (spec.py:188): vector cores, a task each
             step = tick
             if step < steps:
                 if step >= 2:
@@ -1246,7 +1246,7 @@ def weigh(
                                 )
                                 tl.store(lasting_base + dim, tl.exp2(tl.sum(g_, axis=0)), mask=dim_ok)
                 al.sync_block_set("vector", "cube", 0)  # erasing, weighed ready
-            # mix (spec.py:194): cube
+            # mix (spec.py:193): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # erasing, weighed ready
@@ -2812,7 +2812,7 @@ def last_gates(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                # select (spec.py:235)
+                # select (spec.py:234)
                 tl.store(
                     lasting_base + dim,
                     tl.exp2(
@@ -2997,7 +2997,7 @@ def value_gradients(
                                 dlower_base + row[:, None] * COL_BLOCK + col[None, :], dlower, mask=col_present[None, :]
                             )
                 al.sync_block_set("cube", "vector", 0)  # dscores, dlower ready
-            # triangles (spec.py:246): vector cores, a task each
+            # triangles (spec.py:245): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 0)  # dscores, dlower ready
@@ -3205,7 +3205,7 @@ def key_gradients(
     for tick in range(steps + 3):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gates (spec.py:262): vector cores, a task each
+            # gates (spec.py:261): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -3310,7 +3310,7 @@ def key_gradients(
                                     g_base + row[:, None] * DIM_BLOCK + dim_local[None, :], g_, mask=dim_ok[None, :]
                                 )
                 al.sync_block_set("vector", "cube", 0)  # high, rest ready
-            # spans (spec.py:122): cube
+            # spans (spec.py:121): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # high, rest ready
@@ -3359,7 +3359,7 @@ def key_gradients(
                                         mask=dim_ok[None, :],
                                     )
                 al.sync_block_set("cube", "vector", 1)  # reach ready
-            # operands (spec.py:265): vector cores, a task each
+            # operands (spec.py:264): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # reach ready
@@ -3493,7 +3493,7 @@ def key_gradients(
                                     kk_parted.to(IO),
                                 )
                 al.sync_block_set("vector", "cube", 2)  # either_faded, qk_parted, k_faded, kk_parted ready
-            # levels (spec.py:268): cube
+            # levels (spec.py:267): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 2)  # either_faded, qk_parted, k_faded, kk_parted ready
@@ -3662,7 +3662,7 @@ def key_gradients(
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
                 al.sync_block_set("cube", "vector", 3)  # reading, writing, erasing ready
-            # kept (spec.py:271): vector cores, a task each
+            # kept (spec.py:270): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 for member in range(core, 2, VECTOR_CORES):
@@ -3710,7 +3710,7 @@ def key_gradients(
                                     sum_vdim = sum_vdim + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
                                 kept = lasting * sum_vdim
                                 tl.store(kept_base + dim_local, kept, mask=dim_ok)
-            # rows (spec.py:273): vector cores, a task each
+            # rows (spec.py:272): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 3)  # reading, writing, erasing ready
@@ -3896,7 +3896,7 @@ def key_gradients(
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
                 al.sync_block_set("vector", "cube", 4)  # dreach ready
-            # borders (spec.py:283): cube
+            # borders (spec.py:282): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 4)  # dreach ready
@@ -3940,7 +3940,7 @@ def key_gradients(
                                     mask=dim_ok[None, :],
                                 )
                 al.sync_block_set("cube", "vector", 5)  # by_pairs ready
-            # logits (spec.py:285): vector cores, a task each
+            # logits (spec.py:284): vector cores, a task each
             step = tick - 3
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 5)  # by_pairs ready
@@ -3975,10 +3975,10 @@ def key_gradients(
                                 + group * gate_group_stride
                             )
                             dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
-                            a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                            a_log = tl.load(a_log_base)
                             dgate_base = dgate_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
                             dbias_base = dbias_ptr + (head * group_size + group) * KEY_DIM
+                            a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+                            a_log_ = tl.load(a_log_base_)
                             drate_base = drate_ptr + (head * group_size + group) * KEY_DIM
                             for dim_tile in range(0, DIM_BLOCK, LOGITS_DIM):
                                 dim_local = dim_tile + tl.arange(0, LOGITS_DIM)
@@ -4016,57 +4016,59 @@ def key_gradients(
                                 ).to(tl.float32)
                                 dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
                                 z = gate + dt_bias[None, :]
-                                rate = tl.exp(
-                                    tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0, tl.PropagateNan.ALL)
-                                )
-                                small = tl.exp((-rate)[None, :] * tl.abs(z))
                                 if HAS_LOWER_BOUND:
+                                    a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+                                    a_log = tl.load(a_log_base)
+                                    rate = tl.exp(
+                                        tl.minimum(
+                                            tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0, tl.PropagateNan.ALL
+                                        )
+                                    )
+                                    small = tl.exp((-rate)[None, :] * tl.abs(z))
                                     by_gate = lower_bound * (rate[None, :] * small) / ((1.0 + small) * (1.0 + small))
                                 else:
-                                    by_gate = (-rate)[None, :] * tl.sigmoid(z)
-                                if HAS_LOWER_BOUND:
-                                    to_gate = by_gate
-                                else:
-                                    small_ = tl.exp(tl.abs(z) * -1.0)
-                                    lost = (-rate)[None, :] * (
-                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                                        + tl.minimum(
-                                            tl.maximum(
-                                                tl.log(1.0 + small_), small_ * (1.0 - 0.5 * small_), tl.PropagateNan.ALL
-                                            ),
-                                            small_,
-                                            tl.PropagateNan.ALL,
+                                    a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+                                    a_log = tl.load(a_log_base)
+                                    rate = tl.exp(
+                                        tl.minimum(
+                                            tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0, tl.PropagateNan.ALL
                                         )
-                                    ) < -150.0
-                                    to_gate = tl.where(lost, 0.0, by_gate)
-                                dz = dg * to_gate
+                                    )
+                                    small = tl.exp(tl.abs(z) * -1.0)
+                                    soft = tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.minimum(
+                                        tl.maximum(
+                                            tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL
+                                        ),
+                                        small,
+                                        tl.PropagateNan.ALL,
+                                    )
+                                    pull = tl.where((-rate)[None, :] * soft < -150.0, 0.0, (-rate)[None, :])
+                                    by_gate = pull * tl.sigmoid(z)
+                                dz = dg * by_gate
                                 tl.store(
                                     dgate_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                                     dz.to(GATE_TYPE),
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
                                 tl.atomic_add(dbias_base + dim, tl.sum(dz, axis=0) * ATOMIC_SHARE, mask=dim_ok)
-                                small__ = tl.exp(tl.abs(z) * -1.0)
-                                if HAS_LOWER_BOUND:
-                                    by_rate = by_gate * z
-                                else:
-                                    by_rate = (-rate)[None, :] * (
-                                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                                        + tl.minimum(
-                                            tl.maximum(
-                                                tl.log(1.0 + small__),
-                                                small__ * (1.0 - 0.5 * small__),
-                                                tl.PropagateNan.ALL,
-                                            ),
-                                            small__,
-                                            tl.PropagateNan.ALL,
-                                        )
+                                small_ = tl.exp(tl.abs(z) * -1.0)
+                                soft_ = tl.maximum(z, 0.0, tl.PropagateNan.ALL) + tl.minimum(
+                                    tl.maximum(
+                                        tl.log(1.0 + small_), small_ * (1.0 - 0.5 * small_), tl.PropagateNan.ALL
+                                    ),
+                                    small_,
+                                    tl.PropagateNan.ALL,
+                                )
+                                rate_ = tl.exp(
+                                    tl.minimum(
+                                        tl.where(dim.to(tl.float32) >= 0, a_log_, 0.0), 80.0, tl.PropagateNan.ALL
                                     )
+                                )
+                                pull_ = tl.where((-rate_)[None, :] * soft_ < -150.0, 0.0, (-rate_)[None, :])
                                 if HAS_LOWER_BOUND:
-                                    to_rate = by_rate
+                                    to_rate = by_gate * z
                                 else:
-                                    lost_ = by_rate < -150.0
-                                    to_rate = tl.where(lost_, 0.0, by_rate)
+                                    to_rate = pull_ * soft_
                                 tl.atomic_add(
                                     drate_base + dim, tl.sum(dg * to_rate, axis=0) * ATOMIC_SHARE, mask=dim_ok
                                 )
@@ -4114,7 +4116,7 @@ def normalise(
                 mask=token_ok[:, None] & dim_ok[None, :],
                 other=0.0,
             ).to(tl.float32)
-            # norm (spec.py:296)
+            # norm (spec.py:295)
             shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
             y_base = (
                 y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
@@ -4202,7 +4204,7 @@ def add_group(
                         mask=row_present[:, None] & dim_ok[None, :],
                         other=0.0,
                     ).to(tl.float32)
-                    # add (spec.py:306)
+                    # add (spec.py:305)
                     summed_next = summed + each_head
                     summed_all = (
                         al.insert_slice(
@@ -4237,7 +4239,7 @@ def add_group(
                 if HAS_R:
                     r_base = r_ptr + token_at * heads + head
                     r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
-                    # finish (spec.py:308)
+                    # finish (spec.py:307)
                     sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
                     sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
                     sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
@@ -4262,7 +4264,7 @@ def add_group(
                         sum_dim__ = sum_dim__ + tl.sum(x_ * x_, axis=1)
                     chosen = r[:, None] * (summed - x * sum_dim[:, None])
                 else:
-                    # finish (spec.py:308)
+                    # finish (spec.py:307)
                     sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
                     sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
                     sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
@@ -4286,7 +4288,7 @@ def add_group(
                         sum_dim_ = sum_dim_ + tl.sum(tl.where(dim_real_[None, :], summed_ * x_, 0.0), axis=1)
                         sum_dim__ = sum_dim__ + tl.sum(x_ * x_, axis=1)
                     chosen = summed - x * (sum_dim_ / (sum_dim__ + 1e-06))[:, None]
-                # finish (spec.py:308)
+                # finish (spec.py:307)
                 tl.store(
                     dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
                     chosen.to(IO),
@@ -4319,5 +4321,5 @@ def add_channels(
             other=0.0,
         )
         da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
-        # add (spec.py:314)
+        # add (spec.py:313)
         tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)

@@ -92,11 +92,10 @@ def decay_slopes(gate, a_log, dt_bias, lower_bound):
     """The derivatives of the natural log of the decay, by the gate and by a_log."""
     z, rate = gate + dt_bias, exp(minimum(a_log, STEEPEST))
     small = exp(-rate * abs(z))
-    by_gate = lower_bound * (rate * small) / ((1 + small) * (1 + small)) if lower_bound else -rate * sigmoid(z)
-    by_rate = by_gate * z if lower_bound else -rate * softplus(z)
-    lost = by_rate < FORGOTTEN  # the slope could overflow, and its factor is 0
-    return (by_gate if lower_bound else where(lost, 0.0, by_gate),
-            by_rate if lower_bound else where(lost, 0.0, by_rate))
+    soft = softplus(z)
+    pull = where(-rate * soft < FORGOTTEN, 0.0, -rate)  # or the slope could overflow
+    by_gate = lower_bound * (rate * small) / ((1 + small) * (1 + small)) if lower_bound else pull * sigmoid(z)
+    return by_gate, by_gate * z if lower_bound else pull * soft
 
 
 @fragment
