@@ -37,7 +37,7 @@ def halvings(
         level = tl.cast(task, tl.int64)
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        # tables (spec.py:55)
+        # tables (spec.py:54)
         half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp2(tl.cast(level, tl.float32)) + 0.5))
         other = half
         past = half - 2.0 * tl.floor(half / 2.0)
@@ -109,7 +109,7 @@ def strengths(
                 other=0.0,
             ).to(tl.float32)
             beta_base = beta_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
-            # sigmoid (spec.py:66)
+            # sigmoid (spec.py:65)
             tl.store(
                 beta_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
                 tl.trans(tl.sigmoid(logits)),
@@ -177,7 +177,7 @@ def strength_gradients(
                 other=0.0,
             ).to(tl.float32)
             dlogits_base = dlogits_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-            # sigmoid (spec.py:72)
+            # sigmoid (spec.py:71)
             tl.store(
                 dlogits_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
                 tl.trans(slopes * tl.trans(tl.sigmoid(-logits))).to(BETA_TYPE),
@@ -277,7 +277,7 @@ def prepare(
     for tick in range(steps + 2):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gates (spec.py:153): vector cores, a task each
+            # gates (spec.py:152): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -429,7 +429,7 @@ def prepare(
                             tl.store(f_base + CHUNK_SIZE + row, left)
                             tl.store(f_base + 2 * CHUNK_SIZE + row, right)
                 al.sync_block_set("vector", "cube", 0)  # high, rest ready
-            # spans (spec.py:121): cube
+            # spans (spec.py:120): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # high, rest ready
@@ -472,7 +472,7 @@ def prepare(
                                         mask=dim_ok[None, :],
                                     )
                 al.sync_block_set("cube", "vector", 1)  # reach ready
-            # operands (spec.py:130): vector cores, a task each
+            # operands (spec.py:129): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # reach ready
@@ -555,7 +555,7 @@ def prepare(
                                         mask=dim_ok[None, :],
                                     )
                 al.sync_block_set("vector", "cube", 2)  # either_faded, k_faded ready
-            # products (spec.py:132): cube
+            # products (spec.py:131): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 2)  # either_faded, k_faded ready
@@ -605,7 +605,7 @@ def prepare(
                                     parted,
                                 )
                 al.sync_block_set("cube", "vector", 3)  # parted ready
-            # triangle (spec.py:158): vector cores, a task each
+            # triangle (spec.py:157): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 3)  # parted ready
@@ -1098,7 +1098,7 @@ def weigh(
     for tick in range(steps):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gates (spec.py:188): vector cores, a task each
+            # gates (spec.py:187): vector cores, a task each
             step = tick
             if step < steps:
                 if step >= 2:
@@ -1246,7 +1246,7 @@ def weigh(
                                 )
                                 tl.store(lasting_base + dim, tl.exp2(tl.sum(g_, axis=0)), mask=dim_ok)
                 al.sync_block_set("vector", "cube", 0)  # erasing, weighed ready
-            # mix (spec.py:193): cube
+            # mix (spec.py:192): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # erasing, weighed ready
@@ -2812,7 +2812,7 @@ def last_gates(
                     mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0,
                 )
-                # select (spec.py:234)
+                # select (spec.py:233)
                 tl.store(
                     lasting_base + dim,
                     tl.exp2(
@@ -2997,7 +2997,7 @@ def value_gradients(
                                 dlower_base + row[:, None] * COL_BLOCK + col[None, :], dlower, mask=col_present[None, :]
                             )
                 al.sync_block_set("cube", "vector", 0)  # dscores, dlower ready
-            # triangles (spec.py:245): vector cores, a task each
+            # triangles (spec.py:244): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 0)  # dscores, dlower ready
@@ -3205,7 +3205,7 @@ def key_gradients(
     for tick in range(steps + 3):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
-            # gates (spec.py:261): vector cores, a task each
+            # gates (spec.py:260): vector cores, a task each
             step = tick
             if step < steps:
                 for member in range(core, 2, VECTOR_CORES):
@@ -3310,7 +3310,7 @@ def key_gradients(
                                     g_base + row[:, None] * DIM_BLOCK + dim_local[None, :], g_, mask=dim_ok[None, :]
                                 )
                 al.sync_block_set("vector", "cube", 0)  # high, rest ready
-            # spans (spec.py:121): cube
+            # spans (spec.py:120): cube
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # high, rest ready
@@ -3359,7 +3359,7 @@ def key_gradients(
                                         mask=dim_ok[None, :],
                                     )
                 al.sync_block_set("cube", "vector", 1)  # reach ready
-            # operands (spec.py:264): vector cores, a task each
+            # operands (spec.py:263): vector cores, a task each
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # reach ready
@@ -3493,7 +3493,7 @@ def key_gradients(
                                     kk_parted.to(IO),
                                 )
                 al.sync_block_set("vector", "cube", 2)  # either_faded, qk_parted, k_faded, kk_parted ready
-            # levels (spec.py:267): cube
+            # levels (spec.py:266): cube
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 2)  # either_faded, qk_parted, k_faded, kk_parted ready
@@ -3662,7 +3662,7 @@ def key_gradients(
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
                 al.sync_block_set("cube", "vector", 3)  # reading, writing, erasing ready
-            # kept (spec.py:270): vector cores, a task each
+            # kept (spec.py:269): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 for member in range(core, 2, VECTOR_CORES):
@@ -3710,7 +3710,7 @@ def key_gradients(
                                     sum_vdim = sum_vdim + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
                                 kept = lasting * sum_vdim
                                 tl.store(kept_base + dim_local, kept, mask=dim_ok)
-            # rows (spec.py:272): vector cores, a task each
+            # rows (spec.py:271): vector cores, a task each
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 3)  # reading, writing, erasing ready
@@ -3855,30 +3855,7 @@ def key_gradients(
                                 written = writing * (f_right[:, None] * until)
                                 kept = tl.load(kept_base + dim_local, mask=dim_ok, other=0.0)
                                 by_state = (
-                                    onward
-                                    + tl.cumsum(
-                                        shifted(
-                                            tl.where(
-                                                (
-                                                    row.to(tl.float32)
-                                                    < tl.cast(
-                                                        tl.minimum(
-                                                            tl.cast(token_length, tl.int64)
-                                                            - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                                                            tl.cast(CHUNK_SIZE, tl.int64),
-                                                        )
-                                                        - 1,
-                                                        tl.float32,
-                                                    )
-                                                )[:, None],
-                                                k * written,
-                                                0.0,
-                                            ),
-                                            REVERSE=False,
-                                        ),
-                                        axis=0,
-                                    )
-                                    + kept[None, :]
+                                    onward + tl.cumsum(shifted(k * written, REVERSE=False), axis=0) + kept[None, :]
                                 )
                                 tl.store(
                                     by_state_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
@@ -3896,7 +3873,7 @@ def key_gradients(
                                     mask=row_present[:, None] & dim_ok[None, :],
                                 )
                 al.sync_block_set("vector", "cube", 4)  # dreach ready
-            # borders (spec.py:282): cube
+            # borders (spec.py:281): cube
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("vector", "cube", 4)  # dreach ready
@@ -3940,7 +3917,7 @@ def key_gradients(
                                     mask=dim_ok[None, :],
                                 )
                 al.sync_block_set("cube", "vector", 5)  # by_pairs ready
-            # logits (spec.py:284): vector cores, a task each
+            # logits (spec.py:283): vector cores, a task each
             step = tick - 3
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 5)  # by_pairs ready
@@ -4116,7 +4093,7 @@ def normalise(
                 mask=token_ok[:, None] & dim_ok[None, :],
                 other=0.0,
             ).to(tl.float32)
-            # norm (spec.py:295)
+            # norm (spec.py:294)
             shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
             y_base = (
                 y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
@@ -4204,7 +4181,7 @@ def add_group(
                         mask=row_present[:, None] & dim_ok[None, :],
                         other=0.0,
                     ).to(tl.float32)
-                    # add (spec.py:305)
+                    # add (spec.py:304)
                     summed_next = summed + each_head
                     summed_all = (
                         al.insert_slice(
@@ -4239,7 +4216,7 @@ def add_group(
                 if HAS_R:
                     r_base = r_ptr + token_at * heads + head
                     r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
-                    # finish (spec.py:307)
+                    # finish (spec.py:306)
                     sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
                     sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
                     sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
@@ -4264,7 +4241,7 @@ def add_group(
                         sum_dim__ = sum_dim__ + tl.sum(x_ * x_, axis=1)
                     chosen = r[:, None] * (summed - x * sum_dim[:, None])
                 else:
-                    # finish (spec.py:307)
+                    # finish (spec.py:306)
                     sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
                     sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
                     sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
@@ -4288,7 +4265,7 @@ def add_group(
                         sum_dim_ = sum_dim_ + tl.sum(tl.where(dim_real_[None, :], summed_ * x_, 0.0), axis=1)
                         sum_dim__ = sum_dim__ + tl.sum(x_ * x_, axis=1)
                     chosen = summed - x * (sum_dim_ / (sum_dim__ + 1e-06))[:, None]
-                # finish (spec.py:307)
+                # finish (spec.py:306)
                 tl.store(
                     dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
                     chosen.to(IO),
@@ -4321,5 +4298,5 @@ def add_channels(
             other=0.0,
         )
         da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
-        # add (spec.py:313)
+        # add (spec.py:312)
         tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)

@@ -35,7 +35,7 @@ def halvings(
     level = tl.cast(task, tl.int64)
     row = tl.arange(0, ROW_BLOCK)
     col = tl.arange(0, COL_BLOCK)
-    # tables (spec.py:55)
+    # tables (spec.py:54)
     half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp2(tl.cast(level, tl.float32)) + 0.5))
     other = half
     past = half - 2.0 * tl.floor(half / 2.0)
@@ -105,7 +105,7 @@ def strengths(
             other=0.0,
         ).to(tl.float32)
         beta_base = beta_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
-        # sigmoid (spec.py:66)
+        # sigmoid (spec.py:65)
         tl.store(
             beta_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
             tl.trans(tl.sigmoid(logits)),
@@ -173,7 +173,7 @@ def strength_gradients(
             other=0.0,
         ).to(tl.float32)
         dlogits_base = dlogits_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-        # sigmoid (spec.py:72)
+        # sigmoid (spec.py:71)
         tl.store(
             dlogits_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
             tl.trans(slopes * tl.trans(tl.sigmoid(-logits))).to(BETA_TYPE),
@@ -257,7 +257,7 @@ def prepare(
         beta_base = beta_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
         beta = tl.load(beta_base + row)
         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-        # gates (spec.py:153)
+        # gates (spec.py:152)
         tl.store(f_base + row, beta)
         row_present = row < chunk_filled
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
@@ -301,13 +301,13 @@ def prepare(
         if HAS_LOWER_BOUND:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:153)
+            # gates (spec.py:152)
             rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
             g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
         else:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:153)
+            # gates (spec.py:152)
             rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
             small = tl.exp2(-tl.abs(z) * LOG2E)
             g = (
@@ -342,7 +342,7 @@ def prepare(
         rest = g_ - high
         rest_io = rest.to(IO)
         alike = tl.sum(q.to(tl.float32) * k.to(tl.float32), axis=1)
-        # triangle (spec.py:158)
+        # triangle (spec.py:157)
         paired = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         for level_tile in tl.range(0, LEVELS, num_stages=STAGES):
             level = tl.cast(level_tile, tl.int64)
@@ -351,11 +351,11 @@ def prepare(
                 tl.float32
             )
             tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
-            # spans (spec.py:121)
+            # spans (spec.py:120)
             reach = tl.dot(
                 tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"), input_precision="tf32x3"
             )
-            # operands (spec.py:130)
+            # operands (spec.py:129)
             fade_io = tl.exp2(reach).to(IO)
             k_faded_io = k * fade_io
             k_faded_io_ = tl.where(dim_ok[None, :], k_faded_io, 0.0)
@@ -363,7 +363,7 @@ def prepare(
             later = tl.load(later_base + row)
             either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
             either_faded_io_ = tl.where(dim_ok[None, :], either_faded_io, 0.0)
-            # products (spec.py:132)
+            # products (spec.py:131)
             parted = tl.dot(k_faded_io_, tl.trans(either_faded_io_), input_precision="tf32x3")
             paired = paired + tables_pairs * parted
         both = right[:, None] * (
@@ -563,18 +563,18 @@ def prepare_wide(
                 other=0.0,
             ).to(tl.float32)
             dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-            # gates (spec.py:170)
+            # gates (spec.py:169)
             z = gate + dt_bias[None, :]
             if HAS_LOWER_BOUND:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:170)
+                # gates (spec.py:169)
                 rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
                 g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
             else:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:170)
+                # gates (spec.py:169)
                 rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
                 small = tl.exp2(-tl.abs(z) * LOG2E)
                 g = (
@@ -617,9 +617,9 @@ def prepare_wide(
             )
             kk_next = kk + tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1)
             alike_next = alike + tl.sum(q.to(tl.float32) * k.to(tl.float32), axis=1)
-            # pairs (spec.py:174)
+            # pairs (spec.py:173)
             sum_level = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-            # gates (spec.py:170)
+            # gates (spec.py:169)
             high = decay.to(IO).to(tl.float32)
             high_io = high.to(IO)
             rest = decay - high
@@ -631,14 +631,14 @@ def prepare_wide(
                     tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :]
                 ).to(tl.float32)
                 tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
-                # spans (spec.py:121)
+                # spans (spec.py:120)
                 reach = tl.dot(
                     tables_spans,
                     rest_io,
                     tl.dot(tables_spans, high_io, input_precision="tf32x3"),
                     input_precision="tf32x3",
                 )
-                # operands (spec.py:130)
+                # operands (spec.py:129)
                 fade_io = tl.exp2(reach).to(IO)
                 k_faded_io = k * fade_io
                 k_faded_io_ = tl.where(dim_ok[None, :], k_faded_io, 0.0)
@@ -646,16 +646,16 @@ def prepare_wide(
                 later = tl.load(later_base + row)
                 either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
                 either_faded_io_ = tl.where(dim_ok[None, :], either_faded_io, 0.0)
-                # products (spec.py:132)
+                # products (spec.py:131)
                 parted = tl.dot(k_faded_io_, tl.trans(either_faded_io_), input_precision="tf32x3")
                 sum_level = sum_level + tables_pairs * parted
-            # pairs (spec.py:174)
+            # pairs (spec.py:173)
             paired_next = paired + sum_level
             qq, kk, alike, paired = qq_next, kk_next, alike_next, paired_next
         beta_base = beta_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
         beta = tl.load(beta_base + row)
         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-        # triangle (spec.py:176)
+        # triangle (spec.py:175)
         tl.store(f_base + row, beta)
         if L2:
             chosen = tl.rsqrt(qq + 1e-06)
@@ -868,7 +868,7 @@ def weigh(
             A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :], mask=row_present[:, None], other=0.0
         ).to(tl.float32)
         f_beta = tl.load(f_base + row)
-        # gates (spec.py:188)
+        # gates (spec.py:187)
         weighed = A * f_beta[None, :]
         weighed_io = weighed.to(IO)
         w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
@@ -886,18 +886,18 @@ def weigh(
                 other=0.0,
             ).to(tl.float32)
             dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-            # gates (spec.py:188)
+            # gates (spec.py:187)
             z = gate + dt_bias[None, :]
             if HAS_LOWER_BOUND:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:188)
+                # gates (spec.py:187)
                 rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
                 g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
             else:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:188)
+                # gates (spec.py:187)
                 rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
                 small = tl.exp2(-tl.abs(z) * LOG2E)
                 g = (
@@ -947,7 +947,7 @@ def weigh(
             tl.store(lasting_base + dim, tl.exp2(tl.sum(g_, axis=0)), mask=dim_ok)
             erasing = k * (f_right[:, None] * since)
             erasing_io = erasing.to(IO)
-            # mix (spec.py:193)
+            # mix (spec.py:192)
             tl.store(
                 w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                 tl.dot(weighed_io, erasing_io, input_precision="tf32x3").to(IO),
@@ -969,7 +969,7 @@ def weigh(
                 mask=row_present[:, None] & vdim_ok[None, :],
                 other=0.0,
             )
-            # mix (spec.py:193)
+            # mix (spec.py:192)
             tl.store(
                 u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                 tl.dot(weighed_io, v, input_precision="tf32x3").to(IO),
@@ -992,7 +992,7 @@ def weigh(
                     mask=row_present[:, None] & vdim_ok[None, :],
                     other=0.0,
                 )
-                # mix (spec.py:193)
+                # mix (spec.py:192)
                 tl.store(
                     dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                     tl.dot(tl.trans(scores), do, input_precision="tf32x3").to(IO),
@@ -1152,7 +1152,7 @@ def scan(
         state = after
     if FINISH:
         end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-        # finish (spec.py:206)
+        # finish (spec.py:205)
         tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], state, mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
@@ -1244,7 +1244,7 @@ def scan_identity(
         )
         state = after
     end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * KEY_DIM
-    # finish (spec.py:216)
+    # finish (spec.py:215)
     tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])
 
 
@@ -1404,7 +1404,7 @@ def scan_back(
         )
         dstate = before
     dstart_base = dstart_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-    # finish (spec.py:227)
+    # finish (spec.py:226)
     tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate, mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
@@ -1461,7 +1461,7 @@ def last_gates(
             other=0.0,
         )
         lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
-        # select (spec.py:234)
+        # select (spec.py:233)
         tl.store(
             lasting_base + dim,
             tl.exp2(
@@ -1542,7 +1542,7 @@ def value_gradients(
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        # triangles (spec.py:245)
+        # triangles (spec.py:244)
         sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
         # pairs (fragments/delta.py:59)
         dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
@@ -1584,14 +1584,14 @@ def value_gradients(
             dscores = tl.dot(do, tl.trans(v_new), dscores, input_precision="tf32x3")
             x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
             dlower = tl.dot(x_io, tl.trans(v_new), dlower, input_precision="tf32x3")
-            # triangles (spec.py:245)
+            # triangles (spec.py:244)
             tl.store(
                 dv_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                 (f_beta[:, None] * x).to(IO),
                 mask=row_present[:, None] & vdim_ok[None, :],
             )
         slopes_base = slopes_ptr + (chunk_at * vhead_size + vhead) * CHUNK_SIZE
-        # triangles (spec.py:245)
+        # triangles (spec.py:244)
         tl.store(slopes_base + row, sum_vdim)
         f_left = tl.load(f_base + CHUNK_SIZE + row)
         f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
@@ -1708,10 +1708,10 @@ def key_gradients(
         col = tl.arange(0, COL_BLOCK)
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        # rows (spec.py:272)
+        # rows (spec.py:271)
         sum_level = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         sum_level_ = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        # borders (spec.py:282)
+        # borders (spec.py:281)
         by_pairs = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         row_present = row < chunk_filled
         gate_base = (
@@ -1728,7 +1728,7 @@ def key_gradients(
         ).to(tl.float32)
         dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
         dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-        # gates (spec.py:261)
+        # gates (spec.py:260)
         z = gate + dt_bias[None, :]
         dqk_base = dqk_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
         dqk = tl.load(
@@ -1761,13 +1761,13 @@ def key_gradients(
             if HAS_LOWER_BOUND:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:261)
+                # gates (spec.py:260)
                 rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
                 g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
             else:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:261)
+                # gates (spec.py:260)
                 rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
                 small = tl.exp2(-tl.abs(z) * LOG2E)
                 g = (
@@ -1782,7 +1782,7 @@ def key_gradients(
                         )
                     )
                 )
-            # gates (spec.py:261)
+            # gates (spec.py:260)
             g_ = tl.where(
                 (
                     row.to(tl.float32)
@@ -1802,11 +1802,11 @@ def key_gradients(
             high_io = high.to(IO)
             rest = g_ - high
             rest_io = rest.to(IO)
-            # spans (spec.py:121)
+            # spans (spec.py:120)
             reach = tl.dot(
                 tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"), input_precision="tf32x3"
             )
-            # operands (spec.py:264)
+            # operands (spec.py:263)
             fade = tl.exp2(reach).to(IO).to(tl.float32)
             later_base = later_ptr + level * CHUNK_SIZE
             later = tl.load(later_base + row)
@@ -1815,17 +1815,17 @@ def key_gradients(
             fade_io = tl.exp2(reach).to(IO)
             k_faded_io = k * fade_io
             either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
-            # levels (spec.py:267)
+            # levels (spec.py:266)
             by_qk = tl.dot(qk_parted_io, either_faded_io, input_precision="tf32x3")
-            # rows (spec.py:272)
+            # rows (spec.py:271)
             past = later[:, None] * by_qk
             dq_parted = fade * past
             sum_level = sum_level + dq_parted
-            # operands (spec.py:264)
+            # operands (spec.py:263)
             kk_parted_io = tables_pairs * dkk
-            # levels (spec.py:267)
+            # levels (spec.py:266)
             by_kk = tl.dot(kk_parted_io, k_faded_io, input_precision="tf32x3")
-            # rows (spec.py:272)
+            # rows (spec.py:271)
             dk_parted = fade * (by_kk + (by_qk - past))
             sum_level_ = sum_level_ + dk_parted
             dreach = q.to(tl.float32) * dq_parted + k.to(tl.float32) * dk_parted
@@ -1835,7 +1835,7 @@ def key_gradients(
         reading = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         writing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         erasing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        # kept (spec.py:270)
+        # kept (spec.py:269)
         sum_vdim = tl.zeros([DIM_BLOCK], tl.float32)
         do_base = (
             do_ptr
@@ -1881,13 +1881,13 @@ def key_gradients(
         if HAS_LOWER_BOUND:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:261)
+            # gates (spec.py:260)
             rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
             g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
         else:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:261)
+            # gates (spec.py:260)
             rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
             small = tl.exp2(-tl.abs(z) * LOG2E)
             g = (
@@ -1902,7 +1902,7 @@ def key_gradients(
                     )
                 )
             )
-        # gates (spec.py:261)
+        # gates (spec.py:260)
         g_ = tl.where(
             (
                 row.to(tl.float32)
@@ -1918,7 +1918,7 @@ def key_gradients(
             tl.maximum(g, -150.0, tl.PropagateNan.ALL),
             0.0,
         )
-        # rows (spec.py:272)
+        # rows (spec.py:271)
         since = tl.exp2(cumsum_by_product(g_, IO, 0, REVERSE=False, OWN=True))
         read = reading * (f_left[:, None] * since)
         own_base = own_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
@@ -1942,35 +1942,13 @@ def key_gradients(
         onward = cumsum_by_product(q.to(tl.float32) * read + k.to(tl.float32) * erased, IO, 0, REVERSE=True, OWN=True)
         lasting_base = lasting_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM
         lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
-        # kept (spec.py:270)
+        # kept (spec.py:269)
         kept = lasting * sum_vdim
-        # rows (spec.py:272)
+        # rows (spec.py:271)
         by_state = (
-            onward
-            + cumsum_by_product(
-                tl.where(
-                    (
-                        row.to(tl.float32)
-                        < tl.cast(
-                            tl.minimum(
-                                tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                                tl.cast(CHUNK_SIZE, tl.int64),
-                            )
-                            - 1,
-                            tl.float32,
-                        )
-                    )[:, None],
-                    k.to(tl.float32) * written,
-                    0.0,
-                ),
-                IO,
-                0,
-                REVERSE=False,
-                OWN=False,
-            )
-            + kept[None, :]
+            onward + cumsum_by_product(k.to(tl.float32) * written, IO, 0, REVERSE=False, OWN=False) + kept[None, :]
         )
-        # logits (spec.py:284)
+        # logits (spec.py:283)
         dg = tl.where(
             (
                 row.to(tl.float32)
@@ -1990,14 +1968,14 @@ def key_gradients(
         if HAS_LOWER_BOUND:
             a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log_ = tl.load(a_log_base_)
-            # logits (spec.py:284)
+            # logits (spec.py:283)
             rate_ = tl.exp2(tl.minimum(a_log_, 80.0, tl.PropagateNan.ALL) * LOG2E)
             small_ = tl.exp2(tl.abs(z_) * (-rate_ * LOG2E))
             by_gate = lower_bound * (rate_ * small_) / ((1.0 + small_) * (1.0 + small_))
         else:
             a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log_ = tl.load(a_log_base_)
-            # logits (spec.py:284)
+            # logits (spec.py:283)
             rate_ = tl.exp2(tl.minimum(a_log_, 80.0, tl.PropagateNan.ALL) * LOG2E)
             small_ = tl.exp2(-tl.abs(z_) * LOG2E)
             soft = tl.maximum(z_, 0.0, tl.PropagateNan.ALL) + tl.minimum(
@@ -2072,7 +2050,7 @@ def normalise(
             mask=token_ok[:, None] & dim_ok[None, :],
             other=0.0,
         ).to(tl.float32)
-        # norm (spec.py:295)
+        # norm (spec.py:294)
         shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
         y_base = y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
         tl.store(
@@ -2133,7 +2111,7 @@ def add_group(
                 mask=row_present[:, None] & dim_ok[None, :],
                 other=0.0,
             ).to(tl.float32)
-            # add (spec.py:305)
+            # add (spec.py:304)
             summed_next = summed + each_head
             summed = summed_next
         x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
@@ -2155,7 +2133,7 @@ def add_group(
                 ]
             )
         dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-        # finish (spec.py:307)
+        # finish (spec.py:306)
         tl.store(
             dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
             chosen.to(IO),
@@ -2187,5 +2165,5 @@ def add_channels(
         other=0.0,
     )
     da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
-    # add (spec.py:313)
+    # add (spec.py:312)
     tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)

@@ -215,7 +215,7 @@ def key_gradients_ascend(
     states_dim = tile(dim_block, 16, (-3 * itemsize * row_block * states_vdim + 262144) // (2 * itemsize * states_vdim))
     kept_vdim = tile(vdim_block, 16)
     kept_dim = tile(dim_block, 2, (65536) // (itemsize * kept_vdim + 5 * kept_vdim + 16))
-    rows_dim = tile(dim_block, 16, (65524 - 20 * row_block) // (4 * itemsize * row_block + 15 * row_block + 2))
+    rows_dim = tile(dim_block, 16, (65536 - 20 * row_block) // (4 * itemsize * row_block + 15 * row_block + 2))
     rows_level = tile(level_block, 1, 1)
     borders_dim = tile(dim_block, 16)
     borders_level = tile(level_block, 1, 1)

@@ -6,7 +6,6 @@ neither can pass 1, whatever the gate.
 """
 
 from fragments.delta import (
-    but_last,
     inverse_norm,
     inverse_root,
     last_row,
@@ -278,7 +277,7 @@ def key_gradients(q: Keys, k: Keys, gate: Logits, a_log: f32[vhead], dt_bias: Ch
         dq = sum(dq_parted, over=level) + read + own * k
         dk = sum(dk_parted, over=level) + written + erased + own * q
         onward = cumsum(q * read + k * erased, over=row, reverse=True, dtype=io)
-        by_state = onward + cumsum(but_last(k * written), over=row, exclusive=True, dtype=io) + kept
+        by_state = onward + cumsum(k * written, over=row, exclusive=True, dtype=io) + kept
     with cube("borders"):
         by_pairs = sum(mixed_back(tables.spans, dreach), over=level)
     with vector("logits"):
