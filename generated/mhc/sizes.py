@@ -365,9 +365,13 @@ TUNED = {
     coefficient_gradients_cuda: {
         (4,): (4, 4, 16, 1, 5),
     },
-    add_squares_ascend: {},
+    add_squares_ascend: {
+        (4,): (24, 96),
+    },
     add_squares_cuda: {},
-    split_lifted_ascend: {},
+    split_lifted_ascend: {
+        (4,): (24, 64),
+    },
     split_lifted_cuda: {},
     input_gradients_ascend: {
         (4, 4096): (32, 1024, 256, 64, 16, 128),

@@ -334,7 +334,10 @@ TUNED = {
     find_reach_cuda: {
         (): (1, 1),
     },
-    correct_dq_ascend: {},
+    correct_dq_ascend: {
+        (64, 512): (512, 16),
+        (128, 512): (512, 19),
+    },
     row_dots_ascend: {
         (64, 512): (512, 16),
         (128, 512): (512, 16),
