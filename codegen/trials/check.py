@@ -99,8 +99,8 @@ class _Comparison:
     def problems(self, device: str, reference_on: str) -> Iterator[tuple[str, str]]:
         """The name of each thing that is wrong, and the rest of a sentence about it."""
         operator = self.operator
-        for name, place in operator.omitted.items() if self.probe.every_gradient else ():
-            yield f"d{name}", f"is missing: return it at {place}, or write `{name}: None` there if it has none"
+        for name, end in operator.omitted.items() if self.probe.every_gradient else ():
+            yield f"d{name}", f"is missing: return it at {end}, or write `{name}: None` there if it has none"
         try:
             actual = self._actual(device, reference_on)
         except Fault as fault:
