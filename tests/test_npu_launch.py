@@ -87,6 +87,7 @@ def test_every_operator_compiles_and_launches(machine, name):
     assert not {plan.kernel.name for plan in source.plans_for("ascend")} - launched(report, "kernel")
 
 
+@pytest.mark.matrix
 def test_kernels_and_the_probe_come_from_the_compiler_in_use(machine):
     call = "sparse_attention", "sparse_flash_attention"
     machine.install("1.0.0", OVERFLOW_EVERY_OTHER_TIME)

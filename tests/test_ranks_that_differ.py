@@ -185,7 +185,9 @@ def out_of_step(place, function, call, skipping):
 @pytest.mark.parametrize(
     "skipping", [False, pytest.param(True, marks=pytest.mark.matrix)], ids=["reordered", "left out"]
 )
-@pytest.mark.parametrize("name", ["halo", "KDA P2P", "KDA Ulysses", pytest.param("GDN P2P", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize(
+    "name", ["halo", *(pytest.param(name, marks=pytest.mark.matrix) for name in ("KDA P2P", "KDA Ulysses", "GDN P2P"))]
+)
 def test_backwards_out_of_step(pool, name, skipping):
     layer = LAYERS[name]
     call = layer.call(15, 3)

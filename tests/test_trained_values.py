@@ -121,7 +121,7 @@ def test_the_indexer_in_f16_keeps_gradients_whose_terms_are_tiny(target):
 
 
 @one_back_end
-@pytest.mark.parametrize("family", NORMED)
+@pytest.mark.parametrize("family", ["GDN", pytest.param("KDA", marks=pytest.mark.matrix)])
 def test_bounds_may_be_lists_and_states_and_gates_of_any_float_type(family, target):
     operator, draw = NORMED[family]
     with operator.on(target, "f16") as device:
