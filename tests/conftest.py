@@ -12,6 +12,29 @@ from cubeloom.simulator import toolchain  # noqa: E402
 pytest.register_assert_rewrite("parallel_calls")
 
 
+# Each of these compiles kernels of its own for a minute or so. Their tests that need no compiler stay quick.
+LONG = (
+    "test_context_parallel.py",
+    "test_example.py",
+    "test_gated_delta_stages.py",
+    "test_layers.py",
+    "test_ranks_that_differ.py",
+    "test_state_summaries.py",
+    "test_training_chains.py",
+    "test_transformers_packed.py",
+    "test_a_fault_in_bounds_or_pages_is_found",
+    "test_an_interrupted_run_leaves_no_process_and_the_next_goes_on",
+    "test_the_tutorial",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.originalname in LONG or (item.path.name in LONG and item.get_closest_marker("toolchain")):
+            item.add_marker(pytest.mark.matrix)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("toolchain") and toolchain.missing() and (obstacle := toolchain.obstacle()):
         pytest.skip(obstacle)
