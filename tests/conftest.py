@@ -15,11 +15,14 @@ pytest.register_assert_rewrite("parallel_calls")
 # Each of these compiles kernels of its own for a minute or so. Their tests that need no compiler stay quick.
 LONG = (
     "test_context_parallel.py",
+    "test_decoding.py",
     "test_example.py",
+    "test_example_specs.py",
     "test_gated_delta_stages.py",
     "test_layers.py",
     "test_ranks_that_differ.py",
     "test_state_summaries.py",
+    "test_torch.py",
     "test_training_chains.py",
     "test_transformers_packed.py",
     "test_a_fault_in_bounds_or_pages_is_found",
