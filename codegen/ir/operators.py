@@ -65,7 +65,6 @@ class Operator:
     cotangents: dict[str, str] = field(default_factory=dict)  # by result
     backward: dict[Target, list[Call]] = field(default_factory=dict)
     gradients: dict[str, str] = field(default_factory=dict)  # by parameter
-    no_gradient: frozenset[str] = frozenset()  # the parameters for which the backward returns None
     omitted: dict[str, Location] = field(default_factory=dict)  # the float tensors that it leaves out, with its end
     types: dict[str, Param] = field(default_factory=dict)  # of every name above
 

@@ -229,6 +229,7 @@ def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
                 )
     body = split_doc(function)[1]
     entries = syntax.entries(_returned(syntax, function, body))
+    declined: set[str] = set()  # the parameters for which the backward returns None
     if not operator.cotangents or all(ast.unparse(node) == "None" for _, node in entries):
         syntax.fail(function, "a backward takes the gradient of a result and returns `{input: gradient}`")
     # The backward is the same program for autograd on both targets, so it sees what both forwards compute.
@@ -244,7 +245,7 @@ def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
             if (name := syntax.name(key)) not in inputs:
                 syntax.fail(key, f"`{name}` is not a float tensor of `{operator.name}`{suggest(name, inputs)}")
             if ast.unparse(node) == "None":
-                operator.no_gradient |= {name}
+                declined.add(name)
                 continue
             operator.gradients[name] = _computed(syntax, node, fresh, known[name])
             match(syntax, node, operator.types[operator.gradients[name]], inputs[name])
@@ -253,7 +254,7 @@ def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
         operator.exists |= fresh
     if len(set(operator.gradients.values())) < len(operator.gradients):
         syntax.fail(body[-1], "each input needs a gradient tensor of its own")
-    mentioned = {*operator.gradients, *operator.no_gradient}
+    mentioned = {*operator.gradients, *declined}
     operator.omitted = {name: syntax.at(body[-1]) for name in inputs if name not in mentioned}
 
 
