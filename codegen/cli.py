@@ -185,7 +185,9 @@ def _script(options: argparse.Namespace) -> int:
     rows = [check_script(options.script, options.chip, backend, options.vector_cores) for backend in backends]
     lines = [line for row in rows for line in tables.script(row)]
     failures = [f"FAILED on back end {row['backend']}: {failure}" for row in rows for failure in row["failures"]]
-    text = [*([tables.table(lines)] if lines else []), *(failures or ["no faults"])]
+    warnings = [f"warning on back end {row['backend']}: {warning}" for row in rows for warning in row["warnings"]]
+    clean = f"no faults, {len(warnings)} warning{'s' * (len(warnings) > 1)}" if warnings else "no faults"
+    text = [*([tables.table(lines)] if lines else []), *warnings, *(failures or [clean])]
     print(json.dumps(rows, indent=1) if options.json else "\n".join(text))
     return int(bool(failures))
 

@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING, Any
 from .errors import (
     CompileFailure,
     Deadlock,
+    DeviceAssertion,
     DroppedFlag,
     Fault,
     FlagLeftSet,
     FlagOverflow,
     GridTooLarge,
+    HostPointer,
+    KernelWarning,
+    Misaligned,
     OnChipOverflow,
     OutOfBounds,
     Race,
@@ -21,16 +25,21 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .session import Run, current, empty, launch, simulate
+    from .driver import launch
+    from .session import Run, current, empty, simulate
 
 __all__ = [
     "CompileFailure",
     "Deadlock",
+    "DeviceAssertion",
     "DroppedFlag",
     "Fault",
     "FlagLeftSet",
     "FlagOverflow",
     "GridTooLarge",
+    "HostPointer",
+    "KernelWarning",
+    "Misaligned",
     "OnChipOverflow",
     "OutOfBounds",
     "Race",
@@ -49,5 +58,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """The edge imports torch, which the toolchain's commands have no use for."""
     if name in __all__:
-        return getattr(importlib.import_module(".session", __name__), name)
+        return getattr(importlib.import_module(".driver" if name == "launch" else ".session", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

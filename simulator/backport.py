@@ -6,28 +6,12 @@ Only spelling changes, and every line keeps its number.
 import ast
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 from .source import KernelSource
 
-_LIBDEVICE = "triton.language.extra.ascend.libdevice"
-
 
 def backport(kernel: KernelSource) -> KernelSource:
-    functions = [
-        function
-        | {
-            "text": _pair_operands(function["text"]),
-            "globals": {name: _moved(reference) for name, reference in function["globals"].items()},
-        }
-        for function in kernel.functions
-    ]
-    return replace(kernel, functions=functions)
-
-
-def _moved(reference: list[Any]) -> list[Any]:
-    kind, detail = reference
-    return [kind, _LIBDEVICE] if kind == "module" and detail.endswith(".libdevice") else reference
+    return replace(kernel, functions=[each | {"text": _pair_operands(each["text"])} for each in kernel.functions])
 
 
 @cache

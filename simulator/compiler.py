@@ -5,7 +5,6 @@ when the IR after sync insertion was dumped for every core type that the kernel 
 """
 
 import contextlib
-import hashlib
 import json
 import math
 import os
@@ -13,46 +12,25 @@ import re
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from . import processes, toolchain
+from . import front_end, processes, toolchain
+from .cache import cached
 from .chips import SPACE_NAMES, Chip
-from .errors import CompileFailure, DroppedFlag, OnChipOverflow, Site
+from .errors import CompileFailure, DroppedFlag, KernelWarning, OnChipOverflow, Site
 from .memory import element_bits
-from .mlir import Op, memref_type, read_functions
+from .mlir import Block, Op, memref_type, read_functions
+from .options import FLAGS, FRONT_END_VARIABLES, switched_on
 from .source import KernelSource
 
-TIME_LIMIT = 60.0
-FRONT_END = Path(__file__).with_name("front_end.py")
-FRONT_END_TRIES = 4  # whether its use of freed memory crashes it depends on where the heap lies
 RANDOM_LAYOUT_TRIES = 3  # where room is short, back end 1.0.0 lays tiles out at random, and a layout may not fit
 _ATOMIC = re.compile(r"GenericAtomicRMW|(hfusion|memref)\.atomic_")
-
-# Launch keywords and the back end's flag for each. None marks those that only the front end reads.
-OPTIONS = {
-    "multibuffer": "enable-auto-multi-buffer",
-    "enable_auto_bind_sub_block": "enable-auto-bind-sub-block",
-    "disable_auto_inject_block_sync": "disable-auto-inject-block-sync",
-    "enable_hivm_auto_cv_balance": "enable-hivm-auto-cv-balance",
-    "sync_solver": "enable-hivm-graph-sync-solver",
-    "unit_flag": "enable-hivm-unit-flag-sync",
-    "enable_ubuf_saving": "enable-ubuf-saving",
-    "inject_barrier_all": "enable-hivm-inject-barrier-all-sync",
-    "inject_block_all": "enable-hivm-inject-block-all-sync",
-    "limit_auto_multi_buffer_only_for_local_buffer": "limit-auto-multi-buffer-only-for-local-buffer",
-    "limit_auto_multi_buffer_of_local_buffer": "limit-auto-multi-buffer-of-local-buffer",
-    "set_workspace_multibuffer": "set-workspace-multibuffer",
-    "tile_mix_vector_loop": "tile-mix-vector-loop",
-    "tile_mix_cube_loop": "tile-mix-cube-loop",
-    "enable_linearize": None,
-    "enable_select_analysis": None,
-    "num_warps": None,
-    "num_stages": None,
-}
+_EMPTY = re.compile(r"func\.func @.*\{\s*return\b")
+_LOOP_OVER_PROGRAMS = "--enable-auto-blockify-loop"
 
 
 @dataclass(frozen=True)
@@ -65,17 +43,20 @@ class Request:
     options: dict[str, Any]
     chip: Chip
     backend: str
-    sub_vec_id: bool
-    time_limit: float = TIME_LIMIT
+    later: bool  # with `sub_vec_id` and the other names of releases after 3.2.0
+    time_limit: float
     later_defaults: bool = False  # the options that releases of triton-ascend after 3.2.0 turn on
 
 
 @dataclass(eq=False)
 class Compiled:
     source: KernelSource
+    backend: str
+    lowered: dict[str, Any]  # the front end's reply
     ir: str
     cube: Op | None
     vector: Op | None
+    loops_over_programs: bool  # the driver then starts one program for each core at most
 
     @property
     def functions(self) -> list[Op]:
@@ -84,6 +65,35 @@ class Compiled:
     def site(self, op: Op) -> Site:
         """The innermost of an op's locations that lies in the kernel's own source."""
         return next(filter(None, (self.source.locate(*location) for location in op.locations)), self.source.site)
+
+    def uses(self, position: int) -> bool:
+        """Whether any op takes the run-time argument. The compiler puts three of its own first."""
+        return any(
+            function.regions[0].arguments[3 + position] in op.operands
+            for function in self.functions
+            for op in function.walk()
+        )
+
+    @cached_property
+    def barrier(self) -> Op | None:
+        """One across programs, if it has any."""
+        return next(
+            (op for function in self.functions for op in function.walk() if "INTER_BLOCK" in op.attributes), None
+        )
+
+    @cached_property
+    def one_vector_stores(self) -> bool:
+        return "limit_sub_block_id0" in self.ir
+
+    @cached_property
+    def notes(self) -> list[KernelWarning]:
+        """What the back end said of a kernel that it compiled."""
+        said = re.findall(r"^(?:\[NOTE\]|.*: warning:) .*", self.ir, re.MULTILINE)
+        return [
+            KernelWarning(self.source.name, _error_site(self.source, line), f"back end {self.backend}: {_words(line)}")
+            for line in dict.fromkeys(said)
+            if "hivmc" not in line
+        ]
 
     @cached_property
     def on_chip(self) -> dict[str, int]:
@@ -100,54 +110,37 @@ class Compiled:
 
 
 _compiled: dict[str, Compiled] = {}
-_server = processes.Server()
 
 
 def compile_kernel(request: Request) -> Compiled:
     source = request.source
     options = {"enable_select_analysis": True, **request.options} if request.later_defaults else request.options
-    front_request = {
+    question = {
         "functions": source.functions,
         "signature": list(request.signature.items()),
         "constants": request.constants,
-        "options": {name: value for name, value in options.items() if not OPTIONS[name]},
+        "options": {name: value for name, value in options.items() if name not in FLAGS},
+        "environment": {name: os.environ[name] for name in FRONT_END_VARIABLES if name in os.environ},
         "chip": request.chip.name,
-        "sub_vec_id": request.sub_vec_id,
+        "later": request.later,
     }
-    key = json.dumps([front_request, request.options, request.later_defaults, request.backend, source.files])
+    always_loops = switched_on("TRITON_ALL_BLOCKS_PARALLEL")
+    key = json.dumps([question, request.options, request.later_defaults, always_loops, request.backend, source.files])
     if key not in _compiled:
-        toolchain.require()
-        lowered = _cached([FRONT_END.read_text(), front_request], lambda: _front_end(request, front_request))
+        lowered = _front_end(request, question)
+        print(source.with_paths(lowered["printed"]), end="")
         flags = _backend_flags(request, lowered["split"])
-        if request.later_defaults and not _ATOMIC.search(lowered["linalg"]):
-            flags.append("--enable-auto-blockify-loop")
-        dump = _cached(
-            [request.backend, flags, lowered["linalg"]], lambda: _back_end(request, lowered["linalg"], flags)
+        if always_loops or (request.later_defaults and not _ATOMIC.search(lowered["linalg"])):
+            flags.append(_LOOP_OVER_PROGRAMS)
+        dump = cached([request.backend, flags, lowered["linalg"]], lambda: _back_end(request, lowered["linalg"], flags))
+        cores = (
+            (None, _no_work(request)) if _EMPTY.search(lowered["linalg"]) else _judge(request, lowered["mode"], dump)
         )
-        compiled = _judge(request, lowered["mode"], dump)
-        _check_flags_kept(compiled, lowered["linalg"], request.backend)
+        compiled = Compiled(source, request.backend, lowered, dump, *cores, _LOOP_OVER_PROGRAMS in flags)
+        _check_flags_kept(compiled)
+        _check_routes(compiled)
         _compiled[key] = compiled
     return _compiled[key]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("CUBELOOM_CACHE") or toolchain.root() / "cache")
-
-
-def _cached(key: Any, produce: Callable[[], Any]) -> Any:
-    """Entries are written whole and renamed into place, so concurrent or killed runs leave no half entry."""
-    path = cache_folder() / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads(path.read_text())
-    value = produce()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as scratch:
-            json.dump(value, scratch)
-        os.replace(scratch.name, path)
-    except OSError:
-        pass  # a read-only or full cache costs time, not correctness
-    return value
 
 
 @contextlib.contextmanager
@@ -156,30 +149,27 @@ def _in_time(request: Request, what: str) -> Iterator[None]:
         yield
     except subprocess.TimeoutExpired:
         problem = f"{what} did not finish within {request.time_limit:g} s"
-        raise CompileFailure(request.source.name, request.source.site, problem) from None
+        raise CompileFailure(request.source.name, request.source.site, problem, raised_as=None) from None
 
 
 def _crash(request: Request, what: str, number: int) -> CompileFailure:
     return CompileFailure(request.source.name, request.source.site, f"{what} crashed ({signal.Signals(number).name})")
 
 
-def _front_end(request: Request, front_request: dict[str, Any]) -> dict[str, Any]:
+def _front_end(request: Request, question: dict[str, Any]) -> dict[str, Any]:
     source = request.source
-    command = [str(toolchain.front_end_python()), "-I", str(FRONT_END.with_name("front_server.py"))]
-    for _ in range(FRONT_END_TRIES):
+    try:
         with _in_time(request, "the front end"):
-            try:
-                reply: dict[str, Any] = json.loads(_server.ask(command, json.dumps(front_request), request.time_limit))
-            except ChildProcessError as error:
-                reply = {"error": str(error)}
-        if "Stack dump:" not in reply.get("error", ""):
-            break
+            return front_end.ask("lowering", question, request.time_limit)
+    except front_end.Refusal as refusal:
+        reply = refusal.reply
     if "signal" in reply:
         raise _crash(request, "the front end", reply["signal"])
-    if "error" in reply:
-        site = Site(source.site.file, source.site.line + reply.get("line", 1) - 1)
-        raise CompileFailure(source.name, site, f"the front end failed:\n{reply['error'][:3000]}")
-    return reply
+    reason = (reply.get("printed", "") + reply["error"])[:3000]
+    line = reply.get("line")
+    site = Site(source.site.file, source.site.line + line - 1) if line else _error_site(source, reason)
+    problem = f"the front end failed:\n{source.with_paths(reason)}"
+    raise CompileFailure(source.name, site, problem, reply.get("raised_as"))
 
 
 def _backend_flags(request: Request, uses_sub_vec_id: bool) -> list[str]:
@@ -192,11 +182,7 @@ def _backend_flags(request: Request, uses_sub_vec_id: bool) -> list[str]:
         "--enable-hfusion-compile=true",
         "--enable-hivm-compile=true",
         "--enable-triton-kernel-compile=true",
-        *(
-            f"--{OPTIONS[name]}={str(value).lower()}"
-            for name, value in options.items()
-            if OPTIONS[name] and value is not None
-        ),
+        *(f"--{FLAGS[name]}={str(value).lower()}" for name, value in options.items() if name in FLAGS),
         f"--bishengir-print-ir-after={last_pass}",
         "--mlir-print-op-generic",
         "--mlir-print-local-scope",
@@ -217,7 +203,14 @@ def _back_end(request: Request, linalg: str, flags: list[str]) -> str:
     return dump
 
 
-def _judge(request: Request, mode: str, dump: str) -> Compiled:
+def _no_work(request: Request) -> Op:
+    """Back end 1.0.0 dumps nothing for a kernel that does nothing."""
+    arguments = [f"%arg{number}" for number in range(3 + len(request.signature) + 3)]
+    return Op("func.func", [], [], regions=[Block(arguments, ["i64"] * len(arguments))])
+
+
+def _judge(request: Request, mode: str, dump: str) -> tuple[Op | None, Op | None]:
+    """The cube's function and the vector cores'."""
     source = request.source
     errors = [line for line in dump.splitlines() if "error:" in line and "hivmc" not in line]
     for line in errors:
@@ -232,13 +225,18 @@ def _judge(request: Request, mode: str, dump: str) -> Compiled:
     if mode == "mix":
         cube, vector = functions.get(f"{source.name}_mix_aic"), functions.get(f"{source.name}_mix_aiv")
         if cube and vector:
-            return Compiled(source, dump, cube, vector)
+            return cube, vector
     if only := functions.get(source.name):
-        on_cube = "func_core_type<AIC>" in only.attributes
-        return Compiled(source, dump, only if on_cube else None, None if on_cube else only)
-    detail = "\n".join(line[:400] for line in errors[:3]) or dump[-1000:]
+        return (only, None) if "func_core_type<AIC>" in only.attributes else (None, only)
+    said = (line[:400] for line in re.findall(r"^[\w[].*", dump, re.MULTILINE) if "hivmc" not in line)  # not the IR
+    detail = "\n".join(list(dict.fromkeys(said))[:6]) or dump[-1000:]
     site = _error_site(source, detail)
-    raise CompileFailure(source.name, site, f"back end {request.backend} produced no program:\n{detail}")
+    problem = f"back end {request.backend} produced no program:\n{source.with_paths(detail)}"
+    raise CompileFailure(source.name, site, problem)
+
+
+def _words(note: str) -> str:
+    return note.rpartition(": warning: ")[2].removeprefix("[NOTE] ")[:400]
 
 
 def _error_site(source: KernelSource, message: str) -> Site:
@@ -246,7 +244,20 @@ def _error_site(source: KernelSource, message: str) -> Site:
     return (source.locate(found[1], int(found[2])) if found else None) or source.site
 
 
-def _check_flags_kept(compiled: Compiled, linalg: str, backend: str) -> None:
+def _check_routes(compiled: Compiled) -> None:
+    """A back end can lose a product on its way out of the cube, without a word."""
+    for op in (op for function in compiled.functions for op in function.walk()):
+        strays = op.name == "hivm.hir.fixpipe" and [memref_type(each).space for each in op.operand_types[:2]] != [
+            "cc",
+            "gm",
+        ]
+        if strays or op.name == "memref.alloc":
+            left = "a product in L1, which has no way out" if strays else "a tile without an address"
+            problem = f"back end {compiled.backend} left {left}. Scale the product, so that it passes through UB"
+            raise CompileFailure(compiled.source.name, compiled.site(op), problem, raised_as=None)
+
+
+def _check_flags_kept(compiled: Compiled) -> None:
     """Back end 1.2.0 rebuilds some loops and leaves their flags out, without a word."""
     kept = {
         (op.name, op.enum("tcore_type"), compiled.site(op))
@@ -254,6 +265,7 @@ def _check_flags_kept(compiled: Compiled, linalg: str, backend: str) -> None:
         for op in function.walk()
         if op.name.startswith("hivm.hir.sync_block_")
     }
+    linalg = compiled.lowered["linalg"]
     aliases = dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", linalg, re.MULTILINE))
     written = re.findall(r"(hivm\.hir\.sync_block_(?:set|wait))\[<(\w+)>.* flag = (\d+).*loc\((#loc\d*)\)", linalg)
     for name, core, flag, location in written:
@@ -264,6 +276,7 @@ def _check_flags_kept(compiled: Compiled, linalg: str, backend: str) -> None:
             raise DroppedFlag(
                 compiled.source.name,
                 site,
-                f"back end {backend} dropped this {name.rpartition('.')[2]} of flag {flag}. "
+                f"back end {compiled.backend} dropped this {name.rpartition('.')[2]} of flag {flag}. "
                 "Wrap the body of the loop that holds it in an `if` on a run-time argument",
+                raised_as=None,
             )

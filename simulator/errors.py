@@ -13,6 +13,17 @@ class Site(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
+class KernelWarning(NamedTuple):
+    """Something that is worth a look, but need not be wrong."""
+
+    kernel: str
+    site: Site
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{self.site}: kernel `{self.kernel}`: {self.problem}"
+
+
 class SimulatorError(Exception):
     """Base of all errors raised here."""
 
@@ -24,6 +35,8 @@ class ToolchainError(SimulatorError):
 class Fault(SimulatorError):
     """Something is wrong with a kernel or its launch."""
 
+    raised_as: str | None = None  # the exception by which triton-ascend refuses the same launch, if it does
+
     def __init__(self, kernel: str, site: Site, problem: str) -> None:
         super().__init__(kernel, site, problem)
         self.kernel, self.site, self.problem = kernel, site, problem
@@ -34,6 +47,10 @@ class Fault(SimulatorError):
 
 class CompileFailure(Fault):
     """The compiler refused the kernel, crashed or ran out of time."""
+
+    def __init__(self, kernel: str, site: Site, problem: str, raised_as: str | None = "MLIRCompilationError") -> None:
+        super().__init__(kernel, site, problem)
+        self.raised_as = raised_as
 
 
 class OnChipOverflow(CompileFailure):
@@ -48,8 +65,16 @@ class UnknownOp(Fault):
     """The compiled program uses an op that the virtual core cannot execute."""
 
 
-class GridTooLarge(Fault):
+class GridTooLarge(Fault, RuntimeError):
     """The grid has more programs than one launch may have."""
+
+    raised_as = "RuntimeError"
+
+
+class HostPointer(Fault, ValueError):
+    """A kernel was given a tensor that is not on the NPU."""
+
+    raised_as = "ValueError"
 
 
 class Deadlock(Fault):
@@ -70,6 +95,14 @@ class FlagOverflow(Fault):
 
 class OutOfBounds(Fault):
     """An access leaves its tensor or buffer."""
+
+
+class Misaligned(Fault):
+    """An operand in UB does not lie on the 32-byte edges that its instruction needs."""
+
+
+class DeviceAssertion(Fault):
+    """A `device_assert` failed."""
 
 
 class Runaway(Fault):

@@ -1,41 +1,48 @@
-"""Launches a compiled kernel on the virtual chip: binds the arguments, runs the programs and reports."""
+"""Runs the programs of a compiled kernel on the virtual chip, and reports on the launch."""
 
-import heapq
+import gc
+import linecache
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from .chips import Chip
+from .barriers import Barriers
+from .chips import Chip, find_chip
+from .clock.meter import LINE
+from .clock.timeline import Span
+from .clock.whole_chip import WholeChip
 from .compiler import Compiled
-from .core import Core, OnChipBuffer, Program, run_program
-from .errors import GridTooLarge, Race
-from .memory import Memory, View
-from .races import Access, History, between_programs
-from .timeline import Span, Timing, time_program
+from .core import Core, OnChipBuffer, Program, run_programs
+from .errors import Deadlock, KernelWarning, Race
+from .memory import Allocation, Memory, View, element_bits
+from .mlir import Op
+from .races import READ, Footprints, History
 from .translate import translate
 
-MAX_GRID = 65535
 TASKS = "tasks"  # a persistent kernel's argument of this name lets a launch be timed from a few tasks
+Holder = Callable[[int], Allocation | None]
 
 
 @dataclass
 class Launch:
-    """One launch. Times are modelled cycles; `pipes` gives the busy time of each pipe in the slowest program."""
+    """One launch. Times are modelled cycles."""
 
     compiled: Compiled
     grid: tuple[int, ...]
     chip: Chip
     arguments: Mapping[str, int]  # the size in bytes of each tensor
     constants: Mapping[str, Any] = field(default_factory=dict)  # the arguments that it was compiled for
+    warm_l2: bool = False
     # The programs that ran. A launch's totals are these, weighted; with sampling, weights extrapolate.
     runs: list[tuple[float, Program]] = field(default_factory=list, repr=False)
     extrapolated: bool = False
     fill: float = 1.0  # the mean program's tasks over those of the busiest, which is the one that is sampled
+    warnings: list[KernelWarning] = field(default_factory=list)
 
     @property
     def kernel(self) -> str:
@@ -55,26 +62,39 @@ class Launch:
         return self.chip.cores * (1 if self.compiled.cube else 2)
 
     @property
+    def programs(self) -> int:
+        """How many the driver starts. A loop over programs strides by the real chip's cores, even on a shrunk one."""
+        cores = find_chip(self.chip.name).cores * self.slots // self.chip.cores
+        return min(math.prod(self.grid), cores) if self.compiled.loops_over_programs else math.prod(self.grid)
+
+    @cached_property
+    def _clock(self) -> WholeChip:
+        runs = [(weight, [core.meter for core in program.cores]) for weight, program in self.runs]
+        lines = [_argument_lines(function) for function in _functions(self.compiled).values()]
+        return WholeChip(self.chip, runs, self.programs, self.slots, lines, self.extrapolated, self.fill, self.warm_l2)
+
+    @property
     def gm_bytes(self) -> int:
-        return round(self.fill * sum(self._traffic.values()))
+        return round(self._clock.gm_bytes)
 
     @property
     def scalar_accesses(self) -> int:
         """Elements read from on-chip memory or written one at a time: the mark of a scalarised tile op."""
-        return round(sum(weight * core.scalar_accesses for weight, program in self.runs for core in program.cores))
+        return round(sum(weight * meter.scalar_accesses for weight, meters in self._clock.runs for meter in meters))
 
     @property
     def cycles(self) -> int:
-        return round(self._timing.cycles)
+        return round(self._clock.timing.cycles)
 
     @property
     def pipes(self) -> dict[str, int]:
-        return {name: round(busy) for name, busy in sorted(self._timing.busy.items()) if busy}
+        """The busy time of each pipe of the AI core that ends last, and of what all cores share."""
+        return {name: round(busy) for name, busy in sorted(self._clock.timing.busy.items()) if busy}
 
     @property
     def spans(self) -> list[Span]:
-        """What each pipe does and when, in the first program that ran."""
-        return (self._time(self.runs[0][1], self._cold(), True).spans or []) if self.runs else []
+        """What each pipe does and when, in the first program that ran, if it had the chip to itself."""
+        return self._clock.spans
 
     @property
     def buffers(self) -> list[OnChipBuffer]:
@@ -82,119 +102,127 @@ class Launch:
         cores = self.runs[0][1].cores if self.runs else []
         return sorted({buffer for core in cores for buffer in core.buffers()}, key=lambda buffer: buffer[:3])
 
-    def _time(self, program: Program, cold: Mapping[Memory, float], spans: bool = False) -> Timing:
-        share = self.chip.cores / max(min(math.prod(self.grid), self.slots), 1)
-        traces = {core.name: (core.trace, core.issued) for core in program.cores}
-        return time_program(traces, self.chip, cold, share, spans)
 
-    @cached_property
-    def _traffic(self) -> dict[Memory, float]:
-        traffic: defaultdict[Memory, float] = defaultdict(float)
-        for weight, program in self.runs:
-            for core in program.cores:
-                for view in core.traffic:
-                    traffic[view.allocation.memory] += weight * view.bytes
-        return traffic
-
-    def _cold(self) -> dict[Memory, float]:
-        """The part of each tensor's traffic that reaches HBM. L2 starts empty.
-
-        A tensor that fits L2 crosses once. A larger one crosses once for each program that touches a part of it.
-        """
-        distinct: defaultdict[Memory, float] = defaultdict(float)
-        for weight, program in self.runs:
-            views: defaultdict[Memory, dict[tuple[int, int], int]] = defaultdict(dict)
-            for view in (view for core in program.cores for view in core.traffic):
-                views[view.allocation.memory][view.span()] = view.bytes
-            for memory, sizes in views.items():  # both are upper bounds: tiles can overlap, and spans have gaps
-                distinct[memory] += weight * min(sum(sizes.values()), _covered(sizes))
-        fits = self.chip.l2_mib * 2**20
-        return {
-            memory: min(distinct[memory], len(memory.data) if len(memory.data) <= fits else moved) / moved
-            for memory, moved in self._traffic.items()
-            if moved > 0
-        }
-
-    @cached_property
-    def _timing(self) -> Timing:
-        programs, cold = math.prod(self.grid), self._cold()
-        timings = [self._time(program, cold) for _, program in self.runs]
-        if not self.extrapolated:
-            finish = [0.0] * self.slots
-            for timing in timings:
-                heapq.heapreplace(finish, finish[0] + timing.cycles)
-            return Timing(max(finish), max(timings, key=lambda timing: timing.cycles, default=Timing()).busy)
-        total, waves = Timing(), math.ceil(programs / self.slots)
-        for (weight, _), timing in zip(self.runs, timings, strict=True):
-            total.cycles += weight / programs * waves * timing.cycles
-            for name, busy in timing.busy.items():
-                total.busy[name] += weight / programs * busy
-        return total
+def _functions(compiled: Compiled) -> dict[int, Op]:
+    """By the number of the core that runs each."""
+    functions = enumerate((compiled.cube, compiled.vector, compiled.cube and compiled.vector))
+    return {number: function for number, function in functions if function}
 
 
-def _covered(spans: Iterable[tuple[int, int]]) -> int:
-    """The length of the union of some ranges."""
-    length = reached = 0
-    for low, high in sorted(spans):
-        length += max(high - max(low, reached), 0)
-        reached = max(reached, high)
-    return length
+def _argument_lines(function: Op) -> int:
+    """The cache lines that hold the arguments that it uses. The driver packs them in order, each on its own edge."""
+    body, lines, end = function.regions[0], set(), 0
+    used = {operand for op in function.walk() for operand in op.operands}
+    for argument, kind in zip(body.arguments, body.types, strict=True):
+        size = 8 if kind.startswith("memref") else max(element_bits(kind) // 8, 4)
+        end += -end % size + size
+        if argument in used:
+            lines.add((end - 1) // LINE)
+    return len(lines)
 
 
-def execute(launch: Launch, arguments: dict[str, Any], timed: bool, sample: int | None) -> None:
-    """Run every program and check it; or, with `sample`, run just enough to time the launch."""
-    compiled, programs = launch.compiled, math.prod(launch.grid)
-    if programs > MAX_GRID:
-        problem = f"the grid {launch.grid} has {programs} programs, and a launch may have {MAX_GRID}"
-        raise GridTooLarge(launch.kernel, compiled.source.site, problem)
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A launch makes millions of objects that stay alive, and Python's collector would walk them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collections()
+def execute(
+    launch: Launch, arguments: dict[str, Any], holder: Holder, timed: bool, sample: int | None
+) -> dict[Memory, list[View]]:
+    """Run and check every program, and return what they stored. With `sample`, run just enough to time them."""
+    programs = launch.programs
     persistent = programs <= launch.slots and isinstance(arguments.get(TASKS), int)
-    if sample and persistent and arguments[TASKS]:
-        launch.fill = arguments[TASKS] / programs / math.ceil(arguments[TASKS] / programs)
-    if sample and persistent and (each := math.ceil(arguments[TASKS] / programs)) > 3 * sample:
+    if not sample or (programs <= sample and not persistent):
+        return _check(launch, arguments, holder, timed)
+
+    def run(weight: float, index: int, values: Mapping[str, Any]) -> None:
+        program = _program(launch, index, holder, Barriers(1), None, True)
+        _run([(program, _threads(launch, program, values))])
+        launch.runs.append((weight, program))
+
+    launch.extrapolated = True
+    each = math.ceil(arguments[TASKS] / programs) if persistent and programs else 0
+    launch.fill = arguments[TASKS] / programs / each if each else 1.0
+    if each > 3 * sample:
         # Time is linear in the number of tasks once the pipeline is full, so two short runs fix the line.
         beyond = (each - sample) / sample
         for tasks, weight in ((sample, 1 - beyond), (2 * sample, beyond)):
-            program = _run(launch, 0, {**arguments, TASKS: tasks * programs}, None, True)
-            launch.runs.append((weight * programs, program))
-        launch.extrapolated = True
-    elif sample and (programs > sample or persistent):
+            run(weight * programs, 0, {**arguments, TASKS: tasks * programs})
+    elif programs:
         chosen = [0] if persistent else [index * programs // sample for index in range(sample)]
-        launch.runs += [(programs / len(chosen), _run(launch, index, arguments, None, True)) for index in chosen]
-        launch.extrapolated = True
-    else:
-        footprints: defaultdict[Memory, dict[int, list[Access]]] = defaultdict(dict)
-        for index in range(programs):
-            history = History()
-            program = _run(launch, index, arguments, history, timed)
-            for memory, accesses in history.footprints():
-                footprints[memory][index] = accesses
+        for index in chosen:
+            run(programs / len(chosen), index, arguments)
+    return {}
+
+
+def _check(launch: Launch, arguments: Mapping[str, Any], holder: Holder, timed: bool) -> dict[Memory, list[View]]:
+    """Programs run one after another, unless a barrier needs them all at once."""
+    compiled, programs, footprints = launch.compiled, launch.programs, Footprints()
+    barriers, barrier = Barriers(programs), compiled.barrier
+    if barrier and programs > launch.slots:
+        problem = f"deadlock: a barrier waits for all {programs} programs, and the chip holds {launch.slots} at once"
+        raise Deadlock(launch.kernel, compiled.site(barrier), problem)
+    for together in [range(programs)] if barrier else ([index] for index in range(programs)):
+        started = [_program(launch, index, holder, barriers, History(), timed) for index in together]
+        _run([(program, _threads(launch, program, arguments)) for program in started])
+        for program in started:
+            assert program.history
+            footprints.add(program.index, program.history, barriers.releases(program.index), settled=not barrier)
+            launch.warnings += [each for each in program.warnings if each not in launch.warnings]
+            program.history = None
             if timed:
                 launch.runs.append((1.0, program))
-        for memory, by_program in footprints.items():
-            if race := between_programs(memory, by_program):
-                first, access, second, other = race
-                raise Race(
-                    launch.kernel,
-                    access.site,
-                    f"race on {access.view.allocation.name}: nothing orders this {access.kind} by program {first} "
-                    f"and the {other.kind} by program {second} at {other.site}",
-                )
+    for clash in footprints.clashes():
+        access, other, name = clash.access, clash.other, clash.access.view.allocation.name
+        if not clash.same_value:
+            problem = (
+                f"race on {name}: nothing orders this {access.kind} by program {clash.program} "
+                f"and the {other.kind} by program {clash.other_program} at {other.site}"
+            )
+            if access.site == other.site and access.kind == READ and "atomic" in linecache.getline(*access.site):
+                problem += f". Back end {compiled.backend} reads what this atomic returns with a plain load"
+            raise Race(launch.kernel, access.site, problem)
+        problem = f"programs {clash.program} and {clash.other_program} store the same values in one part of {name}"
+        launch.warnings.append(KernelWarning(launch.kernel, access.site, problem))
+    return footprints.stored()
 
 
-def _run(launch: Launch, index: int, arguments: Mapping[str, Any], history: History | None, timed: bool) -> Program:
+def _program(
+    launch: Launch, index: int, holder: Holder, barriers: Barriers, history: History | None, timed: bool
+) -> Program:
     compiled = launch.compiled
-    tensors = [value.allocation for value in arguments.values() if isinstance(value, View)]
-    program = Program(launch.kernel, index, launch.chip, history, timed, "limit_sub_block_id0" in compiled.ir, tensors)
-    grid: Sequence[int] = (*launch.grid, 1, 1)[:3]
-    values = (0, None, None, *arguments.values(), *grid)  # first the compiler's three hidden arguments
-    functions = [(0, compiled.cube), (1, compiled.vector), (2, compiled.cube and compiled.vector)]
-    threads = []
-    for number, function in functions:
-        if function:
-            core = Core(program, number)
-            program.cores.append(core)
-            threads.append(translate(compiled, function)(core, *values))
+    return Program(
+        launch.kernel,
+        index,
+        launch.programs,
+        launch.chip,
+        compiled.backend,
+        history,
+        timed,
+        compiled.one_vector_stores,
+        compiled.lowered["split"],
+        holder,
+        barriers,
+    )
+
+
+def _threads(launch: Launch, program: Program, arguments: Mapping[str, Any]) -> list[Iterator[None]]:
+    values = (0, None, None, *arguments.values(), *(*launch.grid, 1, 1)[:3])  # first the compiler's hidden arguments
+    functions = _functions(launch.compiled)
+    program.cores += [Core(program, number) for number in functions]
+    return [translate(launch.compiled, functions[core.number])(core, *values) for core in program.cores]
+
+
+def _run(programs: Sequence[tuple[Program, Sequence[Iterator[None]]]]) -> None:
     with np.errstate(all="ignore"):
-        run_program(program, threads)
-    program.history = None
-    return program
+        run_programs(programs)
+    for program, _ in programs:
+        program.release()

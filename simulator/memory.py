@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import mul
 from typing import Any
 
 import ml_dtypes
@@ -26,12 +27,16 @@ def element_bits(element: str) -> int:
 class Memory:
     """One tensor's storage ("gm"), or one core's "ub", "cbuf" (L1) or "cc" (L0C)."""
 
-    def __init__(self, space: str, data: np.ndarray) -> None:
-        self.space, self.data = space, data
+    def __init__(self, space: str, data: np.ndarray, is_private: bool = False) -> None:
+        self.space, self.data, self.is_private = space, data, is_private  # whether only one program can reach it
 
     @classmethod
     def poisoned(cls, space: str, size: int) -> "Memory":
-        return cls(space, np.full(size, POISON, np.uint8))
+        return cls(space, np.full(size, POISON, np.uint8), is_private=True)
+
+    def release(self) -> None:
+        """A launch's record outlives the bytes, and needs only their number."""
+        self.data = np.broadcast_to(np.uint8(0), self.data.shape)
 
 
 @dataclass(slots=True, eq=False)
@@ -62,6 +67,7 @@ class View:
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    _span: tuple[int, int] | None = None
 
     @property
     def bytes(self) -> int:
@@ -69,6 +75,8 @@ class View:
 
     def span(self) -> tuple[int, int]:
         """The first byte and the one after the last, as addresses in the memory. Equal if the view is empty."""
+        if self._span:
+            return self._span
         low = high = self.offset
         for size, stride in zip(self.shape, self.strides, strict=True):
             if size <= 0:
@@ -78,12 +86,13 @@ class View:
             else:
                 low += (size - 1) * stride
         bits, start = _BITS[self.element], self.allocation.start
-        return start + low * bits // 8, start - (-(high + 1) * bits // 8)
+        self._span = start + low * bits // 8, start - (-(high + 1) * bits // 8)
+        return self._span
 
     def array(self) -> np.ndarray:
         """The elements. It aliases the memory, except for i1, so write through `assign`."""
         dtype = DTYPES[self.element]
-        if min(self.shape, default=1) <= 0:
+        if self.shape and min(self.shape) <= 0:
             return np.empty([max(size, 0) for size in self.shape], dtype)
         if self.element == "i1":
             return self._bits()[1]
@@ -100,6 +109,13 @@ class View:
             low, high = self.span()
             self.allocation.memory.data[low:high] = np.packbits(unpacked, bitorder="little")
 
+    def cells(self, table: np.ndarray, unit: int) -> np.ndarray:
+        """Its part of a table with an entry for every `unit` bytes of the memory. A last axis spans one element."""
+        width, size = DTYPES[self.element].itemsize // unit, table.itemsize
+        first = self.allocation.start // unit + self.offset * width
+        strides = [stride * width * size for stride in self.strides]
+        return np.ndarray((*self.shape, width), table.dtype, table, first * size, (*strides, size))
+
     def _bits(self) -> tuple[np.ndarray, np.ndarray]:
         low, high = self.span()
         unpacked = np.unpackbits(self.allocation.memory.data[low:high], bitorder="little")
@@ -115,14 +131,12 @@ class View:
     def subview(
         self, offsets: Sequence[int], shape: Sequence[int], steps: Sequence[int], kept: Sequence[int]
     ) -> "View":
-        offset = self.offset
-        for index, stride in zip(offsets, self.strides, strict=True):
-            offset += index * stride
+        offset = self.offset + sum(map(mul, offsets, self.strides))
         strides = tuple([self.strides[axis] * steps[axis] for axis in kept])
         return View(self.allocation, self.element, offset, tuple([shape[axis] for axis in kept]), strides)
 
     def at(self, *indices: int) -> "View":
-        return self.subview(indices, (), (), ())
+        return View(self.allocation, self.element, self.offset + sum(map(mul, indices, self.strides)), (), ())
 
     def collapse(self, groups: Sequence[Sequence[int]]) -> "View":
         shape, strides = [], []

@@ -1,9 +1,11 @@
 """Reads the compiler's dump. In MLIR's generic form each op is one line, so no MLIR library is needed."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from urllib.parse import unquote_to_bytes
 
 DYNAMIC = -(2**63)  # in static_offsets, static_sizes and static_strides: "take the next operand"
 
@@ -17,6 +19,7 @@ _MEMREF = re.compile(
 @dataclass
 class Block:
     arguments: list[str] = field(default_factory=list)
+    types: list[str] = field(default_factory=list)  # of the arguments, as far as the first word
     ops: list["Op"] = field(default_factory=list)
 
 
@@ -44,6 +47,10 @@ class Op:
     def enum(self, key: str, default: str = "") -> str:
         found = re.search(rf"\b{key} = #[\w.]+<(\w+)>", self.attributes)
         return found[1] if found else default
+
+    def text(self, key: str) -> str:
+        found = re.search(rf'\b{key} = "(.*?)"', self.attributes)
+        return os.fsdecode(unquote_to_bytes(found[1].replace("%", "%25").replace("\\", "%"))) if found else ""
 
     def integer(self, key: str) -> int | None:
         found = re.search(rf"\b{key} = (-?\d+)", self.attributes)
@@ -98,7 +105,8 @@ def read_functions(dump: str) -> dict[str, Op]:
         if not line or not (stack or line.startswith('"func.func"')):
             continue
         if line.startswith("^"):
-            stack[-1].regions[-1].arguments = re.findall(r"(%\w+):", line)
+            block = stack[-1].regions[-1]
+            block.arguments, block.types = re.findall(r"(%\w+):", line), re.findall(r"%\w+: (\w+)", line)
         elif line == "}, {":
             stack[-1].regions.append(Block())
         elif line.startswith("})"):

@@ -3,6 +3,7 @@
 Integers are Python ints kept within their type; i1 is 0 or 1. Floats are Python floats rounded to their type.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -16,33 +17,32 @@ _INTEGER = {
     "addi": "{0} + {1}",
     "subi": "{0} - {1}",
     "muli": "{0} * {1}",
-    "shli": "{0} << {1}",
+    "shli": "{0} << ({1} & 63)",
     "trunci": "{0}",
     "index_cast": "{0}",
-    "fptosi": "to_integer({0})",
-    "fptoui": "to_integer({0})",
+    "absi": "abs({0})",
 }
 _EXACT = {
     "divsi": "divide({0}, {1})",
     "remsi": "{0} - divide({0}, {1}) * {1}",
-    "floordivsi": "{0} // {1}",
-    "ceildivsi": "-(-{0} // {1})",
+    "floordivsi": "{1} and {0} // {1}",
+    "ceildivsi": "{1} and -(-{0} // {1})",
     "andi": "{0} & {1}",
     "ori": "{0} | {1}",
     "xori": "{0} ^ {1}",
-    "shrsi": "{0} >> {1}",
+    "shrsi": "{0} >> ({1} & 63)",
     "minsi": "min({0}, {1})",
     "maxsi": "max({0}, {1})",
-    "absi": "abs({0})",
     "select": "{1} if {0} else {2}",
     "extf": "{0}",
     "negf": "-{0}",
     "absf": "abs({0})",
 }
 _UNSIGNED = {
-    "divui": "{0} // {1}",
-    "remui": "{0} % {1}",
-    "shrui": "{0} >> {1}",
+    "divui": "divide({0}, {1})",
+    "ceildivui": "divide({0} + {1} - 1, {1})",
+    "remui": "{0} - divide({0}, {1}) * {1}",
+    "shrui": "{0} >> ({1} & 63)",
     "minui": "min({0}, {1})",
     "maxui": "max({0}, {1})",
     "extui": "{0}",
@@ -62,7 +62,14 @@ _FLOAT = {
     "rsqrt": "1 / np.sqrt({0})",
     "truncf": "{0}",
     "sitofp": "{0}",
-    **{name: f"np.{name}({{0}})" for name in ("sqrt", "exp", "exp2", "log", "log2", "floor", "ceil", "tanh")},
+    "fma": "{0} * {1} + {2}",
+    "powf": "np.power({0}, {1})",
+    "erf": "math.erf({0})",
+    "roundeven": "np.rint({0})",
+    "round": "np.trunc({0} + np.copysign(0.5, {0}))",
+    "copysign": "np.copysign({0}, {1})",
+    **{name: f"np.{name}({{0}})" for name in ("sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p")},
+    **{name: f"np.{name}({{0}})" for name in ("floor", "ceil", "trunc", "sin", "cos", "tan", "tanh")},
 }
 _INTEGER_PREDICATES = ("==", "!=", "<", "<=", ">", ">=", "<", "<=", ">", ">=")  # the last four are unsigned
 _ORDERED = ("False", "{0} == {1}", "{0} > {1}", "{0} >= {1}", "{0} < {1}", "{0} <= {1}", "{0} < {1} or {0} > {1}")
@@ -79,17 +86,23 @@ def _divide(a: int, b: int) -> int:
     return 0 if b == 0 else a // b if (a >= 0) == (b > 0) else -(-a // b)
 
 
+def _to_integer(value: float, bits: int) -> int:
+    """It saturates, as the vector unit's conversion does."""
+    return 0 if value != value else int(min(max(value, -(2 ** (bits - 1))), 2 ** (bits - 1) - 1))
+
+
 def _bitcast(value: Any, source: str, target: str) -> Any:
     return np.array(value, DTYPES[source]).view(DTYPES[target]).item()
 
 
 NAMESPACE: dict[str, Any] = {
     "np": np,
+    "math": math,
     "inf": float("inf"),
     "nan": float("nan"),
     "divide": _divide,
     "bitcast": _bitcast,
-    "to_integer": lambda value: int(value) if np.isfinite(value) else 0,
+    "to_integer": _to_integer,
     **{name: DTYPES[name].type for name in ("f16", "bf16", "f32", "f64")},
 }
 
@@ -110,9 +123,17 @@ def expression(op: Op, operands: Sequence[str]) -> str | None:
     dialect, _, name = op.name.partition(".")
     if dialect == "affine":
         return _affine(op, name, operands) if name in ("apply", "min", "max") else None
-    if dialect not in ("arith", "math") or len(op.results) != 1:
-        return None
+    if dialect not in ("arith", "math") or any("<" in kind for kind in op.result_types):
+        return _EXACT[name].format(*operands) if op.name == "arith.select" else None
     source, result = op.operand_types[0], op.result_types[0]
+    if name in ("mulsi_extended", "mului_extended"):
+        whole = " * ".join(_unsigned(operands, source) if name.startswith("mului") else operands)
+        return f"{_fit(whole, result)}, {_fit(f'{whole} >> {_width(result)}', result)}"
+    if name == "addui_extended":
+        whole = " + ".join(_unsigned(operands, source))
+        return f"{_fit(whole, result)}, {whole} >> {_width(result)}"
+    if name in ("fptosi", "fptoui"):
+        return _fit(f"to_integer({operands[0]}, {max(_width(result), 32) + (name == 'fptoui')})", result)
     if name == "cmpf":
         return f"int({_FLOAT_PREDICATES[op.integer('predicate') or 0].format(*operands)})"
     if name == "cmpi":

@@ -4,7 +4,9 @@ That process has another Triton and no torch, so it cannot import the kernel's m
 """
 
 import ast
+import enum
 import inspect
+import numbers
 import re
 import sys
 import textwrap
@@ -36,6 +38,10 @@ class KernelSource:
         number = label.removeprefix("source-")
         return Site(self.files[int(number)], line) if number.isdigit() else None
 
+    def with_paths(self, message: str) -> str:
+        """A message of the compiler's, with the author's names for the files."""
+        return re.sub(r"\bsource-(\d+)\b", lambda found: self.files[int(found[1])], message)
+
 
 def pack(kernel: Any) -> KernelSource:
     if isinstance(kernel, KernelSource):
@@ -54,7 +60,10 @@ def _pack(function: FunctionType, skipped: tuple[str | int, ...]) -> KernelSourc
         lines, first_line = inspect.getsourcelines(current)
         text = textwrap.dedent("".join(lines))
         scope = {**current.__globals__, **inspect.getclosurevars(current).nonlocals}
+        declared = set(scope)
         text = _flatten_members(text, scope)
+        annotations = getattr(sys.modules.get(current.__module__), "__annotations__", {})
+        annotations = current.__globals__.get("__annotations__", annotations)
         tree = ast.parse(text).body[0]
         assert isinstance(tree, ast.FunctionDef)
         file = inspect.getfile(current)
@@ -68,7 +77,10 @@ def _pack(function: FunctionType, skipped: tuple[str | int, ...]) -> KernelSourc
                 "file": f"source-{files.index(file)}",
                 "line": first_line + tree.lineno - 1,
                 "text": "\n".join(text.splitlines()[tree.lineno - 1 :]) + "\n",
-                "globals": {name: reference for name, reference in references.items() if reference},
+                "globals": references,
+                "constexprs": [
+                    name for name in references if name not in declared or "constexpr" in str(annotations.get(name))
+                ],
             }
         )
     signature = inspect.signature(function)
@@ -97,24 +109,43 @@ def _flatten_members(text: str, scope: dict[str, Any]) -> str:
     return text
 
 
-def constant(value: Any) -> list[Any] | None:
-    """A compile-time value as data, or None if it has no such form."""
+def constant(value: Any) -> list[Any]:
+    """A compile-time value as data. What has no such form becomes text."""
     kind = type(value)
+    of_triton = kind.__module__.startswith("triton.")
+    if isinstance(value, enum.Enum) and of_triton:
+        return ["member", [_builtin(kind), value.name]]
     if value is None or isinstance(value, bool | int | float | str):
         return ["value", value]
-    if kind.__module__.startswith("triton.") and kind.__name__ == "dtype":
+    if isinstance(value, numbers.Real):
+        return ["value", int(value) if isinstance(value, numbers.Integral) else float(value)]
+    if isinstance(value, tuple | list):
+        return ["tuple" if isinstance(value, tuple) else "list", list(map(constant, value))]
+    if of_triton and kind.__name__ == "dtype":
         return ["dtype", value.name]
-    if kind.__module__.startswith("triton.") and kind.__name__ == "constexpr":
+    if of_triton and kind.__name__ == "constexpr":
         return ["constexpr", constant(value.value)]
-    return None
+    if of_triton and kind.__name__ == "PROPAGATE_NAN":
+        return ["member", [["builtin", ["triton.language", "PropagateNan"]], value.name]]
+    if isinstance(value, enum.Enum) or kind.__module__ == "torch" and kind.__name__ == "dtype":
+        return ["value", str(value)]
+    return ["value", f"<{kind.__name__}>"]
 
 
-def _reference(value: Any, found: list[FunctionType]) -> list[Any] | None:
+def _builtin(value: Any) -> list[Any]:
+    """Triton's releases differ in where they define a name, so it is looked up where users import it from."""
+    module = value.__module__
+    exported = module if module.endswith((".libdevice", ".extension", ".math")) else "triton.language"
+    return ["builtin", [exported, value.__name__]]
+
+
+def _reference(value: Any, found: list[FunctionType]) -> list[Any]:
     if isinstance(value, ModuleType):
-        return ["module", value.__name__]
+        importable = value.__name__.partition(".")[0] in _IMPORTABLE
+        return ["module", value.__name__] if importable else ["value", value.__name__]
     function = getattr(value, "fn", value)
-    if callable(function) and getattr(function, "__module__", "").startswith("triton.") and not constant(value):
-        return ["builtin", function.__name__]
+    if isinstance(function, FunctionType | type) and function.__module__.startswith("triton."):
+        return _builtin(function)
     if function is not value and isinstance(function, FunctionType):
         if function not in found:
             found.append(function)

@@ -3,17 +3,17 @@
 A matrix in L1 or L0C is stored as [column blocks, row blocks, 16, columns per block].
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from .alignment import starts_on_edge, strides_on_edges
+from .clock import transfer_costs
 from .core import Core
-from .errors import Site
+from .errors import Misaligned, Site
 from .memory import DTYPES, View
 from .mlir import Op
-from .timeline import Step
 from .vector_ops import Builder, Instruction
 
 _ATOMICS: dict[str, Callable[..., Any]] = {"add": np.add, "max": np.maximum, "min": np.minimum}
@@ -23,12 +23,17 @@ def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
+def _move(core: Core, route: str, outer: View, inner: View | None = None, atomic: bool = False) -> None:
+    if core.program.timed:
+        transfer_costs.transfer(core.meter, route, outer, inner, atomic)
+
+
 def _load(op: Op, site: Site) -> Instruction:
-    pads = op.enum("pad_mode") == "PadValue"
+    pads, pads_left = op.enum("pad_mode") == "PadValue", bool(op.groups()[3])
     if op.has("init_out_buffer"):
         raise KeyError("init_out_buffer")
 
-    def execute(core: Core, source: View, target: View, fill: Any = 0, *_: Any) -> None:
+    def execute(core: Core, source: View, target: View, fill: Any = 0, left: int = 0, *_: Any) -> None:
         padded = target
         if pads and target.shape and target.strides[-1] == 1:  # the fill reaches the next 32-byte edge only
             unit = 32 // DTYPES[target.element].itemsize
@@ -39,7 +44,15 @@ def _load(op: Op, site: Site) -> Instruction:
         if padded.shape != target.shape:
             padded.assign(fill)
         target.assign(source.array())
-        core.transfer("MTE2", source)
+        if target.allocation.memory.space != "ub":
+            _move(core, "to L1", source)
+        else:  # the op library starts where the padding on the left does
+            _move(
+                core,
+                "to UB",
+                source,
+                target.reinterpret(target.offset - left * pads_left, target.shape, target.strides),
+            )
 
     return execute
 
@@ -52,24 +65,26 @@ def _write(op: Op) -> Callable[[View, np.ndarray], None]:
     return lambda target, values: target.assign(combine(target.array(), values.astype(DTYPES[target.element])))
 
 
-def _repeats(core: Core, source: View, target: View) -> bool:
-    """A tile that the compiler has not split goes to the hidden workspace from both vector cores."""
-    if target.allocation not in core.program.workspace.values():
-        return False
-    inside = all(
-        view.allocation.start <= end <= view.allocation.end for view in (source, target) for end in view.span()
-    )
-    return inside and source.array().tobytes() == target.array().tobytes()
+def _repeats(values: Any, target: View) -> bool:
+    """A tile that the compiler has not split is stored by both vector cores."""
+    return np.asarray(values, DTYPES[target.element]).tobytes() == target.array().tobytes()
 
 
 def _store(op: Op, site: Site) -> Instruction:
     write = _write(op)
+    atomic, adds = write is not View.assign, op.enum("atomic_kind", "none") == "add"
 
     def execute(core: Core, source: View, target: View) -> None:
-        atomic = write is not View.assign
-        core.touch("MTE3", site, (source,), (target,), atomic, repeat=not atomic and _repeats(core, source, target))
+        if adds and core.number:
+            core.program.note_add(core.number, site, target)
+        core.touch("MTE3", site, (source,), (target,), atomic, lambda: not atomic and _repeats(source.array(), target))
+        if atomic and source.bytes and not (starts_on_edge(source) and strides_on_edges(source)):
+            problem = (
+                f"the op library drops this atomic update: its rows in {source.allocation.name} are off 32-byte edges"
+            )
+            raise Misaligned(core.program.kernel, site, problem)
         write(target, source.array())
-        core.transfer("MTE3", target)
+        _move(core, "from UB", target, source, atomic)
 
     return execute
 
@@ -97,7 +112,19 @@ def _nd2nz(op: Op, site: Site) -> Instruction:
         if short := -columns % blocks.shape[2]:
             values = np.concatenate([values, np.zeros((rows, short), values.dtype)], axis=1)
         blocks.assign(values.reshape(blocks.shape))
-        core.transfer("MTE2", source)
+        _move(core, "to L1", source)
+
+    return execute
+
+
+def _nz2nd(op: Op, site: Site) -> Instruction:
+    """The compiler uses it to print a product's operand."""
+
+    def execute(core: Core, source: View, target: View) -> None:
+        blocks = _blocks(source, *target.shape)
+        core.barrier("ALL")  # as the op library does
+        core.touch("MTE3", site, (blocks,), (target,))
+        target.assign(_read_matrix(blocks, target.shape[1]))
 
     return execute
 
@@ -114,21 +141,17 @@ def _fixpipe(op: Op, site: Site) -> Instruction:
     relu = {"NO_RELU": False, "NORMAL_RELU": True}[op.enum("pre_relu", "NO_RELU")]
     unit_flag = _has_unit_flag(op)
 
-    def follow(core: Core, pipe: str) -> None:
-        core.record(Step.SET, pipe, "unit flag")
-        core.record(Step.WAIT, "FIX", "unit flag")
-
     def execute(core: Core, source: View, target: View, *_: Any) -> None:
         if unit_flag:
             core.order("M", "FIX")
-            follow(core, "MTE1")  # no block is finished before the last slice of K is in L0
+            core.meter.follow("MTE1", "FIX")  # no block is finished before the last slice of K is in L0
         blocks = _blocks(source, *target.shape)
         core.touch("FIX", site, (blocks,), (target,), atomic=write is not View.assign)
         values = _read_matrix(blocks, target.shape[1])
         write(target, np.maximum(values, 0) if relu else values)
-        core.transfer("FIX", target)
+        _move(core, "from L0C", target)
         if unit_flag:
-            follow(core, "M")
+            core.meter.follow("M", "FIX")
 
     return execute
 
@@ -136,11 +159,13 @@ def _fixpipe(op: Op, site: Site) -> Instruction:
 def _mmad(op: Op, site: Site) -> Instruction:
     a_transposed, b_transposed = op.has("a_transpose"), op.has("b_transpose")
     unit_flag = _has_unit_flag(op)
-    if any(op.groups()[8:]):
-        raise KeyError("a bias or a conditional unit flag")
+    syncs, has_bias = len(op.groups()[7]), bool(op.groups()[9])
+    if op.has("enable_HF32"):  # the front end misspells `input_precision`, so no back end turns this on
+        raise KeyError("HF32")
 
-    def execute(core: Core, a: View, b: View, init: int, m: int, k: int, n: int, c: View, *sync: int) -> None:
-        wait_a, wait_b, release_a, release_b, _, *halves = sync or (-1,) * 7
+    def execute(core: Core, a: View, b: View, init: int, m: int, k: int, n: int, c: View, *rest: Any) -> None:
+        wait_a, wait_b, release_a, release_b, _, *halves = rest[:syncs] or (-1,) * 7
+        bias = rest[-1:] if has_bias and init else ()
         for event in (wait_a, wait_b):
             if event >= 0:
                 core.wait_event("MTE2", "MTE1", event, site)
@@ -149,7 +174,7 @@ def _mmad(op: Op, site: Site) -> Instruction:
         m, n = c.shape[1] * 16, _round_up(n, 16)  # every row of C is computed, whatever m says
         a_blocks = _blocks(a, k, min(m, a_columns)) if a_transposed else _blocks(a, m, k)
         b_blocks = _blocks(b, n, k) if b_transposed else _blocks(b, k, min(n, b_columns))
-        core.touch("MTE1", site, (a_blocks, b_blocks), ())
+        core.touch("MTE1", site, (a_blocks, b_blocks, *bias), ())
         core.order("MTE1", "M")
         if unit_flag:
             core.order("FIX", "M")
@@ -159,12 +184,15 @@ def _mmad(op: Op, site: Site) -> Instruction:
         left = _read_matrix(a_blocks, m).astype(wide).T if a_transposed else _read_matrix(a_blocks, k).astype(wide)
         right = _read_matrix(b_blocks, k).astype(wide).T if b_transposed else _read_matrix(b_blocks, n).astype(wide)
         product = left @ right
+        for row in bias:
+            values = row.array().ravel()[: product.shape[1]]
+            product[:, : len(values)] += values.astype(wide)
         if product.shape != (m, n):
             product = np.pad(product, ((0, m - len(left)), (0, n - right.shape[1])), constant_values=np.nan)
         product = product.reshape(c_blocks.shape)
         c_blocks.assign(product if init else c_blocks.array() + product)
         if core.program.timed:
-            _time_mmad(core, m, k, n, DTYPES[a.element].itemsize, overlaps_calls=max(halves) >= 0)
+            transfer_costs.product(core.meter, m, k, n, DTYPES[a.element].itemsize, max(halves) >= 0)
         for event in (release_a, release_b):
             if event >= 0:
                 core.set_event("MTE1", "MTE2", event, site)
@@ -172,31 +200,11 @@ def _mmad(op: Op, site: Site) -> Instruction:
     return execute
 
 
-def _time_mmad(core: Core, m: int, k: int, n: int, size: int, overlaps_calls: bool) -> None:
-    """K is sliced to fit half of L0A and L0B. MTE1 fills one half while M multiplies from the other."""
-    chip, loaded, emptied = core.chip, "L0 loaded", "L0 emptied"
-    depth = max(chip.l0_bytes // 2 // (max(m, n) * size) // 16 * 16, 16)
-    slices = math.ceil(k / depth)
-    if not overlaps_calls:
-        core.record(Step.SET, "M", emptied)
-        core.record(Step.WAIT, "MTE1", emptied)
-    for index in range(slices):
-        piece = _round_up(min(depth, k - index * depth), {1: 32, 2: 16, 4: 4}[size])
-        if index >= 2:
-            core.record(Step.WAIT, "MTE1", emptied)
-        core.record(Step.WORK, "MTE1", piece * size * (m / chip.l0a_rate + n / chip.l0b_rate))
-        core.record(Step.SET, "MTE1", loaded)
-        core.record(Step.WAIT, "M", loaded)
-        core.record(Step.WORK, "M", m * n * piece / chip.macs[str(size)])
-        if index + 2 < slices:
-            core.record(Step.SET, "M", emptied)
-
-
 def scalar_load(op: Op, site: Site) -> Instruction:
     def execute(core: Core, source: View, *indices: int) -> Any:
         element = source.at(*indices)
         core.touch("S", site, (element,), ())
-        core.scalar_accesses += element.allocation.memory.space != "gm"
+        transfer_costs.scalar_access(core.meter, element, stores=False)
         return element.array().item()
 
     return execute
@@ -207,11 +215,18 @@ def scalar_store(op: Op, site: Site) -> Instruction:
         element = target.at(*indices)
         # Both vector cores put the same scalar in the same slot of the hidden workspace. That does no harm.
         if not (core.sub_block and element.allocation in core.program.workspace.values()):
-            core.touch("S", site, (), (element,))
-        core.scalar_accesses += 1
+            core.touch("S", site, (), (element,), repeats=lambda: _repeats(value, element))
+        transfer_costs.scalar_access(core.meter, element, stores=True)
         element.assign(value)
 
     return execute
 
 
-BUILDERS: dict[str, Builder] = {"load": _load, "store": _store, "nd2nz": _nd2nz, "fixpipe": _fixpipe, "mmadL1": _mmad}
+BUILDERS: dict[str, Builder] = {
+    "load": _load,
+    "store": _store,
+    "nd2nz": _nd2nz,
+    "nz2nd": _nz2nd,
+    "fixpipe": _fixpipe,
+    "mmadL1": _mmad,
+}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from . import scalar_ops, transfer_ops, vector_ops
+from . import debug_ops, scalar_ops, transfer_ops, vector_ops
 from .compiler import Compiled
 from .errors import UnknownOp
 from .mlir import DYNAMIC, Block, Op, memref_type
@@ -18,10 +18,15 @@ Thread = Callable[..., Iterator[None]]
 
 _BUILDERS = {
     **{f"hivm.hir.{name}": build for name, build in (vector_ops.BUILDERS | transfer_ops.BUILDERS).items()},
+    "hivm.hir.debug": debug_ops.build,
     "memref.load": transfer_ops.scalar_load,
     "memref.store": transfer_ops.scalar_store,
 }
-_NO_EFFECT = ("annotation.mark", "hivm.hir.set_ffts_base_addr", "hivm.hir.set_mask_norm", "func.return")
+_FREE = tuple(f"arith.{name}" for name in ("extsi", "extui", "index_cast", "index_castui", "trunci"))  # one register
+_NO_EFFECT = (
+    *("annotation.mark", "func.return", "llvm.intr.assume", "memref.assume_alignment", "memref.dealloc"),
+    *(f"hivm.hir.{name}" for name in ("dcci", "free_lock_var", "set_ctrl", "set_ffts_base_addr", "set_mask_norm")),
+)
 
 
 @cache
@@ -50,11 +55,16 @@ class _Translator:
         self.compiled = compiled
         self.namespace = dict(scalar_ops.NAMESPACE)
         self.depth = 1
-        self.unbilled = 0  # instructions that `core.issued` does not include yet
+        self.unbilled = 0  # instructions that the meter does not include yet
         self.loops: list[tuple[str, str]] = []  # for each enclosing `for`: its iteration number and trip count
+        self.arrived = False  # whether the latest flag to be set was that of a barrier across programs
         body = function.regions[0]
         self.locks, self.workspace = body.arguments[1:3]
-        self.lines = [f"def thread(core, {', '.join(map(_variable, body.arguments))}):", " yield from ()"]
+        self.lines = [
+            f"def thread(core, {', '.join(map(_variable, body.arguments))}):",
+            " yield from ()",
+            " meter = core.meter",
+        ]
         self.block(body, ())
 
     def emit(self, line: str) -> None:
@@ -62,7 +72,7 @@ class _Translator:
 
     def bill(self) -> None:
         if self.unbilled:
-            self.emit(f"core.issued += {self.unbilled}")
+            self.emit(f"meter.instructions += {self.unbilled}")
             self.unbilled = 0
 
     def keep(self, value: Any) -> str:
@@ -106,7 +116,7 @@ class _Translator:
         if text is None and op.name == "arith.constant":
             text = repr(scalar_ops.constant(op))
         if text is None:
-            self.unbilled += 1
+            self.unbilled += op.name not in _FREE
             text = scalar_ops.expression(op, operands)
         if text is None:
             self.bill()
@@ -124,7 +134,7 @@ class _Translator:
             self.assign(carried, op.operands[3:])
             self.loops.append((f"({index} - {low}) // {step}", f"-(({low} - {high}) // {step})"))
             header = f"for {index} in range({low}, {high}, {step}):"
-            self.nested(header, body, carried, "core.issued += 1", f"core.check_progress({site})")
+            self.nested(header, body, carried, "meter.instructions += 1", f"core.check_progress({site})")
             self.loops.pop()
             self.assign(op.results, carried)
         elif op.name == "scf.while":
@@ -132,7 +142,7 @@ class _Translator:
             condition, *passed = before.ops[-1].operands
             self.assign(before.arguments, op.operands)
             test = Block(ops=before.ops[:-1])
-            self.nested("while True:", test, (), "core.issued += 1", f"core.check_progress({site})")
+            self.nested("while True:", test, (), "meter.instructions += 1", f"core.check_progress({site})")
             self.depth += 1
             self.assign(op.results, passed)
             self.emit(f"if not {_variable(condition)}: break")
@@ -206,6 +216,10 @@ class _Translator:
         match op.name.removeprefix("hivm.hir."):
             case "get_block_idx":
                 return "core.program.index"
+            case "get_block_num":
+                return "core.program.count"
+            case "get_sys_cnt":
+                return "round(meter.cycles)"
             case "get_sub_block_idx":
                 return "core.sub_block"
             case "get_sub_block_num":
@@ -221,10 +235,15 @@ class _Translator:
                 method = name.replace("flag", "event")
                 return f"core.{method}({_pipe(op, 'set_pipe')}, {_pipe(op, 'wait_pipe')}, {event}, {site})"
             case "sync_block_set" | "sync_block_wait" as name:
-                if op.enum("tsync_instr_mode", "INTRA_BLOCK_SYNCHRONIZATION") != "INTRA_BLOCK_SYNCHRONIZATION":
-                    raise KeyError("a barrier across programs")
-                static = op.integer("static_flag_id")
+                static, mode = op.integer("static_flag_id"), op.enum("tsync_instr_mode").partition("_SYNC")[0]
                 flag = operands[0] if static is None else static
+                if mode == "INTER_SUBBLOCK":
+                    raise KeyError("a barrier between the two vector cores")
+                follows_arrival, self.arrived = self.arrived, mode == "INTER_BLOCK"
+                if self.arrived:
+                    return f"core.arrive({_pipe(op, 'tpipe')}, {flag})"
+                if follows_arrival and name == "sync_block_wait":
+                    return f"yield from core.pass_barrier({flag}, {site})"
                 if name == "sync_block_set":
                     return f"core.set_flag({_pipe(op, 'tpipe')}, {flag}, {site})"
                 return f"yield from core.wait_flag({_pipe(op, 'pipe')}, {flag}, {site})"

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from . import alignment
+from .casts import convert
+from .clock.vector_costs import REPEAT, Cost, vector_cost
 from .core import Core
-from .errors import Site
+from .errors import Misaligned, Site
 from .memory import DTYPES, POISON, View
 from .mlir import Op, memref_type
-from .timeline import Step
 
 Instruction = Callable[..., Any]
 Builder = Callable[[Op, Site], Instruction]
@@ -38,6 +40,9 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "vrec": np.reciprocal,
     "vrelu": lambda x: np.maximum(x, 0),
     "vtanh": np.tanh,
+    "vsin": np.sin,
+    "vcos": np.cos,
+    "verf": np.vectorize(math.erf),
     "vand": np.bitwise_and,
     "vor": np.bitwise_or,
     "vxor": np.bitwise_xor,
@@ -55,14 +60,6 @@ _COMPARISONS = {
     "gt": np.greater,
     "ge": np.greater_equal,
 }
-_ROUNDINGS: dict[str, Callable[..., Any]] = {
-    "rint": np.rint,
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "trunc": np.trunc,
-    "truncwithoverflow": np.trunc,
-    "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
-}
 _REDUCTIONS = {
     "sum": np.add,
     "prod": np.multiply,
@@ -79,11 +76,22 @@ _REDUCTIONS = {
 def _instruction(op: Op, site: Site, compute: Callable[..., Any], inputs: int, outputs: int = 1) -> Instruction:
     """Operands are inputs, outputs, then scratch. Buffers overlap on purpose, so inputs are read first."""
     name = op.name.rpartition(".")[2]
+    costs: dict[Any, Cost] = {}  # by where the operands lie, which also settles whether they are aligned
+
+    def plan(core: Core, operands: tuple[Any, ...]) -> Cost:
+        views = [item if isinstance(item, View) else None for item in operands[: inputs + outputs]]
+        if view := alignment.traps(name, core.program.backend, list(filter(None, views))):
+            place = f"byte {view.span()[0]} of UB, in {view.allocation.name}"
+            problem = f"`{name}` needs its operands on 32-byte edges, and one starts at {place}"
+            raise Misaligned(core.program.kernel, site, problem)
+        return vector_cost(core.chip, op, views[:inputs], operands[inputs])
 
     def execute(core: Core, *operands: Any) -> None:
         reads = [operand for operand in operands[:inputs] if isinstance(operand, View)]
         writes = [operand for operand in operands[inputs:] if isinstance(operand, View)]
         core.touch("V", site, reads, writes)
+        layout = (*[(view.offset % REPEAT, view.shape, view.strides) for view in (*reads, writes[0])],)
+        cost = costs.get(layout) or costs.setdefault(layout, plan(core, operands))
         results = compute(*[item.array() if isinstance(item, View) else item for item in operands[:inputs]])
         for scratch in writes[outputs:]:
             low, high = scratch.span()
@@ -91,8 +99,7 @@ def _instruction(op: Op, site: Site, compute: Callable[..., Any], inputs: int, o
         for target, result in zip(writes, results if outputs > 1 else [results], strict=False):
             target.assign(result)
         if core.program.timed:
-            passes = math.ceil(max(view.bytes for view in (*reads, writes[0])) / core.chip.vector_bytes)
-            core.record(Step.WORK, "V", passes * core.chip.vector_cost.get(name, 1))
+            cost.charge(core.meter)
 
     return execute
 
@@ -127,19 +134,8 @@ def _elementwise(op: Op, site: Site) -> Instruction:
 
 def _cast(op: Op, site: Site) -> Instruction:
     source, target = map(_element, op.operand_types[:2])
-    mode = op.enum("round_mode", "rint")
-    narrows = "f" in source and "f" in target and source != target
-    if narrows and mode != "rint" and DTYPES[target].itemsize < DTYPES[source].itemsize:
-        raise KeyError(f"round_mode {mode}")
-    rounding = _ROUNDINGS[mode] if "f" in source and not narrows else None
-    unsigned = op.enum("cast") == "cast_unsigned" and source not in ("i1", "f16", "bf16", "f32")
-
-    def convert(value: np.ndarray) -> np.ndarray:
-        if unsigned:
-            value = value.view(f"u{value.itemsize}")
-        return (rounding(value.astype(np.float32)) if rounding else value).astype(DTYPES[target])
-
-    return _instruction(op, site, _typed(op, convert, 1), 1)
+    mode, unsigned = op.enum("round_mode", "rint"), op.enum("cast") == "cast_unsigned"
+    return _instruction(op, site, _typed(op, lambda value: convert(value, source, target, mode, unsigned), 1), 1)
 
 
 def _reduce(op: Op, site: Site) -> Instruction:
@@ -174,7 +170,7 @@ def _broadcast(op: Op, site: Site) -> Instruction:
     def fill_l1(core: Core, value: Any, target: View) -> None:
         core.touch("MTE2", site, (), (target,))
         target.assign(value)
-        core.record(Step.WORK, "MTE2", target.bytes / core.chip.vector_bytes)
+        core.meter.work("MTE2", target.bytes / REPEAT, core.chip.latency["MTE1"])
 
     return fill_l1
 
@@ -219,6 +215,33 @@ def _gather(op: Op, site: Site) -> Instruction:
     return _instruction(op, site, lambda x, index: np.take_along_axis(x, index.clip(0, x.shape[-1] - 1), -1), 2)
 
 
+def _sort(op: Op, site: Site) -> Instruction:
+    axis, outputs = op.integer("sort_axis"), len(op.groups()[1])
+
+    def sort(x: np.ndarray) -> Any:
+        order = np.argsort(-x if op.has("descending") else x, -1 if axis is None else axis, kind="stable")
+        values = np.take_along_axis(x, order, -1 if axis is None else axis)
+        return (values, order) if outputs > 1 else values
+
+    return _instruction(op, site, sort, 1, outputs)
+
+
+def _flip(op: Op, site: Site) -> Instruction:
+    axis = op.integer("flip_axis")
+    return _instruction(op, site, lambda x: np.flip(x, -1 if axis is None else axis).copy(), 1)
+
+
+def _multiply_wide(op: Op, site: Site) -> Instruction:
+    """The low half of each product, then the high half."""
+
+    def halves(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        kind = f"{'u' if op.name.endswith('ui') else 'i'}{a.itemsize}"
+        product = a.view(kind).astype(kind[0] + "8") * b.view(kind)
+        return product.astype(a.dtype), (product >> 8 * a.itemsize).astype(a.dtype)
+
+    return _instruction(op, site, halves, 2, outputs=2)
+
+
 BUILDERS: dict[str, Builder] = {
     **dict.fromkeys([*_ELEMENTWISE, "vcmp"], _elementwise),
     "vcast": _cast,
@@ -232,4 +255,7 @@ BUILDERS: dict[str, Builder] = {
     "vgather": _gather,
     "vinterleave": _interleave,
     "vdeinterleave": _deinterleave,
+    "vsort": _sort,
+    "vflip": _flip,
+    **dict.fromkeys(("vmulext", "vmulextui", "vmulextended"), _multiply_wide),
 }

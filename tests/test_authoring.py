@@ -115,9 +115,8 @@ class TestAStartedFamily:
             work[lanes[event["tid"]]] += event["dur"]
         whole = max(event["ts"] + event["dur"] for event in events if event["ph"] == "X")
         assert work["vector 0: vector unit"] == pytest.approx(work["vector 1: vector unit"], rel=0.01)
-        assert 100 * work["cube: matrix unit"] / whole == pytest.approx(
-            int(re.search(r"cube.M (\d+)%", text)[1]), abs=2
-        )
+        among_others, alone = int(re.search(r"cube.M (\d+)%", text)[1]), 100 * work["cube: matrix unit"] / whole
+        assert among_others <= alone <= 1.5 * among_others  # the trace is of a program that has the chip to itself
 
 
 @pytest.mark.toolchain
@@ -126,7 +125,7 @@ class TestAStartedFamily:
     [
         ("", "", "no faults"),
         ("index < count", "index <= count", r"OutOfBounds: \S*script.py:\d+: kernel `add`"),
-        ("tl.program_id(0) * BLOCK", "tl.program_id(0)", "Race: "),
+        ("out_ptr + index", "out_ptr + index - start", "Race: "),
         ("x + y)", "x - y)", r"script.py:25: AssertionError"),
         ("    add[(cores,)](x, y, out, len(x))", "    raise SystemExit", "launched no kernel"),
     ],

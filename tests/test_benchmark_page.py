@@ -8,7 +8,7 @@ from helpers import ROOT
 def test_the_table_is_made_from_the_stored_results(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     page = importlib.import_module("page")
-    assert page.table() in page.PAGE.read_text(), "run `make benchmark-page`"
+    assert page.page() == page.PAGE.read_text(), "run `make benchmark-page`"
     assert len(page.chart().axes) == 2
 
     results = {target: page.stored(target) for target in ("ascend", "cuda")}

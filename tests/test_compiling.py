@@ -11,7 +11,7 @@ import torch
 import triton
 
 from cubeloom.generated import assembler, compiling, device
-from cubeloom.simulator import compiler, processes
+from cubeloom.simulator import compiler, front_end, processes
 
 OVERFLOW = "echo 'error: ub overflow, requires 1600000 bits while 1572864 bits available' >&2; exit 1"
 PTXAS = Path(triton.__file__).parent / "backends/nvidia/bin"
@@ -75,7 +75,7 @@ def test_the_compiler_gets_no_less_than_in_the_simulator(tmp_path, monkeypatch):
     before = dict(os.environ)
     assert shipped(compiling.FRONT_END) >= simulated | {"LD_PRELOAD=libm.so.6"} and len(simulated) >= 2
     assert shipped(compiling.BACK_END) == shipped(compiling.FRONT_END) and dict(os.environ) == before
-    assert max(compiler.FRONT_END_TRIES, compiler.RANDOM_LAYOUT_TRIES) <= compiling.TRIES
+    assert max(front_end.TRIES, compiler.RANDOM_LAYOUT_TRIES) <= compiling.TRIES
 
 
 def test_a_compiler_that_is_replaced_under_a_running_process_is_refused(tmp_path, monkeypatch):

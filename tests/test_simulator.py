@@ -1,4 +1,4 @@
-"""The simulator on kernels that are right: numbers, timing and settings."""
+"""The simulator on kernels that are right: numbers and settings."""
 
 import sys
 
@@ -8,7 +8,7 @@ import torch
 from helpers import BACKENDS
 
 from cubeloom import simulator
-from cubeloom.simulator import compiler, empty, launch, simulate, toolchain
+from cubeloom.simulator import compiler, empty, front_end, launch, simulate, toolchain
 
 pytestmark = pytest.mark.toolchain
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
@@ -55,29 +55,6 @@ def test_matmul_with_the_compilers_own_flags(backend, relu):
     assert run.launches[0].pipes["cube.M"] == 32 * 32 * 96 / 4096
 
 
-def timed_copy(megabytes, programs, **settings):
-    x = torch.empty(megabytes * 2**20, dtype=torch.int8)
-    with simulate(**settings) as run:
-        launch(hand_written.copy, (programs,), x, torch.empty_like(x), len(x) // 32768, BLOCK=32768)
-    assert run.gm_bytes == pytest.approx(2 * len(x), rel=0.01)
-    return run
-
-
-def test_a_copy_is_bound_by_the_chips_hbm():
-    """The chip-wide rate was fitted to a published copy of 252 MB on this chip, which took 385 us."""
-    run = timed_copy(240, 40, chip="910_9362", sample=4)
-    assert run.cycles / run.chip.mhz == pytest.approx(385, rel=0.05)
-
-
-def test_one_program_is_bound_by_its_own_pipes():
-    assert timed_copy(6, 1).cycles == pytest.approx(6 * 2**20 / 32, rel=0.05)
-
-
-@pytest.mark.parametrize("programs", [48, 768])
-def test_sampling_agrees_with_running_everything(programs):
-    assert timed_copy(24, programs, sample=4).cycles == pytest.approx(timed_copy(24, programs).cycles, rel=0.02)
-
-
 def test_a_pointer_from_a_table_is_followed_and_checked():
     x, y = torch.arange(24.0), torch.zeros(8)
 
@@ -88,7 +65,7 @@ def test_a_pointer_from_a_table_is_followed_and_checked():
     assert torch.equal(y, x[8:16])
     with pytest.raises(simulator.OutOfBounds, match="read outside `x_ptr`"):
         read(17)
-    with pytest.raises(simulator.OutOfBounds, match="in no tensor of the launch"):
+    with pytest.raises(simulator.OutOfBounds, match="which is in no tensor"):
         read(2**40)
 
 
@@ -96,7 +73,7 @@ def test_a_second_process_would_find_the_cache(monkeypatch):
     arguments = (hand_written.copy, (1,), torch.ones(8), torch.zeros(8), 1, 8)
     launch(*arguments)
     monkeypatch.setattr(compiler, "_compiled", {})
-    monkeypatch.setattr(compiler, "_front_end", None)
+    monkeypatch.setattr(front_end, "_ask_anew", None)
     monkeypatch.setattr(compiler, "_back_end", None)
     launch(*arguments[:3], result := torch.zeros(8), 1, 8)
     assert result.eq(1).all()
@@ -116,10 +93,10 @@ def test_a_front_end_that_was_killed_starts_again_and_one_that_cannot_start_says
     for size in (56, 88):
         launch(hand_written.copy, (1,), torch.ones(size), result := torch.zeros(size), 1, size)
         assert result.eq(1).all()
-        compiler._server._process.kill()
-        compiler._server._process.wait()
+        front_end._server._process.kill()
+        front_end._server._process.wait()
     monkeypatch.setattr(toolchain, "front_end_python", lambda: sys.executable)
-    with pytest.raises(simulator.CompileFailure, match="No module named 'triton.backends.ascend'"):
+    with pytest.raises(simulator.CompileFailure, match="(?s)the front end failed.*(Import|ModuleNotFound)Error"):
         launch(hand_written.copy, (1,), torch.ones(72), torch.zeros(72), 1, 72)
 
 
@@ -144,7 +121,9 @@ def test_bad_setting_is_named(setting):
 
 
 def test_bad_launch_is_named():
-    with pytest.raises(TypeError, match="'multi_buffer' is neither"):
+    with pytest.raises(KeyError, match="'multi_buffer' is neither"):
         launch(hand_written.copy, (1,), torch.ones(8), torch.ones(8), 1, 8, multi_buffer=True)
-    with pytest.raises(TypeError, match="x_ptr: .*float64"):
-        launch(hand_written.copy, (1,), torch.ones(8).double(), torch.ones(8), 1, 8)
+    with pytest.raises(TypeError, match="x_ptr: .*complex64"):
+        launch(hand_written.copy, (1,), torch.ones(8).cfloat(), torch.ones(8), 1, 8)
+    with pytest.raises(ValueError, match="^grid: "):
+        launch(hand_written.copy, (1.5,), torch.ones(8), torch.ones(8), 1, 8)

@@ -11,7 +11,7 @@ from helpers import ROOT, replaced
 
 from cubeloom import simulator
 from cubeloom.codegen.trials.subject import import_path
-from cubeloom.simulator import compiler, core, empty, launch, simulate
+from cubeloom.simulator import compiler, core, empty, launch, simulate, translate
 
 pytestmark = pytest.mark.toolchain
 MANUAL = {"disable_auto_inject_block_sync": True, "limit_auto_multi_buffer_only_for_local_buffer": True}
@@ -122,7 +122,8 @@ def test_grid_too_large():
         launch(hand_written.halvings, (256, 256), torch.ones(8).int(), torch.ones(8).int())
 
 
-def test_unknown_op():
+def test_unknown_op(monkeypatch):
+    monkeypatch.delitem(translate._BUILDERS, "hivm.hir.vsort")
     with pytest.raises(simulator.UnknownOp, match=r"hand_written.py:\d+: kernel `sort`: .* hivm.hir.vsort"):
         launch(hand_written.sort, (1,), torch.ones(64), torch.ones(64), 64)
 

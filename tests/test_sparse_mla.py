@@ -242,7 +242,7 @@ WRONG = {
 def test_wrong_lengths_do_not_fault(layout, wrong, target, monkeypatch):
     """The queries' side and the keys' side in turn, since a query that is not used hides what its keys would do."""
     if layout == "TND" and wrong in ("decreasing", "extremes"):  # these sequences overlap, so two programs write a row
-        monkeypatch.setattr("cubeloom.simulator.launcher.between_programs", lambda *_: None)
+        monkeypatch.setattr("cubeloom.simulator.races.Footprints.clashes", lambda _: ())
     with running_on(target, sparse_mla, "f16") as device:
         if layout == "TND":
             lengths = {"seqused_ori_kv": [6, 3, 42], "seqused_cmp_kv": [1, 0, 10]}

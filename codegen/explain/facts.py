@@ -7,8 +7,8 @@ from typing import Any
 
 from ... import simulator
 from ...simulator.chips import SPACE_NAMES, Chip
+from ...simulator.clock.timeline import Span
 from ...simulator.launcher import Launch
-from ...simulator.timeline import Span
 from ..emit.names import ring
 from ..ir import Operator
 from ..schedule.plan import Plan
@@ -26,6 +26,8 @@ PIPES = {
     "FIX": "results out of L0C",
     "L2": "the chip's L2 bandwidth",
     "HBM": "the chip's HBM bandwidth",
+    "flags": "the chip's unit for flags",
+    "starts": "the start of programs",
 }
 SATURATED = 0.75  # below this, no pipe bounds a kernel: waits do
 Table = list[dict[str, str]]

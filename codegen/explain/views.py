@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ...simulator.timeline import Span
+from ...simulator.clock.timeline import Span
 from .. import tables
 from ..emit.render import render
 from ..errors import Location

@@ -13,7 +13,7 @@ from ..errors import CubeloomError, raised_at
 
 
 def check_script(path: Path, chip: str, backend: str, vector_cores: int) -> dict[str, Any]:
-    """What the script prints goes to stderr. The first fault or exception ends it."""
+    """What the script prints goes to stderr. A fault counts even if the script catches it."""
     if not path.is_file():
         raise CubeloomError(f"--script: {path} is not a file")
     toolchain.require()
@@ -22,12 +22,13 @@ def check_script(path: Path, chip: str, backend: str, vector_cores: int) -> dict
         try:
             run_script(path)
         except simulator.Fault as fault:
-            failures.append(f"{type(fault).__name__}: {fault}")
+            run.faults += [fault] * (fault not in run.faults)
         except SystemExit as ending:
             failures += [f"the script exited with {ending.code!r}"] * (ending.code not in (None, 0))
         except Exception as error:
             failures.append(f"{raised_at(error, path)}: {type(error).__name__}: {error}")
-    if not run.launches and not failures:
+    failures[:0] = dict.fromkeys(f"{type(fault).__name__}: {fault}" for fault in run.faults)
+    if not run.launches and not run.compiles and not failures:
         failures.append("the script launched no kernel")
     kernels = []
     for name, group in groupby(sorted(run.launches, key=lambda each: each.kernel), lambda each: each.kernel):
@@ -36,4 +37,4 @@ def check_script(path: Path, chip: str, backend: str, vector_cores: int) -> dict
         figures = {"cycles": cycles, "ms": cycles / run.chip.mhz / 1000, "pipes": slowest.pipes}
         kernels.append({"name": name, "launches": len(launches), **figures, "on_chip": slowest.on_chip})
     facts = {"script": str(path), "kind": "modelled", "device": run.chip.name, "backend": backend}
-    return facts | {"kernels": kernels, "failures": failures}
+    return facts | {"kernels": kernels, "failures": failures, "warnings": list(map(str, run.warnings))}

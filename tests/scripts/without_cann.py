@@ -80,7 +80,9 @@ def main(report, family, *names):
     ways = [(usual, 1)]
     if not names:
         half = small_case(subject.family, dtypes={subject.family.working_type.name: "f16"})
-        cases = [usual, replace(usual, everything=True), replace(half, everything=True)]
+        several = {axis.extent: 2 for axis in subject.family.axes if axis.dynamic and usual.extents[axis.extent] == 1}
+        half = replace(half, extents={**half.extents, **several}, everything=True)
+        cases = [usual, replace(usual, everything=True), half]
         ways = list(product(cases, (1, CORES)))
     for operator in (each for each in subject.family.operators if each.name in names or not names):
         for case, npu.cores in ways:

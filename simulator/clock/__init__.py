@@ -1,0 +1,1 @@
+"""The time model. docs/time_model.md gives the source of each mechanism and constant."""
