@@ -8,14 +8,12 @@ ops. Those are listed as `host`, and charged only for moving their operands once
 
 Read the cycles with care. fla targets triton-ascend 3.6.0 and the simulator has the front end of 3.2.0, so loops that
 are scalarised here (see `scalar_accesses`) may not be there. `hbm_floor_ms` does not depend on that: it is the time
-left if computing and hits in L2 were free. A launch that the simulator cannot execute is listed under `left_out` and
-costs nothing, which makes the totals of its pass lower bounds.
+left if computing and hits in L2 were free.
 """
 
 import argparse
 import importlib
 import json
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -57,12 +55,7 @@ def make_inputs(shape: tuple[int, int, int], fill: Callable[..., torch.Tensor]) 
     """The query, the norm's weight, and the residuals."""
     sources, tokens, width = shape
     sizes = [(width,), (width,), *[(tokens, width)] * sources]
-    return [fill(size, dtype=torch.bfloat16).requires_grad_() for size in sizes]
-
-
-def describe(fault: Exception) -> str:
-    """A fault's message, without the folder that fla is installed in."""
-    return str(fault).rpartition(f"{os.sep}fla{os.sep}")[2]
+    return [fill(size, dtype=torch.bfloat16, device="npu").requires_grad_() for size in sizes]
 
 
 def check(ascend: ModuleType, backend: str, shape: tuple[int, int, int]) -> dict[str, Any]:
@@ -78,11 +71,8 @@ def check(ascend: ModuleType, backend: str, shape: tuple[int, int, int]) -> dict
     eight_sources = 8 * tokens * width * cotangent.itemsize
     small_chunks = mock.patch.object(ascend, "_MAX_L_CHUNK_BYTES", eight_sources)
     facts = {"sources": sources, "tokens": tokens, "width": width}
-    try:
-        with simulator.simulate(CHIP.name, backend), npu_stand_in(), small_chunks:
-            pairs = zip(results(ascend.fused_attnres_npu), results(reference.fused_attnres), strict=True)
-    except simulator.UnknownOp as fault:
-        return facts | {"not_checked": describe(fault)}
+    with simulator.simulate(CHIP.name, backend), small_chunks:
+        pairs = zip(results(ascend.fused_attnres_npu), results(reference.fused_attnres), strict=True)
     error = torch.stack([(found - wanted).abs().max() / wanted.abs().max() for found, wanted in pairs]).max().item()
     if not error <= TOLERANCE:
         raise SystemExit(f"fla differs from the reference by {error:.3g} at {shape}")
@@ -91,20 +81,12 @@ def check(ascend: ModuleType, backend: str, shape: tuple[int, int, int]) -> dict
 
 def model_pass(call: Callable[[], Any], backend: str, tokens: int) -> tuple[Any, dict[str, Any]]:
     """What `call` returns, and what it costs."""
-    left_out = []
-
-    def launch_if_known(*args: Any, **kwargs: Any) -> None:
-        try:
-            simulator.launch(*args, **kwargs)
-        except simulator.UnknownOp as fault:
-            left_out.append(describe(fault))
-
     host = HostTraffic()
-    with simulator.simulate(CHIP.name, backend, sample=SAMPLE) as run, npu_stand_in(launch_if_known), host:
+    with simulator.simulate(CHIP.name, backend, sample=SAMPLE) as run, host:
         result = call()
     host_bytes = host.bytes.total()
     host_cycles = round(host_bytes / (CHIP.chip_hbm_rate * CHIP.cores))
-    hbm_cycles = sum(launch.pipes["HBM"] * launch.grid[0] / launch.slots for launch in run.launches)
+    hbm_cycles = sum(launch.pipes["HBM"] for launch in run.launches)
     cycles, gm_bytes = run.cycles + host_cycles, run.gm_bytes + host_bytes
     launches = [
         {
@@ -117,7 +99,6 @@ def model_pass(call: Callable[[], Any], backend: str, tokens: int) -> tuple[Any,
         for launch in run.launches
     ]
     return result, {
-        "left_out": left_out,
         "cycles": cycles,
         "ms": round(cycles / CHIP.mhz / 1000, 3),
         "gm_bytes": gm_bytes,
@@ -137,14 +118,14 @@ def model(ascend: ModuleType, backend: str, shape: tuple[int, int, int]) -> dict
     return {"shape": {"sources": sources, "tokens": tokens, "width": width}, "forward": forward, "backward": backward}
 
 
+@npu_stand_in()
 def main() -> None:
     parser = argparse.ArgumentParser(description="Model fla's Ascend AttnRes on the virtual chip.")
     parser.add_argument("--backend", default="1.2.0", help="the version of ascendnpu-ir")
     parser.add_argument("--check", action="store_true", help="stop after the comparison with the reference")
     options = parser.parse_args()
 
-    with npu_stand_in():
-        ascend = importlib.import_module("fla.ops.attnres.backends.triton_ascend")
+    ascend = importlib.import_module("fla.ops.attnres.backends.triton_ascend")
     torch.manual_seed(0)
     report: dict[str, Any] = {
         "operator": "fused_attnres",

@@ -10,7 +10,7 @@ fail or give a new program. The winners then run in full on a short sequence, an
 recurrence.
 
 Torch ops between the launches cost nothing here; `host_gm_bytes` lists them. Where `scalar_accesses` is large, or only
-one vector core works, a later front end may do better.
+one vector core works, a later front end may do better: `ms_without_scalar` is what is left if scalar code is free.
 """
 
 import importlib
@@ -29,8 +29,8 @@ import triton
 from fla_attnres_on_ascend import CHIP, HostTraffic
 
 from cubeloom import simulator
-from cubeloom.simulator import races
-from cubeloom.simulator.script import launch_script_kernel, npu_stand_in
+from cubeloom.simulator.script import npu_stand_in
+from cubeloom.simulator.stand_in.jit import launch_script_kernel
 
 TOKENS, HEADS, WIDTH, LOWER_BOUND = 8192, 32, 128, -5.0
 CHECKED_TOKENS = 192  # the other sizes are compile-time constants, so the check keeps them
@@ -93,6 +93,13 @@ def launches_go_to(launch: Callable[[Any, Any, Facts, list[Facts]], None]) -> It
         yield
 
 
+def without_scalar(launch: Any) -> int:
+    """A lower bound on its cycles under a front end that scalarises nothing: the scalar unit's time is taken off."""
+    scalar = max(busy for pipe, busy in launch.pipes.items() if pipe.endswith(".S"))
+    others = [busy for pipe, busy in launch.pipes.items() if not pipe.endswith(".S")]
+    return int(max(launch.cycles - scalar, *others))
+
+
 def time_launch(kernel: Any, grid: Any, arguments: Facts, backend: str) -> Facts:
     """A persistent kernel is timed by its first program, which is its busiest, over all of that program's tasks."""
     tasks = arguments.get("task_num")
@@ -104,16 +111,14 @@ def time_launch(kernel: Any, grid: Any, arguments: Facts, backend: str) -> Facts
         return block.launches[0]
 
     whole = run(grid)
-    parts, fill, facts = [whole], 1.0, {}
+    fill = tasks / grid[0] / math.ceil(tasks / grid[0]) if tasks else 1.0
+    parts = [whole]
     if tasks and grid[0] < tasks < 2 * grid[0]:
-        # A scan's second round leaves most cores idle, and the rest have their bandwidth. One launch would miss that.
-        parts = [run((count,), task_num=count, num_core=count) for count in (grid[0], tasks - grid[0])]
-        facts = {"cycles_at_a_fixed_share_of_bandwidth": whole.cycles}
-    elif tasks:
-        fill = tasks / grid[0] / math.ceil(tasks / grid[0])
+        # A scan's second round leaves most cores idle. One sampled program would charge the chip for all of them.
+        parts, fill = [run((count,), task_num=count, num_core=count) for count in (grid[0], tasks - grid[0])], 1.0
     return {
-        "cycles": sum(part.cycles for part in parts),
-        **facts,
+        "cycles": sum(part.cycles for part in parts) - (len(parts) - 1) * CHIP.launch_cycles,
+        "cycles_without_scalar": sum(map(without_scalar, parts)),
         "gm_bytes": round(fill * sum(part.gm_bytes for part in parts)),
         "scalar_accesses": round(fill * sum(part.scalar_accesses for part in parts)),
         "grid": whole.grid,
@@ -154,6 +159,7 @@ def model_pass(call: Callable[[], Any]) -> tuple[Any, Facts]:
     return result, {
         "cycles": cycles,
         "ms": round(cycles / CHIP.mhz / 1000, 3),
+        "ms_without_scalar": round(sum(each.get("cycles_without_scalar", 0) for each in launches) / CHIP.mhz / 1000, 3),
         "left_out": [launch["kernel"] for launch in launches if "cycles" not in launch],
         "host_gm_bytes": dict(host.bytes.most_common()),
         "launches": launches,
@@ -170,7 +176,7 @@ def make_inputs(operator: str, tokens: int) -> Tensors:
         inputs |= {"A_log": torch.randn(HEADS) / 10, "dt_bias": torch.randn(HEADS * WIDTH) - 5}
     else:
         inputs["g"] = -torch.rand(rows) / 20
-    return {name: tensor.requires_grad_() for name, tensor in inputs.items()}
+    return {name: tensor.npu().requires_grad_() for name, tensor in inputs.items()}
 
 
 def call_fla(operator: str, inputs: Tensors) -> torch.Tensor:
@@ -188,7 +194,7 @@ def recurrence(inputs: Tensors) -> torch.Tensor:
     if "A_log" in inputs:
         g = LOWER_BOUND * torch.sigmoid(inputs["A_log"].exp()[:, None] * (g + inputs["dt_bias"].view(HEADS, WIDTH)))
         beta = beta.sigmoid()
-    state, rows = torch.zeros(HEADS, WIDTH, WIDTH), []
+    state, rows = torch.zeros(HEADS, WIDTH, WIDTH, device="npu"), []
     for t in range(len(q)):
         state = state * g[t].exp().view(HEADS, -1, 1)
         update = beta[t, :, None] * (v[t] - torch.einsum("hk,hkv->hv", k[t], state))
@@ -202,9 +208,7 @@ def check(operator: str, forward: Facts, backward: Facts) -> Facts:
 
     def as_timed(modelled: Facts, kernel: Any, grid: Any, arguments: Facts, _: list[Facts]) -> None:
         best = next(launch for launch in modelled["launches"] if launch["kernel"] == kernel.__name__)
-        # Both vector cores of one kernel store the same `dg`. That is a race, and would hide whether `dg` is right.
-        no_race_check = mock.patch.object(races.History, "add", lambda *_: None)
-        with simulator.simulate(CHIP.name, best["backend"], time_limit=TIME_LIMIT), no_race_check:
+        with simulator.simulate(CHIP.name, best["backend"], time_limit=TIME_LIMIT):
             launch_script_kernel(kernel, grid, **arguments | best["options"])
 
     if forward["left_out"] or backward["left_out"]:

@@ -1,8 +1,8 @@
-"""Makes the table of docs/benchmarks.md and the chart beside it from the stored results: `make benchmark-page`."""
+"""Makes the tables of docs/benchmarks.md and its chart from the stored results: `make benchmark-page`."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
@@ -90,16 +90,21 @@ def _cells(line: Line) -> list[str]:
     ]
 
 
-def table() -> str:
-    rows = [HEADINGS, ["---"] * len(HEADINGS), *map(_cells, lines())]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
+def _with_table(text: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """It replaces the one that has the same first two headings."""
+    table = "".join(f"| {' | '.join(cells)} |\n" for cells in (headings, ["---"] * len(headings), *rows))
+    start = re.escape(f"| {headings[0]} | {headings[1]} |")
+    return re.sub(rf"^{start}.*\n(.+\n)+", lambda _: table, text, count=1, flags=re.MULTILINE)
 
 
 def page() -> str:
-    """With its table made again."""
-    return re.sub(
-        r"^\| Operator \| Shape \|.*\n(.+\n)+", lambda _: table(), PAGE.read_text(), count=1, flags=re.MULTILINE
-    )
+    """With its tables made again."""
+    beside = [
+        (row["title"], row["chip"], _ms(row["modelled_ms"]), row["measured_ms"])
+        for row in json.loads((FOLDER / "results.beside.json").read_text())
+    ]
+    text = _with_table(PAGE.read_text(), HEADINGS, map(_cells, lines()))
+    return _with_table(text, ("Forward of", "Chip", "Ours, modelled", "Theirs, measured"), beside)
 
 
 def chart() -> Figure:

@@ -26,7 +26,7 @@ class Case:
         arguments, leaves = list(self.inputs), []
         for position, value in enumerate(arguments):
             if torch.is_tensor(value):
-                value = value.to(dtype if dtype and value.is_floating_point() else value.dtype, copy=True)
+                value = value.to("npu", dtype if dtype and value.is_floating_point() else value.dtype, copy=True)
                 if self.backward and value.is_floating_point() and position not in self.fixed:
                     leaves.append(value.requires_grad_())
                 arguments[position] = value.clone()
@@ -34,7 +34,7 @@ class Case:
         results = [output.detach().clone() for output in outputs]
         if leaves:
             seeded = torch.Generator().manual_seed(1)
-            cotangents = [torch.randn(output.shape, generator=seeded).to(output.dtype) for output in outputs]
+            cotangents = [torch.randn(output.shape, generator=seeded).to(output) for output in outputs]
             results += torch.autograd.grad(outputs, leaves, cotangents)
         return results
 

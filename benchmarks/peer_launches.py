@@ -24,7 +24,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 from cubeloom import simulator
-from cubeloom.simulator.script import launch_script_kernel
+from cubeloom.simulator.stand_in.jit import launch_script_kernel
 
 CHIP, CORES = "Ascend910B2", 2  # with few cores, a persistent kernel goes round its loop even at a small shape
 COMPILE_SECONDS, RUN_SECONDS = 15, 20
