@@ -1,4 +1,4 @@
-"""The generator. Data flows one way: `parse` (spec to IR), `schedule` (IR to plans), `emit` (plans to text)."""
+"""The generator. Data flows one way: `parse`, `schedule`, `lower`, `passes`, `emit`. See docs/architecture.md."""
 
 import sys
 

@@ -15,11 +15,11 @@ from . import tables
 from .doctor import findings
 from .errors import CubeloomError, to_stderr
 from .generate import generate, unchecked
-from .ir import TARGETS
 from .project import Project, find_folders, lock, write_files
 from .record import is_own, report_copies
 from .scaffold import start_family
 from .stamp import Stamp
+from .targets import TARGETS
 
 _IF_SUPPORTED = "succeed, with a note, on a machine that cannot have the Ascend toolchain"
 

@@ -10,7 +10,7 @@ from .. import simulator
 from ..simulator import toolchain
 from .errors import CubeloomError, Report, suggest, to_stderr
 from .explain import Explanation, explain
-from .ir import Family, Operator, Role, Variant
+from .graph import Family, Operator, Role, Variant
 from .journal import Journal
 from .pool import workers
 from .project import Project, Source, write_files

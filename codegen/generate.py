@@ -5,7 +5,7 @@ from pathlib import Path
 from ..simulator import toolchain
 from .emit import digest
 from .errors import Report
-from .ir import Variant
+from .graph import Variant
 from .pool import workers
 from .project import Project, Source, write_files
 from .schedule import Plan

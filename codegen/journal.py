@@ -4,7 +4,7 @@ import hashlib
 from contextlib import suppress
 from pathlib import Path
 
-from .ir import Variant
+from .graph import Variant
 from .project import Source
 from .stamp import Stamp
 

@@ -14,10 +14,11 @@ from filelock import FileLock, Timeout
 
 from .emit import emit_package
 from .errors import CubeloomError, Report, suggest
-from .ir import Family, Target
-from .parse import read_family
+from .graph import Family
+from .parse import Api, read_api, read_family
 from .record import Record, read_text
 from .schedule import Plan, make_plan
+from .targets import find_target
 from .tuning import Tuning, read_tuning
 
 
@@ -28,16 +29,17 @@ class Source:
     folder: Path
     family: Family
     tuning: Tuning
+    api: Api | None
 
     @cached_property
     def plans(self) -> list[Plan]:
         """Making them takes most of the time, so a command makes only those of the families that it needs."""
         return [make_plan(self.family, schedule) for schedule in self.family.schedules]
 
-    def plans_for(self, target: Target) -> list[Plan]:
+    def plans_for(self, target: str) -> list[Plan]:
         """Of the kernels that operators run there."""
-        used = {call.kernel for operator in self.family.operators for call in operator.calls(target)}
-        return [plan for plan in self.plans if plan.target == target and plan.kernel in used]
+        used = {call.kernel for operator in self.family.operators for call in operator.calls(find_target(target).name)}
+        return [plan for plan in self.plans if plan.target.name == target and plan.kernel in used]
 
     def changes(self) -> dict[Path, str | None]:
         """Its `tuning.json`, if that is out of date."""
@@ -46,7 +48,9 @@ class Source:
 
 
 def read_source(folder: Path) -> Source:
-    return Source(folder, read_family(folder / "spec.py"), read_tuning(folder / "tuning.json"))
+    return Source(
+        folder, read_family(folder / "spec.py"), read_tuning(folder / "tuning.json"), read_api(folder / "api.py")
+    )
 
 
 def find_folders(specs: Path | None, out: Path | None) -> tuple[Path, Path]:
@@ -75,7 +79,7 @@ class Project:
         return list(dict.fromkeys(known[name] for name in names)) or self.sources
 
     def emit(self) -> dict[str, str]:
-        return emit_package([(source.family, source.plans, source.tuning) for source in self.sources])
+        return emit_package([(source.family, source.plans, source.tuning, source.api) for source in self.sources])
 
     def changes(self, force: bool = False) -> dict[Path, str | None]:
         """The files that are out of date, with their new text; None for one that must go.

@@ -4,13 +4,12 @@ import hashlib
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 
 from .record import FOLDER
 
 _PACKAGE = Path(__file__).parents[1]
-_OWN = ("codegen/**/*.py", "templates/**/*.j2", "specs/fragments/*.py")
+_OWN = ("codegen/**/*.py", "templates/**/*.j2", "templates/runtime/*.py", "specs/fragments/*.py")
 
 
 def _digest(places: Iterable[tuple[Path, str]]) -> str:
@@ -28,8 +27,13 @@ class Stamp:
     def __init__(self, specs: Path, out: Path) -> None:
         self.path = out / "__pycache__" / "cubeloom.stamp"  # version control and packaging leave that folder alone
         self.written = [(specs, "*/tuning.json"), (out, "*.py"), (out, "*/*.py"), (out, f"{FOLDER}/written")]
-        read = [(specs, "*/spec.py"), (specs, "fragments/*.py"), *((_PACKAGE, pattern) for pattern in _OWN)]
-        self.read = _digest(read) + metadata.version("ruff") + str(specs.resolve())
+        read = [
+            (specs, "*/spec.py"),
+            (specs, "*/api.py"),
+            (specs, "fragments/*.py"),
+            *((_PACKAGE, pattern) for pattern in _OWN),
+        ]
+        self.read = _digest(read) + str(specs.resolve())
 
     def _text(self) -> bytes:
         return os.fsencode(f"{self.read} {_digest(self.written)}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import CubeloomError
-from .ir import Family, Variant
+from .graph import Family, Variant
 from .schedule.plan import Plan
 from .schedule.sizes import is_legal
 
@@ -36,12 +36,12 @@ class Tuning:
 
     def record(self, variant: Variant, plan: Plan, choice: Choice) -> None:
         first, *others = _alike(variant, plan)
-        self.variants.setdefault(first.name, {}).setdefault(plan.target, {})[plan.kernel.name] = choice
+        self.variants.setdefault(first.name, {}).setdefault(plan.target.name, {})[plan.kernel.name] = choice
         for each in others:
             self._kernels(each, plan).pop(plan.kernel.name, None)
 
     def _kernels(self, variant: Variant, plan: Plan) -> dict[str, Choice]:
-        return self.variants.get(variant.name, {}).get(plan.target, {})
+        return self.variants.get(variant.name, {}).get(plan.target.name, {})
 
     def text(self, family: Family) -> str:
         """Choices for variants that the spec no longer has are kept: those for CUDA need a GPU to make again."""

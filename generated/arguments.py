@@ -6,11 +6,10 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Union
 
 import torch
-
-from .ragged import Packing
 
 INDEX_TYPES = (torch.int32, torch.int64)
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -22,13 +21,45 @@ class MixedTypes(TypeError, ValueError):
     """Each tensor has a dtype that would do, but they must have the same."""
 
 
+class Packing(NamedTuple):
+    """How the tensors of one call hold a ragged axis."""
+
+    rows: int = 0  # of the batch
+    packed: bool = False
+    ends: torch.Tensor | None = None  # if sequences are packed or in pages
+    origin: int = 0  # of a chunk: its first position if sequences are packed, and otherwise its first row
+    table: torch.Tensor | None = None  # each sequence's pages
+    pages: int = 0  # how many there are
+    full: bool = False  # whether the host knows that the last packed sequence ends where the tensor does
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        """The rows as a dimension of the caller's tensors. Packed ones have none."""
+        return () if self.packed else (self.rows,)
+
+    @property
+    def sequences(self) -> int:
+        return self.rows if self.ends is None else len(self.ends)
+
+    @property
+    def has_tail(self) -> bool:
+        """Whether there may be rows after the last sequence. They belong to none, and no task takes them up."""
+        return self.packed and not self.full
+
+    def blocks(self, extent: int, block: int) -> int:
+        """Enough blocks to cover each sequence. See `find_sequence`."""
+        if self.packed and extent:
+            return extent // block + self.sequences * (block > 1)
+        return self.rows * -(-extent // block)
+
+
 class Extent(NamedTuple):
     least: int = 0
     most: int = 0
     rank: tuple[int, int] | None = None  # the least and most dimensions that it stands for
     terms: tuple | None = None  # if it follows from other sizes: a sum of products of them
-    ragged: str | None = None  # the number of sequences, if each has a length of its own
-    page: str | None = None  # the rows of a page, if it may be given in pages
+    ragged: str = ""  # the number of sequences, if each has a length of its own
+    page: str = ""  # the rows of a page, if it may be given in pages
     cut: tuple[str, str] | None = None  # if it counts pieces: the size that they are cut from, and their rows
     choices: tuple[int, ...] = ()
 
@@ -38,7 +69,7 @@ class Tensor(NamedTuple):
     shapes: tuple[tuple[str, ...], ...]  # the names of its sizes, in each form that it may have
     dtypes: tuple[torch.dtype, ...]
     variable: str | None = None  # that its dtype binds
-    length: str | None = None  # if it is a list of tensors, the name of their number
+    length: str = ""  # if it is a list of tensors, the name of their number
     optional: bool = False
     flat: bool = False
 
@@ -72,7 +103,10 @@ class Bounds(NamedTuple):
     cover: bool = False  # the last sequence must end where the tensor does
 
 
-def bind(extents: dict[str, Extent], declarations, *arguments) -> dict:
+Declaration = Union[Tensor, Size, Layout, Pages, Bounds]  # noqa: UP007 (Python 3.9)
+
+
+def bind(extents: dict[str, Extent], declarations: Sequence[Declaration], *arguments: Any) -> dict:
     """Check arguments against their declarations and each other, and return each size and dtype variable by name."""
     key = None if torch.compiler.is_compiling() else _outline(declarations, arguments)
     if key is None:
@@ -84,9 +118,9 @@ def bind(extents: dict[str, Extent], declarations, *arguments) -> dict:
     return bound
 
 
-def _outline(declarations, arguments) -> tuple | None:
+def _outline(declarations: Sequence[Declaration], arguments: Sequence[Any]) -> tuple | None:
     """All that the checks look at. None if that includes a tensor's contents, or an argument is unusual."""
-    key = [id(declarations)]
+    key: list[Any] = [id(declarations)]
     for position, value in enumerate(arguments):
         kind = type(value)
         if kind in PLAIN_TENSORS and type(declarations[position]) is Tensor and not value.is_nested:
@@ -98,14 +132,14 @@ def _outline(declarations, arguments) -> tuple | None:
     return tuple(key)
 
 
-def _bind(extents: dict[str, Extent], declarations, arguments) -> dict:
+def _bind(extents: dict[str, Extent], declarations: Sequence[Declaration], arguments: Sequence[Any]) -> dict:
     binding = _Binding(extents)
     for position, declared in enumerate(declarations):
         value = arguments[position]
         if isinstance(declared, Size):
             if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
                 raise TypeError(f"{declared.name}: expected a whole number, got {type(value).__name__}")
-            binding.size(declared.name, declared.extent, value if isinstance(value, torch.SymInt) else int(value))
+            binding.size(declared.name, declared.extent, _integer(value))
         elif isinstance(declared, Layout):
             binding.packed = value
         elif isinstance(declared, Pages):
@@ -123,12 +157,14 @@ def _bind(extents: dict[str, Extent], declarations, arguments) -> dict:
 class _Binding:
     def __init__(self, extents: dict[str, Extent]) -> None:
         self.extents = extents
-        self.bound, self.origin = {}, {}
-        self.derived = []  # checked last, when the sizes that they follow from are known
-        self.first = None
-        self.packed, self.tables = False, {}
-        self.packer = None  # the bounds that have made tensors packed, with their declaration
-        self.totals = {}  # the bounds that count, with their declarations
+        self.bound: dict[str, Any] = {}
+        self.origin: dict[str, str] = {}  # the argument that has bound each
+        self.derived: list[tuple] = []  # checked last, when the sizes that they follow from are known
+        self.first: tuple[str, torch.device] | None = None
+        self.packed = False
+        self.tables: dict[str, torch.Tensor] = {}
+        self.packer: tuple[Bounds, torch.Tensor] | None = None  # the bounds that have made tensors packed
+        self.totals: dict[str, tuple[Bounds, torch.Tensor]] = {}  # the bounds that count
 
     def finish(self) -> None:
         for extent, declared in self.extents.items():
@@ -191,7 +227,7 @@ class _Binding:
         what = "" if name == extent else f"{extent} " if axis is None else f"{extent} (axis {axis}) "
         raise ValueError(f"{name}: {what}is {size}, {problem}")
 
-    def sequence(self, declared: Tensor, tensors) -> None:
+    def sequence(self, declared: Tensor, tensors: Any) -> None:
         name = declared.name
         if not isinstance(tensors, (list, tuple, torch.nn.ParameterList)):
             raise TypeError(f"{name}: expected a list or tuple of tensors, got {type(tensors).__name__}")
@@ -206,7 +242,7 @@ class _Binding:
             if (tensor.shape, tensor.dtype, tensor.device, tensor.layout) != first:
                 raise ValueError(f"{name}[{index}]: is {_describe(tensor)}, but {name}[0] is {_describe(tensors[0])}")
 
-    def pages(self, declared: Pages, table) -> None:
+    def pages(self, declared: Pages, table: Any) -> None:
         if table is not None:
             sequences = self.extents[declared.extent].ragged
             self._kind(Tensor(declared.name, (), INDEX_TYPES), declared.name, table)
@@ -215,10 +251,10 @@ class _Binding:
             self.size(declared.name, sequences, table.shape[0], 0)
             self.tables[declared.extent] = table.contiguous()
 
-    def packs(self, declared: Bounds, totals) -> None:
+    def packs(self, declared: Bounds, totals: Any) -> None:
         self.packed, self.packer = totals is not None, None if totals is None else (declared, totals)
 
-    def bounds(self, declared: Bounds, totals) -> None:
+    def bounds(self, declared: Bounds, totals: Any) -> None:
         """They are needed for packed or paged tensors, and otherwise ignored."""
         name, key = declared.name, f"{declared.extent}_packing"
         if key not in self.bound or not (self.packed or declared.extent in self.tables):
@@ -241,9 +277,9 @@ class _Binding:
             _lengths(declared, values, None if declared.extent in self.tables else total)
         self.totals[declared.extent] = declared, totals
         ends = (totals[1:] if extra else totals).contiguous()
-        self.bound[key] = self.bound[key]._replace(ends=ends, full=bool(values) and values[-1] == total)
+        self.bound[key] = self.bound[key]._replace(ends=ends, full=values[-1] == total if values else False)
 
-    def tensor(self, declared: Tensor, name: str, tensor) -> None:
+    def tensor(self, declared: Tensor, name: str, tensor: Any) -> None:
         self._kind(declared, name, tensor)
         ragged = [extent for extent in declared.shapes[0] if self.extents[extent].ragged]
         if declared.flat:
@@ -258,9 +294,9 @@ class _Binding:
             if self.packer and shape[batch : batch + 1] != (1,):
                 raise ValueError(f"{self.packer[0].name}: needs a batch of 1, but {name} has shape {list(shape)}")
             if self.packer:
-                shapes = [tuple(["1" if extent == sequences else extent for extent in sizes]) for sizes in shapes]
+                shapes = tuple([tuple(["1" if each == sequences else each for each in sizes]) for sizes in shapes])
             elif self.packed:
-                shapes = [tuple([extent for extent in sizes if extent != sequences]) for sizes in shapes]
+                shapes = tuple([tuple([each for each in sizes if each != sequences]) for sizes in shapes])
             self._shape(shapes, name, shape)
             for extent in [extent for extent in ragged if extent not in self.tables]:
                 self.bound[f"{extent}_packing"] = Packing(1 if self.packed else self.bound[sequences], self.packed)
@@ -278,7 +314,7 @@ class _Binding:
         self.size(name, extent, table.shape[1] * self.bound[page])
         self.bound[f"{extent}_packing"] = Packing(table.shape[0], table=table, pages=shape[0])
 
-    def _kind(self, declared: Tensor, name: str, tensor) -> None:
+    def _kind(self, declared: Tensor, name: str, tensor: Any) -> None:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
         if tensor.layout != torch.strided:
@@ -297,7 +333,7 @@ class _Binding:
         elif tensor.device != self.first[1]:
             raise ValueError(f"{name}: is on {tensor.device}, but {self.first[0]} is on {self.first[1]}")
 
-    def _shape(self, shapes, name: str, shape: tuple) -> None:
+    def _shape(self, shapes: Sequence[tuple[str, ...]], name: str, shape: tuple) -> None:
         if len(shapes) > 1:  # of those with one rank, the first that agrees with the sizes so far
             shapes = [
                 *[
@@ -332,9 +368,9 @@ class _Binding:
 
     def _ranks(self, sizes: tuple[str, ...]) -> tuple[int, int]:
         for extent in sizes:
-            if self.extents[extent].rank:
+            if rank := self.extents[extent].rank:
                 span = self.bound.get(f"{extent}_shape")
-                return self.extents[extent].rank if span is None else (len(span), len(span))
+                return rank if span is None else (len(span), len(span))
         return 1, 1
 
     def _label(self, extent: str) -> str:
@@ -373,75 +409,38 @@ def _describe(tensor: torch.Tensor) -> str:
     )
 
 
-def real(name: str, value) -> float:
+def _integer(value: Any) -> Any:
+    """A traced size stays symbolic."""
+    return value if isinstance(value, torch.SymInt) else int(value)
+
+
+def real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, numbers.Real, torch.SymFloat, torch.SymInt)):
         raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
     return float(value)
 
 
-def flag(name: str, value) -> bool:
+def boolean(name: str, value: Any) -> bool:
     if not isinstance(value, (bool, numbers.Integral)) or value not in (0, 1):
         raise TypeError(f"{name}: expected True or False, got {value!r}")
     return bool(value)
 
 
-def whole_number(name: str, value, least: int, most: int) -> int:
+def whole_number(name: str, value: Any, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
         raise TypeError(f"{name}: expected a whole number, got {type(value).__name__}")
-    if not least <= value <= most:
+    if not least <= (number := _integer(value)) <= most:
         raise ValueError(f"{name}: is {value}, and must be from {least} to {most}")
-    return value if isinstance(value, torch.SymInt) else int(value)
+    return number
 
 
-def is_packed(name: str, value, layouts: tuple[str, str]) -> bool:
+def is_packed(name: str, value: Any, layouts: tuple[str, str]) -> bool:
     if not isinstance(value, str) or value not in layouts:
         raise ValueError(f"{name}: expected {layouts[0]!r} or {layouts[1]!r}, got {value!r}")
     return value == layouts[1]
 
 
-def choice(name: str, value, choices: tuple[int, ...]) -> int:
+def choice(name: str, value: Any, choices: tuple[int, ...]) -> int:
     if not isinstance(value, numbers.Integral) or value not in choices:
         raise ValueError(f"{name}: expected {' or '.join([str(each) for each in choices])}, got {value!r}")
     return int(value)
-
-
-def dense(
-    tensor: torch.Tensor, shape: tuple[int, ...], first: int, rows: int = 1, along: int | None = None
-) -> torch.Tensor:
-    """The tensor in a kernel's shape: a view if its axes from `first` on are contiguous, or else a copy.
-
-    A tile spans `rows` of the axis `along`, or else of the one before those, with 32-bit offsets.
-    """
-    if tensor.shape != shape:
-        tensor = tensor.reshape(shape)
-    if tensor.is_contiguous():
-        return tensor
-    step = 1
-    for axis in reversed(range(first, tensor.dim())):
-        if tensor.shape[axis] != 1 and tensor.stride(axis) != step:
-            return tensor.contiguous()
-        step *= tensor.shape[axis]
-    pitch = tensor.stride(first - 1 if along is None else along)
-    return tensor if (rows - 1) * pitch + step < 2**31 else tensor.contiguous()
-
-
-class Chunk(NamedTuple):
-    """The tensors of a list that one launch reads."""
-
-    start: int
-    size: int
-    pointers: int  # that the kernel has for each list
-
-    def of(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        return tensors[self.start : self.start + self.size] + [tensors[self.start]] * (self.pointers - self.size)
-
-
-def split(pointers: int, *lists: list[torch.Tensor]) -> list[Chunk]:
-    """A launch has one set of strides for each list, so a chunk also ends where they change."""
-    strides = list(zip(*[[tensor.stride() for tensor in tensors] for tensors in lists]))  # noqa: B905 (Python 3.9)
-    starts = [0]
-    for index in range(1, len(strides)):
-        if index - starts[-1] == pointers or strides[index] != strides[index - 1]:
-            starts.append(index)
-    ends = [*starts[1:], len(strides)]
-    return [Chunk(start, ends[number] - start, pointers) for number, start in enumerate(starts)]

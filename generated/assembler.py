@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from typing import Any
 
 import triton
 from triton.runtime.cache import get_cache_manager
@@ -37,7 +38,7 @@ def mend(ptx: str, cubin: bytes = b"") -> str:
 
 
 def _keep_operands(ptx: str) -> str:
-    """Each loop ends with stores of its unchanging operands, under a condition that no launch of ours meets."""
+    """Workaround `keep_operands`: each loop ends with stores of its unchanging operands, which never run."""
 
     def with_stores(branch: re.Match) -> str:
         start = ptx.find(f"\n{branch[2]}:", 0, branch.start())
@@ -55,7 +56,7 @@ def _keep_operands(ptx: str) -> str:
 
 
 def _split_sums(ptx: str) -> str:
-    """If descriptors of several widths share an address, none is left to a 64-bit sum."""
+    """Workaround `split_descriptors`: where several widths share an address, none is left to a 64-bit sum."""
     addresses = set(re.findall(r"cvt\.u64\.u32\s+(%rd\d+),", ptx))
     uses = {(address, int(constant) >> 32) for _, _, address, constant in _SUM.findall(ptx) if address in addresses}
     if len(uses) == len({address for address, _ in uses}):
@@ -72,7 +73,7 @@ def _split_sums(ptx: str) -> str:
     return _SUM.sub(by_halves, ptx)
 
 
-def compile_mended(source, target=None, options=None, **rest):
+def compile_mended(source: Any, target: Any = None, options: Any = None, **rest: Any) -> Any:
     compiled = triton.compile(source, target=target, options=options, **rest)
     ptx = compiled.asm.get("ptx", "")
     if "ir_override" not in compiled.metadata._fields or (safe := mend(ptx, compiled.asm.get("cubin", b""))) == ptx:
@@ -85,7 +86,7 @@ class _Mended(triton.JITFunction):
     compile = property(lambda self: compile_mended, lambda self, usual: None)  # Triton assigns its own, for each device
 
 
-def mended(kernel):
+def mended(kernel: Any) -> Any:
     """For a `@triton.jit` kernel that has products."""
     if type(kernel) is triton.JITFunction:  # and not under the interpreter
         kernel.__class__ = _Mended

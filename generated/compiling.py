@@ -49,13 +49,14 @@ def run_tool(command: Sequence[str], **settings: Any) -> subprocess.CompletedPro
 
 
 def _keeping_freed_pages(environment: dict[str, str]) -> dict[str, str]:
-    """Only the C library's allocator reads these settings, so one such as jemalloc is not preloaded."""
+    """Workaround `keep_freed_pages`. Only the C library's allocator reads these, so no other is preloaded."""
     if preloaded := environment.get("LD_PRELOAD"):
         environment["LD_PRELOAD"] = ":".join(each for each in re.split("[: ]", preloaded) if "malloc" not in each)
     return {name: value for name, value in environment.items() if not name.startswith("MALLOC_")} | KEEP_FREED_PAGES
 
 
 def _by_chance(tool: str, error: subprocess.CalledProcessError) -> bool:
+    """Workaround `retry_layouts`."""
     printed = os.fsdecode(error.stderr or "")
     if tool == FRONT_END:
         return error.returncode < 0 or "Stack dump:" in printed

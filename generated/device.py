@@ -5,7 +5,9 @@ from __future__ import annotations
 
 import importlib
 import warnings
+from collections.abc import Sequence
 from functools import cache, cached_property
+from typing import Any
 
 import torch
 import triton
@@ -14,6 +16,7 @@ from triton.runtime.errors import OutOfResources
 from .compiling import remedied
 from .primitives import al, count_atomics
 
+Shape = Sequence[int]
 MAX_TASKS = 2**30  # kernels count tasks in 32 bits
 HOPPER_SHARED_BYTES = 232448
 PLAIN_FORMATS = (0, 1, 2, 30)  # of torch_npu: NCHW, NHWC, ND and NCDHW
@@ -23,19 +26,20 @@ class Device:
     target: str  # which kernels it runs: "ascend" or "cuda"
     capacity: int  # what the rules for sizes need to know: vector cores in use, or bytes of shared memory
     as_tuned: bool  # whether tuned sizes fit it
+    borrows_sizes = False  # whether other shapes may take the tuned sizes of a variant
     cores: int  # AI cores, or multiprocessors
 
     def __init__(self, place: torch.device) -> None:
         self.place = place
         self.runtime = getattr(torch, place.type)
 
-    def empty(self, shape, dtype: torch.dtype) -> torch.Tensor:
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.place)
 
-    def zeros(self, shape, dtype: torch.dtype) -> torch.Tensor:
+    def zeros(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.place)
 
-    def filled(self, shape, dtype: torch.dtype, value: float | None) -> torch.Tensor:
+    def filled(self, shape: Shape, dtype: torch.dtype, value: float | None) -> torch.Tensor:
         return self.empty(shape, dtype) if value is None else torch.full(shape, value, dtype=dtype, device=self.place)
 
     def cores_for_each(self, tasks: int, most: int) -> int:
@@ -45,13 +49,13 @@ class Device:
         """A kernel that chooses among pointers needs one for each tensor, even if that is absent or empty."""
         return tensor if tensor is not None and tensor.numel() else self.empty((1,), dtype)
 
-    def launch(self, kernel, tasks: int, programs: int, *args, **kwargs) -> None:
+    def launch(self, kernel: Any, tasks: int, programs: int, *args: Any, **kwargs: Any) -> None:
         if tasks > MAX_TASKS:
             raise ValueError(f"these shapes make {tasks} tasks, and a launch may have {MAX_TASKS}")
         if tasks:
             self.start(kernel, (programs,), args, kwargs)
 
-    def start(self, kernel, grid, args, kwargs) -> None:
+    def start(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.runtime.current_device() == self.place.index:  # Triton launches on the current device
             kernel[grid](*args, **kwargs)
             return
@@ -61,18 +65,20 @@ class Device:
 
 class Cuda(Device):
     target = "cuda"
+    borrows_sizes = True
 
     def __init__(self, place: torch.device, shared_bytes: int = HOPPER_SHARED_BYTES, cores: int = 1) -> None:
         super().__init__(place)
         self.cores = cores
         self.capacity, self.as_tuned = shared_bytes, shared_bytes >= HOPPER_SHARED_BYTES
-        self._stages = {}  # that fit, by kernel and then by options, where those that were asked for do not
+        # The stages that fit, by kernel and then by options, where those that were asked for do not.
+        self._stages: dict[Any, dict[tuple, int]] = {}
 
-    def launch(self, kernel, tasks: int, programs: int, *args, **kwargs) -> None:
+    def launch(self, kernel: Any, tasks: int, programs: int, *args: Any, **kwargs: Any) -> None:
         """Only the compiler knows how much shared memory a kernel takes. If that is too much, it prefetches less."""
         stages = self._stages[kernel].get(tuple(kwargs.values())) if kernel in self._stages else None
         while True:
-            fewer = {name: stages for name in ("num_stages", "STAGES") if name in kwargs} if stages else None
+            fewer = {name: stages for name in kwargs if name in ("num_stages", "STAGES")} if stages else None
             try:
                 return super().launch(kernel, tasks, programs, *args, **({**kwargs, **fewer} if fewer else kwargs))
             except OutOfResources:
@@ -89,12 +95,12 @@ class Ascend(Device):
         self.cores = cores
         self.capacity = self.vector_cores = vector_cores
         self.as_tuned = vector_cores == 2
-        # Options for kernels that carry their own flags.
+        # For kernels that carry their own flags. Workaround `own_flags_only`: injected ones can collide with them.
         self.manual_sync = {
             "disable_auto_inject_block_sync": True,
             # With one vector core in use, this is what keeps the other from storing the same results again.
             "enable_auto_bind_sub_block": vector_cores == 1,
-            # The defaults of these two differ between back ends, and those of 1.2.0 can hang the compiler.
+            # Workaround `state_multibuffering`: the defaults of these two can hang the compiler.
             "limit_auto_multi_buffer_only_for_local_buffer": True,
             "set_workspace_multibuffer": 1,
         }
@@ -115,7 +121,7 @@ class Ascend(Device):
         tensors = (
             self.zeros((16, 16), torch.float16),
             self.empty((16, 16), torch.float32),
-            self.zeros(16, torch.float32),
+            self.zeros((16,), torch.float32),
         )
         self.start(count_atomics, (1,), (*tensors, 1), self.manual_sync)
         return tensors[2][0].item()
@@ -134,7 +140,7 @@ class Npu(Ascend):
         super().__init__(place, _properties(place)["num_aicore"], 2 if hasattr(al, "sub_vec_id") else 1)
         self.torch_npu = importlib.import_module("torch_npu")
 
-    def start(self, kernel, grid, args, kwargs) -> None:
+    def start(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for name, value in zip(kernel.arg_names, args):  # noqa: B905 (Python 3.9)
             # torch_npu can keep a tensor in a blocked format that its strides do not show.
             if isinstance(value, torch.Tensor) and int(self.torch_npu.get_npu_format(value)) not in PLAIN_FORMATS:
@@ -159,10 +165,10 @@ class Virtual(Ascend):
         ):  # not among the run's launches
             return super().count_atomics()
 
-    def empty(self, shape, dtype: torch.dtype) -> torch.Tensor:
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return self.simulator.empty(shape, dtype)
 
-    def start(self, kernel, grid, args, kwargs) -> None:
+    def start(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.simulator.launch(kernel, grid, *args, **kwargs)
 
 

@@ -14,6 +14,8 @@ import torch
 import triton
 import triton.language as tl
 
+from .arguments import Packing
+from .device import Device
 from .primitives import confine
 
 CHUNK_BYTES = 2**29  # for what passes between the kernels of one chunk
@@ -21,35 +23,7 @@ CHUNK_GRANULE = 128  # so that a long chunk ends where a block does
 TAIL_BLOCK = 4096
 
 
-class Packing(NamedTuple):
-    """How the tensors of one call hold a ragged axis."""
-
-    rows: int = 0  # of the batch
-    packed: bool = False
-    ends: torch.Tensor | None = None  # if sequences are packed or in pages
-    origin: int = 0  # of a chunk: its first position if sequences are packed, and otherwise its first row
-    table: torch.Tensor | None = None  # each sequence's pages
-    pages: int = 0  # how many there are
-    full: bool = False  # whether the host knows that the last packed sequence ends where the tensor does
-
-    @property
-    def batch(self) -> tuple[int, ...]:
-        """The rows as a dimension of the caller's tensors. Packed ones have none."""
-        return () if self.packed else (self.rows,)
-
-    @property
-    def has_tail(self) -> bool:
-        """Whether there may be rows after the last sequence. They belong to none, and no task takes them up."""
-        return self.packed and not self.full
-
-    def blocks(self, extent: int, block: int) -> int:
-        """Enough blocks to cover each sequence. See `find_sequence`."""
-        if self.packed and extent:
-            return extent // block + len(self.ends) * (block > 1)
-        return self.rows * -(-extent // block)
-
-
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     problem: Any
     rows: tuple[int, int] | None = None  # the first and how many
     positions: tuple[int, int] | None = None
@@ -61,12 +35,12 @@ class Piece(NamedTuple):
         return tensor
 
 
-def token_chunks(problem, name: str, bytes_for_each: int) -> Iterator[Piece]:
-    """Cut a ragged axis into pieces that are dense in memory: whole rows, or parts of one."""
+def token_chunks(problem: Any, name: str, bytes_for_each: int) -> Iterator[Chunk]:
+    """Cut a ragged axis into chunks that are dense in memory: whole rows, or parts of one."""
     extent, packing = getattr(problem, name), getattr(problem, f"{name}_packing")
     most = max(CHUNK_BYTES // max(bytes_for_each, 1), 1)
     if packing.rows * extent <= most:
-        yield Piece(problem)
+        yield Chunk(problem)
         return
     step = min(most - most % CHUNK_GRANULE if CHUNK_GRANULE < most < extent else most, extent)
     for row in range(0, packing.rows, most // step):
@@ -75,14 +49,14 @@ def token_chunks(problem, name: str, bytes_for_each: int) -> Iterator[Piece]:
             size = min(step, extent - first)
             part = packing._replace(rows=rows, origin=first if packing.packed else row)
             smaller = problem._replace(**{name: size, f"{name}_packing": part})
-            yield Piece(smaller, None if packing.packed else (row, rows), (first, size))
+            yield Chunk(smaller, None if packing.packed else (row, rows), (first, size))
 
 
-def fill_tail(device, tensor: torch.Tensor, packing: Packing, extent: int, row: int, value: float) -> None:
+def fill_tail(device: Device, tensor: torch.Tensor, packing: Packing, extent: int, row: int, value: float) -> None:
     """Fill the rows after the last sequence, in a dense tensor whose `extent` rows of `row` elements may repeat."""
     if tensor.numel():
         programs = min(-(-extent * row // TAIL_BLOCK), 2 * device.cores)
-        sizes = len(packing.ends), tensor.numel() // (extent * row), extent, row
+        sizes = packing.sequences, tensor.numel() // (extent * row), extent, row
         device.launch(fill_rows, programs, programs, tensor, packing.ends, *sizes, value, BLOCK=TAIL_BLOCK)
 
 

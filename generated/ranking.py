@@ -8,13 +8,16 @@ import triton
 import triton.language as tl
 
 from . import ragged
+from .device import Device
 from .primitives import confine
 
 SORT_BYTES = 24  # that torch's sort takes for each entry: two copies, 64-bit positions and room to work
 TILE = 2048
 
 
-def rank_rows(device, x: torch.Tensor, among: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
+def rank_rows(
+    device: Device, x: torch.Tensor, among: torch.Tensor, indices: torch.Tensor, values: torch.Tensor
+) -> None:
     """Fill `indices` and `values` from the first `among` entries of each row of x, and the rest with -1 and -inf.
 
     On a GPU a kernel finds the entries, and torch sorts only those. On Ascend torch sorts whole rows.
@@ -32,7 +35,7 @@ def rank_rows(device, x: torch.Tensor, among: torch.Tensor, indices: torch.Tenso
         (_select_and_sort if device.target == "cuda" else _sort)(device, *pieces)
 
 
-def _sort(device, x: torch.Tensor, among: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
+def _sort(device: Device, x: torch.Tensor, among: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
     count = min(x.shape[1], indices.shape[1])
     beyond = torch.arange(x.shape[1], device=x.device) >= among[:, None]
     ranked, order = x.masked_fill(beyond, -torch.inf).add_(0.0).sort(descending=True, stable=True)  # -0 + 0 is +0
@@ -40,7 +43,9 @@ def _sort(device, x: torch.Tensor, among: torch.Tensor, indices: torch.Tensor, v
     indices.fill_(-1)[:, :count] = order[:, :count].masked_fill(beyond[:, :count], -1)
 
 
-def _select_and_sort(device, x: torch.Tensor, among: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
+def _select_and_sort(
+    device: Device, x: torch.Tensor, among: torch.Tensor, indices: torch.Tensor, values: torch.Tensor
+) -> None:
     (rows, width), kept = x.shape, indices.shape[1]
     places, found = device.empty((rows, kept), torch.int32), device.empty((rows, kept), torch.float32)
     device.launch(

@@ -4,8 +4,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
 from types import SimpleNamespace
+
+Rule = Callable[..., dict[str, int]]
 
 
 def cdiv(a: int, b: int) -> int:
@@ -54,7 +57,7 @@ def prefetch(wanted: int, shared_bytes: int, step_bytes: int) -> int:
 
 
 def warps(wanted: int, *products: tuple[int, int]) -> int:
-    """Triton 3.6 reads out of bounds when two warp groups share a product of 64 rows and 16 columns."""
+    """One warp group, if a product has 64 rows and 16 columns."""
     return min(wanted, 4) if any(rows >= 64 and columns < 32 for rows, columns in products) else wanted
 
 
@@ -70,7 +73,7 @@ def spread_out(sizes: SimpleNamespace, name: str, tasks: int, cores: int) -> Sim
 
 
 @cache
-def borrow(rule, arguments: tuple[int, ...], variants: tuple) -> tuple[int, ...] | None:
+def borrow(rule: Rule, arguments: tuple[int, ...], variants: tuple) -> tuple[int, ...] | None:
     """On CUDA, the tuned sizes of the nearest variant to which the rule gives the same tiles."""
     own, extents = rule(*arguments), arguments[:-2]
     tiled = {name[: -len("tile")] + "block": name for name in own if name.endswith("_tile")}
@@ -87,6 +90,6 @@ def borrow(rule, arguments: tuple[int, ...], variants: tuple) -> tuple[int, ...]
 
 
 @cache
-def choose(rule, arguments: tuple[int, ...], tuned: tuple[int, ...] | None) -> SimpleNamespace:
+def choose(rule: Rule, arguments: tuple[int, ...], tuned: tuple[int, ...] | None) -> SimpleNamespace:
     sizes = rule(*arguments)
     return SimpleNamespace(tuned=bool(tuned), **dict(zip(sizes, tuned or sizes.values())))  # noqa: B905 (Python 3.9)

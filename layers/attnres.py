@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..generated import fused_attnres
-from ..generated.arguments import flag, real, whole_number
+from ..generated.arguments import boolean, real, whole_number
 from ..generated.conversions import autocast
 from .module_checks import Device, positive
 
@@ -33,7 +33,7 @@ class AttnRes(nn.Module):
             return nn.Parameter(torch.empty(hidden_size, device=device, dtype=dtype))
 
         self.query, self.rms_weight = vector(), vector()
-        self.output_rms_weight = vector() if flag("output_norm", output_norm) else None
+        self.output_rms_weight = vector() if boolean("output_norm", output_norm) else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

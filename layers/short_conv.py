@@ -5,7 +5,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..generated import causal_short_conv
-from ..generated.arguments import flag, whole_number
+from ..generated.arguments import boolean, whole_number
 from ..generated.conversions import autocast
 from .agreement import REFUSALS, tell_mesh
 from .arguments import beside
@@ -41,7 +41,7 @@ class ShortConv(nn.Module):
             sequence_order(device_mesh)
         self.device_mesh, self.operator = device_mesh, causal_short_conv
         self.weight = nn.Parameter(torch.empty(channels, 1, kernel_size, device=device, dtype=dtype))
-        self.bias = nn.Parameter(torch.empty(channels, device=device, dtype=dtype)) if flag("bias", bias) else None
+        self.bias = nn.Parameter(torch.empty(channels, device=device, dtype=dtype)) if boolean("bias", bias) else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

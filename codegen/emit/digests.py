@@ -3,17 +3,19 @@
 import ast
 import hashlib
 import json
-import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 
-from ..ir import Family, Operator
+from ..graph import Family, Operator
+from ..host import launches, wrappers
 from ..schedule.plan import Plan
-from . import launches, unwritten, wrappers
-from .kernels import lower
-from .render import render, statements
+from ..tile import Apply
+from ..tile.dump import dump
+from .package import compiled, picked, support
+from .render import Imports, render
 
-_HELPERS = ("primitives", "ragged", "ranking")  # the support files that have kernels, or parts of them
+_HELPERS = ("primitives", "ragged", "ranking")  # the support modules that have kernels, or parts of them
 
 
 def digest(plan: Plan, sizes: Mapping[str, int]) -> str:
@@ -23,48 +25,56 @@ def digest(plan: Plan, sizes: Mapping[str, int]) -> str:
 
 @cache
 def _program(plan: Plan) -> list[str]:
-    family, kernel, code = plan.family, plan.kernel, lower(plan)
-    launch = launches.launch_code(code)
-    passed = [(argument.name, argument.passed, argument.constexpr) for argument in code.arguments]
-    texts = [
-        _bare(statements(code.body)),
-        repr([passed, launch.counts, launch.programs, launch.rings, launch.options]),
-        repr([launches.dense_views(family, kernel), [unwritten.allocation(family, kernel, p) for p in kernel.results]]),
-        *(_bare(render("pick", count=axis.chunk, target=plan.target)) for axis in [kernel.chunked] if axis),
-    ]
+    family, kernel, function = plan.family, plan.kernel, compiled(plan)
+    launcher = launches.launcher(family, kernel, {plan: function})
+    code = [ast.parse(render("launcher", family=family, launcher=launcher, use=Imports()))]
+    code += [ast.parse(render("pick", count=count, target=plan.target)) for count in picked(function)]
+    called = {node.op.name for node in function.expressions() if isinstance(node, Apply) and node.op.home}
     for operator in family.operators:
-        kernels = [call.kernel for call in operator.calls(plan.target)]
+        kernels = [call.kernel for call in operator.calls(plan.target.name)]
         if kernel in kernels:
-            texts += [_operator(family, operator), *["rank_rows"] * any(each.ranks for each in kernels)]
-    helpers, called = _helpers(), set[str]()
-    pending = _words(texts)
+            code.append(_operator(family, operator))
+            called |= {"rank_rows" for each in kernels if each.ranks}
+    pending, helpers, called = called.union(*map(_mentioned, code)), _helpers(), set()
     while pending := pending & helpers.keys() - called:
         called |= pending
-        pending = _words([helpers[name] for name in pending])
-    return [*texts, *(helpers[name] for name in sorted(called))]
-
-
-def _words(texts: list[str]) -> set[str]:
-    return set(re.findall(r"\w+", " ".join(texts)))
+        pending = set().union(*(_mentioned(helpers[name]) for name in pending))
+    return [dump(function, notes=False), *map(_bare, [*code, *(helpers[name] for name in sorted(called))])]
 
 
 @cache
-def _operator(family: Family, operator: Operator) -> str:
-    return _bare(render("operator", code=wrappers.operator_code(family, operator)))
+def _operator(family: Family, operator: Operator) -> ast.Module:
+    """Without the places in the spec that its messages name."""
+    wrapper = wrappers.wrapper(family, operator)
+    return ast.parse(
+        render("operator", wrapper=replace(wrapper, omitted=dict.fromkeys(wrapper.omitted, "")), use=Imports())
+    )
 
 
 @cache
-def _helpers() -> dict[str, str]:
-    found = {}
-    for text in (render(f"support/{name}.py") for name in _HELPERS):
-        for node in ast.parse(text).body:
-            match node:
-                case ast.FunctionDef(name) | ast.Assign([ast.Name(name)]):
-                    found[name] = _bare("\n".join(text.split("\n")[node.lineno - 1 : node.end_lineno]))
+def _helpers() -> dict[str, ast.AST]:
+    found: dict[str, ast.AST] = {}
+    for node in (node for name in _HELPERS for node in ast.parse(support()[name]).body):
+        match node:
+            case ast.FunctionDef(name) | ast.Assign([ast.Name(name)]):
+                found[name] = node
     return found
 
 
-def _bare(code: str) -> str:
-    """Without docstrings, comments and empty lines, and without the line numbers of the spec."""
-    code = re.sub(r'(?s:""".*?""")|#.*|(?<=spec\.py):\d+', "", code)
-    return "\n".join(line.rstrip() for line in code.split("\n") if line.strip())
+@cache
+def _mentioned(code: ast.AST) -> set[str]:
+    return {getattr(node, "id", "") or getattr(node, "attr", "") for node in ast.walk(code)}
+
+
+@cache
+def _bare(code: ast.AST) -> str:
+    """Its nodes, without docstrings. Unlike `ast.dump`, this is the same under every version of Python."""
+    docstrings = {
+        node.value for node in ast.walk(code) if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    }
+    nodes = (node for node in ast.walk(code) if node not in docstrings)
+    return " ".join(
+        f"{type(node).__name__}{[value for _, value in ast.iter_fields(node) if isinstance(value, str | int | float)]}"
+        f"{sum(1 for _ in ast.iter_child_nodes(node))}"
+        for node in nodes
+    )

@@ -9,8 +9,8 @@ from ... import simulator
 from ...simulator.chips import SPACE_NAMES, Chip
 from ...simulator.clock.timeline import Span
 from ...simulator.launcher import Launch
-from ..emit.names import ring
-from ..ir import Operator
+from ..emit import compiled
+from ..graph import Operator
 from ..schedule.plan import Plan
 from ..trials.bench import sample_for
 from ..trials.cases import Case, forward_backward, make_cotangents
@@ -59,15 +59,17 @@ class KernelFacts:
 
     @property
     def rings(self) -> Table:
+        sizes = self.launch.arguments
         return [
             {
-                "buffer": buffer.name,
-                "from": buffer.writer.name,
-                "to": ", ".join(dict.fromkeys(read.unit.name for read in buffer.reads)),
-                "slots": f"{buffer.depth} of {buffer.dtype.name}[{', '.join(axis.name for axis in buffer.layout)}]",
-                "KiB a program": f"{self.launch.arguments.get(ring(buffer), 0) / self.launch.grid[0] / 1024:,.1f}",
+                "ring": ring.name,
+                "from": ring.writer.name,
+                "to": ", ".join(dict.fromkeys(read.unit.name for read in ring.reads)),
+                "slots": f"{ring.depth} of {ring.dtype.name}[{', '.join(axis.name for axis in ring.layout)}]"
+                + ", rounded" * ring.rounds,
+                "KiB a program": f"{sizes.get(f'{ring.name}_ring', 0) / self.launch.grid[0] / 1024:,.1f}",
             }
-            for buffer in self.plan.buffers
+            for ring in self.plan.rings
         ]
 
     @property
@@ -144,5 +146,6 @@ def explain(
         plan = plans[launch.kernel]
         knobs = {knob.name: launch.constants.get(knob.name.upper()) for knob in plan.knobs if knob.size}
         sizes = {name: size for name, size in knobs.items() if size is not None}
-        kernels.append(KernelFacts(plan, launch, sizes, inspect.getsource(getattr(module, launch.kernel).fn)))
+        functions = (getattr(module, each.name).fn for each in (*compiled(plan).outlined, compiled(plan)))
+        kernels.append(KernelFacts(plan, launch, sizes, "\n\n".join(map(inspect.getsource, functions))))
     return Explanation(operator.name, shape, run.chip, backend, kernels)

@@ -3,8 +3,7 @@
 import ast
 from dataclasses import replace
 
-from ..axes import Axis, derive, elements, multiplied
-from ..ir import Family
+from ..graph import Axis, Family, derive, elements, multiplied
 from .schedules import MAX_BLOCK
 from .syntax import MAX_SIZE, Syntax, callee, items
 
@@ -108,7 +107,7 @@ def _cut(syntax: Syntax, name: str, node: ast.expr) -> Axis:
 
 
 def _is_plain(axis: Axis) -> bool:
-    return axis.terms == ((axis,),) and not (axis.rank or axis.chunk or axis.ragged or axis.spare)
+    return axis.terms == ((axis,),) and not (axis.rank or axis.per_launch or axis.ragged or axis.spare)
 
 
 def _chain(syntax: Syntax, name: str, node: ast.expr) -> Axis:
@@ -117,7 +116,7 @@ def _chain(syntax: Syntax, name: str, node: ast.expr) -> Axis:
     if (
         node.keywords
         or not links
-        or any(link.terms != ((link,),) or link.rank or link.chunk or link.page or link.cut for link in links)
+        or any(link.terms != ((link,),) or link.rank or link.per_launch or link.page or link.cut for link in links)
     ):
         syntax.fail(node, "write `chain(a, b, ...)`, of declared axes with no `rank`, `per_launch` or `paged`")
     return replace(derive(name, syntax.at(node), tuple((link,) for link in links)), dynamic=True, links=links)
@@ -139,7 +138,7 @@ def _factors(syntax: Syntax, node: ast.expr) -> tuple[Axis, ...]:
         syntax.fail(node, "an axis appears twice in this product; give it a `twin`")
     if len(factors) > MAX_TERMS or len(multiplied(factors)) > MAX_TERMS:
         syntax.fail(node, f"a product may have {MAX_TERMS} factors and as many terms")
-    if any(factor.rank or factor.chunk or factor.ragged or factor.links for factor in elements(factors)):
+    if any(factor.rank or factor.per_launch or factor.ragged or factor.links for factor in elements(factors)):
         syntax.fail(node, "a chain, or an axis with `ragged`, `rank` or `per_launch`, cannot be part of another")
     return factors
 

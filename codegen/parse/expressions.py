@@ -1,43 +1,39 @@
 """Reads expressions into values, inferring their axes and types."""
 
 import ast
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..axes import Axis
 from ..errors import suggest
-from ..ir import (
+from ..graph import (
     BOOL,
-    COMPARISONS,
     F32,
-    FUNCTIONS,
     I64,
-    LOGICAL,
-    REDUCTIONS,
-    SCANS,
-    WHOLE_ARITHMETIC,
+    Axis,
     DType,
     Param,
     Stage,
     Value,
+    ops,
 )
-from .integers import exact, needs_exact
+from ..graph.ops import Form, Op
+from .integers import exact, is_integer, needs_exact, unstaged
 from .syntax import Syntax, callee
 
-_OPERATORS: dict[type, str] = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "div",
-    ast.FloorDiv: "floordiv",
-    ast.USub: "neg",
-    ast.BitAnd: "and",
-    ast.BitOr: "or",
-    ast.Invert: "not",
-    **dict(zip((ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq), COMPARISONS, strict=True)),
+_OPERATORS: dict[type, Op] = {
+    ast.Add: ops.ADD,
+    ast.Sub: ops.SUB,
+    ast.Mult: ops.MUL,
+    ast.Div: ops.DIV,
+    ast.FloorDiv: ops.FLOORDIV,
+    ast.USub: ops.NEG,
+    ast.BitAnd: ops.AND,
+    ast.BitOr: ops.OR,
+    ast.Invert: ops.NOT,
+    **dict(zip((ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq), ops.COMPARISONS, strict=True)),
 }
-BUILTINS = (*FUNCTIONS, *REDUCTIONS, "clamp", "cumsum", "dot", "gather", "within", "position", "rename", "rounded")
+_REDUCTIONS = {op.name: op for op in (*ops.REDUCTIONS, ops.DOT)}
+BUILTINS = (*ops.FUNCTIONS, *_REDUCTIONS, "clamp", "cumsum", "gather", "within", "position", "rename", "rounded")
 _CONVERSIONS = {
     ("bool", "float"): "write `where(condition, 1.0, 0.0)`",
     ("index", "float"): "write `x * 1.0`",
@@ -61,6 +57,8 @@ class Expressions:
     def __init__(self, syntax: Syntax) -> None:
         self.syntax = syntax
         self.stage: Stage | None = None
+        self.staging: dict[Value, Stage] = {}
+        self.naming: dict[Value, str] = {}
         self.locals: dict[str, Value] = {}
         self._within: dict[tuple[Value | None, Axis], Value] = {}
         self._made = 0
@@ -82,25 +80,35 @@ class Expressions:
         self.syntax.fail(node, "write `within(index, axis)`; or `within(axis)`, of a chain or a window that moves")
 
     def make(
-        self, node: ast.AST, op: str, args: Sequence[Value], axes: Sequence[Axis], dtype: DType, detail: Any = None
+        self, node: ast.AST, op: Op, args: Sequence[Value], axes: Sequence[Axis], dtype: DType, **fields: Any
     ) -> Value:
         self._made += 1
         if self._made > MAX_VALUES:
             self.syntax.fail(node, f"a kernel may have {MAX_VALUES} operations; split this one")
-        only_relabels = op == "rename" and args[0].op == "tensor"
-        staged = any(operand.stage or operand.op == "carry" for operand in args)
+        value = Value(op, tuple(args), tuple(axes), dtype, self.syntax.at(node), **fields)
+        only_relabels = op is ops.RENAME and args[0].op is ops.TENSOR
+        staged = any(operand in self.staging or operand.op is ops.CARRY for operand in args)
         counts = not axes and not staged and any(operand.dtype.kind == "index" for operand in args)
-        stage = self.stage if (args or op == "fetch") and op != "within" and not (only_relabels or counts) else None
-        if stage is None and (op in ("dot", "gather", "fetch", *REDUCTIONS, *SCANS) or staged):
+        if self.stage and (args or op is ops.FETCH) and op is not ops.WITHIN and not (only_relabels or counts):
+            self.staging[value] = self.stage
+        elif staged or op in (ops.GATHER, ops.FETCH) or op.form in (Form.REDUCTION, Form.SCAN):
             self.syntax.fail(
                 node, 'this belongs in a stage: put it under `with vector("name"):` or `with cube("name"):`'
             )
-        return Value(op, tuple(args), tuple(axes), dtype, self.syntax.at(node), stage, detail)
+        return value
+
+    def constant(self, node: ast.AST, number: float) -> Value:
+        return self.make(node, ops.CONSTANT, (), (), F32, number=number)
+
+    def size(self, node: ast.AST, axis: Axis) -> Value:
+        if axis.ragged:
+            return self.make(node, ops.LENGTH, (), (), I64, axis=axis.original)
+        return self.make(node, ops.EXTENT, (), (), F32, axis=axis)
 
     def value(self, node: ast.expr) -> Value:
         match node:
             case ast.Constant(value=int() | float() as number) if not isinstance(number, bool) and abs(number) < 3.4e38:
-                return self.make(node, "constant", (), (), F32, float(number))
+                return self.constant(node, float(number))
             case ast.Name():
                 return self._name(node)
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
@@ -118,84 +126,77 @@ class Expressions:
             return self.local(node)
         meaning = self.syntax.names.get(node.id)
         if isinstance(meaning, float):
-            return self.make(node, "constant", (), (), F32, meaning)
+            return self.constant(node, meaning)
         if isinstance(meaning, Axis) and meaning.links:
             self.syntax.fail(node, f"the chain `{meaning.name}` has no size of its own: use those of its links")
-        if isinstance(meaning, Axis) and meaning.ragged:
-            return self.make(node, "length", (), (), I64, meaning.original)
         if isinstance(meaning, Axis):
-            return self.make(node, "extent", (), (), F32, meaning)
+            return self.size(node, meaning)
         self.syntax.fail(node, f"unknown value `{node.id}`{suggest(node.id, self.locals)}")
 
-    def elementwise(self, node: ast.AST, op: str, args: list[Value]) -> Value:
+    def elementwise(self, node: ast.AST, op: Op, args: list[Value]) -> Value:
         args = [self._as_number(node, each) if each.axes and each.dtype.kind == "index" else each for each in args]
-        for position, operand in enumerate(args):
-            wanted = "bool" if op in LOGICAL or (op, position) == ("where", 0) else "float"
-            self.require(node, operand, wanted)
-        if op == "neg" and args[0].op == "constant":
-            return self.make(node, "constant", (), (), F32, -args[0].detail)
-        for unit, other in (args, args[::-1]) if op == "mul" else ():  # a fragment's factor that its caller lacks
-            is_own = other.stage and other.stage == self.stage and other.dtype == F32
-            if is_own and (unit.op, unit.detail) == ("constant", 1.0):
+        for operand, kind in zip(args, op.takes, strict=False):
+            self.require(node, operand, kind)
+        if op is ops.NEG and args[0].op is ops.CONSTANT:
+            return self.constant(node, -args[0].number)
+        for unit, other in (args, args[::-1]) if op is ops.MUL else ():  # a fragment's factor that its caller lacks
+            is_own = self.stage and self.staging.get(other) == self.stage and other.dtype == F32
+            if is_own and unit.is_constant(1):
                 return other
-        numbers = args[op == "where" :]
-        counted = op == "floordiv" or any(operand.dtype.kind == "index" for operand in numbers)
-        if (
-            op in WHOLE_ARITHMETIC + COMPARISONS
-            and counted
-            and all(each.is_whole for each in numbers)
-            and not args[0].axes
-        ):
-            return self.make(node, op, args, (), BOOL if op in COMPARISONS else I64, I64)
+        numbers, compares = args[op is ops.WHERE :], op in ops.COMPARISONS
+        counted = op is ops.FLOORDIV or any(operand.dtype.kind == "index" for operand in numbers)
+        if (op.whole or compares) and counted and all(each.is_whole for each in numbers) and not args[0].axes:
+            return self.make(node, op, args, (), BOOL if compares else I64, exact=True)
         if needs_exact(op, args):
             return self._exactly(node, op, args)
-        if op == "floordiv":
+        if op is ops.FLOORDIV:
             self.syntax.fail(node, "`//` takes two single whole numbers: for others write `floor(x / y)`")
-        return self.make(node, op, args, _broadcast(args), BOOL if op in COMPARISONS + LOGICAL else F32)
+        return self.make(node, op, args, _broadcast(args), BOOL if op.gives == "bool" else F32)
 
-    def _exactly(self, node: ast.AST, op: str, args: list[Value]) -> Value:
+    def _exactly(self, node: ast.AST, op: Op, args: list[Value]) -> Value:
         """A comparison or difference of integers that f32 may not hold."""
 
         def remake(value: Value, operands: list[Value]) -> Value:
-            detail = value.detail if value.op == "position" else I64
-            return self.make(node, value.op, operands, value.axes, I64, detail)
+            return self.make(node, value.op, operands, value.axes, I64, axis=value.axis, exact=bool(operands))
 
         operands = [exact(each, remake, {}) for each in args]
-        result = self.make(node, op, operands, _broadcast(args), I64 if op == "sub" else BOOL, I64)
-        return self._as_number(node, result) if op == "sub" else result
+        result = self.make(node, op, operands, _broadcast(args), I64 if op is ops.SUB else BOOL, exact=True)
+        return self._as_number(node, result) if op is ops.SUB else result
 
     def _as_number(self, node: ast.AST, tile: Value) -> Value:
-        """Ascend would take integers one at a time. In f32 they are exact up to 2^24."""
-        return replace(self.make(node, "copy", (tile,), tile.axes, F32), stage=tile.stage)
+        """A tile of integers in f32, where they are exact up to 2^24. It has the stage of that tile, if any."""
+        number = self.make(node, ops.COPY, (tile,), tile.axes, F32)
+        self.staging.pop(number, None)
+        if tile in self.staging:
+            self.staging[number] = self.staging[tile]
+        return number
 
     def require(self, node: ast.AST, value: Value, kind: str) -> Value:
         if value.dtype.kind != kind and not (kind == "float" and value.is_whole):
             words = {"float": "a number", "bool": "a condition", "index": "an index tensor"}
-            found = f"`{value.name}` is" if value.name else "this is"
+            found = f"`{self.naming[value]}` is" if value in self.naming else "this is"
             remedy = _CONVERSIONS.get((value.dtype.kind, kind), "pass an integer input of the kernel")
             self.syntax.fail(node, f"expected {words[kind]}, and {found} {words[value.dtype.kind]}: {remedy}")
         return value
 
     def _call(self, node: ast.Call) -> Value:
         syntax, name = self.syntax, callee(node)
-        if name in FUNCTIONS:
-            names = {1: ["x"], 2: ["x", "y"], 3: ["condition", "x", "y"]}[FUNCTIONS[name]]
-            given = syntax.arguments(node, names)
-            return self.elementwise(node, name, [self.value(given[each]) for each in names])
+        if function := ops.FUNCTIONS.get(name or ""):
+            given = syntax.arguments(node, function.parameters)
+            return self.elementwise(node, function, [self.value(given[each]) for each in function.parameters])
         if name == "clamp":
             given = syntax.arguments(node, ["x", "low", "high"])
-            raised = self.elementwise(node, "maximum", [self.value(given["x"]), self.value(given["low"])])
-            return self.elementwise(node, "minimum", [raised, self.value(given["high"])])
-        if name in REDUCTIONS or name == "dot":
-            return self._reduction(node, name)
+            raised = self.elementwise(node, ops.MAXIMUM, [self.value(given["x"]), self.value(given["low"])])
+            return self.elementwise(node, ops.MINIMUM, [raised, self.value(given["high"])])
+        if reduction := _REDUCTIONS.get(name or ""):
+            return self._reduction(node, reduction)
         if name == "cumsum":
             given = syntax.arguments(node, ["x", "over"], ["reverse", "exclusive", "dtype"])
             over = syntax.lookup(given["over"], Axis)
             back, exclusive = (each in given and syntax.literal(given[each], bool) for each in ("reverse", "exclusive"))
             value = self._along(given["x"], over)
-            total = self.make(node, SCANS[back + 2 * exclusive], [value], value.axes, F32, over)
-            total.rounding = self._float_type(given["dtype"]) if "dtype" in given else None
-            return total
+            how = {"reverse": back, "exclusive": exclusive, "rounding": self._rounding(given)}
+            return self.make(node, ops.CUMSUM, [value], value.axes, F32, axis=over, **how)
         if name == "within" and len(node.args) == 1 and not node.keywords:
             axis = syntax.lookup(node.args[0], Axis)
             return self.visited(node, axis) if axis.links else self.in_window(node, axis)
@@ -210,32 +211,33 @@ class Expressions:
         if name == "rounded":
             given = syntax.arguments(node, ["x", "dtype"])
             value = self.require(node, self.value(given["x"]), "float")
-            return self.make(node, "rounded", (value,), value.axes, F32, self._float_type(given["dtype"]))
+            return self.make(node, ops.ROUNDED, (value,), value.axes, F32, rounding=self._rounding(given))
         if name == "gather" and not node.keywords:
             return self.fetch(node)
         if name == "gather":
             if len(node.args) != 1:
                 syntax.fail(node, "write `gather(tensor, axis=index)`")
             source = self.value(node.args[0])
-            if source.op != "tensor" or source.dtype.kind != "float":
+            if source.op is not ops.TENSOR or source.dtype.kind != "float":
                 syntax.fail(node.args[0], "`gather` reads rows of a float input of the kernel")
-            live, axes = self.rows(node, source.detail)
-            return self.make(node, "gather", (live,), axes, source.dtype, source.detail)
+            live, axes = self.rows(node, source.param)
+            return self.make(node, ops.GATHER, (live,), axes, source.dtype, params=source.params)
         return self.other_call(node)
 
     def position(self, node: ast.AST, axis: Axis) -> Value:
         if axis.links:
             self.syntax.fail(node, "a chain has no positions of its own: `within(chain)` tells which slots are live")
-        return self.make(node, "position", (), self.lanes([axis]), F32, axis)
+        return self.make(node, ops.POSITION, (), self.lanes([axis]), F32, axis=axis)
 
     def visited(self, node: ast.AST, chain: Axis) -> Value:
         for link in chain.links:
             self._exact(node, link)
-        return self._within.setdefault((None, chain), self.make(node, "visited", (), [chain], BOOL, chain))
+        return self._within.setdefault((None, chain), self.make(node, ops.VISITED, (), [chain], BOOL, axis=chain))
 
-    def _float_type(self, node: ast.expr) -> DType:
-        if (dtype := self.syntax.lookup(node, DType)).kind != "float":
-            self.syntax.fail(node, "expected a float type")
+    def _rounding(self, given: dict[str, ast.expr]) -> DType | None:
+        dtype = self.syntax.lookup(given["dtype"], DType) if "dtype" in given else None
+        if dtype and dtype.kind != "float":
+            self.syntax.fail(given["dtype"], "expected a float type")
         return dtype
 
     def _rename(self, node: ast.Call) -> Value:
@@ -255,7 +257,8 @@ class Expressions:
                     given, f"`{new.name}` is not a twin of `{old.name}`: declare one by `twin({old.name})`"
                 )
             names[old] = new
-        return self.make(node, "rename", (value,), [names.get(axis, axis) for axis in value.axes], value.dtype, names)
+        axes = [names.get(axis, axis) for axis in value.axes]
+        return self.make(node, ops.RENAME, (value,), axes, value.dtype, renaming=names)
 
     def _exact(self, node: ast.AST, axis: Axis) -> Axis:
         if axis.at_most > 2**24:
@@ -271,13 +274,13 @@ class Expressions:
             )
         return value
 
-    def _reduction(self, node: ast.Call, name: str) -> Value:
-        names = ["a", "b"] if name == "dot" else ["x"]
-        given = self.syntax.arguments(node, [*names, "over"], ["dtype"] * (name == "dot"))
+    def _reduction(self, node: ast.Call, op: Op) -> Value:
+        names = ["a", "b"] if op is ops.DOT else ["x"]
+        given = self.syntax.arguments(node, [*names, "over"], ["dtype"] * (op is ops.DOT))
         over = self.syntax.lookup(given["over"], Axis)
         args = [self._along(given[each], over) for each in names]
         axes = list(dict.fromkeys(axis for operand in args for axis in operand.axes if axis != over))
-        if name == "dot":
+        if op is ops.DOT:
             if set(args[0].axes) <= set(args[1].axes) or set(args[1].axes) <= set(args[0].axes):
                 found = " and ".join(axis_names(operand.axes) for operand in args)
                 problem = f"`dot` takes two matrices that share only `{over.name}`, not {found}"
@@ -285,17 +288,25 @@ class Expressions:
             if len({operand.dtype for operand in args} - {F32}) > 1:
                 problem = f"`dot` cannot mix {args[0].dtype.name} and {args[1].dtype.name}"
                 self.syntax.fail(node, f"{problem}: widen one in a vector stage, as `x * 1.0`")
-        value = self.make(node, name, args, axes, F32, over)
-        value.rounding = self._float_type(given["dtype"]) if "dtype" in given else None
-        return value
+        return self.make(node, op, args, axes, F32, axis=over, rounding=self._rounding(given))
 
     def within(self, node: ast.expr, axis: Axis) -> Value:
-        index = self.require(node, self.value(node), "index")
+        return self.in_range(node, self.value(node), axis)
+
+    def in_range(self, node: ast.AST, index: Value, axis: Axis) -> Value:
+        """The index is an integer input, or is computed from such inputs, positions and whole numbers."""
+        if not is_integer(index):
+            self.syntax.fail(
+                node,
+                "expected an index tensor, or arithmetic on integer inputs, positions and whole numbers "
+                "by + - * minimum maximum",
+            )
         self._exact(node, axis)
         if axis.links or axis.origin and axis.dynamic:
             self.syntax.fail(node, f"an index cannot point into `{axis.name}`: name a declared axis")
         if (index, axis) not in self._within:
-            self._within[index, axis] = self.make(node, "within", (index,), index.axes, BOOL, axis)
+            own = unstaged(index, {}) if index.dtype.kind == "float" else index
+            self._within[index, axis] = self.make(node, ops.WITHIN, (own,), index.axes, BOOL, axis=axis)
         return self._within[index, axis]
 
     def rows(self, node: ast.Call, tensor: Param) -> tuple[Value, tuple[Axis, ...]]:
@@ -304,17 +315,22 @@ class Expressions:
             self.syntax.fail(
                 node, f"name the axis of `{tensor.name}` and its index, as in `{tensor.axes[0].name}=index`"
             )
-        given, lanes = node.keywords[0], self.lanes(tensor.axes)
+        given = node.keywords[0]
+        return self.rows_at(given, tensor, given.arg or "", lambda: self.value(given.value))
+
+    def rows_at(
+        self, node: ast.AST, tensor: Param, along: str, index: Callable[[], Value]
+    ) -> tuple[Value, tuple[Axis, ...]]:
+        own = [axis for axis in tensor.axes if self.lanes([axis])]
         if tensor.listed or tensor.part_name:
             self.syntax.fail(node, "the rows of a list or of a part cannot be indexed")
-        if len(lanes) != 2 or lanes[0].name != given.arg or lanes[1] != tensor.axes[-1]:
-            self.syntax.fail(
-                given,
-                f"rows of `{tensor.name}` need `{given.arg}`, then its last axis; a task sees {axis_names(lanes)}",
-            )
-        if lanes[1].dynamic:
-            self.syntax.fail(given, f"rows of `{tensor.name}` need a static length, and `{lanes[1].name}` is dynamic")
-        live = self.within(given.value, lanes[0])
-        if len(live.axes) != 1 or live.axes[0] in lanes:
-            self.syntax.fail(given.value, f"the index needs one axis of its own, and it has {axis_names(live.axes)}")
-        return live, (live.axes[0], lanes[1])
+        if len(own) != 2 or own[0].name != along or own[1] != tensor.axes[-1]:
+            problem = f"rows of `{tensor.name}` need `{along}`, then its last axis; a task sees {axis_names(own)}"
+            self.syntax.fail(node, problem)
+        if own[1].dynamic:
+            self.syntax.fail(node, f"rows of `{tensor.name}` need a static length, and `{own[1].name}` is dynamic")
+        live = self.in_range(getattr(node, "value", node), index(), own[0])
+        if not live.axes or own[1] in live.axes:
+            problem = f"the index needs an axis of its own, and it has {axis_names(live.axes)}"
+            self.syntax.fail(getattr(node, "value", node), problem)
+        return live, (*live.axes, own[1])

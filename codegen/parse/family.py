@@ -1,39 +1,42 @@
 """Reads the top level of a spec."""
 
 import ast
-import re
 from pathlib import Path
 
-from ..axes import Axis, elements
 from ..errors import Location, SpecError, suggest
-from ..ir import TARGETS, DType, Family, Role, Variant
+from ..graph import Axis, DType, Family, Role, Variant, elements, ops
+from ..graph.terms import SizeOf
+from ..targets import TARGETS
 from .axes import read_axis
+from .definitions import Definitions, decorator_name
 from .expressions import Expressions
-from .kernels import read_kernel
 from .operators import read_backward, read_operator
 from .params import read_alias
 from .schedules import read_schedule
 from .supplied import supplied_schedules
-from .syntax import Alias, Fragment, Syntax, callee, items, split_doc
+from .syntax import Syntax, TypeName, callee, items, split_doc
 from .windows import read_beyond_window
 
-SHIPPED = Path(__file__).parents[2] / "specs"
 VERSION = 1  # of the language; a spec that states none has version 1
-_PARTS = ("forward", "backward", "problem", "layouts")  # of an operator's generated code
+_PARTS = ("forward", "backward", "layouts")  # of an operator's generated code
 
 
 def read_family(path: Path) -> Family:
     syntax = Syntax(path)
     doc, body = split_doc(syntax.tree)
     family = Family(path.resolve().parent.name, doc)
-    variants = []
+    kernels, variants = Definitions(syntax, family), []
     for node in body:
         match node:
+            case ast.Assign([target], ast.Call() as call) if callee(call) == "retype":
+                kernels.retype(target, call)
             case ast.Assign([target], source) if len(items(target)) == len(items(source)):
                 for name, definition in zip(items(target), items(source), strict=True):
                     syntax.declare(name, syntax.name(name), _definition(syntax, family, name, definition))
             case ast.ImportFrom(str(module), level=0) if module.startswith("fragments."):
-                _import(syntax, node, path.parent.resolve().parent)
+                kernels.import_from(node, path.parent.resolve().parent)
+            case ast.FunctionDef(decorator_list=[decorator]) if decorator_name(decorator) == "kernel":
+                kernels.define(node)
             case ast.FunctionDef(decorator_list=[decorator]):
                 _function(syntax, family, node, decorator)
             case ast.Expr(ast.Call() as call) if callee(call) == "schedule":
@@ -49,6 +52,7 @@ def read_family(path: Path) -> Family:
                 syntax.fail(
                     node, "expected a declaration, a function with one decorator, `schedule(...)` or `variant(...)`"
                 )
+    family.schedules += kernels.imported_schedules()
     for kernel in (kernel for kernel in syntax.supplied.values() if not kernel.ranks):
         if kernel.name in syntax.names:
             raise SpecError(kernel.where, f"this call generates a kernel `{kernel.name}`: give yours another name")
@@ -68,29 +72,9 @@ def _check_version(syntax: Syntax, call: ast.Call, is_first: bool) -> None:
         syntax.fail(call, f"this release reads specs up to version {VERSION}, not {stated}: upgrade cubeloom")
 
 
-def _import(syntax: Syntax, node: ast.ImportFrom, specs: Path) -> None:
-    """`from fragments.file import name`: the folder lies beside the family's, or else among the shipped specs."""
-    stem = syntax.identifier(node, (node.module or "").removeprefix("fragments."))
-    files = {path.stem: path for folder in (SHIPPED, specs) for path in folder.glob("fragments/*.py")}
-    if stem not in files:
-        syntax.fail(node, f"there is no file of fragments `{stem}`{suggest(stem, files)}")
-    library, found = Syntax(files[stem]), dict[str, Fragment]()
-    for function in split_doc(library.tree)[1]:
-        match function:
-            case ast.FunctionDef(name, decorator_list=[ast.Name("fragment")]):
-                found[name] = library.fragment(function, found)
-            case _:
-                library.fail(function, "this file may hold only `@fragment` functions")
-    for alias in node.names:
-        if alias.name not in found:
-            syntax.fail(alias, f"`{stem}` has no fragment `{alias.name}`{suggest(alias.name, found)}")
-        syntax.parameters(found[alias.name].definition)
-        syntax.declare(alias, alias.asname or alias.name, found[alias.name])
-
-
-def _definition(syntax: Syntax, family: Family, target: ast.expr, node: ast.expr) -> Axis | DType | Alias | float:
+def _definition(syntax: Syntax, family: Family, target: ast.expr, node: ast.expr) -> Axis | DType | TypeName | float:
     name = syntax.name(target)
-    if isinstance(node, ast.Subscript):
+    if isinstance(node, ast.Subscript) or isinstance(syntax.names.get(ast.unparse(node)), DType | TypeName):
         return read_alias(syntax, node)
     if axis := read_axis(syntax, family, name, node):
         return axis
@@ -103,18 +87,14 @@ def _definition(syntax: Syntax, family: Family, target: ast.expr, node: ast.expr
             syntax.fail(node, "declare the working float type first")
         return family.dtypes[-1]
     value = Expressions(syntax).value(node) if not isinstance(node, ast.Call) else None
-    if value is None or value.op != "constant":
+    if value is None or value.op is not ops.CONSTANT:
         forms = "`axis(...)`, `twin(...)`, `parts(...)`, `chain(...)`, `cut(...)`, `a * b`, `dtype(...)`"
         syntax.fail(node, f"expected {forms}, a tensor's type or a number")
-    return float(value.detail)
+    return value.number
 
 
 def _function(syntax: Syntax, family: Family, node: ast.FunctionDef, decorator: ast.expr) -> None:
-    kind = callee(decorator) or ast.unparse(decorator)
-    if kind == "kernel":
-        family.kernels.append(read_kernel(syntax, node, decorator))
-        syntax.declare(node, syntax.host_name(node, node.name), family.kernels[-1])
-    elif kind == "fragment":
+    if (kind := decorator_name(decorator)) == "fragment":
         syntax.declare(node, node.name, syntax.fragment(node, {}))
     elif kind == "operator":
         operator = read_operator(syntax, node, decorator)
@@ -148,10 +128,10 @@ def _check_complete(family: Family, start: Location) -> None:
     for operator in operators:
         if other := derived.get(operator.name):
             raise SpecError(operator.where, f"the code for `{other}` uses the name `{operator.name}`: choose another")
-        tested = re.findall(r"[\w.]+", " ".join(test for test, _ in operator.demands))
+        tested = [part for test, _ in operator.demands for part in test.parts()]
         shown = [axis for param in (*operator.params, *operator.outputs) for axis in elements(param.axes)]
         shown += [param.detail for param in operator.params if param.role is Role.SIZE]
-        for axis in (a for a in family.axes if a.spare and (a in shown or f"problem.{a.extent}" in tested)):
+        for axis in (a for a in family.axes if a.spare and (a in shown or SizeOf(a) in tested)):
             problem = f"the device sizes `{axis.name}`, so no argument, `assert`, result or saved tensor can have it"
             raise SpecError(operator.where, f"{problem}: add it up in a kernel first")
     scheduled = {(schedule.kernel, schedule.target) for schedule in family.schedules}

@@ -5,29 +5,51 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..axes import Axis
 from ..errors import suggest
-from ..ir import F32, I64, Carry, Condition, Kernel, Param, Phase, Role, Stage, Store, Value, cone
+from ..graph import (
+    F32,
+    I64,
+    Axis,
+    Carry,
+    Condition,
+    Kernel,
+    Param,
+    Phase,
+    Role,
+    Slide,
+    Stage,
+    Store,
+    Value,
+    Walk,
+    cone,
+    ops,
+)
 from .expressions import BUILTINS, axis_names
 from .legality import check_kernel
 from .params import read_param
-from .slides import SLIDING, Slides
+from .ranges import Ranges
+from .slides import SLIDING, can_slide, read_slide, read_sliding
 from .syntax import MAX_FRAGMENTS, Fragment, Syntax, callee, items, split_doc
 
 _READ_ONLY = "`{}` is an input, and a kernel cannot change the caller's tensor: assign to a new name, or to an `Out`"
 
 
-def read_kernel(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr) -> Kernel:
-    if not isinstance(decorator, ast.Call):
+def read_kernel(syntax: Syntax, function: ast.FunctionDef) -> Kernel:
+    kernel = _read(syntax, function, sliding=True)
+    if kernel.slide and not can_slide(kernel, kernel.slide):
+        kernel = _read(syntax, function, sliding=False)
+    check_kernel(kernel)
+    return kernel
+
+
+def _read(syntax: Syntax, function: ast.FunctionDef, sliding: bool) -> Kernel:
+    if not isinstance(decorator := function.decorator_list[0], ast.Call):
         syntax.fail(decorator, "write `@kernel(tasks=(...))`")
     doc, body = split_doc(function)
-    kernel = Kernel(
-        name=function.name,
-        doc=doc,
-        params=[read_param(syntax, argument) for argument in syntax.parameters(function)],
-        tasks=syntax.walks(syntax.arguments(decorator, ["tasks"])["tasks"]),
-        where=syntax.at(function),
-    )
+    params = [read_param(syntax, argument) for argument in syntax.parameters(function)]
+    tasks = syntax.walks(syntax.arguments(decorator, ["tasks"])["tasks"])
+    tasks = [each for walk in tasks for each in _by_factors(walk, params)]
+    kernel = Kernel(function.name, doc, params, tasks, syntax.at(function))
     for loop in [statement for statement in body if isinstance(statement, ast.For)]:
         if kernel.loop or loop.orelse:
             syntax.fail(loop, "a kernel has one loop, with no `else`; it may walk several axes, as in `(blocks(a), b)`")
@@ -35,17 +57,23 @@ def read_kernel(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr) 
         if shared := {walk.axis for walk in kernel.loop} & {walk.axis for walk in kernel.tasks}:
             syntax.fail(loop.iter, f"the tasks already walk `{shared.pop().name}`: leave it out of one of the two")
     kernel.params = [_taken_apart(kernel, param) for param in kernel.params]
-    reader = _Body(syntax, kernel)
+    reader = _Body(syntax, kernel, sliding)
     reader.statements(body)
     for target in (target for value, target in reader.shadowing.items() if value not in _used(kernel)):
         syntax.fail(target, _READ_ONLY.format(ast.unparse(target)))
-    check_kernel(kernel)
     return kernel
+
+
+def _by_factors(walk: Walk, params: Sequence[Param]) -> list[Walk]:
+    """Tasks walk a product factor by factor if a tensor has one of its dynamic factors, which they must walk."""
+    factors = walk.axis.factors or ()
+    apart = any(axis in factors and axis.dynamic for param in params for axis in param.axes)
+    return [replace(walk, axis=factor) for factor in factors] if apart and not walk.blocked else [walk]
 
 
 def _used(kernel: Kernel) -> list[Value]:
     bounds = (each for window in kernel.windows.values() for each in (window.first, window.end))
-    return cone([*kernel.values(), *bounds])
+    return cone([*kernel.values, *bounds])
 
 
 def _taken_apart(kernel: Kernel, param: Param) -> Param:
@@ -57,9 +85,11 @@ def _taken_apart(kernel: Kernel, param: Param) -> Param:
     return param if axes == param.axes else replace(param, axes=axes, declared=param.axes)
 
 
-class _Body(Slides):
-    def __init__(self, syntax: Syntax, kernel: Kernel) -> None:
+class _Body(Ranges):
+    def __init__(self, syntax: Syntax, kernel: Kernel, sliding: bool) -> None:
         super().__init__(syntax, kernel)
+        self.sliding = sliding  # or else `unfold` gathers
+        self.slide: Slide | None = None
         self.results = {param.name: param for param in kernel.results}
         self.carries: dict[str, Carry] = {}
         self.expanding: list[Fragment] = []
@@ -67,12 +97,13 @@ class _Body(Slides):
         self._target = self._prefix = ""  # what a fragment's result is assigned to, and what its names begin with
         self.shadowing: dict[Value, ast.expr] = {}  # the values that have taken an input's name
         self._parts: dict[Param, Value] = {}
-        self.locals = {param.name: self._input(param) for param in kernel.inputs if param.role is not Role.FLAG}
+        self.locals = {param.name: self._input(param) for param in kernel.inputs if param.role is not Role.BOOL}
 
     def _input(self, param: Param) -> Value:
-        op, name = "tensor" if param.whole.axes else "scalar", [param.name, param.part_name]
-        lanes = self.kernel.lanes(param.axes)
-        return Value(op, (), lanes, param.dtype, param.where, None, param, "_".join(filter(None, name)))
+        op = ops.TENSOR if param.whole.axes else ops.SCALAR
+        value = Value(op, (), self.kernel.lanes(param.axes), param.dtype, param.where, params=(param,))
+        self.naming[value] = "_".join(filter(None, [param.name, param.part_name]))
+        return value
 
     def _part(self, node: ast.Attribute, param: Param) -> Param:
         owners = [axis for axis in self.lanes(param.axes) if node.attr in dict(axis.parts)]
@@ -89,17 +120,21 @@ class _Body(Slides):
         return part
 
     def position(self, node: ast.AST, axis: Axis) -> Value:
+        if (pieces := self.kernel.cut) and pieces.cut and axis == pieces.cut[0]:
+            rows = pieces.cut[1]
+            first = self.elementwise(node, ops.MUL, [self.position(node, pieces), self.size(node, rows)])
+            return self.elementwise(node, ops.ADD, [first, self.position(node, rows)])
         if self.phase is not Phase.LOOP and any(walk.axis == axis for walk in self.kernel.loop):
             self.syntax.fail(node, f"`{axis.name}` has a position only in the loop: move this there")
         return super().position(node, axis)
 
     def local(self, node: ast.Name) -> Value:
         value = self.locals[node.id]
-        if self.phase is Phase.BEFORE and value.op == "carry":
+        if self.phase is Phase.BEFORE and value.op is ops.CARRY:
             self.syntax.fail(node, f"`{node.id}` is carried, so it has no value before the loop: use its initial one")
-        if self.phase is not Phase.LOOP and value.op == "tensor":
+        if self.phase is not Phase.LOOP and value.op is ops.TENSOR:
             for walk in self.kernel.loop:
-                if walk.axis in self.kernel.walked_by_tensor(value.detail):
+                if walk.axis in self.kernel.walked_by_tensor(value.param):
                     self.syntax.fail(
                         node, f"`{node.id}` has the loop's axis `{walk.axis.name}`, so read it in the loop"
                     )
@@ -109,9 +144,9 @@ class _Body(Slides):
         if isinstance(node, ast.Name) and node.id in self.results:
             self.syntax.fail(node, f"`{node.id}` is a result and cannot be read back; give the value a name of its own")
         if isinstance(node, ast.Attribute):
-            if (whole := self.value(node.value)).op != "tensor":
+            if (whole := self.value(node.value)).op is not ops.TENSOR:
                 self.syntax.fail(node, "only a tensor of the kernel's has parts")
-            part = self._part(node, whole.detail)
+            part = self._part(node, whole.param)
             return self._parts.setdefault(part, self._input(part))
         if isinstance(node, ast.IfExp):
             return self._switch(node)
@@ -122,10 +157,10 @@ class _Body(Slides):
         return super().value(node)
 
     def _tested(self, node: ast.expr) -> str | None:
-        """The switch that a test names. A fragment sees the kernel's flags."""
+        """The switch that a test names. A fragment sees the kernel's `bool` parameters."""
         given = self.locals.get(name := ast.unparse(node))
-        flags = (param for param in self.kernel.inputs if param.role is Role.FLAG and param.name == name)
-        param = given.detail if given and given.op in ("tensor", "scalar") else next(flags, None)
+        flags = (param for param in self.kernel.inputs if param.role is Role.BOOL and param.name == name)
+        param = given.param if given and given.op in (ops.TENSOR, ops.SCALAR) else next(flags, None)
         return param.name if param and param.is_switch else None
 
     def _switch(self, node: ast.IfExp) -> Value:
@@ -139,7 +174,7 @@ class _Body(Slides):
         arms = [self.require(arm, self.value(arm), "float") for arm in (node.body, node.orelse)]
         whole = all(arm.is_whole for arm in arms) and any(arm.dtype.kind == "index" for arm in arms)
         axes = dict.fromkeys(axis for arm in arms for axis in arm.axes)
-        return self.make(node, "switch", arms, list(axes), I64 if whole else F32, tuple(switches))
+        return self.make(node, ops.SWITCH, arms, list(axes), I64 if whole else F32, when=tuple(switches))
 
     def _result(self, node: ast.expr) -> Param | None:
         """The result, or the part of one, that a target names."""
@@ -174,7 +209,11 @@ class _Body(Slides):
                 case ast.Expr(ast.Call() as call) if callee(call) == "window":
                     self.window(call)
                 case ast.Expr(ast.Call() as call) if callee(call) == "slide":
-                    self.slide(call)
+                    if self.slide:
+                        self.syntax.fail(call, "`slide` stands once, at the top of a kernel")
+                    self.slide = read_slide(self, call)
+                    self.kernel.slide = self.slide if self.sliding else None
+                    self.kernel.by_element = () if self.sliding else (self.slide.taps,)
                 case ast.Expr(ast.Call() as call) if callee(call) == "scatter_add":
                     self._scatter(call)
                 case _:
@@ -251,18 +290,18 @@ class _Body(Slides):
                         f"`{name}` has the axes {axis_names(carry.axes)}, not {axis_names(value.axes)}: "
                         "list these in its `carry(...)`, or reduce over the others",
                     )
-                from_fragment = (
-                    not self.stage and value.stage and value.stage.phase is Phase.LOOP and value.dtype == F32
-                )
+                stage = self.staging.get(value)
+                from_fragment = not self.stage and stage and stage.phase is Phase.LOOP and value.dtype == F32
                 if not self.stage and not from_fragment:
                     self.syntax.fail(target, f"assign `{name}` in a stage")
-                if self.stage and (value.stage != self.stage or value.dtype != F32):
-                    value = self.make(target, "copy", (value,), value.axes, F32)
-                carry.update, value.name = value, value.name or f"{name}_next"
-            elif self.stage and value.op == "carry":  # from here on it is this stage's, and can go to the cube
-                value = self.make(target, "copy", (value,), value.axes, F32)
-            if value.op not in ("constant", "extent", "length"):
-                value.name = value.name or self._prefix + name
+                if self.stage and (stage != self.stage or value.dtype != F32):
+                    value = self.make(target, ops.COPY, (value,), value.axes, F32)
+                carry.update = value
+                self.naming.setdefault(value, f"{name}_next")
+            elif self.stage and value.op is ops.CARRY:  # from here on it is this stage's, and can go to the cube
+                value = self.make(target, ops.COPY, (value,), value.axes, F32)
+            if value.op not in (ops.CONSTANT, ops.EXTENT, ops.LENGTH):
+                self.naming.setdefault(value, self._prefix + name)
             if self._names_input(name):
                 self.shadowing[value] = target
             self.locals[name] = value
@@ -270,7 +309,7 @@ class _Body(Slides):
     def _names_input(self, name: str) -> bool:
         """Whether a name is that of one of the kernel's tensors, and still stands for it."""
         value = self.locals.get(name)
-        return bool(value and value.op == "tensor" and value.detail.name == name and not value.detail.part_name)
+        return bool(value and value.op is ops.TENSOR and value.param.name == name and not value.param.part_name)
 
     def _new_name(self, target: ast.expr) -> str:
         name = self.syntax.name(target)
@@ -299,7 +338,8 @@ class _Body(Slides):
                 self.syntax.fail(call, f"a carried value cannot have `{axis.name}`, which this kernel steps along")
         self.carries[name] = carry = Carry(name, axes, initial, initial, self.syntax.at(target))
         self.kernel.carries.append(carry)
-        self.locals[name] = Value("carry", (), axes, F32, carry.where, None, carry, name)
+        self.locals[name] = Value(ops.CARRY, (), axes, F32, carry.where, carried=carry)
+        self.naming[self.locals[name]] = name
 
     def _store(self, node: ast.AST, param: Param, role: Role, value: Value, **how: Any) -> None:
         if param.role is not role:
@@ -327,6 +367,8 @@ class _Body(Slides):
         param = self.results[self.syntax.name(call.args[0])]
         rows = self.value(call.args[1])
         live, axes = self.rows(call, param)
+        if len(axes) > 2:
+            self.syntax.fail(call, f"the index needs one axis of its own, and it has {axis_names(live.axes)}")
         if set(rows.axes) != set(axes):
             self.syntax.fail(
                 call.args[1], f"expected the axes {axis_names(axes)}, and this has {axis_names(rows.axes)}"
@@ -339,7 +381,7 @@ class _Body(Slides):
 
     def other_call(self, node: ast.Call) -> Value:
         if (name := ast.unparse(node.func)) in SLIDING:
-            return self.sliding(node, name)
+            return read_sliding(self, self.slide, node, name)
         fragments = [each for each, meaning in self.syntax.names.items() if isinstance(meaning, Fragment)]
         self.syntax.fail(node, f"unknown function `{name}`{suggest(name, [*BUILTINS, *SLIDING, *fragments])}")
 
@@ -348,7 +390,7 @@ class _Body(Slides):
         assert fragment
         if fragment in self.expanding or len(self.expanding) >= MAX_FRAGMENTS:
             self.syntax.fail(call, f"fragments cannot call themselves, and nest at most {MAX_FRAGMENTS} deep")
-        self.make(call, "constant", (), (), F32, 0.0)  # counts towards the kernel's limit, even if the body is empty
+        self.constant(call, 0.0)  # counts towards the kernel's limit, even if the body is empty
         names = [argument.arg for argument in fragment.definition.args.args]
         given, spec_names = self.syntax.arguments(call, names), self.syntax.names
         axes = {
@@ -357,13 +399,14 @@ class _Body(Slides):
         results = {name: param for name, node in given.items() if (param := self.results.get(ast.unparse(node)))}
         inner = {name: self.value(node) for name, node in given.items() if name not in axes and name not in results}
         for name, value in inner.items():
-            value.name = value.name or (name if value.op == "switch" else None)
+            if value.op is ops.SWITCH:
+                self.naming.setdefault(value, name)
         outer = self.locals, self.results, self.carries
         self.locals, self.results, self.carries = inner, results, {}
         self.expanding.append(fragment)
         body = split_doc(fragment.definition)[1]
         returned = body[-1].value if body and isinstance(body[-1], ast.Return) else None
-        with self.syntax.inside(fragment):
+        with self.syntax.inside(fragment.siblings):
             self.syntax.names |= axes
             self.statements(body[:-1] if returned else body)
             values = self._values(returned) if returned else []

@@ -2,11 +2,10 @@
 
 from itertools import combinations
 
-from ..axes import UNIT, Axis
 from ..errors import SpecError
-from ..ir import (
-    REDUCTIONS,
-    SCANS,
+from ..graph import (
+    UNIT,
+    Axis,
     Kernel,
     Param,
     Phase,
@@ -16,8 +15,8 @@ from ..ir import (
     Walk,
     added_product,
     cone,
+    ops,
     optional_inputs,
-    summed_product,
 )
 from .expressions import axis_names
 from .moving import check_moving
@@ -42,18 +41,18 @@ def check_kernel(kernel: Kernel) -> None:
     _check_walks(kernel)
     _check_cut(kernel)
     _check_windows(kernel)
-    added = [value.args[1] for value in kernel.values() if added_product(value)]
-    for value in kernel.values():
-        _check_engine(value, added)
+    added = [value.args[1] for value in kernel.values if added_product(value)]
+    for value in kernel.values:
+        _check_engine(kernel, value, added)
         if any(walk.axis in value.renamed and not walk.axis.dynamic for walk in kernel.walks):
             raise SpecError(value.where, "a static axis that the kernel walks cannot be renamed: hold it whole")
-        if value.op in ("gather", "fetch") and kernel.is_ranged(value.axes[1]):
+        if value.op in (ops.GATHER, ops.FETCH) and kernel.is_ranged(value.axes[-1]):
             raise SpecError(value.where, "a gather reads whole rows, so their axis can have no window")
-        if value.op in SCANS and Walk(value.detail.leader, blocked=True) in kernel.walks:
+        if value.op is ops.CUMSUM and Walk(value.axis.leader, blocked=True) in kernel.walks:
             raise SpecError(
-                value.where, f"a running sum needs all of `{value.detail.name}`, which is walked in blocks: `cut` it"
+                value.where, f"a running sum needs all of `{value.axis.name}`, which is walked in blocks: `cut` it"
             )
-        narrow = value.detail if value.op == "rounded" else value.rounding
+        narrow = value.rounding
         if narrow and narrow.is_variable and narrow not in (param.dtype for param in kernel.params):
             raise SpecError(value.where, f"no tensor of this kernel has the type `{narrow.name}`")
     for store in kernel.stores:
@@ -91,18 +90,18 @@ def _check_lists(kernel: Kernel) -> None:
             )
     for state in kernel.states().values():
         if any(state.name == param.name for param in kernel.params):
-            raise SpecError(state.where, f"the name `{state.name}` is needed for this value between chunks")
-    for carry in kernel.carries if kernel.chunked else ():
+            raise SpecError(state.where, f"the name `{state.name}` is needed for this value between launches")
+    for carry in kernel.carries if kernel.list_axis else ():
         for walk in kernel.tasks:
             if walk.blocked and walk.axis not in carry.axes:
                 raise SpecError(
-                    carry.where, f"to pass between chunks, `{carry.name}` needs the axis `{walk.axis.name}`"
+                    carry.where, f"to pass between launches, `{carry.name}` needs the axis `{walk.axis.name}`"
                 )
 
 
 def _check_walks(kernel: Kernel) -> None:
     used = [axis for param in kernel.params for axis in param.axes]
-    used += [value.detail for value in kernel.values() if value.op == "length"]
+    used += [value.axis for value in kernel.values if value.op is ops.LENGTH]
     for axis in (*used, *kernel.windows, *(walk.axis for walk in kernel.walks), *(kernel.chain or UNIT).links):
         if axis.ragged and kernel.tasks[0] != Walk(axis.ragged, blocked=False):
             raise SpecError(kernel.where, f"`{axis.name}` is ragged, so `tasks` must begin with `{axis.ragged.name}`")
@@ -127,27 +126,24 @@ def _check_cut(kernel: Kernel) -> None:
     if walk.blocked or not (kernel.loop == [walk] or (kernel.joint == walk and not walk.backwards)):
         problem = f"walk `{pieces.name}` one at a time: as the whole loop, or directly after its sequences in `tasks`"
         raise SpecError(kernel.where, problem)
-    if any(other.axis.ragged or other.axis == rows for other in kernel.walks if other is not walk) or kernel.windows:
-        problem = (
-            f"a kernel that walks `{pieces.name}` has no window, and walks neither `{rows.name}` nor a ragged axis"
-        )
+    others = [other for other in kernel.walks if other is not walk]
+    if any(other.axis in (whole, rows) or other.axis.cut or whole in other.axis.links for other in others):
+        problem = f"a kernel that walks `{pieces.name}` walks neither `{whole.name}`, `{rows.name}` nor other pieces"
         raise SpecError(kernel.where, problem)
     for param in (param for param in kernel.params if whole in param.axes and {rows, pieces} & {*param.axes}):
         raise SpecError(
             param.where, f"`{whole.name}` stands for `{pieces.name}` and `{rows.name}` here: leave those out"
         )
-    for value in kernel.values():
-        indexed = value.op in ("gather", "fetch") and any(whole in tensor.axes for tensor in value.tensors)
-        if indexed or (value.op in ("position", "within") and value.detail == whole):
-            raise SpecError(value.where, f"`{whole.name}` is cut here: use `{pieces.name}` and `{rows.name}`")
     for store in (store for store in kernel.stores if store.live and whole in store.param.axes):
-        raise SpecError(store.where, f"`{whole.name}` is cut here, so it cannot be indexed")
+        raise SpecError(store.where, f"`{whole.name}` is cut here, so nothing can be scattered along it")
 
 
 def _check_windows(kernel: Kernel) -> None:
     for axis, window in kernel.windows.items():
         if axis in kernel.lane_axes() and Walk(axis, blocked=True) not in kernel.walks:
             raise SpecError(window.where, f"`{axis.name}` has a window, so the tasks or the loop must walk its blocks")
+        if Walk(axis, blocked=False) in kernel.loop and (window.inside or window.first.axes or window.end.axes):
+            raise SpecError(window.where, f"the loop takes single elements of `{axis.name}`, so bounds are single too")
         if window.picks and window.picks.dtype != kernel.picks()[0].dtype:
             raise SpecError(window.where, "the lists of a chain have one type")
         if window.inside:
@@ -155,7 +151,7 @@ def _check_windows(kernel: Kernel) -> None:
         if not (window.first.axes or window.end.axes):
             continue
         # The hull depends on the size of a block, so nothing may depend on how far it reaches.
-        crossing = [v.where for v in kernel.values() if v.op in ("dot", "within", *REDUCTIONS) and v.detail == axis]
+        crossing = [v.where for v in kernel.values if v.op in (ops.DOT, ops.WITHIN, *ops.REDUCTIONS) and v.axis == axis]
         crossing += [store.where for store in kernel.stores if store.param.role is Role.SUM]
         if crossing or Walk(axis, blocked=True) not in kernel.tasks:
             raise SpecError(
@@ -164,20 +160,22 @@ def _check_windows(kernel: Kernel) -> None:
             )
 
 
-def _check_engine(value: Value, added: list[Value]) -> None:
-    if value.stage is None:
+def _check_engine(kernel: Kernel, value: Value, added: list[Value]) -> None:
+    if (stage := kernel.stage_of(value)) is None:
         return
-    if value.stage.engine == "vector" and value.op == "dot":
+    if stage.engine == "vector" and value.op is ops.DOT:
         raise SpecError(value.where, "a `dot` runs on the cube: move it to a cube stage")
     sources = [operand.source for operand in value.args]
-    products = [each.op in ("dot", "add", "sum", "switch") and each.stage == value.stage for each in sources]
-    if (value.op == "rename" and not any(products)) or summed_product(value):
+    products = [
+        each.op in (ops.DOT, ops.ADD, ops.SUM, ops.SWITCH) and kernel.stage_of(each) == stage for each in sources
+    ]
+    if (value.op is ops.RENAME and not any(products)) or kernel.summed_product(value):
         return
-    if value.stage.engine == "cube" and value.op == "dot" and any(products):
+    if stage.engine == "cube" and value.op is ops.DOT and any(products):
         raise SpecError(value.where, "a product cannot feed another in the same stage: start a new cube stage")
-    if value.stage.engine == "cube" and value.op != "dot" and value not in added:
+    if stage.engine == "cube" and value.op is not ops.DOT and value not in added:
         same_axes = len({frozenset(operand.axes) for operand in value.args}) == 1
-        if not added_product(value) or not all(products) or not same_axes or summed_product(value.args[0]):
+        if not added_product(value) or not all(products) or not same_axes or kernel.summed_product(value.args[0]):
             raise SpecError(value.where, "the cube forms only `dot(...) + dot(...) + ...`: move this to a vector stage")
 
 
@@ -196,7 +194,9 @@ def _check_store(kernel: Kernel, store: Store) -> None:
             f"a task writes {axis_names(lanes)} of `{param.name}`, and this has {axis_names(store.value.axes)}: "
             f"reduce over the others, or add them to the type of `{param.name}`",
         )
-    if store.stage.engine == "cube" and (store.live or store.value.stage != store.stage or param.role is Role.SUM):
+    if store.stage.engine == "cube" and (
+        store.live or kernel.stage_of(store.value) != store.stage or param.role is Role.SUM
+    ):
         raise SpecError(
             store.where, "the cube writes only its own products, and only to an `Out`: move this to a vector stage"
         )
@@ -217,8 +217,8 @@ def _check_store(kernel: Kernel, store: Store) -> None:
 
 def _takes_diagonal(value: Value) -> bool:
     match value:
-        case Value("sum", (Value("where", (Value("eq", sides), _, Value("constant", detail=0.0))),)):
-            return {side.detail for side in sides if side.op == "position"} == {value.detail, value.detail.leader}
+        case Value(ops.SUM, (Value(ops.WHERE, (Value(ops.EQ, sides), _, Value(ops.CONSTANT, number=0.0))),)):
+            return {side.axis for side in sides if side.op is ops.POSITION} == {value.axis, value.axis.leader}
     return False
 
 
@@ -227,8 +227,8 @@ def _check_partial_sums(kernel: Kernel, store: Store) -> None:
     walks = kernel.walks if store.stage.phase is Phase.LOOP else kernel.tasks
     blocked = {walk.axis for walk in walks if walk.blocked}
     for value in cone([store.value]):
-        if value.op in ("dot", *REDUCTIONS) and value.detail.leader != value.detail and not _takes_diagonal(value):
-            twin, origin = value.detail.name, value.detail.leader.name
+        if value.reduces and value.axis.leader != value.axis and not _takes_diagonal(value):
+            twin, origin = value.axis.name, value.axis.leader.name
             raise SpecError(
                 value.where,
                 f"`{twin}` spans one block, so the only reduction over it is the diagonal: "
@@ -236,17 +236,17 @@ def _check_partial_sums(kernel: Kernel, store: Store) -> None:
             )
 
     def partial(value: Value) -> set[Axis]:
-        return {part.detail for part in cone([value]) if part.op in ("dot", *REDUCTIONS)} & blocked
+        return {part.axis for part in cone([value]) if part.reduces} & blocked
 
     for value in cone([store.value]):
         parts = [partial(operand) for operand in value.args]
         linear = {
-            "add": len(parts) == 2 and parts[0] == parts[1] or any(operand.op == "carry" for operand in value.args),
-            **dict.fromkeys(("sub", "switch"), len(parts) == 2 and parts[0] == parts[1]),
-            "mul": not all(parts),
-            "div": len(parts) == 2 and not parts[1],
-            "dot": not all(parts),
-            **dict.fromkeys(("neg", "copy", "sum", "carry"), True),
+            ops.ADD: len(parts) == 2 and parts[0] == parts[1] or any(operand.op is ops.CARRY for operand in value.args),
+            **dict.fromkeys((ops.SUB, ops.SWITCH), len(parts) == 2 and parts[0] == parts[1]),
+            ops.MUL: not all(parts),
+            ops.DIV: len(parts) == 2 and not parts[1],
+            ops.DOT: not all(parts),
+            **dict.fromkeys((ops.NEG, ops.COPY, ops.SUM, ops.CARRY), True),
         }
         if (axes := partial(value)) and (store.param.role is not Role.SUM or not linear.get(value.op)):
             name = min(axis.name for axis in axes)

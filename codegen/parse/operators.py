@@ -4,38 +4,14 @@ import ast
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..axes import elements, first_ragged
-from ..errors import SpecError, suggest
-from ..ir import F32, TARGETS, Call, Condition, Operator, Param, Role, Value, cone
-from .calls import (
-    SIZE_REMEDY,
-    Calls,
-    Known,
-    check_exists,
-    check_written,
-    describe,
-    fixed,
-    match,
-    read_switch,
-    read_test,
-)
-from .expressions import Expressions
+from ..errors import suggest
+from ..graph import Operator, Param, Role, Step, calls_in, elements, first_ragged, switch_test
+from ..graph.terms import NONE, Guard, Literal, Name, Select, Several, SizeOf, Term, assuming
+from ..targets import TARGETS
+from .calls import SIZE_REMEDY, Calls, Known, check_exists, check_written, describe, fixed, match
 from .params import read_param, view_axes
 from .syntax import Syntax, items, split_doc
-
-_ON_THE_HOST = ("constant", "extent", "neg", "add", "sub", "mul", "div")
-
-
-class _Default(Expressions):
-    """A default is host arithmetic on numbers and sizes, so it may also use `**`."""
-
-    def value(self, node: ast.expr) -> Value:
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow):
-            return self.make(node, "pow", (self.value(node.left), self.value(node.right)), (), F32)
-        plain = isinstance(node, ast.Constant | ast.Name | ast.BinOp | ast.UnaryOp)
-        if not plain or (value := super().value(node)).op not in _ON_THE_HOST:
-            self.syntax.fail(node, "a default is made of numbers, axes that are not ragged, and + - * / **")
-        return value
+from .terms import read_number, read_test
 
 
 def read_operator(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr) -> Operator:
@@ -68,21 +44,22 @@ def read_operator(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
     while body and isinstance(demand := body[0], ast.Assert):
         if not demand.msg:
             syntax.fail(demand, 'give the error\'s text, as in `assert a or b, "a: pass it, or b"`')
-        operator.demands.append(
-            (read_test(syntax, operator, demand.test, holds=False), syntax.literal(demand.msg, str))
-        )
+        operator.demands.append((read_test(syntax, operator, demand.test), syntax.literal(demand.msg, str)))
         body = body[1:]
     for param in params:
         if not fixed(operator, [axis for axis in param.axes if axis.terms != ((axis.original,),)]):
             syntax.fail(function, f"no input of `{operator.name}` fixes every part of {describe(param)}: {SIZE_REMEDY}")
         _check_shapes(syntax, function, param, params)
-    for value in cone(default for default in defaults.values() if isinstance(default, Value)):
-        if value.op == "extent" and (value.detail.spare or not fixed(operator, [value.detail])):
-            problem = f"no argument of `{operator.name}` gives `{value.detail.name}` its size"
-            raise SpecError(value.where, f"{problem}: {SIZE_REMEDY}")
+    for param, node in zip(params, written, strict=True):
+        default = defaults.get(param.name)
+        for axis in (
+            (part.axis for part in default.parts() if isinstance(part, SizeOf)) if isinstance(default, Term) else ()
+        ):
+            if node and (axis.spare or not fixed(operator, [axis])):
+                syntax.fail(node, f"no argument of `{operator.name}` gives `{axis.name}` its size: {SIZE_REMEDY}")
     returned = _returned(syntax, function, body)
     for target in TARGETS:
-        known: Known = {param.name: ((param.name, True),) * param.optional for param in params}
+        known: Known = {param.name: (switch_test(param),) * param.optional for param in params}
         operator.forward[target] = Calls(syntax, operator, target, set()).read(body[:-1], known, ())
         _results(syntax, operator, returned, {name: known[name] for name in known.keys() - {p.name for p in params}})
         _check_whole(syntax, returned, operator.forward[target], operator.results)
@@ -107,7 +84,7 @@ def _ignored(syntax: Syntax, node: ast.stmt, params: Sequence[Param]) -> dict[st
     """`if not flag: a = b = None`. Those arguments are then not even checked."""
     match node:
         case ast.If(ast.UnaryOp(ast.Not(), ast.Name(flag)), [ast.Assign(targets, ast.Constant(None))], []):
-            flags = [param.name for param in params if param.role is Role.FLAG and not param.is_layout]
+            flags = [param.name for param in params if param.role is Role.BOOL and not param.is_layout]
             names = list(map(syntax.name, targets))
             if flag not in flags or not set(names) <= {param.name for param in params if param.optional}:
                 syntax.fail(node, "write `if not flag: a = None`, of a `bool` and optional arguments")
@@ -145,18 +122,20 @@ def _check_shapes(syntax: Syntax, function: ast.FunctionDef, param: Param, param
             syntax.fail(function, f"`{param.name}` has several shapes, so {which} argument must fix `{axis.name}`")
 
 
-def _default(syntax: Syntax, param: Param, node: ast.expr) -> Value | int | str | None:
+def _default(syntax: Syntax, param: Param, node: ast.expr) -> Term | float | str | None:
     if param.role is Role.SCALAR and not (param.optional and ast.unparse(node) == "None"):
-        if (value := _Default(syntax).value(node)).op != "constant" and param.optional:
+        if isinstance(number := read_number(syntax, node), Literal):
+            return number.value
+        if param.optional:
             syntax.fail(node, "the default of an `Optional` number is None or a constant")
-        return value
+        return number
     if param.is_layout:
         if syntax.literal(node, str) not in param.detail:
             syntax.fail(node, "the default is one of the layouts")
         return syntax.literal(node, str)
     if param.role is Role.INTEGER:
         return syntax.integer(node, *param.detail)
-    if param.role is Role.FLAG:
+    if param.role is Role.BOOL:
         return syntax.literal(node, bool)
     if param.role is Role.SIZE:
         size = syntax.integer(node, param.detail.at_least, param.detail.at_most)
@@ -173,37 +152,46 @@ def _default(syntax: Syntax, param: Param, node: ast.expr) -> Value | int | str 
 
 
 def _results(syntax: Syntax, operator: Operator, node: ast.expr, known: Known) -> None:
-    """`a, b[axis, ...], c if switch else empty, d if switch else None, number`, or `(a, b) if switch else a`."""
-    nodes, always, when = items(node), items(node), Condition()
-    absent = {"empty": operator.empty_unless, "None": operator.none_unless}
+    """`a, b[axis, ...], c if test else empty, d if test else None, number`, or `(a, b) if test else a`."""
+    nodes, always, more = items(node), items(node), None
     numbers = [param.name for param in operator.params if param.role is Role.SCALAR]
-    if isinstance(node, ast.IfExp) and ast.unparse(node.orelse) not in absent:
-        nodes, always, when = items(node.body), items(node.orelse), ((read_switch(syntax, operator, node.test), True),)
+    if isinstance(node, ast.IfExp) and ast.unparse(node.orelse) not in ("empty", "None"):
+        nodes, always, more = items(node.body), items(node.orelse), read_test(syntax, operator, node.test)
         if not 0 < len(always) < len(nodes) or list(map(ast.dump, always)) != list(map(ast.dump, nodes[: len(always)])):
-            syntax.fail(node, "a switch adds results at the end, as in `(a, b) if switch else a`")
-        operator.extra_results = when[0][0], len(always)
-    names = []
+            syntax.fail(node, "a test adds results at the end, as in `(a, b) if test else a`")
+    names, terms = [], list[Term]()
     for position, each in enumerate(nodes):
-        assured, switch, unless = when if position >= len(always) else (), None, {}
-        if ast.unparse(each) in numbers:
-            names.append(ast.unparse(each))
-            continue
-        if isinstance(each, ast.IfExp) and ast.unparse(each.orelse) in absent:
-            switch, unless, each = read_switch(syntax, operator, each.test), absent[ast.unparse(each.orelse)], each.body
-            assured = (*assured, (switch, True))
-        tensor = each.value if isinstance(each, ast.Subscript) else each
-        names.append(name := _computed(syntax, tensor, known, assured))
-        if operator.types[name].on_demand:
-            check_written(syntax, operator, tensor, assured)
-        unless |= {name: switch} if switch else {}
-        if isinstance(each, ast.Subscript):
-            axes = view_axes(syntax, each.slice, operator.types[name])
-            operator.types[name] = replace(operator.types[name], axes=axes)
+        assured = assuming((), more) if more and position >= len(always) else ()
+        name, term = (
+            (name, Name(name))
+            if (name := ast.unparse(each)) in numbers
+            else _result(syntax, operator, each, known, assured)
+        )
+        names.append(name)
+        terms.append(term)
+    fewer, every = (each[0] if len(each) == 1 else Several(tuple(each)) for each in (terms[: len(always)], terms))
+    operator.returns = Select(more, every, fewer) if more else every
     if len(set(names)) < len(names):
         syntax.fail(node, "a tensor is returned twice")
     operator.returned, operator.results = tuple(names), tuple(name for name in names if name not in numbers)
     if not operator.results:
         syntax.fail(node, "an operator returns at least one tensor")
+
+
+def _result(syntax: Syntax, operator: Operator, node: ast.expr, known: Known, when: Guard) -> tuple[str, Term]:
+    test, absent = None, ""
+    if isinstance(node, ast.IfExp) and (absent := ast.unparse(node.orelse)) in ("empty", "None"):
+        test, node = read_test(syntax, operator, node.test), node.body
+        when = assuming(when, test)
+    tensor = node.value if isinstance(node, ast.Subscript) else node
+    name = _computed(syntax, tensor, known, when)
+    if operator.types[name].on_demand:
+        check_written(syntax, operator, tensor, when)
+    if isinstance(node, ast.Subscript):
+        operator.types[name] = replace(operator.types[name], axes=view_axes(syntax, node.slice, operator.types[name]))
+    if test and absent == "empty":
+        operator.empty_unless[name] = test
+    return name, Select(test, Name(name), NONE) if test and absent == "None" else Name(name)
 
 
 def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr) -> None:
@@ -233,9 +221,7 @@ def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
     if not operator.cotangents or all(ast.unparse(node) == "None" for _, node in entries):
         syntax.fail(function, "a backward takes the gradient of a result and returns `{input: gradient}`")
     # The backward is the same program for autograd on both targets, so it sees what both forwards compute.
-    computed = [{name for call in operator.forward[target] for name in call.results} for target in TARGETS]
-    given = set(operator.exists).intersection(*computed) | {param.name for param in operator.params}
-    given |= {*operator.cotangents.values()}
+    given = operator.shared | operator.given
     inputs = {param.name: param for param in operator.params if param.axes and param.dtype.kind == "float"}
     for target in TARGETS:
         known = {name: operator.exists[name] for name in given}
@@ -258,12 +244,12 @@ def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
     operator.omitted = {name: syntax.at(body[-1]) for name in inputs if name not in mentioned}
 
 
-def _check_whole(syntax: Syntax, node: ast.AST, calls: Sequence[Call], returned: Sequence[str]) -> None:
-    for call in calls:
-        for name, result in zip(call.results, call.kernel.results, strict=True):
+def _check_whole(syntax: Syntax, node: ast.AST, steps: Sequence[Step], returned: Sequence[str]) -> None:
+    for call in calls_in(steps):
+        for result, name in call.made:
             if name in returned and result.role is Role.OUT and not call.kernel.ranks:
                 later = [axis for axis in result.axes if axis.ragged][1:]
-                for axis in (axis for axis in result.axes if axis in call.kernel.windows or axis in later):
+                for axis in (*call.kernel.narrowed(result), *later):
                     syntax.fail(
                         node, f"`{name}` is written along only a part of `{axis.name}`, so it cannot be returned"
                     )
@@ -275,7 +261,7 @@ def _returned(syntax: Syntax, function: ast.FunctionDef, body: Sequence[ast.stmt
     return body[-1].value
 
 
-def _computed(syntax: Syntax, node: ast.expr, known: Known, when: Condition) -> str:
+def _computed(syntax: Syntax, node: ast.expr, known: Known, when: Guard) -> str:
     if (name := syntax.name(node)) not in known:
         syntax.fail(node, f"`{name}` is not the result of a kernel here, on every target{suggest(name, known)}")
     check_exists(syntax, node, known[name], when)

@@ -3,10 +3,9 @@
 import ast
 from dataclasses import replace
 
-from ..axes import Axis, elements, first_ragged
-from ..ir import BOOL, F32, I32, I64, DType, Param, Role
+from ..graph import BOOL, F32, I32, I64, Axis, DType, Param, Role, elements, first_ragged, ops
 from .expressions import Expressions, axis_names
-from .syntax import Alias, Syntax, callee, items
+from .syntax import Syntax, TypeName, callee, items
 
 LEAST, MOST = -(2**63), 2**63 - 1
 
@@ -27,14 +26,14 @@ def read_param(syntax: Syntax, argument: ast.arg, of_operator: bool = False) -> 
     return param
 
 
-def read_alias(syntax: Syntax, node: ast.Subscript) -> Alias:
-    _tensor(syntax, Param("", Role.INPUT, F32, (), syntax.at(node)), node)
-    return Alias(node)
+def read_alias(syntax: Syntax, node: ast.expr) -> TypeName:
+    _typed(syntax, Param("", Role.INPUT, F32, (), syntax.at(node)), node)
+    return TypeName(_resolved(syntax, node))
 
 
 def _resolved(syntax: Syntax, node: ast.expr) -> ast.expr:
     meaning = syntax.names.get(node.id) if isinstance(node, ast.Name) else None
-    return meaning.definition if isinstance(meaning, Alias) else node
+    return meaning.definition if isinstance(meaning, TypeName) else node
 
 
 def view_axes(syntax: Syntax, node: ast.expr, param: Param) -> tuple[Axis, ...]:
@@ -48,7 +47,7 @@ def view_axes(syntax: Syntax, node: ast.expr, param: Param) -> tuple[Axis, ...]:
 def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
     match node := _resolved(syntax, node):
         case ast.Name("bool"):
-            return replace(blank, role=Role.FLAG, dtype=BOOL)
+            return replace(blank, role=Role.BOOL, dtype=BOOL)
         case ast.Name("i64"):
             return replace(blank, role=Role.INTEGER, dtype=I64, detail=(LEAST, MOST))
         case ast.Call() if callee(node) == "integer":
@@ -60,7 +59,7 @@ def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
             given = syntax.arguments(node, ["padded", "packed"])
             if len({padded := syntax.label(given["padded"]), packed := syntax.label(given["packed"])}) < 2:
                 syntax.fail(node, "the two layouts need different names")
-            return replace(blank, role=Role.FLAG, dtype=BOOL, detail=(padded, packed))
+            return replace(blank, role=Role.BOOL, dtype=BOOL, detail=(padded, packed))
         case ast.Subscript(ast.Name("Starts" | "Ends" | "Pages" as wrapper), inner):
             axis = syntax.lookup(inner, Axis)
             if not axis.ragged or axis.origin or axis.cut or (wrapper == "Pages" and not axis.page):
@@ -78,9 +77,9 @@ def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
             )
         case ast.Subscript(ast.Name("Out"), ast.Tuple([inner, written])):
             param, fill = _tensor(syntax, blank, inner), Expressions(syntax).value(written)
-            if fill.op != "constant" or param.dtype.kind != "float":
+            if fill.op is not ops.CONSTANT or param.dtype.kind != "float":
                 syntax.fail(written, "expected a number, which a float result holds where no task writes it")
-            return replace(param, role=Role.OUT, fill=fill.detail)
+            return replace(param, role=Role.OUT, fill=fill.number)
         case ast.Subscript(ast.Name("Out" | "Sum" as wrapper), inner):
             param = replace(_tensor(syntax, blank, inner), role=Role(wrapper))
             if param.role is Role.SUM and param.dtype != F32:
@@ -88,7 +87,7 @@ def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
             return param
         case ast.Subscript(ast.Name("List"), inner):
             param = _tensor(syntax, blank, inner)
-            if not param.axes[0].chunk or len(param.axes) < 2 or param.dtype.kind != "float":
+            if not param.axes[0].per_launch or len(param.axes) < 2 or param.dtype.kind != "float":
                 syntax.fail(inner, "a `List` has a float type, a first axis with `per_launch`, then its tensors' axes")
             if first_ragged(param.axes):
                 syntax.fail(inner, "the tensors of a `List` cannot be ragged")

@@ -4,8 +4,7 @@ import ast
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..axes import Axis
-from ..ir import F32, I64, Kernel, Param, Phase, Value, Walk, Window, optional_inputs
+from ..graph import F32, I64, Axis, Kernel, Param, Phase, Value, Walk, Window, ops, optional_inputs
 from .expressions import Expressions, axis_names
 from .syntax import Syntax
 
@@ -14,6 +13,7 @@ class Ranges(Expressions):
     def __init__(self, syntax: Syntax, kernel: Kernel) -> None:
         super().__init__(syntax)
         self.kernel, self.phase = kernel, Phase.BEFORE
+        self.staging, self.naming = kernel.staging, kernel.naming
 
     def lanes(self, axes: Sequence[Axis]) -> tuple[Axis, ...]:
         return self.kernel.lanes(axes)
@@ -24,12 +24,16 @@ class Ranges(Expressions):
         axis = syntax.lookup(given["axis"], Axis)
         if kernel.stages or kernel.carries or self.phase is not Phase.BEFORE:
             syntax.fail(call, "a window stands at the top of a kernel, before any stage or carried value")
-        if axis in kernel.windows or axis.terms != ((axis,),) or Walk(axis, blocked=False) in kernel.walks:
-            syntax.fail(given["axis"], "a declared axis may have one window, if it is not walked one element at a time")
+        if kernel.cut and kernel.cut.cut and axis in kernel.cut.cut:
+            syntax.fail(given["axis"], f"`{axis.name}` is cut here: give the window to `{kernel.cut.name}`")
+        if axis in kernel.windows or axis.terms != ((axis,),) or Walk(axis, blocked=False) in kernel.tasks:
+            syntax.fail(given["axis"], "a declared axis may have one window, unless the tasks take single elements")
+        if axis == kernel.list_axis:
+            syntax.fail(given["axis"], "the axis of a list has no window")
         if kernel.joint and axis == kernel.joint.axis:
             syntax.fail(given["axis"], f"the tasks walk `{axis.name}` along with its sequences, so it has no window")
         first, end = self.value(given["first"]), self.value(given["end"])
-        moves = any(bound.axes and bound.op != "tensor" for bound in (first, end))
+        moves = any(bound.axes and bound.op is not ops.TENSOR for bound in (first, end))
         hull = self._bound(given["first"], first, greatest=False), self._bound(given["end"], end, greatest=True)
         window = Window(*hull, None, syntax.at(call), self._between(call, axis, first, end) if moves else None)
         if axis.page and not window.from_zero:
@@ -37,12 +41,12 @@ class Ranges(Expressions):
         picks = self.require(given["picks"], self.value(given["picks"]), "index") if "picks" in given else None
         if picks and not (kernel.chain and axis in kernel.chain.links):
             syntax.fail(given["picks"], f"`picks` applies where the loop walks a chain that has `{axis.name}`")
-        if picks and (picks.op != "tensor" or picks.axes != picks.detail.whole.axes[-1:] or picks.axes[0].ragged):
+        if picks and (picks.op is not ops.TENSOR or picks.axes != picks.param.whole.axes[-1:] or picks.axes[0].ragged):
             syntax.fail(given["picks"], "a task must see this list along its last axis only, which is not ragged")
         kernel.windows[axis] = replace(window, picks=picks)
 
     def _bound(self, node: ast.expr, bound: Value, greatest: bool) -> Value:
-        listed = bound.op == "tensor" and bound.dtype.kind == "index" and len(bound.axes) == 1
+        listed = bound.op is ops.TENSOR and bound.dtype.kind == "index" and len(bound.axes) == 1
         if listed and (not self.kernel.joint or self.kernel.joint != Walk(bound.axes[0], blocked=True)):
             self.syntax.fail(node, "a tensor of bounds may vary only along the ragged axis whose blocks the tasks walk")
         extreme = bound if listed else self._extreme(node, bound, greatest)
@@ -54,26 +58,30 @@ class Ranges(Expressions):
         """The least or greatest that a bound is within the task's blocks."""
         if bound.is_whole:
             return bound
-        if bound.op == "position" and Walk(bound.detail, blocked=True) in self.kernel.tasks:
-            return self.make(node, "last" if greatest else "first", (), (), I64, bound.detail)
-        rising = {"add": (True, True), "sub": (True, False), "neg": (False,)}
-        rising |= dict.fromkeys(("minimum", "maximum"), (True, True))
-        if bound.op == "mul" and (factors := [each.detail for each in bound.args if each.op == "constant"]):
-            rising["mul"] = (factors[0] >= 0,) * 2
+        if bound.op is ops.POSITION and Walk(bound.axis, blocked=True) in self.kernel.tasks:
+            return self.make(node, ops.LAST if greatest else ops.FIRST, (), (), I64, axis=bound.axis)
+        if bound.op is ops.POSITION and not bound.axis.dynamic and all(w.axis != bound.axis for w in self.kernel.walks):
+            last = self.elementwise(node, ops.SUB, [self.size(node, bound.axis), self.constant(node, 1.0)])
+            return last if greatest else self.constant(node, 0.0)
+        rising = {ops.ADD: (True, True), ops.SUB: (True, False), ops.NEG: (False,)}
+        rising |= dict.fromkeys((ops.MINIMUM, ops.MAXIMUM), (True, True))
+        if bound.op is ops.MUL and (factors := [each.number for each in bound.args if each.op is ops.CONSTANT]):
+            rising[ops.MUL] = (factors[0] >= 0,) * 2
         if bound.op not in rising:
             self.syntax.fail(
                 node,
-                "a bound is an integer tensor, or is made of whole numbers and the positions of blocks that the tasks "
-                "walk, by + - minimum maximum and constant factors",
+                "a bound is an integer tensor, or is made of whole numbers and the positions that a task "
+                "holds, by + - minimum maximum and constant factors",
             )
         pairs = zip(bound.args, rising[bound.op], strict=True)
         return self.elementwise(node, bound.op, [self._extreme(node, each, up == greatest) for each, up in pairs])
 
     def _between(self, node: ast.AST, axis: Axis, first: Value, end: Value) -> Value:
         """The test of each position against its own bounds. A bound that does not move needs none."""
-        place = self.make(node, "position", (), [self._exact(node, axis)], F32, axis)
-        tests = [self.elementwise(node, op, [place, each]) for op, each in (("ge", first), ("lt", end)) if each.axes]
-        return self.elementwise(node, "and", tests) if len(tests) > 1 else tests[0]
+        place = self.make(node, ops.POSITION, (), [self._exact(node, axis)], F32, axis=axis)
+        sides = (ops.GE, first), (ops.LT, end)
+        tests = [self.elementwise(node, op, [place, each]) for op, each in sides if each.axes]
+        return self.elementwise(node, ops.AND, tests) if len(tests) > 1 else tests[0]
 
     def in_window(self, node: ast.AST, axis: Axis) -> Value:
         if not (window := self.kernel.windows.get(axis)) or not window.inside:
@@ -89,9 +97,9 @@ class Ranges(Expressions):
     def fetch(self, node: ast.Call) -> Value:
         """`gather(a, b)` along a chain, or `gather(x)` of a tensor that may be in pages."""
         sources = [self.value(each) for each in node.args]
-        if not sources or any(each.op != "tensor" or each.dtype.kind != "float" for each in sources):
+        if not sources or any(each.op is not ops.TENSOR or each.dtype.kind != "float" for each in sources):
             self.syntax.fail(node, "`gather` reads rows of the kernel's float inputs")
-        params, axes = tuple(source.detail for source in sources), sources[0].axes
+        params, axes = tuple(source.param for source in sources), sources[0].axes
         if len(sources) == 1 and axes and axes[0].page:
             if params[0].axes != (axes[0].ragged, *axes) or len(axes) != 2 or axes[1].dynamic or params[0].optional:
                 self.syntax.fail(
@@ -102,7 +110,7 @@ class Ranges(Expressions):
                 self.syntax.fail(node, "`gather` reads rows, and these tensors have none")
         else:
             return super().fetch(node)
-        return self.make(node, "fetch", (), axes, sources[0].dtype, params)
+        return self.make(node, ops.FETCH, (), axes, sources[0].dtype, params=params)
 
     def along_chain(self, node: ast.AST, tensors: Sequence[Param]) -> tuple[Axis, ...]:
         """The axes that tensors have as one. Each has rows along its link, or an element for each pick."""

@@ -2,17 +2,16 @@
 
 import ast
 
-from ..axes import Axis
 from ..errors import SpecError, suggest
-from ..ir import (
+from ..graph import (
     MAX_DEPTH,
     OPTIONS,
-    TARGETS,
+    Axis,
     DType,
     Kernel,
     Param,
     Phase,
-    Ring,
+    RingOptions,
     Role,
     Schedule,
     Signal,
@@ -20,27 +19,29 @@ from ..ir import (
     Value,
     Walk,
     cone,
+    ops,
     optional_inputs,
 )
+from ..targets import TARGETS
 from .syntax import Syntax, callee, items
 
 MAX_BLOCK = 65536
 _PIPELINE = ("buffers", "lead", "sync", "accumulators", "interleave")
-_CUDA = ("warps", "stages", "registers", "detach", "two_powers", "spread")
+_OWN = {name: target for target in TARGETS.values() for name in target.options}
 
 
 def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
-    given = syntax.arguments(call, ["kernel", "target"], ["block", "tile", "hold", "last", *_PIPELINE, *_CUDA])
-    kernel = syntax.lookup(given["kernel"], Kernel)
-    target = next((target for target in TARGETS if target == syntax.name(given["target"])), None)
-    if target is None:
-        syntax.fail(given["target"], "the target is `ascend` or `cuda`")
-    schedule = Schedule(kernel, target, syntax.at(call))
+    given = syntax.arguments(call, ["kernel", "target"], ["block", "tile", "hold", "last", *_PIPELINE, *_OWN])
+    kernel = syntax.kernel(given["kernel"])
+    if not (target := TARGETS.get(syntax.name(given["target"]))):
+        syntax.fail(given["target"], f"the target is {' or '.join(f'`{name}`' for name in TARGETS)}")
+    pipelined = target.has_engines and any(stage.engine == "cube" for stage in kernel.stages)
+    schedule = Schedule(kernel, target.name, syntax.at(call), pipelined)
     for name, node in given.items():
         if name in _PIPELINE and not schedule.pipelined:
             syntax.fail(node, f"`{name}` applies to a kernel with a cube stage on Ascend; here the stages fuse")
-        if name in _CUDA and target != "cuda":
-            syntax.fail(node, f"`{name}` applies on CUDA only")
+        if name in _OWN and name not in target.options:
+            syntax.fail(node, f"`{name}` applies on {_OWN[name].title} only")
         if kernel.slide and name not in ("kernel", "target", "block", "warps", "stages", "registers"):
             syntax.fail(node, f"`{name}` does not apply to a kernel that slides")
         if name == "hold" and schedule.pipelined:
@@ -74,6 +75,11 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
     tiles = [(stage(key), syntax.entries(node)) for key, node in staged]
     for name, sizes in [("", [entry for entry in entries("tile") if entry not in staged]), *tiles]:
         schedule.tiles[name] = _sizes(syntax, schedule, sizes, kernel.lane_axes(), "has no range of elements to tile")
+    for sizes_of_stage in schedule.tiles.values():
+        for axis in (axis for axis in kernel.by_element if axis in sizes_of_stage and not sizes_of_stage[axis].each):
+            raise SpecError(sizes_of_stage[axis].where, f"taps are taken one at a time: leave `{axis.name}` out")
+    for axis in (axis for axis in kernel.by_element if axis in kernel.lane_axes()):
+        schedule.tiles[""][axis] = Size(False, 1, schedule.where, each=True)
     for size in (size for sizes in schedule.tiles.values() for size in sizes.values() if size.padded):
         raise SpecError(size.where, "`padded` is for a block; for a tile, write `auto`")
     schedule.rings = {syntax.name(key): _ring(syntax, node) for key, node in entries("buffers")}
@@ -95,11 +101,9 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
             syntax.fail(
                 given["two_powers"], "`two_powers` names an axis that a task holds whole, in a kernel with no `tile`"
             )
-        for value in kernel.values():
-            if value.stage and value.stage.name in schedule.detached and schedule.two_powers in value.axes:
-                syntax.fail(
-                    given["two_powers"], f'the detached stage "{value.stage.name}" forms a value with this axis'
-                )
+        for value in kernel.values:
+            if (own := kernel.stage_of(value)) and own.name in schedule.detached and schedule.two_powers in value.axes:
+                syntax.fail(given["two_powers"], f'the detached stage "{own.name}" forms a value with this axis')
     if "spread" in given:
         schedule.spread = syntax.lookup(given["spread"], Axis)
         if Walk(schedule.spread, blocked=True) not in kernel.tasks or schedule.spread.dynamic:
@@ -141,13 +145,13 @@ def _held(syntax: Syntax, kernel: Kernel, node: ast.expr) -> Value | Param:
         ):
             syntax.fail(node, f"to be held, `{name}` must be added to as a whole, and have no axis that is walked")
         return sums[name]
-    values = [value for value in kernel.values() if value.name and value.axes]
-    found = [value for value in values if value.name == name]
+    values = [value for value in kernel.values if kernel.name_of(value) and value.axes]
+    found = [value for value in values if kernel.name_of(value) == name]
     if len(found) != 1:
-        known = [*sums, *(value.name or "" for value in values)]
+        known = [*sums, *map(kernel.name_of, values)]
         problem = "names several values" if found else f"is not a tile or a `Sum` of this kernel{suggest(name, known)}"
         syntax.fail(node, f"`{name}` {problem}")
-    if found[0].dtype.kind != "float" or optional_inputs(found[0]) or any(v.op == "carry" for v in cone(found)):
+    if found[0].dtype.kind != "float" or optional_inputs(found[0]) or any(v.op is ops.CARRY for v in cone(found)):
         syntax.fail(node, "a held value is a float that depends on no carried value and no optional input")
     return found[0]
 
@@ -168,13 +172,13 @@ def _sizes(
             continue
         auto = callee(node) in ("auto", "padded")
         limit = syntax.integer(syntax.arguments(node, ["at_most"])["at_most"] if auto else node, 1, MAX_BLOCK)
-        if schedule.target == "cuda" and limit & (limit - 1):
-            syntax.fail(node, "on CUDA, blocks and tiles are powers of two")
+        if (target := TARGETS[schedule.target]).powers_of_two and limit & (limit - 1):
+            syntax.fail(node, f"on {target.title}, blocks and tiles are powers of two")
         sizes[axis] = Size(auto, limit, syntax.at(node), padded=callee(node) == "padded")
     return sizes
 
 
-def _ring(syntax: Syntax, node: ast.expr) -> Ring:
+def _ring(syntax: Syntax, node: ast.expr) -> RingOptions:
     if callee(node) != "ring":
         syntax.fail(node, "expected `ring(depth, dtype, layout=(axis, axis))`; the last two are optional")
     given = syntax.arguments(node, ["depth"], ["dtype", "layout"], by_position=1)
@@ -183,4 +187,4 @@ def _ring(syntax: Syntax, node: ast.expr) -> Ring:
         syntax.fail(given["dtype"], "a ring holds floats")
     layout = syntax.axes(items(given["layout"])) if "layout" in given else None
     depth = None if ast.unparse(given["depth"]) == "auto" else syntax.integer(given["depth"], 1, MAX_DEPTH)
-    return Ring(depth, dtype, layout, syntax.at(node))
+    return RingOptions(depth, dtype, layout, syntax.at(node))

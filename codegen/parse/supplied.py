@@ -2,11 +2,11 @@
 
 import ast
 
-from ..axes import UNIT, Axis, first_ragged
-from ..ir import (
+from ..graph import (
     F32,
     I32,
-    TARGETS,
+    UNIT,
+    Axis,
     DType,
     Kernel,
     Param,
@@ -18,7 +18,10 @@ from ..ir import (
     Store,
     Value,
     Walk,
+    first_ragged,
+    ops,
 )
+from ..targets import TARGETS
 from .syntax import Syntax, callee
 
 ARGUMENTS = {"top": ["x", "into", "among"], "rounded": ["x", "dtype"]}
@@ -57,7 +60,8 @@ def _rounding(syntax: Syntax, call: ast.Call, given: dict[str, ast.expr], axes: 
     tasks = [Walk(axis, blocked=axis in (rows, walked[-1])) for axis in walked]
     kernel = Kernel("_".join(["to", dtype.name, *(axis.name for axis in walked)]), "", [x, y], tasks, where)
     kernel.stages = [stage := Stage("round", "vector", None, Phase.BEFORE, where)]
-    kernel.stores = [Store(y, Value("tensor", (), kernel.lanes(axes), F32, where, None, x, x.name), stage, where)]
+    read = Value(ops.TENSOR, (), kernel.lanes(axes), F32, where, params=(x,))
+    kernel.stores, kernel.naming = [Store(y, read, stage, where)], {read: x.name}
     return kernel
 
 
@@ -66,4 +70,4 @@ def supplied_schedules(kernel: Kernel) -> list[Schedule]:
     width = min(ROUNDED_ROW, 1 << (max(last.at_most, 16) - 1).bit_length())
     blocks = {last: Size(True, width, kernel.where)}
     blocks |= {axis: Size(True, ROUNDED_BLOCK // width, kernel.where) for axis in rows}
-    return [Schedule(kernel, target, kernel.where, blocks, {"": {}}) for target in TARGETS]
+    return [Schedule(kernel, target, kernel.where, blocks=blocks, tiles={"": {}}) for target in TARGETS]

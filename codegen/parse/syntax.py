@@ -4,15 +4,14 @@ import ast
 import copy
 import keyword
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from ..axes import UNIT, Axis
 from ..errors import CubeloomError, Location, SpecError, suggest
-from ..ir import BYTES, DType, Kernel, Walk
+from ..graph import BYTES, UNIT, Axis, DType, Kernel, Walk
 
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 60
@@ -22,12 +21,10 @@ T = TypeVar("T")
 
 # What the generated launch functions and wrappers call their own variables and helpers.
 _HOST_NAMES = {
-    *("ascend_kernels", "bind", "cdiv", "choice", "chunk", "chunks", "cuda_kernels", "dense", "device"),
-    *("device_of", "each", "flag", "float", "int", "launch", "len", "list", "min", "problem", "programs", "real"),
-    *("is_packed", "math", "members", "piece", "rank_rows", "results", "rules", "size", "split", "spread_out"),
-    *("tasks", "teams", "teams_for", "token_chunks", "torch", "whole_number"),
+    *("ascend_kernels", "bind", "cdiv", "cuda_kernels", "dense", "device", "device_of", "each", "float", "int"),
+    *("launch", "len", "list", "math", "members", "min", "problem", "programs", "rank_rows", "rules", "size"),
+    *("chunk", "split", "spread_out", "tasks", "teams", "teams_for", "token_chunks", "torch"),
 }
-_KINDS = {Axis: "an axis", DType: "a dtype"}
 
 
 @dataclass(frozen=True)
@@ -39,10 +36,22 @@ class Fragment:
 
 
 @dataclass(frozen=True)
-class Alias:
-    """A name for a tensor's type."""
+class KernelText:
+    """A kernel's definition. One that is imported is read where it is first used, after the names that it needs."""
 
-    definition: ast.Subscript
+    definition: ast.FunctionDef
+    siblings: dict[str, Any]
+    read: Callable[[], Kernel]
+
+
+@dataclass(frozen=True)
+class TypeName:
+    """A name for a parameter's type."""
+
+    definition: ast.expr
+
+
+_KINDS = {Axis: "an axis", DType: "a dtype", KernelText: "a declared kernel"}
 
 
 class Syntax:
@@ -125,6 +134,9 @@ class Syntax:
             what = _KINDS.get(kind, f"a declared {kind.__name__.lower()}")
             self.fail(node, f"`{ast.unparse(node)}` is not {what}{suggest(ast.unparse(node), known)}")
         return found
+
+    def kernel(self, node: ast.expr) -> Kernel:
+        return self.lookup(node, KernelText).read()
 
     def literal(self, node: ast.expr, kind: type[T]) -> T:
         if not isinstance(node, ast.Constant) or type(node.value) is not kind:
@@ -213,9 +225,9 @@ class Syntax:
         return Fragment(function, siblings)
 
     @contextmanager
-    def inside(self, fragment: Fragment) -> Iterator[None]:
-        """A fragment sees the spec's names, but before them its own file's fragments."""
-        outer, self.names = self.names, self.names | fragment.siblings
+    def inside(self, siblings: Mapping[str, Any]) -> Iterator[None]:
+        """What is imported sees the spec's names, but before them its own file's fragments."""
+        outer, self.names = self.names, {**self.names, **siblings}
         yield
         self.names = outer
 

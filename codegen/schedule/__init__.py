@@ -1,6 +1,7 @@
-"""Turns a kernel and its schedule into a plan: units of work, buffers, flags and the rule for sizes."""
+"""Turns a kernel and its schedule into a plan: units of work, rings, flags and the rule for sizes."""
 
-from ..ir import Family, Schedule
+from ..graph import Family, Schedule
+from ..targets import find_target
 from .flags import derive_signals, number_flags
 from .plan import Plan
 from .proof import prove
@@ -11,7 +12,7 @@ __all__ = ["Plan", "make_plan"]
 
 
 def make_plan(family: Family, schedule: Schedule) -> Plan:
-    plan = Plan(family, schedule)
+    plan = Plan(family, schedule, find_target(schedule.target))
     build_units(plan)
     if schedule.pipelined:
         plan.flags = number_flags(plan, derive_signals(plan) if schedule.signals is None else schedule.signals)

@@ -8,39 +8,31 @@ from collections.abc import Iterable, Iterator
 
 import sympy
 
-from ..axes import Axis
-from ..ir import BYTES, F32, DType, Param, Role, Value, added_product, operand_type
+from ..graph import F32, Axis, DType, Param, Role, Value, added_product, operand_type, ops
 from .plan import DEFAULT_STAGES, Plan, Unit, block_name, held_name, tile_name
 
-UB, L1, L0C = 192 * 1024, 512 * 1024, 128 * 1024
 UB_RESERVE = 32 * 1024  # constants, masks and scratch, which the compiler keeps for the whole kernel
 GATHER_BYTES = 32 * 1024  # a gather of ragged rows starts from a tile of zeros, which stays for the whole kernel
 STAGE_RESERVE = 32 * 1024  # so do the other stages' tiles of constants
-RING_BYTES = 64 * 2**20 // 24  # a program's rings: a 24-core chip then keeps all of them in a third of its L2
 SLICE_RESERVE = 8 * 1024  # a resident is rounded up to whole tiles, and slices of it are copied
 READ_AHEAD_RESERVE = 22 * 1024  # the same, and the zeros of masked loads, where nothing is multibuffered
 LAYOUT_RESERVE = 16 * 1024  # of shared memory, for changes of layout
-REGISTERS = 192  # of a thread's 255, for tiles
 
 ITEMSIZE, VECTOR_CORES, SHARED_BYTES = sympy.symbols("itemsize vector_cores shared_bytes")
 Limit = tuple[sympy.Expr, sympy.Expr | int]  # use and capacity
 
 
 def limits(plan: Plan) -> list[Limit]:
-    return list(_cuda_limits(plan) if plan.target == "cuda" else _ascend_limits(plan))
+    return list(_engine_limits(plan) if plan.target.has_engines else _warp_limits(plan))
 
 
 def ring_bytes(plan: Plan) -> sympy.Expr:
-    slots = (b.depth * plan.members * tile_elements(None, b.layout) * _itemsize(plan, b.dtype) for b in plan.buffers)
+    slots = (b.depth * plan.members * tile_elements(None, b.layout) * _itemsize(plan, b.dtype) for b in plan.rings)
     return sympy.Add(*slots)
 
 
 def _itemsize(plan: Plan, dtype: DType) -> sympy.Expr | int:
-    return (
-        ITEMSIZE
-        if dtype.is_variable and dtype == plan.family.working_type
-        else max(map(BYTES.__getitem__, dtype.choices))
-    )
+    return ITEMSIZE if dtype.is_variable and dtype == plan.family.working_type else dtype.widest
 
 
 def tile_elements(unit: Unit | None, axes: Iterable[Axis]) -> sympy.Expr:
@@ -53,7 +45,7 @@ def tile_elements(unit: Unit | None, axes: Iterable[Axis]) -> sympy.Expr:
 
 
 def _loaded(plan: Plan, unit: Unit) -> dict[Value, DType]:
-    rings = {buffer.value: buffer.dtype for buffer in plan.buffers}
+    rings = {ring.value: ring.dtype for ring in plan.rings}
     return {
         value: rings.get(value, F32) if not unit.owns(value) else value.dtype
         for value in unit.values
@@ -63,12 +55,12 @@ def _loaded(plan: Plan, unit: Unit) -> dict[Value, DType]:
 
 def residents(plan: Plan) -> list[tuple[Value | Param, sympy.Expr | int]]:
     """What a fused kernel keeps on chip and works on in tiles, with the bytes for each element."""
-    carried = [value for value in plan.units[0].values if value.op == "carry"]
+    carried = [value for value in plan.units[0].values if value.op is ops.CARRY]
     sizes: list[tuple[Value | Param, sympy.Expr | int]] = [(value, 4) for value in carried]
     for held in plan.schedule.held:
-        reloaded = isinstance(held, Value) and held.op == "tensor" and plan.kernel.walked_by(held)
+        reloaded = isinstance(held, Value) and held.op is ops.TENSOR and plan.kernel.walked_by(held)
         copies = 2 if held in plan.read_ahead or (reloaded and not plan.read_ahead) else 1  # the next beside this one
-        sizes.append((held, sympy.Symbol(held_name(held)) * copies * _itemsize(plan, held.dtype)))
+        sizes.append((held, sympy.Symbol(held_name(plan, held)) * copies * _itemsize(plan, held.dtype)))
     return [(resident, size) for resident, size in sizes if plan.is_sliced(resident.axes)]
 
 
@@ -79,15 +71,17 @@ def _sliding_elements(plan: Plan) -> sympy.Expr:
     (unit,), taps = plan.units, sympy.Symbol(block_name(slide.taps))
     kept = [value.axes for value in unit.values if value.tensors and slide.taps in value.axes]
     kept += [plan.kernel.lanes(param.axes) for param in plan.kernel.results if param.role is Role.SUM]
-    rows = taps if plan.target == "cuda" else 2 * sympy.Symbol(tile_name(unit, slide.axis)) + 4 * taps
-    moving = (rows * tile_elements(None, value.axes[-1:]) for value in unit.values if value.op in ("unfold", "fold"))
+    rows = taps if not plan.target.has_slices else 2 * sympy.Symbol(tile_name(unit, slide.axis)) + 4 * taps
+    moving = (
+        rows * tile_elements(None, value.axes[-1:]) for value in unit.values if value.op in (ops.UNFOLD, ops.FOLD)
+    )
     return sympy.Add(*(tile_elements(None, axes) for axes in kept), *moving)
 
 
 def widest_tiles(plan: Plan) -> list[sympy.Expr]:
     """The elements in each of the shapes that a fused kernel loads or carries."""
     (unit,) = plan.units
-    shapes = [set(value.axes) for value in unit.values if value.tensors or value.op == "carry"]
+    shapes = [set(value.axes) for value in unit.values if value.tensors or value.op is ops.CARRY]
     widest = (tile_elements(unit, shape) for shape in shapes if not any(shape < other for other in shapes))
     return list(dict.fromkeys(widest))
 
@@ -102,37 +96,38 @@ def step_bytes(plan: Plan) -> sympy.Expr:
 
 def _products(unit: Unit) -> list[Value]:
     """The products that need an accumulator of their own: not those added straight onto something else."""
-    sums = [value for value in unit.values if value.op == "add" and unit.owns(value)]
+    sums = [value for value in unit.values if value.op is ops.ADD and unit.owns(value)]
     added = {*map(added_product, sums), *(each.args[1].args[0] for each in sums if each.args[1] in sums)}
-    return [value for value in unit.values if value.op == "dot" and unit.owns(value) and value not in added]
+    return [value for value in unit.values if value.op is ops.DOT and unit.owns(value) and value not in added]
 
 
-def _ascend_limits(plan: Plan) -> Iterator[Limit]:
+def _engine_limits(plan: Plan) -> Iterator[Limit]:
     for unit in plan.units:
         yield from unit_limits(plan, unit)
-    if plan.buffers:
-        yield ring_bytes(plan), RING_BYTES
+    if plan.rings:
+        yield ring_bytes(plan), plan.target.memories["rings"]
 
 
 def unit_limits(plan: Plan, unit: Unit) -> Iterator[Limit]:
-    """On Ascend."""
-    gathers = sum(value.op in ("gather", "fetch") for value in plan.kernel.values())
-    for rows in (value for value in unit.values if value.op in ("gather", "fetch") and unit.owns(value)):
+    """On a target with engines."""
+    ub, l1, l0c = (plan.target.memories[name] for name in ("UB", "L1", "L0C"))
+    gathers = sum(value.op in (ops.GATHER, ops.FETCH) for value in plan.kernel.values)
+    for rows in (value for value in unit.values if value.op in (ops.GATHER, ops.FETCH) and unit.owns(value)):
         yield tile_elements(unit, rows.axes) * _itemsize(plan, rows.dtype), GATHER_BYTES
     loads = sum(
         tile_elements(unit, value.axes) * _itemsize(plan, dtype) for value, dtype in _loaded(plan, unit).items()
     )
     if unit.engine == "cube":
-        yield 2 * loads, L1
-        yield sum(4 * tile_elements(unit, value.axes) for value in _products(unit)), L0C // plan.schedule.accumulators
+        yield 2 * loads, l1
+        yield sum(4 * tile_elements(unit, value.axes) for value in _products(unit)), l0c // plan.schedule.accumulators
         return
-    written = [(buffer.value, buffer.dtype) for buffer in plan.buffers if buffer.writer is unit]
+    written = [(ring.value, ring.dtype) for ring in plan.rings if ring.writer is unit]
     written += [(store.value, store.param.dtype) for store in unit.stores if not (store.live or store.targets)]
     stores = sum(tile_elements(unit, value.axes) * _itemsize(plan, dtype) for value, dtype in written)
     shapes = {
         frozenset(unit.dimensions(value.axes))
         for value in unit.values
-        if unit.owns(value) and value.args and value.op != "gather"
+        if unit.owns(value) and value.args and value.op is not ops.GATHER
     }
     # Two f32 tiles and a broadcast condition for each shape. Vectors are small, and many more are alive at once.
     temporaries = sum((10 if len(shape) > 1 else 24) * tile_elements(unit, shape) for shape in shapes)
@@ -140,12 +135,12 @@ def unit_limits(plan: Plan, unit: Unit) -> Iterator[Limit]:
     if plan.read_ahead:  # nothing is multibuffered, so tiles share their room: a few in f32, one in and one out
         tiles = (shape for shape in shapes if plan.is_sliced(shape) and not any(shape < other for other in shapes))
         per_element = 18 + 2 * _itemsize(plan, plan.family.working_type)
-        yield resident + per_element * sum(tile_elements(unit, shape) for shape in tiles), UB - READ_AHEAD_RESERVE
+        yield resident + per_element * sum(tile_elements(unit, shape) for shape in tiles), ub - READ_AHEAD_RESERVE
         return
     resident += SLICE_RESERVE * plan.has_residents + 4 * _sliding_elements(plan)
     yield (
         loads + stores + temporaries + resident,
-        UB - UB_RESERVE - GATHER_BYTES * gathers - STAGE_RESERVE * plan.pipelined,
+        ub - UB_RESERVE - GATHER_BYTES * gathers - STAGE_RESERVE * plan.pipelined,
     )
 
 
@@ -160,10 +155,10 @@ def _operand_bytes(plan: Plan) -> Iterator[tuple[sympy.Expr, bool]]:
 
 
 def _operands(unit: Unit) -> dict[Value, DType]:
-    return {operand: operand_type(value) for value in unit.values if value.op == "dot" for operand in value.args}
+    return {operand: operand_type(value) for value in unit.values if value.op is ops.DOT for operand in value.args}
 
 
-def _cuda_limits(plan: Plan) -> Iterator[Limit]:
+def _warp_limits(plan: Plan) -> Iterator[Limit]:
     (unit,) = plan.units
     loaded, operands = _loaded(plan, unit), _operands(unit)
     copies = 1 if plan.prefetches else plan.schedule.stages or DEFAULT_STAGES  # a launch lowers `stages` to fit
@@ -174,11 +169,15 @@ def _cuda_limits(plan: Plan) -> Iterator[Limit]:
     for values in _live_together(plan, [*_products(unit), *(value for value in loaded if value not in operands)]):
         held = [*(carry.axes for carry in plan.kernel.carries), *(value.axes for value in values)]
         matrices = (axes for axes in held if len(unit.dimensions(axes)) > 1 or not operands)
-        yield sympy.Add(_sliding_elements(plan), *(tile_elements(unit, axes) for axes in matrices)), REGISTERS * threads
+        yield (
+            sympy.Add(_sliding_elements(plan), *(tile_elements(unit, axes) for axes in matrices)),
+            plan.target.memories["registers"] * threads,
+        )
 
 
 def _live_together(plan: Plan, values: list[Value]) -> list[list[Value]]:
     """A task that is one piece finishes its stages in turn. Anywhere else, all may be in registers at once."""
     if not plan.kernel.cut or plan.kernel.loop:
         return [values]
-    return [[value for value in values if value.stage == stage] for stage in dict.fromkeys(v.stage for v in values)]
+    stage_of = plan.kernel.stage_of
+    return [[value for value in values if stage_of(value) == stage] for stage in dict.fromkeys(map(stage_of, values))]

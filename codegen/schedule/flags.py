@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Sequence
 
 from ..errors import SpecError
-from ..ir import Phase, Signal
+from ..graph import Phase, Signal
 from .plan import Flag, Plan
 
 MAX_FLAGS = 10  # ids from 10 up belong to the compiler's barriers
@@ -16,11 +16,11 @@ MAX_FLAGS = 10  # ids from 10 up belong to the compiler's barriers
 
 def derive_signals(plan: Plan) -> list[Signal]:
     wanted = {}
-    for buffer in plan.buffers:
-        for read in buffer.reads:
-            if read.unit.engine != buffer.writer.engine:
-                wanted[buffer.writer.name, read.unit.name, read.distance] = buffer.where
-                wanted[read.unit.name, buffer.writer.name, buffer.depth - read.distance] = buffer.where
+    for ring in plan.rings:
+        for read in ring.reads:
+            if read.unit.engine != ring.writer.engine:
+                wanted[ring.writer.name, read.unit.name, read.distance] = ring.where
+                wanted[read.unit.name, ring.writer.name, ring.depth - read.distance] = ring.where
     signals = [Signal(*key, where) for key, where in wanted.items()]
     for signal in sorted(signals, key=lambda signal: -signal.ahead):
         others = [other for other in signals if other is not signal]

@@ -21,10 +21,11 @@ def blame(plan: Plan, sizes: Mapping[str, int], itemsize: int, vector_cores: int
 
     engine = "vector" if problem.startswith("UB") else "cube"
     unit = max((unit for unit in plan.units if unit.engine == engine), key=fullness)
-    named = {value.name: value for value in unit.values if value.name and value.axes}
+    named = {plan.kernel.naming[each]: each for each in unit.values if each in plan.kernel.naming and each.axes}
     largest = sorted(named.values(), key=lambda value: -number(tile_elements(unit, value.axes)))[:3]
     tiles = ", ".join(
-        f"`{value.name}` [{', '.join(f'{axis.name} {number(tile_elements(unit, [axis])):.0f}' for axis in value.axes)}]"
+        f"`{plan.kernel.name_of(value)}` "
+        f"[{', '.join(f'{axis.name} {number(tile_elements(unit, [axis])):.0f}' for axis in value.axes)}]"
         for value in largest
     )
     stages = " and ".join(f'"{stage.name}"' for stage in unit.stages)

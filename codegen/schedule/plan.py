@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..axes import Axis
 from ..errors import Location
-from ..ir import (
+from ..graph import (
+    Axis,
     DType,
     Engine,
     Family,
@@ -22,11 +22,12 @@ from ..ir import (
     Size,
     Stage,
     Store,
-    Target,
     Value,
     cone,
+    ops,
     optional_inputs,
 )
+from ..targets import Target
 
 DEFAULT_STAGES = 2
 MAX_DYNAMIC_BLOCK = 128  # for a bare `auto` on an axis whose size is not known when the kernel is compiled
@@ -36,6 +37,7 @@ MAX_DYNAMIC_BLOCK = 128  # for a bare `auto` on an axis whose size is not known 
 class Unit:
     """Stages that run as one piece of code: one stage of a pipeline, or all the stages of a fused kernel."""
 
+    kernel: Kernel
     name: str
     engine: Engine
     split: Axis | None
@@ -63,7 +65,7 @@ class Unit:
         return value in cone(addends, lambda each: not self.owns(each))
 
     def owns(self, value: Value) -> bool:
-        return value.op != "carry" and (value.stage is None or value.stage in self.stages)
+        return value.op is not ops.CARRY and self.kernel.stage_of(value) in (None, *self.stages)
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Read:
 
 
 @dataclass(eq=False)
-class Buffer:
+class Ring:
     """A ring in global memory, private to a program, through which a value leaves its unit."""
 
     name: str
@@ -84,6 +86,11 @@ class Buffer:
     layout: tuple[Axis, ...]
     depth: int
     where: Location
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the schedule has made it narrower than the value, for a reader that would not round it anyway."""
+        return self.dtype != self.value.dtype and any(read.unit.engine == "vector" for read in self.reads)
 
     @property
     def per_task(self) -> bool:
@@ -124,8 +131,9 @@ class Knob:
 class Plan:
     family: Family
     schedule: Schedule
+    target: Target
     units: list[Unit] = field(default_factory=list)
-    buffers: list[Buffer] = field(default_factory=list)
+    rings: list[Ring] = field(default_factory=list)
     flags: list[Flag] = field(default_factory=list)
     knobs: list[Knob] = field(default_factory=list)  # in the order in which the rule settles them
 
@@ -134,8 +142,8 @@ class Plan:
         return self.schedule.kernel
 
     @property
-    def target(self) -> Target:
-        return self.schedule.target
+    def name(self) -> str:
+        return f"{self.kernel.name}_{self.target.name}"
 
     @property
     def pipelined(self) -> bool:
@@ -159,13 +167,13 @@ class Plan:
 
     @property
     def persistent(self) -> bool:
-        """Whether a program takes many tasks. On CUDA that pays only if it holds something from one to the next."""
+        """Whether a program takes many tasks. That always pays if it holds something from one to the next."""
         held = self.schedule.held
-        return self.target == "ascend" or any(isinstance(x, Param) or not self.kernel.walked_by(x) for x in held)
+        return self.target.persistent or any(isinstance(x, Param) or not self.kernel.walked_by(x) for x in held)
 
     @property
     def has_products(self) -> bool:
-        return any(value.is_product for value in self.kernel.values())
+        return any(value.is_product for value in self.kernel.values)
 
     @property
     def warps(self) -> tuple[int, int]:
@@ -187,8 +195,8 @@ class Plan:
     @property
     def read_ahead(self) -> list[Value]:
         """The held lists of a kernel with residents."""
-        loads = (each for each in self.schedule.held if isinstance(each, Value) and each.op == "tensor")
-        return [value for value in loads if value.detail.listed and self.is_sliced(value.axes)]
+        loads = (each for each in self.schedule.held if isinstance(each, Value) and each.op is ops.TENSOR)
+        return [value for value in loads if value.param.listed and self.is_sliced(value.axes)]
 
     @property
     def multibuffered(self) -> bool:
@@ -200,7 +208,7 @@ class Plan:
         totals = [carry.update.args for carry in self.kernel.carries]
         totals += [(store.value,) for store in self.kernel.stores if store.param in self.schedule.held]
         bare = any(all(not operand.args for operand in operands) for operands in totals)
-        return self.pipelined or not (self.read_ahead or bare)
+        return self.pipelined or not (self.read_ahead or (bare and self.target.needs("single_buffer_sums")))
 
     @property
     def has_cursors(self) -> bool:
@@ -209,28 +217,29 @@ class Plan:
 
     def always_works(self, unit: Unit) -> bool:
         """Whether a unit loads and stores something whenever its turn comes."""
-        written = [buffer.value for buffer in self.buffers if buffer.writer is unit]
-        sure = [value for value in written if not optional_inputs(value) and value.op != "fetch"]
+        written = [ring.value for ring in self.rings if ring.writer is unit]
+        sure = [value for value in written if not optional_inputs(value) and value.op is not ops.FETCH]
         idles = self.kernel.skips or self.whole_tasks or self.turns > 1
         return not idles and bool(sure or unit.stores)
 
     def adds_parts(self, unit: Unit, store: Store) -> bool:
         """Whether each vector core and each tile adds its own part of a sum to a `Sum`."""
         value = store.value
-        if not (self.pipelined and store.param.role is Role.SUM and value.op == "sum" and unit.owns(value)):
+        if not (self.pipelined and store.param.role is Role.SUM and value.op is ops.SUM and unit.owns(value)):
             return False
-        users = [each for each in self.kernel.values() if value in each.args]
+        users = [each for each in self.kernel.values if value in each.args]
         alone = not users and sum(other.value is value for other in self.kernel.stores) == 1
         plain = not (store.live or store.targets) and set(value.axes) == set(self.kernel.store_axes(store))
-        return alone and plain and value.detail == unit.split
+        return alone and plain and value.axis == unit.split
 
     def is_shared(self, value: Value, writer: Unit, reader: Unit) -> bool:
         """Without `sub_vec_id`, one vector core writes a ring, and both read it for their halves of an atomic add."""
-        return self.whole_tasks and writer.engine == reader.engine == "vector" and reader.adds(value)
+        shared = self.whole_tasks and writer.engine == reader.engine == "vector" and reader.adds(value)
+        return shared and self.target.needs("spare_slot")
 
     def follows_links(self, unit: Unit) -> bool:
         """Whether a unit reads or writes the tensors of a chain's links."""
-        fetches = any(value.op == "fetch" and value.axes[0].links for value in unit.values)
+        fetches = any(value.op is ops.FETCH and value.axes[0].links for value in unit.values)
         return fetches or any(store.targets for store in unit.stores)
 
     def shares_evenly(self, axis: Axis) -> bool:
@@ -238,7 +247,7 @@ class Plan:
 
         Which core has an element then varies, so no ring may pass it from one vector stage to another.
         """
-        pairs = ((buffer.writer, read.unit) for buffer in self.buffers for read in buffer.reads)
+        pairs = ((ring.writer, read.unit) for ring in self.rings for read in ring.reads)
         return self.kernel.is_ranged(axis) and not any(a.split == axis and b.split for a, b in pairs)
 
     def share_granule(self, axis: Axis) -> int:
@@ -247,11 +256,13 @@ class Plan:
 
     def short_axes(self, value: Value) -> set[Axis]:
         """The axes along which the cube leaves out what a sequence's last piece lacks, instead of forming zeros."""
-        if value.op == "tensor":
-            return set(self.kernel.rows_of(value.detail).values())
-        if (value.stage.engine != "cube") if value.stage else value.op != "rename":
+        if not self.target.needs("mask_short_products"):
             return set()
-        names = value.detail if value.op == "rename" else {}
+        if value.op is ops.TENSOR:
+            return set(self.kernel.rows_of(value.param).values())
+        if (stage.engine != "cube") if (stage := self.kernel.stage_of(value)) else value.op is not ops.RENAME:
+            return set()
+        names = value.renaming
         return {names.get(axis, axis) for operand in value.args for axis in self.short_axes(operand)} & set(value.axes)
 
     def is_exact(self, axis: Axis) -> bool:
@@ -278,8 +289,12 @@ def block_name(axis: Axis) -> str:
     return f"{axis.leader.name}_block"
 
 
-def held_name(held: Value | Param) -> str:
-    return f"{held.name}_held".lower()
+def name_of(plan: Plan, held: Value | Param) -> str:
+    return held.name if isinstance(held, Param) else plan.kernel.name_of(held)
+
+
+def held_name(plan: Plan, held: Value | Param) -> str:
+    return f"{name_of(plan, held)}_held".lower()
 
 
 def tile_name(unit: Unit, axis: Axis) -> str:

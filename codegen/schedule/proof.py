@@ -16,8 +16,8 @@ from itertools import cycle, islice
 from typing import NamedTuple
 
 from ..errors import SpecError
-from ..ir import Phase
-from .plan import Buffer, Flag, Plan, Unit
+from ..graph import Phase
+from .plan import Flag, Plan, Ring, Unit
 
 MAX_OUTSTANDING = 15
 
@@ -40,7 +40,7 @@ class _Engine:
 
 
 def prove(plan: Plan) -> None:
-    reach = max(unit.delay for unit in plan.units) + max((buffer.depth for buffer in plan.buffers), default=1)
+    reach = max(unit.delay for unit in plan.units) + max((ring.depth for ring in plan.rings), default=1)
     most = 3 * (MAX_OUTSTANDING + 5 * reach + 3 * plan.turns) if plan.turns > 1 else math.inf
     patterns: list[tuple[int, ...]] = [(1,), (2,), (3,)] if plan.kernel.loop else [(1,)]
     for pattern in patterns + [(1, 2), (3, 1, 1)] * plan.has_cursors:
@@ -70,8 +70,8 @@ class _Trial:
 
     def check(self) -> None:
         self.play()
-        for buffer in self.plan.buffers:
-            self.check_ring(buffer)
+        for ring in self.plan.rings:
+            self.check_ring(ring)
         for flag in self.plan.flags:
             for step in range(MAX_OUTSTANDING, self.steps - flag.ahead):
                 taken = self.loads[flag.receiver, step - MAX_OUTSTANDING + flag.ahead]
@@ -126,28 +126,28 @@ class _Trial:
     def ordered(self, first: tuple[Unit, int], second: tuple[Unit, int], shared: bool) -> bool:
         before, after = first[0], second[0]
         if (before.engine, before.split) == (after.engine, after.split) and not shared:
-            # One core on both sides: Huawei's compiler keeps its accesses to a buffer in program order.
+            # One core on both sides: Huawei's compiler keeps its accesses to a ring in program order.
             return self.stores[first].bit < self.loads[second].bit
         return self.stores[first].precedes(self.loads[second])
 
-    def check_ring(self, buffer: Buffer) -> None:
-        writer = buffer.writer
+    def check_ring(self, ring: Ring) -> None:
+        writer = ring.writer
         writes = [step for step in range(self.steps) if self.works(writer, step)]
-        for read in buffer.reads:
-            shared = self.shared and self.plan.is_shared(buffer.value, writer, read.unit)
+        for read in ring.reads:
+            shared = self.shared and self.plan.is_shared(ring.value, writer, read.unit)
             for step in range(self.steps):
                 if not self.works(read.unit, step) or self.places[step][1] < read.distance:
                     continue
-                number = self.places[step][0] if buffer.per_task else step - read.distance
+                number = self.places[step][0] if ring.per_task else step - read.distance
                 if not self.ordered((writer, writes[number]), (read.unit, step), shared):
-                    problem = f'"{read.unit.name}" can read `{buffer.name}` before "{writer.name}" has written it'
-                    raise self.missing(buffer, problem, writer, read.unit, read.distance)
-                reuse = number + buffer.depth
+                    problem = f'"{read.unit.name}" can read `{ring.name}` before "{writer.name}" has written it'
+                    raise self.missing(ring, problem, writer, read.unit, read.distance)
+                reuse = number + ring.depth
                 if reuse < len(writes) and not self.ordered((read.unit, step), (writer, writes[reuse]), shared):
-                    problem = f'"{writer.name}" can overwrite `{buffer.name}` while "{read.unit.name}" still reads it'
-                    raise self.missing(buffer, problem, read.unit, writer, buffer.depth - read.distance)
+                    problem = f'"{writer.name}" can overwrite `{ring.name}` while "{read.unit.name}" still reads it'
+                    raise self.missing(ring, problem, read.unit, writer, ring.depth - read.distance)
 
-    def missing(self, buffer: Buffer, problem: str, sender: Unit, receiver: Unit, ahead: int) -> SpecError:
+    def missing(self, ring: Ring, problem: str, sender: Unit, receiver: Unit, ahead: int) -> SpecError:
         if sender.engine == receiver.engine:
             remedy = "the vector cores cannot signal each other, so split both stages along the same axis"
             if self.plan.whole_tasks:

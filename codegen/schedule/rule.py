@@ -8,9 +8,8 @@ from collections.abc import Iterable
 
 import sympy
 
-from ..axes import Axis
 from ..errors import SpecError
-from ..ir import Size
+from ..graph import Axis, Size, ops
 from .budget import ITEMSIZE, SHARED_BYTES, VECTOR_CORES, limits, residents
 from .plan import MAX_DYNAMIC_BLOCK, Knob, Plan, Unit, block_name, held_name, ordered, tile_name
 
@@ -27,16 +26,16 @@ def derive_rule(plan: Plan) -> None:
         for axis in (*(axis for axis in lanes if axis.leader not in blocks), *blocks)
     ]
     plan.knobs += [
-        Knob(held_name(held), held.axes[-1], Size(True, 1, plan.schedule.where), None, 1, held=True)
+        Knob(held_name(plan, held), held.axes[-1], Size(True, 1, plan.schedule.where), None, 1, held=True)
         for held in plan.schedule.held
         if plan.is_sliced(held.axes)
     ]
     for unit in plan.units:
         for axis, size in unit.tiles.items():
-            divides = plan.pipelined or plan.target == "cuda" or axis.leader in blocks
+            divides = plan.pipelined or plan.target.powers_of_two or axis.leader in blocks
             sliced = any(axis in resident.axes for resident, _ in residents(plan))
             granule = CUBE_GRANULE if sliced else _granule(plan, axis, [unit])
-            if plan.pipelined and size.auto and (size.limit or 2) % 2 == 0 and _has_vectors(unit, axis):
+            if plan.pipelined and size.auto and (size.limit or 2) % 2 == 0 and _has_vectors(plan, unit, axis):
                 granule = max(granule, 2)
             plan.knobs.append(Knob(tile_name(unit, axis), axis, size, unit, granule, divides))
     if plan.has_residents:  # a longer block is worth less than what is held, and less than longer tiles
@@ -56,9 +55,10 @@ def derive_rule(plan: Plan) -> None:
             knob.bounds = [bound for bound in dict.fromkeys(bounds) if bound and _can_bind(plan, knob, *bound)]
 
 
-def _has_vectors(unit: Unit, axis: Axis) -> bool:
+def _has_vectors(plan: Plan, unit: Unit, axis: Axis) -> bool:
     """A vector of one element becomes a scalar, which back end 1.1.0 sends to the cube with nothing to order it."""
-    return any(unit.dimensions(value.axes) == (axis,) and value.dtype.kind == "float" for value in unit.values)
+    vectors = any(unit.dimensions(value.axes) == (axis,) and value.dtype.kind == "float" for value in unit.values)
+    return vectors and plan.target.needs("two_element_vectors")
 
 
 def _most(plan: Plan, knob: Knob) -> int:
@@ -94,24 +94,25 @@ def _solve(use: sympy.Expr, capacity: sympy.Expr | int, name: str, most: int) ->
 
 def _block_granule(plan: Plan, axis: Axis) -> int:
     """Twins get the same, so that their tiles have one shape."""
-    if (slide := plan.kernel.slide) and axis == slide.axis and plan.target == "cuda":
+    if (slide := plan.kernel.slide) and axis == slide.axis and not plan.target.has_slices:
         return 1 << max(slide.taps.at_most - 2, 0).bit_length()  # only the first block may reach before its sequence
     twins = [each for each in (axis, *plan.kernel.lane_axes()) if each.original == axis.original]
     return max(_granule(plan, each, plan.units) for each in twins)
 
 
 def _granule(plan: Plan, axis: Axis, units: Iterable[Unit]) -> int:
-    """Products work on multiples of 16. On Ascend so does the last axis of any matrix."""
+    """Products work on multiples of 16. A target may ask the same of the last axis of any matrix."""
+    rows = plan.target.row_granule
     for unit in (unit for unit in units if unit.dimensions([axis])):
         for value in unit.values:
-            if value.op == "unfold" and plan.target == "ascend" and axis in value.axes[1:]:  # no fewer rows than taps
+            if value.op is ops.UNFOLD and rows > 1 and axis in value.axes[1:]:  # no fewer rows than taps
+                return rows
+            if value.is_product and unit.owns(value) and axis in (*value.axes, value.axis):
                 return CUBE_GRANULE
-            if value.is_product and unit.owns(value) and axis in (*value.axes, value.detail):
+            if value.op is ops.FETCH and axis.page and axis in value.axes:  # pages are read in pieces that divide it
                 return CUBE_GRANULE
-            if value.op == "fetch" and axis.page and axis in value.axes:  # pages are read in pieces that divide it
-                return CUBE_GRANULE
-            stored = [buffer.layout for buffer in plan.buffers if buffer.value is value]
+            stored = [ring.layout for ring in plan.rings if ring.value is value]
             shapes = (ordered(plan, value.axes), *stored) if axis.at_most > TINY or plan.pipelined else ()
-            if plan.target == "ascend" and any(axes[1:][-1:] == (axis,) for axes in map(unit.dimensions, shapes)):
-                return CUBE_GRANULE
+            if rows > 1 and any(axes[1:][-1:] == (axis,) for axes in map(unit.dimensions, shapes)):
+                return rows
     return 1

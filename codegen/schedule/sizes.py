@@ -2,8 +2,8 @@
 
 import sympy
 
-from ..ir import BYTES, OPTIONS, Variant
-from .budget import ITEMSIZE, RING_BYTES, ring_bytes
+from ..graph import BYTES, OPTIONS, Variant, ops
+from .budget import ITEMSIZE, ring_bytes
 from .plan import MAX_DYNAMIC_BLOCK, Knob, Plan, block_name, product_axes, tile_name
 
 Sizes = dict[str, int]
@@ -13,7 +13,7 @@ _LAUNCH = {"num_warps": OPTIONS["warps"], "num_stages": OPTIONS["stages"], "per_
 
 def _launch_names(plan: Plan) -> list[str]:
     """`per_core` is the number of programs for each multiprocessor."""
-    if plan.target == "ascend":
+    if not plan.target.has_warps:
         return []
     return ["num_warps", "num_stages", *["per_core"] * plan.persistent]
 
@@ -23,9 +23,11 @@ def size_names(plan: Plan) -> list[str]:
 
 
 def product_shapes(plan: Plan) -> list[tuple[str, ...]]:
-    """For each product of a fused kernel, the names of the sizes of its rows and its columns."""
+    """The products that may limit a kernel to one warp group, each as the names of its rows and its columns."""
+    if not plan.target.needs("four_warps"):
+        return []
     (unit,) = plan.units
-    products = (product_axes(plan, unit, value) for value in unit.values if value.op == "dot")
+    products = (product_axes(plan, unit, value) for value in unit.values if value.op is ops.DOT)
     named = (tuple(tile_name(unit, a) if a in unit.tiles else block_name(a) for a in axes) for axes in products)
     return list(dict.fromkeys(named))
 
@@ -39,9 +41,8 @@ def is_legal(plan: Plan, variant: Variant, sizes: Sizes) -> bool:
     if sizes.get("num_warps", 0) > 4 and any(sizes[m] >= 64 and sizes[n] < 32 for m, n in product_shapes(plan)):
         return False  # see `warps` in the generated sizing.py
     values = {sympy.Symbol(name): size for name, size in sizes.items()}
-    return bool(
-        ring_bytes(plan).xreplace({**values, ITEMSIZE: BYTES[plan.family.working_type.choices[0]]}) <= RING_BYTES
-    )
+    values[ITEMSIZE] = BYTES[plan.family.working_type.choices[0]]
+    return not plan.rings or bool(ring_bytes(plan).xreplace(values) <= plan.target.memories["rings"])
 
 
 def _span(knob: Knob, sizes: Sizes) -> int:
@@ -52,7 +53,7 @@ def _allows(plan: Plan, variant: Variant, sizes: Sizes, knob: Knob, size: int) -
     if knob.held:
         return size in (0, 1)
     powers = 2 if knob.axis == plan.schedule.two_powers else 1
-    if size < 1 or size % knob.granule or (plan.target == "cuda" and size.bit_count() > powers):
+    if size < 1 or size % knob.granule or (plan.target.powers_of_two and size.bit_count() > powers):
         return False
     if knob.size is None:
         extent = knob.axis.size(dict(variant.extents))
@@ -98,7 +99,7 @@ def _ladder(plan: Plan, variant: Variant, sizes: Sizes, knob: Knob) -> list[int]
         candidates = {0, 1}
     elif knob.divides:
         candidates = set(range(knob.granule, _span(knob, sizes) + 1, knob.granule))
-    elif plan.target == "cuda":
+    elif plan.target.powers_of_two:
         candidates = {1 << power for power in range((extent - 1).bit_length() + 1)}
     elif knob.axis.dynamic:
         odds = (1, 3, 5) if knob.axis.links else (1, 3)

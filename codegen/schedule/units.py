@@ -3,19 +3,19 @@
 from collections import defaultdict
 
 from ..errors import SpecError, suggest
-from ..ir import REDUCTIONS, SCANS, Phase, Size, Value, cone, operand_type, summed_product
-from .plan import Buffer, Plan, Read, Unit
+from ..graph import Phase, Size, Value, cone, operand_type, ops
+from .plan import Plan, Read, Ring, Unit, name_of
 
 
 def build_units(plan: Plan) -> None:
     kernel = plan.kernel
     if not plan.pipelined:
-        unit = Unit("", "vector", None, kernel.stages, plan.schedule.tiles[""], stores=kernel.stores)
-        unit.values = kernel.values()
+        unit = Unit(kernel, "", "vector", None, kernel.stages, plan.schedule.tiles[""], stores=kernel.stores)
+        unit.values = kernel.values
         plan.units = [unit]
-        if kernel.slide:  # the taps are separate variables, and a GPU takes a row at a time
+        if kernel.slide:  # the taps are separate variables, and without slices rows go one at a time
             each, where = Size(False, 1, plan.schedule.where, each=True), plan.schedule.where
-            rows = each if plan.target == "cuda" else Size(True, None, where)
+            rows = Size(True, None, where) if plan.target.has_slices else each
             unit.tiles = {kernel.slide.taps: each, kernel.slide.axis: rows}
         _check_residents(plan, unit)
         _check_twins(plan, unit)
@@ -57,21 +57,30 @@ def _check_dimensions(plan: Plan, unit: Unit) -> None:
     whole += [axis for each in (*plan.kernel.carries, *plan.schedule.held) if not plan.pipelined for axis in each.axes]
     whole += [walk.axis.cut[1] for walk in plan.kernel.walks if walk.axis.cut]
     for value in filter(unit.owns, unit.values):
-        whole += value.axes if value.op in ("gather", "fetch", "visited") else value.renamed
-        if value.op in SCANS and value.rounding and len(unit.dimensions(value.axes)) != 2:
+        whole += value.axes if value.op in (ops.FETCH, ops.VISITED) else value.renamed
+        if value.op is ops.GATHER:
+            whole += value.axes[-1:] if len(value.axes) > 2 else value.axes
+            if len(value.axes) > 2 and len(unit.dimensions(value.axes)) != 2:
+                problem = (
+                    f"a gather gives a matrix: on {plan.target.name}, tile all but one axis of its index by `each`"
+                )
+                raise SpecError(value.where, problem)
+        if value.op is ops.CUMSUM and value.rounding and len(unit.dimensions(value.axes)) != 2:
             raise SpecError(value.where, "with a `dtype`, a running sum takes a matrix")
-        if summed_product(value) and unit.dimensions([value.detail]):
-            raise SpecError(value.where, f"the cube adds up whole products: on {plan.target}, tile this axis by `each`")
-        if (inner := summed_product(value)) and plan.pipelined and inner.detail in unit.tiles:
-            raise SpecError(value.where, f"where the cube adds up products, `{inner.detail.name}` cannot be tiled")
-        if value.op == "dot":
+        if plan.kernel.summed_product(value) and unit.dimensions([value.axis]):
+            raise SpecError(
+                value.where, f"the cube adds up whole products: on {plan.target.name}, tile this axis by `each`"
+            )
+        if (inner := plan.kernel.summed_product(value)) and plan.pipelined and inner.axis in unit.tiles:
+            raise SpecError(value.where, f"where the cube adds up products, `{inner.axis.name}` cannot be tiled")
+        if value.op is ops.DOT:
             shapes = [unit.dimensions(each.axes) for each in (*value.args, value)]
-            if any(len(shape) != 2 for shape in shapes) or value.detail not in shapes[0]:
+            if any(len(shape) != 2 for shape in shapes) or value.axis not in shapes[0]:
                 found = " and ".join(f"[{', '.join(axis.name for axis in shape)}]" for shape in shapes[:2])
                 raise SpecError(
                     value.where,
-                    f"`dot` takes two matrices that share only `{value.detail.name}`, not {found}: "
-                    f"on {plan.target}, tile any other axis by `each`",
+                    f"`dot` takes two matrices that share only `{value.axis.name}`, not {found}: "
+                    f"on {plan.target.name}, tile any other axis by `each`",
                 )
     for axis in (axis for axis in whole if not unit.dimensions([axis])):
         problem = (
@@ -81,15 +90,14 @@ def _check_dimensions(plan: Plan, unit: Unit) -> None:
 
 
 def _check_residents(plan: Plan, unit: Unit) -> None:
-    """Only Ascend can take a tile out of something that is on chip."""
-    for resident in (*(value for value in unit.values if value.op == "carry"), *plan.schedule.held):
+    for resident in (*(value for value in unit.values if value.op is ops.CARRY), *plan.schedule.held):
         for axis in (axis for axis in resident.axes if axis in unit.tiles):
-            how = "held" if resident in plan.schedule.held else "carried"
-            if plan.target == "cuda":
-                problem = f"`{resident.name}` is {how} on chip, so `{axis.name}` cannot be tiled; walk it in the tasks"
+            name, how = name_of(plan, resident), "held" if resident in plan.schedule.held else "carried"
+            if not plan.target.has_slices:
+                problem = f"`{name}` is {how} on chip, so `{axis.name}` cannot be tiled; walk it in the tasks"
                 raise SpecError(unit.tiles[axis].where, problem)
             if len(unit.tiles) > 1 or any(walk.axis == axis for walk in plan.kernel.walks):
-                problem = f"`{resident.name}` is {how} on chip, so only one axis may be tiled, and not a walked one"
+                problem = f"`{name}` is {how} on chip, so only one axis may be tiled, and not a walked one"
                 raise SpecError(unit.tiles[axis].where, problem)
 
 
@@ -98,13 +106,13 @@ def _check_twins(plan: Plan, unit: Unit) -> None:
     for value in unit.values:
         if unit.owns(value) and parted & value.renamed:
             raise SpecError(value.where, "an axis that is renamed cannot be tiled, split or in `two_powers` here")
-        if unit.owns(value) and value.op in SCANS and value.detail in parted:
+        if unit.owns(value) and value.op is ops.CUMSUM and value.axis in parted:
             raise SpecError(value.where, "the axis of a running sum cannot be tiled, split or in `two_powers` here")
 
 
 def _group(plan: Plan) -> None:
     """A stage that directly follows the loop joins the loop's last stage if it can, which saves a round trip."""
-    schedule, used = plan.schedule, {value.stage for value in plan.kernel.values()}
+    schedule, used = plan.schedule, set(map(plan.kernel.stage_of, plan.kernel.values))
     longest = max(schedule.leads.values(), default=0)
     for stage in plan.kernel.stages:
         stores = [store for store in plan.kernel.stores if store.stage == stage]
@@ -115,7 +123,7 @@ def _group(plan: Plan) -> None:
         if not (follows and last.split == stage.split and stage.name not in (*schedule.tiles, *schedule.leads)):
             delay = longest - schedule.leads.get(stage.name, 0)
             plan.units.append(
-                Unit(stage.name, stage.engine, stage.split, [], schedule.tiles.get(stage.name, {}), delay)
+                Unit(plan.kernel, stage.name, stage.engine, stage.split, [], schedule.tiles.get(stage.name, {}), delay)
             )
         plan.units[-1].stages.append(stage)
         plan.units[-1].stores += stores
@@ -124,9 +132,9 @@ def _group(plan: Plan) -> None:
 def _connect(plan: Plan) -> None:
     owner = {stage: unit for unit in plan.units for stage in unit.stages}
     needed: defaultdict[Unit, list[Value]] = defaultdict(list)
-    for value in plan.kernel.values():
-        if value.stage:
-            needed[owner[value.stage]].append(value)
+    for value in plan.kernel.values:
+        if stage := plan.kernel.stage_of(value):
+            needed[owner[stage]].append(value)
     reads: defaultdict[Value, list[Read]] = defaultdict(list)
     for unit in plan.units:
         roots = [*needed[unit], *(part for store in unit.stores for part in (store.value, store.live) if part)]
@@ -134,26 +142,26 @@ def _connect(plan: Plan) -> None:
         def foreign(value: Value, unit: Unit = unit) -> bool:
             return not unit.owns(value)
 
-        initial = [value.detail.initial for value in cone(roots, foreign) if value.op == "carry"]
+        initial = [value.carry.initial for value in cone(roots, foreign) if value.op is ops.CARRY]
         initial += _if_no_steps(plan, unit, roots)
         unit.values = cone([*initial, *roots], foreign)
         axes = {axis for value in unit.values for axis in value.axes}
         unit.tiles = {axis: size for axis, size in plan.schedule.tiles[""].items() if axis in axes} | unit.tiles
         for value in filter(foreign, unit.values):
-            carried = value.op == "carry"
-            reads[value.detail.update if carried else value].append(Read(unit, plan.turns * carried))
+            carried = value.op is ops.CARRY
+            reads[value.carry.update if carried else value].append(Read(unit, plan.turns * carried))
 
     carried_as = {carry.update: carry.name for carry in plan.kernel.carries}
     for value, readers in reads.items():
-        assert value.stage
-        name = carried_as.get(value) or value.name or value.op
-        while any(buffer.name == name for buffer in plan.buffers):
-            name += f"_{value.stage.name}"
-        plan.buffers.append(_buffer(plan, name, value, owner[value.stage], readers))
-    names = [buffer.name for buffer in plan.buffers]
-    for name, ring in plan.schedule.rings.items():
+        stage = plan.kernel.staging[value]
+        name = carried_as.get(value) or plan.kernel.name_of(value) or value.op.name
+        while any(ring.name == name for ring in plan.rings):
+            name += f"_{stage.name}"
+        plan.rings.append(_ring(plan, name, value, owner[stage], readers))
+    names = [ring.name for ring in plan.rings]
+    for name, stated in plan.schedule.rings.items():
         if name not in names:
-            raise SpecError(ring.where, f"no value `{name}` passes between stages{suggest(name, names)}")
+            raise SpecError(stated.where, f"no value `{name}` passes between stages{suggest(name, names)}")
 
 
 def _if_no_steps(plan: Plan, unit: Unit, roots: list[Value]) -> list[Value]:
@@ -162,12 +170,12 @@ def _if_no_steps(plan: Plan, unit: Unit, roots: list[Value]) -> list[Value]:
         return []
     used = cone(roots, lambda value: not unit.owns(value))
     carries = (carry for carry in plan.kernel.carries if carry.update in used)
-    return [carry.initial for carry in carries if carry.initial.stage]
+    return [carry.initial for carry in carries if carry.initial in plan.kernel.staging]
 
 
-def _buffer(plan: Plan, name: str, value: Value, writer: Unit, reads: list[Read]) -> Buffer:
-    ring = plan.schedule.rings.get(name)
-    where = ring.where if ring else value.where
+def _ring(plan: Plan, name: str, value: Value, writer: Unit, reads: list[Read]) -> Ring:
+    stated = plan.schedule.rings.get(name)
+    where = stated.where if stated else value.where
     if value.dtype.kind != "float":
         raise SpecError(value.where, f"the condition `{name}` cannot pass between stages: form it where it is used")
     depth = 1
@@ -185,23 +193,23 @@ def _buffer(plan: Plan, name: str, value: Value, writer: Unit, reads: list[Read]
             raise SpecError(
                 read.unit.where, f"the cube cannot read the carried `{name}`: compute its operand in a vector stage"
             )
-    if ring and ring.depth and ring.depth < depth:
+    if stated and stated.depth and stated.depth < depth:
         raise SpecError(where, f"with these leads {depth} slots of `{name}` are in use at once: write `ring({depth})`")
 
-    users = (user for read in reads for user in read.unit.values if user.op == "dot" and read.unit.owns(user))
+    users = (user for read in reads for user in read.unit.values if user.op is ops.DOT and read.unit.owns(user))
     products = [user for user in users if any(value in (operand, operand.source) for operand in user.args)]
-    if writer.engine == "cube" and value.op == "rename":
+    if writer.engine == "cube" and value.op is ops.RENAME:
         raise SpecError(value.where, "the cube writes only its products: rename this where it is used")
     wanted = {operand_type(product) for product in products}
     only_products = bool(wanted) and all(read.unit.engine == "cube" for read in reads)
-    dtype = (ring and ring.dtype) or (next(iter(wanted)) if only_products else value.dtype)
+    dtype = (stated and stated.dtype) or (next(iter(wanted)) if only_products else value.dtype)
     if wanted - {dtype}:
         needed = min(each.name for each in wanted - {dtype})
         raise SpecError(
             where, f"the cube needs `{name}` as {needed}: write `{name}: ring({depth}, {needed})` in `buffers`"
         )
-    layout = (ring and ring.layout) or value.axes
-    if value.op == "fetch" and (layout, dtype) != (value.axes, value.dtype):
+    layout = (stated and stated.layout) or value.axes
+    if value.op is ops.FETCH and (layout, dtype) != (value.axes, value.dtype):
         raise SpecError(where, f"`{name}` can be read from its tensor directly, so its ring keeps that type and layout")
     if any(not unit.dimensions(layout[-1:]) for unit in (writer, *(read.unit for read in reads)) if len(layout) > 1):
         raise SpecError(
@@ -212,7 +220,7 @@ def _buffer(plan: Plan, name: str, value: Value, writer: Unit, reads: list[Read]
     # One slot more than the least lets a writer on the other engine run on while the reader is at work.
     crosses = any(read.unit.engine != writer.engine for read in reads)
     depth += any(plan.is_shared(value, writer, read.unit) for read in reads)
-    return Buffer(name, value, writer, reads, dtype, layout, (ring and ring.depth) or max(depth, 1 + crosses), where)
+    return Ring(name, value, writer, reads, dtype, layout, (stated and stated.depth) or max(depth, 1 + crosses), where)
 
 
 def _check_unit(plan: Plan, unit: Unit) -> None:
@@ -221,14 +229,14 @@ def _check_unit(plan: Plan, unit: Unit) -> None:
         if axis not in axes:
             raise SpecError(size.where, f'no value in "{unit.name}" has the axis `{axis.name}`: leave this tile out')
     if unit.engine == "cube":
-        for product in (value for value in unit.values if value.op == "dot" and unit.owns(value)):
+        for product in (value for value in unit.values if value.op is ops.DOT and unit.owns(value)):
             for operand in filter(unit.owns, product.args):
                 read = operand.source
-                if unit.owns(read) and (read.op != "tensor" or read.dtype != operand_type(product)):
+                if unit.owns(read) and (read.op is not ops.TENSOR or read.dtype != operand_type(product)):
                     raise SpecError(
                         product.where, "the cube cannot compute or convert an operand: do that in a vector stage"
                     )
-        products = [buffer.value for buffer in plan.buffers if buffer.writer is unit] + [s.value for s in unit.stores]
+        products = [ring.value for ring in plan.rings if ring.writer is unit] + [s.value for s in unit.stores]
         for store in unit.stores:
             if products.count(store.value) > 1:
                 raise SpecError(store.where, "the cube writes each product once: write this from a vector stage")
@@ -245,7 +253,7 @@ def _check_unit(plan: Plan, unit: Unit) -> None:
         return
     if unit.split is None:
         raise SpecError(unit.where, f'say which axis the two vector cores share: `vector("{unit.name}", split=axis)`')
-    written = [(buffer.value.axes, buffer.value.where) for buffer in plan.buffers if buffer.writer is unit]
+    written = [(ring.value.axes, ring.value.where) for ring in plan.rings if ring.writer is unit]
     in_parts = [store.value for store in unit.stores if plan.adds_parts(unit, store)]
     written += [(plan.kernel.store_axes(store), store.where) for store in unit.stores if store.value not in in_parts]
     for lanes, where in written:
@@ -256,7 +264,7 @@ def _check_unit(plan: Plan, unit: Unit) -> None:
                 "split along one of its own",
             )
     for value in filter(unit.owns, unit.values):
-        if value.op in REDUCTIONS and value.detail == unit.split and value not in in_parts:
+        if value.op in ops.REDUCTIONS and value.axis == unit.split and value not in in_parts:
             raise SpecError(
                 value.where, f"each vector core holds half of `{unit.split.name}`: split along another axis"
             )

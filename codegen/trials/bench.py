@@ -15,7 +15,7 @@ import triton.testing
 from ... import simulator
 from ...simulator.launcher import Launch
 from ..errors import Report
-from ..ir import Operator
+from ..graph import Operator
 from .cases import Case, Inputs, forward_backward, leaves, make_cotangents
 from .subject import Subject
 

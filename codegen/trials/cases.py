@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from ..axes import Axis
-from ..ir import BYTES, FULL_NAMES, DType, Family, Kernel, Operator, Param, Role, Variant
+from ..graph import BYTES, FULL_NAMES, Axis, DType, Family, Kernel, Operator, Param, Role, Variant
 
 SCALAR = 0.125  # passed for every number that has no default
 COUNTS = 8  # integers that index nothing are below this
@@ -125,7 +124,7 @@ def draw_arguments(
         if param.name not in operator.defaults
         or param.role is Role.SIZE
         or (drawn.everything and param.role is Role.INPUT and param.optional)
-        or (case.everything and param.role is Role.FLAG and not param.is_layout)
+        or (case.everything and param.role is Role.BOOL and not param.is_layout)
     ]
     return make_inputs(operator, params, drawn, device, checking, spread)
 

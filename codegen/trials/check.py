@@ -11,7 +11,8 @@ import torch
 
 from ...simulator import Fault
 from ..errors import CubeloomError, raised_at
-from ..ir import Operator
+from ..graph import Operator, switch_test
+from ..graph.terms import holding
 from .cases import Case, Inputs, alike, forward_backward, leaves
 from .compare import relative_error, share_unequal, where_wrong
 from .probes import Probe, draw, plain_probes
@@ -143,11 +144,10 @@ class _Comparison:
 
     def _written(self, results: Results) -> list[str]:
         operator, given = self.operator, self.operator.defaults | self.inputs
-        switches = {
-            p.name: given[p.name] is not None and given[p.name] is not False for p in operator.params if p.is_switch
-        }
+        on = {p: given[p.name] is not None and given[p.name] is not False for p in operator.params if p.is_switch}
+        unmet = {holding(switch_test(param), not holds) for param, holds in on.items()}
         conditions = {name: operator.written[name] if name in operator.results else () for name in results}
-        return [name for name, when in conditions.items() if when is not None and set(when) <= switches.items()]
+        return [name for name, when in conditions.items() if when is not None and unmet.isdisjoint(when)]
 
     def _out_of_range(self, name: str, actual: Results, expected: Results) -> bool:
         """Whether its type cannot hold the true result. A loss scaler drops all gradients if one of them overflows."""

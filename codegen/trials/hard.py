@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..ir import Param
+from ..graph import Param
 
 OUTLIER = 64  # times the size of the other channels
 DIFFERENCE = 1 / 32  # between rows that are nearly equal

@@ -9,7 +9,7 @@ from triton.compiler import ASTSource
 from triton.runtime.errors import OutOfResources
 
 from ..errors import CubeloomError
-from ..ir import Kernel
+from ..graph import Kernel
 from .cases import Case
 from .subject import Subject
 

@@ -9,7 +9,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from ... import simulator
 from ..errors import CubeloomError
-from ..ir import Kernel, Target, Variant
+from ..graph import Kernel, Variant
 from ..schedule.sizes import Sizes
 from .cases import Case, small_case, widest_types
 from .check import check
@@ -24,7 +24,7 @@ class Job:
     folder: Path
     package: Path
     variant: Variant
-    target: Target
+    target: str
     sizes: dict[str, Sizes]  # by kernel
 
     def open(self) -> tuple[Subject, list[Kernel]]:

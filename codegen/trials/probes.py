@@ -5,7 +5,7 @@ from itertools import product
 
 import torch
 
-from ..ir import TARGETS, Operator
+from ..graph import Operator
 from .cases import Case, Inputs, leaves, make_cotangents, operator_inputs
 from .hard import HARDSHIPS, Hardship
 from .sequences import forms, uneven_call
@@ -41,7 +41,7 @@ def plain_probes(operator: Operator, case: Case) -> list[Probe]:
     """With the operator's defaults, with everything given, and with and without spare cores: where those differ."""
     options = [p for p in operator.params if p.is_switch and not (p.is_layout or p.describes_axis)]
     switched = any(not operator.defaults.get(param.name) for param in options)
-    spares = any(call.kernel.spare_axes for target in TARGETS for call in operator.calls(target))
+    spares = any(call.kernel.spare_axes for call in operator.calls())
     settings = sorted({case.everything, case.everything or switched})
     return [Probe(*each) for each in product(settings, CORES if spares else [0])]
 

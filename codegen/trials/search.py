@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
-from ..ir import Variant
+from ..graph import Variant
 from ..schedule import Plan
 from ..schedule.sizes import Move, Sizes, moves, neighbour
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from ..axes import Axis, elements, first_ragged
-from ..ir import Operator, Param, Role
+from ..graph import Axis, Operator, Param, Role, elements, first_ragged
 from .cases import Case, Inputs, Prepare, draw_arguments, make_cotangents
 
 SEQUENCES = 4

@@ -18,7 +18,7 @@ import torch
 
 from ...simulator import Fault, OnChipOverflow
 from ..errors import CubeloomError, raised_at, suggest
-from ..ir import BYTES, Kernel, Operator, Target, Variant
+from ..graph import BYTES, Kernel, Operator, Variant
 from ..project import Source, read_source
 from ..schedule.overflow import blame
 from .cases import Case, Inputs, Prepare, alike, forward_backward, make_cotangents, make_inputs, operator_inputs
@@ -134,14 +134,14 @@ class Subject:
         """Whether its peers have no backward."""
         return operator.name in self._peers("FORWARD_ONLY")
 
-    def _rule(self, kernel: Kernel, target: Target) -> Any:
+    def _rule(self, kernel: Kernel, target: str) -> Any:
         return getattr(self.module(f"{self.family.name}.sizes"), f"{kernel.name}_{target}")
 
-    def rule_sizes(self, kernel: Kernel, target: Target, variant: Variant, capacity: int) -> dict[str, int]:
+    def rule_sizes(self, kernel: Kernel, target: str, variant: Variant, capacity: int) -> dict[str, int]:
         itemsize = BYTES[self.family.working_type.choices[0]]
         return dict(self._rule(kernel, target)(*self.family.tuning_key(kernel, variant), itemsize, capacity))
 
-    def use_sizes(self, kernel: Kernel, target: Target, variant: Variant, sizes: Mapping[str, int]) -> None:
+    def use_sizes(self, kernel: Kernel, target: str, variant: Variant, sizes: Mapping[str, int]) -> None:
         """Make this process treat sizes as the variant's tuned ones."""
         order = self.rule_sizes(kernel, target, variant, 2)
         tuned = self.module(f"{self.family.name}.sizes").TUNED[self._rule(kernel, target)]

@@ -11,7 +11,7 @@ from ... import simulator
 from ...simulator import toolchain
 from ...simulator.chips import find_chip
 from ..errors import CubeloomError, to_stderr
-from ..ir import Operator
+from ..graph import Operator
 from . import bench
 from .cases import Case
 from .check import check

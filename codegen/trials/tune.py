@@ -9,7 +9,7 @@ from ...simulator import toolchain
 from ...simulator.chips import DEFAULT_CHIP
 from ..emit import digest
 from ..errors import Report, SpecError
-from ..ir import Target, Variant
+from ..graph import Variant
 from ..project import Project, Source
 from ..schedule.sizes import Sizes
 from ..tuning import Choice
@@ -22,7 +22,7 @@ from .trial import device_name
 def tune(
     project: Project,
     variants: Sequence[tuple[Source, Variant]],
-    target: Target,
+    target: str,
     trials: int,
     pool: Executor,
     report: Report,

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..arguments import Extent, Tensor, bind, choice, flag, real
+from .. import arguments as _checks
+from ..arguments import Extent, Tensor
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
 from . import launch
@@ -25,119 +26,79 @@ _GAIN_TYPE = (torch.bfloat16, torch.float16, torch.float32)
 _NORM_TYPE = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def fused_attnres(
-    query: torch.Tensor,
-    residuals: Sequence[torch.Tensor],
-    rms_weight: torch.Tensor,
-    output_rms_weight: torch.Tensor | None = None,
-    rms_eps: float = 1e-06,
-    scale: float = 1.0,
-    return_weights: bool = False,
-    checkpoint_level: int = 1,
-) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+def fused_attnres(query: torch.Tensor, residuals: Sequence[torch.Tensor], rms_weight: torch.Tensor,
+                  output_rms_weight: torch.Tensor | None = None, rms_eps: float = 1e-06, scale: float = 1.0,
+                  return_weights: bool = False,
+                  checkpoint_level: int = 1) -> tuple[torch.Tensor, torch.Tensor] | torch.Tensor:
     """Mix a sequence of L residuals [..., D] by the softmax of scale * <rms_norm(residual) * rms_weight, query>.
 
     Returns [..., D], normalised if output_rms_weight is given. With return_weights, also the softmax: f32 [L, ...],
     with no gradient. At either checkpoint_level, no [..., D] tensor but the inputs and the output is kept.
     """
-    problem = _fused_attnres_problem(query, residuals, rms_weight, output_rms_weight)
+    problem = _fused_attnres.bind(query, residuals, rms_weight, output_rms_weight)
     residuals = list(residuals)
-    rms_eps = real("rms_eps", rms_eps)
-    scale = real("scale", scale)
-    return_weights = flag("return_weights", return_weights)
-    checkpoint_level = choice("checkpoint_level", checkpoint_level, (0, 1))
-    results = _fused_attnres(problem, query, residuals, rms_weight, output_rms_weight, rms_eps, scale, return_weights)
-    return results[:2] if return_weights else results[0]
+    rms_eps = _checks.real("rms_eps", rms_eps)
+    scale = _checks.real("scale", scale)
+    return_weights = _checks.boolean("return_weights", return_weights)
+    checkpoint_level = _checks.choice("checkpoint_level", checkpoint_level, (0, 1))
+    out, p = _fused_attnres(problem, query, residuals, rms_weight, output_rms_weight, rms_eps, scale,
+                            return_weights)[:2]
+    return (out, p) if return_weights else out
 
 
 fused_attnres_npu = fused_attnres
 
 
-_FUSED_ATTNRES_ARGUMENTS = (
-    Tensor("query", (("width",),), _QUERY_TYPE, "query_type", flat=True),
-    Tensor("residuals", (("tokens", "width"),), _IO, "io", length="sources"),
-    Tensor("rms_weight", (("width",),), _GAIN_TYPE, "gain_type"),
-    Tensor("output_rms_weight", (("width",),), _NORM_TYPE, "norm_type", optional=True),
-)
-
-
-def _fused_attnres_problem(query, residuals, rms_weight, output_rms_weight) -> launch.Problem:
-    return launch.Problem(**bind(_EXTENTS, _FUSED_ATTNRES_ARGUMENTS, query, residuals, rms_weight, output_rms_weight))
-
-
 def _fused_attnres_layouts(problem, query, residuals, rms_weight, output_rms_weight, rms_eps, scale, return_weights):
-    return (
-        ((*problem.tokens_shape, problem.width), problem.io),
-        ((problem.sources, *problem.tokens_shape), torch.float32) if return_weights else None,
-        ((problem.sources, *problem.tokens_shape), torch.float32),
-        ((problem.sources, *problem.tokens_shape), torch.float32),
-        ((*problem.tokens_shape,), torch.float32),
-    )
+    return [((*problem.tokens_shape, problem.width), problem.io),
+            ((problem.sources, *problem.tokens_shape), torch.float32) if return_weights else None,
+            ((problem.sources, *problem.tokens_shape), torch.float32),
+            ((problem.sources, *problem.tokens_shape), torch.float32), ((*problem.tokens_shape,), torch.float32)]
 
 
 def _fused_attnres_forward(problem, query, residuals, rms_weight, output_rms_weight, rms_eps, scale, return_weights):
     device = device_of(query)
     p = None
-    out, scores, rstd, lse = launch.forward(
-        device, problem, residuals, query, rms_weight, output_rms_weight, rms_eps, scale
-    )
+    out, scores, rstd, lse = launch.forward(device, problem, residuals, query, rms_weight, output_rms_weight, rms_eps,
+                                            scale)
     if return_weights:
         p = launch.weights(device, problem, scores, lse, scale)
-    return (out, p, scores, rstd, lse)
+    return out, p, scores, rstd, lse
 
 
-def _fused_attnres_backward(
-    problem,
-    query,
-    residuals,
-    rms_weight,
-    output_rms_weight,
-    rms_eps,
-    scale,
-    return_weights,
-    out,
-    scores,
-    rstd,
-    lse,
-    dout,
-):
+def _fused_attnres_backward(problem, query, residuals, rms_weight, output_rms_weight, rms_eps, scale, return_weights,
+                            out, scores, rstd, lse, dout):
     device = device_of(query)
-    sums = None
-    stray = None
+    sums = stray = None
     if output_rms_weight is not None:
         allow_atomics("fused_attnres_backward")
-        g, delta, sums = launch.through_norm(
-            device, problem, residuals, output_rms_weight, dout, scores, lse, rms_eps, scale
-        )
-        dv, du = launch.backward_normed(
-            device, problem, residuals, query, rms_weight, g, delta, scores, rstd, lse, scale
-        )
+        g, delta, sums = launch.through_norm(device, problem, residuals, output_rms_weight, dout, scores, lse, rms_eps,
+                                             scale)
+        dv, du = launch.backward_normed(device, problem, residuals, query, rms_weight, g, delta, scores, rstd, lse,
+                                        scale)
     else:
         allow_atomics("fused_attnres_backward")
-        dv, du, excess = launch.backward_plain(
-            device, problem, residuals, query, rms_weight, out, dout, scores, rstd, lse, scale
-        )
+        dv, du, excess = launch.backward_plain(device, problem, residuals, query, rms_weight, out, dout, scores, rstd,
+                                               lse, scale)
         stray = launch.stray_gradient(device, problem, out, excess, rms_eps)
     dquery, dgain, dnorm = launch.weight_gradients(device, problem, du, stray, sums, query, rms_weight)
     if sums is None:
         dnorm.fill_(0.0)
-    return (dquery, dv, dgain, dnorm)
+    return dquery, dv, dgain, dnorm
 
 
 _fused_attnres = Operator(
     name="fused_attnres",
-    inputs={
-        "query": "Tensor",
-        "residuals": "Tensor[]",
-        "rms_weight": "Tensor",
-        "output_rms_weight": "Tensor?",
-        "rms_eps": "float",
-        "scale": "float",
-        "return_weights": "bool",
-    },
+    inputs={"query": "Tensor", "residuals": "Tensor[]", "rms_weight": "Tensor", "output_rms_weight": "Tensor?",
+            "rms_eps": "float", "scale": "float", "return_weights": "bool"},
     outputs=("out", "p", "scores", "rstd", "lse"),
-    arguments=_FUSED_ATTNRES_ARGUMENTS,
-    problem=_fused_attnres_problem,
+    arguments=(
+        Tensor("query", (("width",),), _QUERY_TYPE, "query_type", flat=True),
+        Tensor("residuals", (("tokens", "width"),), _IO, "io", length="sources"),
+        Tensor("rms_weight", (("width",),), _GAIN_TYPE, "gain_type"),
+        Tensor("output_rms_weight", (("width",),), _NORM_TYPE, "norm_type", optional=True),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_fused_attnres_layouts,
     forward=_fused_attnres_forward,
     backward=_fused_attnres_backward,

@@ -4,18 +4,12 @@
 import triton
 import triton.language as tl
 
-from ..primitives import (
-    LOG2E,
-    inside,
-)
+from ..primitives import LOG2E, inside
 
 
 @triton.jit
-def pick_of_32(
-    index,
-p0, p1, p2, p3, p4, p5, p6, p7, p8, p9, p10, p11, p12, p13, p14, p15,
-p16, p17, p18, p19, p20, p21, p22, p23, p24, p25, p26, p27, p28, p29, p30, p31,
-):  # fmt: skip
+def pick_of_32(index, p0, p1, p2, p3, p4, p5, p6, p7, p8, p9, p10, p11, p12, p13, p14, p15, p16, p17, p18, p19, p20,
+               p21, p22, p23, p24, p25, p26, p27, p28, p29, p30, p31):
     """Pointer number `index`. A kernel cannot index a tuple with a run-time value."""
     upper = (index & 1) != 0
     x0 = tl.where(upper, p1, p0)
@@ -56,63 +50,14 @@ p16, p17, p18, p19, p20, p21, p22, p23, p24, p25, p26, p27, p28, p29, p30, p31,
     return x0
 
 
-@triton.jit(do_not_specialize=["sources", "tokens", "chunk_start", "chunk_size"])
-def forward(
-    v_0_ptr,
-    v_1_ptr,
-    v_2_ptr,
-    v_3_ptr,
-    v_4_ptr,
-    v_5_ptr,
-    v_6_ptr,
-    v_7_ptr,
-    v_8_ptr,
-    v_9_ptr,
-    v_10_ptr,
-    v_11_ptr,
-    v_12_ptr,
-    v_13_ptr,
-    v_14_ptr,
-    v_15_ptr,
-    v_16_ptr,
-    v_17_ptr,
-    v_18_ptr,
-    v_19_ptr,
-    v_20_ptr,
-    v_21_ptr,
-    v_22_ptr,
-    v_23_ptr,
-    v_24_ptr,
-    v_25_ptr,
-    v_26_ptr,
-    v_27_ptr,
-    v_28_ptr,
-    v_29_ptr,
-    v_30_ptr,
-    v_31_ptr,
-    query_ptr,
-    gain_ptr,
-    norm_ptr,
-    out_ptr,
-    scores_ptr,
-    rstd_ptr,
-    lse_ptr,
-    top_state_ptr,
-    total_state_ptr,
-    acc_state_ptr,
-    eps,
-    scale,
-    sources,
-    tokens,
-    chunk_start,
-    chunk_size,
-    v_token_stride,
-    WIDTH: tl.constexpr,
-    HAS_NORM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+@triton.jit(do_not_specialize=["sources", "tokens", "group_start", "group_size"])
+def forward(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr, v_9_ptr, v_10_ptr,
+            v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr, v_18_ptr, v_19_ptr, v_20_ptr,
+            v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr, v_27_ptr, v_28_ptr, v_29_ptr, v_30_ptr,
+            v_31_ptr, query_ptr, gain_ptr, norm_ptr, out_ptr, scores_ptr, rstd_ptr, lse_ptr, top_state_ptr,
+            total_state_ptr, acc_state_ptr, eps, scale, sources, tokens, group_start, group_size, v_token_stride,
+            WIDTH: tl.constexpr, HAS_NORM: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+            STAGES: tl.constexpr):
     """An online softmax, so that each source is read once. Its state passes from one chunk to the next."""
     IO: tl.constexpr = v_0_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -128,29 +73,17 @@ def forward(
     dim = tl.arange(0, DIM_FIRST)[None, :]
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
     top_state_base = top_state_ptr + tl.cast(token_start, tl.int64)
-    top = tl.load(
-        top_state_base + tl.arange(0, TOKEN_BLOCK)[:, None],
-        mask=(token < tl.where(chunk_start > 0, tokens, 0)),
-        other=float("-inf"),
-    )
+    top = tl.load(top_state_base + tl.arange(0, TOKEN_BLOCK)[:, None],
+                  mask=token < tl.where(group_start > 0, tokens, 0), other=float("-inf"))
     total_state_base = total_state_ptr + tl.cast(token_start, tl.int64)
-    total = tl.load(
-        total_state_base + tl.arange(0, TOKEN_BLOCK)[:, None],
-        mask=(token < tl.where(chunk_start > 0, tokens, 0)),
-        other=0.0,
-    )
+    total = tl.load(total_state_base + tl.arange(0, TOKEN_BLOCK)[:, None],
+                    mask=token < tl.where(group_start > 0, tokens, 0), other=0.0)
     acc_state_base = acc_state_ptr + tl.cast(token_start, tl.int64) * WIDTH
-    acc = tl.load(
-        acc_state_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim,
-        mask=token_ok & (dim < tl.where(chunk_start > 0, WIDTH, 0)),
-        other=0.0,
-    )
+    acc = tl.load(acc_state_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim,
+                  mask=token_ok & (dim < tl.where(group_start > 0, WIDTH, 0)), other=0.0)
     if DIM_REST > 0:
-        acc_rest = tl.load(
-            acc_state_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim_rest,
-            mask=token_ok & (dim_rest < tl.where(chunk_start > 0, WIDTH, 0)),
-            other=0.0,
-        )
+        acc_rest = tl.load(acc_state_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim_rest,
+                           mask=token_ok & (dim_rest < tl.where(group_start > 0, WIDTH, 0)), other=0.0)
     query = tl.load(query_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
     gain = tl.load(gain_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
     u = query * gain
@@ -158,33 +91,27 @@ def forward(
         query_rest = tl.load(query_ptr + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
         gain_rest = tl.load(gain_ptr + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
         u_rest = query_rest * gain_rest
-    for step in tl.range(0, chunk_size, num_stages=STAGES):
-        source = tl.cast(chunk_start + step, tl.int64)
-        v_ptr = pick_of_32(
-            step, v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr, v_9_ptr,
-            v_10_ptr, v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr, v_18_ptr,
-            v_19_ptr, v_20_ptr, v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr, v_27_ptr,
-            v_28_ptr, v_29_ptr, v_30_ptr, v_31_ptr
-        )  # fmt: skip
+    for step in tl.range(0, group_size, num_stages=STAGES):
+        source = tl.cast(group_start + step, tl.int64)
+        v_ptr = pick_of_32(step, v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr,
+                           v_9_ptr, v_10_ptr, v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr,
+                           v_18_ptr, v_19_ptr, v_20_ptr, v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr,
+                           v_27_ptr, v_28_ptr, v_29_ptr, v_30_ptr, v_31_ptr)
         # score (spec.py:24)
         sum_dim = tl.zeros([TOKEN_BLOCK, 1], tl.float32)
-        sum_dim_ = tl.zeros([TOKEN_BLOCK, 1], tl.float32)
+        sum_dim_2 = tl.zeros([TOKEN_BLOCK, 1], tl.float32)
         v_base = v_ptr + tl.cast(token_start, tl.int64) * v_token_stride
-        v = tl.load(
-            v_base + tl.arange(0, TOKEN_BLOCK)[:, None] * v_token_stride + dim, mask=token_ok & dim_ok, other=0.0
-        ).to(tl.float32)
-        sum_dim = sum_dim + tl.sum(v * v, axis=1, keep_dims=True)
-        sum_dim_ = sum_dim_ + tl.sum(v * u, axis=1, keep_dims=True)
+        v = tl.load(v_base + tl.arange(0, TOKEN_BLOCK)[:, None] * v_token_stride + dim, mask=token_ok & dim_ok,
+                    other=0.0).to(tl.float32)
+        sum_dim += tl.sum(v * v, axis=1, keep_dims=True)
+        sum_dim_2 += tl.sum(v * u, axis=1, keep_dims=True)
         if DIM_REST > 0:
-            v_rest = tl.load(
-                v_base + tl.arange(0, TOKEN_BLOCK)[:, None] * v_token_stride + dim_rest,
-                mask=token_ok & dim_ok_rest,
-                other=0.0,
-            ).to(tl.float32)
-            sum_dim = sum_dim + tl.sum(v_rest * v_rest, axis=1, keep_dims=True)
-            sum_dim_ = sum_dim_ + tl.sum(v_rest * u_rest, axis=1, keep_dims=True)
+            v_rest = tl.load(v_base + tl.arange(0, TOKEN_BLOCK)[:, None] * v_token_stride + dim_rest,
+                             mask=token_ok & dim_ok_rest, other=0.0).to(tl.float32)
+            sum_dim += tl.sum(v_rest * v_rest, axis=1, keep_dims=True)
+            sum_dim_2 += tl.sum(v_rest * u_rest, axis=1, keep_dims=True)
         r = tl.rsqrt(sum_dim * (1.0 / tl.cast(WIDTH, tl.float32)) + eps)
-        score = r * sum_dim_
+        score = r * sum_dim_2
         scores_base = scores_ptr + source * tokens + tl.cast(token_start, tl.int64)
         tl.store(scores_base + tl.arange(0, TOKEN_BLOCK)[:, None], score, mask=token_ok)
         rstd_base = rstd_ptr + source * tokens + tl.cast(token_start, tl.int64)
@@ -200,7 +127,7 @@ def forward(
         top, total, acc = peak, total_next, acc_next
         if DIM_REST > 0:
             acc_rest = acc_next_rest
-    if chunk_start + chunk_size == sources:
+    if group_start + group_size == sources:
         lse_base = lse_ptr + tl.cast(token_start, tl.int64)
         # finish (spec.py:32)
         tl.store(lse_base + tl.arange(0, TOKEN_BLOCK)[:, None], top + tl.log(total), mask=token_ok)
@@ -208,59 +135,42 @@ def forward(
             # finish (spec.py:32)
             m = acc * (1.0 / total)
             sum_dim = tl.zeros([TOKEN_BLOCK, 1], tl.float32)
-            sum_dim = sum_dim + tl.sum(tl.where(dim_ok, m * m, 0.0), axis=1, keep_dims=True)
+            sum_dim += tl.sum(tl.where(dim_ok, m * m, 0.0), axis=1, keep_dims=True)
             if DIM_REST > 0:
                 m_rest = acc_rest * (1.0 / total)
-                sum_dim = sum_dim + tl.sum(tl.where(dim_ok_rest, m_rest * m_rest, 0.0), axis=1, keep_dims=True)
+                sum_dim += tl.sum(tl.where(dim_ok_rest, m_rest * m_rest, 0.0), axis=1, keep_dims=True)
             norm = tl.load(norm_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
             out_base = out_ptr + tl.cast(token_start, tl.int64) * WIDTH
-            tl.store(
-                out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim,
-                (m * tl.rsqrt(sum_dim * (1.0 / tl.cast(WIDTH, tl.float32)) + eps) * norm).to(IO),
-                mask=token_ok & dim_ok,
-            )
+            tl.store(out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim,
+                     (m * tl.rsqrt(sum_dim * (1.0 / tl.cast(WIDTH, tl.float32)) + eps) * norm).to(IO),
+                     mask=token_ok & dim_ok)
             if DIM_REST > 0:
                 norm_rest = tl.load(norm_ptr + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
-                tl.store(
-                    out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim_rest,
-                    (m_rest * tl.rsqrt(sum_dim * (1.0 / tl.cast(WIDTH, tl.float32)) + eps) * norm_rest).to(IO),
-                    mask=token_ok & dim_ok_rest,
-                )
+                tl.store(out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim_rest,
+                         (m_rest * tl.rsqrt(sum_dim * (1.0 / tl.cast(WIDTH, tl.float32)) + eps) * norm_rest).to(IO),
+                         mask=token_ok & dim_ok_rest)
         else:
             # finish (spec.py:32)
-            m_ = acc * (1.0 / total)
-            out_base_ = out_ptr + tl.cast(token_start, tl.int64) * WIDTH
-            tl.store(out_base_ + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim, m_.to(IO), mask=token_ok & dim_ok)
+            m = acc * (1.0 / total)
+            out_base = out_ptr + tl.cast(token_start, tl.int64) * WIDTH
+            tl.store(out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim, m.to(IO), mask=token_ok & dim_ok)
             if DIM_REST > 0:
-                m_rest_ = acc_rest * (1.0 / total)
-                tl.store(
-                    out_base_ + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim_rest,
-                    m_rest_.to(IO),
-                    mask=token_ok & dim_ok_rest,
-                )
-    if chunk_start + chunk_size < sources:
+                m_rest = acc_rest * (1.0 / total)
+                tl.store(out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim_rest, m_rest.to(IO),
+                         mask=token_ok & dim_ok_rest)
+    if group_start + group_size < sources:
         tl.debug_barrier()  # every warp has read the state that this replaces
         # mix (spec.py:28)
         tl.store(top_state_base + tl.arange(0, TOKEN_BLOCK)[:, None], top, mask=token_ok)
         tl.store(total_state_base + tl.arange(0, TOKEN_BLOCK)[:, None], total, mask=token_ok)
         tl.store(acc_state_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim, acc, mask=token_ok & dim_ok)
         if DIM_REST > 0:
-            tl.store(
-                acc_state_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim_rest,
-                acc_rest,
-                mask=token_ok & dim_ok_rest,
-            )
+            tl.store(acc_state_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim_rest, acc_rest,
+                     mask=token_ok & dim_ok_rest)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def weights(
-    scores_ptr,
-    lse_ptr,
-    p_ptr,
-    scale,
-    tokens,
-    TOKEN_BLOCK: tl.constexpr,
-):
+def weights(scores_ptr, lse_ptr, p_ptr, scale, tokens, TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     task = tl.program_id(0)
     source = tl.cast(task // token_blocks, tl.int64)
@@ -276,61 +186,13 @@ def weights(
     tl.store(p_base + tl.arange(0, TOKEN_BLOCK), tl.exp2((scores * scale - lse) * LOG2E), mask=token_ok)
 
 
-@triton.jit(do_not_specialize=["tasks", "tokens", "chunk_start", "chunk_size"])
-def backward_plain(
-    v_0_ptr,
-    v_1_ptr,
-    v_2_ptr,
-    v_3_ptr,
-    v_4_ptr,
-    v_5_ptr,
-    v_6_ptr,
-    v_7_ptr,
-    v_8_ptr,
-    v_9_ptr,
-    v_10_ptr,
-    v_11_ptr,
-    v_12_ptr,
-    v_13_ptr,
-    v_14_ptr,
-    v_15_ptr,
-    v_16_ptr,
-    v_17_ptr,
-    v_18_ptr,
-    v_19_ptr,
-    v_20_ptr,
-    v_21_ptr,
-    v_22_ptr,
-    v_23_ptr,
-    v_24_ptr,
-    v_25_ptr,
-    v_26_ptr,
-    v_27_ptr,
-    v_28_ptr,
-    v_29_ptr,
-    v_30_ptr,
-    v_31_ptr,
-    query_ptr,
-    gain_ptr,
-    out_ptr,
-    g_ptr,
-    scores_ptr,
-    rstd_ptr,
-    lse_ptr,
-    dv_ptr,
-    du_ptr,
-    excess_ptr,
-    scale,
-    tasks,
-    tokens,
-    chunk_start,
-    chunk_size,
-    v_token_stride,
-    g_token_stride,
-    WIDTH: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+@triton.jit(do_not_specialize=["tasks", "tokens", "group_start", "group_size"])
+def backward_plain(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr, v_9_ptr, v_10_ptr,
+                   v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr, v_18_ptr, v_19_ptr, v_20_ptr,
+                   v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr, v_27_ptr, v_28_ptr, v_29_ptr, v_30_ptr,
+                   v_31_ptr, query_ptr, gain_ptr, out_ptr, g_ptr, scores_ptr, rstd_ptr, lse_ptr, dv_ptr, du_ptr,
+                   excess_ptr, scale, tasks, tokens, group_start, group_size, v_token_stride, g_token_stride,
+                   WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     """With no output norm the output is the mixture, so one pass is enough.
 
     It is rounded, though, and so the scores' gradients add up to `excess` instead of 0.
@@ -366,19 +228,17 @@ def backward_plain(
         delta = tl.zeros([], tl.float32)
         out_base = out_ptr + token * WIDTH
         out = tl.load(out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-        delta = delta + tl.sum(g * out, axis=0)
+        delta += tl.sum(g * out, axis=0)
         if DIM_REST > 0:
             out_rest = tl.load(out_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
-            delta = delta + tl.sum(g_rest * out_rest, axis=0)
+            delta += tl.sum(g_rest * out_rest, axis=0)
         excess_base = excess_ptr + token
-        for step in tl.range(0, chunk_size, num_stages=STAGES):
-            source = tl.cast(chunk_start + step, tl.int64)
-            v_ptr = pick_of_32(
-                step, v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr, v_9_ptr,
-                v_10_ptr, v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr, v_18_ptr,
-                v_19_ptr, v_20_ptr, v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr, v_27_ptr,
-                v_28_ptr, v_29_ptr, v_30_ptr, v_31_ptr
-            )  # fmt: skip
+        for step in tl.range(0, group_size, num_stages=STAGES):
+            source = tl.cast(group_start + step, tl.int64)
+            v_ptr = pick_of_32(step, v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr,
+                               v_9_ptr, v_10_ptr, v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr,
+                               v_18_ptr, v_19_ptr, v_20_ptr, v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr,
+                               v_27_ptr, v_28_ptr, v_29_ptr, v_30_ptr, v_31_ptr)
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
             # gradient (spec.py:77)
@@ -386,10 +246,10 @@ def backward_plain(
             sum_dim = tl.zeros([], tl.float32)
             v_base = v_ptr + token * v_token_stride
             v = tl.load(v_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-            sum_dim = sum_dim + tl.sum(g * v, axis=0)
+            sum_dim += tl.sum(g * v, axis=0)
             if DIM_REST > 0:
                 v_rest = tl.load(v_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
-                sum_dim = sum_dim + tl.sum(g_rest * v_rest, axis=0)
+                sum_dim += tl.sum(g_rest * v_rest, axis=0)
             gap = sum_dim - delta
             dscore = scale * p * gap
             tl.atomic_add(excess_base, dscore, sem="relaxed")
@@ -399,21 +259,16 @@ def backward_plain(
             pull = lever * gap
             share = pull * v
             dv_base = dv_ptr + (source * tokens + token) * WIDTH
-            tl.store(
-                dv_base + dim,
-                (p * g + pull * u - share * (rstd * scores * (1.0 / tl.cast(WIDTH, tl.float32)))).to(IO),
-                mask=dim_ok,
-            )
+            tl.store(dv_base + dim,
+                     (p * g + pull * u - share * (rstd * scores * (1.0 / tl.cast(WIDTH, tl.float32)))).to(IO),
+                     mask=dim_ok)
             du_total += share
             if DIM_REST > 0:
                 share_rest = pull * v_rest
-                tl.store(
-                    dv_base + dim_rest,
-                    (p * g_rest + pull * u_rest - share_rest * (rstd * scores * (1.0 / tl.cast(WIDTH, tl.float32)))).to(
-                        IO
-                    ),
-                    mask=dim_ok_rest,
-                )
+                tl.store(dv_base + dim_rest,
+                         (p * g_rest + pull * u_rest
+                          - share_rest * (rstd * scores * (1.0 / tl.cast(WIDTH, tl.float32)))).to(IO),
+                         mask=dim_ok_rest)
                 du_total_rest += share_rest
     tl.atomic_add(du_ptr + dim, du_total, mask=dim_ok, sem="relaxed")
     if DIM_REST > 0:
@@ -421,17 +276,8 @@ def backward_plain(
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def stray_gradient(
-    out_ptr,
-    excess_ptr,
-    stray_ptr,
-    eps,
-    tasks,
-    tokens,
-    WIDTH: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-):
+def stray_gradient(out_ptr, excess_ptr, stray_ptr, eps, tasks, tokens, WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                   TOKEN_BLOCK: tl.constexpr):
     """What the excess adds to u's gradient. It matters where the sources are alike, and so like the output."""
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
@@ -453,96 +299,37 @@ def stray_gradient(
         # stray (spec.py:86)
         sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
         out_base = out_ptr + tl.cast(token_start, tl.int64) * WIDTH
-        out = tl.load(
-            out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim[None, :],
-            mask=token_ok[:, None] & dim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        sum_dim = sum_dim + tl.sum(out * out, axis=1)
+        out = tl.load(out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim[None, :],
+                      mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        sum_dim += tl.sum(out * out, axis=1)
         if DIM_REST > 0:
-            out_rest = tl.load(
-                out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim_rest[None, :],
-                mask=token_ok[:, None] & dim_ok_rest[None, :],
-                other=0.0,
-            ).to(tl.float32)
-            sum_dim = sum_dim + tl.sum(out_rest * out_rest, axis=1)
-        stray_total += tl.sum(
-            tl.where(
-                token_ok[:, None],
-                (excess * tl.rsqrt(sum_dim * (1.0 / tl.cast(WIDTH, tl.float32)) + eps))[:, None] * out,
-                0.0,
-            ),
-            axis=0,
-        )
+            out_rest = tl.load(out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim_rest[None, :],
+                               mask=token_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+            sum_dim += tl.sum(out_rest * out_rest, axis=1)
+        stray_total += tl.sum(tl.where(token_ok[:, None],
+                                       (excess * tl.rsqrt(sum_dim * (1.0 / tl.cast(WIDTH, tl.float32)) + eps))[:, None]
+                                       * out,
+                                       0.0),
+                              axis=0)
         if DIM_REST > 0:
             stray_total_rest += tl.sum(
-                tl.where(
-                    token_ok[:, None],
-                    (excess * tl.rsqrt(sum_dim * (1.0 / tl.cast(WIDTH, tl.float32)) + eps))[:, None] * out_rest,
-                    0.0,
-                ),
-                axis=0,
+                tl.where(token_ok[:, None],
+                         (excess * tl.rsqrt(sum_dim * (1.0 / tl.cast(WIDTH, tl.float32)) + eps))[:, None] * out_rest,
+                         0.0),
+                axis=0
             )
     tl.atomic_add(stray_ptr + dim, stray_total, mask=dim_ok, sem="relaxed")
     if DIM_REST > 0:
         tl.atomic_add(stray_ptr + dim_rest, stray_total_rest, mask=dim_ok_rest, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["tasks", "sources", "tokens", "chunk_start", "chunk_size"])
-def through_norm(
-    v_0_ptr,
-    v_1_ptr,
-    v_2_ptr,
-    v_3_ptr,
-    v_4_ptr,
-    v_5_ptr,
-    v_6_ptr,
-    v_7_ptr,
-    v_8_ptr,
-    v_9_ptr,
-    v_10_ptr,
-    v_11_ptr,
-    v_12_ptr,
-    v_13_ptr,
-    v_14_ptr,
-    v_15_ptr,
-    v_16_ptr,
-    v_17_ptr,
-    v_18_ptr,
-    v_19_ptr,
-    v_20_ptr,
-    v_21_ptr,
-    v_22_ptr,
-    v_23_ptr,
-    v_24_ptr,
-    v_25_ptr,
-    v_26_ptr,
-    v_27_ptr,
-    v_28_ptr,
-    v_29_ptr,
-    v_30_ptr,
-    v_31_ptr,
-    norm_ptr,
-    dout_ptr,
-    scores_ptr,
-    lse_ptr,
-    g_ptr,
-    delta_ptr,
-    dnorm_ptr,
-    m_state_ptr,
-    eps,
-    scale,
-    tasks,
-    sources,
-    tokens,
-    chunk_start,
-    chunk_size,
-    v_token_stride,
-    dout_token_stride,
-    WIDTH: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+@triton.jit(do_not_specialize=["tasks", "sources", "tokens", "group_start", "group_size"])
+def through_norm(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr, v_9_ptr, v_10_ptr,
+                 v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr, v_18_ptr, v_19_ptr, v_20_ptr,
+                 v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr, v_27_ptr, v_28_ptr, v_29_ptr, v_30_ptr,
+                 v_31_ptr, norm_ptr, dout_ptr, scores_ptr, lse_ptr, g_ptr, delta_ptr, dnorm_ptr, m_state_ptr, eps,
+                 scale, tasks, sources, tokens, group_start, group_size, v_token_stride, dout_token_stride,
+                 WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     """Mixes the sources again, and takes the gradient back through the output norm."""
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
@@ -558,19 +345,17 @@ def through_norm(
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token = tl.cast(task, tl.int64)
         m_state_base = m_state_ptr + token * WIDTH
-        m = tl.load(m_state_base + dim, mask=(dim < tl.where(chunk_start > 0, WIDTH, 0)), other=0.0)
+        m = tl.load(m_state_base + dim, mask=dim < tl.where(group_start > 0, WIDTH, 0), other=0.0)
         if DIM_REST > 0:
-            m_rest = tl.load(m_state_base + dim_rest, mask=(dim_rest < tl.where(chunk_start > 0, WIDTH, 0)), other=0.0)
+            m_rest = tl.load(m_state_base + dim_rest, mask=dim_rest < tl.where(group_start > 0, WIDTH, 0), other=0.0)
         lse_base = lse_ptr + token
         lse = tl.load(lse_base)
-        for step in tl.range(0, chunk_size, num_stages=STAGES):
-            source = tl.cast(chunk_start + step, tl.int64)
-            v_ptr = pick_of_32(
-                step, v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr, v_9_ptr,
-                v_10_ptr, v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr, v_18_ptr,
-                v_19_ptr, v_20_ptr, v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr, v_27_ptr,
-                v_28_ptr, v_29_ptr, v_30_ptr, v_31_ptr
-            )  # fmt: skip
+        for step in tl.range(0, group_size, num_stages=STAGES):
+            source = tl.cast(group_start + step, tl.int64)
+            v_ptr = pick_of_32(step, v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr,
+                               v_9_ptr, v_10_ptr, v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr,
+                               v_18_ptr, v_19_ptr, v_20_ptr, v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr,
+                               v_27_ptr, v_28_ptr, v_29_ptr, v_30_ptr, v_31_ptr)
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
             v_base = v_ptr + token * v_token_stride
@@ -583,35 +368,32 @@ def through_norm(
             m = m_next
             if DIM_REST > 0:
                 m_rest = m_next_rest
-        if chunk_start + chunk_size == sources:
+        if group_start + group_size == sources:
             # norm (spec.py:99)
             sum_dim = tl.zeros([], tl.float32)
-            sum_dim_ = tl.zeros([], tl.float32)
-            sum_dim = sum_dim + tl.sum(tl.where(dim_ok, m * m, 0.0), axis=0)
+            sum_dim_2 = tl.zeros([], tl.float32)
+            sum_dim += tl.sum(tl.where(dim_ok, m * m, 0.0), axis=0)
             norm = tl.load(norm_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
             dout_base = dout_ptr + token * dout_token_stride
             dout = tl.load(dout_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-            sum_dim_ = sum_dim_ + tl.sum(tl.where(dim_ok, m * norm * dout, 0.0), axis=0)
+            sum_dim_2 += tl.sum(tl.where(dim_ok, m * norm * dout, 0.0), axis=0)
             if DIM_REST > 0:
-                sum_dim = sum_dim + tl.sum(tl.where(dim_ok_rest, m_rest * m_rest, 0.0), axis=0)
+                sum_dim += tl.sum(tl.where(dim_ok_rest, m_rest * m_rest, 0.0), axis=0)
                 norm_rest = tl.load(norm_ptr + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
                 dout_rest = tl.load(dout_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
-                sum_dim_ = sum_dim_ + tl.sum(tl.where(dim_ok_rest, m_rest * norm_rest * dout_rest, 0.0), axis=0)
+                sum_dim_2 += tl.sum(tl.where(dim_ok_rest, m_rest * norm_rest * dout_rest, 0.0), axis=0)
             t = tl.rsqrt(sum_dim * (1.0 / tl.cast(WIDTH, tl.float32)) + eps)
-            along = sum_dim_ * t * t * t
+            along = sum_dim_2 * t * t * t
             delta_base = delta_ptr + token
             tl.store(delta_base, along * eps)
             g_base = g_ptr + token * WIDTH
             tl.store(g_base + dim, t * norm * dout - m * (along / tl.cast(WIDTH, tl.float32)), mask=dim_ok)
             dnorm_total += m * t * dout
             if DIM_REST > 0:
-                tl.store(
-                    g_base + dim_rest,
-                    t * norm_rest * dout_rest - m_rest * (along / tl.cast(WIDTH, tl.float32)),
-                    mask=dim_ok_rest,
-                )
+                tl.store(g_base + dim_rest, t * norm_rest * dout_rest - m_rest * (along / tl.cast(WIDTH, tl.float32)),
+                         mask=dim_ok_rest)
                 dnorm_total_rest += m_rest * t * dout_rest
-        if chunk_start + chunk_size < sources:
+        if group_start + group_size < sources:
             tl.debug_barrier()  # every warp has read the state that this replaces
             # mix (spec.py:97)
             tl.store(m_state_base + dim, m, mask=dim_ok)
@@ -622,59 +404,13 @@ def through_norm(
         tl.atomic_add(dnorm_ptr + dim_rest, dnorm_total_rest, mask=dim_ok_rest, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["tasks", "tokens", "chunk_start", "chunk_size"])
-def backward_normed(
-    v_0_ptr,
-    v_1_ptr,
-    v_2_ptr,
-    v_3_ptr,
-    v_4_ptr,
-    v_5_ptr,
-    v_6_ptr,
-    v_7_ptr,
-    v_8_ptr,
-    v_9_ptr,
-    v_10_ptr,
-    v_11_ptr,
-    v_12_ptr,
-    v_13_ptr,
-    v_14_ptr,
-    v_15_ptr,
-    v_16_ptr,
-    v_17_ptr,
-    v_18_ptr,
-    v_19_ptr,
-    v_20_ptr,
-    v_21_ptr,
-    v_22_ptr,
-    v_23_ptr,
-    v_24_ptr,
-    v_25_ptr,
-    v_26_ptr,
-    v_27_ptr,
-    v_28_ptr,
-    v_29_ptr,
-    v_30_ptr,
-    v_31_ptr,
-    query_ptr,
-    gain_ptr,
-    g_ptr,
-    delta_ptr,
-    scores_ptr,
-    rstd_ptr,
-    lse_ptr,
-    dv_ptr,
-    du_ptr,
-    scale,
-    tasks,
-    tokens,
-    chunk_start,
-    chunk_size,
-    v_token_stride,
-    WIDTH: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+@triton.jit(do_not_specialize=["tasks", "tokens", "group_start", "group_size"])
+def backward_normed(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr, v_9_ptr, v_10_ptr,
+                    v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr, v_18_ptr, v_19_ptr, v_20_ptr,
+                    v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr, v_27_ptr, v_28_ptr, v_29_ptr, v_30_ptr,
+                    v_31_ptr, query_ptr, gain_ptr, g_ptr, delta_ptr, scores_ptr, rstd_ptr, lse_ptr, dv_ptr, du_ptr,
+                    scale, tasks, tokens, group_start, group_size, v_token_stride, WIDTH: tl.constexpr,
+                    DIM_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     IO: tl.constexpr = v_0_ptr.dtype.element_ty
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
@@ -704,14 +440,12 @@ def backward_normed(
             g_rest = tl.load(g_base + dim_rest, mask=dim_ok_rest, other=0.0)
         delta_base = delta_ptr + token
         delta = tl.load(delta_base)
-        for step in tl.range(0, chunk_size, num_stages=STAGES):
-            source = tl.cast(chunk_start + step, tl.int64)
-            v_ptr = pick_of_32(
-                step, v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr, v_9_ptr,
-                v_10_ptr, v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr, v_18_ptr,
-                v_19_ptr, v_20_ptr, v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr, v_27_ptr,
-                v_28_ptr, v_29_ptr, v_30_ptr, v_31_ptr
-            )  # fmt: skip
+        for step in tl.range(0, group_size, num_stages=STAGES):
+            source = tl.cast(group_start + step, tl.int64)
+            v_ptr = pick_of_32(step, v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr,
+                               v_9_ptr, v_10_ptr, v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr,
+                               v_18_ptr, v_19_ptr, v_20_ptr, v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr,
+                               v_27_ptr, v_28_ptr, v_29_ptr, v_30_ptr, v_31_ptr)
             scores_base = scores_ptr + source * tokens + token
             scores = tl.load(scores_base)
             # gradient (spec.py:113)
@@ -722,29 +456,24 @@ def backward_normed(
             sum_dim = tl.zeros([], tl.float32)
             v_base = v_ptr + token * v_token_stride
             v = tl.load(v_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-            sum_dim = sum_dim + tl.sum(g * v, axis=0)
+            sum_dim += tl.sum(g * v, axis=0)
             if DIM_REST > 0:
                 v_rest = tl.load(v_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
-                sum_dim = sum_dim + tl.sum(g_rest * v_rest, axis=0)
+                sum_dim += tl.sum(g_rest * v_rest, axis=0)
             gap = sum_dim - delta
             pull = lever * gap
             share = pull * v
             dv_base = dv_ptr + (source * tokens + token) * WIDTH
-            tl.store(
-                dv_base + dim,
-                (p * g + pull * u - share * (rstd * scores * (1.0 / tl.cast(WIDTH, tl.float32)))).to(IO),
-                mask=dim_ok,
-            )
+            tl.store(dv_base + dim,
+                     (p * g + pull * u - share * (rstd * scores * (1.0 / tl.cast(WIDTH, tl.float32)))).to(IO),
+                     mask=dim_ok)
             du_total += share
             if DIM_REST > 0:
                 share_rest = pull * v_rest
-                tl.store(
-                    dv_base + dim_rest,
-                    (p * g_rest + pull * u_rest - share_rest * (rstd * scores * (1.0 / tl.cast(WIDTH, tl.float32)))).to(
-                        IO
-                    ),
-                    mask=dim_ok_rest,
-                )
+                tl.store(dv_base + dim_rest,
+                         (p * g_rest + pull * u_rest
+                          - share_rest * (rstd * scores * (1.0 / tl.cast(WIDTH, tl.float32)))).to(IO),
+                         mask=dim_ok_rest)
                 du_total_rest += share_rest
     tl.atomic_add(du_ptr + dim, du_total, mask=dim_ok, sem="relaxed")
     if DIM_REST > 0:
@@ -752,23 +481,11 @@ def backward_normed(
 
 
 @triton.jit
-def weight_gradients(
-    du_ptr,
-    stray_ptr,
-    sums_ptr,
-    query_ptr,
-    gain_ptr,
-    dquery_ptr,
-    dgain_ptr,
-    dnorm_ptr,
-    WIDTH: tl.constexpr,
-    HAS_STRAY: tl.constexpr,
-    HAS_SUMS: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-):
-    NORM_TYPE: tl.constexpr = dnorm_ptr.dtype.element_ty
-    GAIN_TYPE: tl.constexpr = gain_ptr.dtype.element_ty
+def weight_gradients(du_ptr, stray_ptr, sums_ptr, query_ptr, gain_ptr, dquery_ptr, dgain_ptr, dnorm_ptr,
+                     WIDTH: tl.constexpr, HAS_STRAY: tl.constexpr, HAS_SUMS: tl.constexpr, DIM_BLOCK: tl.constexpr):
     QUERY_TYPE: tl.constexpr = query_ptr.dtype.element_ty
+    GAIN_TYPE: tl.constexpr = gain_ptr.dtype.element_ty
+    NORM_TYPE: tl.constexpr = dnorm_ptr.dtype.element_ty
     task = tl.program_id(0)
     dim_start = task * DIM_BLOCK
     dim = dim_start + tl.arange(0, DIM_BLOCK)

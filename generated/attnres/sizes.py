@@ -10,25 +10,21 @@ from ..sizing import block, borrow, choose, enough_warps, fits, prefetch, two_po
 
 def forward_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(width, 16)
-    v_held = fits((-2 * dim_block - 1024 * itemsize + 77824) // (dim_block * itemsize))
-    u_held = fits((-dim_block * itemsize * v_held - 2 * dim_block - 1024 * itemsize + 77824) // (2 * dim_block))
-    dim_tile = block(
-        width, 16, (-dim_block * itemsize * v_held - 2 * dim_block * u_held - 2 * dim_block + 87040) // (itemsize + 9)
-    )
-    token_block = block(
-        8,
-        1,
-        (-2 * dim_block * u_held + 87040)
-        // (dim_block * itemsize * v_held + 2 * dim_block + dim_tile * itemsize + 9 * dim_tile),
-    )
+    v_held = fits((-2*dim_block - 1024*itemsize + 77824) // (dim_block*itemsize))
+    u_held = fits((-dim_block*itemsize*v_held - 2*dim_block - 1024*itemsize + 77824) // (2*dim_block))
+    dim_tile = block(width, 16,
+                     (-dim_block*itemsize*v_held - 2*dim_block*u_held - 2*dim_block + 87040) // (itemsize + 9))
+    token_block = block(8, 1,
+                        (-2*dim_block*u_held + 87040)
+                        // (dim_block*itemsize*v_held + 2*dim_block + dim_tile*itemsize + 9*dim_tile))
     return dict(dim_block=dim_block, v_held=v_held, u_held=u_held, dim_tile=dim_tile, token_block=token_block)
 
 
 def forward_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(width, 1)
     token_block = 1
-    num_warps = enough_warps(1, 16, 64, dim_block * token_block)
-    num_stages = prefetch(3, shared_bytes, dim_block * itemsize * token_block)
+    num_warps = enough_warps(1, 16, 64, dim_block*token_block)
+    num_stages = prefetch(3, shared_bytes, dim_block*itemsize*token_block)
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
@@ -47,40 +43,22 @@ def weights_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
 def backward_plain_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(width, 1)
     du_held = 1
-    v_held = fits((-2 * dim_block * du_held - 1024 * itemsize + 77824) // (dim_block * itemsize))
-    g_held = fits(
-        (-4 * dim_block * du_held - 2 * dim_block * itemsize * v_held - 2048 * itemsize + 155648)
-        // (dim_block * itemsize)
-    )
-    u_held = fits(
-        (
-            -4 * dim_block * du_held
-            - dim_block * g_held * itemsize
-            - 2 * dim_block * itemsize * v_held
-            - 2048 * itemsize
-            + 155648
-        )
-        // (4 * dim_block)
-    )
-    dim_tile = block(
-        width,
-        16,
-        (
-            -4 * dim_block * du_held
-            - dim_block * g_held * itemsize
-            - 2 * dim_block * itemsize * v_held
-            - 4 * dim_block * u_held
-            + 174080
-        )
-        // (2 * itemsize + 18),
-    )
+    v_held = fits((-2*dim_block*du_held - 1024*itemsize + 77824) // (dim_block*itemsize))
+    g_held = fits((-4*dim_block*du_held - 2*dim_block*itemsize*v_held - 2048*itemsize + 155648) // (dim_block*itemsize))
+    u_held = fits((-4*dim_block*du_held - dim_block*g_held*itemsize - 2*dim_block*itemsize*v_held - 2048*itemsize
+                   + 155648)
+                  // (4*dim_block))
+    dim_tile = block(width, 16,
+                     (-4*dim_block*du_held - dim_block*g_held*itemsize - 2*dim_block*itemsize*v_held
+                      - 4*dim_block*u_held + 174080)
+                     // (2*itemsize + 18))
     return dict(dim_block=dim_block, du_held=du_held, v_held=v_held, g_held=g_held, u_held=u_held, dim_tile=dim_tile)
 
 
 def backward_plain_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(width, 1)
     num_warps = enough_warps(1, 16, 64, dim_block)
-    num_stages = prefetch(3, shared_bytes, dim_block * itemsize + 8)
+    num_stages = prefetch(3, shared_bytes, dim_block*itemsize + 8)
     per_core = 4
     return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages, per_core=per_core)
 
@@ -88,70 +66,43 @@ def backward_plain_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[st
 def stray_gradient_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(width, 16)
     stray_held = 1
-    dim_tile = block(width, 16, (-4 * dim_block * stray_held + 155596) // (itemsize + 38))
-    token_block = block(
-        2, 1, (-4 * dim_block * stray_held - 28 * dim_tile + 155624) // (dim_tile * itemsize + 10 * dim_tile + 28)
-    )
+    dim_tile = block(width, 16, (-4*dim_block*stray_held + 155596) // (itemsize + 38))
+    token_block = block(2, 1,
+                        (-4*dim_block*stray_held - 28*dim_tile + 155624) // (dim_tile*itemsize + 10*dim_tile + 28))
     return dict(dim_block=dim_block, stray_held=stray_held, dim_tile=dim_tile, token_block=token_block)
 
 
 def stray_gradient_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(width, 1)
     token_block = 1
-    num_warps = enough_warps(1, 16, 32, dim_block * token_block)
+    num_warps = enough_warps(1, 16, 32, dim_block*token_block)
     num_stages = 3
     per_core = 4
-    return dict(
-        dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages, per_core=per_core
-    )
+    return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages,
+                per_core=per_core)
 
 
 def through_norm_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(width, 1)
     dnorm_held = 1
-    v_held = fits((-2 * dim_block * dnorm_held - 2 * dim_block - 1024 * itemsize + 77824) // (dim_block * itemsize))
-    dout_held = fits(
-        (-4 * dim_block * dnorm_held - 2 * dim_block * itemsize * v_held - 4 * dim_block - 2048 * itemsize + 155648)
-        // (dim_block * itemsize)
-    )
-    norm_held = fits(
-        (
-            -4 * dim_block * dnorm_held
-            - dim_block * dout_held * itemsize
-            - 2 * dim_block * itemsize * v_held
-            - 4 * dim_block
-            - 2048 * itemsize
-            + 155648
-        )
-        // (4 * dim_block)
-    )
-    dim_tile = block(
-        width,
-        16,
-        (
-            -4 * dim_block * dnorm_held
-            - dim_block * dout_held * itemsize
-            - 2 * dim_block * itemsize * v_held
-            - 4 * dim_block * norm_held
-            - 4 * dim_block
-            + 174080
-        )
-        // (2 * itemsize + 18),
-    )
-    return dict(
-        dim_block=dim_block,
-        dnorm_held=dnorm_held,
-        v_held=v_held,
-        dout_held=dout_held,
-        norm_held=norm_held,
-        dim_tile=dim_tile,
-    )
+    v_held = fits((-2*dim_block*dnorm_held - 2*dim_block - 1024*itemsize + 77824) // (dim_block*itemsize))
+    dout_held = fits((-4*dim_block*dnorm_held - 2*dim_block*itemsize*v_held - 4*dim_block - 2048*itemsize + 155648)
+                     // (dim_block*itemsize))
+    norm_held = fits((-4*dim_block*dnorm_held - dim_block*dout_held*itemsize - 2*dim_block*itemsize*v_held - 4*dim_block
+                      - 2048*itemsize + 155648)
+                     // (4*dim_block))
+    dim_tile = block(width, 16,
+                     (-4*dim_block*dnorm_held - dim_block*dout_held*itemsize - 2*dim_block*itemsize*v_held
+                      - 4*dim_block*norm_held - 4*dim_block + 174080)
+                     // (2*itemsize + 18))
+    return dict(dim_block=dim_block, dnorm_held=dnorm_held, v_held=v_held, dout_held=dout_held, norm_held=norm_held,
+                dim_tile=dim_tile)
 
 
 def through_norm_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(width, 1)
     num_warps = enough_warps(1, 16, 64, dim_block)
-    num_stages = prefetch(3, shared_bytes, dim_block * itemsize + 4)
+    num_stages = prefetch(3, shared_bytes, dim_block*itemsize + 4)
     per_core = 4
     return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages, per_core=per_core)
 
@@ -159,33 +110,21 @@ def through_norm_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str,
 def backward_normed_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(width, 1)
     du_held = 1
-    v_held = fits((-2 * dim_block * du_held - 1024 * itemsize + 77824) // (dim_block * itemsize))
-    g_held = fits(
-        (-2 * dim_block * du_held - dim_block * itemsize * v_held - 1024 * itemsize + 77824) // (2 * dim_block)
-    )
-    u_held = fits(
-        (-2 * dim_block * du_held - 2 * dim_block * g_held - dim_block * itemsize * v_held - 1024 * itemsize + 77824)
-        // (2 * dim_block)
-    )
-    dim_tile = block(
-        width,
-        16,
-        (
-            -2 * dim_block * du_held
-            - 2 * dim_block * g_held
-            - dim_block * itemsize * v_held
-            - 2 * dim_block * u_held
-            + 87040
-        )
-        // (itemsize + 9),
-    )
+    v_held = fits((-2*dim_block*du_held - 1024*itemsize + 77824) // (dim_block*itemsize))
+    g_held = fits((-2*dim_block*du_held - dim_block*itemsize*v_held - 1024*itemsize + 77824) // (2*dim_block))
+    u_held = fits((-2*dim_block*du_held - 2*dim_block*g_held - dim_block*itemsize*v_held - 1024*itemsize + 77824)
+                  // (2*dim_block))
+    dim_tile = block(width, 16,
+                     (-2*dim_block*du_held - 2*dim_block*g_held - dim_block*itemsize*v_held - 2*dim_block*u_held
+                      + 87040)
+                     // (itemsize + 9))
     return dict(dim_block=dim_block, du_held=du_held, v_held=v_held, g_held=g_held, u_held=u_held, dim_tile=dim_tile)
 
 
 def backward_normed_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(width, 1)
     num_warps = enough_warps(1, 16, 64, dim_block)
-    num_stages = prefetch(3, shared_bytes, dim_block * itemsize + 8)
+    num_stages = prefetch(3, shared_bytes, dim_block*itemsize + 8)
     per_core = 4
     return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages, per_core=per_core)
 
@@ -204,60 +143,20 @@ def weight_gradients_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    forward_ascend: {
-        (4096,): (4096, 1, 1, 4096, 1),
-        (7168,): (7168, 1, 1, 7168, 1),
-    },
-    forward_cuda: {
-        (4096,): (4096, 1, 4, 3),
-        (7168,): (8192, 1, 4, 5),
-    },
-    weights_ascend: {
-        (): (4096,),
-    },
-    weights_cuda: {
-        (): (1024, 4, 1),
-    },
-    backward_plain_ascend: {
-        (4096,): (4096, 1, 1, 1, 1, 4096),
-        (7168,): (7168, 1, 1, 1, 1, 3584),
-    },
-    backward_plain_cuda: {
-        (4096,): (4096, 4, 5, 4),
-        (7168,): (8192, 4, 3, 4),
-    },
-    stray_gradient_ascend: {
-        (4096,): (4096, 0, 4096, 2),
-        (7168,): (7168, 0, 3584, 2),
-    },
-    stray_gradient_cuda: {
-        (4096,): (4096, 1, 8, 3, 4),
-        (7168,): (8192, 1, 8, 3, 6),
-    },
-    through_norm_ascend: {
-        (4096,): (4096, 1, 1, 1, 1, 4096),
-        (7168,): (7168, 0, 1, 1, 1, 1792),
-    },
-    through_norm_cuda: {
-        (4096,): (4096, 4, 5, 6),
-        (7168,): (8192, 4, 3, 4),
-    },
-    backward_normed_ascend: {
-        (4096,): (4096, 1, 1, 1, 1, 4096),
-        (7168,): (7168, 1, 1, 1, 1, 2432),
-    },
-    backward_normed_cuda: {
-        (4096,): (4096, 8, 3, 4),
-        (7168,): (8192, 4, 3, 4),
-    },
-    weight_gradients_ascend: {
-        (4096,): (1024,),
-        (7168,): (1024,),
-    },
-    weight_gradients_cuda: {
-        (4096,): (1024, 8, 2),
-        (7168,): (1024, 2, 2),
-    },
+    forward_ascend: {(4096,): (4096, 1, 1, 4096, 1), (7168,): (7168, 1, 1, 7168, 1)},
+    forward_cuda: {(4096,): (4096, 1, 4, 3), (7168,): (8192, 1, 4, 5)},
+    weights_ascend: {(): (4096,)},
+    weights_cuda: {(): (1024, 4, 1)},
+    backward_plain_ascend: {(4096,): (4096, 1, 1, 1, 1, 4096), (7168,): (7168, 1, 1, 1, 1, 3584)},
+    backward_plain_cuda: {(4096,): (4096, 4, 5, 4), (7168,): (8192, 4, 3, 4)},
+    stray_gradient_ascend: {(4096,): (4096, 0, 4096, 2), (7168,): (7168, 0, 3584, 2)},
+    stray_gradient_cuda: {(4096,): (4096, 1, 8, 3, 4), (7168,): (8192, 1, 8, 3, 6)},
+    through_norm_ascend: {(4096,): (4096, 1, 1, 1, 1, 4096), (7168,): (7168, 0, 1, 1, 1, 1792)},
+    through_norm_cuda: {(4096,): (4096, 4, 5, 6), (7168,): (8192, 4, 3, 4)},
+    backward_normed_ascend: {(4096,): (4096, 1, 1, 1, 1, 4096), (7168,): (7168, 1, 1, 1, 1, 2432)},
+    backward_normed_cuda: {(4096,): (4096, 8, 3, 4), (7168,): (8192, 4, 3, 4)},
+    weight_gradients_ascend: {(4096,): (1024,), (7168,): (1024,)},
+    weight_gradients_cuda: {(4096,): (1024, 8, 2), (7168,): (1024, 2, 2)},
 }
 
 
@@ -265,6 +164,6 @@ def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
     variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
-    if extents not in variants and device.target == "cuda":
+    if extents not in variants and device.borrows_sizes:
         return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
     return choose(rule, arguments, variants.get(extents))

@@ -5,38 +5,23 @@ from __future__ import annotations
 
 import torch
 
-from .. import conversions as _conversions
-from .. import ragged as _ragged
-from ..arguments import Bounds, Extent, Size, Tensor, bind, choice, flag, real
+from .. import arguments as _checks, conversions as _conversions, ragged as _ragged
+from ..arguments import Bounds, Extent, Size, Tensor
 from ..autograd import Operator
 from ..device import device_of
 from . import launch
 
-__all__ = [
-    "apply_gdn_state_gradient_summary",
-    "apply_gdn_state_summary",
-    "apply_kda_state_gradient_summary",
-    "apply_kda_state_summary",
-    "chunk_gated_delta_rule",
-    "chunk_gated_delta_rule_bwd",
-    "chunk_gated_delta_rule_bwd_finish",
-    "chunk_gated_delta_rule_bwd_finish_saved",
-    "chunk_gated_delta_rule_bwd_prepare",
-    "chunk_gated_delta_rule_bwd_prepare_saved",
-    "chunk_gated_delta_rule_bwd_saved",
-    "chunk_gated_delta_rule_bwd_state",
-    "chunk_gated_delta_rule_bwd_state_saved",
-    "chunk_gated_delta_rule_fwd",
-    "chunk_gated_delta_rule_fwd_apply_state",
-    "chunk_gated_delta_rule_fwd_apply_state_saved",
-    "chunk_gated_delta_rule_fwd_output",
-    "chunk_gated_delta_rule_fwd_output_saved",
-    "chunk_gated_delta_rule_fwd_prepare",
-    "chunk_gated_delta_rule_fwd_prepare_saved",
-    "chunk_gated_delta_rule_fwd_saved",
-    "chunk_gated_delta_rule_state_gradient_summary_bwd",
-    "chunk_gated_delta_rule_state_summary_fwd",
-]
+__all__ = ["apply_gdn_state_gradient_summary", "apply_gdn_state_summary", "apply_kda_state_gradient_summary",
+           "apply_kda_state_summary", "chunk_gated_delta_rule", "chunk_gated_delta_rule_bwd",
+           "chunk_gated_delta_rule_bwd_finish", "chunk_gated_delta_rule_bwd_finish_saved",
+           "chunk_gated_delta_rule_bwd_prepare", "chunk_gated_delta_rule_bwd_prepare_saved",
+           "chunk_gated_delta_rule_bwd_saved", "chunk_gated_delta_rule_bwd_state",
+           "chunk_gated_delta_rule_bwd_state_saved", "chunk_gated_delta_rule_fwd",
+           "chunk_gated_delta_rule_fwd_apply_state", "chunk_gated_delta_rule_fwd_apply_state_saved",
+           "chunk_gated_delta_rule_fwd_output", "chunk_gated_delta_rule_fwd_output_saved",
+           "chunk_gated_delta_rule_fwd_prepare", "chunk_gated_delta_rule_fwd_prepare_saved",
+           "chunk_gated_delta_rule_fwd_saved", "chunk_gated_delta_rule_state_gradient_summary_bwd",
+           "chunk_gated_delta_rule_state_summary_fwd", "gdn_l2norm_bwd", "gdn_l2norm_fwd"]
 
 _EXTENTS = {
     "batch_size": Extent(0, 1048576),
@@ -55,188 +40,85 @@ _IO = (torch.bfloat16, torch.float16, torch.float32)
 _REAL = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def chunk_gated_delta_rule(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    scale: float | None = None,
-    initial_state: torch.Tensor | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    cu_seqlens: torch.Tensor | None = None,
-    chunk_size: int = 64,
-    head_first: bool = False,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+def chunk_gated_delta_rule(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor,
+                           scale: float | None = None, initial_state: torch.Tensor | None = None,
+                           output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
+                           cu_seqlens: torch.Tensor | None = None, chunk_size: int = 64,
+                           head_first: bool = False) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The gated delta rule over q, k [B, T, H, K] and v [B, T, HV, V]; returns o like v, and the final state or None.
 
     g [B, T, HV] is each token's log decay, and beta [B, T, HV] its writing strength. States are float32
     [N, HV, K, V]. With cu_seqlens [N + 1], B is 1 and holds N sequences end to end. scale defaults to K ** -0.5.
     """
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    v = _conversions.autocast(v)
-    g = _conversions.widened(g)
-    initial_state = _conversions.widened(initial_state)
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _chunk_gated_delta_rule_problem(cu_seqlens, q, k, v, g, beta, initial_state, chunk_size)
-    scale = problem.key_dim ** (-0.5) if scale is None else real("scale", scale)
-    output_final_state = flag("output_final_state", output_final_state)
-    use_qk_l2norm_in_kernel = flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
+    q, k, v = _conversions.autocast((q, k, v))
+    g, initial_state = _conversions.widened((g, initial_state))
+    problem = _chunk_gated_delta_rule.bind(cu_seqlens, q, k, v, g, beta, initial_state, chunk_size)
+    scale = problem.key_dim ** -0.5 if scale is None else _checks.real("scale", scale)
+    output_final_state = _checks.boolean("output_final_state", output_final_state)
+    use_qk_l2norm_in_kernel = _checks.boolean("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
     chunk_size = int(chunk_size)
-    head_first = flag("head_first", head_first)
+    head_first = _checks.boolean("head_first", head_first)
     if head_first:
         raise ValueError("head_first: tensors are [B, T, heads, dim]; transpose them, and leave this out")
-    results = _chunk_gated_delta_rule(
-        problem,
-        q,
-        k,
-        v,
-        g,
-        beta,
-        scale,
-        initial_state,
-        output_final_state,
-        use_qk_l2norm_in_kernel,
-        cu_seqlens,
-        chunk_size,
-        head_first,
-    )
-    return (results[0], results[1] if output_final_state else None)
+    o, final_state = _chunk_gated_delta_rule(problem, q, k, v, g, beta, scale, initial_state, output_final_state,
+                                             use_qk_l2norm_in_kernel, cu_seqlens, chunk_size, head_first)[:2]
+    return o, final_state if output_final_state else None
 
 
-_CHUNK_GATED_DELTA_RULE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
-    Tensor(
-        "initial_state",
-        (("batch_size", "heads * group_size", "key_dim", "value_dim"),),
-        (torch.float32,),
-        optional=True,
-    ),
-    Size("chunk_size", "chunk_size"),
-)
+def _chunk_gated_delta_rule_layouts(problem, q, k, v, g, beta, scale, initial_state, output_final_state,
+                                    use_qk_l2norm_in_kernel, cu_seqlens, chunk_size, head_first):
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io),
+            ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32)
+            if output_final_state else None,
+            ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size), torch.float32),
+            ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, 6, problem.chunk_size),
+             torch.float32),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
+             problem.io)]
 
 
-def _chunk_gated_delta_rule_problem(cu_seqlens, q, k, v, g, beta, initial_state, chunk_size) -> launch.Problem:
-    return launch.Problem(
-        **bind(_EXTENTS, _CHUNK_GATED_DELTA_RULE_ARGUMENTS, cu_seqlens, q, k, v, g, beta, initial_state, chunk_size)
-    )
-
-
-def _chunk_gated_delta_rule_layouts(
-    problem,
-    q,
-    k,
-    v,
-    g,
-    beta,
-    scale,
-    initial_state,
-    output_final_state,
-    use_qk_l2norm_in_kernel,
-    cu_seqlens,
-    chunk_size,
-    head_first,
-):
-    return (
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32)
-        if output_final_state
-        else None,
-        ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size), torch.float32),
-        (
-            (problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, 6, problem.chunk_size),
-            torch.float32,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
-            problem.io,
-        ),
-    )
-
-
-def _chunk_gated_delta_rule_forward(
-    problem,
-    q,
-    k,
-    v,
-    g,
-    beta,
-    scale,
-    initial_state,
-    output_final_state,
-    use_qk_l2norm_in_kernel,
-    cu_seqlens,
-    chunk_size,
-    head_first,
-):
+def _chunk_gated_delta_rule_forward(problem, q, k, v, g, beta, scale, initial_state, output_final_state,
+                                    use_qk_l2norm_in_kernel, cu_seqlens, chunk_size, head_first):
     device = device_of(q)
     plain, lasting, _ = launch.gates(device, problem, g, beta, scale, False, False)
-    q_in, _ = (
-        launch.normalise(device, problem, q) if (use_qk_l2norm_in_kernel and problem.io == torch.float16) else (q, None)
-    )
-    k_in, _ = (
-        launch.normalise(device, problem, k) if (use_qk_l2norm_in_kernel and problem.io == torch.float16) else (k, None)
-    )
-    f, A, w, u, scores = launch.prepare(
-        device, problem, q_in, k_in, v, plain, (use_qk_l2norm_in_kernel and problem.io != torch.float16)
-    )
+    if use_qk_l2norm_in_kernel and problem.io == torch.float16:
+        q_in, _ = launch.normalise(device, problem, q)
+    else:
+        q_in = q
+    if use_qk_l2norm_in_kernel and problem.io == torch.float16:
+        k_in, _ = launch.normalise(device, problem, k)
+    else:
+        k_in = k
+    f, A, w, u, scores = launch.prepare(device, problem, q_in, k_in, v, plain,
+                                        use_qk_l2norm_in_kernel and problem.io != torch.float16)
     del plain
-    _, _, o, final_state = launch.scan(
-        device, problem, q_in, k_in, w, u, scores, f, lasting, initial_state, False, output_final_state
-    )
+    _, _, o, final_state = launch.scan(device, problem, q_in, k_in, w, u, scores, f, lasting, initial_state, False,
+                                       output_final_state)
     if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            o,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    return (o, final_state, lasting, f, A)
+        _ragged.fill_tail(device, o, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
+    return o, final_state, lasting, f, A
 
 
-def _chunk_gated_delta_rule_backward(
-    problem,
-    q,
-    k,
-    v,
-    g,
-    beta,
-    scale,
-    initial_state,
-    output_final_state,
-    use_qk_l2norm_in_kernel,
-    cu_seqlens,
-    chunk_size,
-    head_first,
-    lasting,
-    f,
-    A,
-    do,
-    dht,
-):
+def _chunk_gated_delta_rule_backward(problem, q, k, v, g, beta, scale, initial_state, output_final_state,
+                                     use_qk_l2norm_in_kernel, cu_seqlens, chunk_size, head_first, lasting, f, A, do,
+                                     dht):
     device = device_of(q)
-    q_again, q_shrink = (
-        launch.normalise(device, problem, q) if (use_qk_l2norm_in_kernel and problem.io == torch.float16) else (q, None)
-    )
-    k_again, k_shrink = (
-        launch.normalise(device, problem, k) if (use_qk_l2norm_in_kernel and problem.io == torch.float16) else (k, None)
-    )
+    q_shrink = k_shrink = None
+    if use_qk_l2norm_in_kernel and problem.io == torch.float16:
+        q_again, q_shrink = launch.normalise(device, problem, q)
+    else:
+        q_again = q
+    if use_qk_l2norm_in_kernel and problem.io == torch.float16:
+        k_again, k_shrink = launch.normalise(device, problem, k)
+    else:
+        k_again = k
     w_again, u_again, dv_local = launch.replay(device, problem, q_again, k_again, v, f, A, do)
-    h, v_new, _, _ = launch.scan(
-        device, problem, None, k_again, w_again, u_again, None, f, lasting, initial_state, True, False
-    )
+    h, v_new, _, _ = launch.scan(device, problem, None, k_again, w_again, u_again, None, f, lasting, initial_state,
+                                 True, False)
     del u_again
     dh, du, dh0 = launch.scan_back(device, problem, q_again, k_again, w_again, do, dv_local, f, lasting, dht, True)
     del w_again, dv_local
@@ -244,56 +126,56 @@ def _chunk_gated_delta_rule_backward(
         device, problem, q_again, k_again, v, f, lasting, A, h, v_new, du, do, dh
     )
     del h, v_new, dh, du
-    dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
+    if problem.group_size > 1:
+        dq = launch.add_group(device, problem, dq_heads)
+    else:
+        dq = dq_heads
     del dq_heads
-    dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
+    if problem.group_size > 1:
+        dk = launch.add_group(device, problem, dk_heads)
+    else:
+        dk = dk_heads
     del dk_heads
     dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
     del pairs, states, after, kept
-    dq_raw = launch.free_norm(device, problem, dq, q_again, q_shrink) if use_qk_l2norm_in_kernel else (dq)
-    del q_again, q_shrink, dq
-    dk_raw = launch.free_norm(device, problem, dk, k_again, k_shrink) if use_qk_l2norm_in_kernel else (dk)
+    if use_qk_l2norm_in_kernel:
+        dq_raw = launch.free_norm(device, problem, dq, q_again, q_shrink)
+    else:
+        dq_raw = dq
+    del q_again, dq
+    if use_qk_l2norm_in_kernel:
+        dk_raw = launch.free_norm(device, problem, dk, k_again, k_shrink)
+    else:
+        dk_raw = dk
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dq_raw, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dk_raw, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            dvalues,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dvalues, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
         _ragged.fill_tail(device, dg, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0
-        )
-    return (dq_raw, dk_raw, dvalues, dg, dbeta, dh0)
+        _ragged.fill_tail(device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size,
+                          0.0)
+    return dq_raw, dk_raw, dvalues, dg, dbeta, dh0
 
 
 _chunk_gated_delta_rule = Operator(
     name="chunk_gated_delta_rule",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "v": "Tensor",
-        "g": "Tensor",
-        "beta": "Tensor",
-        "scale": "float",
-        "initial_state": "Tensor?",
-        "output_final_state": "bool",
-        "use_qk_l2norm_in_kernel": "bool",
-        "cu_seqlens": "Tensor?",
-        "chunk_size": "int",
-        "head_first": "bool",
-    },
+    inputs={"q": "Tensor", "k": "Tensor", "v": "Tensor", "g": "Tensor", "beta": "Tensor", "scale": "float",
+            "initial_state": "Tensor?", "output_final_state": "bool", "use_qk_l2norm_in_kernel": "bool",
+            "cu_seqlens": "Tensor?", "chunk_size": "int", "head_first": "bool"},
     outputs=("o", "final_state", "lasting", "f", "A"),
-    arguments=_CHUNK_GATED_DELTA_RULE_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
+        Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
+        Tensor("initial_state", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,),
+               optional=True),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_chunk_gated_delta_rule_layouts,
     forward=_chunk_gated_delta_rule_forward,
     backward=_chunk_gated_delta_rule_backward,
@@ -303,57 +185,28 @@ _chunk_gated_delta_rule = Operator(
 )
 
 
-def chunk_gated_delta_rule_fwd_prepare(
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    cu_seqlens: torch.Tensor | None = None,
-    chunk_size: int = 64,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+def chunk_gated_delta_rule_fwd_prepare(k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor,
+                                       cu_seqlens: torch.Tensor | None = None,
+                                       chunk_size: int
+                                       = 64) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """From each token's log decay: G (its running sum in each chunk), A (each chunk's inverse), w and u."""
-    k = _conversions.autocast(k)
-    v = _conversions.autocast(v)
-    g = _conversions.widened(g)
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, k)
-    problem = _chunk_gated_delta_rule_fwd_prepare_problem(cu_seqlens, k, v, g, beta, chunk_size)
+    k, v = _conversions.autocast((k, v))
+    g = _conversions.widened(g)
+    problem = _chunk_gated_delta_rule_fwd_prepare.bind(cu_seqlens, k, v, g, beta, chunk_size)
     chunk_size = int(chunk_size)
-    results = _chunk_gated_delta_rule_fwd_prepare(problem, k, v, g, beta, cu_seqlens, chunk_size)
-    return results[:4]
-
-
-_CHUNK_GATED_DELTA_RULE_FWD_PREPARE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
-    Size("chunk_size", "chunk_size"),
-)
-
-
-def _chunk_gated_delta_rule_fwd_prepare_problem(cu_seqlens, k, v, g, beta, chunk_size) -> launch.Problem:
-    return launch.Problem(
-        **bind(_EXTENTS, _CHUNK_GATED_DELTA_RULE_FWD_PREPARE_ARGUMENTS, cu_seqlens, k, v, g, beta, chunk_size)
-    )
+    G, A, w, u = _chunk_gated_delta_rule_fwd_prepare(problem, k, v, g, beta, cu_seqlens, chunk_size)
+    return G, A, w, u
 
 
 def _chunk_gated_delta_rule_fwd_prepare_layouts(problem, k, v, g, beta, cu_seqlens, chunk_size):
-    return (
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-    )
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io)]
 
 
 def _chunk_gated_delta_rule_fwd_prepare_forward(problem, k, v, g, beta, cu_seqlens, chunk_size):
@@ -362,44 +215,29 @@ def _chunk_gated_delta_rule_fwd_prepare_forward(problem, k, v, g, beta, cu_seqle
     _, A, w, u, _ = launch.prepare(device, problem, None, k, v, plain, False)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, G, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            A,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.chunk_size,
-            0.0,
-        )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device, w, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size * problem.key_dim, 0.0
-        )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            u,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    return (G, A, w, u)
+        _ragged.fill_tail(device, A, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.chunk_size, 0.0)
+        _ragged.fill_tail(device, w, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.key_dim, 0.0)
+        _ragged.fill_tail(device, u, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
+    return G, A, w, u
 
 
 _chunk_gated_delta_rule_fwd_prepare = Operator(
     name="chunk_gated_delta_rule_fwd_prepare",
-    inputs={
-        "k": "Tensor",
-        "v": "Tensor",
-        "g": "Tensor",
-        "beta": "Tensor",
-        "cu_seqlens": "Tensor?",
-        "chunk_size": "int",
-    },
+    inputs={"k": "Tensor", "v": "Tensor", "g": "Tensor", "beta": "Tensor", "cu_seqlens": "Tensor?",
+            "chunk_size": "int"},
     outputs=("G", "A", "w", "u"),
-    arguments=_CHUNK_GATED_DELTA_RULE_FWD_PREPARE_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_fwd_prepare_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
+        Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_chunk_gated_delta_rule_fwd_prepare_layouts,
     forward=_chunk_gated_delta_rule_fwd_prepare_forward,
     differentiable=False,
@@ -407,178 +245,84 @@ _chunk_gated_delta_rule_fwd_prepare = Operator(
 
 
 def chunk_gated_delta_rule_fwd_apply_state(
-    k: torch.Tensor,
-    g: torch.Tensor,
-    w: torch.Tensor,
-    u: torch.Tensor,
-    initial_state: torch.Tensor | None,
-    output_final_state: bool,
-    cu_seqlens: torch.Tensor | None = None,
-    chunk_size: int = 64,
+    k: torch.Tensor, g: torch.Tensor, w: torch.Tensor, u: torch.Tensor, initial_state: torch.Tensor | None,
+    output_final_state: bool, cu_seqlens: torch.Tensor | None = None, chunk_size: int = 64
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The scan, with G as `g`: h (the state that enters each chunk), v_new and the final state."""
-    k = _conversions.autocast(k)
-    w = _conversions.autocast(w)
-    u = _conversions.autocast(u)
-    g = _conversions.widened(g)
-    initial_state = _conversions.widened(initial_state)
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, k)
-    problem = _chunk_gated_delta_rule_fwd_apply_state_problem(cu_seqlens, k, g, w, u, initial_state, chunk_size)
-    output_final_state = flag("output_final_state", output_final_state)
+    k, w, u = _conversions.autocast((k, w, u))
+    g, initial_state = _conversions.widened((g, initial_state))
+    problem = _chunk_gated_delta_rule_fwd_apply_state.bind(cu_seqlens, k, g, w, u, initial_state, chunk_size)
+    output_final_state = _checks.boolean("output_final_state", output_final_state)
     chunk_size = int(chunk_size)
-    results = _chunk_gated_delta_rule_fwd_apply_state(
-        problem, k, g, w, u, initial_state, output_final_state, cu_seqlens, chunk_size
-    )
-    return (results[0], results[1], results[2] if output_final_state else None)
+    h, v_new, final_state = _chunk_gated_delta_rule_fwd_apply_state(problem, k, g, w, u, initial_state,
+                                                                    output_final_state, cu_seqlens, chunk_size)
+    return h, v_new, final_state if output_final_state else None
 
 
-_CHUNK_GATED_DELTA_RULE_FWD_APPLY_STATE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor(
-        "initial_state",
-        (("batch_size", "heads * group_size", "key_dim", "value_dim"),),
-        (torch.float32,),
-        optional=True,
-    ),
-    Size("chunk_size", "chunk_size"),
-)
+def _chunk_gated_delta_rule_fwd_apply_state_layouts(problem, k, g, w, u, initial_state, output_final_state, cu_seqlens,
+                                                    chunk_size):
+    return [((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.key_dim,
+              problem.value_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io),
+            ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32)
+            if output_final_state else None]
 
 
-def _chunk_gated_delta_rule_fwd_apply_state_problem(
-    cu_seqlens, k, g, w, u, initial_state, chunk_size
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _CHUNK_GATED_DELTA_RULE_FWD_APPLY_STATE_ARGUMENTS,
-            cu_seqlens,
-            k,
-            g,
-            w,
-            u,
-            initial_state,
-            chunk_size,
-        )
-    )
-
-
-def _chunk_gated_delta_rule_fwd_apply_state_layouts(
-    problem, k, g, w, u, initial_state, output_final_state, cu_seqlens, chunk_size
-):
-    return (
-        (
-            (
-                problem.chunks_packing.rows,
-                problem.chunks,
-                problem.heads * problem.group_size,
-                problem.key_dim,
-                problem.value_dim,
-            ),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32)
-        if output_final_state
-        else None,
-    )
-
-
-def _chunk_gated_delta_rule_fwd_apply_state_forward(
-    problem, k, g, w, u, initial_state, output_final_state, cu_seqlens, chunk_size
-):
+def _chunk_gated_delta_rule_fwd_apply_state_forward(problem, k, g, w, u, initial_state, output_final_state, cu_seqlens,
+                                                    chunk_size):
     device = device_of(k)
     f, lasting, _ = launch.gates(device, problem, g, None, 1.0, True, False)
-    h, v_new, _, final_state = launch.scan(
-        device, problem, None, k, w, u, None, f, lasting, initial_state, True, output_final_state
-    )
+    h, v_new, _, final_state = launch.scan(device, problem, None, k, w, u, None, f, lasting, initial_state, True,
+                                           output_final_state)
     if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            v_new,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    return (h, v_new, final_state)
+        _ragged.fill_tail(device, v_new, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
+    return h, v_new, final_state
 
 
 _chunk_gated_delta_rule_fwd_apply_state = Operator(
     name="chunk_gated_delta_rule_fwd_apply_state",
-    inputs={
-        "k": "Tensor",
-        "g": "Tensor",
-        "w": "Tensor",
-        "u": "Tensor",
-        "initial_state": "Tensor?",
-        "output_final_state": "bool",
-        "cu_seqlens": "Tensor?",
-        "chunk_size": "int",
-    },
+    inputs={"k": "Tensor", "g": "Tensor", "w": "Tensor", "u": "Tensor", "initial_state": "Tensor?",
+            "output_final_state": "bool", "cu_seqlens": "Tensor?", "chunk_size": "int"},
     outputs=("h", "v_new", "final_state"),
-    arguments=_CHUNK_GATED_DELTA_RULE_FWD_APPLY_STATE_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_fwd_apply_state_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, read=True, cover=True),
+        Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
+        Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("initial_state", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,),
+               optional=True),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_chunk_gated_delta_rule_fwd_apply_state_layouts,
     forward=_chunk_gated_delta_rule_fwd_apply_state_forward,
     differentiable=False,
 )
 
 
-def chunk_gated_delta_rule_fwd_output(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v_new: torch.Tensor,
-    h: torch.Tensor,
-    g: torch.Tensor,
-    scale: float,
-    cu_seqlens: torch.Tensor | None = None,
-    chunk_size: int = 64,
-) -> torch.Tensor:
+def chunk_gated_delta_rule_fwd_output(q: torch.Tensor, k: torch.Tensor, v_new: torch.Tensor, h: torch.Tensor,
+                                      g: torch.Tensor, scale: float, cu_seqlens: torch.Tensor | None = None,
+                                      chunk_size: int = 64) -> torch.Tensor:
     """o, with G as `g`."""
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    v_new = _conversions.autocast(v_new)
-    h = _conversions.autocast(h)
-    g = _conversions.widened(g)
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _chunk_gated_delta_rule_fwd_output_problem(cu_seqlens, q, k, v_new, h, g, chunk_size)
-    scale = real("scale", scale)
+    q, k, v_new, h = _conversions.autocast((q, k, v_new, h))
+    g = _conversions.widened(g)
+    problem = _chunk_gated_delta_rule_fwd_output.bind(cu_seqlens, q, k, v_new, h, g, chunk_size)
+    scale = _checks.real("scale", scale)
     chunk_size = int(chunk_size)
-    results = _chunk_gated_delta_rule_fwd_output(problem, q, k, v_new, h, g, scale, cu_seqlens, chunk_size)
-    return results[0]
-
-
-_CHUNK_GATED_DELTA_RULE_FWD_OUTPUT_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("v_new", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("h", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
-    Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Size("chunk_size", "chunk_size"),
-)
-
-
-def _chunk_gated_delta_rule_fwd_output_problem(cu_seqlens, q, k, v_new, h, g, chunk_size) -> launch.Problem:
-    return launch.Problem(
-        **bind(_EXTENTS, _CHUNK_GATED_DELTA_RULE_FWD_OUTPUT_ARGUMENTS, cu_seqlens, q, k, v_new, h, g, chunk_size)
-    )
+    o = _chunk_gated_delta_rule_fwd_output(problem, q, k, v_new, h, g, scale, cu_seqlens, chunk_size)[0]
+    return o
 
 
 def _chunk_gated_delta_rule_fwd_output_layouts(problem, q, k, v_new, h, g, scale, cu_seqlens, chunk_size):
-    return (
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-    )
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io)]
 
 
 def _chunk_gated_delta_rule_fwd_output_forward(problem, q, k, v_new, h, g, scale, cu_seqlens, chunk_size):
@@ -586,159 +330,96 @@ def _chunk_gated_delta_rule_fwd_output_forward(problem, q, k, v_new, h, g, scale
     f, _, _ = launch.gates(device, problem, g, None, scale, True, False)
     o = launch.read_out(device, problem, q, k, v_new, h, f)
     if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            o,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    return (o,)
+        _ragged.fill_tail(device, o, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
+    return o,
 
 
 _chunk_gated_delta_rule_fwd_output = Operator(
     name="chunk_gated_delta_rule_fwd_output",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "v_new": "Tensor",
-        "h": "Tensor",
-        "g": "Tensor",
-        "scale": "float",
-        "cu_seqlens": "Tensor?",
-        "chunk_size": "int",
-    },
+    inputs={"q": "Tensor", "k": "Tensor", "v_new": "Tensor", "h": "Tensor", "g": "Tensor", "scale": "float",
+            "cu_seqlens": "Tensor?", "chunk_size": "int"},
     outputs=("o",),
-    arguments=_CHUNK_GATED_DELTA_RULE_FWD_OUTPUT_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_fwd_output_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, read=True, cover=True),
+        Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("v_new", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("h", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
+        Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_chunk_gated_delta_rule_fwd_output_layouts,
     forward=_chunk_gated_delta_rule_fwd_output_forward,
     differentiable=False,
 )
 
 
-def chunk_gated_delta_rule_fwd(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    scale: float,
-    initial_state: torch.Tensor | None,
-    output_final_state: bool,
-    cu_seqlens: torch.Tensor | None = None,
-    chunk_size: int = 64,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
+def chunk_gated_delta_rule_fwd(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor,
+                               scale: float, initial_state: torch.Tensor | None, output_final_state: bool,
+                               cu_seqlens: torch.Tensor | None = None,
+                               chunk_size: int
+                               = 64) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The three forward stages: G, o, A and the final state."""
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    v = _conversions.autocast(v)
-    g = _conversions.widened(g)
-    initial_state = _conversions.widened(initial_state)
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _chunk_gated_delta_rule_fwd_problem(cu_seqlens, q, k, v, g, beta, initial_state, chunk_size)
-    scale = real("scale", scale)
-    output_final_state = flag("output_final_state", output_final_state)
+    q, k, v = _conversions.autocast((q, k, v))
+    g, initial_state = _conversions.widened((g, initial_state))
+    problem = _chunk_gated_delta_rule_fwd.bind(cu_seqlens, q, k, v, g, beta, initial_state, chunk_size)
+    scale = _checks.real("scale", scale)
+    output_final_state = _checks.boolean("output_final_state", output_final_state)
     chunk_size = int(chunk_size)
-    results = _chunk_gated_delta_rule_fwd(
-        problem, q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens, chunk_size
-    )
-    return (results[0], results[1], results[2], results[3] if output_final_state else None)
+    G, o, A, final_state = _chunk_gated_delta_rule_fwd(problem, q, k, v, g, beta, scale, initial_state,
+                                                       output_final_state, cu_seqlens, chunk_size)
+    return G, o, A, final_state if output_final_state else None
 
 
-_CHUNK_GATED_DELTA_RULE_FWD_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
-    Tensor(
-        "initial_state",
-        (("batch_size", "heads * group_size", "key_dim", "value_dim"),),
-        (torch.float32,),
-        optional=True,
-    ),
-    Size("chunk_size", "chunk_size"),
-)
+def _chunk_gated_delta_rule_fwd_layouts(problem, q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens,
+                                        chunk_size):
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
+             problem.io),
+            ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32)
+            if output_final_state else None]
 
 
-def _chunk_gated_delta_rule_fwd_problem(cu_seqlens, q, k, v, g, beta, initial_state, chunk_size) -> launch.Problem:
-    return launch.Problem(
-        **bind(_EXTENTS, _CHUNK_GATED_DELTA_RULE_FWD_ARGUMENTS, cu_seqlens, q, k, v, g, beta, initial_state, chunk_size)
-    )
-
-
-def _chunk_gated_delta_rule_fwd_layouts(
-    problem, q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens, chunk_size
-):
-    return (
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
-            problem.io,
-        ),
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32)
-        if output_final_state
-        else None,
-    )
-
-
-def _chunk_gated_delta_rule_fwd_forward(
-    problem, q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens, chunk_size
-):
+def _chunk_gated_delta_rule_fwd_forward(problem, q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens,
+                                        chunk_size):
     device = device_of(q)
     plain, lasting, G = launch.gates(device, problem, g, beta, scale, False, True)
     f, A, w, u, scores = launch.prepare(device, problem, q, k, v, plain, False)
     del plain
-    _, _, o, final_state = launch.scan(
-        device, problem, q, k, w, u, scores, f, lasting, initial_state, False, output_final_state
-    )
+    _, _, o, final_state = launch.scan(device, problem, q, k, w, u, scores, f, lasting, initial_state, False,
+                                       output_final_state)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, G, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            o,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            A,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.chunk_size,
-            0.0,
-        )
-    return (G, o, A, final_state)
+        _ragged.fill_tail(device, o, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
+        _ragged.fill_tail(device, A, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.chunk_size, 0.0)
+    return G, o, A, final_state
 
 
 _chunk_gated_delta_rule_fwd = Operator(
     name="chunk_gated_delta_rule_fwd",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "v": "Tensor",
-        "g": "Tensor",
-        "beta": "Tensor",
-        "scale": "float",
-        "initial_state": "Tensor?",
-        "output_final_state": "bool",
-        "cu_seqlens": "Tensor?",
-        "chunk_size": "int",
-    },
+    inputs={"q": "Tensor", "k": "Tensor", "v": "Tensor", "g": "Tensor", "beta": "Tensor", "scale": "float",
+            "initial_state": "Tensor?", "output_final_state": "bool", "cu_seqlens": "Tensor?", "chunk_size": "int"},
     outputs=("G", "o", "A", "final_state"),
-    arguments=_CHUNK_GATED_DELTA_RULE_FWD_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_fwd_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
+        Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
+        Tensor("initial_state", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,),
+               optional=True),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_chunk_gated_delta_rule_fwd_layouts,
     forward=_chunk_gated_delta_rule_fwd_forward,
     differentiable=False,
@@ -746,300 +427,136 @@ _chunk_gated_delta_rule_fwd = Operator(
 
 
 def chunk_gated_delta_rule_bwd_prepare(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    A: torch.Tensor,
-    scale: float,
-    initial_state: torch.Tensor | None,
-    do: torch.Tensor,
-    cu_seqlens: torch.Tensor | None = None,
-    chunk_size: int = 64,
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, A: torch.Tensor,
+    scale: float, initial_state: torch.Tensor | None, do: torch.Tensor, cu_seqlens: torch.Tensor | None = None,
+    chunk_size: int = 64
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """w, h, v_new and dv_local, with G as `g`."""
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    v = _conversions.autocast(v)
-    A = _conversions.autocast(A)
-    do = _conversions.autocast(do)
-    g = _conversions.widened(g)
-    initial_state = _conversions.widened(initial_state)
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _chunk_gated_delta_rule_bwd_prepare_problem(
-        cu_seqlens, q, k, v, g, beta, A, do, initial_state, chunk_size
-    )
-    scale = real("scale", scale)
+    q, k, v, A = _conversions.autocast((q, k, v, A))
+    do = _conversions.autocast(do)
+    g, initial_state = _conversions.widened((g, initial_state))
+    problem = _chunk_gated_delta_rule_bwd_prepare.bind(cu_seqlens, q, k, v, g, beta, A, do, initial_state, chunk_size)
+    scale = _checks.real("scale", scale)
     chunk_size = int(chunk_size)
-    results = _chunk_gated_delta_rule_bwd_prepare(
-        problem, q, k, v, g, beta, A, scale, initial_state, do, cu_seqlens, chunk_size
-    )
-    return results[:4]
+    w_again, h, v_new, dv_local = _chunk_gated_delta_rule_bwd_prepare(problem, q, k, v, g, beta, A, scale,
+                                                                      initial_state, do, cu_seqlens, chunk_size)
+    return w_again, h, v_new, dv_local
 
 
-_CHUNK_GATED_DELTA_RULE_BWD_PREPARE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
-    Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
-    Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor(
-        "initial_state",
-        (("batch_size", "heads * group_size", "key_dim", "value_dim"),),
-        (torch.float32,),
-        optional=True,
-    ),
-    Size("chunk_size", "chunk_size"),
-)
+def _chunk_gated_delta_rule_bwd_prepare_layouts(problem, q, k, v, g, beta, A, scale, initial_state, do, cu_seqlens,
+                                                chunk_size):
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
+             problem.io),
+            ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.key_dim,
+              problem.value_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io)]
 
 
-def _chunk_gated_delta_rule_bwd_prepare_problem(
-    cu_seqlens, q, k, v, g, beta, A, do, initial_state, chunk_size
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _CHUNK_GATED_DELTA_RULE_BWD_PREPARE_ARGUMENTS,
-            cu_seqlens,
-            q,
-            k,
-            v,
-            g,
-            beta,
-            A,
-            do,
-            initial_state,
-            chunk_size,
-        )
-    )
-
-
-def _chunk_gated_delta_rule_bwd_prepare_layouts(
-    problem, q, k, v, g, beta, A, scale, initial_state, do, cu_seqlens, chunk_size
-):
-    return (
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
-            problem.io,
-        ),
-        (
-            (
-                problem.chunks_packing.rows,
-                problem.chunks,
-                problem.heads * problem.group_size,
-                problem.key_dim,
-                problem.value_dim,
-            ),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-    )
-
-
-def _chunk_gated_delta_rule_bwd_prepare_forward(
-    problem, q, k, v, g, beta, A, scale, initial_state, do, cu_seqlens, chunk_size
-):
+def _chunk_gated_delta_rule_bwd_prepare_forward(problem, q, k, v, g, beta, A, scale, initial_state, do, cu_seqlens,
+                                                chunk_size):
     device = device_of(q)
     f, lasting, _ = launch.gates(device, problem, g, beta, scale, True, False)
     w_again, u_again, dv_local = launch.replay(device, problem, q, k, v, f, A, do)
-    h, v_new, _, _ = launch.scan(
-        device, problem, None, k, w_again, u_again, None, f, lasting, initial_state, True, False
-    )
+    h, v_new, _, _ = launch.scan(device, problem, None, k, w_again, u_again, None, f, lasting, initial_state, True,
+                                 False)
     if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            w_again,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.key_dim,
-            0.0,
-        )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            v_new,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            dv_local,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    return (w_again, h, v_new, dv_local)
+        _ragged.fill_tail(device, w_again, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.key_dim, 0.0)
+        _ragged.fill_tail(device, v_new, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
+        _ragged.fill_tail(device, dv_local, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
+    return w_again, h, v_new, dv_local
 
 
 _chunk_gated_delta_rule_bwd_prepare = Operator(
     name="chunk_gated_delta_rule_bwd_prepare",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "v": "Tensor",
-        "g": "Tensor",
-        "beta": "Tensor",
-        "A": "Tensor",
-        "scale": "float",
-        "initial_state": "Tensor?",
-        "do": "Tensor",
-        "cu_seqlens": "Tensor?",
-        "chunk_size": "int",
-    },
+    inputs={"q": "Tensor", "k": "Tensor", "v": "Tensor", "g": "Tensor", "beta": "Tensor", "A": "Tensor",
+            "scale": "float", "initial_state": "Tensor?", "do": "Tensor", "cu_seqlens": "Tensor?", "chunk_size": "int"},
     outputs=("w_again", "h", "v_new", "dv_local"),
-    arguments=_CHUNK_GATED_DELTA_RULE_BWD_PREPARE_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_bwd_prepare_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, read=True, cover=True),
+        Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
+        Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
+        Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
+        Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("initial_state", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,),
+               optional=True),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_chunk_gated_delta_rule_bwd_prepare_layouts,
     forward=_chunk_gated_delta_rule_bwd_prepare_forward,
     differentiable=False,
 )
 
 
-def chunk_gated_delta_rule_bwd_state(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    w: torch.Tensor,
-    g: torch.Tensor,
-    initial_state: torch.Tensor | None,
-    dht: torch.Tensor | None,
-    do: torch.Tensor,
-    dv: torch.Tensor,
-    scale: float,
-    cu_seqlens: torch.Tensor | None = None,
-    chunk_size: int = 64,
-) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
+def chunk_gated_delta_rule_bwd_state(q: torch.Tensor, k: torch.Tensor, w: torch.Tensor, g: torch.Tensor,
+                                     initial_state: torch.Tensor | None, dht: torch.Tensor | None, do: torch.Tensor,
+                                     dv: torch.Tensor, scale: float, cu_seqlens: torch.Tensor | None = None,
+                                     chunk_size: int = 64) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
     """The reverse scan, with G as `g` and dv_local as `dv`: dh (of the state that leaves each chunk), dh0 and du."""
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    w = _conversions.autocast(w)
-    do = _conversions.autocast(do)
-    dv = _conversions.autocast(dv)
-    g = _conversions.widened(g)
-    initial_state = _conversions.widened(initial_state)
-    dht = _conversions.widened(dht)
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _chunk_gated_delta_rule_bwd_state_problem(cu_seqlens, q, k, w, g, do, dv, initial_state, dht, chunk_size)
-    scale = real("scale", scale)
+    q, k, w, do = _conversions.autocast((q, k, w, do))
+    dv = _conversions.autocast(dv)
+    g, initial_state, dht = _conversions.widened((g, initial_state, dht))
+    problem = _chunk_gated_delta_rule_bwd_state.bind(cu_seqlens, q, k, w, g, do, dv, initial_state, dht, chunk_size)
+    scale = _checks.real("scale", scale)
     chunk_size = int(chunk_size)
-    results = _chunk_gated_delta_rule_bwd_state(
-        problem, q, k, w, g, initial_state, dht, do, dv, scale, cu_seqlens, chunk_size
-    )
-    return (results[0], results[1] if initial_state is not None else None, results[2])
+    dh, dh0, du = _chunk_gated_delta_rule_bwd_state(problem, q, k, w, g, initial_state, dht, do, dv, scale, cu_seqlens,
+                                                    chunk_size)
+    return dh, dh0 if initial_state is not None else None, du
 
 
-_CHUNK_GATED_DELTA_RULE_BWD_STATE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("dv", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor(
-        "initial_state",
-        (("batch_size", "heads * group_size", "key_dim", "value_dim"),),
-        (torch.float32,),
-        optional=True,
-    ),
-    Tensor("dht", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,), optional=True),
-    Size("chunk_size", "chunk_size"),
-)
+def _chunk_gated_delta_rule_bwd_state_layouts(problem, q, k, w, g, initial_state, dht, do, dv, scale, cu_seqlens,
+                                              chunk_size):
+    return [((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.key_dim,
+              problem.value_dim),
+             problem.io),
+            ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io)]
 
 
-def _chunk_gated_delta_rule_bwd_state_problem(
-    cu_seqlens, q, k, w, g, do, dv, initial_state, dht, chunk_size
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _CHUNK_GATED_DELTA_RULE_BWD_STATE_ARGUMENTS,
-            cu_seqlens,
-            q,
-            k,
-            w,
-            g,
-            do,
-            dv,
-            initial_state,
-            dht,
-            chunk_size,
-        )
-    )
-
-
-def _chunk_gated_delta_rule_bwd_state_layouts(
-    problem, q, k, w, g, initial_state, dht, do, dv, scale, cu_seqlens, chunk_size
-):
-    return (
-        (
-            (
-                problem.chunks_packing.rows,
-                problem.chunks,
-                problem.heads * problem.group_size,
-                problem.key_dim,
-                problem.value_dim,
-            ),
-            problem.io,
-        ),
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-    )
-
-
-def _chunk_gated_delta_rule_bwd_state_forward(
-    problem, q, k, w, g, initial_state, dht, do, dv, scale, cu_seqlens, chunk_size
-):
+def _chunk_gated_delta_rule_bwd_state_forward(problem, q, k, w, g, initial_state, dht, do, dv, scale, cu_seqlens,
+                                              chunk_size):
     device = device_of(q)
     f, lasting, _ = launch.gates(device, problem, g, None, scale, True, False)
     dh, du, dh0 = launch.scan_back(device, problem, q, k, w, do, dv, f, lasting, dht, True)
     if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            du,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    return (dh, dh0, du)
+        _ragged.fill_tail(device, du, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
+    return dh, dh0, du
 
 
 _chunk_gated_delta_rule_bwd_state = Operator(
     name="chunk_gated_delta_rule_bwd_state",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "w": "Tensor",
-        "g": "Tensor",
-        "initial_state": "Tensor?",
-        "dht": "Tensor?",
-        "do": "Tensor",
-        "dv": "Tensor",
-        "scale": "float",
-        "cu_seqlens": "Tensor?",
-        "chunk_size": "int",
-    },
+    inputs={"q": "Tensor", "k": "Tensor", "w": "Tensor", "g": "Tensor", "initial_state": "Tensor?", "dht": "Tensor?",
+            "do": "Tensor", "dv": "Tensor", "scale": "float", "cu_seqlens": "Tensor?", "chunk_size": "int"},
     outputs=("dh", "dh0", "du"),
-    arguments=_CHUNK_GATED_DELTA_RULE_BWD_STATE_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_bwd_state_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, read=True, cover=True),
+        Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
+        Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("dv", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("initial_state", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,),
+               optional=True),
+        Tensor("dht", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,), optional=True),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_chunk_gated_delta_rule_bwd_state_layouts,
     forward=_chunk_gated_delta_rule_bwd_state_forward,
     differentiable=False,
@@ -1047,162 +564,88 @@ _chunk_gated_delta_rule_bwd_state = Operator(
 
 
 def chunk_gated_delta_rule_bwd_finish(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    A: torch.Tensor,
-    w: torch.Tensor,
-    h: torch.Tensor,
-    v_new: torch.Tensor,
-    dv: torch.Tensor,
-    do: torch.Tensor,
-    dh: torch.Tensor,
-    scale: float,
-    cu_seqlens: torch.Tensor | None = None,
-    chunk_size: int = 64,
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, A: torch.Tensor,
+    w: torch.Tensor, h: torch.Tensor, v_new: torch.Tensor, dv: torch.Tensor, do: torch.Tensor, dh: torch.Tensor,
+    scale: float, cu_seqlens: torch.Tensor | None = None, chunk_size: int = 64
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """dq, dk, dv, dbeta and dg, with G as `g` and du as `dv`."""
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    v = _conversions.autocast(v)
-    A = _conversions.autocast(A)
-    w = _conversions.autocast(w)
-    h = _conversions.autocast(h)
-    v_new = _conversions.autocast(v_new)
-    dv = _conversions.autocast(dv)
-    do = _conversions.autocast(do)
-    dh = _conversions.autocast(dh)
-    g = _conversions.widened(g)
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _chunk_gated_delta_rule_bwd_finish_problem(
-        cu_seqlens, q, k, v, g, beta, A, w, h, v_new, dv, do, dh, chunk_size
-    )
-    scale = real("scale", scale)
+    q, k, v, A = _conversions.autocast((q, k, v, A))
+    w, h, v_new, dv = _conversions.autocast((w, h, v_new, dv))
+    do, dh = _conversions.autocast((do, dh))
+    g = _conversions.widened(g)
+    problem = _chunk_gated_delta_rule_bwd_finish.bind(cu_seqlens, q, k, v, g, beta, A, w, h, v_new, dv, do, dh,
+                                                      chunk_size)
+    scale = _checks.real("scale", scale)
     chunk_size = int(chunk_size)
-    results = _chunk_gated_delta_rule_bwd_finish(
-        problem, q, k, v, g, beta, A, w, h, v_new, dv, do, dh, scale, cu_seqlens, chunk_size
-    )
-    return results[:5]
+    dq, dk, dvalues, dbeta, dg = _chunk_gated_delta_rule_bwd_finish(problem, q, k, v, g, beta, A, w, h, v_new, dv, do,
+                                                                    dh, scale, cu_seqlens, chunk_size)
+    return dq, dk, dvalues, dbeta, dg
 
 
-_CHUNK_GATED_DELTA_RULE_BWD_FINISH_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
-    Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("h", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
-    Tensor("v_new", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("dv", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("dh", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
-    Size("chunk_size", "chunk_size"),
-)
+def _chunk_gated_delta_rule_bwd_finish_layouts(problem, q, k, v, g, beta, A, w, h, v_new, dv, do, dh, scale, cu_seqlens,
+                                               chunk_size):
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), problem.real),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32)]
 
 
-def _chunk_gated_delta_rule_bwd_finish_problem(
-    cu_seqlens, q, k, v, g, beta, A, w, h, v_new, dv, do, dh, chunk_size
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _CHUNK_GATED_DELTA_RULE_BWD_FINISH_ARGUMENTS,
-            cu_seqlens,
-            q,
-            k,
-            v,
-            g,
-            beta,
-            A,
-            w,
-            h,
-            v_new,
-            dv,
-            do,
-            dh,
-            chunk_size,
-        )
-    )
-
-
-def _chunk_gated_delta_rule_bwd_finish_layouts(
-    problem, q, k, v, g, beta, A, w, h, v_new, dv, do, dh, scale, cu_seqlens, chunk_size
-):
-    return (
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), problem.real),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32),
-    )
-
-
-def _chunk_gated_delta_rule_bwd_finish_forward(
-    problem, q, k, v, g, beta, A, w, h, v_new, dv, do, dh, scale, cu_seqlens, chunk_size
-):
+def _chunk_gated_delta_rule_bwd_finish_forward(problem, q, k, v, g, beta, A, w, h, v_new, dv, do, dh, scale, cu_seqlens,
+                                               chunk_size):
     device = device_of(q)
     f, lasting, _ = launch.gates(device, problem, g, beta, scale, True, False)
     dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
         device, problem, q, k, v, f, lasting, A, h, v_new, dv, do, dh
     )
     del f, lasting
-    dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
+    if problem.group_size > 1:
+        dq = launch.add_group(device, problem, dq_heads)
+    else:
+        dq = dq_heads
     del dq_heads
-    dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
+    if problem.group_size > 1:
+        dk = launch.add_group(device, problem, dk_heads)
+    else:
+        dk = dk_heads
     del dk_heads
     dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dq, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dk, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            dvalues,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0
-        )
-    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dvalues, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
+        _ragged.fill_tail(device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size,
+                          0.0)
         _ragged.fill_tail(device, dg, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
-    return (dq, dk, dvalues, dbeta, dg)
+    return dq, dk, dvalues, dbeta, dg
 
 
 _chunk_gated_delta_rule_bwd_finish = Operator(
     name="chunk_gated_delta_rule_bwd_finish",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "v": "Tensor",
-        "g": "Tensor",
-        "beta": "Tensor",
-        "A": "Tensor",
-        "w": "Tensor",
-        "h": "Tensor",
-        "v_new": "Tensor",
-        "dv": "Tensor",
-        "do": "Tensor",
-        "dh": "Tensor",
-        "scale": "float",
-        "cu_seqlens": "Tensor?",
-        "chunk_size": "int",
-    },
+    inputs={"q": "Tensor", "k": "Tensor", "v": "Tensor", "g": "Tensor", "beta": "Tensor", "A": "Tensor", "w": "Tensor",
+            "h": "Tensor", "v_new": "Tensor", "dv": "Tensor", "do": "Tensor", "dh": "Tensor", "scale": "float",
+            "cu_seqlens": "Tensor?", "chunk_size": "int"},
     outputs=("dq", "dk", "dvalues", "dbeta", "dg"),
-    arguments=_CHUNK_GATED_DELTA_RULE_BWD_FINISH_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_bwd_finish_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, read=True, cover=True),
+        Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
+        Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
+        Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
+        Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("h", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
+        Tensor("v_new", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("dv", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("dh", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_chunk_gated_delta_rule_bwd_finish_layouts,
     forward=_chunk_gated_delta_rule_bwd_finish_forward,
     differentiable=False,
@@ -1210,112 +653,42 @@ _chunk_gated_delta_rule_bwd_finish = Operator(
 
 
 def chunk_gated_delta_rule_bwd(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    A: torch.Tensor,
-    scale: float,
-    initial_state: torch.Tensor | None,
-    do: torch.Tensor,
-    dht: torch.Tensor | None,
-    cu_seqlens: torch.Tensor | None = None,
-    chunk_size: int = 64,
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, A: torch.Tensor,
+    scale: float, initial_state: torch.Tensor | None, do: torch.Tensor, dht: torch.Tensor | None,
+    cu_seqlens: torch.Tensor | None = None, chunk_size: int = 64
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The three backward stages, with G as `g`: dq, dk, dv, dbeta, dg and dh0."""
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    v = _conversions.autocast(v)
-    A = _conversions.autocast(A)
-    do = _conversions.autocast(do)
-    g = _conversions.widened(g)
-    initial_state = _conversions.widened(initial_state)
-    dht = _conversions.widened(dht)
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _chunk_gated_delta_rule_bwd_problem(cu_seqlens, q, k, v, g, beta, A, do, initial_state, dht, chunk_size)
-    scale = real("scale", scale)
+    q, k, v, A = _conversions.autocast((q, k, v, A))
+    do = _conversions.autocast(do)
+    g, initial_state, dht = _conversions.widened((g, initial_state, dht))
+    problem = _chunk_gated_delta_rule_bwd.bind(cu_seqlens, q, k, v, g, beta, A, do, initial_state, dht, chunk_size)
+    scale = _checks.real("scale", scale)
     chunk_size = int(chunk_size)
-    results = _chunk_gated_delta_rule_bwd(
-        problem, q, k, v, g, beta, A, scale, initial_state, do, dht, cu_seqlens, chunk_size
-    )
-    return (
-        results[0],
-        results[1],
-        results[2],
-        results[3],
-        results[4],
-        results[5] if initial_state is not None else None,
-    )
+    dq, dk, dvalues, dbeta, dg, dh0 = _chunk_gated_delta_rule_bwd(problem, q, k, v, g, beta, A, scale, initial_state,
+                                                                  do, dht, cu_seqlens, chunk_size)
+    return dq, dk, dvalues, dbeta, dg, dh0 if initial_state is not None else None
 
 
-_CHUNK_GATED_DELTA_RULE_BWD_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
-    Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
-    Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor(
-        "initial_state",
-        (("batch_size", "heads * group_size", "key_dim", "value_dim"),),
-        (torch.float32,),
-        optional=True,
-    ),
-    Tensor("dht", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,), optional=True),
-    Size("chunk_size", "chunk_size"),
-)
+def _chunk_gated_delta_rule_bwd_layouts(problem, q, k, v, g, beta, A, scale, initial_state, do, dht, cu_seqlens,
+                                        chunk_size):
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), problem.real),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32),
+            ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32)]
 
 
-def _chunk_gated_delta_rule_bwd_problem(
-    cu_seqlens, q, k, v, g, beta, A, do, initial_state, dht, chunk_size
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _CHUNK_GATED_DELTA_RULE_BWD_ARGUMENTS,
-            cu_seqlens,
-            q,
-            k,
-            v,
-            g,
-            beta,
-            A,
-            do,
-            initial_state,
-            dht,
-            chunk_size,
-        )
-    )
-
-
-def _chunk_gated_delta_rule_bwd_layouts(
-    problem, q, k, v, g, beta, A, scale, initial_state, do, dht, cu_seqlens, chunk_size
-):
-    return (
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), problem.real),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32),
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32),
-    )
-
-
-def _chunk_gated_delta_rule_bwd_forward(
-    problem, q, k, v, g, beta, A, scale, initial_state, do, dht, cu_seqlens, chunk_size
-):
+def _chunk_gated_delta_rule_bwd_forward(problem, q, k, v, g, beta, A, scale, initial_state, do, dht, cu_seqlens,
+                                        chunk_size):
     device = device_of(q)
     f, lasting, _ = launch.gates(device, problem, g, beta, scale, True, False)
     w_again, u_again, dv_local = launch.replay(device, problem, q, k, v, f, A, do)
-    h, v_new, _, _ = launch.scan(
-        device, problem, None, k, w_again, u_again, None, f, lasting, initial_state, True, False
-    )
+    h, v_new, _, _ = launch.scan(device, problem, None, k, w_again, u_again, None, f, lasting, initial_state, True,
+                                 False)
     del u_again
     dh, du, dh0 = launch.scan_back(device, problem, q, k, w_again, do, dv_local, f, lasting, dht, True)
     del w_again, dv_local
@@ -1323,1588 +696,152 @@ def _chunk_gated_delta_rule_bwd_forward(
         device, problem, q, k, v, f, lasting, A, h, v_new, du, do, dh
     )
     del f, lasting, h, v_new, dh, du
-    dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
+    if problem.group_size > 1:
+        dq = launch.add_group(device, problem, dq_heads)
+    else:
+        dq = dq_heads
     del dq_heads
-    dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
+    if problem.group_size > 1:
+        dk = launch.add_group(device, problem, dk_heads)
+    else:
+        dk = dk_heads
     del dk_heads
     dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dq, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dk, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            dvalues,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0
-        )
-    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dvalues, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
+        _ragged.fill_tail(device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size,
+                          0.0)
         _ragged.fill_tail(device, dg, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
-    return (dq, dk, dvalues, dbeta, dg, dh0)
+    return dq, dk, dvalues, dbeta, dg, dh0
 
 
 _chunk_gated_delta_rule_bwd = Operator(
     name="chunk_gated_delta_rule_bwd",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "v": "Tensor",
-        "g": "Tensor",
-        "beta": "Tensor",
-        "A": "Tensor",
-        "scale": "float",
-        "initial_state": "Tensor?",
-        "do": "Tensor",
-        "dht": "Tensor?",
-        "cu_seqlens": "Tensor?",
-        "chunk_size": "int",
-    },
+    inputs={"q": "Tensor", "k": "Tensor", "v": "Tensor", "g": "Tensor", "beta": "Tensor", "A": "Tensor",
+            "scale": "float", "initial_state": "Tensor?", "do": "Tensor", "dht": "Tensor?", "cu_seqlens": "Tensor?",
+            "chunk_size": "int"},
     outputs=("dq", "dk", "dvalues", "dbeta", "dg", "dh0"),
-    arguments=_CHUNK_GATED_DELTA_RULE_BWD_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_bwd_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
+        Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
+        Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
+        Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("initial_state", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,),
+               optional=True),
+        Tensor("dht", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,), optional=True),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_chunk_gated_delta_rule_bwd_layouts,
     forward=_chunk_gated_delta_rule_bwd_forward,
     differentiable=False,
 )
 
 
-def chunk_gated_delta_rule_fwd_prepare_saved(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    scale: float | None = None,
-    use_qk_l2norm_in_kernel: bool = False,
-    chunk_size: int = 64,
-    cu_seqlens: torch.Tensor | None = None,
-) -> tuple[
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    float,
-]:
-    """q_norm, k_norm, q_inv_norm, k_inv_norm, g_cumsum, A, w, u and the scale."""
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    v = _conversions.autocast(v)
-    g = _conversions.widened(g)
-    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _chunk_gated_delta_rule_fwd_prepare_saved_problem(cu_seqlens, q, k, v, g, beta, chunk_size)
-    scale = problem.key_dim ** (-0.5) if scale is None else real("scale", scale)
-    use_qk_l2norm_in_kernel = flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
-    chunk_size = int(chunk_size)
-    results = _chunk_gated_delta_rule_fwd_prepare_saved(
-        problem, q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, chunk_size, cu_seqlens
-    )
-    return (results[0], results[1], results[2], results[3], results[4], results[5], results[6], results[7], scale)
+def gdn_l2norm_fwd(x: torch.Tensor, cu_seqlens: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rows of x [B, T, H, K] at unit length, and their factors [B, T, H, 1] in float32."""
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, x)
+    problem = _gdn_l2norm_fwd.bind(cu_seqlens, x)
+    y, inv_norm = _gdn_l2norm_fwd(problem, x, cu_seqlens)
+    return y, inv_norm
 
 
-_CHUNK_GATED_DELTA_RULE_FWD_PREPARE_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
-    Size("chunk_size", "chunk_size"),
-)
+def _gdn_l2norm_fwd_layouts(problem, x, cu_seqlens):
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads, 1), torch.float32)]
 
 
-def _chunk_gated_delta_rule_fwd_prepare_saved_problem(cu_seqlens, q, k, v, g, beta, chunk_size) -> launch.Problem:
-    return launch.Problem(
-        **bind(_EXTENTS, _CHUNK_GATED_DELTA_RULE_FWD_PREPARE_SAVED_ARGUMENTS, cu_seqlens, q, k, v, g, beta, chunk_size)
-    )
-
-
-def _chunk_gated_delta_rule_fwd_prepare_saved_layouts(
-    problem, q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, chunk_size, cu_seqlens
-):
-    return (
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads, 1) if use_qk_l2norm_in_kernel else (0,),
-            torch.float32,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads, 1) if use_qk_l2norm_in_kernel else (0,),
-            torch.float32,
-        ),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-    )
-
-
-def _chunk_gated_delta_rule_fwd_prepare_saved_forward(
-    problem, q, k, v, g, beta, scale, use_qk_l2norm_in_kernel, chunk_size, cu_seqlens
-):
-    device = device_of(q)
-    q_norm, q_inv_norm = launch.normalise(device, problem, q) if use_qk_l2norm_in_kernel else (q, None)
-    k_norm, k_inv_norm = launch.normalise(device, problem, k) if use_qk_l2norm_in_kernel else (k, None)
-    plain, _, G = launch.gates(device, problem, g, beta, 1.0, False, True)
-    _, A, w, u, _ = launch.prepare(device, problem, None, k_norm, v, plain, False)
-    if problem.tokens_packing.has_tail and q_norm is not q:
-        _ragged.fill_tail(device, q_norm, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail and k_norm is not k:
-        _ragged.fill_tail(device, k_norm, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail and use_qk_l2norm_in_kernel:
-        _ragged.fill_tail(device, q_inv_norm, problem.tokens_packing, problem.tokens, problem.heads, 0.0)
-    if problem.tokens_packing.has_tail and use_qk_l2norm_in_kernel:
-        _ragged.fill_tail(device, k_inv_norm, problem.tokens_packing, problem.tokens, problem.heads, 0.0)
+def _gdn_l2norm_fwd_forward(problem, x, cu_seqlens):
+    device = device_of(x)
+    y, inv_norm = launch.normalise(device, problem, x)
     if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(device, G, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            A,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.chunk_size,
-            0.0,
-        )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device, w, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size * problem.key_dim, 0.0
-        )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            u,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    return (
-        q_norm,
-        k_norm,
-        q_inv_norm if use_qk_l2norm_in_kernel else device.empty((0,), torch.float32),
-        k_inv_norm if use_qk_l2norm_in_kernel else device.empty((0,), torch.float32),
-        G,
-        A,
-        w,
-        u,
-    )
+        _ragged.fill_tail(device, y, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+        _ragged.fill_tail(device, inv_norm, problem.tokens_packing, problem.tokens, problem.heads, 0.0)
+    return y, inv_norm
 
 
-_chunk_gated_delta_rule_fwd_prepare_saved = Operator(
-    name="chunk_gated_delta_rule_fwd_prepare_saved",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "v": "Tensor",
-        "g": "Tensor",
-        "beta": "Tensor",
-        "scale": "float",
-        "use_qk_l2norm_in_kernel": "bool",
-        "chunk_size": "int",
-        "cu_seqlens": "Tensor?",
-    },
-    outputs=("q_norm", "k_norm", "q_inv_norm", "k_inv_norm", "G", "A", "w", "u"),
-    arguments=_CHUNK_GATED_DELTA_RULE_FWD_PREPARE_SAVED_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_fwd_prepare_saved_problem,
-    layouts=_chunk_gated_delta_rule_fwd_prepare_saved_layouts,
-    forward=_chunk_gated_delta_rule_fwd_prepare_saved_forward,
-    differentiable=False,
-)
-
-
-def chunk_gated_delta_rule_fwd_apply_state_saved(
-    k_norm: torch.Tensor,
-    g_cumsum: torch.Tensor,
-    w: torch.Tensor,
-    u: torch.Tensor,
-    initial_state: torch.Tensor | None = None,
-    output_final_state: bool = True,
-    chunk_size: int = 64,
-    cu_seqlens: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """h, v_new and the final state."""
-    k_norm = _conversions.autocast(k_norm)
-    w = _conversions.autocast(w)
-    u = _conversions.autocast(u)
-    g_cumsum = _conversions.widened(g_cumsum)
-    initial_state = _conversions.widened(initial_state)
-    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, k_norm)
-    problem = _chunk_gated_delta_rule_fwd_apply_state_saved_problem(
-        cu_seqlens, k_norm, g_cumsum, w, u, initial_state, chunk_size
-    )
-    output_final_state = flag("output_final_state", output_final_state)
-    chunk_size = int(chunk_size)
-    results = _chunk_gated_delta_rule_fwd_apply_state_saved(
-        problem, k_norm, g_cumsum, w, u, initial_state, output_final_state, chunk_size, cu_seqlens
-    )
-    return (results[0], results[1], results[2] if output_final_state else None)
-
-
-_CHUNK_GATED_DELTA_RULE_FWD_APPLY_STATE_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
-    Tensor("k_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("g_cumsum", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor(
-        "initial_state",
-        (("batch_size", "heads * group_size", "key_dim", "value_dim"),),
-        (torch.float32,),
-        optional=True,
+_gdn_l2norm_fwd = Operator(
+    name="gdn_l2norm_fwd",
+    inputs={"x": "Tensor", "cu_seqlens": "Tensor?"},
+    outputs=("y", "inv_norm"),
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("x", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     ),
-    Size("chunk_size", "chunk_size"),
-)
-
-
-def _chunk_gated_delta_rule_fwd_apply_state_saved_problem(
-    cu_seqlens, k_norm, g_cumsum, w, u, initial_state, chunk_size
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _CHUNK_GATED_DELTA_RULE_FWD_APPLY_STATE_SAVED_ARGUMENTS,
-            cu_seqlens,
-            k_norm,
-            g_cumsum,
-            w,
-            u,
-            initial_state,
-            chunk_size,
-        )
-    )
-
-
-def _chunk_gated_delta_rule_fwd_apply_state_saved_layouts(
-    problem, k_norm, g_cumsum, w, u, initial_state, output_final_state, chunk_size, cu_seqlens
-):
-    return (
-        (
-            (
-                problem.chunks_packing.rows,
-                problem.chunks,
-                problem.heads * problem.group_size,
-                problem.key_dim,
-                problem.value_dim,
-            ),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32)
-        if output_final_state
-        else None,
-    )
-
-
-def _chunk_gated_delta_rule_fwd_apply_state_saved_forward(
-    problem, k_norm, g_cumsum, w, u, initial_state, output_final_state, chunk_size, cu_seqlens
-):
-    device = device_of(k_norm)
-    f, lasting, _ = launch.gates(device, problem, g_cumsum, None, 1.0, True, False)
-    h, v_new, _, final_state = launch.scan(
-        device, problem, None, k_norm, w, u, None, f, lasting, initial_state, True, output_final_state
-    )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            v_new,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    return (h, v_new, final_state)
-
-
-_chunk_gated_delta_rule_fwd_apply_state_saved = Operator(
-    name="chunk_gated_delta_rule_fwd_apply_state_saved",
-    inputs={
-        "k_norm": "Tensor",
-        "g_cumsum": "Tensor",
-        "w": "Tensor",
-        "u": "Tensor",
-        "initial_state": "Tensor?",
-        "output_final_state": "bool",
-        "chunk_size": "int",
-        "cu_seqlens": "Tensor?",
-    },
-    outputs=("h", "v_new", "final_state"),
-    arguments=_CHUNK_GATED_DELTA_RULE_FWD_APPLY_STATE_SAVED_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_fwd_apply_state_saved_problem,
-    layouts=_chunk_gated_delta_rule_fwd_apply_state_saved_layouts,
-    forward=_chunk_gated_delta_rule_fwd_apply_state_saved_forward,
+    sizes=(_EXTENTS, launch.Problem),
+    layouts=_gdn_l2norm_fwd_layouts,
+    forward=_gdn_l2norm_fwd_forward,
     differentiable=False,
 )
 
 
-def chunk_gated_delta_rule_fwd_output_saved(
-    q_norm: torch.Tensor,
-    k_norm: torch.Tensor,
-    g_cumsum: torch.Tensor,
-    h: torch.Tensor,
-    v_new: torch.Tensor,
-    scale: float,
-    chunk_size: int = 64,
-    cu_seqlens: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """o."""
-    q_norm = _conversions.autocast(q_norm)
-    k_norm = _conversions.autocast(k_norm)
-    h = _conversions.autocast(h)
-    v_new = _conversions.autocast(v_new)
-    g_cumsum = _conversions.widened(g_cumsum)
-    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q_norm)
-    problem = _chunk_gated_delta_rule_fwd_output_saved_problem(
-        cu_seqlens, q_norm, k_norm, g_cumsum, h, v_new, chunk_size
-    )
-    scale = real("scale", scale)
-    chunk_size = int(chunk_size)
-    results = _chunk_gated_delta_rule_fwd_output_saved(
-        problem, q_norm, k_norm, g_cumsum, h, v_new, scale, chunk_size, cu_seqlens
-    )
-    return results[0]
+def gdn_l2norm_bwd(dy: torch.Tensor, y: torch.Tensor, inv_norm: torch.Tensor,
+                   cu_seqlens: torch.Tensor | None = None) -> torch.Tensor:
+    """The gradient of x."""
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, dy)
+    inv_norm = _conversions.widened(inv_norm)
+    problem = _gdn_l2norm_bwd.bind(cu_seqlens, dy, y, inv_norm)
+    dx = _gdn_l2norm_bwd(problem, dy, y, inv_norm, cu_seqlens)[0]
+    return dx
 
 
-_CHUNK_GATED_DELTA_RULE_FWD_OUTPUT_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
-    Tensor("q_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("g_cumsum", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("h", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
-    Tensor("v_new", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Size("chunk_size", "chunk_size"),
-)
+def _gdn_l2norm_bwd_layouts(problem, dy, y, inv_norm, cu_seqlens):
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io)]
 
 
-def _chunk_gated_delta_rule_fwd_output_saved_problem(
-    cu_seqlens, q_norm, k_norm, g_cumsum, h, v_new, chunk_size
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _CHUNK_GATED_DELTA_RULE_FWD_OUTPUT_SAVED_ARGUMENTS,
-            cu_seqlens,
-            q_norm,
-            k_norm,
-            g_cumsum,
-            h,
-            v_new,
-            chunk_size,
-        )
-    )
-
-
-def _chunk_gated_delta_rule_fwd_output_saved_layouts(
-    problem, q_norm, k_norm, g_cumsum, h, v_new, scale, chunk_size, cu_seqlens
-):
-    return (
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-    )
-
-
-def _chunk_gated_delta_rule_fwd_output_saved_forward(
-    problem, q_norm, k_norm, g_cumsum, h, v_new, scale, chunk_size, cu_seqlens
-):
-    device = device_of(q_norm)
-    f, _, _ = launch.gates(device, problem, g_cumsum, None, scale, True, False)
-    o = launch.read_out(device, problem, q_norm, k_norm, v_new, h, f)
+def _gdn_l2norm_bwd_forward(problem, dy, y, inv_norm, cu_seqlens):
+    device = device_of(dy)
+    dx = launch.normalise_back(device, problem, dy, y, inv_norm)
     if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            o,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    return (o,)
+        _ragged.fill_tail(device, dx, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+    return dx,
 
 
-_chunk_gated_delta_rule_fwd_output_saved = Operator(
-    name="chunk_gated_delta_rule_fwd_output_saved",
-    inputs={
-        "q_norm": "Tensor",
-        "k_norm": "Tensor",
-        "g_cumsum": "Tensor",
-        "h": "Tensor",
-        "v_new": "Tensor",
-        "scale": "float",
-        "chunk_size": "int",
-        "cu_seqlens": "Tensor?",
-    },
-    outputs=("o",),
-    arguments=_CHUNK_GATED_DELTA_RULE_FWD_OUTPUT_SAVED_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_fwd_output_saved_problem,
-    layouts=_chunk_gated_delta_rule_fwd_output_saved_layouts,
-    forward=_chunk_gated_delta_rule_fwd_output_saved_forward,
-    differentiable=False,
-)
-
-
-def chunk_gated_delta_rule_fwd_saved(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    scale: float | None = None,
-    initial_state: torch.Tensor | None = None,
-    use_qk_l2norm_in_kernel: bool = False,
-    chunk_size: int = 64,
-    cu_seqlens: torch.Tensor | None = None,
-) -> tuple[
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    float,
-]:
-    """o, the final state, q_norm, k_norm, q_inv_norm, k_inv_norm, g_cumsum, A and the scale."""
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    v = _conversions.autocast(v)
-    g = _conversions.widened(g)
-    initial_state = _conversions.widened(initial_state)
-    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _chunk_gated_delta_rule_fwd_saved_problem(cu_seqlens, q, k, v, g, beta, initial_state, chunk_size)
-    scale = problem.key_dim ** (-0.5) if scale is None else real("scale", scale)
-    use_qk_l2norm_in_kernel = flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
-    chunk_size = int(chunk_size)
-    results = _chunk_gated_delta_rule_fwd_saved(
-        problem, q, k, v, g, beta, scale, initial_state, use_qk_l2norm_in_kernel, chunk_size, cu_seqlens
-    )
-    return (results[0], results[1], results[2], results[3], results[4], results[5], results[6], results[7], scale)
-
-
-_CHUNK_GATED_DELTA_RULE_FWD_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
-    Tensor(
-        "initial_state",
-        (("batch_size", "heads * group_size", "key_dim", "value_dim"),),
-        (torch.float32,),
-        optional=True,
+_gdn_l2norm_bwd = Operator(
+    name="gdn_l2norm_bwd",
+    inputs={"dy": "Tensor", "y": "Tensor", "inv_norm": "Tensor", "cu_seqlens": "Tensor?"},
+    outputs=("dx",),
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("dy", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("y", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("inv_norm", (("batch_size", "tokens", "heads", "1"),), (torch.float32,)),
     ),
-    Size("chunk_size", "chunk_size"),
-)
-
-
-def _chunk_gated_delta_rule_fwd_saved_problem(
-    cu_seqlens, q, k, v, g, beta, initial_state, chunk_size
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _CHUNK_GATED_DELTA_RULE_FWD_SAVED_ARGUMENTS,
-            cu_seqlens,
-            q,
-            k,
-            v,
-            g,
-            beta,
-            initial_state,
-            chunk_size,
-        )
-    )
-
-
-def _chunk_gated_delta_rule_fwd_saved_layouts(
-    problem, q, k, v, g, beta, scale, initial_state, use_qk_l2norm_in_kernel, chunk_size, cu_seqlens
-):
-    return (
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads, 1) if use_qk_l2norm_in_kernel else (0,),
-            torch.float32,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads, 1) if use_qk_l2norm_in_kernel else (0,),
-            torch.float32,
-        ),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
-            problem.io,
-        ),
-    )
-
-
-def _chunk_gated_delta_rule_fwd_saved_forward(
-    problem, q, k, v, g, beta, scale, initial_state, use_qk_l2norm_in_kernel, chunk_size, cu_seqlens
-):
-    device = device_of(q)
-    q_norm, q_inv_norm = launch.normalise(device, problem, q) if use_qk_l2norm_in_kernel else (q, None)
-    k_norm, k_inv_norm = launch.normalise(device, problem, k) if use_qk_l2norm_in_kernel else (k, None)
-    plain, lasting, G = launch.gates(device, problem, g, beta, scale, False, True)
-    f, A, w, u, scores = launch.prepare(device, problem, q_norm, k_norm, v, plain, False)
-    del plain
-    _, _, o, final_state = launch.scan(
-        device, problem, q_norm, k_norm, w, u, scores, f, lasting, initial_state, False, True
-    )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            o,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    if problem.tokens_packing.has_tail and q_norm is not q:
-        _ragged.fill_tail(device, q_norm, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail and k_norm is not k:
-        _ragged.fill_tail(device, k_norm, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail and use_qk_l2norm_in_kernel:
-        _ragged.fill_tail(device, q_inv_norm, problem.tokens_packing, problem.tokens, problem.heads, 0.0)
-    if problem.tokens_packing.has_tail and use_qk_l2norm_in_kernel:
-        _ragged.fill_tail(device, k_inv_norm, problem.tokens_packing, problem.tokens, problem.heads, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(device, G, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            A,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.chunk_size,
-            0.0,
-        )
-    return (
-        o,
-        final_state,
-        q_norm,
-        k_norm,
-        q_inv_norm if use_qk_l2norm_in_kernel else device.empty((0,), torch.float32),
-        k_inv_norm if use_qk_l2norm_in_kernel else device.empty((0,), torch.float32),
-        G,
-        A,
-    )
-
-
-_chunk_gated_delta_rule_fwd_saved = Operator(
-    name="chunk_gated_delta_rule_fwd_saved",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "v": "Tensor",
-        "g": "Tensor",
-        "beta": "Tensor",
-        "scale": "float",
-        "initial_state": "Tensor?",
-        "use_qk_l2norm_in_kernel": "bool",
-        "chunk_size": "int",
-        "cu_seqlens": "Tensor?",
-    },
-    outputs=("o", "final_state", "q_norm", "k_norm", "q_inv_norm", "k_inv_norm", "G", "A"),
-    arguments=_CHUNK_GATED_DELTA_RULE_FWD_SAVED_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_fwd_saved_problem,
-    layouts=_chunk_gated_delta_rule_fwd_saved_layouts,
-    forward=_chunk_gated_delta_rule_fwd_saved_forward,
+    sizes=(_EXTENTS, launch.Problem),
+    layouts=_gdn_l2norm_bwd_layouts,
+    forward=_gdn_l2norm_bwd_forward,
     differentiable=False,
 )
 
 
-def chunk_gated_delta_rule_bwd_prepare_saved(
-    q_norm: torch.Tensor,
-    k_norm: torch.Tensor,
-    v: torch.Tensor,
-    g_cumsum: torch.Tensor,
-    beta: torch.Tensor,
-    A: torch.Tensor,
-    initial_state: torch.Tensor | None,
-    grad_output: torch.Tensor,
-    scale: float,
-    chunk_size: int = 64,
-    cu_seqlens: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """w, h, v_new and dv_local."""
-    q_norm = _conversions.autocast(q_norm)
-    k_norm = _conversions.autocast(k_norm)
-    v = _conversions.autocast(v)
-    A = _conversions.autocast(A)
-    grad_output = _conversions.autocast(grad_output)
-    g_cumsum = _conversions.widened(g_cumsum)
-    initial_state = _conversions.widened(initial_state)
-    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q_norm)
-    problem = _chunk_gated_delta_rule_bwd_prepare_saved_problem(
-        cu_seqlens, q_norm, k_norm, v, g_cumsum, beta, A, grad_output, initial_state, chunk_size
-    )
-    scale = real("scale", scale)
-    chunk_size = int(chunk_size)
-    results = _chunk_gated_delta_rule_bwd_prepare_saved(
-        problem, q_norm, k_norm, v, g_cumsum, beta, A, initial_state, grad_output, scale, chunk_size, cu_seqlens
-    )
-    return results[:4]
-
-
-_CHUNK_GATED_DELTA_RULE_BWD_PREPARE_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
-    Tensor("q_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("g_cumsum", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
-    Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
-    Tensor("grad_output", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor(
-        "initial_state",
-        (("batch_size", "heads * group_size", "key_dim", "value_dim"),),
-        (torch.float32,),
-        optional=True,
-    ),
-    Size("chunk_size", "chunk_size"),
-)
-
-
-def _chunk_gated_delta_rule_bwd_prepare_saved_problem(
-    cu_seqlens, q_norm, k_norm, v, g_cumsum, beta, A, grad_output, initial_state, chunk_size
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _CHUNK_GATED_DELTA_RULE_BWD_PREPARE_SAVED_ARGUMENTS,
-            cu_seqlens,
-            q_norm,
-            k_norm,
-            v,
-            g_cumsum,
-            beta,
-            A,
-            grad_output,
-            initial_state,
-            chunk_size,
-        )
-    )
-
-
-def _chunk_gated_delta_rule_bwd_prepare_saved_layouts(
-    problem, q_norm, k_norm, v, g_cumsum, beta, A, initial_state, grad_output, scale, chunk_size, cu_seqlens
-):
-    return (
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
-            problem.io,
-        ),
-        (
-            (
-                problem.chunks_packing.rows,
-                problem.chunks,
-                problem.heads * problem.group_size,
-                problem.key_dim,
-                problem.value_dim,
-            ),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-    )
-
-
-def _chunk_gated_delta_rule_bwd_prepare_saved_forward(
-    problem, q_norm, k_norm, v, g_cumsum, beta, A, initial_state, grad_output, scale, chunk_size, cu_seqlens
-):
-    device = device_of(q_norm)
-    f, lasting, _ = launch.gates(device, problem, g_cumsum, beta, scale, True, False)
-    w_again, u_again, dv_local = launch.replay(device, problem, q_norm, k_norm, v, f, A, grad_output)
-    h, v_new, _, _ = launch.scan(
-        device, problem, None, k_norm, w_again, u_again, None, f, lasting, initial_state, True, False
-    )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            w_again,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.key_dim,
-            0.0,
-        )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            v_new,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            dv_local,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    return (w_again, h, v_new, dv_local)
-
-
-_chunk_gated_delta_rule_bwd_prepare_saved = Operator(
-    name="chunk_gated_delta_rule_bwd_prepare_saved",
-    inputs={
-        "q_norm": "Tensor",
-        "k_norm": "Tensor",
-        "v": "Tensor",
-        "g_cumsum": "Tensor",
-        "beta": "Tensor",
-        "A": "Tensor",
-        "initial_state": "Tensor?",
-        "grad_output": "Tensor",
-        "scale": "float",
-        "chunk_size": "int",
-        "cu_seqlens": "Tensor?",
-    },
-    outputs=("w_again", "h", "v_new", "dv_local"),
-    arguments=_CHUNK_GATED_DELTA_RULE_BWD_PREPARE_SAVED_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_bwd_prepare_saved_problem,
-    layouts=_chunk_gated_delta_rule_bwd_prepare_saved_layouts,
-    forward=_chunk_gated_delta_rule_bwd_prepare_saved_forward,
-    differentiable=False,
-)
-
-
-def chunk_gated_delta_rule_bwd_state_saved(
-    q_norm: torch.Tensor,
-    k_norm: torch.Tensor,
-    g_cumsum: torch.Tensor,
-    w: torch.Tensor,
-    initial_state: torch.Tensor | None,
-    grad_final_state: torch.Tensor | None,
-    grad_output: torch.Tensor,
-    dv_local: torch.Tensor,
-    scale: float,
-    chunk_size: int = 64,
-    cu_seqlens: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
-    """dh, dh0 and du."""
-    q_norm = _conversions.autocast(q_norm)
-    k_norm = _conversions.autocast(k_norm)
-    w = _conversions.autocast(w)
-    grad_output = _conversions.autocast(grad_output)
-    dv_local = _conversions.autocast(dv_local)
-    g_cumsum = _conversions.widened(g_cumsum)
-    initial_state = _conversions.widened(initial_state)
-    grad_final_state = _conversions.widened(grad_final_state)
-    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q_norm)
-    problem = _chunk_gated_delta_rule_bwd_state_saved_problem(
-        cu_seqlens, q_norm, k_norm, g_cumsum, w, grad_output, dv_local, initial_state, grad_final_state, chunk_size
-    )
-    scale = real("scale", scale)
-    chunk_size = int(chunk_size)
-    results = _chunk_gated_delta_rule_bwd_state_saved(
-        problem,
-        q_norm,
-        k_norm,
-        g_cumsum,
-        w,
-        initial_state,
-        grad_final_state,
-        grad_output,
-        dv_local,
-        scale,
-        chunk_size,
-        cu_seqlens,
-    )
-    return (results[0], results[1] if initial_state is not None else None, results[2])
-
-
-_CHUNK_GATED_DELTA_RULE_BWD_STATE_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
-    Tensor("q_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("g_cumsum", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("grad_output", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("dv_local", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor(
-        "initial_state",
-        (("batch_size", "heads * group_size", "key_dim", "value_dim"),),
-        (torch.float32,),
-        optional=True,
-    ),
-    Tensor(
-        "grad_final_state",
-        (("batch_size", "heads * group_size", "key_dim", "value_dim"),),
-        (torch.float32,),
-        optional=True,
-    ),
-    Size("chunk_size", "chunk_size"),
-)
-
-
-def _chunk_gated_delta_rule_bwd_state_saved_problem(
-    cu_seqlens, q_norm, k_norm, g_cumsum, w, grad_output, dv_local, initial_state, grad_final_state, chunk_size
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _CHUNK_GATED_DELTA_RULE_BWD_STATE_SAVED_ARGUMENTS,
-            cu_seqlens,
-            q_norm,
-            k_norm,
-            g_cumsum,
-            w,
-            grad_output,
-            dv_local,
-            initial_state,
-            grad_final_state,
-            chunk_size,
-        )
-    )
-
-
-def _chunk_gated_delta_rule_bwd_state_saved_layouts(
-    problem,
-    q_norm,
-    k_norm,
-    g_cumsum,
-    w,
-    initial_state,
-    grad_final_state,
-    grad_output,
-    dv_local,
-    scale,
-    chunk_size,
-    cu_seqlens,
-):
-    return (
-        (
-            (
-                problem.chunks_packing.rows,
-                problem.chunks,
-                problem.heads * problem.group_size,
-                problem.key_dim,
-                problem.value_dim,
-            ),
-            problem.io,
-        ),
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-    )
-
-
-def _chunk_gated_delta_rule_bwd_state_saved_forward(
-    problem,
-    q_norm,
-    k_norm,
-    g_cumsum,
-    w,
-    initial_state,
-    grad_final_state,
-    grad_output,
-    dv_local,
-    scale,
-    chunk_size,
-    cu_seqlens,
-):
-    device = device_of(q_norm)
-    f, lasting, _ = launch.gates(device, problem, g_cumsum, None, scale, True, False)
-    dh, du, dh0 = launch.scan_back(
-        device, problem, q_norm, k_norm, w, grad_output, dv_local, f, lasting, grad_final_state, True
-    )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            du,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    return (dh, dh0, du)
-
-
-_chunk_gated_delta_rule_bwd_state_saved = Operator(
-    name="chunk_gated_delta_rule_bwd_state_saved",
-    inputs={
-        "q_norm": "Tensor",
-        "k_norm": "Tensor",
-        "g_cumsum": "Tensor",
-        "w": "Tensor",
-        "initial_state": "Tensor?",
-        "grad_final_state": "Tensor?",
-        "grad_output": "Tensor",
-        "dv_local": "Tensor",
-        "scale": "float",
-        "chunk_size": "int",
-        "cu_seqlens": "Tensor?",
-    },
-    outputs=("dh", "dh0", "du"),
-    arguments=_CHUNK_GATED_DELTA_RULE_BWD_STATE_SAVED_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_bwd_state_saved_problem,
-    layouts=_chunk_gated_delta_rule_bwd_state_saved_layouts,
-    forward=_chunk_gated_delta_rule_bwd_state_saved_forward,
-    differentiable=False,
-)
-
-
-def chunk_gated_delta_rule_bwd_finish_saved(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    q_norm: torch.Tensor,
-    k_norm: torch.Tensor,
-    v: torch.Tensor,
-    g_cumsum: torch.Tensor,
-    beta: torch.Tensor,
-    A: torch.Tensor,
-    w: torch.Tensor,
-    h: torch.Tensor,
-    v_new: torch.Tensor,
-    dv: torch.Tensor,
-    grad_output: torch.Tensor,
-    dh: torch.Tensor,
-    q_inv_norm: torch.Tensor | None,
-    k_inv_norm: torch.Tensor | None,
-    scale: float,
-    use_qk_l2norm_in_kernel: bool = False,
-    chunk_size: int = 64,
-    cu_seqlens: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    """dq, dk, dv, dg and dbeta, with du as `dv`."""
-    q_inv_norm = q_inv_norm if flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel) else None
-    k_inv_norm = k_inv_norm if flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel) else None
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    q_norm = _conversions.autocast(q_norm)
-    k_norm = _conversions.autocast(k_norm)
-    v = _conversions.autocast(v)
-    A = _conversions.autocast(A)
-    w = _conversions.autocast(w)
-    h = _conversions.autocast(h)
-    v_new = _conversions.autocast(v_new)
-    dv = _conversions.autocast(dv)
-    grad_output = _conversions.autocast(grad_output)
-    dh = _conversions.autocast(dh)
-    g_cumsum = _conversions.widened(g_cumsum)
-    q_inv_norm = _conversions.widened(q_inv_norm)
-    k_inv_norm = _conversions.widened(k_inv_norm)
-    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _chunk_gated_delta_rule_bwd_finish_saved_problem(
-        cu_seqlens,
-        q,
-        k,
-        q_norm,
-        k_norm,
-        v,
-        g_cumsum,
-        beta,
-        A,
-        w,
-        h,
-        v_new,
-        dv,
-        grad_output,
-        dh,
-        q_inv_norm,
-        k_inv_norm,
-        chunk_size,
-    )
-    scale = real("scale", scale)
-    use_qk_l2norm_in_kernel = flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
-    chunk_size = int(chunk_size)
-    if use_qk_l2norm_in_kernel and (q_inv_norm is None or k_inv_norm is None):
-        raise ValueError("q_inv_norm, k_inv_norm: the l2 norm needs both")
-    results = _chunk_gated_delta_rule_bwd_finish_saved(
-        problem,
-        q,
-        k,
-        q_norm,
-        k_norm,
-        v,
-        g_cumsum,
-        beta,
-        A,
-        w,
-        h,
-        v_new,
-        dv,
-        grad_output,
-        dh,
-        q_inv_norm,
-        k_inv_norm,
-        scale,
-        use_qk_l2norm_in_kernel,
-        chunk_size,
-        cu_seqlens,
-    )
-    return results[:5]
-
-
-_CHUNK_GATED_DELTA_RULE_BWD_FINISH_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, read=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("q_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("g_cumsum", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
-    Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("h", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
-    Tensor("v_new", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("dv", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("grad_output", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("dh", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
-    Tensor("q_inv_norm", (("batch_size", "tokens", "heads", "1"),), (torch.float32,), optional=True),
-    Tensor("k_inv_norm", (("batch_size", "tokens", "heads", "1"),), (torch.float32,), optional=True),
-    Size("chunk_size", "chunk_size"),
-)
-
-
-def _chunk_gated_delta_rule_bwd_finish_saved_problem(
-    cu_seqlens,
-    q,
-    k,
-    q_norm,
-    k_norm,
-    v,
-    g_cumsum,
-    beta,
-    A,
-    w,
-    h,
-    v_new,
-    dv,
-    grad_output,
-    dh,
-    q_inv_norm,
-    k_inv_norm,
-    chunk_size,
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _CHUNK_GATED_DELTA_RULE_BWD_FINISH_SAVED_ARGUMENTS,
-            cu_seqlens,
-            q,
-            k,
-            q_norm,
-            k_norm,
-            v,
-            g_cumsum,
-            beta,
-            A,
-            w,
-            h,
-            v_new,
-            dv,
-            grad_output,
-            dh,
-            q_inv_norm,
-            k_inv_norm,
-            chunk_size,
-        )
-    )
-
-
-def _chunk_gated_delta_rule_bwd_finish_saved_layouts(
-    problem,
-    q,
-    k,
-    q_norm,
-    k_norm,
-    v,
-    g_cumsum,
-    beta,
-    A,
-    w,
-    h,
-    v_new,
-    dv,
-    grad_output,
-    dh,
-    q_inv_norm,
-    k_inv_norm,
-    scale,
-    use_qk_l2norm_in_kernel,
-    chunk_size,
-    cu_seqlens,
-):
-    return (
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), problem.real),
-    )
-
-
-def _chunk_gated_delta_rule_bwd_finish_saved_forward(
-    problem,
-    q,
-    k,
-    q_norm,
-    k_norm,
-    v,
-    g_cumsum,
-    beta,
-    A,
-    w,
-    h,
-    v_new,
-    dv,
-    grad_output,
-    dh,
-    q_inv_norm,
-    k_inv_norm,
-    scale,
-    use_qk_l2norm_in_kernel,
-    chunk_size,
-    cu_seqlens,
-):
-    device = device_of(q)
-    f, lasting, _ = launch.gates(device, problem, g_cumsum, beta, scale, True, False)
-    dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
-        device, problem, q_norm, k_norm, v, f, lasting, A, h, v_new, dv, grad_output, dh
-    )
-    del f, lasting
-    dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
-    del dq_heads
-    dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
-    del dk_heads
-    dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
-    del pairs, states, after, kept
-    dq_raw = launch.normalise_back(device, problem, dq, q_norm, q_inv_norm) if q_inv_norm is not None else (dq)
-    del dq
-    dk_raw = launch.normalise_back(device, problem, dk, k_norm, k_inv_norm) if k_inv_norm is not None else (dk)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(device, dq_raw, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(device, dk_raw, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            dvalues,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(device, dg, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0
-        )
-    return (dq_raw, dk_raw, dvalues, dg, dbeta)
-
-
-_chunk_gated_delta_rule_bwd_finish_saved = Operator(
-    name="chunk_gated_delta_rule_bwd_finish_saved",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "q_norm": "Tensor",
-        "k_norm": "Tensor",
-        "v": "Tensor",
-        "g_cumsum": "Tensor",
-        "beta": "Tensor",
-        "A": "Tensor",
-        "w": "Tensor",
-        "h": "Tensor",
-        "v_new": "Tensor",
-        "dv": "Tensor",
-        "grad_output": "Tensor",
-        "dh": "Tensor",
-        "q_inv_norm": "Tensor?",
-        "k_inv_norm": "Tensor?",
-        "scale": "float",
-        "use_qk_l2norm_in_kernel": "bool",
-        "chunk_size": "int",
-        "cu_seqlens": "Tensor?",
-    },
-    outputs=("dq_raw", "dk_raw", "dvalues", "dg", "dbeta"),
-    arguments=_CHUNK_GATED_DELTA_RULE_BWD_FINISH_SAVED_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_bwd_finish_saved_problem,
-    layouts=_chunk_gated_delta_rule_bwd_finish_saved_layouts,
-    forward=_chunk_gated_delta_rule_bwd_finish_saved_forward,
-    differentiable=False,
-)
-
-
-def chunk_gated_delta_rule_bwd_saved(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    q_norm: torch.Tensor,
-    k_norm: torch.Tensor,
-    v: torch.Tensor,
-    g_cumsum: torch.Tensor,
-    beta: torch.Tensor,
-    A: torch.Tensor,
-    initial_state: torch.Tensor | None,
-    grad_output: torch.Tensor,
-    grad_final_state: torch.Tensor | None,
-    q_inv_norm: torch.Tensor | None,
-    k_inv_norm: torch.Tensor | None,
-    scale: float,
-    use_qk_l2norm_in_kernel: bool = False,
-    chunk_size: int = 64,
-    cu_seqlens: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """dq, dk, dv, dg, dbeta and dh0."""
-    q_inv_norm = q_inv_norm if flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel) else None
-    k_inv_norm = k_inv_norm if flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel) else None
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    q_norm = _conversions.autocast(q_norm)
-    k_norm = _conversions.autocast(k_norm)
-    v = _conversions.autocast(v)
-    A = _conversions.autocast(A)
-    grad_output = _conversions.autocast(grad_output)
-    g_cumsum = _conversions.widened(g_cumsum)
-    initial_state = _conversions.widened(initial_state)
-    grad_final_state = _conversions.widened(grad_final_state)
-    q_inv_norm = _conversions.widened(q_inv_norm)
-    k_inv_norm = _conversions.widened(k_inv_norm)
-    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _chunk_gated_delta_rule_bwd_saved_problem(
-        cu_seqlens,
-        q,
-        k,
-        q_norm,
-        k_norm,
-        v,
-        g_cumsum,
-        beta,
-        A,
-        grad_output,
-        q_inv_norm,
-        k_inv_norm,
-        initial_state,
-        grad_final_state,
-        chunk_size,
-    )
-    scale = real("scale", scale)
-    use_qk_l2norm_in_kernel = flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
-    chunk_size = int(chunk_size)
-    if use_qk_l2norm_in_kernel and (q_inv_norm is None or k_inv_norm is None):
-        raise ValueError("q_inv_norm, k_inv_norm: the l2 norm needs both")
-    results = _chunk_gated_delta_rule_bwd_saved(
-        problem,
-        q,
-        k,
-        q_norm,
-        k_norm,
-        v,
-        g_cumsum,
-        beta,
-        A,
-        initial_state,
-        grad_output,
-        grad_final_state,
-        q_inv_norm,
-        k_inv_norm,
-        scale,
-        use_qk_l2norm_in_kernel,
-        chunk_size,
-        cu_seqlens,
-    )
-    return (
-        results[0],
-        results[1],
-        results[2],
-        results[3],
-        results[4],
-        results[5] if initial_state is not None else None,
-    )
-
-
-_CHUNK_GATED_DELTA_RULE_BWD_SAVED_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("q_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k_norm", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("g_cumsum", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
-    Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
-    Tensor("grad_output", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("q_inv_norm", (("batch_size", "tokens", "heads", "1"),), (torch.float32,), optional=True),
-    Tensor("k_inv_norm", (("batch_size", "tokens", "heads", "1"),), (torch.float32,), optional=True),
-    Tensor(
-        "initial_state",
-        (("batch_size", "heads * group_size", "key_dim", "value_dim"),),
-        (torch.float32,),
-        optional=True,
-    ),
-    Tensor(
-        "grad_final_state",
-        (("batch_size", "heads * group_size", "key_dim", "value_dim"),),
-        (torch.float32,),
-        optional=True,
-    ),
-    Size("chunk_size", "chunk_size"),
-)
-
-
-def _chunk_gated_delta_rule_bwd_saved_problem(
-    cu_seqlens,
-    q,
-    k,
-    q_norm,
-    k_norm,
-    v,
-    g_cumsum,
-    beta,
-    A,
-    grad_output,
-    q_inv_norm,
-    k_inv_norm,
-    initial_state,
-    grad_final_state,
-    chunk_size,
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _CHUNK_GATED_DELTA_RULE_BWD_SAVED_ARGUMENTS,
-            cu_seqlens,
-            q,
-            k,
-            q_norm,
-            k_norm,
-            v,
-            g_cumsum,
-            beta,
-            A,
-            grad_output,
-            q_inv_norm,
-            k_inv_norm,
-            initial_state,
-            grad_final_state,
-            chunk_size,
-        )
-    )
-
-
-def _chunk_gated_delta_rule_bwd_saved_layouts(
-    problem,
-    q,
-    k,
-    q_norm,
-    k_norm,
-    v,
-    g_cumsum,
-    beta,
-    A,
-    initial_state,
-    grad_output,
-    grad_final_state,
-    q_inv_norm,
-    k_inv_norm,
-    scale,
-    use_qk_l2norm_in_kernel,
-    chunk_size,
-    cu_seqlens,
-):
-    return (
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), problem.real),
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32),
-    )
-
-
-def _chunk_gated_delta_rule_bwd_saved_forward(
-    problem,
-    q,
-    k,
-    q_norm,
-    k_norm,
-    v,
-    g_cumsum,
-    beta,
-    A,
-    initial_state,
-    grad_output,
-    grad_final_state,
-    q_inv_norm,
-    k_inv_norm,
-    scale,
-    use_qk_l2norm_in_kernel,
-    chunk_size,
-    cu_seqlens,
-):
-    device = device_of(q)
-    f, lasting, _ = launch.gates(device, problem, g_cumsum, beta, scale, True, False)
-    w_again, u_again, dv_local = launch.replay(device, problem, q_norm, k_norm, v, f, A, grad_output)
-    h, v_new, _, _ = launch.scan(
-        device, problem, None, k_norm, w_again, u_again, None, f, lasting, initial_state, True, False
-    )
-    del u_again
-    dh, du, dh0 = launch.scan_back(
-        device, problem, q_norm, k_norm, w_again, grad_output, dv_local, f, lasting, grad_final_state, True
-    )
-    del w_again, dv_local
-    dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
-        device, problem, q_norm, k_norm, v, f, lasting, A, h, v_new, du, grad_output, dh
-    )
-    del f, lasting, h, v_new, dh, du
-    dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
-    del dq_heads
-    dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
-    del dk_heads
-    dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
-    del pairs, states, after, kept
-    dq_raw = launch.normalise_back(device, problem, dq, q_norm, q_inv_norm) if q_inv_norm is not None else (dq)
-    del dq
-    dk_raw = launch.normalise_back(device, problem, dk, k_norm, k_inv_norm) if k_inv_norm is not None else (dk)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(device, dq_raw, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(device, dk_raw, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            dvalues,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(device, dg, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0
-        )
-    return (dq_raw, dk_raw, dvalues, dg, dbeta, dh0)
-
-
-_chunk_gated_delta_rule_bwd_saved = Operator(
-    name="chunk_gated_delta_rule_bwd_saved",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "q_norm": "Tensor",
-        "k_norm": "Tensor",
-        "v": "Tensor",
-        "g_cumsum": "Tensor",
-        "beta": "Tensor",
-        "A": "Tensor",
-        "initial_state": "Tensor?",
-        "grad_output": "Tensor",
-        "grad_final_state": "Tensor?",
-        "q_inv_norm": "Tensor?",
-        "k_inv_norm": "Tensor?",
-        "scale": "float",
-        "use_qk_l2norm_in_kernel": "bool",
-        "chunk_size": "int",
-        "cu_seqlens": "Tensor?",
-    },
-    outputs=("dq_raw", "dk_raw", "dvalues", "dg", "dbeta", "dh0"),
-    arguments=_CHUNK_GATED_DELTA_RULE_BWD_SAVED_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_bwd_saved_problem,
-    layouts=_chunk_gated_delta_rule_bwd_saved_layouts,
-    forward=_chunk_gated_delta_rule_bwd_saved_forward,
-    differentiable=False,
-)
-
-
-def chunk_gated_delta_rule_state_summary_fwd(
-    key: torch.Tensor,
-    w: torch.Tensor,
-    u: torch.Tensor,
-    g: torch.Tensor,
-    *,
-    chunk_size: int = 64,
-    block_size: int = 128,
-    output_transition: bool = True,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+def chunk_gated_delta_rule_state_summary_fwd(key: torch.Tensor, w: torch.Tensor, u: torch.Tensor, g: torch.Tensor, *,
+                                             chunk_size: int = 64, block_size: int = 128,
+                                             output_transition: bool
+                                             = True) -> tuple[torch.Tensor, torch.Tensor | None]:
     """S and M, such that these tokens turn a state into M @ state + S. `g` is G. block_size has no effect."""
-    key = _conversions.autocast(key)
-    w = _conversions.autocast(w)
-    u = _conversions.autocast(u)
+    key, w, u = _conversions.autocast((key, w, u))
     g = _conversions.widened(g)
-    problem = _chunk_gated_delta_rule_state_summary_fwd_problem(key, w, u, g, chunk_size)
+    problem = _chunk_gated_delta_rule_state_summary_fwd.bind(key, w, u, g, chunk_size)
     chunk_size = int(chunk_size)
-    block_size = choice("block_size", block_size, (64, 128))
-    output_transition = flag("output_transition", output_transition)
-    results = _chunk_gated_delta_rule_state_summary_fwd(problem, key, w, u, g, chunk_size, output_transition)
-    return (results[0], results[1] if output_transition else None)
-
-
-_CHUNK_GATED_DELTA_RULE_STATE_SUMMARY_FWD_ARGUMENTS = (
-    Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Size("chunk_size", "chunk_size"),
-)
-
-
-def _chunk_gated_delta_rule_state_summary_fwd_problem(key, w, u, g, chunk_size) -> launch.Problem:
-    return launch.Problem(
-        **bind(_EXTENTS, _CHUNK_GATED_DELTA_RULE_STATE_SUMMARY_FWD_ARGUMENTS, key, w, u, g, chunk_size)
-    )
+    block_size = _checks.choice("block_size", block_size, (64, 128))
+    output_transition = _checks.boolean("output_transition", output_transition)
+    state_ext, transition = _chunk_gated_delta_rule_state_summary_fwd(problem, key, w, u, g, chunk_size,
+                                                                      output_transition)
+    return state_ext, transition if output_transition else None
 
 
 def _chunk_gated_delta_rule_state_summary_fwd_layouts(problem, key, w, u, g, chunk_size, output_transition):
-    return (
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32),
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.key_dim), torch.float32)
-        if output_transition
-        else None,
-    )
+    return [((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32),
+            ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.key_dim), torch.float32)
+            if output_transition else None]
 
 
 def _chunk_gated_delta_rule_state_summary_fwd_forward(problem, key, w, u, g, chunk_size, output_transition):
@@ -2914,372 +851,244 @@ def _chunk_gated_delta_rule_state_summary_fwd_forward(problem, key, w, u, g, chu
     _, _, _, state_ext = launch.scan(device, problem, None, key, w, u, None, f, lasting, None, False, True)
     if output_transition:
         transition = launch.scan_identity(device, problem, key, w, f, lasting)
-    return (state_ext, transition)
+    return state_ext, transition
 
 
 _chunk_gated_delta_rule_state_summary_fwd = Operator(
     name="chunk_gated_delta_rule_state_summary_fwd",
-    inputs={
-        "key": "Tensor",
-        "w": "Tensor",
-        "u": "Tensor",
-        "g": "Tensor",
-        "chunk_size": "int",
-        "output_transition": "bool",
-    },
+    inputs={"key": "Tensor", "w": "Tensor", "u": "Tensor", "g": "Tensor", "chunk_size": "int",
+            "output_transition": "bool"},
     outputs=("state_ext", "transition"),
-    arguments=_CHUNK_GATED_DELTA_RULE_STATE_SUMMARY_FWD_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_state_summary_fwd_problem,
+    arguments=(
+        Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_chunk_gated_delta_rule_state_summary_fwd_layouts,
     forward=_chunk_gated_delta_rule_state_summary_fwd_forward,
     differentiable=False,
 )
 
 
-def chunk_gated_delta_rule_state_gradient_summary_bwd(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    w: torch.Tensor,
-    g: torch.Tensor,
-    grad_output: torch.Tensor,
-    dv: torch.Tensor,
-    scale: float,
-    *,
-    chunk_size: int = 64,
-) -> torch.Tensor:
+def chunk_gated_delta_rule_state_gradient_summary_bwd(query: torch.Tensor, key: torch.Tensor, w: torch.Tensor,
+                                                      g: torch.Tensor, grad_output: torch.Tensor, dv: torch.Tensor,
+                                                      scale: float, *, chunk_size: int = 64) -> torch.Tensor:
     """What these tokens' outputs add to the gradient of the state before them. `g` is G, and `dv` is dv_local."""
-    query = _conversions.autocast(query)
-    key = _conversions.autocast(key)
-    w = _conversions.autocast(w)
-    grad_output = _conversions.autocast(grad_output)
+    query, key, w, grad_output = _conversions.autocast((query, key, w, grad_output))
     dv = _conversions.autocast(dv)
     g = _conversions.widened(g)
-    problem = _chunk_gated_delta_rule_state_gradient_summary_bwd_problem(query, key, w, g, grad_output, dv, chunk_size)
-    scale = real("scale", scale)
+    problem = _chunk_gated_delta_rule_state_gradient_summary_bwd.bind(query, key, w, g, grad_output, dv, chunk_size)
+    scale = _checks.real("scale", scale)
     chunk_size = int(chunk_size)
-    results = _chunk_gated_delta_rule_state_gradient_summary_bwd(
-        problem, query, key, w, g, grad_output, dv, scale, chunk_size
-    )
-    return results[0]
+    grad_state_ext = _chunk_gated_delta_rule_state_gradient_summary_bwd(problem, query, key, w, g, grad_output, dv,
+                                                                        scale, chunk_size)[0]
+    return grad_state_ext
 
 
-_CHUNK_GATED_DELTA_RULE_STATE_GRADIENT_SUMMARY_BWD_ARGUMENTS = (
-    Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("grad_output", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("dv", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Size("chunk_size", "chunk_size"),
-)
+def _chunk_gated_delta_rule_state_gradient_summary_bwd_layouts(problem, query, key, w, g, grad_output, dv, scale,
+                                                               chunk_size):
+    return [((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32)]
 
 
-def _chunk_gated_delta_rule_state_gradient_summary_bwd_problem(
-    query, key, w, g, grad_output, dv, chunk_size
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _CHUNK_GATED_DELTA_RULE_STATE_GRADIENT_SUMMARY_BWD_ARGUMENTS,
-            query,
-            key,
-            w,
-            g,
-            grad_output,
-            dv,
-            chunk_size,
-        )
-    )
-
-
-def _chunk_gated_delta_rule_state_gradient_summary_bwd_layouts(
-    problem, query, key, w, g, grad_output, dv, scale, chunk_size
-):
-    return (
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32),
-    )
-
-
-def _chunk_gated_delta_rule_state_gradient_summary_bwd_forward(
-    problem, query, key, w, g, grad_output, dv, scale, chunk_size
-):
+def _chunk_gated_delta_rule_state_gradient_summary_bwd_forward(problem, query, key, w, g, grad_output, dv, scale,
+                                                               chunk_size):
     device = device_of(query)
     f, lasting, _ = launch.gates(device, problem, g, None, scale, True, False)
     _, _, grad_state_ext = launch.scan_back(device, problem, query, key, w, grad_output, dv, f, lasting, None, False)
-    return (grad_state_ext,)
+    return grad_state_ext,
 
 
 _chunk_gated_delta_rule_state_gradient_summary_bwd = Operator(
     name="chunk_gated_delta_rule_state_gradient_summary_bwd",
-    inputs={
-        "query": "Tensor",
-        "key": "Tensor",
-        "w": "Tensor",
-        "g": "Tensor",
-        "grad_output": "Tensor",
-        "dv": "Tensor",
-        "scale": "float",
-        "chunk_size": "int",
-    },
+    inputs={"query": "Tensor", "key": "Tensor", "w": "Tensor", "g": "Tensor", "grad_output": "Tensor", "dv": "Tensor",
+            "scale": "float", "chunk_size": "int"},
     outputs=("grad_state_ext",),
-    arguments=_CHUNK_GATED_DELTA_RULE_STATE_GRADIENT_SUMMARY_BWD_ARGUMENTS,
-    problem=_chunk_gated_delta_rule_state_gradient_summary_bwd_problem,
+    arguments=(
+        Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
+        Tensor("grad_output", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("dv", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_chunk_gated_delta_rule_state_gradient_summary_bwd_layouts,
     forward=_chunk_gated_delta_rule_state_gradient_summary_bwd_forward,
     differentiable=False,
 )
 
 
-def apply_gdn_state_summary(
-    state_ext: torch.Tensor, transition: torch.Tensor, initial_state: torch.Tensor | None
-) -> torch.Tensor:
+def apply_gdn_state_summary(state_ext: torch.Tensor, transition: torch.Tensor,
+                            initial_state: torch.Tensor | None) -> torch.Tensor:
     """transition @ initial_state + state_ext, in float32."""
     if initial_state is None:
         return state_ext
-    state_ext = _conversions.widened(state_ext)
-    transition = _conversions.widened(transition)
-    problem = _apply_gdn_state_summary_problem(state_ext, transition, initial_state)
-    results = _apply_gdn_state_summary(problem, state_ext, transition, initial_state)
-    return results[0]
+    state_ext, transition = _conversions.widened((state_ext, transition))
+    problem = _apply_gdn_state_summary.bind(state_ext, transition, initial_state)
+    state = _apply_gdn_state_summary(problem, state_ext, transition, initial_state)[0]
+    return state
 
 
 apply_kda_state_summary = apply_gdn_state_summary
 
 
-_APPLY_GDN_STATE_SUMMARY_ARGUMENTS = (
-    Tensor("state_ext", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,)),
-    Tensor("transition", (("batch_size", "heads * group_size", "key_dim", "key_dim"),), (torch.float32,)),
-    Tensor("initial_state", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), _REAL, "real"),
-)
-
-
-def _apply_gdn_state_summary_problem(state_ext, transition, initial_state) -> launch.Problem:
-    return launch.Problem(**bind(_EXTENTS, _APPLY_GDN_STATE_SUMMARY_ARGUMENTS, state_ext, transition, initial_state))
-
-
 def _apply_gdn_state_summary_layouts(problem, state_ext, transition, initial_state):
-    return (
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32),
-    )
+    return [((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32)]
 
 
 def _apply_gdn_state_summary_forward(problem, state_ext, transition, initial_state):
     device = device_of(state_ext)
     state = launch.apply(device, problem, state_ext, transition, initial_state)
-    return (state,)
+    return state,
 
 
 _apply_gdn_state_summary = Operator(
     name="apply_gdn_state_summary",
     inputs={"state_ext": "Tensor", "transition": "Tensor", "initial_state": "Tensor"},
     outputs=("state",),
-    arguments=_APPLY_GDN_STATE_SUMMARY_ARGUMENTS,
-    problem=_apply_gdn_state_summary_problem,
+    arguments=(
+        Tensor("state_ext", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,)),
+        Tensor("transition", (("batch_size", "heads * group_size", "key_dim", "key_dim"),), (torch.float32,)),
+        Tensor("initial_state", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), _REAL, "real"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_apply_gdn_state_summary_layouts,
     forward=_apply_gdn_state_summary_forward,
 )
 
 
-def apply_gdn_state_gradient_summary(
-    grad_state_ext: torch.Tensor, transition: torch.Tensor, grad_final_state: torch.Tensor | None
-) -> torch.Tensor:
+def apply_gdn_state_gradient_summary(grad_state_ext: torch.Tensor, transition: torch.Tensor,
+                                     grad_final_state: torch.Tensor | None) -> torch.Tensor:
     """transition^T @ grad_final_state + grad_state_ext, in float32."""
     if grad_final_state is None:
         return grad_state_ext
-    grad_state_ext = _conversions.widened(grad_state_ext)
-    transition = _conversions.widened(transition)
-    problem = _apply_gdn_state_gradient_summary_problem(grad_state_ext, transition, grad_final_state)
-    results = _apply_gdn_state_gradient_summary(problem, grad_state_ext, transition, grad_final_state)
-    return results[0]
+    grad_state_ext, transition = _conversions.widened((grad_state_ext, transition))
+    problem = _apply_gdn_state_gradient_summary.bind(grad_state_ext, transition, grad_final_state)
+    dstate = _apply_gdn_state_gradient_summary(problem, grad_state_ext, transition, grad_final_state)[0]
+    return dstate
 
 
 apply_kda_state_gradient_summary = apply_gdn_state_gradient_summary
 
 
-_APPLY_GDN_STATE_GRADIENT_SUMMARY_ARGUMENTS = (
-    Tensor("grad_state_ext", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,)),
-    Tensor("transition", (("batch_size", "heads * group_size", "key_dim", "key_dim"),), (torch.float32,)),
-    Tensor("grad_final_state", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), _REAL, "real"),
-)
-
-
-def _apply_gdn_state_gradient_summary_problem(grad_state_ext, transition, grad_final_state) -> launch.Problem:
-    return launch.Problem(
-        **bind(_EXTENTS, _APPLY_GDN_STATE_GRADIENT_SUMMARY_ARGUMENTS, grad_state_ext, transition, grad_final_state)
-    )
-
-
 def _apply_gdn_state_gradient_summary_layouts(problem, grad_state_ext, transition, grad_final_state):
-    return (
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32),
-    )
+    return [((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32)]
 
 
 def _apply_gdn_state_gradient_summary_forward(problem, grad_state_ext, transition, grad_final_state):
     device = device_of(grad_state_ext)
     dstate = launch.apply_back(device, problem, grad_state_ext, transition, grad_final_state)
-    return (dstate,)
+    return dstate,
 
 
 _apply_gdn_state_gradient_summary = Operator(
     name="apply_gdn_state_gradient_summary",
     inputs={"grad_state_ext": "Tensor", "transition": "Tensor", "grad_final_state": "Tensor"},
     outputs=("dstate",),
-    arguments=_APPLY_GDN_STATE_GRADIENT_SUMMARY_ARGUMENTS,
-    problem=_apply_gdn_state_gradient_summary_problem,
+    arguments=(
+        Tensor("grad_state_ext", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,)),
+        Tensor("transition", (("batch_size", "heads * group_size", "key_dim", "key_dim"),), (torch.float32,)),
+        Tensor("grad_final_state", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), _REAL, "real"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_apply_gdn_state_gradient_summary_layouts,
     forward=_apply_gdn_state_gradient_summary_forward,
 )
 
 
-def gdn_prepare(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    cu_seqlens: torch.Tensor | None,
-    chunk_size: int,
-    use_qk_l2norm_in_kernel: bool,
-    scale: float | None = None,
-) -> tuple[
-    torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor
-]:
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    v = _conversions.autocast(v)
-    g = _conversions.widened(g)
+def gdn_prepare(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor,
+                cu_seqlens: torch.Tensor | None, chunk_size: int, use_qk_l2norm_in_kernel: bool,
+                scale: float | None
+                = None) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor,
+                                 torch.Tensor, torch.Tensor]:
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _gdn_prepare_problem(cu_seqlens, q, k, v, g, beta, chunk_size)
+    q, k, v = _conversions.autocast((q, k, v))
+    g = _conversions.widened(g)
+    problem = _gdn_prepare.bind(cu_seqlens, q, k, v, g, beta, chunk_size)
     chunk_size = int(chunk_size)
-    use_qk_l2norm_in_kernel = flag("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
-    scale = problem.key_dim ** (-0.5) if scale is None else real("scale", scale)
-    results = _gdn_prepare(problem, q, k, v, g, beta, cu_seqlens, chunk_size, use_qk_l2norm_in_kernel, scale)
-    return results[:8]
-
-
-_GDN_PREPARE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
-    Size("chunk_size", "chunk_size"),
-)
-
-
-def _gdn_prepare_problem(cu_seqlens, q, k, v, g, beta, chunk_size) -> launch.Problem:
-    return launch.Problem(**bind(_EXTENTS, _GDN_PREPARE_ARGUMENTS, cu_seqlens, q, k, v, g, beta, chunk_size))
+    use_qk_l2norm_in_kernel = _checks.boolean("use_qk_l2norm_in_kernel", use_qk_l2norm_in_kernel)
+    scale = problem.key_dim ** -0.5 if scale is None else _checks.real("scale", scale)
+    q_in, k_in, f, lasting, A, w, u, scores = _gdn_prepare(problem, q, k, v, g, beta, cu_seqlens, chunk_size,
+                                                           use_qk_l2norm_in_kernel, scale)
+    return q_in, k_in, f, lasting, A, w, u, scores
 
 
 def _gdn_prepare_layouts(problem, q, k, v, g, beta, cu_seqlens, chunk_size, use_qk_l2norm_in_kernel, scale):
-    return (
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        (
-            (problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, 6, problem.chunk_size),
-            torch.float32,
-        ),
-        ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size), torch.float32),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
-            problem.io,
-        ),
-    )
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
+            ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, 6, problem.chunk_size),
+             torch.float32),
+            ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size), torch.float32),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
+             problem.io)]
 
 
 def _gdn_prepare_forward(problem, q, k, v, g, beta, cu_seqlens, chunk_size, use_qk_l2norm_in_kernel, scale):
     device = device_of(q)
     plain, lasting, _ = launch.gates(device, problem, g, beta, scale, False, False)
-    q_in, _ = (
-        launch.normalise(device, problem, q) if (use_qk_l2norm_in_kernel and problem.io == torch.float16) else (q, None)
-    )
-    k_in, _ = (
-        launch.normalise(device, problem, k) if (use_qk_l2norm_in_kernel and problem.io == torch.float16) else (k, None)
-    )
-    f, A, w, u, scores = launch.prepare(
-        device, problem, q_in, k_in, v, plain, (use_qk_l2norm_in_kernel and problem.io != torch.float16)
-    )
-    return (q_in, k_in, f, lasting, A, w, u, scores)
+    if use_qk_l2norm_in_kernel and problem.io == torch.float16:
+        q_in, _ = launch.normalise(device, problem, q)
+    else:
+        q_in = q
+    if use_qk_l2norm_in_kernel and problem.io == torch.float16:
+        k_in, _ = launch.normalise(device, problem, k)
+    else:
+        k_in = k
+    f, A, w, u, scores = launch.prepare(device, problem, q_in, k_in, v, plain,
+                                        use_qk_l2norm_in_kernel and problem.io != torch.float16)
+    return q_in, k_in, f, lasting, A, w, u, scores
 
 
 _gdn_prepare = Operator(
     name="gdn_prepare",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "v": "Tensor",
-        "g": "Tensor",
-        "beta": "Tensor",
-        "cu_seqlens": "Tensor?",
-        "chunk_size": "int",
-        "use_qk_l2norm_in_kernel": "bool",
-        "scale": "float",
-    },
+    inputs={"q": "Tensor", "k": "Tensor", "v": "Tensor", "g": "Tensor", "beta": "Tensor", "cu_seqlens": "Tensor?",
+            "chunk_size": "int", "use_qk_l2norm_in_kernel": "bool", "scale": "float"},
     outputs=("q_in", "k_in", "f", "lasting", "A", "w", "u", "scores"),
-    arguments=_GDN_PREPARE_ARGUMENTS,
-    problem=_gdn_prepare_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("g", (("batch_size", "tokens", "heads * group_size"),), (torch.float32,)),
+        Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_gdn_prepare_layouts,
     forward=_gdn_prepare_forward,
     differentiable=False,
 )
 
 
-def gdn_summarise(
-    k: torch.Tensor,
-    w: torch.Tensor,
-    u: torch.Tensor,
-    f: torch.Tensor,
-    lasting: torch.Tensor,
-    cu_seqlens: torch.Tensor | None,
-    both: bool,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    k = _conversions.autocast(k)
-    w = _conversions.autocast(w)
-    u = _conversions.autocast(u)
-    f = _conversions.widened(f)
-    lasting = _conversions.widened(lasting)
+def gdn_summarise(k: torch.Tensor, w: torch.Tensor, u: torch.Tensor, f: torch.Tensor, lasting: torch.Tensor,
+                  cu_seqlens: torch.Tensor | None, both: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, k)
-    problem = _gdn_summarise_problem(cu_seqlens, k, w, u, f, lasting)
-    both = flag("both", both)
-    results = _gdn_summarise(problem, k, w, u, f, lasting, cu_seqlens, both)
-    return (results[0], results[1] if both else None)
-
-
-_GDN_SUMMARISE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("f", (("batch_size", "chunks", "heads * group_size", "6", "chunk_size"),), (torch.float32,)),
-    Tensor("lasting", (("batch_size", "chunks", "heads * group_size"),), (torch.float32,)),
-)
-
-
-def _gdn_summarise_problem(cu_seqlens, k, w, u, f, lasting) -> launch.Problem:
-    return launch.Problem(**bind(_EXTENTS, _GDN_SUMMARISE_ARGUMENTS, cu_seqlens, k, w, u, f, lasting))
+    k, w, u = _conversions.autocast((k, w, u))
+    f, lasting = _conversions.widened((f, lasting))
+    problem = _gdn_summarise.bind(cu_seqlens, k, w, u, f, lasting)
+    both = _checks.boolean("both", both)
+    S, M = _gdn_summarise(problem, k, w, u, f, lasting, cu_seqlens, both)
+    return S, M if both else None
 
 
 def _gdn_summarise_layouts(problem, k, w, u, f, lasting, cu_seqlens, both):
-    return (
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32),
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.key_dim), torch.float32)
-        if both
-        else None,
-    )
+    return [((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32),
+            ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.key_dim), torch.float32)
+            if both else None]
 
 
 def _gdn_summarise_forward(problem, k, w, u, f, lasting, cu_seqlens, both):
@@ -3288,423 +1097,287 @@ def _gdn_summarise_forward(problem, k, w, u, f, lasting, cu_seqlens, both):
     _, _, _, S = launch.scan(device, problem, None, k, w, u, None, f, lasting, None, False, True)
     if both:
         M = launch.scan_identity(device, problem, k, w, f, lasting)
-    return (S, M)
+    return S, M
 
 
 _gdn_summarise = Operator(
     name="gdn_summarise",
-    inputs={
-        "k": "Tensor",
-        "w": "Tensor",
-        "u": "Tensor",
-        "f": "Tensor",
-        "lasting": "Tensor",
-        "cu_seqlens": "Tensor?",
-        "both": "bool",
-    },
+    inputs={"k": "Tensor", "w": "Tensor", "u": "Tensor", "f": "Tensor", "lasting": "Tensor", "cu_seqlens": "Tensor?",
+            "both": "bool"},
     outputs=("S", "M"),
-    arguments=_GDN_SUMMARISE_ARGUMENTS,
-    problem=_gdn_summarise_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("f", (("batch_size", "chunks", "heads * group_size", "6", "chunk_size"),), (torch.float32,)),
+        Tensor("lasting", (("batch_size", "chunks", "heads * group_size"),), (torch.float32,)),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_gdn_summarise_layouts,
     forward=_gdn_summarise_forward,
     differentiable=False,
 )
 
 
-def gdn_scan(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    w: torch.Tensor,
-    u: torch.Tensor,
-    scores: torch.Tensor,
-    f: torch.Tensor,
-    lasting: torch.Tensor,
-    start: torch.Tensor | None,
-    cu_seqlens: torch.Tensor | None,
-) -> torch.Tensor:
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    w = _conversions.autocast(w)
-    u = _conversions.autocast(u)
-    scores = _conversions.autocast(scores)
-    f = _conversions.widened(f)
-    lasting = _conversions.widened(lasting)
-    start = _conversions.widened(start)
+def gdn_scan(q: torch.Tensor, k: torch.Tensor, w: torch.Tensor, u: torch.Tensor, scores: torch.Tensor, f: torch.Tensor,
+             lasting: torch.Tensor, start: torch.Tensor | None, cu_seqlens: torch.Tensor | None) -> torch.Tensor:
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _gdn_scan_problem(cu_seqlens, q, k, w, u, scores, f, lasting, start)
-    results = _gdn_scan(problem, q, k, w, u, scores, f, lasting, start, cu_seqlens)
-    return results[0]
-
-
-_GDN_SCAN_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("scores", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
-    Tensor("f", (("batch_size", "chunks", "heads * group_size", "6", "chunk_size"),), (torch.float32,)),
-    Tensor("lasting", (("batch_size", "chunks", "heads * group_size"),), (torch.float32,)),
-    Tensor("start", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,), optional=True),
-)
-
-
-def _gdn_scan_problem(cu_seqlens, q, k, w, u, scores, f, lasting, start) -> launch.Problem:
-    return launch.Problem(**bind(_EXTENTS, _GDN_SCAN_ARGUMENTS, cu_seqlens, q, k, w, u, scores, f, lasting, start))
+    q, k, w, u = _conversions.autocast((q, k, w, u))
+    scores = _conversions.autocast(scores)
+    f, lasting, start = _conversions.widened((f, lasting, start))
+    problem = _gdn_scan.bind(cu_seqlens, q, k, w, u, scores, f, lasting, start)
+    o = _gdn_scan(problem, q, k, w, u, scores, f, lasting, start, cu_seqlens)[0]
+    return o
 
 
 def _gdn_scan_layouts(problem, q, k, w, u, scores, f, lasting, start, cu_seqlens):
-    return (
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-    )
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io)]
 
 
 def _gdn_scan_forward(problem, q, k, w, u, scores, f, lasting, start, cu_seqlens):
     device = device_of(q)
     _, _, o, _ = launch.scan(device, problem, q, k, w, u, scores, f, lasting, start, False, False)
-    return (o,)
+    return o,
 
 
 _gdn_scan = Operator(
     name="gdn_scan",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "w": "Tensor",
-        "u": "Tensor",
-        "scores": "Tensor",
-        "f": "Tensor",
-        "lasting": "Tensor",
-        "start": "Tensor?",
-        "cu_seqlens": "Tensor?",
-    },
+    inputs={"q": "Tensor", "k": "Tensor", "w": "Tensor", "u": "Tensor", "scores": "Tensor", "f": "Tensor",
+            "lasting": "Tensor", "start": "Tensor?", "cu_seqlens": "Tensor?"},
     outputs=("o",),
-    arguments=_GDN_SCAN_ARGUMENTS,
-    problem=_gdn_scan_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("scores", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
+        Tensor("f", (("batch_size", "chunks", "heads * group_size", "6", "chunk_size"),), (torch.float32,)),
+        Tensor("lasting", (("batch_size", "chunks", "heads * group_size"),), (torch.float32,)),
+        Tensor("start", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,),
+               optional=True),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_gdn_scan_layouts,
     forward=_gdn_scan_forward,
     differentiable=False,
 )
 
 
-def gdn_replay(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    f: torch.Tensor,
-    lasting: torch.Tensor,
-    A: torch.Tensor,
-    start: torch.Tensor | None,
-    do: torch.Tensor,
-    cu_seqlens: torch.Tensor | None,
-    l2: bool,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    v = _conversions.autocast(v)
-    A = _conversions.autocast(A)
-    do = _conversions.autocast(do)
-    f = _conversions.widened(f)
-    lasting = _conversions.widened(lasting)
-    start = _conversions.widened(start)
+def gdn_replay(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, f: torch.Tensor, lasting: torch.Tensor,
+               A: torch.Tensor, start: torch.Tensor | None, do: torch.Tensor, cu_seqlens: torch.Tensor | None,
+               l2: bool) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _gdn_replay_problem(cu_seqlens, q, k, v, f, lasting, A, do, start)
-    l2 = flag("l2", l2)
-    results = _gdn_replay(problem, q, k, v, f, lasting, A, start, do, cu_seqlens, l2)
-    return results[:6]
-
-
-_GDN_REPLAY_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("f", (("batch_size", "chunks", "heads * group_size", "6", "chunk_size"),), (torch.float32,)),
-    Tensor("lasting", (("batch_size", "chunks", "heads * group_size"),), (torch.float32,)),
-    Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
-    Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("start", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,), optional=True),
-)
-
-
-def _gdn_replay_problem(cu_seqlens, q, k, v, f, lasting, A, do, start) -> launch.Problem:
-    return launch.Problem(**bind(_EXTENTS, _GDN_REPLAY_ARGUMENTS, cu_seqlens, q, k, v, f, lasting, A, do, start))
+    q, k, v, A = _conversions.autocast((q, k, v, A))
+    do = _conversions.autocast(do)
+    f, lasting, start = _conversions.widened((f, lasting, start))
+    problem = _gdn_replay.bind(cu_seqlens, q, k, v, f, lasting, A, do, start)
+    l2 = _checks.boolean("l2", l2)
+    q_in, k_in, w_again, dv_local, h, v_new = _gdn_replay(problem, q, k, v, f, lasting, A, start, do, cu_seqlens, l2)
+    return q_in, k_in, w_again, dv_local, h, v_new
 
 
 def _gdn_replay_layouts(problem, q, k, v, f, lasting, A, start, do, cu_seqlens, l2):
-    return (
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        (
-            (
-                problem.chunks_packing.rows,
-                problem.chunks,
-                problem.heads * problem.group_size,
-                problem.key_dim,
-                problem.value_dim,
-            ),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-    )
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io),
+            ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.key_dim,
+              problem.value_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io)]
 
 
 def _gdn_replay_forward(problem, q, k, v, f, lasting, A, start, do, cu_seqlens, l2):
     device = device_of(q)
-    q_in, _ = launch.normalise(device, problem, q) if (l2 and problem.io == torch.float16) else (q, None)
-    k_in, _ = launch.normalise(device, problem, k) if (l2 and problem.io == torch.float16) else (k, None)
+    if l2 and problem.io == torch.float16:
+        q_in, _ = launch.normalise(device, problem, q)
+    else:
+        q_in = q
+    if l2 and problem.io == torch.float16:
+        k_in, _ = launch.normalise(device, problem, k)
+    else:
+        k_in = k
     w_again, u_again, dv_local = launch.replay(device, problem, q_in, k_in, v, f, A, do)
     h, v_new, _, _ = launch.scan(device, problem, None, k_in, w_again, u_again, None, f, lasting, start, True, False)
-    return (q_in, k_in, w_again, dv_local, h, v_new)
+    return q_in, k_in, w_again, dv_local, h, v_new
 
 
 _gdn_replay = Operator(
     name="gdn_replay",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "v": "Tensor",
-        "f": "Tensor",
-        "lasting": "Tensor",
-        "A": "Tensor",
-        "start": "Tensor?",
-        "do": "Tensor",
-        "cu_seqlens": "Tensor?",
-        "l2": "bool",
-    },
+    inputs={"q": "Tensor", "k": "Tensor", "v": "Tensor", "f": "Tensor", "lasting": "Tensor", "A": "Tensor",
+            "start": "Tensor?", "do": "Tensor", "cu_seqlens": "Tensor?", "l2": "bool"},
     outputs=("q_in", "k_in", "w_again", "dv_local", "h", "v_new"),
-    arguments=_GDN_REPLAY_ARGUMENTS,
-    problem=_gdn_replay_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("f", (("batch_size", "chunks", "heads * group_size", "6", "chunk_size"),), (torch.float32,)),
+        Tensor("lasting", (("batch_size", "chunks", "heads * group_size"),), (torch.float32,)),
+        Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
+        Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("start", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,),
+               optional=True),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_gdn_replay_layouts,
     forward=_gdn_replay_forward,
     differentiable=False,
 )
 
 
-def gdn_scan_back(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    w: torch.Tensor,
-    do: torch.Tensor,
-    dv_local: torch.Tensor,
-    f: torch.Tensor,
-    lasting: torch.Tensor,
-    dend: torch.Tensor | None,
-    cu_seqlens: torch.Tensor | None,
-    keep: bool,
-) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor]:
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    w = _conversions.autocast(w)
-    do = _conversions.autocast(do)
-    dv_local = _conversions.autocast(dv_local)
-    f = _conversions.widened(f)
-    lasting = _conversions.widened(lasting)
-    dend = _conversions.widened(dend)
+def gdn_scan_back(q: torch.Tensor, k: torch.Tensor, w: torch.Tensor, do: torch.Tensor, dv_local: torch.Tensor,
+                  f: torch.Tensor, lasting: torch.Tensor, dend: torch.Tensor | None, cu_seqlens: torch.Tensor | None,
+                  keep: bool) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor]:
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _gdn_scan_back_problem(cu_seqlens, q, k, w, do, dv_local, f, lasting, dend)
-    keep = flag("keep", keep)
-    results = _gdn_scan_back(problem, q, k, w, do, dv_local, f, lasting, dend, cu_seqlens, keep)
-    return (results[0] if keep else None, results[1] if keep else None, results[2])
-
-
-_GDN_SCAN_BACK_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("dv_local", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("f", (("batch_size", "chunks", "heads * group_size", "6", "chunk_size"),), (torch.float32,)),
-    Tensor("lasting", (("batch_size", "chunks", "heads * group_size"),), (torch.float32,)),
-    Tensor("dend", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,), optional=True),
-)
-
-
-def _gdn_scan_back_problem(cu_seqlens, q, k, w, do, dv_local, f, lasting, dend) -> launch.Problem:
-    return launch.Problem(
-        **bind(_EXTENTS, _GDN_SCAN_BACK_ARGUMENTS, cu_seqlens, q, k, w, do, dv_local, f, lasting, dend)
-    )
+    q, k, w, do = _conversions.autocast((q, k, w, do))
+    dv_local = _conversions.autocast(dv_local)
+    f, lasting, dend = _conversions.widened((f, lasting, dend))
+    problem = _gdn_scan_back.bind(cu_seqlens, q, k, w, do, dv_local, f, lasting, dend)
+    keep = _checks.boolean("keep", keep)
+    dh, du, dstart = _gdn_scan_back(problem, q, k, w, do, dv_local, f, lasting, dend, cu_seqlens, keep)
+    return dh if keep else None, du if keep else None, dstart
 
 
 def _gdn_scan_back_layouts(problem, q, k, w, do, dv_local, f, lasting, dend, cu_seqlens, keep):
-    return (
-        (
-            (
-                problem.chunks_packing.rows,
-                problem.chunks,
-                problem.heads * problem.group_size,
-                problem.key_dim,
-                problem.value_dim,
-            ),
-            problem.io,
-        )
-        if keep
-        else None,
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        )
-        if keep
-        else None,
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32),
-    )
+    return [((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.key_dim,
+              problem.value_dim),
+             problem.io)
+            if keep else None,
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io)
+            if keep else None,
+            ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32)]
 
 
 def _gdn_scan_back_forward(problem, q, k, w, do, dv_local, f, lasting, dend, cu_seqlens, keep):
     device = device_of(q)
     dh, du, dstart = launch.scan_back(device, problem, q, k, w, do, dv_local, f, lasting, dend, keep)
-    return (dh, du, dstart)
+    return dh, du, dstart
 
 
 _gdn_scan_back = Operator(
     name="gdn_scan_back",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "w": "Tensor",
-        "do": "Tensor",
-        "dv_local": "Tensor",
-        "f": "Tensor",
-        "lasting": "Tensor",
-        "dend": "Tensor?",
-        "cu_seqlens": "Tensor?",
-        "keep": "bool",
-    },
+    inputs={"q": "Tensor", "k": "Tensor", "w": "Tensor", "do": "Tensor", "dv_local": "Tensor", "f": "Tensor",
+            "lasting": "Tensor", "dend": "Tensor?", "cu_seqlens": "Tensor?", "keep": "bool"},
     outputs=("dh", "du", "dstart"),
-    arguments=_GDN_SCAN_BACK_ARGUMENTS,
-    problem=_gdn_scan_back_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("dv_local", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("f", (("batch_size", "chunks", "heads * group_size", "6", "chunk_size"),), (torch.float32,)),
+        Tensor("lasting", (("batch_size", "chunks", "heads * group_size"),), (torch.float32,)),
+        Tensor("dend", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,),
+               optional=True),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_gdn_scan_back_layouts,
     forward=_gdn_scan_back_forward,
     differentiable=False,
 )
 
 
-def gdn_finish(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    beta: torch.Tensor,
-    f: torch.Tensor,
-    lasting: torch.Tensor,
-    A: torch.Tensor,
-    h: torch.Tensor,
-    v_new: torch.Tensor,
-    du: torch.Tensor,
-    do: torch.Tensor,
-    dh: torch.Tensor,
-    cu_seqlens: torch.Tensor | None,
-    l2: bool,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    q = _conversions.autocast(q)
-    k = _conversions.autocast(k)
-    v = _conversions.autocast(v)
-    A = _conversions.autocast(A)
-    h = _conversions.autocast(h)
-    v_new = _conversions.autocast(v_new)
-    du = _conversions.autocast(du)
-    do = _conversions.autocast(do)
-    dh = _conversions.autocast(dh)
-    f = _conversions.widened(f)
-    lasting = _conversions.widened(lasting)
+def gdn_finish(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, beta: torch.Tensor, f: torch.Tensor,
+               lasting: torch.Tensor, A: torch.Tensor, h: torch.Tensor, v_new: torch.Tensor, du: torch.Tensor,
+               do: torch.Tensor, dh: torch.Tensor, cu_seqlens: torch.Tensor | None,
+               l2: bool) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, q)
-    problem = _gdn_finish_problem(cu_seqlens, q, k, v, beta, f, lasting, A, h, v_new, du, do, dh)
-    l2 = flag("l2", l2)
-    results = _gdn_finish(problem, q, k, v, beta, f, lasting, A, h, v_new, du, do, dh, cu_seqlens, l2)
-    return results[:5]
-
-
-_GDN_FINISH_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
-    Tensor("f", (("batch_size", "chunks", "heads * group_size", "6", "chunk_size"),), (torch.float32,)),
-    Tensor("lasting", (("batch_size", "chunks", "heads * group_size"),), (torch.float32,)),
-    Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
-    Tensor("h", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
-    Tensor("v_new", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("du", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("dh", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
-)
-
-
-def _gdn_finish_problem(cu_seqlens, q, k, v, beta, f, lasting, A, h, v_new, du, do, dh) -> launch.Problem:
-    return launch.Problem(
-        **bind(_EXTENTS, _GDN_FINISH_ARGUMENTS, cu_seqlens, q, k, v, beta, f, lasting, A, h, v_new, du, do, dh)
-    )
+    q, k, v, A = _conversions.autocast((q, k, v, A))
+    h, v_new, du, do = _conversions.autocast((h, v_new, du, do))
+    dh = _conversions.autocast(dh)
+    f, lasting = _conversions.widened((f, lasting))
+    problem = _gdn_finish.bind(cu_seqlens, q, k, v, beta, f, lasting, A, h, v_new, du, do, dh)
+    l2 = _checks.boolean("l2", l2)
+    dq_raw, dk_raw, dvalues, dg, dbeta = _gdn_finish(problem, q, k, v, beta, f, lasting, A, h, v_new, du, do, dh,
+                                                     cu_seqlens, l2)
+    return dq_raw, dk_raw, dvalues, dg, dbeta
 
 
 def _gdn_finish_layouts(problem, q, k, v, beta, f, lasting, A, h, v_new, du, do, dh, cu_seqlens, l2):
-    return (
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), problem.real),
-    )
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), problem.real)]
 
 
 def _gdn_finish_forward(problem, q, k, v, beta, f, lasting, A, h, v_new, du, do, dh, cu_seqlens, l2):
     device = device_of(q)
-    q_again, q_shrink = launch.normalise(device, problem, q) if (l2 and problem.io == torch.float16) else (q, None)
-    k_again, k_shrink = launch.normalise(device, problem, k) if (l2 and problem.io == torch.float16) else (k, None)
+    q_shrink = k_shrink = None
+    if l2 and problem.io == torch.float16:
+        q_again, q_shrink = launch.normalise(device, problem, q)
+    else:
+        q_again = q
+    if l2 and problem.io == torch.float16:
+        k_again, k_shrink = launch.normalise(device, problem, k)
+    else:
+        k_again = k
     dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
         device, problem, q_again, k_again, v, f, lasting, A, h, v_new, du, do, dh
     )
-    dq = launch.add_group(device, problem, dq_heads) if problem.group_size > 1 else (dq_heads)
+    if problem.group_size > 1:
+        dq = launch.add_group(device, problem, dq_heads)
+    else:
+        dq = dq_heads
     del dq_heads
-    dk = launch.add_group(device, problem, dk_heads) if problem.group_size > 1 else (dk_heads)
+    if problem.group_size > 1:
+        dk = launch.add_group(device, problem, dk_heads)
+    else:
+        dk = dk_heads
     del dk_heads
     dg, dbeta = launch.gate_gradients(device, problem, pairs, states, after, kept)
     del pairs, states, after, kept
-    dq_raw = launch.free_norm(device, problem, dq, q_again, q_shrink) if l2 else (dq)
-    del q_again, q_shrink, dq
-    dk_raw = launch.free_norm(device, problem, dk, k_again, k_shrink) if l2 else (dk)
-    return (dq_raw, dk_raw, dvalues, dg, dbeta)
+    if l2:
+        dq_raw = launch.free_norm(device, problem, dq, q_again, q_shrink)
+    else:
+        dq_raw = dq
+    del q_again, dq
+    if l2:
+        dk_raw = launch.free_norm(device, problem, dk, k_again, k_shrink)
+    else:
+        dk_raw = dk
+    return dq_raw, dk_raw, dvalues, dg, dbeta
 
 
 _gdn_finish = Operator(
     name="gdn_finish",
-    inputs={
-        "q": "Tensor",
-        "k": "Tensor",
-        "v": "Tensor",
-        "beta": "Tensor",
-        "f": "Tensor",
-        "lasting": "Tensor",
-        "A": "Tensor",
-        "h": "Tensor",
-        "v_new": "Tensor",
-        "du": "Tensor",
-        "do": "Tensor",
-        "dh": "Tensor",
-        "cu_seqlens": "Tensor?",
-        "l2": "bool",
-    },
+    inputs={"q": "Tensor", "k": "Tensor", "v": "Tensor", "beta": "Tensor", "f": "Tensor", "lasting": "Tensor",
+            "A": "Tensor", "h": "Tensor", "v_new": "Tensor", "du": "Tensor", "do": "Tensor", "dh": "Tensor",
+            "cu_seqlens": "Tensor?", "l2": "bool"},
     outputs=("dq_raw", "dk_raw", "dvalues", "dg", "dbeta"),
-    arguments=_GDN_FINISH_ARGUMENTS,
-    problem=_gdn_finish_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("v", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _REAL, "real"),
+        Tensor("f", (("batch_size", "chunks", "heads * group_size", "6", "chunk_size"),), (torch.float32,)),
+        Tensor("lasting", (("batch_size", "chunks", "heads * group_size"),), (torch.float32,)),
+        Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
+        Tensor("h", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
+        Tensor("v_new", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("du", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("dh", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_gdn_finish_layouts,
     forward=_gdn_finish_forward,
     differentiable=False,
 )
+
+from .api import (chunk_gated_delta_rule_bwd_finish_saved, chunk_gated_delta_rule_bwd_prepare_saved,
+                  chunk_gated_delta_rule_bwd_saved, chunk_gated_delta_rule_bwd_state_saved,
+                  chunk_gated_delta_rule_fwd_apply_state_saved, chunk_gated_delta_rule_fwd_output_saved,
+                  chunk_gated_delta_rule_fwd_prepare_saved, chunk_gated_delta_rule_fwd_saved)

@@ -5,46 +5,15 @@ import triton
 import triton.language as tl
 
 from ..assembler import mended
-from ..primitives import (
-    LOG2E,
-    cumsum_before,
-    inside,
-)
-from ..ragged import (
-    find_block,
-    find_sequence,
-    first_piece,
-    sequence_begin,
-    sequence_length,
-    sequence_row,
-)
+from ..primitives import LOG2E, cumsum_before, inside
+from ..ragged import find_block, find_sequence, first_piece, sequence_begin, sequence_length, sequence_row
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def gates(
-    g_ptr,
-    beta_ptr,
-    f_ptr,
-    lasting_ptr,
-    g_cumsum_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    scale,
-    batch_size,
-    tokens,
-    chunks,
-    g_sequence_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    g_token_stride: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    HAS_BETA: tl.constexpr,
-    ACCUMULATED: tl.constexpr,
-    KEEP: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    VHEAD_BLOCK: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def gates(g_ptr, beta_ptr, f_ptr, lasting_ptr, g_cumsum_ptr, token_ends_ptr, chunk_ends_ptr, scale, batch_size, tokens,
+          chunks, g_sequence_stride, heads: tl.constexpr, group_size: tl.constexpr, g_token_stride: tl.constexpr,
+          CHUNK_SIZE: tl.constexpr, HAS_BETA: tl.constexpr, ACCUMULATED: tl.constexpr, KEEP: tl.constexpr,
+          ROW_BLOCK: tl.constexpr, VHEAD_BLOCK: tl.constexpr, ALL_FILLED: tl.constexpr):
     """Lays a chunk's factors side by side. Along the tokens of `g`, each would be a transfer of its own."""
     vhead_size = heads * group_size
     FACTOR_SIZE: tl.constexpr = 6
@@ -52,147 +21,79 @@ def gates(
     task = tl.program_id(0)
     chunk_number = task // vhead_blocks
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     vhead_start = task % vhead_blocks * VHEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    chunk_at = chunk_row * chunks + chunk_begin + chunk
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
         vhead_ok = vhead < vhead_size
         row_present = row < chunk_filled
-        g_base = (
-            g_ptr
-            + token_row * g_sequence_stride
-            + (token_begin + token) * g_token_stride
-            + tl.cast(vhead_start, tl.int64)
-        )
-        g = tl.load(
-            g_base + row[:, None] * g_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
-            mask=row_present[:, None] & vhead_ok[None, :],
-            other=0.0,
-        )
+        g_base = (g_ptr + token_row * g_sequence_stride + (token_begin + token) * g_token_stride
+                  + tl.cast(vhead_start, tl.int64))
+        g = tl.load(g_base + row[:, None] * g_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
+                    mask=row_present[:, None] & vhead_ok[None, :], other=0.0)
         if ACCUMULATED:
             running = g
         else:
             running = tl.cumsum(tl.maximum(g, -100.0, tl.PropagateNan.ALL), axis=0)
-        # factors (spec.py:49)
-        whole = tl.sum(
-            tl.where(
-                (
-                    row.to(tl.float32)
-                    == tl.cast(
-                        tl.minimum(
-                            tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                            tl.cast(CHUNK_SIZE, tl.int64),
-                        )
-                        - 1,
-                        tl.float32,
-                    )
-                )[:, None],
-                running,
-                0.0,
-            ),
-            axis=0,
-        )
-        decay = tl.where(
-            (
-                row.to(tl.float32)
-                <= tl.cast(
-                    tl.minimum(
-                        tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                        tl.cast(CHUNK_SIZE, tl.int64),
-                    )
-                    - 1,
-                    tl.float32,
-                )
-            )[:, None],
-            running,
-            whole[None, :],
-        )
+        # factors (spec.py:51)
+        whole = tl.sum(tl.where((row.to(tl.float32)
+                                 == tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
+                                                       - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                       tl.cast(CHUNK_SIZE, tl.int64))
+                                            - 1,
+                                            tl.float32))[:, None],
+                                running, 0.0),
+                       axis=0)
+        decay = tl.where((row.to(tl.float32)
+                          <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                tl.cast(CHUNK_SIZE, tl.int64))
+                                     - 1,
+                                     tl.float32))[:, None],
+                         running, whole[None, :])
         f_base = f_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * FACTOR_SIZE * CHUNK_SIZE
-        tl.store(
-            f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + row[None, :],
-            tl.trans(decay),
-            mask=vhead_ok[:, None],
-        )
+        tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + row[None, :], tl.trans(decay),
+                 mask=vhead_ok[:, None])
         if HAS_BETA:
             beta_base = beta_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-            beta = tl.load(
-                beta_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-                mask=row_present[:, None] & vhead_ok[None, :],
-                other=0.0,
-            ).to(tl.float32)
+            beta = tl.load(beta_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
+                           mask=row_present[:, None] & vhead_ok[None, :], other=0.0).to(tl.float32)
             chosen = beta
         else:
             chosen = tl.zeros([ROW_BLOCK, VHEAD_BLOCK], tl.float32)
-        tl.store(
-            f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + CHUNK_SIZE + row[None, :],
-            tl.trans(chosen),
-            mask=vhead_ok[:, None],
-        )
-        tl.store(
-            f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 2 * CHUNK_SIZE + row[None, :],
-            tl.full([VHEAD_BLOCK, ROW_BLOCK], scale, tl.float32),
-            mask=vhead_ok[:, None],
-        )
-        tl.store(
-            f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 3 * CHUNK_SIZE + row[None, :],
-            tl.full([VHEAD_BLOCK, ROW_BLOCK], 1.0, tl.float32),
-            mask=vhead_ok[:, None],
-        )
-        tl.store(
-            f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 4 * CHUNK_SIZE + row[None, :],
-            tl.trans(scale * tl.exp2(decay * LOG2E)),
-            mask=vhead_ok[:, None],
-        )
-        tl.store(
-            f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 5 * CHUNK_SIZE + row[None, :],
-            tl.trans(tl.exp2((whole[None, :] - decay) * LOG2E)),
-            mask=vhead_ok[:, None],
-        )
+        tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + CHUNK_SIZE + row[None, :],
+                 tl.trans(chosen), mask=vhead_ok[:, None])
+        tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 2 * CHUNK_SIZE + row[None, :],
+                 tl.full([VHEAD_BLOCK, ROW_BLOCK], scale, tl.float32), mask=vhead_ok[:, None])
+        tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 3 * CHUNK_SIZE + row[None, :],
+                 tl.full([VHEAD_BLOCK, ROW_BLOCK], 1.0, tl.float32), mask=vhead_ok[:, None])
+        tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 4 * CHUNK_SIZE + row[None, :],
+                 tl.trans(scale * tl.exp2(decay * LOG2E)), mask=vhead_ok[:, None])
+        tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 5 * CHUNK_SIZE + row[None, :],
+                 tl.trans(tl.exp2((whole[None, :] - decay) * LOG2E)), mask=vhead_ok[:, None])
         lasting_base = lasting_ptr + chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)
         tl.store(lasting_base + tl.arange(0, VHEAD_BLOCK), tl.exp2(whole * LOG2E), mask=vhead_ok)
         if KEEP:
             g_cumsum_base = g_cumsum_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-            # factors (spec.py:49)
-            tl.store(
-                g_cumsum_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-                tl.cumsum(g, axis=0),
-                mask=row_present[:, None] & vhead_ok[None, :],
-            )
+            # factors (spec.py:51)
+            tl.store(g_cumsum_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
+                     tl.cumsum(g, axis=0), mask=row_present[:, None] & vhead_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def gate_gradients(
-    pairs_ptr,
-    states_ptr,
-    after_ptr,
-    kept_ptr,
-    dg_ptr,
-    dbeta_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    batch_size,
-    tokens,
-    chunks,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    VHEAD_BLOCK: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def gate_gradients(pairs_ptr, states_ptr, after_ptr, kept_ptr, dg_ptr, dbeta_ptr, token_ends_ptr, chunk_ends_ptr,
+                   batch_size, tokens, chunks, heads: tl.constexpr, group_size: tl.constexpr, KEY_DIM: tl.constexpr,
+                   CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                   VHEAD_BLOCK: tl.constexpr, ALL_FILLED: tl.constexpr):
     vhead_size = heads * group_size
     SLOPE_SIZE: tl.constexpr = 2
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
@@ -200,17 +101,16 @@ def gate_gradients(
     task = tl.program_id(0)
     chunk_number = task // vhead_blocks
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     vhead_start = task % vhead_blocks * VHEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    chunk_at = chunk_row * chunks + chunk_begin + chunk
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
@@ -219,131 +119,68 @@ def gate_gradients(
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
         pairs_base = pairs_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * SLOPE_SIZE * CHUNK_SIZE
-        pairs_decay = tl.load(
-            pairs_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + CHUNK_SIZE + row[None, :],
-            mask=vhead_ok[:, None],
-            other=0.0,
-        )
+        pairs_decay = tl.load(pairs_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + CHUNK_SIZE
+                              + row[None, :],
+                              mask=vhead_ok[:, None], other=0.0)
         states_base = states_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * SLOPE_SIZE * CHUNK_SIZE
-        states_decay = tl.load(
-            states_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + CHUNK_SIZE + row[None, :],
-            mask=vhead_ok[:, None],
-            other=0.0,
-        )
+        states_decay = tl.load(states_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + CHUNK_SIZE
+                               + row[None, :],
+                               mask=vhead_ok[:, None], other=0.0)
         after_base = after_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
-        after = tl.load(
-            after_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
-            mask=vhead_ok[:, None],
-            other=0.0,
-        )
-        # sums (spec.py:193)
-        earlier = cumsum_before(
-            tl.where(
-                (
-                    row.to(tl.float32)
-                    < tl.cast(
-                        tl.minimum(
-                            tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                            tl.cast(CHUNK_SIZE, tl.int64),
-                        )
-                        - 1,
-                        tl.float32,
-                    )
-                )[None, :],
-                after,
-                0.0,
-            ),
-            AXIS=1,
-            REVERSE=False,
-        )
+        after = tl.load(after_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
+                        mask=vhead_ok[:, None], other=0.0)
+        # sums (spec.py:173)
+        earlier = cumsum_before(tl.where((row.to(tl.float32)
+                                          < tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
+                                                               - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                               tl.cast(CHUNK_SIZE, tl.int64))
+                                                    - 1,
+                                                    tl.float32))[None, :],
+                                         after, 0.0),
+                                AXIS=1, REVERSE=False)
         kept_base = kept_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * KEY_DIM
-        kept = tl.load(
-            kept_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
-            mask=vhead_ok[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        kept = tl.load(kept_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
+                       mask=vhead_ok[:, None] & dim_ok[None, :], other=0.0)
         dg_base = dg_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
         row_present = row < chunk_filled
-        tl.store(
-            dg_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-            tl.trans(
-                tl.cumsum(pairs_decay + states_decay, axis=1, reverse=True) + earlier + tl.sum(kept, axis=1)[:, None]
-            ),
-            mask=row_present[:, None] & vhead_ok[None, :],
-        )
-        pairs_beta = tl.load(
-            pairs_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + row[None, :],
-            mask=vhead_ok[:, None],
-            other=0.0,
-        )
-        states_beta = tl.load(
-            states_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + row[None, :],
-            mask=vhead_ok[:, None],
-            other=0.0,
-        )
+        tl.store(dg_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
+                 tl.trans(tl.cumsum(pairs_decay + states_decay, axis=1, reverse=True) + earlier
+                          + tl.sum(kept, axis=1)[:, None]),
+                 mask=row_present[:, None] & vhead_ok[None, :])
+        pairs_beta = tl.load(pairs_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + row[None, :],
+                             mask=vhead_ok[:, None], other=0.0)
+        states_beta = tl.load(states_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + row[None, :],
+                              mask=vhead_ok[:, None], other=0.0)
         dbeta_base = dbeta_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-        tl.store(
-            dbeta_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-            tl.trans(pairs_beta + states_beta).to(REAL),
-            mask=row_present[:, None] & vhead_ok[None, :],
-        )
+        tl.store(dbeta_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
+                 tl.trans(pairs_beta + states_beta).to(REAL), mask=row_present[:, None] & vhead_ok[None, :])
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def prepare(
-    q_ptr,
-    k_ptr,
-    v_ptr,
-    plain_ptr,
-    f_ptr,
-    A_ptr,
-    w_ptr,
-    u_ptr,
-    scores_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    batch_size,
-    tokens,
-    chunks,
-    k_sequence_stride,
-    k_head_stride,
-    v_sequence_stride,
-    v_head_stride,
-    v_group_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    k_token_stride: tl.constexpr,
-    v_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    HAS_Q: tl.constexpr,
-    L2: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    COL_BLOCK: tl.constexpr,
-    VDIM_BLOCK: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def prepare(q_ptr, k_ptr, v_ptr, plain_ptr, f_ptr, A_ptr, w_ptr, u_ptr, scores_ptr, token_ends_ptr, chunk_ends_ptr,
+            batch_size, tokens, chunks, k_sequence_stride, k_head_stride, v_sequence_stride, v_head_stride,
+            v_group_stride, heads: tl.constexpr, group_size: tl.constexpr, k_token_stride: tl.constexpr,
+            v_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr,
+            HAS_Q: tl.constexpr, L2: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+            COL_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr, ALL_FILLED: tl.constexpr):
     """All that does not depend on the state."""
     FACTOR_SIZE: tl.constexpr = 6
     IO: tl.constexpr = k_ptr.dtype.element_ty
     task = tl.program_id(0)
     chunk_number = task // group_size // heads
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     head = tl.cast(task // group_size % heads, tl.int64)
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    chunk_at = chunk_row * chunks + chunk_begin + chunk
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
@@ -357,34 +194,25 @@ def prepare(
         plain_beta = tl.load(plain_base + CHUNK_SIZE + row)
         row_present = row < chunk_filled
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
-        k = tl.load(
-            k_base + row[:, None] * k_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
         if L2:
             right = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1) + 1e-06)
         else:
             right = tl.full([ROW_BLOCK], 1.0, tl.float32)
-        # triangle (spec.py:90)
-        gap = tl.where(
-            row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
-            plain_decay[:, None] - plain_decay[None, :],
-            float("-inf"),
-        )
+        # triangle (spec.py:92)
+        gap = tl.where(row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
+                       plain_decay[:, None] - plain_decay[None, :], float("-inf"))
         fade = tl.exp2(gap * LOG2E) * right[None, :]
         if HAS_Q:
             f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-            # triangle (spec.py:90)
+            # triangle (spec.py:92)
             tl.store(f_base + row, plain_decay)
             tl.store(f_base + CHUNK_SIZE + row, plain_beta)
             plain_left = tl.load(plain_base + 2 * CHUNK_SIZE + row)
             q_base = q_ptr + (token_at * heads + head) * KEY_DIM
-            q = tl.load(
-                q_base + row[:, None] * heads * KEY_DIM + dim[None, :],
-                mask=row_present[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
+            q = tl.load(q_base + row[:, None] * heads * KEY_DIM + dim[None, :],
+                        mask=row_present[:, None] & dim_ok[None, :], other=0.0)
             if L2:
                 of_q = tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), axis=1) + 1e-06)
             else:
@@ -395,36 +223,30 @@ def prepare(
             tl.store(f_base + 4 * CHUNK_SIZE + row, plain_gain * of_q)
             plain_tail = tl.load(plain_base + 5 * CHUNK_SIZE + row)
             tl.store(f_base + 5 * CHUNK_SIZE + row, plain_tail * right)
-            # products (spec.py:88)
+            # products (spec.py:90)
             qk = tl.dot(q, tl.trans(k), input_precision="tf32x3")
             scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
-            # triangle (spec.py:90)
-            tl.store(
-                scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
-                ((plain_left * of_q)[:, None] * fade * qk).to(IO),
-                mask=row_present[:, None],
-            )
+            # triangle (spec.py:92)
+            tl.store(scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
+                     ((plain_left * of_q)[:, None] * fade * qk).to(IO), mask=row_present[:, None])
         one = tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], 1.0, 0.0)
-        # products (spec.py:88)
+        # products (spec.py:90)
         kk = tl.dot(k, tl.trans(k), input_precision="tf32x3")
-        # triangle (spec.py:90)
-        lower = tl.where(
-            row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], (plain_beta * right)[:, None] * fade * kk, 0.0
-        )
-        by2 = one - tl.where(
-            tl.floor(row.to(tl.float32) / 2.0)[:, None] == tl.floor(col.to(tl.float32) / 2.0)[None, :], lower, 0.0
-        )
+        # triangle (spec.py:92)
+        lower = tl.where(row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :],
+                         (plain_beta * right)[:, None] * fade * kk, 0.0)
+        by2 = (one
+               - tl.where(tl.floor(row.to(tl.float32) / 2.0)[:, None] == tl.floor(col.to(tl.float32) / 2.0)[None, :],
+                          lower, 0.0))
         by2_io = by2.to(IO)
         two = 2.0 * one
         two_io = two.to(IO)
         minus = -one - lower
-        minus4 = tl.where(
-            tl.floor(row.to(tl.float32) / 4.0)[:, None] == tl.floor(col.to(tl.float32) / 4.0)[None, :], minus, 0.0
-        )
+        minus4 = tl.where(tl.floor(row.to(tl.float32) / 4.0)[:, None] == tl.floor(col.to(tl.float32) / 4.0)[None, :],
+                          minus, 0.0)
         minus4_io = minus4.to(IO)
-        minus16 = tl.where(
-            tl.floor(row.to(tl.float32) / 16.0)[:, None] == tl.floor(col.to(tl.float32) / 16.0)[None, :], minus, 0.0
-        )
+        minus16 = tl.where(tl.floor(row.to(tl.float32) / 16.0)[:, None] == tl.floor(col.to(tl.float32) / 16.0)[None, :],
+                           minus, 0.0)
         minus16_io = minus16.to(IO)
         minus_io = minus.to(IO)
         rest = minus - minus.to(IO).to(tl.float32)
@@ -434,163 +256,92 @@ def prepare(
         near = tl.dot(minus4_io, by2_io, input_precision="tf32x3")
         near_io = near.to(IO)
         # mend (fragments/inverse.py:23)
-        mended = tl.dot(by2_io, near_io, tl.dot(by2_io, two_io, input_precision="tf32x3"), input_precision="tf32x3")
-        mended_io = mended.to(IO)
+        mended_2 = tl.dot(by2_io, near_io, tl.dot(by2_io, two_io, input_precision="tf32x3"), input_precision="tf32x3")
+        mended_io = mended_2.to(IO)
         # by8_check (fragments/inverse.py:21)
         by8_near = tl.dot(minus16_io, mended_io, input_precision="tf32x3")
         by8_near_io = by8_near.to(IO)
         # by8_mend (fragments/inverse.py:23)
-        by8_mended = tl.dot(
-            mended_io, by8_near_io, tl.dot(mended_io, two_io, input_precision="tf32x3"), input_precision="tf32x3"
-        )
+        by8_mended = tl.dot(mended_io, by8_near_io, tl.dot(mended_io, two_io, input_precision="tf32x3"),
+                            input_precision="tf32x3")
         by8_mended_io = by8_mended.to(IO)
         # by16_check (fragments/inverse.py:21)
         by16_near = tl.dot(minus16_io, by8_mended_io, input_precision="tf32x3")
         by16_near_io = by16_near.to(IO)
         # by16_mend (fragments/inverse.py:23)
-        by16_mended = tl.dot(
-            by8_mended_io,
-            by16_near_io,
-            tl.dot(by8_mended_io, two_io, input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
+        by16_mended = tl.dot(by8_mended_io, by16_near_io, tl.dot(by8_mended_io, two_io, input_precision="tf32x3"),
+                             input_precision="tf32x3")
         by16_mended_io = by16_mended.to(IO)
         # by32_check (fragments/inverse.py:21)
         by32_near = tl.dot(minus_io, by16_mended_io, input_precision="tf32x3")
         by32_near_io = by32_near.to(IO)
         # by32_mend (fragments/inverse.py:23)
-        by32_mended = tl.dot(
-            by16_mended_io,
-            by32_near_io,
-            tl.dot(by16_mended_io, two_io, input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
+        by32_mended = tl.dot(by16_mended_io, by32_near_io, tl.dot(by16_mended_io, two_io, input_precision="tf32x3"),
+                             input_precision="tf32x3")
         by32_mended_io = by32_mended.to(IO)
         # by64_check (fragments/inverse.py:21)
         by64_near = tl.dot(minus_io, by32_mended_io, input_precision="tf32x3")
         by64_near_io = by64_near.to(IO)
         # by64_mend (fragments/inverse.py:23)
-        by64_mended = tl.dot(
-            by32_mended_io,
-            by64_near_io,
-            tl.dot(by32_mended_io, two_io, input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
+        by64_mended = tl.dot(by32_mended_io, by64_near_io, tl.dot(by32_mended_io, two_io, input_precision="tf32x3"),
+                             input_precision="tf32x3")
         by64_mended_io = by64_mended.to(IO)
         # exact_check (fragments/inverse.py:46)
-        near_ = tl.dot(
-            rest_io,
-            by64_mended_io,
-            tl.dot(minus_io, by64_mended_io, input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
-        near_io_ = near_.to(IO)
+        near = tl.dot(rest_io, by64_mended_io, tl.dot(minus_io, by64_mended_io, input_precision="tf32x3"),
+                      input_precision="tf32x3")
+        near_io = near.to(IO)
         # exact_mend (fragments/inverse.py:48)
-        inverse = tl.dot(
-            by64_mended_io, near_io_, tl.dot(by64_mended_io, two_io, input_precision="tf32x3"), input_precision="tf32x3"
-        )
+        inverse = tl.dot(by64_mended_io, near_io, tl.dot(by64_mended_io, two_io, input_precision="tf32x3"),
+                         input_precision="tf32x3")
         A_base = A_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
-        # weights (spec.py:99)
-        tl.store(
-            A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
-            inverse.to(IO),
-            mask=row_present[:, None],
-        )
+        # weights (spec.py:101)
+        tl.store(A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :], inverse.to(IO),
+                 mask=row_present[:, None])
         for_keys = inverse * (plain_beta * on_keys)[None, :]
         for_keys_io = for_keys.to(IO)
         for_values = inverse * plain_beta[None, :]
         for_values_io = for_values.to(IO)
         w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-        # mix (spec.py:80)
-        tl.store(
-            w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-            tl.dot(for_keys_io, k, input_precision="tf32x3").to(IO),
-            mask=row_present[:, None] & dim_ok[None, :],
-        )
-        v_base = (
-            v_ptr
-            + token_row * v_sequence_stride
-            + (token_begin + token) * v_token_stride
-            + head * v_head_stride
-            + group * v_group_stride
-        )
-        v = tl.load(
-            v_base + row[:, None] * v_token_stride + vdim[None, :],
-            mask=row_present[:, None] & vdim_ok[None, :],
-            other=0.0,
-        )
+        # mix (spec.py:82)
+        tl.store(w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                 tl.dot(for_keys_io, k, input_precision="tf32x3").to(IO), mask=row_present[:, None] & dim_ok[None, :])
+        v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride + head * v_head_stride
+                  + group * v_group_stride)
+        v = tl.load(v_base + row[:, None] * v_token_stride + vdim[None, :],
+                    mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
         u_base = u_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
-        tl.store(
-            u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-            tl.dot(for_values_io, v, input_precision="tf32x3").to(IO),
-            mask=row_present[:, None] & vdim_ok[None, :],
-        )
+        tl.store(u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                 tl.dot(for_values_io, v, input_precision="tf32x3").to(IO),
+                 mask=row_present[:, None] & vdim_ok[None, :])
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def replay(
-    q_ptr,
-    k_ptr,
-    v_ptr,
-    f_ptr,
-    A_ptr,
-    do_ptr,
-    w_ptr,
-    u_ptr,
-    dv_local_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    batch_size,
-    tokens,
-    chunks,
-    q_sequence_stride,
-    q_head_stride,
-    k_sequence_stride,
-    k_head_stride,
-    v_sequence_stride,
-    v_head_stride,
-    v_group_stride,
-    A_sequence_stride,
-    A_head_stride,
-    A_group_stride,
-    do_sequence_stride,
-    do_head_stride,
-    do_group_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    q_token_stride: tl.constexpr,
-    k_token_stride: tl.constexpr,
-    v_token_stride: tl.constexpr,
-    A_token_stride: tl.constexpr,
-    do_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    COL_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    VDIM_BLOCK: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def replay(q_ptr, k_ptr, v_ptr, f_ptr, A_ptr, do_ptr, w_ptr, u_ptr, dv_local_ptr, token_ends_ptr, chunk_ends_ptr,
+           batch_size, tokens, chunks, q_sequence_stride, q_head_stride, k_sequence_stride, k_head_stride,
+           v_sequence_stride, v_head_stride, v_group_stride, A_sequence_stride, A_head_stride, A_group_stride,
+           do_sequence_stride, do_head_stride, do_group_stride, heads: tl.constexpr, group_size: tl.constexpr,
+           q_token_stride: tl.constexpr, k_token_stride: tl.constexpr, v_token_stride: tl.constexpr,
+           A_token_stride: tl.constexpr, do_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+           CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+           VDIM_BLOCK: tl.constexpr, ALL_FILLED: tl.constexpr):
     """w and u once more, and the values' gradient within each chunk."""
     FACTOR_SIZE: tl.constexpr = 6
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
     chunk_number = task // group_size // heads
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     head = tl.cast(task // group_size % heads, tl.int64)
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    chunk_at = chunk_row * chunks + chunk_begin + chunk
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
@@ -600,154 +351,85 @@ def replay(
         vdim = tl.arange(0, VDIM_BLOCK)
         vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
         row_present = row < chunk_filled
-        A_base = (
-            A_ptr
-            + token_row * A_sequence_stride
-            + (token_begin + token) * A_token_stride
-            + head * A_head_stride
-            + group * A_group_stride
-        )
-        A = tl.load(A_base + row[:, None] * A_token_stride + col[None, :], mask=row_present[:, None], other=0.0).to(
-            tl.float32
-        )
+        A_base = (A_ptr + token_row * A_sequence_stride + (token_begin + token) * A_token_stride + head * A_head_stride
+                  + group * A_group_stride)
+        A = tl.load(A_base + row[:, None] * A_token_stride + col[None, :], mask=row_present[:, None],
+                    other=0.0).to(tl.float32)
         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
         f_beta = tl.load(f_base + CHUNK_SIZE + row)
         f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
         f_decay = tl.load(f_base + row)
-        # weights (spec.py:110)
+        # weights (spec.py:112)
         on_keys = f_right * tl.exp2(f_decay * LOG2E)
         for_keys = A * (f_beta * on_keys)[None, :]
         for_keys_io = for_keys.to(IO)
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
-        k = tl.load(
-            k_base + row[:, None] * k_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
         w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-        # mix (spec.py:80)
-        tl.store(
-            w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-            tl.dot(for_keys_io, k, input_precision="tf32x3").to(IO),
-            mask=row_present[:, None] & dim_ok[None, :],
-        )
-        # weights (spec.py:110)
+        # mix (spec.py:82)
+        tl.store(w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                 tl.dot(for_keys_io, k, input_precision="tf32x3").to(IO), mask=row_present[:, None] & dim_ok[None, :])
+        # weights (spec.py:112)
         for_values = A * f_beta[None, :]
         for_values_io = for_values.to(IO)
-        v_base = (
-            v_ptr
-            + token_row * v_sequence_stride
-            + (token_begin + token) * v_token_stride
-            + head * v_head_stride
-            + group * v_group_stride
-        )
-        v = tl.load(
-            v_base + row[:, None] * v_token_stride + vdim[None, :],
-            mask=row_present[:, None] & vdim_ok[None, :],
-            other=0.0,
-        )
+        v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride + head * v_head_stride
+                  + group * v_group_stride)
+        v = tl.load(v_base + row[:, None] * v_token_stride + vdim[None, :],
+                    mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
         u_base = u_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
-        # mix (spec.py:80)
-        tl.store(
-            u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-            tl.dot(for_values_io, v, input_precision="tf32x3").to(IO),
-            mask=row_present[:, None] & vdim_ok[None, :],
-        )
+        # mix (spec.py:82)
+        tl.store(u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                 tl.dot(for_values_io, v, input_precision="tf32x3").to(IO),
+                 mask=row_present[:, None] & vdim_ok[None, :])
         f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
-        # weights (spec.py:110)
-        gap = tl.where(
-            row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
-            f_decay[:, None] - f_decay[None, :],
-            float("-inf"),
-        )
+        # weights (spec.py:112)
+        gap = tl.where(row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :], f_decay[:, None] - f_decay[None, :],
+                       float("-inf"))
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
-        q = tl.load(
-            q_base + row[:, None] * q_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        # products (spec.py:108)
+        q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        # products (spec.py:110)
         qk = tl.dot(q, tl.trans(k), input_precision="tf32x3")
-        # weights (spec.py:110)
+        # weights (spec.py:112)
         scores = f_left[:, None] * (tl.exp2(gap * LOG2E) * f_right[None, :]) * qk
         scores_io = scores.to(IO)
-        do_base = (
-            do_ptr
-            + token_row * do_sequence_stride
-            + (token_begin + token) * do_token_stride
-            + head * do_head_stride
-            + group * do_group_stride
-        )
-        do = tl.load(
-            do_base + row[:, None] * do_token_stride + vdim[None, :],
-            mask=row_present[:, None] & vdim_ok[None, :],
-            other=0.0,
-        )
+        do_base = (do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride
+                   + head * do_head_stride + group * do_group_stride)
+        do = tl.load(do_base + row[:, None] * do_token_stride + vdim[None, :],
+                     mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
         dv_local_base = dv_local_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
-        # mix (spec.py:80)
-        tl.store(
-            dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-            tl.dot(tl.trans(scores_io), do, input_precision="tf32x3").to(IO),
-            mask=row_present[:, None] & vdim_ok[None, :],
-        )
+        # mix (spec.py:82)
+        tl.store(dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                 tl.dot(tl.trans(scores_io), do, input_precision="tf32x3").to(IO),
+                 mask=row_present[:, None] & vdim_ok[None, :])
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def read_out(
-    q_ptr,
-    k_ptr,
-    v_new_ptr,
-    h_ptr,
-    f_ptr,
-    o_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    batch_size,
-    tokens,
-    chunks,
-    q_sequence_stride,
-    q_head_stride,
-    k_sequence_stride,
-    k_head_stride,
-    v_new_sequence_stride,
-    v_new_head_stride,
-    v_new_group_stride,
-    h_sequence_stride,
-    h_chunk_stride,
-    h_head_stride,
-    h_group_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    q_token_stride: tl.constexpr,
-    k_token_stride: tl.constexpr,
-    v_new_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    COL_BLOCK: tl.constexpr,
-    VDIM_TILE: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def read_out(q_ptr, k_ptr, v_new_ptr, h_ptr, f_ptr, o_ptr, token_ends_ptr, chunk_ends_ptr, batch_size, tokens, chunks,
+             q_sequence_stride, q_head_stride, k_sequence_stride, k_head_stride, v_new_sequence_stride,
+             v_new_head_stride, v_new_group_stride, h_sequence_stride, h_chunk_stride, h_head_stride, h_group_stride,
+             heads: tl.constexpr, group_size: tl.constexpr, q_token_stride: tl.constexpr, k_token_stride: tl.constexpr,
+             v_new_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr,
+             ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr, VDIM_TILE: tl.constexpr,
+             ALL_FILLED: tl.constexpr):
     FACTOR_SIZE: tl.constexpr = 6
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
     chunk_number = task // group_size // heads
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     head = tl.cast(task // group_size % heads, tl.int64)
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    chunk_at = chunk_row * chunks + chunk_begin + chunk
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
@@ -758,138 +440,57 @@ def read_out(
         f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
         row_present = row < chunk_filled
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
-        q = tl.load(
-            q_base + row[:, None] * q_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        h_base = (
-            h_ptr
-            + chunk_row * h_sequence_stride
-            + (chunk_begin + chunk) * h_chunk_stride
-            + head * h_head_stride
-            + group * h_group_stride
-        )
+        q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        h_base = (h_ptr + token_row * h_sequence_stride + (chunk_begin + chunk) * h_chunk_stride + head * h_head_stride
+                  + group * h_group_stride)
         f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
         f_decay = tl.load(f_base + row)
-        # weights (spec.py:153)
-        gap = tl.where(
-            row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
-            f_decay[:, None] - f_decay[None, :],
-            float("-inf"),
-        )
+        # weights (spec.py:133)
+        gap = tl.where(row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :], f_decay[:, None] - f_decay[None, :],
+                       float("-inf"))
         f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
-        k = tl.load(
-            k_base + row[:, None] * k_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        # products (spec.py:151)
+        k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        # products (spec.py:131)
         qk = tl.dot(q, tl.trans(k), input_precision="tf32x3")
-        # weights (spec.py:153)
+        # weights (spec.py:133)
         scores = f_left[:, None] * (tl.exp2(gap * LOG2E) * f_right[None, :]) * qk
         scores_io = scores.to(IO)
-        v_new_base = (
-            v_new_ptr
-            + token_row * v_new_sequence_stride
-            + (token_begin + token) * v_new_token_stride
-            + head * v_new_head_stride
-            + group * v_new_group_stride
-        )
+        v_new_base = (v_new_ptr + token_row * v_new_sequence_stride + (token_begin + token) * v_new_token_stride
+                      + head * v_new_head_stride + group * v_new_group_stride)
         o_base = o_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
         for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
             vdim = vdim_tile + tl.arange(0, VDIM_TILE)
             vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
-            h = tl.load(
-                h_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
-            )
-            # mix (spec.py:155)
+            h = tl.load(h_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                        other=0.0)
+            # mix (spec.py:135)
             recalled = tl.dot(q, h, input_precision="tf32x3")
-            v_new = tl.load(
-                v_new_base + row[:, None] * v_new_token_stride + vdim[None, :],
-                mask=row_present[:, None] & vdim_ok[None, :],
-                other=0.0,
-            )
-            # add (spec.py:157)
-            tl.store(
-                o_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-                tl.dot(scores_io, v_new, f_gain[:, None] * recalled, input_precision="tf32x3").to(IO),
-                mask=row_present[:, None] & vdim_ok[None, :],
-            )
+            v_new = tl.load(v_new_base + row[:, None] * v_new_token_stride + vdim[None, :],
+                            mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+            # add (spec.py:137)
+            tl.store(o_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                     tl.dot(scores_io, v_new, f_gain[:, None] * recalled, input_precision="tf32x3").to(IO),
+                     mask=row_present[:, None] & vdim_ok[None, :])
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def chunk_gradients(
-    q_ptr,
-    k_ptr,
-    v_ptr,
-    f_ptr,
-    lasting_ptr,
-    A_ptr,
-    h_ptr,
-    v_new_ptr,
-    du_ptr,
-    do_ptr,
-    dh_ptr,
-    dq_ptr,
-    dk_ptr,
-    dv_ptr,
-    pairs_ptr,
-    states_ptr,
-    after_ptr,
-    kept_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    batch_size,
-    tokens,
-    chunks,
-    q_sequence_stride,
-    q_head_stride,
-    k_sequence_stride,
-    k_head_stride,
-    v_sequence_stride,
-    v_head_stride,
-    v_group_stride,
-    A_sequence_stride,
-    A_head_stride,
-    A_group_stride,
-    h_sequence_stride,
-    h_chunk_stride,
-    h_head_stride,
-    h_group_stride,
-    v_new_sequence_stride,
-    v_new_head_stride,
-    v_new_group_stride,
-    du_sequence_stride,
-    du_head_stride,
-    du_group_stride,
-    do_sequence_stride,
-    do_head_stride,
-    do_group_stride,
-    dh_sequence_stride,
-    dh_chunk_stride,
-    dh_head_stride,
-    dh_group_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    q_token_stride: tl.constexpr,
-    k_token_stride: tl.constexpr,
-    v_token_stride: tl.constexpr,
-    A_token_stride: tl.constexpr,
-    v_new_token_stride: tl.constexpr,
-    du_token_stride: tl.constexpr,
-    do_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    COL_BLOCK: tl.constexpr,
-    VDIM_TILE: tl.constexpr,
-    DIM_TILE: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def chunk_gradients(q_ptr, k_ptr, v_ptr, f_ptr, lasting_ptr, A_ptr, h_ptr, v_new_ptr, du_ptr, do_ptr, dh_ptr, dq_ptr,
+                    dk_ptr, dv_ptr, pairs_ptr, states_ptr, after_ptr, kept_ptr, token_ends_ptr, chunk_ends_ptr,
+                    batch_size, tokens, chunks, q_sequence_stride, q_head_stride, k_sequence_stride, k_head_stride,
+                    v_sequence_stride, v_head_stride, v_group_stride, A_sequence_stride, A_head_stride, A_group_stride,
+                    h_sequence_stride, h_chunk_stride, h_head_stride, h_group_stride, v_new_sequence_stride,
+                    v_new_head_stride, v_new_group_stride, du_sequence_stride, du_head_stride, du_group_stride,
+                    do_sequence_stride, do_head_stride, do_group_stride, dh_sequence_stride, dh_chunk_stride,
+                    dh_head_stride, dh_group_stride, heads: tl.constexpr, group_size: tl.constexpr,
+                    q_token_stride: tl.constexpr, k_token_stride: tl.constexpr, v_token_stride: tl.constexpr,
+                    A_token_stride: tl.constexpr, v_new_token_stride: tl.constexpr, du_token_stride: tl.constexpr,
+                    do_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+                    CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr, VDIM_TILE: tl.constexpr,
+                    DIM_TILE: tl.constexpr, ALL_FILLED: tl.constexpr):
     """The gates' gradients come in parts: through a chunk's pairs, through the state, from after each token, and from
     the state that is kept. Terms that would cancel are left out, since under strong decay they dwarf the rest.
     """
@@ -899,113 +500,69 @@ def chunk_gradients(
     task = tl.program_id(0)
     chunk_number = task // group_size // heads
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     head = tl.cast(task // group_size % heads, tl.int64)
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    chunk_at = chunk_row * chunks + chunk_begin + chunk
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        # pairs (fragments/delta.py:59)
+        # pairs (fragments/delta.py:61)
         dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-        # triangles (spec.py:171)
+        # triangles (spec.py:151)
         sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
         row_present = row < chunk_filled
-        do_base = (
-            do_ptr
-            + token_row * do_sequence_stride
-            + (token_begin + token) * do_token_stride
-            + head * do_head_stride
-            + group * do_group_stride
-        )
-        v_new_base = (
-            v_new_ptr
-            + token_row * v_new_sequence_stride
-            + (token_begin + token) * v_new_token_stride
-            + head * v_new_head_stride
-            + group * v_new_group_stride
-        )
-        A_base = (
-            A_ptr
-            + token_row * A_sequence_stride
-            + (token_begin + token) * A_token_stride
-            + head * A_head_stride
-            + group * A_group_stride
-        )
+        do_base = (do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride
+                   + head * do_head_stride + group * do_group_stride)
+        v_new_base = (v_new_ptr + token_row * v_new_sequence_stride + (token_begin + token) * v_new_token_stride
+                      + head * v_new_head_stride + group * v_new_group_stride)
+        A_base = (A_ptr + token_row * A_sequence_stride + (token_begin + token) * A_token_stride + head * A_head_stride
+                  + group * A_group_stride)
         A = tl.load(A_base + row[:, None] * A_token_stride + col[None, :], mask=row_present[:, None], other=0.0)
-        du_base = (
-            du_ptr
-            + token_row * du_sequence_stride
-            + (token_begin + token) * du_token_stride
-            + head * du_head_stride
-            + group * du_group_stride
-        )
-        v_base = (
-            v_ptr
-            + token_row * v_sequence_stride
-            + (token_begin + token) * v_token_stride
-            + head * v_head_stride
-            + group * v_group_stride
-        )
+        du_base = (du_ptr + token_row * du_sequence_stride + (token_begin + token) * du_token_stride
+                   + head * du_head_stride + group * du_group_stride)
+        v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride + head * v_head_stride
+                  + group * v_group_stride)
         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
         f_beta = tl.load(f_base + CHUNK_SIZE + row)
         dv_base = dv_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
         for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
             vdim = vdim_tile + tl.arange(0, VDIM_TILE)
             vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
-            do = tl.load(
-                do_base + row[:, None] * do_token_stride + vdim[None, :],
-                mask=row_present[:, None] & vdim_ok[None, :],
-                other=0.0,
-            )
-            v_new = tl.load(
-                v_new_base + row[:, None] * v_new_token_stride + vdim[None, :],
-                mask=row_present[:, None] & vdim_ok[None, :],
-                other=0.0,
-            )
+            do = tl.load(do_base + row[:, None] * do_token_stride + vdim[None, :],
+                         mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+            v_new = tl.load(v_new_base + row[:, None] * v_new_token_stride + vdim[None, :],
+                            mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
             dscores = tl.dot(do, tl.trans(v_new), dscores, input_precision="tf32x3")
-            du = tl.load(
-                du_base + row[:, None] * du_token_stride + vdim[None, :],
-                mask=row_present[:, None] & vdim_ok[None, :],
-                other=0.0,
-            )
-            # unmix (fragments/delta.py:57)
+            du = tl.load(du_base + row[:, None] * du_token_stride + vdim[None, :],
+                         mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+            # unmix (fragments/delta.py:59)
             x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
             x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
             dlower = tl.dot(x_io, tl.trans(v_new), dlower, input_precision="tf32x3")
-            v = tl.load(
-                v_base + row[:, None] * v_token_stride + vdim[None, :],
-                mask=row_present[:, None] & vdim_ok[None, :],
-                other=0.0,
-            ).to(tl.float32)
-            sum_vdim = sum_vdim + tl.sum(tl.where(vdim_ok[None, :], x * v, 0.0), axis=1)
-            # triangles (spec.py:171)
-            tl.store(
-                dv_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-                (f_beta[:, None] * x).to(IO),
-                mask=row_present[:, None] & vdim_ok[None, :],
-            )
+            v = tl.load(v_base + row[:, None] * v_token_stride + vdim[None, :],
+                        mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+            sum_vdim += tl.sum(tl.where(vdim_ok[None, :], x * v, 0.0), axis=1)
+            # triangles (spec.py:151)
+            tl.store(dv_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                     (f_beta[:, None] * x).to(IO), mask=row_present[:, None] & vdim_ok[None, :])
         f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
         f_decay = tl.load(f_base + row)
-        gap = tl.where(
-            row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
-            f_decay[:, None] - f_decay[None, :],
-            float("-inf"),
-        )
+        gap = tl.where(row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :], f_decay[:, None] - f_decay[None, :],
+                       float("-inf"))
         f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
         fade = tl.exp2(gap * LOG2E) * f_right[None, :]
         dqk = f_left[:, None] * fade * dscores
-        # pairs (fragments/delta.py:59)
+        # pairs (fragments/delta.py:61)
         qk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         kk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
@@ -1013,22 +570,15 @@ def chunk_gradients(
         for dim_tile in range(0, KEY_DIM, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
             dim_ok = inside(dim, KEY_DIM, DIM_TILE)
-            q = tl.load(
-                q_base + row[:, None] * q_token_stride + dim[None, :],
-                mask=row_present[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
-            k = tl.load(
-                k_base + row[:, None] * k_token_stride + dim[None, :],
-                mask=row_present[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
+            q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
+                        mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+            k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
+                        mask=row_present[:, None] & dim_ok[None, :], other=0.0)
             qk = tl.dot(q, tl.trans(k), qk, input_precision="tf32x3")
             kk = tl.dot(k, tl.trans(k), kk, input_precision="tf32x3")
-        # triangles (spec.py:171)
-        unscaled = tl.where(
-            row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], (-f_right)[:, None] * fade * dlower, 0.0
-        )
+        # triangles (spec.py:151)
+        unscaled = tl.where(row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :],
+                            (-f_right)[:, None] * fade * dlower, 0.0)
         dkk = f_beta[:, None] * unscaled
         flows = tl.where(row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], dqk * qk + dkk * kk, 0.0)
         pairs_base = pairs_ptr + ((chunk_at * heads + head) * group_size + group) * SLOPE_SIZE * CHUNK_SIZE
@@ -1036,24 +586,14 @@ def chunk_gradients(
         tl.store(pairs_base + row, sum_vdim + tl.sum(unscaled * kk, axis=1))
         dqk_io = dqk.to(IO)
         dkk_io = dkk.to(IO)
-        # rows (spec.py:183)
+        # rows (spec.py:163)
         sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
-        sum_dim_ = tl.zeros([ROW_BLOCK], tl.float32)
-        sum_dim__ = tl.zeros([ROW_BLOCK], tl.float32)
-        h_base = (
-            h_ptr
-            + chunk_row * h_sequence_stride
-            + (chunk_begin + chunk) * h_chunk_stride
-            + head * h_head_stride
-            + group * h_group_stride
-        )
-        dh_base = (
-            dh_ptr
-            + chunk_row * dh_sequence_stride
-            + (chunk_begin + chunk) * dh_chunk_stride
-            + head * dh_head_stride
-            + group * dh_group_stride
-        )
+        sum_dim_2 = tl.zeros([ROW_BLOCK], tl.float32)
+        sum_dim_3 = tl.zeros([ROW_BLOCK], tl.float32)
+        h_base = (h_ptr + token_row * h_sequence_stride + (chunk_begin + chunk) * h_chunk_stride + head * h_head_stride
+                  + group * h_group_stride)
+        dh_base = (dh_ptr + token_row * dh_sequence_stride + (chunk_begin + chunk) * dh_chunk_stride
+                   + head * dh_head_stride + group * dh_group_stride)
         lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
         lasting = tl.load(lasting_base)
         kept_base = kept_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM
@@ -1065,568 +605,67 @@ def chunk_gradients(
         for dim_tile in range(0, KEY_DIM, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
             dim_ok = inside(dim, KEY_DIM, DIM_TILE)
-            k = tl.load(
-                k_base + row[:, None] * k_token_stride + dim[None, :],
-                mask=row_present[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
-            # states (fragments/state.py:76)
+            k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
+                        mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+            # states (fragments/state.py:77)
             erasing = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
             reading = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
             writing = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
-            # kept (spec.py:181)
-            sum_vdim_ = tl.zeros([DIM_TILE], tl.float32)
-            for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
-                vdim = vdim_tile + tl.arange(0, VDIM_TILE)
+            # kept (spec.py:161)
+            sum_vdim_2 = tl.zeros([DIM_TILE], tl.float32)
+            for vdim_tile_2 in range(0, VALUE_DIM, VDIM_TILE):
+                vdim = vdim_tile_2 + tl.arange(0, VDIM_TILE)
                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
-                du = tl.load(
-                    du_base + row[:, None] * du_token_stride + vdim[None, :],
-                    mask=row_present[:, None] & vdim_ok[None, :],
-                    other=0.0,
-                )
-                # unmix (fragments/delta.py:57)
+                du = tl.load(du_base + row[:, None] * du_token_stride + vdim[None, :],
+                             mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+                # unmix (fragments/delta.py:59)
                 x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
                 x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
-                h = tl.load(
-                    h_base + dim[:, None] * VALUE_DIM + vdim[None, :],
-                    mask=dim_ok[:, None] & vdim_ok[None, :],
-                    other=0.0,
-                )
+                h = tl.load(h_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                            other=0.0)
                 erasing = tl.dot(x_io, tl.trans(h), erasing, input_precision="tf32x3")
-                do = tl.load(
-                    do_base + row[:, None] * do_token_stride + vdim[None, :],
-                    mask=row_present[:, None] & vdim_ok[None, :],
-                    other=0.0,
-                )
+                do = tl.load(do_base + row[:, None] * do_token_stride + vdim[None, :],
+                             mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
                 reading = tl.dot(do, tl.trans(h), reading, input_precision="tf32x3")
-                v_new = tl.load(
-                    v_new_base + row[:, None] * v_new_token_stride + vdim[None, :],
-                    mask=row_present[:, None] & vdim_ok[None, :],
-                    other=0.0,
-                )
-                dh = tl.load(
-                    dh_base + dim[:, None] * VALUE_DIM + vdim[None, :],
-                    mask=dim_ok[:, None] & vdim_ok[None, :],
-                    other=0.0,
-                )
+                v_new = tl.load(v_new_base + row[:, None] * v_new_token_stride + vdim[None, :],
+                                mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+                dh = tl.load(dh_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                             mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
                 writing = tl.dot(v_new, tl.trans(dh), writing, input_precision="tf32x3")
-                sum_vdim_ = sum_vdim_ + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
-            sum_dim = sum_dim + tl.sum(tl.where(dim_ok[None, :], k.to(tl.float32) * erasing, 0.0), axis=1)
-            q = tl.load(
-                q_base + row[:, None] * q_token_stride + dim[None, :],
-                mask=row_present[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
-            sum_dim_ = sum_dim_ + tl.sum(tl.where(dim_ok[None, :], q.to(tl.float32) * reading, 0.0), axis=1)
-            sum_dim__ = sum_dim__ + tl.sum(tl.where(dim_ok[None, :], k.to(tl.float32) * writing, 0.0), axis=1)
-            through = lasting * sum_vdim_
-            # rows (spec.py:183)
+                sum_vdim_2 += tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
+            sum_dim += tl.sum(tl.where(dim_ok[None, :], k.to(tl.float32) * erasing, 0.0), axis=1)
+            q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
+                        mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+            sum_dim_2 += tl.sum(tl.where(dim_ok[None, :], q.to(tl.float32) * reading, 0.0), axis=1)
+            sum_dim_3 += tl.sum(tl.where(dim_ok[None, :], k.to(tl.float32) * writing, 0.0), axis=1)
+            through = lasting * sum_vdim_2
+            # rows (spec.py:163)
             tl.store(kept_base + dim, through, mask=dim_ok)
-            tl.store(
-                dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                tl.dot(dqk_io, k, f_gain[:, None] * reading, input_precision="tf32x3").to(IO),
-                mask=row_present[:, None] & dim_ok[None, :],
-            )
-            # states (fragments/state.py:76)
-            dk_local = tl.dot(
-                tl.trans(dqk_io),
-                q,
-                tl.dot(tl.trans(dkk_io), k, tl.dot(dkk_io, k, input_precision="tf32x3"), input_precision="tf32x3"),
-                input_precision="tf32x3",
-            )
-            # rows (spec.py:183)
-            tl.store(
-                dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                (f_tail[:, None] * writing + (f_beta * on_keys)[:, None] * erasing + dk_local).to(IO),
-                mask=row_present[:, None] & dim_ok[None, :],
-            )
+            tl.store(dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                     tl.dot(dqk_io, k, f_gain[:, None] * reading, input_precision="tf32x3").to(IO),
+                     mask=row_present[:, None] & dim_ok[None, :])
+            # states (fragments/state.py:77)
+            dk_local = tl.dot(tl.trans(dqk_io), q,
+                              tl.dot(tl.trans(dkk_io), k, tl.dot(dkk_io, k, input_precision="tf32x3"),
+                                     input_precision="tf32x3"),
+                              input_precision="tf32x3")
+            # rows (spec.py:163)
+            tl.store(dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                     (f_tail[:, None] * writing + (f_beta * on_keys)[:, None] * erasing + dk_local).to(IO),
+                     mask=row_present[:, None] & dim_ok[None, :])
         erased = on_keys * sum_dim
         states_base = states_ptr + ((chunk_at * heads + head) * group_size + group) * SLOPE_SIZE * CHUNK_SIZE
         tl.store(states_base + row, erased)
-        tl.store(states_base + CHUNK_SIZE + row, f_gain * sum_dim_ + f_beta * erased)
+        tl.store(states_base + CHUNK_SIZE + row, f_gain * sum_dim_2 + f_beta * erased)
         after_base = after_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
-        tl.store(after_base + row, f_tail * sum_dim__)
-
-
-@mended
-@triton.jit(do_not_specialize=["tokens", "chunks"])
-def scan(
-    q_ptr,
-    k_ptr,
-    w_ptr,
-    u_ptr,
-    scores_ptr,
-    f_ptr,
-    lasting_ptr,
-    start_ptr,
-    h_ptr,
-    v_new_ptr,
-    o_ptr,
-    end_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    tokens,
-    chunks,
-    k_sequence_stride,
-    k_head_stride,
-    w_sequence_stride,
-    w_head_stride,
-    w_group_stride,
-    u_sequence_stride,
-    u_head_stride,
-    u_group_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    k_token_stride: tl.constexpr,
-    w_token_stride: tl.constexpr,
-    u_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    HAS_Q: tl.constexpr,
-    HAS_SCORES: tl.constexpr,
-    HAS_START: tl.constexpr,
-    KEEP: tl.constexpr,
-    FINISH: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    COL_BLOCK: tl.constexpr,
-    VDIM_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
-    FACTOR_SIZE: tl.constexpr = 6
-    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
-    IO: tl.constexpr = k_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
-    head = tl.cast(task // VDIM_BLOCKS // group_size % heads, tl.int64)
-    group = tl.cast(task // VDIM_BLOCKS % group_size, tl.int64)
-    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
-    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
-    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-    chunk_steps = chunk_length
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-    vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
-    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    row = tl.arange(0, ROW_BLOCK)
-    col = tl.arange(0, COL_BLOCK)
-    if HAS_START:
-        start_base = start_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
-        start = tl.load(
-            start_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
-        )
-        chosen = start
-    else:
-        chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
-    state = chosen
-    for step in tl.range(0, chunk_steps, num_stages=STAGES):
-        chunk = tl.cast(step, tl.int64)
-        token = chunk * CHUNK_SIZE
-        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-        chunk_at = chunk_row * chunks + chunk_begin + chunk
-        token_at = token_row * tokens + token_begin + token
-        # state (fragments/state.py:11)
-        entering = state
-        if KEEP:
-            h_base = h_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
-            # state (fragments/state.py:11)
-            tl.store(
-                h_base + dim[:, None] * VALUE_DIM + vdim[None, :],
-                entering.to(IO),
-                mask=dim_ok[:, None] & vdim_ok[None, :],
-            )
-        entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
-        row_present = row < chunk_filled
-        u_base = (
-            u_ptr
-            + token_row * u_sequence_stride
-            + (token_begin + token) * u_token_stride
-            + head * u_head_stride
-            + group * u_group_stride
-        )
-        u = tl.load(
-            u_base + row[:, None] * u_token_stride + vdim[None, :],
-            mask=row_present[:, None] & vdim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        w_base = (
-            w_ptr
-            + token_row * w_sequence_stride
-            + (token_begin + token) * w_token_stride
-            + head * w_head_stride
-            + group * w_group_stride
-        )
-        w = tl.load(
-            w_base + row[:, None] * w_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        # recall (fragments/state.py:15)
-        seen = tl.dot(w, entering_io, input_precision="tf32x3")
-        # values (fragments/state.py:17)
-        fresh = u - seen
-        if KEEP:
-            v_new_base = v_new_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
-            # values (fragments/state.py:17)
-            tl.store(
-                v_new_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-                fresh.to(IO),
-                mask=row_present[:, None] & vdim_ok[None, :],
-            )
-        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-        f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
-        written = f_tail[:, None] * fresh
-        written_io = written.to(IO)
-        fresh_io = fresh.to(IO)
-        if HAS_Q:
-            if HAS_SCORES:
-                f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
-                q_base = q_ptr + (token_at * heads + head) * KEY_DIM
-                q = tl.load(
-                    q_base + row[:, None] * heads * KEY_DIM + dim[None, :],
-                    mask=row_present[:, None] & dim_ok[None, :],
-                    other=0.0,
-                )
-                # recall (fragments/state.py:15)
-                recalled = tl.dot(q, entering_io, input_precision="tf32x3")
-                scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
-                scores = tl.load(
-                    scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
-                    mask=row_present[:, None],
-                    other=0.0,
-                )
-                o_base = o_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
-                # advance (fragments/state.py:24)
-                tl.store(
-                    o_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-                    tl.dot(scores, fresh_io, f_gain[:, None] * recalled, input_precision="tf32x3").to(IO),
-                    mask=row_present[:, None] & vdim_ok[None, :],
-                )
-        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
-        lasting = tl.load(lasting_base)
-        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
-        k = tl.load(
-            k_base + row[:, None] * k_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        # advance (fragments/state.py:24)
-        after = tl.dot(tl.trans(k), written_io, state * lasting, input_precision="tf32x3")
-        state = after
-    if FINISH:
-        end_base = end_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
-        # finish (spec.py:124)
-        tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], state, mask=dim_ok[:, None] & vdim_ok[None, :])
-
-
-@mended
-@triton.jit(do_not_specialize=["tokens", "chunks"])
-def scan_identity(
-    k_ptr,
-    w_ptr,
-    f_ptr,
-    lasting_ptr,
-    end_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    tokens,
-    chunks,
-    k_sequence_stride,
-    k_head_stride,
-    w_sequence_stride,
-    w_head_stride,
-    w_group_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    k_token_stride: tl.constexpr,
-    w_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    SOURCE_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
-    FACTOR_SIZE: tl.constexpr = 6
-    SOURCE_BLOCKS: tl.constexpr = (KEY_DIM + SOURCE_BLOCK - 1) // SOURCE_BLOCK
-    IO: tl.constexpr = k_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    sequence = tl.cast(task // SOURCE_BLOCKS // group_size // heads, tl.int64)
-    head = tl.cast(task // SOURCE_BLOCKS // group_size % heads, tl.int64)
-    group = tl.cast(task // SOURCE_BLOCKS % group_size, tl.int64)
-    source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
-    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
-    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-    chunk_steps = chunk_length
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-    source = source_start + tl.arange(0, SOURCE_BLOCK)
-    source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
-    row = tl.arange(0, ROW_BLOCK)
-    state = tl.where(dim.to(tl.float32)[:, None] == source.to(tl.float32)[None, :], 1.0, 0.0)
-    for step in tl.range(0, chunk_steps, num_stages=STAGES):
-        chunk = tl.cast(step, tl.int64)
-        token = chunk * CHUNK_SIZE
-        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-        chunk_at = chunk_row * chunks + chunk_begin + chunk
-        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
-        lasting = tl.load(lasting_base)
-        row_present = row < chunk_filled
-        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
-        k = tl.load(
-            k_base + row[:, None] * k_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-        f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
-        w_base = (
-            w_ptr
-            + token_row * w_sequence_stride
-            + (token_begin + token) * w_token_stride
-            + head * w_head_stride
-            + group * w_group_stride
-        )
-        w = tl.load(
-            w_base + row[:, None] * w_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        # state (fragments/state.py:38)
-        entering = state
-        entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
-        rest = state - state.to(IO).to(tl.float32)
-        rest_io = tl.where(dim_ok[:, None], rest, 0.0).to(IO)
-        # recall (fragments/state.py:40)
-        seen = tl.dot(w, rest_io, tl.dot(w, entering_io, input_precision="tf32x3"), input_precision="tf32x3")
-        # values (fragments/state.py:42)
-        written = (-f_tail)[:, None] * seen
-        written_io = written.to(IO)
-        remainder = written - written.to(IO).to(tl.float32)
-        remainder_io = remainder.to(IO)
-        # advance (fragments/state.py:47)
-        after = tl.dot(
-            tl.trans(k),
-            remainder_io,
-            tl.dot(tl.trans(k), written_io, state * lasting, input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
-        state = after
-    end_base = end_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * KEY_DIM
-    # finish (spec.py:134)
-    tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])
-
-
-@mended
-@triton.jit(do_not_specialize=["tokens", "chunks"])
-def scan_back(
-    q_ptr,
-    k_ptr,
-    w_ptr,
-    do_ptr,
-    dv_local_ptr,
-    f_ptr,
-    lasting_ptr,
-    dend_ptr,
-    dh_ptr,
-    du_ptr,
-    dstart_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    tokens,
-    chunks,
-    q_sequence_stride,
-    q_head_stride,
-    k_sequence_stride,
-    k_head_stride,
-    w_sequence_stride,
-    w_head_stride,
-    w_group_stride,
-    do_sequence_stride,
-    do_head_stride,
-    do_group_stride,
-    dv_local_sequence_stride,
-    dv_local_head_stride,
-    dv_local_group_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    q_token_stride: tl.constexpr,
-    k_token_stride: tl.constexpr,
-    w_token_stride: tl.constexpr,
-    do_token_stride: tl.constexpr,
-    dv_local_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    HAS_DEND: tl.constexpr,
-    KEEP: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    VDIM_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
-    FACTOR_SIZE: tl.constexpr = 6
-    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
-    IO: tl.constexpr = q_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
-    head = tl.cast(task // VDIM_BLOCKS // group_size % heads, tl.int64)
-    group = tl.cast(task // VDIM_BLOCKS % group_size, tl.int64)
-    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
-    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
-    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-    chunk_steps = chunk_length
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-    vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
-    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    row = tl.arange(0, ROW_BLOCK)
-    if HAS_DEND:
-        dend_base = dend_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
-        dend = tl.load(
-            dend_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
-        )
-        chosen = dend
-    else:
-        chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
-    dstate = chosen
-    for step in tl.range(0, chunk_steps, num_stages=STAGES):
-        chunk = tl.cast((chunk_steps - 1 - step), tl.int64)
-        token = chunk * CHUNK_SIZE
-        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-        chunk_at = chunk_row * chunks + chunk_begin + chunk
-        token_at = token_row * tokens + token_begin + token
-        # state (fragments/state.py:55)
-        leaving = dstate
-        if KEEP:
-            dh_base = dh_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
-            # state (fragments/state.py:55)
-            tl.store(
-                dh_base + dim[:, None] * VALUE_DIM + vdim[None, :],
-                leaving.to(IO),
-                mask=dim_ok[:, None] & vdim_ok[None, :],
-            )
-        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-        f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
-        row_present = row < chunk_filled
-        do_base = (
-            do_ptr
-            + token_row * do_sequence_stride
-            + (token_begin + token) * do_token_stride
-            + head * do_head_stride
-            + group * do_group_stride
-        )
-        do = tl.load(
-            do_base + row[:, None] * do_token_stride + vdim[None, :],
-            mask=row_present[:, None] & vdim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        asked = f_gain[:, None] * do
-        asked_io = asked.to(IO)
-        leaving_io = tl.where(dim_ok[:, None], leaving, 0.0).to(IO)
-        dv_local_base = (
-            dv_local_ptr
-            + token_row * dv_local_sequence_stride
-            + (token_begin + token) * dv_local_token_stride
-            + head * dv_local_head_stride
-            + group * dv_local_group_stride
-        )
-        dv_local = tl.load(
-            dv_local_base + row[:, None] * dv_local_token_stride + vdim[None, :],
-            mask=row_present[:, None] & vdim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
-        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
-        k = tl.load(
-            k_base + row[:, None] * k_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        # recall (fragments/state.py:59)
-        back = tl.dot(k, leaving_io, input_precision="tf32x3")
-        # values (fragments/state.py:61)
-        dfresh = dv_local + f_tail[:, None] * back
-        if KEEP:
-            du_base = du_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
-            # values (fragments/state.py:61)
-            tl.store(
-                du_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-                dfresh.to(IO),
-                mask=row_present[:, None] & vdim_ok[None, :],
-            )
-        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
-        lasting = tl.load(lasting_base)
-        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
-        q = tl.load(
-            q_base + row[:, None] * q_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        w_base = (
-            w_ptr
-            + token_row * w_sequence_stride
-            + (token_begin + token) * w_token_stride
-            + head * w_head_stride
-            + group * w_group_stride
-        )
-        w = tl.load(
-            w_base + row[:, None] * w_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        dseen = -dfresh
-        dseen_io = dseen.to(IO)
-        # advance (fragments/state.py:68)
-        before = tl.dot(
-            tl.trans(w),
-            dseen_io,
-            tl.dot(tl.trans(q), asked_io, dstate * lasting, input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
-        dstate = before
-    dstart_base = dstart_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
-    # finish (spec.py:145)
-    tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate, mask=dim_ok[:, None] & vdim_ok[None, :])
+        tl.store(after_base + row, f_tail * sum_dim_3)
 
 
 @mended
 @triton.jit(do_not_specialize=["heads", "group_size"])
-def apply(
-    offset_ptr,
-    matrix_ptr,
-    state_ptr,
-    result_ptr,
-    heads,
-    group_size,
-    offset_sequence_stride,
-    offset_vhead_stride,
-    matrix_sequence_stride,
-    matrix_vhead_stride,
-    state_sequence_stride,
-    state_vhead_stride,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    VDIM_BLOCK: tl.constexpr,
-    SOURCE_TILE: tl.constexpr,
-):
+def apply(offset_ptr, matrix_ptr, state_ptr, result_ptr, heads, group_size, offset_sequence_stride, offset_vhead_stride,
+          matrix_sequence_stride, matrix_vhead_stride, state_sequence_stride, state_vhead_stride, KEY_DIM: tl.constexpr,
+          VALUE_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr, SOURCE_TILE: tl.constexpr):
     vhead_size = heads * group_size
     DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
@@ -1639,57 +678,36 @@ def apply(
     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    # product (spec.py:233)
+    # product (spec.py:206)
     moved = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
     matrix_base = matrix_ptr + sequence * matrix_sequence_stride + vhead * matrix_vhead_stride
     state_base = state_ptr + sequence * state_sequence_stride + vhead * state_vhead_stride
     for source_tile in range(0, KEY_DIM, SOURCE_TILE):
         source = source_tile + tl.arange(0, SOURCE_TILE)
         source_ok = inside(source, KEY_DIM, SOURCE_TILE)
-        matrix = tl.load(
-            matrix_base + dim[:, None] * KEY_DIM + source[None, :], mask=dim_ok[:, None] & source_ok[None, :], other=0.0
-        )
-        state = tl.load(
-            state_base + source[:, None] * VALUE_DIM + vdim[None, :],
-            mask=source_ok[:, None] & vdim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        # widen (spec.py:231)
+        matrix = tl.load(matrix_base + dim[:, None] * KEY_DIM + source[None, :],
+                         mask=dim_ok[:, None] & source_ok[None, :], other=0.0)
+        state = tl.load(state_base + source[:, None] * VALUE_DIM + vdim[None, :],
+                        mask=source_ok[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+        # widen (spec.py:204)
         wide = state * 1.0
         wide_f32 = tl.where(source_ok[:, None], wide, 0.0)
         moved = tl.dot(matrix, wide_f32, moved, input_precision="tf32x3")
     offset_base = offset_ptr + sequence * offset_sequence_stride + vhead * offset_vhead_stride
-    offset_ = tl.load(
-        offset_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
-    )
+    offset = tl.load(offset_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                     other=0.0)
     result_base = result_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-    # add (spec.py:235)
-    tl.store(
-        result_base + dim[:, None] * VALUE_DIM + vdim[None, :], moved + offset_, mask=dim_ok[:, None] & vdim_ok[None, :]
-    )
+    # add (spec.py:208)
+    tl.store(result_base + dim[:, None] * VALUE_DIM + vdim[None, :], moved + offset,
+             mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
 @mended
 @triton.jit(do_not_specialize=["heads", "group_size"])
-def apply_back(
-    offset_ptr,
-    matrix_ptr,
-    state_ptr,
-    result_ptr,
-    heads,
-    group_size,
-    offset_sequence_stride,
-    offset_vhead_stride,
-    matrix_sequence_stride,
-    matrix_vhead_stride,
-    state_sequence_stride,
-    state_vhead_stride,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    VDIM_BLOCK: tl.constexpr,
-    SOURCE_TILE: tl.constexpr,
-):
+def apply_back(offset_ptr, matrix_ptr, state_ptr, result_ptr, heads, group_size, offset_sequence_stride,
+               offset_vhead_stride, matrix_sequence_stride, matrix_vhead_stride, state_sequence_stride,
+               state_vhead_stride, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
+               VDIM_BLOCK: tl.constexpr, SOURCE_TILE: tl.constexpr):
     vhead_size = heads * group_size
     DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
@@ -1702,57 +720,40 @@ def apply_back(
     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    # product (spec.py:233)
+    # product (spec.py:206)
     moved = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
     matrix_base = matrix_ptr + sequence * matrix_sequence_stride + vhead * matrix_vhead_stride
     state_base = state_ptr + sequence * state_sequence_stride + vhead * state_vhead_stride
     for source_tile in range(0, KEY_DIM, SOURCE_TILE):
         source = source_tile + tl.arange(0, SOURCE_TILE)
         source_ok = inside(source, KEY_DIM, SOURCE_TILE)
-        matrix = tl.load(
-            matrix_base + source[:, None] * KEY_DIM + dim[None, :], mask=source_ok[:, None] & dim_ok[None, :], other=0.0
-        )
-        state = tl.load(
-            state_base + source[:, None] * VALUE_DIM + vdim[None, :],
-            mask=source_ok[:, None] & vdim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        # widen (spec.py:231)
+        matrix = tl.load(matrix_base + source[:, None] * KEY_DIM + dim[None, :],
+                         mask=source_ok[:, None] & dim_ok[None, :], other=0.0)
+        state = tl.load(state_base + source[:, None] * VALUE_DIM + vdim[None, :],
+                        mask=source_ok[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+        # widen (spec.py:204)
         wide = state * 1.0
         wide_f32 = tl.where(source_ok[:, None], wide, 0.0)
         moved = tl.dot(tl.trans(matrix), wide_f32, moved, input_precision="tf32x3")
     offset_base = offset_ptr + sequence * offset_sequence_stride + vhead * offset_vhead_stride
-    offset_ = tl.load(
-        offset_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
-    )
+    offset = tl.load(offset_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                     other=0.0)
     result_base = result_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-    # add (spec.py:235)
-    tl.store(
-        result_base + dim[:, None] * VALUE_DIM + vdim[None, :], moved + offset_, mask=dim_ok[:, None] & vdim_ok[None, :]
-    )
+    # add (spec.py:208)
+    tl.store(result_base + dim[:, None] * VALUE_DIM + vdim[None, :], moved + offset,
+             mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens"])
-def add_group(
-    each_head_ptr,
-    dx_ptr,
-    token_ends_ptr,
-    batch_size,
-    tokens,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def add_group(each_head_ptr, dx_ptr, token_ends_ptr, batch_size, tokens, heads: tl.constexpr, group_size: tl.constexpr,
+              KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+              ALL_FILLED: tl.constexpr):
     DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = each_head_ptr.dtype.element_ty
     task = tl.program_id(0)
     chunk_number = task // DIM_BLOCKS // heads
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     head = tl.cast(task // DIM_BLOCKS % heads, tl.int64)
     dim_start = task % DIM_BLOCKS * DIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
@@ -1760,7 +761,7 @@ def add_group(
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
@@ -1771,56 +772,34 @@ def add_group(
         for step in range(group_size):
             group = tl.cast(step, tl.int64)
             each_head_base = each_head_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-            each_head = tl.load(
-                each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                mask=row_present[:, None] & dim_ok[None, :],
-                other=0.0,
-            ).to(tl.float32)
-            # add (spec.py:203)
+            each_head = tl.load(each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                                mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+            # add (spec.py:183)
             summed_next = summed + each_head
             summed = summed_next
         dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-        # finish (spec.py:205)
-        tl.store(
-            dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
-            summed.to(IO),
-            mask=row_present[:, None] & dim_ok[None, :],
-        )
+        # finish (spec.py:185)
+        tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], summed.to(IO),
+                 mask=row_present[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens"])
-def free_norm(
-    held_ptr,
-    x_ptr,
-    r_ptr,
-    dx_ptr,
-    token_ends_ptr,
-    batch_size,
-    tokens,
-    x_sequence_stride,
-    x_head_stride,
-    heads: tl.constexpr,
-    x_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    HAS_R: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def free_norm(held_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, tokens, x_sequence_stride, x_head_stride,
+              heads: tl.constexpr, x_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr,
+              HAS_R: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, ALL_FILLED: tl.constexpr):
     """With `r`, x is already normalised."""
     IO: tl.constexpr = held_ptr.dtype.element_ty
     task = tl.program_id(0)
     chunk_number = task // heads
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     head = tl.cast(task % heads, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
@@ -1828,17 +807,11 @@ def free_norm(
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
         row_present = row < chunk_filled
         held_base = held_ptr + (token_at * heads + head) * KEY_DIM
-        held = tl.load(
-            held_base + row[:, None] * heads * KEY_DIM + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
+        held = tl.load(held_base + row[:, None] * heads * KEY_DIM + dim[None, :],
+                       mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
         x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
-        x = tl.load(
-            x_base + row[:, None] * x_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
+        x = tl.load(x_base + row[:, None] * x_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0).to(tl.float32)
         if HAS_R:
             r_base = r_ptr + token_at * heads + head
             r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
@@ -1846,80 +819,15 @@ def free_norm(
         else:
             chosen = held - x * (tl.sum(held * x, axis=1) / (tl.sum(x * x, axis=1) + 1e-06))[:, None]
         dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-        # norm (spec.py:225)
-        tl.store(
-            dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
-            chosen.to(IO),
-            mask=row_present[:, None] & dim_ok[None, :],
-        )
+        # norm (spec.py:198)
+        tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], chosen.to(IO),
+                 mask=row_present[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "heads"])
-def normalise(
-    x_ptr,
-    y_ptr,
-    r_ptr,
-    token_ends_ptr,
-    batch_size,
-    tokens,
-    heads,
-    x_sequence_stride,
-    KEY_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-):
-    IO: tl.constexpr = x_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    token_number = task // heads
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
-    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
-    head = tl.cast(task % heads, tl.int64)
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    if token_start < token_length:
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < token_length
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        x_base = (
-            x_ptr
-            + token_row * x_sequence_stride
-            + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM
-        )
-        x = tl.load(
-            x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-            mask=token_ok[:, None] & dim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        # norm (spec.py:211)
-        shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
-        y_base = y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
-        tl.store(
-            y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-            (x * shrink[:, None]).to(IO),
-            mask=token_ok[:, None] & dim_ok[None, :],
-        )
-        r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
-        tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)
-
-
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads"])
-def normalise_back(
-    dy_ptr,
-    y_ptr,
-    r_ptr,
-    dx_ptr,
-    token_ends_ptr,
-    batch_size,
-    tokens,
-    heads,
-    y_sequence_stride,
-    r_sequence_stride,
-    KEY_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-):
+def normalise_back(dy_ptr, y_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, tokens, heads, dy_sequence_stride,
+                   y_sequence_stride, r_sequence_stride, KEY_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                   TOKEN_BLOCK: tl.constexpr):
     IO: tl.constexpr = dy_ptr.dtype.element_ty
     task = tl.program_id(0)
     token_number = task // heads
@@ -1936,30 +844,319 @@ def normalise_back(
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
         r_base = r_ptr + token_row * r_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * heads + head
         r = tl.load(r_base + tl.arange(0, TOKEN_BLOCK) * heads, mask=token_ok, other=0.0)
-        dy_base = (
-            dy_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
-        )
-        dy = tl.load(
-            dy_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-            mask=token_ok[:, None] & dim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        y_base = (
-            y_ptr
-            + token_row * y_sequence_stride
-            + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM
-        )
-        y = tl.load(
-            y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-            mask=token_ok[:, None] & dim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        dx_base = (
-            dx_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
-        )
-        # norm (spec.py:218)
-        tl.store(
-            dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-            (r[:, None] * (dy - y * tl.sum(dy * y, axis=1)[:, None])).to(IO),
-            mask=token_ok[:, None] & dim_ok[None, :],
-        )
+        dy_base = (dy_ptr + token_row * dy_sequence_stride
+                   + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
+        dy = tl.load(dy_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                     mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        y_base = (y_ptr + token_row * y_sequence_stride
+                  + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
+        y = tl.load(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        dx_base = (dx_ptr
+                   + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM)
+        # norm (spec.py:191)
+        tl.store(dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                 (r[:, None] * (dy - y * tl.sum(dy * y, axis=1)[:, None])).to(IO),
+                 mask=token_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["batch_size", "tokens", "heads"])
+def normalise(x_ptr, y_ptr, r_ptr, token_ends_ptr, batch_size, tokens, heads, x_sequence_stride, KEY_DIM: tl.constexpr,
+              DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+    IO: tl.constexpr = x_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    token_number = task // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
+    head = tl.cast(task % heads, tl.int64)
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    if token_start < token_length:
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < token_length
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+        x_base = (x_ptr + token_row * x_sequence_stride
+                  + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
+        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        # norm (fragments/delta.py:69)
+        shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
+        y_base = y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
+        tl.store(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                 (x * shrink[:, None]).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
+        r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
+        tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)
+
+
+@mended
+@triton.jit(do_not_specialize=["tokens", "chunks"])
+def scan(q_ptr, k_ptr, w_ptr, u_ptr, scores_ptr, f_ptr, lasting_ptr, start_ptr, h_ptr, v_new_ptr, o_ptr, end_ptr,
+         token_ends_ptr, chunk_ends_ptr, tokens, chunks, k_sequence_stride, k_head_stride, w_sequence_stride,
+         w_head_stride, w_group_stride, u_sequence_stride, u_head_stride, u_group_stride, heads: tl.constexpr,
+         group_size: tl.constexpr, k_token_stride: tl.constexpr, w_token_stride: tl.constexpr,
+         u_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr,
+         HAS_Q: tl.constexpr, HAS_SCORES: tl.constexpr, HAS_START: tl.constexpr, KEEP: tl.constexpr,
+         FINISH: tl.constexpr, DIM_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr,
+         VDIM_BLOCK: tl.constexpr, STAGES: tl.constexpr, ALL_FILLED: tl.constexpr):
+    FACTOR_SIZE: tl.constexpr = 6
+    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
+    IO: tl.constexpr = k_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
+    head = tl.cast(task // VDIM_BLOCKS // group_size % heads, tl.int64)
+    group = tl.cast(task // VDIM_BLOCKS % group_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    chunk_steps = chunk_length
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
+    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+    row = tl.arange(0, ROW_BLOCK)
+    col = tl.arange(0, COL_BLOCK)
+    if HAS_START:
+        start_base = start_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+        start = tl.load(start_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                        other=0.0)
+        chosen = start
+    else:
+        chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
+    state = chosen
+    for step in tl.range(0, chunk_steps, num_stages=STAGES):
+        chunk = tl.cast(step, tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        token_at = token_row * tokens + token_begin + token
+        # state (fragments/state.py:12)
+        entering = state
+        if KEEP:
+            h_base = h_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+            # state (fragments/state.py:12)
+            tl.store(h_base + dim[:, None] * VALUE_DIM + vdim[None, :], entering.to(IO),
+                     mask=dim_ok[:, None] & vdim_ok[None, :])
+        entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
+        row_present = row < chunk_filled
+        u_base = (u_ptr + token_row * u_sequence_stride + (token_begin + token) * u_token_stride + head * u_head_stride
+                  + group * u_group_stride)
+        u = tl.load(u_base + row[:, None] * u_token_stride + vdim[None, :],
+                    mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+        w_base = (w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride + head * w_head_stride
+                  + group * w_group_stride)
+        w = tl.load(w_base + row[:, None] * w_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        # recall (fragments/state.py:16)
+        seen = tl.dot(w, entering_io, input_precision="tf32x3")
+        # values (fragments/state.py:18)
+        fresh = u - seen
+        if KEEP:
+            v_new_base = v_new_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+            # values (fragments/state.py:18)
+            tl.store(v_new_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :], fresh.to(IO),
+                     mask=row_present[:, None] & vdim_ok[None, :])
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+        f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
+        written = f_tail[:, None] * fresh
+        written_io = written.to(IO)
+        fresh_io = fresh.to(IO)
+        if HAS_Q:
+            if HAS_SCORES:
+                f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
+                q_base = q_ptr + (token_at * heads + head) * KEY_DIM
+                q = tl.load(q_base + row[:, None] * heads * KEY_DIM + dim[None, :],
+                            mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                # recall (fragments/state.py:16)
+                recalled = tl.dot(q, entering_io, input_precision="tf32x3")
+                scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
+                scores = tl.load(scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
+                                 mask=row_present[:, None], other=0.0)
+                o_base = o_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+                # advance (fragments/state.py:25)
+                tl.store(o_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                         tl.dot(scores, fresh_io, f_gain[:, None] * recalled, input_precision="tf32x3").to(IO),
+                         mask=row_present[:, None] & vdim_ok[None, :])
+        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
+        lasting = tl.load(lasting_base)
+        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
+        k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        # advance (fragments/state.py:25)
+        after = tl.dot(tl.trans(k), written_io, state * lasting, input_precision="tf32x3")
+        state = after
+    if FINISH:
+        end_base = end_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+        # finish (fragments/state.py:90)
+        tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], state, mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@mended
+@triton.jit(do_not_specialize=["tokens", "chunks"])
+def scan_back(q_ptr, k_ptr, w_ptr, do_ptr, dv_local_ptr, f_ptr, lasting_ptr, dend_ptr, dh_ptr, du_ptr, dstart_ptr,
+              token_ends_ptr, chunk_ends_ptr, tokens, chunks, q_sequence_stride, q_head_stride, k_sequence_stride,
+              k_head_stride, w_sequence_stride, w_head_stride, w_group_stride, do_sequence_stride, do_head_stride,
+              do_group_stride, dv_local_sequence_stride, dv_local_head_stride, dv_local_group_stride,
+              heads: tl.constexpr, group_size: tl.constexpr, q_token_stride: tl.constexpr, k_token_stride: tl.constexpr,
+              w_token_stride: tl.constexpr, do_token_stride: tl.constexpr, dv_local_token_stride: tl.constexpr,
+              KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, HAS_DEND: tl.constexpr,
+              KEEP: tl.constexpr, DIM_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr,
+              STAGES: tl.constexpr, ALL_FILLED: tl.constexpr):
+    FACTOR_SIZE: tl.constexpr = 6
+    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
+    IO: tl.constexpr = q_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads, tl.int64)
+    head = tl.cast(task // VDIM_BLOCKS // group_size % heads, tl.int64)
+    group = tl.cast(task // VDIM_BLOCKS % group_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    chunk_steps = chunk_length
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
+    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+    row = tl.arange(0, ROW_BLOCK)
+    if HAS_DEND:
+        dend_base = dend_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+        dend = tl.load(dend_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                       other=0.0)
+        chosen = dend
+    else:
+        chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
+    dstate = chosen
+    for step in tl.range(0, chunk_steps, num_stages=STAGES):
+        chunk = tl.cast(chunk_steps - 1 - step, tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        token_at = token_row * tokens + token_begin + token
+        # state (fragments/state.py:56)
+        leaving = dstate
+        if KEEP:
+            dh_base = dh_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+            # state (fragments/state.py:56)
+            tl.store(dh_base + dim[:, None] * VALUE_DIM + vdim[None, :], leaving.to(IO),
+                     mask=dim_ok[:, None] & vdim_ok[None, :])
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+        f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
+        row_present = row < chunk_filled
+        do_base = (do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride
+                   + head * do_head_stride + group * do_group_stride)
+        do = tl.load(do_base + row[:, None] * do_token_stride + vdim[None, :],
+                     mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+        asked = f_gain[:, None] * do
+        asked_io = asked.to(IO)
+        leaving_io = tl.where(dim_ok[:, None], leaving, 0.0).to(IO)
+        dv_local_base = (dv_local_ptr + token_row * dv_local_sequence_stride
+                         + (token_begin + token) * dv_local_token_stride + head * dv_local_head_stride
+                         + group * dv_local_group_stride)
+        dv_local = tl.load(dv_local_base + row[:, None] * dv_local_token_stride + vdim[None, :],
+                           mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+        f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
+        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
+        k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        # recall (fragments/state.py:60)
+        back = tl.dot(k, leaving_io, input_precision="tf32x3")
+        # values (fragments/state.py:62)
+        dfresh = dv_local + f_tail[:, None] * back
+        if KEEP:
+            du_base = du_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+            # values (fragments/state.py:62)
+            tl.store(du_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :], dfresh.to(IO),
+                     mask=row_present[:, None] & vdim_ok[None, :])
+        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
+        lasting = tl.load(lasting_base)
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
+        q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        w_base = (w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride + head * w_head_stride
+                  + group * w_group_stride)
+        w = tl.load(w_base + row[:, None] * w_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        dseen = -dfresh
+        dseen_io = dseen.to(IO)
+        # advance (fragments/state.py:69)
+        before = tl.dot(tl.trans(w), dseen_io,
+                        tl.dot(tl.trans(q), asked_io, dstate * lasting, input_precision="tf32x3"),
+                        input_precision="tf32x3")
+        dstate = before
+    dstart_base = dstart_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+    # finish (fragments/state.py:113)
+    tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate, mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@mended
+@triton.jit(do_not_specialize=["tokens", "chunks"])
+def scan_identity(k_ptr, w_ptr, f_ptr, lasting_ptr, end_ptr, token_ends_ptr, chunk_ends_ptr, tokens, chunks,
+                  k_sequence_stride, k_head_stride, w_sequence_stride, w_head_stride, w_group_stride,
+                  heads: tl.constexpr, group_size: tl.constexpr, k_token_stride: tl.constexpr,
+                  w_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr,
+                  DIM_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr, SOURCE_BLOCK: tl.constexpr, STAGES: tl.constexpr,
+                  ALL_FILLED: tl.constexpr):
+    FACTOR_SIZE: tl.constexpr = 6
+    SOURCE_BLOCKS: tl.constexpr = (KEY_DIM + SOURCE_BLOCK - 1) // SOURCE_BLOCK
+    IO: tl.constexpr = k_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    sequence = tl.cast(task // SOURCE_BLOCKS // group_size // heads, tl.int64)
+    head = tl.cast(task // SOURCE_BLOCKS // group_size % heads, tl.int64)
+    group = tl.cast(task // SOURCE_BLOCKS % group_size, tl.int64)
+    source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    chunk_steps = chunk_length
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    source = source_start + tl.arange(0, SOURCE_BLOCK)
+    source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
+    row = tl.arange(0, ROW_BLOCK)
+    state = tl.where(dim.to(tl.float32)[:, None] == source.to(tl.float32)[None, :], 1.0, 0.0)
+    for step in tl.range(0, chunk_steps, num_stages=STAGES):
+        chunk = tl.cast(step, tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
+        lasting = tl.load(lasting_base)
+        row_present = row < chunk_filled
+        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
+        k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+        f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
+        w_base = (w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride + head * w_head_stride
+                  + group * w_group_stride)
+        w = tl.load(w_base + row[:, None] * w_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        # state (fragments/state.py:39)
+        entering = state
+        entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
+        rest = state - state.to(IO).to(tl.float32)
+        rest_io = tl.where(dim_ok[:, None], rest, 0.0).to(IO)
+        # recall (fragments/state.py:41)
+        seen = tl.dot(w, rest_io, tl.dot(w, entering_io, input_precision="tf32x3"), input_precision="tf32x3")
+        # values (fragments/state.py:43)
+        written = (-f_tail)[:, None] * seen
+        written_io = written.to(IO)
+        remainder = written - written.to(IO).to(tl.float32)
+        remainder_io = remainder.to(IO)
+        # advance (fragments/state.py:48)
+        after = tl.dot(tl.trans(k), remainder_io,
+                       tl.dot(tl.trans(k), written_io, state * lasting, input_precision="tf32x3"),
+                       input_precision="tf32x3")
+        state = after
+    end_base = end_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * KEY_DIM
+    # finish (fragments/state.py:101)
+    tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])

@@ -28,25 +28,15 @@ def prepare_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
     mid_block = block(chunk_size, 16)
     vdim_block = block(value_dim, 16)
     products_dim = tile(dim_block, 16)
-    triangle_dim = tile(
-        dim_block,
-        16,
-        (-7 * col_block * itemsize * row_block - 18 * col_block * row_block - 24 * col_block - 72 * row_block + 131072)
-        // (2 * row_block * (itemsize + 5)),
-    )
-    mix_dim = tile(dim_block, 16, (16384 - 16 * row_block) // (row_block))
-    mix_vdim = tile(vdim_block, 16, (-mix_dim * row_block + 16384) // (row_block))
-    return dict(
-        row_block=row_block,
-        dim_block=dim_block,
-        col_block=col_block,
-        mid_block=mid_block,
-        vdim_block=vdim_block,
-        products_dim=products_dim,
-        triangle_dim=triangle_dim,
-        mix_dim=mix_dim,
-        mix_vdim=mix_vdim,
-    )
+    triangle_dim = tile(dim_block, 16,
+                        (-7*col_block*itemsize*row_block - 18*col_block*row_block - 24*col_block - 72*row_block
+                         + 131072)
+                        // (2*row_block*(itemsize + 5)))
+    mix_dim = tile(dim_block, 16, (16384 - 16*row_block) // row_block)
+    mix_vdim = tile(vdim_block, 16, (-mix_dim*row_block + 16384) // row_block)
+    return dict(row_block=row_block, dim_block=dim_block, col_block=col_block, mid_block=mid_block,
+                vdim_block=vdim_block, products_dim=products_dim, triangle_dim=triangle_dim, mix_dim=mix_dim,
+                mix_vdim=mix_vdim)
 
 
 def replay_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -56,16 +46,9 @@ def replay_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, 
     vdim_block = block(value_dim, 16)
     products_dim = tile(dim_block, 16)
     mix_dim = tile(dim_block, 16)
-    mix_vdim = tile(vdim_block, 16, (-mix_dim * row_block + 32768) // (2 * row_block))
-    return dict(
-        row_block=row_block,
-        col_block=col_block,
-        dim_block=dim_block,
-        vdim_block=vdim_block,
-        products_dim=products_dim,
-        mix_dim=mix_dim,
-        mix_vdim=mix_vdim,
-    )
+    mix_vdim = tile(vdim_block, 16, (-mix_dim*row_block + 32768) // (2*row_block))
+    return dict(row_block=row_block, col_block=col_block, dim_block=dim_block, vdim_block=vdim_block,
+                products_dim=products_dim, mix_dim=mix_dim, mix_vdim=mix_vdim)
 
 
 def read_out_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -75,205 +58,79 @@ def read_out_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int
     col_block = block(chunk_size, 16)
     products_dim = tile(dim_block, 16)
     mix_dim = tile(dim_block, 16)
-    mix_vdim = tile(
-        vdim_block,
-        16,
-        (-col_block * itemsize * row_block - itemsize * mix_dim * row_block + 262144)
-        // (itemsize * (mix_dim + row_block)),
-    )
-    add_vdim = tile(vdim_block, 16, (131072 - 4 * row_block) // (row_block * (itemsize + 18)))
-    return dict(
-        row_block=row_block,
-        dim_block=dim_block,
-        vdim_block=vdim_block,
-        col_block=col_block,
-        products_dim=products_dim,
-        mix_dim=mix_dim,
-        mix_vdim=mix_vdim,
-        add_vdim=add_vdim,
-    )
+    mix_vdim = tile(vdim_block, 16,
+                    (-col_block*itemsize*row_block - itemsize*mix_dim*row_block + 262144)
+                    // (itemsize*(mix_dim + row_block)))
+    add_vdim = tile(vdim_block, 16, (131072 - 4*row_block) // (row_block*(itemsize + 18)))
+    return dict(row_block=row_block, dim_block=dim_block, vdim_block=vdim_block, col_block=col_block,
+                products_dim=products_dim, mix_dim=mix_dim, mix_vdim=mix_vdim, add_vdim=add_vdim)
 
 
-def chunk_gradients_ascend(
-    key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int
-) -> dict[str, int]:
+def chunk_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
+                           vector_cores: int) -> dict[str, int]:
     row_block = block(chunk_size, 16)
     col_block = block(chunk_size, 16)
     vdim_block = block(value_dim, 16)
     dim_block = block(key_dim, 16)
     unmix_vdim = tile(vdim_block, 16)
     pairs_vdim = tile(vdim_block, 16)
-    pairs_dim = tile(dim_block, 16, (-3 * itemsize * pairs_vdim * row_block + 262144) // (2 * itemsize * row_block))
-    triangles_vdim = tile(
-        vdim_block,
-        16,
-        (-2 * col_block * itemsize * row_block - 26 * col_block * row_block - 24 * col_block - 48 * row_block + 131072)
-        // (row_block * (3 * itemsize + 10)),
-    )
-    states_vdim = tile(
-        vdim_block,
-        16,
-        (-2 * col_block * itemsize * row_block - 32 * itemsize * row_block + 262144)
-        // (itemsize * (3 * row_block + 32)),
-    )
-    states_dim = tile(
-        dim_block,
-        16,
-        (-2 * col_block * itemsize * row_block - 3 * itemsize * row_block * states_vdim + 262144)
-        // (2 * itemsize * (row_block + states_vdim)),
-        (32768) // (5 * row_block),
-    )
+    pairs_dim = tile(dim_block, 16, (-3*itemsize*pairs_vdim*row_block + 262144) // (2*itemsize*row_block))
+    triangles_vdim = tile(vdim_block, 16,
+                          (-2*col_block*itemsize*row_block - 26*col_block*row_block - 24*col_block - 48*row_block
+                           + 131072)
+                          // (row_block*(3*itemsize + 10)))
+    states_vdim = tile(vdim_block, 16,
+                       (-2*col_block*itemsize*row_block - 32*itemsize*row_block + 262144)
+                       // (itemsize*(3*row_block + 32)))
+    states_dim = tile(dim_block, 16,
+                      (-2*col_block*itemsize*row_block - 3*itemsize*row_block*states_vdim + 262144)
+                      // (2*itemsize*(row_block + states_vdim)),
+                      32768 // (5*row_block))
     kept_vdim = tile(vdim_block, 16)
-    kept_dim = tile(dim_block, 2, (65534) // (itemsize * kept_vdim + 5 * kept_vdim + 14))
-    rows_dim = tile(dim_block, 16, (65536 - 28 * row_block) // (2 * itemsize * row_block + 15 * row_block + 4))
-    return dict(
-        row_block=row_block,
-        col_block=col_block,
-        vdim_block=vdim_block,
-        dim_block=dim_block,
-        unmix_vdim=unmix_vdim,
-        pairs_vdim=pairs_vdim,
-        pairs_dim=pairs_dim,
-        triangles_vdim=triangles_vdim,
-        states_vdim=states_vdim,
-        states_dim=states_dim,
-        kept_vdim=kept_vdim,
-        kept_dim=kept_dim,
-        rows_dim=rows_dim,
-    )
-
-
-def scan_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(key_dim, 16)
-    row_block = block(chunk_size, 16)
-    col_block = block(chunk_size, 16)
-    vdim_block = block(value_dim, 32, 64)
-    state_dim = tile(dim_block, 1, (65536 * vector_cores) // (vdim_block * (itemsize + 9)))
-    recall_dim = tile(dim_block, 16)
-    write_dim = tile(dim_block, 16)
-    advance_dim = tile(
-        dim_block,
-        1,
-        (
-            -itemsize * row_block * vdim_block
-            - 18 * row_block * vdim_block
-            - 4 * row_block * vector_cores
-            + 131068 * vector_cores
-        )
-        // (30 * vdim_block),
-    )
-    return dict(
-        dim_block=dim_block,
-        row_block=row_block,
-        col_block=col_block,
-        vdim_block=vdim_block,
-        state_dim=state_dim,
-        recall_dim=recall_dim,
-        write_dim=write_dim,
-        advance_dim=advance_dim,
-    )
-
-
-def scan_identity_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(key_dim, 16)
-    row_block = block(chunk_size, 16)
-    source_block = block(key_dim, 32, 64)
-    state_dim = tile(dim_block, 2, (65536 * vector_cores) // (source_block * (itemsize + 7)))
-    recall_dim = tile(dim_block, 16)
-    write_dim = tile(dim_block, 16)
-    advance_dim = tile(dim_block, 2, (65534 * vector_cores) // (13 * source_block))
-    return dict(
-        dim_block=dim_block,
-        row_block=row_block,
-        source_block=source_block,
-        state_dim=state_dim,
-        recall_dim=recall_dim,
-        write_dim=write_dim,
-        advance_dim=advance_dim,
-    )
-
-
-def scan_back_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(key_dim, 16)
-    row_block = block(chunk_size, 16)
-    vdim_block = block(value_dim, 32, 64)
-    state_dim = tile(
-        dim_block,
-        1,
-        (
-            -itemsize * row_block * vdim_block
-            - 5 * row_block * vdim_block
-            - 2 * row_block * vector_cores
-            + 65536 * vector_cores
-        )
-        // (vdim_block * (itemsize + 9)),
-    )
-    recall_dim = tile(dim_block, 16)
-    write_dim = tile(dim_block, 16)
-    advance_dim = tile(dim_block, 1, (65534 * vector_cores) // (15 * vdim_block))
-    return dict(
-        dim_block=dim_block,
-        row_block=row_block,
-        vdim_block=vdim_block,
-        state_dim=state_dim,
-        recall_dim=recall_dim,
-        write_dim=write_dim,
-        advance_dim=advance_dim,
-    )
+    kept_dim = tile(dim_block, 2, 65534 // (itemsize*kept_vdim + 5*kept_vdim + 14))
+    rows_dim = tile(dim_block, 16, (65536 - 28*row_block) // (2*itemsize*row_block + 15*row_block + 4))
+    return dict(row_block=row_block, col_block=col_block, vdim_block=vdim_block, dim_block=dim_block,
+                unmix_vdim=unmix_vdim, pairs_vdim=pairs_vdim, pairs_dim=pairs_dim, triangles_vdim=triangles_vdim,
+                states_vdim=states_vdim, states_dim=states_dim, kept_vdim=kept_vdim, kept_dim=kept_dim,
+                rows_dim=rows_dim)
 
 
 def apply_ascend(key_dim: int, value_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     source_block = block(key_dim, 16)
     dim_block = block(key_dim, 16, 64)
     vdim_block = block(value_dim, 16, 64)
-    widen_source = tile(source_block, 1, (65536) // (9 * vdim_block))
+    widen_source = tile(source_block, 1, 65536 // (9*vdim_block))
     product_source = tile(source_block, 16)
-    return dict(
-        source_block=source_block,
-        dim_block=dim_block,
-        vdim_block=vdim_block,
-        widen_source=widen_source,
-        product_source=product_source,
-    )
+    return dict(source_block=source_block, dim_block=dim_block, vdim_block=vdim_block, widen_source=widen_source,
+                product_source=product_source)
 
 
 def apply_back_ascend(key_dim: int, value_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     source_block = block(key_dim, 16)
     dim_block = block(key_dim, 16, 64)
     vdim_block = block(value_dim, 16, 64)
-    widen_source = tile(source_block, 1, (65536) // (9 * vdim_block))
+    widen_source = tile(source_block, 1, 65536 // (9*vdim_block))
     product_source = tile(source_block, 16)
-    return dict(
-        source_block=source_block,
-        dim_block=dim_block,
-        vdim_block=vdim_block,
-        widen_source=widen_source,
-        product_source=product_source,
-    )
+    return dict(source_block=source_block, dim_block=dim_block, vdim_block=vdim_block, widen_source=widen_source,
+                product_source=product_source)
 
 
 def add_group_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     row_block = block(chunk_size, 1)
-    dim_block = block(key_dim, 16, (81920) // (row_block * (itemsize + 5)))
+    dim_block = block(key_dim, 16, 81920 // (row_block*(itemsize + 5)))
     return dict(row_block=row_block, dim_block=dim_block)
 
 
 def free_norm_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     row_block = block(chunk_size, 1)
     dim_block = block(key_dim, 16)
-    dim_tile = block(key_dim, 16, (163840 - 28 * row_block) // (row_block * (3 * itemsize + 10)))
+    dim_tile = block(key_dim, 16, (163840 - 28*row_block) // (row_block*(3*itemsize + 10)))
     return dict(row_block=row_block, dim_block=dim_block, dim_tile=dim_tile)
-
-
-def normalise_ascend(key_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(key_dim, 16)
-    token_block = block(128, 1, (81920) // (dim_block * itemsize + 5 * dim_block + 14))
-    return dict(dim_block=dim_block, token_block=token_block)
 
 
 def normalise_back_ascend(key_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(key_dim, 16)
-    token_block = block(128, 1, (163840) // (3 * dim_block * itemsize + 10 * dim_block + 28))
+    token_block = block(128, 1, 163840 // (3*dim_block*itemsize + 10*dim_block + 28))
     return dict(dim_block=dim_block, token_block=token_block)
 
 
@@ -291,9 +148,8 @@ def gate_gradients_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_byt
     vhead_block = power_of_two(8, 1)
     num_warps = 4
     num_stages = 2
-    return dict(
-        row_block=row_block, dim_block=dim_block, vhead_block=vhead_block, num_warps=num_warps, num_stages=num_stages
-    )
+    return dict(row_block=row_block, dim_block=dim_block, vhead_block=vhead_block, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def prepare_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -304,15 +160,8 @@ def prepare_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, s
     vdim_block = power_of_two(value_dim, 16)
     num_warps = 4
     num_stages = 2
-    return dict(
-        row_block=row_block,
-        dim_block=dim_block,
-        col_block=col_block,
-        mid_block=mid_block,
-        vdim_block=vdim_block,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(row_block=row_block, dim_block=dim_block, col_block=col_block, mid_block=mid_block,
+                vdim_block=vdim_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def replay_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -322,14 +171,8 @@ def replay_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, sh
     vdim_block = power_of_two(value_dim, 16)
     num_warps = 4
     num_stages = 2
-    return dict(
-        row_block=row_block,
-        col_block=col_block,
-        dim_block=dim_block,
-        vdim_block=vdim_block,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(row_block=row_block, col_block=col_block, dim_block=dim_block, vdim_block=vdim_block,
+                num_warps=num_warps, num_stages=num_stages)
 
 
 def read_out_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -337,144 +180,35 @@ def read_out_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, 
     dim_block = power_of_two(key_dim, 16)
     vdim_block = power_of_two(value_dim, 16)
     col_block = power_of_two(chunk_size, 16)
-    vdim_tile = power_of_two(
-        vdim_block,
-        16,
-        64,
-        (
-            -col_block * dim_block * itemsize**2
-            - col_block * itemsize**2 * row_block
-            - dim_block * itemsize**2 * row_block
-            + 2 * shared_bytes
-            - 32768
-        )
-        // (itemsize**2 * (col_block + 2 * dim_block)),
-    )
+    vdim_tile = power_of_two(vdim_block, 16, 64,
+                             (-col_block*dim_block*itemsize**2 - col_block*itemsize**2*row_block
+                              - dim_block*itemsize**2*row_block + 2*shared_bytes - 32768)
+                             // (itemsize**2*(col_block + 2*dim_block)))
     num_warps = 4
     num_stages = 2
-    return dict(
-        row_block=row_block,
-        dim_block=dim_block,
-        vdim_block=vdim_block,
-        col_block=col_block,
-        vdim_tile=vdim_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(row_block=row_block, dim_block=dim_block, vdim_block=vdim_block, col_block=col_block,
+                vdim_tile=vdim_tile, num_warps=num_warps, num_stages=num_stages)
 
 
-def chunk_gradients_cuda(
-    key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int
-) -> dict[str, int]:
+def chunk_gradients_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
+                         shared_bytes: int) -> dict[str, int]:
     row_block = power_of_two(chunk_size, 16)
     col_block = power_of_two(chunk_size, 16)
     vdim_block = power_of_two(value_dim, 16)
     dim_block = power_of_two(key_dim, 16)
-    vdim_tile = power_of_two(
-        vdim_block,
-        16,
-        64,
-        (
-            -5 * col_block * itemsize**2 * row_block
-            - 96 * col_block * itemsize**2
-            - 64 * itemsize**2 * row_block
-            + 2 * shared_bytes
-            - 32768
-        )
-        // (itemsize**2 * (3 * col_block + 5 * row_block + 64)),
-    )
-    dim_tile = power_of_two(
-        dim_block,
-        16,
-        128,
-        (
-            -5 * col_block * itemsize**2 * row_block
-            - 3 * col_block * itemsize**2 * vdim_tile
-            - 5 * itemsize**2 * row_block * vdim_tile
-            + 2 * shared_bytes
-            - 32768
-        )
-        // (2 * itemsize**2 * (3 * col_block + 2 * row_block + 2 * vdim_tile)),
-        (6144) // (row_block),
-    )
+    vdim_tile = power_of_two(vdim_block, 16, 64,
+                             (-5*col_block*itemsize**2*row_block - 96*col_block*itemsize**2 - 64*itemsize**2*row_block
+                              + 2*shared_bytes - 32768)
+                             // (itemsize**2*(3*col_block + 5*row_block + 64)))
+    dim_tile = power_of_two(dim_block, 16, 128,
+                            (-5*col_block*itemsize**2*row_block - 3*col_block*itemsize**2*vdim_tile
+                             - 5*itemsize**2*row_block*vdim_tile + 2*shared_bytes - 32768)
+                            // (2*itemsize**2*(3*col_block + 2*row_block + 2*vdim_tile)),
+                            6144 // row_block)
     num_warps = 4
     num_stages = 2
-    return dict(
-        row_block=row_block,
-        col_block=col_block,
-        vdim_block=vdim_block,
-        dim_block=dim_block,
-        vdim_tile=vdim_tile,
-        dim_tile=dim_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
-
-
-def scan_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(key_dim, 16)
-    row_block = power_of_two(chunk_size, 16)
-    col_block = power_of_two(chunk_size, 16)
-    vdim_block = power_of_two(
-        value_dim,
-        16,
-        64,
-        (-col_block * itemsize**2 * row_block - 3 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (col_block + dim_block + row_block)),
-    )
-    num_warps = warps(
-        enough_warps(
-            4, 8, 128, dim_block * vdim_block, dim_block * row_block, row_block * vdim_block, col_block * row_block
-        ),
-        (row_block, vdim_block),
-        (dim_block, vdim_block),
-    )
-    num_stages = 3
-    return dict(
-        dim_block=dim_block,
-        row_block=row_block,
-        col_block=col_block,
-        vdim_block=vdim_block,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
-
-
-def scan_identity_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(key_dim, 16)
-    row_block = power_of_two(chunk_size, 16)
-    source_block = power_of_two(
-        key_dim,
-        16,
-        64,
-        (-dim_block * itemsize**2 * row_block + shared_bytes - 16384) // (itemsize**2 * (dim_block + row_block)),
-    )
-    num_warps = 4
-    num_stages = 3
-    return dict(
-        dim_block=dim_block, row_block=row_block, source_block=source_block, num_warps=num_warps, num_stages=num_stages
-    )
-
-
-def scan_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(key_dim, 16)
-    row_block = power_of_two(chunk_size, 16)
-    vdim_block = power_of_two(
-        value_dim,
-        16,
-        64,
-        (-3 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (dim_block + 2 * row_block)),
-    )
-    num_warps = warps(
-        enough_warps(4, 8, 128, dim_block * vdim_block, dim_block * row_block, row_block * vdim_block),
-        (dim_block, vdim_block),
-        (row_block, vdim_block),
-    )
-    num_stages = 3
-    return dict(
-        dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, num_warps=num_warps, num_stages=num_stages
-    )
+    return dict(row_block=row_block, col_block=col_block, vdim_block=vdim_block, dim_block=dim_block,
+                vdim_tile=vdim_tile, dim_tile=dim_tile, num_warps=num_warps, num_stages=num_stages)
 
 
 def apply_cuda(key_dim: int, value_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -484,14 +218,8 @@ def apply_cuda(key_dim: int, value_dim: int, itemsize: int, shared_bytes: int) -
     source_tile = power_of_two(source_block, 16, 32)
     num_warps = 4
     num_stages = 2
-    return dict(
-        source_block=source_block,
-        dim_block=dim_block,
-        vdim_block=vdim_block,
-        source_tile=source_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(source_block=source_block, dim_block=dim_block, vdim_block=vdim_block, source_tile=source_tile,
+                num_warps=num_warps, num_stages=num_stages)
 
 
 def apply_back_cuda(key_dim: int, value_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -501,14 +229,8 @@ def apply_back_cuda(key_dim: int, value_dim: int, itemsize: int, shared_bytes: i
     source_tile = power_of_two(source_block, 16, 32)
     num_warps = 4
     num_stages = 2
-    return dict(
-        source_block=source_block,
-        dim_block=dim_block,
-        vdim_block=vdim_block,
-        source_tile=source_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(source_block=source_block, dim_block=dim_block, vdim_block=vdim_block, source_tile=source_tile,
+                num_warps=num_warps, num_stages=num_stages)
 
 
 def add_group_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -527,14 +249,6 @@ def free_norm_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: i
     return dict(row_block=row_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def normalise_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(key_dim, 1)
-    token_block = power_of_two(32, 1)
-    num_warps = 4
-    num_stages = 2
-    return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
-
-
 def normalise_back_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(key_dim, 1)
     token_block = power_of_two(32, 1)
@@ -543,96 +257,136 @@ def normalise_back_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
+def normalise_ascend(key_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    token_block = block(128, 1, 81920 // (dim_block*itemsize + 5*dim_block + 14))
+    return dict(dim_block=dim_block, token_block=token_block)
+
+
+def normalise_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 1)
+    token_block = power_of_two(32, 1)
+    num_warps = 4
+    num_stages = 2
+    return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def scan_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    row_block = block(chunk_size, 16)
+    col_block = block(chunk_size, 16)
+    vdim_block = block(value_dim, 32, 64)
+    state_dim = tile(dim_block, 1, (65536*vector_cores) // (vdim_block*(itemsize + 9)))
+    recall_dim = tile(dim_block, 16)
+    write_dim = tile(dim_block, 16)
+    advance_dim = tile(dim_block, 1,
+                       (-itemsize*row_block*vdim_block - 18*row_block*vdim_block - 4*row_block*vector_cores
+                        + 131068*vector_cores)
+                       // (30*vdim_block))
+    return dict(dim_block=dim_block, row_block=row_block, col_block=col_block, vdim_block=vdim_block,
+                state_dim=state_dim, recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
+
+
+def scan_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 16)
+    row_block = power_of_two(chunk_size, 16)
+    col_block = power_of_two(chunk_size, 16)
+    vdim_block = power_of_two(value_dim, 16, 64,
+                              (-col_block*itemsize**2*row_block - 3*dim_block*itemsize**2*row_block + 2*shared_bytes
+                               - 32768)
+                              // (itemsize**2*(col_block + dim_block + row_block)))
+    num_warps = warps(enough_warps(4, 8, 128, dim_block*vdim_block, dim_block*row_block, row_block*vdim_block,
+                                   col_block*row_block),
+                      (row_block, vdim_block), (dim_block, vdim_block))
+    num_stages = 3
+    return dict(dim_block=dim_block, row_block=row_block, col_block=col_block, vdim_block=vdim_block,
+                num_warps=num_warps, num_stages=num_stages)
+
+
+def scan_back_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    row_block = block(chunk_size, 16)
+    vdim_block = block(value_dim, 32, 64)
+    state_dim = tile(dim_block, 1,
+                     (-itemsize*row_block*vdim_block - 5*row_block*vdim_block - 2*row_block*vector_cores
+                      + 65536*vector_cores)
+                     // (vdim_block*(itemsize + 9)))
+    recall_dim = tile(dim_block, 16)
+    write_dim = tile(dim_block, 16)
+    advance_dim = tile(dim_block, 1, (65534*vector_cores) // (15*vdim_block))
+    return dict(dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, state_dim=state_dim,
+                recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
+
+
+def scan_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 16)
+    row_block = power_of_two(chunk_size, 16)
+    vdim_block = power_of_two(value_dim, 16, 64,
+                              (-3*dim_block*itemsize**2*row_block + 2*shared_bytes - 32768)
+                              // (itemsize**2*(dim_block + 2*row_block)))
+    num_warps = warps(enough_warps(4, 8, 128, dim_block*vdim_block, dim_block*row_block, row_block*vdim_block),
+                      (dim_block, vdim_block), (row_block, vdim_block))
+    num_stages = 3
+    return dict(dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, num_warps=num_warps,
+                num_stages=num_stages)
+
+
+def scan_identity_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    row_block = block(chunk_size, 16)
+    source_block = block(key_dim, 32, 64)
+    state_dim = tile(dim_block, 2, (65536*vector_cores) // (source_block*(itemsize + 7)))
+    recall_dim = tile(dim_block, 16)
+    write_dim = tile(dim_block, 16)
+    advance_dim = tile(dim_block, 2, (65534*vector_cores) // (13*source_block))
+    return dict(dim_block=dim_block, row_block=row_block, source_block=source_block, state_dim=state_dim,
+                recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
+
+
+def scan_identity_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 16)
+    row_block = power_of_two(chunk_size, 16)
+    source_block = power_of_two(key_dim, 16, 64,
+                                (-dim_block*itemsize**2*row_block + shared_bytes - 16384)
+                                // (itemsize**2*(dim_block + row_block)))
+    num_warps = 4
+    num_stages = 3
+    return dict(dim_block=dim_block, row_block=row_block, source_block=source_block, num_warps=num_warps,
+                num_stages=num_stages)
+
+
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    gates_ascend: {
-        (64,): (64, 16),
-    },
-    gate_gradients_ascend: {
-        (128, 64): (64, 128, 12),
-    },
-    prepare_ascend: {
-        (128, 128, 64): (64, 128, 64, 64, 128, 128, 16, 128, 128),
-    },
-    replay_ascend: {
-        (128, 128, 64): (64, 64, 128, 128, 128, 128, 128),
-    },
-    read_out_ascend: {
-        (128, 128, 64): (64, 128, 128, 64, 128, 128, 128, 64),
-    },
-    chunk_gradients_ascend: {
-        (128, 128, 64): (64, 64, 128, 128, 128, 128, 128, 16, 128, 128, 128, 64, 32),
-    },
-    scan_ascend: {
-        (128, 128, 64): (128, 64, 64, 64, 128, 128, 128, 64),
-    },
-    scan_identity_ascend: {
-        (128, 64): (128, 64, 64, 128, 128, 128, 128),
-    },
-    scan_back_ascend: {
-        (128, 128, 64): (128, 64, 64, 128, 128, 128, 128),
-    },
-    apply_ascend: {
-        (128, 128): (128, 64, 48, 64, 128),
-    },
-    apply_back_ascend: {
-        (128, 128): (128, 64, 48, 64, 128),
-    },
-    add_group_ascend: {
-        (128, 64): (64, 128),
-    },
-    free_norm_ascend: {
-        (128, 64): (64, 128, 64),
-    },
-    normalise_ascend: {
-        (128,): (128, 64),
-    },
-    normalise_back_ascend: {
-        (128,): (128, 32),
-    },
-    gates_cuda: {
-        (64,): (64, 8, 4, 2),
-    },
-    gate_gradients_cuda: {
-        (128, 64): (64, 128, 8, 4, 2),
-    },
-    prepare_cuda: {
-        (128, 128, 64): (64, 128, 64, 64, 128, 4, 2),
-    },
-    replay_cuda: {
-        (128, 128, 64): (64, 64, 128, 128, 4, 2),
-    },
-    read_out_cuda: {
-        (128, 128, 64): (64, 128, 128, 64, 64, 4, 2),
-    },
-    chunk_gradients_cuda: {
-        (128, 128, 64): (64, 64, 128, 128, 64, 128, 8, 3),
-    },
-    scan_cuda: {
-        (128, 128, 64): (128, 64, 64, 64, 4, 3),
-    },
+    gates_ascend: {(64,): (64, 16)},
+    gate_gradients_ascend: {(128, 64): (64, 128, 12)},
+    prepare_ascend: {(128, 128, 64): (64, 128, 64, 64, 128, 128, 16, 128, 128)},
+    replay_ascend: {(128, 128, 64): (64, 64, 128, 128, 128, 128, 128)},
+    read_out_ascend: {(128, 128, 64): (64, 128, 128, 64, 128, 128, 128, 64)},
+    chunk_gradients_ascend: {(128, 128, 64): (64, 64, 128, 128, 128, 128, 128, 16, 128, 128, 128, 64, 32)},
+    apply_ascend: {(128, 128): (128, 64, 48, 64, 128)},
+    apply_back_ascend: {(128, 128): (128, 64, 48, 64, 128)},
+    add_group_ascend: {(128, 64): (64, 128)},
+    free_norm_ascend: {(128, 64): (64, 128, 64)},
+    normalise_back_ascend: {(128,): (128, 32)},
+    gates_cuda: {(64,): (64, 8, 4, 2)},
+    gate_gradients_cuda: {(128, 64): (64, 128, 8, 4, 2)},
+    prepare_cuda: {(128, 128, 64): (64, 128, 64, 64, 128, 4, 2)},
+    replay_cuda: {(128, 128, 64): (64, 64, 128, 128, 4, 2)},
+    read_out_cuda: {(128, 128, 64): (64, 128, 128, 64, 64, 4, 2)},
+    chunk_gradients_cuda: {(128, 128, 64): (64, 64, 128, 128, 64, 128, 8, 3)},
+    apply_cuda: {(128, 128): (128, 64, 32, 32, 4, 2)},
+    apply_back_cuda: {(128, 128): (128, 64, 32, 32, 4, 2)},
+    add_group_cuda: {(128, 64): (64, 128, 8, 2)},
+    free_norm_cuda: {(128, 64): (64, 128, 8, 2)},
+    normalise_back_cuda: {(128,): (128, 32, 8, 2)},
+    normalise_ascend: {(128,): (128, 64)},
+    normalise_cuda: {(128,): (128, 16, 4, 2)},
+    scan_ascend: {(128, 128, 64): (128, 64, 64, 64, 128, 128, 128, 64)},
+    scan_cuda: {(128, 128, 64): (128, 64, 64, 64, 4, 3)},
+    scan_back_ascend: {(128, 128, 64): (128, 64, 64, 128, 128, 128, 128)},
+    scan_back_cuda: {(128, 128, 64): (128, 64, 64, 4, 3)},
+    scan_identity_ascend: {(128, 64): (128, 64, 64, 128, 128, 128, 128)},
     scan_identity_cuda: {},
-    scan_back_cuda: {
-        (128, 128, 64): (128, 64, 64, 4, 3),
-    },
-    apply_cuda: {
-        (128, 128): (128, 64, 32, 32, 4, 2),
-    },
-    apply_back_cuda: {
-        (128, 128): (128, 64, 32, 32, 4, 2),
-    },
-    add_group_cuda: {
-        (128, 64): (64, 128, 8, 2),
-    },
-    free_norm_cuda: {
-        (128, 64): (64, 128, 8, 2),
-    },
-    normalise_cuda: {
-        (128,): (128, 16, 4, 2),
-    },
-    normalise_back_cuda: {
-        (128,): (128, 32, 8, 2),
-    },
 }
 
 
@@ -640,6 +394,6 @@ def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
     variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
-    if extents not in variants and device.target == "cuda":
+    if extents not in variants and device.borrows_sizes:
         return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
     return choose(rule, arguments, variants.get(extents))

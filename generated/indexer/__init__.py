@@ -5,21 +5,16 @@ from __future__ import annotations
 
 import torch
 
-from .. import conversions as _conversions
-from .. import ragged as _ragged
-from ..arguments import Bounds, Extent, Layout, Pages, Size, Tensor, bind, choice, flag, is_packed, real, whole_number
+from .. import arguments as _checks, conversions as _conversions, ragged as _ragged
+from ..arguments import Bounds, Extent, Layout, Pages, Size, Tensor
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
 from ..ragged import token_chunks
 from . import launch
 
-__all__ = [
-    "npu_dense_lightning_indexer_grad_kl_loss",
-    "npu_dense_lightning_indexer_softmax_lse",
-    "npu_lightning_indexer",
-    "npu_sparse_lightning_indexer_grad_kl_loss",
-    "npu_sparse_lightning_indexer_kl_loss_grad",
-]
+__all__ = ["npu_dense_lightning_indexer_grad_kl_loss", "npu_dense_lightning_indexer_softmax_lse",
+           "npu_lightning_indexer", "npu_sparse_lightning_indexer_grad_kl_loss",
+           "npu_sparse_lightning_indexer_kl_loss_grad"]
 
 _EXTENTS = {
     "batch_size": Extent(0, 16777216),
@@ -42,160 +37,67 @@ _IO = (torch.bfloat16, torch.float16)
 _WEIGHT = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def npu_lightning_indexer(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    weights: torch.Tensor,
-    sparse_count: int,
-    *,
-    cu_seq_lens_q: torch.Tensor | None = None,
-    cu_seq_lens_k: torch.Tensor | None = None,
-    cmp_residual_k: torch.Tensor | None = None,
-    block_table: torch.Tensor | None = None,
-    layout: str = "BSND",
-    sparse_mode: int = 0,
-    cmp_ratio: int = 1,
-    return_value: bool = False,
-) -> tuple[torch.Tensor, torch.Tensor]:
+def npu_lightning_indexer(query: torch.Tensor, key: torch.Tensor, weights: torch.Tensor, sparse_count: int, *,
+                          cu_seq_lens_q: torch.Tensor | None = None, cu_seq_lens_k: torch.Tensor | None = None,
+                          cmp_residual_k: torch.Tensor | None = None, block_table: torch.Tensor | None = None,
+                          layout: str = "BSND", sparse_mode: int = 0, cmp_ratio: int = 1,
+                          return_value: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
     """The `sparse_count` best visible keys of each query, and their scores, in descending order; then -1 and -inf."""
-    query = _conversions.autocast(query)
-    key = _conversions.autocast(key)
     cu_seq_lens_q = _conversions.from_list("cu_seq_lens_q", cu_seq_lens_q, query)
     cu_seq_lens_k = _conversions.from_list("cu_seq_lens_k", cu_seq_lens_k, query)
-    cmp_residual_k = _conversions.narrowed(_conversions.from_list("cmp_residual_k", cmp_residual_k, query))
-    layout = is_packed("layout", layout, ("BSND", "TND"))
-    problem = _npu_lightning_indexer_problem(
-        layout, block_table, query, key, weights, cu_seq_lens_q, cu_seq_lens_k, sparse_count, cmp_residual_k
-    )
+    cmp_residual_k = _conversions.from_list("cmp_residual_k", cmp_residual_k, query)
+    query, key = _conversions.autocast((query, key))
+    cmp_residual_k = _conversions.narrowed(cmp_residual_k)
+    layout = _checks.is_packed("layout", layout, ("BSND", "TND"))
+    problem = _npu_lightning_indexer.bind(layout, block_table, query, key, weights, cu_seq_lens_q, cu_seq_lens_k,
+                                          sparse_count, cmp_residual_k)
     sparse_count = int(sparse_count)
-    sparse_mode = choice("sparse_mode", sparse_mode, (0, 3))
-    cmp_ratio = whole_number("cmp_ratio", cmp_ratio, 1, 16777216)
-    return_value = flag("return_value", return_value)
-    results = _npu_lightning_indexer(
-        problem,
-        query,
-        key,
-        weights,
-        sparse_count,
-        cu_seq_lens_q,
-        cu_seq_lens_k,
-        cmp_residual_k,
-        block_table,
-        layout,
-        sparse_mode,
-        cmp_ratio,
-        return_value,
-    )
-    return results[:2]
+    sparse_mode = _checks.choice("sparse_mode", sparse_mode, (0, 3))
+    cmp_ratio = _checks.whole_number("cmp_ratio", cmp_ratio, 1, 16777216)
+    return_value = _checks.boolean("return_value", return_value)
+    indices, values = _npu_lightning_indexer(problem, query, key, weights, sparse_count, cu_seq_lens_q, cu_seq_lens_k,
+                                             cmp_residual_k, block_table, layout, sparse_mode, cmp_ratio, return_value)
+    return indices, values
 
 
-_NPU_LIGHTNING_INDEXER_ARGUMENTS = (
-    Layout("layout"),
-    Pages("block_table", "keys"),
-    Tensor("query", (("batch_size", "tokens", "index_heads", "index_dim"),), _IO, "io"),
-    Tensor("key", (("batch_size", "keys", "1", "index_dim"),), _IO, "io"),
-    Tensor("weights", (("batch_size", "tokens", "index_heads"),), _WEIGHT, "weight"),
-    Bounds("cu_seq_lens_q", "tokens", leading_zero=True),
-    Bounds("cu_seq_lens_k", "keys", leading_zero=True),
-    Size("sparse_count", "sparse_count"),
-    Tensor("cmp_residual_k", (("batch_size",),), (torch.int32,), optional=True),
-)
+def _npu_lightning_indexer_layouts(problem, query, key, weights, sparse_count, cu_seq_lens_q, cu_seq_lens_k,
+                                   cmp_residual_k, block_table, layout, sparse_mode, cmp_ratio, return_value):
+    return [((*problem.tokens_packing.batch, problem.tokens, 1, problem.sparse_count), torch.int32),
+            ((*problem.tokens_packing.batch, problem.tokens, 1, problem.sparse_count), torch.float32)]
 
 
-def _npu_lightning_indexer_problem(
-    layout, block_table, query, key, weights, cu_seq_lens_q, cu_seq_lens_k, sparse_count, cmp_residual_k
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _NPU_LIGHTNING_INDEXER_ARGUMENTS,
-            layout,
-            block_table,
-            query,
-            key,
-            weights,
-            cu_seq_lens_q,
-            cu_seq_lens_k,
-            sparse_count,
-            cmp_residual_k,
-        )
-    )
-
-
-def _npu_lightning_indexer_layouts(
-    problem,
-    query,
-    key,
-    weights,
-    sparse_count,
-    cu_seq_lens_q,
-    cu_seq_lens_k,
-    cmp_residual_k,
-    block_table,
-    layout,
-    sparse_mode,
-    cmp_ratio,
-    return_value,
-):
-    return (
-        ((*problem.tokens_packing.batch, problem.tokens, 1, problem.sparse_count), torch.int32),
-        ((*problem.tokens_packing.batch, problem.tokens, 1, problem.sparse_count), torch.float32),
-    )
-
-
-def _npu_lightning_indexer_forward(
-    problem,
-    query,
-    key,
-    weights,
-    sparse_count,
-    cu_seq_lens_q,
-    cu_seq_lens_k,
-    cmp_residual_k,
-    block_table,
-    layout,
-    sparse_mode,
-    cmp_ratio,
-    return_value,
-):
+def _npu_lightning_indexer_forward(problem, query, key, weights, sparse_count, cu_seq_lens_q, cu_seq_lens_k,
+                                   cmp_residual_k, block_table, layout, sparse_mode, cmp_ratio, return_value):
     device = device_of(query)
     visible = launch.count_visible(device, problem, None, None, cmp_residual_k, sparse_mode, cmp_ratio)
     indices = device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.int32)
     values = device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.float32)
-    for piece in token_chunks(problem, "tokens", 4 * problem.keys):
-        scores = launch.dense_scores(
-            device, piece.problem, piece.of(query, -4, -3), key, piece.of(weights, -3, -2), piece.of(visible, -2, -1)
-        )
-        launch.top_sequence_token_past_slot(
-            device,
-            piece.problem,
-            scores,
-            piece.of(visible, -2, -1),
-            indices=piece.of(indices, -3, -2),
-            values=piece.of(values, -3, -2),
-        )
-    return (indices, values)
+    for chunk in token_chunks(problem, "tokens", 4 * problem.keys):
+        scores = launch.dense_scores(device, chunk.problem, chunk.of(query, -4, -3), key, chunk.of(weights, -3, -2),
+                                     chunk.of(visible, -2, -1))
+        launch.top_sequence_token_past_slot(device, chunk.problem, scores, chunk.of(visible, -2, -1),
+                                            indices=chunk.of(indices, -3, -2), values=chunk.of(values, -3, -2))
+    return indices, values
 
 
 _npu_lightning_indexer = Operator(
     name="npu_lightning_indexer",
-    inputs={
-        "query": "Tensor",
-        "key": "Tensor",
-        "weights": "Tensor",
-        "sparse_count": "int",
-        "cu_seq_lens_q": "Tensor?",
-        "cu_seq_lens_k": "Tensor?",
-        "cmp_residual_k": "Tensor?",
-        "block_table": "Tensor?",
-        "layout": "bool",
-        "sparse_mode": "int",
-        "cmp_ratio": "int",
-        "return_value": "bool",
-    },
+    inputs={"query": "Tensor", "key": "Tensor", "weights": "Tensor", "sparse_count": "int", "cu_seq_lens_q": "Tensor?",
+            "cu_seq_lens_k": "Tensor?", "cmp_residual_k": "Tensor?", "block_table": "Tensor?", "layout": "bool",
+            "sparse_mode": "int", "cmp_ratio": "int", "return_value": "bool"},
     outputs=("indices", "values"),
-    arguments=_NPU_LIGHTNING_INDEXER_ARGUMENTS,
-    problem=_npu_lightning_indexer_problem,
+    arguments=(
+        Layout("layout"),
+        Pages("block_table", "keys"),
+        Tensor("query", (("batch_size", "tokens", "index_heads", "index_dim"),), _IO, "io"),
+        Tensor("key", (("batch_size", "keys", "1", "index_dim"),), _IO, "io"),
+        Tensor("weights", (("batch_size", "tokens", "index_heads"),), _WEIGHT, "weight"),
+        Bounds("cu_seq_lens_q", "tokens", True),
+        Bounds("cu_seq_lens_k", "keys", True),
+        Size("sparse_count", "sparse_count"),
+        Tensor("cmp_residual_k", (("batch_size",),), (torch.int32,), optional=True),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_npu_lightning_indexer_layouts,
     forward=_npu_lightning_indexer_forward,
     differentiable=False,
@@ -203,153 +105,48 @@ _npu_lightning_indexer = Operator(
 
 
 def npu_sparse_lightning_indexer_kl_loss_grad(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    weights: torch.Tensor,
-    sparse_indices: torch.Tensor,
-    attn_softmax_l1_norm: torch.Tensor,
-    *,
-    cu_seq_lens_q: torch.Tensor | None = None,
-    cu_seq_lens_k: torch.Tensor | None = None,
-    seqused_q: torch.Tensor | None = None,
-    seqused_k: torch.Tensor | None = None,
-    cmp_residual_k: torch.Tensor | None = None,
-    layout: str = "BSND",
-    mask_mode: int = 3,
-    cmp_ratio: int = 1,
+    query: torch.Tensor, key: torch.Tensor, weights: torch.Tensor, sparse_indices: torch.Tensor,
+    attn_softmax_l1_norm: torch.Tensor, *, cu_seq_lens_q: torch.Tensor | None = None,
+    cu_seq_lens_k: torch.Tensor | None = None, seqused_q: torch.Tensor | None = None,
+    seqused_k: torch.Tensor | None = None, cmp_residual_k: torch.Tensor | None = None, layout: str = "BSND",
+    mask_mode: int = 3, cmp_ratio: int = 1
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """The gradients of query, key and weights for a given target, and the indexer's softmax over each list."""
-    query = _conversions.autocast(query)
-    key = _conversions.autocast(key)
-    sparse_indices = _conversions.narrowed(sparse_indices)
-    attn_softmax_l1_norm = _conversions.widened(attn_softmax_l1_norm)
     cu_seq_lens_q = _conversions.from_list("cu_seq_lens_q", cu_seq_lens_q, query)
     cu_seq_lens_k = _conversions.from_list("cu_seq_lens_k", cu_seq_lens_k, query)
-    seqused_q = _conversions.narrowed(_conversions.from_list("seqused_q", seqused_q, query))
-    seqused_k = _conversions.narrowed(_conversions.from_list("seqused_k", seqused_k, query))
-    cmp_residual_k = _conversions.narrowed(_conversions.from_list("cmp_residual_k", cmp_residual_k, query))
-    layout = is_packed("layout", layout, ("BSND", "TND"))
-    problem = _npu_sparse_lightning_indexer_kl_loss_grad_problem(
-        layout,
-        query,
-        key,
-        weights,
-        sparse_indices,
-        attn_softmax_l1_norm,
-        cu_seq_lens_q,
-        cu_seq_lens_k,
-        seqused_q,
-        seqused_k,
-        cmp_residual_k,
+    seqused_q = _conversions.from_list("seqused_q", seqused_q, query)
+    seqused_k = _conversions.from_list("seqused_k", seqused_k, query)
+    cmp_residual_k = _conversions.from_list("cmp_residual_k", cmp_residual_k, query)
+    query, key = _conversions.autocast((query, key))
+    attn_softmax_l1_norm = _conversions.widened(attn_softmax_l1_norm)
+    sparse_indices, seqused_q, seqused_k, cmp_residual_k = _conversions.narrowed(
+        (sparse_indices, seqused_q, seqused_k, cmp_residual_k)
     )
-    mask_mode = choice("mask_mode", mask_mode, (0, 3))
-    cmp_ratio = whole_number("cmp_ratio", cmp_ratio, 1, 16777216)
-    results = _npu_sparse_lightning_indexer_kl_loss_grad(
-        problem,
-        query,
-        key,
-        weights,
-        sparse_indices,
-        attn_softmax_l1_norm,
-        cu_seq_lens_q,
-        cu_seq_lens_k,
-        seqused_q,
-        seqused_k,
-        cmp_residual_k,
-        layout,
-        mask_mode,
-        cmp_ratio,
-    )
-    return results[:4]
+    layout = _checks.is_packed("layout", layout, ("BSND", "TND"))
+    problem = _npu_sparse_lightning_indexer_kl_loss_grad.bind(layout, query, key, weights, sparse_indices,
+                                                              attn_softmax_l1_norm, cu_seq_lens_q, cu_seq_lens_k,
+                                                              seqused_q, seqused_k, cmp_residual_k)
+    mask_mode = _checks.choice("mask_mode", mask_mode, (0, 3))
+    cmp_ratio = _checks.whole_number("cmp_ratio", cmp_ratio, 1, 16777216)
+    dq, dk, dw_f32, softmax = _npu_sparse_lightning_indexer_kl_loss_grad(problem, query, key, weights, sparse_indices,
+                                                                         attn_softmax_l1_norm, cu_seq_lens_q,
+                                                                         cu_seq_lens_k, seqused_q, seqused_k,
+                                                                         cmp_residual_k, layout, mask_mode, cmp_ratio)
+    return dq, dk, dw_f32, softmax
 
 
-_NPU_SPARSE_LIGHTNING_INDEXER_KL_LOSS_GRAD_ARGUMENTS = (
-    Layout("layout"),
-    Tensor("query", (("batch_size", "tokens", "index_heads", "index_dim"),), _IO, "io"),
-    Tensor("key", (("batch_size", "keys", "1", "index_dim"),), _IO, "io"),
-    Tensor("weights", (("batch_size", "tokens", "index_heads"),), _WEIGHT, "weight"),
-    Tensor("sparse_indices", (("batch_size", "tokens", "1", "sparse_count"),), (torch.int32,)),
-    Tensor("attn_softmax_l1_norm", (("batch_size", "tokens", "1", "sparse_count"),), (torch.float32,)),
-    Bounds("cu_seq_lens_q", "tokens", leading_zero=True),
-    Bounds("cu_seq_lens_k", "keys", leading_zero=True),
-    Tensor("seqused_q", (("batch_size",),), (torch.int32,), optional=True),
-    Tensor("seqused_k", (("batch_size",),), (torch.int32,), optional=True),
-    Tensor("cmp_residual_k", (("batch_size",),), (torch.int32,), optional=True),
-)
+def _npu_sparse_lightning_indexer_kl_loss_grad_layouts(problem, query, key, weights, sparse_indices,
+                                                       attn_softmax_l1_norm, cu_seq_lens_q, cu_seq_lens_k, seqused_q,
+                                                       seqused_k, cmp_residual_k, layout, mask_mode, cmp_ratio):
+    return [((*problem.tokens_packing.batch, problem.tokens, problem.index_heads, problem.index_dim), problem.io),
+            ((*problem.keys_packing.batch, problem.keys, 1, problem.index_dim), problem.io),
+            ((*problem.tokens_packing.batch, problem.tokens, problem.index_heads), torch.float32),
+            ((*problem.tokens_packing.batch, problem.tokens, 1, problem.sparse_count), torch.float32)]
 
 
-def _npu_sparse_lightning_indexer_kl_loss_grad_problem(
-    layout,
-    query,
-    key,
-    weights,
-    sparse_indices,
-    attn_softmax_l1_norm,
-    cu_seq_lens_q,
-    cu_seq_lens_k,
-    seqused_q,
-    seqused_k,
-    cmp_residual_k,
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _NPU_SPARSE_LIGHTNING_INDEXER_KL_LOSS_GRAD_ARGUMENTS,
-            layout,
-            query,
-            key,
-            weights,
-            sparse_indices,
-            attn_softmax_l1_norm,
-            cu_seq_lens_q,
-            cu_seq_lens_k,
-            seqused_q,
-            seqused_k,
-            cmp_residual_k,
-        )
-    )
-
-
-def _npu_sparse_lightning_indexer_kl_loss_grad_layouts(
-    problem,
-    query,
-    key,
-    weights,
-    sparse_indices,
-    attn_softmax_l1_norm,
-    cu_seq_lens_q,
-    cu_seq_lens_k,
-    seqused_q,
-    seqused_k,
-    cmp_residual_k,
-    layout,
-    mask_mode,
-    cmp_ratio,
-):
-    return (
-        ((*problem.tokens_packing.batch, problem.tokens, problem.index_heads, problem.index_dim), problem.io),
-        ((*problem.keys_packing.batch, problem.keys, 1, problem.index_dim), problem.io),
-        ((*problem.tokens_packing.batch, problem.tokens, problem.index_heads), torch.float32),
-        ((*problem.tokens_packing.batch, problem.tokens, 1, problem.sparse_count), torch.float32),
-    )
-
-
-def _npu_sparse_lightning_indexer_kl_loss_grad_forward(
-    problem,
-    query,
-    key,
-    weights,
-    sparse_indices,
-    attn_softmax_l1_norm,
-    cu_seq_lens_q,
-    cu_seq_lens_k,
-    seqused_q,
-    seqused_k,
-    cmp_residual_k,
-    layout,
-    mask_mode,
-    cmp_ratio,
-):
+def _npu_sparse_lightning_indexer_kl_loss_grad_forward(problem, query, key, weights, sparse_indices,
+                                                       attn_softmax_l1_norm, cu_seq_lens_q, cu_seq_lens_k, seqused_q,
+                                                       seqused_k, cmp_residual_k, layout, mask_mode, cmp_ratio):
     device = device_of(query)
     visible = launch.count_visible(device, problem, seqused_q, seqused_k, cmp_residual_k, mask_mode, cmp_ratio)
     allow_atomics("npu_sparse_lightning_indexer_kl_loss_grad")
@@ -357,76 +154,52 @@ def _npu_sparse_lightning_indexer_kl_loss_grad_forward(
     dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), problem.io)
     sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.index_dim), torch.float32)
     dw_f32 = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads), torch.float32)
-    for piece in token_chunks(
-        problem, "tokens", 4 * problem.sparse_count + 4 * problem.sparse_count + 4 * 1 + 4 * problem.index_heads
-    ):
-        scores = launch.slot_scores(
-            device,
-            piece.problem,
-            piece.of(query, -4, -3),
-            key,
-            piece.of(weights, -3, -2),
-            piece.of(sparse_indices, -4, -3),
-            piece.of(visible, -2, -1),
-        )
-        dscores, lift, _ = launch.slot_cross_entropy(
-            device,
-            piece.problem,
-            scores,
-            piece.of(attn_softmax_l1_norm, -4, -3),
-            piece.of(sparse_indices, -4, -3),
-            piece.of(weights, -3, -2),
-            piece.of(visible, -2, -1),
-            softmax=piece.of(softmax, -3, -2),
-        )
-        _, _, dw, _ = launch.slot_gradients(
-            device,
-            piece.problem,
-            piece.of(query, -4, -3),
-            key,
-            piece.of(weights, -3, -2),
-            piece.of(sparse_indices, -4, -3),
-            dscores,
-            lift if problem.io == torch.float16 else None,
-            piece.of(visible, -2, -1),
-            dq=piece.of(dq, -4, -3),
-            dk=sums,
-            dw_f32=piece.of(dw_f32, -3, -2),
-        )
+    for chunk in token_chunks(problem, "tokens",
+                              4 * problem.sparse_count + 4 * problem.sparse_count + 4 * 1 + 4 * problem.index_heads):
+        scores = launch.slot_scores(device, chunk.problem, chunk.of(query, -4, -3), key, chunk.of(weights, -3, -2),
+                                    chunk.of(sparse_indices, -4, -3), chunk.of(visible, -2, -1))
+        dscores, lift, _ = launch.slot_cross_entropy(device, chunk.problem, scores,
+                                                     chunk.of(attn_softmax_l1_norm, -4, -3),
+                                                     chunk.of(sparse_indices, -4, -3), chunk.of(weights, -3, -2),
+                                                     chunk.of(visible, -2, -1), softmax=chunk.of(softmax, -3, -2))
+        _, _, dw, _ = launch.slot_gradients(device, chunk.problem, chunk.of(query, -4, -3), key,
+                                            chunk.of(weights, -3, -2), chunk.of(sparse_indices, -4, -3), dscores,
+                                            lift if problem.io == torch.float16 else None, chunk.of(visible, -2, -1),
+                                            dq=chunk.of(dq, -4, -3), dk=sums, dw_f32=chunk.of(dw_f32, -3, -2))
+    del visible
     dk = launch.to_io_sequence_past_dim(device, problem, sums)
     if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device, dq, problem.tokens_packing, problem.tokens, problem.index_heads * problem.index_dim, 0.0
-        )
+        _ragged.fill_tail(device, dq, problem.tokens_packing, problem.tokens, problem.index_heads * problem.index_dim,
+                          0.0)
     if problem.keys_packing.has_tail:
         _ragged.fill_tail(device, dk, problem.keys_packing, problem.keys, problem.index_dim, 0.0)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dw_f32, problem.tokens_packing, problem.tokens, problem.index_heads, 0.0)
-    if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, softmax, problem.tokens_packing, problem.tokens, problem.sparse_count, 0.0)
-    return (dq, dk, dw_f32, softmax)
+    return dq, dk, dw_f32, softmax
 
 
 _npu_sparse_lightning_indexer_kl_loss_grad = Operator(
     name="npu_sparse_lightning_indexer_kl_loss_grad",
-    inputs={
-        "query": "Tensor",
-        "key": "Tensor",
-        "weights": "Tensor",
-        "sparse_indices": "Tensor",
-        "attn_softmax_l1_norm": "Tensor",
-        "cu_seq_lens_q": "Tensor?",
-        "cu_seq_lens_k": "Tensor?",
-        "seqused_q": "Tensor?",
-        "seqused_k": "Tensor?",
-        "cmp_residual_k": "Tensor?",
-        "layout": "bool",
-        "mask_mode": "int",
-        "cmp_ratio": "int",
-    },
+    inputs={"query": "Tensor", "key": "Tensor", "weights": "Tensor", "sparse_indices": "Tensor",
+            "attn_softmax_l1_norm": "Tensor", "cu_seq_lens_q": "Tensor?", "cu_seq_lens_k": "Tensor?",
+            "seqused_q": "Tensor?", "seqused_k": "Tensor?", "cmp_residual_k": "Tensor?", "layout": "bool",
+            "mask_mode": "int", "cmp_ratio": "int"},
     outputs=("dq", "dk", "dw_f32", "softmax"),
-    arguments=_NPU_SPARSE_LIGHTNING_INDEXER_KL_LOSS_GRAD_ARGUMENTS,
-    problem=_npu_sparse_lightning_indexer_kl_loss_grad_problem,
+    arguments=(
+        Layout("layout"),
+        Tensor("query", (("batch_size", "tokens", "index_heads", "index_dim"),), _IO, "io"),
+        Tensor("key", (("batch_size", "keys", "1", "index_dim"),), _IO, "io"),
+        Tensor("weights", (("batch_size", "tokens", "index_heads"),), _WEIGHT, "weight"),
+        Tensor("sparse_indices", (("batch_size", "tokens", "1", "sparse_count"),), (torch.int32,)),
+        Tensor("attn_softmax_l1_norm", (("batch_size", "tokens", "1", "sparse_count"),), (torch.float32,)),
+        Bounds("cu_seq_lens_q", "tokens", True),
+        Bounds("cu_seq_lens_k", "keys", True),
+        Tensor("seqused_q", (("batch_size",),), (torch.int32,), optional=True),
+        Tensor("seqused_k", (("batch_size",),), (torch.int32,), optional=True),
+        Tensor("cmp_residual_k", (("batch_size",),), (torch.int32,), optional=True),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_npu_sparse_lightning_indexer_kl_loss_grad_layouts,
     forward=_npu_sparse_lightning_indexer_kl_loss_grad_forward,
     differentiable=False,
@@ -434,115 +207,62 @@ _npu_sparse_lightning_indexer_kl_loss_grad = Operator(
 
 
 def npu_dense_lightning_indexer_softmax_lse(
-    query_index: torch.Tensor,
-    key_index: torch.Tensor,
-    weights: torch.Tensor,
-    *,
-    actual_seq_qlen: torch.Tensor | None = None,
-    actual_seq_klen: torch.Tensor | None = None,
-    layout: str = "BSND",
-    sparse_mode: int = 3,
-    pre_tokens: int = 9223372036854775807,
-    next_tokens: int = 9223372036854775807,
+    query_index: torch.Tensor, key_index: torch.Tensor, weights: torch.Tensor, *,
+    actual_seq_qlen: torch.Tensor | None = None, actual_seq_klen: torch.Tensor | None = None, layout: str = "BSND",
+    sparse_mode: int = 3, pre_tokens: int = 9223372036854775807, next_tokens: int = 9223372036854775807
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each query's greatest score, and the sum of exp(score - greatest) over its visible keys."""
-    query_index = _conversions.autocast(query_index)
-    key_index = _conversions.autocast(key_index)
     actual_seq_qlen = _conversions.from_list("actual_seq_qlen", actual_seq_qlen, query_index)
     actual_seq_klen = _conversions.from_list("actual_seq_klen", actual_seq_klen, query_index)
-    layout = is_packed("layout", layout, ("BSND", "TND"))
-    problem = _npu_dense_lightning_indexer_softmax_lse_problem(
-        layout, query_index, key_index, weights, actual_seq_qlen, actual_seq_klen
-    )
-    sparse_mode = choice("sparse_mode", sparse_mode, (3,))
-    pre_tokens = whole_number("pre_tokens", pre_tokens, -9223372036854775808, 9223372036854775807)
-    next_tokens = whole_number("next_tokens", next_tokens, -9223372036854775808, 9223372036854775807)
-    results = _npu_dense_lightning_indexer_softmax_lse(
-        problem, query_index, key_index, weights, actual_seq_qlen, actual_seq_klen, layout
-    )
-    return results[:2]
+    query_index, key_index = _conversions.autocast((query_index, key_index))
+    layout = _checks.is_packed("layout", layout, ("BSND", "TND"))
+    problem = _npu_dense_lightning_indexer_softmax_lse.bind(layout, query_index, key_index, weights, actual_seq_qlen,
+                                                            actual_seq_klen)
+    sparse_mode = _checks.choice("sparse_mode", sparse_mode, (3,))
+    pre_tokens = _checks.whole_number("pre_tokens", pre_tokens, -9223372036854775808, 9223372036854775807)
+    next_tokens = _checks.whole_number("next_tokens", next_tokens, -9223372036854775808, 9223372036854775807)
+    greatest, total = _npu_dense_lightning_indexer_softmax_lse(problem, query_index, key_index, weights,
+                                                               actual_seq_qlen, actual_seq_klen, layout)
+    return greatest, total
 
 
-_NPU_DENSE_LIGHTNING_INDEXER_SOFTMAX_LSE_ARGUMENTS = (
-    Layout("layout"),
-    Tensor("query_index", (("batch_size", "tokens", "index_heads", "index_dim"),), _IO, "io"),
-    Tensor("key_index", (("batch_size", "keys", "1", "index_dim"),), _IO, "io"),
-    Tensor("weights", (("batch_size", "tokens", "index_heads"),), _WEIGHT, "weight"),
-    Bounds("actual_seq_qlen", "tokens", leading_zero=False),
-    Bounds("actual_seq_klen", "keys", leading_zero=False),
-)
+def _npu_dense_lightning_indexer_softmax_lse_layouts(problem, query_index, key_index, weights, actual_seq_qlen,
+                                                     actual_seq_klen, layout):
+    return [((*problem.tokens_packing.batch, 1, problem.tokens), torch.float32),
+            ((*problem.tokens_packing.batch, 1, problem.tokens), torch.float32)]
 
 
-def _npu_dense_lightning_indexer_softmax_lse_problem(
-    layout, query_index, key_index, weights, actual_seq_qlen, actual_seq_klen
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _NPU_DENSE_LIGHTNING_INDEXER_SOFTMAX_LSE_ARGUMENTS,
-            layout,
-            query_index,
-            key_index,
-            weights,
-            actual_seq_qlen,
-            actual_seq_klen,
-        )
-    )
-
-
-def _npu_dense_lightning_indexer_softmax_lse_layouts(
-    problem, query_index, key_index, weights, actual_seq_qlen, actual_seq_klen, layout
-):
-    return (
-        ((*problem.tokens_packing.batch, 1, problem.tokens), torch.float32),
-        ((*problem.tokens_packing.batch, 1, problem.tokens), torch.float32),
-    )
-
-
-def _npu_dense_lightning_indexer_softmax_lse_forward(
-    problem, query_index, key_index, weights, actual_seq_qlen, actual_seq_klen, layout
-):
+def _npu_dense_lightning_indexer_softmax_lse_forward(problem, query_index, key_index, weights, actual_seq_qlen,
+                                                     actual_seq_klen, layout):
     device = device_of(query_index)
     visible = launch.count_visible(device, problem, None, None, None, 3, 1)
     greatest = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32)
     total = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32)
-    for piece in token_chunks(problem, "tokens", 4 * problem.keys):
-        scores = launch.dense_scores(
-            device,
-            piece.problem,
-            piece.of(query_index, -4, -3),
-            key_index,
-            piece.of(weights, -3, -2),
-            piece.of(visible, -2, -1),
-        )
-        launch.statistics(
-            device,
-            piece.problem,
-            scores,
-            piece.of(visible, -2, -1),
-            greatest=piece.of(greatest, -2, -1),
-            total=piece.of(total, -2, -1),
-        )
+    for chunk in token_chunks(problem, "tokens", 4 * problem.keys):
+        scores = launch.dense_scores(device, chunk.problem, chunk.of(query_index, -4, -3), key_index,
+                                     chunk.of(weights, -3, -2), chunk.of(visible, -2, -1))
+        launch.statistics(device, chunk.problem, scores, chunk.of(visible, -2, -1), greatest=chunk.of(greatest, -2, -1),
+                          total=chunk.of(total, -2, -1))
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, greatest, problem.tokens_packing, problem.tokens, 1, float("-inf"))
-    if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, total, problem.tokens_packing, problem.tokens, 1, 0.0)
-    return (greatest, total)
+    return greatest, total
 
 
 _npu_dense_lightning_indexer_softmax_lse = Operator(
     name="npu_dense_lightning_indexer_softmax_lse",
-    inputs={
-        "query_index": "Tensor",
-        "key_index": "Tensor",
-        "weights": "Tensor",
-        "actual_seq_qlen": "Tensor?",
-        "actual_seq_klen": "Tensor?",
-        "layout": "bool",
-    },
+    inputs={"query_index": "Tensor", "key_index": "Tensor", "weights": "Tensor", "actual_seq_qlen": "Tensor?",
+            "actual_seq_klen": "Tensor?", "layout": "bool"},
     outputs=("greatest", "total"),
-    arguments=_NPU_DENSE_LIGHTNING_INDEXER_SOFTMAX_LSE_ARGUMENTS,
-    problem=_npu_dense_lightning_indexer_softmax_lse_problem,
+    arguments=(
+        Layout("layout"),
+        Tensor("query_index", (("batch_size", "tokens", "index_heads", "index_dim"),), _IO, "io"),
+        Tensor("key_index", (("batch_size", "keys", "1", "index_dim"),), _IO, "io"),
+        Tensor("weights", (("batch_size", "tokens", "index_heads"),), _WEIGHT, "weight"),
+        Bounds("actual_seq_qlen", "tokens", False),
+        Bounds("actual_seq_klen", "keys", False),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_npu_dense_lightning_indexer_softmax_lse_layouts,
     forward=_npu_dense_lightning_indexer_softmax_lse_forward,
     differentiable=False,
@@ -550,186 +270,51 @@ _npu_dense_lightning_indexer_softmax_lse = Operator(
 
 
 def npu_dense_lightning_indexer_grad_kl_loss(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    query_index: torch.Tensor,
-    key_index: torch.Tensor,
-    weights: torch.Tensor,
-    softmax_max: torch.Tensor,
-    softmax_sum: torch.Tensor,
-    softmax_max_index: torch.Tensor,
-    softmax_sum_index: torch.Tensor,
-    scale_value: float,
-    *,
-    query_rope: torch.Tensor | None = None,
-    key_rope: torch.Tensor | None = None,
-    actual_seq_qlen: torch.Tensor | None = None,
-    actual_seq_klen: torch.Tensor | None = None,
-    layout: str = "BSND",
-    sparse_mode: int = 3,
-    pre_tokens: int = 9223372036854775807,
-    next_tokens: int = 9223372036854775807,
+    query: torch.Tensor, key: torch.Tensor, query_index: torch.Tensor, key_index: torch.Tensor, weights: torch.Tensor,
+    softmax_max: torch.Tensor, softmax_sum: torch.Tensor, softmax_max_index: torch.Tensor,
+    softmax_sum_index: torch.Tensor, scale_value: float, *, query_rope: torch.Tensor | None = None,
+    key_rope: torch.Tensor | None = None, actual_seq_qlen: torch.Tensor | None = None,
+    actual_seq_klen: torch.Tensor | None = None, layout: str = "BSND", sparse_mode: int = 3,
+    pre_tokens: int = 9223372036854775807, next_tokens: int = 9223372036854775807
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """The gradients of query_index, key_index and weights, and the summed KL loss against dense attention."""
-    query = _conversions.autocast(query)
-    key = _conversions.autocast(key)
-    query_index = _conversions.autocast(query_index)
-    key_index = _conversions.autocast(key_index)
-    query_rope = _conversions.autocast(query_rope)
-    key_rope = _conversions.autocast(key_rope)
-    softmax_max = _conversions.widened(softmax_max)
-    softmax_sum = _conversions.widened(softmax_sum)
-    softmax_max_index = _conversions.widened(softmax_max_index)
-    softmax_sum_index = _conversions.widened(softmax_sum_index)
     actual_seq_qlen = _conversions.from_list("actual_seq_qlen", actual_seq_qlen, query)
     actual_seq_klen = _conversions.from_list("actual_seq_klen", actual_seq_klen, query)
-    layout = is_packed("layout", layout, ("BSND", "TND"))
-    problem = _npu_dense_lightning_indexer_grad_kl_loss_problem(
-        layout,
-        query,
-        key,
-        query_index,
-        key_index,
-        weights,
-        softmax_max,
-        softmax_sum,
-        softmax_max_index,
-        softmax_sum_index,
-        query_rope,
-        key_rope,
-        actual_seq_qlen,
-        actual_seq_klen,
+    query, key, query_index, key_index = _conversions.autocast((query, key, query_index, key_index))
+    query_rope, key_rope = _conversions.autocast((query_rope, key_rope))
+    softmax_max, softmax_sum, softmax_max_index, softmax_sum_index = _conversions.widened(
+        (softmax_max, softmax_sum, softmax_max_index, softmax_sum_index)
     )
-    scale_value = real("scale_value", scale_value)
-    sparse_mode = choice("sparse_mode", sparse_mode, (3,))
-    pre_tokens = whole_number("pre_tokens", pre_tokens, -9223372036854775808, 9223372036854775807)
-    next_tokens = whole_number("next_tokens", next_tokens, -9223372036854775808, 9223372036854775807)
+    layout = _checks.is_packed("layout", layout, ("BSND", "TND"))
+    problem = _npu_dense_lightning_indexer_grad_kl_loss.bind(layout, query, key, query_index, key_index, weights,
+                                                             softmax_max, softmax_sum, softmax_max_index,
+                                                             softmax_sum_index, query_rope, key_rope, actual_seq_qlen,
+                                                             actual_seq_klen)
+    scale_value = _checks.real("scale_value", scale_value)
+    sparse_mode = _checks.choice("sparse_mode", sparse_mode, (3,))
+    pre_tokens = _checks.whole_number("pre_tokens", pre_tokens, -9223372036854775808, 9223372036854775807)
+    next_tokens = _checks.whole_number("next_tokens", next_tokens, -9223372036854775808, 9223372036854775807)
     if (query_rope is None or key_rope is None) and (query_rope is not None or key_rope is not None):
         raise ValueError("query_rope: pass it and key_rope, or neither")
-    results = _npu_dense_lightning_indexer_grad_kl_loss(
-        problem,
-        query,
-        key,
-        query_index,
-        key_index,
-        weights,
-        softmax_max,
-        softmax_sum,
-        softmax_max_index,
-        softmax_sum_index,
-        scale_value,
-        query_rope,
-        key_rope,
-        actual_seq_qlen,
-        actual_seq_klen,
-        layout,
-    )
-    return results[:4]
+    dq, dk, dw, loss = _npu_dense_lightning_indexer_grad_kl_loss(problem, query, key, query_index, key_index, weights,
+                                                                 softmax_max, softmax_sum, softmax_max_index,
+                                                                 softmax_sum_index, scale_value, query_rope, key_rope,
+                                                                 actual_seq_qlen, actual_seq_klen, layout)[:4]
+    return dq, dk, dw, loss
 
 
-_NPU_DENSE_LIGHTNING_INDEXER_GRAD_KL_LOSS_ARGUMENTS = (
-    Layout("layout"),
-    Tensor("query", (("batch_size", "tokens", "key_heads * heads_per_key", "head_dim"),), _IO, "io"),
-    Tensor("key", (("batch_size", "keys", "key_heads", "head_dim"),), _IO, "io"),
-    Tensor("query_index", (("batch_size", "tokens", "index_heads", "index_dim"),), _IO, "io"),
-    Tensor("key_index", (("batch_size", "keys", "1", "index_dim"),), _IO, "io"),
-    Tensor("weights", (("batch_size", "tokens", "index_heads"),), _WEIGHT, "weight"),
-    Tensor("softmax_max", (("batch_size", "key_heads", "tokens", "heads_per_key"),), (torch.float32,)),
-    Tensor("softmax_sum", (("batch_size", "key_heads", "tokens", "heads_per_key"),), (torch.float32,)),
-    Tensor("softmax_max_index", (("batch_size", "1", "tokens"),), (torch.float32,)),
-    Tensor("softmax_sum_index", (("batch_size", "1", "tokens"),), (torch.float32,)),
-    Tensor(
-        "query_rope", (("batch_size", "tokens", "key_heads * heads_per_key", "rope_dim"),), _IO, "io", optional=True
-    ),
-    Tensor("key_rope", (("batch_size", "keys", "key_heads", "rope_dim"),), _IO, "io", optional=True),
-    Bounds("actual_seq_qlen", "tokens", leading_zero=False),
-    Bounds("actual_seq_klen", "keys", leading_zero=False),
-)
+def _npu_dense_lightning_indexer_grad_kl_loss_layouts(problem, query, key, query_index, key_index, weights, softmax_max,
+                                                      softmax_sum, softmax_max_index, softmax_sum_index, scale_value,
+                                                      query_rope, key_rope, actual_seq_qlen, actual_seq_klen, layout):
+    return [((*problem.tokens_packing.batch, problem.tokens, problem.index_heads, problem.index_dim), problem.io),
+            ((*problem.keys_packing.batch, problem.keys, 1, problem.index_dim), problem.io),
+            ((*problem.tokens_packing.batch, problem.tokens, problem.index_heads), problem.weight),
+            ((1,), torch.float32), ((*problem.keys_packing.batch, problem.keys, problem.index_dim), torch.float32)]
 
 
-def _npu_dense_lightning_indexer_grad_kl_loss_problem(
-    layout,
-    query,
-    key,
-    query_index,
-    key_index,
-    weights,
-    softmax_max,
-    softmax_sum,
-    softmax_max_index,
-    softmax_sum_index,
-    query_rope,
-    key_rope,
-    actual_seq_qlen,
-    actual_seq_klen,
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _NPU_DENSE_LIGHTNING_INDEXER_GRAD_KL_LOSS_ARGUMENTS,
-            layout,
-            query,
-            key,
-            query_index,
-            key_index,
-            weights,
-            softmax_max,
-            softmax_sum,
-            softmax_max_index,
-            softmax_sum_index,
-            query_rope,
-            key_rope,
-            actual_seq_qlen,
-            actual_seq_klen,
-        )
-    )
-
-
-def _npu_dense_lightning_indexer_grad_kl_loss_layouts(
-    problem,
-    query,
-    key,
-    query_index,
-    key_index,
-    weights,
-    softmax_max,
-    softmax_sum,
-    softmax_max_index,
-    softmax_sum_index,
-    scale_value,
-    query_rope,
-    key_rope,
-    actual_seq_qlen,
-    actual_seq_klen,
-    layout,
-):
-    return (
-        ((*problem.tokens_packing.batch, problem.tokens, problem.index_heads, problem.index_dim), problem.io),
-        ((*problem.keys_packing.batch, problem.keys, 1, problem.index_dim), problem.io),
-        ((*problem.tokens_packing.batch, problem.tokens, problem.index_heads), problem.weight),
-        ((1,), torch.float32),
-        ((*problem.keys_packing.batch, problem.keys, problem.index_dim), torch.float32),
-    )
-
-
-def _npu_dense_lightning_indexer_grad_kl_loss_forward(
-    problem,
-    query,
-    key,
-    query_index,
-    key_index,
-    weights,
-    softmax_max,
-    softmax_sum,
-    softmax_max_index,
-    softmax_sum_index,
-    scale_value,
-    query_rope,
-    key_rope,
-    actual_seq_qlen,
-    actual_seq_klen,
-    layout,
-):
+def _npu_dense_lightning_indexer_grad_kl_loss_forward(problem, query, key, query_index, key_index, weights, softmax_max,
+                                                      softmax_sum, softmax_max_index, softmax_sum_index, scale_value,
+                                                      query_rope, key_rope, actual_seq_qlen, actual_seq_klen, layout):
     device = device_of(query)
     visible = launch.count_visible(device, problem, None, None, None, 3, 1)
     allow_atomics("npu_dense_lightning_indexer_grad_kl_loss")
@@ -737,121 +322,72 @@ def _npu_dense_lightning_indexer_grad_kl_loss_forward(
     dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), problem.io)
     sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.index_dim), torch.float32)
     dw = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads), problem.weight)
-    for piece in token_chunks(problem, "tokens", 4 * problem.keys + 4 * problem.keys + 4 * problem.keys + 4 * 1):
-        scores = launch.dense_scores(
-            device,
-            piece.problem,
-            piece.of(query_index, -4, -3),
-            key_index,
-            piece.of(weights, -3, -2),
-            piece.of(visible, -2, -1),
-        )
-        p = launch.dense_targets(
-            device,
-            piece.problem,
-            piece.of(query, -4, -3),
-            key,
-            piece.of(query_rope, -4, -3),
-            key_rope,
-            piece.of(softmax_max, -4, -2),
-            piece.of(softmax_sum, -4, -2),
-            piece.of(visible, -2, -1),
-            scale_value,
-        )
-        dscores, lift, _ = launch.dense_loss(
-            device,
-            piece.problem,
-            scores,
-            p,
-            piece.of(softmax_max_index, -3, -1),
-            piece.of(softmax_sum_index, -3, -1),
-            piece.of(weights, -3, -2),
-            piece.of(visible, -2, -1),
-            loss=loss,
-        )
-        launch.dense_gradients(
-            device,
-            piece.problem,
-            piece.of(query_index, -4, -3),
-            key_index,
-            piece.of(weights, -3, -2),
-            dscores,
-            lift if problem.io == torch.float16 else None,
-            piece.of(visible, -2, -1),
-            dq=piece.of(dq, -4, -3),
-            dk=sums,
-            dw=piece.of(dw, -3, -2),
-        )
+    for chunk in token_chunks(problem, "tokens", 4 * problem.keys + 4 * problem.keys + 4 * problem.keys + 4 * 1):
+        scores = launch.dense_scores(device, chunk.problem, chunk.of(query_index, -4, -3), key_index,
+                                     chunk.of(weights, -3, -2), chunk.of(visible, -2, -1))
+        p = launch.dense_targets(device, chunk.problem, chunk.of(query, -4, -3), key, chunk.of(query_rope, -4, -3),
+                                 key_rope, chunk.of(softmax_max, -4, -2), chunk.of(softmax_sum, -4, -2),
+                                 chunk.of(visible, -2, -1), scale_value)
+        dscores, lift, _ = launch.dense_loss(device, chunk.problem, scores, p, chunk.of(softmax_max_index, -3, -1),
+                                             chunk.of(softmax_sum_index, -3, -1), chunk.of(weights, -3, -2),
+                                             chunk.of(visible, -2, -1), loss=loss)
+        launch.dense_gradients(device, chunk.problem, chunk.of(query_index, -4, -3), key_index,
+                               chunk.of(weights, -3, -2), dscores, lift if problem.io == torch.float16 else None,
+                               chunk.of(visible, -2, -1), dq=chunk.of(dq, -4, -3), dk=sums, dw=chunk.of(dw, -3, -2))
+    del visible
     dk = launch.to_io_sequence_past_dim(device, problem, sums)
     if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device, dq, problem.tokens_packing, problem.tokens, problem.index_heads * problem.index_dim, 0.0
-        )
+        _ragged.fill_tail(device, dq, problem.tokens_packing, problem.tokens, problem.index_heads * problem.index_dim,
+                          0.0)
     if problem.keys_packing.has_tail:
         _ragged.fill_tail(device, dk, problem.keys_packing, problem.keys, problem.index_dim, 0.0)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dw, problem.tokens_packing, problem.tokens, problem.index_heads, 0.0)
-    return (dq, dk, dw, loss, sums)
+    return dq, dk, dw, loss, sums
 
 
-def _npu_dense_lightning_indexer_grad_kl_loss_backward(
-    problem,
-    query,
-    key,
-    query_index,
-    key_index,
-    weights,
-    softmax_max,
-    softmax_sum,
-    softmax_max_index,
-    softmax_sum_index,
-    scale_value,
-    query_rope,
-    key_rope,
-    actual_seq_qlen,
-    actual_seq_klen,
-    layout,
-    dq,
-    dw,
-    sums,
-    dloss,
-):
+def _npu_dense_lightning_indexer_grad_kl_loss_backward(problem, query, key, query_index, key_index, weights,
+                                                       softmax_max, softmax_sum, softmax_max_index, softmax_sum_index,
+                                                       scale_value, query_rope, key_rope, actual_seq_qlen,
+                                                       actual_seq_klen, layout, dq, dw, sums, dloss):
     device = device_of(query)
     dq_scaled, dw_scaled = launch.scale_queries(device, problem, dq, dw, dloss)
     dk_scaled = launch.scale_keys(device, problem, sums, dloss)
     if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device, dq_scaled, problem.tokens_packing, problem.tokens, problem.index_heads * problem.index_dim, 0.0
-        )
+        _ragged.fill_tail(device, dq_scaled, problem.tokens_packing, problem.tokens,
+                          problem.index_heads * problem.index_dim, 0.0)
     if problem.keys_packing.has_tail:
         _ragged.fill_tail(device, dk_scaled, problem.keys_packing, problem.keys, problem.index_dim, 0.0)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dw_scaled, problem.tokens_packing, problem.tokens, problem.index_heads, 0.0)
-    return (dq_scaled, dk_scaled, dw_scaled)
+    return dq_scaled, dk_scaled, dw_scaled
 
 
 _npu_dense_lightning_indexer_grad_kl_loss = Operator(
     name="npu_dense_lightning_indexer_grad_kl_loss",
-    inputs={
-        "query": "Tensor",
-        "key": "Tensor",
-        "query_index": "Tensor",
-        "key_index": "Tensor",
-        "weights": "Tensor",
-        "softmax_max": "Tensor",
-        "softmax_sum": "Tensor",
-        "softmax_max_index": "Tensor",
-        "softmax_sum_index": "Tensor",
-        "scale_value": "float",
-        "query_rope": "Tensor?",
-        "key_rope": "Tensor?",
-        "actual_seq_qlen": "Tensor?",
-        "actual_seq_klen": "Tensor?",
-        "layout": "bool",
-    },
+    inputs={"query": "Tensor", "key": "Tensor", "query_index": "Tensor", "key_index": "Tensor", "weights": "Tensor",
+            "softmax_max": "Tensor", "softmax_sum": "Tensor", "softmax_max_index": "Tensor",
+            "softmax_sum_index": "Tensor", "scale_value": "float", "query_rope": "Tensor?", "key_rope": "Tensor?",
+            "actual_seq_qlen": "Tensor?", "actual_seq_klen": "Tensor?", "layout": "bool"},
     outputs=("dq", "dk", "dw", "loss", "sums"),
-    arguments=_NPU_DENSE_LIGHTNING_INDEXER_GRAD_KL_LOSS_ARGUMENTS,
-    problem=_npu_dense_lightning_indexer_grad_kl_loss_problem,
+    arguments=(
+        Layout("layout"),
+        Tensor("query", (("batch_size", "tokens", "key_heads * heads_per_key", "head_dim"),), _IO, "io"),
+        Tensor("key", (("batch_size", "keys", "key_heads", "head_dim"),), _IO, "io"),
+        Tensor("query_index", (("batch_size", "tokens", "index_heads", "index_dim"),), _IO, "io"),
+        Tensor("key_index", (("batch_size", "keys", "1", "index_dim"),), _IO, "io"),
+        Tensor("weights", (("batch_size", "tokens", "index_heads"),), _WEIGHT, "weight"),
+        Tensor("softmax_max", (("batch_size", "key_heads", "tokens", "heads_per_key"),), (torch.float32,)),
+        Tensor("softmax_sum", (("batch_size", "key_heads", "tokens", "heads_per_key"),), (torch.float32,)),
+        Tensor("softmax_max_index", (("batch_size", "1", "tokens"),), (torch.float32,)),
+        Tensor("softmax_sum_index", (("batch_size", "1", "tokens"),), (torch.float32,)),
+        Tensor("query_rope", (("batch_size", "tokens", "key_heads * heads_per_key", "rope_dim"),), _IO, "io",
+               optional=True),
+        Tensor("key_rope", (("batch_size", "keys", "key_heads", "rope_dim"),), _IO, "io", optional=True),
+        Bounds("actual_seq_qlen", "tokens", False),
+        Bounds("actual_seq_klen", "keys", False),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_npu_dense_lightning_indexer_grad_kl_loss_layouts,
     forward=_npu_dense_lightning_indexer_grad_kl_loss_forward,
     backward=_npu_dense_lightning_indexer_grad_kl_loss_backward,
@@ -862,175 +398,48 @@ _npu_dense_lightning_indexer_grad_kl_loss = Operator(
 
 
 def npu_sparse_lightning_indexer_grad_kl_loss(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    query_index: torch.Tensor,
-    key_index: torch.Tensor,
-    weights: torch.Tensor,
-    sparse_indices: torch.Tensor,
-    softmax_max: torch.Tensor,
-    softmax_sum: torch.Tensor,
-    scale_value: float,
-    *,
-    query_rope: torch.Tensor | None = None,
-    key_rope: torch.Tensor | None = None,
-    actual_seq_qlen: torch.Tensor | None = None,
-    actual_seq_klen: torch.Tensor | None = None,
-    layout: str = "BSND",
-    sparse_mode: int = 3,
-    pre_tokens: int = 9223372036854775807,
-    next_tokens: int = 9223372036854775807,
+    query: torch.Tensor, key: torch.Tensor, query_index: torch.Tensor, key_index: torch.Tensor, weights: torch.Tensor,
+    sparse_indices: torch.Tensor, softmax_max: torch.Tensor, softmax_sum: torch.Tensor, scale_value: float, *,
+    query_rope: torch.Tensor | None = None, key_rope: torch.Tensor | None = None,
+    actual_seq_qlen: torch.Tensor | None = None, actual_seq_klen: torch.Tensor | None = None, layout: str = "BSND",
+    sparse_mode: int = 3, pre_tokens: int = 9223372036854775807, next_tokens: int = 9223372036854775807
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """The gradients of query_index, key_index and weights, and the summed KL loss against sparse attention."""
-    query = _conversions.autocast(query)
-    key = _conversions.autocast(key)
-    query_index = _conversions.autocast(query_index)
-    key_index = _conversions.autocast(key_index)
-    query_rope = _conversions.autocast(query_rope)
-    key_rope = _conversions.autocast(key_rope)
-    sparse_indices = _conversions.narrowed(sparse_indices)
-    softmax_max = _conversions.widened(softmax_max)
-    softmax_sum = _conversions.widened(softmax_sum)
     actual_seq_qlen = _conversions.from_list("actual_seq_qlen", actual_seq_qlen, query)
     actual_seq_klen = _conversions.from_list("actual_seq_klen", actual_seq_klen, query)
-    layout = is_packed("layout", layout, ("BSND", "TND"))
-    problem = _npu_sparse_lightning_indexer_grad_kl_loss_problem(
-        layout,
-        query,
-        key,
-        query_index,
-        key_index,
-        weights,
-        sparse_indices,
-        softmax_max,
-        softmax_sum,
-        query_rope,
-        key_rope,
-        actual_seq_qlen,
-        actual_seq_klen,
-    )
-    scale_value = real("scale_value", scale_value)
-    sparse_mode = choice("sparse_mode", sparse_mode, (3,))
-    pre_tokens = whole_number("pre_tokens", pre_tokens, -9223372036854775808, 9223372036854775807)
-    next_tokens = whole_number("next_tokens", next_tokens, -9223372036854775808, 9223372036854775807)
+    query, key, query_index, key_index = _conversions.autocast((query, key, query_index, key_index))
+    query_rope, key_rope = _conversions.autocast((query_rope, key_rope))
+    softmax_max, softmax_sum = _conversions.widened((softmax_max, softmax_sum))
+    sparse_indices = _conversions.narrowed(sparse_indices)
+    layout = _checks.is_packed("layout", layout, ("BSND", "TND"))
+    problem = _npu_sparse_lightning_indexer_grad_kl_loss.bind(layout, query, key, query_index, key_index, weights,
+                                                              sparse_indices, softmax_max, softmax_sum, query_rope,
+                                                              key_rope, actual_seq_qlen, actual_seq_klen)
+    scale_value = _checks.real("scale_value", scale_value)
+    sparse_mode = _checks.choice("sparse_mode", sparse_mode, (3,))
+    pre_tokens = _checks.whole_number("pre_tokens", pre_tokens, -9223372036854775808, 9223372036854775807)
+    next_tokens = _checks.whole_number("next_tokens", next_tokens, -9223372036854775808, 9223372036854775807)
     if (query_rope is None or key_rope is None) and (query_rope is not None or key_rope is not None):
         raise ValueError("query_rope: pass it and key_rope, or neither")
-    results = _npu_sparse_lightning_indexer_grad_kl_loss(
-        problem,
-        query,
-        key,
-        query_index,
-        key_index,
-        weights,
-        sparse_indices,
-        softmax_max,
-        softmax_sum,
-        scale_value,
-        query_rope,
-        key_rope,
-        actual_seq_qlen,
-        actual_seq_klen,
-        layout,
-    )
-    return results[:4]
+    dq, dk, dw, loss = _npu_sparse_lightning_indexer_grad_kl_loss(problem, query, key, query_index, key_index, weights,
+                                                                  sparse_indices, softmax_max, softmax_sum, scale_value,
+                                                                  query_rope, key_rope, actual_seq_qlen,
+                                                                  actual_seq_klen, layout)[:4]
+    return dq, dk, dw, loss
 
 
-_NPU_SPARSE_LIGHTNING_INDEXER_GRAD_KL_LOSS_ARGUMENTS = (
-    Layout("layout"),
-    Tensor("query", (("batch_size", "tokens", "heads", "latent_dim"),), _IO, "io"),
-    Tensor("key", (("batch_size", "keys", "1", "latent_dim"),), _IO, "io"),
-    Tensor("query_index", (("batch_size", "tokens", "index_heads", "index_dim"),), _IO, "io"),
-    Tensor("key_index", (("batch_size", "keys", "1", "index_dim"),), _IO, "io"),
-    Tensor("weights", (("batch_size", "tokens", "index_heads"),), _WEIGHT, "weight"),
-    Tensor("sparse_indices", (("batch_size", "tokens", "1", "sparse_count"),), (torch.int32,)),
-    Tensor("softmax_max", (("batch_size", "1", "tokens", "heads"),), (torch.float32,)),
-    Tensor("softmax_sum", (("batch_size", "1", "tokens", "heads"),), (torch.float32,)),
-    Tensor("query_rope", (("batch_size", "tokens", "heads", "rope_dim"),), _IO, "io", optional=True),
-    Tensor("key_rope", (("batch_size", "keys", "1", "rope_dim"),), _IO, "io", optional=True),
-    Bounds("actual_seq_qlen", "tokens", leading_zero=False),
-    Bounds("actual_seq_klen", "keys", leading_zero=False),
-)
+def _npu_sparse_lightning_indexer_grad_kl_loss_layouts(problem, query, key, query_index, key_index, weights,
+                                                       sparse_indices, softmax_max, softmax_sum, scale_value,
+                                                       query_rope, key_rope, actual_seq_qlen, actual_seq_klen, layout):
+    return [((*problem.tokens_packing.batch, problem.tokens, problem.index_heads, problem.index_dim), problem.io),
+            ((*problem.keys_packing.batch, problem.keys, 1, problem.index_dim), problem.io),
+            ((*problem.tokens_packing.batch, problem.tokens, problem.index_heads), problem.weight),
+            ((1,), torch.float32), ((*problem.keys_packing.batch, problem.keys, problem.index_dim), torch.float32)]
 
 
-def _npu_sparse_lightning_indexer_grad_kl_loss_problem(
-    layout,
-    query,
-    key,
-    query_index,
-    key_index,
-    weights,
-    sparse_indices,
-    softmax_max,
-    softmax_sum,
-    query_rope,
-    key_rope,
-    actual_seq_qlen,
-    actual_seq_klen,
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _NPU_SPARSE_LIGHTNING_INDEXER_GRAD_KL_LOSS_ARGUMENTS,
-            layout,
-            query,
-            key,
-            query_index,
-            key_index,
-            weights,
-            sparse_indices,
-            softmax_max,
-            softmax_sum,
-            query_rope,
-            key_rope,
-            actual_seq_qlen,
-            actual_seq_klen,
-        )
-    )
-
-
-def _npu_sparse_lightning_indexer_grad_kl_loss_layouts(
-    problem,
-    query,
-    key,
-    query_index,
-    key_index,
-    weights,
-    sparse_indices,
-    softmax_max,
-    softmax_sum,
-    scale_value,
-    query_rope,
-    key_rope,
-    actual_seq_qlen,
-    actual_seq_klen,
-    layout,
-):
-    return (
-        ((*problem.tokens_packing.batch, problem.tokens, problem.index_heads, problem.index_dim), problem.io),
-        ((*problem.keys_packing.batch, problem.keys, 1, problem.index_dim), problem.io),
-        ((*problem.tokens_packing.batch, problem.tokens, problem.index_heads), problem.weight),
-        ((1,), torch.float32),
-        ((*problem.keys_packing.batch, problem.keys, problem.index_dim), torch.float32),
-    )
-
-
-def _npu_sparse_lightning_indexer_grad_kl_loss_forward(
-    problem,
-    query,
-    key,
-    query_index,
-    key_index,
-    weights,
-    sparse_indices,
-    softmax_max,
-    softmax_sum,
-    scale_value,
-    query_rope,
-    key_rope,
-    actual_seq_qlen,
-    actual_seq_klen,
-    layout,
-):
+def _npu_sparse_lightning_indexer_grad_kl_loss_forward(problem, query, key, query_index, key_index, weights,
+                                                       sparse_indices, softmax_max, softmax_sum, scale_value,
+                                                       query_rope, key_rope, actual_seq_qlen, actual_seq_klen, layout):
     device = device_of(query)
     visible = launch.count_visible(device, problem, None, None, None, 3, 1)
     allow_atomics("npu_sparse_lightning_indexer_grad_kl_loss")
@@ -1038,129 +447,74 @@ def _npu_sparse_lightning_indexer_grad_kl_loss_forward(
     dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), problem.io)
     sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.index_dim), torch.float32)
     dw = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads), problem.weight)
-    for piece in token_chunks(
-        problem,
-        "tokens",
-        4 * problem.sparse_count
-        + 4 * problem.sparse_count
-        + 4 * problem.sparse_count
-        + 4 * 1
-        + 4 * problem.index_heads,
-    ):
-        scores = launch.slot_scores(
-            device,
-            piece.problem,
-            piece.of(query_index, -4, -3),
-            key_index,
-            piece.of(weights, -3, -2),
-            piece.of(sparse_indices, -4, -3),
-            piece.of(visible, -2, -1),
-        )
-        p = launch.slot_targets(
-            device,
-            piece.problem,
-            piece.of(query, -4, -3),
-            key,
-            piece.of(query_rope, -4, -3),
-            key_rope,
-            piece.of(sparse_indices, -4, -3),
-            piece.of(softmax_max, -4, -2),
-            piece.of(softmax_sum, -4, -2),
-            piece.of(visible, -2, -1),
-            scale_value,
-        )
-        dscores, lift, _ = launch.slot_loss(
-            device,
-            piece.problem,
-            scores,
-            p,
-            piece.of(sparse_indices, -4, -3),
-            piece.of(weights, -3, -2),
-            piece.of(visible, -2, -1),
-            loss=loss,
-        )
-        _, _, _, dw_f32 = launch.slot_gradients(
-            device,
-            piece.problem,
-            piece.of(query_index, -4, -3),
-            key_index,
-            piece.of(weights, -3, -2),
-            piece.of(sparse_indices, -4, -3),
-            dscores,
-            lift if problem.io == torch.float16 else None,
-            piece.of(visible, -2, -1),
-            dq=piece.of(dq, -4, -3),
-            dk=sums,
-            dw=piece.of(dw, -3, -2),
-        )
+    for chunk in token_chunks(problem, "tokens",
+                              4 * problem.sparse_count + 4 * problem.sparse_count + 4 * problem.sparse_count + 4 * 1
+                              + 4 * problem.index_heads):
+        scores = launch.slot_scores(device, chunk.problem, chunk.of(query_index, -4, -3), key_index,
+                                    chunk.of(weights, -3, -2), chunk.of(sparse_indices, -4, -3),
+                                    chunk.of(visible, -2, -1))
+        p = launch.slot_targets(device, chunk.problem, chunk.of(query, -4, -3), key, chunk.of(query_rope, -4, -3),
+                                key_rope, chunk.of(sparse_indices, -4, -3), chunk.of(softmax_max, -4, -2),
+                                chunk.of(softmax_sum, -4, -2), chunk.of(visible, -2, -1), scale_value)
+        dscores, lift, _ = launch.slot_loss(device, chunk.problem, scores, p, chunk.of(sparse_indices, -4, -3),
+                                            chunk.of(weights, -3, -2), chunk.of(visible, -2, -1), loss=loss)
+        _, _, _, dw_f32 = launch.slot_gradients(device, chunk.problem, chunk.of(query_index, -4, -3), key_index,
+                                                chunk.of(weights, -3, -2), chunk.of(sparse_indices, -4, -3), dscores,
+                                                lift if problem.io == torch.float16 else None,
+                                                chunk.of(visible, -2, -1), dq=chunk.of(dq, -4, -3), dk=sums,
+                                                dw=chunk.of(dw, -3, -2))
+    del visible
     dk = launch.to_io_sequence_past_dim(device, problem, sums)
     if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device, dq, problem.tokens_packing, problem.tokens, problem.index_heads * problem.index_dim, 0.0
-        )
+        _ragged.fill_tail(device, dq, problem.tokens_packing, problem.tokens, problem.index_heads * problem.index_dim,
+                          0.0)
     if problem.keys_packing.has_tail:
         _ragged.fill_tail(device, dk, problem.keys_packing, problem.keys, problem.index_dim, 0.0)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dw, problem.tokens_packing, problem.tokens, problem.index_heads, 0.0)
-    return (dq, dk, dw, loss, sums)
+    return dq, dk, dw, loss, sums
 
 
-def _npu_sparse_lightning_indexer_grad_kl_loss_backward(
-    problem,
-    query,
-    key,
-    query_index,
-    key_index,
-    weights,
-    sparse_indices,
-    softmax_max,
-    softmax_sum,
-    scale_value,
-    query_rope,
-    key_rope,
-    actual_seq_qlen,
-    actual_seq_klen,
-    layout,
-    dq,
-    dw,
-    sums,
-    dloss,
-):
+def _npu_sparse_lightning_indexer_grad_kl_loss_backward(problem, query, key, query_index, key_index, weights,
+                                                        sparse_indices, softmax_max, softmax_sum, scale_value,
+                                                        query_rope, key_rope, actual_seq_qlen, actual_seq_klen, layout,
+                                                        dq, dw, sums, dloss):
     device = device_of(query)
     dq_scaled, dw_scaled = launch.scale_queries(device, problem, dq, dw, dloss)
     dk_scaled = launch.scale_keys(device, problem, sums, dloss)
     if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device, dq_scaled, problem.tokens_packing, problem.tokens, problem.index_heads * problem.index_dim, 0.0
-        )
+        _ragged.fill_tail(device, dq_scaled, problem.tokens_packing, problem.tokens,
+                          problem.index_heads * problem.index_dim, 0.0)
     if problem.keys_packing.has_tail:
         _ragged.fill_tail(device, dk_scaled, problem.keys_packing, problem.keys, problem.index_dim, 0.0)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dw_scaled, problem.tokens_packing, problem.tokens, problem.index_heads, 0.0)
-    return (dq_scaled, dk_scaled, dw_scaled)
+    return dq_scaled, dk_scaled, dw_scaled
 
 
 _npu_sparse_lightning_indexer_grad_kl_loss = Operator(
     name="npu_sparse_lightning_indexer_grad_kl_loss",
-    inputs={
-        "query": "Tensor",
-        "key": "Tensor",
-        "query_index": "Tensor",
-        "key_index": "Tensor",
-        "weights": "Tensor",
-        "sparse_indices": "Tensor",
-        "softmax_max": "Tensor",
-        "softmax_sum": "Tensor",
-        "scale_value": "float",
-        "query_rope": "Tensor?",
-        "key_rope": "Tensor?",
-        "actual_seq_qlen": "Tensor?",
-        "actual_seq_klen": "Tensor?",
-        "layout": "bool",
-    },
+    inputs={"query": "Tensor", "key": "Tensor", "query_index": "Tensor", "key_index": "Tensor", "weights": "Tensor",
+            "sparse_indices": "Tensor", "softmax_max": "Tensor", "softmax_sum": "Tensor", "scale_value": "float",
+            "query_rope": "Tensor?", "key_rope": "Tensor?", "actual_seq_qlen": "Tensor?", "actual_seq_klen": "Tensor?",
+            "layout": "bool"},
     outputs=("dq", "dk", "dw", "loss", "sums"),
-    arguments=_NPU_SPARSE_LIGHTNING_INDEXER_GRAD_KL_LOSS_ARGUMENTS,
-    problem=_npu_sparse_lightning_indexer_grad_kl_loss_problem,
+    arguments=(
+        Layout("layout"),
+        Tensor("query", (("batch_size", "tokens", "heads", "latent_dim"),), _IO, "io"),
+        Tensor("key", (("batch_size", "keys", "1", "latent_dim"),), _IO, "io"),
+        Tensor("query_index", (("batch_size", "tokens", "index_heads", "index_dim"),), _IO, "io"),
+        Tensor("key_index", (("batch_size", "keys", "1", "index_dim"),), _IO, "io"),
+        Tensor("weights", (("batch_size", "tokens", "index_heads"),), _WEIGHT, "weight"),
+        Tensor("sparse_indices", (("batch_size", "tokens", "1", "sparse_count"),), (torch.int32,)),
+        Tensor("softmax_max", (("batch_size", "1", "tokens", "heads"),), (torch.float32,)),
+        Tensor("softmax_sum", (("batch_size", "1", "tokens", "heads"),), (torch.float32,)),
+        Tensor("query_rope", (("batch_size", "tokens", "heads", "rope_dim"),), _IO, "io", optional=True),
+        Tensor("key_rope", (("batch_size", "keys", "1", "rope_dim"),), _IO, "io", optional=True),
+        Bounds("actual_seq_qlen", "tokens", False),
+        Bounds("actual_seq_klen", "keys", False),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_npu_sparse_lightning_indexer_grad_kl_loss_layouts,
     forward=_npu_sparse_lightning_indexer_grad_kl_loss_forward,
     backward=_npu_sparse_lightning_indexer_grad_kl_loss_backward,

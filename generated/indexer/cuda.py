@@ -5,55 +5,25 @@ import triton
 import triton.language as tl
 
 from ..assembler import mended
-from ..primitives import (
-    LOG2E,
-    confine,
-    floor_divide,
-    inside,
-)
-from ..ragged import (
-    find_block,
-    find_sequence,
-    in_sequence,
-    paged_length,
-    sequence_begin,
-    sequence_length,
-    sequence_row,
-)
+from ..primitives import LOG2E, confine, floor_divide, inside
+from ..ragged import find_block, find_sequence, in_sequence, paged_length, sequence_begin, sequence_length, sequence_row
 
 
 @triton.jit(do_not_specialize=["mode", "ratio", "batch_size", "tokens", "keys"])
-def count_visible(
-    used_q_ptr,
-    used_k_ptr,
-    residual_ptr,
-    visible_ptr,
-    token_ends_ptr,
-    past_ends_ptr,
-    mode,
-    ratio,
-    batch_size,
-    tokens,
-    keys,
-    HAS_USED_Q: tl.constexpr,
-    HAS_USED_K: tl.constexpr,
-    HAS_RESIDUAL: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
-):
+def count_visible(used_q_ptr, used_k_ptr, residual_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, mode, ratio,
+                  batch_size, tokens, keys, HAS_USED_Q: tl.constexpr, HAS_USED_K: tl.constexpr,
+                  HAS_RESIDUAL: tl.constexpr, PAST_PAGED: tl.constexpr):
     mode = tl.cast(mode, tl.int64)
     ratio = tl.cast(ratio, tl.int64)
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
-    token = find_block(token_ends_ptr, 0, tokens, sequence, task, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, task, 1), tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    past_length = (
-        paged_length(past_ends_ptr, 0, keys, sequence)
-        if PAST_PAGED
-        else sequence_length(past_ends_ptr, 0, keys, sequence)
-    )
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
     if in_sequence(token_ends_ptr, token, token_length):
         if HAS_USED_Q:
             used_q_base = used_q_ptr + sequence
@@ -64,59 +34,33 @@ def count_visible(
         if HAS_USED_K:
             used_k_base = used_k_ptr + sequence
             used_k = tl.load(used_k_base)
-            keys_ = tl.minimum(tl.maximum(tl.cast(used_k, tl.int64), 0), tl.cast(past_length, tl.int64))
+            keys_2 = tl.minimum(tl.maximum(tl.cast(used_k, tl.int64), 0), tl.cast(past_length, tl.int64))
         else:
-            keys_ = tl.cast(past_length, tl.int64)
+            keys_2 = tl.cast(past_length, tl.int64)
         if HAS_RESIDUAL:
             residual_base = residual_ptr + sequence
             residual = tl.load(residual_base)
             left_over = tl.cast(residual, tl.int64)
         else:
             left_over = 0
-        passed = keys_ * ratio + left_over - queries + token + 1
+        passed = keys_2 * ratio + left_over - queries + token + 1
         visible_base = visible_ptr + token_at
         # mask (spec.py:31)
-        tl.store(
-            visible_base,
-            tl.cast(
-                tl.where(
-                    token < queries,
-                    tl.where(mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_), keys_),
-                    0,
-                ),
-                tl.int32,
-            ),
-        )
+        tl.store(visible_base,
+                 tl.cast(tl.where(token < queries,
+                                  tl.where(mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_2),
+                                           keys_2),
+                                  0),
+                         tl.int32))
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin", "past_pages"])
-def dense_scores(
-    q_ptr,
-    k_ptr,
-    w_ptr,
-    visible_ptr,
-    scores_ptr,
-    token_ends_ptr,
-    past_ends_ptr,
-    past_pages_ptr,
-    batch_size,
-    tokens,
-    keys,
-    token_origin,
-    past_pages,
-    q_sequence_stride,
-    w_sequence_stride,
-    BLOCK_SIZE: tl.constexpr,
-    INDEX_HEADS: tl.constexpr,
-    INDEX_DIM: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-    PAST_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+def dense_scores(q_ptr, k_ptr, w_ptr, visible_ptr, scores_ptr, token_ends_ptr, past_ends_ptr, past_pages_ptr,
+                 batch_size, tokens, keys, token_origin, past_pages, q_sequence_stride, w_sequence_stride,
+                 BLOCK_SIZE: tl.constexpr, INDEX_HEADS: tl.constexpr, INDEX_DIM: tl.constexpr, PAST_PAGED: tl.constexpr,
+                 DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr,
+                 STAGES: tl.constexpr):
     """A block of keys stays on chip while the queries pass, each with its heads as one side of the product."""
     past_blocks = tl.cdiv(keys, PAST_BLOCK)
     task = tl.program_id(0)
@@ -128,19 +72,11 @@ def dense_scores(
     token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-    past_length = (
-        paged_length(past_ends_ptr, 0, keys, sequence)
-        if PAST_PAGED
-        else sequence_length(past_ends_ptr, 0, keys, sequence)
-    )
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
     visible_base = visible_ptr + token_row * tokens + tl.cast(token_begin, tl.int64)
-    visible_max = tl.max(
-        tl.load(
-            visible_base + (token_start + tl.arange(0, TOKEN_BLOCK)).to(tl.int64),
-            mask=tl.arange(0, TOKEN_BLOCK) < token_length - token_start,
-            other=0,
-        )
-    )
+    visible_max = tl.max(tl.load(visible_base + (token_start + tl.arange(0, TOKEN_BLOCK)).to(tl.int64),
+                                 mask=tl.arange(0, TOKEN_BLOCK) < token_length - token_start, other=0))
     past_end = confine(visible_max, 0, past_length)
     past_start = task % past_blocks * PAST_BLOCK
     if (token_start < token_length) & (past_start < past_end):
@@ -151,88 +87,50 @@ def dense_scores(
         head = tl.arange(0, HEAD_BLOCK)
         head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
         if PAST_PAGED:
-            page = confine(
-                tl.load(past_pages_ptr + sequence * (keys // BLOCK_SIZE) + past // BLOCK_SIZE, mask=past_ok, other=0),
-                0,
-                past_pages - 1,
-            ).to(tl.int64)
-            rows = tl.load(
-                k_ptr + (page * BLOCK_SIZE + past % BLOCK_SIZE)[:, None] * INDEX_DIM + dim[None, :],
-                mask=past_ok[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
+            page = confine(tl.load(past_pages_ptr + sequence * (keys // BLOCK_SIZE) + past // BLOCK_SIZE, mask=past_ok,
+                                   other=0),
+                           0, past_pages - 1).to(tl.int64)
+            rows = tl.load(k_ptr + (page * BLOCK_SIZE + past % BLOCK_SIZE)[:, None] * INDEX_DIM + dim[None, :],
+                           mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
         else:
             k_base = k_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-            rows = tl.load(
-                k_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-                mask=past_ok[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
+            rows = tl.load(k_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
+                           mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
         for token_tile in tl.range(0, tl.minimum(token_length - token_start, TOKEN_BLOCK), num_stages=STAGES):
             token = tl.cast(token_start + token_tile, tl.int64)
             q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * INDEX_HEADS * INDEX_DIM
-            q = tl.load(
-                q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-            )
+            q = tl.load(q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                        other=0.0)
             # products (spec.py:42)
             a = tl.dot(rows, tl.trans(q))
             w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * INDEX_HEADS
             w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
             # weigh (spec.py:44)
-            total = tl.sum(
-                tl.where(head_ok[None, :], tl.maximum(a, 0.0, tl.PropagateNan.ALL) * w[None, :], 0.0), axis=1
-            )
-            scores_base = (
-                scores_ptr + (token_row * tokens + (token_begin + token)) * keys + tl.cast(past_start, tl.int64)
-            )
+            total = tl.sum(tl.where(head_ok[None, :], tl.maximum(a, 0.0, tl.PropagateNan.ALL) * w[None, :], 0.0),
+                           axis=1)
+            scores_base = (scores_ptr + (token_row * tokens + (token_begin + token)) * keys
+                           + tl.cast(past_start, tl.int64))
             tl.store(scores_base + tl.arange(0, PAST_BLOCK), total, mask=past_ok)
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
-def slot_scores(
-    q_ptr,
-    k_ptr,
-    w_ptr,
-    idx_ptr,
-    visible_ptr,
-    scores_ptr,
-    token_ends_ptr,
-    past_ends_ptr,
-    batch_size,
-    tokens,
-    keys,
-    token_origin,
-    q_sequence_stride,
-    q_token_stride,
-    k_sequence_stride,
-    k_past_stride,
-    w_sequence_stride,
-    w_token_stride,
-    idx_sequence_stride,
-    idx_token_stride,
-    INDEX_HEADS: tl.constexpr,
-    INDEX_DIM: tl.constexpr,
-    SPARSE_COUNT: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    SLOT_BLOCK: tl.constexpr,
-):
+def slot_scores(q_ptr, k_ptr, w_ptr, idx_ptr, visible_ptr, scores_ptr, token_ends_ptr, past_ends_ptr, batch_size,
+                tokens, keys, token_origin, q_sequence_stride, q_token_stride, k_sequence_stride, k_past_stride,
+                w_sequence_stride, w_token_stride, idx_sequence_stride, idx_token_stride, INDEX_HEADS: tl.constexpr,
+                INDEX_DIM: tl.constexpr, SPARSE_COUNT: tl.constexpr, PAST_PAGED: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr):
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
     token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-    past_length = (
-        paged_length(past_ends_ptr, 0, keys, sequence)
-        if PAST_PAGED
-        else sequence_length(past_ends_ptr, 0, keys, sequence)
-    )
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
     visible_base = visible_ptr + token_at
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
@@ -246,9 +144,8 @@ def slot_scores(
         idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
         k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin, tl.int64) * k_past_stride
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-        q = tl.load(
-            q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        )
+        q = tl.load(q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                    other=0.0)
         w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
         w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
         scores_base = scores_ptr + token_at * SPARSE_COUNT
@@ -259,47 +156,28 @@ def slot_scores(
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             live = (idx >= 0) & (idx < past_end)
             # gather (spec.py:68)
-            rows = tl.load(
-                k_base + idx.to(tl.int64)[:, None] * k_past_stride + dim[None, :],
-                mask=live[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
+            rows = tl.load(k_base + idx.to(tl.int64)[:, None] * k_past_stride + dim[None, :],
+                           mask=live[:, None] & dim_ok[None, :], other=0.0)
             # products (spec.py:42)
             a = tl.dot(rows, tl.trans(q))
             # weigh (spec.py:44)
-            total = tl.sum(
-                tl.where(head_ok[None, :], tl.maximum(a, 0.0, tl.PropagateNan.ALL) * w[None, :], 0.0), axis=1
-            )
+            total = tl.sum(tl.where(head_ok[None, :], tl.maximum(a, 0.0, tl.PropagateNan.ALL) * w[None, :], 0.0),
+                           axis=1)
             tl.store(scores_base + slot, total, mask=slot_ok)
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
-def statistics(
-    scores_ptr,
-    visible_ptr,
-    greatest_ptr,
-    total_ptr,
-    token_ends_ptr,
-    past_ends_ptr,
-    batch_size,
-    tokens,
-    keys,
-    token_origin,
-    PAST_PAGED: tl.constexpr,
-    PAST_BLOCK: tl.constexpr,
-):
+def statistics(scores_ptr, visible_ptr, greatest_ptr, total_ptr, token_ends_ptr, past_ends_ptr, batch_size, tokens,
+               keys, token_origin, PAST_PAGED: tl.constexpr, PAST_BLOCK: tl.constexpr):
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
     token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
-    past_length = (
-        paged_length(past_ends_ptr, 0, keys, sequence)
-        if PAST_PAGED
-        else sequence_length(past_ends_ptr, 0, keys, sequence)
-    )
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
     visible_base = visible_ptr + token_at
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
@@ -315,9 +193,8 @@ def statistics(
             scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
             # add (spec.py:93)
             peak = tl.maximum(top, tl.max(tl.where(past_ok, scores, float("-inf")), axis=0), tl.PropagateNan.ALL)
-            so_far_next = so_far * tl.exp2((top - peak) * LOG2E) + tl.sum(
-                tl.where(past_ok, tl.exp2((scores - peak) * LOG2E), 0.0), axis=0
-            )
+            so_far_next = (so_far * tl.exp2((top - peak) * LOG2E)
+                           + tl.sum(tl.where(past_ok, tl.exp2((scores - peak) * LOG2E), 0.0), axis=0))
             top, so_far = peak, so_far_next
         greatest_base = greatest_ptr + token_at
         # finish (spec.py:96)
@@ -328,40 +205,13 @@ def statistics(
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
-def dense_targets(
-    q_ptr,
-    k_ptr,
-    q_rope_ptr,
-    k_rope_ptr,
-    greatest_ptr,
-    total_ptr,
-    visible_ptr,
-    p_ptr,
-    token_ends_ptr,
-    past_ends_ptr,
-    scale,
-    batch_size,
-    tokens,
-    keys,
-    token_origin,
-    q_sequence_stride,
-    k_sequence_stride,
-    greatest_sequence_stride,
-    greatest_group_stride,
-    total_sequence_stride,
-    total_group_stride,
-    KEY_HEADS: tl.constexpr,
-    HEADS_PER_KEY: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    ROPE_DIM: tl.constexpr,
-    HAS_Q_ROPE: tl.constexpr,
-    HAS_K_ROPE: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
-    WIDTH_BLOCK: tl.constexpr,
-    ROPE_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-    PAST_BLOCK: tl.constexpr,
-):
+def dense_targets(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, greatest_ptr, total_ptr, visible_ptr, p_ptr, token_ends_ptr,
+                  past_ends_ptr, scale, batch_size, tokens, keys, token_origin, q_sequence_stride, k_sequence_stride,
+                  greatest_sequence_stride, greatest_group_stride, total_sequence_stride, total_group_stride,
+                  KEY_HEADS: tl.constexpr, HEADS_PER_KEY: tl.constexpr, HEAD_DIM: tl.constexpr, ROPE_DIM: tl.constexpr,
+                  HAS_Q_ROPE: tl.constexpr, HAS_K_ROPE: tl.constexpr, PAST_PAGED: tl.constexpr,
+                  WIDTH_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                  PAST_BLOCK: tl.constexpr):
     """The main attention's weights, averaged over its heads."""
     DENSE_HEAD_SIZE: tl.constexpr = KEY_HEADS * HEADS_PER_KEY
     past_blocks = tl.cdiv(keys, PAST_BLOCK)
@@ -374,19 +224,11 @@ def dense_targets(
     token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-    past_length = (
-        paged_length(past_ends_ptr, 0, keys, sequence)
-        if PAST_PAGED
-        else sequence_length(past_ends_ptr, 0, keys, sequence)
-    )
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
     visible_base = visible_ptr + token_row * tokens + tl.cast(token_begin, tl.int64)
-    visible_max = tl.max(
-        tl.load(
-            visible_base + (token_start + tl.arange(0, TOKEN_BLOCK)).to(tl.int64),
-            mask=tl.arange(0, TOKEN_BLOCK) < token_length - token_start,
-            other=0,
-        )
-    )
+    visible_max = tl.max(tl.load(visible_base + (token_start + tl.arange(0, TOKEN_BLOCK)).to(tl.int64),
+                                 mask=tl.arange(0, TOKEN_BLOCK) < token_length - token_start, other=0))
     past_end = confine(visible_max, 0, past_length)
     past_start = task % past_blocks * PAST_BLOCK
     if (token_start < token_length) & (past_start < past_end):
@@ -402,152 +244,80 @@ def dense_targets(
         for step in range(KEY_HEADS * HEADS_PER_KEY):
             group = tl.cast(step // HEADS_PER_KEY, tl.int64)
             member = tl.cast(step % HEADS_PER_KEY, tl.int64)
-            q_base = (
-                q_ptr
-                + token_row * q_sequence_stride
-                + ((tl.cast(token_begin + token_start, tl.int64) * KEY_HEADS + group) * HEADS_PER_KEY + member)
-                * HEAD_DIM
-            )
-            q = tl.load(
-                q_base + tl.arange(0, TOKEN_BLOCK)[:, None] * KEY_HEADS * HEADS_PER_KEY * HEAD_DIM + width[None, :],
-                mask=token_ok[:, None] & width_ok[None, :],
-                other=0.0,
-            )
-            k_base = (
-                k_ptr
-                + past_row * k_sequence_stride
-                + (tl.cast(past_begin + past_start, tl.int64) * KEY_HEADS + group) * HEAD_DIM
-            )
-            k = tl.load(
-                k_base + tl.arange(0, PAST_BLOCK)[:, None] * KEY_HEADS * HEAD_DIM + width[None, :],
-                mask=past_ok[:, None] & width_ok[None, :],
-                other=0.0,
-            )
+            q_base = (q_ptr + token_row * q_sequence_stride
+                      + ((tl.cast(token_begin + token_start, tl.int64) * KEY_HEADS + group) * HEADS_PER_KEY + member)
+                      * HEAD_DIM)
+            q = tl.load(q_base + tl.arange(0, TOKEN_BLOCK)[:, None] * KEY_HEADS * HEADS_PER_KEY * HEAD_DIM
+                        + width[None, :],
+                        mask=token_ok[:, None] & width_ok[None, :], other=0.0)
+            k_base = (k_ptr + past_row * k_sequence_stride
+                      + (tl.cast(past_begin + past_start, tl.int64) * KEY_HEADS + group) * HEAD_DIM)
+            k = tl.load(k_base + tl.arange(0, PAST_BLOCK)[:, None] * KEY_HEADS * HEAD_DIM + width[None, :],
+                        mask=past_ok[:, None] & width_ok[None, :], other=0.0)
             # logits (spec.py:114)
             total = tl.dot(q, tl.trans(k))
             if HAS_Q_ROPE and HAS_K_ROPE:
-                q_rope_base = (
-                    q_rope_ptr
-                    + (
-                        ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * KEY_HEADS + group)
-                        * HEADS_PER_KEY
-                        + member
-                    )
-                    * ROPE_DIM
-                )
-                q_rope = tl.load(
-                    q_rope_base
-                    + tl.arange(0, TOKEN_BLOCK)[:, None] * KEY_HEADS * HEADS_PER_KEY * ROPE_DIM
-                    + rope[None, :],
-                    mask=token_ok[:, None] & rope_ok[None, :],
-                    other=0.0,
-                )
-                k_rope_base = (
-                    k_rope_ptr
-                    + ((past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * KEY_HEADS + group) * ROPE_DIM
-                )
-                k_rope = tl.load(
-                    k_rope_base + tl.arange(0, PAST_BLOCK)[:, None] * KEY_HEADS * ROPE_DIM + rope[None, :],
-                    mask=past_ok[:, None] & rope_ok[None, :],
-                    other=0.0,
-                )
+                q_rope_base = (q_rope_ptr
+                               + (((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * KEY_HEADS
+                                   + group)
+                                  * HEADS_PER_KEY
+                                  + member)
+                               * ROPE_DIM)
+                q_rope = tl.load(q_rope_base + tl.arange(0, TOKEN_BLOCK)[:, None] * KEY_HEADS * HEADS_PER_KEY * ROPE_DIM
+                                 + rope[None, :],
+                                 mask=token_ok[:, None] & rope_ok[None, :], other=0.0)
+                k_rope_base = (k_rope_ptr
+                               + ((past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * KEY_HEADS + group)
+                               * ROPE_DIM)
+                k_rope = tl.load(k_rope_base + tl.arange(0, PAST_BLOCK)[:, None] * KEY_HEADS * ROPE_DIM + rope[None, :],
+                                 mask=past_ok[:, None] & rope_ok[None, :], other=0.0)
                 total = tl.dot(q_rope, tl.trans(k_rope), total)
             z = total
-            greatest_base = (
-                greatest_ptr
-                + token_row * greatest_sequence_stride
-                + group * greatest_group_stride
-                + tl.cast(token_begin + token_start, tl.int64) * HEADS_PER_KEY
-                + member
-            )
+            greatest_base = (greatest_ptr + token_row * greatest_sequence_stride + group * greatest_group_stride
+                             + tl.cast(token_begin + token_start, tl.int64) * HEADS_PER_KEY + member)
             greatest = tl.load(greatest_base + tl.arange(0, TOKEN_BLOCK) * HEADS_PER_KEY, mask=token_ok, other=0.0)
-            total_base = (
-                total_ptr
-                + token_row * total_sequence_stride
-                + group * total_group_stride
-                + tl.cast(token_begin + token_start, tl.int64) * HEADS_PER_KEY
-                + member
-            )
-            total_ = tl.load(total_base + tl.arange(0, TOKEN_BLOCK) * HEADS_PER_KEY, mask=token_ok, other=0.0)
+            total_base = (total_ptr + token_row * total_sequence_stride + group * total_group_stride
+                          + tl.cast(token_begin + token_start, tl.int64) * HEADS_PER_KEY + member)
+            total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK) * HEADS_PER_KEY, mask=token_ok, other=0.0)
             # add (spec.py:116)
-            acc_next = acc + tl.exp2((z * scale - greatest[:, None]) * LOG2E) * (1.0 / total_)[:, None]
+            acc_next = acc + tl.exp2((z * scale - greatest[:, None]) * LOG2E) * (1.0 / total)[:, None]
             acc = acc_next
-        p_base = (
-            p_ptr
-            + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * keys
-            + tl.cast(past_start, tl.int64)
-        )
+        p_base = (p_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * keys
+                  + tl.cast(past_start, tl.int64))
         # finish (spec.py:118)
-        tl.store(
-            p_base + tl.arange(0, TOKEN_BLOCK)[:, None] * keys + tl.arange(0, PAST_BLOCK)[None, :],
-            acc * (1.0 / tl.cast(DENSE_HEAD_SIZE, tl.float32)),
-            mask=token_ok[:, None] & past_ok[None, :],
-        )
+        tl.store(p_base + tl.arange(0, TOKEN_BLOCK)[:, None] * keys + tl.arange(0, PAST_BLOCK)[None, :],
+                 acc * (1.0 / tl.cast(DENSE_HEAD_SIZE, tl.float32)), mask=token_ok[:, None] & past_ok[None, :])
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
-def slot_targets(
-    q_ptr,
-    k_ptr,
-    q_rope_ptr,
-    k_rope_ptr,
-    idx_ptr,
-    greatest_ptr,
-    total_ptr,
-    visible_ptr,
-    p_ptr,
-    token_ends_ptr,
-    past_ends_ptr,
-    scale,
-    batch_size,
-    tokens,
-    keys,
-    token_origin,
-    q_sequence_stride,
-    q_token_stride,
-    k_sequence_stride,
-    k_past_stride,
-    idx_sequence_stride,
-    idx_token_stride,
-    greatest_sequence_stride,
-    greatest_token_stride,
-    total_sequence_stride,
-    total_token_stride,
-    SPARSE_COUNT: tl.constexpr,
-    HEADS: tl.constexpr,
-    LATENT_DIM: tl.constexpr,
-    ROPE_DIM: tl.constexpr,
-    HAS_Q_ROPE: tl.constexpr,
-    HAS_K_ROPE: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
-    SPARSE_HEAD_BLOCK: tl.constexpr,
-    ROPE_BLOCK: tl.constexpr,
-    SLOT_BLOCK: tl.constexpr,
-    LATENT_TILE: tl.constexpr,
-):
+def slot_targets(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, idx_ptr, greatest_ptr, total_ptr, visible_ptr, p_ptr,
+                 token_ends_ptr, past_ends_ptr, scale, batch_size, tokens, keys, token_origin, q_sequence_stride,
+                 q_token_stride, k_sequence_stride, k_past_stride, idx_sequence_stride, idx_token_stride,
+                 greatest_sequence_stride, greatest_token_stride, total_sequence_stride, total_token_stride,
+                 SPARSE_COUNT: tl.constexpr, HEADS: tl.constexpr, LATENT_DIM: tl.constexpr, ROPE_DIM: tl.constexpr,
+                 HAS_Q_ROPE: tl.constexpr, HAS_K_ROPE: tl.constexpr, PAST_PAGED: tl.constexpr,
+                 SPARSE_HEAD_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr,
+                 LATENT_TILE: tl.constexpr):
     SLOT_BLOCKS: tl.constexpr = (SPARSE_COUNT + SLOT_BLOCK - 1) // SLOT_BLOCK
     task = tl.program_id(0)
     token_number = task // SLOT_BLOCKS
     sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, token_number, 1)
-    token = find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, 1), tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
     token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-    past_length = (
-        paged_length(past_ends_ptr, 0, keys, sequence)
-        if PAST_PAGED
-        else sequence_length(past_ends_ptr, 0, keys, sequence)
-    )
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
     visible_base = visible_ptr + token_at
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
     slot_end = confine(visible, 0, SPARSE_COUNT)
     slot_start = task % SLOT_BLOCKS * SLOT_BLOCK
-    if (slot_start < slot_end) & (in_sequence(token_ends_ptr, token, token_length)):
+    if (slot_start < slot_end) & in_sequence(token_ends_ptr, token, token_length):
         slot = slot_start + tl.arange(0, SLOT_BLOCK)
         slot_ok = slot < slot_end
         sparse_head = tl.arange(0, SPARSE_HEAD_BLOCK)
@@ -565,97 +335,52 @@ def slot_targets(
             latent = latent_tile + tl.arange(0, LATENT_TILE)
             latent_ok = inside(latent, LATENT_DIM, LATENT_TILE)
             # gather (spec.py:130)
-            rows = tl.load(
-                k_base + idx.to(tl.int64)[:, None] * k_past_stride + latent[None, :],
-                mask=live[:, None] & latent_ok[None, :],
-                other=0.0,
-            )
-            q = tl.load(
-                q_base + sparse_head[:, None] * LATENT_DIM + latent[None, :],
-                mask=sparse_head_ok[:, None] & latent_ok[None, :],
-                other=0.0,
-            )
+            rows = tl.load(k_base + idx.to(tl.int64)[:, None] * k_past_stride + latent[None, :],
+                           mask=live[:, None] & latent_ok[None, :], other=0.0)
+            q = tl.load(q_base + sparse_head[:, None] * LATENT_DIM + latent[None, :],
+                        mask=sparse_head_ok[:, None] & latent_ok[None, :], other=0.0)
             dot_latent = tl.dot(rows, tl.trans(q), dot_latent)
         total = dot_latent
         if HAS_Q_ROPE and HAS_K_ROPE:
             k_rope_base = k_rope_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM
             # gather (spec.py:130)
-            rope_rows = tl.load(
-                k_rope_base + idx.to(tl.int64)[:, None] * ROPE_DIM + rope[None, :],
-                mask=live[:, None] & rope_ok[None, :],
-                other=0.0,
-            )
+            rope_rows = tl.load(k_rope_base + idx.to(tl.int64)[:, None] * ROPE_DIM + rope[None, :],
+                                mask=live[:, None] & rope_ok[None, :], other=0.0)
             q_rope_base = q_rope_ptr + token_at * HEADS * ROPE_DIM
-            q_rope = tl.load(
-                q_rope_base + sparse_head[:, None] * ROPE_DIM + rope[None, :],
-                mask=sparse_head_ok[:, None] & rope_ok[None, :],
-                other=0.0,
-            )
+            q_rope = tl.load(q_rope_base + sparse_head[:, None] * ROPE_DIM + rope[None, :],
+                             mask=sparse_head_ok[:, None] & rope_ok[None, :], other=0.0)
             total = tl.dot(rope_rows, tl.trans(q_rope), total)
         z = total
-        greatest_base = (
-            greatest_ptr + token_row * greatest_sequence_stride + (token_begin + token) * greatest_token_stride
-        )
+        greatest_base = (greatest_ptr + token_row * greatest_sequence_stride
+                         + (token_begin + token) * greatest_token_stride)
         greatest = tl.load(greatest_base + sparse_head, mask=sparse_head_ok, other=0.0)
         total_base = total_ptr + token_row * total_sequence_stride + (token_begin + token) * total_token_stride
-        total_ = tl.load(total_base + sparse_head, mask=sparse_head_ok, other=0.0)
+        total = tl.load(total_base + sparse_head, mask=sparse_head_ok, other=0.0)
         p_base = p_ptr + token_at * SPARSE_COUNT
         # average (spec.py:134)
-        tl.store(
-            p_base + slot,
-            tl.sum(
-                tl.where(
-                    sparse_head_ok[None, :],
-                    tl.exp2((z * scale - greatest[None, :]) * LOG2E)
-                    * (1.0 / (total_ * tl.cast(HEADS, tl.float32)))[None, :],
-                    0.0,
-                ),
-                axis=1,
-            ),
-            mask=slot_ok,
-        )
+        tl.store(p_base + slot,
+                 tl.sum(tl.where(sparse_head_ok[None, :],
+                                 tl.exp2((z * scale - greatest[None, :]) * LOG2E)
+                                 * (1.0 / (total * tl.cast(HEADS, tl.float32)))[None, :],
+                                 0.0),
+                        axis=1),
+                 mask=slot_ok)
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
-def dense_loss(
-    scores_ptr,
-    p_ptr,
-    greatest_ptr,
-    total_ptr,
-    w_ptr,
-    visible_ptr,
-    dscores_ptr,
-    lift_ptr,
-    loss_ptr,
-    token_ends_ptr,
-    past_ends_ptr,
-    batch_size,
-    tokens,
-    keys,
-    token_origin,
-    greatest_sequence_stride,
-    greatest_token_stride,
-    total_sequence_stride,
-    total_token_stride,
-    w_sequence_stride,
-    w_token_stride,
-    INDEX_HEADS: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    PAST_BLOCK: tl.constexpr,
-):
+def dense_loss(scores_ptr, p_ptr, greatest_ptr, total_ptr, w_ptr, visible_ptr, dscores_ptr, lift_ptr, loss_ptr,
+               token_ends_ptr, past_ends_ptr, batch_size, tokens, keys, token_origin, greatest_sequence_stride,
+               greatest_token_stride, total_sequence_stride, total_token_stride, w_sequence_stride, w_token_stride,
+               INDEX_HEADS: tl.constexpr, PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
     token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
-    past_length = (
-        paged_length(past_ends_ptr, 0, keys, sequence)
-        if PAST_PAGED
-        else sequence_length(past_ends_ptr, 0, keys, sequence)
-    )
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
     visible_base = visible_ptr + token_at
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
@@ -665,9 +390,8 @@ def dense_loss(
         head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
         row_loss = tl.zeros([], tl.float32)
         most = tl.zeros([], tl.float32)
-        greatest_base = (
-            greatest_ptr + token_row * greatest_sequence_stride + (token_begin + token) * greatest_token_stride
-        )
+        greatest_base = (greatest_ptr + token_row * greatest_sequence_stride
+                         + (token_begin + token) * greatest_token_stride)
         greatest = tl.load(greatest_base)
         total_base = total_ptr + token_row * total_sequence_stride + (token_begin + token) * total_token_stride
         total = tl.load(total_base)
@@ -684,73 +408,40 @@ def dense_loss(
             gap = y - p
             dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
             tl.store(dscores_base + tl.arange(0, PAST_BLOCK), gap, mask=past_ok)
-            row_loss_next = row_loss + tl.sum(
-                tl.where(
-                    past_ok,
-                    p
-                    * (
-                        tl.log(tl.maximum(p, 1e-08, tl.PropagateNan.ALL))
-                        - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))
-                    ),
-                    0.0,
-                ),
-                axis=0,
-            )
-            most_next = tl.maximum(
-                most, tl.max(tl.where(past_ok, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
-            )
+            row_loss_next = (row_loss
+                             + tl.sum(tl.where(past_ok,
+                                               p
+                                               * (tl.log(tl.maximum(p, 1e-08, tl.PropagateNan.ALL))
+                                                  - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))),
+                                               0.0),
+                                      axis=0))
+            most_next = tl.maximum(most, tl.max(tl.where(past_ok, tl.abs(gap), float("-inf")), axis=0),
+                                   tl.PropagateNan.ALL)
             row_loss, most = row_loss_next, most_next
         w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
         w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
         lift_base = lift_ptr + token_at
         # finish (spec.py:165)
-        tl.store(
-            lift_base,
-            tl.where(
-                most > 0.0, 16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * most + 1e-30), 1.0
-            ),
-        )
+        tl.store(lift_base,
+                 tl.where(most > 0.0,
+                          16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * most + 1e-30), 1.0))
         tl.atomic_add(loss_ptr, row_loss, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
-def slot_loss(
-    scores_ptr,
-    p_ptr,
-    idx_ptr,
-    w_ptr,
-    visible_ptr,
-    dscores_ptr,
-    lift_ptr,
-    loss_ptr,
-    token_ends_ptr,
-    past_ends_ptr,
-    batch_size,
-    tokens,
-    keys,
-    token_origin,
-    idx_sequence_stride,
-    idx_token_stride,
-    w_sequence_stride,
-    w_token_stride,
-    INDEX_HEADS: tl.constexpr,
-    SPARSE_COUNT: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    SLOT_TILE: tl.constexpr,
-):
+def slot_loss(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_ptr, lift_ptr, loss_ptr, token_ends_ptr,
+              past_ends_ptr, batch_size, tokens, keys, token_origin, idx_sequence_stride, idx_token_stride,
+              w_sequence_stride, w_token_stride, INDEX_HEADS: tl.constexpr, SPARSE_COUNT: tl.constexpr,
+              PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_TILE: tl.constexpr):
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
     token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
-    past_length = (
-        paged_length(past_ends_ptr, 0, keys, sequence)
-        if PAST_PAGED
-        else sequence_length(past_ends_ptr, 0, keys, sequence)
-    )
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
     visible_base = visible_ptr + token_at
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
@@ -762,27 +453,26 @@ def slot_loss(
         sum_slot = tl.zeros([], tl.float32)
         idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
         scores_base = scores_ptr + token_at * SPARSE_COUNT
-        max_slot_ = tl.full([], float("-inf"), tl.float32)
-        for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
-            slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
-            slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
-            idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
-            live__ = (idx_ >= 0) & (idx_ < past_end)
-            live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
-            scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-            max_slot_ = tl.maximum(
-                max_slot_, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
-            )
-        sum_slot_ = tl.zeros([], tl.float32)
-        for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
-            slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
-            slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
-            idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
-            live__ = (idx_ >= 0) & (idx_ < past_end)
-            live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
-            scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-            e_ = tl.where(live___, tl.exp2((scores_ - max_slot_) * LOG2E), 0.0)
-            sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
+        max_slot_2 = tl.full([], float("-inf"), tl.float32)
+        for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
+            slot = slot_tile + tl.arange(0, SLOT_TILE)
+            slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+            idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+            live = (idx >= 0) & (idx < past_end)
+            live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+            scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
+            max_slot_2 = tl.maximum(max_slot_2, tl.max(tl.where(live, scores, float("-inf")), axis=0),
+                                    tl.PropagateNan.ALL)
+        sum_slot_2 = tl.zeros([], tl.float32)
+        for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
+            slot = slot_tile + tl.arange(0, SLOT_TILE)
+            slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+            idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+            live = (idx >= 0) & (idx < past_end)
+            live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+            scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
+            e = tl.where(live, tl.exp2((scores - max_slot_2) * LOG2E), 0.0)
+            sum_slot_2 += tl.sum(e, axis=0)
         p_base = p_ptr + token_at * SPARSE_COUNT
         dscores_base = dscores_ptr + token_at * SPARSE_COUNT
         for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
@@ -790,76 +480,46 @@ def slot_loss(
             slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             live = (idx >= 0) & (idx < past_end)
-            live_ = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+            live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
             scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-            e = tl.where(live_, tl.exp2((scores - max_slot_) * LOG2E), 0.0)
-            y = tl.where(live_, e / sum_slot_, 0.0)
+            e = tl.where(live, tl.exp2((scores - max_slot_2) * LOG2E), 0.0)
+            y = tl.where(live, e / sum_slot_2, 0.0)
             p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
-            gap = tl.where(live_, y - p, 0.0)
-            max_slot = tl.maximum(
-                max_slot, tl.max(tl.where(slot_ok, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
-            )
+            gap = tl.where(live, y - p, 0.0)
+            max_slot = tl.maximum(max_slot, tl.max(tl.where(slot_ok, tl.abs(gap), float("-inf")), axis=0),
+                                  tl.PropagateNan.ALL)
             floored = tl.maximum(p, 1e-08, tl.PropagateNan.ALL)
-            sum_slot = sum_slot + tl.sum(
-                tl.where(live_, floored * (tl.log(floored) - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))), 0.0),
-                axis=0,
-            )
+            sum_slot += tl.sum(tl.where(live,
+                                        floored * (tl.log(floored) - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))),
+                                        0.0),
+                               axis=0)
             tl.store(dscores_base + slot, gap, mask=slot_ok)
         w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
         w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
         lift_base = lift_ptr + token_at
-        tl.store(
-            lift_base,
-            tl.where(
-                max_slot > 0.0,
-                16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30),
-                1.0,
-            ),
-        )
+        tl.store(lift_base,
+                 tl.where(max_slot > 0.0,
+                          16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30),
+                          1.0))
         tl.atomic_add(loss_ptr, sum_slot, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
-def slot_cross_entropy(
-    scores_ptr,
-    p_ptr,
-    idx_ptr,
-    w_ptr,
-    visible_ptr,
-    dscores_ptr,
-    lift_ptr,
-    softmax_ptr,
-    token_ends_ptr,
-    past_ends_ptr,
-    batch_size,
-    tokens,
-    keys,
-    token_origin,
-    p_sequence_stride,
-    p_token_stride,
-    idx_sequence_stride,
-    idx_token_stride,
-    w_sequence_stride,
-    w_token_stride,
-    INDEX_HEADS: tl.constexpr,
-    SPARSE_COUNT: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    SLOT_TILE: tl.constexpr,
-):
+def slot_cross_entropy(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_ptr, lift_ptr, softmax_ptr,
+                       token_ends_ptr, past_ends_ptr, batch_size, tokens, keys, token_origin, p_sequence_stride,
+                       p_token_stride, idx_sequence_stride, idx_token_stride, w_sequence_stride, w_token_stride,
+                       INDEX_HEADS: tl.constexpr, SPARSE_COUNT: tl.constexpr, PAST_PAGED: tl.constexpr,
+                       HEAD_BLOCK: tl.constexpr, SLOT_TILE: tl.constexpr):
     """For a target that need not sum to 1."""
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
     token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
-    past_length = (
-        paged_length(past_ends_ptr, 0, keys, sequence)
-        if PAST_PAGED
-        else sequence_length(past_ends_ptr, 0, keys, sequence)
-    )
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
     visible_base = visible_ptr + token_at
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
@@ -870,32 +530,31 @@ def slot_cross_entropy(
         max_slot = tl.full([], float("-inf"), tl.float32)
         idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
         scores_base = scores_ptr + token_at * SPARSE_COUNT
-        max_slot_ = tl.full([], float("-inf"), tl.float32)
+        max_slot_2 = tl.full([], float("-inf"), tl.float32)
         sum_slot = tl.zeros([], tl.float32)
         p_base = p_ptr + token_row * p_sequence_stride + (token_begin + token) * p_token_stride
-        for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
-            slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
-            slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
-            idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
-            live__ = (idx_ >= 0) & (idx_ < past_end)
-            live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
-            scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-            max_slot_ = tl.maximum(
-                max_slot_, tl.max(tl.where(live___, scores_, float("-inf")), axis=0), tl.PropagateNan.ALL
-            )
-            p = tl.load(p_base + slot_, mask=slot_ok_, other=0.0)
-            target = tl.where(live___, p, 0.0)
-            sum_slot = sum_slot + tl.sum(target, axis=0)
-        sum_slot_ = tl.zeros([], tl.float32)
-        for slot_tile_ in range(0, SPARSE_COUNT, SLOT_TILE):
-            slot_ = slot_tile_ + tl.arange(0, SLOT_TILE)
-            slot_ok_ = inside(slot_, SPARSE_COUNT, SLOT_TILE)
-            idx_ = tl.load(idx_base + slot_, mask=slot_ok_, other=-1)
-            live__ = (idx_ >= 0) & (idx_ < past_end)
-            live___ = live__ & (slot_.to(tl.float32) < tl.cast(visible, tl.float32))
-            scores_ = tl.load(scores_base + slot_, mask=slot_ok_, other=0.0)
-            e_ = tl.where(live___, tl.exp2((scores_ - max_slot_) * LOG2E), 0.0)
-            sum_slot_ = sum_slot_ + tl.sum(e_, axis=0)
+        for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
+            slot = slot_tile + tl.arange(0, SLOT_TILE)
+            slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+            idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+            live = (idx >= 0) & (idx < past_end)
+            live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+            scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
+            max_slot_2 = tl.maximum(max_slot_2, tl.max(tl.where(live, scores, float("-inf")), axis=0),
+                                    tl.PropagateNan.ALL)
+            p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
+            target = tl.where(live, p, 0.0)
+            sum_slot += tl.sum(target, axis=0)
+        sum_slot_2 = tl.zeros([], tl.float32)
+        for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
+            slot = slot_tile + tl.arange(0, SLOT_TILE)
+            slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+            idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+            live = (idx >= 0) & (idx < past_end)
+            live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+            scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
+            e = tl.where(live, tl.exp2((scores - max_slot_2) * LOG2E), 0.0)
+            sum_slot_2 += tl.sum(e, axis=0)
         dscores_base = dscores_ptr + token_at * SPARSE_COUNT
         softmax_base = softmax_ptr + token_at * SPARSE_COUNT
         for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
@@ -903,78 +562,46 @@ def slot_cross_entropy(
             slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             live = (idx >= 0) & (idx < past_end)
-            live_ = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+            live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
             scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-            e = tl.where(live_, tl.exp2((scores - max_slot_) * LOG2E), 0.0)
-            y = tl.where(live_, e / sum_slot_, 0.0)
+            e = tl.where(live, tl.exp2((scores - max_slot_2) * LOG2E), 0.0)
+            y = tl.where(live, e / sum_slot_2, 0.0)
             p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
-            target = tl.where(live_, p, 0.0)
+            target = tl.where(live, p, 0.0)
             gap = y * sum_slot - target
-            max_slot = tl.maximum(
-                max_slot, tl.max(tl.where(slot_ok, tl.abs(gap), float("-inf")), axis=0), tl.PropagateNan.ALL
-            )
+            max_slot = tl.maximum(max_slot, tl.max(tl.where(slot_ok, tl.abs(gap), float("-inf")), axis=0),
+                                  tl.PropagateNan.ALL)
             tl.store(dscores_base + slot, gap, mask=slot_ok)
             tl.store(softmax_base + slot, y, mask=slot_ok)
         w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
         w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
         lift_base = lift_ptr + token_at
-        tl.store(
-            lift_base,
-            tl.where(
-                max_slot > 0.0,
-                16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30),
-                1.0,
-            ),
-        )
+        tl.store(lift_base,
+                 tl.where(max_slot > 0.0,
+                          16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30),
+                          1.0))
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
-def dense_gradients(
-    q_ptr,
-    k_ptr,
-    w_ptr,
-    dscores_ptr,
-    lift_ptr,
-    visible_ptr,
-    dq_ptr,
-    dk_ptr,
-    dw_ptr,
-    token_ends_ptr,
-    past_ends_ptr,
-    batch_size,
-    tokens,
-    keys,
-    token_origin,
-    q_sequence_stride,
-    q_token_stride,
-    k_sequence_stride,
-    w_sequence_stride,
-    w_token_stride,
-    INDEX_HEADS: tl.constexpr,
-    INDEX_DIM: tl.constexpr,
-    HAS_LIFT: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    PAST_BLOCK: tl.constexpr,
-):
-    WEIGHT: tl.constexpr = w_ptr.dtype.element_ty
+def dense_gradients(q_ptr, k_ptr, w_ptr, dscores_ptr, lift_ptr, visible_ptr, dq_ptr, dk_ptr, dw_ptr, token_ends_ptr,
+                    past_ends_ptr, batch_size, tokens, keys, token_origin, q_sequence_stride, q_token_stride,
+                    k_sequence_stride, w_sequence_stride, w_token_stride, INDEX_HEADS: tl.constexpr,
+                    INDEX_DIM: tl.constexpr, HAS_LIFT: tl.constexpr, PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+                    DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
     IO: tl.constexpr = q_ptr.dtype.element_ty
+    WEIGHT: tl.constexpr = w_ptr.dtype.element_ty
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
     token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-    past_length = (
-        paged_length(past_ends_ptr, 0, keys, sequence)
-        if PAST_PAGED
-        else sequence_length(past_ends_ptr, 0, keys, sequence)
-    )
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
     visible_base = visible_ptr + token_at
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
@@ -987,9 +614,8 @@ def dense_gradients(
         dq_sum = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
         dw_sum = tl.zeros([HEAD_BLOCK], tl.float32)
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-        q = tl.load(
-            q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        )
+        q = tl.load(q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                    other=0.0)
         w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
         w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
         for step in range(past_blocks):
@@ -997,11 +623,8 @@ def dense_gradients(
             past = past_start + tl.arange(0, PAST_BLOCK)
             past_ok = past < past_end
             k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin + past_start, tl.int64) * INDEX_DIM
-            k = tl.load(
-                k_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-                mask=past_ok[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
+            k = tl.load(k_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
+                        mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
             # products (spec.py:221)
             a = tl.dot(q, tl.trans(k))
             dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
@@ -1018,23 +641,19 @@ def dense_gradients(
             # factors (spec.py:226)
             drows = tl.dot(tl.trans(da_io), q)
             if HAS_LIFT:
-                lift_base_ = lift_ptr + token_at
-                lift_ = tl.load(lift_base_)
-                chosen_ = drows / lift_
+                lift_base = lift_ptr + token_at
+                lift = tl.load(lift_base)
+                chosen_2 = drows / lift
             else:
-                chosen_ = drows
+                chosen_2 = drows
             dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
             # keys (spec.py:240)
-            tl.atomic_add(
-                dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-                chosen_,
-                mask=past_ok[:, None] & dim_ok[None, :],
-                sem="relaxed",
-            )
+            tl.atomic_add(dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :], chosen_2,
+                          mask=past_ok[:, None] & dim_ok[None, :], sem="relaxed")
             # relu (spec.py:223)
-            da_io_ = tl.where(past_ok[None, :], da, 0.0).to(IO)
+            da_io = tl.where(past_ok[None, :], da, 0.0).to(IO)
             # add (spec.py:242)
-            dq_sum_next = tl.dot(da_io_, k, dq_sum)
+            dq_sum_next = tl.dot(da_io, k, dq_sum)
             # relu (spec.py:223)
             dw_part = tl.sum(tl.where(past_ok[None, :], tl.where(a > 0.0, dscores[None, :] * a, 0.0), 0.0), axis=1)
             # add (spec.py:242)
@@ -1048,66 +667,33 @@ def dense_gradients(
             chosen = dq_sum
         dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
         # finish (spec.py:244)
-        tl.store(
-            dq_base + head[:, None] * INDEX_DIM + dim[None, :], chosen.to(IO), mask=head_ok[:, None] & dim_ok[None, :]
-        )
+        tl.store(dq_base + head[:, None] * INDEX_DIM + dim[None, :], chosen.to(IO),
+                 mask=head_ok[:, None] & dim_ok[None, :])
         dw_base = dw_ptr + token_at * INDEX_HEADS
         tl.store(dw_base + head, dw_sum.to(WEIGHT), mask=head_ok)
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
-def slot_gradients(
-    q_ptr,
-    k_ptr,
-    w_ptr,
-    idx_ptr,
-    dscores_ptr,
-    lift_ptr,
-    visible_ptr,
-    dq_ptr,
-    dk_ptr,
-    dw_ptr,
-    dw_f32_ptr,
-    token_ends_ptr,
-    past_ends_ptr,
-    batch_size,
-    tokens,
-    keys,
-    token_origin,
-    q_sequence_stride,
-    q_token_stride,
-    k_sequence_stride,
-    k_past_stride,
-    w_sequence_stride,
-    w_token_stride,
-    idx_sequence_stride,
-    idx_token_stride,
-    INDEX_HEADS: tl.constexpr,
-    INDEX_DIM: tl.constexpr,
-    SPARSE_COUNT: tl.constexpr,
-    HAS_LIFT: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    SLOT_BLOCK: tl.constexpr,
-):
-    WEIGHT: tl.constexpr = w_ptr.dtype.element_ty
+def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_ptr, dq_ptr, dk_ptr, dw_ptr, dw_f32_ptr,
+                   token_ends_ptr, past_ends_ptr, batch_size, tokens, keys, token_origin, q_sequence_stride,
+                   q_token_stride, k_sequence_stride, k_past_stride, w_sequence_stride, w_token_stride,
+                   idx_sequence_stride, idx_token_stride, INDEX_HEADS: tl.constexpr, INDEX_DIM: tl.constexpr,
+                   SPARSE_COUNT: tl.constexpr, HAS_LIFT: tl.constexpr, PAST_PAGED: tl.constexpr,
+                   HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr):
     IO: tl.constexpr = q_ptr.dtype.element_ty
+    WEIGHT: tl.constexpr = w_ptr.dtype.element_ty
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
     token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-    past_length = (
-        paged_length(past_ends_ptr, 0, keys, sequence)
-        if PAST_PAGED
-        else sequence_length(past_ends_ptr, 0, keys, sequence)
-    )
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
     visible_base = visible_ptr + token_at
     visible = tl.load(visible_base)
     past_end = confine(visible, 0, past_length)
@@ -1121,9 +707,8 @@ def slot_gradients(
         dq_sum = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
         dw_sum = tl.zeros([HEAD_BLOCK], tl.float32)
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-        q = tl.load(
-            q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        )
+        q = tl.load(q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                    other=0.0)
         idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
         k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin, tl.int64) * k_past_stride
         w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
@@ -1137,11 +722,8 @@ def slot_gradients(
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             live = (idx >= 0) & (idx < past_end)
             # gather (spec.py:258)
-            rows = tl.load(
-                k_base + idx.to(tl.int64)[:, None] * k_past_stride + dim[None, :],
-                mask=live[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
+            rows = tl.load(k_base + idx.to(tl.int64)[:, None] * k_past_stride + dim[None, :],
+                           mask=live[:, None] & dim_ok[None, :], other=0.0)
             # products (spec.py:221)
             a = tl.dot(q, tl.trans(rows))
             dscores = tl.load(dscores_base + slot, mask=slot_ok, other=0.0)
@@ -1157,22 +739,18 @@ def slot_gradients(
             # factors (spec.py:226)
             drows = tl.dot(tl.trans(da_io), q)
             if HAS_LIFT:
-                lift_base_ = lift_ptr + token_at
-                lift_ = tl.load(lift_base_)
-                chosen_ = drows / lift_
+                lift_base = lift_ptr + token_at
+                lift = tl.load(lift_base)
+                chosen_2 = drows / lift
             else:
-                chosen_ = drows
+                chosen_2 = drows
             # keys (spec.py:261)
-            tl.atomic_add(
-                dk_base + idx.to(tl.int64)[:, None] * INDEX_DIM + dim[None, :],
-                chosen_,
-                mask=live[:, None] & dim_ok[None, :],
-                sem="relaxed",
-            )
+            tl.atomic_add(dk_base + idx.to(tl.int64)[:, None] * INDEX_DIM + dim[None, :], chosen_2,
+                          mask=live[:, None] & dim_ok[None, :], sem="relaxed")
             # relu (spec.py:223)
-            da_io_ = tl.where(slot_ok[None, :], da, 0.0).to(IO)
+            da_io = tl.where(slot_ok[None, :], da, 0.0).to(IO)
             # add (spec.py:263)
-            dq_sum_next = tl.dot(da_io_, rows, dq_sum)
+            dq_sum_next = tl.dot(da_io, rows, dq_sum)
             # relu (spec.py:223)
             dw_part = tl.sum(tl.where(slot_ok[None, :], tl.where(a > 0.0, dscores[None, :] * a, 0.0), 0.0), axis=1)
             # add (spec.py:263)
@@ -1186,9 +764,8 @@ def slot_gradients(
             chosen = dq_sum
         dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
         # finish (spec.py:265)
-        tl.store(
-            dq_base + head[:, None] * INDEX_DIM + dim[None, :], chosen.to(IO), mask=head_ok[:, None] & dim_ok[None, :]
-        )
+        tl.store(dq_base + head[:, None] * INDEX_DIM + dim[None, :], chosen.to(IO),
+                 mask=head_ok[:, None] & dim_ok[None, :])
         dw_base = dw_ptr + token_at * INDEX_HEADS
         tl.store(dw_base + head, dw_sum.to(WEIGHT), mask=head_ok)
         dw_f32_base = dw_f32_ptr + token_at * INDEX_HEADS
@@ -1196,72 +773,42 @@ def slot_gradients(
 
 
 @triton.jit(do_not_specialize=["batch_size", "keys"])
-def scale_keys(
-    sums_ptr,
-    factor_ptr,
-    dk_ptr,
-    past_ends_ptr,
-    batch_size,
-    keys,
-    INDEX_DIM: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    PAST_BLOCK: tl.constexpr,
-):
+def scale_keys(sums_ptr, factor_ptr, dk_ptr, past_ends_ptr, batch_size, keys, INDEX_DIM: tl.constexpr,
+               PAST_PAGED: tl.constexpr, DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
     IO: tl.constexpr = dk_ptr.dtype.element_ty
     task = tl.program_id(0)
     sequence = find_sequence(past_ends_ptr, 0, keys, batch_size, task, PAST_BLOCK)
     past_start = find_block(past_ends_ptr, 0, keys, sequence, task, PAST_BLOCK) * PAST_BLOCK
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-    past_length = (
-        paged_length(past_ends_ptr, 0, keys, sequence)
-        if PAST_PAGED
-        else sequence_length(past_ends_ptr, 0, keys, sequence)
-    )
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
     if past_start < past_length:
         past = past_start + tl.arange(0, PAST_BLOCK)
         past_ok = past < past_length
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
         sums_base = sums_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-        sums = tl.load(
-            sums_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-            mask=past_ok[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        sums = tl.load(sums_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
+                       mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
         factor = tl.load(factor_ptr)
         dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
         # scale (spec.py:283)
-        tl.store(
-            dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-            (sums * factor).to(IO),
-            mask=past_ok[:, None] & dim_ok[None, :],
-        )
+        tl.store(dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :], (sums * factor).to(IO),
+                 mask=past_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens"])
-def scale_queries(
-    dq_ptr,
-    dw_ptr,
-    factor_ptr,
-    dq_scaled_ptr,
-    dw_scaled_ptr,
-    token_ends_ptr,
-    batch_size,
-    tokens,
-    INDEX_HEADS: tl.constexpr,
-    INDEX_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-):
+def scale_queries(dq_ptr, dw_ptr, factor_ptr, dq_scaled_ptr, dw_scaled_ptr, token_ends_ptr, batch_size, tokens,
+                  INDEX_HEADS: tl.constexpr, INDEX_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                  HEAD_BLOCK: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (INDEX_HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
-    WEIGHT: tl.constexpr = dw_ptr.dtype.element_ty
     IO: tl.constexpr = dq_ptr.dtype.element_ty
+    WEIGHT: tl.constexpr = dw_ptr.dtype.element_ty
     task = tl.program_id(0)
     token_number = task // HEAD_BLOCKS
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
-    token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), tl.int64)
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -1273,17 +820,13 @@ def scale_queries(
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
         dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
-        dq = tl.load(
-            dq_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        ).to(tl.float32)
+        dq = tl.load(dq_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                     other=0.0).to(tl.float32)
         factor = tl.load(factor_ptr)
         dq_scaled_base = dq_scaled_ptr + token_at * INDEX_HEADS * INDEX_DIM
         # scale (spec.py:290)
-        tl.store(
-            dq_scaled_base + head[:, None] * INDEX_DIM + dim[None, :],
-            (dq * factor).to(IO),
-            mask=head_ok[:, None] & dim_ok[None, :],
-        )
+        tl.store(dq_scaled_base + head[:, None] * INDEX_DIM + dim[None, :], (dq * factor).to(IO),
+                 mask=head_ok[:, None] & dim_ok[None, :])
         dw_base = dw_ptr + token_at * INDEX_HEADS
         dw = tl.load(dw_base + head, mask=head_ok, other=0.0).to(tl.float32)
         dw_scaled_base = dw_scaled_ptr + token_at * INDEX_HEADS
@@ -1291,17 +834,8 @@ def scale_queries(
 
 
 @triton.jit(do_not_specialize=["batch_size", "keys"])
-def to_io_sequence_past_dim(
-    x_ptr,
-    y_ptr,
-    past_ends_ptr,
-    batch_size,
-    keys,
-    INDEX_DIM: tl.constexpr,
-    PAST_PAGED: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    PAST_BLOCK: tl.constexpr,
-):
+def to_io_sequence_past_dim(x_ptr, y_ptr, past_ends_ptr, batch_size, keys, INDEX_DIM: tl.constexpr,
+                            PAST_PAGED: tl.constexpr, DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
     DIM_BLOCKS: tl.constexpr = (INDEX_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = y_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -1311,26 +845,17 @@ def to_io_sequence_past_dim(
     dim_start = task % DIM_BLOCKS * DIM_BLOCK
     past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
     past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-    past_length = (
-        paged_length(past_ends_ptr, 0, keys, sequence)
-        if PAST_PAGED
-        else sequence_length(past_ends_ptr, 0, keys, sequence)
-    )
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
     if past_start < past_length:
         past = past_start + tl.arange(0, PAST_BLOCK)
         past_ok = past < past_length
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
         x_base = x_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-        x = tl.load(
-            x_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-            mask=past_ok[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
+                    mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
         y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
         # round (spec.py:330)
-        tl.store(
-            y_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-            x.to(IO),
-            mask=past_ok[:, None] & dim_ok[None, :],
-        )
+        tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :], x.to(IO),
+                 mask=past_ok[:, None] & dim_ok[None, :])

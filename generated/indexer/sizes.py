@@ -22,106 +22,60 @@ def dense_scores_ascend(index_heads: int, index_dim: int, itemsize: int, vector_
     dim_block = block(index_dim, 16)
     head_block = block(index_heads, 16)
     past_block = block(512, 32)
-    token_block = block(16, 2, (-dim_block * itemsize * past_block + 1398101) // (4 * head_block * past_block))
-    pages_past = tile(
-        past_block // vector_cores, 16, 64, (32768) // (dim_block * itemsize), (49152) // (dim_block * itemsize)
-    )
-    products_past = tile(past_block, 16, (-16 * dim_block * itemsize + 262144) // (dim_block * itemsize))
+    token_block = block(16, 2, (-dim_block*itemsize*past_block + 1398101) // (4*head_block*past_block))
+    pages_past = tile(past_block // vector_cores, 16, 64, 32768 // (dim_block*itemsize), 49152 // (dim_block*itemsize))
+    products_past = tile(past_block, 16, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize))
     products_token = tile(token_block, 1, 1)
-    products_head = tile(
-        head_block,
-        16,
-        (-dim_block * itemsize * products_past + 262144) // (dim_block * itemsize * products_token),
-        (16384) // (products_past * products_token),
-    )
+    products_head = tile(head_block, 16,
+                         (-dim_block*itemsize*products_past + 262144) // (dim_block*itemsize*products_token),
+                         16384 // (products_past*products_token))
     weigh_token = tile(token_block // vector_cores, 1, 1)
-    weigh_past = tile(
-        past_block,
-        16,
-        (-2 * head_block * weigh_token + 49152)
-        // (2 * head_block * weigh_token + 5 * head_block + 2 * weigh_token + 12),
-    )
-    return dict(
-        dim_block=dim_block,
-        head_block=head_block,
-        past_block=past_block,
-        token_block=token_block,
-        pages_past=pages_past,
-        products_past=products_past,
-        products_token=products_token,
-        products_head=products_head,
-        weigh_token=weigh_token,
-        weigh_past=weigh_past,
-    )
+    weigh_past = tile(past_block, 16,
+                      (-2*head_block*weigh_token + 49152)
+                      // (2*head_block*weigh_token + 5*head_block + 2*weigh_token + 12))
+    return dict(dim_block=dim_block, head_block=head_block, past_block=past_block, token_block=token_block,
+                pages_past=pages_past, products_past=products_past, products_token=products_token,
+                products_head=products_head, weigh_token=weigh_token, weigh_past=weigh_past)
 
 
 def dense_scores_cuda(index_heads: int, index_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(index_dim, 16)
     head_block = power_of_two(index_heads, 16)
     token_block = power_of_two(32, 1)
-    past_block = power_of_two(
-        256,
-        16,
-        (-dim_block * head_block * itemsize**2 + shared_bytes - 16384) // (dim_block * itemsize**2),
-        (24576) // (head_block),
-    )
+    past_block = power_of_two(256, 16,
+                              (-dim_block*head_block*itemsize**2 + shared_bytes - 16384) // (dim_block*itemsize**2),
+                              24576 // head_block)
     token_tile = tile(token_block, 1, 1)
     num_warps = 4
     num_stages = 2
-    return dict(
-        dim_block=dim_block,
-        head_block=head_block,
-        token_block=token_block,
-        past_block=past_block,
-        token_tile=token_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(dim_block=dim_block, head_block=head_block, token_block=token_block, past_block=past_block,
+                token_tile=token_tile, num_warps=num_warps, num_stages=num_stages)
 
 
-def slot_scores_ascend(
-    index_heads: int, index_dim: int, sparse_count: int, itemsize: int, vector_cores: int
-) -> dict[str, int]:
+def slot_scores_ascend(index_heads: int, index_dim: int, sparse_count: int, itemsize: int,
+                       vector_cores: int) -> dict[str, int]:
     dim_block = block(index_dim, 16)
     head_block = block(index_heads, 16)
-    slot_block = block(sparse_count, 32, 1024, (1398101) // (dim_block * itemsize + 4 * head_block))
-    gather_slot = tile(
-        slot_block // vector_cores, 1, 128, (32768) // (dim_block * itemsize), (49152) // (dim_block * itemsize + 14)
-    )
-    products_slot = tile(
-        slot_block,
-        16,
-        256,
-        (-dim_block * head_block * itemsize + 262144) // (dim_block * itemsize),
-        (16384) // (head_block),
-    )
-    weigh_slot = tile(slot_block // vector_cores, 16, 128, (49152 - 2 * head_block) // (7 * head_block + 14))
-    return dict(
-        dim_block=dim_block,
-        head_block=head_block,
-        slot_block=slot_block,
-        gather_slot=gather_slot,
-        products_slot=products_slot,
-        weigh_slot=weigh_slot,
-    )
+    slot_block = block(sparse_count, 32, 1024, 1398101 // (dim_block*itemsize + 4*head_block))
+    gather_slot = tile(slot_block // vector_cores, 1, 128, 32768 // (dim_block*itemsize),
+                       49152 // (dim_block*itemsize + 14))
+    products_slot = tile(slot_block, 16, 256, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize),
+                         16384 // head_block)
+    weigh_slot = tile(slot_block // vector_cores, 16, 128, (49152 - 2*head_block) // (7*head_block + 14))
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
+                products_slot=products_slot, weigh_slot=weigh_slot)
 
 
-def slot_scores_cuda(
-    index_heads: int, index_dim: int, sparse_count: int, itemsize: int, shared_bytes: int
-) -> dict[str, int]:
+def slot_scores_cuda(index_heads: int, index_dim: int, sparse_count: int, itemsize: int,
+                     shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(index_dim, 16)
     head_block = power_of_two(index_heads, 16)
-    slot_block = power_of_two(
-        sparse_count,
-        16,
-        64,
-        (-dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768) // (3 * dim_block * itemsize**2),
-    )
+    slot_block = power_of_two(sparse_count, 16, 64,
+                              (-dim_block*head_block*itemsize**2 + 2*shared_bytes - 32768) // (3*dim_block*itemsize**2))
     num_warps = 4
     num_stages = 3
-    return dict(
-        dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps, num_stages=num_stages
-    )
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def statistics_ascend(itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -136,141 +90,74 @@ def statistics_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
     return dict(past_block=past_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def dense_targets_ascend(
-    key_heads: int, heads_per_key: int, head_dim: int, rope_dim: int, itemsize: int, vector_cores: int
-) -> dict[str, int]:
+def dense_targets_ascend(key_heads: int, heads_per_key: int, head_dim: int, rope_dim: int, itemsize: int,
+                         vector_cores: int) -> dict[str, int]:
     width_block = block(head_dim, 16)
     rope_block = block(rope_dim, 16)
-    token_block = block(
-        128,
-        16,
-        (-16 * itemsize * rope_block - 16 * itemsize * width_block + 262144) // (itemsize * (rope_block + width_block)),
-    )
+    token_block = block(128, 16,
+                        (-16*itemsize*rope_block - 16*itemsize*width_block + 262144)
+                        // (itemsize*(rope_block + width_block)))
     past_block = block(256, 16)
-    logits_past = tile(
-        past_block,
-        16,
-        (-itemsize * rope_block * token_block - itemsize * token_block * width_block + 262144)
-        // (itemsize * (rope_block + width_block)),
-    )
+    logits_past = tile(past_block, 16,
+                       (-itemsize*rope_block*token_block - itemsize*token_block*width_block + 262144)
+                       // (itemsize*(rope_block + width_block)))
     add_token = tile(token_block // vector_cores, 2, 16)
-    return dict(
-        width_block=width_block,
-        rope_block=rope_block,
-        token_block=token_block,
-        past_block=past_block,
-        logits_past=logits_past,
-        add_token=add_token,
-    )
+    return dict(width_block=width_block, rope_block=rope_block, token_block=token_block, past_block=past_block,
+                logits_past=logits_past, add_token=add_token)
 
 
-def dense_targets_cuda(
-    key_heads: int, heads_per_key: int, head_dim: int, rope_dim: int, itemsize: int, shared_bytes: int
-) -> dict[str, int]:
+def dense_targets_cuda(key_heads: int, heads_per_key: int, head_dim: int, rope_dim: int, itemsize: int,
+                       shared_bytes: int) -> dict[str, int]:
     width_block = power_of_two(head_dim, 16)
     rope_block = power_of_two(rope_dim, 16)
-    token_block = power_of_two(
-        128,
-        16,
-        (-16 * itemsize**2 * rope_block - 16 * itemsize**2 * width_block + shared_bytes - 16384)
-        // (itemsize**2 * (rope_block + width_block)),
-    )
-    past_block = power_of_two(
-        128,
-        16,
-        (-(itemsize**2) * rope_block * token_block - itemsize**2 * token_block * width_block + shared_bytes - 16384)
-        // (itemsize**2 * (rope_block + width_block)),
-    )
+    token_block = power_of_two(128, 16,
+                               (-16*itemsize**2*rope_block - 16*itemsize**2*width_block + shared_bytes - 16384)
+                               // (itemsize**2*(rope_block + width_block)))
+    past_block = power_of_two(128, 16,
+                              (-itemsize**2*rope_block*token_block - itemsize**2*token_block*width_block + shared_bytes
+                               - 16384)
+                              // (itemsize**2*(rope_block + width_block)))
     num_warps = warps(8, (token_block, past_block))
     num_stages = 2
-    return dict(
-        width_block=width_block,
-        rope_block=rope_block,
-        token_block=token_block,
-        past_block=past_block,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(width_block=width_block, rope_block=rope_block, token_block=token_block, past_block=past_block,
+                num_warps=num_warps, num_stages=num_stages)
 
 
-def slot_targets_ascend(
-    sparse_count: int, heads: int, latent_dim: int, rope_dim: int, itemsize: int, vector_cores: int
-) -> dict[str, int]:
+def slot_targets_ascend(sparse_count: int, heads: int, latent_dim: int, rope_dim: int, itemsize: int,
+                        vector_cores: int) -> dict[str, int]:
     latent_block = block(latent_dim, 16)
     sparse_head_block = block(heads, 16)
     rope_block = block(rope_dim, 16)
-    slot_block = block(
-        sparse_count, 32, 512, (1398101) // (itemsize * latent_block + itemsize * rope_block + 4 * sparse_head_block)
-    )
-    gather_slot = tile(
-        slot_block // vector_cores,
-        1,
-        32,
-        (32768) // (itemsize * latent_block),
-        (32768) // (itemsize * latent_block + itemsize * rope_block + 14),
-    )
-    logits_slot = tile(
-        slot_block,
-        16,
-        128,
-        (-itemsize * latent_block * sparse_head_block - itemsize * rope_block * sparse_head_block + 262144)
-        // (itemsize * (latent_block + rope_block)),
-    )
-    average_slot = tile(
-        slot_block // vector_cores, 16, 64, (32768 - 16 * sparse_head_block) // (7 * sparse_head_block + 14)
-    )
-    return dict(
-        latent_block=latent_block,
-        sparse_head_block=sparse_head_block,
-        rope_block=rope_block,
-        slot_block=slot_block,
-        gather_slot=gather_slot,
-        logits_slot=logits_slot,
-        average_slot=average_slot,
-    )
+    slot_block = block(sparse_count, 32, 512,
+                       1398101 // (itemsize*latent_block + itemsize*rope_block + 4*sparse_head_block))
+    gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (itemsize*latent_block),
+                       32768 // (itemsize*latent_block + itemsize*rope_block + 14))
+    logits_slot = tile(slot_block, 16, 128,
+                       (-itemsize*latent_block*sparse_head_block - itemsize*rope_block*sparse_head_block + 262144)
+                       // (itemsize*(latent_block + rope_block)))
+    average_slot = tile(slot_block // vector_cores, 16, 64,
+                        (32768 - 16*sparse_head_block) // (7*sparse_head_block + 14))
+    return dict(latent_block=latent_block, sparse_head_block=sparse_head_block, rope_block=rope_block,
+                slot_block=slot_block, gather_slot=gather_slot, logits_slot=logits_slot, average_slot=average_slot)
 
 
-def slot_targets_cuda(
-    sparse_count: int, heads: int, latent_dim: int, rope_dim: int, itemsize: int, shared_bytes: int
-) -> dict[str, int]:
+def slot_targets_cuda(sparse_count: int, heads: int, latent_dim: int, rope_dim: int, itemsize: int,
+                      shared_bytes: int) -> dict[str, int]:
     latent_block = power_of_two(latent_dim, 16)
     sparse_head_block = power_of_two(heads, 16)
     rope_block = power_of_two(rope_dim, 16)
-    slot_block = power_of_two(
-        sparse_count,
-        16,
-        128,
-        (
-            -(itemsize**2) * rope_block * sparse_head_block
-            - 48 * itemsize**2 * sparse_head_block
-            + 2 * shared_bytes
-            - 32768
-        )
-        // (itemsize**2 * (rope_block + 48)),
-    )
-    latent_tile = power_of_two(
-        latent_block,
-        16,
-        64,
-        (
-            -(itemsize**2) * rope_block * slot_block
-            - itemsize**2 * rope_block * sparse_head_block
-            + 2 * shared_bytes
-            - 32768
-        )
-        // (3 * itemsize**2 * (slot_block + sparse_head_block)),
-    )
+    slot_block = power_of_two(sparse_count, 16, 128,
+                              (-itemsize**2*rope_block*sparse_head_block - 48*itemsize**2*sparse_head_block
+                               + 2*shared_bytes - 32768)
+                              // (itemsize**2*(rope_block + 48)))
+    latent_tile = power_of_two(latent_block, 16, 64,
+                               (-itemsize**2*rope_block*slot_block - itemsize**2*rope_block*sparse_head_block
+                                + 2*shared_bytes - 32768)
+                               // (3*itemsize**2*(slot_block + sparse_head_block)))
     num_warps = 4
     num_stages = 3
-    return dict(
-        latent_block=latent_block,
-        sparse_head_block=sparse_head_block,
-        rope_block=rope_block,
-        slot_block=slot_block,
-        latent_tile=latent_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(latent_block=latent_block, sparse_head_block=sparse_head_block, rope_block=rope_block,
+                slot_block=slot_block, latent_tile=latent_tile, num_warps=num_warps, num_stages=num_stages)
 
 
 def dense_loss_ascend(index_heads: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -290,7 +177,7 @@ def dense_loss_cuda(index_heads: int, itemsize: int, shared_bytes: int) -> dict[
 def slot_loss_ascend(index_heads: int, sparse_count: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     slot_block = block(sparse_count, 1)
     head_block = block(index_heads, 1)
-    slot_tile = block(sparse_count, 1, (40951 - 7 * head_block) // (10))
+    slot_tile = block(sparse_count, 1, (40951 - 7*head_block) // 10)
     return dict(slot_block=slot_block, head_block=head_block, slot_tile=slot_tile)
 
 
@@ -300,15 +187,14 @@ def slot_loss_cuda(index_heads: int, sparse_count: int, itemsize: int, shared_by
     slot_tile = power_of_two(slot_block, 1, 4096)
     num_warps = 4
     num_stages = 2
-    return dict(
-        slot_block=slot_block, head_block=head_block, slot_tile=slot_tile, num_warps=num_warps, num_stages=num_stages
-    )
+    return dict(slot_block=slot_block, head_block=head_block, slot_tile=slot_tile, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def slot_cross_entropy_ascend(index_heads: int, sparse_count: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     slot_block = block(sparse_count, 1)
     head_block = block(index_heads, 1)
-    slot_tile = block(sparse_count, 1, (40952 - 7 * head_block) // (11))
+    slot_tile = block(sparse_count, 1, (40952 - 7*head_block) // 11)
     return dict(slot_block=slot_block, head_block=head_block, slot_tile=slot_tile)
 
 
@@ -318,112 +204,71 @@ def slot_cross_entropy_cuda(index_heads: int, sparse_count: int, itemsize: int, 
     slot_tile = power_of_two(slot_block, 1, 4096)
     num_warps = 4
     num_stages = 2
-    return dict(
-        slot_block=slot_block, head_block=head_block, slot_tile=slot_tile, num_warps=num_warps, num_stages=num_stages
-    )
+    return dict(slot_block=slot_block, head_block=head_block, slot_tile=slot_tile, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def dense_gradients_ascend(index_heads: int, index_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     head_block = block(index_heads, 16)
     dim_block = block(index_dim, 16)
     past_block = block(512, 16)
-    products_past = tile(past_block, 16, 256, (-dim_block * head_block * itemsize + 262144) // (dim_block * itemsize))
+    products_past = tile(past_block, 16, 256, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
     relu_head = tile(head_block // vector_cores, 2, 8)
-    factors_past = tile(
-        past_block,
-        16,
-        128,
-        (-dim_block * head_block * itemsize + 262144) // (itemsize * (dim_block + head_block)),
-        (-dim_block * head_block + 32768) // (dim_block),
-    )
-    keys_past = tile(past_block // vector_cores, 1, 64, (65534) // (9 * dim_block))
-    add_head = tile(head_block // vector_cores, 2, 32, (131068) // (dim_block * itemsize + 22 * dim_block + 40))
-    return dict(
-        head_block=head_block,
-        dim_block=dim_block,
-        past_block=past_block,
-        products_past=products_past,
-        relu_head=relu_head,
-        factors_past=factors_past,
-        keys_past=keys_past,
-        add_head=add_head,
-    )
+    factors_past = tile(past_block, 16, 128,
+                        (-dim_block*head_block*itemsize + 262144) // (itemsize*(dim_block + head_block)),
+                        (-dim_block*head_block + 32768) // dim_block)
+    keys_past = tile(past_block // vector_cores, 1, 64, 65534 // (9*dim_block))
+    add_head = tile(head_block // vector_cores, 2, 32, 131068 // (dim_block*itemsize + 22*dim_block + 40))
+    return dict(head_block=head_block, dim_block=dim_block, past_block=past_block, products_past=products_past,
+                relu_head=relu_head, factors_past=factors_past, keys_past=keys_past, add_head=add_head)
 
 
-def slot_gradients_ascend(
-    index_heads: int, index_dim: int, sparse_count: int, itemsize: int, vector_cores: int
-) -> dict[str, int]:
+def slot_gradients_ascend(index_heads: int, index_dim: int, sparse_count: int, itemsize: int,
+                          vector_cores: int) -> dict[str, int]:
     head_block = block(index_heads, 16)
     dim_block = block(index_dim, 16)
-    slot_block = block(
-        sparse_count,
-        16,
-        512,
-        (-16 * dim_block * head_block - 16 * head_block + 2796202)
-        // (3 * dim_block * itemsize + 8 * dim_block + 2 * head_block * itemsize + 8 * head_block),
-    )
-    gather_slot = tile(
-        slot_block // vector_cores, 1, 128, (32768) // (dim_block * itemsize), (49152) // (dim_block * itemsize + 14)
-    )
-    products_slot = tile(slot_block, 16, 256, (-dim_block * head_block * itemsize + 262144) // (dim_block * itemsize))
+    slot_block = block(sparse_count, 16, 512,
+                       (-16*dim_block*head_block - 16*head_block + 2796202)
+                       // (3*dim_block*itemsize + 8*dim_block + 2*head_block*itemsize + 8*head_block))
+    gather_slot = tile(slot_block // vector_cores, 1, 128, 32768 // (dim_block*itemsize),
+                       49152 // (dim_block*itemsize + 14))
+    products_slot = tile(slot_block, 16, 256, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
     relu_head = tile(head_block // vector_cores, 2, 8)
-    factors_slot = tile(
-        slot_block,
-        16,
-        128,
-        (-dim_block * head_block * itemsize + 262144) // (itemsize * (dim_block + head_block)),
-        (-dim_block * head_block + 32768) // (dim_block),
-    )
+    factors_slot = tile(slot_block, 16, 128,
+                        (-dim_block*head_block*itemsize + 262144) // (itemsize*(dim_block + head_block)),
+                        (-dim_block*head_block + 32768) // dim_block)
     keys_slot = tile(slot_block // vector_cores, 1, 4)
-    add_head = tile(head_block // vector_cores, 2, 32, (98300) // (dim_block * itemsize + 22 * dim_block + 44))
-    return dict(
-        head_block=head_block,
-        dim_block=dim_block,
-        slot_block=slot_block,
-        gather_slot=gather_slot,
-        products_slot=products_slot,
-        relu_head=relu_head,
-        factors_slot=factors_slot,
-        keys_slot=keys_slot,
-        add_head=add_head,
-    )
+    add_head = tile(head_block // vector_cores, 2, 32, 98300 // (dim_block*itemsize + 22*dim_block + 44))
+    return dict(head_block=head_block, dim_block=dim_block, slot_block=slot_block, gather_slot=gather_slot,
+                products_slot=products_slot, relu_head=relu_head, factors_slot=factors_slot, keys_slot=keys_slot,
+                add_head=add_head)
 
 
 def dense_gradients_cuda(index_heads: int, index_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     head_block = power_of_two(index_heads, 16)
     dim_block = power_of_two(index_dim, 16)
-    past_block = power_of_two(
-        32,
-        16,
-        (-dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (2 * dim_block + head_block)),
-        (-dim_block * head_block + 24576) // (dim_block + head_block),
-    )
+    past_block = power_of_two(32, 16,
+                              (-dim_block*head_block*itemsize**2 + 2*shared_bytes - 32768)
+                              // (itemsize**2*(2*dim_block + head_block)),
+                              (-dim_block*head_block + 24576) // (dim_block + head_block))
     num_warps = 4
     num_stages = 2
-    return dict(
-        head_block=head_block, dim_block=dim_block, past_block=past_block, num_warps=num_warps, num_stages=num_stages
-    )
+    return dict(head_block=head_block, dim_block=dim_block, past_block=past_block, num_warps=num_warps,
+                num_stages=num_stages)
 
 
-def slot_gradients_cuda(
-    index_heads: int, index_dim: int, sparse_count: int, itemsize: int, shared_bytes: int
-) -> dict[str, int]:
+def slot_gradients_cuda(index_heads: int, index_dim: int, sparse_count: int, itemsize: int,
+                        shared_bytes: int) -> dict[str, int]:
     head_block = power_of_two(index_heads, 16)
     dim_block = power_of_two(index_dim, 16)
-    slot_block = power_of_two(
-        sparse_count,
-        16,
-        32,
-        (-dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (5 * dim_block + head_block)),
-        (-dim_block * head_block + 24576) // (dim_block + head_block),
-    )
+    slot_block = power_of_two(sparse_count, 16, 32,
+                              (-dim_block*head_block*itemsize**2 + 2*shared_bytes - 32768)
+                              // (itemsize**2*(5*dim_block + head_block)),
+                              (-dim_block*head_block + 24576) // (dim_block + head_block))
     num_warps = 4
     num_stages = 5
-    return dict(
-        head_block=head_block, dim_block=dim_block, slot_block=slot_block, num_warps=num_warps, num_stages=num_stages
-    )
+    return dict(head_block=head_block, dim_block=dim_block, slot_block=slot_block, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def scale_keys_ascend(index_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -442,7 +287,7 @@ def scale_keys_cuda(index_dim: int, itemsize: int, shared_bytes: int) -> dict[st
 
 def scale_queries_ascend(index_heads: int, index_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(index_dim, 16)
-    head_block = block(index_heads, 1, (81918) // (dim_block * itemsize + 5 * dim_block + 16))
+    head_block = block(index_heads, 1, 81918 // (dim_block*itemsize + 5*dim_block + 16))
     return dict(dim_block=dim_block, head_block=head_block)
 
 
@@ -470,97 +315,42 @@ def to_io_sequence_past_dim_cuda(index_dim: int, itemsize: int, shared_bytes: in
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    count_visible_ascend: {
-        (): (),
-    },
-    count_visible_cuda: {
-        (): (2, 2),
-    },
-    dense_scores_ascend: {
-        (64, 128): (128, 64, 512, 8, 64, 512, 1, 32, 1, 64),
-    },
-    dense_scores_cuda: {
-        (64, 128): (128, 64, 32, 128, 1, 4, 4),
-    },
-    slot_scores_ascend: {
-        (64, 128, 2048): (128, 64, 1024, 128, 256, 128),
-        (64, 128, 512): (128, 64, 512, 128, 128, 128),
-        (64, 128, 1024): (128, 64, 512, 128, 256, 128),
-    },
-    slot_scores_cuda: {
-        (64, 128, 2048): (128, 64, 64, 4, 4),
-        (64, 128, 512): (128, 64, 64, 4, 2),
-        (64, 128, 1024): (128, 64, 64, 4, 2),
-    },
-    statistics_ascend: {
-        (): (4096,),
-    },
-    statistics_cuda: {
-        (): (1024, 2, 5),
-    },
-    dense_targets_ascend: {
-        (128, 1, 128, 64): (128, 64, 96, 256, 128, 16),
-    },
-    dense_targets_cuda: {
-        (128, 1, 128, 64): (128, 64, 128, 128, 8, 2),
-    },
-    slot_targets_ascend: {
-        (2048, 128, 512, 64): (512, 128, 64, 512, 32, 64, 64),
-        (512, 128, 512, 64): (512, 128, 64, 512, 32, 64, 64),
-        (1024, 128, 512, 64): (512, 128, 64, 512, 32, 64, 32),
-    },
-    slot_targets_cuda: {
-        (2048, 128, 512, 64): (512, 128, 64, 128, 64, 4, 3),
-        (512, 128, 512, 64): (512, 128, 64, 128, 32, 4, 3),
-        (1024, 128, 512, 64): (512, 128, 64, 128, 64, 4, 3),
-    },
-    dense_loss_ascend: {
-        (64,): (64, 2048),
-    },
+    count_visible_ascend: {(): ()},
+    count_visible_cuda: {(): (2, 2)},
+    dense_scores_ascend: {(64, 128): (128, 64, 512, 8, 64, 512, 1, 32, 1, 64)},
+    dense_scores_cuda: {(64, 128): (128, 64, 32, 128, 1, 4, 4)},
+    slot_scores_ascend: {(64, 128, 2048): (128, 64, 1024, 128, 256, 128), (64, 128, 512): (128, 64, 512, 128, 128, 128),
+                         (64, 128, 1024): (128, 64, 512, 128, 256, 128)},
+    slot_scores_cuda: {(64, 128, 2048): (128, 64, 64, 4, 4), (64, 128, 512): (128, 64, 64, 4, 2),
+                       (64, 128, 1024): (128, 64, 64, 4, 2)},
+    statistics_ascend: {(): (4096,)},
+    statistics_cuda: {(): (1024, 2, 5)},
+    dense_targets_ascend: {(128, 1, 128, 64): (128, 64, 96, 256, 128, 16)},
+    dense_targets_cuda: {(128, 1, 128, 64): (128, 64, 128, 128, 8, 2)},
+    slot_targets_ascend: {(2048, 128, 512, 64): (512, 128, 64, 512, 32, 64, 64),
+                          (512, 128, 512, 64): (512, 128, 64, 512, 32, 64, 64),
+                          (1024, 128, 512, 64): (512, 128, 64, 512, 32, 64, 32)},
+    slot_targets_cuda: {(2048, 128, 512, 64): (512, 128, 64, 128, 64, 4, 3),
+                        (512, 128, 512, 64): (512, 128, 64, 128, 32, 4, 3),
+                        (1024, 128, 512, 64): (512, 128, 64, 128, 64, 4, 3)},
+    dense_loss_ascend: {(64,): (64, 2048)},
     dense_loss_cuda: {},
-    slot_loss_ascend: {
-        (64, 2048): (2048, 64, 2048),
-        (64, 512): (512, 64, 512),
-        (64, 1024): (1024, 64, 1024),
-    },
+    slot_loss_ascend: {(64, 2048): (2048, 64, 2048), (64, 512): (512, 64, 512), (64, 1024): (1024, 64, 1024)},
     slot_loss_cuda: {},
-    slot_cross_entropy_ascend: {
-        (64, 2048): (2048, 64, 2048),
-        (64, 512): (512, 64, 512),
-        (64, 1024): (1024, 64, 1024),
-    },
+    slot_cross_entropy_ascend: {(64, 2048): (2048, 64, 2048), (64, 512): (512, 64, 512), (64, 1024): (1024, 64, 1024)},
     slot_cross_entropy_cuda: {},
-    dense_gradients_ascend: {
-        (64, 128): (64, 128, 512, 256, 2, 128, 64, 32),
-    },
-    slot_gradients_ascend: {
-        (64, 128, 2048): (64, 128, 512, 64, 256, 8, 128, 4, 32),
-        (64, 128, 512): (64, 128, 512, 64, 256, 8, 128, 4, 32),
-        (64, 128, 1024): (64, 128, 512, 128, 256, 8, 64, 2, 32),
-    },
-    dense_gradients_cuda: {
-        (64, 128): (64, 128, 32, 4, 3),
-    },
-    slot_gradients_cuda: {
-        (64, 128, 2048): (64, 128, 32, 4, 5),
-        (64, 128, 512): (64, 128, 32, 4, 5),
-        (64, 128, 1024): (64, 128, 32, 4, 5),
-    },
-    scale_keys_ascend: {
-        (128,): (128, 24),
-    },
-    scale_keys_cuda: {
-        (128,): (128, 16, 4, 2),
-    },
-    scale_queries_ascend: {
-        (64, 128): (128, 64),
-    },
-    scale_queries_cuda: {
-        (64, 128): (128, 32, 4, 1),
-    },
-    to_io_sequence_past_dim_ascend: {
-        (128,): (64, 32),
-    },
+    dense_gradients_ascend: {(64, 128): (64, 128, 512, 256, 2, 128, 64, 32)},
+    slot_gradients_ascend: {(64, 128, 2048): (64, 128, 512, 64, 256, 8, 128, 4, 32),
+                            (64, 128, 512): (64, 128, 512, 64, 256, 8, 128, 4, 32),
+                            (64, 128, 1024): (64, 128, 512, 128, 256, 8, 64, 2, 32)},
+    dense_gradients_cuda: {(64, 128): (64, 128, 32, 4, 3)},
+    slot_gradients_cuda: {(64, 128, 2048): (64, 128, 32, 4, 5), (64, 128, 512): (64, 128, 32, 4, 5),
+                          (64, 128, 1024): (64, 128, 32, 4, 5)},
+    scale_keys_ascend: {(128,): (128, 24)},
+    scale_keys_cuda: {(128,): (128, 16, 4, 2)},
+    scale_queries_ascend: {(64, 128): (128, 64)},
+    scale_queries_cuda: {(64, 128): (128, 32, 4, 1)},
+    to_io_sequence_past_dim_ascend: {(128,): (64, 32)},
     to_io_sequence_past_dim_cuda: {},
 }
 
@@ -569,6 +359,6 @@ def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
     variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
-    if extents not in variants and device.target == "cuda":
+    if extents not in variants and device.borrows_sizes:
         return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
     return choose(rule, arguments, variants.get(extents))

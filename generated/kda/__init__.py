@@ -10,9 +10,8 @@ from __future__ import annotations
 
 import torch
 
-from .. import conversions as _conversions
-from .. import ragged as _ragged
-from ..arguments import Bounds, Extent, Size, Tensor, bind, flag, real
+from .. import arguments as _checks, conversions as _conversions, ragged as _ragged
+from ..arguments import Bounds, Extent, Size, Tensor
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
 from . import launch
@@ -39,23 +38,11 @@ _GATE_TYPE = (torch.bfloat16, torch.float16, torch.float32)
 _BETA_TYPE = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def fused_chunk_kda(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    gate: torch.Tensor,
-    beta: torch.Tensor,
-    *,
-    a_log: torch.Tensor,
-    dt_bias: torch.Tensor,
-    scale: float | None = None,
-    lower_bound: float | None = -5.0,
-    chunk_size: int = 64,
-    safe_gate: bool = True,
-    cu_seqlens: torch.Tensor | None = None,
-    initial_state: torch.Tensor | None = None,
-    output_final_state: bool = False,
-) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+def fused_chunk_kda(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, gate: torch.Tensor, beta: torch.Tensor,
+                    *, a_log: torch.Tensor, dt_bias: torch.Tensor, scale: float | None = None,
+                    lower_bound: float | None = -5.0, chunk_size: int = 64, safe_gate: bool = True,
+                    cu_seqlens: torch.Tensor | None = None, initial_state: torch.Tensor | None = None,
+                    output_final_state: bool = False) -> tuple[torch.Tensor, torch.Tensor] | torch.Tensor:
     """Kimi Delta Attention over query, key [B, T, H, K] and value [B, T, HV, V]; returns o like value.
 
     query and key are normalised inside. gate [B, T, HV, K] and beta [B, T, HV] are logits. With z = gate + dt_bias,
@@ -63,335 +50,142 @@ def fused_chunk_kda(
     States are float32 [N, HV, K, V], and output_final_state adds the last as a second result. With cu_seqlens
     [N + 1], B is 1 and holds N sequences end to end. safe_gate only narrows the range of lower_bound.
     """
-    query = _conversions.autocast(query)
-    key = _conversions.autocast(key)
-    value = _conversions.autocast(value)
-    a_log = _conversions.widened(a_log)
-    dt_bias = _conversions.widened(dt_bias)
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, query)
-    initial_state = _conversions.widened(initial_state)
-    problem = _fused_chunk_kda_problem(
-        cu_seqlens, query, key, value, gate, beta, a_log, dt_bias, chunk_size, initial_state
-    )
-    scale = problem.key_dim ** (-0.5) if scale is None else real("scale", scale)
-    lower_bound = None if lower_bound is None else real("lower_bound", lower_bound)
+    query, key, value = _conversions.autocast((query, key, value))
+    a_log, dt_bias, initial_state = _conversions.widened((a_log, dt_bias, initial_state))
+    problem = _fused_chunk_kda.bind(cu_seqlens, query, key, value, gate, beta, a_log, dt_bias, chunk_size,
+                                    initial_state)
+    scale = problem.key_dim ** -0.5 if scale is None else _checks.real("scale", scale)
+    lower_bound = None if lower_bound is None else _checks.real("lower_bound", lower_bound)
     chunk_size = int(chunk_size)
-    safe_gate = flag("safe_gate", safe_gate)
-    output_final_state = flag("output_final_state", output_final_state)
+    safe_gate = _checks.boolean("safe_gate", safe_gate)
+    output_final_state = _checks.boolean("output_final_state", output_final_state)
     if lower_bound is not None and (lower_bound is None or not lower_bound < 0.0):
         raise ValueError("lower_bound: must be negative, or None for the softplus gate")
     if safe_gate and (lower_bound is None or not lower_bound >= -5.0):
         raise ValueError("lower_bound: must be from -5 to below 0, unless safe_gate=False")
-    results = _fused_chunk_kda(
-        problem,
-        query,
-        key,
-        value,
-        gate,
-        beta,
-        a_log,
-        dt_bias,
-        scale,
-        lower_bound,
-        chunk_size,
-        safe_gate,
-        cu_seqlens,
-        initial_state,
-        output_final_state,
-    )
-    return results[:2] if output_final_state else results[0]
+    o, final_state = _fused_chunk_kda(problem, query, key, value, gate, beta, a_log, dt_bias, scale, lower_bound,
+                                      chunk_size, safe_gate, cu_seqlens, initial_state, output_final_state)[:2]
+    return (o, final_state) if output_final_state else o
 
 
-_FUSED_CHUNK_KDA_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("value", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE_TYPE, "gate_type"),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _BETA_TYPE, "beta_type"),
-    Tensor("a_log", (("heads * group_size",),), (torch.float32,), flat=True),
-    Tensor("dt_bias", (("heads * group_size * key_dim",),), (torch.float32,), flat=True),
-    Size("chunk_size", "chunk_size"),
-    Tensor(
-        "initial_state",
-        (("batch_size", "heads * group_size", "key_dim", "value_dim"),),
-        (torch.float32,),
-        optional=True,
-    ),
-)
+def _fused_chunk_kda_layouts(problem, query, key, value, gate, beta, a_log, dt_bias, scale, lower_bound, chunk_size,
+                             safe_gate, cu_seqlens, initial_state, output_final_state):
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io),
+            ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32)
+            if output_final_state else None,
+            ((problem.levels, 2, problem.chunk_size, problem.chunk_size), problem.io),
+            ((problem.levels, problem.chunk_size), torch.float32),
+            ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, 3, problem.chunk_size),
+             torch.float32),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
+             problem.io)]
 
 
-def _fused_chunk_kda_problem(
-    cu_seqlens, query, key, value, gate, beta, a_log, dt_bias, chunk_size, initial_state
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _FUSED_CHUNK_KDA_ARGUMENTS,
-            cu_seqlens,
-            query,
-            key,
-            value,
-            gate,
-            beta,
-            a_log,
-            dt_bias,
-            chunk_size,
-            initial_state,
-        )
-    )
-
-
-def _fused_chunk_kda_layouts(
-    problem,
-    query,
-    key,
-    value,
-    gate,
-    beta,
-    a_log,
-    dt_bias,
-    scale,
-    lower_bound,
-    chunk_size,
-    safe_gate,
-    cu_seqlens,
-    initial_state,
-    output_final_state,
-):
-    return (
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32)
-        if output_final_state
-        else None,
-        ((problem.levels, 2, problem.chunk_size, problem.chunk_size), problem.io),
-        ((problem.levels, problem.chunk_size), torch.float32),
-        (
-            (problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, 3, problem.chunk_size),
-            torch.float32,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
-            problem.io,
-        ),
-    )
-
-
-def _fused_chunk_kda_forward(
-    problem,
-    query,
-    key,
-    value,
-    gate,
-    beta,
-    a_log,
-    dt_bias,
-    scale,
-    lower_bound,
-    chunk_size,
-    safe_gate,
-    cu_seqlens,
-    initial_state,
-    output_final_state,
-):
+def _fused_chunk_kda_forward(problem, query, key, value, gate, beta, a_log, dt_bias, scale, lower_bound, chunk_size,
+                             safe_gate, cu_seqlens, initial_state, output_final_state):
     device = device_of(query)
     tables, later = launch.halvings(device, problem)
     strength = launch.strengths(device, problem, beta)
-    q_in, _ = launch.normalise(device, problem, query) if problem.io == torch.float16 else (query, None)
-    k_in, _ = launch.normalise(device, problem, key) if problem.io == torch.float16 else (key, None)
+    if problem.io == torch.float16:
+        q_in, _ = launch.normalise(device, problem, query)
+    else:
+        q_in = query
+    if problem.io == torch.float16:
+        k_in, _ = launch.normalise(device, problem, key)
+    else:
+        k_in = key
     if device.target == "ascend":
-        f, A, scores = launch.prepare(
-            device,
-            problem,
-            q_in,
-            k_in,
-            gate,
-            strength,
-            a_log,
-            dt_bias,
-            lower_bound,
-            scale,
-            problem.io != torch.float16,
-            tables,
-            later,
-        )
+        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, scale,
+                                      problem.io != torch.float16, tables, later)
     if device.target == "cuda" and problem.key_dim > 128:
-        f, A, scores = launch.prepare_wide(
-            device,
-            problem,
-            q_in,
-            k_in,
-            gate,
-            strength,
-            a_log,
-            dt_bias,
-            lower_bound,
-            scale,
-            problem.io != torch.float16,
-            tables,
-            later,
-        )
+        f, A, scores = launch.prepare_wide(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound,
+                                           scale, problem.io != torch.float16, tables, later)
     if device.target == "cuda" and not problem.key_dim > 128:
-        f, A, scores = launch.prepare(
-            device,
-            problem,
-            q_in,
-            k_in,
-            gate,
-            strength,
-            a_log,
-            dt_bias,
-            lower_bound,
-            scale,
-            problem.io != torch.float16,
-            tables,
-            later,
-        )
-    qg, kg, w, u, lasting, _ = launch.weigh(
-        device, problem, q_in, k_in, value, gate, a_log, dt_bias, lower_bound, f, A, scores, None
-    )
+        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, scale,
+                                      problem.io != torch.float16, tables, later)
+    del strength
+    qg, kg, w, u, lasting, _ = launch.weigh(device, problem, q_in, k_in, value, gate, a_log, dt_bias, lower_bound, f, A,
+                                            scores, None)
     del q_in, k_in
-    _, _, o, final_state = launch.scan(
-        device, problem, qg, kg, w, u, scores, lasting, initial_state, False, output_final_state
-    )
+    _, _, o, final_state = launch.scan(device, problem, qg, kg, w, u, scores, 1.0, lasting, initial_state, False,
+                                       output_final_state)
     if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            o,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    return (o, final_state, tables, later, f, A, scores)
+        _ragged.fill_tail(device, o, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
+    return o, final_state, tables, later, f, A, scores
 
 
-def _fused_chunk_kda_backward(
-    problem,
-    query,
-    key,
-    value,
-    gate,
-    beta,
-    a_log,
-    dt_bias,
-    scale,
-    lower_bound,
-    chunk_size,
-    safe_gate,
-    cu_seqlens,
-    initial_state,
-    output_final_state,
-    tables,
-    later,
-    f,
-    A,
-    scores,
-    do,
-    dht,
-):
+def _fused_chunk_kda_backward(problem, query, key, value, gate, beta, a_log, dt_bias, scale, lower_bound, chunk_size,
+                              safe_gate, cu_seqlens, initial_state, output_final_state, tables, later, f, A, scores, do,
+                              dht):
     device = device_of(query)
+    q_shrink = k_shrink = None
+    if problem.io == torch.float16:
+        q_again, q_shrink = launch.normalise(device, problem, query)
+    else:
+        q_again = query
+    if problem.io == torch.float16:
+        k_again, k_shrink = launch.normalise(device, problem, key)
+    else:
+        k_again = key
     allow_atomics("fused_chunk_kda_backward")
-    q_again, q_shrink = launch.normalise(device, problem, query) if problem.io == torch.float16 else (query, None)
-    k_again, k_shrink = launch.normalise(device, problem, key) if problem.io == torch.float16 else (key, None)
-    qg_again, kg_again, w_again, u_again, again, dv_local = launch.weigh(
-        device, problem, q_again, k_again, value, gate, a_log, dt_bias, lower_bound, f, A, scores, do
-    )
-    h, v_new, _, _ = launch.scan(
-        device, problem, None, kg_again, w_again, u_again, None, again, initial_state, True, False
-    )
+    qg_again, kg_again, w_again, u_again, again, dv_local = launch.weigh(device, problem, q_again, k_again, value, gate,
+                                                                         a_log, dt_bias, lower_bound, f, A, scores, do)
+    h, v_new, _, _ = launch.scan(device, problem, None, kg_again, w_again, u_again, None, 1.0, again, initial_state,
+                                 True, False)
     del u_again
-    dh, du, dh0 = launch.scan_back(device, problem, qg_again, kg_again, w_again, do, dv_local, again, 1.0, dht, True)
+    dh, du, dh0 = launch.scan_back(device, problem, qg_again, kg_again, w_again, do, dv_local, 1.0, again, dht, True)
     del qg_again, kg_again, w_again, dv_local
     dv, dqk, dkk, own, slopes = launch.value_gradients(device, problem, f, A, du, do, v_new)
     del du
-    dq_heads, dk_heads, dgate, drate, dbias = launch.key_gradients(
-        device,
-        problem,
-        q_again,
-        k_again,
-        gate,
-        a_log,
-        dt_bias,
-        lower_bound,
-        f,
-        again,
-        tables,
-        later,
-        dqk,
-        dkk,
-        own,
-        h,
-        dh,
-        v_new,
-        do,
-        dv,
-    )
+    dq_heads, dk_heads, dgate, drate, dbias = launch.key_gradients(device, problem, q_again, k_again, gate, a_log,
+                                                                   dt_bias, lower_bound, f, again, tables, later, dqk,
+                                                                   dkk, own, h, dh, v_new, do, dv)
     del again, h, v_new, dh, dqk, dkk, own
     dq = launch.add_group(device, problem, dq_heads, q_again, q_shrink)
-    del q_again, q_shrink, dq_heads
+    del q_again, dq_heads
     dk = launch.add_group(device, problem, dk_heads, k_again, k_shrink)
-    del k_again, k_shrink, dk_heads
+    del k_again, dk_heads
     dbeta = launch.strength_gradients(device, problem, beta, slopes)
     del slopes
     da_log = launch.add_channels(device, problem, drate)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dq, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dk, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            dv,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.value_dim,
-            0.0,
-        )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device,
-            dgate,
-            problem.tokens_packing,
-            problem.tokens,
-            problem.heads * problem.group_size * problem.key_dim,
-            0.0,
-        )
-    if problem.tokens_packing.has_tail:
-        _ragged.fill_tail(
-            device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size, 0.0
-        )
-    return (dq, dk, dv, dgate, dbeta, da_log, dbias, dh0)
+        _ragged.fill_tail(device, dv, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
+        _ragged.fill_tail(device, dgate, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.key_dim, 0.0)
+        _ragged.fill_tail(device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size,
+                          0.0)
+    return dq, dk, dv, dgate, dbeta, da_log, dbias, dh0
 
 
 _fused_chunk_kda = Operator(
     name="fused_chunk_kda",
-    inputs={
-        "query": "Tensor",
-        "key": "Tensor",
-        "value": "Tensor",
-        "gate": "Tensor",
-        "beta": "Tensor",
-        "a_log": "Tensor",
-        "dt_bias": "Tensor",
-        "scale": "float",
-        "lower_bound": "float?",
-        "chunk_size": "int",
-        "safe_gate": "bool",
-        "cu_seqlens": "Tensor?",
-        "initial_state": "Tensor?",
-        "output_final_state": "bool",
-    },
+    inputs={"query": "Tensor", "key": "Tensor", "value": "Tensor", "gate": "Tensor", "beta": "Tensor",
+            "a_log": "Tensor", "dt_bias": "Tensor", "scale": "float", "lower_bound": "float?", "chunk_size": "int",
+            "safe_gate": "bool", "cu_seqlens": "Tensor?", "initial_state": "Tensor?", "output_final_state": "bool"},
     outputs=("o", "final_state", "tables", "later", "f", "A", "scores"),
-    arguments=_FUSED_CHUNK_KDA_ARGUMENTS,
-    problem=_fused_chunk_kda_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("value", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE_TYPE, "gate_type"),
+        Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _BETA_TYPE, "beta_type"),
+        Tensor("a_log", (("heads * group_size",),), (torch.float32,), flat=True),
+        Tensor("dt_bias", (("heads * group_size * key_dim",),), (torch.float32,), flat=True),
+        Size("chunk_size", "chunk_size"),
+        Tensor("initial_state", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,),
+               optional=True),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_fused_chunk_kda_layouts,
     forward=_fused_chunk_kda_forward,
     backward=_fused_chunk_kda_backward,
@@ -401,508 +195,296 @@ _fused_chunk_kda = Operator(
 )
 
 
-def kda_state_summary_forward_from_prepared(
-    key: torch.Tensor,
-    w: torch.Tensor,
-    u: torch.Tensor,
-    gate: torch.Tensor,
-    *,
-    chunk_size: int = 64,
-    output_transition: bool = True,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+def kda_state_summary_forward_from_prepared(key: torch.Tensor, w: torch.Tensor, u: torch.Tensor, gate: torch.Tensor, *,
+                                            chunk_size: int = 64,
+                                            output_transition: bool = True) -> tuple[torch.Tensor, torch.Tensor | None]:
     """S and M, such that these tokens turn a state into M @ state + S.
 
     `key` has decayed to the end of its chunk. `gate` is the running sum of the log decay in each chunk, to base 2.
     """
-    key = _conversions.autocast(key)
-    w = _conversions.autocast(w)
-    u = _conversions.autocast(u)
+    key, w, u = _conversions.autocast((key, w, u))
     gate = _conversions.widened(gate)
-    problem = _kda_state_summary_forward_from_prepared_problem(key, w, u, gate, chunk_size)
+    problem = _kda_state_summary_forward_from_prepared.bind(key, w, u, gate, chunk_size)
     chunk_size = int(chunk_size)
-    output_transition = flag("output_transition", output_transition)
-    results = _kda_state_summary_forward_from_prepared(problem, key, w, u, gate, chunk_size, output_transition)
-    return (results[0], results[1] if output_transition else None)
-
-
-_KDA_STATE_SUMMARY_FORWARD_FROM_PREPARED_ARGUMENTS = (
-    Tensor("key", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), (torch.float32,)),
-    Size("chunk_size", "chunk_size"),
-)
-
-
-def _kda_state_summary_forward_from_prepared_problem(key, w, u, gate, chunk_size) -> launch.Problem:
-    return launch.Problem(
-        **bind(_EXTENTS, _KDA_STATE_SUMMARY_FORWARD_FROM_PREPARED_ARGUMENTS, key, w, u, gate, chunk_size)
-    )
+    output_transition = _checks.boolean("output_transition", output_transition)
+    state_ext, transition = _kda_state_summary_forward_from_prepared(problem, key, w, u, gate, chunk_size,
+                                                                     output_transition)
+    return state_ext, transition if output_transition else None
 
 
 def _kda_state_summary_forward_from_prepared_layouts(problem, key, w, u, gate, chunk_size, output_transition):
-    return (
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32),
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.key_dim), torch.float32)
-        if output_transition
-        else None,
-    )
+    return [((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32),
+            ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.key_dim), torch.float32)
+            if output_transition else None]
 
 
 def _kda_state_summary_forward_from_prepared_forward(problem, key, w, u, gate, chunk_size, output_transition):
     device = device_of(key)
     transition = None
     lasting = launch.last_gates(device, problem, gate)
-    _, _, _, state_ext = launch.scan(device, problem, None, key, w, u, None, lasting, None, False, True)
+    _, _, _, state_ext = launch.scan(device, problem, None, key, w, u, None, 1.0, lasting, None, False, True)
     if output_transition:
-        transition = launch.scan_identity(device, problem, key, w, lasting)
-    return (state_ext, transition)
+        transition = launch.scan_identity(device, problem, key, w, 1.0, lasting)
+    return state_ext, transition
 
 
 _kda_state_summary_forward_from_prepared = Operator(
     name="kda_state_summary_forward_from_prepared",
-    inputs={
-        "key": "Tensor",
-        "w": "Tensor",
-        "u": "Tensor",
-        "gate": "Tensor",
-        "chunk_size": "int",
-        "output_transition": "bool",
-    },
+    inputs={"key": "Tensor", "w": "Tensor", "u": "Tensor", "gate": "Tensor", "chunk_size": "int",
+            "output_transition": "bool"},
     outputs=("state_ext", "transition"),
-    arguments=_KDA_STATE_SUMMARY_FORWARD_FROM_PREPARED_ARGUMENTS,
-    problem=_kda_state_summary_forward_from_prepared_problem,
+    arguments=(
+        Tensor("key", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), (torch.float32,)),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_kda_state_summary_forward_from_prepared_layouts,
     forward=_kda_state_summary_forward_from_prepared_forward,
     differentiable=False,
 )
 
 
-def kda_state_gradient_summary_from_prepared(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    w: torch.Tensor,
-    gate: torch.Tensor,
-    grad_output: torch.Tensor,
-    grad_value: torch.Tensor,
-    scale: float,
-    *,
-    chunk_size: int = 64,
-) -> torch.Tensor:
+def kda_state_gradient_summary_from_prepared(query: torch.Tensor, key: torch.Tensor, w: torch.Tensor,
+                                             gate: torch.Tensor, grad_output: torch.Tensor, grad_value: torch.Tensor,
+                                             scale: float, *, chunk_size: int = 64) -> torch.Tensor:
     """What these tokens' outputs add to the gradient of the state before them.
 
     `query` has decayed from the start of its chunk, and `grad_value` is the values' gradient within each chunk.
     """
-    query = _conversions.autocast(query)
-    key = _conversions.autocast(key)
-    w = _conversions.autocast(w)
-    grad_output = _conversions.autocast(grad_output)
+    query, key, w, grad_output = _conversions.autocast((query, key, w, grad_output))
     grad_value = _conversions.autocast(grad_value)
     gate = _conversions.widened(gate)
-    problem = _kda_state_gradient_summary_from_prepared_problem(
-        query, key, w, gate, grad_output, grad_value, chunk_size
-    )
-    scale = real("scale", scale)
+    problem = _kda_state_gradient_summary_from_prepared.bind(query, key, w, gate, grad_output, grad_value, chunk_size)
+    scale = _checks.real("scale", scale)
     chunk_size = int(chunk_size)
-    results = _kda_state_gradient_summary_from_prepared(
-        problem, query, key, w, gate, grad_output, grad_value, scale, chunk_size
-    )
-    return results[0]
+    grad_state_ext = _kda_state_gradient_summary_from_prepared(problem, query, key, w, gate, grad_output, grad_value,
+                                                               scale, chunk_size)[0]
+    return grad_state_ext
 
 
-_KDA_STATE_GRADIENT_SUMMARY_FROM_PREPARED_ARGUMENTS = (
-    Tensor("query", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("key", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), (torch.float32,)),
-    Tensor("grad_output", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("grad_value", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Size("chunk_size", "chunk_size"),
-)
+def _kda_state_gradient_summary_from_prepared_layouts(problem, query, key, w, gate, grad_output, grad_value, scale,
+                                                      chunk_size):
+    return [((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32)]
 
 
-def _kda_state_gradient_summary_from_prepared_problem(
-    query, key, w, gate, grad_output, grad_value, chunk_size
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _KDA_STATE_GRADIENT_SUMMARY_FROM_PREPARED_ARGUMENTS,
-            query,
-            key,
-            w,
-            gate,
-            grad_output,
-            grad_value,
-            chunk_size,
-        )
-    )
-
-
-def _kda_state_gradient_summary_from_prepared_layouts(
-    problem, query, key, w, gate, grad_output, grad_value, scale, chunk_size
-):
-    return (
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32),
-    )
-
-
-def _kda_state_gradient_summary_from_prepared_forward(
-    problem, query, key, w, gate, grad_output, grad_value, scale, chunk_size
-):
+def _kda_state_gradient_summary_from_prepared_forward(problem, query, key, w, gate, grad_output, grad_value, scale,
+                                                      chunk_size):
     device = device_of(query)
     lasting = launch.last_gates(device, problem, gate)
-    _, _, grad_state_ext = launch.scan_back(
-        device, problem, query, key, w, grad_output, grad_value, lasting, scale, None, False
-    )
-    return (grad_state_ext,)
+    _, _, grad_state_ext = launch.scan_back(device, problem, query, key, w, grad_output, grad_value, scale, lasting,
+                                            None, False)
+    return grad_state_ext,
 
 
 _kda_state_gradient_summary_from_prepared = Operator(
     name="kda_state_gradient_summary_from_prepared",
-    inputs={
-        "query": "Tensor",
-        "key": "Tensor",
-        "w": "Tensor",
-        "gate": "Tensor",
-        "grad_output": "Tensor",
-        "grad_value": "Tensor",
-        "scale": "float",
-        "chunk_size": "int",
-    },
+    inputs={"query": "Tensor", "key": "Tensor", "w": "Tensor", "gate": "Tensor", "grad_output": "Tensor",
+            "grad_value": "Tensor", "scale": "float", "chunk_size": "int"},
     outputs=("grad_state_ext",),
-    arguments=_KDA_STATE_GRADIENT_SUMMARY_FROM_PREPARED_ARGUMENTS,
-    problem=_kda_state_gradient_summary_from_prepared_problem,
+    arguments=(
+        Tensor("query", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("key", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), (torch.float32,)),
+        Tensor("grad_output", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("grad_value", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_kda_state_gradient_summary_from_prepared_layouts,
     forward=_kda_state_gradient_summary_from_prepared_forward,
     differentiable=False,
 )
 
 
-def kda_prepare(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    gate: torch.Tensor,
-    beta: torch.Tensor,
-    a_log: torch.Tensor,
-    dt_bias: torch.Tensor,
-    lower_bound: float | None,
-    cu_seqlens: torch.Tensor | None,
-    chunk_size: int,
-    safe_gate: bool,
-    scale: float | None = None,
-) -> tuple[
-    torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor
-]:
-    query = _conversions.autocast(query)
-    key = _conversions.autocast(key)
-    value = _conversions.autocast(value)
-    a_log = _conversions.widened(a_log)
-    dt_bias = _conversions.widened(dt_bias)
+def kda_prepare(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, gate: torch.Tensor, beta: torch.Tensor,
+                a_log: torch.Tensor, dt_bias: torch.Tensor, lower_bound: float | None, cu_seqlens: torch.Tensor | None,
+                chunk_size: int, safe_gate: bool,
+                scale: float | None
+                = None) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor,
+                                 torch.Tensor, torch.Tensor]:
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, query)
-    problem = _kda_prepare_problem(cu_seqlens, query, key, value, gate, beta, a_log, dt_bias, chunk_size)
-    lower_bound = None if lower_bound is None else real("lower_bound", lower_bound)
+    query, key, value = _conversions.autocast((query, key, value))
+    a_log, dt_bias = _conversions.widened((a_log, dt_bias))
+    problem = _kda_prepare.bind(cu_seqlens, query, key, value, gate, beta, a_log, dt_bias, chunk_size)
+    lower_bound = None if lower_bound is None else _checks.real("lower_bound", lower_bound)
     chunk_size = int(chunk_size)
-    safe_gate = flag("safe_gate", safe_gate)
-    scale = problem.key_dim ** (-0.5) if scale is None else real("scale", scale)
+    safe_gate = _checks.boolean("safe_gate", safe_gate)
+    scale = problem.key_dim ** -0.5 if scale is None else _checks.real("scale", scale)
     if lower_bound is not None and (lower_bound is None or not lower_bound < 0.0):
         raise ValueError("lower_bound: must be negative, or None for the softplus gate")
     if safe_gate and (lower_bound is None or not lower_bound >= -5.0):
         raise ValueError("lower_bound: must be from -5 to below 0, unless safe_gate=False")
-    results = _kda_prepare(
-        problem, query, key, value, gate, beta, a_log, dt_bias, lower_bound, cu_seqlens, chunk_size, safe_gate, scale
-    )
-    return results[:8]
+    f, A, scores, qg, kg, w, u, lasting = _kda_prepare(problem, query, key, value, gate, beta, a_log, dt_bias,
+                                                       lower_bound, cu_seqlens, chunk_size, safe_gate, scale)
+    return f, A, scores, qg, kg, w, u, lasting
 
 
-_KDA_PREPARE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("value", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE_TYPE, "gate_type"),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _BETA_TYPE, "beta_type"),
-    Tensor("a_log", (("heads * group_size",),), (torch.float32,), flat=True),
-    Tensor("dt_bias", (("heads * group_size * key_dim",),), (torch.float32,), flat=True),
-    Size("chunk_size", "chunk_size"),
-)
+def _kda_prepare_layouts(problem, query, key, value, gate, beta, a_log, dt_bias, lower_bound, cu_seqlens, chunk_size,
+                         safe_gate, scale):
+    return [((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, 3, problem.chunk_size),
+             torch.float32),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io),
+            ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.key_dim),
+             torch.float32)]
 
 
-def _kda_prepare_problem(cu_seqlens, query, key, value, gate, beta, a_log, dt_bias, chunk_size) -> launch.Problem:
-    return launch.Problem(
-        **bind(_EXTENTS, _KDA_PREPARE_ARGUMENTS, cu_seqlens, query, key, value, gate, beta, a_log, dt_bias, chunk_size)
-    )
-
-
-def _kda_prepare_layouts(
-    problem, query, key, value, gate, beta, a_log, dt_bias, lower_bound, cu_seqlens, chunk_size, safe_gate, scale
-):
-    return (
-        (
-            (problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, 3, problem.chunk_size),
-            torch.float32,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        (
-            (problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.key_dim),
-            torch.float32,
-        ),
-    )
-
-
-def _kda_prepare_forward(
-    problem, query, key, value, gate, beta, a_log, dt_bias, lower_bound, cu_seqlens, chunk_size, safe_gate, scale
-):
+def _kda_prepare_forward(problem, query, key, value, gate, beta, a_log, dt_bias, lower_bound, cu_seqlens, chunk_size,
+                         safe_gate, scale):
     device = device_of(query)
     tables, later = launch.halvings(device, problem)
     strength = launch.strengths(device, problem, beta)
-    q_in, _ = launch.normalise(device, problem, query) if problem.io == torch.float16 else (query, None)
-    k_in, _ = launch.normalise(device, problem, key) if problem.io == torch.float16 else (key, None)
+    if problem.io == torch.float16:
+        q_in, _ = launch.normalise(device, problem, query)
+    else:
+        q_in = query
+    if problem.io == torch.float16:
+        k_in, _ = launch.normalise(device, problem, key)
+    else:
+        k_in = key
     if device.target == "ascend":
-        f, A, scores = launch.prepare(
-            device,
-            problem,
-            q_in,
-            k_in,
-            gate,
-            strength,
-            a_log,
-            dt_bias,
-            lower_bound,
-            scale,
-            problem.io != torch.float16,
-            tables,
-            later,
-        )
+        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, scale,
+                                      problem.io != torch.float16, tables, later)
     if device.target == "cuda" and problem.key_dim > 128:
-        f, A, scores = launch.prepare_wide(
-            device,
-            problem,
-            q_in,
-            k_in,
-            gate,
-            strength,
-            a_log,
-            dt_bias,
-            lower_bound,
-            scale,
-            problem.io != torch.float16,
-            tables,
-            later,
-        )
+        f, A, scores = launch.prepare_wide(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound,
+                                           scale, problem.io != torch.float16, tables, later)
     if device.target == "cuda" and not problem.key_dim > 128:
-        f, A, scores = launch.prepare(
-            device,
-            problem,
-            q_in,
-            k_in,
-            gate,
-            strength,
-            a_log,
-            dt_bias,
-            lower_bound,
-            scale,
-            problem.io != torch.float16,
-            tables,
-            later,
-        )
-    qg, kg, w, u, lasting, _ = launch.weigh(
-        device, problem, q_in, k_in, value, gate, a_log, dt_bias, lower_bound, f, A, scores, None
-    )
-    return (f, A, scores, qg, kg, w, u, lasting)
+        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, scale,
+                                      problem.io != torch.float16, tables, later)
+    del tables, later, strength
+    qg, kg, w, u, lasting, _ = launch.weigh(device, problem, q_in, k_in, value, gate, a_log, dt_bias, lower_bound, f, A,
+                                            scores, None)
+    return f, A, scores, qg, kg, w, u, lasting
 
 
 _kda_prepare = Operator(
     name="kda_prepare",
-    inputs={
-        "query": "Tensor",
-        "key": "Tensor",
-        "value": "Tensor",
-        "gate": "Tensor",
-        "beta": "Tensor",
-        "a_log": "Tensor",
-        "dt_bias": "Tensor",
-        "lower_bound": "float?",
-        "cu_seqlens": "Tensor?",
-        "chunk_size": "int",
-        "safe_gate": "bool",
-        "scale": "float",
-    },
+    inputs={"query": "Tensor", "key": "Tensor", "value": "Tensor", "gate": "Tensor", "beta": "Tensor",
+            "a_log": "Tensor", "dt_bias": "Tensor", "lower_bound": "float?", "cu_seqlens": "Tensor?",
+            "chunk_size": "int", "safe_gate": "bool", "scale": "float"},
     outputs=("f", "A", "scores", "qg", "kg", "w", "u", "lasting"),
-    arguments=_KDA_PREPARE_ARGUMENTS,
-    problem=_kda_prepare_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("value", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE_TYPE, "gate_type"),
+        Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _BETA_TYPE, "beta_type"),
+        Tensor("a_log", (("heads * group_size",),), (torch.float32,), flat=True),
+        Tensor("dt_bias", (("heads * group_size * key_dim",),), (torch.float32,), flat=True),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_kda_prepare_layouts,
     forward=_kda_prepare_forward,
     differentiable=False,
 )
 
 
-def kda_summarise(
-    kg: torch.Tensor,
-    w: torch.Tensor,
-    u: torch.Tensor,
-    lasting: torch.Tensor,
-    cu_seqlens: torch.Tensor | None,
-    chunk_size: int,
-    both: bool,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    kg = _conversions.autocast(kg)
-    w = _conversions.autocast(w)
-    u = _conversions.autocast(u)
-    lasting = _conversions.widened(lasting)
+def kda_summarise(kg: torch.Tensor, w: torch.Tensor, u: torch.Tensor, lasting: torch.Tensor,
+                  cu_seqlens: torch.Tensor | None, chunk_size: int,
+                  both: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, kg)
-    problem = _kda_summarise_problem(cu_seqlens, kg, w, u, lasting, chunk_size)
+    kg, w, u = _conversions.autocast((kg, w, u))
+    lasting = _conversions.widened(lasting)
+    problem = _kda_summarise.bind(cu_seqlens, kg, w, u, lasting, chunk_size)
     chunk_size = int(chunk_size)
-    both = flag("both", both)
-    results = _kda_summarise(problem, kg, w, u, lasting, cu_seqlens, chunk_size, both)
-    return (results[0], results[1] if both else None)
-
-
-_KDA_SUMMARISE_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("kg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("lasting", (("batch_size", "chunks", "heads * group_size", "key_dim"),), (torch.float32,)),
-    Size("chunk_size", "chunk_size"),
-)
-
-
-def _kda_summarise_problem(cu_seqlens, kg, w, u, lasting, chunk_size) -> launch.Problem:
-    return launch.Problem(**bind(_EXTENTS, _KDA_SUMMARISE_ARGUMENTS, cu_seqlens, kg, w, u, lasting, chunk_size))
+    both = _checks.boolean("both", both)
+    S, M = _kda_summarise(problem, kg, w, u, lasting, cu_seqlens, chunk_size, both)
+    return S, M if both else None
 
 
 def _kda_summarise_layouts(problem, kg, w, u, lasting, cu_seqlens, chunk_size, both):
-    return (
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32),
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.key_dim), torch.float32)
-        if both
-        else None,
-    )
+    return [((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32),
+            ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.key_dim), torch.float32)
+            if both else None]
 
 
 def _kda_summarise_forward(problem, kg, w, u, lasting, cu_seqlens, chunk_size, both):
     device = device_of(kg)
     M = None
-    _, _, _, S = launch.scan(device, problem, None, kg, w, u, None, lasting, None, False, True)
+    _, _, _, S = launch.scan(device, problem, None, kg, w, u, None, 1.0, lasting, None, False, True)
     if both:
-        M = launch.scan_identity(device, problem, kg, w, lasting)
-    return (S, M)
+        M = launch.scan_identity(device, problem, kg, w, 1.0, lasting)
+    return S, M
 
 
 _kda_summarise = Operator(
     name="kda_summarise",
-    inputs={
-        "kg": "Tensor",
-        "w": "Tensor",
-        "u": "Tensor",
-        "lasting": "Tensor",
-        "cu_seqlens": "Tensor?",
-        "chunk_size": "int",
-        "both": "bool",
-    },
+    inputs={"kg": "Tensor", "w": "Tensor", "u": "Tensor", "lasting": "Tensor", "cu_seqlens": "Tensor?",
+            "chunk_size": "int", "both": "bool"},
     outputs=("S", "M"),
-    arguments=_KDA_SUMMARISE_ARGUMENTS,
-    problem=_kda_summarise_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("kg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("lasting", (("batch_size", "chunks", "heads * group_size", "key_dim"),), (torch.float32,)),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_kda_summarise_layouts,
     forward=_kda_summarise_forward,
     differentiable=False,
 )
 
 
-def kda_scan(
-    qg: torch.Tensor,
-    kg: torch.Tensor,
-    w: torch.Tensor,
-    u: torch.Tensor,
-    scores: torch.Tensor,
-    lasting: torch.Tensor,
-    start: torch.Tensor | None,
-    cu_seqlens: torch.Tensor | None,
-) -> torch.Tensor:
-    qg = _conversions.autocast(qg)
-    kg = _conversions.autocast(kg)
-    w = _conversions.autocast(w)
-    u = _conversions.autocast(u)
-    scores = _conversions.autocast(scores)
-    lasting = _conversions.widened(lasting)
-    start = _conversions.widened(start)
+def kda_scan(qg: torch.Tensor, kg: torch.Tensor, w: torch.Tensor, u: torch.Tensor, scores: torch.Tensor,
+             lasting: torch.Tensor, start: torch.Tensor | None, cu_seqlens: torch.Tensor | None) -> torch.Tensor:
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, qg)
-    problem = _kda_scan_problem(cu_seqlens, qg, kg, w, u, scores, lasting, start)
-    results = _kda_scan(problem, qg, kg, w, u, scores, lasting, start, cu_seqlens)
-    return results[0]
-
-
-_KDA_SCAN_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("qg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("kg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("scores", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
-    Tensor("lasting", (("batch_size", "chunks", "heads * group_size", "key_dim"),), (torch.float32,)),
-    Tensor("start", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,), optional=True),
-)
-
-
-def _kda_scan_problem(cu_seqlens, qg, kg, w, u, scores, lasting, start) -> launch.Problem:
-    return launch.Problem(**bind(_EXTENTS, _KDA_SCAN_ARGUMENTS, cu_seqlens, qg, kg, w, u, scores, lasting, start))
+    qg, kg, w, u = _conversions.autocast((qg, kg, w, u))
+    scores = _conversions.autocast(scores)
+    lasting, start = _conversions.widened((lasting, start))
+    problem = _kda_scan.bind(cu_seqlens, qg, kg, w, u, scores, lasting, start)
+    o = _kda_scan(problem, qg, kg, w, u, scores, lasting, start, cu_seqlens)[0]
+    return o
 
 
 def _kda_scan_layouts(problem, qg, kg, w, u, scores, lasting, start, cu_seqlens):
-    return (
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-    )
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io)]
 
 
 def _kda_scan_forward(problem, qg, kg, w, u, scores, lasting, start, cu_seqlens):
     device = device_of(qg)
-    _, _, o, _ = launch.scan(device, problem, qg, kg, w, u, scores, lasting, start, False, False)
-    return (o,)
+    _, _, o, _ = launch.scan(device, problem, qg, kg, w, u, scores, 1.0, lasting, start, False, False)
+    return o,
 
 
 _kda_scan = Operator(
     name="kda_scan",
-    inputs={
-        "qg": "Tensor",
-        "kg": "Tensor",
-        "w": "Tensor",
-        "u": "Tensor",
-        "scores": "Tensor",
-        "lasting": "Tensor",
-        "start": "Tensor?",
-        "cu_seqlens": "Tensor?",
-    },
+    inputs={"qg": "Tensor", "kg": "Tensor", "w": "Tensor", "u": "Tensor", "scores": "Tensor", "lasting": "Tensor",
+            "start": "Tensor?", "cu_seqlens": "Tensor?"},
     outputs=("o",),
-    arguments=_KDA_SCAN_ARGUMENTS,
-    problem=_kda_scan_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("qg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("kg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("u", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("scores", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
+        Tensor("lasting", (("batch_size", "chunks", "heads * group_size", "key_dim"),), (torch.float32,)),
+        Tensor("start", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,),
+               optional=True),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_kda_scan_layouts,
     forward=_kda_scan_forward,
     differentiable=False,
@@ -910,252 +492,138 @@ _kda_scan = Operator(
 
 
 def kda_replay(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    gate: torch.Tensor,
-    a_log: torch.Tensor,
-    dt_bias: torch.Tensor,
-    lower_bound: float | None,
-    f: torch.Tensor,
-    A: torch.Tensor,
-    scores: torch.Tensor,
-    start: torch.Tensor | None,
-    do: torch.Tensor,
-    cu_seqlens: torch.Tensor | None,
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, gate: torch.Tensor, a_log: torch.Tensor,
+    dt_bias: torch.Tensor, lower_bound: float | None, f: torch.Tensor, A: torch.Tensor, scores: torch.Tensor,
+    start: torch.Tensor | None, do: torch.Tensor, cu_seqlens: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    query = _conversions.autocast(query)
-    key = _conversions.autocast(key)
-    value = _conversions.autocast(value)
-    A = _conversions.autocast(A)
-    scores = _conversions.autocast(scores)
-    do = _conversions.autocast(do)
-    a_log = _conversions.widened(a_log)
-    dt_bias = _conversions.widened(dt_bias)
-    f = _conversions.widened(f)
-    start = _conversions.widened(start)
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, query)
-    problem = _kda_replay_problem(cu_seqlens, query, key, value, gate, f, A, scores, do, a_log, dt_bias, start)
-    lower_bound = None if lower_bound is None else real("lower_bound", lower_bound)
-    results = _kda_replay(
-        problem, query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, start, do, cu_seqlens
-    )
-    return results[:7]
+    query, key, value, A = _conversions.autocast((query, key, value, A))
+    scores, do = _conversions.autocast((scores, do))
+    a_log, dt_bias, f, start = _conversions.widened((a_log, dt_bias, f, start))
+    problem = _kda_replay.bind(cu_seqlens, query, key, value, gate, f, A, scores, do, a_log, dt_bias, start)
+    lower_bound = None if lower_bound is None else _checks.real("lower_bound", lower_bound)
+    qg_again, kg_again, w_again, dv_local, again, h, v_new = _kda_replay(problem, query, key, value, gate, a_log,
+                                                                         dt_bias, lower_bound, f, A, scores, start, do,
+                                                                         cu_seqlens)
+    return qg_again, kg_again, w_again, dv_local, again, h, v_new
 
 
-_KDA_REPLAY_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("value", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE_TYPE, "gate_type"),
-    Tensor("f", (("batch_size", "chunks", "heads * group_size", "3", "chunk_size"),), (torch.float32,)),
-    Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
-    Tensor("scores", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
-    Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("a_log", (("heads * group_size",),), (torch.float32,), flat=True),
-    Tensor("dt_bias", (("heads * group_size * key_dim",),), (torch.float32,), flat=True),
-    Tensor("start", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,), optional=True),
-)
+def _kda_replay_layouts(problem, query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, start, do,
+                        cu_seqlens):
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io),
+            ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.key_dim),
+             torch.float32),
+            ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.key_dim,
+              problem.value_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io)]
 
 
-def _kda_replay_problem(cu_seqlens, query, key, value, gate, f, A, scores, do, a_log, dt_bias, start) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _KDA_REPLAY_ARGUMENTS,
-            cu_seqlens,
-            query,
-            key,
-            value,
-            gate,
-            f,
-            A,
-            scores,
-            do,
-            a_log,
-            dt_bias,
-            start,
-        )
-    )
-
-
-def _kda_replay_layouts(
-    problem, query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, start, do, cu_seqlens
-):
-    return (
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        (
-            (problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.key_dim),
-            torch.float32,
-        ),
-        (
-            (
-                problem.chunks_packing.rows,
-                problem.chunks,
-                problem.heads * problem.group_size,
-                problem.key_dim,
-                problem.value_dim,
-            ),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-    )
-
-
-def _kda_replay_forward(
-    problem, query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, start, do, cu_seqlens
-):
+def _kda_replay_forward(problem, query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, start, do,
+                        cu_seqlens):
     device = device_of(query)
-    q_again, q_shrink = launch.normalise(device, problem, query) if problem.io == torch.float16 else (query, None)
-    del q_shrink
-    k_again, k_shrink = launch.normalise(device, problem, key) if problem.io == torch.float16 else (key, None)
-    del k_shrink
-    qg_again, kg_again, w_again, u_again, again, dv_local = launch.weigh(
-        device, problem, q_again, k_again, value, gate, a_log, dt_bias, lower_bound, f, A, scores, do
-    )
+    if problem.io == torch.float16:
+        q_again, q_shrink = launch.normalise(device, problem, query)
+    else:
+        q_again = query
+    if problem.io == torch.float16:
+        k_again, k_shrink = launch.normalise(device, problem, key)
+    else:
+        k_again = key
+    qg_again, kg_again, w_again, u_again, again, dv_local = launch.weigh(device, problem, q_again, k_again, value, gate,
+                                                                         a_log, dt_bias, lower_bound, f, A, scores, do)
     del q_again, k_again
-    h, v_new, _, _ = launch.scan(device, problem, None, kg_again, w_again, u_again, None, again, start, True, False)
-    return (qg_again, kg_again, w_again, dv_local, again, h, v_new)
+    h, v_new, _, _ = launch.scan(device, problem, None, kg_again, w_again, u_again, None, 1.0, again, start, True,
+                                 False)
+    return qg_again, kg_again, w_again, dv_local, again, h, v_new
 
 
 _kda_replay = Operator(
     name="kda_replay",
-    inputs={
-        "query": "Tensor",
-        "key": "Tensor",
-        "value": "Tensor",
-        "gate": "Tensor",
-        "a_log": "Tensor",
-        "dt_bias": "Tensor",
-        "lower_bound": "float?",
-        "f": "Tensor",
-        "A": "Tensor",
-        "scores": "Tensor",
-        "start": "Tensor?",
-        "do": "Tensor",
-        "cu_seqlens": "Tensor?",
-    },
+    inputs={"query": "Tensor", "key": "Tensor", "value": "Tensor", "gate": "Tensor", "a_log": "Tensor",
+            "dt_bias": "Tensor", "lower_bound": "float?", "f": "Tensor", "A": "Tensor", "scores": "Tensor",
+            "start": "Tensor?", "do": "Tensor", "cu_seqlens": "Tensor?"},
     outputs=("qg_again", "kg_again", "w_again", "dv_local", "again", "h", "v_new"),
-    arguments=_KDA_REPLAY_ARGUMENTS,
-    problem=_kda_replay_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("value", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE_TYPE, "gate_type"),
+        Tensor("f", (("batch_size", "chunks", "heads * group_size", "3", "chunk_size"),), (torch.float32,)),
+        Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
+        Tensor("scores", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
+        Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("a_log", (("heads * group_size",),), (torch.float32,), flat=True),
+        Tensor("dt_bias", (("heads * group_size * key_dim",),), (torch.float32,), flat=True),
+        Tensor("start", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,),
+               optional=True),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_kda_replay_layouts,
     forward=_kda_replay_forward,
     differentiable=False,
 )
 
 
-def kda_scan_back(
-    qg: torch.Tensor,
-    kg: torch.Tensor,
-    w: torch.Tensor,
-    do: torch.Tensor,
-    dv_local: torch.Tensor,
-    lasting: torch.Tensor,
-    dend: torch.Tensor | None,
-    cu_seqlens: torch.Tensor | None,
-    chunk_size: int,
-    keep: bool,
-) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor]:
-    qg = _conversions.autocast(qg)
-    kg = _conversions.autocast(kg)
-    w = _conversions.autocast(w)
-    do = _conversions.autocast(do)
-    dv_local = _conversions.autocast(dv_local)
-    lasting = _conversions.widened(lasting)
-    dend = _conversions.widened(dend)
+def kda_scan_back(qg: torch.Tensor, kg: torch.Tensor, w: torch.Tensor, do: torch.Tensor, dv_local: torch.Tensor,
+                  lasting: torch.Tensor, dend: torch.Tensor | None, cu_seqlens: torch.Tensor | None, chunk_size: int,
+                  keep: bool) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor]:
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, qg)
-    problem = _kda_scan_back_problem(cu_seqlens, qg, kg, w, do, dv_local, lasting, dend, chunk_size)
+    qg, kg, w, do = _conversions.autocast((qg, kg, w, do))
+    dv_local = _conversions.autocast(dv_local)
+    lasting, dend = _conversions.widened((lasting, dend))
+    problem = _kda_scan_back.bind(cu_seqlens, qg, kg, w, do, dv_local, lasting, dend, chunk_size)
     chunk_size = int(chunk_size)
-    keep = flag("keep", keep)
-    results = _kda_scan_back(problem, qg, kg, w, do, dv_local, lasting, dend, cu_seqlens, chunk_size, keep)
-    return (results[0] if keep else None, results[1] if keep else None, results[2])
-
-
-_KDA_SCAN_BACK_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("qg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("kg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
-    Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("dv_local", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("lasting", (("batch_size", "chunks", "heads * group_size", "key_dim"),), (torch.float32,)),
-    Tensor("dend", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,), optional=True),
-    Size("chunk_size", "chunk_size"),
-)
-
-
-def _kda_scan_back_problem(cu_seqlens, qg, kg, w, do, dv_local, lasting, dend, chunk_size) -> launch.Problem:
-    return launch.Problem(
-        **bind(_EXTENTS, _KDA_SCAN_BACK_ARGUMENTS, cu_seqlens, qg, kg, w, do, dv_local, lasting, dend, chunk_size)
-    )
+    keep = _checks.boolean("keep", keep)
+    dh, du, dstart = _kda_scan_back(problem, qg, kg, w, do, dv_local, lasting, dend, cu_seqlens, chunk_size, keep)
+    return dh if keep else None, du if keep else None, dstart
 
 
 def _kda_scan_back_layouts(problem, qg, kg, w, do, dv_local, lasting, dend, cu_seqlens, chunk_size, keep):
-    return (
-        (
-            (
-                problem.chunks_packing.rows,
-                problem.chunks,
-                problem.heads * problem.group_size,
-                problem.key_dim,
-                problem.value_dim,
-            ),
-            problem.io,
-        )
-        if keep
-        else None,
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        )
-        if keep
-        else None,
-        ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim), torch.float32),
-    )
+    return [((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.key_dim,
+              problem.value_dim),
+             problem.io)
+            if keep else None,
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io)
+            if keep else None,
+            ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32)]
 
 
 def _kda_scan_back_forward(problem, qg, kg, w, do, dv_local, lasting, dend, cu_seqlens, chunk_size, keep):
     device = device_of(qg)
-    dh, du, dstart = launch.scan_back(device, problem, qg, kg, w, do, dv_local, lasting, 1.0, dend, keep)
-    return (dh, du, dstart)
+    dh, du, dstart = launch.scan_back(device, problem, qg, kg, w, do, dv_local, 1.0, lasting, dend, keep)
+    return dh, du, dstart
 
 
 _kda_scan_back = Operator(
     name="kda_scan_back",
-    inputs={
-        "qg": "Tensor",
-        "kg": "Tensor",
-        "w": "Tensor",
-        "do": "Tensor",
-        "dv_local": "Tensor",
-        "lasting": "Tensor",
-        "dend": "Tensor?",
-        "cu_seqlens": "Tensor?",
-        "chunk_size": "int",
-        "keep": "bool",
-    },
+    inputs={"qg": "Tensor", "kg": "Tensor", "w": "Tensor", "do": "Tensor", "dv_local": "Tensor", "lasting": "Tensor",
+            "dend": "Tensor?", "cu_seqlens": "Tensor?", "chunk_size": "int", "keep": "bool"},
     outputs=("dh", "du", "dstart"),
-    arguments=_KDA_SCAN_BACK_ARGUMENTS,
-    problem=_kda_scan_back_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("qg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("kg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
+        Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("dv_local", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("lasting", (("batch_size", "chunks", "heads * group_size", "key_dim"),), (torch.float32,)),
+        Tensor("dend", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,),
+               optional=True),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_kda_scan_back_layouts,
     forward=_kda_scan_back_forward,
     differentiable=False,
@@ -1163,176 +631,88 @@ _kda_scan_back = Operator(
 
 
 def kda_finish(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    gate: torch.Tensor,
-    beta: torch.Tensor,
-    a_log: torch.Tensor,
-    dt_bias: torch.Tensor,
-    lower_bound: float | None,
-    f: torch.Tensor,
-    A: torch.Tensor,
-    lasting: torch.Tensor,
-    h: torch.Tensor,
-    v_new: torch.Tensor,
-    du: torch.Tensor,
-    do: torch.Tensor,
-    dh: torch.Tensor,
-    cu_seqlens: torch.Tensor | None,
+    query: torch.Tensor, key: torch.Tensor, gate: torch.Tensor, beta: torch.Tensor, a_log: torch.Tensor,
+    dt_bias: torch.Tensor, lower_bound: float | None, f: torch.Tensor, A: torch.Tensor, lasting: torch.Tensor,
+    h: torch.Tensor, v_new: torch.Tensor, du: torch.Tensor, do: torch.Tensor, dh: torch.Tensor,
+    cu_seqlens: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-    query = _conversions.autocast(query)
-    key = _conversions.autocast(key)
-    A = _conversions.autocast(A)
-    h = _conversions.autocast(h)
-    v_new = _conversions.autocast(v_new)
-    du = _conversions.autocast(du)
-    do = _conversions.autocast(do)
-    dh = _conversions.autocast(dh)
-    a_log = _conversions.widened(a_log)
-    dt_bias = _conversions.widened(dt_bias)
-    f = _conversions.widened(f)
-    lasting = _conversions.widened(lasting)
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, query)
-    problem = _kda_finish_problem(
-        cu_seqlens, query, key, gate, beta, f, A, lasting, h, v_new, du, do, dh, a_log, dt_bias
-    )
-    lower_bound = None if lower_bound is None else real("lower_bound", lower_bound)
-    results = _kda_finish(
-        problem, query, key, gate, beta, a_log, dt_bias, lower_bound, f, A, lasting, h, v_new, du, do, dh, cu_seqlens
-    )
-    return results[:7]
+    query, key, A, h = _conversions.autocast((query, key, A, h))
+    v_new, du, do, dh = _conversions.autocast((v_new, du, do, dh))
+    a_log, dt_bias, f, lasting = _conversions.widened((a_log, dt_bias, f, lasting))
+    problem = _kda_finish.bind(cu_seqlens, query, key, gate, beta, f, A, lasting, h, v_new, du, do, dh, a_log, dt_bias)
+    lower_bound = None if lower_bound is None else _checks.real("lower_bound", lower_bound)
+    dq, dk, dv, dgate, dbeta, da_log, dbias = _kda_finish(problem, query, key, gate, beta, a_log, dt_bias, lower_bound,
+                                                          f, A, lasting, h, v_new, du, do, dh, cu_seqlens)
+    return dq, dk, dv, dgate, dbeta, da_log, dbias
 
 
-_KDA_FINISH_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
-    Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE_TYPE, "gate_type"),
-    Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _BETA_TYPE, "beta_type"),
-    Tensor("f", (("batch_size", "chunks", "heads * group_size", "3", "chunk_size"),), (torch.float32,)),
-    Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
-    Tensor("lasting", (("batch_size", "chunks", "heads * group_size", "key_dim"),), (torch.float32,)),
-    Tensor("h", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
-    Tensor("v_new", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("du", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
-    Tensor("dh", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
-    Tensor("a_log", (("heads * group_size",),), (torch.float32,), flat=True),
-    Tensor("dt_bias", (("heads * group_size * key_dim",),), (torch.float32,), flat=True),
-)
+def _kda_finish_layouts(problem, query, key, gate, beta, a_log, dt_bias, lower_bound, f, A, lasting, h, v_new, du, do,
+                        dh, cu_seqlens):
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
+             problem.gate_type),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), problem.beta_type),
+            ((problem.heads * problem.group_size,), torch.float32),
+            ((problem.heads * problem.group_size, problem.key_dim), torch.float32)]
 
 
-def _kda_finish_problem(
-    cu_seqlens, query, key, gate, beta, f, A, lasting, h, v_new, du, do, dh, a_log, dt_bias
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _KDA_FINISH_ARGUMENTS,
-            cu_seqlens,
-            query,
-            key,
-            gate,
-            beta,
-            f,
-            A,
-            lasting,
-            h,
-            v_new,
-            du,
-            do,
-            dh,
-            a_log,
-            dt_bias,
-        )
-    )
-
-
-def _kda_finish_layouts(
-    problem, query, key, gate, beta, a_log, dt_bias, lower_bound, f, A, lasting, h, v_new, du, do, dh, cu_seqlens
-):
-    return (
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
-            problem.io,
-        ),
-        (
-            (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim),
-            problem.gate_type,
-        ),
-        ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), problem.beta_type),
-        ((problem.heads * problem.group_size,), torch.float32),
-        ((problem.heads * problem.group_size, problem.key_dim), torch.float32),
-    )
-
-
-def _kda_finish_forward(
-    problem, query, key, gate, beta, a_log, dt_bias, lower_bound, f, A, lasting, h, v_new, du, do, dh, cu_seqlens
-):
+def _kda_finish_forward(problem, query, key, gate, beta, a_log, dt_bias, lower_bound, f, A, lasting, h, v_new, du, do,
+                        dh, cu_seqlens):
     device = device_of(query)
-    allow_atomics("kda_finish")
+    q_shrink = k_shrink = None
     tables, later = launch.halvings(device, problem)
-    q_again, q_shrink = launch.normalise(device, problem, query) if problem.io == torch.float16 else (query, None)
-    k_again, k_shrink = launch.normalise(device, problem, key) if problem.io == torch.float16 else (key, None)
+    if problem.io == torch.float16:
+        q_again, q_shrink = launch.normalise(device, problem, query)
+    else:
+        q_again = query
+    if problem.io == torch.float16:
+        k_again, k_shrink = launch.normalise(device, problem, key)
+    else:
+        k_again = key
+    allow_atomics("kda_finish")
     dv, dqk, dkk, own, slopes = launch.value_gradients(device, problem, f, A, du, do, v_new)
-    dq_heads, dk_heads, dgate, drate, dbias = launch.key_gradients(
-        device,
-        problem,
-        q_again,
-        k_again,
-        gate,
-        a_log,
-        dt_bias,
-        lower_bound,
-        f,
-        lasting,
-        tables,
-        later,
-        dqk,
-        dkk,
-        own,
-        h,
-        dh,
-        v_new,
-        do,
-        dv,
-    )
+    dq_heads, dk_heads, dgate, drate, dbias = launch.key_gradients(device, problem, q_again, k_again, gate, a_log,
+                                                                   dt_bias, lower_bound, f, lasting, tables, later, dqk,
+                                                                   dkk, own, h, dh, v_new, do, dv)
     del tables, later, dqk, dkk, own
     dq = launch.add_group(device, problem, dq_heads, q_again, q_shrink)
-    del q_again, q_shrink, dq_heads
+    del q_again, dq_heads
     dk = launch.add_group(device, problem, dk_heads, k_again, k_shrink)
-    del k_again, k_shrink, dk_heads
+    del k_again, dk_heads
     dbeta = launch.strength_gradients(device, problem, beta, slopes)
     del slopes
     da_log = launch.add_channels(device, problem, drate)
-    return (dq, dk, dv, dgate, dbeta, da_log, dbias)
+    return dq, dk, dv, dgate, dbeta, da_log, dbias
 
 
 _kda_finish = Operator(
     name="kda_finish",
-    inputs={
-        "query": "Tensor",
-        "key": "Tensor",
-        "gate": "Tensor",
-        "beta": "Tensor",
-        "a_log": "Tensor",
-        "dt_bias": "Tensor",
-        "lower_bound": "float?",
-        "f": "Tensor",
-        "A": "Tensor",
-        "lasting": "Tensor",
-        "h": "Tensor",
-        "v_new": "Tensor",
-        "du": "Tensor",
-        "do": "Tensor",
-        "dh": "Tensor",
-        "cu_seqlens": "Tensor?",
-    },
+    inputs={"query": "Tensor", "key": "Tensor", "gate": "Tensor", "beta": "Tensor", "a_log": "Tensor",
+            "dt_bias": "Tensor", "lower_bound": "float?", "f": "Tensor", "A": "Tensor", "lasting": "Tensor",
+            "h": "Tensor", "v_new": "Tensor", "du": "Tensor", "do": "Tensor", "dh": "Tensor", "cu_seqlens": "Tensor?"},
     outputs=("dq", "dk", "dv", "dgate", "dbeta", "da_log", "dbias"),
-    arguments=_KDA_FINISH_ARGUMENTS,
-    problem=_kda_finish_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE_TYPE, "gate_type"),
+        Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _BETA_TYPE, "beta_type"),
+        Tensor("f", (("batch_size", "chunks", "heads * group_size", "3", "chunk_size"),), (torch.float32,)),
+        Tensor("A", (("batch_size", "tokens", "heads * group_size", "chunk_size"),), _IO, "io"),
+        Tensor("lasting", (("batch_size", "chunks", "heads * group_size", "key_dim"),), (torch.float32,)),
+        Tensor("h", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
+        Tensor("v_new", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("du", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("do", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("dh", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
+        Tensor("a_log", (("heads * group_size",),), (torch.float32,), flat=True),
+        Tensor("dt_bias", (("heads * group_size * key_dim",),), (torch.float32,), flat=True),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_kda_finish_layouts,
     forward=_kda_finish_forward,
     differentiable=False,

@@ -5,29 +5,12 @@ import triton
 import triton.language as tl
 
 from ..assembler import mended
-from ..primitives import (
-    LOG2E,
-    cumsum_by_product,
-    inside,
-)
-from ..ragged import (
-    find_block,
-    find_sequence,
-    first_piece,
-    sequence_begin,
-    sequence_length,
-    sequence_row,
-)
+from ..primitives import LOG2E, cumsum_by_product, inside
+from ..ragged import find_block, find_sequence, first_piece, sequence_begin, sequence_length, sequence_row
 
 
 @triton.jit
-def halvings(
-    tables_ptr,
-    later_ptr,
-    CHUNK_SIZE: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    COL_BLOCK: tl.constexpr,
-):
+def halvings(tables_ptr, later_ptr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr):
     """At each level: the gates between a token and its border, the pairs that it parts, and who is past the border."""
     TABLE_SIZE: tl.constexpr = 2
     IO: tl.constexpr = tables_ptr.dtype.element_ty
@@ -35,200 +18,106 @@ def halvings(
     level = tl.cast(task, tl.int64)
     row = tl.arange(0, ROW_BLOCK)
     col = tl.arange(0, COL_BLOCK)
-    # tables (spec.py:54)
+    # tables (spec.py:56)
     half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp2(tl.cast(level, tl.float32)) + 0.5))
     other = half
     past = half - 2.0 * tl.floor(half / 2.0)
     towards = tl.where(col.to(tl.float32)[:, None] <= row.to(tl.float32)[None, :], past[None, :], (1.0 - past)[None, :])
     tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
-    tl.store(
-        tables_base + row[:, None] * CHUNK_SIZE + col[None, :],
-        tl.where(half[:, None] == other[None, :], tl.trans(towards), 0.0).to(IO),
-    )
+    tl.store(tables_base + row[:, None] * CHUNK_SIZE + col[None, :],
+             tl.where(half[:, None] == other[None, :], tl.trans(towards), 0.0).to(IO))
     later_base = later_ptr + level * CHUNK_SIZE
     tl.store(later_base + row, past)
-    tl.store(
-        tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :],
-        tl.where((half + 1.0 - 2.0 * past)[:, None] == other[None, :], 1.0, 0.0).to(IO),
-    )
+    tl.store(tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :],
+             tl.where((half + 1.0 - 2.0 * past)[:, None] == other[None, :], 1.0, 0.0).to(IO))
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def strengths(
-    logits_ptr,
-    beta_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    batch_size,
-    tokens,
-    chunks,
-    logits_sequence_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    logits_token_stride: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    VHEAD_BLOCK: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def strengths(logits_ptr, beta_ptr, token_ends_ptr, chunk_ends_ptr, batch_size, tokens, chunks, logits_sequence_stride,
+              heads: tl.constexpr, group_size: tl.constexpr, logits_token_stride: tl.constexpr,
+              CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, VHEAD_BLOCK: tl.constexpr, ALL_FILLED: tl.constexpr):
     """Lays a chunk's values side by side. Along the tokens of `logits`, each would be a transfer of its own."""
     vhead_size = heads * group_size
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
     task = tl.program_id(0)
     chunk_number = task // vhead_blocks
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     vhead_start = task % vhead_blocks * VHEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    chunk_at = chunk_row * chunks + chunk_begin + chunk
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
         vhead_ok = vhead < vhead_size
         row_present = row < chunk_filled
-        logits_base = (
-            logits_ptr
-            + token_row * logits_sequence_stride
-            + (token_begin + token) * logits_token_stride
-            + tl.cast(vhead_start, tl.int64)
-        )
-        logits = tl.load(
-            logits_base + row[:, None] * logits_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
-            mask=row_present[:, None] & vhead_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
+        logits_base = (logits_ptr + token_row * logits_sequence_stride + (token_begin + token) * logits_token_stride
+                       + tl.cast(vhead_start, tl.int64))
+        logits = tl.load(logits_base + row[:, None] * logits_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
+                         mask=row_present[:, None] & vhead_ok[None, :], other=0.0).to(tl.float32)
         beta_base = beta_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
-        # sigmoid (spec.py:65)
-        tl.store(
-            beta_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
-            tl.trans(tl.sigmoid(logits)),
-            mask=vhead_ok[:, None],
-        )
+        # sigmoid (spec.py:67)
+        tl.store(beta_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
+                 tl.trans(tl.sigmoid(logits)), mask=vhead_ok[:, None])
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def strength_gradients(
-    logits_ptr,
-    slopes_ptr,
-    dlogits_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    batch_size,
-    tokens,
-    chunks,
-    logits_sequence_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    logits_token_stride: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    VHEAD_BLOCK: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def strength_gradients(logits_ptr, slopes_ptr, dlogits_ptr, token_ends_ptr, chunk_ends_ptr, batch_size, tokens, chunks,
+                       logits_sequence_stride, heads: tl.constexpr, group_size: tl.constexpr,
+                       logits_token_stride: tl.constexpr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr,
+                       VHEAD_BLOCK: tl.constexpr, ALL_FILLED: tl.constexpr):
     vhead_size = heads * group_size
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
     BETA_TYPE: tl.constexpr = logits_ptr.dtype.element_ty
     task = tl.program_id(0)
     chunk_number = task // vhead_blocks
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     vhead_start = task % vhead_blocks * VHEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    chunk_at = chunk_row * chunks + chunk_begin + chunk
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
         vhead_ok = vhead < vhead_size
         row = tl.arange(0, ROW_BLOCK)
         slopes_base = slopes_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
-        slopes = tl.load(
-            slopes_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
-            mask=vhead_ok[:, None],
-            other=0.0,
-        )
+        slopes = tl.load(slopes_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
+                         mask=vhead_ok[:, None], other=0.0)
         row_present = row < chunk_filled
-        logits_base = (
-            logits_ptr
-            + token_row * logits_sequence_stride
-            + (token_begin + token) * logits_token_stride
-            + tl.cast(vhead_start, tl.int64)
-        )
-        logits = tl.load(
-            logits_base + row[:, None] * logits_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
-            mask=row_present[:, None] & vhead_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
+        logits_base = (logits_ptr + token_row * logits_sequence_stride + (token_begin + token) * logits_token_stride
+                       + tl.cast(vhead_start, tl.int64))
+        logits = tl.load(logits_base + row[:, None] * logits_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
+                         mask=row_present[:, None] & vhead_ok[None, :], other=0.0).to(tl.float32)
         dlogits_base = dlogits_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-        # sigmoid (spec.py:71)
-        tl.store(
-            dlogits_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-            tl.trans(slopes * tl.trans(tl.sigmoid(-logits))).to(BETA_TYPE),
-            mask=row_present[:, None] & vhead_ok[None, :],
-        )
+        # sigmoid (spec.py:73)
+        tl.store(dlogits_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
+                 tl.trans(slopes * tl.trans(tl.sigmoid(-logits))).to(BETA_TYPE),
+                 mask=row_present[:, None] & vhead_ok[None, :])
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def prepare(
-    q_ptr,
-    k_ptr,
-    gate_ptr,
-    beta_ptr,
-    a_log_ptr,
-    dt_bias_ptr,
-    tables_ptr,
-    later_ptr,
-    f_ptr,
-    A_ptr,
-    scores_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    lower_bound,
-    scale,
-    batch_size,
-    tokens,
-    chunks,
-    q_sequence_stride,
-    q_head_stride,
-    k_sequence_stride,
-    k_head_stride,
-    gate_sequence_stride,
-    gate_head_stride,
-    gate_group_stride,
-    a_log_head_stride,
-    a_log_group_stride,
-    dt_bias_head_stride,
-    dt_bias_group_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    q_token_stride: tl.constexpr,
-    k_token_stride: tl.constexpr,
-    gate_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    LEVELS: tl.constexpr,
-    HAS_LOWER_BOUND: tl.constexpr,
-    L2: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    COL_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def prepare(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, tables_ptr, later_ptr, f_ptr, A_ptr, scores_ptr,
+            token_ends_ptr, chunk_ends_ptr, lower_bound, scale, batch_size, tokens, chunks, q_sequence_stride,
+            q_head_stride, k_sequence_stride, k_head_stride, gate_sequence_stride, gate_head_stride, gate_group_stride,
+            a_log_head_stride, a_log_group_stride, dt_bias_head_stride, dt_bias_group_stride, heads: tl.constexpr,
+            group_size: tl.constexpr, q_token_stride: tl.constexpr, k_token_stride: tl.constexpr,
+            gate_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, LEVELS: tl.constexpr,
+            HAS_LOWER_BOUND: tl.constexpr, L2: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+            COL_BLOCK: tl.constexpr, STAGES: tl.constexpr, ALL_FILLED: tl.constexpr):
     """Each chunk's scores and inverse."""
     TABLE_SIZE: tl.constexpr = 2
     FACTOR_SIZE: tl.constexpr = 3
@@ -236,18 +125,17 @@ def prepare(
     task = tl.program_id(0)
     chunk_number = task // group_size // heads
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     head = tl.cast(task // group_size % heads, tl.int64)
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    chunk_at = chunk_row * chunks + chunk_begin + chunk
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
@@ -257,15 +145,12 @@ def prepare(
         beta_base = beta_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
         beta = tl.load(beta_base + row)
         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-        # gates (spec.py:152)
+        # gates (spec.py:154)
         tl.store(f_base + row, beta)
         row_present = row < chunk_filled
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
-        q = tl.load(
-            q_base + row[:, None] * q_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
         if L2:
             chosen = tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), axis=1) + 1e-06)
         else:
@@ -273,247 +158,152 @@ def prepare(
         left = scale * chosen
         tl.store(f_base + CHUNK_SIZE + row, left)
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
-        k = tl.load(
-            k_base + row[:, None] * k_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
         if L2:
             right = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1) + 1e-06)
         else:
             right = tl.full([ROW_BLOCK], 1.0, tl.float32)
         tl.store(f_base + 2 * CHUNK_SIZE + row, right)
-        gate_base = (
-            gate_ptr
-            + token_row * gate_sequence_stride
-            + (token_begin + token) * gate_token_stride
-            + head * gate_head_stride
-            + group * gate_group_stride
-        )
-        gate = tl.load(
-            gate_base + row[:, None] * gate_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
+        gate_base = (gate_ptr + token_row * gate_sequence_stride + (token_begin + token) * gate_token_stride
+                     + head * gate_head_stride + group * gate_group_stride)
+        gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
+                       mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
         dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
         dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
         z = gate + dt_bias[None, :]
         if HAS_LOWER_BOUND:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:152)
+            # gates (spec.py:154)
             rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
             g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
         else:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:152)
+            # gates (spec.py:154)
             rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
             small = tl.exp2(-tl.abs(z) * LOG2E)
-            g = (
-                1.4426950408889634
-                * rate
-                * (
-                    tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                    + tl.minimum(
-                        tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
-                        small,
-                        tl.PropagateNan.ALL,
-                    )
-                )
-            )
-        g_ = tl.where(
-            (
-                row.to(tl.float32)
-                <= tl.cast(
-                    tl.minimum(
-                        tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                        tl.cast(CHUNK_SIZE, tl.int64),
-                    )
-                    - 1,
-                    tl.float32,
-                )
-            )[:, None],
-            tl.maximum(g, -150.0, tl.PropagateNan.ALL),
-            0.0,
-        )
-        high = g_.to(IO).to(tl.float32)
+            g = (1.4426950408889634 * rate
+                 * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                    + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
+                                 small, tl.PropagateNan.ALL)))
+        g = tl.where((row.to(tl.float32)
+                      <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                            tl.cast(CHUNK_SIZE, tl.int64))
+                                 - 1,
+                                 tl.float32))[:, None],
+                     tl.maximum(g, -150.0, tl.PropagateNan.ALL), 0.0)
+        high = g.to(IO).to(tl.float32)
         high_io = high.to(IO)
-        rest = g_ - high
+        rest = g - high
         rest_io = rest.to(IO)
         alike = tl.sum(q.to(tl.float32) * k.to(tl.float32), axis=1)
-        # triangle (spec.py:157)
+        # triangle (spec.py:159)
         paired = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         for level_tile in tl.range(0, LEVELS, num_stages=STAGES):
             level = tl.cast(level_tile, tl.int64)
             tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
-            tables_pairs = tl.load(tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :]).to(
-                tl.float32
-            )
+            tables_pairs = tl.load(tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE
+                                   + col[None, :]).to(tl.float32)
             tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
-            # spans (spec.py:120)
-            reach = tl.dot(
-                tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"), input_precision="tf32x3"
-            )
-            # operands (spec.py:129)
+            # spans (spec.py:122)
+            reach = tl.dot(tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"),
+                           input_precision="tf32x3")
+            # operands (spec.py:131)
             fade_io = tl.exp2(reach).to(IO)
             k_faded_io = k * fade_io
-            k_faded_io_ = tl.where(dim_ok[None, :], k_faded_io, 0.0)
+            k_faded_io_2 = tl.where(dim_ok[None, :], k_faded_io, 0.0)
             later_base = later_ptr + level * CHUNK_SIZE
             later = tl.load(later_base + row)
             either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
-            either_faded_io_ = tl.where(dim_ok[None, :], either_faded_io, 0.0)
-            # products (spec.py:131)
-            parted = tl.dot(k_faded_io_, tl.trans(either_faded_io_), input_precision="tf32x3")
-            paired = paired + tables_pairs * parted
-        both = right[:, None] * (
-            paired + tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], alike[:, None], 0.0)
-        )
+            either_faded_io = tl.where(dim_ok[None, :], either_faded_io, 0.0)
+            # products (spec.py:133)
+            parted = tl.dot(k_faded_io_2, tl.trans(either_faded_io), input_precision="tf32x3")
+            paired += tables_pairs * parted
+        both = (right[:, None]
+                * (paired + tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], alike[:, None], 0.0)))
         scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
-        tl.store(
-            scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
-            tl.trans(
-                tl.where(row.to(tl.float32)[:, None] <= col.to(tl.float32)[None, :], both * left[None, :], 0.0)
-            ).to(IO),
-            mask=row_present[:, None],
-        )
+        tl.store(scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
+                 tl.trans(tl.where(row.to(tl.float32)[:, None] <= col.to(tl.float32)[None, :], both * left[None, :],
+                                   0.0)).to(IO),
+                 mask=row_present[:, None])
         one = tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], 1.0, 0.0)
-        lower = tl.where(
-            row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], beta[:, None] * both * right[None, :], 0.0
-        )
-        by2 = one - tl.where(
-            tl.floor(row.to(tl.float32) / 2.0)[:, None] == tl.floor(col.to(tl.float32) / 2.0)[None, :], lower, 0.0
-        )
+        lower = tl.where(row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :],
+                         beta[:, None] * both * right[None, :], 0.0)
+        by2 = (one
+               - tl.where(tl.floor(row.to(tl.float32) / 2.0)[:, None] == tl.floor(col.to(tl.float32) / 2.0)[None, :],
+                          lower, 0.0))
         by2_io = by2.to(IO)
         two = 2.0 * one
         two_io = two.to(IO)
         minus = -one - lower
-        minus4 = tl.where(
-            tl.floor(row.to(tl.float32) / 4.0)[:, None] == tl.floor(col.to(tl.float32) / 4.0)[None, :], minus, 0.0
-        )
+        minus4 = tl.where(tl.floor(row.to(tl.float32) / 4.0)[:, None] == tl.floor(col.to(tl.float32) / 4.0)[None, :],
+                          minus, 0.0)
         minus4_io = minus4.to(IO)
-        minus16 = tl.where(
-            tl.floor(row.to(tl.float32) / 16.0)[:, None] == tl.floor(col.to(tl.float32) / 16.0)[None, :], minus, 0.0
-        )
+        minus16 = tl.where(tl.floor(row.to(tl.float32) / 16.0)[:, None] == tl.floor(col.to(tl.float32) / 16.0)[None, :],
+                           minus, 0.0)
         minus16_io = minus16.to(IO)
         minus_io = minus.to(IO)
-        rest_ = minus - minus.to(IO).to(tl.float32)
-        rest_io_ = rest_.to(IO)
+        rest = minus - minus.to(IO).to(tl.float32)
+        rest_io = rest.to(IO)
         # check (fragments/inverse.py:21)
         near = tl.dot(minus4_io, by2_io, input_precision="tf32x3")
         near_io = near.to(IO)
         # mend (fragments/inverse.py:23)
-        mended = tl.dot(by2_io, near_io, tl.dot(by2_io, two_io, input_precision="tf32x3"), input_precision="tf32x3")
-        mended_io = mended.to(IO)
+        mended_2 = tl.dot(by2_io, near_io, tl.dot(by2_io, two_io, input_precision="tf32x3"), input_precision="tf32x3")
+        mended_io = mended_2.to(IO)
         # by8_check (fragments/inverse.py:21)
         by8_near = tl.dot(minus16_io, mended_io, input_precision="tf32x3")
         by8_near_io = by8_near.to(IO)
         # by8_mend (fragments/inverse.py:23)
-        by8_mended = tl.dot(
-            mended_io, by8_near_io, tl.dot(mended_io, two_io, input_precision="tf32x3"), input_precision="tf32x3"
-        )
+        by8_mended = tl.dot(mended_io, by8_near_io, tl.dot(mended_io, two_io, input_precision="tf32x3"),
+                            input_precision="tf32x3")
         by8_mended_io = by8_mended.to(IO)
         # by16_check (fragments/inverse.py:21)
         by16_near = tl.dot(minus16_io, by8_mended_io, input_precision="tf32x3")
         by16_near_io = by16_near.to(IO)
         # by16_mend (fragments/inverse.py:23)
-        by16_mended = tl.dot(
-            by8_mended_io,
-            by16_near_io,
-            tl.dot(by8_mended_io, two_io, input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
+        by16_mended = tl.dot(by8_mended_io, by16_near_io, tl.dot(by8_mended_io, two_io, input_precision="tf32x3"),
+                             input_precision="tf32x3")
         by16_mended_io = by16_mended.to(IO)
         # by32_check (fragments/inverse.py:21)
         by32_near = tl.dot(minus_io, by16_mended_io, input_precision="tf32x3")
         by32_near_io = by32_near.to(IO)
         # by32_mend (fragments/inverse.py:23)
-        by32_mended = tl.dot(
-            by16_mended_io,
-            by32_near_io,
-            tl.dot(by16_mended_io, two_io, input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
+        by32_mended = tl.dot(by16_mended_io, by32_near_io, tl.dot(by16_mended_io, two_io, input_precision="tf32x3"),
+                             input_precision="tf32x3")
         by32_mended_io = by32_mended.to(IO)
         # by64_check (fragments/inverse.py:21)
         by64_near = tl.dot(minus_io, by32_mended_io, input_precision="tf32x3")
         by64_near_io = by64_near.to(IO)
         # by64_mend (fragments/inverse.py:23)
-        by64_mended = tl.dot(
-            by32_mended_io,
-            by64_near_io,
-            tl.dot(by32_mended_io, two_io, input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
+        by64_mended = tl.dot(by32_mended_io, by64_near_io, tl.dot(by32_mended_io, two_io, input_precision="tf32x3"),
+                             input_precision="tf32x3")
         by64_mended_io = by64_mended.to(IO)
         # exact_check (fragments/inverse.py:46)
-        near_ = tl.dot(
-            rest_io_,
-            by64_mended_io,
-            tl.dot(minus_io, by64_mended_io, input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
-        near_io_ = near_.to(IO)
+        near = tl.dot(rest_io, by64_mended_io, tl.dot(minus_io, by64_mended_io, input_precision="tf32x3"),
+                      input_precision="tf32x3")
+        near_io = near.to(IO)
         # exact_mend (fragments/inverse.py:48)
-        inverse = tl.dot(
-            by64_mended_io, near_io_, tl.dot(by64_mended_io, two_io, input_precision="tf32x3"), input_precision="tf32x3"
-        )
+        inverse = tl.dot(by64_mended_io, near_io, tl.dot(by64_mended_io, two_io, input_precision="tf32x3"),
+                         input_precision="tf32x3")
         A_base = A_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
-        tl.store(
-            A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
-            inverse.to(IO),
-            mask=row_present[:, None],
-        )
+        tl.store(A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :], inverse.to(IO),
+                 mask=row_present[:, None])
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def prepare_wide(
-    q_ptr,
-    k_ptr,
-    gate_ptr,
-    beta_ptr,
-    a_log_ptr,
-    dt_bias_ptr,
-    tables_ptr,
-    later_ptr,
-    f_ptr,
-    A_ptr,
-    scores_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    lower_bound,
-    scale,
-    batch_size,
-    tokens,
-    chunks,
-    q_sequence_stride,
-    q_head_stride,
-    k_sequence_stride,
-    k_head_stride,
-    gate_sequence_stride,
-    gate_head_stride,
-    gate_group_stride,
-    a_log_head_stride,
-    a_log_group_stride,
-    dt_bias_head_stride,
-    dt_bias_group_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    q_token_stride: tl.constexpr,
-    k_token_stride: tl.constexpr,
-    gate_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    LEVELS: tl.constexpr,
-    HAS_LOWER_BOUND: tl.constexpr,
-    L2: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    COL_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def prepare_wide(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, tables_ptr, later_ptr, f_ptr, A_ptr,
+                 scores_ptr, token_ends_ptr, chunk_ends_ptr, lower_bound, scale, batch_size, tokens, chunks,
+                 q_sequence_stride, q_head_stride, k_sequence_stride, k_head_stride, gate_sequence_stride,
+                 gate_head_stride, gate_group_stride, a_log_head_stride, a_log_group_stride, dt_bias_head_stride,
+                 dt_bias_group_stride, heads: tl.constexpr, group_size: tl.constexpr, q_token_stride: tl.constexpr,
+                 k_token_stride: tl.constexpr, gate_token_stride: tl.constexpr, KEY_DIM: tl.constexpr,
+                 CHUNK_SIZE: tl.constexpr, LEVELS: tl.constexpr, HAS_LOWER_BOUND: tl.constexpr, L2: tl.constexpr,
+                 ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, STAGES: tl.constexpr,
+                 ALL_FILLED: tl.constexpr):
     """The same, for keys too wide for a GPU's registers."""
     TABLE_SIZE: tl.constexpr = 2
     FACTOR_SIZE: tl.constexpr = 3
@@ -524,18 +314,17 @@ def prepare_wide(
     task = tl.program_id(0)
     chunk_number = task // group_size // heads
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     head = tl.cast(task // group_size % heads, tl.int64)
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    chunk_at = chunk_row * chunks + chunk_begin + chunk
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         qq = tl.zeros([ROW_BLOCK], tl.float32)
@@ -543,13 +332,8 @@ def prepare_wide(
         alike = tl.zeros([ROW_BLOCK], tl.float32)
         paired = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         row_present = row < chunk_filled
-        gate_base = (
-            gate_ptr
-            + token_row * gate_sequence_stride
-            + (token_begin + token) * gate_token_stride
-            + head * gate_head_stride
-            + group * gate_group_stride
-        )
+        gate_base = (gate_ptr + token_row * gate_sequence_stride + (token_begin + token) * gate_token_stride
+                     + head * gate_head_stride + group * gate_group_stride)
         dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
@@ -557,69 +341,44 @@ def prepare_wide(
             dim_start = step * DIM_BLOCK
             dim = dim_start + tl.arange(0, DIM_BLOCK)
             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-            gate = tl.load(
-                gate_base + row[:, None] * gate_token_stride + dim[None, :],
-                mask=row_present[:, None] & dim_ok[None, :],
-                other=0.0,
-            ).to(tl.float32)
+            gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
+                           mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
             dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-            # gates (spec.py:169)
+            # gates (spec.py:171)
             z = gate + dt_bias[None, :]
             if HAS_LOWER_BOUND:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:169)
+                # gates (spec.py:171)
                 rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
                 g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
             else:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:169)
+                # gates (spec.py:171)
                 rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
                 small = tl.exp2(-tl.abs(z) * LOG2E)
-                g = (
-                    1.4426950408889634
-                    * rate
-                    * (
-                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                        + tl.minimum(
-                            tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
-                            small,
-                            tl.PropagateNan.ALL,
-                        )
-                    )
-                )
-            decay = tl.where(
-                (
-                    row.to(tl.float32)
-                    <= tl.cast(
-                        tl.minimum(
-                            tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                            tl.cast(CHUNK_SIZE, tl.int64),
-                        )
-                        - 1,
-                        tl.float32,
-                    )
-                )[:, None],
-                tl.maximum(g, -150.0, tl.PropagateNan.ALL),
-                0.0,
-            )
-            q = tl.load(
-                q_base + row[:, None] * q_token_stride + dim[None, :],
-                mask=row_present[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
+                g = (1.4426950408889634 * rate
+                     * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                        + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
+                                     small, tl.PropagateNan.ALL)))
+            decay = tl.where((row.to(tl.float32)
+                              <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
+                                                    - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                    tl.cast(CHUNK_SIZE, tl.int64))
+                                         - 1,
+                                         tl.float32))[:, None],
+                             tl.maximum(g, -150.0, tl.PropagateNan.ALL), 0.0)
+            q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
+                        mask=row_present[:, None] & dim_ok[None, :], other=0.0)
             qq_next = qq + tl.sum(q.to(tl.float32) * q.to(tl.float32), axis=1)
-            k = tl.load(
-                k_base + row[:, None] * k_token_stride + dim[None, :],
-                mask=row_present[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
+            k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
+                        mask=row_present[:, None] & dim_ok[None, :], other=0.0)
             kk_next = kk + tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1)
             alike_next = alike + tl.sum(q.to(tl.float32) * k.to(tl.float32), axis=1)
-            # pairs (spec.py:173)
+            # pairs (spec.py:175)
             sum_level = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-            # gates (spec.py:169)
+            # gates (spec.py:171)
             high = decay.to(IO).to(tl.float32)
             high_io = high.to(IO)
             rest = decay - high
@@ -627,35 +386,30 @@ def prepare_wide(
             for level_tile in tl.range(0, LEVELS, num_stages=STAGES):
                 level = tl.cast(level_tile, tl.int64)
                 tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
-                tables_pairs = tl.load(
-                    tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :]
-                ).to(tl.float32)
+                tables_pairs = tl.load(tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE
+                                       + col[None, :]).to(tl.float32)
                 tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
-                # spans (spec.py:120)
-                reach = tl.dot(
-                    tables_spans,
-                    rest_io,
-                    tl.dot(tables_spans, high_io, input_precision="tf32x3"),
-                    input_precision="tf32x3",
-                )
-                # operands (spec.py:129)
+                # spans (spec.py:122)
+                reach = tl.dot(tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"),
+                               input_precision="tf32x3")
+                # operands (spec.py:131)
                 fade_io = tl.exp2(reach).to(IO)
                 k_faded_io = k * fade_io
-                k_faded_io_ = tl.where(dim_ok[None, :], k_faded_io, 0.0)
+                k_faded_io_2 = tl.where(dim_ok[None, :], k_faded_io, 0.0)
                 later_base = later_ptr + level * CHUNK_SIZE
                 later = tl.load(later_base + row)
                 either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
-                either_faded_io_ = tl.where(dim_ok[None, :], either_faded_io, 0.0)
-                # products (spec.py:131)
-                parted = tl.dot(k_faded_io_, tl.trans(either_faded_io_), input_precision="tf32x3")
-                sum_level = sum_level + tables_pairs * parted
-            # pairs (spec.py:173)
+                either_faded_io = tl.where(dim_ok[None, :], either_faded_io, 0.0)
+                # products (spec.py:133)
+                parted = tl.dot(k_faded_io_2, tl.trans(either_faded_io), input_precision="tf32x3")
+                sum_level += tables_pairs * parted
+            # pairs (spec.py:175)
             paired_next = paired + sum_level
             qq, kk, alike, paired = qq_next, kk_next, alike_next, paired_next
         beta_base = beta_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
         beta = tl.load(beta_base + row)
         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-        # triangle (spec.py:175)
+        # triangle (spec.py:177)
         tl.store(f_base + row, beta)
         if L2:
             chosen = tl.rsqrt(qq + 1e-06)
@@ -668,35 +422,28 @@ def prepare_wide(
         else:
             right = tl.full([ROW_BLOCK], 1.0, tl.float32)
         tl.store(f_base + 2 * CHUNK_SIZE + row, right)
-        both = right[:, None] * (
-            paired + tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], alike[:, None], 0.0)
-        )
+        both = (right[:, None]
+                * (paired + tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], alike[:, None], 0.0)))
         scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
-        tl.store(
-            scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
-            tl.trans(
-                tl.where(row.to(tl.float32)[:, None] <= col.to(tl.float32)[None, :], both * left[None, :], 0.0)
-            ).to(IO),
-            mask=row_present[:, None],
-        )
+        tl.store(scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
+                 tl.trans(tl.where(row.to(tl.float32)[:, None] <= col.to(tl.float32)[None, :], both * left[None, :],
+                                   0.0)).to(IO),
+                 mask=row_present[:, None])
         one = tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], 1.0, 0.0)
-        lower = tl.where(
-            row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], beta[:, None] * both * right[None, :], 0.0
-        )
-        by2 = one - tl.where(
-            tl.floor(row.to(tl.float32) / 2.0)[:, None] == tl.floor(col.to(tl.float32) / 2.0)[None, :], lower, 0.0
-        )
+        lower = tl.where(row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :],
+                         beta[:, None] * both * right[None, :], 0.0)
+        by2 = (one
+               - tl.where(tl.floor(row.to(tl.float32) / 2.0)[:, None] == tl.floor(col.to(tl.float32) / 2.0)[None, :],
+                          lower, 0.0))
         by2_io = by2.to(IO)
         two = 2.0 * one
         two_io = two.to(IO)
         minus = -one - lower
-        minus4 = tl.where(
-            tl.floor(row.to(tl.float32) / 4.0)[:, None] == tl.floor(col.to(tl.float32) / 4.0)[None, :], minus, 0.0
-        )
+        minus4 = tl.where(tl.floor(row.to(tl.float32) / 4.0)[:, None] == tl.floor(col.to(tl.float32) / 4.0)[None, :],
+                          minus, 0.0)
         minus4_io = minus4.to(IO)
-        minus16 = tl.where(
-            tl.floor(row.to(tl.float32) / 16.0)[:, None] == tl.floor(col.to(tl.float32) / 16.0)[None, :], minus, 0.0
-        )
+        minus16 = tl.where(tl.floor(row.to(tl.float32) / 16.0)[:, None] == tl.floor(col.to(tl.float32) / 16.0)[None, :],
+                           minus, 0.0)
         minus16_io = minus16.to(IO)
         minus_io = minus.to(IO)
         rest = minus - minus.to(IO).to(tl.float32)
@@ -705,143 +452,76 @@ def prepare_wide(
         near = tl.dot(minus4_io, by2_io, input_precision="tf32x3")
         near_io = near.to(IO)
         # mend (fragments/inverse.py:23)
-        mended = tl.dot(by2_io, near_io, tl.dot(by2_io, two_io, input_precision="tf32x3"), input_precision="tf32x3")
-        mended_io = mended.to(IO)
+        mended_2 = tl.dot(by2_io, near_io, tl.dot(by2_io, two_io, input_precision="tf32x3"), input_precision="tf32x3")
+        mended_io = mended_2.to(IO)
         # by8_check (fragments/inverse.py:21)
         by8_near = tl.dot(minus16_io, mended_io, input_precision="tf32x3")
         by8_near_io = by8_near.to(IO)
         # by8_mend (fragments/inverse.py:23)
-        by8_mended = tl.dot(
-            mended_io, by8_near_io, tl.dot(mended_io, two_io, input_precision="tf32x3"), input_precision="tf32x3"
-        )
+        by8_mended = tl.dot(mended_io, by8_near_io, tl.dot(mended_io, two_io, input_precision="tf32x3"),
+                            input_precision="tf32x3")
         by8_mended_io = by8_mended.to(IO)
         # by16_check (fragments/inverse.py:21)
         by16_near = tl.dot(minus16_io, by8_mended_io, input_precision="tf32x3")
         by16_near_io = by16_near.to(IO)
         # by16_mend (fragments/inverse.py:23)
-        by16_mended = tl.dot(
-            by8_mended_io,
-            by16_near_io,
-            tl.dot(by8_mended_io, two_io, input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
+        by16_mended = tl.dot(by8_mended_io, by16_near_io, tl.dot(by8_mended_io, two_io, input_precision="tf32x3"),
+                             input_precision="tf32x3")
         by16_mended_io = by16_mended.to(IO)
         # by32_check (fragments/inverse.py:21)
         by32_near = tl.dot(minus_io, by16_mended_io, input_precision="tf32x3")
         by32_near_io = by32_near.to(IO)
         # by32_mend (fragments/inverse.py:23)
-        by32_mended = tl.dot(
-            by16_mended_io,
-            by32_near_io,
-            tl.dot(by16_mended_io, two_io, input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
+        by32_mended = tl.dot(by16_mended_io, by32_near_io, tl.dot(by16_mended_io, two_io, input_precision="tf32x3"),
+                             input_precision="tf32x3")
         by32_mended_io = by32_mended.to(IO)
         # by64_check (fragments/inverse.py:21)
         by64_near = tl.dot(minus_io, by32_mended_io, input_precision="tf32x3")
         by64_near_io = by64_near.to(IO)
         # by64_mend (fragments/inverse.py:23)
-        by64_mended = tl.dot(
-            by32_mended_io,
-            by64_near_io,
-            tl.dot(by32_mended_io, two_io, input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
+        by64_mended = tl.dot(by32_mended_io, by64_near_io, tl.dot(by32_mended_io, two_io, input_precision="tf32x3"),
+                             input_precision="tf32x3")
         by64_mended_io = by64_mended.to(IO)
         # exact_check (fragments/inverse.py:46)
-        near_ = tl.dot(
-            rest_io,
-            by64_mended_io,
-            tl.dot(minus_io, by64_mended_io, input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
-        near_io_ = near_.to(IO)
+        near = tl.dot(rest_io, by64_mended_io, tl.dot(minus_io, by64_mended_io, input_precision="tf32x3"),
+                      input_precision="tf32x3")
+        near_io = near.to(IO)
         # exact_mend (fragments/inverse.py:48)
-        inverse = tl.dot(
-            by64_mended_io, near_io_, tl.dot(by64_mended_io, two_io, input_precision="tf32x3"), input_precision="tf32x3"
-        )
+        inverse = tl.dot(by64_mended_io, near_io, tl.dot(by64_mended_io, two_io, input_precision="tf32x3"),
+                         input_precision="tf32x3")
         A_base = A_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
-        tl.store(
-            A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
-            inverse.to(IO),
-            mask=row_present[:, None],
-        )
+        tl.store(A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :], inverse.to(IO),
+                 mask=row_present[:, None])
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def weigh(
-    q_ptr,
-    k_ptr,
-    v_ptr,
-    gate_ptr,
-    a_log_ptr,
-    dt_bias_ptr,
-    f_ptr,
-    A_ptr,
-    scores_ptr,
-    do_ptr,
-    qg_ptr,
-    kg_ptr,
-    w_ptr,
-    u_ptr,
-    lasting_ptr,
-    dv_local_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    lower_bound,
-    batch_size,
-    tokens,
-    chunks,
-    q_sequence_stride,
-    q_head_stride,
-    k_sequence_stride,
-    k_head_stride,
-    v_sequence_stride,
-    v_head_stride,
-    v_group_stride,
-    gate_sequence_stride,
-    gate_head_stride,
-    gate_group_stride,
-    a_log_head_stride,
-    a_log_group_stride,
-    dt_bias_head_stride,
-    dt_bias_group_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    q_token_stride: tl.constexpr,
-    k_token_stride: tl.constexpr,
-    v_token_stride: tl.constexpr,
-    gate_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    HAS_LOWER_BOUND: tl.constexpr,
-    HAS_DO: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    COL_BLOCK: tl.constexpr,
-    DIM_TILE: tl.constexpr,
-    VDIM_TILE: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def weigh(q_ptr, k_ptr, v_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, A_ptr, scores_ptr, do_ptr, qg_ptr, kg_ptr,
+          w_ptr, u_ptr, lasting_ptr, dv_local_ptr, token_ends_ptr, chunk_ends_ptr, lower_bound, batch_size, tokens,
+          chunks, q_sequence_stride, q_head_stride, k_sequence_stride, k_head_stride, v_sequence_stride, v_head_stride,
+          v_group_stride, gate_sequence_stride, gate_head_stride, gate_group_stride, a_log_head_stride,
+          a_log_group_stride, dt_bias_head_stride, dt_bias_group_stride, heads: tl.constexpr, group_size: tl.constexpr,
+          q_token_stride: tl.constexpr, k_token_stride: tl.constexpr, v_token_stride: tl.constexpr,
+          gate_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr,
+          HAS_LOWER_BOUND: tl.constexpr, HAS_DO: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr,
+          DIM_TILE: tl.constexpr, VDIM_TILE: tl.constexpr, ALL_FILLED: tl.constexpr):
     """What the scans need."""
     FACTOR_SIZE: tl.constexpr = 3
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
     chunk_number = task // group_size // heads
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     head = tl.cast(task // group_size % heads, tl.int64)
     group = tl.cast(task % group_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    chunk_at = chunk_row * chunks + chunk_begin + chunk
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
@@ -850,13 +530,8 @@ def weigh(
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
         f_left = tl.load(f_base + CHUNK_SIZE + row)
-        gate_base = (
-            gate_ptr
-            + token_row * gate_sequence_stride
-            + (token_begin + token) * gate_token_stride
-            + head * gate_head_stride
-            + group * gate_group_stride
-        )
+        gate_base = (gate_ptr + token_row * gate_sequence_stride + (token_begin + token) * gate_token_stride
+                     + head * gate_head_stride + group * gate_group_stride)
         dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
         qg_base = qg_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
@@ -864,660 +539,139 @@ def weigh(
         kg_base = kg_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
         lasting_base = lasting_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM
         A_base = A_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
-        A = tl.load(
-            A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :], mask=row_present[:, None], other=0.0
-        ).to(tl.float32)
+        A = tl.load(A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :], mask=row_present[:, None],
+                    other=0.0).to(tl.float32)
         f_beta = tl.load(f_base + row)
-        # gates (spec.py:187)
+        # gates (spec.py:189)
         weighed = A * f_beta[None, :]
         weighed_io = weighed.to(IO)
         w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
         for dim_tile in range(0, KEY_DIM, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
             dim_ok = inside(dim, KEY_DIM, DIM_TILE)
-            q = tl.load(
-                q_base + row[:, None] * q_token_stride + dim[None, :],
-                mask=row_present[:, None] & dim_ok[None, :],
-                other=0.0,
-            ).to(tl.float32)
-            gate = tl.load(
-                gate_base + row[:, None] * gate_token_stride + dim[None, :],
-                mask=row_present[:, None] & dim_ok[None, :],
-                other=0.0,
-            ).to(tl.float32)
+            q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
+                        mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+            gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
+                           mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
             dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-            # gates (spec.py:187)
+            # gates (spec.py:189)
             z = gate + dt_bias[None, :]
             if HAS_LOWER_BOUND:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:187)
+                # gates (spec.py:189)
                 rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
                 g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
             else:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:187)
+                # gates (spec.py:189)
                 rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
                 small = tl.exp2(-tl.abs(z) * LOG2E)
-                g = (
-                    1.4426950408889634
-                    * rate
-                    * (
-                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                        + tl.minimum(
-                            tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
-                            small,
-                            tl.PropagateNan.ALL,
-                        )
-                    )
-                )
-            g_ = tl.where(
-                (
-                    row.to(tl.float32)
-                    <= tl.cast(
-                        tl.minimum(
-                            tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                            tl.cast(CHUNK_SIZE, tl.int64),
-                        )
-                        - 1,
-                        tl.float32,
-                    )
-                )[:, None],
-                tl.maximum(g, -150.0, tl.PropagateNan.ALL),
-                0.0,
-            )
-            since = tl.exp2(cumsum_by_product(g_, IO, 0, REVERSE=False, OWN=True))
-            tl.store(
-                qg_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                (q * (f_left[:, None] * since)).to(IO),
-                mask=row_present[:, None] & dim_ok[None, :],
-            )
-            k = tl.load(
-                k_base + row[:, None] * k_token_stride + dim[None, :],
-                mask=row_present[:, None] & dim_ok[None, :],
-                other=0.0,
-            ).to(tl.float32)
-            until = tl.exp2(cumsum_by_product(g_, IO, 0, REVERSE=True, OWN=False))
-            tl.store(
-                kg_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                (k * (f_right[:, None] * until)).to(IO),
-                mask=row_present[:, None] & dim_ok[None, :],
-            )
-            tl.store(lasting_base + dim, tl.exp2(tl.sum(g_, axis=0)), mask=dim_ok)
+                g = (1.4426950408889634 * rate
+                     * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                        + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
+                                     small, tl.PropagateNan.ALL)))
+            g = tl.where((row.to(tl.float32)
+                          <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                tl.cast(CHUNK_SIZE, tl.int64))
+                                     - 1,
+                                     tl.float32))[:, None],
+                         tl.maximum(g, -150.0, tl.PropagateNan.ALL), 0.0)
+            since = tl.exp2(cumsum_by_product(g, IO, 0, REVERSE=False, OWN=True))
+            tl.store(qg_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                     (q * (f_left[:, None] * since)).to(IO), mask=row_present[:, None] & dim_ok[None, :])
+            k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
+                        mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+            until = tl.exp2(cumsum_by_product(g, IO, 0, REVERSE=True, OWN=False))
+            tl.store(kg_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                     (k * (f_right[:, None] * until)).to(IO), mask=row_present[:, None] & dim_ok[None, :])
+            tl.store(lasting_base + dim, tl.exp2(tl.sum(g, axis=0)), mask=dim_ok)
             erasing = k * (f_right[:, None] * since)
             erasing_io = erasing.to(IO)
-            # mix (spec.py:192)
-            tl.store(
-                w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                tl.dot(weighed_io, erasing_io, input_precision="tf32x3").to(IO),
-                mask=row_present[:, None] & dim_ok[None, :],
-            )
-        v_base = (
-            v_ptr
-            + token_row * v_sequence_stride
-            + (token_begin + token) * v_token_stride
-            + head * v_head_stride
-            + group * v_group_stride
-        )
+            # mix (spec.py:194)
+            tl.store(w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                     tl.dot(weighed_io, erasing_io, input_precision="tf32x3").to(IO),
+                     mask=row_present[:, None] & dim_ok[None, :])
+        v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride + head * v_head_stride
+                  + group * v_group_stride)
         u_base = u_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
         for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
             vdim = vdim_tile + tl.arange(0, VDIM_TILE)
             vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
-            v = tl.load(
-                v_base + row[:, None] * v_token_stride + vdim[None, :],
-                mask=row_present[:, None] & vdim_ok[None, :],
-                other=0.0,
-            )
-            # mix (spec.py:192)
-            tl.store(
-                u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-                tl.dot(weighed_io, v, input_precision="tf32x3").to(IO),
-                mask=row_present[:, None] & vdim_ok[None, :],
-            )
+            v = tl.load(v_base + row[:, None] * v_token_stride + vdim[None, :],
+                        mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+            # mix (spec.py:194)
+            tl.store(u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                     tl.dot(weighed_io, v, input_precision="tf32x3").to(IO),
+                     mask=row_present[:, None] & vdim_ok[None, :])
         if HAS_DO:
             scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
-            scores = tl.load(
-                scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
-                mask=row_present[:, None],
-                other=0.0,
-            )
+            scores = tl.load(scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
+                             mask=row_present[:, None], other=0.0)
             do_base = do_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
             dv_local_base = dv_local_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
             for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
                 vdim = vdim_tile + tl.arange(0, VDIM_TILE)
                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
-                do = tl.load(
-                    do_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-                    mask=row_present[:, None] & vdim_ok[None, :],
-                    other=0.0,
-                )
-                # mix (spec.py:192)
-                tl.store(
-                    dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-                    tl.dot(tl.trans(scores), do, input_precision="tf32x3").to(IO),
-                    mask=row_present[:, None] & vdim_ok[None, :],
-                )
-
-
-@mended
-@triton.jit(do_not_specialize=["tokens", "chunks"])
-def scan(
-    q_ptr,
-    k_ptr,
-    w_ptr,
-    u_ptr,
-    scores_ptr,
-    lasting_ptr,
-    start_ptr,
-    h_ptr,
-    v_new_ptr,
-    o_ptr,
-    end_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    tokens,
-    chunks,
-    k_sequence_stride,
-    k_vhead_stride,
-    w_sequence_stride,
-    w_vhead_stride,
-    u_sequence_stride,
-    u_vhead_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    k_token_stride: tl.constexpr,
-    w_token_stride: tl.constexpr,
-    u_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    HAS_Q: tl.constexpr,
-    HAS_SCORES: tl.constexpr,
-    HAS_START: tl.constexpr,
-    KEEP: tl.constexpr,
-    FINISH: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    COL_BLOCK: tl.constexpr,
-    VDIM_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
-    vhead_size = heads * group_size
-    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
-    IO: tl.constexpr = k_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
-    vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
-    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
-    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
-    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-    chunk_steps = chunk_length
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-    vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
-    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    row = tl.arange(0, ROW_BLOCK)
-    col = tl.arange(0, COL_BLOCK)
-    if HAS_START:
-        start_base = start_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-        start = tl.load(
-            start_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
-        )
-        chosen = start
-    else:
-        chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
-    state = chosen
-    for step in tl.range(0, chunk_steps, num_stages=STAGES):
-        chunk = tl.cast(step, tl.int64)
-        token = chunk * CHUNK_SIZE
-        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-        chunk_at = chunk_row * chunks + chunk_begin + chunk
-        token_at = token_row * tokens + token_begin + token
-        # state (fragments/state.py:11)
-        entering = state
-        if KEEP:
-            h_base = h_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-            # state (fragments/state.py:11)
-            tl.store(
-                h_base + dim[:, None] * VALUE_DIM + vdim[None, :],
-                entering.to(IO),
-                mask=dim_ok[:, None] & vdim_ok[None, :],
-            )
-        entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
-        row_present = row < chunk_filled
-        u_base = u_ptr + token_row * u_sequence_stride + (token_begin + token) * u_token_stride + vhead * u_vhead_stride
-        u = tl.load(
-            u_base + row[:, None] * u_token_stride + vdim[None, :],
-            mask=row_present[:, None] & vdim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride + vhead * w_vhead_stride
-        w = tl.load(
-            w_base + row[:, None] * w_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        # recall (fragments/state.py:15)
-        seen = tl.dot(w, entering_io, input_precision="tf32x3")
-        # values (fragments/state.py:17)
-        fresh = u - seen
-        if KEEP:
-            v_new_base = v_new_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
-            # values (fragments/state.py:17)
-            tl.store(
-                v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
-                fresh.to(IO),
-                mask=row_present[:, None] & vdim_ok[None, :],
-            )
-        fresh_io = fresh.to(IO)
-        if HAS_Q:
-            if HAS_SCORES:
-                q_base = q_ptr + (token_at * vhead_size + vhead) * KEY_DIM
-                q = tl.load(
-                    q_base + row[:, None] * vhead_size * KEY_DIM + dim[None, :],
-                    mask=row_present[:, None] & dim_ok[None, :],
-                    other=0.0,
-                )
-                # recall (fragments/state.py:15)
-                recalled = tl.dot(q, entering_io, input_precision="tf32x3")
-                scores_base = scores_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
-                scores = tl.load(
-                    scores_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
-                    mask=row_present[:, None],
-                    other=0.0,
-                )
-                o_base = o_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
-                # advance (fragments/state.py:24)
-                tl.store(
-                    o_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
-                    tl.dot(scores, fresh_io, 1.0 * recalled, input_precision="tf32x3").to(IO),
-                    mask=row_present[:, None] & vdim_ok[None, :],
-                )
-        lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
-        lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
-        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + vhead * k_vhead_stride
-        k = tl.load(
-            k_base + row[:, None] * k_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        # advance (fragments/state.py:24)
-        after = tl.dot(tl.trans(k), fresh_io, state * lasting[:, None], input_precision="tf32x3")
-        state = after
-    if FINISH:
-        end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-        # finish (spec.py:205)
-        tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], state, mask=dim_ok[:, None] & vdim_ok[None, :])
-
-
-@mended
-@triton.jit(do_not_specialize=["tokens", "chunks"])
-def scan_identity(
-    k_ptr,
-    w_ptr,
-    lasting_ptr,
-    end_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    tokens,
-    chunks,
-    k_sequence_stride,
-    k_vhead_stride,
-    w_sequence_stride,
-    w_vhead_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    k_token_stride: tl.constexpr,
-    w_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    SOURCE_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
-    vhead_size = heads * group_size
-    SOURCE_BLOCKS: tl.constexpr = (KEY_DIM + SOURCE_BLOCK - 1) // SOURCE_BLOCK
-    IO: tl.constexpr = k_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    sequence = tl.cast(task // SOURCE_BLOCKS // vhead_size, tl.int64)
-    vhead = tl.cast(task // SOURCE_BLOCKS % vhead_size, tl.int64)
-    source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
-    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
-    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-    chunk_steps = chunk_length
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-    source = source_start + tl.arange(0, SOURCE_BLOCK)
-    source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
-    row = tl.arange(0, ROW_BLOCK)
-    state = tl.where(dim.to(tl.float32)[:, None] == source.to(tl.float32)[None, :], 1.0, 0.0)
-    for step in tl.range(0, chunk_steps, num_stages=STAGES):
-        chunk = tl.cast(step, tl.int64)
-        token = chunk * CHUNK_SIZE
-        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-        chunk_at = chunk_row * chunks + chunk_begin + chunk
-        lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
-        lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
-        row_present = row < chunk_filled
-        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + vhead * k_vhead_stride
-        k = tl.load(
-            k_base + row[:, None] * k_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride + vhead * w_vhead_stride
-        w = tl.load(
-            w_base + row[:, None] * w_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        # state (fragments/state.py:38)
-        entering = state
-        entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
-        rest = state - state.to(IO).to(tl.float32)
-        rest_io = tl.where(dim_ok[:, None], rest, 0.0).to(IO)
-        # recall (fragments/state.py:40)
-        seen = tl.dot(w, rest_io, tl.dot(w, entering_io, input_precision="tf32x3"), input_precision="tf32x3")
-        # values (fragments/state.py:42)
-        written = -1.0 * seen
-        written_io = written.to(IO)
-        remainder = written - written.to(IO).to(tl.float32)
-        remainder_io = remainder.to(IO)
-        # advance (fragments/state.py:47)
-        after = tl.dot(
-            tl.trans(k),
-            remainder_io,
-            tl.dot(tl.trans(k), written_io, state * lasting[:, None], input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
-        state = after
-    end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * KEY_DIM
-    # finish (spec.py:215)
-    tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])
-
-
-@mended
-@triton.jit(do_not_specialize=["tokens", "chunks"])
-def scan_back(
-    q_ptr,
-    k_ptr,
-    w_ptr,
-    do_ptr,
-    dv_local_ptr,
-    lasting_ptr,
-    dend_ptr,
-    dh_ptr,
-    du_ptr,
-    dstart_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    scale,
-    tokens,
-    chunks,
-    q_sequence_stride,
-    q_vhead_stride,
-    k_sequence_stride,
-    k_vhead_stride,
-    w_sequence_stride,
-    w_vhead_stride,
-    do_sequence_stride,
-    do_vhead_stride,
-    dv_local_sequence_stride,
-    dv_local_vhead_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    q_token_stride: tl.constexpr,
-    k_token_stride: tl.constexpr,
-    w_token_stride: tl.constexpr,
-    do_token_stride: tl.constexpr,
-    dv_local_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    HAS_DEND: tl.constexpr,
-    KEEP: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    VDIM_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
-    vhead_size = heads * group_size
-    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
-    IO: tl.constexpr = q_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
-    vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
-    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
-    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
-    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-    chunk_steps = chunk_length
-    dim = tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-    vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
-    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    row = tl.arange(0, ROW_BLOCK)
-    if HAS_DEND:
-        dend_base = dend_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-        dend = tl.load(
-            dend_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
-        )
-        chosen = dend
-    else:
-        chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
-    dstate = chosen
-    for step in tl.range(0, chunk_steps, num_stages=STAGES):
-        chunk = tl.cast((chunk_steps - 1 - step), tl.int64)
-        token = chunk * CHUNK_SIZE
-        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-        chunk_at = chunk_row * chunks + chunk_begin + chunk
-        token_at = token_row * tokens + token_begin + token
-        # state (fragments/state.py:55)
-        leaving = dstate
-        if KEEP:
-            dh_base = dh_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-            # state (fragments/state.py:55)
-            tl.store(
-                dh_base + dim[:, None] * VALUE_DIM + vdim[None, :],
-                leaving.to(IO),
-                mask=dim_ok[:, None] & vdim_ok[None, :],
-            )
-        row_present = row < chunk_filled
-        do_base = (
-            do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride + vhead * do_vhead_stride
-        )
-        do = tl.load(
-            do_base + row[:, None] * do_token_stride + vdim[None, :],
-            mask=row_present[:, None] & vdim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        asked = scale * do
-        asked_io = asked.to(IO)
-        leaving_io = tl.where(dim_ok[:, None], leaving, 0.0).to(IO)
-        dv_local_base = (
-            dv_local_ptr
-            + token_row * dv_local_sequence_stride
-            + (token_begin + token) * dv_local_token_stride
-            + vhead * dv_local_vhead_stride
-        )
-        dv_local = tl.load(
-            dv_local_base + row[:, None] * dv_local_token_stride + vdim[None, :],
-            mask=row_present[:, None] & vdim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + vhead * k_vhead_stride
-        k = tl.load(
-            k_base + row[:, None] * k_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        # recall (fragments/state.py:59)
-        back = tl.dot(k, leaving_io, input_precision="tf32x3")
-        # values (fragments/state.py:61)
-        dfresh = dv_local + 1.0 * back
-        if KEEP:
-            du_base = du_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
-            # values (fragments/state.py:61)
-            tl.store(
-                du_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
-                dfresh.to(IO),
-                mask=row_present[:, None] & vdim_ok[None, :],
-            )
-        lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
-        lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
-        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + vhead * q_vhead_stride
-        q = tl.load(
-            q_base + row[:, None] * q_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride + vhead * w_vhead_stride
-        w = tl.load(
-            w_base + row[:, None] * w_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        dseen = -dfresh
-        dseen_io = dseen.to(IO)
-        # advance (fragments/state.py:68)
-        before = tl.dot(
-            tl.trans(w),
-            dseen_io,
-            tl.dot(tl.trans(q), asked_io, dstate * lasting[:, None], input_precision="tf32x3"),
-            input_precision="tf32x3",
-        )
-        dstate = before
-    dstart_base = dstart_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-    # finish (spec.py:226)
-    tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate, mask=dim_ok[:, None] & vdim_ok[None, :])
+                do = tl.load(do_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                             mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+                # mix (spec.py:194)
+                tl.store(dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                         tl.dot(tl.trans(scores), do, input_precision="tf32x3").to(IO),
+                         mask=row_present[:, None] & vdim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def last_gates(
-    gate_ptr,
-    lasting_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    batch_size,
-    tokens,
-    chunks,
-    gate_sequence_stride,
-    gate_vhead_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    gate_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def last_gates(gate_ptr, lasting_ptr, token_ends_ptr, chunk_ends_ptr, batch_size, tokens, chunks, gate_sequence_stride,
+               gate_vhead_stride, heads: tl.constexpr, group_size: tl.constexpr, gate_token_stride: tl.constexpr,
+               KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+               ALL_FILLED: tl.constexpr):
     """From running sums to base 2."""
     vhead_size = heads * group_size
     task = tl.program_id(0)
     chunk_number = task // vhead_size
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     vhead = tl.cast(task % vhead_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    chunk_at = chunk_row * chunks + chunk_begin + chunk
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
         row_present = row < chunk_filled
-        gate_base = (
-            gate_ptr
-            + token_row * gate_sequence_stride
-            + (token_begin + token) * gate_token_stride
-            + vhead * gate_vhead_stride
-        )
-        gate = tl.load(
-            gate_base + row[:, None] * gate_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        gate_base = (gate_ptr + token_row * gate_sequence_stride + (token_begin + token) * gate_token_stride
+                     + vhead * gate_vhead_stride)
+        gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
+                       mask=row_present[:, None] & dim_ok[None, :], other=0.0)
         lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
-        # select (spec.py:233)
-        tl.store(
-            lasting_base + dim,
-            tl.exp2(
-                tl.sum(
-                    tl.where(
-                        (
-                            row.to(tl.float32)
-                            == tl.cast(
-                                tl.minimum(
-                                    tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                                    tl.cast(CHUNK_SIZE, tl.int64),
-                                )
-                                - 1,
-                                tl.float32,
-                            )
-                        )[:, None],
-                        gate,
-                        0.0,
-                    ),
-                    axis=0,
-                )
-            ),
-            mask=dim_ok,
-        )
+        # select (spec.py:214)
+        tl.store(lasting_base + dim,
+                 tl.exp2(tl.sum(tl.where((row.to(tl.float32)
+                                          == tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
+                                                                - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                                tl.cast(CHUNK_SIZE, tl.int64))
+                                                     - 1,
+                                                     tl.float32))[:, None],
+                                         gate, 0.0),
+                                axis=0)),
+                 mask=dim_ok)
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def value_gradients(
-    f_ptr,
-    A_ptr,
-    du_ptr,
-    do_ptr,
-    v_new_ptr,
-    dv_ptr,
-    dqk_ptr,
-    dkk_ptr,
-    own_ptr,
-    slopes_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    batch_size,
-    tokens,
-    chunks,
-    do_sequence_stride,
-    do_vhead_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    do_token_stride: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    COL_BLOCK: tl.constexpr,
-    VDIM_TILE: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def value_gradients(f_ptr, A_ptr, du_ptr, do_ptr, v_new_ptr, dv_ptr, dqk_ptr, dkk_ptr, own_ptr, slopes_ptr,
+                    token_ends_ptr, chunk_ends_ptr, batch_size, tokens, chunks, do_sequence_stride, do_vhead_stride,
+                    heads: tl.constexpr, group_size: tl.constexpr, do_token_stride: tl.constexpr,
+                    VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr,
+                    VDIM_TILE: tl.constexpr, ALL_FILLED: tl.constexpr):
     """dqk and dkk hold each pair's gradient on both sides of the diagonal, and `own` that of each token's
     score with itself. `slopes` is beta times its gradient.
     """
@@ -1527,233 +681,139 @@ def value_gradients(
     task = tl.program_id(0)
     chunk_number = task // vhead_size
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     vhead = tl.cast(task % vhead_size, tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    chunk_at = chunk_row * chunks + chunk_begin + chunk
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        # triangles (spec.py:244)
+        # triangles (spec.py:225)
         sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
-        # pairs (fragments/delta.py:59)
+        # pairs (fragments/delta.py:61)
         dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         row_present = row < chunk_filled
         A_base = A_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
-        A = tl.load(
-            A_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :], mask=row_present[:, None], other=0.0
-        )
+        A = tl.load(A_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :], mask=row_present[:, None],
+                    other=0.0)
         du_base = du_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
         v_new_base = v_new_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
-        do_base = (
-            do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride + vhead * do_vhead_stride
-        )
+        do_base = (do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride
+                   + vhead * do_vhead_stride)
         f_base = f_ptr + (chunk_at * vhead_size + vhead) * FACTOR_SIZE * CHUNK_SIZE
         f_beta = tl.load(f_base + row)
         dv_base = dv_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
         for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
             vdim = vdim_tile + tl.arange(0, VDIM_TILE)
             vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
-            du = tl.load(
-                du_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
-                mask=row_present[:, None] & vdim_ok[None, :],
-                other=0.0,
-            )
-            # unmix (fragments/delta.py:57)
+            du = tl.load(du_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
+                         mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+            # unmix (fragments/delta.py:59)
             x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
-            v_new = tl.load(
-                v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
-                mask=row_present[:, None] & vdim_ok[None, :],
-                other=0.0,
-            )
-            sum_vdim = sum_vdim + tl.sum(tl.where(vdim_ok[None, :], x * v_new.to(tl.float32), 0.0), axis=1)
-            do = tl.load(
-                do_base + row[:, None] * do_token_stride + vdim[None, :],
-                mask=row_present[:, None] & vdim_ok[None, :],
-                other=0.0,
-            )
+            v_new = tl.load(v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
+                            mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+            sum_vdim += tl.sum(tl.where(vdim_ok[None, :], x * v_new.to(tl.float32), 0.0), axis=1)
+            do = tl.load(do_base + row[:, None] * do_token_stride + vdim[None, :],
+                         mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
             dscores = tl.dot(do, tl.trans(v_new), dscores, input_precision="tf32x3")
             x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
             dlower = tl.dot(x_io, tl.trans(v_new), dlower, input_precision="tf32x3")
-            # triangles (spec.py:244)
-            tl.store(
-                dv_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
-                (f_beta[:, None] * x).to(IO),
-                mask=row_present[:, None] & vdim_ok[None, :],
-            )
+            # triangles (spec.py:225)
+            tl.store(dv_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :], (f_beta[:, None] * x).to(IO),
+                     mask=row_present[:, None] & vdim_ok[None, :])
         slopes_base = slopes_ptr + (chunk_at * vhead_size + vhead) * CHUNK_SIZE
-        # triangles (spec.py:244)
+        # triangles (spec.py:225)
         tl.store(slopes_base + row, sum_vdim)
         f_left = tl.load(f_base + CHUNK_SIZE + row)
         f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
         of_scores = f_left[:, None] * f_right[None, :] * dscores
         own_base = own_ptr + (chunk_at * vhead_size + vhead) * CHUNK_SIZE
-        tl.store(
-            own_base + row,
-            tl.sum(tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], of_scores, 0.0), axis=1),
-        )
+        tl.store(own_base + row,
+                 tl.sum(tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], of_scores, 0.0), axis=1))
         below = row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :]
         dqk_base = dqk_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
-        tl.store(
-            dqk_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
-            tl.where(below, of_scores, tl.trans(of_scores)).to(IO),
-            mask=row_present[:, None],
-        )
+        tl.store(dqk_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
+                 tl.where(below, of_scores, tl.trans(of_scores)).to(IO), mask=row_present[:, None])
         of_lower = (-f_beta * f_right)[:, None] * f_right[None, :] * dlower
         dkk_base = dkk_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
-        tl.store(
-            dkk_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
-            tl.where(below, of_lower, tl.trans(of_lower)).to(IO),
-            mask=row_present[:, None],
-        )
+        tl.store(dkk_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
+                 tl.where(below, of_lower, tl.trans(of_lower)).to(IO), mask=row_present[:, None])
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def key_gradients(
-    q_ptr,
-    k_ptr,
-    gate_ptr,
-    a_log_ptr,
-    dt_bias_ptr,
-    f_ptr,
-    lasting_ptr,
-    tables_ptr,
-    later_ptr,
-    dqk_ptr,
-    dkk_ptr,
-    own_ptr,
-    h_ptr,
-    dh_ptr,
-    v_new_ptr,
-    do_ptr,
-    dv_ptr,
-    dq_ptr,
-    dk_ptr,
-    dgate_ptr,
-    drate_ptr,
-    dbias_ptr,
-    token_ends_ptr,
-    chunk_ends_ptr,
-    lower_bound,
-    batch_size,
-    tokens,
-    chunks,
-    q_sequence_stride,
-    q_head_stride,
-    k_sequence_stride,
-    k_head_stride,
-    gate_sequence_stride,
-    gate_head_stride,
-    gate_group_stride,
-    a_log_head_stride,
-    a_log_group_stride,
-    dt_bias_head_stride,
-    dt_bias_group_stride,
-    do_sequence_stride,
-    do_head_stride,
-    do_group_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    q_token_stride: tl.constexpr,
-    k_token_stride: tl.constexpr,
-    gate_token_stride: tl.constexpr,
-    do_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    LEVELS: tl.constexpr,
-    HAS_LOWER_BOUND: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    COL_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    VDIM_TILE: tl.constexpr,
-    STAGES: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
+def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting_ptr, tables_ptr, later_ptr, dqk_ptr,
+                  dkk_ptr, own_ptr, h_ptr, dh_ptr, v_new_ptr, do_ptr, dv_ptr, dq_ptr, dk_ptr, dgate_ptr, drate_ptr,
+                  dbias_ptr, token_ends_ptr, chunk_ends_ptr, lower_bound, batch_size, tokens, chunks, q_sequence_stride,
+                  q_head_stride, k_sequence_stride, k_head_stride, gate_sequence_stride, gate_head_stride,
+                  gate_group_stride, a_log_head_stride, a_log_group_stride, dt_bias_head_stride, dt_bias_group_stride,
+                  do_sequence_stride, do_head_stride, do_group_stride, heads: tl.constexpr, group_size: tl.constexpr,
+                  q_token_stride: tl.constexpr, k_token_stride: tl.constexpr, gate_token_stride: tl.constexpr,
+                  do_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+                  CHUNK_SIZE: tl.constexpr, LEVELS: tl.constexpr, HAS_LOWER_BOUND: tl.constexpr,
+                  ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, VDIM_TILE: tl.constexpr,
+                  STAGES: tl.constexpr, ALL_FILLED: tl.constexpr):
     """At each level a token is past its border or before it, so one product serves both ends of the pairs."""
     TABLE_SIZE: tl.constexpr = 2
     FACTOR_SIZE: tl.constexpr = 3
     DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
-    GATE_TYPE: tl.constexpr = gate_ptr.dtype.element_ty
     IO: tl.constexpr = q_ptr.dtype.element_ty
+    GATE_TYPE: tl.constexpr = gate_ptr.dtype.element_ty
     task = tl.program_id(0)
     chunk_number = task // DIM_BLOCKS // group_size // heads
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
     head = tl.cast(task // DIM_BLOCKS // group_size % heads, tl.int64)
     group = tl.cast(task // DIM_BLOCKS % group_size, tl.int64)
     dim_start = task % DIM_BLOCKS * DIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_row = token_row
     chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
     token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    chunk_at = chunk_row * chunks + chunk_begin + chunk
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
     token_at = token_row * tokens + token_begin + token
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        # rows (spec.py:271)
+        # rows (spec.py:252)
         sum_level = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        sum_level_ = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        # borders (spec.py:281)
+        sum_level_2 = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
+        # borders (spec.py:262)
         by_pairs = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         row_present = row < chunk_filled
-        gate_base = (
-            gate_ptr
-            + token_row * gate_sequence_stride
-            + (token_begin + token) * gate_token_stride
-            + head * gate_head_stride
-            + group * gate_group_stride
-        )
-        gate = tl.load(
-            gate_base + row[:, None] * gate_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
+        gate_base = (gate_ptr + token_row * gate_sequence_stride + (token_begin + token) * gate_token_stride
+                     + head * gate_head_stride + group * gate_group_stride)
+        gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
+                       mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
         dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
         dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-        # gates (spec.py:260)
+        # gates (spec.py:241)
         z = gate + dt_bias[None, :]
         dqk_base = dqk_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
-        dqk = tl.load(
-            dqk_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
-            mask=row_present[:, None],
-            other=0.0,
-        )
+        dqk = tl.load(dqk_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
+                      mask=row_present[:, None], other=0.0)
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
-        q = tl.load(
-            q_base + row[:, None] * q_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
-        k = tl.load(
-            k_base + row[:, None] * k_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
         dkk_base = dkk_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
-        dkk = tl.load(
-            dkk_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
-            mask=row_present[:, None],
-            other=0.0,
-        )
+        dkk = tl.load(dkk_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
+                      mask=row_present[:, None], other=0.0)
         for level_tile in tl.range(0, LEVELS, num_stages=STAGES):
             level = tl.cast(level_tile, tl.int64)
             tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
@@ -1761,52 +821,34 @@ def key_gradients(
             if HAS_LOWER_BOUND:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:260)
+                # gates (spec.py:241)
                 rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
                 g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
             else:
                 a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
                 a_log = tl.load(a_log_base)
-                # gates (spec.py:260)
+                # gates (spec.py:241)
                 rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
                 small = tl.exp2(-tl.abs(z) * LOG2E)
-                g = (
-                    1.4426950408889634
-                    * rate
-                    * (
-                        tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                        + tl.minimum(
-                            tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
-                            small,
-                            tl.PropagateNan.ALL,
-                        )
-                    )
-                )
-            # gates (spec.py:260)
-            g_ = tl.where(
-                (
-                    row.to(tl.float32)
-                    <= tl.cast(
-                        tl.minimum(
-                            tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                            tl.cast(CHUNK_SIZE, tl.int64),
-                        )
-                        - 1,
-                        tl.float32,
-                    )
-                )[:, None],
-                tl.maximum(g, -150.0, tl.PropagateNan.ALL),
-                0.0,
-            )
-            high = g_.to(IO).to(tl.float32)
+                g = (1.4426950408889634 * rate
+                     * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                        + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
+                                     small, tl.PropagateNan.ALL)))
+            # gates (spec.py:241)
+            g = tl.where((row.to(tl.float32)
+                          <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                tl.cast(CHUNK_SIZE, tl.int64))
+                                     - 1,
+                                     tl.float32))[:, None],
+                         tl.maximum(g, -150.0, tl.PropagateNan.ALL), 0.0)
+            high = g.to(IO).to(tl.float32)
             high_io = high.to(IO)
-            rest = g_ - high
+            rest = g - high
             rest_io = rest.to(IO)
-            # spans (spec.py:120)
-            reach = tl.dot(
-                tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"), input_precision="tf32x3"
-            )
-            # operands (spec.py:263)
+            # spans (spec.py:122)
+            reach = tl.dot(tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"),
+                           input_precision="tf32x3")
+            # operands (spec.py:244)
             fade = tl.exp2(reach).to(IO).to(tl.float32)
             later_base = later_ptr + level * CHUNK_SIZE
             later = tl.load(later_base + row)
@@ -1815,35 +857,30 @@ def key_gradients(
             fade_io = tl.exp2(reach).to(IO)
             k_faded_io = k * fade_io
             either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
-            # levels (spec.py:266)
+            # levels (spec.py:247)
             by_qk = tl.dot(qk_parted_io, either_faded_io, input_precision="tf32x3")
-            # rows (spec.py:271)
+            # rows (spec.py:252)
             past = later[:, None] * by_qk
             dq_parted = fade * past
-            sum_level = sum_level + dq_parted
-            # operands (spec.py:263)
+            sum_level += dq_parted
+            # operands (spec.py:244)
             kk_parted_io = tables_pairs * dkk
-            # levels (spec.py:266)
+            # levels (spec.py:247)
             by_kk = tl.dot(kk_parted_io, k_faded_io, input_precision="tf32x3")
-            # rows (spec.py:271)
+            # rows (spec.py:252)
             dk_parted = fade * (by_kk + (by_qk - past))
-            sum_level_ = sum_level_ + dk_parted
+            sum_level_2 += dk_parted
             dreach = q.to(tl.float32) * dq_parted + k.to(tl.float32) * dk_parted
             dreach_io = dreach.to(IO)
             by_pairs = tl.dot(tl.trans(tables_spans), dreach_io, by_pairs, input_precision="tf32x3")
-        # states (fragments/state.py:76)
+        # states (fragments/state.py:77)
         reading = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         writing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         erasing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        # kept (spec.py:269)
+        # kept (spec.py:250)
         sum_vdim = tl.zeros([DIM_BLOCK], tl.float32)
-        do_base = (
-            do_ptr
-            + token_row * do_sequence_stride
-            + (token_begin + token) * do_token_stride
-            + head * do_head_stride
-            + group * do_group_stride
-        )
+        do_base = (do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride
+                   + head * do_head_stride + group * do_group_stride)
         h_base = h_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
         v_new_base = v_new_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
         dh_base = dh_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
@@ -1851,181 +888,190 @@ def key_gradients(
         for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
             vdim = vdim_tile + tl.arange(0, VDIM_TILE)
             vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
-            do = tl.load(
-                do_base + row[:, None] * do_token_stride + vdim[None, :],
-                mask=row_present[:, None] & vdim_ok[None, :],
-                other=0.0,
-            )
-            h = tl.load(
-                h_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
-            )
+            do = tl.load(do_base + row[:, None] * do_token_stride + vdim[None, :],
+                         mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+            h = tl.load(h_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                        other=0.0)
             reading = tl.dot(do, tl.trans(h), reading, input_precision="tf32x3")
-            v_new = tl.load(
-                v_new_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-                mask=row_present[:, None] & vdim_ok[None, :],
-                other=0.0,
-            )
-            dh = tl.load(
-                dh_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0
-            )
+            v_new = tl.load(v_new_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                            mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+            dh = tl.load(dh_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                         other=0.0)
             writing = tl.dot(v_new, tl.trans(dh), writing, input_precision="tf32x3")
-            dv = tl.load(
-                dv_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-                mask=row_present[:, None] & vdim_ok[None, :],
-                other=0.0,
-            )
+            dv = tl.load(dv_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                         mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
             erasing = tl.dot(dv, tl.trans(h), erasing, input_precision="tf32x3")
-            sum_vdim = sum_vdim + tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
+            sum_vdim += tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
         f_left = tl.load(f_base + CHUNK_SIZE + row)
         if HAS_LOWER_BOUND:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:260)
+            # gates (spec.py:241)
             rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
             g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
         else:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # gates (spec.py:260)
+            # gates (spec.py:241)
             rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
             small = tl.exp2(-tl.abs(z) * LOG2E)
-            g = (
-                1.4426950408889634
-                * rate
-                * (
-                    tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                    + tl.minimum(
-                        tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
-                        small,
-                        tl.PropagateNan.ALL,
-                    )
-                )
-            )
-        # gates (spec.py:260)
-        g_ = tl.where(
-            (
-                row.to(tl.float32)
-                <= tl.cast(
-                    tl.minimum(
-                        tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                        tl.cast(CHUNK_SIZE, tl.int64),
-                    )
-                    - 1,
-                    tl.float32,
-                )
-            )[:, None],
-            tl.maximum(g, -150.0, tl.PropagateNan.ALL),
-            0.0,
-        )
-        # rows (spec.py:271)
-        since = tl.exp2(cumsum_by_product(g_, IO, 0, REVERSE=False, OWN=True))
+            g = (1.4426950408889634 * rate
+                 * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                    + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
+                                 small, tl.PropagateNan.ALL)))
+        # gates (spec.py:241)
+        g = tl.where((row.to(tl.float32)
+                      <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                            tl.cast(CHUNK_SIZE, tl.int64))
+                                 - 1,
+                                 tl.float32))[:, None],
+                     tl.maximum(g, -150.0, tl.PropagateNan.ALL), 0.0)
+        # rows (spec.py:252)
+        since = tl.exp2(cumsum_by_product(g, IO, 0, REVERSE=False, OWN=True))
         read = reading * (f_left[:, None] * since)
         own_base = own_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
         own = tl.load(own_base + row)
         dq_base = dq_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-        tl.store(
-            dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-            (sum_level + read + own[:, None] * k.to(tl.float32)).to(IO),
-            mask=row_present[:, None] & dim_ok[None, :],
-        )
+        tl.store(dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                 (sum_level + read + own[:, None] * k.to(tl.float32)).to(IO),
+                 mask=row_present[:, None] & dim_ok[None, :])
         f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
-        until = tl.exp2(cumsum_by_product(g_, IO, 0, REVERSE=True, OWN=False))
+        until = tl.exp2(cumsum_by_product(g, IO, 0, REVERSE=True, OWN=False))
         written = writing * (f_right[:, None] * until)
         erased = erasing * ((-f_right)[:, None] * since)
         dk_base = dk_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-        tl.store(
-            dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-            (sum_level_ + written + erased + own[:, None] * q.to(tl.float32)).to(IO),
-            mask=row_present[:, None] & dim_ok[None, :],
-        )
+        tl.store(dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                 (sum_level_2 + written + erased + own[:, None] * q.to(tl.float32)).to(IO),
+                 mask=row_present[:, None] & dim_ok[None, :])
         onward = cumsum_by_product(q.to(tl.float32) * read + k.to(tl.float32) * erased, IO, 0, REVERSE=True, OWN=True)
         lasting_base = lasting_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM
         lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
-        # kept (spec.py:269)
+        # kept (spec.py:250)
         kept = lasting * sum_vdim
-        # rows (spec.py:271)
-        by_state = (
-            onward + cumsum_by_product(k.to(tl.float32) * written, IO, 0, REVERSE=False, OWN=False) + kept[None, :]
-        )
-        # logits (spec.py:283)
-        dg = tl.where(
-            (
-                row.to(tl.float32)
-                <= tl.cast(
-                    tl.minimum(
-                        tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                        tl.cast(CHUNK_SIZE, tl.int64),
-                    )
-                    - 1,
-                    tl.float32,
-                )
-            )[:, None],
-            by_state + by_pairs,
-            0.0,
-        )
-        z_ = gate + dt_bias[None, :]
+        # rows (spec.py:252)
+        by_state = (onward + cumsum_by_product(k.to(tl.float32) * written, IO, 0, REVERSE=False, OWN=False)
+                    + kept[None, :])
+        # logits (spec.py:264)
+        dg = tl.where((row.to(tl.float32)
+                       <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                             tl.cast(CHUNK_SIZE, tl.int64))
+                                  - 1,
+                                  tl.float32))[:, None],
+                      by_state + by_pairs, 0.0)
+        z = gate + dt_bias[None, :]
         if HAS_LOWER_BOUND:
-            a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log_ = tl.load(a_log_base_)
-            # logits (spec.py:283)
-            rate_ = tl.exp2(tl.minimum(a_log_, 80.0, tl.PropagateNan.ALL) * LOG2E)
-            small_ = tl.exp2(tl.abs(z_) * (-rate_ * LOG2E))
-            by_gate = lower_bound * (rate_ * small_) / ((1.0 + small_) * (1.0 + small_))
+            a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+            a_log = tl.load(a_log_base)
+            # logits (spec.py:264)
+            rate = tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+            small = tl.exp2(tl.abs(z) * (-rate * LOG2E))
+            by_gate = lower_bound * (rate * small) / ((1.0 + small) * (1.0 + small))
         else:
-            a_log_base_ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log_ = tl.load(a_log_base_)
-            # logits (spec.py:283)
-            rate_ = tl.exp2(tl.minimum(a_log_, 80.0, tl.PropagateNan.ALL) * LOG2E)
-            small_ = tl.exp2(-tl.abs(z_) * LOG2E)
-            soft = tl.maximum(z_, 0.0, tl.PropagateNan.ALL) + tl.minimum(
-                tl.maximum(tl.log(1.0 + small_), small_ * (1.0 - 0.5 * small_), tl.PropagateNan.ALL),
-                small_,
-                tl.PropagateNan.ALL,
-            )
-            pull = tl.where(-rate_ * soft < -150.0, 0.0, -rate_)
-            by_gate = pull * tl.sigmoid(z_)
+            a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+            a_log = tl.load(a_log_base)
+            # logits (spec.py:264)
+            rate = tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+            small = tl.exp2(-tl.abs(z) * LOG2E)
+            soft = (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                    + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
+                                 small, tl.PropagateNan.ALL))
+            pull = tl.where(-rate * soft < -150.0, 0.0, -rate)
+            by_gate = pull * tl.sigmoid(z)
         dz = dg * by_gate
         dgate_base = dgate_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-        tl.store(
-            dgate_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-            dz.to(GATE_TYPE),
-            mask=row_present[:, None] & dim_ok[None, :],
-        )
+        tl.store(dgate_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :], dz.to(GATE_TYPE),
+                 mask=row_present[:, None] & dim_ok[None, :])
         dbias_base = dbias_ptr + (head * group_size + group) * KEY_DIM
         tl.atomic_add(dbias_base + dim, tl.sum(dz, axis=0), mask=dim_ok, sem="relaxed")
-        small__ = tl.exp2(-tl.abs(z_) * LOG2E)
-        soft_ = tl.maximum(z_, 0.0, tl.PropagateNan.ALL) + tl.minimum(
-            tl.maximum(tl.log(1.0 + small__), small__ * (1.0 - 0.5 * small__), tl.PropagateNan.ALL),
-            small__,
-            tl.PropagateNan.ALL,
-        )
-        a_log_base__ = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-        a_log__ = tl.load(a_log_base__)
-        rate__ = tl.exp2(tl.minimum(a_log__, 80.0, tl.PropagateNan.ALL) * LOG2E)
-        pull_ = tl.where(-rate__ * soft_ < -150.0, 0.0, -rate__)
+        small = tl.exp2(-tl.abs(z) * LOG2E)
+        soft = (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL), small,
+                             tl.PropagateNan.ALL))
+        a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
+        a_log = tl.load(a_log_base)
+        rate = tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+        pull = tl.where(-rate * soft < -150.0, 0.0, -rate)
         if HAS_LOWER_BOUND:
-            to_rate = by_gate * z_
+            to_rate = by_gate * z
         else:
-            to_rate = pull_ * soft_
+            to_rate = pull * soft
         drate_base = drate_ptr + (head * group_size + group) * KEY_DIM
         tl.atomic_add(drate_base + dim, tl.sum(dg * to_rate, axis=0), mask=dim_ok, sem="relaxed")
 
 
+@triton.jit(do_not_specialize=["batch_size", "tokens"])
+def add_group(each_head_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, tokens, x_sequence_stride, x_head_stride,
+              heads: tl.constexpr, group_size: tl.constexpr, x_token_stride: tl.constexpr, KEY_DIM: tl.constexpr,
+              CHUNK_SIZE: tl.constexpr, HAS_R: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+              ALL_FILLED: tl.constexpr):
+    """With `r`, x is already normalised."""
+    IO: tl.constexpr = each_head_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    chunk_number = task // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
+    head = tl.cast(task % heads, tl.int64)
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    token = chunk * CHUNK_SIZE
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    token_at = token_row * tokens + token_begin + token
+    if chunk < chunk_length:
+        row = tl.arange(0, ROW_BLOCK)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+        summed = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
+        row_present = row < chunk_filled
+        for step in range(group_size):
+            group = tl.cast(step, tl.int64)
+            each_head_base = each_head_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+            each_head = tl.load(each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                                mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+            # add (spec.py:278)
+            summed_next = summed + each_head
+            summed = summed_next
+        x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
+        x = tl.load(x_base + row[:, None] * x_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0).to(tl.float32)
+        if HAS_R:
+            r_base = r_ptr + token_at * heads + head
+            r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
+            chosen = r[:, None] * (summed - x * tl.sum(tl.where(dim_ok[None, :], summed * x, 0.0), axis=1)[:, None])
+        else:
+            chosen = (summed
+                      - x
+                      * (tl.sum(tl.where(dim_ok[None, :], summed * x, 0.0), axis=1)
+                         / (tl.sum(x * x, axis=1) + 1e-06))[:, None])
+        dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
+        # finish (spec.py:280)
+        tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], chosen.to(IO),
+                 mask=row_present[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["heads", "group_size"])
+def add_channels(drate_ptr, da_log_ptr, heads, group_size, KEY_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                 VHEAD_BLOCK: tl.constexpr):
+    vhead_size = heads * group_size
+    task = tl.program_id(0)
+    vhead_start = task * VHEAD_BLOCK
+    vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
+    vhead_ok = vhead < vhead_size
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    drate_base = drate_ptr + tl.cast(vhead_start, tl.int64) * KEY_DIM
+    drate = tl.load(drate_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
+                    mask=vhead_ok[:, None] & dim_ok[None, :], other=0.0)
+    da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
+    # add (spec.py:286)
+    tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)
+
+
 @triton.jit(do_not_specialize=["batch_size", "tokens", "heads"])
-def normalise(
-    x_ptr,
-    y_ptr,
-    r_ptr,
-    token_ends_ptr,
-    batch_size,
-    tokens,
-    heads,
-    x_sequence_stride,
-    KEY_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-):
+def normalise(x_ptr, y_ptr, r_ptr, token_ends_ptr, batch_size, tokens, heads, x_sequence_stride, KEY_DIM: tl.constexpr,
+              DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     IO: tl.constexpr = x_ptr.dtype.element_ty
     task = tl.program_id(0)
     token_number = task // heads
@@ -2040,130 +1086,267 @@ def normalise(
         token_ok = token < token_length
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        x_base = (
-            x_ptr
-            + token_row * x_sequence_stride
-            + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM
-        )
-        x = tl.load(
-            x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-            mask=token_ok[:, None] & dim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        # norm (spec.py:294)
+        x_base = (x_ptr + token_row * x_sequence_stride
+                  + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
+        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        # norm (fragments/delta.py:69)
         shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
         y_base = y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
-        tl.store(
-            y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-            (x * shrink[:, None]).to(IO),
-            mask=token_ok[:, None] & dim_ok[None, :],
-        )
+        tl.store(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                 (x * shrink[:, None]).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
         r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
         tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens"])
-def add_group(
-    each_head_ptr,
-    x_ptr,
-    r_ptr,
-    dx_ptr,
-    token_ends_ptr,
-    batch_size,
-    tokens,
-    x_sequence_stride,
-    x_head_stride,
-    heads: tl.constexpr,
-    group_size: tl.constexpr,
-    x_token_stride: tl.constexpr,
-    KEY_DIM: tl.constexpr,
-    CHUNK_SIZE: tl.constexpr,
-    HAS_R: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    ALL_FILLED: tl.constexpr,
-):
-    """With `r`, x is already normalised."""
-    IO: tl.constexpr = each_head_ptr.dtype.element_ty
+@mended
+@triton.jit(do_not_specialize=["tokens", "chunks"])
+def scan(q_ptr, k_ptr, w_ptr, u_ptr, scores_ptr, lasting_ptr, start_ptr, h_ptr, v_new_ptr, o_ptr, end_ptr,
+         token_ends_ptr, chunk_ends_ptr, tokens, chunks, k_sequence_stride, k_vhead_stride, w_sequence_stride,
+         w_vhead_stride, u_sequence_stride, u_vhead_stride, heads: tl.constexpr, group_size: tl.constexpr,
+         k_token_stride: tl.constexpr, w_token_stride: tl.constexpr, u_token_stride: tl.constexpr,
+         KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, HAS_Q: tl.constexpr,
+         HAS_SCORES: tl.constexpr, HAS_START: tl.constexpr, KEEP: tl.constexpr, FINISH: tl.constexpr,
+         DIM_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr,
+         STAGES: tl.constexpr, ALL_FILLED: tl.constexpr):
+    vhead_size = heads * group_size
+    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
+    IO: tl.constexpr = k_ptr.dtype.element_ty
     task = tl.program_id(0)
-    chunk_number = task // heads
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE).to(tl.int64)
-    head = tl.cast(task % heads, tl.int64)
+    sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
+    vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
     chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-    token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - token.to(tl.int32), CHUNK_SIZE)
-    token_at = token_row * tokens + token_begin + token
-    if chunk < chunk_length:
-        row = tl.arange(0, ROW_BLOCK)
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        summed = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        row_present = row < chunk_filled
-        for step in range(group_size):
-            group = tl.cast(step, tl.int64)
-            each_head_base = each_head_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-            each_head = tl.load(
-                each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                mask=row_present[:, None] & dim_ok[None, :],
-                other=0.0,
-            ).to(tl.float32)
-            # add (spec.py:304)
-            summed_next = summed + each_head
-            summed = summed_next
-        x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
-        x = tl.load(
-            x_base + row[:, None] * x_token_stride + dim[None, :],
-            mask=row_present[:, None] & dim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        if HAS_R:
-            r_base = r_ptr + token_at * heads + head
-            r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
-            chosen = r[:, None] * (summed - x * tl.sum(tl.where(dim_ok[None, :], summed * x, 0.0), axis=1)[:, None])
-        else:
-            chosen = (
-                summed
-                - x
-                * (tl.sum(tl.where(dim_ok[None, :], summed * x, 0.0), axis=1) / (tl.sum(x * x, axis=1) + 1e-06))[
-                    :, None
-                ]
-            )
-        dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-        # finish (spec.py:306)
-        tl.store(
-            dx_base + row[:, None] * heads * KEY_DIM + dim[None, :],
-            chosen.to(IO),
-            mask=row_present[:, None] & dim_ok[None, :],
-        )
-
-
-@triton.jit(do_not_specialize=["heads", "group_size"])
-def add_channels(
-    drate_ptr,
-    da_log_ptr,
-    heads,
-    group_size,
-    KEY_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    VHEAD_BLOCK: tl.constexpr,
-):
-    vhead_size = heads * group_size
-    task = tl.program_id(0)
-    vhead_start = task * VHEAD_BLOCK
-    vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
-    vhead_ok = vhead < vhead_size
+    chunk_steps = chunk_length
     dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-    drate_base = drate_ptr + tl.cast(vhead_start, tl.int64) * KEY_DIM
-    drate = tl.load(
-        drate_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
-        mask=vhead_ok[:, None] & dim_ok[None, :],
-        other=0.0,
-    )
-    da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
-    # add (spec.py:312)
-    tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)
+    vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
+    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+    row = tl.arange(0, ROW_BLOCK)
+    col = tl.arange(0, COL_BLOCK)
+    if HAS_START:
+        start_base = start_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+        start = tl.load(start_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                        other=0.0)
+        chosen = start
+    else:
+        chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
+    state = chosen
+    for step in tl.range(0, chunk_steps, num_stages=STAGES):
+        chunk = tl.cast(step, tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        token_at = token_row * tokens + token_begin + token
+        # state (fragments/state.py:12)
+        entering = state
+        if KEEP:
+            h_base = h_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+            # state (fragments/state.py:12)
+            tl.store(h_base + dim[:, None] * VALUE_DIM + vdim[None, :], entering.to(IO),
+                     mask=dim_ok[:, None] & vdim_ok[None, :])
+        entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
+        row_present = row < chunk_filled
+        u_base = u_ptr + token_row * u_sequence_stride + (token_begin + token) * u_token_stride + vhead * u_vhead_stride
+        u = tl.load(u_base + row[:, None] * u_token_stride + vdim[None, :],
+                    mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride + vhead * w_vhead_stride
+        w = tl.load(w_base + row[:, None] * w_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        # recall (fragments/state.py:16)
+        seen = tl.dot(w, entering_io, input_precision="tf32x3")
+        # values (fragments/state.py:18)
+        fresh = u - seen
+        if KEEP:
+            v_new_base = v_new_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
+            # values (fragments/state.py:18)
+            tl.store(v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :], fresh.to(IO),
+                     mask=row_present[:, None] & vdim_ok[None, :])
+        fresh_io = fresh.to(IO)
+        if HAS_Q:
+            if HAS_SCORES:
+                q_base = q_ptr + (token_at * vhead_size + vhead) * KEY_DIM
+                q = tl.load(q_base + row[:, None] * vhead_size * KEY_DIM + dim[None, :],
+                            mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                # recall (fragments/state.py:16)
+                recalled = tl.dot(q, entering_io, input_precision="tf32x3")
+                scores_base = scores_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
+                scores = tl.load(scores_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
+                                 mask=row_present[:, None], other=0.0)
+                o_base = o_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
+                # advance (fragments/state.py:25)
+                tl.store(o_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
+                         tl.dot(scores, fresh_io, 1.0 * recalled, input_precision="tf32x3").to(IO),
+                         mask=row_present[:, None] & vdim_ok[None, :])
+        lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
+        lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
+        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + vhead * k_vhead_stride
+        k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        # advance (fragments/state.py:25)
+        after = tl.dot(tl.trans(k), fresh_io, state * lasting[:, None], input_precision="tf32x3")
+        state = after
+    if FINISH:
+        end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+        # finish (fragments/state.py:90)
+        tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], state, mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@mended
+@triton.jit(do_not_specialize=["tokens", "chunks"])
+def scan_back(q_ptr, k_ptr, w_ptr, do_ptr, dv_local_ptr, lasting_ptr, dend_ptr, dh_ptr, du_ptr, dstart_ptr,
+              token_ends_ptr, chunk_ends_ptr, f, tokens, chunks, q_sequence_stride, q_vhead_stride, k_sequence_stride,
+              k_vhead_stride, w_sequence_stride, w_vhead_stride, do_sequence_stride, do_vhead_stride,
+              dv_local_sequence_stride, dv_local_vhead_stride, heads: tl.constexpr, group_size: tl.constexpr,
+              q_token_stride: tl.constexpr, k_token_stride: tl.constexpr, w_token_stride: tl.constexpr,
+              do_token_stride: tl.constexpr, dv_local_token_stride: tl.constexpr, KEY_DIM: tl.constexpr,
+              VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, HAS_DEND: tl.constexpr, KEEP: tl.constexpr,
+              DIM_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr, STAGES: tl.constexpr,
+              ALL_FILLED: tl.constexpr):
+    vhead_size = heads * group_size
+    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
+    IO: tl.constexpr = q_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
+    vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    chunk_steps = chunk_length
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
+    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+    row = tl.arange(0, ROW_BLOCK)
+    if HAS_DEND:
+        dend_base = dend_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+        dend = tl.load(dend_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                       other=0.0)
+        chosen = dend
+    else:
+        chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
+    dstate = chosen
+    for step in tl.range(0, chunk_steps, num_stages=STAGES):
+        chunk = tl.cast(chunk_steps - 1 - step, tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        token_at = token_row * tokens + token_begin + token
+        # state (fragments/state.py:56)
+        leaving = dstate
+        if KEEP:
+            dh_base = dh_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+            # state (fragments/state.py:56)
+            tl.store(dh_base + dim[:, None] * VALUE_DIM + vdim[None, :], leaving.to(IO),
+                     mask=dim_ok[:, None] & vdim_ok[None, :])
+        row_present = row < chunk_filled
+        do_base = (do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride
+                   + vhead * do_vhead_stride)
+        do = tl.load(do_base + row[:, None] * do_token_stride + vdim[None, :],
+                     mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+        asked = f * do
+        asked_io = asked.to(IO)
+        leaving_io = tl.where(dim_ok[:, None], leaving, 0.0).to(IO)
+        dv_local_base = (dv_local_ptr + token_row * dv_local_sequence_stride
+                         + (token_begin + token) * dv_local_token_stride + vhead * dv_local_vhead_stride)
+        dv_local = tl.load(dv_local_base + row[:, None] * dv_local_token_stride + vdim[None, :],
+                           mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + vhead * k_vhead_stride
+        k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        # recall (fragments/state.py:60)
+        back = tl.dot(k, leaving_io, input_precision="tf32x3")
+        # values (fragments/state.py:62)
+        dfresh = dv_local + 1.0 * back
+        if KEEP:
+            du_base = du_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
+            # values (fragments/state.py:62)
+            tl.store(du_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :], dfresh.to(IO),
+                     mask=row_present[:, None] & vdim_ok[None, :])
+        lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
+        lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + vhead * q_vhead_stride
+        q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride + vhead * w_vhead_stride
+        w = tl.load(w_base + row[:, None] * w_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        dseen = -dfresh
+        dseen_io = dseen.to(IO)
+        # advance (fragments/state.py:69)
+        before = tl.dot(tl.trans(w), dseen_io,
+                        tl.dot(tl.trans(q), asked_io, dstate * lasting[:, None], input_precision="tf32x3"),
+                        input_precision="tf32x3")
+        dstate = before
+    dstart_base = dstart_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+    # finish (fragments/state.py:113)
+    tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate, mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@mended
+@triton.jit(do_not_specialize=["tokens", "chunks"])
+def scan_identity(k_ptr, w_ptr, lasting_ptr, end_ptr, token_ends_ptr, chunk_ends_ptr, tokens, chunks, k_sequence_stride,
+                  k_vhead_stride, w_sequence_stride, w_vhead_stride, heads: tl.constexpr, group_size: tl.constexpr,
+                  k_token_stride: tl.constexpr, w_token_stride: tl.constexpr, KEY_DIM: tl.constexpr,
+                  CHUNK_SIZE: tl.constexpr, DIM_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr,
+                  SOURCE_BLOCK: tl.constexpr, STAGES: tl.constexpr, ALL_FILLED: tl.constexpr):
+    vhead_size = heads * group_size
+    SOURCE_BLOCKS: tl.constexpr = (KEY_DIM + SOURCE_BLOCK - 1) // SOURCE_BLOCK
+    IO: tl.constexpr = k_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    sequence = tl.cast(task // SOURCE_BLOCKS // vhead_size, tl.int64)
+    vhead = tl.cast(task // SOURCE_BLOCKS % vhead_size, tl.int64)
+    source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    chunk_steps = chunk_length
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    source = source_start + tl.arange(0, SOURCE_BLOCK)
+    source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
+    row = tl.arange(0, ROW_BLOCK)
+    state = tl.where(dim.to(tl.float32)[:, None] == source.to(tl.float32)[None, :], 1.0, 0.0)
+    for step in tl.range(0, chunk_steps, num_stages=STAGES):
+        chunk = tl.cast(step, tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
+        lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
+        row_present = row < chunk_filled
+        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + vhead * k_vhead_stride
+        k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride + vhead * w_vhead_stride
+        w = tl.load(w_base + row[:, None] * w_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        # state (fragments/state.py:39)
+        entering = state
+        entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
+        rest = state - state.to(IO).to(tl.float32)
+        rest_io = tl.where(dim_ok[:, None], rest, 0.0).to(IO)
+        # recall (fragments/state.py:41)
+        seen = tl.dot(w, rest_io, tl.dot(w, entering_io, input_precision="tf32x3"), input_precision="tf32x3")
+        # values (fragments/state.py:43)
+        written = -1.0 * seen
+        written_io = written.to(IO)
+        remainder = written - written.to(IO).to(tl.float32)
+        remainder_io = remainder.to(IO)
+        # advance (fragments/state.py:48)
+        after = tl.dot(tl.trans(k), remainder_io,
+                       tl.dot(tl.trans(k), written_io, state * lasting[:, None], input_precision="tf32x3"),
+                       input_precision="tf32x3")
+        state = after
+    end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * KEY_DIM
+    # finish (fragments/state.py:101)
+    tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])

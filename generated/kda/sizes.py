@@ -32,29 +32,18 @@ def prepare_ascend(key_dim: int, chunk_size: int, levels: int, itemsize: int, ve
     col_block = block(chunk_size, 16)
     level_block = block(levels, 1)
     mid_block = block(chunk_size, 16)
-    gates_dim = tile(dim_block, 16, (65522 - 26 * row_block) // (2 * itemsize * row_block + 7 * row_block + 2))
+    gates_dim = tile(dim_block, 16, (65522 - 26*row_block) // (2*itemsize*row_block + 7*row_block + 2))
     spans_dim = tile(dim_block, 16)
     spans_level = tile(level_block, 1, 1)
-    operands_dim = tile(dim_block, 16, (65536 - 14 * row_block) // (row_block * (2 * itemsize + 7)))
+    operands_dim = tile(dim_block, 16, (65536 - 14*row_block) // (row_block*(2*itemsize + 7)))
     operands_level = tile(level_block, 1, 1)
     products_dim = tile(dim_block, 16)
     products_level = tile(level_block, 1, 1)
     triangle_level = tile(level_block, 1, 1)
-    return dict(
-        row_block=row_block,
-        dim_block=dim_block,
-        col_block=col_block,
-        level_block=level_block,
-        mid_block=mid_block,
-        gates_dim=gates_dim,
-        spans_dim=spans_dim,
-        spans_level=spans_level,
-        operands_dim=operands_dim,
-        operands_level=operands_level,
-        products_dim=products_dim,
-        products_level=products_level,
-        triangle_level=triangle_level,
-    )
+    return dict(row_block=row_block, dim_block=dim_block, col_block=col_block, level_block=level_block,
+                mid_block=mid_block, gates_dim=gates_dim, spans_dim=spans_dim, spans_level=spans_level,
+                operands_dim=operands_dim, operands_level=operands_level, products_dim=products_dim,
+                products_level=products_level, triangle_level=triangle_level)
 
 
 def weigh_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -62,98 +51,19 @@ def weigh_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, v
     dim_block = block(key_dim, 16)
     col_block = block(chunk_size, 16)
     vdim_block = block(value_dim, 16)
-    gates_dim = tile(
-        dim_block,
-        16,
-        (-2 * col_block * itemsize * row_block - 10 * col_block * row_block - 24 * col_block - 36 * row_block + 131044)
-        // (5 * itemsize * row_block + 14 * row_block + 32),
-    )
+    gates_dim = tile(dim_block, 16,
+                     (-2*col_block*itemsize*row_block - 10*col_block*row_block - 24*col_block - 36*row_block + 131044)
+                     // (5*itemsize*row_block + 14*row_block + 32))
     mix_dim = tile(dim_block, 16)
-    mix_vdim = tile(vdim_block, 16, (-mix_dim * row_block + 32768) // (2 * row_block))
-    return dict(
-        row_block=row_block,
-        dim_block=dim_block,
-        col_block=col_block,
-        vdim_block=vdim_block,
-        gates_dim=gates_dim,
-        mix_dim=mix_dim,
-        mix_vdim=mix_vdim,
-    )
-
-
-def scan_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(key_dim, 16)
-    row_block = block(chunk_size, 16)
-    col_block = block(chunk_size, 16)
-    vdim_block = block(value_dim, 32, 64)
-    state_dim = tile(dim_block, 1, (65536 * vector_cores) // (vdim_block * (itemsize + 9)))
-    recall_dim = tile(dim_block, 16)
-    write_dim = tile(dim_block, 16)
-    advance_dim = tile(
-        dim_block,
-        2,
-        (-itemsize * row_block * vdim_block - 18 * row_block * vdim_block + 131072 * vector_cores)
-        // (30 * vdim_block + 4 * vector_cores),
-    )
-    return dict(
-        dim_block=dim_block,
-        row_block=row_block,
-        col_block=col_block,
-        vdim_block=vdim_block,
-        state_dim=state_dim,
-        recall_dim=recall_dim,
-        write_dim=write_dim,
-        advance_dim=advance_dim,
-    )
-
-
-def scan_identity_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(key_dim, 16)
-    row_block = block(chunk_size, 16)
-    source_block = block(key_dim, 32, 64)
-    state_dim = tile(dim_block, 2, (65536 * vector_cores) // (source_block * (itemsize + 7)))
-    recall_dim = tile(dim_block, 16)
-    write_dim = tile(dim_block, 16)
-    advance_dim = tile(dim_block, 2, (65536 * vector_cores) // (13 * source_block + 2 * vector_cores))
-    return dict(
-        dim_block=dim_block,
-        row_block=row_block,
-        source_block=source_block,
-        state_dim=state_dim,
-        recall_dim=recall_dim,
-        write_dim=write_dim,
-        advance_dim=advance_dim,
-    )
-
-
-def scan_back_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(key_dim, 16)
-    row_block = block(chunk_size, 16)
-    vdim_block = block(value_dim, 32, 64)
-    state_dim = tile(
-        dim_block,
-        1,
-        (-itemsize * row_block * vdim_block - 5 * row_block * vdim_block + 65536 * vector_cores)
-        // (vdim_block * (itemsize + 9)),
-    )
-    recall_dim = tile(dim_block, 16)
-    write_dim = tile(dim_block, 16)
-    advance_dim = tile(dim_block, 2, (65536 * vector_cores) // (15 * vdim_block + 2 * vector_cores))
-    return dict(
-        dim_block=dim_block,
-        row_block=row_block,
-        vdim_block=vdim_block,
-        state_dim=state_dim,
-        recall_dim=recall_dim,
-        write_dim=write_dim,
-        advance_dim=advance_dim,
-    )
+    mix_vdim = tile(vdim_block, 16, (-mix_dim*row_block + 32768) // (2*row_block))
+    return dict(row_block=row_block, dim_block=dim_block, col_block=col_block, vdim_block=vdim_block,
+                gates_dim=gates_dim, mix_dim=mix_dim, mix_vdim=mix_vdim)
 
 
 def last_gates_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     row_block = block(chunk_size, 1)
     dim_block = block(key_dim, 16)
-    dim_tile = block(key_dim, 16, (81908 - 12 * row_block) // (7 * row_block + 14))
+    dim_tile = block(key_dim, 16, (81908 - 12*row_block) // (7*row_block + 14))
     return dict(row_block=row_block, dim_block=dim_block, dim_tile=dim_tile)
 
 
@@ -163,100 +73,54 @@ def value_gradients_ascend(value_dim: int, chunk_size: int, itemsize: int, vecto
     vdim_block = block(value_dim, 16)
     unmix_vdim = tile(vdim_block, 16)
     pairs_vdim = tile(vdim_block, 16)
-    triangles_vdim = tile(
-        vdim_block,
-        16,
-        (-2 * col_block * itemsize * row_block - 18 * col_block * row_block - 24 * col_block - 44 * row_block + 131072)
-        // (row_block * (3 * itemsize + 10)),
-    )
-    return dict(
-        row_block=row_block,
-        col_block=col_block,
-        vdim_block=vdim_block,
-        unmix_vdim=unmix_vdim,
-        pairs_vdim=pairs_vdim,
-        triangles_vdim=triangles_vdim,
-    )
+    triangles_vdim = tile(vdim_block, 16,
+                          (-2*col_block*itemsize*row_block - 18*col_block*row_block - 24*col_block - 44*row_block
+                           + 131072)
+                          // (row_block*(3*itemsize + 10)))
+    return dict(row_block=row_block, col_block=col_block, vdim_block=vdim_block, unmix_vdim=unmix_vdim,
+                pairs_vdim=pairs_vdim, triangles_vdim=triangles_vdim)
 
 
-def key_gradients_ascend(
-    key_dim: int, value_dim: int, chunk_size: int, levels: int, itemsize: int, vector_cores: int
-) -> dict[str, int]:
+def key_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, levels: int, itemsize: int,
+                         vector_cores: int) -> dict[str, int]:
     level_block = block(levels, 1)
     row_block = block(chunk_size, 16)
     col_block = block(chunk_size, 16)
     vdim_block = block(value_dim, 16)
-    dim_block = block(
-        key_dim,
-        16,
-        64,
-        (-4 * col_block * itemsize * level_block * row_block + 1398101)
-        // (
-            12 * itemsize * level_block * row_block
-            + 4 * itemsize * row_block
-            + 8 * level_block * row_block
-            + 56 * row_block
-            + 4
-        ),
-    )
+    dim_block = block(key_dim, 16, 64,
+                      (-4*col_block*itemsize*level_block*row_block + 1398101)
+                      // (12*itemsize*level_block*row_block + 4*itemsize*row_block + 8*level_block*row_block
+                          + 56*row_block + 4))
     gates_dim = tile(dim_block, 16)
     spans_dim = tile(dim_block, 16)
     spans_level = tile(level_block, 1, 1)
-    operands_dim = tile(
-        dim_block,
-        16,
-        (-5 * col_block * itemsize * row_block - 10 * col_block * row_block - 28 * row_block + 131072)
-        // (row_block * (5 * itemsize + 14)),
-    )
+    operands_dim = tile(dim_block, 16,
+                        (-5*col_block*itemsize*row_block - 10*col_block*row_block - 28*row_block + 131072)
+                        // (row_block*(5*itemsize + 14)))
     operands_level = tile(level_block, 1, 1)
     levels_dim = tile(dim_block, 16)
     levels_level = tile(level_block, 1, 1)
     states_vdim = tile(vdim_block, 16)
-    states_dim = tile(dim_block, 16, (-3 * itemsize * row_block * states_vdim + 262144) // (2 * itemsize * states_vdim))
+    states_dim = tile(dim_block, 16, (-3*itemsize*row_block*states_vdim + 262144) // (2*itemsize*states_vdim))
     kept_vdim = tile(vdim_block, 16)
-    kept_dim = tile(dim_block, 2, (65536) // (itemsize * kept_vdim + 5 * kept_vdim + 16))
-    rows_dim = tile(dim_block, 16, (65536 - 20 * row_block) // (4 * itemsize * row_block + 15 * row_block + 2))
+    kept_dim = tile(dim_block, 2, 65536 // (itemsize*kept_vdim + 5*kept_vdim + 16))
+    rows_dim = tile(dim_block, 16, (65536 - 20*row_block) // (4*itemsize*row_block + 15*row_block + 2))
     rows_level = tile(level_block, 1, 1)
     borders_dim = tile(dim_block, 16)
     borders_level = tile(level_block, 1, 1)
     logits_dim = tile(dim_block, 16)
-    return dict(
-        level_block=level_block,
-        row_block=row_block,
-        col_block=col_block,
-        vdim_block=vdim_block,
-        dim_block=dim_block,
-        gates_dim=gates_dim,
-        spans_dim=spans_dim,
-        spans_level=spans_level,
-        operands_dim=operands_dim,
-        operands_level=operands_level,
-        levels_dim=levels_dim,
-        levels_level=levels_level,
-        states_vdim=states_vdim,
-        states_dim=states_dim,
-        kept_vdim=kept_vdim,
-        kept_dim=kept_dim,
-        rows_dim=rows_dim,
-        rows_level=rows_level,
-        borders_dim=borders_dim,
-        borders_level=borders_level,
-        logits_dim=logits_dim,
-    )
-
-
-def normalise_ascend(key_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(key_dim, 16)
-    token_block = block(128, 1, (81920) // (dim_block * itemsize + 5 * dim_block + 14))
-    return dict(dim_block=dim_block, token_block=token_block)
+    return dict(level_block=level_block, row_block=row_block, col_block=col_block, vdim_block=vdim_block,
+                dim_block=dim_block, gates_dim=gates_dim, spans_dim=spans_dim, spans_level=spans_level,
+                operands_dim=operands_dim, operands_level=operands_level, levels_dim=levels_dim,
+                levels_level=levels_level, states_vdim=states_vdim, states_dim=states_dim, kept_vdim=kept_vdim,
+                kept_dim=kept_dim, rows_dim=rows_dim, rows_level=rows_level, borders_dim=borders_dim,
+                borders_level=borders_level, logits_dim=logits_dim)
 
 
 def add_group_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     row_block = block(chunk_size, 1)
     dim_block = block(key_dim, 16)
-    dim_tile = block(
-        key_dim, 16, (-4 * dim_block * row_block - 28 * row_block + 155648) // (row_block * (3 * itemsize + 10))
-    )
+    dim_tile = block(key_dim, 16, (-4*dim_block*row_block - 28*row_block + 155648) // (row_block*(3*itemsize + 10)))
     return dict(row_block=row_block, dim_block=dim_block, dim_tile=dim_tile)
 
 
@@ -297,22 +161,11 @@ def prepare_cuda(key_dim: int, chunk_size: int, levels: int, itemsize: int, shar
     level_block = power_of_two(levels, 1)
     mid_block = power_of_two(chunk_size, 16)
     level_tile = tile(level_block, 1, 1)
-    num_warps = warps(
-        enough_warps(4, 8, 64, dim_block * row_block, col_block * level_tile * row_block),
-        (row_block, dim_block),
-        (row_block, col_block),
-    )
+    num_warps = warps(enough_warps(4, 8, 64, dim_block*row_block, col_block*level_tile*row_block),
+                      (row_block, dim_block), (row_block, col_block))
     num_stages = 2
-    return dict(
-        row_block=row_block,
-        dim_block=dim_block,
-        col_block=col_block,
-        level_block=level_block,
-        mid_block=mid_block,
-        level_tile=level_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(row_block=row_block, dim_block=dim_block, col_block=col_block, level_block=level_block,
+                mid_block=mid_block, level_tile=level_tile, num_warps=num_warps, num_stages=num_stages)
 
 
 def prepare_wide_cuda(key_dim: int, chunk_size: int, levels: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -324,16 +177,8 @@ def prepare_wide_cuda(key_dim: int, chunk_size: int, levels: int, itemsize: int,
     level_tile = tile(level_block, 1, 1)
     num_warps = 4
     num_stages = 3
-    return dict(
-        row_block=row_block,
-        col_block=col_block,
-        level_block=level_block,
-        mid_block=mid_block,
-        dim_block=dim_block,
-        level_tile=level_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(row_block=row_block, col_block=col_block, level_block=level_block, mid_block=mid_block,
+                dim_block=dim_block, level_tile=level_tile, num_warps=num_warps, num_stages=num_stages)
 
 
 def weigh_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -341,99 +186,18 @@ def weigh_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, sha
     dim_block = power_of_two(key_dim, 16)
     col_block = power_of_two(chunk_size, 16)
     vdim_block = power_of_two(value_dim, 16)
-    dim_tile = power_of_two(
-        dim_block,
-        16,
-        64,
-        (-2 * col_block * itemsize**2 * row_block - 32 * col_block * itemsize**2 + 2 * shared_bytes - 32768)
-        // (col_block * itemsize**2),
-    )
-    vdim_tile = power_of_two(
-        vdim_block,
-        16,
-        64,
-        (-col_block * dim_tile * itemsize**2 - 2 * col_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
-        // (2 * col_block * itemsize**2),
-        (-2 * col_block * row_block - 3 * dim_tile * row_block + 24576) // (2 * row_block),
-    )
+    dim_tile = power_of_two(dim_block, 16, 64,
+                            (-2*col_block*itemsize**2*row_block - 32*col_block*itemsize**2 + 2*shared_bytes - 32768)
+                            // (col_block*itemsize**2))
+    vdim_tile = power_of_two(vdim_block, 16, 64,
+                             (-col_block*dim_tile*itemsize**2 - 2*col_block*itemsize**2*row_block + 2*shared_bytes
+                              - 32768)
+                             // (2*col_block*itemsize**2),
+                             (-2*col_block*row_block - 3*dim_tile*row_block + 24576) // (2*row_block))
     num_warps = 4
     num_stages = 3
-    return dict(
-        row_block=row_block,
-        dim_block=dim_block,
-        col_block=col_block,
-        vdim_block=vdim_block,
-        dim_tile=dim_tile,
-        vdim_tile=vdim_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
-
-
-def scan_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(key_dim, 16)
-    row_block = power_of_two(chunk_size, 16)
-    col_block = power_of_two(chunk_size, 16)
-    vdim_block = power_of_two(
-        value_dim,
-        16,
-        64,
-        (-col_block * itemsize**2 * row_block - 3 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (col_block + dim_block + row_block)),
-    )
-    num_warps = warps(
-        enough_warps(
-            4, 8, 128, dim_block * vdim_block, dim_block * row_block, row_block * vdim_block, col_block * row_block
-        ),
-        (row_block, vdim_block),
-        (dim_block, vdim_block),
-    )
-    num_stages = 3
-    return dict(
-        dim_block=dim_block,
-        row_block=row_block,
-        col_block=col_block,
-        vdim_block=vdim_block,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
-
-
-def scan_identity_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(key_dim, 16)
-    row_block = power_of_two(chunk_size, 16)
-    source_block = power_of_two(
-        key_dim,
-        16,
-        64,
-        (-dim_block * itemsize**2 * row_block + shared_bytes - 16384) // (itemsize**2 * (dim_block + row_block)),
-    )
-    num_warps = 4
-    num_stages = 3
-    return dict(
-        dim_block=dim_block, row_block=row_block, source_block=source_block, num_warps=num_warps, num_stages=num_stages
-    )
-
-
-def scan_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(key_dim, 16)
-    row_block = power_of_two(chunk_size, 16)
-    vdim_block = power_of_two(
-        value_dim,
-        16,
-        64,
-        (-3 * dim_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (dim_block + 2 * row_block)),
-    )
-    num_warps = warps(
-        enough_warps(4, 8, 128, dim_block * vdim_block, dim_block * row_block, row_block * vdim_block),
-        (dim_block, vdim_block),
-        (row_block, vdim_block),
-    )
-    num_stages = 3
-    return dict(
-        dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, num_warps=num_warps, num_stages=num_stages
-    )
+    return dict(row_block=row_block, dim_block=dim_block, col_block=col_block, vdim_block=vdim_block, dim_tile=dim_tile,
+                vdim_tile=vdim_tile, num_warps=num_warps, num_stages=num_stages)
 
 
 def last_gates_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -448,68 +212,34 @@ def value_gradients_cuda(value_dim: int, chunk_size: int, itemsize: int, shared_
     row_block = power_of_two(chunk_size, 16)
     col_block = power_of_two(chunk_size, 16)
     vdim_block = power_of_two(value_dim, 16)
-    vdim_tile = power_of_two(
-        vdim_block,
-        16,
-        64,
-        (-col_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
-        // (3 * itemsize**2 * (col_block + row_block)),
-    )
+    vdim_tile = power_of_two(vdim_block, 16, 64,
+                             (-col_block*itemsize**2*row_block + 2*shared_bytes - 32768)
+                             // (3*itemsize**2*(col_block + row_block)))
     num_warps = 4
     num_stages = 2
-    return dict(
-        row_block=row_block,
-        col_block=col_block,
-        vdim_block=vdim_block,
-        vdim_tile=vdim_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(row_block=row_block, col_block=col_block, vdim_block=vdim_block, vdim_tile=vdim_tile,
+                num_warps=num_warps, num_stages=num_stages)
 
 
-def key_gradients_cuda(
-    key_dim: int, value_dim: int, chunk_size: int, levels: int, itemsize: int, shared_bytes: int
-) -> dict[str, int]:
+def key_gradients_cuda(key_dim: int, value_dim: int, chunk_size: int, levels: int, itemsize: int,
+                       shared_bytes: int) -> dict[str, int]:
     level_block = power_of_two(levels, 1)
     row_block = power_of_two(chunk_size, 16)
     col_block = power_of_two(chunk_size, 16)
     vdim_block = power_of_two(value_dim, 16)
-    dim_block = power_of_two(
-        key_dim,
-        16,
-        32,
-        (-6 * col_block * itemsize**2 * row_block - 144 * itemsize**2 * row_block + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (5 * col_block + 96)),
-    )
-    vdim_tile = power_of_two(
-        vdim_block,
-        16,
-        64,
-        (-5 * col_block * dim_block * itemsize**2 - 6 * col_block * itemsize**2 * row_block + 2 * shared_bytes - 32768)
-        // (3 * itemsize**2 * (2 * dim_block + 3 * row_block)),
-    )
+    dim_block = power_of_two(key_dim, 16, 32,
+                             (-6*col_block*itemsize**2*row_block - 144*itemsize**2*row_block + 2*shared_bytes - 32768)
+                             // (itemsize**2*(5*col_block + 96)))
+    vdim_tile = power_of_two(vdim_block, 16, 64,
+                             (-5*col_block*dim_block*itemsize**2 - 6*col_block*itemsize**2*row_block + 2*shared_bytes
+                              - 32768)
+                             // (3*itemsize**2*(2*dim_block + 3*row_block)))
     level_tile = tile(level_block, 1, 1)
     num_warps = 4
     num_stages = 3
-    return dict(
-        level_block=level_block,
-        row_block=row_block,
-        col_block=col_block,
-        vdim_block=vdim_block,
-        dim_block=dim_block,
-        vdim_tile=vdim_tile,
-        level_tile=level_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
-
-
-def normalise_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(key_dim, 1)
-    token_block = power_of_two(32, 1)
-    num_warps = 4
-    num_stages = 2
-    return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+    return dict(level_block=level_block, row_block=row_block, col_block=col_block, vdim_block=vdim_block,
+                dim_block=dim_block, vdim_tile=vdim_tile, level_tile=level_tile, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def add_group_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -528,89 +258,134 @@ def add_channels_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[st
     return dict(dim_block=dim_block, vhead_block=vhead_block, num_warps=num_warps, num_stages=num_stages)
 
 
+def normalise_ascend(key_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    token_block = block(128, 1, 81920 // (dim_block*itemsize + 5*dim_block + 14))
+    return dict(dim_block=dim_block, token_block=token_block)
+
+
+def normalise_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 1)
+    token_block = power_of_two(32, 1)
+    num_warps = 4
+    num_stages = 2
+    return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def scan_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    row_block = block(chunk_size, 16)
+    col_block = block(chunk_size, 16)
+    vdim_block = block(value_dim, 32, 64)
+    state_dim = tile(dim_block, 1, (65536*vector_cores) // (vdim_block*(itemsize + 9)))
+    recall_dim = tile(dim_block, 16)
+    write_dim = tile(dim_block, 16)
+    advance_dim = tile(dim_block, 2,
+                       (-itemsize*row_block*vdim_block - 18*row_block*vdim_block + 131072*vector_cores)
+                       // (30*vdim_block + 4*vector_cores))
+    return dict(dim_block=dim_block, row_block=row_block, col_block=col_block, vdim_block=vdim_block,
+                state_dim=state_dim, recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
+
+
+def scan_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 16)
+    row_block = power_of_two(chunk_size, 16)
+    col_block = power_of_two(chunk_size, 16)
+    vdim_block = power_of_two(value_dim, 16, 64,
+                              (-col_block*itemsize**2*row_block - 3*dim_block*itemsize**2*row_block + 2*shared_bytes
+                               - 32768)
+                              // (itemsize**2*(col_block + dim_block + row_block)))
+    num_warps = warps(enough_warps(4, 8, 128, dim_block*vdim_block, dim_block*row_block, row_block*vdim_block,
+                                   col_block*row_block),
+                      (row_block, vdim_block), (dim_block, vdim_block))
+    num_stages = 3
+    return dict(dim_block=dim_block, row_block=row_block, col_block=col_block, vdim_block=vdim_block,
+                num_warps=num_warps, num_stages=num_stages)
+
+
+def scan_back_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    row_block = block(chunk_size, 16)
+    vdim_block = block(value_dim, 32, 64)
+    state_dim = tile(dim_block, 1,
+                     (-itemsize*row_block*vdim_block - 5*row_block*vdim_block + 65536*vector_cores)
+                     // (vdim_block*(itemsize + 9)))
+    recall_dim = tile(dim_block, 16)
+    write_dim = tile(dim_block, 16)
+    advance_dim = tile(dim_block, 2, (65536*vector_cores) // (15*vdim_block + 2*vector_cores))
+    return dict(dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, state_dim=state_dim,
+                recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
+
+
+def scan_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 16)
+    row_block = power_of_two(chunk_size, 16)
+    vdim_block = power_of_two(value_dim, 16, 64,
+                              (-3*dim_block*itemsize**2*row_block + 2*shared_bytes - 32768)
+                              // (itemsize**2*(dim_block + 2*row_block)))
+    num_warps = warps(enough_warps(4, 8, 128, dim_block*vdim_block, dim_block*row_block, row_block*vdim_block),
+                      (dim_block, vdim_block), (row_block, vdim_block))
+    num_stages = 3
+    return dict(dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, num_warps=num_warps,
+                num_stages=num_stages)
+
+
+def scan_identity_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    row_block = block(chunk_size, 16)
+    source_block = block(key_dim, 32, 64)
+    state_dim = tile(dim_block, 2, (65536*vector_cores) // (source_block*(itemsize + 7)))
+    recall_dim = tile(dim_block, 16)
+    write_dim = tile(dim_block, 16)
+    advance_dim = tile(dim_block, 2, (65536*vector_cores) // (13*source_block + 2*vector_cores))
+    return dict(dim_block=dim_block, row_block=row_block, source_block=source_block, state_dim=state_dim,
+                recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
+
+
+def scan_identity_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 16)
+    row_block = power_of_two(chunk_size, 16)
+    source_block = power_of_two(key_dim, 16, 64,
+                                (-dim_block*itemsize**2*row_block + shared_bytes - 16384)
+                                // (itemsize**2*(dim_block + row_block)))
+    num_warps = 4
+    num_stages = 3
+    return dict(dim_block=dim_block, row_block=row_block, source_block=source_block, num_warps=num_warps,
+                num_stages=num_stages)
+
+
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    halvings_ascend: {
-        (64, 6): (64, 64),
-    },
-    strengths_ascend: {
-        (64,): (64, 16),
-    },
-    strength_gradients_ascend: {
-        (64,): (64, 16),
-    },
-    prepare_ascend: {
-        (128, 64, 6): (64, 128, 64, 6, 64, 64, 128, 1, 64, 1, 128, 1, 1),
-    },
-    weigh_ascend: {
-        (128, 128, 64): (64, 128, 64, 128, 64, 128, 128),
-    },
-    scan_ascend: {
-        (128, 128, 64): (128, 64, 64, 64, 64, 128, 128, 64),
-    },
-    scan_identity_ascend: {
-        (128, 64): (128, 64, 64, 128, 128, 128, 128),
-    },
-    scan_back_ascend: {
-        (128, 128, 64): (128, 64, 64, 128, 128, 128, 128),
-    },
-    last_gates_ascend: {
-        (128, 64): (64, 128, 128),
-    },
-    value_gradients_ascend: {
-        (128, 64): (64, 64, 128, 128, 128, 16),
-    },
-    key_gradients_ascend: {
-        (128, 128, 64, 6): (6, 64, 64, 128, 64, 64, 64, 1, 64, 1, 64, 1, 128, 64, 128, 64, 32, 1, 64, 1, 64),
-    },
-    normalise_ascend: {
-        (128,): (128, 64),
-    },
-    add_group_ascend: {
-        (128, 64): (64, 128, 128),
-    },
-    add_channels_ascend: {
-        (128,): (128, 3),
-    },
-    halvings_cuda: {
-        (64, 6): (64, 64, 4, 3),
-    },
-    strengths_cuda: {
-        (64,): (64, 8, 4, 3),
-    },
-    strength_gradients_cuda: {
-        (64,): (64, 8, 4, 3),
-    },
-    prepare_cuda: {
-        (128, 64, 6): (64, 128, 64, 8, 64, 1, 4, 3),
-    },
+    halvings_ascend: {(64, 6): (64, 64)},
+    strengths_ascend: {(64,): (64, 16)},
+    strength_gradients_ascend: {(64,): (64, 16)},
+    prepare_ascend: {(128, 64, 6): (64, 128, 64, 6, 64, 64, 128, 1, 64, 1, 128, 1, 1)},
+    weigh_ascend: {(128, 128, 64): (64, 128, 64, 128, 64, 128, 128)},
+    last_gates_ascend: {(128, 64): (64, 128, 128)},
+    value_gradients_ascend: {(128, 64): (64, 64, 128, 128, 128, 16)},
+    key_gradients_ascend: {(128, 128, 64, 6): (6, 64, 64, 128, 64, 64, 64, 1, 64, 1, 64, 1, 128, 64, 128, 64, 32, 1, 64,
+                                               1, 64)},
+    add_group_ascend: {(128, 64): (64, 128, 128)},
+    add_channels_ascend: {(128,): (128, 3)},
+    halvings_cuda: {(64, 6): (64, 64, 4, 3)},
+    strengths_cuda: {(64,): (64, 8, 4, 3)},
+    strength_gradients_cuda: {(64,): (64, 8, 4, 3)},
+    prepare_cuda: {(128, 64, 6): (64, 128, 64, 8, 64, 1, 4, 3)},
     prepare_wide_cuda: {},
-    weigh_cuda: {
-        (128, 128, 64): (64, 128, 64, 128, 32, 64, 4, 3),
-    },
-    scan_cuda: {
-        (128, 128, 64): (128, 64, 64, 64, 4, 3),
-    },
-    scan_identity_cuda: {},
-    scan_back_cuda: {
-        (128, 128, 64): (128, 64, 64, 4, 3),
-    },
-    last_gates_cuda: {
-        (128, 64): (64, 128, 4, 3),
-    },
-    value_gradients_cuda: {
-        (128, 64): (64, 64, 128, 64, 4, 3),
-    },
-    key_gradients_cuda: {
-        (128, 128, 64, 6): (8, 64, 64, 128, 32, 64, 1, 4, 3),
-    },
+    weigh_cuda: {(128, 128, 64): (64, 128, 64, 128, 32, 64, 4, 3)},
+    last_gates_cuda: {(128, 64): (64, 128, 4, 3)},
+    value_gradients_cuda: {(128, 64): (64, 64, 128, 64, 4, 3)},
+    key_gradients_cuda: {(128, 128, 64, 6): (8, 64, 64, 128, 32, 64, 1, 4, 3)},
+    add_group_cuda: {(128, 64): (64, 128, 4, 2)},
+    add_channels_cuda: {(128,): (128, 16, 4, 3)},
+    normalise_ascend: {(128,): (128, 64)},
     normalise_cuda: {},
-    add_group_cuda: {
-        (128, 64): (64, 128, 4, 2),
-    },
-    add_channels_cuda: {
-        (128,): (128, 16, 4, 3),
-    },
+    scan_ascend: {(128, 128, 64): (128, 64, 64, 64, 64, 128, 128, 64)},
+    scan_cuda: {(128, 128, 64): (128, 64, 64, 64, 4, 3)},
+    scan_back_ascend: {(128, 128, 64): (128, 64, 64, 128, 128, 128, 128)},
+    scan_back_cuda: {(128, 128, 64): (128, 64, 64, 4, 3)},
+    scan_identity_ascend: {(128, 64): (128, 64, 64, 128, 128, 128, 128)},
+    scan_identity_cuda: {},
 }
 
 
@@ -618,6 +393,6 @@ def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
     variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
-    if extents not in variants and device.target == "cuda":
+    if extents not in variants and device.borrows_sizes:
         return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
     return choose(rule, arguments, variants.get(extents))

@@ -5,8 +5,8 @@ from __future__ import annotations
 
 import torch
 
-from .. import conversions as _conversions
-from ..arguments import Extent, Size, Tensor, bind, flag, real
+from .. import arguments as _checks, conversions as _conversions
+from ..arguments import Extent, Size, Tensor
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
 from . import launch
@@ -26,91 +26,50 @@ _EXTENTS = {
 _IO = (torch.bfloat16, torch.float16)
 
 
-def npu_mhc_pre_clamp_sinkhorn(
-    x: torch.Tensor,
-    phi: torch.Tensor,
-    alpha: torch.Tensor,
-    bias: torch.Tensor,
-    *,
-    hc_mult: int = 4,
-    num_iters: int = 20,
-    hc_eps: float = 1e-06,
-    norm_eps: float = 1e-06,
-    out_flag: bool = True,
-    clamp_min: float = 0.0,
-    clamp_max: float = 0.0,
-) -> tuple[
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-    torch.Tensor,
-]:
+def npu_mhc_pre_clamp_sinkhorn(x: torch.Tensor, phi: torch.Tensor, alpha: torch.Tensor, bias: torch.Tensor, *,
+                               hc_mult: int = 4, num_iters: int = 20, hc_eps: float = 1e-06, norm_eps: float = 1e-06,
+                               out_flag: bool = True, clamp_min: float = 0.0,
+                               clamp_max: float
+                               = 0.0) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor,
+                                               torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """`npu_mhc_pre_sinkhorn` with Sinkhorn's logits clamped, unless both bounds are 0. The ninth result is those
     logits before the clamp.
     """
     x = _conversions.autocast(x)
-    phi = _conversions.widened(phi)
-    alpha = _conversions.widened(alpha)
-    bias = _conversions.widened(bias)
-    problem = _npu_mhc_pre_clamp_sinkhorn_problem(x, phi, alpha, bias, hc_mult, num_iters)
+    phi, alpha, bias = _conversions.widened((phi, alpha, bias))
+    problem = _npu_mhc_pre_clamp_sinkhorn.bind(x, phi, alpha, bias, hc_mult, num_iters)
     hc_mult = int(hc_mult)
     num_iters = int(num_iters)
-    hc_eps = real("hc_eps", hc_eps)
-    norm_eps = real("norm_eps", norm_eps)
-    out_flag = flag("out_flag", out_flag)
-    clamp_min = real("clamp_min", clamp_min)
-    clamp_max = real("clamp_max", clamp_max)
-    results = _npu_mhc_pre_clamp_sinkhorn(
+    hc_eps = _checks.real("hc_eps", hc_eps)
+    norm_eps = _checks.real("norm_eps", norm_eps)
+    out_flag = _checks.boolean("out_flag", out_flag)
+    clamp_min = _checks.real("clamp_min", clamp_min)
+    clamp_max = _checks.real("clamp_max", clamp_max)
+    h_in, h_post, h_res, h_pre, hc, inv_rms, sums, norms, logits = _npu_mhc_pre_clamp_sinkhorn(
         problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag, clamp_min, clamp_max
-    )
-    return results[:9]
+    )[:9]
+    return h_in, h_post, h_res, h_pre, hc, inv_rms, sums, norms, logits
 
 
-_NPU_MHC_PRE_CLAMP_SINKHORN_ARGUMENTS = (
-    Tensor("x", (("tokens", "hc_mult", "width"),), _IO, "io"),
-    Tensor("phi", (("2 * hc_mult + hc_mult * hc_mult", "hc_mult * width"),), (torch.float32,)),
-    Tensor("alpha", (("3",),), (torch.float32,)),
-    Tensor("bias", (("2 * hc_mult + hc_mult * hc_mult",),), (torch.float32,)),
-    Size("hc_mult", "hc_mult"),
-    Size("num_iters", "num_iters"),
-)
+def _npu_mhc_pre_clamp_sinkhorn_layouts(problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag,
+                                        clamp_min, clamp_max):
+    return [((*problem.tokens_shape, problem.width), problem.io),
+            ((*problem.tokens_shape, problem.hc_mult), torch.float32),
+            ((*problem.tokens_shape, problem.hc_mult * problem.hc_mult), torch.float32),
+            ((*problem.tokens_shape, problem.hc_mult), torch.float32),
+            ((*problem.tokens_shape, (2 * problem.hc_mult + problem.hc_mult * problem.hc_mult)), torch.float32),
+            ((*problem.tokens_shape, 1), torch.float32),
+            ((2 * problem.num_iters, *problem.tokens_shape, problem.hc_mult), torch.float32),
+            ((2 * problem.num_iters, *problem.tokens_shape, problem.hc_mult, problem.hc_mult), torch.float32),
+            ((*problem.tokens_shape, problem.hc_mult, problem.hc_mult), torch.float32),
+            (((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.hc_mult * problem.width), problem.io),
+            (((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.hc_mult * problem.width), problem.io),
+            (((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), *problem.tokens_shape), torch.float32),
+            ((*problem.tokens_shape,), torch.float32), ((*problem.tokens_shape, problem.hc_mult), torch.float32)]
 
 
-def _npu_mhc_pre_clamp_sinkhorn_problem(x, phi, alpha, bias, hc_mult, num_iters) -> launch.Problem:
-    return launch.Problem(
-        **bind(_EXTENTS, _NPU_MHC_PRE_CLAMP_SINKHORN_ARGUMENTS, x, phi, alpha, bias, hc_mult, num_iters)
-    )
-
-
-def _npu_mhc_pre_clamp_sinkhorn_layouts(
-    problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag, clamp_min, clamp_max
-):
-    return (
-        ((*problem.tokens_shape, problem.width), problem.io),
-        ((*problem.tokens_shape, problem.hc_mult), torch.float32),
-        ((*problem.tokens_shape, problem.hc_mult * problem.hc_mult), torch.float32),
-        ((*problem.tokens_shape, problem.hc_mult), torch.float32),
-        ((*problem.tokens_shape, (2 * problem.hc_mult + problem.hc_mult * problem.hc_mult)), torch.float32),
-        ((*problem.tokens_shape, 1), torch.float32),
-        ((2 * problem.num_iters, *problem.tokens_shape, problem.hc_mult), torch.float32),
-        ((2 * problem.num_iters, *problem.tokens_shape, problem.hc_mult, problem.hc_mult), torch.float32),
-        ((*problem.tokens_shape, problem.hc_mult, problem.hc_mult), torch.float32),
-        (((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.hc_mult * problem.width), problem.io),
-        (((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.hc_mult * problem.width), problem.io),
-        (((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), *problem.tokens_shape), torch.float32),
-        ((*problem.tokens_shape,), torch.float32),
-        ((*problem.tokens_shape, problem.hc_mult), torch.float32),
-    )
-
-
-def _npu_mhc_pre_clamp_sinkhorn_forward(
-    problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag, clamp_min, clamp_max
-):
+def _npu_mhc_pre_clamp_sinkhorn_forward(problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag,
+                                        clamp_min, clamp_max):
     device = device_of(x)
     high, low = launch.split_phi(device, problem, phi)
     products, rstd = launch.project(device, problem, x, high, low, norm_eps)
@@ -130,88 +89,48 @@ def _npu_mhc_pre_clamp_sinkhorn_forward(
     if not out_flag:
         logits.fill_(0.0)
     h_in = launch.mix(device, problem, x, gates)
-    return (h_in, h_post, h_res, h_pre, hc, inv_rms, sums, norms, logits, high, low, products, rstd, gates)
+    return h_in, h_post, h_res, h_pre, hc, inv_rms, sums, norms, logits, high, low, products, rstd, gates
 
 
-def _npu_mhc_pre_clamp_sinkhorn_backward(
-    problem,
-    x,
-    phi,
-    alpha,
-    bias,
-    hc_mult,
-    num_iters,
-    hc_eps,
-    norm_eps,
-    out_flag,
-    clamp_min,
-    clamp_max,
-    sums,
-    norms,
-    high,
-    low,
-    products,
-    rstd,
-    gates,
-    g,
-    dpost,
-    dres,
-):
+def _npu_mhc_pre_clamp_sinkhorn_backward(problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag,
+                                         clamp_min, clamp_max, sums, norms, high, low, products, rstd, gates, g, dpost,
+                                         dres):
     if not out_flag:
         raise RuntimeError("npu_mhc_pre_clamp_sinkhorn: a backward needs a call in which out_flag is True")
     device = device_of(x)
     allow_atomics("npu_mhc_pre_clamp_sinkhorn_backward")
     dgates = launch.gate_gradients(device, problem, x, g)
-    d, dhigh, dlow, shrink, dalpha, dbias = launch.coefficient_gradients(
-        device, problem, products, rstd, alpha, bias, sums, norms, dgates, dpost, dres, hc_eps, clamp_min, clamp_max
-    )
+    d, dhigh, dlow, shrink, dalpha, dbias = launch.coefficient_gradients(device, problem, products, rstd, alpha, bias,
+                                                                         sums, norms, dgates, dpost, dres, hc_eps,
+                                                                         clamp_min, clamp_max)
     del dgates
     if problem.io == torch.float16:
         allow_atomics("npu_mhc_pre_clamp_sinkhorn_backward")
         squares = launch.add_squares(device, problem, d)
         lifted_high, lifted_low = launch.split_lifted(device, problem, d, squares)
-        dx, dphi = launch.input_gradients(
-            device, problem, x, g, gates, shrink, high, low, lifted_high, lifted_low, squares
-        )
+        dx, dphi = launch.input_gradients(device, problem, x, g, gates, shrink, high, low, lifted_high, lifted_low,
+                                          squares)
     else:
         allow_atomics("npu_mhc_pre_clamp_sinkhorn_backward")
         dx, dphi = launch.input_gradients(device, problem, x, g, gates, shrink, high, low, dhigh, dlow, None)
-    return (dx, dphi, dalpha, dbias)
+    return dx, dphi, dalpha, dbias
 
 
 _npu_mhc_pre_clamp_sinkhorn = Operator(
     name="npu_mhc_pre_clamp_sinkhorn",
-    inputs={
-        "x": "Tensor",
-        "phi": "Tensor",
-        "alpha": "Tensor",
-        "bias": "Tensor",
-        "hc_mult": "int",
-        "num_iters": "int",
-        "hc_eps": "float",
-        "norm_eps": "float",
-        "out_flag": "bool",
-        "clamp_min": "float",
-        "clamp_max": "float",
-    },
-    outputs=(
-        "h_in",
-        "h_post",
-        "h_res",
-        "h_pre",
-        "hc",
-        "inv_rms",
-        "sums",
-        "norms",
-        "logits",
-        "high",
-        "low",
-        "products",
-        "rstd",
-        "gates",
+    inputs={"x": "Tensor", "phi": "Tensor", "alpha": "Tensor", "bias": "Tensor", "hc_mult": "int", "num_iters": "int",
+            "hc_eps": "float", "norm_eps": "float", "out_flag": "bool", "clamp_min": "float", "clamp_max": "float"},
+    outputs=("h_in", "h_post", "h_res", "h_pre", "hc", "inv_rms", "sums", "norms", "logits", "high", "low", "products",
+             "rstd", "gates"),
+    arguments=(
+        Tensor("x", (("tokens", "hc_mult", "width"),), _IO, "io"),
+        Tensor("phi", (("2 * hc_mult + hc_mult * hc_mult", "hc_mult * width"),), (torch.float32,)),
+        Tensor("alpha", (("3",),), (torch.float32,)),
+        Tensor("bias", (("2 * hc_mult + hc_mult * hc_mult",),), (torch.float32,)),
+        Size("hc_mult", "hc_mult"),
+        Size("num_iters", "num_iters"),
     ),
-    arguments=_NPU_MHC_PRE_CLAMP_SINKHORN_ARGUMENTS,
-    problem=_npu_mhc_pre_clamp_sinkhorn_problem,
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_npu_mhc_pre_clamp_sinkhorn_layouts,
     forward=_npu_mhc_pre_clamp_sinkhorn_forward,
     backward=_npu_mhc_pre_clamp_sinkhorn_backward,
@@ -221,69 +140,43 @@ _npu_mhc_pre_clamp_sinkhorn = Operator(
 )
 
 
-def npu_mhc_pre_sinkhorn(
-    x: torch.Tensor,
-    phi: torch.Tensor,
-    alpha: torch.Tensor,
-    bias: torch.Tensor,
-    *,
-    hc_mult: int = 4,
-    num_iters: int = 20,
-    hc_eps: float = 1e-06,
-    norm_eps: float = 1e-06,
-    out_flag: bool = True,
-) -> tuple[
-    torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor
-]:
+def npu_mhc_pre_sinkhorn(x: torch.Tensor, phi: torch.Tensor, alpha: torch.Tensor, bias: torch.Tensor, *,
+                         hc_mult: int = 4, num_iters: int = 20, hc_eps: float = 1e-06, norm_eps: float = 1e-06,
+                         out_flag: bool
+                         = True) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor,
+                                          torch.Tensor, torch.Tensor, torch.Tensor]:
     """Mix the streams x [..., n, C] into a layer's input, and form the coefficients for `npu_mhc_post`.
 
     Returns h_in, h_post and h_res, which have gradients, then h_pre, hc_before_norm, inv_rms, sum_out and norm_out.
     With out_flag=False those five are zeros, and there is no backward.
     """
     x = _conversions.autocast(x)
-    phi = _conversions.widened(phi)
-    alpha = _conversions.widened(alpha)
-    bias = _conversions.widened(bias)
-    problem = _npu_mhc_pre_sinkhorn_problem(x, phi, alpha, bias, hc_mult, num_iters)
+    phi, alpha, bias = _conversions.widened((phi, alpha, bias))
+    problem = _npu_mhc_pre_sinkhorn.bind(x, phi, alpha, bias, hc_mult, num_iters)
     hc_mult = int(hc_mult)
     num_iters = int(num_iters)
-    hc_eps = real("hc_eps", hc_eps)
-    norm_eps = real("norm_eps", norm_eps)
-    out_flag = flag("out_flag", out_flag)
-    results = _npu_mhc_pre_sinkhorn(problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag)
-    return results[:8]
-
-
-_NPU_MHC_PRE_SINKHORN_ARGUMENTS = (
-    Tensor("x", (("tokens", "hc_mult", "width"),), _IO, "io"),
-    Tensor("phi", (("2 * hc_mult + hc_mult * hc_mult", "hc_mult * width"),), (torch.float32,)),
-    Tensor("alpha", (("3",),), (torch.float32,)),
-    Tensor("bias", (("2 * hc_mult + hc_mult * hc_mult",),), (torch.float32,)),
-    Size("hc_mult", "hc_mult"),
-    Size("num_iters", "num_iters"),
-)
-
-
-def _npu_mhc_pre_sinkhorn_problem(x, phi, alpha, bias, hc_mult, num_iters) -> launch.Problem:
-    return launch.Problem(**bind(_EXTENTS, _NPU_MHC_PRE_SINKHORN_ARGUMENTS, x, phi, alpha, bias, hc_mult, num_iters))
+    hc_eps = _checks.real("hc_eps", hc_eps)
+    norm_eps = _checks.real("norm_eps", norm_eps)
+    out_flag = _checks.boolean("out_flag", out_flag)
+    h_in, h_post, h_res, h_pre, hc, inv_rms, sums, norms = _npu_mhc_pre_sinkhorn(
+        problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag
+    )[:8]
+    return h_in, h_post, h_res, h_pre, hc, inv_rms, sums, norms
 
 
 def _npu_mhc_pre_sinkhorn_layouts(problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag):
-    return (
-        ((*problem.tokens_shape, problem.width), problem.io),
-        ((*problem.tokens_shape, problem.hc_mult), torch.float32),
-        ((*problem.tokens_shape, problem.hc_mult * problem.hc_mult), torch.float32),
-        ((*problem.tokens_shape, problem.hc_mult), torch.float32),
-        ((*problem.tokens_shape, (2 * problem.hc_mult + problem.hc_mult * problem.hc_mult)), torch.float32),
-        ((*problem.tokens_shape, 1), torch.float32),
-        ((2 * problem.num_iters, *problem.tokens_shape, problem.hc_mult), torch.float32),
-        ((2 * problem.num_iters, *problem.tokens_shape, problem.hc_mult, problem.hc_mult), torch.float32),
-        (((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.hc_mult * problem.width), problem.io),
-        (((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.hc_mult * problem.width), problem.io),
-        (((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), *problem.tokens_shape), torch.float32),
-        ((*problem.tokens_shape,), torch.float32),
-        ((*problem.tokens_shape, problem.hc_mult), torch.float32),
-    )
+    return [((*problem.tokens_shape, problem.width), problem.io),
+            ((*problem.tokens_shape, problem.hc_mult), torch.float32),
+            ((*problem.tokens_shape, problem.hc_mult * problem.hc_mult), torch.float32),
+            ((*problem.tokens_shape, problem.hc_mult), torch.float32),
+            ((*problem.tokens_shape, (2 * problem.hc_mult + problem.hc_mult * problem.hc_mult)), torch.float32),
+            ((*problem.tokens_shape, 1), torch.float32),
+            ((2 * problem.num_iters, *problem.tokens_shape, problem.hc_mult), torch.float32),
+            ((2 * problem.num_iters, *problem.tokens_shape, problem.hc_mult, problem.hc_mult), torch.float32),
+            (((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.hc_mult * problem.width), problem.io),
+            (((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.hc_mult * problem.width), problem.io),
+            (((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), *problem.tokens_shape), torch.float32),
+            ((*problem.tokens_shape,), torch.float32), ((*problem.tokens_shape, problem.hc_mult), torch.float32)]
 
 
 def _npu_mhc_pre_sinkhorn_forward(problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag):
@@ -305,83 +198,47 @@ def _npu_mhc_pre_sinkhorn_forward(problem, x, phi, alpha, bias, hc_mult, num_ite
         norms.fill_(0.0)
     del logits
     h_in = launch.mix(device, problem, x, gates)
-    return (h_in, h_post, h_res, h_pre, hc, inv_rms, sums, norms, high, low, products, rstd, gates)
+    return h_in, h_post, h_res, h_pre, hc, inv_rms, sums, norms, high, low, products, rstd, gates
 
 
-def _npu_mhc_pre_sinkhorn_backward(
-    problem,
-    x,
-    phi,
-    alpha,
-    bias,
-    hc_mult,
-    num_iters,
-    hc_eps,
-    norm_eps,
-    out_flag,
-    sums,
-    norms,
-    high,
-    low,
-    products,
-    rstd,
-    gates,
-    g,
-    dpost,
-    dres,
-):
+def _npu_mhc_pre_sinkhorn_backward(problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag, sums,
+                                   norms, high, low, products, rstd, gates, g, dpost, dres):
     if not out_flag:
         raise RuntimeError("npu_mhc_pre_sinkhorn: a backward needs a call in which out_flag is True")
     device = device_of(x)
     allow_atomics("npu_mhc_pre_sinkhorn_backward")
     dgates = launch.gate_gradients(device, problem, x, g)
-    d, dhigh, dlow, shrink, dalpha, dbias = launch.coefficient_gradients(
-        device, problem, products, rstd, alpha, bias, sums, norms, dgates, dpost, dres, hc_eps, 0.0, 0.0
-    )
+    d, dhigh, dlow, shrink, dalpha, dbias = launch.coefficient_gradients(device, problem, products, rstd, alpha, bias,
+                                                                         sums, norms, dgates, dpost, dres, hc_eps, 0.0,
+                                                                         0.0)
     del dgates
     if problem.io == torch.float16:
         allow_atomics("npu_mhc_pre_sinkhorn_backward")
         squares = launch.add_squares(device, problem, d)
         lifted_high, lifted_low = launch.split_lifted(device, problem, d, squares)
-        dx, dphi = launch.input_gradients(
-            device, problem, x, g, gates, shrink, high, low, lifted_high, lifted_low, squares
-        )
+        dx, dphi = launch.input_gradients(device, problem, x, g, gates, shrink, high, low, lifted_high, lifted_low,
+                                          squares)
     else:
         allow_atomics("npu_mhc_pre_sinkhorn_backward")
         dx, dphi = launch.input_gradients(device, problem, x, g, gates, shrink, high, low, dhigh, dlow, None)
-    return (dx, dphi, dalpha, dbias)
+    return dx, dphi, dalpha, dbias
 
 
 _npu_mhc_pre_sinkhorn = Operator(
     name="npu_mhc_pre_sinkhorn",
-    inputs={
-        "x": "Tensor",
-        "phi": "Tensor",
-        "alpha": "Tensor",
-        "bias": "Tensor",
-        "hc_mult": "int",
-        "num_iters": "int",
-        "hc_eps": "float",
-        "norm_eps": "float",
-        "out_flag": "bool",
-    },
-    outputs=(
-        "h_in",
-        "h_post",
-        "h_res",
-        "h_pre",
-        "hc",
-        "inv_rms",
-        "sums",
-        "norms",
-        "high",
-        "low",
-        "products",
-        "rstd",
-        "gates",
+    inputs={"x": "Tensor", "phi": "Tensor", "alpha": "Tensor", "bias": "Tensor", "hc_mult": "int", "num_iters": "int",
+            "hc_eps": "float", "norm_eps": "float", "out_flag": "bool"},
+    outputs=("h_in", "h_post", "h_res", "h_pre", "hc", "inv_rms", "sums", "norms", "high", "low", "products", "rstd",
+             "gates"),
+    arguments=(
+        Tensor("x", (("tokens", "hc_mult", "width"),), _IO, "io"),
+        Tensor("phi", (("2 * hc_mult + hc_mult * hc_mult", "hc_mult * width"),), (torch.float32,)),
+        Tensor("alpha", (("3",),), (torch.float32,)),
+        Tensor("bias", (("2 * hc_mult + hc_mult * hc_mult",),), (torch.float32,)),
+        Size("hc_mult", "hc_mult"),
+        Size("num_iters", "num_iters"),
     ),
-    arguments=_NPU_MHC_PRE_SINKHORN_ARGUMENTS,
-    problem=_npu_mhc_pre_sinkhorn_problem,
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_npu_mhc_pre_sinkhorn_layouts,
     forward=_npu_mhc_pre_sinkhorn_forward,
     backward=_npu_mhc_pre_sinkhorn_backward,
@@ -393,49 +250,40 @@ _npu_mhc_pre_sinkhorn = Operator(
 
 def npu_mhc_post(x: torch.Tensor, h_res: torch.Tensor, h_out: torch.Tensor, h_post: torch.Tensor) -> torch.Tensor:
     """Write a layer's output back into the streams: y[b] = h_post[b] * h_out + sum over a of h_res[a, b] * x[a]."""
-    x = _conversions.autocast(x)
-    h_out = _conversions.autocast(h_out)
-    h_res = _conversions.widened(h_res)
-    h_post = _conversions.widened(h_post)
-    problem = _npu_mhc_post_problem(x, h_res, h_out, h_post)
-    results = _npu_mhc_post(problem, x, h_res, h_out, h_post)
-    return results[0]
-
-
-_NPU_MHC_POST_ARGUMENTS = (
-    Tensor("x", (("tokens", "hc_mult", "width"),), _IO, "io"),
-    Tensor("h_res", (("tokens", "hc_mult", "hc_mult"), ("tokens", "hc_mult * hc_mult")), (torch.float32,)),
-    Tensor("h_out", (("tokens", "width"),), _IO, "io"),
-    Tensor("h_post", (("tokens", "hc_mult"),), (torch.float32,)),
-)
-
-
-def _npu_mhc_post_problem(x, h_res, h_out, h_post) -> launch.Problem:
-    return launch.Problem(**bind(_EXTENTS, _NPU_MHC_POST_ARGUMENTS, x, h_res, h_out, h_post))
+    x, h_out = _conversions.autocast((x, h_out))
+    h_res, h_post = _conversions.widened((h_res, h_post))
+    problem = _npu_mhc_post.bind(x, h_res, h_out, h_post)
+    y = _npu_mhc_post(problem, x, h_res, h_out, h_post)[0]
+    return y
 
 
 def _npu_mhc_post_layouts(problem, x, h_res, h_out, h_post):
-    return (((*problem.tokens_shape, problem.hc_mult, problem.width), problem.io),)
+    return [((*problem.tokens_shape, problem.hc_mult, problem.width), problem.io)]
 
 
 def _npu_mhc_post_forward(problem, x, h_res, h_out, h_post):
     device = device_of(x)
     y = launch.post(device, problem, x, h_res, h_out, h_post)
-    return (y,)
+    return y,
 
 
 def _npu_mhc_post_backward(problem, x, h_res, h_out, h_post, g):
     device = device_of(x)
     dx, dres, dout, dpost = launch.post_gradients(device, problem, x, h_res, h_out, h_post, g)
-    return (dx, dres, dout, dpost)
+    return dx, dres, dout, dpost
 
 
 _npu_mhc_post = Operator(
     name="npu_mhc_post",
     inputs={"x": "Tensor", "h_res": "Tensor", "h_out": "Tensor", "h_post": "Tensor"},
     outputs=("y",),
-    arguments=_NPU_MHC_POST_ARGUMENTS,
-    problem=_npu_mhc_post_problem,
+    arguments=(
+        Tensor("x", (("tokens", "hc_mult", "width"),), _IO, "io"),
+        Tensor("h_res", (("tokens", "hc_mult", "hc_mult"), ("tokens", "hc_mult * hc_mult")), (torch.float32,)),
+        Tensor("h_out", (("tokens", "width"),), _IO, "io"),
+        Tensor("h_post", (("tokens", "hc_mult"),), (torch.float32,)),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_npu_mhc_post_layouts,
     forward=_npu_mhc_post_forward,
     backward=_npu_mhc_post_backward,

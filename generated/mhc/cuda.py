@@ -5,21 +5,11 @@ import triton
 import triton.language as tl
 
 from ..assembler import mended
-from ..primitives import (
-    LOG2E,
-    inside,
-)
+from ..primitives import LOG2E, inside
 
 
 @triton.jit
-def split_phi(
-    phi_ptr,
-    high_ptr,
-    low_ptr,
-    HC_MULT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    FLAT_BLOCK: tl.constexpr,
-):
+def split_phi(phi_ptr, high_ptr, low_ptr, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, FLAT_BLOCK: tl.constexpr):
     FLAT_SIZE: tl.constexpr = HC_MULT * WIDTH
     FLAT_BLOCKS: tl.constexpr = (FLAT_SIZE + FLAT_BLOCK - 1) // FLAT_BLOCK
     IO: tl.constexpr = high_ptr.dtype.element_ty
@@ -39,20 +29,8 @@ def split_phi(
 
 @mended
 @triton.jit(do_not_specialize=["tokens"])
-def project(
-    x_ptr,
-    high_ptr,
-    low_ptr,
-    products_ptr,
-    rstd_ptr,
-    eps,
-    tokens,
-    HC_MULT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    FEATURE_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-    FLAT_TILE: tl.constexpr,
-):
+def project(x_ptr, high_ptr, low_ptr, products_ptr, rstd_ptr, eps, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+            FEATURE_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, FLAT_TILE: tl.constexpr):
     """The sums of squares are the diagonal of x x^T. Taking them on the cube saves a pass over x."""
     FLAT_SIZE: tl.constexpr = HC_MULT * WIDTH
     FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
@@ -71,77 +49,38 @@ def project(
     for flat_tile in range(0, FLAT_SIZE, FLAT_TILE):
         flat = flat_tile + tl.arange(0, FLAT_TILE)
         flat_ok = inside(flat, FLAT_SIZE, FLAT_TILE)
-        x = tl.load(
-            x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FLAT_SIZE + flat[None, :],
-            mask=token_ok[:, None] & flat_ok[None, :],
-            other=0.0,
-        )
-        high = tl.load(
-            high_ptr + feature[:, None] * FLAT_SIZE + flat[None, :],
-            mask=feature_ok[:, None] & flat_ok[None, :],
-            other=0.0,
-        )
-        low = tl.load(
-            low_ptr + feature[:, None] * FLAT_SIZE + flat[None, :],
-            mask=feature_ok[:, None] & flat_ok[None, :],
-            other=0.0,
-        )
-        dot_flat = dot_flat + tl.dot(x, tl.trans(low), tl.dot(x, tl.trans(high), max_num_imprecise_acc=1))
-        gram = gram + tl.dot(x, tl.trans(x), max_num_imprecise_acc=1)
+        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FLAT_SIZE + flat[None, :],
+                    mask=token_ok[:, None] & flat_ok[None, :], other=0.0)
+        high = tl.load(high_ptr + feature[:, None] * FLAT_SIZE + flat[None, :],
+                       mask=feature_ok[:, None] & flat_ok[None, :], other=0.0)
+        low = tl.load(low_ptr + feature[:, None] * FLAT_SIZE + flat[None, :],
+                      mask=feature_ok[:, None] & flat_ok[None, :], other=0.0)
+        dot_flat += tl.dot(x, tl.trans(low), tl.dot(x, tl.trans(high), max_num_imprecise_acc=1))
+        gram += tl.dot(x, tl.trans(x), max_num_imprecise_acc=1)
     products_base = products_ptr + tl.cast(token_start, tl.int64)
-    tl.store(
-        products_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-        tl.trans(dot_flat),
-        mask=feature_ok[:, None] & token_ok[None, :],
-    )
+    tl.store(products_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :], tl.trans(dot_flat),
+             mask=feature_ok[:, None] & token_ok[None, :])
     # norm (spec.py:37)
-    squares = tl.sum(
-        tl.where(
-            peer_ok[None, :], tl.where(token.to(tl.float32)[:, None] == peer.to(tl.float32)[None, :], gram, 0.0), 0.0
-        ),
-        axis=1,
-    )
+    squares = tl.sum(tl.where(peer_ok[None, :],
+                              tl.where(token.to(tl.float32)[:, None] == peer.to(tl.float32)[None, :], gram, 0.0), 0.0),
+                     axis=1)
     rstd_base = rstd_ptr + tl.cast(token_start, tl.int64)
-    tl.store(
-        rstd_base + tl.arange(0, TOKEN_BLOCK), tl.rsqrt(squares / tl.cast(FLAT_SIZE, tl.float32) + eps), mask=token_ok
-    )
+    tl.store(rstd_base + tl.arange(0, TOKEN_BLOCK), tl.rsqrt(squares / tl.cast(FLAT_SIZE, tl.float32) + eps),
+             mask=token_ok)
 
 
 @triton.jit(do_not_specialize=["tokens", "num_iters"])
-def coefficients(
-    products_ptr,
-    rstd_ptr,
-    alpha_ptr,
-    bias_ptr,
-    gates_ptr,
-    h_post_ptr,
-    h_res_ptr,
-    h_pre_ptr,
-    hc_ptr,
-    inv_rms_ptr,
-    sums_ptr,
-    norms_ptr,
-    logits_ptr,
-    eps,
-    least,
-    most,
-    tokens,
-    num_iters,
-    HC_MULT: tl.constexpr,
-    RECORD: tl.constexpr,
-    RECORD_LOGITS: tl.constexpr,
-    STREAM_BLOCK: tl.constexpr,
-    FEATURE_BLOCK: tl.constexpr,
-    OTHER_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-):
+def coefficients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, gates_ptr, h_post_ptr, h_res_ptr, h_pre_ptr, hc_ptr,
+                 inv_rms_ptr, sums_ptr, norms_ptr, logits_ptr, eps, least, most, tokens, num_iters,
+                 HC_MULT: tl.constexpr, RECORD: tl.constexpr, RECORD_LOGITS: tl.constexpr, STREAM_BLOCK: tl.constexpr,
+                 FEATURE_BLOCK: tl.constexpr, OTHER_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     """The gates, and Sinkhorn's iteration on the mixing matrix."""
     FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
     TURN_SIZE: tl.constexpr = 2
     task = tl.program_id(0)
     token_start = task * TOKEN_BLOCK
-    stream = tl.arange(0, STREAM_BLOCK)
-    stream_ok = inside(stream, HC_MULT, STREAM_BLOCK)
+    stream_2 = tl.arange(0, STREAM_BLOCK)
+    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
     token = token_start + tl.arange(0, TOKEN_BLOCK)
     token_ok = token < tokens
     feature = tl.arange(0, FEATURE_BLOCK)
@@ -150,112 +89,72 @@ def coefficients(
     other_ok = inside(other, HC_MULT, OTHER_BLOCK)
     alpha_pre = tl.load(alpha_ptr)
     products_base = products_ptr + tl.cast(token_start, tl.int64)
-    products_pre = tl.load(
-        products_base + stream[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-        mask=stream_ok[:, None] & token_ok[None, :],
-        other=0.0,
-    )
+    products_pre = tl.load(products_base + stream_2[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                           mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
     rstd_base = rstd_ptr + tl.cast(token_start, tl.int64)
     rstd = tl.load(rstd_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    bias_pre = tl.load(bias_ptr + stream, mask=stream_ok, other=0.0)
+    bias_pre = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
     # gates (spec.py:61)
     gate = tl.sigmoid(alpha_pre * products_pre * rstd[None, :] + bias_pre[:, None]) + eps
     gates_base = gates_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    tl.store(
-        gates_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream[None, :],
-        tl.trans(gate),
-        mask=token_ok[:, None] & stream_ok[None, :],
-    )
+    tl.store(gates_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(gate),
+             mask=token_ok[:, None] & stream_ok[None, :])
     alpha_base = alpha_ptr + 1
     alpha_post = tl.load(alpha_base)
-    products_base_ = products_ptr + tl.cast(HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
-    products_post = tl.load(
-        products_base_ + stream[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-        mask=stream_ok[:, None] & token_ok[None, :],
-        other=0.0,
-    )
+    products_base_2 = products_ptr + tl.cast(HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
+    products_post = tl.load(products_base_2 + stream_2[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
     bias_base = bias_ptr + HC_MULT
-    bias_post = tl.load(bias_base + stream, mask=stream_ok, other=0.0)
+    bias_post = tl.load(bias_base + stream_2, mask=stream_ok, other=0.0)
     h_post_base = h_post_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    tl.store(
-        h_post_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream[None, :],
-        tl.trans(2.0 * tl.sigmoid(alpha_post * products_post * rstd[None, :] + bias_post[:, None])),
-        mask=token_ok[:, None] & stream_ok[None, :],
-    )
+    tl.store(h_post_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+             tl.trans(2.0 * tl.sigmoid(alpha_post * products_post * rstd[None, :] + bias_post[:, None])),
+             mask=token_ok[:, None] & stream_ok[None, :])
     if RECORD:
         h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         # gates (spec.py:61)
-        tl.store(
-            h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream[None, :],
-            tl.trans(gate),
-            mask=token_ok[:, None] & stream_ok[None, :],
-        )
-        products = tl.load(
-            products_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-            mask=feature_ok[:, None] & token_ok[None, :],
-            other=0.0,
-        )
+        tl.store(h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(gate),
+                 mask=token_ok[:, None] & stream_ok[None, :])
+        products = tl.load(products_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                           mask=feature_ok[:, None] & token_ok[None, :], other=0.0)
         hc_base = hc_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
-        tl.store(
-            hc_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + feature[None, :],
-            tl.trans(products),
-            mask=token_ok[:, None] & feature_ok[None, :],
-        )
+        tl.store(hc_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + feature[None, :], tl.trans(products),
+                 mask=token_ok[:, None] & feature_ok[None, :])
         inv_rms_base = inv_rms_ptr + tl.cast(token_start, tl.int64)
         tl.store(inv_rms_base + tl.arange(0, TOKEN_BLOCK), rstd, mask=token_ok)
     if RECORD_LOGITS:
-        alpha_base_ = alpha_ptr + 2
-        alpha_res = tl.load(alpha_base_)
-        products_base__ = products_ptr + tl.cast(2 * HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
-        products_res = tl.load(
-            products_base__
-            + stream[:, None, None] * HC_MULT * tokens
-            + other[None, :, None] * tokens
-            + tl.arange(0, TOKEN_BLOCK)[None, None, :],
-            mask=stream_ok[:, None, None] & other_ok[None, :, None] & token_ok[None, None, :],
-            other=0.0,
-        )
-        bias_base_ = bias_ptr + 2 * HC_MULT
-        bias_res = tl.load(
-            bias_base_ + stream[:, None] * HC_MULT + other[None, :],
-            mask=stream_ok[:, None] & other_ok[None, :],
-            other=0.0,
-        )
+        alpha_base = alpha_ptr + 2
+        alpha_res = tl.load(alpha_base)
+        products_base = products_ptr + tl.cast(2 * HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
+        products_res = tl.load(products_base + stream_2[:, None, None] * HC_MULT * tokens
+                               + other[None, :, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, None, :],
+                               mask=stream_ok[:, None, None] & other_ok[None, :, None] & token_ok[None, None, :],
+                               other=0.0)
+        bias_base = bias_ptr + 2 * HC_MULT
+        bias_res = tl.load(bias_base + stream_2[:, None] * HC_MULT + other[None, :],
+                           mask=stream_ok[:, None] & other_ok[None, :], other=0.0)
         # gates (spec.py:61)
         z = alpha_res * products_res * rstd[None, None, :] + bias_res[:, :, None]
         logits_base = logits_ptr + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT
-        tl.store(
-            logits_base
-            + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
-            + stream[None, :, None] * HC_MULT
-            + other[None, None, :],
-            tl.trans(z, 2, 0, 1),
-            mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :],
-        )
-    alpha_base__ = alpha_ptr + 2
-    alpha_res_ = tl.load(alpha_base__)
-    products_base___ = products_ptr + tl.cast(2 * HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
-    products_res_ = tl.load(
-        products_base___
-        + stream[:, None, None] * HC_MULT * tokens
-        + other[None, :, None] * tokens
-        + tl.arange(0, TOKEN_BLOCK)[None, None, :],
-        mask=stream_ok[:, None, None] & other_ok[None, :, None] & token_ok[None, None, :],
-        other=0.0,
-    )
-    bias_base__ = bias_ptr + 2 * HC_MULT
-    bias_res_ = tl.load(
-        bias_base__ + stream[:, None] * HC_MULT + other[None, :], mask=stream_ok[:, None] & other_ok[None, :], other=0.0
-    )
-    z_ = alpha_res_ * products_res_ * rstd[None, None, :] + bias_res_[:, :, None]
-    clamped = tl.minimum(
-        tl.maximum(z_, tl.where((least != 0.0) | (most != 0.0), least, float("-inf")), tl.PropagateNan.ALL),
-        tl.where((least != 0.0) | (most != 0.0), most, float("inf")),
-        tl.PropagateNan.ALL,
-    )
-    start = tl.exp2(
-        (clamped - tl.max(tl.where(other_ok[None, :, None], clamped, float("-inf")), axis=1)[:, None, :]) * LOG2E
-    )
+        tl.store(logits_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
+                 + stream_2[None, :, None] * HC_MULT + other[None, None, :],
+                 tl.trans(z, 2, 0, 1),
+                 mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :])
+    alpha_base = alpha_ptr + 2
+    alpha_res = tl.load(alpha_base)
+    products_base = products_ptr + tl.cast(2 * HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
+    products_res = tl.load(products_base + stream_2[:, None, None] * HC_MULT * tokens + other[None, :, None] * tokens
+                           + tl.arange(0, TOKEN_BLOCK)[None, None, :],
+                           mask=stream_ok[:, None, None] & other_ok[None, :, None] & token_ok[None, None, :], other=0.0)
+    bias_base = bias_ptr + 2 * HC_MULT
+    bias_res = tl.load(bias_base + stream_2[:, None] * HC_MULT + other[None, :],
+                       mask=stream_ok[:, None] & other_ok[None, :], other=0.0)
+    z = alpha_res * products_res * rstd[None, None, :] + bias_res[:, :, None]
+    clamped = tl.minimum(tl.maximum(z, tl.where((least != 0.0) | (most != 0.0), least, float("-inf")),
+                                    tl.PropagateNan.ALL),
+                         tl.where((least != 0.0) | (most != 0.0), most, float("inf")), tl.PropagateNan.ALL)
+    start = tl.exp2((clamped - tl.max(tl.where(other_ok[None, :, None], clamped, float("-inf")), axis=1)[:, None, :])
+                    * LOG2E)
     m = start
     for step in range(num_iters):
         iteration = tl.cast(step, tl.int64)
@@ -268,105 +167,61 @@ def coefficients(
         if RECORD:
             sums_base = sums_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT
             # sinkhorn (spec.py:73)
-            tl.store(
-                sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream[None, :],
-                tl.trans(row_sums + eps),
-                mask=token_ok[:, None] & stream_ok[None, :],
-            )
-            sums_base_ = (
-                sums_ptr
-                + iteration * TURN_SIZE * tokens * HC_MULT
-                + tl.cast(1, tl.int64) * tokens * HC_MULT
-                + tl.cast(token_start, tl.int64) * HC_MULT
-            )
-            tl.store(
-                sums_base_ + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream[None, :],
-                tl.trans(column_sums),
-                mask=token_ok[:, None] & stream_ok[None, :],
-            )
-            norms_base = (
-                norms_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT * HC_MULT
-            )
-            tl.store(
-                norms_base
-                + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
-                + stream[None, :, None] * HC_MULT
-                + other[None, None, :],
-                tl.trans(by_rows, 2, 0, 1),
-                mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :],
-            )
-            norms_base_ = (
-                norms_ptr
-                + iteration * TURN_SIZE * tokens * HC_MULT * HC_MULT
-                + tl.cast(1, tl.int64) * tokens * HC_MULT * HC_MULT
-                + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT
-            )
-            tl.store(
-                norms_base_
-                + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
-                + stream[None, :, None] * HC_MULT
-                + other[None, None, :],
-                tl.trans(m_next, 2, 0, 1),
-                mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :],
-            )
+            tl.store(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                     tl.trans(row_sums + eps), mask=token_ok[:, None] & stream_ok[None, :])
+            sums_base = (sums_ptr + iteration * TURN_SIZE * tokens * HC_MULT + tl.cast(1, tl.int64) * tokens * HC_MULT
+                         + tl.cast(token_start, tl.int64) * HC_MULT)
+            tl.store(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                     tl.trans(column_sums), mask=token_ok[:, None] & stream_ok[None, :])
+            norms_base = (norms_ptr
+                          + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT * HC_MULT)
+            tl.store(norms_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
+                     + stream_2[None, :, None] * HC_MULT + other[None, None, :],
+                     tl.trans(by_rows, 2, 0, 1),
+                     mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :])
+            norms_base = (norms_ptr + iteration * TURN_SIZE * tokens * HC_MULT * HC_MULT
+                          + tl.cast(1, tl.int64) * tokens * HC_MULT * HC_MULT
+                          + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT)
+            tl.store(norms_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
+                     + stream_2[None, :, None] * HC_MULT + other[None, None, :],
+                     tl.trans(m_next, 2, 0, 1),
+                     mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :])
         m = m_next
     h_res_base = h_res_ptr + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT
     # finish (spec.py:82)
-    tl.store(
-        h_res_base
-        + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
-        + stream[None, :, None] * HC_MULT
-        + other[None, None, :],
-        tl.trans(m, 2, 0, 1),
-        mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :],
-    )
+    tl.store(h_res_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
+             + stream_2[None, :, None] * HC_MULT + other[None, None, :],
+             tl.trans(m, 2, 0, 1), mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :])
 
 
 @triton.jit
-def mix(
-    x_ptr,
-    gates_ptr,
-    h_in_ptr,
-    x_token_stride,
-    HC_MULT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    STREAM_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-):
+def mix(x_ptr, gates_ptr, h_in_ptr, x_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+        STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
     task = tl.program_id(0)
     token = tl.cast(task // DIM_BLOCKS, tl.int64)
     dim_start = task % DIM_BLOCKS * DIM_BLOCK
-    stream = tl.arange(0, STREAM_BLOCK)[:, None]
-    stream_ok = inside(stream, HC_MULT, STREAM_BLOCK)
+    stream_2 = tl.arange(0, STREAM_BLOCK)[:, None]
+    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
     dim = dim_start + tl.arange(0, DIM_BLOCK)[None, :]
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
     gates_base = gates_ptr + token * HC_MULT
-    gates = tl.load(gates_base + stream, mask=stream_ok, other=0.0)
+    gates = tl.load(gates_base + stream_2, mask=stream_ok, other=0.0)
     x_base = x_ptr + token * x_token_stride
-    x = tl.load(x_base + stream * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0).to(tl.float32)
+    x = tl.load(x_base + stream_2 * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0).to(tl.float32)
     h_in_base = h_in_ptr + token * WIDTH
     # mix (spec.py:88)
     tl.store(h_in_base + dim, tl.sum(gates * x, axis=0, keep_dims=True).to(IO), mask=dim_ok)
 
 
 @triton.jit
-def gate_gradients(
-    x_ptr,
-    g_ptr,
-    dgates_ptr,
-    x_token_stride,
-    g_token_stride,
-    HC_MULT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    STREAM_BLOCK: tl.constexpr,
-    DIM_TILE: tl.constexpr,
-):
+def gate_gradients(x_ptr, g_ptr, dgates_ptr, x_token_stride, g_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                   STREAM_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
     task = tl.program_id(0)
     token = tl.cast(task, tl.int64)
-    stream = tl.arange(0, STREAM_BLOCK)[:, None]
-    stream_ok = inside(stream, HC_MULT, STREAM_BLOCK)
+    stream_2 = tl.arange(0, STREAM_BLOCK)[:, None]
+    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
     # dots (spec.py:100)
     sum_dim = tl.zeros([STREAM_BLOCK, 1], tl.float32)
     g_base = g_ptr + token * g_token_stride
@@ -375,41 +230,17 @@ def gate_gradients(
         dim = dim_tile + tl.arange(0, DIM_TILE)[None, :]
         dim_ok = inside(dim, WIDTH, DIM_TILE)
         g = tl.load(g_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-        x = tl.load(x_base + stream * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0).to(tl.float32)
-        sum_dim = sum_dim + tl.sum(g * x, axis=1, keep_dims=True)
+        x = tl.load(x_base + stream_2 * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0).to(tl.float32)
+        sum_dim += tl.sum(g * x, axis=1, keep_dims=True)
     dgates_base = dgates_ptr + token * HC_MULT
-    tl.store(dgates_base + stream, sum_dim, mask=stream_ok)
+    tl.store(dgates_base + stream_2, sum_dim, mask=stream_ok)
 
 
 @triton.jit(do_not_specialize=["tokens", "num_iters"])
-def coefficient_gradients(
-    products_ptr,
-    rstd_ptr,
-    alpha_ptr,
-    bias_ptr,
-    sums_ptr,
-    norms_ptr,
-    dgates_ptr,
-    dpost_ptr,
-    dres_ptr,
-    d_ptr,
-    dhigh_ptr,
-    dlow_ptr,
-    shrink_ptr,
-    dalpha_ptr,
-    dbias_ptr,
-    eps,
-    least,
-    most,
-    tokens,
-    num_iters,
-    HC_MULT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    STREAM_BLOCK: tl.constexpr,
-    OTHER_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr, norms_ptr, dgates_ptr, dpost_ptr,
+                          dres_ptr, d_ptr, dhigh_ptr, dlow_ptr, shrink_ptr, dalpha_ptr, dbias_ptr, eps, least, most,
+                          tokens, num_iters, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
+                          OTHER_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     """Back through every step of Sinkhorn and the gates, to the products (whole and in two pieces) and the norm."""
     FLAT_SIZE: tl.constexpr = HC_MULT * WIDTH
     FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
@@ -419,250 +250,160 @@ def coefficient_gradients(
     token_start = task * TOKEN_BLOCK
     token = token_start + tl.arange(0, TOKEN_BLOCK)
     token_ok = token < tokens
-    stream = tl.arange(0, STREAM_BLOCK)
-    stream_ok = inside(stream, HC_MULT, STREAM_BLOCK)
+    stream_2 = tl.arange(0, STREAM_BLOCK)
+    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
     other = tl.arange(0, OTHER_BLOCK)
     other_ok = inside(other, HC_MULT, OTHER_BLOCK)
     dres_base = dres_ptr + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT
-    dres = tl.load(
-        dres_base
-        + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
-        + stream[None, :, None] * HC_MULT
-        + other[None, None, :],
-        mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :],
-        other=0.0,
-    )
+    dres = tl.load(dres_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
+                   + stream_2[None, :, None] * HC_MULT + other[None, None, :],
+                   mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :], other=0.0)
     dm = tl.trans(dres, 1, 2, 0)
     for step in tl.range(0, num_iters, num_stages=STAGES):
-        iteration = tl.cast((num_iters - 1 - step), tl.int64)
-        norms_base = (
-            norms_ptr
-            + iteration * TURN_SIZE * tokens * HC_MULT * HC_MULT
-            + tl.cast(1, tl.int64) * tokens * HC_MULT * HC_MULT
-            + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT
-        )
-        norms_columns = tl.load(
-            norms_base
-            + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
-            + stream[None, :, None] * HC_MULT
-            + other[None, None, :],
-            mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :],
-            other=0.0,
-        )
-        sums_base = (
-            sums_ptr
-            + iteration * TURN_SIZE * tokens * HC_MULT
-            + tl.cast(1, tl.int64) * tokens * HC_MULT
-            + tl.cast(token_start, tl.int64) * HC_MULT
-        )
-        sums_columns = tl.load(
-            sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream[None, :],
-            mask=token_ok[:, None] & stream_ok[None, :],
-            other=0.0,
-        )
+        iteration = tl.cast(num_iters - 1 - step, tl.int64)
+        norms_base = (norms_ptr + iteration * TURN_SIZE * tokens * HC_MULT * HC_MULT
+                      + tl.cast(1, tl.int64) * tokens * HC_MULT * HC_MULT
+                      + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT)
+        norms_columns = tl.load(norms_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
+                                + stream_2[None, :, None] * HC_MULT + other[None, None, :],
+                                mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :],
+                                other=0.0)
+        sums_base = (sums_ptr + iteration * TURN_SIZE * tokens * HC_MULT + tl.cast(1, tl.int64) * tokens * HC_MULT
+                     + tl.cast(token_start, tl.int64) * HC_MULT)
+        sums_columns = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                               mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
         # sinkhorn (spec.py:114)
-        drows = (
-            dm
-            - tl.sum(tl.where(stream_ok[:, None, None], dm * tl.trans(norms_columns, 1, 2, 0), 0.0), axis=0)[None, :, :]
-        ) / tl.trans(sums_columns)[None, :, :]
-        norms_base_ = norms_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT * HC_MULT
-        norms_rows = tl.load(
-            norms_base_
-            + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
-            + stream[None, :, None] * HC_MULT
-            + other[None, None, :],
-            mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :],
-            other=0.0,
-        )
+        drows = ((dm
+                  - tl.sum(tl.where(stream_ok[:, None, None], dm * tl.trans(norms_columns, 1, 2, 0), 0.0),
+                           axis=0)[None, :, :])
+                 / tl.trans(sums_columns)[None, :, :])
+        norms_base = norms_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT * HC_MULT
+        norms_rows = tl.load(norms_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
+                             + stream_2[None, :, None] * HC_MULT + other[None, None, :],
+                             mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :],
+                             other=0.0)
         first = tl.where(tl.cast(iteration, tl.float32) == 0.0, 1.0, 0.0)
         by_rows = norms_rows - first * eps
-        sums_base_ = sums_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT
-        sums_rows = tl.load(
-            sums_base_ + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream[None, :],
-            mask=token_ok[:, None] & stream_ok[None, :],
-            other=0.0,
-        )
-        dm_next = (
-            drows
-            - tl.sum(tl.where(other_ok[None, :, None], drows * tl.trans(by_rows, 1, 2, 0), 0.0), axis=1)[:, None, :]
-        ) * tl.trans(first * by_rows + ((1.0 - first) / sums_rows)[:, :, None], 1, 2, 0)
+        sums_base = sums_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT
+        sums_rows = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                            mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+        dm_next = ((drows
+                    - tl.sum(tl.where(other_ok[None, :, None], drows * tl.trans(by_rows, 1, 2, 0), 0.0),
+                             axis=1)[:, None, :])
+                   * tl.trans(first * by_rows + ((1.0 - first) / sums_rows)[:, :, None], 1, 2, 0))
         dm = dm_next
     dgates_base = dgates_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dgates = tl.load(
-        dgates_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream[None, :],
-        mask=token_ok[:, None] & stream_ok[None, :],
-        other=0.0,
-    )
+    dgates = tl.load(dgates_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                     mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
     alpha_pre = tl.load(alpha_ptr)
     products_base = products_ptr + tl.cast(token_start, tl.int64)
-    products_pre = tl.load(
-        products_base + stream[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-        mask=stream_ok[:, None] & token_ok[None, :],
-        other=0.0,
-    )
+    products_pre = tl.load(products_base + stream_2[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                           mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
     rstd_base = rstd_ptr + tl.cast(token_start, tl.int64)
     rstd = tl.load(rstd_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
     # gates (spec.py:119)
     u_pre = products_pre * rstd[None, :]
-    bias_pre = tl.load(bias_ptr + stream, mask=stream_ok, other=0.0)
+    bias_pre = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
     pre = tl.sigmoid(alpha_pre * u_pre + bias_pre[:, None])
     dz_pre = dgates * tl.trans(pre) * tl.trans(1.0 - pre)
     # parameters (spec.py:126)
-    tl.atomic_add(
-        dbias_ptr + stream, tl.sum(tl.where(token_ok[:, None], dz_pre, 0.0), axis=0), mask=stream_ok, sem="relaxed"
-    )
+    tl.atomic_add(dbias_ptr + stream_2, tl.sum(tl.where(token_ok[:, None], dz_pre, 0.0), axis=0), mask=stream_ok,
+                  sem="relaxed")
     dpost_base = dpost_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dpost = tl.load(
-        dpost_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream[None, :],
-        mask=token_ok[:, None] & stream_ok[None, :],
-        other=0.0,
-    )
+    dpost = tl.load(dpost_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                    mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
     alpha_base = alpha_ptr + 1
     alpha_post = tl.load(alpha_base)
-    products_base_ = products_ptr + tl.cast(HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
-    products_post = tl.load(
-        products_base_ + stream[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-        mask=stream_ok[:, None] & token_ok[None, :],
-        other=0.0,
-    )
+    products_base = products_ptr + tl.cast(HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
+    products_post = tl.load(products_base + stream_2[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
     # gates (spec.py:119)
     u_post = products_post * rstd[None, :]
     bias_base = bias_ptr + HC_MULT
-    bias_post = tl.load(bias_base + stream, mask=stream_ok, other=0.0)
+    bias_post = tl.load(bias_base + stream_2, mask=stream_ok, other=0.0)
     post = tl.sigmoid(alpha_post * u_post + bias_post[:, None])
     dz_post = 2.0 * dpost * tl.trans(post) * tl.trans(1.0 - post)
     dbias_base = dbias_ptr + HC_MULT
     # parameters (spec.py:126)
-    tl.atomic_add(
-        dbias_base + stream, tl.sum(tl.where(token_ok[:, None], dz_post, 0.0), axis=0), mask=stream_ok, sem="relaxed"
-    )
-    alpha_base_ = alpha_ptr + 2
-    alpha_res = tl.load(alpha_base_)
-    products_base__ = products_ptr + tl.cast(2 * HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
-    products_res = tl.load(
-        products_base__
-        + stream[:, None, None] * HC_MULT * tokens
-        + other[None, :, None] * tokens
-        + tl.arange(0, TOKEN_BLOCK)[None, None, :],
-        mask=stream_ok[:, None, None] & other_ok[None, :, None] & token_ok[None, None, :],
-        other=0.0,
-    )
+    tl.atomic_add(dbias_base + stream_2, tl.sum(tl.where(token_ok[:, None], dz_post, 0.0), axis=0), mask=stream_ok,
+                  sem="relaxed")
+    alpha_base = alpha_ptr + 2
+    alpha_res = tl.load(alpha_base)
+    products_base = products_ptr + tl.cast(2 * HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
+    products_res = tl.load(products_base + stream_2[:, None, None] * HC_MULT * tokens + other[None, :, None] * tokens
+                           + tl.arange(0, TOKEN_BLOCK)[None, None, :],
+                           mask=stream_ok[:, None, None] & other_ok[None, :, None] & token_ok[None, None, :], other=0.0)
     # gates (spec.py:119)
     u_res = products_res * rstd[None, None, :]
-    bias_base_ = bias_ptr + 2 * HC_MULT
-    bias_res = tl.load(
-        bias_base_ + stream[:, None] * HC_MULT + other[None, :], mask=stream_ok[:, None] & other_ok[None, :], other=0.0
-    )
+    bias_base = bias_ptr + 2 * HC_MULT
+    bias_res = tl.load(bias_base + stream_2[:, None] * HC_MULT + other[None, :],
+                       mask=stream_ok[:, None] & other_ok[None, :], other=0.0)
     z = alpha_res * u_res + bias_res[:, :, None]
-    clamped = tl.minimum(
-        tl.maximum(z, tl.where((least != 0.0) | (most != 0.0), least, float("-inf")), tl.PropagateNan.ALL),
-        tl.where((least != 0.0) | (most != 0.0), most, float("inf")),
-        tl.PropagateNan.ALL,
-    )
+    clamped = tl.minimum(tl.maximum(z, tl.where((least != 0.0) | (most != 0.0), least, float("-inf")),
+                                    tl.PropagateNan.ALL),
+                         tl.where((least != 0.0) | (most != 0.0), most, float("inf")), tl.PropagateNan.ALL)
     dz_res = tl.where(z == clamped, dm, 0.0)
-    dbias_base_ = dbias_ptr + 2 * HC_MULT
+    dbias_base = dbias_ptr + 2 * HC_MULT
     # parameters (spec.py:126)
-    tl.atomic_add(
-        dbias_base_ + stream[:, None] * HC_MULT + other[None, :],
-        tl.sum(tl.where(token_ok[None, None, :], dz_res, 0.0), axis=2),
-        mask=stream_ok[:, None] & other_ok[None, :],
-        sem="relaxed",
-    )
+    tl.atomic_add(dbias_base + stream_2[:, None] * HC_MULT + other[None, :],
+                  tl.sum(tl.where(token_ok[None, None, :], dz_res, 0.0), axis=2),
+                  mask=stream_ok[:, None] & other_ok[None, :], sem="relaxed")
     on_pre = tl.sum(tl.where(stream_ok[None, :], dz_pre * tl.trans(u_pre), 0.0), axis=1)
     tl.atomic_add(dalpha_ptr, tl.sum(tl.where(token_ok, on_pre, 0.0), axis=0), sem="relaxed")
     on_post = tl.sum(tl.where(stream_ok[None, :], dz_post * tl.trans(u_post), 0.0), axis=1)
     dalpha_base = dalpha_ptr + 1
     tl.atomic_add(dalpha_base, tl.sum(tl.where(token_ok, on_post, 0.0), axis=0), sem="relaxed")
-    on_res = tl.sum(
-        tl.where(other_ok[:, None], tl.sum(tl.where(stream_ok[:, None, None], dz_res * u_res, 0.0), axis=0), 0.0),
-        axis=0,
-    )
-    dalpha_base_ = dalpha_ptr + 2
-    tl.atomic_add(dalpha_base_, tl.sum(tl.where(token_ok, on_res, 0.0), axis=0), sem="relaxed")
+    on_res = tl.sum(tl.where(other_ok[:, None], tl.sum(tl.where(stream_ok[:, None, None], dz_res * u_res, 0.0), axis=0),
+                             0.0),
+                    axis=0)
+    dalpha_base = dalpha_ptr + 2
+    tl.atomic_add(dalpha_base, tl.sum(tl.where(token_ok, on_res, 0.0), axis=0), sem="relaxed")
     # products (spec.py:135)
     d_pre = dz_pre * (alpha_pre * rstd)[:, None]
     d_base = d_ptr + tl.cast(token_start, tl.int64)
-    tl.store(
-        d_base + stream[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-        tl.trans(d_pre),
-        mask=stream_ok[:, None] & token_ok[None, :],
-    )
+    tl.store(d_base + stream_2[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :], tl.trans(d_pre),
+             mask=stream_ok[:, None] & token_ok[None, :])
     d_post = dz_post * (alpha_post * rstd)[:, None]
-    d_base_ = d_ptr + tl.cast(HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
-    tl.store(
-        d_base_ + stream[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-        tl.trans(d_post),
-        mask=stream_ok[:, None] & token_ok[None, :],
-    )
+    d_base = d_ptr + tl.cast(HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
+    tl.store(d_base + stream_2[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :], tl.trans(d_post),
+             mask=stream_ok[:, None] & token_ok[None, :])
     d_res = dz_res * (alpha_res * rstd)[None, None, :]
-    d_base__ = d_ptr + tl.cast(2 * HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
-    tl.store(
-        d_base__
-        + stream[:, None, None] * HC_MULT * tokens
-        + other[None, :, None] * tokens
-        + tl.arange(0, TOKEN_BLOCK)[None, None, :],
-        d_res,
-        mask=stream_ok[:, None, None] & other_ok[None, :, None] & token_ok[None, None, :],
-    )
+    d_base = d_ptr + tl.cast(2 * HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
+    tl.store(d_base + stream_2[:, None, None] * HC_MULT * tokens + other[None, :, None] * tokens
+             + tl.arange(0, TOKEN_BLOCK)[None, None, :],
+             d_res, mask=stream_ok[:, None, None] & other_ok[None, :, None] & token_ok[None, None, :])
     dhigh_base = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
-    tl.store(
-        dhigh_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream[None, :],
-        d_pre.to(IO),
-        mask=token_ok[:, None] & stream_ok[None, :],
-    )
+    tl.store(dhigh_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream_2[None, :], d_pre.to(IO),
+             mask=token_ok[:, None] & stream_ok[None, :])
     dlow_base = dlow_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
-    tl.store(
-        dlow_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream[None, :],
-        (d_pre - d_pre.to(IO).to(tl.float32)).to(IO),
-        mask=token_ok[:, None] & stream_ok[None, :],
-    )
-    dhigh_base_ = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + HC_MULT
-    tl.store(
-        dhigh_base_ + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream[None, :],
-        d_post.to(IO),
-        mask=token_ok[:, None] & stream_ok[None, :],
-    )
-    dlow_base_ = dlow_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + HC_MULT
-    tl.store(
-        dlow_base_ + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream[None, :],
-        (d_post - d_post.to(IO).to(tl.float32)).to(IO),
-        mask=token_ok[:, None] & stream_ok[None, :],
-    )
-    dhigh_base__ = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + 2 * HC_MULT
-    tl.store(
-        dhigh_base__
-        + tl.arange(0, TOKEN_BLOCK)[:, None, None] * FEATURE_SIZE
-        + stream[None, :, None] * HC_MULT
-        + other[None, None, :],
-        tl.trans(d_res, 2, 0, 1).to(IO),
-        mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :],
-    )
-    dlow_base__ = dlow_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + 2 * HC_MULT
-    tl.store(
-        dlow_base__
-        + tl.arange(0, TOKEN_BLOCK)[:, None, None] * FEATURE_SIZE
-        + stream[None, :, None] * HC_MULT
-        + other[None, None, :],
-        tl.trans(d_res - d_res.to(IO).to(tl.float32), 2, 0, 1).to(IO),
-        mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :],
-    )
+    tl.store(dlow_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream_2[None, :],
+             (d_pre - d_pre.to(IO).to(tl.float32)).to(IO), mask=token_ok[:, None] & stream_ok[None, :])
+    dhigh_base = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + HC_MULT
+    tl.store(dhigh_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream_2[None, :], d_post.to(IO),
+             mask=token_ok[:, None] & stream_ok[None, :])
+    dlow_base = dlow_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + HC_MULT
+    tl.store(dlow_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + stream_2[None, :],
+             (d_post - d_post.to(IO).to(tl.float32)).to(IO), mask=token_ok[:, None] & stream_ok[None, :])
+    dhigh_base = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + 2 * HC_MULT
+    tl.store(dhigh_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * FEATURE_SIZE + stream_2[None, :, None] * HC_MULT
+             + other[None, None, :],
+             tl.trans(d_res, 2, 0, 1).to(IO),
+             mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :])
+    dlow_base = dlow_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE + 2 * HC_MULT
+    tl.store(dlow_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * FEATURE_SIZE + stream_2[None, :, None] * HC_MULT
+             + other[None, None, :],
+             tl.trans(d_res - d_res.to(IO).to(tl.float32), 2, 0, 1).to(IO),
+             mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :])
     shrink_base = shrink_ptr + tl.cast(token_start, tl.int64)
-    tl.store(
-        shrink_base + tl.arange(0, TOKEN_BLOCK),
-        (alpha_pre * on_pre + alpha_post * on_post + alpha_res * on_res) * rstd * rstd / tl.cast(FLAT_SIZE, tl.float32),
-        mask=token_ok,
-    )
+    tl.store(shrink_base + tl.arange(0, TOKEN_BLOCK),
+             (alpha_pre * on_pre + alpha_post * on_post + alpha_res * on_res) * rstd * rstd
+             / tl.cast(FLAT_SIZE, tl.float32),
+             mask=token_ok)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def add_squares(
-    d_ptr,
-    squares_ptr,
-    tokens,
-    HC_MULT: tl.constexpr,
-    FEATURE_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-):
+def add_squares(d_ptr, squares_ptr, tokens, HC_MULT: tl.constexpr, FEATURE_BLOCK: tl.constexpr,
+                TOKEN_BLOCK: tl.constexpr):
     """Of the finite elements, so that one token's overflow does not reach the others."""
     FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
     task = tl.program_id(0)
@@ -672,39 +413,22 @@ def add_squares(
     token = token_start + tl.arange(0, TOKEN_BLOCK)
     token_ok = token < tokens
     d_base = d_ptr + tl.cast(token_start, tl.int64)
-    d = tl.load(
-        d_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-        mask=feature_ok[:, None] & token_ok[None, :],
-        other=0.0,
-    )
+    d = tl.load(d_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                mask=feature_ok[:, None] & token_ok[None, :], other=0.0)
     # add (spec.py:147)
-    tl.atomic_add(
-        squares_ptr,
-        tl.sum(
-            tl.where(
-                token_ok,
-                tl.sum(
-                    tl.where(feature_ok[:, None], tl.where(tl.abs(d) < 1000000000000000.0, d * d, 0.0), 0.0), axis=0
-                ),
-                0.0,
-            ),
-            axis=0,
-        ),
-        sem="relaxed",
-    )
+    tl.atomic_add(squares_ptr,
+                  tl.sum(tl.where(token_ok,
+                                  tl.sum(tl.where(feature_ok[:, None],
+                                                  tl.where(tl.abs(d) < 1000000000000000.0, d * d, 0.0), 0.0),
+                                         axis=0),
+                                  0.0),
+                         axis=0),
+                  sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def split_lifted(
-    d_ptr,
-    squares_ptr,
-    dhigh_ptr,
-    dlow_ptr,
-    tokens,
-    HC_MULT: tl.constexpr,
-    FEATURE_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-):
+def split_lifted(d_ptr, squares_ptr, dhigh_ptr, dlow_ptr, tokens, HC_MULT: tl.constexpr, FEATURE_BLOCK: tl.constexpr,
+                 TOKEN_BLOCK: tl.constexpr):
     FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
     IO: tl.constexpr = dhigh_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -714,100 +438,61 @@ def split_lifted(
     token = token_start + tl.arange(0, TOKEN_BLOCK)
     token_ok = token < tokens
     d_base = d_ptr + tl.cast(token_start, tl.int64)
-    d = tl.load(
-        d_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-        mask=feature_ok[:, None] & token_ok[None, :],
-        other=0.0,
-    )
+    d = tl.load(d_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                mask=feature_ok[:, None] & token_ok[None, :], other=0.0)
     squares = tl.load(squares_ptr)
     dhigh_base = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
     # split (spec.py:160)
-    tl.store(
-        dhigh_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + feature[None, :],
-        tl.trans(d * tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))).to(IO),
-        mask=token_ok[:, None] & feature_ok[None, :],
-    )
+    tl.store(dhigh_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + feature[None, :],
+             tl.trans(d * tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))).to(IO),
+             mask=token_ok[:, None] & feature_ok[None, :])
     dlow_base = dlow_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
-    tl.store(
-        dlow_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + feature[None, :],
-        tl.trans(
-            d * tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))
-            - (d * tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))).to(IO).to(tl.float32)
-        ).to(IO),
-        mask=token_ok[:, None] & feature_ok[None, :],
-    )
+    tl.store(dlow_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + feature[None, :],
+             tl.trans(d * tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))
+                      - (d
+                         * tl.exp2(tl.floor(15.0
+                                            - 0.72134752 * tl.log(squares + 1e-36)))).to(IO).to(tl.float32)).to(IO),
+             mask=token_ok[:, None] & feature_ok[None, :])
 
 
 @mended
 @triton.jit(do_not_specialize=["tokens"])
-def input_gradients(
-    x_ptr,
-    g_ptr,
-    gates_ptr,
-    shrink_ptr,
-    high_ptr,
-    low_ptr,
-    dhigh_ptr,
-    dlow_ptr,
-    squares_ptr,
-    dx_ptr,
-    dphi_ptr,
-    tokens,
-    HC_MULT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HAS_SQUARES: tl.constexpr,
-    FEATURE_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    TOKEN_TILE: tl.constexpr,
-):
+def input_gradients(x_ptr, g_ptr, gates_ptr, shrink_ptr, high_ptr, low_ptr, dhigh_ptr, dlow_ptr, squares_ptr, dx_ptr,
+                    dphi_ptr, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, HAS_SQUARES: tl.constexpr,
+                    FEATURE_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                    TOKEN_TILE: tl.constexpr):
     FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
     task = tl.program_id(0)
     token_start = task // HC_MULT // DIM_BLOCKS * TOKEN_BLOCK
     dim_start = task // HC_MULT % DIM_BLOCKS * DIM_BLOCK
-    stream = tl.cast(task % HC_MULT, tl.int64)
+    stream_2 = tl.cast(task % HC_MULT, tl.int64)
     feature = tl.arange(0, FEATURE_BLOCK)
     feature_ok = inside(feature, FEATURE_SIZE, FEATURE_BLOCK)
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
     # outer (spec.py:173)
     outer = tl.zeros([DIM_BLOCK, FEATURE_BLOCK], tl.float32)
-    high_base = high_ptr + stream * WIDTH
-    high = tl.load(
-        high_base + feature[:, None] * HC_MULT * WIDTH + dim[None, :],
-        mask=feature_ok[:, None] & dim_ok[None, :],
-        other=0.0,
-    )
-    low_base = low_ptr + stream * WIDTH
-    low = tl.load(
-        low_base + feature[:, None] * HC_MULT * WIDTH + dim[None, :],
-        mask=feature_ok[:, None] & dim_ok[None, :],
-        other=0.0,
-    )
+    high_base = high_ptr + stream_2 * WIDTH
+    high = tl.load(high_base + feature[:, None] * HC_MULT * WIDTH + dim[None, :],
+                   mask=feature_ok[:, None] & dim_ok[None, :], other=0.0)
+    low_base = low_ptr + stream_2 * WIDTH
+    low = tl.load(low_base + feature[:, None] * HC_MULT * WIDTH + dim[None, :],
+                  mask=feature_ok[:, None] & dim_ok[None, :], other=0.0)
     for token_tile in range(0, TOKEN_BLOCK, TOKEN_TILE):
         token = token_start + token_tile + tl.arange(0, TOKEN_TILE)
         token_ok = token < tokens
-        x_base = x_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream) * WIDTH
-        x = tl.load(
-            x_base + tl.arange(0, TOKEN_TILE)[:, None] * HC_MULT * WIDTH + dim[None, :],
-            mask=token_ok[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        x_base = x_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream_2) * WIDTH
+        x = tl.load(x_base + tl.arange(0, TOKEN_TILE)[:, None] * HC_MULT * WIDTH + dim[None, :],
+                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
         dhigh_base = dhigh_ptr + tl.cast(token_start + token_tile, tl.int64) * FEATURE_SIZE
-        dhigh = tl.load(
-            dhigh_base + tl.arange(0, TOKEN_TILE)[:, None] * FEATURE_SIZE + feature[None, :],
-            mask=token_ok[:, None] & feature_ok[None, :],
-            other=0.0,
-        )
+        dhigh = tl.load(dhigh_base + tl.arange(0, TOKEN_TILE)[:, None] * FEATURE_SIZE + feature[None, :],
+                        mask=token_ok[:, None] & feature_ok[None, :], other=0.0)
         outer = tl.dot(tl.trans(x), dhigh, outer)
         dlow_base = dlow_ptr + tl.cast(token_start + token_tile, tl.int64) * FEATURE_SIZE
-        dlow = tl.load(
-            dlow_base + tl.arange(0, TOKEN_TILE)[:, None] * FEATURE_SIZE + feature[None, :],
-            mask=token_ok[:, None] & feature_ok[None, :],
-            other=0.0,
-        )
+        dlow = tl.load(dlow_base + tl.arange(0, TOKEN_TILE)[:, None] * FEATURE_SIZE + feature[None, :],
+                       mask=token_ok[:, None] & feature_ok[None, :], other=0.0)
         outer = tl.dot(tl.trans(x), dlow, outer)
         # through (spec.py:169)
         through = tl.dot(dlow, high, tl.dot(dhigh, low, tl.dot(dhigh, high)))
@@ -818,53 +503,31 @@ def input_gradients(
             chosen = through
         shrink_base = shrink_ptr + tl.cast(token_start + token_tile, tl.int64)
         shrink = tl.load(shrink_base + tl.arange(0, TOKEN_TILE), mask=token_ok, other=0.0)
-        gates_base = gates_ptr + tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream
+        gates_base = gates_ptr + tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream_2
         gates = tl.load(gates_base + tl.arange(0, TOKEN_TILE) * HC_MULT, mask=token_ok, other=0.0)
         g_base = g_ptr + tl.cast(token_start + token_tile, tl.int64) * WIDTH
-        g = tl.load(
-            g_base + tl.arange(0, TOKEN_TILE)[:, None] * WIDTH + dim[None, :],
-            mask=token_ok[:, None] & dim_ok[None, :],
-            other=0.0,
-        ).to(tl.float32)
-        dx_base = dx_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream) * WIDTH
+        g = tl.load(g_base + tl.arange(0, TOKEN_TILE)[:, None] * WIDTH + dim[None, :],
+                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        dx_base = dx_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream_2) * WIDTH
         # streams (spec.py:171)
-        tl.store(
-            dx_base + tl.arange(0, TOKEN_TILE)[:, None] * HC_MULT * WIDTH + dim[None, :],
-            (chosen - shrink[:, None] * x.to(tl.float32) + gates[:, None] * g).to(IO),
-            mask=token_ok[:, None] & dim_ok[None, :],
-        )
+        tl.store(dx_base + tl.arange(0, TOKEN_TILE)[:, None] * HC_MULT * WIDTH + dim[None, :],
+                 (chosen - shrink[:, None] * x.to(tl.float32) + gates[:, None] * g).to(IO),
+                 mask=token_ok[:, None] & dim_ok[None, :])
     if HAS_SQUARES:
         squares = tl.load(squares_ptr)
         chosen = outer / tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))
     else:
         chosen = outer
-    dphi_base = dphi_ptr + stream * WIDTH
+    dphi_base = dphi_ptr + stream_2 * WIDTH
     # add (spec.py:175)
-    tl.atomic_add(
-        dphi_base + feature[:, None] * HC_MULT * WIDTH + dim[None, :],
-        tl.trans(chosen),
-        mask=feature_ok[:, None] & dim_ok[None, :],
-        sem="relaxed",
-    )
+    tl.atomic_add(dphi_base + feature[:, None] * HC_MULT * WIDTH + dim[None, :], tl.trans(chosen),
+                  mask=feature_ok[:, None] & dim_ok[None, :], sem="relaxed")
 
 
 @triton.jit
-def post(
-    x_ptr,
-    h_res_ptr,
-    h_out_ptr,
-    h_post_ptr,
-    y_ptr,
-    x_token_stride,
-    h_res_token_stride,
-    h_out_token_stride,
-    h_post_token_stride,
-    HC_MULT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    OTHER_BLOCK: tl.constexpr,
-    STREAM_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-):
+def post(x_ptr, h_res_ptr, h_out_ptr, h_post_ptr, y_ptr, x_token_stride, h_res_token_stride, h_out_token_stride,
+         h_post_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, OTHER_BLOCK: tl.constexpr,
+         STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -874,62 +537,42 @@ def post(
     other_ok = inside(other, HC_MULT, OTHER_BLOCK)
     dim = dim_start + tl.arange(0, DIM_BLOCK)[None, None, :]
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    stream = tl.arange(0, STREAM_BLOCK)[None, :, None]
-    stream_ok = inside(stream, HC_MULT, STREAM_BLOCK)
+    stream_2 = tl.arange(0, STREAM_BLOCK)[None, :, None]
+    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
     h_post_base = h_post_ptr + token * h_post_token_stride
     h_post = tl.load(h_post_base + other, mask=other_ok, other=0.0)
     h_out_base = h_out_ptr + token * h_out_token_stride
     h_out = tl.load(h_out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
     h_res_base = h_res_ptr + token * h_res_token_stride
-    h_res = tl.load(h_res_base + stream * HC_MULT + other, mask=stream_ok & other_ok, other=0.0)
+    h_res = tl.load(h_res_base + stream_2 * HC_MULT + other, mask=stream_ok & other_ok, other=0.0)
     x_base = x_ptr + token * x_token_stride
-    x = tl.load(x_base + stream * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0).to(tl.float32)
+    x = tl.load(x_base + stream_2 * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0).to(tl.float32)
     y_base = y_ptr + token * HC_MULT * WIDTH
     # mix (spec.py:196)
-    tl.store(
-        y_base + other * WIDTH + dim,
-        (h_post * h_out + tl.sum(h_res * x, axis=1, keep_dims=True)).to(IO),
-        mask=other_ok & dim_ok,
-    )
+    tl.store(y_base + other * WIDTH + dim, (h_post * h_out + tl.sum(h_res * x, axis=1, keep_dims=True)).to(IO),
+             mask=other_ok & dim_ok)
 
 
 @triton.jit
-def post_gradients(
-    x_ptr,
-    h_res_ptr,
-    h_out_ptr,
-    h_post_ptr,
-    g_ptr,
-    dx_ptr,
-    dres_ptr,
-    dout_ptr,
-    dpost_ptr,
-    x_token_stride,
-    h_res_token_stride,
-    h_out_token_stride,
-    h_post_token_stride,
-    g_token_stride,
-    HC_MULT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    STREAM_BLOCK: tl.constexpr,
-    OTHER_BLOCK: tl.constexpr,
-    DIM_TILE: tl.constexpr,
-):
+def post_gradients(x_ptr, h_res_ptr, h_out_ptr, h_post_ptr, g_ptr, dx_ptr, dres_ptr, dout_ptr, dpost_ptr,
+                   x_token_stride, h_res_token_stride, h_out_token_stride, h_post_token_stride, g_token_stride,
+                   HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr, OTHER_BLOCK: tl.constexpr,
+                   DIM_TILE: tl.constexpr):
     IO: tl.constexpr = x_ptr.dtype.element_ty
     task = tl.program_id(0)
     token = tl.cast(task, tl.int64)
-    stream = tl.arange(0, STREAM_BLOCK)[:, None, None]
-    stream_ok = inside(stream, HC_MULT, STREAM_BLOCK)
+    stream_2 = tl.arange(0, STREAM_BLOCK)[:, None, None]
+    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
     other = tl.arange(0, OTHER_BLOCK)[None, :, None]
     other_ok = inside(other, HC_MULT, OTHER_BLOCK)
     # gradients (spec.py:205)
     sum_dim = tl.zeros([STREAM_BLOCK, OTHER_BLOCK, 1], tl.float32)
-    sum_dim_ = tl.zeros([1, OTHER_BLOCK, 1], tl.float32)
+    sum_dim_2 = tl.zeros([1, OTHER_BLOCK, 1], tl.float32)
     x_base = x_ptr + token * x_token_stride
     g_base = g_ptr + token * g_token_stride
     h_out_base = h_out_ptr + token * h_out_token_stride
     h_res_base = h_res_ptr + token * h_res_token_stride
-    h_res = tl.load(h_res_base + stream * HC_MULT + other, mask=stream_ok & other_ok, other=0.0)
+    h_res = tl.load(h_res_base + stream_2 * HC_MULT + other, mask=stream_ok & other_ok, other=0.0)
     dx_base = dx_ptr + token * HC_MULT * WIDTH
     h_post_base = h_post_ptr + token * h_post_token_stride
     h_post = tl.load(h_post_base + other, mask=other_ok, other=0.0)
@@ -937,16 +580,15 @@ def post_gradients(
     for dim_tile in range(0, WIDTH, DIM_TILE):
         dim = dim_tile + tl.arange(0, DIM_TILE)[None, None, :]
         dim_ok = inside(dim, WIDTH, DIM_TILE)
-        x = tl.load(x_base + stream * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0).to(tl.float32)
+        x = tl.load(x_base + stream_2 * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0).to(tl.float32)
         g = tl.load(g_base + other * WIDTH + dim, mask=other_ok & dim_ok, other=0.0).to(tl.float32)
-        sum_dim = sum_dim + tl.sum(x * g, axis=2, keep_dims=True)
+        sum_dim += tl.sum(x * g, axis=2, keep_dims=True)
         h_out = tl.load(h_out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-        sum_dim_ = sum_dim_ + tl.sum(h_out * g, axis=2, keep_dims=True)
-        tl.store(
-            dx_base + stream * WIDTH + dim, tl.sum(h_res * g, axis=1, keep_dims=True).to(IO), mask=stream_ok & dim_ok
-        )
+        sum_dim_2 += tl.sum(h_out * g, axis=2, keep_dims=True)
+        tl.store(dx_base + stream_2 * WIDTH + dim, tl.sum(h_res * g, axis=1, keep_dims=True).to(IO),
+                 mask=stream_ok & dim_ok)
         tl.store(dout_base + dim, tl.sum(h_post * g, axis=1, keep_dims=True).to(IO), mask=dim_ok)
     dres_base = dres_ptr + token * HC_MULT * HC_MULT
-    tl.store(dres_base + stream * HC_MULT + other, sum_dim, mask=stream_ok & other_ok)
+    tl.store(dres_base + stream_2 * HC_MULT + other, sum_dim, mask=stream_ok & other_ok)
     dpost_base = dpost_ptr + token * HC_MULT
-    tl.store(dpost_base + other, sum_dim_, mask=other_ok)
+    tl.store(dpost_base + other, sum_dim_2, mask=other_ok)

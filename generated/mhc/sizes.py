@@ -9,88 +9,64 @@ from ..sizing import block, borrow, choose, power_of_two, prefetch, tile, warps
 
 
 def split_phi_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    flat_block = block(hc_mult * width, 1, 4096)
+    flat_block = block(hc_mult*width, 1, 4096)
     return dict(flat_block=flat_block)
 
 
 def split_phi_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    flat_block = power_of_two(hc_mult * width, 1, 2048)
+    flat_block = power_of_two(hc_mult*width, 1, 2048)
     num_warps = 4
     num_stages = 2
     return dict(flat_block=flat_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def project_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    flat_block = block(hc_mult * width, 16)
-    feature_block = block((2 * hc_mult + hc_mult * hc_mult), 16)
+    flat_block = block(hc_mult*width, 16)
+    feature_block = block(hc_mult**2 + 2*hc_mult, 16)
     token_block = block(128, 16)
-    project_flat = tile(flat_block, 16, 512, (262144) // (itemsize * (2 * feature_block + token_block)))
+    project_flat = tile(flat_block, 16, 512, 262144 // (itemsize*(2*feature_block + token_block)))
     norm_token = tile(token_block // vector_cores, 2, 32)
-    return dict(
-        flat_block=flat_block,
-        feature_block=feature_block,
-        token_block=token_block,
-        project_flat=project_flat,
-        norm_token=norm_token,
-    )
+    return dict(flat_block=flat_block, feature_block=feature_block, token_block=token_block, project_flat=project_flat,
+                norm_token=norm_token)
 
 
 def project_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    flat_block = power_of_two(hc_mult * width, 16)
-    feature_block = power_of_two((2 * hc_mult + hc_mult * hc_mult), 16)
-    token_block = power_of_two(64, 16, (-64 * feature_block * itemsize**2 + shared_bytes - 16384) // (40 * itemsize**2))
-    flat_tile = power_of_two(
-        flat_block, 16, 256, (2 * shared_bytes - 32768) // (itemsize**2 * (8 * feature_block + 5 * token_block))
-    )
+    flat_block = power_of_two(hc_mult*width, 16)
+    feature_block = power_of_two(hc_mult**2 + 2*hc_mult, 16)
+    token_block = power_of_two(64, 16, (-64*feature_block*itemsize**2 + shared_bytes - 16384) // (40*itemsize**2))
+    flat_tile = power_of_two(flat_block, 16, 256,
+                             (2*shared_bytes - 32768) // (itemsize**2*(8*feature_block + 5*token_block)))
     num_warps = 4
     num_stages = 4
-    return dict(
-        flat_block=flat_block,
-        feature_block=feature_block,
-        token_block=token_block,
-        flat_tile=flat_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(flat_block=flat_block, feature_block=feature_block, token_block=token_block, flat_tile=flat_tile,
+                num_warps=num_warps, num_stages=num_stages)
 
 
 def coefficients_ascend(hc_mult: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
-    feature_block = block((2 * hc_mult + hc_mult * hc_mult), 1)
+    feature_block = block(hc_mult**2 + 2*hc_mult, 1)
     other_block = block(hc_mult, 1)
-    token_block = block(
-        192,
-        16,
-        (-2 * other_block * stream_block - 4 * stream_block + 81902)
-        // (4 * feature_block + 15 * other_block * stream_block + 5 * other_block + 19 * stream_block + 4),
-    )
-    return dict(
-        stream_block=stream_block, feature_block=feature_block, other_block=other_block, token_block=token_block
-    )
+    token_block = block(192, 16,
+                        (-2*other_block*stream_block - 4*stream_block + 81902)
+                        // (4*feature_block + 15*other_block*stream_block + 5*other_block + 19*stream_block + 4))
+    return dict(stream_block=stream_block, feature_block=feature_block, other_block=other_block,
+                token_block=token_block)
 
 
 def coefficients_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     stream_block = power_of_two(hc_mult, 1)
-    feature_block = power_of_two((2 * hc_mult + hc_mult * hc_mult), 1)
+    feature_block = power_of_two(hc_mult**2 + 2*hc_mult, 1)
     other_block = power_of_two(hc_mult, 1)
     token_block = power_of_two(16, 1)
     num_warps = 2
     num_stages = 2
-    return dict(
-        stream_block=stream_block,
-        feature_block=feature_block,
-        other_block=other_block,
-        token_block=token_block,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(stream_block=stream_block, feature_block=feature_block, other_block=other_block,
+                token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def mix_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
-    dim_block = block(
-        width, 16, (163840 - 4 * stream_block) // (itemsize * stream_block + itemsize + 10 * stream_block + 24)
-    )
+    dim_block = block(width, 16, (163840 - 4*stream_block) // (itemsize*stream_block + itemsize + 10*stream_block + 24))
     return dict(stream_block=stream_block, dim_block=dim_block)
 
 
@@ -105,9 +81,7 @@ def mix_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict
 def gate_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(width, 16)
     stream_block = block(hc_mult, 1)
-    dim_tile = block(
-        width, 16, (163840 - 28 * stream_block) // (itemsize * stream_block + itemsize + 10 * stream_block)
-    )
+    dim_tile = block(width, 16, (163840 - 28*stream_block) // (itemsize*stream_block + itemsize + 10*stream_block))
     return dict(dim_block=dim_block, stream_block=stream_block, dim_tile=dim_tile)
 
 
@@ -117,27 +91,17 @@ def gate_gradients_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: i
     dim_tile = power_of_two(dim_block, 1, 2048)
     num_warps = 4
     num_stages = 2
-    return dict(
-        dim_block=dim_block, stream_block=stream_block, dim_tile=dim_tile, num_warps=num_warps, num_stages=num_stages
-    )
+    return dict(dim_block=dim_block, stream_block=stream_block, dim_tile=dim_tile, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def coefficient_gradients_ascend(hc_mult: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
     other_block = block(hc_mult, 1)
-    token_block = block(
-        192,
-        16,
-        (-9 * other_block * stream_block - 20 * stream_block + 81896)
-        // (
-            itemsize * other_block * stream_block
-            + 2 * itemsize * stream_block
-            + 15 * other_block * stream_block
-            + 5 * other_block
-            + 21 * stream_block
-            + 16
-        ),
-    )
+    token_block = block(192, 16,
+                        (-9*other_block*stream_block - 20*stream_block + 81896)
+                        // (itemsize*other_block*stream_block + 2*itemsize*stream_block + 15*other_block*stream_block
+                            + 5*other_block + 21*stream_block + 16))
     return dict(stream_block=stream_block, other_block=other_block, token_block=token_block)
 
 
@@ -146,26 +110,19 @@ def coefficient_gradients_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -
     other_block = power_of_two(hc_mult, 1)
     token_block = power_of_two(16, 1)
     num_warps = 2
-    num_stages = prefetch(
-        3, shared_bytes, 8 * other_block * stream_block * token_block + 8 * stream_block * token_block
-    )
-    return dict(
-        stream_block=stream_block,
-        other_block=other_block,
-        token_block=token_block,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    num_stages = prefetch(3, shared_bytes, 8*other_block*stream_block*token_block + 8*stream_block*token_block)
+    return dict(stream_block=stream_block, other_block=other_block, token_block=token_block, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def add_squares_ascend(hc_mult: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    feature_block = block((2 * hc_mult + hc_mult * hc_mult), 1)
-    token_block = block(128, 16, (81906) // (7 * feature_block + 12))
+    feature_block = block(hc_mult**2 + 2*hc_mult, 1)
+    token_block = block(128, 16, 81906 // (7*feature_block + 12))
     return dict(feature_block=feature_block, token_block=token_block)
 
 
 def add_squares_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    feature_block = power_of_two((2 * hc_mult + hc_mult * hc_mult), 1)
+    feature_block = power_of_two(hc_mult**2 + 2*hc_mult, 1)
     token_block = power_of_two(128, 1)
     num_warps = 4
     num_stages = 2
@@ -173,13 +130,13 @@ def add_squares_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str
 
 
 def split_lifted_ascend(hc_mult: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    feature_block = block((2 * hc_mult + hc_mult * hc_mult), 1)
-    token_block = block(64, 16, (81906) // (feature_block * (itemsize + 7)))
+    feature_block = block(hc_mult**2 + 2*hc_mult, 1)
+    token_block = block(64, 16, 81906 // (feature_block*(itemsize + 7)))
     return dict(feature_block=feature_block, token_block=token_block)
 
 
 def split_lifted_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    feature_block = power_of_two((2 * hc_mult + hc_mult * hc_mult), 1)
+    feature_block = power_of_two(hc_mult**2 + 2*hc_mult, 1)
     token_block = power_of_two(64, 1)
     num_warps = 4
     num_stages = 2
@@ -187,80 +144,40 @@ def split_lifted_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[st
 
 
 def input_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    feature_block = block((2 * hc_mult + hc_mult * hc_mult), 16)
+    feature_block = block(hc_mult**2 + 2*hc_mult, 16)
     token_block = block(1024, 16)
-    dim_block = block(
-        width,
-        32,
-        256,
-        (-16 * feature_block * itemsize + 131072) // (feature_block * itemsize),
-        (16384) // (feature_block),
-        (65522 * vector_cores) // (9 * feature_block),
-    )
-    through_token = tile(
-        token_block,
-        16,
-        128,
-        (-dim_block * feature_block * itemsize + 131072) // (feature_block * itemsize),
-        (16384) // (dim_block),
-    )
-    streams_token = tile(
-        token_block // vector_cores, 2, 32, (131044) // (3 * dim_block * itemsize + 14 * dim_block + 8)
-    )
-    outer_token = tile(token_block, 16, 256, (262144) // (itemsize * (dim_block + 2 * feature_block)))
-    return dict(
-        feature_block=feature_block,
-        token_block=token_block,
-        dim_block=dim_block,
-        through_token=through_token,
-        streams_token=streams_token,
-        outer_token=outer_token,
-    )
+    dim_block = block(width, 32, 256, (-16*feature_block*itemsize + 131072) // (feature_block*itemsize),
+                      16384 // feature_block, (65522*vector_cores) // (9*feature_block))
+    through_token = tile(token_block, 16, 128, (-dim_block*feature_block*itemsize + 131072) // (feature_block*itemsize),
+                         16384 // dim_block)
+    streams_token = tile(token_block // vector_cores, 2, 32, 131044 // (3*dim_block*itemsize + 14*dim_block + 8))
+    outer_token = tile(token_block, 16, 256, 262144 // (itemsize*(dim_block + 2*feature_block)))
+    return dict(feature_block=feature_block, token_block=token_block, dim_block=dim_block, through_token=through_token,
+                streams_token=streams_token, outer_token=outer_token)
 
 
 def input_gradients_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    feature_block = power_of_two((2 * hc_mult + hc_mult * hc_mult), 16)
+    feature_block = power_of_two(hc_mult**2 + 2*hc_mult, 16)
     token_block = power_of_two(1024, 16)
-    dim_block = power_of_two(
-        width,
-        16,
-        128,
-        (-48 * feature_block * itemsize**2 + shared_bytes - 16384) // (itemsize**2 * (feature_block + 24)),
-    )
-    token_tile = power_of_two(
-        token_block,
-        16,
-        64,
-        (-2 * dim_block * feature_block * itemsize**2 + 2 * shared_bytes - 32768)
-        // (3 * itemsize**2 * (dim_block + 2 * feature_block)),
-    )
+    dim_block = power_of_two(width, 16, 128,
+                             (-48*feature_block*itemsize**2 + shared_bytes - 16384)
+                             // (itemsize**2*(feature_block + 24)))
+    token_tile = power_of_two(token_block, 16, 64,
+                              (-2*dim_block*feature_block*itemsize**2 + 2*shared_bytes - 32768)
+                              // (3*itemsize**2*(dim_block + 2*feature_block)))
     num_warps = warps(8, (token_tile, dim_block), (dim_block, feature_block))
     num_stages = 3
-    return dict(
-        feature_block=feature_block,
-        token_block=token_block,
-        dim_block=dim_block,
-        token_tile=token_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(feature_block=feature_block, token_block=token_block, dim_block=dim_block, token_tile=token_tile,
+                num_warps=num_warps, num_stages=num_stages)
 
 
 def post_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     other_block = block(hc_mult, 1)
     stream_block = block(hc_mult, 1)
-    dim_block = block(
-        width,
-        16,
-        (-4 * other_block * stream_block - 4 * other_block + 163840)
-        // (
-            itemsize * other_block
-            + itemsize * stream_block
-            + itemsize
-            + 10 * other_block * stream_block
-            + 10 * other_block
-        ),
-    )
+    dim_block = block(width, 16,
+                      (-4*other_block*stream_block - 4*other_block + 163840)
+                      // (itemsize*other_block + itemsize*stream_block + itemsize + 10*other_block*stream_block
+                          + 10*other_block))
     return dict(other_block=other_block, stream_block=stream_block, dim_block=dim_block)
 
 
@@ -270,33 +187,18 @@ def post_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dic
     dim_block = power_of_two(width, 1, 2048)
     num_warps = 4
     num_stages = 2
-    return dict(
-        other_block=other_block,
-        stream_block=stream_block,
-        dim_block=dim_block,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(other_block=other_block, stream_block=stream_block, dim_block=dim_block, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def post_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
     other_block = block(hc_mult, 1)
     dim_block = block(width, 16)
-    dim_tile = block(
-        width,
-        16,
-        (-18 * other_block * stream_block - 32 * other_block + 163840)
-        // (
-            itemsize * other_block
-            + 2 * itemsize * stream_block
-            + 2 * itemsize
-            + 10 * other_block * stream_block
-            + 10 * other_block
-            + 10 * stream_block
-            + 24
-        ),
-    )
+    dim_tile = block(width, 16,
+                     (-18*other_block*stream_block - 32*other_block + 163840)
+                     // (itemsize*other_block + 2*itemsize*stream_block + 2*itemsize + 10*other_block*stream_block
+                         + 10*other_block + 10*stream_block + 24))
     return dict(stream_block=stream_block, other_block=other_block, dim_block=dim_block, dim_tile=dim_tile)
 
 
@@ -304,99 +206,38 @@ def post_gradients_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: i
     stream_block = power_of_two(hc_mult, 1)
     other_block = power_of_two(hc_mult, 1)
     dim_block = power_of_two(width, 1)
-    dim_tile = power_of_two(
-        dim_block, 1, 2048, (-other_block * stream_block - other_block + 24576) // (other_block + stream_block + 1)
-    )
+    dim_tile = power_of_two(dim_block, 1, 2048,
+                            (-other_block*stream_block - other_block + 24576) // (other_block + stream_block + 1))
     num_warps = 4
     num_stages = 2
-    return dict(
-        stream_block=stream_block,
-        other_block=other_block,
-        dim_block=dim_block,
-        dim_tile=dim_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(stream_block=stream_block, other_block=other_block, dim_block=dim_block, dim_tile=dim_tile,
+                num_warps=num_warps, num_stages=num_stages)
 
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    split_phi_ascend: {
-        (4, 4096): (4096,),
-        (4, 7168): (4096,),
-    },
-    split_phi_cuda: {
-        (4, 4096): (1024, 2, 2),
-        (4, 7168): (2048, 8, 2),
-    },
-    project_ascend: {
-        (4, 4096): (16384, 32, 128, 512, 32),
-        (4, 7168): (28672, 32, 128, 512, 32),
-    },
-    project_cuda: {
-        (4, 4096): (16384, 32, 64, 128, 4, 5),
-        (4, 7168): (32768, 32, 64, 128, 4, 5),
-    },
-    coefficients_ascend: {
-        (4,): (4, 24, 4, 96),
-    },
-    coefficients_cuda: {
-        (4,): (4, 32, 4, 8, 1, 1),
-    },
-    mix_ascend: {
-        (4, 4096): (4, 1024),
-        (4, 7168): (4, 896),
-    },
-    mix_cuda: {
-        (4, 4096): (4, 2048, 2, 2),
-        (4, 7168): (4, 1024, 4, 2),
-    },
-    gate_gradients_ascend: {
-        (4, 4096): (4096, 4, 2048),
-        (4, 7168): (7168, 4, 3584),
-    },
-    gate_gradients_cuda: {
-        (4, 4096): (4096, 4, 2048, 16, 3),
-        (4, 7168): (8192, 4, 2048, 4, 2),
-    },
-    coefficient_gradients_ascend: {
-        (4,): (4, 4, 192),
-    },
-    coefficient_gradients_cuda: {
-        (4,): (4, 4, 16, 1, 5),
-    },
-    add_squares_ascend: {
-        (4,): (24, 96),
-    },
+    split_phi_ascend: {(4, 4096): (4096,), (4, 7168): (4096,)},
+    split_phi_cuda: {(4, 4096): (1024, 2, 2), (4, 7168): (2048, 8, 2)},
+    project_ascend: {(4, 4096): (16384, 32, 128, 512, 32), (4, 7168): (28672, 32, 128, 512, 32)},
+    project_cuda: {(4, 4096): (16384, 32, 64, 128, 4, 5), (4, 7168): (32768, 32, 64, 128, 4, 5)},
+    coefficients_ascend: {(4,): (4, 24, 4, 96)},
+    coefficients_cuda: {(4,): (4, 32, 4, 8, 1, 1)},
+    mix_ascend: {(4, 4096): (4, 1024), (4, 7168): (4, 896)},
+    mix_cuda: {(4, 4096): (4, 2048, 2, 2), (4, 7168): (4, 1024, 4, 2)},
+    gate_gradients_ascend: {(4, 4096): (4096, 4, 2048), (4, 7168): (7168, 4, 3584)},
+    gate_gradients_cuda: {(4, 4096): (4096, 4, 2048, 16, 3), (4, 7168): (8192, 4, 2048, 4, 2)},
+    coefficient_gradients_ascend: {(4,): (4, 4, 192)},
+    coefficient_gradients_cuda: {(4,): (4, 4, 16, 1, 5)},
+    add_squares_ascend: {(4,): (24, 96)},
     add_squares_cuda: {},
-    split_lifted_ascend: {
-        (4,): (24, 64),
-    },
+    split_lifted_ascend: {(4,): (24, 64)},
     split_lifted_cuda: {},
-    input_gradients_ascend: {
-        (4, 4096): (32, 1024, 256, 64, 16, 128),
-        (4, 7168): (32, 1024, 256, 64, 32, 128),
-    },
-    input_gradients_cuda: {
-        (4, 4096): (32, 1024, 128, 32, 4, 4),
-        (4, 7168): (32, 1024, 64, 64, 4, 3),
-    },
-    post_ascend: {
-        (4, 4096): (4, 4, 704),
-        (4, 7168): (4, 4, 720),
-    },
-    post_cuda: {
-        (4, 4096): (4, 4, 2048, 8, 2),
-        (4, 7168): (4, 4, 2048, 8, 2),
-    },
-    post_gradients_ascend: {
-        (4, 4096): (4, 4, 4096, 512),
-        (4, 7168): (4, 4, 7168, 512),
-    },
-    post_gradients_cuda: {
-        (4, 4096): (4, 4, 4096, 2048, 4, 2),
-        (4, 7168): (4, 4, 8192, 2048, 4, 2),
-    },
+    input_gradients_ascend: {(4, 4096): (32, 1024, 256, 64, 16, 128), (4, 7168): (32, 1024, 256, 64, 32, 128)},
+    input_gradients_cuda: {(4, 4096): (32, 1024, 128, 32, 4, 4), (4, 7168): (32, 1024, 64, 64, 4, 3)},
+    post_ascend: {(4, 4096): (4, 4, 704), (4, 7168): (4, 4, 720)},
+    post_cuda: {(4, 4096): (4, 4, 2048, 8, 2), (4, 7168): (4, 4, 2048, 8, 2)},
+    post_gradients_ascend: {(4, 4096): (4, 4, 4096, 512), (4, 7168): (4, 4, 7168, 512)},
+    post_gradients_cuda: {(4, 4096): (4, 4, 4096, 2048, 4, 2), (4, 7168): (4, 4, 8192, 2048, 4, 2)},
 }
 
 
@@ -404,6 +245,6 @@ def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
     variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
-    if extents not in variants and device.target == "cuda":
+    if extents not in variants and device.borrows_sizes:
         return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
     return choose(rule, arguments, variants.get(extents))

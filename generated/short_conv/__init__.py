@@ -5,9 +5,8 @@ from __future__ import annotations
 
 import torch
 
-from .. import conversions as _conversions
-from .. import ragged as _ragged
-from ..arguments import Bounds, Extent, Size, Tensor, bind
+from .. import conversions as _conversions, ragged as _ragged
+from ..arguments import Bounds, Extent, Size, Tensor
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
 from . import launch
@@ -28,15 +27,9 @@ _IO = (torch.bfloat16, torch.float16, torch.float32)
 _REAL = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def causal_short_conv(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None = None,
-    halo: torch.Tensor | None = None,
-    *,
-    dilation: int = 1,
-    cu_seqlens: torch.Tensor | None = None,
-) -> torch.Tensor:
+def causal_short_conv(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None,
+                      halo: torch.Tensor | None = None, *, dilation: int = 1,
+                      cu_seqlens: torch.Tensor | None = None) -> torch.Tensor:
     """SiLU of the causal convolution of each channel of x [B, T, D] with weight [D, W] or [D, 1, W]; returns y like x.
 
     The last tap is the token's own. halo [B, (W - 1) * dilation, D] holds the inputs that come before x, or else those
@@ -44,32 +37,18 @@ def causal_short_conv(
     N entries each of them.
     """
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, x)
-    problem = _causal_short_conv_problem(cu_seqlens, x, weight, bias, halo, dilation)
+    problem = _causal_short_conv.bind(cu_seqlens, x, weight, bias, halo, dilation)
     dilation = int(dilation)
-    if halo is not None and not problem.halo_rows == ((problem.width - 1) * problem.dilation):
+    if halo is not None and problem.halo_rows != (problem.width - 1) * problem.dilation:
         raise ValueError("halo: needs (width - 1) * dilation rows")
-    if halo is not None and not problem.halos == problem.batch_size and (cu_seqlens is None or not problem.halos == 1):
+    if halo is not None and problem.halos != problem.batch_size and (cu_seqlens is None or problem.halos != 1):
         raise ValueError("halo: needs an entry for each sequence of x")
-    results = _causal_short_conv(problem, x, weight, bias, halo, dilation, cu_seqlens)
-    return results[0]
-
-
-_CAUSAL_SHORT_CONV_ARGUMENTS = (
-    Bounds("cu_seqlens", "tokens", leading_zero=True, packs=True, cover=True),
-    Tensor("x", (("batch_size", "tokens", "channels"),), _IO, "io"),
-    Tensor("weight", (("channels", "width"), ("channels", "1", "width")), _REAL, "real"),
-    Tensor("bias", (("channels",),), _REAL, "real", optional=True),
-    Tensor("halo", (("halos", "halo_rows", "channels"),), _IO, "io", optional=True),
-    Size("dilation", "dilation"),
-)
-
-
-def _causal_short_conv_problem(cu_seqlens, x, weight, bias, halo, dilation) -> launch.Problem:
-    return launch.Problem(**bind(_EXTENTS, _CAUSAL_SHORT_CONV_ARGUMENTS, cu_seqlens, x, weight, bias, halo, dilation))
+    y = _causal_short_conv(problem, x, weight, bias, halo, dilation, cu_seqlens)[0]
+    return y
 
 
 def _causal_short_conv_layouts(problem, x, weight, bias, halo, dilation, cu_seqlens):
-    return (((problem.tokens_packing.rows, problem.tokens, problem.channels), problem.io),)
+    return [((problem.tokens_packing.rows, problem.tokens, problem.channels), problem.io)]
 
 
 def _causal_short_conv_forward(problem, x, weight, bias, halo, dilation, cu_seqlens):
@@ -81,7 +60,7 @@ def _causal_short_conv_forward(problem, x, weight, bias, halo, dilation, cu_seql
         y = launch.forward(device, problem, x, halo, weight, bias)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, y, problem.tokens_packing, problem.tokens, problem.channels, 0.0)
-    return (y,)
+    return y,
 
 
 def _causal_short_conv_backward(problem, x, weight, bias, halo, dilation, cu_seqlens, dy):
@@ -96,22 +75,23 @@ def _causal_short_conv_backward(problem, x, weight, bias, halo, dilation, cu_seq
     dweight, dbias = launch.by_channel(device, problem, dtaps, dshift, bias)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dx, problem.tokens_packing, problem.tokens, problem.channels, 0.0)
-    return (dx, dweight, dbias, dhalo)
+    return dx, dweight, dbias, dhalo
 
 
 _causal_short_conv = Operator(
     name="causal_short_conv",
-    inputs={
-        "x": "Tensor",
-        "weight": "Tensor",
-        "bias": "Tensor?",
-        "halo": "Tensor?",
-        "dilation": "int",
-        "cu_seqlens": "Tensor?",
-    },
+    inputs={"x": "Tensor", "weight": "Tensor", "bias": "Tensor?", "halo": "Tensor?", "dilation": "int",
+            "cu_seqlens": "Tensor?"},
     outputs=("y",),
-    arguments=_CAUSAL_SHORT_CONV_ARGUMENTS,
-    problem=_causal_short_conv_problem,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
+        Tensor("x", (("batch_size", "tokens", "channels"),), _IO, "io"),
+        Tensor("weight", (("channels", "width"), ("channels", "1", "width")), _REAL, "real"),
+        Tensor("bias", (("channels",),), _REAL, "real", optional=True),
+        Tensor("halo", (("halos", "halo_rows", "channels"),), _IO, "io", optional=True),
+        Size("dilation", "dilation"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_causal_short_conv_layouts,
     forward=_causal_short_conv_forward,
     backward=_causal_short_conv_backward,

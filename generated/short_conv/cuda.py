@@ -4,41 +4,14 @@
 import triton
 import triton.language as tl
 
-from ..primitives import (
-    LOG2E,
-    inside,
-)
-from ..ragged import (
-    find_block,
-    find_sequence,
-    sequence_begin,
-    sequence_length,
-    sequence_row,
-)
+from ..primitives import LOG2E, inside
+from ..ragged import find_block, find_sequence, sequence_begin, sequence_length, sequence_row
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "dilation", "halos", "halo_rows"])
-def forward(
-    x_ptr,
-    halo_ptr,
-    weight_ptr,
-    bias_ptr,
-    y_ptr,
-    token_ends_ptr,
-    batch_size,
-    tokens,
-    dilation,
-    halos,
-    halo_rows,
-    x_sequence_stride,
-    CHANNELS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HAS_HALO: tl.constexpr,
-    HAS_BIAS: tl.constexpr,
-    CHANNEL_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+def forward(x_ptr, halo_ptr, weight_ptr, bias_ptr, y_ptr, token_ends_ptr, batch_size, tokens, dilation, halos,
+            halo_rows, x_sequence_stride, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, HAS_HALO: tl.constexpr,
+            HAS_BIAS: tl.constexpr, CHANNEL_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -50,7 +23,7 @@ def forward(
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    token_rows = tl.cdiv(tl.maximum(token_length - phase.to(tl.int32), 0), dilation)
+    token_rows = tl.cdiv(tl.maximum(token_length - tl.cast(phase, tl.int32), 0), dilation)
     if token_start < token_rows:
         channel = channel_start + tl.arange(0, CHANNEL_BLOCK)
         channel_ok = inside(channel, CHANNELS, CHANNEL_BLOCK)
@@ -95,11 +68,8 @@ def forward(
             if HAS_HALO:
                 has_halo = (token_start == 0) & (sequence < halos) & (halo_rows - (WIDTH - 1) * dilation >= 0)
                 halo_at = sequence * halo_rows + halo_rows - (WIDTH - 1) * dilation + phase
-                x_row += tl.load(
-                    halo_ptr + (halo_at + (step + WIDTH - 1) * dilation) * CHANNELS + channel,
-                    mask=tl.where(has_halo & (step < 0), channel_ok, False),
-                    other=0.0,
-                ).to(tl.float32)
+                x_row += tl.load(halo_ptr + (halo_at + (step + WIDTH - 1) * dilation) * CHANNELS + channel,
+                                 mask=tl.where(has_halo & (step < 0), channel_ok, False), other=0.0).to(tl.float32)
             rows_7 = rows_6
             rows_6 = rows_5
             rows_5 = rows_4
@@ -112,22 +82,22 @@ def forward(
             token_at = token_row * tokens + token_begin + token
             x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * CHANNELS
             x = tl.load(x_base + channel, mask=channel_ok, other=0.0).to(tl.float32)
-            # convolve (spec.py:28)
+            # convolve (spec.py:29)
             mixed = weight * x
             if WIDTH > 1:
-                mixed = mixed + weight_1 * rows_1
+                mixed += weight_1 * rows_1
             if WIDTH > 2:
-                mixed = mixed + weight_2 * rows_2
+                mixed += weight_2 * rows_2
             if WIDTH > 3:
-                mixed = mixed + weight_3 * rows_3
+                mixed += weight_3 * rows_3
             if WIDTH > 4:
-                mixed = mixed + weight_4 * rows_4
+                mixed += weight_4 * rows_4
             if WIDTH > 5:
-                mixed = mixed + weight_5 * rows_5
+                mixed += weight_5 * rows_5
             if WIDTH > 6:
-                mixed = mixed + weight_6 * rows_6
+                mixed += weight_6 * rows_6
             if WIDTH > 7:
-                mixed = mixed + weight_7 * rows_7
+                mixed += weight_7 * rows_7
             if HAS_BIAS:
                 z = mixed + bias
             else:
@@ -135,43 +105,20 @@ def forward(
             damping = 1.0 + tl.exp2(-z * LOG2E)
             y_base = y_ptr + token_at * CHANNELS
             tl.store(y_base + channel, (z / damping).to(IO), mask=channel_ok)
-            # Triton does not prefetch in a loop that hands a variable on unchanged.
-            rows_7 = rows_6 + 0.0
-            rows_6 = rows_5 + 0.0
-            rows_5 = rows_4 + 0.0
-            rows_4 = rows_3 + 0.0
-            rows_3 = rows_2 + 0.0
-            rows_2 = rows_1 + 0.0
+            rows_7 = rows_6 + 0.0  # or Triton would not prefetch in this loop
+            rows_6 = rows_5 + 0.0  # or Triton would not prefetch in this loop
+            rows_5 = rows_4 + 0.0  # or Triton would not prefetch in this loop
+            rows_4 = rows_3 + 0.0  # or Triton would not prefetch in this loop
+            rows_3 = rows_2 + 0.0  # or Triton would not prefetch in this loop
+            rows_2 = rows_1 + 0.0  # or Triton would not prefetch in this loop
             rows_1 = x
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "dilation", "halos", "halo_rows"])
-def backward(
-    x_ptr,
-    halo_ptr,
-    weight_ptr,
-    bias_ptr,
-    dy_ptr,
-    dx_ptr,
-    dhalo_ptr,
-    dweight_ptr,
-    dbias_ptr,
-    token_ends_ptr,
-    batch_size,
-    tokens,
-    dilation,
-    halos,
-    halo_rows,
-    x_sequence_stride,
-    dy_sequence_stride,
-    CHANNELS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HAS_HALO: tl.constexpr,
-    HAS_BIAS: tl.constexpr,
-    CHANNEL_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+def backward(x_ptr, halo_ptr, weight_ptr, bias_ptr, dy_ptr, dx_ptr, dhalo_ptr, dweight_ptr, dbias_ptr, token_ends_ptr,
+             batch_size, tokens, dilation, halos, halo_rows, x_sequence_stride, dy_sequence_stride,
+             CHANNELS: tl.constexpr, WIDTH: tl.constexpr, HAS_HALO: tl.constexpr, HAS_BIAS: tl.constexpr,
+             CHANNEL_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -183,7 +130,7 @@ def backward(
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    token_rows = tl.cdiv(tl.maximum(token_length - phase.to(tl.int32), 0), dilation)
+    token_rows = tl.cdiv(tl.maximum(token_length - tl.cast(phase, tl.int32), 0), dilation)
     if token_start < token_rows:
         channel = channel_start + tl.arange(0, CHANNEL_BLOCK)
         channel_ok = inside(channel, CHANNELS, CHANNEL_BLOCK)
@@ -251,11 +198,8 @@ def backward(
             if HAS_HALO:
                 has_halo = (token_start == 0) & (sequence < halos) & (halo_rows - (WIDTH - 1) * dilation >= 0)
                 halo_at = sequence * halo_rows + halo_rows - (WIDTH - 1) * dilation + phase
-                x_row += tl.load(
-                    halo_ptr + (halo_at + (step + WIDTH - 1) * dilation) * CHANNELS + channel,
-                    mask=tl.where(has_halo & (step < 0), channel_ok, False),
-                    other=0.0,
-                ).to(tl.float32)
+                x_row += tl.load(halo_ptr + (halo_at + (step + WIDTH - 1) * dilation) * CHANNELS + channel,
+                                 mask=tl.where(has_halo & (step < 0), channel_ok, False), other=0.0).to(tl.float32)
             rows_7 = rows_6
             rows_6 = rows_5
             rows_5 = rows_4
@@ -267,27 +211,26 @@ def backward(
         for step in tl.range(token_start, token_stop + WIDTH - 1, num_stages=STAGES):
             token = phase + step * dilation
             dy_base = dy_ptr + token_row * dy_sequence_stride + (token_begin + token) * CHANNELS
-            dy = tl.load(dy_base + channel, mask=tl.where(step < token_rows, channel_ok, False), other=0.0).to(
-                tl.float32
-            )
+            dy = tl.load(dy_base + channel, mask=tl.where(step < token_rows, channel_ok, False),
+                         other=0.0).to(tl.float32)
             x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * CHANNELS
             x = tl.load(x_base + channel, mask=tl.where(step < token_rows, channel_ok, False), other=0.0).to(tl.float32)
-            # convolve (spec.py:35)
+            # convolve (spec.py:38)
             mixed = weight * x
             if WIDTH > 1:
-                mixed = mixed + weight_1 * rows_1
+                mixed += weight_1 * rows_1
             if WIDTH > 2:
-                mixed = mixed + weight_2 * rows_2
+                mixed += weight_2 * rows_2
             if WIDTH > 3:
-                mixed = mixed + weight_3 * rows_3
+                mixed += weight_3 * rows_3
             if WIDTH > 4:
-                mixed = mixed + weight_4 * rows_4
+                mixed += weight_4 * rows_4
             if WIDTH > 5:
-                mixed = mixed + weight_5 * rows_5
+                mixed += weight_5 * rows_5
             if WIDTH > 6:
-                mixed = mixed + weight_6 * rows_6
+                mixed += weight_6 * rows_6
             if WIDTH > 7:
-                mixed = mixed + weight_7 * rows_7
+                mixed += weight_7 * rows_7
             if HAS_BIAS:
                 z = mixed + bias
             else:
@@ -295,7 +238,7 @@ def backward(
             damping = 1.0 + tl.exp2(-z * LOG2E)
             opening = 1.0 / damping
             dz = dy * opening * (1.0 + z * (1.0 - opening))
-            # gradients (spec.py:39)
+            # gradients (spec.py:42)
             drows = weight * dz
             if WIDTH > 1:
                 drows, drows_1 = drows_1 + weight_1 * dz, drows
@@ -312,21 +255,15 @@ def backward(
             if WIDTH > 7:
                 drows, drows_7 = drows_7 + weight_7 * dz, drows
             oldest = step - (WIDTH - 1)
-            tl.store(
-                dx_base + (phase + oldest * dilation) * CHANNELS + channel,
-                drows.to(IO),
-                mask=tl.where(oldest >= token_start, channel_ok, False),
-            )
+            tl.store(dx_base + (phase + oldest * dilation) * CHANNELS + channel, drows.to(IO),
+                     mask=tl.where(oldest >= token_start, channel_ok, False))
             if HAS_HALO:
                 has_dhalo = (token_start == 0) & (sequence < halos) & (halo_rows - (WIDTH - 1) * dilation >= 0)
                 dhalo_at = sequence * halo_rows + halo_rows - (WIDTH - 1) * dilation + phase
-                tl.store(
-                    dhalo_ptr + (dhalo_at + (oldest + WIDTH - 1) * dilation) * CHANNELS + channel,
-                    drows.to(IO),
-                    mask=tl.where(has_dhalo & (oldest < 0), channel_ok, False),
-                )
+                tl.store(dhalo_ptr + (dhalo_at + (oldest + WIDTH - 1) * dilation) * CHANNELS + channel, drows.to(IO),
+                         mask=tl.where(has_dhalo & (oldest < 0), channel_ok, False))
             if step < token_stop:
-                # gradients (spec.py:39)
+                # gradients (spec.py:42)
                 dweight_total += dz * x
                 if WIDTH > 1:
                     dweight_total_1 += dz * rows_1
@@ -343,15 +280,14 @@ def backward(
                 if WIDTH > 7:
                     dweight_total_7 += dz * rows_7
                 if HAS_BIAS:
-                    # gradients (spec.py:39)
+                    # gradients (spec.py:42)
                     dbias_total += dz
-            # Triton does not prefetch in a loop that hands a variable on unchanged.
-            rows_7 = rows_6 + 0.0
-            rows_6 = rows_5 + 0.0
-            rows_5 = rows_4 + 0.0
-            rows_4 = rows_3 + 0.0
-            rows_3 = rows_2 + 0.0
-            rows_2 = rows_1 + 0.0
+            rows_7 = rows_6 + 0.0  # or Triton would not prefetch in this loop
+            rows_6 = rows_5 + 0.0  # or Triton would not prefetch in this loop
+            rows_5 = rows_4 + 0.0  # or Triton would not prefetch in this loop
+            rows_4 = rows_3 + 0.0  # or Triton would not prefetch in this loop
+            rows_3 = rows_2 + 0.0  # or Triton would not prefetch in this loop
+            rows_2 = rows_1 + 0.0  # or Triton would not prefetch in this loop
             rows_1 = x
         dweight_base = dweight_ptr + (WIDTH - 1) * CHANNELS
         tl.atomic_add(dweight_base + channel, dweight_total, mask=channel_ok, sem="relaxed")
@@ -381,17 +317,8 @@ def backward(
 
 
 @triton.jit
-def by_channel(
-    dtaps_ptr,
-    dshift_ptr,
-    dweight_ptr,
-    dbias_ptr,
-    CHANNELS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HAS_BIAS: tl.constexpr,
-    TAP_BLOCK: tl.constexpr,
-    CHANNEL_BLOCK: tl.constexpr,
-):
+def by_channel(dtaps_ptr, dshift_ptr, dweight_ptr, dbias_ptr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr,
+               HAS_BIAS: tl.constexpr, TAP_BLOCK: tl.constexpr, CHANNEL_BLOCK: tl.constexpr):
     REAL: tl.constexpr = dweight_ptr.dtype.element_ty
     task = tl.program_id(0)
     channel_start = task * CHANNEL_BLOCK
@@ -399,16 +326,12 @@ def by_channel(
     tap_ok = inside(tap, WIDTH, TAP_BLOCK)
     channel = channel_start + tl.arange(0, CHANNEL_BLOCK)
     channel_ok = inside(channel, CHANNELS, CHANNEL_BLOCK)
-    dtaps = tl.load(
-        dtaps_ptr + tap[:, None] * CHANNELS + channel[None, :], mask=tap_ok[:, None] & channel_ok[None, :], other=0.0
-    )
-    # turn (spec.py:85)
-    tl.store(
-        dweight_ptr + channel[:, None] * WIDTH + tap[None, :],
-        tl.trans(dtaps).to(REAL),
-        mask=channel_ok[:, None] & tap_ok[None, :],
-    )
+    dtaps = tl.load(dtaps_ptr + tap[:, None] * CHANNELS + channel[None, :], mask=tap_ok[:, None] & channel_ok[None, :],
+                    other=0.0)
+    # turn (spec.py:66)
+    tl.store(dweight_ptr + channel[:, None] * WIDTH + tap[None, :], tl.trans(dtaps).to(REAL),
+             mask=channel_ok[:, None] & tap_ok[None, :])
     if HAS_BIAS:
         dshift = tl.load(dshift_ptr + channel, mask=channel_ok, other=0.0)
-        # turn (spec.py:85)
+        # turn (spec.py:66)
         tl.store(dbias_ptr + channel, dshift.to(REAL), mask=channel_ok)

@@ -19,19 +19,11 @@ def forward_by_tap_ascend(channels: int, width: int, itemsize: int, vector_cores
     channel_block = block(channels, 16, 128)
     token_block = block(192, 16)
     tap_tile = 1
-    token_tile = tile(
-        token_block,
-        16,
-        (-10 * channel_block * tap_block - 2 * channel_block * tap_tile - 2 * channel_block + 81920)
-        // (channel_block * (itemsize + 9)),
-    )
-    return dict(
-        tap_block=tap_block,
-        channel_block=channel_block,
-        token_block=token_block,
-        tap_tile=tap_tile,
-        token_tile=token_tile,
-    )
+    token_tile = tile(token_block, 16,
+                      (-10*channel_block*tap_block - 2*channel_block*tap_tile - 2*channel_block + 81920)
+                      // (channel_block*(itemsize + 9)))
+    return dict(tap_block=tap_block, channel_block=channel_block, token_block=token_block, tap_tile=tap_tile,
+                token_tile=token_tile)
 
 
 def backward_by_tap_ascend(channels: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -39,19 +31,11 @@ def backward_by_tap_ascend(channels: int, width: int, itemsize: int, vector_core
     channel_block = block(channels, 16, 64)
     token_block = block(192, 16)
     tap_tile = 1
-    token_tile = tile(
-        token_block,
-        16,
-        (-20 * channel_block * tap_block - 4 * channel_block * tap_tile - 18 * channel_block + 81920)
-        // (channel_block * (2 * itemsize + 13)),
-    )
-    return dict(
-        tap_block=tap_block,
-        channel_block=channel_block,
-        token_block=token_block,
-        tap_tile=tap_tile,
-        token_tile=token_tile,
-    )
+    token_tile = tile(token_block, 16,
+                      (-20*channel_block*tap_block - 4*channel_block*tap_tile - 18*channel_block + 81920)
+                      // (channel_block*(2*itemsize + 13)))
+    return dict(tap_block=tap_block, channel_block=channel_block, token_block=token_block, tap_tile=tap_tile,
+                token_tile=token_tile)
 
 
 def by_channel_ascend(channels: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -67,16 +51,9 @@ def forward_cuda(channels: int, width: int, itemsize: int, shared_bytes: int) ->
     tap_tile = tile(tap_block, 1, 1)
     token_tile = tile(token_block, 1, 1)
     num_warps = 4
-    num_stages = prefetch(4, shared_bytes, channel_block * itemsize * token_tile)
-    return dict(
-        tap_block=tap_block,
-        channel_block=channel_block,
-        token_block=token_block,
-        tap_tile=tap_tile,
-        token_tile=token_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    num_stages = prefetch(4, shared_bytes, channel_block*itemsize*token_tile)
+    return dict(tap_block=tap_block, channel_block=channel_block, token_block=token_block, tap_tile=tap_tile,
+                token_tile=token_tile, num_warps=num_warps, num_stages=num_stages)
 
 
 def backward_cuda(channels: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -86,16 +63,9 @@ def backward_cuda(channels: int, width: int, itemsize: int, shared_bytes: int) -
     tap_tile = tile(tap_block, 1, 1)
     token_tile = tile(token_block, 1, 1)
     num_warps = 4
-    num_stages = prefetch(4, shared_bytes, 2 * channel_block * itemsize * token_tile)
-    return dict(
-        tap_block=tap_block,
-        channel_block=channel_block,
-        token_block=token_block,
-        tap_tile=tap_tile,
-        token_tile=token_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    num_stages = prefetch(4, shared_bytes, 2*channel_block*itemsize*token_tile)
+    return dict(tap_block=tap_block, channel_block=channel_block, token_block=token_block, tap_tile=tap_tile,
+                token_tile=token_tile, num_warps=num_warps, num_stages=num_stages)
 
 
 def by_channel_cuda(channels: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -108,27 +78,13 @@ def by_channel_cuda(channels: int, width: int, itemsize: int, shared_bytes: int)
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    by_tap_ascend: {
-        (4096, 4): (4, 96),
-    },
-    forward_by_tap_ascend: {
-        (4096, 4): (4, 128, 192, 1, 48),
-    },
-    backward_by_tap_ascend: {
-        (4096, 4): (4, 64, 192, 1, 64),
-    },
-    by_channel_ascend: {
-        (4096, 4): (4, 112),
-    },
-    forward_cuda: {
-        (4096, 4): (4, 512, 16, 1, 1, 4, 5),
-    },
-    backward_cuda: {
-        (4096, 4): (4, 512, 32, 1, 1, 4, 5),
-    },
-    by_channel_cuda: {
-        (4096, 4): (4, 128, 4, 2),
-    },
+    by_tap_ascend: {(4096, 4): (4, 96)},
+    forward_by_tap_ascend: {(4096, 4): (4, 128, 192, 1, 48)},
+    backward_by_tap_ascend: {(4096, 4): (4, 64, 192, 1, 64)},
+    by_channel_ascend: {(4096, 4): (4, 112)},
+    forward_cuda: {(4096, 4): (4, 512, 16, 1, 1, 4, 5)},
+    backward_cuda: {(4096, 4): (4, 512, 32, 1, 1, 4, 5)},
+    by_channel_cuda: {(4096, 4): (4, 128, 4, 2)},
 }
 
 
@@ -136,6 +92,6 @@ def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
     variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
-    if extents not in variants and device.target == "cuda":
+    if extents not in variants and device.borrows_sizes:
         return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
     return choose(rule, arguments, variants.get(extents))

@@ -5,8 +5,8 @@ from __future__ import annotations
 
 import torch
 
-from .. import conversions as _conversions
-from ..arguments import Extent, Tensor, bind, real
+from .. import arguments as _checks, conversions as _conversions
+from ..arguments import Extent, Tensor
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
 from . import launch
@@ -27,20 +27,18 @@ _LOGIT = (torch.float32, torch.bfloat16, torch.float16)
 _INDEX = (torch.int32, torch.int64)
 
 
-def sparse_flash_attention(
-    q: torch.Tensor, kv: torch.Tensor, attn_sink: torch.Tensor, topk_idxs: torch.Tensor, sm_scale: float | None = None
-) -> torch.Tensor:
+def sparse_flash_attention(q: torch.Tensor, kv: torch.Tensor, attn_sink: torch.Tensor, topk_idxs: torch.Tensor,
+                           sm_scale: float | None = None) -> torch.Tensor:
     """Attention of q [S, B, H, D] over the rows of kv [N, B, D] that topk_idxs [S, B, K] names; returns [S, B, H, D].
 
     Each row of kv is key and value alike. An index outside 0 to N - 1 is padding. attn_sink [H] adds a logit with no
     value to each head's softmax. sm_scale defaults to D ** -0.5.
     """
-    q = _conversions.autocast(q)
-    kv = _conversions.autocast(kv)
-    problem = _sparse_flash_attention_problem(q, kv, attn_sink, topk_idxs)
-    sm_scale = problem.head_dim ** (-0.5) if sm_scale is None else real("sm_scale", sm_scale)
-    results = _sparse_flash_attention(problem, q, kv, attn_sink, topk_idxs, sm_scale)
-    return results[0]
+    q, kv = _conversions.autocast((q, kv))
+    problem = _sparse_flash_attention.bind(q, kv, attn_sink, topk_idxs)
+    sm_scale = problem.head_dim ** -0.5 if sm_scale is None else _checks.real("sm_scale", sm_scale)
+    out = _sparse_flash_attention(problem, q, kv, attn_sink, topk_idxs, sm_scale)[0]
+    return out
 
 
 class SparseFlashAttentionTriton:
@@ -49,23 +47,9 @@ class SparseFlashAttentionTriton:
     apply = staticmethod(sparse_flash_attention)
 
 
-_SPARSE_FLASH_ATTENTION_ARGUMENTS = (
-    Tensor("q", (("tokens", "batch_size", "heads", "head_dim"),), _IO, "io"),
-    Tensor("kv", (("keys", "batch_size", "head_dim"),), _IO, "io"),
-    Tensor("attn_sink", (("heads",),), _LOGIT, "logit"),
-    Tensor("topk_idxs", (("tokens", "batch_size", "topk"),), _INDEX, "index"),
-)
-
-
-def _sparse_flash_attention_problem(q, kv, attn_sink, topk_idxs) -> launch.Problem:
-    return launch.Problem(**bind(_EXTENTS, _SPARSE_FLASH_ATTENTION_ARGUMENTS, q, kv, attn_sink, topk_idxs))
-
-
 def _sparse_flash_attention_layouts(problem, q, kv, attn_sink, topk_idxs, sm_scale):
-    return (
-        ((problem.tokens, problem.batch_size, problem.heads, problem.head_dim), problem.io),
-        ((problem.tokens, problem.batch_size, problem.heads), torch.float32),
-    )
+    return [((problem.tokens, problem.batch_size, problem.heads, problem.head_dim), problem.io),
+            ((problem.tokens, problem.batch_size, problem.heads), torch.float32)]
 
 
 def _sparse_flash_attention_forward(problem, q, kv, attn_sink, topk_idxs, sm_scale):
@@ -76,7 +60,7 @@ def _sparse_flash_attention_forward(problem, q, kv, attn_sink, topk_idxs, sm_sca
         out, lse = launch.join_shares(device, problem, tops, totals, accs, attn_sink)
     else:
         out, lse = launch.forward(device, problem, q, kv, attn_sink, topk_idxs, sm_scale)
-    return (out, lse)
+    return out, lse
 
 
 def _sparse_flash_attention_backward(problem, q, kv, attn_sink, topk_idxs, sm_scale, out, lse, dout):
@@ -90,16 +74,22 @@ def _sparse_flash_attention_backward(problem, q, kv, attn_sink, topk_idxs, sm_sc
         ds, sums = launch.dkv_ds(device, problem, q, kv, topk_idxs, dout, lse, delta, sm_scale)
         dq = launch.dq_from_ds(device, problem, kv, topk_idxs, ds, out, attn_sink, lse, delta, sm_scale)
     dkv = launch.to_io_key_batch_dim(device, problem, sums)
+    del sums
     dsink = launch.sink_gradient(device, problem, attn_sink, lse, delta)
-    return (dq, dkv, dsink)
+    return dq, dkv, dsink
 
 
 _sparse_flash_attention = Operator(
     name="sparse_flash_attention",
     inputs={"q": "Tensor", "kv": "Tensor", "attn_sink": "Tensor", "topk_idxs": "Tensor", "sm_scale": "float"},
     outputs=("out", "lse"),
-    arguments=_SPARSE_FLASH_ATTENTION_ARGUMENTS,
-    problem=_sparse_flash_attention_problem,
+    arguments=(
+        Tensor("q", (("tokens", "batch_size", "heads", "head_dim"),), _IO, "io"),
+        Tensor("kv", (("keys", "batch_size", "head_dim"),), _IO, "io"),
+        Tensor("attn_sink", (("heads",),), _LOGIT, "logit"),
+        Tensor("topk_idxs", (("tokens", "batch_size", "topk"),), _INDEX, "index"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_sparse_flash_attention_layouts,
     forward=_sparse_flash_attention_forward,
     backward=_sparse_flash_attention_backward,

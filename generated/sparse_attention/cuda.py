@@ -5,40 +5,15 @@ import triton
 import triton.language as tl
 
 from ..assembler import mended
-from ..primitives import (
-    LOG2E,
-    confine,
-    floor_divide,
-    inside,
-)
+from ..primitives import LOG2E, confine, floor_divide, inside
 
 
 @mended
 @triton.jit(do_not_specialize=["tasks", "batch_size", "keys"])
-def forward(
-    q_ptr,
-    kv_ptr,
-    sink_ptr,
-    idx_ptr,
-    out_ptr,
-    lse_ptr,
-    scale,
-    tasks,
-    batch_size,
-    keys,
-    q_token_stride,
-    q_batch_stride,
-    kv_key_stride,
-    kv_batch_stride,
-    idx_token_stride,
-    idx_batch_stride,
-    HEADS: tl.constexpr,
-    TOPK: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    SLOT_BLOCK: tl.constexpr,
-):
+def forward(q_ptr, kv_ptr, sink_ptr, idx_ptr, out_ptr, lse_ptr, scale, tasks, batch_size, keys, q_token_stride,
+            q_batch_stride, kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride, HEADS: tl.constexpr,
+            TOPK: tl.constexpr, HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+            SLOT_BLOCK: tl.constexpr):
     """Online softmax over blocks of slots. The sink is the first term, and has no value."""
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
@@ -58,7 +33,7 @@ def forward(
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     sink = tl.load(sink_ptr + head, mask=head_ok, other=0.0).to(tl.float32)
-    top = tl.minimum(tl.maximum(sink, -1e30, tl.PropagateNan.ALL), 1e30, tl.PropagateNan.ALL)
+    top = tl.minimum(tl.maximum(sink, -1e+30, tl.PropagateNan.ALL), 1e+30, tl.PropagateNan.ALL)
     total = tl.full([HEAD_BLOCK], 1.0, tl.float32)
     acc = tl.zeros([HEAD_BLOCK, DIM_FIRST], tl.float32)
     if DIM_REST > 0:
@@ -66,11 +41,8 @@ def forward(
     q_base = q_ptr + token * q_token_stride + batch * q_batch_stride
     q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
     if DIM_REST > 0:
-        q_rest = tl.load(
-            q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-            mask=head_ok[:, None] & dim_ok_rest[None, :],
-            other=0.0,
-        )
+        q_rest = tl.load(q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                         mask=head_ok[:, None] & dim_ok_rest[None, :], other=0.0)
     idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
     kv_base = kv_ptr + batch * kv_batch_stride
     for step in range(SLOT_BLOCKS):
@@ -80,17 +52,11 @@ def forward(
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < keys)
         # gather (spec.py:29)
-        rows = tl.load(
-            kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
-            mask=live[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        rows = tl.load(kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
+                       mask=live[:, None] & dim_ok[None, :], other=0.0)
         if DIM_REST > 0:
-            rows_rest = tl.load(
-                kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim_rest[None, :],
-                mask=live[:, None] & dim_ok_rest[None, :],
-                other=0.0,
-            )
+            rows_rest = tl.load(kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim_rest[None, :],
+                                mask=live[:, None] & dim_ok_rest[None, :], other=0.0)
         # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
         if tasks > 0:
             # scores (fragments/attention.py:10)
@@ -121,46 +87,19 @@ def forward(
     # finish (spec.py:32)
     tl.store(lse_base + head, top + tl.log(total), mask=head_ok)
     out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
-    tl.store(
-        out_base + head[:, None] * HEAD_DIM + dim[None, :],
-        (acc * (1.0 / total)[:, None]).to(IO),
-        mask=head_ok[:, None] & dim_ok[None, :],
-    )
+    tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :], (acc * (1.0 / total)[:, None]).to(IO),
+             mask=head_ok[:, None] & dim_ok[None, :])
     if DIM_REST > 0:
-        tl.store(
-            out_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-            (acc_rest * (1.0 / total)[:, None]).to(IO),
-            mask=head_ok[:, None] & dim_ok_rest[None, :],
-        )
+        tl.store(out_base + head[:, None] * HEAD_DIM + dim_rest[None, :], (acc_rest * (1.0 / total)[:, None]).to(IO),
+                 mask=head_ok[:, None] & dim_ok_rest[None, :])
 
 
 @mended
 @triton.jit(do_not_specialize=["tasks", "batch_size", "keys", "shares"])
-def attend_share(
-    q_ptr,
-    kv_ptr,
-    idx_ptr,
-    tops_ptr,
-    totals_ptr,
-    accs_ptr,
-    scale,
-    tasks,
-    batch_size,
-    keys,
-    shares,
-    q_token_stride,
-    q_batch_stride,
-    kv_key_stride,
-    kv_batch_stride,
-    idx_token_stride,
-    idx_batch_stride,
-    HEADS: tl.constexpr,
-    TOPK: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    SLOT_BLOCK: tl.constexpr,
-):
+def attend_share(q_ptr, kv_ptr, idx_ptr, tops_ptr, totals_ptr, accs_ptr, scale, tasks, batch_size, keys, shares,
+                 q_token_stride, q_batch_stride, kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride,
+                 HEADS: tl.constexpr, TOPK: tl.constexpr, HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                 HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr):
     """A few queries would leave most cores idle, so each core takes a share of one's slots."""
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
@@ -169,9 +108,8 @@ def attend_share(
     batch = tl.cast(task // HEAD_BLOCKS // shares % batch_size, tl.int64)
     share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
-    quota = (
-        floor_divide(tl.cast(TOPK, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)) * 16
-    )
+    quota = (floor_divide(tl.cast(TOPK, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64))
+             * 16)
     first = share * quota
     slot_first = confine(first, 0, TOPK)
     end = tl.minimum((share + 1) * quota, tl.cast(TOPK, tl.int64))
@@ -187,7 +125,7 @@ def attend_share(
         dim_ok_rest = inside(dim_rest, HEAD_DIM, DIM_BLOCK)
     dim = tl.arange(0, DIM_FIRST)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-    top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
+    top = tl.full([HEAD_BLOCK], -1e+30, tl.float32)
     total = tl.zeros([HEAD_BLOCK], tl.float32)
     acc = tl.zeros([HEAD_BLOCK, DIM_FIRST], tl.float32)
     if DIM_REST > 0:
@@ -195,11 +133,8 @@ def attend_share(
     q_base = q_ptr + token * q_token_stride + batch * q_batch_stride
     q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
     if DIM_REST > 0:
-        q_rest = tl.load(
-            q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-            mask=head_ok[:, None] & dim_ok_rest[None, :],
-            other=0.0,
-        )
+        q_rest = tl.load(q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                         mask=head_ok[:, None] & dim_ok_rest[None, :], other=0.0)
     idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
     kv_base = kv_ptr + batch * kv_batch_stride
     for step in range(slot_blocks):
@@ -209,17 +144,11 @@ def attend_share(
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < keys)
         # gather (spec.py:63)
-        rows = tl.load(
-            kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
-            mask=live[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        rows = tl.load(kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
+                       mask=live[:, None] & dim_ok[None, :], other=0.0)
         if DIM_REST > 0:
-            rows_rest = tl.load(
-                kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim_rest[None, :],
-                mask=live[:, None] & dim_ok_rest[None, :],
-                other=0.0,
-            )
+            rows_rest = tl.load(kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim_rest[None, :],
+                                mask=live[:, None] & dim_ok_rest[None, :], other=0.0)
         # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
         if tasks > 0:
             # scores (fragments/attention.py:10)
@@ -254,29 +183,13 @@ def attend_share(
     accs_base = accs_ptr + ((token * batch_size + batch) * shares + share) * HEADS * HEAD_DIM
     tl.store(accs_base + head[:, None] * HEAD_DIM + dim[None, :], acc, mask=head_ok[:, None] & dim_ok[None, :])
     if DIM_REST > 0:
-        tl.store(
-            accs_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-            acc_rest,
-            mask=head_ok[:, None] & dim_ok_rest[None, :],
-        )
+        tl.store(accs_base + head[:, None] * HEAD_DIM + dim_rest[None, :], acc_rest,
+                 mask=head_ok[:, None] & dim_ok_rest[None, :])
 
 
 @triton.jit(do_not_specialize=["batch_size", "shares"])
-def join_shares(
-    tops_ptr,
-    totals_ptr,
-    accs_ptr,
-    sink_ptr,
-    out_ptr,
-    lse_ptr,
-    batch_size,
-    shares,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+def join_shares(tops_ptr, totals_ptr, accs_ptr, sink_ptr, out_ptr, lse_ptr, batch_size, shares, HEADS: tl.constexpr,
+                HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = out_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -288,7 +201,7 @@ def join_shares(
     dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     sink = tl.load(sink_ptr + head, mask=head_ok, other=0.0).to(tl.float32)
-    top = tl.minimum(tl.maximum(sink, -1e30, tl.PropagateNan.ALL), 1e30, tl.PropagateNan.ALL)
+    top = tl.minimum(tl.maximum(sink, -1e+30, tl.PropagateNan.ALL), 1e+30, tl.PropagateNan.ALL)
     total = tl.full([HEAD_BLOCK], 1.0, tl.float32)
     acc = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
     for step in tl.range(0, shares, num_stages=STAGES):
@@ -303,35 +216,21 @@ def join_shares(
         weight = tl.exp2((tops - peak) * LOG2E)
         total_next = total * keep + totals * weight
         accs_base = accs_ptr + ((token * batch_size + batch) * shares + share) * HEADS * HEAD_DIM
-        accs = tl.load(
-            accs_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        )
+        accs = tl.load(accs_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                       other=0.0)
         acc_next = acc * keep[:, None] + accs * weight[:, None]
         top, total, acc = peak, total_next, acc_next
     out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
     # finish (spec.py:77)
-    tl.store(
-        out_base + head[:, None] * HEAD_DIM + dim[None, :],
-        (acc * (1.0 / total)[:, None]).to(IO),
-        mask=head_ok[:, None] & dim_ok[None, :],
-    )
+    tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :], (acc * (1.0 / total)[:, None]).to(IO),
+             mask=head_ok[:, None] & dim_ok[None, :])
     lse_base = lse_ptr + (token * batch_size + batch) * HEADS
     tl.store(lse_base + head, top + tl.log(total), mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["batch_size"])
-def row_dots(
-    out_ptr,
-    dout_ptr,
-    delta_ptr,
-    batch_size,
-    dout_token_stride,
-    dout_batch_stride,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-):
+def row_dots(out_ptr, dout_ptr, delta_ptr, batch_size, dout_token_stride, dout_batch_stride, HEADS: tl.constexpr,
+             HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr):
     """The softmax's correction term."""
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     task = tl.program_id(0)
@@ -343,13 +242,11 @@ def row_dots(
     dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
-    out = tl.load(
-        out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-    ).to(tl.float32)
+    out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                  other=0.0).to(tl.float32)
     dout_base = dout_ptr + token * dout_token_stride + batch * dout_batch_stride
-    dout = tl.load(
-        dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-    ).to(tl.float32)
+    dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                   other=0.0).to(tl.float32)
     delta_base = delta_ptr + (token * batch_size + batch) * HEADS
     # delta (spec.py:95)
     tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
@@ -357,33 +254,10 @@ def row_dots(
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "keys"])
-def dkv_ds(
-    q_ptr,
-    kv_ptr,
-    idx_ptr,
-    dout_ptr,
-    lse_ptr,
-    delta_ptr,
-    dscores_ptr,
-    dkv_ptr,
-    scale,
-    batch_size,
-    keys,
-    q_token_stride,
-    q_batch_stride,
-    kv_key_stride,
-    kv_batch_stride,
-    idx_token_stride,
-    idx_batch_stride,
-    dout_token_stride,
-    dout_batch_stride,
-    HEADS: tl.constexpr,
-    TOPK: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    SLOT_BLOCK: tl.constexpr,
-    DIM_TILE: tl.constexpr,
-):
+def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, dkv_ptr, scale, batch_size, keys,
+           q_token_stride, q_batch_stride, kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride,
+           dout_token_stride, dout_batch_stride, HEADS: tl.constexpr, TOPK: tl.constexpr, HEAD_DIM: tl.constexpr,
+           HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
     """The keys' gradient, and the scores' for `dq_from_ds`."""
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
@@ -410,18 +284,13 @@ def dkv_ds(
         dim = dim_tile + tl.arange(0, DIM_TILE)
         dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
         # gather (spec.py:142)
-        rows = tl.load(
-            kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
-            mask=live[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
-        q = tl.load(
-            q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        )
+        rows = tl.load(kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
+                       mask=live[:, None] & dim_ok[None, :], other=0.0)
+        q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                    other=0.0)
         z = tl.dot(rows, tl.trans(q), z, input_precision="tf32x3")
-        dout = tl.load(
-            dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        )
+        dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                       other=0.0)
         dp = tl.dot(rows, tl.trans(dout), dp, input_precision="tf32x3")
     lse_base = lse_ptr + (token * batch_size + batch) * HEADS
     lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
@@ -440,48 +309,23 @@ def dkv_ds(
     for dim_tile in range(0, HEAD_DIM, DIM_TILE):
         dim = dim_tile + tl.arange(0, DIM_TILE)
         dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
-        q = tl.load(
-            q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        )
-        dout = tl.load(
-            dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        )
+        q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                    other=0.0)
+        dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                       other=0.0)
         # keys (fragments/attention.py:46)
         drows = tl.dot(p_io, dout, tl.dot(ds_io, q, input_precision="tf32x3"), input_precision="tf32x3")
         # scatter (spec.py:146)
-        tl.atomic_add(
-            dkv_base + idx.to(tl.int64)[:, None] * batch_size * HEAD_DIM + dim[None, :],
-            drows,
-            mask=live[:, None] & dim_ok[None, :],
-            sem="relaxed",
-        )
+        tl.atomic_add(dkv_base + idx.to(tl.int64)[:, None] * batch_size * HEAD_DIM + dim[None, :], drows,
+                      mask=live[:, None] & dim_ok[None, :], sem="relaxed")
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "keys"])
-def dq_from_ds(
-    kv_ptr,
-    idx_ptr,
-    ds_ptr,
-    out_ptr,
-    sink_ptr,
-    lse_ptr,
-    delta_ptr,
-    dq_ptr,
-    scale,
-    batch_size,
-    keys,
-    kv_key_stride,
-    kv_batch_stride,
-    idx_token_stride,
-    idx_batch_stride,
-    HEADS: tl.constexpr,
-    TOPK: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    SLOT_BLOCK: tl.constexpr,
-):
+def dq_from_ds(kv_ptr, idx_ptr, ds_ptr, out_ptr, sink_ptr, lse_ptr, delta_ptr, dq_ptr, scale, batch_size, keys,
+               kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride, HEADS: tl.constexpr,
+               TOPK: tl.constexpr, HEAD_DIM: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+               SLOT_BLOCK: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
@@ -504,17 +348,13 @@ def dq_from_ds(
         slot_start = step * SLOT_BLOCK
         slot = slot_start + tl.arange(0, SLOT_BLOCK)
         slot_ok = inside(slot, TOPK, SLOT_BLOCK)
-        ds = tl.load(
-            ds_base + slot[:, None] * HEADS + head[None, :], mask=slot_ok[:, None] & head_ok[None, :], other=0.0
-        )
+        ds = tl.load(ds_base + slot[:, None] * HEADS + head[None, :], mask=slot_ok[:, None] & head_ok[None, :],
+                     other=0.0)
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < keys)
         # gather (spec.py:157)
-        rows = tl.load(
-            kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
-            mask=live[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        rows = tl.load(kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
+                       mask=live[:, None] & dim_ok[None, :], other=0.0)
         # add (spec.py:161)
         acc_next = tl.dot(tl.trans(ds), rows, acc, input_precision="tf32x3")
         total_next = total + tl.sum(ds.to(tl.float32), axis=0)
@@ -525,39 +365,24 @@ def dq_from_ds(
     lse_base = lse_ptr + (token * batch_size + batch) * HEADS
     lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
     out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
-    out = tl.load(
-        out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-    ).to(tl.float32)
+    out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                  other=0.0).to(tl.float32)
     dq_base = dq_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
     # finish (spec.py:163)
-    tl.store(
-        dq_base + head[:, None] * HEAD_DIM + dim[None, :],
-        (
-            acc
-            - tl.where(
-                tl.abs(total - scale * delta * tl.exp2((tl.minimum(sink, 1e30, tl.PropagateNan.ALL) - lse) * LOG2E))
-                < float("inf"),
-                total - scale * delta * tl.exp2((tl.minimum(sink, 1e30, tl.PropagateNan.ALL) - lse) * LOG2E),
-                0.0,
-            )[:, None]
-            * out
-        ).to(IO),
-        mask=head_ok[:, None] & dim_ok[None, :],
-    )
+    tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :],
+             (acc
+              - tl.where(tl.abs(total
+                                - scale * delta * tl.exp2((tl.minimum(sink, 1e+30, tl.PropagateNan.ALL) - lse) * LOG2E))
+                         < float("inf"),
+                         total - scale * delta * tl.exp2((tl.minimum(sink, 1e+30, tl.PropagateNan.ALL) - lse) * LOG2E),
+                         0.0)[:, None]
+              * out).to(IO),
+             mask=head_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens", "batch_size"])
-def sink_gradient(
-    sink_ptr,
-    lse_ptr,
-    delta_ptr,
-    dsink_ptr,
-    tokens,
-    batch_size,
-    HEADS: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-):
+def sink_gradient(sink_ptr, lse_ptr, delta_ptr, dsink_ptr, tokens, batch_size, HEADS: tl.constexpr,
+                  HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     LOGIT: tl.constexpr = sink_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -572,41 +397,26 @@ def sink_gradient(
         token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < tokens
         lse_base = lse_ptr + (tl.cast(token_start, tl.int64) * batch_size + batch) * HEADS
-        lse = tl.load(
-            lse_base + tl.arange(0, TOKEN_BLOCK)[:, None] * batch_size * HEADS + head[None, :],
-            mask=token_ok[:, None] & head_ok[None, :],
-            other=0.0,
-        )
+        lse = tl.load(lse_base + tl.arange(0, TOKEN_BLOCK)[:, None] * batch_size * HEADS + head[None, :],
+                      mask=token_ok[:, None] & head_ok[None, :], other=0.0)
         delta_base = delta_ptr + (tl.cast(token_start, tl.int64) * batch_size + batch) * HEADS
-        delta = tl.load(
-            delta_base + tl.arange(0, TOKEN_BLOCK)[:, None] * batch_size * HEADS + head[None, :],
-            mask=token_ok[:, None] & head_ok[None, :],
-            other=0.0,
-        )
+        delta = tl.load(delta_base + tl.arange(0, TOKEN_BLOCK)[:, None] * batch_size * HEADS + head[None, :],
+                        mask=token_ok[:, None] & head_ok[None, :], other=0.0)
         # add (spec.py:176)
-        total_next = total - tl.sum(
-            tl.where(
-                token_ok[:, None],
-                tl.exp2((tl.minimum(sink, 1e30, tl.PropagateNan.ALL)[None, :] - lse) * LOG2E) * delta,
-                0.0,
-            ),
-            axis=0,
-        )
+        total_next = (total
+                      - tl.sum(tl.where(token_ok[:, None],
+                                        tl.exp2((tl.minimum(sink, 1e+30, tl.PropagateNan.ALL)[None, :] - lse) * LOG2E)
+                                        * delta,
+                                        0.0),
+                               axis=0))
         total = total_next
     # finish (spec.py:178)
     tl.store(dsink_ptr + head, total.to(LOGIT), mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["batch_size", "keys"])
-def to_io_key_batch_dim(
-    x_ptr,
-    y_ptr,
-    batch_size,
-    keys,
-    HEAD_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    KEY_BLOCK: tl.constexpr,
-):
+def to_io_key_batch_dim(x_ptr, y_ptr, batch_size, keys, HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                        KEY_BLOCK: tl.constexpr):
     DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = y_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -618,15 +428,9 @@ def to_io_key_batch_dim(
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     x_base = x_ptr + (tl.cast(key_start, tl.int64) * batch_size + batch) * HEAD_DIM
-    x = tl.load(
-        x_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :],
-        mask=key_ok[:, None] & dim_ok[None, :],
-        other=0.0,
-    )
+    x = tl.load(x_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :],
+                mask=key_ok[:, None] & dim_ok[None, :], other=0.0)
     y_base = y_ptr + (tl.cast(key_start, tl.int64) * batch_size + batch) * HEAD_DIM
     # round (spec.py:210)
-    tl.store(
-        y_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :],
-        x.to(IO),
-        mask=key_ok[:, None] & dim_ok[None, :],
-    )
+    tl.store(y_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :], x.to(IO),
+             mask=key_ok[:, None] & dim_ok[None, :])

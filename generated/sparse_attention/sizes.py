@@ -10,120 +10,70 @@ from ..sizing import block, borrow, choose, enough_warps, power_of_two, prefetch
 
 def forward_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 16, 64, (-16 * dim_block * itemsize + 262144) // (dim_block * itemsize))
-    slot_block = block(
-        topk,
-        16,
-        1024,
-        (-12 * dim_block * head_block - 24 * head_block + 2796202)
-        // (3 * dim_block * itemsize + 2 * head_block * itemsize + 4 * head_block),
-    )
-    gather_slot = tile(
-        slot_block // vector_cores, 1, 32, (32768) // (dim_block * itemsize), (49152) // (dim_block * itemsize + 16)
-    )
-    scores_slot = tile(slot_block, 16, 128, (-dim_block * head_block * itemsize + 262144) // (dim_block * itemsize))
-    softmax_head = tile(
-        head_block // vector_cores, 2, 16, (98304 - 32 * slot_block) // (itemsize * slot_block + 14 * slot_block + 48)
-    )
-    mix_dim = tile(dim_block, 16, (32768) // (head_block))
-    mix_slot = tile(slot_block, 16, 128, (262144) // (itemsize * (head_block + mix_dim)))
-    add_head = tile(head_block // vector_cores, 2, 16, (98304) // (dim_block * itemsize + 22 * dim_block + 40))
-    return dict(
-        dim_block=dim_block,
-        head_block=head_block,
-        slot_block=slot_block,
-        gather_slot=gather_slot,
-        scores_slot=scores_slot,
-        softmax_head=softmax_head,
-        mix_dim=mix_dim,
-        mix_slot=mix_slot,
-        add_head=add_head,
-    )
+    head_block = block(heads, 16, 64, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize))
+    slot_block = block(topk, 16, 1024,
+                       (-12*dim_block*head_block - 24*head_block + 2796202)
+                       // (3*dim_block*itemsize + 2*head_block*itemsize + 4*head_block))
+    gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize),
+                       49152 // (dim_block*itemsize + 16))
+    scores_slot = tile(slot_block, 16, 128, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
+    softmax_head = tile(head_block // vector_cores, 2, 16,
+                        (98304 - 32*slot_block) // (itemsize*slot_block + 14*slot_block + 48))
+    mix_dim = tile(dim_block, 16, 32768 // head_block)
+    mix_slot = tile(slot_block, 16, 128, 262144 // (itemsize*(head_block + mix_dim)))
+    add_head = tile(head_block // vector_cores, 2, 16, 98304 // (dim_block*itemsize + 22*dim_block + 40))
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
+                scores_slot=scores_slot, softmax_head=softmax_head, mix_dim=mix_dim, mix_slot=mix_slot,
+                add_head=add_head)
 
 
 def forward_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(head_dim, 16)
-    head_block = power_of_two(
-        64,
-        16,
-        (-32 * dim_block * itemsize**2 + 2 * shared_bytes - 32768) // (itemsize**2 * (dim_block + 16)),
-        (49152) // (dim_block + 16),
-    )
-    slot_block = power_of_two(
-        topk,
-        16,
-        64,
-        (-dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (2 * dim_block + head_block)),
-        (-dim_block * head_block + 49152) // (head_block),
-    )
-    num_warps = warps(
-        enough_warps(4, 8, 128, dim_block * head_block, dim_block * slot_block),
-        (head_block, slot_block),
-        (head_block, dim_block),
-    )
+    head_block = power_of_two(64, 16,
+                              (-32*dim_block*itemsize**2 + 2*shared_bytes - 32768) // (itemsize**2*(dim_block + 16)),
+                              49152 // (dim_block + 16))
+    slot_block = power_of_two(topk, 16, 64,
+                              (-dim_block*head_block*itemsize**2 + 2*shared_bytes - 32768)
+                              // (itemsize**2*(2*dim_block + head_block)),
+                              (-dim_block*head_block + 49152) // head_block)
+    num_warps = warps(enough_warps(4, 8, 128, dim_block*head_block, dim_block*slot_block), (head_block, slot_block),
+                      (head_block, dim_block))
     num_stages = 2
-    return dict(
-        dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps, num_stages=num_stages
-    )
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def attend_share_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(
-        heads,
-        16,
-        64,
-        (-16 * dim_block * itemsize + 262144) // (dim_block * itemsize),
-        (-256 * dim_block * itemsize + 1398101) // (6 * dim_block + 256 * itemsize + 522),
-    )
+    head_block = block(heads, 16, 64, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize),
+                       (-256*dim_block*itemsize + 1398101) // (6*dim_block + 256*itemsize + 522))
     slot_block = 256
-    gather_slot = tile(
-        slot_block // vector_cores, 1, 32, (32768) // (dim_block * itemsize), (49152) // (dim_block * itemsize + 16)
-    )
-    scores_slot = tile(slot_block, 16, 128, (-dim_block * head_block * itemsize + 262144) // (dim_block * itemsize))
+    gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize),
+                       49152 // (dim_block*itemsize + 16))
+    scores_slot = tile(slot_block, 16, 128, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
     softmax_head = tile(head_block // vector_cores, 2, 16)
-    mix_dim = tile(dim_block, 16, (32768) // (head_block))
-    mix_slot = tile(slot_block, 16, 128, (262144) // (itemsize * (head_block + mix_dim)))
-    add_head = tile(head_block // vector_cores, 2, 16, (49152) // (13 * dim_block + 10))
-    return dict(
-        dim_block=dim_block,
-        head_block=head_block,
-        slot_block=slot_block,
-        gather_slot=gather_slot,
-        scores_slot=scores_slot,
-        softmax_head=softmax_head,
-        mix_dim=mix_dim,
-        mix_slot=mix_slot,
-        add_head=add_head,
-    )
+    mix_dim = tile(dim_block, 16, 32768 // head_block)
+    mix_slot = tile(slot_block, 16, 128, 262144 // (itemsize*(head_block + mix_dim)))
+    add_head = tile(head_block // vector_cores, 2, 16, 49152 // (13*dim_block + 10))
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
+                scores_slot=scores_slot, softmax_head=softmax_head, mix_dim=mix_dim, mix_slot=mix_slot,
+                add_head=add_head)
 
 
 def attend_share_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(head_dim, 16)
-    head_block = power_of_two(
-        64,
-        16,
-        (-32 * dim_block * itemsize**2 + 2 * shared_bytes - 32768) // (itemsize**2 * (dim_block + 16)),
-        (49152) // (dim_block + 16),
-    )
-    slot_block = power_of_two(
-        topk,
-        16,
-        64,
-        (-dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (2 * dim_block + head_block)),
-        (-dim_block * head_block + 49152) // (head_block),
-    )
-    num_warps = warps(
-        enough_warps(4, 8, 128, dim_block * head_block, dim_block * slot_block),
-        (head_block, slot_block),
-        (head_block, dim_block),
-    )
+    head_block = power_of_two(64, 16,
+                              (-32*dim_block*itemsize**2 + 2*shared_bytes - 32768) // (itemsize**2*(dim_block + 16)),
+                              49152 // (dim_block + 16))
+    slot_block = power_of_two(topk, 16, 64,
+                              (-dim_block*head_block*itemsize**2 + 2*shared_bytes - 32768)
+                              // (itemsize**2*(2*dim_block + head_block)),
+                              (-dim_block*head_block + 49152) // head_block)
+    num_warps = warps(enough_warps(4, 8, 128, dim_block*head_block, dim_block*slot_block), (head_block, slot_block),
+                      (head_block, dim_block))
     num_stages = 2
-    return dict(
-        dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps, num_stages=num_stages
-    )
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def join_shares_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -136,13 +86,13 @@ def join_shares_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int
     dim_block = power_of_two(head_dim, 1)
     head_block = power_of_two(heads, 1, 2)
     num_warps = 4
-    num_stages = prefetch(5, shared_bytes, 4 * dim_block * head_block + 8 * head_block)
+    num_stages = prefetch(5, shared_bytes, 4*dim_block*head_block + 8*head_block)
     return dict(dim_block=dim_block, head_block=head_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def row_dots_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 1, (81920) // (dim_block * itemsize + 5 * dim_block + 14))
+    head_block = block(heads, 1, 81920 // (dim_block*itemsize + 5*dim_block + 14))
     return dict(dim_block=dim_block, head_block=head_block)
 
 
@@ -156,85 +106,51 @@ def row_dots_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -
 
 def dq_dkv_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 32, 64, (-8 * dim_block * itemsize + 131072) // (dim_block * itemsize))
-    slot_block = block(
-        topk,
-        16,
-        1024,
-        (-12 * dim_block * head_block - 8 * head_block + 2796202)
-        // (3 * dim_block * itemsize + 4 * dim_block + 5 * head_block * itemsize + 8 * head_block),
-    )
-    gather_slot = tile(
-        slot_block // vector_cores, 1, 32, (32768) // (dim_block * itemsize), (49152) // (dim_block * itemsize + 16)
-    )
-    scores_slot = tile(slot_block, 16, 128, (-2 * dim_block * head_block * itemsize + 262144) // (dim_block * itemsize))
-    weights_slot = tile(
-        slot_block // vector_cores, 1, 128, (49152 - 4 * head_block) // (head_block * itemsize + 9 * head_block + 16)
-    )
+    head_block = block(heads, 32, 64, (-8*dim_block*itemsize + 131072) // (dim_block*itemsize))
+    slot_block = block(topk, 16, 1024,
+                       (-12*dim_block*head_block - 8*head_block + 2796202)
+                       // (3*dim_block*itemsize + 4*dim_block + 5*head_block*itemsize + 8*head_block))
+    gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize),
+                       49152 // (dim_block*itemsize + 16))
+    scores_slot = tile(slot_block, 16, 128, (-2*dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
+    weights_slot = tile(slot_block // vector_cores, 1, 128,
+                        (49152 - 4*head_block) // (head_block*itemsize + 9*head_block + 16))
     keys_dim = tile(dim_block, 16, 256)
-    keys_slot = tile(slot_block, 16, 128, (16384) // (keys_dim))
+    keys_slot = tile(slot_block, 16, 128, 16384 // keys_dim)
     queries_dim = tile(dim_block, 16, 256)
     queries_slot = tile(slot_block, 16, 128)
     scatter_slot = tile(slot_block // vector_cores, 1, 1)
     total_slot = tile(slot_block, 1, 128)
-    add_head = tile(head_block // vector_cores, 2, 16, (49152) // (dim_block * itemsize + 11 * dim_block + 20))
-    return dict(
-        dim_block=dim_block,
-        head_block=head_block,
-        slot_block=slot_block,
-        gather_slot=gather_slot,
-        scores_slot=scores_slot,
-        weights_slot=weights_slot,
-        keys_dim=keys_dim,
-        keys_slot=keys_slot,
-        queries_dim=queries_dim,
-        queries_slot=queries_slot,
-        scatter_slot=scatter_slot,
-        total_slot=total_slot,
-        add_head=add_head,
-    )
+    add_head = tile(head_block // vector_cores, 2, 16, 49152 // (dim_block*itemsize + 11*dim_block + 20))
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
+                scores_slot=scores_slot, weights_slot=weights_slot, keys_dim=keys_dim, keys_slot=keys_slot,
+                queries_dim=queries_dim, queries_slot=queries_slot, scatter_slot=scatter_slot, total_slot=total_slot,
+                add_head=add_head)
 
 
 def dkv_ds_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(head_dim, 16)
-    head_block = power_of_two(heads, 16, 64, (-384 * itemsize**2 + shared_bytes - 16384) // (64 * itemsize**2))
-    slot_block = power_of_two(
-        topk, 16, 128, (-48 * head_block * itemsize**2 + shared_bytes - 16384) // (itemsize**2 * (head_block + 24))
-    )
-    dim_tile = power_of_two(
-        dim_block,
-        16,
-        64,
-        (-2 * head_block * itemsize**2 * slot_block + 2 * shared_bytes - 32768)
-        // (3 * itemsize**2 * (2 * head_block + slot_block)),
-    )
+    head_block = power_of_two(heads, 16, 64, (-384*itemsize**2 + shared_bytes - 16384) // (64*itemsize**2))
+    slot_block = power_of_two(topk, 16, 128,
+                              (-48*head_block*itemsize**2 + shared_bytes - 16384) // (itemsize**2*(head_block + 24)))
+    dim_tile = power_of_two(dim_block, 16, 64,
+                            (-2*head_block*itemsize**2*slot_block + 2*shared_bytes - 32768)
+                            // (3*itemsize**2*(2*head_block + slot_block)))
     num_warps = 4
     num_stages = 3
-    return dict(
-        dim_block=dim_block,
-        head_block=head_block,
-        slot_block=slot_block,
-        dim_tile=dim_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, dim_tile=dim_tile,
+                num_warps=num_warps, num_stages=num_stages)
 
 
 def dq_from_ds_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    head_block = power_of_two(heads, 16, 64, (-640 * itemsize**2 + shared_bytes - 16384) // (40 * itemsize**2))
-    dim_block = power_of_two(
-        head_dim,
-        16,
-        256,
-        (-40 * head_block * itemsize**2 + shared_bytes - 16384) // (40 * itemsize**2),
-        (12288) // (head_block),
-    )
-    slot_block = power_of_two(topk, 16, 32, (2 * shared_bytes - 32768) // (5 * itemsize**2 * (dim_block + head_block)))
+    head_block = power_of_two(heads, 16, 64, (-640*itemsize**2 + shared_bytes - 16384) // (40*itemsize**2))
+    dim_block = power_of_two(head_dim, 16, 256, (-40*head_block*itemsize**2 + shared_bytes - 16384) // (40*itemsize**2),
+                             12288 // head_block)
+    slot_block = power_of_two(topk, 16, 32, (2*shared_bytes - 32768) // (5*itemsize**2*(dim_block + head_block)))
     num_warps = 4
     num_stages = 5
-    return dict(
-        head_block=head_block, dim_block=dim_block, slot_block=slot_block, num_warps=num_warps, num_stages=num_stages
-    )
+    return dict(head_block=head_block, dim_block=dim_block, slot_block=slot_block, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def sink_gradient_ascend(heads: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -267,94 +183,50 @@ def to_io_key_batch_dim_cuda(head_dim: int, itemsize: int, shared_bytes: int) ->
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    forward_ascend: {
-        (64, 128, 512): (512, 64, 128, 32, 128, 16, 128, 128, 16),
-        (64, 160, 512): (512, 64, 160, 20, 80, 16, 512, 32, 8),
-        (64, 512, 512): (512, 64, 512, 32, 128, 16, 512, 64, 8),
-        (64, 640, 512): (512, 64, 640, 32, 128, 16, 512, 80, 8),
-        (64, 1024, 512): (512, 64, 512, 32, 128, 16, 512, 64, 8),
-        (64, 2048, 512): (512, 64, 512, 16, 128, 16, 512, 128, 8),
-        (64, 640, 128): (128, 64, 640, 32, 128, 16, 128, 64, 16),
-        (64, 640, 576): (576, 64, 320, 32, 64, 16, 288, 80, 8),
-    },
-    forward_cuda: {
-        (64, 128, 512): (512, 64, 64, 8, 2),
-        (64, 160, 512): (512, 64, 64, 8, 2),
-        (64, 512, 512): (512, 64, 64, 8, 2),
-        (64, 640, 512): (512, 64, 64, 8, 2),
-        (64, 1024, 512): (512, 64, 64, 8, 2),
-        (64, 2048, 512): (512, 64, 64, 8, 2),
-        (64, 640, 128): (128, 64, 64, 4, 3),
-        (64, 640, 576): (576, 64, 32, 8, 2),
-    },
-    attend_share_ascend: {
-        (64, 128, 512): (512, 32, 256, 32, 64, 16, 512, 128, 8),
-        (64, 160, 512): (512, 32, 256, 32, 64, 16, 512, 128, 8),
-        (64, 512, 512): (512, 64, 256, 32, 32, 16, 512, 128, 8),
-        (64, 640, 512): (512, 64, 256, 32, 128, 16, 128, 128, 8),
-        (64, 1024, 512): (512, 64, 256, 32, 64, 16, 256, 128, 8),
-        (64, 2048, 512): (512, 64, 256, 32, 128, 16, 256, 128, 8),
-        (64, 640, 128): (128, 64, 256, 32, 64, 16, 128, 32, 16),
-        (64, 640, 576): (576, 64, 256, 16, 32, 16, 288, 128, 8),
-    },
+    forward_ascend: {(64, 128, 512): (512, 64, 128, 32, 128, 16, 128, 128, 16),
+                     (64, 160, 512): (512, 64, 160, 20, 80, 16, 512, 32, 8),
+                     (64, 512, 512): (512, 64, 512, 32, 128, 16, 512, 64, 8),
+                     (64, 640, 512): (512, 64, 640, 32, 128, 16, 512, 80, 8),
+                     (64, 1024, 512): (512, 64, 512, 32, 128, 16, 512, 64, 8),
+                     (64, 2048, 512): (512, 64, 512, 16, 128, 16, 512, 128, 8),
+                     (64, 640, 128): (128, 64, 640, 32, 128, 16, 128, 64, 16),
+                     (64, 640, 576): (576, 64, 320, 32, 64, 16, 288, 80, 8)},
+    forward_cuda: {(64, 128, 512): (512, 64, 64, 8, 2), (64, 160, 512): (512, 64, 64, 8, 2),
+                   (64, 512, 512): (512, 64, 64, 8, 2), (64, 640, 512): (512, 64, 64, 8, 2),
+                   (64, 1024, 512): (512, 64, 64, 8, 2), (64, 2048, 512): (512, 64, 64, 8, 2),
+                   (64, 640, 128): (128, 64, 64, 4, 3), (64, 640, 576): (576, 64, 32, 8, 2)},
+    attend_share_ascend: {(64, 128, 512): (512, 32, 256, 32, 64, 16, 512, 128, 8),
+                          (64, 160, 512): (512, 32, 256, 32, 64, 16, 512, 128, 8),
+                          (64, 512, 512): (512, 64, 256, 32, 32, 16, 512, 128, 8),
+                          (64, 640, 512): (512, 64, 256, 32, 128, 16, 128, 128, 8),
+                          (64, 1024, 512): (512, 64, 256, 32, 64, 16, 256, 128, 8),
+                          (64, 2048, 512): (512, 64, 256, 32, 128, 16, 256, 128, 8),
+                          (64, 640, 128): (128, 64, 256, 32, 64, 16, 128, 32, 16),
+                          (64, 640, 576): (576, 64, 256, 16, 32, 16, 288, 128, 8)},
     attend_share_cuda: {},
-    join_shares_ascend: {
-        (64, 512): (512, 2),
-        (64, 128): (128, 2),
-        (64, 576): (576, 2),
-    },
+    join_shares_ascend: {(64, 512): (512, 2), (64, 128): (128, 2), (64, 576): (576, 2)},
     join_shares_cuda: {},
-    row_dots_ascend: {
-        (64, 512): (512, 16),
-        (64, 128): (128, 64),
-        (64, 576): (576, 16),
-    },
-    row_dots_cuda: {
-        (64, 512): (512, 4, 8, 2),
-        (64, 128): (128, 8, 4, 3),
-        (64, 576): (1024, 8, 4, 2),
-    },
-    dq_dkv_ascend: {
-        (64, 128, 512): (512, 64, 128, 32, 128, 64, 256, 64, 256, 128, 1, 128, 8),
-        (64, 160, 512): (512, 64, 160, 20, 80, 40, 256, 32, 256, 80, 1, 80, 8),
-        (64, 512, 512): (512, 64, 256, 32, 128, 64, 256, 64, 256, 128, 1, 128, 8),
-        (64, 640, 512): (512, 64, 320, 32, 64, 80, 256, 64, 256, 80, 1, 80, 8),
-        (64, 1024, 512): (512, 64, 256, 32, 128, 64, 256, 64, 256, 128, 1, 128, 8),
-        (64, 2048, 512): (512, 64, 256, 32, 128, 64, 256, 64, 256, 128, 1, 128, 8),
-        (64, 640, 128): (128, 64, 640, 32, 128, 80, 128, 128, 128, 128, 1, 128, 16),
-        (64, 640, 576): (576, 64, 320, 32, 80, 80, 192, 80, 192, 80, 1, 80, 8),
-    },
-    dkv_ds_cuda: {
-        (64, 128, 512): (512, 64, 64, 64, 4, 4),
-        (64, 160, 512): (512, 64, 64, 64, 4, 3),
-        (64, 512, 512): (512, 64, 64, 64, 4, 3),
-        (64, 640, 512): (512, 64, 128, 64, 4, 3),
-        (64, 1024, 512): (512, 64, 128, 64, 4, 3),
-        (64, 2048, 512): (512, 64, 128, 64, 4, 3),
-        (64, 640, 128): (128, 64, 128, 64, 4, 3),
-        (64, 640, 576): (1024, 64, 128, 64, 4, 3),
-    },
-    dq_from_ds_cuda: {
-        (64, 128, 512): (64, 256, 32, 4, 5),
-        (64, 160, 512): (64, 256, 32, 4, 5),
-        (64, 512, 512): (64, 256, 16, 4, 5),
-        (64, 640, 512): (64, 256, 16, 4, 5),
-        (64, 1024, 512): (64, 256, 16, 4, 5),
-        (64, 2048, 512): (64, 256, 32, 4, 5),
-        (64, 640, 128): (64, 128, 32, 4, 5),
-        (64, 640, 576): (64, 128, 32, 4, 5),
-    },
-    sink_gradient_ascend: {
-        (64,): (16, 256),
-    },
-    sink_gradient_cuda: {
-        (64,): (2, 256, 8, 2),
-    },
-    to_io_key_batch_dim_ascend: {
-        (512,): (512, 8),
-        (128,): (64, 8),
-        (576,): (576, 8),
-    },
+    row_dots_ascend: {(64, 512): (512, 16), (64, 128): (128, 64), (64, 576): (576, 16)},
+    row_dots_cuda: {(64, 512): (512, 4, 8, 2), (64, 128): (128, 8, 4, 3), (64, 576): (1024, 8, 4, 2)},
+    dq_dkv_ascend: {(64, 128, 512): (512, 64, 128, 32, 128, 64, 256, 64, 256, 128, 1, 128, 8),
+                    (64, 160, 512): (512, 64, 160, 20, 80, 40, 256, 32, 256, 80, 1, 80, 8),
+                    (64, 512, 512): (512, 64, 256, 32, 128, 64, 256, 64, 256, 128, 1, 128, 8),
+                    (64, 640, 512): (512, 64, 320, 32, 64, 80, 256, 64, 256, 80, 1, 80, 8),
+                    (64, 1024, 512): (512, 64, 256, 32, 128, 64, 256, 64, 256, 128, 1, 128, 8),
+                    (64, 2048, 512): (512, 64, 256, 32, 128, 64, 256, 64, 256, 128, 1, 128, 8),
+                    (64, 640, 128): (128, 64, 640, 32, 128, 80, 128, 128, 128, 128, 1, 128, 16),
+                    (64, 640, 576): (576, 64, 320, 32, 80, 80, 192, 80, 192, 80, 1, 80, 8)},
+    dkv_ds_cuda: {(64, 128, 512): (512, 64, 64, 64, 4, 4), (64, 160, 512): (512, 64, 64, 64, 4, 3),
+                  (64, 512, 512): (512, 64, 64, 64, 4, 3), (64, 640, 512): (512, 64, 128, 64, 4, 3),
+                  (64, 1024, 512): (512, 64, 128, 64, 4, 3), (64, 2048, 512): (512, 64, 128, 64, 4, 3),
+                  (64, 640, 128): (128, 64, 128, 64, 4, 3), (64, 640, 576): (1024, 64, 128, 64, 4, 3)},
+    dq_from_ds_cuda: {(64, 128, 512): (64, 256, 32, 4, 5), (64, 160, 512): (64, 256, 32, 4, 5),
+                      (64, 512, 512): (64, 256, 16, 4, 5), (64, 640, 512): (64, 256, 16, 4, 5),
+                      (64, 1024, 512): (64, 256, 16, 4, 5), (64, 2048, 512): (64, 256, 32, 4, 5),
+                      (64, 640, 128): (64, 128, 32, 4, 5), (64, 640, 576): (64, 128, 32, 4, 5)},
+    sink_gradient_ascend: {(64,): (16, 256)},
+    sink_gradient_cuda: {(64,): (2, 256, 8, 2)},
+    to_io_key_batch_dim_ascend: {(512,): (512, 8), (128,): (64, 8), (576,): (576, 8)},
     to_io_key_batch_dim_cuda: {},
 }
 
@@ -363,6 +235,6 @@ def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
     variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
-    if extents not in variants and device.target == "cuda":
+    if extents not in variants and device.borrows_sizes:
         return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
     return choose(rule, arguments, variants.get(extents))

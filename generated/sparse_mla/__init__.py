@@ -5,9 +5,8 @@ from __future__ import annotations
 
 import torch
 
-from .. import conversions as _conversions
-from .. import ragged as _ragged
-from ..arguments import Bounds, Extent, Layout, Tensor, bind, choice, flag, is_packed, real, whole_number
+from .. import arguments as _checks, conversions as _conversions, ragged as _ragged
+from ..arguments import Bounds, Extent, Layout, Tensor
 from ..autograd import Operator
 from ..device import allow_atomics, device_of
 from . import launch
@@ -29,292 +28,104 @@ _EXTENTS = {
 _IO = (torch.bfloat16, torch.float16)
 
 
-def npu_sparse_flash_mla(
-    query: torch.Tensor,
-    *,
-    ori_kv: torch.Tensor | None = None,
-    cmp_kv: torch.Tensor | None = None,
-    cmp_sparse_indices: torch.Tensor | None = None,
-    cu_seq_lens_q: torch.Tensor | None = None,
-    cu_seq_lens_ori_kv: torch.Tensor | None = None,
-    cu_seq_lens_cmp_kv: torch.Tensor | None = None,
-    seqused_q: torch.Tensor | None = None,
-    seqused_ori_kv: torch.Tensor | None = None,
-    seqused_cmp_kv: torch.Tensor | None = None,
-    cmp_residual_kv: torch.Tensor | None = None,
-    sinks: torch.Tensor | None = None,
-    softmax_scale: float = 1.0,
-    cmp_ratio: int = 1,
-    ori_mask_mode: int = 4,
-    cmp_mask_mode: int = 3,
-    ori_win_left: int = 127,
-    ori_win_right: int = 0,
-    layout: str = "BSND",
-    return_softmax_lse: bool = False,
-) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+def npu_sparse_flash_mla(query: torch.Tensor, *, ori_kv: torch.Tensor | None = None, cmp_kv: torch.Tensor | None = None,
+                         cmp_sparse_indices: torch.Tensor | None = None, cu_seq_lens_q: torch.Tensor | None = None,
+                         cu_seq_lens_ori_kv: torch.Tensor | None = None, cu_seq_lens_cmp_kv: torch.Tensor | None = None,
+                         seqused_q: torch.Tensor | None = None, seqused_ori_kv: torch.Tensor | None = None,
+                         seqused_cmp_kv: torch.Tensor | None = None, cmp_residual_kv: torch.Tensor | None = None,
+                         sinks: torch.Tensor | None = None, softmax_scale: float = 1.0, cmp_ratio: int = 1,
+                         ori_mask_mode: int = 4, cmp_mask_mode: int = 3, ori_win_left: int = 127,
+                         ori_win_right: int = 0, layout: str = "BSND",
+                         return_softmax_lse: bool = False) -> tuple[torch.Tensor, torch.Tensor] | torch.Tensor:
     """Attention of query over a window of ori_kv and the rows of cmp_kv that cmp_sparse_indices names, or all."""
-    query = _conversions.autocast(query)
-    ori_kv = _conversions.autocast(ori_kv)
-    cmp_kv = _conversions.autocast(cmp_kv)
-    cmp_sparse_indices = _conversions.narrowed(cmp_sparse_indices)
     cu_seq_lens_q = _conversions.from_list("cu_seq_lens_q", cu_seq_lens_q, query)
     cu_seq_lens_ori_kv = _conversions.from_list("cu_seq_lens_ori_kv", cu_seq_lens_ori_kv, query)
     cu_seq_lens_cmp_kv = _conversions.from_list("cu_seq_lens_cmp_kv", cu_seq_lens_cmp_kv, query)
-    seqused_q = _conversions.narrowed(_conversions.from_list("seqused_q", seqused_q, query))
-    seqused_ori_kv = _conversions.narrowed(_conversions.from_list("seqused_ori_kv", seqused_ori_kv, query))
-    seqused_cmp_kv = _conversions.narrowed(_conversions.from_list("seqused_cmp_kv", seqused_cmp_kv, query))
-    cmp_residual_kv = _conversions.narrowed(_conversions.from_list("cmp_residual_kv", cmp_residual_kv, query))
+    seqused_q = _conversions.from_list("seqused_q", seqused_q, query)
+    seqused_ori_kv = _conversions.from_list("seqused_ori_kv", seqused_ori_kv, query)
+    seqused_cmp_kv = _conversions.from_list("seqused_cmp_kv", seqused_cmp_kv, query)
+    cmp_residual_kv = _conversions.from_list("cmp_residual_kv", cmp_residual_kv, query)
+    query, ori_kv, cmp_kv = _conversions.autocast((query, ori_kv, cmp_kv))
     sinks = _conversions.widened(sinks)
-    layout = is_packed("layout", layout, ("BSND", "TND"))
-    problem = _npu_sparse_flash_mla_problem(
-        layout,
-        query,
-        ori_kv,
-        cmp_kv,
-        cmp_sparse_indices,
-        cu_seq_lens_q,
-        cu_seq_lens_ori_kv,
-        cu_seq_lens_cmp_kv,
-        seqused_q,
-        seqused_ori_kv,
-        seqused_cmp_kv,
-        cmp_residual_kv,
-        sinks,
+    cmp_sparse_indices, seqused_q, seqused_ori_kv, seqused_cmp_kv = _conversions.narrowed(
+        (cmp_sparse_indices, seqused_q, seqused_ori_kv, seqused_cmp_kv)
     )
-    softmax_scale = real("softmax_scale", softmax_scale)
-    cmp_ratio = whole_number("cmp_ratio", cmp_ratio, 1, 16777216)
-    ori_mask_mode = choice("ori_mask_mode", ori_mask_mode, (0, 3, 4))
-    cmp_mask_mode = choice("cmp_mask_mode", cmp_mask_mode, (0, 3))
-    ori_win_left = whole_number("ori_win_left", ori_win_left, -1, 9223372036854775807)
-    ori_win_right = whole_number("ori_win_right", ori_win_right, -1, 9223372036854775807)
-    return_softmax_lse = flag("return_softmax_lse", return_softmax_lse)
+    cmp_residual_kv = _conversions.narrowed(cmp_residual_kv)
+    layout = _checks.is_packed("layout", layout, ("BSND", "TND"))
+    problem = _npu_sparse_flash_mla.bind(layout, query, ori_kv, cmp_kv, cmp_sparse_indices, cu_seq_lens_q,
+                                         cu_seq_lens_ori_kv, cu_seq_lens_cmp_kv, seqused_q, seqused_ori_kv,
+                                         seqused_cmp_kv, cmp_residual_kv, sinks)
+    softmax_scale = _checks.real("softmax_scale", softmax_scale)
+    cmp_ratio = _checks.whole_number("cmp_ratio", cmp_ratio, 1, 16777216)
+    ori_mask_mode = _checks.choice("ori_mask_mode", ori_mask_mode, (0, 3, 4))
+    cmp_mask_mode = _checks.choice("cmp_mask_mode", cmp_mask_mode, (0, 3))
+    ori_win_left = _checks.whole_number("ori_win_left", ori_win_left, -1, 9223372036854775807)
+    ori_win_right = _checks.whole_number("ori_win_right", ori_win_right, -1, 9223372036854775807)
+    return_softmax_lse = _checks.boolean("return_softmax_lse", return_softmax_lse)
     if ori_kv is None and cmp_kv is None:
         raise ValueError("ori_kv: pass ori_kv, cmp_kv or both")
-    results = _npu_sparse_flash_mla(
-        problem,
-        query,
-        ori_kv,
-        cmp_kv,
-        cmp_sparse_indices,
-        cu_seq_lens_q,
-        cu_seq_lens_ori_kv,
-        cu_seq_lens_cmp_kv,
-        seqused_q,
-        seqused_ori_kv,
-        seqused_cmp_kv,
-        cmp_residual_kv,
-        sinks,
-        softmax_scale,
-        cmp_ratio,
-        ori_mask_mode,
-        cmp_mask_mode,
-        ori_win_left,
-        ori_win_right,
-        layout,
-        return_softmax_lse,
-    )
-    return results[:2] if return_softmax_lse else results[0]
+    out, lse = _npu_sparse_flash_mla(problem, query, ori_kv, cmp_kv, cmp_sparse_indices, cu_seq_lens_q,
+                                     cu_seq_lens_ori_kv, cu_seq_lens_cmp_kv, seqused_q, seqused_ori_kv, seqused_cmp_kv,
+                                     cmp_residual_kv, sinks, softmax_scale, cmp_ratio, ori_mask_mode, cmp_mask_mode,
+                                     ori_win_left, ori_win_right, layout, return_softmax_lse)[:2]
+    return (out, lse) if return_softmax_lse else out
 
 
-_NPU_SPARSE_FLASH_MLA_ARGUMENTS = (
-    Layout("layout"),
-    Tensor("query", (("batch_size", "tokens", "heads", "head_dim"),), _IO, "io"),
-    Tensor("ori_kv", (("batch_size", "ori_keys", "1", "head_dim"),), _IO, "io", optional=True),
-    Tensor("cmp_kv", (("batch_size", "cmp_keys", "1", "head_dim"),), _IO, "io", optional=True),
-    Tensor("cmp_sparse_indices", (("batch_size", "tokens", "1", "cmp_topk"),), (torch.int32,), optional=True),
-    Bounds("cu_seq_lens_q", "tokens", leading_zero=True),
-    Bounds("cu_seq_lens_ori_kv", "ori_keys", leading_zero=True),
-    Bounds("cu_seq_lens_cmp_kv", "cmp_keys", leading_zero=True),
-    Tensor("seqused_q", (("batch_size",),), (torch.int32,), optional=True),
-    Tensor("seqused_ori_kv", (("batch_size",),), (torch.int32,), optional=True),
-    Tensor("seqused_cmp_kv", (("batch_size",),), (torch.int32,), optional=True),
-    Tensor("cmp_residual_kv", (("batch_size",),), (torch.int32,), optional=True),
-    Tensor("sinks", (("heads",),), (torch.float32,), optional=True),
-)
+def _npu_sparse_flash_mla_layouts(problem, query, ori_kv, cmp_kv, cmp_sparse_indices, cu_seq_lens_q, cu_seq_lens_ori_kv,
+                                  cu_seq_lens_cmp_kv, seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, sinks,
+                                  softmax_scale, cmp_ratio, ori_mask_mode, cmp_mask_mode, ori_win_left, ori_win_right,
+                                  layout, return_softmax_lse):
+    return [((*problem.tokens_packing.batch, problem.tokens, problem.heads, problem.head_dim), problem.io),
+            ((*problem.tokens_packing.batch, problem.tokens, problem.heads, 1), torch.float32),
+            ((*problem.tokens_packing.batch, problem.tokens, 5), torch.int32)]
 
 
-def _npu_sparse_flash_mla_problem(
-    layout,
-    query,
-    ori_kv,
-    cmp_kv,
-    cmp_sparse_indices,
-    cu_seq_lens_q,
-    cu_seq_lens_ori_kv,
-    cu_seq_lens_cmp_kv,
-    seqused_q,
-    seqused_ori_kv,
-    seqused_cmp_kv,
-    cmp_residual_kv,
-    sinks,
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _NPU_SPARSE_FLASH_MLA_ARGUMENTS,
-            layout,
-            query,
-            ori_kv,
-            cmp_kv,
-            cmp_sparse_indices,
-            cu_seq_lens_q,
-            cu_seq_lens_ori_kv,
-            cu_seq_lens_cmp_kv,
-            seqused_q,
-            seqused_ori_kv,
-            seqused_cmp_kv,
-            cmp_residual_kv,
-            sinks,
-        )
-    )
-
-
-def _npu_sparse_flash_mla_layouts(
-    problem,
-    query,
-    ori_kv,
-    cmp_kv,
-    cmp_sparse_indices,
-    cu_seq_lens_q,
-    cu_seq_lens_ori_kv,
-    cu_seq_lens_cmp_kv,
-    seqused_q,
-    seqused_ori_kv,
-    seqused_cmp_kv,
-    cmp_residual_kv,
-    sinks,
-    softmax_scale,
-    cmp_ratio,
-    ori_mask_mode,
-    cmp_mask_mode,
-    ori_win_left,
-    ori_win_right,
-    layout,
-    return_softmax_lse,
-):
-    return (
-        ((*problem.tokens_packing.batch, problem.tokens, problem.heads, problem.head_dim), problem.io),
-        ((*problem.tokens_packing.batch, problem.tokens, problem.heads, 1), torch.float32),
-        ((*problem.tokens_packing.batch, problem.tokens, 5), torch.int32),
-    )
-
-
-def _npu_sparse_flash_mla_forward(
-    problem,
-    query,
-    ori_kv,
-    cmp_kv,
-    cmp_sparse_indices,
-    cu_seq_lens_q,
-    cu_seq_lens_ori_kv,
-    cu_seq_lens_cmp_kv,
-    seqused_q,
-    seqused_ori_kv,
-    seqused_cmp_kv,
-    cmp_residual_kv,
-    sinks,
-    softmax_scale,
-    cmp_ratio,
-    ori_mask_mode,
-    cmp_mask_mode,
-    ori_win_left,
-    ori_win_right,
-    layout,
-    return_softmax_lse,
-):
+def _npu_sparse_flash_mla_forward(problem, query, ori_kv, cmp_kv, cmp_sparse_indices, cu_seq_lens_q, cu_seq_lens_ori_kv,
+                                  cu_seq_lens_cmp_kv, seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, sinks,
+                                  softmax_scale, cmp_ratio, ori_mask_mode, cmp_mask_mode, ori_win_left, ori_win_right,
+                                  layout, return_softmax_lse):
     device = device_of(query)
     problem = problem._replace(shares=device.cores_for_each(problem.tokens_packing.rows * problem.tokens, 16))
-    reach = launch.find_reach(
-        device,
-        problem,
-        seqused_q,
-        seqused_ori_kv,
-        seqused_cmp_kv,
-        cmp_residual_kv,
-        None,
-        None,
-        cmp_ratio,
-        ori_mask_mode,
-        cmp_mask_mode,
-        ori_win_left,
-        ori_win_right,
-        layout,
-    )
+    reach = launch.find_reach(device, problem, seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, None, None,
+                              cmp_ratio, ori_mask_mode, cmp_mask_mode, ori_win_left, ori_win_right, layout)
     if problem.shares > 1:
-        tops, totals, accs = launch.attend_share(
-            device, problem, query, ori_kv, cmp_kv, cmp_sparse_indices, reach, softmax_scale
-        )
+        tops, totals, accs = launch.attend_share(device, problem, query, ori_kv, cmp_kv, cmp_sparse_indices, reach,
+                                                 softmax_scale)
         out, lse = launch.join_shares(device, problem, tops, totals, accs, sinks)
     else:
-        out, lse = launch.forward(
-            device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, sinks, softmax_scale
-        )
+        out, lse = launch.forward(device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, sinks,
+                                  softmax_scale)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, out, problem.tokens_packing, problem.tokens, problem.heads * problem.head_dim, 0.0)
-    if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, lse, problem.tokens_packing, problem.tokens, problem.heads, 0.0)
-    return (out, lse, reach)
+    return out, lse, reach
 
 
-def _npu_sparse_flash_mla_backward(
-    problem,
-    query,
-    ori_kv,
-    cmp_kv,
-    cmp_sparse_indices,
-    cu_seq_lens_q,
-    cu_seq_lens_ori_kv,
-    cu_seq_lens_cmp_kv,
-    seqused_q,
-    seqused_ori_kv,
-    seqused_cmp_kv,
-    cmp_residual_kv,
-    sinks,
-    softmax_scale,
-    cmp_ratio,
-    ori_mask_mode,
-    cmp_mask_mode,
-    ori_win_left,
-    ori_win_right,
-    layout,
-    return_softmax_lse,
-    out,
-    lse,
-    reach,
-    dout,
-):
+def _npu_sparse_flash_mla_backward(problem, query, ori_kv, cmp_kv, cmp_sparse_indices, cu_seq_lens_q,
+                                   cu_seq_lens_ori_kv, cu_seq_lens_cmp_kv, seqused_q, seqused_ori_kv, seqused_cmp_kv,
+                                   cmp_residual_kv, sinks, softmax_scale, cmp_ratio, ori_mask_mode, cmp_mask_mode,
+                                   ori_win_left, ori_win_right, layout, return_softmax_lse, out, lse, reach, dout):
     device = device_of(query)
     dsinks = None
     delta = launch.row_dots(device, problem, out, dout)
     if device.target == "ascend":
         allow_atomics("npu_sparse_flash_mla_backward")
-        dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dq_dkv(
-            device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, dout, lse, delta, softmax_scale
-        )
+        dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dq_dkv(device, problem, query, ori_kv, cmp_kv, None,
+                                                                         cmp_sparse_indices, reach, dout, lse, delta,
+                                                                         softmax_scale)
         dquery = launch.correct_dq(device, problem, dq, out, mass, delta, softmax_scale)
     else:
         allow_atomics("npu_sparse_flash_mla_backward")
-        ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dkv_alone(
-            device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, dout, lse, delta, softmax_scale
-        )
-        dquery = launch.dq_alone(
-            device,
-            problem,
-            query,
-            ori_kv,
-            cmp_kv,
-            None,
-            cmp_sparse_indices,
-            reach,
-            dout,
-            lse,
-            delta,
-            softmax_scale,
-            out,
-            mass,
-        )
+        ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dkv_alone(device, problem, query, ori_kv, cmp_kv, None,
+                                                                        cmp_sparse_indices, reach, dout, lse, delta,
+                                                                        softmax_scale)
+        dquery = launch.dq_alone(device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, dout, lse,
+                                 delta, softmax_scale, out, mass)
+    del delta, ori_norm, cmp_norm
     dori = launch.to_io_sequence_near_dim(device, problem, ori_sums)
+    del ori_sums
     dcmp = launch.to_io_sequence_far_dim(device, problem, cmp_sums)
+    del cmp_sums
     if sinks is not None:
         allow_atomics("npu_sparse_flash_mla_backward")
         dsinks = launch.sink_gradient(device, problem, sinks, lse, mass)
@@ -324,36 +135,34 @@ def _npu_sparse_flash_mla_backward(
         _ragged.fill_tail(device, dori, problem.ori_keys_packing, problem.ori_keys, problem.head_dim, 0.0)
     if problem.cmp_keys_packing.has_tail:
         _ragged.fill_tail(device, dcmp, problem.cmp_keys_packing, problem.cmp_keys, problem.head_dim, 0.0)
-    return (dquery, dori, dcmp, dsinks)
+    return dquery, dori, dcmp, dsinks
 
 
 _npu_sparse_flash_mla = Operator(
     name="npu_sparse_flash_mla",
-    inputs={
-        "query": "Tensor",
-        "ori_kv": "Tensor?",
-        "cmp_kv": "Tensor?",
-        "cmp_sparse_indices": "Tensor?",
-        "cu_seq_lens_q": "Tensor?",
-        "cu_seq_lens_ori_kv": "Tensor?",
-        "cu_seq_lens_cmp_kv": "Tensor?",
-        "seqused_q": "Tensor?",
-        "seqused_ori_kv": "Tensor?",
-        "seqused_cmp_kv": "Tensor?",
-        "cmp_residual_kv": "Tensor?",
-        "sinks": "Tensor?",
-        "softmax_scale": "float",
-        "cmp_ratio": "int",
-        "ori_mask_mode": "int",
-        "cmp_mask_mode": "int",
-        "ori_win_left": "int",
-        "ori_win_right": "int",
-        "layout": "bool",
-        "return_softmax_lse": "bool",
-    },
+    inputs={"query": "Tensor", "ori_kv": "Tensor?", "cmp_kv": "Tensor?", "cmp_sparse_indices": "Tensor?",
+            "cu_seq_lens_q": "Tensor?", "cu_seq_lens_ori_kv": "Tensor?", "cu_seq_lens_cmp_kv": "Tensor?",
+            "seqused_q": "Tensor?", "seqused_ori_kv": "Tensor?", "seqused_cmp_kv": "Tensor?",
+            "cmp_residual_kv": "Tensor?", "sinks": "Tensor?", "softmax_scale": "float", "cmp_ratio": "int",
+            "ori_mask_mode": "int", "cmp_mask_mode": "int", "ori_win_left": "int", "ori_win_right": "int",
+            "layout": "bool", "return_softmax_lse": "bool"},
     outputs=("out", "lse", "reach"),
-    arguments=_NPU_SPARSE_FLASH_MLA_ARGUMENTS,
-    problem=_npu_sparse_flash_mla_problem,
+    arguments=(
+        Layout("layout"),
+        Tensor("query", (("batch_size", "tokens", "heads", "head_dim"),), _IO, "io"),
+        Tensor("ori_kv", (("batch_size", "ori_keys", "1", "head_dim"),), _IO, "io", optional=True),
+        Tensor("cmp_kv", (("batch_size", "cmp_keys", "1", "head_dim"),), _IO, "io", optional=True),
+        Tensor("cmp_sparse_indices", (("batch_size", "tokens", "1", "cmp_topk"),), (torch.int32,), optional=True),
+        Bounds("cu_seq_lens_q", "tokens", True),
+        Bounds("cu_seq_lens_ori_kv", "ori_keys", True),
+        Bounds("cu_seq_lens_cmp_kv", "cmp_keys", True),
+        Tensor("seqused_q", (("batch_size",),), (torch.int32,), optional=True),
+        Tensor("seqused_ori_kv", (("batch_size",),), (torch.int32,), optional=True),
+        Tensor("seqused_cmp_kv", (("batch_size",),), (torch.int32,), optional=True),
+        Tensor("cmp_residual_kv", (("batch_size",),), (torch.int32,), optional=True),
+        Tensor("sinks", (("heads",),), (torch.float32,), optional=True),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_npu_sparse_flash_mla_layouts,
     forward=_npu_sparse_flash_mla_forward,
     backward=_npu_sparse_flash_mla_backward,
@@ -364,338 +173,102 @@ _npu_sparse_flash_mla = Operator(
 
 
 def npu_sparse_flash_mla_grad(
-    query: torch.Tensor,
-    dout: torch.Tensor,
-    attn_out: torch.Tensor,
-    softmax_lse: torch.Tensor,
-    *,
-    ori_kv: torch.Tensor | None = None,
-    cmp_kv: torch.Tensor | None = None,
-    ori_sparse_indices: torch.Tensor | None = None,
-    cmp_sparse_indices: torch.Tensor | None = None,
-    cu_seq_lens_q: torch.Tensor | None = None,
-    cu_seq_lens_ori_kv: torch.Tensor | None = None,
-    cu_seq_lens_cmp_kv: torch.Tensor | None = None,
-    seqused_q: torch.Tensor | None = None,
-    seqused_ori_kv: torch.Tensor | None = None,
-    seqused_cmp_kv: torch.Tensor | None = None,
-    cmp_residual_kv: torch.Tensor | None = None,
-    ori_topk_length: torch.Tensor | None = None,
-    cmp_topk_length: torch.Tensor | None = None,
-    sinks: torch.Tensor | None = None,
-    softmax_scale: float = 1.0,
-    cmp_ratio: int = 1,
-    ori_mask_mode: int = 4,
-    cmp_mask_mode: int = 3,
-    ori_win_left: int = 127,
-    ori_win_right: int = 0,
-    layout: str = "BSND",
+    query: torch.Tensor, dout: torch.Tensor, attn_out: torch.Tensor, softmax_lse: torch.Tensor, *,
+    ori_kv: torch.Tensor | None = None, cmp_kv: torch.Tensor | None = None,
+    ori_sparse_indices: torch.Tensor | None = None, cmp_sparse_indices: torch.Tensor | None = None,
+    cu_seq_lens_q: torch.Tensor | None = None, cu_seq_lens_ori_kv: torch.Tensor | None = None,
+    cu_seq_lens_cmp_kv: torch.Tensor | None = None, seqused_q: torch.Tensor | None = None,
+    seqused_ori_kv: torch.Tensor | None = None, seqused_cmp_kv: torch.Tensor | None = None,
+    cmp_residual_kv: torch.Tensor | None = None, ori_topk_length: torch.Tensor | None = None,
+    cmp_topk_length: torch.Tensor | None = None, sinks: torch.Tensor | None = None, softmax_scale: float = 1.0,
+    cmp_ratio: int = 1, ori_mask_mode: int = 4, cmp_mask_mode: int = 3, ori_win_left: int = 127, ori_win_right: int = 0,
+    layout: str = "BSND"
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """The gradients of query, ori_kv, cmp_kv and sinks, then each list's weights, averaged over the heads."""
-    query = _conversions.autocast(query)
-    dout = _conversions.autocast(dout)
-    attn_out = _conversions.autocast(attn_out)
-    ori_kv = _conversions.autocast(ori_kv)
-    cmp_kv = _conversions.autocast(cmp_kv)
-    softmax_lse = _conversions.widened(softmax_lse)
-    ori_sparse_indices = _conversions.narrowed(ori_sparse_indices)
-    cmp_sparse_indices = _conversions.narrowed(cmp_sparse_indices)
     cu_seq_lens_q = _conversions.from_list("cu_seq_lens_q", cu_seq_lens_q, query)
     cu_seq_lens_ori_kv = _conversions.from_list("cu_seq_lens_ori_kv", cu_seq_lens_ori_kv, query)
     cu_seq_lens_cmp_kv = _conversions.from_list("cu_seq_lens_cmp_kv", cu_seq_lens_cmp_kv, query)
-    seqused_q = _conversions.narrowed(_conversions.from_list("seqused_q", seqused_q, query))
-    seqused_ori_kv = _conversions.narrowed(_conversions.from_list("seqused_ori_kv", seqused_ori_kv, query))
-    seqused_cmp_kv = _conversions.narrowed(_conversions.from_list("seqused_cmp_kv", seqused_cmp_kv, query))
-    cmp_residual_kv = _conversions.narrowed(_conversions.from_list("cmp_residual_kv", cmp_residual_kv, query))
-    ori_topk_length = _conversions.narrowed(ori_topk_length)
-    cmp_topk_length = _conversions.narrowed(cmp_topk_length)
-    sinks = _conversions.widened(sinks)
-    layout = is_packed("layout", layout, ("BSND", "TND"))
-    problem = _npu_sparse_flash_mla_grad_problem(
-        layout,
-        query,
-        dout,
-        attn_out,
-        softmax_lse,
-        ori_kv,
-        cmp_kv,
-        ori_sparse_indices,
-        cmp_sparse_indices,
-        ori_topk_length,
-        cmp_topk_length,
-        cu_seq_lens_q,
-        cu_seq_lens_ori_kv,
-        cu_seq_lens_cmp_kv,
-        seqused_q,
-        seqused_ori_kv,
-        seqused_cmp_kv,
-        cmp_residual_kv,
-        sinks,
+    seqused_q = _conversions.from_list("seqused_q", seqused_q, query)
+    seqused_ori_kv = _conversions.from_list("seqused_ori_kv", seqused_ori_kv, query)
+    seqused_cmp_kv = _conversions.from_list("seqused_cmp_kv", seqused_cmp_kv, query)
+    cmp_residual_kv = _conversions.from_list("cmp_residual_kv", cmp_residual_kv, query)
+    query, dout, attn_out, ori_kv = _conversions.autocast((query, dout, attn_out, ori_kv))
+    cmp_kv = _conversions.autocast(cmp_kv)
+    softmax_lse, sinks = _conversions.widened((softmax_lse, sinks))
+    ori_sparse_indices, cmp_sparse_indices, seqused_q, seqused_ori_kv = _conversions.narrowed(
+        (ori_sparse_indices, cmp_sparse_indices, seqused_q, seqused_ori_kv)
     )
-    softmax_scale = real("softmax_scale", softmax_scale)
-    cmp_ratio = whole_number("cmp_ratio", cmp_ratio, 1, 16777216)
-    ori_mask_mode = choice("ori_mask_mode", ori_mask_mode, (0, 3, 4))
-    cmp_mask_mode = choice("cmp_mask_mode", cmp_mask_mode, (0, 3))
-    ori_win_left = whole_number("ori_win_left", ori_win_left, -1, 9223372036854775807)
-    ori_win_right = whole_number("ori_win_right", ori_win_right, -1, 9223372036854775807)
+    seqused_cmp_kv, cmp_residual_kv, ori_topk_length, cmp_topk_length = _conversions.narrowed(
+        (seqused_cmp_kv, cmp_residual_kv, ori_topk_length, cmp_topk_length)
+    )
+    layout = _checks.is_packed("layout", layout, ("BSND", "TND"))
+    problem = _npu_sparse_flash_mla_grad.bind(layout, query, dout, attn_out, softmax_lse, ori_kv, cmp_kv,
+                                              ori_sparse_indices, cmp_sparse_indices, ori_topk_length, cmp_topk_length,
+                                              cu_seq_lens_q, cu_seq_lens_ori_kv, cu_seq_lens_cmp_kv, seqused_q,
+                                              seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, sinks)
+    softmax_scale = _checks.real("softmax_scale", softmax_scale)
+    cmp_ratio = _checks.whole_number("cmp_ratio", cmp_ratio, 1, 16777216)
+    ori_mask_mode = _checks.choice("ori_mask_mode", ori_mask_mode, (0, 3, 4))
+    cmp_mask_mode = _checks.choice("cmp_mask_mode", cmp_mask_mode, (0, 3))
+    ori_win_left = _checks.whole_number("ori_win_left", ori_win_left, -1, 9223372036854775807)
+    ori_win_right = _checks.whole_number("ori_win_right", ori_win_right, -1, 9223372036854775807)
     if ori_kv is None and cmp_kv is None:
         raise ValueError("ori_kv: pass ori_kv, cmp_kv or both")
-    results = _npu_sparse_flash_mla_grad(
-        problem,
-        query,
-        dout,
-        attn_out,
-        softmax_lse,
-        ori_kv,
-        cmp_kv,
-        ori_sparse_indices,
-        cmp_sparse_indices,
-        cu_seq_lens_q,
-        cu_seq_lens_ori_kv,
-        cu_seq_lens_cmp_kv,
-        seqused_q,
-        seqused_ori_kv,
-        seqused_cmp_kv,
-        cmp_residual_kv,
-        ori_topk_length,
-        cmp_topk_length,
-        sinks,
-        softmax_scale,
-        cmp_ratio,
-        ori_mask_mode,
-        cmp_mask_mode,
-        ori_win_left,
-        ori_win_right,
-        layout,
+    dq, dori, dcmp, dsinks, ori_norm, cmp_norm = _npu_sparse_flash_mla_grad(
+        problem, query, dout, attn_out, softmax_lse, ori_kv, cmp_kv, ori_sparse_indices, cmp_sparse_indices,
+        cu_seq_lens_q, cu_seq_lens_ori_kv, cu_seq_lens_cmp_kv, seqused_q, seqused_ori_kv, seqused_cmp_kv,
+        cmp_residual_kv, ori_topk_length, cmp_topk_length, sinks, softmax_scale, cmp_ratio, ori_mask_mode,
+        cmp_mask_mode, ori_win_left, ori_win_right, layout
     )
-    return results[:6]
+    return dq, dori, dcmp, dsinks, ori_norm, cmp_norm
 
 
-_NPU_SPARSE_FLASH_MLA_GRAD_ARGUMENTS = (
-    Layout("layout"),
-    Tensor("query", (("batch_size", "tokens", "heads", "head_dim"),), _IO, "io"),
-    Tensor("dout", (("batch_size", "tokens", "heads", "head_dim"),), _IO, "io"),
-    Tensor("attn_out", (("batch_size", "tokens", "heads", "head_dim"),), _IO, "io"),
-    Tensor(
-        "softmax_lse",
-        (("batch_size", "tokens", "heads", "1"), ("batch_size", "1", "tokens", "heads")),
-        (torch.float32,),
-    ),
-    Tensor("ori_kv", (("batch_size", "ori_keys", "1", "head_dim"),), _IO, "io", optional=True),
-    Tensor("cmp_kv", (("batch_size", "cmp_keys", "1", "head_dim"),), _IO, "io", optional=True),
-    Tensor("ori_sparse_indices", (("batch_size", "tokens", "1", "ori_topk"),), (torch.int32,), optional=True),
-    Tensor("cmp_sparse_indices", (("batch_size", "tokens", "1", "cmp_topk"),), (torch.int32,), optional=True),
-    Tensor("ori_topk_length", (("batch_size", "tokens", "1"),), (torch.int32,), optional=True),
-    Tensor("cmp_topk_length", (("batch_size", "tokens", "1"),), (torch.int32,), optional=True),
-    Bounds("cu_seq_lens_q", "tokens", leading_zero=True),
-    Bounds("cu_seq_lens_ori_kv", "ori_keys", leading_zero=True),
-    Bounds("cu_seq_lens_cmp_kv", "cmp_keys", leading_zero=True),
-    Tensor("seqused_q", (("batch_size",),), (torch.int32,), optional=True),
-    Tensor("seqused_ori_kv", (("batch_size",),), (torch.int32,), optional=True),
-    Tensor("seqused_cmp_kv", (("batch_size",),), (torch.int32,), optional=True),
-    Tensor("cmp_residual_kv", (("batch_size",),), (torch.int32,), optional=True),
-    Tensor("sinks", (("heads",),), (torch.float32,), optional=True),
-)
+def _npu_sparse_flash_mla_grad_layouts(problem, query, dout, attn_out, softmax_lse, ori_kv, cmp_kv, ori_sparse_indices,
+                                       cmp_sparse_indices, cu_seq_lens_q, cu_seq_lens_ori_kv, cu_seq_lens_cmp_kv,
+                                       seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, ori_topk_length,
+                                       cmp_topk_length, sinks, softmax_scale, cmp_ratio, ori_mask_mode, cmp_mask_mode,
+                                       ori_win_left, ori_win_right, layout):
+    return [((*problem.tokens_packing.batch, problem.tokens, problem.heads, problem.head_dim), problem.io),
+            ((*problem.ori_keys_packing.batch, problem.ori_keys, 1, problem.head_dim) if ori_kv is not None else (0,),
+             problem.io),
+            ((*problem.cmp_keys_packing.batch, problem.cmp_keys, 1, problem.head_dim) if cmp_kv is not None else (0,),
+             problem.io),
+            ((problem.heads,) if sinks is not None else (0,), torch.float32),
+            ((*problem.tokens_packing.batch, problem.tokens, 1, problem.ori_topk) if ori_sparse_indices is not None
+             else (0,),
+             torch.float32),
+            ((*problem.tokens_packing.batch, problem.tokens, 1, problem.cmp_topk) if cmp_sparse_indices is not None
+             else (0,),
+             torch.float32)]
 
 
-def _npu_sparse_flash_mla_grad_problem(
-    layout,
-    query,
-    dout,
-    attn_out,
-    softmax_lse,
-    ori_kv,
-    cmp_kv,
-    ori_sparse_indices,
-    cmp_sparse_indices,
-    ori_topk_length,
-    cmp_topk_length,
-    cu_seq_lens_q,
-    cu_seq_lens_ori_kv,
-    cu_seq_lens_cmp_kv,
-    seqused_q,
-    seqused_ori_kv,
-    seqused_cmp_kv,
-    cmp_residual_kv,
-    sinks,
-) -> launch.Problem:
-    return launch.Problem(
-        **bind(
-            _EXTENTS,
-            _NPU_SPARSE_FLASH_MLA_GRAD_ARGUMENTS,
-            layout,
-            query,
-            dout,
-            attn_out,
-            softmax_lse,
-            ori_kv,
-            cmp_kv,
-            ori_sparse_indices,
-            cmp_sparse_indices,
-            ori_topk_length,
-            cmp_topk_length,
-            cu_seq_lens_q,
-            cu_seq_lens_ori_kv,
-            cu_seq_lens_cmp_kv,
-            seqused_q,
-            seqused_ori_kv,
-            seqused_cmp_kv,
-            cmp_residual_kv,
-            sinks,
-        )
-    )
-
-
-def _npu_sparse_flash_mla_grad_layouts(
-    problem,
-    query,
-    dout,
-    attn_out,
-    softmax_lse,
-    ori_kv,
-    cmp_kv,
-    ori_sparse_indices,
-    cmp_sparse_indices,
-    cu_seq_lens_q,
-    cu_seq_lens_ori_kv,
-    cu_seq_lens_cmp_kv,
-    seqused_q,
-    seqused_ori_kv,
-    seqused_cmp_kv,
-    cmp_residual_kv,
-    ori_topk_length,
-    cmp_topk_length,
-    sinks,
-    softmax_scale,
-    cmp_ratio,
-    ori_mask_mode,
-    cmp_mask_mode,
-    ori_win_left,
-    ori_win_right,
-    layout,
-):
-    return (
-        ((*problem.tokens_packing.batch, problem.tokens, problem.heads, problem.head_dim), problem.io),
-        (
-            (*problem.ori_keys_packing.batch, problem.ori_keys, 1, problem.head_dim) if ori_kv is not None else (0,),
-            problem.io,
-        ),
-        (
-            (*problem.cmp_keys_packing.batch, problem.cmp_keys, 1, problem.head_dim) if cmp_kv is not None else (0,),
-            problem.io,
-        ),
-        ((problem.heads,) if sinks is not None else (0,), torch.float32),
-        (
-            (*problem.tokens_packing.batch, problem.tokens, 1, problem.ori_topk)
-            if ori_sparse_indices is not None
-            else (0,),
-            torch.float32,
-        ),
-        (
-            (*problem.tokens_packing.batch, problem.tokens, 1, problem.cmp_topk)
-            if cmp_sparse_indices is not None
-            else (0,),
-            torch.float32,
-        ),
-    )
-
-
-def _npu_sparse_flash_mla_grad_forward(
-    problem,
-    query,
-    dout,
-    attn_out,
-    softmax_lse,
-    ori_kv,
-    cmp_kv,
-    ori_sparse_indices,
-    cmp_sparse_indices,
-    cu_seq_lens_q,
-    cu_seq_lens_ori_kv,
-    cu_seq_lens_cmp_kv,
-    seqused_q,
-    seqused_ori_kv,
-    seqused_cmp_kv,
-    cmp_residual_kv,
-    ori_topk_length,
-    cmp_topk_length,
-    sinks,
-    softmax_scale,
-    cmp_ratio,
-    ori_mask_mode,
-    cmp_mask_mode,
-    ori_win_left,
-    ori_win_right,
-    layout,
-):
+def _npu_sparse_flash_mla_grad_forward(problem, query, dout, attn_out, softmax_lse, ori_kv, cmp_kv, ori_sparse_indices,
+                                       cmp_sparse_indices, cu_seq_lens_q, cu_seq_lens_ori_kv, cu_seq_lens_cmp_kv,
+                                       seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, ori_topk_length,
+                                       cmp_topk_length, sinks, softmax_scale, cmp_ratio, ori_mask_mode, cmp_mask_mode,
+                                       ori_win_left, ori_win_right, layout):
     device = device_of(query)
-    reach = launch.find_reach(
-        device,
-        problem,
-        seqused_q,
-        seqused_ori_kv,
-        seqused_cmp_kv,
-        cmp_residual_kv,
-        ori_topk_length,
-        cmp_topk_length,
-        cmp_ratio,
-        ori_mask_mode,
-        cmp_mask_mode,
-        ori_win_left,
-        ori_win_right,
-        layout,
-    )
+    reach = launch.find_reach(device, problem, seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv,
+                              ori_topk_length, cmp_topk_length, cmp_ratio, ori_mask_mode, cmp_mask_mode, ori_win_left,
+                              ori_win_right, layout)
     delta = launch.row_dots(device, problem, attn_out, dout)
     if device.target == "ascend":
         allow_atomics("npu_sparse_flash_mla_grad")
-        dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dq_dkv(
-            device,
-            problem,
-            query,
-            ori_kv,
-            cmp_kv,
-            ori_sparse_indices,
-            cmp_sparse_indices,
-            reach,
-            dout,
-            softmax_lse,
-            delta,
-            softmax_scale,
-        )
+        dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dq_dkv(device, problem, query, ori_kv, cmp_kv,
+                                                                         ori_sparse_indices, cmp_sparse_indices, reach,
+                                                                         dout, softmax_lse, delta, softmax_scale)
     else:
         allow_atomics("npu_sparse_flash_mla_grad")
-        ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dkv_alone(
-            device,
-            problem,
-            query,
-            ori_kv,
-            cmp_kv,
-            ori_sparse_indices,
-            cmp_sparse_indices,
-            reach,
-            dout,
-            softmax_lse,
-            delta,
-            softmax_scale,
-        )
-        dq = launch.dq_alone(
-            device,
-            problem,
-            query,
-            ori_kv,
-            cmp_kv,
-            ori_sparse_indices,
-            cmp_sparse_indices,
-            reach,
-            dout,
-            softmax_lse,
-            delta,
-            softmax_scale,
-            None,
-            mass,
-        )
+        ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dkv_alone(device, problem, query, ori_kv, cmp_kv,
+                                                                        ori_sparse_indices, cmp_sparse_indices, reach,
+                                                                        dout, softmax_lse, delta, softmax_scale)
+        dq = launch.dq_alone(device, problem, query, ori_kv, cmp_kv, ori_sparse_indices, cmp_sparse_indices, reach,
+                             dout, softmax_lse, delta, softmax_scale, None, mass)
+    del reach, delta
     dori = launch.to_io_sequence_near_dim(device, problem, ori_sums)
+    del ori_sums
     dcmp = launch.to_io_sequence_far_dim(device, problem, cmp_sums)
+    del cmp_sums
     if sinks is not None:
         allow_atomics("npu_sparse_flash_mla_grad")
         dsinks = launch.sink_gradient(device, problem, sinks, softmax_lse, mass)
@@ -705,48 +278,46 @@ def _npu_sparse_flash_mla_grad_forward(
         _ragged.fill_tail(device, dori, problem.ori_keys_packing, problem.ori_keys, problem.head_dim, 0.0)
     if problem.cmp_keys_packing.has_tail:
         _ragged.fill_tail(device, dcmp, problem.cmp_keys_packing, problem.cmp_keys, problem.head_dim, 0.0)
-    return (
-        dq,
-        dori if ori_kv is not None else device.empty((0,), problem.io),
-        dcmp if cmp_kv is not None else device.empty((0,), problem.io),
-        dsinks if sinks is not None else device.empty((0,), torch.float32),
-        ori_norm if ori_sparse_indices is not None else device.empty((0,), torch.float32),
-        cmp_norm if cmp_sparse_indices is not None else device.empty((0,), torch.float32),
-    )
+    return (dq, dori if ori_kv is not None else device.empty((0,), problem.io),
+            dcmp if cmp_kv is not None else device.empty((0,), problem.io),
+            dsinks if sinks is not None else device.empty((0,), torch.float32),
+            ori_norm if ori_sparse_indices is not None else device.empty((0,), torch.float32),
+            cmp_norm if cmp_sparse_indices is not None else device.empty((0,), torch.float32))
 
 
 _npu_sparse_flash_mla_grad = Operator(
     name="npu_sparse_flash_mla_grad",
-    inputs={
-        "query": "Tensor",
-        "dout": "Tensor",
-        "attn_out": "Tensor",
-        "softmax_lse": "Tensor",
-        "ori_kv": "Tensor?",
-        "cmp_kv": "Tensor?",
-        "ori_sparse_indices": "Tensor?",
-        "cmp_sparse_indices": "Tensor?",
-        "cu_seq_lens_q": "Tensor?",
-        "cu_seq_lens_ori_kv": "Tensor?",
-        "cu_seq_lens_cmp_kv": "Tensor?",
-        "seqused_q": "Tensor?",
-        "seqused_ori_kv": "Tensor?",
-        "seqused_cmp_kv": "Tensor?",
-        "cmp_residual_kv": "Tensor?",
-        "ori_topk_length": "Tensor?",
-        "cmp_topk_length": "Tensor?",
-        "sinks": "Tensor?",
-        "softmax_scale": "float",
-        "cmp_ratio": "int",
-        "ori_mask_mode": "int",
-        "cmp_mask_mode": "int",
-        "ori_win_left": "int",
-        "ori_win_right": "int",
-        "layout": "bool",
-    },
+    inputs={"query": "Tensor", "dout": "Tensor", "attn_out": "Tensor", "softmax_lse": "Tensor", "ori_kv": "Tensor?",
+            "cmp_kv": "Tensor?", "ori_sparse_indices": "Tensor?", "cmp_sparse_indices": "Tensor?",
+            "cu_seq_lens_q": "Tensor?", "cu_seq_lens_ori_kv": "Tensor?", "cu_seq_lens_cmp_kv": "Tensor?",
+            "seqused_q": "Tensor?", "seqused_ori_kv": "Tensor?", "seqused_cmp_kv": "Tensor?",
+            "cmp_residual_kv": "Tensor?", "ori_topk_length": "Tensor?", "cmp_topk_length": "Tensor?",
+            "sinks": "Tensor?", "softmax_scale": "float", "cmp_ratio": "int", "ori_mask_mode": "int",
+            "cmp_mask_mode": "int", "ori_win_left": "int", "ori_win_right": "int", "layout": "bool"},
     outputs=("dq", "dori", "dcmp", "dsinks", "ori_norm", "cmp_norm"),
-    arguments=_NPU_SPARSE_FLASH_MLA_GRAD_ARGUMENTS,
-    problem=_npu_sparse_flash_mla_grad_problem,
+    arguments=(
+        Layout("layout"),
+        Tensor("query", (("batch_size", "tokens", "heads", "head_dim"),), _IO, "io"),
+        Tensor("dout", (("batch_size", "tokens", "heads", "head_dim"),), _IO, "io"),
+        Tensor("attn_out", (("batch_size", "tokens", "heads", "head_dim"),), _IO, "io"),
+        Tensor("softmax_lse", (("batch_size", "tokens", "heads", "1"), ("batch_size", "1", "tokens", "heads")),
+               (torch.float32,)),
+        Tensor("ori_kv", (("batch_size", "ori_keys", "1", "head_dim"),), _IO, "io", optional=True),
+        Tensor("cmp_kv", (("batch_size", "cmp_keys", "1", "head_dim"),), _IO, "io", optional=True),
+        Tensor("ori_sparse_indices", (("batch_size", "tokens", "1", "ori_topk"),), (torch.int32,), optional=True),
+        Tensor("cmp_sparse_indices", (("batch_size", "tokens", "1", "cmp_topk"),), (torch.int32,), optional=True),
+        Tensor("ori_topk_length", (("batch_size", "tokens", "1"),), (torch.int32,), optional=True),
+        Tensor("cmp_topk_length", (("batch_size", "tokens", "1"),), (torch.int32,), optional=True),
+        Bounds("cu_seq_lens_q", "tokens", True),
+        Bounds("cu_seq_lens_ori_kv", "ori_keys", True),
+        Bounds("cu_seq_lens_cmp_kv", "cmp_keys", True),
+        Tensor("seqused_q", (("batch_size",),), (torch.int32,), optional=True),
+        Tensor("seqused_ori_kv", (("batch_size",),), (torch.int32,), optional=True),
+        Tensor("seqused_cmp_kv", (("batch_size",),), (torch.int32,), optional=True),
+        Tensor("cmp_residual_kv", (("batch_size",),), (torch.int32,), optional=True),
+        Tensor("sinks", (("heads",),), (torch.float32,), optional=True),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
     layouts=_npu_sparse_flash_mla_grad_layouts,
     forward=_npu_sparse_flash_mla_grad_forward,
     differentiable=False,

@@ -5,58 +5,17 @@ import triton
 import triton.language as tl
 
 from ..assembler import mended
-from ..primitives import (
-    LOG2E,
-    confine,
-    floor_divide,
-    inside,
-)
-from ..ragged import (
-    find_block,
-    find_sequence,
-    in_sequence,
-    sequence_begin,
-    sequence_length,
-    sequence_row,
-)
+from ..primitives import LOG2E, confine, floor_divide, inside
+from ..ragged import find_block, find_sequence, in_sequence, sequence_begin, sequence_length, sequence_row
 
 
 @mended
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "ori_keys", "cmp_keys", "ori_topk", "cmp_topk"])
-def forward(
-    q_ptr,
-    ori_ptr,
-    cmp_ptr,
-    near_idx_ptr,
-    far_idx_ptr,
-    reach_ptr,
-    sinks_ptr,
-    out_ptr,
-    lse_ptr,
-    token_ends_ptr,
-    near_ends_ptr,
-    far_ends_ptr,
-    scale,
-    tasks,
-    batch_size,
-    tokens,
-    ori_keys,
-    cmp_keys,
-    ori_topk,
-    cmp_topk,
-    q_sequence_stride,
-    q_token_stride,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    HAS_ORI: tl.constexpr,
-    HAS_CMP: tl.constexpr,
-    HAS_NEAR_IDX: tl.constexpr,
-    HAS_FAR_IDX: tl.constexpr,
-    HAS_SINKS: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    SLOT_BLOCK: tl.constexpr,
-):
+def forward(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, sinks_ptr, out_ptr, lse_ptr, token_ends_ptr,
+            near_ends_ptr, far_ends_ptr, scale, tasks, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk,
+            q_sequence_stride, q_token_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, HAS_ORI: tl.constexpr,
+            HAS_CMP: tl.constexpr, HAS_NEAR_IDX: tl.constexpr, HAS_FAR_IDX: tl.constexpr, HAS_SINKS: tl.constexpr,
+            DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr):
     """Online softmax over both branches."""
     BOUND_SIZE: tl.constexpr = 5
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
@@ -64,7 +23,7 @@ def forward(
     task = tl.program_id(0)
     token_number = task // HEAD_BLOCKS
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
-    token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), tl.int64)
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -87,14 +46,10 @@ def forward(
     near_slot_end = confine(reach_near_slots, 0, ori_topk)
     reach_far_slots = tl.load(reach_base + 4)
     far_slot_end = confine(reach_far_slots, 0, cmp_topk)
-    near_count = (
-        (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
-        if HAS_ORI
-        else tl.full([], 0, tl.int32)
-    )
-    far_count = (
-        (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end) if HAS_CMP else tl.full([], 0, tl.int32)
-    )
+    near_count = ((tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                  if HAS_ORI else tl.full([], 0, tl.int32))
+    far_count = ((tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end) if HAS_CMP
+                 else tl.full([], 0, tl.int32))
     near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_steps = tl.cdiv(far_count, SLOT_BLOCK)
     slot_blocks = near_steps + far_steps
@@ -109,21 +64,17 @@ def forward(
             dim_ok_rest = inside(dim_rest, HEAD_DIM, DIM_BLOCK)
         dim = tl.arange(0, DIM_FIRST)
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
+        top = tl.full([HEAD_BLOCK], -1e+30, tl.float32)
         total = tl.zeros([HEAD_BLOCK], tl.float32)
         acc = tl.zeros([HEAD_BLOCK, DIM_FIRST], tl.float32)
         if DIM_REST > 0:
             acc_rest = tl.zeros([HEAD_BLOCK, DIM_REST], tl.float32)
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-        q = tl.load(
-            q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        )
+        q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                    other=0.0)
         if DIM_REST > 0:
-            q_rest = tl.load(
-                q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-                mask=head_ok[:, None] & dim_ok_rest[None, :],
-                other=0.0,
-            )
+            q_rest = tl.load(q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                             mask=head_ok[:, None] & dim_ok_rest[None, :], other=0.0)
         for step in range(slot_blocks):
             in_far = step >= near_steps
             slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], HAS_NEAR_IDX, tl.int1))
@@ -133,29 +84,20 @@ def forward(
             slot_end = tl.where(in_far, far_count, near_count)
             slot = slot_start + tl.arange(0, SLOT_BLOCK)
             slot_ok = slot < slot_end
-            slot_list = tl.where(in_far, far_idx_ptr, near_idx_ptr) + tl.where(
-                in_far, token_at * cmp_topk, token_at * ori_topk
-            )
+            slot_list = (tl.where(in_far, far_idx_ptr, near_idx_ptr)
+                         + tl.where(in_far, token_at * cmp_topk, token_at * ori_topk))
             picked = tl.load(slot_list + slot, mask=slot < tl.where(slot_listed, slot_end, 0), other=-1)
             position = tl.where(slot_listed, picked, slot_low + slot)
-            link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
-                in_far,
-                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
-            )
+            link_base = (tl.where(in_far, cmp_ptr, ori_ptr)
+                         + tl.where(in_far, (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                    (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM))
             live = (position >= slot_low) & (position < slot_high)
             # gather (spec.py:70)
-            rows = tl.load(
-                link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
-                mask=live[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
+            rows = tl.load(link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                           mask=live[:, None] & dim_ok[None, :], other=0.0)
             if DIM_REST > 0:
-                rows_rest = tl.load(
-                    link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim_rest[None, :],
-                    mask=live[:, None] & dim_ok_rest[None, :],
-                    other=0.0,
-                )
+                rows_rest = tl.load(link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim_rest[None, :],
+                                    mask=live[:, None] & dim_ok_rest[None, :], other=0.0)
             # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
             if tasks > 0:
                 # scores (fragments/attention.py:10)
@@ -184,7 +126,7 @@ def forward(
                 acc_rest = acc_next_rest
         if HAS_SINKS:
             sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
-            sink = tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)
+            sink = tl.minimum(sinks, 1e+30, tl.PropagateNan.ALL)
         else:
             sink = tl.full([HEAD_BLOCK], float("-inf"), tl.float32)
         # finish (spec.py:73)
@@ -194,69 +136,30 @@ def forward(
         lse_base = lse_ptr + token_at * HEADS
         tl.store(lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok)
         out_base = out_ptr + token_at * HEADS * HEAD_DIM
-        tl.store(
-            out_base + head[:, None] * HEAD_DIM + dim[None, :],
-            (acc * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
-            mask=head_ok[:, None] & dim_ok[None, :],
-        )
+        tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :],
+                 (acc * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
+                 mask=head_ok[:, None] & dim_ok[None, :])
         if DIM_REST > 0:
-            tl.store(
-                out_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-                (acc_rest * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
-                mask=head_ok[:, None] & dim_ok_rest[None, :],
-            )
+            tl.store(out_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                     (acc_rest * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
+                     mask=head_ok[:, None] & dim_ok_rest[None, :])
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "ori_keys", "cmp_keys", "ori_topk", "cmp_topk"])
-def dkv_alone(
-    q_ptr,
-    ori_ptr,
-    cmp_ptr,
-    near_idx_ptr,
-    far_idx_ptr,
-    reach_ptr,
-    dout_ptr,
-    lse_ptr,
-    delta_ptr,
-    dori_ptr,
-    dcmp_ptr,
-    mass_ptr,
-    near_norm_ptr,
-    far_norm_ptr,
-    token_ends_ptr,
-    near_ends_ptr,
-    far_ends_ptr,
-    scale,
-    batch_size,
-    tokens,
-    ori_keys,
-    cmp_keys,
-    ori_topk,
-    cmp_topk,
-    q_sequence_stride,
-    q_token_stride,
-    dout_sequence_stride,
-    dout_token_stride,
-    lse_sequence_stride,
-    lse_token_stride,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    HAS_ORI: tl.constexpr,
-    HAS_CMP: tl.constexpr,
-    HAS_NEAR_IDX: tl.constexpr,
-    HAS_FAR_IDX: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    SLOT_BLOCK: tl.constexpr,
-    DIM_TILE: tl.constexpr,
-):
+def dkv_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_ptr, lse_ptr, delta_ptr, dori_ptr,
+              dcmp_ptr, mass_ptr, near_norm_ptr, far_norm_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, scale,
+              batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, q_sequence_stride, q_token_stride,
+              dout_sequence_stride, dout_token_stride, lse_sequence_stride, lse_token_stride, HEADS: tl.constexpr,
+              HEAD_DIM: tl.constexpr, HAS_ORI: tl.constexpr, HAS_CMP: tl.constexpr, HAS_NEAR_IDX: tl.constexpr,
+              HAS_FAR_IDX: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
     BOUND_SIZE: tl.constexpr = 5
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
     token_number = task // HEAD_BLOCKS
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
-    token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), tl.int64)
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -279,14 +182,10 @@ def dkv_alone(
     near_slot_end = confine(reach_near_slots, 0, ori_topk)
     reach_far_slots = tl.load(reach_base + 4)
     far_slot_end = confine(reach_far_slots, 0, cmp_topk)
-    near_count = (
-        (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
-        if HAS_ORI
-        else tl.full([], 0, tl.int32)
-    )
-    far_count = (
-        (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end) if HAS_CMP else tl.full([], 0, tl.int32)
-    )
+    near_count = ((tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                  if HAS_ORI else tl.full([], 0, tl.int32))
+    far_count = ((tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end) if HAS_CMP
+                 else tl.full([], 0, tl.int32))
     near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_steps = tl.cdiv(far_count, SLOT_BLOCK)
     slot_blocks = near_steps + far_steps
@@ -308,134 +207,74 @@ def dkv_alone(
             slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
             slot_end = tl.where(in_far, far_count, near_count)
             slot = slot_start + tl.arange(0, SLOT_BLOCK)
-            slot_list = tl.where(in_far, far_idx_ptr, near_idx_ptr) + tl.where(
-                in_far, token_at * cmp_topk, token_at * ori_topk
-            )
+            slot_list = (tl.where(in_far, far_idx_ptr, near_idx_ptr)
+                         + tl.where(in_far, token_at * cmp_topk, token_at * ori_topk))
             picked = tl.load(slot_list + slot, mask=slot < tl.where(slot_listed, slot_end, 0), other=-1)
             position = tl.where(slot_listed, picked, slot_low + slot)
             live = (position >= slot_low) & (position < slot_high)
             # scores (fragments/attention.py:27)
             z = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
             dp = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
-            link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
-                in_far,
-                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
-            )
+            link_base = (tl.where(in_far, cmp_ptr, ori_ptr)
+                         + tl.where(in_far, (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                    (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM))
             for dim_tile in range(0, HEAD_DIM, DIM_TILE):
                 dim = dim_tile + tl.arange(0, DIM_TILE)
                 dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
                 # gather (spec.py:119)
-                rows = tl.load(
-                    link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
-                    mask=live[:, None] & dim_ok[None, :],
-                    other=0.0,
-                )
-                q = tl.load(
-                    q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-                )
+                rows = tl.load(link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                               mask=live[:, None] & dim_ok[None, :], other=0.0)
+                q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                            other=0.0)
                 z = tl.dot(rows, tl.trans(q), z)
-                dout = tl.load(
-                    dout_base + head[:, None] * HEAD_DIM + dim[None, :],
-                    mask=head_ok[:, None] & dim_ok[None, :],
-                    other=0.0,
-                )
+                dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :],
+                               mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
                 dp = tl.dot(rows, tl.trans(dout), dp)
             # weights (fragments/attention.py:29)
             p = tl.exp2(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")) * LOG2E)
-            tl.atomic_add(
-                mass_base + head, tl.sum(tl.where(live[:, None], p * dp, 0.0), axis=0), mask=head_ok, sem="relaxed"
-            )
-            link_base_ = tl.where(in_far, far_norm_ptr, near_norm_ptr) + tl.where(
-                in_far, token_at * cmp_topk, token_at * ori_topk
-            )
-            tl.atomic_add(
-                link_base_ + slot,
-                tl.sum(tl.where(head_ok[None, :], p, 0.0), axis=1) / tl.cast(HEADS, tl.float32),
-                mask=slot < tl.where(slot_listed, slot_end, 0),
-                sem="relaxed",
-            )
+            tl.atomic_add(mass_base + head, tl.sum(tl.where(live[:, None], p * dp, 0.0), axis=0), mask=head_ok,
+                          sem="relaxed")
+            link_base = (tl.where(in_far, far_norm_ptr, near_norm_ptr)
+                         + tl.where(in_far, token_at * cmp_topk, token_at * ori_topk))
+            tl.atomic_add(link_base + slot,
+                          tl.sum(tl.where(head_ok[None, :], p, 0.0), axis=1) / tl.cast(HEADS, tl.float32),
+                          mask=slot < tl.where(slot_listed, slot_end, 0), sem="relaxed")
             ds = p * (dp - delta[None, :]) * scale
-            ds_ = tl.where(live[:, None], ds, 0.0)
-            ds_io = tl.where(head_ok[None, :], ds_, 0.0).to(IO)
+            ds = tl.where(live[:, None], ds, 0.0)
+            ds_io = tl.where(head_ok[None, :], ds, 0.0).to(IO)
             p_io = tl.where(head_ok[None, :], p, 0.0).to(IO)
-            link_base__ = tl.where(in_far, dcmp_ptr, dori_ptr) + tl.where(
-                in_far,
-                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
-            )
+            link_base = (tl.where(in_far, dcmp_ptr, dori_ptr)
+                         + tl.where(in_far, (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                    (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM))
             for dim_tile in range(0, HEAD_DIM, DIM_TILE):
                 dim = dim_tile + tl.arange(0, DIM_TILE)
                 dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
-                q = tl.load(
-                    q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-                )
-                dout = tl.load(
-                    dout_base + head[:, None] * HEAD_DIM + dim[None, :],
-                    mask=head_ok[:, None] & dim_ok[None, :],
-                    other=0.0,
-                )
+                q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                            other=0.0)
+                dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :],
+                               mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
                 # keys (fragments/attention.py:46)
                 drows = tl.dot(p_io, dout, tl.dot(ds_io, q))
                 # scatter (spec.py:173)
-                tl.atomic_add(
-                    link_base__ + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
-                    drows,
-                    mask=live[:, None] & dim_ok[None, :],
-                    sem="relaxed",
-                )
+                tl.atomic_add(link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :], drows,
+                              mask=live[:, None] & dim_ok[None, :], sem="relaxed")
 
 
 @mended
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "ori_keys", "cmp_keys", "ori_topk", "cmp_topk"])
-def dq_alone(
-    q_ptr,
-    ori_ptr,
-    cmp_ptr,
-    near_idx_ptr,
-    far_idx_ptr,
-    reach_ptr,
-    dout_ptr,
-    lse_ptr,
-    delta_ptr,
-    out_ptr,
-    mass_ptr,
-    dq_ptr,
-    token_ends_ptr,
-    near_ends_ptr,
-    far_ends_ptr,
-    scale,
-    tasks,
-    batch_size,
-    tokens,
-    ori_keys,
-    cmp_keys,
-    ori_topk,
-    cmp_topk,
-    q_sequence_stride,
-    q_token_stride,
-    dout_sequence_stride,
-    dout_token_stride,
-    lse_sequence_stride,
-    lse_token_stride,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    HAS_ORI: tl.constexpr,
-    HAS_CMP: tl.constexpr,
-    HAS_NEAR_IDX: tl.constexpr,
-    HAS_FAR_IDX: tl.constexpr,
-    HAS_OUT: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    SLOT_BLOCK: tl.constexpr,
-):
+def dq_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_ptr, lse_ptr, delta_ptr, out_ptr,
+             mass_ptr, dq_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, scale, tasks, batch_size, tokens, ori_keys,
+             cmp_keys, ori_topk, cmp_topk, q_sequence_stride, q_token_stride, dout_sequence_stride, dout_token_stride,
+             lse_sequence_stride, lse_token_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, HAS_ORI: tl.constexpr,
+             HAS_CMP: tl.constexpr, HAS_NEAR_IDX: tl.constexpr, HAS_FAR_IDX: tl.constexpr, HAS_OUT: tl.constexpr,
+             DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr):
     BOUND_SIZE: tl.constexpr = 5
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
     task = tl.program_id(0)
     token_number = task // HEAD_BLOCKS
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
-    token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), tl.int64)
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -458,14 +297,10 @@ def dq_alone(
     near_slot_end = confine(reach_near_slots, 0, ori_topk)
     reach_far_slots = tl.load(reach_base + 4)
     far_slot_end = confine(reach_far_slots, 0, cmp_topk)
-    near_count = (
-        (tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
-        if HAS_ORI
-        else tl.full([], 0, tl.int32)
-    )
-    far_count = (
-        (tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end) if HAS_CMP else tl.full([], 0, tl.int32)
-    )
+    near_count = ((tl.where(near_end - near_first > 0, near_slot_end, 0) if HAS_NEAR_IDX else near_end - near_first)
+                  if HAS_ORI else tl.full([], 0, tl.int32))
+    far_count = ((tl.where(far_end > 0, far_slot_end, 0) if HAS_FAR_IDX else far_end) if HAS_CMP
+                 else tl.full([], 0, tl.int32))
     near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_steps = tl.cdiv(far_count, SLOT_BLOCK)
     slot_blocks = near_steps + far_steps
@@ -484,27 +319,19 @@ def dq_alone(
         if DIM_REST > 0:
             acc_rest = tl.zeros([HEAD_BLOCK, DIM_REST], tl.float32)
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-        q = tl.load(
-            q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        )
+        q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                    other=0.0)
         if DIM_REST > 0:
-            q_rest = tl.load(
-                q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-                mask=head_ok[:, None] & dim_ok_rest[None, :],
-                other=0.0,
-            )
+            q_rest = tl.load(q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                             mask=head_ok[:, None] & dim_ok_rest[None, :], other=0.0)
         lse_base = lse_ptr + token_row * lse_sequence_stride + (token_begin + token) * lse_token_stride
         lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
         dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
-        dout = tl.load(
-            dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        )
+        dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                       other=0.0)
         if DIM_REST > 0:
-            dout_rest = tl.load(
-                dout_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-                mask=head_ok[:, None] & dim_ok_rest[None, :],
-                other=0.0,
-            )
+            dout_rest = tl.load(dout_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                                mask=head_ok[:, None] & dim_ok_rest[None, :], other=0.0)
         delta_base = delta_ptr + token_at * HEADS
         delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
         for step in range(slot_blocks):
@@ -515,29 +342,20 @@ def dq_alone(
             slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
             slot_end = tl.where(in_far, far_count, near_count)
             slot = slot_start + tl.arange(0, SLOT_BLOCK)
-            slot_list = tl.where(in_far, far_idx_ptr, near_idx_ptr) + tl.where(
-                in_far, token_at * cmp_topk, token_at * ori_topk
-            )
+            slot_list = (tl.where(in_far, far_idx_ptr, near_idx_ptr)
+                         + tl.where(in_far, token_at * cmp_topk, token_at * ori_topk))
             picked = tl.load(slot_list + slot, mask=slot < tl.where(slot_listed, slot_end, 0), other=-1)
             position = tl.where(slot_listed, picked, slot_low + slot)
-            link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
-                in_far,
-                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
-            )
+            link_base = (tl.where(in_far, cmp_ptr, ori_ptr)
+                         + tl.where(in_far, (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                    (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM))
             live = (position >= slot_low) & (position < slot_high)
             # gather (spec.py:119)
-            rows = tl.load(
-                link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
-                mask=live[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
+            rows = tl.load(link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                           mask=live[:, None] & dim_ok[None, :], other=0.0)
             if DIM_REST > 0:
-                rows_rest = tl.load(
-                    link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim_rest[None, :],
-                    mask=live[:, None] & dim_ok_rest[None, :],
-                    other=0.0,
-                )
+                rows_rest = tl.load(link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim_rest[None, :],
+                                    mask=live[:, None] & dim_ok_rest[None, :], other=0.0)
             # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
             if tasks > 0:
                 # scores (fragments/attention.py:27)
@@ -551,8 +369,8 @@ def dq_alone(
                 # weights (fragments/attention.py:29)
                 p = tl.exp2(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")) * LOG2E)
                 ds = p * (dp - delta[None, :]) * scale
-                ds_ = tl.where(live[:, None], ds, 0.0)
-                ds_io = ds_.to(IO)
+                ds = tl.where(live[:, None], ds, 0.0)
+                ds_io = ds.to(IO)
             else:
                 ds_io = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], IO)
             # add (spec.py:190)
@@ -566,81 +384,42 @@ def dq_alone(
             mass_base = mass_ptr + token_at * HEADS
             mass = tl.load(mass_base + head, mask=head_ok, other=0.0)
             out_base = out_ptr + token_at * HEADS * HEAD_DIM
-            out = tl.load(
-                out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-            ).to(tl.float32)
-            chosen = (
-                acc
-                - tl.where(tl.abs(scale * (mass - delta)) < float("inf"), scale * (mass - delta), 0.0)[:, None] * out
-            )
+            out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                          other=0.0).to(tl.float32)
+            chosen = (acc
+                      - tl.where(tl.abs(scale * (mass - delta)) < float("inf"), scale * (mass - delta), 0.0)[:, None]
+                      * out)
         else:
             chosen = acc
         dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
         # finish (spec.py:192)
-        tl.store(
-            dq_base + head[:, None] * HEAD_DIM + dim[None, :], chosen.to(IO), mask=head_ok[:, None] & dim_ok[None, :]
-        )
+        tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], chosen.to(IO),
+                 mask=head_ok[:, None] & dim_ok[None, :])
         if DIM_REST > 0:
             if HAS_OUT:
                 if DIM_REST > 0:
                     mass_base_rest = mass_ptr + token_at * HEADS
                     mass_rest = tl.load(mass_base_rest + head, mask=head_ok, other=0.0)
                     out_base_rest = out_ptr + token_at * HEADS * HEAD_DIM
-                    out_rest = tl.load(
-                        out_base_rest + head[:, None] * HEAD_DIM + dim_rest[None, :],
-                        mask=head_ok[:, None] & dim_ok_rest[None, :],
-                        other=0.0,
-                    ).to(tl.float32)
-                    chosen_rest = (
-                        acc_rest
-                        - tl.where(
-                            tl.abs(scale * (mass_rest - delta)) < float("inf"), scale * (mass_rest - delta), 0.0
-                        )[:, None]
-                        * out_rest
-                    )
-            else:
-                if DIM_REST > 0:
-                    chosen_rest = acc_rest
-            tl.store(
-                dq_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-                chosen_rest.to(IO),
-                mask=head_ok[:, None] & dim_ok_rest[None, :],
-            )
+                    out_rest = tl.load(out_base_rest + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                                       mask=head_ok[:, None] & dim_ok_rest[None, :], other=0.0).to(tl.float32)
+                    chosen_rest = (acc_rest
+                                   - tl.where(tl.abs(scale * (mass_rest - delta)) < float("inf"),
+                                              scale * (mass_rest - delta), 0.0)[:, None]
+                                   * out_rest)
+            elif DIM_REST > 0:
+                chosen_rest = acc_rest
+            tl.store(dq_base + head[:, None] * HEAD_DIM + dim_rest[None, :], chosen_rest.to(IO),
+                     mask=head_ok[:, None] & dim_ok_rest[None, :])
 
 
 @mended
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "ori_keys", "cmp_keys", "cmp_topk", "shares"])
-def attend_share(
-    q_ptr,
-    ori_ptr,
-    cmp_ptr,
-    far_idx_ptr,
-    reach_ptr,
-    tops_ptr,
-    totals_ptr,
-    accs_ptr,
-    token_ends_ptr,
-    near_ends_ptr,
-    far_ends_ptr,
-    scale,
-    tasks,
-    batch_size,
-    tokens,
-    ori_keys,
-    cmp_keys,
-    cmp_topk,
-    shares,
-    q_sequence_stride,
-    q_token_stride,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    HAS_ORI: tl.constexpr,
-    HAS_CMP: tl.constexpr,
-    HAS_FAR_IDX: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    SLOT_BLOCK: tl.constexpr,
-):
+def attend_share(q_ptr, ori_ptr, cmp_ptr, far_idx_ptr, reach_ptr, tops_ptr, totals_ptr, accs_ptr, token_ends_ptr,
+                 near_ends_ptr, far_ends_ptr, scale, tasks, batch_size, tokens, ori_keys, cmp_keys, cmp_topk, shares,
+                 q_sequence_stride, q_token_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, HAS_ORI: tl.constexpr,
+                 HAS_CMP: tl.constexpr, HAS_FAR_IDX: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+                 SLOT_BLOCK: tl.constexpr):
     """A few queries would leave most cores idle, so each core takes a share of one's slots."""
     BOUND_SIZE: tl.constexpr = 5
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
@@ -648,7 +427,7 @@ def attend_share(
     task = tl.program_id(0)
     token_number = task // HEAD_BLOCKS // shares
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
-    token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), tl.int64)
     share = tl.cast(task // HEAD_BLOCKS % shares, tl.int64)
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
@@ -665,12 +444,9 @@ def attend_share(
     reach_first = tl.load(reach_base)
     start = tl.maximum(tl.cast(reach_first, tl.int64), 0)
     reach_end = tl.load(reach_base + 1)
-    quota = (
-        floor_divide(
-            tl.cast(reach_end, tl.int64) - start + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)
-        )
-        * 16
-    )
+    quota = (floor_divide(tl.cast(reach_end, tl.int64) - start + 16 * tl.cast(shares, tl.int64) - 1,
+                          16 * tl.cast(shares, tl.int64))
+             * 16)
     begin = share * quota
     near_first = confine(start + begin, 0, near_length)
     end = tl.minimum((share + 1) * quota, tl.cast(reach_end, tl.int64) - start)
@@ -679,46 +455,38 @@ def attend_share(
         chosen = 0
     else:
         reach_visible = tl.load(reach_base + 2)
-        quota_ = (
-            floor_divide(
-                tl.cast(reach_visible, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)
-            )
-            * 16
-        )
-        low = share * quota_
+        quota = (floor_divide(tl.cast(reach_visible, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                              16 * tl.cast(shares, tl.int64))
+                 * 16)
+        low = share * quota
         chosen = low
     far_first = confine(chosen, 0, far_length)
     if HAS_FAR_IDX:
-        reach_visible_ = tl.load(reach_base + 2)
-        chosen_ = tl.cast(reach_visible_, tl.int64)
+        reach_visible = tl.load(reach_base + 2)
+        chosen_2 = tl.cast(reach_visible, tl.int64)
     else:
-        reach_visible_ = tl.load(reach_base + 2)
-        quota__ = (
-            floor_divide(
-                tl.cast(reach_visible_, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)
-            )
-            * 16
-        )
-        high = tl.minimum((share + 1) * quota__, tl.cast(reach_visible_, tl.int64))
-        chosen_ = high
-    far_end = confine(chosen_, far_first, far_length)
+        reach_visible = tl.load(reach_base + 2)
+        quota = (floor_divide(tl.cast(reach_visible, tl.int64) + 16 * tl.cast(shares, tl.int64) - 1,
+                              16 * tl.cast(shares, tl.int64))
+                 * 16)
+        high = tl.minimum((share + 1) * quota, tl.cast(reach_visible, tl.int64))
+        chosen_2 = high
+    far_end = confine(chosen_2, far_first, far_length)
     if HAS_FAR_IDX:
         reach_far_slots = tl.load(reach_base + 4)
         count = tl.minimum(tl.cast(reach_far_slots, tl.int64), tl.cast(cmp_topk, tl.int64))
     else:
-        reach_visible__ = tl.load(reach_base + 2)
-        count = tl.cast(reach_visible__, tl.int64)
-    quota___ = floor_divide(count + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)) * 16
-    low_ = share * quota___
-    far_slot_first = confine(low_, 0, cmp_topk)
-    high_ = tl.minimum((share + 1) * quota___, count)
-    far_slot_end = confine(high_, far_slot_first, cmp_topk)
-    near_count = (near_end - near_first) if HAS_ORI else tl.full([], 0, tl.int32)
-    far_count = (
-        (tl.where(far_end - far_first > 0, far_slot_end - far_slot_first, 0) if HAS_FAR_IDX else far_end - far_first)
-        if HAS_CMP
-        else tl.full([], 0, tl.int32)
-    )
+        reach_visible = tl.load(reach_base + 2)
+        count = tl.cast(reach_visible, tl.int64)
+    quota = floor_divide(count + 16 * tl.cast(shares, tl.int64) - 1, 16 * tl.cast(shares, tl.int64)) * 16
+    low = share * quota
+    far_slot_first = confine(low, 0, cmp_topk)
+    high = tl.minimum((share + 1) * quota, count)
+    far_slot_end = confine(high, far_slot_first, cmp_topk)
+    near_count = near_end - near_first if HAS_ORI else tl.full([], 0, tl.int32)
+    far_count = ((tl.where(far_end - far_first > 0, far_slot_end - far_slot_first, 0) if HAS_FAR_IDX
+                  else far_end - far_first)
+                 if HAS_CMP else tl.full([], 0, tl.int32))
     near_steps = tl.cdiv(near_count, SLOT_BLOCK)
     far_steps = tl.cdiv(far_count, SLOT_BLOCK)
     slot_blocks = near_steps + far_steps
@@ -733,21 +501,17 @@ def attend_share(
             dim_ok_rest = inside(dim_rest, HEAD_DIM, DIM_BLOCK)
         dim = tl.arange(0, DIM_FIRST)
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
+        top = tl.full([HEAD_BLOCK], -1e+30, tl.float32)
         total = tl.zeros([HEAD_BLOCK], tl.float32)
         acc = tl.zeros([HEAD_BLOCK, DIM_FIRST], tl.float32)
         if DIM_REST > 0:
             acc_rest = tl.zeros([HEAD_BLOCK, DIM_REST], tl.float32)
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-        q = tl.load(
-            q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        )
+        q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                    other=0.0)
         if DIM_REST > 0:
-            q_rest = tl.load(
-                q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-                mask=head_ok[:, None] & dim_ok_rest[None, :],
-                other=0.0,
-            )
+            q_rest = tl.load(q_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
+                             mask=head_ok[:, None] & dim_ok_rest[None, :], other=0.0)
         for step in range(slot_blocks):
             in_far = step >= near_steps
             slot_listed = tl.where(in_far, tl.full([], HAS_FAR_IDX, tl.int1), tl.full([], False, tl.int1))
@@ -760,24 +524,16 @@ def attend_share(
             slot_list = far_idx_ptr + tl.where(in_far, token_at * cmp_topk + far_slot_first, 0)
             picked = tl.load(slot_list + slot, mask=slot < tl.where(slot_listed, slot_end, 0), other=-1)
             position = tl.where(slot_listed, picked, slot_low + slot)
-            link_base = tl.where(in_far, cmp_ptr, ori_ptr) + tl.where(
-                in_far,
-                (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-                (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM,
-            )
+            link_base = (tl.where(in_far, cmp_ptr, ori_ptr)
+                         + tl.where(in_far, (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                    (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM))
             live = (position >= slot_low) & (position < slot_high)
             # gather (spec.py:91)
-            rows = tl.load(
-                link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
-                mask=live[:, None] & dim_ok[None, :],
-                other=0.0,
-            )
+            rows = tl.load(link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                           mask=live[:, None] & dim_ok[None, :], other=0.0)
             if DIM_REST > 0:
-                rows_rest = tl.load(
-                    link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim_rest[None, :],
-                    mask=live[:, None] & dim_ok_rest[None, :],
-                    other=0.0,
-                )
+                rows_rest = tl.load(link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim_rest[None, :],
+                                    mask=live[:, None] & dim_ok_rest[None, :], other=0.0)
             # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
             if tasks > 0:
                 # scores (fragments/attention.py:10)
@@ -812,38 +568,20 @@ def attend_share(
         accs_base = accs_ptr + (token_at * shares + share) * HEADS * HEAD_DIM
         tl.store(accs_base + head[:, None] * HEAD_DIM + dim[None, :], acc, mask=head_ok[:, None] & dim_ok[None, :])
         if DIM_REST > 0:
-            tl.store(
-                accs_base + head[:, None] * HEAD_DIM + dim_rest[None, :],
-                acc_rest,
-                mask=head_ok[:, None] & dim_ok_rest[None, :],
-            )
+            tl.store(accs_base + head[:, None] * HEAD_DIM + dim_rest[None, :], acc_rest,
+                     mask=head_ok[:, None] & dim_ok_rest[None, :])
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "shares"])
-def join_shares(
-    tops_ptr,
-    totals_ptr,
-    accs_ptr,
-    sinks_ptr,
-    out_ptr,
-    lse_ptr,
-    token_ends_ptr,
-    batch_size,
-    tokens,
-    shares,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    HAS_SINKS: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+def join_shares(tops_ptr, totals_ptr, accs_ptr, sinks_ptr, out_ptr, lse_ptr, token_ends_ptr, batch_size, tokens, shares,
+                HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, HAS_SINKS: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                HEAD_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = out_ptr.dtype.element_ty
     task = tl.program_id(0)
     token_number = task // HEAD_BLOCKS
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
-    token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), tl.int64)
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -854,7 +592,7 @@ def join_shares(
         head_ok = inside(head, HEADS, HEAD_BLOCK)
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        top = tl.full([HEAD_BLOCK], -1e30, tl.float32)
+        top = tl.full([HEAD_BLOCK], -1e+30, tl.float32)
         total = tl.zeros([HEAD_BLOCK], tl.float32)
         acc = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
         for step in tl.range(0, shares, num_stages=STAGES):
@@ -869,14 +607,13 @@ def join_shares(
             weight = tl.exp2((tops - peak) * LOG2E)
             total_next = total * keep + totals * weight
             accs_base = accs_ptr + (token_at * shares + share) * HEADS * HEAD_DIM
-            accs = tl.load(
-                accs_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-            )
+            accs = tl.load(accs_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                           other=0.0)
             acc_next = acc * keep[:, None] + accs * weight[:, None]
             top, total, acc = peak, total_next, acc_next
         if HAS_SINKS:
             sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
-            sink = tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)
+            sink = tl.minimum(sinks, 1e+30, tl.PropagateNan.ALL)
         else:
             sink = tl.full([HEAD_BLOCK], float("-inf"), tl.float32)
         # finish (spec.py:105)
@@ -884,56 +621,20 @@ def join_shares(
         rescale = tl.exp2((top - highest) * LOG2E)
         whole = total * rescale + tl.exp2((sink - highest) * LOG2E)
         out_base = out_ptr + token_at * HEADS * HEAD_DIM
-        tl.store(
-            out_base + head[:, None] * HEAD_DIM + dim[None, :],
-            (acc * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
-            mask=head_ok[:, None] & dim_ok[None, :],
-        )
+        tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :],
+                 (acc * tl.where(total == 0.0, 0.0, rescale / whole)[:, None]).to(IO),
+                 mask=head_ok[:, None] & dim_ok[None, :])
         lse_base = lse_ptr + token_at * HEADS
         tl.store(lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok)
 
 
-@triton.jit(
-    do_not_specialize=[
-        "ratio",
-        "near_mode",
-        "far_mode",
-        "left",
-        "right",
-        "batch_size",
-        "tokens",
-        "ori_keys",
-        "cmp_keys",
-    ]
-)
-def find_reach(
-    used_q_ptr,
-    used_near_ptr,
-    used_far_ptr,
-    residual_ptr,
-    near_length_ptr,
-    far_length_ptr,
-    reach_ptr,
-    token_ends_ptr,
-    near_ends_ptr,
-    far_ends_ptr,
-    ratio,
-    near_mode,
-    far_mode,
-    left,
-    right,
-    batch_size,
-    tokens,
-    ori_keys,
-    cmp_keys,
-    HAS_USED_Q: tl.constexpr,
-    HAS_USED_NEAR: tl.constexpr,
-    HAS_USED_FAR: tl.constexpr,
-    HAS_RESIDUAL: tl.constexpr,
-    HAS_NEAR_LENGTH: tl.constexpr,
-    HAS_FAR_LENGTH: tl.constexpr,
-    PACKED: tl.constexpr,
-):
+@triton.jit(do_not_specialize=["ratio", "near_mode", "far_mode", "left", "right", "batch_size", "tokens", "ori_keys",
+                               "cmp_keys"])
+def find_reach(used_q_ptr, used_near_ptr, used_far_ptr, residual_ptr, near_length_ptr, far_length_ptr, reach_ptr,
+               token_ends_ptr, near_ends_ptr, far_ends_ptr, ratio, near_mode, far_mode, left, right, batch_size, tokens,
+               ori_keys, cmp_keys, HAS_USED_Q: tl.constexpr, HAS_USED_NEAR: tl.constexpr, HAS_USED_FAR: tl.constexpr,
+               HAS_RESIDUAL: tl.constexpr, HAS_NEAR_LENGTH: tl.constexpr, HAS_FAR_LENGTH: tl.constexpr,
+               PACKED: tl.constexpr):
     """What each query sees: original keys `first` to `end`, `visible` compressed ones, and so many slots of a list."""
     BOUND_SIZE: tl.constexpr = 5
     ratio = tl.cast(ratio, tl.int64)
@@ -943,7 +644,7 @@ def find_reach(
     right = tl.cast(right, tl.int64)
     task = tl.program_id(0)
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
-    token = find_block(token_ends_ptr, 0, tokens, sequence, task, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, task, 1), tl.int64)
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -972,67 +673,52 @@ def find_reach(
         behind = tl.where((near_mode == 4) & (left >= 0), tl.minimum(left, keys), keys)
         reach_base = reach_ptr + token_at * BOUND_SIZE
         tl.store(reach_base, tl.cast(own - behind, tl.int32))
-        ahead = tl.where(
-            near_mode == 3, 0, tl.where((near_mode == 4) & (right >= 0), tl.minimum(right, queries), queries)
-        )
+        ahead = tl.where(near_mode == 3, 0,
+                         tl.where((near_mode == 4) & (right >= 0), tl.minimum(right, queries), queries))
         tl.store(reach_base + 1, tl.cast(tl.where(token < queries, tl.minimum(own + ahead + 1, keys), 0), tl.int32))
         if HAS_USED_FAR:
             used_far_base = used_far_ptr + sequence
             used_far = tl.load(used_far_base)
-            keys_ = tl.minimum(tl.maximum(tl.cast(used_far, tl.int64), 0), tl.cast(far_length, tl.int64))
+            keys_2 = tl.minimum(tl.maximum(tl.cast(used_far, tl.int64), 0), tl.cast(far_length, tl.int64))
         else:
-            keys_ = tl.cast(far_length, tl.int64)
+            keys_2 = tl.cast(far_length, tl.int64)
         if HAS_RESIDUAL:
             residual_base = residual_ptr + sequence
             residual = tl.load(residual_base)
             left_over = tl.cast(residual, tl.int64)
         else:
             left_over = 0
-        passed = keys_ * ratio + left_over - queries + token + 1
-        visible = tl.where(
-            token < queries,
-            tl.where(far_mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_), keys_),
-            0,
-        )
+        passed = keys_2 * ratio + left_over - queries + token + 1
+        visible = tl.where(token < queries,
+                           tl.where(far_mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_2),
+                                    keys_2),
+                           0)
         tl.store(reach_base + 2, tl.cast(visible, tl.int32))
         if HAS_NEAR_LENGTH:
             near_length_base = near_length_ptr + token_at
-            near_length_ = tl.load(near_length_base)
-            chosen_ = tl.minimum(keys, tl.cast(near_length_, tl.int64))
+            near_length_2 = tl.load(near_length_base)
+            chosen_2 = tl.minimum(keys, tl.cast(near_length_2, tl.int64))
         else:
-            chosen_ = keys
-        tl.store(reach_base + 3, tl.cast(chosen_, tl.int32))
+            chosen_2 = keys
+        tl.store(reach_base + 3, tl.cast(chosen_2, tl.int32))
         if HAS_FAR_LENGTH:
             far_length_base = far_length_ptr + token_at
-            far_length_ = tl.load(far_length_base)
-            chosen__ = tl.minimum(visible, tl.cast(far_length_, tl.int64))
+            far_length_2 = tl.load(far_length_base)
+            chosen_3 = tl.minimum(visible, tl.cast(far_length_2, tl.int64))
         else:
-            chosen__ = visible
-        tl.store(reach_base + 4, tl.cast(chosen__, tl.int32))
+            chosen_3 = visible
+        tl.store(reach_base + 4, tl.cast(chosen_3, tl.int32))
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens"])
-def row_dots(
-    out_ptr,
-    dout_ptr,
-    delta_ptr,
-    token_ends_ptr,
-    batch_size,
-    tokens,
-    out_sequence_stride,
-    out_token_stride,
-    dout_sequence_stride,
-    dout_token_stride,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-):
+def row_dots(out_ptr, dout_ptr, delta_ptr, token_ends_ptr, batch_size, tokens, out_sequence_stride, out_token_stride,
+             dout_sequence_stride, dout_token_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+             DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     task = tl.program_id(0)
     token_number = task // HEAD_BLOCKS
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
-    token = find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1).to(tl.int64)
+    token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), tl.int64)
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
@@ -1044,32 +730,19 @@ def row_dots(
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
         out_base = out_ptr + token_row * out_sequence_stride + (token_begin + token) * out_token_stride
-        out = tl.load(
-            out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        ).to(tl.float32)
+        out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                      other=0.0).to(tl.float32)
         dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
-        dout = tl.load(
-            dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0
-        ).to(tl.float32)
+        dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                       other=0.0).to(tl.float32)
         delta_base = delta_ptr + token_at * HEADS
         # delta (spec.py:112)
         tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens"])
-def sink_gradient(
-    sinks_ptr,
-    lse_ptr,
-    mass_ptr,
-    dsinks_ptr,
-    token_ends_ptr,
-    batch_size,
-    tokens,
-    lse_sequence_stride,
-    HEADS: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    TOKEN_BLOCK: tl.constexpr,
-):
+def sink_gradient(sinks_ptr, lse_ptr, mass_ptr, dsinks_ptr, token_ends_ptr, batch_size, tokens, lse_sequence_stride,
+                  HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     task = tl.program_id(0)
     token_number = task // HEAD_BLOCKS
@@ -1085,49 +758,27 @@ def sink_gradient(
         head = head_start + tl.arange(0, HEAD_BLOCK)
         head_ok = inside(head, HEADS, HEAD_BLOCK)
         mass_base = mass_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * HEADS
-        mass = tl.load(
-            mass_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
-            mask=token_ok[:, None] & head_ok[None, :],
-            other=0.0,
-        )
+        mass = tl.load(mass_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
+                       mask=token_ok[:, None] & head_ok[None, :], other=0.0)
         sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
         lse_base = lse_ptr + token_row * lse_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * HEADS
-        lse = tl.load(
-            lse_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
-            mask=token_ok[:, None] & head_ok[None, :],
-            other=0.0,
-        )
+        lse = tl.load(lse_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
+                      mask=token_ok[:, None] & head_ok[None, :], other=0.0)
         # add (spec.py:208)
-        tl.atomic_add(
-            dsinks_ptr + head,
-            -tl.sum(
-                tl.where(
-                    token_ok[:, None],
-                    tl.where(
-                        mass == 0.0,
-                        0.0,
-                        tl.exp2((tl.minimum(sinks, 1e30, tl.PropagateNan.ALL)[None, :] - lse) * LOG2E) * mass,
-                    ),
-                    0.0,
-                ),
-                axis=0,
-            ),
-            mask=head_ok,
-            sem="relaxed",
-        )
+        tl.atomic_add(dsinks_ptr + head,
+                      -tl.sum(tl.where(token_ok[:, None],
+                                       tl.where(mass == 0.0, 0.0,
+                                                tl.exp2((tl.minimum(sinks, 1e+30, tl.PropagateNan.ALL)[None, :] - lse)
+                                                        * LOG2E)
+                                                * mass),
+                                       0.0),
+                              axis=0),
+                      mask=head_ok, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["batch_size", "ori_keys"])
-def to_io_sequence_near_dim(
-    x_ptr,
-    y_ptr,
-    near_ends_ptr,
-    batch_size,
-    ori_keys,
-    HEAD_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    NEAR_BLOCK: tl.constexpr,
-):
+def to_io_sequence_near_dim(x_ptr, y_ptr, near_ends_ptr, batch_size, ori_keys, HEAD_DIM: tl.constexpr,
+                            DIM_BLOCK: tl.constexpr, NEAR_BLOCK: tl.constexpr):
     DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = y_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -1144,31 +795,17 @@ def to_io_sequence_near_dim(
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
         x_base = x_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
-        x = tl.load(
-            x_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-            mask=near_ok[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        x = tl.load(x_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                    mask=near_ok[:, None] & dim_ok[None, :], other=0.0)
         y_base = y_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
         # round (spec.py:283)
-        tl.store(
-            y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-            x.to(IO),
-            mask=near_ok[:, None] & dim_ok[None, :],
-        )
+        tl.store(y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
+                 mask=near_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["batch_size", "cmp_keys"])
-def to_io_sequence_far_dim(
-    x_ptr,
-    y_ptr,
-    far_ends_ptr,
-    batch_size,
-    cmp_keys,
-    HEAD_DIM: tl.constexpr,
-    DIM_BLOCK: tl.constexpr,
-    FAR_BLOCK: tl.constexpr,
-):
+def to_io_sequence_far_dim(x_ptr, y_ptr, far_ends_ptr, batch_size, cmp_keys, HEAD_DIM: tl.constexpr,
+                           DIM_BLOCK: tl.constexpr, FAR_BLOCK: tl.constexpr):
     DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = y_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -1185,15 +822,9 @@ def to_io_sequence_far_dim(
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
         x_base = x_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
-        x = tl.load(
-            x_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-            mask=far_ok[:, None] & dim_ok[None, :],
-            other=0.0,
-        )
+        x = tl.load(x_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                    mask=far_ok[:, None] & dim_ok[None, :], other=0.0)
         y_base = y_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
         # round (spec.py:284)
-        tl.store(
-            y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-            x.to(IO),
-            mask=far_ok[:, None] & dim_ok[None, :],
-        )
+        tl.store(y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
+                 mask=far_ok[:, None] & dim_ok[None, :])

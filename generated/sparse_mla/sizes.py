@@ -10,204 +10,118 @@ from ..sizing import block, borrow, choose, enough_warps, power_of_two, prefetch
 
 def forward_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 16, 64, (-16 * dim_block * itemsize + 262144) // (dim_block * itemsize))
-    slot_block = block(
-        640,
-        16,
-        (-12 * dim_block * head_block - 24 * head_block + 2796202)
-        // (3 * dim_block * itemsize + 2 * head_block * itemsize + 4 * head_block),
-    )
-    gather_slot = tile(
-        slot_block // vector_cores, 1, 32, (32768) // (dim_block * itemsize), (49152) // (dim_block * itemsize)
-    )
-    scores_slot = tile(slot_block, 16, 128, (-dim_block * head_block * itemsize + 262144) // (dim_block * itemsize))
-    softmax_head = tile(head_block // vector_cores, 2, 16, (98304) // (itemsize * slot_block + 14 * slot_block + 44))
-    mix_dim = tile(dim_block, 16, (32768) // (head_block))
-    mix_slot = tile(slot_block, 16, 128, (262144) // (itemsize * (head_block + mix_dim)))
-    add_head = tile(head_block // vector_cores, 2, 16, (98304) // (dim_block * itemsize + 22 * dim_block + 44))
-    return dict(
-        dim_block=dim_block,
-        head_block=head_block,
-        slot_block=slot_block,
-        gather_slot=gather_slot,
-        scores_slot=scores_slot,
-        softmax_head=softmax_head,
-        mix_dim=mix_dim,
-        mix_slot=mix_slot,
-        add_head=add_head,
-    )
+    head_block = block(heads, 16, 64, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize))
+    slot_block = block(640, 16,
+                       (-12*dim_block*head_block - 24*head_block + 2796202)
+                       // (3*dim_block*itemsize + 2*head_block*itemsize + 4*head_block))
+    gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize), 49152 // (dim_block*itemsize))
+    scores_slot = tile(slot_block, 16, 128, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
+    softmax_head = tile(head_block // vector_cores, 2, 16, 98304 // (itemsize*slot_block + 14*slot_block + 44))
+    mix_dim = tile(dim_block, 16, 32768 // head_block)
+    mix_slot = tile(slot_block, 16, 128, 262144 // (itemsize*(head_block + mix_dim)))
+    add_head = tile(head_block // vector_cores, 2, 16, 98304 // (dim_block*itemsize + 22*dim_block + 44))
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
+                scores_slot=scores_slot, softmax_head=softmax_head, mix_dim=mix_dim, mix_slot=mix_slot,
+                add_head=add_head)
 
 
 def dq_dkv_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 16, 64, (-8 * dim_block * itemsize + 131072) // (dim_block * itemsize))
-    slot_block = block(
-        640,
-        16,
-        (-12 * dim_block * head_block + 2796202)
-        // (3 * dim_block * itemsize + 4 * dim_block + 4 * head_block * itemsize + 8 * head_block),
-    )
-    gather_slot = tile(
-        slot_block // vector_cores, 1, 32, (32768) // (dim_block * itemsize), (49152) // (dim_block * itemsize)
-    )
-    scores_slot = tile(slot_block, 16, 128, (-2 * dim_block * head_block * itemsize + 262144) // (dim_block * itemsize))
-    weights_slot = tile(
-        slot_block // vector_cores, 2, 128, (49152 - 18 * head_block) // (head_block * itemsize + 9 * head_block + 12)
-    )
+    head_block = block(heads, 16, 64, (-8*dim_block*itemsize + 131072) // (dim_block*itemsize))
+    slot_block = block(640, 16,
+                       (-12*dim_block*head_block + 2796202)
+                       // (3*dim_block*itemsize + 4*dim_block + 4*head_block*itemsize + 8*head_block))
+    gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize), 49152 // (dim_block*itemsize))
+    scores_slot = tile(slot_block, 16, 128, (-2*dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
+    weights_slot = tile(slot_block // vector_cores, 2, 128,
+                        (49152 - 18*head_block) // (head_block*itemsize + 9*head_block + 12))
     keys_dim = tile(dim_block, 16, 256)
-    keys_slot = tile(slot_block, 16, 128, (16384) // (keys_dim))
+    keys_slot = tile(slot_block, 16, 128, 16384 // keys_dim)
     queries_dim = tile(dim_block, 16, 256)
     queries_slot = tile(slot_block, 16, 128)
     scatter_slot = tile(slot_block // vector_cores, 1, 1)
-    add_head = tile(head_block // vector_cores, 1, 16, (98304) // (dim_block * (itemsize + 22)))
-    return dict(
-        dim_block=dim_block,
-        head_block=head_block,
-        slot_block=slot_block,
-        gather_slot=gather_slot,
-        scores_slot=scores_slot,
-        weights_slot=weights_slot,
-        keys_dim=keys_dim,
-        keys_slot=keys_slot,
-        queries_dim=queries_dim,
-        queries_slot=queries_slot,
-        scatter_slot=scatter_slot,
-        add_head=add_head,
-    )
+    add_head = tile(head_block // vector_cores, 1, 16, 98304 // (dim_block*(itemsize + 22)))
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
+                scores_slot=scores_slot, weights_slot=weights_slot, keys_dim=keys_dim, keys_slot=keys_slot,
+                queries_dim=queries_dim, queries_slot=queries_slot, scatter_slot=scatter_slot, add_head=add_head)
 
 
 def forward_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(head_dim, 16)
-    head_block = power_of_two(
-        64,
-        16,
-        (-32 * dim_block * itemsize**2 + 2 * shared_bytes - 32768) // (itemsize**2 * (dim_block + 16)),
-        (49152) // (dim_block + 16),
-    )
-    slot_block = power_of_two(
-        64,
-        16,
-        (-dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (2 * dim_block + head_block)),
-        (-dim_block * head_block + 49152) // (head_block),
-    )
-    num_warps = warps(
-        enough_warps(4, 8, 128, dim_block * head_block, dim_block * slot_block),
-        (head_block, slot_block),
-        (head_block, dim_block),
-    )
+    head_block = power_of_two(64, 16,
+                              (-32*dim_block*itemsize**2 + 2*shared_bytes - 32768) // (itemsize**2*(dim_block + 16)),
+                              49152 // (dim_block + 16))
+    slot_block = power_of_two(64, 16,
+                              (-dim_block*head_block*itemsize**2 + 2*shared_bytes - 32768)
+                              // (itemsize**2*(2*dim_block + head_block)),
+                              (-dim_block*head_block + 49152) // head_block)
+    num_warps = warps(enough_warps(4, 8, 128, dim_block*head_block, dim_block*slot_block), (head_block, slot_block),
+                      (head_block, dim_block))
     num_stages = 2
-    return dict(
-        dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps, num_stages=num_stages
-    )
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def dkv_alone_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(head_dim, 16)
-    head_block = power_of_two(heads, 16, 64, (-512 * itemsize**2 + shared_bytes - 16384) // (80 * itemsize**2))
-    slot_block = power_of_two(
-        128, 16, (-64 * head_block * itemsize**2 + shared_bytes - 16384) // (itemsize**2 * (head_block + 32))
-    )
-    dim_tile = power_of_two(
-        dim_block,
-        16,
-        32,
-        (-head_block * itemsize**2 * slot_block + shared_bytes - 16384)
-        // (2 * itemsize**2 * (2 * head_block + slot_block)),
-    )
+    head_block = power_of_two(heads, 16, 64, (-512*itemsize**2 + shared_bytes - 16384) // (80*itemsize**2))
+    slot_block = power_of_two(128, 16,
+                              (-64*head_block*itemsize**2 + shared_bytes - 16384) // (itemsize**2*(head_block + 32)))
+    dim_tile = power_of_two(dim_block, 16, 32,
+                            (-head_block*itemsize**2*slot_block + shared_bytes - 16384)
+                            // (2*itemsize**2*(2*head_block + slot_block)))
     num_warps = 4
     num_stages = 4
-    return dict(
-        dim_block=dim_block,
-        head_block=head_block,
-        slot_block=slot_block,
-        dim_tile=dim_tile,
-        num_warps=num_warps,
-        num_stages=num_stages,
-    )
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, dim_tile=dim_tile,
+                num_warps=num_warps, num_stages=num_stages)
 
 
 def dq_alone_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(head_dim, 16)
-    head_block = power_of_two(
-        64,
-        16,
-        (-8 * dim_block * itemsize**2 + shared_bytes - 16384) // (itemsize**2 * (dim_block + 8)),
-        (24576) // (dim_block + 16),
-    )
-    slot_block = power_of_two(
-        64,
-        16,
-        (-2 * dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (dim_block + head_block)),
-        (-dim_block * head_block + 24576) // (head_block),
-    )
-    num_warps = warps(
-        enough_warps(4, 8, 128, dim_block * head_block, dim_block * slot_block),
-        (slot_block, head_block),
-        (head_block, dim_block),
-    )
+    head_block = power_of_two(64, 16,
+                              (-8*dim_block*itemsize**2 + shared_bytes - 16384) // (itemsize**2*(dim_block + 8)),
+                              24576 // (dim_block + 16))
+    slot_block = power_of_two(64, 16,
+                              (-2*dim_block*head_block*itemsize**2 + 2*shared_bytes - 32768)
+                              // (itemsize**2*(dim_block + head_block)),
+                              (-dim_block*head_block + 24576) // head_block)
+    num_warps = warps(enough_warps(4, 8, 128, dim_block*head_block, dim_block*slot_block), (slot_block, head_block),
+                      (head_block, dim_block))
     num_stages = 1
-    return dict(
-        dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps, num_stages=num_stages
-    )
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def attend_share_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(
-        heads,
-        16,
-        64,
-        (-16 * dim_block * itemsize + 262144) // (dim_block * itemsize),
-        (-256 * dim_block * itemsize + 1398101) // (6 * dim_block + 256 * itemsize + 522),
-    )
+    head_block = block(heads, 16, 64, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize),
+                       (-256*dim_block*itemsize + 1398101) // (6*dim_block + 256*itemsize + 522))
     slot_block = 256
-    gather_slot = tile(
-        slot_block // vector_cores, 1, 32, (32768) // (dim_block * itemsize), (49152) // (dim_block * itemsize)
-    )
-    scores_slot = tile(slot_block, 16, 128, (-dim_block * head_block * itemsize + 262144) // (dim_block * itemsize))
+    gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize), 49152 // (dim_block*itemsize))
+    scores_slot = tile(slot_block, 16, 128, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
     softmax_head = tile(head_block // vector_cores, 2, 16)
-    mix_dim = tile(dim_block, 16, (32768) // (head_block))
-    mix_slot = tile(slot_block, 16, 128, (262144) // (itemsize * (head_block + mix_dim)))
-    add_head = tile(head_block // vector_cores, 2, 16, (49152) // (13 * dim_block + 10))
-    return dict(
-        dim_block=dim_block,
-        head_block=head_block,
-        slot_block=slot_block,
-        gather_slot=gather_slot,
-        scores_slot=scores_slot,
-        softmax_head=softmax_head,
-        mix_dim=mix_dim,
-        mix_slot=mix_slot,
-        add_head=add_head,
-    )
+    mix_dim = tile(dim_block, 16, 32768 // head_block)
+    mix_slot = tile(slot_block, 16, 128, 262144 // (itemsize*(head_block + mix_dim)))
+    add_head = tile(head_block // vector_cores, 2, 16, 49152 // (13*dim_block + 10))
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
+                scores_slot=scores_slot, softmax_head=softmax_head, mix_dim=mix_dim, mix_slot=mix_slot,
+                add_head=add_head)
 
 
 def attend_share_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = two_powers(head_dim, 16)
-    head_block = power_of_two(
-        64,
-        16,
-        (-32 * dim_block * itemsize**2 + 2 * shared_bytes - 32768) // (itemsize**2 * (dim_block + 16)),
-        (49152) // (dim_block + 16),
-    )
-    slot_block = power_of_two(
-        64,
-        16,
-        (-dim_block * head_block * itemsize**2 + 2 * shared_bytes - 32768)
-        // (itemsize**2 * (2 * dim_block + head_block)),
-        (-dim_block * head_block + 49152) // (head_block),
-    )
-    num_warps = warps(
-        enough_warps(4, 8, 128, dim_block * head_block, dim_block * slot_block),
-        (head_block, slot_block),
-        (head_block, dim_block),
-    )
+    head_block = power_of_two(64, 16,
+                              (-32*dim_block*itemsize**2 + 2*shared_bytes - 32768) // (itemsize**2*(dim_block + 16)),
+                              49152 // (dim_block + 16))
+    slot_block = power_of_two(64, 16,
+                              (-dim_block*head_block*itemsize**2 + 2*shared_bytes - 32768)
+                              // (itemsize**2*(2*dim_block + head_block)),
+                              (-dim_block*head_block + 49152) // head_block)
+    num_warps = warps(enough_warps(4, 8, 128, dim_block*head_block, dim_block*slot_block), (head_block, slot_block),
+                      (head_block, dim_block))
     num_stages = 2
-    return dict(
-        dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps, num_stages=num_stages
-    )
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def join_shares_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -220,7 +134,7 @@ def join_shares_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int
     dim_block = power_of_two(head_dim, 1)
     head_block = power_of_two(heads, 1, 2)
     num_warps = 4
-    num_stages = prefetch(5, shared_bytes, 4 * dim_block * head_block + 8 * head_block)
+    num_stages = prefetch(5, shared_bytes, 4*dim_block*head_block + 8*head_block)
     return dict(dim_block=dim_block, head_block=head_block, num_warps=num_warps, num_stages=num_stages)
 
 
@@ -236,13 +150,13 @@ def find_reach_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
 
 def correct_dq_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 1, (163840) // (3 * dim_block * itemsize + 10 * dim_block + 32))
+    head_block = block(heads, 1, 163840 // (3*dim_block*itemsize + 10*dim_block + 32))
     return dict(dim_block=dim_block, head_block=head_block)
 
 
 def row_dots_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 1, (81920) // (dim_block * itemsize + 5 * dim_block + 14))
+    head_block = block(heads, 1, 81920 // (dim_block*itemsize + 5*dim_block + 14))
     return dict(dim_block=dim_block, head_block=head_block)
 
 
@@ -298,69 +212,28 @@ def to_io_sequence_far_dim_cuda(head_dim: int, itemsize: int, shared_bytes: int)
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    forward_ascend: {
-        (64, 512): (512, 64, 640, 32, 128, 8, 512, 128, 16),
-        (128, 512): (512, 64, 640, 32, 128, 8, 512, 128, 16),
-    },
-    dq_dkv_ascend: {
-        (64, 512): (512, 64, 320, 32, 80, 40, 256, 64, 256, 80, 1, 8),
-        (128, 512): (512, 64, 320, 32, 80, 40, 256, 64, 256, 80, 1, 8),
-    },
-    forward_cuda: {
-        (64, 512): (512, 64, 64, 8, 2),
-        (128, 512): (512, 64, 64, 8, 2),
-    },
-    dkv_alone_cuda: {
-        (64, 512): (512, 64, 128, 32, 4, 5),
-        (128, 512): (512, 64, 128, 32, 4, 5),
-    },
-    dq_alone_cuda: {
-        (64, 512): (512, 64, 64, 8, 1),
-        (128, 512): (512, 64, 64, 8, 1),
-    },
-    attend_share_ascend: {
-        (64, 512): (512, 64, 256, 32, 32, 16, 512, 128, 8),
-        (128, 512): (512, 48, 256, 32, 32, 12, 512, 128, 4),
-    },
+    forward_ascend: {(64, 512): (512, 64, 640, 32, 128, 8, 512, 128, 16),
+                     (128, 512): (512, 64, 640, 32, 128, 8, 512, 128, 16)},
+    dq_dkv_ascend: {(64, 512): (512, 64, 320, 32, 80, 40, 256, 64, 256, 80, 1, 8),
+                    (128, 512): (512, 64, 320, 32, 80, 40, 256, 64, 256, 80, 1, 8)},
+    forward_cuda: {(64, 512): (512, 64, 64, 8, 2), (128, 512): (512, 64, 64, 8, 2)},
+    dkv_alone_cuda: {(64, 512): (512, 64, 128, 32, 4, 5), (128, 512): (512, 64, 128, 32, 4, 5)},
+    dq_alone_cuda: {(64, 512): (512, 64, 64, 8, 1), (128, 512): (512, 64, 64, 8, 1)},
+    attend_share_ascend: {(64, 512): (512, 64, 256, 32, 32, 16, 512, 128, 8),
+                          (128, 512): (512, 48, 256, 32, 32, 12, 512, 128, 4)},
     attend_share_cuda: {},
-    join_shares_ascend: {
-        (64, 512): (512, 2),
-        (128, 512): (512, 3),
-    },
+    join_shares_ascend: {(64, 512): (512, 2), (128, 512): (512, 3)},
     join_shares_cuda: {},
-    find_reach_ascend: {
-        (): (),
-    },
-    find_reach_cuda: {
-        (): (1, 1),
-    },
-    correct_dq_ascend: {
-        (64, 512): (512, 16),
-        (128, 512): (512, 19),
-    },
-    row_dots_ascend: {
-        (64, 512): (512, 16),
-        (128, 512): (512, 16),
-    },
-    row_dots_cuda: {
-        (64, 512): (512, 8, 4, 2),
-        (128, 512): (512, 4, 4, 2),
-    },
-    sink_gradient_ascend: {
-        (64,): (32, 64),
-        (128,): (64, 48),
-    },
-    sink_gradient_cuda: {
-        (64,): (32, 32, 4, 2),
-        (128,): (16, 32, 4, 2),
-    },
-    to_io_sequence_near_dim_ascend: {
-        (512,): (512, 8),
-    },
+    find_reach_ascend: {(): ()},
+    find_reach_cuda: {(): (1, 1)},
+    correct_dq_ascend: {(64, 512): (512, 16), (128, 512): (512, 19)},
+    row_dots_ascend: {(64, 512): (512, 16), (128, 512): (512, 16)},
+    row_dots_cuda: {(64, 512): (512, 8, 4, 2), (128, 512): (512, 4, 4, 2)},
+    sink_gradient_ascend: {(64,): (32, 64), (128,): (64, 48)},
+    sink_gradient_cuda: {(64,): (32, 32, 4, 2), (128,): (16, 32, 4, 2)},
+    to_io_sequence_near_dim_ascend: {(512,): (512, 8)},
     to_io_sequence_near_dim_cuda: {},
-    to_io_sequence_far_dim_ascend: {
-        (512,): (256, 8),
-    },
+    to_io_sequence_far_dim_ascend: {(512,): (256, 8)},
     to_io_sequence_far_dim_cuda: {},
 }
 
@@ -369,6 +242,6 @@ def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
     variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
-    if extents not in variants and device.target == "cuda":
+    if extents not in variants and device.borrows_sizes:
         return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
     return choose(rule, arguments, variants.get(extents))

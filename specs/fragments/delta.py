@@ -1,6 +1,8 @@
 """What the delta rule's families share within a chunk.
 
-They use the axes `token`, `chunk`, `row`, `col`, `dim` and `vdim` of the spec that imports them, and its type `io`.
+They use the axes `token`, `chunk`, `row`, `col`, `dim` and `vdim` of the spec that imports them, and its type `io`;
+`normalise` also `sequence`, `head`, `Keys` and `Norms`.
+
 The norms of queries and keys scale rows and columns of the products. In f16, whose range is too small for that, they
 are normalised in memory instead.
 """
@@ -60,3 +62,14 @@ def through_values(inverse, du, do, v_new):
         dscores = dot(do, rename(v_new, row=col), over=vdim)
         dlower = dot(x, rename(v_new, row=col), over=vdim)
     return x, dscores, dlower
+
+
+@kernel(tasks=(sequence, blocks(token), head))
+def normalise(x: Keys, y: Out[Keys], r: Out[Norms]):
+    with vector("norm"):
+        shrink = inverse_norm(x)
+        y, r = x * shrink, shrink
+
+
+schedule(normalise, ascend)
+schedule(normalise, cuda, block={token: auto(32)})

@@ -1,7 +1,8 @@
-"""The delta rule's state: one chunk of each scan, and the gradients that pass through it.
+"""The delta rule's state: its scans, and the gradients that pass through it.
 
 One decay for each head is one for each channel, broadcast. These use what `delta.py` does, and its `mixed`. The scans
-write what each chunk sees if their kernel's flag `keep` is set.
+write what each chunk sees if `keep` is set. A spec that imports them names the types in their signatures, and has the
+fragments `scan_factors(f)` and `scan_back_factors(f)`, which give the factors of the queries and of the keys.
 """
 
 
@@ -76,3 +77,48 @@ def through_state(do, v_new, x, h, dh):
     with cube("states"):
         reading, writing, erasing = dot(do, h, over=vdim), dot(v_new, dh, over=vdim), dot(x, h, over=vdim)
     return reading, writing, erasing
+
+
+@kernel(tasks=(sequence, vhead, blocks(vdim)))
+def scan(q: Optional[ScanKeys], k: ScanKeys, w: HeadKeys, u: Values, scores: Optional[Squares], f: ScanFactors,
+         lasting: Decays, start: Optional[State], keep: bool, finish: bool,
+         h: Optional[Out[States]], v_new: Optional[Out[Values]], o: Optional[Out[Values]], end: Optional[Out[State]]):
+    state = carry(start if start else 0.0, dim, vdim)
+    for _ in chunk:
+        gain, tail = scan_factors(f)
+        state = advance(state, q, k, w, u, scores, gain, tail, lasting, h, v_new, o)
+    with vector("finish", split=vdim):
+        if finish:
+            end = state
+
+
+@kernel(tasks=(sequence, vhead, blocks(source)))
+def scan_identity(k: ScanKeys, w: HeadKeys, f: ScanFactors, lasting: Decays, end: Out[Transition]):
+    state = carry(where(position(dim) == position(source), 1.0, 0.0), dim, source)
+    for _ in chunk:
+        gain, tail = scan_factors(f)
+        state = compose(state, k, w, tail, lasting, source)
+    with vector("finish", split=source):
+        end = state
+
+
+@kernel(tasks=(sequence, vhead, blocks(vdim)))
+def scan_back(q: ScanKeys, k: ScanKeys, w: HeadKeys, do: Values, dv_local: Values, f: ScanFactors, lasting: Decays,
+              dend: Optional[State], keep: bool,
+              dh: Optional[Out[States]], du: Optional[Out[Values]], dstart: Out[State]):
+    dstate = carry(dend if dend else 0.0, dim, vdim)
+    for _ in reversed(chunk):
+        gain, tail = scan_back_factors(f)
+        dstate = retreat(dstate, q, k, w, do, dv_local, gain, tail, lasting, dh, du)
+    with vector("finish", split=vdim):
+        dstart = dstate
+
+
+schedule(scan, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
+schedule(scan_identity, ascend, block={source: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
+schedule(scan_back, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead={"state": 2, "recall": 1, "values": 1},
+         interleave=3)
+
+schedule(scan, cuda, block={vdim: auto(64)}, spread=vdim, warps=per_thread(128), stages=3)
+schedule(scan_identity, cuda, block={source: auto(64)}, spread=source, stages=3)
+schedule(scan_back, cuda, block={vdim: auto(64)}, spread=vdim, warps=per_thread(128), stages=3)

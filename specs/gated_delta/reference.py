@@ -400,7 +400,7 @@ def _as_saved(found: Results, normalised: bool, *units: tuple[Tensor, Tensor]) -
     dq, dk, dv, dbeta, dg, *rest = found
     if normalised:
         pairs = zip((dq, dk), units, strict=True)
-        dq, dk = (factor * (dy - y * (dy * y).sum(3, keepdim=True)) for dy, (y, factor) in pairs)
+        dq, dk = (gdn_l2norm_bwd(dy, *unit) for dy, unit in pairs)
     return dq, dk, dv, dg, dbeta, *rest
 
 
@@ -457,6 +457,15 @@ def chunk_gated_delta_rule_bwd_saved(
     return _as_saved(found, use_qk_l2norm_in_kernel, (q_norm, q_inv_norm), (k_norm, k_inv_norm))
 
 
+def gdn_l2norm_fwd(x: Tensor, cu_seqlens: Maybe = None) -> Results:
+    return _unit(x)
+
+
+def gdn_l2norm_bwd(dy: Tensor, y: Tensor, inv_norm: Tensor, cu_seqlens: Maybe = None) -> Tensor:
+    dy, y = dy.double(), y.double()
+    return inv_norm * (dy - y * (dy * y).sum(3, keepdim=True))
+
+
 def chunk_gated_delta_rule_state_summary_fwd(
     key: Tensor,
     w: Tensor,
@@ -506,27 +515,26 @@ def _prepare_operator(inputs: Call, everything: bool) -> Call:
     return call | {"g": logsigmoid(call["g"]) / 16, "beta": call["beta"].sigmoid(), "use_qk_l2norm_in_kernel": True}
 
 
-ALIASES = {"query": "q", "key": "k", "g_cumsum": "G", "grad_output": "do", "grad_final_state": "dht"}
+ALIASES = {"query": "q", "key": "k", "grad_output": "do"}
 
 
 def _prepare_stage(meanings: dict[str, str], inputs: Call, everything: bool) -> Call:
     """Every argument comes from one forward and backward run, for which those that the stage lacks are made up."""
     names = {name: (ALIASES | meanings).get(name, name) for name in inputs if name != "head_first"}
     run = {meaning: inputs[name] for name, meaning in names.items()}
-    k = run["k_norm" if "k_norm" in run else "k"]
+    k = run["k"]
     like = next(run[name] for name in ("v", "u", "v_new", "do") if name in run)
     q, v, do = run.get("q", torch.randn_like(k)), run.get("v", like), run.get("do", torch.randn_like(like))
     g = logsigmoid(run["G" if "G" in run else "g"]) / 16
     beta = run.get("beta", torch.randn_like(g)).sigmoid()
     h0, dht = (run.get(name) if everything else None for name in ("initial_state", "dht"))
-    size, scale, l2 = run.get("chunk_size", 64), run.get("scale") or 0.125, run.get("use_qk_l2norm_in_kernel", False)
-    if not l2:
-        q, k = _unit(q)[0].to(q), _unit(k)[0].to(k)
+    size, scale = run.get("chunk_size", 64), run.get("scale") or 0.125
+    q, k = _unit(q)[0].to(q), _unit(k)[0].to(k)
 
-    qn, kn, qr, kr, G, A, w, u, _ = chunk_gated_delta_rule_fwd_prepare_saved(q, k, v, g, beta, scale, l2, size)
-    _, h, v_new, local = chunk_gated_delta_rule_bwd_prepare(qn, kn, v, G, beta, A, scale, h0, do, None, size)
-    dh, _, du = chunk_gated_delta_rule_bwd_state(qn, kn, w, G, h0, dht, do, local, scale, None, size)
-    run |= dict(q=q, k=k, g=g, beta=beta, initial_state=h0, dht=dht, q_norm=qn, k_norm=kn, q_inv_norm=qr, k_inv_norm=kr)
+    G, A, w, u = chunk_gated_delta_rule_fwd_prepare(k, v, g, beta, None, size)
+    _, h, v_new, local = chunk_gated_delta_rule_bwd_prepare(q, k, v, G, beta, A, scale, h0, do, None, size)
+    dh, _, du = chunk_gated_delta_rule_bwd_state(q, k, w, G, h0, dht, do, local, scale, None, size)
+    run |= dict(q=q, k=k, g=g, beta=beta, initial_state=h0, dht=dht)
     run |= dict(G=G, A=A, w=w, u=u, h=h, v_new=v_new, dv_local=local, dh=dh, du=du)
     return {
         name: run[meaning].to(inputs[name]) if torch.is_tensor(run[meaning]) else run[meaning]
@@ -540,11 +548,10 @@ def _prepare_apply(inputs: Call, everything: bool) -> Call:
 
 # What `g` and `dv` stand for in each stage.
 STAGES = {
-    **dict.fromkeys(("fwd_prepare", "fwd", "fwd_prepare_saved", "fwd_saved"), ("g", "")),
+    **dict.fromkeys(("fwd_prepare", "fwd"), ("g", "")),
     **dict.fromkeys(("fwd_apply_state", "fwd_output", "bwd_prepare", "bwd", "state_summary_fwd"), ("G", "")),
-    **dict.fromkeys(("fwd_apply_state_saved", "fwd_output_saved", "bwd_prepare_saved", "bwd_saved"), ("G", "")),
-    **dict.fromkeys(("bwd_state", "bwd_state_saved", "state_gradient_summary_bwd"), ("G", "dv_local")),
-    **dict.fromkeys(("bwd_finish", "bwd_finish_saved"), ("G", "du")),
+    **dict.fromkeys(("bwd_state", "state_gradient_summary_bwd"), ("G", "dv_local")),
+    "bwd_finish": ("G", "du"),
 }
 PREPARE = {
     "chunk_gated_delta_rule": _prepare_operator,

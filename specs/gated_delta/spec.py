@@ -6,12 +6,13 @@ from fragments.delta import (
     last_row,
     mixed,
     mixed_back,
+    normalise,
     through_norm,
     through_unit,
     through_values,
 )
 from fragments.inverse import unit_inverse
-from fragments.state import advance, compose, retreat, through_state
+from fragments.state import scan, scan_back, scan_identity, through_state
 
 sequence = axis("batch_size", dynamic=True, at_most=1048576, typical=1)
 token = axis("tokens", ragged=sequence, at_least=1, at_most=16777216, typical=8192)
@@ -38,6 +39,7 @@ State, States = f32[sequence, vhead, dim, vdim], io[sequence, chunk, vhead, dim,
 Factors, Decays = f32[sequence, chunk, vhead, factor, row], f32[sequence, chunk, vhead]
 Slopes, Channels = f32[sequence, chunk, vhead, slope, row], f32[sequence, chunk, vhead, dim]
 Transition, Rows = f32[sequence, vhead, dim, source], f32[sequence, chunk, vhead, row]
+ScanKeys, ScanFactors = Keys, Factors
 
 FORGOTTEN = -100.0  # a lower log decay changes nothing in f32, and would cost the running sums their precision
 
@@ -114,36 +116,14 @@ def replay(q: Keys, k: Keys, v: Values, f: Factors, A: Squares, do: Values,
         dv_local = mixed_back(scores, do)
 
 
-@kernel(tasks=(sequence, head, group, blocks(vdim)))
-def scan(q: Optional[Keys], k: Keys, w: HeadKeys, u: Values, scores: Optional[Squares], f: Factors, lasting: Decays,
-         start: Optional[State], keep: bool, finish: bool,
-         h: Optional[Out[States]], v_new: Optional[Out[Values]], o: Optional[Out[Values]], end: Optional[Out[State]]):
-    state = carry(start if start else 0.0, dim, vdim)
-    for _ in chunk:
-        state = advance(state, q, k, w, u, scores, f.gain, f.tail, lasting, h, v_new, o)
-    with vector("finish", split=vdim):
-        if finish:
-            end = state
+@fragment
+def scan_factors(f):
+    return f.gain, f.tail
 
 
-@kernel(tasks=(sequence, head, group, blocks(source)))
-def scan_identity(k: Keys, w: HeadKeys, f: Factors, lasting: Decays, end: Out[Transition]):
-    state = carry(where(position(dim) == position(source), 1.0, 0.0), dim, source)
-    for _ in chunk:
-        state = compose(state, k, w, f.tail, lasting, source)
-    with vector("finish", split=source):
-        end = state
-
-
-@kernel(tasks=(sequence, head, group, blocks(vdim)))
-def scan_back(q: Keys, k: Keys, w: HeadKeys, do: Values, dv_local: Values, f: Factors, lasting: Decays,
-              dend: Optional[State], keep: bool,
-              dh: Optional[Out[States]], du: Optional[Out[Values]], dstart: Out[State]):
-    dstate = carry(dend if dend else 0.0, dim, vdim)
-    for _ in reversed(chunk):
-        dstate = retreat(dstate, q, k, w, do, dv_local, f.gain, f.tail, lasting, dh, du)
-    with vector("finish", split=vdim):
-        dstart = dstate
+@fragment
+def scan_back_factors(f):
+    return scan_factors(f)
 
 
 @kernel(tasks=(sequence, chunk, head, group))
@@ -207,13 +187,6 @@ def add_group(each_head: io[sequence, token, head, group, dim], dx: Out[Keys]):
 
 
 @kernel(tasks=(sequence, blocks(token), head))
-def normalise(x: Keys, y: Out[Keys], r: Out[Norms]):
-    with vector("norm"):
-        shrink = inverse_norm(x)
-        y, r = x * shrink, shrink
-
-
-@kernel(tasks=(sequence, blocks(token), head))
 def normalise_back(dy: Keys, y: Keys, r: Norms, dx: Out[Keys]):
     with vector("norm"):
         dx = through_unit(dy, y, r)
@@ -253,15 +226,10 @@ schedule(prepare, ascend, tile={dim: auto, vdim: auto}, lead=auto, accumulators=
 schedule(replay, ascend, tile={dim: auto, vdim: auto}, lead=auto)
 schedule(read_out, ascend, tile={dim: auto, vdim: auto}, lead=auto)
 schedule(chunk_gradients, ascend, tile={vdim: auto, dim: auto}, buffers={x: ring(auto, io)}, lead=auto)
-schedule(scan, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
-schedule(scan_identity, ascend, block={source: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
-schedule(scan_back, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead={"state": 2, "recall": 1, "values": 1},
-         interleave=3)
 schedule(apply, ascend, block={dim: auto(64), vdim: auto(64)}, tile={source: auto}, lead=auto)
 schedule(apply_back, ascend, block={dim: auto(64), vdim: auto(64)}, tile={source: auto}, lead=auto)
 schedule(add_group, ascend)
 schedule(free_norm, ascend, tile={dim: auto})
-schedule(normalise, ascend)
 schedule(normalise_back, ascend)
 
 schedule(gates, cuda, block={vhead: auto(8)})
@@ -270,14 +238,10 @@ schedule(prepare, cuda, registers=168)
 schedule(replay, cuda, registers=168)
 schedule(read_out, cuda, tile={vdim: auto(64)})
 schedule(chunk_gradients, cuda, tile={vdim: auto(64), dim: auto(128)})
-schedule(scan, cuda, block={vdim: auto(64)}, spread=vdim, warps=per_thread(128), stages=3)
-schedule(scan_identity, cuda, block={source: auto(64)}, spread=source, stages=3)
-schedule(scan_back, cuda, block={vdim: auto(64)}, spread=vdim, warps=per_thread(128), stages=3)
 schedule(apply, cuda, block={dim: auto(64), vdim: auto(64)}, tile={source: auto(32)})
 schedule(apply_back, cuda, block={dim: auto(64), vdim: auto(64)}, tile={source: auto(32)})
 schedule(add_group, cuda, block={dim: auto(128)})
 schedule(free_norm, cuda, warps=8)
-schedule(normalise, cuda, block={token: auto(32)})
 schedule(normalise_back, cuda, block={token: auto(32)})
 
 
@@ -435,112 +399,18 @@ def chunk_gated_delta_rule_bwd(q: Keys, k: Keys, v: Values, g: Gates, beta: Beta
     return dq, dk, dvalues, dbeta, dg, dh0 if initial_state else None
 
 
-@fragment
-def normalise_both(q, k, l2):
-    q_norm, q_inv_norm = normalise(q) if l2 else (q, None)
-    k_norm, k_inv_norm = normalise(k) if l2 else (k, None)
-
-
-@fragment
-def normalise_both_back():
-    dq_raw = normalise_back(dq, q_norm, q_inv_norm) if q_inv_norm else dq
-    dk_raw = normalise_back(dk, k_norm, k_inv_norm) if k_inv_norm else dk
+@operator(differentiable=False)
+def gdn_l2norm_fwd(x: Keys, cu_seqlens: Starts[token] = None):
+    """The rows of x [B, T, H, K] at unit length, and their factors [B, T, H, 1] in float32."""
+    y, inv_norm = normalise(x)
+    return y, inv_norm
 
 
 @operator(differentiable=False)
-def chunk_gated_delta_rule_fwd_prepare_saved(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas,
-                                             scale: f32 = dim ** -0.5, use_qk_l2norm_in_kernel: bool = False,
-                                             chunk_size: size[row] = 64, cu_seqlens: Starts[token] = None):
-    """q_norm, k_norm, q_inv_norm, k_inv_norm, g_cumsum, A, w, u and the scale."""
-    normalise_both(q, k, use_qk_l2norm_in_kernel)
-    plain, _, G = gates(g, beta, 1.0, False, True)
-    _, A, w, u, _ = prepare(None, k_norm, v, plain, False)
-    return (q_norm, k_norm, q_inv_norm if use_qk_l2norm_in_kernel else empty,
-            k_inv_norm if use_qk_l2norm_in_kernel else empty, G, A, w, u, scale)
-
-
-@operator(differentiable=False)
-def chunk_gated_delta_rule_fwd_apply_state_saved(k_norm: Keys, g_cumsum: Gates, w: HeadKeys, u: Values,
-                                                 initial_state: Optional[State] = None, output_final_state: bool = True,
-                                                 chunk_size: size[row] = 64, cu_seqlens: Starts[token] = None):
-    """h, v_new and the final state."""
-    apply_state(k_norm, g_cumsum, w, u, initial_state, output_final_state)
-    return h, v_new, final_state if output_final_state else None
-
-
-@operator(differentiable=False)
-def chunk_gated_delta_rule_fwd_output_saved(q_norm: Keys, k_norm: Keys, g_cumsum: Gates, h: States, v_new: Values,
-                                            scale: f32, chunk_size: size[row] = 64, cu_seqlens: Starts[token] = None):
-    """o."""
-    f, _, _ = gates(g_cumsum, None, scale, True, False)
-    o = read_out(q_norm, k_norm, v_new, h, f)
-    return o
-
-
-@operator(differentiable=False)
-def chunk_gated_delta_rule_fwd_saved(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas, scale: f32 = dim ** -0.5,
-                                     initial_state: Optional[State] = None, use_qk_l2norm_in_kernel: bool = False,
-                                     chunk_size: size[row] = 64, cu_seqlens: Starts[token] = None):
-    """o, the final state, q_norm, k_norm, q_inv_norm, k_inv_norm, g_cumsum, A and the scale."""
-    normalise_both(q, k, use_qk_l2norm_in_kernel)
-    plain, lasting, G = gates(g, beta, scale, False, True)
-    run_forward(q_norm, k_norm, v, plain, lasting, initial_state, False, True)
-    return (o, final_state, q_norm, k_norm, q_inv_norm if use_qk_l2norm_in_kernel else empty,
-            k_inv_norm if use_qk_l2norm_in_kernel else empty, G, A, scale)
-
-
-@operator(differentiable=False)
-def chunk_gated_delta_rule_bwd_prepare_saved(q_norm: Keys, k_norm: Keys, v: Values, g_cumsum: Gates, beta: Betas,
-                                             A: Squares, initial_state: Optional[State], grad_output: Values,
-                                             scale: f32, chunk_size: size[row] = 64, cu_seqlens: Starts[token] = None):
-    """w, h, v_new and dv_local."""
-    f, lasting, _ = gates(g_cumsum, beta, scale, True, False)
-    run_again(q_norm, k_norm, v, f, lasting, A, initial_state, grad_output)
-    return w_again, h, v_new, dv_local
-
-
-@operator(differentiable=False)
-def chunk_gated_delta_rule_bwd_state_saved(q_norm: Keys, k_norm: Keys, g_cumsum: Gates, w: HeadKeys,
-                                           initial_state: Optional[State], grad_final_state: Optional[State],
-                                           grad_output: Values, dv_local: Values, scale: f32,
-                                           chunk_size: size[row] = 64, cu_seqlens: Starts[token] = None):
-    """dh, dh0 and du."""
-    f, lasting, _ = gates(g_cumsum, None, scale, True, False)
-    dh, du, dh0 = scan_back(q_norm, k_norm, w, grad_output, dv_local, f, lasting, grad_final_state, True)
-    return dh, dh0 if initial_state else None, du
-
-
-@operator(differentiable=False)
-def chunk_gated_delta_rule_bwd_finish_saved(q: Keys, k: Keys, q_norm: Keys, k_norm: Keys, v: Values, g_cumsum: Gates,
-                                            beta: Betas, A: Squares, w: HeadKeys, h: States, v_new: Values, dv: Values,
-                                            grad_output: Values, dh: States, q_inv_norm: Optional[Norms],
-                                            k_inv_norm: Optional[Norms], scale: f32,
-                                            use_qk_l2norm_in_kernel: bool = False, chunk_size: size[row] = 64,
-                                            cu_seqlens: Starts[token] = None):
-    """dq, dk, dv, dg and dbeta, with du as `dv`."""
-    if not use_qk_l2norm_in_kernel:
-        q_inv_norm = k_inv_norm = None
-    assert not use_qk_l2norm_in_kernel or (q_inv_norm and k_inv_norm), "q_inv_norm, k_inv_norm: the l2 norm needs both"
-    f, lasting, _ = gates(g_cumsum, beta, scale, True, False)
-    finish_backward(q_norm, k_norm, v, f, lasting, A, h, v_new, dv, grad_output, dh)
-    normalise_both_back()
-    return dq_raw, dk_raw, dvalues, dg, dbeta
-
-
-@operator(differentiable=False)
-def chunk_gated_delta_rule_bwd_saved(q: Keys, k: Keys, q_norm: Keys, k_norm: Keys, v: Values, g_cumsum: Gates,
-                                     beta: Betas, A: Squares, initial_state: Optional[State], grad_output: Values,
-                                     grad_final_state: Optional[State], q_inv_norm: Optional[Norms],
-                                     k_inv_norm: Optional[Norms], scale: f32, use_qk_l2norm_in_kernel: bool = False,
-                                     chunk_size: size[row] = 64, cu_seqlens: Starts[token] = None):
-    """dq, dk, dv, dg, dbeta and dh0."""
-    if not use_qk_l2norm_in_kernel:
-        q_inv_norm = k_inv_norm = None
-    assert not use_qk_l2norm_in_kernel or (q_inv_norm and k_inv_norm), "q_inv_norm, k_inv_norm: the l2 norm needs both"
-    f, lasting, _ = gates(g_cumsum, beta, scale, True, False)
-    run_backward(q_norm, k_norm, v, f, lasting, A, initial_state, grad_output, grad_final_state)
-    normalise_both_back()
-    return dq_raw, dk_raw, dvalues, dg, dbeta, dh0 if initial_state else None
+def gdn_l2norm_bwd(dy: Keys, y: Keys, inv_norm: Norms, cu_seqlens: Starts[token] = None):
+    """The gradient of x."""
+    dx = normalise_back(dy, y, inv_norm)
+    return dx
 
 
 @operator(differentiable=False)

@@ -11,12 +11,13 @@ from fragments.delta import (
     last_row,
     mixed,
     mixed_back,
+    normalise,
     through_norm,
     through_unit,
     through_values,
 )
 from fragments.inverse import unit_inverse
-from fragments.state import advance, compose, retreat, through_state
+from fragments.state import scan, scan_back, scan_identity, through_state
 
 sequence = axis("batch_size", dynamic=True, at_most=1048576, typical=1)
 token = axis("tokens", ragged=sequence, at_least=1, at_most=16777216, typical=8192)
@@ -42,6 +43,7 @@ Rows, Gates, Norms = f32[sequence, chunk, vhead, row], f32[sequence, token, vhea
 State, States = f32[sequence, vhead, dim, vdim], io[sequence, chunk, vhead, dim, vdim]
 Factors, Decays = f32[sequence, chunk, vhead, factor, row], f32[sequence, chunk, vhead, dim]
 Tables, Channels = io[level, table, row, col], f32[vhead, dim]
+ScanKeys, ScanFactors, Transition = HeadKeys, f32, f32[sequence, vhead, dim, source]
 
 FORGOTTEN = -150.0  # a lower log decay changes nothing in f32, and would cost the running sums their precision
 STEEPEST = 80.0  # a greater a_log saturates the gate no further, and its rate would overflow
@@ -195,36 +197,15 @@ def weigh(q: Keys, k: Keys, v: Values, gate: Logits, a_log: f32[vhead], dt_bias:
             dv_local = mixed_back(scores, do)
 
 
-@kernel(tasks=(sequence, vhead, blocks(vdim)))
-def scan(q: Optional[HeadKeys], k: HeadKeys, w: HeadKeys, u: Values, scores: Optional[Squares], lasting: Decays,
-         start: Optional[State], keep: bool, finish: bool,
-         h: Optional[Out[States]], v_new: Optional[Out[Values]], o: Optional[Out[Values]], end: Optional[Out[State]]):
-    state = carry(start if start else 0.0, dim, vdim)
-    for _ in chunk:
-        state = advance(state, q, k, w, u, scores, 1.0, 1.0, lasting, h, v_new, o)
-    with vector("finish", split=vdim):
-        if finish:
-            end = state
+@fragment
+def scan_factors(scale):
+    """`weigh` has applied them."""
+    return 1.0, 1.0
 
 
-@kernel(tasks=(sequence, vhead, blocks(source)))
-def scan_identity(k: HeadKeys, w: HeadKeys, lasting: Decays, end: Out[f32[sequence, vhead, dim, source]]):
-    state = carry(where(position(dim) == position(source), 1.0, 0.0), dim, source)
-    for _ in chunk:
-        state = compose(state, k, w, 1.0, lasting, source)
-    with vector("finish", split=source):
-        end = state
-
-
-@kernel(tasks=(sequence, vhead, blocks(vdim)))
-def scan_back(q: HeadKeys, k: HeadKeys, w: HeadKeys, do: Values, dv_local: Values, lasting: Decays, scale: f32,
-              dend: Optional[State], keep: bool,
-              dh: Optional[Out[States]], du: Optional[Out[Values]], dstart: Out[State]):
-    dstate = carry(dend if dend else 0.0, dim, vdim)
-    for _ in reversed(chunk):
-        dstate = retreat(dstate, q, k, w, do, dv_local, scale, 1.0, lasting, dh, du)
-    with vector("finish", split=vdim):
-        dstart = dstate
+@fragment
+def scan_back_factors(scale):
+    return scale, 1.0
 
 
 @kernel(tasks=(sequence, chunk, vhead))
@@ -289,13 +270,6 @@ def key_gradients(q: Keys, k: Keys, gate: Logits, a_log: f32[vhead], dt_bias: Ch
         drate += sum(dg * to_rate, over=row)
 
 
-@kernel(tasks=(sequence, blocks(token), head))
-def normalise(x: Keys, y: Out[Keys], r: Out[Norms]):
-    with vector("norm"):
-        shrink = inverse_norm(x)
-        y, r = x * shrink, shrink
-
-
 @kernel(tasks=(sequence, chunk, head))
 def add_group(each_head: io[sequence, token, head, group, dim], x: Keys, r: Optional[Norms], dx: Out[Keys]):
     """With `r`, x is already normalised."""
@@ -318,15 +292,10 @@ schedule(strengths, ascend, block={vhead: auto(16)})
 schedule(strength_gradients, ascend, block={vhead: auto(16)})
 schedule(prepare, ascend, tile={dim: auto, level: each}, lead=auto, accumulators=2)
 schedule(weigh, ascend, tile={dim: auto, vdim: auto}, lead=auto)
-schedule(scan, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
-schedule(scan_identity, ascend, block={source: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
-schedule(scan_back, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead={"state": 2, "recall": 1, "values": 1},
-         interleave=3)
 schedule(last_gates, ascend, tile={dim: auto})
 schedule(value_gradients, ascend, tile={vdim: auto}, buffers={x: ring(auto, io)}, lead=auto)
 schedule(key_gradients, ascend, block={dim: auto(64)}, tile={vdim: auto, dim: auto, level: each},
          buffers={fade: ring(auto, io), by_qk: ring(auto, io), by_kk: ring(auto, io)}, lead=auto)
-schedule(normalise, ascend)
 schedule(add_group, ascend, tile={dim: auto})
 schedule(add_channels, ascend, block={vhead: auto(16)})
 
@@ -336,13 +305,9 @@ schedule(strength_gradients, cuda, block={vhead: auto(8)})
 schedule(prepare, cuda, tile={level: each}, warps=per_thread(64), stages=2)
 schedule(prepare_wide, cuda, block={dim: 64}, tile={level: each}, hold=decay, warps=4, stages=3)
 schedule(weigh, cuda, tile={dim: auto(64), vdim: auto(64)}, stages=3)
-schedule(scan, cuda, block={vdim: auto(64)}, spread=vdim, warps=per_thread(128), stages=3)
-schedule(scan_identity, cuda, block={source: auto(64)}, spread=source, stages=3)
-schedule(scan_back, cuda, block={vdim: auto(64)}, spread=vdim, warps=per_thread(128), stages=3)
 schedule(last_gates, cuda)
 schedule(value_gradients, cuda, tile={vdim: auto(64)})
 schedule(key_gradients, cuda, block={dim: auto(32)}, tile={vdim: auto(64), level: each}, stages=3)
-schedule(normalise, cuda, block={token: auto(32)})
 schedule(add_group, cuda, warps=8)
 schedule(add_channels, cuda, block={vhead: auto(16)})
 
@@ -374,7 +339,7 @@ def run_again(start):
     narrow_again()
     qg_again, kg_again, w_again, u_again, again, dv_local = weigh(
         q_again, k_again, value, gate, a_log, dt_bias, lower_bound, f, A, scores, do)
-    h, v_new, _, _ = scan(None, kg_again, w_again, u_again, None, again, start, True, False)
+    h, v_new, _, _ = scan(None, kg_again, w_again, u_again, None, 1.0, again, start, True, False)
 
 
 @fragment
@@ -404,14 +369,14 @@ def fused_chunk_kda(query: Keys, key: Keys, value: Values, gate: Logits, beta: B
     assert not lower_bound or lower_bound < 0, "lower_bound: must be negative, or None for the softplus gate"
     assert not safe_gate or lower_bound >= -5, "lower_bound: must be from -5 to below 0, unless safe_gate=False"
     run_prepare()
-    _, _, o, final_state = scan(qg, kg, w, u, scores, lasting, initial_state, False, output_final_state)
+    _, _, o, final_state = scan(qg, kg, w, u, scores, 1.0, lasting, initial_state, False, output_final_state)
     return (o, final_state) if output_final_state else o
 
 
 @backward(fused_chunk_kda)
 def gradients(do: Grad[o], dht: Grad[final_state]):
     run_again(initial_state)
-    dh, du, dh0 = scan_back(qg_again, kg_again, w_again, do, dv_local, again, 1.0, dht, True)
+    dh, du, dh0 = scan_back(qg_again, kg_again, w_again, do, dv_local, 1.0, again, dht, True)
     finish_backward(again)
     return {query: dq, key: dk, value: dv, gate: dgate, beta: dbeta, a_log: da_log, dt_bias: dbias, initial_state: dh0}
 
@@ -424,9 +389,9 @@ def kda_state_summary_forward_from_prepared(key: HeadKeys, w: HeadKeys, u: Value
     `key` has decayed to the end of its chunk. `gate` is the running sum of the log decay in each chunk, to base 2.
     """
     lasting = last_gates(gate)
-    _, _, _, state_ext = scan(None, key, w, u, None, lasting, None, False, True)
+    _, _, _, state_ext = scan(None, key, w, u, None, 1.0, lasting, None, False, True)
     if output_transition:
-        transition = scan_identity(key, w, lasting)
+        transition = scan_identity(key, w, 1.0, lasting)
     return state_ext, transition if output_transition else None
 
 
@@ -439,7 +404,7 @@ def kda_state_gradient_summary_from_prepared(query: HeadKeys, key: HeadKeys, w: 
     `query` has decayed from the start of its chunk, and `grad_value` is the values' gradient within each chunk.
     """
     lasting = last_gates(gate)
-    _, _, grad_state_ext = scan_back(query, key, w, grad_output, grad_value, lasting, scale, None, False)
+    _, _, grad_state_ext = scan_back(query, key, w, grad_output, grad_value, scale, lasting, None, False)
     return grad_state_ext
 
 
@@ -459,16 +424,16 @@ def kda_prepare(query: Keys, key: Keys, value: Values, gate: Logits, beta: Betas
 @operator(internal=True)
 def kda_summarise(kg: HeadKeys, w: HeadKeys, u: Values, lasting: Decays, cu_seqlens: Starts[token],
                   chunk_size: size[row], both: bool):
-    _, _, _, S = scan(None, kg, w, u, None, lasting, None, False, True)
+    _, _, _, S = scan(None, kg, w, u, None, 1.0, lasting, None, False, True)
     if both:
-        M = scan_identity(kg, w, lasting)
+        M = scan_identity(kg, w, 1.0, lasting)
     return S, M if both else None
 
 
 @operator(internal=True)
 def kda_scan(qg: HeadKeys, kg: HeadKeys, w: HeadKeys, u: Values, scores: Squares, lasting: Decays,
              start: Optional[State], cu_seqlens: Starts[token]):
-    _, _, o, _ = scan(qg, kg, w, u, scores, lasting, start, False, False)
+    _, _, o, _ = scan(qg, kg, w, u, scores, 1.0, lasting, start, False, False)
     return o
 
 
@@ -483,7 +448,7 @@ def kda_replay(query: Keys, key: Keys, value: Values, gate: Logits, a_log: Flat[
 @operator(internal=True)
 def kda_scan_back(qg: HeadKeys, kg: HeadKeys, w: HeadKeys, do: Values, dv_local: Values, lasting: Decays,
                   dend: Optional[State], cu_seqlens: Starts[token], chunk_size: size[row], keep: bool):
-    dh, du, dstart = scan_back(qg, kg, w, do, dv_local, lasting, 1.0, dend, keep)
+    dh, du, dstart = scan_back(qg, kg, w, do, dv_local, 1.0, lasting, dend, keep)
     return dh if keep else None, du if keep else None, dstart
 
 

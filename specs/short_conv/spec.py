@@ -23,15 +23,18 @@ def convolved(x, halo, weight, bias):
     return rows, z, 1 + exp(-z)
 
 
-@fragment
-def convolve(x, halo, weight, bias, y):
+@kernel(tasks=(sequence, blocks(token), phase, blocks(channel)))
+def forward(x: Rows, halo: Optional[Halo], weight: Weights, bias: Optional[real[channel]], y: Out[Rows]):
+    slide(token, tap, step=phase)
     with vector("convolve"):
         rows, z, damping = convolved(x, halo, weight, bias)
         y = z / damping
 
 
-@fragment
-def convolve_back(x, halo, weight, bias, dy, dx, dhalo, dweight, dbias):
+@kernel(tasks=(sequence, blocks(token), phase, blocks(channel)))
+def backward(x: Rows, halo: Optional[Halo], weight: Weights, bias: Optional[real[channel]], dy: Rows, dx: Out[Rows],
+             dhalo: Optional[Out[Halo]], dweight: Sum[ByTap], dbias: Sum[f32[channel]]):
+    slide(token, tap, step=phase)
     with vector("convolve"):
         rows, z, damping = convolved(x, halo, weight, bias)
         opening = 1 / damping
@@ -46,19 +49,6 @@ def convolve_back(x, halo, weight, bias, dy, dx, dhalo, dweight, dbias):
             dbias += sum(dz, over=token)
 
 
-@kernel(tasks=(sequence, blocks(token), phase, blocks(channel)))
-def forward(x: Rows, halo: Optional[Halo], weight: Weights, bias: Optional[real[channel]], y: Out[Rows]):
-    slide(token, tap, step=phase)
-    convolve(x, halo, weight, bias, y)
-
-
-@kernel(tasks=(sequence, blocks(token), phase, blocks(channel)))
-def backward(x: Rows, halo: Optional[Halo], weight: Weights, bias: Optional[real[channel]], dy: Rows, dx: Out[Rows],
-             dhalo: Optional[Out[Halo]], dweight: Sum[ByTap], dbias: Sum[f32[channel]]):
-    slide(token, tap, step=phase)
-    convolve_back(x, halo, weight, bias, dy, dx, dhalo, dweight, dbias)
-
-
 @kernel(tasks=blocks(channel))
 def by_tap(weight: Weights, taps: Out[ByTap]):
     """On Ascend, each element of a tap would otherwise be a transfer of its own."""
@@ -66,17 +56,8 @@ def by_tap(weight: Weights, taps: Out[ByTap]):
         taps = weight
 
 
-@kernel(tasks=(sequence, blocks(token), phase, blocks(channel)))
-def forward_by_tap(x: Rows, halo: Optional[Halo], weight: ByTap, bias: Optional[real[channel]], y: Out[Rows]):
-    slide(token, tap, step=phase)
-    convolve(x, halo, weight, bias, y)
-
-
-@kernel(tasks=(sequence, blocks(token), phase, blocks(channel)))
-def backward_by_tap(x: Rows, halo: Optional[Halo], weight: ByTap, bias: Optional[real[channel]], dy: Rows,
-                    dx: Out[Rows], dhalo: Optional[Out[Halo]], dweight: Sum[ByTap], dbias: Sum[f32[channel]]):
-    slide(token, tap, step=phase)
-    convolve_back(x, halo, weight, bias, dy, dx, dhalo, dweight, dbias)
+forward_by_tap = retype(forward, weight=ByTap)
+backward_by_tap = retype(backward, weight=ByTap)
 
 
 @kernel(tasks=blocks(channel))

@@ -1,0 +1,37 @@
+"""The types of elements, in specs and in the Tile IR alike."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+BYTES = {"bf16": 2, "f16": 2, "f32": 4, "i32": 4, "i64": 8, "bool": 1}
+# As torch and Triton spell them.
+FULL_NAMES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "i32": "int32", "i64": "int64"}
+Kind = Literal["float", "index", "bool"]
+
+
+@dataclass(frozen=True)
+class DType:
+    """A concrete type, or a variable that each call binds to one of its choices."""
+
+    name: str
+    choices: tuple[str, ...]
+
+    @property
+    def is_variable(self) -> bool:
+        return self.choices != (self.name,)
+
+    @property
+    def kind(self) -> Kind:
+        return "bool" if self.choices == ("bool",) else "index" if self.choices[0][0] == "i" else "float"
+
+    @property
+    def members(self) -> tuple["DType", ...]:
+        return tuple(DType(name, (name,)) for name in self.choices)
+
+    @property
+    def widest(self) -> int:
+        """In bytes."""
+        return max(map(BYTES.__getitem__, self.choices))
+
+
+F32, I32, I64, BOOL = (DType(name, (name,)) for name in ("f32", "i32", "i64", "bool"))

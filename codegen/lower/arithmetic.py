@@ -1,0 +1,176 @@
+"""Elementwise operations, on floats and on whole numbers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..graph import BOOL, F32, I64, Axis, DType, Value, cone
+from ..graph import ops as graph
+from ..schedule.plan import ordered
+from ..tile import SIGNS, Expr, lift, ops
+from .context import Context, Tile
+from .lanes import shape, spread
+from .positions import element_type, extent, scope_of
+from .values import MOST_NODES, align, convert, get, key, named, uniform
+
+
+def apply(op: graph.Op, operands: Sequence[Expr], exact: bool = False) -> Expr:
+    if op in (graph.MAXIMUM, graph.MINIMUM):
+        # Without that option, Ascend spends six more instructions on choosing the operand that is not NaN.
+        function = ops.maximum if op is graph.MAXIMUM else ops.minimum
+        return function(*operands, propagate_nan=None if exact else True)
+    special = {graph.WHERE: ops.where, graph.FLOORDIV: ops.floor_divide}
+    return (special.get(op) or SIGNS.get(op.name) or ops.function(op.name))(*operands)
+
+
+def combine(cx: Context, value: Value, operands: Sequence[Tile], kind: DType = F32) -> Tile:
+    """A value's operation, of these operands in one type."""
+    lanes, widest = cx.unit.dimensions(value.axes), max(operands, key=lambda operand: len(operand.axes))
+    axes = ordered(cx.plan, widest.axes if len(widest.axes) == len(lanes) else lanes)
+    aligned = [align(cx, each if each.dtype == BOOL else convert(cx, each, kind), axes).expr for each in operands]
+    return Tile(
+        apply(value.op, aligned, kind == I64), axes, value.dtype, cx.deepest(*(each.scope for each in operands))
+    )
+
+
+def elementwise(cx: Context, value: Value) -> Tile:
+    lanes = cx.unit.dimensions(value.axes)
+    operands = [whole(cx, each) if value.exact and each.is_whole else _beside(cx, each, lanes) for each in value.args]
+    if lanes and not any(operand.axes for operand in operands):
+        filling = ops.where(_always(cx, lanes[0]), convert(cx, operands[0], F32).expr, 0.0)
+        operands[0] = Tile(filling, lanes, F32, cx.deepest(operands[0].scope, scope_of(cx, lanes)))
+    return combine(cx, value, operands, I64 if value.exact else F32)
+
+
+def _always(cx: Context, axis: Axis) -> Expr:
+    """A condition for a select that makes a scalar a vector. The compiler moves a plain broadcast out of the way."""
+    return ops.f32(cx.lane(axis).index) >= 0
+
+
+def _scalars_as_vectors(cx: Context) -> bool:
+    """In a pipeline, the compiler sends arithmetic on a float scalar to the cube too, with nothing to order it."""
+    return cx.plan.pipelined and cx.needs("scalars_as_vectors")
+
+
+def _beside(cx: Context, operand: Value, lanes: Sequence[Axis]) -> Tile:
+    """An operand of an operation along some lanes."""
+    if not (_scalars_as_vectors(cx) and lanes and operand.dtype == F32) or cx.unit.dimensions(operand.axes):
+        return get(cx, operand)
+    parts = cone([operand])
+    inner = {each.op for each in parts if each.args}
+    folds = all(each.args or each.op in (graph.CONSTANT, graph.EXTENT) for each in parts)
+    if inner and folds and operand.is_whole and any(each.op is graph.EXTENT and each.axis.dynamic for each in parts):
+        return convert(cx, whole(cx, operand), F32)  # integers stay on the scalar unit
+    apart = (graph.COPY, graph.ROUNDED, graph.SWITCH, graph.FLOORDIV, graph.NOT)
+    if (
+        not inner
+        or any(op.form is not graph.Form.ELEMENTWISE or op in apart for op in inner)
+        or operand.is_whole
+        or folds
+    ):
+        return get(cx, operand)
+    along = key(cx, operand), cx.lane(lanes[-1])
+    if not (tile := cx.recall(along)):
+        tile = elementwise(cx, replace(operand, axes=(*operand.axes, lanes[-1])))
+        tile = cx.remember(along, named(cx, tile, name) if (name := cx.kernel.name_of(operand)) else tile)
+    return tile
+
+
+def opaque(cx: Context, value: Value, axes: Sequence[Axis]) -> Tile:
+    """As `filled`, but such that the compiler cannot fold it to a scalar."""
+    tile = filled(cx, value, axes)
+    if not (tile.axes and _scalars_as_vectors(cx)) or cx.unit.dimensions(value.axes):
+        return tile
+    always = spread(cx, _always(cx, tile.axes[-1]), tile.axes[-1:], tile.axes)
+    other = 0.0 if value.op is graph.CONSTANT and value.number else 1.0
+    return Tile(ops.where(always, tile.expr, other), tile.axes, F32, cx.deepest(tile.scope, cx.scope))
+
+
+def whole(cx: Context, value: Value) -> Tile:
+    """A whole number, in 64 bits."""
+    if value.op is graph.CONSTANT:
+        number = int(value.number)
+        return Tile(lift(number) if abs(number) < 2**31 else ops.full([], number, I64), (), I64, cx.root)
+    if value.op is graph.EXTENT:
+        return Tile(ops.i64(extent(cx, value.axis)), (), I64, cx.root)
+    if value.op is graph.POSITION:
+        return Tile(cx.fact("point", value.axis), (), I64, scope_of(cx, [value.axis]))
+    if value.dtype != F32:
+        return convert(cx, get(cx, value), I64)
+    if not (tile := cx.recall((value, I64))):  # arithmetic on positions and sizes, formed again exactly
+        tile, name = elementwise(cx, replace(value, dtype=I64, exact=True)), cx.kernel.name_of(value)
+        long = name or tile.expr.nodes > MOST_NODES
+        tile = cx.remember((value, I64), named(cx, tile, name or "partial") if long else tile)
+    return tile
+
+
+def filled(cx: Context, value: Value, axes: Sequence[Axis], dtype: DType = F32) -> Tile:
+    """A value as a whole tile with exactly these axes."""
+    if dtype.kind == "index":
+        return convert(cx, whole(cx, value), dtype)
+    if value.op is graph.CONSTANT:
+        return uniform(cx, value.number, axes, dtype)
+    scope, axes = scope_of(cx, axes), cx.unit.dimensions(axes)
+    tile = get(cx, value)
+    if value.op is graph.SCALAR and axes and cx.needs("fill_scalars"):  # it may be a Python float, with no shape
+        return Tile(
+            ops.full(shape(cx, axes), convert(cx, tile, dtype).expr, element_type(cx, dtype)), axes, dtype, scope
+        )
+    tile = convert(cx, align(cx, tile, axes), dtype)
+    return (
+        tile
+        if len(tile.axes) == len(axes)
+        else Tile(ops.broadcast_to(tile.expr, shape(cx, axes)), axes, dtype, cx.scope)
+    )
+
+
+def copy(cx: Context, value: Value) -> Tile:
+    return convert(cx, get(cx, value.args[0]), F32)
+
+
+def rounded(cx: Context, value: Value) -> Tile:
+    assert value.rounding
+    narrow = convert(cx, get(cx, value.args[0]), value.rounding)
+    if cx.needs("keep_rounding"):  # a cast that is cast back is deleted, unless something stands between the two
+        narrow = named(cx, narrow, "narrow", value)
+        narrow = narrow.becomes(ops.where(cx.fact("tasks") > 0, narrow.expr, ops.zeros_like(narrow.expr)))
+    return convert(cx, narrow, F32)
+
+
+def by_difference(cx: Context, value: Value) -> Tile | None:
+    """A difference or a comparison of tiles of 64-bit integers, from pieces of them that are exact in f32."""
+    pair = value.args[0] if value.op is graph.COPY else value
+    compares_or_subtracts = pair.op is graph.SUB or pair.op in graph.COMPARISONS
+    if not (pair.exact and compares_or_subtracts and value.axes and cx.needs("difference_in_f32")):
+        return None
+    operands = [whole(cx, each) if each.is_whole else get(cx, each) for each in pair.args]
+    axes = ordered(cx.plan, cx.unit.dimensions(pair.axes))
+    sides = [align(cx, each, axes).expr if each.axes else ops.i64(each.expr) for each in operands]
+    tile = Tile(ops.difference(*sides), axes, F32, cx.deepest(*(each.scope for each in operands)))
+    return tile if value.op is graph.COPY else combine(cx, value, [tile, Tile(lift(0.0), (), F32, cx.root)])
+
+
+def exp_of_negated(cx: Context, value: Value) -> Tile | None:
+    """A minus takes two instructions, and a product one."""
+    if not (value.args[0].op is graph.NEG and value.axes and cx.needs("negate_by_multiplying")):
+        return None
+    power = convert(cx, get(cx, value.args[0].args[0]), F32)
+    return combine(cx, value, [power.becomes(power.expr * -1.0)])
+
+
+def exp_by_exp2(cx: Context, value: Value) -> Tile | None:
+    """`tl.exp` spends three instructions on denormal results."""
+    return (
+        combine(cx, replace(value, op=graph.EXP2), [_to_base_two(cx, value.args[0])])
+        if cx.needs("exp_by_exp2")
+        else None
+    )
+
+
+def _to_base_two(cx: Context, power: Value) -> Tile:
+    """The factor joins a smaller one if it can."""
+    if power.op is graph.MUL and power.dtype == F32 and not cx.kernel.name_of(power):
+        small, large = sorted(power.args, key=lambda each: len(each.axes))
+        if len(small.axes) < len(large.axes):
+            return combine(cx, power, [get(cx, large), _to_base_two(cx, small)])
+    tile = convert(cx, get(cx, power), F32)
+    return tile.becomes(tile.expr * ops.LOG2E())

@@ -1,0 +1,151 @@
+"""Rows that are read or added to by index, along a chain, or through pages."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from ..graph import I32, Axis, Store, Value
+from ..tile import Assign, Block, Branch, Comment, Expr, Loop, Over, Symbol, Type, ops
+from ..tile import Store as Write
+from .addresses import pointer
+from .chains import from_link
+from .context import Context, Tile
+from .indices import Index, along_chain, by_index, chain_base
+from .lanes import mask, shape
+from .padding import clamps_gathers
+from .positions import block, element_type, extent, point, scope_of
+from .values import loaded, named, read
+
+
+def _column(positions: Expr) -> Expr:
+    return ops.expand(positions, [True, False])
+
+
+def _row(positions: Expr) -> Expr:
+    return ops.expand(positions, [False, True])
+
+
+class _RowLoop(NamedTuple):
+    """It forms each slot's position alone: one taken from a tile would also be sent to the cube."""
+
+    row: Symbol
+    rows: Expr
+    position: Symbol
+    locate: Assign
+    address: Expr
+
+    def around(self, body: Block) -> Loop:
+        return Loop(Over.ELEMENTS, self.row, self.rows, [self.locate, *body])
+
+
+def _row_loop(cx: Context, index: Index, columns: Axis) -> _RowLoop:
+    slots, row = cx.lane(index.slots), cx.symbol("row", Type(I32))
+    start = cx.shared("first", slots.start, slots.scope)
+    found = index.one(start + row)
+    position = cx.symbol(index.name, found.type)
+    address = index.address(ops.i64(position), (index.slots, columns))
+    return _RowLoop(row, ops.minimum(slots.size, slots.end - start), position, Assign((position,), (found,)), address)
+
+
+def gather(cx: Context, value: Value) -> Tile:
+    return _gather(cx, value, by_index(cx, value.param, value.args[0]))
+
+
+def fetch(cx: Context, value: Value) -> Tile:
+    name = cx.kernel.name_of(value) or "rows"
+    if value.axes[0].links:
+        return from_link(cx, name, lambda inner: _gather(inner, value, along_chain(inner, value.params)))
+    users = [each for each in cx.unit.values if value in each.args and cx.unit.owns(each)]
+    if cx.plan.pipelined and not (users or any(store.value is value for store in cx.unit.stores)):
+        return _pages(cx, value)  # it goes to its ring, and only if it is in pages
+    forms = partial(_pages, value=value), partial(read, value=value)
+    return cx.back_in(scope_of(cx, value.param.axes)).either(name, cx.fact("paged", value.axes[0]), *forms)
+
+
+def _gather(cx: Context, value: Value, index: Index) -> Tile:
+    axes, positions, name = cx.unit.dimensions(value.axes), index.tile(), cx.kernel.name_of(value) or "rows"
+    outer = [axis for param in value.params for axis in param.axes if point(cx, axis)]
+    scope = cx.deepest(positions.scope, scope_of(cx, [*outer, axes[1]]))
+    if not clamps_gathers(cx):
+        address = index.address(_column(ops.i64(positions.expr)), axes)
+        load = ops.load(address, mask=mask(cx, axes, {axes[0]: index.live().expr}), other=0.0)
+        return loaded(cx, Tile(load, axes, value.dtype, scope), value, name)
+    loop, columns, kind = _row_loop(cx, index, axes[1]), cx.lane(axes[1]), element_type(cx, value.dtype)
+    tile, data = (cx.symbol(each, Type(value.dtype, 2)) for each in (name, "data"))
+    clamped, at = cx.symbol("clamped", positions.expr.type), loop.position
+    even = (extent(cx, axes[1]) % block(cx, axes[1])).equals(0)
+
+    def insert(row: Expr) -> Block:
+        placed = ops.insert_slice(tile, data, [loop.row, 0], [1, columns.size], [1, 1])
+        return [Assign((data,), (row,)), Assign((tile,), (placed,))]
+
+    at_once: Block = [
+        Comment("These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows."),
+        Assign((clamped,), (ops.maximum(ops.minimum(positions.expr, index.high - 1), index.floor),)),
+        Assign((tile,), (ops.load(index.address(_column(ops.i64(clamped)), axes)),)),
+    ]
+    cleared = Branch((at < index.low) | (at >= index.high), insert(ops.zeros([1, columns.size], kind)))
+    one_by_one = Branch(
+        (at >= index.low) & (at < index.high), insert(ops.load(loop.address, mask=_row(columns.mask), other=0.0))
+    )
+    zeros = Assign((tile,), (ops.zeros(shape(cx, axes), kind),))
+    cx.add(Branch(even, at_once, [zeros]), scope, cx.kernel.stage_of(value))
+    cx.add(loop.around([Branch(even, [cleared], [one_by_one])]), scope)
+    return Tile(tile, axes, value.dtype, scope)
+
+
+def _pages(cx: Context, value: Value) -> Tile:
+    """A page number that is out of range reads the nearest page."""
+    (axis, columns), pool = value.axes, pointer(cx, value.param)
+    assert axis.ragged and axis.page
+    lane, page, width, last = cx.lane(axis), extent(cx, axis.page), extent(cx, columns), cx.fact("pages", axis) - 1
+    table = cx.fact("table", axis) + cx.fact("point", axis.ragged) * (extent(cx, axis) // page)
+    across = cx.lane(columns)
+    if not clamps_gathers(cx):
+        number = cx.define(
+            "page", ops.i64(ops.confine(ops.load(table + lane.index // page, mask=lane.mask, other=0), 0, last))
+        )
+        address = pool + _column(number * page + lane.index % page) * width + _row(across.index)
+        return Tile(ops.load(address, mask=mask(cx, value.axes), other=0.0), value.axes, value.dtype, cx.scope)
+    # In runs of rows that each lie within a page.
+    start, run, inner = cx.shared("first", lane.start, lane.scope), cx.fact("run", axis), cx.nested()
+    tile, row = (
+        cx.define("runs", ops.zeros(shape(cx, value.axes), element_type(cx, value.dtype))),
+        cx.symbol("run", Type(I32)),
+    )
+    number = inner.define("run_page", ops.i64(ops.confine(ops.load(table + (start + row) // page), 0, last)))
+    base = inner.define("run_base", pool + (number * page + (start + row) % page) * width)
+    address = base + inner.define("run_rows", _column(ops.arange(0, run))) * width + _row(across.index)
+    data = inner.define("run_data", ops.load(address, mask=_row(across.mask), other=0.0))
+    inner.assign(tile, ops.insert_slice(tile, data, [row, 0], [run, across.size], [1, 1]))
+    cx.add(Loop(Over.ELEMENTS, row, ops.minimum(lane.end - start, lane.size), inner.scope.body, step=run))
+    return Tile(tile, value.axes, value.dtype, cx.scope)
+
+
+def scatter(cx: Context, store: Store, tile: Tile) -> None:
+    """Add rows to a `Sum`, or an element for each pick."""
+    axes = cx.kernel.store_axes(store)
+    if len(axes) == 1:
+        lane = cx.lane(axes[0])
+        stop = lane.end if cx.link else ops.where(cx.fact("listed", axes[0]), lane.end, 0)
+        cx.add(Write(chain_base(cx, store.targets) + lane.index, tile.expr, lane.index < stop, True), stage=store.stage)
+        return
+    index = by_index(cx, store.param, store.live) if store.live else along_chain(cx, store.targets)
+    if cx.needs("scatter_by_row"):  # a masked scatter would move one element at a time
+        cx.add(
+            _by_row(cx, index, axes, tile if isinstance(tile.expr, Symbol) else named(cx, tile, "addend")),
+            stage=store.stage,
+        )
+        return
+    address = index.address(_column(ops.i64(index.tile().expr)), axes)
+    cx.add(Write(address, tile.expr, mask(cx, axes, {axes[0]: index.live().expr}), True), stage=store.stage)
+
+
+def _by_row(cx: Context, index: Index, axes: Sequence[Axis], tile: Tile) -> Loop:
+    loop, columns, inner = _row_loop(cx, index, axes[1]), cx.lane(axes[1]), cx.nested()
+    inner.add(Comment("A dead row moves nothing. If it were skipped, a flag could overtake the tile's load."))
+    live = inner.define("named", (loop.position >= index.low) & (loop.position < index.high))
+    inner.assign(loop.position, ops.where(live, loop.position, 0))
+    data = inner.define("data", ops.extract_slice(tile.expr, [loop.row, 0], [1, columns.size], [1, 1]))
+    inner.add(Write(loop.address, data, _row(columns.index) < ops.where(live, extent(cx, axes[1]), 0), True))
+    return loop.around(inner.scope.body)

@@ -1,0 +1,229 @@
+"""Joins a generated forward and backward to autograd and to `torch.library`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from .arguments import PLAIN_TENSORS, Declaration, Extent, bind
+
+# Of the operators in `torch.ops`. Each copy of this package has its own, so that copies can be loaded together.
+NAMESPACE = "cubeloom" if __package__ == "cubeloom.generated" else "cubeloom_" + __package__.replace(".", "_")
+
+
+class Operator:
+    """A call goes through `torch.ops` when something traces or intercepts it. Otherwise it saves that host time.
+
+    `inputs` has the type of each argument in a schema, and `sizes` the family's extents and its `Problem`.
+    `layouts` gives the shape and dtype of each output, or None for one that a call does not make. `backward` takes the
+    inputs, the `saved` outputs and the gradients of those in `cotangents`, and returns those of `gradients`.
+    `omitted` has the inputs that the spec's backward says nothing of, each with the place where it should.
+    """
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        inputs: dict[str, str],
+        outputs: tuple[str, ...],
+        arguments: Sequence[Declaration],
+        sizes: tuple[dict[str, Extent], Callable[..., Any]],
+        layouts: Callable[..., Any],
+        forward: Callable[..., Any],
+        differentiable: bool = True,
+        backward: Callable[..., Any] | None = None,
+        saved: tuple[str, ...] = (),
+        cotangents: tuple[str, ...] = (),
+        gradients: tuple[str, ...] = (),
+        omitted: dict[str, str] | None = None,
+    ) -> None:
+        self.kinds, self.differentiable = list(inputs.values()), differentiable
+        self.arguments, (self.extents, self.problem) = arguments, sizes
+        self.shaping = [list(inputs).index(declared.name) for declared in arguments]
+        self.layouts, self.forward, self.backward = layouts, forward, backward
+        self.saved, self.cotangents = ([outputs.index(each) for each in names] for names in (saved, cotangents))
+        self.gradients = [list(inputs).index(each) for each in gradients]
+        self.omitted = {
+            list(inputs).index(each): f"{each}: requires a gradient, but the backward of {name} returns none for it. "
+            f"Add one at {place}, or write `{each}: None` there if it has none"
+            for each, place in (omitted or {}).items()
+        }
+        self.tensors = [position for position, kind in enumerate(self.kinds) if kind.startswith("Tensor")]
+
+        declared = [f"{kind.replace('int', 'SymInt')} {each}" for each, kind in inputs.items()]
+        self.op = _register(name, declared, self._op, self._fake)
+        if backward:
+            declared += [f"Tensor {each}" for each in (*saved, *(f"{each}_grad" for each in cotangents))]
+            self.backward_op = _register(f"{name}_backward", declared, self._backward_op, self._backward_fake)
+            self.op.register_autograd(self._op_gradients, setup_context=self._op_save)
+            methods = {"forward": staticmethod(self._eager), "backward": staticmethod(self._eager_gradients)}
+            self.function: Any = type(name, (torch.autograd.Function,), methods)
+
+    def bind(self, *shaping: Any) -> Any:
+        """Check those arguments, and return the sizes and types of the call."""
+        return self.problem(**bind(self.extents, self.arguments, *shaping))
+
+    def __call__(self, problem: Any, *inputs: Any) -> tuple:
+        if not self.differentiable and torch.is_grad_enabled():
+            with torch.no_grad():
+                return self(problem, *inputs)
+        if torch.compiler.is_compiling() or self._intercepted(inputs):
+            return tuple(self.op(*inputs))
+        if not torch.is_grad_enabled():
+            return self._run(problem, inputs)
+        if not self.backward:
+            return tuple(self.op(*inputs))  # so that a backward raises
+        return self.function.apply((problem, inputs), *self._flatten(inputs))
+
+    def _intercepted(self, inputs: Sequence[Any]) -> bool:
+        tensors = [tensor for tensor in self._flatten(inputs) if tensor is not None]
+        special = tensors[0].is_meta or any(type(tensor) not in PLAIN_TENSORS for tensor in tensors)
+        return special or torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
+
+    def _flatten(self, values: Sequence[Any]) -> list:
+        """Of one value for each input, those of the tensors, with lists spliced in."""
+        flat: list[Any] = []
+        for position in self.tensors:
+            flat += values[position] if self.kinds[position] == "Tensor[]" else (values[position],)
+        return flat
+
+    def _bind(self, inputs: Sequence[Any]) -> Any:
+        return self.bind(*(inputs[position] for position in self.shaping))
+
+    def _run(self, problem: Any, inputs: Sequence[Any]) -> tuple:
+        outputs = _pairs(_distinct(self.forward(problem, *inputs)), self.layouts(problem, *inputs))
+        return tuple(_reshape(output, layout[0], inputs) if layout else output for output, layout in outputs)
+
+    def _run_backward(self, problem: Any, inputs: Sequence[Any], rest: Sequence[Any]) -> list:
+        assert self.backward
+        return [
+            None
+            if inputs[position] is None
+            else _reshape(gradient, _gradient_shape(inputs[position]), (*inputs, *rest))
+            for gradient, position in _pairs(_distinct(self.backward(problem, *inputs, *rest)), self.gradients)
+        ]
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        ctx.save_for_backward(*self._flatten(inputs), *[outputs[position] for position in self.saved])
+        ctx.outline = [
+            len(each) if isinstance(each, list) else None if torch.is_tensor(each) else each for each in inputs
+        ]
+        plain = (each for position, each in enumerate(outputs) if position not in self.cotangents and each is not None)
+        ctx.mark_non_differentiable(*plain)
+        ctx.refusals = [message for position, message in self.omitted.items() if _requires_grad(inputs[position])]
+
+    def _restore(self, ctx: Any) -> tuple[list, list]:
+        """The inputs, and the saved outputs."""
+        if ctx.refusals:
+            raise RuntimeError(ctx.refusals[0])
+        inputs, tensors = list(ctx.outline), iter(ctx.saved_tensors)
+        for position in self.tensors:
+            count = inputs[position]
+            inputs[position] = next(tensors) if count is None else [next(tensors) for _ in range(count)]
+        return inputs, list(tensors)
+
+    def _by_input(self, inputs: Sequence[Any], gradients: Sequence[Any]) -> list:
+        """The gradients of a list's tensors are the slices of one."""
+        result = [[None] * len(each) if isinstance(each, list) else None for each in inputs]
+        for gradient, position in _pairs(gradients, self.gradients):
+            if inputs[position] is not None:
+                result[position] = list(gradient.unbind()) if isinstance(inputs[position], list) else gradient
+        return result
+
+    def _eager(self, ctx: Any, call: Any, *_: Any) -> tuple:
+        ctx.problem, inputs = call
+        outputs = self._run(ctx.problem, inputs)
+        self._save(ctx, inputs, outputs)
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    def _eager_gradients(self, ctx: Any, *given: Any) -> tuple:
+        inputs, rest = self._restore(ctx)
+        for position in self.cotangents:
+            layout = self.layouts(ctx.problem, *inputs)[position] if given[position] is None else None
+            rest.append(self._like(inputs).new_zeros(layout[0], dtype=layout[1]) if layout else given[position])
+        # The registered backward has no derivative, so under `create_graph` a second one raises.
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0:
+            gradients = self.backward_op(*inputs, *self._filled(inputs, rest))
+        else:
+            gradients = self._run_backward(ctx.problem, inputs, rest)
+        return None, *self._flatten(self._by_input(inputs, gradients))
+
+    def _like(self, inputs: Sequence[Any]) -> torch.Tensor:
+        return next(tensor for tensor in self._flatten(inputs) if tensor is not None)
+
+    def _filled(self, inputs: Sequence[Any], tensors: Sequence[Any]) -> list:
+        """A registered operator cannot return None."""
+        return [self._like(inputs).new_empty(0) if each is None else each for each in tensors]
+
+    def _op(self, *inputs: Any) -> list:
+        """A registered operator cannot return one of its inputs either."""
+        outputs = self._run(self._bind(inputs), inputs)
+        given = [id(tensor) for tensor in self._flatten(inputs) if tensor is not None]
+        fresh = [each.clone(memory_format=torch.contiguous_format) if id(each) in given else each for each in outputs]
+        return self._filled(inputs, fresh)
+
+    def _fake(self, *inputs: Any) -> list:
+        like, layouts = self._like(inputs), self.layouts(self._bind(inputs), *inputs)
+        return self._filled(inputs, [layout and like.new_empty(layout[0], dtype=layout[1]) for layout in layouts])
+
+    def _backward_op(self, *arguments: Any) -> list:
+        inputs, rest = arguments[: len(self.kinds)], list(arguments[len(self.kinds) :])
+        problem = self._bind(inputs)
+        layouts = self.layouts(problem, *inputs)
+        rest = [each if layouts[position] else None for each, position in _pairs(rest, self.saved + self.cotangents)]
+        return self._filled(inputs, self._run_backward(problem, inputs, rest))
+
+    def _backward_fake(self, *arguments: Any) -> list:
+        graded = [arguments[position] for position in self.gradients]
+        likes = [each[0] if isinstance(each, list) else each for each in graded]
+        fakes = [
+            None if like is None else like.new_empty(_gradient_shape(each)) for like, each in _pairs(likes, graded)
+        ]
+        return self._filled(arguments, fakes)
+
+    def _op_save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
+        self._save(ctx, inputs, output)
+
+    def _op_gradients(self, ctx: Any, given: Any) -> tuple:
+        inputs, saved = self._restore(ctx)
+        gradients = self.backward_op(*inputs, *saved, *[given[position] for position in self.cotangents])
+        return tuple(self._by_input(inputs, gradients))
+
+
+def _register(name: str, declared: list[str], function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    schema = f"({', '.join(declared)}) -> Tensor[]"
+    op = torch.library.custom_op(f"{NAMESPACE}::{name}", function, mutates_args=(), schema=schema)
+    op.register_fake(fake)
+    return op
+
+
+def _pairs(first: Iterable[Any], second: Iterable[Any]) -> Iterable[tuple[Any, Any]]:
+    return zip(first, second)  # noqa: B905 (Python 3.9)
+
+
+def _distinct(results: Sequence[Any]) -> Sequence[Any]:
+    """Where two names stand for one tensor, the second gets a copy."""
+    ids = list(map(id, results))
+    if len(set(ids)) == len(ids):
+        return results
+    return [each if each is None or ids.index(id(each)) == at else each.clone() for at, each in enumerate(results)]
+
+
+def _requires_grad(given: Any) -> bool:
+    return any(each is not None and each.requires_grad for each in (given if isinstance(given, list) else [given]))
+
+
+def _gradient_shape(given: Any) -> Sequence[int]:
+    return (len(given), *given[0].shape) if isinstance(given, list) else given.shape
+
+
+def _reshape(result: torch.Tensor, shape: Sequence[int], given: Sequence[Any]) -> torch.Tensor:
+    """In place, since autograd would forbid callers to modify a view. So one of the `given` tensors is copied first."""
+    if result.shape == shape:
+        return result
+    if any(result is each for each in given):
+        result = result.clone(memory_format=torch.contiguous_format)
+    return result.resize_(shape)

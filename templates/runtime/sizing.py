@@ -1,0 +1,94 @@
+"""Rounding for the rules that choose sizes. Each result is a multiple of `granule`, and within `limits` if one is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+from types import SimpleNamespace
+
+Rule = Callable[..., dict[str, int]]
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def block(extent: int, granule: int, *limits: int) -> int:
+    """The fewest blocks that cover an axis, made equal. Large ones are rounded further, to have many divisors."""
+    most = max(min(limits, default=2 * extent + granule) // granule, 1) * granule
+    size = cdiv(extent, cdiv(extent, most))
+    coarse = cdiv(size, 4 * granule) * 4 * granule
+    return coarse if 16 * granule < coarse <= most else cdiv(size, granule) * granule
+
+
+def tile(span: int, granule: int, *limits: int) -> int:
+    """The largest tile that divides a span."""
+    return max(size for size in range(granule, max(min((span, *limits)), granule) + 1, granule) if span % size == 0)
+
+
+def power_of_two(extent: int, granule: int, *limits: int) -> int:
+    size = max(1 << (extent - 1).bit_length(), granule)
+    while size > granule and size > min(limits, default=size):
+        size //= 2
+    return size
+
+
+def two_powers(extent: int, granule: int) -> int:
+    """The least power of two, or sum of two, that covers an axis. A piece under 64 would not pay."""
+    whole = power_of_two(extent, granule)
+    return min(whole, whole // 2 + power_of_two(max(extent - whole // 2, 1), 64))
+
+
+def fits(*copies: int) -> int:
+    """1 if there is room to hold something, given how many copies of it each limit allows."""
+    return int(min(copies) >= 1)
+
+
+def enough_warps(least: int, most: int, for_each_thread: int, *tiles: int) -> int:
+    """By the elements of the largest tile."""
+    return power_of_two(cdiv(max(tiles), 32 * for_each_thread), least, most)
+
+
+def prefetch(wanted: int, shared_bytes: int, step_bytes: int) -> int:
+    """As many steps of a loop's loads as half of the shared memory holds, beside the step at hand."""
+    return min(wanted, 1 + shared_bytes // 2 // max(step_bytes, 1))
+
+
+def warps(wanted: int, *products: tuple[int, int]) -> int:
+    """One warp group, if a product has 64 rows and 16 columns."""
+    return min(wanted, 4) if any(rows >= 64 and columns < 32 for rows, columns in products) else wanted
+
+
+def teams_for(runs: int, tasks: int, turns: int, cores: int) -> int:
+    """Into how many teams each run of tasks is dealt. They are no fuller than it takes to give every core one."""
+    return max(cdiv(tasks, turns), min(tasks, cores // max(runs, 1)))
+
+
+def spread_out(sizes: SimpleNamespace, name: str, tasks: int, cores: int) -> SimpleNamespace:
+    """Half the block, if twice the tasks still run at once. Under 32, a block saves no more time."""
+    half = getattr(sizes, name) // 2
+    return SimpleNamespace(**{**vars(sizes), name: half}) if 2 * tasks <= cores and half >= 32 else sizes
+
+
+@cache
+def borrow(rule: Rule, arguments: tuple[int, ...], variants: tuple) -> tuple[int, ...] | None:
+    """On CUDA, the tuned sizes of the nearest variant to which the rule gives the same tiles."""
+    own, extents = rule(*arguments), arguments[:-2]
+    tiled = {name[: -len("tile")] + "block": name for name in own if name.endswith("_tile")}
+
+    def distance(variant: tuple) -> float:
+        return sum(abs(math.log(size / extents[position])) for position, size in enumerate(variant[0]))
+
+    for other, tuned in sorted(variants, key=distance):
+        theirs, sizes = rule(*other, *arguments[-2:]), dict(zip(own, tuned))  # noqa: B905 (Python 3.9)
+        differing = {name: size for name, size in own.items() if size != theirs[name]}
+        if all(name in tiled and sizes[tiled[name]] <= size for name, size in differing.items()):
+            return tuple({**sizes, **differing}.values())
+    return None
+
+
+@cache
+def choose(rule: Rule, arguments: tuple[int, ...], tuned: tuple[int, ...] | None) -> SimpleNamespace:
+    sizes = rule(*arguments)
+    return SimpleNamespace(tuned=bool(tuned), **dict(zip(sizes, tuned or sizes.values())))  # noqa: B905 (Python 3.9)
