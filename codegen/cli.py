@@ -15,6 +15,7 @@ from . import tables
 from .doctor import findings
 from .errors import CubeloomError, to_stderr
 from .generate import generate, unchecked
+from .listing import listing
 from .project import Project, find_folders, lock, write_files
 from .record import is_own, report_copies
 from .scaffold import start_family
@@ -49,6 +50,11 @@ def _explain_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--shape", type=_shape, default={}, metavar="NAME=SIZE,...", help="sizes other than the usual")
     command.add_argument("--backend", choices=toolchain.BACKENDS, default=toolchain.DEFAULT_BACKEND)
     command.add_argument("--chip", type=_chip, default=DEFAULT_CHIP, help=f"default: {DEFAULT_CHIP}")
+    command.add_argument(
+        "--ir", nargs="?", const="", metavar="PASS", help="instead, show the Tile IR after a pass (default: the last)"
+    )
+    command.add_argument("--kernel", metavar="NAME", help="with --ir: only this kernel")
+    command.add_argument("--target", choices=TARGETS, default="ascend", help="with --ir")
     command.add_argument("--html", type=Path, metavar="FILE", help="also write a page with timelines and memory maps")
     command.add_argument("--trace", type=Path, metavar="FILE", help="also write a trace for Perfetto")
 
@@ -165,6 +171,14 @@ def _check_generated(project: Project) -> int:
 
 
 def _explain(project: Project, options: argparse.Namespace) -> int:
+    if options.ir is not None:
+        if options.html or options.trace:
+            raise CubeloomError("--ir: runs nothing, so it takes no --html or --trace")
+        (source,) = project.select(options.names)
+        print(listing(source, options.names[0], options.target, options.ir, options.kernel))
+        return 0
+    if options.kernel or options.target != "ascend":
+        raise CubeloomError("--kernel and --target go with --ir")
     from . import commands, explain  # loads torch
 
     explanation = commands.run_explain(project, options)

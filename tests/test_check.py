@@ -132,6 +132,23 @@ def test_hard_inputs_find_what_random_ones_miss(tmp_path, kind, old, new, result
     assert failure.startswith(f"with {kind}, {result} is off by")
 
 
+@pytest.mark.parametrize(
+    "old, new, cause",
+    [
+        ("(x - mean)", "(x + mean)", "The spec's maths is at fault"),
+        ("(x - mean)", "(rounded(x + 100, bf16) - 100 - mean)", "the roundings that it and its schedule state"),
+    ],
+)
+def test_a_failure_blames_the_spec(tmp_path, old, new, cause):
+    assert cause in failures(centred(tmp_path, replaced(CENTRED, old, new)), lambda *_: [Probe()])[0]
+
+
+def test_a_failure_blames_the_compiled_kernel(tmp_path):
+    subject, kernels = centred(tmp_path), tmp_path / "generated/mine/ascend.py"
+    kernels.write_text(replaced(kernels.read_text(), "tl.sigmoid(", "tl.exp("))
+    assert "The compiled kernel is at fault" in failures(subject, lambda *_: [Probe()])[0]
+
+
 def test_a_reference_adds_and_drops_kinds_of_hard_inputs(tmp_path):
     hints = 'HARD = {"centre": {"outlier channels": None, "a shift": lambda call: call | {"x": call["x"] + 60}}}'
     subject = centred(tmp_path, replaced(CENTRED, "(x - mean)", "(clamp(x, -50.0, 50.0) - mean)"), hints)

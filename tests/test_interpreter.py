@@ -25,6 +25,8 @@ OTHERS = [
     "state_summaries",
     "training_chains",
     "pieces",
+    "composition",
+    "spec_edges",
     "properties",
     "example_specs",
     "decoding",

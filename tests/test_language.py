@@ -85,7 +85,7 @@ def test_sliding(slides, target):
     [
         ("    slide(token, tap)\n", "", "in a kernel that begins with `slide(axis, taps)`"),
         ("slide(token, tap)", "slide(token, dim)", "at_most=16 or less"),
-        ("(sequence, blocks(token))", "(sequence, token)", "walk its blocks in `tasks`"),
+        ("(sequence, blocks(token))", "(sequence, token)", "walk its blocks or its pieces"),
         ("unfold(x)", "unfold(x * 2)", "takes a whole input"),
         ("fold(ramp * x)", "fold(ramp * x) + 1", "goes straight to a result"),
         ("fold(ramp * x)", "fold(rows)", "must vanish past a sequence's end"),

@@ -1,20 +1,30 @@
-"""Imports run one way."""
+"""The shape of the code: imports run one way, classes are shallow, and generated functions can be read."""
 
 import ast
+import importlib
+import inspect
+import re
 
 from helpers import ROOT
 
 # Each part of the generator may import only from those before it.
 ORDER = [
     "errors",
-    "axes",
-    "ir",
+    "dtypes",
+    "tile",
+    "targets",
+    "graph",
     "parse",
     "schedule",
     "tuning",
+    "lower",
+    "passes",
+    "host",
+    "evaluator",
     "emit",
     "record",
     "project",
+    "listing",
     "stamp",
     "journal",
     "pool",
@@ -28,7 +38,14 @@ ORDER = [
     "commands",
     "cli",
 ]
-FOLDERS = {"simulator": set(), "generated": set(), "specs": set(), "layers": {"generated"}, "codegen": {"simulator"}}
+FOLDERS = {
+    "simulator": set(),
+    "generated": set(),
+    "specs": set(),
+    "layers": {"generated"},
+    "templates": set(),
+    "codegen": {"simulator", "templates"},
+}
 
 
 def imports(path):
@@ -56,3 +73,26 @@ def test_imports_run_one_way():
     assert len(pairs) > 500 and not list(against_the_order(pairs))
     planted = [(("codegen", "emit", "x"), ("codegen", "trials", "y")), (("simulator", "x"), ("codegen", "ir"))]
     assert len(list(against_the_order(planted))) == 2
+
+
+def test_no_class_of_the_generator_is_more_than_three_deep():
+    paths = (path.relative_to(ROOT).with_suffix("") for path in (ROOT / "codegen").rglob("*.py"))
+    modules = [importlib.import_module(".".join(["cubeloom", *path.parts]).removesuffix(".__init__")) for path in paths]
+    classes = {each for module in modules for each in vars(module).values() if inspect.isclass(each)}
+    classes = {each for each in classes if each.__module__.startswith("cubeloom.codegen")}
+    depths = {each: sum(base.__module__.startswith("cubeloom") for base in each.__mro__) for each in classes}
+    assert max(depths.values()) == 3, max(depths, key=depths.get)
+
+
+def test_lowering_and_passes_never_ask_for_a_targets_name():
+    files = [path for folder in ("lower", "passes", "tile") for path in (ROOT / "codegen" / folder).glob("*.py")]
+    assert files and not [
+        path for path in files if re.search(r'"ascend"|"cuda"|(cx|plan)\.target\.name', path.read_text())
+    ]
+
+
+def test_generated_functions_are_short_and_plainly_named():
+    nodes = [node for path in (ROOT / "generated").glob("*/*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    lengths = {node.name: node.end_lineno - node.lineno for node in nodes if isinstance(node, ast.FunctionDef)}
+    assert max(lengths.values()) < 400, max(lengths, key=lengths.get)
+    assert not {node.id for node in nodes if isinstance(node, ast.Name) and re.fullmatch("[a-zA-Z].*_", node.id)}

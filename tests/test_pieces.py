@@ -129,8 +129,11 @@ def test_bad_arguments(pieces, change, error, message):
         ("one_of=3", "one_of=3, dynamic=True", "`one_of` lists the sizes of a static axis"),
         ("(sequence, piece, head, group))", "(sequence, head, piece, group))", "walk `piece` one at a time"),
         ("(sequence, piece, head, group))", "(sequence, blocks(piece), head, group))", "walk `piece` one at a time"),
-        ("(sequence, piece, head, group))", "(sequence, piece, head, group, blocks(row)))", "walks neither `row`"),
-        ("position(piece) * row +", "position(token) +", "`token` is cut here"),
+        (
+            "(sequence, piece, head, group))",
+            "(sequence, piece, head, group, blocks(row)))",
+            "walks neither `token`, `row`",
+        ),
         ("schedule(running, cuda)", "schedule(running, cuda, tile={row: 16})", "running sum cannot be tiled"),
         ("schedule(running, cuda)", "schedule(running, cuda, spread=dim)", "`spread` names a static axis"),
         ("rename(z, row=col, col=row)", "rename(z, row=col)", "this needs `row` and no `col`"),

@@ -1,5 +1,6 @@
 """Where a kernel's work ends: windows, the rows after the last sequence, empty loops, huge terms and large integers."""
 
+import ast
 import math
 
 import pytest
@@ -255,7 +256,7 @@ def test_a_digest_covers_the_helpers_that_a_kernel_calls(tmp_path, monkeypatch):
     from cubeloom.codegen.emit import digests as module
 
     before = digests(read(tmp_path, SPEC))
-    monkeypatch.setitem(module._helpers(), "shifted", "something else")
+    monkeypatch.setitem(module._helpers(), "shifted", ast.parse("something_else"))
     after = digests(read(tmp_path, SPEC))
     assert {name for name in before if before[name] != after[name]} == {"sums"}
 

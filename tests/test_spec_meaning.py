@@ -1,5 +1,7 @@
 """Small specs that would be silently wrong if they were read loosely. Each is refused, or means what it seems to."""
 
+import re
+
 import pytest
 import torch
 from helpers import build, replaced, write_family
@@ -52,10 +54,7 @@ def with_default(text):
 
 # The edits, what the line that is blamed holds, and the message.
 REFUSED = [
-    ({'"rows"': '"steps"'}, '"steps"', "has its own `steps`"),
     ({'"cols"': '"block"'}, '"block"', "has its own `block`"),
-    ({'"cols"': '"stages"'}, '"stages"', "has its own `stages`"),
-    ({'"cols"': '"col_blocks"', "tasks=row": "tasks=(row, blocks(col))"}, '"col_blocks"', "its own `col_blocks`"),
     ({STAGE: in_a_loop("y = x / sum(x, over=col)")}, "y = x /", "a step of the loop holds one block of `col`"),
     (IN_BLOCKS | {"y = x * (w if w else 2.0)": "y += 1.0"}, "y += 1.0", "once for each block of `row`"),
     (
@@ -93,15 +92,14 @@ def test_it_is_refused(tmp_path, edits, blamed, message):
     assert blamed in spec.splitlines()[caught.value.where.line - 1]
 
 
-def test_an_axis_cannot_take_the_place_of_the_tasks_number(tmp_path):
-    write_family(tmp_path, SPEC.replace('"rows"', '"n"').replace("row", "task"), "small")
-    with pytest.raises(SpecError, match=":1:.*has its own `task`"):
-        Project(tmp_path / "specs", tmp_path / "generated").emit()
-
-
 @pytest.mark.toolchain
 class TestMeaning:
     x = torch.arange(12.0).view(3, 4)
+
+    @pytest.mark.parametrize("rows, cols", [("steps", "col_blocks"), ("n", "stages")])
+    def test_a_spec_may_use_the_names_of_a_kernels_own_variables(self, tmp_path, rows, cols):
+        spec = edited({'"rows"': f'"{rows}"', '"cols"': f'"{cols}"', "tasks=row": "tasks=(row, blocks(col))"})
+        assert torch.equal(build(tmp_path, re.sub(r"\brow\b", "task", spec), "small").package.f(self.x), 2 * self.x)
 
     def test_a_fragment_comes_before_a_builtin_and_a_files_own_before_the_specs(self, tmp_path):
         (library := tmp_path / "specs/fragments").mkdir(parents=True)

@@ -92,6 +92,7 @@ def test_a_copy_imports_without_cubeloom_and_explains_cpu_tensors(tmp_path):
 def test_ascend_kernels_obey_the_launch_rules():
     options = {"debug", "stream", "multibuffer", "arch", "kernel_name", "num_warps", "num_stages", "grid"}
     kernels = [value for value in vars(ascend).values() if getattr(value, "__module__", "") == ascend.__name__]
+    kernels = [kernel for kernel in kernels if not kernel.__name__.startswith("_")]  # the rest are their stages
     assert len(kernels) == 7
     for kernel in kernels:
         assert len(kernel.__name__) <= 49 and not options & set(kernel.arg_names)

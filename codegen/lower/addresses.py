@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from ..errors import SpecError
 from ..graph import UNIT, Axis, Param
 from ..schedule.plan import MAX_DYNAMIC_BLOCK
-from ..tile import Expr, ops
+from ..tile import ADD, Expr, ops
 from .context import Context, Scope
 from .lanes import spread
 from .positions import extent, point, scope_of, size_of
@@ -37,7 +38,7 @@ def address(
     shared, within, scope = offsets(cx, param, axes, given or {})
     if param.listed:
         scope = cx.scope if tensor else cx.deepest(scope, scope_of(cx, param.axes[:1]))
-    return ops.total([cx.shared(f"{param.name}_base", [tensor or pointer(cx, param), *shared], scope), *within])
+    return reduce(ADD, within, cx.shared(f"{param.name}_base", [tensor or pointer(cx, param), *shared], scope))
 
 
 def offsets(cx: Context, param: Param, axes: Sequence[Axis], given: Positions) -> Offsets:

@@ -58,7 +58,8 @@ def _beside(cx: Context, operand: Value, lanes: Sequence[Axis]) -> Tile:
     parts = cone([operand])
     inner = {each.op for each in parts if each.args}
     folds = all(each.args or each.op in (graph.CONSTANT, graph.EXTENT) for each in parts)
-    if inner and folds and operand.is_whole and any(each.op is graph.EXTENT and each.axis.dynamic for each in parts):
+    at_run_time = not folds or any(each.op is graph.EXTENT and each.axis.dynamic for each in parts)
+    if inner and at_run_time and operand.is_whole:
         return convert(cx, whole(cx, operand), F32)  # integers stay on the scalar unit
     apart = (graph.COPY, graph.ROUNDED, graph.SWITCH, graph.FLOORDIV, graph.NOT)
     if (

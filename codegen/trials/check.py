@@ -13,6 +13,7 @@ from ...simulator import Fault
 from ..errors import CubeloomError, raised_at
 from ..graph import Operator, switch_test
 from ..graph.terms import holding
+from .blame import blamer
 from .cases import Case, Inputs, alike, forward_backward, leaves
 from .compare import relative_error, share_unequal, where_wrong
 from .probes import Probe, draw, plain_probes
@@ -113,6 +114,10 @@ class _Comparison:
         expected = self._reference(self.inputs, self.cotangents)
         if len(expected) != len(actual):
             raise CubeloomError(f"`{operator.name}` and its reference return different numbers of results")
+        machine = self.subject.module(self.subject.family.name).device_of(torch.empty(0, device=device))
+        wide = {name: widened(value) for name, value in self.inputs.items()}
+        call, cores = (wide, self.cotangents), self.probe.cores or machine.cores
+        blame = blamer(self.subject, operator, self.case, call, machine.target, cores)
         for name in self._written(actual):
             if self.probe.hard:
                 if self._out_of_range(name, actual, expected):
@@ -127,7 +132,9 @@ class _Comparison:
                 self.norms.setdefault(name, expected[name].detach().double().nan_to_num(0, 0, 0).norm().item())
             if error > allowed:
                 place = where_wrong(actual[name], expected[name], allowed)
-                yield name, f"is off by {error:.1e} (allowed: {allowed:.1e}): {place}"
+                scale = self._least_norm(name) if self.probe.hard else 1e-30
+                cause = blame(name, partial(relative_error, expected=expected[name], scale=scale), allowed)
+                yield name, f"is off by {error:.1e} (allowed: {allowed:.1e}): {place}. {cause}"
 
     def _over_more_draws(self, name: str, ours: torch.Tensor, true: torch.Tensor, device: str, back_to: str) -> float:
         """The error of a small result, joined with those of other random inputs until it passes."""

@@ -301,7 +301,7 @@ def _slot_scores_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_ends_p
                 else:
                     rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
                 for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                    past = tl.load(idx_base + first + row)
+                    past = tl.load(idx_base + (first + row))
                     if INDEX_DIM % DIM_BLOCK == 0:
                         if (past < 0) | (past >= past_end):
                             data = tl.zeros([1, DIM_BLOCK], IO)
@@ -754,7 +754,7 @@ def _slot_targets_gather(k_ptr, k_rope_ptr, idx_ptr, visible_ptr, token_ends_ptr
             else:
                 rows = tl.zeros([GATHER_SLOT, LATENT_BLOCK], IO)
             for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                past = tl.load(idx_base + first + row)
+                past = tl.load(idx_base + (first + row))
                 if LATENT_DIM % LATENT_BLOCK == 0:
                     if (past < 0) | (past >= past_end):
                         data = tl.zeros([1, LATENT_BLOCK], IO)
@@ -781,7 +781,7 @@ def _slot_targets_gather(k_ptr, k_rope_ptr, idx_ptr, visible_ptr, token_ends_ptr
                 else:
                     rope_rows = tl.zeros([GATHER_SLOT, ROPE_BLOCK], IO)
                 for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                    past = tl.load(idx_base + first + row)
+                    past = tl.load(idx_base + (first + row))
                     if ROPE_DIM % ROPE_BLOCK == 0:
                         if (past < 0) | (past >= past_end):
                             data = tl.zeros([1, ROPE_BLOCK], IO)
@@ -1584,7 +1584,7 @@ def _slot_gradients_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_end
                 else:
                     rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
                 for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                    past = tl.load(idx_base + first + row)
+                    past = tl.load(idx_base + (first + row))
                     if INDEX_DIM % DIM_BLOCK == 0:
                         if (past < 0) | (past >= past_end):
                             data = tl.zeros([1, DIM_BLOCK], IO)
@@ -1766,7 +1766,7 @@ def _slot_gradients_keys(idx_ptr, lift_ptr, visible_ptr, dk_ptr, token_ends_ptr,
                 addend = chosen * ATOMIC_SHARE
                 first = slot_start + core * slot_share + slot_tile
                 for row in range(tl.minimum(KEYS_SLOT, slot_stop - first)):
-                    past = tl.load(idx_base + first + row)
+                    past = tl.load(idx_base + (first + row))
                     # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
                     named = (past >= 0) & (past < past_end)
                     past = tl.where(named, past, 0)

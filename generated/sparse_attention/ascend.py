@@ -35,7 +35,7 @@ def _forward_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key_stride,
         else:
             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
         for row in range(tl.minimum(GATHER_SLOT, TOPK - first)):
-            key = tl.load(idx_base + first + row)
+            key = tl.load(idx_base + (first + row))
             if HEAD_DIM % DIM_BLOCK == 0:
                 if (key < 0) | (key >= keys):
                     data = tl.zeros([1, DIM_BLOCK], IO)
@@ -341,7 +341,7 @@ def _attend_share_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, shares, k
             else:
                 rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
             for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                key = tl.load(idx_base + first + row)
+                key = tl.load(idx_base + (first + row))
                 if HEAD_DIM % DIM_BLOCK == 0:
                     if (key < 0) | (key >= keys):
                         data = tl.zeros([1, DIM_BLOCK], IO)
@@ -717,7 +717,7 @@ def _dq_dkv_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key_stride, 
         else:
             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
         for row in range(tl.minimum(GATHER_SLOT, TOPK - first)):
-            key = tl.load(idx_base + first + row)
+            key = tl.load(idx_base + (first + row))
             if HEAD_DIM % DIM_BLOCK == 0:
                 if (key < 0) | (key >= keys):
                     data = tl.zeros([1, DIM_BLOCK], IO)
@@ -911,7 +911,7 @@ def _dq_dkv_scatter(idx_ptr, dkv_ptr, drows_ring, batch_size, keys, idx_token_st
         addend = drows * ATOMIC_SHARE
         first = slot_start + core * SLOT_SHARE + slot_tile
         for row in range(tl.minimum(SCATTER_SLOT, TOPK - first)):
-            key = tl.load(idx_base + first + row)
+            key = tl.load(idx_base + (first + row))
             # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
             named = (key >= 0) & (key < keys)
             key = tl.where(named, key, 0)
