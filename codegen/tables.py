@@ -77,7 +77,7 @@ def bench(row: Row) -> Iterator[dict[str, str]]:
                 "cycles/token/core": f"{times['cycles_per_token']:,}",
                 "GM MB/token": f"{times['gm_bytes_per_token'] / 1e6:.3f}",
                 "least": f"{times['least_bytes_per_token'] / 1e6:.3f}",
-                "buffers MiB": f"{times['buffer_bytes'] / 2**20:.1f}",
+                "rings MiB": f"{times['buffer_bytes'] / 2**20:.1f}",
             }
         else:
             line |= {"measured on": row["device"], "ms": f"{times['ms']:.3f}"}

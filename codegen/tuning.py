@@ -1,4 +1,4 @@
-"""`tuning.json`: the sizes chosen for each variant. docs/spec.md describes the format."""
+"""`tuning.json`: the sizes chosen for each variant. docs/schedules.md describes the format."""
 
 import json
 import re

@@ -26,6 +26,8 @@ OTHERS = [
     "training_chains",
     "pieces",
     "composition",
+    "language_pages",
+    "operations",
     "spec_edges",
     "properties",
     "example_specs",

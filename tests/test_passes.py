@@ -1,6 +1,8 @@
 """The Tile IR's verifier, passes and printer, on functions of a few lines."""
 
 import ast
+import re
+from dataclasses import replace
 
 import pytest
 from helpers import ROOT
@@ -21,6 +23,7 @@ from cubeloom.codegen.project import read_source
 from cubeloom.codegen.targets import TARGETS, ascend, cuda
 from cubeloom.codegen.tile import (
     FALSE,
+    NEG,
     TRUE,
     Assign,
     Branch,
@@ -200,3 +203,14 @@ def test_a_kernel_can_be_listed_after_any_pass(target):
         listing(source, "pooled", target, "fold", None)
     with pytest.raises(CubeloomError, match="did you mean `pool`"):
         listing(source, "pooled", target, "", "pol")
+
+
+def test_the_pass_in_the_docs():
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)[1], names := {})
+    assert body(names["drop_double_negations"](kernel(let(a, NEG(-n))))) == ["a = n"]
+
+
+def test_the_docs_list_the_passes_in_order():
+    table = (ROOT / "docs/architecture.md").read_text().partition("| Pass, in order")[2].partition("\n\n")[0]
+    common = [each.__name__ for each in passes_for(replace(TARGETS["cuda"], workarounds=()))]
+    assert re.findall(r"^\| `(\w+)`", table, re.MULTILINE) == common

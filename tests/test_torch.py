@@ -13,7 +13,15 @@ from torch.utils.checkpoint import checkpoint
 
 from cubeloom import generated
 from cubeloom.codegen.project import read_source
-from cubeloom.codegen.trials.cases import Case, forward_backward, leaves, make_cotangents, operator_inputs, small_case
+from cubeloom.codegen.trials.cases import (
+    Case,
+    alike,
+    forward_backward,
+    leaves,
+    make_cotangents,
+    operator_inputs,
+    small_case,
+)
 from cubeloom.codegen.trials.check import relative_error
 from cubeloom.codegen.trials.subject import import_path
 from cubeloom.generated.autograd import Operator
@@ -64,7 +72,7 @@ class Call:
         folder, sizes, self.adds = OPERATORS[name]
         self.name, self.device, self.function = name, device, getattr(generated, name)
         self.operator = next(each for each in family(folder).operators if each.name == name)
-        case = Case(small_case(family(folder)).extents | sizes, {"io": "f16"})
+        case = alike(family(folder), Case(small_case(family(folder)).extents | sizes, {"io": "f16"}))
         hints = vars(import_path(ROOT / "specs" / folder / "reference.py"))
         prepare = hints.get("PREPARE", {}).get(name)
         self.inputs = operator_inputs(self.operator, case, device, False, hints.get("SPREAD"), prepare)

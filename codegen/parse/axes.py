@@ -8,7 +8,7 @@ from .schedules import MAX_BLOCK
 from .syntax import MAX_SIZE, Syntax, callee, items
 
 DEFAULT_TYPICAL = 64
-MAX_CHUNK = 64
+MAX_GROUP = 64
 MAX_RAGGED = 2**24  # positions are compared in f32
 MAX_RANK = 8
 MAX_TERMS = 16  # factors of a product, or summands of a size
@@ -54,16 +54,16 @@ def _declared(syntax: Syntax, name: str, node: ast.expr) -> Axis:
     def number(option: str, default: int, least: int, most: int) -> int:
         return syntax.integer(given[option], least, most) if option in given else default
 
-    chunk = number("per_launch", 0, 1, MAX_CHUNK)
+    group = number("per_launch", 0, 1, MAX_GROUP)
     spare = syntax.axes(items(given["spare"])) if "spare" in given else ()
     if "spare" in given and (given.keys() != {"extent", "spare", "at_most"} or not all(map(_is_counted, spare))):
         syntax.fail(
             node, 'write `axis("size", spare=(a, b), at_most=n)`, of declared axes that are neither cut nor spare'
         )
     dynamic = (
-        bool(chunk or spare) or "ragged" in given or ("dynamic" in given and syntax.literal(given["dynamic"], bool))
+        bool(group or spare) or "ragged" in given or ("dynamic" in given and syntax.literal(given["dynamic"], bool))
     )
-    floor, ceiling = int(bool(chunk or spare) or not dynamic), MAX_SIZE if dynamic else MAX_BLOCK
+    floor, ceiling = int(bool(group or spare) or not dynamic), MAX_SIZE if dynamic else MAX_BLOCK
     listed = items(given["one_of"]) if "one_of" in given else []
     choices = tuple(sorted({syntax.integer(each, 1, MAX_BLOCK) for each in listed}))
     if "one_of" in given and (dynamic or not choices or given.keys() & {"at_most", "at_least"}):
@@ -76,14 +76,14 @@ def _declared(syntax: Syntax, name: str, node: ast.expr) -> Axis:
         syntax.fail(given["typical"], "`typical` is one of the sizes in `one_of`")
     rank = None
     if "rank" in given:
-        if len(bounds := items(given["rank"])) != 2 or chunk or not dynamic:
+        if len(bounds := items(given["rank"])) != 2 or group or not dynamic:
             syntax.fail(given["rank"], "write `rank=(least, most)`, on a dynamic axis with no `per_launch`")
         least = syntax.integer(bounds[0], 0, MAX_RANK)
         rank = least, syntax.integer(bounds[1], least, MAX_RANK)
     extent = syntax.label(given["extent"])
-    axis = Axis(name, extent, dynamic, at_most, typical, syntax.at(node), at_least, rank, chunk or None)
+    axis = Axis(name, extent, dynamic, at_most, typical, syntax.at(node), at_least, rank, group or None)
     ragged, page = (syntax.lookup(given[option], Axis) if option in given else None for option in ("ragged", "paged"))
-    if ragged and (not _is_plain(ragged) or not ragged.dynamic or rank or chunk):
+    if ragged and (not _is_plain(ragged) or not ragged.dynamic or rank or group):
         syntax.fail(given["ragged"], "`ragged` names a plain dynamic axis, and goes with no `rank` or `per_launch`")
     if ragged and at_most > MAX_RAGGED:
         syntax.fail(node, f"declare a ragged axis with at_most={MAX_RAGGED} or less")

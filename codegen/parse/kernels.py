@@ -159,8 +159,8 @@ class _Body(Ranges):
     def _tested(self, node: ast.expr) -> str | None:
         """The switch that a test names. A fragment sees the kernel's `bool` parameters."""
         given = self.locals.get(name := ast.unparse(node))
-        flags = (param for param in self.kernel.inputs if param.role is Role.BOOL and param.name == name)
-        param = given.param if given and given.op in (ops.TENSOR, ops.SCALAR) else next(flags, None)
+        booleans = (param for param in self.kernel.inputs if param.role is Role.BOOL and param.name == name)
+        param = given.param if given and given.op in (ops.TENSOR, ops.SCALAR) else next(booleans, None)
         return param.name if param and param.is_switch else None
 
     def _switch(self, node: ast.IfExp) -> Value:

@@ -81,14 +81,14 @@ def _shortcut(syntax: Syntax, node: ast.stmt, params: Sequence[Param]) -> tuple[
 
 
 def _ignored(syntax: Syntax, node: ast.stmt, params: Sequence[Param]) -> dict[str, str]:
-    """`if not flag: a = b = None`. Those arguments are then not even checked."""
+    """`if not switch: a = b = None`. Those arguments are then not even checked."""
     match node:
-        case ast.If(ast.UnaryOp(ast.Not(), ast.Name(flag)), [ast.Assign(targets, ast.Constant(None))], []):
-            flags = [param.name for param in params if param.role is Role.BOOL and not param.is_layout]
+        case ast.If(ast.UnaryOp(ast.Not(), ast.Name(switch)), [ast.Assign(targets, ast.Constant(None))], []):
+            booleans = [param.name for param in params if param.role is Role.BOOL and not param.is_layout]
             names = list(map(syntax.name, targets))
-            if flag not in flags or not set(names) <= {param.name for param in params if param.optional}:
-                syntax.fail(node, "write `if not flag: a = None`, of a `bool` and optional arguments")
-            return dict.fromkeys(names, flag)
+            if switch not in booleans or not set(names) <= {param.name for param in params if param.optional}:
+                syntax.fail(node, "write `if not switch: a = None`, of a `bool` and optional arguments")
+            return dict.fromkeys(names, switch)
     return {}
 
 

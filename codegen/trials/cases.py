@@ -20,7 +20,7 @@ class Case:
 
     extents: Mapping[str, int]
     dtypes: Mapping[str, str] = field(default_factory=dict)
-    everything: bool = False  # give every optional tensor and set every flag
+    everything: bool = False  # give every optional tensor and turn every switch on
     seed: int = 0
 
     def choice(self, dtype: DType) -> str:
@@ -116,7 +116,7 @@ def make_inputs(
 def draw_arguments(
     operator: Operator, case: Case, device: str, checking: bool, spread: Mapping[str, float] | None, every_tensor: bool
 ) -> Inputs:
-    """Numbers and flags keep their defaults."""
+    """Numbers and switches keep their defaults."""
     drawn = replace(case, everything=True) if every_tensor else case
     params = [
         param

@@ -36,7 +36,7 @@ class Job:
 
 
 def _usual(subject: Subject, job: Job, kernel: Kernel) -> Case:
-    """The typical shape. Flags are set, unless the kernel has an optional input or an operator must call it."""
+    """The typical shape. Switches are on, unless the kernel has an optional input or an operator must call it."""
     plain = kernel.windows or kernel.cut or any(param.optional for param in kernel.params)
     few = {each.extent: 1 for axis in kernel.spare_axes for each in axis.spare}  # or no core would be spare
     return Case(subject.family.typical(job.variant) | few, everything=not plain)

@@ -16,7 +16,7 @@ CORES = (1, 16)  # with the second, a small case has a few for each task
 
 @dataclass(frozen=True)
 class Probe:
-    everything: bool = False  # give every optional tensor and set every flag
+    everything: bool = False  # give every optional tensor and turn every switch on
     cores: int = 0  # to plan for, if not the device's own
     form: str = ""  # of the sequences, unless they are padded
     hard: str = ""  # what the inputs have, unless they are random
