@@ -37,22 +37,6 @@ def floor_divide(a, b):
 
 
 @triton.jit
-def difference(a, b):
-    """`a - b` of integers, in f32, with the right sign and 0 only if they are equal. The pieces are exact in f32."""
-    total = (_digits(a, 42) - _digits(b, 42)) * 2097152.0 + (_digits(a, 21) - _digits(b, 21))
-    return total * 2097152.0 + (_digits(a, 0) - _digits(b, 0))
-
-
-@triton.jit
-def _digits(x, FIRST: tl.constexpr):
-    """21 of its bits, or with the sign all that are left."""
-    digits = x.to(tl.int64) >> FIRST
-    if FIRST < 42:
-        digits &= 2097151
-    return digits.to(tl.int32).to(tl.float32)
-
-
-@triton.jit
 def cumsum_before(x, AXIS: tl.constexpr, REVERSE: tl.constexpr):
     """The sums of the earlier terms. Taking each term off an inclusive sum would lose them beside a huge one."""
     _, before = tl.associative_scan((x, tl.zeros_like(x)), AXIS, _join_runs, reverse=REVERSE)

@@ -45,6 +45,8 @@ def test_a_packed_batch_is_its_sequences_one_by_one():
     [
         ("2 * position(token) + first", "position(token) / 2", "arithmetic on integer inputs, positions and whole"),
         ("cumsum(sum(unfold(x) * w, over=tap), over=row)", "fold(x * w)", "`fold` needs a kernel that slides"),
+        ("(sequence, blocks(token)))\ndef every", "(sequence, source))\ndef every", r"walk `blocks\(source\)`"),
+        ("look_back(q, k, w, reach)", "look_back(k, q, w, reach)", "`q` is io.sequence, token, dim., and `k` is"),
         ("window(piece, first", "window(token, first", "give the window to `piece`"),
         ("retype(double, y=", "retype(double, z=", "`double` has no parameter `z`"),
         ("once = x", "once = twice", "only a tensor can get a new name"),

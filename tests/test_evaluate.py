@@ -90,6 +90,12 @@ def test_intermediates_are_joined_over_tasks_and_steps():
     assert torch.equal(spec["once"].values, 2 * x.double())
 
 
+def test_a_computed_index_can_be_watched():
+    spec = cubeloom.evaluate(ROOT / "tests/specs/composed", watch=["every_other.at"])
+    spec.strided(torch.ones(1, 3, 4), torch.ones(1, 5, 4), -1)
+    assert spec["every_other.at"].values.tolist() == [[-1, 1, 3]]
+
+
 def test_rounding_follows_the_spec_and_its_schedule(project):
     folder = project('tile={"project"', 'buffers={z: ring(2, io)}, tile={"project"')
     x, w = torch.randn(30, 4).half(), torch.randn(4, 50).half()

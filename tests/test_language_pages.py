@@ -1,4 +1,4 @@
-"""The examples on the language's pages. A page's blocks make one spec, which gets its missing schedules and operators."""
+"""The examples on the language's pages. A page's blocks make one spec, with what they leave out added."""
 
 import ast
 import re
@@ -69,6 +69,7 @@ MEANINGS = {
     },
     "recipes": {
         "run_add_up": lambda x: x.sum(1),
+        "run_recent_peak": lambda x: F.pad(x, (0, 0, 19, 0), value=-torch.inf).unfold(1, 20, 1).amax(3),
         "run_rotate": lambda x, c, s: x * c.repeat(1, 2) + x.roll(12, 1) * torch.cat([-s, s], 1),
     },
 }

@@ -107,7 +107,7 @@ class KernelFacts:
         remedy = "leads, deeper rings or larger blocks" if self.plan.pipelined else "more elements in each task"
         if self.launch.grid[0] < self.launch.slots:
             remedy = f"smaller blocks, since only {self.launch.grid[0]} of {self.launch.slots} cores have a task"
-        return f"Bound by waits: the busiest is {busiest}. Try {remedy}."
+        return f"Bound by waits: the busiest is {busiest}." + f" Try {remedy}." * (not self.plan.kernel.supplied)
 
     @cached_property
     def spans(self) -> list[Span]:

@@ -23,11 +23,12 @@ def as_text(explanation: Explanation) -> str:
 def _paragraphs(explanation: Explanation) -> Iterator[str]:
     for kernel in explanation.kernels:
         launch = kernel.launch
+        busy = (f"{name} {share:.0%}" for name, share in kernel.busy.items() if share >= 0.05)
         memories = (f"{name} {used:,} of {room:,}" for name, (used, room) in kernel.memories.items())
         yield "\n".join(
             [
-                f"== {launch.kernel}: {launch.cycles:,} cycles, {launch.grid[0]} programs. {kernel.verdict}",
-                "Busy: " + ", ".join(f"{name} {share:.0%}" for name, share in kernel.busy.items() if share >= 0.05),
+                f"== {launch.kernel}: {launch.cycles:,} cycles, a grid of {launch.grid[0]}. {kernel.verdict}",
+                "Busy: " + (", ".join(busy) or "no pipe reaches 5%"),
                 "Bytes on chip: " + ", ".join(memories),
                 "Sizes: " + (" ".join(f"{name}={size}" for name, size in kernel.sizes.items()) or "none to choose"),
             ]

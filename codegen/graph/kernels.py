@@ -89,6 +89,7 @@ class Kernel:
     windows: dict[Axis, Window] = field(default_factory=dict)
     slide: Slide | None = None
     by_element: tuple[Axis, ...] = ()  # tiled by `each`, whatever the schedule
+    supplied: bool = False  # by the generator, with its schedules
     ranks: bool = False  # `top(...)`, which has no body: the support code runs it
     # A value with no stage is cheap and made from inputs alone, so each stage that needs it computes it.
     staging: dict[Value, Stage] = field(default_factory=dict)

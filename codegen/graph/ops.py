@@ -1,4 +1,4 @@
-"""The table of operations. An elementwise function needs one row here, and nothing anywhere else."""
+"""The table of operations. For an elementwise function, a row here is all that the generator needs."""
 
 import math
 import operator
@@ -49,6 +49,7 @@ class Op:
     padding: Callable[[Sequence[Padding]], Padding] = _unknown  # from that of its operands
     whole: bool = False  # of whole numbers, it gives a whole number
     singular: bool = False  # it is infinite where its last operand is 0
+    scratch: int = 0  # the f32 tiles that Ascend needs for it, beyond what the rule for sizes allows any operation
     identity: float = 0.0  # of a reduction
 
     def __repr__(self) -> str:
@@ -77,6 +78,8 @@ LOG = _function("log", lambda x: x.log(), singular=True)
 SQRT = _function("sqrt", lambda x: x.sqrt())
 RSQRT = _function("rsqrt", lambda x: x.rsqrt(), singular=True)
 SIGMOID = _function("sigmoid", lambda x: x.sigmoid())
+SIN = _function("sin", lambda x: x.sin(), scratch=10)
+COS = _function("cos", lambda x: x.cos(), scratch=10)
 ABS = _function("abs", lambda x: x.abs())
 FLOOR = _function("floor", lambda x: x.floor())
 MAXIMUM = _function("maximum", lambda x, y: x.maximum(y), "x", "y", whole=True)

@@ -33,8 +33,7 @@ RULES: Mapping[graph.Op, Sequence[Rule]] = defaultdict(
         graph.TENSOR: [values.tensor],
         graph.RENAME: [values.rename],
         graph.ROUNDED: [arithmetic.rounded],
-        graph.COPY: [arithmetic.by_difference, arithmetic.copy],
-        **{op: [arithmetic.by_difference, arithmetic.elementwise] for op in graph.COMPARISONS},
+        graph.COPY: [arithmetic.copy],
         graph.EXP: [arithmetic.exp_of_negated, arithmetic.exp_by_exp2, arithmetic.elementwise],
         graph.ADD: [
             reductions.part_by_part,

@@ -137,19 +137,6 @@ def rounded(cx: Context, value: Value) -> Tile:
     return convert(cx, narrow, F32)
 
 
-def by_difference(cx: Context, value: Value) -> Tile | None:
-    """A difference or a comparison of tiles of 64-bit integers, from pieces of them that are exact in f32."""
-    pair = value.args[0] if value.op is graph.COPY else value
-    compares_or_subtracts = pair.op is graph.SUB or pair.op in graph.COMPARISONS
-    if not (pair.exact and compares_or_subtracts and value.axes and cx.needs("difference_in_f32")):
-        return None
-    operands = [whole(cx, each) if each.is_whole else get(cx, each) for each in pair.args]
-    axes = ordered(cx.plan, cx.unit.dimensions(pair.axes))
-    sides = [align(cx, each, axes).expr if each.axes else ops.i64(each.expr) for each in operands]
-    tile = Tile(ops.difference(*sides), axes, F32, cx.deepest(*(each.scope for each in operands)))
-    return tile if value.op is graph.COPY else combine(cx, value, [tile, Tile(lift(0.0), (), F32, cx.root)])
-
-
 def exp_of_negated(cx: Context, value: Value) -> Tile | None:
     """A minus takes two instructions, and a product one."""
     if not (value.args[0].op is graph.NEG and value.axes and cx.needs("negate_by_multiplying")):

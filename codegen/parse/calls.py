@@ -48,9 +48,9 @@ def match(syntax: Syntax, node: ast.expr, actual: Param, formal: Param) -> None:
     same_kind = actual.role is formal.role or (actual.role, formal.role) == (Role.CHOICE, Role.INTEGER)
     same_kind |= bool(actual.axes) and not actual.describes_axis
     if not same_kind or (actual.dtype, elements(actual.axes)) != (formal.dtype, elements(formal.axes)):
+        wanted = f"the parameter `{formal.name}`" if formal.name == actual.name else f"`{formal.name}`"
         syntax.fail(
-            node,
-            f"`{formal.name}` is {describe(formal)}, and `{actual.name}` is {describe(actual)}: make their types agree",
+            node, f"{wanted} is {describe(formal)}, and `{actual.name}` is {describe(actual)}: make their types agree"
         )
 
 

@@ -226,7 +226,7 @@ class Expressions:
 
     def position(self, node: ast.AST, axis: Axis) -> Value:
         if axis.links:
-            self.syntax.fail(node, "a chain has no positions of its own: `within(chain)` tells which slots are live")
+            self.syntax.fail(node, "a chain has no positions of its own: `within(chain)` tells which are live")
         return self.make(node, ops.POSITION, (), self.lanes([axis]), F32, axis=axis)
 
     def visited(self, node: ast.AST, chain: Axis) -> Value:
@@ -305,7 +305,9 @@ class Expressions:
         if axis.links or axis.origin and axis.dynamic:
             self.syntax.fail(node, f"an index cannot point into `{axis.name}`: name a declared axis")
         if (index, axis) not in self._within:
-            own = unstaged(index, {}) if index.dtype.kind == "float" else index
+            copies: dict[Value, Value] = {}
+            own = unstaged(index, copies) if index.dtype.kind == "float" else index
+            self.naming |= {copy: self.naming[value] for value, copy in copies.items() if value in self.naming}
             self._within[index, axis] = self.make(node, ops.WITHIN, (own,), index.axes, BOOL, axis=axis)
         return self._within[index, axis]
 
@@ -324,6 +326,8 @@ class Expressions:
         own = [axis for axis in tensor.axes if self.lanes([axis])]
         if tensor.listed or tensor.part_name:
             self.syntax.fail(node, "the rows of a list or of a part cannot be indexed")
+        if any(axis.name == along and axis not in own for axis in tensor.axes):
+            self.syntax.fail(node, f"this kernel sees one element of `{along}`: to index it, walk `blocks({along})`")
         if len(own) != 2 or own[0].name != along or own[1] != tensor.axes[-1]:
             problem = f"rows of `{tensor.name}` need `{along}`, then its last axis; a task sees {axis_names(own)}"
             self.syntax.fail(node, problem)

@@ -31,6 +31,7 @@ ROUNDED_ROW, ROUNDED_BLOCK = 1024, 8192  # the most elements
 def supplied_kernel(syntax: Syntax, call: ast.Call, given: dict[str, ast.expr], x: Param) -> Kernel:
     """Calls on tensors of one type share it."""
     kernel = (_top if callee(call) == "top" else _rounding)(syntax, call, given, x.axes)
+    kernel.supplied = True
     return syntax.supplied.setdefault(kernel.name, kernel)
 
 

@@ -118,7 +118,6 @@ ASCEND = Target(
         Workaround("scatter_by_row", ALL),
         Workaround("mask_in_f32", ALL),
         Workaround("index_in_f32", ALL),
-        Workaround("difference_in_f32", ALL),
         Workaround("negate_by_multiplying", ALL),
         Workaround("transpose_scans", ALL),
         Workaround("keep_rounding", "1.0.0"),
