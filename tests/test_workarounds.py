@@ -11,61 +11,62 @@ from cubeloom.codegen.errors import CubeloomError
 from cubeloom.codegen.targets import TARGETS, find_target
 from cubeloom.codegen.trials.cases import Case, forward_backward, small_case
 from cubeloom.codegen.trials.check import relative_error
-from cubeloom.codegen.trials.probes import Probe, draw
+from cubeloom.codegen.trials.probes import draw, plain_probes
 from cubeloom.simulator import Fault, simulate
 
 WORKAROUNDS = [each for target in TARGETS.values() for each in target.workarounds]
 
 # The workaround, a spec and its operator, the back end and vector cores, and what happens without the workaround.
 TRAPS = [
-    *(
-        (name, "tests/specs/traps", name, mode, result)
-        for name, mode, result in [
-            ("keep_rounding", ("1.0.0", 2), "wrong"),
-            ("mask_short_products", ("1.2.0", 2), "wrong"),
-            ("single_buffer_sums", ("1.2.0", 2), "Race"),
-            ("transpose_scans", ("1.2.0", 2), "slower"),
-            ("negate_by_multiplying", ("1.2.0", 2), "slower"),
-            ("index_in_f32", ("1.0.0", 2), "slower"),
-        ]
-    ),
-    ("clamp_gathers", "tests/specs/composed", "strided", ("1.2.0", 2), "OutOfBounds"),
-    ("scatter_by_row", "tests/specs/composed", "strided", ("1.2.0", 2), "OutOfBounds"),
-    ("scalars_as_vectors", "tests/specs/composed", "looked_back", ("1.2.0", 2), "Race"),
-    ("forbid_halving", "tests/specs/history", "decayed", ("1.1.0", 1), "Race"),
-    ("mask_in_f32", "tests/specs/history", "history", ("1.0.0", 2), "slower"),
-    ("halve_atomics", "tests/specs/toys", "gated", ("1.2.0", 1), "wrong"),
-    pytest.param(
-        "reshape_before_slices",
-        "specs/short_conv",
-        "causal_short_conv",
-        ("1.2.0", 2),
-        "OnChipOverflow",
-        marks=pytest.mark.matrix,
-    ),
-    pytest.param("spare_slot", "specs/kda", "fused_chunk_kda", ("1.2.0", 1), "wrong", marks=pytest.mark.matrix),
+    ("keep_rounding", "traps", "keep_rounding", ("1.0.0", 2), "wrong"),
+    ("mask_short_products", "traps", "mask_short_products", ("1.2.0", 2), "wrong"),
+    ("single_buffer_sums", "traps", "single_buffer_sums", ("1.2.0", 2), "Race"),
+    ("transpose_scans", "traps", "transpose_scans", ("1.2.0", 2), "slower"),
+    ("negate_by_multiplying", "traps", "negate_by_multiplying", ("1.2.0", 2), "slower"),
+    ("index_in_f32", "traps", "index_in_f32", ("1.0.0", 2), "slower"),
+    ("clamp_gathers", "composed", "strided", ("1.2.0", 2), "OutOfBounds"),
+    ("scatter_by_row", "composed", "strided", ("1.2.0", 2), "OutOfBounds"),
+    ("scalars_as_vectors", "composed", "looked_back", ("1.2.0", 2), "Race"),
+    ("forbid_halving", "history", "decayed", ("1.1.0", 1), "Race"),
+    ("mask_in_f32", "history", "history", ("1.0.0", 2), "slower"),
+    ("halve_atomics", "toys", "gated", ("1.2.0", 1), "wrong"),
+    ("reshape_before_slices", "short_conv", "causal_short_conv", ("1.2.0", 2), "OnChipOverflow"),
+    ("spare_slot", "kda", "fused_chunk_kda", ("1.2.0", 1), "wrong"),
+    ("loop_for_branch", "attnres", "fused_attnres", ("1.0.0", 2), "wrong"),
+    ("barrier_when_idle", "indexer", "npu_dense_lightning_indexer_grad_kl_loss", ("1.2.0", 2), "FlagOverflow"),
+    ("guard_pipeline", "indexer", "npu_sparse_lightning_indexer_grad_kl_loss", ("1.2.0", 2), "wrong"),
 ]
 
 
 def run(folder, family, name, mode):
-    """Its results and its cycles."""
-    shutil.copytree(ROOT / family, folder / "specs/trap")
-    subject = build(folder, (ROOT / family / "spec.py").read_text(), "trap")
+    """The results of its plain calls, and their cycles."""
+    shipped = (ROOT / "specs" / family).exists()
+    source = shutil.copytree(ROOT / ("specs" if shipped else "tests/specs") / family, folder / "specs/trap")
+    subject = build(folder, (source / "spec.py").read_text(), "trap")
     operator = next(each for each in subject.family.operators if each.name == name)
-    case = small_case(subject.family) if family.startswith("specs") else Case(subject.family.typical(None))
+    case = small_case(subject.family) if shipped else Case(subject.family.typical(None))
+    calls = (draw(subject, operator, case, probe, "cpu") for probe in plain_probes(operator, case))
     with simulate(backend=mode[0], vector_cores=mode[1], cores=1) as session:
-        results = forward_backward(operator, subject.operator(operator), *draw(subject, operator, case, Probe(), "cpu"))
+        results = [
+            each for call in calls for each in forward_backward(operator, subject.operator(operator), *call).values()
+        ]
     return results, session.cycles
 
 
 @pytest.mark.toolchain
-@pytest.mark.parametrize("workaround, family, operator, mode, expected", TRAPS)
+@pytest.mark.parametrize(
+    "workaround, family, operator, mode, expected",
+    [
+        pytest.param(*row, id=row[0], marks=[pytest.mark.matrix] * (row[1] not in ("traps", "composed")))
+        for row in TRAPS
+    ],
+)
 def test_without_it_the_trap_shows(tmp_path, workaround, family, operator, mode, expected):
     right, usual = run(tmp_path / "with", family, operator, mode)
     try:
         with patch.dict(TARGETS, ascend=TARGETS["ascend"].without(workaround)):
             results, cycles = run(tmp_path / "without", family, operator, mode)
-        wrong = any(relative_error(results[name], right[name]) > 1e-2 for name in right)
+        wrong = any(relative_error(*pair) > 1e-2 for pair in zip(results, right, strict=True))
         found = "wrong" if wrong else "slower" if cycles > 1.2 * usual else "nothing"
     except Fault as fault:
         found = type(fault).__name__
