@@ -144,12 +144,12 @@ def _toolchain(options: argparse.Namespace) -> int:
 def _gen(specs: Path, out: Path, force: bool) -> int:
     changed: list[Path] = []
     if not (stamp := Stamp(specs, out)).holds():
-        project = Project(specs, out)
-        to_stderr(f"generating {', '.join(source.family.name for source in project.sources)}")
+        project = Project(specs, out, stamp.settled())
+        to_stderr(f"generating {', '.join(source.family.name for source in project.unsettled or project.sources)}")
         changed = generate(project, to_stderr, force)
         report_copies(changed, out, to_stderr)
         changed = [path for path in changed if not is_own(path, out)]
-        if not any(map(unchecked, project.sources)):
+        if not any(map(unchecked, project.unsettled)):
             stamp.renew()
     print("\n".join(f"{'wrote' if path.exists() else 'removed'} {path}" for path in changed) or f"{out} is up to date")
     return 0

@@ -27,7 +27,7 @@ def unchecked(source: Source) -> list[Variant]:
 def generate(project: Project, report: Report, force: bool = False) -> list[Path]:
     """Returns the files that changed. Only finished variants are recorded unless everything has succeeded."""
     changes = project.changes(force)  # first, so that a mistake in a spec or the folder does not wait for the tuning
-    pending = [(source, variant) for source in project.sources for variant in unchecked(source)]
+    pending = [(source, variant) for source in project.unsettled for variant in unchecked(source)]
     recorded: list[Path] = []
     if pending and toolchain.missing():
         reason = toolchain.obstacle() or "the Ascend toolchain is not installed (`cubeloom toolchain install`)"

@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from .emit import emit_package
+from .emit import family_files, family_paths, package_files
 from .errors import CubeloomError, Report, suggest
 from .graph import Family
 from .parse import Api, read_api, read_family
@@ -61,9 +61,14 @@ def find_folders(specs: Path | None, out: Path | None) -> tuple[Path, Path]:
 
 
 class Project:
-    def __init__(self, specs: Path, out: Path) -> None:
+    def __init__(self, specs: Path, out: Path, settled: Collection[str] = ()) -> None:
+        """The `settled` families are known to be generated and checked as they are."""
         self.specs, self.out = specs, out
         self.sources = [read_source(path.parent) for path in sorted(specs.glob("*/spec.py"))]
+        self.unsettled = [source for source in self.sources if source.family.name not in settled]
+        self._standing = {
+            f"{name}/{path.name}": read_text(path) or "" for name in settled for path in out.glob(f"{name}/*.py")
+        }
         if not self.sources:
             raise CubeloomError(f"--specs: {specs} has no folder with a spec.py in it")
         if out.exists() and not out.is_dir():
@@ -79,7 +84,13 @@ class Project:
         return list(dict.fromkeys(known[name] for name in names)) or self.sources
 
     def emit(self) -> dict[str, str]:
-        return emit_package([(source.family, source.plans, source.tuning, source.api) for source in self.sources])
+        files = package_files([(source.family, source.api) for source in self.sources])
+        for source in self.sources:
+            if source in self.unsettled:
+                files |= family_files(source.family, source.plans, source.tuning, source.api)
+            else:
+                files |= {path: self._standing[path] for path in family_paths(source.family, source.api).values()}
+        return files
 
     def changes(self, force: bool = False) -> dict[Path, str | None]:
         """The files that are out of date, with their new text; None for one that must go.

@@ -22,24 +22,35 @@ def _digest(places: Iterable[tuple[Path, str]]) -> str:
 
 
 class Stamp:
-    """A digest of all that `gen` reads and writes. Sources are taken first, in case they are edited meanwhile."""
+    """Digests of what `gen` reads and writes, by family. Sources are taken first, in case they change meanwhile."""
 
     def __init__(self, specs: Path, out: Path) -> None:
         self.path = out / "__pycache__" / "cubeloom.stamp"  # version control and packaging leave that folder alone
-        self.written = [(specs, "*/tuning.json"), (out, "*.py"), (out, "*/*.py"), (out, f"{FOLDER}/written")]
-        read = [
-            (specs, "*/spec.py"),
-            (specs, "*/api.py"),
-            (specs, "fragments/*.py"),
-            *((_PACKAGE, pattern) for pattern in _OWN),
-        ]
-        self.read = _digest(read) + str(specs.resolve())
+        self.specs, self.out = specs, out
+        shared = _digest([(specs, "fragments/*.py"), *((_PACKAGE, pattern) for pattern in _OWN)]) + str(specs.resolve())
+        folders = sorted(path.parent for path in specs.glob("*/spec.py"))
+        self.read = {each.name: shared + _digest([(each, "spec.py"), (each, "api.py")]) for each in folders}
+
+    def _line(self, family: str) -> bytes:
+        written = _digest([(self.specs / family, "tuning.json"), (self.out / family, "*.py")])
+        return os.fsencode(f"{family} {self.read[family]} {written}\n")
 
     def _text(self) -> bytes:
-        return os.fsencode(f"{self.read} {_digest(self.written)}")
+        return (
+            b"".join(map(self._line, self.read))
+            + _digest([(self.out, "*.py"), (self.out, f"{FOLDER}/written")]).encode()
+        )
+
+    def _stored(self) -> bytes:
+        return self.path.read_bytes() if self.path.is_file() else b""
 
     def holds(self) -> bool:
-        return self.path.is_file() and self.path.read_bytes() == self._text()
+        return self._stored() == self._text()
+
+    def settled(self) -> list[str]:
+        """The families in which nothing has changed."""
+        lines = self._stored().splitlines(keepends=True)
+        return [family for family in self.read if self._line(family) in lines]
 
     def renew(self) -> None:
         with suppress(OSError):  # it only saves time

@@ -64,6 +64,16 @@ def test_gen_reads_the_specs_again_only_after_a_change(project, monkeypatch, cap
     assert not reads()
 
 
+def test_gen_plans_only_the_families_that_have_changed(project, monkeypatch):
+    assert main(["gen"]) == 0
+    monkeypatch.setattr("cubeloom.codegen.project.make_plan", spy := Mock(wraps=make_plan))
+    (project / "specs/attnres/spec.py").write_text(
+        "# moves every line\n" + (project / "specs/attnres/spec.py").read_text()
+    )
+    assert main(["gen"]) == 0 and {call.args[0].name for call in spy.call_args_list} == {"attnres"}
+    assert main(["gen", "--check"]) == 0
+
+
 @pytest.mark.toolchain
 def test_after_gen_a_command_plans_only_the_family_that_it_runs(project, monkeypatch):
     assert main(["gen"]) == 0

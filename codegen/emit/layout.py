@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 WIDTH = 120
 INDENT = "    "
-_TOKEN = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|#.*|.""")
+_TOKEN = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|#.*|[^][(){}"'#]+|.""")
 _HEAD = re.compile(r"(?:return|if|elif|del|from \S+ import|[\w, :.]+ [+&]?=) ")
 # Where an expression may break, the loosest first.
 _BREAKS = [
@@ -37,6 +38,7 @@ def laid_out(text: str) -> str:
     return "\n".join(lines)
 
 
+@lru_cache(1024)
 def _outline(code: str) -> str:
     """Of the same length, but with nothing inside its strings and its outermost brackets."""
     depth, shown = 0, []

@@ -37,11 +37,11 @@ def compiled(plan: Plan) -> Function:
     return list(run_passes(lower(plan), plan.target))[-1][1]
 
 
-def emit_package(families: Sequence[tuple[Family, Sequence[Plan], Tuning, Api | None]]) -> dict[str, str]:
-    """File contents by relative path."""
+def package_files(families: Sequence[tuple[Family, Api | None]]) -> dict[str, str]:
+    """Those outside the families' folders, by relative path."""
     files = {f"{name}.py": f"{HEADER}. Do not edit.\n{text}" for name, text in support().items()}
     exports: dict[str, str] = {}
-    for family, plans, tuning, api in families:
+    for family, api in families:
         if not (family.name.isascii() and family.name.isidentifier()) or family.name in support():
             raise CubeloomError(
                 f"{family.name}: a family's folder needs a Python name other than {', '.join(support())}"
@@ -51,12 +51,23 @@ def emit_package(families: Sequence[tuple[Family, Sequence[Plan], Tuning, Api | 
             if name in exports:
                 raise SpecError(where, f"the family `{exports[name]}` also defines `{name}`")
             exports[name] = family.name
-        for name, text in _family_files(family, plans, tuning, api).items():
-            files[f"{family.name}/{name}.py"] = f"{HEADER} from {family.name}/spec.py. Do not edit.\n{laid_out(text)}"
-        if api:
-            files[f"{family.name}/api.py"] = f"{HEADER} from {family.name}/api.py. Do not edit.\n{api.text}"
     files["__init__.py"] = f"{HEADER}. Do not edit.\n{laid_out(render('package.py', exports=exports))}"
     return files
+
+
+def family_paths(family: Family, api: Api | None) -> dict[str, str]:
+    """By the name of the module."""
+    return {
+        name: f"{family.name}/{name}.py" for name in (*TARGETS, "sizes", "launch", "__init__", *["api"] * bool(api))
+    }
+
+
+def family_files(family: Family, plans: Sequence[Plan], tuning: Tuning, api: Api | None) -> dict[str, str]:
+    modules = _modules(family, plans, tuning, api).items()
+    texts = {name: f"{HEADER} from {family.name}/spec.py. Do not edit.\n{laid_out(text)}" for name, text in modules}
+    if api:
+        texts["api"] = f"{HEADER} from {family.name}/api.py. Do not edit.\n{api.text}"
+    return {path: texts[name] for name, path in family_paths(family, api).items()}
 
 
 def _module(template: str, defined: Iterable[tuple[str, Location]], use: Imports | None = None, **context: Any) -> str:
@@ -66,7 +77,7 @@ def _module(template: str, defined: Iterable[tuple[str, Location]], use: Imports
     return text
 
 
-def _family_files(family: Family, plans: Sequence[Plan], tuning: Tuning, api: Api | None) -> dict[str, str]:
+def _modules(family: Family, plans: Sequence[Plan], tuning: Tuning, api: Api | None) -> dict[str, str]:
     files = {
         name: _kernels(target, [plan for plan in plans if plan.target.name == name]) for name, target in TARGETS.items()
     }
