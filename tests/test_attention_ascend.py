@@ -118,6 +118,11 @@ def test_the_limits_fit_on_chip(H, D, K, dtype, backend, vector_cores):
     assert [launch.kernel for launch in compiled.launches] == ["forward"]
 
 
+def test_the_widest_heads_fit_in_f32():
+    with simulate(cores=1):
+        assert_matches(padded(S=3, B=1, H=20, D=1024, K=20, dtype="f32"))
+
+
 @pytest.mark.parametrize("chip", ["910B1", "910B3", "910B4", "A3"])
 def test_other_chips(chip):
     with simulate(chip) as record:

@@ -42,7 +42,7 @@ def derive_rule(plan: Plan) -> None:
         plan.knobs.sort(key=lambda knob: knob.axis in blocks and not knob.held)
     for knob in plan.knobs:
         if knob.unit is None and any(unit.split == knob.axis for unit in plan.units):
-            halves = [_granule(plan, knob.axis, [unit]) * 2 for unit in plan.units if unit.split == knob.axis]
+            halves = [_half_granule(plan, knob.axis, unit) * 2 for unit in plan.units if unit.split == knob.axis]
             knob.granule = max(knob.granule, *halves)
         if knob.size and knob.size.limit and knob.size.limit % knob.granule:
             raise SpecError(knob.size.where, f"this size of `{knob.axis.name}` must be a multiple of {knob.granule}")
@@ -98,6 +98,14 @@ def _block_granule(plan: Plan, axis: Axis) -> int:
         return 1 << max(slide.taps.at_most - 2, 0).bit_length()  # only the first block may reach before its sequence
     twins = [each for each in (axis, *plan.kernel.lane_axes()) if each.original == axis.original]
     return max(_granule(plan, each, plan.units) for each in twins)
+
+
+def _half_granule(plan: Plan, axis: Axis, unit: Unit) -> int:
+    """A stage that only reduces the matrices of others can do with shorter rows, and need not enlarge their blocks."""
+    granule = _granule(plan, axis, [unit])
+    own = [value.axes for value in unit.values if unit.owns(value) or value.tensors]
+    own += [plan.kernel.store_axes(store) for store in unit.stores]
+    return granule if any(len(unit.dimensions(axes)) > 1 for axes in own) else min(granule, TINY)
 
 
 def _granule(plan: Plan, axis: Axis, units: Iterable[Unit]) -> int:

@@ -106,7 +106,7 @@ def row_dots_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -
 
 def dq_dkv_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 32, 64, (-8*dim_block*itemsize + 131072) // (dim_block*itemsize))
+    head_block = block(heads, 16, 64, (-8*dim_block*itemsize + 131072) // (dim_block*itemsize))
     slot_block = block(topk, 16, 1024,
                        (-12*dim_block*head_block - 8*head_block + 2796202)
                        // (3*dim_block*itemsize + 4*dim_block + 5*head_block*itemsize + 8*head_block))
