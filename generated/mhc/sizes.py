@@ -117,7 +117,7 @@ def coefficient_gradients_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -
 
 def add_squares_ascend(hc_mult: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     feature_block = block(hc_mult**2 + 2*hc_mult, 1)
-    token_block = block(128, 16, 81906 // (7*feature_block + 12))
+    token_block = block(64, 16)
     return dict(feature_block=feature_block, token_block=token_block)
 
 
@@ -228,7 +228,7 @@ TUNED = {
     gate_gradients_cuda: {(4, 4096): (4096, 4, 2048, 16, 3), (4, 7168): (8192, 4, 2048, 4, 2)},
     coefficient_gradients_ascend: {(4,): (4, 4, 192)},
     coefficient_gradients_cuda: {(4,): (4, 4, 16, 1, 5)},
-    add_squares_ascend: {(4,): (24, 96)},
+    add_squares_ascend: {(4,): (24, 64)},
     add_squares_cuda: {},
     split_lifted_ascend: {(4,): (24, 64)},
     split_lifted_cuda: {},

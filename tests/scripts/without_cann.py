@@ -80,7 +80,9 @@ def main(report, family, *names):
     ways = [(usual, 1)]
     if not names:
         half = small_case(subject.family, dtypes={subject.family.working_type.name: "f16"})
-        several = {axis.extent: 2 for axis in subject.family.axes if axis.dynamic and usual.extents[axis.extent] == 1}
+        several = {
+            axis.extent: 2 for axis in subject.family.axes if axis.dynamic and usual.extents.get(axis.extent) == 1
+        }
         half = replace(half, extents={**half.extents, **several}, everything=True)
         cases = [usual, replace(usual, everything=True), half]
         ways = list(product(cases, (1, CORES)))
