@@ -288,7 +288,8 @@ def assert_messages(layer, call, order, lengths, said, forwards, backwards):
             for sender, receiver, count in ((earlier, later, forwards), (later, earlier, backwards)):
                 expected[sender][Message("send", receiver, *tensor)] += count
                 expected[receiver][Message("recv", sender, *tensor)] += count
-    comparisons = (forwards + backwards) * (2 if layer.on_rank is block else 1) * (len(order) > 1)
+    compared = backwards if layer.crossing(call) else 0  # a convolution of width 1 sends nothing back
+    comparisons = (forwards + compared) * (2 if layer.on_rank is block else 1) * (len(order) > 1)
     for counter in expected.values():
         counter += {Message("allreduce", None, (len(order), 7), torch.int32): comparisons}
     assert {rank: Counter(messages) for rank, messages in zip(order, said, strict=True)} == expected

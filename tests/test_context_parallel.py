@@ -12,7 +12,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from delta_calls import (
-    KDA,
     changed,
     edit,
     head_major,
@@ -224,7 +223,7 @@ class TestAutograd:
         [
             ("KDA P2P", ("query", "gate", "beta")),
             ("halo", ()),
-            slow("KDA Ulysses", KDA.activations),
+            slow("KDA Ulysses", ("query", "key", "value")),
             slow("GDN P2P", ("q", "k", "v")),
             slow("GDN Ulysses", ("q", "k")),
         ],

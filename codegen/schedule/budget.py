@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import sympy
 
-from ..graph import F32, Axis, DType, Param, Role, Value, added_product, operand_type, ops
+from ..graph import F32, Axis, DType, Param, Phase, Role, Value, added_product, cone, operand_type, ops
 from .plan import DEFAULT_STAGES, Plan, Unit, block_name, held_name, tile_name
 
 UB_RESERVE = 32 * 1024  # constants, masks and scratch, which the compiler keeps for the whole kernel
@@ -177,8 +177,14 @@ def _warp_limits(plan: Plan) -> Iterator[Limit]:
 
 
 def _live_together(plan: Plan, values: list[Value]) -> list[list[Value]]:
-    """A task that is one piece finishes its stages in turn. Anywhere else, all may be in registers at once."""
-    if not plan.kernel.cut or plan.kernel.loop:
-        return [values]
-    stage_of = plan.kernel.stage_of
-    return [[value for value in values if stage_of(value) == stage] for stage in dict.fromkeys(map(stage_of, values))]
+    """A task that is one piece finishes its stages in turn. Elsewhere only what follows the loop comes later."""
+    kernel = plan.kernel
+    if kernel.cut and not kernel.loop:
+        stages = dict.fromkeys(map(kernel.stage_of, values))
+        return [[value for value in values if kernel.stage_of(value) == stage] for stage in stages]
+    stepped = cone(
+        [carry.update for carry in kernel.carries]
+        + [s.value for s in kernel.stores if s.stage.phase is not Phase.AFTER]
+    )
+    groups = [value for value in values if value in stepped], [value for value in values if value not in stepped]
+    return [group for group in groups if group] or [values]
