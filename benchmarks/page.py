@@ -94,7 +94,10 @@ def _with_table(text: str, headings: Sequence[str], rows: Iterable[Sequence[str]
     """It replaces the one that has the same first two headings."""
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in (headings, ["---"] * len(headings), *rows))
     start = re.escape(f"| {headings[0]} | {headings[1]} |")
-    return re.sub(rf"^{start}.*\n(.+\n)+", lambda _: table, text, count=1, flags=re.MULTILINE)
+    text, found = re.subn(rf"^{start}.*\n(.+\n)+", lambda _: table, text, count=1, flags=re.MULTILINE)
+    if not found:
+        raise LookupError(f"{PAGE.name} has no table that begins with {headings[0]} and {headings[1]}")
+    return text
 
 
 def page() -> str:
