@@ -177,7 +177,7 @@ def _warp_limits(plan: Plan) -> Iterator[Limit]:
 
 
 def _live_together(plan: Plan, values: list[Value]) -> list[list[Value]]:
-    """A task that is one piece finishes its stages in turn. Elsewhere only what follows the loop comes later."""
+    """A task that is one piece finishes its stages in turn. Elsewhere, all that the loop needs is live at once."""
     kernel = plan.kernel
     if kernel.cut and not kernel.loop:
         stages = dict.fromkeys(map(kernel.stage_of, values))
@@ -186,5 +186,4 @@ def _live_together(plan: Plan, values: list[Value]) -> list[list[Value]]:
         [carry.update for carry in kernel.carries]
         + [s.value for s in kernel.stores if s.stage.phase is not Phase.AFTER]
     )
-    groups = [value for value in values if value in stepped], [value for value in values if value not in stepped]
-    return [group for group in groups if group] or [values]
+    return [[value for value in values if value in stepped]]

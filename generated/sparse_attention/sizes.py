@@ -144,8 +144,7 @@ def dkv_ds_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_byte
 
 def dq_from_ds_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     head_block = power_of_two(heads, 16, 64, (-640*itemsize**2 + shared_bytes - 16384) // (40*itemsize**2))
-    dim_block = power_of_two(head_dim, 16, 256, (-40*head_block*itemsize**2 + shared_bytes - 16384) // (40*itemsize**2),
-                             12288 // head_block)
+    dim_block = power_of_two(head_dim, 16, 256, (-40*head_block*itemsize**2 + shared_bytes - 16384) // (40*itemsize**2))
     slot_block = power_of_two(topk, 16, 32, (2*shared_bytes - 32768) // (5*itemsize**2*(dim_block + head_block)))
     num_warps = 4
     num_stages = 5

@@ -50,7 +50,7 @@ def forward_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) ->
     dim_block = two_powers(head_dim, 16)
     head_block = power_of_two(64, 16,
                               (-32*dim_block*itemsize**2 + 2*shared_bytes - 32768) // (itemsize**2*(dim_block + 16)),
-                              49152 // (dim_block + 16), 49152 // dim_block)
+                              49152 // (dim_block + 16))
     slot_block = power_of_two(64, 16,
                               (-dim_block*head_block*itemsize**2 + 2*shared_bytes - 32768)
                               // (itemsize**2*(2*dim_block + head_block)),
@@ -80,7 +80,7 @@ def dq_alone_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -
     dim_block = two_powers(head_dim, 16)
     head_block = power_of_two(64, 16,
                               (-8*dim_block*itemsize**2 + shared_bytes - 16384) // (itemsize**2*(dim_block + 8)),
-                              49152 // (dim_block + 32), 24576 // dim_block)
+                              49152 // (dim_block + 32))
     slot_block = power_of_two(64, 16,
                               (-2*dim_block*head_block*itemsize**2 + 2*shared_bytes - 32768)
                               // (itemsize**2*(dim_block + head_block)),
