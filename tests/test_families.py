@@ -44,6 +44,7 @@ def subject(name):
         pytest.param("sparse_mla", {}, "bf16", marks=pytest.mark.matrix),
         pytest.param("indexer", {}, "bf16", marks=pytest.mark.matrix),
         pytest.param("sparse_mla", {"heads": 200, "head_dim": 1024}, "f16", marks=pytest.mark.matrix),
+        pytest.param("sparse_mla", {"heads": 64, "head_dim": 768}, "bf16", marks=pytest.mark.matrix),
         pytest.param("indexer", LARGEST_INDEXER, "f16", marks=pytest.mark.matrix),
         pytest.param("attnres", {"width": 16384}, "f32", marks=pytest.mark.matrix),
         pytest.param("attnres", {"width": 9001}, "f16", marks=pytest.mark.matrix),

@@ -189,6 +189,13 @@ class Plan:
         )
 
     @property
+    def free_step(self) -> str | None:
+        """The block of a loop with products, if no other size depends on it."""
+        blocks = (walk.axis for walk in self.kernel.loop if walk.blocked and self.has_products)
+        free = (axis for axis in blocks if self.schedule.blocks[axis].auto and axis not in self.schedule.tiles[""])
+        return next(map(block_name, free), None)
+
+    @property
     def has_residents(self) -> bool:
         return any(self.is_sliced(each.axes) for each in (*self.kernel.carries, *self.schedule.held))
 

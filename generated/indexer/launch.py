@@ -136,7 +136,7 @@ def slot_scores(device: Device, problem: Problem, q, k, w, idx, visible, scores=
                       INDEX_DIM=problem.index_dim, SPARSE_COUNT=problem.sparse_count,
                       PAST_PAGED=problem.keys_packing.table is not None, DIM_BLOCK=size.dim_block,
                       HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block, num_warps=size.num_warps,
-                      num_stages=size.num_stages, enable_fp_fusion=True)
+                      num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
     return scores
 
 
@@ -395,7 +395,7 @@ def dense_gradients(device: Device, problem: Problem, q, k, w, dscores, lift, vi
                       w.stride(1), INDEX_HEADS=problem.index_heads, INDEX_DIM=problem.index_dim,
                       HAS_LIFT=lift is not None, PAST_PAGED=problem.keys_packing.table is not None,
                       HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block, PAST_BLOCK=size.past_block,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True, step="PAST_BLOCK")
     return dq, dk, dw
 
 
@@ -453,7 +453,7 @@ def slot_gradients(device: Device, problem: Problem, q, k, w, idx, dscores, lift
                       INDEX_HEADS=problem.index_heads, INDEX_DIM=problem.index_dim, SPARSE_COUNT=problem.sparse_count,
                       HAS_LIFT=lift is not None, PAST_PAGED=problem.keys_packing.table is not None,
                       HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block, SLOT_BLOCK=size.slot_block,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
     return dq, dk, dw, dw_f32
 
 

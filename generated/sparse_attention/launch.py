@@ -66,7 +66,7 @@ def forward(device: Device, problem: Problem, q, kv, sink, idx, scale):
                       problem.keys, q.stride(0), q.stride(1), kv.stride(0), kv.stride(1), idx.stride(0), idx.stride(1),
                       HEADS=problem.heads, TOPK=problem.topk, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block,
                       HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block, num_warps=size.num_warps,
-                      num_stages=size.num_stages, enable_fp_fusion=True)
+                      num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
     return out, lse
 
 
@@ -109,7 +109,7 @@ def attend_share(device: Device, problem: Problem, q, kv, idx, scale):
                       kv.stride(1), idx.stride(0), idx.stride(1), HEADS=problem.heads, TOPK=problem.topk,
                       HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block,
                       SLOT_BLOCK=size.slot_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+                      enable_fp_fusion=True, step="SLOT_BLOCK")
     return tops, totals, accs
 
 
@@ -224,7 +224,7 @@ def dq_from_ds(device: Device, problem: Problem, kv, idx, ds, out, sink, lse, de
                   problem.batch_size, problem.keys, kv.stride(0), kv.stride(1), idx.stride(0), idx.stride(1),
                   HEADS=problem.heads, TOPK=problem.topk, HEAD_DIM=problem.head_dim, HEAD_BLOCK=size.head_block,
                   DIM_BLOCK=size.dim_block, SLOT_BLOCK=size.slot_block, num_warps=size.num_warps,
-                  num_stages=size.num_stages, enable_fp_fusion=True)
+                  num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
     return dq
 
 

@@ -105,7 +105,7 @@ def forward(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, re
                       HAS_CMP=cmp is not None, HAS_NEAR_IDX=near_idx is not None, HAS_FAR_IDX=far_idx is not None,
                       HAS_SINKS=sinks is not None, DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block,
                       SLOT_BLOCK=size.slot_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+                      enable_fp_fusion=True, step="SLOT_BLOCK")
     return out, lse
 
 
@@ -150,7 +150,7 @@ def attend_share(device: Device, problem: Problem, q, ori, cmp, far_idx, reach, 
                       HEAD_DIM=problem.head_dim, HAS_ORI=ori is not None, HAS_CMP=cmp is not None,
                       HAS_FAR_IDX=far_idx is not None, DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block,
                       SLOT_BLOCK=size.slot_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+                      enable_fp_fusion=True, step="SLOT_BLOCK")
     return tops, totals, accs
 
 
@@ -258,7 +258,7 @@ def dkv_alone(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, 
                   lse.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_ORI=ori is not None,
                   HAS_CMP=cmp is not None, HAS_NEAR_IDX=near_idx is not None, HAS_FAR_IDX=far_idx is not None,
                   HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block, DIM_TILE=size.dim_tile,
-                  num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+                  num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
     return dori, dcmp, mass, near_norm, far_norm
 
 
@@ -282,7 +282,7 @@ def dq_alone(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, r
                   HAS_CMP=cmp is not None, HAS_NEAR_IDX=near_idx is not None, HAS_FAR_IDX=far_idx is not None,
                   HAS_OUT=out is not None, DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block,
                   SLOT_BLOCK=size.slot_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                  enable_fp_fusion=True)
+                  enable_fp_fusion=True, step="SLOT_BLOCK")
     return dq
 
 

@@ -18,6 +18,7 @@ from .primitives import al, count_atomics
 Shape = Sequence[int]
 MAX_TASKS = 2**30  # kernels count tasks in 32 bits
 HOPPER_SHARED_BYTES = 232448
+LEAST_STEP = 32  # a narrower product could need fewer warps
 PLAIN_FORMATS = (0, 1, 2, 30)  # of torch_npu: NCHW, NHWC, ND and NCDHW
 
 
@@ -70,20 +71,27 @@ class Cuda(Device):
         super().__init__(place)
         self.cores = cores
         self.capacity, self.as_tuned = shared_bytes, shared_bytes >= HOPPER_SHARED_BYTES
-        # The stages that fit, by kernel and then by options, where those that were asked for do not.
-        self._stages: dict[Any, dict[tuple, int]] = {}
+        # What fits, by kernel and then by options, where those that were asked for do not.
+        self._lowered: dict[Any, dict[tuple, dict[str, int]]] = {}
 
-    def launch(self, kernel: Any, tasks: int, programs: int, *args: Any, **kwargs: Any) -> None:
-        """Only the compiler knows how much shared memory a kernel takes. If that is too much, it prefetches less."""
-        stages = self._stages[kernel].get(tuple(kwargs.values())) if kernel in self._stages else None
+    def launch(self, kernel: Any, tasks: int, programs: int, *args: Any, step: str = "", **kwargs: Any) -> None:
+        """Only the compiler knows how much shared memory a kernel takes.
+
+        If that is too much, it prefetches less, and then halves `step`, the block of its loop.
+        """
+        lowered = self._lowered[kernel].get(tuple(kwargs.values())) if kernel in self._lowered else None
         while True:
-            fewer = {name: stages for name in kwargs if name in ("num_stages", "STAGES")} if stages else None
+            options = {**kwargs, **lowered} if lowered else kwargs
             try:
-                return super().launch(kernel, tasks, programs, *args, **({**kwargs, **fewer} if fewer else kwargs))
+                return super().launch(kernel, tasks, programs, *args, **options)
             except OutOfResources:
-                if (stages := (stages or kwargs.get("num_stages", 1)) - 1) < 1:
+                if (stages := options.get("num_stages", 1)) > 1:
+                    less = {name: stages - 1 for name in options if name in ("num_stages", "STAGES")}
+                elif options.get(step, 0) > LEAST_STEP:
+                    less = {step: options[step] // 2}
+                else:
                     raise
-                self._stages.setdefault(kernel, {})[tuple(kwargs.values())] = stages
+                lowered = self._lowered.setdefault(kernel, {})[tuple(kwargs.values())] = {**(lowered or {}), **less}
 
 
 class Ascend(Device):
