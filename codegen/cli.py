@@ -103,6 +103,9 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--shape", type=_shape, default={}, metavar="NAME=SIZE,...", help=use)
         if name == "tune":
             command.add_argument("--trials", type=_count, default=32, help="sizes to try for each kernel (default: 32)")
+            search = "search leads, rings and tile loops too, and print the best schedules; writes nothing"
+            command.add_argument("--schedules", action="store_true", help=search)
+            command.add_argument("--kernel", action="append", default=[], help="with --schedules: only this one")
             continue
         command.add_argument("--variants", action="store_true", help="every variant, not only the typical shape")
         command.add_argument(
@@ -221,6 +224,8 @@ def _run(project: Project, options: argparse.Namespace) -> int:
             print(tables.family_line(row), flush=True)
     if options.json:
         print(json.dumps(rows, indent=1))
+    elif getattr(options, "schedules", False):
+        print("\n\n".join(map(tables.schedule, rows)))
     elif options.command != "check":
         print(tables.table([line for row in rows for line in getattr(tables, options.command)(row)]))
     elif not at_once:

@@ -16,8 +16,10 @@ from .pool import workers
 from .project import Project, Source, write_files
 from .record import report_copies
 from .runner import Runner, device_of
+from .schedule.sizes import core_counts
 from .stamp import Stamp
 from .trials.cases import Case, alike, shrunk, small_case
+from .trials.restructure import restructure
 from .trials.subject import Subject, load_subject
 from .trials.trial import Row, Trial, checked, modelled, timed
 from .trials.tune import tune
@@ -144,6 +146,30 @@ def run_bench(project: Project, options: Namespace, report: Report) -> Rows:
     return runner.rows
 
 
+def _better_schedules(chosen: list[tuple[Source, Variant]], options: Namespace, report: Report) -> Rows:
+    """For each pipeline, at the first variant that runs it."""
+    if options.target != "ascend":
+        raise CubeloomError("--schedules: searches the pipelines of Ascend, so leave out --target")
+    pipelines = {
+        plan: (source, variant)
+        for source, variant in reversed(chosen)
+        for plan in source.plans_for("ascend", variant)
+        if plan.pipelined
+    }
+    known = [plan.kernel.name for plan in pipelines]
+    for name in (name for name in options.kernel if name not in known):
+        raise CubeloomError(f"--kernel: these variants run no pipeline `{name}`{suggest(name, known)}")
+    if not pipelines:
+        raise CubeloomError("--schedules: these variants run no kernel with a cube stage")
+    toolchain.require()
+    with workers() as pool:
+        return [
+            restructure(*pipelines[plan], plan, options.trials, pool, report)
+            for plan in pipelines
+            if plan.kernel.name in (options.kernel or known)
+        ]
+
+
 def run_tune(project: Project, options: Namespace, report: Report) -> Rows:
     chosen = [
         (source, variant)
@@ -153,6 +179,10 @@ def run_tune(project: Project, options: Namespace, report: Report) -> Rows:
     ]
     if not chosen:
         raise CubeloomError("no variant matches; tuning needs a `variant(...)` line in the spec")
+    if options.schedules:
+        return _better_schedules(chosen, options, report)
+    if options.kernel:
+        raise CubeloomError("--kernel goes with --schedules")
     report(f"tuning {len(chosen)} variant{'s' * (len(chosen) > 1)}")
     project.changes()  # so that a refusal to write does not wait for the tuning
     journal = Journal(project.specs, project.out, (options.target, options.trials))
@@ -172,11 +202,13 @@ def run_tune(project: Project, options: Namespace, report: Report) -> Rows:
             "variant": variant.name,
             "target": options.target,
             "kernel": plan.kernel.name,
+            **({"vector_cores": cores} if plan.pipelined else {}),
             **asdict(choice),
         }
         for source, variant in chosen
-        for plan in source.plans_for(options.target)
-        if (choice := source.tuning.choice(variant, plan))
+        for plan in source.plans_for(options.target, variant)
+        for cores in core_counts(plan)
+        if (choice := source.tuning.choice(variant, plan, cores))
     ]
 
 

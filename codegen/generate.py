@@ -9,6 +9,7 @@ from .graph import Variant
 from .pool import workers
 from .project import Project, Source, write_files
 from .schedule import Plan
+from .schedule.sizes import core_counts
 
 TRIALS = 9  # for each kernel of a new variant, which keeps `gen` near a minute on two cores; `tune` tries more
 
@@ -17,11 +18,11 @@ def unchecked(source: Source) -> list[Variant]:
     """The variants whose Ascend kernels, as they are now, have not passed their checks."""
 
     def passed(variant: Variant, plan: Plan) -> bool:
-        choice = source.tuning.choice(variant, plan)
-        return choice is not None and choice.checked == digest(plan, choice.sizes)
+        choices = (source.tuning.choice(variant, plan, cores) for cores in core_counts(plan))
+        return all(choice and choice.checked == digest(plan, choice.sizes) for choice in choices)
 
-    plans = source.plans_for("ascend")
-    return [variant for variant in source.family.variants if not all(passed(variant, plan) for plan in plans)]
+    variants = source.family.variants
+    return [each for each in variants if not all(passed(each, plan) for plan in source.plans_for("ascend", each))]
 
 
 def generate(project: Project, report: Report, force: bool = False) -> list[Path]:

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from .emit import family_files, family_paths, package_files
 from .errors import CubeloomError, Report, suggest
-from .graph import Family
+from .graph import Family, Variant
 from .parse import Api, read_api, read_family
 from .record import Record, read_text
 from .schedule import Plan, make_plan
@@ -36,9 +36,10 @@ class Source:
         """Making them takes most of the time, so a command makes only those of the families that it needs."""
         return [make_plan(self.family, schedule) for schedule in self.family.schedules]
 
-    def plans_for(self, target: str) -> list[Plan]:
-        """Of the kernels that operators run there."""
-        used = {call.kernel for operator in self.family.operators for call in operator.calls(find_target(target).name)}
+    def plans_for(self, target: str, variant: Variant | None = None) -> list[Plan]:
+        """Of the kernels that operators run there, or at a variant's sizes."""
+        calls = (call for operator in self.family.operators for call in operator.calls(find_target(target).name))
+        used = {call.kernel for call in calls if call.may_run(dict(variant.extents if variant else ()))}
         return [plan for plan in self.plans if plan.target.name == target and plan.kernel in used]
 
     def changes(self) -> dict[Path, str | None]:

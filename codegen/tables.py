@@ -55,7 +55,15 @@ def tune(row: Row) -> Iterator[dict[str, str]]:
         if row["target"] == "ascend"
         else {"measured ms": f"{row['cost']:.3f}"}
     )
-    yield {"variant": row["variant"], "kernel": row["kernel"], **cost, "sizes": _pairs(row["sizes"])}
+    kernel = row["kernel"] + ", one vector core" * (row.get("vector_cores") == 1)
+    yield {"variant": row["variant"], "kernel": kernel, **cost, "sizes": _pairs(row["sizes"])}
+
+
+def schedule(row: Row) -> str:
+    start = f"# {row['where']}, at {row['variant']}: {row['cycles_before']:,} modelled cycles"
+    if not row["schedule"]:
+        return f"{start}, and no better schedule was found"
+    return f"{start}; {row['cycles']:,} with this, and {_pairs(row['sizes'])}\n{row['schedule']}"
 
 
 def _peers(peers: Mapping[str, Row]) -> str:

@@ -12,6 +12,7 @@ from .schedule.plan import Plan
 from .schedule.sizes import is_legal
 
 VERSION = 1
+ONE_CORE = ", one vector core"  # after the name of a target
 
 
 @dataclass(frozen=True)
@@ -26,22 +27,22 @@ class Choice:
 class Tuning:
     variants: dict[str, dict[str, dict[str, Choice]]] = field(default_factory=dict)  # by variant, target and kernel
 
-    def choice(self, variant: Variant, plan: Plan) -> Choice | None:
+    def choice(self, variant: Variant, plan: Plan, cores: int = 2) -> Choice | None:
         """The recorded choice, unless the spec has changed so that it no longer applies."""
         for each in _alike(variant, plan):
-            choice = self._kernels(each, plan).get(plan.kernel.name)
-            if choice and is_legal(plan, variant, choice.sizes):
+            choice = self._kernels(each, plan, cores).get(plan.kernel.name)
+            if choice and is_legal(plan, variant, choice.sizes, cores):
                 return choice
         return None
 
-    def record(self, variant: Variant, plan: Plan, choice: Choice) -> None:
+    def record(self, variant: Variant, plan: Plan, choice: Choice, cores: int = 2) -> None:
         first, *others = _alike(variant, plan)
-        self.variants.setdefault(first.name, {}).setdefault(plan.target.name, {})[plan.kernel.name] = choice
+        self.variants.setdefault(first.name, {}).setdefault(heading(plan, cores), {})[plan.kernel.name] = choice
         for each in others:
-            self._kernels(each, plan).pop(plan.kernel.name, None)
+            self._kernels(each, plan, cores).pop(plan.kernel.name, None)
 
-    def _kernels(self, variant: Variant, plan: Plan) -> dict[str, Choice]:
-        return self.variants.get(variant.name, {}).get(plan.target.name, {})
+    def _kernels(self, variant: Variant, plan: Plan, cores: int) -> dict[str, Choice]:
+        return self.variants.get(variant.name, {}).get(heading(plan, cores), {})
 
     def text(self, family: Family) -> str:
         """Choices for variants that the spec no longer has are kept: those for CUDA need a GPU to make again."""
@@ -54,6 +55,10 @@ class Tuning:
             for name, targets in sorted(self.variants.items(), key=lambda item: order.get(item[0], len(order)))
         }
         return json.dumps({"version": VERSION, "variants": variants}, indent=1) + "\n"
+
+
+def heading(plan: Plan, cores: int) -> str:
+    return plan.target.name + ONE_CORE * (cores == 1)
 
 
 def _alike(variant: Variant, plan: Plan) -> list[Variant]:

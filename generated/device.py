@@ -26,7 +26,7 @@ PLAIN_FORMATS = (0, 1, 2, 30)  # of torch_npu: NCHW, NHWC, ND and NCDHW
 class Device:
     target: str  # which kernels it runs: "ascend" or "cuda"
     capacity: int  # what the rules for sizes need to know: vector cores in use, or bytes of shared memory
-    as_tuned: bool  # whether tuned sizes fit it
+    as_tuned = True  # whether tuned sizes fit it
     borrows_sizes = False  # whether other shapes may take the tuned sizes of a variant
     cores: int  # AI cores, or multiprocessors
 
@@ -43,8 +43,9 @@ class Device:
     def filled(self, shape: Shape, dtype: torch.dtype, value: float | None) -> torch.Tensor:
         return self.empty(shape, dtype) if value is None else torch.full(shape, value, dtype=dtype, device=self.place)
 
-    def cores_for_each(self, tasks: int, most: int) -> int:
-        return max(min(self.cores // max(tasks, 1), most), 1)
+    def cores_for_each(self, tasks: int, most: int, turns: int = 1) -> int:
+        """On Ascend, a core may have so many tasks that take turns."""
+        return max(min(self.cores * (turns if self.target == "ascend" else 1) // max(tasks, 1), most), 1)
 
     def or_stand_in(self, tensor: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
         """A kernel that chooses among pointers needs one for each tensor, even if that is absent or empty."""
@@ -102,7 +103,6 @@ class Ascend(Device):
         super().__init__(place)
         self.cores = cores
         self.capacity = self.vector_cores = vector_cores
-        self.as_tuned = vector_cores == 2
         # For kernels that carry their own flags. Workaround `own_flags_only`: injected ones can collide with them.
         self.manual_sync = {
             "disable_auto_inject_block_sync": True,

@@ -9,10 +9,13 @@ import triton.language as tl
 
 from . import ragged
 from .device import Device
-from .primitives import confine
+from .primitives import al, confine
+from .sizing import power_of_two
 
 SORT_BYTES = 24  # that torch's sort takes for each entry: two copies, 64-bit positions and room to work
 TILE = 2048
+BIAS = tl.constexpr(0x20000000)  # makes the bits of a small integer of either sign those of a normal float
+MOST_KEPT, MOST_SORTED = 2048, 3072  # entries in UB. A sort takes eight times the room of its tile.
 
 
 def rank_rows(
@@ -20,11 +23,17 @@ def rank_rows(
 ) -> None:
     """Fill `indices` and `values` from the first `among` entries of each row of x, and the rest with -1 and -inf.
 
-    On a GPU a kernel finds the entries, and torch sorts only those. On Ascend torch sorts whole rows.
+    On a GPU a kernel finds the entries, and torch sorts only those. On Ascend a kernel does both, unless there are too
+    many to keep on chip: then torch sorts whole rows.
     """
     rows, width, kept = among.numel(), x.shape[-1], indices.shape[-1]
     x, among = x.reshape(rows, width), among.reshape(rows)
     indices, values = indices.view(rows, kept), values.view(rows, kept)
+    if device.target == "ascend" and kept <= MOST_KEPT:
+        tensors = x.contiguous() if width else device.empty((1,), x.dtype), among.contiguous(), indices, values
+        sizes = {"KEEP": power_of_two(kept, 512), "BOTH": MOST_SORTED, "multibuffer": False}
+        device.launch(sort_greatest, rows, min(rows, 2 * device.cores), *tensors, rows, width, kept, **sizes)
+        return
     step = max(ragged.CHUNK_BYTES // max(SORT_BYTES * (kept if device.target == "cuda" else width), 1), 1)
     for first in range(0, rows, step):
         pieces = (
@@ -117,3 +126,81 @@ def keep_greatest(x_ptr, among_ptr, places_ptr, found_ptr, width, kept, TILE: tl
         place = start + tl.arange(0, TILE)
         tl.store(places_ptr + place, -1, mask=place < kept)
         tl.store(found_ptr + place, float("-inf"), mask=place < kept)
+
+
+@triton.jit
+def _ordered(x):
+    """Integers in the order of the numbers. Both zeros give 0."""
+    return tl.abs(x).to(tl.int32, bitcast=True) * ((x.to(tl.int32, bitcast=True) >> 31) * 2 + 1)
+
+
+@triton.jit
+def _number(key):
+    return (key * ((key >> 31) * 2 + 1) + (key >> 31) * -2147483648).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _low_bits(x, BITS: tl.constexpr):
+    """An `&` would keep a whole tile of its mask on chip."""
+    return x + (x >> BITS) * -(2**BITS)
+
+
+@triton.jit
+def _sorted_with_places(digits):
+    """Ascend sorts only floats fast, and gives no positions. So each digit and its position are the bits of one."""
+    packed = digits * 4096 + tl.arange(0, digits.shape[0]) + BIAS
+    return al.sort(packed.to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def _greatest(x, COUNT: tl.constexpr):
+    """The greatest entries and their positions: a radix sort of their negatives, in two passes of 16 bits."""
+    keys = _ordered(x) * -1
+    by_low = _sorted_with_places(_low_bits(keys, 16))
+    moved = tl.gather(keys.to(tl.float32, bitcast=True), _low_bits(by_low.to(tl.int32, bitcast=True), 12), 0)
+    by_high = _sorted_with_places(moved.to(tl.int32, bitcast=True) >> 16)
+    if x.shape[0] > COUNT:
+        by_high = al.extract_slice(by_high, [0], [COUNT], [1])
+    high = by_high.to(tl.int32, bitcast=True) - BIAS
+    low = tl.gather(by_low, _low_bits(high, 12), 0).to(tl.int32, bitcast=True) - BIAS
+    return _number((high >> 12) * -65536 - (low >> 12)), _low_bits(low, 12)
+
+
+@triton.jit
+def _load_entries(x_ptr, column, count):
+    """A NaN of either sign must come before what stands in past the end."""
+    x = tl.load(x_ptr + column, mask=column < count, other=float("-inf"))
+    return tl.where(x == x, x, float("nan"))
+
+
+@triton.jit
+def _store_ranked(indices_ptr, values_ptr, places, best, count, kept):
+    slot = tl.arange(0, best.shape[0])
+    tl.store(indices_ptr + slot, tl.where(places < count, places, -1.0).to(tl.int32), mask=slot < kept)
+    tl.store(values_ptr + slot, best, mask=slot < kept)
+
+
+@triton.jit(do_not_specialize=["tasks", "width", "kept"])
+def sort_greatest(
+    x_ptr, among_ptr, indices_ptr, values_ptr, tasks, width, kept, KEEP: tl.constexpr, BOTH: tl.constexpr
+):
+    """On Ascend: sorts the best entries so far along with the next ones, and keeps the first."""
+    slot = tl.arange(0, KEEP)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        row = tl.cast(task, tl.int64)
+        count = confine(tl.load(among_ptr + row), 0, width)
+        row_ptr, to_indices, to_values = x_ptr + row * width, indices_ptr + row * kept, values_ptr + row * kept
+        best = _load_entries(row_ptr, slot, count)
+        if count <= KEEP:
+            found, order = _greatest(best, KEEP)
+            _store_ranked(to_indices, to_values, order.to(tl.float32), found, count, kept)
+        else:
+            places = slot.to(tl.float32)
+            for start in range(KEEP, count, BOTH - KEEP):
+                following = _load_entries(row_ptr, start + tl.arange(0, BOTH - KEEP), count)
+                both = al.insert_slice(tl.zeros([BOTH], tl.float32), best, [0], [KEEP], [1])
+                best, later = _greatest(al.insert_slice(both, following, [KEEP], [BOTH - KEEP], [1]), KEEP)
+                # A gather straight from a tile that a loop carries would make each element take 32 bytes.
+                earlier = tl.gather(places - (start - KEEP), tl.minimum(later, KEEP - 1), 0)
+                places = tl.where(later.to(tl.float32) < KEEP, earlier, later.to(tl.float32)) + (start - KEEP)
+            _store_ranked(to_indices, to_values, places, best, count, kept)

@@ -14,7 +14,7 @@ import numpy as np
 from .barriers import Barriers
 from .chips import Chip, find_chip
 from .clock.meter import LINE
-from .clock.timeline import Span
+from .clock.timeline import Span, Stretch
 from .clock.whole_chip import WholeChip
 from .compiler import Compiled
 from .core import Core, OnChipBuffer, Program, run_programs
@@ -85,6 +85,10 @@ class Launch:
     @property
     def cycles(self) -> int:
         return round(self._clock.timing.cycles)
+
+    def cycles_if(self, **factors: float) -> int:
+        """With some kinds of time stretched, as in `cycles_if(flags=1.3)`. `Stretch` lists them."""
+        return round(self._clock.stretched(Stretch(**factors)).cycles)
 
     @property
     def pipes(self) -> dict[str, int]:

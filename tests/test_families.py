@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 from helpers import BACKENDS, ROOT
 
+from cubeloom.codegen.graph import Variant
 from cubeloom.codegen.project import read_source
 from cubeloom.codegen.trials import bench
 from cubeloom.codegen.trials.cases import Case, small_case
@@ -56,7 +57,7 @@ def subject(name):
 def test_compiles_for_sm90_and_fits(name, sizes, dtype):
     tried = subject(name)
     case = Case(small_case(tried.family).extents | sizes, {"io": dtype}, everything=True)
-    for plan in tried.source.plans_for("cuda"):
+    for plan in tried.source.plans_for("cuda", Variant(tuple(sizes.items()), None)):
         assert ".target sm_90" in compile_for_hopper(tried, plan.kernel, case).asm["ptx"]
 
 

@@ -30,12 +30,17 @@ from delta_calls import (
     nan_sequence,
     one_back_end,
     resized,
+    run,
     slack_for,
     strided,
     usual_type,
+    widened,
     without,
 )
-from helpers import needs_gpu
+from helpers import ROOT, needs_gpu
+
+import cubeloom
+from cubeloom import generated
 
 GOLDEN = ["varlen_grouped_strong_decay", "dense_l2norm", "similar_keys"]
 NARROW = ("q", "k", "v", "beta", "do")
@@ -135,6 +140,35 @@ def test_broad_case(target):
         broad = partial(packed, dims=(60, 100), index=torch.int64, wide_beta=True, dtype=dtype, device=device)
         assert_matches(GDN, nan_margins(broad([70, 0, 17], heads=(1, 3))))
         assert_matches(GDN, nan_heads(broad([66], heads=(2, 2), decay=(4, 8))))
+
+
+SHARED = {
+    "weak decay": dict(tokens=4100, decay=(0, 0.001)),
+    "similar keys, no states": dict(tokens=4096, similar=True, initial=False, final=False),
+    "packed, with shares that are empty": dict(tokens=[3900, 0, 200], l2norm=True, decay=(0, 0.001)),
+}
+
+
+@pytest.mark.matrix
+@every_mode
+@pytest.mark.parametrize("case", SHARED)
+def test_a_long_sequence_is_shared_among_idle_cores(case, target, monkeypatch):
+    dtype, launches = coarse_type(target), generated.gated_delta.launch
+    monkeypatch.setattr(generated.device.Device, "cores_for_each", lambda *_, **__: 5)
+    monkeypatch.setattr(launches, "scan", None)
+    monkeypatch.setattr(launches, "scan_back", None)
+    with GDN.on(target, dtype) as device:
+        assert_matches(GDN, gdn_call(dtype=dtype, device=device, **SHARED[case]), slack=slack_for(case))
+
+
+def test_shares_mean_the_same_as_one_scan():
+    call = gdn_call(4100, dtype="f32", decay=(0, 0.001))
+    shared, whole = (
+        run(cubeloom.evaluate(ROOT / "specs/gated_delta", cores=n).chunk_gated_delta_rule, widened(call))
+        for n in (7, 1)
+    )
+    assert not torch.equal(shared["out.0"], whole["out.0"])
+    torch.testing.assert_close(shared, whole, rtol=1e-9, atol=1e-9)
 
 
 def test_parameters():

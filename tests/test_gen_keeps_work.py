@@ -17,7 +17,7 @@ from cubeloom.codegen.cli import main
 from cubeloom.codegen.errors import CubeloomError
 from cubeloom.codegen.pool import descendants
 from cubeloom.codegen.project import read_source
-from cubeloom.codegen.trials.search import Search
+from cubeloom.codegen.trials.search import Cost, Search
 from cubeloom.codegen.tuning import read_tuning
 
 SPEC = """
@@ -248,9 +248,9 @@ def test_a_kept_size_that_a_back_end_rejects_gives_way_to_a_search():
     variant, plan = source.family.variants[0], source.plans_for("ascend")[0]
     kept = source.tuning.choice(variant, plan).sizes
     search = Search(plan, variant, [kept], trials=1)
-    search.learn([1.0 for _ in search.propose()])
+    search.learn([Cost(1.0, 1.0) for _ in search.propose()])
     search.reject("UB overflows")
     assert not search.ranking()
     search.trials = 4
-    search.learn([2.0 for _ in search.propose()])
+    search.learn([Cost(2.0, 2.0) for _ in search.propose()])
     assert search.ranking() and kept not in [sizes for _, sizes in search.ranking()]

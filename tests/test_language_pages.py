@@ -61,6 +61,7 @@ MEANINGS = {
     "ragged": {
         "recent_sum": lambda like, x: like + band(like, x, 5, 8),
         "run_causal_peak": lambda q, k: (q @ k.mT + k.new_full((37, 45), -torch.inf).triu(1)).amax(2),
+        "run_recent_mean": lambda like, x: like + band(like, x, -7, 0) / torch.arange(1, 38).clamp(max=8)[:, None],
         "run_running_sum": lambda x: x.cumsum(1),
         "run_convolve": lambda x, w: F.conv1d(F.pad(x.mT, (2, 0)), w.T[:, None], groups=w.shape[1]).mT,
         "run_add_both": lambda x, memory, idx: band(idx, x, -3, 0) + named(memory, idx).sum(2) @ memory,

@@ -69,6 +69,8 @@ def _task(run: Run, place: Place) -> None:
         bounds, length = Step(run, place), place.stretch(axis).length
         first = confined(int(bounds(window.first).tensor.min()), 0, length)
         place = place.narrowed(axis, range(first, confined(int(bounds(window.end).tensor.max()), first, length)))
+    for axis, most in kernel.limits.items():
+        place = place if axis.links else place.narrowed(axis, place.span(axis)[:most])
     if _is_empty(outer := Step(run, place), kernel.tasks):
         return
     _stores(outer, Phase.BEFORE)

@@ -80,7 +80,7 @@ class Step:
 
     @cached_property
     def links(self) -> list[Link]:
-        kernel, found = self.place.kernel, []
+        kernel, found = self.place.kernel, list[Link]()
         assert kernel.chain
         fetched = [value.params for value in kernel.values if value.op is ops.FETCH and kernel.chain in value.axes]
         for number, axis in enumerate(kernel.chain.links):
@@ -89,6 +89,8 @@ class Step:
             positions = self.view(picks.param).tensor if picks and listed else torch.arange(span.start, span.stop)
             if not span or not all(self.run.holds(params[number].name) for params in fetched):
                 positions = positions[:0]
+            if kernel.chain in kernel.limits:
+                positions = positions[: kernel.limits[kernel.chain] - sum(len(link.positions) for link in found)]
             found.append(Link(axis, positions, _inside(positions, span), listed))
         return found
 
@@ -120,7 +122,10 @@ class Step:
 
     def _reduction(self, value: Value) -> Named:
         tensor, axes = self(value.args[0])
-        return Named(value.op.value(tensor, axes.index(value.axis)), tuple(axis for axis in axes if axis != value.axis))
+        dimension, rest = axes.index(value.axis), tuple(axis for axis in axes if axis != value.axis)
+        if not tensor.shape[dimension]:
+            return Named(tensor.sum(dimension) + value.op.identity, rest)
+        return Named(value.op.value(tensor, dimension), rest)
 
     def _dot(self, value: Value) -> Named:
         operands = [self(operand) for operand in value.args]

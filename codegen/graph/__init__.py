@@ -1,7 +1,7 @@
 """What a spec means. Every node knows its place in the spec, and none knows of hardware or holds text to print.
 
     family   = axis* dtype* kernel* operator* schedule* variant*
-    kernel   = param* tasks:walk* window* slide? loop:walk* carry* store*, and beside them each value's stage and name
+    kernel   = param* tasks:walk* limit* window* slide? loop:walk* carry* store*, with each value's stage and name
     value    = op value*, where `ops.py` has every op
     operator = param* step* term, and for its backward: cotangents step* gradients
     step     = a call of a kernel, or a new name for a tensor, each under the tests that must hold

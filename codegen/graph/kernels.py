@@ -58,6 +58,7 @@ class Window:
     picks: Value | None  # an index list: a chain visits what it names instead of the whole window
     where: Location
     inside: Value | None = None  # if the bounds move with a block's positions: the test against each one's own
+    among: Axis | None = None  # the tasks along this axis have windows that cover the axis, and do not overlap
 
     @property
     def from_zero(self) -> bool:
@@ -87,6 +88,7 @@ class Kernel:
     carries: list[Carry] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
     windows: dict[Axis, Window] = field(default_factory=dict)
+    limits: dict[Axis, int] = field(default_factory=dict)  # a task has so many positions at most, and holds them whole
     slide: Slide | None = None
     by_element: tuple[Axis, ...] = ()  # tiled by `each`, whatever the schedule
     supplied: bool = False  # by the generator, with its schedules
@@ -128,7 +130,7 @@ class Kernel:
 
     @property
     def chain(self) -> Axis | None:
-        return next((walk.axis for walk in self.loop if walk.axis.links), None)
+        return next((axis for axis in (*(walk.axis for walk in self.loop), *self.limits) if axis.links), None)
 
     @property
     def cut(self) -> Axis | None:
@@ -149,11 +151,11 @@ class Kernel:
         """Whether some work depends on run-time bounds, and may be left out."""
         ranged = any(self.is_ranged(walk.axis) for walk in self.walks if walk.blocked or walk.axis.cut)
         ranged |= any(walk.axis in self.windows for walk in self.loop)
-        return ranged or bool(self.joint) or any(walk.axis.dynamic for walk in self.loop)
+        return ranged or bool(self.joint or self.limits) or any(walk.axis.dynamic for walk in self.loop)
 
     def is_ranged(self, axis: Axis) -> bool:
         """Whether each task has bounds of its own along an axis."""
-        return bool(axis.ragged or axis.links or axis.leader in self.windows)
+        return bool(axis.ragged or axis.links or axis.leader in self.windows or axis.leader in self.limits)
 
     def store_axes(self, store: Store) -> tuple[Axis, ...]:
         """The lanes that a store writes, in the order of memory."""
@@ -200,7 +202,8 @@ class Kernel:
 
     def narrowed(self, param: Param) -> list[Axis]:
         """The axes along which it sees only a window of a tensor."""
-        return [axis for axis in self.windows if axis in self.walked_by_tensor(param)]
+        parted = {**{axis: None for axis, window in self.windows.items() if not window.among}, **self.limits}
+        return [axis for axis in parted if axis in self.walked_by_tensor(param)]
 
     def walked_by(self, value: Value) -> set[Axis]:
         """The walked axes along which a value changes."""

@@ -1,6 +1,6 @@
 """Operators, which call kernels, and the family that holds both."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..dtypes import F32, DType
@@ -9,7 +9,7 @@ from .axes import Axis
 from .kernels import Kernel
 from .params import Param, Role
 from .schedules import Schedule
-from .terms import NONE, Given, Guard, Name, Select, Term
+from .terms import NONE, All, Given, Guard, Name, Select, Term, decided
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Call:
         chosen = (each.chosen if isinstance(each, Select) else each for each in self.arguments)
         pairs = zip(self.kernel.inputs, chosen, strict=True)
         return [(formal, given.name) for formal, given in pairs if isinstance(given, Name)]
+
+    def may_run(self, extents: Mapping[str, int]) -> bool:
+        """In a call with these sizes."""
+        return decided(All(self.when), extents) is not False
 
     @property
     def made(self) -> list[tuple[Param, str]]:
@@ -198,6 +202,11 @@ class Family:
     def chunks_of(self, kernel: Kernel) -> Axis | None:
         """The axis in whose chunks some operator runs a kernel."""
         return next((call.chunks for call in self.calls() if call.kernel is kernel and call.chunks), None)
+
+    def turns_along(self, spare: Axis) -> int:
+        """How many tasks take turns on a core, in the kernels that have a spare axis."""
+        sharing = (each for each in self.schedules if spare in each.kernel.spare_axes and each.kernel.loop)
+        return max((each.interleave or 1 for each in sharing), default=1)
 
     def static_extents(self, kernel: Kernel) -> list[str]:
         """The sizes for which a kernel is compiled."""

@@ -9,6 +9,7 @@ from .kernels import Kernel
 from .params import Param
 from .values import Value
 
+MAX_BLOCK = 65536
 MAX_DEPTH = 8  # of a ring, and so of a lead
 OPTIONS = {
     "accumulators": (1, 2),
@@ -63,6 +64,7 @@ class Schedule:
     two_powers: Axis | None = None  # on CUDA, held as two powers of two instead of being padded to one
     spread: Axis | None = None  # on CUDA, its block is halved if that gives idle multiprocessors a task
     held: list[Value | Param] = field(default_factory=list)  # values and `Sum`s that stay on chip, the first first
+    typical: dict[Axis, int] = field(default_factory=dict)  # dynamic sizes at which it is tuned
     last: Axis | None = None  # where a tile has this axis, it is its last dimension
     accumulators: int = 1  # copies of each product in L0C; with 2, one is written out while the next is formed
     interleave: int | None = None  # how many tasks a program has under way at once

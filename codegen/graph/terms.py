@@ -1,7 +1,9 @@
 """What an operator computes on the host: its kernels' arguments, its tests, its defaults and what it returns."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
 from ..dtypes import DType
 from .axes import Axis
@@ -93,6 +95,10 @@ class Several(Term):
     items: tuple[Term, ...]
 
 
+_SIGNS: dict[str, Callable[[Any, Any], int | float]] = {
+    **{"+": operator.add, "-": operator.sub, "*": operator.mul, "==": operator.eq, "!=": operator.ne},
+    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
+}
 NONE = Literal(None)
 Guard = tuple[Term, ...]  # tests that must all hold
 
@@ -117,6 +123,24 @@ def assuming(guard: Guard, *tests: Term) -> Guard:
     for test in tests:
         guard = assuming(guard, *test.tests) if isinstance(test, All) else (*guard, test)
     return tuple(dict.fromkeys(guard))
+
+
+def decided(term: Term, extents: Mapping[str, int]) -> int | float | None:
+    """Its value, if these sizes alone give it."""
+    match term:
+        case Literal(int() | float() as number):
+            return number
+        case SizeOf(axis):
+            return extents.get(axis.extent)
+        case Binary(sign, left, right) if sign in _SIGNS:
+            sides = decided(left, extents), decided(right, extents)
+            return None if None in sides else _SIGNS[sign](*sides)
+        case Not(test):
+            return None if (holds := decided(test, extents)) is None else not holds
+        case All(tests) | Some(tests):
+            found, settling = {decided(test, extents) for test in tests}, isinstance(term, Some)
+            return settling if settling in found else None if None in found else not settling
+    return None
 
 
 def joined(guard: Guard) -> Term:

@@ -8,7 +8,7 @@ import sympy
 from ..errors import SpecError
 from ..schedule.budget import ITEMSIZE, SHARED_BYTES, VECTOR_CORES, step_bytes, widest_tiles
 from ..schedule.plan import DEFAULT_STAGES, MAX_DYNAMIC_BLOCK, Knob, Plan, block_name
-from ..schedule.sizes import product_shapes, size_names
+from ..schedule.sizes import core_counts, product_shapes, size_names
 from ..tuning import Tuning
 
 PER_CORE = 4  # programs for each multiprocessor of a GPU: whole waves, whether one, two or four fit at once
@@ -28,7 +28,7 @@ class Rule:
     plan: Plan
     steps: dict[str, Any]  # each size with its formula
     extents: list[str]  # the static sizes that the kernel has
-    tuned: dict[tuple[int, ...], tuple[int, ...]]  # by those
+    tuned: dict[int, dict[tuple[int, ...], tuple[int, ...]]]  # by the vector cores, and then by those
 
 
 def _call(function: str, *arguments: Any) -> Formula:
@@ -45,9 +45,12 @@ def rule_of(plan: Plan, tuning: Tuning) -> Rule:
         *(_launch_formulas(plan) if plan.target.has_warps else ()),
     ]
     tuned = {
-        family.tuning_key(plan.kernel, variant): tuple(choice.sizes[name] for name in names)
-        for variant in family.variants
-        if (choice := tuning.choice(variant, plan))
+        cores: {
+            family.tuning_key(plan.kernel, variant): tuple(choice.sizes[name] for name in names)
+            for variant in family.variants
+            if (choice := tuning.choice(variant, plan, cores))
+        }
+        for cores in core_counts(plan)
     }
     return Rule(plan, dict(zip(names, formulas, strict=True)), family.static_extents(plan.kernel), tuned)
 

@@ -28,10 +28,12 @@ class Index:
     address: Callable[[Expr, Sequence[Axis]], Expr]  # of the rows at some int64 positions
 
 
-def _in_range(cx: Context, index: Tile, low: Expr, high: Expr) -> Tile:
+def in_range(cx: Context, index: Tile, low: Expr, high: Expr) -> Tile:
     if index.axes and index.dtype != F32 and cx.needs("index_in_f32"):  # integers would be compared one at a time
         stem = index.expr.name if isinstance(index.expr, Symbol) else "index"
-        index = named(cx, convert(cx, index, F32), f"{stem}_f32")
+        if not (known := cx.recall(kept := (index.expr, F32))):
+            known = cx.remember(kept, named(cx, convert(cx, index, F32), f"{stem}_f32"))
+        index = known
     return Tile((index.expr >= low) & (index.expr < high), index.axes, BOOL, index.scope)
 
 
@@ -61,7 +63,7 @@ def _positions(cx: Context, index: Value) -> Tile:
 
 
 def within(cx: Context, value: Value) -> Tile:
-    return _in_range(cx, _positions(cx, value.args[0]), first(cx, value.axis), end(cx, value.axis))
+    return in_range(cx, _positions(cx, value.args[0]), first(cx, value.axis), end(cx, value.axis))
 
 
 def by_index(cx: Context, param: Param, live: Value) -> Index:
@@ -155,7 +157,7 @@ def visited(cx: Context, value: Value) -> Tile:
         tile = _chain_positions(inner, chain)
         return convert(inner, tile, F32) if branches_on_link(cx) else tile
 
-    tile = _in_range(
+    tile = in_range(
         cx, from_link(cx.back_in(lane.scope), "named", positions), cx.fact("low", chain), cx.fact("high", chain)
     )
     # In a pipeline, what lies beyond this core's part of the block is not its own.

@@ -93,8 +93,8 @@ def _advance_cursors(cx: Context, tick: Expr, cursors: Sequence[Cursor]) -> None
 def _take_up(cx: Context, team: Expr, member: Expr) -> list[Expr]:
     """Locate a task by the number of its team and its place in that. Returns the tests for whether there is one."""
     tests = []
-    if cx.plan.turns > 1:  # a team's members differ in all but the first axis, and so have the same steps
-        others, teams = ops.product(count(cx, walk) for walk in cx.kernel.tasks[1:]), cx.fact("teams")
+    if cx.plan.turns > 1:  # a team's members agree in the leading axes, and so have the same steps
+        others, teams = ops.product(count(cx, walk) for walk in cx.kernel.tasks[cx.plan.leading :]), cx.fact("teams")
         team = cx.define("team", team)
         place = cx.define("place", team % teams if member == ZERO else team % teams + member * teams)
         team, tests = team // teams * others + place % others, [place < others]

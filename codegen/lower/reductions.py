@@ -6,13 +6,13 @@ from dataclasses import replace
 from ..graph import F32, Phase, Value, cone, optional_inputs
 from ..graph import ops as graph
 from ..schedule.plan import ordered
-from ..tile import Apply, Expr, ops
+from ..tile import Apply, Expr, lift, ops
 from .arithmetic import apply
 from .context import Context, Scope, Tile
-from .lanes import copies
+from .lanes import copies, shape
 from .loops import in_parts, parts
 from .padding import with_identity
-from .positions import element_type, point, scope_of
+from .positions import element_type, point, scope_of, tile_size
 from .products import dot, result_axes
 from .values import align, convert, key, named, uniform
 
@@ -120,19 +120,38 @@ def _companions(cx: Context, value: Value) -> list[Value]:
 def accumulate(cx: Context, value: Value, alongside: Callable[[Context], None] = lambda _: None) -> None:
     """Reduce over an axis part by part."""
     axis, group, cx = terms(cx, value)[0].axis, _companions(cx, value), cx.back_in(home(cx, value))
-    totals = {}
+    totals, late = {}, [each for each in group if _folds_late(cx, each)]
     for each in group:
         first = cx.kernel.summed_product(each) or terms(cx, each)[0]
         axes = result_axes(cx, first) if first.op is graph.DOT else ordered(cx.plan, each.axes)
         start = replace(uniform(cx, first.op.identity, axes), scope=cx.scope)
-        totals[each] = named(cx, start, cx.kernel.name_of(each) or f"{first.op.name}_{axis.name}", each)
+        if each in late:
+            sizes = [*shape(cx, start.axes), tile_size(cx, cx.unit, axis)]
+            start = replace(start, expr=ops.zeros(sizes, lift(F32)), axes=(*start.axes, axis))
+        name = cx.kernel.name_of(each) or f"{first.op.name}_{axis.name}"
+        totals[each] = named(cx, start, f"{name}_parts" if each in late else name, each)
     for part in parts(cx, axis, adds_products=cx.unit.engine == "cube"):
         for each, total in totals.items():
+            if each in late:
+                addend = convert(part, with_identity(part, each.args[0], each), F32)
+                part.assign(total.variable, total.expr + align(part, addend, total.axes).expr)
+                continue
             for expr in _with_part(part, total, terms(cx, each)):
                 part.assign(total.variable, expr)
         alongside(part)
     for each, total in totals.items():
+        if each in late:
+            folded = replace(total, expr=ops.REDUCTIONS["sum"](total.expr, axis=1), axes=total.axes[:1])
+            total = named(cx, folded, cx.kernel.name_of(each) or f"sum_{axis.name}", each)
         cx.remember(key(cx, each), total)
+
+
+def _folds_late(cx: Context, value: Value) -> bool:
+    """Whether a sum along rows adds up whole tiles, and folds each row once. A fold costs as much as 200 additions."""
+    if not (cx.plan.pipelined and cx.unit.engine == "vector" and value.op is graph.SUM):
+        return False
+    axes = cx.unit.dimensions(ordered(cx.plan, value.args[0].axes))
+    return len(axes) == 2 and axes[1] == value.axis and not value.axis.links
 
 
 def _with_part(cx: Context, total: Tile, summands: list[Value]) -> Iterator[Expr]:

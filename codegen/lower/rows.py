@@ -10,7 +10,7 @@ from ..tile import Store as Write
 from .addresses import pointer
 from .chains import from_link
 from .context import Context, Tile
-from .indices import Index, along_chain, by_index, chain_base
+from .indices import Index, along_chain, by_index, chain_base, in_range
 from .lanes import mask, shape
 from .padding import clamps_gathers
 from .positions import block, element_type, extent, point, scope_of
@@ -75,22 +75,21 @@ def _gather(cx: Context, value: Value, index: Index) -> Tile:
     clamped, at = cx.symbol("clamped", positions.expr.type), loop.position
     even = (extent(cx, axes[1]) % block(cx, axes[1])).equals(0)
 
-    def insert(row: Expr) -> Block:
-        placed = ops.insert_slice(tile, data, [loop.row, 0], [1, columns.size], [1, 1])
-        return [Assign((data,), (row,)), Assign((tile,), (placed,))]
-
+    fetched = ops.load(index.address(_column(ops.i64(clamped)), axes))
     at_once: Block = [
         Comment("These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows."),
         Assign((clamped,), (ops.maximum(ops.minimum(positions.expr, index.high - 1), index.floor),)),
-        Assign((tile,), (ops.load(index.address(_column(ops.i64(clamped)), axes)),)),
+        Assign((tile,), (ops.only_live(fetched, in_range(cx, positions, index.low, index.high).expr),)),
     ]
-    cleared = Branch((at < index.low) | (at >= index.high), insert(ops.zeros([1, columns.size], kind)))
-    one_by_one = Branch(
-        (at >= index.low) & (at < index.high), insert(ops.load(loop.address, mask=_row(columns.mask), other=0.0))
-    )
-    zeros = Assign((tile,), (ops.zeros(shape(cx, axes), kind),))
-    cx.add(Branch(even, at_once, [zeros]), scope, cx.kernel.stage_of(value))
-    cx.add(loop.around([Branch(even, [cleared], [one_by_one])]), scope)
+    placed = ops.insert_slice(tile, data, [loop.row, 0], [1, columns.size], [1, 1])
+    row = ops.load(loop.address, mask=_row(columns.mask), other=0.0)
+    one_by_one: Block = [
+        Assign((tile,), (ops.zeros(shape(cx, axes), kind),)),
+        loop.around(
+            [Branch((at >= index.low) & (at < index.high), [Assign((data,), (row,)), Assign((tile,), (placed,))])]
+        ),
+    ]
+    cx.add(Branch(even, at_once, one_by_one), scope, cx.kernel.stage_of(value))
     return Tile(tile, axes, value.dtype, scope)
 
 

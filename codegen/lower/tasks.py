@@ -38,6 +38,8 @@ def locate_task(cx: Context, task: Expr) -> None:
         enter_piece(cx, kernel.joint.axis)
     for axis in kernel.windows:
         _narrow(cx, axis)
+    for axis in sorted(kernel.limits, key=lambda axis: bool(axis.links)):
+        _hold_whole(cx, axis)
     locate(cx, task, kernel.tasks, windowed)
     for walk in (counted := [walk for walk in kernel.loop if counted_for_each_task(cx, walk)]):
         steps = count_chain(cx, walk.axis) if walk.axis.links else length(cx, walk.axis)
@@ -103,6 +105,13 @@ def _narrow(cx: Context, axis: Axis) -> None:
     if not window.from_zero:
         cx.state("first", axis, ops.confine(_bound(cx, window.first, "min"), 0, size))
     cx.state("end", axis, ops.confine(_bound(cx, window.end, "max"), first(cx, axis), size))
+
+
+def _hold_whole(cx: Context, axis: Axis) -> None:
+    if axis.links:
+        count_chain(cx, axis)
+    start = cx.state("start", axis, first(cx, axis))
+    cx.state("end", axis, start + ops.minimum(length(cx, axis), cx.kernel.limits[axis]))
 
 
 def _bound(cx: Context, bound: Value, extreme: str) -> Expr:

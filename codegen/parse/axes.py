@@ -3,8 +3,7 @@
 import ast
 from dataclasses import replace
 
-from ..graph import Axis, Family, derive, elements, multiplied
-from .schedules import MAX_BLOCK
+from ..graph import MAX_BLOCK, Axis, Family, derive, elements, multiplied
 from .syntax import MAX_SIZE, Syntax, callee, items
 
 DEFAULT_TYPICAL = 64

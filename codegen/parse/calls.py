@@ -64,6 +64,13 @@ def fixed(operator: Operator, axes: Sequence[Axis], inputs: Sequence[Param] = ()
     return all(factor in given or factor.at_least == factor.at_most or factor.spare for factor in factors)
 
 
+def _is_one_call(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Assign(value=ast.IfExp(ast.Name(name), ast.Call(), ast.Call())):
+            return name in TARGETS
+    return isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Call)
+
+
 def _single_axes(when: Guard) -> set[Axis]:
     """Those that have exactly one element where some tests hold."""
     found = set()
@@ -87,7 +94,7 @@ class Calls:
     def __init__(self, syntax: Syntax, operator: Operator, target: str, saved: set[str]) -> None:
         """Whether the forward has written what a backward finds `saved` is checked when that runs."""
         self.syntax, self.operator, self.target, self.saved = syntax, operator, target, saved
-        self._chunked = False
+        self._chunked: set[Guard] = set()  # the branches that have a loop
         self._depth = 0  # of fragments
 
     def read(self, body: Sequence[ast.stmt], known: Known, when: Guard) -> list[Step]:
@@ -124,10 +131,11 @@ class Calls:
         aliased = {step.name for step in steps if isinstance(step, Alias)}
         for name, guard in (second | first).items():
             if name not in known and name in first and name in second:
-                inner = [each for each in guard if each not in holds] + [t for t in second[name] if t not in fails]
-                if inner and name not in aliased:
-                    self.syntax.fail(node.test, f"both branches compute `{name}`, so neither may do it under an `if`")
-                known[name] = assuming(when, *inner)
+                one, other = [each for each in guard if each not in holds], [t for t in second[name] if t not in fails]
+                if one != other and name not in aliased:
+                    problem = f"both branches compute `{name}`, so neither may do it under an `if` that the other lacks"
+                    self.syntax.fail(node.test, problem)
+                known[name] = assuming(when, *one, *other)
             elif isinstance(node.test, ast.Name) or name in aliased:
                 known[name] = guard
         return steps
@@ -168,12 +176,11 @@ class Calls:
     def _chunks(self, over: ast.expr, body: Sequence[ast.stmt], known: Known, when: Guard) -> list[Call]:
         syntax = self.syntax
         axis = syntax.lookup(syntax.arguments(over, ["axis"])["axis"], Axis)
-        calls_alone = all(isinstance(each, ast.Assign) and isinstance(each.value, ast.Call) for each in body)
-        if not axis.ragged or axis.page or self._chunked or not calls_alone:
+        if not axis.ragged or axis.page or when in self._chunked or not all(map(_is_one_call, body)):
             syntax.fail(
-                over, "a body may have one loop, of calls alone, over the chunks of a ragged axis with no pages"
+                over, "a branch may have one loop, of calls alone, over the chunks of a ragged axis with no pages"
             )
-        self._chunked = True
+        self._chunked.add(when)
         sums: set[str] = set()
         calls = [replace(call, chunks=axis) for call in calls_in(self.read(body, known, when))]
         for statement, call in zip(body, calls, strict=True):

@@ -206,8 +206,8 @@ class _Body(Ranges):
                     self._assign([target], combined)
                 case ast.Expr(ast.Call() as call) if self._fragment(call):
                     self._expand(call)
-                case ast.Expr(ast.Call() as call) if callee(call) == "window":
-                    self.window(call)
+                case ast.Expr(ast.Call() as call) if callee(call) in ("window", "divide", "limit"):
+                    getattr(self, callee(call) or "")(call)
                 case ast.Expr(ast.Call() as call) if callee(call) == "slide":
                     if self.slide:
                         self.syntax.fail(call, "`slide` stands once, at the top of a kernel")

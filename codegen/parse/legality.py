@@ -36,6 +36,8 @@ def check_kernel(kernel: Kernel) -> None:
                 carry.where,
                 f"a carried value cannot depend on `{min(needed)}`, which is optional: use `if`",
             )
+    if kernel.slide and kernel.limits:
+        raise SpecError(kernel.where, "a kernel that slides has no limit")
     check_slide(kernel)
     _check_lists(kernel)
     _check_walks(kernel)
@@ -59,7 +61,7 @@ def check_kernel(kernel: Kernel) -> None:
         _check_store(kernel, store)
         _check_partial_sums(kernel, store)
     for axis in kernel.lane_axes():
-        if axis.dynamic and Walk(axis.leader, blocked=True) not in kernel.walks:
+        if axis.dynamic and Walk(axis.leader, blocked=True) not in kernel.walks and axis not in kernel.limits:
             raise SpecError(
                 kernel.where, f"`{axis.leader.name}` has a run-time size, so the tasks or the loop must walk it"
             )
@@ -102,7 +104,13 @@ def _check_lists(kernel: Kernel) -> None:
 def _check_walks(kernel: Kernel) -> None:
     used = [axis for param in kernel.params for axis in param.axes]
     used += [value.axis for value in kernel.values if value.op is ops.LENGTH]
-    for axis in (*used, *kernel.windows, *(walk.axis for walk in kernel.walks), *(kernel.chain or UNIT).links):
+    for axis in (
+        *used,
+        *kernel.windows,
+        *kernel.limits,
+        *(walk.axis for walk in kernel.walks),
+        *(kernel.chain or UNIT).links,
+    ):
         if axis.ragged and kernel.tasks[0] != Walk(axis.ragged, blocked=False):
             raise SpecError(kernel.where, f"`{axis.name}` is ragged, so `tasks` must begin with `{axis.ragged.name}`")
     for walk in kernel.walks:
@@ -139,8 +147,11 @@ def _check_cut(kernel: Kernel) -> None:
 
 
 def _check_windows(kernel: Kernel) -> None:
+    stepped = [walk.axis for walk in kernel.loop]
     for axis, window in kernel.windows.items():
-        if axis in kernel.lane_axes() and Walk(axis, blocked=True) not in kernel.walks:
+        if axis in kernel.limits and (window.inside or window.first.axes or window.end.axes):
+            raise SpecError(window.where, f"`{axis.name}` has a limit, so the bounds of its window are single numbers")
+        if axis in kernel.lane_axes() and Walk(axis, blocked=True) not in kernel.walks and axis not in kernel.limits:
             raise SpecError(window.where, f"`{axis.name}` has a window, so the tasks or the loop must walk its blocks")
         if Walk(axis, blocked=False) in kernel.loop and (window.inside or window.first.axes or window.end.axes):
             raise SpecError(window.where, f"the loop takes single elements of `{axis.name}`, so bounds are single too")
@@ -153,10 +164,10 @@ def _check_windows(kernel: Kernel) -> None:
         # The hull depends on the size of a block, so nothing may depend on how far it reaches.
         crossing = [v.where for v in kernel.values if v.op in (ops.DOT, ops.WITHIN, *ops.REDUCTIONS) and v.axis == axis]
         crossing += [store.where for store in kernel.stores if store.param.role is Role.SUM]
-        if crossing or Walk(axis, blocked=True) not in kernel.tasks:
+        if crossing or Walk(axis, blocked=True) not in kernel.walks or (kernel.carries and axis in stepped):
             raise SpecError(
                 (*crossing, window.where)[0],
-                f"the window of `{axis.name}` varies within a block: tasks must walk it, and nothing may add it up",
+                f"the window of `{axis.name}` varies within a block: walk its blocks, and add nothing along it",
             )
 
 
@@ -206,6 +217,7 @@ def _check_store(kernel: Kernel, store: Store) -> None:
     if store.live and kernel.is_ranged(lanes[1]):
         raise SpecError(store.where, "a scatter adds whole rows, so their axis can have no window")
     covered = {*kernel.walked_by_tensor(param), kernel.slide and kernel.slide.step}
+    covered |= {window.among for axis, window in kernel.windows.items() if axis in covered}
     for walk in kernel.walks if in_loop else kernel.tasks:
         if walk.axis not in covered and param.role is Role.OUT:
             raise SpecError(

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..graph import F32, I64, Axis, Kernel, Param, Phase, Value, Walk, Window, ops, optional_inputs
+from ..graph import F32, I64, MAX_BLOCK, Axis, Kernel, Param, Phase, Value, Walk, Window, ops, optional_inputs
 from .expressions import Expressions, axis_names
 from .syntax import Syntax
 
@@ -19,8 +19,27 @@ class Ranges(Expressions):
         return self.kernel.lanes(axes)
 
     def window(self, call: ast.Call) -> None:
+        given = self.syntax.arguments(call, ["axis", "first", "end"], ["picks"])
+        self._narrow(call, given, self._narrowable(call, given), self.value(given["first"]), self.value(given["end"]))
+
+    def divide(self, call: ast.Call) -> None:
+        given = self.syntax.arguments(call, ["axis", "among"])
+        axis, among = self._narrowable(call, given), self.syntax.lookup(given["among"], Axis)
+        if Walk(among, blocked=False) not in self.kernel.tasks or among.terms != ((among,),) or among.ragged:
+            self.syntax.fail(given["among"], "this is a declared axis, not ragged, of which a task takes one element")
+        if axis.page or axis.ragged == among or all(walk.axis != axis for walk in self.kernel.loop):
+            self.syntax.fail(given["axis"], "only an axis that the loop walks, and that has no pages, can be divided")
+
+        def form(op: ops.Op, *operands: Value) -> Value:
+            return self.elementwise(call, op, list(operands))
+
+        count, one = self.size(call, among), self.constant(call, 1.0)
+        quota = form(ops.FLOORDIV, form(ops.SUB, form(ops.ADD, self.size(call, axis), count), one), count)
+        first = form(ops.MUL, self.position(call, among), quota)
+        self.kernel.windows[axis] = Window(first, form(ops.ADD, first, quota), None, self.syntax.at(call), among=among)
+
+    def _narrowable(self, call: ast.Call, given: dict[str, ast.expr]) -> Axis:
         syntax, kernel = self.syntax, self.kernel
-        given = syntax.arguments(call, ["axis", "first", "end"], ["picks"])
         axis = syntax.lookup(given["axis"], Axis)
         if kernel.stages or kernel.carries or self.phase is not Phase.BEFORE:
             syntax.fail(call, "a window stands at the top of a kernel, before any stage or carried value")
@@ -32,7 +51,10 @@ class Ranges(Expressions):
             syntax.fail(given["axis"], "the axis of a list has no window")
         if kernel.joint and axis == kernel.joint.axis:
             syntax.fail(given["axis"], f"the tasks walk `{axis.name}` along with its sequences, so it has no window")
-        first, end = self.value(given["first"]), self.value(given["end"])
+        return axis
+
+    def _narrow(self, call: ast.Call, given: dict[str, ast.expr], axis: Axis, first: Value, end: Value) -> None:
+        syntax, kernel = self.syntax, self.kernel
         moves = any(bound.axes and bound.op is not ops.TENSOR for bound in (first, end))
         hull = self._bound(given["first"], first, greatest=False), self._bound(given["end"], end, greatest=True)
         window = Window(*hull, None, syntax.at(call), self._between(call, axis, first, end) if moves else None)
@@ -44,6 +66,20 @@ class Ranges(Expressions):
         if picks and (picks.op is not ops.TENSOR or picks.axes != picks.param.whole.axes[-1:] or picks.axes[0].ragged):
             syntax.fail(given["picks"], "a task must see this list along its last axis only, which is not ragged")
         kernel.windows[axis] = replace(window, picks=picks)
+
+    def limit(self, call: ast.Call) -> None:
+        syntax, kernel = self.syntax, self.kernel
+        given = syntax.arguments(call, ["axis", "at_most"])
+        axis = syntax.lookup(given["axis"], Axis)
+        if kernel.stages or kernel.carries or kernel.windows or self.phase is not Phase.BEFORE:
+            syntax.fail(call, "a limit stands at the top of a kernel, before any window, stage or carried value")
+        plain = axis.terms == ((axis,),) and not (axis.cut or axis.page or axis == kernel.list_axis)
+        if not axis.dynamic or axis in kernel.limits or not (plain or (axis.links and not kernel.chain)):
+            syntax.fail(given["axis"], "a declared dynamic axis, or the kernel's only chain, may have one limit")
+        walked = {each for walk in kernel.walks for each in (walk.axis, *walk.axis.links, *(walk.axis.cut or ()))}
+        if walked & {axis, *axis.links} or (axis.links and kernel.loop):
+            syntax.fail(given["axis"], f"with a limit, a task holds `{axis.name}` whole: nothing may walk it")
+        kernel.limits[axis] = syntax.integer(given["at_most"], 1, MAX_BLOCK)
 
     def _bound(self, node: ast.expr, bound: Value, greatest: bool) -> Value:
         listed = bound.op is ops.TENSOR and bound.dtype.kind == "index" and len(bound.axes) == 1
@@ -90,7 +126,7 @@ class Ranges(Expressions):
         return window.inside
 
     def visited(self, node: ast.AST, chain: Axis) -> Value:
-        if self.phase is not Phase.LOOP or chain != self.kernel.chain:
+        if chain not in self.kernel.limits and (self.phase is not Phase.LOOP or chain != self.kernel.chain):
             self.syntax.fail(node, f"this belongs in the loop `for _ in blocks({chain.name}):`")
         return super().visited(node, chain)
 

@@ -4,6 +4,7 @@ import ast
 
 from ..errors import SpecError, suggest
 from ..graph import (
+    MAX_BLOCK,
     MAX_DEPTH,
     OPTIONS,
     Axis,
@@ -25,13 +26,14 @@ from ..graph import (
 from ..targets import TARGETS
 from .syntax import Syntax, callee, items
 
-MAX_BLOCK = 65536
 _PIPELINE = ("buffers", "lead", "sync", "accumulators", "interleave")
 _OWN = {name: target for target in TARGETS.values() for name in target.options}
 
 
 def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
-    given = syntax.arguments(call, ["kernel", "target"], ["block", "tile", "hold", "last", *_PIPELINE, *_OWN])
+    given = syntax.arguments(
+        call, ["kernel", "target"], ["block", "tile", "hold", "last", "typical", *_PIPELINE, *_OWN]
+    )
     kernel = syntax.kernel(given["kernel"])
     if not (target := TARGETS.get(syntax.name(given["target"]))):
         syntax.fail(given["target"], f"the target is {' or '.join(f'`{name}`' for name in TARGETS)}")
@@ -42,7 +44,7 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
             syntax.fail(node, f"`{name}` applies to a kernel with a cube stage on Ascend; here the stages fuse")
         if name in _OWN and name not in target.options:
             syntax.fail(node, f"`{name}` applies on {_OWN[name].title} only")
-        if kernel.slide and name not in ("kernel", "target", "block", "warps", "stages", "registers"):
+        if kernel.slide and name not in ("kernel", "target", "block", "typical", "warps", "stages", "registers"):
             syntax.fail(node, f"`{name}` does not apply to a kernel that slides")
         if name == "hold" and schedule.pipelined:
             syntax.fail(node, "`hold` applies where the stages fuse; this kernel is a pipeline")
@@ -71,6 +73,15 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
     for size in (size for size in stated.values() if size.each):
         raise SpecError(size.where, "`each` is for a tile; to walk one element at a time, leave out `blocks`")
     schedule.blocks = stated | {axis: Size(True, None, schedule.where) for axis in blocked if axis not in stated}
+    for axis, most in kernel.limits.items():
+        if axis.links and not pipelined:
+            syntax.fail(call, f"only a pipeline on Ascend can hold the chain `{axis.name}` whole: walk its blocks")
+        room = 1 << max(most - 1, 15).bit_length() if target.powers_of_two else most + -most % 32
+        schedule.blocks[axis] = Size(False, room, schedule.where)
+    for key, node in entries("typical"):
+        if not (axis := syntax.lookup(key, Axis)).dynamic or axis.terms != ((axis,),) or axis.cut:
+            syntax.fail(key, "`typical` is for declared dynamic axes; a variant gives the static ones")
+        schedule.typical[axis] = syntax.integer(node, axis.at_least, axis.at_most)
     staged = [(key, node) for key, node in entries("tile") if schedule.pipelined and isinstance(key, ast.Constant)]
     tiles = [(stage(key), syntax.entries(node)) for key, node in staged]
     for name, sizes in [("", [entry for entry in entries("tile") if entry not in staged]), *tiles]:

@@ -166,6 +166,14 @@ class Plan:
         return self.schedule.interleave or 1 if self.kernel.loop else 1
 
     @property
+    def leading(self) -> int:
+        """On how many of the tasks' first axes their steps depend. Those that take turns differ only in the others."""
+        bounds = cone(each for window in self.kernel.windows.values() for each in (window.first, window.end))
+        used = {axis for value in bounds for param in value.tensors for axis in param.axes}
+        used |= {value.axis for value in bounds if value.op in (ops.POSITION, ops.FIRST, ops.LAST)}
+        return max((place for place, walk in enumerate(self.kernel.tasks, 1) if walk.axis in used), default=1)
+
+    @property
     def persistent(self) -> bool:
         """Whether a program takes many tasks. That always pays if it holds something from one to the next."""
         held = self.schedule.held

@@ -32,11 +32,16 @@ def product_shapes(plan: Plan) -> list[tuple[str, ...]]:
     return list(dict.fromkeys(named))
 
 
-def is_legal(plan: Plan, variant: Variant, sizes: Sizes) -> bool:
+def core_counts(plan: Plan) -> tuple[int, ...]:
+    """The numbers of vector cores for which a kernel has sizes of its own. triton-ascend 3.2.0 gives a pipeline one."""
+    return (2, 1) if plan.pipelined else (2,)
+
+
+def is_legal(plan: Plan, variant: Variant, sizes: Sizes, cores: int = 2) -> bool:
     """Whether sizes obey the schedule and give a right result. Whether they fit on chip is the compiler's to say."""
     if set(sizes) != set(size_names(plan)) or any(sizes[name] not in _LAUNCH[name] for name in _LAUNCH.keys() & sizes):
         return False
-    if not all(_allows(plan, variant, sizes, knob, sizes[knob.name]) for knob in plan.knobs):
+    if not all(_allows(plan, variant, sizes, knob, sizes[knob.name], cores) for knob in plan.knobs):
         return False
     if sizes.get("num_warps", 0) > 4 and any(sizes[m] >= 64 and sizes[n] < 32 for m, n in product_shapes(plan)):
         return False  # see `warps` in the generated sizing.py
@@ -45,11 +50,11 @@ def is_legal(plan: Plan, variant: Variant, sizes: Sizes) -> bool:
     return not plan.rings or bool(ring_bytes(plan).xreplace(values) <= plan.target.memories["rings"])
 
 
-def _span(knob: Knob, sizes: Sizes) -> int:
-    return sizes[block_name(knob.axis)] // (2 if knob.unit and knob.unit.split == knob.axis else 1)
+def _span(knob: Knob, sizes: Sizes, cores: int) -> int:
+    return sizes[block_name(knob.axis)] // (cores if knob.unit and knob.unit.split == knob.axis else 1)
 
 
-def _allows(plan: Plan, variant: Variant, sizes: Sizes, knob: Knob, size: int) -> bool:
+def _allows(plan: Plan, variant: Variant, sizes: Sizes, knob: Knob, size: int, cores: int) -> bool:
     if knob.held:
         return size in (0, 1)
     powers = 2 if knob.axis == plan.schedule.two_powers else 1
@@ -60,7 +65,7 @@ def _allows(plan: Plan, variant: Variant, sizes: Sizes, knob: Knob, size: int) -
         return size == extent if plan.is_exact(knob.axis) else size >= extent
     limit = knob.size.limit or (MAX_DYNAMIC_BLOCK if knob.axis.dynamic and not knob.unit else size)
     if knob.divides:
-        return size <= limit and _span(knob, sizes) % size == 0
+        return size <= limit and _span(knob, sizes, cores) % size == 0
     return size <= limit if knob.size.auto or knob.unit else size == limit
 
 
@@ -73,32 +78,36 @@ def moves(plan: Plan) -> list[Move]:
     return [(name, up) for names, up in order for name in names]
 
 
-def neighbour(plan: Plan, variant: Variant, sizes: Sizes, move: Move) -> Sizes | None:
-    """The sizes with one changed by a good step, and the tiles cut down to divide their blocks again."""
+def neighbour(plan: Plan, variant: Variant, sizes: Sizes, move: Move, cores: int = 2) -> Sizes | None:
+    """The sizes with one changed by a good step."""
     name, up = move
     old = sizes[name]
     if name in _LAUNCH:
         ladder = [size for size in _LAUNCH[name] if size != old]
     else:
         knob = next(knob for knob in plan.knobs if knob.name == name)
-        ladder = [size for size in _ladder(plan, variant, sizes, knob) if not 0.8 * old < size < 1.25 * old]
+        ladder = [size for size in _ladder(plan, variant, sizes, knob, cores) if not 0.8 * old < size < 1.25 * old]
     onward = sorted((size for size in ladder if (size > old) == up), reverse=not up)
     if not onward:
         return None
-    changed = {**sizes, name: onward[0]}
-    for knob in plan.knobs:
-        if knob.divides:
-            fitting = [size for size in _ladder(plan, variant, changed, knob) if size <= changed[knob.name]]
-            changed[knob.name] = max(fitting, default=knob.granule)
-    return changed if is_legal(plan, variant, changed) else None
+    return fitted(plan, variant, {**sizes, name: onward[0]}, cores)
 
 
-def _ladder(plan: Plan, variant: Variant, sizes: Sizes, knob: Knob) -> list[int]:
+def fitted(plan: Plan, variant: Variant, sizes: Sizes, cores: int = 2) -> Sizes | None:
+    """With the tiles cut down to divide their blocks, if that makes them legal."""
+    changed = dict(sizes)
+    for knob in (knob for knob in plan.knobs if knob.divides):
+        fitting = [size for size in _ladder(plan, variant, changed, knob, cores) if size <= changed[knob.name]]
+        changed[knob.name] = max(fitting, default=knob.granule)
+    return changed if is_legal(plan, variant, changed, cores) else None
+
+
+def _ladder(plan: Plan, variant: Variant, sizes: Sizes, knob: Knob, cores: int) -> list[int]:
     extent = knob.axis.size(plan.family.typical(variant))
     if knob.held:
         candidates = {0, 1}
     elif knob.divides:
-        candidates = set(range(knob.granule, _span(knob, sizes) + 1, knob.granule))
+        candidates = set(range(knob.granule, _span(knob, sizes, cores) + 1, knob.granule))
     elif plan.target.powers_of_two:
         candidates = {1 << power for power in range((extent - 1).bit_length() + 1)}
     elif knob.axis.dynamic:
@@ -108,4 +117,4 @@ def _ladder(plan: Plan, variant: Variant, sizes: Sizes, knob: Knob) -> list[int]
         candidates = {
             -(-extent // (count * knob.granule)) * knob.granule for count in range(1, extent // knob.granule + 2)
         }
-    return [size for size in candidates if _allows(plan, variant, sizes, knob, size)]
+    return [size for size in candidates if _allows(plan, variant, sizes, knob, size, cores)]

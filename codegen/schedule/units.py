@@ -43,11 +43,16 @@ def _check_turns(plan: Plan) -> None:
     kernel, where = plan.kernel, plan.schedule.where
     if plan.schedule.interleave and not kernel.loop and (not plan.whole_tasks or plan.members % 2):
         raise SpecError(where, "with no loop, `interleave` is even, and for vector stages that have no `split`")
-    if plan.turns > 1 and (kernel.windows or kernel.joint or any(unit.phase is not Phase.LOOP for unit in plan.units)):
+    if plan.turns > 1 and (kernel.joint or any(unit.phase is not Phase.LOOP for unit in plan.units)):
         raise SpecError(
             where,
-            "tasks can take turns only if they walk no ragged axis and have no window, "
+            "tasks can take turns only if they walk no ragged axis, "
             "and the only stage outside the loop is a vector stage that continues its last one",
+        )
+    stepped = {walk.axis for walk in kernel.loop}
+    if plan.turns > 1 and kernel.windows and (kernel.windows.keys() - stepped or plan.leading == len(kernel.tasks)):
+        raise SpecError(
+            where, "tasks can take turns only if their windows are on the loop's axes, and do not vary along their last"
         )
 
 

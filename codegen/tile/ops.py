@@ -84,6 +84,7 @@ floor_divide = TileOp("floor_divide", _of_all, "primitives")
 cumsum_before, cumsum_by_product, shifted, formed_once = (
     TileOp(name, _like, "primitives") for name in ("cumsum_before", "cumsum_by_product", "shifted", "formed_once")
 )
+only_live = TileOp("only_live", _like, "primitives")
 vector_core = TileOp("vector_core", _scalar(I32), "primitives")
 forbid_halving = TileOp("forbid_halving", _scalar(I32), "primitives")
 find_sequence, sequence_row = (TileOp(name, _scalar(I64), "ragged") for name in ("find_sequence", "sequence_row"))

@@ -1,22 +1,29 @@
 """Work for the tuner's processes. A job names what it needs, since specs and kernels do not pickle."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
 import torch
 import triton.testing
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from ... import simulator
+from ...simulator import toolchain
+from ...simulator.clock.timeline import Stretch
 from ..errors import CubeloomError
-from ..graph import Kernel, Variant
+from ..graph import Kernel, Operator, Variant
 from ..schedule.sizes import Sizes
 from .cases import Case, small_case, widest_types
 from .check import check
 from .hopper import compile_for_hopper
+from .search import Cost
 from .subject import Subject, load_subject
 
 SAMPLE = 3  # tasks: enough to fill a pipeline
+DOUBT = 0.3  # candidates are ranked by their mean time as each uncertain rate is off by so much, either way
+BACKEND_WITH = {2: toolchain.DEFAULT_BACKEND, 1: "1.0.0"}  # so many vector cores
 
 
 @dataclass(frozen=True)
@@ -26,42 +33,50 @@ class Job:
     variant: Variant
     target: str
     sizes: dict[str, Sizes]  # by kernel
+    cores: int = 2  # vector cores
 
     def open(self) -> tuple[Subject, list[Kernel]]:
         subject = load_subject(self.folder, self.package)
         kernels = [kernel for kernel in subject.family.kernels if kernel.name in self.sizes]
         for kernel in kernels:
-            subject.use_sizes(kernel, self.target, self.variant, self.sizes[kernel.name])
+            subject.use_sizes(kernel, self.target, self.variant, self.sizes[kernel.name], self.cores)
         return subject, kernels
+
+
+def _own_sizes(subject: Subject, job: Job, kernel: Kernel) -> dict[str, int]:
+    (schedule,) = (each for each in subject.family.schedules if (each.kernel, each.target) == (kernel, job.target))
+    return {axis.extent: size for axis, size in schedule.typical.items()}
 
 
 def _usual(subject: Subject, job: Job, kernel: Kernel) -> Case:
     """The typical shape. Switches are on, unless the kernel has an optional input or an operator must call it."""
     plain = kernel.windows or kernel.cut or any(param.optional for param in kernel.params)
     few = {each.extent: 1 for axis in kernel.spare_axes for each in axis.spare}  # or no core would be spare
-    return Case(subject.family.typical(job.variant) | few, everything=not plain)
+    return Case(subject.family.typical(job.variant) | few | _own_sizes(subject, job, kernel), everything=not plain)
 
 
-def model(job: Job) -> float | str:
+def model(job: Job) -> Cost | str:
     """One kernel's modelled cycles at the typical shape, or why it has none."""
     subject, (kernel,) = job.open()
     try:
-        with simulator.simulate(sample=SAMPLE) as run:
+        with simulator.simulate(backend=BACKEND_WITH[job.cores], vector_cores=job.cores, sample=SAMPLE) as run:
             launch = subject.launcher(kernel, _usual(subject, job, kernel), subject.device("cpu"), steady=True)
             run.launches.clear()
             launch()
     except simulator.Fault as fault:
         overflow = isinstance(fault, simulator.OnChipOverflow)
-        return subject.explained(fault, _usual(subject, job, kernel)) if overflow else fault.problem
-    return run.cycles
+        return subject.explained(fault, _usual(subject, job, kernel), job.cores) if overflow else fault.problem
+    doubted = ({kind: factor} for kind in Stretch._fields for factor in (1 - DOUBT, 1 + DOUBT))
+    return Cost(fmean(sum(each.cycles_if(**how) for each in run.launches) for how in doubted), run.cycles)
 
 
 def confirm(job: Job, backend: str) -> str | None:
     """Why a back end does not compile one kernel with the widest dtypes and its switches either way, if it does not."""
     subject, (kernel,) = job.open()
     case = small_case(subject.family, job.variant, widest_types(subject.family))
+    case = replace(case, extents={**case.extents, **({} if kernel.spare_axes else _own_sizes(subject, job, kernel))})
     try:
-        with simulator.simulate(backend=backend, compile_only=True):
+        with simulator.simulate(backend=backend, vector_cores=job.cores, compile_only=True):
             for everything in {False, any(param.is_switch for param in kernel.params)}:
                 subject.launcher(kernel, replace(case, everything=everything), subject.device("cpu"))()
     except simulator.Fault as fault:
@@ -81,10 +96,11 @@ def warm(job: Job) -> str | None:
     return None
 
 
-def measure(job: Job) -> float:
+def measure(job: Job) -> Cost:
     subject, (kernel,) = job.open()
     launch = subject.launcher(kernel, _usual(subject, job, kernel), subject.device("cuda"))
-    return float(triton.testing.do_bench(launch, warmup=10, rep=40, return_mode="median"))
+    time = float(triton.testing.do_bench(launch, warmup=10, rep=40, return_mode="median"))
+    return Cost(time, time)
 
 
 def fit_hopper(job: Job, kernel_name: str) -> str | None:
@@ -97,14 +113,27 @@ def fit_hopper(job: Job, kernel_name: str) -> str | None:
     return None
 
 
+def _cases(subject: Subject, job: Job) -> Iterator[tuple[Operator, Case]]:
+    """A small one for each operator, and one more for each kernel that runs at other sizes."""
+    small = small_case(subject.family, job.variant)
+    for operator in subject.family.operators:
+        calls = (call for call in operator.calls(job.target) if call.may_run(dict(job.variant.extents)))
+        own = (
+            _own_sizes(subject, job, call.kernel).items()
+            for call in calls
+            if not (call.kernel.ranks or call.kernel.spare_axes)
+        )
+        for sizes in dict.fromkeys([(), *map(tuple, own)]):
+            yield operator, replace(small, extents={**small.extents, **dict(sizes)})
+
+
 def verify(job: Job, backend: str | None) -> str | None:
     """What is wrong with the family's operators, run with these sizes on an Ascend back end or (None) the GPU."""
     subject, _ = job.open()
-    case = small_case(subject.family, job.variant)
-    for operator in subject.family.operators:
+    for operator, case in _cases(subject, job):
         try:
             if backend:
-                with simulator.simulate(backend=backend, cores=1):
+                with simulator.simulate(backend=backend, vector_cores=job.cores, cores=1):
                     failures = check(subject, operator, case).failures
             else:
                 failures = check(subject, operator, case, "cuda").failures

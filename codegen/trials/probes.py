@@ -41,7 +41,9 @@ def plain_probes(operator: Operator, case: Case) -> list[Probe]:
     """With the operator's defaults, with everything given, and with and without spare cores: where those differ."""
     options = [p for p in operator.params if p.is_switch and not (p.is_layout or p.describes_axis)]
     switched = any(not operator.defaults.get(param.name) for param in options)
-    spares = any(call.kernel.spare_axes for call in operator.calls())
+    unknown = {axis.extent for call in operator.calls() for axis in call.kernel.spare_axes}
+    sizes = {name: size for name, size in case.extents.items() if name not in unknown}
+    spares = any(call.kernel.spare_axes and call.may_run(sizes) for call in operator.calls())
     settings = sorted({case.everything, case.everything or switched})
     return [Probe(*each) for each in product(settings, CORES if spares else [0])]
 

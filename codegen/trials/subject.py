@@ -141,10 +141,13 @@ class Subject:
         itemsize = BYTES[self.family.working_type.choices[0]]
         return dict(self._rule(kernel, target)(*self.family.tuning_key(kernel, variant), itemsize, capacity))
 
-    def use_sizes(self, kernel: Kernel, target: str, variant: Variant, sizes: Mapping[str, int]) -> None:
+    def use_sizes(
+        self, kernel: Kernel, target: str, variant: Variant, sizes: Mapping[str, int], cores: int = 2
+    ) -> None:
         """Make this process treat sizes as the variant's tuned ones."""
         order = self.rule_sizes(kernel, target, variant, 2)
-        tuned = self.module(f"{self.family.name}.sizes").TUNED[self._rule(kernel, target)]
+        module, rule = self.module(f"{self.family.name}.sizes"), self._rule(kernel, target)
+        tuned = (module.FOR_ONE_CORE if cores == 1 and rule in module.FOR_ONE_CORE else module.TUNED)[rule]
         tuned[self.family.tuning_key(kernel, variant)] = tuple(sizes[name] for name in order)
 
     def explained(self, fault: Fault, case: Case, vector_cores: int = 2) -> str:

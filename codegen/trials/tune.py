@@ -11,10 +11,10 @@ from ..emit import digest
 from ..errors import Report, SpecError
 from ..graph import Variant
 from ..project import Project, Source
-from ..schedule.sizes import Sizes
-from ..tuning import Choice
+from ..schedule.sizes import Sizes, core_counts
+from ..tuning import ONE_CORE, Choice
 from . import jobs
-from .search import Search
+from .search import Cost, Search
 from .subject import load_subject
 from .trial import device_name
 
@@ -54,25 +54,26 @@ class _Tuner:
             subject.reference(operator)  # if it is missing, say so before the search
         capacity = subject.device("cuda").capacity if target == "cuda" else 2
         searches = []
-        for plan in self.source.plans_for(target):
-            old = self.source.tuning.choice(variant, plan)
-            starts = [*([old.sizes] if old else []), subject.rule_sizes(plan.kernel, target, variant, capacity)]
-            searches.append(Search(plan, variant, starts, 1 if old and keep else trials))
+        for plan in self.source.plans_for(target, variant):
+            for cores in core_counts(plan):
+                old, other = (self.source.tuning.choice(variant, plan, each) for each in (cores, 2))
+                rule = subject.rule_sizes(plan.kernel, target, variant, capacity if target == "cuda" else cores)
+                starts = [*(each.sizes for each in (old, other) if each), rule]
+                searches.append(Search(plan, variant, starts, 1 if old and keep else trials, cores))
         self.search(searches)
         chosen = self.confirm(searches, trials)
-        self.verify({search.plan.kernel.name: sizes for search, (_, sizes) in chosen.items()})
+        self.verify({search: sizes for search, (_, sizes) in chosen.items()})
         for search, (cost, sizes) in chosen.items():
-            self.source.tuning.record(
-                variant, search.plan, Choice(sizes, round(cost, 4), device, digest(search.plan, sizes))
-            )
+            choice = Choice(sizes, round(cost.time, 4), device, digest(search.plan, sizes))
+            self.source.tuning.record(variant, search.plan, choice, search.cores)
 
     def job_for(self, search: Search, sizes: Sizes) -> jobs.Job:
-        return replace(self.job, sizes={search.plan.kernel.name: sizes})
+        return replace(self.job, sizes={search.plan.kernel.name: sizes}, cores=search.cores)
 
     def search(self, searches: Sequence[Search]) -> None:
         while rounds := {search: proposals for search in searches if (proposals := search.propose())}:
             batch = [self.job_for(search, sizes) for search, proposals in rounds.items() for sizes in proposals]
-            outcomes: list[float | str]
+            outcomes: list[Cost | str]
             if self.job.target == "ascend":
                 outcomes = list(self.pool.map(jobs.model, batch))
             else:  # compile side by side, then time with nothing else on the card
@@ -81,10 +82,11 @@ class _Tuner:
             remaining = iter(outcomes)
             for search, proposals in rounds.items():
                 search.learn(list(islice(remaining, len(proposals))))
-                cost = f"{search.cost:,.0f} modelled cycles" if self.job.target == "ascend" else f"{search.cost:.3f} ms"
-                self.report(f"{search.plan.kernel.name}: {len(search.tried)} tried, best {cost}")
+                time, name = search.cost.time, search.plan.kernel.name + ONE_CORE * (search.cores == 1)
+                cost = f"{time:,.0f} modelled cycles" if self.job.target == "ascend" else f"{time:.3f} ms"
+                self.report(f"{name}: {len(search.tried)} tried, best {cost}")
 
-    def confirm(self, searches: Sequence[Search], trials: int) -> dict[Search, tuple[float, Sizes]]:
+    def confirm(self, searches: Sequence[Search], trials: int) -> dict[Search, tuple[Cost, Sizes]]:
         """For each kernel, the best sizes that every back end accepts."""
         unsettled = list(searches)
         while unsettled:
@@ -111,15 +113,24 @@ class _Tuner:
                     unsettled.append(search)
         return {search: search.ranking()[0] for search in searches}
 
-    def verify(self, sizes: dict[str, Sizes]) -> None:
-        job = replace(self.job, sizes=sizes)
+    def verify(self, chosen: dict[Search, Sizes]) -> None:
+        sizes = {
+            cores: {search.plan.kernel.name: each for search, each in chosen.items() if search.cores == cores}
+            for cores in (2, 1)
+        }
+        job = replace(self.job, sizes=sizes[2])
         self.report("checking against the reference")
         if job.target == "cuda":
             verdicts = [self.pool.submit(jobs.verify, job, None)]
         else:
             verdicts = [self.pool.submit(jobs.verify, job, backend) for backend in toolchain.BACKENDS]
+            if sizes[1]:
+                alone = replace(job, sizes=sizes[2] | sizes[1], cores=1)
+                verdicts.append(self.pool.submit(jobs.verify, alone, jobs.BACKEND_WITH[1]))
             untuned = [
-                plan for plan in self.source.plans_for("cuda") if not self.source.tuning.choice(job.variant, plan)
+                plan
+                for plan in self.source.plans_for("cuda", job.variant)
+                if not self.source.tuning.choice(job.variant, plan)
             ]
             verdicts += [self.pool.submit(jobs.fit_hopper, self.job, plan.kernel.name) for plan in untuned]
         for verdict in verdicts:

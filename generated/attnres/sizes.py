@@ -158,12 +158,16 @@ TUNED = {
     weight_gradients_ascend: {(4096,): (1024,), (7168,): (1024,)},
     weight_gradients_cuda: {(4096,): (1024, 8, 2), (7168,): (1024, 2, 2)},
 }
+# The same for pipelines that have one vector core.
+FOR_ONE_CORE = {
+}
 
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
-    variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
+    table = FOR_ONE_CORE if device.capacity == 1 and rule in FOR_ONE_CORE else TUNED
+    variants = table[rule] if itemsize == 2 and device.as_tuned else {}
     if extents not in variants and device.borrows_sizes:
         return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
     return choose(rule, arguments, variants.get(extents))

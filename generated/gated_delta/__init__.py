@@ -31,6 +31,7 @@ _EXTENTS = {
     "key_dim": Extent(1, 256),
     "value_dim": Extent(1, 256),
     "chunk_size": Extent(16, 64, choices=(16, 32, 64)),
+    "shares": Extent(1, 16),
     "chunks": Extent(0, 16777216, ragged="batch_size", cut=("tokens", "chunk_size")),
     "heads * group_size": Extent(terms=(("heads", "group_size"),)),
     "1": Extent(terms=((),)),
@@ -83,6 +84,9 @@ def _chunk_gated_delta_rule_layouts(problem, q, k, v, g, beta, scale, initial_st
 def _chunk_gated_delta_rule_forward(problem, q, k, v, g, beta, scale, initial_state, output_final_state,
                                     use_qk_l2norm_in_kernel, cu_seqlens, chunk_size, head_first):
     device = device_of(q)
+    problem = problem._replace(shares=device.cores_for_each(problem.batch_size * problem.heads * problem.group_size, 16,
+                                                            turns=3))
+    final_state = None
     plain, lasting, _ = launch.gates(device, problem, g, beta, scale, False, False)
     if use_qk_l2norm_in_kernel and problem.io == torch.float16:
         q_in, _ = launch.normalise(device, problem, q)
@@ -95,8 +99,14 @@ def _chunk_gated_delta_rule_forward(problem, q, k, v, g, beta, scale, initial_st
     f, A, w, u, scores = launch.prepare(device, problem, q_in, k_in, v, plain,
                                         use_qk_l2norm_in_kernel and problem.io != torch.float16)
     del plain
-    _, _, o, final_state = launch.scan(device, problem, q_in, k_in, w, u, scores, f, lasting, initial_state, False,
-                                       output_final_state)
+    if problem.shares > 4 and problem.tokens >= 4096 and problem.key_dim <= 128:
+        _, _, _, offsets = launch.scan_share(device, problem, None, k_in, w, u, None, f, lasting, None, False)
+        matrices = launch.share_identity(device, problem, k_in, w, f, lasting)
+        entering, final_state = launch.link(device, problem, offsets, matrices, initial_state, output_final_state)
+        _, _, o, _ = launch.scan_share(device, problem, q_in, k_in, w, u, scores, f, lasting, entering, False)
+    else:
+        _, _, o, final_state = launch.scan(device, problem, q_in, k_in, w, u, scores, f, lasting, initial_state, False,
+                                           output_final_state)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, o, problem.tokens_packing, problem.tokens,
                           problem.heads * problem.group_size * problem.value_dim, 0.0)
@@ -107,6 +117,8 @@ def _chunk_gated_delta_rule_backward(problem, q, k, v, g, beta, scale, initial_s
                                      use_qk_l2norm_in_kernel, cu_seqlens, chunk_size, head_first, lasting, f, A, do,
                                      dht):
     device = device_of(q)
+    problem = problem._replace(shares=device.cores_for_each(problem.batch_size * problem.heads * problem.group_size, 16,
+                                                            turns=3))
     q_shrink = k_shrink = None
     if use_qk_l2norm_in_kernel and problem.io == torch.float16:
         q_again, q_shrink = launch.normalise(device, problem, q)
@@ -117,11 +129,23 @@ def _chunk_gated_delta_rule_backward(problem, q, k, v, g, beta, scale, initial_s
     else:
         k_again = k
     w_again, u_again, dv_local = launch.replay(device, problem, q_again, k_again, v, f, A, do)
-    h, v_new, _, _ = launch.scan(device, problem, None, k_again, w_again, u_again, None, f, lasting, initial_state,
-                                 True, False)
-    del u_again
-    dh, du, dh0 = launch.scan_back(device, problem, q_again, k_again, w_again, do, dv_local, f, lasting, dht, True)
-    del w_again, dv_local
+    if problem.shares > 4 and problem.tokens >= 4096 and problem.key_dim <= 128:
+        _, _, _, offsets_again = launch.scan_share(device, problem, None, k_again, w_again, u_again, None, f, lasting,
+                                                   None, False)
+        matrices_again = launch.share_identity(device, problem, k_again, w_again, f, lasting)
+        entering_again, _ = launch.link(device, problem, offsets_again, matrices_again, initial_state, False)
+        h, v_new, _, _ = launch.scan_share(device, problem, None, k_again, w_again, u_again, None, f, lasting,
+                                           entering_again, True)
+        _, _, doffsets = launch.scan_share_back(device, problem, q_again, k_again, w_again, do, dv_local, f, lasting,
+                                                None, False)
+        leaving, dh0 = launch.link_back(device, problem, doffsets, matrices_again, dht)
+        dh, du, _ = launch.scan_share_back(device, problem, q_again, k_again, w_again, do, dv_local, f, lasting,
+                                           leaving, True)
+    else:
+        h, v_new, _, _ = launch.scan(device, problem, None, k_again, w_again, u_again, None, f, lasting, initial_state,
+                                     True, False)
+        dh, du, dh0 = launch.scan_back(device, problem, q_again, k_again, w_again, do, dv_local, f, lasting, dht, True)
+    del w_again, u_again, dv_local
     dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
         device, problem, q_again, k_again, v, f, lasting, A, h, v_new, du, do, dh
     )

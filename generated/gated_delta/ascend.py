@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from ..primitives import al, forbid_halving, inside, shifted, vector_core
+from ..primitives import al, confine, floor_divide, forbid_halving, inside, shifted, vector_core
 from ..ragged import find_block, find_sequence, first_piece, sequence_begin, sequence_length, sequence_row
 
 
@@ -44,7 +44,7 @@ def gates(g_ptr, beta_ptr, f_ptr, lasting_ptr, g_cumsum_ptr, token_ends_ptr, chu
                 running = g
             else:
                 running = tl.cumsum(tl.maximum(g, -100.0, tl.PropagateNan.ALL), axis=0)
-            # factors (spec.py:51)
+            # factors (spec.py:63)
             whole = tl.sum(tl.where((row.to(tl.float32)
                                      == tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
                                                            - chunk * tl.cast(CHUNK_SIZE, tl.int64),
@@ -88,7 +88,7 @@ def gates(g_ptr, beta_ptr, f_ptr, lasting_ptr, g_cumsum_ptr, token_ends_ptr, chu
             tl.store(lasting_base + tl.arange(0, VHEAD_BLOCK), tl.exp(whole), mask=vhead_ok)
             if KEEP:
                 g_cumsum_base = g_cumsum_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-                # factors (spec.py:51)
+                # factors (spec.py:63)
                 tl.store(g_cumsum_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
                          tl.cumsum(g, axis=0), mask=row_present[:, None] & vhead_ok[None, :])
 
@@ -133,7 +133,7 @@ def gate_gradients(pairs_ptr, states_ptr, after_ptr, kept_ptr, dg_ptr, dbeta_ptr
             after_base = after_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
             after = tl.load(after_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
                             mask=vhead_ok[:, None], other=0.0)
-            # sums (spec.py:173)
+            # sums (spec.py:185)
             earlier = tl.cumsum(shifted(tl.trans(tl.where((row.to(tl.float32)
                                                            < tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
                                                                                 - chunk * tl.cast(CHUNK_SIZE, tl.int64),
@@ -187,9 +187,9 @@ def _prepare_task(task, group_size, heads, token_ends_ptr, tokens, batch_size, c
 def _prepare_products(q_ptr, k_ptr, token_ends_ptr, chunk_ends_ptr, qk_ring, kk_ring, members, batch_size, tokens,
                       heads, group_size, chunks, k_sequence_stride, k_token_stride, k_head_stride, program, step,
                       programs, KEY_DIM, CHUNK_SIZE, HAS_Q, ROW_BLOCK, DIM_BLOCK, COL_BLOCK, PRODUCTS_DIM):
-    """products (spec.py:90): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
+    """products (spec.py:102): cube"""
+    for member in range(8):
+        task = (program + step * programs) * 8 + member
         if task < members:
             chunk, head, _, token_row, token_begin, chunk_length, token, chunk_filled, _, token_at = _prepare_task(
                 task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE
@@ -207,7 +207,7 @@ def _prepare_products(q_ptr, k_ptr, token_ends_ptr, chunk_ends_ptr, qk_ring, kk_
                     k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
                                 mask=row_present[:, None] & dim_ok[None, :], other=0.0)
                     kk = tl.dot(k, tl.trans(k), kk)
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 kk_base = kk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 col_present = col < chunk_filled
                 tl.store(kk_base + row[:, None] * COL_BLOCK + col[None, :], kk,
@@ -234,9 +234,9 @@ def _prepare_triangle(q_ptr, k_ptr, plain_ptr, f_ptr, scores_ptr, token_ends_ptr
                       members, batch_size, tokens, heads, group_size, chunks, k_sequence_stride, k_token_stride,
                       k_head_stride, core, program, step, programs, KEY_DIM, CHUNK_SIZE, HAS_Q, L2, ROW_BLOCK,
                       DIM_BLOCK, COL_BLOCK, TRIANGLE_DIM, VECTOR_CORES, FACTOR_SIZE, IO):
-    """triangle (spec.py:92): vector cores, a task each"""
-    for member in range(core, 2, VECTOR_CORES):
-        task = (program + step * programs) * 2 + member
+    """triangle (spec.py:104): vector cores, a task each"""
+    for member in range(core, 8, VECTOR_CORES):
+        task = (program + step * programs) * 8 + member
         if task < members:
             (chunk, head, group, token_row, token_begin, chunk_length, token, chunk_filled, chunk_at, token_at
             ) = _prepare_task(
@@ -249,7 +249,7 @@ def _prepare_triangle(q_ptr, k_ptr, plain_ptr, f_ptr, scores_ptr, token_ends_ptr
                 plain_base = plain_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                 plain_beta = tl.load(plain_base + CHUNK_SIZE + row)
                 if L2:
-                    sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
+                    sum_dim_parts = tl.zeros([ROW_BLOCK, TRIANGLE_DIM], tl.float32)
                     row_present = row < chunk_filled
                     k_base = (k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride
                               + head * k_head_stride)
@@ -259,7 +259,8 @@ def _prepare_triangle(q_ptr, k_ptr, plain_ptr, f_ptr, scores_ptr, token_ends_ptr
                         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                         k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
                                     mask=row_present[:, None] & dim_ok[None, :], other=0.0)
-                        sum_dim += tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1)
+                        sum_dim_parts += k.to(tl.float32) * k.to(tl.float32)
+                    sum_dim = tl.sum(sum_dim_parts, axis=1)
                     right = tl.rsqrt(sum_dim + 1e-06)
                 else:
                     right = tl.full([ROW_BLOCK], 1.0, tl.float32)
@@ -267,7 +268,7 @@ def _prepare_triangle(q_ptr, k_ptr, plain_ptr, f_ptr, scores_ptr, token_ends_ptr
                 gap = tl.where(row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
                                plain_decay[:, None] - plain_decay[None, :], float("-inf"))
                 fade = tl.exp(gap) * right[None, :]
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 kk_base = kk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 row_present = row < chunk_filled
                 col_present = col < chunk_filled
@@ -310,7 +311,7 @@ def _prepare_triangle(q_ptr, k_ptr, plain_ptr, f_ptr, scores_ptr, token_ends_ptr
                     tl.store(f_base + CHUNK_SIZE + row, plain_beta)
                     plain_left = tl.load(plain_base + 2 * CHUNK_SIZE + row)
                     if L2:
-                        sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
+                        sum_dim_parts = tl.zeros([ROW_BLOCK, TRIANGLE_DIM], tl.float32)
                         q_base = q_ptr + (token_at * heads + head) * KEY_DIM
                         tl.debug_barrier()  # back end 1.0.0 may still be reading where the total starts
                         for dim_tile in range(0, DIM_BLOCK, TRIANGLE_DIM):
@@ -318,7 +319,8 @@ def _prepare_triangle(q_ptr, k_ptr, plain_ptr, f_ptr, scores_ptr, token_ends_ptr
                             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                             q = tl.load(q_base + row[:, None] * heads * KEY_DIM + dim[None, :],
                                         mask=row_present[:, None] & dim_ok[None, :], other=0.0)
-                            sum_dim += tl.sum(q.to(tl.float32) * q.to(tl.float32), axis=1)
+                            sum_dim_parts += q.to(tl.float32) * q.to(tl.float32)
+                        sum_dim = tl.sum(sum_dim_parts, axis=1)
                         of_q = tl.rsqrt(sum_dim + 1e-06)
                     else:
                         of_q = tl.full([ROW_BLOCK], 1.0, tl.float32)
@@ -340,21 +342,21 @@ def _prepare_triangle(q_ptr, k_ptr, plain_ptr, f_ptr, scores_ptr, token_ends_ptr
 def _prepare_check(token_ends_ptr, chunk_ends_ptr, minus4_ring, by2_ring, near_ring, members, batch_size, tokens, heads,
                    group_size, chunks, program, step, programs, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK, IO):
     """check (fragments/inverse.py:21): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
+    for member in range(8):
+        task = (program + step * programs) * 8 + member
         if task < members:
             chunk, _, _, _, _, chunk_length, _, _, _, _ = _prepare_task(task, group_size, heads, token_ends_ptr, tokens,
                                                                         batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE)
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 minus4_base = minus4_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 minus4 = tl.load(minus4_base + row[:, None] * COL_BLOCK + col[None, :])
                 by2_base = by2_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 by2 = tl.load(by2_base + row[:, None] * COL_BLOCK + col[None, :])
                 near = tl.dot(minus4, by2)
-                slot_of_1 = tl.cast(program * 2 + member, tl.int64)
+                slot_of_1 = tl.cast(program * 8 + member, tl.int64)
                 near_base = near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                 tl.store(near_base + row[:, None] * COL_BLOCK + col[None, :], near.to(IO))
 
@@ -363,20 +365,20 @@ def _prepare_check(token_ends_ptr, chunk_ends_ptr, minus4_ring, by2_ring, near_r
 def _prepare_mend(token_ends_ptr, chunk_ends_ptr, by2_ring, two_ring, near_ring, mended_ring, members, batch_size,
                   tokens, heads, group_size, chunks, program, step, programs, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK, IO):
     """mend (fragments/inverse.py:23): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
+    for member in range(8):
+        task = (program + step * programs) * 8 + member
         if task < members:
             chunk, _, _, _, _, chunk_length, _, _, _, _ = _prepare_task(task, group_size, heads, token_ends_ptr, tokens,
                                                                         batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE)
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 by2_base = by2_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 by2 = tl.load(by2_base + row[:, None] * COL_BLOCK + col[None, :])
                 two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
-                slot_of_1 = tl.cast(program * 2 + member, tl.int64)
+                slot_of_1 = tl.cast(program * 8 + member, tl.int64)
                 near_base = near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                 near = tl.load(near_base + row[:, None] * COL_BLOCK + col[None, :])
                 mended_2 = tl.dot(by2, near, tl.dot(by2, two))
@@ -389,18 +391,18 @@ def _prepare_by8_check(token_ends_ptr, chunk_ends_ptr, minus16_ring, mended_ring
                        tokens, heads, group_size, chunks, program, step, programs, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK,
                        IO):
     """by8_check (fragments/inverse.py:21): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
+    for member in range(8):
+        task = (program + step * programs) * 8 + member
         if task < members:
             chunk, _, _, _, _, chunk_length, _, _, _, _ = _prepare_task(task, group_size, heads, token_ends_ptr, tokens,
                                                                         batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE)
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 minus16_base = minus16_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 minus16 = tl.load(minus16_base + row[:, None] * COL_BLOCK + col[None, :])
-                slot_of_1 = tl.cast(program * 2 + member, tl.int64)
+                slot_of_1 = tl.cast(program * 8 + member, tl.int64)
                 mended_base = mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                 mended_2 = tl.load(mended_base + row[:, None] * COL_BLOCK + col[None, :])
                 by8_near = tl.dot(minus16, mended_2)
@@ -413,18 +415,18 @@ def _prepare_by8_mend(token_ends_ptr, chunk_ends_ptr, two_ring, mended_ring, by8
                       batch_size, tokens, heads, group_size, chunks, program, step, programs, CHUNK_SIZE, ROW_BLOCK,
                       COL_BLOCK, IO):
     """by8_mend (fragments/inverse.py:23): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
+    for member in range(8):
+        task = (program + step * programs) * 8 + member
         if task < members:
             chunk, _, _, _, _, chunk_length, _, _, _, _ = _prepare_task(task, group_size, heads, token_ends_ptr, tokens,
                                                                         batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE)
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                slot_of_1 = tl.cast(program * 2 + member, tl.int64)
+                slot_of_1 = tl.cast(program * 8 + member, tl.int64)
                 mended_base = mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                 mended_2 = tl.load(mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
                 by8_near_base = by8_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
@@ -439,18 +441,18 @@ def _prepare_by16_check(token_ends_ptr, chunk_ends_ptr, minus16_ring, by8_mended
                         batch_size, tokens, heads, group_size, chunks, program, step, programs, CHUNK_SIZE, ROW_BLOCK,
                         COL_BLOCK, IO):
     """by16_check (fragments/inverse.py:21): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
+    for member in range(8):
+        task = (program + step * programs) * 8 + member
         if task < members:
             chunk, _, _, _, _, chunk_length, _, _, _, _ = _prepare_task(task, group_size, heads, token_ends_ptr, tokens,
                                                                         batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE)
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 minus16_base = minus16_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 minus16 = tl.load(minus16_base + row[:, None] * COL_BLOCK + col[None, :])
-                slot_of_1 = tl.cast(program * 2 + member, tl.int64)
+                slot_of_1 = tl.cast(program * 8 + member, tl.int64)
                 by8_mended_base = by8_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                 by8_mended = tl.load(by8_mended_base + row[:, None] * COL_BLOCK + col[None, :])
                 by16_near = tl.dot(minus16, by8_mended)
@@ -463,18 +465,18 @@ def _prepare_by16_mend(token_ends_ptr, chunk_ends_ptr, two_ring, by8_mended_ring
                        members, batch_size, tokens, heads, group_size, chunks, program, step, programs, CHUNK_SIZE,
                        ROW_BLOCK, COL_BLOCK, IO):
     """by16_mend (fragments/inverse.py:23): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
+    for member in range(8):
+        task = (program + step * programs) * 8 + member
         if task < members:
             chunk, _, _, _, _, chunk_length, _, _, _, _ = _prepare_task(task, group_size, heads, token_ends_ptr, tokens,
                                                                         batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE)
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                slot_of_1 = tl.cast(program * 2 + member, tl.int64)
+                slot_of_1 = tl.cast(program * 8 + member, tl.int64)
                 by8_mended_base = by8_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                 by8_mended = tl.load(by8_mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
                 by16_near_base = by16_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
@@ -489,18 +491,18 @@ def _prepare_by32_check(token_ends_ptr, chunk_ends_ptr, minus_ring, by16_mended_
                         batch_size, tokens, heads, group_size, chunks, program, step, programs, CHUNK_SIZE, ROW_BLOCK,
                         COL_BLOCK, IO):
     """by32_check (fragments/inverse.py:21): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
+    for member in range(8):
+        task = (program + step * programs) * 8 + member
         if task < members:
             chunk, _, _, _, _, chunk_length, _, _, _, _ = _prepare_task(task, group_size, heads, token_ends_ptr, tokens,
                                                                         batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE)
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 minus_base = minus_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 minus = tl.load(minus_base + row[:, None] * COL_BLOCK + col[None, :])
-                slot_of_1 = tl.cast(program * 2 + member, tl.int64)
+                slot_of_1 = tl.cast(program * 8 + member, tl.int64)
                 by16_mended_base = by16_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                 by16_mended = tl.load(by16_mended_base + row[:, None] * COL_BLOCK + col[None, :])
                 by32_near = tl.dot(minus, by16_mended)
@@ -513,18 +515,18 @@ def _prepare_by32_mend(token_ends_ptr, chunk_ends_ptr, two_ring, by16_mended_rin
                        members, batch_size, tokens, heads, group_size, chunks, program, step, programs, CHUNK_SIZE,
                        ROW_BLOCK, COL_BLOCK, IO):
     """by32_mend (fragments/inverse.py:23): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
+    for member in range(8):
+        task = (program + step * programs) * 8 + member
         if task < members:
             chunk, _, _, _, _, chunk_length, _, _, _, _ = _prepare_task(task, group_size, heads, token_ends_ptr, tokens,
                                                                         batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE)
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                slot_of_1 = tl.cast(program * 2 + member, tl.int64)
+                slot_of_1 = tl.cast(program * 8 + member, tl.int64)
                 by16_mended_base = by16_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                 by16_mended = tl.load(by16_mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
                 by32_near_base = by32_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
@@ -539,18 +541,18 @@ def _prepare_by64_check(token_ends_ptr, chunk_ends_ptr, minus_ring, by32_mended_
                         batch_size, tokens, heads, group_size, chunks, program, step, programs, CHUNK_SIZE, ROW_BLOCK,
                         COL_BLOCK, IO):
     """by64_check (fragments/inverse.py:21): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
+    for member in range(8):
+        task = (program + step * programs) * 8 + member
         if task < members:
             chunk, _, _, _, _, chunk_length, _, _, _, _ = _prepare_task(task, group_size, heads, token_ends_ptr, tokens,
                                                                         batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE)
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 minus_base = minus_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 minus = tl.load(minus_base + row[:, None] * COL_BLOCK + col[None, :])
-                slot_of_1 = tl.cast(program * 2 + member, tl.int64)
+                slot_of_1 = tl.cast(program * 8 + member, tl.int64)
                 by32_mended_base = by32_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                 by32_mended = tl.load(by32_mended_base + row[:, None] * COL_BLOCK + col[None, :])
                 by64_near = tl.dot(minus, by32_mended)
@@ -563,18 +565,18 @@ def _prepare_by64_mend(token_ends_ptr, chunk_ends_ptr, two_ring, by32_mended_rin
                        members, batch_size, tokens, heads, group_size, chunks, program, step, programs, CHUNK_SIZE,
                        ROW_BLOCK, COL_BLOCK, IO):
     """by64_mend (fragments/inverse.py:23): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
+    for member in range(8):
+        task = (program + step * programs) * 8 + member
         if task < members:
             chunk, _, _, _, _, chunk_length, _, _, _, _ = _prepare_task(task, group_size, heads, token_ends_ptr, tokens,
                                                                         batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE)
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                slot_of_1 = tl.cast(program * 2 + member, tl.int64)
+                slot_of_1 = tl.cast(program * 8 + member, tl.int64)
                 by32_mended_base = by32_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                 by32_mended = tl.load(by32_mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
                 by64_near_base = by64_near_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
@@ -589,18 +591,18 @@ def _prepare_exact_check(token_ends_ptr, chunk_ends_ptr, minus_ring, by64_mended
                          members, batch_size, tokens, heads, group_size, chunks, program, step, programs, CHUNK_SIZE,
                          ROW_BLOCK, COL_BLOCK, IO):
     """exact_check (fragments/inverse.py:46): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
+    for member in range(8):
+        task = (program + step * programs) * 8 + member
         if task < members:
             chunk, _, _, _, _, chunk_length, _, _, _, _ = _prepare_task(task, group_size, heads, token_ends_ptr, tokens,
                                                                         batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE)
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 minus_base = minus_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 minus = tl.load(minus_base + row[:, None] * COL_BLOCK + col[None, :])
-                slot_of_1 = tl.cast(program * 2 + member, tl.int64)
+                slot_of_1 = tl.cast(program * 8 + member, tl.int64)
                 by64_mended_base = by64_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                 by64_mended = tl.load(by64_mended_base + row[:, None] * COL_BLOCK + col[None, :])
                 rest_base = rest_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
@@ -615,18 +617,18 @@ def _prepare_exact_mend(token_ends_ptr, chunk_ends_ptr, two_ring, by64_mended_ri
                         members, batch_size, tokens, heads, group_size, chunks, program, step, programs, CHUNK_SIZE,
                         ROW_BLOCK, COL_BLOCK):
     """exact_mend (fragments/inverse.py:48): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
+    for member in range(8):
+        task = (program + step * programs) * 8 + member
         if task < members:
             chunk, _, _, _, _, chunk_length, _, _, _, _ = _prepare_task(task, group_size, heads, token_ends_ptr, tokens,
                                                                         batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE)
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                slot_of_1 = tl.cast(program * 2 + member, tl.int64)
+                slot_of_1 = tl.cast(program * 8 + member, tl.int64)
                 by64_mended_base = by64_mended_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
                 by64_mended = tl.load(by64_mended_base + row[:, None] * COL_BLOCK + col[None, :])
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 two_base = two_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 two = tl.load(two_base + row[:, None] * COL_BLOCK + col[None, :])
                 near_exact_check_base = near_exact_check_ring + slot_of_1 * ROW_BLOCK * COL_BLOCK
@@ -640,9 +642,9 @@ def _prepare_exact_mend(token_ends_ptr, chunk_ends_ptr, two_ring, by64_mended_ri
 def _prepare_weights(plain_ptr, A_ptr, token_ends_ptr, chunk_ends_ptr, on_keys_ring, inverse_ring, for_keys_ring,
                      for_values_ring, members, batch_size, tokens, heads, group_size, chunks, core, program, step,
                      programs, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK, VECTOR_CORES, FACTOR_SIZE, IO):
-    """weights (spec.py:101): vector cores, a task each"""
-    for member in range(core, 2, VECTOR_CORES):
-        task = (program + step * programs) * 2 + member
+    """weights (spec.py:113): vector cores, a task each"""
+    for member in range(core, 8, VECTOR_CORES):
+        task = (program + step * programs) * 8 + member
         if task < members:
             chunk, head, group, _, _, chunk_length, _, chunk_filled, chunk_at, token_at = _prepare_task(
                 task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE
@@ -650,7 +652,7 @@ def _prepare_weights(plain_ptr, A_ptr, token_ends_ptr, chunk_ends_ptr, on_keys_r
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 inverse_base = inverse_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 inverse = tl.load(inverse_base + row[:, None] * COL_BLOCK + col[None, :])
                 plain_base = plain_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
@@ -674,9 +676,9 @@ def _prepare_mix(k_ptr, v_ptr, w_ptr, u_ptr, token_ends_ptr, chunk_ends_ptr, for
                  batch_size, tokens, heads, group_size, chunks, k_sequence_stride, k_token_stride, k_head_stride,
                  v_sequence_stride, v_token_stride, v_head_stride, v_group_stride, program, step, programs, KEY_DIM,
                  VALUE_DIM, CHUNK_SIZE, ROW_BLOCK, DIM_BLOCK, COL_BLOCK, VDIM_BLOCK, MIX_DIM, MIX_VDIM, IO):
-    """mix (spec.py:82): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
+    """mix (spec.py:94): cube"""
+    for member in range(8):
+        task = (program + step * programs) * 8 + member
         if task < members:
             chunk, head, group, token_row, token_begin, chunk_length, token, chunk_filled, _, token_at = _prepare_task(
                 task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE
@@ -684,7 +686,7 @@ def _prepare_mix(k_ptr, v_ptr, w_ptr, u_ptr, token_ends_ptr, chunk_ends_ptr, for
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 8 + member, tl.int64)
                 for_keys_base = for_keys_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
                 for_keys = tl.load(for_keys_base + row[:, None] * COL_BLOCK + col[None, :])
                 row_present = row < chunk_filled
@@ -860,7 +862,7 @@ def _replay_products(q_ptr, k_ptr, token_ends_ptr, chunk_ends_ptr, qk_ring, memb
                      group_size, chunks, q_sequence_stride, q_token_stride, q_head_stride, k_sequence_stride,
                      k_token_stride, k_head_stride, program, step, programs, KEY_DIM, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK,
                      DIM_BLOCK, PRODUCTS_DIM):
-    """products (spec.py:110): cube"""
+    """products (spec.py:122): cube"""
     for member in range(2):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -896,7 +898,7 @@ def _replay_weights(f_ptr, A_ptr, token_ends_ptr, chunk_ends_ptr, qk_ring, for_k
                     members, batch_size, tokens, heads, group_size, chunks, A_sequence_stride, A_token_stride,
                     A_head_stride, A_group_stride, core, program, step, programs, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK,
                     VECTOR_CORES, FACTOR_SIZE, IO):
-    """weights (spec.py:112): vector cores, a task each"""
+    """weights (spec.py:124): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -941,7 +943,7 @@ def _replay_mix(k_ptr, v_ptr, do_ptr, w_ptr, u_ptr, dv_local_ptr, token_ends_ptr
                 k_token_stride, k_head_stride, v_sequence_stride, v_token_stride, v_head_stride, v_group_stride,
                 do_sequence_stride, do_token_stride, do_head_stride, do_group_stride, program, step, programs, KEY_DIM,
                 VALUE_DIM, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK, DIM_BLOCK, VDIM_BLOCK, MIX_DIM, MIX_VDIM, IO):
-    """mix (spec.py:82): cube"""
+    """mix (spec.py:94): cube"""
     for member in range(2):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1064,7 +1066,7 @@ def _read_out_products(q_ptr, k_ptr, token_ends_ptr, chunk_ends_ptr, qk_ring, me
                        group_size, chunks, q_sequence_stride, q_token_stride, q_head_stride, k_sequence_stride,
                        k_token_stride, k_head_stride, program, step, programs, KEY_DIM, CHUNK_SIZE, ROW_BLOCK,
                        DIM_BLOCK, COL_BLOCK, PRODUCTS_DIM):
-    """products (spec.py:131): cube"""
+    """products (spec.py:143): cube"""
     for member in range(2):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1099,7 +1101,7 @@ def _read_out_products(q_ptr, k_ptr, token_ends_ptr, chunk_ends_ptr, qk_ring, me
 def _read_out_weights(f_ptr, token_ends_ptr, chunk_ends_ptr, qk_ring, scores_ring, members, batch_size, tokens, heads,
                       group_size, chunks, core, program, step, programs, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK, VECTOR_CORES,
                       FACTOR_SIZE, IO):
-    """weights (spec.py:133): vector cores, a task each"""
+    """weights (spec.py:145): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1132,7 +1134,7 @@ def _read_out_mix(q_ptr, v_new_ptr, h_ptr, token_ends_ptr, chunk_ends_ptr, score
                   q_head_stride, v_new_sequence_stride, v_new_token_stride, v_new_head_stride, v_new_group_stride,
                   h_sequence_stride, h_chunk_stride, h_head_stride, h_group_stride, program, step, programs, KEY_DIM,
                   VALUE_DIM, CHUNK_SIZE, ROW_BLOCK, DIM_BLOCK, VDIM_BLOCK, COL_BLOCK, MIX_DIM, MIX_VDIM):
-    """mix (spec.py:135): cube"""
+    """mix (spec.py:147): cube"""
     for member in range(2):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1179,7 +1181,7 @@ def _read_out_mix(q_ptr, v_new_ptr, h_ptr, token_ends_ptr, chunk_ends_ptr, score
 def _read_out_add(f_ptr, o_ptr, token_ends_ptr, chunk_ends_ptr, recalled_ring, local_ring, members, batch_size, tokens,
                   heads, group_size, chunks, core, program, step, programs, VALUE_DIM, CHUNK_SIZE, ROW_BLOCK,
                   VDIM_BLOCK, ADD_VDIM, VECTOR_CORES, FACTOR_SIZE, IO):
-    """add (spec.py:137): vector cores, a task each"""
+    """add (spec.py:149): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1313,7 +1315,7 @@ def _chunk_gradients_unmix(A_ptr, du_ptr, token_ends_ptr, chunk_ends_ptr, x_ring
                     du = tl.load(du_base + row[:, None] * du_token_stride + vdim[None, :],
                                  mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
                     x = tl.dot(tl.trans(A), du)
-                    # the schedule rounds it (spec.py:228)
+                    # the schedule rounds it (spec.py:240)
                     tl.store(x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], x.to(IO), mask=vdim_ok[None, :])
 
 
@@ -1390,7 +1392,7 @@ def _chunk_gradients_triangles(v_ptr, f_ptr, dv_ptr, pairs_ptr, token_ends_ptr, 
                                group_size, chunks, v_sequence_stride, v_token_stride, v_head_stride, v_group_stride,
                                core, program, step, programs, VALUE_DIM, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK, VDIM_BLOCK,
                                TRIANGLES_VDIM, VECTOR_CORES, FACTOR_SIZE, IO, SLOPE_SIZE):
-    """triangles (spec.py:151): vector cores, a task each"""
+    """triangles (spec.py:163): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1401,7 +1403,7 @@ def _chunk_gradients_triangles(v_ptr, f_ptr, dv_ptr, pairs_ptr, token_ends_ptr, 
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
+                sum_vdim_parts = tl.zeros([ROW_BLOCK, TRIANGLES_VDIM], tl.float32)
                 slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
                 x_base = x_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                 row_present = row < chunk_filled
@@ -1417,9 +1419,10 @@ def _chunk_gradients_triangles(v_ptr, f_ptr, dv_ptr, pairs_ptr, token_ends_ptr, 
                     x = tl.load(x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], mask=vdim_ok[None, :], other=0.0)
                     v = tl.load(v_base + row[:, None] * v_token_stride + vdim[None, :],
                                 mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
-                    sum_vdim += tl.sum(x.to(tl.float32) * v, axis=1)
+                    sum_vdim_parts += x.to(tl.float32) * v
                     tl.store(dv_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                              (f_beta[:, None] * x.to(tl.float32)).to(IO), mask=row_present[:, None] & vdim_ok[None, :])
+                sum_vdim = tl.sum(sum_vdim_parts, axis=1)
                 f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
                 f_decay = tl.load(f_base + row)
                 gap = tl.where(row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
@@ -1541,7 +1544,7 @@ def _chunk_gradients_kept(lasting_ptr, h_ptr, dh_ptr, token_ends_ptr, chunk_ends
                           h_group_stride, dh_sequence_stride, dh_chunk_stride, dh_head_stride, dh_group_stride, core,
                           program, step, programs, KEY_DIM, VALUE_DIM, CHUNK_SIZE, VDIM_BLOCK, DIM_BLOCK, KEPT_VDIM,
                           KEPT_DIM, VECTOR_CORES):
-    """kept (spec.py:161): vector cores, a task each"""
+    """kept (spec.py:173): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1560,7 +1563,7 @@ def _chunk_gradients_kept(lasting_ptr, h_ptr, dh_ptr, token_ends_ptr, chunk_ends
                 for dim_tile in range(0, DIM_BLOCK, KEPT_DIM):
                     dim = dim_tile + tl.arange(0, KEPT_DIM)
                     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                    sum_vdim = tl.zeros([KEPT_DIM], tl.float32)
+                    sum_vdim_parts = tl.zeros([KEPT_DIM, KEPT_VDIM], tl.float32)
                     tl.debug_barrier()  # back end 1.0.0 may still be reading where the total starts
                     for vdim_tile in range(0, VDIM_BLOCK, KEPT_VDIM):
                         vdim = vdim_tile + tl.arange(0, KEPT_VDIM)
@@ -1569,7 +1572,8 @@ def _chunk_gradients_kept(lasting_ptr, h_ptr, dh_ptr, token_ends_ptr, chunk_ends
                                     mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
                         dh = tl.load(dh_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                                      mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
-                        sum_vdim += tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
+                        sum_vdim_parts += h.to(tl.float32) * dh.to(tl.float32)
+                    sum_vdim = tl.sum(sum_vdim_parts, axis=1)
                     through = lasting * sum_vdim
                     tl.store(through_base + dim, through, mask=dim_ok)
 
@@ -1581,7 +1585,7 @@ def _chunk_gradients_rows(q_ptr, k_ptr, f_ptr, dq_ptr, dk_ptr, states_ptr, after
                           q_token_stride, q_head_stride, k_sequence_stride, k_token_stride, k_head_stride, core,
                           program, step, programs, KEY_DIM, CHUNK_SIZE, ROW_BLOCK, DIM_BLOCK, ROWS_DIM, VECTOR_CORES,
                           FACTOR_SIZE, IO, SLOPE_SIZE):
-    """rows (spec.py:163): vector cores, a task each"""
+    """rows (spec.py:175): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1591,9 +1595,9 @@ def _chunk_gradients_rows(q_ptr, k_ptr, f_ptr, dq_ptr, dk_ptr, states_ptr, after
             )
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
-                sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
-                sum_dim_2 = tl.zeros([ROW_BLOCK], tl.float32)
-                sum_dim_3 = tl.zeros([ROW_BLOCK], tl.float32)
+                sum_dim_parts = tl.zeros([ROW_BLOCK, ROWS_DIM], tl.float32)
+                sum_dim_parts_2 = tl.zeros([ROW_BLOCK, ROWS_DIM], tl.float32)
+                sum_dim_parts_3 = tl.zeros([ROW_BLOCK, ROWS_DIM], tl.float32)
                 row_present = row < chunk_filled
                 k_base = (k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride
                           + head * k_head_stride)
@@ -1625,15 +1629,15 @@ def _chunk_gradients_rows(q_ptr, k_ptr, f_ptr, dq_ptr, dk_ptr, states_ptr, after
                                 mask=row_present[:, None] & dim_ok[None, :], other=0.0)
                     erasing = tl.load(erasing_base + row[:, None] * DIM_BLOCK + dim[None, :], mask=dim_ok[None, :],
                                       other=0.0)
-                    sum_dim += tl.sum(k.to(tl.float32) * erasing, axis=1)
+                    sum_dim_parts += k.to(tl.float32) * erasing
                     q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
                                 mask=row_present[:, None] & dim_ok[None, :], other=0.0)
                     reading = tl.load(reading_base + row[:, None] * DIM_BLOCK + dim[None, :],
                                       mask=row_present[:, None] & dim_ok[None, :], other=0.0)
-                    sum_dim_2 += tl.sum(q.to(tl.float32) * reading, axis=1)
+                    sum_dim_parts_2 += q.to(tl.float32) * reading
                     writing = tl.load(writing_base + row[:, None] * DIM_BLOCK + dim[None, :],
                                       mask=row_present[:, None] & dim_ok[None, :], other=0.0)
-                    sum_dim_3 += tl.sum(k.to(tl.float32) * writing, axis=1)
+                    sum_dim_parts_3 += k.to(tl.float32) * writing
                     through = tl.load(through_base + dim, mask=dim_ok, other=0.0)
                     tl.store(kept_base + dim, through, mask=dim_ok)
                     dq_local = tl.load(dq_local_base + row[:, None] * DIM_BLOCK + dim[None, :], mask=dim_ok[None, :],
@@ -1645,6 +1649,9 @@ def _chunk_gradients_rows(q_ptr, k_ptr, f_ptr, dq_ptr, dk_ptr, states_ptr, after
                     tl.store(dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                              (f_tail[:, None] * writing + (f_beta * on_keys)[:, None] * erasing + dk_local).to(IO),
                              mask=row_present[:, None] & dim_ok[None, :])
+                sum_dim = tl.sum(sum_dim_parts, axis=1)
+                sum_dim_2 = tl.sum(sum_dim_parts_2, axis=1)
+                sum_dim_3 = tl.sum(sum_dim_parts_3, axis=1)
                 erased = on_keys * sum_dim
                 states_base = states_ptr + ((chunk_at * heads + head) * group_size + group) * SLOPE_SIZE * CHUNK_SIZE
                 tl.store(states_base + row, erased)
@@ -1753,7 +1760,7 @@ def chunk_gradients(q_ptr, k_ptr, v_ptr, f_ptr, lasting_ptr, A_ptr, h_ptr, v_new
 def _apply_widen(state_ptr, wide_ring, members, state_sequence_stride, state_vhead_stride, core, program, step,
                  programs, vhead_size, KEY_DIM, VALUE_DIM, SOURCE_BLOCK, VDIM_BLOCK, WIDEN_SOURCE, VECTOR_CORES,
                  VDIM_BLOCKS, DIM_BLOCKS):
-    """widen (spec.py:204): vector cores, a task each"""
+    """widen (spec.py:216): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1780,7 +1787,7 @@ def _apply_widen(state_ptr, wide_ring, members, state_sequence_stride, state_vhe
 def _apply_product(matrix_ptr, wide_ring, moved_ring, members, matrix_sequence_stride, matrix_vhead_stride, program,
                    step, programs, vhead_size, KEY_DIM, VALUE_DIM, SOURCE_BLOCK, DIM_BLOCK, VDIM_BLOCK, PRODUCT_SOURCE,
                    VDIM_BLOCKS, DIM_BLOCKS):
-    """product (spec.py:206): cube"""
+    """product (spec.py:218): cube"""
     for member in range(2):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1815,7 +1822,7 @@ def _apply_product(matrix_ptr, wide_ring, moved_ring, members, matrix_sequence_s
 def _apply_add(offset_ptr, result_ptr, moved_ring, members, offset_sequence_stride, offset_vhead_stride, core, program,
                step, programs, vhead_size, KEY_DIM, VALUE_DIM, DIM_BLOCK, VDIM_BLOCK, VECTOR_CORES, VDIM_BLOCKS,
                DIM_BLOCKS):
-    """add (spec.py:208): vector cores, a task each"""
+    """add (spec.py:220): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1887,7 +1894,7 @@ def apply(offset_ptr, matrix_ptr, state_ptr, result_ptr, wide_ring, moved_ring, 
 def _apply_back_widen(state_ptr, wide_ring, members, state_sequence_stride, state_vhead_stride, core, program, step,
                       programs, vhead_size, KEY_DIM, VALUE_DIM, SOURCE_BLOCK, VDIM_BLOCK, WIDEN_SOURCE, VECTOR_CORES,
                       VDIM_BLOCKS, DIM_BLOCKS):
-    """widen (spec.py:204): vector cores, a task each"""
+    """widen (spec.py:216): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1914,7 +1921,7 @@ def _apply_back_widen(state_ptr, wide_ring, members, state_sequence_stride, stat
 def _apply_back_product(matrix_ptr, wide_ring, moved_ring, members, matrix_sequence_stride, matrix_vhead_stride,
                         program, step, programs, vhead_size, KEY_DIM, VALUE_DIM, SOURCE_BLOCK, DIM_BLOCK, VDIM_BLOCK,
                         PRODUCT_SOURCE, VDIM_BLOCKS, DIM_BLOCKS):
-    """product (spec.py:206): cube"""
+    """product (spec.py:218): cube"""
     for member in range(2):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1949,7 +1956,7 @@ def _apply_back_product(matrix_ptr, wide_ring, moved_ring, members, matrix_seque
 def _apply_back_add(offset_ptr, result_ptr, moved_ring, members, offset_sequence_stride, offset_vhead_stride, core,
                     program, step, programs, vhead_size, KEY_DIM, VALUE_DIM, DIM_BLOCK, VDIM_BLOCK, VECTOR_CORES,
                     VDIM_BLOCKS, DIM_BLOCKS):
-    """add (spec.py:208): vector cores, a task each"""
+    """add (spec.py:220): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -2046,11 +2053,11 @@ def add_group(each_head_ptr, dx_ptr, token_ends_ptr, tasks, batch_size, tokens, 
                 each_head_base = each_head_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
                 each_head = tl.load(each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                                     mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-                # add (spec.py:183)
+                # add (spec.py:195)
                 summed_next = summed + each_head
                 summed = summed_next
             dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-            # finish (spec.py:185)
+            # finish (spec.py:197)
             tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], summed.to(IO),
                      mask=row_present[:, None] & dim_ok[None, :])
 
@@ -2090,7 +2097,7 @@ def free_norm(held_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_size,
                 if HAS_R:
                     r_base = r_ptr + token_at * heads + head
                     r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
-                    # norm (spec.py:198)
+                    # norm (spec.py:210)
                     sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
                     for dim_tile_2 in range(0, KEY_DIM, DIM_TILE):
                         dim_2 = dim_tile_2 + tl.arange(0, DIM_TILE)
@@ -2102,7 +2109,7 @@ def free_norm(held_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_size,
                         sum_dim += tl.sum(held_2 * x_2, axis=1)
                     chosen = r[:, None] * (held - x * sum_dim[:, None])
                 else:
-                    # norm (spec.py:198)
+                    # norm (spec.py:210)
                     sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
                     sum_dim_2 = tl.zeros([ROW_BLOCK], tl.float32)
                     for dim_tile_2 in range(0, KEY_DIM, DIM_TILE):
@@ -2115,7 +2122,7 @@ def free_norm(held_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_size,
                         sum_dim += tl.sum(held_2 * x_2, axis=1)
                         sum_dim_2 += tl.sum(x_2 * x_2, axis=1)
                     chosen = held - x * (sum_dim / (sum_dim_2 + 1e-06))[:, None]
-                # norm (spec.py:198)
+                # norm (spec.py:210)
                 tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], chosen.to(IO),
                          mask=row_present[:, None] & dim_ok[None, :])
 
@@ -2150,7 +2157,7 @@ def normalise_back(dy_ptr, y_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_si
                         mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
             dx_base = (dx_ptr
                        + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM)
-            # norm (spec.py:191)
+            # norm (spec.py:203)
             tl.store(dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
                      (r[:, None] * (dy - y * tl.sum(dy * y, axis=1)[:, None])).to(IO),
                      mask=token_ok[:, None] & dim_ok[None, :])
@@ -2185,6 +2192,311 @@ def normalise(x_ptr, y_ptr, r_ptr, token_ends_ptr, tasks, batch_size, tokens, he
                      (x * shrink[:, None]).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
             r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
             tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)
+
+
+@triton.jit
+def _link_state(start_ptr, entering_ptr, state_ring, wide_ring, shares, program, turn_0, programs, vhead_size, block,
+                core, step, KEY_DIM, VALUE_DIM, HAS_START, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS,
+                VDIM_SHARE):
+    """state (fragments/state.py:160): vector cores, half of vdim each"""
+    task = program + turn_0 * programs
+    sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
+    vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
+    share = tl.cast(block, tl.int64)
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
+    vdim = vdim_start + vdim_local
+    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+    source = tl.arange(0, SOURCE_BLOCK)
+    source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
+    previous_slot_of_1 = tl.cast(program, tl.int64)
+    state_previous = state_ring + previous_slot_of_1 * DIM_BLOCK * VDIM_BLOCK
+    if block == 0:
+        if HAS_START:
+            start_base = start_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+            start = tl.load(start_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                            mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+            chosen = start
+        else:
+            chosen = tl.zeros([DIM_BLOCK, VDIM_SHARE], tl.float32)
+        state = chosen
+    else:
+        state = tl.load(state_previous + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                        mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+    wide = state * 1.0
+    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+    wide_base = wide_ring + slot_of_2 * SOURCE_BLOCK * VDIM_BLOCK
+    tl.store(wide_base + source[:, None] * VDIM_BLOCK + vdim_local[None, :], wide,
+             mask=source_ok[:, None] & vdim_ok[None, :])
+    entering_base = entering_ptr + ((sequence * shares + share) * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+    tl.store(entering_base + dim[:, None] * VALUE_DIM + vdim[None, :], state, mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@triton.jit
+def _link_product(matrix_ptr, wide_ring, moved_ring, shares, program, turn_0, programs, vhead_size, block, step,
+                  KEY_DIM, VALUE_DIM, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS):
+    """product (fragments/state.py:162): cube"""
+    task = program + turn_0 * programs
+    sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
+    vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
+    share = tl.cast(block, tl.int64)
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    vdim_local = tl.arange(0, VDIM_BLOCK)
+    vdim = vdim_start + vdim_local
+    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+    source = tl.arange(0, SOURCE_BLOCK)
+    source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
+    matrix_base = matrix_ptr + ((sequence * shares + share) * vhead_size + vhead) * KEY_DIM * KEY_DIM
+    matrix = tl.load(matrix_base + dim[:, None] * KEY_DIM + source[None, :], mask=dim_ok[:, None] & source_ok[None, :],
+                     other=0.0)
+    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+    wide_base = wide_ring + slot_of_2 * SOURCE_BLOCK * VDIM_BLOCK
+    wide = tl.load(wide_base + source[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                   mask=source_ok[:, None] & vdim_ok[None, :], other=0.0)
+    moved = tl.dot(matrix, wide)
+    moved_base = moved_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
+    tl.store(moved_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :], moved,
+             mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@triton.jit
+def _link_add(offset_ptr, end_ptr, state_ring, moved_ring, shares, program, turn_0, programs, vhead_size, block, core,
+              step, KEY_DIM, VALUE_DIM, FINISH, DIM_BLOCK, VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE):
+    """add (fragments/state.py:164): vector cores, half of vdim each"""
+    task = program + turn_0 * programs
+    sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
+    vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
+    share = tl.cast(block, tl.int64)
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
+    vdim = vdim_start + vdim_local
+    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+    moved_base = moved_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
+    moved = tl.load(moved_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                    mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+    offset_base = offset_ptr + ((sequence * shares + share) * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+    offset = tl.load(offset_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                     other=0.0)
+    after = moved + offset
+    if block < shares - 1:
+        slot_of_1 = tl.cast(program, tl.int64)
+        state_base = state_ring + slot_of_1 * DIM_BLOCK * VDIM_BLOCK
+        tl.store(state_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :], after,
+                 mask=dim_ok[:, None] & vdim_ok[None, :])
+    if FINISH:
+        if block == shares - 1:
+            end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+            tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], after,
+                     mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "heads", "group_size", "shares"])
+def link(offset_ptr, matrix_ptr, start_ptr, entering_ptr, end_ptr, state_ring, wide_ring, moved_ring, tasks, heads,
+         group_size, shares, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HAS_START: tl.constexpr,
+         FINISH: tl.constexpr, DIM_BLOCK: tl.constexpr, SOURCE_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr,
+         VECTOR_CORES: tl.constexpr):
+    vhead_size = heads * group_size
+    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
+    VDIM_SHARE: tl.constexpr = VDIM_BLOCK // VECTOR_CORES
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
+    core = vector_core(VECTOR_CORES)
+    steps = 0
+    for counted in range(program, tasks, programs):
+        steps += shares
+    # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
+    turn_0, block_0 = 0, 0
+    if VECTOR_CORES == 1:
+        forbid_halving(entering_ptr, tasks)
+    for tick in range(steps):
+        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
+        if tasks > 0:
+            step = tick
+            if step < steps:
+                block = block_0
+                _link_state(start_ptr, entering_ptr, state_ring, wide_ring, shares, program, turn_0, programs,
+                            vhead_size, block, core, step, KEY_DIM, VALUE_DIM, HAS_START, DIM_BLOCK, SOURCE_BLOCK,
+                            VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE)
+                al.sync_block_set("vector", "cube", 0)  # wide ready
+            step = tick
+            if step < steps:
+                block = block_0
+                al.sync_block_wait("vector", "cube", 0)  # wide ready
+                _link_product(matrix_ptr, wide_ring, moved_ring, shares, program, turn_0, programs, vhead_size, block,
+                              step, KEY_DIM, VALUE_DIM, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS)
+                al.sync_block_set("cube", "vector", 1)  # moved ready
+            step = tick
+            if step < steps:
+                block = block_0
+                al.sync_block_wait("cube", "vector", 1)  # moved ready
+                _link_add(offset_ptr, end_ptr, state_ring, moved_ring, shares, program, turn_0, programs, vhead_size,
+                          block, core, step, KEY_DIM, VALUE_DIM, FINISH, DIM_BLOCK, VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE)
+            # Each delay takes over the step of the one before it, and the first moves on.
+            if tick < steps:
+                ends_task = block_0 == shares - 1
+                turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
+            # A core with no work is held back by nothing else, and a flag can count only to 15.
+            if tick % 4 == 3:
+                tl.debug_barrier()
+
+
+@triton.jit
+def _link_back_state(dend_ptr, leaving_ptr, dstate_ring, wide_ring, shares, program, turn_0, programs, vhead_size,
+                     block, core, step, KEY_DIM, VALUE_DIM, HAS_DEND, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS,
+                     VDIM_SHARE):
+    """state (fragments/state.py:160): vector cores, half of vdim each"""
+    task = program + turn_0 * programs
+    sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
+    vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
+    share = tl.cast(shares - 1 - block, tl.int64)
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
+    vdim = vdim_start + vdim_local
+    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+    source = tl.arange(0, SOURCE_BLOCK)
+    source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
+    previous_slot_of_1 = tl.cast(program, tl.int64)
+    dstate_previous = dstate_ring + previous_slot_of_1 * DIM_BLOCK * VDIM_BLOCK
+    if block == 0:
+        if HAS_DEND:
+            dend_base = dend_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+            dend = tl.load(dend_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                           mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+            chosen = dend
+        else:
+            chosen = tl.zeros([DIM_BLOCK, VDIM_SHARE], tl.float32)
+        dstate = chosen
+    else:
+        dstate = tl.load(dstate_previous + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                         mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+    wide = dstate * 1.0
+    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+    wide_base = wide_ring + slot_of_2 * SOURCE_BLOCK * VDIM_BLOCK
+    tl.store(wide_base + source[:, None] * VDIM_BLOCK + vdim_local[None, :], wide,
+             mask=source_ok[:, None] & vdim_ok[None, :])
+    leaving_base = leaving_ptr + ((sequence * shares + share) * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+    tl.store(leaving_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate, mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@triton.jit
+def _link_back_product(matrix_ptr, wide_ring, moved_ring, shares, program, turn_0, programs, vhead_size, block, step,
+                       KEY_DIM, VALUE_DIM, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS):
+    """product (fragments/state.py:162): cube"""
+    task = program + turn_0 * programs
+    sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
+    vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
+    share = tl.cast(shares - 1 - block, tl.int64)
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    vdim_local = tl.arange(0, VDIM_BLOCK)
+    vdim = vdim_start + vdim_local
+    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+    source = tl.arange(0, SOURCE_BLOCK)
+    source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
+    matrix_base = matrix_ptr + ((sequence * shares + share) * vhead_size + vhead) * KEY_DIM * KEY_DIM
+    matrix = tl.load(matrix_base + source[:, None] * KEY_DIM + dim[None, :], mask=source_ok[:, None] & dim_ok[None, :],
+                     other=0.0)
+    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+    wide_base = wide_ring + slot_of_2 * SOURCE_BLOCK * VDIM_BLOCK
+    wide = tl.load(wide_base + source[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                   mask=source_ok[:, None] & vdim_ok[None, :], other=0.0)
+    moved = tl.dot(tl.trans(matrix), wide)
+    moved_base = moved_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
+    tl.store(moved_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :], moved,
+             mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@triton.jit
+def _link_back_add(offset_ptr, dstart_ptr, dstate_ring, moved_ring, shares, program, turn_0, programs, vhead_size,
+                   block, core, step, KEY_DIM, VALUE_DIM, DIM_BLOCK, VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE):
+    """add (fragments/state.py:164): vector cores, half of vdim each"""
+    task = program + turn_0 * programs
+    sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
+    vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
+    share = tl.cast(shares - 1 - block, tl.int64)
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
+    vdim = vdim_start + vdim_local
+    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+    moved_base = moved_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
+    moved = tl.load(moved_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                    mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+    offset_base = offset_ptr + ((sequence * shares + share) * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+    offset = tl.load(offset_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                     other=0.0)
+    after = moved + offset
+    if block < shares - 1:
+        slot_of_1 = tl.cast(program, tl.int64)
+        dstate_base = dstate_ring + slot_of_1 * DIM_BLOCK * VDIM_BLOCK
+        tl.store(dstate_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :], after,
+                 mask=dim_ok[:, None] & vdim_ok[None, :])
+    if block == shares - 1:
+        dstart_base = dstart_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+        tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], after, mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "heads", "group_size", "shares"])
+def link_back(offset_ptr, matrix_ptr, dend_ptr, leaving_ptr, dstart_ptr, dstate_ring, wide_ring, moved_ring, tasks,
+              heads, group_size, shares, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HAS_DEND: tl.constexpr,
+              DIM_BLOCK: tl.constexpr, SOURCE_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr,
+              VECTOR_CORES: tl.constexpr):
+    vhead_size = heads * group_size
+    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
+    VDIM_SHARE: tl.constexpr = VDIM_BLOCK // VECTOR_CORES
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
+    core = vector_core(VECTOR_CORES)
+    steps = 0
+    for counted in range(program, tasks, programs):
+        steps += shares
+    # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
+    turn_0, block_0 = 0, 0
+    if VECTOR_CORES == 1:
+        forbid_halving(leaving_ptr, tasks)
+    for tick in range(steps):
+        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
+        if tasks > 0:
+            step = tick
+            if step < steps:
+                block = block_0
+                _link_back_state(dend_ptr, leaving_ptr, dstate_ring, wide_ring, shares, program, turn_0, programs,
+                                 vhead_size, block, core, step, KEY_DIM, VALUE_DIM, HAS_DEND, DIM_BLOCK, SOURCE_BLOCK,
+                                 VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE)
+                al.sync_block_set("vector", "cube", 0)  # wide ready
+            step = tick
+            if step < steps:
+                block = block_0
+                al.sync_block_wait("vector", "cube", 0)  # wide ready
+                _link_back_product(matrix_ptr, wide_ring, moved_ring, shares, program, turn_0, programs, vhead_size,
+                                   block, step, KEY_DIM, VALUE_DIM, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS)
+                al.sync_block_set("cube", "vector", 1)  # moved ready
+            step = tick
+            if step < steps:
+                block = block_0
+                al.sync_block_wait("cube", "vector", 1)  # moved ready
+                _link_back_add(offset_ptr, dstart_ptr, dstate_ring, moved_ring, shares, program, turn_0, programs,
+                               vhead_size, block, core, step, KEY_DIM, VALUE_DIM, DIM_BLOCK, VDIM_BLOCK, VDIM_BLOCKS,
+                               VDIM_SHARE)
+            # Each delay takes over the step of the one before it, and the first moves on.
+            if tick < steps:
+                ends_task = block_0 == shares - 1
+                turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
+            # A core with no work is held back by nothing else, and a flag can count only to 15.
+            if tick % 4 == 3:
+                tl.debug_barrier()
 
 
 @triton.jit
@@ -3340,6 +3652,1212 @@ def scan_identity(k_ptr, w_ptr, f_ptr, lasting_ptr, end_ptr, token_ends_ptr, chu
                 _, _, _, _, _, _, _, _, chunk_steps, _ = _scan_identity_task(task, group_size, heads, token_ends_ptr,
                                                                              tokens, chunk_ends_ptr, SOURCE_BLOCKS,
                                                                              SOURCE_BLOCK, CHUNK_SIZE)
+                ends_task = block_0 == chunk_steps * 3 - 1
+                turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
+            # A core with no work is held back by nothing else, and a flag can count only to 15.
+            if tick % 4 == 3:
+                tl.debug_barrier()
+
+
+@triton.jit
+def _scan_share_task(task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK,
+                     CHUNK_SIZE):
+    """Where the task of a number lies, and how far it reaches."""
+    sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads // shares, tl.int64)
+    share = tl.cast(task // VDIM_BLOCKS // group_size // heads % shares, tl.int64)
+    head = tl.cast(task // VDIM_BLOCKS // group_size % heads, tl.int64)
+    group = tl.cast(task // VDIM_BLOCKS % group_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    chunk_first = confine(share
+                          * floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1,
+                                         tl.cast(shares, tl.int64)),
+                          0, chunk_length)
+    chunk_end = confine(
+        share * floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1, tl.cast(shares, tl.int64))
+        + floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1, tl.cast(shares, tl.int64)),
+        chunk_first, chunk_length
+    )
+    chunk_steps = tl.maximum(chunk_end - chunk_first, 1)
+    has_steps = chunk_end - chunk_first > 0
+    return (sequence, share, head, group, vdim_start, token_row, token_begin, token_length, chunk_begin, chunk_first,
+            chunk_steps, has_steps)
+
+
+@triton.jit
+def _scan_share_state(start_ptr, h_ptr, token_ends_ptr, chunk_ends_ptr, state_ring, entering_ring, teams, tokens, heads,
+                      group_size, shares, chunks, program, turn_0, programs, block, core, step, KEY_DIM, VALUE_DIM,
+                      CHUNK_SIZE, HAS_START, KEEP, DIM_BLOCK, VDIM_BLOCK, STATE_DIM, VDIM_BLOCKS, VDIM_SHARE, IO):
+    """state (fragments/state.py:12): vector cores, half of vdim each"""
+    team = program + turn_0 * programs
+    place = team % teams + block % 3 * teams
+    task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
+    (sequence, share, head, group, vdim_start, token_row, _, _, chunk_begin, chunk_first, _, has_steps
+    ) = _scan_share_task(
+        task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
+    )
+    if place < heads * group_size * VDIM_BLOCKS:
+        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
+        vdim = vdim_start + vdim_local
+        vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+        if has_steps:
+            previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+            state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            entering_base = entering_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
+            for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
+                dim = dim_tile + tl.arange(0, STATE_DIM)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                if block < 3:
+                    if HAS_START:
+                        start_base = (start_ptr
+                                      + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
+                                      * VALUE_DIM)
+                        start = tl.load(start_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                                        mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                        chosen = start
+                    else:
+                        chosen = tl.zeros([STATE_DIM, VDIM_SHARE], tl.float32)
+                    state = chosen
+                else:
+                    state = tl.load(state_previous + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                                    mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                entering = state
+                tl.store(entering_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :], entering.to(IO),
+                         mask=dim_ok[:, None] & vdim_ok[None, :])
+            if KEEP:
+                h_base = h_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+                for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
+                    dim = dim_tile + tl.arange(0, STATE_DIM)
+                    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                    if block < 3:
+                        if HAS_START:
+                            start_base = (start_ptr
+                                          + (((sequence * shares + share) * heads + head) * group_size + group)
+                                          * KEY_DIM * VALUE_DIM)
+                            start = tl.load(start_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                                            mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                            chosen = start
+                        else:
+                            chosen = tl.zeros([STATE_DIM, VDIM_SHARE], tl.float32)
+                        state = chosen
+                    else:
+                        state = tl.load(state_previous + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                                        mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                    entering = state
+                    tl.store(h_base + dim[:, None] * VALUE_DIM + vdim[None, :], entering.to(IO),
+                             mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@triton.jit
+def _scan_share_recall(q_ptr, w_ptr, token_ends_ptr, chunk_ends_ptr, entering_ring, seen_ring, recalled_ring, teams,
+                       tokens, heads, group_size, shares, program, turn_0, programs, block, step, KEY_DIM, VALUE_DIM,
+                       CHUNK_SIZE, HAS_Q, DIM_BLOCK, ROW_BLOCK, VDIM_BLOCK, RECALL_DIM, VDIM_BLOCKS):
+    """recall (fragments/state.py:16): cube"""
+    team = program + turn_0 * programs
+    place = team % teams + block % 3 * teams
+    task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
+    (_, _, head, group, vdim_start, token_row, token_begin, token_length, _, chunk_first, _, has_steps
+    ) = _scan_share_task(
+        task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
+    )
+    if place < heads * group_size * VDIM_BLOCKS:
+        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        token_at = token_row * tokens + token_begin + token
+        vdim_local = tl.arange(0, VDIM_BLOCK)
+        vdim = vdim_start + vdim_local
+        vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+        row = tl.arange(0, ROW_BLOCK)
+        if has_steps:
+            seen = tl.zeros([ROW_BLOCK, VDIM_BLOCK], tl.float32)
+            row_present = row < chunk_filled
+            w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            entering_base = entering_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
+            for dim_tile in range(0, DIM_BLOCK, RECALL_DIM):
+                dim = dim_tile + tl.arange(0, RECALL_DIM)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                w = tl.load(w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                            mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                entering = tl.load(entering_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                                   mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                seen = tl.dot(w, entering, seen)
+            seen_base = seen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+            tl.store(seen_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :], seen,
+                     mask=row_present[:, None] & vdim_ok[None, :])
+            if HAS_Q:
+                recalled = tl.zeros([ROW_BLOCK, VDIM_BLOCK], tl.float32)
+                q_base = q_ptr + (token_at * heads + head) * KEY_DIM
+                for dim_tile in range(0, DIM_BLOCK, RECALL_DIM):
+                    dim = dim_tile + tl.arange(0, RECALL_DIM)
+                    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                    q = tl.load(q_base + row[:, None] * heads * KEY_DIM + dim[None, :],
+                                mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                    entering = tl.load(entering_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                                       mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                    recalled = tl.dot(q, entering, recalled)
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                recalled_base = recalled_ring + slot_of_3 * ROW_BLOCK * VDIM_BLOCK
+                tl.store(recalled_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :], recalled,
+                         mask=row_present[:, None] & vdim_ok[None, :])
+
+
+@triton.jit
+def _scan_share_values(u_ptr, f_ptr, v_new_ptr, token_ends_ptr, chunk_ends_ptr, seen_ring, written_ring, fresh_ring,
+                       teams, tokens, heads, group_size, shares, chunks, program, turn_1, programs, block, core, step,
+                       VALUE_DIM, CHUNK_SIZE, KEEP, ROW_BLOCK, VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE, FACTOR_SIZE, IO):
+    """values (fragments/state.py:18): vector cores, half of vdim each"""
+    team = program + turn_1 * programs
+    place = team % teams + block % 3 * teams
+    task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
+    (_, _, head, group, vdim_start, token_row, token_begin, token_length, chunk_begin, chunk_first, _, has_steps
+    ) = _scan_share_task(
+        task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
+    )
+    if place < heads * group_size * VDIM_BLOCKS:
+        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        token_at = token_row * tokens + token_begin + token
+        vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
+        vdim = vdim_start + vdim_local
+        vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+        row = tl.arange(0, ROW_BLOCK)
+        if has_steps:
+            f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+            f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
+            row_present = row < chunk_filled
+            u_base = u_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+            u = tl.load(u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                        mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            seen_base = seen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+            seen = tl.load(seen_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                           mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+            fresh = u - seen
+            written = f_tail[:, None] * fresh
+            written_base = written_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+            tl.store(written_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :], written.to(IO),
+                     mask=vdim_ok[None, :])
+            fresh_base = fresh_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+            tl.store(fresh_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :], fresh.to(IO), mask=vdim_ok[None, :])
+            if KEEP:
+                v_new_base = v_new_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+                tl.store(v_new_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :], fresh.to(IO),
+                         mask=row_present[:, None] & vdim_ok[None, :])
+
+
+@triton.jit
+def _scan_share_write(k_ptr, scores_ptr, token_ends_ptr, chunk_ends_ptr, written_ring, fresh_ring, added_ring,
+                      local_ring, teams, tokens, heads, group_size, shares, k_sequence_stride, k_token_stride,
+                      k_head_stride, program, turn_1, programs, block, step, KEY_DIM, VALUE_DIM, CHUNK_SIZE, HAS_SCORES,
+                      DIM_BLOCK, ROW_BLOCK, COL_BLOCK, VDIM_BLOCK, WRITE_DIM, VDIM_BLOCKS):
+    """write (fragments/state.py:23): cube"""
+    team = program + turn_1 * programs
+    place = team % teams + block % 3 * teams
+    task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
+    (_, _, head, group, vdim_start, token_row, token_begin, token_length, _, chunk_first, _, has_steps
+    ) = _scan_share_task(
+        task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
+    )
+    if place < heads * group_size * VDIM_BLOCKS:
+        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        token_at = token_row * tokens + token_begin + token
+        vdim_local = tl.arange(0, VDIM_BLOCK)
+        vdim = vdim_start + vdim_local
+        vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+        row = tl.arange(0, ROW_BLOCK)
+        col = tl.arange(0, COL_BLOCK)
+        if has_steps:
+            row_present = row < chunk_filled
+            k_base = (k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride
+                      + head * k_head_stride)
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            written_base = written_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+            written = tl.load(written_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :], mask=vdim_ok[None, :],
+                              other=0.0)
+            added_base = added_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
+            for dim_tile in range(0, DIM_BLOCK, WRITE_DIM):
+                dim = dim_tile + tl.arange(0, WRITE_DIM)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
+                            mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                added = tl.dot(tl.trans(k), written)
+                tl.store(added_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :], added,
+                         mask=dim_ok[:, None] & vdim_ok[None, :])
+            if HAS_SCORES:
+                scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
+                scores = tl.load(scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
+                                 mask=row_present[:, None], other=0.0)
+                fresh_base = fresh_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+                fresh = tl.load(fresh_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :], mask=vdim_ok[None, :],
+                                other=0.0)
+                local = tl.dot(scores, fresh)
+                local_base = local_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+                tl.store(local_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :], local,
+                         mask=row_present[:, None] & vdim_ok[None, :])
+
+
+@triton.jit
+def _scan_share_advance(f_ptr, lasting_ptr, start_ptr, o_ptr, end_ptr, token_ends_ptr, chunk_ends_ptr, state_ring,
+                        added_ring, recalled_ring, local_ring, teams, tokens, heads, group_size, shares, chunks,
+                        program, turn_2, programs, block, core, step, KEY_DIM, VALUE_DIM, CHUNK_SIZE, HAS_Q, HAS_SCORES,
+                        HAS_START, DIM_BLOCK, ROW_BLOCK, VDIM_BLOCK, ADVANCE_DIM, VDIM_BLOCKS, VDIM_SHARE, FACTOR_SIZE,
+                        IO):
+    """advance (fragments/state.py:25): vector cores, half of vdim each"""
+    team = program + turn_2 * programs
+    place = team % teams + block % 3 * teams
+    task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
+    (sequence, share, head, group, vdim_start, token_row, token_begin, token_length, chunk_begin, chunk_first,
+     chunk_steps, has_steps) = _scan_share_task(
+        task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
+    )
+    if place < heads * group_size * VDIM_BLOCKS:
+        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        token_at = token_row * tokens + token_begin + token
+        vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
+        vdim = vdim_start + vdim_local
+        vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+        row = tl.arange(0, ROW_BLOCK)
+        if has_steps:
+            previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+            state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+            lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
+            lasting = tl.load(lasting_base)
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            added_base = added_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
+            for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
+                dim = dim_tile + tl.arange(0, ADVANCE_DIM)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                if block < 3:
+                    if HAS_START:
+                        start_base = (start_ptr
+                                      + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
+                                      * VALUE_DIM)
+                        start = tl.load(start_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                                        mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                        chosen = start
+                    else:
+                        chosen = tl.zeros([ADVANCE_DIM, VDIM_SHARE], tl.float32)
+                    state = chosen
+                else:
+                    state = tl.load(state_previous + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                                    mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                added = tl.load(added_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                                mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                after = state * lasting + added
+                if block < chunk_steps * 3 - 3:
+                    slot_of_4 = tl.cast(program * 4 + step % 4, tl.int64)
+                    state_base = state_ring + slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+                    tl.store(state_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :], after,
+                             mask=dim_ok[:, None] & vdim_ok[None, :])
+                if block >= chunk_steps * 3 - 3:
+                    end_base = (end_ptr
+                                + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
+                                * VALUE_DIM)
+                    tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], after,
+                             mask=dim_ok[:, None] & vdim_ok[None, :])
+            if HAS_Q:
+                if HAS_SCORES:
+                    f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+                    f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
+                    slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                    recalled_base = recalled_ring + slot_of_3 * ROW_BLOCK * VDIM_BLOCK
+                    row_present = row < chunk_filled
+                    recalled = tl.load(recalled_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                                       mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+                    local_base = local_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+                    local = tl.load(local_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                                    mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+                    o_base = o_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+                    tl.store(o_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                             (f_gain[:, None] * recalled + local).to(IO), mask=row_present[:, None] & vdim_ok[None, :])
+        else:
+            end_base = (end_ptr
+                        + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM)
+            for dim_tile_2 in range(0, DIM_BLOCK, ADVANCE_DIM):
+                dim = dim_tile_2 + tl.arange(0, ADVANCE_DIM)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                if HAS_START:
+                    start_base = (start_ptr
+                                  + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
+                                  * VALUE_DIM)
+                    start = tl.load(start_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                                    mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                    chosen = start
+                else:
+                    chosen = tl.zeros([ADVANCE_DIM, VDIM_SHARE], tl.float32)
+                tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], chosen,
+                         mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "teams", "tokens", "heads", "group_size", "shares", "chunks"])
+def scan_share(q_ptr, k_ptr, w_ptr, u_ptr, scores_ptr, f_ptr, lasting_ptr, start_ptr, h_ptr, v_new_ptr, o_ptr, end_ptr,
+               token_ends_ptr, chunk_ends_ptr, state_ring, entering_ring, seen_ring, written_ring, fresh_ring,
+               added_ring, recalled_ring, local_ring, tasks, teams, tokens, heads, group_size, shares, chunks,
+               k_sequence_stride, k_token_stride, k_head_stride, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+               CHUNK_SIZE: tl.constexpr, HAS_Q: tl.constexpr, HAS_SCORES: tl.constexpr, HAS_START: tl.constexpr,
+               KEEP: tl.constexpr, DIM_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr,
+               VDIM_BLOCK: tl.constexpr, STATE_DIM: tl.constexpr, RECALL_DIM: tl.constexpr, WRITE_DIM: tl.constexpr,
+               ADVANCE_DIM: tl.constexpr, VECTOR_CORES: tl.constexpr):
+    FACTOR_SIZE: tl.constexpr = 6
+    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
+    IO: tl.constexpr = k_ptr.dtype.element_ty
+    VDIM_SHARE: tl.constexpr = VDIM_BLOCK // VECTOR_CORES
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
+    core = vector_core(VECTOR_CORES)
+    steps = 0
+    for counted in range(program, tasks, programs):
+        team = counted
+        place = team % teams
+        task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
+        _, _, _, _, _, _, _, _, _, _, chunk_steps, _ = _scan_share_task(task, group_size, heads, shares, token_ends_ptr,
+                                                                        tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK,
+                                                                        CHUNK_SIZE)
+        steps += chunk_steps * 3
+    # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
+    turn_0, block_0 = 0, 0
+    turn_1, block_1 = 0, 0
+    turn_2, block_2 = 0, 0
+    if VECTOR_CORES == 1:
+        forbid_halving(end_ptr, tasks)
+    for tick in range(steps + 2):
+        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
+        if tasks > 0:
+            step = tick
+            if step < steps:
+                block = block_0
+                _scan_share_state(start_ptr, h_ptr, token_ends_ptr, chunk_ends_ptr, state_ring, entering_ring, teams,
+                                  tokens, heads, group_size, shares, chunks, program, turn_0, programs, block, core,
+                                  step, KEY_DIM, VALUE_DIM, CHUNK_SIZE, HAS_START, KEEP, DIM_BLOCK, VDIM_BLOCK,
+                                  STATE_DIM, VDIM_BLOCKS, VDIM_SHARE, IO)
+                al.sync_block_set("vector", "cube", 0)  # entering ready
+            step = tick
+            if step < steps:
+                block = block_0
+                al.sync_block_wait("vector", "cube", 0)  # entering ready
+                _scan_share_recall(q_ptr, w_ptr, token_ends_ptr, chunk_ends_ptr, entering_ring, seen_ring,
+                                   recalled_ring, teams, tokens, heads, group_size, shares, program, turn_0, programs,
+                                   block, step, KEY_DIM, VALUE_DIM, CHUNK_SIZE, HAS_Q, DIM_BLOCK, ROW_BLOCK, VDIM_BLOCK,
+                                   RECALL_DIM, VDIM_BLOCKS)
+                al.sync_block_set("cube", "vector", 1)  # seen ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                block = block_1
+                al.sync_block_wait("cube", "vector", 1)  # seen ready
+                _scan_share_values(u_ptr, f_ptr, v_new_ptr, token_ends_ptr, chunk_ends_ptr, seen_ring, written_ring,
+                                   fresh_ring, teams, tokens, heads, group_size, shares, chunks, program, turn_1,
+                                   programs, block, core, step, VALUE_DIM, CHUNK_SIZE, KEEP, ROW_BLOCK, VDIM_BLOCK,
+                                   VDIM_BLOCKS, VDIM_SHARE, FACTOR_SIZE, IO)
+                al.sync_block_set("vector", "cube", 2)  # written, fresh ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                block = block_1
+                al.sync_block_wait("vector", "cube", 2)  # written, fresh ready
+                _scan_share_write(k_ptr, scores_ptr, token_ends_ptr, chunk_ends_ptr, written_ring, fresh_ring,
+                                  added_ring, local_ring, teams, tokens, heads, group_size, shares, k_sequence_stride,
+                                  k_token_stride, k_head_stride, program, turn_1, programs, block, step, KEY_DIM,
+                                  VALUE_DIM, CHUNK_SIZE, HAS_SCORES, DIM_BLOCK, ROW_BLOCK, COL_BLOCK, VDIM_BLOCK,
+                                  WRITE_DIM, VDIM_BLOCKS)
+                al.sync_block_set("cube", "vector", 3)  # added, local ready
+            step = tick - 2
+            if (step >= 0) & (step < steps):
+                block = block_2
+                al.sync_block_wait("cube", "vector", 3)  # added, local ready
+                _scan_share_advance(f_ptr, lasting_ptr, start_ptr, o_ptr, end_ptr, token_ends_ptr, chunk_ends_ptr,
+                                    state_ring, added_ring, recalled_ring, local_ring, teams, tokens, heads, group_size,
+                                    shares, chunks, program, turn_2, programs, block, core, step, KEY_DIM, VALUE_DIM,
+                                    CHUNK_SIZE, HAS_Q, HAS_SCORES, HAS_START, DIM_BLOCK, ROW_BLOCK, VDIM_BLOCK,
+                                    ADVANCE_DIM, VDIM_BLOCKS, VDIM_SHARE, FACTOR_SIZE, IO)
+            # Each delay takes over the step of the one before it, and the first moves on.
+            turn_2, block_2 = turn_1, block_1
+            turn_1, block_1 = turn_0, block_0
+            if tick < steps:
+                team = program + turn_0 * programs
+                place = team % teams
+                task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
+                _, _, _, _, _, _, _, _, _, _, chunk_steps, _ = _scan_share_task(task, group_size, heads, shares,
+                                                                                token_ends_ptr, tokens, chunk_ends_ptr,
+                                                                                VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE)
+                ends_task = block_0 == chunk_steps * 3 - 1
+                turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
+            # A core with no work is held back by nothing else, and a flag can count only to 15.
+            if tick % 4 == 3:
+                tl.debug_barrier()
+
+
+@triton.jit
+def _scan_share_back_task(task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS,
+                          VDIM_BLOCK, CHUNK_SIZE):
+    """Where the task of a number lies, and how far it reaches."""
+    sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads // shares, tl.int64)
+    share = tl.cast(task // VDIM_BLOCKS // group_size // heads % shares, tl.int64)
+    head = tl.cast(task // VDIM_BLOCKS // group_size % heads, tl.int64)
+    group = tl.cast(task // VDIM_BLOCKS % group_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    chunk_first = confine(share
+                          * floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1,
+                                         tl.cast(shares, tl.int64)),
+                          0, chunk_length)
+    chunk_end = confine(
+        share * floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1, tl.cast(shares, tl.int64))
+        + floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1, tl.cast(shares, tl.int64)),
+        chunk_first, chunk_length
+    )
+    chunk_steps = tl.maximum(chunk_end - chunk_first, 1)
+    has_steps = chunk_end - chunk_first > 0
+    return (sequence, share, head, group, vdim_start, token_row, token_begin, token_length, chunk_begin, chunk_first,
+            chunk_steps, has_steps)
+
+
+@triton.jit
+def _scan_share_back_state(do_ptr, f_ptr, dend_ptr, dh_ptr, token_ends_ptr, chunk_ends_ptr, dstate_ring, leaving_ring,
+                           asked_ring, teams, tokens, heads, group_size, shares, chunks, do_sequence_stride,
+                           do_token_stride, do_head_stride, do_group_stride, program, turn_0, programs, block, core,
+                           step, KEY_DIM, VALUE_DIM, CHUNK_SIZE, HAS_DEND, KEEP, DIM_BLOCK, ROW_BLOCK, VDIM_BLOCK,
+                           STATE_DIM, VDIM_BLOCKS, VDIM_SHARE, FACTOR_SIZE, IO):
+    """state (fragments/state.py:56): vector cores, half of vdim each"""
+    team = program + turn_0 * programs
+    place = team % teams + block % 3 * teams
+    task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
+    (sequence, share, head, group, vdim_start, token_row, token_begin, token_length, chunk_begin, chunk_first,
+     chunk_steps, has_steps) = _scan_share_back_task(
+        task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
+    )
+    if place < heads * group_size * VDIM_BLOCKS:
+        chunk = tl.cast(chunk_first + (chunk_steps - 1 - block // 3), tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
+        vdim = vdim_start + vdim_local
+        vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+        row = tl.arange(0, ROW_BLOCK)
+        if has_steps:
+            f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+            f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
+            row_present = row < chunk_filled
+            do_base = (do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride
+                       + head * do_head_stride + group * do_group_stride)
+            do = tl.load(do_base + row[:, None] * do_token_stride + vdim[None, :],
+                         mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+            asked = f_gain[:, None] * do
+            slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+            asked_base = asked_ring + slot_of_3 * ROW_BLOCK * VDIM_BLOCK
+            tl.store(asked_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :], asked.to(IO), mask=vdim_ok[None, :])
+            previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+            dstate_previous = dstate_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            leaving_base = leaving_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
+            for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
+                dim = dim_tile + tl.arange(0, STATE_DIM)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                if block < 3:
+                    if HAS_DEND:
+                        dend_base = (dend_ptr
+                                     + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
+                                     * VALUE_DIM)
+                        dend = tl.load(dend_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                                       mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                        chosen = dend
+                    else:
+                        chosen = tl.zeros([STATE_DIM, VDIM_SHARE], tl.float32)
+                    dstate = chosen
+                else:
+                    dstate = tl.load(dstate_previous + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                                     mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                leaving = dstate
+                tl.store(leaving_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :], leaving.to(IO),
+                         mask=dim_ok[:, None] & vdim_ok[None, :])
+            if KEEP:
+                dh_base = dh_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+                for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
+                    dim = dim_tile + tl.arange(0, STATE_DIM)
+                    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                    if block < 3:
+                        if HAS_DEND:
+                            dend_base = (dend_ptr
+                                         + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
+                                         * VALUE_DIM)
+                            dend = tl.load(dend_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                                           mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                            chosen = dend
+                        else:
+                            chosen = tl.zeros([STATE_DIM, VDIM_SHARE], tl.float32)
+                        dstate = chosen
+                    else:
+                        dstate = tl.load(dstate_previous + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                                         mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                    leaving = dstate
+                    tl.store(dh_base + dim[:, None] * VALUE_DIM + vdim[None, :], leaving.to(IO),
+                             mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@triton.jit
+def _scan_share_back_recall(k_ptr, token_ends_ptr, chunk_ends_ptr, leaving_ring, back_ring, teams, tokens, heads,
+                            group_size, shares, k_sequence_stride, k_token_stride, k_head_stride, program, turn_1,
+                            programs, block, step, KEY_DIM, VALUE_DIM, CHUNK_SIZE, DIM_BLOCK, ROW_BLOCK, VDIM_BLOCK,
+                            RECALL_DIM, VDIM_BLOCKS):
+    """recall (fragments/state.py:60): cube"""
+    team = program + turn_1 * programs
+    place = team % teams + block % 3 * teams
+    task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
+    (_, _, head, _, vdim_start, token_row, token_begin, token_length, _, chunk_first, chunk_steps, has_steps
+    ) = _scan_share_back_task(
+        task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
+    )
+    if place < heads * group_size * VDIM_BLOCKS:
+        chunk = tl.cast(chunk_first + (chunk_steps - 1 - block // 3), tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        vdim_local = tl.arange(0, VDIM_BLOCK)
+        vdim = vdim_start + vdim_local
+        vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+        row = tl.arange(0, ROW_BLOCK)
+        if has_steps:
+            back = tl.zeros([ROW_BLOCK, VDIM_BLOCK], tl.float32)
+            row_present = row < chunk_filled
+            k_base = (k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride
+                      + head * k_head_stride)
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            leaving_base = leaving_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
+            for dim_tile in range(0, DIM_BLOCK, RECALL_DIM):
+                dim = dim_tile + tl.arange(0, RECALL_DIM)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
+                            mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                leaving = tl.load(leaving_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                                  mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                back = tl.dot(k, leaving, back)
+            back_base = back_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+            tl.store(back_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :], back,
+                     mask=row_present[:, None] & vdim_ok[None, :])
+
+
+@triton.jit
+def _scan_share_back_values(dv_local_ptr, f_ptr, du_ptr, token_ends_ptr, chunk_ends_ptr, back_ring, dseen_ring, teams,
+                            tokens, heads, group_size, shares, chunks, program, turn_1, programs, block, core, step,
+                            VALUE_DIM, CHUNK_SIZE, KEEP, ROW_BLOCK, VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE, FACTOR_SIZE,
+                            IO):
+    """values (fragments/state.py:62): vector cores, half of vdim each"""
+    team = program + turn_1 * programs
+    place = team % teams + block % 3 * teams
+    task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
+    (_, _, head, group, vdim_start, token_row, token_begin, token_length, chunk_begin, chunk_first, chunk_steps,
+     has_steps) = _scan_share_back_task(
+        task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
+    )
+    if place < heads * group_size * VDIM_BLOCKS:
+        chunk = tl.cast(chunk_first + (chunk_steps - 1 - block // 3), tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        token_at = token_row * tokens + token_begin + token
+        vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
+        vdim = vdim_start + vdim_local
+        vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+        row = tl.arange(0, ROW_BLOCK)
+        if has_steps:
+            row_present = row < chunk_filled
+            dv_local_base = dv_local_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+            dv_local = tl.load(dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                               mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+            f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+            f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            back_base = back_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+            back = tl.load(back_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                           mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+            dfresh = dv_local + f_tail[:, None] * back
+            dseen = -dfresh
+            dseen_base = dseen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+            tl.store(dseen_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :], dseen.to(IO), mask=vdim_ok[None, :])
+            if KEEP:
+                du_base = du_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+                tl.store(du_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :], dfresh.to(IO),
+                         mask=row_present[:, None] & vdim_ok[None, :])
+
+
+@triton.jit
+def _scan_share_back_write(q_ptr, w_ptr, token_ends_ptr, chunk_ends_ptr, asked_ring, dseen_ring, added_ring, teams,
+                           tokens, heads, group_size, shares, q_sequence_stride, q_token_stride, q_head_stride, program,
+                           turn_2, programs, block, step, KEY_DIM, VALUE_DIM, CHUNK_SIZE, DIM_BLOCK, ROW_BLOCK,
+                           VDIM_BLOCK, WRITE_DIM, VDIM_BLOCKS):
+    """write (fragments/state.py:67): cube"""
+    team = program + turn_2 * programs
+    place = team % teams + block % 3 * teams
+    task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
+    (_, _, head, group, vdim_start, token_row, token_begin, token_length, _, chunk_first, chunk_steps, has_steps
+    ) = _scan_share_back_task(
+        task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
+    )
+    if place < heads * group_size * VDIM_BLOCKS:
+        chunk = tl.cast(chunk_first + (chunk_steps - 1 - block // 3), tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        token_at = token_row * tokens + token_begin + token
+        vdim_local = tl.arange(0, VDIM_BLOCK)
+        vdim = vdim_start + vdim_local
+        vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+        row = tl.arange(0, ROW_BLOCK)
+        if has_steps:
+            row_present = row < chunk_filled
+            q_base = (q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+                      + head * q_head_stride)
+            slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+            asked_base = asked_ring + slot_of_3 * ROW_BLOCK * VDIM_BLOCK
+            asked = tl.load(asked_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :], mask=vdim_ok[None, :],
+                            other=0.0)
+            w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            dseen_base = dseen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+            dseen = tl.load(dseen_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :], mask=vdim_ok[None, :],
+                            other=0.0)
+            added_base = added_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
+            for dim_tile in range(0, DIM_BLOCK, WRITE_DIM):
+                dim = dim_tile + tl.arange(0, WRITE_DIM)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
+                            mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                w = tl.load(w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                            mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                added = tl.dot(tl.trans(w), dseen, tl.dot(tl.trans(q), asked))
+                tl.store(added_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :], added,
+                         mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@triton.jit
+def _scan_share_back_advance(lasting_ptr, dend_ptr, dstart_ptr, token_ends_ptr, chunk_ends_ptr, dstate_ring, added_ring,
+                             teams, tokens, heads, group_size, shares, chunks, program, turn_2, programs, block, core,
+                             step, KEY_DIM, VALUE_DIM, CHUNK_SIZE, HAS_DEND, DIM_BLOCK, VDIM_BLOCK, ADVANCE_DIM,
+                             VDIM_BLOCKS, VDIM_SHARE):
+    """advance (fragments/state.py:69): vector cores, half of vdim each"""
+    team = program + turn_2 * programs
+    place = team % teams + block % 3 * teams
+    task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
+    (sequence, share, head, group, vdim_start, token_row, _, _, chunk_begin, chunk_first, chunk_steps, has_steps
+    ) = _scan_share_back_task(
+        task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
+    )
+    if place < heads * group_size * VDIM_BLOCKS:
+        chunk = tl.cast(chunk_first + (chunk_steps - 1 - block // 3), tl.int64)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
+        vdim = vdim_start + vdim_local
+        vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+        if has_steps:
+            previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+            dstate_previous = dstate_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+            lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
+            lasting = tl.load(lasting_base)
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            added_base = added_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
+            for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
+                dim = dim_tile + tl.arange(0, ADVANCE_DIM)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                if block < 3:
+                    if HAS_DEND:
+                        dend_base = (dend_ptr
+                                     + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
+                                     * VALUE_DIM)
+                        dend = tl.load(dend_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                                       mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                        chosen = dend
+                    else:
+                        chosen = tl.zeros([ADVANCE_DIM, VDIM_SHARE], tl.float32)
+                    dstate = chosen
+                else:
+                    dstate = tl.load(dstate_previous + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                                     mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                added = tl.load(added_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
+                                mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                before = dstate * lasting + added
+                if block < chunk_steps * 3 - 3:
+                    slot_of_4 = tl.cast(program * 4 + step % 4, tl.int64)
+                    dstate_base = dstate_ring + slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+                    tl.store(dstate_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :], before,
+                             mask=dim_ok[:, None] & vdim_ok[None, :])
+                if block >= chunk_steps * 3 - 3:
+                    dstart_base = (dstart_ptr
+                                   + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
+                                   * VALUE_DIM)
+                    tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], before,
+                             mask=dim_ok[:, None] & vdim_ok[None, :])
+        else:
+            dstart_base = (dstart_ptr
+                           + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM)
+            for dim_tile_2 in range(0, DIM_BLOCK, ADVANCE_DIM):
+                dim = dim_tile_2 + tl.arange(0, ADVANCE_DIM)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                if HAS_DEND:
+                    dend_base = (dend_ptr
+                                 + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
+                                 * VALUE_DIM)
+                    dend = tl.load(dend_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                                   mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                    chosen = dend
+                else:
+                    chosen = tl.zeros([ADVANCE_DIM, VDIM_SHARE], tl.float32)
+                tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], chosen,
+                         mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "teams", "tokens", "heads", "group_size", "shares", "chunks"])
+def scan_share_back(q_ptr, k_ptr, w_ptr, do_ptr, dv_local_ptr, f_ptr, lasting_ptr, dend_ptr, dh_ptr, du_ptr, dstart_ptr,
+                    token_ends_ptr, chunk_ends_ptr, dstate_ring, leaving_ring, back_ring, asked_ring, dseen_ring,
+                    added_ring, tasks, teams, tokens, heads, group_size, shares, chunks, q_sequence_stride,
+                    q_token_stride, q_head_stride, k_sequence_stride, k_token_stride, k_head_stride, do_sequence_stride,
+                    do_token_stride, do_head_stride, do_group_stride, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+                    CHUNK_SIZE: tl.constexpr, HAS_DEND: tl.constexpr, KEEP: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                    ROW_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr, STATE_DIM: tl.constexpr,
+                    RECALL_DIM: tl.constexpr, WRITE_DIM: tl.constexpr, ADVANCE_DIM: tl.constexpr,
+                    VECTOR_CORES: tl.constexpr):
+    FACTOR_SIZE: tl.constexpr = 6
+    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
+    IO: tl.constexpr = q_ptr.dtype.element_ty
+    VDIM_SHARE: tl.constexpr = VDIM_BLOCK // VECTOR_CORES
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
+    core = vector_core(VECTOR_CORES)
+    steps = 0
+    for counted in range(program, tasks, programs):
+        team = counted
+        place = team % teams
+        task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
+        _, _, _, _, _, _, _, _, _, _, chunk_steps, _ = _scan_share_back_task(task, group_size, heads, shares,
+                                                                             token_ends_ptr, tokens, chunk_ends_ptr,
+                                                                             VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE)
+        steps += chunk_steps * 3
+    # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
+    turn_0, block_0 = 0, 0
+    turn_1, block_1 = 0, 0
+    turn_2, block_2 = 0, 0
+    if VECTOR_CORES == 1:
+        forbid_halving(dstart_ptr, tasks)
+    for tick in range(steps + 2):
+        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
+        if tasks > 0:
+            step = tick
+            if step < steps:
+                block = block_0
+                _scan_share_back_state(do_ptr, f_ptr, dend_ptr, dh_ptr, token_ends_ptr, chunk_ends_ptr, dstate_ring,
+                                       leaving_ring, asked_ring, teams, tokens, heads, group_size, shares, chunks,
+                                       do_sequence_stride, do_token_stride, do_head_stride, do_group_stride, program,
+                                       turn_0, programs, block, core, step, KEY_DIM, VALUE_DIM, CHUNK_SIZE, HAS_DEND,
+                                       KEEP, DIM_BLOCK, ROW_BLOCK, VDIM_BLOCK, STATE_DIM, VDIM_BLOCKS, VDIM_SHARE,
+                                       FACTOR_SIZE, IO)
+                al.sync_block_set("vector", "cube", 0)  # leaving ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                block = block_1
+                al.sync_block_wait("vector", "cube", 0)  # leaving ready
+                _scan_share_back_recall(k_ptr, token_ends_ptr, chunk_ends_ptr, leaving_ring, back_ring, teams, tokens,
+                                        heads, group_size, shares, k_sequence_stride, k_token_stride, k_head_stride,
+                                        program, turn_1, programs, block, step, KEY_DIM, VALUE_DIM, CHUNK_SIZE,
+                                        DIM_BLOCK, ROW_BLOCK, VDIM_BLOCK, RECALL_DIM, VDIM_BLOCKS)
+                al.sync_block_set("cube", "vector", 1)  # back ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                block = block_1
+                al.sync_block_wait("cube", "vector", 1)  # back ready
+                _scan_share_back_values(dv_local_ptr, f_ptr, du_ptr, token_ends_ptr, chunk_ends_ptr, back_ring,
+                                        dseen_ring, teams, tokens, heads, group_size, shares, chunks, program, turn_1,
+                                        programs, block, core, step, VALUE_DIM, CHUNK_SIZE, KEEP, ROW_BLOCK, VDIM_BLOCK,
+                                        VDIM_BLOCKS, VDIM_SHARE, FACTOR_SIZE, IO)
+                al.sync_block_set("vector", "cube", 2)  # dseen ready
+            step = tick - 2
+            if (step >= 0) & (step < steps):
+                block = block_2
+                al.sync_block_wait("vector", "cube", 2)  # dseen ready
+                _scan_share_back_write(q_ptr, w_ptr, token_ends_ptr, chunk_ends_ptr, asked_ring, dseen_ring, added_ring,
+                                       teams, tokens, heads, group_size, shares, q_sequence_stride, q_token_stride,
+                                       q_head_stride, program, turn_2, programs, block, step, KEY_DIM, VALUE_DIM,
+                                       CHUNK_SIZE, DIM_BLOCK, ROW_BLOCK, VDIM_BLOCK, WRITE_DIM, VDIM_BLOCKS)
+                al.sync_block_set("cube", "vector", 3)  # added ready
+            step = tick - 2
+            if (step >= 0) & (step < steps):
+                block = block_2
+                al.sync_block_wait("cube", "vector", 3)  # added ready
+                _scan_share_back_advance(lasting_ptr, dend_ptr, dstart_ptr, token_ends_ptr, chunk_ends_ptr, dstate_ring,
+                                         added_ring, teams, tokens, heads, group_size, shares, chunks, program, turn_2,
+                                         programs, block, core, step, KEY_DIM, VALUE_DIM, CHUNK_SIZE, HAS_DEND,
+                                         DIM_BLOCK, VDIM_BLOCK, ADVANCE_DIM, VDIM_BLOCKS, VDIM_SHARE)
+            # Each delay takes over the step of the one before it, and the first moves on.
+            turn_2, block_2 = turn_1, block_1
+            turn_1, block_1 = turn_0, block_0
+            if tick < steps:
+                team = program + turn_0 * programs
+                place = team % teams
+                task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
+                _, _, _, _, _, _, _, _, _, _, chunk_steps, _ = _scan_share_back_task(
+                    task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK,
+                    CHUNK_SIZE
+                )
+                ends_task = block_0 == chunk_steps * 3 - 1
+                turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
+            # A core with no work is held back by nothing else, and a flag can count only to 15.
+            if tick % 4 == 3:
+                tl.debug_barrier()
+
+
+@triton.jit
+def _share_identity_task(task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, SOURCE_BLOCKS,
+                         SOURCE_BLOCK, CHUNK_SIZE):
+    """Where the task of a number lies, and how far it reaches."""
+    sequence = tl.cast(task // SOURCE_BLOCKS // group_size // heads // shares, tl.int64)
+    share = tl.cast(task // SOURCE_BLOCKS // group_size // heads % shares, tl.int64)
+    head = tl.cast(task // SOURCE_BLOCKS // group_size % heads, tl.int64)
+    group = tl.cast(task // SOURCE_BLOCKS % group_size, tl.int64)
+    source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    chunk_first = confine(share
+                          * floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1,
+                                         tl.cast(shares, tl.int64)),
+                          0, chunk_length)
+    chunk_end = confine(
+        share * floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1, tl.cast(shares, tl.int64))
+        + floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1, tl.cast(shares, tl.int64)),
+        chunk_first, chunk_length
+    )
+    chunk_steps = tl.maximum(chunk_end - chunk_first, 1)
+    has_steps = chunk_end - chunk_first > 0
+    return (sequence, share, head, group, source_start, token_row, token_begin, token_length, chunk_begin, chunk_first,
+            chunk_steps, has_steps)
+
+
+@triton.jit
+def _share_identity_state(token_ends_ptr, chunk_ends_ptr, state_ring, entering_ring, rest_ring, tasks, teams, tokens,
+                          heads, group_size, shares, program, turn_0, programs, block, core, step, KEY_DIM, CHUNK_SIZE,
+                          DIM_BLOCK, SOURCE_BLOCK, STATE_DIM, SOURCE_BLOCKS, SOURCE_SHARE, IO):
+    """state (fragments/state.py:39): vector cores, half of source each"""
+    team = program + turn_0 * programs
+    place = team % teams + block % 3 * teams
+    task = team // teams * (heads * group_size * SOURCE_BLOCKS) + place % (heads * group_size * SOURCE_BLOCKS)
+    _, _, _, _, source_start, _, _, _, _, _, _, has_steps = _share_identity_task(
+        task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, SOURCE_BLOCKS, SOURCE_BLOCK, CHUNK_SIZE
+    )
+    if place < heads * group_size * SOURCE_BLOCKS:
+        source_local = core * SOURCE_SHARE + tl.arange(0, SOURCE_SHARE)
+        source = source_start + source_local
+        source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
+        if has_steps:
+            previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+            state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            entering_base = entering_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
+            rest_base = rest_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
+            for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
+                dim = dim_tile + tl.arange(0, STATE_DIM)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                if block < 3:
+                    state = tl.where(dim.to(tl.float32)[:, None] == source.to(tl.float32)[None, :], 1.0, 0.0)
+                else:
+                    state = tl.load(state_previous + dim[:, None] * SOURCE_BLOCK + source_local[None, :],
+                                    mask=dim_ok[:, None] & source_ok[None, :], other=0.0)
+                entering = state
+                tl.store(entering_base + dim[:, None] * SOURCE_BLOCK + source_local[None, :], entering.to(IO),
+                         mask=dim_ok[:, None] & source_ok[None, :])
+                narrow = state.to(IO)
+                rest = state - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+                tl.store(rest_base + dim[:, None] * SOURCE_BLOCK + source_local[None, :], rest.to(IO),
+                         mask=dim_ok[:, None] & source_ok[None, :])
+
+
+@triton.jit
+def _share_identity_recall(w_ptr, token_ends_ptr, chunk_ends_ptr, entering_ring, rest_ring, seen_ring, teams, tokens,
+                           heads, group_size, shares, program, turn_0, programs, block, step, KEY_DIM, CHUNK_SIZE,
+                           DIM_BLOCK, ROW_BLOCK, SOURCE_BLOCK, RECALL_DIM, SOURCE_BLOCKS):
+    """recall (fragments/state.py:41): cube"""
+    team = program + turn_0 * programs
+    place = team % teams + block % 3 * teams
+    task = team // teams * (heads * group_size * SOURCE_BLOCKS) + place % (heads * group_size * SOURCE_BLOCKS)
+    (_, _, head, group, source_start, token_row, token_begin, token_length, _, chunk_first, _, has_steps
+    ) = _share_identity_task(
+        task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, SOURCE_BLOCKS, SOURCE_BLOCK, CHUNK_SIZE
+    )
+    if place < heads * group_size * SOURCE_BLOCKS:
+        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        token_at = token_row * tokens + token_begin + token
+        source_local = tl.arange(0, SOURCE_BLOCK)
+        source = source_start + source_local
+        source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
+        row = tl.arange(0, ROW_BLOCK)
+        if has_steps:
+            seen = tl.zeros([ROW_BLOCK, SOURCE_BLOCK], tl.float32)
+            row_present = row < chunk_filled
+            w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            entering_base = entering_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
+            rest_base = rest_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
+            for dim_tile in range(0, DIM_BLOCK, RECALL_DIM):
+                dim = dim_tile + tl.arange(0, RECALL_DIM)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                w = tl.load(w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                            mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                entering = tl.load(entering_base + dim[:, None] * SOURCE_BLOCK + source_local[None, :],
+                                   mask=dim_ok[:, None] & source_ok[None, :], other=0.0)
+                seen = tl.dot(w, entering, seen)
+                rest = tl.load(rest_base + dim[:, None] * SOURCE_BLOCK + source_local[None, :],
+                               mask=dim_ok[:, None] & source_ok[None, :], other=0.0)
+                seen = tl.dot(w, rest, seen)
+            seen_base = seen_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
+            tl.store(seen_base + row[:, None] * SOURCE_BLOCK + source_local[None, :], seen,
+                     mask=row_present[:, None] & source_ok[None, :])
+
+
+@triton.jit
+def _share_identity_values(f_ptr, token_ends_ptr, chunk_ends_ptr, seen_ring, written_ring, remainder_ring, tasks, teams,
+                           tokens, heads, group_size, shares, chunks, program, turn_1, programs, block, core, step,
+                           KEY_DIM, CHUNK_SIZE, ROW_BLOCK, SOURCE_BLOCK, SOURCE_BLOCKS, SOURCE_SHARE, FACTOR_SIZE, IO):
+    """values (fragments/state.py:43): vector cores, half of source each"""
+    team = program + turn_1 * programs
+    place = team % teams + block % 3 * teams
+    task = team // teams * (heads * group_size * SOURCE_BLOCKS) + place % (heads * group_size * SOURCE_BLOCKS)
+    (_, _, head, group, source_start, token_row, _, token_length, chunk_begin, chunk_first, _, has_steps
+    ) = _share_identity_task(
+        task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, SOURCE_BLOCKS, SOURCE_BLOCK, CHUNK_SIZE
+    )
+    if place < heads * group_size * SOURCE_BLOCKS:
+        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        source_local = core * SOURCE_SHARE + tl.arange(0, SOURCE_SHARE)
+        source = source_start + source_local
+        source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
+        row = tl.arange(0, ROW_BLOCK)
+        if has_steps:
+            f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+            f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            seen_base = seen_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
+            row_present = row < chunk_filled
+            seen = tl.load(seen_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
+                           mask=row_present[:, None] & source_ok[None, :], other=0.0)
+            written = (-f_tail)[:, None] * seen
+            written_base = written_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
+            tl.store(written_base + row[:, None] * SOURCE_BLOCK + source_local[None, :], written.to(IO),
+                     mask=source_ok[None, :])
+            narrow = written.to(IO)
+            remainder = written - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+            remainder_base = remainder_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
+            tl.store(remainder_base + row[:, None] * SOURCE_BLOCK + source_local[None, :], remainder.to(IO),
+                     mask=source_ok[None, :])
+
+
+@triton.jit
+def _share_identity_write(k_ptr, token_ends_ptr, chunk_ends_ptr, written_ring, remainder_ring, added_ring, teams,
+                          tokens, heads, group_size, shares, k_sequence_stride, k_token_stride, k_head_stride, program,
+                          turn_1, programs, block, step, KEY_DIM, CHUNK_SIZE, DIM_BLOCK, ROW_BLOCK, SOURCE_BLOCK,
+                          WRITE_DIM, SOURCE_BLOCKS):
+    """write (fragments/state.py:46): cube"""
+    team = program + turn_1 * programs
+    place = team % teams + block % 3 * teams
+    task = team // teams * (heads * group_size * SOURCE_BLOCKS) + place % (heads * group_size * SOURCE_BLOCKS)
+    (_, _, head, _, source_start, token_row, token_begin, token_length, _, chunk_first, _, has_steps
+    ) = _share_identity_task(
+        task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, SOURCE_BLOCKS, SOURCE_BLOCK, CHUNK_SIZE
+    )
+    if place < heads * group_size * SOURCE_BLOCKS:
+        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        source_local = tl.arange(0, SOURCE_BLOCK)
+        source = source_start + source_local
+        source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
+        row = tl.arange(0, ROW_BLOCK)
+        if has_steps:
+            row_present = row < chunk_filled
+            k_base = (k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride
+                      + head * k_head_stride)
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            written_base = written_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
+            written = tl.load(written_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
+                              mask=source_ok[None, :], other=0.0)
+            remainder_base = remainder_ring + slot_of_2 * ROW_BLOCK * SOURCE_BLOCK
+            remainder = tl.load(remainder_base + row[:, None] * SOURCE_BLOCK + source_local[None, :],
+                                mask=source_ok[None, :], other=0.0)
+            added_base = added_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
+            for dim_tile in range(0, DIM_BLOCK, WRITE_DIM):
+                dim = dim_tile + tl.arange(0, WRITE_DIM)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
+                            mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                added = tl.dot(tl.trans(k), remainder, tl.dot(tl.trans(k), written))
+                tl.store(added_base + dim[:, None] * SOURCE_BLOCK + source_local[None, :], added,
+                         mask=dim_ok[:, None] & source_ok[None, :])
+
+
+@triton.jit
+def _share_identity_advance(lasting_ptr, end_ptr, token_ends_ptr, chunk_ends_ptr, state_ring, added_ring, teams, tokens,
+                            heads, group_size, shares, chunks, program, turn_2, programs, block, core, step, KEY_DIM,
+                            CHUNK_SIZE, DIM_BLOCK, SOURCE_BLOCK, ADVANCE_DIM, SOURCE_BLOCKS, SOURCE_SHARE):
+    """advance (fragments/state.py:48): vector cores, half of source each"""
+    team = program + turn_2 * programs
+    place = team % teams + block % 3 * teams
+    task = team // teams * (heads * group_size * SOURCE_BLOCKS) + place % (heads * group_size * SOURCE_BLOCKS)
+    (sequence, share, head, group, source_start, token_row, _, _, chunk_begin, chunk_first, chunk_steps, has_steps
+    ) = _share_identity_task(
+        task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, SOURCE_BLOCKS, SOURCE_BLOCK, CHUNK_SIZE
+    )
+    if place < heads * group_size * SOURCE_BLOCKS:
+        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        source_local = core * SOURCE_SHARE + tl.arange(0, SOURCE_SHARE)
+        source = source_start + source_local
+        source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
+        if has_steps:
+            previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
+            state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
+            lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
+            lasting = tl.load(lasting_base)
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            added_base = added_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
+            for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
+                dim = dim_tile + tl.arange(0, ADVANCE_DIM)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                if block < 3:
+                    state = tl.where(dim.to(tl.float32)[:, None] == source.to(tl.float32)[None, :], 1.0, 0.0)
+                else:
+                    state = tl.load(state_previous + dim[:, None] * SOURCE_BLOCK + source_local[None, :],
+                                    mask=dim_ok[:, None] & source_ok[None, :], other=0.0)
+                added = tl.load(added_base + dim[:, None] * SOURCE_BLOCK + source_local[None, :],
+                                mask=dim_ok[:, None] & source_ok[None, :], other=0.0)
+                after = state * lasting + added
+                if block < chunk_steps * 3 - 3:
+                    slot_of_4 = tl.cast(program * 4 + step % 4, tl.int64)
+                    state_base = state_ring + slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
+                    tl.store(state_base + dim[:, None] * SOURCE_BLOCK + source_local[None, :], after,
+                             mask=dim_ok[:, None] & source_ok[None, :])
+                if block >= chunk_steps * 3 - 3:
+                    end_base = (end_ptr
+                                + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
+                                * KEY_DIM)
+                    tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], after,
+                             mask=dim_ok[:, None] & source_ok[None, :])
+        else:
+            end_base = end_ptr + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM * KEY_DIM
+            for dim_tile_2 in range(0, DIM_BLOCK, ADVANCE_DIM):
+                dim = dim_tile_2 + tl.arange(0, ADVANCE_DIM)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :],
+                         tl.where(dim.to(tl.float32)[:, None] == source.to(tl.float32)[None, :], 1.0, 0.0),
+                         mask=dim_ok[:, None] & source_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "teams", "tokens", "heads", "group_size", "shares", "chunks"])
+def share_identity(k_ptr, w_ptr, f_ptr, lasting_ptr, end_ptr, token_ends_ptr, chunk_ends_ptr, state_ring, entering_ring,
+                   rest_ring, seen_ring, written_ring, remainder_ring, added_ring, tasks, teams, tokens, heads,
+                   group_size, shares, chunks, k_sequence_stride, k_token_stride, k_head_stride, KEY_DIM: tl.constexpr,
+                   CHUNK_SIZE: tl.constexpr, DIM_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr,
+                   SOURCE_BLOCK: tl.constexpr, STATE_DIM: tl.constexpr, RECALL_DIM: tl.constexpr,
+                   WRITE_DIM: tl.constexpr, ADVANCE_DIM: tl.constexpr, VECTOR_CORES: tl.constexpr):
+    FACTOR_SIZE: tl.constexpr = 6
+    SOURCE_BLOCKS: tl.constexpr = (KEY_DIM + SOURCE_BLOCK - 1) // SOURCE_BLOCK
+    IO: tl.constexpr = k_ptr.dtype.element_ty
+    SOURCE_SHARE: tl.constexpr = SOURCE_BLOCK // VECTOR_CORES
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
+    core = vector_core(VECTOR_CORES)
+    steps = 0
+    for counted in range(program, tasks, programs):
+        team = counted
+        place = team % teams
+        task = team // teams * (heads * group_size * SOURCE_BLOCKS) + place % (heads * group_size * SOURCE_BLOCKS)
+        _, _, _, _, _, _, _, _, _, _, chunk_steps, _ = _share_identity_task(task, group_size, heads, shares,
+                                                                            token_ends_ptr, tokens, chunk_ends_ptr,
+                                                                            SOURCE_BLOCKS, SOURCE_BLOCK, CHUNK_SIZE)
+        steps += chunk_steps * 3
+    # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
+    turn_0, block_0 = 0, 0
+    turn_1, block_1 = 0, 0
+    turn_2, block_2 = 0, 0
+    if VECTOR_CORES == 1:
+        forbid_halving(end_ptr, tasks)
+    for tick in range(steps + 2):
+        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
+        if tasks > 0:
+            step = tick
+            if step < steps:
+                block = block_0
+                _share_identity_state(token_ends_ptr, chunk_ends_ptr, state_ring, entering_ring, rest_ring, tasks,
+                                      teams, tokens, heads, group_size, shares, program, turn_0, programs, block, core,
+                                      step, KEY_DIM, CHUNK_SIZE, DIM_BLOCK, SOURCE_BLOCK, STATE_DIM, SOURCE_BLOCKS,
+                                      SOURCE_SHARE, IO)
+                al.sync_block_set("vector", "cube", 0)  # entering, rest ready
+            step = tick
+            if step < steps:
+                block = block_0
+                al.sync_block_wait("vector", "cube", 0)  # entering, rest ready
+                _share_identity_recall(w_ptr, token_ends_ptr, chunk_ends_ptr, entering_ring, rest_ring, seen_ring,
+                                       teams, tokens, heads, group_size, shares, program, turn_0, programs, block, step,
+                                       KEY_DIM, CHUNK_SIZE, DIM_BLOCK, ROW_BLOCK, SOURCE_BLOCK, RECALL_DIM,
+                                       SOURCE_BLOCKS)
+                al.sync_block_set("cube", "vector", 1)  # seen ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                block = block_1
+                al.sync_block_wait("cube", "vector", 1)  # seen ready
+                _share_identity_values(f_ptr, token_ends_ptr, chunk_ends_ptr, seen_ring, written_ring, remainder_ring,
+                                       tasks, teams, tokens, heads, group_size, shares, chunks, program, turn_1,
+                                       programs, block, core, step, KEY_DIM, CHUNK_SIZE, ROW_BLOCK, SOURCE_BLOCK,
+                                       SOURCE_BLOCKS, SOURCE_SHARE, FACTOR_SIZE, IO)
+                al.sync_block_set("vector", "cube", 2)  # written, remainder ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                block = block_1
+                al.sync_block_wait("vector", "cube", 2)  # written, remainder ready
+                _share_identity_write(k_ptr, token_ends_ptr, chunk_ends_ptr, written_ring, remainder_ring, added_ring,
+                                      teams, tokens, heads, group_size, shares, k_sequence_stride, k_token_stride,
+                                      k_head_stride, program, turn_1, programs, block, step, KEY_DIM, CHUNK_SIZE,
+                                      DIM_BLOCK, ROW_BLOCK, SOURCE_BLOCK, WRITE_DIM, SOURCE_BLOCKS)
+                al.sync_block_set("cube", "vector", 3)  # added ready
+            step = tick - 2
+            if (step >= 0) & (step < steps):
+                block = block_2
+                al.sync_block_wait("cube", "vector", 3)  # added ready
+                _share_identity_advance(lasting_ptr, end_ptr, token_ends_ptr, chunk_ends_ptr, state_ring, added_ring,
+                                        teams, tokens, heads, group_size, shares, chunks, program, turn_2, programs,
+                                        block, core, step, KEY_DIM, CHUNK_SIZE, DIM_BLOCK, SOURCE_BLOCK, ADVANCE_DIM,
+                                        SOURCE_BLOCKS, SOURCE_SHARE)
+            # Each delay takes over the step of the one before it, and the first moves on.
+            turn_2, block_2 = turn_1, block_1
+            turn_1, block_1 = turn_0, block_0
+            if tick < steps:
+                team = program + turn_0 * programs
+                place = team % teams
+                task = (team // teams * (heads * group_size * SOURCE_BLOCKS)
+                        + place % (heads * group_size * SOURCE_BLOCKS))
+                _, _, _, _, _, _, _, _, _, _, chunk_steps, _ = _share_identity_task(
+                    task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, SOURCE_BLOCKS,
+                    SOURCE_BLOCK, CHUNK_SIZE
+                )
                 ends_task = block_0 == chunk_steps * 3 - 1
                 turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
             # A core with no work is held back by nothing else, and a flag can count only to 15.

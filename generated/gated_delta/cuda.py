@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from ..assembler import mended
-from ..primitives import LOG2E, cumsum_before, inside
+from ..primitives import LOG2E, confine, cumsum_before, floor_divide, inside
 from ..ragged import find_block, find_sequence, first_piece, sequence_begin, sequence_length, sequence_row
 
 
@@ -45,7 +45,7 @@ def gates(g_ptr, beta_ptr, f_ptr, lasting_ptr, g_cumsum_ptr, token_ends_ptr, chu
             running = g
         else:
             running = tl.cumsum(tl.maximum(g, -100.0, tl.PropagateNan.ALL), axis=0)
-        # factors (spec.py:51)
+        # factors (spec.py:63)
         whole = tl.sum(tl.where((row.to(tl.float32)
                                  == tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
                                                        - chunk * tl.cast(CHUNK_SIZE, tl.int64),
@@ -84,7 +84,7 @@ def gates(g_ptr, beta_ptr, f_ptr, lasting_ptr, g_cumsum_ptr, token_ends_ptr, chu
         tl.store(lasting_base + tl.arange(0, VHEAD_BLOCK), tl.exp2(whole * LOG2E), mask=vhead_ok)
         if KEEP:
             g_cumsum_base = g_cumsum_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-            # factors (spec.py:51)
+            # factors (spec.py:63)
             tl.store(g_cumsum_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
                      tl.cumsum(g, axis=0), mask=row_present[:, None] & vhead_ok[None, :])
 
@@ -129,7 +129,7 @@ def gate_gradients(pairs_ptr, states_ptr, after_ptr, kept_ptr, dg_ptr, dbeta_ptr
         after_base = after_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
         after = tl.load(after_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
                         mask=vhead_ok[:, None], other=0.0)
-        # sums (spec.py:173)
+        # sums (spec.py:185)
         earlier = cumsum_before(tl.where((row.to(tl.float32)
                                           < tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
                                                                - chunk * tl.cast(CHUNK_SIZE, tl.int64),
@@ -200,13 +200,13 @@ def prepare(q_ptr, k_ptr, v_ptr, plain_ptr, f_ptr, A_ptr, w_ptr, u_ptr, scores_p
             right = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1) + 1e-06)
         else:
             right = tl.full([ROW_BLOCK], 1.0, tl.float32)
-        # triangle (spec.py:92)
+        # triangle (spec.py:104)
         gap = tl.where(row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
                        plain_decay[:, None] - plain_decay[None, :], float("-inf"))
         fade = tl.exp2(gap * LOG2E) * right[None, :]
         if HAS_Q:
             f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-            # triangle (spec.py:92)
+            # triangle (spec.py:104)
             tl.store(f_base + row, plain_decay)
             tl.store(f_base + CHUNK_SIZE + row, plain_beta)
             plain_left = tl.load(plain_base + 2 * CHUNK_SIZE + row)
@@ -223,16 +223,16 @@ def prepare(q_ptr, k_ptr, v_ptr, plain_ptr, f_ptr, A_ptr, w_ptr, u_ptr, scores_p
             tl.store(f_base + 4 * CHUNK_SIZE + row, plain_gain * of_q)
             plain_tail = tl.load(plain_base + 5 * CHUNK_SIZE + row)
             tl.store(f_base + 5 * CHUNK_SIZE + row, plain_tail * right)
-            # products (spec.py:90)
+            # products (spec.py:102)
             qk = tl.dot(q, tl.trans(k), input_precision="tf32x3")
             scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
-            # triangle (spec.py:92)
+            # triangle (spec.py:104)
             tl.store(scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
                      ((plain_left * of_q)[:, None] * fade * qk).to(IO), mask=row_present[:, None])
         one = tl.where(row.to(tl.float32)[:, None] == col.to(tl.float32)[None, :], 1.0, 0.0)
-        # products (spec.py:90)
+        # products (spec.py:102)
         kk = tl.dot(k, tl.trans(k), input_precision="tf32x3")
-        # triangle (spec.py:92)
+        # triangle (spec.py:104)
         lower = tl.where(row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :],
                          (plain_beta * right)[:, None] * fade * kk, 0.0)
         by2 = (one
@@ -294,7 +294,7 @@ def prepare(q_ptr, k_ptr, v_ptr, plain_ptr, f_ptr, A_ptr, w_ptr, u_ptr, scores_p
         inverse = tl.dot(by64_mended_io, near_io, tl.dot(by64_mended_io, two_io, input_precision="tf32x3"),
                          input_precision="tf32x3")
         A_base = A_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
-        # weights (spec.py:101)
+        # weights (spec.py:113)
         tl.store(A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :], inverse.to(IO),
                  mask=row_present[:, None])
         for_keys = inverse * (plain_beta * on_keys)[None, :]
@@ -302,7 +302,7 @@ def prepare(q_ptr, k_ptr, v_ptr, plain_ptr, f_ptr, A_ptr, w_ptr, u_ptr, scores_p
         for_values = inverse * plain_beta[None, :]
         for_values_io = for_values.to(IO)
         w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-        # mix (spec.py:82)
+        # mix (spec.py:94)
         tl.store(w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                  tl.dot(for_keys_io, k, input_precision="tf32x3").to(IO), mask=row_present[:, None] & dim_ok[None, :])
         v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride + head * v_head_stride
@@ -359,7 +359,7 @@ def replay(q_ptr, k_ptr, v_ptr, f_ptr, A_ptr, do_ptr, w_ptr, u_ptr, dv_local_ptr
         f_beta = tl.load(f_base + CHUNK_SIZE + row)
         f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
         f_decay = tl.load(f_base + row)
-        # weights (spec.py:112)
+        # weights (spec.py:124)
         on_keys = f_right * tl.exp2(f_decay * LOG2E)
         for_keys = A * (f_beta * on_keys)[None, :]
         for_keys_io = for_keys.to(IO)
@@ -367,10 +367,10 @@ def replay(q_ptr, k_ptr, v_ptr, f_ptr, A_ptr, do_ptr, w_ptr, u_ptr, dv_local_ptr
         k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0)
         w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-        # mix (spec.py:82)
+        # mix (spec.py:94)
         tl.store(w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                  tl.dot(for_keys_io, k, input_precision="tf32x3").to(IO), mask=row_present[:, None] & dim_ok[None, :])
-        # weights (spec.py:112)
+        # weights (spec.py:124)
         for_values = A * f_beta[None, :]
         for_values_io = for_values.to(IO)
         v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride + head * v_head_stride
@@ -378,20 +378,20 @@ def replay(q_ptr, k_ptr, v_ptr, f_ptr, A_ptr, do_ptr, w_ptr, u_ptr, dv_local_ptr
         v = tl.load(v_base + row[:, None] * v_token_stride + vdim[None, :],
                     mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
         u_base = u_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
-        # mix (spec.py:82)
+        # mix (spec.py:94)
         tl.store(u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                  tl.dot(for_values_io, v, input_precision="tf32x3").to(IO),
                  mask=row_present[:, None] & vdim_ok[None, :])
         f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
-        # weights (spec.py:112)
+        # weights (spec.py:124)
         gap = tl.where(row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :], f_decay[:, None] - f_decay[None, :],
                        float("-inf"))
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
         q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0)
-        # products (spec.py:110)
+        # products (spec.py:122)
         qk = tl.dot(q, tl.trans(k), input_precision="tf32x3")
-        # weights (spec.py:112)
+        # weights (spec.py:124)
         scores = f_left[:, None] * (tl.exp2(gap * LOG2E) * f_right[None, :]) * qk
         scores_io = scores.to(IO)
         do_base = (do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride
@@ -399,7 +399,7 @@ def replay(q_ptr, k_ptr, v_ptr, f_ptr, A_ptr, do_ptr, w_ptr, u_ptr, dv_local_ptr
         do = tl.load(do_base + row[:, None] * do_token_stride + vdim[None, :],
                      mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
         dv_local_base = dv_local_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
-        # mix (spec.py:82)
+        # mix (spec.py:94)
         tl.store(dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                  tl.dot(tl.trans(scores_io), do, input_precision="tf32x3").to(IO),
                  mask=row_present[:, None] & vdim_ok[None, :])
@@ -446,16 +446,16 @@ def read_out(q_ptr, k_ptr, v_new_ptr, h_ptr, f_ptr, o_ptr, token_ends_ptr, chunk
                   + group * h_group_stride)
         f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
         f_decay = tl.load(f_base + row)
-        # weights (spec.py:133)
+        # weights (spec.py:145)
         gap = tl.where(row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :], f_decay[:, None] - f_decay[None, :],
                        float("-inf"))
         f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
         k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
                     other=0.0)
-        # products (spec.py:131)
+        # products (spec.py:143)
         qk = tl.dot(q, tl.trans(k), input_precision="tf32x3")
-        # weights (spec.py:133)
+        # weights (spec.py:145)
         scores = f_left[:, None] * (tl.exp2(gap * LOG2E) * f_right[None, :]) * qk
         scores_io = scores.to(IO)
         v_new_base = (v_new_ptr + token_row * v_new_sequence_stride + (token_begin + token) * v_new_token_stride
@@ -466,11 +466,11 @@ def read_out(q_ptr, k_ptr, v_new_ptr, h_ptr, f_ptr, o_ptr, token_ends_ptr, chunk
             vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
             h = tl.load(h_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
                         other=0.0)
-            # mix (spec.py:135)
+            # mix (spec.py:147)
             recalled = tl.dot(q, h, input_precision="tf32x3")
             v_new = tl.load(v_new_base + row[:, None] * v_new_token_stride + vdim[None, :],
                             mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
-            # add (spec.py:137)
+            # add (spec.py:149)
             tl.store(o_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                      tl.dot(scores_io, v_new, f_gain[:, None] * recalled, input_precision="tf32x3").to(IO),
                      mask=row_present[:, None] & vdim_ok[None, :])
@@ -518,7 +518,7 @@ def chunk_gradients(q_ptr, k_ptr, v_ptr, f_ptr, lasting_ptr, A_ptr, h_ptr, v_new
         # pairs (fragments/delta.py:61)
         dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         dlower = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-        # triangles (spec.py:151)
+        # triangles (spec.py:163)
         sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
         row_present = row < chunk_filled
         do_base = (do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride
@@ -552,7 +552,7 @@ def chunk_gradients(q_ptr, k_ptr, v_ptr, f_ptr, lasting_ptr, A_ptr, h_ptr, v_new
             v = tl.load(v_base + row[:, None] * v_token_stride + vdim[None, :],
                         mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
             sum_vdim += tl.sum(tl.where(vdim_ok[None, :], x * v, 0.0), axis=1)
-            # triangles (spec.py:151)
+            # triangles (spec.py:163)
             tl.store(dv_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                      (f_beta[:, None] * x).to(IO), mask=row_present[:, None] & vdim_ok[None, :])
         f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
@@ -576,7 +576,7 @@ def chunk_gradients(q_ptr, k_ptr, v_ptr, f_ptr, lasting_ptr, A_ptr, h_ptr, v_new
                         mask=row_present[:, None] & dim_ok[None, :], other=0.0)
             qk = tl.dot(q, tl.trans(k), qk, input_precision="tf32x3")
             kk = tl.dot(k, tl.trans(k), kk, input_precision="tf32x3")
-        # triangles (spec.py:151)
+        # triangles (spec.py:163)
         unscaled = tl.where(row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :],
                             (-f_right)[:, None] * fade * dlower, 0.0)
         dkk = f_beta[:, None] * unscaled
@@ -586,7 +586,7 @@ def chunk_gradients(q_ptr, k_ptr, v_ptr, f_ptr, lasting_ptr, A_ptr, h_ptr, v_new
         tl.store(pairs_base + row, sum_vdim + tl.sum(unscaled * kk, axis=1))
         dqk_io = dqk.to(IO)
         dkk_io = dkk.to(IO)
-        # rows (spec.py:163)
+        # rows (spec.py:175)
         sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
         sum_dim_2 = tl.zeros([ROW_BLOCK], tl.float32)
         sum_dim_3 = tl.zeros([ROW_BLOCK], tl.float32)
@@ -611,7 +611,7 @@ def chunk_gradients(q_ptr, k_ptr, v_ptr, f_ptr, lasting_ptr, A_ptr, h_ptr, v_new
             erasing = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
             reading = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
             writing = tl.zeros([ROW_BLOCK, DIM_TILE], tl.float32)
-            # kept (spec.py:161)
+            # kept (spec.py:173)
             sum_vdim_2 = tl.zeros([DIM_TILE], tl.float32)
             for vdim_tile_2 in range(0, VALUE_DIM, VDIM_TILE):
                 vdim = vdim_tile_2 + tl.arange(0, VDIM_TILE)
@@ -639,7 +639,7 @@ def chunk_gradients(q_ptr, k_ptr, v_ptr, f_ptr, lasting_ptr, A_ptr, h_ptr, v_new
             sum_dim_2 += tl.sum(tl.where(dim_ok[None, :], q.to(tl.float32) * reading, 0.0), axis=1)
             sum_dim_3 += tl.sum(tl.where(dim_ok[None, :], k.to(tl.float32) * writing, 0.0), axis=1)
             through = lasting * sum_vdim_2
-            # rows (spec.py:163)
+            # rows (spec.py:175)
             tl.store(kept_base + dim, through, mask=dim_ok)
             tl.store(dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                      tl.dot(dqk_io, k, f_gain[:, None] * reading, input_precision="tf32x3").to(IO),
@@ -649,7 +649,7 @@ def chunk_gradients(q_ptr, k_ptr, v_ptr, f_ptr, lasting_ptr, A_ptr, h_ptr, v_new
                               tl.dot(tl.trans(dkk_io), k, tl.dot(dkk_io, k, input_precision="tf32x3"),
                                      input_precision="tf32x3"),
                               input_precision="tf32x3")
-            # rows (spec.py:163)
+            # rows (spec.py:175)
             tl.store(dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                      (f_tail[:, None] * writing + (f_beta * on_keys)[:, None] * erasing + dk_local).to(IO),
                      mask=row_present[:, None] & dim_ok[None, :])
@@ -678,7 +678,7 @@ def apply(offset_ptr, matrix_ptr, state_ptr, result_ptr, heads, group_size, offs
     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    # product (spec.py:206)
+    # product (spec.py:218)
     moved = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
     matrix_base = matrix_ptr + sequence * matrix_sequence_stride + vhead * matrix_vhead_stride
     state_base = state_ptr + sequence * state_sequence_stride + vhead * state_vhead_stride
@@ -689,7 +689,7 @@ def apply(offset_ptr, matrix_ptr, state_ptr, result_ptr, heads, group_size, offs
                          mask=dim_ok[:, None] & source_ok[None, :], other=0.0)
         state = tl.load(state_base + source[:, None] * VALUE_DIM + vdim[None, :],
                         mask=source_ok[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
-        # widen (spec.py:204)
+        # widen (spec.py:216)
         wide = state * 1.0
         wide_f32 = tl.where(source_ok[:, None], wide, 0.0)
         moved = tl.dot(matrix, wide_f32, moved, input_precision="tf32x3")
@@ -697,7 +697,7 @@ def apply(offset_ptr, matrix_ptr, state_ptr, result_ptr, heads, group_size, offs
     offset = tl.load(offset_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
                      other=0.0)
     result_base = result_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-    # add (spec.py:208)
+    # add (spec.py:220)
     tl.store(result_base + dim[:, None] * VALUE_DIM + vdim[None, :], moved + offset,
              mask=dim_ok[:, None] & vdim_ok[None, :])
 
@@ -720,7 +720,7 @@ def apply_back(offset_ptr, matrix_ptr, state_ptr, result_ptr, heads, group_size,
     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
     vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
     vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-    # product (spec.py:206)
+    # product (spec.py:218)
     moved = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
     matrix_base = matrix_ptr + sequence * matrix_sequence_stride + vhead * matrix_vhead_stride
     state_base = state_ptr + sequence * state_sequence_stride + vhead * state_vhead_stride
@@ -731,7 +731,7 @@ def apply_back(offset_ptr, matrix_ptr, state_ptr, result_ptr, heads, group_size,
                          mask=source_ok[:, None] & dim_ok[None, :], other=0.0)
         state = tl.load(state_base + source[:, None] * VALUE_DIM + vdim[None, :],
                         mask=source_ok[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
-        # widen (spec.py:204)
+        # widen (spec.py:216)
         wide = state * 1.0
         wide_f32 = tl.where(source_ok[:, None], wide, 0.0)
         moved = tl.dot(tl.trans(matrix), wide_f32, moved, input_precision="tf32x3")
@@ -739,7 +739,7 @@ def apply_back(offset_ptr, matrix_ptr, state_ptr, result_ptr, heads, group_size,
     offset = tl.load(offset_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
                      other=0.0)
     result_base = result_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
-    # add (spec.py:208)
+    # add (spec.py:220)
     tl.store(result_base + dim[:, None] * VALUE_DIM + vdim[None, :], moved + offset,
              mask=dim_ok[:, None] & vdim_ok[None, :])
 
@@ -774,11 +774,11 @@ def add_group(each_head_ptr, dx_ptr, token_ends_ptr, batch_size, tokens, heads: 
             each_head_base = each_head_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
             each_head = tl.load(each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                                 mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-            # add (spec.py:183)
+            # add (spec.py:195)
             summed_next = summed + each_head
             summed = summed_next
         dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-        # finish (spec.py:185)
+        # finish (spec.py:197)
         tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], summed.to(IO),
                  mask=row_present[:, None] & dim_ok[None, :])
 
@@ -819,7 +819,7 @@ def free_norm(held_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, tokens
         else:
             chosen = held - x * (tl.sum(held * x, axis=1) / (tl.sum(x * x, axis=1) + 1e-06))[:, None]
         dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-        # norm (spec.py:198)
+        # norm (spec.py:210)
         tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], chosen.to(IO),
                  mask=row_present[:, None] & dim_ok[None, :])
 
@@ -854,7 +854,7 @@ def normalise_back(dy_ptr, y_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, tok
                     mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
         dx_base = (dx_ptr
                    + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM)
-        # norm (spec.py:191)
+        # norm (spec.py:203)
         tl.store(dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
                  (r[:, None] * (dy - y * tl.sum(dy * y, axis=1)[:, None])).to(IO),
                  mask=token_ok[:, None] & dim_ok[None, :])
@@ -888,6 +888,105 @@ def normalise(x_ptr, y_ptr, r_ptr, token_ends_ptr, batch_size, tokens, heads, x_
                  (x * shrink[:, None]).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
         r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
         tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)
+
+
+@mended
+@triton.jit(do_not_specialize=["heads", "group_size", "shares"])
+def link(offset_ptr, matrix_ptr, start_ptr, entering_ptr, end_ptr, heads, group_size, shares, KEY_DIM: tl.constexpr,
+         VALUE_DIM: tl.constexpr, HAS_START: tl.constexpr, FINISH: tl.constexpr, DIM_BLOCK: tl.constexpr,
+         SOURCE_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr):
+    vhead_size = heads * group_size
+    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
+    task = tl.program_id(0)
+    sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
+    vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
+    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+    source = tl.arange(0, SOURCE_BLOCK)
+    source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
+    if HAS_START:
+        start_base = start_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+        start = tl.load(start_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                        other=0.0)
+        chosen = start
+    else:
+        chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
+    state = chosen
+    for step in range(shares):
+        share = tl.cast(step, tl.int64)
+        entering_base = entering_ptr + ((sequence * shares + share) * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+        # state (fragments/state.py:160)
+        tl.store(entering_base + dim[:, None] * VALUE_DIM + vdim[None, :], state,
+                 mask=dim_ok[:, None] & vdim_ok[None, :])
+        matrix_base = matrix_ptr + ((sequence * shares + share) * vhead_size + vhead) * KEY_DIM * KEY_DIM
+        matrix = tl.load(matrix_base + dim[:, None] * KEY_DIM + source[None, :],
+                         mask=dim_ok[:, None] & source_ok[None, :], other=0.0)
+        wide = state * 1.0
+        wide_f32 = tl.where(source_ok[:, None], wide, 0.0)
+        # product (fragments/state.py:162)
+        moved = tl.dot(matrix, wide_f32, input_precision="tf32x3")
+        offset_base = offset_ptr + ((sequence * shares + share) * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+        offset = tl.load(offset_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                         mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+        # add (fragments/state.py:164)
+        after = moved + offset
+        state = after
+    if FINISH:
+        end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+        # finish (fragments/state.py:175)
+        tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], state, mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@mended
+@triton.jit(do_not_specialize=["heads", "group_size", "shares"])
+def link_back(offset_ptr, matrix_ptr, dend_ptr, leaving_ptr, dstart_ptr, heads, group_size, shares,
+              KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HAS_DEND: tl.constexpr, DIM_BLOCK: tl.constexpr,
+              SOURCE_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr):
+    vhead_size = heads * group_size
+    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
+    task = tl.program_id(0)
+    sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
+    vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
+    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+    source = tl.arange(0, SOURCE_BLOCK)
+    source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
+    if HAS_DEND:
+        dend_base = dend_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+        dend = tl.load(dend_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                       other=0.0)
+        chosen = dend
+    else:
+        chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
+    dstate = chosen
+    for step in range(shares):
+        share = tl.cast(shares - 1 - step, tl.int64)
+        leaving_base = leaving_ptr + ((sequence * shares + share) * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+        # state (fragments/state.py:160)
+        tl.store(leaving_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate,
+                 mask=dim_ok[:, None] & vdim_ok[None, :])
+        matrix_base = matrix_ptr + ((sequence * shares + share) * vhead_size + vhead) * KEY_DIM * KEY_DIM
+        matrix = tl.load(matrix_base + source[:, None] * KEY_DIM + dim[None, :],
+                         mask=source_ok[:, None] & dim_ok[None, :], other=0.0)
+        wide = dstate * 1.0
+        wide_f32 = tl.where(source_ok[:, None], wide, 0.0)
+        # product (fragments/state.py:162)
+        moved = tl.dot(tl.trans(matrix), wide_f32, input_precision="tf32x3")
+        offset_base = offset_ptr + ((sequence * shares + share) * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+        offset = tl.load(offset_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                         mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+        # add (fragments/state.py:164)
+        after = moved + offset
+        dstate = after
+    dstart_base = dstart_ptr + (sequence * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+    # finish (fragments/state.py:186)
+    tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate, mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
 @mended
@@ -1159,4 +1258,297 @@ def scan_identity(k_ptr, w_ptr, f_ptr, lasting_ptr, end_ptr, token_ends_ptr, chu
         state = after
     end_base = end_ptr + ((sequence * heads + head) * group_size + group) * KEY_DIM * KEY_DIM
     # finish (fragments/state.py:101)
+    tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])
+
+
+@mended
+@triton.jit(do_not_specialize=["tokens", "shares", "chunks"])
+def scan_share(q_ptr, k_ptr, w_ptr, u_ptr, scores_ptr, f_ptr, lasting_ptr, start_ptr, h_ptr, v_new_ptr, o_ptr, end_ptr,
+               token_ends_ptr, chunk_ends_ptr, tokens, shares, chunks, k_sequence_stride, k_head_stride,
+               heads: tl.constexpr, group_size: tl.constexpr, k_token_stride: tl.constexpr, KEY_DIM: tl.constexpr,
+               VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, HAS_Q: tl.constexpr, HAS_SCORES: tl.constexpr,
+               HAS_START: tl.constexpr, KEEP: tl.constexpr, DIM_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr,
+               COL_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr, STAGES: tl.constexpr, ALL_FILLED: tl.constexpr):
+    FACTOR_SIZE: tl.constexpr = 6
+    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
+    IO: tl.constexpr = k_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads // shares, tl.int64)
+    share = tl.cast(task // VDIM_BLOCKS // group_size // heads % shares, tl.int64)
+    head = tl.cast(task // VDIM_BLOCKS // group_size % heads, tl.int64)
+    group = tl.cast(task // VDIM_BLOCKS % group_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    chunk_first = confine(share
+                          * floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1,
+                                         tl.cast(shares, tl.int64)),
+                          0, chunk_length)
+    chunk_end = confine(
+        share * floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1, tl.cast(shares, tl.int64))
+        + floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1, tl.cast(shares, tl.int64)),
+        chunk_first, chunk_length
+    )
+    chunk_steps = chunk_end - chunk_first
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
+    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+    row = tl.arange(0, ROW_BLOCK)
+    col = tl.arange(0, COL_BLOCK)
+    if HAS_START:
+        start_base = (start_ptr
+                      + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM)
+        start = tl.load(start_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                        other=0.0)
+        chosen = start
+    else:
+        chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
+    state = chosen
+    for step in tl.range(0, chunk_steps, num_stages=STAGES):
+        chunk = tl.cast(chunk_first + step, tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        token_at = token_row * tokens + token_begin + token
+        # state (fragments/state.py:12)
+        entering = state
+        if KEEP:
+            h_base = h_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+            # state (fragments/state.py:12)
+            tl.store(h_base + dim[:, None] * VALUE_DIM + vdim[None, :], entering.to(IO),
+                     mask=dim_ok[:, None] & vdim_ok[None, :])
+        entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
+        row_present = row < chunk_filled
+        u_base = u_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+        u = tl.load(u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                    mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+        w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+        w = tl.load(w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                    mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+        # recall (fragments/state.py:16)
+        seen = tl.dot(w, entering_io, input_precision="tf32x3")
+        # values (fragments/state.py:18)
+        fresh = u - seen
+        if KEEP:
+            v_new_base = v_new_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+            # values (fragments/state.py:18)
+            tl.store(v_new_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :], fresh.to(IO),
+                     mask=row_present[:, None] & vdim_ok[None, :])
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+        f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
+        written = f_tail[:, None] * fresh
+        written_io = written.to(IO)
+        fresh_io = fresh.to(IO)
+        if HAS_Q:
+            if HAS_SCORES:
+                f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
+                q_base = q_ptr + (token_at * heads + head) * KEY_DIM
+                q = tl.load(q_base + row[:, None] * heads * KEY_DIM + dim[None, :],
+                            mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                # recall (fragments/state.py:16)
+                recalled = tl.dot(q, entering_io, input_precision="tf32x3")
+                scores_base = scores_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
+                scores = tl.load(scores_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
+                                 mask=row_present[:, None], other=0.0)
+                o_base = o_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+                # advance (fragments/state.py:25)
+                tl.store(o_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                         tl.dot(scores, fresh_io, f_gain[:, None] * recalled, input_precision="tf32x3").to(IO),
+                         mask=row_present[:, None] & vdim_ok[None, :])
+        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
+        lasting = tl.load(lasting_base)
+        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
+        k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        # advance (fragments/state.py:25)
+        after = tl.dot(tl.trans(k), written_io, state * lasting, input_precision="tf32x3")
+        state = after
+    end_base = end_ptr + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+    # finish (fragments/state.py:130)
+    tl.store(end_base + dim[:, None] * VALUE_DIM + vdim[None, :], state, mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@mended
+@triton.jit(do_not_specialize=["tokens", "shares", "chunks"])
+def scan_share_back(q_ptr, k_ptr, w_ptr, do_ptr, dv_local_ptr, f_ptr, lasting_ptr, dend_ptr, dh_ptr, du_ptr, dstart_ptr,
+                    token_ends_ptr, chunk_ends_ptr, tokens, shares, chunks, q_sequence_stride, q_head_stride,
+                    k_sequence_stride, k_head_stride, do_sequence_stride, do_head_stride, do_group_stride,
+                    heads: tl.constexpr, group_size: tl.constexpr, q_token_stride: tl.constexpr,
+                    k_token_stride: tl.constexpr, do_token_stride: tl.constexpr, KEY_DIM: tl.constexpr,
+                    VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, HAS_DEND: tl.constexpr, KEEP: tl.constexpr,
+                    DIM_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr, STAGES: tl.constexpr,
+                    ALL_FILLED: tl.constexpr):
+    FACTOR_SIZE: tl.constexpr = 6
+    VDIM_BLOCKS: tl.constexpr = (VALUE_DIM + VDIM_BLOCK - 1) // VDIM_BLOCK
+    IO: tl.constexpr = q_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    sequence = tl.cast(task // VDIM_BLOCKS // group_size // heads // shares, tl.int64)
+    share = tl.cast(task // VDIM_BLOCKS // group_size // heads % shares, tl.int64)
+    head = tl.cast(task // VDIM_BLOCKS // group_size % heads, tl.int64)
+    group = tl.cast(task // VDIM_BLOCKS % group_size, tl.int64)
+    vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    chunk_first = confine(share
+                          * floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1,
+                                         tl.cast(shares, tl.int64)),
+                          0, chunk_length)
+    chunk_end = confine(
+        share * floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1, tl.cast(shares, tl.int64))
+        + floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1, tl.cast(shares, tl.int64)),
+        chunk_first, chunk_length
+    )
+    chunk_steps = chunk_end - chunk_first
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    vdim = vdim_start + tl.arange(0, VDIM_BLOCK)
+    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+    row = tl.arange(0, ROW_BLOCK)
+    if HAS_DEND:
+        dend_base = dend_ptr + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+        dend = tl.load(dend_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                       other=0.0)
+        chosen = dend
+    else:
+        chosen = tl.zeros([DIM_BLOCK, VDIM_BLOCK], tl.float32)
+    dstate = chosen
+    for step in tl.range(0, chunk_steps, num_stages=STAGES):
+        chunk = tl.cast(chunk_first + (chunk_steps - 1 - step), tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        token_at = token_row * tokens + token_begin + token
+        # state (fragments/state.py:56)
+        leaving = dstate
+        if KEEP:
+            dh_base = dh_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+            # state (fragments/state.py:56)
+            tl.store(dh_base + dim[:, None] * VALUE_DIM + vdim[None, :], leaving.to(IO),
+                     mask=dim_ok[:, None] & vdim_ok[None, :])
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+        f_gain = tl.load(f_base + 4 * CHUNK_SIZE + row)
+        row_present = row < chunk_filled
+        do_base = (do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride
+                   + head * do_head_stride + group * do_group_stride)
+        do = tl.load(do_base + row[:, None] * do_token_stride + vdim[None, :],
+                     mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+        asked = f_gain[:, None] * do
+        asked_io = asked.to(IO)
+        leaving_io = tl.where(dim_ok[:, None], leaving, 0.0).to(IO)
+        dv_local_base = dv_local_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+        dv_local = tl.load(dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                           mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+        f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
+        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
+        k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        # recall (fragments/state.py:60)
+        back = tl.dot(k, leaving_io, input_precision="tf32x3")
+        # values (fragments/state.py:62)
+        dfresh = dv_local + f_tail[:, None] * back
+        if KEEP:
+            du_base = du_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+            # values (fragments/state.py:62)
+            tl.store(du_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :], dfresh.to(IO),
+                     mask=row_present[:, None] & vdim_ok[None, :])
+        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
+        lasting = tl.load(lasting_base)
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
+        q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+        w = tl.load(w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                    mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+        dseen = -dfresh
+        dseen_io = dseen.to(IO)
+        # advance (fragments/state.py:69)
+        before = tl.dot(tl.trans(w), dseen_io,
+                        tl.dot(tl.trans(q), asked_io, dstate * lasting, input_precision="tf32x3"),
+                        input_precision="tf32x3")
+        dstate = before
+    dstart_base = dstart_ptr + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM * VALUE_DIM
+    # finish (fragments/state.py:154)
+    tl.store(dstart_base + dim[:, None] * VALUE_DIM + vdim[None, :], dstate, mask=dim_ok[:, None] & vdim_ok[None, :])
+
+
+@mended
+@triton.jit(do_not_specialize=["tokens", "shares", "chunks"])
+def share_identity(k_ptr, w_ptr, f_ptr, lasting_ptr, end_ptr, token_ends_ptr, chunk_ends_ptr, tokens, shares, chunks,
+                   k_sequence_stride, k_head_stride, heads: tl.constexpr, group_size: tl.constexpr,
+                   k_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr,
+                   DIM_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr, SOURCE_BLOCK: tl.constexpr, STAGES: tl.constexpr,
+                   ALL_FILLED: tl.constexpr):
+    FACTOR_SIZE: tl.constexpr = 6
+    SOURCE_BLOCKS: tl.constexpr = (KEY_DIM + SOURCE_BLOCK - 1) // SOURCE_BLOCK
+    IO: tl.constexpr = k_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    sequence = tl.cast(task // SOURCE_BLOCKS // group_size // heads // shares, tl.int64)
+    share = tl.cast(task // SOURCE_BLOCKS // group_size // heads % shares, tl.int64)
+    head = tl.cast(task // SOURCE_BLOCKS // group_size % heads, tl.int64)
+    group = tl.cast(task // SOURCE_BLOCKS % group_size, tl.int64)
+    source_start = task % SOURCE_BLOCKS * SOURCE_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    chunk_first = confine(share
+                          * floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1,
+                                         tl.cast(shares, tl.int64)),
+                          0, chunk_length)
+    chunk_end = confine(
+        share * floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1, tl.cast(shares, tl.int64))
+        + floor_divide(tl.cast(chunk_length, tl.int64) + tl.cast(shares, tl.int64) - 1, tl.cast(shares, tl.int64)),
+        chunk_first, chunk_length
+    )
+    chunk_steps = chunk_end - chunk_first
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+    source = source_start + tl.arange(0, SOURCE_BLOCK)
+    source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
+    row = tl.arange(0, ROW_BLOCK)
+    state = tl.where(dim.to(tl.float32)[:, None] == source.to(tl.float32)[None, :], 1.0, 0.0)
+    for step in tl.range(0, chunk_steps, num_stages=STAGES):
+        chunk = tl.cast(chunk_first + step, tl.int64)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        token_at = token_row * tokens + token_begin + token
+        lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
+        lasting = tl.load(lasting_base)
+        row_present = row < chunk_filled
+        k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
+        k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0)
+        f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+        f_tail = tl.load(f_base + 5 * CHUNK_SIZE + row)
+        w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+        w = tl.load(w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                    mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+        # state (fragments/state.py:39)
+        entering = state
+        entering_io = tl.where(dim_ok[:, None], entering, 0.0).to(IO)
+        rest = state - state.to(IO).to(tl.float32)
+        rest_io = tl.where(dim_ok[:, None], rest, 0.0).to(IO)
+        # recall (fragments/state.py:41)
+        seen = tl.dot(w, rest_io, tl.dot(w, entering_io, input_precision="tf32x3"), input_precision="tf32x3")
+        # values (fragments/state.py:43)
+        written = (-f_tail)[:, None] * seen
+        written_io = written.to(IO)
+        remainder = written - written.to(IO).to(tl.float32)
+        remainder_io = remainder.to(IO)
+        # advance (fragments/state.py:48)
+        after = tl.dot(tl.trans(k), remainder_io,
+                       tl.dot(tl.trans(k), written_io, state * lasting, input_precision="tf32x3"),
+                       input_precision="tf32x3")
+        state = after
+    end_base = end_ptr + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM * KEY_DIM
+    # finish (fragments/state.py:141)
     tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])

@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     key_dim: int = 1
     value_dim: int = 1
     chunk_size: int = 16
+    shares: int = 1
     chunks: int = 0
     chunks_packing: Packing = Packing()
     io: torch.dtype = torch.bfloat16
@@ -93,33 +94,33 @@ def prepare(device: Device, problem: Problem, q, k, v, plain, l2):
         size = rules.sizes(rules.prepare_ascend, problem, device, problem.key_dim, problem.value_dim,
                            problem.chunk_size)
         members = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads * problem.group_size
-        tasks = cdiv(members, 2)
+        tasks = cdiv(members, 8)
         programs = min(tasks, device.cores)
         device.launch(ascend_kernels.prepare, tasks, programs, q, k, v, plain, f, A, w, u, scores,
                       problem.tokens_packing.ends, problem.chunks_packing.ends,
-                      device.empty((programs * 4 * size.row_block * size.col_block,), torch.float32),
-                      device.empty((programs * 4 * size.row_block * size.col_block,), torch.float32),
-                      device.empty((programs * 4 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 4 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 4 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 2 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 4 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 2 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 2 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 2 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 2 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 4 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 2 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 2 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 2 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 2 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 2 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 4 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 2 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 4 * size.row_block,), torch.float32),
-                      device.empty((programs * 4 * size.row_block * size.col_block,), torch.float32),
-                      device.empty((programs * 4 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 4 * size.row_block * size.col_block,), problem.io), tasks, members,
+                      device.empty((programs * 16 * size.row_block * size.col_block,), torch.float32),
+                      device.empty((programs * 16 * size.row_block * size.col_block,), torch.float32),
+                      device.empty((programs * 16 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 16 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 16 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 8 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 16 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 8 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 8 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 8 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 8 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 16 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 8 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 8 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 8 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 8 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 8 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 16 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 8 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 16 * size.row_block,), torch.float32),
+                      device.empty((programs * 16 * size.row_block * size.col_block,), torch.float32),
+                      device.empty((programs * 16 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 16 * size.row_block * size.col_block,), problem.io), tasks, members,
                       problem.batch_size, problem.tokens, problem.heads, problem.group_size, problem.chunks,
                       k.stride(0), k.stride(1), k.stride(2), v.stride(0), v.stride(1), v.stride(2), v.stride(3),
                       KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim, CHUNK_SIZE=problem.chunk_size,
@@ -539,6 +540,142 @@ def normalise(device: Device, problem: Problem, x):
     return y, r
 
 
+def scan_share(device: Device, problem: Problem, q, k, w, u, scores, f, lasting, start, keep):
+    q, w, u, scores, f, lasting = _conversions.contiguous(q, w, u, scores, f, lasting)
+    start = _conversions.contiguous(start)[0]
+    k = dense(k, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
+              rows=problem.chunk_size, along=1)
+    h = (device.empty((problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, problem.key_dim,
+                       problem.value_dim),
+                      problem.io)
+         if keep else None)
+    v_new = (device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size,
+                           problem.value_dim),
+                          problem.io)
+             if keep else None)
+    o = (device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size,
+                       problem.value_dim),
+                      problem.io)
+         if q is not None and scores is not None else None)
+    end = device.empty((problem.batch_size, problem.shares, problem.heads, problem.group_size, problem.key_dim,
+                        problem.value_dim),
+                       torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.scan_share_ascend, problem, device, problem.key_dim, problem.value_dim,
+                           problem.chunk_size)
+        teams = teams_for(problem.batch_size * problem.shares,
+                          problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block), 3,
+                          device.cores)
+        tasks = problem.batch_size * problem.shares * teams
+        programs = min(tasks, device.cores)
+        device.launch(ascend_kernels.scan_share, tasks, programs, q, k, w, u, scores, f, lasting, start, h, v_new, o,
+                      end, problem.tokens_packing.ends, problem.chunks_packing.ends,
+                      device.empty((programs * 4 * size.dim_block * size.vdim_block,), torch.float32),
+                      device.empty((programs * 2 * size.dim_block * size.vdim_block,), problem.io),
+                      device.empty((programs * 2 * size.row_block * size.vdim_block,), torch.float32),
+                      device.empty((programs * 2 * size.row_block * size.vdim_block,), problem.io),
+                      device.empty((programs * 2 * size.row_block * size.vdim_block,), problem.io),
+                      device.empty((programs * 2 * size.dim_block * size.vdim_block,), torch.float32),
+                      device.empty((programs * 3 * size.row_block * size.vdim_block,), torch.float32),
+                      device.empty((programs * 2 * size.row_block * size.vdim_block,), torch.float32), tasks, teams,
+                      problem.tokens, problem.heads, problem.group_size, problem.shares, problem.chunks, k.stride(0),
+                      k.stride(1), k.stride(2), KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim,
+                      CHUNK_SIZE=problem.chunk_size, HAS_Q=q is not None, HAS_SCORES=scores is not None,
+                      HAS_START=start is not None, KEEP=keep, DIM_BLOCK=size.dim_block, ROW_BLOCK=size.row_block,
+                      COL_BLOCK=size.col_block, VDIM_BLOCK=size.vdim_block, STATE_DIM=size.state_dim,
+                      RECALL_DIM=size.recall_dim, WRITE_DIM=size.write_dim, ADVANCE_DIM=size.advance_dim,
+                      VECTOR_CORES=device.vector_cores, **device.manual_sync)
+    else:
+        size = rules.sizes(rules.scan_share_cuda, problem, device, problem.key_dim, problem.value_dim,
+                           problem.chunk_size)
+        tasks = (problem.batch_size * problem.shares * problem.heads * problem.group_size
+                 * cdiv(problem.value_dim, size.vdim_block))
+        device.launch(cuda_kernels.scan_share, tasks, tasks, q, k, w, u, scores, f, lasting, start, h, v_new, o, end,
+                      problem.tokens_packing.ends, problem.chunks_packing.ends, problem.tokens, problem.shares,
+                      problem.chunks, k.stride(0), k.stride(2), heads=problem.heads, group_size=problem.group_size,
+                      k_token_stride=k.stride(1), KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim,
+                      CHUNK_SIZE=problem.chunk_size, HAS_Q=q is not None, HAS_SCORES=scores is not None,
+                      HAS_START=start is not None, KEEP=keep, DIM_BLOCK=size.dim_block, ROW_BLOCK=size.row_block,
+                      COL_BLOCK=size.col_block, VDIM_BLOCK=size.vdim_block, STAGES=size.num_stages,
+                      ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    return h, v_new, o, end
+
+
+def share_identity(device: Device, problem: Problem, k, w, f, lasting):
+    w, f, lasting = _conversions.contiguous(w, f, lasting)
+    k = dense(k, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
+              rows=problem.chunk_size, along=1)
+    end = device.empty((problem.batch_size, problem.shares, problem.heads, problem.group_size, problem.key_dim,
+                        problem.key_dim),
+                       torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.share_identity_ascend, problem, device, problem.key_dim, problem.chunk_size)
+        teams = teams_for(problem.batch_size * problem.shares,
+                          problem.heads * problem.group_size * cdiv(problem.key_dim, size.source_block), 3,
+                          device.cores)
+        tasks = problem.batch_size * problem.shares * teams
+        programs = min(tasks, device.cores)
+        device.launch(ascend_kernels.share_identity, tasks, programs, k, w, f, lasting, end,
+                      problem.tokens_packing.ends, problem.chunks_packing.ends,
+                      device.empty((programs * 4 * size.dim_block * size.source_block,), torch.float32),
+                      device.empty((programs * 2 * size.dim_block * size.source_block,), problem.io),
+                      device.empty((programs * 2 * size.dim_block * size.source_block,), problem.io),
+                      device.empty((programs * 2 * size.row_block * size.source_block,), torch.float32),
+                      device.empty((programs * 2 * size.row_block * size.source_block,), problem.io),
+                      device.empty((programs * 2 * size.row_block * size.source_block,), problem.io),
+                      device.empty((programs * 2 * size.dim_block * size.source_block,), torch.float32), tasks, teams,
+                      problem.tokens, problem.heads, problem.group_size, problem.shares, problem.chunks, k.stride(0),
+                      k.stride(1), k.stride(2), KEY_DIM=problem.key_dim, CHUNK_SIZE=problem.chunk_size,
+                      DIM_BLOCK=size.dim_block, ROW_BLOCK=size.row_block, SOURCE_BLOCK=size.source_block,
+                      STATE_DIM=size.state_dim, RECALL_DIM=size.recall_dim, WRITE_DIM=size.write_dim,
+                      ADVANCE_DIM=size.advance_dim, VECTOR_CORES=device.vector_cores, **device.manual_sync)
+    else:
+        size = rules.sizes(rules.share_identity_cuda, problem, device, problem.key_dim, problem.chunk_size)
+        tasks = (problem.batch_size * problem.shares * problem.heads * problem.group_size
+                 * cdiv(problem.key_dim, size.source_block))
+        device.launch(cuda_kernels.share_identity, tasks, tasks, k, w, f, lasting, end, problem.tokens_packing.ends,
+                      problem.chunks_packing.ends, problem.tokens, problem.shares, problem.chunks, k.stride(0),
+                      k.stride(2), heads=problem.heads, group_size=problem.group_size, k_token_stride=k.stride(1),
+                      KEY_DIM=problem.key_dim, CHUNK_SIZE=problem.chunk_size, DIM_BLOCK=size.dim_block,
+                      ROW_BLOCK=size.row_block, SOURCE_BLOCK=size.source_block, STAGES=size.num_stages,
+                      ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    return end
+
+
+def link(device: Device, problem: Problem, offset, matrix, start, finish):
+    offset, matrix, start = _conversions.contiguous(offset, matrix, start)
+    entering = device.empty((problem.batch_size, problem.shares, problem.heads * problem.group_size, problem.key_dim,
+                             problem.value_dim),
+                            torch.float32)
+    end = (device.empty((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+                        torch.float32)
+           if finish else None)
+    if device.target == "ascend":
+        size = rules.sizes(rules.link_ascend, problem, device, problem.key_dim, problem.value_dim)
+        tasks = problem.batch_size * problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block)
+        programs = min(tasks, device.cores)
+        device.launch(ascend_kernels.link, tasks, programs, offset, matrix, start, entering, end,
+                      device.empty((programs * size.dim_block * size.vdim_block if problem.shares > 1 else 1,),
+                                   torch.float32),
+                      device.empty((programs * 2 * size.source_block * size.vdim_block,), torch.float32),
+                      device.empty((programs * 2 * size.dim_block * size.vdim_block,), torch.float32), tasks,
+                      problem.heads, problem.group_size, problem.shares, KEY_DIM=problem.key_dim,
+                      VALUE_DIM=problem.value_dim, HAS_START=start is not None, FINISH=finish, DIM_BLOCK=size.dim_block,
+                      SOURCE_BLOCK=size.source_block, VDIM_BLOCK=size.vdim_block, VECTOR_CORES=device.vector_cores,
+                      **device.manual_sync)
+    else:
+        size = rules.sizes(rules.link_cuda, problem, device, problem.key_dim, problem.value_dim)
+        tasks = problem.batch_size * problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block)
+        device.launch(cuda_kernels.link, tasks, tasks, offset, matrix, start, entering, end, problem.heads,
+                      problem.group_size, problem.shares, KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim,
+                      HAS_START=start is not None, FINISH=finish, DIM_BLOCK=size.dim_block,
+                      SOURCE_BLOCK=size.source_block, VDIM_BLOCK=size.vdim_block, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
+    return entering, end
+
+
 def scan(device: Device, problem: Problem, q, k, w, u, scores, f, lasting, start, keep, finish):
     q, scores, f, lasting, start = _conversions.contiguous(q, scores, f, lasting, start)
     k = dense(k, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -606,6 +743,97 @@ def scan(device: Device, problem: Problem, q, k, w, u, scores, f, lasting, start
                       ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return h, v_new, o, end
+
+
+def scan_share_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, lasting, dend, keep):
+    w, dv_local, f, lasting, dend = _conversions.contiguous(w, dv_local, f, lasting, dend)
+    q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
+              rows=problem.chunk_size, along=1)
+    k = dense(k, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
+              rows=problem.chunk_size, along=1)
+    do = dense(do, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.value_dim),
+               4, rows=problem.chunk_size, along=1)
+    dh = (device.empty((problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, problem.key_dim,
+                        problem.value_dim),
+                       problem.io)
+          if keep else None)
+    du = (device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size,
+                        problem.value_dim),
+                       problem.io)
+          if keep else None)
+    dstart = device.empty((problem.batch_size, problem.shares, problem.heads, problem.group_size, problem.key_dim,
+                           problem.value_dim),
+                          torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.scan_share_back_ascend, problem, device, problem.key_dim, problem.value_dim,
+                           problem.chunk_size)
+        teams = teams_for(problem.batch_size * problem.shares,
+                          problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block), 3,
+                          device.cores)
+        tasks = problem.batch_size * problem.shares * teams
+        programs = min(tasks, device.cores)
+        device.launch(ascend_kernels.scan_share_back, tasks, programs, q, k, w, do, dv_local, f, lasting, dend, dh, du,
+                      dstart, problem.tokens_packing.ends, problem.chunks_packing.ends,
+                      device.empty((programs * 4 * size.dim_block * size.vdim_block,), torch.float32),
+                      device.empty((programs * 2 * size.dim_block * size.vdim_block,), problem.io),
+                      device.empty((programs * 2 * size.row_block * size.vdim_block,), torch.float32),
+                      device.empty((programs * 3 * size.row_block * size.vdim_block,), problem.io),
+                      device.empty((programs * 2 * size.row_block * size.vdim_block,), problem.io),
+                      device.empty((programs * 2 * size.dim_block * size.vdim_block,), torch.float32), tasks, teams,
+                      problem.tokens, problem.heads, problem.group_size, problem.shares, problem.chunks, q.stride(0),
+                      q.stride(1), q.stride(2), k.stride(0), k.stride(1), k.stride(2), do.stride(0), do.stride(1),
+                      do.stride(2), do.stride(3), KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim,
+                      CHUNK_SIZE=problem.chunk_size, HAS_DEND=dend is not None, KEEP=keep, DIM_BLOCK=size.dim_block,
+                      ROW_BLOCK=size.row_block, VDIM_BLOCK=size.vdim_block, STATE_DIM=size.state_dim,
+                      RECALL_DIM=size.recall_dim, WRITE_DIM=size.write_dim, ADVANCE_DIM=size.advance_dim,
+                      VECTOR_CORES=device.vector_cores, **device.manual_sync)
+    else:
+        size = rules.sizes(rules.scan_share_back_cuda, problem, device, problem.key_dim, problem.value_dim,
+                           problem.chunk_size)
+        tasks = (problem.batch_size * problem.shares * problem.heads * problem.group_size
+                 * cdiv(problem.value_dim, size.vdim_block))
+        device.launch(cuda_kernels.scan_share_back, tasks, tasks, q, k, w, do, dv_local, f, lasting, dend, dh, du,
+                      dstart, problem.tokens_packing.ends, problem.chunks_packing.ends, problem.tokens, problem.shares,
+                      problem.chunks, q.stride(0), q.stride(2), k.stride(0), k.stride(2), do.stride(0), do.stride(2),
+                      do.stride(3), heads=problem.heads, group_size=problem.group_size, q_token_stride=q.stride(1),
+                      k_token_stride=k.stride(1), do_token_stride=do.stride(1), KEY_DIM=problem.key_dim,
+                      VALUE_DIM=problem.value_dim, CHUNK_SIZE=problem.chunk_size, HAS_DEND=dend is not None, KEEP=keep,
+                      DIM_BLOCK=size.dim_block, ROW_BLOCK=size.row_block, VDIM_BLOCK=size.vdim_block,
+                      STAGES=size.num_stages,
+                      ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    return dh, du, dstart
+
+
+def link_back(device: Device, problem: Problem, offset, matrix, dend):
+    offset, matrix, dend = _conversions.contiguous(offset, matrix, dend)
+    leaving = device.empty((problem.batch_size, problem.shares, problem.heads * problem.group_size, problem.key_dim,
+                            problem.value_dim),
+                           torch.float32)
+    dstart = device.empty((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+                          torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.link_back_ascend, problem, device, problem.key_dim, problem.value_dim)
+        tasks = problem.batch_size * problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block)
+        programs = min(tasks, device.cores)
+        device.launch(ascend_kernels.link_back, tasks, programs, offset, matrix, dend, leaving, dstart,
+                      device.empty((programs * size.dim_block * size.vdim_block if problem.shares > 1 else 1,),
+                                   torch.float32),
+                      device.empty((programs * 2 * size.source_block * size.vdim_block,), torch.float32),
+                      device.empty((programs * 2 * size.dim_block * size.vdim_block,), torch.float32), tasks,
+                      problem.heads, problem.group_size, problem.shares, KEY_DIM=problem.key_dim,
+                      VALUE_DIM=problem.value_dim, HAS_DEND=dend is not None, DIM_BLOCK=size.dim_block,
+                      SOURCE_BLOCK=size.source_block, VDIM_BLOCK=size.vdim_block, VECTOR_CORES=device.vector_cores,
+                      **device.manual_sync)
+    else:
+        size = rules.sizes(rules.link_back_cuda, problem, device, problem.key_dim, problem.value_dim)
+        tasks = problem.batch_size * problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block)
+        device.launch(cuda_kernels.link_back, tasks, tasks, offset, matrix, dend, leaving, dstart, problem.heads,
+                      problem.group_size, problem.shares, KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim,
+                      HAS_DEND=dend is not None, DIM_BLOCK=size.dim_block, SOURCE_BLOCK=size.source_block,
+                      VDIM_BLOCK=size.vdim_block, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True)
+    return leaving, dstart
 
 
 def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, lasting, dend, keep):

@@ -271,14 +271,51 @@ def normalise_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[str, 
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
+def link_ascend(key_dim: int, value_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    source_block = block(key_dim, 16)
+    vdim_block = block(value_dim, 32, 64, (65536*vector_cores) // (11*dim_block + 7*source_block),
+                       (-dim_block*source_block + 65536) // source_block, (65536*vector_cores) // (13*dim_block))
+    return dict(dim_block=dim_block, source_block=source_block, vdim_block=vdim_block)
+
+
+def link_cuda(key_dim: int, value_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 16)
+    source_block = power_of_two(key_dim, 16)
+    vdim_block = power_of_two(value_dim, 16, 16, (-8*dim_block*source_block + shared_bytes - 16384) // (8*source_block))
+    num_warps = 4
+    num_stages = 1
+    return dict(dim_block=dim_block, source_block=source_block, vdim_block=vdim_block, num_warps=num_warps,
+                num_stages=num_stages)
+
+
+def link_back_ascend(key_dim: int, value_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    source_block = block(key_dim, 16)
+    vdim_block = block(value_dim, 32, 64, (65536*vector_cores) // (11*dim_block + 7*source_block),
+                       (-dim_block*source_block + 65536) // source_block, (65536*vector_cores) // (13*dim_block))
+    return dict(dim_block=dim_block, source_block=source_block, vdim_block=vdim_block)
+
+
+def link_back_cuda(key_dim: int, value_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 16)
+    source_block = power_of_two(key_dim, 16)
+    vdim_block = power_of_two(value_dim, 16, 16, (-8*dim_block*source_block + shared_bytes - 16384) // (8*source_block))
+    num_warps = 4
+    num_stages = 1
+    return dict(dim_block=dim_block, source_block=source_block, vdim_block=vdim_block, num_warps=num_warps,
+                num_stages=num_stages)
+
+
 def scan_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
     col_block = block(chunk_size, 16)
-    vdim_block = block(value_dim, 32, 64)
+    vdim_block = block(value_dim, 32, 128, (2*vector_cores*(32768 - row_block)) // (row_block*(2*itemsize + 7)),
+                       (4*vector_cores*(32767 - row_block)) // (itemsize*row_block + 18*row_block + 30))
     state_dim = tile(dim_block, 1, (65536*vector_cores) // (vdim_block*(itemsize + 9)))
     recall_dim = tile(dim_block, 16)
-    write_dim = tile(dim_block, 16)
+    write_dim = tile(dim_block, 16, (-row_block*vdim_block + 32768) // vdim_block)
     advance_dim = tile(dim_block, 1,
                        (-itemsize*row_block*vdim_block - 18*row_block*vdim_block - 4*row_block*vector_cores
                         + 131068*vector_cores)
@@ -306,7 +343,9 @@ def scan_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shar
 def scan_back_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
-    vdim_block = block(value_dim, 32, 64)
+    vdim_block = block(value_dim, 32, 128,
+                       (2*vector_cores*(32768 - row_block)) // (itemsize*row_block + itemsize + 5*row_block + 9),
+                       (4*vector_cores*(32768 - row_block)) // (row_block*(3*itemsize + 14)))
     state_dim = tile(dim_block, 1,
                      (-itemsize*row_block*vdim_block - 5*row_block*vdim_block - 2*row_block*vector_cores
                       + 65536*vector_cores)
@@ -334,9 +373,9 @@ def scan_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
 def scan_identity_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
-    source_block = block(key_dim, 32, 64)
+    source_block = block(key_dim, 32, 128, (2*vector_cores*(32768 - 7*row_block)) // (row_block*(itemsize + 7)))
     state_dim = tile(dim_block, 2, (65536*vector_cores) // (source_block*(itemsize + 7)))
-    recall_dim = tile(dim_block, 16)
+    recall_dim = tile(dim_block, 16, 262144 // (itemsize*(row_block + 2*source_block)))
     write_dim = tile(dim_block, 16)
     advance_dim = tile(dim_block, 2, (65534*vector_cores) // (13*source_block))
     return dict(dim_block=dim_block, row_block=row_block, source_block=source_block, state_dim=state_dim,
@@ -350,6 +389,99 @@ def scan_identity_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_byte
                                 (-dim_block*itemsize**2*row_block + shared_bytes - 16384)
                                 // (itemsize**2*(dim_block + row_block)))
     num_warps = 4
+    num_stages = 3
+    return dict(dim_block=dim_block, row_block=row_block, source_block=source_block, num_warps=num_warps,
+                num_stages=num_stages)
+
+
+def scan_share_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
+                      vector_cores: int) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    row_block = block(chunk_size, 16)
+    col_block = block(chunk_size, 16)
+    vdim_block = block(value_dim, 32, 128, (2*vector_cores*(32768 - row_block)) // (row_block*(2*itemsize + 7)),
+                       (4*vector_cores*(32767 - row_block)) // (itemsize*row_block + 18*row_block + 30))
+    state_dim = tile(dim_block, 1, (65536*vector_cores) // (vdim_block*(itemsize + 9)))
+    recall_dim = tile(dim_block, 16)
+    write_dim = tile(dim_block, 16, (-row_block*vdim_block + 32768) // vdim_block)
+    advance_dim = tile(dim_block, 1,
+                       (-itemsize*row_block*vdim_block - 18*row_block*vdim_block - 4*row_block*vector_cores
+                        + 131068*vector_cores)
+                       // (30*vdim_block))
+    return dict(dim_block=dim_block, row_block=row_block, col_block=col_block, vdim_block=vdim_block,
+                state_dim=state_dim, recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
+
+
+def scan_share_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 16)
+    row_block = power_of_two(chunk_size, 16)
+    col_block = power_of_two(chunk_size, 16)
+    vdim_block = power_of_two(value_dim, 16, 128,
+                              (-col_block*itemsize**2*row_block - 3*dim_block*itemsize**2*row_block + 2*shared_bytes
+                               - 32768)
+                              // (itemsize**2*(col_block + dim_block + row_block)),
+                              49152 // (2*dim_block + 3*row_block))
+    num_warps = warps(enough_warps(4, 8, 128, dim_block*vdim_block, dim_block*row_block, row_block*vdim_block,
+                                   col_block*row_block),
+                      (row_block, vdim_block), (dim_block, vdim_block))
+    num_stages = 3
+    return dict(dim_block=dim_block, row_block=row_block, col_block=col_block, vdim_block=vdim_block,
+                num_warps=num_warps, num_stages=num_stages)
+
+
+def scan_share_back_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
+                           vector_cores: int) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    row_block = block(chunk_size, 16)
+    vdim_block = block(value_dim, 32, 128,
+                       (2*vector_cores*(32768 - row_block)) // (itemsize*row_block + itemsize + 5*row_block + 9),
+                       (4*vector_cores*(32768 - row_block)) // (row_block*(3*itemsize + 14)))
+    state_dim = tile(dim_block, 1,
+                     (-itemsize*row_block*vdim_block - 5*row_block*vdim_block - 2*row_block*vector_cores
+                      + 65536*vector_cores)
+                     // (vdim_block*(itemsize + 9)))
+    recall_dim = tile(dim_block, 16)
+    write_dim = tile(dim_block, 16)
+    advance_dim = tile(dim_block, 1, (65534*vector_cores) // (15*vdim_block))
+    return dict(dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, state_dim=state_dim,
+                recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
+
+
+def scan_share_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
+                         shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 16)
+    row_block = power_of_two(chunk_size, 16)
+    vdim_block = power_of_two(value_dim, 16, 128,
+                              (-3*dim_block*itemsize**2*row_block + 2*shared_bytes - 32768)
+                              // (itemsize**2*(dim_block + 2*row_block)),
+                              49152 // (2*dim_block + 3*row_block))
+    num_warps = warps(enough_warps(4, 8, 128, dim_block*vdim_block, dim_block*row_block, row_block*vdim_block),
+                      (dim_block, vdim_block), (row_block, vdim_block))
+    num_stages = 3
+    return dict(dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, num_warps=num_warps,
+                num_stages=num_stages)
+
+
+def share_identity_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    row_block = block(chunk_size, 16)
+    source_block = block(key_dim, 32, 128, (2*vector_cores*(32768 - 7*row_block)) // (row_block*(itemsize + 7)))
+    state_dim = tile(dim_block, 2, (65536*vector_cores) // (source_block*(itemsize + 7)))
+    recall_dim = tile(dim_block, 16, 262144 // (itemsize*(row_block + 2*source_block)))
+    write_dim = tile(dim_block, 16)
+    advance_dim = tile(dim_block, 2, (65534*vector_cores) // (13*source_block))
+    return dict(dim_block=dim_block, row_block=row_block, source_block=source_block, state_dim=state_dim,
+                recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
+
+
+def share_identity_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 16)
+    row_block = power_of_two(chunk_size, 16)
+    source_block = power_of_two(key_dim, 16, 128,
+                                (-dim_block*itemsize**2*row_block + shared_bytes - 16384)
+                                // (itemsize**2*(dim_block + row_block)))
+    num_warps = warps(enough_warps(4, 8, 128, dim_block*source_block, dim_block*row_block), (row_block, source_block),
+                      (dim_block, source_block))
     num_stages = 3
     return dict(dim_block=dim_block, row_block=row_block, source_block=source_block, num_warps=num_warps,
                 num_stages=num_stages)
@@ -381,19 +513,47 @@ TUNED = {
     normalise_back_cuda: {(128,): (128, 32, 8, 2)},
     normalise_ascend: {(128,): (128, 64)},
     normalise_cuda: {(128,): (128, 16, 4, 2)},
+    link_ascend: {},
+    link_cuda: {},
+    link_back_ascend: {},
+    link_back_cuda: {},
     scan_ascend: {(128, 128, 64): (128, 64, 64, 64, 128, 128, 128, 64)},
     scan_cuda: {(128, 128, 64): (128, 64, 64, 64, 4, 3)},
     scan_back_ascend: {(128, 128, 64): (128, 64, 64, 128, 128, 128, 128)},
     scan_back_cuda: {(128, 128, 64): (128, 64, 64, 4, 3)},
     scan_identity_ascend: {(128, 64): (128, 64, 64, 128, 128, 128, 128)},
     scan_identity_cuda: {},
+    scan_share_ascend: {},
+    scan_share_cuda: {},
+    scan_share_back_ascend: {},
+    scan_share_back_cuda: {},
+    share_identity_ascend: {},
+    share_identity_cuda: {},
+}
+# The same for pipelines that have one vector core.
+FOR_ONE_CORE = {
+    prepare_ascend: {},
+    replay_ascend: {},
+    read_out_ascend: {},
+    chunk_gradients_ascend: {},
+    apply_ascend: {},
+    apply_back_ascend: {},
+    link_ascend: {},
+    link_back_ascend: {},
+    scan_ascend: {},
+    scan_back_ascend: {},
+    scan_identity_ascend: {},
+    scan_share_ascend: {},
+    scan_share_back_ascend: {},
+    share_identity_ascend: {},
 }
 
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
-    variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
+    table = FOR_ONE_CORE if device.capacity == 1 and rule in FOR_ONE_CORE else TUNED
+    variants = table[rule] if itemsize == 2 and device.as_tuned else {}
     if extents not in variants and device.borrows_sizes:
         return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
     return choose(rule, arguments, variants.get(extents))

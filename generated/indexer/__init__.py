@@ -70,13 +70,30 @@ def _npu_lightning_indexer_forward(problem, query, key, weights, sparse_count, c
                                    cmp_residual_k, block_table, layout, sparse_mode, cmp_ratio, return_value):
     device = device_of(query)
     visible = launch.count_visible(device, problem, None, None, cmp_residual_k, sparse_mode, cmp_ratio)
-    indices = device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.int32)
-    values = device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.float32)
-    for chunk in token_chunks(problem, "tokens", 4 * problem.keys):
-        scores = launch.dense_scores(device, chunk.problem, chunk.of(query, -4, -3), key, chunk.of(weights, -3, -2),
-                                     chunk.of(visible, -2, -1))
-        launch.top_sequence_token_past_slot(device, chunk.problem, scores, chunk.of(visible, -2, -1),
-                                            indices=chunk.of(indices, -3, -2), values=chunk.of(values, -3, -2))
+    if device.target == "ascend" and problem.tokens < 256:
+        indices = device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.int32)
+        values = device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.float32)
+        for chunk in token_chunks(problem, "tokens", 4 * problem.keys):
+            scores = launch.dense_scores(device, chunk.problem, chunk.of(query, -4, -3), key, chunk.of(weights, -3, -2),
+                                         chunk.of(visible, -2, -1))
+            launch.top_sequence_token_past_slot(device, chunk.problem, scores, chunk.of(visible, -2, -1),
+                                                indices=chunk.of(indices, -3, -2), values=chunk.of(values, -3, -2))
+    if device.target == "ascend" and not problem.tokens < 256:
+        indices = device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.int32)
+        values = device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.float32)
+        for chunk in token_chunks(problem, "tokens", 4 * problem.keys):
+            scores = launch.row_scores(device, chunk.problem, chunk.of(query, -4, -3), key, chunk.of(weights, -3, -2),
+                                       chunk.of(visible, -2, -1))
+            launch.top_sequence_token_past_slot(device, chunk.problem, scores, chunk.of(visible, -2, -1),
+                                                indices=chunk.of(indices, -3, -2), values=chunk.of(values, -3, -2))
+    if device.target == "cuda":
+        indices = device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.int32)
+        values = device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.float32)
+        for chunk in token_chunks(problem, "tokens", 4 * problem.keys):
+            scores = launch.dense_scores(device, chunk.problem, chunk.of(query, -4, -3), key, chunk.of(weights, -3, -2),
+                                         chunk.of(visible, -2, -1))
+            launch.top_sequence_token_past_slot(device, chunk.problem, scores, chunk.of(visible, -2, -1),
+                                                indices=chunk.of(indices, -3, -2), values=chunk.of(values, -3, -2))
     return indices, values
 
 
@@ -236,13 +253,22 @@ def _npu_dense_lightning_indexer_softmax_lse_forward(problem, query_index, key_i
                                                      actual_seq_klen, layout):
     device = device_of(query_index)
     visible = launch.count_visible(device, problem, None, None, None, 3, 1)
-    greatest = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32)
-    total = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32)
-    for chunk in token_chunks(problem, "tokens", 4 * problem.keys):
-        scores = launch.dense_scores(device, chunk.problem, chunk.of(query_index, -4, -3), key_index,
-                                     chunk.of(weights, -3, -2), chunk.of(visible, -2, -1))
-        launch.statistics(device, chunk.problem, scores, chunk.of(visible, -2, -1), greatest=chunk.of(greatest, -2, -1),
-                          total=chunk.of(total, -2, -1))
+    if device.target == "ascend":
+        greatest = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32)
+        total = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32)
+        for chunk in token_chunks(problem, "tokens", 4 * problem.keys):
+            scores = launch.row_scores(device, chunk.problem, chunk.of(query_index, -4, -3), key_index,
+                                       chunk.of(weights, -3, -2), chunk.of(visible, -2, -1))
+            launch.statistics(device, chunk.problem, scores, chunk.of(visible, -2, -1),
+                              greatest=chunk.of(greatest, -2, -1), total=chunk.of(total, -2, -1))
+    else:
+        greatest = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32)
+        total = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32)
+        for chunk in token_chunks(problem, "tokens", 4 * problem.keys):
+            scores = launch.dense_scores(device, chunk.problem, chunk.of(query_index, -4, -3), key_index,
+                                         chunk.of(weights, -3, -2), chunk.of(visible, -2, -1))
+            launch.statistics(device, chunk.problem, scores, chunk.of(visible, -2, -1),
+                              greatest=chunk.of(greatest, -2, -1), total=chunk.of(total, -2, -1))
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, greatest, problem.tokens_packing, problem.tokens, 1, float("-inf"))
         _ragged.fill_tail(device, total, problem.tokens_packing, problem.tokens, 1, 0.0)
@@ -317,23 +343,44 @@ def _npu_dense_lightning_indexer_grad_kl_loss_forward(problem, query, key, query
                                                       query_rope, key_rope, actual_seq_qlen, actual_seq_klen, layout):
     device = device_of(query)
     visible = launch.count_visible(device, problem, None, None, None, 3, 1)
-    allow_atomics("npu_dense_lightning_indexer_grad_kl_loss")
-    loss = device.zeros((1,), torch.float32)
-    dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), problem.io)
-    sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.index_dim), torch.float32)
-    dw = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads), problem.weight)
-    for chunk in token_chunks(problem, "tokens", 4 * problem.keys + 4 * problem.keys + 4 * problem.keys + 4 * 1):
-        scores = launch.dense_scores(device, chunk.problem, chunk.of(query_index, -4, -3), key_index,
-                                     chunk.of(weights, -3, -2), chunk.of(visible, -2, -1))
-        p = launch.dense_targets(device, chunk.problem, chunk.of(query, -4, -3), key, chunk.of(query_rope, -4, -3),
-                                 key_rope, chunk.of(softmax_max, -4, -2), chunk.of(softmax_sum, -4, -2),
-                                 chunk.of(visible, -2, -1), scale_value)
-        dscores, lift, _ = launch.dense_loss(device, chunk.problem, scores, p, chunk.of(softmax_max_index, -3, -1),
-                                             chunk.of(softmax_sum_index, -3, -1), chunk.of(weights, -3, -2),
-                                             chunk.of(visible, -2, -1), loss=loss)
-        launch.dense_gradients(device, chunk.problem, chunk.of(query_index, -4, -3), key_index,
-                               chunk.of(weights, -3, -2), dscores, lift if problem.io == torch.float16 else None,
-                               chunk.of(visible, -2, -1), dq=chunk.of(dq, -4, -3), dk=sums, dw=chunk.of(dw, -3, -2))
+    if device.target == "ascend":
+        allow_atomics("npu_dense_lightning_indexer_grad_kl_loss")
+        loss = device.zeros((1,), torch.float32)
+        dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim),
+                          problem.io)
+        sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.index_dim), torch.float32)
+        dw = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads), problem.weight)
+        for chunk in token_chunks(problem, "tokens", 4 * problem.keys + 4 * problem.keys + 4 * problem.keys + 4 * 1):
+            scores = launch.row_scores(device, chunk.problem, chunk.of(query_index, -4, -3), key_index,
+                                       chunk.of(weights, -3, -2), chunk.of(visible, -2, -1))
+            p = launch.dense_targets(device, chunk.problem, chunk.of(query, -4, -3), key, chunk.of(query_rope, -4, -3),
+                                     key_rope, chunk.of(softmax_max, -4, -2), chunk.of(softmax_sum, -4, -2),
+                                     chunk.of(visible, -2, -1), scale_value)
+            dscores, lift, _ = launch.dense_loss(device, chunk.problem, scores, p, chunk.of(softmax_max_index, -3, -1),
+                                                 chunk.of(softmax_sum_index, -3, -1), chunk.of(weights, -3, -2),
+                                                 chunk.of(visible, -2, -1), loss=loss)
+            launch.dense_gradients(device, chunk.problem, chunk.of(query_index, -4, -3), key_index,
+                                   chunk.of(weights, -3, -2), dscores, lift if problem.io == torch.float16 else None,
+                                   chunk.of(visible, -2, -1), dq=chunk.of(dq, -4, -3), dk=sums, dw=chunk.of(dw, -3, -2))
+    else:
+        allow_atomics("npu_dense_lightning_indexer_grad_kl_loss")
+        loss = device.zeros((1,), torch.float32)
+        dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim),
+                          problem.io)
+        sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.index_dim), torch.float32)
+        dw = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads), problem.weight)
+        for chunk in token_chunks(problem, "tokens", 4 * problem.keys + 4 * problem.keys + 4 * problem.keys + 4 * 1):
+            scores = launch.dense_scores(device, chunk.problem, chunk.of(query_index, -4, -3), key_index,
+                                         chunk.of(weights, -3, -2), chunk.of(visible, -2, -1))
+            p = launch.dense_targets(device, chunk.problem, chunk.of(query, -4, -3), key, chunk.of(query_rope, -4, -3),
+                                     key_rope, chunk.of(softmax_max, -4, -2), chunk.of(softmax_sum, -4, -2),
+                                     chunk.of(visible, -2, -1), scale_value)
+            dscores, lift, _ = launch.dense_loss(device, chunk.problem, scores, p, chunk.of(softmax_max_index, -3, -1),
+                                                 chunk.of(softmax_sum_index, -3, -1), chunk.of(weights, -3, -2),
+                                                 chunk.of(visible, -2, -1), loss=loss)
+            launch.dense_gradients(device, chunk.problem, chunk.of(query_index, -4, -3), key_index,
+                                   chunk.of(weights, -3, -2), dscores, lift if problem.io == torch.float16 else None,
+                                   chunk.of(visible, -2, -1), dq=chunk.of(dq, -4, -3), dk=sums, dw=chunk.of(dw, -3, -2))
     del visible
     dk = launch.to_io_sequence_past_dim(device, problem, sums)
     if problem.tokens_packing.has_tail:

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from ..primitives import al, confine, floor_divide, forbid_halving, inside, vector_core
+from ..primitives import al, confine, floor_divide, forbid_halving, inside, only_live, vector_core
 from ..ragged import find_block, find_sequence, in_sequence, paged_length, sequence_begin, sequence_length, sequence_row
 
 
@@ -242,6 +242,233 @@ def dense_scores(q_ptr, k_ptr, w_ptr, visible_ptr, scores_ptr, token_ends_ptr, p
 
 
 @triton.jit
+def _row_scores_task(token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr,
+                     TOKEN_BLOCK, PAST_PAGED, PAST_BLOCK):
+    """Where the task of a number lies, and how far it reaches."""
+    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, token_origin, tokens, sequence, task, TOKEN_BLOCK) * TOKEN_BLOCK
+    token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
+    past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
+    past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
+    visible_max = tl.full([], 0, tl.int32)
+    visible_base = visible_ptr + token_row * tokens + tl.cast(token_begin, tl.int64)
+    for offset in range(tl.minimum(token_length - token_start, TOKEN_BLOCK)):
+        visible_max = tl.maximum(visible_max, tl.load(visible_base + tl.cast(token_start + offset, tl.int64)))
+    past_end = confine(visible_max, 0, past_length)
+    past_blocks = tl.maximum(tl.cdiv(past_end, PAST_BLOCK), 1)
+    has_steps = past_end > 0
+    return (sequence, token_start, token_row, token_begin, token_length, past_row, past_begin, past_end, past_blocks,
+            has_steps)
+
+
+@triton.jit
+def _row_scores_pages(k_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, past_pages_ptr, rows_ring, batch_size, tokens,
+                      keys, token_origin, past_pages, program, turn_0, programs, block, core, step, BLOCK_SIZE,
+                      INDEX_DIM, PAST_PAGED, PAST_RUN, DIM_BLOCK, PAST_BLOCK, TOKEN_BLOCK, PAGES_PAST, VECTOR_CORES,
+                      PAST_SHARE, IO):
+    """pages (spec.py:67): vector cores, half of past each"""
+    task = program + turn_0 * programs
+    sequence, token_start, _, _, token_length, _, _, past_end, _, has_steps = _row_scores_task(
+        token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, TOKEN_BLOCK,
+        PAST_PAGED, PAST_BLOCK
+    )
+    if token_start < token_length:
+        past_start = block * PAST_BLOCK
+        past_share = tl.cdiv(tl.minimum(tl.maximum(past_end - past_start, 0), PAST_BLOCK), VECTOR_CORES * 16) * 16
+        past_stop = tl.minimum(past_end, past_start + (core + 1) * past_share)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+        if has_steps:
+            for past_tile in range(0, tl.minimum(past_stop - past_start - core * past_share, PAST_SHARE), PAGES_PAST):
+                past_local = core * past_share + past_tile + tl.arange(0, PAGES_PAST)
+                past = past_start + past_local
+                past_ok = past < past_stop
+                if PAST_PAGED:
+                    first = past_start + core * past_share + past_tile
+                    runs = tl.zeros([PAGES_PAST, DIM_BLOCK], IO)
+                    for run in range(0, tl.minimum(past_stop - first, PAGES_PAST), PAST_RUN):
+                        run_page = tl.cast(confine(tl.load(past_pages_ptr + sequence * (keys // BLOCK_SIZE)
+                                                           + (first + run) // BLOCK_SIZE),
+                                                   0, past_pages - 1),
+                                           tl.int64)
+                        run_base = k_ptr + (run_page * BLOCK_SIZE + (first + run) % BLOCK_SIZE) * INDEX_DIM
+                        run_rows = tl.arange(0, PAST_RUN)[:, None]
+                        run_data = tl.load(run_base + run_rows * INDEX_DIM + dim[None, :], mask=dim_ok[None, :],
+                                           other=0.0)
+                        runs = al.insert_slice(runs, run_data, [run, 0], [PAST_RUN, DIM_BLOCK], [1, 1])
+                    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+                    rows_base = rows_ring + slot_of_2 * PAST_BLOCK * DIM_BLOCK
+                    tl.store(rows_base + past_local[:, None] * INDEX_DIM + dim[None, :], runs,
+                             mask=past_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit
+def _row_scores_products(q_ptr, k_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, rows_ring, a_ring, batch_size,
+                         tokens, keys, token_origin, q_sequence_stride, program, turn_1, programs, block, step,
+                         INDEX_HEADS, INDEX_DIM, PAST_PAGED, DIM_BLOCK, HEAD_BLOCK, PAST_BLOCK, TOKEN_BLOCK,
+                         PRODUCTS_PAST, PRODUCTS_HEAD):
+    """products (spec.py:42): cube"""
+    task = program + turn_1 * programs
+    (_, token_start, token_row, token_begin, token_length, past_row, past_begin, past_end, _, has_steps
+    ) = _row_scores_task(
+        token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, TOKEN_BLOCK,
+        PAST_PAGED, PAST_BLOCK
+    )
+    if token_start < token_length:
+        past_start = block * PAST_BLOCK
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+        if has_steps:
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            rows_base = (rows_ring + slot_of_2 * PAST_BLOCK * DIM_BLOCK if PAST_PAGED
+                         else k_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM
+                         + tl.cast(past_start, tl.int64) * INDEX_DIM)
+            a_base = a_ring + slot_of_2 * TOKEN_BLOCK * HEAD_BLOCK * PAST_BLOCK
+            for past_tile in range(0, tl.minimum(past_end - past_start, PAST_BLOCK), PRODUCTS_PAST):
+                past_local = past_tile + tl.arange(0, PRODUCTS_PAST)
+                past = past_start + past_local
+                past_ok = past < past_end
+                rows = tl.load(rows_base + past_local[:, None] * INDEX_DIM + dim[None, :],
+                               mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
+                for token_tile in range(tl.minimum(token_length - token_start, TOKEN_BLOCK)):
+                    token_local = token_tile
+                    token = tl.cast(token_start + token_tile, tl.int64)
+                    q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * INDEX_HEADS * INDEX_DIM
+                    for head_tile in range(0, HEAD_BLOCK, PRODUCTS_HEAD):
+                        head = head_tile + tl.arange(0, PRODUCTS_HEAD)
+                        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+                        q = tl.load(q_base + head[:, None] * INDEX_DIM + dim[None, :],
+                                    mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
+                        a = tl.dot(q, tl.trans(rows))
+                        tl.store(a_base + token_local * HEAD_BLOCK * PAST_BLOCK + head[:, None] * PAST_BLOCK
+                                 + past_local[None, :],
+                                 a, mask=head_ok[:, None] & past_ok[None, :])
+
+
+@triton.jit
+def _row_scores_weigh(w_ptr, visible_ptr, scores_ptr, token_ends_ptr, past_ends_ptr, a_ring, batch_size, tokens, keys,
+                      token_origin, w_sequence_stride, program, turn_2, programs, block, core, step, INDEX_HEADS,
+                      PAST_PAGED, HEAD_BLOCK, PAST_BLOCK, TOKEN_BLOCK, WEIGH_PAST, VECTOR_CORES, TOKEN_SHARE):
+    """weigh (spec.py:44): vector cores, half of token each"""
+    task = program + turn_2 * programs
+    _, token_start, token_row, token_begin, token_length, _, _, past_end, _, has_steps = _row_scores_task(
+        token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, TOKEN_BLOCK,
+        PAST_PAGED, PAST_BLOCK
+    )
+    if token_start < token_length:
+        past_start = block * PAST_BLOCK
+        token_share = tl.cdiv(tl.minimum(tl.maximum(token_length - token_start, 0), TOKEN_BLOCK), VECTOR_CORES)
+        token_stop = tl.minimum(token_length, token_start + (core + 1) * token_share)
+        head = tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+        head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
+        if has_steps:
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            a_base = a_ring + slot_of_2 * TOKEN_BLOCK * HEAD_BLOCK * PAST_BLOCK
+            for token_tile in range(tl.minimum(token_stop - token_start - core * token_share, TOKEN_SHARE)):
+                token_local = core * token_share + token_tile
+                token = tl.cast(token_start + core * token_share + token_tile, tl.int64)
+                w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * INDEX_HEADS
+                w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+                for past_tile in range(0, tl.minimum(past_end - past_start, PAST_BLOCK), WEIGH_PAST):
+                    past_local = past_tile + tl.arange(0, WEIGH_PAST)
+                    past = past_start + past_local
+                    past_ok = past < past_end
+                    a = tl.load(a_base + token_local * HEAD_BLOCK * PAST_BLOCK + head[:, None] * PAST_BLOCK
+                                + past_local[None, :],
+                                mask=head_ok[:, None] & past_ok[None, :], other=0.0)
+                    total = tl.sum(tl.where(head_real[:, None], tl.maximum(a, 0.0, tl.PropagateNan.ALL) * w[:, None],
+                                            0.0),
+                                   axis=0)
+                    scores_base = (scores_ptr + (token_row * tokens + (token_begin + token)) * keys
+                                   + tl.cast(past_start + past_tile, tl.int64))
+                    tl.store(scores_base + tl.arange(0, WEIGH_PAST), total, mask=past_ok)
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin", "past_pages"])
+def row_scores(q_ptr, k_ptr, w_ptr, visible_ptr, scores_ptr, token_ends_ptr, past_ends_ptr, past_pages_ptr, rows_ring,
+               a_ring, tasks, batch_size, tokens, keys, token_origin, past_pages, q_sequence_stride, w_sequence_stride,
+               BLOCK_SIZE: tl.constexpr, INDEX_HEADS: tl.constexpr, INDEX_DIM: tl.constexpr, PAST_PAGED: tl.constexpr,
+               PAST_RUN: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr,
+               TOKEN_BLOCK: tl.constexpr, PAGES_PAST: tl.constexpr, PRODUCTS_PAST: tl.constexpr,
+               PRODUCTS_HEAD: tl.constexpr, WEIGH_PAST: tl.constexpr, VECTOR_CORES: tl.constexpr):
+    """The same for many queries. No step is spent on keys that they do not see, such as other sequences'."""
+    IO: tl.constexpr = q_ptr.dtype.element_ty
+    PAST_SHARE: tl.constexpr = PAST_BLOCK // VECTOR_CORES
+    TOKEN_SHARE: tl.constexpr = TOKEN_BLOCK // VECTOR_CORES
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
+    core = vector_core(VECTOR_CORES)
+    steps = 0
+    for counted in range(program, tasks, programs):
+        task = counted
+        _, _, _, _, _, _, _, _, past_blocks, _ = _row_scores_task(token_ends_ptr, token_origin, tokens, batch_size,
+                                                                  task, past_ends_ptr, keys, visible_ptr, TOKEN_BLOCK,
+                                                                  PAST_PAGED, PAST_BLOCK)
+        steps += past_blocks
+    # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
+    turn_0, block_0 = 0, 0
+    turn_1, block_1 = 0, 0
+    turn_2, block_2 = 0, 0
+    if VECTOR_CORES == 1:
+        forbid_halving(scores_ptr, tasks)
+    for tick in range(steps + 2):
+        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
+        if tasks > 0:
+            step = tick
+            if step < steps:
+                block = block_0
+                if step >= 2:
+                    al.sync_block_wait("cube", "vector", 2)  # rows free
+                _row_scores_pages(k_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, past_pages_ptr, rows_ring,
+                                  batch_size, tokens, keys, token_origin, past_pages, program, turn_0, programs, block,
+                                  core, step, BLOCK_SIZE, INDEX_DIM, PAST_PAGED, PAST_RUN, DIM_BLOCK, PAST_BLOCK,
+                                  TOKEN_BLOCK, PAGES_PAST, VECTOR_CORES, PAST_SHARE, IO)
+                al.sync_block_set("vector", "cube", 0)  # rows ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                block = block_1
+                al.sync_block_wait("vector", "cube", 0)  # rows ready
+                if step >= 2:
+                    al.sync_block_wait("vector", "cube", 3)  # a free
+                _row_scores_products(q_ptr, k_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, rows_ring, a_ring,
+                                     batch_size, tokens, keys, token_origin, q_sequence_stride, program, turn_1,
+                                     programs, block, step, INDEX_HEADS, INDEX_DIM, PAST_PAGED, DIM_BLOCK, HEAD_BLOCK,
+                                     PAST_BLOCK, TOKEN_BLOCK, PRODUCTS_PAST, PRODUCTS_HEAD)
+                al.sync_block_set("cube", "vector", 1)  # a ready
+                if step + 2 < steps:
+                    al.sync_block_set("cube", "vector", 2)  # rows free
+            step = tick - 2
+            if (step >= 0) & (step < steps):
+                block = block_2
+                al.sync_block_wait("cube", "vector", 1)  # a ready
+                _row_scores_weigh(w_ptr, visible_ptr, scores_ptr, token_ends_ptr, past_ends_ptr, a_ring, batch_size,
+                                  tokens, keys, token_origin, w_sequence_stride, program, turn_2, programs, block, core,
+                                  step, INDEX_HEADS, PAST_PAGED, HEAD_BLOCK, PAST_BLOCK, TOKEN_BLOCK, WEIGH_PAST,
+                                  VECTOR_CORES, TOKEN_SHARE)
+                if step + 2 < steps:
+                    al.sync_block_set("vector", "cube", 3)  # a free
+            # Each delay takes over the step of the one before it, and the first moves on.
+            turn_2, block_2 = turn_1, block_1
+            turn_1, block_1 = turn_0, block_0
+            if tick < steps:
+                task = program + turn_0 * programs
+                _, _, _, _, _, _, _, _, past_blocks, _ = _row_scores_task(token_ends_ptr, token_origin, tokens,
+                                                                          batch_size, task, past_ends_ptr, keys,
+                                                                          visible_ptr, TOKEN_BLOCK, PAST_PAGED,
+                                                                          PAST_BLOCK)
+                ends_task = block_0 == past_blocks - 1
+                turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
+            # A core with no work is held back by nothing else, and a flag can count only to 15.
+            if tick % 4 == 3:
+                tl.debug_barrier()
+
+
+@triton.jit
 def _slot_scores_task(token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr,
                       PAST_PAGED, SPARSE_COUNT, SLOT_BLOCK):
     """Where the task of a number lies, and how far it reaches."""
@@ -270,7 +497,7 @@ def _slot_scores_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_ends_p
                         token_origin, k_sequence_stride, k_past_stride, idx_sequence_stride, idx_token_stride, program,
                         turn_0, programs, block, core, step, INDEX_DIM, SPARSE_COUNT, PAST_PAGED, DIM_BLOCK, SLOT_BLOCK,
                         GATHER_SLOT, VECTOR_CORES, SLOT_SHARE, IO):
-    """gather (spec.py:68): vector cores, half of slot each"""
+    """gather (spec.py:81): vector cores, half of slot each"""
     task = program + turn_0 * programs
     (token, token_row, token_begin, _, token_length, past_row, past_begin, past_end, slot_end, _, has_steps
     ) = _slot_scores_task(
@@ -294,22 +521,20 @@ def _slot_scores_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_ends_p
                 slot_ok = slot < slot_stop
                 idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                 first = slot_start + core * slot_share + slot_tile
+                idx_f32 = idx.to(tl.float32)
                 if INDEX_DIM % DIM_BLOCK == 0:
                     # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
                     clamped = tl.maximum(tl.minimum(idx, past_end - 1), -past_begin)
-                    rows = tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + dim[None, :])
+                    rows = only_live(tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + dim[None, :]),
+                                     (idx_f32 >= 0) & (idx_f32 < past_end))
                 else:
                     rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                    past = tl.load(idx_base + (first + row))
-                    if INDEX_DIM % DIM_BLOCK == 0:
-                        if (past < 0) | (past >= past_end):
-                            data = tl.zeros([1, DIM_BLOCK], IO)
+                    for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
+                        past = tl.load(idx_base + (first + row))
+                        if (past >= 0) & (past < past_end):
+                            data = tl.load(k_base + tl.cast(past, tl.int64) * k_past_stride + dim[None, :],
+                                           mask=dim_ok[None, :], other=0.0)
                             rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
-                    elif (past >= 0) & (past < past_end):
-                        data = tl.load(k_base + tl.cast(past, tl.int64) * k_past_stride + dim[None, :],
-                                       mask=dim_ok[None, :], other=0.0)
-                        rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
                 tl.store(rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :], rows,
                          mask=slot_ok[:, None] & dim_ok[None, :])
 
@@ -489,13 +714,13 @@ def statistics(scores_ptr, visible_ptr, greatest_ptr, total_ptr, token_ends_ptr,
                 past_real = tl.arange(0, PAST_BLOCK).to(tl.float32) < past_end - past_start
                 scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
                 scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-                # add (spec.py:93)
+                # add (spec.py:111)
                 peak = tl.maximum(top, tl.max(tl.where(past_real, scores, float("-inf")), axis=0), tl.PropagateNan.ALL)
                 so_far_next = (so_far * tl.exp(top - peak)
                                + tl.sum(tl.where(past_real, tl.exp(scores - peak), 0.0), axis=0))
                 top, so_far = peak, so_far_next
             greatest_base = greatest_ptr + token_at
-            # finish (spec.py:96)
+            # finish (spec.py:114)
             tl.store(greatest_base, top)
             total_base = total_ptr + token_at
             tl.store(total_base, so_far)
@@ -530,7 +755,7 @@ def _dense_targets_logits(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, visible_ptr, tok
                           programs, past_blocks, block, KEY_HEADS, HEADS_PER_KEY, HEAD_DIM, ROPE_DIM, HAS_Q_ROPE,
                           HAS_K_ROPE, PAST_PAGED, WIDTH_BLOCK, ROPE_BLOCK, TOKEN_BLOCK, PAST_BLOCK, LOGITS_PAST,
                           BLOCKS):
-    """logits (spec.py:114): cube"""
+    """logits (spec.py:132): cube"""
     task = program + step // BLOCKS * programs
     token_start, token_row, token_begin, token_length, past_row, past_begin, past_end, past_start = _dense_targets_task(
         task, past_blocks, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr,
@@ -591,7 +816,7 @@ def _dense_targets_add(greatest_ptr, total_ptr, visible_ptr, p_ptr, token_ends_p
                        total_sequence_stride, total_group_stride, program, step, programs, past_blocks, block, core,
                        HEADS_PER_KEY, PAST_PAGED, TOKEN_BLOCK, PAST_BLOCK, ADD_TOKEN, BLOCKS, TOKEN_SHARE,
                        DENSE_HEAD_SIZE):
-    """add (spec.py:116): vector cores, half of token each"""
+    """add (spec.py:134): vector cores, half of token each"""
     task = program + step // BLOCKS * programs
     token_start, token_row, token_begin, token_length, _, _, past_end, past_start = _dense_targets_task(
         task, past_blocks, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr,
@@ -723,7 +948,7 @@ def _slot_targets_gather(k_ptr, k_rope_ptr, idx_ptr, visible_ptr, token_ends_ptr
                          idx_sequence_stride, idx_token_stride, program, step, programs, core, SPARSE_COUNT, LATENT_DIM,
                          ROPE_DIM, HAS_K_ROPE, PAST_PAGED, LATENT_BLOCK, ROPE_BLOCK, SLOT_BLOCK, GATHER_SLOT,
                          VECTOR_CORES, SLOT_BLOCKS, SLOT_SHARE, IO):
-    """gather (spec.py:130): vector cores, half of slot each"""
+    """gather (spec.py:148): vector cores, half of slot each"""
     task = program + step * programs
     (token, token_row, token_begin, _, token_length, past_row, past_begin, past_end, slot_end, slot_start
     ) = _slot_targets_task(
@@ -747,22 +972,20 @@ def _slot_targets_gather(k_ptr, k_rope_ptr, idx_ptr, visible_ptr, token_ends_ptr
             slot_ok = slot < slot_stop
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             first = slot_start + core * slot_share + slot_tile
+            idx_f32 = idx.to(tl.float32)
             if LATENT_DIM % LATENT_BLOCK == 0:
                 # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
                 clamped = tl.maximum(tl.minimum(idx, past_end - 1), -past_begin)
-                rows = tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + latent[None, :])
+                rows = only_live(tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + latent[None, :]),
+                                 (idx_f32 >= 0) & (idx_f32 < past_end))
             else:
                 rows = tl.zeros([GATHER_SLOT, LATENT_BLOCK], IO)
-            for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                past = tl.load(idx_base + (first + row))
-                if LATENT_DIM % LATENT_BLOCK == 0:
-                    if (past < 0) | (past >= past_end):
-                        data = tl.zeros([1, LATENT_BLOCK], IO)
+                for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
+                    past = tl.load(idx_base + (first + row))
+                    if (past >= 0) & (past < past_end):
+                        data = tl.load(k_base + tl.cast(past, tl.int64) * k_past_stride + latent[None, :],
+                                       mask=latent_ok[None, :], other=0.0)
                         rows = al.insert_slice(rows, data, [row, 0], [1, LATENT_BLOCK], [1, 1])
-                elif (past >= 0) & (past < past_end):
-                    data = tl.load(k_base + tl.cast(past, tl.int64) * k_past_stride + latent[None, :],
-                                   mask=latent_ok[None, :], other=0.0)
-                    rows = al.insert_slice(rows, data, [row, 0], [1, LATENT_BLOCK], [1, 1])
             tl.store(rows_base + slot_local[:, None] * LATENT_BLOCK + latent[None, :], rows,
                      mask=slot_ok[:, None] & latent_ok[None, :])
         if HAS_K_ROPE:
@@ -774,22 +997,21 @@ def _slot_targets_gather(k_ptr, k_rope_ptr, idx_ptr, visible_ptr, token_ends_ptr
                 slot_ok = slot < slot_stop
                 idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                 first = slot_start + core * slot_share + slot_tile
+                idx_f32 = idx.to(tl.float32)
                 if ROPE_DIM % ROPE_BLOCK == 0:
                     # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
                     clamped = tl.maximum(tl.minimum(idx, past_end - 1), -past_begin)
-                    rope_rows = tl.load(k_rope_base + clamped.to(tl.int64)[:, None] * ROPE_DIM + rope[None, :])
+                    rope_rows = only_live(tl.load(k_rope_base + clamped.to(tl.int64)[:, None] * ROPE_DIM
+                                                  + rope[None, :]),
+                                          (idx_f32 >= 0) & (idx_f32 < past_end))
                 else:
                     rope_rows = tl.zeros([GATHER_SLOT, ROPE_BLOCK], IO)
-                for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                    past = tl.load(idx_base + (first + row))
-                    if ROPE_DIM % ROPE_BLOCK == 0:
-                        if (past < 0) | (past >= past_end):
-                            data = tl.zeros([1, ROPE_BLOCK], IO)
+                    for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
+                        past = tl.load(idx_base + (first + row))
+                        if (past >= 0) & (past < past_end):
+                            data = tl.load(k_rope_base + tl.cast(past, tl.int64) * ROPE_DIM + rope[None, :],
+                                           mask=rope_ok[None, :], other=0.0)
                             rope_rows = al.insert_slice(rope_rows, data, [row, 0], [1, ROPE_BLOCK], [1, 1])
-                    elif (past >= 0) & (past < past_end):
-                        data = tl.load(k_rope_base + tl.cast(past, tl.int64) * ROPE_DIM + rope[None, :],
-                                       mask=rope_ok[None, :], other=0.0)
-                        rope_rows = al.insert_slice(rope_rows, data, [row, 0], [1, ROPE_BLOCK], [1, 1])
                 tl.store(rope_rows_base + slot_local[:, None] * ROPE_BLOCK + rope[None, :], rope_rows,
                          mask=slot_ok[:, None] & rope_ok[None, :])
 
@@ -799,7 +1021,7 @@ def _slot_targets_logits(q_ptr, q_rope_ptr, visible_ptr, token_ends_ptr, past_en
                          z_ring, batch_size, tokens, keys, token_origin, q_sequence_stride, q_token_stride, program,
                          step, programs, SPARSE_COUNT, HEADS, LATENT_DIM, ROPE_DIM, HAS_Q_ROPE, HAS_K_ROPE, PAST_PAGED,
                          LATENT_BLOCK, SPARSE_HEAD_BLOCK, ROPE_BLOCK, SLOT_BLOCK, LOGITS_SLOT, SLOT_BLOCKS):
-    """logits (spec.py:132): cube"""
+    """logits (spec.py:150): cube"""
     task = program + step * programs
     token, token_row, token_begin, token_at, token_length, _, _, _, slot_end, slot_start = _slot_targets_task(
         task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr, SLOT_BLOCKS,
@@ -844,7 +1066,7 @@ def _slot_targets_average(greatest_ptr, total_ptr, visible_ptr, p_ptr, token_end
                           total_sequence_stride, total_token_stride, program, step, programs, core, SPARSE_COUNT, HEADS,
                           PAST_PAGED, SPARSE_HEAD_BLOCK, SLOT_BLOCK, AVERAGE_SLOT, VECTOR_CORES, SLOT_BLOCKS,
                           SLOT_SHARE):
-    """average (spec.py:134): vector cores, half of slot each"""
+    """average (spec.py:152): vector cores, half of slot each"""
     task = program + step * programs
     token, token_row, token_begin, token_at, token_length, _, _, _, slot_end, slot_start = _slot_targets_task(
         task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr, SLOT_BLOCKS,
@@ -975,7 +1197,7 @@ def dense_loss(scores_ptr, p_ptr, greatest_ptr, total_ptr, w_ptr, visible_ptr, d
                 past_real = tl.arange(0, PAST_BLOCK).to(tl.float32) < past_end - past_start
                 scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
                 scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-                # compare (spec.py:160)
+                # compare (spec.py:178)
                 y = tl.exp(scores - greatest) / total
                 p_base = p_ptr + token_at * keys + tl.cast(past_start, tl.int64)
                 p = tl.load(p_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
@@ -995,7 +1217,7 @@ def dense_loss(scores_ptr, p_ptr, greatest_ptr, total_ptr, w_ptr, visible_ptr, d
             w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
             w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
             lift_base = lift_ptr + token_at
-            # finish (spec.py:165)
+            # finish (spec.py:183)
             tl.store(lift_base,
                      tl.where(most > 0.0,
                               16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * most + 1e-30),
@@ -1024,7 +1246,7 @@ def slot_loss(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_ptr, lift_
             head = tl.arange(0, HEAD_BLOCK)
             head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
             head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
-            # compare (spec.py:183)
+            # compare (spec.py:201)
             max_slot = tl.full([], float("-inf"), tl.float32)
             sum_slot = tl.zeros([], tl.float32)
             idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
@@ -1109,7 +1331,7 @@ def slot_cross_entropy(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_p
             head = tl.arange(0, HEAD_BLOCK)
             head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
             head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
-            # compare (spec.py:198)
+            # compare (spec.py:216)
             max_slot = tl.full([], float("-inf"), tl.float32)
             idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
             scores_base = scores_ptr + token_at * SPARSE_COUNT
@@ -1197,7 +1419,7 @@ def _dense_gradients_products(q_ptr, k_ptr, visible_ptr, token_ends_ptr, past_en
                               keys, token_origin, q_sequence_stride, q_token_stride, k_sequence_stride, program, turn_0,
                               programs, block, step, INDEX_HEADS, INDEX_DIM, PAST_PAGED, HEAD_BLOCK, DIM_BLOCK,
                               PAST_BLOCK, PRODUCTS_PAST):
-    """products (spec.py:221): cube"""
+    """products (spec.py:239): cube"""
     task = program + turn_0 * programs
     (token, token_row, token_begin, _, token_length, past_row, past_begin, past_end, _, has_steps
     ) = _dense_gradients_task(
@@ -1233,7 +1455,7 @@ def _dense_gradients_relu(w_ptr, dscores_ptr, lift_ptr, visible_ptr, token_ends_
                           dw_part_ring, batch_size, tokens, keys, token_origin, w_sequence_stride, w_token_stride,
                           program, turn_0, programs, block, step, core, INDEX_HEADS, HAS_LIFT, PAST_PAGED, HEAD_BLOCK,
                           PAST_BLOCK, RELU_HEAD, HEAD_SHARE, IO):
-    """relu (spec.py:223): vector cores, half of head each"""
+    """relu (spec.py:241): vector cores, half of head each"""
     task = program + turn_0 * programs
     token, token_row, token_begin, token_at, token_length, _, _, past_end, _, has_steps = _dense_gradients_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED, PAST_BLOCK
@@ -1277,7 +1499,7 @@ def _dense_gradients_factors(q_ptr, k_ptr, visible_ptr, token_ends_ptr, past_end
                              dq_part_ring, batch_size, tokens, keys, token_origin, q_sequence_stride, q_token_stride,
                              k_sequence_stride, program, turn_1, programs, block, step, INDEX_HEADS, INDEX_DIM,
                              PAST_PAGED, HEAD_BLOCK, DIM_BLOCK, PAST_BLOCK, FACTORS_PAST):
-    """factors (spec.py:226): cube"""
+    """factors (spec.py:244): cube"""
     task = program + turn_1 * programs
     (token, token_row, token_begin, _, token_length, past_row, past_begin, past_end, _, has_steps
     ) = _dense_gradients_task(
@@ -1326,7 +1548,7 @@ def _dense_gradients_factors(q_ptr, k_ptr, visible_ptr, token_ends_ptr, past_end
 def _dense_gradients_keys(lift_ptr, visible_ptr, dk_ptr, token_ends_ptr, past_ends_ptr, drows_ring, batch_size, tokens,
                           keys, token_origin, program, turn_1, programs, block, core, step, INDEX_DIM, HAS_LIFT,
                           PAST_PAGED, DIM_BLOCK, PAST_BLOCK, KEYS_PAST, VECTOR_CORES, ATOMIC_SHARE, PAST_SHARE):
-    """keys (spec.py:240): vector cores, half of past each"""
+    """keys (spec.py:258): vector cores, half of past each"""
     task = program + turn_1 * programs
     token, _, _, token_at, token_length, past_row, past_begin, past_end, _, has_steps = _dense_gradients_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED, PAST_BLOCK
@@ -1365,7 +1587,7 @@ def _dense_gradients_add(lift_ptr, visible_ptr, dq_ptr, dw_ptr, token_ends_ptr, 
                          dq_part_ring, dw_sum_ring, dw_part_ring, batch_size, tokens, keys, token_origin, program,
                          turn_1, programs, step, core, block, INDEX_HEADS, INDEX_DIM, HAS_LIFT, PAST_PAGED, HEAD_BLOCK,
                          DIM_BLOCK, PAST_BLOCK, ADD_HEAD, HEAD_SHARE, IO, WEIGHT):
-    """add (spec.py:242): vector cores, half of head each"""
+    """add (spec.py:260): vector cores, half of head each"""
     task = program + turn_1 * programs
     token, _, _, token_at, token_length, _, _, _, past_blocks, has_steps = _dense_gradients_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED, PAST_BLOCK
@@ -1553,7 +1775,7 @@ def _slot_gradients_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_end
                            keys, token_origin, k_sequence_stride, k_past_stride, idx_sequence_stride, idx_token_stride,
                            program, turn_0, programs, block, core, step, INDEX_DIM, SPARSE_COUNT, PAST_PAGED, DIM_BLOCK,
                            SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, SLOT_SHARE, IO):
-    """gather (spec.py:258): vector cores, half of slot each"""
+    """gather (spec.py:276): vector cores, half of slot each"""
     task = program + turn_0 * programs
     (token, token_row, token_begin, _, token_length, past_row, past_begin, past_end, slot_end, _, has_steps
     ) = _slot_gradients_task(
@@ -1577,22 +1799,20 @@ def _slot_gradients_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_end
                 slot_ok = slot < slot_stop
                 idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                 first = slot_start + core * slot_share + slot_tile
+                idx_f32 = idx.to(tl.float32)
                 if INDEX_DIM % DIM_BLOCK == 0:
                     # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
                     clamped = tl.maximum(tl.minimum(idx, past_end - 1), -past_begin)
-                    rows = tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + dim[None, :])
+                    rows = only_live(tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + dim[None, :]),
+                                     (idx_f32 >= 0) & (idx_f32 < past_end))
                 else:
                     rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                    past = tl.load(idx_base + (first + row))
-                    if INDEX_DIM % DIM_BLOCK == 0:
-                        if (past < 0) | (past >= past_end):
-                            data = tl.zeros([1, DIM_BLOCK], IO)
+                    for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
+                        past = tl.load(idx_base + (first + row))
+                        if (past >= 0) & (past < past_end):
+                            data = tl.load(k_base + tl.cast(past, tl.int64) * k_past_stride + dim[None, :],
+                                           mask=dim_ok[None, :], other=0.0)
                             rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
-                    elif (past >= 0) & (past < past_end):
-                        data = tl.load(k_base + tl.cast(past, tl.int64) * k_past_stride + dim[None, :],
-                                       mask=dim_ok[None, :], other=0.0)
-                        rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
                 tl.store(rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :], rows,
                          mask=slot_ok[:, None] & dim_ok[None, :])
 
@@ -1602,7 +1822,7 @@ def _slot_gradients_products(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, 
                              keys, token_origin, q_sequence_stride, q_token_stride, program, turn_1, programs, block,
                              step, INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, PAST_PAGED, HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK,
                              PRODUCTS_SLOT):
-    """products (spec.py:221): cube"""
+    """products (spec.py:239): cube"""
     task = program + turn_1 * programs
     token, token_row, token_begin, _, token_length, _, _, _, slot_end, _, has_steps = _slot_gradients_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
@@ -1638,7 +1858,7 @@ def _slot_gradients_relu(w_ptr, dscores_ptr, lift_ptr, visible_ptr, token_ends_p
                          dw_part_ring, batch_size, tokens, keys, token_origin, w_sequence_stride, w_token_stride,
                          program, turn_1, programs, block, step, core, INDEX_HEADS, SPARSE_COUNT, HAS_LIFT, PAST_PAGED,
                          HEAD_BLOCK, SLOT_BLOCK, RELU_HEAD, HEAD_SHARE, IO):
-    """relu (spec.py:223): vector cores, half of head each"""
+    """relu (spec.py:241): vector cores, half of head each"""
     task = program + turn_1 * programs
     token, token_row, token_begin, token_at, token_length, _, _, _, slot_end, _, has_steps = _slot_gradients_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
@@ -1683,7 +1903,7 @@ def _slot_gradients_factors(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, r
                             dq_part_ring, batch_size, tokens, keys, token_origin, q_sequence_stride, q_token_stride,
                             program, turn_2, programs, block, step, INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, PAST_PAGED,
                             HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, FACTORS_SLOT):
-    """factors (spec.py:226): cube"""
+    """factors (spec.py:244): cube"""
     task = program + turn_2 * programs
     token, token_row, token_begin, _, token_length, _, _, _, slot_end, _, has_steps = _slot_gradients_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
@@ -1733,7 +1953,7 @@ def _slot_gradients_keys(idx_ptr, lift_ptr, visible_ptr, dk_ptr, token_ends_ptr,
                          tokens, keys, token_origin, idx_sequence_stride, idx_token_stride, program, turn_2, programs,
                          block, core, step, INDEX_DIM, SPARSE_COUNT, HAS_LIFT, PAST_PAGED, DIM_BLOCK, SLOT_BLOCK,
                          KEYS_SLOT, VECTOR_CORES, ATOMIC_SHARE, SLOT_SHARE):
-    """keys (spec.py:261): vector cores, half of slot each"""
+    """keys (spec.py:279): vector cores, half of slot each"""
     task = program + turn_2 * programs
     (token, token_row, token_begin, token_at, token_length, past_row, past_begin, past_end, slot_end, _, has_steps
     ) = _slot_gradients_task(
@@ -1780,7 +2000,7 @@ def _slot_gradients_add(lift_ptr, visible_ptr, dq_ptr, dw_ptr, dw_f32_ptr, token
                         dq_part_ring, dw_sum_ring, dw_part_ring, batch_size, tokens, keys, token_origin, program,
                         turn_2, programs, step, core, block, INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, HAS_LIFT, PAST_PAGED,
                         HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, ADD_HEAD, HEAD_SHARE, IO, WEIGHT):
-    """add (spec.py:263): vector cores, half of head each"""
+    """add (spec.py:281): vector cores, half of head each"""
     task = program + turn_2 * programs
     token, _, _, token_at, token_length, _, _, _, _, slot_blocks, has_steps = _slot_gradients_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
@@ -1985,7 +2205,7 @@ def scale_keys(sums_ptr, factor_ptr, dk_ptr, past_ends_ptr, tasks, batch_size, k
                            mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
             factor = tl.load(factor_ptr)
             dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-            # scale (spec.py:283)
+            # scale (spec.py:301)
             tl.store(dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :], (sums * factor).to(IO),
                      mask=past_ok[:, None] & dim_ok[None, :])
 
@@ -2016,7 +2236,7 @@ def scale_queries(dq_ptr, dw_ptr, factor_ptr, dq_scaled_ptr, dw_scaled_ptr, toke
                          other=0.0).to(tl.float32)
             factor = tl.load(factor_ptr)
             dq_scaled_base = dq_scaled_ptr + token_at * INDEX_HEADS * INDEX_DIM
-            # scale (spec.py:290)
+            # scale (spec.py:308)
             tl.store(dq_scaled_base + head[:, None] * INDEX_DIM + dim[None, :], (dq * factor).to(IO),
                      mask=head_ok[:, None] & dim_ok[None, :])
             dw_base = dw_ptr + token_at * INDEX_HEADS
@@ -2048,6 +2268,6 @@ def to_io_sequence_past_dim(x_ptr, y_ptr, past_ends_ptr, tasks, batch_size, keys
             x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
                         mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
             y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-            # round (spec.py:330)
+            # round (spec.py:358)
             tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :], x.to(IO),
                      mask=past_ok[:, None] & dim_ok[None, :])

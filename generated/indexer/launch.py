@@ -99,6 +99,30 @@ def dense_scores(device: Device, problem: Problem, q, k, w, visible, scores=None
     return scores
 
 
+def row_scores(device: Device, problem: Problem, q, k, w, visible, scores=None):
+    k, visible = _conversions.contiguous(k, visible)
+    q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), 1)
+    w = dense(w, (problem.tokens_packing.rows, problem.tokens, problem.index_heads), 1)
+    scores = (device.empty((problem.tokens_packing.rows, problem.tokens, problem.keys), torch.float32) if scores is None
+              else scores)
+    size = rules.sizes(rules.row_scores_ascend, problem, device, problem.index_heads, problem.index_dim)
+    tasks = problem.tokens_packing.blocks(problem.tokens, size.token_block)
+    programs = min(tasks, device.cores)
+    device.launch(ascend_kernels.row_scores, tasks, programs, q, k, w, visible, scores, problem.tokens_packing.ends,
+                  problem.keys_packing.ends, problem.keys_packing.table,
+                  device.empty((programs * 2 * size.past_block * size.dim_block,), problem.io),
+                  device.empty((programs * 2 * size.token_block * size.head_block * size.past_block,), torch.float32),
+                  tasks, problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin,
+                  problem.keys_packing.pages, q.stride(0), w.stride(0), BLOCK_SIZE=problem.block_size,
+                  INDEX_HEADS=problem.index_heads, INDEX_DIM=problem.index_dim,
+                  PAST_PAGED=problem.keys_packing.table is not None, PAST_RUN=math.gcd(problem.block_size, 16),
+                  DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block, PAST_BLOCK=size.past_block,
+                  TOKEN_BLOCK=size.token_block, PAGES_PAST=size.pages_past, PRODUCTS_PAST=size.products_past,
+                  PRODUCTS_HEAD=size.products_head, WEIGH_PAST=size.weigh_past, VECTOR_CORES=device.vector_cores,
+                  limit_auto_multi_buffer_of_local_buffer="no-limit", **device.manual_sync)
+    return scores
+
+
 def slot_scores(device: Device, problem: Problem, q, k, w, idx, visible, scores=None):
     visible = _conversions.contiguous(visible)[0]
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), 2)

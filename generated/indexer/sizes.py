@@ -38,6 +38,26 @@ def dense_scores_ascend(index_heads: int, index_dim: int, itemsize: int, vector_
                 products_head=products_head, weigh_token=weigh_token, weigh_past=weigh_past)
 
 
+def row_scores_ascend(index_heads: int, index_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(index_dim, 16)
+    head_block = block(index_heads, 16)
+    past_block = block(512, 32)
+    token_block = block(8, 2, (-dim_block*itemsize*past_block + 1398101) // (4*head_block*past_block))
+    pages_past = tile(past_block // vector_cores, 16, 64, 32768 // (dim_block*itemsize), 49152 // (dim_block*itemsize))
+    products_past = tile(past_block, 16, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize))
+    products_token = tile(token_block, 1, 1)
+    products_head = tile(head_block, 16,
+                         (-dim_block*itemsize*products_past + 262144) // (dim_block*itemsize*products_token),
+                         16384 // (products_past*products_token))
+    weigh_token = tile(token_block // vector_cores, 1, 1)
+    weigh_past = tile(past_block, 16,
+                      (-2*head_block*weigh_token + 49152)
+                      // (2*head_block*weigh_token + 5*head_block + 2*weigh_token + 12))
+    return dict(dim_block=dim_block, head_block=head_block, past_block=past_block, token_block=token_block,
+                pages_past=pages_past, products_past=products_past, products_token=products_token,
+                products_head=products_head, weigh_token=weigh_token, weigh_past=weigh_past)
+
+
 def dense_scores_cuda(index_heads: int, index_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(index_dim, 16)
     head_block = power_of_two(index_heads, 16)
@@ -318,6 +338,7 @@ TUNED = {
     count_visible_ascend: {(): ()},
     count_visible_cuda: {(): (2, 2)},
     dense_scores_ascend: {(64, 128): (128, 64, 512, 8, 64, 512, 1, 32, 1, 64)},
+    row_scores_ascend: {},
     dense_scores_cuda: {(64, 128): (128, 64, 32, 128, 1, 4, 4)},
     slot_scores_ascend: {(64, 128, 2048): (128, 64, 1024, 128, 256, 128), (64, 128, 512): (128, 64, 512, 128, 128, 128),
                          (64, 128, 1024): (128, 64, 512, 128, 256, 128)},
@@ -353,12 +374,23 @@ TUNED = {
     to_io_sequence_past_dim_ascend: {(128,): (64, 32)},
     to_io_sequence_past_dim_cuda: {},
 }
+# The same for pipelines that have one vector core.
+FOR_ONE_CORE = {
+    dense_scores_ascend: {},
+    row_scores_ascend: {},
+    slot_scores_ascend: {},
+    dense_targets_ascend: {},
+    slot_targets_ascend: {},
+    dense_gradients_ascend: {},
+    slot_gradients_ascend: {},
+}
 
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
-    variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
+    table = FOR_ONE_CORE if device.capacity == 1 and rule in FOR_ONE_CORE else TUNED
+    variants = table[rule] if itemsize == 2 and device.as_tuned else {}
     if extents not in variants and device.borrows_sizes:
         return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
     return choose(rule, arguments, variants.get(extents))

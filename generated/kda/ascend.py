@@ -146,9 +146,9 @@ def _prepare_gates(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, f_p
             )
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
-                sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
-                sum_dim_2 = tl.zeros([ROW_BLOCK], tl.float32)
-                alike = tl.zeros([ROW_BLOCK], tl.float32)
+                sum_dim_parts = tl.zeros([ROW_BLOCK, GATES_DIM], tl.float32)
+                sum_dim_parts_2 = tl.zeros([ROW_BLOCK, GATES_DIM], tl.float32)
+                alike_parts = tl.zeros([ROW_BLOCK, GATES_DIM], tl.float32)
                 row_present = row < chunk_filled
                 q_base = (q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
                           + head * q_head_stride)
@@ -166,11 +166,11 @@ def _prepare_gates(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, f_p
                     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                     q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
                                 mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-                    sum_dim += tl.sum(q * q, axis=1)
+                    sum_dim_parts += q * q
                     k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
                                 mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-                    sum_dim_2 += tl.sum(k * k, axis=1)
-                    alike += tl.sum(q * k, axis=1)
+                    sum_dim_parts_2 += k * k
+                    alike_parts += q * k
                     gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
                                    mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
                     dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
@@ -204,6 +204,9 @@ def _prepare_gates(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, f_p
                     tl.store(high_base + row[:, None] * DIM_BLOCK + dim[None, :], high.to(IO), mask=dim_ok[None, :])
                     rest = g - high
                     tl.store(rest_base + row[:, None] * DIM_BLOCK + dim[None, :], rest.to(IO), mask=dim_ok[None, :])
+                sum_dim = tl.sum(sum_dim_parts, axis=1)
+                sum_dim_2 = tl.sum(sum_dim_parts_2, axis=1)
+                alike = tl.sum(alike_parts, axis=1)
                 slot_of_3 = tl.cast((program * 3 + step % 3) * 2 + member, tl.int64)
                 alike_base = alike_ring + slot_of_3 * ROW_BLOCK
                 tl.store(alike_base + row, alike)
@@ -1239,7 +1242,7 @@ def _value_gradients_triangles(f_ptr, v_new_ptr, dv_ptr, dqk_ptr, dkk_ptr, own_p
             if chunk < chunk_length:
                 row = tl.arange(0, ROW_BLOCK)
                 col = tl.arange(0, COL_BLOCK)
-                sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
+                sum_vdim_parts = tl.zeros([ROW_BLOCK, TRIANGLES_VDIM], tl.float32)
                 slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
                 x_base = x_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
                 row_present = row < chunk_filled
@@ -1254,9 +1257,10 @@ def _value_gradients_triangles(f_ptr, v_new_ptr, dv_ptr, dqk_ptr, dkk_ptr, own_p
                     x = tl.load(x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], mask=vdim_ok[None, :], other=0.0)
                     v_new = tl.load(v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                                     mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
-                    sum_vdim += tl.sum(x.to(tl.float32) * v_new.to(tl.float32), axis=1)
+                    sum_vdim_parts += x.to(tl.float32) * v_new.to(tl.float32)
                     tl.store(dv_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                              (f_beta[:, None] * x.to(tl.float32)).to(IO), mask=row_present[:, None] & vdim_ok[None, :])
+                sum_vdim = tl.sum(sum_vdim_parts, axis=1)
                 slopes_base = slopes_ptr + (chunk_at * vhead_size + vhead) * CHUNK_SIZE
                 tl.store(slopes_base + row, sum_vdim)
                 f_left = tl.load(f_base + CHUNK_SIZE + row)
@@ -1680,7 +1684,7 @@ def _key_gradients_kept(lasting_ptr, h_ptr, dh_ptr, token_ends_ptr, chunk_ends_p
                     dim = dim_start + dim_local
                     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                     lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
-                    sum_vdim = tl.zeros([KEPT_DIM], tl.float32)
+                    sum_vdim_parts = tl.zeros([KEPT_DIM, KEPT_VDIM], tl.float32)
                     tl.debug_barrier()  # back end 1.0.0 may still be reading where the total starts
                     for vdim_tile in range(0, VDIM_BLOCK, KEPT_VDIM):
                         vdim = vdim_tile + tl.arange(0, KEPT_VDIM)
@@ -1689,7 +1693,8 @@ def _key_gradients_kept(lasting_ptr, h_ptr, dh_ptr, token_ends_ptr, chunk_ends_p
                                     mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
                         dh = tl.load(dh_base + dim[:, None] * VALUE_DIM + vdim[None, :],
                                      mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
-                        sum_vdim += tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
+                        sum_vdim_parts += h.to(tl.float32) * dh.to(tl.float32)
+                    sum_vdim = tl.sum(sum_vdim_parts, axis=1)
                     kept = lasting * sum_vdim
                     tl.store(kept_base + dim_local, kept, mask=dim_ok)
 

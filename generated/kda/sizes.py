@@ -276,10 +276,11 @@ def scan_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, ve
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
     col_block = block(chunk_size, 16)
-    vdim_block = block(value_dim, 32, 64)
+    vdim_block = block(value_dim, 32, 128, (131072*vector_cores) // (row_block*(3*itemsize + 14)),
+                       (131064*vector_cores) // (itemsize*row_block + 18*row_block + 60))
     state_dim = tile(dim_block, 1, (65536*vector_cores) // (vdim_block*(itemsize + 9)))
     recall_dim = tile(dim_block, 16)
-    write_dim = tile(dim_block, 16)
+    write_dim = tile(dim_block, 16, (-row_block*vdim_block + 32768) // vdim_block)
     advance_dim = tile(dim_block, 2,
                        (-itemsize*row_block*vdim_block - 18*row_block*vdim_block + 131072*vector_cores)
                        // (30*vdim_block + 4*vector_cores))
@@ -306,7 +307,8 @@ def scan_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shar
 def scan_back_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
-    vdim_block = block(value_dim, 32, 64)
+    vdim_block = block(value_dim, 32, 128, (65536*vector_cores) // (itemsize*row_block + itemsize + 5*row_block + 9),
+                       (131072*vector_cores) // (row_block*(3*itemsize + 14)))
     state_dim = tile(dim_block, 1,
                      (-itemsize*row_block*vdim_block - 5*row_block*vdim_block + 65536*vector_cores)
                      // (vdim_block*(itemsize + 9)))
@@ -333,9 +335,9 @@ def scan_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
 def scan_identity_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
-    source_block = block(key_dim, 32, 64)
+    source_block = block(key_dim, 32, 128, (65536*vector_cores) // (row_block*(itemsize + 7)))
     state_dim = tile(dim_block, 2, (65536*vector_cores) // (source_block*(itemsize + 7)))
-    recall_dim = tile(dim_block, 16)
+    recall_dim = tile(dim_block, 16, 262144 // (itemsize*(row_block + 2*source_block)))
     write_dim = tile(dim_block, 16)
     advance_dim = tile(dim_block, 2, (65536*vector_cores) // (13*source_block + 2*vector_cores))
     return dict(dim_block=dim_block, row_block=row_block, source_block=source_block, state_dim=state_dim,
@@ -387,12 +389,23 @@ TUNED = {
     scan_identity_ascend: {(128, 64): (128, 64, 64, 128, 128, 128, 128)},
     scan_identity_cuda: {},
 }
+# The same for pipelines that have one vector core.
+FOR_ONE_CORE = {
+    prepare_ascend: {},
+    weigh_ascend: {},
+    value_gradients_ascend: {},
+    key_gradients_ascend: {},
+    scan_ascend: {},
+    scan_back_ascend: {},
+    scan_identity_ascend: {},
+}
 
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
-    variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
+    table = FOR_ONE_CORE if device.capacity == 1 and rule in FOR_ONE_CORE else TUNED
+    variants = table[rule] if itemsize == 2 and device.as_tuned else {}
     if extents not in variants and device.borrows_sizes:
         return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
     return choose(rule, arguments, variants.get(extents))

@@ -175,10 +175,9 @@ def post_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> d
     other_block = block(hc_mult, 1)
     stream_block = block(hc_mult, 1)
     dim_block = block(width, 16,
-                      (-4*other_block*stream_block - 4*other_block + 163840)
-                      // (itemsize*other_block + itemsize*stream_block + itemsize + 10*other_block*stream_block
-                          + 10*other_block))
-    return dict(other_block=other_block, stream_block=stream_block, dim_block=dim_block)
+                      (163836 - 4*stream_block) // (itemsize*stream_block + 2*itemsize + 10*stream_block + 24))
+    other_tile = 1
+    return dict(other_block=other_block, stream_block=stream_block, dim_block=dim_block, other_tile=other_tile)
 
 
 def post_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -195,11 +194,10 @@ def post_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores:
     stream_block = block(hc_mult, 1)
     other_block = block(hc_mult, 1)
     dim_block = block(width, 16)
-    dim_tile = block(width, 16,
-                     (-18*other_block*stream_block - 32*other_block + 163840)
-                     // (itemsize*other_block + 2*itemsize*stream_block + 2*itemsize + 10*other_block*stream_block
-                         + 10*other_block + 10*stream_block + 24))
-    return dict(stream_block=stream_block, other_block=other_block, dim_block=dim_block, dim_tile=dim_tile)
+    dim_tile = block(width, 16, (163840 - 40*other_block) // (itemsize*other_block + 4*itemsize + 10*other_block + 24))
+    stream_tile = 1
+    return dict(stream_block=stream_block, other_block=other_block, dim_block=dim_block, dim_tile=dim_tile,
+                stream_tile=stream_tile)
 
 
 def post_gradients_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -234,17 +232,23 @@ TUNED = {
     split_lifted_cuda: {},
     input_gradients_ascend: {(4, 4096): (32, 1024, 256, 64, 16, 128), (4, 7168): (32, 1024, 256, 64, 32, 128)},
     input_gradients_cuda: {(4, 4096): (32, 1024, 128, 32, 4, 4), (4, 7168): (32, 1024, 64, 64, 4, 3)},
-    post_ascend: {(4, 4096): (4, 4, 704), (4, 7168): (4, 4, 720)},
+    post_ascend: {},
     post_cuda: {(4, 4096): (4, 4, 2048, 8, 2), (4, 7168): (4, 4, 2048, 8, 2)},
-    post_gradients_ascend: {(4, 4096): (4, 4, 4096, 512), (4, 7168): (4, 4, 7168, 512)},
+    post_gradients_ascend: {},
     post_gradients_cuda: {(4, 4096): (4, 4, 4096, 2048, 4, 2), (4, 7168): (4, 4, 8192, 2048, 4, 2)},
+}
+# The same for pipelines that have one vector core.
+FOR_ONE_CORE = {
+    project_ascend: {},
+    input_gradients_ascend: {},
 }
 
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
-    variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
+    table = FOR_ONE_CORE if device.capacity == 1 and rule in FOR_ONE_CORE else TUNED
+    variants = table[rule] if itemsize == 2 and device.as_tuned else {}
     if extents not in variants and device.borrows_sizes:
         return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
     return choose(rule, arguments, variants.get(extents))

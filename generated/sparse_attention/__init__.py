@@ -58,7 +58,13 @@ def _sparse_flash_attention_forward(problem, q, kv, attn_sink, topk_idxs, sm_sca
     if problem.shares > 1 and problem.topk >= 128:
         tops, totals, accs = launch.attend_share(device, problem, q, kv, topk_idxs, sm_scale)
         out, lse = launch.join_shares(device, problem, tops, totals, accs, attn_sink)
-    else:
+    if (device.target == "ascend" and (not problem.shares > 1 or not problem.topk >= 128) and problem.topk <= 1024
+        and problem.topk * problem.head_dim <= 368640 and problem.io != torch.float32):
+        out, lse = launch.forward_at_once(device, problem, q, kv, attn_sink, topk_idxs, sm_scale)
+    if (device.target == "ascend" and (not problem.shares > 1 or not problem.topk >= 128)
+        and (not problem.topk <= 1024 or not problem.topk * problem.head_dim <= 368640 or problem.io == torch.float32)):
+        out, lse = launch.forward(device, problem, q, kv, attn_sink, topk_idxs, sm_scale)
+    if device.target == "cuda" and (not problem.shares > 1 or not problem.topk >= 128):
         out, lse = launch.forward(device, problem, q, kv, attn_sink, topk_idxs, sm_scale)
     return out, lse
 

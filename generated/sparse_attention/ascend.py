@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from ..primitives import al, confine, floor_divide, forbid_halving, inside, vector_core
+from ..primitives import al, confine, floor_divide, forbid_halving, inside, only_live, vector_core
 
 
 @triton.jit
@@ -28,22 +28,20 @@ def _forward_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key_stride,
         slot_ok = inside(slot, TOPK, SLOT_BLOCK)
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         first = slot_start + core * SLOT_SHARE + slot_tile
+        idx_f32 = idx.to(tl.float32)
         if HEAD_DIM % DIM_BLOCK == 0:
             # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
             clamped = tl.maximum(tl.minimum(idx, keys - 1), 0)
-            rows = tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :])
+            rows = only_live(tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :]),
+                             (idx_f32 >= 0) & (idx_f32 < keys))
         else:
             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-        for row in range(tl.minimum(GATHER_SLOT, TOPK - first)):
-            key = tl.load(idx_base + (first + row))
-            if HEAD_DIM % DIM_BLOCK == 0:
-                if (key < 0) | (key >= keys):
-                    data = tl.zeros([1, DIM_BLOCK], IO)
+            for row in range(tl.minimum(GATHER_SLOT, TOPK - first)):
+                key = tl.load(idx_base + (first + row))
+                if (key >= 0) & (key < keys):
+                    data = tl.load(kv_base + tl.cast(key, tl.int64) * kv_key_stride + dim[None, :],
+                                   mask=dim_ok[None, :], other=0.0)
                     rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
-            elif (key >= 0) & (key < keys):
-                data = tl.load(kv_base + tl.cast(key, tl.int64) * kv_key_stride + dim[None, :], mask=dim_ok[None, :],
-                               other=0.0)
-                rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
         tl.store(rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :], rows,
                  mask=slot_ok[:, None] & dim_ok[None, :])
 
@@ -292,6 +290,201 @@ def forward(q_ptr, kv_ptr, sink_ptr, idx_ptr, out_ptr, lse_ptr, rows_ring, z_rin
 
 
 @triton.jit
+def _forward_at_once_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key_stride, kv_batch_stride,
+                            idx_token_stride, idx_batch_stride, program, step, programs, core, TOPK, HEAD_DIM,
+                            SLOT_BLOCK, DIM_BLOCK, GATHER_SLOT, HEAD_BLOCKS, SLOT_SHARE, IO):
+    """gather (spec.py:59): vector cores, half of slot each"""
+    task = program + step * programs
+    token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
+    batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+    idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
+    kv_base = kv_ptr + batch * kv_batch_stride
+    slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+    rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+    for slot_tile in range(0, SLOT_SHARE, GATHER_SLOT):
+        slot = core * SLOT_SHARE + slot_tile + tl.arange(0, GATHER_SLOT)
+        slot_ok = inside(slot, TOPK, SLOT_BLOCK)
+        idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+        first = core * SLOT_SHARE + slot_tile
+        idx_f32 = idx.to(tl.float32)
+        if HEAD_DIM % DIM_BLOCK == 0:
+            # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+            clamped = tl.maximum(tl.minimum(idx, keys - 1), 0)
+            rows = only_live(tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :]),
+                             (idx_f32 >= 0) & (idx_f32 < keys))
+        else:
+            rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
+            for row in range(tl.minimum(GATHER_SLOT, TOPK - first)):
+                key = tl.load(idx_base + (first + row))
+                if (key >= 0) & (key < keys):
+                    data = tl.load(kv_base + tl.cast(key, tl.int64) * kv_key_stride + dim[None, :],
+                                   mask=dim_ok[None, :], other=0.0)
+                    rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
+        tl.store(rows_base + slot[:, None] * DIM_BLOCK + dim[None, :], rows, mask=slot_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit
+def _forward_at_once_scores(q_ptr, rows_ring, z_ring, batch_size, q_token_stride, q_batch_stride, program, step,
+                            programs, HEADS, TOPK, HEAD_DIM, SLOT_BLOCK, DIM_BLOCK, HEAD_BLOCK, SCORES_SLOT,
+                            HEAD_BLOCKS):
+    """scores (fragments/attention.py:27): cube"""
+    task = program + step * programs
+    token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
+    batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
+    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    head_local = tl.arange(0, HEAD_BLOCK)
+    head = head_start + head_local
+    head_ok = inside(head, HEADS, HEAD_BLOCK)
+    dim = tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+    q_base = q_ptr + token * q_token_stride + batch * q_batch_stride
+    q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
+    slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+    rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+    slot_of_1 = tl.cast(program, tl.int64)
+    z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+    for slot_tile in range(0, SLOT_BLOCK, SCORES_SLOT):
+        slot = slot_tile + tl.arange(0, SCORES_SLOT)
+        slot_ok = inside(slot, TOPK, SLOT_BLOCK)
+        rows = tl.load(rows_base + slot[:, None] * DIM_BLOCK + dim[None, :], mask=slot_ok[:, None] & dim_ok[None, :],
+                       other=0.0)
+        z = tl.dot(q, tl.trans(rows))
+        tl.store(z_base + head_local[:, None] * SLOT_BLOCK + slot[None, :], z, mask=head_ok[:, None] & slot_ok[None, :])
+
+
+@triton.jit
+def _forward_at_once_softmax(sink_ptr, idx_ptr, lse_ptr, z_ring, p_ring, scale, batch_size, keys, idx_token_stride,
+                             idx_batch_stride, program, step, programs, core, HEADS, TOPK, SLOT_BLOCK, HEAD_BLOCK,
+                             SOFTMAX_HEAD, HEAD_BLOCKS, HEAD_SHARE, IO):
+    """softmax (fragments/attention.py:29): vector cores, half of head each"""
+    task = program + step * programs
+    token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
+    batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
+    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    slot = tl.arange(0, SLOT_BLOCK)
+    slot_ok = inside(slot, TOPK, SLOT_BLOCK)
+    slot_real = inside(slot.to(tl.float32), TOPK, SLOT_BLOCK)
+    idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
+    idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+    idx_f32 = idx.to(tl.float32)
+    live = (idx_f32 >= 0) & (idx_f32 < keys)
+    slot_of_1 = tl.cast(program, tl.int64)
+    z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+    p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+    lse_base = lse_ptr + (token * batch_size + batch) * HEADS
+    for head_tile in range(0, HEAD_SHARE, SOFTMAX_HEAD):
+        head_local = core * HEAD_SHARE + head_tile + tl.arange(0, SOFTMAX_HEAD)
+        head = head_start + head_local
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        z = tl.load(z_base + head_local[:, None] * SLOT_BLOCK + slot[None, :], mask=head_ok[:, None] & slot_ok[None, :],
+                    other=0.0)
+        logits = tl.where(live[None, :], z * scale, float("-inf"))
+        peak = tl.max(logits, axis=1)
+        sink = tl.load(sink_ptr + head, mask=head_ok, other=0.0).to(tl.float32)
+        top = tl.maximum(peak, tl.minimum(tl.maximum(sink, -1e+30, tl.PropagateNan.ALL), 1e+30, tl.PropagateNan.ALL),
+                         tl.PropagateNan.ALL)
+        e = tl.exp(logits - top[:, None])
+        whole = (tl.sum(tl.where(slot_real[None, :], e, 0.0), axis=1)
+                 + tl.exp(tl.minimum(tl.maximum(sink, -1e+30, tl.PropagateNan.ALL), 1e+30, tl.PropagateNan.ALL) - top))
+        p = e * (1.0 / whole)[:, None]
+        tl.store(p_base + head_local[:, None] * SLOT_BLOCK + slot[None, :], p.to(IO),
+                 mask=head_ok[:, None] & slot_ok[None, :])
+        log_total = top + tl.log(whole)
+        tl.store(lse_base + head, log_total, mask=head_ok)
+
+
+@triton.jit
+def _forward_at_once_mix(out_ptr, rows_ring, p_ring, batch_size, program, step, programs, HEADS, TOPK, HEAD_DIM,
+                         SLOT_BLOCK, DIM_BLOCK, HEAD_BLOCK, MIX_DIM, MIX_SLOT, HEAD_BLOCKS, IO):
+    """mix (spec.py:64): cube"""
+    task = program + step * programs
+    token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
+    batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
+    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    head_local = tl.arange(0, HEAD_BLOCK)
+    head = head_start + head_local
+    head_ok = inside(head, HEADS, HEAD_BLOCK)
+    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+    p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+    slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+    rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+    out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
+    for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
+        dim = dim_tile + tl.arange(0, MIX_DIM)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        dot_slot = tl.zeros([HEAD_BLOCK, MIX_DIM], tl.float32)
+        for slot_tile in range(0, SLOT_BLOCK, MIX_SLOT):
+            slot = slot_tile + tl.arange(0, MIX_SLOT)
+            slot_ok = inside(slot, TOPK, SLOT_BLOCK)
+            p = tl.load(p_base + head_local[:, None] * SLOT_BLOCK + slot[None, :],
+                        mask=head_ok[:, None] & slot_ok[None, :], other=0.0)
+            rows = tl.load(rows_base + slot[:, None] * DIM_BLOCK + dim[None, :],
+                           mask=slot_ok[:, None] & dim_ok[None, :], other=0.0)
+            dot_slot = tl.dot(p, rows, dot_slot)
+        tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :], dot_slot.to(IO),
+                 mask=head_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "keys"])
+def forward_at_once(q_ptr, kv_ptr, sink_ptr, idx_ptr, out_ptr, lse_ptr, rows_ring, z_ring, p_ring, scale, tasks,
+                    batch_size, keys, q_token_stride, q_batch_stride, kv_key_stride, kv_batch_stride, idx_token_stride,
+                    idx_batch_stride, HEADS: tl.constexpr, TOPK: tl.constexpr, HEAD_DIM: tl.constexpr,
+                    SLOT_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+                    GATHER_SLOT: tl.constexpr, SCORES_SLOT: tl.constexpr, SOFTMAX_HEAD: tl.constexpr,
+                    MIX_DIM: tl.constexpr, MIX_SLOT: tl.constexpr, VECTOR_CORES: tl.constexpr):
+    """For a short list."""
+    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    IO: tl.constexpr = q_ptr.dtype.element_ty
+    SLOT_SHARE: tl.constexpr = SLOT_BLOCK // VECTOR_CORES
+    HEAD_SHARE: tl.constexpr = HEAD_BLOCK // VECTOR_CORES
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
+    core = vector_core(VECTOR_CORES)
+    steps = tl.cdiv(tasks - program, programs)
+    if VECTOR_CORES == 1:
+        forbid_halving(out_ptr, tasks)
+    for tick in range(steps + 2):
+        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
+        if tasks > 0:
+            step = tick
+            if step < steps:
+                if step >= 3:
+                    al.sync_block_wait("cube", "vector", 3)  # rows free
+                _forward_at_once_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key_stride, kv_batch_stride,
+                                        idx_token_stride, idx_batch_stride, program, step, programs, core, TOPK,
+                                        HEAD_DIM, SLOT_BLOCK, DIM_BLOCK, GATHER_SLOT, HEAD_BLOCKS, SLOT_SHARE, IO)
+                al.sync_block_set("vector", "cube", 0)  # rows ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                al.sync_block_wait("vector", "cube", 0)  # rows ready
+                if step >= 1:
+                    al.sync_block_wait("vector", "cube", 4)  # z free
+                _forward_at_once_scores(q_ptr, rows_ring, z_ring, batch_size, q_token_stride, q_batch_stride, program,
+                                        step, programs, HEADS, TOPK, HEAD_DIM, SLOT_BLOCK, DIM_BLOCK, HEAD_BLOCK,
+                                        SCORES_SLOT, HEAD_BLOCKS)
+                al.sync_block_set("cube", "vector", 1)  # z ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                al.sync_block_wait("cube", "vector", 1)  # z ready
+                _forward_at_once_softmax(sink_ptr, idx_ptr, lse_ptr, z_ring, p_ring, scale, batch_size, keys,
+                                         idx_token_stride, idx_batch_stride, program, step, programs, core, HEADS, TOPK,
+                                         SLOT_BLOCK, HEAD_BLOCK, SOFTMAX_HEAD, HEAD_BLOCKS, HEAD_SHARE, IO)
+                al.sync_block_set("vector", "cube", 2)  # p ready
+                if step + 1 < steps:
+                    al.sync_block_set("vector", "cube", 4)  # z free
+            step = tick - 2
+            if (step >= 0) & (step < steps):
+                al.sync_block_wait("vector", "cube", 2)  # p ready
+                _forward_at_once_mix(out_ptr, rows_ring, p_ring, batch_size, program, step, programs, HEADS, TOPK,
+                                     HEAD_DIM, SLOT_BLOCK, DIM_BLOCK, HEAD_BLOCK, MIX_DIM, MIX_SLOT, HEAD_BLOCKS, IO)
+                if step + 3 < steps:
+                    al.sync_block_set("cube", "vector", 3)  # rows free
+
+
+@triton.jit
 def _attend_share_task(task, shares, batch_size, HEAD_BLOCKS, HEAD_BLOCK, TOPK, SLOT_BLOCK):
     """Where the task of a number lies, and how far it reaches."""
     token = tl.cast(task // HEAD_BLOCKS // shares // batch_size, tl.int64)
@@ -314,7 +507,7 @@ def _attend_share_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, shares, k
                          idx_token_stride, idx_batch_stride, program, turn_0, programs, block, core, step, TOPK,
                          HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS,
                          SLOT_SHARE, IO):
-    """gather (spec.py:63): vector cores, half of slot each"""
+    """gather (spec.py:83): vector cores, half of slot each"""
     task = program + turn_0 * programs
     token, batch, _, _, slot_first, slot_end, _, has_steps = _attend_share_task(task, shares, batch_size, HEAD_BLOCKS,
                                                                                 HEAD_BLOCK, TOPK, SLOT_BLOCK)
@@ -334,22 +527,20 @@ def _attend_share_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, shares, k
             slot_ok = slot < slot_stop
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             first = slot_start + core * slot_share + slot_tile
+            idx_f32 = idx.to(tl.float32)
             if HEAD_DIM % DIM_BLOCK == 0:
                 # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
                 clamped = tl.maximum(tl.minimum(idx, keys - 1), 0)
-                rows = tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :])
+                rows = only_live(tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :]),
+                                 (idx_f32 >= 0) & (idx_f32 < keys))
             else:
                 rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-            for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
-                key = tl.load(idx_base + (first + row))
-                if HEAD_DIM % DIM_BLOCK == 0:
-                    if (key < 0) | (key >= keys):
-                        data = tl.zeros([1, DIM_BLOCK], IO)
+                for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
+                    key = tl.load(idx_base + (first + row))
+                    if (key >= 0) & (key < keys):
+                        data = tl.load(kv_base + tl.cast(key, tl.int64) * kv_key_stride + dim[None, :],
+                                       mask=dim_ok[None, :], other=0.0)
                         rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
-                elif (key >= 0) & (key < keys):
-                    data = tl.load(kv_base + tl.cast(key, tl.int64) * kv_key_stride + dim[None, :],
-                                   mask=dim_ok[None, :], other=0.0)
-                    rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
             tl.store(rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :], rows,
                      mask=slot_ok[:, None] & dim_ok[None, :])
 
@@ -645,7 +836,7 @@ def join_shares(tops_ptr, totals_ptr, accs_ptr, sink_ptr, out_ptr, lse_ptr, task
             share = tl.cast(step, tl.int64)
             tops_base = tops_ptr + ((token * batch_size + batch) * shares + share) * HEADS
             tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-            # merge (fragments/attention.py:61)
+            # merge (fragments/attention.py:76)
             peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
             keep = tl.exp(top - peak)
             totals_base = totals_ptr + ((token * batch_size + batch) * shares + share) * HEADS
@@ -658,7 +849,7 @@ def join_shares(tops_ptr, totals_ptr, accs_ptr, sink_ptr, out_ptr, lse_ptr, task
             acc_next = acc * keep[:, None] + accs * weight[:, None]
             top, total, acc = peak, total_next, acc_next
         out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
-        # finish (spec.py:77)
+        # finish (spec.py:97)
         tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :], (acc * (1.0 / total)[:, None]).to(IO),
                  mask=head_ok[:, None] & dim_ok[None, :])
         lse_base = lse_ptr + (token * batch_size + batch) * HEADS
@@ -685,7 +876,7 @@ def row_dots(out_ptr, dout_ptr, delta_ptr, tasks, batch_size, dout_token_stride,
         dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                        other=0.0).to(tl.float32)
         delta_base = delta_ptr + (token * batch_size + batch) * HEADS
-        # delta (spec.py:95)
+        # delta (spec.py:115)
         tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
 
 
@@ -693,7 +884,7 @@ def row_dots(out_ptr, dout_ptr, delta_ptr, tasks, batch_size, dout_token_stride,
 def _dq_dkv_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key_stride, kv_batch_stride, idx_token_stride,
                    idx_batch_stride, program, step, programs, block, core, TOPK, HEAD_DIM, DIM_BLOCK, SLOT_BLOCK,
                    GATHER_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO):
-    """gather (spec.py:111): vector cores, half of slot each"""
+    """gather (spec.py:131): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
     token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
     batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
@@ -710,22 +901,20 @@ def _dq_dkv_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key_stride, 
         slot_ok = inside(slot, TOPK, SLOT_BLOCK)
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         first = slot_start + core * SLOT_SHARE + slot_tile
+        idx_f32 = idx.to(tl.float32)
         if HEAD_DIM % DIM_BLOCK == 0:
             # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
             clamped = tl.maximum(tl.minimum(idx, keys - 1), 0)
-            rows = tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :])
+            rows = only_live(tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :]),
+                             (idx_f32 >= 0) & (idx_f32 < keys))
         else:
             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-        for row in range(tl.minimum(GATHER_SLOT, TOPK - first)):
-            key = tl.load(idx_base + (first + row))
-            if HEAD_DIM % DIM_BLOCK == 0:
-                if (key < 0) | (key >= keys):
-                    data = tl.zeros([1, DIM_BLOCK], IO)
+            for row in range(tl.minimum(GATHER_SLOT, TOPK - first)):
+                key = tl.load(idx_base + (first + row))
+                if (key >= 0) & (key < keys):
+                    data = tl.load(kv_base + tl.cast(key, tl.int64) * kv_key_stride + dim[None, :],
+                                   mask=dim_ok[None, :], other=0.0)
                     rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
-            elif (key >= 0) & (key < keys):
-                data = tl.load(kv_base + tl.cast(key, tl.int64) * kv_key_stride + dim[None, :], mask=dim_ok[None, :],
-                               other=0.0)
-                rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
         tl.store(rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :], rows,
                  mask=slot_ok[:, None] & dim_ok[None, :])
 
@@ -734,7 +923,7 @@ def _dq_dkv_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key_stride, 
 def _dq_dkv_scores(q_ptr, dout_ptr, rows_ring, z_ring, dp_ring, batch_size, q_token_stride, q_batch_stride,
                    dout_token_stride, dout_batch_stride, program, step, programs, block, HEADS, TOPK, HEAD_DIM,
                    DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCORES_SLOT, SLOT_BLOCKS, HEAD_BLOCKS):
-    """scores (fragments/attention.py:27): cube"""
+    """scores (fragments/attention.py:42): cube"""
     task = program + step // SLOT_BLOCKS * programs
     token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
     batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
@@ -773,7 +962,7 @@ def _dq_dkv_scores(q_ptr, dout_ptr, rows_ring, z_ring, dp_ring, batch_size, q_to
 def _dq_dkv_weights(idx_ptr, lse_ptr, delta_ptr, z_ring, dp_ring, ds_ring, p_ring, scale, batch_size, keys,
                     idx_token_stride, idx_batch_stride, program, step, programs, block, core, HEADS, TOPK, HEAD_BLOCK,
                     SLOT_BLOCK, WEIGHTS_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO):
-    """weights (fragments/attention.py:29): vector cores, half of slot each"""
+    """weights (fragments/attention.py:44): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
     token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
     batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
@@ -807,7 +996,7 @@ def _dq_dkv_weights(idx_ptr, lse_ptr, delta_ptr, z_ring, dp_ring, ds_ring, p_rin
         dp = tl.load(dp_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
                      mask=slot_ok[:, None] & head_ok[None, :], other=0.0)
         ds = p * (dp - delta[None, :]) * scale
-        # the schedule rounds it (spec.py:132)
+        # the schedule rounds it (spec.py:152)
         tl.store(ds_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :], ds.to(IO),
                  mask=slot_ok[:, None] & head_ok[None, :])
         tl.store(p_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :], p.to(IO),
@@ -818,7 +1007,7 @@ def _dq_dkv_weights(idx_ptr, lse_ptr, delta_ptr, z_ring, dp_ring, ds_ring, p_rin
 def _dq_dkv_keys(q_ptr, dout_ptr, ds_ring, p_ring, drows_ring, batch_size, q_token_stride, q_batch_stride,
                  dout_token_stride, dout_batch_stride, program, step, programs, block, HEADS, TOPK, HEAD_DIM, DIM_BLOCK,
                  HEAD_BLOCK, SLOT_BLOCK, KEYS_DIM, KEYS_SLOT, SLOT_BLOCKS, HEAD_BLOCKS):
-    """keys (fragments/attention.py:46): cube"""
+    """keys (fragments/attention.py:61): cube"""
     task = program + step // SLOT_BLOCKS * programs
     token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
     batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
@@ -858,7 +1047,7 @@ def _dq_dkv_keys(q_ptr, dout_ptr, ds_ring, p_ring, drows_ring, batch_size, q_tok
 @triton.jit
 def _dq_dkv_queries(rows_ring, ds_ring, part_ring, program, step, programs, block, HEADS, TOPK, HEAD_DIM, DIM_BLOCK,
                     HEAD_BLOCK, SLOT_BLOCK, QUERIES_DIM, QUERIES_SLOT, SLOT_BLOCKS, HEAD_BLOCKS):
-    """queries (spec.py:115): cube"""
+    """queries (spec.py:135): cube"""
     task = program + step // SLOT_BLOCKS * programs
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     slot_start = block * SLOT_BLOCK
@@ -891,7 +1080,7 @@ def _dq_dkv_queries(rows_ring, ds_ring, part_ring, program, step, programs, bloc
 def _dq_dkv_scatter(idx_ptr, dkv_ptr, drows_ring, batch_size, keys, idx_token_stride, idx_batch_stride, program, step,
                     programs, block, core, TOPK, HEAD_DIM, DIM_BLOCK, SLOT_BLOCK, SCATTER_SLOT, ATOMIC_SHARE,
                     SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE):
-    """scatter (spec.py:117): vector cores, half of slot each"""
+    """scatter (spec.py:137): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
     token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
     batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
@@ -923,7 +1112,7 @@ def _dq_dkv_scatter(idx_ptr, dkv_ptr, drows_ring, batch_size, keys, idx_token_st
 @triton.jit
 def _dq_dkv_total(ds_ring, total_ring, program, step, programs, block, core, HEADS, TOPK, HEAD_BLOCK, SLOT_BLOCK,
                   TOTAL_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE):
-    """total (spec.py:119): vector cores, half of head each"""
+    """total (spec.py:139): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     slot_start = block * SLOT_BLOCK
@@ -957,7 +1146,7 @@ def _dq_dkv_total(ds_ring, total_ring, program, step, programs, block, core, HEA
 def _dq_dkv_add(lse_ptr, delta_ptr, out_ptr, sink_ptr, dq_ptr, total_ring, acc_ring, part_ring, scale, batch_size,
                 program, step, programs, core, block, HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, ADD_HEAD, SLOT_BLOCKS,
                 HEAD_BLOCKS, HEAD_SHARE, IO):
-    """add (spec.py:121): vector cores, half of head each"""
+    """add (spec.py:141): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
     batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
@@ -1126,14 +1315,14 @@ def sink_gradient(sink_ptr, lse_ptr, delta_ptr, dsink_ptr, tasks, tokens, batch_
             delta_base = delta_ptr + (tl.cast(token_start, tl.int64) * batch_size + batch) * HEADS
             delta = tl.load(delta_base + tl.arange(0, TOKEN_BLOCK)[:, None] * batch_size * HEADS + head[None, :],
                             mask=token_ok[:, None] & head_ok[None, :], other=0.0)
-            # add (spec.py:176)
+            # add (spec.py:196)
             total_next = (total
                           - tl.sum(tl.where(token_real[:, None],
                                             tl.exp(tl.minimum(sink, 1e+30, tl.PropagateNan.ALL)[None, :] - lse) * delta,
                                             0.0),
                                    axis=0))
             total = total_next
-        # finish (spec.py:178)
+        # finish (spec.py:198)
         tl.store(dsink_ptr + head, total.to(LOGIT), mask=head_ok)
 
 
@@ -1154,6 +1343,6 @@ def to_io_key_batch_dim(x_ptr, y_ptr, tasks, batch_size, keys, HEAD_DIM: tl.cons
         x = tl.load(x_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :],
                     mask=key_ok[:, None] & dim_ok[None, :], other=0.0)
         y_base = y_ptr + (tl.cast(key_start, tl.int64) * batch_size + batch) * HEAD_DIM
-        # round (spec.py:210)
+        # round (spec.py:234)
         tl.store(y_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :], x.to(IO),
                  mask=key_ok[:, None] & dim_ok[None, :])

@@ -143,7 +143,7 @@ def attend_share(q_ptr, kv_ptr, idx_ptr, tops_ptr, totals_ptr, accs_ptr, scale, 
         slot_ok = slot < slot_end
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < keys)
-        # gather (spec.py:63)
+        # gather (spec.py:83)
         rows = tl.load(kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
                        mask=live[:, None] & dim_ok[None, :], other=0.0)
         if DIM_REST > 0:
@@ -176,7 +176,7 @@ def attend_share(q_ptr, kv_ptr, idx_ptr, tops_ptr, totals_ptr, accs_ptr, scale, 
         if DIM_REST > 0:
             acc_rest = acc_next_rest
     tops_base = tops_ptr + ((token * batch_size + batch) * shares + share) * HEADS
-    # finish (spec.py:66)
+    # finish (spec.py:86)
     tl.store(tops_base + head, top, mask=head_ok)
     totals_base = totals_ptr + ((token * batch_size + batch) * shares + share) * HEADS
     tl.store(totals_base + head, total, mask=head_ok)
@@ -208,7 +208,7 @@ def join_shares(tops_ptr, totals_ptr, accs_ptr, sink_ptr, out_ptr, lse_ptr, batc
         share = tl.cast(step, tl.int64)
         tops_base = tops_ptr + ((token * batch_size + batch) * shares + share) * HEADS
         tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-        # merge (fragments/attention.py:61)
+        # merge (fragments/attention.py:76)
         peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
         keep = tl.exp2((top - peak) * LOG2E)
         totals_base = totals_ptr + ((token * batch_size + batch) * shares + share) * HEADS
@@ -221,7 +221,7 @@ def join_shares(tops_ptr, totals_ptr, accs_ptr, sink_ptr, out_ptr, lse_ptr, batc
         acc_next = acc * keep[:, None] + accs * weight[:, None]
         top, total, acc = peak, total_next, acc_next
     out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
-    # finish (spec.py:77)
+    # finish (spec.py:97)
     tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :], (acc * (1.0 / total)[:, None]).to(IO),
              mask=head_ok[:, None] & dim_ok[None, :])
     lse_base = lse_ptr + (token * batch_size + batch) * HEADS
@@ -248,7 +248,7 @@ def row_dots(out_ptr, dout_ptr, delta_ptr, batch_size, dout_token_stride, dout_b
     dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                    other=0.0).to(tl.float32)
     delta_base = delta_ptr + (token * batch_size + batch) * HEADS
-    # delta (spec.py:95)
+    # delta (spec.py:115)
     tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
 
 
@@ -274,7 +274,7 @@ def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, dk
     idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
     idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
     live = (idx >= 0) & (idx < keys)
-    # scores (fragments/attention.py:27)
+    # scores (fragments/attention.py:42)
     z = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
     dp = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
     kv_base = kv_ptr + batch * kv_batch_stride
@@ -283,7 +283,7 @@ def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, dk
     for dim_tile in range(0, HEAD_DIM, DIM_TILE):
         dim = dim_tile + tl.arange(0, DIM_TILE)
         dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
-        # gather (spec.py:142)
+        # gather (spec.py:162)
         rows = tl.load(kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
                        mask=live[:, None] & dim_ok[None, :], other=0.0)
         q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
@@ -294,15 +294,15 @@ def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, dk
         dp = tl.dot(rows, tl.trans(dout), dp, input_precision="tf32x3")
     lse_base = lse_ptr + (token * batch_size + batch) * HEADS
     lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
-    # weights (fragments/attention.py:29)
+    # weights (fragments/attention.py:44)
     p = tl.exp2(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")) * LOG2E)
     delta_base = delta_ptr + (token * batch_size + batch) * HEADS
     delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
     ds = p * (dp - delta[None, :]) * scale
     dscores_base = dscores_ptr + (token * batch_size + batch) * TOPK * HEADS
-    # scatter (spec.py:146)
+    # scatter (spec.py:166)
     tl.store(dscores_base + slot[:, None] * HEADS + head[None, :], ds.to(IO), mask=slot_ok[:, None] & head_ok[None, :])
-    # weights (fragments/attention.py:29)
+    # weights (fragments/attention.py:44)
     ds_io = tl.where(head_ok[None, :], ds, 0.0).to(IO)
     p_io = tl.where(head_ok[None, :], p, 0.0).to(IO)
     dkv_base = dkv_ptr + batch * HEAD_DIM
@@ -313,9 +313,9 @@ def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, dk
                     other=0.0)
         dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                        other=0.0)
-        # keys (fragments/attention.py:46)
+        # keys (fragments/attention.py:61)
         drows = tl.dot(p_io, dout, tl.dot(ds_io, q, input_precision="tf32x3"), input_precision="tf32x3")
-        # scatter (spec.py:146)
+        # scatter (spec.py:166)
         tl.atomic_add(dkv_base + idx.to(tl.int64)[:, None] * batch_size * HEAD_DIM + dim[None, :], drows,
                       mask=live[:, None] & dim_ok[None, :], sem="relaxed")
 
@@ -352,10 +352,10 @@ def dq_from_ds(kv_ptr, idx_ptr, ds_ptr, out_ptr, sink_ptr, lse_ptr, delta_ptr, d
                      other=0.0)
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < keys)
-        # gather (spec.py:157)
+        # gather (spec.py:177)
         rows = tl.load(kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
                        mask=live[:, None] & dim_ok[None, :], other=0.0)
-        # add (spec.py:161)
+        # add (spec.py:181)
         acc_next = tl.dot(tl.trans(ds), rows, acc, input_precision="tf32x3")
         total_next = total + tl.sum(ds.to(tl.float32), axis=0)
         acc, total = acc_next, total_next
@@ -368,7 +368,7 @@ def dq_from_ds(kv_ptr, idx_ptr, ds_ptr, out_ptr, sink_ptr, lse_ptr, delta_ptr, d
     out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                   other=0.0).to(tl.float32)
     dq_base = dq_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
-    # finish (spec.py:163)
+    # finish (spec.py:183)
     tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :],
              (acc
               - tl.where(tl.abs(total
@@ -402,7 +402,7 @@ def sink_gradient(sink_ptr, lse_ptr, delta_ptr, dsink_ptr, tokens, batch_size, H
         delta_base = delta_ptr + (tl.cast(token_start, tl.int64) * batch_size + batch) * HEADS
         delta = tl.load(delta_base + tl.arange(0, TOKEN_BLOCK)[:, None] * batch_size * HEADS + head[None, :],
                         mask=token_ok[:, None] & head_ok[None, :], other=0.0)
-        # add (spec.py:176)
+        # add (spec.py:196)
         total_next = (total
                       - tl.sum(tl.where(token_ok[:, None],
                                         tl.exp2((tl.minimum(sink, 1e+30, tl.PropagateNan.ALL)[None, :] - lse) * LOG2E)
@@ -410,7 +410,7 @@ def sink_gradient(sink_ptr, lse_ptr, delta_ptr, dsink_ptr, tokens, batch_size, H
                                         0.0),
                                axis=0))
         total = total_next
-    # finish (spec.py:178)
+    # finish (spec.py:198)
     tl.store(dsink_ptr + head, total.to(LOGIT), mask=head_ok)
 
 
@@ -431,6 +431,6 @@ def to_io_key_batch_dim(x_ptr, y_ptr, batch_size, keys, HEAD_DIM: tl.constexpr, 
     x = tl.load(x_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :],
                 mask=key_ok[:, None] & dim_ok[None, :], other=0.0)
     y_base = y_ptr + (tl.cast(key_start, tl.int64) * batch_size + batch) * HEAD_DIM
-    # round (spec.py:210)
+    # round (spec.py:234)
     tl.store(y_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :], x.to(IO),
              mask=key_ok[:, None] & dim_ok[None, :])

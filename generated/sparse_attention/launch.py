@@ -70,6 +70,30 @@ def forward(device: Device, problem: Problem, q, kv, sink, idx, scale):
     return out, lse
 
 
+def forward_at_once(device: Device, problem: Problem, q, kv, sink, idx, scale):
+    sink = _conversions.contiguous(sink)[0]
+    q = dense(q, (problem.tokens, problem.batch_size, problem.heads, problem.head_dim), 2)
+    kv = dense(kv, (problem.keys, problem.batch_size, problem.head_dim), 2)
+    idx = dense(idx, (problem.tokens, problem.batch_size, problem.topk), 2)
+    if problem.keys == 0:  # dead slots still need a row to point at
+        kv = device.empty((1, problem.batch_size, problem.head_dim), problem.io)
+    out = device.empty((problem.tokens, problem.batch_size, problem.heads, problem.head_dim), problem.io)
+    lse = device.empty((problem.tokens, problem.batch_size, problem.heads), torch.float32)
+    size = rules.sizes(rules.forward_at_once_ascend, problem, device, problem.heads, problem.topk, problem.head_dim)
+    tasks = problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
+    programs = min(tasks, device.cores)
+    device.launch(ascend_kernels.forward_at_once, tasks, programs, q, kv, sink, idx, out, lse,
+                  device.empty((programs * 3 * size.slot_block * size.dim_block,), problem.io),
+                  device.empty((programs * size.head_block * size.slot_block,), torch.float32),
+                  device.empty((programs * 2 * size.head_block * size.slot_block,), problem.io), scale, tasks,
+                  problem.batch_size, problem.keys, q.stride(0), q.stride(1), kv.stride(0), kv.stride(1), idx.stride(0),
+                  idx.stride(1), HEADS=problem.heads, TOPK=problem.topk, HEAD_DIM=problem.head_dim,
+                  SLOT_BLOCK=size.slot_block, DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block,
+                  GATHER_SLOT=size.gather_slot, SCORES_SLOT=size.scores_slot, SOFTMAX_HEAD=size.softmax_head,
+                  MIX_DIM=size.mix_dim, MIX_SLOT=size.mix_slot, VECTOR_CORES=device.vector_cores, **device.manual_sync)
+    return out, lse
+
+
 def attend_share(device: Device, problem: Problem, q, kv, idx, scale):
     q = dense(q, (problem.tokens, problem.batch_size, problem.heads, problem.head_dim), 2)
     kv = dense(kv, (problem.keys, problem.batch_size, problem.head_dim), 2)

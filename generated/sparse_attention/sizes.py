@@ -43,6 +43,22 @@ def forward_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_byt
                 num_stages=num_stages)
 
 
+def forward_at_once_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    slot_block = block(topk, 16)
+    dim_block = block(head_dim, 16)
+    head_block = block(heads, 16, 64, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize),
+                       (-3*dim_block*itemsize*slot_block + 2796202) // (2*slot_block*(itemsize + 2)))
+    gather_slot = tile(slot_block // vector_cores, 1, 64, 32768 // (dim_block*itemsize),
+                       49152 // (dim_block*itemsize + 16))
+    scores_slot = tile(slot_block, 16, 256, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
+    softmax_head = tile(head_block // vector_cores, 2, 32,
+                        (98304 - 32*slot_block) // (itemsize*slot_block + 14*slot_block + 32))
+    mix_dim = tile(dim_block, 16, 32768 // head_block)
+    mix_slot = tile(slot_block, 16, 128, 262144 // (itemsize*(head_block + mix_dim)))
+    return dict(slot_block=slot_block, dim_block=dim_block, head_block=head_block, gather_slot=gather_slot,
+                scores_slot=scores_slot, softmax_head=softmax_head, mix_dim=mix_dim, mix_slot=mix_slot)
+
+
 def attend_share_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
     head_block = block(heads, 16, 64, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize),
@@ -119,7 +135,7 @@ def dq_dkv_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_co
     keys_slot = tile(slot_block, 16, 128, 16384 // keys_dim)
     queries_dim = tile(dim_block, 16, 256)
     queries_slot = tile(slot_block, 16, 128)
-    scatter_slot = tile(slot_block // vector_cores, 1, 1)
+    scatter_slot = tile(slot_block // vector_cores, 1, 16)
     total_slot = tile(slot_block, 1, 128)
     add_head = tile(head_block // vector_cores, 2, 16, 49152 // (dim_block*itemsize + 11*dim_block + 20))
     return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
@@ -194,6 +210,7 @@ TUNED = {
                    (64, 512, 512): (512, 64, 64, 8, 2), (64, 640, 512): (512, 64, 64, 8, 2),
                    (64, 1024, 512): (512, 64, 64, 8, 2), (64, 2048, 512): (512, 64, 64, 8, 2),
                    (64, 640, 128): (128, 64, 64, 4, 3), (64, 640, 576): (576, 64, 32, 8, 2)},
+    forward_at_once_ascend: {},
     attend_share_ascend: {(64, 128, 512): (512, 32, 256, 32, 64, 16, 512, 128, 8),
                           (64, 160, 512): (512, 32, 256, 32, 64, 16, 512, 128, 8),
                           (64, 512, 512): (512, 64, 256, 32, 32, 16, 512, 128, 8),
@@ -228,12 +245,20 @@ TUNED = {
     to_io_key_batch_dim_ascend: {(512,): (512, 8), (128,): (64, 8), (576,): (576, 8)},
     to_io_key_batch_dim_cuda: {},
 }
+# The same for pipelines that have one vector core.
+FOR_ONE_CORE = {
+    forward_ascend: {},
+    forward_at_once_ascend: {},
+    attend_share_ascend: {},
+    dq_dkv_ascend: {},
+}
 
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
-    variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
+    table = FOR_ONE_CORE if device.capacity == 1 and rule in FOR_ONE_CORE else TUNED
+    variants = table[rule] if itemsize == 2 and device.as_tuned else {}
     if extents not in variants and device.borrows_sizes:
         return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
     return choose(rule, arguments, variants.get(extents))

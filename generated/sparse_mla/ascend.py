@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from ..primitives import al, confine, floor_divide, forbid_halving, inside, vector_core
+from ..primitives import al, confine, floor_divide, forbid_halving, inside, only_live, vector_core
 from ..ragged import find_block, find_sequence, in_sequence, sequence_begin, sequence_length, sequence_row
 
 
@@ -92,22 +92,21 @@ def _forward_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, toke
                         slot_list = near_idx_ptr + token_at * ori_topk
                         position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                         ori_base = ori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
+                        position_f32 = position.to(tl.float32)
                         if HEAD_DIM % DIM_BLOCK == 0:
                             # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
                             clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
-                            rows = tl.load(ori_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :])
+                            rows = only_live(tl.load(ori_base + clamped.to(tl.int64)[:, None] * HEAD_DIM
+                                                     + dim[None, :]),
+                                             (position_f32 >= slot_low) & (position_f32 < slot_high))
                         else:
                             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                        for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
-                            at = tl.load(slot_list + (slot_first + row))
-                            if HEAD_DIM % DIM_BLOCK == 0:
-                                if (at < slot_low) | (at >= slot_high):
-                                    data = tl.zeros([1, DIM_BLOCK], IO)
+                            for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                                at = tl.load(slot_list + (slot_first + row))
+                                if (at >= slot_low) & (at < slot_high):
+                                    data = tl.load(ori_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
+                                                   mask=dim_ok[None, :], other=0.0)
                                     rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
-                            elif (at >= slot_low) & (at < slot_high):
-                                data = tl.load(ori_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
-                                               mask=dim_ok[None, :], other=0.0)
-                                rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
                         slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
                         rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
                         tl.store(rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :], rows,
@@ -117,22 +116,21 @@ def _forward_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, toke
                         slot_list = far_idx_ptr + token_at * cmp_topk
                         position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                         cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
+                        position_f32 = position.to(tl.float32)
                         if HEAD_DIM % DIM_BLOCK == 0:
                             # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
                             clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
-                            rows = tl.load(cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :])
+                            rows = only_live(tl.load(cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM
+                                                     + dim[None, :]),
+                                             (position_f32 >= slot_low) & (position_f32 < slot_high))
                         else:
                             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                        for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
-                            at = tl.load(slot_list + (slot_first + row))
-                            if HEAD_DIM % DIM_BLOCK == 0:
-                                if (at < slot_low) | (at >= slot_high):
-                                    data = tl.zeros([1, DIM_BLOCK], IO)
+                            for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                                at = tl.load(slot_list + (slot_first + row))
+                                if (at >= slot_low) & (at < slot_high):
+                                    data = tl.load(cmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
+                                                   mask=dim_ok[None, :], other=0.0)
                                     rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
-                            elif (at >= slot_low) & (at < slot_high):
-                                data = tl.load(cmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
-                                               mask=dim_ok[None, :], other=0.0)
-                                rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
                         slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
                         rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
                         tl.store(rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :], rows,
@@ -527,6 +525,514 @@ def forward(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, sinks
 
 
 @triton.jit
+def _forward_at_once_task(task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys,
+                          reach_ptr, cmp_topk, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_CMP):
+    """Where the task of a number lies, and how far it reaches."""
+    token_number = task // HEAD_BLOCKS
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+    token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), tl.int64)
+    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
+    near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
+    near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
+    far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
+    far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
+    far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
+    reach_base = reach_ptr + token_at * BOUND_SIZE
+    reach_first = tl.load(reach_base)
+    near_first = confine(reach_first, 0, near_length)
+    reach_end = tl.load(reach_base + 1)
+    near_end = confine(reach_end, near_first, near_length)
+    reach_visible = tl.load(reach_base + 2)
+    far_end = confine(reach_visible, 0, far_length)
+    reach_far_slots = tl.load(reach_base + 4)
+    far_slot_end = confine(reach_far_slots, 0, cmp_topk)
+    near_count = near_end - near_first if HAS_ORI else tl.full([], 0, tl.int32)
+    far_count = tl.where(far_end > 0, far_slot_end, 0) if HAS_CMP else tl.full([], 0, tl.int32)
+    slot_end = near_count + far_count
+    slot_start = 0
+    slot_end = slot_start + tl.minimum(slot_end, 640)
+    return (token, head_start, token_row, token_begin, token_at, token_length, near_row, near_begin, far_row, far_begin,
+            near_first, near_end, far_end, near_count, far_count, slot_start, slot_end)
+
+
+@triton.jit
+def _forward_at_once_gather(cmp_ptr, far_idx_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, rows_ring,
+                            batch_size, tokens, ori_keys, cmp_keys, cmp_topk, program, step, programs, core, HEAD_DIM,
+                            HAS_ORI, HAS_CMP, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS,
+                            BOUND_SIZE, SLOT_SHARE, IO):
+    """gather (spec.py:96): vector cores, half of slot each"""
+    task = program + step * programs
+    (token, _, _, _, token_at, token_length, _, _, far_row, far_begin, near_first, near_end, far_end, near_count,
+     far_count, slot_start, slot_end) = _forward_at_once_task(
+        task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys, reach_ptr, cmp_topk,
+        HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_CMP
+    )
+    if in_sequence(token_ends_ptr, token, token_length):
+        slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
+        slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        near_from = confine(slot_start + core * slot_share, 0, near_count)
+        near_to = confine(tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count)
+        near_tiles = tl.cdiv(near_to - near_from, GATHER_SLOT)
+        far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
+        far_to = confine(tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from,
+                         far_count)
+        far_tiles = tl.cdiv(far_to - far_from, GATHER_SLOT)
+        for slot_tile in range(near_tiles + far_tiles):
+            in_far = slot_tile >= near_tiles
+            slot_low = tl.where(in_far, 0, near_first)
+            slot_high = tl.where(in_far, far_end, near_end)
+            slot_first = (tl.where(in_far, far_from, near_from)
+                          + (slot_tile - tl.where(in_far, near_tiles, 0)) * GATHER_SLOT)
+            slot_last = tl.where(in_far, far_to, near_to)
+            slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+            slot = slot_first + tl.arange(0, GATHER_SLOT)
+            slot_local = slot_place + tl.arange(0, GATHER_SLOT)
+            slot_ok = slot < slot_last
+            if in_far:
+                slot_list = far_idx_ptr + token_at * cmp_topk
+                position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
+                cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
+                position_f32 = position.to(tl.float32)
+                if HEAD_DIM % DIM_BLOCK == 0:
+                    # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                    clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
+                    rows = only_live(tl.load(cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :]),
+                                     (position_f32 >= slot_low) & (position_f32 < slot_high))
+                else:
+                    rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
+                    for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                        at = tl.load(slot_list + (slot_first + row))
+                        if (at >= slot_low) & (at < slot_high):
+                            data = tl.load(cmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
+                                           mask=dim_ok[None, :], other=0.0)
+                            rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
+                slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+                rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+                tl.store(rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :], rows,
+                         mask=slot_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit
+def _forward_at_once_scores(q_ptr, ori_ptr, cmp_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, rows_ring,
+                            z_ring, batch_size, tokens, ori_keys, cmp_keys, cmp_topk, q_sequence_stride, q_token_stride,
+                            program, step, programs, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, DIM_BLOCK, HEAD_BLOCK,
+                            SLOT_BLOCK, SCORES_SLOT, HEAD_BLOCKS, BOUND_SIZE):
+    """scores (fragments/attention.py:27): cube"""
+    task = program + step * programs
+    (token, head_start, token_row, token_begin, _, token_length, near_row, near_begin, far_row, far_begin, near_first,
+     _, _, near_count, far_count, slot_start, slot_end) = _forward_at_once_task(
+        task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys, reach_ptr, cmp_topk,
+        HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_CMP
+    )
+    if in_sequence(token_ends_ptr, token, token_length):
+        head_local = tl.arange(0, HEAD_BLOCK)
+        head = head_start + head_local
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        near_from = confine(slot_start, 0, near_count)
+        near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+        near_tiles = tl.cdiv(near_to - near_from, SCORES_SLOT)
+        far_from = confine(slot_start - near_count, 0, far_count)
+        far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
+        far_tiles = tl.cdiv(far_to - far_from, SCORES_SLOT)
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+        q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                    other=0.0)
+        slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+        slot_of_1 = tl.cast(program, tl.int64)
+        z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+        for slot_tile in range(near_tiles + far_tiles):
+            in_far = slot_tile >= near_tiles
+            slot_listed = tl.where(in_far, tl.full([], True, tl.int1), tl.full([], False, tl.int1))
+            slot_low = tl.where(in_far, 0, near_first)
+            slot_first = (tl.where(in_far, far_from, near_from)
+                          + (slot_tile - tl.where(in_far, near_tiles, 0)) * SCORES_SLOT)
+            slot_last = tl.where(in_far, far_to, near_to)
+            slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+            slot = slot_first + tl.arange(0, SCORES_SLOT)
+            slot_local = slot_place + tl.arange(0, SCORES_SLOT)
+            slot_ok = slot < slot_last
+            rows_base = (tl.cast(tl.where(slot_listed, tl.cast(rows_ring, tl.int64),
+                                          tl.where(in_far, tl.cast(cmp_ptr, tl.int64), tl.cast(ori_ptr, tl.int64))),
+                                 rows_ring.dtype)
+                         + tl.where(slot_listed, slot_of_3 * SLOT_BLOCK * DIM_BLOCK,
+                                    tl.where(in_far, (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                             (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM)
+                                    + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM))
+            rows = tl.load(rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                           mask=slot_ok[:, None] & dim_ok[None, :], other=0.0)
+            z = tl.dot(q, tl.trans(rows))
+            tl.store(z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :], z,
+                     mask=head_ok[:, None] & slot_ok[None, :])
+
+
+@triton.jit
+def _forward_at_once_softmax(far_idx_ptr, reach_ptr, sinks_ptr, lse_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr,
+                             z_ring, p_ring, scale, batch_size, tokens, ori_keys, cmp_keys, cmp_topk, program, step,
+                             programs, core, HEADS, HAS_ORI, HAS_CMP, HAS_SINKS, HEAD_BLOCK, SLOT_BLOCK, SOFTMAX_HEAD,
+                             HEAD_BLOCKS, BOUND_SIZE, HEAD_SHARE, IO):
+    """softmax (fragments/attention.py:29): vector cores, half of head each"""
+    task = program + step * programs
+    (token, head_start, _, _, token_at, token_length, _, _, _, _, _, _, far_end, near_count, far_count, slot_start,
+     slot_end) = _forward_at_once_task(
+        task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys, reach_ptr, cmp_topk,
+        HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_CMP
+    )
+    if in_sequence(token_ends_ptr, token, token_length):
+        slot_local = tl.arange(0, SLOT_BLOCK)
+        slot = slot_start + slot_local
+        slot_ok = slot < slot_end
+        slot_real = tl.arange(0, SLOT_BLOCK).to(tl.float32) < slot_end - slot_start
+        named = slot_real
+        first = slot_start - near_count
+        slots = tl.maximum(first, 0) + tl.arange(0, SLOT_BLOCK)
+        slot_list = far_idx_ptr + token_at * cmp_topk
+        picked = tl.load(slot_list + slots, mask=slots < far_count, other=-1).to(tl.float32)
+        moved = tl.gather(picked, tl.maximum(tl.arange(0, SLOT_BLOCK) + tl.minimum(first, 0), 0), 0)
+        place = (first + tl.arange(0, SLOT_BLOCK)).to(tl.float32)
+        named &= (place < 0) | (place >= far_count) | (moved >= 0) & (moved < far_end)
+        live = named
+        slot_of_1 = tl.cast(program, tl.int64)
+        z_base = z_ring + slot_of_1 * HEAD_BLOCK * SLOT_BLOCK
+        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+        p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+        lse_base = lse_ptr + token_at * HEADS
+        for head_tile in range(0, HEAD_SHARE, SOFTMAX_HEAD):
+            head_local = core * HEAD_SHARE + head_tile + tl.arange(0, SOFTMAX_HEAD)
+            head = head_start + head_local
+            head_ok = inside(head, HEADS, HEAD_BLOCK)
+            z = tl.load(z_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                        mask=head_ok[:, None] & slot_ok[None, :], other=0.0)
+            logits = tl.where(live[None, :], z * scale, float("-inf"))
+            peak = tl.max(logits, axis=1)
+            if HAS_SINKS:
+                sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
+                sink = tl.minimum(tl.maximum(sinks, -1e+30, tl.PropagateNan.ALL), 1e+30, tl.PropagateNan.ALL)
+            else:
+                sink = tl.full([SOFTMAX_HEAD], -1e+30, tl.float32)
+            top = tl.maximum(peak, sink, tl.PropagateNan.ALL)
+            e = tl.exp(logits - top[:, None])
+            whole = tl.sum(tl.where(slot_real[None, :], e, 0.0), axis=1) + tl.exp(sink - top)
+            p = e * (1.0 / whole)[:, None]
+            tl.store(p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :], p.to(IO),
+                     mask=head_ok[:, None] & slot_ok[None, :])
+            log_total = top + tl.log(whole)
+            tl.store(lse_base + head, tl.where(peak == float("-inf"), 0.0, log_total), mask=head_ok)
+
+
+@triton.jit
+def _forward_at_once_mix(ori_ptr, cmp_ptr, reach_ptr, out_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, rows_ring,
+                         p_ring, batch_size, tokens, ori_keys, cmp_keys, cmp_topk, program, step, programs, HEADS,
+                         HEAD_DIM, HAS_ORI, HAS_CMP, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, MIX_DIM, MIX_SLOT, HEAD_BLOCKS,
+                         BOUND_SIZE, IO):
+    """mix (spec.py:82): cube"""
+    task = program + step * programs
+    (token, head_start, _, _, token_at, token_length, near_row, near_begin, far_row, far_begin, near_first, _, _,
+     near_count, far_count, slot_start, slot_end) = _forward_at_once_task(
+        task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys, reach_ptr, cmp_topk,
+        HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_CMP
+    )
+    if in_sequence(token_ends_ptr, token, token_length):
+        head_local = tl.arange(0, HEAD_BLOCK)
+        head = head_start + head_local
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+        p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
+        slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
+        out_base = out_ptr + token_at * HEADS * HEAD_DIM
+        for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
+            dim = dim_tile + tl.arange(0, MIX_DIM)
+            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+            dot_slot = tl.zeros([HEAD_BLOCK, MIX_DIM], tl.float32)
+            near_from = confine(slot_start, 0, near_count)
+            near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+            near_tiles = tl.cdiv(near_to - near_from, MIX_SLOT)
+            far_from = confine(slot_start - near_count, 0, far_count)
+            far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
+            far_tiles = tl.cdiv(far_to - far_from, MIX_SLOT)
+            for slot_tile in range(tl.maximum(near_tiles + far_tiles, 1)):
+                in_far = slot_tile >= near_tiles
+                slot_listed = tl.where(in_far, tl.full([], True, tl.int1), tl.full([], False, tl.int1))
+                slot_low = tl.where(in_far, 0, near_first)
+                slot_first = (tl.where(in_far, far_from, near_from)
+                              + (slot_tile - tl.where(in_far, near_tiles, 0)) * MIX_SLOT)
+                slot_last = tl.where(in_far, far_to, near_to)
+                slot_place = tl.where(in_far, near_count, 0) + slot_first - slot_start
+                slot = slot_first + tl.arange(0, MIX_SLOT)
+                slot_local = slot_place + tl.arange(0, MIX_SLOT)
+                slot_ok = slot < slot_last
+                p = tl.load(p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :],
+                            mask=head_ok[:, None] & slot_ok[None, :], other=0.0)
+                rows_base = (tl.cast(tl.where(slot_listed, tl.cast(rows_ring, tl.int64),
+                                              tl.where(in_far, tl.cast(cmp_ptr, tl.int64), tl.cast(ori_ptr, tl.int64))),
+                                     rows_ring.dtype)
+                             + tl.where(slot_listed, slot_of_3 * SLOT_BLOCK * DIM_BLOCK,
+                                        tl.where(in_far, (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                                 (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM)
+                                        + tl.cast(slot_low + slot_first - slot_place, tl.int64) * HEAD_DIM))
+                rows = tl.load(rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :],
+                               mask=slot_ok[:, None] & dim_ok[None, :], other=0.0)
+                dot_slot = tl.dot(p, rows, dot_slot)
+            tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :], dot_slot.to(IO),
+                     mask=head_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "ori_keys", "cmp_keys", "cmp_topk"])
+def forward_at_once(q_ptr, ori_ptr, cmp_ptr, far_idx_ptr, reach_ptr, sinks_ptr, out_ptr, lse_ptr, token_ends_ptr,
+                    near_ends_ptr, far_ends_ptr, rows_ring, z_ring, p_ring, scale, tasks, batch_size, tokens, ori_keys,
+                    cmp_keys, cmp_topk, q_sequence_stride, q_token_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+                    HAS_ORI: tl.constexpr, HAS_CMP: tl.constexpr, HAS_SINKS: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                    HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr,
+                    SCORES_SLOT: tl.constexpr, SOFTMAX_HEAD: tl.constexpr, MIX_DIM: tl.constexpr,
+                    MIX_SLOT: tl.constexpr, VECTOR_CORES: tl.constexpr):
+    """For a short window and a short list."""
+    BOUND_SIZE: tl.constexpr = 5
+    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    IO: tl.constexpr = q_ptr.dtype.element_ty
+    SLOT_SHARE: tl.constexpr = SLOT_BLOCK // VECTOR_CORES
+    HEAD_SHARE: tl.constexpr = HEAD_BLOCK // VECTOR_CORES
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
+    core = vector_core(VECTOR_CORES)
+    steps = tl.cdiv(tasks - program, programs)
+    if VECTOR_CORES == 1:
+        forbid_halving(out_ptr, tasks)
+    for tick in range(steps + 2):
+        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
+        if tasks > 0:
+            step = tick
+            if step < steps:
+                if step >= 3:
+                    al.sync_block_wait("cube", "vector", 3)  # rows free
+                _forward_at_once_gather(cmp_ptr, far_idx_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr,
+                                        rows_ring, batch_size, tokens, ori_keys, cmp_keys, cmp_topk, program, step,
+                                        programs, core, HEAD_DIM, HAS_ORI, HAS_CMP, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
+                                        GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS, BOUND_SIZE, SLOT_SHARE, IO)
+                al.sync_block_set("vector", "cube", 0)  # rows ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                al.sync_block_wait("vector", "cube", 0)  # rows ready
+                if step >= 1:
+                    al.sync_block_wait("vector", "cube", 4)  # z free
+                _forward_at_once_scores(q_ptr, ori_ptr, cmp_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr,
+                                        rows_ring, z_ring, batch_size, tokens, ori_keys, cmp_keys, cmp_topk,
+                                        q_sequence_stride, q_token_stride, program, step, programs, HEADS, HEAD_DIM,
+                                        HAS_ORI, HAS_CMP, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCORES_SLOT, HEAD_BLOCKS,
+                                        BOUND_SIZE)
+                al.sync_block_set("cube", "vector", 1)  # z ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                al.sync_block_wait("cube", "vector", 1)  # z ready
+                _forward_at_once_softmax(far_idx_ptr, reach_ptr, sinks_ptr, lse_ptr, token_ends_ptr, near_ends_ptr,
+                                         far_ends_ptr, z_ring, p_ring, scale, batch_size, tokens, ori_keys, cmp_keys,
+                                         cmp_topk, program, step, programs, core, HEADS, HAS_ORI, HAS_CMP, HAS_SINKS,
+                                         HEAD_BLOCK, SLOT_BLOCK, SOFTMAX_HEAD, HEAD_BLOCKS, BOUND_SIZE, HEAD_SHARE, IO)
+                al.sync_block_set("vector", "cube", 2)  # p ready
+                if step + 1 < steps:
+                    al.sync_block_set("vector", "cube", 4)  # z free
+            step = tick - 2
+            if (step >= 0) & (step < steps):
+                al.sync_block_wait("vector", "cube", 2)  # p ready
+                _forward_at_once_mix(ori_ptr, cmp_ptr, reach_ptr, out_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr,
+                                     rows_ring, p_ring, batch_size, tokens, ori_keys, cmp_keys, cmp_topk, program, step,
+                                     programs, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
+                                     MIX_DIM, MIX_SLOT, HEAD_BLOCKS, BOUND_SIZE, IO)
+                if step + 3 < steps:
+                    al.sync_block_set("cube", "vector", 3)  # rows free
+            # A core with no work is held back by nothing else, and a flag can count only to 15.
+            if tick % 4 == 3:
+                tl.debug_barrier()
+
+
+@triton.jit
+def _forward_window_task(task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, reach_ptr, HEAD_BLOCKS,
+                         HEAD_BLOCK, BOUND_SIZE):
+    """Where the task of a number lies, and how far it reaches."""
+    token_number = task // HEAD_BLOCKS
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+    token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), tl.int64)
+    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
+    near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
+    near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
+    reach_base = reach_ptr + token_at * BOUND_SIZE
+    reach_first = tl.load(reach_base)
+    near_first = confine(reach_first, 0, near_length)
+    reach_end = tl.load(reach_base + 1)
+    near_end = confine(reach_end, near_first, near_length)
+    near_start = near_first
+    near_end = near_start + tl.minimum(near_end - near_first, 128)
+    return (token, head_start, token_row, token_begin, token_at, token_length, near_row, near_begin, reach_end,
+            near_start, near_end)
+
+
+@triton.jit
+def _forward_window_scores(q_ptr, ori_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, z_ring, batch_size, tokens,
+                           ori_keys, q_sequence_stride, q_token_stride, ori_sequence_stride, program, step, programs,
+                           HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, NEAR_BLOCK, HEAD_BLOCKS, BOUND_SIZE):
+    """scores (fragments/attention.py:27): cube"""
+    task = program + step * programs
+    (token, head_start, token_row, token_begin, _, token_length, near_row, near_begin, _, near_start, near_end
+    ) = _forward_window_task(
+        task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK,
+        BOUND_SIZE
+    )
+    if in_sequence(token_ends_ptr, token, token_length):
+        near_local = tl.arange(0, NEAR_BLOCK)
+        near = near_start + near_local
+        near_ok = near < near_end
+        head_local = tl.arange(0, HEAD_BLOCK)
+        head = head_start + head_local
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+        q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                    other=0.0)
+        ori_base = ori_ptr + near_row * ori_sequence_stride + tl.cast(near_begin + near_start, tl.int64) * HEAD_DIM
+        ori = tl.load(ori_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                      mask=near_ok[:, None] & dim_ok[None, :], other=0.0)
+        z = tl.dot(q, tl.trans(ori))
+        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+        z_base = z_ring + slot_of_2 * HEAD_BLOCK * NEAR_BLOCK
+        tl.store(z_base + head_local[:, None] * NEAR_BLOCK + near_local[None, :], z,
+                 mask=head_ok[:, None] & near_ok[None, :])
+
+
+@triton.jit
+def _forward_window_softmax(reach_ptr, sinks_ptr, lse_ptr, token_ends_ptr, near_ends_ptr, z_ring, p_ring, scale,
+                            batch_size, tokens, ori_keys, program, step, programs, core, HEADS, HAS_SINKS, HEAD_BLOCK,
+                            NEAR_BLOCK, SOFTMAX_HEAD, HEAD_BLOCKS, BOUND_SIZE, HEAD_SHARE, IO):
+    """softmax (fragments/attention.py:29): vector cores, half of head each"""
+    task = program + step * programs
+    token, head_start, _, _, token_at, token_length, _, _, reach_end, near_start, near_end = _forward_window_task(
+        task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK,
+        BOUND_SIZE
+    )
+    if in_sequence(token_ends_ptr, token, token_length):
+        near_local = tl.arange(0, NEAR_BLOCK)
+        near = near_start + near_local
+        near_ok = near < near_end
+        near_real = tl.arange(0, NEAR_BLOCK).to(tl.float32) < near_end - near_start
+        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+        z_base = z_ring + slot_of_2 * HEAD_BLOCK * NEAR_BLOCK
+        p_base = p_ring + slot_of_2 * HEAD_BLOCK * NEAR_BLOCK
+        lse_base = lse_ptr + token_at * HEADS
+        for head_tile in range(0, HEAD_SHARE, SOFTMAX_HEAD):
+            head_local = core * HEAD_SHARE + head_tile + tl.arange(0, SOFTMAX_HEAD)
+            head = head_start + head_local
+            head_ok = inside(head, HEADS, HEAD_BLOCK)
+            z = tl.load(z_base + head_local[:, None] * NEAR_BLOCK + near_local[None, :],
+                        mask=head_ok[:, None] & near_ok[None, :], other=0.0)
+            logits = tl.where((near.to(tl.float32) < tl.cast(reach_end, tl.float32))[None, :], z * scale, float("-inf"))
+            peak = tl.max(tl.where(near_real[None, :], logits, float("-inf")), axis=1)
+            if HAS_SINKS:
+                sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
+                sink = tl.minimum(tl.maximum(sinks, -1e+30, tl.PropagateNan.ALL), 1e+30, tl.PropagateNan.ALL)
+            else:
+                sink = tl.full([SOFTMAX_HEAD], -1e+30, tl.float32)
+            top = tl.maximum(peak, sink, tl.PropagateNan.ALL)
+            e = tl.exp(logits - top[:, None])
+            whole = tl.sum(tl.where(near_real[None, :], e, 0.0), axis=1) + tl.exp(sink - top)
+            p = e * (1.0 / whole)[:, None]
+            tl.store(p_base + head_local[:, None] * NEAR_BLOCK + near_local[None, :], p.to(IO),
+                     mask=head_ok[:, None] & near_ok[None, :])
+            log_total = top + tl.log(whole)
+            tl.store(lse_base + head, tl.where(peak == float("-inf"), 0.0, log_total), mask=head_ok)
+
+
+@triton.jit
+def _forward_window_mix(ori_ptr, reach_ptr, out_ptr, token_ends_ptr, near_ends_ptr, p_ring, batch_size, tokens,
+                        ori_keys, ori_sequence_stride, program, step, programs, HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK,
+                        NEAR_BLOCK, MIX_DIM, HEAD_BLOCKS, BOUND_SIZE, IO):
+    """mix (spec.py:82): cube"""
+    task = program + step * programs
+    (token, head_start, _, _, token_at, token_length, near_row, near_begin, _, near_start, near_end
+    ) = _forward_window_task(
+        task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK,
+        BOUND_SIZE
+    )
+    if in_sequence(token_ends_ptr, token, token_length):
+        near_local = tl.arange(0, NEAR_BLOCK)
+        near = near_start + near_local
+        near_ok = near < near_end
+        head_local = tl.arange(0, HEAD_BLOCK)
+        head = head_start + head_local
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+        p_base = p_ring + slot_of_2 * HEAD_BLOCK * NEAR_BLOCK
+        p = tl.load(p_base + head_local[:, None] * NEAR_BLOCK + near_local[None, :],
+                    mask=head_ok[:, None] & near_ok[None, :], other=0.0)
+        ori_base = ori_ptr + near_row * ori_sequence_stride + tl.cast(near_begin + near_start, tl.int64) * HEAD_DIM
+        out_base = out_ptr + token_at * HEADS * HEAD_DIM
+        for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
+            dim = dim_tile + tl.arange(0, MIX_DIM)
+            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+            ori = tl.load(ori_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                          mask=near_ok[:, None] & dim_ok[None, :], other=0.0)
+            tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :], tl.dot(p, ori).to(IO),
+                     mask=head_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "ori_keys"])
+def forward_window(q_ptr, ori_ptr, reach_ptr, sinks_ptr, out_ptr, lse_ptr, token_ends_ptr, near_ends_ptr, z_ring,
+                   p_ring, scale, tasks, batch_size, tokens, ori_keys, q_sequence_stride, q_token_stride,
+                   ori_sequence_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, HAS_SINKS: tl.constexpr,
+                   DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, NEAR_BLOCK: tl.constexpr,
+                   SOFTMAX_HEAD: tl.constexpr, MIX_DIM: tl.constexpr, VECTOR_CORES: tl.constexpr):
+    """For a short window alone."""
+    BOUND_SIZE: tl.constexpr = 5
+    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    IO: tl.constexpr = q_ptr.dtype.element_ty
+    HEAD_SHARE: tl.constexpr = HEAD_BLOCK // VECTOR_CORES
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
+    core = vector_core(VECTOR_CORES)
+    steps = tl.cdiv(tasks - program, programs)
+    if VECTOR_CORES == 1:
+        forbid_halving(out_ptr, tasks)
+    for tick in range(steps + 1):
+        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
+        if tasks > 0:
+            step = tick
+            if step < steps:
+                _forward_window_scores(q_ptr, ori_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, z_ring, batch_size,
+                                       tokens, ori_keys, q_sequence_stride, q_token_stride, ori_sequence_stride,
+                                       program, step, programs, HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, NEAR_BLOCK,
+                                       HEAD_BLOCKS, BOUND_SIZE)
+                al.sync_block_set("cube", "vector", 0)  # z ready
+            step = tick
+            if step < steps:
+                al.sync_block_wait("cube", "vector", 0)  # z ready
+                _forward_window_softmax(reach_ptr, sinks_ptr, lse_ptr, token_ends_ptr, near_ends_ptr, z_ring, p_ring,
+                                        scale, batch_size, tokens, ori_keys, program, step, programs, core, HEADS,
+                                        HAS_SINKS, HEAD_BLOCK, NEAR_BLOCK, SOFTMAX_HEAD, HEAD_BLOCKS, BOUND_SIZE,
+                                        HEAD_SHARE, IO)
+                al.sync_block_set("vector", "cube", 1)  # p ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                al.sync_block_wait("vector", "cube", 1)  # p ready
+                _forward_window_mix(ori_ptr, reach_ptr, out_ptr, token_ends_ptr, near_ends_ptr, p_ring, batch_size,
+                                    tokens, ori_keys, ori_sequence_stride, program, step, programs, HEADS, HEAD_DIM,
+                                    DIM_BLOCK, HEAD_BLOCK, NEAR_BLOCK, MIX_DIM, HEAD_BLOCKS, BOUND_SIZE, IO)
+            # A core with no work is held back by nothing else, and a flag can count only to 15.
+            if tick % 4 == 3:
+                tl.debug_barrier()
+
+
+@triton.jit
 def _dq_dkv_task(task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys, reach_ptr,
                  ori_topk, cmp_topk, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP, HAS_FAR_IDX,
                  SLOT_BLOCK):
@@ -572,7 +1078,7 @@ def _dq_dkv_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, token
                    rows_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, program, turn_0, programs,
                    block, core, step, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK,
                    SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS, BOUND_SIZE, SLOT_SHARE, IO):
-    """gather (spec.py:119): vector cores, half of slot each"""
+    """gather (spec.py:153): vector cores, half of slot each"""
     task = program + turn_0 * programs
     (token, _, _, _, token_at, token_length, near_row, near_begin, far_row, far_begin, near_first, near_end, far_end,
      near_count, far_count, slot_end, _, has_steps) = _dq_dkv_task(
@@ -610,22 +1116,21 @@ def _dq_dkv_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, token
                         slot_list = near_idx_ptr + token_at * ori_topk
                         position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                         ori_base = ori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
+                        position_f32 = position.to(tl.float32)
                         if HEAD_DIM % DIM_BLOCK == 0:
                             # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
                             clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
-                            rows = tl.load(ori_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :])
+                            rows = only_live(tl.load(ori_base + clamped.to(tl.int64)[:, None] * HEAD_DIM
+                                                     + dim[None, :]),
+                                             (position_f32 >= slot_low) & (position_f32 < slot_high))
                         else:
                             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                        for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
-                            at = tl.load(slot_list + (slot_first + row))
-                            if HEAD_DIM % DIM_BLOCK == 0:
-                                if (at < slot_low) | (at >= slot_high):
-                                    data = tl.zeros([1, DIM_BLOCK], IO)
+                            for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                                at = tl.load(slot_list + (slot_first + row))
+                                if (at >= slot_low) & (at < slot_high):
+                                    data = tl.load(ori_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
+                                                   mask=dim_ok[None, :], other=0.0)
                                     rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
-                            elif (at >= slot_low) & (at < slot_high):
-                                data = tl.load(ori_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
-                                               mask=dim_ok[None, :], other=0.0)
-                                rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
                         slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
                         rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
                         tl.store(rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :], rows,
@@ -635,22 +1140,21 @@ def _dq_dkv_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, token
                         slot_list = far_idx_ptr + token_at * cmp_topk
                         position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                         cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
+                        position_f32 = position.to(tl.float32)
                         if HEAD_DIM % DIM_BLOCK == 0:
                             # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
                             clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
-                            rows = tl.load(cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :])
+                            rows = only_live(tl.load(cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM
+                                                     + dim[None, :]),
+                                             (position_f32 >= slot_low) & (position_f32 < slot_high))
                         else:
                             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                        for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
-                            at = tl.load(slot_list + (slot_first + row))
-                            if HEAD_DIM % DIM_BLOCK == 0:
-                                if (at < slot_low) | (at >= slot_high):
-                                    data = tl.zeros([1, DIM_BLOCK], IO)
+                            for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                                at = tl.load(slot_list + (slot_first + row))
+                                if (at >= slot_low) & (at < slot_high):
+                                    data = tl.load(cmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
+                                                   mask=dim_ok[None, :], other=0.0)
                                     rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
-                            elif (at >= slot_low) & (at < slot_high):
-                                data = tl.load(cmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
-                                               mask=dim_ok[None, :], other=0.0)
-                                rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
                         slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
                         rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
                         tl.store(rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :], rows,
@@ -663,7 +1167,7 @@ def _dq_dkv_scores(q_ptr, ori_ptr, cmp_ptr, reach_ptr, dout_ptr, token_ends_ptr,
                    q_token_stride, dout_sequence_stride, dout_token_stride, program, turn_1, programs, block, step,
                    HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
                    SCORES_SLOT, HEAD_BLOCKS, BOUND_SIZE):
-    """scores (fragments/attention.py:27): cube"""
+    """scores (fragments/attention.py:42): cube"""
     task = program + turn_1 * programs
     (token, head_start, token_row, token_begin, _, token_length, near_row, near_begin, far_row, far_begin, near_first,
      _, _, near_count, far_count, slot_end, _, has_steps) = _dq_dkv_task(
@@ -728,7 +1232,7 @@ def _dq_dkv_weights(near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, ma
                     tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, lse_sequence_stride, lse_token_stride, program,
                     turn_1, programs, block, core, step, HEADS, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, HEAD_BLOCK,
                     SLOT_BLOCK, WEIGHTS_SLOT, VECTOR_CORES, ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE, SLOT_SHARE, IO):
-    """weights (fragments/attention.py:29): vector cores, half of slot each"""
+    """weights (fragments/attention.py:44): vector cores, half of slot each"""
     task = program + turn_1 * programs
     (token, head_start, token_row, token_begin, token_at, token_length, _, _, _, _, near_first, near_end, far_end,
      near_count, far_count, slot_end, _, has_steps) = _dq_dkv_task(
@@ -817,7 +1321,7 @@ def _dq_dkv_keys(q_ptr, reach_ptr, dout_ptr, token_ends_ptr, near_ends_ptr, far_
                  dout_sequence_stride, dout_token_stride, program, turn_2, programs, block, step, HEADS, HEAD_DIM,
                  HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, KEYS_DIM, KEYS_SLOT,
                  HEAD_BLOCKS, BOUND_SIZE):
-    """keys (fragments/attention.py:46): cube"""
+    """keys (fragments/attention.py:61): cube"""
     task = program + turn_2 * programs
     (token, head_start, token_row, token_begin, _, token_length, _, _, _, _, _, _, _, _, _, slot_end, _, has_steps
     ) = _dq_dkv_task(
@@ -862,7 +1366,7 @@ def _dq_dkv_queries(ori_ptr, cmp_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, 
                     part_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, program, turn_2, programs,
                     block, step, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK,
                     SLOT_BLOCK, QUERIES_DIM, QUERIES_SLOT, HEAD_BLOCKS, BOUND_SIZE):
-    """queries (spec.py:149): cube"""
+    """queries (spec.py:183): cube"""
     task = program + turn_2 * programs
     (token, head_start, _, _, _, token_length, near_row, near_begin, far_row, far_begin, near_first, _, _, near_count,
      far_count, slot_end, _, has_steps) = _dq_dkv_task(
@@ -926,7 +1430,7 @@ def _dq_dkv_scatter(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, to
                     turn_2, programs, block, core, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK,
                     HEAD_BLOCK, SLOT_BLOCK, SCATTER_SLOT, VECTOR_CORES, ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE,
                     SLOT_SHARE):
-    """scatter (spec.py:151): vector cores, half of slot each"""
+    """scatter (spec.py:185): vector cores, half of slot each"""
     task = program + turn_2 * programs
     (token, _, _, _, token_at, token_length, near_row, near_begin, far_row, far_begin, near_first, near_end, far_end,
      near_count, far_count, slot_end, _, has_steps) = _dq_dkv_task(
@@ -993,7 +1497,7 @@ def _dq_dkv_add(reach_ptr, dq_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, 
                 ori_keys, cmp_keys, ori_topk, cmp_topk, program, turn_2, programs, step, core, block, HEADS, HEAD_DIM,
                 HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ADD_HEAD, HEAD_BLOCKS,
                 BOUND_SIZE, HEAD_SHARE, IO):
-    """add (spec.py:153): vector cores, half of head each"""
+    """add (spec.py:187): vector cores, half of head each"""
     task = program + turn_2 * programs
     (token, head_start, _, _, token_at, token_length, _, _, _, _, _, _, _, _, _, _, slot_blocks, has_steps
     ) = _dq_dkv_task(
@@ -1255,7 +1759,7 @@ def _attend_share_gather(cmp_ptr, far_idx_ptr, reach_ptr, token_ends_ptr, near_e
                          batch_size, tokens, ori_keys, cmp_keys, cmp_topk, shares, program, turn_0, programs, block,
                          core, step, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
                          GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS, BOUND_SIZE, SLOT_SHARE, IO):
-    """gather (spec.py:91): vector cores, half of slot each"""
+    """gather (spec.py:125): vector cores, half of slot each"""
     task = program + turn_0 * programs
     (token, _, _, _, _, token_at, token_length, _, _, far_row, far_begin, near_first, near_end, far_first, far_end,
      far_slot_first, near_count, far_count, slot_end, _, has_steps) = _attend_share_task(
@@ -1292,22 +1796,21 @@ def _attend_share_gather(cmp_ptr, far_idx_ptr, reach_ptr, token_ends_ptr, near_e
                         slot_list = far_idx_ptr + token_at * cmp_topk + far_slot_first
                         position = tl.load(slot_list + slot, mask=slot < slot_last, other=-1)
                         cmp_base = cmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
+                        position_f32 = position.to(tl.float32)
                         if HEAD_DIM % DIM_BLOCK == 0:
                             # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
                             clamped = tl.maximum(tl.minimum(position, slot_high - 1), slot_low)
-                            rows = tl.load(cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :])
+                            rows = only_live(tl.load(cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM
+                                                     + dim[None, :]),
+                                             (position_f32 >= slot_low) & (position_f32 < slot_high))
                         else:
                             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
-                        for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
-                            at = tl.load(slot_list + (slot_first + row))
-                            if HEAD_DIM % DIM_BLOCK == 0:
-                                if (at < slot_low) | (at >= slot_high):
-                                    data = tl.zeros([1, DIM_BLOCK], IO)
+                            for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
+                                at = tl.load(slot_list + (slot_first + row))
+                                if (at >= slot_low) & (at < slot_high):
+                                    data = tl.load(cmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
+                                                   mask=dim_ok[None, :], other=0.0)
                                     rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
-                            elif (at >= slot_low) & (at < slot_high):
-                                data = tl.load(cmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :],
-                                               mask=dim_ok[None, :], other=0.0)
-                                rows = al.insert_slice(rows, data, [row, 0], [1, DIM_BLOCK], [1, 1])
                         slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
                         rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
                         tl.store(rows_base + slot_local[:, None] * HEAD_DIM + dim[None, :], rows,
@@ -1687,7 +2190,7 @@ def join_shares(tops_ptr, totals_ptr, accs_ptr, sinks_ptr, out_ptr, lse_ptr, tok
                 share = tl.cast(step, tl.int64)
                 tops_base = tops_ptr + (token_at * shares + share) * HEADS
                 tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-                # merge (fragments/attention.py:61)
+                # merge (fragments/attention.py:76)
                 peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
                 keep = tl.exp(top - peak)
                 totals_base = totals_ptr + (token_at * shares + share) * HEADS
@@ -1704,7 +2207,7 @@ def join_shares(tops_ptr, totals_ptr, accs_ptr, sinks_ptr, out_ptr, lse_ptr, tok
                 sink = tl.minimum(sinks, 1e+30, tl.PropagateNan.ALL)
             else:
                 sink = tl.full([HEAD_BLOCK], float("-inf"), tl.float32)
-            # finish (spec.py:105)
+            # finish (spec.py:139)
             highest = tl.maximum(top, sink, tl.PropagateNan.ALL)
             rescale = tl.exp(top - highest)
             whole = total * rescale + tl.exp(sink - highest)
@@ -1829,7 +2332,7 @@ def correct_dq(rough_ptr, out_ptr, mass_ptr, delta_ptr, dq_ptr, token_ends_ptr, 
             out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                           other=0.0).to(tl.float32)
             dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
-            # correct (spec.py:201)
+            # correct (spec.py:235)
             tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :],
                      (rough
                       - tl.where(tl.abs(scale * (mass - delta)) < float("inf"), scale * (mass - delta), 0.0)[:, None]
@@ -1863,7 +2366,7 @@ def row_dots(out_ptr, dout_ptr, delta_ptr, token_ends_ptr, tasks, batch_size, to
             dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                            other=0.0).to(tl.float32)
             delta_base = delta_ptr + token_at * HEADS
-            # delta (spec.py:112)
+            # delta (spec.py:146)
             tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
 
 
@@ -1892,7 +2395,7 @@ def sink_gradient(sinks_ptr, lse_ptr, mass_ptr, dsinks_ptr, token_ends_ptr, task
             lse_base = lse_ptr + token_row * lse_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * HEADS
             lse = tl.load(lse_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
                           mask=token_ok[:, None] & head_ok[None, :], other=0.0)
-            # add (spec.py:208)
+            # add (spec.py:242)
             tl.atomic_add(dsinks_ptr + head,
                           -tl.sum(tl.where(token_real[:, None],
                                            tl.where(mass == 0.0, 0.0,
@@ -1925,7 +2428,7 @@ def to_io_sequence_near_dim(x_ptr, y_ptr, near_ends_ptr, tasks, batch_size, ori_
             x = tl.load(x_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                         mask=near_ok[:, None] & dim_ok[None, :], other=0.0)
             y_base = y_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
-            # round (spec.py:283)
+            # round (spec.py:336)
             tl.store(y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                      mask=near_ok[:, None] & dim_ok[None, :])
 
@@ -1952,6 +2455,6 @@ def to_io_sequence_far_dim(x_ptr, y_ptr, far_ends_ptr, tasks, batch_size, cmp_ke
             x = tl.load(x_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                         mask=far_ok[:, None] & dim_ok[None, :], other=0.0)
             y_base = y_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
-            # round (spec.py:284)
+            # round (spec.py:337)
             tl.store(y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                      mask=far_ok[:, None] & dim_ok[None, :])

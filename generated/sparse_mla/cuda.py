@@ -212,7 +212,7 @@ def dkv_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dou
             picked = tl.load(slot_list + slot, mask=slot < tl.where(slot_listed, slot_end, 0), other=-1)
             position = tl.where(slot_listed, picked, slot_low + slot)
             live = (position >= slot_low) & (position < slot_high)
-            # scores (fragments/attention.py:27)
+            # scores (fragments/attention.py:42)
             z = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
             dp = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
             link_base = (tl.where(in_far, cmp_ptr, ori_ptr)
@@ -221,7 +221,7 @@ def dkv_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dou
             for dim_tile in range(0, HEAD_DIM, DIM_TILE):
                 dim = dim_tile + tl.arange(0, DIM_TILE)
                 dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
-                # gather (spec.py:119)
+                # gather (spec.py:153)
                 rows = tl.load(link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
                                mask=live[:, None] & dim_ok[None, :], other=0.0)
                 q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
@@ -230,7 +230,7 @@ def dkv_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dou
                 dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :],
                                mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
                 dp = tl.dot(rows, tl.trans(dout), dp)
-            # weights (fragments/attention.py:29)
+            # weights (fragments/attention.py:44)
             p = tl.exp2(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")) * LOG2E)
             tl.atomic_add(mass_base + head, tl.sum(tl.where(live[:, None], p * dp, 0.0), axis=0), mask=head_ok,
                           sem="relaxed")
@@ -253,9 +253,9 @@ def dkv_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dou
                             other=0.0)
                 dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :],
                                mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
-                # keys (fragments/attention.py:46)
+                # keys (fragments/attention.py:61)
                 drows = tl.dot(p_io, dout, tl.dot(ds_io, q))
-                # scatter (spec.py:173)
+                # scatter (spec.py:207)
                 tl.atomic_add(link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :], drows,
                               mask=live[:, None] & dim_ok[None, :], sem="relaxed")
 
@@ -350,7 +350,7 @@ def dq_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout
                          + tl.where(in_far, (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
                                     (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM))
             live = (position >= slot_low) & (position < slot_high)
-            # gather (spec.py:119)
+            # gather (spec.py:153)
             rows = tl.load(link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
                            mask=live[:, None] & dim_ok[None, :], other=0.0)
             if DIM_REST > 0:
@@ -358,7 +358,7 @@ def dq_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout
                                     mask=live[:, None] & dim_ok_rest[None, :], other=0.0)
             # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
             if tasks > 0:
-                # scores (fragments/attention.py:27)
+                # scores (fragments/attention.py:42)
                 z = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
                 dp = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
                 z = tl.dot(rows, tl.trans(q), z)
@@ -366,14 +366,14 @@ def dq_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout
                 if DIM_REST > 0:
                     z = tl.dot(rows_rest, tl.trans(q_rest), z)
                     dp = tl.dot(rows_rest, tl.trans(dout_rest), dp)
-                # weights (fragments/attention.py:29)
+                # weights (fragments/attention.py:44)
                 p = tl.exp2(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")) * LOG2E)
                 ds = p * (dp - delta[None, :]) * scale
                 ds = tl.where(live[:, None], ds, 0.0)
                 ds_io = ds.to(IO)
             else:
                 ds_io = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], IO)
-            # add (spec.py:190)
+            # add (spec.py:224)
             acc_next = tl.dot(tl.trans(ds_io), rows, acc)
             if DIM_REST > 0:
                 acc_next_rest = tl.dot(tl.trans(ds_io), rows_rest, acc_rest)
@@ -392,7 +392,7 @@ def dq_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout
         else:
             chosen = acc
         dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
-        # finish (spec.py:192)
+        # finish (spec.py:226)
         tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], chosen.to(IO),
                  mask=head_ok[:, None] & dim_ok[None, :])
         if DIM_REST > 0:
@@ -528,7 +528,7 @@ def attend_share(q_ptr, ori_ptr, cmp_ptr, far_idx_ptr, reach_ptr, tops_ptr, tota
                          + tl.where(in_far, (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
                                     (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM))
             live = (position >= slot_low) & (position < slot_high)
-            # gather (spec.py:91)
+            # gather (spec.py:125)
             rows = tl.load(link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
                            mask=live[:, None] & dim_ok[None, :], other=0.0)
             if DIM_REST > 0:
@@ -561,7 +561,7 @@ def attend_share(q_ptr, ori_ptr, cmp_ptr, far_idx_ptr, reach_ptr, tops_ptr, tota
             if DIM_REST > 0:
                 acc_rest = acc_next_rest
         tops_base = tops_ptr + (token_at * shares + share) * HEADS
-        # finish (spec.py:94)
+        # finish (spec.py:128)
         tl.store(tops_base + head, top, mask=head_ok)
         totals_base = totals_ptr + (token_at * shares + share) * HEADS
         tl.store(totals_base + head, total, mask=head_ok)
@@ -599,7 +599,7 @@ def join_shares(tops_ptr, totals_ptr, accs_ptr, sinks_ptr, out_ptr, lse_ptr, tok
             share = tl.cast(step, tl.int64)
             tops_base = tops_ptr + (token_at * shares + share) * HEADS
             tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-            # merge (fragments/attention.py:61)
+            # merge (fragments/attention.py:76)
             peak = tl.maximum(top, tops, tl.PropagateNan.ALL)
             keep = tl.exp2((top - peak) * LOG2E)
             totals_base = totals_ptr + (token_at * shares + share) * HEADS
@@ -616,7 +616,7 @@ def join_shares(tops_ptr, totals_ptr, accs_ptr, sinks_ptr, out_ptr, lse_ptr, tok
             sink = tl.minimum(sinks, 1e+30, tl.PropagateNan.ALL)
         else:
             sink = tl.full([HEAD_BLOCK], float("-inf"), tl.float32)
-        # finish (spec.py:105)
+        # finish (spec.py:139)
         highest = tl.maximum(top, sink, tl.PropagateNan.ALL)
         rescale = tl.exp2((top - highest) * LOG2E)
         whole = total * rescale + tl.exp2((sink - highest) * LOG2E)
@@ -736,7 +736,7 @@ def row_dots(out_ptr, dout_ptr, delta_ptr, token_ends_ptr, batch_size, tokens, o
         dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                        other=0.0).to(tl.float32)
         delta_base = delta_ptr + token_at * HEADS
-        # delta (spec.py:112)
+        # delta (spec.py:146)
         tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
 
 
@@ -764,7 +764,7 @@ def sink_gradient(sinks_ptr, lse_ptr, mass_ptr, dsinks_ptr, token_ends_ptr, batc
         lse_base = lse_ptr + token_row * lse_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * HEADS
         lse = tl.load(lse_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
                       mask=token_ok[:, None] & head_ok[None, :], other=0.0)
-        # add (spec.py:208)
+        # add (spec.py:242)
         tl.atomic_add(dsinks_ptr + head,
                       -tl.sum(tl.where(token_ok[:, None],
                                        tl.where(mass == 0.0, 0.0,
@@ -798,7 +798,7 @@ def to_io_sequence_near_dim(x_ptr, y_ptr, near_ends_ptr, batch_size, ori_keys, H
         x = tl.load(x_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                     mask=near_ok[:, None] & dim_ok[None, :], other=0.0)
         y_base = y_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
-        # round (spec.py:283)
+        # round (spec.py:336)
         tl.store(y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                  mask=near_ok[:, None] & dim_ok[None, :])
 
@@ -825,6 +825,6 @@ def to_io_sequence_far_dim(x_ptr, y_ptr, far_ends_ptr, batch_size, cmp_keys, HEA
         x = tl.load(x_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                     mask=far_ok[:, None] & dim_ok[None, :], other=0.0)
         y_base = y_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
-        # round (spec.py:284)
+        # round (spec.py:337)
         tl.store(y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                  mask=far_ok[:, None] & dim_ok[None, :])

@@ -109,6 +109,50 @@ def forward(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, re
     return out, lse
 
 
+def forward_at_once(device: Device, problem: Problem, q, ori, cmp, far_idx, reach, sinks, scale):
+    ori, cmp, far_idx, reach, sinks = _conversions.contiguous(ori, cmp, far_idx, reach, sinks)
+    q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
+    out = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
+    lse = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads), torch.float32)
+    size = rules.sizes(rules.forward_at_once_ascend, problem, device, problem.heads, problem.head_dim)
+    tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
+    programs = min(tasks, device.cores)
+    device.launch(ascend_kernels.forward_at_once, tasks, programs, q, device.or_stand_in(ori, problem.io),
+                  device.or_stand_in(cmp, problem.io), device.or_stand_in(far_idx, torch.int32), reach, sinks, out, lse,
+                  problem.tokens_packing.ends, problem.ori_keys_packing.ends, problem.cmp_keys_packing.ends,
+                  device.empty((programs * 3 * size.slot_block * size.dim_block,), problem.io),
+                  device.empty((programs * size.head_block * size.slot_block,), torch.float32),
+                  device.empty((programs * 2 * size.head_block * size.slot_block,), problem.io), scale, tasks,
+                  problem.batch_size, problem.tokens, problem.ori_keys, problem.cmp_keys, problem.cmp_topk, q.stride(0),
+                  q.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_ORI=ori is not None,
+                  HAS_CMP=cmp is not None, HAS_SINKS=sinks is not None, DIM_BLOCK=size.dim_block,
+                  HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block, GATHER_SLOT=size.gather_slot,
+                  SCORES_SLOT=size.scores_slot, SOFTMAX_HEAD=size.softmax_head, MIX_DIM=size.mix_dim,
+                  MIX_SLOT=size.mix_slot, VECTOR_CORES=device.vector_cores, **device.manual_sync)
+    return out, lse
+
+
+def forward_window(device: Device, problem: Problem, q, ori, reach, sinks, scale):
+    reach, sinks = _conversions.contiguous(reach, sinks)
+    q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
+    ori = dense(ori, (problem.ori_keys_packing.rows, problem.ori_keys, problem.head_dim), 1)
+    out = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
+    lse = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads), torch.float32)
+    size = rules.sizes(rules.forward_window_ascend, problem, device, problem.heads, problem.head_dim)
+    tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
+    programs = min(tasks, device.cores)
+    device.launch(ascend_kernels.forward_window, tasks, programs, q, ori, reach, sinks, out, lse,
+                  problem.tokens_packing.ends, problem.ori_keys_packing.ends,
+                  device.empty((programs * 2 * size.head_block * size.near_block,), torch.float32),
+                  device.empty((programs * 2 * size.head_block * size.near_block,), problem.io), scale, tasks,
+                  problem.batch_size, problem.tokens, problem.ori_keys, q.stride(0), q.stride(1), ori.stride(0),
+                  HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_SINKS=sinks is not None, DIM_BLOCK=size.dim_block,
+                  HEAD_BLOCK=size.head_block, NEAR_BLOCK=size.near_block, SOFTMAX_HEAD=size.softmax_head,
+                  MIX_DIM=size.mix_dim, VECTOR_CORES=device.vector_cores,
+                  limit_auto_multi_buffer_of_local_buffer="no-limit", **device.manual_sync)
+    return out, lse
+
+
 def attend_share(device: Device, problem: Problem, q, ori, cmp, far_idx, reach, scale):
     ori, cmp, far_idx, reach = _conversions.contiguous(ori, cmp, far_idx, reach)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)

@@ -25,6 +25,32 @@ def forward_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) 
                 add_head=add_head)
 
 
+def forward_at_once_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(head_dim, 16)
+    head_block = block(heads, 16, 64, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize),
+                       (-960*dim_block*itemsize + 1398101) // (640*itemsize + 1280))
+    slot_block = 640
+    gather_slot = tile(slot_block // vector_cores, 1, 64, 32768 // (dim_block*itemsize), 49152 // (dim_block*itemsize))
+    scores_slot = tile(slot_block, 16, 256, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
+    softmax_head = tile(head_block // vector_cores, 2, 32, 98304 // (itemsize*slot_block + 14*slot_block + 32))
+    mix_dim = tile(dim_block, 16, 32768 // head_block)
+    mix_slot = tile(slot_block, 16, 128, 262144 // (itemsize*(head_block + mix_dim)))
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
+                scores_slot=scores_slot, softmax_head=softmax_head, mix_dim=mix_dim, mix_slot=mix_slot)
+
+
+def forward_window_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+    dim_block = block(head_dim, 16)
+    head_block = block(heads, 16, 64, (-128*dim_block*itemsize + 262144) // (dim_block*itemsize))
+    near_block = 128
+    softmax_head = tile(head_block // vector_cores, 2,
+                        (131068 - 24*near_block) // (itemsize*near_block + 14*near_block + 32))
+    mix_dim = tile(dim_block, 16, (-head_block*itemsize*near_block + 262144) // (itemsize*near_block),
+                   16384 // head_block)
+    return dict(dim_block=dim_block, head_block=head_block, near_block=near_block, softmax_head=softmax_head,
+                mix_dim=mix_dim)
+
+
 def dq_dkv_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
     head_block = block(heads, 16, 64, (-8*dim_block*itemsize + 131072) // (dim_block*itemsize))
@@ -39,7 +65,7 @@ def dq_dkv_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -
     keys_slot = tile(slot_block, 16, 128, 16384 // keys_dim)
     queries_dim = tile(dim_block, 16, 256)
     queries_slot = tile(slot_block, 16, 128)
-    scatter_slot = tile(slot_block // vector_cores, 1, 1)
+    scatter_slot = tile(slot_block // vector_cores, 1, 16)
     add_head = tile(head_block // vector_cores, 1, 16, 98304 // (dim_block*(itemsize + 22)))
     return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
                 scores_slot=scores_slot, weights_slot=weights_slot, keys_dim=keys_dim, keys_slot=keys_slot,
@@ -214,6 +240,8 @@ def to_io_sequence_far_dim_cuda(head_dim: int, itemsize: int, shared_bytes: int)
 TUNED = {
     forward_ascend: {(64, 512): (512, 64, 640, 32, 128, 8, 512, 128, 16),
                      (128, 512): (512, 64, 640, 32, 128, 8, 512, 128, 16)},
+    forward_at_once_ascend: {},
+    forward_window_ascend: {},
     dq_dkv_ascend: {(64, 512): (512, 64, 320, 32, 80, 40, 256, 64, 256, 80, 1, 8),
                     (128, 512): (512, 64, 320, 32, 80, 40, 256, 64, 256, 80, 1, 8)},
     forward_cuda: {(64, 512): (512, 64, 64, 8, 2), (128, 512): (512, 64, 64, 8, 2)},
@@ -236,12 +264,21 @@ TUNED = {
     to_io_sequence_far_dim_ascend: {(512,): (256, 8)},
     to_io_sequence_far_dim_cuda: {},
 }
+# The same for pipelines that have one vector core.
+FOR_ONE_CORE = {
+    forward_ascend: {},
+    forward_at_once_ascend: {},
+    forward_window_ascend: {},
+    dq_dkv_ascend: {},
+    attend_share_ascend: {},
+}
 
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
-    variants = TUNED[rule] if itemsize == 2 and device.as_tuned else {}
+    table = FOR_ONE_CORE if device.capacity == 1 and rule in FOR_ONE_CORE else TUNED
+    variants = table[rule] if itemsize == 2 and device.as_tuned else {}
     if extents not in variants and device.borrows_sizes:
         return choose(rule, arguments, borrow(rule, arguments, tuple(variants.items())))
     return choose(rule, arguments, variants.get(extents))

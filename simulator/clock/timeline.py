@@ -52,9 +52,23 @@ class Timing:
     spans: list[Span] | None = None  # if they are asked for
 
 
+class Stretch(NamedTuple):
+    """Factors for the times that follow from the less certain rates."""
+
+    scalar: float = 1.0
+    vector: float = 1.0
+    transfers: float = 1.0  # of one core
+    l2: float = 1.0
+    flags: float = 1.0
+    starts: float = 1.0
+
+
+AS_FITTED = Stretch()
+
+
 class _Timeline:
-    def __init__(self, chip: Chip, cold: Mapping[Memory, float], spans: bool) -> None:
-        self.chip, self.cold = chip, cold
+    def __init__(self, chip: Chip, cold: Mapping[Memory, float], spans: bool, stretch: Stretch) -> None:
+        self.chip, self.cold, self.stretch = chip, cold, stretch
         self.tokens: defaultdict[Hashable, deque[Any]] = defaultdict(deque)
         self.sleepers: dict[Hashable, Process] = {}
         self.ready: list[Process] = []
@@ -77,8 +91,9 @@ class _Timeline:
 
     def issue(self, core: str, trace: Sequence[Event], total: float) -> Process:
         """The scalar unit: hands each event to its pipe, stamped with the time of issue."""
-        stalled = 0.0
-        for step, pipe, worked, detail in trace:
+        stalled, total = 0.0, total * self.stretch.scalar
+        for step, pipe, issued, detail in trace:
+            worked = issued * self.stretch.scalar
             now = worked + stalled
             awaited: Sequence[Hashable] = ()
             if pipe == "ALL":
@@ -110,6 +125,7 @@ class _Timeline:
     def pipe(self, core: str, pipe: str) -> Process:
         queue, name, busy = self.tokens[core, pipe], f"{core}.{pipe}", self.timing.busy
         free = done = 0.0
+        factor = self.stretch.vector if pipe == "V" else 1.0 if pipe in ("M", "MTE1") else self.stretch.transfers
         while True:
             if not queue:
                 self.timing.cycles = max(self.timing.cycles, done)
@@ -127,8 +143,8 @@ class _Timeline:
                     free = max(free, done)
                 else:
                     cycles, latency = detail if step is Step.WORK else self.cost(pipe, detail)
-                    free += cycles
-                    done = max(done, free + latency)
+                    free += cycles * factor
+                    done = max(done, free + latency * factor)
                 busy[name] += free - start
             self.note(core, pipe, start, free, step is Step.WAIT)
 
@@ -140,11 +156,11 @@ class _Timeline:
 
 
 def time_program(
-    traces: Mapping[str, tuple[Sequence[Event], float]], chip: Chip, cold: Mapping[Memory, float], spans: bool = False
+    traces: Mapping[str, tuple[Sequence[Event], float]], chip: Chip, cold: Mapping[Memory, float], spans: bool = False, stretch: Stretch = AS_FITTED
 ) -> Timing:
     """`traces` gives each core's events and its scalar unit's cycles, and `cold` the part of each memory's loads that
     come from HBM."""
-    timeline = _Timeline(chip, cold, spans)
+    timeline = _Timeline(chip, cold, spans, stretch)
     for core, (trace, total) in traces.items():
         timeline.ready += [timeline.pipe(core, pipe) for pipe in PIPES[1:]]
         timeline.ready.append(timeline.issue(core, trace, total))

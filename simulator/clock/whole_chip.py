@@ -8,13 +8,13 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..chips import Chip
 from ..memory import Memory
 from .meter import Meter
-from .timeline import Span, Timing, time_program
+from .timeline import AS_FITTED, Span, Stretch, Timing, time_program
 
 
 @dataclass
@@ -27,6 +27,7 @@ class WholeChip:
     sampled: bool
     fill: float  # the mean program's tasks over those of the busiest, which is the one that is sampled
     warm_l2: bool
+    _slots: dict[Stretch, list[tuple[float, Timing]]] = field(default_factory=dict)
 
     @property
     def gm_bytes(self) -> float:
@@ -65,17 +66,17 @@ class WholeChip:
                 cold[memory] = min(moved / loaded[memory], 1.0)
         return cold, *crossing  # type: ignore[return-value]
 
-    def _alone(self, meters: Sequence[Meter], spans: bool = False) -> Timing:
+    def _alone(self, meters: Sequence[Meter], spans: bool = False, stretch: Stretch = AS_FITTED) -> Timing:
         traces = {meter.name: (meter.trace, meter.cycles) for meter in meters}
-        return time_program(traces, self.chip, self._hbm[0], spans)
+        return time_program(traces, self.chip, self._hbm[0], spans, stretch)
 
     @property
     def spans(self) -> list[Span]:
         return (self._alone(self.runs[0][1], spans=True).spans or []) if self.runs else []
 
-    def _busiest_slot(self) -> list[tuple[float, Timing]]:
+    def _busiest_slot(self, stretch: Stretch) -> list[tuple[float, Timing]]:
         """The programs of the core that ends last, each with how many it stands for."""
-        timings = [(weight, self._alone(meters)) for weight, meters in self.runs]
+        timings = [(weight, self._alone(meters, stretch=stretch)) for weight, meters in self.runs]
         if self.sampled:
             waves = math.ceil(self.programs / self.slots)
             return [(weight / self.programs * waves, timing) for weight, timing in timings]
@@ -90,6 +91,7 @@ class WholeChip:
     def _start(self) -> float:
         return self.chip.program_cycles + max(self.argument_lines) * self.chip.scalar["miss"]
 
+    @cached_property
     def _shared(self) -> dict[str, float]:
         """The busy time of what all cores share."""
         chip, (_, read, written) = self.chip, self._hbm
@@ -104,14 +106,19 @@ class WholeChip:
 
     @cached_property
     def timing(self) -> Timing:
-        total = Timing()
+        return self.stretched(AS_FITTED)
+
+    def stretched(self, stretch: Stretch) -> Timing:
+        total, on_core = Timing(), stretch._replace(l2=1.0, flags=1.0, starts=1.0)
         if not self.runs:
             return total
-        for count, timing in self._busiest_slot():
+        if on_core not in self._slots:
+            self._slots[on_core] = self._busiest_slot(on_core)
+        for count, timing in self._slots[on_core]:
             total.cycles += count * (self._start + timing.cycles)
             for name, busy in timing.busy.items():
                 total.busy[name] += count * busy
-        shared = self._shared()
+        shared = {name: busy * getattr(stretch, name.lower(), 1.0) for name, busy in self._shared.items()}
         # The first programs all ask for their arguments at once, and the last of all must still run once it has them.
         first_wave = shared["starts"] * min(self.slots / self.programs, 1)
         last_program = total.cycles / math.ceil(self.programs / self.slots)

@@ -23,12 +23,12 @@ def describe(error: BaseException) -> dict[str, Any]:
     """`raised_as` names the exception that triton-ascend's own `compile` would raise."""
     if isinstance(error, subprocess.CalledProcessError):
         return {"error": error.stderr.decode(errors="replace"), "raised_as": "MLIRCompilationError"}
-    reply = {"error": str(error), "raised_as": type(error).__name__}
-    line = getattr(getattr(error, "node", None), "lineno", None)
-    cause = error.__cause__
-    while cause is not None:
-        reply["error"] += f"\n{cause}"
-        cause = cause.__cause__
+    line, chain = getattr(getattr(error, "node", None), "lineno", None), [error]
+    while cause := chain[-1].__cause__ or chain[-1].__context__:
+        chain.append(cause)
+    # For a mistake in a function that is called, each caller's error quotes whole functions and hides the cause.
+    last = max((number for number, each in enumerate(chain) if hasattr(each, "node")), default=0)
+    reply = {"error": "\n".join(map(str, chain[last:])), "raised_as": type(error).__name__}
     return {**reply, "line": line}
 
 

@@ -22,6 +22,21 @@ def attend(q, rows, live, scale, top, total, acc):
 
 
 @fragment
+def all_weights(q, rows, live, scale, sink, keys):
+    """Where a task holds all of a query's `keys`, it normalises their weights first, and the cube writes the result."""
+    with cube("scores"):
+        z = dot(q, rows, over=dim)
+    with vector("softmax", split=head):
+        logits = where(live, z * scale, -inf)
+        peak = max(logits, over=keys)
+        top = maximum(peak, sink)
+        e = exp(logits - top)
+        whole = sum(e, over=keys) + exp(sink - top)
+        p, log_total = e * (1 / whole), top + log(whole)
+    return p, log_total, peak
+
+
+@fragment
 def score_gradients(q, rows, live, dout, lse, delta, scale):
     """The weights once more, their gradient, and that of the unscaled scores."""
     with cube("scores"):

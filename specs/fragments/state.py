@@ -114,11 +114,96 @@ def scan_back(q: ScanKeys, k: ScanKeys, w: HeadKeys, do: Values, dv_local: Value
         dstart = dstate
 
 
-schedule(scan, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
-schedule(scan_identity, ascend, block={source: auto(64)}, tile={dim: auto}, lead=auto, interleave=3)
-schedule(scan_back, ascend, block={vdim: auto(64)}, tile={dim: auto}, lead={"state": 2, "recall": 1, "values": 1},
+# With few heads, each core takes a share of a sequence. It sums its share up as a map from the state that enters to the
+# one that leaves, those maps are applied in turn, and each share is scanned from its own true state.
+
+
+@kernel(tasks=(sequence, share, vhead, blocks(vdim)))
+def scan_share(q: Optional[ScanKeys], k: ScanKeys, w: HeadKeys, u: Values, scores: Optional[Squares], f: ScanFactors,
+               lasting: Decays, start: Optional[Shares], keep: bool, h: Optional[Out[States]],
+               v_new: Optional[Out[Values]], o: Optional[Out[Values]], end: Out[Shares]):
+    divide(chunk, among=share)
+    state = carry(start if start else 0.0, dim, vdim)
+    for _ in chunk:
+        gain, tail = scan_factors(f)
+        state = advance(state, q, k, w, u, scores, gain, tail, lasting, h, v_new, o)
+    with vector("finish", split=vdim):
+        end = state
+
+
+@kernel(tasks=(sequence, share, vhead, blocks(source)))
+def share_identity(k: ScanKeys, w: HeadKeys, f: ScanFactors, lasting: Decays, end: Out[Transitions]):
+    divide(chunk, among=share)
+    state = carry(where(position(dim) == position(source), 1.0, 0.0), dim, source)
+    for _ in chunk:
+        gain, tail = scan_factors(f)
+        state = compose(state, k, w, tail, lasting, source)
+    with vector("finish", split=source):
+        end = state
+
+
+@kernel(tasks=(sequence, share, vhead, blocks(vdim)))
+def scan_share_back(q: ScanKeys, k: ScanKeys, w: HeadKeys, do: Values, dv_local: Values, f: ScanFactors,
+                    lasting: Decays, dend: Optional[Shares], keep: bool,
+                    dh: Optional[Out[States]], du: Optional[Out[Values]], dstart: Out[Shares]):
+    divide(chunk, among=share)
+    dstate = carry(dend if dend else 0.0, dim, vdim)
+    for _ in reversed(chunk):
+        gain, tail = scan_back_factors(f)
+        dstate = retreat(dstate, q, k, w, do, dv_local, gain, tail, lasting, dh, du)
+    with vector("finish", split=vdim):
+        dstart = dstate
+
+
+@fragment
+def hand_on(state, matrix, offset, entering):
+    with vector("state", split=vdim):
+        entering, wide = state, rename(state * 1.0, dim=source)
+    with cube("product"):
+        moved = dot(matrix, wide, over=source)
+    with vector("add", split=vdim):
+        after = moved + offset
+    return after
+
+
+@kernel(tasks=(sequence, vhead, blocks(vdim)))
+def link(offset: Shares, matrix: Transitions, start: Optional[State], finish: bool,
+         entering: Out[Shares], end: Optional[Out[State]]):
+    state = carry(start if start else 0.0, dim, vdim)
+    for _ in share:
+        state = hand_on(state, matrix, offset, entering)
+    with vector("finish", split=vdim):
+        if finish:
+            end = state
+
+
+@kernel(tasks=(sequence, vhead, blocks(vdim)))
+def link_back(offset: Shares, matrix: f32[sequence, share, vhead, source, dim], dend: Optional[State],
+              leaving: Out[Shares], dstart: Out[State]):
+    dstate = carry(dend if dend else 0.0, dim, vdim)
+    for _ in reversed(share):
+        dstate = hand_on(dstate, matrix, offset, leaving)
+    with vector("finish", split=vdim):
+        dstart = dstate
+
+
+schedule(scan, ascend, block={vdim: auto(128)}, tile={dim: auto}, lead=auto, interleave=3)
+schedule(scan_identity, ascend, block={source: auto(128)}, tile={dim: auto}, lead=auto, interleave=3)
+schedule(scan_back, ascend, block={vdim: auto(128)}, tile={dim: auto}, lead={"state": 2, "recall": 1, "values": 1},
          interleave=3)
+schedule(scan_share, ascend, block={vdim: auto(128)}, tile={dim: auto}, lead=auto, interleave=3, typical={head: 8})
+schedule(share_identity, ascend, block={source: auto(128)}, tile={dim: auto}, lead=auto, interleave=3,
+         typical={head: 8})
+schedule(scan_share_back, ascend, block={vdim: auto(128)}, tile={dim: auto},
+         lead={"state": 2, "recall": 1, "values": 1}, interleave=3, typical={head: 8})
+schedule(link, ascend, block={vdim: auto(64)}, typical={head: 8})
+schedule(link_back, ascend, block={vdim: auto(64)}, typical={head: 8})
 
 schedule(scan, cuda, block={vdim: auto(64)}, spread=vdim, warps=per_thread(128), stages=3)
 schedule(scan_identity, cuda, block={source: auto(64)}, spread=source, stages=3)
 schedule(scan_back, cuda, block={vdim: auto(64)}, spread=vdim, warps=per_thread(128), stages=3)
+schedule(scan_share, cuda, block={vdim: auto(128)}, warps=per_thread(128), stages=3, typical={head: 8})
+schedule(share_identity, cuda, block={source: auto(128)}, warps=per_thread(128), stages=3, typical={head: 8})
+schedule(scan_share_back, cuda, block={vdim: auto(128)}, warps=per_thread(128), stages=3, typical={head: 8})
+schedule(link, cuda, block={vdim: auto(16)}, stages=1, typical={head: 8})
+schedule(link_back, cuda, block={vdim: auto(16)}, stages=1, typical={head: 8})

@@ -12,7 +12,17 @@ from fragments.delta import (
     through_values,
 )
 from fragments.inverse import unit_inverse
-from fragments.state import scan, scan_back, scan_identity, through_state
+from fragments.state import (
+    link,
+    link_back,
+    scan,
+    scan_back,
+    scan_identity,
+    scan_share,
+    scan_share_back,
+    share_identity,
+    through_state,
+)
 
 sequence = axis("batch_size", dynamic=True, at_most=1048576, typical=1)
 token = axis("tokens", ragged=sequence, at_least=1, at_most=16777216, typical=8192)
@@ -21,6 +31,7 @@ group = axis("group_size", dynamic=True, at_least=1, at_most=128, typical=1)
 dim = axis("key_dim", at_most=256, typical=128)
 vdim = axis("value_dim", at_most=256, typical=128)
 row = axis("chunk_size", one_of=(16, 32, 64))
+share = axis("shares", spare=(sequence, head, group), at_most=16)
 
 chunk, vhead = cut(token, row), head * group
 col, mid, source = twin(row), twin(row), twin(dim)
@@ -39,6 +50,7 @@ State, States = f32[sequence, vhead, dim, vdim], io[sequence, chunk, vhead, dim,
 Factors, Decays = f32[sequence, chunk, vhead, factor, row], f32[sequence, chunk, vhead]
 Slopes, Channels = f32[sequence, chunk, vhead, slope, row], f32[sequence, chunk, vhead, dim]
 Transition, Rows = f32[sequence, vhead, dim, source], f32[sequence, chunk, vhead, row]
+Shares, Transitions = f32[sequence, share, vhead, dim, vdim], f32[sequence, share, vhead, dim, source]
 ScanKeys, ScanFactors = Keys, Factors
 
 FORGOTTEN = -100.0  # a lower log decay changes nothing in f32, and would cost the running sums their precision
@@ -222,7 +234,7 @@ def apply_back(offset: State, matrix: f32[sequence, vhead, source, dim], state: 
 
 schedule(gates, ascend, block={vhead: auto(16)})
 schedule(gate_gradients, ascend, block={vhead: auto(16)})
-schedule(prepare, ascend, tile={dim: auto, vdim: auto}, lead=auto, accumulators=2)
+schedule(prepare, ascend, tile={dim: auto, vdim: auto}, lead=auto, accumulators=2, interleave=8)
 schedule(replay, ascend, tile={dim: auto, vdim: auto}, lead=auto)
 schedule(read_out, ascend, tile={dim: auto, vdim: auto}, lead=auto)
 schedule(chunk_gradients, ascend, tile={vdim: auto, dim: auto}, buffers={x: ring(auto, io)}, lead=auto)
@@ -298,7 +310,14 @@ def chunk_gated_delta_rule(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas, s
     assert not head_first, "head_first: tensors are [B, T, heads, dim]; transpose them, and leave this out"
     plain, lasting, _ = gates(g, beta, scale, False, False)
     narrow_range(use_qk_l2norm_in_kernel)
-    run_forward(q_in, k_in, v, plain, lasting, initial_state, use_qk_l2norm_in_kernel and io != f16, output_final_state)
+    f, A, w, u, scores = prepare(q_in, k_in, v, plain, use_qk_l2norm_in_kernel and io != f16)
+    if share > 4 and token >= 4096 and dim <= 128:
+        _, _, _, offsets = scan_share(None, k_in, w, u, None, f, lasting, None, False)
+        matrices = share_identity(k_in, w, f, lasting)
+        entering, final_state = link(offsets, matrices, initial_state, output_final_state)
+        _, _, o, _ = scan_share(q_in, k_in, w, u, scores, f, lasting, entering, False)
+    else:
+        _, _, o, final_state = scan(q_in, k_in, w, u, scores, f, lasting, initial_state, False, output_final_state)
     return o, final_state if output_final_state else None
 
 
@@ -311,7 +330,19 @@ def free_norms(l2):
 @backward(chunk_gated_delta_rule)
 def gradients(do: Grad[o], dht: Grad[final_state]):
     narrow_again(use_qk_l2norm_in_kernel)
-    run_backward(q_again, k_again, v, f, lasting, A, initial_state, do, dht)
+    w_again, u_again, dv_local = replay(q_again, k_again, v, f, A, do)
+    if share > 4 and token >= 4096 and dim <= 128:
+        _, _, _, offsets_again = scan_share(None, k_again, w_again, u_again, None, f, lasting, None, False)
+        matrices_again = share_identity(k_again, w_again, f, lasting)
+        entering_again, _ = link(offsets_again, matrices_again, initial_state, False)
+        h, v_new, _, _ = scan_share(None, k_again, w_again, u_again, None, f, lasting, entering_again, True)
+        _, _, doffsets = scan_share_back(q_again, k_again, w_again, do, dv_local, f, lasting, None, False)
+        leaving, dh0 = link_back(doffsets, matrices_again, dht)
+        dh, du, _ = scan_share_back(q_again, k_again, w_again, do, dv_local, f, lasting, leaving, True)
+    else:
+        h, v_new, _, _ = scan(None, k_again, w_again, u_again, None, f, lasting, initial_state, True, False)
+        dh, du, dh0 = scan_back(q_again, k_again, w_again, do, dv_local, f, lasting, dht, True)
+    finish_backward(q_again, k_again, v, f, lasting, A, h, v_new, du, do, dh)
     free_norms(use_qk_l2norm_in_kernel)
     return {q: dq_raw, k: dk_raw, v: dvalues, g: dg, beta: dbeta, initial_state: dh0}
 

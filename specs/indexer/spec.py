@@ -58,6 +58,19 @@ def dense_scores(q: io[sequence, token, head, dim], k: io[sequence, past, dim], 
         scores = found
 
 
+@kernel(tasks=(sequence, blocks(token)))
+def row_scores(q: io[sequence, token, head, dim], k: io[sequence, past, dim], w: weight[sequence, token, head],
+               visible: i32[sequence, token], scores: Out[f32[sequence, token, past]]):
+    """The same for many queries. No step is spent on keys that they do not see, such as other sequences'."""
+    window(past, 0, visible)
+    for _ in blocks(past):
+        with vector("pages", split=past):
+            rows = gather(k)
+        found = score(q, rows, w, token)
+        with vector("weigh", split=token):
+            scores = found
+
+
 @kernel(tasks=(sequence, token))
 def slot_scores(q: io[sequence, token, head, dim], k: io[sequence, past, dim], w: weight[sequence, token, head],
                 idx: i32[sequence, token, slot], visible: i32[sequence, token],
@@ -76,7 +89,12 @@ schedule(dense_scores, ascend,
          block={past: auto(512), token: auto(16)},
          tile={"pages": {past: auto(64)}, "products": {past: auto, token: each, head: auto},
                "weigh": {token: each, past: auto}},
-         buffers={a: ring(2, f32, layout=(token, head, past))}, lead={"pages": 1}, accumulators=2)
+         buffers={a: ring(2, f32, layout=(token, head, past))}, lead={"pages": 1}, accumulators=2, typical={token: 128})
+schedule(row_scores, ascend,
+         block={past: auto(512), token: auto(8)},
+         tile={"pages": {past: auto(64)}, "products": {past: auto, token: each, head: auto},
+               "weigh": {token: each, past: auto}},
+         buffers={a: ring(2, f32, layout=(token, head, past))}, lead={"pages": 2, "products": 1}, accumulators=2)
 schedule(dense_scores, cuda, block={token: auto(32), past: auto(256)}, tile={token: each}, warps=4, stages=2)
 schedule(slot_scores, ascend, block={slot: auto(1024)},
          tile={"gather": {slot: auto(128)}, "products": {slot: auto(256)}, "weigh": {slot: auto(128)}},
@@ -297,6 +315,13 @@ schedule(scale_queries, ascend)
 schedule(scale_queries, cuda, block={head: auto(32)})
 
 
+@fragment
+def select(scoring):
+    for _ in chunks(token):
+        scores = scoring(query, key, weights, visible)
+        indices, values = top(scores, into=slot, among=visible)
+
+
 @operator(differentiable=False)
 def npu_lightning_indexer(
         query: io[sequence, token, head, dim], key: io[sequence, past, 1, dim], weights: weight[sequence, token, head],
@@ -306,9 +331,12 @@ def npu_lightning_indexer(
         return_value: bool = False):
     """The `sparse_count` best visible keys of each query, and their scores, in descending order; then -1 and -inf."""
     visible = count_visible(None, None, cmp_residual_k, sparse_mode, cmp_ratio)
-    for _ in chunks(token):
-        scores = dense_scores(query, key, weights, visible)
-        indices, values = top(scores, into=slot, among=visible)
+    if cuda:
+        select(dense_scores)
+    elif token < 256:
+        select(dense_scores)
+    else:
+        select(row_scores)
     return indices[sequence, token, 1, slot], values[sequence, token, 1, slot]
 
 
@@ -340,7 +368,8 @@ def npu_dense_lightning_indexer_softmax_lse(
     """Each query's greatest score, and the sum of exp(score - greatest) over its visible keys."""
     visible = count_visible(None, None, None, 3, 1)
     for _ in chunks(token):
-        scores = dense_scores(query_index, key_index, weights, visible)
+        scores = (row_scores(query_index, key_index, weights, visible) if ascend
+                  else dense_scores(query_index, key_index, weights, visible))
         greatest, total = statistics(scores, visible)
     return greatest[sequence, 1, token], total[sequence, 1, token]
 
@@ -360,7 +389,8 @@ def npu_dense_lightning_indexer_grad_kl_loss(
     assert (query_rope and key_rope) or not (query_rope or key_rope), "query_rope: pass it and key_rope, or neither"
     visible = count_visible(None, None, None, 3, 1)
     for _ in chunks(token):
-        scores = dense_scores(query_index, key_index, weights, visible)
+        scores = (row_scores(query_index, key_index, weights, visible) if ascend
+                  else dense_scores(query_index, key_index, weights, visible))
         p = dense_targets(query, key, query_rope, key_rope, softmax_max, softmax_sum, visible, scale_value)
         dscores, lift, loss = dense_loss(scores, p, softmax_max_index, softmax_sum_index, weights, visible)
         dq, sums, dw = dense_gradients(query_index, key_index, weights, dscores, lift if io == f16 else None, visible)

@@ -1,6 +1,6 @@
 """Sparse flash attention with a sink: each query attends to the keys that its index list names."""
 
-from fragments.attention import attend, merge, portion, row_gradients, score_gradients, without_excess
+from fragments.attention import all_weights, attend, merge, portion, row_gradients, score_gradients, without_excess
 
 token = axis("tokens", dynamic=True, typical=4096)
 batch = axis("batch_size", dynamic=True, at_most=32768, typical=1)
@@ -49,6 +49,26 @@ schedule(forward, ascend,
                signal("mix", to="gather", ahead=3)])     # rows are free
 schedule(forward, cuda, block={head: padded(64), slot: auto(64)}, two_powers=dim, detach=("scores", "softmax"),
          warps=per_thread(128), stages=2)
+
+
+@kernel(tasks=(token, batch, blocks(head)))
+def forward_at_once(q: io[token, batch, head, dim], kv: io[key, batch, dim], sink: logit[head],
+                    idx: index[token, batch, slot], scale: f32,
+                    out: Out[io[token, batch, head, dim]], lse: Out[f32[token, batch, head]]):
+    """For a short list."""
+    with vector("gather", split=slot):
+        rows = gather(kv, key=idx)
+    p, log_total, peak = all_weights(q, rows, within(idx, key), scale, clamp(sink, -HUGE, HUGE), slot)
+    with vector("softmax", split=head):
+        lse = log_total
+    with cube("mix"):
+        out = dot(p, rows, over=slot)
+
+
+schedule(forward_at_once, ascend, block={head: auto(64)},
+         tile={"gather": {slot: auto(64)}, "scores": {slot: auto(256)}, "softmax": {head: auto(32)},
+               "mix": {dim: auto, slot: auto(128)}},
+         buffers={z: ring(1)}, lead={"gather": 2, "scores": 1, "softmax": 1})
 
 
 @kernel(tasks=(token, batch, share, blocks(head)))
@@ -128,7 +148,7 @@ schedule(dq_dkv, ascend,
          block={head: auto(64), slot: auto(1024)},
          tile={"gather": {slot: auto(32)}, "scores": {slot: auto(128)}, "weights": {slot: auto(128)},
                "keys": {dim: auto(256), slot: auto(128)}, "queries": {dim: auto(256), slot: auto(128)},
-               "scatter": {slot: 1}, "total": {slot: auto(128)}, "add": {head: auto(16)}},
+               "scatter": {slot: auto(16)}, "total": {slot: auto(128)}, "add": {head: auto(16)}},
          buffers={z: ring(1), dp: ring(1), ds: ring(3, io), drows: ring(1), part: ring(1)},
          lead={"gather": 2, "scores": 1, "weights": 1}, accumulators=2)
 
@@ -194,6 +214,10 @@ def sparse_flash_attention(q: io[token, batch, head, dim], kv: io[key, batch, di
     if share > 1 and slot >= 128:
         tops, totals, accs = attend_share(q, kv, topk_idxs, sm_scale)
         out, lse = join_shares(tops, totals, accs, attn_sink)
+    elif cuda:
+        out, lse = forward(q, kv, attn_sink, topk_idxs, sm_scale)
+    elif slot <= 1024 and slot * dim <= 368640 and io != f32:  # three queries' rows fit the rings
+        out, lse = forward_at_once(q, kv, attn_sink, topk_idxs, sm_scale)
     else:
         out, lse = forward(q, kv, attn_sink, topk_idxs, sm_scale)
     return out

@@ -1,6 +1,6 @@
 """DeepSeek V4's attention: one softmax over a window of original keys and a choice of compressed ones."""
 
-from fragments.attention import attend, merge, portion, row_gradients, score_gradients, without_excess
+from fragments.attention import all_weights, attend, merge, portion, row_gradients, score_gradients, without_excess
 from fragments.masks import used_length, visible_keys
 
 sequence = axis("batch_size", dynamic=True, at_most=16777216, typical=1)
@@ -72,6 +72,40 @@ def forward(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near, 
         top, total, acc = attend(q, rows, within(slot), scale, top, total, acc)
     with vector("finish", split=head):
         out, lse = with_sink(sinks, top, total, acc)
+
+
+@fragment
+def at_once(q, rows, live, sinks, scale, keys, out, lse):
+    p, log_total, peak = all_weights(q, rows, live, scale, clamp(sinks, -HUGE, HUGE) if sinks else -HUGE, keys)
+    with vector("softmax", split=head):
+        lse = where(peak == -inf, 0.0, log_total)
+    with cube("mix"):
+        out = dot(p, rows, over=keys)
+
+
+@kernel(tasks=(sequence, token, blocks(head)))
+def forward_at_once(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near, dim]],
+                    cmp: Optional[io[sequence, far, dim]], far_idx: i32[sequence, token, far_slot],
+                    reach: i32[sequence, token, bound], sinks: Optional[f32[head]], scale: f32,
+                    out: Out[io[sequence, token, head, dim]], lse: Out[f32[sequence, token, head]]):
+    """For a short window and a short list."""
+    limit(slot, 640)
+    window(near, reach.first, reach.end)
+    window(far, 0, reach.visible, picks=far_idx)
+    window(far_slot, 0, reach.far_slots)
+    with vector("gather", split=slot):
+        rows = gather(ori, cmp)
+    at_once(q, rows, within(slot), sinks, scale, slot, out, lse)
+
+
+@kernel(tasks=(sequence, token, blocks(head)))
+def forward_window(q: io[sequence, token, head, dim], ori: io[sequence, near, dim], reach: i32[sequence, token, bound],
+                   sinks: Optional[f32[head]], scale: f32,
+                   out: Out[io[sequence, token, head, dim]], lse: Out[f32[sequence, token, head]]):
+    """For a short window alone."""
+    limit(near, 128)
+    window(near, reach.first, reach.end)
+    at_once(q, ori, position(near) < reach.end, sinks, scale, near, out, lse)
 
 
 @kernel(tasks=(sequence, token, share, blocks(head)))
@@ -213,12 +247,18 @@ schedule(forward, ascend,
          block={head: auto(64), slot: auto(640)},
          tile={"gather": {slot: auto(32)}, "scores": {slot: auto(128)}, "softmax": {head: auto(16)},
                "mix": {dim: auto, slot: auto(128)}, "add": {head: auto(16)}},
-         buffers={z: ring(1), part: ring(1)}, lead={"gather": 2, "scores": 1, "softmax": 1})
+         buffers={z: ring(1), part: ring(1)}, lead={"gather": 2, "scores": 1, "softmax": 1}, typical={far_slot: 1024})
+schedule(forward_at_once, ascend, block={head: auto(64)},
+         tile={"gather": {slot: auto(64)}, "scores": {slot: auto(256)}, "softmax": {head: auto(32)},
+               "mix": {dim: auto, slot: auto(128)}},
+         buffers={z: ring(1)}, lead={"gather": 2, "scores": 1, "softmax": 1})
+schedule(forward_window, ascend, block={head: auto(64)}, tile={"softmax": {head: auto}, "mix": {dim: auto}},
+         lead={"scores": 1, "softmax": 1}, accumulators=2, typical={far: 0})
 schedule(dq_dkv, ascend,
          block={head: auto(64), slot: auto(640)},
          tile={"gather": {slot: auto(32)}, "scores": {slot: auto(128)}, "weights": {slot: auto(128)},
                "keys": {dim: auto(256), slot: auto(128)}, "queries": {dim: auto(256), slot: auto(128)},
-               "scatter": {slot: 1}, "add": {head: auto(16)}},
+               "scatter": {slot: auto(16)}, "add": {head: auto(16)}},
          buffers={z: ring(1), dp: ring(1), drows: ring(1), part: ring(1)},
          lead={"gather": 2, "scores": 1, "weights": 1}, accumulators=2)
 schedule(forward, cuda, block={head: padded(64), slot: auto(64)}, two_powers=dim, detach=("scores", "softmax"),
@@ -243,6 +283,11 @@ schedule(sink_gradient, ascend, block={head: auto(64), token: auto(64)})
 schedule(sink_gradient, cuda, block={head: auto(64), token: auto(64)})
 
 
+@fragment
+def online():
+    out, lse = forward(query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, sinks, softmax_scale)
+
+
 @operator
 def npu_sparse_flash_mla(
         query: io[sequence, token, head, dim], *, ori_kv: Optional[io[sequence, near, 1, dim]] = None,
@@ -261,8 +306,16 @@ def npu_sparse_flash_mla(
     if share > 1:
         tops, totals, accs = attend_share(query, ori_kv, cmp_kv, cmp_sparse_indices, reach, softmax_scale)
         out, lse = join_shares(tops, totals, accs, sinks)
+    elif cuda:
+        online()
+    elif ori_mask_mode != 4 or ori_win_left < 0 or ori_win_left > 127 or ori_win_right != 0:
+        online()
+    elif ori_kv and far == 0:
+        out, lse = forward_window(query, ori_kv, reach, sinks, softmax_scale)
+    elif cmp_sparse_indices and far_slot <= 512 and dim <= 576:
+        out, lse = forward_at_once(query, ori_kv, cmp_kv, cmp_sparse_indices, reach, sinks, softmax_scale)
     else:
-        out, lse = forward(query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, sinks, softmax_scale)
+        online()
     return (out, lse[sequence, token, head, 1]) if return_softmax_lse else out
 
 

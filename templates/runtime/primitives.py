@@ -76,6 +76,16 @@ def cumsum_by_product(x, PIECE: tl.constexpr, AXIS: tl.constexpr, REVERSE: tl.co
 
 
 @triton.jit
+def only_live(rows, live):
+    """On Ascend: zeros in place of the other rows, in one pass over the tile where a select would take three."""
+    if rows.dtype != tl.float32:
+        keep = tl.where(live, -1.0, 0.0).to(tl.int16)
+    else:
+        keep = tl.where(live, -1.0, 0.0).to(tl.int32)
+    return (rows.to(keep.dtype, bitcast=True) & keep[:, None]).to(rows.dtype, bitcast=True)
+
+
+@triton.jit
 def formed_once(x):
     """Ascend's compiler would form each slice of a tile afresh from the loads, but stops at a reshape."""
     return x.reshape([x.numel]).reshape(x.shape)
