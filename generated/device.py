@@ -44,8 +44,9 @@ class Device:
         return self.empty(shape, dtype) if value is None else torch.full(shape, value, dtype=dtype, device=self.place)
 
     def cores_for_each(self, tasks: int, most: int, turns: int = 1) -> int:
-        """On Ascend, a core may have so many tasks that take turns."""
-        return max(min(self.cores * (turns if self.target == "ascend" else 1) // max(tasks, 1), most), 1)
+        """On Ascend, so many tasks may take turns on one."""
+        teams = -(-tasks // turns) if self.target == "ascend" else tasks
+        return max(min(self.cores // max(teams, 1), most), 1)
 
     def or_stand_in(self, tensor: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
         """A kernel that chooses among pointers needs one for each tensor, even if that is absent or empty."""

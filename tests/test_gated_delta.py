@@ -154,7 +154,7 @@ SHARED = {
 @pytest.mark.parametrize("case", SHARED)
 def test_a_long_sequence_is_shared_among_idle_cores(case, target, monkeypatch):
     dtype, launches = coarse_type(target), generated.gated_delta.launch
-    monkeypatch.setattr(generated.device.Device, "cores_for_each", lambda *_, **__: 5)
+    monkeypatch.setattr(generated.device.Device, "cores_for_each", lambda *_, **__: 7)
     monkeypatch.setattr(launches, "scan", None)
     monkeypatch.setattr(launches, "scan_back", None)
     with GDN.on(target, dtype) as device:

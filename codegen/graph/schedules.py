@@ -62,7 +62,7 @@ class Schedule:
     signals: list[Signal] | None = None  # None: derive them
     detached: tuple[str, ...] = ()  # stages, on CUDA
     two_powers: Axis | None = None  # on CUDA, held as two powers of two instead of being padded to one
-    spread: Axis | None = None  # on CUDA, its block is halved if that gives idle multiprocessors a task
+    spread: Axis | None = None  # its block is halved if that gives idle cores a task
     held: list[Value | Param] = field(default_factory=list)  # values and `Sum`s that stay on chip, the first first
     typical: dict[Axis, int] = field(default_factory=dict)  # dynamic sizes at which it is tuned
     last: Axis | None = None  # where a tile has this axis, it is its last dimension

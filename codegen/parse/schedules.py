@@ -32,7 +32,7 @@ _OWN = {name: target for target in TARGETS.values() for name in target.options}
 
 def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
     given = syntax.arguments(
-        call, ["kernel", "target"], ["block", "tile", "hold", "last", "typical", *_PIPELINE, *_OWN]
+        call, ["kernel", "target"], ["block", "tile", "hold", "last", "spread", "typical", *_PIPELINE, *_OWN]
     )
     kernel = syntax.kernel(given["kernel"])
     if not (target := TARGETS.get(syntax.name(given["target"]))):
@@ -119,6 +119,10 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
         schedule.spread = syntax.lookup(given["spread"], Axis)
         if Walk(schedule.spread, blocked=True) not in kernel.tasks or schedule.spread.dynamic:
             syntax.fail(given["spread"], "`spread` names a static axis whose blocks the tasks walk")
+        if target.has_engines and (not schedule.interleave or not kernel.loop):
+            syntax.fail(given["spread"], f"on {target.title}, `spread` is for tasks that take turns at a loop")
+        if target.has_engines and any(schedule.spread in sizes for sizes in schedule.tiles.values()):
+            syntax.fail(given["spread"], f"on {target.title}, an axis that is spread has no tiles")
     if "last" in given:
         schedule.last = syntax.lookup(given["last"], Axis)
         if schedule.last not in kernel.lane_axes():

@@ -28,7 +28,7 @@ def changes(plan: Plan) -> dict[str, Change]:
     for number, unit in enumerate(plan.units):
         found[f'the tile loops of "{unit.name}" in reverse'] = partial(_reversed, number=number)
         for axis in dict.fromkeys(axis for value in unit.values if len(value.axes) > 1 for axis in value.axes):
-            if axis.leader == axis and not (axis.choices or axis.origin):
+            if axis.leader == axis and not (axis.choices or axis.origin or axis == plan.schedule.spread):
                 found[f'other tiles of `{axis.name}` in "{unit.name}"'] = partial(_tiled, number=number, axis=axis)
     return found
 
@@ -92,6 +92,7 @@ def as_text(schedule: Schedule) -> str:
         "buffers": _table({name: _ring(ring) for name, ring in schedule.rings.items()}),
         "lead": _table({f'"{name}"': lead for name, lead in schedule.leads.items() if lead}),
         "last": schedule.last and schedule.last.name,
+        "spread": schedule.spread and schedule.spread.name,
         "interleave": schedule.interleave,
         "accumulators": schedule.accumulators > 1 and schedule.accumulators,
         "typical": _table({axis.name: size for axis, size in schedule.typical.items()}),

@@ -8,6 +8,7 @@ from .plan import MAX_DYNAMIC_BLOCK, Knob, Plan, block_name, product_axes, tile_
 
 Sizes = dict[str, int]
 Move = tuple[str, bool]  # a size's name, and whether to raise it
+VECTOR_TILES = "*"  # in place of a name: all the tiles of a pipeline's vector stages
 _LAUNCH = {"num_warps": OPTIONS["warps"], "num_stages": OPTIONS["stages"], "per_core": (1, 2, 3, 4, 6, 8, 12, 16)}
 
 
@@ -74,13 +75,17 @@ def moves(plan: Plan) -> list[Move]:
     free = [knob for knob in plan.knobs if knob.size and knob.size.auto and knob.axis != plan.schedule.spread]
     tiles, blocks = ([knob.name for knob in free if bool(knob.unit) == is_tile] for is_tile in (True, False))
     launch = _launch_names(plan)
-    order = ((blocks + launch + tiles, True), (blocks[::-1] + launch + tiles, False))
+    order = (([VECTOR_TILES] * plan.pipelined + blocks + launch + tiles, True), (blocks[::-1] + launch + tiles, False))
     return [(name, up) for names, up in order for name in names]
 
 
 def neighbour(plan: Plan, variant: Variant, sizes: Sizes, move: Move, cores: int = 2) -> Sizes | None:
     """The sizes with one changed by a good step."""
     name, up = move
+    if name == VECTOR_TILES:
+        for knob in (each for each in plan.knobs if each.unit and each.unit.engine == "vector"):
+            sizes = neighbour(plan, variant, sizes, (knob.name, up), cores) or sizes
+        return sizes
     old = sizes[name]
     if name in _LAUNCH:
         ladder = [size for size in _LAUNCH[name] if size != old]

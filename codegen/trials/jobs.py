@@ -116,13 +116,10 @@ def fit_hopper(job: Job, kernel_name: str) -> str | None:
 def _cases(subject: Subject, job: Job) -> Iterator[tuple[Operator, Case]]:
     """A small one for each operator, and one more for each kernel that runs at other sizes."""
     small = small_case(subject.family, job.variant)
+    usual = {call.kernel for call in subject.family.calls() if not call.when or call.kernel.spare_axes}
     for operator in subject.family.operators:
         calls = (call for call in operator.calls(job.target) if call.may_run(dict(job.variant.extents)))
-        own = (
-            _own_sizes(subject, job, call.kernel).items()
-            for call in calls
-            if not (call.kernel.ranks or call.kernel.spare_axes)
-        )
+        own = (_own_sizes(subject, job, c.kernel).items() for c in calls if not (c.kernel.ranks or c.kernel in usual))
         for sizes in dict.fromkeys([(), *map(tuple, own)]):
             yield operator, replace(small, extents={**small.extents, **dict(sizes)})
 

@@ -85,7 +85,7 @@ def _chunk_gated_delta_rule_forward(problem, q, k, v, g, beta, scale, initial_st
                                     use_qk_l2norm_in_kernel, cu_seqlens, chunk_size, head_first):
     device = device_of(q)
     problem = problem._replace(shares=device.cores_for_each(problem.batch_size * problem.heads * problem.group_size, 16,
-                                                            turns=3))
+                                                            turns=4))
     final_state = None
     plain, lasting, _ = launch.gates(device, problem, g, beta, scale, False, False)
     if use_qk_l2norm_in_kernel and problem.io == torch.float16:
@@ -99,7 +99,7 @@ def _chunk_gated_delta_rule_forward(problem, q, k, v, g, beta, scale, initial_st
     f, A, w, u, scores = launch.prepare(device, problem, q_in, k_in, v, plain,
                                         use_qk_l2norm_in_kernel and problem.io != torch.float16)
     del plain
-    if problem.shares > 4 and problem.tokens >= 4096 and problem.key_dim <= 128:
+    if problem.shares > 6 and problem.tokens >= 4096 and problem.key_dim <= 128:
         _, _, _, offsets = launch.scan_share(device, problem, None, k_in, w, u, None, f, lasting, None, False)
         matrices = launch.share_identity(device, problem, k_in, w, f, lasting)
         entering, final_state = launch.link(device, problem, offsets, matrices, initial_state, output_final_state)
@@ -118,7 +118,7 @@ def _chunk_gated_delta_rule_backward(problem, q, k, v, g, beta, scale, initial_s
                                      dht):
     device = device_of(q)
     problem = problem._replace(shares=device.cores_for_each(problem.batch_size * problem.heads * problem.group_size, 16,
-                                                            turns=3))
+                                                            turns=4))
     q_shrink = k_shrink = None
     if use_qk_l2norm_in_kernel and problem.io == torch.float16:
         q_again, q_shrink = launch.normalise(device, problem, q)
@@ -129,7 +129,7 @@ def _chunk_gated_delta_rule_backward(problem, q, k, v, g, beta, scale, initial_s
     else:
         k_again = k
     w_again, u_again, dv_local = launch.replay(device, problem, q_again, k_again, v, f, A, do)
-    if problem.shares > 4 and problem.tokens >= 4096 and problem.key_dim <= 128:
+    if problem.shares > 6 and problem.tokens >= 4096 and problem.key_dim <= 128:
         _, _, _, offsets_again = launch.scan_share(device, problem, None, k_again, w_again, u_again, None, f, lasting,
                                                    None, False)
         matrices_again = launch.share_identity(device, problem, k_again, w_again, f, lasting)

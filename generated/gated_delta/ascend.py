@@ -3694,27 +3694,27 @@ def _scan_share_state(start_ptr, h_ptr, token_ends_ptr, chunk_ends_ptr, state_ri
                       CHUNK_SIZE, HAS_START, KEEP, DIM_BLOCK, VDIM_BLOCK, STATE_DIM, VDIM_BLOCKS, VDIM_SHARE, IO):
     """state (fragments/state.py:12): vector cores, half of vdim each"""
     team = program + turn_0 * programs
-    place = team % teams + block % 3 * teams
+    place = team % teams + block % 4 * teams
     task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
     (sequence, share, head, group, vdim_start, token_row, _, _, chunk_begin, chunk_first, _, has_steps
     ) = _scan_share_task(
         task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
     )
     if place < heads * group_size * VDIM_BLOCKS:
-        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        chunk = tl.cast(chunk_first + block // 4, tl.int64)
         chunk_at = token_row * chunks + chunk_begin + chunk
         vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
         vdim = vdim_start + vdim_local
         vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
         if has_steps:
-            previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
-            state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+            previous_slot_of_5 = tl.cast(program * 5 + (step - 4) % 5, tl.int64)
+            state_previous = state_ring + previous_slot_of_5 * DIM_BLOCK * VDIM_BLOCK
             slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
             entering_base = entering_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
             for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                 dim = dim_tile + tl.arange(0, STATE_DIM)
                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                if block < 3:
+                if block < 4:
                     if HAS_START:
                         start_base = (start_ptr
                                       + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
@@ -3736,7 +3736,7 @@ def _scan_share_state(start_ptr, h_ptr, token_ends_ptr, chunk_ends_ptr, state_ri
                 for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                     dim = dim_tile + tl.arange(0, STATE_DIM)
                     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                    if block < 3:
+                    if block < 4:
                         if HAS_START:
                             start_base = (start_ptr
                                           + (((sequence * shares + share) * heads + head) * group_size + group)
@@ -3761,14 +3761,14 @@ def _scan_share_recall(q_ptr, w_ptr, token_ends_ptr, chunk_ends_ptr, entering_ri
                        CHUNK_SIZE, HAS_Q, DIM_BLOCK, ROW_BLOCK, VDIM_BLOCK, RECALL_DIM, VDIM_BLOCKS):
     """recall (fragments/state.py:16): cube"""
     team = program + turn_0 * programs
-    place = team % teams + block % 3 * teams
+    place = team % teams + block % 4 * teams
     task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
     (_, _, head, group, vdim_start, token_row, token_begin, token_length, _, chunk_first, _, has_steps
     ) = _scan_share_task(
         task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
     )
     if place < heads * group_size * VDIM_BLOCKS:
-        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        chunk = tl.cast(chunk_first + block // 4, tl.int64)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
         token_at = token_row * tokens + token_begin + token
@@ -3816,14 +3816,14 @@ def _scan_share_values(u_ptr, f_ptr, v_new_ptr, token_ends_ptr, chunk_ends_ptr, 
                        VALUE_DIM, CHUNK_SIZE, KEEP, ROW_BLOCK, VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE, FACTOR_SIZE, IO):
     """values (fragments/state.py:18): vector cores, half of vdim each"""
     team = program + turn_1 * programs
-    place = team % teams + block % 3 * teams
+    place = team % teams + block % 4 * teams
     task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
     (_, _, head, group, vdim_start, token_row, token_begin, token_length, chunk_begin, chunk_first, _, has_steps
     ) = _scan_share_task(
         task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
     )
     if place < heads * group_size * VDIM_BLOCKS:
-        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        chunk = tl.cast(chunk_first + block // 4, tl.int64)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
         chunk_at = token_row * chunks + chunk_begin + chunk
@@ -3863,14 +3863,14 @@ def _scan_share_write(k_ptr, scores_ptr, token_ends_ptr, chunk_ends_ptr, written
                       DIM_BLOCK, ROW_BLOCK, COL_BLOCK, VDIM_BLOCK, WRITE_DIM, VDIM_BLOCKS):
     """write (fragments/state.py:23): cube"""
     team = program + turn_1 * programs
-    place = team % teams + block % 3 * teams
+    place = team % teams + block % 4 * teams
     task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
     (_, _, head, group, vdim_start, token_row, token_begin, token_length, _, chunk_first, _, has_steps
     ) = _scan_share_task(
         task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
     )
     if place < heads * group_size * VDIM_BLOCKS:
-        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        chunk = tl.cast(chunk_first + block // 4, tl.int64)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
         token_at = token_row * tokens + token_begin + token
@@ -3917,14 +3917,14 @@ def _scan_share_advance(f_ptr, lasting_ptr, start_ptr, o_ptr, end_ptr, token_end
                         IO):
     """advance (fragments/state.py:25): vector cores, half of vdim each"""
     team = program + turn_2 * programs
-    place = team % teams + block % 3 * teams
+    place = team % teams + block % 4 * teams
     task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
     (sequence, share, head, group, vdim_start, token_row, token_begin, token_length, chunk_begin, chunk_first,
      chunk_steps, has_steps) = _scan_share_task(
         task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
     )
     if place < heads * group_size * VDIM_BLOCKS:
-        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        chunk = tl.cast(chunk_first + block // 4, tl.int64)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
         chunk_at = token_row * chunks + chunk_begin + chunk
@@ -3934,8 +3934,8 @@ def _scan_share_advance(f_ptr, lasting_ptr, start_ptr, o_ptr, end_ptr, token_end
         vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
         row = tl.arange(0, ROW_BLOCK)
         if has_steps:
-            previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
-            state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+            previous_slot_of_5 = tl.cast(program * 5 + (step - 4) % 5, tl.int64)
+            state_previous = state_ring + previous_slot_of_5 * DIM_BLOCK * VDIM_BLOCK
             lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
             lasting = tl.load(lasting_base)
             slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
@@ -3943,7 +3943,7 @@ def _scan_share_advance(f_ptr, lasting_ptr, start_ptr, o_ptr, end_ptr, token_end
             for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
                 dim = dim_tile + tl.arange(0, ADVANCE_DIM)
                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                if block < 3:
+                if block < 4:
                     if HAS_START:
                         start_base = (start_ptr
                                       + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
@@ -3960,12 +3960,12 @@ def _scan_share_advance(f_ptr, lasting_ptr, start_ptr, o_ptr, end_ptr, token_end
                 added = tl.load(added_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
                                 mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
                 after = state * lasting + added
-                if block < chunk_steps * 3 - 3:
-                    slot_of_4 = tl.cast(program * 4 + step % 4, tl.int64)
-                    state_base = state_ring + slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+                if block < chunk_steps * 4 - 4:
+                    slot_of_5 = tl.cast(program * 5 + step % 5, tl.int64)
+                    state_base = state_ring + slot_of_5 * DIM_BLOCK * VDIM_BLOCK
                     tl.store(state_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :], after,
                              mask=dim_ok[:, None] & vdim_ok[None, :])
-                if block >= chunk_steps * 3 - 3:
+                if block >= chunk_steps * 4 - 4:
                     end_base = (end_ptr
                                 + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
                                 * VALUE_DIM)
@@ -4029,7 +4029,7 @@ def scan_share(q_ptr, k_ptr, w_ptr, u_ptr, scores_ptr, f_ptr, lasting_ptr, start
         _, _, _, _, _, _, _, _, _, _, chunk_steps, _ = _scan_share_task(task, group_size, heads, shares, token_ends_ptr,
                                                                         tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK,
                                                                         CHUNK_SIZE)
-        steps += chunk_steps * 3
+        steps += chunk_steps * 4
     # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
     turn_0, block_0 = 0, 0
     turn_1, block_1 = 0, 0
@@ -4094,7 +4094,7 @@ def scan_share(q_ptr, k_ptr, w_ptr, u_ptr, scores_ptr, f_ptr, lasting_ptr, start
                 _, _, _, _, _, _, _, _, _, _, chunk_steps, _ = _scan_share_task(task, group_size, heads, shares,
                                                                                 token_ends_ptr, tokens, chunk_ends_ptr,
                                                                                 VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE)
-                ends_task = block_0 == chunk_steps * 3 - 1
+                ends_task = block_0 == chunk_steps * 4 - 1
                 turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
@@ -4138,14 +4138,14 @@ def _scan_share_back_state(do_ptr, f_ptr, dend_ptr, dh_ptr, token_ends_ptr, chun
                            STATE_DIM, VDIM_BLOCKS, VDIM_SHARE, FACTOR_SIZE, IO):
     """state (fragments/state.py:56): vector cores, half of vdim each"""
     team = program + turn_0 * programs
-    place = team % teams + block % 3 * teams
+    place = team % teams + block % 4 * teams
     task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
     (sequence, share, head, group, vdim_start, token_row, token_begin, token_length, chunk_begin, chunk_first,
      chunk_steps, has_steps) = _scan_share_back_task(
         task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
     )
     if place < heads * group_size * VDIM_BLOCKS:
-        chunk = tl.cast(chunk_first + (chunk_steps - 1 - block // 3), tl.int64)
+        chunk = tl.cast(chunk_first + (chunk_steps - 1 - block // 4), tl.int64)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
         chunk_at = token_row * chunks + chunk_begin + chunk
@@ -4165,14 +4165,14 @@ def _scan_share_back_state(do_ptr, f_ptr, dend_ptr, dh_ptr, token_ends_ptr, chun
             slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
             asked_base = asked_ring + slot_of_3 * ROW_BLOCK * VDIM_BLOCK
             tl.store(asked_base + row[:, None] * VDIM_BLOCK + vdim_local[None, :], asked.to(IO), mask=vdim_ok[None, :])
-            previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
-            dstate_previous = dstate_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+            previous_slot_of_5 = tl.cast(program * 5 + (step - 4) % 5, tl.int64)
+            dstate_previous = dstate_ring + previous_slot_of_5 * DIM_BLOCK * VDIM_BLOCK
             slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
             leaving_base = leaving_ring + slot_of_2 * DIM_BLOCK * VDIM_BLOCK
             for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                 dim = dim_tile + tl.arange(0, STATE_DIM)
                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                if block < 3:
+                if block < 4:
                     if HAS_DEND:
                         dend_base = (dend_ptr
                                      + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
@@ -4194,7 +4194,7 @@ def _scan_share_back_state(do_ptr, f_ptr, dend_ptr, dh_ptr, token_ends_ptr, chun
                 for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                     dim = dim_tile + tl.arange(0, STATE_DIM)
                     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                    if block < 3:
+                    if block < 4:
                         if HAS_DEND:
                             dend_base = (dend_ptr
                                          + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
@@ -4220,14 +4220,14 @@ def _scan_share_back_recall(k_ptr, token_ends_ptr, chunk_ends_ptr, leaving_ring,
                             RECALL_DIM, VDIM_BLOCKS):
     """recall (fragments/state.py:60): cube"""
     team = program + turn_1 * programs
-    place = team % teams + block % 3 * teams
+    place = team % teams + block % 4 * teams
     task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
     (_, _, head, _, vdim_start, token_row, token_begin, token_length, _, chunk_first, chunk_steps, has_steps
     ) = _scan_share_back_task(
         task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
     )
     if place < heads * group_size * VDIM_BLOCKS:
-        chunk = tl.cast(chunk_first + (chunk_steps - 1 - block // 3), tl.int64)
+        chunk = tl.cast(chunk_first + (chunk_steps - 1 - block // 4), tl.int64)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
         vdim_local = tl.arange(0, VDIM_BLOCK)
@@ -4261,14 +4261,14 @@ def _scan_share_back_values(dv_local_ptr, f_ptr, du_ptr, token_ends_ptr, chunk_e
                             IO):
     """values (fragments/state.py:62): vector cores, half of vdim each"""
     team = program + turn_1 * programs
-    place = team % teams + block % 3 * teams
+    place = team % teams + block % 4 * teams
     task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
     (_, _, head, group, vdim_start, token_row, token_begin, token_length, chunk_begin, chunk_first, chunk_steps,
      has_steps) = _scan_share_back_task(
         task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
     )
     if place < heads * group_size * VDIM_BLOCKS:
-        chunk = tl.cast(chunk_first + (chunk_steps - 1 - block // 3), tl.int64)
+        chunk = tl.cast(chunk_first + (chunk_steps - 1 - block // 4), tl.int64)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
         chunk_at = token_row * chunks + chunk_begin + chunk
@@ -4305,14 +4305,14 @@ def _scan_share_back_write(q_ptr, w_ptr, token_ends_ptr, chunk_ends_ptr, asked_r
                            VDIM_BLOCK, WRITE_DIM, VDIM_BLOCKS):
     """write (fragments/state.py:67): cube"""
     team = program + turn_2 * programs
-    place = team % teams + block % 3 * teams
+    place = team % teams + block % 4 * teams
     task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
     (_, _, head, group, vdim_start, token_row, token_begin, token_length, _, chunk_first, chunk_steps, has_steps
     ) = _scan_share_back_task(
         task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
     )
     if place < heads * group_size * VDIM_BLOCKS:
-        chunk = tl.cast(chunk_first + (chunk_steps - 1 - block // 3), tl.int64)
+        chunk = tl.cast(chunk_first + (chunk_steps - 1 - block // 4), tl.int64)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
         token_at = token_row * tokens + token_begin + token
@@ -4353,21 +4353,21 @@ def _scan_share_back_advance(lasting_ptr, dend_ptr, dstart_ptr, token_ends_ptr, 
                              VDIM_BLOCKS, VDIM_SHARE):
     """advance (fragments/state.py:69): vector cores, half of vdim each"""
     team = program + turn_2 * programs
-    place = team % teams + block % 3 * teams
+    place = team % teams + block % 4 * teams
     task = team // teams * (heads * group_size * VDIM_BLOCKS) + place % (heads * group_size * VDIM_BLOCKS)
     (sequence, share, head, group, vdim_start, token_row, _, _, chunk_begin, chunk_first, chunk_steps, has_steps
     ) = _scan_share_back_task(
         task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE
     )
     if place < heads * group_size * VDIM_BLOCKS:
-        chunk = tl.cast(chunk_first + (chunk_steps - 1 - block // 3), tl.int64)
+        chunk = tl.cast(chunk_first + (chunk_steps - 1 - block // 4), tl.int64)
         chunk_at = token_row * chunks + chunk_begin + chunk
         vdim_local = core * VDIM_SHARE + tl.arange(0, VDIM_SHARE)
         vdim = vdim_start + vdim_local
         vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
         if has_steps:
-            previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
-            dstate_previous = dstate_ring + previous_slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+            previous_slot_of_5 = tl.cast(program * 5 + (step - 4) % 5, tl.int64)
+            dstate_previous = dstate_ring + previous_slot_of_5 * DIM_BLOCK * VDIM_BLOCK
             lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
             lasting = tl.load(lasting_base)
             slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
@@ -4375,7 +4375,7 @@ def _scan_share_back_advance(lasting_ptr, dend_ptr, dstart_ptr, token_ends_ptr, 
             for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
                 dim = dim_tile + tl.arange(0, ADVANCE_DIM)
                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                if block < 3:
+                if block < 4:
                     if HAS_DEND:
                         dend_base = (dend_ptr
                                      + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
@@ -4392,12 +4392,12 @@ def _scan_share_back_advance(lasting_ptr, dend_ptr, dstart_ptr, token_ends_ptr, 
                 added = tl.load(added_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :],
                                 mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
                 before = dstate * lasting + added
-                if block < chunk_steps * 3 - 3:
-                    slot_of_4 = tl.cast(program * 4 + step % 4, tl.int64)
-                    dstate_base = dstate_ring + slot_of_4 * DIM_BLOCK * VDIM_BLOCK
+                if block < chunk_steps * 4 - 4:
+                    slot_of_5 = tl.cast(program * 5 + step % 5, tl.int64)
+                    dstate_base = dstate_ring + slot_of_5 * DIM_BLOCK * VDIM_BLOCK
                     tl.store(dstate_base + dim[:, None] * VDIM_BLOCK + vdim_local[None, :], before,
                              mask=dim_ok[:, None] & vdim_ok[None, :])
-                if block >= chunk_steps * 3 - 3:
+                if block >= chunk_steps * 4 - 4:
                     dstart_base = (dstart_ptr
                                    + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
                                    * VALUE_DIM)
@@ -4447,7 +4447,7 @@ def scan_share_back(q_ptr, k_ptr, w_ptr, do_ptr, dv_local_ptr, f_ptr, lasting_pt
         _, _, _, _, _, _, _, _, _, _, chunk_steps, _ = _scan_share_back_task(task, group_size, heads, shares,
                                                                              token_ends_ptr, tokens, chunk_ends_ptr,
                                                                              VDIM_BLOCKS, VDIM_BLOCK, CHUNK_SIZE)
-        steps += chunk_steps * 3
+        steps += chunk_steps * 4
     # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
     turn_0, block_0 = 0, 0
     turn_1, block_1 = 0, 0
@@ -4513,7 +4513,7 @@ def scan_share_back(q_ptr, k_ptr, w_ptr, do_ptr, dv_local_ptr, f_ptr, lasting_pt
                     task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, VDIM_BLOCKS, VDIM_BLOCK,
                     CHUNK_SIZE
                 )
-                ends_task = block_0 == chunk_steps * 3 - 1
+                ends_task = block_0 == chunk_steps * 4 - 1
                 turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
@@ -4555,7 +4555,7 @@ def _share_identity_state(token_ends_ptr, chunk_ends_ptr, state_ring, entering_r
                           DIM_BLOCK, SOURCE_BLOCK, STATE_DIM, SOURCE_BLOCKS, SOURCE_SHARE, IO):
     """state (fragments/state.py:39): vector cores, half of source each"""
     team = program + turn_0 * programs
-    place = team % teams + block % 3 * teams
+    place = team % teams + block % 4 * teams
     task = team // teams * (heads * group_size * SOURCE_BLOCKS) + place % (heads * group_size * SOURCE_BLOCKS)
     _, _, _, _, source_start, _, _, _, _, _, _, has_steps = _share_identity_task(
         task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, SOURCE_BLOCKS, SOURCE_BLOCK, CHUNK_SIZE
@@ -4565,15 +4565,15 @@ def _share_identity_state(token_ends_ptr, chunk_ends_ptr, state_ring, entering_r
         source = source_start + source_local
         source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
         if has_steps:
-            previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
-            state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
+            previous_slot_of_5 = tl.cast(program * 5 + (step - 4) % 5, tl.int64)
+            state_previous = state_ring + previous_slot_of_5 * DIM_BLOCK * SOURCE_BLOCK
             slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
             entering_base = entering_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
             rest_base = rest_ring + slot_of_2 * DIM_BLOCK * SOURCE_BLOCK
             for dim_tile in range(0, DIM_BLOCK, STATE_DIM):
                 dim = dim_tile + tl.arange(0, STATE_DIM)
                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                if block < 3:
+                if block < 4:
                     state = tl.where(dim.to(tl.float32)[:, None] == source.to(tl.float32)[None, :], 1.0, 0.0)
                 else:
                     state = tl.load(state_previous + dim[:, None] * SOURCE_BLOCK + source_local[None, :],
@@ -4593,14 +4593,14 @@ def _share_identity_recall(w_ptr, token_ends_ptr, chunk_ends_ptr, entering_ring,
                            DIM_BLOCK, ROW_BLOCK, SOURCE_BLOCK, RECALL_DIM, SOURCE_BLOCKS):
     """recall (fragments/state.py:41): cube"""
     team = program + turn_0 * programs
-    place = team % teams + block % 3 * teams
+    place = team % teams + block % 4 * teams
     task = team // teams * (heads * group_size * SOURCE_BLOCKS) + place % (heads * group_size * SOURCE_BLOCKS)
     (_, _, head, group, source_start, token_row, token_begin, token_length, _, chunk_first, _, has_steps
     ) = _share_identity_task(
         task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, SOURCE_BLOCKS, SOURCE_BLOCK, CHUNK_SIZE
     )
     if place < heads * group_size * SOURCE_BLOCKS:
-        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        chunk = tl.cast(chunk_first + block // 4, tl.int64)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
         token_at = token_row * tokens + token_begin + token
@@ -4637,14 +4637,14 @@ def _share_identity_values(f_ptr, token_ends_ptr, chunk_ends_ptr, seen_ring, wri
                            KEY_DIM, CHUNK_SIZE, ROW_BLOCK, SOURCE_BLOCK, SOURCE_BLOCKS, SOURCE_SHARE, FACTOR_SIZE, IO):
     """values (fragments/state.py:43): vector cores, half of source each"""
     team = program + turn_1 * programs
-    place = team % teams + block % 3 * teams
+    place = team % teams + block % 4 * teams
     task = team // teams * (heads * group_size * SOURCE_BLOCKS) + place % (heads * group_size * SOURCE_BLOCKS)
     (_, _, head, group, source_start, token_row, _, token_length, chunk_begin, chunk_first, _, has_steps
     ) = _share_identity_task(
         task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, SOURCE_BLOCKS, SOURCE_BLOCK, CHUNK_SIZE
     )
     if place < heads * group_size * SOURCE_BLOCKS:
-        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        chunk = tl.cast(chunk_first + block // 4, tl.int64)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
         chunk_at = token_row * chunks + chunk_begin + chunk
@@ -4678,14 +4678,14 @@ def _share_identity_write(k_ptr, token_ends_ptr, chunk_ends_ptr, written_ring, r
                           WRITE_DIM, SOURCE_BLOCKS):
     """write (fragments/state.py:46): cube"""
     team = program + turn_1 * programs
-    place = team % teams + block % 3 * teams
+    place = team % teams + block % 4 * teams
     task = team // teams * (heads * group_size * SOURCE_BLOCKS) + place % (heads * group_size * SOURCE_BLOCKS)
     (_, _, head, _, source_start, token_row, token_begin, token_length, _, chunk_first, _, has_steps
     ) = _share_identity_task(
         task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, SOURCE_BLOCKS, SOURCE_BLOCK, CHUNK_SIZE
     )
     if place < heads * group_size * SOURCE_BLOCKS:
-        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        chunk = tl.cast(chunk_first + block // 4, tl.int64)
         token = chunk * CHUNK_SIZE
         chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
         source_local = tl.arange(0, SOURCE_BLOCK)
@@ -4720,21 +4720,21 @@ def _share_identity_advance(lasting_ptr, end_ptr, token_ends_ptr, chunk_ends_ptr
                             CHUNK_SIZE, DIM_BLOCK, SOURCE_BLOCK, ADVANCE_DIM, SOURCE_BLOCKS, SOURCE_SHARE):
     """advance (fragments/state.py:48): vector cores, half of source each"""
     team = program + turn_2 * programs
-    place = team % teams + block % 3 * teams
+    place = team % teams + block % 4 * teams
     task = team // teams * (heads * group_size * SOURCE_BLOCKS) + place % (heads * group_size * SOURCE_BLOCKS)
     (sequence, share, head, group, source_start, token_row, _, _, chunk_begin, chunk_first, chunk_steps, has_steps
     ) = _share_identity_task(
         task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, SOURCE_BLOCKS, SOURCE_BLOCK, CHUNK_SIZE
     )
     if place < heads * group_size * SOURCE_BLOCKS:
-        chunk = tl.cast(chunk_first + block // 3, tl.int64)
+        chunk = tl.cast(chunk_first + block // 4, tl.int64)
         chunk_at = token_row * chunks + chunk_begin + chunk
         source_local = core * SOURCE_SHARE + tl.arange(0, SOURCE_SHARE)
         source = source_start + source_local
         source_ok = inside(source, KEY_DIM, SOURCE_BLOCK)
         if has_steps:
-            previous_slot_of_4 = tl.cast(program * 4 + (step - 3) % 4, tl.int64)
-            state_previous = state_ring + previous_slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
+            previous_slot_of_5 = tl.cast(program * 5 + (step - 4) % 5, tl.int64)
+            state_previous = state_ring + previous_slot_of_5 * DIM_BLOCK * SOURCE_BLOCK
             lasting_base = lasting_ptr + (chunk_at * heads + head) * group_size + group
             lasting = tl.load(lasting_base)
             slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
@@ -4742,7 +4742,7 @@ def _share_identity_advance(lasting_ptr, end_ptr, token_ends_ptr, chunk_ends_ptr
             for dim_tile in range(0, DIM_BLOCK, ADVANCE_DIM):
                 dim = dim_tile + tl.arange(0, ADVANCE_DIM)
                 dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                if block < 3:
+                if block < 4:
                     state = tl.where(dim.to(tl.float32)[:, None] == source.to(tl.float32)[None, :], 1.0, 0.0)
                 else:
                     state = tl.load(state_previous + dim[:, None] * SOURCE_BLOCK + source_local[None, :],
@@ -4750,12 +4750,12 @@ def _share_identity_advance(lasting_ptr, end_ptr, token_ends_ptr, chunk_ends_ptr
                 added = tl.load(added_base + dim[:, None] * SOURCE_BLOCK + source_local[None, :],
                                 mask=dim_ok[:, None] & source_ok[None, :], other=0.0)
                 after = state * lasting + added
-                if block < chunk_steps * 3 - 3:
-                    slot_of_4 = tl.cast(program * 4 + step % 4, tl.int64)
-                    state_base = state_ring + slot_of_4 * DIM_BLOCK * SOURCE_BLOCK
+                if block < chunk_steps * 4 - 4:
+                    slot_of_5 = tl.cast(program * 5 + step % 5, tl.int64)
+                    state_base = state_ring + slot_of_5 * DIM_BLOCK * SOURCE_BLOCK
                     tl.store(state_base + dim[:, None] * SOURCE_BLOCK + source_local[None, :], after,
                              mask=dim_ok[:, None] & source_ok[None, :])
-                if block >= chunk_steps * 3 - 3:
+                if block >= chunk_steps * 4 - 4:
                     end_base = (end_ptr
                                 + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM
                                 * KEY_DIM)
@@ -4793,7 +4793,7 @@ def share_identity(k_ptr, w_ptr, f_ptr, lasting_ptr, end_ptr, token_ends_ptr, ch
         _, _, _, _, _, _, _, _, _, _, chunk_steps, _ = _share_identity_task(task, group_size, heads, shares,
                                                                             token_ends_ptr, tokens, chunk_ends_ptr,
                                                                             SOURCE_BLOCKS, SOURCE_BLOCK, CHUNK_SIZE)
-        steps += chunk_steps * 3
+        steps += chunk_steps * 4
     # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
     turn_0, block_0 = 0, 0
     turn_1, block_1 = 0, 0
@@ -4858,7 +4858,7 @@ def share_identity(k_ptr, w_ptr, f_ptr, lasting_ptr, end_ptr, token_ends_ptr, ch
                     task, group_size, heads, shares, token_ends_ptr, tokens, chunk_ends_ptr, SOURCE_BLOCKS,
                     SOURCE_BLOCK, CHUNK_SIZE
                 )
-                ends_task = block_0 == chunk_steps * 3 - 1
+                ends_task = block_0 == chunk_steps * 4 - 1
                 turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:

@@ -564,13 +564,13 @@ def scan_share(device: Device, problem: Problem, q, k, w, u, scores, f, lasting,
         size = rules.sizes(rules.scan_share_ascend, problem, device, problem.key_dim, problem.value_dim,
                            problem.chunk_size)
         teams = teams_for(problem.batch_size * problem.shares,
-                          problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block), 3,
+                          problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block), 4,
                           device.cores)
         tasks = problem.batch_size * problem.shares * teams
         programs = min(tasks, device.cores)
         device.launch(ascend_kernels.scan_share, tasks, programs, q, k, w, u, scores, f, lasting, start, h, v_new, o,
                       end, problem.tokens_packing.ends, problem.chunks_packing.ends,
-                      device.empty((programs * 4 * size.dim_block * size.vdim_block,), torch.float32),
+                      device.empty((programs * 5 * size.dim_block * size.vdim_block,), torch.float32),
                       device.empty((programs * 2 * size.dim_block * size.vdim_block,), problem.io),
                       device.empty((programs * 2 * size.row_block * size.vdim_block,), torch.float32),
                       device.empty((programs * 2 * size.row_block * size.vdim_block,), problem.io),
@@ -612,13 +612,13 @@ def share_identity(device: Device, problem: Problem, k, w, f, lasting):
     if device.target == "ascend":
         size = rules.sizes(rules.share_identity_ascend, problem, device, problem.key_dim, problem.chunk_size)
         teams = teams_for(problem.batch_size * problem.shares,
-                          problem.heads * problem.group_size * cdiv(problem.key_dim, size.source_block), 3,
+                          problem.heads * problem.group_size * cdiv(problem.key_dim, size.source_block), 4,
                           device.cores)
         tasks = problem.batch_size * problem.shares * teams
         programs = min(tasks, device.cores)
         device.launch(ascend_kernels.share_identity, tasks, programs, k, w, f, lasting, end,
                       problem.tokens_packing.ends, problem.chunks_packing.ends,
-                      device.empty((programs * 4 * size.dim_block * size.source_block,), torch.float32),
+                      device.empty((programs * 5 * size.dim_block * size.source_block,), torch.float32),
                       device.empty((programs * 2 * size.dim_block * size.source_block,), problem.io),
                       device.empty((programs * 2 * size.dim_block * size.source_block,), problem.io),
                       device.empty((programs * 2 * size.row_block * size.source_block,), torch.float32),
@@ -701,6 +701,10 @@ def scan(device: Device, problem: Problem, q, k, w, u, scores, f, lasting, start
            if finish else None)
     if device.target == "ascend":
         size = rules.sizes(rules.scan_ascend, problem, device, problem.key_dim, problem.value_dim, problem.chunk_size)
+        size = spread_out(size, "vdim_block",
+                          problem.batch_size * problem.heads * problem.group_size
+                          * cdiv(problem.value_dim, size.vdim_block),
+                          device.cores * 3, 32)
         teams = teams_for(problem.batch_size,
                           problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block), 3,
                           device.cores)
@@ -768,13 +772,13 @@ def scan_share_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, 
         size = rules.sizes(rules.scan_share_back_ascend, problem, device, problem.key_dim, problem.value_dim,
                            problem.chunk_size)
         teams = teams_for(problem.batch_size * problem.shares,
-                          problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block), 3,
+                          problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block), 4,
                           device.cores)
         tasks = problem.batch_size * problem.shares * teams
         programs = min(tasks, device.cores)
         device.launch(ascend_kernels.scan_share_back, tasks, programs, q, k, w, do, dv_local, f, lasting, dend, dh, du,
                       dstart, problem.tokens_packing.ends, problem.chunks_packing.ends,
-                      device.empty((programs * 4 * size.dim_block * size.vdim_block,), torch.float32),
+                      device.empty((programs * 5 * size.dim_block * size.vdim_block,), torch.float32),
                       device.empty((programs * 2 * size.dim_block * size.vdim_block,), problem.io),
                       device.empty((programs * 2 * size.row_block * size.vdim_block,), torch.float32),
                       device.empty((programs * 3 * size.row_block * size.vdim_block,), problem.io),
@@ -863,6 +867,10 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, lastin
     if device.target == "ascend":
         size = rules.sizes(rules.scan_back_ascend, problem, device, problem.key_dim, problem.value_dim,
                            problem.chunk_size)
+        size = spread_out(size, "vdim_block",
+                          problem.batch_size * problem.heads * problem.group_size
+                          * cdiv(problem.value_dim, size.vdim_block),
+                          device.cores * 3, 32)
         teams = teams_for(problem.batch_size,
                           problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block), 3,
                           device.cores)
@@ -917,6 +925,10 @@ def scan_identity(device: Device, problem: Problem, k, w, f, lasting):
                        torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.scan_identity_ascend, problem, device, problem.key_dim, problem.chunk_size)
+        size = spread_out(size, "source_block",
+                          problem.batch_size * problem.heads * problem.group_size
+                          * cdiv(problem.key_dim, size.source_block),
+                          device.cores * 3, 32)
         teams = teams_for(problem.batch_size,
                           problem.heads * problem.group_size * cdiv(problem.key_dim, size.source_block), 3,
                           device.cores)

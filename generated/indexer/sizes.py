@@ -337,8 +337,8 @@ def to_io_sequence_past_dim_cuda(index_dim: int, itemsize: int, shared_bytes: in
 TUNED = {
     count_visible_ascend: {(): ()},
     count_visible_cuda: {(): (2, 2)},
-    dense_scores_ascend: {(64, 128): (128, 64, 512, 8, 64, 512, 1, 32, 1, 64)},
-    row_scores_ascend: {},
+    dense_scores_ascend: {(64, 128): (128, 64, 512, 8, 64, 256, 1, 64, 1, 256)},
+    row_scores_ascend: {(64, 128): (128, 64, 512, 8, 64, 256, 1, 64, 1, 256)},
     dense_scores_cuda: {(64, 128): (128, 64, 32, 128, 1, 4, 4)},
     slot_scores_ascend: {(64, 128, 2048): (128, 64, 1024, 128, 256, 128), (64, 128, 512): (128, 64, 512, 128, 128, 128),
                          (64, 128, 1024): (128, 64, 512, 128, 256, 128)},

@@ -1181,7 +1181,7 @@ def _value_gradients_unmix(A_ptr, du_ptr, token_ends_ptr, chunk_ends_ptr, x_ring
                     du = tl.load(du_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                                  mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
                     x = tl.dot(tl.trans(A), du)
-                    # the schedule rounds it (spec.py:296)
+                    # the schedule rounds it (spec.py:297)
                     tl.store(x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], x.to(IO), mask=vdim_ok[None, :])
 
 
@@ -1523,7 +1523,7 @@ def _key_gradients_operands(q_ptr, k_ptr, tables_ptr, later_ptr, dqk_ptr, dkk_pt
                         tl.store(k_faded_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
                                  + dim_local[None, :],
                                  k_faded.to(IO), mask=dim_ok[None, :])
-                        # the schedule rounds it (spec.py:298)
+                        # the schedule rounds it (spec.py:299)
                         tl.store(fade_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
                                  + dim_local[None, :],
                                  fade.to(IO), mask=dim_ok[None, :])
@@ -1586,7 +1586,7 @@ def _key_gradients_levels(token_ends_ptr, chunk_ends_ptr, either_faded_ring, qk_
                                                + row[:, None] * DIM_BLOCK + dim_local[None, :],
                                                mask=dim_ok[None, :], other=0.0)
                         by_qk = tl.dot(qk_parted, either_faded)
-                        # the schedule rounds it (spec.py:298)
+                        # the schedule rounds it (spec.py:299)
                         tl.store(by_qk_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
                                  + dim_local[None, :],
                                  by_qk.to(IO), mask=dim_ok[None, :])
@@ -1596,7 +1596,7 @@ def _key_gradients_levels(token_ends_ptr, chunk_ends_ptr, either_faded_ring, qk_
                                           + dim_local[None, :],
                                           mask=dim_ok[None, :], other=0.0)
                         by_kk = tl.dot(kk_parted, k_faded)
-                        # the schedule rounds it (spec.py:298)
+                        # the schedule rounds it (spec.py:299)
                         tl.store(by_kk_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
                                  + dim_local[None, :],
                                  by_kk.to(IO), mask=dim_ok[None, :])
@@ -1700,18 +1700,88 @@ def _key_gradients_kept(lasting_ptr, h_ptr, dh_ptr, token_ends_ptr, chunk_ends_p
 
 
 @triton.jit
-def _key_gradients_rows(q_ptr, k_ptr, f_ptr, later_ptr, own_ptr, dq_ptr, dk_ptr, token_ends_ptr, chunk_ends_ptr,
-                        by_qk_ring, fade_ring, g_ring, reading_ring, by_kk_ring, writing_ring, erasing_ring, kept_ring,
-                        dreach_ring, by_state_ring, members, batch_size, tokens, heads, group_size, chunks,
-                        q_sequence_stride, q_token_stride, q_head_stride, k_sequence_stride, k_token_stride,
-                        k_head_stride, core, program, step, programs, KEY_DIM, CHUNK_SIZE, LEVELS, LEVEL_BLOCK,
-                        ROW_BLOCK, DIM_BLOCK, ROWS_DIM, VECTOR_CORES, DIM_BLOCKS, FACTOR_SIZE, IO):
+def _key_gradients_rows(q_ptr, k_ptr, f_ptr, own_ptr, token_ends_ptr, chunk_ends_ptr, g_ring, reading_ring,
+                        writing_ring, erasing_ring, kept_ring, dq_rest_ring, dk_rest_ring, by_state_ring, members,
+                        batch_size, tokens, heads, group_size, chunks, q_sequence_stride, q_token_stride, q_head_stride,
+                        k_sequence_stride, k_token_stride, k_head_stride, core, program, step, programs, KEY_DIM,
+                        CHUNK_SIZE, ROW_BLOCK, DIM_BLOCK, ROWS_DIM, VECTOR_CORES, DIM_BLOCKS, FACTOR_SIZE):
     """rows (spec.py:252): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
-            (chunk, head, group, dim_start, token_row, token_begin, _, chunk_length, token, chunk_filled, chunk_at,
-             token_at) = _key_gradients_task(
+            (chunk, head, group, dim_start, token_row, token_begin, _, chunk_length, token, chunk_filled, chunk_at, _
+            ) = _key_gradients_task(
+                task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, DIM_BLOCKS,
+                CHUNK_SIZE, DIM_BLOCK
+            )
+            if chunk < chunk_length:
+                row = tl.arange(0, ROW_BLOCK)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                reading_base = reading_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                row_present = row < chunk_filled
+                f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+                f_left = tl.load(f_base + CHUNK_SIZE + row)
+                slot_of_3 = tl.cast((program * 3 + step % 3) * 2 + member, tl.int64)
+                g_base = g_ring + slot_of_3 * ROW_BLOCK * DIM_BLOCK
+                own_base = own_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
+                own = tl.load(own_base + row)
+                k_base = (k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride
+                          + head * k_head_stride)
+                slot_of_1 = tl.cast(program * 2 + member, tl.int64)
+                dq_rest_base = dq_rest_ring + slot_of_1 * ROW_BLOCK * DIM_BLOCK
+                writing_base = writing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
+                erasing_base = erasing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
+                q_base = (q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+                          + head * q_head_stride)
+                dk_rest_base = dk_rest_ring + slot_of_1 * ROW_BLOCK * DIM_BLOCK
+                kept_base = kept_ring + slot_of_1 * DIM_BLOCK
+                by_state_base = by_state_ring + slot_of_3 * ROW_BLOCK * DIM_BLOCK
+                for dim_tile in range(0, DIM_BLOCK, ROWS_DIM):
+                    dim_local = dim_tile + tl.arange(0, ROWS_DIM)
+                    dim = dim_start + dim_local
+                    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                    reading = tl.load(reading_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
+                                      mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                    g = tl.load(g_base + row[:, None] * DIM_BLOCK + dim_local[None, :], mask=dim_ok[None, :], other=0.0)
+                    since = tl.exp2(tl.cumsum(g, axis=0))
+                    read = reading * (f_left[:, None] * since)
+                    k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
+                                mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+                    dq_rest = read + own[:, None] * k
+                    tl.store(dq_rest_base + row[:, None] * DIM_BLOCK + dim_local[None, :], dq_rest,
+                             mask=dim_ok[None, :])
+                    writing = tl.load(writing_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
+                                      mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                    until = tl.exp2(tl.cumsum(shifted(g, REVERSE=True), axis=0, reverse=True))
+                    written = writing * (f_right[:, None] * until)
+                    erasing = tl.load(erasing_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
+                                      mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                    erased = erasing * ((-f_right)[:, None] * since)
+                    q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
+                                mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+                    dk_rest = written + erased + own[:, None] * q
+                    tl.store(dk_rest_base + row[:, None] * DIM_BLOCK + dim_local[None, :], dk_rest,
+                             mask=dim_ok[None, :])
+                    onward = tl.cumsum(q * read + k * erased, axis=0, reverse=True)
+                    kept = tl.load(kept_base + dim_local, mask=dim_ok, other=0.0)
+                    by_state = onward + tl.cumsum(shifted(k * written, REVERSE=False), axis=0) + kept[None, :]
+                    tl.store(by_state_base + row[:, None] * DIM_BLOCK + dim_local[None, :], by_state,
+                             mask=dim_ok[None, :])
+
+
+@triton.jit
+def _key_gradients_pairs(q_ptr, k_ptr, later_ptr, dq_ptr, dk_ptr, token_ends_ptr, chunk_ends_ptr, by_qk_ring, fade_ring,
+                         dq_rest_ring, by_kk_ring, dk_rest_ring, dreach_ring, members, batch_size, tokens, heads,
+                         group_size, chunks, q_sequence_stride, q_token_stride, q_head_stride, k_sequence_stride,
+                         k_token_stride, k_head_stride, core, program, step, programs, KEY_DIM, CHUNK_SIZE, LEVELS,
+                         LEVEL_BLOCK, ROW_BLOCK, DIM_BLOCK, PAIRS_DIM, VECTOR_CORES, DIM_BLOCKS, IO):
+    """pairs (spec.py:258): vector cores, a task each"""
+    for member in range(core, 2, VECTOR_CORES):
+        task = (program + step * programs) * 2 + member
+        if task < members:
+            (chunk, head, group, dim_start, token_row, token_begin, _, chunk_length, token, chunk_filled, _, token_at
+            ) = _key_gradients_task(
                 task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, DIM_BLOCKS,
                 CHUNK_SIZE, DIM_BLOCK
             )
@@ -1727,27 +1797,17 @@ def _key_gradients_rows(q_ptr, k_ptr, f_ptr, later_ptr, own_ptr, dq_ptr, dk_ptr,
                 k_base = (k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride
                           + head * k_head_stride)
                 dreach_base = dreach_ring + slot_of_2 * LEVEL_BLOCK * ROW_BLOCK * DIM_BLOCK
-                reading_base = reading_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
-                f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-                f_left = tl.load(f_base + CHUNK_SIZE + row)
-                slot_of_3 = tl.cast((program * 3 + step % 3) * 2 + member, tl.int64)
-                g_base = g_ring + slot_of_3 * ROW_BLOCK * DIM_BLOCK
-                erasing_base = erasing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
-                f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
-                writing_base = writing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
                 slot_of_1 = tl.cast(program * 2 + member, tl.int64)
-                kept_base = kept_ring + slot_of_1 * DIM_BLOCK
-                by_state_base = by_state_ring + slot_of_3 * ROW_BLOCK * DIM_BLOCK
-                own_base = own_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
-                own = tl.load(own_base + row)
+                dq_rest_base = dq_rest_ring + slot_of_1 * ROW_BLOCK * DIM_BLOCK
                 dq_base = dq_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+                dk_rest_base = dk_rest_ring + slot_of_1 * ROW_BLOCK * DIM_BLOCK
                 dk_base = dk_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-                for dim_tile in range(0, DIM_BLOCK, ROWS_DIM):
-                    dim_local = dim_tile + tl.arange(0, ROWS_DIM)
+                for dim_tile in range(0, DIM_BLOCK, PAIRS_DIM):
+                    dim_local = dim_tile + tl.arange(0, PAIRS_DIM)
                     dim = dim_start + dim_local
                     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                    sum_level = tl.zeros([ROW_BLOCK, ROWS_DIM], tl.float32)
-                    sum_level_2 = tl.zeros([ROW_BLOCK, ROWS_DIM], tl.float32)
+                    sum_level = tl.zeros([ROW_BLOCK, PAIRS_DIM], tl.float32)
+                    sum_level_2 = tl.zeros([ROW_BLOCK, PAIRS_DIM], tl.float32)
                     q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
                                 mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
                     k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
@@ -1775,35 +1835,21 @@ def _key_gradients_rows(q_ptr, k_ptr, f_ptr, later_ptr, own_ptr, dq_ptr, dk_ptr,
                         tl.store(dreach_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
                                  + dim_local[None, :],
                                  dreach.to(IO), mask=dim_ok[None, :])
-                    reading = tl.load(reading_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
-                                      mask=row_present[:, None] & dim_ok[None, :], other=0.0)
-                    g = tl.load(g_base + row[:, None] * DIM_BLOCK + dim_local[None, :], mask=dim_ok[None, :], other=0.0)
-                    since = tl.exp2(tl.cumsum(g, axis=0))
-                    read = reading * (f_left[:, None] * since)
-                    erasing = tl.load(erasing_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
-                                      mask=row_present[:, None] & dim_ok[None, :], other=0.0)
-                    erased = erasing * ((-f_right)[:, None] * since)
-                    onward = tl.cumsum(q * read + k * erased, axis=0, reverse=True)
-                    writing = tl.load(writing_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
-                                      mask=row_present[:, None] & dim_ok[None, :], other=0.0)
-                    until = tl.exp2(tl.cumsum(shifted(g, REVERSE=True), axis=0, reverse=True))
-                    written = writing * (f_right[:, None] * until)
-                    kept = tl.load(kept_base + dim_local, mask=dim_ok, other=0.0)
-                    by_state = onward + tl.cumsum(shifted(k * written, REVERSE=False), axis=0) + kept[None, :]
-                    tl.store(by_state_base + row[:, None] * DIM_BLOCK + dim_local[None, :], by_state,
-                             mask=dim_ok[None, :])
+                    dq_rest = tl.load(dq_rest_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
+                                      mask=dim_ok[None, :], other=0.0)
                     tl.store(dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                             (sum_level + read + own[:, None] * k).to(IO), mask=row_present[:, None] & dim_ok[None, :])
+                             (sum_level + dq_rest).to(IO), mask=row_present[:, None] & dim_ok[None, :])
+                    dk_rest = tl.load(dk_rest_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
+                                      mask=dim_ok[None, :], other=0.0)
                     tl.store(dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                             (sum_level_2 + written + erased + own[:, None] * q).to(IO),
-                             mask=row_present[:, None] & dim_ok[None, :])
+                             (sum_level_2 + dk_rest).to(IO), mask=row_present[:, None] & dim_ok[None, :])
 
 
 @triton.jit
 def _key_gradients_borders(tables_ptr, token_ends_ptr, chunk_ends_ptr, dreach_ring, by_pairs_ring, members, batch_size,
                            tokens, heads, group_size, chunks, program, step, programs, KEY_DIM, CHUNK_SIZE, LEVELS,
                            LEVEL_BLOCK, ROW_BLOCK, COL_BLOCK, DIM_BLOCK, BORDERS_DIM, DIM_BLOCKS, TABLE_SIZE):
-    """borders (spec.py:262): cube"""
+    """borders (spec.py:263): cube"""
     for member in range(2):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1842,7 +1888,7 @@ def _key_gradients_logits(gate_ptr, a_log_ptr, dt_bias_ptr, dgate_ptr, drate_ptr
                           gate_group_stride, a_log_head_stride, a_log_group_stride, dt_bias_head_stride,
                           dt_bias_group_stride, core, program, step, programs, KEY_DIM, CHUNK_SIZE, HAS_LOWER_BOUND,
                           ROW_BLOCK, DIM_BLOCK, LOGITS_DIM, VECTOR_CORES, ATOMIC_SHARE, DIM_BLOCKS, GATE_TYPE):
-    """logits (spec.py:264): vector cores, a task each"""
+    """logits (spec.py:265): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1923,22 +1969,22 @@ def _key_gradients_logits(gate_ptr, a_log_ptr, dt_bias_ptr, dgate_ptr, drate_ptr
 
 
 @triton.jit(do_not_specialize=["tasks", "members", "batch_size", "tokens", "heads", "group_size", "chunks"])
-def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting_ptr, tables_ptr, later_ptr, dqk_ptr,
-                  dkk_ptr, own_ptr, h_ptr, dh_ptr, v_new_ptr, do_ptr, dv_ptr, dq_ptr, dk_ptr, dgate_ptr, drate_ptr,
-                  dbias_ptr, token_ends_ptr, chunk_ends_ptr, high_ring, rest_ring, reach_ring, either_faded_ring,
-                  qk_parted_ring, k_faded_ring, kk_parted_ring, by_qk_ring, fade_ring, g_ring, reading_ring, by_kk_ring,
-                  writing_ring, erasing_ring, kept_ring, dreach_ring, by_state_ring, by_pairs_ring, lower_bound, tasks,
-                  members, batch_size, tokens, heads, group_size, chunks, q_sequence_stride, q_token_stride,
-                  q_head_stride, k_sequence_stride, k_token_stride, k_head_stride, gate_sequence_stride,
-                  gate_token_stride, gate_head_stride, gate_group_stride, a_log_head_stride, a_log_group_stride,
-                  dt_bias_head_stride, dt_bias_group_stride, do_sequence_stride, do_token_stride, do_head_stride,
-                  do_group_stride, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr,
-                  LEVELS: tl.constexpr, HAS_LOWER_BOUND: tl.constexpr, LEVEL_BLOCK: tl.constexpr,
-                  ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                  GATES_DIM: tl.constexpr, SPANS_DIM: tl.constexpr, OPERANDS_DIM: tl.constexpr,
-                  LEVELS_DIM: tl.constexpr, STATES_VDIM: tl.constexpr, STATES_DIM: tl.constexpr,
-                  KEPT_VDIM: tl.constexpr, KEPT_DIM: tl.constexpr, ROWS_DIM: tl.constexpr, BORDERS_DIM: tl.constexpr,
-                  LOGITS_DIM: tl.constexpr, VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
+def key_gradients(
+    q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting_ptr, tables_ptr, later_ptr, dqk_ptr, dkk_ptr,
+    own_ptr, h_ptr, dh_ptr, v_new_ptr, do_ptr, dv_ptr, dq_ptr, dk_ptr, dgate_ptr, drate_ptr, dbias_ptr, token_ends_ptr,
+    chunk_ends_ptr, high_ring, rest_ring, reach_ring, either_faded_ring, qk_parted_ring, k_faded_ring, kk_parted_ring,
+    g_ring, reading_ring, writing_ring, erasing_ring, kept_ring, by_qk_ring, fade_ring, dq_rest_ring, by_kk_ring,
+    dk_rest_ring, dreach_ring, by_state_ring, by_pairs_ring, lower_bound, tasks, members, batch_size, tokens, heads,
+    group_size, chunks, q_sequence_stride, q_token_stride, q_head_stride, k_sequence_stride, k_token_stride,
+    k_head_stride, gate_sequence_stride, gate_token_stride, gate_head_stride, gate_group_stride, a_log_head_stride,
+    a_log_group_stride, dt_bias_head_stride, dt_bias_group_stride, do_sequence_stride, do_token_stride, do_head_stride,
+    do_group_stride, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, LEVELS: tl.constexpr,
+    HAS_LOWER_BOUND: tl.constexpr, LEVEL_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr,
+    VDIM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, GATES_DIM: tl.constexpr, SPANS_DIM: tl.constexpr,
+    OPERANDS_DIM: tl.constexpr, LEVELS_DIM: tl.constexpr, STATES_VDIM: tl.constexpr, STATES_DIM: tl.constexpr,
+    KEPT_VDIM: tl.constexpr, KEPT_DIM: tl.constexpr, ROWS_DIM: tl.constexpr, PAIRS_DIM: tl.constexpr,
+    BORDERS_DIM: tl.constexpr, LOGITS_DIM: tl.constexpr, VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr
+):
     """At each level a token is past its border or before it, so one product serves both ends of the pairs."""
     TABLE_SIZE: tl.constexpr = 2
     FACTOR_SIZE: tl.constexpr = 3
@@ -2006,13 +2052,20 @@ def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 3)  # reading, writing, erasing ready
-                _key_gradients_rows(q_ptr, k_ptr, f_ptr, later_ptr, own_ptr, dq_ptr, dk_ptr, token_ends_ptr,
-                                    chunk_ends_ptr, by_qk_ring, fade_ring, g_ring, reading_ring, by_kk_ring,
-                                    writing_ring, erasing_ring, kept_ring, dreach_ring, by_state_ring, members,
-                                    batch_size, tokens, heads, group_size, chunks, q_sequence_stride, q_token_stride,
-                                    q_head_stride, k_sequence_stride, k_token_stride, k_head_stride, core, program,
-                                    step, programs, KEY_DIM, CHUNK_SIZE, LEVELS, LEVEL_BLOCK, ROW_BLOCK, DIM_BLOCK,
-                                    ROWS_DIM, VECTOR_CORES, DIM_BLOCKS, FACTOR_SIZE, IO)
+                _key_gradients_rows(q_ptr, k_ptr, f_ptr, own_ptr, token_ends_ptr, chunk_ends_ptr, g_ring, reading_ring,
+                                    writing_ring, erasing_ring, kept_ring, dq_rest_ring, dk_rest_ring, by_state_ring,
+                                    members, batch_size, tokens, heads, group_size, chunks, q_sequence_stride,
+                                    q_token_stride, q_head_stride, k_sequence_stride, k_token_stride, k_head_stride,
+                                    core, program, step, programs, KEY_DIM, CHUNK_SIZE, ROW_BLOCK, DIM_BLOCK, ROWS_DIM,
+                                    VECTOR_CORES, DIM_BLOCKS, FACTOR_SIZE)
+            step = tick - 2
+            if (step >= 0) & (step < steps):
+                _key_gradients_pairs(q_ptr, k_ptr, later_ptr, dq_ptr, dk_ptr, token_ends_ptr, chunk_ends_ptr,
+                                     by_qk_ring, fade_ring, dq_rest_ring, by_kk_ring, dk_rest_ring, dreach_ring,
+                                     members, batch_size, tokens, heads, group_size, chunks, q_sequence_stride,
+                                     q_token_stride, q_head_stride, k_sequence_stride, k_token_stride, k_head_stride,
+                                     core, program, step, programs, KEY_DIM, CHUNK_SIZE, LEVELS, LEVEL_BLOCK, ROW_BLOCK,
+                                     DIM_BLOCK, PAIRS_DIM, VECTOR_CORES, DIM_BLOCKS, IO)
                 al.sync_block_set("vector", "cube", 4)  # dreach ready
             step = tick - 2
             if (step >= 0) & (step < steps):
@@ -2078,7 +2131,7 @@ def add_group(each_head_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_
                               if DIM_TILES > 1 else summed_all)
                     each_head = tl.load(each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                                         mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-                    # add (spec.py:278)
+                    # add (spec.py:279)
                     summed_next = summed + each_head
                     summed_all = (al.insert_slice(summed_all, summed_next.reshape([ROW_BLOCK, 1, DIM_TILE]),
                                                   [0, dim_tile_2 // DIM_TILE, 0], [ROW_BLOCK, 1, DIM_TILE], [1, 1, 1])
@@ -2097,7 +2150,7 @@ def add_group(each_head_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_
                 if HAS_R:
                     r_base = r_ptr + token_at * heads + head
                     r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
-                    # finish (spec.py:280)
+                    # finish (spec.py:281)
                     sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
                     for dim_tile_2 in range(0, KEY_DIM, DIM_TILE):
                         dim_2 = dim_tile_2 + tl.arange(0, DIM_TILE)
@@ -2111,7 +2164,7 @@ def add_group(each_head_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_
                         sum_dim += tl.sum(tl.where(dim_real[None, :], summed_2 * x_2, 0.0), axis=1)
                     chosen = r[:, None] * (summed - x * sum_dim[:, None])
                 else:
-                    # finish (spec.py:280)
+                    # finish (spec.py:281)
                     sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
                     sum_dim_2 = tl.zeros([ROW_BLOCK], tl.float32)
                     for dim_tile_2 in range(0, KEY_DIM, DIM_TILE):
@@ -2126,7 +2179,7 @@ def add_group(each_head_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_
                         sum_dim += tl.sum(tl.where(dim_real[None, :], summed_2 * x_2, 0.0), axis=1)
                         sum_dim_2 += tl.sum(x_2 * x_2, axis=1)
                     chosen = summed - x * (sum_dim / (sum_dim_2 + 1e-06))[:, None]
-                # finish (spec.py:280)
+                # finish (spec.py:281)
                 tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], chosen.to(IO),
                          mask=row_present[:, None] & dim_ok[None, :])
 
@@ -2145,7 +2198,7 @@ def add_channels(drate_ptr, da_log_ptr, tasks, heads, group_size, KEY_DIM: tl.co
         drate = tl.load(drate_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
                         mask=vhead_ok[:, None] & dim_ok[None, :], other=0.0)
         da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
-        # add (spec.py:286)
+        # add (spec.py:287)
         tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)
 
 

@@ -788,10 +788,10 @@ def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting
         col = tl.arange(0, COL_BLOCK)
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        # rows (spec.py:252)
+        # pairs (spec.py:258)
         sum_level = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         sum_level_2 = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        # borders (spec.py:262)
+        # borders (spec.py:263)
         by_pairs = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         row_present = row < chunk_filled
         gate_base = (gate_ptr + token_row * gate_sequence_stride + (token_begin + token) * gate_token_stride
@@ -859,7 +859,7 @@ def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting
             either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
             # levels (spec.py:247)
             by_qk = tl.dot(qk_parted_io, either_faded_io, input_precision="tf32x3")
-            # rows (spec.py:252)
+            # pairs (spec.py:258)
             past = later[:, None] * by_qk
             dq_parted = fade * past
             sum_level += dq_parted
@@ -867,7 +867,7 @@ def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting
             kk_parted_io = tables_pairs * dkk
             # levels (spec.py:247)
             by_kk = tl.dot(kk_parted_io, k_faded_io, input_precision="tf32x3")
-            # rows (spec.py:252)
+            # pairs (spec.py:258)
             dk_parted = fade * (by_kk + (by_qk - past))
             sum_level_2 += dk_parted
             dreach = q.to(tl.float32) * dq_parted + k.to(tl.float32) * dk_parted
@@ -932,18 +932,22 @@ def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting
         read = reading * (f_left[:, None] * since)
         own_base = own_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
         own = tl.load(own_base + row)
+        dq_rest = read + own[:, None] * k.to(tl.float32)
         dq_base = dq_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-        tl.store(dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                 (sum_level + read + own[:, None] * k.to(tl.float32)).to(IO),
+        # pairs (spec.py:258)
+        tl.store(dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :], (sum_level + dq_rest).to(IO),
                  mask=row_present[:, None] & dim_ok[None, :])
         f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
+        # rows (spec.py:252)
         until = tl.exp2(cumsum_by_product(g, IO, 0, REVERSE=True, OWN=False))
         written = writing * (f_right[:, None] * until)
         erased = erasing * ((-f_right)[:, None] * since)
+        dk_rest = written + erased + own[:, None] * q.to(tl.float32)
         dk_base = dk_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-        tl.store(dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                 (sum_level_2 + written + erased + own[:, None] * q.to(tl.float32)).to(IO),
+        # pairs (spec.py:258)
+        tl.store(dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :], (sum_level_2 + dk_rest).to(IO),
                  mask=row_present[:, None] & dim_ok[None, :])
+        # rows (spec.py:252)
         onward = cumsum_by_product(q.to(tl.float32) * read + k.to(tl.float32) * erased, IO, 0, REVERSE=True, OWN=True)
         lasting_base = lasting_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM
         lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
@@ -952,7 +956,7 @@ def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting
         # rows (spec.py:252)
         by_state = (onward + cumsum_by_product(k.to(tl.float32) * written, IO, 0, REVERSE=False, OWN=False)
                     + kept[None, :])
-        # logits (spec.py:264)
+        # logits (spec.py:265)
         dg = tl.where((row.to(tl.float32)
                        <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
                                              tl.cast(CHUNK_SIZE, tl.int64))
@@ -963,14 +967,14 @@ def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting
         if HAS_LOWER_BOUND:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # logits (spec.py:264)
+            # logits (spec.py:265)
             rate = tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
             small = tl.exp2(tl.abs(z) * (-rate * LOG2E))
             by_gate = lower_bound * (rate * small) / ((1.0 + small) * (1.0 + small))
         else:
             a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
             a_log = tl.load(a_log_base)
-            # logits (spec.py:264)
+            # logits (spec.py:265)
             rate = tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
             small = tl.exp2(-tl.abs(z) * LOG2E)
             soft = (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
@@ -1030,7 +1034,7 @@ def add_group(each_head_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, t
             each_head_base = each_head_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
             each_head = tl.load(each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                                 mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-            # add (spec.py:278)
+            # add (spec.py:279)
             summed_next = summed + each_head
             summed = summed_next
         x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
@@ -1046,7 +1050,7 @@ def add_group(each_head_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, t
                       * (tl.sum(tl.where(dim_ok[None, :], summed * x, 0.0), axis=1)
                          / (tl.sum(x * x, axis=1) + 1e-06))[:, None])
         dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-        # finish (spec.py:280)
+        # finish (spec.py:281)
         tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], chosen.to(IO),
                  mask=row_present[:, None] & dim_ok[None, :])
 
@@ -1065,7 +1069,7 @@ def add_channels(drate_ptr, da_log_ptr, heads, group_size, KEY_DIM: tl.constexpr
     drate = tl.load(drate_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
                     mask=vhead_ok[:, None] & dim_ok[None, :], other=0.0)
     da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
-    # add (spec.py:286)
+    # add (spec.py:287)
     tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)
 
 

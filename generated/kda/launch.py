@@ -395,39 +395,41 @@ def key_gradients(device: Device, problem: Problem, q, k, gate, a_log, dt_bias, 
                    * problem.group_size * cdiv(problem.key_dim, size.dim_block))
         tasks = cdiv(members, 2)
         programs = min(tasks, device.cores)
-        device.launch(ascend_kernels.key_gradients, tasks, programs, q, k, gate, a_log, dt_bias, f, lasting, tables,
-                      later, dqk, dkk, own, h, dh, v_new, do, dv, dq, dk, dgate, drate, dbias,
-                      problem.tokens_packing.ends, problem.chunks_packing.ends,
-                      device.empty((programs * 4 * size.row_block * size.dim_block,), problem.io),
-                      device.empty((programs * 4 * size.row_block * size.dim_block,), problem.io),
-                      device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), torch.float32),
-                      device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
-                      device.empty((programs * 4 * size.level_block * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
-                      device.empty((programs * 4 * size.level_block * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
-                      device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
-                      device.empty((programs * 6 * size.row_block * size.dim_block,), torch.float32),
-                      device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32),
-                      device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
-                      device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32),
-                      device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32),
-                      device.empty((programs * 2 * size.dim_block,), torch.float32),
-                      device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
-                      device.empty((programs * 6 * size.row_block * size.dim_block,), torch.float32),
-                      device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32), lower_bound,
-                      tasks, members, problem.batch_size, problem.tokens, problem.heads, problem.group_size,
-                      problem.chunks, q.stride(0), q.stride(1), q.stride(2), k.stride(0), k.stride(1), k.stride(2),
-                      gate.stride(0), gate.stride(1), gate.stride(2), gate.stride(3), a_log.stride(0), a_log.stride(1),
-                      dt_bias.stride(0), dt_bias.stride(1), do.stride(0), do.stride(1), do.stride(2), do.stride(3),
-                      KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim, CHUNK_SIZE=problem.chunk_size,
-                      LEVELS=problem.levels, HAS_LOWER_BOUND=lower_bound is not None, LEVEL_BLOCK=size.level_block,
-                      ROW_BLOCK=size.row_block, COL_BLOCK=size.col_block, VDIM_BLOCK=size.vdim_block,
-                      DIM_BLOCK=size.dim_block, GATES_DIM=size.gates_dim, SPANS_DIM=size.spans_dim,
-                      OPERANDS_DIM=size.operands_dim, LEVELS_DIM=size.levels_dim, STATES_VDIM=size.states_vdim,
-                      STATES_DIM=size.states_dim, KEPT_VDIM=size.kept_vdim, KEPT_DIM=size.kept_dim,
-                      ROWS_DIM=size.rows_dim, BORDERS_DIM=size.borders_dim, LOGITS_DIM=size.logits_dim,
-                      VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share, **device.manual_sync)
+        device.launch(
+            ascend_kernels.key_gradients, tasks, programs, q, k, gate, a_log, dt_bias, f, lasting, tables, later, dqk,
+            dkk, own, h, dh, v_new, do, dv, dq, dk, dgate, drate, dbias, problem.tokens_packing.ends,
+            problem.chunks_packing.ends, device.empty((programs * 4 * size.row_block * size.dim_block,), problem.io),
+            device.empty((programs * 4 * size.row_block * size.dim_block,), problem.io),
+            device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), torch.float32),
+            device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
+            device.empty((programs * 4 * size.level_block * size.row_block * size.col_block,), problem.io),
+            device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
+            device.empty((programs * 4 * size.level_block * size.row_block * size.col_block,), problem.io),
+            device.empty((programs * 6 * size.row_block * size.dim_block,), torch.float32),
+            device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32),
+            device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32),
+            device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32),
+            device.empty((programs * 2 * size.dim_block,), torch.float32),
+            device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
+            device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
+            device.empty((programs * 2 * size.row_block * size.dim_block,), torch.float32),
+            device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
+            device.empty((programs * 2 * size.row_block * size.dim_block,), torch.float32),
+            device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
+            device.empty((programs * 6 * size.row_block * size.dim_block,), torch.float32),
+            device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32), lower_bound, tasks, members,
+            problem.batch_size, problem.tokens, problem.heads, problem.group_size, problem.chunks, q.stride(0),
+            q.stride(1), q.stride(2), k.stride(0), k.stride(1), k.stride(2), gate.stride(0), gate.stride(1),
+            gate.stride(2), gate.stride(3), a_log.stride(0), a_log.stride(1), dt_bias.stride(0), dt_bias.stride(1),
+            do.stride(0), do.stride(1), do.stride(2), do.stride(3), KEY_DIM=problem.key_dim,
+            VALUE_DIM=problem.value_dim, CHUNK_SIZE=problem.chunk_size, LEVELS=problem.levels,
+            HAS_LOWER_BOUND=lower_bound is not None, LEVEL_BLOCK=size.level_block, ROW_BLOCK=size.row_block,
+            COL_BLOCK=size.col_block, VDIM_BLOCK=size.vdim_block, DIM_BLOCK=size.dim_block, GATES_DIM=size.gates_dim,
+            SPANS_DIM=size.spans_dim, OPERANDS_DIM=size.operands_dim, LEVELS_DIM=size.levels_dim,
+            STATES_VDIM=size.states_vdim, STATES_DIM=size.states_dim, KEPT_VDIM=size.kept_vdim, KEPT_DIM=size.kept_dim,
+            ROWS_DIM=size.rows_dim, PAIRS_DIM=size.pairs_dim, BORDERS_DIM=size.borders_dim, LOGITS_DIM=size.logits_dim,
+            VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share, **device.manual_sync
+        )
     else:
         size = rules.sizes(rules.key_gradients_cuda, problem, device, problem.key_dim, problem.value_dim,
                            problem.chunk_size, problem.levels)
@@ -538,6 +540,10 @@ def scan(device: Device, problem: Problem, q, k, w, u, scores, f, lasting, start
            if finish else None)
     if device.target == "ascend":
         size = rules.sizes(rules.scan_ascend, problem, device, problem.key_dim, problem.value_dim, problem.chunk_size)
+        size = spread_out(size, "vdim_block",
+                          problem.batch_size * problem.heads * problem.group_size
+                          * cdiv(problem.value_dim, size.vdim_block),
+                          device.cores * 3, 32)
         teams = teams_for(problem.batch_size,
                           problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block), 3,
                           device.cores)
@@ -608,6 +614,10 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, lastin
     if device.target == "ascend":
         size = rules.sizes(rules.scan_back_ascend, problem, device, problem.key_dim, problem.value_dim,
                            problem.chunk_size)
+        size = spread_out(size, "vdim_block",
+                          problem.batch_size * problem.heads * problem.group_size
+                          * cdiv(problem.value_dim, size.vdim_block),
+                          device.cores * 3, 32)
         teams = teams_for(problem.batch_size,
                           problem.heads * problem.group_size * cdiv(problem.value_dim, size.vdim_block), 3,
                           device.cores)
@@ -661,6 +671,10 @@ def scan_identity(device: Device, problem: Problem, k, w, f, lasting):
                        torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.scan_identity_ascend, problem, device, problem.key_dim, problem.chunk_size)
+        size = spread_out(size, "source_block",
+                          problem.batch_size * problem.heads * problem.group_size
+                          * cdiv(problem.key_dim, size.source_block),
+                          device.cores * 3, 32)
         teams = teams_for(problem.batch_size,
                           problem.heads * problem.group_size * cdiv(problem.key_dim, size.source_block), 3,
                           device.cores)

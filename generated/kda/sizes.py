@@ -90,7 +90,7 @@ def key_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, levels: 
     dim_block = block(key_dim, 16, 64,
                       (-4*col_block*itemsize*level_block*row_block + 1398101)
                       // (12*itemsize*level_block*row_block + 4*itemsize*row_block + 8*level_block*row_block
-                          + 56*row_block + 4))
+                          + 64*row_block + 4))
     gates_dim = tile(dim_block, 16)
     spans_dim = tile(dim_block, 16)
     spans_level = tile(level_block, 1, 1)
@@ -104,8 +104,9 @@ def key_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, levels: 
     states_dim = tile(dim_block, 16, (-3*itemsize*row_block*states_vdim + 262144) // (2*itemsize*states_vdim))
     kept_vdim = tile(vdim_block, 16)
     kept_dim = tile(dim_block, 2, 65536 // (itemsize*kept_vdim + 5*kept_vdim + 16))
-    rows_dim = tile(dim_block, 16, (65536 - 20*row_block) // (4*itemsize*row_block + 15*row_block + 2))
-    rows_level = tile(level_block, 1, 1)
+    rows_dim = tile(dim_block, 16, (65536 - 18*row_block) // (itemsize*row_block + 19*row_block + 2))
+    pairs_dim = tile(dim_block, 16, (65536 - 2*row_block) // (row_block*(4*itemsize + 9)))
+    pairs_level = tile(level_block, 1, 1)
     borders_dim = tile(dim_block, 16)
     borders_level = tile(level_block, 1, 1)
     logits_dim = tile(dim_block, 16)
@@ -113,8 +114,8 @@ def key_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, levels: 
                 dim_block=dim_block, gates_dim=gates_dim, spans_dim=spans_dim, spans_level=spans_level,
                 operands_dim=operands_dim, operands_level=operands_level, levels_dim=levels_dim,
                 levels_level=levels_level, states_vdim=states_vdim, states_dim=states_dim, kept_vdim=kept_vdim,
-                kept_dim=kept_dim, rows_dim=rows_dim, rows_level=rows_level, borders_dim=borders_dim,
-                borders_level=borders_level, logits_dim=logits_dim)
+                kept_dim=kept_dim, rows_dim=rows_dim, pairs_dim=pairs_dim, pairs_level=pairs_level,
+                borders_dim=borders_dim, borders_level=borders_level, logits_dim=logits_dim)
 
 
 def add_group_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -365,8 +366,8 @@ TUNED = {
     weigh_ascend: {(128, 128, 64): (64, 128, 64, 128, 64, 128, 128)},
     last_gates_ascend: {(128, 64): (64, 128, 128)},
     value_gradients_ascend: {(128, 64): (64, 64, 128, 128, 128, 16)},
-    key_gradients_ascend: {(128, 128, 64, 6): (6, 64, 64, 128, 64, 64, 64, 1, 64, 1, 64, 1, 128, 64, 128, 64, 32, 1, 64,
-                                               1, 64)},
+    key_gradients_ascend: {(128, 128, 64, 6): (6, 64, 64, 128, 64, 64, 64, 1, 64, 1, 64, 1, 128, 64, 128, 64, 64, 64, 1,
+                                               64, 1, 64)},
     add_group_ascend: {(128, 64): (64, 128, 128)},
     add_channels_ascend: {(128,): (128, 3)},
     halvings_cuda: {(64, 6): (64, 64, 4, 3)},
@@ -382,11 +383,11 @@ TUNED = {
     add_channels_cuda: {(128,): (128, 16, 4, 3)},
     normalise_ascend: {(128,): (128, 64)},
     normalise_cuda: {},
-    scan_ascend: {(128, 128, 64): (128, 64, 64, 64, 64, 128, 128, 64)},
+    scan_ascend: {(128, 128, 64): (128, 64, 64, 128, 128, 128, 128, 64)},
     scan_cuda: {(128, 128, 64): (128, 64, 64, 64, 4, 3)},
-    scan_back_ascend: {(128, 128, 64): (128, 64, 64, 128, 128, 128, 128)},
+    scan_back_ascend: {(128, 128, 64): (128, 64, 128, 128, 128, 128, 64)},
     scan_back_cuda: {(128, 128, 64): (128, 64, 64, 4, 3)},
-    scan_identity_ascend: {(128, 64): (128, 64, 64, 128, 128, 128, 128)},
+    scan_identity_ascend: {(128, 64): (128, 64, 128, 128, 128, 128, 64)},
     scan_identity_cuda: {},
 }
 # The same for pipelines that have one vector core.

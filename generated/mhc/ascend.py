@@ -763,50 +763,44 @@ def post(x_ptr, h_res_ptr, h_out_ptr, h_post_ptr, y_ptr, tasks, x_token_stride, 
 @triton.jit(do_not_specialize=["tasks"])
 def post_gradients(x_ptr, h_res_ptr, h_out_ptr, h_post_ptr, g_ptr, dx_ptr, dres_ptr, dout_ptr, dpost_ptr, tasks,
                    x_token_stride, h_res_token_stride, h_out_token_stride, h_post_token_stride, g_token_stride,
-                   HC_MULT: tl.constexpr, WIDTH: tl.constexpr, OTHER_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
+                   HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr, OTHER_BLOCK: tl.constexpr,
+                   DIM_TILE: tl.constexpr):
     IO: tl.constexpr = x_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token = tl.cast(task, tl.int64)
+        stream_2 = tl.arange(0, STREAM_BLOCK)
+        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
         other = tl.arange(0, OTHER_BLOCK)
         other_ok = inside(other, HC_MULT, OTHER_BLOCK)
         # gradients (spec.py:205)
-        sum_dim = tl.zeros([OTHER_BLOCK], tl.float32)
-        h_out_base = h_out_ptr + token * h_out_token_stride
+        sum_dim = tl.zeros([STREAM_BLOCK, OTHER_BLOCK], tl.float32)
+        sum_dim_2 = tl.zeros([OTHER_BLOCK], tl.float32)
+        x_base = x_ptr + token * x_token_stride
         g_base = g_ptr + token * g_token_stride
-        for dim_tile in range(0, WIDTH, DIM_TILE):
-            dim = dim_tile + tl.arange(0, DIM_TILE)
-            dim_ok = inside(dim, WIDTH, DIM_TILE)
-            h_out = tl.load(h_out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-            g = tl.load(g_base + other[:, None] * WIDTH + dim[None, :], mask=other_ok[:, None] & dim_ok[None, :],
-                        other=0.0).to(tl.float32)
-            sum_dim += tl.sum(h_out[None, :] * g, axis=1)
-        dpost_base = dpost_ptr + token * HC_MULT
-        tl.store(dpost_base + other, sum_dim, mask=other_ok)
+        h_out_base = h_out_ptr + token * h_out_token_stride
+        h_res_base = h_res_ptr + token * h_res_token_stride
+        h_res = tl.load(h_res_base + stream_2[:, None] * HC_MULT + other[None, :],
+                        mask=stream_ok[:, None] & other_ok[None, :], other=0.0)
+        dx_base = dx_ptr + token * HC_MULT * WIDTH
         h_post_base = h_post_ptr + token * h_post_token_stride
         h_post = tl.load(h_post_base + other, mask=other_ok, other=0.0)
         dout_base = dout_ptr + token * WIDTH
         for dim_tile in range(0, WIDTH, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
             dim_ok = inside(dim, WIDTH, DIM_TILE)
+            x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
+                        other=0.0).to(tl.float32)
             g = tl.load(g_base + other[:, None] * WIDTH + dim[None, :], mask=other_ok[:, None] & dim_ok[None, :],
                         other=0.0).to(tl.float32)
+            sum_dim += tl.sum(x[:, None, :] * g[None, :, :], axis=2)
+            h_out = tl.load(h_out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
+            sum_dim_2 += tl.sum(h_out[None, :] * g, axis=1)
+            tl.store(dx_base + stream_2[:, None] * WIDTH + dim[None, :],
+                     tl.sum(h_res[:, :, None] * g[None, :, :], axis=1).to(IO),
+                     mask=stream_ok[:, None] & dim_ok[None, :])
             tl.store(dout_base + dim, tl.sum(h_post[:, None] * g, axis=0).to(IO), mask=dim_ok)
-            for stream_tile in range(HC_MULT):
-                stream_2 = tl.cast(stream_tile, tl.int64)
-                h_res_base = h_res_ptr + token * h_res_token_stride + stream_2 * HC_MULT
-                h_res = tl.load(h_res_base + other, mask=other_ok, other=0.0)
-                dx_base = dx_ptr + (token * HC_MULT + stream_2) * WIDTH
-                tl.store(dx_base + dim, tl.sum(h_res[:, None] * g, axis=0).to(IO), mask=dim_ok)
-        for stream_tile in range(HC_MULT):
-            stream_2 = tl.cast(stream_tile, tl.int64)
-            sum_dim_2 = tl.zeros([OTHER_BLOCK], tl.float32)
-            x_base = x_ptr + token * x_token_stride + stream_2 * WIDTH
-            for dim_tile_2 in range(0, WIDTH, DIM_TILE):
-                dim = dim_tile_2 + tl.arange(0, DIM_TILE)
-                dim_ok = inside(dim, WIDTH, DIM_TILE)
-                x = tl.load(x_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-                g = tl.load(g_base + other[:, None] * WIDTH + dim[None, :], mask=other_ok[:, None] & dim_ok[None, :],
-                            other=0.0).to(tl.float32)
-                sum_dim_2 += tl.sum(x[None, :] * g, axis=1)
-            dres_base = dres_ptr + (token * HC_MULT + stream_2) * HC_MULT
-            tl.store(dres_base + other, sum_dim_2, mask=other_ok)
+        dres_base = dres_ptr + token * HC_MULT * HC_MULT
+        tl.store(dres_base + stream_2[:, None] * HC_MULT + other[None, :], sum_dim,
+                 mask=stream_ok[:, None] & other_ok[None, :])
+        dpost_base = dpost_ptr + token * HC_MULT
+        tl.store(dpost_base + other, sum_dim_2, mask=other_ok)

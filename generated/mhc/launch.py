@@ -273,8 +273,8 @@ def post_gradients(device: Device, problem: Problem, x, h_res, h_out, h_post, g)
         tasks = problem.tokens
         device.launch(ascend_kernels.post_gradients, tasks, min(tasks, device.cores * 2), x, h_res, h_out, h_post, g,
                       dx, dres, dout, dpost, tasks, x.stride(0), h_res.stride(0), h_out.stride(0), h_post.stride(0),
-                      g.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width, OTHER_BLOCK=size.other_block,
-                      DIM_TILE=size.dim_tile)
+                      g.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
+                      OTHER_BLOCK=size.other_block, DIM_TILE=size.dim_tile)
     else:
         size = rules.sizes(rules.post_gradients_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = problem.tokens

@@ -194,10 +194,11 @@ def post_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores:
     stream_block = block(hc_mult, 1)
     other_block = block(hc_mult, 1)
     dim_block = block(width, 16)
-    dim_tile = block(width, 16, (163840 - 40*other_block) // (itemsize*other_block + 4*itemsize + 10*other_block + 24))
-    stream_tile = 1
-    return dict(stream_block=stream_block, other_block=other_block, dim_block=dim_block, dim_tile=dim_tile,
-                stream_tile=stream_tile)
+    dim_tile = block(width, 16,
+                     (-18*other_block*stream_block - 32*other_block + 163840)
+                     // (itemsize*other_block + 2*itemsize*stream_block + 2*itemsize + 10*other_block*stream_block
+                         + 10*other_block + 10*stream_block + 24))
+    return dict(stream_block=stream_block, other_block=other_block, dim_block=dim_block, dim_tile=dim_tile)
 
 
 def post_gradients_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -232,9 +233,9 @@ TUNED = {
     split_lifted_cuda: {},
     input_gradients_ascend: {(4, 4096): (32, 1024, 256, 64, 16, 128), (4, 7168): (32, 1024, 256, 64, 32, 128)},
     input_gradients_cuda: {(4, 4096): (32, 1024, 128, 32, 4, 4), (4, 7168): (32, 1024, 64, 64, 4, 3)},
-    post_ascend: {},
+    post_ascend: {(4, 4096): (4, 4, 2048, 1), (4, 7168): (4, 4, 2048, 1)},
     post_cuda: {(4, 4096): (4, 4, 2048, 8, 2), (4, 7168): (4, 4, 2048, 8, 2)},
-    post_gradients_ascend: {},
+    post_gradients_ascend: {(4, 4096): (4, 4, 4096, 512), (4, 7168): (4, 4, 7168, 512)},
     post_gradients_cuda: {(4, 4096): (4, 4, 4096, 2048, 4, 2), (4, 7168): (4, 4, 8192, 2048, 4, 2)},
 }
 # The same for pipelines that have one vector core.

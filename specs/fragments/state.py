@@ -187,15 +187,17 @@ def link_back(offset: Shares, matrix: f32[sequence, share, vhead, source, dim], 
         dstart = dstate
 
 
-schedule(scan, ascend, block={vdim: auto(128)}, tile={dim: auto}, lead=auto, interleave=3)
-schedule(scan_identity, ascend, block={source: auto(128)}, tile={dim: auto}, lead=auto, interleave=3)
+schedule(scan, ascend, block={vdim: auto(128)}, tile={dim: auto}, lead=auto, interleave=3, spread=vdim,
+         typical={head: 72})
+schedule(scan_identity, ascend, block={source: auto(128)}, tile={dim: auto}, lead=auto, interleave=3, spread=source,
+         typical={head: 72})
 schedule(scan_back, ascend, block={vdim: auto(128)}, tile={dim: auto}, lead={"state": 2, "recall": 1, "values": 1},
-         interleave=3)
-schedule(scan_share, ascend, block={vdim: auto(128)}, tile={dim: auto}, lead=auto, interleave=3, typical={head: 8})
-schedule(share_identity, ascend, block={source: auto(128)}, tile={dim: auto}, lead=auto, interleave=3,
+         interleave=3, spread=vdim, typical={head: 72})
+schedule(scan_share, ascend, block={vdim: auto(128)}, tile={dim: auto}, lead=auto, interleave=4, typical={head: 8})
+schedule(share_identity, ascend, block={source: auto(128)}, tile={dim: auto}, lead=auto, interleave=4,
          typical={head: 8})
 schedule(scan_share_back, ascend, block={vdim: auto(128)}, tile={dim: auto},
-         lead={"state": 2, "recall": 1, "values": 1}, interleave=3, typical={head: 8})
+         lead={"state": 2, "recall": 1, "values": 1}, interleave=4, typical={head: 8})
 schedule(link, ascend, block={vdim: auto(64)}, typical={head: 8})
 schedule(link_back, ascend, block={vdim: auto(64)}, typical={head: 8})
 

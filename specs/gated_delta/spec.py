@@ -311,7 +311,7 @@ def chunk_gated_delta_rule(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas, s
     plain, lasting, _ = gates(g, beta, scale, False, False)
     narrow_range(use_qk_l2norm_in_kernel)
     f, A, w, u, scores = prepare(q_in, k_in, v, plain, use_qk_l2norm_in_kernel and io != f16)
-    if share > 4 and token >= 4096 and dim <= 128:
+    if share > 6 and token >= 4096 and dim <= 128:
         _, _, _, offsets = scan_share(None, k_in, w, u, None, f, lasting, None, False)
         matrices = share_identity(k_in, w, f, lasting)
         entering, final_state = link(offsets, matrices, initial_state, output_final_state)
@@ -331,7 +331,7 @@ def free_norms(l2):
 def gradients(do: Grad[o], dht: Grad[final_state]):
     narrow_again(use_qk_l2norm_in_kernel)
     w_again, u_again, dv_local = replay(q_again, k_again, v, f, A, do)
-    if share > 4 and token >= 4096 and dim <= 128:
+    if share > 6 and token >= 4096 and dim <= 128:
         _, _, _, offsets_again = scan_share(None, k_again, w_again, u_again, None, f, lasting, None, False)
         matrices_again = share_identity(k_again, w_again, f, lasting)
         entering_again, _ = link(offsets_again, matrices_again, initial_state, False)

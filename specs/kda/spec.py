@@ -250,15 +250,16 @@ def key_gradients(q: Keys, k: Keys, gate: Logits, a_log: f32[vhead], dt_bias: Ch
     with vector("kept"):
         kept = lasting * sum(h * dh, over=vdim)
     with vector("rows"):
+        since, until = to_ends(g)
+        read, written, erased = reading * (f.left * since), writing * (f.right * until), erasing * (-f.right * since)
+        dq_rest, dk_rest = read + own * k, written + erased + own * q
+        onward = cumsum(q * read + k * erased, over=row, reverse=True, dtype=io)
+        by_state = onward + cumsum(k * written, over=row, exclusive=True, dtype=io) + kept
+    with vector("pairs"):
         past = later * by_qk
         dq_parted, dk_parted = fade * past, fade * (by_kk + (by_qk - past))
         dreach = q * dq_parted + k * dk_parted
-        since, until = to_ends(g)
-        read, written, erased = reading * (f.left * since), writing * (f.right * until), erasing * (-f.right * since)
-        dq = sum(dq_parted, over=level) + read + own * k
-        dk = sum(dk_parted, over=level) + written + erased + own * q
-        onward = cumsum(q * read + k * erased, over=row, reverse=True, dtype=io)
-        by_state = onward + cumsum(k * written, over=row, exclusive=True, dtype=io) + kept
+        dq, dk = sum(dq_parted, over=level) + dq_rest, sum(dk_parted, over=level) + dk_rest
     with cube("borders"):
         by_pairs = sum(mixed_back(tables.spans, dreach), over=level)
     with vector("logits"):

@@ -65,10 +65,11 @@ def teams_for(runs: int, tasks: int, turns: int, cores: int) -> int:
     return max(cdiv(tasks, turns), min(tasks, cores // max(runs, 1)))
 
 
-def spread_out(sizes: SimpleNamespace, name: str, tasks: int, cores: int) -> SimpleNamespace:
+def spread_out(sizes: SimpleNamespace, name: str, tasks: int, cores: int, granule: int = 1) -> SimpleNamespace:
     """Half the block, if twice the tasks still run at once. Under 32, a block saves no more time."""
     half = getattr(sizes, name) // 2
-    return SimpleNamespace(**{**vars(sizes), name: half}) if 2 * tasks <= cores and half >= 32 else sizes
+    pays = 2 * tasks <= cores and half >= 32 and half % granule == 0
+    return SimpleNamespace(**{**vars(sizes), name: half}) if pays else sizes
 
 
 @cache
