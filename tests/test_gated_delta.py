@@ -154,11 +154,14 @@ SHARED = {
 @pytest.mark.parametrize("case", SHARED)
 def test_a_long_sequence_is_shared_among_idle_cores(case, target, monkeypatch):
     dtype, launches = coarse_type(target), generated.gated_delta.launch
-    monkeypatch.setattr(generated.device.Device, "cores_for_each", lambda *_, **__: 7)
+    options = dict(SHARED[case])
+    if target == "cuda":  # it takes longer sequences to share
+        options["tokens"] = [4 * n for n in lengths] if isinstance(lengths := options["tokens"], list) else 4 * lengths
+    monkeypatch.setattr(generated.device.Device, "cores_for_each", lambda *_, **__: 13 if target == "cuda" else 7)
     monkeypatch.setattr(launches, "scan", None)
     monkeypatch.setattr(launches, "scan_back", None)
     with GDN.on(target, dtype) as device:
-        assert_matches(GDN, gdn_call(dtype=dtype, device=device, **SHARED[case]), slack=slack_for(case))
+        assert_matches(GDN, gdn_call(dtype=dtype, device=device, **options), slack=slack_for(case))
 
 
 def test_shares_mean_the_same_as_one_scan():

@@ -18,6 +18,7 @@ from cubeloom.codegen.passes.dead_code import drop_dead_code
 from cubeloom.codegen.passes.folding import drop_masks, fold_constants
 from cubeloom.codegen.passes.naming import settle_names
 from cubeloom.codegen.passes.outlining import outline_stages
+from cubeloom.codegen.passes.prefetching import start_loads_early
 from cubeloom.codegen.passes.sharing import share_runs
 from cubeloom.codegen.project import read_source
 from cubeloom.codegen.targets import TARGETS, ascend, cuda
@@ -129,6 +130,23 @@ def test_settle_names_lets_no_loop_seem_to_carry_a_name():
     inner, after = Symbol("x", x.type), Symbol("i", i.type)
     steps = let(x, 1.0), Loop(Over.STEPS, i, n, [let(inner, 2.0)]), let(after, 3)
     assert body(settle_names(kernel(*steps))) == ["x = 1.0", "for i in range(n):", "    x_2 = 2.0", "i_2 = 3"]
+
+
+def test_start_loads_early():
+    index, first, second, third = (
+        Symbol(name, Type(kind, 1)) for name, kind in zip("ipqr", (I32, F32, F32, F32), strict=True)
+    )
+    steps = [let(index, ops.arange(0, 8)), let(first, ops.load(out + index)), Store(out + index + 8, first)]
+    steps += [let(a, n * 2), let(second, ops.load(out + a + index)), Store(out + index + 16, second)]
+    steps += [Loop(Over.TILES, i, n, [Store(out + i, lift(1.0))]), let(third, ops.load(out + index + 32))]
+
+    def order(ahead):
+        (stage,) = start_loads_early(kernel(Stage("copy", "vector", steps, prefetch=ahead))).body
+        return "".join(
+            each.targets[0].name if isinstance(each, Assign) else each.kind[0].upper() for each in stage.body
+        )
+
+    assert order(0) == "ipSaqSLr" and order(1) == order(8) == "ipaqSSLr"
 
 
 def test_outline_stages():

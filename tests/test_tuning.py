@@ -66,7 +66,7 @@ def folder(tmp_path, monkeypatch):
 def shape_of(plan):
     units = [(unit.delay, [(axis.name, size.limit) for axis, size in unit.tiles.items()]) for unit in plan.units]
     rings = [(ring.name, ring.depth, ring.dtype.name, [axis.name for axis in ring.layout]) for ring in plan.rings]
-    return units, rings, plan.turns, plan.members, plan.schedule.accumulators
+    return units, rings, plan.turns, plan.members, plan.schedule.accumulators, plan.schedule.prefetch
 
 
 def test_each_alternative_is_what_its_text_states(folder):

@@ -46,9 +46,8 @@ def _program(plan: Plan) -> list[str]:
 def _operator(family: Family, operator: Operator) -> ast.Module:
     """Without the places in the spec that its messages name."""
     wrapper = wrappers.wrapper(family, operator)
-    return ast.parse(
-        render("operator", wrapper=replace(wrapper, omitted=dict.fromkeys(wrapper.omitted, "")), use=Imports())
-    )
+    placeless = replace(wrapper, omitted=dict.fromkeys(wrapper.omitted, ""))
+    return ast.parse(render("operator", family=family, wrapper=placeless, use=Imports()))
 
 
 @cache

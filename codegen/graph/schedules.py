@@ -59,6 +59,7 @@ class Schedule:
     tiles: dict[str, dict[Axis, Size]] = field(default_factory=dict)  # by stage; "" for all of them
     rings: dict[str, RingOptions] = field(default_factory=dict)
     leads: dict[str, int] = field(default_factory=dict)
+    prefetch: dict[str, int] = field(default_factory=dict)  # by stage: how many loads it starts early
     signals: list[Signal] | None = None  # None: derive them
     detached: tuple[str, ...] = ()  # stages, on CUDA
     two_powers: Axis | None = None  # on CUDA, held as two powers of two instead of being padded to one

@@ -120,7 +120,8 @@ def _unit(cx: Context, tick: Expr, cursor: Cursor | None) -> None:
     work = inner.nested(sealed=True)
     work.scope.sources |= {value: partial(rings.received, value=value) for value in unit.values if not unit.owns(value)}
     _members(work) if plan.whole_tasks else _task(work)
-    inner.add(Stage(unit.name, unit.engine, work.scope.body, summary, may_idle=not plan.always_works(unit)))
+    ahead = plan.schedule.prefetch.get(unit.name, 0)
+    inner.add(Stage(unit.name, unit.engine, work.scope.body, summary, not plan.always_works(unit), ahead))
     for flag in (flag for flag in plan.flags if flag.sender is unit):
         _flag(inner, Signal, flag, step + flag.ahead < steps)
     cx.add(Branch((step >= 0) & (step < steps) if unit.delay else step < steps, inner.scope.body))

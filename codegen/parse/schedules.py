@@ -26,7 +26,7 @@ from ..graph import (
 from ..targets import TARGETS
 from .syntax import Syntax, callee, items
 
-_PIPELINE = ("buffers", "lead", "sync", "accumulators", "interleave")
+_PIPELINE = ("buffers", "lead", "prefetch", "sync", "accumulators", "interleave")
 _OWN = {name: target for target in TARGETS.values() for name in target.options}
 
 
@@ -98,6 +98,7 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
         schedule.leads = _auto_leads(kernel)
     else:
         schedule.leads = {stage(key): syntax.integer(node, 0, MAX_DEPTH - 1) for key, node in entries("lead")}
+    schedule.prefetch = {stage(key): syntax.integer(node, 0, MAX_DEPTH) for key, node in entries("prefetch")}
     if "detach" in given:
         schedule.detached = tuple(map(stage, items(given["detach"])))
         run = [each for each in kernel.stages if each.name in schedule.detached]

@@ -9,6 +9,7 @@ from .dead_code import drop_dead_code
 from .folding import drop_masks, fold_constants
 from .naming import settle_names
 from .outlining import outline_stages
+from .prefetching import start_loads_early
 from .sharing import share_runs
 
 Pass = Callable[[Function], Function]
@@ -22,6 +23,7 @@ def passes_for(target: Target) -> list[Pass]:
         *(workaround.rewrite for workaround in target.workarounds if workaround.rewrite),
         share_runs,
         drop_dead_code,
+        start_loads_early,
         outline_stages,
         settle_names,
     ]

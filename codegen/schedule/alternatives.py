@@ -18,6 +18,8 @@ def changes(plan: Plan) -> dict[str, Change]:
         found[f"{word} accumulators"] = partial(_option, name="accumulators", step=step)
         found[f"{word} tasks at once"] = partial(_option, name="interleave", step=step)
     found["deeper rings"] = partial(_depth, names=[ring.name for ring in plan.rings], step=1)
+    for unit in (unit for unit in plan.units if unit.engine == "vector"):
+        found[f'earlier loads in "{unit.name}"'] = partial(_prefetch, name=unit.name)
     for step, word in ((1, "longer"), (-1, "shorter")):
         for number, unit in enumerate(plan.units[:-1], 1):
             found[f'a {word} lead up to "{unit.name}"'] = partial(_lead, units=number, step=step)
@@ -38,6 +40,11 @@ def _option(plan: Plan, name: str, step: int) -> Schedule | None:
     allowed = [each for each in OPTIONS[name] if not (name == "interleave" and plan.whole_tasks and each % 2)]
     place = allowed.index(now) + step
     return replace(plan.schedule, signals=None, **{name: allowed[place]}) if 0 <= place < len(allowed) else None  # type: ignore[arg-type]
+
+
+def _prefetch(plan: Plan, name: str) -> Schedule | None:
+    ahead = plan.schedule.prefetch.get(name, 0) + 2
+    return replace(plan.schedule, prefetch={**plan.schedule.prefetch, name: ahead}) if ahead <= MAX_DEPTH else None
 
 
 def _lead(plan: Plan, units: int, step: int) -> Schedule | None:
@@ -91,6 +98,7 @@ def as_text(schedule: Schedule) -> str:
         "tile": _table(tiles),
         "buffers": _table({name: _ring(ring) for name, ring in schedule.rings.items()}),
         "lead": _table({f'"{name}"': lead for name, lead in schedule.leads.items() if lead}),
+        "prefetch": _table({f'"{name}"': count for name, count in schedule.prefetch.items() if count}),
         "last": schedule.last and schedule.last.name,
         "spread": schedule.spread and schedule.spread.name,
         "interleave": schedule.interleave,

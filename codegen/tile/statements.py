@@ -164,6 +164,7 @@ class Stage(Statement):
     body: Block
     note: str = ""
     may_idle: bool = False  # in some steps it may neither load nor store
+    prefetch: int = 0  # how many loads it starts ahead of the one that it waits for
 
     @property
     def blocks(self) -> tuple[Block, ...]:

@@ -14,6 +14,7 @@ from ...simulator import toolchain
 from ...simulator.clock.timeline import Stretch
 from ..errors import CubeloomError
 from ..graph import Kernel, Operator, Variant
+from ..graph.terms import All, SizeOf
 from ..schedule.sizes import Sizes
 from .cases import Case, small_case, widest_types
 from .check import check
@@ -48,6 +49,15 @@ def _own_sizes(subject: Subject, job: Job, kernel: Kernel) -> dict[str, int]:
     return {axis.extent: size for axis, size in schedule.typical.items()}
 
 
+def _reaching_sizes(subject: Subject, job: Job, kernel: Kernel) -> dict[str, int]:
+    """What a small case needs for an operator to choose a kernel. Those for spare cores can need very large ones."""
+    guards = [call.when for call in subject.family.calls() if call.kernel is kernel]
+    if kernel.ranks or kernel.spare_axes or not all(guards):
+        return {}
+    tested = {part.axis.extent for guard in guards for part in All(guard).parts() if isinstance(part, SizeOf)}
+    return {name: size for name, size in _own_sizes(subject, job, kernel).items() if name in tested}
+
+
 def _usual(subject: Subject, job: Job, kernel: Kernel) -> Case:
     """The typical shape. Switches are on, unless the kernel has an optional input or an operator must call it."""
     plain = kernel.windows or kernel.cut or any(param.optional for param in kernel.params)
@@ -74,9 +84,9 @@ def confirm(job: Job, backend: str) -> str | None:
     """Why a back end does not compile one kernel with the widest dtypes and its switches either way, if it does not."""
     subject, (kernel,) = job.open()
     case = small_case(subject.family, job.variant, widest_types(subject.family))
-    case = replace(case, extents={**case.extents, **({} if kernel.spare_axes else _own_sizes(subject, job, kernel))})
+    case = replace(case, extents={**case.extents, **_reaching_sizes(subject, job, kernel)})
     try:
-        with simulator.simulate(backend=backend, vector_cores=job.cores, compile_only=True):
+        with simulator.simulate(backend=backend, vector_cores=job.cores, cores=1, compile_only=True):
             for everything in {False, any(param.is_switch for param in kernel.params)}:
                 subject.launcher(kernel, replace(case, everything=everything), subject.device("cpu"))()
     except simulator.Fault as fault:
@@ -116,10 +126,9 @@ def fit_hopper(job: Job, kernel_name: str) -> str | None:
 def _cases(subject: Subject, job: Job) -> Iterator[tuple[Operator, Case]]:
     """A small one for each operator, and one more for each kernel that runs at other sizes."""
     small = small_case(subject.family, job.variant)
-    usual = {call.kernel for call in subject.family.calls() if not call.when or call.kernel.spare_axes}
     for operator in subject.family.operators:
         calls = (call for call in operator.calls(job.target) if call.may_run(dict(job.variant.extents)))
-        own = (_own_sizes(subject, job, c.kernel).items() for c in calls if not (c.kernel.ranks or c.kernel in usual))
+        own = (_reaching_sizes(subject, job, call.kernel).items() for call in calls)
         for sizes in dict.fromkeys([(), *map(tuple, own)]):
             yield operator, replace(small, extents={**small.extents, **dict(sizes)})
 

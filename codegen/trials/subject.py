@@ -216,7 +216,7 @@ class Subject:
         def stop(_: Any, *arguments: Any, **__: Any) -> None:
             raise _Reached(*arguments)
 
-        idle.start = start
+        idle.start, idle.atomic_share = start, 1.0
         module, launch = self.module(self.family.name), self.module(f"{self.family.name}.launch")
         if self._drawn_for != (case, place):
             self._drawn_for, self._drawn = (case, place), {}

@@ -99,12 +99,22 @@ def _chunk_gated_delta_rule_forward(problem, q, k, v, g, beta, scale, initial_st
     f, A, w, u, scores = launch.prepare(device, problem, q_in, k_in, v, plain,
                                         use_qk_l2norm_in_kernel and problem.io != torch.float16)
     del plain
-    if problem.shares > 6 and problem.tokens >= 4096 and problem.key_dim <= 128:
+    if device.target == "ascend" and problem.shares >= 7 and problem.tokens >= 4096 and problem.key_dim <= 128:
         _, _, _, offsets = launch.scan_share(device, problem, None, k_in, w, u, None, f, lasting, None, False)
         matrices = launch.share_identity(device, problem, k_in, w, f, lasting)
         entering, final_state = launch.link(device, problem, offsets, matrices, initial_state, output_final_state)
         _, _, o, _ = launch.scan_share(device, problem, q_in, k_in, w, u, scores, f, lasting, entering, False)
-    else:
+    if (device.target == "ascend"
+        and (not problem.shares >= 7 or not problem.tokens >= 4096 or not problem.key_dim <= 128)):
+        _, _, o, final_state = launch.scan(device, problem, q_in, k_in, w, u, scores, f, lasting, initial_state, False,
+                                           output_final_state)
+    if device.target == "cuda" and problem.shares >= 13 and problem.tokens >= 16384 and problem.key_dim <= 128:
+        _, _, _, offsets = launch.scan_share(device, problem, None, k_in, w, u, None, f, lasting, None, False)
+        matrices = launch.share_identity(device, problem, k_in, w, f, lasting)
+        entering, final_state = launch.link(device, problem, offsets, matrices, initial_state, output_final_state)
+        _, _, o, _ = launch.scan_share(device, problem, q_in, k_in, w, u, scores, f, lasting, entering, False)
+    if (device.target == "cuda"
+        and (not problem.shares >= 13 or not problem.tokens >= 16384 or not problem.key_dim <= 128)):
         _, _, o, final_state = launch.scan(device, problem, q_in, k_in, w, u, scores, f, lasting, initial_state, False,
                                            output_final_state)
     if problem.tokens_packing.has_tail:
@@ -129,7 +139,7 @@ def _chunk_gated_delta_rule_backward(problem, q, k, v, g, beta, scale, initial_s
     else:
         k_again = k
     w_again, u_again, dv_local = launch.replay(device, problem, q_again, k_again, v, f, A, do)
-    if problem.shares > 6 and problem.tokens >= 4096 and problem.key_dim <= 128:
+    if device.target == "ascend" and problem.shares >= 7 and problem.tokens >= 4096 and problem.key_dim <= 128:
         _, _, _, offsets_again = launch.scan_share(device, problem, None, k_again, w_again, u_again, None, f, lasting,
                                                    None, False)
         matrices_again = launch.share_identity(device, problem, k_again, w_again, f, lasting)
@@ -141,7 +151,25 @@ def _chunk_gated_delta_rule_backward(problem, q, k, v, g, beta, scale, initial_s
         leaving, dh0 = launch.link_back(device, problem, doffsets, matrices_again, dht)
         dh, du, _ = launch.scan_share_back(device, problem, q_again, k_again, w_again, do, dv_local, f, lasting,
                                            leaving, True)
-    else:
+    if (device.target == "ascend"
+        and (not problem.shares >= 7 or not problem.tokens >= 4096 or not problem.key_dim <= 128)):
+        h, v_new, _, _ = launch.scan(device, problem, None, k_again, w_again, u_again, None, f, lasting, initial_state,
+                                     True, False)
+        dh, du, dh0 = launch.scan_back(device, problem, q_again, k_again, w_again, do, dv_local, f, lasting, dht, True)
+    if device.target == "cuda" and problem.shares >= 13 and problem.tokens >= 16384 and problem.key_dim <= 128:
+        _, _, _, offsets_again = launch.scan_share(device, problem, None, k_again, w_again, u_again, None, f, lasting,
+                                                   None, False)
+        matrices_again = launch.share_identity(device, problem, k_again, w_again, f, lasting)
+        entering_again, _ = launch.link(device, problem, offsets_again, matrices_again, initial_state, False)
+        h, v_new, _, _ = launch.scan_share(device, problem, None, k_again, w_again, u_again, None, f, lasting,
+                                           entering_again, True)
+        _, _, doffsets = launch.scan_share_back(device, problem, q_again, k_again, w_again, do, dv_local, f, lasting,
+                                                None, False)
+        leaving, dh0 = launch.link_back(device, problem, doffsets, matrices_again, dht)
+        dh, du, _ = launch.scan_share_back(device, problem, q_again, k_again, w_again, do, dv_local, f, lasting,
+                                           leaving, True)
+    if (device.target == "cuda"
+        and (not problem.shares >= 13 or not problem.tokens >= 16384 or not problem.key_dim <= 128)):
         h, v_new, _, _ = launch.scan(device, problem, None, k_again, w_again, u_again, None, f, lasting, initial_state,
                                      True, False)
         dh, du, dh0 = launch.scan_back(device, problem, q_again, k_again, w_again, do, dv_local, f, lasting, dht, True)

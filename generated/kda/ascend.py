@@ -1721,16 +1721,16 @@ def _key_gradients_rows(q_ptr, k_ptr, f_ptr, own_ptr, token_ends_ptr, chunk_ends
                 row_present = row < chunk_filled
                 f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
                 f_left = tl.load(f_base + CHUNK_SIZE + row)
-                slot_of_3 = tl.cast((program * 3 + step % 3) * 2 + member, tl.int64)
-                g_base = g_ring + slot_of_3 * ROW_BLOCK * DIM_BLOCK
                 own_base = own_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
                 own = tl.load(own_base + row)
+                f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
+                slot_of_3 = tl.cast((program * 3 + step % 3) * 2 + member, tl.int64)
+                g_base = g_ring + slot_of_3 * ROW_BLOCK * DIM_BLOCK
                 k_base = (k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride
                           + head * k_head_stride)
                 slot_of_1 = tl.cast(program * 2 + member, tl.int64)
                 dq_rest_base = dq_rest_ring + slot_of_1 * ROW_BLOCK * DIM_BLOCK
                 writing_base = writing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
-                f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
                 erasing_base = erasing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
                 q_base = (q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
                           + head * q_head_stride)
@@ -1744,27 +1744,29 @@ def _key_gradients_rows(q_ptr, k_ptr, f_ptr, own_ptr, token_ends_ptr, chunk_ends
                     reading = tl.load(reading_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
                                       mask=row_present[:, None] & dim_ok[None, :], other=0.0)
                     g = tl.load(g_base + row[:, None] * DIM_BLOCK + dim_local[None, :], mask=dim_ok[None, :], other=0.0)
+                    k_loaded = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
+                                       mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                    writing = tl.load(writing_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
+                                      mask=row_present[:, None] & dim_ok[None, :], other=0.0)
                     since = tl.exp2(tl.cumsum(g, axis=0))
                     read = reading * (f_left[:, None] * since)
-                    k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
-                                mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+                    erasing = tl.load(erasing_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
+                                      mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                    k = k_loaded.to(tl.float32)
                     dq_rest = read + own[:, None] * k
                     tl.store(dq_rest_base + row[:, None] * DIM_BLOCK + dim_local[None, :], dq_rest,
                              mask=dim_ok[None, :])
-                    writing = tl.load(writing_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
-                                      mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                    q_loaded = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
+                                       mask=row_present[:, None] & dim_ok[None, :], other=0.0)
                     until = tl.exp2(tl.cumsum(shifted(g, REVERSE=True), axis=0, reverse=True))
                     written = writing * (f_right[:, None] * until)
-                    erasing = tl.load(erasing_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
-                                      mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                    kept = tl.load(kept_base + dim_local, mask=dim_ok, other=0.0)
                     erased = erasing * ((-f_right)[:, None] * since)
-                    q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
-                                mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+                    q = q_loaded.to(tl.float32)
                     dk_rest = written + erased + own[:, None] * q
                     tl.store(dk_rest_base + row[:, None] * DIM_BLOCK + dim_local[None, :], dk_rest,
                              mask=dim_ok[None, :])
                     onward = tl.cumsum(q * read + k * erased, axis=0, reverse=True)
-                    kept = tl.load(kept_base + dim_local, mask=dim_ok, other=0.0)
                     by_state = onward + tl.cumsum(shifted(k * written, REVERSE=False), axis=0) + kept[None, :]
                     tl.store(by_state_base + row[:, None] * DIM_BLOCK + dim_local[None, :], by_state,
                              mask=dim_ok[None, :])
@@ -1808,27 +1810,32 @@ def _key_gradients_pairs(q_ptr, k_ptr, later_ptr, dq_ptr, dk_ptr, token_ends_ptr
                     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                     sum_level = tl.zeros([ROW_BLOCK, PAIRS_DIM], tl.float32)
                     sum_level_2 = tl.zeros([ROW_BLOCK, PAIRS_DIM], tl.float32)
-                    q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
-                                mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-                    k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
-                                mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+                    q_loaded = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
+                                       mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                    k_loaded = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
+                                       mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                    q = q_loaded.to(tl.float32)
+                    k = k_loaded.to(tl.float32)
                     for level_tile in range(tl.minimum(LEVELS, LEVEL_BLOCK)):
                         level_local = level_tile
                         level = tl.cast(level_tile, tl.int64)
-                        fade = tl.load(fade_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
-                                       + dim_local[None, :],
-                                       mask=dim_ok[None, :], other=0.0).to(tl.float32)
+                        fade_loaded = tl.load(fade_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
+                                              + dim_local[None, :],
+                                              mask=dim_ok[None, :], other=0.0)
                         later_base = later_ptr + level * CHUNK_SIZE
                         later = tl.load(later_base + row)
-                        by_qk = tl.load(by_qk_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
-                                        + dim_local[None, :],
-                                        mask=dim_ok[None, :], other=0.0).to(tl.float32)
+                        by_qk_loaded = tl.load(by_qk_base + level_local * ROW_BLOCK * DIM_BLOCK
+                                               + row[:, None] * DIM_BLOCK + dim_local[None, :],
+                                               mask=dim_ok[None, :], other=0.0)
+                        by_kk_loaded = tl.load(by_kk_base + level_local * ROW_BLOCK * DIM_BLOCK
+                                               + row[:, None] * DIM_BLOCK + dim_local[None, :],
+                                               mask=dim_ok[None, :], other=0.0)
+                        fade = fade_loaded.to(tl.float32)
+                        by_qk = by_qk_loaded.to(tl.float32)
                         past = later[:, None] * by_qk
                         dq_parted = fade * past
                         sum_level += dq_parted
-                        by_kk = tl.load(by_kk_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
-                                        + dim_local[None, :],
-                                        mask=dim_ok[None, :], other=0.0).to(tl.float32)
+                        by_kk = by_kk_loaded.to(tl.float32)
                         dk_parted = fade * (by_kk + (by_qk - past))
                         sum_level_2 += dk_parted
                         dreach = q * dq_parted + k * dk_parted
@@ -1837,10 +1844,10 @@ def _key_gradients_pairs(q_ptr, k_ptr, later_ptr, dq_ptr, dk_ptr, token_ends_ptr
                                  dreach.to(IO), mask=dim_ok[None, :])
                     dq_rest = tl.load(dq_rest_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
                                       mask=dim_ok[None, :], other=0.0)
-                    tl.store(dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                             (sum_level + dq_rest).to(IO), mask=row_present[:, None] & dim_ok[None, :])
                     dk_rest = tl.load(dk_rest_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
                                       mask=dim_ok[None, :], other=0.0)
+                    tl.store(dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                             (sum_level + dq_rest).to(IO), mask=row_present[:, None] & dim_ok[None, :])
                     tl.store(dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                              (sum_level_2 + dk_rest).to(IO), mask=row_present[:, None] & dim_ok[None, :])
 
@@ -1920,6 +1927,9 @@ def _key_gradients_logits(gate_ptr, a_log_ptr, dt_bias_ptr, dgate_ptr, drate_ptr
                                        mask=dim_ok[None, :], other=0.0)
                     by_pairs = tl.load(by_pairs_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
                                        mask=dim_ok[None, :], other=0.0)
+                    gate_loaded = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
+                                          mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                    dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
                     dg = tl.where((row.to(tl.float32)
                                    <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
                                                          - chunk * tl.cast(CHUNK_SIZE, tl.int64),
@@ -1927,9 +1937,7 @@ def _key_gradients_logits(gate_ptr, a_log_ptr, dt_bias_ptr, dgate_ptr, drate_ptr
                                               - 1,
                                               tl.float32))[:, None],
                                   by_state + by_pairs, 0.0)
-                    gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
-                                   mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-                    dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                    gate = gate_loaded.to(tl.float32)
                     z = gate + dt_bias[None, :]
                     if HAS_LOWER_BOUND:
                         a_log_base_2 = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride

@@ -188,11 +188,11 @@ def link_back(offset: Shares, matrix: f32[sequence, share, vhead, source, dim], 
 
 
 schedule(scan, ascend, block={vdim: auto(128)}, tile={dim: auto}, lead=auto, interleave=3, spread=vdim,
-         typical={head: 72})
+         typical={head: 72, token: 2048})
 schedule(scan_identity, ascend, block={source: auto(128)}, tile={dim: auto}, lead=auto, interleave=3, spread=source,
-         typical={head: 72})
+         typical={head: 72, token: 2048})
 schedule(scan_back, ascend, block={vdim: auto(128)}, tile={dim: auto}, lead={"state": 2, "recall": 1, "values": 1},
-         interleave=3, spread=vdim, typical={head: 72})
+         interleave=3, spread=vdim, typical={head: 72, token: 2048})
 schedule(scan_share, ascend, block={vdim: auto(128)}, tile={dim: auto}, lead=auto, interleave=4, typical={head: 8})
 schedule(share_identity, ascend, block={source: auto(128)}, tile={dim: auto}, lead=auto, interleave=4,
          typical={head: 8})

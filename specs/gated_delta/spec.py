@@ -297,6 +297,18 @@ def run_backward(q, k, v, f, lasting, A, start, do, dend):
     finish_backward(q, k, v, f, lasting, A, h, v_new, du, do, dh)
 
 
+@fragment
+def scans(least_shares, least_tokens):
+    """Shares take three passes for one, so they pay only where most cores would be idle for long."""
+    if share >= least_shares and token >= least_tokens and dim <= 128:
+        _, _, _, offsets = scan_share(None, k_in, w, u, None, f, lasting, None, False)
+        matrices = share_identity(k_in, w, f, lasting)
+        entering, final_state = link(offsets, matrices, initial_state, output_final_state)
+        _, _, o, _ = scan_share(q_in, k_in, w, u, scores, f, lasting, entering, False)
+    else:
+        _, _, o, final_state = scan(q_in, k_in, w, u, scores, f, lasting, initial_state, False, output_final_state)
+
+
 @operator
 def chunk_gated_delta_rule(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas, scale: f32 = dim ** -0.5,
                            initial_state: Optional[State] = None, output_final_state: bool = False,
@@ -311,13 +323,10 @@ def chunk_gated_delta_rule(q: Keys, k: Keys, v: Values, g: Gates, beta: Betas, s
     plain, lasting, _ = gates(g, beta, scale, False, False)
     narrow_range(use_qk_l2norm_in_kernel)
     f, A, w, u, scores = prepare(q_in, k_in, v, plain, use_qk_l2norm_in_kernel and io != f16)
-    if share > 6 and token >= 4096 and dim <= 128:
-        _, _, _, offsets = scan_share(None, k_in, w, u, None, f, lasting, None, False)
-        matrices = share_identity(k_in, w, f, lasting)
-        entering, final_state = link(offsets, matrices, initial_state, output_final_state)
-        _, _, o, _ = scan_share(q_in, k_in, w, u, scores, f, lasting, entering, False)
+    if ascend:
+        scans(7, 4096)
     else:
-        _, _, o, final_state = scan(q_in, k_in, w, u, scores, f, lasting, initial_state, False, output_final_state)
+        scans(13, 16384)
     return o, final_state if output_final_state else None
 
 
@@ -327,11 +336,9 @@ def free_norms(l2):
     dk_raw = free_norm(dk, k_again, k_shrink) if l2 else dk
 
 
-@backward(chunk_gated_delta_rule)
-def gradients(do: Grad[o], dht: Grad[final_state]):
-    narrow_again(use_qk_l2norm_in_kernel)
-    w_again, u_again, dv_local = replay(q_again, k_again, v, f, A, do)
-    if share > 6 and token >= 4096 and dim <= 128:
+@fragment
+def scans_back(least_shares, least_tokens):
+    if share >= least_shares and token >= least_tokens and dim <= 128:
         _, _, _, offsets_again = scan_share(None, k_again, w_again, u_again, None, f, lasting, None, False)
         matrices_again = share_identity(k_again, w_again, f, lasting)
         entering_again, _ = link(offsets_again, matrices_again, initial_state, False)
@@ -342,6 +349,16 @@ def gradients(do: Grad[o], dht: Grad[final_state]):
     else:
         h, v_new, _, _ = scan(None, k_again, w_again, u_again, None, f, lasting, initial_state, True, False)
         dh, du, dh0 = scan_back(q_again, k_again, w_again, do, dv_local, f, lasting, dht, True)
+
+
+@backward(chunk_gated_delta_rule)
+def gradients(do: Grad[o], dht: Grad[final_state]):
+    narrow_again(use_qk_l2norm_in_kernel)
+    w_again, u_again, dv_local = replay(q_again, k_again, v, f, A, do)
+    if ascend:
+        scans_back(7, 4096)
+    else:
+        scans_back(13, 16384)
     finish_backward(q_again, k_again, v, f, lasting, A, h, v_new, du, do, dh)
     free_norms(use_qk_l2norm_in_kernel)
     return {q: dq_raw, k: dk_raw, v: dvalues, g: dg, beta: dbeta, initial_state: dh0}

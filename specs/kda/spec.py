@@ -296,7 +296,8 @@ schedule(weigh, ascend, tile={dim: auto, vdim: auto}, lead=auto)
 schedule(last_gates, ascend, tile={dim: auto})
 schedule(value_gradients, ascend, tile={vdim: auto}, buffers={x: ring(auto, io)}, lead=auto)
 schedule(key_gradients, ascend, block={dim: auto(64)}, tile={vdim: auto, dim: auto, level: each},
-         buffers={fade: ring(auto, io), by_qk: ring(auto, io), by_kk: ring(auto, io)}, lead=auto)
+         buffers={fade: ring(auto, io), by_qk: ring(auto, io), by_kk: ring(auto, io)}, lead=auto,
+         prefetch={"pairs": 4, "rows": 2, "logits": 2})
 schedule(add_group, ascend, tile={dim: auto})
 schedule(add_channels, ascend, block={vhead: auto(16)})
 
