@@ -102,12 +102,14 @@ def _with_table(text: str, headings: Sequence[str], rows: Iterable[Sequence[str]
 
 def page() -> str:
     """With its tables made again."""
+    worst = json.loads((FOLDER / "results.timings.json").read_text())["summary"]["held out"]["worst_factor"]
     beside = [
-        (row["title"], row["chip"], _ms(row["modelled_ms"]), row["measured_ms"])
+        (row["title"], row["chip"], _ms(ms), f"{_ms(ms / worst)} to {_ms(ms * worst)}", row["measured_ms"])
         for row in json.loads((FOLDER / "results.beside.json").read_text())
+        for ms in [row["modelled_ms"]]
     ]
     text = _with_table(PAGE.read_text(), HEADINGS, map(_cells, lines()))
-    return _with_table(text, ("Forward of", "Chip", "Ours, modelled", "Theirs, measured"), beside)
+    return _with_table(text, ("Forward of", "Chip", "Ours, modelled", "At the model's worst error", "Theirs, measured"), beside)
 
 
 def chart() -> Figure:

@@ -102,6 +102,8 @@ def poisoned(call):
     for name in ("query", "dout", "attn_out", "softmax_lse"):
         call[name][empty] = torch.nan
     for name, gradient in {"ori_kv": d_ori_kv, "cmp_kv": d_cmp_kv}.items():
+        if name not in call:
+            continue
         unread = (gradient == 0).all(-1)
         assert unread.any()
         call[name][unread] = torch.nan

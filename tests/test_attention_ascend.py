@@ -141,8 +141,8 @@ def test_real_shape_is_right_and_keeps_both_vector_cores_busy():
 def test_modelled_speed_and_buffers():
     subject, (operator,) = Subject(SOURCE, ROOT / "generated"), SOURCE.family.operators
     result = bench.model(subject, operator, Case(SOURCE.family.typical()), "Ascend910B2", "1.2.0")
-    assert result["forward"]["cycles_per_token"] <= 46_500
-    assert result["backward"]["cycles_per_token"] <= 225_000
+    assert result["forward"]["cycles_per_token"] <= 31_000
+    assert result["backward"]["cycles_per_token"] <= 152_000
     longer = bench.model(subject, operator, Case(SOURCE.family.typical() | {"tokens": 16384}), "Ascend910B2", "1.2.0")
     for name in ("forward", "backward"):
         assert longer[name]["buffer_bytes"] == result[name]["buffer_bytes"] < 64 * 2**20

@@ -68,7 +68,7 @@ def test_compiles_for_sm90_and_fits(name, sizes, dtype):
     "family, name, forward, backward",
     [
         ("attnres", "fused_attnres", (1.3, 3.5), (1.3, 2.5)),
-        ("mhc", "npu_mhc_post", (1.3, 2.65), (1.3, 3.35)),
+        ("mhc", "npu_mhc_post", (1.3, 2), (1.3, 3.35)),
         ("short_conv", "causal_short_conv", (1.3, 2.4), (1.3, 4.5)),
         ("mhc", "npu_mhc_pre_sinkhorn", (2.2, 2.85), (4.5, 2.75)),
     ],

@@ -31,6 +31,7 @@ from indexer_cases import (
 
 from cubeloom import generated
 from cubeloom.generated import indexer
+from cubeloom.simulator import simulate
 from cubeloom.specs.indexer import reference
 
 HOME = ("1.2.0", 2)
@@ -65,6 +66,23 @@ def assert_matches(name, arguments, expected=None):
     assert [each.dtype for each in actual] == result_types(name, arguments)
     assert_results(name, actual, expected or getattr(reference, name)(**arguments))
     return actual
+
+
+@targets(("1.2.0", 2))
+def test_many_packed_queries(target):
+    with running_on(target, indexer, "f16") as device:
+        assert_matches(SELECT, inputs(SELECT, queries=(250, 0, 9), keys=(600, 4, 9), device=device))
+
+
+@pytest.mark.matrix
+@pytest.mark.toolchain
+def test_a_packed_batch_does_not_pay_for_other_sequences_keys():
+    def cycles(layout):
+        with simulate(sample=10**9) as run:
+            generated.npu_lightning_indexer(**inputs(SELECT, (256,) * 16, (256,) * 16, layout))
+        return run.cycles
+
+    assert cycles("TND") < 1.2 * cycles("BSND")
 
 
 def half_type(target):

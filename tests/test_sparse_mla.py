@@ -23,6 +23,7 @@ from mla_cases import (
 )
 
 from cubeloom.generated import sparse_mla
+from cubeloom.simulator import simulate
 from cubeloom.specs.sparse_mla import reference
 
 FORWARD, GRAD = "npu_sparse_flash_mla", "npu_sparse_flash_mla_grad"
@@ -138,6 +139,8 @@ SLOW_CASES = {
     "5 heads of 40, both lists": ([GRAD], lambda **kw: listed(heads=5, dim=40, **kw)),
     "one head": (BOTH, lambda **kw: padded(heads=1, **kw)),
 }
+# Either side of each bound at which Ascend takes all keys at once: the window's reach, the list, and the kernel.
+AT_ONCE = [(127, None, "forward_window"), (128, None, "forward"), (127, 512, "forward_at_once"), (127, 513, "forward")]
 
 
 def results(module, name, call):
@@ -204,6 +207,22 @@ def test_golden(golden, name, case, target):
 def test_case(name, case, target):
     with running_on(target, sparse_mla, "f16") as device:
         assert_matches(name, (CASES | FORWARD_CASES | GRAD_CASES)[case](device=device))
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("left, topk, kernel", AT_ONCE)
+def test_no_key_is_lost_to_a_limit(left, topk, kernel):
+    call = plain(2, 140, topk and 600, topk=topk, ori_win_left=left)
+    with simulate(cores=1) as run:
+        assert_matches(FORWARD, call)
+    assert run.launches[1].kernel == kernel
+
+
+@targets(QUICK)
+def test_a_window_alone_with_rows_that_see_nothing(target):
+    lengths = {"seqused_q": [4, 5], "seqused_ori_kv": [19, 3]}
+    with running_on(target, sparse_mla, "f16") as device:
+        assert_matches(FORWARD, poisoned(inputs([6, 6], [21, 21], ori_win_left=5, device=device, **lengths)))
 
 
 @pytest.mark.matrix

@@ -83,12 +83,21 @@ def _find_link(cx: Context, chain: Axis, counter: Expr, kind: str) -> Expr:
 def tiles_by_link(cx: Context, chain: Axis, bound: Callable[[Expr], Expr]) -> Iterator[Context]:
     """A loop over tiles that each keep to one link. `bound` gives its steps from the number of tiles."""
     name, size, (own, stop) = chain.name, tile_size(cx, cx.unit, chain), core_range(cx, chain)
-    start = ops.total([cx.fact("start", chain), *own])
+    # Links differ in what a slot costs, so where the cores are free to, they halve each link's part of the block.
+    halves = chain == cx.unit.split and cx.plan.shares_evenly(chain)
+    start = ops.total([cx.fact("start", chain), *(() if halves else own)])
+    stop = (
+        ops.minimum(end(cx, chain), start + block(cx, chain)) if halves else ops.minimum(stop, start + span(cx, chain))
+    )
     for link in chain.links:  # what this core has of each, counted from the link's beginning
         skipped, count = before(cx, link, "count"), cx.fact("count", link)
         low = cx.state("from", link, ops.confine(remaining(start, skipped), 0, count))
-        last = remaining(ops.minimum(stop, start + span(cx, chain)), skipped)
-        cx.state("tiles", link, ops.cdiv(cx.state("to", link, ops.confine(last, low, count)) - low, size))
+        high = cx.state("to", link, ops.confine(remaining(stop, skipped), low, count))
+        if halves:
+            half = cx.define(f"{link.name}_half", ops.cdiv(high - low, cx.fact("vector_cores")))
+            low = cx.state("from", link, low + cx.fact("core") * half)
+            high = cx.state("to", link, ops.minimum(high, low + half))
+        cx.state("tiles", link, ops.cdiv(high - low, size))
     inner, counter = cx.nested(), cx.symbol(f"{name}_tile", Type(I32))
     number = _find_link(inner, chain, counter, "tiles")
     start = inner.define(f"{name}_first", by_link(inner, before(cx, None, "from")) + number * size)

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 import triton.testing
@@ -81,7 +83,7 @@ def model(job: Job) -> Cost | str:
 
 
 def confirm(job: Job, backend: str) -> str | None:
-    """Why a back end does not compile one kernel with the widest dtypes and its switches either way, if it does not."""
+    """Why a back end does not compile one kernel with the widest dtypes, however it is called, if it does not."""
     subject, (kernel,) = job.open()
     case = small_case(subject.family, job.variant, widest_types(subject.family))
     case = replace(case, extents={**case.extents, **_reaching_sizes(subject, job, kernel)})
@@ -89,6 +91,9 @@ def confirm(job: Job, backend: str) -> str | None:
         with simulator.simulate(backend=backend, vector_cores=job.cores, cores=1, compile_only=True):
             for everything in {False, any(param.is_switch for param in kernel.params)}:
                 subject.launcher(kernel, replace(case, everything=everything), subject.device("cpu"))()
+            for operator, everything in product(subject.family.operators, (False, True)):
+                if any(call.kernel is kernel for call in operator.calls(job.target)):
+                    subject.run_only(kernel, operator, replace(case, everything=everything))
     except simulator.Fault as fault:
         return fault.problem
     return None
@@ -133,7 +138,12 @@ def _cases(subject: Subject, job: Job) -> Iterator[tuple[Operator, Case]]:
             yield operator, replace(small, extents={**small.extents, **dict(sizes)})
 
 
-def verify(job: Job, backend: str | None) -> str | None:
+class TooLarge(NamedTuple):
+    kernel: str
+    problem: str
+
+
+def verify(job: Job, backend: str | None) -> TooLarge | str | None:
     """What is wrong with the family's operators, run with these sizes on an Ascend back end or (None) the GPU."""
     subject, _ = job.open()
     for operator, case in _cases(subject, job):
@@ -143,6 +153,8 @@ def verify(job: Job, backend: str | None) -> str | None:
                     failures = check(subject, operator, case).failures
             else:
                 failures = check(subject, operator, case, "cuda").failures
+        except simulator.OnChipOverflow as fault:
+            return TooLarge(fault.kernel, fault.problem)
         except simulator.Fault as fault:
             failures = [f"kernel `{fault.kernel}`: {fault.problem}"]
         if failures:

@@ -204,6 +204,18 @@ class Subject:
             arguments = list(make_inputs(kernel, kernel.inputs, case, device.place.type).values())
         return lambda: getattr(launch, kernel.name)(device, problem, *arguments)
 
+    def run_only(self, kernel: Kernel, operator: Operator, case: Case) -> None:
+        """An operator on the virtual chip, forward and backward, without its other kernels."""
+        device, module = self.device("cpu"), self.module(self.family.name)
+        partial = copy.copy(device)
+        partial.atomic_share = device.atomic_share
+        partial.start = lambda function, *how: (
+            device.start(function, *how) if function.__name__ == kernel.name else None
+        )
+        arguments = self.inputs(operator, case, "cpu"), make_cotangents(operator, case, "cpu")
+        with patch.object(module, "device_of", lambda _: partial):
+            forward_backward(operator, self.operator(operator), *arguments)
+
     def _intercept(self, kernel: Kernel, case: Case, device: Any) -> tuple[Any, ...] | None:
         """The problem and inputs that an operator gives a kernel. Only integer kernels run before it."""
         operator = next(op for op in self.family.operators for call in op.calls(device.target) if call.kernel is kernel)

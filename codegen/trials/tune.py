@@ -62,7 +62,8 @@ class _Tuner:
                 searches.append(Search(plan, variant, starts, 1 if old and keep else trials, cores))
         self.search(searches)
         chosen = self.confirm(searches, trials)
-        self.verify({search: sizes for search, (_, sizes) in chosen.items()})
+        while rejected := self.verify({search: sizes for search, (_, sizes) in chosen.items()}):
+            chosen |= self.confirm(rejected, trials)
         for search, (cost, sizes) in chosen.items():
             choice = Choice(sizes, round(cost.time, 4), device, digest(search.plan, sizes))
             self.source.tuning.record(variant, search.plan, choice, search.cores)
@@ -113,26 +114,28 @@ class _Tuner:
                     unsettled.append(search)
         return {search: search.ranking()[0] for search in searches}
 
-    def verify(self, chosen: dict[Search, Sizes]) -> None:
-        sizes = {
-            cores: {search.plan.kernel.name: each for search, each in chosen.items() if search.cores == cores}
-            for cores in (2, 1)
-        }
-        job = replace(self.job, sizes=sizes[2])
+    def verify(self, chosen: dict[Search, Sizes]) -> list[Search]:
+        """Raises if the numbers are wrong. Returns the searches whose choice has turned out not to fit on chip."""
+        running = {2: {search.plan.kernel.name: search for search in chosen if search.cores == 2}}
+        running[1] = running[2] | {search.plan.kernel.name: search for search in chosen if search.cores == 1}
         self.report("checking against the reference")
-        if job.target == "cuda":
-            verdicts = [self.pool.submit(jobs.verify, job, None)]
-        else:
-            verdicts = [self.pool.submit(jobs.verify, job, backend) for backend in toolchain.BACKENDS]
-            if sizes[1]:
-                alone = replace(job, sizes=sizes[2] | sizes[1], cores=1)
-                verdicts.append(self.pool.submit(jobs.verify, alone, jobs.BACKEND_WITH[1]))
-            untuned = [
-                plan
-                for plan in self.source.plans_for("cuda", job.variant)
-                if not self.source.tuning.choice(job.variant, plan)
-            ]
-            verdicts += [self.pool.submit(jobs.fit_hopper, self.job, plan.kernel.name) for plan in untuned]
-        for verdict in verdicts:
-            if problem := verdict.result():
-                raise SpecError(job.variant.where, f"this variant fails its check: {problem}")
+        ways: list[tuple[int, str | None]] = [(2, None)]
+        if self.job.target == "ascend":
+            ways = [(2, backend) for backend in toolchain.BACKENDS]
+            ways += [(1, jobs.BACKEND_WITH[1])] * (running[1] != running[2])
+        verdicts = []
+        for cores, backend in ways:
+            job = replace(self.job, sizes={name: chosen[each] for name, each in running[cores].items()}, cores=cores)
+            verdicts.append((cores, self.pool.submit(jobs.verify, job, backend)))
+        for plan in self.source.plans_for("cuda", self.job.variant) if self.job.target == "ascend" else ():
+            if not self.source.tuning.choice(self.job.variant, plan):
+                verdicts.append((2, self.pool.submit(jobs.fit_hopper, self.job, plan.kernel.name)))
+        rejected = {}
+        for cores, verdict in verdicts:
+            if isinstance(problem := verdict.result(), jobs.TooLarge):
+                rejected[running[cores][problem.kernel]] = problem.problem
+            elif problem:
+                raise SpecError(self.job.variant.where, f"this variant fails its check: {problem}")
+        for search, reason in rejected.items():
+            search.reject(reason)
+        return list(rejected)

@@ -143,7 +143,7 @@ def weight_gradients_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    forward_ascend: {(4096,): (4096, 1, 1, 4096, 1), (7168,): (7168, 1, 1, 7168, 1)},
+    forward_ascend: {(4096,): (4096, 1, 1, 4096, 2), (7168,): (7168, 1, 1, 7168, 1)},
     forward_cuda: {(4096,): (4096, 1, 4, 3), (7168,): (8192, 1, 4, 5)},
     weights_ascend: {(): (4096,)},
     weights_cuda: {(): (1024, 4, 1)},
@@ -151,9 +151,9 @@ TUNED = {
     backward_plain_cuda: {(4096,): (4096, 4, 5, 4), (7168,): (8192, 4, 3, 4)},
     stray_gradient_ascend: {(4096,): (4096, 0, 4096, 2), (7168,): (7168, 0, 3584, 2)},
     stray_gradient_cuda: {(4096,): (4096, 1, 8, 3, 4), (7168,): (8192, 1, 8, 3, 6)},
-    through_norm_ascend: {(4096,): (4096, 1, 1, 1, 1, 4096), (7168,): (7168, 0, 1, 1, 1, 1792)},
+    through_norm_ascend: {(4096,): (4096, 1, 1, 1, 1, 4096), (7168,): (7168, 1, 1, 1, 1, 1792)},
     through_norm_cuda: {(4096,): (4096, 4, 5, 6), (7168,): (8192, 4, 3, 4)},
-    backward_normed_ascend: {(4096,): (4096, 1, 1, 1, 1, 4096), (7168,): (7168, 1, 1, 1, 1, 2432)},
+    backward_normed_ascend: {(4096,): (4096, 1, 1, 1, 1, 4096), (7168,): (7168, 1, 1, 1, 1, 3584)},
     backward_normed_cuda: {(4096,): (4096, 8, 3, 4), (7168,): (8192, 4, 3, 4)},
     weight_gradients_ascend: {(4096,): (1024,), (7168,): (1024,)},
     weight_gradients_cuda: {(4096,): (1024, 8, 2), (7168,): (1024, 2, 2)},

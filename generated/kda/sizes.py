@@ -365,11 +365,11 @@ TUNED = {
     prepare_ascend: {(128, 64, 6): (64, 128, 64, 6, 64, 64, 128, 1, 64, 1, 128, 1, 1)},
     weigh_ascend: {(128, 128, 64): (64, 128, 64, 128, 64, 128, 128)},
     last_gates_ascend: {(128, 64): (64, 128, 128)},
-    value_gradients_ascend: {(128, 64): (64, 64, 128, 128, 128, 16)},
+    value_gradients_ascend: {(128, 64): (64, 64, 128, 128, 128, 32)},
     key_gradients_ascend: {(128, 128, 64, 6): (6, 64, 64, 128, 64, 64, 64, 1, 64, 1, 64, 1, 128, 64, 128, 64, 64, 64, 1,
                                                64, 1, 64)},
     add_group_ascend: {(128, 64): (64, 128, 128)},
-    add_channels_ascend: {(128,): (128, 3)},
+    add_channels_ascend: {(128,): (128, 16)},
     halvings_cuda: {(64, 6): (64, 64, 4, 3)},
     strengths_cuda: {(64,): (64, 8, 4, 3)},
     strength_gradients_cuda: {(64,): (64, 8, 4, 3)},
@@ -387,18 +387,19 @@ TUNED = {
     scan_cuda: {(128, 128, 64): (128, 64, 64, 64, 4, 3)},
     scan_back_ascend: {(128, 128, 64): (128, 64, 128, 128, 128, 128, 64)},
     scan_back_cuda: {(128, 128, 64): (128, 64, 64, 4, 3)},
-    scan_identity_ascend: {(128, 64): (128, 64, 128, 128, 128, 128, 64)},
+    scan_identity_ascend: {(128, 64): (128, 64, 128, 128, 128, 128, 128)},
     scan_identity_cuda: {},
 }
 # The same for pipelines that have one vector core.
 FOR_ONE_CORE = {
-    prepare_ascend: {},
-    weigh_ascend: {},
-    value_gradients_ascend: {},
-    key_gradients_ascend: {},
-    scan_ascend: {},
-    scan_back_ascend: {},
-    scan_identity_ascend: {},
+    prepare_ascend: {(128, 64, 6): (64, 128, 64, 6, 64, 64, 128, 1, 64, 1, 128, 1, 1)},
+    weigh_ascend: {(128, 128, 64): (64, 128, 64, 128, 64, 128, 128)},
+    value_gradients_ascend: {(128, 64): (64, 64, 128, 128, 128, 32)},
+    key_gradients_ascend: {(128, 128, 64, 6): (6, 64, 64, 128, 64, 64, 64, 1, 64, 1, 64, 1, 128, 64, 128, 64, 64, 64, 1,
+                                               64, 1, 64)},
+    scan_ascend: {(128, 128, 64): (128, 64, 64, 64, 64, 128, 128, 16)},
+    scan_back_ascend: {(128, 128, 64): (128, 64, 128, 32, 128, 128, 64)},
+    scan_identity_ascend: {(128, 64): (128, 64, 128, 64, 128, 128, 64)},
 }
 
 

@@ -78,10 +78,10 @@ def by_channel_cuda(channels: int, width: int, itemsize: int, shared_bytes: int)
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    by_tap_ascend: {(4096, 4): (4, 96)},
+    by_tap_ascend: {(4096, 4): (4, 256)},
     forward_by_tap_ascend: {(4096, 4): (4, 128, 192, 1, 48)},
     backward_by_tap_ascend: {(4096, 4): (4, 64, 192, 1, 64)},
-    by_channel_ascend: {(4096, 4): (4, 112)},
+    by_channel_ascend: {(4096, 4): (4, 256)},
     forward_cuda: {(4096, 4): (4, 512, 16, 1, 1, 4, 5)},
     backward_cuda: {(4096, 4): (4, 512, 32, 1, 1, 4, 5)},
     by_channel_cuda: {(4096, 4): (4, 128, 4, 2)},

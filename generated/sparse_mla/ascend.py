@@ -53,7 +53,7 @@ def _forward_task(task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_k
 def _forward_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr,
                     rows_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, program, turn_0, programs,
                     block, core, step, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK,
-                    SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS, BOUND_SIZE, SLOT_SHARE, IO):
+                    SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS, BOUND_SIZE, IO):
     """gather (spec.py:70): vector cores, half of slot each"""
     task = program + turn_0 * programs
     (token, _, _, _, token_at, token_length, near_row, near_begin, far_row, far_begin, near_first, near_end, far_end,
@@ -65,15 +65,18 @@ def _forward_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, toke
         slot_start = block * SLOT_BLOCK
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
-        slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
         if has_steps:
-            near_from = confine(slot_start + core * slot_share, 0, near_count)
-            near_to = confine(tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count)
+            near_from = confine(slot_start, 0, near_count)
+            near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+            near_half = tl.cdiv(near_to - near_from, VECTOR_CORES)
+            near_from = near_from + core * near_half
+            near_to = tl.minimum(near_to, near_from + near_half)
             near_tiles = tl.cdiv(near_to - near_from, GATHER_SLOT)
-            far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
-            far_to = confine(tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from,
-                             far_count)
+            far_from = confine(slot_start - near_count, 0, far_count)
+            far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
+            far_half = tl.cdiv(far_to - far_from, VECTOR_CORES)
+            far_from = far_from + core * far_half
+            far_to = tl.minimum(far_to, far_from + far_half)
             far_tiles = tl.cdiv(far_to - far_from, GATHER_SLOT)
             for slot_tile in range(near_tiles + far_tiles):
                 in_near = slot_tile < near_tiles
@@ -429,7 +432,6 @@ def forward(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, sinks
     BOUND_SIZE: tl.constexpr = 5
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
-    SLOT_SHARE: tl.constexpr = SLOT_BLOCK // VECTOR_CORES
     HEAD_SHARE: tl.constexpr = HEAD_BLOCK // VECTOR_CORES
     program = tl.program_id(0)
     programs = tl.num_programs(0)
@@ -459,7 +461,7 @@ def forward(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, sinks
                                 far_ends_ptr, rows_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk,
                                 program, turn_0, programs, block, core, step, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX,
                                 HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS,
-                                BOUND_SIZE, SLOT_SHARE, IO)
+                                BOUND_SIZE, IO)
                 al.sync_block_set("vector", "cube", 0)  # rows ready
             step = tick - 1
             if (step >= 0) & (step < steps):
@@ -564,7 +566,7 @@ def _forward_at_once_task(task, token_ends_ptr, tokens, batch_size, near_ends_pt
 def _forward_at_once_gather(cmp_ptr, far_idx_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, rows_ring,
                             batch_size, tokens, ori_keys, cmp_keys, cmp_topk, program, step, programs, core, HEAD_DIM,
                             HAS_ORI, HAS_CMP, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS,
-                            BOUND_SIZE, SLOT_SHARE, IO):
+                            BOUND_SIZE, IO):
     """gather (spec.py:96): vector cores, half of slot each"""
     task = program + step * programs
     (token, _, _, _, token_at, token_length, _, _, far_row, far_begin, near_first, near_end, far_end, near_count,
@@ -573,16 +575,19 @@ def _forward_at_once_gather(cmp_ptr, far_idx_ptr, reach_ptr, token_ends_ptr, nea
         HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_CMP
     )
     if in_sequence(token_ends_ptr, token, token_length):
-        slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
-        slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        near_from = confine(slot_start + core * slot_share, 0, near_count)
-        near_to = confine(tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count)
+        near_from = confine(slot_start, 0, near_count)
+        near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+        near_half = tl.cdiv(near_to - near_from, VECTOR_CORES)
+        near_from = near_from + core * near_half
+        near_to = tl.minimum(near_to, near_from + near_half)
         near_tiles = tl.cdiv(near_to - near_from, GATHER_SLOT)
-        far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
-        far_to = confine(tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from,
-                         far_count)
+        far_from = confine(slot_start - near_count, 0, far_count)
+        far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
+        far_half = tl.cdiv(far_to - far_from, VECTOR_CORES)
+        far_from = far_from + core * far_half
+        far_to = tl.minimum(far_to, far_from + far_half)
         far_tiles = tl.cdiv(far_to - far_from, GATHER_SLOT)
         for slot_tile in range(near_tiles + far_tiles):
             in_far = slot_tile >= near_tiles
@@ -797,7 +802,6 @@ def forward_at_once(q_ptr, ori_ptr, cmp_ptr, far_idx_ptr, reach_ptr, sinks_ptr, 
     BOUND_SIZE: tl.constexpr = 5
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
-    SLOT_SHARE: tl.constexpr = SLOT_BLOCK // VECTOR_CORES
     HEAD_SHARE: tl.constexpr = HEAD_BLOCK // VECTOR_CORES
     program = tl.program_id(0)
     programs = tl.num_programs(0)
@@ -815,7 +819,7 @@ def forward_at_once(q_ptr, ori_ptr, cmp_ptr, far_idx_ptr, reach_ptr, sinks_ptr, 
                 _forward_at_once_gather(cmp_ptr, far_idx_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr,
                                         rows_ring, batch_size, tokens, ori_keys, cmp_keys, cmp_topk, program, step,
                                         programs, core, HEAD_DIM, HAS_ORI, HAS_CMP, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
-                                        GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS, BOUND_SIZE, SLOT_SHARE, IO)
+                                        GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS, BOUND_SIZE, IO)
                 al.sync_block_set("vector", "cube", 0)  # rows ready
             step = tick - 1
             if (step >= 0) & (step < steps):
@@ -1077,7 +1081,7 @@ def _dq_dkv_task(task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_ke
 def _dq_dkv_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr,
                    rows_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, program, turn_0, programs,
                    block, core, step, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK,
-                   SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS, BOUND_SIZE, SLOT_SHARE, IO):
+                   SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS, BOUND_SIZE, IO):
     """gather (spec.py:153): vector cores, half of slot each"""
     task = program + turn_0 * programs
     (token, _, _, _, token_at, token_length, near_row, near_begin, far_row, far_begin, near_first, near_end, far_end,
@@ -1087,17 +1091,20 @@ def _dq_dkv_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, token
     )
     if in_sequence(token_ends_ptr, token, token_length):
         slot_start = block * SLOT_BLOCK
-        slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
-        slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
         if has_steps:
-            near_from = confine(slot_start + core * slot_share, 0, near_count)
-            near_to = confine(tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count)
+            near_from = confine(slot_start, 0, near_count)
+            near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+            near_half = tl.cdiv(near_to - near_from, VECTOR_CORES)
+            near_from = near_from + core * near_half
+            near_to = tl.minimum(near_to, near_from + near_half)
             near_tiles = tl.cdiv(near_to - near_from, GATHER_SLOT)
-            far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
-            far_to = confine(tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from,
-                             far_count)
+            far_from = confine(slot_start - near_count, 0, far_count)
+            far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
+            far_half = tl.cdiv(far_to - far_from, VECTOR_CORES)
+            far_from = far_from + core * far_half
+            far_to = tl.minimum(far_to, far_from + far_half)
             far_tiles = tl.cdiv(far_to - far_from, GATHER_SLOT)
             for slot_tile in range(near_tiles + far_tiles):
                 in_near = slot_tile < near_tiles
@@ -1231,7 +1238,7 @@ def _dq_dkv_weights(near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, ma
                     token_ends_ptr, near_ends_ptr, far_ends_ptr, z_ring, dp_ring, ds_ring, p_ring, scale, batch_size,
                     tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, lse_sequence_stride, lse_token_stride, program,
                     turn_1, programs, block, core, step, HEADS, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, HEAD_BLOCK,
-                    SLOT_BLOCK, WEIGHTS_SLOT, VECTOR_CORES, ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE, SLOT_SHARE, IO):
+                    SLOT_BLOCK, WEIGHTS_SLOT, VECTOR_CORES, ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE, IO):
     """weights (fragments/attention.py:44): vector cores, half of slot each"""
     task = program + turn_1 * programs
     (token, head_start, token_row, token_begin, token_at, token_length, _, _, _, _, near_first, near_end, far_end,
@@ -1241,19 +1248,22 @@ def _dq_dkv_weights(near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, ma
     )
     if in_sequence(token_ends_ptr, token, token_length):
         slot_start = block * SLOT_BLOCK
-        slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
-        slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
         head_local = tl.arange(0, HEAD_BLOCK)
         head = head_start + head_local
         head_ok = inside(head, HEADS, HEAD_BLOCK)
         head_real = inside(head.to(tl.float32), HEADS, HEAD_BLOCK)
         if has_steps:
-            near_from = confine(slot_start + core * slot_share, 0, near_count)
-            near_to = confine(tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count)
+            near_from = confine(slot_start, 0, near_count)
+            near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+            near_half = tl.cdiv(near_to - near_from, VECTOR_CORES)
+            near_from = near_from + core * near_half
+            near_to = tl.minimum(near_to, near_from + near_half)
             near_tiles = tl.cdiv(near_to - near_from, WEIGHTS_SLOT)
-            far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
-            far_to = confine(tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from,
-                             far_count)
+            far_from = confine(slot_start - near_count, 0, far_count)
+            far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
+            far_half = tl.cdiv(far_to - far_from, VECTOR_CORES)
+            far_from = far_from + core * far_half
+            far_to = tl.minimum(far_to, far_from + far_half)
             far_tiles = tl.cdiv(far_to - far_from, WEIGHTS_SLOT)
             slot_of_1 = tl.cast(program, tl.int64)
             z_base = z_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
@@ -1428,8 +1438,7 @@ def _dq_dkv_queries(ori_ptr, cmp_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, 
 def _dq_dkv_scatter(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token_ends_ptr, near_ends_ptr,
                     far_ends_ptr, drows_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, program,
                     turn_2, programs, block, core, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK,
-                    HEAD_BLOCK, SLOT_BLOCK, SCATTER_SLOT, VECTOR_CORES, ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE,
-                    SLOT_SHARE):
+                    HEAD_BLOCK, SLOT_BLOCK, SCATTER_SLOT, VECTOR_CORES, ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE):
     """scatter (spec.py:185): vector cores, half of slot each"""
     task = program + turn_2 * programs
     (token, _, _, _, token_at, token_length, near_row, near_begin, far_row, far_begin, near_first, near_end, far_end,
@@ -1439,17 +1448,20 @@ def _dq_dkv_scatter(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, to
     )
     if in_sequence(token_ends_ptr, token, token_length):
         slot_start = block * SLOT_BLOCK
-        slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
-        slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
         if has_steps:
-            near_from = confine(slot_start + core * slot_share, 0, near_count)
-            near_to = confine(tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count)
+            near_from = confine(slot_start, 0, near_count)
+            near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+            near_half = tl.cdiv(near_to - near_from, VECTOR_CORES)
+            near_from = near_from + core * near_half
+            near_to = tl.minimum(near_to, near_from + near_half)
             near_tiles = tl.cdiv(near_to - near_from, SCATTER_SLOT)
-            far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
-            far_to = confine(tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from,
-                             far_count)
+            far_from = confine(slot_start - near_count, 0, far_count)
+            far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
+            far_half = tl.cdiv(far_to - far_from, VECTOR_CORES)
+            far_from = far_from + core * far_half
+            far_to = tl.minimum(far_to, far_from + far_half)
             far_tiles = tl.cdiv(far_to - far_from, SCATTER_SLOT)
             slot_of_1 = tl.cast(program, tl.int64)
             drows_base = drows_ring + slot_of_1 * SLOT_BLOCK * DIM_BLOCK
@@ -1560,7 +1572,6 @@ def dq_dkv(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_p
     BOUND_SIZE: tl.constexpr = 5
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
-    SLOT_SHARE: tl.constexpr = SLOT_BLOCK // VECTOR_CORES
     HEAD_SHARE: tl.constexpr = HEAD_BLOCK // VECTOR_CORES
     program = tl.program_id(0)
     programs = tl.num_programs(0)
@@ -1590,7 +1601,7 @@ def dq_dkv(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_p
                                far_ends_ptr, rows_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk,
                                program, turn_0, programs, block, core, step, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX,
                                HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS,
-                               BOUND_SIZE, SLOT_SHARE, IO)
+                               BOUND_SIZE, IO)
                 al.sync_block_set("vector", "cube", 0)  # rows ready
             step = tick - 1
             if (step >= 0) & (step < steps):
@@ -1614,7 +1625,7 @@ def dq_dkv(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_p
                                 p_ring, scale, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk,
                                 lse_sequence_stride, lse_token_stride, program, turn_1, programs, block, core, step,
                                 HEADS, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, HEAD_BLOCK, SLOT_BLOCK,
-                                WEIGHTS_SLOT, VECTOR_CORES, ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE, SLOT_SHARE, IO)
+                                WEIGHTS_SLOT, VECTOR_CORES, ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE, IO)
                 al.sync_block_set("vector", "cube", 2)  # ds, p ready
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 5)  # z, dp free
@@ -1649,7 +1660,7 @@ def dq_dkv(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_p
                                 far_ends_ptr, drows_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk,
                                 program, turn_2, programs, block, core, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX,
                                 HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCATTER_SLOT, VECTOR_CORES,
-                                ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE, SLOT_SHARE)
+                                ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE)
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 6)  # drows free
             step = tick - 2
@@ -1758,7 +1769,7 @@ def _attend_share_task(task, shares, token_ends_ptr, tokens, batch_size, near_en
 def _attend_share_gather(cmp_ptr, far_idx_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, rows_ring,
                          batch_size, tokens, ori_keys, cmp_keys, cmp_topk, shares, program, turn_0, programs, block,
                          core, step, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
-                         GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS, BOUND_SIZE, SLOT_SHARE, IO):
+                         GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS, BOUND_SIZE, IO):
     """gather (spec.py:125): vector cores, half of slot each"""
     task = program + turn_0 * programs
     (token, _, _, _, _, token_at, token_length, _, _, far_row, far_begin, near_first, near_end, far_first, far_end,
@@ -1768,17 +1779,20 @@ def _attend_share_gather(cmp_ptr, far_idx_ptr, reach_ptr, token_ends_ptr, near_e
     )
     if in_sequence(token_ends_ptr, token, token_length):
         slot_start = block * SLOT_BLOCK
-        slot_share = tl.cdiv(tl.minimum(tl.maximum(slot_end - slot_start, 0), SLOT_BLOCK), VECTOR_CORES * 8) * 8
-        slot_stop = tl.minimum(slot_end, slot_start + (core + 1) * slot_share)
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
         if has_steps:
-            near_from = confine(slot_start + core * slot_share, 0, near_count)
-            near_to = confine(tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE), near_from, near_count)
+            near_from = confine(slot_start, 0, near_count)
+            near_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK), near_from, near_count)
+            near_half = tl.cdiv(near_to - near_from, VECTOR_CORES)
+            near_from = near_from + core * near_half
+            near_to = tl.minimum(near_to, near_from + near_half)
             near_tiles = tl.cdiv(near_to - near_from, GATHER_SLOT)
-            far_from = confine(slot_start + core * slot_share - near_count, 0, far_count)
-            far_to = confine(tl.minimum(slot_stop, slot_start + core * slot_share + SLOT_SHARE) - near_count, far_from,
-                             far_count)
+            far_from = confine(slot_start - near_count, 0, far_count)
+            far_to = confine(tl.minimum(slot_end, slot_start + SLOT_BLOCK) - near_count, far_from, far_count)
+            far_half = tl.cdiv(far_to - far_from, VECTOR_CORES)
+            far_from = far_from + core * far_half
+            far_to = tl.minimum(far_to, far_from + far_half)
             far_tiles = tl.cdiv(far_to - far_from, GATHER_SLOT)
             for slot_tile in range(near_tiles + far_tiles):
                 in_far = slot_tile >= near_tiles
@@ -2082,7 +2096,6 @@ def attend_share(q_ptr, ori_ptr, cmp_ptr, far_idx_ptr, reach_ptr, tops_ptr, tota
     BOUND_SIZE: tl.constexpr = 5
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
-    SLOT_SHARE: tl.constexpr = SLOT_BLOCK // VECTOR_CORES
     HEAD_SHARE: tl.constexpr = HEAD_BLOCK // VECTOR_CORES
     program = tl.program_id(0)
     programs = tl.num_programs(0)
@@ -2109,7 +2122,7 @@ def attend_share(q_ptr, ori_ptr, cmp_ptr, far_idx_ptr, reach_ptr, tops_ptr, tota
                                      rows_ring, batch_size, tokens, ori_keys, cmp_keys, cmp_topk, shares, program,
                                      turn_0, programs, block, core, step, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_FAR_IDX,
                                      DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS,
-                                     BOUND_SIZE, SLOT_SHARE, IO)
+                                     BOUND_SIZE, IO)
                 al.sync_block_set("vector", "cube", 0)  # rows ready
             step = tick
             if step < steps:

@@ -50,6 +50,14 @@ def build_launcher(_header, text, _debug):
     return file.name
 
 
+# Sizes and cores at which operators choose other kernels.
+OTHER_WAYS = {
+    "gated_delta": [({"batch_size": 1, "tokens": 4096, "heads": 1, "group_size": 1}, 24)],
+    "sparse_attention": [({"topk": 2048}, 1)],
+    "sparse_mla": [({"cmp_keys": 0}, 1), ({"cmp_topk": 600}, 1)],
+}
+
+
 def replace_runtime():
     runtime = SimpleNamespace(
         get_arch=lambda: "Ascend910B2",
@@ -86,6 +94,9 @@ def main(report, family, *names):
         half = replace(half, extents={**half.extents, **several}, everything=True)
         cases = [usual, replace(usual, everything=True), half]
         ways = list(product(cases, (1, CORES)))
+        ways += [
+            (replace(usual, extents={**usual.extents, **sizes}), cores) for sizes, cores in OTHER_WAYS.get(family, ())
+        ]
     for operator in (each for each in subject.family.operators if each.name in names or not names):
         for case, npu.cores in ways:
             before = len(launches)
