@@ -170,7 +170,7 @@ def test_wrong_maths_fails_the_variant_and_writes_nothing(tmp_path, monkeypatch,
 @pytest.mark.toolchain
 def test_check_fails_on_wrong_maths(project, capsys):
     write_family(project, replaced(SPEC_WITHOUT_VARIANTS, "total = carry(1.0", "total = carry(2.0"))
-    assert main(["gen"]) == 0 and main(["check", "--shape", "heads=4,topk=8,head_dim=16"]) == 1
+    assert main(["gen"]) == 0 and main(["check", "--dtype", "f32", "--shape", "heads=4,topk=8,head_dim=16"]) == 1
     assert "FAILED: out is off by" in capsys.readouterr().out
 
 

@@ -92,7 +92,7 @@ def steady_launch(family, name):
 
 
 @pytest.mark.toolchain
-@pytest.mark.parametrize("kernel", ["forward", pytest.param("dq_dkv", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("kernel", ["forward_at_once", pytest.param("dq_dkv", marks=pytest.mark.matrix)])
 def test_a_window_and_a_list_cost_about_as_much_as_one_list_of_as_many_keys(kernel):
     mla, attention = (steady_launch(family, kernel) for family in ("sparse_mla", "sparse_attention"))
     assert mla.cycles <= 1.1 * attention.cycles and mla.gm_bytes < attention.gm_bytes
@@ -101,8 +101,8 @@ def test_a_window_and_a_list_cost_about_as_much_as_one_list_of_as_many_keys(kern
 @pytest.mark.toolchain
 def test_the_indexer_keeps_the_cube_busy():
     """The aim is 0.4. Handing f32 products through L2 allows 0.42 at the very most, and this is today's figure."""
-    launch = steady_launch("indexer", "dense_scores")
-    assert launch.pipes["cube.M"] / launch.cycles >= 0.245
+    launch = steady_launch("indexer", "row_scores")
+    assert launch.pipes["cube.M"] / launch.cycles >= 0.3
 
 
 @pytest.mark.matrix

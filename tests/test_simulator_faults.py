@@ -19,14 +19,14 @@ MANUAL = {"disable_auto_inject_block_sync": True, "limit_auto_multi_buffer_only_
 
 @pytest.fixture
 def planted(tmp_path):
-    """Run the forward kernel with one edit. Returns the fault and the text of the line that it names."""
+    """Run the online forward, which f32 takes, with one edit. Returns the fault and the text of the line that it names."""
 
     def run(fault, old, new, file="ascend.py", cores=1):
         path = shutil.copytree(ROOT / "generated", tmp_path / "generated") / "sparse_attention" / file
         path.write_text(replaced(path.read_text(), old, new))
         operator = import_path(tmp_path / "generated/__init__.py").sparse_flash_attention
         with pytest.raises(fault) as caught, simulate(cores=cores):
-            operator(*inputs(S=6, B=1, H=16, D=64, K=32)[:4])
+            operator(*inputs(S=6, B=1, H=16, D=64, K=32, dtype="f32")[:4])
         site = caught.value.site
         assert site.file == str(path.with_name("ascend.py")) and f"{site}: kernel `forward`" in str(caught.value)
         return str(caught.value), path.with_name("ascend.py").read_text().splitlines()[site.line - 1]
@@ -139,6 +139,6 @@ def test_an_output_that_is_not_written_shows_as_nan(tmp_path):
     path.write_text(replaced(path.read_text(), "out_ptr + (token * batch_size", "out_ptr + (0 * batch_size"))
     operator = import_path(tmp_path / "generated/__init__.py").sparse_flash_attention
     with simulate(cores=1):
-        assert operator(*inputs()[:4])[1:].isnan().all()
+        assert operator(*inputs(dtype="f32")[:4])[1:].isnan().all()
         with pytest.raises(AssertionError, match="out"):
-            assert_matches(inputs(), function=operator)
+            assert_matches(inputs(dtype="f32"), function=operator)

@@ -151,7 +151,7 @@ INDEXER_MISTAKES = [
     ("tile={token: each}, ", "", "dot(rows, q", "on cuda, tile any other axis by `each`"),
     ("layout=(token, head, past)", "layout=(head, past, token)", "(head, past, token)", "a `layout` that starts"),
     ("block={token: auto(32)", "block={token: each", "token: each, past: auto(256)", "`each` is for a tile"),
-    ("rows = gather(k)\n", "rows = rounded(k, io)\n", "= dense_scores(", "may be in pages here"),
+    ("rows = gather(k)\n", "rows = rounded(k, io)\n", "= scoring(", "may be in pages here"),
     ("window(past, 0, visible)", "window(past, 1, visible)", "past, 1,", "may be paged begins at 0"),
     ("    return greatest[sequence, 1, token],", "    return scores,", "return scores", "only a part of `past`"),
     ("y = exp(scores - greatest)", "y = position(token) + exp(scores - greatest)", "= dense_loss(", "no position"),
@@ -224,7 +224,7 @@ def test_a_mistake_in_a_file_of_fragments_is_located_there(tmp_path):
     with pytest.raises(SpecError, match=rf"^{own}:\d+:\d+: unknown value `kepe`.*\n.*acc \* kepe"):
         read_source(family)
     for old, new, message in [
-        ("import attend", "import atend", "`attend`"),
+        (" attend,", " atend,", "`attend`"),
         (".attention", ".atention", "`attention`"),
     ]:
         with pytest.raises(SpecError, match=f"spec.py:3:.*did you mean {message}"):

@@ -93,6 +93,6 @@ def test_ascend_kernels_obey_the_launch_rules():
     options = {"debug", "stream", "multibuffer", "arch", "kernel_name", "num_warps", "num_stages", "grid"}
     kernels = [value for value in vars(ascend).values() if getattr(value, "__module__", "") == ascend.__name__]
     kernels = [kernel for kernel in kernels if not kernel.__name__.startswith("_")]  # the rest are their stages
-    assert len(kernels) == 7
+    assert len(kernels) == 8
     for kernel in kernels:
         assert len(kernel.__name__) <= 49 and not options & set(kernel.arg_names)

@@ -177,7 +177,7 @@ class Step:
             return self._tensor(value)
         pairs = ((param, link) for param, link in zip(value.params, self.links, strict=True) if len(link.positions))
         parts = [_rows(self.view(param, link.axis).tensor, link.positions, link.live) for param, link in pairs]
-        return Named(torch.cat(parts), value.axes)
+        return Named(torch.cat([torch.zeros(0, self.size(value.axes[1]), dtype=torch.float64), *parts]), value.axes)
 
     def _unfold(self, value: Value) -> Named:
         rows, taps = self(value.args[0]).tensor, self.size(value.axes[0])

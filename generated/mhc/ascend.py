@@ -733,31 +733,33 @@ def input_gradients(x_ptr, g_ptr, gates_ptr, shrink_ptr, high_ptr, low_ptr, dhig
 
 @triton.jit(do_not_specialize=["tasks"])
 def post(x_ptr, h_res_ptr, h_out_ptr, h_post_ptr, y_ptr, tasks, x_token_stride, h_res_token_stride, h_out_token_stride,
-         h_post_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
+         h_post_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, OTHER_BLOCK: tl.constexpr,
          DIM_BLOCK: tl.constexpr):
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token = tl.cast(task // DIM_BLOCKS, tl.int64)
         dim_start = task % DIM_BLOCKS * DIM_BLOCK
+        other = tl.arange(0, OTHER_BLOCK)
+        other_ok = inside(other, HC_MULT, OTHER_BLOCK)
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        stream_2 = tl.arange(0, STREAM_BLOCK)
-        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+        h_post_base = h_post_ptr + token * h_post_token_stride
+        h_post = tl.load(h_post_base + other, mask=other_ok, other=0.0)
         h_out_base = h_out_ptr + token * h_out_token_stride
         h_out = tl.load(h_out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-        x_base = x_ptr + token * x_token_stride
-        x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
-                    other=0.0).to(tl.float32)
-        for other_tile in range(HC_MULT):
-            other = tl.cast(other_tile, tl.int64)
-            h_post_base = h_post_ptr + token * h_post_token_stride + other
-            h_post = tl.load(h_post_base)
-            h_res_base = h_res_ptr + token * h_res_token_stride + other
-            h_res = tl.load(h_res_base + stream_2 * HC_MULT, mask=stream_ok, other=0.0)
-            y_base = y_ptr + (token * HC_MULT + other) * WIDTH
-            # mix (spec.py:196)
-            tl.store(y_base + dim, (h_post * h_out + tl.sum(h_res[:, None] * x, axis=0)).to(IO), mask=dim_ok)
+        # mix (spec.py:196)
+        sum_stream = tl.zeros([OTHER_BLOCK, DIM_BLOCK], tl.float32)
+        for stream_tile in range(HC_MULT):
+            stream_2 = tl.cast(stream_tile, tl.int64)
+            h_res_base = h_res_ptr + token * h_res_token_stride + stream_2 * HC_MULT
+            h_res = tl.load(h_res_base + other, mask=other_ok, other=0.0)
+            x_base = x_ptr + token * x_token_stride + stream_2 * WIDTH
+            x = tl.load(x_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
+            sum_stream += h_res[:, None] * x[None, :]
+        y_base = y_ptr + token * HC_MULT * WIDTH
+        tl.store(y_base + other[:, None] * WIDTH + dim[None, :], (h_post[:, None] * h_out[None, :] + sum_stream).to(IO),
+                 mask=other_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks"])

@@ -247,7 +247,7 @@ def post(device: Device, problem: Problem, x, h_res, h_out, h_post):
         tasks = problem.tokens * cdiv(problem.width, size.dim_block)
         device.launch(ascend_kernels.post, tasks, min(tasks, device.cores * 2), x, h_res, h_out, h_post, y, tasks,
                       x.stride(0), h_res.stride(0), h_out.stride(0), h_post.stride(0), HC_MULT=problem.hc_mult,
-                      WIDTH=problem.width, STREAM_BLOCK=size.stream_block, DIM_BLOCK=size.dim_block)
+                      WIDTH=problem.width, OTHER_BLOCK=size.other_block, DIM_BLOCK=size.dim_block)
     else:
         size = rules.sizes(rules.post_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = problem.tokens * cdiv(problem.width, size.dim_block)

@@ -174,10 +174,9 @@ def input_gradients_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: 
 def post_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     other_block = block(hc_mult, 1)
     stream_block = block(hc_mult, 1)
-    dim_block = block(width, 16,
-                      (163836 - 4*stream_block) // (itemsize*stream_block + 2*itemsize + 10*stream_block + 24))
-    other_tile = 1
-    return dict(other_block=other_block, stream_block=stream_block, dim_block=dim_block, other_tile=other_tile)
+    dim_block = block(width, 16, (163840 - 8*other_block) // (itemsize*other_block + 2*itemsize + 10*other_block))
+    stream_tile = 1
+    return dict(other_block=other_block, stream_block=stream_block, dim_block=dim_block, stream_tile=stream_tile)
 
 
 def post_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -233,7 +232,7 @@ TUNED = {
     split_lifted_cuda: {},
     input_gradients_ascend: {(4, 4096): (32, 1024, 256, 64, 32, 128), (4, 7168): (32, 1024, 256, 64, 32, 128)},
     input_gradients_cuda: {(4, 4096): (32, 1024, 128, 32, 4, 4), (4, 7168): (32, 1024, 64, 64, 4, 3)},
-    post_ascend: {(4, 4096): (4, 4, 2048, 1), (4, 7168): (4, 4, 1792, 1)},
+    post_ascend: {(4, 4096): (4, 4, 1376, 1), (4, 7168): (4, 4, 1792, 1)},
     post_cuda: {(4, 4096): (4, 4, 2048, 8, 2), (4, 7168): (4, 4, 2048, 8, 2)},
     post_gradients_ascend: {(4, 4096): (4, 4, 4096, 512), (4, 7168): (4, 4, 7168, 512)},
     post_gradients_cuda: {(4, 4096): (4, 4, 4096, 2048, 4, 2), (4, 7168): (4, 4, 8192, 2048, 4, 2)},

@@ -207,7 +207,7 @@ def post_gradients(x: io[token, stream, dim], h_res: f32[token, stream, other], 
         dres, dpost = sum(x * g, over=dim), sum(h_out * g, over=dim)
 
 
-schedule(post, ascend, tile={other: each}, last=dim)
+schedule(post, ascend, tile={stream: each}, last=dim)
 schedule(post, cuda, block={dim: auto(2048)}, last=dim)
 schedule(post_gradients, ascend, tile={dim: auto}, last=dim)
 schedule(post_gradients, cuda, tile={dim: auto(2048)}, last=dim)
