@@ -116,10 +116,11 @@ def test_the_indexer_keeps_the_cube_busy():
 def test_the_rule_fits_on_chip(name, sizes, backend):
     tried = subject(name)
     case = Case(small_case(tried.family).extents | sizes)
+    plans = tried.source.plans_for("ascend", Variant(tuple(sizes.items()), None))
     with simulate(backend=backend, compile_only=True) as run:
-        for plan in tried.source.plans_for("ascend"):
+        for plan in plans:
             tried.launcher(plan.kernel, case, tried.device("cpu"))()
-    assert {launch.kernel for launch in run.launches} == {plan.kernel.name for plan in tried.source.plans_for("ascend")}
+    assert {launch.kernel for launch in run.launches} == {plan.kernel.name for plan in plans}
 
 
 @pytest.mark.matrix

@@ -19,7 +19,7 @@ MANUAL = {"disable_auto_inject_block_sync": True, "limit_auto_multi_buffer_only_
 
 @pytest.fixture
 def planted(tmp_path):
-    """Run the online forward, which f32 takes, with one edit. Returns the fault and the text of the line that it names."""
+    """Run the online forward, which f32 takes, with one edit. Returns the fault and the line that it names."""
 
     def run(fault, old, new, file="ascend.py", cores=1):
         path = shutil.copytree(ROOT / "generated", tmp_path / "generated") / "sparse_attention" / file

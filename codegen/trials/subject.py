@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -196,6 +197,7 @@ class Subject:
                 if walked and tensor is not None and not tensor.is_floating_point():
                     tensor.copy_(tensor[:, -1:].clone())
         else:
+            case = replace(case, everything=True) if kernel.chain else case  # or it could have no link to read
             packing = self.module("ragged").Packing
             fields = {f"{a.extent}_packing": packing(a.ragged.size(case.extents)) for a in self.family.axes if a.ragged}
             fields |= {dtype.name: case.torch_type(dtype) for dtype in self.family.dtypes}

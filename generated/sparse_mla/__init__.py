@@ -97,15 +97,18 @@ def _npu_sparse_flash_mla_forward(problem, query, ori_kv, cmp_kv, cmp_sparse_ind
         out, lse = launch.forward(device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, sinks,
                                   softmax_scale)
     if (device.target == "ascend" and not problem.shares > 1 and ori_mask_mode == 4 and not ori_win_left < 0
-        and not ori_win_left > 127 and ori_win_right == 0 and ori_kv is not None and problem.cmp_keys == 0):
+        and not ori_win_left > 127 and ori_win_right == 0 and ori_kv is not None and problem.cmp_keys == 0
+        and problem.head_dim <= 576):
         out, lse = launch.forward_window(device, problem, query, ori_kv, reach, sinks, softmax_scale)
     if (device.target == "ascend" and not problem.shares > 1 and ori_mask_mode == 4 and not ori_win_left < 0
-        and not ori_win_left > 127 and ori_win_right == 0 and (ori_kv is None or problem.cmp_keys != 0)
-        and cmp_sparse_indices is not None and problem.cmp_topk <= 512 and problem.head_dim <= 576):
+        and not ori_win_left > 127 and ori_win_right == 0
+        and (ori_kv is None or problem.cmp_keys != 0 or not problem.head_dim <= 576) and cmp_sparse_indices is not None
+        and problem.cmp_topk <= 512 and problem.head_dim <= 576):
         out, lse = launch.forward_at_once(device, problem, query, ori_kv, cmp_kv, cmp_sparse_indices, reach, sinks,
                                           softmax_scale)
     if (device.target == "ascend" and not problem.shares > 1 and ori_mask_mode == 4 and not ori_win_left < 0
-        and not ori_win_left > 127 and ori_win_right == 0 and (ori_kv is None or problem.cmp_keys != 0)
+        and not ori_win_left > 127 and ori_win_right == 0
+        and (ori_kv is None or problem.cmp_keys != 0 or not problem.head_dim <= 576)
         and (cmp_sparse_indices is None or not problem.cmp_topk <= 512 or not problem.head_dim <= 576)):
         out, lse = launch.forward(device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, sinks,
                                   softmax_scale)

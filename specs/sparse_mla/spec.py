@@ -310,7 +310,7 @@ def npu_sparse_flash_mla(
         online()
     elif ori_mask_mode != 4 or ori_win_left < 0 or ori_win_left > 127 or ori_win_right != 0:
         online()
-    elif ori_kv and far == 0:
+    elif ori_kv and far == 0 and dim <= 576:
         out, lse = forward_window(query, ori_kv, reach, sinks, softmax_scale)
     elif cmp_sparse_indices and far_slot <= 512 and dim <= 576:
         out, lse = forward_at_once(query, ori_kv, cmp_kv, cmp_sparse_indices, reach, sinks, softmax_scale)
