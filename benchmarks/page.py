@@ -109,7 +109,9 @@ def page() -> str:
         for ms in [row["modelled_ms"]]
     ]
     text = _with_table(PAGE.read_text(), HEADINGS, map(_cells, lines()))
-    return _with_table(text, ("Forward of", "Chip", "Ours, modelled", "At the model's worst error", "Theirs, measured"), beside)
+    return _with_table(
+        text, ("Forward of", "Chip", "Ours, modelled", "At the model's worst error", "Theirs, measured"), beside
+    )
 
 
 def chart() -> Figure:

@@ -64,10 +64,13 @@ def _task_steps(cx: Context) -> Expr:
 
 
 def _start_cursors(cx: Context, fill: int) -> list[Cursor]:
-    steps, inner, team = cx.state("steps", None, 0), cx.nested(sealed=True), Symbol("counted", Type(I32))
-    _take_up(inner, team, ZERO)
-    inner.assign(steps, steps + _task_steps(inner))
-    cx.add(Loop(Over.TASKS, team, cx.fact("tasks"), inner.scope.body, cx.fact("program"), cx.fact("programs")))
+    if any(counted_for_each_task(cx, walk) for walk in cx.kernel.loop):
+        steps, inner, team = cx.state("steps", None, 0), cx.nested(sealed=True), Symbol("counted", Type(I32))
+        _take_up(inner, team, ZERO)
+        inner.assign(steps, steps + _task_steps(inner))
+        cx.add(Loop(Over.TASKS, team, cx.fact("tasks"), inner.scope.body, cx.fact("program"), cx.fact("programs")))
+    else:
+        cx.state("steps", None, ops.cdiv(cx.fact("tasks") - cx.fact("program"), cx.fact("programs")) * _task_steps(cx))
     cx.add(
         Comment(
             "Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block."

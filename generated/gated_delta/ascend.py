@@ -2308,9 +2308,7 @@ def link(offset_ptr, matrix_ptr, start_ptr, entering_ptr, end_ptr, state_ring, w
     program = tl.program_id(0)
     programs = tl.num_programs(0)
     core = vector_core(VECTOR_CORES)
-    steps = 0
-    for counted in range(program, tasks, programs):
-        steps += shares
+    steps = tl.cdiv(tasks - program, programs) * shares
     # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
     turn_0, block_0 = 0, 0
     if VECTOR_CORES == 1:
@@ -2459,9 +2457,7 @@ def link_back(offset_ptr, matrix_ptr, dend_ptr, leaving_ptr, dstart_ptr, dstate_
     program = tl.program_id(0)
     programs = tl.num_programs(0)
     core = vector_core(VECTOR_CORES)
-    steps = 0
-    for counted in range(program, tasks, programs):
-        steps += shares
+    steps = tl.cdiv(tasks - program, programs) * shares
     # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
     turn_0, block_0 = 0, 0
     if VECTOR_CORES == 1:

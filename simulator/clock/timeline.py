@@ -156,7 +156,11 @@ class _Timeline:
 
 
 def time_program(
-    traces: Mapping[str, tuple[Sequence[Event], float]], chip: Chip, cold: Mapping[Memory, float], spans: bool = False, stretch: Stretch = AS_FITTED
+    traces: Mapping[str, tuple[Sequence[Event], float]],
+    chip: Chip,
+    cold: Mapping[Memory, float],
+    spans: bool = False,
+    stretch: Stretch = AS_FITTED,
 ) -> Timing:
     """`traces` gives each core's events and its scalar unit's cycles, and `cold` the part of each memory's loads that
     come from HBM."""
