@@ -94,3 +94,43 @@ def test_compiled(built, target):
 def test_refused(tmp_path, old, new, message):
     with pytest.raises(SpecError, match=message):
         build(tmp_path, replaced(SPEC, old, new), "limits")
+
+
+WRITTEN_UNDER_A_LIMIT = """
+batch = axis("batch_size", dynamic=True, typical=2)
+token = axis("tokens", dynamic=True, at_most=4096, typical=64)
+
+@kernel(tasks=batch)
+def double_first(x: f32[batch, token], y: Out[f32[batch, token], 7.0]):
+    limit(token, 16)
+    WINDOW
+    with vector("double"):
+        y = 2 * x
+
+@kernel(tasks=batch)
+def add_first(y: f32[batch, token], total: Out[f32[batch]]):
+    limit(token, 32)
+    WINDOW
+    with vector("add"):
+        total = sum(y, over=token)
+
+schedule(double_first, ascend)
+schedule(double_first, cuda)
+schedule(add_first, ascend)
+schedule(add_first, cuda)
+
+@operator
+def twice(x: f32[batch, token]):
+    y = double_first(x)
+    total = add_first(y)
+    return total
+"""
+
+
+@pytest.mark.parametrize("window, first", [("", 0), ("window(token, 3, token)", 3)])
+@targets(("1.2.0", 2))
+def test_what_lies_beyond_a_limit_is_filled_for_a_kernel_that_reads_further(tmp_path, window, first, target):
+    built = build(tmp_path, WRITTEN_UNDER_A_LIMIT.replace("WINDOW", window), "beyond")
+    with running_on(target, built.module("beyond"), "f32") as device:
+        x = torch.randn(3, 50, device=device)
+        torch.testing.assert_close(built.package.twice(x), 2 * x[:, first : first + 16].sum(1) + 16 * 7.0)

@@ -30,7 +30,7 @@ from .arithmetic import opaque
 from .chains import locate_step
 from .context import Context
 from .lanes import open_lanes
-from .positions import block, count, counted_for_each_task
+from .positions import block, count
 from .stores import Effect, effect_of, run
 from .tasks import locate_task, visibility
 
@@ -40,7 +40,8 @@ Cursor = tuple[Symbol, Symbol]  # which of a program's tasks a step is in, and w
 def lower_pipeline(cx: Context) -> None:
     plan, fill = cx.plan, max(unit.delay for unit in cx.plan.units)
     if not plan.has_cursors and not is_atom(each_task := _task_steps(cx)):
-        cx.state("task_steps", None, each_task, "BLOCKS", constant=True)
+        known = each_task.type.constant
+        cx.state("task_steps", None, each_task, "BLOCKS" if known else "blocks", constant=known)
     for axis in dict.fromkeys(unit.split for unit in plan.units if unit.split):
         cx.state("half", axis, block(cx, axis) // cx.fact("vector_cores"), f"{axis.name.upper()}_SHARE", constant=True)
     program, programs = cx.state("program", None, ops.program_id(0)), cx.state("programs", None, ops.num_programs(0))
@@ -64,13 +65,10 @@ def _task_steps(cx: Context) -> Expr:
 
 
 def _start_cursors(cx: Context, fill: int) -> list[Cursor]:
-    if any(counted_for_each_task(cx, walk) for walk in cx.kernel.loop):
-        steps, inner, team = cx.state("steps", None, 0), cx.nested(sealed=True), Symbol("counted", Type(I32))
-        _take_up(inner, team, ZERO)
-        inner.assign(steps, steps + _task_steps(inner))
-        cx.add(Loop(Over.TASKS, team, cx.fact("tasks"), inner.scope.body, cx.fact("program"), cx.fact("programs")))
-    else:
-        cx.state("steps", None, ops.cdiv(cx.fact("tasks") - cx.fact("program"), cx.fact("programs")) * _task_steps(cx))
+    steps, inner, team = cx.state("steps", None, 0), cx.nested(sealed=True), Symbol("counted", Type(I32))
+    _take_up(inner, team, ZERO)
+    inner.assign(steps, steps + _task_steps(inner))
+    cx.add(Loop(Over.TASKS, team, cx.fact("tasks"), inner.scope.body, cx.fact("program"), cx.fact("programs")))
     cx.add(
         Comment(
             "Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block."
@@ -183,7 +181,7 @@ def _work(cx: Context, tests: Sequence[Expr]) -> None:
     for store in unit.stores:
         effect = effect_of(cx, store)
         effects.append(effect if store.stage.phase is unit.phase else _at_end(cx, effect))
-    if any(counted_for_each_task(cx, walk) for walk in cx.kernel.loop) and unit.phase is not Phase.BEFORE:
+    if cx.plan.has_cursors and unit.phase is not Phase.BEFORE:
         cx.branch(cx.fact("has_steps"), partial(run, effects=effects), _without_steps)
     else:
         run(cx, effects)

@@ -41,7 +41,7 @@ def state_sizes(cx: Context) -> None:
     for axis in (axis for axis in cx.plan.family.derived if not (axis.origin or axis.links)):
         symbol = cx.define(size_name(axis), size_of(cx, axis.terms), constant=not axis.dynamic)
         cx.scope.facts["size", axis.extent] = symbol
-    for axis in (walk.axis for walk in cx.kernel.walks if walk.blocked and not counted_for_each_task(cx, walk)):
+    for axis in (walk.axis for walk in cx.kernel.walks if walk.blocked and not cx.plan.counts_for_each_task(walk)):
         size, each = extent(cx, axis), block(cx, axis)
         if axis.dynamic:
             cx.state("blocks", axis, ops.cdiv(size, each))
@@ -49,14 +49,9 @@ def state_sizes(cx: Context) -> None:
             cx.state("blocks", axis, (size + each - 1) // each, f"{axis.name.upper()}_BLOCKS", constant=True)
 
 
-def counted_for_each_task(cx: Context, walk: Walk) -> bool:
-    phantom = cx.plan.pipelined and walk.axis.dynamic and walk.blocked  # a step even where there is no block
-    return walk in cx.kernel.loop and (cx.kernel.is_ranged(walk.axis) or phantom)
-
-
 def count(cx: Context, walk: Walk) -> Expr:
     """How many steps or tasks there are along a walk."""
-    if walk.blocked or counted_for_each_task(cx, walk):
+    if walk.blocked or cx.plan.counts_for_each_task(walk):
         return cx.fact("blocks", walk.axis)
     return extent(cx, walk.axis)
 

@@ -120,7 +120,7 @@ def _companions(cx: Context, value: Value) -> list[Value]:
 def accumulate(cx: Context, value: Value, alongside: Callable[[Context], None] = lambda _: None) -> None:
     """Reduce over an axis part by part."""
     axis, group, cx = terms(cx, value)[0].axis, _companions(cx, value), cx.back_in(home(cx, value))
-    totals, late = {}, [each for each in group if _folds_late(cx, each)]
+    totals, late = {}, [each for each in group if cx.plan.folds_late(cx.unit, each)]
     for each in group:
         first = cx.kernel.summed_product(each) or terms(cx, each)[0]
         axes = result_axes(cx, first) if first.op is graph.DOT else ordered(cx.plan, each.axes)
@@ -144,14 +144,6 @@ def accumulate(cx: Context, value: Value, alongside: Callable[[Context], None] =
             folded = replace(total, expr=ops.REDUCTIONS["sum"](total.expr, axis=1), axes=total.axes[:1])
             total = named(cx, folded, cx.kernel.name_of(each) or f"sum_{axis.name}", each)
         cx.remember(key(cx, each), total)
-
-
-def _folds_late(cx: Context, value: Value) -> bool:
-    """Whether a sum along rows adds up whole tiles, and folds each row once. A fold costs as much as 200 additions."""
-    if not (cx.plan.pipelined and cx.unit.engine == "vector" and value.op is graph.SUM):
-        return False
-    axes = cx.unit.dimensions(ordered(cx.plan, value.args[0].axes))
-    return len(axes) == 2 and axes[1] == value.axis and not value.axis.links
 
 
 def _with_part(cx: Context, total: Tile, summands: list[Value]) -> Iterator[Expr]:

@@ -8,7 +8,6 @@ from .chains import count_chain
 from .context import Context
 from .positions import (
     block,
-    counted_for_each_task,
     element_type,
     end,
     enter_piece,
@@ -41,7 +40,7 @@ def locate_task(cx: Context, task: Expr) -> None:
     for axis in sorted(kernel.limits, key=lambda axis: bool(axis.links)):
         _hold_whole(cx, axis)
     locate(cx, task, kernel.tasks, windowed)
-    for walk in (counted := [walk for walk in kernel.loop if counted_for_each_task(cx, walk)]):
+    for walk in (counted := [walk for walk in kernel.loop if cx.plan.counts_for_each_task(walk)]):
         steps = count_chain(cx, walk.axis) if walk.axis.links else length(cx, walk.axis)
         steps = ops.cdiv(steps, block(cx, walk.axis)) if walk.blocked and not walk.axis.links else steps
         name = f"{walk.axis.name}_{'blocks' if walk.blocked else 'steps'}"

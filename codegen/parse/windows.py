@@ -45,7 +45,8 @@ def _reads_beyond(writer: Call, result: Param, reader: Call, formal: Param) -> b
     seen = reader.kernel.walked_by_tensor(formal)
     differing = [axis for axis in narrowed if axis not in seen or _bounds(reader, axis) != _bounds(writer, axis)]
     selects = any(value.op is ops.WHERE for value in reader.kernel.values)
-    for axis in (axis for axis in differing if (windows[axis].first.axes or windows[axis].end.axes) and not selects):
+    moving = [axis for axis, window in windows.items() if window.first.axes or window.end.axes]
+    for axis in (axis for axis in differing if axis in moving and not selects):
         raise SpecError(
             reader.where,
             f"how far `{writer.kernel.name}` writes along `{axis.name}` depends on the size of its blocks: "
@@ -55,20 +56,21 @@ def _reads_beyond(writer: Call, result: Param, reader: Call, formal: Param) -> b
 
 
 def _bounds(call: Call, axis: Axis) -> tuple[int, ...] | None:
-    """Equal for the windows of two calls if they are made from the same arguments in the same way."""
+    """Equal for the windows of two calls if they are made from the same arguments in the same way, and as limited."""
     kernel = call.kernel
+    limit = (kernel.limits[axis],) if axis in kernel.limits else ()
     if kernel.ranks:
         is_ranked = axis == kernel.inputs[0].axes[-1]
         return (_mark(ops.CONSTANT), _mark(ops.TENSOR, read=((call.arguments[1], None),))) if is_ranked else None
     if not (window := kernel.windows.get(axis)):
-        return None
+        return limit or None
     given = {formal.name: term for formal, term in zip(kernel.inputs, call.arguments, strict=True)}
     roots, marks = list(filter(None, [window.first, window.end, window.inside])), dict[Value, int]()
     for value in cone(roots):
         read = [(given[param.name], param.part_name) for param in value.params]
         tested = [given[name] for name, _ in value.when]
         marks[value] = _mark(value.op, value.number, value.axis, (*read, *tested, *map(marks.__getitem__, value.args)))
-    return tuple(map(marks.__getitem__, roots))
+    return *map(marks.__getitem__, roots), *limit
 
 
 def _mark(op: ops.Op, number: float = 0.0, axis: Axis = UNIT, read: tuple[Hashable, ...] = ()) -> int:

@@ -132,6 +132,8 @@ def unit_limits(plan: Plan, unit: Unit) -> Iterator[Limit]:
     # Two f32 tiles and a broadcast condition for each shape. Vectors are small, and many more are alive at once.
     temporaries = sum((10 if len(shape) > 1 else 24) * tile_elements(unit, shape) for shape in shapes)
     temporaries += sum(4 * each.op.scratch * tile_elements(unit, each.axes) for each in unit.values if unit.owns(each))
+    late = (each.args[0] for each in unit.values if unit.owns(each) and plan.folds_late(unit, each))
+    temporaries += sum(4 * tile_elements(unit, each.axes) for each in late)
     resident = sum(size * tile_elements(None, each.axes) for each, size in residents(plan))
     if plan.read_ahead:  # nothing is multibuffered, so tiles share their room: a few in f32, one in and one out
         tiles = (shape for shape in shapes if plan.is_sliced(shape) and not any(shape < other for other in shapes))

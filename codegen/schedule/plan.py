@@ -23,6 +23,7 @@ from ..graph import (
     Stage,
     Store,
     Value,
+    Walk,
     cone,
     ops,
     optional_inputs,
@@ -228,7 +229,18 @@ class Plan:
     @property
     def has_cursors(self) -> bool:
         """Whether a pipeline's tasks can differ in their number of steps."""
-        return any(walk.axis.dynamic or self.kernel.is_ranged(walk.axis) for walk in self.kernel.loop)
+        return any(map(self.counts_for_each_task, self.kernel.loop))
+
+    def counts_for_each_task(self, walk: Walk) -> bool:
+        phantom = self.pipelined and walk.axis.dynamic and walk.blocked  # a step even where there is no block
+        return walk in self.kernel.loop and (self.kernel.is_ranged(walk.axis) or phantom)
+
+    def folds_late(self, unit: Unit, value: Value) -> bool:
+        """Whether a sum along rows adds up whole tiles, and folds each row once. A fold costs as much as 200 adds."""
+        if not (self.pipelined and unit.engine == "vector" and value.op is ops.SUM and value.axis in unit.tiles):
+            return False
+        axes = unit.dimensions(ordered(self, value.args[0].axes))
+        return len(axes) == 2 and axes[1] == value.axis and not value.axis.links
 
     def always_works(self, unit: Unit) -> bool:
         """Whether a unit loads and stores something whenever its turn comes."""

@@ -2195,11 +2195,10 @@ def normalise(x_ptr, y_ptr, r_ptr, token_ends_ptr, tasks, batch_size, tokens, he
 
 
 @triton.jit
-def _link_state(start_ptr, entering_ptr, state_ring, wide_ring, shares, program, turn_0, programs, vhead_size, block,
-                core, step, KEY_DIM, VALUE_DIM, HAS_START, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS,
-                VDIM_SHARE):
+def _link_state(start_ptr, entering_ptr, state_ring, wide_ring, shares, program, step, programs, vhead_size, block,
+                core, KEY_DIM, VALUE_DIM, HAS_START, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE):
     """state (fragments/state.py:160): vector cores, half of vdim each"""
-    task = program + turn_0 * programs
+    task = program + step // shares * programs
     sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
     vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
     vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
@@ -2235,10 +2234,10 @@ def _link_state(start_ptr, entering_ptr, state_ring, wide_ring, shares, program,
 
 
 @triton.jit
-def _link_product(matrix_ptr, wide_ring, moved_ring, shares, program, turn_0, programs, vhead_size, block, step,
-                  KEY_DIM, VALUE_DIM, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS):
+def _link_product(matrix_ptr, wide_ring, moved_ring, shares, program, step, programs, vhead_size, block, KEY_DIM,
+                  VALUE_DIM, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS):
     """product (fragments/state.py:162): cube"""
-    task = program + turn_0 * programs
+    task = program + step // shares * programs
     sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
     vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
     vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
@@ -2264,10 +2263,10 @@ def _link_product(matrix_ptr, wide_ring, moved_ring, shares, program, turn_0, pr
 
 
 @triton.jit
-def _link_add(offset_ptr, end_ptr, state_ring, moved_ring, shares, program, turn_0, programs, vhead_size, block, core,
-              step, KEY_DIM, VALUE_DIM, FINISH, DIM_BLOCK, VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE):
+def _link_add(offset_ptr, end_ptr, state_ring, moved_ring, shares, program, step, programs, vhead_size, block, core,
+              KEY_DIM, VALUE_DIM, FINISH, DIM_BLOCK, VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE):
     """add (fragments/state.py:164): vector cores, half of vdim each"""
-    task = program + turn_0 * programs
+    task = program + step // shares * programs
     sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
     vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
     vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
@@ -2309,8 +2308,6 @@ def link(offset_ptr, matrix_ptr, start_ptr, entering_ptr, end_ptr, state_ring, w
     programs = tl.num_programs(0)
     core = vector_core(VECTOR_CORES)
     steps = tl.cdiv(tasks - program, programs) * shares
-    # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
-    turn_0, block_0 = 0, 0
     if VECTOR_CORES == 1:
         forbid_halving(entering_ptr, tasks)
     for tick in range(steps):
@@ -2318,39 +2315,34 @@ def link(offset_ptr, matrix_ptr, start_ptr, entering_ptr, end_ptr, state_ring, w
         if tasks > 0:
             step = tick
             if step < steps:
-                block = block_0
-                _link_state(start_ptr, entering_ptr, state_ring, wide_ring, shares, program, turn_0, programs,
-                            vhead_size, block, core, step, KEY_DIM, VALUE_DIM, HAS_START, DIM_BLOCK, SOURCE_BLOCK,
-                            VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE)
+                block = step % shares
+                _link_state(start_ptr, entering_ptr, state_ring, wide_ring, shares, program, step, programs, vhead_size,
+                            block, core, KEY_DIM, VALUE_DIM, HAS_START, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK,
+                            VDIM_BLOCKS, VDIM_SHARE)
                 al.sync_block_set("vector", "cube", 0)  # wide ready
             step = tick
             if step < steps:
-                block = block_0
+                block = step % shares
                 al.sync_block_wait("vector", "cube", 0)  # wide ready
-                _link_product(matrix_ptr, wide_ring, moved_ring, shares, program, turn_0, programs, vhead_size, block,
-                              step, KEY_DIM, VALUE_DIM, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS)
+                _link_product(matrix_ptr, wide_ring, moved_ring, shares, program, step, programs, vhead_size, block,
+                              KEY_DIM, VALUE_DIM, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS)
                 al.sync_block_set("cube", "vector", 1)  # moved ready
             step = tick
             if step < steps:
-                block = block_0
+                block = step % shares
                 al.sync_block_wait("cube", "vector", 1)  # moved ready
-                _link_add(offset_ptr, end_ptr, state_ring, moved_ring, shares, program, turn_0, programs, vhead_size,
-                          block, core, step, KEY_DIM, VALUE_DIM, FINISH, DIM_BLOCK, VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE)
-            # Each delay takes over the step of the one before it, and the first moves on.
-            if tick < steps:
-                ends_task = block_0 == shares - 1
-                turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
+                _link_add(offset_ptr, end_ptr, state_ring, moved_ring, shares, program, step, programs, vhead_size,
+                          block, core, KEY_DIM, VALUE_DIM, FINISH, DIM_BLOCK, VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE)
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
                 tl.debug_barrier()
 
 
 @triton.jit
-def _link_back_state(dend_ptr, leaving_ptr, dstate_ring, wide_ring, shares, program, turn_0, programs, vhead_size,
-                     block, core, step, KEY_DIM, VALUE_DIM, HAS_DEND, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS,
-                     VDIM_SHARE):
+def _link_back_state(dend_ptr, leaving_ptr, dstate_ring, wide_ring, shares, program, step, programs, vhead_size, block,
+                     core, KEY_DIM, VALUE_DIM, HAS_DEND, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE):
     """state (fragments/state.py:160): vector cores, half of vdim each"""
-    task = program + turn_0 * programs
+    task = program + step // shares * programs
     sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
     vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
     vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
@@ -2386,10 +2378,10 @@ def _link_back_state(dend_ptr, leaving_ptr, dstate_ring, wide_ring, shares, prog
 
 
 @triton.jit
-def _link_back_product(matrix_ptr, wide_ring, moved_ring, shares, program, turn_0, programs, vhead_size, block, step,
-                       KEY_DIM, VALUE_DIM, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS):
+def _link_back_product(matrix_ptr, wide_ring, moved_ring, shares, program, step, programs, vhead_size, block, KEY_DIM,
+                       VALUE_DIM, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS):
     """product (fragments/state.py:162): cube"""
-    task = program + turn_0 * programs
+    task = program + step // shares * programs
     sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
     vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
     vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
@@ -2415,10 +2407,10 @@ def _link_back_product(matrix_ptr, wide_ring, moved_ring, shares, program, turn_
 
 
 @triton.jit
-def _link_back_add(offset_ptr, dstart_ptr, dstate_ring, moved_ring, shares, program, turn_0, programs, vhead_size,
-                   block, core, step, KEY_DIM, VALUE_DIM, DIM_BLOCK, VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE):
+def _link_back_add(offset_ptr, dstart_ptr, dstate_ring, moved_ring, shares, program, step, programs, vhead_size, block,
+                   core, KEY_DIM, VALUE_DIM, DIM_BLOCK, VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE):
     """add (fragments/state.py:164): vector cores, half of vdim each"""
-    task = program + turn_0 * programs
+    task = program + step // shares * programs
     sequence = tl.cast(task // VDIM_BLOCKS // vhead_size, tl.int64)
     vhead = tl.cast(task // VDIM_BLOCKS % vhead_size, tl.int64)
     vdim_start = task % VDIM_BLOCKS * VDIM_BLOCK
@@ -2458,8 +2450,6 @@ def link_back(offset_ptr, matrix_ptr, dend_ptr, leaving_ptr, dstart_ptr, dstate_
     programs = tl.num_programs(0)
     core = vector_core(VECTOR_CORES)
     steps = tl.cdiv(tasks - program, programs) * shares
-    # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
-    turn_0, block_0 = 0, 0
     if VECTOR_CORES == 1:
         forbid_halving(leaving_ptr, tasks)
     for tick in range(steps):
@@ -2467,29 +2457,25 @@ def link_back(offset_ptr, matrix_ptr, dend_ptr, leaving_ptr, dstart_ptr, dstate_
         if tasks > 0:
             step = tick
             if step < steps:
-                block = block_0
-                _link_back_state(dend_ptr, leaving_ptr, dstate_ring, wide_ring, shares, program, turn_0, programs,
-                                 vhead_size, block, core, step, KEY_DIM, VALUE_DIM, HAS_DEND, DIM_BLOCK, SOURCE_BLOCK,
+                block = step % shares
+                _link_back_state(dend_ptr, leaving_ptr, dstate_ring, wide_ring, shares, program, step, programs,
+                                 vhead_size, block, core, KEY_DIM, VALUE_DIM, HAS_DEND, DIM_BLOCK, SOURCE_BLOCK,
                                  VDIM_BLOCK, VDIM_BLOCKS, VDIM_SHARE)
                 al.sync_block_set("vector", "cube", 0)  # wide ready
             step = tick
             if step < steps:
-                block = block_0
+                block = step % shares
                 al.sync_block_wait("vector", "cube", 0)  # wide ready
-                _link_back_product(matrix_ptr, wide_ring, moved_ring, shares, program, turn_0, programs, vhead_size,
-                                   block, step, KEY_DIM, VALUE_DIM, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS)
+                _link_back_product(matrix_ptr, wide_ring, moved_ring, shares, program, step, programs, vhead_size,
+                                   block, KEY_DIM, VALUE_DIM, DIM_BLOCK, SOURCE_BLOCK, VDIM_BLOCK, VDIM_BLOCKS)
                 al.sync_block_set("cube", "vector", 1)  # moved ready
             step = tick
             if step < steps:
-                block = block_0
+                block = step % shares
                 al.sync_block_wait("cube", "vector", 1)  # moved ready
-                _link_back_add(offset_ptr, dstart_ptr, dstate_ring, moved_ring, shares, program, turn_0, programs,
-                               vhead_size, block, core, step, KEY_DIM, VALUE_DIM, DIM_BLOCK, VDIM_BLOCK, VDIM_BLOCKS,
+                _link_back_add(offset_ptr, dstart_ptr, dstate_ring, moved_ring, shares, program, step, programs,
+                               vhead_size, block, core, KEY_DIM, VALUE_DIM, DIM_BLOCK, VDIM_BLOCK, VDIM_BLOCKS,
                                VDIM_SHARE)
-            # Each delay takes over the step of the one before it, and the first moves on.
-            if tick < steps:
-                ends_task = block_0 == shares - 1
-                turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
                 tl.debug_barrier()

@@ -31,7 +31,7 @@ def prepare_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
     triangle_dim = tile(dim_block, 16,
                         (-7*col_block*itemsize*row_block - 18*col_block*row_block - 24*col_block - 72*row_block
                          + 131072)
-                        // (2*row_block*(itemsize + 5)))
+                        // (2*row_block*(itemsize + 9)))
     mix_dim = tile(dim_block, 16, (16384 - 16*row_block) // row_block)
     mix_vdim = tile(vdim_block, 16, (-mix_dim*row_block + 16384) // row_block)
     return dict(row_block=row_block, dim_block=dim_block, col_block=col_block, mid_block=mid_block,
@@ -78,7 +78,7 @@ def chunk_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsi
     triangles_vdim = tile(vdim_block, 16,
                           (-2*col_block*itemsize*row_block - 26*col_block*row_block - 24*col_block - 48*row_block
                            + 131072)
-                          // (row_block*(3*itemsize + 10)))
+                          // (row_block*(3*itemsize + 14)))
     states_vdim = tile(vdim_block, 16,
                        (-2*col_block*itemsize*row_block - 32*itemsize*row_block + 262144)
                        // (itemsize*(3*row_block + 32)))
@@ -87,8 +87,8 @@ def chunk_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsi
                       // (2*itemsize*(row_block + states_vdim)),
                       32768 // (5*row_block))
     kept_vdim = tile(vdim_block, 16)
-    kept_dim = tile(dim_block, 2, 65534 // (itemsize*kept_vdim + 5*kept_vdim + 14))
-    rows_dim = tile(dim_block, 16, (65536 - 28*row_block) // (2*itemsize*row_block + 15*row_block + 4))
+    kept_dim = tile(dim_block, 2, 65534 // (itemsize*kept_vdim + 7*kept_vdim + 14))
+    rows_dim = tile(dim_block, 16, (65536 - 28*row_block) // (2*itemsize*row_block + 21*row_block + 4))
     return dict(row_block=row_block, col_block=col_block, vdim_block=vdim_block, dim_block=dim_block,
                 unmix_vdim=unmix_vdim, pairs_vdim=pairs_vdim, pairs_dim=pairs_dim, triangles_vdim=triangles_vdim,
                 states_vdim=states_vdim, states_dim=states_dim, kept_vdim=kept_vdim, kept_dim=kept_dim,

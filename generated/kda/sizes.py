@@ -32,7 +32,7 @@ def prepare_ascend(key_dim: int, chunk_size: int, levels: int, itemsize: int, ve
     col_block = block(chunk_size, 16)
     level_block = block(levels, 1)
     mid_block = block(chunk_size, 16)
-    gates_dim = tile(dim_block, 16, (65522 - 26*row_block) // (2*itemsize*row_block + 7*row_block + 2))
+    gates_dim = tile(dim_block, 16, (65522 - 26*row_block) // (2*itemsize*row_block + 13*row_block + 2))
     spans_dim = tile(dim_block, 16)
     spans_level = tile(level_block, 1, 1)
     operands_dim = tile(dim_block, 16, (65536 - 14*row_block) // (row_block*(2*itemsize + 7)))
@@ -76,7 +76,7 @@ def value_gradients_ascend(value_dim: int, chunk_size: int, itemsize: int, vecto
     triangles_vdim = tile(vdim_block, 16,
                           (-2*col_block*itemsize*row_block - 18*col_block*row_block - 24*col_block - 44*row_block
                            + 131072)
-                          // (row_block*(3*itemsize + 10)))
+                          // (row_block*(3*itemsize + 14)))
     return dict(row_block=row_block, col_block=col_block, vdim_block=vdim_block, unmix_vdim=unmix_vdim,
                 pairs_vdim=pairs_vdim, triangles_vdim=triangles_vdim)
 
@@ -103,7 +103,7 @@ def key_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, levels: 
     states_vdim = tile(vdim_block, 16)
     states_dim = tile(dim_block, 16, (-3*itemsize*row_block*states_vdim + 262144) // (2*itemsize*states_vdim))
     kept_vdim = tile(vdim_block, 16)
-    kept_dim = tile(dim_block, 2, 65536 // (itemsize*kept_vdim + 5*kept_vdim + 16))
+    kept_dim = tile(dim_block, 2, 65536 // (itemsize*kept_vdim + 7*kept_vdim + 16))
     rows_dim = tile(dim_block, 16, (65536 - 18*row_block) // (itemsize*row_block + 19*row_block + 2))
     pairs_dim = tile(dim_block, 16, (65536 - 2*row_block) // (row_block*(4*itemsize + 9)))
     pairs_level = tile(level_block, 1, 1)

@@ -2,6 +2,8 @@
 
 import torch
 
+CASES = [{"topk": 1100}]  # more slots than a task holds at once
+
 
 def sparse_flash_attention(
     q: torch.Tensor,

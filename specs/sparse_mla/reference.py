@@ -247,4 +247,5 @@ def _prepare_grad(inputs: Call, everything: bool) -> Call:
     return call
 
 
+CASES = [{"cmp_keys": 0}, {"cmp_topk": 600}]  # on Ascend, each has a forward of its own
 PREPARE = {"npu_sparse_flash_mla": _prepare_forward, "npu_sparse_flash_mla_grad": _prepare_grad}
