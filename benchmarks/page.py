@@ -108,7 +108,14 @@ def page() -> str:
         for row in json.loads((FOLDER / "results.beside.json").read_text())
         for ms in [row["modelled_ms"]]
     ]
+    host = json.loads((FOLDER / "results.host.json").read_text())["microseconds"]
+    add = host["torch.add"]["repeated"]
+    calls = [
+        (name, f"{times['new']:.0f}", f"{times['repeated']:.0f}", f"{times['repeated'] / add:.1f}")
+        for name, times in host.items()
+    ]
     text = _with_table(PAGE.read_text(), HEADINGS, map(_cells, lines()))
+    text = _with_table(text, ("Forward call", "A new shape, us", "Repeated, us", "Over `torch.add`"), calls)
     return _with_table(
         text, ("Forward of", "Chip", "Ours, modelled", "At the model's worst error", "Theirs, measured"), beside
     )
@@ -122,7 +129,7 @@ def chart() -> Figure:
     series = {
         gpu: (
             "GPU, measured on the device",
-            "torch.compile, fla or Liger",
+            "The fastest peer",
             [
                 (each.measured.get("floor_ms"), each.measured["best_device"], each.measured["device_ms"])
                 for each in shown

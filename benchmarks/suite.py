@@ -3,7 +3,7 @@
     python benchmarks/suite.py ascend
     python benchmarks/suite.py cuda KDA    # only those whose title has this
 
-The peers on CUDA need `pip install fla-core==0.6.2 liger-kernel==0.8.7`.
+The peers on CUDA need `pip install fla-core==0.6.2 liger-kernel==0.8.7 flash-qla==0.1.3`.
 """
 
 import argparse
@@ -69,6 +69,15 @@ SUITE = [
     Entry("Indexer dense loss", "N4096", "npu_dense_lightning_indexer_grad_kl_loss", {}, True),
     Entry("Indexer sparse loss", "N4096 K2048", "npu_sparse_lightning_indexer_grad_kl_loss", {}, True),
     *_delta_rule("GDN", "chunk_gated_delta_rule"),
+    *(
+        Entry(
+            "GDN",
+            f"B1 T32768 H{heads * group} D128, {heads} key heads",
+            "chunk_gated_delta_rule",
+            {"tokens": 32768, "heads": heads, "group_size": group},
+        )
+        for heads, group in ((16, 2), (2, 4))
+    ),
     *_delta_rule("KDA", "fused_chunk_kda"),
     Entry("Short convolution", "T8192 D4096 W4", "causal_short_conv", {}, True),
     Entry("AttnRes", "L8 T8192 D4096", "fused_attnres", {}, True),

@@ -20,7 +20,7 @@ from .project import Project, find_folders, lock, write_files
 from .record import is_own, report_copies
 from .scaffold import start_family
 from .stamp import Stamp
-from .targets import TARGETS
+from .targets import ALL_TARGETS, TARGETS
 
 _IF_SUPPORTED = "succeed, with a note, on a machine that cannot have the Ascend toolchain"
 
@@ -54,7 +54,7 @@ def _explain_options(command: argparse.ArgumentParser) -> None:
         "--ir", nargs="?", const="", metavar="PASS", help="instead, show the Tile IR after a pass (default: the last)"
     )
     command.add_argument("--kernel", metavar="NAME", help="with --ir: only this kernel")
-    command.add_argument("--target", choices=TARGETS, default="ascend", help="with --ir")
+    command.add_argument("--target", choices=sorted(ALL_TARGETS), default="ascend", help="with --ir")
     command.add_argument("--html", type=Path, metavar="FILE", help="also write a page with timelines and memory maps")
     command.add_argument("--trace", type=Path, metavar="FILE", help="also write a trace for Perfetto")
 

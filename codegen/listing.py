@@ -14,7 +14,7 @@ def listing(source: Source, name: str, target: str, after: str, kernel: str | No
     if (after := after or passes[-1]) not in passes:
         raise CubeloomError(f"--ir: {target} has no pass `{after}`; in order, it has {', '.join(passes)}")
     operators = [each for each in source.family.operators if name in each.names] or source.family.operators
-    called = {call.kernel for operator in operators for call in operator.calls(target)}
+    called = {call.kernel for operator in operators for call in operator.calls(find_target(target).refines or target)}
     plans = {plan.kernel.name: plan for plan in source.plans_for(target) if plan.kernel in called}
     if kernel and kernel not in plans:
         raise CubeloomError(f"--kernel: on {target}, `{name}` runs no kernel `{kernel}`{suggest(kernel, plans)}")

@@ -38,7 +38,8 @@ class Source:
 
     def plans_for(self, target: str, variant: Variant | None = None) -> list[Plan]:
         """Of the kernels that operators run there, or at a variant's sizes."""
-        calls = (call for operator in self.family.operators for call in operator.calls(find_target(target).name))
+        runs_on = find_target(target).refines or target
+        calls = (call for operator in self.family.operators for call in operator.calls(runs_on))
         used = {call.kernel for call in calls if call.may_run(dict(variant.extents if variant else ()))}
         return [plan for plan in self.plans if plan.target.name == target and plan.kernel in used]
 

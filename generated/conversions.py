@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from typing import Any, NamedTuple
 
@@ -73,6 +74,13 @@ def dense(
         step *= tensor.shape[axis]
     pitch = tensor.stride(first - 1 if along is None else along)
     return tensor if (rows - 1) * pitch + step < 2**31 else tensor.contiguous()
+
+
+def aligned(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """A tensor whose rows can be copied 16 bytes at a time: itself, or else a copy."""
+    if tensor is None or not (tensor.data_ptr() % 16 or math.gcd(16, *tensor.stride()[:-1]) < 16):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class Group(NamedTuple):

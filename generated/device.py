@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import importlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -17,9 +17,11 @@ from .compiling import remedied
 from .primitives import al, count_atomics
 
 Shape = Sequence[int]
+Start = Callable[[list], Any]
 MAX_TASKS = 2**30  # kernels count tasks in 32 bits
 HOPPER_SHARED_BYTES = 232448
 LEAST_STEP = 32  # a narrower product could need fewer warps
+KNOWN_TRITONS = ("3.6.", "3.7.", "3.8.", "3.9.")
 PLAIN_FORMATS = (0, 1, 2, 30)  # of torch_npu: NCHW, NHWC, ND and NCDHW
 
 
@@ -28,6 +30,9 @@ class Device:
     capacity: int  # what the rules for sizes need to know: vector cores in use, or bytes of shared memory
     as_tuned = True  # whether tuned sizes fit it
     borrows_sizes = False  # whether other shapes may take the tuned sizes of a variant
+    has_groups = False  # whether it runs the kernels of a family's `hopper.py`
+    replays = False  # whether calls on it are recorded: see `recordings.py`
+    takes_addresses = False  # whether a launch that is repeated has those in place of tensors
     cores: int  # AI cores, or multiprocessors
 
     def __init__(self, place: torch.device) -> None:
@@ -58,17 +63,24 @@ class Device:
         if tasks:
             self.start(kernel, (programs,), args, kwargs)
 
-    def start(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def start(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Returns the compiled kernel."""
         if self.runtime.current_device() == self.place.index:  # Triton launches on the current device
-            kernel[grid](*args, **kwargs)
-            return
+            return kernel[grid](*args, **kwargs)
         with self.runtime.device(self.place.index):
-            kernel[grid](*args, **kwargs)
+            return kernel[grid](*args, **kwargs)
+
+    def may_replay(self) -> bool:
+        return self.replays and not torch.are_deterministic_algorithms_enabled()
+
+    def restart(self, compiled: Any, kernel: Any, grid: tuple[int, ...], count: int, kwargs: dict[str, Any]) -> Start:
+        """A launch that has been made, as a function of its first `count` arguments."""
+        return lambda args: self.start(kernel, grid, tuple(args), kwargs)
 
 
 class Cuda(Device):
     target = "cuda"
-    borrows_sizes = True
+    borrows_sizes = takes_addresses = True
 
     def __init__(self, place: torch.device, shared_bytes: int = HOPPER_SHARED_BYTES, cores: int = 1) -> None:
         super().__init__(place)
@@ -95,6 +107,21 @@ class Cuda(Device):
                 else:
                     raise
                 lowered = self._lowered.setdefault(kernel, {})[tuple(kwargs.values())] = {**(lowered or {}), **less}
+
+    def may_replay(self) -> bool:
+        """Not while a profiler has asked Triton to tell it of each launch."""
+        if not super().may_replay() or torch._C._cuda_getDevice() != self.place.index:
+            return False
+        hook = triton.knobs.runtime.launch_enter_hook
+        return not getattr(hook, "calls", hook)
+
+    def restart(self, compiled: Any, kernel: Any, grid: tuple[int, ...], count: int, kwargs: dict[str, Any]) -> Start:
+        """Straight to Triton's launcher."""
+        run, stream, index = compiled.run, triton.runtime.driver.active.get_current_stream, self.place.index
+        constants = [kwargs[name] for name in kernel.arg_names[count:]]
+        return lambda args: run(
+            *grid, 1, 1, stream(index), compiled.function, compiled.packed_metadata, None, None, None, *args, *constants
+        )
 
 
 class Ascend(Device):
@@ -137,6 +164,8 @@ class Ascend(Device):
 
 
 class Npu(Ascend):
+    replays = True
+
     def __init__(self, place: torch.device) -> None:
         if not hasattr(al, "sync_block_set"):
             raise RuntimeError(
@@ -149,12 +178,12 @@ class Npu(Ascend):
         super().__init__(place, _properties(place)["num_aicore"], 2 if hasattr(al, "sub_vec_id") else 1)
         self.torch_npu = importlib.import_module("torch_npu")
 
-    def start(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def start(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for name, value in zip(kernel.arg_names, args):  # noqa: B905 (Python 3.9)
             # torch_npu can keep a tensor in a blocked format that its strides do not show.
             if isinstance(value, torch.Tensor) and int(self.torch_npu.get_npu_format(value)) not in PLAIN_FORMATS:
                 raise ValueError(f"{name}: has a private NPU format; pass torch_npu.npu_format_cast(tensor, 2) instead")
-        super().start(remedied(kernel), grid, args, kwargs)
+        return super().start(remedied(kernel), grid, args, kwargs)
 
 
 class Virtual(Ascend):
@@ -202,10 +231,18 @@ def _accelerator(place: torch.device) -> Device:
     if place.type == "cuda":
         if torch.version.hip:
             raise RuntimeError(f"{place} is an AMD GPU (ROCm {torch.version.hip}), and the GPU kernels need NVIDIA's")
-        return Cuda(place, _properties(place)["max_shared_mem"], _properties(place)["multiprocessor_count"])
+        device = Cuda(place, _properties(place)["max_shared_mem"], _properties(place)["multiprocessor_count"])
+        device.replays = is_known_triton()
+        device.has_groups = is_known_triton() and torch.cuda.get_device_capability(place) == (9, 0)
+        return device
     if place.type == "npu":
         return Npu(place)
     raise ValueError(f"expected tensors on an NPU, a CUDA GPU or the CPU, got {place}")
+
+
+def is_known_triton() -> bool:
+    """Gluon is experimental, and Triton's launcher is its own affair. With other releases, neither is used."""
+    return triton.__version__.startswith(KNOWN_TRITONS) and not triton.knobs.runtime.interpret
 
 
 def _properties(place: torch.device) -> dict:

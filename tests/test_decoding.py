@@ -47,7 +47,7 @@ def test_sparse_attention(case, shares, target):
     with running_on(target, sparse_attention, "f16") as device, pytest.MonkeyPatch.context() as patch:
         launched = plan_for(patch, sparse_attention, shares)
         attention_cases.assert_matches(LONG_LISTS[case](device=device))
-    assert launched[0] == ("attend_share" if shares > 1 else "forward")
+    assert launched[0] in (["attend_share"] if shares > 1 else ["forward", "forward_at_once"])
 
 
 @pytest.mark.matrix

@@ -113,7 +113,7 @@ def test_write_out_of_bounds(planted):
 
 
 def test_on_chip_overflow(planted):
-    message, _ = planted(simulator.OnChipOverflow, "DIM_BLOCK=size.dim_block", "DIM_BLOCK=16384", "launch.py")
+    message, _ = planted(simulator.OnChipOverflow, "SCORES_SLOT=size.scores_slot", "SCORES_SLOT=16384", "launch.py")
     assert re.search(r"(UB|L1|L0C) overflows on back end 1.2.0: the tiles need \d+ bytes of \d+", message)
 
 

@@ -8,13 +8,13 @@ import pytest
 from helpers import ROOT, build
 
 from cubeloom.codegen.errors import CubeloomError
-from cubeloom.codegen.targets import TARGETS, find_target
+from cubeloom.codegen.targets import ALL_TARGETS, TARGETS, find_target
 from cubeloom.codegen.trials.cases import Case, forward_backward, small_case
 from cubeloom.codegen.trials.check import relative_error
 from cubeloom.codegen.trials.probes import draw, plain_probes
 from cubeloom.simulator import Fault, simulate
 
-WORKAROUNDS = [each for target in TARGETS.values() for each in target.workarounds]
+WORKAROUNDS = list(dict.fromkeys(each for name in sorted(ALL_TARGETS) for each in ALL_TARGETS[name].workarounds))
 
 # The workaround, a spec and its operator, the back end and vector cores, and what happens without the workaround.
 TRAPS = [

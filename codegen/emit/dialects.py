@@ -1,5 +1,7 @@
 """Prints the Tile IR: each statement by its macro in a dialect's template, and expressions by the tables here."""
 
+from typing import Any
+
 from ..dtypes import FULL_NAMES, DType
 from ..tile import ADD, AND, LIST, ONE, TRUE, ZERO, Apply, Assign, Block, Const, Expr, Function, Loop, Symbol, ops
 from .render import Imports, environment, literal
@@ -25,10 +27,13 @@ class Printer:
     def __init__(self, dialect: str, kernel: Function, use: Imports) -> None:
         self.kernel, self.use = kernel, use
         self._macros = [environment().get_template(f"dialects/{name}.j2").module for name in (dialect, "triton")]
+        self.language, self.decorator = self._own("language"), self._own("decorator")
+
+    def _own(self, name: str) -> Any:
+        return next(getattr(module, name) for module in self._macros if hasattr(module, name))
 
     def macro(self, name: str, *arguments: object) -> str:
-        found = next(getattr(module, name) for module in self._macros if hasattr(module, name))
-        return str(found(*arguments, self)).strip("\n")
+        return str(self._own(name)(*arguments, self)).strip("\n")
 
     def block(self, body: Block) -> str:
         text = "\n".join(self.macro(f"print_{statement.kind}", statement) for statement in body)
@@ -64,7 +69,7 @@ class Printer:
             case Symbol(name):
                 return name, ATOM
             case Const(DType(name)):
-                return f"tl.{FULL_NAMES.get(name, 'int1')}", ATOM
+                return f"{self.language}.{FULL_NAMES.get(name, 'int1')}", ATOM
             case Const(value):
                 return (text := literal(value)), 9 if text.startswith("-") else ATOM
             case Apply(op, (x, y)) if op.name in _SIGNS:
@@ -90,17 +95,19 @@ class Printer:
                 return f"{self(x, ATOM)}.reshape({self(shape)})"
             case ops.element_type | ops.pointer_type, (pointer,):
                 return f"{self(pointer)}.dtype" + ".element_ty" * (node.op is ops.element_type)
+            case op, (x, *rest) if op.method:
+                return f"{self(x, ATOM)}.{op.name}({self.list(rest)})"
             case ops.LOG2E, _:
                 return self.use("..primitives", node.op.name)
-        options = [
-            "tl.PropagateNan.ALL" if name == "propagate_nan" else f"{name}={self(value)}"
-            for name, value in node.options
-        ]
+        options = [self._nan_wins() if name == "propagate_nan" else f"{name}={self(x)}" for name, x in node.options]
         return f"{self._callee(node)}({', '.join([*map(self, node.args), *options])})"
+
+    def _nan_wins(self) -> str:
+        return self.use("", "triton.language", "tl") + ".PropagateNan.ALL"
 
     def _callee(self, node: Apply) -> str:
         if node.op is ops.pick:
             return ops.pick_name(node)
         if node.op.home:
             return self.use(f"..{node.op.home}", node.op.name)
-        return f"{self.extension() if node.op in _EXTENSIONS else 'tl'}.{node.op.name}"
+        return f"{self.extension() if node.op in _EXTENSIONS else self.language}.{node.op.name}"

@@ -13,7 +13,7 @@ from ..lower import lower
 from ..parse import Api
 from ..passes import run_passes
 from ..schedule.plan import Plan
-from ..targets import TARGETS, Target
+from ..targets import ALL_TARGETS, TARGETS, Target
 from ..tile import Apply, Function, ops
 from ..tuning import Tuning
 from .dialects import Printer
@@ -57,9 +57,12 @@ def package_files(families: Sequence[tuple[Family, Api | None]]) -> dict[str, st
 
 def family_paths(family: Family, api: Api | None) -> dict[str, str]:
     """By the name of the module."""
-    return {
-        name: f"{family.name}/{name}.py" for name in (*TARGETS, "sizes", "launch", "__init__", *["api"] * bool(api))
-    }
+    names = (*_targets(family), "sizes", "launch", "__init__", *["api"] * bool(api))
+    return {name: f"{family.name}/{name}.py" for name in names}
+
+
+def _targets(family: Family) -> dict[str, Target]:
+    return {name: ALL_TARGETS[name] for name in (*TARGETS, *(schedule.target for schedule in family.schedules))}
 
 
 def family_files(family: Family, plans: Sequence[Plan], tuning: Tuning, api: Api | None) -> dict[str, str]:
@@ -79,13 +82,17 @@ def _module(template: str, defined: Iterable[tuple[str, Location]], use: Imports
 
 def _modules(family: Family, plans: Sequence[Plan], tuning: Tuning, api: Api | None) -> dict[str, str]:
     files = {
-        name: _kernels(target, [plan for plan in plans if plan.target.name == name]) for name, target in TARGETS.items()
+        name: _kernels(target, [plan for plan in plans if plan.target.name == name])
+        for name, target in _targets(family).items()
     }
     itemsize = BYTES[family.working_type.choices[0]]
     files["sizes"] = _module(
         "sizes.py", (), family=family, rules=[rules.rule_of(plan, tuning) for plan in plans], itemsize=itemsize
     )
-    scheduled = {kernel: {plan: compiled(plan) for plan in plans if plan.kernel is kernel} for kernel in family.kernels}
+    ordered = sorted(plans, key=lambda plan: not plan.groups)  # where they fit, warp groups go before CUDA's kernel
+    scheduled = {
+        kernel: {plan: compiled(plan) for plan in ordered if plan.kernel is kernel} for kernel in family.kernels
+    }
     launched = [launches.launcher(family, kernel, functions) for kernel, functions in scheduled.items() if functions]
     launched += [
         launches.launcher(family, kernel, {})

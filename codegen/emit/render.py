@@ -10,7 +10,22 @@ from typing import Any
 import jinja2
 
 from ..graph import FULL_NAMES, Axis, DType, Param, first_ragged, multiplied
-from ..graph.terms import All, Binary, Given, Literal, Name, Not, Select, Several, SizeOf, Some, Term, TypeOf, opposite
+from ..graph.terms import (
+    All,
+    Binary,
+    Fits,
+    Given,
+    Literal,
+    Name,
+    Not,
+    Select,
+    Several,
+    SizeOf,
+    Some,
+    Term,
+    TypeOf,
+    opposite,
+)
 from ..host.bodies import IsNot, OnTarget
 from ..host.declarations import Declaration, spelled
 from ..host.unwritten import Packed
@@ -141,6 +156,8 @@ def _term(node: Term) -> tuple[str, int]:
             return f"{packing(axis)}.{what}", 9
         case OnTarget(target):
             return f'device.target == "{target}"', 4
+        case Fits(kernel):
+            return f"launch.{kernel}_fits(device, problem)", 9
         case Given(name):
             return f"{name} is not None", 4
         case IsNot(name, other):

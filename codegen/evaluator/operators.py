@@ -12,7 +12,7 @@ import torch
 from ...templates.runtime import arguments as checks
 from ...templates.runtime import conversions
 from ..graph import FULL_NAMES, Alias, Axis, Call, DType, Family, Operator, Param, Role, Step, Value, calls_in
-from ..graph.terms import All, Binary, Given, Literal, Name, Not, Select, Several, SizeOf, Some, Term, TypeOf
+from ..graph.terms import All, Binary, Fits, Given, Literal, Name, Not, Select, Several, SizeOf, Some, Term, TypeOf
 from ..host.declarations import Declaration, extents
 from ..host.wrappers import Layout, wrapper
 from .kernels import run_kernel
@@ -62,6 +62,8 @@ class Frame:
                 return self.dtypes.get(dtype.name, dtype.name)
             case Given(name):
                 return self.names.get(name) is not None
+            case Fits():
+                return False
             case Not(test):
                 return not self.value(test)
             case Binary(sign, left, right):
@@ -155,7 +157,9 @@ class EvaluatedOperator:
         names = {name: _each(_widened, value) for name, value in (given | lists).items()}
         for param in (param for param in operator.params if param.is_layout):
             names[param.name] = checks.is_packed(param.name, names[param.name], param.detail)
-        bound = checks.bind(self._extents, self._declarations, *(names[name] for name in self.wrapper.declarations))
+        bound = checks.bind(
+            self._extents, self._declarations, dict, [names[name] for name in self.wrapper.declarations]
+        )
         frame = Frame(self.settings, names, dict(bound), dtypes)
         for param in (param for param in operator.params if not (param.axes or param.is_layout)):
             names[param.name] = self._number(frame, param, names[param.name])

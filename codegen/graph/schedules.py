@@ -7,6 +7,7 @@ from ..errors import Location
 from .axes import Axis
 from .kernels import Kernel
 from .params import Param
+from .terms import Term
 from .values import Value
 
 MAX_BLOCK = 65536
@@ -37,6 +38,7 @@ class RingOptions:
     dtype: DType | None
     layout: tuple[Axis, ...] | None
     where: Location
+    elastic: bool = False  # among warp groups: it has one slot where so many do not fit
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Signal:
     receiver: str
     ahead: int
     where: Location
+    per_task: bool = False  # it counts tasks, and not steps
 
 
 @dataclass(eq=False)
@@ -61,6 +64,8 @@ class Schedule:
     leads: dict[str, int] = field(default_factory=dict)
     prefetch: dict[str, int] = field(default_factory=dict)  # by stage: how many loads it starts early
     signals: list[Signal] | None = None  # None: derive them
+    groups: tuple[tuple[str, ...], ...] = ()  # on Hopper: the stages of each warp group
+    when: Term | None = None  # and at which sizes that pays
     detached: tuple[str, ...] = ()  # stages, on CUDA
     two_powers: Axis | None = None  # on CUDA, held as two powers of two instead of being padded to one
     spread: Axis | None = None  # its block is halved if that gives idle cores a task

@@ -58,6 +58,13 @@ class Given(Term):
 
 
 @dataclass(frozen=True)
+class Fits(Term):
+    """Whether a kernel would run as warp groups, on the call's device and at its sizes."""
+
+    kernel: str
+
+
+@dataclass(frozen=True)
 class Binary(Term):
     """Arithmetic or a comparison, as in Python."""
 

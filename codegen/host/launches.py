@@ -29,6 +29,12 @@ class Launcher:
     in_chunks: bool  # a caller may then pass the results
     functions: Mapping[Plan, Function]
 
+    @staticmethod
+    def copied(plan: Plan) -> list[str]:
+        """The inputs that warp groups copy to shared memory."""
+        rings = (ring for ring in plan.rings if plan.group_of(ring.writer).copies)
+        return list(dict.fromkeys(tensor.whole.name for ring in rings for tensor in ring.value.tensors))
+
 
 def launcher(family: Family, kernel: Kernel, functions: Mapping[Plan, Function]) -> Launcher:
     return Launcher(

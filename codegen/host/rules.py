@@ -6,7 +6,8 @@ from typing import Any
 import sympy
 
 from ..errors import SpecError
-from ..schedule.budget import ITEMSIZE, SHARED_BYTES, VECTOR_CORES, step_bytes, widest_tiles
+from ..graph import F32, Axis
+from ..schedule.budget import ITEMSIZE, SHARED_BYTES, VECTOR_CORES, group_bytes, group_tiles, step_bytes, widest_tiles
 from ..schedule.plan import DEFAULT_STAGES, MAX_DYNAMIC_BLOCK, Knob, Plan, block_name
 from ..schedule.sizes import core_counts, product_shapes, size_names
 from ..tuning import Tuning
@@ -42,7 +43,7 @@ def rule_of(plan: Plan, tuning: Tuning) -> Rule:
         raise SpecError(axis.where, f"the generated code has its own `{axis.extent}`: choose another name")
     formulas = [
         *(_formula(plan, knob) for knob in plan.knobs),
-        *(_launch_formulas(plan) if plan.target.has_warps else ()),
+        *(_launch_formulas(plan) if plan.target.has_warps else _group_formulas(plan) if plan.groups else ()),
     ]
     tuned = {
         cores: {
@@ -51,8 +52,27 @@ def rule_of(plan: Plan, tuning: Tuning) -> Rule:
             if (choice := tuning.choice(variant, plan, cores))
         }
         for cores in core_counts(plan)
+        if not plan.groups
     }
     return Rule(plan, dict(zip(names, formulas, strict=True)), family.static_extents(plan.kernel), tuned)
+
+
+def _group_formulas(plan: Plan) -> list[Any]:
+    tiles = [_call("max", *each) if len(each) > 1 else each[0] for each in map(group_tiles, plan.launched_groups)]
+    copied = (ring.layout[-1] for ring in plan.rings if plan.group_of(ring.writer).copies)
+    spare = SHARED_BYTES - group_bytes(plan.short_of_room())
+    narrow = ITEMSIZE if any(ring.dtype == plan.family.working_type != F32 for ring in plan.rings) else 2
+    return [
+        _call("group_warps", *tiles),
+        _call("registers_at_launch", "warps"),
+        _call("group_registers", "warps", *tiles),
+        _call("fits", _call("//", SHARED_BYTES, group_bytes(plan))),
+        _call("groups_fit", narrow, spare, "registers", *map(_size, dict.fromkeys(copied))),
+    ]
+
+
+def _size(axis: Axis) -> sympy.Expr:
+    return sympy.Add(*(sympy.Mul(*(sympy.Symbol(each.extent) for each in term)) for term in axis.terms))
 
 
 def _launch_formulas(plan: Plan) -> list[Any]:
@@ -81,10 +101,7 @@ def _formula(plan: Plan, knob: Knob) -> Any:
         span, function = sympy.Symbol(block_name(axis)), "tile"
         span = _call("//", span, VECTOR_CORES) if knob.unit.split == axis else span
     else:
-        span, function = (
-            sympy.Add(*(sympy.Mul(*(sympy.Symbol(a.extent) for a in term)) for term in axis.terms)),
-            "block",
-        )
+        span, function = _size(axis), "block"
         if axis.dynamic or (size and size.padded):  # the same block for every size, so that one compile serves all
             span = limits.pop(0) if size and size.limit else MAX_DYNAMIC_BLOCK
     if size and not size.auto:

@@ -10,6 +10,7 @@ from ..tile import Function, ops
 from . import arithmetic, indices, products, reductions, rows, switches, values
 from .context import Context, Rule, Scope
 from .fused import lower_fused
+from .groups import lower_groups
 from .lanes import frame_of
 from .overlapping import lower_overlapping
 from .pipelines import lower_pipeline
@@ -65,6 +66,8 @@ def lower(plan: Plan) -> Function:
             cx.root.facts["type", dtype] = cx.define(dtype.name.upper(), ops.element_type(each.symbol), constant=True)
     if plan.pipelined:
         lower_pipeline(cx)
+    elif plan.groups:
+        lower_groups(cx)
     elif plan.kernel.slide:
         (lower_overlapping if plan.target.has_slices else lower_row_by_row)(cx)
     else:

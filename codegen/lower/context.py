@@ -149,6 +149,11 @@ class Context:
             raise LookupError(f"no {kind} of {subject} is known here")
         return found
 
+    def variable(self, kind: str) -> Symbol:
+        found = self.fact(kind)
+        assert isinstance(found, Symbol)
+        return found
+
     def state(self, kind: str, subject: Axis | None, value: Operand, name: str = "", constant: bool = False) -> Symbol:
         """Define a fact, by default as `row_start` for the start of `row`. It is dropped if nothing uses it."""
         symbol = self.define(name or (f"{subject.name}_{kind}" if subject else kind), value, constant=constant)

@@ -1,9 +1,10 @@
 """A kernel whose stages fuse into one program."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 
 from ..graph import BOOL, F32, I32, Carry, Param, Phase, Stage, Store, Value, cone, optional_inputs
 from ..graph import ops as graph
@@ -58,7 +59,7 @@ def lower_fused(cx: Context) -> None:
 
 
 def _carries(cx: Context) -> list[Carry]:
-    return [carry for carry in cx.kernel.carries if carry.update in cx.unit.values]
+    return [carry for carry in cx.kernel.carries if carry.update in cx.unit.values and cx.unit.owns(carry.update)]
 
 
 def _hold(cx: Context, level: Phase | None, ahead: Mapping[Value, Resident] | None = None) -> None:
@@ -75,15 +76,15 @@ def _work(cx: Context, sliced: Sliced) -> None:
     cx = open_lanes(cx, [axis for axis in kernel.lane_axes() if axis.leader not in stepped and axis not in taken])
     _hold(cx, Phase.BEFORE)
     if not kernel.list_axis:
-        _stores(cx, Phase.BEFORE)
+        write_results(cx, Phase.BEFORE)
         if stepped:
             _loop(cx, ops.product(count(cx, walk) for walk in kernel.loop), sliced)
-            _stores(cx, Phase.AFTER)
+            write_results(cx, Phase.AFTER)
         return
     start, size, length = cx.fact("group_start"), cx.fact("group_size"), extent(cx, kernel.list_axis)
-    cx.branch(start.equals(0), partial(_stores, phase=Phase.BEFORE))
+    cx.branch(start.equals(0), partial(write_results, phase=Phase.BEFORE))
     _loop(cx, size, sliced)
-    cx.branch((start + size).equals(length), partial(_stores, phase=Phase.AFTER))
+    cx.branch((start + size).equals(length), partial(write_results, phase=Phase.AFTER))
     cx.branch(start + size < length, _hand_to_next_launch)
 
 
@@ -95,7 +96,7 @@ def _hand_to_next_launch(cx: Context) -> None:
     run(cx, [effect_of(cx, store) for store in stores])
 
 
-def _stores(cx: Context, phase: Phase, needed_later: Sequence[Value] = ()) -> None:
+def write_results(cx: Context, phase: Phase, needed_later: Sequence[Value] = ()) -> None:
     stores = [store for store in cx.unit.stores if store.stage.phase is phase]
     while stores:
         done = next(n for n in range(1, len(stores) + 1) if _can_pause(cx, stores[:n], stores[n:]))
@@ -130,6 +131,13 @@ def _hand_on(cx: Context, stage: Stage, later: Sequence[Value]) -> None:
 
 
 def _loop(cx: Context, steps: Expr, sliced: Sliced) -> None:
+    for loop in steps_of(cx, steps, sliced):
+        _detach(loop)
+        write_results(loop, Phase.LOOP, [carry.update for carry in _carries(cx)])
+
+
+def steps_of(cx: Context, steps: Expr, sliced: Sliced = MappingProxyType({})) -> Iterator[Context]:
+    """Opens the kernel's loop, and once its body is there, updates what it carries."""
     kernel, carries = cx.kernel, _carries(cx)
     residents.assign(cx, {resident: partial(_start, carry=carry) for carry, resident in sliced.items()})
     variables = {
@@ -161,8 +169,7 @@ def _loop(cx: Context, steps: Expr, sliced: Sliced) -> None:
     for value in (value for value in cx.unit.values if value.carried):
         give(loop, value, value.carry)
     _hold(loop, Phase.LOOP, ahead)
-    _detach(loop)
-    _stores(loop, Phase.LOOP, [carry.update for carry in carries])
+    yield loop
     _update(loop, variables, sliced)
     stages = cx.fact("knob", "num_stages") if cx.plan.prefetches else None
     cx.add(Loop(Over.STEPS, step, steps, loop.scope.body, stages=stages))

@@ -86,11 +86,18 @@ def _share(cx: Context, axis: Axis) -> None:
     cx.state("stop", axis, ops.minimum(end(cx, axis), start + (cx.fact("core") + 1) * share))
 
 
+def two_powers(cx: Context, axis: Axis) -> tuple[Expr, Expr]:
+    """The sizes of its two pieces. The second may be empty."""
+    if not cx.find("piece", axis):
+        whole, stem = block(cx, axis), axis.name.upper()
+        cx.add(Comment(f"{block_name(axis).upper()} is one power of two, or the sum of two."))
+        first = cx.state("piece", axis, whole & -whole, f"{stem}_FIRST", constant=True)
+        cx.state("rest", axis, whole - first, f"{stem}_REST", constant=True)
+    return cx.fact("piece", axis), cx.fact("rest", axis)
+
+
 def _open_two_powers(cx: Context, axis: Axis) -> Context:
-    whole, stem = block(cx, axis), axis.name.upper()
-    cx.add(Comment(f"{block_name(axis).upper()} is one power of two, or the sum of two."))
-    first = cx.define(f"{stem}_FIRST", whole & -whole, constant=True)
-    rest = cx.define(f"{stem}_REST", whole - first, constant=True)
+    first, rest = two_powers(cx, axis)
     second = Copy(None, rest > 0, "_rest")
     second = replace(second, lane=new_lane(replace(cx, copy=second), axis, rest, first))
     lane = new_lane(cx, axis, first)

@@ -47,8 +47,10 @@ def with_identity(cx: Context, operand: Value, reduction: Value, formed: Tile | 
     tile, axis, identity = formed or get(cx, operand), reduction.axis, reduction.op.identity
     if axis not in tile.axes or cx.plan.is_exact(axis):
         return tile
-    # A ring is read with zeros. After a loop, a carried value may still be its initial one.
-    given: dict[Value, Padding] = {value: 0.0 for value in cx.unit.values if not cx.unit.owns(value)}
+    # A ring in global memory is read with zeros. After a loop, a carried value may still be its initial one.
+    given: dict[Value, Padding] = {
+        value: 0.0 for value in cx.unit.values if not (cx.unit.owns(value) or cx.plan.groups)
+    }
     if cx.kernel.staging[reduction].phase is Phase.AFTER and not cx.plan.pipelined:
         given |= {carry.update: None for carry in cx.kernel.carries}
     if padding(operand, axis, given, not clamps_gathers(cx)) == identity:

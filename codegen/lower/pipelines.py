@@ -6,7 +6,7 @@ from functools import partial
 
 from ..graph import I32, Phase, Value, cone
 from ..graph import ops as graph
-from ..schedule.plan import Flag, Ring, Unit
+from ..schedule.plan import Flag, Ring
 from ..tile import (
     ZERO,
     Assign,
@@ -128,17 +128,9 @@ def _unit(cx: Context, tick: Expr, cursor: Cursor | None) -> None:
     cx.add(Branch((step >= 0) & (step < steps) if unit.delay else step < steps, inner.scope.body))
 
 
-def _passed(rings_of_plan: Sequence[Ring], writer: Unit, reader: Unit) -> str:
-    return ", ".join(
-        ring.name for ring in rings_of_plan if ring.writer is writer and any(r.unit is reader for r in ring.reads)
-    )
-
-
 def _flag(cx: Context, kind: type[Wait | Signal], flag: Flag, condition: Expr) -> None:
-    sender, receiver = flag.sender, flag.receiver
-    written, read = _passed(cx.plan.rings, sender, receiver), _passed(cx.plan.rings, receiver, sender)
-    meaning = f"{written} ready" if written else f"{read} free" if read else f"{sender.name} done"
-    statement = kind(sender.engine, receiver.engine, flag.id, meaning)
+    *names, state = cx.plan.meaning(flag)
+    statement = kind(flag.sender.engine, flag.receiver.engine, flag.id, f"{', '.join(names)} {state}")
     cx.add(Branch(condition, [statement]) if flag.ahead else statement)
 
 

@@ -8,8 +8,10 @@ from ..graph import BOOL, F32, Axis, DType, Value, added_product, cone, operand_
 from ..graph import ops as graph
 from ..schedule.plan import Plan, product_axes
 from ..tile import Symbol, ops
+from . import slots
 from .arithmetic import combine
 from .context import Context, Tile, Usage
+from .lanes import shape
 from .loops import in_parts
 from .padding import with_identity
 from .positions import switch
@@ -49,6 +51,8 @@ def operand_key(cx: Context, value: Value, product: Value) -> Hashable:
 
 def operand(cx: Context, value: Value, product: Value) -> Tile:
     """Masked and rounded."""
+    if cx.plan.groups:
+        return slots.operand(cx, value, product)
     source, dtype = value.source, operand_type(product)  # with no mask to apply, one copy serves under all its names
     exact = cx.plan.is_exact(product.axis) and not cx.recall(operand_key(cx, value, product))
     kept = (key(cx, source), dtype) if exact else operand_key(cx, value, product)
@@ -96,9 +100,8 @@ def dot(cx: Context, product: Value, total: Tile | None = None) -> Tile:
     a = align(cx, operand(cx, left, product), (rows, product.axis))
     b = align(cx, operand(cx, right, product), (product.axis, columns))
     tiles = [a, b, *filter(None, [total])]
-    return Tile(
-        ops.dot(*(each.expr for each in tiles)), (rows, columns), F32, cx.deepest(*(each.scope for each in tiles))
-    )
+    formed = ops.dot(*(each.expr for each in tiles), shape=shape(cx, (rows, columns)) if cx.plan.groups else None)
+    return Tile(formed, (rows, columns), F32, cx.deepest(*(each.scope for each in tiles)))
 
 
 def _adds_product(cx: Context, value: Value) -> bool:

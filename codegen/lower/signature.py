@@ -102,6 +102,8 @@ def _constants(plan: Plan) -> Iterator[Parameter]:
         _parameter(each.name.upper(), SWITCH if each.held else SIZE, ("knob", each.name)) for each in plan.knobs
     )
     yield _parameter("STAGES", SIZE, ("knob", "num_stages"))
+    yield from (_parameter(name.upper(), SIZE, ("workers", name)) for name in ("warps", "registers") if plan.groups)
+    yield from [_parameter("ROOMY", SWITCH, ("knob", "roomy"))] * bool(plan.groups)
     yield _parameter("VECTOR_CORES", SIZE, ("vector_cores", None))
     yield _parameter("ATOMIC_SHARE", Type(F32, constant=True), ("atomic_share", None))
     if _fixed_pitches(plan):

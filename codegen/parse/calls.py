@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..errors import suggest
 from ..graph import Alias, Axis, Call, Kernel, Operator, Param, Role, Step, calls_in, cone, elements, first_ragged, ops
-from ..graph.terms import NONE, Binary, Given, Guard, Literal, Name, Not, Select, SizeOf, Term, assuming, opposite
+from ..graph.terms import NONE, Binary, Fits, Given, Guard, Literal, Name, Not, Select, SizeOf, Term, assuming, opposite
 from ..targets import TARGETS
 from .expressions import Expressions, axis_names
 from .params import LEAST, MOST
@@ -125,7 +125,7 @@ class Calls:
 
     def _branches(self, node: ast.If, known: Known, when: Guard) -> list[Step]:
         """A name outlasts an `if` if both branches assign it, or if the test is one switch."""
-        test, first, second = read_test(self.syntax, self.operator, node.test), dict(known), dict(known)
+        test, first, second = self._test(node.test), dict(known), dict(known)
         holds, fails = assuming(when, test), assuming(when, opposite(test))
         steps = self.read(node.body, first, holds) + self.read(node.orelse, second, fails)
         aliased = {step.name for step in steps if isinstance(step, Alias)}
@@ -139,6 +139,11 @@ class Calls:
             elif isinstance(node.test, ast.Name) or name in aliased:
                 known[name] = guard
         return steps
+
+    def _test(self, node: ast.expr) -> Term:
+        if isinstance(node, ast.Call) and callee(node) == "fits":
+            return Fits(self.syntax.kernel(self.syntax.arguments(node, ["kernel"])["kernel"]).name)
+        return read_test(self.syntax, self.operator, node)
 
     def _alias(self, target: ast.expr, node: ast.expr, known: Known, when: Guard) -> Alias:
         syntax, operator, name = self.syntax, self.operator, self._new_name(target, known)

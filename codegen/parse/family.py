@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..errors import Location, SpecError, suggest
 from ..graph import Axis, DType, Family, Role, Variant, elements, ops
-from ..graph.terms import SizeOf
+from ..graph.terms import All, Fits, SizeOf
 from ..targets import TARGETS
 from .axes import read_axis
 from .definitions import Definitions, decorator_name
@@ -135,11 +135,15 @@ def _check_complete(family: Family, start: Location) -> None:
             problem = f"the device sizes `{axis.name}`, so no argument, `assert`, result or saved tensor can have it"
             raise SpecError(operator.where, f"{problem}: add it up in a kernel first")
     scheduled = {(schedule.kernel, schedule.target) for schedule in family.schedules}
+    grouped = {schedule.kernel.name for schedule in family.schedules if schedule.groups}
+    for step in (step for operator in operators for step in operator.steps()):
+        for test in (part for part in All(step.when).parts() if isinstance(part, Fits) and part.kernel not in grouped):
+            raise SpecError(step.where, f"`fits({test.kernel})` needs `schedule({test.kernel}, hopper, groups=...)`")
     for target in TARGETS:
         calls = [call for operator in family.operators for call in operator.calls(target)]
         for call in (call for operator in family.internal for call in operator.calls(target)):
             if not any(each.kernel is call.kernel and each.chunks == call.chunks for each in calls):
                 raise SpecError(call.where, f"nothing checks `{call.kernel.name}`: a public operator must run it too")
-        for call in calls:
+        for call in (call for call in calls if Fits(call.kernel.name) not in call.when):
             if (call.kernel, target) not in scheduled and not call.kernel.ranks:
                 raise SpecError(call.where, f"this runs on {target}, so add `schedule({call.kernel.name}, {target})`")

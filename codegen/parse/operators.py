@@ -58,6 +58,7 @@ def read_operator(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
             if node and (axis.spare or not fixed(operator, [axis])):
                 syntax.fail(node, f"no argument of `{operator.name}` gives `{axis.name}` its size: {SIZE_REMEDY}")
     returned = _returned(syntax, function, body)
+    inner: set[str] = set()
     for target in TARGETS:
         known: Known = {param.name: (switch_test(param),) * param.optional for param in params}
         operator.forward[target] = Calls(syntax, operator, target, set()).read(body[:-1], known, ())
@@ -66,7 +67,14 @@ def read_operator(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
         for name, when in known.items():
             if operator.exists.setdefault(name, when) != when:
                 syntax.fail(function, f"`{name}` is computed under different conditions on the two targets")
+        inner |= _within_branches(operator.forward[target], known)
+    operator.exists = {name: when for name, when in operator.exists.items() if name not in inner}
     return operator
+
+
+def _within_branches(steps: Sequence[Step], known: Known) -> set[str]:
+    """The names that do not outlast their `if`. On another target they may, but nothing can count on that."""
+    return {name for step in steps for name in step.results} - known.keys()
 
 
 def _shortcut(syntax: Syntax, node: ast.stmt, params: Sequence[Param]) -> tuple[str, str] | None:
@@ -223,6 +231,7 @@ def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
     # The backward is the same program for autograd on both targets, so it sees what both forwards compute.
     given = operator.shared | operator.given
     inputs = {param.name: param for param in operator.params if param.axes and param.dtype.kind == "float"}
+    inner: set[str] = set()
     for target in TARGETS:
         known = {name: operator.exists[name] for name in given}
         operator.backward[target] = Calls(syntax, operator, target, given).read(body[:-1], known, ())
@@ -237,7 +246,10 @@ def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
             match(syntax, node, operator.types[operator.gradients[name]], inputs[name])
             check_written(syntax, operator, node, known[name])
         _check_whole(syntax, body[-1], operator.backward[target], list(operator.gradients.values()))
-        operator.exists |= fresh
+        # What one target computes under a test may not be there, whatever the other does.
+        operator.exists |= {name: when or operator.exists.get(name, ()) for name, when in fresh.items()}
+        inner |= _within_branches(operator.backward[target], known)
+    operator.exists = {name: when for name, when in operator.exists.items() if name not in inner}
     if len(set(operator.gradients.values())) < len(operator.gradients):
         syntax.fail(body[-1], "each input needs a gradient tensor of its own")
     mentioned = {*operator.gradients, *declined}

@@ -1,6 +1,8 @@
 """Reads `schedule(kernel, target, ...)`."""
 
 import ast
+from collections import Counter
+from collections.abc import Callable
 
 from ..errors import SpecError, suggest
 from ..graph import (
@@ -23,11 +25,14 @@ from ..graph import (
     ops,
     optional_inputs,
 )
-from ..targets import TARGETS
+from ..targets import ALL_TARGETS, Target
 from .syntax import Syntax, callee, items
+from .terms import read_test
 
 _PIPELINE = ("buffers", "lead", "prefetch", "sync", "accumulators", "interleave")
-_OWN = {name: target for target in TARGETS.values() for name in target.options}
+_OWN = {name: target for target in ALL_TARGETS.values() for name in target.options}
+_WITH_GROUPS = ("kernel", "target", "block", "tile", "buffers", *ALL_TARGETS["hopper"].options)
+GROUP_BLOCK = 64  # the rows of the least product that warp groups form
 
 
 def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
@@ -35,12 +40,14 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
         call, ["kernel", "target"], ["block", "tile", "hold", "last", "spread", "typical", *_PIPELINE, *_OWN]
     )
     kernel = syntax.kernel(given["kernel"])
-    if not (target := TARGETS.get(syntax.name(given["target"]))):
-        syntax.fail(given["target"], f"the target is {' or '.join(f'`{name}`' for name in TARGETS)}")
+    if not (target := ALL_TARGETS.get(syntax.name(given["target"]))):
+        syntax.fail(given["target"], "the target is `ascend` or `cuda`, or `hopper` beside that")
     pipelined = target.has_engines and any(stage.engine == "cube" for stage in kernel.stages)
     schedule = Schedule(kernel, target.name, syntax.at(call), pipelined)
     for name, node in given.items():
-        if name in _PIPELINE and not schedule.pipelined:
+        if target.has_groups and name not in _WITH_GROUPS:
+            syntax.fail(node, f"`{name}` does not apply on {target.title}")
+        if name in _PIPELINE and not (schedule.pipelined or target.has_groups):
             syntax.fail(node, f"`{name}` applies to a kernel with a cube stage on Ascend; here the stages fuse")
         if name in _OWN and name not in target.options:
             syntax.fail(node, f"`{name}` applies on {_OWN[name].title} only")
@@ -72,7 +79,11 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
     stated = _sizes(syntax, schedule, entries("block"), blocked, "is not walked in blocks")
     for size in (size for size in stated.values() if size.each):
         raise SpecError(size.where, "`each` is for a tile; to walk one element at a time, leave out `blocks`")
-    schedule.blocks = stated | {axis: Size(True, None, schedule.where) for axis in blocked if axis not in stated}
+    usual = Size(True, GROUP_BLOCK if target.has_groups else None, schedule.where)
+    schedule.blocks = stated | {axis: usual for axis in blocked if axis not in stated}
+    if target.has_groups:
+        schedule.groups = _groups(syntax, schedule, target, given.get("groups", call), stage)
+        schedule.when = read_test(syntax, None, given["when"]) if "when" in given else None
     for axis, most in kernel.limits.items():
         if axis.links and not pipelined:
             syntax.fail(call, f"only a pipeline on Ascend can hold the chain `{axis.name}` whole: walk its blocks")
@@ -82,7 +93,10 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
         if not (axis := syntax.lookup(key, Axis)).dynamic or axis.terms != ((axis,),) or axis.cut:
             syntax.fail(key, "`typical` is for declared dynamic axes; a variant gives the static ones")
         schedule.typical[axis] = syntax.integer(node, axis.at_least, axis.at_most)
-    staged = [(key, node) for key, node in entries("tile") if schedule.pipelined and isinstance(key, ast.Constant)]
+    apart = schedule.pipelined or target.has_groups
+    staged = [(key, node) for key, node in entries("tile") if apart and isinstance(key, ast.Constant)]
+    for key, _ in (entry for entry in entries("tile") if target.has_groups and entry not in staged):
+        syntax.fail(key, f'on {target.title}, a tile belongs to a stage: write `tile={{"stage": {{axis: size}}}}`')
     tiles = [(stage(key), syntax.entries(node)) for key, node in staged]
     for name, sizes in [("", [entry for entry in entries("tile") if entry not in staged]), *tiles]:
         schedule.tiles[name] = _sizes(syntax, schedule, sizes, kernel.lane_axes(), "has no range of elements to tile")
@@ -93,7 +107,7 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
         schedule.tiles[""][axis] = Size(False, 1, schedule.where, each=True)
     for size in (size for sizes in schedule.tiles.values() for size in sizes.values() if size.padded):
         raise SpecError(size.where, "`padded` is for a block; for a tile, write `auto`")
-    schedule.rings = {syntax.name(key): _ring(syntax, node) for key, node in entries("buffers")}
+    schedule.rings = {syntax.name(key): _ring(syntax, schedule, node) for key, node in entries("buffers")}
     if "lead" in given and ast.unparse(given["lead"]) == "auto":
         schedule.leads = _auto_leads(kernel)
     else:
@@ -108,8 +122,8 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
         if schedule.tiles[""]:
             syntax.fail(given["detach"], "`detach` cannot be combined with `tile`")
     if "two_powers" in given:
-        schedule.two_powers = syntax.lookup(given["two_powers"], Axis)
-        if schedule.two_powers not in kernel.lane_axes() or schedule.two_powers in blocked or schedule.tiles[""]:
+        schedule.two_powers, tiled = syntax.lookup(given["two_powers"], Axis), any(schedule.tiles.values())
+        if schedule.two_powers not in kernel.lane_axes() or schedule.two_powers in blocked or tiled:
             syntax.fail(
                 given["two_powers"], "`two_powers` names an axis that a task holds whole, in a kernel with no `tile`"
             )
@@ -141,6 +155,22 @@ def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
             ahead = syntax.integer(parts["ahead"], 0, MAX_DEPTH) if "ahead" in parts else 0
             schedule.signals.append(Signal(stage(parts["stage"]), stage(parts["to"]), ahead, syntax.at(node)))
     return schedule
+
+
+def _groups(
+    syntax: Syntax, schedule: Schedule, target: Target, node: ast.expr, stage: Callable[[ast.expr], str]
+) -> tuple[tuple[str, ...], ...]:
+    """`groups=[("first", "second"), "third"]`."""
+    kernel = schedule.kernel
+    if kernel.slide or kernel.list_axis or not any(value.op is ops.DOT for value in kernel.values):
+        syntax.fail(node, f"{target.title} runs kernels that have a product, and neither slide nor walk a list")
+    if not isinstance(node, ast.List) or not node.elts or not all(map(items, node.elts)):
+        syntax.fail(node, 'say which stages share a warp group, as in `groups=[("a", "b"), "c"]`')
+    groups = tuple(tuple(map(stage, items(each))) for each in node.elts)
+    for name, count in Counter(name for names in groups for name in names).items():
+        if count > 1:
+            syntax.fail(node, f'"{name}" is named twice')
+    return groups
 
 
 def _auto_leads(kernel: Kernel) -> dict[str, int]:
@@ -188,13 +218,13 @@ def _sizes(
             continue
         auto = callee(node) in ("auto", "padded")
         limit = syntax.integer(syntax.arguments(node, ["at_most"])["at_most"] if auto else node, 1, MAX_BLOCK)
-        if (target := TARGETS[schedule.target]).powers_of_two and limit & (limit - 1):
+        if (target := ALL_TARGETS[schedule.target]).powers_of_two and limit & (limit - 1):
             syntax.fail(node, f"on {target.title}, blocks and tiles are powers of two")
         sizes[axis] = Size(auto, limit, syntax.at(node), padded=callee(node) == "padded")
     return sizes
 
 
-def _ring(syntax: Syntax, node: ast.expr) -> RingOptions:
+def _ring(syntax: Syntax, schedule: Schedule, node: ast.expr) -> RingOptions:
     if callee(node) != "ring":
         syntax.fail(node, "expected `ring(depth, dtype, layout=(axis, axis))`; the last two are optional")
     given = syntax.arguments(node, ["depth"], ["dtype", "layout"], by_position=1)
@@ -202,5 +232,9 @@ def _ring(syntax: Syntax, node: ast.expr) -> RingOptions:
     if dtype and dtype.kind != "float":
         syntax.fail(given["dtype"], "a ring holds floats")
     layout = syntax.axes(items(given["layout"])) if "layout" in given else None
-    depth = None if ast.unparse(given["depth"]) == "auto" else syntax.integer(given["depth"], 1, MAX_DEPTH)
-    return RingOptions(depth, dtype, layout, syntax.at(node))
+    if elastic := callee(slots := given["depth"]) == "auto":
+        if not schedule.groups:
+            syntax.fail(slots, "`auto(depth)` is for warp groups: here write a number, or `auto`")
+        slots = syntax.arguments(slots, ["at_most"])["at_most"]
+    depth = None if ast.unparse(slots) == "auto" else syntax.integer(slots, 1, MAX_DEPTH)
+    return RingOptions(depth, dtype, layout, syntax.at(node), elastic)

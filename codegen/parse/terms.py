@@ -13,9 +13,12 @@ _WHOLE: dict[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*"}
 _ARITHMETIC: dict[type, str] = {**_WHOLE, ast.Div: "/", ast.Pow: "**"}
 
 
-def read_test(syntax: Syntax, operator: Operator, node: ast.expr) -> Term:
-    """Switches and comparisons (of a parameter with a number, of sizes or of types), with `and`, `or` and `not`."""
-    params = {param.name: param for param in operator.params}
+def read_test(syntax: Syntax, operator: Operator | None, node: ast.expr) -> Term:
+    """Switches and comparisons (of a parameter with a number, of sizes or of types), with `and`, `or` and `not`.
+
+    Without an operator, there are only sizes to compare.
+    """
+    params = {param.name: param for param in operator.params} if operator else {}
     match node:
         case ast.BoolOp(op, values):
             tests = tuple(read_test(syntax, operator, value) for value in values)
@@ -23,9 +26,14 @@ def read_test(syntax: Syntax, operator: Operator, node: ast.expr) -> Term:
         case ast.UnaryOp(ast.Not(), operand):
             return opposite(read_test(syntax, operator, operand))
         case ast.Compare(left, [op], [right]) if type(op) in _COMPARISONS:
-            return _comparison(syntax, operator, node, _COMPARISONS[type(op)], left, right)
+            sign = _COMPARISONS[type(op)]
+            if not operator:
+                return Binary(sign, _size(syntax, left), _size(syntax, right))
+            return _comparison(syntax, operator, node, sign, left, right)
         case ast.Name(name) if name in params and params[name].is_switch:
             return switch_test(params[name])
+    if not operator:
+        syntax.fail(node, "compare sizes, as in `dim > 256`")
     syntax.fail(node, "`if` tests a target such as `ascend`, a `bool` or `Optional` parameter, or a comparison")
 
 

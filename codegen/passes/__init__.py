@@ -7,6 +7,7 @@ from ..tile import Function
 from ..tile.verify import verify
 from .dead_code import drop_dead_code
 from .folding import drop_masks, fold_constants
+from .layouts import assign_layouts
 from .naming import settle_names
 from .outlining import outline_stages
 from .prefetching import start_loads_early
@@ -23,7 +24,7 @@ def passes_for(target: Target) -> list[Pass]:
         *(workaround.rewrite for workaround in target.workarounds if workaround.rewrite),
         share_runs,
         drop_dead_code,
-        start_loads_early,
+        assign_layouts if target.has_groups else start_loads_early,
         outline_stages,
         settle_names,
     ]

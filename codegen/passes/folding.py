@@ -58,6 +58,8 @@ def drop_masks(function: Function) -> Function:
                 return y if x == TRUE else x
             case Apply(ops.load) if node.option("mask") == TRUE:
                 return node.with_options(mask=None, other=None)
+            case Apply(ops.copy) if node.option("mask") == TRUE:
+                return node.with_options(mask=None)
             case Apply(ops.where, (test, x, y)) if (x, y) == (TRUE, FALSE):
                 return test
         return node

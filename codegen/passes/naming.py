@@ -12,7 +12,7 @@ from itertools import count
 
 from ..tile import Apply, Block, Branch, Expr, Function, Loop, Statement, Symbol, ops, statements_in
 
-_GLOBALS = {"tl", "al", "triton", "range", "float", "mended"}
+_GLOBALS = {"tl", "al", "gl", "gluon", "triton", "range", "float", "mended"}
 # They share a launch's keywords with the kernel's parameters.
 _OPTIONS = {
     "grid",

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 import sympy
 
 from ..graph import F32, Axis, DType, Param, Phase, Role, Value, added_product, cone, operand_type, ops
-from .plan import DEFAULT_STAGES, Plan, Unit, block_name, held_name, tile_name
+from .groups import natural_axes
+from .plan import DEFAULT_STAGES, Group, Plan, Unit, block_name, held_name, tile_name
 
 UB_RESERVE = 32 * 1024  # constants, masks and scratch, which the compiler keeps for the whole kernel
 GATHER_BYTES = 32 * 1024  # a gather of ragged rows starts from a tile of zeros, which stays for the whole kernel
@@ -17,12 +18,15 @@ STAGE_RESERVE = 32 * 1024  # so do the other stages' tiles of constants
 SLICE_RESERVE = 8 * 1024  # a resident is rounded up to whole tiles, and slices of it are copied
 READ_AHEAD_RESERVE = 22 * 1024  # the same, and the zeros of masked loads, where nothing is multibuffered
 LAYOUT_RESERVE = 16 * 1024  # of shared memory, for changes of layout
+GROUP_RESERVE = 2048  # the same among warp groups, for flags, reductions and vectors that change their layout
 
 ITEMSIZE, VECTOR_CORES, SHARED_BYTES = sympy.symbols("itemsize vector_cores shared_bytes")
 Limit = tuple[sympy.Expr, sympy.Expr | int]  # use and capacity
 
 
 def limits(plan: Plan) -> list[Limit]:
+    if plan.groups:  # their sizes are the schedule's, and where those do not fit, another kernel runs
+        return []
     return list(_engine_limits(plan) if plan.target.has_engines else _warp_limits(plan))
 
 
@@ -145,6 +149,26 @@ def unit_limits(plan: Plan, unit: Unit) -> Iterator[Limit]:
         loads + stores + temporaries + resident,
         ub - UB_RESERVE - GATHER_BYTES * gathers - STAGE_RESERVE * plan.pipelined,
     )
+
+
+def group_bytes(plan: Plan) -> sympy.Expr:
+    """The shared memory of warp groups. A product's result passes through it where it is transposed."""
+    turned = [0]
+    for unit in (group.whole for group in plan.groups):
+        wanted = [(store.value, plan.kernel.store_axes(store)) for store in unit.stores]
+        wanted += [(carry.update, carry.axes) for carry in plan.kernel.carries if unit.owns(carry.update)]
+        wanted += [(each, natural_axes(plan, user)) for user in filter(unit.owns, unit.values) for each in user.args]
+        turns = (value for value, axes in wanted if len(axes) == 2 and natural_axes(plan, value) == axes[::-1])
+        turned += [4 * tile_elements(unit, value.axes) for value in turns if value in unit.values]
+    return sympy.Add(ring_bytes(plan), *turned, GROUP_RESERVE)
+
+
+def group_tiles(group: Group) -> list[sympy.Expr]:
+    """The elements that a group keeps in registers at each stage: its products, and the matrices that it carries."""
+    unit, stage_of = group.whole, group.whole.kernel.stage_of
+    carried, products = [value for value in unit.values if value.carried and len(value.axes) > 1], _products(unit)
+    stages = [[each for each in products if stage_of(each) == stage] for stage in map(stage_of, products)] or [[]]
+    return list(dict.fromkeys(sympy.Add(*(tile_elements(unit, v.axes) for v in carried + own)) for own in stages))
 
 
 def _operand_bytes(plan: Plan) -> Iterator[tuple[sympy.Expr, bool]]:

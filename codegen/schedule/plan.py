@@ -5,14 +5,13 @@ loop, every unit works on step `tick - delay`, so a lead reaches across the end 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import Location
 from ..graph import (
     Axis,
     DType,
-    Engine,
     Family,
     Kernel,
     Param,
@@ -40,7 +39,7 @@ class Unit:
 
     kernel: Kernel
     name: str
-    engine: Engine
+    engine: str  # "cube", "vector", or a warp group
     split: Axis | None
     stages: list[Stage]
     tiles: dict[Axis, Size]
@@ -51,6 +50,10 @@ class Unit:
     @property
     def phase(self) -> Phase:
         return self.stages[0].phase
+
+    @property
+    def in_loop(self) -> bool:
+        return self.phase is Phase.LOOP
 
     @property
     def where(self) -> Location:
@@ -69,6 +72,16 @@ class Unit:
         return value.op is not ops.CARRY and self.kernel.stage_of(value) in (None, *self.stages)
 
 
+@dataclass(eq=False)
+class Group:
+    """Warps that run some of a kernel's stages, beside other such groups."""
+
+    whole: Unit  # all of its stages, as one piece of code
+    units: dict[Phase, Unit]  # the same by phase, as rings and flags see them
+    copies: bool  # it only starts copies from global memory, which end by themselves
+    kept: list[Value] = field(default_factory=list)  # what it forms before its loop, for later
+
+
 @dataclass(frozen=True)
 class Read:
     unit: Unit
@@ -77,7 +90,7 @@ class Read:
 
 @dataclass(eq=False)
 class Ring:
-    """A ring in global memory, private to a program, through which a value leaves its unit."""
+    """Slots that are private to a program, through which a value leaves its unit. On Ascend, in global memory."""
 
     name: str
     value: Value
@@ -87,6 +100,8 @@ class Ring:
     layout: tuple[Axis, ...]
     depth: int
     where: Location
+    operands: list[tuple[Value, Value]] = field(default_factory=list)  # among warp groups: each with its product
+    elastic: bool = False  # it has one slot where the plan is short of room
 
     @property
     def rounds(self) -> bool:
@@ -112,6 +127,8 @@ class Flag:
     receiver: Unit
     ahead: int
     where: Location
+    per_task: bool = False  # it counts tasks, and not steps
+    roomy: bool | None = None  # if it is needed only where elastic rings have all of their slots, or only where not
 
 
 @dataclass(eq=False)
@@ -134,6 +151,7 @@ class Plan:
     schedule: Schedule
     target: Target
     units: list[Unit] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
     rings: list[Ring] = field(default_factory=list)
     flags: list[Flag] = field(default_factory=list)
     knobs: list[Knob] = field(default_factory=list)  # in the order in which the rule settles them
@@ -249,6 +267,33 @@ class Plan:
         idles = self.kernel.skips or self.whole_tasks or self.turns > 1
         return not idles and bool(sure or unit.stores)
 
+    def is_sequential(self, unit: Unit) -> bool:
+        """Whether its signals are sure to follow its waits. An Ascend core has a pipe for loads and one for stores.
+
+        A group that copies signals only that its copies have landed.
+        """
+        return not self.group_of(unit).copies if self.groups else self.always_works(unit)
+
+    @property
+    def launched_groups(self) -> list[Group]:
+        """The last has the kernel's own warps, and its arguments take no registers. So it is one that carries."""
+        return sorted(self.groups, key=lambda group: any(v.carried and len(v.axes) > 1 for v in group.whole.values))
+
+    def short_of_room(self) -> "Plan":
+        return replace(self, rings=[replace(ring, depth=1) if ring.elastic else ring for ring in self.rings], flags=[])
+
+    def group_of(self, unit: Unit) -> Group:
+        return next(group for group in self.groups if unit in group.units.values())
+
+    def meaning(self, flag: Flag) -> tuple[str, ...]:
+        """The rings that it is about, and then their state."""
+        ends = {"ready": (flag.sender, flag.receiver), "free": (flag.receiver, flag.sender)}
+        for state, (writer, reader) in ends.items():
+            rings = (each for each in self.rings if each.writer is writer and any(r.unit is reader for r in each.reads))
+            if names := [ring.name for ring in rings]:
+                return *names, state
+        return flag.sender.name, "done"
+
     def adds_parts(self, unit: Unit, store: Store) -> bool:
         """Whether each vector core and each tile adds its own part of a sum to a `Sum`."""
         value = store.value
@@ -296,6 +341,7 @@ class Plan:
         """Whether its tiles span it exactly, at every size that it can have."""
         parted = any(axis.original in (a.original for a in (*unit.tiles, unit.split) if a) for unit in self.units)
         whole = not parted and axis not in self.schedule.blocks and axis != self.schedule.two_powers
+        whole &= not self.groups  # their tiles have at least 64
         return whole and bool(axis.choices) and all(size >= 16 and size.bit_count() == 1 for size in axis.choices)
 
     def is_sliced(self, axes: Iterable[Axis]) -> bool:
@@ -308,7 +354,16 @@ def ordered(plan: Plan, axes: Iterable[Axis]) -> tuple[Axis, ...]:
 
 
 def product_axes(plan: Plan, unit: Unit, product: Value) -> tuple[Axis, ...]:
-    """The rows and columns of a product in a fused kernel."""
+    """The rows and columns of a product in a fused kernel, or in a warp group.
+
+    There it is formed the way round that it is carried or stored. Otherwise its rows are the task's: a thread has few
+    rows and many columns, so what a task has for each row then takes few registers.
+    """
+    if plan.groups:
+        kernel = plan.kernel
+        kept = (*(carry.axes for carry in kernel.carries), *map(kernel.store_axes, kernel.stores))
+        own = tuple(sorted(product.axes, key=lambda axis: Walk(axis, blocked=True) not in kernel.tasks))
+        return next((axes for axes in kept if set(axes) == set(own)), own)
     return ordered(plan, unit.dimensions(product.axes))
 
 

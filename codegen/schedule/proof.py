@@ -7,19 +7,20 @@ deadlock the stricter reading applies: a wait stops its whole engine.
 All dependences span a bounded number of steps and repeat with each step or task. So every count of steps up to a
 little beyond that bound, with one to three blocks a task, covers every run. Where tasks differ in their number of
 blocks, long and short ones are also mixed.
+
+Warp groups are engines too. A flag of theirs that counts tasks is awaited at a unit's first step of a task, and set at
+its last.
 """
 
 import math
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from typing import NamedTuple
 
 from ..errors import SpecError
 from ..graph import Phase
 from .plan import Flag, Plan, Ring, Unit
-
-MAX_OUTSTANDING = 15
 
 
 class _Event(NamedTuple):
@@ -40,11 +41,21 @@ class _Engine:
 
 
 def prove(plan: Plan) -> None:
+    _prove(plan)
+    if plan.groups and plan.kernel.loop:  # where tasks have no steps, the flags that count tasks are all there is
+        flags, rings = [flag for flag in plan.flags if flag.per_task], [ring for ring in plan.rings if ring.per_task]
+        _prove(replace(plan, flags=flags, rings=rings))
+
+
+def _prove(plan: Plan) -> None:
     reach = max(unit.delay for unit in plan.units) + max((ring.depth for ring in plan.rings), default=1)
-    most = 3 * (MAX_OUTSTANDING + 5 * reach + 3 * plan.turns) if plan.turns > 1 else math.inf
+    outstanding = plan.target.outstanding
+    most = 3 * (outstanding + 5 * reach + 3 * plan.turns) if plan.turns > 1 else math.inf
     patterns: list[tuple[int, ...]] = [(1,), (2,), (3,)] if plan.kernel.loop else [(1,)]
+    # Flags that count tasks order short ones by themselves, and could hide that another is missing.
+    patterns += [(outstanding + reach + 1,)] * bool(plan.groups and plan.kernel.loop)
     for pattern in patterns + [(1, 2), (3, 1, 1)] * plan.has_cursors:
-        for tasks in range(1, (MAX_OUTSTANDING + 2 * reach) * len(pattern) // sum(pattern) + reach):
+        for tasks in range(1, (outstanding + 2 * reach) * len(pattern) // sum(pattern) + reach + bool(plan.groups)):
             if sum(counts := [plan.turns * each for each in islice(cycle(pattern), tasks)]) <= most:
                 _Trial(plan, counts).check()
                 if plan.whole_tasks:  # every stage of a step has the same tasks, so all work if one does
@@ -55,7 +66,7 @@ class _Trial:
     def __init__(self, plan: Plan, counts: list[int], shared: bool = False) -> None:
         """With `shared`, the rings that both vector cores may read are held to that."""
         self.plan, self.steps, self.shared = plan, sum(counts), shared
-        self.sure = {unit for unit in plan.units if shared or plan.always_works(unit)}
+        self.sure = {unit for unit in plan.units if shared or plan.is_sequential(unit)}
         # For each step: its task, the blocks of that task before it, and those after it.
         self.places = [(task, block, count - 1 - block) for task, count in enumerate(counts) for block in range(count)]
         self.loads: dict[tuple[Unit, int], _Event] = {}
@@ -63,6 +74,17 @@ class _Trial:
         self.counters: defaultdict[Flag, deque[_Event]] = defaultdict(deque)
         self.received = {unit: [flag for flag in plan.flags if flag.receiver is unit] for unit in plan.units}
         self.sent = {unit: [flag for flag in plan.flags if flag.sender is unit] for unit in plan.units}
+        # For each flag, the steps at which it is set, each with the one that awaits that.
+        self.pairs = {flag: self.paired(flag) for flag in plan.flags}
+        self.awaiting = {flag: set(pairs.values()) for flag, pairs in self.pairs.items()}
+
+    def paired(self, flag: Flag) -> dict[int, int]:
+        sets = waits = list(range(self.steps))
+        if flag.per_task:
+            firsts, lasts = ([step for step, place in enumerate(self.places) if not place[side]] for side in (1, 2))
+            sets = firsts if flag.sender.phase is Phase.BEFORE else lasts
+            waits = lasts if flag.receiver.phase is Phase.AFTER else firsts
+        return dict(zip(sets, waits[flag.ahead :], strict=False))
 
     def works(self, unit: Unit, step: int) -> bool:
         """A unit outside the loop passes its flags at every step, but works at one step of each task."""
@@ -72,19 +94,18 @@ class _Trial:
         self.play()
         for ring in self.plan.rings:
             self.check_ring(ring)
-        for flag in self.plan.flags:
-            for step in range(MAX_OUTSTANDING, self.steps - flag.ahead):
-                taken = self.loads[flag.receiver, step - MAX_OUTSTANDING + flag.ahead]
+        most = self.plan.target.outstanding
+        for flag, pairs in self.pairs.items():
+            for awaited, step in zip(pairs.values(), list(pairs)[most:], strict=False):
                 # A wait delays the issue of every later set of its engine, so the sender's loads are the mark.
-                if not taken.bit & self.loads[flag.sender, step].issued:
+                if not self.loads[flag.receiver, awaited].bit & self.loads[flag.sender, step].issued:
                     raise SpecError(
                         flag.where,
-                        f"nothing keeps this flag from being set more than {MAX_OUTSTANDING} times: "
-                        "add a signal that goes back",
+                        f"nothing keeps this flag from being set more than {most} times: add a signal that goes back",
                     )
 
     def play(self) -> None:
-        engines = {"cube": _Engine(), "vector": _Engine()}
+        engines = {name: _Engine() for name in sorted({unit.engine for unit in self.plan.units})}
         for tick in range(self.steps + max(unit.delay for unit in self.plan.units)):
             for unit in self.plan.units:
                 if 0 <= tick - unit.delay < self.steps:
@@ -103,7 +124,7 @@ class _Trial:
                 )
 
     def awaited(self, unit: Unit, step: int) -> list[Flag]:
-        return [flag for flag in self.received[unit] if step >= flag.ahead]
+        return [flag for flag in self.received[unit] if step in self.awaiting[flag]]
 
     def run(self, engine: _Engine) -> None:
         unit, step = engine.agenda.popleft()
@@ -120,7 +141,7 @@ class _Trial:
         self.loads[unit, step] = _Event(loads_bit, engine.loads, engine.issued)
         self.stores[unit, step] = _Event(stores_bit, engine.stores, engine.issued)
         for flag in self.sent[unit]:
-            if step + flag.ahead < self.steps:
+            if step in self.pairs[flag]:
                 self.counters[flag].append(self.stores[unit, step])
 
     def ordered(self, first: tuple[Unit, int], second: tuple[Unit, int], shared: bool) -> bool:
@@ -133,7 +154,8 @@ class _Trial:
     def check_ring(self, ring: Ring) -> None:
         writer = ring.writer
         writes = [step for step in range(self.steps) if self.works(writer, step)]
-        for read in ring.reads:
+        # Where a warp group reads what it has just written, its warps meet before and after the write.
+        for read in (read for read in ring.reads if read.unit is not writer or not self.plan.groups):
             shared = self.shared and self.plan.is_shared(ring.value, writer, read.unit)
             for step in range(self.steps):
                 if not self.works(read.unit, step) or self.places[step][1] < read.distance:

@@ -14,6 +14,7 @@ from .budget import ITEMSIZE, SHARED_BYTES, VECTOR_CORES, limits, residents
 from .plan import MAX_DYNAMIC_BLOCK, Knob, Plan, Unit, block_name, held_name, ordered, tile_name
 
 CUBE_GRANULE = 16  # also 32 bytes of a 16-bit type, the unit of a row in UB
+GROUP_GRANULE = 64  # the rows of a warp group's product, and 128 bytes of a row in shared memory
 TINY = 8  # an axis no longer than this is not worth rounding up to a granule
 LEAST_SLICE = 1024  # holding something is not worth tiles smaller than this
 LEAST_SHARED_BYTES = 64 * 1024
@@ -30,7 +31,7 @@ def derive_rule(plan: Plan) -> None:
         for held in plan.schedule.held
         if plan.is_sliced(held.axes)
     ]
-    for unit in plan.units:
+    for unit in [group.whole for group in plan.groups] or plan.units:
         for axis, size in unit.tiles.items():
             divides = plan.pipelined or plan.target.powers_of_two or axis.leader in blocks
             sliced = any(axis in resident.axes for resident, _ in residents(plan))
@@ -111,6 +112,8 @@ def _half_granule(plan: Plan, axis: Axis, unit: Unit) -> int:
 def _granule(plan: Plan, axis: Axis, units: Iterable[Unit]) -> int:
     """Products work on multiples of 16. A target may ask the same of the last axis of any matrix."""
     rows = plan.target.row_granule
+    if plan.groups:
+        return GROUP_GRANULE
     for unit in (unit for unit in units if unit.dimensions([axis])):
         for value in unit.values:
             if value.op is ops.UNFOLD and rows > 1 and axis in value.axes[1:]:  # no fewer rows than taps

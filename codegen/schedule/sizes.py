@@ -15,7 +15,7 @@ _LAUNCH = {"num_warps": OPTIONS["warps"], "num_stages": OPTIONS["stages"], "per_
 def _launch_names(plan: Plan) -> list[str]:
     """`per_core` is the number of programs for each multiprocessor."""
     if not plan.target.has_warps:
-        return []
+        return ["warps", "at_launch", "registers", "roomy", "usable"] * plan.target.has_groups
     return ["num_warps", "num_stages", *["per_core"] * plan.persistent]
 
 

@@ -18,8 +18,7 @@ def build_units(plan: Plan) -> None:
             rows = Size(True, None, where) if plan.target.has_slices else each
             unit.tiles = {kernel.slide.taps: each, kernel.slide.axis: rows}
         _check_residents(plan, unit)
-        _check_twins(plan, unit)
-        _check_dimensions(plan, unit)
+        check_shapes(plan, unit)
         return
     for walk in kernel.loop:
         if walk.axis.dynamic and not (walk.blocked or walk.axis.cut or walk.axis.at_least):
@@ -35,8 +34,12 @@ def build_units(plan: Plan) -> None:
         if kernel.chain and plan.follows_links(unit) and kernel.chain not in unit.tiles:
             unit.tiles = unit.tiles | {kernel.chain: Size(True, None, unit.where)}  # each tile keeps to one link
         _check_unit(plan, unit)
-        _check_twins(plan, unit)
-        _check_dimensions(plan, unit)
+        check_shapes(plan, unit)
+
+
+def check_shapes(plan: Plan, unit: Unit) -> None:
+    _check_twins(plan, unit)
+    _check_dimensions(plan, unit)
 
 
 def _check_turns(plan: Plan) -> None:

@@ -105,6 +105,7 @@ ASCEND = Target(
     memories={"UB": 192 * 1024, "L1": 512 * 1024, "L0C": 128 * 1024, "rings": 64 * 2**20 // 24},
     capacity="vector_cores",
     has_engines=True,
+    outstanding=15,
     has_slices=True,
     persistent=True,
     row_granule=16,

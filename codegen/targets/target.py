@@ -27,8 +27,11 @@ class Target:
     memories: Mapping[str, int]  # what the budget may count on
     capacity: str  # what its rules for sizes get from the device
     workarounds: tuple[Workaround, ...]  # those that are passes run in this order
-    options: tuple[str, ...] = ()  # of a schedule, which only this target takes
+    options: tuple[str, ...] = ()  # of a schedule, which not every target takes
+    refines: str = ""  # the target in place of whose kernels its own run, on some devices. Operators know only that one
     has_engines: bool = False  # a cube and vector cores, so that a kernel with products is a pipeline
+    has_groups: bool = False  # of warps, which run a kernel's stages side by side, with rings in shared memory
+    outstanding: int = 0  # how often a flag may be set before the first of those is awaited
     has_warps: bool = False  # a launch says how many, and how far loads run ahead
     has_slices: bool = False  # it can take a part out of a tile that is on chip, or put one in
     persistent: bool = False  # programs are costly to start, so each takes many tasks

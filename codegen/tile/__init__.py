@@ -2,7 +2,8 @@
 
     function   = parameter* statement*
     statement  = symbol* := expression*  |  symbol* := function(symbol*)  |  return  |  helper(expression*)
-               | store  |  atomic add  |  loop  |  branch  |  stage  |  run  |  wait  |  signal  |  barrier  |  comment
+               | store  |  atomic add  |  loop  |  branch  |  stage  |  together  |  run  |  wait  |  signal
+               | barrier  |  comment
     expression = symbol  |  constant  |  op(expression*), where `ops.py` has every op
 
 An expression's type has its dtype, its rank, whether it is a pointer, and whether it is known at compile time.

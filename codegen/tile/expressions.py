@@ -99,6 +99,7 @@ class TileOp:
     name: str
     typing: Callable[..., Type]  # from its operands and options
     home: str = ""  # of a helper: the support module that has it
+    method: bool = False  # of its first operand
 
     def __call__(self, *args: "Operand", **options: "Operand | None") -> "Apply":
         """Options that are None are left out."""

@@ -45,9 +45,9 @@ pointer_type = TileOp("pointer_type", lambda pointer: Type(pointer.type.dtype, p
 
 program_id = TileOp("program_id", _scalar(I32))
 num_programs = TileOp("num_programs", _scalar(I32))
-arange = TileOp("arange", lambda first, end: Type(I32, 1))
-zeros = TileOp("zeros", lambda shape, kind: Type(kind.type.dtype, _rank(shape)))
-full = TileOp("full", lambda shape, value, kind: Type(kind.type.dtype, _rank(shape)))
+arange = TileOp("arange", lambda first, end, **_: Type(I32, 1))
+zeros = TileOp("zeros", lambda shape, kind, **_: Type(kind.type.dtype, _rank(shape)))
+full = TileOp("full", lambda shape, value, kind, **_: Type(kind.type.dtype, _rank(shape)))
 zeros_like = TileOp("zeros_like", _like)
 
 cast = TileOp("cast", lambda x, kind: Type(kind.type.dtype, x.type.rank, kind.type.pointer))
@@ -94,6 +94,27 @@ find_block, first_piece, paged_length, sequence_begin, sequence_length = (
 )
 in_sequence = TileOp("in_sequence", _scalar(BOOL), "ragged")
 pick = TileOp("pick", lambda index, first, *_: first.type)  # one of its pointers
+
+
+# Among warp groups. A ring has the type of its slots, and a layout is a compile-time value.
+_LAYOUT = Type(I32, constant=True)
+new_ring = TileOp("new_ring", lambda kind, shape: Type(kind.type.dtype, _rank(shape) - 1), "warp_groups")
+new_flag, copy, meet, publish, signal, signal_once_copied, wait, wait_for_copies = (
+    TileOp(name, _scalar(I32), "warp_groups")
+    for name in ("new_flag", "copy", "meet", "publish", "signal", "signal_once_copied", "wait", "wait_for_copies")
+)
+slot, part, take, permute = (TileOp(name, _like, method=True) for name in ("index", "slice", "load", "permute"))
+only_slot = TileOp("only_slot", _scalar(I32), "warp_groups")
+put = TileOp("store", _scalar(I32), method=True)
+add_product, add_products = (TileOp(name, dot.typing, "warp_groups") for name in ("add_product", "add_products"))
+num_warps, slice_layout = (TileOp(name, lambda *_: _LAYOUT) for name in ("num_warps", "SliceLayout"))
+plain_layout, product_layout, memory_layout = (
+    TileOp(f"{name}_layout", lambda *_: _LAYOUT, "warp_groups") for name in ("plain", "product", "memory")
+)
+convert_layout = TileOp("convert_layout", _like)
+for_memory, sigmoid = (TileOp(name, _like, "warp_groups") for name in ("for_memory", "sigmoid"))
+spread_to = TileOp("spread_to", lambda x, shape, _: _shaped(x, shape), "warp_groups")
+all_inside = TileOp("all_inside", inside.typing, "warp_groups")
 
 
 def pick_name(node: Apply) -> str:

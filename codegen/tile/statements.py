@@ -157,7 +157,7 @@ class Branch(Statement):
 
 @dataclass(frozen=True, eq=False)
 class Stage(Statement):
-    """One engine's work on one step of a pipeline. Nothing that it assigns is seen outside it."""
+    """One engine's work on one step of a pipeline, or all of a warp group's. What it assigns stays inside it."""
 
     name: str
     engine: str
@@ -165,6 +165,23 @@ class Stage(Statement):
     note: str = ""
     may_idle: bool = False  # in some steps it may neither load nor store
     prefetch: int = 0  # how many loads it starts ahead of the one that it waits for
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+
+@dataclass(frozen=True, eq=False)
+class Together(Statement):
+    """Stages that run at the same time, each on a group of warps."""
+
+    body: Block
+    warps: Expr  # of each but the last
+    registers: Expr
+
+    @property
+    def reads(self) -> tuple[Expr, ...]:
+        return self.warps, self.registers
 
     @property
     def blocks(self) -> tuple[Block, ...]:

@@ -78,7 +78,7 @@ class _Comparison:
 
     def _actual(self, device: str, back_to: str) -> Results:
         placed = {name: _each(_moved, value, device) for name, value in self.inputs.items()}
-        with self.subject.with_cores(self.probe.cores) if self.probe.cores else nullcontext():
+        with self.subject.with_device(cores=self.probe.cores) if self.probe.cores else nullcontext():
             seeds = _each(_moved, self.cotangents, device)
             results = forward_backward(self.operator, self.subject.operator(self.operator), placed, seeds)
         return {name: tensor.to(back_to) for name, tensor in results.items()}

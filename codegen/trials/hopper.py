@@ -1,5 +1,6 @@
 """Compiles CUDA kernels for sm_90 with no GPU present."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -16,22 +17,31 @@ from .subject import Subject
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int32: "i32", torch.int64: "i64"}
 
 
-def compile_for_hopper(subject: Subject, kernel: Kernel, case: Case) -> Any:
-    """The kernel as a launch would compile it. Raises if it needs more shared memory than the GPU has."""
-    compiled = []
-    device = subject.module("device").Cuda(torch.device("cpu"))
+def compile_for_hopper(subject: Subject, kernel: Kernel, case: Case, groups: bool = False) -> Any:
+    """The kernel as a launch would compile it. Raises if it needs more shared memory than the GPU has.
+
+    With `groups`, as warp groups; or None, where it would not run as those.
+    """
+    compiled, devices = [], subject.module("device")
+    device = devices.Cuda(torch.device("cpu"))
+    device.has_groups = groups and devices.is_known_triton()
+    launch, dtypes = subject.module(f"{subject.family.name}.launch"), subject.family.dtypes
+    problem = launch.Problem(**case.extents, **{dtype.name: case.torch_type(dtype) for dtype in dtypes})
+    if groups and not getattr(launch, f"{kernel.name}_fits")(device, problem):
+        return None
 
     def start(function: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        compiled.append(_compile(function, args, kwargs))
-        if compiled[-1].metadata.shared > device.capacity:
-            raise OutOfResources(compiled[-1].metadata.shared, device.capacity, "shared memory")
+        if function.__name__ == kernel.name:
+            compiled.append(_compile(function, args, kwargs))
+            if compiled[-1].metadata.shared > device.capacity:
+                raise OutOfResources(compiled[-1].metadata.shared, device.capacity, "shared memory")
 
     device.start = start
     try:
         subject.launcher(kernel, case, device)()
     except OutOfResources as error:
-        problem = f"`{kernel.name}` needs {error.required} bytes of shared memory on sm_90, which has {error.limit}"
-        raise CubeloomError(problem) from None
+        needs = f"needs {error.required} bytes of shared memory on sm_90, which has {error.limit}"
+        raise CubeloomError(f"`{kernel.name}` {needs}") from None
     return compiled[-1]
 
 
@@ -49,6 +59,10 @@ def _compile(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         if is_tensor or (is_count and value % 16 == 0 and not param.do_not_specialize):
             aligned[position,] = [["tt.divisibility", 16]]
     signature = {name: signature.get(name, "constexpr") for name in function.arg_names}
-    source = ASTSource(function, signature, constants, aligned)
+    is_gluon = function.__module__.endswith(".hopper")
+    kind = importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource if is_gluon else ASTSource
+    source = kind(function, signature, constants, aligned)
     options = {name: value for name, value in kwargs.items() if name not in constants}
-    return getattr(function, "compile", triton.compile)(source, target=GPUTarget("cuda", 90, 32), options=options)
+    return (getattr(function, "compile", None) or triton.compile)(
+        source, target=GPUTarget("cuda", 90, 32), options=options
+    )

@@ -104,7 +104,7 @@ def warm(job: Job) -> str | None:
     subject, (kernel,) = job.open()
     try:
         case = replace(_usual(subject, job, kernel), extents=small_case(subject.family, job.variant).extents)
-        subject.launcher(kernel, case, subject.device("cuda"))()
+        subject.launcher(kernel, case, subject.device("cuda", has_groups=False))()
     except (OutOfResources, PTXASError) as error:
         return str(error)
     torch.cuda.synchronize()
@@ -113,16 +113,16 @@ def warm(job: Job) -> str | None:
 
 def measure(job: Job) -> Cost:
     subject, (kernel,) = job.open()
-    launch = subject.launcher(kernel, _usual(subject, job, kernel), subject.device("cuda"))
+    launch = subject.launcher(kernel, _usual(subject, job, kernel), subject.device("cuda", has_groups=False))
     time = float(triton.testing.do_bench(launch, warmup=10, rep=40, return_mode="median"))
     return Cost(time, time)
 
 
-def fit_hopper(job: Job, kernel_name: str) -> str | None:
+def fit_hopper(job: Job, kernel_name: str, groups: bool) -> str | None:
     subject, _ = job.open()
     kernel = next(kernel for kernel in subject.family.kernels if kernel.name == kernel_name)
     try:
-        compile_for_hopper(subject, kernel, small_case(subject.family, job.variant))
+        compile_for_hopper(subject, kernel, small_case(subject.family, job.variant), groups)
     except CubeloomError as error:
         return str(error)
     return None
@@ -152,7 +152,8 @@ def verify(job: Job, backend: str | None) -> TooLarge | str | None:
                 with simulator.simulate(backend=backend, vector_cores=job.cores, cores=1):
                     failures = check(subject, operator, case).failures
             else:
-                failures = check(subject, operator, case, "cuda").failures
+                with subject.with_device(has_groups=False):  # warp groups would stand in for the tuned kernels
+                    failures = check(subject, operator, case, "cuda").failures
         except simulator.OnChipOverflow as fault:
             return TooLarge(fault.kernel, fault.problem)
         except simulator.Fault as fault:

@@ -167,21 +167,21 @@ class Subject:
         knobs = {knob.name: getattr(sizes, knob.name) for knob in plan.knobs}
         return str(blame(plan, knobs, itemsize, vector_cores, fault.problem))
 
-    def device(self, place: str) -> Any:
-        return self.module("device").device_of(torch.empty(0, device=place))
+    def device(self, place: str, **changes: Any) -> Any:
+        vars(device := copy.copy(self.module("device").device_of(torch.empty(0, device=place)))).update(changes)
+        return device
 
     @contextmanager
-    def with_cores(self, cores: int) -> Iterator[None]:
-        """Make the operators plan for a device with so many cores."""
+    def with_device(self, **changes: Any) -> Iterator[None]:
+        """Make the operators plan for a device that differs from the real one, as in `cores=2`."""
         module = self.module(self.family.name)
         real = module.device_of
 
-        def resized(tensor: torch.Tensor) -> Any:
-            device = copy.copy(real(tensor))
-            device.cores = cores
+        def changed(tensor: torch.Tensor) -> Any:
+            vars(device := copy.copy(real(tensor))).update(changes, replays=False)
             return device
 
-        with patch.object(module, "device_of", resized):
+        with patch.object(module, "device_of", changed):
             yield
 
     def launcher(self, kernel: Kernel, case: Case, device: Any, steady: bool = False) -> Callable[[], Any]:

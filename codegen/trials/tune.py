@@ -127,9 +127,10 @@ class _Tuner:
         for cores, backend in ways:
             job = replace(self.job, sizes={name: chosen[each] for name, each in running[cores].items()}, cores=cores)
             verdicts.append((cores, self.pool.submit(jobs.verify, job, backend)))
-        for plan in self.source.plans_for("cuda", self.job.variant) if self.job.target == "ascend" else ():
+        for_gpus = (plan for name in ("cuda", "hopper") for plan in self.source.plans_for(name, self.job.variant))
+        for plan in for_gpus if self.job.target == "ascend" else ():
             if not self.source.tuning.choice(self.job.variant, plan):
-                verdicts.append((2, self.pool.submit(jobs.fit_hopper, self.job, plan.kernel.name)))
+                verdicts.append((2, self.pool.submit(jobs.fit_hopper, self.job, plan.kernel.name, bool(plan.groups))))
         rejected = {}
         for cores, verdict in verdicts:
             if isinstance(problem := verdict.result(), jobs.TooLarge):

@@ -56,8 +56,8 @@ def _fused_attnres_layouts(problem, query, residuals, rms_weight, output_rms_wei
             ((problem.sources, *problem.tokens_shape), torch.float32), ((*problem.tokens_shape,), torch.float32)]
 
 
-def _fused_attnres_forward(problem, query, residuals, rms_weight, output_rms_weight, rms_eps, scale, return_weights):
-    device = device_of(query)
+def _fused_attnres_forward(device, problem, query, residuals, rms_weight, output_rms_weight, rms_eps, scale,
+                           return_weights):
     p = None
     out, scores, rstd, lse = launch.forward(device, problem, residuals, query, rms_weight, output_rms_weight, rms_eps,
                                             scale)
@@ -66,9 +66,8 @@ def _fused_attnres_forward(problem, query, residuals, rms_weight, output_rms_wei
     return out, p, scores, rstd, lse
 
 
-def _fused_attnres_backward(problem, query, residuals, rms_weight, output_rms_weight, rms_eps, scale, return_weights,
-                            out, scores, rstd, lse, dout):
-    device = device_of(query)
+def _fused_attnres_backward(device, problem, query, residuals, rms_weight, output_rms_weight, rms_eps, scale,
+                            return_weights, out, scores, rstd, lse, dout):
     sums = stray = None
     if output_rms_weight is not None:
         allow_atomics("fused_attnres_backward")
@@ -92,6 +91,7 @@ _fused_attnres = Operator(
     inputs={"query": "Tensor", "residuals": "Tensor[]", "rms_weight": "Tensor", "output_rms_weight": "Tensor?",
             "rms_eps": "float", "scale": "float", "return_weights": "bool"},
     outputs=("out", "p", "scores", "rstd", "lse"),
+    results=2,
     arguments=(
         Tensor("query", (("width",),), _QUERY_TYPE, "query_type", flat=True),
         Tensor("residuals", (("tokens", "width"),), _IO, "io", length="sources"),
@@ -99,6 +99,7 @@ _fused_attnres = Operator(
         Tensor("output_rms_weight", (("width",),), _NORM_TYPE, "norm_type", optional=True),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
     layouts=_fused_attnres_layouts,
     forward=_fused_attnres_forward,
     backward=_fused_attnres_backward,

@@ -81,9 +81,8 @@ def _chunk_gated_delta_rule_layouts(problem, q, k, v, g, beta, scale, initial_st
              problem.io)]
 
 
-def _chunk_gated_delta_rule_forward(problem, q, k, v, g, beta, scale, initial_state, output_final_state,
+def _chunk_gated_delta_rule_forward(device, problem, q, k, v, g, beta, scale, initial_state, output_final_state,
                                     use_qk_l2norm_in_kernel, cu_seqlens, chunk_size, head_first):
-    device = device_of(q)
     problem = problem._replace(shares=device.cores_for_each(problem.batch_size * problem.heads * problem.group_size, 16,
                                                             turns=4))
     final_state = None
@@ -123,10 +122,9 @@ def _chunk_gated_delta_rule_forward(problem, q, k, v, g, beta, scale, initial_st
     return o, final_state, lasting, f, A
 
 
-def _chunk_gated_delta_rule_backward(problem, q, k, v, g, beta, scale, initial_state, output_final_state,
+def _chunk_gated_delta_rule_backward(device, problem, q, k, v, g, beta, scale, initial_state, output_final_state,
                                      use_qk_l2norm_in_kernel, cu_seqlens, chunk_size, head_first, lasting, f, A, do,
                                      dht):
-    device = device_of(q)
     problem = problem._replace(shares=device.cores_for_each(problem.batch_size * problem.heads * problem.group_size, 16,
                                                             turns=4))
     q_shrink = k_shrink = None
@@ -216,6 +214,7 @@ _chunk_gated_delta_rule = Operator(
             "initial_state": "Tensor?", "output_final_state": "bool", "use_qk_l2norm_in_kernel": "bool",
             "cu_seqlens": "Tensor?", "chunk_size": "int", "head_first": "bool"},
     outputs=("o", "final_state", "lasting", "f", "A"),
+    results=2,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -228,6 +227,7 @@ _chunk_gated_delta_rule = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda q, *_: device_of(q),
     layouts=_chunk_gated_delta_rule_layouts,
     forward=_chunk_gated_delta_rule_forward,
     backward=_chunk_gated_delta_rule_backward,
@@ -261,8 +261,7 @@ def _chunk_gated_delta_rule_fwd_prepare_layouts(problem, k, v, g, beta, cu_seqle
              problem.io)]
 
 
-def _chunk_gated_delta_rule_fwd_prepare_forward(problem, k, v, g, beta, cu_seqlens, chunk_size):
-    device = device_of(k)
+def _chunk_gated_delta_rule_fwd_prepare_forward(device, problem, k, v, g, beta, cu_seqlens, chunk_size):
     plain, _, G = launch.gates(device, problem, g, beta, 1.0, False, True)
     _, A, w, u, _ = launch.prepare(device, problem, None, k, v, plain, False)
     if problem.tokens_packing.has_tail:
@@ -281,6 +280,7 @@ _chunk_gated_delta_rule_fwd_prepare = Operator(
     inputs={"k": "Tensor", "v": "Tensor", "g": "Tensor", "beta": "Tensor", "cu_seqlens": "Tensor?",
             "chunk_size": "int"},
     outputs=("G", "A", "w", "u"),
+    results=4,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -290,6 +290,7 @@ _chunk_gated_delta_rule_fwd_prepare = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda k, *_: device_of(k),
     layouts=_chunk_gated_delta_rule_fwd_prepare_layouts,
     forward=_chunk_gated_delta_rule_fwd_prepare_forward,
     differentiable=False,
@@ -324,9 +325,8 @@ def _chunk_gated_delta_rule_fwd_apply_state_layouts(problem, k, g, w, u, initial
             if output_final_state else None]
 
 
-def _chunk_gated_delta_rule_fwd_apply_state_forward(problem, k, g, w, u, initial_state, output_final_state, cu_seqlens,
-                                                    chunk_size):
-    device = device_of(k)
+def _chunk_gated_delta_rule_fwd_apply_state_forward(device, problem, k, g, w, u, initial_state, output_final_state,
+                                                    cu_seqlens, chunk_size):
     f, lasting, _ = launch.gates(device, problem, g, None, 1.0, True, False)
     h, v_new, _, final_state = launch.scan(device, problem, None, k, w, u, None, f, lasting, initial_state, True,
                                            output_final_state)
@@ -341,6 +341,7 @@ _chunk_gated_delta_rule_fwd_apply_state = Operator(
     inputs={"k": "Tensor", "g": "Tensor", "w": "Tensor", "u": "Tensor", "initial_state": "Tensor?",
             "output_final_state": "bool", "cu_seqlens": "Tensor?", "chunk_size": "int"},
     outputs=("h", "v_new", "final_state"),
+    results=3,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, read=True, cover=True),
         Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -352,6 +353,7 @@ _chunk_gated_delta_rule_fwd_apply_state = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda k, *_: device_of(k),
     layouts=_chunk_gated_delta_rule_fwd_apply_state_layouts,
     forward=_chunk_gated_delta_rule_fwd_apply_state_forward,
     differentiable=False,
@@ -377,8 +379,7 @@ def _chunk_gated_delta_rule_fwd_output_layouts(problem, q, k, v_new, h, g, scale
              problem.io)]
 
 
-def _chunk_gated_delta_rule_fwd_output_forward(problem, q, k, v_new, h, g, scale, cu_seqlens, chunk_size):
-    device = device_of(q)
+def _chunk_gated_delta_rule_fwd_output_forward(device, problem, q, k, v_new, h, g, scale, cu_seqlens, chunk_size):
     f, _, _ = launch.gates(device, problem, g, None, scale, True, False)
     o = launch.read_out(device, problem, q, k, v_new, h, f)
     if problem.tokens_packing.has_tail:
@@ -392,6 +393,7 @@ _chunk_gated_delta_rule_fwd_output = Operator(
     inputs={"q": "Tensor", "k": "Tensor", "v_new": "Tensor", "h": "Tensor", "g": "Tensor", "scale": "float",
             "cu_seqlens": "Tensor?", "chunk_size": "int"},
     outputs=("o",),
+    results=1,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, read=True, cover=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -402,6 +404,7 @@ _chunk_gated_delta_rule_fwd_output = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda q, *_: device_of(q),
     layouts=_chunk_gated_delta_rule_fwd_output_layouts,
     forward=_chunk_gated_delta_rule_fwd_output_forward,
     differentiable=False,
@@ -438,9 +441,8 @@ def _chunk_gated_delta_rule_fwd_layouts(problem, q, k, v, g, beta, scale, initia
             if output_final_state else None]
 
 
-def _chunk_gated_delta_rule_fwd_forward(problem, q, k, v, g, beta, scale, initial_state, output_final_state, cu_seqlens,
-                                        chunk_size):
-    device = device_of(q)
+def _chunk_gated_delta_rule_fwd_forward(device, problem, q, k, v, g, beta, scale, initial_state, output_final_state,
+                                        cu_seqlens, chunk_size):
     plain, lasting, G = launch.gates(device, problem, g, beta, scale, False, True)
     f, A, w, u, scores = launch.prepare(device, problem, q, k, v, plain, False)
     del plain
@@ -460,6 +462,7 @@ _chunk_gated_delta_rule_fwd = Operator(
     inputs={"q": "Tensor", "k": "Tensor", "v": "Tensor", "g": "Tensor", "beta": "Tensor", "scale": "float",
             "initial_state": "Tensor?", "output_final_state": "bool", "cu_seqlens": "Tensor?", "chunk_size": "int"},
     outputs=("G", "o", "A", "final_state"),
+    results=4,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -472,6 +475,7 @@ _chunk_gated_delta_rule_fwd = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda q, *_: device_of(q),
     layouts=_chunk_gated_delta_rule_fwd_layouts,
     forward=_chunk_gated_delta_rule_fwd_forward,
     differentiable=False,
@@ -509,9 +513,8 @@ def _chunk_gated_delta_rule_bwd_prepare_layouts(problem, q, k, v, g, beta, A, sc
              problem.io)]
 
 
-def _chunk_gated_delta_rule_bwd_prepare_forward(problem, q, k, v, g, beta, A, scale, initial_state, do, cu_seqlens,
-                                                chunk_size):
-    device = device_of(q)
+def _chunk_gated_delta_rule_bwd_prepare_forward(device, problem, q, k, v, g, beta, A, scale, initial_state, do,
+                                                cu_seqlens, chunk_size):
     f, lasting, _ = launch.gates(device, problem, g, beta, scale, True, False)
     w_again, u_again, dv_local = launch.replay(device, problem, q, k, v, f, A, do)
     h, v_new, _, _ = launch.scan(device, problem, None, k, w_again, u_again, None, f, lasting, initial_state, True,
@@ -531,6 +534,7 @@ _chunk_gated_delta_rule_bwd_prepare = Operator(
     inputs={"q": "Tensor", "k": "Tensor", "v": "Tensor", "g": "Tensor", "beta": "Tensor", "A": "Tensor",
             "scale": "float", "initial_state": "Tensor?", "do": "Tensor", "cu_seqlens": "Tensor?", "chunk_size": "int"},
     outputs=("w_again", "h", "v_new", "dv_local"),
+    results=4,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, read=True, cover=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -545,6 +549,7 @@ _chunk_gated_delta_rule_bwd_prepare = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda q, *_: device_of(q),
     layouts=_chunk_gated_delta_rule_bwd_prepare_layouts,
     forward=_chunk_gated_delta_rule_bwd_prepare_forward,
     differentiable=False,
@@ -579,9 +584,8 @@ def _chunk_gated_delta_rule_bwd_state_layouts(problem, q, k, w, g, initial_state
              problem.io)]
 
 
-def _chunk_gated_delta_rule_bwd_state_forward(problem, q, k, w, g, initial_state, dht, do, dv, scale, cu_seqlens,
-                                              chunk_size):
-    device = device_of(q)
+def _chunk_gated_delta_rule_bwd_state_forward(device, problem, q, k, w, g, initial_state, dht, do, dv, scale,
+                                              cu_seqlens, chunk_size):
     f, lasting, _ = launch.gates(device, problem, g, None, scale, True, False)
     dh, du, dh0 = launch.scan_back(device, problem, q, k, w, do, dv, f, lasting, dht, True)
     if problem.tokens_packing.has_tail:
@@ -595,6 +599,7 @@ _chunk_gated_delta_rule_bwd_state = Operator(
     inputs={"q": "Tensor", "k": "Tensor", "w": "Tensor", "g": "Tensor", "initial_state": "Tensor?", "dht": "Tensor?",
             "do": "Tensor", "dv": "Tensor", "scale": "float", "cu_seqlens": "Tensor?", "chunk_size": "int"},
     outputs=("dh", "dh0", "du"),
+    results=3,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, read=True, cover=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -609,6 +614,7 @@ _chunk_gated_delta_rule_bwd_state = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda q, *_: device_of(q),
     layouts=_chunk_gated_delta_rule_bwd_state_layouts,
     forward=_chunk_gated_delta_rule_bwd_state_forward,
     differentiable=False,
@@ -645,9 +651,8 @@ def _chunk_gated_delta_rule_bwd_finish_layouts(problem, q, k, v, g, beta, A, w, 
             ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32)]
 
 
-def _chunk_gated_delta_rule_bwd_finish_forward(problem, q, k, v, g, beta, A, w, h, v_new, dv, do, dh, scale, cu_seqlens,
-                                               chunk_size):
-    device = device_of(q)
+def _chunk_gated_delta_rule_bwd_finish_forward(device, problem, q, k, v, g, beta, A, w, h, v_new, dv, do, dh, scale,
+                                               cu_seqlens, chunk_size):
     f, lasting, _ = launch.gates(device, problem, g, beta, scale, True, False)
     dq_heads, dk_heads, dvalues, pairs, states, after, kept = launch.chunk_gradients(
         device, problem, q, k, v, f, lasting, A, h, v_new, dv, do, dh
@@ -681,6 +686,7 @@ _chunk_gated_delta_rule_bwd_finish = Operator(
             "h": "Tensor", "v_new": "Tensor", "dv": "Tensor", "do": "Tensor", "dh": "Tensor", "scale": "float",
             "cu_seqlens": "Tensor?", "chunk_size": "int"},
     outputs=("dq", "dk", "dvalues", "dbeta", "dg"),
+    results=5,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, read=True, cover=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -698,6 +704,7 @@ _chunk_gated_delta_rule_bwd_finish = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda q, *_: device_of(q),
     layouts=_chunk_gated_delta_rule_bwd_finish_layouts,
     forward=_chunk_gated_delta_rule_bwd_finish_forward,
     differentiable=False,
@@ -734,9 +741,8 @@ def _chunk_gated_delta_rule_bwd_layouts(problem, q, k, v, g, beta, A, scale, ini
              torch.float32)]
 
 
-def _chunk_gated_delta_rule_bwd_forward(problem, q, k, v, g, beta, A, scale, initial_state, do, dht, cu_seqlens,
+def _chunk_gated_delta_rule_bwd_forward(device, problem, q, k, v, g, beta, A, scale, initial_state, do, dht, cu_seqlens,
                                         chunk_size):
-    device = device_of(q)
     f, lasting, _ = launch.gates(device, problem, g, beta, scale, True, False)
     w_again, u_again, dv_local = launch.replay(device, problem, q, k, v, f, A, do)
     h, v_new, _, _ = launch.scan(device, problem, None, k, w_again, u_again, None, f, lasting, initial_state, True,
@@ -776,6 +782,7 @@ _chunk_gated_delta_rule_bwd = Operator(
             "scale": "float", "initial_state": "Tensor?", "do": "Tensor", "dht": "Tensor?", "cu_seqlens": "Tensor?",
             "chunk_size": "int"},
     outputs=("dq", "dk", "dvalues", "dbeta", "dg", "dh0"),
+    results=6,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -791,6 +798,7 @@ _chunk_gated_delta_rule_bwd = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda q, *_: device_of(q),
     layouts=_chunk_gated_delta_rule_bwd_layouts,
     forward=_chunk_gated_delta_rule_bwd_forward,
     differentiable=False,
@@ -810,8 +818,7 @@ def _gdn_l2norm_fwd_layouts(problem, x, cu_seqlens):
             ((problem.tokens_packing.rows, problem.tokens, problem.heads, 1), torch.float32)]
 
 
-def _gdn_l2norm_fwd_forward(problem, x, cu_seqlens):
-    device = device_of(x)
+def _gdn_l2norm_fwd_forward(device, problem, x, cu_seqlens):
     y, inv_norm = launch.normalise(device, problem, x)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, y, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
@@ -823,11 +830,13 @@ _gdn_l2norm_fwd = Operator(
     name="gdn_l2norm_fwd",
     inputs={"x": "Tensor", "cu_seqlens": "Tensor?"},
     outputs=("y", "inv_norm"),
+    results=2,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("x", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda x, *_: device_of(x),
     layouts=_gdn_l2norm_fwd_layouts,
     forward=_gdn_l2norm_fwd_forward,
     differentiable=False,
@@ -848,8 +857,7 @@ def _gdn_l2norm_bwd_layouts(problem, dy, y, inv_norm, cu_seqlens):
     return [((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io)]
 
 
-def _gdn_l2norm_bwd_forward(problem, dy, y, inv_norm, cu_seqlens):
-    device = device_of(dy)
+def _gdn_l2norm_bwd_forward(device, problem, dy, y, inv_norm, cu_seqlens):
     dx = launch.normalise_back(device, problem, dy, y, inv_norm)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dx, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
@@ -860,6 +868,7 @@ _gdn_l2norm_bwd = Operator(
     name="gdn_l2norm_bwd",
     inputs={"dy": "Tensor", "y": "Tensor", "inv_norm": "Tensor", "cu_seqlens": "Tensor?"},
     outputs=("dx",),
+    results=1,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("dy", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -867,6 +876,7 @@ _gdn_l2norm_bwd = Operator(
         Tensor("inv_norm", (("batch_size", "tokens", "heads", "1"),), (torch.float32,)),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda dy, *_: device_of(dy),
     layouts=_gdn_l2norm_bwd_layouts,
     forward=_gdn_l2norm_bwd_forward,
     differentiable=False,
@@ -896,8 +906,7 @@ def _chunk_gated_delta_rule_state_summary_fwd_layouts(problem, key, w, u, g, chu
             if output_transition else None]
 
 
-def _chunk_gated_delta_rule_state_summary_fwd_forward(problem, key, w, u, g, chunk_size, output_transition):
-    device = device_of(key)
+def _chunk_gated_delta_rule_state_summary_fwd_forward(device, problem, key, w, u, g, chunk_size, output_transition):
     transition = None
     f, lasting, _ = launch.gates(device, problem, g, None, 1.0, True, False)
     _, _, _, state_ext = launch.scan(device, problem, None, key, w, u, None, f, lasting, None, False, True)
@@ -911,6 +920,7 @@ _chunk_gated_delta_rule_state_summary_fwd = Operator(
     inputs={"key": "Tensor", "w": "Tensor", "u": "Tensor", "g": "Tensor", "chunk_size": "int",
             "output_transition": "bool"},
     outputs=("state_ext", "transition"),
+    results=2,
     arguments=(
         Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
         Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
@@ -919,6 +929,7 @@ _chunk_gated_delta_rule_state_summary_fwd = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda key, *_: device_of(key),
     layouts=_chunk_gated_delta_rule_state_summary_fwd_layouts,
     forward=_chunk_gated_delta_rule_state_summary_fwd_forward,
     differentiable=False,
@@ -946,9 +957,8 @@ def _chunk_gated_delta_rule_state_gradient_summary_bwd_layouts(problem, query, k
              torch.float32)]
 
 
-def _chunk_gated_delta_rule_state_gradient_summary_bwd_forward(problem, query, key, w, g, grad_output, dv, scale,
-                                                               chunk_size):
-    device = device_of(query)
+def _chunk_gated_delta_rule_state_gradient_summary_bwd_forward(device, problem, query, key, w, g, grad_output, dv,
+                                                               scale, chunk_size):
     f, lasting, _ = launch.gates(device, problem, g, None, scale, True, False)
     _, _, grad_state_ext = launch.scan_back(device, problem, query, key, w, grad_output, dv, f, lasting, None, False)
     return grad_state_ext,
@@ -959,6 +969,7 @@ _chunk_gated_delta_rule_state_gradient_summary_bwd = Operator(
     inputs={"query": "Tensor", "key": "Tensor", "w": "Tensor", "g": "Tensor", "grad_output": "Tensor", "dv": "Tensor",
             "scale": "float", "chunk_size": "int"},
     outputs=("grad_state_ext",),
+    results=1,
     arguments=(
         Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
         Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -969,6 +980,7 @@ _chunk_gated_delta_rule_state_gradient_summary_bwd = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
     layouts=_chunk_gated_delta_rule_state_gradient_summary_bwd_layouts,
     forward=_chunk_gated_delta_rule_state_gradient_summary_bwd_forward,
     differentiable=False,
@@ -994,8 +1006,7 @@ def _apply_gdn_state_summary_layouts(problem, state_ext, transition, initial_sta
              torch.float32)]
 
 
-def _apply_gdn_state_summary_forward(problem, state_ext, transition, initial_state):
-    device = device_of(state_ext)
+def _apply_gdn_state_summary_forward(device, problem, state_ext, transition, initial_state):
     state = launch.apply(device, problem, state_ext, transition, initial_state)
     return state,
 
@@ -1004,12 +1015,14 @@ _apply_gdn_state_summary = Operator(
     name="apply_gdn_state_summary",
     inputs={"state_ext": "Tensor", "transition": "Tensor", "initial_state": "Tensor"},
     outputs=("state",),
+    results=1,
     arguments=(
         Tensor("state_ext", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,)),
         Tensor("transition", (("batch_size", "heads * group_size", "key_dim", "key_dim"),), (torch.float32,)),
         Tensor("initial_state", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), _REAL, "real"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda state_ext, *_: device_of(state_ext),
     layouts=_apply_gdn_state_summary_layouts,
     forward=_apply_gdn_state_summary_forward,
 )
@@ -1034,8 +1047,7 @@ def _apply_gdn_state_gradient_summary_layouts(problem, grad_state_ext, transitio
              torch.float32)]
 
 
-def _apply_gdn_state_gradient_summary_forward(problem, grad_state_ext, transition, grad_final_state):
-    device = device_of(grad_state_ext)
+def _apply_gdn_state_gradient_summary_forward(device, problem, grad_state_ext, transition, grad_final_state):
     dstate = launch.apply_back(device, problem, grad_state_ext, transition, grad_final_state)
     return dstate,
 
@@ -1044,12 +1056,14 @@ _apply_gdn_state_gradient_summary = Operator(
     name="apply_gdn_state_gradient_summary",
     inputs={"grad_state_ext": "Tensor", "transition": "Tensor", "grad_final_state": "Tensor"},
     outputs=("dstate",),
+    results=1,
     arguments=(
         Tensor("grad_state_ext", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,)),
         Tensor("transition", (("batch_size", "heads * group_size", "key_dim", "key_dim"),), (torch.float32,)),
         Tensor("grad_final_state", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), _REAL, "real"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda grad_state_ext, *_: device_of(grad_state_ext),
     layouts=_apply_gdn_state_gradient_summary_layouts,
     forward=_apply_gdn_state_gradient_summary_forward,
 )
@@ -1088,8 +1102,7 @@ def _gdn_prepare_layouts(problem, q, k, v, g, beta, cu_seqlens, chunk_size, use_
              problem.io)]
 
 
-def _gdn_prepare_forward(problem, q, k, v, g, beta, cu_seqlens, chunk_size, use_qk_l2norm_in_kernel, scale):
-    device = device_of(q)
+def _gdn_prepare_forward(device, problem, q, k, v, g, beta, cu_seqlens, chunk_size, use_qk_l2norm_in_kernel, scale):
     plain, lasting, _ = launch.gates(device, problem, g, beta, scale, False, False)
     if use_qk_l2norm_in_kernel and problem.io == torch.float16:
         q_in, _ = launch.normalise(device, problem, q)
@@ -1109,6 +1122,7 @@ _gdn_prepare = Operator(
     inputs={"q": "Tensor", "k": "Tensor", "v": "Tensor", "g": "Tensor", "beta": "Tensor", "cu_seqlens": "Tensor?",
             "chunk_size": "int", "use_qk_l2norm_in_kernel": "bool", "scale": "float"},
     outputs=("q_in", "k_in", "f", "lasting", "A", "w", "u", "scores"),
+    results=8,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -1119,6 +1133,7 @@ _gdn_prepare = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda q, *_: device_of(q),
     layouts=_gdn_prepare_layouts,
     forward=_gdn_prepare_forward,
     differentiable=False,
@@ -1143,8 +1158,7 @@ def _gdn_summarise_layouts(problem, k, w, u, f, lasting, cu_seqlens, both):
             if both else None]
 
 
-def _gdn_summarise_forward(problem, k, w, u, f, lasting, cu_seqlens, both):
-    device = device_of(k)
+def _gdn_summarise_forward(device, problem, k, w, u, f, lasting, cu_seqlens, both):
     M = None
     _, _, _, S = launch.scan(device, problem, None, k, w, u, None, f, lasting, None, False, True)
     if both:
@@ -1157,6 +1171,7 @@ _gdn_summarise = Operator(
     inputs={"k": "Tensor", "w": "Tensor", "u": "Tensor", "f": "Tensor", "lasting": "Tensor", "cu_seqlens": "Tensor?",
             "both": "bool"},
     outputs=("S", "M"),
+    results=2,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("k", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -1166,6 +1181,7 @@ _gdn_summarise = Operator(
         Tensor("lasting", (("batch_size", "chunks", "heads * group_size"),), (torch.float32,)),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda k, *_: device_of(k),
     layouts=_gdn_summarise_layouts,
     forward=_gdn_summarise_forward,
     differentiable=False,
@@ -1188,8 +1204,7 @@ def _gdn_scan_layouts(problem, q, k, w, u, scores, f, lasting, start, cu_seqlens
              problem.io)]
 
 
-def _gdn_scan_forward(problem, q, k, w, u, scores, f, lasting, start, cu_seqlens):
-    device = device_of(q)
+def _gdn_scan_forward(device, problem, q, k, w, u, scores, f, lasting, start, cu_seqlens):
     _, _, o, _ = launch.scan(device, problem, q, k, w, u, scores, f, lasting, start, False, False)
     return o,
 
@@ -1199,6 +1214,7 @@ _gdn_scan = Operator(
     inputs={"q": "Tensor", "k": "Tensor", "w": "Tensor", "u": "Tensor", "scores": "Tensor", "f": "Tensor",
             "lasting": "Tensor", "start": "Tensor?", "cu_seqlens": "Tensor?"},
     outputs=("o",),
+    results=1,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -1212,6 +1228,7 @@ _gdn_scan = Operator(
                optional=True),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda q, *_: device_of(q),
     layouts=_gdn_scan_layouts,
     forward=_gdn_scan_forward,
     differentiable=False,
@@ -1245,8 +1262,7 @@ def _gdn_replay_layouts(problem, q, k, v, f, lasting, A, start, do, cu_seqlens, 
              problem.io)]
 
 
-def _gdn_replay_forward(problem, q, k, v, f, lasting, A, start, do, cu_seqlens, l2):
-    device = device_of(q)
+def _gdn_replay_forward(device, problem, q, k, v, f, lasting, A, start, do, cu_seqlens, l2):
     if l2 and problem.io == torch.float16:
         q_in, _ = launch.normalise(device, problem, q)
     else:
@@ -1265,6 +1281,7 @@ _gdn_replay = Operator(
     inputs={"q": "Tensor", "k": "Tensor", "v": "Tensor", "f": "Tensor", "lasting": "Tensor", "A": "Tensor",
             "start": "Tensor?", "do": "Tensor", "cu_seqlens": "Tensor?", "l2": "bool"},
     outputs=("q_in", "k_in", "w_again", "dv_local", "h", "v_new"),
+    results=6,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -1278,6 +1295,7 @@ _gdn_replay = Operator(
                optional=True),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda q, *_: device_of(q),
     layouts=_gdn_replay_layouts,
     forward=_gdn_replay_forward,
     differentiable=False,
@@ -1309,8 +1327,7 @@ def _gdn_scan_back_layouts(problem, q, k, w, do, dv_local, f, lasting, dend, cu_
              torch.float32)]
 
 
-def _gdn_scan_back_forward(problem, q, k, w, do, dv_local, f, lasting, dend, cu_seqlens, keep):
-    device = device_of(q)
+def _gdn_scan_back_forward(device, problem, q, k, w, do, dv_local, f, lasting, dend, cu_seqlens, keep):
     dh, du, dstart = launch.scan_back(device, problem, q, k, w, do, dv_local, f, lasting, dend, keep)
     return dh, du, dstart
 
@@ -1320,6 +1337,7 @@ _gdn_scan_back = Operator(
     inputs={"q": "Tensor", "k": "Tensor", "w": "Tensor", "do": "Tensor", "dv_local": "Tensor", "f": "Tensor",
             "lasting": "Tensor", "dend": "Tensor?", "cu_seqlens": "Tensor?", "keep": "bool"},
     outputs=("dh", "du", "dstart"),
+    results=3,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -1333,6 +1351,7 @@ _gdn_scan_back = Operator(
                optional=True),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda q, *_: device_of(q),
     layouts=_gdn_scan_back_layouts,
     forward=_gdn_scan_back_forward,
     differentiable=False,
@@ -1364,8 +1383,7 @@ def _gdn_finish_layouts(problem, q, k, v, beta, f, lasting, A, h, v_new, du, do,
             ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), problem.real)]
 
 
-def _gdn_finish_forward(problem, q, k, v, beta, f, lasting, A, h, v_new, du, do, dh, cu_seqlens, l2):
-    device = device_of(q)
+def _gdn_finish_forward(device, problem, q, k, v, beta, f, lasting, A, h, v_new, du, do, dh, cu_seqlens, l2):
     q_shrink = k_shrink = None
     if l2 and problem.io == torch.float16:
         q_again, q_shrink = launch.normalise(device, problem, q)
@@ -1408,6 +1426,7 @@ _gdn_finish = Operator(
             "A": "Tensor", "h": "Tensor", "v_new": "Tensor", "du": "Tensor", "do": "Tensor", "dh": "Tensor",
             "cu_seqlens": "Tensor?", "l2": "bool"},
     outputs=("dq_raw", "dk_raw", "dvalues", "dg", "dbeta"),
+    results=5,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("q", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -1424,6 +1443,7 @@ _gdn_finish = Operator(
         Tensor("dh", (("batch_size", "chunks", "heads * group_size", "key_dim", "value_dim"),), _IO, "io"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda q, *_: device_of(q),
     layouts=_gdn_finish_layouts,
     forward=_gdn_finish_forward,
     differentiable=False,

@@ -254,6 +254,12 @@ def read_out(device: Device, problem: Problem, q, k, v_new, h, f):
     return o
 
 
+def chunk_gradients_fits(device: Device, problem: Problem) -> bool:
+    return (device.has_groups and (problem.chunk_size == 64 and problem.key_dim > 64 and problem.value_dim > 64)
+            and rules.sizes(rules.chunk_gradients_hopper, problem, device, problem.key_dim, problem.value_dim,
+                            problem.chunk_size).usable)
+
+
 def chunk_gradients(device: Device, problem: Problem, q, k, v, f, lasting, A, h, v_new, du, do, dh):
     f, lasting = _conversions.contiguous(f, lasting)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -298,7 +304,36 @@ def chunk_gradients(device: Device, problem: Problem, q, k, v, f, lasting, A, h,
     kept = device.empty((problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size,
                          problem.key_dim),
                         torch.float32)
-    if device.target == "ascend":
+    if chunk_gradients_fits(device, problem):
+        from . import hopper as _kernels
+        do = _conversions.aligned(do)
+        v_new = _conversions.aligned(v_new)
+        q = _conversions.aligned(q)
+        k = _conversions.aligned(k)
+        A = _conversions.aligned(A)
+        du = _conversions.aligned(du)
+        v = _conversions.aligned(v)
+        h = _conversions.aligned(h)
+        dh = _conversions.aligned(dh)
+        size = rules.sizes(rules.chunk_gradients_hopper, problem, device, problem.key_dim, problem.value_dim,
+                           problem.chunk_size)
+        tasks = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads * problem.group_size
+        device.launch(_kernels.chunk_gradients, tasks, min(tasks, device.cores), q, k, v, f, lasting, A, h, v_new, du,
+                      do, dh, dq, dk, dv, pairs, states, after, kept, problem.tokens_packing.ends,
+                      problem.chunks_packing.ends, tasks, problem.batch_size, problem.tokens, problem.chunks,
+                      q.stride(0), q.stride(2), k.stride(0), k.stride(2), v.stride(0), v.stride(2), v.stride(3),
+                      A.stride(0), A.stride(2), A.stride(3), h.stride(0), h.stride(1), h.stride(2), h.stride(3),
+                      v_new.stride(0), v_new.stride(2), v_new.stride(3), du.stride(0), du.stride(2), du.stride(3),
+                      do.stride(0), do.stride(2), do.stride(3), dh.stride(0), dh.stride(1), dh.stride(2), dh.stride(3),
+                      heads=problem.heads, group_size=problem.group_size, q_token_stride=q.stride(1),
+                      k_token_stride=k.stride(1), v_token_stride=v.stride(1), A_token_stride=A.stride(1),
+                      v_new_token_stride=v_new.stride(1), du_token_stride=du.stride(1), do_token_stride=do.stride(1),
+                      KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim, CHUNK_SIZE=problem.chunk_size,
+                      ROW_BLOCK=size.row_block, COL_BLOCK=size.col_block, VDIM_BLOCK=size.vdim_block,
+                      DIM_BLOCK=size.dim_block, WARPS=size.warps[:-1], REGISTERS=size.registers[:-1],
+                      ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
+                      num_warps=size.warps[-1], maxnreg=size.at_launch, enable_fp_fusion=True)
+    elif device.target == "ascend":
         size = rules.sizes(rules.chunk_gradients_ascend, problem, device, problem.key_dim, problem.value_dim,
                            problem.chunk_size)
         members = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads * problem.group_size

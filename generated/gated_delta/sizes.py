@@ -5,7 +5,8 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, borrow, choose, enough_warps, power_of_two, tile, warps
+from ..sizing import (block, borrow, choose, enough_warps, fits, group_registers, group_warps, groups_fit, power_of_two,
+                      registers_at_launch, tile, warps)
 
 
 def gates_ascend(chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -209,6 +210,26 @@ def chunk_gradients_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize
     num_stages = 2
     return dict(row_block=row_block, col_block=col_block, vdim_block=vdim_block, dim_block=dim_block,
                 vdim_tile=vdim_tile, dim_tile=dim_tile, num_warps=num_warps, num_stages=num_stages)
+
+
+def chunk_gradients_hopper(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
+                           shared_bytes: int) -> dict[str, int]:
+    row_block = power_of_two(chunk_size, 64)
+    col_block = power_of_two(chunk_size, 64)
+    vdim_block = power_of_two(value_dim, 64)
+    dim_block = power_of_two(key_dim, 64)
+    warps = group_warps(0, max(4*col_block*row_block, row_block*vdim_block, 4*dim_block*row_block))
+    at_launch = registers_at_launch(warps)
+    registers = group_registers(warps, 0, max(4*col_block*row_block, row_block*vdim_block, 4*dim_block*row_block))
+    roomy = fits(shared_bytes
+                 // (3*col_block*itemsize*row_block + 2*dim_block*itemsize*row_block + 2*dim_block*itemsize*vdim_block
+                     + 5*itemsize*row_block*vdim_block + 2048))
+    usable = groups_fit(itemsize,
+                        -3*col_block*itemsize*row_block - 2*dim_block*itemsize*row_block
+                        - 2*dim_block*itemsize*vdim_block - 5*itemsize*row_block*vdim_block + shared_bytes - 2048,
+                        registers, value_dim, key_dim, chunk_size)
+    return dict(row_block=row_block, col_block=col_block, vdim_block=vdim_block, dim_block=dim_block, warps=warps,
+                at_launch=at_launch, registers=registers, roomy=roomy, usable=usable)
 
 
 def apply_cuda(key_dim: int, value_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -506,6 +527,7 @@ TUNED = {
     replay_cuda: {(128, 128, 64): (64, 64, 128, 128, 4, 2)},
     read_out_cuda: {(128, 128, 64): (64, 128, 128, 64, 64, 4, 2)},
     chunk_gradients_cuda: {(128, 128, 64): (64, 64, 128, 128, 64, 128, 8, 3)},
+    chunk_gradients_hopper: {},
     apply_cuda: {(128, 128): (128, 64, 32, 32, 4, 2)},
     apply_back_cuda: {(128, 128): (128, 64, 32, 32, 4, 2)},
     add_group_cuda: {(128, 64): (64, 128, 8, 2)},

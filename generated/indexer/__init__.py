@@ -66,9 +66,8 @@ def _npu_lightning_indexer_layouts(problem, query, key, weights, sparse_count, c
             ((*problem.tokens_packing.batch, problem.tokens, 1, problem.sparse_count), torch.float32)]
 
 
-def _npu_lightning_indexer_forward(problem, query, key, weights, sparse_count, cu_seq_lens_q, cu_seq_lens_k,
+def _npu_lightning_indexer_forward(device, problem, query, key, weights, sparse_count, cu_seq_lens_q, cu_seq_lens_k,
                                    cmp_residual_k, block_table, layout, sparse_mode, cmp_ratio, return_value):
-    device = device_of(query)
     visible = launch.count_visible(device, problem, None, None, cmp_residual_k, sparse_mode, cmp_ratio)
     if device.target == "ascend" and problem.tokens < 256:
         indices = device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.int32)
@@ -103,6 +102,7 @@ _npu_lightning_indexer = Operator(
             "cu_seq_lens_k": "Tensor?", "cmp_residual_k": "Tensor?", "block_table": "Tensor?", "layout": "bool",
             "sparse_mode": "int", "cmp_ratio": "int", "return_value": "bool"},
     outputs=("indices", "values"),
+    results=2,
     arguments=(
         Layout("layout"),
         Pages("block_table", "keys"),
@@ -115,6 +115,7 @@ _npu_lightning_indexer = Operator(
         Tensor("cmp_residual_k", (("batch_size",),), (torch.int32,), optional=True),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
     layouts=_npu_lightning_indexer_layouts,
     forward=_npu_lightning_indexer_forward,
     differentiable=False,
@@ -161,10 +162,9 @@ def _npu_sparse_lightning_indexer_kl_loss_grad_layouts(problem, query, key, weig
             ((*problem.tokens_packing.batch, problem.tokens, 1, problem.sparse_count), torch.float32)]
 
 
-def _npu_sparse_lightning_indexer_kl_loss_grad_forward(problem, query, key, weights, sparse_indices,
+def _npu_sparse_lightning_indexer_kl_loss_grad_forward(device, problem, query, key, weights, sparse_indices,
                                                        attn_softmax_l1_norm, cu_seq_lens_q, cu_seq_lens_k, seqused_q,
                                                        seqused_k, cmp_residual_k, layout, mask_mode, cmp_ratio):
-    device = device_of(query)
     visible = launch.count_visible(device, problem, seqused_q, seqused_k, cmp_residual_k, mask_mode, cmp_ratio)
     allow_atomics("npu_sparse_lightning_indexer_kl_loss_grad")
     softmax = device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.float32)
@@ -203,6 +203,7 @@ _npu_sparse_lightning_indexer_kl_loss_grad = Operator(
             "seqused_q": "Tensor?", "seqused_k": "Tensor?", "cmp_residual_k": "Tensor?", "layout": "bool",
             "mask_mode": "int", "cmp_ratio": "int"},
     outputs=("dq", "dk", "dw_f32", "softmax"),
+    results=4,
     arguments=(
         Layout("layout"),
         Tensor("query", (("batch_size", "tokens", "index_heads", "index_dim"),), _IO, "io"),
@@ -217,6 +218,7 @@ _npu_sparse_lightning_indexer_kl_loss_grad = Operator(
         Tensor("cmp_residual_k", (("batch_size",),), (torch.int32,), optional=True),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
     layouts=_npu_sparse_lightning_indexer_kl_loss_grad_layouts,
     forward=_npu_sparse_lightning_indexer_kl_loss_grad_forward,
     differentiable=False,
@@ -249,9 +251,8 @@ def _npu_dense_lightning_indexer_softmax_lse_layouts(problem, query_index, key_i
             ((*problem.tokens_packing.batch, 1, problem.tokens), torch.float32)]
 
 
-def _npu_dense_lightning_indexer_softmax_lse_forward(problem, query_index, key_index, weights, actual_seq_qlen,
+def _npu_dense_lightning_indexer_softmax_lse_forward(device, problem, query_index, key_index, weights, actual_seq_qlen,
                                                      actual_seq_klen, layout):
-    device = device_of(query_index)
     visible = launch.count_visible(device, problem, None, None, None, 3, 1)
     if device.target == "ascend":
         greatest = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32)
@@ -280,6 +281,7 @@ _npu_dense_lightning_indexer_softmax_lse = Operator(
     inputs={"query_index": "Tensor", "key_index": "Tensor", "weights": "Tensor", "actual_seq_qlen": "Tensor?",
             "actual_seq_klen": "Tensor?", "layout": "bool"},
     outputs=("greatest", "total"),
+    results=2,
     arguments=(
         Layout("layout"),
         Tensor("query_index", (("batch_size", "tokens", "index_heads", "index_dim"),), _IO, "io"),
@@ -289,6 +291,7 @@ _npu_dense_lightning_indexer_softmax_lse = Operator(
         Bounds("actual_seq_klen", "keys", False),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda query_index, *_: device_of(query_index),
     layouts=_npu_dense_lightning_indexer_softmax_lse_layouts,
     forward=_npu_dense_lightning_indexer_softmax_lse_forward,
     differentiable=False,
@@ -338,10 +341,10 @@ def _npu_dense_lightning_indexer_grad_kl_loss_layouts(problem, query, key, query
             ((1,), torch.float32), ((*problem.keys_packing.batch, problem.keys, problem.index_dim), torch.float32)]
 
 
-def _npu_dense_lightning_indexer_grad_kl_loss_forward(problem, query, key, query_index, key_index, weights, softmax_max,
-                                                      softmax_sum, softmax_max_index, softmax_sum_index, scale_value,
-                                                      query_rope, key_rope, actual_seq_qlen, actual_seq_klen, layout):
-    device = device_of(query)
+def _npu_dense_lightning_indexer_grad_kl_loss_forward(device, problem, query, key, query_index, key_index, weights,
+                                                      softmax_max, softmax_sum, softmax_max_index, softmax_sum_index,
+                                                      scale_value, query_rope, key_rope, actual_seq_qlen,
+                                                      actual_seq_klen, layout):
     visible = launch.count_visible(device, problem, None, None, None, 3, 1)
     if device.target == "ascend":
         allow_atomics("npu_dense_lightning_indexer_grad_kl_loss")
@@ -393,11 +396,10 @@ def _npu_dense_lightning_indexer_grad_kl_loss_forward(problem, query, key, query
     return dq, dk, dw, loss, sums
 
 
-def _npu_dense_lightning_indexer_grad_kl_loss_backward(problem, query, key, query_index, key_index, weights,
+def _npu_dense_lightning_indexer_grad_kl_loss_backward(device, problem, query, key, query_index, key_index, weights,
                                                        softmax_max, softmax_sum, softmax_max_index, softmax_sum_index,
                                                        scale_value, query_rope, key_rope, actual_seq_qlen,
                                                        actual_seq_klen, layout, dq, dw, sums, dloss):
-    device = device_of(query)
     dq_scaled, dw_scaled = launch.scale_queries(device, problem, dq, dw, dloss)
     dk_scaled = launch.scale_keys(device, problem, sums, dloss)
     if problem.tokens_packing.has_tail:
@@ -417,6 +419,7 @@ _npu_dense_lightning_indexer_grad_kl_loss = Operator(
             "softmax_sum_index": "Tensor", "scale_value": "float", "query_rope": "Tensor?", "key_rope": "Tensor?",
             "actual_seq_qlen": "Tensor?", "actual_seq_klen": "Tensor?", "layout": "bool"},
     outputs=("dq", "dk", "dw", "loss", "sums"),
+    results=4,
     arguments=(
         Layout("layout"),
         Tensor("query", (("batch_size", "tokens", "key_heads * heads_per_key", "head_dim"),), _IO, "io"),
@@ -435,6 +438,7 @@ _npu_dense_lightning_indexer_grad_kl_loss = Operator(
         Bounds("actual_seq_klen", "keys", False),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
     layouts=_npu_dense_lightning_indexer_grad_kl_loss_layouts,
     forward=_npu_dense_lightning_indexer_grad_kl_loss_forward,
     backward=_npu_dense_lightning_indexer_grad_kl_loss_backward,
@@ -484,10 +488,9 @@ def _npu_sparse_lightning_indexer_grad_kl_loss_layouts(problem, query, key, quer
             ((1,), torch.float32), ((*problem.keys_packing.batch, problem.keys, problem.index_dim), torch.float32)]
 
 
-def _npu_sparse_lightning_indexer_grad_kl_loss_forward(problem, query, key, query_index, key_index, weights,
+def _npu_sparse_lightning_indexer_grad_kl_loss_forward(device, problem, query, key, query_index, key_index, weights,
                                                        sparse_indices, softmax_max, softmax_sum, scale_value,
                                                        query_rope, key_rope, actual_seq_qlen, actual_seq_klen, layout):
-    device = device_of(query)
     visible = launch.count_visible(device, problem, None, None, None, 3, 1)
     allow_atomics("npu_sparse_lightning_indexer_grad_kl_loss")
     loss = device.zeros((1,), torch.float32)
@@ -522,11 +525,10 @@ def _npu_sparse_lightning_indexer_grad_kl_loss_forward(problem, query, key, quer
     return dq, dk, dw, loss, sums
 
 
-def _npu_sparse_lightning_indexer_grad_kl_loss_backward(problem, query, key, query_index, key_index, weights,
+def _npu_sparse_lightning_indexer_grad_kl_loss_backward(device, problem, query, key, query_index, key_index, weights,
                                                         sparse_indices, softmax_max, softmax_sum, scale_value,
                                                         query_rope, key_rope, actual_seq_qlen, actual_seq_klen, layout,
                                                         dq, dw, sums, dloss):
-    device = device_of(query)
     dq_scaled, dw_scaled = launch.scale_queries(device, problem, dq, dw, dloss)
     dk_scaled = launch.scale_keys(device, problem, sums, dloss)
     if problem.tokens_packing.has_tail:
@@ -546,6 +548,7 @@ _npu_sparse_lightning_indexer_grad_kl_loss = Operator(
             "query_rope": "Tensor?", "key_rope": "Tensor?", "actual_seq_qlen": "Tensor?", "actual_seq_klen": "Tensor?",
             "layout": "bool"},
     outputs=("dq", "dk", "dw", "loss", "sums"),
+    results=4,
     arguments=(
         Layout("layout"),
         Tensor("query", (("batch_size", "tokens", "heads", "latent_dim"),), _IO, "io"),
@@ -562,6 +565,7 @@ _npu_sparse_lightning_indexer_grad_kl_loss = Operator(
         Bounds("actual_seq_klen", "keys", False),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
     layouts=_npu_sparse_lightning_indexer_grad_kl_loss_layouts,
     forward=_npu_sparse_lightning_indexer_grad_kl_loss_forward,
     backward=_npu_sparse_lightning_indexer_grad_kl_loss_backward,

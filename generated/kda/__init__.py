@@ -86,9 +86,8 @@ def _fused_chunk_kda_layouts(problem, query, key, value, gate, beta, a_log, dt_b
              problem.io)]
 
 
-def _fused_chunk_kda_forward(problem, query, key, value, gate, beta, a_log, dt_bias, scale, lower_bound, chunk_size,
-                             safe_gate, cu_seqlens, initial_state, output_final_state):
-    device = device_of(query)
+def _fused_chunk_kda_forward(device, problem, query, key, value, gate, beta, a_log, dt_bias, scale, lower_bound,
+                             chunk_size, safe_gate, cu_seqlens, initial_state, output_final_state):
     tables, later = launch.halvings(device, problem)
     strength = launch.strengths(device, problem, beta)
     if problem.io == torch.float16:
@@ -120,10 +119,9 @@ def _fused_chunk_kda_forward(problem, query, key, value, gate, beta, a_log, dt_b
     return o, final_state, tables, later, f, A, scores
 
 
-def _fused_chunk_kda_backward(problem, query, key, value, gate, beta, a_log, dt_bias, scale, lower_bound, chunk_size,
-                              safe_gate, cu_seqlens, initial_state, output_final_state, tables, later, f, A, scores, do,
-                              dht):
-    device = device_of(query)
+def _fused_chunk_kda_backward(device, problem, query, key, value, gate, beta, a_log, dt_bias, scale, lower_bound,
+                              chunk_size, safe_gate, cu_seqlens, initial_state, output_final_state, tables, later, f, A,
+                              scores, do, dht):
     q_shrink = k_shrink = None
     if problem.io == torch.float16:
         q_again, q_shrink = launch.normalise(device, problem, query)
@@ -172,6 +170,7 @@ _fused_chunk_kda = Operator(
             "a_log": "Tensor", "dt_bias": "Tensor", "scale": "float", "lower_bound": "float?", "chunk_size": "int",
             "safe_gate": "bool", "cu_seqlens": "Tensor?", "initial_state": "Tensor?", "output_final_state": "bool"},
     outputs=("o", "final_state", "tables", "later", "f", "A", "scores"),
+    results=2,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -186,6 +185,7 @@ _fused_chunk_kda = Operator(
                optional=True),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
     layouts=_fused_chunk_kda_layouts,
     forward=_fused_chunk_kda_forward,
     backward=_fused_chunk_kda_backward,
@@ -219,8 +219,7 @@ def _kda_state_summary_forward_from_prepared_layouts(problem, key, w, u, gate, c
             if output_transition else None]
 
 
-def _kda_state_summary_forward_from_prepared_forward(problem, key, w, u, gate, chunk_size, output_transition):
-    device = device_of(key)
+def _kda_state_summary_forward_from_prepared_forward(device, problem, key, w, u, gate, chunk_size, output_transition):
     transition = None
     lasting = launch.last_gates(device, problem, gate)
     _, _, _, state_ext = launch.scan(device, problem, None, key, w, u, None, 1.0, lasting, None, False, True)
@@ -234,6 +233,7 @@ _kda_state_summary_forward_from_prepared = Operator(
     inputs={"key": "Tensor", "w": "Tensor", "u": "Tensor", "gate": "Tensor", "chunk_size": "int",
             "output_transition": "bool"},
     outputs=("state_ext", "transition"),
+    results=2,
     arguments=(
         Tensor("key", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
         Tensor("w", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
@@ -242,6 +242,7 @@ _kda_state_summary_forward_from_prepared = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda key, *_: device_of(key),
     layouts=_kda_state_summary_forward_from_prepared_layouts,
     forward=_kda_state_summary_forward_from_prepared_forward,
     differentiable=False,
@@ -272,9 +273,8 @@ def _kda_state_gradient_summary_from_prepared_layouts(problem, query, key, w, ga
              torch.float32)]
 
 
-def _kda_state_gradient_summary_from_prepared_forward(problem, query, key, w, gate, grad_output, grad_value, scale,
-                                                      chunk_size):
-    device = device_of(query)
+def _kda_state_gradient_summary_from_prepared_forward(device, problem, query, key, w, gate, grad_output, grad_value,
+                                                      scale, chunk_size):
     lasting = launch.last_gates(device, problem, gate)
     _, _, grad_state_ext = launch.scan_back(device, problem, query, key, w, grad_output, grad_value, scale, lasting,
                                             None, False)
@@ -286,6 +286,7 @@ _kda_state_gradient_summary_from_prepared = Operator(
     inputs={"query": "Tensor", "key": "Tensor", "w": "Tensor", "gate": "Tensor", "grad_output": "Tensor",
             "grad_value": "Tensor", "scale": "float", "chunk_size": "int"},
     outputs=("grad_state_ext",),
+    results=1,
     arguments=(
         Tensor("query", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
         Tensor("key", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
@@ -296,6 +297,7 @@ _kda_state_gradient_summary_from_prepared = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
     layouts=_kda_state_gradient_summary_from_prepared_layouts,
     forward=_kda_state_gradient_summary_from_prepared_forward,
     differentiable=False,
@@ -345,9 +347,8 @@ def _kda_prepare_layouts(problem, query, key, value, gate, beta, a_log, dt_bias,
              torch.float32)]
 
 
-def _kda_prepare_forward(problem, query, key, value, gate, beta, a_log, dt_bias, lower_bound, cu_seqlens, chunk_size,
-                         safe_gate, scale):
-    device = device_of(query)
+def _kda_prepare_forward(device, problem, query, key, value, gate, beta, a_log, dt_bias, lower_bound, cu_seqlens,
+                         chunk_size, safe_gate, scale):
     tables, later = launch.halvings(device, problem)
     strength = launch.strengths(device, problem, beta)
     if problem.io == torch.float16:
@@ -379,6 +380,7 @@ _kda_prepare = Operator(
             "a_log": "Tensor", "dt_bias": "Tensor", "lower_bound": "float?", "cu_seqlens": "Tensor?",
             "chunk_size": "int", "safe_gate": "bool", "scale": "float"},
     outputs=("f", "A", "scores", "qg", "kg", "w", "u", "lasting"),
+    results=8,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -391,6 +393,7 @@ _kda_prepare = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
     layouts=_kda_prepare_layouts,
     forward=_kda_prepare_forward,
     differentiable=False,
@@ -417,8 +420,7 @@ def _kda_summarise_layouts(problem, kg, w, u, lasting, cu_seqlens, chunk_size, b
             if both else None]
 
 
-def _kda_summarise_forward(problem, kg, w, u, lasting, cu_seqlens, chunk_size, both):
-    device = device_of(kg)
+def _kda_summarise_forward(device, problem, kg, w, u, lasting, cu_seqlens, chunk_size, both):
     M = None
     _, _, _, S = launch.scan(device, problem, None, kg, w, u, None, 1.0, lasting, None, False, True)
     if both:
@@ -431,6 +433,7 @@ _kda_summarise = Operator(
     inputs={"kg": "Tensor", "w": "Tensor", "u": "Tensor", "lasting": "Tensor", "cu_seqlens": "Tensor?",
             "chunk_size": "int", "both": "bool"},
     outputs=("S", "M"),
+    results=2,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("kg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
@@ -440,6 +443,7 @@ _kda_summarise = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda kg, *_: device_of(kg),
     layouts=_kda_summarise_layouts,
     forward=_kda_summarise_forward,
     differentiable=False,
@@ -462,8 +466,7 @@ def _kda_scan_layouts(problem, qg, kg, w, u, scores, lasting, start, cu_seqlens)
              problem.io)]
 
 
-def _kda_scan_forward(problem, qg, kg, w, u, scores, lasting, start, cu_seqlens):
-    device = device_of(qg)
+def _kda_scan_forward(device, problem, qg, kg, w, u, scores, lasting, start, cu_seqlens):
     _, _, o, _ = launch.scan(device, problem, qg, kg, w, u, scores, 1.0, lasting, start, False, False)
     return o,
 
@@ -473,6 +476,7 @@ _kda_scan = Operator(
     inputs={"qg": "Tensor", "kg": "Tensor", "w": "Tensor", "u": "Tensor", "scores": "Tensor", "lasting": "Tensor",
             "start": "Tensor?", "cu_seqlens": "Tensor?"},
     outputs=("o",),
+    results=1,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("qg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
@@ -485,6 +489,7 @@ _kda_scan = Operator(
                optional=True),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda qg, *_: device_of(qg),
     layouts=_kda_scan_layouts,
     forward=_kda_scan_forward,
     differentiable=False,
@@ -527,9 +532,8 @@ def _kda_replay_layouts(problem, query, key, value, gate, a_log, dt_bias, lower_
              problem.io)]
 
 
-def _kda_replay_forward(problem, query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, start, do,
+def _kda_replay_forward(device, problem, query, key, value, gate, a_log, dt_bias, lower_bound, f, A, scores, start, do,
                         cu_seqlens):
-    device = device_of(query)
     if problem.io == torch.float16:
         q_again, q_shrink = launch.normalise(device, problem, query)
     else:
@@ -552,6 +556,7 @@ _kda_replay = Operator(
             "dt_bias": "Tensor", "lower_bound": "float?", "f": "Tensor", "A": "Tensor", "scores": "Tensor",
             "start": "Tensor?", "do": "Tensor", "cu_seqlens": "Tensor?"},
     outputs=("qg_again", "kg_again", "w_again", "dv_local", "again", "h", "v_new"),
+    results=7,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -568,6 +573,7 @@ _kda_replay = Operator(
                optional=True),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
     layouts=_kda_replay_layouts,
     forward=_kda_replay_forward,
     differentiable=False,
@@ -600,8 +606,7 @@ def _kda_scan_back_layouts(problem, qg, kg, w, do, dv_local, lasting, dend, cu_s
              torch.float32)]
 
 
-def _kda_scan_back_forward(problem, qg, kg, w, do, dv_local, lasting, dend, cu_seqlens, chunk_size, keep):
-    device = device_of(qg)
+def _kda_scan_back_forward(device, problem, qg, kg, w, do, dv_local, lasting, dend, cu_seqlens, chunk_size, keep):
     dh, du, dstart = launch.scan_back(device, problem, qg, kg, w, do, dv_local, 1.0, lasting, dend, keep)
     return dh, du, dstart
 
@@ -611,6 +616,7 @@ _kda_scan_back = Operator(
     inputs={"qg": "Tensor", "kg": "Tensor", "w": "Tensor", "do": "Tensor", "dv_local": "Tensor", "lasting": "Tensor",
             "dend": "Tensor?", "cu_seqlens": "Tensor?", "chunk_size": "int", "keep": "bool"},
     outputs=("dh", "du", "dstart"),
+    results=3,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("qg", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _IO, "io"),
@@ -624,6 +630,7 @@ _kda_scan_back = Operator(
         Size("chunk_size", "chunk_size"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda qg, *_: device_of(qg),
     layouts=_kda_scan_back_layouts,
     forward=_kda_scan_back_forward,
     differentiable=False,
@@ -660,9 +667,8 @@ def _kda_finish_layouts(problem, query, key, gate, beta, a_log, dt_bias, lower_b
             ((problem.heads * problem.group_size, problem.key_dim), torch.float32)]
 
 
-def _kda_finish_forward(problem, query, key, gate, beta, a_log, dt_bias, lower_bound, f, A, lasting, h, v_new, du, do,
-                        dh, cu_seqlens):
-    device = device_of(query)
+def _kda_finish_forward(device, problem, query, key, gate, beta, a_log, dt_bias, lower_bound, f, A, lasting, h, v_new,
+                        du, do, dh, cu_seqlens):
     q_shrink = k_shrink = None
     tables, later = launch.halvings(device, problem)
     if problem.io == torch.float16:
@@ -695,6 +701,7 @@ _kda_finish = Operator(
             "dt_bias": "Tensor", "lower_bound": "float?", "f": "Tensor", "A": "Tensor", "lasting": "Tensor",
             "h": "Tensor", "v_new": "Tensor", "du": "Tensor", "do": "Tensor", "dh": "Tensor", "cu_seqlens": "Tensor?"},
     outputs=("dq", "dk", "dv", "dgate", "dbeta", "da_log", "dbias"),
+    results=7,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
@@ -713,6 +720,7 @@ _kda_finish = Operator(
         Tensor("dt_bias", (("heads * group_size * key_dim",),), (torch.float32,), flat=True),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
     layouts=_kda_finish_layouts,
     forward=_kda_finish_forward,
     differentiable=False,

@@ -68,9 +68,8 @@ def _npu_mhc_pre_clamp_sinkhorn_layouts(problem, x, phi, alpha, bias, hc_mult, n
             ((*problem.tokens_shape,), torch.float32), ((*problem.tokens_shape, problem.hc_mult), torch.float32)]
 
 
-def _npu_mhc_pre_clamp_sinkhorn_forward(problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag,
-                                        clamp_min, clamp_max):
-    device = device_of(x)
+def _npu_mhc_pre_clamp_sinkhorn_forward(device, problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps,
+                                        out_flag, clamp_min, clamp_max):
     high, low = launch.split_phi(device, problem, phi)
     products, rstd = launch.project(device, problem, x, high, low, norm_eps)
     gates, h_post, h_res, h_pre, hc, inv_rms, sums, norms, logits = launch.coefficients(
@@ -92,12 +91,11 @@ def _npu_mhc_pre_clamp_sinkhorn_forward(problem, x, phi, alpha, bias, hc_mult, n
     return h_in, h_post, h_res, h_pre, hc, inv_rms, sums, norms, logits, high, low, products, rstd, gates
 
 
-def _npu_mhc_pre_clamp_sinkhorn_backward(problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag,
-                                         clamp_min, clamp_max, sums, norms, high, low, products, rstd, gates, g, dpost,
-                                         dres):
+def _npu_mhc_pre_clamp_sinkhorn_backward(device, problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps,
+                                         out_flag, clamp_min, clamp_max, sums, norms, high, low, products, rstd, gates,
+                                         g, dpost, dres):
     if not out_flag:
         raise RuntimeError("npu_mhc_pre_clamp_sinkhorn: a backward needs a call in which out_flag is True")
-    device = device_of(x)
     allow_atomics("npu_mhc_pre_clamp_sinkhorn_backward")
     dgates = launch.gate_gradients(device, problem, x, g)
     d, dhigh, dlow, shrink, dalpha, dbias = launch.coefficient_gradients(device, problem, products, rstd, alpha, bias,
@@ -122,6 +120,7 @@ _npu_mhc_pre_clamp_sinkhorn = Operator(
             "hc_eps": "float", "norm_eps": "float", "out_flag": "bool", "clamp_min": "float", "clamp_max": "float"},
     outputs=("h_in", "h_post", "h_res", "h_pre", "hc", "inv_rms", "sums", "norms", "logits", "high", "low", "products",
              "rstd", "gates"),
+    results=9,
     arguments=(
         Tensor("x", (("tokens", "hc_mult", "width"),), _IO, "io"),
         Tensor("phi", (("2 * hc_mult + hc_mult * hc_mult", "hc_mult * width"),), (torch.float32,)),
@@ -131,6 +130,7 @@ _npu_mhc_pre_clamp_sinkhorn = Operator(
         Size("num_iters", "num_iters"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda x, *_: device_of(x),
     layouts=_npu_mhc_pre_clamp_sinkhorn_layouts,
     forward=_npu_mhc_pre_clamp_sinkhorn_forward,
     backward=_npu_mhc_pre_clamp_sinkhorn_backward,
@@ -179,8 +179,7 @@ def _npu_mhc_pre_sinkhorn_layouts(problem, x, phi, alpha, bias, hc_mult, num_ite
             ((*problem.tokens_shape,), torch.float32), ((*problem.tokens_shape, problem.hc_mult), torch.float32)]
 
 
-def _npu_mhc_pre_sinkhorn_forward(problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag):
-    device = device_of(x)
+def _npu_mhc_pre_sinkhorn_forward(device, problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag):
     high, low = launch.split_phi(device, problem, phi)
     products, rstd = launch.project(device, problem, x, high, low, norm_eps)
     gates, h_post, h_res, h_pre, hc, inv_rms, sums, norms, logits = launch.coefficients(
@@ -201,11 +200,10 @@ def _npu_mhc_pre_sinkhorn_forward(problem, x, phi, alpha, bias, hc_mult, num_ite
     return h_in, h_post, h_res, h_pre, hc, inv_rms, sums, norms, high, low, products, rstd, gates
 
 
-def _npu_mhc_pre_sinkhorn_backward(problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag, sums,
-                                   norms, high, low, products, rstd, gates, g, dpost, dres):
+def _npu_mhc_pre_sinkhorn_backward(device, problem, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, out_flag,
+                                   sums, norms, high, low, products, rstd, gates, g, dpost, dres):
     if not out_flag:
         raise RuntimeError("npu_mhc_pre_sinkhorn: a backward needs a call in which out_flag is True")
-    device = device_of(x)
     allow_atomics("npu_mhc_pre_sinkhorn_backward")
     dgates = launch.gate_gradients(device, problem, x, g)
     d, dhigh, dlow, shrink, dalpha, dbias = launch.coefficient_gradients(device, problem, products, rstd, alpha, bias,
@@ -230,6 +228,7 @@ _npu_mhc_pre_sinkhorn = Operator(
             "hc_eps": "float", "norm_eps": "float", "out_flag": "bool"},
     outputs=("h_in", "h_post", "h_res", "h_pre", "hc", "inv_rms", "sums", "norms", "high", "low", "products", "rstd",
              "gates"),
+    results=8,
     arguments=(
         Tensor("x", (("tokens", "hc_mult", "width"),), _IO, "io"),
         Tensor("phi", (("2 * hc_mult + hc_mult * hc_mult", "hc_mult * width"),), (torch.float32,)),
@@ -239,6 +238,7 @@ _npu_mhc_pre_sinkhorn = Operator(
         Size("num_iters", "num_iters"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda x, *_: device_of(x),
     layouts=_npu_mhc_pre_sinkhorn_layouts,
     forward=_npu_mhc_pre_sinkhorn_forward,
     backward=_npu_mhc_pre_sinkhorn_backward,
@@ -261,14 +261,12 @@ def _npu_mhc_post_layouts(problem, x, h_res, h_out, h_post):
     return [((*problem.tokens_shape, problem.hc_mult, problem.width), problem.io)]
 
 
-def _npu_mhc_post_forward(problem, x, h_res, h_out, h_post):
-    device = device_of(x)
+def _npu_mhc_post_forward(device, problem, x, h_res, h_out, h_post):
     y = launch.post(device, problem, x, h_res, h_out, h_post)
     return y,
 
 
-def _npu_mhc_post_backward(problem, x, h_res, h_out, h_post, g):
-    device = device_of(x)
+def _npu_mhc_post_backward(device, problem, x, h_res, h_out, h_post, g):
     dx, dres, dout, dpost = launch.post_gradients(device, problem, x, h_res, h_out, h_post, g)
     return dx, dres, dout, dpost
 
@@ -277,6 +275,7 @@ _npu_mhc_post = Operator(
     name="npu_mhc_post",
     inputs={"x": "Tensor", "h_res": "Tensor", "h_out": "Tensor", "h_post": "Tensor"},
     outputs=("y",),
+    results=1,
     arguments=(
         Tensor("x", (("tokens", "hc_mult", "width"),), _IO, "io"),
         Tensor("h_res", (("tokens", "hc_mult", "hc_mult"), ("tokens", "hc_mult * hc_mult")), (torch.float32,)),
@@ -284,6 +283,7 @@ _npu_mhc_post = Operator(
         Tensor("h_post", (("tokens", "hc_mult"),), (torch.float32,)),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda x, *_: device_of(x),
     layouts=_npu_mhc_post_layouts,
     forward=_npu_mhc_post_forward,
     backward=_npu_mhc_post_backward,

@@ -51,8 +51,7 @@ def _causal_short_conv_layouts(problem, x, weight, bias, halo, dilation, cu_seql
     return [((problem.tokens_packing.rows, problem.tokens, problem.channels), problem.io)]
 
 
-def _causal_short_conv_forward(problem, x, weight, bias, halo, dilation, cu_seqlens):
-    device = device_of(x)
+def _causal_short_conv_forward(device, problem, x, weight, bias, halo, dilation, cu_seqlens):
     if device.target == "ascend":
         taps = launch.by_tap(device, problem, weight)
         y = launch.forward_by_tap(device, problem, x, halo, taps, bias)
@@ -63,8 +62,7 @@ def _causal_short_conv_forward(problem, x, weight, bias, halo, dilation, cu_seql
     return y,
 
 
-def _causal_short_conv_backward(problem, x, weight, bias, halo, dilation, cu_seqlens, dy):
-    device = device_of(x)
+def _causal_short_conv_backward(device, problem, x, weight, bias, halo, dilation, cu_seqlens, dy):
     if device.target == "ascend":
         allow_atomics("causal_short_conv_backward")
         taps_again = launch.by_tap(device, problem, weight)
@@ -83,6 +81,7 @@ _causal_short_conv = Operator(
     inputs={"x": "Tensor", "weight": "Tensor", "bias": "Tensor?", "halo": "Tensor?", "dilation": "int",
             "cu_seqlens": "Tensor?"},
     outputs=("y",),
+    results=1,
     arguments=(
         Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("x", (("batch_size", "tokens", "channels"),), _IO, "io"),
@@ -92,6 +91,7 @@ _causal_short_conv = Operator(
         Size("dilation", "dilation"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda x, *_: device_of(x),
     layouts=_causal_short_conv_layouts,
     forward=_causal_short_conv_forward,
     backward=_causal_short_conv_backward,

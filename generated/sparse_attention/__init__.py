@@ -52,8 +52,7 @@ def _sparse_flash_attention_layouts(problem, q, kv, attn_sink, topk_idxs, sm_sca
             ((problem.tokens, problem.batch_size, problem.heads), torch.float32)]
 
 
-def _sparse_flash_attention_forward(problem, q, kv, attn_sink, topk_idxs, sm_scale):
-    device = device_of(q)
+def _sparse_flash_attention_forward(device, problem, q, kv, attn_sink, topk_idxs, sm_scale):
     problem = problem._replace(shares=device.cores_for_each(problem.tokens * problem.batch_size, 16))
     if problem.shares > 1 and problem.topk >= 128:
         tops, totals, accs = launch.attend_share(device, problem, q, kv, topk_idxs, sm_scale)
@@ -69,16 +68,19 @@ def _sparse_flash_attention_forward(problem, q, kv, attn_sink, topk_idxs, sm_sca
     return out, lse
 
 
-def _sparse_flash_attention_backward(problem, q, kv, attn_sink, topk_idxs, sm_scale, out, lse, dout):
-    device = device_of(q)
-    delta = launch.row_dots(device, problem, out, dout)
+def _sparse_flash_attention_backward(device, problem, q, kv, attn_sink, topk_idxs, sm_scale, out, lse, dout):
     if device.target == "ascend":
         allow_atomics("sparse_flash_attention_backward")
+        delta = launch.row_dots(device, problem, out, dout)
         dq, sums = launch.dq_dkv(device, problem, q, kv, topk_idxs, dout, lse, delta, sm_scale, out, attn_sink)
-    else:
+    if device.target == "cuda" and launch.all_gradients_fits(device, problem):
         allow_atomics("sparse_flash_attention_backward")
-        ds, sums = launch.dkv_ds(device, problem, q, kv, topk_idxs, dout, lse, delta, sm_scale)
-        dq = launch.dq_from_ds(device, problem, kv, topk_idxs, ds, out, attn_sink, lse, delta, sm_scale)
+        dq, sums, delta = launch.all_gradients(device, problem, q, kv, topk_idxs, dout, lse, sm_scale, out, attn_sink)
+    if device.target == "cuda" and not launch.all_gradients_fits(device, problem):
+        allow_atomics("sparse_flash_attention_backward")
+        delta = launch.row_dots(device, problem, out, dout)
+        ds, total, sums = launch.dkv_ds(device, problem, q, kv, topk_idxs, dout, lse, delta, sm_scale)
+        dq = launch.dq_from_ds(device, problem, kv, topk_idxs, ds, total, out, attn_sink, lse, delta, sm_scale)
     dkv = launch.to_io_key_batch_dim(device, problem, sums)
     del sums
     dsink = launch.sink_gradient(device, problem, attn_sink, lse, delta)
@@ -89,6 +91,7 @@ _sparse_flash_attention = Operator(
     name="sparse_flash_attention",
     inputs={"q": "Tensor", "kv": "Tensor", "attn_sink": "Tensor", "topk_idxs": "Tensor", "sm_scale": "float"},
     outputs=("out", "lse"),
+    results=1,
     arguments=(
         Tensor("q", (("tokens", "batch_size", "heads", "head_dim"),), _IO, "io"),
         Tensor("kv", (("keys", "batch_size", "head_dim"),), _IO, "io"),
@@ -96,6 +99,7 @@ _sparse_flash_attention = Operator(
         Tensor("topk_idxs", (("tokens", "batch_size", "topk"),), _INDEX, "index"),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda q, *_: device_of(q),
     layouts=_sparse_flash_attention_layouts,
     forward=_sparse_flash_attention_forward,
     backward=_sparse_flash_attention_backward,

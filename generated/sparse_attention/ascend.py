@@ -293,7 +293,7 @@ def forward(q_ptr, kv_ptr, sink_ptr, idx_ptr, out_ptr, lse_ptr, rows_ring, z_rin
 def _forward_at_once_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key_stride, kv_batch_stride,
                             idx_token_stride, idx_batch_stride, program, step, programs, core, TOPK, HEAD_DIM,
                             SLOT_BLOCK, DIM_BLOCK, GATHER_SLOT, HEAD_BLOCKS, SLOT_SHARE, IO):
-    """gather (spec.py:59): vector cores, half of slot each"""
+    """gather (spec.py:61): vector cores, half of slot each"""
     task = program + step * programs
     token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
     batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
@@ -399,7 +399,7 @@ def _forward_at_once_softmax(sink_ptr, idx_ptr, lse_ptr, z_ring, p_ring, scale, 
 @triton.jit
 def _forward_at_once_mix(out_ptr, rows_ring, p_ring, batch_size, program, step, programs, HEADS, TOPK, HEAD_DIM,
                          SLOT_BLOCK, DIM_BLOCK, HEAD_BLOCK, MIX_DIM, MIX_SLOT, HEAD_BLOCKS, IO):
-    """mix (spec.py:64): cube"""
+    """mix (spec.py:66): cube"""
     task = program + step * programs
     token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
     batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
@@ -507,7 +507,7 @@ def _attend_share_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, shares, k
                          idx_token_stride, idx_batch_stride, program, turn_0, programs, block, core, step, TOPK,
                          HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS,
                          SLOT_SHARE, IO):
-    """gather (spec.py:83): vector cores, half of slot each"""
+    """gather (spec.py:85): vector cores, half of slot each"""
     task = program + turn_0 * programs
     token, batch, _, _, slot_first, slot_end, _, has_steps = _attend_share_task(task, shares, batch_size, HEAD_BLOCKS,
                                                                                 HEAD_BLOCK, TOPK, SLOT_BLOCK)
@@ -849,7 +849,7 @@ def join_shares(tops_ptr, totals_ptr, accs_ptr, sink_ptr, out_ptr, lse_ptr, task
             acc_next = acc * keep[:, None] + accs * weight[:, None]
             top, total, acc = peak, total_next, acc_next
         out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
-        # finish (spec.py:97)
+        # finish (spec.py:99)
         tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :], (acc * (1.0 / total)[:, None]).to(IO),
                  mask=head_ok[:, None] & dim_ok[None, :])
         lse_base = lse_ptr + (token * batch_size + batch) * HEADS
@@ -876,7 +876,7 @@ def row_dots(out_ptr, dout_ptr, delta_ptr, tasks, batch_size, dout_token_stride,
         dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                        other=0.0).to(tl.float32)
         delta_base = delta_ptr + (token * batch_size + batch) * HEADS
-        # delta (spec.py:115)
+        # delta (spec.py:117)
         tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
 
 
@@ -884,7 +884,7 @@ def row_dots(out_ptr, dout_ptr, delta_ptr, tasks, batch_size, dout_token_stride,
 def _dq_dkv_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key_stride, kv_batch_stride, idx_token_stride,
                    idx_batch_stride, program, step, programs, block, core, TOPK, HEAD_DIM, DIM_BLOCK, SLOT_BLOCK,
                    GATHER_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO):
-    """gather (spec.py:131): vector cores, half of slot each"""
+    """gather (spec.py:128): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
     token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
     batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
@@ -996,7 +996,7 @@ def _dq_dkv_weights(idx_ptr, lse_ptr, delta_ptr, z_ring, dp_ring, ds_ring, p_rin
         dp = tl.load(dp_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
                      mask=slot_ok[:, None] & head_ok[None, :], other=0.0)
         ds = p * (dp - delta[None, :]) * scale
-        # the schedule rounds it (spec.py:152)
+        # the schedule rounds it (spec.py:182)
         tl.store(ds_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :], ds.to(IO),
                  mask=slot_ok[:, None] & head_ok[None, :])
         tl.store(p_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :], p.to(IO),
@@ -1047,7 +1047,7 @@ def _dq_dkv_keys(q_ptr, dout_ptr, ds_ring, p_ring, drows_ring, batch_size, q_tok
 @triton.jit
 def _dq_dkv_queries(rows_ring, ds_ring, part_ring, program, step, programs, block, HEADS, TOPK, HEAD_DIM, DIM_BLOCK,
                     HEAD_BLOCK, SLOT_BLOCK, QUERIES_DIM, QUERIES_SLOT, SLOT_BLOCKS, HEAD_BLOCKS):
-    """queries (spec.py:135): cube"""
+    """queries (spec.py:132): cube"""
     task = program + step // SLOT_BLOCKS * programs
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     slot_start = block * SLOT_BLOCK
@@ -1080,7 +1080,7 @@ def _dq_dkv_queries(rows_ring, ds_ring, part_ring, program, step, programs, bloc
 def _dq_dkv_scatter(idx_ptr, dkv_ptr, drows_ring, batch_size, keys, idx_token_stride, idx_batch_stride, program, step,
                     programs, block, core, TOPK, HEAD_DIM, DIM_BLOCK, SLOT_BLOCK, SCATTER_SLOT, ATOMIC_SHARE,
                     SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE):
-    """scatter (spec.py:137): vector cores, half of slot each"""
+    """scatter (spec.py:134): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
     token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
     batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
@@ -1112,7 +1112,7 @@ def _dq_dkv_scatter(idx_ptr, dkv_ptr, drows_ring, batch_size, keys, idx_token_st
 @triton.jit
 def _dq_dkv_total(ds_ring, total_ring, program, step, programs, block, core, HEADS, TOPK, HEAD_BLOCK, SLOT_BLOCK,
                   TOTAL_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE):
-    """total (spec.py:139): vector cores, half of head each"""
+    """total (spec.py:136): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     head_start = task % HEAD_BLOCKS * HEAD_BLOCK
     slot_start = block * SLOT_BLOCK
@@ -1146,7 +1146,7 @@ def _dq_dkv_total(ds_ring, total_ring, program, step, programs, block, core, HEA
 def _dq_dkv_add(lse_ptr, delta_ptr, out_ptr, sink_ptr, dq_ptr, total_ring, acc_ring, part_ring, scale, batch_size,
                 program, step, programs, core, block, HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, ADD_HEAD, SLOT_BLOCKS,
                 HEAD_BLOCKS, HEAD_SHARE, IO):
-    """add (spec.py:141): vector cores, half of head each"""
+    """add (spec.py:138): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
     batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
@@ -1315,14 +1315,14 @@ def sink_gradient(sink_ptr, lse_ptr, delta_ptr, dsink_ptr, tasks, tokens, batch_
             delta_base = delta_ptr + (tl.cast(token_start, tl.int64) * batch_size + batch) * HEADS
             delta = tl.load(delta_base + tl.arange(0, TOKEN_BLOCK)[:, None] * batch_size * HEADS + head[None, :],
                             mask=token_ok[:, None] & head_ok[None, :], other=0.0)
-            # add (spec.py:196)
+            # add (spec.py:232)
             total_next = (total
                           - tl.sum(tl.where(token_real[:, None],
                                             tl.exp(tl.minimum(sink, 1e+30, tl.PropagateNan.ALL)[None, :] - lse) * delta,
                                             0.0),
                                    axis=0))
             total = total_next
-        # finish (spec.py:198)
+        # finish (spec.py:234)
         tl.store(dsink_ptr + head, total.to(LOGIT), mask=head_ok)
 
 
@@ -1343,6 +1343,6 @@ def to_io_key_batch_dim(x_ptr, y_ptr, tasks, batch_size, keys, HEAD_DIM: tl.cons
         x = tl.load(x_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :],
                     mask=key_ok[:, None] & dim_ok[None, :], other=0.0)
         y_base = y_ptr + (tl.cast(key_start, tl.int64) * batch_size + batch) * HEAD_DIM
-        # round (spec.py:234)
+        # round (spec.py:273)
         tl.store(y_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :], x.to(IO),
                  mask=key_ok[:, None] & dim_ok[None, :])

@@ -143,7 +143,7 @@ def attend_share(q_ptr, kv_ptr, idx_ptr, tops_ptr, totals_ptr, accs_ptr, scale, 
         slot_ok = slot < slot_end
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < keys)
-        # gather (spec.py:83)
+        # gather (spec.py:85)
         rows = tl.load(kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
                        mask=live[:, None] & dim_ok[None, :], other=0.0)
         if DIM_REST > 0:
@@ -176,7 +176,7 @@ def attend_share(q_ptr, kv_ptr, idx_ptr, tops_ptr, totals_ptr, accs_ptr, scale, 
         if DIM_REST > 0:
             acc_rest = acc_next_rest
     tops_base = tops_ptr + ((token * batch_size + batch) * shares + share) * HEADS
-    # finish (spec.py:86)
+    # finish (spec.py:88)
     tl.store(tops_base + head, top, mask=head_ok)
     totals_base = totals_ptr + ((token * batch_size + batch) * shares + share) * HEADS
     tl.store(totals_base + head, total, mask=head_ok)
@@ -221,7 +221,7 @@ def join_shares(tops_ptr, totals_ptr, accs_ptr, sink_ptr, out_ptr, lse_ptr, batc
         acc_next = acc * keep[:, None] + accs * weight[:, None]
         top, total, acc = peak, total_next, acc_next
     out_base = out_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
-    # finish (spec.py:97)
+    # finish (spec.py:99)
     tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :], (acc * (1.0 / total)[:, None]).to(IO),
              mask=head_ok[:, None] & dim_ok[None, :])
     lse_base = lse_ptr + (token * batch_size + batch) * HEADS
@@ -248,17 +248,17 @@ def row_dots(out_ptr, dout_ptr, delta_ptr, batch_size, dout_token_stride, dout_b
     dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                    other=0.0).to(tl.float32)
     delta_base = delta_ptr + (token * batch_size + batch) * HEADS
-    # delta (spec.py:115)
+    # delta (spec.py:117)
     tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "keys"])
-def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, dkv_ptr, scale, batch_size, keys,
-           q_token_stride, q_batch_stride, kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride,
+def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, total_ptr, dkv_ptr, scale, batch_size,
+           keys, q_token_stride, q_batch_stride, kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride,
            dout_token_stride, dout_batch_stride, HEADS: tl.constexpr, TOPK: tl.constexpr, HEAD_DIM: tl.constexpr,
            HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
-    """The keys' gradient, and the scores' for `dq_from_ds`."""
+    """The keys' gradient, and the scores' with their sum for `dq_from_ds`."""
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
@@ -283,7 +283,7 @@ def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, dk
     for dim_tile in range(0, HEAD_DIM, DIM_TILE):
         dim = dim_tile + tl.arange(0, DIM_TILE)
         dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
-        # gather (spec.py:162)
+        # gather (spec.py:196)
         rows = tl.load(kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
                        mask=live[:, None] & dim_ok[None, :], other=0.0)
         q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
@@ -300,8 +300,11 @@ def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, dk
     delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
     ds = p * (dp - delta[None, :]) * scale
     dscores_base = dscores_ptr + (token * batch_size + batch) * TOPK * HEADS
-    # scatter (spec.py:166)
+    # scatter (spec.py:200)
     tl.store(dscores_base + slot[:, None] * HEADS + head[None, :], ds.to(IO), mask=slot_ok[:, None] & head_ok[None, :])
+    total_base = total_ptr + (token * batch_size + batch) * HEADS
+    tl.atomic_add(total_base + head, tl.sum(tl.where(slot_ok[:, None], ds.to(IO).to(tl.float32), 0.0), axis=0),
+                  mask=head_ok, sem="relaxed")
     # weights (fragments/attention.py:44)
     ds_io = tl.where(head_ok[None, :], ds, 0.0).to(IO)
     p_io = tl.where(head_ok[None, :], p, 0.0).to(IO)
@@ -315,15 +318,15 @@ def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, dk
                        other=0.0)
         # keys (fragments/attention.py:61)
         drows = tl.dot(p_io, dout, tl.dot(ds_io, q, input_precision="tf32x3"), input_precision="tf32x3")
-        # scatter (spec.py:166)
+        # scatter (spec.py:200)
         tl.atomic_add(dkv_base + idx.to(tl.int64)[:, None] * batch_size * HEAD_DIM + dim[None, :], drows,
                       mask=live[:, None] & dim_ok[None, :], sem="relaxed")
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "keys"])
-def dq_from_ds(kv_ptr, idx_ptr, ds_ptr, out_ptr, sink_ptr, lse_ptr, delta_ptr, dq_ptr, scale, batch_size, keys,
-               kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride, HEADS: tl.constexpr,
+def dq_from_ds(kv_ptr, idx_ptr, ds_ptr, total_ptr, out_ptr, sink_ptr, lse_ptr, delta_ptr, dq_ptr, scale, batch_size,
+               keys, kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride, HEADS: tl.constexpr,
                TOPK: tl.constexpr, HEAD_DIM: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
                SLOT_BLOCK: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
@@ -340,7 +343,6 @@ def dq_from_ds(kv_ptr, idx_ptr, ds_ptr, out_ptr, sink_ptr, lse_ptr, delta_ptr, d
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     acc = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
-    total = tl.zeros([HEAD_BLOCK], tl.float32)
     ds_base = ds_ptr + (token * batch_size + batch) * TOPK * HEADS
     idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
     kv_base = kv_ptr + batch * kv_batch_stride
@@ -352,13 +354,14 @@ def dq_from_ds(kv_ptr, idx_ptr, ds_ptr, out_ptr, sink_ptr, lse_ptr, delta_ptr, d
                      other=0.0)
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < keys)
-        # gather (spec.py:177)
+        # gather (spec.py:213)
         rows = tl.load(kv_base + idx.to(tl.int64)[:, None] * kv_key_stride + dim[None, :],
                        mask=live[:, None] & dim_ok[None, :], other=0.0)
-        # add (spec.py:181)
+        # add (spec.py:217)
         acc_next = tl.dot(tl.trans(ds), rows, acc, input_precision="tf32x3")
-        total_next = total + tl.sum(ds.to(tl.float32), axis=0)
-        acc, total = acc_next, total_next
+        acc = acc_next
+    total_base = total_ptr + (token * batch_size + batch) * HEADS
+    total = tl.load(total_base + head, mask=head_ok, other=0.0)
     delta_base = delta_ptr + (token * batch_size + batch) * HEADS
     delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
     sink = tl.load(sink_ptr + head, mask=head_ok, other=0.0).to(tl.float32)
@@ -368,7 +371,7 @@ def dq_from_ds(kv_ptr, idx_ptr, ds_ptr, out_ptr, sink_ptr, lse_ptr, delta_ptr, d
     out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                   other=0.0).to(tl.float32)
     dq_base = dq_ptr + (token * batch_size + batch) * HEADS * HEAD_DIM
-    # finish (spec.py:183)
+    # finish (spec.py:219)
     tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :],
              (acc
               - tl.where(tl.abs(total
@@ -402,7 +405,7 @@ def sink_gradient(sink_ptr, lse_ptr, delta_ptr, dsink_ptr, tokens, batch_size, H
         delta_base = delta_ptr + (tl.cast(token_start, tl.int64) * batch_size + batch) * HEADS
         delta = tl.load(delta_base + tl.arange(0, TOKEN_BLOCK)[:, None] * batch_size * HEADS + head[None, :],
                         mask=token_ok[:, None] & head_ok[None, :], other=0.0)
-        # add (spec.py:196)
+        # add (spec.py:232)
         total_next = (total
                       - tl.sum(tl.where(token_ok[:, None],
                                         tl.exp2((tl.minimum(sink, 1e+30, tl.PropagateNan.ALL)[None, :] - lse) * LOG2E)
@@ -410,7 +413,7 @@ def sink_gradient(sink_ptr, lse_ptr, delta_ptr, dsink_ptr, tokens, batch_size, H
                                         0.0),
                                axis=0))
         total = total_next
-    # finish (spec.py:198)
+    # finish (spec.py:234)
     tl.store(dsink_ptr + head, total.to(LOGIT), mask=head_ok)
 
 
@@ -431,6 +434,6 @@ def to_io_key_batch_dim(x_ptr, y_ptr, batch_size, keys, HEAD_DIM: tl.constexpr, 
     x = tl.load(x_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :],
                 mask=key_ok[:, None] & dim_ok[None, :], other=0.0)
     y_base = y_ptr + (tl.cast(key_start, tl.int64) * batch_size + batch) * HEAD_DIM
-    # round (spec.py:234)
+    # round (spec.py:273)
     tl.store(y_base + tl.arange(0, KEY_BLOCK)[:, None] * batch_size * HEAD_DIM + dim[None, :], x.to(IO),
              mask=key_ok[:, None] & dim_ok[None, :])

@@ -29,6 +29,12 @@ class Problem(NamedTuple):
     index: torch.dtype = torch.int32
 
 
+def forward_fits(device: Device, problem: Problem) -> bool:
+    return (device.has_groups and problem.head_dim > 256
+            and rules.sizes(rules.forward_hopper, problem, device, problem.heads, problem.topk,
+                            problem.head_dim).usable)
+
+
 def forward(device: Device, problem: Problem, q, kv, sink, idx, scale):
     sink = _conversions.contiguous(sink)[0]
     q = dense(q, (problem.tokens, problem.batch_size, problem.heads, problem.head_dim), 2)
@@ -38,7 +44,19 @@ def forward(device: Device, problem: Problem, q, kv, sink, idx, scale):
         kv = device.empty((1, problem.batch_size, problem.head_dim), problem.io)
     out = device.empty((problem.tokens, problem.batch_size, problem.heads, problem.head_dim), problem.io)
     lse = device.empty((problem.tokens, problem.batch_size, problem.heads), torch.float32)
-    if device.target == "ascend":
+    if forward_fits(device, problem):
+        from . import hopper as _kernels
+        q = _conversions.aligned(q)
+        kv = _conversions.aligned(kv)
+        size = rules.sizes(rules.forward_hopper, problem, device, problem.heads, problem.topk, problem.head_dim)
+        tasks = problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
+        device.launch(_kernels.forward, tasks, min(tasks, device.cores), q, kv, sink, idx, out, lse, scale, tasks,
+                      problem.batch_size, problem.keys, q.stride(0), q.stride(1), kv.stride(0), kv.stride(1),
+                      idx.stride(0), idx.stride(1), HEADS=problem.heads, TOPK=problem.topk, HEAD_DIM=problem.head_dim,
+                      DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
+                      WARPS=size.warps[:-1], REGISTERS=size.registers[:-1], ROOMY=size.roomy, num_warps=size.warps[-1],
+                      maxnreg=size.at_launch, enable_fp_fusion=True)
+    elif device.target == "ascend":
         size = rules.sizes(rules.forward_ascend, problem, device, problem.heads, problem.topk, problem.head_dim)
         tasks = problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
         programs = min(tasks, device.cores)
@@ -213,6 +231,39 @@ def dq_dkv(device: Device, problem: Problem, q, kv, idx, dout, lse, delta, scale
     return dq, dkv
 
 
+def all_gradients_fits(device: Device, problem: Problem) -> bool:
+    return (device.has_groups and problem.heads > 32
+            and rules.sizes(rules.all_gradients_hopper, problem, device, problem.heads, problem.topk,
+                            problem.head_dim).usable)
+
+
+def all_gradients(device: Device, problem: Problem, q, kv, idx, dout, lse, scale, out, sink):
+    lse, out, sink = _conversions.contiguous(lse, out, sink)
+    q = dense(q, (problem.tokens, problem.batch_size, problem.heads, problem.head_dim), 2)
+    kv = dense(kv, (problem.keys, problem.batch_size, problem.head_dim), 2)
+    idx = dense(idx, (problem.tokens, problem.batch_size, problem.topk), 2)
+    dout = dense(dout, (problem.tokens, problem.batch_size, problem.heads, problem.head_dim), 2)
+    if problem.keys == 0:  # dead slots still need a row to point at
+        kv = device.empty((1, problem.batch_size, problem.head_dim), problem.io)
+    dq = device.empty((problem.tokens, problem.batch_size, problem.heads, problem.head_dim), problem.io)
+    dkv = device.zeros((problem.keys, problem.batch_size, problem.head_dim), torch.float32)
+    delta = device.empty((problem.tokens, problem.batch_size, problem.heads), torch.float32)
+    from . import hopper as _kernels
+    dout = _conversions.aligned(dout)
+    kv = _conversions.aligned(kv)
+    q = _conversions.aligned(q)
+    size = rules.sizes(rules.all_gradients_hopper, problem, device, problem.heads, problem.topk, problem.head_dim)
+    tasks = problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
+    device.launch(_kernels.all_gradients, tasks, min(tasks, device.cores), q, kv, idx, dout, lse, out, sink, dq, dkv,
+                  delta, scale, tasks, problem.batch_size, problem.keys, q.stride(0), q.stride(1), kv.stride(0),
+                  kv.stride(1), idx.stride(0), idx.stride(1), dout.stride(0), dout.stride(1), HEADS=problem.heads,
+                  TOPK=problem.topk, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block,
+                  SLOT_BLOCK=size.slot_block, KEYS_DIM=size.keys_dim, WARPS=size.warps[:-1],
+                  REGISTERS=size.registers[:-1], ROOMY=size.roomy, num_warps=size.warps[-1], maxnreg=size.at_launch,
+                  enable_fp_fusion=True)
+    return dq, dkv, delta
+
+
 def dkv_ds(device: Device, problem: Problem, q, kv, idx, dout, lse, delta, scale):
     lse, delta = _conversions.contiguous(lse, delta)
     q = dense(q, (problem.tokens, problem.batch_size, problem.heads, problem.head_dim), 2)
@@ -222,20 +273,21 @@ def dkv_ds(device: Device, problem: Problem, q, kv, idx, dout, lse, delta, scale
     if problem.keys == 0:  # dead slots still need a row to point at
         kv = device.empty((1, problem.batch_size, problem.head_dim), problem.io)
     dscores = device.empty((problem.tokens, problem.batch_size, problem.topk, problem.heads), problem.io)
+    total = device.zeros((problem.tokens, problem.batch_size, problem.heads), torch.float32)
     dkv = device.zeros((problem.keys, problem.batch_size, problem.head_dim), torch.float32)
     size = rules.sizes(rules.dkv_ds_cuda, problem, device, problem.heads, problem.topk, problem.head_dim)
     tasks = (problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
              * cdiv(problem.topk, size.slot_block))
-    device.launch(cuda_kernels.dkv_ds, tasks, tasks, q, kv, idx, dout, lse, delta, dscores, dkv, scale,
+    device.launch(cuda_kernels.dkv_ds, tasks, tasks, q, kv, idx, dout, lse, delta, dscores, total, dkv, scale,
                   problem.batch_size, problem.keys, q.stride(0), q.stride(1), kv.stride(0), kv.stride(1), idx.stride(0),
                   idx.stride(1), dout.stride(0), dout.stride(1), HEADS=problem.heads, TOPK=problem.topk,
                   HEAD_DIM=problem.head_dim, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
                   DIM_TILE=size.dim_tile, num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
-    return dscores, dkv
+    return dscores, total, dkv
 
 
-def dq_from_ds(device: Device, problem: Problem, kv, idx, ds, out, sink, lse, delta, scale):
-    ds, out, sink, lse, delta = _conversions.contiguous(ds, out, sink, lse, delta)
+def dq_from_ds(device: Device, problem: Problem, kv, idx, ds, total, out, sink, lse, delta, scale):
+    ds, total, out, sink, lse, delta = _conversions.contiguous(ds, total, out, sink, lse, delta)
     kv = dense(kv, (problem.keys, problem.batch_size, problem.head_dim), 2)
     idx = dense(idx, (problem.tokens, problem.batch_size, problem.topk), 2)
     if problem.keys == 0:  # dead slots still need a row to point at
@@ -244,7 +296,7 @@ def dq_from_ds(device: Device, problem: Problem, kv, idx, ds, out, sink, lse, de
     size = rules.sizes(rules.dq_from_ds_cuda, problem, device, problem.heads, problem.topk, problem.head_dim)
     tasks = (problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
              * cdiv(problem.head_dim, size.dim_block))
-    device.launch(cuda_kernels.dq_from_ds, tasks, tasks, kv, idx, ds, out, sink, lse, delta, dq, scale,
+    device.launch(cuda_kernels.dq_from_ds, tasks, tasks, kv, idx, ds, total, out, sink, lse, delta, dq, scale,
                   problem.batch_size, problem.keys, kv.stride(0), kv.stride(1), idx.stride(0), idx.stride(1),
                   HEADS=problem.heads, TOPK=problem.topk, HEAD_DIM=problem.head_dim, HEAD_BLOCK=size.head_block,
                   DIM_BLOCK=size.dim_block, SLOT_BLOCK=size.slot_block, num_warps=size.num_warps,

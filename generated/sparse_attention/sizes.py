@@ -5,7 +5,8 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, borrow, choose, enough_warps, power_of_two, prefetch, tile, two_powers, warps
+from ..sizing import (block, borrow, choose, enough_warps, fits, group_registers, group_warps, groups_fit, power_of_two,
+                      prefetch, registers_at_launch, tile, two_powers, warps)
 
 
 def forward_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -41,6 +42,24 @@ def forward_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_byt
     num_stages = 2
     return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps,
                 num_stages=num_stages)
+
+
+def forward_hopper(heads: int, topk: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = two_powers(head_dim, 64)
+    head_block = power_of_two(heads, 64, 64)
+    slot_block = power_of_two(topk, 64, 64)
+    warps = group_warps(0, head_block*slot_block, dim_block*head_block)
+    at_launch = registers_at_launch(warps)
+    registers = group_registers(warps, 0, head_block*slot_block, dim_block*head_block)
+    roomy = fits(shared_bytes
+                 // (dim_block*head_block*itemsize + 2*dim_block*itemsize*slot_block + 2*head_block*itemsize*slot_block
+                     + 16*head_block + 2048))
+    usable = groups_fit(itemsize,
+                        -dim_block*head_block*itemsize - 2*dim_block*itemsize*slot_block
+                        - head_block*itemsize*slot_block - 16*head_block + shared_bytes - 2048,
+                        registers, head_dim)
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, warps=warps, at_launch=at_launch,
+                registers=registers, roomy=roomy, usable=usable)
 
 
 def forward_at_once_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -122,7 +141,7 @@ def row_dots_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -
 
 def dq_dkv_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 16, 64, (-8*dim_block*itemsize + 131072) // (dim_block*itemsize))
+    head_block = block(heads, 32, 64, (-8*dim_block*itemsize + 131072) // (dim_block*itemsize))
     slot_block = block(topk, 16, 1024,
                        (-12*dim_block*head_block - 8*head_block + 2796202)
                        // (3*dim_block*itemsize + 4*dim_block + 5*head_block*itemsize + 8*head_block))
@@ -136,12 +155,31 @@ def dq_dkv_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_co
     queries_dim = tile(dim_block, 16, 256)
     queries_slot = tile(slot_block, 16, 128)
     scatter_slot = tile(slot_block // vector_cores, 1, 16)
-    total_slot = tile(slot_block, 1, 128)
+    total_slot = tile(slot_block, 1, 128, (-32*head_block + 98304*vector_cores) // (head_block*(itemsize + 10)))
     add_head = tile(head_block // vector_cores, 2, 16, 49152 // (dim_block*itemsize + 11*dim_block + 20))
     return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
                 scores_slot=scores_slot, weights_slot=weights_slot, keys_dim=keys_dim, keys_slot=keys_slot,
                 queries_dim=queries_dim, queries_slot=queries_slot, scatter_slot=scatter_slot, total_slot=total_slot,
                 add_head=add_head)
+
+
+def all_gradients_hopper(heads: int, topk: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(head_dim, 64)
+    head_block = power_of_two(heads, 64, 64)
+    slot_block = power_of_two(topk, 64, 64)
+    keys_dim = tile(dim_block, 64, 64)
+    warps = group_warps(0, keys_dim*slot_block, dim_block*head_block + 2*head_block*slot_block)
+    at_launch = registers_at_launch(warps)
+    registers = group_registers(warps, 0, keys_dim*slot_block, dim_block*head_block + 2*head_block*slot_block)
+    roomy = fits(shared_bytes
+                 // (2*dim_block*head_block*itemsize + 2*dim_block*itemsize*slot_block
+                     + 4*head_block*itemsize*slot_block + 2048))
+    usable = groups_fit(itemsize,
+                        -2*dim_block*head_block*itemsize - dim_block*itemsize*slot_block
+                        - 4*head_block*itemsize*slot_block + shared_bytes - 2048,
+                        registers, head_dim)
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, keys_dim=keys_dim, warps=warps,
+                at_launch=at_launch, registers=registers, roomy=roomy, usable=usable)
 
 
 def dkv_ds_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -210,6 +248,7 @@ TUNED = {
                    (64, 512, 512): (512, 64, 64, 8, 2), (64, 640, 512): (512, 64, 64, 8, 2),
                    (64, 1024, 512): (512, 64, 64, 8, 2), (64, 2048, 512): (512, 64, 64, 8, 2),
                    (64, 640, 128): (128, 64, 64, 4, 3), (64, 640, 576): (576, 64, 32, 8, 2)},
+    forward_hopper: {},
     forward_at_once_ascend: {
         (64, 128, 512): (128, 512, 64, 32, 128, 32, 512, 128), (64, 160, 512): (160, 512, 64, 20, 160, 32, 512, 80),
         (64, 512, 512): (512, 512, 64, 64, 128, 16, 512, 128), (64, 640, 512): (640, 512, 64, 64, 160, 16, 512, 128),
@@ -236,6 +275,7 @@ TUNED = {
                     (64, 2048, 512): (512, 64, 256, 32, 128, 128, 256, 64, 256, 128, 16, 128, 16),
                     (64, 640, 128): (128, 64, 640, 32, 128, 80, 128, 128, 128, 128, 8, 128, 16),
                     (64, 640, 576): (576, 64, 320, 32, 80, 80, 192, 80, 192, 80, 10, 80, 16)},
+    all_gradients_hopper: {},
     dkv_ds_cuda: {(64, 128, 512): (512, 64, 64, 64, 4, 4), (64, 160, 512): (512, 64, 64, 64, 4, 3),
                   (64, 512, 512): (512, 64, 64, 64, 4, 3), (64, 640, 512): (512, 64, 128, 64, 4, 3),
                   (64, 1024, 512): (512, 64, 128, 64, 4, 3), (64, 2048, 512): (512, 64, 128, 64, 4, 3),

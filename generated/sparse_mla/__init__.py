@@ -80,11 +80,10 @@ def _npu_sparse_flash_mla_layouts(problem, query, ori_kv, cmp_kv, cmp_sparse_ind
             ((*problem.tokens_packing.batch, problem.tokens, 5), torch.int32)]
 
 
-def _npu_sparse_flash_mla_forward(problem, query, ori_kv, cmp_kv, cmp_sparse_indices, cu_seq_lens_q, cu_seq_lens_ori_kv,
-                                  cu_seq_lens_cmp_kv, seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, sinks,
-                                  softmax_scale, cmp_ratio, ori_mask_mode, cmp_mask_mode, ori_win_left, ori_win_right,
-                                  layout, return_softmax_lse):
-    device = device_of(query)
+def _npu_sparse_flash_mla_forward(device, problem, query, ori_kv, cmp_kv, cmp_sparse_indices, cu_seq_lens_q,
+                                  cu_seq_lens_ori_kv, cu_seq_lens_cmp_kv, seqused_q, seqused_ori_kv, seqused_cmp_kv,
+                                  cmp_residual_kv, sinks, softmax_scale, cmp_ratio, ori_mask_mode, cmp_mask_mode,
+                                  ori_win_left, ori_win_right, layout, return_softmax_lse):
     problem = problem._replace(shares=device.cores_for_each(problem.tokens_packing.rows * problem.tokens, 16))
     reach = launch.find_reach(device, problem, seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, None, None,
                               cmp_ratio, ori_mask_mode, cmp_mask_mode, ori_win_left, ori_win_right, layout)
@@ -121,27 +120,31 @@ def _npu_sparse_flash_mla_forward(problem, query, ori_kv, cmp_kv, cmp_sparse_ind
     return out, lse, reach
 
 
-def _npu_sparse_flash_mla_backward(problem, query, ori_kv, cmp_kv, cmp_sparse_indices, cu_seq_lens_q,
+def _npu_sparse_flash_mla_backward(device, problem, query, ori_kv, cmp_kv, cmp_sparse_indices, cu_seq_lens_q,
                                    cu_seq_lens_ori_kv, cu_seq_lens_cmp_kv, seqused_q, seqused_ori_kv, seqused_cmp_kv,
                                    cmp_residual_kv, sinks, softmax_scale, cmp_ratio, ori_mask_mode, cmp_mask_mode,
                                    ori_win_left, ori_win_right, layout, return_softmax_lse, out, lse, reach, dout):
-    device = device_of(query)
     dsinks = None
-    delta = launch.row_dots(device, problem, out, dout)
     if device.target == "ascend":
         allow_atomics("npu_sparse_flash_mla_backward")
+        delta = launch.row_dots(device, problem, out, dout)
         dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dq_dkv(device, problem, query, ori_kv, cmp_kv, None,
                                                                          cmp_sparse_indices, reach, dout, lse, delta,
                                                                          softmax_scale)
         dquery = launch.correct_dq(device, problem, dq, out, mass, delta, softmax_scale)
-    else:
+    if device.target == "cuda" and launch.all_gradients_fits(device, problem):
         allow_atomics("npu_sparse_flash_mla_backward")
+        dquery, ori_sums, cmp_sums, mass = launch.all_gradients(device, problem, query, ori_kv, cmp_kv,
+                                                                cmp_sparse_indices, reach, dout, lse, softmax_scale,
+                                                                out)
+    if device.target == "cuda" and not launch.all_gradients_fits(device, problem):
+        allow_atomics("npu_sparse_flash_mla_backward")
+        delta = launch.row_dots(device, problem, out, dout)
         ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dkv_alone(device, problem, query, ori_kv, cmp_kv, None,
                                                                         cmp_sparse_indices, reach, dout, lse, delta,
                                                                         softmax_scale)
         dquery = launch.dq_alone(device, problem, query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, dout, lse,
                                  delta, softmax_scale, out, mass)
-    del delta, ori_norm, cmp_norm
     dori = launch.to_io_sequence_near_dim(device, problem, ori_sums)
     del ori_sums
     dcmp = launch.to_io_sequence_far_dim(device, problem, cmp_sums)
@@ -167,6 +170,7 @@ _npu_sparse_flash_mla = Operator(
             "ori_mask_mode": "int", "cmp_mask_mode": "int", "ori_win_left": "int", "ori_win_right": "int",
             "layout": "bool", "return_softmax_lse": "bool"},
     outputs=("out", "lse", "reach"),
+    results=2,
     arguments=(
         Layout("layout"),
         Tensor("query", (("batch_size", "tokens", "heads", "head_dim"),), _IO, "io"),
@@ -183,6 +187,7 @@ _npu_sparse_flash_mla = Operator(
         Tensor("sinks", (("heads",),), (torch.float32,), optional=True),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
     layouts=_npu_sparse_flash_mla_layouts,
     forward=_npu_sparse_flash_mla_forward,
     backward=_npu_sparse_flash_mla_backward,
@@ -262,12 +267,11 @@ def _npu_sparse_flash_mla_grad_layouts(problem, query, dout, attn_out, softmax_l
              torch.float32)]
 
 
-def _npu_sparse_flash_mla_grad_forward(problem, query, dout, attn_out, softmax_lse, ori_kv, cmp_kv, ori_sparse_indices,
-                                       cmp_sparse_indices, cu_seq_lens_q, cu_seq_lens_ori_kv, cu_seq_lens_cmp_kv,
-                                       seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv, ori_topk_length,
-                                       cmp_topk_length, sinks, softmax_scale, cmp_ratio, ori_mask_mode, cmp_mask_mode,
-                                       ori_win_left, ori_win_right, layout):
-    device = device_of(query)
+def _npu_sparse_flash_mla_grad_forward(device, problem, query, dout, attn_out, softmax_lse, ori_kv, cmp_kv,
+                                       ori_sparse_indices, cmp_sparse_indices, cu_seq_lens_q, cu_seq_lens_ori_kv,
+                                       cu_seq_lens_cmp_kv, seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv,
+                                       ori_topk_length, cmp_topk_length, sinks, softmax_scale, cmp_ratio, ori_mask_mode,
+                                       cmp_mask_mode, ori_win_left, ori_win_right, layout):
     reach = launch.find_reach(device, problem, seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv,
                               ori_topk_length, cmp_topk_length, cmp_ratio, ori_mask_mode, cmp_mask_mode, ori_win_left,
                               ori_win_right, layout)
@@ -277,7 +281,12 @@ def _npu_sparse_flash_mla_grad_forward(problem, query, dout, attn_out, softmax_l
         dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dq_dkv(device, problem, query, ori_kv, cmp_kv,
                                                                          ori_sparse_indices, cmp_sparse_indices, reach,
                                                                          dout, softmax_lse, delta, softmax_scale)
-    else:
+    if device.target == "cuda" and launch.dq_dkv_fits(device, problem):
+        allow_atomics("npu_sparse_flash_mla_grad")
+        dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dq_dkv(device, problem, query, ori_kv, cmp_kv,
+                                                                         ori_sparse_indices, cmp_sparse_indices, reach,
+                                                                         dout, softmax_lse, delta, softmax_scale)
+    if device.target == "cuda" and not launch.dq_dkv_fits(device, problem):
         allow_atomics("npu_sparse_flash_mla_grad")
         ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dkv_alone(device, problem, query, ori_kv, cmp_kv,
                                                                         ori_sparse_indices, cmp_sparse_indices, reach,
@@ -315,6 +324,7 @@ _npu_sparse_flash_mla_grad = Operator(
             "sinks": "Tensor?", "softmax_scale": "float", "cmp_ratio": "int", "ori_mask_mode": "int",
             "cmp_mask_mode": "int", "ori_win_left": "int", "ori_win_right": "int", "layout": "bool"},
     outputs=("dq", "dori", "dcmp", "dsinks", "ori_norm", "cmp_norm"),
+    results=6,
     arguments=(
         Layout("layout"),
         Tensor("query", (("batch_size", "tokens", "heads", "head_dim"),), _IO, "io"),
@@ -338,6 +348,7 @@ _npu_sparse_flash_mla_grad = Operator(
         Tensor("sinks", (("heads",),), (torch.float32,), optional=True),
     ),
     sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
     layouts=_npu_sparse_flash_mla_grad_layouts,
     forward=_npu_sparse_flash_mla_grad_forward,
     differentiable=False,

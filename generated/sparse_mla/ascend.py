@@ -2345,7 +2345,7 @@ def correct_dq(rough_ptr, out_ptr, mass_ptr, delta_ptr, dq_ptr, token_ends_ptr, 
             out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                           other=0.0).to(tl.float32)
             dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
-            # correct (spec.py:235)
+            # correct (spec.py:264)
             tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :],
                      (rough
                       - tl.where(tl.abs(scale * (mass - delta)) < float("inf"), scale * (mass - delta), 0.0)[:, None]
@@ -2408,7 +2408,7 @@ def sink_gradient(sinks_ptr, lse_ptr, mass_ptr, dsinks_ptr, token_ends_ptr, task
             lse_base = lse_ptr + token_row * lse_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * HEADS
             lse = tl.load(lse_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
                           mask=token_ok[:, None] & head_ok[None, :], other=0.0)
-            # add (spec.py:242)
+            # add (spec.py:271)
             tl.atomic_add(dsinks_ptr + head,
                           -tl.sum(tl.where(token_real[:, None],
                                            tl.where(mass == 0.0, 0.0,
@@ -2441,7 +2441,7 @@ def to_io_sequence_near_dim(x_ptr, y_ptr, near_ends_ptr, tasks, batch_size, ori_
             x = tl.load(x_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                         mask=near_ok[:, None] & dim_ok[None, :], other=0.0)
             y_base = y_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
-            # round (spec.py:336)
+            # round (spec.py:372)
             tl.store(y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                      mask=near_ok[:, None] & dim_ok[None, :])
 
@@ -2468,6 +2468,6 @@ def to_io_sequence_far_dim(x_ptr, y_ptr, far_ends_ptr, tasks, batch_size, cmp_ke
             x = tl.load(x_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                         mask=far_ok[:, None] & dim_ok[None, :], other=0.0)
             y_base = y_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
-            # round (spec.py:337)
+            # round (spec.py:373)
             tl.store(y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                      mask=far_ok[:, None] & dim_ok[None, :])

@@ -255,7 +255,7 @@ def dkv_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dou
                                mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
                 # keys (fragments/attention.py:61)
                 drows = tl.dot(p_io, dout, tl.dot(ds_io, q))
-                # scatter (spec.py:207)
+                # scatter (spec.py:236)
                 tl.atomic_add(link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :], drows,
                               mask=live[:, None] & dim_ok[None, :], sem="relaxed")
 
@@ -373,7 +373,7 @@ def dq_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout
                 ds_io = ds.to(IO)
             else:
                 ds_io = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], IO)
-            # add (spec.py:224)
+            # add (spec.py:253)
             acc_next = tl.dot(tl.trans(ds_io), rows, acc)
             if DIM_REST > 0:
                 acc_next_rest = tl.dot(tl.trans(ds_io), rows_rest, acc_rest)
@@ -392,7 +392,7 @@ def dq_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout
         else:
             chosen = acc
         dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
-        # finish (spec.py:226)
+        # finish (spec.py:255)
         tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], chosen.to(IO),
                  mask=head_ok[:, None] & dim_ok[None, :])
         if DIM_REST > 0:
@@ -764,7 +764,7 @@ def sink_gradient(sinks_ptr, lse_ptr, mass_ptr, dsinks_ptr, token_ends_ptr, batc
         lse_base = lse_ptr + token_row * lse_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * HEADS
         lse = tl.load(lse_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
                       mask=token_ok[:, None] & head_ok[None, :], other=0.0)
-        # add (spec.py:242)
+        # add (spec.py:271)
         tl.atomic_add(dsinks_ptr + head,
                       -tl.sum(tl.where(token_ok[:, None],
                                        tl.where(mass == 0.0, 0.0,
@@ -798,7 +798,7 @@ def to_io_sequence_near_dim(x_ptr, y_ptr, near_ends_ptr, batch_size, ori_keys, H
         x = tl.load(x_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                     mask=near_ok[:, None] & dim_ok[None, :], other=0.0)
         y_base = y_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
-        # round (spec.py:336)
+        # round (spec.py:372)
         tl.store(y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                  mask=near_ok[:, None] & dim_ok[None, :])
 
@@ -825,6 +825,6 @@ def to_io_sequence_far_dim(x_ptr, y_ptr, far_ends_ptr, batch_size, cmp_keys, HEA
         x = tl.load(x_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                     mask=far_ok[:, None] & dim_ok[None, :], other=0.0)
         y_base = y_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
-        # round (spec.py:337)
+        # round (spec.py:373)
         tl.store(y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                  mask=far_ok[:, None] & dim_ok[None, :])

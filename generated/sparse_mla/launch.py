@@ -64,12 +64,34 @@ def find_reach(device: Device, problem: Problem, used_q, used_near, used_far, re
     return reach
 
 
+def forward_fits(device: Device, problem: Problem) -> bool:
+    return (device.has_groups and problem.head_dim > 256
+            and rules.sizes(rules.forward_hopper, problem, device, problem.heads, problem.head_dim).usable)
+
+
 def forward(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, reach, sinks, scale):
     ori, cmp, near_idx, far_idx, reach, sinks = _conversions.contiguous(ori, cmp, near_idx, far_idx, reach, sinks)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
     out = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
     lse = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads), torch.float32)
-    if device.target == "ascend":
+    if forward_fits(device, problem):
+        from . import hopper as _kernels
+        q = _conversions.aligned(q)
+        ori = _conversions.aligned(ori)
+        cmp = _conversions.aligned(cmp)
+        size = rules.sizes(rules.forward_hopper, problem, device, problem.heads, problem.head_dim)
+        tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
+        device.launch(_kernels.forward, tasks, min(tasks, device.cores), q, device.or_stand_in(ori, problem.io),
+                      device.or_stand_in(cmp, problem.io), device.or_stand_in(near_idx, torch.int32),
+                      device.or_stand_in(far_idx, torch.int32), reach, sinks, out, lse, problem.tokens_packing.ends,
+                      problem.ori_keys_packing.ends, problem.cmp_keys_packing.ends, scale, tasks, problem.batch_size,
+                      problem.tokens, problem.ori_keys, problem.cmp_keys, problem.ori_topk, problem.cmp_topk,
+                      q.stride(0), q.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_ORI=ori is not None,
+                      HAS_CMP=cmp is not None, HAS_NEAR_IDX=near_idx is not None, HAS_FAR_IDX=far_idx is not None,
+                      HAS_SINKS=sinks is not None, DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block,
+                      SLOT_BLOCK=size.slot_block, WARPS=size.warps[:-1], REGISTERS=size.registers[:-1],
+                      ROOMY=size.roomy, num_warps=size.warps[-1], maxnreg=size.at_launch, enable_fp_fusion=True)
+    elif device.target == "ascend":
         size = rules.sizes(rules.forward_ascend, problem, device, problem.heads, problem.head_dim)
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
         programs = min(tasks, device.cores)
@@ -242,6 +264,11 @@ def row_dots(device: Device, problem: Problem, out, dout):
     return delta
 
 
+def dq_dkv_fits(device: Device, problem: Problem) -> bool:
+    return (device.has_groups and problem.heads > 32
+            and rules.sizes(rules.dq_dkv_hopper, problem, device, problem.heads, problem.head_dim).usable)
+
+
 def dq_dkv(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, reach, dout, lse, delta, scale):
     ori, cmp, near_idx, far_idx, reach, delta = _conversions.contiguous(ori, cmp, near_idx, far_idx, reach, delta)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
@@ -253,32 +280,87 @@ def dq_dkv(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, rea
     mass = device.zeros((problem.tokens_packing.rows, problem.tokens, problem.heads), torch.float32)
     near_norm = device.zeros((problem.tokens_packing.rows, problem.tokens, problem.ori_topk), torch.float32)
     far_norm = device.zeros((problem.tokens_packing.rows, problem.tokens, problem.cmp_topk), torch.float32)
-    size = rules.sizes(rules.dq_dkv_ascend, problem, device, problem.heads, problem.head_dim)
-    tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
-    programs = min(tasks, device.cores)
-    device.launch(ascend_kernels.dq_dkv, tasks, programs, q, device.or_stand_in(ori, problem.io),
-                  device.or_stand_in(cmp, problem.io), device.or_stand_in(near_idx, torch.int32),
-                  device.or_stand_in(far_idx, torch.int32), reach, dout, lse, delta, dq, dori, dcmp, mass, near_norm,
-                  far_norm, problem.tokens_packing.ends, problem.ori_keys_packing.ends, problem.cmp_keys_packing.ends,
-                  device.empty((programs * 3 * size.slot_block * size.dim_block,), problem.io),
-                  device.empty((programs * size.slot_block * size.head_block,), torch.float32),
-                  device.empty((programs * size.slot_block * size.head_block,), torch.float32),
-                  device.empty((programs * 2 * size.slot_block * size.head_block,), problem.io),
-                  device.empty((programs * 2 * size.slot_block * size.head_block,), problem.io),
-                  device.empty((programs * size.slot_block * size.dim_block,), torch.float32),
-                  device.empty((programs * 2 * size.head_block * size.dim_block,), torch.float32),
-                  device.empty((programs * size.head_block * size.dim_block,), torch.float32), scale, tasks,
-                  problem.batch_size, problem.tokens, problem.ori_keys, problem.cmp_keys, problem.ori_topk,
-                  problem.cmp_topk, q.stride(0), q.stride(1), dout.stride(0), dout.stride(1), lse.stride(0),
-                  lse.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_ORI=ori is not None,
-                  HAS_CMP=cmp is not None, HAS_NEAR_IDX=near_idx is not None, HAS_FAR_IDX=far_idx is not None,
-                  DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
-                  GATHER_SLOT=size.gather_slot, SCORES_SLOT=size.scores_slot, WEIGHTS_SLOT=size.weights_slot,
-                  KEYS_DIM=size.keys_dim, KEYS_SLOT=size.keys_slot, QUERIES_DIM=size.queries_dim,
-                  QUERIES_SLOT=size.queries_slot, SCATTER_SLOT=size.scatter_slot, ADD_HEAD=size.add_head,
-                  VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share,
-                  limit_auto_multi_buffer_of_local_buffer="no-limit", **device.manual_sync)
+    if dq_dkv_fits(device, problem):
+        from . import hopper as _kernels
+        ori = _conversions.aligned(ori)
+        cmp = _conversions.aligned(cmp)
+        q = _conversions.aligned(q)
+        dout = _conversions.aligned(dout)
+        size = rules.sizes(rules.dq_dkv_hopper, problem, device, problem.heads, problem.head_dim)
+        tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
+        device.launch(_kernels.dq_dkv, tasks, min(tasks, device.cores), q, device.or_stand_in(ori, problem.io),
+                      device.or_stand_in(cmp, problem.io), device.or_stand_in(near_idx, torch.int32),
+                      device.or_stand_in(far_idx, torch.int32), reach, dout, lse, delta, dq, dori, dcmp, mass,
+                      near_norm, far_norm, problem.tokens_packing.ends, problem.ori_keys_packing.ends,
+                      problem.cmp_keys_packing.ends, scale, tasks, problem.batch_size, problem.tokens, problem.ori_keys,
+                      problem.cmp_keys, problem.ori_topk, problem.cmp_topk, q.stride(0), q.stride(1), dout.stride(0),
+                      dout.stride(1), lse.stride(0), lse.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim,
+                      HAS_ORI=ori is not None, HAS_CMP=cmp is not None, HAS_NEAR_IDX=near_idx is not None,
+                      HAS_FAR_IDX=far_idx is not None, DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block,
+                      SLOT_BLOCK=size.slot_block, KEYS_DIM=size.keys_dim, WARPS=size.warps[:-1],
+                      REGISTERS=size.registers[:-1], ROOMY=size.roomy, num_warps=size.warps[-1], maxnreg=size.at_launch,
+                      enable_fp_fusion=True)
+    else:
+        size = rules.sizes(rules.dq_dkv_ascend, problem, device, problem.heads, problem.head_dim)
+        tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
+        programs = min(tasks, device.cores)
+        device.launch(ascend_kernels.dq_dkv, tasks, programs, q, device.or_stand_in(ori, problem.io),
+                      device.or_stand_in(cmp, problem.io), device.or_stand_in(near_idx, torch.int32),
+                      device.or_stand_in(far_idx, torch.int32), reach, dout, lse, delta, dq, dori, dcmp, mass,
+                      near_norm, far_norm, problem.tokens_packing.ends, problem.ori_keys_packing.ends,
+                      problem.cmp_keys_packing.ends,
+                      device.empty((programs * 3 * size.slot_block * size.dim_block,), problem.io),
+                      device.empty((programs * size.slot_block * size.head_block,), torch.float32),
+                      device.empty((programs * size.slot_block * size.head_block,), torch.float32),
+                      device.empty((programs * 2 * size.slot_block * size.head_block,), problem.io),
+                      device.empty((programs * 2 * size.slot_block * size.head_block,), problem.io),
+                      device.empty((programs * size.slot_block * size.dim_block,), torch.float32),
+                      device.empty((programs * 2 * size.head_block * size.dim_block,), torch.float32),
+                      device.empty((programs * size.head_block * size.dim_block,), torch.float32), scale, tasks,
+                      problem.batch_size, problem.tokens, problem.ori_keys, problem.cmp_keys, problem.ori_topk,
+                      problem.cmp_topk, q.stride(0), q.stride(1), dout.stride(0), dout.stride(1), lse.stride(0),
+                      lse.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_ORI=ori is not None,
+                      HAS_CMP=cmp is not None, HAS_NEAR_IDX=near_idx is not None, HAS_FAR_IDX=far_idx is not None,
+                      DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
+                      GATHER_SLOT=size.gather_slot, SCORES_SLOT=size.scores_slot, WEIGHTS_SLOT=size.weights_slot,
+                      KEYS_DIM=size.keys_dim, KEYS_SLOT=size.keys_slot, QUERIES_DIM=size.queries_dim,
+                      QUERIES_SLOT=size.queries_slot, SCATTER_SLOT=size.scatter_slot, ADD_HEAD=size.add_head,
+                      VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share,
+                      limit_auto_multi_buffer_of_local_buffer="no-limit", **device.manual_sync)
     return dq, dori, dcmp, mass, near_norm, far_norm
+
+
+def all_gradients_fits(device: Device, problem: Problem) -> bool:
+    return (device.has_groups and problem.heads > 32
+            and rules.sizes(rules.all_gradients_hopper, problem, device, problem.heads, problem.head_dim).usable)
+
+
+def all_gradients(device: Device, problem: Problem, q, ori, cmp, far_idx, reach, dout, lse, scale, out):
+    ori, cmp, far_idx, reach, lse, out = _conversions.contiguous(ori, cmp, far_idx, reach, lse, out)
+    q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
+    dout = dense(dout, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
+    dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
+    dori = device.zeros((problem.ori_keys_packing.rows, problem.ori_keys, problem.head_dim), torch.float32)
+    dcmp = device.zeros((problem.cmp_keys_packing.rows, problem.cmp_keys, problem.head_dim), torch.float32)
+    mass = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads), torch.float32)
+    from . import hopper as _kernels
+    ori = _conversions.aligned(ori)
+    cmp = _conversions.aligned(cmp)
+    q = _conversions.aligned(q)
+    dout = _conversions.aligned(dout)
+    size = rules.sizes(rules.all_gradients_hopper, problem, device, problem.heads, problem.head_dim)
+    tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
+    device.launch(_kernels.all_gradients, tasks, min(tasks, device.cores), q, device.or_stand_in(ori, problem.io),
+                  device.or_stand_in(cmp, problem.io), device.or_stand_in(far_idx, torch.int32), reach, dout, lse, out,
+                  dq, dori, dcmp, mass, problem.tokens_packing.ends, problem.ori_keys_packing.ends,
+                  problem.cmp_keys_packing.ends, scale, tasks, problem.batch_size, problem.tokens, problem.ori_keys,
+                  problem.cmp_keys, problem.cmp_topk, q.stride(0), q.stride(1), dout.stride(0), dout.stride(1),
+                  HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_ORI=ori is not None, HAS_CMP=cmp is not None,
+                  HAS_FAR_IDX=far_idx is not None, DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block,
+                  SLOT_BLOCK=size.slot_block, KEYS_DIM=size.keys_dim, WARPS=size.warps[:-1],
+                  REGISTERS=size.registers[:-1], ROOMY=size.roomy, num_warps=size.warps[-1], maxnreg=size.at_launch,
+                  enable_fp_fusion=True)
+    return dq, dori, dcmp, mass
 
 
 def dkv_alone(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, reach, dout, lse, delta, scale):

@@ -5,7 +5,8 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, borrow, choose, enough_warps, power_of_two, prefetch, tile, two_powers, warps
+from ..sizing import (block, borrow, choose, enough_warps, fits, group_registers, group_warps, groups_fit, power_of_two,
+                      prefetch, registers_at_launch, tile, two_powers, warps)
 
 
 def forward_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
@@ -86,6 +87,62 @@ def forward_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) ->
     num_stages = 2
     return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, num_warps=num_warps,
                 num_stages=num_stages)
+
+
+def forward_hopper(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = two_powers(head_dim, 64)
+    head_block = power_of_two(heads, 64, 64)
+    slot_block = power_of_two(64, 64)
+    warps = group_warps(0, head_block*slot_block, dim_block*head_block)
+    at_launch = registers_at_launch(warps)
+    registers = group_registers(warps, 0, head_block*slot_block, dim_block*head_block)
+    roomy = fits(shared_bytes
+                 // (dim_block*head_block*itemsize + 2*dim_block*itemsize*slot_block + 2*head_block*itemsize*slot_block
+                     + 16*head_block + 2048))
+    usable = groups_fit(itemsize,
+                        -dim_block*head_block*itemsize - 2*dim_block*itemsize*slot_block
+                        - head_block*itemsize*slot_block - 16*head_block + shared_bytes - 2048,
+                        registers, head_dim)
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, warps=warps, at_launch=at_launch,
+                registers=registers, roomy=roomy, usable=usable)
+
+
+def dq_dkv_hopper(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(head_dim, 64)
+    head_block = power_of_two(heads, 64, 64)
+    slot_block = power_of_two(64, 64)
+    keys_dim = tile(dim_block, 64, 64)
+    warps = group_warps(0, keys_dim*slot_block, dim_block*head_block + 2*head_block*slot_block)
+    at_launch = registers_at_launch(warps)
+    registers = group_registers(warps, 0, keys_dim*slot_block, dim_block*head_block + 2*head_block*slot_block)
+    roomy = fits(shared_bytes
+                 // (2*dim_block*head_block*itemsize + 2*dim_block*itemsize*slot_block
+                     + 4*head_block*itemsize*slot_block + 2048))
+    usable = groups_fit(itemsize,
+                        -2*dim_block*head_block*itemsize - dim_block*itemsize*slot_block
+                        - 4*head_block*itemsize*slot_block + shared_bytes - 2048,
+                        registers, head_dim)
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, keys_dim=keys_dim, warps=warps,
+                at_launch=at_launch, registers=registers, roomy=roomy, usable=usable)
+
+
+def all_gradients_hopper(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(head_dim, 64)
+    head_block = power_of_two(heads, 64, 64)
+    slot_block = power_of_two(64, 64)
+    keys_dim = tile(dim_block, 64, 64)
+    warps = group_warps(0, keys_dim*slot_block, dim_block*head_block + 2*head_block*slot_block)
+    at_launch = registers_at_launch(warps)
+    registers = group_registers(warps, 0, keys_dim*slot_block, dim_block*head_block + 2*head_block*slot_block)
+    roomy = fits(shared_bytes
+                 // (2*dim_block*head_block*itemsize + 2*dim_block*itemsize*slot_block
+                     + 4*head_block*itemsize*slot_block + 2048))
+    usable = groups_fit(itemsize,
+                        -2*dim_block*head_block*itemsize - dim_block*itemsize*slot_block
+                        - 4*head_block*itemsize*slot_block + shared_bytes - 2048,
+                        registers, head_dim)
+    return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, keys_dim=keys_dim, warps=warps,
+                at_launch=at_launch, registers=registers, roomy=roomy, usable=usable)
 
 
 def dkv_alone_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -246,6 +303,9 @@ TUNED = {
     dq_dkv_ascend: {(64, 512): (512, 64, 320, 32, 80, 40, 256, 64, 256, 80, 16, 16),
                     (128, 512): (512, 64, 320, 32, 80, 40, 256, 64, 256, 80, 16, 8)},
     forward_cuda: {(64, 512): (512, 64, 64, 8, 2), (128, 512): (512, 64, 64, 8, 2)},
+    forward_hopper: {},
+    dq_dkv_hopper: {},
+    all_gradients_hopper: {},
     dkv_alone_cuda: {(64, 512): (512, 64, 128, 32, 4, 5), (128, 512): (512, 64, 128, 32, 4, 5)},
     dq_alone_cuda: {(64, 512): (512, 64, 64, 8, 1), (128, 512): (512, 64, 64, 8, 1)},
     attend_share_ascend: {(64, 512): (512, 64, 256, 32, 32, 16, 512, 128, 16),

@@ -1,5 +1,6 @@
-"""Baselines for Gated DeltaNet: the Triton kernels of fla-core 0.6.2, which has some for Ascend, and torch_npu's."""
+"""Baselines for Gated DeltaNet: fla-core 0.6.2, which has kernels for Ascend too, flash-qla 0.1.3 and torch_npu."""
 
+import os
 from typing import Any
 
 import torch
@@ -9,10 +10,20 @@ OPTIONS = ("scale", "initial_state", "output_final_state", "use_qk_l2norm_in_ker
 
 def fla_gated_delta(q: Any, k: Any, v: Any, g: Any, beta: Any, *options: Any, **named: Any) -> Any:
     """fla has the operator's names and defaults, but in other positions from `cu_seqlens` on."""
+    os.environ.setdefault("FLA_FLASH_QLA", "0")  # or fla would hand the call to the next peer
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     named.pop("head_first", None)  # fla refuses it even when it is False
     return chunk_gated_delta_rule(q, k, v, g, beta, **dict(zip(OPTIONS, options, strict=False)), **named)
+
+
+def flash_qla_gated_delta(q: Any, k: Any, v: Any, g: Any, beta: Any, *options: Any, **named: Any) -> Any:
+    """It chooses its own chunks. It may split a sequence, and start each part from no state if that has decayed."""
+    from flash_qla import chunk_gated_delta_rule
+
+    named = dict(zip(OPTIONS, options, strict=False)) | named
+    named.pop("chunk_size", None)
+    return chunk_gated_delta_rule(q, k, v, g, beta, **named)
 
 
 def vendor_gated_delta(q: Any, k: Any, v: Any, g: Any, beta: Any, **_: Any) -> Any:
@@ -28,5 +39,5 @@ def vendor_gated_delta(q: Any, k: Any, v: Any, g: Any, beta: Any, **_: Any) -> A
     return o.view(B, T, HV, V)
 
 
-PEERS = {"chunk_gated_delta_rule": {"fla": fla_gated_delta}}
+PEERS = {"chunk_gated_delta_rule": {"fla": fla_gated_delta, "FlashQLA": flash_qla_gated_delta}}
 NPU_PEERS = {"chunk_gated_delta_rule": {"fla": fla_gated_delta, "torch_npu": vendor_gated_delta}}

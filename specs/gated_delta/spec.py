@@ -250,6 +250,9 @@ schedule(prepare, cuda, registers=168)
 schedule(replay, cuda, registers=168)
 schedule(read_out, cuda, tile={vdim: auto(64)})
 schedule(chunk_gradients, cuda, tile={vdim: auto(64), dim: auto(128)})
+schedule(chunk_gradients, hopper, groups=[("unmix", "pairs", "triangles", "states", "kept", "rows")],
+         buffers={q: ring(1), k: ring(1), v: ring(1), A: ring(1), h: ring(1), v_new: ring(1), du: ring(1),
+                  do: ring(1), dh: ring(1)}, when=row == 64 and dim > 64 and vdim > 64)
 schedule(apply, cuda, block={dim: auto(64), vdim: auto(64)}, tile={source: auto(32)})
 schedule(apply_back, cuda, block={dim: auto(64), vdim: auto(64)}, tile={source: auto(32)})
 schedule(add_group, cuda, block={dim: auto(128)})

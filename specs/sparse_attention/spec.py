@@ -49,6 +49,8 @@ schedule(forward, ascend,
                signal("mix", to="gather", ahead=3)])     # rows are free
 schedule(forward, cuda, block={head: padded(64), slot: auto(64)}, two_powers=dim, detach=("scores", "softmax"),
          warps=per_thread(128), stages=2)
+schedule(forward, hopper, groups=[("scores", "softmax"), ("mix", "add", "finish")], two_powers=dim,
+         buffers={p: ring(auto(2))}, when=dim > 256)
 
 
 @kernel(tasks=(token, batch, blocks(head)))
@@ -120,6 +122,29 @@ schedule(row_dots, ascend)
 schedule(row_dots, cuda, block={head: auto(8)})
 
 
+@fragment
+def through_block(q, kv, idx, dout, lse, delta, scale, dkv, acc, total):
+    """What a block of slots adds to the gradients, and to the sum of the scores'."""
+    with vector("gather", split=slot):
+        rows = gather(kv, key=idx)
+    p, dp, ds = score_gradients(q, rows, within(idx, key), dout, lse, delta, scale)
+    drows = row_gradients(q, dout, p, ds)
+    with cube("queries"):
+        part = dot(ds, rows, over=slot)
+    with vector("scatter", split=slot):
+        scatter_add(dkv, drows, key=idx)
+    with vector("total", split=head):
+        total_next = total + sum(rounded(ds, io), over=slot)
+    with vector("add", split=head):
+        acc_next = acc + part
+    return acc_next, total_next
+
+
+@fragment
+def corrected(acc, total, out, sink, lse, delta, scale):
+    return without_excess(acc, total - scale * delta * exp(minimum(sink, HUGE) - lse), out)
+
+
 @kernel(tasks=(token, batch, blocks(head)))
 def dq_dkv(q: io[token, batch, head, dim], kv: io[key, batch, dim], idx: index[token, batch, slot],
            dout: io[token, batch, head, dim], lse: f32[token, batch, head], delta: f32[token, batch, head], scale: f32,
@@ -128,20 +153,25 @@ def dq_dkv(q: io[token, batch, head, dim], kv: io[key, batch, dim], idx: index[t
     """Both gradients in one pass, so that each key is gathered once."""
     acc, total = carry(0.0, head, dim), carry(0.0, head)
     for _ in blocks(slot):
-        with vector("gather", split=slot):
-            rows = gather(kv, key=idx)
-        p, dp, ds = score_gradients(q, rows, within(idx, key), dout, lse, delta, scale)
-        drows = row_gradients(q, dout, p, ds)
-        with cube("queries"):
-            part = dot(ds, rows, over=slot)
-        with vector("scatter", split=slot):
-            scatter_add(dkv, drows, key=idx)
-        with vector("total", split=head):
-            total += sum(ds, over=slot)
-        with vector("add", split=head):
-            acc += part
+        acc, total = through_block(q, kv, idx, dout, lse, delta, scale, dkv, acc, total)
     with vector("finish", split=head):
-        dq = without_excess(acc, total - scale * delta * exp(minimum(sink, HUGE) - lse), out)
+        dq = corrected(acc, total, out, sink, lse, delta, scale)
+
+
+@kernel(tasks=(token, batch, blocks(head)))
+def all_gradients(q: io[token, batch, head, dim], kv: io[key, batch, dim], idx: index[token, batch, slot],
+                  dout: io[token, batch, head, dim], lse: f32[token, batch, head], scale: f32,
+                  out: io[token, batch, head, dim], sink: logit[head], dq: Out[io[token, batch, head, dim]],
+                  dkv: Sum[f32[key, batch, dim]], delta: Out[f32[token, batch, head]]):
+    """The same with `row_dots`, for which warp groups have time while a task's operands arrive."""
+    with vector("delta"):
+        dots = sum(out * dout, over=dim)
+        delta = dots
+    acc, total = carry(0.0, head, dim), carry(0.0, head)
+    for _ in blocks(slot):
+        acc, total = through_block(q, kv, idx, dout, lse, dots, scale, dkv, acc, total)
+    with vector("finish"):
+        dq = corrected(acc, total, out, sink, lse, dots, scale)
 
 
 schedule(dq_dkv, ascend,
@@ -151,37 +181,43 @@ schedule(dq_dkv, ascend,
                "scatter": {slot: auto(16)}, "total": {slot: auto(128)}, "add": {head: auto(16)}},
          buffers={z: ring(1), dp: ring(1), ds: ring(3, io), drows: ring(1), part: ring(1)},
          lead={"gather": 2, "scores": 1, "weights": 1}, accumulators=2)
+schedule(all_gradients, hopper,
+         groups=[("delta", "scores", "weights", "queries", "total", "add", "finish"), ("keys", "scatter")],
+         tile={"keys": {dim: 64}}, buffers={rows: ring(auto(2))}, when=head > 32)
 
 
-# A GPU's registers cannot hold dq beside the keys' gradient, so there each has a kernel, and ds passes between them.
+# Without warp groups, a GPU's registers cannot hold dq beside the keys' gradient. Each then has a kernel.
 @kernel(tasks=(token, batch, blocks(head), blocks(slot)))
 def dkv_ds(q: io[token, batch, head, dim], kv: io[key, batch, dim], idx: index[token, batch, slot],
            dout: io[token, batch, head, dim], lse: f32[token, batch, head], delta: f32[token, batch, head], scale: f32,
-           dscores: Out[io[token, batch, slot, head]], dkv: Sum[f32[key, batch, dim]]):
-    """The keys' gradient, and the scores' for `dq_from_ds`."""
+           dscores: Out[io[token, batch, slot, head]], total: Sum[f32[token, batch, head]],
+           dkv: Sum[f32[key, batch, dim]]):
+    """The keys' gradient, and the scores' with their sum for `dq_from_ds`."""
     with vector("gather"):
         rows = gather(kv, key=idx)
     p, dp, ds = score_gradients(q, rows, within(idx, key), dout, lse, delta, scale)
     drows = row_gradients(q, dout, p, ds)
     with vector("scatter"):
         dscores = ds
+        total += sum(rounded(ds, io), over=slot)
         scatter_add(dkv, drows, key=idx)
 
 
 @kernel(tasks=(token, batch, blocks(head), blocks(dim)))
 def dq_from_ds(kv: io[key, batch, dim], idx: index[token, batch, slot], ds: io[token, batch, slot, head],
-               out: io[token, batch, head, dim], sink: logit[head], lse: f32[token, batch, head],
-               delta: f32[token, batch, head], scale: f32, dq: Out[io[token, batch, head, dim]]):
-    acc, total = carry(0.0, head, dim), carry(0.0, head)
+               total: f32[token, batch, head], out: io[token, batch, head, dim], sink: logit[head],
+               lse: f32[token, batch, head], delta: f32[token, batch, head], scale: f32,
+               dq: Out[io[token, batch, head, dim]]):
+    acc = carry(0.0, head, dim)
     for _ in blocks(slot):
         with vector("gather"):
             rows = gather(kv, key=idx)
         with cube("queries"):
             part = dot(ds, rows, over=slot)
         with vector("add"):
-            acc, total = acc + part, total + sum(ds, over=slot)
+            acc += part
     with vector("finish"):
-        dq = without_excess(acc, total - scale * delta * exp(minimum(sink, HUGE) - lse), out)
+        dq = corrected(acc, total, out, sink, lse, delta, scale)
 
 
 schedule(dkv_ds, cuda, block={head: auto(64), slot: auto(128)}, tile={dim: auto(64)}, warps=4, stages=3)
@@ -225,12 +261,15 @@ def sparse_flash_attention(q: io[token, batch, head, dim], kv: io[key, batch, di
 
 @backward(sparse_flash_attention)
 def gradients(dout: Grad[out]):
-    delta = row_dots(out, dout)
     if ascend:
+        delta = row_dots(out, dout)
         dq, sums = dq_dkv(q, kv, topk_idxs, dout, lse, delta, sm_scale, out, attn_sink)
+    elif fits(all_gradients):
+        dq, sums, delta = all_gradients(q, kv, topk_idxs, dout, lse, sm_scale, out, attn_sink)
     else:
-        ds, sums = dkv_ds(q, kv, topk_idxs, dout, lse, delta, sm_scale)
-        dq = dq_from_ds(kv, topk_idxs, ds, out, attn_sink, lse, delta, sm_scale)
+        delta = row_dots(out, dout)
+        ds, total, sums = dkv_ds(q, kv, topk_idxs, dout, lse, delta, sm_scale)
+        dq = dq_from_ds(kv, topk_idxs, ds, total, out, attn_sink, lse, delta, sm_scale)
     dkv = rounded(sums, io)
     dsink = sink_gradient(attn_sink, lse, delta)
     return {q: dq, kv: dkv, attn_sink: dsink}

@@ -190,7 +190,36 @@ def dq_dkv(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near, d
         dq = acc
 
 
-# A GPU's registers cannot hold dq beside the keys' gradient, so there each has a kernel.
+@kernel(tasks=(sequence, token, blocks(head)))
+def all_gradients(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near, dim]],
+                  cmp: Optional[io[sequence, far, dim]], far_idx: Optional[i32[sequence, token, far_slot]],
+                  reach: i32[sequence, token, bound], dout: io[sequence, token, head, dim],
+                  lse: f32[sequence, token, head], scale: f32, out: io[sequence, token, head, dim],
+                  dq: Out[io[sequence, token, head, dim]], dori: Sum[f32[sequence, near, dim]],
+                  dcmp: Sum[f32[sequence, far, dim]], mass: Out[f32[sequence, token, head]]):
+    """For autograd, as warp groups: `row_dots`, `dq_dkv` without the lists' weights, and `correct_dq`."""
+    window(near, reach.first, reach.end)
+    window(far, 0, reach.visible, picks=far_idx)
+    window(far_slot, 0, reach.far_slots)
+    with vector("delta"):
+        delta = sum(out * dout, over=dim)
+    acc, total = carry(0.0, head, dim), carry(0.0, head)
+    for _ in blocks(slot):
+        rows, p, dp, ds = weigh(q, ori, cmp, dout, lse, delta, scale)
+        with vector("weights", split=slot):
+            total += sum(where(within(slot), p * dp, 0.0), over=slot)
+        drows = row_gradients(q, dout, p, ds)
+        with cube("queries"):
+            part = dot(ds, rows, over=slot)
+        with vector("scatter"):
+            scatter_add(dori, dcmp, drows)
+        with vector("add"):
+            acc += part
+    with vector("finish"):
+        dq, mass = without_excess(acc, scale * (total - delta), out), total
+
+
+# Without warp groups, a GPU's registers cannot hold dq beside the keys' gradient. Each then has a kernel.
 @kernel(tasks=(sequence, token, blocks(head)))
 def dkv_alone(q: io[sequence, token, head, dim], ori: Optional[io[sequence, near, dim]],
               cmp: Optional[io[sequence, far, dim]], near_idx: Optional[i32[sequence, token, near_slot]],
@@ -263,6 +292,13 @@ schedule(dq_dkv, ascend,
          lead={"gather": 2, "scores": 1, "weights": 1}, accumulators=2)
 schedule(forward, cuda, block={head: padded(64), slot: auto(64)}, two_powers=dim, detach=("scores", "softmax"),
          warps=per_thread(128), stages=2)
+schedule(forward, hopper, groups=[("scores", "softmax"), ("mix", "add", "finish")], two_powers=dim,
+         buffers={p: ring(auto(2))}, when=dim > 256)
+schedule(dq_dkv, hopper, groups=[("scores", "weights", "queries", "add", "finish"), ("keys", "scatter")],
+         tile={"keys": {dim: 64}}, buffers={rows: ring(auto(2))}, when=head > 32)
+schedule(all_gradients, hopper,
+         groups=[("delta", "scores", "weights", "queries", "add", "finish"), ("keys", "scatter")],
+         tile={"keys": {dim: 64}}, buffers={rows: ring(auto(2))}, when=head > 32)
 schedule(dkv_alone, cuda, block={head: auto(64), slot: auto(128)}, tile={dim: auto(32)}, warps=4, stages=4)
 schedule(dq_alone, cuda, block={head: padded(64), slot: auto(64)}, two_powers=dim, detach=("scores", "weights"),
          warps=per_thread(128), stages=1)
@@ -341,11 +377,15 @@ def finish_sums(lse):
 
 @backward(npu_sparse_flash_mla)
 def gradients(dout: Grad[out]):
-    delta = row_dots(out, dout)
     if ascend:
+        delta = row_dots(out, dout)
         one_pass(lse, None, cmp_sparse_indices)
         dquery = correct_dq(dq, out, mass, delta, softmax_scale)
+    elif fits(all_gradients):
+        dquery, ori_sums, cmp_sums, mass = all_gradients(
+            query, ori_kv, cmp_kv, cmp_sparse_indices, reach, dout, lse, softmax_scale, out)
     else:
+        delta = row_dots(out, dout)
         keys_alone(lse, None, cmp_sparse_indices)
         dquery = dq_alone(query, ori_kv, cmp_kv, None, cmp_sparse_indices, reach, dout, lse, delta, softmax_scale, out,
                           mass)
@@ -375,6 +415,8 @@ def npu_sparse_flash_mla_grad(
                        cmp_ratio, ori_mask_mode, cmp_mask_mode, ori_win_left, ori_win_right, layout)
     delta = row_dots(attn_out, dout)
     if ascend:
+        one_pass(softmax_lse, ori_sparse_indices, cmp_sparse_indices)
+    elif fits(dq_dkv):
         one_pass(softmax_lse, ori_sparse_indices, cmp_sparse_indices)
     else:
         keys_alone(softmax_lse, ori_sparse_indices, cmp_sparse_indices)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Union
 
 import torch
@@ -13,7 +13,7 @@ import torch
 INDEX_TYPES = (torch.int32, torch.int64)
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 MOST_REMEMBERED = 4096
-_BOUND: dict[tuple, dict] = {}  # the checks would otherwise be half of a call's time on the host
+_BOUND: dict[tuple, Any] = {}  # the checks would otherwise be half of a call's time on the host
 
 
 class MixedTypes(TypeError, ValueError):
@@ -105,15 +105,20 @@ class Bounds(NamedTuple):
 Declaration = Union[Tensor, Size, Layout, Pages, Bounds]  # noqa: UP007 (Python 3.9)
 
 
-def bind(extents: dict[str, Extent], declarations: Sequence[Declaration], *arguments: Any) -> dict:
-    """Check arguments against their declarations and each other, and return each size and dtype variable by name."""
+def bind(
+    extents: dict[str, Extent],
+    declarations: Sequence[Declaration],
+    problem: Callable[..., Any],
+    arguments: Sequence[Any],
+) -> Any:
+    """Check arguments against their declarations and each other. `problem` takes each size and dtype variable."""
     key = None if torch.compiler.is_compiling() else _outline(declarations, arguments)
     if key is None:
-        return _bind(extents, declarations, arguments)
+        return problem(**_bind(extents, declarations, arguments))
     if (bound := _BOUND.get(key)) is None:
         if len(_BOUND) >= MOST_REMEMBERED:
             _BOUND.clear()
-        bound = _BOUND[key] = _bind(extents, declarations, arguments)
+        bound = _BOUND[key] = problem(**_bind(extents, declarations, arguments))
     return bound
 
 
@@ -122,12 +127,15 @@ def _outline(declarations: Sequence[Declaration], arguments: Sequence[Any]) -> t
     key: list[Any] = [id(declarations)]
     for position, value in enumerate(arguments):
         kind = type(value)
-        if kind in PLAIN_TENSORS and type(declarations[position]) is Tensor and not value.is_nested:
-            key.append((value.shape, value.dtype, value.device, value.layout))
-        elif value is None or kind is int or kind is bool:
+        if value is None or kind is int or kind is bool:
             key.append((kind, value))
-        else:
-            return None
+            continue
+        if listed := kind is list or kind is tuple:
+            key.append(len(value))
+        for each in value if listed else (value,):
+            if type(each) not in PLAIN_TENSORS or type(declarations[position]) is not Tensor or each.is_nested:
+                return None
+            key.append((each.shape, each.dtype, each.device, each.layout))
     return tuple(key)
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from .arguments import PLAIN_TENSORS, Declaration, Extent, bind
+from .device import Device
+from .recordings import replayed
 
 # Of the operators in `torch.ops`. Each copy of this package has its own, so that copies can be loaded together.
 NAMESPACE = "cubeloom" if __package__ == "cubeloom.generated" else "cubeloom_" + __package__.replace(".", "_")
@@ -17,8 +19,9 @@ class Operator:
     """A call goes through `torch.ops` when something traces or intercepts it. Otherwise it saves that host time.
 
     `inputs` has the type of each argument in a schema, and `sizes` the family's extents and its `Problem`.
-    `layouts` gives the shape and dtype of each output, or None for one that a call does not make. `backward` takes the
-    inputs, the `saved` outputs and the gradients of those in `cotangents`, and returns those of `gradients`.
+    The first `results` of the outputs reach the caller. `layouts` gives the shape and dtype of each output, or None for
+    one that a call does not make. `backward` takes the `device` of the inputs, the problem, the inputs, the `saved`
+    outputs and the gradients of those in `cotangents`, and returns those of `gradients`.
     `omitted` has the inputs that the spec's backward says nothing of, each with the place where it should.
     """
 
@@ -28,8 +31,10 @@ class Operator:
         name: str,
         inputs: dict[str, str],
         outputs: tuple[str, ...],
+        results: int,
         arguments: Sequence[Declaration],
         sizes: tuple[dict[str, Extent], Callable[..., Any]],
+        device: Callable[..., Device],
         layouts: Callable[..., Any],
         forward: Callable[..., Any],
         differentiable: bool = True,
@@ -39,10 +44,10 @@ class Operator:
         gradients: tuple[str, ...] = (),
         omitted: dict[str, str] | None = None,
     ) -> None:
-        self.kinds, self.differentiable = list(inputs.values()), differentiable
+        self.kinds, self.results, self.differentiable = list(inputs.values()), results, differentiable
         self.arguments, (self.extents, self.problem) = arguments, sizes
         self.shaping = [list(inputs).index(declared.name) for declared in arguments]
-        self.layouts, self.forward, self.backward = layouts, forward, backward
+        self.device, self.layouts, self.forward, self.backward = device, layouts, forward, backward
         self.saved, self.cotangents = ([outputs.index(each) for each in names] for names in (saved, cotangents))
         self.gradients = [list(inputs).index(each) for each in gradients]
         self.omitted = {
@@ -63,24 +68,26 @@ class Operator:
 
     def bind(self, *shaping: Any) -> Any:
         """Check those arguments, and return the sizes and types of the call."""
-        return self.problem(**bind(self.extents, self.arguments, *shaping))
+        return bind(self.extents, self.arguments, self.problem, shaping)
 
-    def __call__(self, problem: Any, *inputs: Any) -> tuple:
+    def __call__(self, problem: Any, *inputs: Any) -> Sequence[Any]:
+        """Its first outputs are the operator's results."""
         if not self.differentiable and torch.is_grad_enabled():
             with torch.no_grad():
                 return self(problem, *inputs)
         if torch.compiler.is_compiling() or self._intercepted(inputs):
             return tuple(self.op(*inputs))
         if not torch.is_grad_enabled():
-            return self._run(problem, inputs)
+            return replayed(self._results, self.device(*inputs), problem, inputs)
         if not self.backward:
             return tuple(self.op(*inputs))  # so that a backward raises
         return self.function.apply((problem, inputs), *self._flatten(inputs))
 
     def _intercepted(self, inputs: Sequence[Any]) -> bool:
-        tensors = [tensor for tensor in self._flatten(inputs) if tensor is not None]
-        special = tensors[0].is_meta or any(type(tensor) not in PLAIN_TENSORS for tensor in tensors)
-        return special or torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
+        for tensor in self._flatten(inputs):
+            if tensor is not None and (type(tensor) not in PLAIN_TENSORS or tensor.is_meta):
+                return True
+        return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
 
     def _flatten(self, values: Sequence[Any]) -> list:
         """Of one value for each input, those of the tensors, with lists spliced in."""
@@ -93,16 +100,23 @@ class Operator:
         return self.bind(*(inputs[position] for position in self.shaping))
 
     def _run(self, problem: Any, inputs: Sequence[Any]) -> tuple:
-        outputs = _pairs(_distinct(self.forward(problem, *inputs)), self.layouts(problem, *inputs))
-        return tuple(_reshape(output, layout[0], inputs) if layout else output for output, layout in outputs)
+        return tuple(replayed(self._outputs, self.device(*inputs), problem, inputs))
 
-    def _run_backward(self, problem: Any, inputs: Sequence[Any], rest: Sequence[Any]) -> list:
+    def _outputs(self, device: Device, problem: Any, inputs: Sequence[Any]) -> list:
+        outputs = _pairs(_distinct(self.forward(device, problem, *inputs)), self.layouts(problem, *inputs))
+        return [_reshape(output, layout[0], inputs) if layout else output for output, layout in outputs]
+
+    def _results(self, device: Device, problem: Any, inputs: Sequence[Any]) -> list:
+        return self._outputs(device, problem, inputs)[: self.results]
+
+    def _run_backward(self, problem: Any, inputs: Sequence[Any], rest: Sequence[Any]) -> Sequence[Any]:
+        return replayed(self._gradients, self.device(*inputs), problem, (*inputs, *rest))
+
+    def _gradients(self, device: Device, problem: Any, given: Sequence[Any]) -> list:
         assert self.backward
         return [
-            None
-            if inputs[position] is None
-            else _reshape(gradient, _gradient_shape(inputs[position]), (*inputs, *rest))
-            for gradient, position in _pairs(_distinct(self.backward(problem, *inputs, *rest)), self.gradients)
+            None if given[position] is None else _reshape(gradient, _gradient_shape(given[position]), given)
+            for gradient, position in _pairs(_distinct(self.backward(device, problem, *given)), self.gradients)
         ]
 
     def _save(self, ctx: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:

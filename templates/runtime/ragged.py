@@ -2,6 +2,7 @@
 
 Padded sequences are the rows of a batch. Packed ones lie end to end in a single row, and `ends` says where each one
 stops. Nothing here waits for the device, and whatever `ends` holds, every position stays within the tensor.
+Gluon kernels call these helpers too, so they make no tile: `tl.full` would need a layout.
 """
 
 from __future__ import annotations
@@ -76,7 +77,7 @@ def sequence_row(ends_ptr, origin, extent, sequence):
     if ends_ptr is None:
         row = sequence - origin
     else:
-        row = tl.zeros_like(sequence)
+        row = 0 * sequence
     return row
 
 
@@ -84,7 +85,7 @@ def sequence_row(ends_ptr, origin, extent, sequence):
 def sequence_begin(ends_ptr, origin, extent, sequence):
     """The first sequence begins at 0, whatever a caller's vector says."""
     if ends_ptr is None:
-        begin = tl.full([], 0, tl.int32)
+        begin = tl.cast(0, tl.int32)
     else:
         before = tl.load(ends_ptr + tl.maximum(sequence - 1, 0))
         begin = tl.where(sequence > 0, confine(before - origin, 0, extent), 0)
@@ -105,7 +106,7 @@ def sequence_length(ends_ptr, origin, extent, sequence):
 def in_sequence(ends_ptr, position, length):
     """Whether a task is not in the tail. A constant for padded sequences, so that the compiler drops the branch."""
     if ends_ptr is None:
-        holds = tl.full([], 1, tl.int1)
+        holds = tl.cast(1, tl.int1)
     else:
         holds = position < length
     return holds
@@ -115,7 +116,7 @@ def in_sequence(ends_ptr, position, length):
 def first_piece(ends_ptr, piece_ends_ptr, sequence, begin, ROWS: tl.constexpr):
     """Where a sequence's pieces begin: after the last one's if the host has counted them, or else as its blocks do."""
     if ends_ptr is None:
-        first = tl.full([], 0, tl.int32)
+        first = tl.cast(0, tl.int32)
     elif piece_ends_ptr is None:
         first = begin // ROWS + sequence.to(tl.int32)
     else:
@@ -140,7 +141,7 @@ def find_sequence(ends_ptr, origin, extent, sequences, number, BLOCK: tl.constex
     if ends_ptr is None:
         low = origin + number // tl.cdiv(extent, BLOCK)
     else:
-        low, high = tl.zeros_like(sequences), sequences - 1
+        low, high = 0 * sequences, sequences - 1
         while low < high:
             middle = (low + high + 1) // 2
             reached = _first_block(ends_ptr, origin, extent, middle, BLOCK) <= number

@@ -8,6 +8,7 @@ from functools import cache
 from types import SimpleNamespace
 
 Rule = Callable[..., dict[str, int]]
+MOST_REGISTERS = 248
 
 
 def cdiv(a: int, b: int) -> int:
@@ -58,6 +59,34 @@ def prefetch(wanted: int, shared_bytes: int, step_bytes: int) -> int:
 def warps(wanted: int, *products: tuple[int, int]) -> int:
     """One warp group, if a product has 64 rows and 16 columns."""
     return min(wanted, 4) if any(rows >= 64 and columns < 32 for rows, columns in products) else wanted
+
+
+def group_warps(*tiles: int) -> tuple[int, ...]:
+    """For each warp group, by the elements that it keeps in registers."""
+    return tuple(4 if elements <= 128 * 96 else 8 for elements in tiles)
+
+
+def registers_at_launch(warps: tuple[int, ...]) -> int:
+    return min(2048 // sum(warps) // 8 * 8, MOST_REGISTERS)
+
+
+def group_registers(warps: tuple[int, ...], *tiles: int) -> tuple[int, ...]:
+    """For a thread of each group, or nothing if there are too few.
+
+    Beside its tiles it needs some for addresses, masks and vectors. The rest go to the smallest groups with tiles.
+    """
+    own = [tiles[at] // (32 * count) + (40 if count == 4 else 32) for at, count in enumerate(warps)]
+    spare = sum(count * (registers_at_launch(warps) - own[at]) for at, count in enumerate(warps))
+    busy = [count for at, count in enumerate(warps) if tiles[at]]
+    takers = [at for at, count in enumerate(warps) if tiles[at] and count == min(busy)]
+    share = spare // sum(warps[at] for at in takers)
+    found = [min((each + share * (at in takers)) // 8 * 8, MOST_REGISTERS) for at, each in enumerate(own)]
+    return tuple(found) if spare >= 0 and max(own) <= MOST_REGISTERS else ()
+
+
+def groups_fit(itemsize: int, spare_bytes: int, registers: tuple[int, ...], *widths: int) -> bool:
+    """Rows of these widths are copied 16 bytes at a time, which Triton sees only in multiples of 16 elements."""
+    return itemsize == 2 and spare_bytes >= 0 and bool(registers) and all(width % 16 == 0 for width in widths)
 
 
 def teams_for(runs: int, tasks: int, turns: int, cores: int) -> int:

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -69,7 +70,7 @@ def replace_runtime():
     driver.NPUDriver.get_current_device = driver.NPUDriver.get_current_stream = lambda *_: 0
     triton.runtime.driver.set_active(driver.NPUDriver())
     sys.modules["torch_npu"] = ModuleType("torch_npu")
-    sys.modules["torch_npu"].get_npu_format = lambda _: 2
+    sys.modules["torch_npu"].get_npu_format = lambda _: int(torch.ones(()) * 2)  # the real one is an operator too
 
 
 def replace_device(module):
@@ -78,6 +79,16 @@ def replace_device(module):
     npu.runtime, npu.empty = SimpleNamespace(current_device=lambda: 0), npu.zeros
     module.Virtual = lambda _: npu
     return npu
+
+
+def assert_repeats(subject, call):
+    """Forward and backward are recorded, and then launch what they did before."""
+    recordings, runs = subject.module("recordings"), []
+    for _ in range(recordings.RECORDED_AT + 1):
+        before = len(launches)
+        call()
+        runs.append(launches[before:])
+    assert runs[0] == runs[-1] and [type(each).__name__ for each in recordings._CALLS.values()] == ["_Recording"] * 2
 
 
 def main(report, family, *names):
@@ -103,6 +114,10 @@ def main(report, family, *names):
             inputs, cotangents = subject.inputs(operator, case, "cpu"), make_cotangents(operator, case, "cpu")
             forward_backward(operator, subject.operator(operator), inputs, cotangents)
             called.setdefault(operator.name, []).extend(launches[before:])
+            if names:
+                assert_repeats(
+                    subject, partial(forward_backward, operator, subject.operator(operator), inputs, cotangents)
+                )
     changed = {name for name, _ in os.environ.items() ^ environment.items()}
     assert all(name.startswith("TORCH") for name in changed), changed  # torch sets some of its own
     assert triton.backends.backends["ascend"].compiler.add_stages.__globals__["subprocess"] is subprocess
