@@ -174,6 +174,42 @@ def test_the_remaining_kernels_compile_for_sm90_and_fit(family, kernel):
     assert_compiles(Subject(read_source(ROOT / "specs" / family), ROOT / "generated"), kernel)
 
 
+ODD = """
+row = axis("rows", dynamic=True, typical=256)
+key = axis("keys", dynamic=True, at_most=65536, typical=256)
+slot = axis("slots", at_most=128, typical=64)
+dim = axis("width", at_most=64, typical=64)
+other = twin(slot)
+io = dtype(bf16, f16)
+
+@kernel(tasks=row)
+def mix(w: f32[row, slot, dim], table: io[key, dim], idx: i32[row, slot], y: Out[f32[row, slot, dim]]):
+    with vector("gather", split=slot):
+        rows, scaled = gather(table, key=idx), w * 2
+    with cube("product"):
+        z = dot(scaled, rename(rows, slot=other), over=dim)
+    with vector("finish", split=slot):
+        y = rows * sum(z, over=other)
+
+schedule(mix, ascend)
+schedule(mix, cuda)
+schedule(mix, hopper, groups=GROUPS)
+
+@operator
+def mixed(w: f32[row, slot, dim], table: io[key, dim], idx: i32[row, slot]):
+    y = mix(w, table, idx)
+    return y
+"""
+
+
+@pytest.mark.skipif(not device.is_known_triton(), reason="needs Gluon")
+@pytest.mark.parametrize("groups", ['[("gather", "product", "finish")]', '[("gather", "product"), "finish"]'])
+def test_a_kernel_with_nothing_to_copy_compiles(tmp_path, groups):
+    subject = build(tmp_path, ODD.replace("GROUPS", groups), "odd")
+    compiled = compile_for_hopper(subject, plan_of(subject, "mix").kernel, small_case(subject.family), groups=True)
+    assert "wgmma" in compiled.asm["ptx"] and "cp.async" not in compiled.asm["ptx"]
+
+
 @pytest.fixture
 def grouped(monkeypatch):
     """The names of the kernels that have run as warp groups."""

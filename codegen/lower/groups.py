@@ -18,6 +18,7 @@ from ..tile import (
     Stage,
     Statement,
     Together,
+    defined_in,
     expanded,
     ops,
     read_in,
@@ -56,7 +57,8 @@ def lower_groups(cx: Context) -> None:
         inner.state("steps_taken", None, 0)
         for_each_task(inner, partial(_task, group=group))
         stages.append(Stage(group.whole.name, "group", inner.scope.body, _summary(cx, group)))
-    cx.add(Together(stages, cx.fact("workers", "warps"), cx.fact("workers", "registers")))
+    workers = cx.fact("workers", "warps"), cx.fact("workers", "registers")
+    cx.add(Together(stages, *workers) if len(stages) > 1 else stages[0])
 
 
 def _is_received(cx: Context, value: Value) -> bool:
@@ -180,7 +182,10 @@ def _copy(cx: Context, ring: Ring) -> None:
                 return [Perform(ops.copy(place, address, mask=load.option("mask")))]
         return [statement]
 
-    cx.scope.body += expanded(inner.scope.body, copied)
+    body = expanded(inner.scope.body, copied)
+    if loaded in defined_in(body):
+        raise InvalidIR(f"`{cx.kernel.name}`: `{ring.name}` is more than a load, so it cannot be copied")
+    cx.scope.body += body
 
 
 def _pass_flags(cx: Context, unit: Unit, start: int, per_task: bool) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..graph import Axis, Value
+from ..graph import F32, Axis, Value
 from ..schedule.plan import Ring
 from ..tile import ONE, ZERO, Expr, lift, ops
 from .context import Context, Tile
@@ -53,7 +53,8 @@ def operand(cx: Context, value: Value, product: Value) -> Tile:
 
 def received(cx: Context, value: Value) -> Tile:
     """A value of another group, in registers. What that carries can have a ring for each step, and one for the end."""
-    rings = [ring for ring in cx.plan.rings if (ring.value, ring.dtype) == (value, value.dtype)]
+    rings = [ring for ring in cx.plan.rings if ring.value is value]
+    rings = [ring for ring in rings if ring.dtype == F32 or cx.plan.group_of(ring.writer).copies]
     ring = next((ring for ring in rings if ring.writer.in_loop == (cx.loop in cx.chain)), rings[0])
     tile = slot(cx, ring, ring.layout)
     return cx.remember(key(cx, value), loaded(cx, replace(tile, expr=ops.take(tile.expr)), value, ring.name))
