@@ -118,6 +118,14 @@ def test_the_limits_fit_on_chip(H, D, K, dtype, backend, vector_cores):
     assert [launch.kernel for launch in compiled.launches] == ["forward"]
 
 
+def test_a_query_with_no_live_row_waits_for_its_slot():
+    """The rows are narrower than their block, and the empty query comes once the ring has gone round."""
+    q, kv, sink, idx, dout = inputs(S=5, B=1, H=4, D=40, K=20)
+    idx[3:] = -1
+    with simulate(cores=1):
+        assert_matches([q, kv, sink, idx, dout])
+
+
 def test_the_widest_heads_fit_in_f32():
     with simulate(cores=1):
         assert_matches(padded(S=3, B=1, H=20, D=1024, K=20, dtype="f32"))

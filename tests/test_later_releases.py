@@ -18,7 +18,7 @@ def test_only_kernels_without_atomics_get_a_loop_over_programs(later):
     with simulate(later_defaults=later) as run:
         assert_matches(padded())
     looped = {launch.kernel for launch in run.launches if "autoblockify" in launch.ir}
-    assert ("forward" in looped or "attend_share" in looped) == later and "dq_dkv" not in looped
+    assert ("forward_at_once" in looped) == later and "dq_dkv" not in looped
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])

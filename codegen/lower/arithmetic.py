@@ -130,8 +130,7 @@ def copy(cx: Context, value: Value) -> Tile:
 
 def rounded(cx: Context, value: Value) -> Tile:
     assert value.rounding
-    arrives = (ring.dtype for ring in cx.plan.rings if ring.value is value.args[0] and cx.plan.pipelined)
-    if not cx.unit.owns(value.args[0]) and value.rounding in arrives:  # its ring has rounded it
+    if cx.plan.arrives_rounded(cx.unit, value):
         return convert(cx, get(cx, value.args[0]), F32)
     narrow = convert(cx, get(cx, value.args[0]), value.rounding)
     if cx.needs("keep_rounding"):  # a cast that is cast back is deleted, unless something stands between the two

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ..graph import I32, Axis, Store, Value
-from ..tile import Assign, Block, Branch, Comment, Expr, Loop, Over, Symbol, Type, ops
+from ..tile import Assign, Barrier, Block, Branch, Comment, Expr, Loop, Over, Symbol, Type, ops
 from ..tile import Store as Write
 from .addresses import pointer
 from .chains import from_link
@@ -83,7 +83,9 @@ def _gather(cx: Context, value: Value, index: Index) -> Tile:
     ]
     placed = ops.insert_slice(tile, data, [loop.row, 0], [1, columns.size], [1, 1])
     row = ops.load(loop.address, mask=_row(columns.mask), other=0.0)
+    waits = cx.plan.pipelined and cx.needs("barrier_before_rows")
     one_by_one: Block = [
+        *[Barrier("with no live row, no load would hold the tile's store until its slot is free")] * waits,
         Assign((tile,), (ops.zeros(shape(cx, axes), kind),)),
         loop.around(
             [Branch((at >= index.low) & (at < index.high), [Assign((data,), (row,)), Assign((tile,), (placed,))])]

@@ -131,7 +131,7 @@ def unit_limits(plan: Plan, unit: Unit) -> Iterator[Limit]:
     shapes = {
         frozenset(unit.dimensions(value.axes))
         for value in unit.values
-        if unit.owns(value) and value.args and value.op is not ops.GATHER
+        if unit.owns(value) and value.args and value.op is not ops.GATHER and not plan.arrives_rounded(unit, value)
     }
     # Two f32 tiles and a broadcast condition for each shape. Vectors are small, and many more are alive at once.
     temporaries = sum((10 if len(shape) > 1 else 24) * tile_elements(unit, shape) for shape in shapes)

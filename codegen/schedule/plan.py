@@ -253,6 +253,12 @@ class Plan:
         phantom = self.pipelined and walk.axis.dynamic and walk.blocked  # a step even where there is no block
         return walk in self.kernel.loop and (self.kernel.is_ranged(walk.axis) or phantom)
 
+    def arrives_rounded(self, unit: Unit, value: Value) -> bool:
+        """Whether it rounds what its ring has already rounded so, and is then no work."""
+        if not (self.pipelined and value.op is ops.ROUNDED) or unit.owns(value.args[0]):
+            return False
+        return any((ring.value, ring.dtype) == (value.args[0], value.rounding) for ring in self.rings)
+
     def folds_late(self, unit: Unit, value: Value) -> bool:
         """Whether a sum along rows adds up whole tiles, and folds each row once. A fold costs as much as 200 adds."""
         if not (self.pipelined and unit.engine == "vector" and value.op is ops.SUM and value.axis in unit.tiles):

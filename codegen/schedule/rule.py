@@ -104,7 +104,8 @@ def _block_granule(plan: Plan, axis: Axis) -> int:
 def _half_granule(plan: Plan, axis: Axis, unit: Unit) -> int:
     """A stage that only reduces the matrices of others can do with shorter rows, and need not enlarge their blocks."""
     granule = _granule(plan, axis, [unit])
-    own = [value.axes for value in unit.values if unit.owns(value) or value.tensors]
+    formed = (value for value in unit.values if not plan.arrives_rounded(unit, value))
+    own = [value.axes for value in formed if unit.owns(value) or value.tensors]
     own += [plan.kernel.store_axes(store) for store in unit.stores]
     return granule if any(len(unit.dimensions(axes)) > 1 for axes in own) else min(granule, TINY)
 

@@ -116,6 +116,7 @@ ASCEND = Target(
         as_pass(barrier_before_totals, "1.0.0"),
         as_pass(loop_for_branch, "1.0.0"),
         Workaround("clamp_gathers", ALL),
+        Workaround("barrier_before_rows", ALL),
         Workaround("scatter_by_row", ALL),
         Workaround("mask_in_f32", ALL),
         Workaround("index_in_f32", ALL),

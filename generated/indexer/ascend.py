@@ -528,6 +528,7 @@ def _slot_scores_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_ends_p
                     rows = only_live(tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + dim[None, :]),
                                      (idx_f32 >= 0) & (idx_f32 < past_end))
                 else:
+                    tl.debug_barrier()  # with no live row, no load would hold the tile's store until its slot is free
                     rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
                     for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
                         past = tl.load(idx_base + (first + row))
@@ -979,6 +980,7 @@ def _slot_targets_gather(k_ptr, k_rope_ptr, idx_ptr, visible_ptr, token_ends_ptr
                 rows = only_live(tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + latent[None, :]),
                                  (idx_f32 >= 0) & (idx_f32 < past_end))
             else:
+                tl.debug_barrier()  # with no live row, no load would hold the tile's store until its slot is free
                 rows = tl.zeros([GATHER_SLOT, LATENT_BLOCK], IO)
                 for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
                     past = tl.load(idx_base + (first + row))
@@ -1005,6 +1007,7 @@ def _slot_targets_gather(k_ptr, k_rope_ptr, idx_ptr, visible_ptr, token_ends_ptr
                                                   + rope[None, :]),
                                           (idx_f32 >= 0) & (idx_f32 < past_end))
                 else:
+                    tl.debug_barrier()  # with no live row, no load would hold the tile's store until its slot is free
                     rope_rows = tl.zeros([GATHER_SLOT, ROPE_BLOCK], IO)
                     for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
                         past = tl.load(idx_base + (first + row))
@@ -1806,6 +1809,7 @@ def _slot_gradients_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_end
                     rows = only_live(tl.load(k_base + clamped.to(tl.int64)[:, None] * k_past_stride + dim[None, :]),
                                      (idx_f32 >= 0) & (idx_f32 < past_end))
                 else:
+                    tl.debug_barrier()  # with no live row, no load would hold the tile's store until its slot is free
                     rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
                     for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
                         past = tl.load(idx_base + (first + row))

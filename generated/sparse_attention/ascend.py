@@ -35,6 +35,7 @@ def _forward_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key_stride,
             rows = only_live(tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :]),
                              (idx_f32 >= 0) & (idx_f32 < keys))
         else:
+            tl.debug_barrier()  # with no live row, no load would hold the tile's store until its slot is free
             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
             for row in range(tl.minimum(GATHER_SLOT, TOPK - first)):
                 key = tl.load(idx_base + (first + row))
@@ -315,6 +316,7 @@ def _forward_at_once_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key
             rows = only_live(tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :]),
                              (idx_f32 >= 0) & (idx_f32 < keys))
         else:
+            tl.debug_barrier()  # with no live row, no load would hold the tile's store until its slot is free
             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
             for row in range(tl.minimum(GATHER_SLOT, TOPK - first)):
                 key = tl.load(idx_base + (first + row))
@@ -534,6 +536,7 @@ def _attend_share_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, shares, k
                 rows = only_live(tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :]),
                                  (idx_f32 >= 0) & (idx_f32 < keys))
             else:
+                tl.debug_barrier()  # with no live row, no load would hold the tile's store until its slot is free
                 rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
                 for row in range(tl.minimum(GATHER_SLOT, slot_stop - first)):
                     key = tl.load(idx_base + (first + row))
@@ -908,6 +911,7 @@ def _dq_dkv_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key_stride, 
             rows = only_live(tl.load(kv_base + clamped.to(tl.int64)[:, None] * kv_key_stride + dim[None, :]),
                              (idx_f32 >= 0) & (idx_f32 < keys))
         else:
+            tl.debug_barrier()  # with no live row, no load would hold the tile's store until its slot is free
             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
             for row in range(tl.minimum(GATHER_SLOT, TOPK - first)):
                 key = tl.load(idx_base + (first + row))

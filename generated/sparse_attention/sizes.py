@@ -141,7 +141,7 @@ def row_dots_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -
 
 def dq_dkv_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 32, 64, (-8*dim_block*itemsize + 131072) // (dim_block*itemsize))
+    head_block = block(heads, 16, 64, (-8*dim_block*itemsize + 131072) // (dim_block*itemsize))
     slot_block = block(topk, 16, 1024,
                        (-12*dim_block*head_block - 8*head_block + 2796202)
                        // (3*dim_block*itemsize + 4*dim_block + 5*head_block*itemsize + 8*head_block))
@@ -155,7 +155,7 @@ def dq_dkv_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_co
     queries_dim = tile(dim_block, 16, 256)
     queries_slot = tile(slot_block, 16, 128)
     scatter_slot = tile(slot_block // vector_cores, 1, 16)
-    total_slot = tile(slot_block, 1, 128, (-32*head_block + 98304*vector_cores) // (head_block*(itemsize + 10)))
+    total_slot = tile(slot_block, 1, 128)
     add_head = tile(head_block // vector_cores, 2, 16, 49152 // (dim_block*itemsize + 11*dim_block + 20))
     return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
                 scores_slot=scores_slot, weights_slot=weights_slot, keys_dim=keys_dim, keys_slot=keys_slot,

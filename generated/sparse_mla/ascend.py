@@ -103,6 +103,8 @@ def _forward_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, toke
                                                      + dim[None, :]),
                                              (position_f32 >= slot_low) & (position_f32 < slot_high))
                         else:
+                            # with no live row, no load would hold the tile's store until its slot is free
+                            tl.debug_barrier()
                             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
                             for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
                                 at = tl.load(slot_list + (slot_first + row))
@@ -127,6 +129,8 @@ def _forward_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, toke
                                                      + dim[None, :]),
                                              (position_f32 >= slot_low) & (position_f32 < slot_high))
                         else:
+                            # with no live row, no load would hold the tile's store until its slot is free
+                            tl.debug_barrier()
                             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
                             for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
                                 at = tl.load(slot_list + (slot_first + row))
@@ -611,6 +615,7 @@ def _forward_at_once_gather(cmp_ptr, far_idx_ptr, reach_ptr, token_ends_ptr, nea
                     rows = only_live(tl.load(cmp_base + clamped.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :]),
                                      (position_f32 >= slot_low) & (position_f32 < slot_high))
                 else:
+                    tl.debug_barrier()  # with no live row, no load would hold the tile's store until its slot is free
                     rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
                     for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
                         at = tl.load(slot_list + (slot_first + row))
@@ -1131,6 +1136,8 @@ def _dq_dkv_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, token
                                                      + dim[None, :]),
                                              (position_f32 >= slot_low) & (position_f32 < slot_high))
                         else:
+                            # with no live row, no load would hold the tile's store until its slot is free
+                            tl.debug_barrier()
                             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
                             for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
                                 at = tl.load(slot_list + (slot_first + row))
@@ -1155,6 +1162,8 @@ def _dq_dkv_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, token
                                                      + dim[None, :]),
                                              (position_f32 >= slot_low) & (position_f32 < slot_high))
                         else:
+                            # with no live row, no load would hold the tile's store until its slot is free
+                            tl.debug_barrier()
                             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
                             for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
                                 at = tl.load(slot_list + (slot_first + row))
@@ -1818,6 +1827,8 @@ def _attend_share_gather(cmp_ptr, far_idx_ptr, reach_ptr, token_ends_ptr, near_e
                                                      + dim[None, :]),
                                              (position_f32 >= slot_low) & (position_f32 < slot_high))
                         else:
+                            # with no live row, no load would hold the tile's store until its slot is free
+                            tl.debug_barrier()
                             rows = tl.zeros([GATHER_SLOT, DIM_BLOCK], IO)
                             for row in range(tl.minimum(GATHER_SLOT, slot_last - slot_first)):
                                 at = tl.load(slot_list + (slot_first + row))
