@@ -24,7 +24,7 @@ gen: setup
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@mkdir -p $(LINKS) && ln -sf ../../package/__init__.py $(LINKS)/
+	@mkdir -p $(LINKS) && ln -sf ../../package/__init__.py ../../package/language.py $(LINKS)/
 	@for folder in codegen layers simulator specs templates; do ln -sfn ../../$$folder $(LINKS)/$$folder; done
 	cd $(dir $(LINKS)) && ../$(BIN)/mypy --config-file ../pyproject.toml cubeloom
 

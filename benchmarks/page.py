@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
@@ -100,6 +101,16 @@ def _with_table(text: str, headings: Sequence[str], rows: Iterable[Sequence[str]
     return text
 
 
+def _plain_maths() -> Iterator[list[str]]:
+    results = json.loads((FOLDER / "results.plain.json").read_text())
+    for name, (place, label) in product(results["ascend"]["ms"], enumerate(PASSES)):
+        cells = ["" if place else f"`{name}`", label]
+        for target in ("ascend", "cuda"):
+            derived, written = (results[target]["ms"][name][kind][place] for kind in ("derived", "by hand"))
+            cells += [_ms(derived), _ms(written), f"{derived / written:.2f}"]
+        yield cells
+
+
 def page() -> str:
     """With its tables made again."""
     worst = json.loads((FOLDER / "results.timings.json").read_text())["summary"]["held out"]["worst_factor"]
@@ -115,6 +126,17 @@ def page() -> str:
         for name, times in host.items()
     ]
     text = _with_table(PAGE.read_text(), HEADINGS, map(_cells, lines()))
+    headings = (
+        "Example",
+        "Pass",
+        "Ascend, modelled: derived",
+        "by hand",
+        "ratio",
+        "GPU, measured: derived",
+        "by hand",
+        "ratio",
+    )
+    text = _with_table(text, headings, _plain_maths())
     text = _with_table(text, ("Forward call", "A new shape, us", "Repeated, us", "Over `torch.add`"), calls)
     return _with_table(
         text, ("Forward of", "Chip", "Ours, modelled", "At the model's worst error", "Theirs, measured"), beside

@@ -15,7 +15,7 @@ from . import tables
 from .doctor import findings
 from .errors import CubeloomError, to_stderr
 from .generate import generate, unchecked
-from .listing import listing
+from .listing import expanded, listing
 from .project import Project, find_folders, lock, write_files
 from .record import is_own, report_copies
 from .scaffold import start_family
@@ -124,6 +124,11 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("--quick", action="store_true", help="only the usual call of each family")
             command.add_argument("--if-supported", action="store_true", help=_IF_SUPPORTED)
             command.add_argument("--script", type=Path, metavar="FILE", help="run this Triton-Ascend script instead")
+    command = commands.add_parser(
+        "expand", help="print a spec with its derived kernels, stages, schedules and backward"
+    )
+    command.add_argument("name", metavar="OPERATOR", help="an operator or a family; the family's whole spec is printed")
+    command.add_argument("--specs", type=Path, metavar="DIR", help="default: ./specs, or the installed one")
     command = commands.add_parser("new", help="start a family: a spec, its reference and its cases")
     command.add_argument("name", metavar="NAME", help="of the folder, and of its operator")
     command.add_argument("--specs", type=Path, default=Path("specs"), metavar="DIR", help="default: ./specs")
@@ -257,7 +262,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(tables.table([{"what": name, "found": finding} for name, finding in findings()]))
             return 0
         if options.command == "new":
-            print("\n".join(f"wrote {path}" for path in start_family(options.specs, options.name)))
+            print(f"wrote {start_family(options.specs, options.name)}")
+            return 0
+        if options.command == "expand":
+            (source,) = Project(*find_folders(options.specs, None)).select([options.name])
+            print(expanded(source), end="")
             return 0
         if getattr(options, "script", None):
             return _script(options)

@@ -1,9 +1,11 @@
 """Errors that the command line reports without a traceback."""
 
+import ast
 import difflib
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -43,6 +45,55 @@ class SpecError(CubeloomError):
     def __str__(self) -> str:
         excerpt = f"\n    {self.where.text}\n    {' ' * (self.where.column - 1)}^" if self.where.text else ""
         return f"{self.where}: {self.problem}{excerpt}"
+
+
+class SpecErrors(SpecError):
+    """Several. Its place and problem are those of the first."""
+
+    def __init__(self, errors: Sequence[SpecError]) -> None:
+        super().__init__(errors[0].where, errors[0].problem)
+        self.args, self.errors = (errors,), errors
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.errors))
+
+
+class Mistakes:
+    """Collects the errors of statements, and raises them together when it is left."""
+
+    def __init__(self) -> None:
+        self.errors: dict[str, SpecError] = {}
+        self.spoilt: set[str] = set()  # the names that they would have defined
+
+    def __enter__(self) -> "Mistakes":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None and (errors := list(self.errors.values())):
+            raise errors[0] if len(errors) == 1 else SpecErrors(errors)
+
+    def may_try(self, statement: ast.stmt) -> bool:
+        """Not if it uses a name that is missing because of an earlier error. Its own names are then missing too."""
+        used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)} if self.spoilt else ()
+        if blocked := not self.spoilt.isdisjoint(used):
+            self.spoilt.update(bound_names(statement))
+        return not blocked
+
+    @contextmanager
+    def of(self, statement: ast.stmt | None = None) -> Iterator[None]:
+        try:
+            yield
+        except SpecError as error:
+            self.errors |= {str(each): each for each in (error.errors if isinstance(error, SpecErrors) else [error])}
+            self.spoilt.update(bound_names(statement) if statement else ())
+
+
+def bound_names(statement: ast.stmt) -> list[str]:
+    if isinstance(statement, ast.FunctionDef):
+        return [statement.name]
+    if isinstance(statement, ast.ImportFrom):
+        return [alias.asname or alias.name for alias in statement.names]
+    return [node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

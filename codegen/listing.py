@@ -1,11 +1,20 @@
-"""`cubeloom explain --ir`: an operator's kernels in the Tile IR, after any pass."""
+"""What a spec becomes: the explicit spec for `cubeloom expand`, and the Tile IR for `cubeloom explain --ir`."""
 
+from .emit.layout import laid_out
 from .errors import CubeloomError, suggest
 from .lower import lower
+from .parse import Syntax
 from .passes import LOWERED, passes_for, run_passes
 from .project import Source
 from .targets import find_target
 from .tile.dump import dump
+
+
+def expanded(source: Source) -> str:
+    lines = Syntax(source.folder / "spec.py").lines
+    for span, text in sorted(source.family.expansions, key=lambda each: -each[0].start):
+        lines[span.start : span.stop] = laid_out(text).split("\n") if text else []
+    return "\n".join(lines).rstrip() + "\n"
 
 
 def listing(source: Source, name: str, target: str, after: str, kernel: str | None) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from .emit import family_files, family_paths, package_files
-from .errors import CubeloomError, Report, suggest
+from .errors import CubeloomError, Mistakes, Report, suggest
 from .graph import Family, Variant
 from .parse import Api, read_api, read_family
 from .record import Record, read_text
@@ -34,7 +34,12 @@ class Source:
     @cached_property
     def plans(self) -> list[Plan]:
         """Making them takes most of the time, so a command makes only those of the families that it needs."""
-        return [make_plan(self.family, schedule) for schedule in self.family.schedules]
+        plans = []
+        with Mistakes() as mistakes:
+            for schedule in self.family.schedules:
+                with mistakes.of():
+                    plans.append(make_plan(self.family, schedule))
+        return plans
 
     def plans_for(self, target: str, variant: Variant | None = None) -> list[Plan]:
         """Of the kernels that operators run there, or at a variant's sizes."""
@@ -66,7 +71,11 @@ class Project:
     def __init__(self, specs: Path, out: Path, settled: Collection[str] = ()) -> None:
         """The `settled` families are known to be generated and checked as they are."""
         self.specs, self.out = specs, out
-        self.sources = [read_source(path.parent) for path in sorted(specs.glob("*/spec.py"))]
+        self.sources: list[Source] = []
+        with Mistakes() as mistakes:
+            for path in sorted(specs.glob("*/spec.py")):
+                with mistakes.of():
+                    self.sources.append(read_source(path.parent))
         self.unsettled = [source for source in self.sources if source.family.name not in settled]
         self._standing = {
             f"{name}/{path.name}": read_text(path) or "" for name in settled for path in out.glob(f"{name}/*.py")

@@ -31,7 +31,7 @@ def family_line(row: Row) -> str:
     line = (
         f"{row['family']:18} {row['operator']:30} worst error {_worst(row):8} {'FAILED' if row['failures'] else 'ok'}"
     )
-    return "\n".join([line, *_failures(row)])
+    return "\n".join([line + ", against the evaluator" * (row.get("against") == "evaluator"), *_failures(row)])
 
 
 def checks(rows: Sequence[Row]) -> str:
@@ -46,6 +46,8 @@ def checks(rows: Sequence[Row]) -> str:
     idle = [column for column in ("shape", "on") if len({line[column] for line in lines}) == 1]
     text = table([{column: cell for column, cell in line.items() if column not in idle} for line in lines])
     heading = [f"on {place}" for place in places if "on" in idle]
+    evaluated = dict.fromkeys(row["operator"] for row in rows if row.get("against") == "evaluator")
+    heading += [f"{name} has no reference, so it is compared with its spec, evaluated in float64" for name in evaluated]
     return "\n".join([*heading, text, *(line for row in rows for line in _failures(row))])
 
 

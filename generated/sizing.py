@@ -4,12 +4,15 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from types import SimpleNamespace
+from typing import Any
 
 Rule = Callable[..., dict[str, int]]
 MOST_REGISTERS = 248
+WITHHELD = tuple(kib * 1024 for kib in (32, 64, 96, 128, 144, 160))
 
 
 def cdiv(a: int, b: int) -> int:
@@ -49,7 +52,7 @@ def fits(*copies: int) -> int:
 
 def enough_warps(least: int, most: int, for_each_thread: int, *tiles: int) -> int:
     """By the elements of the largest tile."""
-    return power_of_two(cdiv(max(tiles), 32 * for_each_thread), least, most)
+    return power_of_two(cdiv(max(tiles, default=1), 32 * for_each_thread), least, most)
 
 
 def prefetch(wanted: int, shared_bytes: int, step_bytes: int) -> int:
@@ -123,3 +126,44 @@ def borrow(rule: Rule, arguments: tuple[int, ...], variants: tuple) -> tuple[int
 def choose(rule: Rule, arguments: tuple[int, ...], tuned: tuple[int, ...] | None) -> SimpleNamespace:
     sizes = rule(*arguments)
     return SimpleNamespace(tuned=bool(tuned), **dict(zip(sizes, tuned or sizes.values())))  # noqa: B905 (Python 3.9)
+
+
+def refitted(sizes: Callable[..., SimpleNamespace], rule: Rule, *names: str) -> Callable[[Any], Any]:
+    """For a launcher. Only Ascend's compiler knows how much of UB a kernel takes, and it refuses before anything runs.
+
+    The rule is then given less and less of UB for these extents, until its sizes fit.
+    """
+
+    def decorate(launcher: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(launcher)
+        def launch(device: Any, problem: Any, *args: Any, **kwargs: Any) -> Any:
+            while True:
+                try:
+                    return launcher(device, problem, *args, **kwargs)
+                except Exception as error:
+                    extents = tuple(getattr(problem, name) for name in names)
+                    if not (_overflows_ub(error) and _withhold(sizes, rule, problem, device, extents)):
+                        raise
+
+        return launch
+
+    return decorate
+
+
+def _overflows_ub(error: BaseException | None) -> bool:
+    """Some releases of triton-ascend wrap the compiler's failure in an error of their own."""
+    if error is None:
+        return False
+    return bool(re.search("(?i)ub overflow", f"{error} {getattr(error, 'stderr', '')}")) or _overflows_ub(
+        error.__context__
+    )
+
+
+def _withhold(sizes: Callable[..., SimpleNamespace], rule: Rule, problem: Any, device: Any, extents: tuple) -> bool:
+    """Whether that has changed the sizes. Tuned ones stay as they are."""
+    failed, before = sizes(rule, problem, device, *extents), device.withheld.get((rule, extents), 0)
+    for withheld in (each for each in WITHHELD if each > before and not failed.tuned):
+        device.withheld[rule, extents] = withheld
+        if sizes(rule, problem, device, *extents) != failed:
+            return True
+    return False

@@ -46,6 +46,13 @@ def write_family(folder, spec, name="sparse_attention"):
     return family
 
 
+def start(folder, name):
+    """A small explicit family with a reference."""
+    for path in (ROOT / "tests/specs/started").glob("*.py"):
+        (family := folder / "specs" / name).mkdir(parents=True, exist_ok=True)
+        (family / path.name).write_text(path.read_text().replace("started", name))
+
+
 def build(folder, spec, name="sparse_attention"):
     """Generate from a spec, with no tuning, and import the result."""
     write_family(folder, spec, name)

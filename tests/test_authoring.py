@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, replaced
+from helpers import ROOT, replaced, start
 
 from cubeloom.codegen.cli import main
 
@@ -33,11 +33,14 @@ def test_the_tutorial(folder):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-ec", "".join(blocks)], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count(" ok\n") == 4 and done.stdout.endswith("torch.Size([64, 128])\n")
+    assert done.stdout.count(" ok\n") == 4 and "torch.Size([64, 128])\n" in done.stdout
+    assert (
+        done.stdout.count("against the evaluator") == 2 and "z: Out[io[" in (folder / "specs/gated/spec.py").read_text()
+    )
     assert "inputs=64,outputs=128" in (folder / "specs/gated/tuning.json").read_text()
 
 
-@pytest.mark.parametrize("name", ["Gated", "../up", "class", "token", "forward", "device", "fragments", ""])
+@pytest.mark.parametrize("name", ["Gated", "../up", "class", "token", "sigmoid", "device", "fragments", ""])
 def test_new_refuses_a_name_that_would_not_work(folder, capsys, name):
     assert main(["new", name]) == 1
     assert capsys.readouterr().err.startswith("NAME: ") and not list(folder.iterdir())
@@ -54,7 +57,8 @@ def test_new_overwrites_nothing(folder, capsys):
 class TestAStartedFamily:
     @pytest.fixture(autouse=True)
     def started(self, folder, capsys):
-        assert main(["new", "mine"]) == main(["gen"]) == 0
+        start(folder, "mine")
+        assert main(["gen"]) == 0
         capsys.readouterr()
 
     def edit_reference(self, folder, old, new):
@@ -84,12 +88,12 @@ class TestAStartedFamily:
     @pytest.mark.parametrize("stage, tiles", [("activate", (32, 64)), ("project", (512, 8))])
     def test_an_overflow_names_the_stage_and_a_size_that_fits(self, folder, stage, tiles):
         spec = folder / "specs/mine/spec.py"
-        start = replaced(spec.read_text(), "dtype(bf16, f16, f32)", "dtype(f32, f16)")
-        start = replaced(start, "target: auto(256), token: auto(128)", "target: 1024, token: 128")
+        usual = replaced(spec.read_text(), "dtype(bf16, f16, f32)", "dtype(f32, f16)")
+        usual = replaced(usual, "target: auto(256), token: auto(128)", "target: 1024, token: 128")
         sizes = dict(zip(("project", "activate"), tiles, strict=True))
 
         def checked():
-            text = replaced(start, "{source: auto}", f"{{source: {sizes['project']}, target: 256}}")
+            text = replaced(usual, "{source: auto}", f"{{source: {sizes['project']}, target: 256}}")
             spec.write_text(replaced(text, "{token: auto}", f"{{token: {sizes['activate']}}}"))
             assert main(["gen"]) == 0
             return command("check", "--shape", "tokens=3")

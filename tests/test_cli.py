@@ -8,7 +8,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import ROOT, SPEC, SPEC_WITHOUT_VARIANTS, replaced, write_family
+from helpers import ROOT, SPEC, SPEC_WITHOUT_VARIANTS, replaced, start, write_family
 
 from cubeloom.codegen.cli import main
 from cubeloom.codegen.project import Project, read_source, write_files
@@ -159,7 +159,7 @@ def test_a_new_variant_is_tuned_checked_and_used(project, capsys):
 @pytest.mark.toolchain
 def test_wrong_maths_fails_the_variant_and_writes_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert main(["new", "mine"]) == 0
+    start(tmp_path, "mine")
     spec = tmp_path / "specs/mine/spec.py"
     spec.write_text(replaced(spec.read_text(), "z * sigmoid", "z + sigmoid") + "variant(inputs=16, outputs=16)")
     before = snapshot(tmp_path)

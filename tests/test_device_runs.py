@@ -8,7 +8,7 @@ import time
 
 import pytest
 import torch
-from helpers import needs_gpu
+from helpers import needs_gpu, start
 
 from cubeloom.codegen.cli import main
 from cubeloom.codegen.project import Project, write_files
@@ -21,7 +21,7 @@ PEERS = 'PEERS = {"first": {"clone": lambda x, *_: x.clone(), "absent": lambda *
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("first", "second"):
-        assert main(["new", name]) == 0
+        start(tmp_path, name)
     write_files(Project(tmp_path / "specs", tmp_path / "generated").changes())
     return tmp_path
 

@@ -24,8 +24,6 @@ FOLDERS = [
 ]
 SOURCES = {folder.name: read_source(folder) for folder in sorted(FOLDERS)}
 OPERATORS = [(name, operator.name) for name, source in SOURCES.items() for operator in source.family.operators]
-# The shipped `tanh` is a polynomial near 0, which is exact only in f32.
-ALLOWED = {"flash_attention": 1e-7}
 WIDEST = 24  # of a static axis, which keeps a call to milliseconds
 
 
@@ -48,7 +46,7 @@ def odd_case(family, seed):
 def test_agrees_with_the_reference(family, name, target, seed):
     subject = Subject(SOURCES[family], ROOT / "generated")
     (operator,), case = [each for each in subject.family.operators if each.name == name], odd_case(subject.family, seed)
-    reference, allowed = subject.reference(operator), ALLOWED.get(family, 1e-9)
+    reference = subject.reference(operator)
     packs = all(each.name in inspect.signature(reference).parameters for each in operator.params if each.describes_axis)
     for probe in [*plain_probes(operator, case), *(uneven_probes(subject, operator, case) if packs else ())]:
         inputs, cotangents = draw(subject, operator, case, probe, "cpu")
@@ -57,12 +55,12 @@ def test_agrees_with_the_reference(family, name, target, seed):
         actual, expected = (forward_backward(operator, each, inputs, cotangents) for each in (evaluated, reference))
         assert actual.keys() == expected.keys()
         for key in actual:
-            assert relative_error(actual[key], expected[key]) < allowed, f"{key} with {probe}"
+            assert relative_error(actual[key], expected[key]) < 1e-9, f"{key} with {probe}"
 
 
 @pytest.fixture
 def project(tmp_path):
-    text = (ROOT / "templates/new/spec.py.j2").read_text().replace("{{ name }}", "project")
+    text = (ROOT / "tests/specs/started/spec.py").read_text().replace("started", "project")
     return lambda *edit: write_family(tmp_path, replaced(text, *edit) if edit else text, "project")
 
 

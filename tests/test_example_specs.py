@@ -12,10 +12,12 @@ from helpers import ROOT, build, replaced
 
 from cubeloom.codegen.trials.cases import Case
 from cubeloom.codegen.trials.check import check
+from cubeloom.codegen.trials.probes import all_probes
 from cubeloom.simulator import simulate
 
 SPECS = ROOT / "examples/specs"
-FAMILIES = ("flash_attention", "linear_cross_entropy")
+BY_HAND = ROOT / "benchmarks/by_hand"
+FAMILIES = sorted(path.parent.name for path in SPECS.glob("*/spec.py"))
 QUICK = ("1.2.0", 2)
 OLDEST = ("1.0.0", 1)
 CASES_OF_ATTENTION = runpy.run_path(str(SPECS / "flash_attention/reference.py"))["CASES"]
@@ -25,7 +27,15 @@ def runs():
     """Each reference's cases. Only the first is quick: in bf16 on the newest back end, and in f32 on CUDA."""
     for name in FAMILIES:
         for number, shape in enumerate(runpy.run_path(str(SPECS / name / "reference.py"))["CASES"]):
-            for target, dtype in [(QUICK, "bf16"), (QUICK, "f32"), (OLDEST, "bf16"), ("cuda", "f32"), ("cuda", "f16")]:
+            for target, dtype in [
+                (QUICK, "bf16"),
+                (QUICK, "f32"),
+                (("1.1.0", 2), "f16"),
+                (OLDEST, "bf16"),
+                ("cuda", "bf16"),
+                ("cuda", "f32"),
+                ("cuda", "f16"),
+            ]:
                 marks = [pytest.mark.cuda_kernels if target == "cuda" else pytest.mark.toolchain]
                 if number or (target, dtype) not in [(QUICK, "bf16"), ("cuda", "f32")]:
                     marks.append(pytest.mark.matrix)
@@ -48,8 +58,20 @@ def generated(tmp_path_factory):
 def test_against_the_reference(generated, name, shape, target, dtype):
     subject = generated(name)
     (operator,) = subject.family.operators
+    probes = all_probes(subject, operator, case := Case(shape, {"io": dtype}))
+    if (target, dtype) not in [(QUICK, "bf16"), (QUICK, "f32"), ("cuda", "f32")]:  # see "Rounding" in docs/maths.md
+        probes = [probe for probe in probes if not probe.hard]
     with running_on(target, subject.module(name), dtype) as device:
-        assert not check(subject, operator, Case(shape, {"io": dtype}), device).failures
+        assert not check(subject, operator, case, device, probes=probes).failures
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in BY_HAND.glob("*/spec.py")))
+def test_what_the_benchmarks_compare_them_with_is_right(tmp_path, name):
+    shutil.copytree(SPECS / name, tmp_path / "specs" / name)
+    subject = build(tmp_path, (BY_HAND / name / "spec.py").read_text(), name)
+    with simulate(cores=2):
+        assert not check(subject, subject.family.operators[0], Case(subject.shapes()[0])).failures
 
 
 @pytest.mark.matrix
@@ -73,7 +95,7 @@ def test_a_value_may_have_the_name_of_a_bound(tmp_path, target):
     """The generated kernel calls the end of the window `key_end`, and defines it after this value."""
     shutil.copytree(SPECS / "flash_attention", tmp_path / "specs/flash_attention")
     spec = replaced(
-        (SPECS / "flash_attention/spec.py").read_text(),
+        (BY_HAND / "flash_attention/spec.py").read_text(),
         "    window(key, 0, position(token) - token + key + 1)\n",
         "    key_end = key - token + 1\n    window(key, 0, position(token) + key_end)\n",
     )

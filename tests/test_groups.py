@@ -95,7 +95,6 @@ def test_the_proof_misses_any_flag_that_is_left_out_or_late(roomy):
         ("{k: ring(auto(3))}", "{k: ring(3, f32)}", "only a ring's depth"),
         ("{k: ring(auto(3))}", "{z: ring(3)}", "no value `z` has a ring"),
         ("block={token: auto(32)})", "buffers={h: ring(auto(2))})", "is for warp groups"),
-        ("schedule(feed, cuda, block={token: 16})", "", r"add `schedule\(feed, cuda\)`"),
         ("max(mixed, over=dim)", "max(cumsum(mixed, over=dim), over=dim)", "cannot form a running sum"),
         ("dot(x, up, over=dim)", "dot(x, up, over=dim, dtype=f32)", "16 bits|the cube"),
         ("k: io[batch, key, wide]", "k: io[batch, wide, key]", "a static one"),

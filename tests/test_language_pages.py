@@ -37,6 +37,11 @@ def best_keys(q, k, visible, count):
     return indices.where(values.isfinite(), -1), values
 
 
+def rotate(x):
+    angle = torch.arange(len(x))[:, None] * 10000 ** (-torch.arange(12).double() / 12)
+    return x * angle.cos().repeat(1, 2) + x.roll(12, 1) * torch.cat([-angle.sin(), angle.sin()], 1)
+
+
 # What each means, by page. Kernels are run by an operator of their name after `run_`.
 MEANINGS = {
     "spec": {
@@ -48,10 +53,17 @@ MEANINGS = {
         "run_add_named": add_named,
         "run_every_other": lambda x, first, slots: x[:, first::2][:, :slots],
         "run_outer": lambda x: x[:, :, None] * x[:, None],
-        "run_swiglu": lambda x, width: F.silu(x[:, :width]) * x[:, width:],
+        "run_swiglu": lambda x: F.silu(x[:, :24]) * x[:, 24:],
         "run_add_layers": sum,
         "run_soften": lambda x: 2 * (x / 2).tanh(),
         "run_soften_to_f32": lambda x: 2 * (x / 2).tanh(),
+    },
+    "maths": {
+        "attend": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
+        "norm": lambda x, bias: (F.rms_norm(x, x.shape[1:], eps=1e-6) + bias, (x.square().mean(1) + 1e-6).rsqrt()),
+        "loss": lambda logits, targets: (logits.logsumexp(1) - (named(logits.T, targets) * logits).sum(1)).mean(),
+        "rotate": rotate,
+        "steps": lambda x: x + ((x * 4).floor() / 4 - x).detach(),
     },
     "operators": {
         "weighted": lambda x, w: x * w * x.shape[1] ** -0.5,
@@ -71,10 +83,9 @@ MEANINGS = {
     "recipes": {
         "run_add_up": lambda x: x.sum(1),
         "run_recent_peak": lambda x: F.pad(x, (0, 0, 19, 0), value=-torch.inf).unfold(1, 20, 1).amax(3),
-        "run_rotate": lambda x, c, s: x * c.repeat(1, 2) + x.roll(12, 1) * torch.cat([-s, s], 1),
     },
 }
-SIZE_ARGUMENTS = {"every_other": ["slots: size[slot]"], "swiglu": ["width: size[dim]"]}
+SIZE_ARGUMENTS = {"every_other": ["slots: size[slot]"]}
 
 
 def blocks(page):
@@ -87,8 +98,6 @@ def completed(page):
     kernels = {node.name: node for node in functions if "kernel" in ast.unparse(node.decorator_list[0])}
     kernels |= {new: kernels[old] for new, old in re.findall(r"(\w+) = retype\((\w+)", text)}
     for name, kernel in kernels.items():
-        if f"schedule({name}," not in text:
-            text += f"schedule({name}, ascend)\nschedule({name}, cuda)\n"
         if f"= {name}(" not in text:
             params = {each.arg: ast.unparse(each).replace("i64", "integer()") for each in kernel.args.args}
             results = [each for each in params if re.search(r"(Out|Sum)\[", params[each])]

@@ -14,8 +14,9 @@ ORDER = [
     "tile",
     "targets",
     "graph",
-    "parse",
     "schedule",
+    "derive",
+    "parse",
     "tuning",
     "lower",
     "passes",
@@ -61,7 +62,7 @@ def imports(path):
 def against_the_order(pairs):
     for own, other in pairs:
         if own[0] != other[0]:
-            allowed = other[0] in {*FOLDERS[own[0]], "__version__"}
+            allowed = other[0] in {*FOLDERS[own[0]], "__version__", "language"}
         else:
             allowed = own[0] != "codegen" or ORDER.index(other[1]) <= ORDER.index(own[1])
         if not allowed:

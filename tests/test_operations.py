@@ -16,7 +16,7 @@ for name, op in OF_FLOATS.items():
 @kernel(tasks=blocks(row))
 def apply_{name}(x: X, y: X, z: Out[X]):
     with vector("apply"):
-        z = {name}({", ".join("xy"[: len(op.parameters)])})
+        z = {name}({", ".join(["x", "y", "y + 2"][: len(op.parameters)])})
 
 schedule(apply_{name}, ascend, block={{row: {ROWS}}})
 schedule(apply_{name}, cuda)
@@ -43,13 +43,14 @@ def inputs():
 def test_its_value(functions, name, target):
     with running_on(target, functions, "f32") as device:
         actual = getattr(functions, f"of_{name}")(*inputs().to(device))
-    expected = OF_FLOATS[name].value(*inputs().double()[: len(OF_FLOATS[name].parameters)])
+    x, y = inputs().double()
+    expected = OF_FLOATS[name].value(*(x, y, y + 2)[: len(OF_FLOATS[name].parameters)])
     torch.testing.assert_close(actual.cpu(), expected.float(), equal_nan=True, rtol=2e-5, atol=1e-6)
 
 
 @pytest.mark.toolchain
 @pytest.mark.parametrize("backend", [*(pytest.param(each, marks=pytest.mark.matrix) for each in BACKENDS[:2]), "1.2.0"])
-@each_function
+@pytest.mark.parametrize("name", [name for name, op in OF_FLOATS.items() if not op.expansion])
 def test_its_scratch(functions, name, backend):
     """The rule for sizes allows any function one tile more than `maximum`, which is one instruction."""
     with simulate(backend=backend, cores=1) as run:

@@ -64,7 +64,7 @@ REFUSED = [
     ),
     ({STAGE: in_a_loop("y = x", target="x")}, "for x", "a loop names nothing"),
     ({"at_most=64": "64, 16"}, '"cols"', r"without a name: write `axis\(extent, at_most=\.\.\."),
-    ({"col]]):": "col]]) -> f32:"}, "-> f32", "results have no annotation"),
+    ({"col]]):": "col]]) -> f32:"}, "-> f32", "only an `@operator` of plain maths has a result type"),
     (declaring("@fragment(1)\ndef g(v):\n    return v"), "@fragment", "takes no arguments"),
     (declaring("@fragment\ndef g(v: f32):\n    return v"), "def g", "parameters have no types"),
     ({"cuda)": "cuda, warps=auto(64))"}, "warps=", r"`per_thread\(elements\)`"),

@@ -17,6 +17,7 @@ from ..graph.terms import (
     Given,
     Literal,
     Name,
+    Needs,
     Not,
     Select,
     Several,
@@ -158,6 +159,8 @@ def _term(node: Term) -> tuple[str, int]:
             return f'device.target == "{target}"', 4
         case Fits(kernel):
             return f"launch.{kernel}_fits(device, problem)", 9
+        case Needs(name):
+            return f"_needs_{name}", 9
         case Given(name):
             return f"{name} is not None", 4
         case IsNot(name, other):

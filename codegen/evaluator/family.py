@@ -73,11 +73,13 @@ def evaluate(
     cores: int = 1,
     dtypes: Mapping[str, str] | None = None,
     rounding: bool = False,
+    autograd: bool = False,
 ) -> Evaluated:
     """A family's operators, evaluated from its `spec.py` in float64 torch, with autograd and no compiler.
 
     `watch` names intermediates: an operator's, or a kernel's as "kernel.value". `target`, `cores` and `dtypes` choose
     among an operator's branches. With `rounding`, values are rounded wherever the spec and the target's schedules say.
+    With `autograd`, gradients are those of the forward even where the spec's backward has kernels of its own.
     """
     path = Path(folder)
     path = path.parent if path.name == "spec.py" else path
@@ -92,7 +94,8 @@ def evaluate(
             raise CubeloomError(f"dtypes: `{name}` is one of {', '.join(variables[name])}, not {choice!r}")
     narrowed = _narrowed(family, target) if rounding else None
     return Evaluated(
-        path, Settings(family, find_target(target).name, cores, dtypes or {}, narrowed, Watcher(family, watch))
+        path,
+        Settings(family, find_target(target).name, cores, dtypes or {}, narrowed, Watcher(family, watch), autograd),
     )
 
 

@@ -113,7 +113,10 @@ def _add_rows(target: Named, positions: torch.Tensor, live: torch.Tensor, rows: 
 def _scatter(step: Step, store: Store) -> None:
     assert (live := store.live)
     rows = step.filled(store.value, step.place.kernel.store_axes(store)).tensor
-    _add_rows(step.view(store.param, live.axis), step(live.args[0]).tensor, step(live).tensor, rows)
+    target = step.view(store.param, live.axis)
+    if live.axis == store.param.axes[-1]:
+        target, rows = Named(target.tensor.movedim(-1, 0), ()), rows.movedim(-1, 0)
+    _add_rows(target, step(live.args[0]).tensor, step(live).tensor, rows)
 
 
 def _scatter_along_chain(step: Step, store: Store) -> None:

@@ -12,10 +12,26 @@ import torch
 from ...templates.runtime import arguments as checks
 from ...templates.runtime import conversions
 from ..graph import FULL_NAMES, Alias, Axis, Call, DType, Family, Operator, Param, Role, Step, Value, calls_in
-from ..graph.terms import All, Binary, Fits, Given, Literal, Name, Not, Select, Several, SizeOf, Some, Term, TypeOf
+from ..graph.terms import (
+    All,
+    Binary,
+    Fits,
+    Given,
+    Literal,
+    Name,
+    Needs,
+    Not,
+    Select,
+    Several,
+    SizeOf,
+    Some,
+    Term,
+    TypeOf,
+)
 from ..host.declarations import Declaration, extents
 from ..host.wrappers import Layout, wrapper
 from .kernels import run_kernel
+from .maths import evaluate_maths
 from .tasks import Sizes
 from .values import Run
 from .watching import Intermediate, Watcher
@@ -35,6 +51,7 @@ class Settings:
     dtypes: Mapping[str, str]
     narrowed: Mapping[Value, DType] | None  # what the target's schedules round; None: nothing is rounded at all
     watcher: Watcher
+    autograd: bool = False  # differentiate the forward, even where the spec has a backward of kernels
 
 
 @dataclass
@@ -62,8 +79,8 @@ class Frame:
                 return self.dtypes.get(dtype.name, dtype.name)
             case Given(name):
                 return self.names.get(name) is not None
-            case Fits():
-                return False
+            case Fits() | Needs():
+                return isinstance(term, Needs)
             case Not(test):
                 return not self.value(test)
             case Binary(sign, left, right):
@@ -75,6 +92,9 @@ class Frame:
             case Several(items):
                 return tuple(map(self.value, items))
         raise TypeError(term)
+
+    def holds(self, switch: str) -> bool:
+        return self.names[switch] is not None and self.names[switch] is not False
 
     def round(self, tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
         if self.settings.narrowed is None:
@@ -142,12 +162,30 @@ class EvaluatedOperator:
             return call.arguments[operator.shortcut[1]]
         frame, first = self._checked(dict(call.arguments)), call.arguments[self.wrapper.first.name]
         with torch.set_grad_enabled(operator.differentiable and torch.is_grad_enabled()):
-            results = self._joined(frame) if operator.backward else self._forward(frame)
+            results = self._results(frame)
         place = (first[0] if self.wrapper.first.listed else first).device
         placed = (_each(lambda tensor: tensor.to(place), each) for each in results)
         return Frame(
             frame.settings, frame.names | dict(zip(operator.results, placed, strict=True)), frame.bound, frame.dtypes
         ).value(operator.returns)
+
+    def _results(self, frame: Frame) -> Sequence[torch.Tensor | None]:
+        """Plain maths is evaluated as it stands. Only its roundings and a backward of its own need its kernels."""
+        operator, settings = self.operator, self.settings
+        maths = next((each for each in operator.maths if all(frame.holds(n) == on for n, on in each.when)), None)
+        by_autograd = (
+            not operator.backward
+            or operator.derives_backward
+            or (settings.autograd and not (maths and maths.gradients))
+        )
+        if not maths or not by_autograd or settings.narrowed is not None:
+            return (
+                self._joined(frame)
+                if operator.backward and not (settings.autograd and by_autograd)
+                else self._forward(frame)
+            )
+        frame.names |= evaluate_maths(maths, frame.sizes, frame.names, settings.watcher)
+        return [self._result(frame, layout) for layout in self.wrapper.layouts[: len(operator.results)]]
 
     def _checked(self, given: dict[str, Any]) -> Frame:
         operator = self.operator

@@ -50,6 +50,15 @@ def _rows(tensor: torch.Tensor, positions: torch.Tensor, live: torch.Tensor) -> 
     return padded[positions.long().where(live, len(tensor))]
 
 
+def running_sum(value: Value, tensor: torch.Tensor, dimension: int) -> torch.Tensor:
+    tensor = tensor.flip(dimension) if value.reverse else tensor
+    if value.exclusive:
+        first = torch.zeros_like(tensor.narrow(dimension, 0, 1))
+        tensor = torch.cat([first, tensor.narrow(dimension, 0, tensor.shape[dimension] - 1)], dimension)
+    tensor = value.op.value(tensor, dimension)
+    return tensor.flip(dimension) if value.reverse else tensor
+
+
 @dataclass
 class Step:
     run: Run
@@ -73,7 +82,7 @@ class Step:
 
     def filled(self, value: Value, axes: tuple[Axis, ...]) -> Named:
         tensor = self(value).along(axes).expand([self.size(axis) for axis in axes])
-        return Named(tensor if value.dtype.kind == "index" and not axes else tensor.double(), axes)
+        return Named(tensor if value.dtype.kind == "index" else tensor.double(), axes)
 
     def view(self, param: Param, indexed: Axis | None = None) -> Named:
         return self.place.view(param, self.run.arguments[param.name], indexed)
@@ -137,13 +146,7 @@ class Step:
 
     def _scan(self, value: Value) -> Named:
         tensor, axes = self(value.args[0])
-        dimension = axes.index(value.axis)
-        tensor = tensor.flip(dimension) if value.reverse else tensor
-        if value.exclusive:
-            first = torch.zeros_like(tensor.narrow(dimension, 0, 1))
-            tensor = torch.cat([first, tensor.narrow(dimension, 0, tensor.shape[dimension] - 1)], dimension)
-        tensor = value.op.value(tensor, dimension)
-        return Named(tensor.flip(dimension) if value.reverse else tensor, axes)
+        return Named(running_sum(value, tensor, axes.index(value.axis)), axes)
 
     def _position(self, value: Value) -> Named:
         if not value.axes:
@@ -167,6 +170,9 @@ class Step:
     def _gather(self, value: Value) -> Named:
         (live,), slots = value.args, value.axes[:-1]
         rows = self.view(value.param, live.axis).tensor
+        if live.axis == value.param.axes[-1]:
+            columns = self(live.args[0]).tensor.long().where(self(live).tensor, rows.shape[-1])
+            return Named(torch.nn.functional.pad(rows, (0, 1))[..., columns], value.axes)
         return Named(_rows(rows, self(live.args[0]).along(slots), self(live).along(slots)), value.axes)
 
     def _visited(self, value: Value) -> Named:

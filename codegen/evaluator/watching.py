@@ -20,6 +20,7 @@ class Watcher:
     def __init__(self, family: Family, names: Iterable[str]) -> None:
         self.names = {names} if isinstance(names, str) else set(names)
         known = {name for operator in family.operators for step in operator.steps() for name in step.results}
+        known |= {name for operator in family.operators for maths in operator.maths for name in maths.names}
         # Of several values with one name, the last counts.
         named = {
             f"{kernel.name}.{kernel.naming[value]}": value

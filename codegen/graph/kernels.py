@@ -31,6 +31,11 @@ class Stage:
     where: Location
 
 
+def loose_stage(phase: Phase, where: Location) -> Stage:
+    """That of a kernel which states none: all of a phase."""
+    return Stage({Phase.BEFORE: "form", Phase.LOOP: "step", Phase.AFTER: "finish"}[phase], "vector", None, phase, where)
+
+
 @dataclass(frozen=True)
 class Walk:
     """An axis that tasks or the loop go along, in blocks or one element at a time."""
@@ -58,6 +63,7 @@ class Window:
     picks: Value | None  # an index list: a chain visits what it names instead of the whole window
     where: Location
     inside: Value | None = None  # if the bounds move with a block's positions: the test against each one's own
+    stated: tuple[Value, ...] = ()  # the first and the end of each position
     among: Axis | None = None  # the tasks along this axis have windows that cover the axis, and do not overlap
 
     @property
@@ -163,6 +169,8 @@ class Kernel:
         if store.targets:
             assert self.chain
             return self.chain, *lanes[1:]
+        if store.live and store.live.axis == store.param.axes[-1]:
+            return *lanes[:-1], store.live.axes[0]
         return (store.live.axes[0], lanes[1]) if store.live else lanes
 
     def leads_in(self, result: Param) -> bool:

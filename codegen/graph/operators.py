@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 
 from ..dtypes import F32, DType
 from ..errors import Location
+from . import ops
 from .axes import Axis
 from .kernels import Kernel
-from .params import Param, Role
+from .params import Condition, Param, Role
 from .schedules import Schedule
-from .terms import NONE, All, Given, Guard, Name, Select, Term, decided
+from .terms import NONE, All, Given, Guard, Name, Needs, Select, Term, decided
+from .values import Value, cone
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,18 @@ def switch_test(param: Param) -> Term:
     return Given(param.name) if param.optional else Name(param.name)
 
 
+@dataclass(frozen=True)
+class Maths:
+    """The body of a plain operator, at one setting of its switches. Its values have all of their axes."""
+
+    when: Condition
+    inputs: Mapping[str, Value]  # the tensors that are given
+    results: Mapping[Param, Value]
+    names: Mapping[str, Value]  # what the body has assigned
+    cotangents: Mapping[str, Value]  # by result, if it has a gradient
+    gradients: Mapping[str, Value] | None = None  # by input, if the spec states them as maths
+
+
 @dataclass(eq=False)
 class Operator:
     name: str
@@ -106,6 +120,8 @@ class Operator:
     gradients: dict[str, str] = field(default_factory=dict)  # by parameter
     omitted: dict[str, Location] = field(default_factory=dict)  # the float tensors that it leaves out, with its end
     types: dict[str, Param] = field(default_factory=dict)  # of every name above
+    maths: list[Maths] = field(default_factory=list)  # if its steps are derived from those
+    derives_backward: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -153,7 +169,17 @@ class Operator:
 
     def indexed_axis(self, param: Param) -> Axis | None:
         uses = ((call, formal) for call in self.calls() for formal, name in call.passed if name == param.name)
-        return next(filter(None, (call.kernel.indexed_axis(formal) for call, formal in uses)), None)
+        values = (value for maths in self.maths for value in cone(maths.results.values()) if value.op is ops.TAKE)
+        taken = (value.axis for value in values if any(each.name == param.name for each in value.args[1].tensors))
+        return next(filter(None, (*taken, *(call.kernel.indexed_axis(formal) for call, formal in uses))), None)
+
+    @property
+    def skippable(self) -> list[str]:
+        """The inputs of which the backward asks whether their gradients are needed."""
+        steps = [step for each in self.backward.values() for step in each]
+        tests = [*(test for step in steps for test in step.when), *(a for c in calls_in(steps) for a in c.arguments)]
+        asked = {part.name for test in tests for part in test.parts() if isinstance(part, Needs)}
+        return [param.name for param in self.params if param.name in asked]
 
 
 @dataclass(frozen=True)
@@ -179,6 +205,7 @@ class Family:
     schedules: list[Schedule] = field(default_factory=list)
     variants: list[Variant] = field(default_factory=list)
     read_beyond_window: set[Param] = field(default_factory=set)  # results of its kernels
+    expansions: list[tuple[range, str]] = field(default_factory=list)  # lines of the spec, and what they stand for
 
     @property
     def working_type(self) -> DType:

@@ -51,12 +51,17 @@ class Op:
     singular: bool = False  # it is infinite where its last operand is 0
     scratch: int = 0  # the f32 tiles that Ascend needs for it, beyond what the rule for sizes allows any operation
     identity: float = 0.0  # of a reduction
+    # For each operand, from the result's gradient `g`, the result `y` and the operands. All are `Formula`s.
+    gradient: Callable[..., Sequence[Any]] | None = None
+    expansion: Callable[..., Any] | None = None  # of a function that kernels form from others
 
     def __repr__(self) -> str:
         return self.name
 
 
 FUNCTIONS: dict[str, Op] = {}
+SERIES_BELOW = 0.01  # where a closed form would cancel
+MOST_FACTORS = 16  # of a whole power that is multiplied out
 
 
 def _function(name: str, value: Callable[..., Any], *parameters: str, **rest: Any) -> Op:
@@ -72,18 +77,94 @@ def _floor_divide(x: Any, y: Any) -> Any:
     return x.div(y.where(y != 0, 1), rounding_mode="floor")
 
 
-EXP = _function("exp", lambda x: x.exp())
-EXP2 = _function("exp2", lambda x: x.exp2())
-LOG = _function("log", lambda x: x.log(), singular=True)
-SQRT = _function("sqrt", lambda x: x.sqrt())
-RSQRT = _function("rsqrt", lambda x: x.rsqrt(), singular=True)
-SIGMOID = _function("sigmoid", lambda x: x.sigmoid())
-SIN = _function("sin", lambda x: x.sin(), scratch=10)
-COS = _function("cos", lambda x: x.cos(), scratch=10)
-ABS = _function("abs", lambda x: x.abs())
-FLOOR = _function("floor", lambda x: x.floor())
-MAXIMUM = _function("maximum", lambda x, y: x.maximum(y), "x", "y", whole=True)
-MINIMUM = _function("minimum", lambda x, y: x.minimum(y), "x", "y", whole=True)
+def _to_the_first(g: Any, wins: Any, ties: Any) -> Any:
+    """Equal operands share the gradient, as in torch."""
+    return g.where(wins, (g * 0.5).where(ties, 0.0))
+
+
+def _tanh(x: Any) -> Any:
+    square = x * x
+    return (x * (1 + square * (square * (2 / 15) - 1 / 3))).where(square < SERIES_BELOW, 2 * (2 * x).sigmoid() - 1)
+
+
+def _softplus(x: Any) -> Any:
+    small = (-x.abs()).exp()
+    return x.maximum(0.0) + (small * (1 + small * (small * (1 / 3) - 0.5))).where(
+        small < SERIES_BELOW, (1 + small).log()
+    )
+
+
+def _power(x: Any, y: Any) -> Any:
+    if (known := y.number) is not None and abs(known) == 0.5:
+        return x.sqrt() if known > 0 else x.rsqrt()
+    if known is not None and known.is_integer() and 0 < abs(known) <= MOST_FACTORS:
+        if known < 0:
+            return 1 / x**-known
+        half = x ** (known // 2) if known > 1 else None
+        return x if half is None else half * half * x if known % 2 else half * half
+    if x.number is not None and x.number > 0:
+        return (y * math.log(x.number)).exp()
+    if known is not None and not known.is_integer():
+        return (x.log() * known).exp()
+    size = (y * x.abs().where(y.floor() == y, x).log()).exp()
+    return (-size).where((x < 0) & ((y * 0.5).floor() * 2 != y), size).where(y != 0, 1.0)
+
+
+def _power_gradient(g: Any, z: Any, x: Any, y: Any) -> Sequence[Any]:
+    of_base = g * y * x ** (y - 1)
+    return of_base if y.number else of_base.where(y != 0, 0.0), (g * z * x.log()).where(x != 0, 0.0)
+
+
+def _remainder(x: Any, y: Any) -> Any:
+    """A quotient that is nearly whole may be rounded either way."""
+    rest = x - (x / y).floor() * y
+    return (rest + y).where(rest * y < 0, (rest - y).where(rest.abs() >= y.abs(), rest))
+
+
+EXP = _function("exp", lambda x: x.exp(), gradient=lambda g, y, x: [g * y])
+EXP2 = _function("exp2", lambda x: x.exp2(), gradient=lambda g, y, x: [g * y * math.log(2)])
+LOG = _function("log", lambda x: x.log(), singular=True, gradient=lambda g, y, x: [g / x])
+SQRT = _function("sqrt", lambda x: x.sqrt(), gradient=lambda g, y, x: [g * 0.5 / y])
+RSQRT = _function("rsqrt", lambda x: x.rsqrt(), singular=True, gradient=lambda g, y, x: [g * y * -0.5 * y * y])
+SIGMOID = _function("sigmoid", lambda x: x.sigmoid(), gradient=lambda g, y, x: [g * y * (1 - y)])
+SIN = _function("sin", lambda x: x.sin(), scratch=10, gradient=lambda g, y, x: [g * x.cos()])
+COS = _function("cos", lambda x: x.cos(), scratch=10, gradient=lambda g, y, x: [-g * x.sin()])
+ERF = _function(
+    "erf", lambda x: x.erf(), scratch=1, gradient=lambda g, y, x: [g * (-(x * x)).exp() * (2 / math.sqrt(math.pi))]
+)
+ABS = _function("abs", lambda x: x.abs(), gradient=lambda g, y, x: [g.where(x > 0, (-g).where(x < 0, 0.0))])
+FLOOR = _function("floor", lambda x: x.floor(), gradient=lambda g, y, x: [None])
+TANH = _function("tanh", lambda x: x.tanh(), expansion=_tanh, gradient=lambda g, y, x: [g * (1 - y * y)])
+SOFTPLUS = _function(
+    "softplus", lambda x: x.logaddexp(x.new_zeros(())), expansion=_softplus, gradient=lambda g, y, x: [g * x.sigmoid()]
+)
+MAXIMUM = _function(
+    "maximum",
+    lambda x, y: x.maximum(y),
+    *("x", "y"),
+    whole=True,
+    gradient=lambda g, z, x, y: [_to_the_first(g, x > y, x == y), _to_the_first(g, x < y, x == y)],
+)
+MINIMUM = _function(
+    "minimum",
+    lambda x, y: x.minimum(y),
+    *("x", "y"),
+    whole=True,
+    gradient=lambda g, z, x, y: [_to_the_first(g, x < y, x == y), _to_the_first(g, x > y, x == y)],
+)
+CLAMP = _function(
+    "clamp",
+    lambda x, low, high: x.clamp(low, high),
+    *("x", "low", "high"),
+    takes=("float",) * 3,
+    whole=True,
+    expansion=lambda x, low, high: x.maximum(low).minimum(high),
+    gradient=lambda g, y, x, low, high: [
+        g.where(y == x, 0.0),
+        g.where((x < low) & (low < high), 0.0),
+        g.where((x > high) | (high < low), 0.0),
+    ],
+)
 WHERE = _function(
     "where",
     lambda condition, x, y: x.where(condition, y),
@@ -91,14 +172,19 @@ WHERE = _function(
     takes=("bool", "float", "float"),
     padding=_other_arm,
     whole=True,
+    gradient=lambda g, z, condition, x, y: [None, g.where(condition, 0.0), g.where(~condition, 0.0)],
 )
 
-ADD = _sign("add", operator.add, padding=_zero_if_all, whole=True)
-SUB = _sign("sub", operator.sub, padding=_zero_if_all, whole=True)
-MUL = _sign("mul", operator.mul, padding=_zero_if_all, whole=True)
-DIV = _sign("div", operator.truediv, singular=True)
+ADD = _sign("add", operator.add, padding=_zero_if_all, whole=True, gradient=lambda g, z, x, y: [g, g])
+SUB = _sign("sub", operator.sub, padding=_zero_if_all, whole=True, gradient=lambda g, z, x, y: [g, -g])
+MUL = _sign("mul", operator.mul, padding=_zero_if_all, whole=True, gradient=lambda g, z, x, y: [g * y, g * x])
+DIV = _sign("div", operator.truediv, singular=True, gradient=lambda g, z, x, y: [g / y, -(g / y) * z])
 FLOORDIV = _sign("floordiv", _floor_divide, whole=True)
-NEG = _sign("neg", operator.neg, padding=_zero_if_all, whole=True)
+MOD = _sign(
+    "mod", operator.mod, expansion=_remainder, gradient=lambda g, z, x, y: [g, -g * ((x - z) / y + 0.5).floor()]
+)
+POW = _sign("pow", operator.pow, expansion=_power, gradient=_power_gradient)
+NEG = _sign("neg", operator.neg, padding=_zero_if_all, whole=True, gradient=lambda g, y, x: [-g])
 AND = _sign("and", operator.and_, takes=("bool", "bool"), gives="bool", padding=_zero_if_any)
 OR = _sign("or", operator.or_, takes=("bool", "bool"), gives="bool", padding=_zero_if_all)
 NOT = _sign("not", operator.invert, takes=("bool",), gives="bool")
@@ -106,7 +192,7 @@ LT, LE, GT, GE, EQ, NE = COMPARISONS = tuple(
     _sign(name, getattr(operator, name), gives="bool") for name in ("lt", "le", "gt", "ge", "eq", "ne")
 )
 COPY = _sign("copy", lambda x: x, padding=_zero_if_all)  # to f32
-ROUNDED = _sign("rounded", lambda x: x, padding=_zero_if_all)  # to `rounding`, and back to f32
+ROUNDED = _sign("rounded", lambda x: x, padding=_zero_if_all, gradient=lambda g, y, x: [g])  # to `rounding`, and back
 SWITCH = Op("switch", Form.ELEMENTWISE)  # the first operand if `when` holds, and else the second
 
 # These run along `axis`.
@@ -134,3 +220,11 @@ VISITED = Op("visited", Form.ACCESS, gives="bool")  # whether a slot of the chai
 FETCH = Op("fetch", Form.ACCESS)  # the rows of `params` along a chain, or of `param` through pages
 UNFOLD = Op("unfold", Form.ACCESS)  # a tensor's rows at each tap; `params` may have the rows before each sequence
 FOLD = Op("fold", Form.ACCESS)  # its transpose, over the taps `axis`
+
+# Only plain maths has these. None reaches a kernel.
+SOFTMAX = Op("softmax", Form.SCAN)  # along the axes `over`
+LOGSUMEXP = Op("logsumexp", Form.REDUCTION)
+DETACH = _sign("detach", lambda x: x.detach(), gradient=lambda g, y, x: [None])
+TAKE = Op("take", Form.ACCESS)  # the first operand at the second's positions along `axis`
+PART = Op("part", Form.ACCESS)  # the `part` of `axis`
+JOIN = Op("join", Form.ACCESS)  # an operand for each part of `axis`

@@ -58,6 +58,13 @@ class Given(Term):
 
 
 @dataclass(frozen=True)
+class Needs(Term):
+    """In a backward: whether an input requires its gradient."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Fits(Term):
     """Whether a kernel would run as warp groups, on the call's device and at its sizes."""
 
@@ -130,6 +137,12 @@ def assuming(guard: Guard, *tests: Term) -> Guard:
     for test in tests:
         guard = assuming(guard, *test.tests) if isinstance(test, All) else (*guard, test)
     return tuple(dict.fromkeys(guard))
+
+
+def implies(guard: Guard, test: Term) -> bool:
+    """Whether a test is among those that hold, or has one of them among its alternatives."""
+    allowed = {*test.tests, test} if isinstance(test, Some) else {test}
+    return any(each in allowed or (isinstance(each, Some) and allowed.issuperset(each.tests)) for each in guard)
 
 
 def decided(term: Term, extents: Mapping[str, int]) -> int | float | None:

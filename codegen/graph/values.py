@@ -31,6 +31,8 @@ class Value:
     exclusive: bool = False
     rounding: DType | None = None
     exact: bool = False  # an elementwise operation on 64-bit integers
+    part: str = ""
+    over: tuple[Axis, ...] = ()
 
     @property
     def param(self) -> Param:

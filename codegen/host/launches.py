@@ -40,7 +40,11 @@ def launcher(family: Family, kernel: Kernel, functions: Mapping[Plan, Function])
     return Launcher(
         kernel,
         {param.name: _view(family, kernel, param) for param in kernel.inputs if param.axes and not kernel.ranks},
-        {value.param: value.args[0].axis for value in kernel.values if value.op is ops.GATHER},
+        {
+            value.param: value.args[0].axis
+            for value in kernel.values
+            if value.op is ops.GATHER and value.args[0].axis != value.param.axes[-1]
+        },
         [allocation(family, kernel, result) for result in kernel.results],
         bool(family.chunks_of(kernel)),
         functions,

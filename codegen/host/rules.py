@@ -7,7 +7,16 @@ import sympy
 
 from ..errors import SpecError
 from ..graph import F32, Axis
-from ..schedule.budget import ITEMSIZE, SHARED_BYTES, VECTOR_CORES, group_bytes, group_tiles, step_bytes, widest_tiles
+from ..schedule.budget import (
+    ITEMSIZE,
+    SHARED_BYTES,
+    VECTOR_CORES,
+    WITHHELD,
+    group_bytes,
+    group_tiles,
+    step_bytes,
+    widest_tiles,
+)
 from ..schedule.plan import DEFAULT_STAGES, MAX_DYNAMIC_BLOCK, Knob, Plan, block_name
 from ..schedule.sizes import core_counts, product_shapes, size_names
 from ..tuning import Tuning
@@ -38,7 +47,7 @@ def _call(function: str, *arguments: Any) -> Formula:
 
 def rule_of(plan: Plan, tuning: Tuning) -> Rule:
     family, names = plan.family, size_names(plan)
-    taken = {*_FUNCTIONS, *names, *map(str, (ITEMSIZE, SHARED_BYTES, VECTOR_CORES))}
+    taken = {*_FUNCTIONS, *names, *map(str, (ITEMSIZE, SHARED_BYTES, VECTOR_CORES, WITHHELD))}
     for axis in (axis for axis in family.axes if not axis.dynamic and axis.extent in taken):
         raise SpecError(axis.where, f"the generated code has its own `{axis.extent}`: choose another name")
     formulas = [

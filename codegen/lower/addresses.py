@@ -1,11 +1,10 @@
-"""Pointers to tiles. Bases are 64-bit scalars, and offsets within a tile are 32-bit."""
+"""Pointers to tiles. Bases are 64-bit scalars, and offsets within a tile are 32-bit unless its axes could pass that."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from ..errors import SpecError
 from ..graph import UNIT, Axis, Param
 from ..schedule.plan import MAX_DYNAMIC_BLOCK
 from ..tile import ADD, Expr, ops
@@ -46,6 +45,11 @@ def offsets(cx: Context, param: Param, axes: Sequence[Axis], given: Positions) -
     base: list[list[Expr]] = []  # each term as its factors
     within: list[Expr] = []
     reach, scope, layout = 0, cx.root, list(_layout(param))
+    tiled: dict[int, tuple[Expr, list[Expr]]] = {}  # by the place of a term in `within`: its positions and its pitch
+
+    def add_tile(positions: Expr, factors: list[Expr]) -> None:
+        tiled[len(within)] = positions, factors
+        within.append(ops.product([positions, *factors]))
 
     def pitch(axis: Axis, later: Sequence[Axis]) -> list[Expr]:
         stride = cx.find("stride", (param.whole, axis))
@@ -53,7 +57,7 @@ def offsets(cx: Context, param: Param, axes: Sequence[Axis], given: Positions) -
 
     for axis, later in layout:
         if (rows := cx.kernel.rows_of(param).get(axis)) and axis not in given:
-            within.append(ops.product([spread(cx, cx.lane(rows).index, [rows], axes), *pitch(axis, later)]))
+            add_tile(spread(cx, cx.lane(rows).index, [rows], axes), pitch(axis, later))
             reach += (rows.at_most - 1) * math.prod(each.at_most for each in later)
     dense = not cx.find("stride", (param.whole, param.whole.axes[param.listed]))
     if packed and dense and point(cx, packed) and layout[1][0] == packed and packed not in given:
@@ -80,15 +84,14 @@ def offsets(cx: Context, param: Param, axes: Sequence[Axis], given: Positions) -
             lane = cx.lane(axis)
             scope = cx.deepest(scope, lane.scope)
             base.append([ops.i64(ops.total([*begin, *lane.start])), *factors])
-            within.append(ops.product([spread(cx, lane.steps, [axis], axes), *factors]))
+            add_tile(spread(cx, lane.steps, [axis], axes), factors)
             block = cx.plan.schedule.blocks[axis.leader].limit or MAX_DYNAMIC_BLOCK
             reach += (block - 1) * math.prod(each.at_most for each in later)
         else:
-            within.append(ops.product([spread(cx, cx.lane(axis).index, [axis], axes), *factors]))
+            add_tile(spread(cx, cx.lane(axis).index, [axis], axes), factors)
             reach += (axis.at_most - 1) * math.prod(each.at_most for each in later)
-    if reach >= 2**31:
-        problem = f"offsets within a tile of `{param.name}` can pass 2^31: lower `at_most` of its axes"
-        raise SpecError(param.where, problem)
+    for place, (positions, factors) in tiled.items() if reach >= 2**31 else ():
+        within[place] = ops.product([ops.i64(positions), *factors]) if factors else within[place]
     return Offsets(_factored(base), within, scope)
 
 

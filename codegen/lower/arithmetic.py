@@ -18,7 +18,8 @@ def apply(op: graph.Op, operands: Sequence[Expr], exact: bool = False) -> Expr:
         # Without that option, Ascend spends six more instructions on choosing the operand that is not NaN.
         function = ops.maximum if op is graph.MAXIMUM else ops.minimum
         return function(*operands, propagate_nan=None if exact else True)
-    special = {graph.WHERE: ops.where, graph.FLOORDIV: ops.floor_divide}
+    divide = ops.floor_divide_tiles if any(each.type.rank for each in operands) else ops.floor_divide
+    special = {graph.WHERE: ops.where, graph.FLOORDIV: divide}
     return (special.get(op) or SIGNS.get(op.name) or ops.function(op.name))(*operands)
 
 
@@ -36,8 +37,9 @@ def elementwise(cx: Context, value: Value) -> Tile:
     lanes = cx.unit.dimensions(value.axes)
     operands = [whole(cx, each) if value.exact and each.is_whole else _beside(cx, each, lanes) for each in value.args]
     if lanes and not any(operand.axes for operand in operands):
-        filling = ops.where(_always(cx, lanes[0]), convert(cx, operands[0], F32).expr, 0.0)
-        operands[0] = Tile(filling, lanes, F32, cx.deepest(operands[0].scope, scope_of(cx, lanes)))
+        first, always, kind = operands[0], _always(cx, lanes[0]), BOOL if operands[0].dtype == BOOL else F32
+        filling = always & first.expr if kind == BOOL else ops.where(always, convert(cx, first, F32).expr, 0.0)
+        operands[0] = Tile(filling, lanes, kind, cx.deepest(first.scope, scope_of(cx, lanes)))
     return combine(cx, value, operands, I64 if value.exact else F32)
 
 
@@ -53,11 +55,13 @@ def _scalars_as_vectors(cx: Context) -> bool:
 
 def _beside(cx: Context, operand: Value, lanes: Sequence[Axis]) -> Tile:
     """An operand of an operation along some lanes."""
-    if not (_scalars_as_vectors(cx) and lanes and operand.dtype == F32) or cx.unit.dimensions(operand.axes):
+    of_floats = operand.dtype == F32 or (operand.op in graph.COMPARISONS and not operand.exact)
+    if not (_scalars_as_vectors(cx) and lanes and of_floats) or cx.unit.dimensions(operand.axes):
         return get(cx, operand)
     parts = cone([operand])
     inner = {each.op for each in parts if each.args}
     folds = all(each.args or each.op in (graph.CONSTANT, graph.EXTENT) for each in parts)
+    folds &= inner <= {graph.ADD, graph.SUB, graph.MUL, graph.DIV, graph.NEG, graph.FLOORDIV, *graph.COMPARISONS}
     at_run_time = not folds or any(each.op is graph.EXTENT and each.axis.dynamic for each in parts)
     if inner and at_run_time and operand.is_whole:
         return convert(cx, whole(cx, operand), F32)  # integers stay on the scalar unit
@@ -66,7 +70,7 @@ def _beside(cx: Context, operand: Value, lanes: Sequence[Axis]) -> Tile:
         not inner
         or any(op.form is not graph.Form.ELEMENTWISE or op in apart for op in inner)
         or operand.is_whole
-        or folds
+        or not at_run_time
     ):
         return get(cx, operand)
     along = key(cx, operand), cx.lane(lanes[-1])
@@ -106,8 +110,13 @@ def whole(cx: Context, value: Value) -> Tile:
 
 def filled(cx: Context, value: Value, axes: Sequence[Axis], dtype: DType = F32) -> Tile:
     """A value as a whole tile with exactly these axes."""
-    if dtype.kind == "index":
+    if (counted := dtype.kind == "index" and value.is_whole) and not cx.unit.dimensions(axes):
         return convert(cx, whole(cx, value), dtype)
+    if counted:
+        number = convert(cx, whole(cx, value), dtype).expr
+        return Tile(
+            ops.full(shape(cx, axes), number, element_type(cx, dtype)), cx.unit.dimensions(axes), dtype, cx.scope
+        )
     if value.op is graph.CONSTANT:
         return uniform(cx, value.number, axes, dtype)
     scope, axes = scope_of(cx, axes), cx.unit.dimensions(axes)

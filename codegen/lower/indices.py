@@ -37,20 +37,20 @@ def in_range(cx: Context, index: Tile, low: Expr, high: Expr) -> Tile:
     return Tile((index.expr >= low) & (index.expr < high), index.axes, BOOL, index.scope)
 
 
-def _integers(cx: Context, value: Value, slot: Expr | None = None) -> Expr:
+def index_at(cx: Context, value: Value, slot: Expr | None = None) -> Expr:
     """An index in integer arithmetic: for all of its slots, or for one."""
     lanes = cx.unit.dimensions(value.axes)
     if value.is_whole:
         return whole(cx, value).expr
     if value.op is graph.POSITION:
-        return ops.i64(slot if slot and lanes else cx.lane(value.axis).index)
+        return ops.i64(slot if slot is not None and lanes else cx.lane(value.axis).index)
     if value.op is graph.TENSOR:
         return (
             ops.load(address(cx, value.param, (), dict.fromkeys(lanes, slot)))
-            if slot and lanes
+            if slot is not None and lanes
             else get(cx, value).expr
         )
-    operands = [_integers(cx, each, slot) for each in value.args]
+    operands = [index_at(cx, each, slot) for each in value.args]
     return ops.i64(operands[0]) if value.op is graph.COPY else apply(value.op, operands, exact=True)
 
 
@@ -58,7 +58,7 @@ def _positions(cx: Context, index: Value) -> Tile:
     if index.op is graph.TENSOR or len(axes := cx.unit.dimensions(index.axes)) != 1:
         return get(cx, index)
     if not (tile := cx.recall(kept := (key(cx, index), I64))):
-        tile = cx.remember(kept, named(cx, Tile(_integers(cx, index), axes, I64, cx.scope), "position"))
+        tile = cx.remember(kept, named(cx, Tile(index_at(cx, index), axes, I64, cx.scope), "position"))
     return tile
 
 
@@ -78,7 +78,7 @@ def by_index(cx: Context, param: Param, live: Value) -> Index:
         name=axis.name,
         slots=slots,
         tile=lambda: _positions(cx, index),
-        one=lambda slot: _integers(cx, index, slot),
+        one=lambda slot: index_at(cx, index, slot),
         live=is_live,
         low=first(cx, axis),
         high=end(cx, axis),

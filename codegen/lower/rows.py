@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ..graph import I32, Axis, Store, Value
-from ..tile import Assign, Barrier, Block, Branch, Comment, Expr, Loop, Over, Symbol, Type, ops
+from ..graph import I32, Axis, Param, Store, Value
+from ..graph.integers import as_run
+from ..tile import ZERO, Assign, Barrier, Block, Branch, Comment, Expr, Loop, Over, Symbol, Type, ops
 from ..tile import Store as Write
-from .addresses import pointer
+from .addresses import address, pointer
 from .chains import from_link
 from .context import Context, Tile
-from .indices import Index, along_chain, by_index, chain_base, in_range
-from .lanes import mask, shape
+from .indices import Index, along_chain, by_index, chain_base, in_range, index_at
+from .lanes import mask, shape, spread
 from .padding import clamps_gathers
 from .positions import block, element_type, extent, point, scope_of
 from .values import loaded, named, read
@@ -47,7 +48,25 @@ def _row_loop(cx: Context, index: Index, columns: Axis) -> _RowLoop:
     return _RowLoop(row, ops.minimum(slots.size, slots.end - start), position, Assign((position,), (found,)), address)
 
 
+def _run_of_columns(cx: Context, param: Param, live: Value, axes: Sequence[Axis]) -> tuple[Expr, Expr]:
+    """The addresses and the mask of evenly spaced elements. The mask only bounds a lane, which Ascend needs."""
+    run = as_run(live.args[0])
+    assert run
+    (axis, step), size = run, extent(cx, live.axis)
+    start = cx.shared(f"{live.axis.name}_start", [ops.confine(index_at(cx, live.args[0], ZERO), 0, size)], cx.scope)
+    lane, count = cx.lane(axis), ops.cdiv(size - start, step) if step > 1 else size - start
+    positions = spread(cx, lane.index, [axis], axes) * step + start
+    return address(cx, param, axes, {live.axis: positions}), mask(
+        cx, axes, {axis: lane.index < ops.minimum(count, lane.end)}
+    )
+
+
 def gather(cx: Context, value: Value) -> Tile:
+    if value.args[0].axis == value.param.axes[-1]:
+        axes = cx.unit.dimensions(value.axes)
+        place, inside = _run_of_columns(cx, value.param, value.args[0], axes)
+        tile = Tile(ops.load(place, mask=inside, other=0.0), axes, value.dtype, cx.scope)
+        return loaded(cx, tile, value, cx.kernel.name_of(value) or "columns")
     return _gather(cx, value, by_index(cx, value.param, value.args[0]))
 
 
@@ -67,8 +86,8 @@ def _gather(cx: Context, value: Value, index: Index) -> Tile:
     outer = [axis for param in value.params for axis in param.axes if point(cx, axis)]
     scope = cx.deepest(positions.scope, scope_of(cx, [*outer, axes[1]]))
     if not clamps_gathers(cx):
-        address = index.address(_column(ops.i64(positions.expr)), axes)
-        load = ops.load(address, mask=mask(cx, axes, {axes[0]: index.live().expr}), other=0.0)
+        place = index.address(_column(ops.i64(positions.expr)), axes)
+        load = ops.load(place, mask=mask(cx, axes, {axes[0]: index.live().expr}), other=0.0)
         return loaded(cx, Tile(load, axes, value.dtype, scope), value, name)
     loop, columns, kind = _row_loop(cx, index, axes[1]), cx.lane(axes[1]), element_type(cx, value.dtype)
     tile, data = (cx.symbol(each, Type(value.dtype, 2)) for each in (name, "data"))
@@ -126,6 +145,10 @@ def _pages(cx: Context, value: Value) -> Tile:
 def scatter(cx: Context, store: Store, tile: Tile) -> None:
     """Add rows to a `Sum`, or an element for each pick."""
     axes = cx.kernel.store_axes(store)
+    if store.live and store.live.axis == store.param.axes[-1]:
+        place, inside = _run_of_columns(cx, store.param, store.live, axes)
+        cx.add(Write(place, tile.expr, inside, True), stage=store.stage)
+        return
     if len(axes) == 1:
         lane = cx.lane(axes[0])
         stop = lane.end if cx.link else ops.where(cx.fact("listed", axes[0]), lane.end, 0)

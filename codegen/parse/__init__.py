@@ -2,5 +2,6 @@
 
 from .api import Api, read_api
 from .family import read_family
+from .syntax import Syntax
 
-__all__ = ["Api", "read_api", "read_family"]
+__all__ = ["Api", "Syntax", "read_api", "read_family"]

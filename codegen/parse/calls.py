@@ -7,7 +7,24 @@ from dataclasses import replace
 
 from ..errors import suggest
 from ..graph import Alias, Axis, Call, Kernel, Operator, Param, Role, Step, calls_in, cone, elements, first_ragged, ops
-from ..graph.terms import NONE, Binary, Fits, Given, Guard, Literal, Name, Not, Select, SizeOf, Term, assuming, opposite
+from ..graph.terms import (
+    NONE,
+    Binary,
+    Fits,
+    Given,
+    Guard,
+    Literal,
+    Name,
+    Needs,
+    Not,
+    Select,
+    SizeOf,
+    Some,
+    Term,
+    assuming,
+    implies,
+    opposite,
+)
 from ..targets import TARGETS
 from .expressions import Expressions, axis_names
 from .params import LEAST, MOST
@@ -21,12 +38,14 @@ SIZE_REMEDY = "add a tensor or a `size[axis]` that does; a factor of a product m
 
 
 def check_exists(syntax: Syntax, node: ast.expr, needed: Guard, when: Guard) -> None:
-    for test in (test for test in needed if test not in when):
+    for test in (test for test in needed if not implies(when, test)):
         match test:
             case Name(switch) | Given(switch):
                 branch = f"`if {switch}:`"
             case Not(Name(switch) | Given(switch)):
                 branch = f"the `else` of `if {switch}:`"
+            case Needs(name):
+                branch = f"`if needs({name}):`"
             case _:
                 branch = "the test of the `if` that computes it"
         syntax.fail(node, f"`{ast.unparse(node)}` has a value only under {branch}")
@@ -46,7 +65,7 @@ def describe(param: Param) -> str:
 
 def match(syntax: Syntax, node: ast.expr, actual: Param, formal: Param) -> None:
     same_kind = actual.role is formal.role or (actual.role, formal.role) == (Role.CHOICE, Role.INTEGER)
-    same_kind |= bool(actual.axes) and not actual.describes_axis
+    same_kind |= actual.is_result or (bool(actual.axes) and not actual.describes_axis)
     if not same_kind or (actual.dtype, elements(actual.axes)) != (formal.dtype, elements(formal.axes)):
         wanted = f"the parameter `{formal.name}`" if formal.name == actual.name else f"`{formal.name}`"
         syntax.fail(
@@ -60,8 +79,20 @@ def fixed(operator: Operator, axes: Sequence[Axis], inputs: Sequence[Param] = ()
     given |= {axis.original for param in inputs for axis in param.axes if not axis.at_least}
     given |= {param.detail for param in operator.params if param.role is Role.SIZE}
     given |= {factor for axis in given for factor in axis.factors or () if factor.dynamic and factor.at_least == 1}
+    given |= {
+        axis for axis in (f for each in given for term in each.terms for f in term) if axis.at_least == axis.at_most
+    }
+    while solved := {each for axis in given for each in _sole_unknown(axis, given)}:
+        given |= solved
     factors = [each for axis in axes for term in axis.terms for factor in term for each in factor.cut or [factor]]
     return all(factor in given or factor.at_least == factor.at_most or factor.spare for factor in factors)
+
+
+def _sole_unknown(axis: Axis, given: set[Axis]) -> set[Axis]:
+    """The one static size that follows from that of an axis which is made of it, if there is such."""
+    unknown = [[factor for factor in term if factor not in given] for term in axis.terms]
+    found = {factor for factors in unknown for factor in factors}
+    return found if len(found) == 1 == max(map(len, unknown)) and not any(each.dynamic for each in found) else set()
 
 
 def _is_one_call(statement: ast.stmt) -> bool:
@@ -69,6 +100,10 @@ def _is_one_call(statement: ast.stmt) -> bool:
         case ast.Assign(value=ast.IfExp(ast.Name(name), ast.Call(), ast.Call())):
             return name in TARGETS
     return isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Call)
+
+
+def _is_of_needs(test: Term) -> bool:
+    return all(isinstance(part, Needs | Not | Some) for part in test.parts())
 
 
 def _single_axes(when: Guard) -> set[Axis]:
@@ -118,6 +153,8 @@ class Calls:
                         self.syntax.fail(sources, "give a tensor or None for each name")
                     pairs = zip(items(names), items(sources), strict=True)
                     steps += [self._alias(*pair, known, when) for pair in pairs if ast.unparse(pair[0]) != UNUSED]
+                case ast.Pass():
+                    pass
                 case _:
                     forms = "`results = kernel(arguments)`, `name = tensor`, an `if` or `for _ in chunks(axis):`"
                     self.syntax.fail(statement, f"expected {forms}")
@@ -132,11 +169,11 @@ class Calls:
         for name, guard in (second | first).items():
             if name not in known and name in first and name in second:
                 one, other = [each for each in guard if each not in holds], [t for t in second[name] if t not in fails]
-                if one != other and name not in aliased:
+                if one != other and name not in aliased and not all(map(_is_of_needs, one + other)):
                     problem = f"both branches compute `{name}`, so neither may do it under an `if` that the other lacks"
                     self.syntax.fail(node.test, problem)
                 known[name] = assuming(when, *one, *other)
-            elif isinstance(node.test, ast.Name) or name in aliased:
+            elif isinstance(node.test, ast.Name) or name in aliased or _is_of_needs(test):
                 known[name] = guard
         return steps
 
@@ -226,7 +263,7 @@ class Calls:
     def _argument(self, node: ast.expr, formal: Param, known: Known, when: Guard) -> Term:
         syntax = self.syntax
         if not isinstance(node, ast.Name) or node.id in syntax.names:
-            if formal.role is Role.BOOL and isinstance(node, ast.BoolOp | ast.UnaryOp | ast.Compare):
+            if formal.role is Role.BOOL and isinstance(node, ast.BoolOp | ast.UnaryOp | ast.Compare | ast.Call):
                 return read_test(syntax, self.operator, node)
             if formal.role is Role.BOOL:
                 return Literal(syntax.literal(node, bool))

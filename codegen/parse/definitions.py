@@ -6,17 +6,28 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ... import language
 from ..errors import suggest
 from ..graph import Family, Kernel, Schedule
-from .kernels import read_kernel
+from .kernels import read_kernel, staged_lines
 from .schedules import read_schedule
-from .syntax import Fragment, KernelText, Syntax, callee, split_doc
+from .syntax import Fragment, KernelText, Syntax, callee, span_of, split_doc
 
 SHIPPED = Path(__file__).parents[2] / "specs"
 
 
 def decorator_name(decorator: ast.expr) -> str:
     return callee(decorator) or ast.unparse(decorator)
+
+
+def check_imported(syntax: Syntax, node: ast.ImportFrom) -> None:
+    """`from cubeloom.language import ...` is for editors and linters, and changes nothing."""
+    known = [name for name in vars(language) if not name.startswith("_")]
+    for alias in (alias for alias in node.names if alias.name != "*"):
+        if alias.name not in known:
+            syntax.fail(alias, f"the language has no `{alias.name}`{suggest(alias.name, known)}")
+        if alias.asname:
+            syntax.fail(alias, "the language's names cannot be changed: leave out `as`")
 
 
 class Definitions:
@@ -28,7 +39,12 @@ class Definitions:
         @cache
         def read() -> Kernel:
             with self.syntax.inside(siblings):
-                self.family.kernels.append(kernel := read_kernel(self.syntax, function))
+                lines = staged_lines(self.syntax, function)
+                (staged,) = self.syntax.derived(lines) if lines else [function]
+                assert isinstance(staged, ast.FunctionDef)
+                self.family.kernels.append(kernel := read_kernel(self.syntax, staged))
+            if lines and function in self.syntax.tree.body:
+                self.family.expansions.append((span_of(function), "\n".join(text for text, _ in lines)))
             kernel.name = name
             return kernel
 
@@ -95,6 +111,8 @@ def _read_library(library: Syntax) -> tuple[dict[str, Fragment], dict[str, ast.F
     fragments, kernels, schedules = dict[str, Fragment](), dict[str, ast.FunctionDef](), dict[str, list[ast.Call]]()
     for node in split_doc(library.tree)[1]:
         match node:
+            case ast.ImportFrom("cubeloom.language"):
+                check_imported(library, node)
             case ast.FunctionDef(name, decorator_list=[ast.Name("fragment")]):
                 fragments[name] = library.fragment(node, fragments)
             case ast.FunctionDef(name, decorator_list=[decorator]) if decorator_name(decorator) == "kernel":

@@ -1,14 +1,16 @@
 """Reads expressions into values, inferring their axes and types."""
 
 import ast
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 from ..errors import suggest
 from ..graph import (
     BOOL,
     F32,
     I64,
+    MAX_BLOCK,
     Axis,
     DType,
     Param,
@@ -16,8 +18,9 @@ from ..graph import (
     Value,
     ops,
 )
+from ..graph.formulas import Formula
+from ..graph.integers import EXACT_IN_F32, as_run, exact, is_direct, is_integer, magnitude, needs_exact, unstaged
 from ..graph.ops import Form, Op
-from .integers import exact, is_integer, needs_exact, unstaged
 from .syntax import Syntax, callee
 
 _OPERATORS: dict[type, Op] = {
@@ -26,19 +29,33 @@ _OPERATORS: dict[type, Op] = {
     ast.Mult: ops.MUL,
     ast.Div: ops.DIV,
     ast.FloorDiv: ops.FLOORDIV,
+    ast.Mod: ops.MOD,
+    ast.Pow: ops.POW,
     ast.USub: ops.NEG,
     ast.BitAnd: ops.AND,
     ast.BitOr: ops.OR,
     ast.Invert: ops.NOT,
     **dict(zip((ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Eq, ast.NotEq), ops.COMPARISONS, strict=True)),
 }
-_REDUCTIONS = {op.name: op for op in (*ops.REDUCTIONS, ops.DOT)}
-BUILTINS = (*ops.FUNCTIONS, *_REDUCTIONS, "clamp", "cumsum", "gather", "within", "position", "rename", "rounded")
+_REDUCTIONS = {op.name: op for op in (*ops.REDUCTIONS, ops.DOT, ops.SOFTMAX, ops.LOGSUMEXP)}
+BUILTINS = (
+    *ops.FUNCTIONS,
+    *_REDUCTIONS,
+    "mean",
+    "cumsum",
+    "gather",
+    "slice",
+    "within",
+    "position",
+    "rename",
+    "rounded",
+)
 _CONVERSIONS = {
     ("bool", "float"): "write `where(condition, 1.0, 0.0)`",
     ("index", "float"): "write `x * 1.0`",
     **dict.fromkeys([("float", "bool"), ("index", "bool")], "compare it, as in `x > 0`"),
 }
+_LOOSE = 'this belongs in a stage: put it under `with vector("name"):` or `with cube("name"):`'
 MAX_VALUES = 400  # a kernel's; passes recurse over them
 
 
@@ -82,20 +99,43 @@ class Expressions:
     def make(
         self, node: ast.AST, op: Op, args: Sequence[Value], axes: Sequence[Axis], dtype: DType, **fields: Any
     ) -> Value:
-        self._made += 1
-        if self._made > MAX_VALUES:
-            self.syntax.fail(node, f"a kernel may have {MAX_VALUES} operations; split this one")
+        self.count(node, "a kernel")
         value = Value(op, tuple(args), tuple(axes), dtype, self.syntax.at(node), **fields)
         only_relabels = op is ops.RENAME and args[0].op is ops.TENSOR
         staged = any(operand in self.staging or operand.op is ops.CARRY for operand in args)
         counts = not axes and not staged and any(operand.dtype.kind == "index" for operand in args)
         if self.stage and (args or op is ops.FETCH) and op is not ops.WITHIN and not (only_relabels or counts):
             self.staging[value] = self.stage
-        elif staged or op in (ops.GATHER, ops.FETCH) or op.form in (Form.REDUCTION, Form.SCAN):
-            self.syntax.fail(
-                node, 'this belongs in a stage: put it under `with vector("name"):` or `with cube("name"):`'
-            )
+        elif staged or op in (ops.GATHER, ops.FETCH, ops.UNFOLD, ops.FOLD) or op.form in (Form.REDUCTION, Form.SCAN):
+            self.staging[value] = self.stage_for(node, _LOOSE)
         return value
+
+    def count(self, node: ast.AST, what: str) -> None:
+        self._made += 1
+        if self._made > MAX_VALUES:
+            self.syntax.fail(node, f"{what} may have {MAX_VALUES} operations; split this one")
+
+    def stage_for(self, node: ast.AST, problem: str) -> Stage:
+        """Of something that needs one. `problem` says so, should it stand in none."""
+        self.syntax.fail(node, problem)
+
+    def formula(self, node: ast.AST, value: Value) -> Formula:
+        def form(op: Op, args: Sequence[Value | float]) -> Value:
+            return self.elementwise(node, op, [self.constant(node, x) if isinstance(x, float) else x for x in args])  # type: ignore[misc]
+
+        return Formula(value, form)
+
+    def folded(self, node: ast.AST, op: Op, args: Sequence[Value]) -> Value | None:
+        """The sign of a number, or a power of two numbers."""
+        if op not in (ops.NEG, ops.POW) or any(each.op is not ops.CONSTANT for each in args):
+            return None
+        try:
+            number = -args[0].number if op is ops.NEG else math.pow(args[0].number, args[1].number)
+        except (ValueError, OverflowError):
+            number = math.nan
+        if op is ops.POW and not abs(number) < 3.4e38:
+            self.syntax.fail(node, "this power is no f32 number")
+        return self.constant(node, number)
 
     def constant(self, node: ast.AST, number: float) -> Value:
         return self.make(node, ops.CONSTANT, (), (), F32, number=number)
@@ -119,7 +159,9 @@ class Expressions:
                 return self.elementwise(node, _OPERATORS[type(op)], [self.value(left), self.value(right)])
             case ast.Call():
                 return self._call(node)
-        self.syntax.fail(node, "expected a name, an f32 number, a call, or one of + - * / // < <= > >= == != & | ~")
+        self.syntax.fail(
+            node, "expected a name, an f32 number, a call, or one of + - * / // % ** < <= > >= == != & | ~"
+        )
 
     def _name(self, node: ast.Name) -> Value:
         if node.id in self.locals:
@@ -134,11 +176,21 @@ class Expressions:
         self.syntax.fail(node, f"unknown value `{node.id}`{suggest(node.id, self.locals)}")
 
     def elementwise(self, node: ast.AST, op: Op, args: list[Value]) -> Value:
+        if folded := self.folded(node, op, args):
+            return folded
+        if op is ops.MOD and all(map(is_integer, args)):
+            x, y = (self.formula(node, each) for each in args)
+            multiple = (x // y * y).value
+            return (
+                self._exactly(node, ops.SUB, [x.value, multiple])
+                if multiple.axes
+                else (x - self.formula(node, multiple)).value
+            )
+        if op.expansion:
+            return cast(Value, op.expansion(*(self.formula(node, each) for each in args)).value)
         args = [self._as_number(node, each) if each.axes and each.dtype.kind == "index" else each for each in args]
         for operand, kind in zip(args, op.takes, strict=False):
             self.require(node, operand, kind)
-        if op is ops.NEG and args[0].op is ops.CONSTANT:
-            return self.constant(node, -args[0].number)
         for unit, other in (args, args[::-1]) if op is ops.MUL else ():  # a fragment's factor that its caller lacks
             is_own = self.stage and self.staging.get(other) == self.stage and other.dtype == F32
             if is_own and unit.is_constant(1):
@@ -147,21 +199,34 @@ class Expressions:
         counted = op is ops.FLOORDIV or any(operand.dtype.kind == "index" for operand in numbers)
         if (op.whole or compares) and counted and all(each.is_whole for each in numbers) and not args[0].axes:
             return self.make(node, op, args, (), BOOL if compares else I64, exact=True)
-        if needs_exact(op, args):
+        if needs_exact(op, args) or (op is ops.FLOORDIV and all(map(is_integer, args))):
             return self._exactly(node, op, args)
         if op is ops.FLOORDIV:
-            self.syntax.fail(node, "`//` takes two single whole numbers: for others write `floor(x / y)`")
+            self.syntax.fail(node, "`//` takes integers: for other numbers write `floor(x / y)`")
         return self.make(node, op, args, _broadcast(args), BOOL if op.gives == "bool" else F32)
 
-    def _exactly(self, node: ast.AST, op: Op, args: list[Value]) -> Value:
-        """A comparison or difference of integers that f32 may not hold."""
+    def exactly(self, node: ast.AST, value: Value) -> Value:
+        """Integers that f32 may not hold, formed again in 64 bits."""
 
         def remake(value: Value, operands: list[Value]) -> Value:
             return self.make(node, value.op, operands, value.axes, I64, axis=value.axis, exact=bool(operands))
 
-        operands = [exact(each, remake, {}) for each in args]
-        result = self.make(node, op, operands, _broadcast(args), I64 if op is ops.SUB else BOOL, exact=True)
-        return self._as_number(node, result) if op is ops.SUB else result
+        return exact(value, remake, {})
+
+    def _exactly(self, node: ast.AST, op: Op, args: list[Value]) -> Value:
+        """A comparison, a difference or a quotient of those."""
+        operands, compares = [self.exactly(node, each) for each in args], op in ops.COMPARISONS
+        result = self.make(node, op, operands, _broadcast(args), BOOL if compares else I64, exact=True)
+        return result if compares else self._as_number(node, result)
+
+    def as_integers(self, node: ast.AST, value: Value, result: Param) -> Value:
+        """What is stored in a tensor of integers."""
+        if is_integer(value):
+            return self.exactly(node, value)
+        if value.op is not ops.FLOOR and magnitude(value) > EXACT_IN_F32:
+            problem = f"`{result.name}` holds integers, and this may be a fraction, or an f32 above 2^24"
+            self.syntax.fail(node, f"{problem}: write `floor(...)` to store it all the same")
+        return value if value.op is ops.FLOOR else self.elementwise(node, ops.FLOOR, [value])
 
     def _as_number(self, node: ast.AST, tile: Value) -> Value:
         """A tile of integers in f32, where they are exact up to 2^24. It has the stage of that tile, if any."""
@@ -184,19 +249,14 @@ class Expressions:
         if function := ops.FUNCTIONS.get(name or ""):
             given = syntax.arguments(node, function.parameters)
             return self.elementwise(node, function, [self.value(given[each]) for each in function.parameters])
-        if name == "clamp":
-            given = syntax.arguments(node, ["x", "low", "high"])
-            raised = self.elementwise(node, ops.MAXIMUM, [self.value(given["x"]), self.value(given["low"])])
-            return self.elementwise(node, ops.MINIMUM, [raised, self.value(given["high"])])
+        if name == "mean":
+            return self.mean(node)
         if reduction := _REDUCTIONS.get(name or ""):
-            return self._reduction(node, reduction)
+            return self.reduction(node, reduction)
         if name == "cumsum":
             given = syntax.arguments(node, ["x", "over"], ["reverse", "exclusive", "dtype"])
-            over = syntax.lookup(given["over"], Axis)
-            back, exclusive = (each in given and syntax.literal(given[each], bool) for each in ("reverse", "exclusive"))
-            value = self._along(given["x"], over)
-            how = {"reverse": back, "exclusive": exclusive, "rounding": self._rounding(given)}
-            return self.make(node, ops.CUMSUM, [value], value.axes, F32, axis=over, **how)
+            how = {each: each in given and syntax.literal(given[each], bool) for each in ("reverse", "exclusive")}
+            return self.running_sum(node, given, **how)
         if name == "within" and len(node.args) == 1 and not node.keywords:
             axis = syntax.lookup(node.args[0], Axis)
             return self.visited(node, axis) if axis.links else self.in_window(node, axis)
@@ -204,25 +264,65 @@ class Expressions:
             given = syntax.arguments(node, ["index", "axis"])
             return self.within(given["index"], syntax.lookup(given["axis"], Axis))
         if name == "position":
-            axis = self._exact(node, syntax.lookup(syntax.arguments(node, ["axis"])["axis"], Axis))
+            axis = self.comparable(node, syntax.lookup(syntax.arguments(node, ["axis"])["axis"], Axis))
             return self.position(node, axis)
         if name == "rename":
             return self._rename(node)
         if name == "rounded":
             given = syntax.arguments(node, ["x", "dtype"])
             value = self.require(node, self.value(given["x"]), "float")
-            return self.make(node, ops.ROUNDED, (value,), value.axes, F32, rounding=self._rounding(given))
+            return self.make(node, ops.ROUNDED, (value,), value.axes, F32, rounding=self.rounding(given))
         if name == "gather" and not node.keywords:
             return self.fetch(node)
         if name == "gather":
-            if len(node.args) != 1:
+            if len(node.args) != 1 or len(node.keywords) != 1 or not node.keywords[0].arg:
                 syntax.fail(node, "write `gather(tensor, axis=index)`")
-            source = self.value(node.args[0])
-            if source.op is not ops.TENSOR or source.dtype.kind != "float":
-                syntax.fail(node.args[0], "`gather` reads rows of a float input of the kernel")
-            live, axes = self.rows(node, source.param)
-            return self.make(node, ops.GATHER, (live,), axes, source.dtype, params=source.params)
-        return self.other_call(node)
+            return self.gathered(node, node.args[0], node.keywords[0], self.value(node.keywords[0].value))
+        return self._slice(node) if name == "slice" else self.other_call(node)
+
+    def _slice(self, node: ast.Call) -> Value:
+        """Shorthand for a gather at `start + step * position(shorter)`."""
+        options = {each.arg: each.value for each in node.keywords if each.arg in ("start", "step")}
+        if len(node.args) != 1 or len(along := [each for each in node.keywords if each.arg not in options]) != 1:
+            self.syntax.fail(node, "write `slice(x, axis=shorter, start=0, step=1)`")
+        index = self.formula(node, self.position(node, self.comparable(node, self.syntax.lookup(along[0].value, Axis))))
+        index = index * self.syntax.integer(options["step"], 1, MAX_BLOCK) if "step" in options else index
+        if "start" in options:
+            start = self.formula(node, self.value(options["start"]))
+            if not is_integer(start.value) or any(
+                axis != getattr(index.value.axis, "ragged", None) for axis in start.value.axes
+            ):
+                self.syntax.fail(options["start"], "a slice starts at one whole number: for others, write a `gather`")
+            index = index + (start if as_run((index + start).value) else start.maximum(0.0))
+        return self.gathered(node, node.args[0], along[0], index.value)
+
+    def gathered(self, node: ast.Call, tensor: ast.expr, along: ast.keyword, index: Value) -> Value:
+        source = self.value(tensor)
+        if source.op is not ops.TENSOR or source.dtype.kind != "float":
+            self.syntax.fail(tensor, "`gather` reads rows of a float input of the kernel")
+        live, axes = self.rows_at(along, source.param, along.arg or "", lambda: index)
+        return self.make(node, ops.GATHER, (live,), axes, source.dtype, params=source.params)
+
+    def mean(self, node: ast.Call) -> Value:
+        total = self.reduction(node, ops.SUM)
+        return self.elementwise(node, ops.DIV, [total, self.size(node, total.axis)])
+
+    def running_sum(self, node: ast.Call, given: Mapping[str, ast.expr], **how: Any) -> Value:
+        value = self._along(given["x"], over := self.syntax.lookup(given["over"], Axis))
+        return self.make(node, ops.CUMSUM, [value], value.axes, F32, axis=over, rounding=self.rounding(given), **how)
+
+    def _softmax(self, node: ast.Call, op: Op, logits: Value, over: Axis) -> Value:
+        """Where every logit is -inf, the weights are zeros."""
+
+        def reduced(kind: Op, x: Formula) -> Formula:
+            return self.formula(
+                node, self.make(node, kind, [x.value], [a for a in logits.axes if a != over], F32, axis=over)
+            )
+
+        top = reduced(ops.MAX, x := self.formula(node, logits))
+        weights = (x - top.where(top != -math.inf, 0.0)).exp()
+        total = reduced(ops.SUM, weights).maximum(1.0)
+        return cast(Value, (weights * (1 / total) if op is ops.SOFTMAX else top + total.log()).value)
 
     def position(self, node: ast.AST, axis: Axis) -> Value:
         if axis.links:
@@ -231,10 +331,10 @@ class Expressions:
 
     def visited(self, node: ast.AST, chain: Axis) -> Value:
         for link in chain.links:
-            self._exact(node, link)
+            self.comparable(node, link)
         return self._within.setdefault((None, chain), self.make(node, ops.VISITED, (), [chain], BOOL, axis=chain))
 
-    def _rounding(self, given: dict[str, ast.expr]) -> DType | None:
+    def rounding(self, given: Mapping[str, ast.expr]) -> DType | None:
         dtype = self.syntax.lookup(given["dtype"], DType) if "dtype" in given else None
         if dtype and dtype.kind != "float":
             self.syntax.fail(given["dtype"], "expected a float type")
@@ -260,7 +360,7 @@ class Expressions:
         axes = [names.get(axis, axis) for axis in value.axes]
         return self.make(node, ops.RENAME, (value,), axes, value.dtype, renaming=names)
 
-    def _exact(self, node: ast.AST, axis: Axis) -> Axis:
+    def comparable(self, node: ast.AST, axis: Axis) -> Axis:
         if axis.at_most > 2**24:
             self.syntax.fail(
                 node, f"indices are compared in f32, so declare `{axis.name}` with at_most={2**24} or less"
@@ -268,17 +368,21 @@ class Expressions:
         return axis
 
     def _along(self, node: ast.expr, axis: Axis) -> Value:
-        if axis not in (value := self.require(node, self.value(node), "float")).axes:
+        value = self.value(node)
+        value = self._as_number(node, value) if value.axes and value.dtype.kind == "index" else value
+        if axis not in self.require(node, value, "float").axes:
             self.syntax.fail(
                 node, f"this has the axes {axis_names(value.axes)}, and no `{axis.name}`: name one of those"
             )
         return value
 
-    def _reduction(self, node: ast.Call, op: Op) -> Value:
+    def reduction(self, node: ast.Call, op: Op) -> Value:
         names = ["a", "b"] if op is ops.DOT else ["x"]
         given = self.syntax.arguments(node, [*names, "over"], ["dtype"] * (op is ops.DOT))
         over = self.syntax.lookup(given["over"], Axis)
         args = [self._along(given[each], over) for each in names]
+        if op in (ops.SOFTMAX, ops.LOGSUMEXP):
+            return self._softmax(node, op, args[0], over)
         axes = list(dict.fromkeys(axis for operand in args for axis in operand.axes if axis != over))
         if op is ops.DOT:
             if set(args[0].axes) <= set(args[1].axes) or set(args[1].axes) <= set(args[0].axes):
@@ -288,20 +392,20 @@ class Expressions:
             if len({operand.dtype for operand in args} - {F32}) > 1:
                 problem = f"`dot` cannot mix {args[0].dtype.name} and {args[1].dtype.name}"
                 self.syntax.fail(node, f"{problem}: widen one in a vector stage, as `x * 1.0`")
-        return self.make(node, op, args, axes, F32, axis=over, rounding=self._rounding(given))
+        return self.make(node, op, args, axes, F32, axis=over, rounding=self.rounding(given))
 
     def within(self, node: ast.expr, axis: Axis) -> Value:
         return self.in_range(node, self.value(node), axis)
 
     def in_range(self, node: ast.AST, index: Value, axis: Axis) -> Value:
         """The index is an integer input, or is computed from such inputs, positions and whole numbers."""
-        if not is_integer(index):
+        if not is_direct(index):
             self.syntax.fail(
                 node,
                 "expected an index tensor, or arithmetic on integer inputs, positions and whole numbers "
-                "by + - * minimum maximum",
+                "by + - * // % minimum maximum",
             )
-        self._exact(node, axis)
+        self.comparable(node, axis)
         if axis.links or axis.origin and axis.dynamic:
             self.syntax.fail(node, f"an index cannot point into `{axis.name}`: name a declared axis")
         if (index, axis) not in self._within:
@@ -328,6 +432,8 @@ class Expressions:
             self.syntax.fail(node, "the rows of a list or of a part cannot be indexed")
         if any(axis.name == along and axis not in own for axis in tensor.axes):
             self.syntax.fail(node, f"this kernel sees one element of `{along}`: to index it, walk `blocks({along})`")
+        if tensor.axes[-1].name == along:
+            return self._columns(getattr(node, "value", node), tensor, index())
         if len(own) != 2 or own[0].name != along or own[1] != tensor.axes[-1]:
             problem = f"rows of `{tensor.name}` need `{along}`, then its last axis; a task sees {axis_names(own)}"
             self.syntax.fail(node, problem)
@@ -338,3 +444,14 @@ class Expressions:
             problem = f"the index needs an axis of its own, and it has {axis_names(live.axes)}"
             self.syntax.fail(getattr(node, "value", node), problem)
         return live, (*live.axes, own[1])
+
+    def _columns(self, node: ast.AST, tensor: Param, index: Value) -> tuple[Value, tuple[Axis, ...]]:
+        """Along the last axis, only evenly spaced elements can be moved together."""
+        live, others = self.in_range(node, index, tensor.axes[-1]), self.lanes(tensor.axes[:-1])
+        if not as_run(live.args[0]) or live.axes[0] in others or tensor.axes[-1].ragged:
+            self.syntax.fail(
+                node,
+                f"`{tensor.axes[-1].name}` is the last axis of `{tensor.name}`, so its index is that of a `slice`: "
+                "`start + step * position(a)`, where `start` is never negative and the tensor's other axes lack `a`",
+            )
+        return live, (*others, *live.axes)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..derive import Line, add_splits, spell_kernel
 from ..errors import suggest
 from ..graph import (
     F32,
@@ -22,6 +23,7 @@ from ..graph import (
     Value,
     Walk,
     cone,
+    loose_stage,
     ops,
 )
 from .expressions import BUILTINS, axis_names
@@ -38,8 +40,21 @@ def read_kernel(syntax: Syntax, function: ast.FunctionDef) -> Kernel:
     kernel = _read(syntax, function, sliding=True)
     if kernel.slide and not can_slide(kernel, kernel.slide):
         kernel = _read(syntax, function, sliding=False)
+    add_splits(kernel)
     check_kernel(kernel)
     return kernel
+
+
+def staged_lines(syntax: Syntax, function: ast.FunctionDef) -> list[Line]:
+    """Of a kernel that has products and states no stages: the same with stages. Otherwise nothing."""
+    if any(isinstance(node, ast.With) for node in ast.walk(function)):
+        return []
+    kernel = _read(syntax, function, sliding=False)
+    is_loose = all(stage == loose_stage(stage.phase, kernel.where) for stage in kernel.stages)
+    if not is_loose or not any(value.op is ops.DOT for value in kernel.values):
+        return []
+    check_kernel(kernel, engines=False)
+    return spell_kernel(kernel, syntax.names)
 
 
 def _read(syntax: Syntax, function: ast.FunctionDef, sliding: bool) -> Kernel:
@@ -53,7 +68,9 @@ def _read(syntax: Syntax, function: ast.FunctionDef, sliding: bool) -> Kernel:
     for loop in [statement for statement in body if isinstance(statement, ast.For)]:
         if kernel.loop or loop.orelse:
             syntax.fail(loop, "a kernel has one loop, with no `else`; it may walk several axes, as in `(blocks(a), b)`")
-        kernel.loop = syntax.walks(syntax.loop_over(loop))
+        if not (walks := syntax.walks(syntax.loop_over(loop))):
+            syntax.fail(loop.iter, "name at least one axis")
+        kernel.loop = walks
         if shared := {walk.axis for walk in kernel.loop} & {walk.axis for walk in kernel.tasks}:
             syntax.fail(loop.iter, f"the tasks already walk `{shared.pop().name}`: leave it out of one of the two")
     kernel.params = [_taken_apart(kernel, param) for param in kernel.params]
@@ -97,7 +114,20 @@ class _Body(Ranges):
         self._target = self._prefix = ""  # what a fragment's result is assigned to, and what its names begin with
         self.shadowing: dict[Value, ast.expr] = {}  # the values that have taken an input's name
         self._parts: dict[Param, Value] = {}
+        self.has_stages = False
+        self.loose: tuple[ast.AST, str] | None = None  # the first thing that needs a stage and stands in none
         self.locals = {param.name: self._input(param) for param in kernel.inputs if param.role is not Role.BOOL}
+
+    def stage_for(self, node: ast.AST, problem: str) -> Stage:
+        """A kernel states all of its stages, or none."""
+        if self.stage:
+            return self.stage
+        if self.has_stages:
+            self.syntax.fail(node, problem)
+        self.loose = self.loose or (node, problem)
+        if (stage := loose_stage(self.phase, self.kernel.where)) not in self.kernel.stages:
+            self.kernel.stages.append(stage)
+        return stage
 
     def _input(self, param: Param) -> Value:
         op = ops.TENSOR if param.whole.axes else ops.SCALAR
@@ -194,16 +224,16 @@ class _Body(Ranges):
                     self._loop(node)
                 case ast.Assign([target], source):
                     self._assign(items(target), source)
-                case ast.If() if self.stage:
+                case ast.If() if self.stage or not self.has_stages:
                     self._branch(node)
+                case ast.Pass():
+                    pass
                 case ast.AugAssign(target, ast.Add(), source) if result := self._result(target):
                     self._store(node, result, Role.SUM, self.value(source))
                 case ast.AugAssign(ast.Name() as target, op, source):
                     if self._names_input(target.id):
                         self.syntax.fail(node, _READ_ONLY.format(target.id))
-                    combined = ast.copy_location(ast.BinOp(target, op, source), node)
-                    combined.source = node.source  # type: ignore[attr-defined]
-                    self._assign([target], combined)
+                    self._assign([target], self.syntax.placed(ast.BinOp(target, op, source), self.syntax.at(node)))
                 case ast.Expr(ast.Call() as call) if self._fragment(call):
                     self._expand(call)
                 case ast.Expr(ast.Call() as call) if callee(call) in ("window", "divide", "limit"):
@@ -221,7 +251,9 @@ class _Body(Ranges):
                     self.syntax.fail(node, f"expected {allowed}an assignment or `scatter_add(...)`")
 
     def _stage(self, call: ast.expr, body: Sequence[ast.stmt]) -> None:
-        on_cube = callee(call) == "cube"
+        on_cube, self.has_stages = callee(call) == "cube", True
+        if self.loose:
+            self.syntax.fail(*self.loose)
         given = self.syntax.arguments(call, ["name"], [] if on_cube else ["split"])
         name = self.syntax.label(given["name"])
         if self.expanding and self._target and any(other.name == name for other in self.kernel.stages[:-1]):
@@ -241,6 +273,7 @@ class _Body(Ranges):
     def _branch(self, node: ast.If) -> None:
         if not (switch := self._tested(node.test)) or switch in dict(self.when):
             self.syntax.fail(node.test, "`if` tests a `bool` or an `Optional` parameter, once; for values use `where`")
+        self.stage_for(node, "an `if` belongs in a stage")
         outer, names = self.when, dict(self.locals)
         for holds, body in ((True, node.body), (False, node.orelse)):
             self.when = (*outer, (switch, holds))
@@ -292,10 +325,14 @@ class _Body(Ranges):
                     )
                 stage = self.staging.get(value)
                 from_fragment = not self.stage and stage and stage.phase is Phase.LOOP and value.dtype == F32
-                if not self.stage and not from_fragment:
-                    self.syntax.fail(target, f"assign `{name}` in a stage")
-                if self.stage and (stage != self.stage or value.dtype != F32):
+                own = (
+                    stage
+                    if from_fragment and value.op is not ops.DOT
+                    else self.stage_for(target, f"assign `{name}` in a stage")
+                )
+                if own and (stage != own or value.dtype != F32 or (value.op is ops.DOT and not self.stage)):
                     value = self.make(target, ops.COPY, (value,), value.axes, F32)
+                    self.staging[value] = own
                 carry.update = value
                 self.naming.setdefault(value, f"{name}_next")
             elif self.stage and value.op is ops.CARRY:  # from here on it is this stage's, and can go to the cube
@@ -345,12 +382,12 @@ class _Body(Ranges):
         if param.role is not role:
             remedy = "assign it with `=`" if param.role is Role.OUT else "add to it with `+=` or `scatter_add`"
             self.syntax.fail(node, f"`{param.name}` is declared {param.role.value}: {remedy}")
-        if not self.stage:
-            self.syntax.fail(node, f"write `{param.name}` in a stage")
-        self.require(node, value, "float")
-        if param.dtype.kind == "index" and (not value.is_whole or self.lanes(param.axes)):
-            self.syntax.fail(node, f"`{param.name}` holds integers, so a task writes single whole numbers to it")
-        self.kernel.stores.append(Store(param, value, self.stage, self.syntax.at(node), when=self.when, **how))
+        stage = self.stage_for(node, f"write `{param.name}` in a stage")
+        if param.dtype.kind == "index" and value.dtype.kind != "bool":
+            value = self.as_integers(node, value, param)
+        else:
+            self.require(node, value, "float")
+        self.kernel.stores.append(Store(param, value, stage, self.syntax.at(node), when=self.when, **how))
 
     def _scatter(self, call: ast.Call) -> None:
         targets = tuple(self.results.get(ast.unparse(node)) for node in call.args[:-1])
@@ -367,7 +404,7 @@ class _Body(Ranges):
         param = self.results[self.syntax.name(call.args[0])]
         rows = self.value(call.args[1])
         live, axes = self.rows(call, param)
-        if len(axes) > 2:
+        if len(live.axes) > 1:
             self.syntax.fail(call, f"the index needs one axis of its own, and it has {axis_names(live.axes)}")
         if set(rows.axes) != set(axes):
             self.syntax.fail(

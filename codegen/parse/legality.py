@@ -18,12 +18,13 @@ from ..graph import (
     ops,
     optional_inputs,
 )
+from ..graph.moving import check_moving
 from .expressions import axis_names
-from .moving import check_moving
 from .slides import check_slide
 
 
-def check_kernel(kernel: Kernel) -> None:
+def check_kernel(kernel: Kernel, engines: bool = True) -> None:
+    """Without `engines`, its products are yet to get stages of their own."""
     if not kernel.results:
         raise SpecError(kernel.where, "a kernel needs an `Out` or a `Sum`")
     for param in kernel.results:
@@ -45,7 +46,8 @@ def check_kernel(kernel: Kernel) -> None:
     _check_windows(kernel)
     added = [value.args[1] for value in kernel.values if added_product(value)]
     for value in kernel.values:
-        _check_engine(kernel, value, added)
+        if engines:
+            _check_engine(kernel, value, added)
         if any(walk.axis in value.renamed and not walk.axis.dynamic for walk in kernel.walks):
             raise SpecError(value.where, "a static axis that the kernel walks cannot be renamed: hold it whole")
         if value.op in (ops.GATHER, ops.FETCH) and kernel.is_ranged(value.axes[-1]):
@@ -111,7 +113,7 @@ def _check_walks(kernel: Kernel) -> None:
         *(walk.axis for walk in kernel.walks),
         *(kernel.chain or UNIT).links,
     ):
-        if axis.ragged and kernel.tasks[0] != Walk(axis.ragged, blocked=False):
+        if axis.ragged and kernel.tasks[:1] != [Walk(axis.ragged, blocked=False)]:
             raise SpecError(kernel.where, f"`{axis.name}` is ragged, so `tasks` must begin with `{axis.ragged.name}`")
     for walk in kernel.walks:
         if walk.axis.links and (kernel.loop != [Walk(walk.axis, blocked=True)] or walk.backwards):
@@ -214,7 +216,7 @@ def _check_store(kernel: Kernel, store: Store) -> None:
     for walk in kernel.loop:
         if walk.axis in kernel.walked_by_tensor(param) and not in_loop:
             raise SpecError(store.where, f"`{param.name}` has the loop's axis `{walk.axis.name}`: write it in the loop")
-    if store.live and kernel.is_ranged(lanes[1]):
+    if store.live and kernel.is_ranged(lanes[-1]):
         raise SpecError(store.where, "a scatter adds whole rows, so their axis can have no window")
     covered = {*kernel.walked_by_tensor(param), kernel.slide and kernel.slide.step}
     covered |= {window.among for axis, window in kernel.windows.items() if axis in covered}

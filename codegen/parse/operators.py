@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..errors import suggest
 from ..graph import Operator, Param, Role, Step, calls_in, elements, first_ragged, switch_test
-from ..graph.terms import NONE, Guard, Literal, Name, Select, Several, SizeOf, Term, assuming
+from ..graph.terms import NONE, Guard, Literal, Name, Needs, Select, Several, SizeOf, Term, assuming
 from ..targets import TARGETS
 from .calls import SIZE_REMEDY, Calls, Known, check_exists, check_written, describe, fixed, match
 from .params import read_param, view_axes
@@ -242,9 +242,9 @@ def read_backward(syntax: Syntax, function: ast.FunctionDef, decorator: ast.expr
             if ast.unparse(node) == "None":
                 declined.add(name)
                 continue
-            operator.gradients[name] = _computed(syntax, node, fresh, known[name])
+            operator.gradients[name] = _computed(syntax, node, fresh, wanted := (*known[name], Needs(name)))
             match(syntax, node, operator.types[operator.gradients[name]], inputs[name])
-            check_written(syntax, operator, node, known[name])
+            check_written(syntax, operator, node, wanted)
         _check_whole(syntax, body[-1], operator.backward[target], list(operator.gradients.values()))
         # What one target computes under a test may not be there, whatever the other does.
         operator.exists |= {name: when or operator.exists.get(name, ()) for name, when in fresh.items()}

@@ -65,7 +65,7 @@ class Ranges(Expressions):
             syntax.fail(given["picks"], f"`picks` applies where the loop walks a chain that has `{axis.name}`")
         if picks and (picks.op is not ops.TENSOR or picks.axes != picks.param.whole.axes[-1:] or picks.axes[0].ragged):
             syntax.fail(given["picks"], "a task must see this list along its last axis only, which is not ragged")
-        kernel.windows[axis] = replace(window, picks=picks)
+        kernel.windows[axis] = replace(window, picks=picks, stated=(first, end))
 
     def limit(self, call: ast.Call) -> None:
         syntax, kernel = self.syntax, self.kernel
@@ -114,7 +114,7 @@ class Ranges(Expressions):
 
     def _between(self, node: ast.AST, axis: Axis, first: Value, end: Value) -> Value:
         """The test of each position against its own bounds. A bound that does not move needs none."""
-        place = self.make(node, ops.POSITION, (), [self._exact(node, axis)], F32, axis=axis)
+        place = self.make(node, ops.POSITION, (), [self.comparable(node, axis)], F32, axis=axis)
         sides = (ops.GE, first), (ops.LT, end)
         tests = [self.elementwise(node, op, [place, each]) for op, each in sides if each.axes]
         return self.elementwise(node, ops.AND, tests) if len(tests) > 1 else tests[0]

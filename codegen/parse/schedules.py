@@ -35,11 +35,11 @@ _WITH_GROUPS = ("kernel", "target", "block", "tile", "buffers", *ALL_TARGETS["ho
 GROUP_BLOCK = 64  # the rows of the least product that warp groups form
 
 
-def read_schedule(syntax: Syntax, call: ast.Call) -> Schedule:
+def read_schedule(syntax: Syntax, call: ast.Call, kernel: Kernel | None = None) -> Schedule:
     given = syntax.arguments(
         call, ["kernel", "target"], ["block", "tile", "hold", "last", "spread", "typical", *_PIPELINE, *_OWN]
     )
-    kernel = syntax.kernel(given["kernel"])
+    kernel = kernel or syntax.kernel(given["kernel"])
     if not (target := ALL_TARGETS.get(syntax.name(given["target"]))):
         syntax.fail(given["target"], "the target is `ascend` or `cuda`, or `hopper` beside that")
     pipelined = target.has_engines and any(stage.engine == "cube" for stage in kernel.stages)

@@ -43,15 +43,18 @@ def read_slide(reader: Ranges, call: ast.Call) -> Slide:
 def can_slide(kernel: Kernel, slide: Slide) -> bool:
     parted = {slide.axis, slide.taps}
     busy = any(v.op in (ops.GATHER, ops.WITHIN, ops.CUMSUM) or parted & v.renamed for v in kernel.values)
-    busy |= any(stage.engine == "cube" for stage in kernel.stages)
+    busy |= any(value.op is ops.DOT for value in kernel.values) or any(
+        stage.engine == "cube" for stage in kernel.stages
+    )
     dealt = not slide.step or Walk(slide.step, blocked=False) in kernel.tasks[2:]
     return kernel.joint == Walk(slide.axis, blocked=True) and dealt and not (busy or kernel.loop or kernel.windows)
 
 
 def read_sliding(reader: Ranges, slide: Slide | None, node: ast.Call, name: str) -> Value:
     syntax = reader.syntax
-    if not slide or not reader.stage:
-        syntax.fail(node, f"`{name}` stands in a stage, in a kernel that begins with `slide(axis, taps)`")
+    if not slide:
+        syntax.fail(node, f"`{name}` stands in a kernel that begins with `slide(axis, taps)`")
+    reader.stage_for(node, f"`{name}` stands in a stage")
     given = syntax.arguments(node, ["x"], ["before"] * (name == "unfold"))
     value, (rows,) = reader.require(given["x"], reader.value(given["x"]), "float"), reader.lanes([slide.axis])
     rest = tuple(axis for axis in value.axes if axis not in (rows, slide.taps))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from ..errors import CubeloomError, Location, SpecError, suggest
 from ..graph import BYTES, UNIT, Axis, DType, Kernel, Walk
@@ -20,7 +20,7 @@ MAX_SIZE = 2**31 - 1
 T = TypeVar("T")
 
 # What the generated launch functions and wrappers call their own variables and helpers.
-_HOST_NAMES = {
+HOST_NAMES = {
     *("ascend_kernels", "bind", "cdiv", "cuda_kernels", "dense", "device", "device_of", "each", "float", "int"),
     *("launch", "len", "list", "math", "members", "min", "problem", "programs", "rank_rows", "rules", "size"),
     *("chunk", "split", "spread_out", "tasks", "teams", "teams_for", "token_chunks", "torch"),
@@ -82,6 +82,7 @@ class Syntax:
             node.source = self  # type: ignore[attr-defined]
         self.names: dict[str, Any] = {name: DType(name, (name,)) for name in BYTES if name != "bool"}
         self.names["inf"] = float("inf")
+        self.derived_kernels: set[Kernel] = set()  # those of plain maths
         self.supplied: dict[str, Kernel] = {}  # the kernels that operators call and the spec does not write
 
     def _check_nesting(self) -> None:
@@ -95,7 +96,21 @@ class Syntax:
     def _location(self, line: int, column: int) -> Location:
         return Location(self.file, line, column, self.lines[min(line, len(self.lines)) - 1].replace("\t", " "))
 
+    def placed(self, node: T, where: Location) -> T:
+        """Syntax that the spec does not have, with the place to which it is put down."""
+        node.place = where  # type: ignore[attr-defined]
+        return node
+
+    def derived(self, lines: Sequence[tuple[str, Location]]) -> list[ast.stmt]:
+        """Statements that the generator has written, each line for some place in the spec."""
+        tree = ast.parse("\n".join(text for text, _ in lines))
+        for node in (node for node in ast.walk(tree) if hasattr(node, "lineno")):
+            self.placed(node, lines[node.lineno - 1][1])
+        return tree.body
+
     def at(self, node: Any) -> Location:
+        if place := getattr(node, "place", None):
+            return cast(Location, place)
         source: Syntax = getattr(node, "source", self)
         before = source.lines[node.lineno - 1].encode()[: node.col_offset].decode()
         return source._location(node.lineno, len(before) + 1)
@@ -113,7 +128,7 @@ class Syntax:
 
     def host_name(self, node: ast.AST, name: str) -> str:
         """A name that stands as it is in generated Python."""
-        if name in _HOST_NAMES:
+        if name in HOST_NAMES:
             self.fail(node, f"the generated code has its own `{name}`: choose another name")
         return name
 
@@ -136,7 +151,10 @@ class Syntax:
         return found
 
     def kernel(self, node: ast.expr) -> Kernel:
-        return self.lookup(node, KernelText).read()
+        kernel = self.lookup(node, KernelText).read()
+        if kernel in self.derived_kernels and not hasattr(node, "place"):
+            self.fail(node, f"`{kernel.name}` is derived, and may change: start from the text of `cubeloom expand`")
+        return kernel
 
     def literal(self, node: ast.expr, kind: type[T]) -> T:
         if not isinstance(node, ast.Constant) or type(node.value) is not kind:
@@ -202,8 +220,6 @@ class Syntax:
 
         parts = [inner(part, "reversed") for part in items(node)]
         axes = self.axes([inner(part, "blocks") for part in parts])
-        if not parts:
-            self.fail(node, "name at least one axis")
         for axis, part in zip(axes, parts, strict=True):
             if axis.leader != axis:
                 self.fail(part, f"`{axis.name}` spans the block of `{axis.leader.name}`, and cannot be walked itself")
@@ -228,15 +244,17 @@ class Syntax:
     def inside(self, siblings: Mapping[str, Any]) -> Iterator[None]:
         """What is imported sees the spec's names, but before them its own file's fragments."""
         outer, self.names = self.names, {**self.names, **siblings}
-        yield
-        self.names = outer
+        try:
+            yield
+        finally:
+            self.names = outer
 
     def parameters(self, function: ast.FunctionDef, defaults: bool = False) -> list[ast.arg]:
         given = function.args
         if given.posonlyargs or given.vararg or given.kwarg or ((given.defaults or given.kwonlyargs) and not defaults):
             self.fail(function, "only plain parameters are allowed here")
         if function.returns:
-            self.fail(function.returns, "results have no annotation: leave this out")
+            self.fail(function.returns, "only an `@operator` of plain maths has a result type: leave this out")
         arguments = given.args + given.kwonlyargs
         for index, argument in enumerate(arguments):
             if self.identifier(argument, argument.arg) in (earlier.arg for earlier in arguments[:index]):
@@ -252,6 +270,12 @@ def callee(node: ast.AST) -> str | None:
 
 def items(node: ast.expr) -> list[ast.expr]:
     return list(node.elts) if isinstance(node, ast.Tuple | ast.List) else [node]
+
+
+def span_of(node: ast.stmt) -> range:
+    """Its lines, counted from 0."""
+    first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+    return range(first - 1, node.end_lineno or node.lineno)
 
 
 def split_doc(node: ast.Module | ast.FunctionDef) -> tuple[str, list[ast.stmt]]:

@@ -3,7 +3,7 @@
 import ast
 
 from ..graph import Axis, DType, Operator, Role, ops, switch_test
-from ..graph.terms import All, Binary, Given, Literal, Name, SizeOf, Some, Term, TypeOf, opposite
+from ..graph.terms import All, Binary, Given, Literal, Name, Needs, SizeOf, Some, Term, TypeOf, opposite
 from .expressions import Expressions
 from .params import LEAST, MOST
 from .syntax import Syntax
@@ -30,6 +30,14 @@ def read_test(syntax: Syntax, operator: Operator | None, node: ast.expr) -> Term
             if not operator:
                 return Binary(sign, _size(syntax, left), _size(syntax, right))
             return _comparison(syntax, operator, node, sign, left, right)
+        case ast.Call(ast.Name("needs"), [ast.Name(name)], []) if operator:
+            if (
+                not operator.cotangents
+                or name not in params
+                or not (params[name].axes and params[name].dtype.kind == "float")
+            ):
+                syntax.fail(node, "`needs` stands in a backward, and names a float tensor of its operator")
+            return Needs(name)
         case ast.Name(name) if name in params and params[name].is_switch:
             return switch_test(params[name])
     if not operator:

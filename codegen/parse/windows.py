@@ -5,8 +5,8 @@ from itertools import product
 
 from ..errors import SpecError
 from ..graph import UNIT, Axis, Call, Family, Kernel, Param, Role, Value, calls_in, cone, ops, sources_of
+from ..graph.moving import saturated, values_outside
 from ..targets import TARGETS
-from .moving import saturated, values_outside
 
 
 def read_beyond_window(family: Family) -> set[Param]:

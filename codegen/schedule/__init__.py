@@ -11,17 +11,22 @@ from .proof import prove
 from .rule import derive_rule
 from .units import build_units
 
-__all__ = ["Plan", "make_plan"]
+__all__ = ["Plan", "arrange", "make_plan"]
 
 
 def make_plan(family: Family, schedule: Schedule) -> Plan:
+    derive_rule(plan := arrange(family, schedule))
+    return plan
+
+
+def arrange(family: Family, schedule: Schedule) -> Plan:
+    """All of a plan but its sizes."""
     plan = Plan(family, schedule, find_target(schedule.target))
     (build_groups if schedule.groups else build_units)(plan)
     if schedule.pipelined or schedule.groups:
         plan.flags = _proven_flags(plan)
     if any(ring.elastic for ring in plan.rings):
         plan.flags = for_either_depth(plan.flags, _proven_flags(plan.short_of_room()))
-    derive_rule(plan)
     return plan
 
 

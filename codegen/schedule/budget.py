@@ -10,17 +10,19 @@ import sympy
 
 from ..graph import F32, Axis, DType, Param, Phase, Role, Value, added_product, cone, operand_type, ops
 from .groups import natural_axes
-from .plan import DEFAULT_STAGES, Group, Plan, Unit, block_name, held_name, tile_name
+from .plan import DEFAULT_STAGES, Group, Plan, Unit, block_name, held_name, is_strided, tile_name
 
 UB_RESERVE = 32 * 1024  # constants, masks and scratch, which the compiler keeps for the whole kernel
 GATHER_BYTES = 32 * 1024  # a gather of ragged rows starts from a tile of zeros, which stays for the whole kernel
 STAGE_RESERVE = 32 * 1024  # so do the other stages' tiles of constants
 SLICE_RESERVE = 8 * 1024  # a resident is rounded up to whole tiles, and slices of it are copied
 READ_AHEAD_RESERVE = 22 * 1024  # the same, and the zeros of masked loads, where nothing is multibuffered
+STRIDED_BYTES = 68  # an element that is moved by itself takes a row of 32 in UB, in two buffers
 LAYOUT_RESERVE = 16 * 1024  # of shared memory, for changes of layout
 GROUP_RESERVE = 2048  # the same among warp groups, for flags, reductions and vectors that change their layout
-
 ITEMSIZE, VECTOR_CORES, SHARED_BYTES = sympy.symbols("itemsize vector_cores shared_bytes")
+WITHHELD = sympy.Symbol("withheld")  # of UB, once the compiler has found the estimates too low
+MOST_WITHHELD = 160 * 1024
 Limit = tuple[sympy.Expr, sympy.Expr | int]  # use and capacity
 
 
@@ -115,6 +117,7 @@ def _engine_limits(plan: Plan) -> Iterator[Limit]:
 def unit_limits(plan: Plan, unit: Unit) -> Iterator[Limit]:
     """On a target with engines."""
     ub, l1, l0c = (plan.target.memories[name] for name in ("UB", "L1", "L0C"))
+    ub -= WITHHELD
     gathers = sum(value.op in (ops.GATHER, ops.FETCH) for value in plan.kernel.values)
     for rows in (value for value in unit.values if value.op in (ops.GATHER, ops.FETCH) and unit.owns(value)):
         yield tile_elements(unit, rows.axes) * _itemsize(plan, rows.dtype), GATHER_BYTES
@@ -125,6 +128,9 @@ def unit_limits(plan: Plan, unit: Unit) -> Iterator[Limit]:
         yield 2 * loads, l1
         yield sum(4 * tile_elements(unit, value.axes) for value in _products(unit)), l0c // plan.schedule.accumulators
         return
+    strided = [value.param for value in unit.values if value.op is ops.TENSOR] + [store.param for store in unit.stores]
+    strided = [param for param in strided if is_strided(unit, param)]
+    loads += sum(STRIDED_BYTES * tile_elements(unit, plan.kernel.lanes(param.axes)) for param in strided)
     written = [(ring.value, ring.dtype) for ring in plan.rings if ring.writer is unit]
     written += [(store.value, store.param.dtype) for store in unit.stores if not (store.live or store.targets)]
     stores = sum(tile_elements(unit, value.axes) * _itemsize(plan, dtype) for value, dtype in written)

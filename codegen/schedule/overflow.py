@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import sympy
 
 from ..errors import SpecError
-from .budget import ITEMSIZE, VECTOR_CORES, tile_elements, unit_limits
+from .budget import ITEMSIZE, VECTOR_CORES, WITHHELD, tile_elements, unit_limits
 from .plan import Plan, Unit
 
 
@@ -14,7 +14,8 @@ def blame(plan: Plan, sizes: Mapping[str, int], itemsize: int, vector_cores: int
 
     def number(expression: sympy.Expr, **changed: int) -> float:
         values = {sympy.Symbol(name): size for name, size in {**sizes, **changed}.items()}
-        return float(sympy.sympify(expression).subs({**values, ITEMSIZE: itemsize, VECTOR_CORES: vector_cores}))
+        values |= {ITEMSIZE: itemsize, VECTOR_CORES: vector_cores, WITHHELD: 0}
+        return float(sympy.sympify(expression).subs(values))
 
     def fullness(unit: Unit, **changed: int) -> float:
         return max(number(use / capacity, **changed) for use, capacity in unit_limits(plan, unit))

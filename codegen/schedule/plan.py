@@ -373,6 +373,12 @@ def product_axes(plan: Plan, unit: Unit, product: Value) -> tuple[Axis, ...]:
     return ordered(plan, unit.dimensions(product.axes))
 
 
+def is_strided(unit: Unit, param: Param) -> bool:
+    """Whether a unit takes a matrix of a tensor, but only one element of each row."""
+    lanes = unit.dimensions(unit.kernel.lanes(param.axes))
+    return len(lanes) > 1 and param.axes[-1] not in lanes and param.axes[-1].at_most > 1
+
+
 def block_name(axis: Axis) -> str:
     return f"{axis.leader.name}_block"
 

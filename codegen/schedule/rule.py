@@ -10,7 +10,7 @@ import sympy
 
 from ..errors import SpecError
 from ..graph import Axis, Size, ops
-from .budget import ITEMSIZE, SHARED_BYTES, VECTOR_CORES, limits, residents
+from .budget import ITEMSIZE, MOST_WITHHELD, SHARED_BYTES, VECTOR_CORES, WITHHELD, limits, residents
 from .plan import MAX_DYNAMIC_BLOCK, Knob, Plan, Unit, block_name, held_name, ordered, tile_name
 
 CUBE_GRANULE = 16  # also 32 bytes of a 16-bit type, the unit of a row in UB
@@ -70,7 +70,7 @@ def _most(plan: Plan, knob: Knob) -> int:
 
 def _can_bind(plan: Plan, knob: Knob, room: sympy.Expr, price: sympy.Expr) -> bool:
     worst = {sympy.Symbol(each.name): _most(plan, each) for each in plan.knobs}
-    worst |= {ITEMSIZE: 4, VECTOR_CORES: 1, SHARED_BYTES: LEAST_SHARED_BYTES}
+    worst |= {ITEMSIZE: 4, VECTOR_CORES: 1, SHARED_BYTES: LEAST_SHARED_BYTES, WITHHELD: MOST_WITHHELD}
     return bool((room / price).xreplace(worst) < _most(plan, knob))
 
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from ..errors import SpecError, suggest
-from ..graph import Phase, Size, Value, cone, operand_type, ops
-from .plan import Plan, Read, Ring, Unit, name_of
+from ..graph import Phase, Role, Size, Value, cone, operand_type, ops
+from .plan import Plan, Read, Ring, Unit, is_strided, name_of
 
 
 def build_units(plan: Plan) -> None:
@@ -236,6 +236,10 @@ def _check_unit(plan: Plan, unit: Unit) -> None:
     for axis, size in unit.tiles.items():
         if axis not in axes:
             raise SpecError(size.where, f'no value in "{unit.name}" has the axis `{axis.name}`: leave this tile out')
+    for store in (store for store in unit.stores if plan.pipelined and store.param.role is Role.SUM):
+        if not unit.dimensions(plan.kernel.store_axes(store)):  # the compiler would let the cube add it too
+            problem = "beside a cube stage, a single number cannot be added to a `Sum`"
+            raise SpecError(store.where, f"{problem}: keep an axis, and add along it in another kernel")
     if unit.engine == "cube":
         for product in (value for value in unit.values if value.op is ops.DOT and unit.owns(value)):
             for operand in filter(unit.owns, product.args):
@@ -244,6 +248,11 @@ def _check_unit(plan: Plan, unit: Unit) -> None:
                     raise SpecError(
                         product.where, "the cube cannot compute or convert an operand: do that in a vector stage"
                     )
+        touched = [(each.param, each.where) for each in unit.values if each.op is ops.TENSOR and unit.owns(each)]
+        for param, where in (*touched, *((store.param, store.where) for store in unit.stores)):
+            if is_strided(unit, param):  # the compiler would go through a vector core, with nothing to order that
+                problem = f"the cube takes dense rows, and this has one element of `{param.axes[-1].name}` at a time"
+                raise SpecError(where, f"{problem}: pass `{param.name}` through a vector stage")
         products = [ring.value for ring in plan.rings if ring.writer is unit] + [s.value for s in unit.stores]
         for store in unit.stores:
             if products.count(store.value) > 1:

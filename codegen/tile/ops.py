@@ -81,6 +81,7 @@ LOG2E = TileOp("LOG2E", lambda: Type(F32, constant=True), "primitives")
 inside = TileOp("inside", lambda index, *_: Type(BOOL, index.type.rank), "primitives")
 confine = TileOp("confine", lambda position, *_: Type(I32, position.type.rank), "primitives")
 floor_divide = TileOp("floor_divide", _of_all, "primitives")
+floor_divide_tiles = TileOp("floor_divide_tiles", _of_all, "primitives")
 cumsum_before, cumsum_by_product, shifted, formed_once = (
     TileOp(name, _like, "primitives") for name in ("cumsum_before", "cumsum_by_product", "shifted", "formed_once")
 )

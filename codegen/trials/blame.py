@@ -25,14 +25,17 @@ def blamer(
     dtypes = {dtype.name: case.choice(dtype) for dtype in subject.family.dtypes}
 
     @cache
-    def results(rounding: bool) -> Mapping[str, torch.Tensor]:
-        spec = evaluate(subject.source.folder, target=target, cores=cores, dtypes=dtypes, rounding=rounding)
+    def results(rounding: bool, wide: bool = False) -> Mapping[str, torch.Tensor]:
+        chosen = dtypes | {each.name: "f32" for each in subject.family.dtypes if wide and "f32" in each.choices}
+        spec = evaluate(subject.source.folder, target=target, cores=cores, dtypes=chosen, rounding=rounding)
         return forward_backward(operator, getattr(spec, operator.name), *call)
 
     def blame(name: str, measure: Measure, allowed: float) -> str:
         if (exact := measure(results(False)[name])) > allowed:
             return f"The spec's maths is at fault, or the reference: evaluated in float64, it is off by {exact:.1e} too"
         if (rounded := measure(results(True)[name])) > allowed:
+            if operator.maths and (wide := measure(results(True, True)[name])) > allowed:
+                return f"The derived kernels are at fault, or f32 is too narrow: even in f32 they are {wide:.1e} off"
             return (
                 f"The spec's maths is right, but the roundings that it and its schedule state put it {rounded:.1e} off"
             )

@@ -56,6 +56,15 @@ def shrunk(family: Family, case: Case) -> Case:
     return replace(case, extents={**case.extents, **dynamic})
 
 
+def odd_shape(family: Family) -> dict[str, int]:
+    """Sizes that fill no block, and that for the two longest dynamic axes take more than one."""
+    free = [axis for axis in family.axes if not (axis.choices or axis.cut or axis.spare or axis.page)]
+    longest = sorted((axis for axis in free if axis.dynamic), key=lambda axis: -axis.typical)[:2]
+    wanted = {axis: 2 if axis.dynamic else min(axis.typical, 48) * 3 // 4 | 1 for axis in free}
+    wanted |= {axis: size for axis, size in zip(longest, (141, 531), strict=False) if axis.typical > 32}
+    return {axis.extent: max(min(size, axis.at_most), axis.at_least) for axis, size in wanted.items()}
+
+
 def widest_types(family: Family) -> dict[str, str]:
     """The other dtypes that tuned sizes must serve: the last of the working type's size, and the widest of the rest."""
     widest = {dtype.name: max(dtype.choices, key=BYTES.__getitem__) for dtype in family.dtypes}

@@ -24,6 +24,7 @@ TOLERANCE = {"bf16": 1e-2, "f16": 2e-3, "f32": 2e-5}
 _NAMES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.float64: "f32"}
 DISTURBANCES = 3  # the most that are tried for a hard call; one may happen to leave a small result as it is
 MOST_TOLERANCES = 10  # however sensitive a result is to its inputs: a kernel gets them exactly
+CANCELLED = 1e-13  # what is left of a sum that cancels, in float64
 FEW = 32  # elements, whose norm can be small by chance
 DRAWS = 16  # the most over which such a result is judged
 Results = dict[str, torch.Tensor]
@@ -122,14 +123,15 @@ class _Comparison:
             if self.probe.hard:
                 if self._out_of_range(name, actual, expected):
                     continue
-                error, allowed = self._with_allowance(name, actual[name], expected[name])
+                error, allowed = self._with_allowance(name, actual[name], expected)
                 self.outcome.hard.setdefault(str(self.probe), {})[name] = error, allowed
             else:
-                error, allowed = relative_error(actual[name], expected[name]), self.outcome.tolerance
+                least = self._norm_of_cancelled(name, expected)
+                error, allowed = relative_error(actual[name], expected[name], least), self.outcome.tolerance
                 if allowed < error < math.inf and actual[name].numel() < FEW:
                     error = self._over_more_draws(name, actual[name], expected[name], device, reference_on)
                 self.outcome.errors[name] = max(error, self.outcome.errors.get(name, 0.0))
-                self.norms.setdefault(name, expected[name].detach().double().nan_to_num(0, 0, 0).norm().item())
+                self.norms.setdefault(name, _norm(expected[name]))
             if error > allowed:
                 place = where_wrong(actual[name], expected[name], allowed)
                 scale = self._least_norm(name) if self.probe.hard else 1e-30
@@ -162,16 +164,28 @@ class _Comparison:
         pairs = [(expected[each], expected[each].to(actual[each].dtype)) for each in together]
         return any(bool((true.isnan() | (held.isinf() & true.isfinite())).any()) for true, held in pairs)
 
+    def _norm_of_cancelled(self, name: str, expected: Results) -> float:
+        """A derived gradient may be a sum that cancels exactly, as that of a bias before a softmax is.
+
+        The rounding of its terms is then judged against the largest gradient of the call.
+        """
+        if not self.operator.derives_backward or name in self.operator.returned:
+            return 1e-30
+        gradients = [*self.cotangents, *(expected[each] for each in leaves(self.operator, self.inputs))]
+        largest = max(map(_norm, gradients))
+        return largest if _norm(expected[name]) < CANCELLED * largest else 1e-30
+
     def _least_norm(self, name: str) -> float:
         """A result may vanish, and leave only the rounding of its terms."""
         hardship = self.probe.hardship(self.subject, self.operator)
         usual = self.norms.get(name, 0.0) * (1 if name in self.operator.returned else hardship.gradients)
         return max(hardship.negligible * usual / self.outcome.tolerance, 1e-30)
 
-    def _with_allowance(self, name: str, actual: torch.Tensor, expected: torch.Tensor) -> tuple[float, float]:
+    def _with_allowance(self, name: str, actual: torch.Tensor, true: Results) -> tuple[float, float]:
         """The error and its bound: the tolerance, plus what rounding the true result and the inputs would cause."""
         floating, tolerance = actual.is_floating_point(), self.outcome.tolerance
-        measure = partial(relative_error, scale=self._least_norm(name)) if floating else share_unequal
+        expected, scale = true[name], max(self._least_norm(name), self._norm_of_cancelled(name, true))
+        measure = partial(relative_error, scale=scale) if floating else share_unequal
         error, rounding = measure(actual, expected), measure(expected.to(actual.dtype), expected)
         least, most = (tolerance, MOST_TOLERANCES * tolerance) if floating else (0.0, 1.0)
         allowed = least
@@ -192,6 +206,10 @@ def _each(function: Callable[..., torch.Tensor], value: Any, *arguments: Any) ->
     if isinstance(value, list):
         return [_each(function, each, *arguments) for each in value]
     return function(value, *arguments) if torch.is_tensor(value) else value
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return float(tensor.detach().double().nan_to_num(0, 0, 0).norm())
 
 
 def _moved(tensor: torch.Tensor, device: str) -> torch.Tensor:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,10 +19,21 @@ import torch
 
 from ...simulator import Fault, OnChipOverflow
 from ..errors import CubeloomError, raised_at, suggest
+from ..evaluator import Evaluated, evaluate
 from ..graph import BYTES, Kernel, Operator, Variant
 from ..project import Source, read_source
 from ..schedule.overflow import blame
-from .cases import Case, Inputs, Prepare, alike, forward_backward, make_cotangents, make_inputs, operator_inputs
+from .cases import (
+    Case,
+    Inputs,
+    Prepare,
+    alike,
+    forward_backward,
+    make_cotangents,
+    make_inputs,
+    odd_shape,
+    operator_inputs,
+)
 from .hard import HARDSHIPS
 
 
@@ -63,20 +74,29 @@ class Subject:
         function: Callable[..., Any] = getattr(self.package, operator.name)
         return function
 
+    def has_reference(self, operator: Operator) -> bool:
+        return operator.name in self._hints()
+
     def reference(self, operator: Operator) -> Callable[..., Any]:
-        path = self.source.folder / "reference.py"
-        function: Callable[..., Any] | None = getattr(import_path(path), operator.name, None)
-        if function is None:
-            raise CubeloomError(f"{path} has no function `{operator.name}`")
+        """That of `reference.py`. Without one, the spec's forward is evaluated, and autograd differentiates it."""
+        source = (
+            self._hints() if self.has_reference(operator) else {operator.name: getattr(self._evaluated, operator.name)}
+        )
+        function: Callable[..., Any] = source[operator.name]
         return function
+
+    @cached_property
+    def _evaluated(self) -> Evaluated:
+        return evaluate(self.source.folder, autograd=True)
 
     def _hints(self) -> dict[str, Any]:
         path = self.source.folder / "reference.py"
         return vars(import_path(path)) if path.exists() else {}
 
     def shapes(self) -> list[dict[str, int]]:
-        """Those that the reference lists for `check`."""
-        cases, where = self._hints().get("CASES", []), self.source.folder / "reference.py"
+        """Those that the reference lists for `check`. Without a reference, one that crosses blocks."""
+        where = self.source.folder / "reference.py"
+        cases = self._hints().get("CASES", [] if where.exists() else [odd_shape(self.family)])
         known = [axis.extent for axis in self.family.axes]
         if not isinstance(cases, list | tuple) or not all(isinstance(case, dict) for case in cases):
             raise CubeloomError(f'{where}: CASES is a list of shapes, as in [{{"{known[0]}": 3}}]')

@@ -66,7 +66,7 @@ def checked(trial: Trial) -> Row:
             outcome = check(subject, operator, trial.case, trial.device, reference_on="cpu", probes=probes)
     except simulator.Fault as fault:
         return {"errors": {}, "failures": [subject.explained(fault, trial.case, trial.vector_cores)]}
-    return asdict(outcome)
+    return asdict(outcome) | {"against": "reference" if subject.has_reference(operator) else "evaluator"}
 
 
 def timed(trial: Trial) -> Row:

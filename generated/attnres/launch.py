@@ -10,7 +10,7 @@ import torch
 from .. import conversions as _conversions
 from ..conversions import dense, split
 from ..device import Device
-from ..sizing import cdiv
+from ..sizing import cdiv, refitted
 from . import ascend as ascend_kernels, cuda as cuda_kernels, sizes as rules
 
 
@@ -27,6 +27,7 @@ class Problem(NamedTuple):
     norm_type: torch.dtype = torch.bfloat16
 
 
+@refitted(rules.sizes, rules.forward_ascend, "width")
 def forward(device: Device, problem: Problem, v, query, gain, norm, eps, scale):
     query, gain, norm = _conversions.contiguous(query, gain, norm)
     v = [dense(each, (problem.tokens, problem.width), 1, rows=8) for each in v]
@@ -59,6 +60,7 @@ def forward(device: Device, problem: Problem, v, query, gain, norm, eps, scale):
     return out, scores, rstd, lse
 
 
+@refitted(rules.sizes, rules.weights_ascend)
 def weights(device: Device, problem: Problem, scores, lse, scale):
     scores, lse = _conversions.contiguous(scores, lse)
     p = device.empty((problem.sources, problem.tokens), torch.float32)
@@ -76,6 +78,7 @@ def weights(device: Device, problem: Problem, scores, lse, scale):
     return p
 
 
+@refitted(rules.sizes, rules.backward_plain_ascend, "width")
 def backward_plain(device: Device, problem: Problem, v, query, gain, out, g, scores, rstd, lse, scale):
     query, gain, out, scores, rstd, lse = _conversions.contiguous(query, gain, out, scores, rstd, lse)
     v = [dense(each, (problem.tokens, problem.width), 1) for each in v]
@@ -105,6 +108,7 @@ def backward_plain(device: Device, problem: Problem, v, query, gain, out, g, sco
     return dv, du, excess
 
 
+@refitted(rules.sizes, rules.stray_gradient_ascend, "width")
 def stray_gradient(device: Device, problem: Problem, out, excess, eps):
     out, excess = _conversions.contiguous(out, excess)
     stray = device.zeros((problem.width,), torch.float32)
@@ -124,6 +128,7 @@ def stray_gradient(device: Device, problem: Problem, out, excess, eps):
     return stray
 
 
+@refitted(rules.sizes, rules.through_norm_ascend, "width")
 def through_norm(device: Device, problem: Problem, v, norm, dout, scores, lse, eps, scale):
     norm, scores, lse = _conversions.contiguous(norm, scores, lse)
     v = [dense(each, (problem.tokens, problem.width), 1) for each in v]
@@ -154,6 +159,7 @@ def through_norm(device: Device, problem: Problem, v, norm, dout, scores, lse, e
     return g, delta, dnorm
 
 
+@refitted(rules.sizes, rules.backward_normed_ascend, "width")
 def backward_normed(device: Device, problem: Problem, v, query, gain, g, delta, scores, rstd, lse, scale):
     query, gain, g, delta, scores, rstd = _conversions.contiguous(query, gain, g, delta, scores, rstd)
     lse = _conversions.contiguous(lse)[0]
@@ -182,6 +188,7 @@ def backward_normed(device: Device, problem: Problem, v, query, gain, g, delta, 
     return dv, du
 
 
+@refitted(rules.sizes, rules.weight_gradients_ascend, "width")
 def weight_gradients(device: Device, problem: Problem, du, stray, sums, query, gain):
     du, stray, sums, query, gain = _conversions.contiguous(du, stray, sums, query, gain)
     dquery = device.empty((problem.width,), problem.query_type)

@@ -8,15 +8,16 @@ from types import SimpleNamespace
 from ..sizing import block, borrow, choose, enough_warps, fits, prefetch, two_powers
 
 
-def forward_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def forward_ascend(width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     dim_block = block(width, 16)
-    v_held = fits((-2*dim_block - 1024*itemsize + 77824) // (dim_block*itemsize))
-    u_held = fits((-dim_block*itemsize*v_held - 2*dim_block - 1024*itemsize + 77824) // (2*dim_block))
+    v_held = fits((-4*dim_block - 2048*itemsize - withheld + 155648) // (2*dim_block*itemsize))
+    u_held = fits((-2*dim_block*itemsize*v_held - 4*dim_block - 2048*itemsize - withheld + 155648) // (4*dim_block))
     dim_tile = block(width, 16,
-                     (-dim_block*itemsize*v_held - 2*dim_block*u_held - 2*dim_block + 87040) // (itemsize + 9))
+                     (-2*dim_block*itemsize*v_held - 4*dim_block*u_held - 4*dim_block - withheld + 174080)
+                     // (2*itemsize + 18))
     token_block = block(8, 1,
-                        (-2*dim_block*u_held + 87040)
-                        // (dim_block*itemsize*v_held + 2*dim_block + dim_tile*itemsize + 9*dim_tile))
+                        (-4*dim_block*u_held - withheld + 174080)
+                        // (2*dim_block*itemsize*v_held + 4*dim_block + 2*dim_tile*itemsize + 18*dim_tile))
     return dict(dim_block=dim_block, v_held=v_held, u_held=u_held, dim_tile=dim_tile, token_block=token_block)
 
 
@@ -28,7 +29,7 @@ def forward_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str, int]
     return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def weights_ascend(itemsize: int, vector_cores: int) -> dict[str, int]:
+def weights_ascend(itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     token_block = 4096
     return dict(token_block=token_block)
 
@@ -40,17 +41,18 @@ def weights_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
     return dict(token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def backward_plain_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def backward_plain_ascend(width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     dim_block = block(width, 1)
-    du_held = 1
-    v_held = fits((-2*dim_block*du_held - 1024*itemsize + 77824) // (dim_block*itemsize))
-    g_held = fits((-4*dim_block*du_held - 2*dim_block*itemsize*v_held - 2048*itemsize + 155648) // (dim_block*itemsize))
+    du_held = fits((-2048*itemsize - withheld + 155648) // (4*dim_block))
+    v_held = fits((-4*dim_block*du_held - 2048*itemsize - withheld + 155648) // (2*dim_block*itemsize))
+    g_held = fits((-4*dim_block*du_held - 2*dim_block*itemsize*v_held - 2048*itemsize - withheld + 155648)
+                  // (dim_block*itemsize))
     u_held = fits((-4*dim_block*du_held - dim_block*g_held*itemsize - 2*dim_block*itemsize*v_held - 2048*itemsize
-                   + 155648)
+                   - withheld + 155648)
                   // (4*dim_block))
     dim_tile = block(width, 16,
                      (-4*dim_block*du_held - dim_block*g_held*itemsize - 2*dim_block*itemsize*v_held
-                      - 4*dim_block*u_held + 174080)
+                      - 4*dim_block*u_held - withheld + 174080)
                      // (2*itemsize + 18))
     return dict(dim_block=dim_block, du_held=du_held, v_held=v_held, g_held=g_held, u_held=u_held, dim_tile=dim_tile)
 
@@ -63,12 +65,13 @@ def backward_plain_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[st
     return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages, per_core=per_core)
 
 
-def stray_gradient_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def stray_gradient_ascend(width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     dim_block = block(width, 16)
-    stray_held = 1
-    dim_tile = block(width, 16, (-4*dim_block*stray_held + 155596) // (itemsize + 38))
+    stray_held = fits((-1024*itemsize - withheld + 116684) // (4*dim_block))
+    dim_tile = block(width, 16, (-4*dim_block*stray_held - withheld + 155596) // (itemsize + 38))
     token_block = block(2, 1,
-                        (-4*dim_block*stray_held - 28*dim_tile + 155624) // (dim_tile*itemsize + 10*dim_tile + 28))
+                        (-4*dim_block*stray_held - 28*dim_tile - withheld + 155624)
+                        // (dim_tile*itemsize + 10*dim_tile + 28))
     return dict(dim_block=dim_block, stray_held=stray_held, dim_tile=dim_tile, token_block=token_block)
 
 
@@ -82,18 +85,19 @@ def stray_gradient_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[st
                 per_core=per_core)
 
 
-def through_norm_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def through_norm_ascend(width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     dim_block = block(width, 1)
-    dnorm_held = 1
-    v_held = fits((-2*dim_block*dnorm_held - 2*dim_block - 1024*itemsize + 77824) // (dim_block*itemsize))
-    dout_held = fits((-4*dim_block*dnorm_held - 2*dim_block*itemsize*v_held - 4*dim_block - 2048*itemsize + 155648)
+    dnorm_held = fits((-4*dim_block - 2048*itemsize - withheld + 155648) // (4*dim_block))
+    v_held = fits((-4*dim_block*dnorm_held - 4*dim_block - 2048*itemsize - withheld + 155648) // (2*dim_block*itemsize))
+    dout_held = fits((-4*dim_block*dnorm_held - 2*dim_block*itemsize*v_held - 4*dim_block - 2048*itemsize - withheld
+                      + 155648)
                      // (dim_block*itemsize))
     norm_held = fits((-4*dim_block*dnorm_held - dim_block*dout_held*itemsize - 2*dim_block*itemsize*v_held - 4*dim_block
-                      - 2048*itemsize + 155648)
+                      - 2048*itemsize - withheld + 155648)
                      // (4*dim_block))
     dim_tile = block(width, 16,
                      (-4*dim_block*dnorm_held - dim_block*dout_held*itemsize - 2*dim_block*itemsize*v_held
-                      - 4*dim_block*norm_held - 4*dim_block + 174080)
+                      - 4*dim_block*norm_held - 4*dim_block - withheld + 174080)
                      // (2*itemsize + 18))
     return dict(dim_block=dim_block, dnorm_held=dnorm_held, v_held=v_held, dout_held=dout_held, norm_held=norm_held,
                 dim_tile=dim_tile)
@@ -107,17 +111,19 @@ def through_norm_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[str,
     return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages, per_core=per_core)
 
 
-def backward_normed_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def backward_normed_ascend(width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     dim_block = block(width, 1)
-    du_held = 1
-    v_held = fits((-2*dim_block*du_held - 1024*itemsize + 77824) // (dim_block*itemsize))
-    g_held = fits((-2*dim_block*du_held - dim_block*itemsize*v_held - 1024*itemsize + 77824) // (2*dim_block))
-    u_held = fits((-2*dim_block*du_held - 2*dim_block*g_held - dim_block*itemsize*v_held - 1024*itemsize + 77824)
-                  // (2*dim_block))
+    du_held = fits((-2048*itemsize - withheld + 155648) // (4*dim_block))
+    v_held = fits((-4*dim_block*du_held - 2048*itemsize - withheld + 155648) // (2*dim_block*itemsize))
+    g_held = fits((-4*dim_block*du_held - 2*dim_block*itemsize*v_held - 2048*itemsize - withheld + 155648)
+                  // (4*dim_block))
+    u_held = fits((-4*dim_block*du_held - 4*dim_block*g_held - 2*dim_block*itemsize*v_held - 2048*itemsize - withheld
+                   + 155648)
+                  // (4*dim_block))
     dim_tile = block(width, 16,
-                     (-2*dim_block*du_held - 2*dim_block*g_held - dim_block*itemsize*v_held - 2*dim_block*u_held
-                      + 87040)
-                     // (itemsize + 9))
+                     (-4*dim_block*du_held - 4*dim_block*g_held - 2*dim_block*itemsize*v_held - 4*dim_block*u_held
+                      - withheld + 174080)
+                     // (2*itemsize + 18))
     return dict(dim_block=dim_block, du_held=du_held, v_held=v_held, g_held=g_held, u_held=u_held, dim_tile=dim_tile)
 
 
@@ -129,7 +135,7 @@ def backward_normed_cuda(width: int, itemsize: int, shared_bytes: int) -> dict[s
     return dict(dim_block=dim_block, num_warps=num_warps, num_stages=num_stages, per_core=per_core)
 
 
-def weight_gradients_ascend(width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def weight_gradients_ascend(width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     dim_block = 1024
     return dict(dim_block=dim_block)
 
@@ -166,6 +172,8 @@ FOR_ONE_CORE = {
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
+    if withheld := device.withheld.get((rule, extents)):
+        return choose(rule, (*arguments, withheld), None)
     table = FOR_ONE_CORE if device.capacity == 1 and rule in FOR_ONE_CORE else TUNED
     variants = table[rule] if itemsize == 2 and device.as_tuned else {}
     if extents not in variants and device.borrows_sizes:

@@ -8,161 +8,6 @@ from ..primitives import al, confine, floor_divide, forbid_halving, inside, shif
 from ..ragged import find_block, find_sequence, first_piece, sequence_begin, sequence_length, sequence_row
 
 
-@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads", "group_size", "chunks"])
-def gates(g_ptr, beta_ptr, f_ptr, lasting_ptr, g_cumsum_ptr, token_ends_ptr, chunk_ends_ptr, scale, tasks, batch_size,
-          tokens, heads, group_size, chunks, g_sequence_stride, g_token_stride, CHUNK_SIZE: tl.constexpr,
-          HAS_BETA: tl.constexpr, ACCUMULATED: tl.constexpr, KEEP: tl.constexpr, ROW_BLOCK: tl.constexpr,
-          VHEAD_BLOCK: tl.constexpr):
-    """Lays a chunk's factors side by side. Along the tokens of `g`, each would be a transfer of its own."""
-    vhead_size = heads * group_size
-    FACTOR_SIZE: tl.constexpr = 6
-    vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        chunk_number = task // vhead_blocks
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-        chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
-        vhead_start = task % vhead_blocks * VHEAD_BLOCK
-        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-        chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
-        chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-        token = chunk * CHUNK_SIZE
-        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
-        chunk_at = token_row * chunks + chunk_begin + chunk
-        token_at = token_row * tokens + token_begin + token
-        if chunk < chunk_length:
-            row = tl.arange(0, ROW_BLOCK)
-            vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
-            vhead_ok = vhead < vhead_size
-            row_present = row < chunk_filled
-            g_base = (g_ptr + token_row * g_sequence_stride + (token_begin + token) * g_token_stride
-                      + tl.cast(vhead_start, tl.int64))
-            g = tl.load(g_base + row[:, None] * g_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
-                        mask=row_present[:, None] & vhead_ok[None, :], other=0.0)
-            if ACCUMULATED:
-                running = g
-            else:
-                running = tl.cumsum(tl.maximum(g, -100.0, tl.PropagateNan.ALL), axis=0)
-            # factors (spec.py:63)
-            whole = tl.sum(tl.where((row.to(tl.float32)
-                                     == tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
-                                                           - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                                                           tl.cast(CHUNK_SIZE, tl.int64))
-                                                - 1,
-                                                tl.float32))[:, None],
-                                    running, 0.0),
-                           axis=0)
-            decay = tl.where((row.to(tl.float32)
-                              <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
-                                                    - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                                                    tl.cast(CHUNK_SIZE, tl.int64))
-                                         - 1,
-                                         tl.float32))[:, None],
-                             running, whole[None, :])
-            f_base = f_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * FACTOR_SIZE * CHUNK_SIZE
-            tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + row[None, :],
-                     tl.trans(decay), mask=vhead_ok[:, None])
-            if HAS_BETA:
-                beta_base = beta_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-                beta = tl.load(beta_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-                               mask=row_present[:, None] & vhead_ok[None, :], other=0.0).to(tl.float32)
-                chosen = beta
-            else:
-                chosen = tl.zeros([ROW_BLOCK, VHEAD_BLOCK], tl.float32)
-            tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + CHUNK_SIZE + row[None, :],
-                     tl.trans(chosen), mask=vhead_ok[:, None])
-            tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 2 * CHUNK_SIZE
-                     + row[None, :],
-                     tl.broadcast_to(scale, [VHEAD_BLOCK, ROW_BLOCK]), mask=vhead_ok[:, None])
-            tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 3 * CHUNK_SIZE
-                     + row[None, :],
-                     tl.full([VHEAD_BLOCK, ROW_BLOCK], 1.0, tl.float32), mask=vhead_ok[:, None])
-            tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 4 * CHUNK_SIZE
-                     + row[None, :],
-                     tl.trans(scale * tl.exp(decay)), mask=vhead_ok[:, None])
-            tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 5 * CHUNK_SIZE
-                     + row[None, :],
-                     tl.trans(tl.exp(whole[None, :] - decay)), mask=vhead_ok[:, None])
-            lasting_base = lasting_ptr + chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)
-            tl.store(lasting_base + tl.arange(0, VHEAD_BLOCK), tl.exp(whole), mask=vhead_ok)
-            if KEEP:
-                g_cumsum_base = g_cumsum_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-                # factors (spec.py:63)
-                tl.store(g_cumsum_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-                         tl.cumsum(g, axis=0), mask=row_present[:, None] & vhead_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads", "group_size", "chunks"])
-def gate_gradients(pairs_ptr, states_ptr, after_ptr, kept_ptr, dg_ptr, dbeta_ptr, token_ends_ptr, chunk_ends_ptr, tasks,
-                   batch_size, tokens, heads, group_size, chunks, KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr,
-                   ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, VHEAD_BLOCK: tl.constexpr):
-    vhead_size = heads * group_size
-    SLOPE_SIZE: tl.constexpr = 2
-    vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
-    REAL: tl.constexpr = dbeta_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        chunk_number = task // vhead_blocks
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-        chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
-        vhead_start = task % vhead_blocks * VHEAD_BLOCK
-        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-        chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
-        chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-        token = chunk * CHUNK_SIZE
-        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
-        chunk_at = token_row * chunks + chunk_begin + chunk
-        token_at = token_row * tokens + token_begin + token
-        if chunk < chunk_length:
-            vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
-            vhead_ok = vhead < vhead_size
-            row = tl.arange(0, ROW_BLOCK)
-            dim = tl.arange(0, DIM_BLOCK)
-            dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-            pairs_base = pairs_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * SLOPE_SIZE * CHUNK_SIZE
-            pairs_decay = tl.load(pairs_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + CHUNK_SIZE
-                                  + row[None, :],
-                                  mask=vhead_ok[:, None], other=0.0)
-            states_base = (states_ptr
-                           + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * SLOPE_SIZE * CHUNK_SIZE)
-            states_decay = tl.load(states_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE
-                                   + CHUNK_SIZE + row[None, :],
-                                   mask=vhead_ok[:, None], other=0.0)
-            after_base = after_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
-            after = tl.load(after_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
-                            mask=vhead_ok[:, None], other=0.0)
-            # sums (spec.py:185)
-            earlier = tl.cumsum(shifted(tl.trans(tl.where((row.to(tl.float32)
-                                                           < tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
-                                                                                - chunk * tl.cast(CHUNK_SIZE, tl.int64),
-                                                                                tl.cast(CHUNK_SIZE, tl.int64))
-                                                                     - 1,
-                                                                     tl.float32))[None, :],
-                                                          after, 0.0)),
-                                        REVERSE=False),
-                                axis=0)
-            kept_base = kept_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * KEY_DIM
-            kept = tl.load(kept_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
-                           mask=vhead_ok[:, None] & dim_ok[None, :], other=0.0)
-            dg_base = dg_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-            row_present = row < chunk_filled
-            tl.store(dg_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-                     tl.cumsum(tl.trans(pairs_decay + states_decay), axis=0, reverse=True) + earlier
-                     + tl.sum(kept, axis=1)[None, :],
-                     mask=row_present[:, None] & vhead_ok[None, :])
-            pairs_beta = tl.load(pairs_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE
-                                 + row[None, :],
-                                 mask=vhead_ok[:, None], other=0.0)
-            states_beta = tl.load(states_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE
-                                  + row[None, :],
-                                  mask=vhead_ok[:, None], other=0.0)
-            dbeta_base = dbeta_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-            tl.store(dbeta_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-                     tl.trans(pairs_beta + states_beta).to(REAL), mask=row_present[:, None] & vhead_ok[None, :])
-
-
 @triton.jit
 def _prepare_task(task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE):
     """Where the task of a number lies, and how far it reaches."""
@@ -838,209 +683,6 @@ def prepare(q_ptr, k_ptr, v_ptr, plain_ptr, f_ptr, A_ptr, w_ptr, u_ptr, scores_p
 
 
 @triton.jit
-def _replay_task(task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE):
-    """Where the task of a number lies, and how far it reaches."""
-    chunk_number = task // group_size // heads
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
-    head = tl.cast(task // group_size % heads, tl.int64)
-    group = tl.cast(task % group_size, tl.int64)
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
-    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-    token = chunk * CHUNK_SIZE
-    chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
-    chunk_at = token_row * chunks + chunk_begin + chunk
-    token_at = token_row * tokens + token_begin + token
-    return chunk, head, group, token_row, token_begin, chunk_length, token, chunk_filled, chunk_at, token_at
-
-
-@triton.jit
-def _replay_products(q_ptr, k_ptr, token_ends_ptr, chunk_ends_ptr, qk_ring, members, batch_size, tokens, heads,
-                     group_size, chunks, q_sequence_stride, q_token_stride, q_head_stride, k_sequence_stride,
-                     k_token_stride, k_head_stride, program, step, programs, KEY_DIM, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK,
-                     DIM_BLOCK, PRODUCTS_DIM):
-    """products (spec.py:122): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
-        if task < members:
-            chunk, head, _, token_row, token_begin, chunk_length, token, chunk_filled, _, _ = _replay_task(
-                task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE
-            )
-            if chunk < chunk_length:
-                row = tl.arange(0, ROW_BLOCK)
-                col = tl.arange(0, COL_BLOCK)
-                qk = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-                row_present = row < chunk_filled
-                q_base = (q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-                          + head * q_head_stride)
-                k_base = (k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride
-                          + head * k_head_stride)
-                for dim_tile in range(0, DIM_BLOCK, PRODUCTS_DIM):
-                    dim = dim_tile + tl.arange(0, PRODUCTS_DIM)
-                    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                    q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
-                                mask=row_present[:, None] & dim_ok[None, :], other=0.0)
-                    k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
-                                mask=row_present[:, None] & dim_ok[None, :], other=0.0)
-                    qk = tl.dot(q, tl.trans(k), qk)
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                qk_base = qk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
-                col_present = col < chunk_filled
-                tl.store(qk_base + row[:, None] * COL_BLOCK + col[None, :], qk,
-                         mask=row_present[:, None] & col_present[None, :])
-
-
-@triton.jit
-def _replay_weights(f_ptr, A_ptr, token_ends_ptr, chunk_ends_ptr, qk_ring, for_keys_ring, for_values_ring, scores_ring,
-                    members, batch_size, tokens, heads, group_size, chunks, A_sequence_stride, A_token_stride,
-                    A_head_stride, A_group_stride, core, program, step, programs, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK,
-                    VECTOR_CORES, FACTOR_SIZE, IO):
-    """weights (spec.py:124): vector cores, a task each"""
-    for member in range(core, 2, VECTOR_CORES):
-        task = (program + step * programs) * 2 + member
-        if task < members:
-            chunk, head, group, token_row, token_begin, chunk_length, token, chunk_filled, chunk_at, _ = _replay_task(
-                task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE
-            )
-            if chunk < chunk_length:
-                row = tl.arange(0, ROW_BLOCK)
-                col = tl.arange(0, COL_BLOCK)
-                row_present = row < chunk_filled
-                A_base = (A_ptr + token_row * A_sequence_stride + (token_begin + token) * A_token_stride
-                          + head * A_head_stride + group * A_group_stride)
-                A = tl.load(A_base + row[:, None] * A_token_stride + col[None, :], mask=row_present[:, None],
-                            other=0.0).to(tl.float32)
-                f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-                f_beta = tl.load(f_base + CHUNK_SIZE + row)
-                f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
-                f_decay = tl.load(f_base + row)
-                on_keys = f_right * tl.exp(f_decay)
-                for_keys = A * (f_beta * on_keys)[None, :]
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                for_keys_base = for_keys_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
-                tl.store(for_keys_base + row[:, None] * COL_BLOCK + col[None, :], for_keys.to(IO))
-                for_values = A * f_beta[None, :]
-                for_values_base = for_values_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
-                tl.store(for_values_base + row[:, None] * COL_BLOCK + col[None, :], for_values.to(IO))
-                f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
-                gap = tl.where(row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
-                               f_decay[:, None] - f_decay[None, :], float("-inf"))
-                qk_base = qk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
-                col_present = col < chunk_filled
-                qk = tl.load(qk_base + row[:, None] * COL_BLOCK + col[None, :],
-                             mask=row_present[:, None] & col_present[None, :], other=0.0)
-                scores = f_left[:, None] * (tl.exp(gap) * f_right[None, :]) * qk
-                scores_base = scores_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
-                tl.store(scores_base + row[:, None] * COL_BLOCK + col[None, :], scores.to(IO))
-
-
-@triton.jit
-def _replay_mix(k_ptr, v_ptr, do_ptr, w_ptr, u_ptr, dv_local_ptr, token_ends_ptr, chunk_ends_ptr, for_keys_ring,
-                for_values_ring, scores_ring, members, batch_size, tokens, heads, group_size, chunks, k_sequence_stride,
-                k_token_stride, k_head_stride, v_sequence_stride, v_token_stride, v_head_stride, v_group_stride,
-                do_sequence_stride, do_token_stride, do_head_stride, do_group_stride, program, step, programs, KEY_DIM,
-                VALUE_DIM, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK, DIM_BLOCK, VDIM_BLOCK, MIX_DIM, MIX_VDIM, IO):
-    """mix (spec.py:94): cube"""
-    for member in range(2):
-        task = (program + step * programs) * 2 + member
-        if task < members:
-            chunk, head, group, token_row, token_begin, chunk_length, token, chunk_filled, _, token_at = _replay_task(
-                task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE
-            )
-            if chunk < chunk_length:
-                row = tl.arange(0, ROW_BLOCK)
-                col = tl.arange(0, COL_BLOCK)
-                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
-                for_keys_base = for_keys_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
-                for_keys = tl.load(for_keys_base + row[:, None] * COL_BLOCK + col[None, :])
-                row_present = row < chunk_filled
-                k_base = (k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride
-                          + head * k_head_stride)
-                w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-                for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
-                    dim = dim_tile + tl.arange(0, MIX_DIM)
-                    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-                    k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
-                                mask=row_present[:, None] & dim_ok[None, :], other=0.0)
-                    tl.store(w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                             tl.dot(for_keys, k).to(IO), mask=row_present[:, None] & dim_ok[None, :])
-                for_values_base = for_values_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
-                for_values = tl.load(for_values_base + row[:, None] * COL_BLOCK + col[None, :])
-                v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride
-                          + head * v_head_stride + group * v_group_stride)
-                u_base = u_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
-                scores_base = scores_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
-                scores = tl.load(scores_base + row[:, None] * COL_BLOCK + col[None, :])
-                do_base = (do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride
-                           + head * do_head_stride + group * do_group_stride)
-                dv_local_base = dv_local_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
-                for vdim_tile in range(0, VDIM_BLOCK, MIX_VDIM):
-                    vdim = vdim_tile + tl.arange(0, MIX_VDIM)
-                    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
-                    v = tl.load(v_base + row[:, None] * v_token_stride + vdim[None, :],
-                                mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
-                    tl.store(u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-                             tl.dot(for_values, v).to(IO), mask=row_present[:, None] & vdim_ok[None, :])
-                    do = tl.load(do_base + row[:, None] * do_token_stride + vdim[None, :],
-                                 mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
-                    tl.store(dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
-                             tl.dot(tl.trans(scores), do).to(IO), mask=row_present[:, None] & vdim_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["tasks", "members", "batch_size", "tokens", "heads", "group_size", "chunks"])
-def replay(q_ptr, k_ptr, v_ptr, f_ptr, A_ptr, do_ptr, w_ptr, u_ptr, dv_local_ptr, token_ends_ptr, chunk_ends_ptr,
-           qk_ring, for_keys_ring, for_values_ring, scores_ring, tasks, members, batch_size, tokens, heads, group_size,
-           chunks, q_sequence_stride, q_token_stride, q_head_stride, k_sequence_stride, k_token_stride, k_head_stride,
-           v_sequence_stride, v_token_stride, v_head_stride, v_group_stride, A_sequence_stride, A_token_stride,
-           A_head_stride, A_group_stride, do_sequence_stride, do_token_stride, do_head_stride, do_group_stride,
-           KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr,
-           COL_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr, PRODUCTS_DIM: tl.constexpr,
-           MIX_DIM: tl.constexpr, MIX_VDIM: tl.constexpr, VECTOR_CORES: tl.constexpr):
-    """w and u once more, and the values' gradient within each chunk."""
-    FACTOR_SIZE: tl.constexpr = 6
-    IO: tl.constexpr = q_ptr.dtype.element_ty
-    program = tl.program_id(0)
-    programs = tl.num_programs(0)
-    core = vector_core(VECTOR_CORES)
-    steps = tl.cdiv(tasks - program, programs)
-    if VECTOR_CORES == 1:
-        forbid_halving(w_ptr, tasks)
-    for tick in range(steps + 1):
-        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
-        if tasks > 0:
-            step = tick
-            if step < steps:
-                _replay_products(q_ptr, k_ptr, token_ends_ptr, chunk_ends_ptr, qk_ring, members, batch_size, tokens,
-                                 heads, group_size, chunks, q_sequence_stride, q_token_stride, q_head_stride,
-                                 k_sequence_stride, k_token_stride, k_head_stride, program, step, programs, KEY_DIM,
-                                 CHUNK_SIZE, ROW_BLOCK, COL_BLOCK, DIM_BLOCK, PRODUCTS_DIM)
-                al.sync_block_set("cube", "vector", 0)  # qk ready
-            step = tick - 1
-            if (step >= 0) & (step < steps):
-                al.sync_block_wait("cube", "vector", 0)  # qk ready
-                _replay_weights(f_ptr, A_ptr, token_ends_ptr, chunk_ends_ptr, qk_ring, for_keys_ring, for_values_ring,
-                                scores_ring, members, batch_size, tokens, heads, group_size, chunks, A_sequence_stride,
-                                A_token_stride, A_head_stride, A_group_stride, core, program, step, programs,
-                                CHUNK_SIZE, ROW_BLOCK, COL_BLOCK, VECTOR_CORES, FACTOR_SIZE, IO)
-                al.sync_block_set("vector", "cube", 1)  # for_keys, for_values, scores ready
-            step = tick - 1
-            if (step >= 0) & (step < steps):
-                al.sync_block_wait("vector", "cube", 1)  # for_keys, for_values, scores ready
-                _replay_mix(k_ptr, v_ptr, do_ptr, w_ptr, u_ptr, dv_local_ptr, token_ends_ptr, chunk_ends_ptr,
-                            for_keys_ring, for_values_ring, scores_ring, members, batch_size, tokens, heads, group_size,
-                            chunks, k_sequence_stride, k_token_stride, k_head_stride, v_sequence_stride, v_token_stride,
-                            v_head_stride, v_group_stride, do_sequence_stride, do_token_stride, do_head_stride,
-                            do_group_stride, program, step, programs, KEY_DIM, VALUE_DIM, CHUNK_SIZE, ROW_BLOCK,
-                            COL_BLOCK, DIM_BLOCK, VDIM_BLOCK, MIX_DIM, MIX_VDIM, IO)
-            # A core with no work is held back by nothing else, and a flag can count only to 15.
-            if tick % 4 == 3:
-                tl.debug_barrier()
-
-
-@triton.jit
 def _read_out_task(task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE):
     """Where the task of a number lies, and how far it reaches."""
     chunk_number = task // group_size // heads
@@ -1315,7 +957,7 @@ def _chunk_gradients_unmix(A_ptr, du_ptr, token_ends_ptr, chunk_ends_ptr, x_ring
                     du = tl.load(du_base + row[:, None] * du_token_stride + vdim[None, :],
                                  mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
                     x = tl.dot(tl.trans(A), du)
-                    # the schedule rounds it (spec.py:240)
+                    # the schedule rounds it (spec.py:237)
                     tl.store(x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], x.to(IO), mask=vdim_ok[None, :])
 
 
@@ -2022,176 +1664,6 @@ def apply_back(offset_ptr, matrix_ptr, state_ptr, result_ptr, wide_ring, moved_r
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
                 tl.debug_barrier()
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads", "group_size"])
-def add_group(each_head_ptr, dx_ptr, token_ends_ptr, tasks, batch_size, tokens, heads, group_size,
-              KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = each_head_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        chunk_number = task // DIM_BLOCKS // heads
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-        chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
-        head = tl.cast(task // DIM_BLOCKS % heads, tl.int64)
-        dim_start = task % DIM_BLOCKS * DIM_BLOCK
-        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-        chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-        token = chunk * CHUNK_SIZE
-        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
-        token_at = token_row * tokens + token_begin + token
-        if chunk < chunk_length:
-            row = tl.arange(0, ROW_BLOCK)
-            dim = dim_start + tl.arange(0, DIM_BLOCK)
-            dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-            summed = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-            row_present = row < chunk_filled
-            for step in range(group_size):
-                group = tl.cast(step, tl.int64)
-                each_head_base = each_head_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-                each_head = tl.load(each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                                    mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-                # add (spec.py:195)
-                summed_next = summed + each_head
-                summed = summed_next
-            dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-            # finish (spec.py:197)
-            tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], summed.to(IO),
-                     mask=row_present[:, None] & dim_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads"])
-def free_norm(held_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_size, tokens, heads, x_sequence_stride,
-              x_token_stride, x_head_stride, KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, HAS_R: tl.constexpr,
-              ROW_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
-    """With `r`, x is already normalised."""
-    IO: tl.constexpr = held_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        chunk_number = task // heads
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-        chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
-        head = tl.cast(task % heads, tl.int64)
-        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-        chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-        token = chunk * CHUNK_SIZE
-        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
-        token_at = token_row * tokens + token_begin + token
-        if chunk < chunk_length:
-            row = tl.arange(0, ROW_BLOCK)
-            row_present = row < chunk_filled
-            held_base = held_ptr + (token_at * heads + head) * KEY_DIM
-            x_base = (x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride
-                      + head * x_head_stride)
-            dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-            for dim_tile in range(0, KEY_DIM, DIM_TILE):
-                dim = dim_tile + tl.arange(0, DIM_TILE)
-                dim_ok = inside(dim, KEY_DIM, DIM_TILE)
-                held = tl.load(held_base + row[:, None] * heads * KEY_DIM + dim[None, :],
-                               mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-                x = tl.load(x_base + row[:, None] * x_token_stride + dim[None, :],
-                            mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-                if HAS_R:
-                    r_base = r_ptr + token_at * heads + head
-                    r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
-                    # norm (spec.py:210)
-                    sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
-                    for dim_tile_2 in range(0, KEY_DIM, DIM_TILE):
-                        dim_2 = dim_tile_2 + tl.arange(0, DIM_TILE)
-                        dim_ok_2 = inside(dim_2, KEY_DIM, DIM_TILE)
-                        held_2 = tl.load(held_base + row[:, None] * heads * KEY_DIM + dim_2[None, :],
-                                         mask=row_present[:, None] & dim_ok_2[None, :], other=0.0).to(tl.float32)
-                        x_2 = tl.load(x_base + row[:, None] * x_token_stride + dim_2[None, :],
-                                      mask=row_present[:, None] & dim_ok_2[None, :], other=0.0).to(tl.float32)
-                        sum_dim += tl.sum(held_2 * x_2, axis=1)
-                    chosen = r[:, None] * (held - x * sum_dim[:, None])
-                else:
-                    # norm (spec.py:210)
-                    sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
-                    sum_dim_2 = tl.zeros([ROW_BLOCK], tl.float32)
-                    for dim_tile_2 in range(0, KEY_DIM, DIM_TILE):
-                        dim_2 = dim_tile_2 + tl.arange(0, DIM_TILE)
-                        dim_ok_2 = inside(dim_2, KEY_DIM, DIM_TILE)
-                        held_2 = tl.load(held_base + row[:, None] * heads * KEY_DIM + dim_2[None, :],
-                                         mask=row_present[:, None] & dim_ok_2[None, :], other=0.0).to(tl.float32)
-                        x_2 = tl.load(x_base + row[:, None] * x_token_stride + dim_2[None, :],
-                                      mask=row_present[:, None] & dim_ok_2[None, :], other=0.0).to(tl.float32)
-                        sum_dim += tl.sum(held_2 * x_2, axis=1)
-                        sum_dim_2 += tl.sum(x_2 * x_2, axis=1)
-                    chosen = held - x * (sum_dim / (sum_dim_2 + 1e-06))[:, None]
-                # norm (spec.py:210)
-                tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], chosen.to(IO),
-                         mask=row_present[:, None] & dim_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads"])
-def normalise_back(dy_ptr, y_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_size, tokens, heads, dy_sequence_stride,
-                   y_sequence_stride, r_sequence_stride, KEY_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                   TOKEN_BLOCK: tl.constexpr):
-    IO: tl.constexpr = dy_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_number = task // heads
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
-        token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
-        head = tl.cast(task % heads, tl.int64)
-        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-        if token_start < token_length:
-            token = token_start + tl.arange(0, TOKEN_BLOCK)
-            token_ok = token < token_length
-            dim = tl.arange(0, DIM_BLOCK)
-            dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-            r_base = r_ptr + token_row * r_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * heads + head
-            r = tl.load(r_base + tl.arange(0, TOKEN_BLOCK) * heads, mask=token_ok, other=0.0)
-            dy_base = (dy_ptr + token_row * dy_sequence_stride
-                       + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
-            dy = tl.load(dy_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-                         mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-            y_base = (y_ptr + token_row * y_sequence_stride
-                      + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
-            y = tl.load(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-                        mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-            dx_base = (dx_ptr
-                       + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM)
-            # norm (spec.py:203)
-            tl.store(dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-                     (r[:, None] * (dy - y * tl.sum(dy * y, axis=1)[:, None])).to(IO),
-                     mask=token_ok[:, None] & dim_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads"])
-def normalise(x_ptr, y_ptr, r_ptr, token_ends_ptr, tasks, batch_size, tokens, heads, x_sequence_stride,
-              KEY_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
-    IO: tl.constexpr = x_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_number = task // heads
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
-        token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
-        head = tl.cast(task % heads, tl.int64)
-        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-        if token_start < token_length:
-            token = token_start + tl.arange(0, TOKEN_BLOCK)
-            token_ok = token < token_length
-            dim = tl.arange(0, DIM_BLOCK)
-            dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-            x_base = (x_ptr + token_row * x_sequence_stride
-                      + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
-            x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-                        mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-            # norm (fragments/delta.py:69)
-            shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
-            y_base = (y_ptr
-                      + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM)
-            tl.store(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-                     (x * shrink[:, None]).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
-            r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
-            tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)
 
 
 @triton.jit
@@ -4845,3 +4317,582 @@ def share_identity(k_ptr, w_ptr, f_ptr, lasting_ptr, end_ptr, token_ends_ptr, ch
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
                 tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads", "group_size", "chunks"])
+def gates(g_ptr, beta_ptr, f_ptr, lasting_ptr, g_cumsum_ptr, token_ends_ptr, chunk_ends_ptr, scale, tasks, batch_size,
+          tokens, heads, group_size, chunks, g_sequence_stride, g_token_stride, CHUNK_SIZE: tl.constexpr,
+          HAS_BETA: tl.constexpr, ACCUMULATED: tl.constexpr, KEEP: tl.constexpr, ROW_BLOCK: tl.constexpr,
+          VHEAD_BLOCK: tl.constexpr):
+    """Lays a chunk's factors side by side. Along the tokens of `g`, each would be a transfer of its own."""
+    vhead_size = heads * group_size
+    FACTOR_SIZE: tl.constexpr = 6
+    vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        chunk_number = task // vhead_blocks
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+        chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
+        vhead_start = task % vhead_blocks * VHEAD_BLOCK
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+        chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        token_at = token_row * tokens + token_begin + token
+        if chunk < chunk_length:
+            row = tl.arange(0, ROW_BLOCK)
+            vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
+            vhead_ok = vhead < vhead_size
+            row_present = row < chunk_filled
+            g_base = (g_ptr + token_row * g_sequence_stride + (token_begin + token) * g_token_stride
+                      + tl.cast(vhead_start, tl.int64))
+            g = tl.load(g_base + row[:, None] * g_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
+                        mask=row_present[:, None] & vhead_ok[None, :], other=0.0)
+            if ACCUMULATED:
+                running = g
+            else:
+                running = tl.cumsum(tl.maximum(g, -100.0, tl.PropagateNan.ALL), axis=0)
+            # factors (spec.py:63)
+            whole = tl.sum(tl.where((row.to(tl.float32)
+                                     == tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
+                                                           - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                           tl.cast(CHUNK_SIZE, tl.int64))
+                                                - 1,
+                                                tl.float32))[:, None],
+                                    running, 0.0),
+                           axis=0)
+            decay = tl.where((row.to(tl.float32)
+                              <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
+                                                    - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                    tl.cast(CHUNK_SIZE, tl.int64))
+                                         - 1,
+                                         tl.float32))[:, None],
+                             running, whole[None, :])
+            f_base = f_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * FACTOR_SIZE * CHUNK_SIZE
+            tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + row[None, :],
+                     tl.trans(decay), mask=vhead_ok[:, None])
+            if HAS_BETA:
+                beta_base = beta_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
+                beta = tl.load(beta_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
+                               mask=row_present[:, None] & vhead_ok[None, :], other=0.0).to(tl.float32)
+                chosen = beta
+            else:
+                chosen = tl.zeros([ROW_BLOCK, VHEAD_BLOCK], tl.float32)
+            tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + CHUNK_SIZE + row[None, :],
+                     tl.trans(chosen), mask=vhead_ok[:, None])
+            tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 2 * CHUNK_SIZE
+                     + row[None, :],
+                     tl.broadcast_to(scale, [VHEAD_BLOCK, ROW_BLOCK]), mask=vhead_ok[:, None])
+            tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 3 * CHUNK_SIZE
+                     + row[None, :],
+                     tl.full([VHEAD_BLOCK, ROW_BLOCK], 1.0, tl.float32), mask=vhead_ok[:, None])
+            tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 4 * CHUNK_SIZE
+                     + row[None, :],
+                     tl.trans(scale * tl.exp(decay)), mask=vhead_ok[:, None])
+            tl.store(f_base + tl.arange(0, VHEAD_BLOCK)[:, None] * FACTOR_SIZE * CHUNK_SIZE + 5 * CHUNK_SIZE
+                     + row[None, :],
+                     tl.trans(tl.exp(whole[None, :] - decay)), mask=vhead_ok[:, None])
+            lasting_base = lasting_ptr + chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)
+            tl.store(lasting_base + tl.arange(0, VHEAD_BLOCK), tl.exp(whole), mask=vhead_ok)
+            if KEEP:
+                g_cumsum_base = g_cumsum_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
+                # factors (spec.py:63)
+                tl.store(g_cumsum_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
+                         tl.cumsum(g, axis=0), mask=row_present[:, None] & vhead_ok[None, :])
+
+
+@triton.jit
+def _replay_task(task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE):
+    """Where the task of a number lies, and how far it reaches."""
+    chunk_number = task // group_size // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
+    head = tl.cast(task // group_size % heads, tl.int64)
+    group = tl.cast(task % group_size, tl.int64)
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    token = chunk * CHUNK_SIZE
+    chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
+    token_at = token_row * tokens + token_begin + token
+    return chunk, head, group, token_row, token_begin, chunk_length, token, chunk_filled, chunk_at, token_at
+
+
+@triton.jit
+def _replay_products(q_ptr, k_ptr, token_ends_ptr, chunk_ends_ptr, qk_ring, members, batch_size, tokens, heads,
+                     group_size, chunks, q_sequence_stride, q_token_stride, q_head_stride, k_sequence_stride,
+                     k_token_stride, k_head_stride, program, step, programs, KEY_DIM, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK,
+                     DIM_BLOCK):
+    """products (spec.py:122): cube"""
+    for member in range(2):
+        task = (program + step * programs) * 2 + member
+        if task < members:
+            chunk, head, _, token_row, token_begin, chunk_length, token, chunk_filled, _, _ = _replay_task(
+                task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE
+            )
+            if chunk < chunk_length:
+                row = tl.arange(0, ROW_BLOCK)
+                col = tl.arange(0, COL_BLOCK)
+                dim = tl.arange(0, DIM_BLOCK)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                row_present = row < chunk_filled
+                q_base = (q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
+                          + head * q_head_stride)
+                q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
+                            mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                k_base = (k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride
+                          + head * k_head_stride)
+                k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
+                            mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                qk = tl.dot(q, tl.trans(k))
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                qk_base = qk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
+                col_present = col < chunk_filled
+                tl.store(qk_base + row[:, None] * COL_BLOCK + col[None, :], qk,
+                         mask=row_present[:, None] & col_present[None, :])
+
+
+@triton.jit
+def _replay_weights(f_ptr, A_ptr, token_ends_ptr, chunk_ends_ptr, qk_ring, for_keys_ring, for_values_ring, scores_ring,
+                    members, batch_size, tokens, heads, group_size, chunks, A_sequence_stride, A_token_stride,
+                    A_head_stride, A_group_stride, core, program, step, programs, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK,
+                    VECTOR_CORES, FACTOR_SIZE, IO):
+    """weights (spec.py:124): vector cores, a task each"""
+    for member in range(core, 2, VECTOR_CORES):
+        task = (program + step * programs) * 2 + member
+        if task < members:
+            chunk, head, group, token_row, token_begin, chunk_length, token, chunk_filled, chunk_at, _ = _replay_task(
+                task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE
+            )
+            if chunk < chunk_length:
+                row = tl.arange(0, ROW_BLOCK)
+                col = tl.arange(0, COL_BLOCK)
+                row_present = row < chunk_filled
+                A_base = (A_ptr + token_row * A_sequence_stride + (token_begin + token) * A_token_stride
+                          + head * A_head_stride + group * A_group_stride)
+                A = tl.load(A_base + row[:, None] * A_token_stride + col[None, :], mask=row_present[:, None],
+                            other=0.0).to(tl.float32)
+                f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
+                f_beta = tl.load(f_base + CHUNK_SIZE + row)
+                f_right = tl.load(f_base + 3 * CHUNK_SIZE + row)
+                f_decay = tl.load(f_base + row)
+                on_keys = f_right * tl.exp(f_decay)
+                for_keys = A * (f_beta * on_keys)[None, :]
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                for_keys_base = for_keys_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
+                tl.store(for_keys_base + row[:, None] * COL_BLOCK + col[None, :], for_keys.to(IO))
+                for_values = A * f_beta[None, :]
+                for_values_base = for_values_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
+                tl.store(for_values_base + row[:, None] * COL_BLOCK + col[None, :], for_values.to(IO))
+                f_left = tl.load(f_base + 2 * CHUNK_SIZE + row)
+                gap = tl.where(row.to(tl.float32)[:, None] >= col.to(tl.float32)[None, :],
+                               f_decay[:, None] - f_decay[None, :], float("-inf"))
+                qk_base = qk_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
+                col_present = col < chunk_filled
+                qk = tl.load(qk_base + row[:, None] * COL_BLOCK + col[None, :],
+                             mask=row_present[:, None] & col_present[None, :], other=0.0)
+                scores = f_left[:, None] * (tl.exp(gap) * f_right[None, :]) * qk
+                scores_base = scores_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
+                tl.store(scores_base + row[:, None] * COL_BLOCK + col[None, :], scores.to(IO))
+
+
+@triton.jit
+def _replay_mix(k_ptr, v_ptr, do_ptr, w_ptr, u_ptr, dv_local_ptr, token_ends_ptr, chunk_ends_ptr, for_keys_ring,
+                for_values_ring, scores_ring, members, batch_size, tokens, heads, group_size, chunks, k_sequence_stride,
+                k_token_stride, k_head_stride, v_sequence_stride, v_token_stride, v_head_stride, v_group_stride,
+                do_sequence_stride, do_token_stride, do_head_stride, do_group_stride, program, step, programs, KEY_DIM,
+                VALUE_DIM, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK, DIM_BLOCK, VDIM_BLOCK, MIX_DIM, MIX_VDIM, IO):
+    """mix (spec.py:94): cube"""
+    for member in range(2):
+        task = (program + step * programs) * 2 + member
+        if task < members:
+            chunk, head, group, token_row, token_begin, chunk_length, token, chunk_filled, _, token_at = _replay_task(
+                task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE
+            )
+            if chunk < chunk_length:
+                row = tl.arange(0, ROW_BLOCK)
+                col = tl.arange(0, COL_BLOCK)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                for_keys_base = for_keys_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
+                for_keys = tl.load(for_keys_base + row[:, None] * COL_BLOCK + col[None, :])
+                row_present = row < chunk_filled
+                k_base = (k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride
+                          + head * k_head_stride)
+                w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+                for dim_tile in range(0, DIM_BLOCK, MIX_DIM):
+                    dim = dim_tile + tl.arange(0, MIX_DIM)
+                    dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                    k = tl.load(k_base + row[:, None] * k_token_stride + dim[None, :],
+                                mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                    tl.store(w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                             tl.dot(for_keys, k).to(IO), mask=row_present[:, None] & dim_ok[None, :])
+                for_values_base = for_values_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
+                for_values = tl.load(for_values_base + row[:, None] * COL_BLOCK + col[None, :])
+                v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride
+                          + head * v_head_stride + group * v_group_stride)
+                u_base = u_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+                scores_base = scores_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
+                scores = tl.load(scores_base + row[:, None] * COL_BLOCK + col[None, :])
+                do_base = (do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride
+                           + head * do_head_stride + group * do_group_stride)
+                dv_local_base = dv_local_ptr + ((token_at * heads + head) * group_size + group) * VALUE_DIM
+                for vdim_tile in range(0, VDIM_BLOCK, MIX_VDIM):
+                    vdim = vdim_tile + tl.arange(0, MIX_VDIM)
+                    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+                    v = tl.load(v_base + row[:, None] * v_token_stride + vdim[None, :],
+                                mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+                    tl.store(u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                             tl.dot(for_values, v).to(IO), mask=row_present[:, None] & vdim_ok[None, :])
+                    do = tl.load(do_base + row[:, None] * do_token_stride + vdim[None, :],
+                                 mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+                    tl.store(dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
+                             tl.dot(tl.trans(scores), do).to(IO), mask=row_present[:, None] & vdim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "members", "batch_size", "tokens", "heads", "group_size", "chunks"])
+def replay(q_ptr, k_ptr, v_ptr, f_ptr, A_ptr, do_ptr, w_ptr, u_ptr, dv_local_ptr, token_ends_ptr, chunk_ends_ptr,
+           qk_ring, for_keys_ring, for_values_ring, scores_ring, tasks, members, batch_size, tokens, heads, group_size,
+           chunks, q_sequence_stride, q_token_stride, q_head_stride, k_sequence_stride, k_token_stride, k_head_stride,
+           v_sequence_stride, v_token_stride, v_head_stride, v_group_stride, A_sequence_stride, A_token_stride,
+           A_head_stride, A_group_stride, do_sequence_stride, do_token_stride, do_head_stride, do_group_stride,
+           KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr,
+           COL_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr, MIX_DIM: tl.constexpr,
+           MIX_VDIM: tl.constexpr, VECTOR_CORES: tl.constexpr):
+    """w and u once more, and the values' gradient within each chunk."""
+    FACTOR_SIZE: tl.constexpr = 6
+    IO: tl.constexpr = q_ptr.dtype.element_ty
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
+    core = vector_core(VECTOR_CORES)
+    steps = tl.cdiv(tasks - program, programs)
+    if VECTOR_CORES == 1:
+        forbid_halving(w_ptr, tasks)
+    for tick in range(steps + 1):
+        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
+        if tasks > 0:
+            step = tick
+            if step < steps:
+                _replay_products(q_ptr, k_ptr, token_ends_ptr, chunk_ends_ptr, qk_ring, members, batch_size, tokens,
+                                 heads, group_size, chunks, q_sequence_stride, q_token_stride, q_head_stride,
+                                 k_sequence_stride, k_token_stride, k_head_stride, program, step, programs, KEY_DIM,
+                                 CHUNK_SIZE, ROW_BLOCK, COL_BLOCK, DIM_BLOCK)
+                al.sync_block_set("cube", "vector", 0)  # qk ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                al.sync_block_wait("cube", "vector", 0)  # qk ready
+                _replay_weights(f_ptr, A_ptr, token_ends_ptr, chunk_ends_ptr, qk_ring, for_keys_ring, for_values_ring,
+                                scores_ring, members, batch_size, tokens, heads, group_size, chunks, A_sequence_stride,
+                                A_token_stride, A_head_stride, A_group_stride, core, program, step, programs,
+                                CHUNK_SIZE, ROW_BLOCK, COL_BLOCK, VECTOR_CORES, FACTOR_SIZE, IO)
+                al.sync_block_set("vector", "cube", 1)  # for_keys, for_values, scores ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                al.sync_block_wait("vector", "cube", 1)  # for_keys, for_values, scores ready
+                _replay_mix(k_ptr, v_ptr, do_ptr, w_ptr, u_ptr, dv_local_ptr, token_ends_ptr, chunk_ends_ptr,
+                            for_keys_ring, for_values_ring, scores_ring, members, batch_size, tokens, heads, group_size,
+                            chunks, k_sequence_stride, k_token_stride, k_head_stride, v_sequence_stride, v_token_stride,
+                            v_head_stride, v_group_stride, do_sequence_stride, do_token_stride, do_head_stride,
+                            do_group_stride, program, step, programs, KEY_DIM, VALUE_DIM, CHUNK_SIZE, ROW_BLOCK,
+                            COL_BLOCK, DIM_BLOCK, VDIM_BLOCK, MIX_DIM, MIX_VDIM, IO)
+            # A core with no work is held back by nothing else, and a flag can count only to 15.
+            if tick % 4 == 3:
+                tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads", "group_size", "chunks"])
+def gate_gradients(pairs_ptr, states_ptr, after_ptr, kept_ptr, dg_ptr, dbeta_ptr, token_ends_ptr, chunk_ends_ptr, tasks,
+                   batch_size, tokens, heads, group_size, chunks, KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr,
+                   ROW_BLOCK: tl.constexpr, VHEAD_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
+    vhead_size = heads * group_size
+    SLOPE_SIZE: tl.constexpr = 2
+    vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
+    REAL: tl.constexpr = dbeta_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        chunk_number = task // vhead_blocks
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+        chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
+        vhead_start = task % vhead_blocks * VHEAD_BLOCK
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+        chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        chunk_at = token_row * chunks + chunk_begin + chunk
+        token_at = token_row * tokens + token_begin + token
+        if chunk < chunk_length:
+            vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
+            vhead_ok = vhead < vhead_size
+            row = tl.arange(0, ROW_BLOCK)
+            pairs_base = pairs_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * SLOPE_SIZE * CHUNK_SIZE
+            pairs_decay = tl.load(pairs_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE + CHUNK_SIZE
+                                  + row[None, :],
+                                  mask=vhead_ok[:, None], other=0.0)
+            states_base = (states_ptr
+                           + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * SLOPE_SIZE * CHUNK_SIZE)
+            states_decay = tl.load(states_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE
+                                   + CHUNK_SIZE + row[None, :],
+                                   mask=vhead_ok[:, None], other=0.0)
+            after_base = after_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
+            after = tl.load(after_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
+                            mask=vhead_ok[:, None], other=0.0)
+            # sums (spec.py:185)
+            earlier = tl.cumsum(shifted(tl.trans(tl.where((row.to(tl.float32)
+                                                           < tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
+                                                                                - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                                                tl.cast(CHUNK_SIZE, tl.int64))
+                                                                     - 1,
+                                                                     tl.float32))[None, :],
+                                                          after, 0.0)),
+                                        REVERSE=False),
+                                axis=0)
+            sum_dim = tl.zeros([VHEAD_BLOCK], tl.float32)
+            kept_base = kept_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * KEY_DIM
+            for dim_tile in range(0, KEY_DIM, DIM_TILE):
+                dim = dim_tile + tl.arange(0, DIM_TILE)
+                dim_ok = inside(dim, KEY_DIM, DIM_TILE)
+                kept = tl.load(kept_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
+                               mask=vhead_ok[:, None] & dim_ok[None, :], other=0.0)
+                sum_dim += tl.sum(kept, axis=1)
+            dg_base = dg_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
+            row_present = row < chunk_filled
+            tl.store(dg_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
+                     tl.cumsum(tl.trans(pairs_decay + states_decay), axis=0, reverse=True) + earlier + sum_dim[None, :],
+                     mask=row_present[:, None] & vhead_ok[None, :])
+            pairs_beta = tl.load(pairs_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE
+                                 + row[None, :],
+                                 mask=vhead_ok[:, None], other=0.0)
+            states_beta = tl.load(states_base + tl.arange(0, VHEAD_BLOCK)[:, None] * SLOPE_SIZE * CHUNK_SIZE
+                                  + row[None, :],
+                                  mask=vhead_ok[:, None], other=0.0)
+            dbeta_base = dbeta_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
+            tl.store(dbeta_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
+                     tl.trans(pairs_beta + states_beta).to(REAL), mask=row_present[:, None] & vhead_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads", "group_size"])
+def add_group(each_head_ptr, dx_ptr, token_ends_ptr, tasks, batch_size, tokens, heads, group_size,
+              KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
+    DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = each_head_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        chunk_number = task // DIM_BLOCKS // heads
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+        chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
+        head = tl.cast(task // DIM_BLOCKS % heads, tl.int64)
+        dim_start = task % DIM_BLOCKS * DIM_BLOCK
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        token_at = token_row * tokens + token_begin + token
+        if chunk < chunk_length:
+            row = tl.arange(0, ROW_BLOCK)
+            dim = dim_start + tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+            summed = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
+            row_present = row < chunk_filled
+            for step in range(group_size):
+                group = tl.cast(step, tl.int64)
+                each_head_base = each_head_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+                each_head = tl.load(each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                                    mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+                # add (spec.py:195)
+                summed_next = summed + each_head
+                summed = summed_next
+            dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
+            # finish (spec.py:197)
+            tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], summed.to(IO),
+                     mask=row_present[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads"])
+def normalise_back(dy_ptr, y_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_size, tokens, heads, dy_sequence_stride,
+                   y_sequence_stride, r_sequence_stride, KEY_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                   TOKEN_BLOCK: tl.constexpr):
+    IO: tl.constexpr = dy_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_number = task // heads
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+        token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
+        head = tl.cast(task % heads, tl.int64)
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        if token_start < token_length:
+            token = token_start + tl.arange(0, TOKEN_BLOCK)
+            token_ok = token < token_length
+            dim = tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+            r_base = r_ptr + token_row * r_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * heads + head
+            r = tl.load(r_base + tl.arange(0, TOKEN_BLOCK) * heads, mask=token_ok, other=0.0)
+            dy_base = (dy_ptr + token_row * dy_sequence_stride
+                       + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
+            dy = tl.load(dy_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                         mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+            y_base = (y_ptr + token_row * y_sequence_stride
+                      + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
+            y = tl.load(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                        mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+            dx_base = (dx_ptr
+                       + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM)
+            # norm (spec.py:203)
+            tl.store(dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                     (r[:, None] * (dy - y * tl.sum(dy * y, axis=1)[:, None])).to(IO),
+                     mask=token_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads"])
+def free_norm(held_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_size, tokens, heads, x_sequence_stride,
+              x_token_stride, x_head_stride, KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, HAS_R: tl.constexpr,
+              ROW_BLOCK: tl.constexpr, HELD_HELD: tl.constexpr, X_HELD: tl.constexpr, DIM_TILE: tl.constexpr):
+    """With `r`, x is already normalised."""
+    IO: tl.constexpr = held_ptr.dtype.element_ty
+    DIM_TILES: tl.constexpr = (KEY_DIM + DIM_TILE - 1) // DIM_TILE
+    DIM_SPAN: tl.constexpr = DIM_TILES * DIM_TILE
+    dim_all = tl.arange(0, DIM_SPAN)
+    dim_all_ok = inside(dim_all, KEY_DIM, DIM_TILE)
+    row = tl.arange(0, ROW_BLOCK)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        chunk_number = task // heads
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+        chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
+        head = tl.cast(task % heads, tl.int64)
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+        token = chunk * CHUNK_SIZE
+        chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+        token_at = token_row * tokens + token_begin + token
+        if chunk < chunk_length:
+            held_base = held_ptr + (token_at * heads + head) * KEY_DIM
+            if HELD_HELD:
+                row_present = row < chunk_filled
+                loaded = tl.load(held_base + row[:, None] * heads * KEY_DIM + dim_all[None, :],
+                                 mask=row_present[:, None] & dim_all_ok[None, :], other=0.0)
+                held_all = loaded.reshape([ROW_BLOCK, DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded
+            x_base = (x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride
+                      + head * x_head_stride)
+            if X_HELD:
+                row_present = row < chunk_filled
+                loaded = tl.load(x_base + row[:, None] * x_token_stride + dim_all[None, :],
+                                 mask=row_present[:, None] & dim_all_ok[None, :], other=0.0)
+                x_all = loaded.reshape([ROW_BLOCK, DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded
+            dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
+            row_present = row < chunk_filled
+            for dim_tile in range(0, KEY_DIM, DIM_TILE):
+                dim = dim_tile + tl.arange(0, DIM_TILE)
+                dim_ok = inside(dim, KEY_DIM, DIM_TILE)
+                if HELD_HELD:
+                    held = (al.extract_slice(held_all, [0, dim_tile // DIM_TILE, 0], [ROW_BLOCK, 1, DIM_TILE],
+                                             [1, 1, 1]).reshape([ROW_BLOCK, DIM_TILE])
+                            if DIM_TILES > 1 else held_all).to(tl.float32)
+                else:
+                    row_present_2 = row < chunk_filled
+                    held = tl.load(held_base + row[:, None] * heads * KEY_DIM + dim[None, :],
+                                   mask=row_present_2[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+                if X_HELD:
+                    x = (al.extract_slice(x_all, [0, dim_tile // DIM_TILE, 0], [ROW_BLOCK, 1, DIM_TILE],
+                                          [1, 1, 1]).reshape([ROW_BLOCK, DIM_TILE])
+                         if DIM_TILES > 1 else x_all).to(tl.float32)
+                else:
+                    row_present_2 = row < chunk_filled
+                    x = tl.load(x_base + row[:, None] * x_token_stride + dim[None, :],
+                                mask=row_present_2[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+                if HAS_R:
+                    row_present_2 = row < chunk_filled
+                    r_base = r_ptr + token_at * heads + head
+                    r = tl.load(r_base + row * heads, mask=row_present_2, other=0.0)
+                    # norm (spec.py:210)
+                    sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
+                    for dim_tile_2 in range(0, KEY_DIM, DIM_TILE):
+                        dim_2 = dim_tile_2 + tl.arange(0, DIM_TILE)
+                        dim_ok_2 = inside(dim_2, KEY_DIM, DIM_TILE)
+                        if HELD_HELD:
+                            held_2 = (al.extract_slice(held_all, [0, dim_tile_2 // DIM_TILE, 0],
+                                                       [ROW_BLOCK, 1, DIM_TILE],
+                                                       [1, 1, 1]).reshape([ROW_BLOCK, DIM_TILE])
+                                      if DIM_TILES > 1 else held_all).to(tl.float32)
+                        else:
+                            held_2 = tl.load(held_base + row[:, None] * heads * KEY_DIM + dim_2[None, :],
+                                             mask=row_present_2[:, None] & dim_ok_2[None, :], other=0.0).to(tl.float32)
+                        if X_HELD:
+                            x_2 = (al.extract_slice(x_all, [0, dim_tile_2 // DIM_TILE, 0], [ROW_BLOCK, 1, DIM_TILE],
+                                                    [1, 1, 1]).reshape([ROW_BLOCK, DIM_TILE])
+                                   if DIM_TILES > 1 else x_all).to(tl.float32)
+                        else:
+                            x_2 = tl.load(x_base + row[:, None] * x_token_stride + dim_2[None, :],
+                                          mask=row_present_2[:, None] & dim_ok_2[None, :], other=0.0).to(tl.float32)
+                        sum_dim += tl.sum(held_2 * x_2, axis=1)
+                    chosen = r[:, None] * (held - x * sum_dim[:, None])
+                else:
+                    # norm (spec.py:210)
+                    sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
+                    sum_dim_2 = tl.zeros([ROW_BLOCK], tl.float32)
+                    for dim_tile_2 in range(0, KEY_DIM, DIM_TILE):
+                        dim_2 = dim_tile_2 + tl.arange(0, DIM_TILE)
+                        dim_ok_2 = inside(dim_2, KEY_DIM, DIM_TILE)
+                        if HELD_HELD:
+                            held_2 = (al.extract_slice(held_all, [0, dim_tile_2 // DIM_TILE, 0],
+                                                       [ROW_BLOCK, 1, DIM_TILE],
+                                                       [1, 1, 1]).reshape([ROW_BLOCK, DIM_TILE])
+                                      if DIM_TILES > 1 else held_all).to(tl.float32)
+                        else:
+                            row_present_3 = row < chunk_filled
+                            held_2 = tl.load(held_base + row[:, None] * heads * KEY_DIM + dim_2[None, :],
+                                             mask=row_present_3[:, None] & dim_ok_2[None, :], other=0.0).to(tl.float32)
+                        if X_HELD:
+                            x_2 = (al.extract_slice(x_all, [0, dim_tile_2 // DIM_TILE, 0], [ROW_BLOCK, 1, DIM_TILE],
+                                                    [1, 1, 1]).reshape([ROW_BLOCK, DIM_TILE])
+                                   if DIM_TILES > 1 else x_all).to(tl.float32)
+                        else:
+                            row_present_3 = row < chunk_filled
+                            x_2 = tl.load(x_base + row[:, None] * x_token_stride + dim_2[None, :],
+                                          mask=row_present_3[:, None] & dim_ok_2[None, :], other=0.0).to(tl.float32)
+                        sum_dim += tl.sum(held_2 * x_2, axis=1)
+                        sum_dim_2 += tl.sum(x_2 * x_2, axis=1)
+                    chosen = held - x * (sum_dim / (sum_dim_2 + 1e-06))[:, None]
+                # norm (spec.py:210)
+                tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], chosen.to(IO),
+                         mask=row_present[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads"])
+def normalise(x_ptr, y_ptr, r_ptr, token_ends_ptr, tasks, batch_size, tokens, heads, x_sequence_stride,
+              KEY_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+    IO: tl.constexpr = x_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_number = task // heads
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+        token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
+        head = tl.cast(task % heads, tl.int64)
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        if token_start < token_length:
+            token = token_start + tl.arange(0, TOKEN_BLOCK)
+            token_ok = token < token_length
+            dim = tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+            x_base = (x_ptr + token_row * x_sequence_stride
+                      + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
+            x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                        mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+            # norm (fragments/delta.py:69)
+            shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
+            y_base = (y_ptr
+                      + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM)
+            tl.store(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                     (x * shrink[:, None]).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
+            r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
+            tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)

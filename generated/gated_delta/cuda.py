@@ -744,152 +744,6 @@ def apply_back(offset_ptr, matrix_ptr, state_ptr, result_ptr, heads, group_size,
              mask=dim_ok[:, None] & vdim_ok[None, :])
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens"])
-def add_group(each_head_ptr, dx_ptr, token_ends_ptr, batch_size, tokens, heads: tl.constexpr, group_size: tl.constexpr,
-              KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
-              ALL_FILLED: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = each_head_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    chunk_number = task // DIM_BLOCKS // heads
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
-    head = tl.cast(task // DIM_BLOCKS % heads, tl.int64)
-    dim_start = task % DIM_BLOCKS * DIM_BLOCK
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-    token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
-    token_at = token_row * tokens + token_begin + token
-    if chunk < chunk_length:
-        row = tl.arange(0, ROW_BLOCK)
-        dim = dim_start + tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        summed = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        row_present = row < chunk_filled
-        for step in range(group_size):
-            group = tl.cast(step, tl.int64)
-            each_head_base = each_head_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-            each_head = tl.load(each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
-                                mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-            # add (spec.py:195)
-            summed_next = summed + each_head
-            summed = summed_next
-        dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-        # finish (spec.py:197)
-        tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], summed.to(IO),
-                 mask=row_present[:, None] & dim_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["batch_size", "tokens"])
-def free_norm(held_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, tokens, x_sequence_stride, x_head_stride,
-              heads: tl.constexpr, x_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr,
-              HAS_R: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, ALL_FILLED: tl.constexpr):
-    """With `r`, x is already normalised."""
-    IO: tl.constexpr = held_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    chunk_number = task // heads
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
-    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
-    head = tl.cast(task % heads, tl.int64)
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
-    token = chunk * CHUNK_SIZE
-    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
-    token_at = token_row * tokens + token_begin + token
-    if chunk < chunk_length:
-        row = tl.arange(0, ROW_BLOCK)
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        row_present = row < chunk_filled
-        held_base = held_ptr + (token_at * heads + head) * KEY_DIM
-        held = tl.load(held_base + row[:, None] * heads * KEY_DIM + dim[None, :],
-                       mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-        x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
-        x = tl.load(x_base + row[:, None] * x_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
-                    other=0.0).to(tl.float32)
-        if HAS_R:
-            r_base = r_ptr + token_at * heads + head
-            r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
-            chosen = r[:, None] * (held - x * tl.sum(held * x, axis=1)[:, None])
-        else:
-            chosen = held - x * (tl.sum(held * x, axis=1) / (tl.sum(x * x, axis=1) + 1e-06))[:, None]
-        dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-        # norm (spec.py:210)
-        tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], chosen.to(IO),
-                 mask=row_present[:, None] & dim_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads"])
-def normalise_back(dy_ptr, y_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, tokens, heads, dy_sequence_stride,
-                   y_sequence_stride, r_sequence_stride, KEY_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                   TOKEN_BLOCK: tl.constexpr):
-    IO: tl.constexpr = dy_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    token_number = task // heads
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
-    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
-    head = tl.cast(task % heads, tl.int64)
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    if token_start < token_length:
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < token_length
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        r_base = r_ptr + token_row * r_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * heads + head
-        r = tl.load(r_base + tl.arange(0, TOKEN_BLOCK) * heads, mask=token_ok, other=0.0)
-        dy_base = (dy_ptr + token_row * dy_sequence_stride
-                   + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
-        dy = tl.load(dy_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-                     mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-        y_base = (y_ptr + token_row * y_sequence_stride
-                  + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
-        y = tl.load(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-        dx_base = (dx_ptr
-                   + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM)
-        # norm (spec.py:203)
-        tl.store(dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-                 (r[:, None] * (dy - y * tl.sum(dy * y, axis=1)[:, None])).to(IO),
-                 mask=token_ok[:, None] & dim_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads"])
-def normalise(x_ptr, y_ptr, r_ptr, token_ends_ptr, batch_size, tokens, heads, x_sequence_stride, KEY_DIM: tl.constexpr,
-              DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
-    IO: tl.constexpr = x_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    token_number = task // heads
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
-    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
-    head = tl.cast(task % heads, tl.int64)
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    if token_start < token_length:
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < token_length
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        x_base = (x_ptr + token_row * x_sequence_stride
-                  + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
-        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-        # norm (fragments/delta.py:69)
-        shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
-        y_base = y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
-        tl.store(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-                 (x * shrink[:, None]).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
-        r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
-        tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)
-
-
 @mended
 @triton.jit(do_not_specialize=["heads", "group_size", "shares"])
 def link(offset_ptr, matrix_ptr, start_ptr, entering_ptr, end_ptr, heads, group_size, shares, KEY_DIM: tl.constexpr,
@@ -1552,3 +1406,149 @@ def share_identity(k_ptr, w_ptr, f_ptr, lasting_ptr, end_ptr, token_ends_ptr, ch
     end_base = end_ptr + (((sequence * shares + share) * heads + head) * group_size + group) * KEY_DIM * KEY_DIM
     # finish (fragments/state.py:141)
     tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["batch_size", "tokens"])
+def add_group(each_head_ptr, dx_ptr, token_ends_ptr, batch_size, tokens, heads: tl.constexpr, group_size: tl.constexpr,
+              KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+              ALL_FILLED: tl.constexpr):
+    DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = each_head_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    chunk_number = task // DIM_BLOCKS // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
+    head = tl.cast(task // DIM_BLOCKS % heads, tl.int64)
+    dim_start = task % DIM_BLOCKS * DIM_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    token = chunk * CHUNK_SIZE
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    token_at = token_row * tokens + token_begin + token
+    if chunk < chunk_length:
+        row = tl.arange(0, ROW_BLOCK)
+        dim = dim_start + tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+        summed = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
+        row_present = row < chunk_filled
+        for step in range(group_size):
+            group = tl.cast(step, tl.int64)
+            each_head_base = each_head_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
+            each_head = tl.load(each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
+                                mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+            # add (spec.py:195)
+            summed_next = summed + each_head
+            summed = summed_next
+        dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
+        # finish (spec.py:197)
+        tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], summed.to(IO),
+                 mask=row_present[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["batch_size", "tokens", "heads"])
+def normalise_back(dy_ptr, y_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, tokens, heads, dy_sequence_stride,
+                   y_sequence_stride, r_sequence_stride, KEY_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                   TOKEN_BLOCK: tl.constexpr):
+    IO: tl.constexpr = dy_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    token_number = task // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
+    head = tl.cast(task % heads, tl.int64)
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    if token_start < token_length:
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < token_length
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+        r_base = r_ptr + token_row * r_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * heads + head
+        r = tl.load(r_base + tl.arange(0, TOKEN_BLOCK) * heads, mask=token_ok, other=0.0)
+        dy_base = (dy_ptr + token_row * dy_sequence_stride
+                   + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
+        dy = tl.load(dy_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                     mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        y_base = (y_ptr + token_row * y_sequence_stride
+                  + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
+        y = tl.load(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        dx_base = (dx_ptr
+                   + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM)
+        # norm (spec.py:203)
+        tl.store(dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                 (r[:, None] * (dy - y * tl.sum(dy * y, axis=1)[:, None])).to(IO),
+                 mask=token_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["batch_size", "tokens"])
+def free_norm(held_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, tokens, x_sequence_stride, x_head_stride,
+              heads: tl.constexpr, x_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr,
+              HAS_R: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, ALL_FILLED: tl.constexpr):
+    """With `r`, x is already normalised."""
+    IO: tl.constexpr = held_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    chunk_number = task // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
+    head = tl.cast(task % heads, tl.int64)
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    token = chunk * CHUNK_SIZE
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    token_at = token_row * tokens + token_begin + token
+    if chunk < chunk_length:
+        row = tl.arange(0, ROW_BLOCK)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+        row_present = row < chunk_filled
+        held_base = held_ptr + (token_at * heads + head) * KEY_DIM
+        held = tl.load(held_base + row[:, None] * heads * KEY_DIM + dim[None, :],
+                       mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
+        x = tl.load(x_base + row[:, None] * x_token_stride + dim[None, :], mask=row_present[:, None] & dim_ok[None, :],
+                    other=0.0).to(tl.float32)
+        if HAS_R:
+            r_base = r_ptr + token_at * heads + head
+            r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
+            chosen = r[:, None] * (held - x * tl.sum(held * x, axis=1)[:, None])
+        else:
+            chosen = held - x * (tl.sum(held * x, axis=1) / (tl.sum(x * x, axis=1) + 1e-06))[:, None]
+        dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
+        # norm (spec.py:210)
+        tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], chosen.to(IO),
+                 mask=row_present[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["batch_size", "tokens", "heads"])
+def normalise(x_ptr, y_ptr, r_ptr, token_ends_ptr, batch_size, tokens, heads, x_sequence_stride, KEY_DIM: tl.constexpr,
+              DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+    IO: tl.constexpr = x_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    token_number = task // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
+    head = tl.cast(task % heads, tl.int64)
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    if token_start < token_length:
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < token_length
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+        x_base = (x_ptr + token_row * x_sequence_stride
+                  + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
+        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        # norm (fragments/delta.py:69)
+        shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
+        y_base = y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
+        tl.store(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                 (x * shrink[:, None]).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
+        r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
+        tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)

@@ -11,7 +11,7 @@ from .. import conversions as _conversions
 from ..arguments import Packing
 from ..conversions import dense
 from ..device import Device
-from ..sizing import cdiv, spread_out, teams_for
+from ..sizing import cdiv, refitted, spread_out, teams_for
 from . import ascend as ascend_kernels, cuda as cuda_kernels, sizes as rules
 
 
@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     real: torch.dtype = torch.float32
 
 
+@refitted(rules.sizes, rules.gates_ascend, "chunk_size")
 def gates(device: Device, problem: Problem, g, beta, scale, accumulated, keep):
     beta = _conversions.contiguous(beta)[0]
     g = dense(g, (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), 2,
@@ -45,16 +46,7 @@ def gates(device: Device, problem: Problem, g, beta, scale, accumulated, keep):
     g_cumsum = (device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size),
                              torch.float32)
                 if keep else None)
-    if device.target == "ascend":
-        size = rules.sizes(rules.gates_ascend, problem, device, problem.chunk_size)
-        tasks = (problem.tokens_packing.blocks(problem.tokens, problem.chunk_size)
-                 * cdiv(problem.heads * problem.group_size, size.vhead_block))
-        device.launch(ascend_kernels.gates, tasks, min(tasks, device.cores * 2), g, beta, f, lasting, g_cumsum,
-                      problem.tokens_packing.ends, problem.chunks_packing.ends, scale, tasks, problem.batch_size,
-                      problem.tokens, problem.heads, problem.group_size, problem.chunks, g.stride(0), g.stride(1),
-                      CHUNK_SIZE=problem.chunk_size, HAS_BETA=beta is not None, ACCUMULATED=accumulated, KEEP=keep,
-                      ROW_BLOCK=size.row_block, VHEAD_BLOCK=size.vhead_block)
-    else:
+    if device.target == "cuda":
         size = rules.sizes(rules.gates_cuda, problem, device, problem.chunk_size)
         tasks = (problem.tokens_packing.blocks(problem.tokens, problem.chunk_size)
                  * cdiv(problem.heads * problem.group_size, size.vhead_block))
@@ -65,9 +57,19 @@ def gates(device: Device, problem: Problem, g, beta, scale, accumulated, keep):
                       ROW_BLOCK=size.row_block, VHEAD_BLOCK=size.vhead_block,
                       ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    else:
+        size = rules.sizes(rules.gates_ascend, problem, device, problem.chunk_size)
+        tasks = (problem.tokens_packing.blocks(problem.tokens, problem.chunk_size)
+                 * cdiv(problem.heads * problem.group_size, size.vhead_block))
+        device.launch(ascend_kernels.gates, tasks, min(tasks, device.cores * 2), g, beta, f, lasting, g_cumsum,
+                      problem.tokens_packing.ends, problem.chunks_packing.ends, scale, tasks, problem.batch_size,
+                      problem.tokens, problem.heads, problem.group_size, problem.chunks, g.stride(0), g.stride(1),
+                      CHUNK_SIZE=problem.chunk_size, HAS_BETA=beta is not None, ACCUMULATED=accumulated, KEEP=keep,
+                      ROW_BLOCK=size.row_block, VHEAD_BLOCK=size.vhead_block)
     return f, lasting, g_cumsum
 
 
+@refitted(rules.sizes, rules.prepare_ascend, "key_dim", "value_dim", "chunk_size")
 def prepare(device: Device, problem: Problem, q, k, v, plain, l2):
     q, plain = _conversions.contiguous(q, plain)
     k = dense(k, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -145,6 +147,7 @@ def prepare(device: Device, problem: Problem, q, k, v, plain, l2):
     return f, A, w, u, scores
 
 
+@refitted(rules.sizes, rules.replay_ascend, "key_dim", "value_dim", "chunk_size")
 def replay(device: Device, problem: Problem, q, k, v, f, A, do):
     f = _conversions.contiguous(f)[0]
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -165,26 +168,7 @@ def replay(device: Device, problem: Problem, q, k, v, f, A, do):
     dv_local = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size,
                              problem.value_dim),
                             problem.io)
-    if device.target == "ascend":
-        size = rules.sizes(rules.replay_ascend, problem, device, problem.key_dim, problem.value_dim, problem.chunk_size)
-        members = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads * problem.group_size
-        tasks = cdiv(members, 2)
-        programs = min(tasks, device.cores)
-        device.launch(ascend_kernels.replay, tasks, programs, q, k, v, f, A, do, w, u, dv_local,
-                      problem.tokens_packing.ends, problem.chunks_packing.ends,
-                      device.empty((programs * 4 * size.row_block * size.col_block,), torch.float32),
-                      device.empty((programs * 4 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 4 * size.row_block * size.col_block,), problem.io),
-                      device.empty((programs * 4 * size.row_block * size.col_block,), problem.io), tasks, members,
-                      problem.batch_size, problem.tokens, problem.heads, problem.group_size, problem.chunks,
-                      q.stride(0), q.stride(1), q.stride(2), k.stride(0), k.stride(1), k.stride(2), v.stride(0),
-                      v.stride(1), v.stride(2), v.stride(3), A.stride(0), A.stride(1), A.stride(2), A.stride(3),
-                      do.stride(0), do.stride(1), do.stride(2), do.stride(3), KEY_DIM=problem.key_dim,
-                      VALUE_DIM=problem.value_dim, CHUNK_SIZE=problem.chunk_size, ROW_BLOCK=size.row_block,
-                      COL_BLOCK=size.col_block, DIM_BLOCK=size.dim_block, VDIM_BLOCK=size.vdim_block,
-                      PRODUCTS_DIM=size.products_dim, MIX_DIM=size.mix_dim, MIX_VDIM=size.mix_vdim,
-                      VECTOR_CORES=device.vector_cores, **device.manual_sync)
-    else:
+    if device.target == "cuda":
         size = rules.sizes(rules.replay_cuda, problem, device, problem.key_dim, problem.value_dim, problem.chunk_size)
         tasks = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads * problem.group_size
         device.launch(cuda_kernels.replay, tasks, tasks, q, k, v, f, A, do, w, u, dv_local, problem.tokens_packing.ends,
@@ -199,9 +183,28 @@ def replay(device: Device, problem: Problem, q, k, v, f, A, do):
                       ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True,
                       maxnreg=min(168, 2048 // size.num_warps) if size.tuned else None)
+    else:
+        size = rules.sizes(rules.replay_ascend, problem, device, problem.key_dim, problem.value_dim, problem.chunk_size)
+        members = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads * problem.group_size
+        tasks = cdiv(members, 2)
+        programs = min(tasks, device.cores)
+        device.launch(
+            ascend_kernels.replay, tasks, programs, q, k, v, f, A, do, w, u, dv_local, problem.tokens_packing.ends,
+            problem.chunks_packing.ends, device.empty((programs * 4 * size.row_block * size.col_block,), torch.float32),
+            device.empty((programs * 4 * size.row_block * size.col_block,), problem.io),
+            device.empty((programs * 4 * size.row_block * size.col_block,), problem.io),
+            device.empty((programs * 4 * size.row_block * size.col_block,), problem.io), tasks, members,
+            problem.batch_size, problem.tokens, problem.heads, problem.group_size, problem.chunks, q.stride(0),
+            q.stride(1), q.stride(2), k.stride(0), k.stride(1), k.stride(2), v.stride(0), v.stride(1), v.stride(2),
+            v.stride(3), A.stride(0), A.stride(1), A.stride(2), A.stride(3), do.stride(0), do.stride(1), do.stride(2),
+            do.stride(3), KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim, CHUNK_SIZE=problem.chunk_size,
+            ROW_BLOCK=size.row_block, COL_BLOCK=size.col_block, DIM_BLOCK=size.dim_block, VDIM_BLOCK=size.vdim_block,
+            MIX_DIM=size.mix_dim, MIX_VDIM=size.mix_vdim, VECTOR_CORES=device.vector_cores, **device.manual_sync
+        )
     return w, u, dv_local
 
 
+@refitted(rules.sizes, rules.read_out_ascend, "key_dim", "value_dim", "chunk_size")
 def read_out(device: Device, problem: Problem, q, k, v_new, h, f):
     f = _conversions.contiguous(f)[0]
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -260,6 +263,7 @@ def chunk_gradients_fits(device: Device, problem: Problem) -> bool:
                             problem.chunk_size).usable)
 
 
+@refitted(rules.sizes, rules.chunk_gradients_ascend, "key_dim", "value_dim", "chunk_size")
 def chunk_gradients(device: Device, problem: Problem, q, k, v, f, lasting, A, h, v_new, du, do, dh):
     f, lasting = _conversions.contiguous(f, lasting)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -387,21 +391,13 @@ def chunk_gradients(device: Device, problem: Problem, q, k, v, f, lasting, A, h,
     return dq, dk, dv, pairs, states, after, kept
 
 
+@refitted(rules.sizes, rules.gate_gradients_ascend, "key_dim", "chunk_size")
 def gate_gradients(device: Device, problem: Problem, pairs, states, after, kept):
     pairs, states, after, kept = _conversions.contiguous(pairs, states, after, kept)
     dg = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), torch.float32)
     dbeta = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size),
                          problem.real)
-    if device.target == "ascend":
-        size = rules.sizes(rules.gate_gradients_ascend, problem, device, problem.key_dim, problem.chunk_size)
-        tasks = (problem.tokens_packing.blocks(problem.tokens, problem.chunk_size)
-                 * cdiv(problem.heads * problem.group_size, size.vhead_block))
-        device.launch(ascend_kernels.gate_gradients, tasks, min(tasks, device.cores * 2), pairs, states, after, kept,
-                      dg, dbeta, problem.tokens_packing.ends, problem.chunks_packing.ends, tasks, problem.batch_size,
-                      problem.tokens, problem.heads, problem.group_size, problem.chunks, KEY_DIM=problem.key_dim,
-                      CHUNK_SIZE=problem.chunk_size, ROW_BLOCK=size.row_block, DIM_BLOCK=size.dim_block,
-                      VHEAD_BLOCK=size.vhead_block)
-    else:
+    if device.target == "cuda":
         size = rules.sizes(rules.gate_gradients_cuda, problem, device, problem.key_dim, problem.chunk_size)
         tasks = (problem.tokens_packing.blocks(problem.tokens, problem.chunk_size)
                  * cdiv(problem.heads * problem.group_size, size.vhead_block))
@@ -412,9 +408,19 @@ def gate_gradients(device: Device, problem: Problem, pairs, states, after, kept)
                       VHEAD_BLOCK=size.vhead_block,
                       ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    else:
+        size = rules.sizes(rules.gate_gradients_ascend, problem, device, problem.key_dim, problem.chunk_size)
+        tasks = (problem.tokens_packing.blocks(problem.tokens, problem.chunk_size)
+                 * cdiv(problem.heads * problem.group_size, size.vhead_block))
+        device.launch(ascend_kernels.gate_gradients, tasks, min(tasks, device.cores * 2), pairs, states, after, kept,
+                      dg, dbeta, problem.tokens_packing.ends, problem.chunks_packing.ends, tasks, problem.batch_size,
+                      problem.tokens, problem.heads, problem.group_size, problem.chunks, KEY_DIM=problem.key_dim,
+                      CHUNK_SIZE=problem.chunk_size, ROW_BLOCK=size.row_block, VHEAD_BLOCK=size.vhead_block,
+                      DIM_TILE=size.dim_tile)
     return dg, dbeta
 
 
+@refitted(rules.sizes, rules.add_group_ascend, "key_dim", "chunk_size")
 def add_group(device: Device, problem: Problem, each_head):
     each_head = _conversions.contiguous(each_head)[0]
     dx = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io)
@@ -439,6 +445,7 @@ def add_group(device: Device, problem: Problem, each_head):
     return dx
 
 
+@refitted(rules.sizes, rules.normalise_back_ascend, "key_dim")
 def normalise_back(device: Device, problem: Problem, dy, y, r):
     dy = dense(dy, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 1)
     y = dense(y, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 1)
@@ -461,6 +468,7 @@ def normalise_back(device: Device, problem: Problem, dy, y, r):
     return dx
 
 
+@refitted(rules.sizes, rules.free_norm_ascend, "key_dim", "chunk_size")
 def free_norm(device: Device, problem: Problem, held, x, r):
     held, r = _conversions.contiguous(held, r)
     x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -472,7 +480,8 @@ def free_norm(device: Device, problem: Problem, held, x, r):
         device.launch(ascend_kernels.free_norm, tasks, min(tasks, device.cores * 2), held, x, r, dx,
                       problem.tokens_packing.ends, tasks, problem.batch_size, problem.tokens, problem.heads,
                       x.stride(0), x.stride(1), x.stride(2), KEY_DIM=problem.key_dim, CHUNK_SIZE=problem.chunk_size,
-                      HAS_R=r is not None, ROW_BLOCK=size.row_block, DIM_TILE=size.dim_tile)
+                      HAS_R=r is not None, ROW_BLOCK=size.row_block, HELD_HELD=size.held_held, X_HELD=size.x_held,
+                      DIM_TILE=size.dim_tile)
     else:
         size = rules.sizes(rules.free_norm_cuda, problem, device, problem.key_dim, problem.chunk_size)
         tasks = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads
@@ -485,6 +494,7 @@ def free_norm(device: Device, problem: Problem, held, x, r):
     return dx
 
 
+@refitted(rules.sizes, rules.apply_ascend, "key_dim", "value_dim")
 def apply(device: Device, problem: Problem, offset, matrix, state):
     offset = dense(offset, (problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
                    2)
@@ -520,6 +530,7 @@ def apply(device: Device, problem: Problem, offset, matrix, state):
     return result
 
 
+@refitted(rules.sizes, rules.apply_back_ascend, "key_dim", "value_dim")
 def apply_back(device: Device, problem: Problem, offset, matrix, state):
     offset = dense(offset, (problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
                    2)
@@ -555,6 +566,7 @@ def apply_back(device: Device, problem: Problem, offset, matrix, state):
     return result
 
 
+@refitted(rules.sizes, rules.normalise_ascend, "key_dim")
 def normalise(device: Device, problem: Problem, x):
     x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 1)
     y = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io)
@@ -575,6 +587,7 @@ def normalise(device: Device, problem: Problem, x):
     return y, r
 
 
+@refitted(rules.sizes, rules.scan_share_ascend, "key_dim", "value_dim", "chunk_size")
 def scan_share(device: Device, problem: Problem, q, k, w, u, scores, f, lasting, start, keep):
     q, w, u, scores, f, lasting = _conversions.contiguous(q, w, u, scores, f, lasting)
     start = _conversions.contiguous(start)[0]
@@ -637,6 +650,7 @@ def scan_share(device: Device, problem: Problem, q, k, w, u, scores, f, lasting,
     return h, v_new, o, end
 
 
+@refitted(rules.sizes, rules.share_identity_ascend, "key_dim", "chunk_size")
 def share_identity(device: Device, problem: Problem, k, w, f, lasting):
     w, f, lasting = _conversions.contiguous(w, f, lasting)
     k = dense(k, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -679,6 +693,7 @@ def share_identity(device: Device, problem: Problem, k, w, f, lasting):
     return end
 
 
+@refitted(rules.sizes, rules.link_ascend, "key_dim", "value_dim")
 def link(device: Device, problem: Problem, offset, matrix, start, finish):
     offset, matrix, start = _conversions.contiguous(offset, matrix, start)
     entering = device.empty((problem.batch_size, problem.shares, problem.heads * problem.group_size, problem.key_dim,
@@ -711,6 +726,7 @@ def link(device: Device, problem: Problem, offset, matrix, start, finish):
     return entering, end
 
 
+@refitted(rules.sizes, rules.scan_ascend, "key_dim", "value_dim", "chunk_size")
 def scan(device: Device, problem: Problem, q, k, w, u, scores, f, lasting, start, keep, finish):
     q, scores, f, lasting, start = _conversions.contiguous(q, scores, f, lasting, start)
     k = dense(k, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -784,6 +800,7 @@ def scan(device: Device, problem: Problem, q, k, w, u, scores, f, lasting, start
     return h, v_new, o, end
 
 
+@refitted(rules.sizes, rules.scan_share_back_ascend, "key_dim", "value_dim", "chunk_size")
 def scan_share_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, lasting, dend, keep):
     w, dv_local, f, lasting, dend = _conversions.contiguous(w, dv_local, f, lasting, dend)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -844,6 +861,7 @@ def scan_share_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, 
     return dh, du, dstart
 
 
+@refitted(rules.sizes, rules.link_back_ascend, "key_dim", "value_dim")
 def link_back(device: Device, problem: Problem, offset, matrix, dend):
     offset, matrix, dend = _conversions.contiguous(offset, matrix, dend)
     leaving = device.empty((problem.batch_size, problem.shares, problem.heads * problem.group_size, problem.key_dim,
@@ -875,6 +893,7 @@ def link_back(device: Device, problem: Problem, offset, matrix, dend):
     return leaving, dstart
 
 
+@refitted(rules.sizes, rules.scan_back_ascend, "key_dim", "value_dim", "chunk_size")
 def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, lasting, dend, keep):
     f, lasting, dend = _conversions.contiguous(f, lasting, dend)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -950,6 +969,7 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, lastin
     return dh, du, dstart
 
 
+@refitted(rules.sizes, rules.scan_identity_ascend, "key_dim", "chunk_size")
 def scan_identity(device: Device, problem: Problem, k, w, f, lasting):
     f, lasting = _conversions.contiguous(f, lasting)
     k = dense(k, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,

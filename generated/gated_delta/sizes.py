@@ -9,20 +9,8 @@ from ..sizing import (block, borrow, choose, enough_warps, fits, group_registers
                       registers_at_launch, tile, warps)
 
 
-def gates_ascend(chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    row_block = block(chunk_size, 1)
-    vhead_block = block(16, 16)
-    return dict(row_block=row_block, vhead_block=vhead_block)
-
-
-def gate_gradients_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    row_block = block(chunk_size, 16)
-    dim_block = block(key_dim, 16)
-    vhead_block = block(16, 1)
-    return dict(row_block=row_block, dim_block=dim_block, vhead_block=vhead_block)
-
-
-def prepare_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def prepare_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                   withheld: int = 0) -> dict[str, int]:
     row_block = block(chunk_size, 16)
     dim_block = block(key_dim, 16)
     col_block = block(chunk_size, 16)
@@ -31,7 +19,7 @@ def prepare_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
     products_dim = tile(dim_block, 16)
     triangle_dim = tile(dim_block, 16,
                         (-7*col_block*itemsize*row_block - 18*col_block*row_block - 24*col_block - 72*row_block
-                         + 131072)
+                         - withheld + 131072)
                         // (2*row_block*(itemsize + 9)))
     mix_dim = tile(dim_block, 16, (16384 - 16*row_block) // row_block)
     mix_vdim = tile(vdim_block, 16, (-mix_dim*row_block + 16384) // row_block)
@@ -40,19 +28,8 @@ def prepare_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
                 mix_vdim=mix_vdim)
 
 
-def replay_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    row_block = block(chunk_size, 16)
-    col_block = block(chunk_size, 16)
-    dim_block = block(key_dim, 16)
-    vdim_block = block(value_dim, 16)
-    products_dim = tile(dim_block, 16)
-    mix_dim = tile(dim_block, 16)
-    mix_vdim = tile(vdim_block, 16, (-mix_dim*row_block + 32768) // (2*row_block))
-    return dict(row_block=row_block, col_block=col_block, dim_block=dim_block, vdim_block=vdim_block,
-                products_dim=products_dim, mix_dim=mix_dim, mix_vdim=mix_vdim)
-
-
-def read_out_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def read_out_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                    withheld: int = 0) -> dict[str, int]:
     row_block = block(chunk_size, 16)
     dim_block = block(key_dim, 16)
     vdim_block = block(value_dim, 16)
@@ -62,13 +39,13 @@ def read_out_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int
     mix_vdim = tile(vdim_block, 16,
                     (-col_block*itemsize*row_block - itemsize*mix_dim*row_block + 262144)
                     // (itemsize*(mix_dim + row_block)))
-    add_vdim = tile(vdim_block, 16, (131072 - 4*row_block) // (row_block*(itemsize + 18)))
+    add_vdim = tile(vdim_block, 16, (-4*row_block - withheld + 131072) // (row_block*(itemsize + 18)))
     return dict(row_block=row_block, dim_block=dim_block, vdim_block=vdim_block, col_block=col_block,
                 products_dim=products_dim, mix_dim=mix_dim, mix_vdim=mix_vdim, add_vdim=add_vdim)
 
 
-def chunk_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
-                           vector_cores: int) -> dict[str, int]:
+def chunk_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                           withheld: int = 0) -> dict[str, int]:
     row_block = block(chunk_size, 16)
     col_block = block(chunk_size, 16)
     vdim_block = block(value_dim, 16)
@@ -78,7 +55,7 @@ def chunk_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsi
     pairs_dim = tile(dim_block, 16, (-3*itemsize*pairs_vdim*row_block + 262144) // (2*itemsize*row_block))
     triangles_vdim = tile(vdim_block, 16,
                           (-2*col_block*itemsize*row_block - 26*col_block*row_block - 24*col_block - 48*row_block
-                           + 131072)
+                           - withheld + 131072)
                           // (row_block*(3*itemsize + 14)))
     states_vdim = tile(vdim_block, 16,
                        (-2*col_block*itemsize*row_block - 32*itemsize*row_block + 262144)
@@ -87,52 +64,34 @@ def chunk_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsi
                       (-2*col_block*itemsize*row_block - 3*itemsize*row_block*states_vdim + 262144)
                       // (2*itemsize*(row_block + states_vdim)),
                       32768 // (5*row_block))
-    kept_vdim = tile(vdim_block, 16)
-    kept_dim = tile(dim_block, 2, 65534 // (itemsize*kept_vdim + 7*kept_vdim + 14))
-    rows_dim = tile(dim_block, 16, (65536 - 28*row_block) // (2*itemsize*row_block + 21*row_block + 4))
+    kept_vdim = tile(vdim_block, 16, (131012 - withheld) // (4*itemsize + 28))
+    kept_dim = tile(dim_block, 2, (131068 - withheld) // (2*itemsize*kept_vdim + 14*kept_vdim + 28))
+    rows_dim = tile(dim_block, 16, (-56*row_block - withheld + 131072) // (4*itemsize*row_block + 42*row_block + 8))
     return dict(row_block=row_block, col_block=col_block, vdim_block=vdim_block, dim_block=dim_block,
                 unmix_vdim=unmix_vdim, pairs_vdim=pairs_vdim, pairs_dim=pairs_dim, triangles_vdim=triangles_vdim,
                 states_vdim=states_vdim, states_dim=states_dim, kept_vdim=kept_vdim, kept_dim=kept_dim,
                 rows_dim=rows_dim)
 
 
-def apply_ascend(key_dim: int, value_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def apply_ascend(key_dim: int, value_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     source_block = block(key_dim, 16)
-    dim_block = block(key_dim, 16, 64)
-    vdim_block = block(value_dim, 16, 64)
-    widen_source = tile(source_block, 1, 65536 // (9*vdim_block))
+    dim_block = block(key_dim, 16, 64, (131072 - withheld) // 352)
+    vdim_block = block(value_dim, 16, 64, (131072 - withheld) // 18, (131072 - withheld) // (22*dim_block))
+    widen_source = tile(source_block, 1, (131072 - withheld) // (18*vdim_block))
     product_source = tile(source_block, 16)
     return dict(source_block=source_block, dim_block=dim_block, vdim_block=vdim_block, widen_source=widen_source,
                 product_source=product_source)
 
 
-def apply_back_ascend(key_dim: int, value_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def apply_back_ascend(key_dim: int, value_dim: int, itemsize: int, vector_cores: int,
+                      withheld: int = 0) -> dict[str, int]:
     source_block = block(key_dim, 16)
-    dim_block = block(key_dim, 16, 64)
-    vdim_block = block(value_dim, 16, 64)
-    widen_source = tile(source_block, 1, 65536 // (9*vdim_block))
+    dim_block = block(key_dim, 16, 64, (131072 - withheld) // 352)
+    vdim_block = block(value_dim, 16, 64, (131072 - withheld) // 18, (131072 - withheld) // (22*dim_block))
+    widen_source = tile(source_block, 1, (131072 - withheld) // (18*vdim_block))
     product_source = tile(source_block, 16)
     return dict(source_block=source_block, dim_block=dim_block, vdim_block=vdim_block, widen_source=widen_source,
                 product_source=product_source)
-
-
-def add_group_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    row_block = block(chunk_size, 1)
-    dim_block = block(key_dim, 16, 81920 // (row_block*(itemsize + 5)))
-    return dict(row_block=row_block, dim_block=dim_block)
-
-
-def free_norm_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    row_block = block(chunk_size, 1)
-    dim_block = block(key_dim, 16)
-    dim_tile = block(key_dim, 16, (163840 - 28*row_block) // (row_block*(3*itemsize + 10)))
-    return dict(row_block=row_block, dim_block=dim_block, dim_tile=dim_tile)
-
-
-def normalise_back_ascend(key_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(key_dim, 16)
-    token_block = block(128, 1, 163840 // (3*dim_block*itemsize + 10*dim_block + 28))
-    return dict(dim_block=dim_block, token_block=token_block)
 
 
 def gates_cuda(chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -254,49 +213,12 @@ def apply_back_cuda(key_dim: int, value_dim: int, itemsize: int, shared_bytes: i
                 num_warps=num_warps, num_stages=num_stages)
 
 
-def add_group_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    row_block = power_of_two(chunk_size, 1)
-    dim_block = power_of_two(key_dim, 1, 128)
-    num_warps = 4
-    num_stages = 2
-    return dict(row_block=row_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def free_norm_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    row_block = power_of_two(chunk_size, 1)
-    dim_block = power_of_two(key_dim, 1)
-    num_warps = 8
-    num_stages = 2
-    return dict(row_block=row_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def normalise_back_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(key_dim, 1)
-    token_block = power_of_two(32, 1)
-    num_warps = 4
-    num_stages = 2
-    return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def normalise_ascend(key_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(key_dim, 16)
-    token_block = block(128, 1, 81920 // (dim_block*itemsize + 5*dim_block + 14))
-    return dict(dim_block=dim_block, token_block=token_block)
-
-
-def normalise_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(key_dim, 1)
-    token_block = power_of_two(32, 1)
-    num_warps = 4
-    num_stages = 2
-    return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def link_ascend(key_dim: int, value_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def link_ascend(key_dim: int, value_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     source_block = block(key_dim, 16)
-    vdim_block = block(value_dim, 32, 64, (65536*vector_cores) // (11*dim_block + 7*source_block),
-                       (-dim_block*source_block + 65536) // source_block, (65536*vector_cores) // (13*dim_block))
+    vdim_block = block(value_dim, 32, 64, (vector_cores*(131072 - withheld)) // (22*dim_block + 14*source_block),
+                       (-dim_block*source_block + 65536) // source_block,
+                       (vector_cores*(131072 - withheld)) // (26*dim_block))
     return dict(dim_block=dim_block, source_block=source_block, vdim_block=vdim_block)
 
 
@@ -310,11 +232,13 @@ def link_cuda(key_dim: int, value_dim: int, itemsize: int, shared_bytes: int) ->
                 num_stages=num_stages)
 
 
-def link_back_ascend(key_dim: int, value_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def link_back_ascend(key_dim: int, value_dim: int, itemsize: int, vector_cores: int,
+                     withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     source_block = block(key_dim, 16)
-    vdim_block = block(value_dim, 32, 64, (65536*vector_cores) // (11*dim_block + 7*source_block),
-                       (-dim_block*source_block + 65536) // source_block, (65536*vector_cores) // (13*dim_block))
+    vdim_block = block(value_dim, 32, 64, (vector_cores*(131072 - withheld)) // (22*dim_block + 14*source_block),
+                       (-dim_block*source_block + 65536) // source_block,
+                       (vector_cores*(131072 - withheld)) // (26*dim_block))
     return dict(dim_block=dim_block, source_block=source_block, vdim_block=vdim_block)
 
 
@@ -328,18 +252,20 @@ def link_back_cuda(key_dim: int, value_dim: int, itemsize: int, shared_bytes: in
                 num_stages=num_stages)
 
 
-def scan_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def scan_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
     col_block = block(chunk_size, 16)
-    vdim_block = block(value_dim, 32, 128, (2*vector_cores*(32768 - row_block)) // (row_block*(2*itemsize + 7)),
-                       (4*vector_cores*(32767 - row_block)) // (itemsize*row_block + 18*row_block + 30))
-    state_dim = tile(dim_block, 1, (65536*vector_cores) // (vdim_block*(itemsize + 9)))
+    vdim_block = block(value_dim, 32, 128, (vector_cores*(131072 - withheld)) // (2*itemsize + 18),
+                       (vector_cores*(-4*row_block - withheld + 131072)) // (2*row_block*(2*itemsize + 7)),
+                       (vector_cores*(-4*row_block - withheld + 131068)) // (itemsize*row_block + 18*row_block + 30))
+    state_dim = tile(dim_block, 1, (vector_cores*(131072 - withheld)) // (2*vdim_block*(itemsize + 9)))
     recall_dim = tile(dim_block, 16)
     write_dim = tile(dim_block, 16, (-row_block*vdim_block + 32768) // vdim_block)
     advance_dim = tile(dim_block, 1,
                        (-itemsize*row_block*vdim_block - 18*row_block*vdim_block - 4*row_block*vector_cores
-                        + 131068*vector_cores)
+                        - vector_cores*withheld + 131068*vector_cores)
                        // (30*vdim_block))
     return dict(dim_block=dim_block, row_block=row_block, col_block=col_block, vdim_block=vdim_block,
                 state_dim=state_dim, recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
@@ -361,19 +287,22 @@ def scan_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shar
                 num_warps=num_warps, num_stages=num_stages)
 
 
-def scan_back_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def scan_back_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                     withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
     vdim_block = block(value_dim, 32, 128,
-                       (2*vector_cores*(32768 - row_block)) // (itemsize*row_block + itemsize + 5*row_block + 9),
-                       (4*vector_cores*(32768 - row_block)) // (row_block*(3*itemsize + 14)))
+                       (vector_cores*(-4*row_block - withheld + 131072))
+                       // (2*itemsize*row_block + 2*itemsize + 10*row_block + 18),
+                       (vector_cores*(-4*row_block - withheld + 131072)) // (row_block*(3*itemsize + 14)),
+                       (vector_cores*(131068 - withheld)) // 30)
     state_dim = tile(dim_block, 1,
-                     (-itemsize*row_block*vdim_block - 5*row_block*vdim_block - 2*row_block*vector_cores
-                      + 65536*vector_cores)
-                     // (vdim_block*(itemsize + 9)))
+                     (-2*itemsize*row_block*vdim_block - 10*row_block*vdim_block - 4*row_block*vector_cores
+                      - vector_cores*withheld + 131072*vector_cores)
+                     // (2*vdim_block*(itemsize + 9)))
     recall_dim = tile(dim_block, 16)
     write_dim = tile(dim_block, 16)
-    advance_dim = tile(dim_block, 1, (65534*vector_cores) // (15*vdim_block))
+    advance_dim = tile(dim_block, 1, (vector_cores*(131068 - withheld)) // (30*vdim_block))
     return dict(dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, state_dim=state_dim,
                 recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
 
@@ -391,14 +320,17 @@ def scan_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
                 num_stages=num_stages)
 
 
-def scan_identity_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def scan_identity_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                         withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
-    source_block = block(key_dim, 32, 128, (2*vector_cores*(32768 - 7*row_block)) // (row_block*(itemsize + 7)))
-    state_dim = tile(dim_block, 2, (65536*vector_cores) // (source_block*(itemsize + 7)))
+    source_block = block(key_dim, 32, 128, (vector_cores*(131072 - withheld)) // (4*itemsize + 28),
+                         (vector_cores*(-28*row_block - withheld + 131072)) // (2*row_block*(itemsize + 7)),
+                         (vector_cores*(131068 - withheld)) // 52)
+    state_dim = tile(dim_block, 2, (vector_cores*(131072 - withheld)) // (2*source_block*(itemsize + 7)))
     recall_dim = tile(dim_block, 16, 262144 // (itemsize*(row_block + 2*source_block)))
     write_dim = tile(dim_block, 16)
-    advance_dim = tile(dim_block, 2, (65534*vector_cores) // (13*source_block))
+    advance_dim = tile(dim_block, 2, (vector_cores*(131068 - withheld)) // (26*source_block))
     return dict(dim_block=dim_block, row_block=row_block, source_block=source_block, state_dim=state_dim,
                 recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
 
@@ -415,19 +347,20 @@ def scan_identity_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_byte
                 num_stages=num_stages)
 
 
-def scan_share_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
-                      vector_cores: int) -> dict[str, int]:
+def scan_share_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                      withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
     col_block = block(chunk_size, 16)
-    vdim_block = block(value_dim, 32, 128, (2*vector_cores*(32768 - row_block)) // (row_block*(2*itemsize + 7)),
-                       (4*vector_cores*(32767 - row_block)) // (itemsize*row_block + 18*row_block + 30))
-    state_dim = tile(dim_block, 1, (65536*vector_cores) // (vdim_block*(itemsize + 9)))
+    vdim_block = block(value_dim, 32, 128, (vector_cores*(131072 - withheld)) // (2*itemsize + 18),
+                       (vector_cores*(-4*row_block - withheld + 131072)) // (2*row_block*(2*itemsize + 7)),
+                       (vector_cores*(-4*row_block - withheld + 131068)) // (itemsize*row_block + 18*row_block + 30))
+    state_dim = tile(dim_block, 1, (vector_cores*(131072 - withheld)) // (2*vdim_block*(itemsize + 9)))
     recall_dim = tile(dim_block, 16)
     write_dim = tile(dim_block, 16, (-row_block*vdim_block + 32768) // vdim_block)
     advance_dim = tile(dim_block, 1,
                        (-itemsize*row_block*vdim_block - 18*row_block*vdim_block - 4*row_block*vector_cores
-                        + 131068*vector_cores)
+                        - vector_cores*withheld + 131068*vector_cores)
                        // (30*vdim_block))
     return dict(dim_block=dim_block, row_block=row_block, col_block=col_block, vdim_block=vdim_block,
                 state_dim=state_dim, recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
@@ -450,20 +383,22 @@ def scan_share_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int
                 num_warps=num_warps, num_stages=num_stages)
 
 
-def scan_share_back_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
-                           vector_cores: int) -> dict[str, int]:
+def scan_share_back_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                           withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
     vdim_block = block(value_dim, 32, 128,
-                       (2*vector_cores*(32768 - row_block)) // (itemsize*row_block + itemsize + 5*row_block + 9),
-                       (4*vector_cores*(32768 - row_block)) // (row_block*(3*itemsize + 14)))
+                       (vector_cores*(-4*row_block - withheld + 131072))
+                       // (2*itemsize*row_block + 2*itemsize + 10*row_block + 18),
+                       (vector_cores*(-4*row_block - withheld + 131072)) // (row_block*(3*itemsize + 14)),
+                       (vector_cores*(131068 - withheld)) // 30)
     state_dim = tile(dim_block, 1,
-                     (-itemsize*row_block*vdim_block - 5*row_block*vdim_block - 2*row_block*vector_cores
-                      + 65536*vector_cores)
-                     // (vdim_block*(itemsize + 9)))
+                     (-2*itemsize*row_block*vdim_block - 10*row_block*vdim_block - 4*row_block*vector_cores
+                      - vector_cores*withheld + 131072*vector_cores)
+                     // (2*vdim_block*(itemsize + 9)))
     recall_dim = tile(dim_block, 16)
     write_dim = tile(dim_block, 16)
-    advance_dim = tile(dim_block, 1, (65534*vector_cores) // (15*vdim_block))
+    advance_dim = tile(dim_block, 1, (vector_cores*(131068 - withheld)) // (30*vdim_block))
     return dict(dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, state_dim=state_dim,
                 recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
 
@@ -483,14 +418,17 @@ def scan_share_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize
                 num_stages=num_stages)
 
 
-def share_identity_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def share_identity_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                          withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
-    source_block = block(key_dim, 32, 128, (2*vector_cores*(32768 - 7*row_block)) // (row_block*(itemsize + 7)))
-    state_dim = tile(dim_block, 2, (65536*vector_cores) // (source_block*(itemsize + 7)))
+    source_block = block(key_dim, 32, 128, (vector_cores*(131072 - withheld)) // (4*itemsize + 28),
+                         (vector_cores*(-28*row_block - withheld + 131072)) // (2*row_block*(itemsize + 7)),
+                         (vector_cores*(131068 - withheld)) // 52)
+    state_dim = tile(dim_block, 2, (vector_cores*(131072 - withheld)) // (2*source_block*(itemsize + 7)))
     recall_dim = tile(dim_block, 16, 262144 // (itemsize*(row_block + 2*source_block)))
     write_dim = tile(dim_block, 16)
-    advance_dim = tile(dim_block, 2, (65534*vector_cores) // (13*source_block))
+    advance_dim = tile(dim_block, 2, (vector_cores*(131068 - withheld)) // (26*source_block))
     return dict(dim_block=dim_block, row_block=row_block, source_block=source_block, state_dim=state_dim,
                 recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
 
@@ -508,19 +446,108 @@ def share_identity_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_byt
                 num_stages=num_stages)
 
 
+def gates_ascend(chunk_size: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    row_block = block(chunk_size, 1)
+    vhead_block = block(64, 16, (-24*row_block - withheld + 163808) // (38*row_block + 28))
+    return dict(row_block=row_block, vhead_block=vhead_block)
+
+
+def replay_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                  withheld: int = 0) -> dict[str, int]:
+    row_block = block(chunk_size, 16)
+    col_block = block(chunk_size, 16)
+    dim_block = block(key_dim, 16)
+    vdim_block = block(value_dim, 16)
+    mix_dim = tile(dim_block, 16, 128)
+    mix_vdim = tile(vdim_block, 16, 128)
+    return dict(row_block=row_block, col_block=col_block, dim_block=dim_block, vdim_block=vdim_block, mix_dim=mix_dim,
+                mix_vdim=mix_vdim)
+
+
+def gate_gradients_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                          withheld: int = 0) -> dict[str, int]:
+    row_block = block(chunk_size, 16)
+    dim_block = block(key_dim, 16)
+    vhead_block = block(64, 1, (-24*row_block - withheld + 163816) // (38*row_block + 88))
+    dim_tile = block(key_dim, 16,
+                     (-38*row_block*vhead_block - 24*row_block - 24*vhead_block - withheld + 163816) // (4*vhead_block))
+    return dict(row_block=row_block, dim_block=dim_block, vhead_block=vhead_block, dim_tile=dim_tile)
+
+
+def add_group_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                     withheld: int = 0) -> dict[str, int]:
+    row_block = block(chunk_size, 1)
+    dim_block = block(key_dim, 16, 128, (163840 - withheld) // (2*row_block*(itemsize + 5)))
+    return dict(row_block=row_block, dim_block=dim_block)
+
+
+def add_group_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    row_block = power_of_two(chunk_size, 1)
+    dim_block = power_of_two(key_dim, 1, 64)
+    num_warps = enough_warps(1, 16, 32, dim_block*row_block)
+    num_stages = 2
+    return dict(row_block=row_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def normalise_back_ascend(key_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    token_block = block(64, 1, (163840 - withheld) // (3*dim_block*itemsize + 10*dim_block + 28))
+    return dict(dim_block=dim_block, token_block=token_block)
+
+
+def normalise_back_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 1)
+    token_block = power_of_two(32, 1)
+    num_warps = enough_warps(1, 16, 32, dim_block*token_block)
+    num_stages = 2
+    return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def free_norm_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                     withheld: int = 0) -> dict[str, int]:
+    row_block = block(chunk_size, 1)
+    dim_block = block(key_dim, 16)
+    held_held = fits((-3072*itemsize*row_block - 10268*row_block - withheld + 155648)
+                     // (2*dim_block*itemsize*row_block))
+    x_held = fits((-2*dim_block*held_held*itemsize*row_block - 3072*itemsize*row_block - 10268*row_block - withheld
+                   + 155648)
+                  // (2*dim_block*itemsize*row_block))
+    dim_tile = block(key_dim, 16,
+                     (-2*dim_block*held_held*itemsize*row_block - 2*dim_block*itemsize*row_block*x_held - 28*row_block
+                      - withheld + 155648)
+                     // (row_block*(3*itemsize + 10)))
+    return dict(row_block=row_block, dim_block=dim_block, held_held=held_held, x_held=x_held, dim_tile=dim_tile)
+
+
+def free_norm_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    row_block = power_of_two(chunk_size, 1)
+    dim_block = power_of_two(key_dim, 1)
+    num_warps = enough_warps(1, 16, 32, dim_block*row_block)
+    num_stages = 2
+    return dict(row_block=row_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def normalise_ascend(key_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    token_block = block(64, 1, (163840 - withheld) // (2*dim_block*itemsize + 10*dim_block + 28))
+    return dict(dim_block=dim_block, token_block=token_block)
+
+
+def normalise_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 1)
+    token_block = power_of_two(32, 1)
+    num_warps = enough_warps(1, 16, 32, dim_block*token_block)
+    num_stages = 2
+    return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    gates_ascend: {(64,): (64, 16)},
-    gate_gradients_ascend: {(128, 64): (64, 128, 16)},
     prepare_ascend: {(128, 128, 64): (64, 128, 64, 64, 128, 128, 32, 128, 128)},
-    replay_ascend: {(128, 128, 64): (64, 64, 128, 128, 128, 128, 128)},
     read_out_ascend: {(128, 128, 64): (64, 128, 128, 64, 128, 128, 128, 64)},
     chunk_gradients_ascend: {(128, 128, 64): (64, 64, 128, 128, 128, 128, 128, 32, 128, 128, 128, 64, 32)},
     apply_ascend: {(128, 128): (128, 64, 64, 64, 128)},
     apply_back_ascend: {(128, 128): (128, 64, 64, 64, 128)},
-    add_group_ascend: {(128, 64): (64, 128)},
-    free_norm_ascend: {(128, 64): (64, 128, 128)},
-    normalise_back_ascend: {(128,): (128, 64)},
     gates_cuda: {(64,): (64, 8, 4, 2)},
     gate_gradients_cuda: {(128, 64): (64, 128, 8, 4, 2)},
     prepare_cuda: {(128, 128, 64): (64, 128, 64, 64, 128, 4, 2)},
@@ -530,11 +557,6 @@ TUNED = {
     chunk_gradients_hopper: {},
     apply_cuda: {(128, 128): (128, 64, 32, 32, 4, 2)},
     apply_back_cuda: {(128, 128): (128, 64, 32, 32, 4, 2)},
-    add_group_cuda: {(128, 64): (64, 128, 8, 2)},
-    free_norm_cuda: {(128, 64): (64, 128, 8, 2)},
-    normalise_back_cuda: {(128,): (128, 32, 8, 2)},
-    normalise_ascend: {(128,): (128, 64)},
-    normalise_cuda: {(128,): (128, 16, 4, 2)},
     link_ascend: {(128, 128): (128, 128, 64)},
     link_cuda: {},
     link_back_ascend: {(128, 128): (128, 128, 64)},
@@ -551,11 +573,21 @@ TUNED = {
     scan_share_back_cuda: {},
     share_identity_ascend: {(128, 64): (128, 64, 128, 128, 128, 128, 128)},
     share_identity_cuda: {},
+    gates_ascend: {(64,): (64, 16)},
+    replay_ascend: {(128, 128, 64): (64, 64, 128, 128, 128, 128)},
+    gate_gradients_ascend: {(128, 64): (64, 128, 32, 32)},
+    add_group_ascend: {(128, 64): (64, 128)},
+    add_group_cuda: {},
+    normalise_back_ascend: {(128,): (128, 64)},
+    normalise_back_cuda: {(128,): (128, 32, 8, 2)},
+    free_norm_ascend: {(128, 64): (64, 128, 1, 0, 128)},
+    free_norm_cuda: {(128, 64): (64, 128, 8, 2)},
+    normalise_ascend: {(128,): (128, 64)},
+    normalise_cuda: {(128,): (128, 16, 4, 2)},
 }
 # The same for pipelines that have one vector core.
 FOR_ONE_CORE = {
     prepare_ascend: {(128, 128, 64): (64, 128, 64, 64, 128, 128, 64, 128, 128)},
-    replay_ascend: {(128, 128, 64): (64, 64, 128, 128, 128, 128, 128)},
     read_out_ascend: {(128, 128, 64): (64, 128, 128, 64, 128, 128, 128, 128)},
     chunk_gradients_ascend: {(128, 128, 64): (64, 64, 128, 128, 128, 128, 128, 64, 128, 128, 128, 64, 32)},
     apply_ascend: {(128, 128): (128, 64, 64, 64, 128)},
@@ -568,12 +600,15 @@ FOR_ONE_CORE = {
     scan_share_ascend: {(128, 128, 64): (128, 64, 64, 128, 128, 128, 128, 64)},
     scan_share_back_ascend: {(128, 128, 64): (128, 64, 64, 128, 128, 128, 128)},
     share_identity_ascend: {(128, 64): (128, 64, 64, 64, 128, 128, 64)},
+    replay_ascend: {(128, 128, 64): (64, 64, 128, 128, 128, 128)},
 }
 
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
+    if withheld := device.withheld.get((rule, extents)):
+        return choose(rule, (*arguments, withheld), None)
     table = FOR_ONE_CORE if device.capacity == 1 and rule in FOR_ONE_CORE else TUNED
     variants = table[rule] if itemsize == 2 and device.as_tuned else {}
     if extents not in variants and device.borrows_sizes:

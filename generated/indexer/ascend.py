@@ -8,51 +8,6 @@ from ..primitives import al, confine, floor_divide, forbid_halving, inside, only
 from ..ragged import find_block, find_sequence, in_sequence, paged_length, sequence_begin, sequence_length, sequence_row
 
 
-@triton.jit(do_not_specialize=["mode", "ratio", "tasks", "batch_size", "tokens", "keys"])
-def count_visible(used_q_ptr, used_k_ptr, residual_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, mode, ratio, tasks,
-                  batch_size, tokens, keys, HAS_USED_Q: tl.constexpr, HAS_USED_K: tl.constexpr,
-                  HAS_RESIDUAL: tl.constexpr, PAST_PAGED: tl.constexpr):
-    mode = tl.cast(mode, tl.int64)
-    ratio = tl.cast(ratio, tl.int64)
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
-        token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, task, 1), tl.int64)
-        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_at = token_row * tokens + token_begin + token
-        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-        past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
-                       else sequence_length(past_ends_ptr, 0, keys, sequence))
-        if in_sequence(token_ends_ptr, token, token_length):
-            if HAS_USED_Q:
-                used_q_base = used_q_ptr + sequence
-                used_q = tl.load(used_q_base)
-                queries = tl.minimum(tl.maximum(tl.cast(used_q, tl.int64), 0), tl.cast(token_length, tl.int64))
-            else:
-                queries = tl.cast(token_length, tl.int64)
-            if HAS_USED_K:
-                used_k_base = used_k_ptr + sequence
-                used_k = tl.load(used_k_base)
-                keys_2 = tl.minimum(tl.maximum(tl.cast(used_k, tl.int64), 0), tl.cast(past_length, tl.int64))
-            else:
-                keys_2 = tl.cast(past_length, tl.int64)
-            if HAS_RESIDUAL:
-                residual_base = residual_ptr + sequence
-                residual = tl.load(residual_base)
-                left_over = tl.cast(residual, tl.int64)
-            else:
-                left_over = 0
-            passed = keys_2 * ratio + left_over - queries + token + 1
-            visible_base = visible_ptr + token_at
-            # mask (spec.py:31)
-            tl.store(visible_base,
-                     tl.cast(tl.where(token < queries,
-                                      tl.where(mode == 3,
-                                               tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_2), keys_2),
-                                      0),
-                             tl.int32))
-
-
 @triton.jit
 def _dense_scores_task(task, past_blocks, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys,
                        visible_ptr, TOKEN_BLOCK, PAST_PAGED, PAST_BLOCK):
@@ -81,7 +36,7 @@ def _dense_scores_pages(k_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, past_
                         tokens, keys, token_origin, past_pages, program, step, programs, past_blocks, core, BLOCK_SIZE,
                         INDEX_DIM, PAST_PAGED, PAST_RUN, DIM_BLOCK, PAST_BLOCK, TOKEN_BLOCK, PAGES_PAST, VECTOR_CORES,
                         PAST_SHARE, IO):
-    """pages (spec.py:54): vector cores, half of past each"""
+    """pages (spec.py:50): vector cores, half of past each"""
     task = program + step * programs
     sequence, token_start, _, _, token_length, _, _, past_end, past_start = _dense_scores_task(
         task, past_blocks, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr,
@@ -119,7 +74,7 @@ def _dense_scores_products(q_ptr, k_ptr, visible_ptr, token_ends_ptr, past_ends_
                            tokens, keys, token_origin, q_sequence_stride, program, step, programs, past_blocks,
                            INDEX_HEADS, INDEX_DIM, PAST_PAGED, DIM_BLOCK, HEAD_BLOCK, PAST_BLOCK, TOKEN_BLOCK,
                            PRODUCTS_PAST, PRODUCTS_HEAD):
-    """products (spec.py:42): cube"""
+    """products (spec.py:38): cube"""
     task = program + step * programs
     (_, token_start, token_row, token_begin, token_length, past_row, past_begin, past_end, past_start
     ) = _dense_scores_task(
@@ -159,7 +114,7 @@ def _dense_scores_products(q_ptr, k_ptr, visible_ptr, token_ends_ptr, past_ends_
 def _dense_scores_weigh(w_ptr, visible_ptr, scores_ptr, token_ends_ptr, past_ends_ptr, a_ring, batch_size, tokens, keys,
                         token_origin, w_sequence_stride, program, step, programs, past_blocks, core, INDEX_HEADS,
                         PAST_PAGED, HEAD_BLOCK, PAST_BLOCK, TOKEN_BLOCK, WEIGH_PAST, VECTOR_CORES, TOKEN_SHARE):
-    """weigh (spec.py:44): vector cores, half of token each"""
+    """weigh (spec.py:40): vector cores, half of token each"""
     task = program + step * programs
     _, token_start, token_row, token_begin, token_length, _, _, past_end, past_start = _dense_scores_task(
         task, past_blocks, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr,
@@ -270,7 +225,7 @@ def _row_scores_pages(k_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, past_pa
                       keys, token_origin, past_pages, program, turn_0, programs, block, core, step, BLOCK_SIZE,
                       INDEX_DIM, PAST_PAGED, PAST_RUN, DIM_BLOCK, PAST_BLOCK, TOKEN_BLOCK, PAGES_PAST, VECTOR_CORES,
                       PAST_SHARE, IO):
-    """pages (spec.py:67): vector cores, half of past each"""
+    """pages (spec.py:63): vector cores, half of past each"""
     task = program + turn_0 * programs
     sequence, token_start, _, _, token_length, _, _, past_end, _, has_steps = _row_scores_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, TOKEN_BLOCK,
@@ -311,7 +266,7 @@ def _row_scores_products(q_ptr, k_ptr, visible_ptr, token_ends_ptr, past_ends_pt
                          tokens, keys, token_origin, q_sequence_stride, program, turn_1, programs, block, step,
                          INDEX_HEADS, INDEX_DIM, PAST_PAGED, DIM_BLOCK, HEAD_BLOCK, PAST_BLOCK, TOKEN_BLOCK,
                          PRODUCTS_PAST, PRODUCTS_HEAD):
-    """products (spec.py:42): cube"""
+    """products (spec.py:38): cube"""
     task = program + turn_1 * programs
     (_, token_start, token_row, token_begin, token_length, past_row, past_begin, past_end, _, has_steps
     ) = _row_scores_task(
@@ -353,7 +308,7 @@ def _row_scores_products(q_ptr, k_ptr, visible_ptr, token_ends_ptr, past_ends_pt
 def _row_scores_weigh(w_ptr, visible_ptr, scores_ptr, token_ends_ptr, past_ends_ptr, a_ring, batch_size, tokens, keys,
                       token_origin, w_sequence_stride, program, turn_2, programs, block, core, step, INDEX_HEADS,
                       PAST_PAGED, HEAD_BLOCK, PAST_BLOCK, TOKEN_BLOCK, WEIGH_PAST, VECTOR_CORES, TOKEN_SHARE):
-    """weigh (spec.py:44): vector cores, half of token each"""
+    """weigh (spec.py:40): vector cores, half of token each"""
     task = program + turn_2 * programs
     _, token_start, token_row, token_begin, token_length, _, _, past_end, _, has_steps = _row_scores_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, TOKEN_BLOCK,
@@ -497,7 +452,7 @@ def _slot_scores_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_ends_p
                         token_origin, k_sequence_stride, k_past_stride, idx_sequence_stride, idx_token_stride, program,
                         turn_0, programs, block, core, step, INDEX_DIM, SPARSE_COUNT, PAST_PAGED, DIM_BLOCK, SLOT_BLOCK,
                         GATHER_SLOT, VECTOR_CORES, SLOT_SHARE, IO):
-    """gather (spec.py:81): vector cores, half of slot each"""
+    """gather (spec.py:77): vector cores, half of slot each"""
     task = program + turn_0 * programs
     (token, token_row, token_begin, _, token_length, past_row, past_begin, past_end, slot_end, _, has_steps
     ) = _slot_scores_task(
@@ -545,7 +500,7 @@ def _slot_scores_products(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, row
                           keys, token_origin, q_sequence_stride, q_token_stride, program, turn_1, programs, block, step,
                           INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, PAST_PAGED, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
                           PRODUCTS_SLOT):
-    """products (spec.py:42): cube"""
+    """products (spec.py:38): cube"""
     task = program + turn_1 * programs
     token, token_row, token_begin, _, token_length, _, _, _, slot_end, _, has_steps = _slot_scores_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
@@ -580,7 +535,7 @@ def _slot_scores_weigh(w_ptr, visible_ptr, scores_ptr, token_ends_ptr, past_ends
                        token_origin, w_sequence_stride, w_token_stride, program, turn_2, programs, block, core, step,
                        INDEX_HEADS, SPARSE_COUNT, PAST_PAGED, HEAD_BLOCK, SLOT_BLOCK, WEIGH_SLOT, VECTOR_CORES,
                        SLOT_SHARE):
-    """weigh (spec.py:44): vector cores, half of slot each"""
+    """weigh (spec.py:40): vector cores, half of slot each"""
     task = program + turn_2 * programs
     token, token_row, token_begin, token_at, token_length, _, _, _, slot_end, _, has_steps = _slot_scores_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
@@ -689,237 +644,6 @@ def slot_scores(q_ptr, k_ptr, w_ptr, idx_ptr, visible_ptr, scores_ptr, token_end
                 tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
-def statistics(scores_ptr, visible_ptr, greatest_ptr, total_ptr, token_ends_ptr, past_ends_ptr, tasks, batch_size,
-               tokens, keys, token_origin, PAST_PAGED: tl.constexpr, PAST_BLOCK: tl.constexpr):
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-        token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
-        token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
-        token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-        token_at = token_row * tokens + token_begin + token
-        token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
-        past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
-                       else sequence_length(past_ends_ptr, 0, keys, sequence))
-        visible_base = visible_ptr + token_at
-        visible = tl.load(visible_base)
-        past_end = confine(visible, 0, past_length)
-        past_blocks = tl.cdiv(past_end, PAST_BLOCK)
-        if in_sequence(token_ends_ptr, token, token_length):
-            top = tl.full([], float("-inf"), tl.float32)
-            so_far = tl.zeros([], tl.float32)
-            for step in range(past_blocks):
-                past_start = step * PAST_BLOCK
-                past = past_start + tl.arange(0, PAST_BLOCK)
-                past_ok = past < past_end
-                past_real = tl.arange(0, PAST_BLOCK).to(tl.float32) < past_end - past_start
-                scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
-                scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-                # add (spec.py:111)
-                peak = tl.maximum(top, tl.max(tl.where(past_real, scores, float("-inf")), axis=0), tl.PropagateNan.ALL)
-                so_far_next = (so_far * tl.exp(top - peak)
-                               + tl.sum(tl.where(past_real, tl.exp(scores - peak), 0.0), axis=0))
-                top, so_far = peak, so_far_next
-            greatest_base = greatest_ptr + token_at
-            # finish (spec.py:114)
-            tl.store(greatest_base, top)
-            total_base = total_ptr + token_at
-            tl.store(total_base, so_far)
-
-
-@triton.jit
-def _dense_targets_task(task, past_blocks, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys,
-                        visible_ptr, TOKEN_BLOCK, PAST_PAGED, PAST_BLOCK):
-    """Where the task of a number lies, and how far it reaches."""
-    token_number = task // past_blocks
-    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, token_number, TOKEN_BLOCK)
-    token_start = find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
-    token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
-    past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
-    past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
-                   else sequence_length(past_ends_ptr, 0, keys, sequence))
-    visible_max = tl.full([], 0, tl.int32)
-    visible_base = visible_ptr + token_row * tokens + tl.cast(token_begin, tl.int64)
-    for offset in range(tl.minimum(token_length - token_start, TOKEN_BLOCK)):
-        visible_max = tl.maximum(visible_max, tl.load(visible_base + tl.cast(token_start + offset, tl.int64)))
-    past_end = confine(visible_max, 0, past_length)
-    past_start = task % past_blocks * PAST_BLOCK
-    return token_start, token_row, token_begin, token_length, past_row, past_begin, past_end, past_start
-
-
-@triton.jit
-def _dense_targets_logits(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, z_ring,
-                          batch_size, tokens, keys, token_origin, q_sequence_stride, k_sequence_stride, program, step,
-                          programs, past_blocks, block, KEY_HEADS, HEADS_PER_KEY, HEAD_DIM, ROPE_DIM, HAS_Q_ROPE,
-                          HAS_K_ROPE, PAST_PAGED, WIDTH_BLOCK, ROPE_BLOCK, TOKEN_BLOCK, PAST_BLOCK, LOGITS_PAST,
-                          BLOCKS):
-    """logits (spec.py:132): cube"""
-    task = program + step // BLOCKS * programs
-    token_start, token_row, token_begin, token_length, past_row, past_begin, past_end, past_start = _dense_targets_task(
-        task, past_blocks, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr,
-        TOKEN_BLOCK, PAST_PAGED, PAST_BLOCK
-    )
-    if (token_start < token_length) & (past_start < past_end):
-        group = tl.cast(block // HEADS_PER_KEY, tl.int64)
-        member = tl.cast(block % HEADS_PER_KEY, tl.int64)
-        token_local = tl.arange(0, TOKEN_BLOCK)
-        token = token_start + token_local
-        token_ok = token < token_length
-        width = tl.arange(0, WIDTH_BLOCK)
-        width_ok = inside(width, HEAD_DIM, WIDTH_BLOCK)
-        rope = tl.arange(0, ROPE_BLOCK)
-        rope_ok = inside(rope, ROPE_DIM, ROPE_BLOCK)
-        q_base = (q_ptr + token_row * q_sequence_stride
-                  + ((tl.cast(token_begin + token_start, tl.int64) * KEY_HEADS + group) * HEADS_PER_KEY + member)
-                  * HEAD_DIM)
-        q = tl.load(q_base + tl.arange(0, TOKEN_BLOCK)[:, None] * KEY_HEADS * HEADS_PER_KEY * HEAD_DIM + width[None, :],
-                    mask=token_ok[:, None] & width_ok[None, :], other=0.0)
-        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-        z_base = z_ring + slot_of_2 * TOKEN_BLOCK * PAST_BLOCK
-        for past_tile in range(0, tl.minimum(past_end - past_start, PAST_BLOCK), LOGITS_PAST):
-            past_local = past_tile + tl.arange(0, LOGITS_PAST)
-            past = past_start + past_local
-            past_ok = past < past_end
-            k_base = (k_ptr + past_row * k_sequence_stride
-                      + (tl.cast(past_begin + past_start + past_tile, tl.int64) * KEY_HEADS + group) * HEAD_DIM)
-            k = tl.load(k_base + tl.arange(0, LOGITS_PAST)[:, None] * KEY_HEADS * HEAD_DIM + width[None, :],
-                        mask=past_ok[:, None] & width_ok[None, :], other=0.0)
-            total = tl.dot(q, tl.trans(k))
-            if HAS_Q_ROPE and HAS_K_ROPE:
-                q_rope_base = (q_rope_ptr
-                               + (((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * KEY_HEADS
-                                   + group)
-                                  * HEADS_PER_KEY
-                                  + member)
-                               * ROPE_DIM)
-                q_rope = tl.load(q_rope_base + tl.arange(0, TOKEN_BLOCK)[:, None] * KEY_HEADS * HEADS_PER_KEY * ROPE_DIM
-                                 + rope[None, :],
-                                 mask=token_ok[:, None] & rope_ok[None, :], other=0.0)
-                k_rope_base = (k_rope_ptr
-                               + ((past_row * keys + tl.cast(past_begin + past_start + past_tile, tl.int64)) * KEY_HEADS
-                                  + group)
-                               * ROPE_DIM)
-                k_rope = tl.load(k_rope_base + tl.arange(0, LOGITS_PAST)[:, None] * KEY_HEADS * ROPE_DIM
-                                 + rope[None, :],
-                                 mask=past_ok[:, None] & rope_ok[None, :], other=0.0)
-                total = tl.dot(q_rope, tl.trans(k_rope), total)
-            z = total
-            tl.store(z_base + token_local[:, None] * PAST_BLOCK + past_local[None, :], z,
-                     mask=token_ok[:, None] & past_ok[None, :])
-
-
-@triton.jit
-def _dense_targets_add(greatest_ptr, total_ptr, visible_ptr, p_ptr, token_ends_ptr, past_ends_ptr, z_ring, acc_ring,
-                       scale, batch_size, tokens, keys, token_origin, greatest_sequence_stride, greatest_group_stride,
-                       total_sequence_stride, total_group_stride, program, step, programs, past_blocks, block, core,
-                       HEADS_PER_KEY, PAST_PAGED, TOKEN_BLOCK, PAST_BLOCK, ADD_TOKEN, BLOCKS, TOKEN_SHARE,
-                       DENSE_HEAD_SIZE):
-    """add (spec.py:134): vector cores, half of token each"""
-    task = program + step // BLOCKS * programs
-    token_start, token_row, token_begin, token_length, _, _, past_end, past_start = _dense_targets_task(
-        task, past_blocks, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr,
-        TOKEN_BLOCK, PAST_PAGED, PAST_BLOCK
-    )
-    if (token_start < token_length) & (past_start < past_end):
-        group = tl.cast(block // HEADS_PER_KEY, tl.int64)
-        member = tl.cast(block % HEADS_PER_KEY, tl.int64)
-        past_local = tl.arange(0, PAST_BLOCK)
-        past = past_start + past_local
-        past_ok = past < past_end
-        previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
-        acc_previous = acc_ring + previous_slot_of_2 * TOKEN_BLOCK * PAST_BLOCK
-        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-        z_base = z_ring + slot_of_2 * TOKEN_BLOCK * PAST_BLOCK
-        for token_tile in range(0, tl.minimum(token_length - token_start - core * TOKEN_SHARE, TOKEN_SHARE), ADD_TOKEN):
-            token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, ADD_TOKEN)
-            token = token_start + token_local
-            token_ok = token < token_length
-            if block == 0:
-                acc = tl.zeros([ADD_TOKEN, PAST_BLOCK], tl.float32)
-            else:
-                acc = tl.load(acc_previous + token_local[:, None] * PAST_BLOCK + past_local[None, :],
-                              mask=token_ok[:, None] & past_ok[None, :], other=0.0)
-            z = tl.load(z_base + token_local[:, None] * PAST_BLOCK + past_local[None, :],
-                        mask=token_ok[:, None] & past_ok[None, :], other=0.0)
-            greatest_base = (greatest_ptr + token_row * greatest_sequence_stride + group * greatest_group_stride
-                             + tl.cast(token_begin + token_start + core * TOKEN_SHARE + token_tile, tl.int64)
-                             * HEADS_PER_KEY
-                             + member)
-            greatest = tl.load(greatest_base + tl.arange(0, ADD_TOKEN) * HEADS_PER_KEY, mask=token_ok, other=0.0)
-            total_base = (total_ptr + token_row * total_sequence_stride + group * total_group_stride
-                          + tl.cast(token_begin + token_start + core * TOKEN_SHARE + token_tile, tl.int64)
-                          * HEADS_PER_KEY
-                          + member)
-            total = tl.load(total_base + tl.arange(0, ADD_TOKEN) * HEADS_PER_KEY, mask=token_ok, other=0.0)
-            acc_next = acc + tl.exp(z * scale - greatest[:, None]) * (1.0 / total)[:, None]
-            if block < BLOCKS - 1:
-                acc_base = acc_ring + slot_of_2 * TOKEN_BLOCK * PAST_BLOCK
-                tl.store(acc_base + token_local[:, None] * PAST_BLOCK + past_local[None, :], acc_next,
-                         mask=token_ok[:, None] & past_ok[None, :])
-            if block == BLOCKS - 1:
-                p_base = (p_ptr
-                          + (token_row * tokens
-                             + tl.cast(token_begin + token_start + core * TOKEN_SHARE + token_tile, tl.int64))
-                          * keys
-                          + tl.cast(past_start, tl.int64))
-                tl.store(p_base + tl.arange(0, ADD_TOKEN)[:, None] * keys + tl.arange(0, PAST_BLOCK)[None, :],
-                         acc_next * (1.0 / tl.cast(DENSE_HEAD_SIZE, tl.float32)),
-                         mask=token_ok[:, None] & past_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
-def dense_targets(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, greatest_ptr, total_ptr, visible_ptr, p_ptr, token_ends_ptr,
-                  past_ends_ptr, z_ring, acc_ring, scale, tasks, batch_size, tokens, keys, token_origin,
-                  q_sequence_stride, k_sequence_stride, greatest_sequence_stride, greatest_group_stride,
-                  total_sequence_stride, total_group_stride, KEY_HEADS: tl.constexpr, HEADS_PER_KEY: tl.constexpr,
-                  HEAD_DIM: tl.constexpr, ROPE_DIM: tl.constexpr, HAS_Q_ROPE: tl.constexpr, HAS_K_ROPE: tl.constexpr,
-                  PAST_PAGED: tl.constexpr, WIDTH_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr,
-                  TOKEN_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr, LOGITS_PAST: tl.constexpr,
-                  ADD_TOKEN: tl.constexpr, VECTOR_CORES: tl.constexpr):
-    """The main attention's weights, averaged over its heads."""
-    DENSE_HEAD_SIZE: tl.constexpr = KEY_HEADS * HEADS_PER_KEY
-    past_blocks = tl.cdiv(keys, PAST_BLOCK)
-    BLOCKS: tl.constexpr = KEY_HEADS * HEADS_PER_KEY
-    TOKEN_SHARE: tl.constexpr = TOKEN_BLOCK // VECTOR_CORES
-    program = tl.program_id(0)
-    programs = tl.num_programs(0)
-    core = vector_core(VECTOR_CORES)
-    steps = tl.cdiv(tasks - program, programs) * BLOCKS
-    if VECTOR_CORES == 1:
-        forbid_halving(p_ptr, tasks)
-    for tick in range(steps + 1):
-        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
-        if tasks > 0:
-            step = tick
-            if step < steps:
-                block = step % BLOCKS
-                if step >= 2:
-                    al.sync_block_wait("vector", "cube", 1)  # z free
-                _dense_targets_logits(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, visible_ptr, token_ends_ptr, past_ends_ptr,
-                                      z_ring, batch_size, tokens, keys, token_origin, q_sequence_stride,
-                                      k_sequence_stride, program, step, programs, past_blocks, block, KEY_HEADS,
-                                      HEADS_PER_KEY, HEAD_DIM, ROPE_DIM, HAS_Q_ROPE, HAS_K_ROPE, PAST_PAGED,
-                                      WIDTH_BLOCK, ROPE_BLOCK, TOKEN_BLOCK, PAST_BLOCK, LOGITS_PAST, BLOCKS)
-                al.sync_block_set("cube", "vector", 0)  # z ready
-            step = tick - 1
-            if (step >= 0) & (step < steps):
-                block = step % BLOCKS
-                al.sync_block_wait("cube", "vector", 0)  # z ready
-                _dense_targets_add(greatest_ptr, total_ptr, visible_ptr, p_ptr, token_ends_ptr, past_ends_ptr, z_ring,
-                                   acc_ring, scale, batch_size, tokens, keys, token_origin, greatest_sequence_stride,
-                                   greatest_group_stride, total_sequence_stride, total_group_stride, program, step,
-                                   programs, past_blocks, block, core, HEADS_PER_KEY, PAST_PAGED, TOKEN_BLOCK,
-                                   PAST_BLOCK, ADD_TOKEN, BLOCKS, TOKEN_SHARE, DENSE_HEAD_SIZE)
-                if step + 2 < steps:
-                    al.sync_block_set("vector", "cube", 1)  # z free
-            # A core with no work is held back by nothing else, and a flag can count only to 15.
-            if tick % 4 == 3:
-                tl.debug_barrier()
-
-
 @triton.jit
 def _slot_targets_task(task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr,
                        SLOT_BLOCKS, PAST_PAGED, SPARSE_COUNT, SLOT_BLOCK):
@@ -949,7 +673,7 @@ def _slot_targets_gather(k_ptr, k_rope_ptr, idx_ptr, visible_ptr, token_ends_ptr
                          idx_sequence_stride, idx_token_stride, program, step, programs, core, SPARSE_COUNT, LATENT_DIM,
                          ROPE_DIM, HAS_K_ROPE, PAST_PAGED, LATENT_BLOCK, ROPE_BLOCK, SLOT_BLOCK, GATHER_SLOT,
                          VECTOR_CORES, SLOT_BLOCKS, SLOT_SHARE, IO):
-    """gather (spec.py:148): vector cores, half of slot each"""
+    """gather (spec.py:143): vector cores, half of slot each"""
     task = program + step * programs
     (token, token_row, token_begin, _, token_length, past_row, past_begin, past_end, slot_end, slot_start
     ) = _slot_targets_task(
@@ -1024,7 +748,7 @@ def _slot_targets_logits(q_ptr, q_rope_ptr, visible_ptr, token_ends_ptr, past_en
                          z_ring, batch_size, tokens, keys, token_origin, q_sequence_stride, q_token_stride, program,
                          step, programs, SPARSE_COUNT, HEADS, LATENT_DIM, ROPE_DIM, HAS_Q_ROPE, HAS_K_ROPE, PAST_PAGED,
                          LATENT_BLOCK, SPARSE_HEAD_BLOCK, ROPE_BLOCK, SLOT_BLOCK, LOGITS_SLOT, SLOT_BLOCKS):
-    """logits (spec.py:150): cube"""
+    """logits (spec.py:145): cube"""
     task = program + step * programs
     token, token_row, token_begin, token_at, token_length, _, _, _, slot_end, slot_start = _slot_targets_task(
         task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr, SLOT_BLOCKS,
@@ -1069,7 +793,7 @@ def _slot_targets_average(greatest_ptr, total_ptr, visible_ptr, p_ptr, token_end
                           total_sequence_stride, total_token_stride, program, step, programs, core, SPARSE_COUNT, HEADS,
                           PAST_PAGED, SPARSE_HEAD_BLOCK, SLOT_BLOCK, AVERAGE_SLOT, VECTOR_CORES, SLOT_BLOCKS,
                           SLOT_SHARE):
-    """average (spec.py:152): vector cores, half of slot each"""
+    """average (spec.py:147): vector cores, half of slot each"""
     task = program + step * programs
     token, token_row, token_begin, token_at, token_length, _, _, _, slot_end, slot_start = _slot_targets_task(
         task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr, SLOT_BLOCKS,
@@ -1200,7 +924,7 @@ def dense_loss(scores_ptr, p_ptr, greatest_ptr, total_ptr, w_ptr, visible_ptr, d
                 past_real = tl.arange(0, PAST_BLOCK).to(tl.float32) < past_end - past_start
                 scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
                 scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-                # compare (spec.py:178)
+                # compare (spec.py:171)
                 y = tl.exp(scores - greatest) / total
                 p_base = p_ptr + token_at * keys + tl.cast(past_start, tl.int64)
                 p = tl.load(p_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
@@ -1220,179 +944,12 @@ def dense_loss(scores_ptr, p_ptr, greatest_ptr, total_ptr, w_ptr, visible_ptr, d
             w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
             w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
             lift_base = lift_ptr + token_at
-            # finish (spec.py:183)
+            # finish (spec.py:176)
             tl.store(lift_base,
                      tl.where(most > 0.0,
                               16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * most + 1e-30),
                               1.0))
             tl.atomic_add(loss_ptr, row_loss)
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
-def slot_loss(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_ptr, lift_ptr, loss_ptr, token_ends_ptr,
-              past_ends_ptr, tasks, batch_size, tokens, keys, token_origin, idx_sequence_stride, idx_token_stride,
-              w_sequence_stride, w_token_stride, INDEX_HEADS: tl.constexpr, SPARSE_COUNT: tl.constexpr,
-              PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_TILE: tl.constexpr):
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-        token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
-        token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
-        token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-        token_at = token_row * tokens + token_begin + token
-        token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
-        past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
-                       else sequence_length(past_ends_ptr, 0, keys, sequence))
-        visible_base = visible_ptr + token_at
-        visible = tl.load(visible_base)
-        past_end = confine(visible, 0, past_length)
-        if in_sequence(token_ends_ptr, token, token_length):
-            head = tl.arange(0, HEAD_BLOCK)
-            head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-            head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
-            # compare (spec.py:201)
-            max_slot = tl.full([], float("-inf"), tl.float32)
-            sum_slot = tl.zeros([], tl.float32)
-            idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
-            scores_base = scores_ptr + token_at * SPARSE_COUNT
-            max_slot_2 = tl.full([], float("-inf"), tl.float32)
-            for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
-                slot = slot_tile + tl.arange(0, SLOT_TILE)
-                slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
-                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-                idx_f32 = idx.to(tl.float32)
-                live = (idx_f32 >= 0) & (idx_f32 < past_end)
-                live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
-                scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-                max_slot_2 = tl.maximum(max_slot_2, tl.max(tl.where(live, scores, float("-inf")), axis=0),
-                                        tl.PropagateNan.ALL)
-            sum_slot_2 = tl.zeros([], tl.float32)
-            for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
-                slot = slot_tile + tl.arange(0, SLOT_TILE)
-                slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
-                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-                idx_f32 = idx.to(tl.float32)
-                live = (idx_f32 >= 0) & (idx_f32 < past_end)
-                live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
-                scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-                e = tl.where(live, tl.exp(scores - max_slot_2), 0.0)
-                sum_slot_2 += tl.sum(e, axis=0)
-            p_base = p_ptr + token_at * SPARSE_COUNT
-            dscores_base = dscores_ptr + token_at * SPARSE_COUNT
-            for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
-                slot = slot_tile + tl.arange(0, SLOT_TILE)
-                slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
-                slot_real = inside(slot.to(tl.float32), SPARSE_COUNT, SLOT_TILE)
-                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-                idx_f32 = idx.to(tl.float32)
-                live = (idx_f32 >= 0) & (idx_f32 < past_end)
-                live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
-                scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-                e = tl.where(live, tl.exp(scores - max_slot_2), 0.0)
-                y = tl.where(live, e / sum_slot_2, 0.0)
-                p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
-                gap = tl.where(live, y - p, 0.0)
-                max_slot = tl.maximum(max_slot, tl.max(tl.where(slot_real, tl.abs(gap), float("-inf")), axis=0),
-                                      tl.PropagateNan.ALL)
-                floored = tl.maximum(p, 1e-08, tl.PropagateNan.ALL)
-                sum_slot += tl.sum(tl.where(live,
-                                            floored
-                                            * (tl.log(floored) - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))),
-                                            0.0),
-                                   axis=0)
-                tl.store(dscores_base + slot, gap, mask=slot_ok)
-            w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
-            w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-            lift_base = lift_ptr + token_at
-            tl.store(lift_base,
-                     tl.where(max_slot > 0.0,
-                              16384.0
-                              / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30),
-                              1.0))
-            tl.atomic_add(loss_ptr, sum_slot)
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
-def slot_cross_entropy(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_ptr, lift_ptr, softmax_ptr,
-                       token_ends_ptr, past_ends_ptr, tasks, batch_size, tokens, keys, token_origin, p_sequence_stride,
-                       p_token_stride, idx_sequence_stride, idx_token_stride, w_sequence_stride, w_token_stride,
-                       INDEX_HEADS: tl.constexpr, SPARSE_COUNT: tl.constexpr, PAST_PAGED: tl.constexpr,
-                       HEAD_BLOCK: tl.constexpr, SLOT_TILE: tl.constexpr):
-    """For a target that need not sum to 1."""
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-        token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
-        token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
-        token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
-        token_at = token_row * tokens + token_begin + token
-        token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
-        past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
-                       else sequence_length(past_ends_ptr, 0, keys, sequence))
-        visible_base = visible_ptr + token_at
-        visible = tl.load(visible_base)
-        past_end = confine(visible, 0, past_length)
-        if in_sequence(token_ends_ptr, token, token_length):
-            head = tl.arange(0, HEAD_BLOCK)
-            head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-            head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
-            # compare (spec.py:216)
-            max_slot = tl.full([], float("-inf"), tl.float32)
-            idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
-            scores_base = scores_ptr + token_at * SPARSE_COUNT
-            max_slot_2 = tl.full([], float("-inf"), tl.float32)
-            sum_slot = tl.zeros([], tl.float32)
-            p_base = p_ptr + token_row * p_sequence_stride + (token_begin + token) * p_token_stride
-            for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
-                slot = slot_tile + tl.arange(0, SLOT_TILE)
-                slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
-                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-                idx_f32 = idx.to(tl.float32)
-                live = (idx_f32 >= 0) & (idx_f32 < past_end)
-                live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
-                scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-                max_slot_2 = tl.maximum(max_slot_2, tl.max(tl.where(live, scores, float("-inf")), axis=0),
-                                        tl.PropagateNan.ALL)
-                p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
-                target = tl.where(live, p, 0.0)
-                sum_slot += tl.sum(target, axis=0)
-            sum_slot_2 = tl.zeros([], tl.float32)
-            for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
-                slot = slot_tile + tl.arange(0, SLOT_TILE)
-                slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
-                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-                idx_f32 = idx.to(tl.float32)
-                live = (idx_f32 >= 0) & (idx_f32 < past_end)
-                live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
-                scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-                e = tl.where(live, tl.exp(scores - max_slot_2), 0.0)
-                sum_slot_2 += tl.sum(e, axis=0)
-            dscores_base = dscores_ptr + token_at * SPARSE_COUNT
-            softmax_base = softmax_ptr + token_at * SPARSE_COUNT
-            for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
-                slot = slot_tile + tl.arange(0, SLOT_TILE)
-                slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
-                slot_real = inside(slot.to(tl.float32), SPARSE_COUNT, SLOT_TILE)
-                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
-                idx_f32 = idx.to(tl.float32)
-                live = (idx_f32 >= 0) & (idx_f32 < past_end)
-                live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
-                scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
-                e = tl.where(live, tl.exp(scores - max_slot_2), 0.0)
-                y = tl.where(live, e / sum_slot_2, 0.0)
-                p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
-                target = tl.where(live, p, 0.0)
-                gap = y * sum_slot - target
-                max_slot = tl.maximum(max_slot, tl.max(tl.where(slot_real, tl.abs(gap), float("-inf")), axis=0),
-                                      tl.PropagateNan.ALL)
-                tl.store(dscores_base + slot, gap, mask=slot_ok)
-                tl.store(softmax_base + slot, y, mask=slot_ok)
-            w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
-            w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-            lift_base = lift_ptr + token_at
-            tl.store(lift_base,
-                     tl.where(max_slot > 0.0,
-                              16384.0
-                              / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30),
-                              1.0))
 
 
 @triton.jit
@@ -1422,7 +979,7 @@ def _dense_gradients_products(q_ptr, k_ptr, visible_ptr, token_ends_ptr, past_en
                               keys, token_origin, q_sequence_stride, q_token_stride, k_sequence_stride, program, turn_0,
                               programs, block, step, INDEX_HEADS, INDEX_DIM, PAST_PAGED, HEAD_BLOCK, DIM_BLOCK,
                               PAST_BLOCK, PRODUCTS_PAST):
-    """products (spec.py:239): cube"""
+    """products (spec.py:230): cube"""
     task = program + turn_0 * programs
     (token, token_row, token_begin, _, token_length, past_row, past_begin, past_end, _, has_steps
     ) = _dense_gradients_task(
@@ -1458,7 +1015,7 @@ def _dense_gradients_relu(w_ptr, dscores_ptr, lift_ptr, visible_ptr, token_ends_
                           dw_part_ring, batch_size, tokens, keys, token_origin, w_sequence_stride, w_token_stride,
                           program, turn_0, programs, block, step, core, INDEX_HEADS, HAS_LIFT, PAST_PAGED, HEAD_BLOCK,
                           PAST_BLOCK, RELU_HEAD, HEAD_SHARE, IO):
-    """relu (spec.py:241): vector cores, half of head each"""
+    """relu (spec.py:232): vector cores, half of head each"""
     task = program + turn_0 * programs
     token, token_row, token_begin, token_at, token_length, _, _, past_end, _, has_steps = _dense_gradients_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED, PAST_BLOCK
@@ -1502,7 +1059,7 @@ def _dense_gradients_factors(q_ptr, k_ptr, visible_ptr, token_ends_ptr, past_end
                              dq_part_ring, batch_size, tokens, keys, token_origin, q_sequence_stride, q_token_stride,
                              k_sequence_stride, program, turn_1, programs, block, step, INDEX_HEADS, INDEX_DIM,
                              PAST_PAGED, HEAD_BLOCK, DIM_BLOCK, PAST_BLOCK, FACTORS_PAST):
-    """factors (spec.py:244): cube"""
+    """factors (spec.py:235): cube"""
     task = program + turn_1 * programs
     (token, token_row, token_begin, _, token_length, past_row, past_begin, past_end, _, has_steps
     ) = _dense_gradients_task(
@@ -1551,7 +1108,7 @@ def _dense_gradients_factors(q_ptr, k_ptr, visible_ptr, token_ends_ptr, past_end
 def _dense_gradients_keys(lift_ptr, visible_ptr, dk_ptr, token_ends_ptr, past_ends_ptr, drows_ring, batch_size, tokens,
                           keys, token_origin, program, turn_1, programs, block, core, step, INDEX_DIM, HAS_LIFT,
                           PAST_PAGED, DIM_BLOCK, PAST_BLOCK, KEYS_PAST, VECTOR_CORES, ATOMIC_SHARE, PAST_SHARE):
-    """keys (spec.py:258): vector cores, half of past each"""
+    """keys (spec.py:249): vector cores, half of past each"""
     task = program + turn_1 * programs
     token, _, _, token_at, token_length, past_row, past_begin, past_end, _, has_steps = _dense_gradients_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED, PAST_BLOCK
@@ -1590,7 +1147,7 @@ def _dense_gradients_add(lift_ptr, visible_ptr, dq_ptr, dw_ptr, token_ends_ptr, 
                          dq_part_ring, dw_sum_ring, dw_part_ring, batch_size, tokens, keys, token_origin, program,
                          turn_1, programs, step, core, block, INDEX_HEADS, INDEX_DIM, HAS_LIFT, PAST_PAGED, HEAD_BLOCK,
                          DIM_BLOCK, PAST_BLOCK, ADD_HEAD, HEAD_SHARE, IO, WEIGHT):
-    """add (spec.py:260): vector cores, half of head each"""
+    """add (spec.py:251): vector cores, half of head each"""
     task = program + turn_1 * programs
     token, _, _, token_at, token_length, _, _, _, past_blocks, has_steps = _dense_gradients_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED, PAST_BLOCK
@@ -1749,6 +1306,544 @@ def dense_gradients(q_ptr, k_ptr, w_ptr, dscores_ptr, lift_ptr, visible_ptr, dq_
                 tl.debug_barrier()
 
 
+@triton.jit(do_not_specialize=["tasks", "batch_size", "keys"])
+def to_io_sequence_past_dim(x_ptr, y_ptr, past_ends_ptr, tasks, batch_size, keys, INDEX_DIM: tl.constexpr,
+                            PAST_PAGED: tl.constexpr, DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
+    DIM_BLOCKS: tl.constexpr = (INDEX_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = y_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        past_number = task // DIM_BLOCKS
+        sequence = find_sequence(past_ends_ptr, 0, keys, batch_size, past_number, PAST_BLOCK)
+        past_start = find_block(past_ends_ptr, 0, keys, sequence, past_number, PAST_BLOCK) * PAST_BLOCK
+        dim_start = task % DIM_BLOCKS * DIM_BLOCK
+        past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
+        past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
+        past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                       else sequence_length(past_ends_ptr, 0, keys, sequence))
+        if past_start < past_length:
+            past = past_start + tl.arange(0, PAST_BLOCK)
+            past_ok = past < past_length
+            dim = dim_start + tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+            x_base = x_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
+            x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
+                        mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
+            y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
+            # round (spec.py:342)
+            tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :], x.to(IO),
+                     mask=past_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["mode", "ratio", "tasks", "batch_size", "tokens", "keys"])
+def count_visible(used_q_ptr, used_k_ptr, residual_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, mode, ratio, tasks,
+                  batch_size, tokens, keys, HAS_USED_Q: tl.constexpr, HAS_USED_K: tl.constexpr,
+                  HAS_RESIDUAL: tl.constexpr, PAST_PAGED: tl.constexpr):
+    mode = tl.cast(mode, tl.int64)
+    ratio = tl.cast(ratio, tl.int64)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
+        token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, task, 1), tl.int64)
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_at = token_row * tokens + token_begin + token
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                       else sequence_length(past_ends_ptr, 0, keys, sequence))
+        if in_sequence(token_ends_ptr, token, token_length):
+            if HAS_USED_Q:
+                used_q_base = used_q_ptr + sequence
+                used_q = tl.load(used_q_base)
+                queries = tl.minimum(tl.maximum(tl.cast(used_q, tl.int64), 0), tl.cast(token_length, tl.int64))
+            else:
+                queries = tl.cast(token_length, tl.int64)
+            if HAS_USED_K:
+                used_k_base = used_k_ptr + sequence
+                used_k = tl.load(used_k_base)
+                keys_2 = tl.minimum(tl.maximum(tl.cast(used_k, tl.int64), 0), tl.cast(past_length, tl.int64))
+            else:
+                keys_2 = tl.cast(past_length, tl.int64)
+            if HAS_RESIDUAL:
+                residual_base = residual_ptr + sequence
+                residual = tl.load(residual_base)
+                left_over = tl.cast(residual, tl.int64)
+            else:
+                left_over = 0
+            passed = keys_2 * ratio + left_over - queries + token + 1
+            visible_base = visible_ptr + token_at
+            # mask (spec.py:31)
+            tl.store(visible_base,
+                     tl.cast(tl.where(token < queries,
+                                      tl.where(mode == 3,
+                                               tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_2), keys_2),
+                                      0),
+                             tl.int32))
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
+def statistics(scores_ptr, visible_ptr, greatest_ptr, total_ptr, token_ends_ptr, past_ends_ptr, tasks, batch_size,
+               tokens, keys, token_origin, PAST_PAGED: tl.constexpr, PAST_BLOCK: tl.constexpr):
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
+        token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
+        token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
+        token_at = token_row * tokens + token_begin + token
+        token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
+        past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                       else sequence_length(past_ends_ptr, 0, keys, sequence))
+        visible_base = visible_ptr + token_at
+        visible = tl.load(visible_base)
+        past_end = confine(visible, 0, past_length)
+        past_blocks = tl.cdiv(past_end, PAST_BLOCK)
+        if in_sequence(token_ends_ptr, token, token_length):
+            top = tl.full([], float("-inf"), tl.float32)
+            so_far = tl.zeros([], tl.float32)
+            for step in range(past_blocks):
+                past_start = step * PAST_BLOCK
+                past = past_start + tl.arange(0, PAST_BLOCK)
+                past_ok = past < past_end
+                past_real = tl.arange(0, PAST_BLOCK).to(tl.float32) < past_end - past_start
+                scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
+                scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
+                # add (spec.py:107)
+                peak = tl.maximum(top, tl.max(tl.where(past_real, scores, float("-inf")), axis=0), tl.PropagateNan.ALL)
+                so_far_next = (so_far * tl.exp(top - peak)
+                               + tl.sum(tl.where(past_real, tl.exp(scores - peak), 0.0), axis=0))
+                top, so_far = peak, so_far_next
+            greatest_base = greatest_ptr + token_at
+            # finish (spec.py:110)
+            tl.store(greatest_base, top)
+            total_base = total_ptr + token_at
+            tl.store(total_base, so_far)
+
+
+@triton.jit
+def _dense_targets_task(task, past_blocks, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys,
+                        visible_ptr, TOKEN_BLOCK, PAST_PAGED, PAST_BLOCK):
+    """Where the task of a number lies, and how far it reaches."""
+    token_number = task // past_blocks
+    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, token_number, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, token_origin, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
+    token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
+    past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
+    past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
+    visible_max = tl.full([], 0, tl.int32)
+    visible_base = visible_ptr + token_row * tokens + tl.cast(token_begin, tl.int64)
+    for offset in range(tl.minimum(token_length - token_start, TOKEN_BLOCK)):
+        visible_max = tl.maximum(visible_max, tl.load(visible_base + tl.cast(token_start + offset, tl.int64)))
+    past_end = confine(visible_max, 0, past_length)
+    past_start = task % past_blocks * PAST_BLOCK
+    return token_start, token_row, token_begin, token_length, past_row, past_begin, past_end, past_start
+
+
+@triton.jit
+def _dense_targets_logits(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, z_ring,
+                          batch_size, tokens, keys, token_origin, q_sequence_stride, k_sequence_stride, program, step,
+                          programs, past_blocks, block, KEY_HEADS, HEADS_PER_KEY, HEAD_DIM, ROPE_DIM, HAS_Q_ROPE,
+                          HAS_K_ROPE, PAST_PAGED, WIDTH_BLOCK, ROPE_BLOCK, TOKEN_BLOCK, PAST_BLOCK, LOGITS_PAST,
+                          BLOCKS):
+    """logits (spec.py:127): cube"""
+    task = program + step // BLOCKS * programs
+    token_start, token_row, token_begin, token_length, past_row, past_begin, past_end, past_start = _dense_targets_task(
+        task, past_blocks, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr,
+        TOKEN_BLOCK, PAST_PAGED, PAST_BLOCK
+    )
+    if (token_start < token_length) & (past_start < past_end):
+        group = tl.cast(block // HEADS_PER_KEY, tl.int64)
+        member = tl.cast(block % HEADS_PER_KEY, tl.int64)
+        token_local = tl.arange(0, TOKEN_BLOCK)
+        token = token_start + token_local
+        token_ok = token < token_length
+        width = tl.arange(0, WIDTH_BLOCK)
+        width_ok = inside(width, HEAD_DIM, WIDTH_BLOCK)
+        rope = tl.arange(0, ROPE_BLOCK)
+        rope_ok = inside(rope, ROPE_DIM, ROPE_BLOCK)
+        q_base = (q_ptr + token_row * q_sequence_stride
+                  + ((tl.cast(token_begin + token_start, tl.int64) * KEY_HEADS + group) * HEADS_PER_KEY + member)
+                  * HEAD_DIM)
+        q = tl.load(q_base + tl.arange(0, TOKEN_BLOCK)[:, None] * KEY_HEADS * HEADS_PER_KEY * HEAD_DIM + width[None, :],
+                    mask=token_ok[:, None] & width_ok[None, :], other=0.0)
+        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+        z_base = z_ring + slot_of_2 * TOKEN_BLOCK * PAST_BLOCK
+        for past_tile in range(0, tl.minimum(past_end - past_start, PAST_BLOCK), LOGITS_PAST):
+            past_local = past_tile + tl.arange(0, LOGITS_PAST)
+            past = past_start + past_local
+            past_ok = past < past_end
+            k_base = (k_ptr + past_row * k_sequence_stride
+                      + (tl.cast(past_begin + past_start + past_tile, tl.int64) * KEY_HEADS + group) * HEAD_DIM)
+            k = tl.load(k_base + tl.arange(0, LOGITS_PAST)[:, None] * KEY_HEADS * HEAD_DIM + width[None, :],
+                        mask=past_ok[:, None] & width_ok[None, :], other=0.0)
+            total = tl.dot(q, tl.trans(k))
+            if HAS_Q_ROPE and HAS_K_ROPE:
+                q_rope_base = (q_rope_ptr
+                               + (((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * KEY_HEADS
+                                   + group)
+                                  * HEADS_PER_KEY
+                                  + member)
+                               * ROPE_DIM)
+                q_rope = tl.load(q_rope_base + tl.arange(0, TOKEN_BLOCK)[:, None] * KEY_HEADS * HEADS_PER_KEY * ROPE_DIM
+                                 + rope[None, :],
+                                 mask=token_ok[:, None] & rope_ok[None, :], other=0.0)
+                k_rope_base = (k_rope_ptr
+                               + ((past_row * keys + tl.cast(past_begin + past_start + past_tile, tl.int64)) * KEY_HEADS
+                                  + group)
+                               * ROPE_DIM)
+                k_rope = tl.load(k_rope_base + tl.arange(0, LOGITS_PAST)[:, None] * KEY_HEADS * ROPE_DIM
+                                 + rope[None, :],
+                                 mask=past_ok[:, None] & rope_ok[None, :], other=0.0)
+                total = tl.dot(q_rope, tl.trans(k_rope), total)
+            z = total
+            tl.store(z_base + token_local[:, None] * PAST_BLOCK + past_local[None, :], z,
+                     mask=token_ok[:, None] & past_ok[None, :])
+
+
+@triton.jit
+def _dense_targets_add(greatest_ptr, total_ptr, visible_ptr, p_ptr, token_ends_ptr, past_ends_ptr, z_ring, acc_ring,
+                       scale, batch_size, tokens, keys, token_origin, greatest_sequence_stride, greatest_group_stride,
+                       total_sequence_stride, total_group_stride, program, step, programs, past_blocks, block, core,
+                       HEADS_PER_KEY, PAST_PAGED, TOKEN_BLOCK, PAST_BLOCK, ADD_TOKEN, BLOCKS, TOKEN_SHARE,
+                       DENSE_HEAD_SIZE):
+    """add (spec.py:129): vector cores, half of token each"""
+    task = program + step // BLOCKS * programs
+    token_start, token_row, token_begin, token_length, _, _, past_end, past_start = _dense_targets_task(
+        task, past_blocks, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr,
+        TOKEN_BLOCK, PAST_PAGED, PAST_BLOCK
+    )
+    if (token_start < token_length) & (past_start < past_end):
+        group = tl.cast(block // HEADS_PER_KEY, tl.int64)
+        member = tl.cast(block % HEADS_PER_KEY, tl.int64)
+        past_local = tl.arange(0, PAST_BLOCK)
+        past = past_start + past_local
+        past_ok = past < past_end
+        previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
+        acc_previous = acc_ring + previous_slot_of_2 * TOKEN_BLOCK * PAST_BLOCK
+        slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+        z_base = z_ring + slot_of_2 * TOKEN_BLOCK * PAST_BLOCK
+        for token_tile in range(0, tl.minimum(token_length - token_start - core * TOKEN_SHARE, TOKEN_SHARE), ADD_TOKEN):
+            token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, ADD_TOKEN)
+            token = token_start + token_local
+            token_ok = token < token_length
+            if block == 0:
+                acc = tl.zeros([ADD_TOKEN, PAST_BLOCK], tl.float32)
+            else:
+                acc = tl.load(acc_previous + token_local[:, None] * PAST_BLOCK + past_local[None, :],
+                              mask=token_ok[:, None] & past_ok[None, :], other=0.0)
+            z = tl.load(z_base + token_local[:, None] * PAST_BLOCK + past_local[None, :],
+                        mask=token_ok[:, None] & past_ok[None, :], other=0.0)
+            greatest_base = (greatest_ptr + token_row * greatest_sequence_stride + group * greatest_group_stride
+                             + tl.cast(token_begin + token_start + core * TOKEN_SHARE + token_tile, tl.int64)
+                             * HEADS_PER_KEY
+                             + member)
+            greatest = tl.load(greatest_base + tl.arange(0, ADD_TOKEN) * HEADS_PER_KEY, mask=token_ok, other=0.0)
+            total_base = (total_ptr + token_row * total_sequence_stride + group * total_group_stride
+                          + tl.cast(token_begin + token_start + core * TOKEN_SHARE + token_tile, tl.int64)
+                          * HEADS_PER_KEY
+                          + member)
+            total = tl.load(total_base + tl.arange(0, ADD_TOKEN) * HEADS_PER_KEY, mask=token_ok, other=0.0)
+            acc_next = acc + tl.exp(z * scale - greatest[:, None]) * (1.0 / total)[:, None]
+            if block < BLOCKS - 1:
+                acc_base = acc_ring + slot_of_2 * TOKEN_BLOCK * PAST_BLOCK
+                tl.store(acc_base + token_local[:, None] * PAST_BLOCK + past_local[None, :], acc_next,
+                         mask=token_ok[:, None] & past_ok[None, :])
+            if block == BLOCKS - 1:
+                p_base = (p_ptr
+                          + (token_row * tokens
+                             + tl.cast(token_begin + token_start + core * TOKEN_SHARE + token_tile, tl.int64))
+                          * keys
+                          + tl.cast(past_start, tl.int64))
+                tl.store(p_base + tl.arange(0, ADD_TOKEN)[:, None] * keys + tl.arange(0, PAST_BLOCK)[None, :],
+                         acc_next * (1.0 / tl.cast(DENSE_HEAD_SIZE, tl.float32)),
+                         mask=token_ok[:, None] & past_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
+def dense_targets(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, greatest_ptr, total_ptr, visible_ptr, p_ptr, token_ends_ptr,
+                  past_ends_ptr, z_ring, acc_ring, scale, tasks, batch_size, tokens, keys, token_origin,
+                  q_sequence_stride, k_sequence_stride, greatest_sequence_stride, greatest_group_stride,
+                  total_sequence_stride, total_group_stride, KEY_HEADS: tl.constexpr, HEADS_PER_KEY: tl.constexpr,
+                  HEAD_DIM: tl.constexpr, ROPE_DIM: tl.constexpr, HAS_Q_ROPE: tl.constexpr, HAS_K_ROPE: tl.constexpr,
+                  PAST_PAGED: tl.constexpr, WIDTH_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr,
+                  TOKEN_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr, LOGITS_PAST: tl.constexpr,
+                  ADD_TOKEN: tl.constexpr, VECTOR_CORES: tl.constexpr):
+    """The main attention's weights, averaged over its heads."""
+    DENSE_HEAD_SIZE: tl.constexpr = KEY_HEADS * HEADS_PER_KEY
+    past_blocks = tl.cdiv(keys, PAST_BLOCK)
+    BLOCKS: tl.constexpr = KEY_HEADS * HEADS_PER_KEY
+    TOKEN_SHARE: tl.constexpr = TOKEN_BLOCK // VECTOR_CORES
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
+    core = vector_core(VECTOR_CORES)
+    steps = tl.cdiv(tasks - program, programs) * BLOCKS
+    if VECTOR_CORES == 1:
+        forbid_halving(p_ptr, tasks)
+    for tick in range(steps + 1):
+        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
+        if tasks > 0:
+            step = tick
+            if step < steps:
+                block = step % BLOCKS
+                if step >= 2:
+                    al.sync_block_wait("vector", "cube", 1)  # z free
+                _dense_targets_logits(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, visible_ptr, token_ends_ptr, past_ends_ptr,
+                                      z_ring, batch_size, tokens, keys, token_origin, q_sequence_stride,
+                                      k_sequence_stride, program, step, programs, past_blocks, block, KEY_HEADS,
+                                      HEADS_PER_KEY, HEAD_DIM, ROPE_DIM, HAS_Q_ROPE, HAS_K_ROPE, PAST_PAGED,
+                                      WIDTH_BLOCK, ROPE_BLOCK, TOKEN_BLOCK, PAST_BLOCK, LOGITS_PAST, BLOCKS)
+                al.sync_block_set("cube", "vector", 0)  # z ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                block = step % BLOCKS
+                al.sync_block_wait("cube", "vector", 0)  # z ready
+                _dense_targets_add(greatest_ptr, total_ptr, visible_ptr, p_ptr, token_ends_ptr, past_ends_ptr, z_ring,
+                                   acc_ring, scale, batch_size, tokens, keys, token_origin, greatest_sequence_stride,
+                                   greatest_group_stride, total_sequence_stride, total_group_stride, program, step,
+                                   programs, past_blocks, block, core, HEADS_PER_KEY, PAST_PAGED, TOKEN_BLOCK,
+                                   PAST_BLOCK, ADD_TOKEN, BLOCKS, TOKEN_SHARE, DENSE_HEAD_SIZE)
+                if step + 2 < steps:
+                    al.sync_block_set("vector", "cube", 1)  # z free
+            # A core with no work is held back by nothing else, and a flag can count only to 15.
+            if tick % 4 == 3:
+                tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
+def slot_loss(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_ptr, lift_ptr, loss_ptr, token_ends_ptr,
+              past_ends_ptr, tasks, batch_size, tokens, keys, token_origin, idx_sequence_stride, idx_token_stride,
+              w_sequence_stride, w_token_stride, INDEX_HEADS: tl.constexpr, SPARSE_COUNT: tl.constexpr,
+              PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr, SCORES_HELD: tl.constexpr, P_HELD: tl.constexpr,
+              SLOT_TILE: tl.constexpr):
+    SLOT_TILES: tl.constexpr = (SPARSE_COUNT + SLOT_TILE - 1) // SLOT_TILE
+    SLOT_SPAN: tl.constexpr = SLOT_TILES * SLOT_TILE
+    slot_all = tl.arange(0, SLOT_SPAN)
+    slot_all_ok = inside(slot_all, SPARSE_COUNT, SLOT_TILE)
+    head = tl.arange(0, HEAD_BLOCK)
+    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+    head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
+        token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
+        token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
+        token_at = token_row * tokens + token_begin + token
+        token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
+        past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                       else sequence_length(past_ends_ptr, 0, keys, sequence))
+        visible_base = visible_ptr + token_at
+        visible = tl.load(visible_base)
+        past_end = confine(visible, 0, past_length)
+        if in_sequence(token_ends_ptr, token, token_length):
+            scores_base = scores_ptr + token_at * SPARSE_COUNT
+            if SCORES_HELD:
+                loaded = tl.load(scores_base + slot_all, mask=slot_all_ok, other=0.0)
+                scores_all = loaded.reshape([SLOT_TILES, SLOT_TILE]) if SLOT_TILES > 1 else loaded
+            p_base = p_ptr + token_at * SPARSE_COUNT
+            if P_HELD:
+                loaded = tl.load(p_base + slot_all, mask=slot_all_ok, other=0.0)
+                p_all = loaded.reshape([SLOT_TILES, SLOT_TILE]) if SLOT_TILES > 1 else loaded
+            # compare (spec.py:194)
+            max_slot = tl.full([], float("-inf"), tl.float32)
+            sum_slot = tl.zeros([], tl.float32)
+            idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
+            max_slot_2 = tl.full([], float("-inf"), tl.float32)
+            for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
+                slot = slot_tile + tl.arange(0, SLOT_TILE)
+                slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+                idx_f32 = idx.to(tl.float32)
+                live = (idx_f32 >= 0) & (idx_f32 < past_end)
+                live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+                if SCORES_HELD:
+                    scores = (al.extract_slice(scores_all, [slot_tile // SLOT_TILE, 0], [1, SLOT_TILE],
+                                               [1, 1]).reshape([SLOT_TILE])
+                              if SLOT_TILES > 1 else scores_all)
+                else:
+                    scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
+                max_slot_2 = tl.maximum(max_slot_2, tl.max(tl.where(live, scores, float("-inf")), axis=0),
+                                        tl.PropagateNan.ALL)
+            sum_slot_2 = tl.zeros([], tl.float32)
+            for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
+                slot = slot_tile + tl.arange(0, SLOT_TILE)
+                slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+                idx_f32 = idx.to(tl.float32)
+                live = (idx_f32 >= 0) & (idx_f32 < past_end)
+                live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+                if SCORES_HELD:
+                    scores = (al.extract_slice(scores_all, [slot_tile // SLOT_TILE, 0], [1, SLOT_TILE],
+                                               [1, 1]).reshape([SLOT_TILE])
+                              if SLOT_TILES > 1 else scores_all)
+                else:
+                    scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
+                e = tl.where(live, tl.exp(scores - max_slot_2), 0.0)
+                sum_slot_2 += tl.sum(e, axis=0)
+            dscores_base = dscores_ptr + token_at * SPARSE_COUNT
+            for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
+                slot = slot_tile + tl.arange(0, SLOT_TILE)
+                slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+                slot_real = inside(slot.to(tl.float32), SPARSE_COUNT, SLOT_TILE)
+                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+                idx_f32 = idx.to(tl.float32)
+                live = (idx_f32 >= 0) & (idx_f32 < past_end)
+                live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+                if SCORES_HELD:
+                    scores = (al.extract_slice(scores_all, [slot_tile // SLOT_TILE, 0], [1, SLOT_TILE],
+                                               [1, 1]).reshape([SLOT_TILE])
+                              if SLOT_TILES > 1 else scores_all)
+                else:
+                    scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
+                e = tl.where(live, tl.exp(scores - max_slot_2), 0.0)
+                y = tl.where(live, e / sum_slot_2, 0.0)
+                if P_HELD:
+                    p = (al.extract_slice(p_all, [slot_tile // SLOT_TILE, 0], [1, SLOT_TILE],
+                                          [1, 1]).reshape([SLOT_TILE])
+                         if SLOT_TILES > 1 else p_all)
+                else:
+                    p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
+                gap = tl.where(live, y - p, 0.0)
+                max_slot = tl.maximum(max_slot, tl.max(tl.where(slot_real, tl.abs(gap), float("-inf")), axis=0),
+                                      tl.PropagateNan.ALL)
+                floored = tl.maximum(p, 1e-08, tl.PropagateNan.ALL)
+                sum_slot += tl.sum(tl.where(live,
+                                            floored
+                                            * (tl.log(floored) - tl.log(tl.maximum(y, 1e-08, tl.PropagateNan.ALL))),
+                                            0.0),
+                                   axis=0)
+                tl.store(dscores_base + slot, gap, mask=slot_ok)
+            w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+            w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+            lift_base = lift_ptr + token_at
+            tl.store(lift_base,
+                     tl.where(max_slot > 0.0,
+                              16384.0
+                              / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30),
+                              1.0))
+            tl.atomic_add(loss_ptr, sum_slot)
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
+def slot_cross_entropy(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_ptr, lift_ptr, softmax_ptr,
+                       token_ends_ptr, past_ends_ptr, tasks, batch_size, tokens, keys, token_origin, p_sequence_stride,
+                       p_token_stride, idx_sequence_stride, idx_token_stride, w_sequence_stride, w_token_stride,
+                       INDEX_HEADS: tl.constexpr, SPARSE_COUNT: tl.constexpr, PAST_PAGED: tl.constexpr,
+                       HEAD_BLOCK: tl.constexpr, SCORES_HELD: tl.constexpr, P_HELD: tl.constexpr,
+                       SLOT_TILE: tl.constexpr):
+    """For a target that need not sum to 1."""
+    SLOT_TILES: tl.constexpr = (SPARSE_COUNT + SLOT_TILE - 1) // SLOT_TILE
+    SLOT_SPAN: tl.constexpr = SLOT_TILES * SLOT_TILE
+    slot_all = tl.arange(0, SLOT_SPAN)
+    slot_all_ok = inside(slot_all, SPARSE_COUNT, SLOT_TILE)
+    head = tl.arange(0, HEAD_BLOCK)
+    head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
+    head_real = inside(head.to(tl.float32), INDEX_HEADS, HEAD_BLOCK)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
+        token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
+        token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
+        token_at = token_row * tokens + token_begin + token
+        token_length = sequence_length(token_ends_ptr, token_origin, tokens, sequence)
+        past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                       else sequence_length(past_ends_ptr, 0, keys, sequence))
+        visible_base = visible_ptr + token_at
+        visible = tl.load(visible_base)
+        past_end = confine(visible, 0, past_length)
+        if in_sequence(token_ends_ptr, token, token_length):
+            scores_base = scores_ptr + token_at * SPARSE_COUNT
+            if SCORES_HELD:
+                loaded = tl.load(scores_base + slot_all, mask=slot_all_ok, other=0.0)
+                scores_all = loaded.reshape([SLOT_TILES, SLOT_TILE]) if SLOT_TILES > 1 else loaded
+            p_base = p_ptr + token_row * p_sequence_stride + (token_begin + token) * p_token_stride
+            if P_HELD:
+                loaded = tl.load(p_base + slot_all, mask=slot_all_ok, other=0.0)
+                p_all = loaded.reshape([SLOT_TILES, SLOT_TILE]) if SLOT_TILES > 1 else loaded
+            # compare (spec.py:209)
+            max_slot = tl.full([], float("-inf"), tl.float32)
+            idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
+            max_slot_2 = tl.full([], float("-inf"), tl.float32)
+            sum_slot = tl.zeros([], tl.float32)
+            for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
+                slot = slot_tile + tl.arange(0, SLOT_TILE)
+                slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+                idx_f32 = idx.to(tl.float32)
+                live = (idx_f32 >= 0) & (idx_f32 < past_end)
+                live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+                if SCORES_HELD:
+                    scores = (al.extract_slice(scores_all, [slot_tile // SLOT_TILE, 0], [1, SLOT_TILE],
+                                               [1, 1]).reshape([SLOT_TILE])
+                              if SLOT_TILES > 1 else scores_all)
+                else:
+                    scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
+                max_slot_2 = tl.maximum(max_slot_2, tl.max(tl.where(live, scores, float("-inf")), axis=0),
+                                        tl.PropagateNan.ALL)
+                if P_HELD:
+                    p = (al.extract_slice(p_all, [slot_tile // SLOT_TILE, 0], [1, SLOT_TILE],
+                                          [1, 1]).reshape([SLOT_TILE])
+                         if SLOT_TILES > 1 else p_all)
+                else:
+                    p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
+                target = tl.where(live, p, 0.0)
+                sum_slot += tl.sum(target, axis=0)
+            sum_slot_2 = tl.zeros([], tl.float32)
+            for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
+                slot = slot_tile + tl.arange(0, SLOT_TILE)
+                slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+                idx_f32 = idx.to(tl.float32)
+                live = (idx_f32 >= 0) & (idx_f32 < past_end)
+                live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+                if SCORES_HELD:
+                    scores = (al.extract_slice(scores_all, [slot_tile // SLOT_TILE, 0], [1, SLOT_TILE],
+                                               [1, 1]).reshape([SLOT_TILE])
+                              if SLOT_TILES > 1 else scores_all)
+                else:
+                    scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
+                e = tl.where(live, tl.exp(scores - max_slot_2), 0.0)
+                sum_slot_2 += tl.sum(e, axis=0)
+            dscores_base = dscores_ptr + token_at * SPARSE_COUNT
+            softmax_base = softmax_ptr + token_at * SPARSE_COUNT
+            for slot_tile in range(0, SPARSE_COUNT, SLOT_TILE):
+                slot = slot_tile + tl.arange(0, SLOT_TILE)
+                slot_ok = inside(slot, SPARSE_COUNT, SLOT_TILE)
+                slot_real = inside(slot.to(tl.float32), SPARSE_COUNT, SLOT_TILE)
+                idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+                idx_f32 = idx.to(tl.float32)
+                live = (idx_f32 >= 0) & (idx_f32 < past_end)
+                live = live & (slot.to(tl.float32) < tl.cast(visible, tl.float32))
+                if SCORES_HELD:
+                    scores = (al.extract_slice(scores_all, [slot_tile // SLOT_TILE, 0], [1, SLOT_TILE],
+                                               [1, 1]).reshape([SLOT_TILE])
+                              if SLOT_TILES > 1 else scores_all)
+                else:
+                    scores = tl.load(scores_base + slot, mask=slot_ok, other=0.0)
+                e = tl.where(live, tl.exp(scores - max_slot_2), 0.0)
+                y = tl.where(live, e / sum_slot_2, 0.0)
+                if P_HELD:
+                    p = (al.extract_slice(p_all, [slot_tile // SLOT_TILE, 0], [1, SLOT_TILE],
+                                          [1, 1]).reshape([SLOT_TILE])
+                         if SLOT_TILES > 1 else p_all)
+                else:
+                    p = tl.load(p_base + slot, mask=slot_ok, other=0.0)
+                target = tl.where(live, p, 0.0)
+                gap = y * sum_slot - target
+                max_slot = tl.maximum(max_slot, tl.max(tl.where(slot_real, tl.abs(gap), float("-inf")), axis=0),
+                                      tl.PropagateNan.ALL)
+                tl.store(dscores_base + slot, gap, mask=slot_ok)
+                tl.store(softmax_base + slot, y, mask=slot_ok)
+            w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
+            w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
+            lift_base = lift_ptr + token_at
+            tl.store(lift_base,
+                     tl.where(max_slot > 0.0,
+                              16384.0
+                              / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30),
+                              1.0))
+
+
 @triton.jit
 def _slot_gradients_task(token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr,
                          PAST_PAGED, SPARSE_COUNT, SLOT_BLOCK):
@@ -1778,7 +1873,7 @@ def _slot_gradients_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_end
                            keys, token_origin, k_sequence_stride, k_past_stride, idx_sequence_stride, idx_token_stride,
                            program, turn_0, programs, block, core, step, INDEX_DIM, SPARSE_COUNT, PAST_PAGED, DIM_BLOCK,
                            SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, SLOT_SHARE, IO):
-    """gather (spec.py:276): vector cores, half of slot each"""
+    """gather (spec.py:267): vector cores, half of slot each"""
     task = program + turn_0 * programs
     (token, token_row, token_begin, _, token_length, past_row, past_begin, past_end, slot_end, _, has_steps
     ) = _slot_gradients_task(
@@ -1794,8 +1889,8 @@ def _slot_gradients_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_end
         if has_steps:
             idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
             k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin, tl.int64) * k_past_stride
-            slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
-            rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
+            slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
             for slot_tile in range(0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), GATHER_SLOT):
                 slot_local = core * slot_share + slot_tile + tl.arange(0, GATHER_SLOT)
                 slot = slot_start + slot_local
@@ -1823,11 +1918,11 @@ def _slot_gradients_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_end
 
 @triton.jit
 def _slot_gradients_products(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, rows_ring, a_ring, batch_size, tokens,
-                             keys, token_origin, q_sequence_stride, q_token_stride, program, turn_1, programs, block,
+                             keys, token_origin, q_sequence_stride, q_token_stride, program, turn_0, programs, block,
                              step, INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, PAST_PAGED, HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK,
                              PRODUCTS_SLOT):
-    """products (spec.py:239): cube"""
-    task = program + turn_1 * programs
+    """products (spec.py:230): cube"""
+    task = program + turn_0 * programs
     token, token_row, token_begin, _, token_length, _, _, _, slot_end, _, has_steps = _slot_gradients_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
         SPARSE_COUNT, SLOT_BLOCK
@@ -1842,9 +1937,8 @@ def _slot_gradients_products(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, 
             q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
             q = tl.load(q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                         other=0.0)
-            slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
-            rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
             slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
+            rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
             a_base = a_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
             for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), PRODUCTS_SLOT):
                 slot_local = slot_tile + tl.arange(0, PRODUCTS_SLOT)
@@ -1862,7 +1956,7 @@ def _slot_gradients_relu(w_ptr, dscores_ptr, lift_ptr, visible_ptr, token_ends_p
                          dw_part_ring, batch_size, tokens, keys, token_origin, w_sequence_stride, w_token_stride,
                          program, turn_1, programs, block, step, core, INDEX_HEADS, SPARSE_COUNT, HAS_LIFT, PAST_PAGED,
                          HEAD_BLOCK, SLOT_BLOCK, RELU_HEAD, HEAD_SHARE, IO):
-    """relu (spec.py:241): vector cores, half of head each"""
+    """relu (spec.py:232): vector cores, half of head each"""
     task = program + turn_1 * programs
     token, token_row, token_begin, token_at, token_length, _, _, _, slot_end, _, has_steps = _slot_gradients_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
@@ -1905,10 +1999,10 @@ def _slot_gradients_relu(w_ptr, dscores_ptr, lift_ptr, visible_ptr, token_ends_p
 @triton.jit
 def _slot_gradients_factors(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, rows_ring, da_ring, drows_ring,
                             dq_part_ring, batch_size, tokens, keys, token_origin, q_sequence_stride, q_token_stride,
-                            program, turn_2, programs, block, step, INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, PAST_PAGED,
-                            HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, FACTORS_SLOT):
-    """factors (spec.py:244): cube"""
-    task = program + turn_2 * programs
+                            program, turn_1, programs, block, step, INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, PAST_PAGED,
+                            HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, FACTORS_SLOT, FACTORS_DIM):
+    """factors (spec.py:235): cube"""
+    task = program + turn_1 * programs
     token, token_row, token_begin, _, token_length, _, _, _, slot_end, _, has_steps = _slot_gradients_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
         SPARSE_COUNT, SLOT_BLOCK
@@ -1917,29 +2011,10 @@ def _slot_gradients_factors(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, r
         slot_start = block * SLOT_BLOCK
         head = tl.arange(0, HEAD_BLOCK)
         head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
         if has_steps:
-            dq_part = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
             slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
             da_base = da_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
-            slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
-            rows_base = rows_ring + slot_of_3 * SLOT_BLOCK * DIM_BLOCK
-            for slot_tile in range(0, tl.minimum(tl.maximum(slot_end - slot_start, 1), SLOT_BLOCK), FACTORS_SLOT):
-                slot_local = slot_tile + tl.arange(0, FACTORS_SLOT)
-                slot = slot_start + slot_local
-                slot_ok = slot < slot_end
-                da = tl.load(da_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
-                             mask=head_ok[:, None] & slot_ok[None, :], other=0.0)
-                rows = tl.load(rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
-                               mask=slot_ok[:, None] & dim_ok[None, :], other=0.0)
-                dq_part = tl.dot(da, rows, dq_part)
-            dq_part_base = dq_part_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
-            tl.store(dq_part_base + head[:, None] * DIM_BLOCK + dim[None, :], dq_part,
-                     mask=head_ok[:, None] & dim_ok[None, :])
             q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
-            q = tl.load(q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
-                        other=0.0)
             drows_base = drows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
             for slot_tile in range(0, tl.minimum(slot_end - slot_start, SLOT_BLOCK), FACTORS_SLOT):
                 slot_local = slot_tile + tl.arange(0, FACTORS_SLOT)
@@ -1947,9 +2022,31 @@ def _slot_gradients_factors(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, r
                 slot_ok = slot < slot_end
                 da = tl.load(da_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
                              mask=head_ok[:, None] & slot_ok[None, :], other=0.0)
-                drows = tl.dot(tl.trans(da), q)
-                tl.store(drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :], drows,
-                         mask=slot_ok[:, None] & dim_ok[None, :])
+                for dim_tile in range(0, DIM_BLOCK, FACTORS_DIM):
+                    dim = dim_tile + tl.arange(0, FACTORS_DIM)
+                    dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+                    q = tl.load(q_base + head[:, None] * INDEX_DIM + dim[None, :],
+                                mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
+                    drows = tl.dot(tl.trans(da), q)
+                    tl.store(drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :], drows,
+                             mask=slot_ok[:, None] & dim_ok[None, :])
+            rows_base = rows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
+            dq_part_base = dq_part_ring + slot_of_2 * HEAD_BLOCK * DIM_BLOCK
+            for dim_tile in range(0, DIM_BLOCK, FACTORS_DIM):
+                dim = dim_tile + tl.arange(0, FACTORS_DIM)
+                dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+                dq_part = tl.zeros([HEAD_BLOCK, FACTORS_DIM], tl.float32)
+                for slot_tile_2 in range(0, tl.minimum(tl.maximum(slot_end - slot_start, 1), SLOT_BLOCK), FACTORS_SLOT):
+                    slot_local = slot_tile_2 + tl.arange(0, FACTORS_SLOT)
+                    slot = slot_start + slot_local
+                    slot_ok = slot < slot_end
+                    da = tl.load(da_base + head[:, None] * SLOT_BLOCK + slot_local[None, :],
+                                 mask=head_ok[:, None] & slot_ok[None, :], other=0.0)
+                    rows = tl.load(rows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
+                                   mask=slot_ok[:, None] & dim_ok[None, :], other=0.0)
+                    dq_part = tl.dot(da, rows, dq_part)
+                tl.store(dq_part_base + head[:, None] * DIM_BLOCK + dim[None, :], dq_part,
+                         mask=head_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
@@ -1957,7 +2054,7 @@ def _slot_gradients_keys(idx_ptr, lift_ptr, visible_ptr, dk_ptr, token_ends_ptr,
                          tokens, keys, token_origin, idx_sequence_stride, idx_token_stride, program, turn_2, programs,
                          block, core, step, INDEX_DIM, SPARSE_COUNT, HAS_LIFT, PAST_PAGED, DIM_BLOCK, SLOT_BLOCK,
                          KEYS_SLOT, VECTOR_CORES, ATOMIC_SHARE, SLOT_SHARE):
-    """keys (spec.py:279): vector cores, half of slot each"""
+    """keys (spec.py:270): vector cores, half of slot each"""
     task = program + turn_2 * programs
     (token, token_row, token_begin, token_at, token_length, past_row, past_begin, past_end, slot_end, _, has_steps
     ) = _slot_gradients_task(
@@ -2004,7 +2101,7 @@ def _slot_gradients_add(lift_ptr, visible_ptr, dq_ptr, dw_ptr, dw_f32_ptr, token
                         dq_part_ring, dw_sum_ring, dw_part_ring, batch_size, tokens, keys, token_origin, program,
                         turn_2, programs, step, core, block, INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, HAS_LIFT, PAST_PAGED,
                         HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, ADD_HEAD, HEAD_SHARE, IO, WEIGHT):
-    """add (spec.py:281): vector cores, half of head each"""
+    """add (spec.py:272): vector cores, half of head each"""
     task = program + turn_2 * programs
     token, _, _, token_at, token_length, _, _, _, _, slot_blocks, has_steps = _slot_gradients_task(
         token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
@@ -2091,8 +2188,8 @@ def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_
                    SPARSE_COUNT: tl.constexpr, HAS_LIFT: tl.constexpr, PAST_PAGED: tl.constexpr,
                    HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr,
                    GATHER_SLOT: tl.constexpr, PRODUCTS_SLOT: tl.constexpr, RELU_HEAD: tl.constexpr,
-                   FACTORS_SLOT: tl.constexpr, KEYS_SLOT: tl.constexpr, ADD_HEAD: tl.constexpr,
-                   VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
+                   FACTORS_SLOT: tl.constexpr, FACTORS_DIM: tl.constexpr, KEYS_SLOT: tl.constexpr,
+                   ADD_HEAD: tl.constexpr, VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
     IO: tl.constexpr = q_ptr.dtype.element_ty
     WEIGHT: tl.constexpr = w_ptr.dtype.element_ty
     SLOT_SHARE: tl.constexpr = SLOT_BLOCK // VECTOR_CORES
@@ -2120,19 +2217,21 @@ def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_
             step = tick
             if step < steps:
                 block = block_0
+                if step >= 2:
+                    al.sync_block_wait("cube", "vector", 4)  # rows free
                 _slot_gradients_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, rows_ring,
                                        batch_size, tokens, keys, token_origin, k_sequence_stride, k_past_stride,
                                        idx_sequence_stride, idx_token_stride, program, turn_0, programs, block, core,
                                        step, INDEX_DIM, SPARSE_COUNT, PAST_PAGED, DIM_BLOCK, SLOT_BLOCK, GATHER_SLOT,
                                        VECTOR_CORES, SLOT_SHARE, IO)
                 al.sync_block_set("vector", "cube", 0)  # rows ready
-            step = tick - 1
-            if (step >= 0) & (step < steps):
-                block = block_1
+            step = tick
+            if step < steps:
+                block = block_0
                 al.sync_block_wait("vector", "cube", 0)  # rows ready
                 _slot_gradients_products(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, rows_ring, a_ring,
                                          batch_size, tokens, keys, token_origin, q_sequence_stride, q_token_stride,
-                                         program, turn_1, programs, block, step, INDEX_HEADS, INDEX_DIM, SPARSE_COUNT,
+                                         program, turn_0, programs, block, step, INDEX_HEADS, INDEX_DIM, SPARSE_COUNT,
                                          PAST_PAGED, HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, PRODUCTS_SLOT)
                 al.sync_block_set("cube", "vector", 1)  # a ready
             step = tick - 1
@@ -2145,16 +2244,18 @@ def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_
                                      SPARSE_COUNT, HAS_LIFT, PAST_PAGED, HEAD_BLOCK, SLOT_BLOCK, RELU_HEAD, HEAD_SHARE,
                                      IO)
                 al.sync_block_set("vector", "cube", 2)  # da ready
-            step = tick - 2
+            step = tick - 1
             if (step >= 0) & (step < steps):
-                block = block_2
+                block = block_1
                 al.sync_block_wait("vector", "cube", 2)  # da ready
                 _slot_gradients_factors(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, rows_ring, da_ring,
                                         drows_ring, dq_part_ring, batch_size, tokens, keys, token_origin,
-                                        q_sequence_stride, q_token_stride, program, turn_2, programs, block, step,
+                                        q_sequence_stride, q_token_stride, program, turn_1, programs, block, step,
                                         INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, PAST_PAGED, HEAD_BLOCK, DIM_BLOCK,
-                                        SLOT_BLOCK, FACTORS_SLOT)
+                                        SLOT_BLOCK, FACTORS_SLOT, FACTORS_DIM)
                 al.sync_block_set("cube", "vector", 3)  # drows ready
+                if step + 2 < steps:
+                    al.sync_block_set("cube", "vector", 4)  # rows free
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
@@ -2209,7 +2310,7 @@ def scale_keys(sums_ptr, factor_ptr, dk_ptr, past_ends_ptr, tasks, batch_size, k
                            mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
             factor = tl.load(factor_ptr)
             dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-            # scale (spec.py:301)
+            # scale (spec.py:288)
             tl.store(dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :], (sums * factor).to(IO),
                      mask=past_ok[:, None] & dim_ok[None, :])
 
@@ -2240,38 +2341,10 @@ def scale_queries(dq_ptr, dw_ptr, factor_ptr, dq_scaled_ptr, dw_scaled_ptr, toke
                          other=0.0).to(tl.float32)
             factor = tl.load(factor_ptr)
             dq_scaled_base = dq_scaled_ptr + token_at * INDEX_HEADS * INDEX_DIM
-            # scale (spec.py:308)
+            # scale (spec.py:295)
             tl.store(dq_scaled_base + head[:, None] * INDEX_DIM + dim[None, :], (dq * factor).to(IO),
                      mask=head_ok[:, None] & dim_ok[None, :])
             dw_base = dw_ptr + token_at * INDEX_HEADS
             dw = tl.load(dw_base + head, mask=head_ok, other=0.0).to(tl.float32)
             dw_scaled_base = dw_scaled_ptr + token_at * INDEX_HEADS
             tl.store(dw_scaled_base + head, (dw * factor).to(WEIGHT), mask=head_ok)
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "keys"])
-def to_io_sequence_past_dim(x_ptr, y_ptr, past_ends_ptr, tasks, batch_size, keys, INDEX_DIM: tl.constexpr,
-                            PAST_PAGED: tl.constexpr, DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (INDEX_DIM + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = y_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        past_number = task // DIM_BLOCKS
-        sequence = find_sequence(past_ends_ptr, 0, keys, batch_size, past_number, PAST_BLOCK)
-        past_start = find_block(past_ends_ptr, 0, keys, sequence, past_number, PAST_BLOCK) * PAST_BLOCK
-        dim_start = task % DIM_BLOCKS * DIM_BLOCK
-        past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
-        past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-        past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
-                       else sequence_length(past_ends_ptr, 0, keys, sequence))
-        if past_start < past_length:
-            past = past_start + tl.arange(0, PAST_BLOCK)
-            past_ok = past < past_length
-            dim = dim_start + tl.arange(0, DIM_BLOCK)
-            dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-            x_base = x_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-            x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-                        mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
-            y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-            # round (spec.py:358)
-            tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :], x.to(IO),
-                     mask=past_ok[:, None] & dim_ok[None, :])

@@ -9,51 +9,6 @@ from ..primitives import LOG2E, confine, floor_divide, inside
 from ..ragged import find_block, find_sequence, in_sequence, paged_length, sequence_begin, sequence_length, sequence_row
 
 
-@triton.jit(do_not_specialize=["mode", "ratio", "batch_size", "tokens", "keys"])
-def count_visible(used_q_ptr, used_k_ptr, residual_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, mode, ratio,
-                  batch_size, tokens, keys, HAS_USED_Q: tl.constexpr, HAS_USED_K: tl.constexpr,
-                  HAS_RESIDUAL: tl.constexpr, PAST_PAGED: tl.constexpr):
-    mode = tl.cast(mode, tl.int64)
-    ratio = tl.cast(ratio, tl.int64)
-    task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
-    token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, task, 1), tl.int64)
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_at = token_row * tokens + token_begin + token
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
-                   else sequence_length(past_ends_ptr, 0, keys, sequence))
-    if in_sequence(token_ends_ptr, token, token_length):
-        if HAS_USED_Q:
-            used_q_base = used_q_ptr + sequence
-            used_q = tl.load(used_q_base)
-            queries = tl.minimum(tl.maximum(tl.cast(used_q, tl.int64), 0), tl.cast(token_length, tl.int64))
-        else:
-            queries = tl.cast(token_length, tl.int64)
-        if HAS_USED_K:
-            used_k_base = used_k_ptr + sequence
-            used_k = tl.load(used_k_base)
-            keys_2 = tl.minimum(tl.maximum(tl.cast(used_k, tl.int64), 0), tl.cast(past_length, tl.int64))
-        else:
-            keys_2 = tl.cast(past_length, tl.int64)
-        if HAS_RESIDUAL:
-            residual_base = residual_ptr + sequence
-            residual = tl.load(residual_base)
-            left_over = tl.cast(residual, tl.int64)
-        else:
-            left_over = 0
-        passed = keys_2 * ratio + left_over - queries + token + 1
-        visible_base = visible_ptr + token_at
-        # mask (spec.py:31)
-        tl.store(visible_base,
-                 tl.cast(tl.where(token < queries,
-                                  tl.where(mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_2),
-                                           keys_2),
-                                  0),
-                         tl.int32))
-
-
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin", "past_pages"])
 def dense_scores(q_ptr, k_ptr, w_ptr, visible_ptr, scores_ptr, token_ends_ptr, past_ends_ptr, past_pages_ptr,
@@ -101,11 +56,11 @@ def dense_scores(q_ptr, k_ptr, w_ptr, visible_ptr, scores_ptr, token_ends_ptr, p
             q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * INDEX_HEADS * INDEX_DIM
             q = tl.load(q_base + head[:, None] * INDEX_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                         other=0.0)
-            # products (spec.py:42)
+            # products (spec.py:38)
             a = tl.dot(rows, tl.trans(q))
             w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * INDEX_HEADS
             w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
-            # weigh (spec.py:44)
+            # weigh (spec.py:40)
             total = tl.sum(tl.where(head_ok[None, :], tl.maximum(a, 0.0, tl.PropagateNan.ALL) * w[None, :], 0.0),
                            axis=1)
             scores_base = (scores_ptr + (token_row * tokens + (token_begin + token)) * keys
@@ -155,12 +110,12 @@ def slot_scores(q_ptr, k_ptr, w_ptr, idx_ptr, visible_ptr, scores_ptr, token_end
             slot_ok = slot < slot_end
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             live = (idx >= 0) & (idx < past_end)
-            # gather (spec.py:81)
+            # gather (spec.py:77)
             rows = tl.load(k_base + idx.to(tl.int64)[:, None] * k_past_stride + dim[None, :],
                            mask=live[:, None] & dim_ok[None, :], other=0.0)
-            # products (spec.py:42)
+            # products (spec.py:38)
             a = tl.dot(rows, tl.trans(q))
-            # weigh (spec.py:44)
+            # weigh (spec.py:40)
             total = tl.sum(tl.where(head_ok[None, :], tl.maximum(a, 0.0, tl.PropagateNan.ALL) * w[None, :], 0.0),
                            axis=1)
             tl.store(scores_base + slot, total, mask=slot_ok)
@@ -191,13 +146,13 @@ def statistics(scores_ptr, visible_ptr, greatest_ptr, total_ptr, token_ends_ptr,
             past_ok = past < past_end
             scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
             scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-            # add (spec.py:111)
+            # add (spec.py:107)
             peak = tl.maximum(top, tl.max(tl.where(past_ok, scores, float("-inf")), axis=0), tl.PropagateNan.ALL)
             so_far_next = (so_far * tl.exp2((top - peak) * LOG2E)
                            + tl.sum(tl.where(past_ok, tl.exp2((scores - peak) * LOG2E), 0.0), axis=0))
             top, so_far = peak, so_far_next
         greatest_base = greatest_ptr + token_at
-        # finish (spec.py:114)
+        # finish (spec.py:110)
         tl.store(greatest_base, top)
         total_base = total_ptr + token_at
         tl.store(total_base, so_far)
@@ -254,7 +209,7 @@ def dense_targets(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, greatest_ptr, total_ptr,
                       + (tl.cast(past_begin + past_start, tl.int64) * KEY_HEADS + group) * HEAD_DIM)
             k = tl.load(k_base + tl.arange(0, PAST_BLOCK)[:, None] * KEY_HEADS * HEAD_DIM + width[None, :],
                         mask=past_ok[:, None] & width_ok[None, :], other=0.0)
-            # logits (spec.py:132)
+            # logits (spec.py:127)
             total = tl.dot(q, tl.trans(k))
             if HAS_Q_ROPE and HAS_K_ROPE:
                 q_rope_base = (q_rope_ptr
@@ -279,12 +234,12 @@ def dense_targets(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, greatest_ptr, total_ptr,
             total_base = (total_ptr + token_row * total_sequence_stride + group * total_group_stride
                           + tl.cast(token_begin + token_start, tl.int64) * HEADS_PER_KEY + member)
             total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK) * HEADS_PER_KEY, mask=token_ok, other=0.0)
-            # add (spec.py:134)
+            # add (spec.py:129)
             acc_next = acc + tl.exp2((z * scale - greatest[:, None]) * LOG2E) * (1.0 / total)[:, None]
             acc = acc_next
         p_base = (p_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * keys
                   + tl.cast(past_start, tl.int64))
-        # finish (spec.py:136)
+        # finish (spec.py:131)
         tl.store(p_base + tl.arange(0, TOKEN_BLOCK)[:, None] * keys + tl.arange(0, PAST_BLOCK)[None, :],
                  acc * (1.0 / tl.cast(DENSE_HEAD_SIZE, tl.float32)), mask=token_ok[:, None] & past_ok[None, :])
 
@@ -324,7 +279,7 @@ def slot_targets(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, idx_ptr, greatest_ptr, to
         sparse_head_ok = inside(sparse_head, HEADS, SPARSE_HEAD_BLOCK)
         rope = tl.arange(0, ROPE_BLOCK)
         rope_ok = inside(rope, ROPE_DIM, ROPE_BLOCK)
-        # logits (spec.py:150)
+        # logits (spec.py:145)
         dot_latent = tl.zeros([SLOT_BLOCK, SPARSE_HEAD_BLOCK], tl.float32)
         idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
@@ -334,7 +289,7 @@ def slot_targets(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, idx_ptr, greatest_ptr, to
         for latent_tile in range(0, LATENT_DIM, LATENT_TILE):
             latent = latent_tile + tl.arange(0, LATENT_TILE)
             latent_ok = inside(latent, LATENT_DIM, LATENT_TILE)
-            # gather (spec.py:148)
+            # gather (spec.py:143)
             rows = tl.load(k_base + idx.to(tl.int64)[:, None] * k_past_stride + latent[None, :],
                            mask=live[:, None] & latent_ok[None, :], other=0.0)
             q = tl.load(q_base + sparse_head[:, None] * LATENT_DIM + latent[None, :],
@@ -343,7 +298,7 @@ def slot_targets(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, idx_ptr, greatest_ptr, to
         total = dot_latent
         if HAS_Q_ROPE and HAS_K_ROPE:
             k_rope_base = k_rope_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM
-            # gather (spec.py:148)
+            # gather (spec.py:143)
             rope_rows = tl.load(k_rope_base + idx.to(tl.int64)[:, None] * ROPE_DIM + rope[None, :],
                                 mask=live[:, None] & rope_ok[None, :], other=0.0)
             q_rope_base = q_rope_ptr + token_at * HEADS * ROPE_DIM
@@ -357,7 +312,7 @@ def slot_targets(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, idx_ptr, greatest_ptr, to
         total_base = total_ptr + token_row * total_sequence_stride + (token_begin + token) * total_token_stride
         total = tl.load(total_base + sparse_head, mask=sparse_head_ok, other=0.0)
         p_base = p_ptr + token_at * SPARSE_COUNT
-        # average (spec.py:152)
+        # average (spec.py:147)
         tl.store(p_base + slot,
                  tl.sum(tl.where(sparse_head_ok[None, :],
                                  tl.exp2((z * scale - greatest[None, :]) * LOG2E)
@@ -401,7 +356,7 @@ def dense_loss(scores_ptr, p_ptr, greatest_ptr, total_ptr, w_ptr, visible_ptr, d
             past_ok = past < past_end
             scores_base = scores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
             scores = tl.load(scores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
-            # compare (spec.py:178)
+            # compare (spec.py:171)
             y = tl.exp2((scores - greatest) * LOG2E) / total
             p_base = p_ptr + token_at * keys + tl.cast(past_start, tl.int64)
             p = tl.load(p_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
@@ -421,7 +376,7 @@ def dense_loss(scores_ptr, p_ptr, greatest_ptr, total_ptr, w_ptr, visible_ptr, d
         w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
         w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
         lift_base = lift_ptr + token_at
-        # finish (spec.py:183)
+        # finish (spec.py:176)
         tl.store(lift_base,
                  tl.where(most > 0.0,
                           16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * most + 1e-30), 1.0))
@@ -448,7 +403,7 @@ def slot_loss(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_ptr, lift_
     if in_sequence(token_ends_ptr, token, token_length):
         head = tl.arange(0, HEAD_BLOCK)
         head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-        # compare (spec.py:201)
+        # compare (spec.py:194)
         max_slot = tl.full([], float("-inf"), tl.float32)
         sum_slot = tl.zeros([], tl.float32)
         idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
@@ -526,7 +481,7 @@ def slot_cross_entropy(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_p
     if in_sequence(token_ends_ptr, token, token_length):
         head = tl.arange(0, HEAD_BLOCK)
         head_ok = inside(head, INDEX_HEADS, HEAD_BLOCK)
-        # compare (spec.py:216)
+        # compare (spec.py:209)
         max_slot = tl.full([], float("-inf"), tl.float32)
         idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
         scores_base = scores_ptr + token_at * SPARSE_COUNT
@@ -625,7 +580,7 @@ def dense_gradients(q_ptr, k_ptr, w_ptr, dscores_ptr, lift_ptr, visible_ptr, dq_
             k_base = k_ptr + past_row * k_sequence_stride + tl.cast(past_begin + past_start, tl.int64) * INDEX_DIM
             k = tl.load(k_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
                         mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
-            # products (spec.py:239)
+            # products (spec.py:230)
             a = tl.dot(q, tl.trans(k))
             dscores_base = dscores_ptr + token_at * keys + tl.cast(past_start, tl.int64)
             dscores = tl.load(dscores_base + tl.arange(0, PAST_BLOCK), mask=past_ok, other=0.0)
@@ -635,10 +590,10 @@ def dense_gradients(q_ptr, k_ptr, w_ptr, dscores_ptr, lift_ptr, visible_ptr, dq_
                 chosen = w * lift
             else:
                 chosen = w
-            # relu (spec.py:241)
+            # relu (spec.py:232)
             da = tl.where(a > 0.0, chosen[:, None] * dscores[None, :], 0.0)
             da_io = tl.where(head_ok[:, None], da, 0.0).to(IO)
-            # factors (spec.py:244)
+            # factors (spec.py:235)
             drows = tl.dot(tl.trans(da_io), q)
             if HAS_LIFT:
                 lift_base = lift_ptr + token_at
@@ -647,16 +602,16 @@ def dense_gradients(q_ptr, k_ptr, w_ptr, dscores_ptr, lift_ptr, visible_ptr, dq_
             else:
                 chosen_2 = drows
             dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-            # keys (spec.py:258)
+            # keys (spec.py:249)
             tl.atomic_add(dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :], chosen_2,
                           mask=past_ok[:, None] & dim_ok[None, :], sem="relaxed")
-            # relu (spec.py:241)
+            # relu (spec.py:232)
             da_io = tl.where(past_ok[None, :], da, 0.0).to(IO)
-            # add (spec.py:260)
+            # add (spec.py:251)
             dq_sum_next = tl.dot(da_io, k, dq_sum)
-            # relu (spec.py:241)
+            # relu (spec.py:232)
             dw_part = tl.sum(tl.where(past_ok[None, :], tl.where(a > 0.0, dscores[None, :] * a, 0.0), 0.0), axis=1)
-            # add (spec.py:260)
+            # add (spec.py:251)
             dw_sum_next = dw_sum + dw_part
             dq_sum, dw_sum = dq_sum_next, dw_sum_next
         if HAS_LIFT:
@@ -666,7 +621,7 @@ def dense_gradients(q_ptr, k_ptr, w_ptr, dscores_ptr, lift_ptr, visible_ptr, dq_
         else:
             chosen = dq_sum
         dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
-        # finish (spec.py:262)
+        # finish (spec.py:253)
         tl.store(dq_base + head[:, None] * INDEX_DIM + dim[None, :], chosen.to(IO),
                  mask=head_ok[:, None] & dim_ok[None, :])
         dw_base = dw_ptr + token_at * INDEX_HEADS
@@ -721,10 +676,10 @@ def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_
             slot_ok = slot < slot_end
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             live = (idx >= 0) & (idx < past_end)
-            # gather (spec.py:276)
+            # gather (spec.py:267)
             rows = tl.load(k_base + idx.to(tl.int64)[:, None] * k_past_stride + dim[None, :],
                            mask=live[:, None] & dim_ok[None, :], other=0.0)
-            # products (spec.py:239)
+            # products (spec.py:230)
             a = tl.dot(q, tl.trans(rows))
             dscores = tl.load(dscores_base + slot, mask=slot_ok, other=0.0)
             if HAS_LIFT:
@@ -733,10 +688,10 @@ def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_
                 chosen = w * lift
             else:
                 chosen = w
-            # relu (spec.py:241)
+            # relu (spec.py:232)
             da = tl.where(a > 0.0, chosen[:, None] * dscores[None, :], 0.0)
             da_io = tl.where(head_ok[:, None], da, 0.0).to(IO)
-            # factors (spec.py:244)
+            # factors (spec.py:235)
             drows = tl.dot(tl.trans(da_io), q)
             if HAS_LIFT:
                 lift_base = lift_ptr + token_at
@@ -744,16 +699,16 @@ def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_
                 chosen_2 = drows / lift
             else:
                 chosen_2 = drows
-            # keys (spec.py:279)
+            # keys (spec.py:270)
             tl.atomic_add(dk_base + idx.to(tl.int64)[:, None] * INDEX_DIM + dim[None, :], chosen_2,
                           mask=live[:, None] & dim_ok[None, :], sem="relaxed")
-            # relu (spec.py:241)
+            # relu (spec.py:232)
             da_io = tl.where(slot_ok[None, :], da, 0.0).to(IO)
-            # add (spec.py:281)
+            # add (spec.py:272)
             dq_sum_next = tl.dot(da_io, rows, dq_sum)
-            # relu (spec.py:241)
+            # relu (spec.py:232)
             dw_part = tl.sum(tl.where(slot_ok[None, :], tl.where(a > 0.0, dscores[None, :] * a, 0.0), 0.0), axis=1)
-            # add (spec.py:281)
+            # add (spec.py:272)
             dw_sum_next = dw_sum + dw_part
             dq_sum, dw_sum = dq_sum_next, dw_sum_next
         if HAS_LIFT:
@@ -763,7 +718,7 @@ def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_
         else:
             chosen = dq_sum
         dq_base = dq_ptr + token_at * INDEX_HEADS * INDEX_DIM
-        # finish (spec.py:283)
+        # finish (spec.py:274)
         tl.store(dq_base + head[:, None] * INDEX_DIM + dim[None, :], chosen.to(IO),
                  mask=head_ok[:, None] & dim_ok[None, :])
         dw_base = dw_ptr + token_at * INDEX_HEADS
@@ -793,9 +748,82 @@ def scale_keys(sums_ptr, factor_ptr, dk_ptr, past_ends_ptr, batch_size, keys, IN
                        mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
         factor = tl.load(factor_ptr)
         dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-        # scale (spec.py:301)
+        # scale (spec.py:288)
         tl.store(dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :], (sums * factor).to(IO),
                  mask=past_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["batch_size", "keys"])
+def to_io_sequence_past_dim(x_ptr, y_ptr, past_ends_ptr, batch_size, keys, INDEX_DIM: tl.constexpr,
+                            PAST_PAGED: tl.constexpr, DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
+    DIM_BLOCKS: tl.constexpr = (INDEX_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = y_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    past_number = task // DIM_BLOCKS
+    sequence = find_sequence(past_ends_ptr, 0, keys, batch_size, past_number, PAST_BLOCK)
+    past_start = find_block(past_ends_ptr, 0, keys, sequence, past_number, PAST_BLOCK) * PAST_BLOCK
+    dim_start = task % DIM_BLOCKS * DIM_BLOCK
+    past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
+    past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
+    if past_start < past_length:
+        past = past_start + tl.arange(0, PAST_BLOCK)
+        past_ok = past < past_length
+        dim = dim_start + tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
+        x_base = x_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
+        x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
+                    mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
+        y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
+        # round (spec.py:342)
+        tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :], x.to(IO),
+                 mask=past_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["mode", "ratio", "batch_size", "tokens", "keys"])
+def count_visible(used_q_ptr, used_k_ptr, residual_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, mode, ratio,
+                  batch_size, tokens, keys, HAS_USED_Q: tl.constexpr, HAS_USED_K: tl.constexpr,
+                  HAS_RESIDUAL: tl.constexpr, PAST_PAGED: tl.constexpr):
+    mode = tl.cast(mode, tl.int64)
+    ratio = tl.cast(ratio, tl.int64)
+    task = tl.program_id(0)
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
+    token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, task, 1), tl.int64)
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
+                   else sequence_length(past_ends_ptr, 0, keys, sequence))
+    if in_sequence(token_ends_ptr, token, token_length):
+        if HAS_USED_Q:
+            used_q_base = used_q_ptr + sequence
+            used_q = tl.load(used_q_base)
+            queries = tl.minimum(tl.maximum(tl.cast(used_q, tl.int64), 0), tl.cast(token_length, tl.int64))
+        else:
+            queries = tl.cast(token_length, tl.int64)
+        if HAS_USED_K:
+            used_k_base = used_k_ptr + sequence
+            used_k = tl.load(used_k_base)
+            keys_2 = tl.minimum(tl.maximum(tl.cast(used_k, tl.int64), 0), tl.cast(past_length, tl.int64))
+        else:
+            keys_2 = tl.cast(past_length, tl.int64)
+        if HAS_RESIDUAL:
+            residual_base = residual_ptr + sequence
+            residual = tl.load(residual_base)
+            left_over = tl.cast(residual, tl.int64)
+        else:
+            left_over = 0
+        passed = keys_2 * ratio + left_over - queries + token + 1
+        visible_base = visible_ptr + token_at
+        # mask (spec.py:31)
+        tl.store(visible_base,
+                 tl.cast(tl.where(token < queries,
+                                  tl.where(mode == 3, tl.minimum(tl.maximum(floor_divide(passed, ratio), 0), keys_2),
+                                           keys_2),
+                                  0),
+                         tl.int32))
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens"])
@@ -824,38 +852,10 @@ def scale_queries(dq_ptr, dw_ptr, factor_ptr, dq_scaled_ptr, dw_scaled_ptr, toke
                      other=0.0).to(tl.float32)
         factor = tl.load(factor_ptr)
         dq_scaled_base = dq_scaled_ptr + token_at * INDEX_HEADS * INDEX_DIM
-        # scale (spec.py:308)
+        # scale (spec.py:295)
         tl.store(dq_scaled_base + head[:, None] * INDEX_DIM + dim[None, :], (dq * factor).to(IO),
                  mask=head_ok[:, None] & dim_ok[None, :])
         dw_base = dw_ptr + token_at * INDEX_HEADS
         dw = tl.load(dw_base + head, mask=head_ok, other=0.0).to(tl.float32)
         dw_scaled_base = dw_scaled_ptr + token_at * INDEX_HEADS
         tl.store(dw_scaled_base + head, (dw * factor).to(WEIGHT), mask=head_ok)
-
-
-@triton.jit(do_not_specialize=["batch_size", "keys"])
-def to_io_sequence_past_dim(x_ptr, y_ptr, past_ends_ptr, batch_size, keys, INDEX_DIM: tl.constexpr,
-                            PAST_PAGED: tl.constexpr, DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (INDEX_DIM + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = y_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    past_number = task // DIM_BLOCKS
-    sequence = find_sequence(past_ends_ptr, 0, keys, batch_size, past_number, PAST_BLOCK)
-    past_start = find_block(past_ends_ptr, 0, keys, sequence, past_number, PAST_BLOCK) * PAST_BLOCK
-    dim_start = task % DIM_BLOCKS * DIM_BLOCK
-    past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
-    past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
-    past_length = (paged_length(past_ends_ptr, 0, keys, sequence) if PAST_PAGED
-                   else sequence_length(past_ends_ptr, 0, keys, sequence))
-    if past_start < past_length:
-        past = past_start + tl.arange(0, PAST_BLOCK)
-        past_ok = past < past_length
-        dim = dim_start + tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, INDEX_DIM, DIM_BLOCK)
-        x_base = x_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-        x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :],
-                    mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
-        y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
-        # round (spec.py:358)
-        tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :], x.to(IO),
-                 mask=past_ok[:, None] & dim_ok[None, :])

@@ -13,7 +13,7 @@ from ..arguments import Packing
 from ..conversions import dense
 from ..device import Device
 from ..ranking import rank_rows
-from ..sizing import cdiv
+from ..sizing import cdiv, refitted
 from . import ascend as ascend_kernels, cuda as cuda_kernels, sizes as rules
 
 
@@ -39,6 +39,7 @@ class Problem(NamedTuple):
     weight: torch.dtype = torch.float32
 
 
+@refitted(rules.sizes, rules.count_visible_ascend)
 def count_visible(device: Device, problem: Problem, used_q, used_k, residual, mode, ratio):
     used_q, used_k, residual = _conversions.contiguous(used_q, used_k, residual)
     visible = device.filled((problem.tokens_packing.rows, problem.tokens), torch.int32,
@@ -62,6 +63,7 @@ def count_visible(device: Device, problem: Problem, used_q, used_k, residual, mo
     return visible
 
 
+@refitted(rules.sizes, rules.dense_scores_ascend, "index_heads", "index_dim")
 def dense_scores(device: Device, problem: Problem, q, k, w, visible, scores=None):
     k, visible = _conversions.contiguous(k, visible)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), 1)
@@ -99,6 +101,7 @@ def dense_scores(device: Device, problem: Problem, q, k, w, visible, scores=None
     return scores
 
 
+@refitted(rules.sizes, rules.row_scores_ascend, "index_heads", "index_dim")
 def row_scores(device: Device, problem: Problem, q, k, w, visible, scores=None):
     k, visible = _conversions.contiguous(k, visible)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), 1)
@@ -123,6 +126,7 @@ def row_scores(device: Device, problem: Problem, q, k, w, visible, scores=None):
     return scores
 
 
+@refitted(rules.sizes, rules.slot_scores_ascend, "index_heads", "index_dim", "sparse_count")
 def slot_scores(device: Device, problem: Problem, q, k, w, idx, visible, scores=None):
     visible = _conversions.contiguous(visible)[0]
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), 2)
@@ -164,19 +168,13 @@ def slot_scores(device: Device, problem: Problem, q, k, w, idx, visible, scores=
     return scores
 
 
+@refitted(rules.sizes, rules.statistics_ascend)
 def statistics(device: Device, problem: Problem, scores, visible, greatest=None, total=None):
     scores, visible = _conversions.contiguous(scores, visible)
     greatest = (device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32) if greatest is None
                 else greatest)
     total = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32) if total is None else total
-    if device.target == "ascend":
-        size = rules.sizes(rules.statistics_ascend, problem, device)
-        tasks = problem.tokens_packing.rows * problem.tokens
-        device.launch(ascend_kernels.statistics, tasks, min(tasks, device.cores * 2), scores, visible, greatest, total,
-                      problem.tokens_packing.ends, problem.keys_packing.ends, tasks, problem.batch_size, problem.tokens,
-                      problem.keys, problem.tokens_packing.origin, PAST_PAGED=problem.keys_packing.table is not None,
-                      PAST_BLOCK=size.past_block)
-    else:
+    if device.target == "cuda":
         size = rules.sizes(rules.statistics_cuda, problem, device)
         tasks = problem.tokens_packing.rows * problem.tokens
         device.launch(cuda_kernels.statistics, tasks, tasks, scores, visible, greatest, total,
@@ -184,9 +182,17 @@ def statistics(device: Device, problem: Problem, scores, visible, greatest=None,
                       problem.keys, problem.tokens_packing.origin, PAST_PAGED=problem.keys_packing.table is not None,
                       PAST_BLOCK=size.past_block, num_warps=size.num_warps, num_stages=size.num_stages,
                       enable_fp_fusion=True)
+    else:
+        size = rules.sizes(rules.statistics_ascend, problem, device)
+        tasks = problem.tokens_packing.rows * problem.tokens
+        device.launch(ascend_kernels.statistics, tasks, min(tasks, device.cores * 2), scores, visible, greatest, total,
+                      problem.tokens_packing.ends, problem.keys_packing.ends, tasks, problem.batch_size, problem.tokens,
+                      problem.keys, problem.tokens_packing.origin, PAST_PAGED=problem.keys_packing.table is not None,
+                      PAST_BLOCK=size.past_block)
     return greatest, total
 
 
+@refitted(rules.sizes, rules.dense_targets_ascend, "key_heads", "heads_per_key", "head_dim", "rope_dim")
 def dense_targets(device: Device, problem: Problem, q, k, q_rope, k_rope, greatest, total, visible, scale, p=None):
     q_rope, k_rope, visible = _conversions.contiguous(q_rope, k_rope, visible)
     q = dense(q,
@@ -197,7 +203,20 @@ def dense_targets(device: Device, problem: Problem, q, k, q_rope, k_rope, greate
                      2)
     total = dense(total, (problem.tokens_packing.rows, problem.key_heads, problem.tokens, problem.heads_per_key), 2)
     p = device.empty((problem.tokens_packing.rows, problem.tokens, problem.keys), torch.float32) if p is None else p
-    if device.target == "ascend":
+    if device.target == "cuda":
+        size = rules.sizes(rules.dense_targets_cuda, problem, device, problem.key_heads, problem.heads_per_key,
+                           problem.head_dim, problem.rope_dim)
+        tasks = problem.tokens_packing.blocks(problem.tokens, size.token_block) * cdiv(problem.keys, size.past_block)
+        device.launch(cuda_kernels.dense_targets, tasks, tasks, q, k, q_rope, k_rope, greatest, total, visible, p,
+                      problem.tokens_packing.ends, problem.keys_packing.ends, scale, problem.batch_size, problem.tokens,
+                      problem.keys, problem.tokens_packing.origin, q.stride(0), k.stride(0), greatest.stride(0),
+                      greatest.stride(1), total.stride(0), total.stride(1), KEY_HEADS=problem.key_heads,
+                      HEADS_PER_KEY=problem.heads_per_key, HEAD_DIM=problem.head_dim, ROPE_DIM=problem.rope_dim,
+                      HAS_Q_ROPE=q_rope is not None, HAS_K_ROPE=k_rope is not None,
+                      PAST_PAGED=problem.keys_packing.table is not None, WIDTH_BLOCK=size.width_block,
+                      ROPE_BLOCK=size.rope_block, TOKEN_BLOCK=size.token_block, PAST_BLOCK=size.past_block,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    else:
         size = rules.sizes(rules.dense_targets_ascend, problem, device, problem.key_heads, problem.heads_per_key,
                            problem.head_dim, problem.rope_dim)
         tasks = problem.tokens_packing.blocks(problem.tokens, size.token_block) * cdiv(problem.keys, size.past_block)
@@ -216,22 +235,10 @@ def dense_targets(device: Device, problem: Problem, q, k, q_rope, k_rope, greate
                       WIDTH_BLOCK=size.width_block, ROPE_BLOCK=size.rope_block, TOKEN_BLOCK=size.token_block,
                       PAST_BLOCK=size.past_block, LOGITS_PAST=size.logits_past, ADD_TOKEN=size.add_token,
                       VECTOR_CORES=device.vector_cores, **device.manual_sync)
-    else:
-        size = rules.sizes(rules.dense_targets_cuda, problem, device, problem.key_heads, problem.heads_per_key,
-                           problem.head_dim, problem.rope_dim)
-        tasks = problem.tokens_packing.blocks(problem.tokens, size.token_block) * cdiv(problem.keys, size.past_block)
-        device.launch(cuda_kernels.dense_targets, tasks, tasks, q, k, q_rope, k_rope, greatest, total, visible, p,
-                      problem.tokens_packing.ends, problem.keys_packing.ends, scale, problem.batch_size, problem.tokens,
-                      problem.keys, problem.tokens_packing.origin, q.stride(0), k.stride(0), greatest.stride(0),
-                      greatest.stride(1), total.stride(0), total.stride(1), KEY_HEADS=problem.key_heads,
-                      HEADS_PER_KEY=problem.heads_per_key, HEAD_DIM=problem.head_dim, ROPE_DIM=problem.rope_dim,
-                      HAS_Q_ROPE=q_rope is not None, HAS_K_ROPE=k_rope is not None,
-                      PAST_PAGED=problem.keys_packing.table is not None, WIDTH_BLOCK=size.width_block,
-                      ROPE_BLOCK=size.rope_block, TOKEN_BLOCK=size.token_block, PAST_BLOCK=size.past_block,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return p
 
 
+@refitted(rules.sizes, rules.slot_targets_ascend, "sparse_count", "heads", "latent_dim", "rope_dim")
 def slot_targets(device: Device, problem: Problem, q, k, q_rope, k_rope, idx, greatest, total, visible, scale, p=None):
     q_rope, k_rope, visible = _conversions.contiguous(q_rope, k_rope, visible)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.latent_dim), 2)
@@ -281,6 +288,7 @@ def slot_targets(device: Device, problem: Problem, q, k, q_rope, k_rope, idx, gr
     return p
 
 
+@refitted(rules.sizes, rules.dense_loss_ascend, "index_heads")
 def dense_loss(device: Device, problem: Problem, scores, p, greatest, total, w, visible, dscores=None, lift=None,
                loss=None):
     scores, p, visible = _conversions.contiguous(scores, p, visible)
@@ -313,6 +321,7 @@ def dense_loss(device: Device, problem: Problem, scores, p, greatest, total, w, 
     return dscores, lift, loss
 
 
+@refitted(rules.sizes, rules.slot_loss_ascend, "index_heads", "sparse_count")
 def slot_loss(device: Device, problem: Problem, scores, p, idx, w, visible, dscores=None, lift=None, loss=None):
     scores, p, visible = _conversions.contiguous(scores, p, visible)
     idx = dense(idx, (problem.tokens_packing.rows, problem.tokens, problem.sparse_count), 2)
@@ -321,16 +330,7 @@ def slot_loss(device: Device, problem: Problem, scores, p, idx, w, visible, dsco
                if dscores is None else dscores)
     lift = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32) if lift is None else lift
     loss = device.zeros((1,), torch.float32) if loss is None else loss
-    if device.target == "ascend":
-        size = rules.sizes(rules.slot_loss_ascend, problem, device, problem.index_heads, problem.sparse_count)
-        tasks = problem.tokens_packing.rows * problem.tokens
-        device.launch(ascend_kernels.slot_loss, tasks, min(tasks, device.cores * 2), scores, p, idx, w, visible,
-                      dscores, lift, loss, problem.tokens_packing.ends, problem.keys_packing.ends, tasks,
-                      problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin, idx.stride(0),
-                      idx.stride(1), w.stride(0), w.stride(1), INDEX_HEADS=problem.index_heads,
-                      SPARSE_COUNT=problem.sparse_count, PAST_PAGED=problem.keys_packing.table is not None,
-                      HEAD_BLOCK=size.head_block, SLOT_TILE=size.slot_tile)
-    else:
+    if device.target == "cuda":
         size = rules.sizes(rules.slot_loss_cuda, problem, device, problem.index_heads, problem.sparse_count)
         tasks = problem.tokens_packing.rows * problem.tokens
         device.launch(cuda_kernels.slot_loss, tasks, tasks, scores, p, idx, w, visible, dscores, lift, loss,
@@ -340,9 +340,20 @@ def slot_loss(device: Device, problem: Problem, scores, p, idx, w, visible, dsco
                       PAST_PAGED=problem.keys_packing.table is not None, HEAD_BLOCK=size.head_block,
                       SLOT_TILE=size.slot_tile, num_warps=size.num_warps, num_stages=size.num_stages,
                       enable_fp_fusion=True)
+    else:
+        size = rules.sizes(rules.slot_loss_ascend, problem, device, problem.index_heads, problem.sparse_count)
+        tasks = problem.tokens_packing.rows * problem.tokens
+        device.launch(ascend_kernels.slot_loss, tasks, min(tasks, device.cores * 2), scores, p, idx, w, visible,
+                      dscores, lift, loss, problem.tokens_packing.ends, problem.keys_packing.ends, tasks,
+                      problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin, idx.stride(0),
+                      idx.stride(1), w.stride(0), w.stride(1), INDEX_HEADS=problem.index_heads,
+                      SPARSE_COUNT=problem.sparse_count, PAST_PAGED=problem.keys_packing.table is not None,
+                      HEAD_BLOCK=size.head_block, SCORES_HELD=size.scores_held, P_HELD=size.p_held,
+                      SLOT_TILE=size.slot_tile)
     return dscores, lift, loss
 
 
+@refitted(rules.sizes, rules.slot_cross_entropy_ascend, "index_heads", "sparse_count")
 def slot_cross_entropy(device: Device, problem: Problem, scores, p, idx, w, visible, dscores=None, lift=None,
                        softmax=None):
     scores, visible = _conversions.contiguous(scores, visible)
@@ -354,17 +365,7 @@ def slot_cross_entropy(device: Device, problem: Problem, scores, p, idx, w, visi
     lift = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32) if lift is None else lift
     softmax = (device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.float32)
                if softmax is None else softmax)
-    if device.target == "ascend":
-        size = rules.sizes(rules.slot_cross_entropy_ascend, problem, device, problem.index_heads, problem.sparse_count)
-        tasks = problem.tokens_packing.rows * problem.tokens
-        device.launch(ascend_kernels.slot_cross_entropy, tasks, min(tasks, device.cores * 2), scores, p, idx, w,
-                      visible, dscores, lift, softmax, problem.tokens_packing.ends, problem.keys_packing.ends, tasks,
-                      problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin, p.stride(0),
-                      p.stride(1), idx.stride(0), idx.stride(1), w.stride(0), w.stride(1),
-                      INDEX_HEADS=problem.index_heads, SPARSE_COUNT=problem.sparse_count,
-                      PAST_PAGED=problem.keys_packing.table is not None, HEAD_BLOCK=size.head_block,
-                      SLOT_TILE=size.slot_tile)
-    else:
+    if device.target == "cuda":
         size = rules.sizes(rules.slot_cross_entropy_cuda, problem, device, problem.index_heads, problem.sparse_count)
         tasks = problem.tokens_packing.rows * problem.tokens
         device.launch(cuda_kernels.slot_cross_entropy, tasks, tasks, scores, p, idx, w, visible, dscores, lift, softmax,
@@ -374,9 +375,20 @@ def slot_cross_entropy(device: Device, problem: Problem, scores, p, idx, w, visi
                       SPARSE_COUNT=problem.sparse_count, PAST_PAGED=problem.keys_packing.table is not None,
                       HEAD_BLOCK=size.head_block, SLOT_TILE=size.slot_tile, num_warps=size.num_warps,
                       num_stages=size.num_stages, enable_fp_fusion=True)
+    else:
+        size = rules.sizes(rules.slot_cross_entropy_ascend, problem, device, problem.index_heads, problem.sparse_count)
+        tasks = problem.tokens_packing.rows * problem.tokens
+        device.launch(ascend_kernels.slot_cross_entropy, tasks, min(tasks, device.cores * 2), scores, p, idx, w,
+                      visible, dscores, lift, softmax, problem.tokens_packing.ends, problem.keys_packing.ends, tasks,
+                      problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin, p.stride(0),
+                      p.stride(1), idx.stride(0), idx.stride(1), w.stride(0), w.stride(1),
+                      INDEX_HEADS=problem.index_heads, SPARSE_COUNT=problem.sparse_count,
+                      PAST_PAGED=problem.keys_packing.table is not None, HEAD_BLOCK=size.head_block,
+                      SCORES_HELD=size.scores_held, P_HELD=size.p_held, SLOT_TILE=size.slot_tile)
     return dscores, lift, softmax
 
 
+@refitted(rules.sizes, rules.dense_gradients_ascend, "index_heads", "index_dim")
 def dense_gradients(device: Device, problem: Problem, q, k, w, dscores, lift, visible, dq=None, dk=None, dw=None):
     dscores, lift, visible = _conversions.contiguous(dscores, lift, visible)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), 2)
@@ -423,6 +435,7 @@ def dense_gradients(device: Device, problem: Problem, q, k, w, dscores, lift, vi
     return dq, dk, dw
 
 
+@refitted(rules.sizes, rules.slot_gradients_ascend, "index_heads", "index_dim", "sparse_count")
 def slot_gradients(device: Device, problem: Problem, q, k, w, idx, dscores, lift, visible, dq=None, dk=None, dw=None,
                    dw_f32=None):
     dscores, lift, visible = _conversions.contiguous(dscores, lift, visible)
@@ -440,14 +453,26 @@ def slot_gradients(device: Device, problem: Problem, q, k, w, idx, dscores, lift
           else dw)
     dw_f32 = (device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads), torch.float32)
               if dw_f32 is None else dw_f32)
-    if device.target == "ascend":
+    if device.target == "cuda":
+        size = rules.sizes(rules.slot_gradients_cuda, problem, device, problem.index_heads, problem.index_dim,
+                           problem.sparse_count)
+        tasks = problem.tokens_packing.rows * problem.tokens
+        device.launch(cuda_kernels.slot_gradients, tasks, tasks, q, k, w, idx, dscores, lift, visible, dq, dk, dw,
+                      dw_f32, problem.tokens_packing.ends, problem.keys_packing.ends, problem.batch_size,
+                      problem.tokens, problem.keys, problem.tokens_packing.origin, q.stride(0), q.stride(1),
+                      k.stride(0), k.stride(1), w.stride(0), w.stride(1), idx.stride(0), idx.stride(1),
+                      INDEX_HEADS=problem.index_heads, INDEX_DIM=problem.index_dim, SPARSE_COUNT=problem.sparse_count,
+                      HAS_LIFT=lift is not None, PAST_PAGED=problem.keys_packing.table is not None,
+                      HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block, SLOT_BLOCK=size.slot_block,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
+    else:
         size = rules.sizes(rules.slot_gradients_ascend, problem, device, problem.index_heads, problem.index_dim,
                            problem.sparse_count)
         tasks = problem.tokens_packing.rows * problem.tokens
         programs = min(tasks, device.cores)
         device.launch(ascend_kernels.slot_gradients, tasks, programs, q, k, w, idx, dscores, lift, visible, dq, dk, dw,
                       dw_f32, problem.tokens_packing.ends, problem.keys_packing.ends,
-                      device.empty((programs * 3 * size.slot_block * size.dim_block,), problem.io),
+                      device.empty((programs * 2 * size.slot_block * size.dim_block,), problem.io),
                       device.empty((programs * 2 * size.head_block * size.slot_block,), torch.float32),
                       device.empty((programs * 2 * size.head_block * size.slot_block,), problem.io),
                       device.empty((programs * 2 * size.slot_block * size.dim_block,), torch.float32),
@@ -464,35 +489,18 @@ def slot_gradients(device: Device, problem: Problem, q, k, w, idx, dscores, lift
                       HAS_LIFT=lift is not None, PAST_PAGED=problem.keys_packing.table is not None,
                       HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block, SLOT_BLOCK=size.slot_block,
                       GATHER_SLOT=size.gather_slot, PRODUCTS_SLOT=size.products_slot, RELU_HEAD=size.relu_head,
-                      FACTORS_SLOT=size.factors_slot, KEYS_SLOT=size.keys_slot, ADD_HEAD=size.add_head,
-                      VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share, **device.manual_sync)
-    else:
-        size = rules.sizes(rules.slot_gradients_cuda, problem, device, problem.index_heads, problem.index_dim,
-                           problem.sparse_count)
-        tasks = problem.tokens_packing.rows * problem.tokens
-        device.launch(cuda_kernels.slot_gradients, tasks, tasks, q, k, w, idx, dscores, lift, visible, dq, dk, dw,
-                      dw_f32, problem.tokens_packing.ends, problem.keys_packing.ends, problem.batch_size,
-                      problem.tokens, problem.keys, problem.tokens_packing.origin, q.stride(0), q.stride(1),
-                      k.stride(0), k.stride(1), w.stride(0), w.stride(1), idx.stride(0), idx.stride(1),
-                      INDEX_HEADS=problem.index_heads, INDEX_DIM=problem.index_dim, SPARSE_COUNT=problem.sparse_count,
-                      HAS_LIFT=lift is not None, PAST_PAGED=problem.keys_packing.table is not None,
-                      HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block, SLOT_BLOCK=size.slot_block,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
+                      FACTORS_SLOT=size.factors_slot, FACTORS_DIM=size.factors_dim, KEYS_SLOT=size.keys_slot,
+                      ADD_HEAD=size.add_head, VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share,
+                      **device.manual_sync)
     return dq, dk, dw, dw_f32
 
 
+@refitted(rules.sizes, rules.scale_keys_ascend, "index_dim")
 def scale_keys(device: Device, problem: Problem, sums, factor):
     sums = _conversions.contiguous(sums)[0]
     factor = dense(factor, (1,), 1)
     dk = device.empty((problem.keys_packing.rows, problem.keys, problem.index_dim), problem.io)
-    if device.target == "ascend":
-        size = rules.sizes(rules.scale_keys_ascend, problem, device, problem.index_dim)
-        tasks = problem.keys_packing.blocks(problem.keys, size.past_block)
-        device.launch(ascend_kernels.scale_keys, tasks, min(tasks, device.cores * 2), sums, factor, dk,
-                      problem.keys_packing.ends, tasks, problem.batch_size, problem.keys, INDEX_DIM=problem.index_dim,
-                      PAST_PAGED=problem.keys_packing.table is not None, DIM_BLOCK=size.dim_block,
-                      PAST_BLOCK=size.past_block)
-    else:
+    if device.target == "cuda":
         size = rules.sizes(rules.scale_keys_cuda, problem, device, problem.index_dim)
         tasks = problem.keys_packing.blocks(problem.keys, size.past_block)
         device.launch(cuda_kernels.scale_keys, tasks, tasks, sums, factor, dk, problem.keys_packing.ends,
@@ -500,9 +508,17 @@ def scale_keys(device: Device, problem: Problem, sums, factor):
                       PAST_PAGED=problem.keys_packing.table is not None, DIM_BLOCK=size.dim_block,
                       PAST_BLOCK=size.past_block, num_warps=size.num_warps, num_stages=size.num_stages,
                       enable_fp_fusion=True)
+    else:
+        size = rules.sizes(rules.scale_keys_ascend, problem, device, problem.index_dim)
+        tasks = problem.keys_packing.blocks(problem.keys, size.past_block)
+        device.launch(ascend_kernels.scale_keys, tasks, min(tasks, device.cores * 2), sums, factor, dk,
+                      problem.keys_packing.ends, tasks, problem.batch_size, problem.keys, INDEX_DIM=problem.index_dim,
+                      PAST_PAGED=problem.keys_packing.table is not None, DIM_BLOCK=size.dim_block,
+                      PAST_BLOCK=size.past_block)
     return dk
 
 
+@refitted(rules.sizes, rules.scale_queries_ascend, "index_heads", "index_dim")
 def scale_queries(device: Device, problem: Problem, dq, dw, factor):
     dq, dw = _conversions.contiguous(dq, dw)
     factor = dense(factor, (1,), 1)
@@ -526,6 +542,7 @@ def scale_queries(device: Device, problem: Problem, dq, dw, factor):
     return dq_scaled, dw_scaled
 
 
+@refitted(rules.sizes, rules.to_io_sequence_past_dim_ascend, "index_dim")
 def to_io_sequence_past_dim(device: Device, problem: Problem, x):
     x = _conversions.contiguous(x)[0]
     y = device.empty((problem.keys_packing.rows, problem.keys, problem.index_dim), problem.io)

@@ -5,25 +5,17 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, borrow, choose, power_of_two, tile, warps
+from ..sizing import block, borrow, choose, enough_warps, fits, power_of_two, tile, warps
 
 
-def count_visible_ascend(itemsize: int, vector_cores: int) -> dict[str, int]:
-    return dict()
-
-
-def count_visible_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
-    num_warps = 1
-    num_stages = 2
-    return dict(num_warps=num_warps, num_stages=num_stages)
-
-
-def dense_scores_ascend(index_heads: int, index_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def dense_scores_ascend(index_heads: int, index_dim: int, itemsize: int, vector_cores: int,
+                        withheld: int = 0) -> dict[str, int]:
     dim_block = block(index_dim, 16)
     head_block = block(index_heads, 16)
     past_block = block(512, 32)
     token_block = block(16, 2, (-dim_block*itemsize*past_block + 1398101) // (4*head_block*past_block))
-    pages_past = tile(past_block // vector_cores, 16, 64, 32768 // (dim_block*itemsize), 49152 // (dim_block*itemsize))
+    pages_past = tile(past_block // vector_cores, 16, 64, 32768 // (dim_block*itemsize),
+                      (98304 - withheld) // (2*dim_block*itemsize))
     products_past = tile(past_block, 16, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize))
     products_token = tile(token_block, 1, 1)
     products_head = tile(head_block, 16,
@@ -31,19 +23,21 @@ def dense_scores_ascend(index_heads: int, index_dim: int, itemsize: int, vector_
                          16384 // (products_past*products_token))
     weigh_token = tile(token_block // vector_cores, 1, 1)
     weigh_past = tile(past_block, 16,
-                      (-2*head_block*weigh_token + 49152)
-                      // (2*head_block*weigh_token + 5*head_block + 2*weigh_token + 12))
+                      (-4*head_block*weigh_token - withheld + 98304)
+                      // (4*head_block*weigh_token + 10*head_block + 4*weigh_token + 24))
     return dict(dim_block=dim_block, head_block=head_block, past_block=past_block, token_block=token_block,
                 pages_past=pages_past, products_past=products_past, products_token=products_token,
                 products_head=products_head, weigh_token=weigh_token, weigh_past=weigh_past)
 
 
-def row_scores_ascend(index_heads: int, index_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def row_scores_ascend(index_heads: int, index_dim: int, itemsize: int, vector_cores: int,
+                      withheld: int = 0) -> dict[str, int]:
     dim_block = block(index_dim, 16)
     head_block = block(index_heads, 16)
     past_block = block(512, 32)
     token_block = block(8, 2, (-dim_block*itemsize*past_block + 1398101) // (4*head_block*past_block))
-    pages_past = tile(past_block // vector_cores, 16, 64, 32768 // (dim_block*itemsize), 49152 // (dim_block*itemsize))
+    pages_past = tile(past_block // vector_cores, 16, 64, 32768 // (dim_block*itemsize),
+                      (98304 - withheld) // (2*dim_block*itemsize))
     products_past = tile(past_block, 16, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize))
     products_token = tile(token_block, 1, 1)
     products_head = tile(head_block, 16,
@@ -51,8 +45,8 @@ def row_scores_ascend(index_heads: int, index_dim: int, itemsize: int, vector_co
                          16384 // (products_past*products_token))
     weigh_token = tile(token_block // vector_cores, 1, 1)
     weigh_past = tile(past_block, 16,
-                      (-2*head_block*weigh_token + 49152)
-                      // (2*head_block*weigh_token + 5*head_block + 2*weigh_token + 12))
+                      (-4*head_block*weigh_token - withheld + 98304)
+                      // (4*head_block*weigh_token + 10*head_block + 4*weigh_token + 24))
     return dict(dim_block=dim_block, head_block=head_block, past_block=past_block, token_block=token_block,
                 pages_past=pages_past, products_past=products_past, products_token=products_token,
                 products_head=products_head, weigh_token=weigh_token, weigh_past=weigh_past)
@@ -72,16 +66,16 @@ def dense_scores_cuda(index_heads: int, index_dim: int, itemsize: int, shared_by
                 token_tile=token_tile, num_warps=num_warps, num_stages=num_stages)
 
 
-def slot_scores_ascend(index_heads: int, index_dim: int, sparse_count: int, itemsize: int,
-                       vector_cores: int) -> dict[str, int]:
+def slot_scores_ascend(index_heads: int, index_dim: int, sparse_count: int, itemsize: int, vector_cores: int,
+                       withheld: int = 0) -> dict[str, int]:
     dim_block = block(index_dim, 16)
     head_block = block(index_heads, 16)
     slot_block = block(sparse_count, 32, 1024, 1398101 // (dim_block*itemsize + 4*head_block))
     gather_slot = tile(slot_block // vector_cores, 1, 128, 32768 // (dim_block*itemsize),
-                       49152 // (dim_block*itemsize + 14))
+                       (98304 - withheld) // (2*dim_block*itemsize + 28))
     products_slot = tile(slot_block, 16, 256, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize),
                          16384 // head_block)
-    weigh_slot = tile(slot_block // vector_cores, 16, 128, (49152 - 2*head_block) // (7*head_block + 14))
+    weigh_slot = tile(slot_block // vector_cores, 16, 128, (-4*head_block - withheld + 98304) // (14*head_block + 28))
     return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
                 products_slot=products_slot, weigh_slot=weigh_slot)
 
@@ -98,32 +92,11 @@ def slot_scores_cuda(index_heads: int, index_dim: int, sparse_count: int, itemsi
                 num_stages=num_stages)
 
 
-def statistics_ascend(itemsize: int, vector_cores: int) -> dict[str, int]:
-    past_block = block(4096, 1)
-    return dict(past_block=past_block)
-
-
 def statistics_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
     past_block = power_of_two(2048, 1)
     num_warps = 4
     num_stages = 2
     return dict(past_block=past_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def dense_targets_ascend(key_heads: int, heads_per_key: int, head_dim: int, rope_dim: int, itemsize: int,
-                         vector_cores: int) -> dict[str, int]:
-    width_block = block(head_dim, 16)
-    rope_block = block(rope_dim, 16)
-    token_block = block(128, 16,
-                        (-16*itemsize*rope_block - 16*itemsize*width_block + 262144)
-                        // (itemsize*(rope_block + width_block)))
-    past_block = block(256, 16)
-    logits_past = tile(past_block, 16,
-                       (-itemsize*rope_block*token_block - itemsize*token_block*width_block + 262144)
-                       // (itemsize*(rope_block + width_block)))
-    add_token = tile(token_block // vector_cores, 2, 16)
-    return dict(width_block=width_block, rope_block=rope_block, token_block=token_block, past_block=past_block,
-                logits_past=logits_past, add_token=add_token)
 
 
 def dense_targets_cuda(key_heads: int, heads_per_key: int, head_dim: int, rope_dim: int, itemsize: int,
@@ -143,20 +116,20 @@ def dense_targets_cuda(key_heads: int, heads_per_key: int, head_dim: int, rope_d
                 num_warps=num_warps, num_stages=num_stages)
 
 
-def slot_targets_ascend(sparse_count: int, heads: int, latent_dim: int, rope_dim: int, itemsize: int,
-                        vector_cores: int) -> dict[str, int]:
+def slot_targets_ascend(sparse_count: int, heads: int, latent_dim: int, rope_dim: int, itemsize: int, vector_cores: int,
+                        withheld: int = 0) -> dict[str, int]:
     latent_block = block(latent_dim, 16)
     sparse_head_block = block(heads, 16)
     rope_block = block(rope_dim, 16)
     slot_block = block(sparse_count, 32, 512,
                        1398101 // (itemsize*latent_block + itemsize*rope_block + 4*sparse_head_block))
     gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (itemsize*latent_block),
-                       32768 // (itemsize*latent_block + itemsize*rope_block + 14))
+                       (65536 - withheld) // (2*itemsize*latent_block + 2*itemsize*rope_block + 28))
     logits_slot = tile(slot_block, 16, 128,
                        (-itemsize*latent_block*sparse_head_block - itemsize*rope_block*sparse_head_block + 262144)
                        // (itemsize*(latent_block + rope_block)))
     average_slot = tile(slot_block // vector_cores, 16, 64,
-                        (32768 - 16*sparse_head_block) // (7*sparse_head_block + 14))
+                        (-32*sparse_head_block - withheld + 65536) // (14*sparse_head_block + 28))
     return dict(latent_block=latent_block, sparse_head_block=sparse_head_block, rope_block=rope_block,
                 slot_block=slot_block, gather_slot=gather_slot, logits_slot=logits_slot, average_slot=average_slot)
 
@@ -180,9 +153,9 @@ def slot_targets_cuda(sparse_count: int, heads: int, latent_dim: int, rope_dim: 
                 slot_block=slot_block, latent_tile=latent_tile, num_warps=num_warps, num_stages=num_stages)
 
 
-def dense_loss_ascend(index_heads: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def dense_loss_ascend(index_heads: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     head_block = block(index_heads, 1)
-    past_block = block(2048, 1)
+    past_block = block(2048, 1, (-28*head_block - withheld + 163800) // 36)
     return dict(head_block=head_block, past_block=past_block)
 
 
@@ -192,13 +165,6 @@ def dense_loss_cuda(index_heads: int, itemsize: int, shared_bytes: int) -> dict[
     num_warps = 4
     num_stages = 2
     return dict(head_block=head_block, past_block=past_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def slot_loss_ascend(index_heads: int, sparse_count: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    slot_block = block(sparse_count, 1)
-    head_block = block(index_heads, 1)
-    slot_tile = block(sparse_count, 1, (40951 - 7*head_block) // 10)
-    return dict(slot_block=slot_block, head_block=head_block, slot_tile=slot_tile)
 
 
 def slot_loss_cuda(index_heads: int, sparse_count: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -211,13 +177,6 @@ def slot_loss_cuda(index_heads: int, sparse_count: int, itemsize: int, shared_by
                 num_stages=num_stages)
 
 
-def slot_cross_entropy_ascend(index_heads: int, sparse_count: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    slot_block = block(sparse_count, 1)
-    head_block = block(index_heads, 1)
-    slot_tile = block(sparse_count, 1, (40952 - 7*head_block) // 11)
-    return dict(slot_block=slot_block, head_block=head_block, slot_tile=slot_tile)
-
-
 def slot_cross_entropy_cuda(index_heads: int, sparse_count: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     slot_block = power_of_two(sparse_count, 1)
     head_block = power_of_two(index_heads, 1)
@@ -228,40 +187,21 @@ def slot_cross_entropy_cuda(index_heads: int, sparse_count: int, itemsize: int, 
                 num_stages=num_stages)
 
 
-def dense_gradients_ascend(index_heads: int, index_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def dense_gradients_ascend(index_heads: int, index_dim: int, itemsize: int, vector_cores: int,
+                           withheld: int = 0) -> dict[str, int]:
     head_block = block(index_heads, 16)
     dim_block = block(index_dim, 16)
-    past_block = block(512, 16)
+    past_block = block(512, 16, (131004 - withheld) // (2*itemsize + 32))
     products_past = tile(past_block, 16, 256, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
-    relu_head = tile(head_block // vector_cores, 2, 8)
+    relu_head = tile(head_block // vector_cores, 2, 8,
+                     (-4*past_block - withheld + 131068) // (itemsize*past_block + 14*past_block + 32))
     factors_past = tile(past_block, 16, 128,
                         (-dim_block*head_block*itemsize + 262144) // (itemsize*(dim_block + head_block)),
                         (-dim_block*head_block + 32768) // dim_block)
-    keys_past = tile(past_block // vector_cores, 1, 64, 65534 // (9*dim_block))
-    add_head = tile(head_block // vector_cores, 2, 32, 131068 // (dim_block*itemsize + 22*dim_block + 40))
+    keys_past = tile(past_block // vector_cores, 1, 64, (131068 - withheld) // (18*dim_block))
+    add_head = tile(head_block // vector_cores, 2, 32, (131068 - withheld) // (dim_block*itemsize + 22*dim_block + 40))
     return dict(head_block=head_block, dim_block=dim_block, past_block=past_block, products_past=products_past,
                 relu_head=relu_head, factors_past=factors_past, keys_past=keys_past, add_head=add_head)
-
-
-def slot_gradients_ascend(index_heads: int, index_dim: int, sparse_count: int, itemsize: int,
-                          vector_cores: int) -> dict[str, int]:
-    head_block = block(index_heads, 16)
-    dim_block = block(index_dim, 16)
-    slot_block = block(sparse_count, 16, 512,
-                       (-16*dim_block*head_block - 16*head_block + 2796202)
-                       // (3*dim_block*itemsize + 8*dim_block + 2*head_block*itemsize + 8*head_block))
-    gather_slot = tile(slot_block // vector_cores, 1, 128, 32768 // (dim_block*itemsize),
-                       49152 // (dim_block*itemsize + 14))
-    products_slot = tile(slot_block, 16, 256, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
-    relu_head = tile(head_block // vector_cores, 2, 8)
-    factors_slot = tile(slot_block, 16, 128,
-                        (-dim_block*head_block*itemsize + 262144) // (itemsize*(dim_block + head_block)),
-                        (-dim_block*head_block + 32768) // dim_block)
-    keys_slot = tile(slot_block // vector_cores, 1, 4)
-    add_head = tile(head_block // vector_cores, 2, 32, 98300 // (dim_block*itemsize + 22*dim_block + 44))
-    return dict(head_block=head_block, dim_block=dim_block, slot_block=slot_block, gather_slot=gather_slot,
-                products_slot=products_slot, relu_head=relu_head, factors_slot=factors_slot, keys_slot=keys_slot,
-                add_head=add_head)
 
 
 def dense_gradients_cuda(index_heads: int, index_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -291,12 +231,6 @@ def slot_gradients_cuda(index_heads: int, index_dim: int, sparse_count: int, ite
                 num_stages=num_stages)
 
 
-def scale_keys_ascend(index_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(index_dim, 16)
-    past_block = block(32, 1)
-    return dict(dim_block=dim_block, past_block=past_block)
-
-
 def scale_keys_cuda(index_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(index_dim, 1)
     past_block = power_of_two(16, 1)
@@ -305,23 +239,10 @@ def scale_keys_cuda(index_dim: int, itemsize: int, shared_bytes: int) -> dict[st
     return dict(dim_block=dim_block, past_block=past_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def scale_queries_ascend(index_heads: int, index_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(index_dim, 16)
-    head_block = block(index_heads, 1, 81918 // (dim_block*itemsize + 5*dim_block + 16))
-    return dict(dim_block=dim_block, head_block=head_block)
-
-
-def scale_queries_cuda(index_heads: int, index_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(index_dim, 1)
-    head_block = power_of_two(index_heads, 1, 32)
-    num_warps = 4
-    num_stages = 2
-    return dict(dim_block=dim_block, head_block=head_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def to_io_sequence_past_dim_ascend(index_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(index_dim, 16, 256)
-    past_block = block(32, 1)
+def to_io_sequence_past_dim_ascend(index_dim: int, itemsize: int, vector_cores: int,
+                                   withheld: int = 0) -> dict[str, int]:
+    dim_block = block(index_dim, 16, 256, (163840 - withheld) // (itemsize + 4))
+    past_block = block(32, 1, (163840 - withheld) // (dim_block*(itemsize + 4)))
     return dict(dim_block=dim_block, past_block=past_block)
 
 
@@ -333,10 +254,105 @@ def to_io_sequence_past_dim_cuda(index_dim: int, itemsize: int, shared_bytes: in
     return dict(dim_block=dim_block, past_block=past_block, num_warps=num_warps, num_stages=num_stages)
 
 
+def count_visible_ascend(itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    return dict()
+
+
+def count_visible_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
+    num_warps = enough_warps(1, 16, 32, 1)
+    num_stages = 2
+    return dict(num_warps=num_warps, num_stages=num_stages)
+
+
+def statistics_ascend(itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    past_block = block(4096, 1, (163808 - withheld) // 28)
+    return dict(past_block=past_block)
+
+
+def dense_targets_ascend(key_heads: int, heads_per_key: int, head_dim: int, rope_dim: int, itemsize: int,
+                         vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    width_block = block(head_dim, 16)
+    rope_block = block(rope_dim, 16)
+    token_block = block(128, 16,
+                        (-16*itemsize*rope_block - 16*itemsize*width_block + 262144)
+                        // (itemsize*(rope_block + width_block)))
+    past_block = block(256, 16, (130984 - withheld) // 52)
+    logits_past = tile(past_block, 16, 128,
+                       (-itemsize*rope_block*token_block - itemsize*token_block*width_block + 262144)
+                       // (itemsize*(rope_block + width_block)))
+    add_token = tile(token_block // vector_cores, 2, (131048 - withheld) // (26*past_block + 32))
+    return dict(width_block=width_block, rope_block=rope_block, token_block=token_block, past_block=past_block,
+                logits_past=logits_past, add_token=add_token)
+
+
+def slot_loss_ascend(index_heads: int, sparse_count: int, itemsize: int, vector_cores: int,
+                     withheld: int = 0) -> dict[str, int]:
+    slot_block = block(sparse_count, 1)
+    head_block = block(index_heads, 1)
+    scores_held = fits((-28*head_block - withheld + 114652) // (8*slot_block))
+    p_held = fits((-28*head_block - 8*scores_held*slot_block - withheld + 114652) // (8*slot_block))
+    slot_tile = block(sparse_count, 16,
+                      (-28*head_block - 8*p_held*slot_block - 8*scores_held*slot_block - withheld + 155612) // 40)
+    return dict(slot_block=slot_block, head_block=head_block, scores_held=scores_held, p_held=p_held,
+                slot_tile=slot_tile)
+
+
+def slot_cross_entropy_ascend(index_heads: int, sparse_count: int, itemsize: int, vector_cores: int,
+                              withheld: int = 0) -> dict[str, int]:
+    slot_block = block(sparse_count, 1)
+    head_block = block(index_heads, 1)
+    scores_held = fits((-28*head_block - withheld + 110560) // (8*slot_block))
+    p_held = fits((-28*head_block - 8*scores_held*slot_block - withheld + 110560) // (8*slot_block))
+    slot_tile = block(sparse_count, 16,
+                      (-28*head_block - 8*p_held*slot_block - 8*scores_held*slot_block - withheld + 155616) // 44)
+    return dict(slot_block=slot_block, head_block=head_block, scores_held=scores_held, p_held=p_held,
+                slot_tile=slot_tile)
+
+
+def slot_gradients_ascend(index_heads: int, index_dim: int, sparse_count: int, itemsize: int, vector_cores: int,
+                          withheld: int = 0) -> dict[str, int]:
+    head_block = block(index_heads, 16)
+    dim_block = block(index_dim, 16)
+    slot_block = block(sparse_count, 16, 1024, (98236 - withheld) // (2*itemsize + 32),
+                       (-8*dim_block*head_block - 8*head_block + 1398101)
+                       // (dim_block*itemsize + 4*dim_block + head_block*itemsize + 4*head_block))
+    gather_slot = tile(slot_block // vector_cores, 1, 32768 // (dim_block*itemsize),
+                       (98304 - withheld) // (2*dim_block*itemsize + 28))
+    products_slot = tile(slot_block, 16, 256, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
+    relu_head = tile(head_block // vector_cores, 2,
+                     (-4*slot_block - withheld + 98300) // (itemsize*slot_block + 14*slot_block + 32))
+    factors_slot = tile(slot_block, 16, 128)
+    factors_dim = tile(dim_block, 16, 128)
+    keys_slot = tile(slot_block // vector_cores, 1, (98300 - withheld) // (14*dim_block + 28))
+    add_head = tile(head_block // vector_cores, 2, (98300 - withheld) // (dim_block*itemsize + 22*dim_block + 44))
+    return dict(head_block=head_block, dim_block=dim_block, slot_block=slot_block, gather_slot=gather_slot,
+                products_slot=products_slot, relu_head=relu_head, factors_slot=factors_slot, factors_dim=factors_dim,
+                keys_slot=keys_slot, add_head=add_head)
+
+
+def scale_keys_ascend(index_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    dim_block = block(index_dim, 16)
+    past_block = block(64, 1, (163836 - withheld) // (dim_block*(itemsize + 14)))
+    return dict(dim_block=dim_block, past_block=past_block)
+
+
+def scale_queries_ascend(index_heads: int, index_dim: int, itemsize: int, vector_cores: int,
+                         withheld: int = 0) -> dict[str, int]:
+    dim_block = block(index_dim, 16)
+    head_block = block(index_heads, 1, 64, (163836 - withheld) // (2*dim_block*itemsize + 10*dim_block + 32))
+    return dict(dim_block=dim_block, head_block=head_block)
+
+
+def scale_queries_cuda(index_heads: int, index_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(index_dim, 1)
+    head_block = power_of_two(index_heads, 1, 32)
+    num_warps = enough_warps(1, 16, 32, dim_block*head_block)
+    num_stages = 2
+    return dict(dim_block=dim_block, head_block=head_block, num_warps=num_warps, num_stages=num_stages)
+
+
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    count_visible_ascend: {(): ()},
-    count_visible_cuda: {(): (2, 2)},
     dense_scores_ascend: {(64, 128): (128, 64, 512, 6, 64, 256, 1, 64, 1, 256)},
     row_scores_ascend: {(64, 128): (128, 64, 512, 8, 64, 256, 1, 64, 1, 256)},
     dense_scores_cuda: {(64, 128): (128, 64, 32, 128, 1, 4, 4)},
@@ -344,9 +360,7 @@ TUNED = {
                          (64, 128, 1024): (128, 64, 1024, 128, 256, 128)},
     slot_scores_cuda: {(64, 128, 2048): (128, 64, 64, 4, 4), (64, 128, 512): (128, 64, 64, 4, 2),
                        (64, 128, 1024): (128, 64, 64, 4, 2)},
-    statistics_ascend: {(): (4096,)},
     statistics_cuda: {(): (1024, 2, 5)},
-    dense_targets_ascend: {(128, 1, 128, 64): (128, 64, 128, 256, 256, 16)},
     dense_targets_cuda: {(128, 1, 128, 64): (128, 64, 128, 128, 8, 2)},
     slot_targets_ascend: {(2048, 128, 512, 64): (512, 128, 64, 512, 32, 64, 64),
                           (512, 128, 512, 64): (512, 128, 64, 512, 32, 64, 64),
@@ -356,23 +370,29 @@ TUNED = {
                         (1024, 128, 512, 64): (512, 128, 64, 128, 64, 4, 3)},
     dense_loss_ascend: {(64,): (64, 2048)},
     dense_loss_cuda: {},
-    slot_loss_ascend: {(64, 2048): (2048, 64, 2048), (64, 512): (512, 64, 512), (64, 1024): (1024, 64, 1024)},
     slot_loss_cuda: {},
-    slot_cross_entropy_ascend: {(64, 2048): (2048, 64, 2048), (64, 512): (512, 64, 512), (64, 1024): (1024, 64, 1024)},
     slot_cross_entropy_cuda: {},
     dense_gradients_ascend: {(64, 128): (64, 128, 512, 256, 8, 128, 64, 32)},
-    slot_gradients_ascend: {(64, 128, 2048): (64, 128, 512, 64, 256, 8, 128, 4, 32),
-                            (64, 128, 512): (64, 128, 512, 64, 256, 8, 128, 4, 32),
-                            (64, 128, 1024): (64, 128, 512, 128, 256, 8, 64, 4, 32)},
     dense_gradients_cuda: {(64, 128): (64, 128, 32, 4, 3)},
     slot_gradients_cuda: {(64, 128, 2048): (64, 128, 32, 4, 5), (64, 128, 512): (64, 128, 32, 4, 5),
                           (64, 128, 1024): (64, 128, 32, 4, 5)},
-    scale_keys_ascend: {(128,): (128, 32)},
     scale_keys_cuda: {(128,): (128, 16, 4, 2)},
-    scale_queries_ascend: {(64, 128): (128, 64)},
-    scale_queries_cuda: {(64, 128): (128, 32, 4, 1)},
     to_io_sequence_past_dim_ascend: {(128,): (128, 32)},
     to_io_sequence_past_dim_cuda: {},
+    count_visible_ascend: {(): ()},
+    count_visible_cuda: {(): (2, 2)},
+    statistics_ascend: {(): (4096,)},
+    dense_targets_ascend: {(128, 1, 128, 64): (128, 64, 128, 256, 128, 32)},
+    slot_loss_ascend: {(64, 2048): (2048, 64, 0, 1, 2048), (64, 512): (512, 64, 0, 1, 512),
+                       (64, 1024): (1024, 64, 0, 1, 1024)},
+    slot_cross_entropy_ascend: {(64, 2048): (2048, 64, 0, 1, 2048), (64, 512): (512, 64, 0, 1, 512),
+                                (64, 1024): (1024, 64, 0, 1, 1024)},
+    slot_gradients_ascend: {(64, 128, 2048): (64, 128, 1024, 128, 256, 4, 128, 128, 32, 32),
+                            (64, 128, 512): (64, 128, 512, 128, 256, 8, 128, 128, 32, 32),
+                            (64, 128, 1024): (64, 128, 1024, 128, 256, 4, 128, 128, 32, 32)},
+    scale_keys_ascend: {(128,): (128, 32)},
+    scale_queries_ascend: {(64, 128): (128, 64)},
+    scale_queries_cuda: {(64, 128): (128, 32, 4, 1)},
 }
 # The same for pipelines that have one vector core.
 FOR_ONE_CORE = {
@@ -380,20 +400,22 @@ FOR_ONE_CORE = {
     row_scores_ascend: {(64, 128): (128, 64, 512, 4, 64, 256, 1, 64, 1, 256)},
     slot_scores_ascend: {(64, 128, 2048): (128, 64, 1024, 128, 256, 128), (64, 128, 512): (128, 64, 512, 128, 128, 128),
                          (64, 128, 1024): (128, 64, 512, 128, 256, 128)},
-    dense_targets_ascend: {(128, 1, 128, 64): (128, 64, 64, 256, 128, 16)},
     slot_targets_ascend: {(2048, 128, 512, 64): (512, 128, 64, 512, 32, 64, 64),
                           (512, 128, 512, 64): (512, 128, 64, 512, 32, 64, 64),
                           (1024, 128, 512, 64): (512, 128, 64, 512, 32, 64, 64)},
     dense_gradients_ascend: {(64, 128): (64, 128, 512, 128, 8, 128, 64, 32)},
-    slot_gradients_ascend: {(64, 128, 2048): (64, 128, 352, 88, 176, 8, 32, 4, 32),
-                            (64, 128, 512): (64, 128, 512, 128, 256, 8, 128, 4, 32),
-                            (64, 128, 1024): (64, 128, 512, 128, 256, 8, 128, 4, 16)},
+    dense_targets_ascend: {(128, 1, 128, 64): (128, 64, 64, 256, 128, 16)},
+    slot_gradients_ascend: {(64, 128, 2048): (64, 128, 1024, 256, 256, 8, 128, 128, 64, 32),
+                            (64, 128, 512): (64, 128, 512, 256, 256, 16, 128, 128, 64, 32),
+                            (64, 128, 1024): (64, 128, 1024, 256, 256, 8, 128, 128, 64, 32)},
 }
 
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
+    if withheld := device.withheld.get((rule, extents)):
+        return choose(rule, (*arguments, withheld), None)
     table = FOR_ONE_CORE if device.capacity == 1 and rule in FOR_ONE_CORE else TUNED
     variants = table[rule] if itemsize == 2 and device.as_tuned else {}
     if extents not in variants and device.borrows_sizes:

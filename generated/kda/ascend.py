@@ -8,30 +8,6 @@ from ..primitives import al, forbid_halving, inside, shifted, vector_core
 from ..ragged import find_block, find_sequence, first_piece, sequence_begin, sequence_length, sequence_row
 
 
-@triton.jit(do_not_specialize=["tasks"])
-def halvings(tables_ptr, later_ptr, tasks, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr):
-    """At each level: the gates between a token and its border, the pairs that it parts, and who is past the border."""
-    TABLE_SIZE: tl.constexpr = 2
-    IO: tl.constexpr = tables_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        level = tl.cast(task, tl.int64)
-        row = tl.arange(0, ROW_BLOCK)
-        col = tl.arange(0, COL_BLOCK)
-        # tables (spec.py:56)
-        half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp2(tl.cast(level, tl.float32)) + 0.5))
-        other = half
-        past = half - 2.0 * tl.floor(half / 2.0)
-        towards = tl.where(col.to(tl.float32)[:, None] <= row.to(tl.float32)[None, :], past[None, :],
-                           (1.0 - past)[None, :])
-        tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
-        tl.store(tables_base + row[:, None] * CHUNK_SIZE + col[None, :],
-                 tl.where(half[:, None] == other[None, :], tl.trans(towards), 0.0).to(IO))
-        later_base = later_ptr + level * CHUNK_SIZE
-        tl.store(later_base + row, past)
-        tl.store(tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :],
-                 tl.where((half + 1.0 - 2.0 * past)[:, None] == other[None, :], 1.0, 0.0).to(IO))
-
-
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads", "group_size", "chunks"])
 def strengths(logits_ptr, beta_ptr, token_ends_ptr, chunk_ends_ptr, tasks, batch_size, tokens, heads, group_size,
               chunks, logits_sequence_stride, logits_token_stride, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr,
@@ -1181,7 +1157,7 @@ def _value_gradients_unmix(A_ptr, du_ptr, token_ends_ptr, chunk_ends_ptr, x_ring
                     du = tl.load(du_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                                  mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
                     x = tl.dot(tl.trans(A), du)
-                    # the schedule rounds it (spec.py:297)
+                    # the schedule rounds it (spec.py:296)
                     tl.store(x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], x.to(IO), mask=vdim_ok[None, :])
 
 
@@ -1523,7 +1499,7 @@ def _key_gradients_operands(q_ptr, k_ptr, tables_ptr, later_ptr, dqk_ptr, dkk_pt
                         tl.store(k_faded_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
                                  + dim_local[None, :],
                                  k_faded.to(IO), mask=dim_ok[None, :])
-                        # the schedule rounds it (spec.py:299)
+                        # the schedule rounds it (spec.py:298)
                         tl.store(fade_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
                                  + dim_local[None, :],
                                  fade.to(IO), mask=dim_ok[None, :])
@@ -1586,7 +1562,7 @@ def _key_gradients_levels(token_ends_ptr, chunk_ends_ptr, either_faded_ring, qk_
                                                + row[:, None] * DIM_BLOCK + dim_local[None, :],
                                                mask=dim_ok[None, :], other=0.0)
                         by_qk = tl.dot(qk_parted, either_faded)
-                        # the schedule rounds it (spec.py:299)
+                        # the schedule rounds it (spec.py:298)
                         tl.store(by_qk_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
                                  + dim_local[None, :],
                                  by_qk.to(IO), mask=dim_ok[None, :])
@@ -1596,7 +1572,7 @@ def _key_gradients_levels(token_ends_ptr, chunk_ends_ptr, either_faded_ring, qk_
                                           + dim_local[None, :],
                                           mask=dim_ok[None, :], other=0.0)
                         by_kk = tl.dot(kk_parted, k_faded)
-                        # the schedule rounds it (spec.py:299)
+                        # the schedule rounds it (spec.py:298)
                         tl.store(by_kk_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
                                  + dim_local[None, :],
                                  by_kk.to(IO), mask=dim_ok[None, :])
@@ -2208,37 +2184,6 @@ def add_channels(drate_ptr, da_log_ptr, tasks, heads, group_size, KEY_DIM: tl.co
         da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
         # add (spec.py:287)
         tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads"])
-def normalise(x_ptr, y_ptr, r_ptr, token_ends_ptr, tasks, batch_size, tokens, heads, x_sequence_stride,
-              KEY_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
-    IO: tl.constexpr = x_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_number = task // heads
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
-        token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
-        head = tl.cast(task % heads, tl.int64)
-        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-        if token_start < token_length:
-            token = token_start + tl.arange(0, TOKEN_BLOCK)
-            token_ok = token < token_length
-            dim = tl.arange(0, DIM_BLOCK)
-            dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-            x_base = (x_ptr + token_row * x_sequence_stride
-                      + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
-            x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-                        mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-            # norm (fragments/delta.py:69)
-            shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
-            y_base = (y_ptr
-                      + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM)
-            tl.store(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-                     (x * shrink[:, None]).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
-            r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
-            tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)
 
 
 @triton.jit
@@ -3362,3 +3307,58 @@ def scan_identity(k_ptr, w_ptr, lasting_ptr, end_ptr, token_ends_ptr, chunk_ends
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
                 tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def halvings(tables_ptr, later_ptr, tasks, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr):
+    """At each level: the gates between a token and its border, the pairs that it parts, and who is past the border."""
+    TABLE_SIZE: tl.constexpr = 2
+    IO: tl.constexpr = tables_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        level = tl.cast(task, tl.int64)
+        row = tl.arange(0, ROW_BLOCK)
+        col = tl.arange(0, COL_BLOCK)
+        # tables (spec.py:56)
+        half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp2(tl.cast(level, tl.float32)) + 0.5))
+        other = half
+        past = half - 2.0 * tl.floor(half / 2.0)
+        towards = tl.where(col.to(tl.float32)[None, :] <= row.to(tl.float32)[:, None], past[:, None],
+                           (1.0 - past)[:, None])
+        tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
+        tl.store(tables_base + row[:, None] * CHUNK_SIZE + col[None, :],
+                 tl.where(half[:, None] == other[None, :], towards, 0.0).to(IO))
+        later_base = later_ptr + level * CHUNK_SIZE
+        tl.store(later_base + row, past)
+        tl.store(tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :],
+                 tl.where((half + 1.0 - 2.0 * past)[:, None] == other[None, :], 1.0, 0.0).to(IO))
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads"])
+def normalise(x_ptr, y_ptr, r_ptr, token_ends_ptr, tasks, batch_size, tokens, heads, x_sequence_stride,
+              KEY_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+    IO: tl.constexpr = x_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_number = task // heads
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+        token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
+        head = tl.cast(task % heads, tl.int64)
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        if token_start < token_length:
+            token = token_start + tl.arange(0, TOKEN_BLOCK)
+            token_ok = token < token_length
+            dim = tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+            x_base = (x_ptr + token_row * x_sequence_stride
+                      + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
+            x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                        mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+            # norm (fragments/delta.py:69)
+            shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
+            y_base = (y_ptr
+                      + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM)
+            tl.store(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                     (x * shrink[:, None]).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
+            r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
+            tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)

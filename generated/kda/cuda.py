@@ -9,29 +9,6 @@ from ..primitives import LOG2E, cumsum_by_product, inside
 from ..ragged import find_block, find_sequence, first_piece, sequence_begin, sequence_length, sequence_row
 
 
-@triton.jit
-def halvings(tables_ptr, later_ptr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr):
-    """At each level: the gates between a token and its border, the pairs that it parts, and who is past the border."""
-    TABLE_SIZE: tl.constexpr = 2
-    IO: tl.constexpr = tables_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    level = tl.cast(task, tl.int64)
-    row = tl.arange(0, ROW_BLOCK)
-    col = tl.arange(0, COL_BLOCK)
-    # tables (spec.py:56)
-    half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp2(tl.cast(level, tl.float32)) + 0.5))
-    other = half
-    past = half - 2.0 * tl.floor(half / 2.0)
-    towards = tl.where(col.to(tl.float32)[:, None] <= row.to(tl.float32)[None, :], past[None, :], (1.0 - past)[None, :])
-    tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
-    tl.store(tables_base + row[:, None] * CHUNK_SIZE + col[None, :],
-             tl.where(half[:, None] == other[None, :], tl.trans(towards), 0.0).to(IO))
-    later_base = later_ptr + level * CHUNK_SIZE
-    tl.store(later_base + row, past)
-    tl.store(tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :],
-             tl.where((half + 1.0 - 2.0 * past)[:, None] == other[None, :], 1.0, 0.0).to(IO))
-
-
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
 def strengths(logits_ptr, beta_ptr, token_ends_ptr, chunk_ends_ptr, batch_size, tokens, chunks, logits_sequence_stride,
               heads: tl.constexpr, group_size: tl.constexpr, logits_token_stride: tl.constexpr,
@@ -1073,36 +1050,6 @@ def add_channels(drate_ptr, da_log_ptr, heads, group_size, KEY_DIM: tl.constexpr
     tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "heads"])
-def normalise(x_ptr, y_ptr, r_ptr, token_ends_ptr, batch_size, tokens, heads, x_sequence_stride, KEY_DIM: tl.constexpr,
-              DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
-    IO: tl.constexpr = x_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    token_number = task // heads
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
-    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
-    head = tl.cast(task % heads, tl.int64)
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    if token_start < token_length:
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < token_length
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        x_base = (x_ptr + token_row * x_sequence_stride
-                  + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
-        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-        # norm (fragments/delta.py:69)
-        shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
-        y_base = y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
-        tl.store(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
-                 (x * shrink[:, None]).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
-        r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
-        tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)
-
-
 @mended
 @triton.jit(do_not_specialize=["tokens", "chunks"])
 def scan(q_ptr, k_ptr, w_ptr, u_ptr, scores_ptr, lasting_ptr, start_ptr, h_ptr, v_new_ptr, o_ptr, end_ptr,
@@ -1354,3 +1301,56 @@ def scan_identity(k_ptr, w_ptr, lasting_ptr, end_ptr, token_ends_ptr, chunk_ends
     end_base = end_ptr + (sequence * vhead_size + vhead) * KEY_DIM * KEY_DIM
     # finish (fragments/state.py:101)
     tl.store(end_base + dim[:, None] * KEY_DIM + source[None, :], state, mask=dim_ok[:, None] & source_ok[None, :])
+
+
+@triton.jit
+def halvings(tables_ptr, later_ptr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr):
+    """At each level: the gates between a token and its border, the pairs that it parts, and who is past the border."""
+    TABLE_SIZE: tl.constexpr = 2
+    IO: tl.constexpr = tables_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    level = tl.cast(task, tl.int64)
+    row = tl.arange(0, ROW_BLOCK)
+    col = tl.arange(0, COL_BLOCK)
+    # tables (spec.py:56)
+    half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp2(tl.cast(level, tl.float32)) + 0.5))
+    other = half
+    past = half - 2.0 * tl.floor(half / 2.0)
+    towards = tl.where(col.to(tl.float32)[:, None] <= row.to(tl.float32)[None, :], past[None, :], (1.0 - past)[None, :])
+    tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
+    tl.store(tables_base + row[:, None] * CHUNK_SIZE + col[None, :],
+             tl.where(half[:, None] == other[None, :], tl.trans(towards), 0.0).to(IO))
+    later_base = later_ptr + level * CHUNK_SIZE
+    tl.store(later_base + row, past)
+    tl.store(tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE + col[None, :],
+             tl.where((half + 1.0 - 2.0 * past)[:, None] == other[None, :], 1.0, 0.0).to(IO))
+
+
+@triton.jit(do_not_specialize=["batch_size", "tokens", "heads"])
+def normalise(x_ptr, y_ptr, r_ptr, token_ends_ptr, batch_size, tokens, heads, x_sequence_stride, KEY_DIM: tl.constexpr,
+              DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+    IO: tl.constexpr = x_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    token_number = task // heads
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
+    head = tl.cast(task % heads, tl.int64)
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    if token_start < token_length:
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < token_length
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+        x_base = (x_ptr + token_row * x_sequence_stride
+                  + (tl.cast(token_begin + token_start, tl.int64) * heads + head) * KEY_DIM)
+        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        # norm (fragments/delta.py:69)
+        shrink = tl.rsqrt(tl.sum(x * x, axis=1) + 1e-06)
+        y_base = y_ptr + ((token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head) * KEY_DIM
+        tl.store(y_base + tl.arange(0, TOKEN_BLOCK)[:, None] * heads * KEY_DIM + dim[None, :],
+                 (x * shrink[:, None]).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
+        r_base = r_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * heads + head
+        tl.store(r_base + tl.arange(0, TOKEN_BLOCK) * heads, shrink, mask=token_ok)

@@ -11,7 +11,7 @@ from .. import conversions as _conversions
 from ..arguments import Packing
 from ..conversions import dense
 from ..device import Device
-from ..sizing import cdiv, spread_out, teams_for
+from ..sizing import cdiv, refitted, spread_out, teams_for
 from . import ascend as ascend_kernels, cuda as cuda_kernels, sizes as rules
 
 
@@ -34,6 +34,7 @@ class Problem(NamedTuple):
     beta_type: torch.dtype = torch.bfloat16
 
 
+@refitted(rules.sizes, rules.halvings_ascend, "chunk_size", "levels")
 def halvings(device: Device, problem: Problem):
     tables = device.empty((problem.levels, 2, problem.chunk_size, problem.chunk_size), problem.io)
     later = device.empty((problem.levels, problem.chunk_size), torch.float32)
@@ -51,6 +52,7 @@ def halvings(device: Device, problem: Problem):
     return tables, later
 
 
+@refitted(rules.sizes, rules.strengths_ascend, "chunk_size")
 def strengths(device: Device, problem: Problem, logits):
     logits = dense(logits, (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), 2,
                    rows=problem.chunk_size, along=1)
@@ -79,6 +81,7 @@ def strengths(device: Device, problem: Problem, logits):
     return beta
 
 
+@refitted(rules.sizes, rules.strength_gradients_ascend, "chunk_size")
 def strength_gradients(device: Device, problem: Problem, logits, slopes):
     slopes = _conversions.contiguous(slopes)[0]
     logits = dense(logits, (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), 2,
@@ -108,6 +111,7 @@ def strength_gradients(device: Device, problem: Problem, logits, slopes):
     return dlogits
 
 
+@refitted(rules.sizes, rules.prepare_ascend, "key_dim", "chunk_size", "levels")
 def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, lower_bound, scale, l2, tables, later):
     beta, tables, later = _conversions.contiguous(beta, tables, later)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -224,6 +228,7 @@ def prepare_wide(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_b
     return f, A, scores
 
 
+@refitted(rules.sizes, rules.weigh_ascend, "key_dim", "value_dim", "chunk_size")
 def weigh(device: Device, problem: Problem, q, k, v, gate, a_log, dt_bias, lower_bound, f, A, scores, do):
     f, A, scores, do = _conversions.contiguous(f, A, scores, do)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -289,6 +294,7 @@ def weigh(device: Device, problem: Problem, q, k, v, gate, a_log, dt_bias, lower
     return qg, kg, w, u, lasting, dv_local
 
 
+@refitted(rules.sizes, rules.last_gates_ascend, "key_dim", "chunk_size")
 def last_gates(device: Device, problem: Problem, gate):
     gate = dense(gate,
                  (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim), 3,
@@ -317,6 +323,7 @@ def last_gates(device: Device, problem: Problem, gate):
     return lasting
 
 
+@refitted(rules.sizes, rules.value_gradients_ascend, "value_dim", "chunk_size")
 def value_gradients(device: Device, problem: Problem, f, A, du, do, v_new):
     f, A, du, v_new = _conversions.contiguous(f, A, du, v_new)
     do = dense(do, (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
@@ -364,6 +371,7 @@ def value_gradients(device: Device, problem: Problem, f, A, du, do, v_new):
     return dv, dqk, dkk, own, slopes
 
 
+@refitted(rules.sizes, rules.key_gradients_ascend, "key_dim", "value_dim", "chunk_size", "levels")
 def key_gradients(device: Device, problem: Problem, q, k, gate, a_log, dt_bias, lower_bound, f, lasting, tables, later,
                   dqk, dkk, own, h, dh, v_new, do, dv):
     f, lasting, tables, later, dqk, dkk = _conversions.contiguous(f, lasting, tables, later, dqk, dkk)
@@ -451,6 +459,7 @@ def key_gradients(device: Device, problem: Problem, q, k, gate, a_log, dt_bias, 
     return dq, dk, dgate, drate, dbias
 
 
+@refitted(rules.sizes, rules.add_group_ascend, "key_dim", "chunk_size")
 def add_group(device: Device, problem: Problem, each_head, x, r):
     each_head, r = _conversions.contiguous(each_head, r)
     x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -477,6 +486,7 @@ def add_group(device: Device, problem: Problem, each_head, x, r):
     return dx
 
 
+@refitted(rules.sizes, rules.add_channels_ascend, "key_dim")
 def add_channels(device: Device, problem: Problem, drate):
     drate = _conversions.contiguous(drate)[0]
     da_log = device.empty((problem.heads * problem.group_size,), torch.float32)
@@ -495,6 +505,7 @@ def add_channels(device: Device, problem: Problem, drate):
     return da_log
 
 
+@refitted(rules.sizes, rules.normalise_ascend, "key_dim")
 def normalise(device: Device, problem: Problem, x):
     x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 1)
     y = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), problem.io)
@@ -515,6 +526,7 @@ def normalise(device: Device, problem: Problem, x):
     return y, r
 
 
+@refitted(rules.sizes, rules.scan_ascend, "key_dim", "value_dim", "chunk_size")
 def scan(device: Device, problem: Problem, q, k, w, u, scores, f, lasting, start, keep, finish):
     q, scores, lasting, start = _conversions.contiguous(q, scores, lasting, start)
     k = dense(k, (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim), 3,
@@ -587,6 +599,7 @@ def scan(device: Device, problem: Problem, q, k, w, u, scores, f, lasting, start
     return h, v_new, o, end
 
 
+@refitted(rules.sizes, rules.scan_back_ascend, "key_dim", "value_dim", "chunk_size")
 def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, lasting, dend, keep):
     lasting, dend = _conversions.contiguous(lasting, dend)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim), 3,
@@ -661,6 +674,7 @@ def scan_back(device: Device, problem: Problem, q, k, w, do, dv_local, f, lastin
     return dh, du, dstart
 
 
+@refitted(rules.sizes, rules.scan_identity_ascend, "key_dim", "chunk_size")
 def scan_identity(device: Device, problem: Problem, k, w, f, lasting):
     lasting = _conversions.contiguous(lasting)[0]
     k = dense(k, (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.key_dim), 3,

@@ -8,34 +8,29 @@ from types import SimpleNamespace
 from ..sizing import block, borrow, choose, enough_warps, power_of_two, tile, warps
 
 
-def halvings_ascend(chunk_size: int, levels: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    row_block = block(chunk_size, 16)
-    col_block = block(chunk_size, 16)
-    return dict(row_block=row_block, col_block=col_block)
-
-
-def strengths_ascend(chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def strengths_ascend(chunk_size: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     row_block = block(chunk_size, 1)
-    vhead_block = block(16, 16)
+    vhead_block = block(16, 16, (163840 - withheld) // (18*row_block))
     return dict(row_block=row_block, vhead_block=vhead_block)
 
 
-def strength_gradients_ascend(chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def strength_gradients_ascend(chunk_size: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     row_block = block(chunk_size, 16)
-    vhead_block = block(16, 16)
+    vhead_block = block(16, 16, (163840 - withheld) // (22*row_block))
     return dict(row_block=row_block, vhead_block=vhead_block)
 
 
-def prepare_ascend(key_dim: int, chunk_size: int, levels: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def prepare_ascend(key_dim: int, chunk_size: int, levels: int, itemsize: int, vector_cores: int,
+                   withheld: int = 0) -> dict[str, int]:
     row_block = block(chunk_size, 16)
     dim_block = block(key_dim, 16)
     col_block = block(chunk_size, 16)
     level_block = block(levels, 1)
     mid_block = block(chunk_size, 16)
-    gates_dim = tile(dim_block, 16, (65522 - 26*row_block) // (2*itemsize*row_block + 13*row_block + 2))
+    gates_dim = tile(dim_block, 16, (-52*row_block - withheld + 131044) // (4*itemsize*row_block + 26*row_block + 4))
     spans_dim = tile(dim_block, 16)
     spans_level = tile(level_block, 1, 1)
-    operands_dim = tile(dim_block, 16, (65536 - 14*row_block) // (row_block*(2*itemsize + 7)))
+    operands_dim = tile(dim_block, 16, (-28*row_block - withheld + 131072) // (2*row_block*(2*itemsize + 7)))
     operands_level = tile(level_block, 1, 1)
     products_dim = tile(dim_block, 16)
     products_level = tile(level_block, 1, 1)
@@ -46,13 +41,15 @@ def prepare_ascend(key_dim: int, chunk_size: int, levels: int, itemsize: int, ve
                 products_level=products_level, triangle_level=triangle_level)
 
 
-def weigh_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def weigh_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                 withheld: int = 0) -> dict[str, int]:
     row_block = block(chunk_size, 16)
     dim_block = block(key_dim, 16)
     col_block = block(chunk_size, 16)
     vdim_block = block(value_dim, 16)
     gates_dim = tile(dim_block, 16,
-                     (-2*col_block*itemsize*row_block - 10*col_block*row_block - 24*col_block - 36*row_block + 131044)
+                     (-2*col_block*itemsize*row_block - 10*col_block*row_block - 24*col_block - 36*row_block - withheld
+                      + 131044)
                      // (5*itemsize*row_block + 14*row_block + 32))
     mix_dim = tile(dim_block, 16)
     mix_vdim = tile(vdim_block, 16, (-mix_dim*row_block + 32768) // (2*row_block))
@@ -60,14 +57,16 @@ def weigh_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, v
                 gates_dim=gates_dim, mix_dim=mix_dim, mix_vdim=mix_vdim)
 
 
-def last_gates_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def last_gates_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                      withheld: int = 0) -> dict[str, int]:
     row_block = block(chunk_size, 1)
     dim_block = block(key_dim, 16)
-    dim_tile = block(key_dim, 16, (81908 - 12*row_block) // (7*row_block + 14))
+    dim_tile = block(key_dim, 16, (-24*row_block - withheld + 163816) // (14*row_block + 28))
     return dict(row_block=row_block, dim_block=dim_block, dim_tile=dim_tile)
 
 
-def value_gradients_ascend(value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def value_gradients_ascend(value_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                           withheld: int = 0) -> dict[str, int]:
     row_block = block(chunk_size, 16)
     col_block = block(chunk_size, 16)
     vdim_block = block(value_dim, 16)
@@ -75,14 +74,14 @@ def value_gradients_ascend(value_dim: int, chunk_size: int, itemsize: int, vecto
     pairs_vdim = tile(vdim_block, 16)
     triangles_vdim = tile(vdim_block, 16,
                           (-2*col_block*itemsize*row_block - 18*col_block*row_block - 24*col_block - 44*row_block
-                           + 131072)
+                           - withheld + 131072)
                           // (row_block*(3*itemsize + 14)))
     return dict(row_block=row_block, col_block=col_block, vdim_block=vdim_block, unmix_vdim=unmix_vdim,
                 pairs_vdim=pairs_vdim, triangles_vdim=triangles_vdim)
 
 
-def key_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, levels: int, itemsize: int,
-                         vector_cores: int) -> dict[str, int]:
+def key_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, levels: int, itemsize: int, vector_cores: int,
+                         withheld: int = 0) -> dict[str, int]:
     level_block = block(levels, 1)
     row_block = block(chunk_size, 16)
     col_block = block(chunk_size, 16)
@@ -91,25 +90,25 @@ def key_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, levels: 
                       (-4*col_block*itemsize*level_block*row_block + 1398101)
                       // (12*itemsize*level_block*row_block + 4*itemsize*row_block + 8*level_block*row_block
                           + 64*row_block + 4))
-    gates_dim = tile(dim_block, 16)
+    gates_dim = tile(dim_block, 16, (-24*row_block - withheld + 131044) // (2*itemsize*row_block + 18*row_block + 4))
     spans_dim = tile(dim_block, 16)
     spans_level = tile(level_block, 1, 1)
     operands_dim = tile(dim_block, 16,
-                        (-5*col_block*itemsize*row_block - 10*col_block*row_block - 28*row_block + 131072)
+                        (-5*col_block*itemsize*row_block - 10*col_block*row_block - 28*row_block - withheld + 131072)
                         // (row_block*(5*itemsize + 14)))
     operands_level = tile(level_block, 1, 1)
     levels_dim = tile(dim_block, 16)
     levels_level = tile(level_block, 1, 1)
     states_vdim = tile(vdim_block, 16)
     states_dim = tile(dim_block, 16, (-3*itemsize*row_block*states_vdim + 262144) // (2*itemsize*states_vdim))
-    kept_vdim = tile(vdim_block, 16)
-    kept_dim = tile(dim_block, 2, 65536 // (itemsize*kept_vdim + 7*kept_vdim + 16))
-    rows_dim = tile(dim_block, 16, (65536 - 18*row_block) // (itemsize*row_block + 19*row_block + 2))
-    pairs_dim = tile(dim_block, 16, (65536 - 2*row_block) // (row_block*(4*itemsize + 9)))
+    kept_vdim = tile(vdim_block, 16, (131008 - withheld) // (4*itemsize + 28))
+    kept_dim = tile(dim_block, 2, (131072 - withheld) // (2*itemsize*kept_vdim + 14*kept_vdim + 32))
+    rows_dim = tile(dim_block, 16, (-36*row_block - withheld + 131072) // (2*itemsize*row_block + 38*row_block + 4))
+    pairs_dim = tile(dim_block, 16, (-4*row_block - withheld + 131072) // (2*row_block*(4*itemsize + 9)))
     pairs_level = tile(level_block, 1, 1)
     borders_dim = tile(dim_block, 16)
     borders_level = tile(level_block, 1, 1)
-    logits_dim = tile(dim_block, 16)
+    logits_dim = tile(dim_block, 16, (-24*row_block - withheld + 131044) // (26*row_block + 36))
     return dict(level_block=level_block, row_block=row_block, col_block=col_block, vdim_block=vdim_block,
                 dim_block=dim_block, gates_dim=gates_dim, spans_dim=spans_dim, spans_level=spans_level,
                 operands_dim=operands_dim, operands_level=operands_level, levels_dim=levels_dim,
@@ -118,25 +117,19 @@ def key_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, levels: 
                 borders_dim=borders_dim, borders_level=borders_level, logits_dim=logits_dim)
 
 
-def add_group_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def add_group_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                     withheld: int = 0) -> dict[str, int]:
     row_block = block(chunk_size, 1)
     dim_block = block(key_dim, 16)
-    dim_tile = block(key_dim, 16, (-4*dim_block*row_block - 28*row_block + 155648) // (row_block*(3*itemsize + 10)))
+    dim_tile = block(key_dim, 16,
+                     (-4*dim_block*row_block - 28*row_block - withheld + 155648) // (row_block*(3*itemsize + 10)))
     return dict(row_block=row_block, dim_block=dim_block, dim_tile=dim_tile)
 
 
-def add_channels_ascend(key_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def add_channels_ascend(key_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 16)
-    vhead_block = block(16, 1)
+    vhead_block = block(16, 1, (163840 - withheld) // (4*dim_block + 28))
     return dict(dim_block=dim_block, vhead_block=vhead_block)
-
-
-def halvings_cuda(chunk_size: int, levels: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    row_block = power_of_two(chunk_size, 1)
-    col_block = power_of_two(chunk_size, 1)
-    num_warps = 4
-    num_stages = 2
-    return dict(row_block=row_block, col_block=col_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def strengths_cuda(chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -204,7 +197,7 @@ def weigh_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, sha
 def last_gates_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     row_block = power_of_two(chunk_size, 1)
     dim_block = power_of_two(key_dim, 1)
-    num_warps = 4
+    num_warps = enough_warps(1, 16, 32, dim_block*row_block)
     num_stages = 2
     return dict(row_block=row_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
 
@@ -259,31 +252,20 @@ def add_channels_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[st
     return dict(dim_block=dim_block, vhead_block=vhead_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def normalise_ascend(key_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(key_dim, 16)
-    token_block = block(128, 1, 81920 // (dim_block*itemsize + 5*dim_block + 14))
-    return dict(dim_block=dim_block, token_block=token_block)
-
-
-def normalise_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(key_dim, 1)
-    token_block = power_of_two(32, 1)
-    num_warps = 4
-    num_stages = 2
-    return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def scan_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def scan_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
     col_block = block(chunk_size, 16)
-    vdim_block = block(value_dim, 32, 128, (131072*vector_cores) // (row_block*(3*itemsize + 14)),
-                       (131064*vector_cores) // (itemsize*row_block + 18*row_block + 60))
-    state_dim = tile(dim_block, 1, (65536*vector_cores) // (vdim_block*(itemsize + 9)))
+    vdim_block = block(value_dim, 32, 128, (vector_cores*(131072 - withheld)) // (2*itemsize + 18),
+                       (vector_cores*(131072 - withheld)) // (row_block*(3*itemsize + 14)),
+                       (vector_cores*(131064 - withheld)) // (itemsize*row_block + 18*row_block + 60))
+    state_dim = tile(dim_block, 1, (vector_cores*(131072 - withheld)) // (2*vdim_block*(itemsize + 9)))
     recall_dim = tile(dim_block, 16)
     write_dim = tile(dim_block, 16, (-row_block*vdim_block + 32768) // vdim_block)
     advance_dim = tile(dim_block, 2,
-                       (-itemsize*row_block*vdim_block - 18*row_block*vdim_block + 131072*vector_cores)
+                       (-itemsize*row_block*vdim_block - 18*row_block*vdim_block - vector_cores*withheld
+                        + 131072*vector_cores)
                        // (30*vdim_block + 4*vector_cores))
     return dict(dim_block=dim_block, row_block=row_block, col_block=col_block, vdim_block=vdim_block,
                 state_dim=state_dim, recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
@@ -305,17 +287,21 @@ def scan_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, shar
                 num_warps=num_warps, num_stages=num_stages)
 
 
-def scan_back_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def scan_back_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                     withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
-    vdim_block = block(value_dim, 32, 128, (65536*vector_cores) // (itemsize*row_block + itemsize + 5*row_block + 9),
-                       (131072*vector_cores) // (row_block*(3*itemsize + 14)))
+    vdim_block = block(value_dim, 32, 128,
+                       (vector_cores*(131072 - withheld)) // (2*itemsize*row_block + 2*itemsize + 10*row_block + 18),
+                       (vector_cores*(131072 - withheld)) // (row_block*(3*itemsize + 14)),
+                       (vector_cores*(131064 - withheld)) // 60)
     state_dim = tile(dim_block, 1,
-                     (-itemsize*row_block*vdim_block - 5*row_block*vdim_block + 65536*vector_cores)
-                     // (vdim_block*(itemsize + 9)))
+                     (-2*itemsize*row_block*vdim_block - 10*row_block*vdim_block - vector_cores*withheld
+                      + 131072*vector_cores)
+                     // (2*vdim_block*(itemsize + 9)))
     recall_dim = tile(dim_block, 16)
     write_dim = tile(dim_block, 16)
-    advance_dim = tile(dim_block, 2, (65536*vector_cores) // (15*vdim_block + 2*vector_cores))
+    advance_dim = tile(dim_block, 2, (vector_cores*(131072 - withheld)) // (30*vdim_block + 4*vector_cores))
     return dict(dim_block=dim_block, row_block=row_block, vdim_block=vdim_block, state_dim=state_dim,
                 recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
 
@@ -333,14 +319,17 @@ def scan_back_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
                 num_stages=num_stages)
 
 
-def scan_identity_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def scan_identity_ascend(key_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                         withheld: int = 0) -> dict[str, int]:
     dim_block = block(key_dim, 16)
     row_block = block(chunk_size, 16)
-    source_block = block(key_dim, 32, 128, (65536*vector_cores) // (row_block*(itemsize + 7)))
-    state_dim = tile(dim_block, 2, (65536*vector_cores) // (source_block*(itemsize + 7)))
+    source_block = block(key_dim, 32, 128, (vector_cores*(131072 - withheld)) // (4*itemsize + 28),
+                         (vector_cores*(131072 - withheld)) // (2*row_block*(itemsize + 7)),
+                         (vector_cores*(131064 - withheld)) // 52)
+    state_dim = tile(dim_block, 2, (vector_cores*(131072 - withheld)) // (2*source_block*(itemsize + 7)))
     recall_dim = tile(dim_block, 16, 262144 // (itemsize*(row_block + 2*source_block)))
     write_dim = tile(dim_block, 16)
-    advance_dim = tile(dim_block, 2, (65536*vector_cores) // (13*source_block + 2*vector_cores))
+    advance_dim = tile(dim_block, 2, (vector_cores*(131072 - withheld)) // (26*source_block + 4*vector_cores))
     return dict(dim_block=dim_block, row_block=row_block, source_block=source_block, state_dim=state_dim,
                 recall_dim=recall_dim, write_dim=write_dim, advance_dim=advance_dim)
 
@@ -357,9 +346,37 @@ def scan_identity_cuda(key_dim: int, chunk_size: int, itemsize: int, shared_byte
                 num_stages=num_stages)
 
 
+def halvings_ascend(chunk_size: int, levels: int, itemsize: int, vector_cores: int,
+                    withheld: int = 0) -> dict[str, int]:
+    row_block = block(chunk_size, 16)
+    col_block = block(chunk_size, 16)
+    return dict(row_block=row_block, col_block=col_block)
+
+
+def halvings_cuda(chunk_size: int, levels: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    row_block = power_of_two(chunk_size, 1)
+    col_block = power_of_two(chunk_size, 1)
+    num_warps = enough_warps(1, 16, 32)
+    num_stages = 2
+    return dict(row_block=row_block, col_block=col_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def normalise_ascend(key_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    dim_block = block(key_dim, 16)
+    token_block = block(64, 1, (163840 - withheld) // (2*dim_block*itemsize + 10*dim_block + 28))
+    return dict(dim_block=dim_block, token_block=token_block)
+
+
+def normalise_cuda(key_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(key_dim, 1)
+    token_block = power_of_two(32, 1)
+    num_warps = enough_warps(1, 16, 32, dim_block*token_block)
+    num_stages = 2
+    return dict(dim_block=dim_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    halvings_ascend: {(64, 6): (64, 64)},
     strengths_ascend: {(64,): (64, 16)},
     strength_gradients_ascend: {(64,): (64, 16)},
     prepare_ascend: {(128, 64, 6): (64, 128, 64, 6, 64, 64, 128, 1, 64, 1, 128, 1, 1)},
@@ -370,7 +387,6 @@ TUNED = {
                                                64, 1, 64)},
     add_group_ascend: {(128, 64): (64, 128, 128)},
     add_channels_ascend: {(128,): (128, 16)},
-    halvings_cuda: {(64, 6): (64, 64, 4, 3)},
     strengths_cuda: {(64,): (64, 8, 4, 3)},
     strength_gradients_cuda: {(64,): (64, 8, 4, 3)},
     prepare_cuda: {(128, 64, 6): (64, 128, 64, 8, 64, 1, 4, 3)},
@@ -381,14 +397,16 @@ TUNED = {
     key_gradients_cuda: {(128, 128, 64, 6): (8, 64, 64, 128, 32, 64, 1, 4, 3)},
     add_group_cuda: {(128, 64): (64, 128, 4, 2)},
     add_channels_cuda: {(128,): (128, 16, 4, 3)},
-    normalise_ascend: {(128,): (128, 64)},
-    normalise_cuda: {},
     scan_ascend: {(128, 128, 64): (128, 64, 64, 128, 128, 128, 128, 64)},
     scan_cuda: {(128, 128, 64): (128, 64, 64, 64, 4, 3)},
     scan_back_ascend: {(128, 128, 64): (128, 64, 128, 128, 128, 128, 64)},
     scan_back_cuda: {(128, 128, 64): (128, 64, 64, 4, 3)},
     scan_identity_ascend: {(128, 64): (128, 64, 128, 128, 128, 128, 128)},
     scan_identity_cuda: {},
+    halvings_ascend: {(64, 6): (64, 64)},
+    halvings_cuda: {(64, 6): (64, 64, 4, 3)},
+    normalise_ascend: {(128,): (128, 64)},
+    normalise_cuda: {},
 }
 # The same for pipelines that have one vector core.
 FOR_ONE_CORE = {
@@ -406,6 +424,8 @@ FOR_ONE_CORE = {
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
+    if withheld := device.withheld.get((rule, extents)):
+        return choose(rule, (*arguments, withheld), None)
     table = FOR_ONE_CORE if device.capacity == 1 and rule in FOR_ONE_CORE else TUNED
     variants = table[rule] if itemsize == 2 and device.as_tuned else {}
     if extents not in variants and device.borrows_sizes:

@@ -69,152 +69,6 @@ def project(x_ptr, high_ptr, low_ptr, products_ptr, rstd_ptr, eps, tokens, HC_MU
              mask=token_ok)
 
 
-@triton.jit(do_not_specialize=["tokens", "num_iters"])
-def coefficients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, gates_ptr, h_post_ptr, h_res_ptr, h_pre_ptr, hc_ptr,
-                 inv_rms_ptr, sums_ptr, norms_ptr, logits_ptr, eps, least, most, tokens, num_iters,
-                 HC_MULT: tl.constexpr, RECORD: tl.constexpr, RECORD_LOGITS: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                 FEATURE_BLOCK: tl.constexpr, OTHER_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
-    """The gates, and Sinkhorn's iteration on the mixing matrix."""
-    FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
-    TURN_SIZE: tl.constexpr = 2
-    task = tl.program_id(0)
-    token_start = task * TOKEN_BLOCK
-    stream_2 = tl.arange(0, STREAM_BLOCK)
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
-    feature = tl.arange(0, FEATURE_BLOCK)
-    feature_ok = inside(feature, FEATURE_SIZE, FEATURE_BLOCK)
-    other = tl.arange(0, OTHER_BLOCK)
-    other_ok = inside(other, HC_MULT, OTHER_BLOCK)
-    alpha_pre = tl.load(alpha_ptr)
-    products_base = products_ptr + tl.cast(token_start, tl.int64)
-    products_pre = tl.load(products_base + stream_2[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                           mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-    rstd_base = rstd_ptr + tl.cast(token_start, tl.int64)
-    rstd = tl.load(rstd_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    bias_pre = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-    # gates (spec.py:61)
-    gate = tl.sigmoid(alpha_pre * products_pre * rstd[None, :] + bias_pre[:, None]) + eps
-    gates_base = gates_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    tl.store(gates_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(gate),
-             mask=token_ok[:, None] & stream_ok[None, :])
-    alpha_base = alpha_ptr + 1
-    alpha_post = tl.load(alpha_base)
-    products_base_2 = products_ptr + tl.cast(HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
-    products_post = tl.load(products_base_2 + stream_2[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-    bias_base = bias_ptr + HC_MULT
-    bias_post = tl.load(bias_base + stream_2, mask=stream_ok, other=0.0)
-    h_post_base = h_post_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    tl.store(h_post_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-             tl.trans(2.0 * tl.sigmoid(alpha_post * products_post * rstd[None, :] + bias_post[:, None])),
-             mask=token_ok[:, None] & stream_ok[None, :])
-    if RECORD:
-        h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        # gates (spec.py:61)
-        tl.store(h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(gate),
-                 mask=token_ok[:, None] & stream_ok[None, :])
-        products = tl.load(products_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                           mask=feature_ok[:, None] & token_ok[None, :], other=0.0)
-        hc_base = hc_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
-        tl.store(hc_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + feature[None, :], tl.trans(products),
-                 mask=token_ok[:, None] & feature_ok[None, :])
-        inv_rms_base = inv_rms_ptr + tl.cast(token_start, tl.int64)
-        tl.store(inv_rms_base + tl.arange(0, TOKEN_BLOCK), rstd, mask=token_ok)
-    if RECORD_LOGITS:
-        alpha_base = alpha_ptr + 2
-        alpha_res = tl.load(alpha_base)
-        products_base = products_ptr + tl.cast(2 * HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
-        products_res = tl.load(products_base + stream_2[:, None, None] * HC_MULT * tokens
-                               + other[None, :, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, None, :],
-                               mask=stream_ok[:, None, None] & other_ok[None, :, None] & token_ok[None, None, :],
-                               other=0.0)
-        bias_base = bias_ptr + 2 * HC_MULT
-        bias_res = tl.load(bias_base + stream_2[:, None] * HC_MULT + other[None, :],
-                           mask=stream_ok[:, None] & other_ok[None, :], other=0.0)
-        # gates (spec.py:61)
-        z = alpha_res * products_res * rstd[None, None, :] + bias_res[:, :, None]
-        logits_base = logits_ptr + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT
-        tl.store(logits_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
-                 + stream_2[None, :, None] * HC_MULT + other[None, None, :],
-                 tl.trans(z, 2, 0, 1),
-                 mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :])
-    alpha_base = alpha_ptr + 2
-    alpha_res = tl.load(alpha_base)
-    products_base = products_ptr + tl.cast(2 * HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
-    products_res = tl.load(products_base + stream_2[:, None, None] * HC_MULT * tokens + other[None, :, None] * tokens
-                           + tl.arange(0, TOKEN_BLOCK)[None, None, :],
-                           mask=stream_ok[:, None, None] & other_ok[None, :, None] & token_ok[None, None, :], other=0.0)
-    bias_base = bias_ptr + 2 * HC_MULT
-    bias_res = tl.load(bias_base + stream_2[:, None] * HC_MULT + other[None, :],
-                       mask=stream_ok[:, None] & other_ok[None, :], other=0.0)
-    z = alpha_res * products_res * rstd[None, None, :] + bias_res[:, :, None]
-    clamped = tl.minimum(tl.maximum(z, tl.where((least != 0.0) | (most != 0.0), least, float("-inf")),
-                                    tl.PropagateNan.ALL),
-                         tl.where((least != 0.0) | (most != 0.0), most, float("inf")), tl.PropagateNan.ALL)
-    start = tl.exp2((clamped - tl.max(tl.where(other_ok[None, :, None], clamped, float("-inf")), axis=1)[:, None, :])
-                    * LOG2E)
-    m = start
-    for step in range(num_iters):
-        iteration = tl.cast(step, tl.int64)
-        # sinkhorn (spec.py:73)
-        row_sums = tl.sum(tl.where(other_ok[None, :, None], m, 0.0), axis=1)
-        after = tl.where(tl.cast(iteration, tl.float32) == 0.0, eps, 0.0)
-        by_rows = m / (row_sums + (eps - after))[:, None, :] + after
-        column_sums = tl.sum(tl.where(stream_ok[:, None, None], by_rows, 0.0), axis=0) + eps
-        m_next = by_rows / column_sums[None, :, :]
-        if RECORD:
-            sums_base = sums_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT
-            # sinkhorn (spec.py:73)
-            tl.store(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                     tl.trans(row_sums + eps), mask=token_ok[:, None] & stream_ok[None, :])
-            sums_base = (sums_ptr + iteration * TURN_SIZE * tokens * HC_MULT + tl.cast(1, tl.int64) * tokens * HC_MULT
-                         + tl.cast(token_start, tl.int64) * HC_MULT)
-            tl.store(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                     tl.trans(column_sums), mask=token_ok[:, None] & stream_ok[None, :])
-            norms_base = (norms_ptr
-                          + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT * HC_MULT)
-            tl.store(norms_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
-                     + stream_2[None, :, None] * HC_MULT + other[None, None, :],
-                     tl.trans(by_rows, 2, 0, 1),
-                     mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :])
-            norms_base = (norms_ptr + iteration * TURN_SIZE * tokens * HC_MULT * HC_MULT
-                          + tl.cast(1, tl.int64) * tokens * HC_MULT * HC_MULT
-                          + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT)
-            tl.store(norms_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
-                     + stream_2[None, :, None] * HC_MULT + other[None, None, :],
-                     tl.trans(m_next, 2, 0, 1),
-                     mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :])
-        m = m_next
-    h_res_base = h_res_ptr + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT
-    # finish (spec.py:82)
-    tl.store(h_res_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
-             + stream_2[None, :, None] * HC_MULT + other[None, None, :],
-             tl.trans(m, 2, 0, 1), mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :])
-
-
-@triton.jit
-def mix(x_ptr, gates_ptr, h_in_ptr, x_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-        STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = x_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    token = tl.cast(task // DIM_BLOCKS, tl.int64)
-    dim_start = task % DIM_BLOCKS * DIM_BLOCK
-    stream_2 = tl.arange(0, STREAM_BLOCK)[:, None]
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    dim = dim_start + tl.arange(0, DIM_BLOCK)[None, :]
-    dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    gates_base = gates_ptr + token * HC_MULT
-    gates = tl.load(gates_base + stream_2, mask=stream_ok, other=0.0)
-    x_base = x_ptr + token * x_token_stride
-    x = tl.load(x_base + stream_2 * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0).to(tl.float32)
-    h_in_base = h_in_ptr + token * WIDTH
-    # mix (spec.py:88)
-    tl.store(h_in_base + dim, tl.sum(gates * x, axis=0, keep_dims=True).to(IO), mask=dim_ok)
-
-
 @triton.jit
 def gate_gradients(x_ptr, g_ptr, dgates_ptr, x_token_stride, g_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
                    STREAM_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
@@ -222,7 +76,7 @@ def gate_gradients(x_ptr, g_ptr, dgates_ptr, x_token_stride, g_token_stride, HC_
     token = tl.cast(task, tl.int64)
     stream_2 = tl.arange(0, STREAM_BLOCK)[:, None]
     stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    # dots (spec.py:100)
+    # dots (spec.py:96)
     sum_dim = tl.zeros([STREAM_BLOCK, 1], tl.float32)
     g_base = g_ptr + token * g_token_stride
     x_base = x_ptr + token * x_token_stride
@@ -272,7 +126,7 @@ def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr,
                      + tl.cast(token_start, tl.int64) * HC_MULT)
         sums_columns = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
                                mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-        # sinkhorn (spec.py:114)
+        # sinkhorn (spec.py:110)
         drows = ((dm
                   - tl.sum(tl.where(stream_ok[:, None, None], dm * tl.trans(norms_columns, 1, 2, 0), 0.0),
                            axis=0)[None, :, :])
@@ -301,12 +155,12 @@ def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr,
                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
     rstd_base = rstd_ptr + tl.cast(token_start, tl.int64)
     rstd = tl.load(rstd_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    # gates (spec.py:119)
+    # gates (spec.py:115)
     u_pre = products_pre * rstd[None, :]
     bias_pre = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
     pre = tl.sigmoid(alpha_pre * u_pre + bias_pre[:, None])
     dz_pre = dgates * tl.trans(pre) * tl.trans(1.0 - pre)
-    # parameters (spec.py:126)
+    # parameters (spec.py:122)
     tl.atomic_add(dbias_ptr + stream_2, tl.sum(tl.where(token_ok[:, None], dz_pre, 0.0), axis=0), mask=stream_ok,
                   sem="relaxed")
     dpost_base = dpost_ptr + tl.cast(token_start, tl.int64) * HC_MULT
@@ -317,14 +171,14 @@ def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr,
     products_base = products_ptr + tl.cast(HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
     products_post = tl.load(products_base + stream_2[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
                             mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-    # gates (spec.py:119)
+    # gates (spec.py:115)
     u_post = products_post * rstd[None, :]
     bias_base = bias_ptr + HC_MULT
     bias_post = tl.load(bias_base + stream_2, mask=stream_ok, other=0.0)
     post = tl.sigmoid(alpha_post * u_post + bias_post[:, None])
     dz_post = 2.0 * dpost * tl.trans(post) * tl.trans(1.0 - post)
     dbias_base = dbias_ptr + HC_MULT
-    # parameters (spec.py:126)
+    # parameters (spec.py:122)
     tl.atomic_add(dbias_base + stream_2, tl.sum(tl.where(token_ok[:, None], dz_post, 0.0), axis=0), mask=stream_ok,
                   sem="relaxed")
     alpha_base = alpha_ptr + 2
@@ -333,7 +187,7 @@ def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr,
     products_res = tl.load(products_base + stream_2[:, None, None] * HC_MULT * tokens + other[None, :, None] * tokens
                            + tl.arange(0, TOKEN_BLOCK)[None, None, :],
                            mask=stream_ok[:, None, None] & other_ok[None, :, None] & token_ok[None, None, :], other=0.0)
-    # gates (spec.py:119)
+    # gates (spec.py:115)
     u_res = products_res * rstd[None, None, :]
     bias_base = bias_ptr + 2 * HC_MULT
     bias_res = tl.load(bias_base + stream_2[:, None] * HC_MULT + other[None, :],
@@ -344,7 +198,7 @@ def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr,
                          tl.where((least != 0.0) | (most != 0.0), most, float("inf")), tl.PropagateNan.ALL)
     dz_res = tl.where(z == clamped, dm, 0.0)
     dbias_base = dbias_ptr + 2 * HC_MULT
-    # parameters (spec.py:126)
+    # parameters (spec.py:122)
     tl.atomic_add(dbias_base + stream_2[:, None] * HC_MULT + other[None, :],
                   tl.sum(tl.where(token_ok[None, None, :], dz_res, 0.0), axis=2),
                   mask=stream_ok[:, None] & other_ok[None, :], sem="relaxed")
@@ -358,7 +212,7 @@ def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr,
                     axis=0)
     dalpha_base = dalpha_ptr + 2
     tl.atomic_add(dalpha_base, tl.sum(tl.where(token_ok, on_res, 0.0), axis=0), sem="relaxed")
-    # products (spec.py:135)
+    # products (spec.py:131)
     d_pre = dz_pre * (alpha_pre * rstd)[:, None]
     d_base = d_ptr + tl.cast(token_start, tl.int64)
     tl.store(d_base + stream_2[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :], tl.trans(d_pre),
@@ -415,7 +269,7 @@ def add_squares(d_ptr, squares_ptr, tokens, HC_MULT: tl.constexpr, FEATURE_BLOCK
     d_base = d_ptr + tl.cast(token_start, tl.int64)
     d = tl.load(d_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
                 mask=feature_ok[:, None] & token_ok[None, :], other=0.0)
-    # add (spec.py:147)
+    # add (spec.py:143)
     tl.atomic_add(squares_ptr,
                   tl.sum(tl.where(token_ok,
                                   tl.sum(tl.where(feature_ok[:, None],
@@ -442,7 +296,7 @@ def split_lifted(d_ptr, squares_ptr, dhigh_ptr, dlow_ptr, tokens, HC_MULT: tl.co
                 mask=feature_ok[:, None] & token_ok[None, :], other=0.0)
     squares = tl.load(squares_ptr)
     dhigh_base = dhigh_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
-    # split (spec.py:160)
+    # split (spec.py:156)
     tl.store(dhigh_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + feature[None, :],
              tl.trans(d * tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))).to(IO),
              mask=token_ok[:, None] & feature_ok[None, :])
@@ -472,7 +326,7 @@ def input_gradients(x_ptr, g_ptr, gates_ptr, shrink_ptr, high_ptr, low_ptr, dhig
     feature_ok = inside(feature, FEATURE_SIZE, FEATURE_BLOCK)
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    # outer (spec.py:173)
+    # outer (spec.py:169)
     outer = tl.zeros([DIM_BLOCK, FEATURE_BLOCK], tl.float32)
     high_base = high_ptr + stream_2 * WIDTH
     high = tl.load(high_base + feature[:, None] * HC_MULT * WIDTH + dim[None, :],
@@ -494,7 +348,7 @@ def input_gradients(x_ptr, g_ptr, gates_ptr, shrink_ptr, high_ptr, low_ptr, dhig
         dlow = tl.load(dlow_base + tl.arange(0, TOKEN_TILE)[:, None] * FEATURE_SIZE + feature[None, :],
                        mask=token_ok[:, None] & feature_ok[None, :], other=0.0)
         outer = tl.dot(tl.trans(x), dlow, outer)
-        # through (spec.py:169)
+        # through (spec.py:165)
         through = tl.dot(dlow, high, tl.dot(dhigh, low, tl.dot(dhigh, high)))
         if HAS_SQUARES:
             squares = tl.load(squares_ptr)
@@ -509,7 +363,7 @@ def input_gradients(x_ptr, g_ptr, gates_ptr, shrink_ptr, high_ptr, low_ptr, dhig
         g = tl.load(g_base + tl.arange(0, TOKEN_TILE)[:, None] * WIDTH + dim[None, :],
                     mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
         dx_base = dx_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream_2) * WIDTH
-        # streams (spec.py:171)
+        # streams (spec.py:167)
         tl.store(dx_base + tl.arange(0, TOKEN_TILE)[:, None] * HC_MULT * WIDTH + dim[None, :],
                  (chosen - shrink[:, None] * x.to(tl.float32) + gates[:, None] * g).to(IO),
                  mask=token_ok[:, None] & dim_ok[None, :])
@@ -519,38 +373,9 @@ def input_gradients(x_ptr, g_ptr, gates_ptr, shrink_ptr, high_ptr, low_ptr, dhig
     else:
         chosen = outer
     dphi_base = dphi_ptr + stream_2 * WIDTH
-    # add (spec.py:175)
+    # add (spec.py:171)
     tl.atomic_add(dphi_base + feature[:, None] * HC_MULT * WIDTH + dim[None, :], tl.trans(chosen),
                   mask=feature_ok[:, None] & dim_ok[None, :], sem="relaxed")
-
-
-@triton.jit
-def post(x_ptr, h_res_ptr, h_out_ptr, h_post_ptr, y_ptr, x_token_stride, h_res_token_stride, h_out_token_stride,
-         h_post_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, OTHER_BLOCK: tl.constexpr,
-         STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = x_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    token = tl.cast(task // DIM_BLOCKS, tl.int64)
-    dim_start = task % DIM_BLOCKS * DIM_BLOCK
-    other = tl.arange(0, OTHER_BLOCK)[:, None, None]
-    other_ok = inside(other, HC_MULT, OTHER_BLOCK)
-    dim = dim_start + tl.arange(0, DIM_BLOCK)[None, None, :]
-    dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    stream_2 = tl.arange(0, STREAM_BLOCK)[None, :, None]
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    h_post_base = h_post_ptr + token * h_post_token_stride
-    h_post = tl.load(h_post_base + other, mask=other_ok, other=0.0)
-    h_out_base = h_out_ptr + token * h_out_token_stride
-    h_out = tl.load(h_out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-    h_res_base = h_res_ptr + token * h_res_token_stride
-    h_res = tl.load(h_res_base + stream_2 * HC_MULT + other, mask=stream_ok & other_ok, other=0.0)
-    x_base = x_ptr + token * x_token_stride
-    x = tl.load(x_base + stream_2 * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0).to(tl.float32)
-    y_base = y_ptr + token * HC_MULT * WIDTH
-    # mix (spec.py:196)
-    tl.store(y_base + other * WIDTH + dim, (h_post * h_out + tl.sum(h_res * x, axis=1, keep_dims=True)).to(IO),
-             mask=other_ok & dim_ok)
 
 
 @triton.jit
@@ -565,7 +390,7 @@ def post_gradients(x_ptr, h_res_ptr, h_out_ptr, h_post_ptr, g_ptr, dx_ptr, dres_
     stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
     other = tl.arange(0, OTHER_BLOCK)[None, :, None]
     other_ok = inside(other, HC_MULT, OTHER_BLOCK)
-    # gradients (spec.py:205)
+    # gradients (spec.py:198)
     sum_dim = tl.zeros([STREAM_BLOCK, OTHER_BLOCK, 1], tl.float32)
     sum_dim_2 = tl.zeros([1, OTHER_BLOCK, 1], tl.float32)
     x_base = x_ptr + token * x_token_stride
@@ -592,3 +417,179 @@ def post_gradients(x_ptr, h_res_ptr, h_out_ptr, h_post_ptr, g_ptr, dx_ptr, dres_
     tl.store(dres_base + stream_2 * HC_MULT + other, sum_dim, mask=stream_ok & other_ok)
     dpost_base = dpost_ptr + token * HC_MULT
     tl.store(dpost_base + other, sum_dim_2, mask=other_ok)
+
+
+@triton.jit(do_not_specialize=["tokens", "num_iters"])
+def coefficients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, gates_ptr, h_post_ptr, h_res_ptr, h_pre_ptr, hc_ptr,
+                 inv_rms_ptr, sums_ptr, norms_ptr, logits_ptr, eps, least, most, tokens, num_iters,
+                 HC_MULT: tl.constexpr, RECORD: tl.constexpr, RECORD_LOGITS: tl.constexpr, STREAM_BLOCK: tl.constexpr,
+                 FEATURE_BLOCK: tl.constexpr, OTHER_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+    """The gates, and Sinkhorn's iteration on the mixing matrix."""
+    FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
+    TURN_SIZE: tl.constexpr = 2
+    task = tl.program_id(0)
+    token_start = task * TOKEN_BLOCK
+    stream_2 = tl.arange(0, STREAM_BLOCK)
+    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
+    feature = tl.arange(0, FEATURE_BLOCK)
+    feature_ok = inside(feature, FEATURE_SIZE, FEATURE_BLOCK)
+    other = tl.arange(0, OTHER_BLOCK)
+    other_ok = inside(other, HC_MULT, OTHER_BLOCK)
+    alpha_pre = tl.load(alpha_ptr)
+    products_base = products_ptr + tl.cast(token_start, tl.int64)
+    products_pre = tl.load(products_base + stream_2[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                           mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
+    rstd_base = rstd_ptr + tl.cast(token_start, tl.int64)
+    rstd = tl.load(rstd_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+    bias_pre = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
+    # gates (spec.py:60)
+    gate = tl.sigmoid(alpha_pre * products_pre * rstd[None, :] + bias_pre[:, None]) + eps
+    gates_base = gates_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    tl.store(gates_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(gate),
+             mask=token_ok[:, None] & stream_ok[None, :])
+    alpha_base = alpha_ptr + 1
+    alpha_post = tl.load(alpha_base)
+    products_base_2 = products_ptr + tl.cast(HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
+    products_post = tl.load(products_base_2 + stream_2[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
+    bias_base = bias_ptr + HC_MULT
+    bias_post = tl.load(bias_base + stream_2, mask=stream_ok, other=0.0)
+    h_post_base = h_post_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    tl.store(h_post_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+             tl.trans(2.0 * tl.sigmoid(alpha_post * products_post * rstd[None, :] + bias_post[:, None])),
+             mask=token_ok[:, None] & stream_ok[None, :])
+    if RECORD:
+        h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        # gates (spec.py:60)
+        tl.store(h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(gate),
+                 mask=token_ok[:, None] & stream_ok[None, :])
+        products = tl.load(products_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                           mask=feature_ok[:, None] & token_ok[None, :], other=0.0)
+        hc_base = hc_ptr + tl.cast(token_start, tl.int64) * FEATURE_SIZE
+        tl.store(hc_base + tl.arange(0, TOKEN_BLOCK)[:, None] * FEATURE_SIZE + feature[None, :], tl.trans(products),
+                 mask=token_ok[:, None] & feature_ok[None, :])
+        inv_rms_base = inv_rms_ptr + tl.cast(token_start, tl.int64)
+        tl.store(inv_rms_base + tl.arange(0, TOKEN_BLOCK), rstd, mask=token_ok)
+    if RECORD_LOGITS:
+        alpha_base = alpha_ptr + 2
+        alpha_res = tl.load(alpha_base)
+        products_base = products_ptr + tl.cast(2 * HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
+        products_res = tl.load(products_base + stream_2[:, None, None] * HC_MULT * tokens
+                               + other[None, :, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, None, :],
+                               mask=stream_ok[:, None, None] & other_ok[None, :, None] & token_ok[None, None, :],
+                               other=0.0)
+        bias_base = bias_ptr + 2 * HC_MULT
+        bias_res = tl.load(bias_base + stream_2[:, None] * HC_MULT + other[None, :],
+                           mask=stream_ok[:, None] & other_ok[None, :], other=0.0)
+        # gates (spec.py:60)
+        z = alpha_res * products_res * rstd[None, None, :] + bias_res[:, :, None]
+        logits_base = logits_ptr + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT
+        tl.store(logits_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
+                 + stream_2[None, :, None] * HC_MULT + other[None, None, :],
+                 tl.trans(z, 2, 0, 1),
+                 mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :])
+    alpha_base = alpha_ptr + 2
+    alpha_res = tl.load(alpha_base)
+    products_base = products_ptr + tl.cast(2 * HC_MULT, tl.int64) * tokens + tl.cast(token_start, tl.int64)
+    products_res = tl.load(products_base + stream_2[:, None, None] * HC_MULT * tokens + other[None, :, None] * tokens
+                           + tl.arange(0, TOKEN_BLOCK)[None, None, :],
+                           mask=stream_ok[:, None, None] & other_ok[None, :, None] & token_ok[None, None, :], other=0.0)
+    bias_base = bias_ptr + 2 * HC_MULT
+    bias_res = tl.load(bias_base + stream_2[:, None] * HC_MULT + other[None, :],
+                       mask=stream_ok[:, None] & other_ok[None, :], other=0.0)
+    z = alpha_res * products_res * rstd[None, None, :] + bias_res[:, :, None]
+    clamped = tl.minimum(tl.maximum(z, tl.where((least != 0.0) | (most != 0.0), least, float("-inf")),
+                                    tl.PropagateNan.ALL),
+                         tl.where((least != 0.0) | (most != 0.0), most, float("inf")), tl.PropagateNan.ALL)
+    start = tl.exp2((clamped - tl.max(tl.where(other_ok[None, :, None], clamped, float("-inf")), axis=1)[:, None, :])
+                    * LOG2E)
+    m = start
+    for step in range(num_iters):
+        iteration = tl.cast(step, tl.int64)
+        # sinkhorn (spec.py:72)
+        row_sums = tl.sum(tl.where(other_ok[None, :, None], m, 0.0), axis=1)
+        after = tl.where(tl.cast(iteration, tl.float32) == 0.0, eps, 0.0)
+        by_rows = m / (row_sums + (eps - after))[:, None, :] + after
+        column_sums = tl.sum(tl.where(stream_ok[:, None, None], by_rows, 0.0), axis=0) + eps
+        m_next = by_rows / column_sums[None, :, :]
+        if RECORD:
+            sums_base = sums_ptr + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT
+            # sinkhorn (spec.py:72)
+            tl.store(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                     tl.trans(row_sums + eps), mask=token_ok[:, None] & stream_ok[None, :])
+            sums_base = (sums_ptr + iteration * TURN_SIZE * tokens * HC_MULT + tl.cast(1, tl.int64) * tokens * HC_MULT
+                         + tl.cast(token_start, tl.int64) * HC_MULT)
+            tl.store(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                     tl.trans(column_sums), mask=token_ok[:, None] & stream_ok[None, :])
+            norms_base = (norms_ptr
+                          + (iteration * TURN_SIZE * tokens + tl.cast(token_start, tl.int64)) * HC_MULT * HC_MULT)
+            tl.store(norms_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
+                     + stream_2[None, :, None] * HC_MULT + other[None, None, :],
+                     tl.trans(by_rows, 2, 0, 1),
+                     mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :])
+            norms_base = (norms_ptr + iteration * TURN_SIZE * tokens * HC_MULT * HC_MULT
+                          + tl.cast(1, tl.int64) * tokens * HC_MULT * HC_MULT
+                          + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT)
+            tl.store(norms_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
+                     + stream_2[None, :, None] * HC_MULT + other[None, None, :],
+                     tl.trans(m_next, 2, 0, 1),
+                     mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :])
+        m = m_next
+    h_res_base = h_res_ptr + tl.cast(token_start, tl.int64) * HC_MULT * HC_MULT
+    # finish (spec.py:81)
+    tl.store(h_res_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * HC_MULT
+             + stream_2[None, :, None] * HC_MULT + other[None, None, :],
+             tl.trans(m, 2, 0, 1), mask=token_ok[:, None, None] & stream_ok[None, :, None] & other_ok[None, None, :])
+
+
+@triton.jit
+def mix(x_ptr, gates_ptr, h_in_ptr, x_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+        STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
+    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = x_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    token = tl.cast(task // DIM_BLOCKS, tl.int64)
+    dim_start = task % DIM_BLOCKS * DIM_BLOCK
+    stream_2 = tl.arange(0, STREAM_BLOCK)
+    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+    dim = dim_start + tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, WIDTH, DIM_BLOCK)
+    gates_base = gates_ptr + token * HC_MULT
+    gates = tl.load(gates_base + stream_2, mask=stream_ok, other=0.0)
+    x_base = x_ptr + token * x_token_stride
+    x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
+                other=0.0).to(tl.float32)
+    h_in_base = h_in_ptr + token * WIDTH
+    # mix (spec.py:87)
+    tl.store(h_in_base + dim, tl.sum(gates[:, None] * x, axis=0).to(IO), mask=dim_ok)
+
+
+@triton.jit
+def post(x_ptr, h_res_ptr, h_out_ptr, h_post_ptr, y_ptr, x_token_stride, h_res_token_stride, h_out_token_stride,
+         h_post_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, OTHER_BLOCK: tl.constexpr,
+         STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
+    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = x_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    token = tl.cast(task // DIM_BLOCKS, tl.int64)
+    dim_start = task % DIM_BLOCKS * DIM_BLOCK
+    other = tl.arange(0, OTHER_BLOCK)[:, None, None]
+    other_ok = inside(other, HC_MULT, OTHER_BLOCK)
+    dim = dim_start + tl.arange(0, DIM_BLOCK)[None, None, :]
+    dim_ok = inside(dim, WIDTH, DIM_BLOCK)
+    stream_2 = tl.arange(0, STREAM_BLOCK)[None, :, None]
+    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+    h_post_base = h_post_ptr + token * h_post_token_stride
+    h_post = tl.load(h_post_base + other, mask=other_ok, other=0.0)
+    h_out_base = h_out_ptr + token * h_out_token_stride
+    h_out = tl.load(h_out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
+    h_res_base = h_res_ptr + token * h_res_token_stride
+    h_res = tl.load(h_res_base + stream_2 * HC_MULT + other, mask=stream_ok & other_ok, other=0.0)
+    x_base = x_ptr + token * x_token_stride
+    x = tl.load(x_base + stream_2 * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0).to(tl.float32)
+    y_base = y_ptr + token * HC_MULT * WIDTH
+    # mix (spec.py:189)
+    tl.store(y_base + other * WIDTH + dim, (h_post * h_out + tl.sum(h_res * x, axis=1, keep_dims=True)).to(IO),
+             mask=other_ok & dim_ok)

@@ -10,7 +10,7 @@ import torch
 from .. import conversions as _conversions
 from ..conversions import dense
 from ..device import Device
-from ..sizing import cdiv
+from ..sizing import cdiv, refitted
 from . import ascend as ascend_kernels, cuda as cuda_kernels, sizes as rules
 
 
@@ -25,28 +25,30 @@ class Problem(NamedTuple):
     io: torch.dtype = torch.bfloat16
 
 
+@refitted(rules.sizes, rules.split_phi_ascend, "hc_mult", "width")
 def split_phi(device: Device, problem: Problem, phi):
     phi = _conversions.contiguous(phi)[0]
     high = device.empty(((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.hc_mult * problem.width),
                         problem.io)
     low = device.empty(((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.hc_mult * problem.width),
                        problem.io)
-    if device.target == "ascend":
-        size = rules.sizes(rules.split_phi_ascend, problem, device, problem.hc_mult, problem.width)
-        tasks = ((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult)
-                 * cdiv(problem.hc_mult * problem.width, size.flat_block))
-        device.launch(ascend_kernels.split_phi, tasks, min(tasks, device.cores * 2), phi, high, low, tasks,
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, FLAT_BLOCK=size.flat_block)
-    else:
+    if device.target == "cuda":
         size = rules.sizes(rules.split_phi_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = ((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult)
                  * cdiv(problem.hc_mult * problem.width, size.flat_block))
         device.launch(cuda_kernels.split_phi, tasks, tasks, phi, high, low, HC_MULT=problem.hc_mult,
                       WIDTH=problem.width, FLAT_BLOCK=size.flat_block, num_warps=size.num_warps,
                       num_stages=size.num_stages, enable_fp_fusion=True)
+    else:
+        size = rules.sizes(rules.split_phi_ascend, problem, device, problem.hc_mult, problem.width)
+        tasks = ((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult)
+                 * cdiv(problem.hc_mult * problem.width, size.flat_block))
+        device.launch(ascend_kernels.split_phi, tasks, min(tasks, device.cores * 2), phi, high, low, tasks,
+                      HC_MULT=problem.hc_mult, WIDTH=problem.width, FLAT_BLOCK=size.flat_block)
     return high, low
 
 
+@refitted(rules.sizes, rules.project_ascend, "hc_mult", "width")
 def project(device: Device, problem: Problem, x, high, low, eps):
     x, high, low = _conversions.contiguous(x, high, low)
     products = device.empty(((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.tokens), torch.float32)
@@ -70,6 +72,7 @@ def project(device: Device, problem: Problem, x, high, low, eps):
     return products, rstd
 
 
+@refitted(rules.sizes, rules.coefficients_ascend, "hc_mult")
 def coefficients(device: Device, problem: Problem, products, rstd, alpha, bias, eps, least, most, record,
                  record_logits):
     products, rstd, alpha, bias = _conversions.contiguous(products, rstd, alpha, bias)
@@ -102,6 +105,7 @@ def coefficients(device: Device, problem: Problem, products, rstd, alpha, bias, 
     return gates, h_post, h_res, h_pre, hc, inv_rms, sums, norms, logits
 
 
+@refitted(rules.sizes, rules.mix_ascend, "hc_mult", "width")
 def mix(device: Device, problem: Problem, x, gates):
     gates = _conversions.contiguous(gates)[0]
     x = dense(x, (problem.tokens, problem.hc_mult, problem.width), 1)
@@ -121,6 +125,7 @@ def mix(device: Device, problem: Problem, x, gates):
     return h_in
 
 
+@refitted(rules.sizes, rules.gate_gradients_ascend, "hc_mult", "width")
 def gate_gradients(device: Device, problem: Problem, x, g):
     x = dense(x, (problem.tokens, problem.hc_mult, problem.width), 1)
     g = dense(g, (problem.tokens, problem.width), 1)
@@ -141,6 +146,7 @@ def gate_gradients(device: Device, problem: Problem, x, g):
     return dgates
 
 
+@refitted(rules.sizes, rules.coefficient_gradients_ascend, "hc_mult")
 def coefficient_gradients(device: Device, problem: Problem, products, rstd, alpha, bias, sums, norms, dgates, dpost,
                           dres, eps, least, most):
     products, rstd, alpha, bias, sums, norms = _conversions.contiguous(products, rstd, alpha, bias, sums, norms)
@@ -169,6 +175,7 @@ def coefficient_gradients(device: Device, problem: Problem, products, rstd, alph
     return d, dhigh, dlow, shrink, dalpha, dbias
 
 
+@refitted(rules.sizes, rules.add_squares_ascend, "hc_mult")
 def add_squares(device: Device, problem: Problem, d):
     d = _conversions.contiguous(d)[0]
     squares = device.zeros((1,), torch.float32)
@@ -187,6 +194,7 @@ def add_squares(device: Device, problem: Problem, d):
     return squares
 
 
+@refitted(rules.sizes, rules.split_lifted_ascend, "hc_mult")
 def split_lifted(device: Device, problem: Problem, d, squares):
     d, squares = _conversions.contiguous(d, squares)
     dhigh = device.empty((problem.tokens, (2 * problem.hc_mult + problem.hc_mult * problem.hc_mult)), problem.io)
@@ -206,13 +214,22 @@ def split_lifted(device: Device, problem: Problem, d, squares):
     return dhigh, dlow
 
 
+@refitted(rules.sizes, rules.input_gradients_ascend, "hc_mult", "width")
 def input_gradients(device: Device, problem: Problem, x, g, gates, shrink, high, low, dhigh, dlow, squares):
     x, g, gates, shrink, high, low = _conversions.contiguous(x, g, gates, shrink, high, low)
     dhigh, dlow, squares = _conversions.contiguous(dhigh, dlow, squares)
     dx = device.empty((problem.tokens, problem.hc_mult, problem.width), problem.io)
     dphi = device.zeros(((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.hc_mult, problem.width),
                         torch.float32)
-    if device.target == "ascend":
+    if device.target == "cuda":
+        size = rules.sizes(rules.input_gradients_cuda, problem, device, problem.hc_mult, problem.width)
+        tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block) * problem.hc_mult
+        device.launch(cuda_kernels.input_gradients, tasks, tasks, x, g, gates, shrink, high, low, dhigh, dlow, squares,
+                      dx, dphi, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                      HAS_SQUARES=squares is not None, FEATURE_BLOCK=size.feature_block, TOKEN_BLOCK=size.token_block,
+                      DIM_BLOCK=size.dim_block, TOKEN_TILE=size.token_tile, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
+    else:
         size = rules.sizes(rules.input_gradients_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block) * problem.hc_mult
         programs = min(tasks, device.cores)
@@ -222,20 +239,13 @@ def input_gradients(device: Device, problem: Problem, x, g, gates, shrink, high,
                       device.empty((programs * 2 * size.feature_block * size.dim_block,), torch.float32), tasks,
                       problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, HAS_SQUARES=squares is not None,
                       FEATURE_BLOCK=size.feature_block, TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block,
-                      THROUGH_TOKEN=size.through_token, STREAMS_TOKEN=size.streams_token, OUTER_TOKEN=size.outer_token,
-                      VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share,
-                      limit_auto_multi_buffer_of_local_buffer="no-limit", **device.manual_sync)
-    else:
-        size = rules.sizes(rules.input_gradients_cuda, problem, device, problem.hc_mult, problem.width)
-        tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block) * problem.hc_mult
-        device.launch(cuda_kernels.input_gradients, tasks, tasks, x, g, gates, shrink, high, low, dhigh, dlow, squares,
-                      dx, dphi, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      HAS_SQUARES=squares is not None, FEATURE_BLOCK=size.feature_block, TOKEN_BLOCK=size.token_block,
-                      DIM_BLOCK=size.dim_block, TOKEN_TILE=size.token_tile, num_warps=size.num_warps,
-                      num_stages=size.num_stages, enable_fp_fusion=True)
+                      THROUGH_TOKEN=size.through_token, STREAMS_TOKEN=size.streams_token, OUTER_DIM=size.outer_dim,
+                      OUTER_TOKEN=size.outer_token, ADD_DIM=size.add_dim, VECTOR_CORES=device.vector_cores,
+                      ATOMIC_SHARE=device.atomic_share, **device.manual_sync)
     return dx, dphi
 
 
+@refitted(rules.sizes, rules.post_ascend, "hc_mult", "width")
 def post(device: Device, problem: Problem, x, h_res, h_out, h_post):
     x = dense(x, (problem.tokens, problem.hc_mult, problem.width), 1)
     h_res = dense(h_res, (problem.tokens, problem.hc_mult, problem.hc_mult), 1)
@@ -258,6 +268,7 @@ def post(device: Device, problem: Problem, x, h_res, h_out, h_post):
     return y
 
 
+@refitted(rules.sizes, rules.post_gradients_ascend, "hc_mult", "width")
 def post_gradients(device: Device, problem: Problem, x, h_res, h_out, h_post, g):
     x = dense(x, (problem.tokens, problem.hc_mult, problem.width), 1)
     h_res = dense(h_res, (problem.tokens, problem.hc_mult, problem.hc_mult), 1)

@@ -5,12 +5,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, borrow, choose, power_of_two, prefetch, tile, warps
-
-
-def split_phi_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    flat_block = block(hc_mult*width, 1, 4096)
-    return dict(flat_block=flat_block)
+from ..sizing import block, borrow, choose, enough_warps, power_of_two, prefetch, tile, warps
 
 
 def split_phi_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -20,12 +15,12 @@ def split_phi_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -
     return dict(flat_block=flat_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def project_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def project_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     flat_block = block(hc_mult*width, 16)
     feature_block = block(hc_mult**2 + 2*hc_mult, 16)
-    token_block = block(128, 16)
+    token_block = block(128, 16, (131016 - withheld) // 28)
     project_flat = tile(flat_block, 16, 512, 262144 // (itemsize*(2*feature_block + token_block)))
-    norm_token = tile(token_block // vector_cores, 2, 32)
+    norm_token = tile(token_block // vector_cores, 2, 32, (131072 - withheld) // (14*token_block + 28))
     return dict(flat_block=flat_block, feature_block=feature_block, token_block=token_block, project_flat=project_flat,
                 norm_token=norm_token)
 
@@ -42,46 +37,23 @@ def project_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> 
                 num_warps=num_warps, num_stages=num_stages)
 
 
-def coefficients_ascend(hc_mult: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def coefficients_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
     feature_block = block(hc_mult**2 + 2*hc_mult, 1)
     other_block = block(hc_mult, 1)
     token_block = block(192, 16,
-                        (-2*other_block*stream_block - 4*stream_block + 81902)
-                        // (4*feature_block + 15*other_block*stream_block + 5*other_block + 19*stream_block + 4))
+                        (-4*other_block*stream_block - 8*stream_block - withheld + 163804)
+                        // (8*feature_block + 30*other_block*stream_block + 10*other_block + 38*stream_block + 8))
     return dict(stream_block=stream_block, feature_block=feature_block, other_block=other_block,
                 token_block=token_block)
 
 
-def coefficients_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    stream_block = power_of_two(hc_mult, 1)
-    feature_block = power_of_two(hc_mult**2 + 2*hc_mult, 1)
-    other_block = power_of_two(hc_mult, 1)
-    token_block = power_of_two(16, 1)
-    num_warps = 2
-    num_stages = 2
-    return dict(stream_block=stream_block, feature_block=feature_block, other_block=other_block,
-                token_block=token_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def mix_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    stream_block = block(hc_mult, 1)
-    dim_block = block(width, 16, (163840 - 4*stream_block) // (itemsize*stream_block + itemsize + 10*stream_block + 24))
-    return dict(stream_block=stream_block, dim_block=dim_block)
-
-
-def mix_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    stream_block = power_of_two(hc_mult, 1)
-    dim_block = power_of_two(width, 1, 2048)
-    num_warps = 4
-    num_stages = 2
-    return dict(stream_block=stream_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def gate_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def gate_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
+                          withheld: int = 0) -> dict[str, int]:
     dim_block = block(width, 16)
     stream_block = block(hc_mult, 1)
-    dim_tile = block(width, 16, (163840 - 28*stream_block) // (itemsize*stream_block + itemsize + 10*stream_block))
+    dim_tile = block(width, 16,
+                     (-28*stream_block - withheld + 163840) // (itemsize*stream_block + itemsize + 10*stream_block))
     return dict(dim_block=dim_block, stream_block=stream_block, dim_tile=dim_tile)
 
 
@@ -95,13 +67,13 @@ def gate_gradients_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: i
                 num_stages=num_stages)
 
 
-def coefficient_gradients_ascend(hc_mult: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def coefficient_gradients_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
     other_block = block(hc_mult, 1)
     token_block = block(192, 16,
-                        (-9*other_block*stream_block - 20*stream_block + 81896)
-                        // (itemsize*other_block*stream_block + 2*itemsize*stream_block + 15*other_block*stream_block
-                            + 5*other_block + 21*stream_block + 16))
+                        (-18*other_block*stream_block - 40*stream_block - withheld + 163792)
+                        // (2*itemsize*other_block*stream_block + 4*itemsize*stream_block + 30*other_block*stream_block
+                            + 10*other_block + 42*stream_block + 32))
     return dict(stream_block=stream_block, other_block=other_block, token_block=token_block)
 
 
@@ -115,9 +87,9 @@ def coefficient_gradients_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -
                 num_stages=num_stages)
 
 
-def add_squares_ascend(hc_mult: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def add_squares_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     feature_block = block(hc_mult**2 + 2*hc_mult, 1)
-    token_block = block(64, 16)
+    token_block = block(64, 16, (163812 - withheld) // (14*feature_block + 24))
     return dict(feature_block=feature_block, token_block=token_block)
 
 
@@ -129,9 +101,9 @@ def add_squares_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str
     return dict(feature_block=feature_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def split_lifted_ascend(hc_mult: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def split_lifted_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     feature_block = block(hc_mult**2 + 2*hc_mult, 1)
-    token_block = block(64, 16, 81906 // (feature_block*(itemsize + 7)))
+    token_block = block(64, 16, (163812 - withheld) // (2*feature_block*(itemsize + 7)))
     return dict(feature_block=feature_block, token_block=token_block)
 
 
@@ -141,19 +113,6 @@ def split_lifted_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[st
     num_warps = 4
     num_stages = 2
     return dict(feature_block=feature_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def input_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    feature_block = block(hc_mult**2 + 2*hc_mult, 16)
-    token_block = block(1024, 16)
-    dim_block = block(width, 32, 256, (-16*feature_block*itemsize + 131072) // (feature_block*itemsize),
-                      16384 // feature_block, (65522*vector_cores) // (9*feature_block))
-    through_token = tile(token_block, 16, 128, (-dim_block*feature_block*itemsize + 131072) // (feature_block*itemsize),
-                         16384 // dim_block)
-    streams_token = tile(token_block // vector_cores, 2, 32, 131044 // (3*dim_block*itemsize + 14*dim_block + 8))
-    outer_token = tile(token_block, 16, 256, 262144 // (itemsize*(dim_block + 2*feature_block)))
-    return dict(feature_block=feature_block, token_block=token_block, dim_block=dim_block, through_token=through_token,
-                streams_token=streams_token, outer_token=outer_token)
 
 
 def input_gradients_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -171,30 +130,22 @@ def input_gradients_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: 
                 num_warps=num_warps, num_stages=num_stages)
 
 
-def post_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def post_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     other_block = block(hc_mult, 1)
     stream_block = block(hc_mult, 1)
-    dim_block = block(width, 16, (163840 - 8*other_block) // (itemsize*other_block + 2*itemsize + 10*other_block))
+    dim_block = block(width, 16,
+                      (-8*other_block - withheld + 163840) // (itemsize*other_block + 2*itemsize + 10*other_block))
     stream_tile = 1
     return dict(other_block=other_block, stream_block=stream_block, dim_block=dim_block, stream_tile=stream_tile)
 
 
-def post_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    other_block = power_of_two(hc_mult, 1)
-    stream_block = power_of_two(hc_mult, 1)
-    dim_block = power_of_two(width, 1, 2048)
-    num_warps = 4
-    num_stages = 2
-    return dict(other_block=other_block, stream_block=stream_block, dim_block=dim_block, num_warps=num_warps,
-                num_stages=num_stages)
-
-
-def post_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def post_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
+                          withheld: int = 0) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
     other_block = block(hc_mult, 1)
     dim_block = block(width, 16)
     dim_tile = block(width, 16,
-                     (-18*other_block*stream_block - 32*other_block + 163840)
+                     (-18*other_block*stream_block - 32*other_block - withheld + 163840)
                      // (itemsize*other_block + 2*itemsize*stream_block + 2*itemsize + 10*other_block*stream_block
                          + 10*other_block + 10*stream_block + 24))
     return dict(stream_block=stream_block, other_block=other_block, dim_block=dim_block, dim_tile=dim_tile)
@@ -212,16 +163,70 @@ def post_gradients_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: i
                 num_warps=num_warps, num_stages=num_stages)
 
 
+def split_phi_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    flat_block = block(hc_mult*width, 1, 8192, (163840 - withheld) // (2*itemsize + 28))
+    return dict(flat_block=flat_block)
+
+
+def coefficients_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    stream_block = power_of_two(hc_mult, 1)
+    feature_block = power_of_two(hc_mult**2 + 2*hc_mult, 1)
+    other_block = power_of_two(hc_mult, 1)
+    token_block = power_of_two(64, 1)
+    num_warps = enough_warps(1, 16, 32, feature_block*token_block, other_block*stream_block*token_block)
+    num_stages = 2
+    return dict(stream_block=stream_block, feature_block=feature_block, other_block=other_block,
+                token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def mix_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    stream_block = block(hc_mult, 1)
+    dim_block = block(width, 16, 4096,
+                      (-4*stream_block - withheld + 163840)
+                      // (itemsize*stream_block + itemsize + 10*stream_block + 24))
+    return dict(stream_block=stream_block, dim_block=dim_block)
+
+
+def mix_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    stream_block = power_of_two(hc_mult, 1)
+    dim_block = power_of_two(width, 1, 2048)
+    num_warps = enough_warps(1, 16, 32, dim_block*stream_block)
+    num_stages = 2
+    return dict(stream_block=stream_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def input_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
+                           withheld: int = 0) -> dict[str, int]:
+    feature_block = block(hc_mult**2 + 2*hc_mult, 16)
+    token_block = block(256, 16)
+    dim_block = block(width, 32, 256, (-16*feature_block*itemsize + 131072) // (feature_block*itemsize),
+                      (131028 - withheld) // (6*itemsize + 28))
+    through_token = tile(token_block, 16, 128, (-dim_block*feature_block*itemsize + 131072) // (feature_block*itemsize))
+    streams_token = tile(token_block // vector_cores, 2,
+                         (131044 - withheld) // (3*dim_block*itemsize + 14*dim_block + 8))
+    outer_dim = tile(dim_block, 16, 128)
+    outer_token = tile(token_block, 16, 262144 // (itemsize*(2*feature_block + outer_dim)))
+    add_dim = tile(dim_block // vector_cores, 16, (131044 - withheld) // (18*feature_block))
+    return dict(feature_block=feature_block, token_block=token_block, dim_block=dim_block, through_token=through_token,
+                streams_token=streams_token, outer_dim=outer_dim, outer_token=outer_token, add_dim=add_dim)
+
+
+def post_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    other_block = power_of_two(hc_mult, 1)
+    stream_block = power_of_two(hc_mult, 1)
+    dim_block = power_of_two(width, 1, 2048)
+    num_warps = enough_warps(1, 16, 32, other_block*stream_block, dim_block*stream_block)
+    num_stages = 2
+    return dict(other_block=other_block, stream_block=stream_block, dim_block=dim_block, num_warps=num_warps,
+                num_stages=num_stages)
+
+
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    split_phi_ascend: {(4, 4096): (4096,), (4, 7168): (4096,)},
     split_phi_cuda: {(4, 4096): (1024, 2, 2), (4, 7168): (2048, 8, 2)},
     project_ascend: {(4, 4096): (16384, 32, 96, 512, 24), (4, 7168): (28672, 32, 96, 512, 24)},
     project_cuda: {(4, 4096): (16384, 32, 64, 128, 4, 5), (4, 7168): (32768, 32, 64, 128, 4, 5)},
     coefficients_ascend: {(4,): (4, 24, 4, 96)},
-    coefficients_cuda: {(4,): (4, 32, 4, 8, 1, 1)},
-    mix_ascend: {(4, 4096): (4, 1024), (4, 7168): (4, 896)},
-    mix_cuda: {(4, 4096): (4, 2048, 2, 2), (4, 7168): (4, 1024, 4, 2)},
     gate_gradients_ascend: {(4, 4096): (4096, 4, 4096), (4, 7168): (7168, 4, 3584)},
     gate_gradients_cuda: {(4, 4096): (4096, 4, 2048, 16, 3), (4, 7168): (8192, 4, 2048, 4, 2)},
     coefficient_gradients_ascend: {(4,): (4, 4, 192)},
@@ -230,23 +235,31 @@ TUNED = {
     add_squares_cuda: {},
     split_lifted_ascend: {(4,): (24, 64)},
     split_lifted_cuda: {},
-    input_gradients_ascend: {(4, 4096): (32, 1024, 256, 64, 32, 128), (4, 7168): (32, 1024, 256, 64, 32, 128)},
     input_gradients_cuda: {(4, 4096): (32, 1024, 128, 32, 4, 4), (4, 7168): (32, 1024, 64, 64, 4, 3)},
     post_ascend: {(4, 4096): (4, 4, 1376, 1), (4, 7168): (4, 4, 1792, 1)},
-    post_cuda: {(4, 4096): (4, 4, 2048, 8, 2), (4, 7168): (4, 4, 2048, 8, 2)},
     post_gradients_ascend: {(4, 4096): (4, 4, 4096, 512), (4, 7168): (4, 4, 7168, 512)},
     post_gradients_cuda: {(4, 4096): (4, 4, 4096, 2048, 4, 2), (4, 7168): (4, 4, 8192, 2048, 4, 2)},
+    split_phi_ascend: {(4, 4096): (4096,), (4, 7168): (4096,)},
+    coefficients_cuda: {(4,): (4, 32, 4, 8, 1, 1)},
+    mix_ascend: {(4, 4096): (4, 1024), (4, 7168): (4, 896)},
+    mix_cuda: {(4, 4096): (4, 2048, 2, 2), (4, 7168): (4, 1024, 4, 2)},
+    input_gradients_ascend: {(4, 4096): (32, 256, 256, 128, 16, 128, 256, 128),
+                             (4, 7168): (32, 256, 256, 128, 16, 128, 256, 128)},
+    post_cuda: {(4, 4096): (4, 4, 2048, 8, 2), (4, 7168): (4, 4, 2048, 8, 2)},
 }
 # The same for pipelines that have one vector core.
 FOR_ONE_CORE = {
     project_ascend: {(4, 4096): (16384, 32, 128, 256, 32), (4, 7168): (28672, 32, 128, 256, 32)},
-    input_gradients_ascend: {(4, 4096): (32, 1024, 256, 64, 32, 128), (4, 7168): (32, 1024, 256, 64, 32, 128)},
+    input_gradients_ascend: {(4, 4096): (32, 256, 256, 128, 32, 128, 256, 256),
+                             (4, 7168): (32, 256, 256, 128, 32, 128, 256, 256)},
 }
 
 
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
+    if withheld := device.withheld.get((rule, extents)):
+        return choose(rule, (*arguments, withheld), None)
     table = FOR_ONE_CORE if device.capacity == 1 and rule in FOR_ONE_CORE else TUNED
     variants = table[rule] if itemsize == 2 and device.as_tuned else {}
     if extents not in variants and device.borrows_sizes:

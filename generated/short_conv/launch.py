@@ -11,7 +11,7 @@ from .. import conversions as _conversions
 from ..arguments import Packing
 from ..conversions import dense
 from ..device import Device
-from ..sizing import cdiv
+from ..sizing import cdiv, refitted
 from . import ascend as ascend_kernels, cuda as cuda_kernels, sizes as rules
 
 
@@ -65,6 +65,7 @@ def backward(device: Device, problem: Problem, x, halo, weight, bias, dy):
     return dx, dhalo, dweight, dbias
 
 
+@refitted(rules.sizes, rules.by_tap_ascend, "channels", "width")
 def by_tap(device: Device, problem: Problem, weight):
     weight = _conversions.contiguous(weight)[0]
     taps = device.empty((problem.width, problem.channels), torch.float32)
@@ -76,6 +77,7 @@ def by_tap(device: Device, problem: Problem, weight):
     return taps
 
 
+@refitted(rules.sizes, rules.forward_by_tap_ascend, "channels", "width")
 def forward_by_tap(device: Device, problem: Problem, x, halo, weight, bias):
     halo, weight, bias = _conversions.contiguous(halo, weight, bias)
     x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.channels), 1)
@@ -91,6 +93,7 @@ def forward_by_tap(device: Device, problem: Problem, x, halo, weight, bias):
     return y
 
 
+@refitted(rules.sizes, rules.backward_by_tap_ascend, "channels", "width")
 def backward_by_tap(device: Device, problem: Problem, x, halo, weight, bias, dy):
     halo, weight, bias = _conversions.contiguous(halo, weight, bias)
     x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.channels), 1)
@@ -110,6 +113,7 @@ def backward_by_tap(device: Device, problem: Problem, x, halo, weight, bias, dy)
     return dx, dhalo, dweight, dbias
 
 
+@refitted(rules.sizes, rules.by_channel_ascend, "channels", "width")
 def by_channel(device: Device, problem: Problem, dtaps, dshift, bias):
     dtaps, dshift, bias = _conversions.contiguous(dtaps, dshift, bias)
     dweight = device.empty((problem.channels, problem.width), problem.real)

@@ -8,39 +8,41 @@ from types import SimpleNamespace
 from ..sizing import block, borrow, choose, power_of_two, prefetch, tile
 
 
-def by_tap_ascend(channels: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def by_tap_ascend(channels: int, width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     tap_block = block(width, 1)
-    channel_block = block(channels, 1, 256)
+    channel_block = block(channels, 1, 256, (163840 - withheld) // (8*tap_block))
     return dict(tap_block=tap_block, channel_block=channel_block)
 
 
-def forward_by_tap_ascend(channels: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def forward_by_tap_ascend(channels: int, width: int, itemsize: int, vector_cores: int,
+                          withheld: int = 0) -> dict[str, int]:
     tap_block = block(width, 1)
-    channel_block = block(channels, 16, 128)
+    channel_block = block(channels, 16, 128, (163840 - withheld) // (32*itemsize + 20*tap_block + 296))
     token_block = block(192, 16)
     tap_tile = 1
     token_tile = tile(token_block, 16,
-                      (-10*channel_block*tap_block - 2*channel_block*tap_tile - 2*channel_block + 81920)
-                      // (channel_block*(itemsize + 9)))
+                      (-20*channel_block*tap_block - 4*channel_block*tap_tile - 4*channel_block - withheld + 163840)
+                      // (2*channel_block*(itemsize + 9)))
     return dict(tap_block=tap_block, channel_block=channel_block, token_block=token_block, tap_tile=tap_tile,
                 token_tile=token_tile)
 
 
-def backward_by_tap_ascend(channels: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def backward_by_tap_ascend(channels: int, width: int, itemsize: int, vector_cores: int,
+                           withheld: int = 0) -> dict[str, int]:
     tap_block = block(width, 1)
-    channel_block = block(channels, 16, 64)
+    channel_block = block(channels, 16, 64, (163840 - withheld) // (64*itemsize + 40*tap_block + 460))
     token_block = block(192, 16)
     tap_tile = 1
     token_tile = tile(token_block, 16,
-                      (-20*channel_block*tap_block - 4*channel_block*tap_tile - 18*channel_block + 81920)
-                      // (channel_block*(2*itemsize + 13)))
+                      (-40*channel_block*tap_block - 8*channel_block*tap_tile - 36*channel_block - withheld + 163840)
+                      // (2*channel_block*(2*itemsize + 13)))
     return dict(tap_block=tap_block, channel_block=channel_block, token_block=token_block, tap_tile=tap_tile,
                 token_tile=token_tile)
 
 
-def by_channel_ascend(channels: int, width: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def by_channel_ascend(channels: int, width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     tap_block = block(width, 1)
-    channel_block = block(channels, 16, 256)
+    channel_block = block(channels, 16, 256, (163840 - withheld) // (8*tap_block + 8))
     return dict(tap_block=tap_block, channel_block=channel_block)
 
 
@@ -94,6 +96,8 @@ FOR_ONE_CORE = {
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
+    if withheld := device.withheld.get((rule, extents)):
+        return choose(rule, (*arguments, withheld), None)
     table = FOR_ONE_CORE if device.capacity == 1 and rule in FOR_ONE_CORE else TUNED
     variants = table[rule] if itemsize == 2 and device.as_tuned else {}
     if extents not in variants and device.borrows_sizes:

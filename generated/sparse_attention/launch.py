@@ -10,7 +10,7 @@ import torch
 from .. import conversions as _conversions
 from ..conversions import dense
 from ..device import Device
-from ..sizing import cdiv
+from ..sizing import cdiv, refitted
 from . import ascend as ascend_kernels, cuda as cuda_kernels, sizes as rules
 
 
@@ -35,6 +35,7 @@ def forward_fits(device: Device, problem: Problem) -> bool:
                             problem.head_dim).usable)
 
 
+@refitted(rules.sizes, rules.forward_ascend, "heads", "topk", "head_dim")
 def forward(device: Device, problem: Problem, q, kv, sink, idx, scale):
     sink = _conversions.contiguous(sink)[0]
     q = dense(q, (problem.tokens, problem.batch_size, problem.heads, problem.head_dim), 2)
@@ -88,6 +89,7 @@ def forward(device: Device, problem: Problem, q, kv, sink, idx, scale):
     return out, lse
 
 
+@refitted(rules.sizes, rules.forward_at_once_ascend, "heads", "topk", "head_dim")
 def forward_at_once(device: Device, problem: Problem, q, kv, sink, idx, scale):
     sink = _conversions.contiguous(sink)[0]
     q = dense(q, (problem.tokens, problem.batch_size, problem.heads, problem.head_dim), 2)
@@ -112,6 +114,7 @@ def forward_at_once(device: Device, problem: Problem, q, kv, sink, idx, scale):
     return out, lse
 
 
+@refitted(rules.sizes, rules.attend_share_ascend, "heads", "topk", "head_dim")
 def attend_share(device: Device, problem: Problem, q, kv, idx, scale):
     q = dense(q, (problem.tokens, problem.batch_size, problem.heads, problem.head_dim), 2)
     kv = dense(kv, (problem.keys, problem.batch_size, problem.head_dim), 2)
@@ -155,6 +158,7 @@ def attend_share(device: Device, problem: Problem, q, kv, idx, scale):
     return tops, totals, accs
 
 
+@refitted(rules.sizes, rules.join_shares_ascend, "heads", "head_dim")
 def join_shares(device: Device, problem: Problem, tops, totals, accs, sink):
     tops, totals, accs, sink = _conversions.contiguous(tops, totals, accs, sink)
     out = device.empty((problem.tokens, problem.batch_size, problem.heads, problem.head_dim), problem.io)
@@ -175,6 +179,7 @@ def join_shares(device: Device, problem: Problem, tops, totals, accs, sink):
     return out, lse
 
 
+@refitted(rules.sizes, rules.row_dots_ascend, "heads", "head_dim")
 def row_dots(device: Device, problem: Problem, out, dout):
     out = _conversions.contiguous(out)[0]
     dout = dense(dout, (problem.tokens, problem.batch_size, problem.heads, problem.head_dim), 2)
@@ -195,6 +200,7 @@ def row_dots(device: Device, problem: Problem, out, dout):
     return delta
 
 
+@refitted(rules.sizes, rules.dq_dkv_ascend, "heads", "topk", "head_dim")
 def dq_dkv(device: Device, problem: Problem, q, kv, idx, dout, lse, delta, scale, out, sink):
     lse, delta, out, sink = _conversions.contiguous(lse, delta, out, sink)
     q = dense(q, (problem.tokens, problem.batch_size, problem.heads, problem.head_dim), 2)
@@ -304,6 +310,7 @@ def dq_from_ds(device: Device, problem: Problem, kv, idx, ds, total, out, sink, 
     return dq
 
 
+@refitted(rules.sizes, rules.sink_gradient_ascend, "heads")
 def sink_gradient(device: Device, problem: Problem, sink, lse, delta):
     sink, lse, delta = _conversions.contiguous(sink, lse, delta)
     dsink = device.empty((problem.heads,), problem.logit)
@@ -322,6 +329,7 @@ def sink_gradient(device: Device, problem: Problem, sink, lse, delta):
     return dsink
 
 
+@refitted(rules.sizes, rules.to_io_key_batch_dim_ascend, "head_dim")
 def to_io_key_batch_dim(device: Device, problem: Problem, x):
     x = _conversions.contiguous(x)[0]
     y = device.empty((problem.keys, problem.batch_size, problem.head_dim), problem.io)

@@ -9,20 +9,21 @@ from ..sizing import (block, borrow, choose, enough_warps, fits, group_registers
                       prefetch, registers_at_launch, tile, two_powers, warps)
 
 
-def forward_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def forward_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int,
+                   withheld: int = 0) -> dict[str, int]:
     dim_block = block(head_dim, 16)
     head_block = block(heads, 16, 64, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize))
-    slot_block = block(topk, 16, 1024,
+    slot_block = block(topk, 16, 1024, (98208 - withheld) // (2*itemsize + 60),
                        (-12*dim_block*head_block - 24*head_block + 2796202)
                        // (3*dim_block*itemsize + 2*head_block*itemsize + 4*head_block))
     gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize),
-                       49152 // (dim_block*itemsize + 16))
+                       (98304 - withheld) // (2*dim_block*itemsize + 32))
     scores_slot = tile(slot_block, 16, 128, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
     softmax_head = tile(head_block // vector_cores, 2, 16,
-                        (98304 - 32*slot_block) // (itemsize*slot_block + 14*slot_block + 48))
+                        (-32*slot_block - withheld + 98304) // (itemsize*slot_block + 14*slot_block + 48))
     mix_dim = tile(dim_block, 16, 32768 // head_block)
     mix_slot = tile(slot_block, 16, 128, 262144 // (itemsize*(head_block + mix_dim)))
-    add_head = tile(head_block // vector_cores, 2, 16, 98304 // (dim_block*itemsize + 22*dim_block + 40))
+    add_head = tile(head_block // vector_cores, 2, 16, (98304 - withheld) // (dim_block*itemsize + 22*dim_block + 40))
     return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
                 scores_slot=scores_slot, softmax_head=softmax_head, mix_dim=mix_dim, mix_slot=mix_slot,
                 add_head=add_head)
@@ -62,34 +63,37 @@ def forward_hopper(heads: int, topk: int, head_dim: int, itemsize: int, shared_b
                 registers=registers, roomy=roomy, usable=usable)
 
 
-def forward_at_once_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def forward_at_once_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int,
+                           withheld: int = 0) -> dict[str, int]:
     slot_block = block(topk, 16)
     dim_block = block(head_dim, 16)
     head_block = block(heads, 16, 64, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize),
                        (-3*dim_block*itemsize*slot_block + 2796202) // (2*slot_block*(itemsize + 2)))
     gather_slot = tile(slot_block // vector_cores, 1, 64, 32768 // (dim_block*itemsize),
-                       49152 // (dim_block*itemsize + 16))
+                       (98304 - withheld) // (2*dim_block*itemsize + 32))
     scores_slot = tile(slot_block, 16, 256, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
     softmax_head = tile(head_block // vector_cores, 2, 32,
-                        (98304 - 32*slot_block) // (itemsize*slot_block + 14*slot_block + 32))
+                        (-32*slot_block - withheld + 98304) // (itemsize*slot_block + 14*slot_block + 32))
     mix_dim = tile(dim_block, 16, 32768 // head_block)
     mix_slot = tile(slot_block, 16, 128, 262144 // (itemsize*(head_block + mix_dim)))
     return dict(slot_block=slot_block, dim_block=dim_block, head_block=head_block, gather_slot=gather_slot,
                 scores_slot=scores_slot, softmax_head=softmax_head, mix_dim=mix_dim, mix_slot=mix_slot)
 
 
-def attend_share_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def attend_share_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int,
+                        withheld: int = 0) -> dict[str, int]:
     dim_block = block(head_dim, 16)
     head_block = block(heads, 16, 64, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize),
                        (-256*dim_block*itemsize + 1398101) // (6*dim_block + 256*itemsize + 522))
     slot_block = 256
     gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize),
-                       49152 // (dim_block*itemsize + 16))
+                       (98304 - withheld) // (2*dim_block*itemsize + 32))
     scores_slot = tile(slot_block, 16, 128, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
-    softmax_head = tile(head_block // vector_cores, 2, 16)
+    softmax_head = tile(head_block // vector_cores, 2, 16,
+                        (-32*slot_block - withheld + 98304) // (itemsize*slot_block + 14*slot_block + 44))
     mix_dim = tile(dim_block, 16, 32768 // head_block)
     mix_slot = tile(slot_block, 16, 128, 262144 // (itemsize*(head_block + mix_dim)))
-    add_head = tile(head_block // vector_cores, 2, 16, 49152 // (13*dim_block + 10))
+    add_head = tile(head_block // vector_cores, 2, 16, (98304 - withheld) // (26*dim_block + 20))
     return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
                 scores_slot=scores_slot, softmax_head=softmax_head, mix_dim=mix_dim, mix_slot=mix_slot,
                 add_head=add_head)
@@ -111,9 +115,10 @@ def attend_share_cuda(heads: int, topk: int, head_dim: int, itemsize: int, share
                 num_stages=num_stages)
 
 
-def join_shares_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def join_shares_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int,
+                       withheld: int = 0) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 1, 4)
+    head_block = block(heads, 1, 4, (163840 - withheld) // (dim_block*itemsize + 14*dim_block + 40))
     return dict(dim_block=dim_block, head_block=head_block)
 
 
@@ -125,9 +130,9 @@ def join_shares_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int
     return dict(dim_block=dim_block, head_block=head_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def row_dots_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def row_dots_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 1, 81920 // (dim_block*itemsize + 5*dim_block + 14))
+    head_block = block(heads, 1, (163840 - withheld) // (2*dim_block*itemsize + 10*dim_block + 28))
     return dict(dim_block=dim_block, head_block=head_block)
 
 
@@ -139,24 +144,27 @@ def row_dots_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -
     return dict(dim_block=dim_block, head_block=head_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def dq_dkv_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def dq_dkv_ascend(heads: int, topk: int, head_dim: int, itemsize: int, vector_cores: int,
+                  withheld: int = 0) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 16, 64, (-8*dim_block*itemsize + 131072) // (dim_block*itemsize))
+    head_block = block(heads, 16, 64, (-8*dim_block*itemsize + 131072) // (dim_block*itemsize),
+                       (98272 - withheld) // (2*itemsize + 26), (vector_cores*(98304 - withheld)) // (itemsize + 32))
     slot_block = block(topk, 16, 1024,
                        (-12*dim_block*head_block - 8*head_block + 2796202)
                        // (3*dim_block*itemsize + 4*dim_block + 5*head_block*itemsize + 8*head_block))
     gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize),
-                       49152 // (dim_block*itemsize + 16))
+                       (98304 - withheld) // (2*dim_block*itemsize + 32))
     scores_slot = tile(slot_block, 16, 128, (-2*dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
     weights_slot = tile(slot_block // vector_cores, 1, 128,
-                        (49152 - 4*head_block) // (head_block*itemsize + 9*head_block + 16))
+                        (-8*head_block - withheld + 98304) // (2*head_block*itemsize + 18*head_block + 32))
     keys_dim = tile(dim_block, 16, 256)
     keys_slot = tile(slot_block, 16, 128, 16384 // keys_dim)
     queries_dim = tile(dim_block, 16, 256)
     queries_slot = tile(slot_block, 16, 128)
-    scatter_slot = tile(slot_block // vector_cores, 1, 16)
-    total_slot = tile(slot_block, 1, 128)
-    add_head = tile(head_block // vector_cores, 2, 16, 49152 // (dim_block*itemsize + 11*dim_block + 20))
+    scatter_slot = tile(slot_block // vector_cores, 1, 16, (98304 - withheld) // (4*dim_block + 32))
+    total_slot = tile(slot_block, 1, 128,
+                      (-32*head_block - vector_cores*withheld + 98304*vector_cores) // (head_block*itemsize))
+    add_head = tile(head_block // vector_cores, 2, 16, (98304 - withheld) // (2*dim_block*itemsize + 22*dim_block + 40))
     return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
                 scores_slot=scores_slot, weights_slot=weights_slot, keys_dim=keys_dim, keys_slot=keys_slot,
                 queries_dim=queries_dim, queries_slot=queries_slot, scatter_slot=scatter_slot, total_slot=total_slot,
@@ -206,9 +214,9 @@ def dq_from_ds_cuda(heads: int, topk: int, head_dim: int, itemsize: int, shared_
                 num_stages=num_stages)
 
 
-def sink_gradient_ascend(heads: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    head_block = block(heads, 16, 16)
-    token_block = block(256, 1)
+def sink_gradient_ascend(heads: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    head_block = block(heads, 16, 16, (163840 - withheld) // 50)
+    token_block = block(256, 1, (-32*head_block - withheld + 163840) // (18*head_block))
     return dict(head_block=head_block, token_block=token_block)
 
 
@@ -220,9 +228,9 @@ def sink_gradient_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str
     return dict(head_block=head_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def to_io_key_batch_dim_ascend(head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(head_dim, 16, 1024)
-    key_block = block(8, 1)
+def to_io_key_batch_dim_ascend(head_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    dim_block = block(head_dim, 16, 1024, (163840 - withheld) // (itemsize + 4))
+    key_block = block(8, 1, (163840 - withheld) // (dim_block*(itemsize + 4)))
     return dict(dim_block=dim_block, key_block=key_block)
 
 
@@ -326,6 +334,8 @@ FOR_ONE_CORE = {
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
+    if withheld := device.withheld.get((rule, extents)):
+        return choose(rule, (*arguments, withheld), None)
     table = FOR_ONE_CORE if device.capacity == 1 and rule in FOR_ONE_CORE else TUNED
     variants = table[rule] if itemsize == 2 and device.as_tuned else {}
     if extents not in variants and device.borrows_sizes:

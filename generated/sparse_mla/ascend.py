@@ -2243,6 +2243,60 @@ def join_shares(tops_ptr, totals_ptr, accs_ptr, sinks_ptr, out_ptr, lse_ptr, tok
             tl.store(lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok)
 
 
+@triton.jit(do_not_specialize=["tasks", "batch_size", "ori_keys"])
+def to_io_sequence_near_dim(x_ptr, y_ptr, near_ends_ptr, tasks, batch_size, ori_keys, HEAD_DIM: tl.constexpr,
+                            DIM_BLOCK: tl.constexpr, NEAR_BLOCK: tl.constexpr):
+    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = y_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        near_number = task // DIM_BLOCKS
+        sequence = find_sequence(near_ends_ptr, 0, ori_keys, batch_size, near_number, NEAR_BLOCK)
+        near_start = find_block(near_ends_ptr, 0, ori_keys, sequence, near_number, NEAR_BLOCK) * NEAR_BLOCK
+        dim_start = task % DIM_BLOCKS * DIM_BLOCK
+        near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
+        near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
+        near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
+        if near_start < near_length:
+            near = near_start + tl.arange(0, NEAR_BLOCK)
+            near_ok = near < near_length
+            dim = dim_start + tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+            x_base = x_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
+            x = tl.load(x_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                        mask=near_ok[:, None] & dim_ok[None, :], other=0.0)
+            y_base = y_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
+            # round (spec.py:366)
+            tl.store(y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
+                     mask=near_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "cmp_keys"])
+def to_io_sequence_far_dim(x_ptr, y_ptr, far_ends_ptr, tasks, batch_size, cmp_keys, HEAD_DIM: tl.constexpr,
+                           DIM_BLOCK: tl.constexpr, FAR_BLOCK: tl.constexpr):
+    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = y_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        far_number = task // DIM_BLOCKS
+        sequence = find_sequence(far_ends_ptr, 0, cmp_keys, batch_size, far_number, FAR_BLOCK)
+        far_start = find_block(far_ends_ptr, 0, cmp_keys, sequence, far_number, FAR_BLOCK) * FAR_BLOCK
+        dim_start = task % DIM_BLOCKS * DIM_BLOCK
+        far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
+        far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
+        far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
+        if far_start < far_length:
+            far = far_start + tl.arange(0, FAR_BLOCK)
+            far_ok = far < far_length
+            dim = dim_start + tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+            x_base = x_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
+            x = tl.load(x_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                        mask=far_ok[:, None] & dim_ok[None, :], other=0.0)
+            y_base = y_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
+            # round (spec.py:367)
+            tl.store(y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
+                     mask=far_ok[:, None] & dim_ok[None, :])
+
+
 @triton.jit(do_not_specialize=["ratio", "near_mode", "far_mode", "left", "right", "tasks", "batch_size", "tokens",
                                "ori_keys", "cmp_keys"])
 def find_reach(used_q_ptr, used_near_ptr, used_far_ptr, residual_ptr, near_length_ptr, far_length_ptr, reach_ptr,
@@ -2326,6 +2380,36 @@ def find_reach(used_q_ptr, used_near_ptr, used_far_ptr, residual_ptr, near_lengt
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])
+def row_dots(out_ptr, dout_ptr, delta_ptr, token_ends_ptr, tasks, batch_size, tokens, out_sequence_stride,
+             out_token_stride, dout_sequence_stride, dout_token_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+             DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr):
+    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_number = task // HEAD_BLOCKS
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
+        token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), tl.int64)
+        head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_at = token_row * tokens + token_begin + token
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        if in_sequence(token_ends_ptr, token, token_length):
+            head = head_start + tl.arange(0, HEAD_BLOCK)
+            head_ok = inside(head, HEADS, HEAD_BLOCK)
+            dim = tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+            out_base = out_ptr + token_row * out_sequence_stride + (token_begin + token) * out_token_stride
+            out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                          other=0.0).to(tl.float32)
+            dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
+            dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                           other=0.0).to(tl.float32)
+            delta_base = delta_ptr + token_at * HEADS
+            # delta (spec.py:146)
+            tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])
 def correct_dq(rough_ptr, out_ptr, mass_ptr, delta_ptr, dq_ptr, token_ends_ptr, scale, tasks, batch_size, tokens,
                HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr):
     """On Ascend, `mass` is complete only once both vector cores have finished."""
@@ -2365,36 +2449,6 @@ def correct_dq(rough_ptr, out_ptr, mass_ptr, delta_ptr, dq_ptr, token_ends_ptr, 
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])
-def row_dots(out_ptr, dout_ptr, delta_ptr, token_ends_ptr, tasks, batch_size, tokens, out_sequence_stride,
-             out_token_stride, dout_sequence_stride, dout_token_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-             DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr):
-    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_number = task // HEAD_BLOCKS
-        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
-        token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), tl.int64)
-        head_start = task % HEAD_BLOCKS * HEAD_BLOCK
-        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-        token_at = token_row * tokens + token_begin + token
-        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-        if in_sequence(token_ends_ptr, token, token_length):
-            head = head_start + tl.arange(0, HEAD_BLOCK)
-            head_ok = inside(head, HEADS, HEAD_BLOCK)
-            dim = tl.arange(0, DIM_BLOCK)
-            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-            out_base = out_ptr + token_row * out_sequence_stride + (token_begin + token) * out_token_stride
-            out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
-                          other=0.0).to(tl.float32)
-            dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
-            dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
-                           other=0.0).to(tl.float32)
-            delta_base = delta_ptr + token_at * HEADS
-            # delta (spec.py:146)
-            tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])
 def sink_gradient(sinks_ptr, lse_ptr, mass_ptr, dsinks_ptr, token_ends_ptr, tasks, batch_size, tokens,
                   lse_sequence_stride, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
@@ -2428,57 +2482,3 @@ def sink_gradient(sinks_ptr, lse_ptr, mass_ptr, dsinks_ptr, token_ends_ptr, task
                                            0.0),
                                   axis=0),
                           mask=head_ok)
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "ori_keys"])
-def to_io_sequence_near_dim(x_ptr, y_ptr, near_ends_ptr, tasks, batch_size, ori_keys, HEAD_DIM: tl.constexpr,
-                            DIM_BLOCK: tl.constexpr, NEAR_BLOCK: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = y_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        near_number = task // DIM_BLOCKS
-        sequence = find_sequence(near_ends_ptr, 0, ori_keys, batch_size, near_number, NEAR_BLOCK)
-        near_start = find_block(near_ends_ptr, 0, ori_keys, sequence, near_number, NEAR_BLOCK) * NEAR_BLOCK
-        dim_start = task % DIM_BLOCKS * DIM_BLOCK
-        near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
-        near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
-        near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
-        if near_start < near_length:
-            near = near_start + tl.arange(0, NEAR_BLOCK)
-            near_ok = near < near_length
-            dim = dim_start + tl.arange(0, DIM_BLOCK)
-            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-            x_base = x_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
-            x = tl.load(x_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                        mask=near_ok[:, None] & dim_ok[None, :], other=0.0)
-            y_base = y_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
-            # round (spec.py:372)
-            tl.store(y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
-                     mask=near_ok[:, None] & dim_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["tasks", "batch_size", "cmp_keys"])
-def to_io_sequence_far_dim(x_ptr, y_ptr, far_ends_ptr, tasks, batch_size, cmp_keys, HEAD_DIM: tl.constexpr,
-                           DIM_BLOCK: tl.constexpr, FAR_BLOCK: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = y_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        far_number = task // DIM_BLOCKS
-        sequence = find_sequence(far_ends_ptr, 0, cmp_keys, batch_size, far_number, FAR_BLOCK)
-        far_start = find_block(far_ends_ptr, 0, cmp_keys, sequence, far_number, FAR_BLOCK) * FAR_BLOCK
-        dim_start = task % DIM_BLOCKS * DIM_BLOCK
-        far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
-        far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
-        far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
-        if far_start < far_length:
-            far = far_start + tl.arange(0, FAR_BLOCK)
-            far_ok = far < far_length
-            dim = dim_start + tl.arange(0, DIM_BLOCK)
-            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-            x_base = x_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
-            x = tl.load(x_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                        mask=far_ok[:, None] & dim_ok[None, :], other=0.0)
-            y_base = y_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
-            # round (spec.py:373)
-            tl.store(y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
-                     mask=far_ok[:, None] & dim_ok[None, :])

@@ -628,6 +628,96 @@ def join_shares(tops_ptr, totals_ptr, accs_ptr, sinks_ptr, out_ptr, lse_ptr, tok
         tl.store(lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok)
 
 
+@triton.jit(do_not_specialize=["batch_size", "tokens"])
+def sink_gradient(sinks_ptr, lse_ptr, mass_ptr, dsinks_ptr, token_ends_ptr, batch_size, tokens, lse_sequence_stride,
+                  HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    task = tl.program_id(0)
+    token_number = task // HEAD_BLOCKS
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
+    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    if token_start < token_length:
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < token_length
+        head = head_start + tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        mass_base = mass_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * HEADS
+        mass = tl.load(mass_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
+                       mask=token_ok[:, None] & head_ok[None, :], other=0.0)
+        sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
+        lse_base = lse_ptr + token_row * lse_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * HEADS
+        lse = tl.load(lse_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
+                      mask=token_ok[:, None] & head_ok[None, :], other=0.0)
+        # add (spec.py:271)
+        tl.atomic_add(dsinks_ptr + head,
+                      -tl.sum(tl.where(token_ok[:, None],
+                                       tl.where(mass == 0.0, 0.0,
+                                                tl.exp2((tl.minimum(sinks, 1e+30, tl.PropagateNan.ALL)[None, :] - lse)
+                                                        * LOG2E)
+                                                * mass),
+                                       0.0),
+                              axis=0),
+                      mask=head_ok, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["batch_size", "ori_keys"])
+def to_io_sequence_near_dim(x_ptr, y_ptr, near_ends_ptr, batch_size, ori_keys, HEAD_DIM: tl.constexpr,
+                            DIM_BLOCK: tl.constexpr, NEAR_BLOCK: tl.constexpr):
+    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = y_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    near_number = task // DIM_BLOCKS
+    sequence = find_sequence(near_ends_ptr, 0, ori_keys, batch_size, near_number, NEAR_BLOCK)
+    near_start = find_block(near_ends_ptr, 0, ori_keys, sequence, near_number, NEAR_BLOCK) * NEAR_BLOCK
+    dim_start = task % DIM_BLOCKS * DIM_BLOCK
+    near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
+    near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
+    near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
+    if near_start < near_length:
+        near = near_start + tl.arange(0, NEAR_BLOCK)
+        near_ok = near < near_length
+        dim = dim_start + tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        x_base = x_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
+        x = tl.load(x_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                    mask=near_ok[:, None] & dim_ok[None, :], other=0.0)
+        y_base = y_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
+        # round (spec.py:366)
+        tl.store(y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
+                 mask=near_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["batch_size", "cmp_keys"])
+def to_io_sequence_far_dim(x_ptr, y_ptr, far_ends_ptr, batch_size, cmp_keys, HEAD_DIM: tl.constexpr,
+                           DIM_BLOCK: tl.constexpr, FAR_BLOCK: tl.constexpr):
+    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = y_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    far_number = task // DIM_BLOCKS
+    sequence = find_sequence(far_ends_ptr, 0, cmp_keys, batch_size, far_number, FAR_BLOCK)
+    far_start = find_block(far_ends_ptr, 0, cmp_keys, sequence, far_number, FAR_BLOCK) * FAR_BLOCK
+    dim_start = task % DIM_BLOCKS * DIM_BLOCK
+    far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
+    far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
+    far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
+    if far_start < far_length:
+        far = far_start + tl.arange(0, FAR_BLOCK)
+        far_ok = far < far_length
+        dim = dim_start + tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        x_base = x_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
+        x = tl.load(x_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                    mask=far_ok[:, None] & dim_ok[None, :], other=0.0)
+        y_base = y_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
+        # round (spec.py:367)
+        tl.store(y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
+                 mask=far_ok[:, None] & dim_ok[None, :])
+
+
 @triton.jit(do_not_specialize=["ratio", "near_mode", "far_mode", "left", "right", "batch_size", "tokens", "ori_keys",
                                "cmp_keys"])
 def find_reach(used_q_ptr, used_near_ptr, used_far_ptr, residual_ptr, near_length_ptr, far_length_ptr, reach_ptr,
@@ -738,93 +828,3 @@ def row_dots(out_ptr, dout_ptr, delta_ptr, token_ends_ptr, batch_size, tokens, o
         delta_base = delta_ptr + token_at * HEADS
         # delta (spec.py:146)
         tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
-
-
-@triton.jit(do_not_specialize=["batch_size", "tokens"])
-def sink_gradient(sinks_ptr, lse_ptr, mass_ptr, dsinks_ptr, token_ends_ptr, batch_size, tokens, lse_sequence_stride,
-                  HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
-    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
-    task = tl.program_id(0)
-    token_number = task // HEAD_BLOCKS
-    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
-    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
-    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
-    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
-    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
-    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
-    if token_start < token_length:
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < token_length
-        head = head_start + tl.arange(0, HEAD_BLOCK)
-        head_ok = inside(head, HEADS, HEAD_BLOCK)
-        mass_base = mass_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * HEADS
-        mass = tl.load(mass_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
-                       mask=token_ok[:, None] & head_ok[None, :], other=0.0)
-        sinks = tl.load(sinks_ptr + head, mask=head_ok, other=0.0)
-        lse_base = lse_ptr + token_row * lse_sequence_stride + tl.cast(token_begin + token_start, tl.int64) * HEADS
-        lse = tl.load(lse_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
-                      mask=token_ok[:, None] & head_ok[None, :], other=0.0)
-        # add (spec.py:271)
-        tl.atomic_add(dsinks_ptr + head,
-                      -tl.sum(tl.where(token_ok[:, None],
-                                       tl.where(mass == 0.0, 0.0,
-                                                tl.exp2((tl.minimum(sinks, 1e+30, tl.PropagateNan.ALL)[None, :] - lse)
-                                                        * LOG2E)
-                                                * mass),
-                                       0.0),
-                              axis=0),
-                      mask=head_ok, sem="relaxed")
-
-
-@triton.jit(do_not_specialize=["batch_size", "ori_keys"])
-def to_io_sequence_near_dim(x_ptr, y_ptr, near_ends_ptr, batch_size, ori_keys, HEAD_DIM: tl.constexpr,
-                            DIM_BLOCK: tl.constexpr, NEAR_BLOCK: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = y_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    near_number = task // DIM_BLOCKS
-    sequence = find_sequence(near_ends_ptr, 0, ori_keys, batch_size, near_number, NEAR_BLOCK)
-    near_start = find_block(near_ends_ptr, 0, ori_keys, sequence, near_number, NEAR_BLOCK) * NEAR_BLOCK
-    dim_start = task % DIM_BLOCKS * DIM_BLOCK
-    near_row = sequence_row(near_ends_ptr, 0, ori_keys, sequence)
-    near_begin = sequence_begin(near_ends_ptr, 0, ori_keys, sequence)
-    near_length = sequence_length(near_ends_ptr, 0, ori_keys, sequence)
-    if near_start < near_length:
-        near = near_start + tl.arange(0, NEAR_BLOCK)
-        near_ok = near < near_length
-        dim = dim_start + tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        x_base = x_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
-        x = tl.load(x_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                    mask=near_ok[:, None] & dim_ok[None, :], other=0.0)
-        y_base = y_ptr + (near_row * ori_keys + tl.cast(near_begin + near_start, tl.int64)) * HEAD_DIM
-        # round (spec.py:372)
-        tl.store(y_base + tl.arange(0, NEAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
-                 mask=near_ok[:, None] & dim_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["batch_size", "cmp_keys"])
-def to_io_sequence_far_dim(x_ptr, y_ptr, far_ends_ptr, batch_size, cmp_keys, HEAD_DIM: tl.constexpr,
-                           DIM_BLOCK: tl.constexpr, FAR_BLOCK: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = y_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    far_number = task // DIM_BLOCKS
-    sequence = find_sequence(far_ends_ptr, 0, cmp_keys, batch_size, far_number, FAR_BLOCK)
-    far_start = find_block(far_ends_ptr, 0, cmp_keys, sequence, far_number, FAR_BLOCK) * FAR_BLOCK
-    dim_start = task % DIM_BLOCKS * DIM_BLOCK
-    far_row = sequence_row(far_ends_ptr, 0, cmp_keys, sequence)
-    far_begin = sequence_begin(far_ends_ptr, 0, cmp_keys, sequence)
-    far_length = sequence_length(far_ends_ptr, 0, cmp_keys, sequence)
-    if far_start < far_length:
-        far = far_start + tl.arange(0, FAR_BLOCK)
-        far_ok = far < far_length
-        dim = dim_start + tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        x_base = x_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
-        x = tl.load(x_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                    mask=far_ok[:, None] & dim_ok[None, :], other=0.0)
-        y_base = y_ptr + (far_row * cmp_keys + tl.cast(far_begin + far_start, tl.int64)) * HEAD_DIM
-        # round (spec.py:373)
-        tl.store(y_base + tl.arange(0, FAR_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
-                 mask=far_ok[:, None] & dim_ok[None, :])

@@ -11,7 +11,7 @@ from .. import conversions as _conversions
 from ..arguments import Packing
 from ..conversions import dense
 from ..device import Device
-from ..sizing import cdiv
+from ..sizing import cdiv, refitted
 from . import ascend as ascend_kernels, cuda as cuda_kernels, sizes as rules
 
 
@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     io: torch.dtype = torch.bfloat16
 
 
+@refitted(rules.sizes, rules.find_reach_ascend)
 def find_reach(device: Device, problem: Problem, used_q, used_near, used_far, residual, near_length, far_length, ratio,
                near_mode, far_mode, left, right, packed):
     used_q, used_near, used_far, residual, near_length, far_length = _conversions.contiguous(
@@ -69,6 +70,7 @@ def forward_fits(device: Device, problem: Problem) -> bool:
             and rules.sizes(rules.forward_hopper, problem, device, problem.heads, problem.head_dim).usable)
 
 
+@refitted(rules.sizes, rules.forward_ascend, "heads", "head_dim")
 def forward(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, reach, sinks, scale):
     ori, cmp, near_idx, far_idx, reach, sinks = _conversions.contiguous(ori, cmp, near_idx, far_idx, reach, sinks)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
@@ -131,6 +133,7 @@ def forward(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, re
     return out, lse
 
 
+@refitted(rules.sizes, rules.forward_at_once_ascend, "heads", "head_dim")
 def forward_at_once(device: Device, problem: Problem, q, ori, cmp, far_idx, reach, sinks, scale):
     ori, cmp, far_idx, reach, sinks = _conversions.contiguous(ori, cmp, far_idx, reach, sinks)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
@@ -154,6 +157,7 @@ def forward_at_once(device: Device, problem: Problem, q, ori, cmp, far_idx, reac
     return out, lse
 
 
+@refitted(rules.sizes, rules.forward_window_ascend, "heads", "head_dim")
 def forward_window(device: Device, problem: Problem, q, ori, reach, sinks, scale):
     reach, sinks = _conversions.contiguous(reach, sinks)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
@@ -175,6 +179,7 @@ def forward_window(device: Device, problem: Problem, q, ori, reach, sinks, scale
     return out, lse
 
 
+@refitted(rules.sizes, rules.attend_share_ascend, "heads", "head_dim")
 def attend_share(device: Device, problem: Problem, q, ori, cmp, far_idx, reach, scale):
     ori, cmp, far_idx, reach = _conversions.contiguous(ori, cmp, far_idx, reach)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
@@ -220,6 +225,7 @@ def attend_share(device: Device, problem: Problem, q, ori, cmp, far_idx, reach, 
     return tops, totals, accs
 
 
+@refitted(rules.sizes, rules.join_shares_ascend, "heads", "head_dim")
 def join_shares(device: Device, problem: Problem, tops, totals, accs, sinks):
     tops, totals, accs, sinks = _conversions.contiguous(tops, totals, accs, sinks)
     out = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
@@ -242,6 +248,7 @@ def join_shares(device: Device, problem: Problem, tops, totals, accs, sinks):
     return out, lse
 
 
+@refitted(rules.sizes, rules.row_dots_ascend, "heads", "head_dim")
 def row_dots(device: Device, problem: Problem, out, dout):
     out = dense(out, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
     dout = dense(dout, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
@@ -269,6 +276,7 @@ def dq_dkv_fits(device: Device, problem: Problem) -> bool:
             and rules.sizes(rules.dq_dkv_hopper, problem, device, problem.heads, problem.head_dim).usable)
 
 
+@refitted(rules.sizes, rules.dq_dkv_ascend, "heads", "head_dim")
 def dq_dkv(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, reach, dout, lse, delta, scale):
     ori, cmp, near_idx, far_idx, reach, delta = _conversions.contiguous(ori, cmp, near_idx, far_idx, reach, delta)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
@@ -412,6 +420,7 @@ def dq_alone(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, r
     return dq
 
 
+@refitted(rules.sizes, rules.correct_dq_ascend, "heads", "head_dim")
 def correct_dq(device: Device, problem: Problem, rough, out, mass, delta, scale):
     rough, out, mass, delta = _conversions.contiguous(rough, out, mass, delta)
     dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
@@ -423,26 +432,28 @@ def correct_dq(device: Device, problem: Problem, rough, out, mass, delta, scale)
     return dq
 
 
+@refitted(rules.sizes, rules.sink_gradient_ascend, "heads")
 def sink_gradient(device: Device, problem: Problem, sinks, lse, mass):
     sinks, mass = _conversions.contiguous(sinks, mass)
     lse = dense(lse, (problem.tokens_packing.rows, problem.tokens, problem.heads), 1)
     dsinks = device.zeros((problem.heads,), torch.float32)
-    if device.target == "ascend":
-        size = rules.sizes(rules.sink_gradient_ascend, problem, device, problem.heads)
-        tasks = problem.tokens_packing.blocks(problem.tokens, size.token_block) * cdiv(problem.heads, size.head_block)
-        device.launch(ascend_kernels.sink_gradient, tasks, min(tasks, device.cores * 2), sinks, lse, mass, dsinks,
-                      problem.tokens_packing.ends, tasks, problem.batch_size, problem.tokens, lse.stride(0),
-                      HEADS=problem.heads, HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block)
-    else:
+    if device.target == "cuda":
         size = rules.sizes(rules.sink_gradient_cuda, problem, device, problem.heads)
         tasks = problem.tokens_packing.blocks(problem.tokens, size.token_block) * cdiv(problem.heads, size.head_block)
         device.launch(cuda_kernels.sink_gradient, tasks, tasks, sinks, lse, mass, dsinks, problem.tokens_packing.ends,
                       problem.batch_size, problem.tokens, lse.stride(0), HEADS=problem.heads,
                       HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block, num_warps=size.num_warps,
                       num_stages=size.num_stages, enable_fp_fusion=True)
+    else:
+        size = rules.sizes(rules.sink_gradient_ascend, problem, device, problem.heads)
+        tasks = problem.tokens_packing.blocks(problem.tokens, size.token_block) * cdiv(problem.heads, size.head_block)
+        device.launch(ascend_kernels.sink_gradient, tasks, min(tasks, device.cores * 2), sinks, lse, mass, dsinks,
+                      problem.tokens_packing.ends, tasks, problem.batch_size, problem.tokens, lse.stride(0),
+                      HEADS=problem.heads, HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block)
     return dsinks
 
 
+@refitted(rules.sizes, rules.to_io_sequence_near_dim_ascend, "head_dim")
 def to_io_sequence_near_dim(device: Device, problem: Problem, x):
     x = _conversions.contiguous(x)[0]
     y = device.empty((problem.ori_keys_packing.rows, problem.ori_keys, problem.head_dim), problem.io)
@@ -464,6 +475,7 @@ def to_io_sequence_near_dim(device: Device, problem: Problem, x):
     return y
 
 
+@refitted(rules.sizes, rules.to_io_sequence_far_dim_ascend, "head_dim")
 def to_io_sequence_far_dim(device: Device, problem: Problem, x):
     x = _conversions.contiguous(x)[0]
     y = device.empty((problem.cmp_keys_packing.rows, problem.cmp_keys, problem.head_dim), problem.io)

@@ -9,65 +9,73 @@ from ..sizing import (block, borrow, choose, enough_warps, fits, group_registers
                       prefetch, registers_at_launch, tile, two_powers, warps)
 
 
-def forward_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def forward_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     dim_block = block(head_dim, 16)
     head_block = block(heads, 16, 64, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize))
-    slot_block = block(640, 16,
+    slot_block = block(640, 16, (98216 - withheld) // (2*itemsize + 28),
                        (-12*dim_block*head_block - 24*head_block + 2796202)
                        // (3*dim_block*itemsize + 2*head_block*itemsize + 4*head_block))
-    gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize), 49152 // (dim_block*itemsize))
+    gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize),
+                       (98304 - withheld) // (2*dim_block*itemsize))
     scores_slot = tile(slot_block, 16, 128, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
-    softmax_head = tile(head_block // vector_cores, 2, 16, 98304 // (itemsize*slot_block + 14*slot_block + 44))
+    softmax_head = tile(head_block // vector_cores, 2, 16,
+                        (98304 - withheld) // (itemsize*slot_block + 14*slot_block + 44))
     mix_dim = tile(dim_block, 16, 32768 // head_block)
     mix_slot = tile(slot_block, 16, 128, 262144 // (itemsize*(head_block + mix_dim)))
-    add_head = tile(head_block // vector_cores, 2, 16, 98304 // (dim_block*itemsize + 22*dim_block + 44))
+    add_head = tile(head_block // vector_cores, 2, 16, (98304 - withheld) // (dim_block*itemsize + 22*dim_block + 44))
     return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
                 scores_slot=scores_slot, softmax_head=softmax_head, mix_dim=mix_dim, mix_slot=mix_slot,
                 add_head=add_head)
 
 
-def forward_at_once_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def forward_at_once_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int,
+                           withheld: int = 0) -> dict[str, int]:
     dim_block = block(head_dim, 16)
     head_block = block(heads, 16, 64, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize),
                        (-960*dim_block*itemsize + 1398101) // (640*itemsize + 1280))
     slot_block = 640
-    gather_slot = tile(slot_block // vector_cores, 1, 64, 32768 // (dim_block*itemsize), 49152 // (dim_block*itemsize))
+    gather_slot = tile(slot_block // vector_cores, 1, 64, 32768 // (dim_block*itemsize),
+                       (98304 - withheld) // (2*dim_block*itemsize))
     scores_slot = tile(slot_block, 16, 256, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
-    softmax_head = tile(head_block // vector_cores, 2, 32, 98304 // (itemsize*slot_block + 14*slot_block + 32))
+    softmax_head = tile(head_block // vector_cores, 2, 32,
+                        (98304 - withheld) // (itemsize*slot_block + 14*slot_block + 32))
     mix_dim = tile(dim_block, 16, 32768 // head_block)
     mix_slot = tile(slot_block, 16, 128, 262144 // (itemsize*(head_block + mix_dim)))
     return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
                 scores_slot=scores_slot, softmax_head=softmax_head, mix_dim=mix_dim, mix_slot=mix_slot)
 
 
-def forward_window_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def forward_window_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int,
+                          withheld: int = 0) -> dict[str, int]:
     dim_block = block(head_dim, 16)
     head_block = block(heads, 16, 64, (-128*dim_block*itemsize + 262144) // (dim_block*itemsize))
     near_block = 128
     softmax_head = tile(head_block // vector_cores, 2,
-                        (131068 - 24*near_block) // (itemsize*near_block + 14*near_block + 32))
+                        (-24*near_block - withheld + 131068) // (itemsize*near_block + 14*near_block + 32))
     mix_dim = tile(dim_block, 16, (-head_block*itemsize*near_block + 262144) // (itemsize*near_block),
                    16384 // head_block)
     return dict(dim_block=dim_block, head_block=head_block, near_block=near_block, softmax_head=softmax_head,
                 mix_dim=mix_dim)
 
 
-def dq_dkv_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def dq_dkv_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 16, 64, (-8*dim_block*itemsize + 131072) // (dim_block*itemsize))
+    head_block = block(heads, 16, 64, (-8*dim_block*itemsize + 131072) // (dim_block*itemsize),
+                       (98256 - withheld) // (4*itemsize + 72))
     slot_block = block(640, 16,
                        (-12*dim_block*head_block + 2796202)
                        // (3*dim_block*itemsize + 4*dim_block + 4*head_block*itemsize + 8*head_block))
-    gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize), 49152 // (dim_block*itemsize))
+    gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize),
+                       (98304 - withheld) // (2*dim_block*itemsize))
     scores_slot = tile(slot_block, 16, 128, (-2*dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
     weights_slot = tile(slot_block // vector_cores, 2, 128,
-                        (49152 - 18*head_block) // (head_block*itemsize + 9*head_block + 12))
+                        (-36*head_block - withheld + 98304) // (2*head_block*itemsize + 18*head_block + 24))
     keys_dim = tile(dim_block, 16, 256)
     keys_slot = tile(slot_block, 16, 128, 16384 // keys_dim)
     queries_dim = tile(dim_block, 16, 256)
     queries_slot = tile(slot_block, 16, 128)
-    scatter_slot = tile(slot_block // vector_cores, 1, 16)
-    add_head = tile(head_block // vector_cores, 1, 16, 98304 // (dim_block*(itemsize + 22)))
+    scatter_slot = tile(slot_block // vector_cores, 1, 16, (98304 - withheld) // (4*dim_block))
+    add_head = tile(head_block // vector_cores, 1, 16, (98304 - withheld) // (dim_block*(itemsize + 22)))
     return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
                 scores_slot=scores_slot, weights_slot=weights_slot, keys_dim=keys_dim, keys_slot=keys_slot,
                 queries_dim=queries_dim, queries_slot=queries_slot, scatter_slot=scatter_slot, add_head=add_head)
@@ -175,17 +183,20 @@ def dq_alone_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -
                 num_stages=num_stages)
 
 
-def attend_share_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def attend_share_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int,
+                        withheld: int = 0) -> dict[str, int]:
     dim_block = block(head_dim, 16)
     head_block = block(heads, 16, 64, (-16*dim_block*itemsize + 262144) // (dim_block*itemsize),
                        (-256*dim_block*itemsize + 1398101) // (6*dim_block + 256*itemsize + 522))
     slot_block = 256
-    gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize), 49152 // (dim_block*itemsize))
+    gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize),
+                       (98304 - withheld) // (2*dim_block*itemsize))
     scores_slot = tile(slot_block, 16, 128, (-dim_block*head_block*itemsize + 262144) // (dim_block*itemsize))
-    softmax_head = tile(head_block // vector_cores, 2, 16)
+    softmax_head = tile(head_block // vector_cores, 2, 16,
+                        (98304 - withheld) // (itemsize*slot_block + 14*slot_block + 44))
     mix_dim = tile(dim_block, 16, 32768 // head_block)
     mix_slot = tile(slot_block, 16, 128, 262144 // (itemsize*(head_block + mix_dim)))
-    add_head = tile(head_block // vector_cores, 2, 16, 49152 // (13*dim_block + 10))
+    add_head = tile(head_block // vector_cores, 2, 16, (98304 - withheld) // (26*dim_block + 20))
     return dict(dim_block=dim_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
                 scores_slot=scores_slot, softmax_head=softmax_head, mix_dim=mix_dim, mix_slot=mix_slot,
                 add_head=add_head)
@@ -207,9 +218,10 @@ def attend_share_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: in
                 num_stages=num_stages)
 
 
-def join_shares_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
+def join_shares_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int,
+                       withheld: int = 0) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 1, 4)
+    head_block = block(heads, 1, 4, (163840 - withheld) // (dim_block*itemsize + 14*dim_block + 40))
     return dict(dim_block=dim_block, head_block=head_block)
 
 
@@ -221,42 +233,6 @@ def join_shares_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int
     return dict(dim_block=dim_block, head_block=head_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def find_reach_ascend(itemsize: int, vector_cores: int) -> dict[str, int]:
-    return dict()
-
-
-def find_reach_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
-    num_warps = 1
-    num_stages = 2
-    return dict(num_warps=num_warps, num_stages=num_stages)
-
-
-def correct_dq_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(head_dim, 16)
-    head_block = block(heads, 1, 163840 // (3*dim_block*itemsize + 10*dim_block + 32))
-    return dict(dim_block=dim_block, head_block=head_block)
-
-
-def row_dots_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(head_dim, 16)
-    head_block = block(heads, 1, 81920 // (dim_block*itemsize + 5*dim_block + 14))
-    return dict(dim_block=dim_block, head_block=head_block)
-
-
-def row_dots_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(head_dim, 1)
-    head_block = power_of_two(heads, 1, 8)
-    num_warps = 4
-    num_stages = 2
-    return dict(dim_block=dim_block, head_block=head_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def sink_gradient_ascend(heads: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    head_block = block(heads, 16, 64)
-    token_block = block(64, 1)
-    return dict(head_block=head_block, token_block=token_block)
-
-
 def sink_gradient_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     head_block = power_of_two(heads, 1, 64)
     token_block = power_of_two(64, 1)
@@ -265,9 +241,10 @@ def sink_gradient_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str
     return dict(head_block=head_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def to_io_sequence_near_dim_ascend(head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(head_dim, 16, 1024)
-    near_block = block(8, 1)
+def to_io_sequence_near_dim_ascend(head_dim: int, itemsize: int, vector_cores: int,
+                                   withheld: int = 0) -> dict[str, int]:
+    dim_block = block(head_dim, 16, 1024, (163840 - withheld) // (itemsize + 4))
+    near_block = block(8, 1, (163840 - withheld) // (dim_block*(itemsize + 4)))
     return dict(dim_block=dim_block, near_block=near_block)
 
 
@@ -279,9 +256,9 @@ def to_io_sequence_near_dim_cuda(head_dim: int, itemsize: int, shared_bytes: int
     return dict(dim_block=dim_block, near_block=near_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def to_io_sequence_far_dim_ascend(head_dim: int, itemsize: int, vector_cores: int) -> dict[str, int]:
-    dim_block = block(head_dim, 16, 1024)
-    far_block = block(8, 1)
+def to_io_sequence_far_dim_ascend(head_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    dim_block = block(head_dim, 16, 1024, (163840 - withheld) // (itemsize + 4))
+    far_block = block(8, 1, (163840 - withheld) // (dim_block*(itemsize + 4)))
     return dict(dim_block=dim_block, far_block=far_block)
 
 
@@ -291,6 +268,42 @@ def to_io_sequence_far_dim_cuda(head_dim: int, itemsize: int, shared_bytes: int)
     num_warps = 4
     num_stages = 2
     return dict(dim_block=dim_block, far_block=far_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def find_reach_ascend(itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    return dict()
+
+
+def find_reach_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
+    num_warps = enough_warps(1, 16, 32, 1)
+    num_stages = 2
+    return dict(num_warps=num_warps, num_stages=num_stages)
+
+
+def row_dots_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    dim_block = block(head_dim, 16)
+    head_block = block(heads, 1, 16, (163840 - withheld) // (2*dim_block*itemsize + 10*dim_block + 28))
+    return dict(dim_block=dim_block, head_block=head_block)
+
+
+def row_dots_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(head_dim, 1)
+    head_block = power_of_two(heads, 1, 8)
+    num_warps = enough_warps(1, 16, 32, dim_block*head_block)
+    num_stages = 2
+    return dict(dim_block=dim_block, head_block=head_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def correct_dq_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    dim_block = block(head_dim, 16)
+    head_block = block(heads, 1, 16, (163840 - withheld) // (3*dim_block*itemsize + 10*dim_block + 32))
+    return dict(dim_block=dim_block, head_block=head_block)
+
+
+def sink_gradient_ascend(heads: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    head_block = block(heads, 16, 64, (163840 - withheld) // 50)
+    token_block = block(128, 1, (-32*head_block - withheld + 163840) // (18*head_block))
+    return dict(head_block=head_block, token_block=token_block)
 
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
@@ -313,17 +326,17 @@ TUNED = {
     attend_share_cuda: {},
     join_shares_ascend: {(64, 512): (512, 3), (128, 512): (512, 3)},
     join_shares_cuda: {},
-    find_reach_ascend: {(): ()},
-    find_reach_cuda: {(): (1, 1)},
-    correct_dq_ascend: {(64, 512): (512, 16), (128, 512): (512, 19)},
-    row_dots_ascend: {(64, 512): (512, 16), (128, 512): (512, 16)},
-    row_dots_cuda: {(64, 512): (512, 8, 4, 2), (128, 512): (512, 4, 4, 2)},
-    sink_gradient_ascend: {(64,): (64, 64), (128,): (64, 64)},
     sink_gradient_cuda: {(64,): (32, 32, 4, 2), (128,): (16, 32, 4, 2)},
     to_io_sequence_near_dim_ascend: {(512,): (512, 8)},
     to_io_sequence_near_dim_cuda: {},
     to_io_sequence_far_dim_ascend: {(512,): (512, 8)},
     to_io_sequence_far_dim_cuda: {},
+    find_reach_ascend: {(): ()},
+    find_reach_cuda: {(): (1, 1)},
+    row_dots_ascend: {(64, 512): (512, 16), (128, 512): (512, 16)},
+    row_dots_cuda: {(64, 512): (512, 8, 4, 2), (128, 512): (512, 4, 4, 2)},
+    correct_dq_ascend: {(64, 512): (512, 16), (128, 512): (512, 16)},
+    sink_gradient_ascend: {(64,): (64, 64), (128,): (64, 64)},
 }
 # The same for pipelines that have one vector core.
 FOR_ONE_CORE = {
@@ -342,6 +355,8 @@ FOR_ONE_CORE = {
 def sizes(rule, problem, device, *extents: int) -> SimpleNamespace:
     itemsize = problem.io.itemsize
     arguments = (*extents, itemsize, device.capacity)
+    if withheld := device.withheld.get((rule, extents)):
+        return choose(rule, (*arguments, withheld), None)
     table = FOR_ONE_CORE if device.capacity == 1 and rule in FOR_ONE_CORE else TUNED
     variants = table[rule] if itemsize == 2 and device.as_tuned else {}
     if extents not in variants and device.borrows_sizes:

@@ -69,7 +69,3 @@ def normalise(x: Keys, y: Out[Keys], r: Out[Norms]):
     with vector("norm"):
         shrink = inverse_norm(x)
         y, r = x * shrink, shrink
-
-
-schedule(normalise, ascend)
-schedule(normalise, cuda, block={token: auto(32)})

@@ -232,17 +232,11 @@ def apply_back(offset: State, matrix: f32[sequence, vhead, source, dim], state: 
     applied(matrix, state, offset, result)
 
 
-schedule(gates, ascend, block={vhead: auto(16)})
-schedule(gate_gradients, ascend, block={vhead: auto(16)})
 schedule(prepare, ascend, tile={dim: auto, vdim: auto}, lead=auto, accumulators=2, interleave=8)
-schedule(replay, ascend, tile={dim: auto, vdim: auto}, lead=auto)
 schedule(read_out, ascend, tile={dim: auto, vdim: auto}, lead=auto)
 schedule(chunk_gradients, ascend, tile={vdim: auto, dim: auto}, buffers={x: ring(auto, io)}, lead=auto)
 schedule(apply, ascend, block={dim: auto(64), vdim: auto(64)}, tile={source: auto}, lead=auto)
 schedule(apply_back, ascend, block={dim: auto(64), vdim: auto(64)}, tile={source: auto}, lead=auto)
-schedule(add_group, ascend)
-schedule(free_norm, ascend, tile={dim: auto})
-schedule(normalise_back, ascend)
 
 schedule(gates, cuda, block={vhead: auto(8)})
 schedule(gate_gradients, cuda, block={vhead: auto(8)})
@@ -255,9 +249,6 @@ schedule(chunk_gradients, hopper, groups=[("unmix", "pairs", "triangles", "state
                   do: ring(1), dh: ring(1)}, when=row == 64 and dim > 64 and vdim > 64)
 schedule(apply, cuda, block={dim: auto(64), vdim: auto(64)}, tile={source: auto(32)})
 schedule(apply_back, cuda, block={dim: auto(64), vdim: auto(64)}, tile={source: auto(32)})
-schedule(add_group, cuda, block={dim: auto(128)})
-schedule(free_norm, cuda, warps=8)
-schedule(normalise_back, cuda, block={token: auto(32)})
 
 
 @fragment

@@ -33,10 +33,6 @@ def count_visible(used_q: Optional[i32[sequence]], used_k: Optional[i32[sequence
         visible = visible_keys(mode == 3, position(token), queries, keys, ratio, residual)
 
 
-schedule(count_visible, ascend)
-schedule(count_visible, cuda, warps=1)
-
-
 @fragment
 def score(q, rows, w, split_along):
     with cube("products"):
@@ -115,7 +111,6 @@ def statistics(scores: f32[sequence, token, past], visible: i32[sequence, token]
         greatest, total = top, so_far
 
 
-schedule(statistics, ascend, block={past: auto(4096)})
 schedule(statistics, cuda, block={past: auto(2048)})
 
 
@@ -153,8 +148,6 @@ def slot_targets(q: io[sequence, token, sparse_head, latent], k: io[sequence, pa
         p = sum(exp(z * scale - greatest) * (1 / (total * sparse_head)), over=sparse_head)
 
 
-schedule(dense_targets, ascend, block={token: auto(128), past: auto(256)},
-         tile={"logits": {past: auto}, "add": {token: auto(16)}}, lead={"logits": 1})
 schedule(dense_targets, cuda, block={token: auto(128), past: auto(128)}, warps=8, stages=2)
 schedule(slot_targets, ascend, block={slot: auto(512)},
          tile={"gather": {slot: auto(32)}, "logits": {slot: auto(128)}, "average": {slot: auto(64)}},
@@ -222,9 +215,7 @@ def slot_cross_entropy(scores: f32[sequence, token, slot], p: f32[sequence, toke
 
 schedule(dense_loss, ascend, block={past: auto(2048)})
 schedule(dense_loss, cuda, block={past: auto(1024)})
-schedule(slot_loss, ascend, tile={slot: auto})
 schedule(slot_loss, cuda, tile={slot: auto(4096)})
-schedule(slot_cross_entropy, ascend, tile={slot: auto})
 schedule(slot_cross_entropy, cuda, tile={slot: auto(4096)})
 
 
@@ -288,10 +279,6 @@ schedule(dense_gradients, ascend, block={past: auto(512)},
          tile={"products": {past: auto(256)}, "relu": {head: auto(8)}, "factors": {past: auto(128)},
                "keys": {past: auto(64)}, "add": {head: auto(32)}},
          lead={"products": 1, "relu": 1})
-schedule(slot_gradients, ascend, block={slot: auto(512)},
-         tile={"gather": {slot: auto(128)}, "products": {slot: auto(256)}, "relu": {head: auto(8)},
-               "factors": {slot: auto(128)}, "keys": {slot: auto(4)}, "add": {head: auto(32)}},
-         lead={"gather": 2, "products": 1, "relu": 1})
 schedule(dense_gradients, cuda, block={past: auto(32)}, warps=4, stages=2)
 schedule(slot_gradients, cuda, block={slot: auto(32)}, warps=4, stages=5)
 
@@ -309,10 +296,7 @@ def scale_queries(dq: io[sequence, token, head, dim], dw: weight[sequence, token
         dq_scaled, dw_scaled = dq * factor, dw * factor
 
 
-schedule(scale_keys, ascend, block={past: auto(32)})
 schedule(scale_keys, cuda, block={past: auto(16)})
-schedule(scale_queries, ascend)
-schedule(scale_queries, cuda, block={head: auto(32)})
 
 
 @fragment

@@ -288,7 +288,6 @@ def add_channels(drate: Channels, da_log: Out[f32[vhead]]):
         da_log = sum(drate, over=dim)
 
 
-schedule(halvings, ascend)
 schedule(strengths, ascend, block={vhead: auto(16)})
 schedule(strength_gradients, ascend, block={vhead: auto(16)})
 schedule(prepare, ascend, tile={dim: auto, level: each}, lead=auto, accumulators=2)
@@ -301,13 +300,12 @@ schedule(key_gradients, ascend, block={dim: auto(64)}, tile={vdim: auto, dim: au
 schedule(add_group, ascend, tile={dim: auto})
 schedule(add_channels, ascend, block={vhead: auto(16)})
 
-schedule(halvings, cuda)
 schedule(strengths, cuda, block={vhead: auto(8)})
 schedule(strength_gradients, cuda, block={vhead: auto(8)})
 schedule(prepare, cuda, tile={level: each}, warps=per_thread(64), stages=2)
 schedule(prepare_wide, cuda, block={dim: 64}, tile={level: each}, hold=decay, warps=4, stages=3)
 schedule(weigh, cuda, tile={dim: auto(64), vdim: auto(64)}, stages=3)
-schedule(last_gates, cuda)
+schedule(last_gates, cuda, warps=auto)
 schedule(value_gradients, cuda, tile={vdim: auto(64)})
 schedule(key_gradients, cuda, block={dim: auto(32)}, tile={vdim: auto(64), level: each}, stages=3)
 schedule(add_group, cuda, warps=8)

@@ -39,7 +39,6 @@ def project(x: io[token, flat], high: io[feature, flat], low: io[feature, flat],
         rstd = rsqrt(squares / flat + eps)
 
 
-schedule(split_phi, ascend, block={flat: auto(4096)})
 schedule(split_phi, cuda, block={flat: auto(2048)})
 schedule(project, ascend, block={token: auto(128)}, tile={"project": {flat: auto(512)}, "norm": {token: auto(32)}})
 schedule(project, cuda, block={token: auto(64)}, tile={flat: auto(256)}, stages=4)
@@ -90,9 +89,6 @@ def mix(x: io[token, stream, dim], gates: f32[token, stream], h_in: Out[io[token
 
 
 schedule(coefficients, ascend, block={token: auto(192)}, last=token)
-schedule(coefficients, cuda, block={token: auto(16)}, warps=2)
-schedule(mix, ascend)
-schedule(mix, cuda, block={dim: auto(2048)}, last=dim)
 
 
 @kernel(tasks=token)
@@ -184,9 +180,6 @@ schedule(add_squares, ascend, block={token: auto(64)})
 schedule(add_squares, cuda, block={token: auto(128)})
 schedule(split_lifted, ascend, block={token: auto(64)})
 schedule(split_lifted, cuda, block={token: auto(64)})
-schedule(input_gradients, ascend, block={token: auto(1024), dim: auto(256)},
-         tile={"through": {token: auto(128)}, "streams": {token: auto(32)}, "outer": {token: auto(256)}},
-         buffers={outer: ring(2, layout=(feature, dim))}, lead={"through": 1, "outer": 1}, accumulators=2)
 schedule(input_gradients, cuda, block={token: auto(1024), dim: auto(128)}, tile={token: auto(64)}, warps=8, stages=3)
 
 
@@ -208,7 +201,6 @@ def post_gradients(x: io[token, stream, dim], h_res: f32[token, stream, other], 
 
 
 schedule(post, ascend, tile={stream: each}, last=dim)
-schedule(post, cuda, block={dim: auto(2048)}, last=dim)
 schedule(post_gradients, ascend, tile={dim: auto}, last=dim)
 schedule(post_gradients, cuda, tile={dim: auto(2048)}, last=dim)
 

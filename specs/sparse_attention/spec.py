@@ -118,7 +118,7 @@ def row_dots(out: io[token, batch, head, dim], dout: io[token, batch, head, dim]
         delta = sum(out * dout, over=dim)
 
 
-schedule(row_dots, ascend)
+schedule(row_dots, ascend, block={head: auto})
 schedule(row_dots, cuda, block={head: auto(8)})
 
 

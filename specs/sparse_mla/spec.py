@@ -310,12 +310,6 @@ schedule(attend_share, cuda, block={head: padded(64), slot: auto(64)}, two_power
          warps=per_thread(128), stages=2)
 schedule(join_shares, ascend, block={head: auto(4)})
 schedule(join_shares, cuda, block={head: auto(2)}, stages=5)
-schedule(find_reach, ascend)
-schedule(find_reach, cuda, warps=1)
-schedule(correct_dq, ascend)
-schedule(row_dots, ascend)
-schedule(row_dots, cuda, block={head: auto(8)})
-schedule(sink_gradient, ascend, block={head: auto(64), token: auto(64)})
 schedule(sink_gradient, cuda, block={head: auto(64), token: auto(64)})
 
 

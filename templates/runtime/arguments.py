@@ -182,6 +182,9 @@ class _Binding:
         for extent, declared in self.extents.items():
             if declared.cut and declared.cut[0] in self.bound and declared.cut[1] in self.bound:
                 self._cut(extent, *declared.cut)
+        for _ in self.derived:  # one may give what another needs
+            for name, extent, size, axis in self.derived:
+                self._solve_one(name, extent, size, axis)
         for name, extent, size, axis in self.derived:
             terms = self.extents[extent].terms or ((extent,),)
             found = "its number of elements" if axis is None else f"axis {axis}"
@@ -191,6 +194,23 @@ class _Binding:
             if size != expected:
                 wanted = extent if extent.isdigit() else f"{extent} = {expected}"
                 raise ValueError(f"{name}: {found} is {size}, and must be {wanted}")
+
+    def _solve_one(self, name: str, extent: str, size: int, axis: int | None) -> None:
+        """Where parts lie end to end, and all that is not known of them is one size."""
+        terms = self.extents[extent].terms or ()
+        unknown = [[factor for factor in term if factor not in self.bound] for term in terms]
+        names = {factor for factors in unknown for factor in factors}
+        if len(names) != 1 or max([len(factors) for factors in unknown]) > 1:
+            return
+        sizes = [math.prod([self.bound.get(factor, 1) for factor in term]) for term in terms]
+        times = sum([each for position, each in enumerate(sizes) if unknown[position]])
+        rest, factor = sum(sizes) - times, names.pop()
+        if len(terms) == 1:
+            self._solve(name, "its number of elements" if axis is None else f"axis {axis}", terms[0], size)
+        elif times == 0 or (size - rest) % times:
+            raise ValueError(f"{name}: has {size} elements where it must have {extent}, for a whole number {factor}")
+        else:
+            self.size(name, factor, (size - rest) // times)
 
     def _solve(self, name: str, found: str, factors: tuple[str, ...], size: int) -> None:
         """Of the factors that nothing else fixes, the first takes what is left of their product, and the rest are 1."""

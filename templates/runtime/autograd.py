@@ -21,7 +21,8 @@ class Operator:
     `inputs` has the type of each argument in a schema, and `sizes` the family's extents and its `Problem`.
     The first `results` of the outputs reach the caller. `layouts` gives the shape and dtype of each output, or None for
     one that a call does not make. `backward` takes the `device` of the inputs, the problem, the inputs, the `saved`
-    outputs and the gradients of those in `cotangents`, and returns those of `gradients`.
+    outputs, the gradients of those in `cotangents` and whether each input in `skippable` needs its own. It returns
+    those of `gradients`.
     `omitted` has the inputs that the spec's backward says nothing of, each with the place where it should.
     """
 
@@ -42,6 +43,7 @@ class Operator:
         saved: tuple[str, ...] = (),
         cotangents: tuple[str, ...] = (),
         gradients: tuple[str, ...] = (),
+        skippable: tuple[str, ...] = (),
         omitted: dict[str, str] | None = None,
     ) -> None:
         self.kinds, self.results, self.differentiable = list(inputs.values()), results, differentiable
@@ -50,6 +52,7 @@ class Operator:
         self.device, self.layouts, self.forward, self.backward = device, layouts, forward, backward
         self.saved, self.cotangents = ([outputs.index(each) for each in names] for names in (saved, cotangents))
         self.gradients = [list(inputs).index(each) for each in gradients]
+        self.skippable = [list(inputs).index(each) for each in skippable]
         self.omitted = {
             list(inputs).index(each): f"{each}: requires a gradient, but the backward of {name} returns none for it. "
             f"Add one at {place}, or write `{each}: None` there if it has none"
@@ -61,6 +64,7 @@ class Operator:
         self.op = _register(name, declared, self._op, self._fake)
         if backward:
             declared += [f"Tensor {each}" for each in (*saved, *(f"{each}_grad" for each in cotangents))]
+            declared += [f"bool needs_{each}" for each in skippable]
             self.backward_op = _register(f"{name}_backward", declared, self._backward_op, self._backward_fake)
             self.op.register_autograd(self._op_gradients, setup_context=self._op_save)
             methods = {"forward": staticmethod(self._eager), "backward": staticmethod(self._eager_gradients)}
@@ -114,10 +118,14 @@ class Operator:
 
     def _gradients(self, device: Device, problem: Any, given: Sequence[Any]) -> list:
         assert self.backward
-        return [
-            None if given[position] is None else _reshape(gradient, _gradient_shape(given[position]), given)
-            for gradient, position in _pairs(_distinct(self.backward(device, problem, *given)), self.gradients)
-        ]
+        gradients = _pairs(_distinct(self.backward(device, problem, *given)), self._graded(given))
+        return [None if like is None else _reshape(each, _gradient_shape(like), given) for each, like in gradients]
+
+    def _graded(self, given: Sequence[Any]) -> list:
+        """Of the arguments of a backward, the inputs in `gradients`. One that needs none counts as absent."""
+        needs = _pairs(self.skippable, given[len(given) - len(self.skippable) :])
+        skipped = [position for position, needed in needs if not needed]
+        return [None if position in skipped else given[position] for position in self.gradients]
 
     def _save(self, ctx: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         ctx.save_for_backward(*self._flatten(inputs), *[outputs[position] for position in self.saved])
@@ -126,6 +134,7 @@ class Operator:
         ]
         plain = (each for position, each in enumerate(outputs) if position not in self.cotangents and each is not None)
         ctx.mark_non_differentiable(*plain)
+        ctx.needs = [_requires_grad(inputs[position]) for position in self.skippable]
         ctx.refusals = [message for position, message in self.omitted.items() if _requires_grad(inputs[position])]
 
     def _restore(self, ctx: Any) -> tuple[list, list]:
@@ -138,12 +147,14 @@ class Operator:
             inputs[position] = next(tensors) if count is None else [next(tensors) for _ in range(count)]
         return inputs, list(tensors)
 
-    def _by_input(self, inputs: Sequence[Any], gradients: Sequence[Any]) -> list:
+    def _by_input(self, ctx: Any, inputs: Sequence[Any], gradients: Sequence[Any]) -> list:
         """The gradients of a list's tensors are the slices of one."""
         result = [[None] * len(each) if isinstance(each, list) else None for each in inputs]
-        for gradient, position in _pairs(gradients, self.gradients):
-            if inputs[position] is not None:
-                result[position] = list(gradient.unbind()) if isinstance(inputs[position], list) else gradient
+        for (gradient, like), position in _pairs(
+            _pairs(gradients, self._graded([*inputs, *ctx.needs])), self.gradients
+        ):
+            if like is not None:
+                result[position] = list(gradient.unbind()) if isinstance(like, list) else gradient
         return result
 
     def _eager(self, ctx: Any, call: Any, *_: Any) -> tuple:
@@ -160,10 +171,10 @@ class Operator:
             rest.append(self._like(inputs).new_zeros(layout[0], dtype=layout[1]) if layout else given[position])
         # The registered backward has no derivative, so under `create_graph` a second one raises.
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0:
-            gradients = self.backward_op(*inputs, *self._filled(inputs, rest))
+            gradients = self.backward_op(*inputs, *self._filled(inputs, rest), *ctx.needs)
         else:
-            gradients = self._run_backward(ctx.problem, inputs, rest)
-        return None, *self._flatten(self._by_input(inputs, gradients))
+            gradients = self._run_backward(ctx.problem, inputs, rest + ctx.needs)
+        return None, *self._flatten(self._by_input(ctx, inputs, gradients))
 
     def _like(self, inputs: Sequence[Any]) -> torch.Tensor:
         return next(tensor for tensor in self._flatten(inputs) if tensor is not None)
@@ -187,11 +198,11 @@ class Operator:
         inputs, rest = arguments[: len(self.kinds)], list(arguments[len(self.kinds) :])
         problem = self._bind(inputs)
         layouts = self.layouts(problem, *inputs)
-        rest = [each if layouts[position] else None for each, position in _pairs(rest, self.saved + self.cotangents)]
-        return self._filled(inputs, self._run_backward(problem, inputs, rest))
+        tensors = [each if layouts[position] else None for each, position in _pairs(rest, self.saved + self.cotangents)]
+        return self._filled(inputs, self._run_backward(problem, inputs, tensors + rest[len(tensors) :]))
 
     def _backward_fake(self, *arguments: Any) -> list:
-        graded = [arguments[position] for position in self.gradients]
+        graded = self._graded(arguments)
         likes = [each[0] if isinstance(each, list) else each for each in graded]
         fakes = [
             None if like is None else like.new_empty(_gradient_shape(each)) for like, each in _pairs(likes, graded)
@@ -203,8 +214,8 @@ class Operator:
 
     def _op_gradients(self, ctx: Any, given: Any) -> tuple:
         inputs, saved = self._restore(ctx)
-        gradients = self.backward_op(*inputs, *saved, *[given[position] for position in self.cotangents])
-        return tuple(self._by_input(inputs, gradients))
+        gradients = self.backward_op(*inputs, *saved, *[given[position] for position in self.cotangents], *ctx.needs)
+        return tuple(self._by_input(ctx, inputs, gradients))
 
 
 def _register(name: str, declared: list[str], function: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -37,6 +37,7 @@ class Device:
     def __init__(self, place: torch.device) -> None:
         self.place = place
         self.runtime = getattr(torch, place.type)
+        self.withheld: dict[tuple, int] = {}  # by a rule and its extents: see `sizing.refitted`
 
     def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.place)

@@ -36,6 +36,15 @@ def floor_divide(a, b):
 
 
 @triton.jit
+def floor_divide_tiles(a, b):
+    """The same without a comparison of two tiles of conditions, which back end 1.0.0 cannot compile."""
+    b = tl.where(b == 0, 1, b)
+    quotient = a // b
+    rest = (a - quotient * b) * tl.where(b < 0, -1, 1)
+    return tl.where(rest < 0, quotient - 1, quotient)
+
+
+@triton.jit
 def cumsum_before(x, AXIS: tl.constexpr, REVERSE: tl.constexpr):
     """The sums of the earlier terms. Taking each term off an inclusive sum would lose them beside a huge one."""
     _, before = tl.associative_scan((x, tl.zeros_like(x)), AXIS, _join_runs, reverse=REVERSE)

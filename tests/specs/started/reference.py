@@ -7,5 +7,5 @@ SPREAD = {"weight": 0.05}  # scales the random inputs
 CASES = [{"tokens": 131, "inputs": 50, "outputs": 37}]
 
 
-def {{ name }}(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def started(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.silu(x.double() @ weight.double())

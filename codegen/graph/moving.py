@@ -4,10 +4,14 @@ import math
 import operator
 
 from ..errors import SpecError
-from ..graph import Axis, Kernel, Phase, Role, Value, Walk, Window, cone, ops
+from . import ops
+from .axes import Axis
+from .kernels import Kernel, Phase, Walk, Window
+from .params import Role
+from .values import Value, cone
 
 MASKING = 1e4  # a constant of this size stands for infinity, as in a mask of -1e9
-_KEEPING = (ops.COPY, ops.ROUNDED, ops.RENAME, ops.MAX, ops.MIN)
+_KEEPING = (ops.COPY, ops.DETACH, ops.ROUNDED, ops.RENAME, ops.MAX, ops.MIN)
 _OF_KNOWN = {
     ops.ADD: operator.add,
     ops.SUB: operator.sub,
@@ -26,7 +30,7 @@ def saturated(number: float) -> float:
     return number if abs(number) < MASKING else number * math.inf
 
 
-def _outside(value: Value, known: dict[Value, float]) -> float | None:
+def known_outside(value: Value, known: dict[Value, float], exactly: bool = False) -> float | None:
     """What a value is outside the window, if that follows from what its operands are there."""
     match value.op, [known.get(each) for each in value.args]:
         case ops.CONSTANT, _:
@@ -37,7 +41,7 @@ def _outside(value: Value, known: dict[Value, float]) -> float | None:
             return first if first == second else None
         case ops.MUL | ops.DOT | ops.AND, parts if 0 in parts:
             return 0.0
-        case ops.DIV | ops.SUM | ops.SQRT, [0, *_]:
+        case ops.DIV | ops.SUM | ops.SQRT | ops.SIN | ops.ERF, [0, *_]:
             return 0.0
         case ops.EXP | ops.EXP2 | ops.SIGMOID, [part] if part == -math.inf:
             return 0.0
@@ -50,7 +54,7 @@ def _outside(value: Value, known: dict[Value, float]) -> float | None:
         case ops.SUB, [None, part] if part and math.isinf(part):
             return -part
         case (ops.MUL | ops.DIV, [part, None]) | (ops.MUL, [None, part]) if part and math.isinf(part):
-            return None if all(each.axes for each in value.args) else part  # a number is taken to be a scale
+            return None if exactly or all(each.axes for each in value.args) else part  # a number is taken to be a scale
     return None
 
 
@@ -59,7 +63,7 @@ def values_outside(kernel: Kernel, window: Window) -> dict[Value, float]:
     assert window.inside
     known = {window.inside: 0.0}
     for value in cone(kernel.values, lambda each: each.op is ops.CARRY):
-        if value not in known and (number := _outside(value, known)) is not None:
+        if value not in known and (number := known_outside(value, known)) is not None:
             known[value] = number
     return known
 
