@@ -33,10 +33,8 @@ def test_the_tutorial(folder):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-ec", "".join(blocks)], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count(" ok\n") == 4 and "torch.Size([64, 128])\n" in done.stdout
-    assert (
-        done.stdout.count("against the evaluator") == 2 and "z: Out[io[" in (folder / "specs/gated/spec.py").read_text()
-    )
+    assert done.stdout.count(" ok\n") == 6 and "torch.Size([64, 128])\n" in done.stdout
+    assert done.stdout.count("has no reference") == 1 and "z: Out[io[" in (folder / "specs/gated/spec.py").read_text()
     assert "inputs=64,outputs=128" in (folder / "specs/gated/tuning.json").read_text()
 
 

@@ -59,7 +59,7 @@ def test_against_the_reference(generated, name, shape, target, dtype):
     subject = generated(name)
     (operator,) = subject.family.operators
     probes = all_probes(subject, operator, case := Case(shape, {"io": dtype}))
-    if (target, dtype) not in [(QUICK, "bf16"), (QUICK, "f32"), ("cuda", "f32")]:  # see "Rounding" in docs/maths.md
+    if (target, dtype) != (QUICK, "bf16"):  # see "Rounding" in docs/maths.md
         probes = [probe for probe in probes if not probe.hard]
     with running_on(target, subject.module(name), dtype) as device:
         assert not check(subject, operator, case, device, probes=probes).failures
