@@ -19,6 +19,7 @@ QUICK = {
     "kda": "golden and varlen",
     "language": "gated-ragged or sliding",
     "ragged": "documented or pages",
+    "plain_maths": "random_spec or reads_nothing",
 }
 OTHERS = [
     "gated_delta_stages",

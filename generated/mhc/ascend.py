@@ -487,126 +487,6 @@ def split_lifted(d_ptr, squares_ptr, dhigh_ptr, dlow_ptr, tasks, tokens, HC_MULT
                  mask=token_ok[:, None] & feature_ok[None, :])
 
 
-@triton.jit(do_not_specialize=["tasks"])
-def post(x_ptr, h_res_ptr, h_out_ptr, h_post_ptr, y_ptr, tasks, x_token_stride, h_res_token_stride, h_out_token_stride,
-         h_post_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, OTHER_BLOCK: tl.constexpr,
-         DIM_BLOCK: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = x_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token = tl.cast(task // DIM_BLOCKS, tl.int64)
-        dim_start = task % DIM_BLOCKS * DIM_BLOCK
-        other = tl.arange(0, OTHER_BLOCK)
-        other_ok = inside(other, HC_MULT, OTHER_BLOCK)
-        dim = dim_start + tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        h_post_base = h_post_ptr + token * h_post_token_stride
-        h_post = tl.load(h_post_base + other, mask=other_ok, other=0.0)
-        h_out_base = h_out_ptr + token * h_out_token_stride
-        h_out = tl.load(h_out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-        # mix (spec.py:189)
-        sum_stream = tl.zeros([OTHER_BLOCK, DIM_BLOCK], tl.float32)
-        for stream_tile in range(HC_MULT):
-            stream_2 = tl.cast(stream_tile, tl.int64)
-            h_res_base = h_res_ptr + token * h_res_token_stride + stream_2 * HC_MULT
-            h_res = tl.load(h_res_base + other, mask=other_ok, other=0.0)
-            x_base = x_ptr + token * x_token_stride + stream_2 * WIDTH
-            x = tl.load(x_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-            sum_stream += h_res[:, None] * x[None, :]
-        y_base = y_ptr + token * HC_MULT * WIDTH
-        tl.store(y_base + other[:, None] * WIDTH + dim[None, :], (h_post[:, None] * h_out[None, :] + sum_stream).to(IO),
-                 mask=other_ok[:, None] & dim_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["tasks"])
-def post_gradients(x_ptr, h_res_ptr, h_out_ptr, h_post_ptr, g_ptr, dx_ptr, dres_ptr, dout_ptr, dpost_ptr, tasks,
-                   x_token_stride, h_res_token_stride, h_out_token_stride, h_post_token_stride, g_token_stride,
-                   HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr, OTHER_BLOCK: tl.constexpr,
-                   DIM_TILE: tl.constexpr):
-    IO: tl.constexpr = x_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token = tl.cast(task, tl.int64)
-        stream_2 = tl.arange(0, STREAM_BLOCK)
-        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-        other = tl.arange(0, OTHER_BLOCK)
-        other_ok = inside(other, HC_MULT, OTHER_BLOCK)
-        # gradients (spec.py:198)
-        sum_dim = tl.zeros([STREAM_BLOCK, OTHER_BLOCK], tl.float32)
-        sum_dim_2 = tl.zeros([OTHER_BLOCK], tl.float32)
-        x_base = x_ptr + token * x_token_stride
-        g_base = g_ptr + token * g_token_stride
-        h_out_base = h_out_ptr + token * h_out_token_stride
-        h_res_base = h_res_ptr + token * h_res_token_stride
-        h_res = tl.load(h_res_base + stream_2[:, None] * HC_MULT + other[None, :],
-                        mask=stream_ok[:, None] & other_ok[None, :], other=0.0)
-        dx_base = dx_ptr + token * HC_MULT * WIDTH
-        h_post_base = h_post_ptr + token * h_post_token_stride
-        h_post = tl.load(h_post_base + other, mask=other_ok, other=0.0)
-        dout_base = dout_ptr + token * WIDTH
-        for dim_tile in range(0, WIDTH, DIM_TILE):
-            dim = dim_tile + tl.arange(0, DIM_TILE)
-            dim_ok = inside(dim, WIDTH, DIM_TILE)
-            x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
-                        other=0.0).to(tl.float32)
-            g = tl.load(g_base + other[:, None] * WIDTH + dim[None, :], mask=other_ok[:, None] & dim_ok[None, :],
-                        other=0.0).to(tl.float32)
-            sum_dim += tl.sum(x[:, None, :] * g[None, :, :], axis=2)
-            h_out = tl.load(h_out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-            sum_dim_2 += tl.sum(h_out[None, :] * g, axis=1)
-            tl.store(dx_base + stream_2[:, None] * WIDTH + dim[None, :],
-                     tl.sum(h_res[:, :, None] * g[None, :, :], axis=1).to(IO),
-                     mask=stream_ok[:, None] & dim_ok[None, :])
-            tl.store(dout_base + dim, tl.sum(h_post[:, None] * g, axis=0).to(IO), mask=dim_ok)
-        dres_base = dres_ptr + token * HC_MULT * HC_MULT
-        tl.store(dres_base + stream_2[:, None] * HC_MULT + other[None, :], sum_dim,
-                 mask=stream_ok[:, None] & other_ok[None, :])
-        dpost_base = dpost_ptr + token * HC_MULT
-        tl.store(dpost_base + other, sum_dim_2, mask=other_ok)
-
-
-@triton.jit(do_not_specialize=["tasks"])
-def split_phi(phi_ptr, high_ptr, low_ptr, tasks, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, FLAT_BLOCK: tl.constexpr):
-    FLAT_SIZE: tl.constexpr = HC_MULT * WIDTH
-    FLAT_BLOCKS: tl.constexpr = (FLAT_SIZE + FLAT_BLOCK - 1) // FLAT_BLOCK
-    IO: tl.constexpr = high_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        feature = tl.cast(task // FLAT_BLOCKS, tl.int64)
-        flat_start = task % FLAT_BLOCKS * FLAT_BLOCK
-        flat = flat_start + tl.arange(0, FLAT_BLOCK)
-        flat_ok = inside(flat, FLAT_SIZE, FLAT_BLOCK)
-        phi_base = phi_ptr + feature * FLAT_SIZE
-        phi = tl.load(phi_base + flat, mask=flat_ok, other=0.0)
-        high_base = high_ptr + feature * FLAT_SIZE
-        # split (spec.py:26)
-        tl.store(high_base + flat, phi.to(IO), mask=flat_ok)
-        narrow = phi.to(IO)
-        low_base = low_ptr + feature * FLAT_SIZE
-        tl.store(low_base + flat, (phi - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)).to(IO),
-                 mask=flat_ok)
-
-
-@triton.jit(do_not_specialize=["tasks"])
-def mix(x_ptr, gates_ptr, h_in_ptr, tasks, x_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-        STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = x_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token = tl.cast(task // DIM_BLOCKS, tl.int64)
-        dim_start = task % DIM_BLOCKS * DIM_BLOCK
-        stream_2 = tl.arange(0, STREAM_BLOCK)
-        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-        dim = dim_start + tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        gates_base = gates_ptr + token * HC_MULT
-        gates = tl.load(gates_base + stream_2, mask=stream_ok, other=0.0)
-        x_base = x_ptr + token * x_token_stride
-        x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
-                    other=0.0).to(tl.float32)
-        h_in_base = h_in_ptr + token * WIDTH
-        # mix (spec.py:87)
-        tl.store(h_in_base + dim, tl.sum(gates[:, None] * x, axis=0).to(IO), mask=dim_ok)
-
-
 @triton.jit
 def _input_gradients_through(high_ptr, low_ptr, dhigh_ptr, dlow_ptr, through_ring, tokens, program, step, programs,
                              HC_MULT, WIDTH, FEATURE_BLOCK, TOKEN_BLOCK, DIM_BLOCK, THROUGH_TOKEN, DIM_BLOCKS,
@@ -691,7 +571,7 @@ def _input_gradients_streams(x_ptr, g_ptr, gates_ptr, shrink_ptr, squares_ptr, d
 
 @triton.jit
 def _input_gradients_outer(x_ptr, dhigh_ptr, dlow_ptr, outer_ring, tokens, program, step, programs, HC_MULT, WIDTH,
-                           FEATURE_BLOCK, TOKEN_BLOCK, DIM_BLOCK, OUTER_DIM, OUTER_TOKEN, DIM_BLOCKS, FEATURE_SIZE):
+                           FEATURE_BLOCK, TOKEN_BLOCK, DIM_BLOCK, OUTER_TOKEN, DIM_BLOCKS, FEATURE_SIZE):
     """outer (spec.py:169): cube"""
     task = program + step * programs
     token_start = task // HC_MULT // DIM_BLOCKS * TOKEN_BLOCK
@@ -699,61 +579,59 @@ def _input_gradients_outer(x_ptr, dhigh_ptr, dlow_ptr, outer_ring, tokens, progr
     stream_2 = tl.cast(task % HC_MULT, tl.int64)
     feature = tl.arange(0, FEATURE_BLOCK)
     feature_ok = inside(feature, FEATURE_SIZE, FEATURE_BLOCK)
+    dim_local = tl.arange(0, DIM_BLOCK)
+    dim = dim_start + dim_local
+    dim_ok = inside(dim, WIDTH, DIM_BLOCK)
+    outer = tl.zeros([FEATURE_BLOCK, DIM_BLOCK], tl.float32)
+    for token_tile in range(0, TOKEN_BLOCK, OUTER_TOKEN):
+        token_local = token_tile + tl.arange(0, OUTER_TOKEN)
+        token = token_start + token_local
+        token_ok = token < tokens
+        dhigh_base = dhigh_ptr + tl.cast(token_start + token_tile, tl.int64) * FEATURE_SIZE
+        dhigh = tl.load(dhigh_base + tl.arange(0, OUTER_TOKEN)[:, None] * FEATURE_SIZE + feature[None, :],
+                        mask=token_ok[:, None] & feature_ok[None, :], other=0.0)
+        x_base = x_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream_2) * WIDTH
+        x = tl.load(x_base + tl.arange(0, OUTER_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
+                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
+        outer = tl.dot(tl.trans(dhigh), x, outer)
+        dlow_base = dlow_ptr + tl.cast(token_start + token_tile, tl.int64) * FEATURE_SIZE
+        dlow = tl.load(dlow_base + tl.arange(0, OUTER_TOKEN)[:, None] * FEATURE_SIZE + feature[None, :],
+                       mask=token_ok[:, None] & feature_ok[None, :], other=0.0)
+        outer = tl.dot(tl.trans(dlow), x, outer)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
     outer_base = outer_ring + slot_of_2 * FEATURE_BLOCK * DIM_BLOCK
-    for dim_tile in range(0, DIM_BLOCK, OUTER_DIM):
-        dim_local = dim_tile + tl.arange(0, OUTER_DIM)
-        dim = dim_start + dim_local
-        dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        outer = tl.zeros([FEATURE_BLOCK, OUTER_DIM], tl.float32)
-        for token_tile in range(0, TOKEN_BLOCK, OUTER_TOKEN):
-            token_local = token_tile + tl.arange(0, OUTER_TOKEN)
-            token = token_start + token_local
-            token_ok = token < tokens
-            dhigh_base = dhigh_ptr + tl.cast(token_start + token_tile, tl.int64) * FEATURE_SIZE
-            dhigh = tl.load(dhigh_base + tl.arange(0, OUTER_TOKEN)[:, None] * FEATURE_SIZE + feature[None, :],
-                            mask=token_ok[:, None] & feature_ok[None, :], other=0.0)
-            x_base = x_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream_2) * WIDTH
-            x = tl.load(x_base + tl.arange(0, OUTER_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
-                        mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-            outer = tl.dot(tl.trans(dhigh), x, outer)
-            dlow_base = dlow_ptr + tl.cast(token_start + token_tile, tl.int64) * FEATURE_SIZE
-            dlow = tl.load(dlow_base + tl.arange(0, OUTER_TOKEN)[:, None] * FEATURE_SIZE + feature[None, :],
-                           mask=token_ok[:, None] & feature_ok[None, :], other=0.0)
-            outer = tl.dot(tl.trans(dlow), x, outer)
-        tl.store(outer_base + feature[:, None] * DIM_BLOCK + dim_local[None, :], outer,
-                 mask=feature_ok[:, None] & dim_ok[None, :])
+    tl.store(outer_base + feature[:, None] * DIM_BLOCK + dim_local[None, :], outer,
+             mask=feature_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
 def _input_gradients_add(squares_ptr, dphi_ptr, outer_ring, program, step, programs, core, HC_MULT, WIDTH, HAS_SQUARES,
-                         FEATURE_BLOCK, DIM_BLOCK, ADD_DIM, ATOMIC_SHARE, DIM_BLOCKS, FEATURE_SIZE, DIM_SHARE):
+                         FEATURE_BLOCK, DIM_BLOCK, ATOMIC_SHARE, DIM_BLOCKS, FEATURE_SIZE, DIM_SHARE):
     """add (spec.py:171): vector cores, half of dim each"""
     task = program + step * programs
     dim_start = task // HC_MULT % DIM_BLOCKS * DIM_BLOCK
     stream_2 = tl.cast(task % HC_MULT, tl.int64)
     feature = tl.arange(0, FEATURE_BLOCK)
     feature_ok = inside(feature, FEATURE_SIZE, FEATURE_BLOCK)
+    dim_local = core * DIM_SHARE + tl.arange(0, DIM_SHARE)
+    dim = dim_start + dim_local
+    dim_ok = inside(dim, WIDTH, DIM_BLOCK)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
     outer_base = outer_ring + slot_of_2 * FEATURE_BLOCK * DIM_BLOCK
+    outer = tl.load(outer_base + feature[:, None] * DIM_BLOCK + dim_local[None, :],
+                    mask=feature_ok[:, None] & dim_ok[None, :], other=0.0)
+    if HAS_SQUARES:
+        squares = tl.load(squares_ptr)
+        chosen = tl.trans(outer
+                          / tl.exp2(tl.floor(15.0
+                                             - 0.72134752
+                                             * tl.log(tl.where(feature.to(tl.float32) >= 0, squares, 0.0)
+                                                      + 1e-36)))[:, None])
+    else:
+        chosen = tl.trans(outer)
     dphi_base = dphi_ptr + stream_2 * WIDTH
-    for dim_tile in range(0, DIM_SHARE, ADD_DIM):
-        dim_local = core * DIM_SHARE + dim_tile + tl.arange(0, ADD_DIM)
-        dim = dim_start + dim_local
-        dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        outer = tl.load(outer_base + feature[:, None] * DIM_BLOCK + dim_local[None, :],
-                        mask=feature_ok[:, None] & dim_ok[None, :], other=0.0)
-        if HAS_SQUARES:
-            squares = tl.load(squares_ptr)
-            chosen = tl.trans(outer
-                              / tl.exp2(tl.floor(15.0
-                                                 - 0.72134752
-                                                 * tl.log(tl.where(feature.to(tl.float32) >= 0, squares, 0.0)
-                                                          + 1e-36)))[:, None])
-        else:
-            chosen = tl.trans(outer)
-        tl.atomic_add(dphi_base + feature[:, None] * HC_MULT * WIDTH + dim[None, :], tl.trans(chosen) * ATOMIC_SHARE,
-                      mask=feature_ok[:, None] & dim_ok[None, :])
+    tl.atomic_add(dphi_base + feature[:, None] * HC_MULT * WIDTH + dim[None, :], tl.trans(chosen) * ATOMIC_SHARE,
+                  mask=feature_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
@@ -761,8 +639,7 @@ def input_gradients(x_ptr, g_ptr, gates_ptr, shrink_ptr, high_ptr, low_ptr, dhig
                     dphi_ptr, through_ring, outer_ring, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
                     HAS_SQUARES: tl.constexpr, FEATURE_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
                     DIM_BLOCK: tl.constexpr, THROUGH_TOKEN: tl.constexpr, STREAMS_TOKEN: tl.constexpr,
-                    OUTER_DIM: tl.constexpr, OUTER_TOKEN: tl.constexpr, ADD_DIM: tl.constexpr,
-                    VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
+                    OUTER_TOKEN: tl.constexpr, VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
     FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
@@ -774,7 +651,7 @@ def input_gradients(x_ptr, g_ptr, gates_ptr, shrink_ptr, high_ptr, low_ptr, dhig
     steps = tl.cdiv(tasks - program, programs)
     if VECTOR_CORES == 1:
         forbid_halving(dx_ptr, tasks)
-    for tick in range(steps + 2):
+    for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
             step = tick
@@ -793,19 +670,139 @@ def input_gradients(x_ptr, g_ptr, gates_ptr, shrink_ptr, high_ptr, low_ptr, dhig
                                          DIM_BLOCK, STREAMS_TOKEN, DIM_BLOCKS, TOKEN_SHARE, IO)
                 if step + 2 < steps:
                     al.sync_block_set("vector", "cube", 2)  # through free
-            step = tick - 1
-            if (step >= 0) & (step < steps):
+            step = tick
+            if step < steps:
                 if step >= 2:
                     al.sync_block_wait("vector", "cube", 3)  # outer free
                 _input_gradients_outer(x_ptr, dhigh_ptr, dlow_ptr, outer_ring, tokens, program, step, programs, HC_MULT,
-                                       WIDTH, FEATURE_BLOCK, TOKEN_BLOCK, DIM_BLOCK, OUTER_DIM, OUTER_TOKEN, DIM_BLOCKS,
+                                       WIDTH, FEATURE_BLOCK, TOKEN_BLOCK, DIM_BLOCK, OUTER_TOKEN, DIM_BLOCKS,
                                        FEATURE_SIZE)
                 al.sync_block_set("cube", "vector", 1)  # outer ready
-            step = tick - 2
+            step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # outer ready
                 _input_gradients_add(squares_ptr, dphi_ptr, outer_ring, program, step, programs, core, HC_MULT, WIDTH,
-                                     HAS_SQUARES, FEATURE_BLOCK, DIM_BLOCK, ADD_DIM, ATOMIC_SHARE, DIM_BLOCKS,
-                                     FEATURE_SIZE, DIM_SHARE)
+                                     HAS_SQUARES, FEATURE_BLOCK, DIM_BLOCK, ATOMIC_SHARE, DIM_BLOCKS, FEATURE_SIZE,
+                                     DIM_SHARE)
                 if step + 2 < steps:
                     al.sync_block_set("vector", "cube", 3)  # outer free
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def post(x_ptr, h_res_ptr, h_out_ptr, h_post_ptr, y_ptr, tasks, x_token_stride, h_res_token_stride, h_out_token_stride,
+         h_post_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, OTHER_BLOCK: tl.constexpr,
+         DIM_BLOCK: tl.constexpr):
+    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = x_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token = tl.cast(task // DIM_BLOCKS, tl.int64)
+        dim_start = task % DIM_BLOCKS * DIM_BLOCK
+        other = tl.arange(0, OTHER_BLOCK)
+        other_ok = inside(other, HC_MULT, OTHER_BLOCK)
+        dim = dim_start + tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, WIDTH, DIM_BLOCK)
+        h_post_base = h_post_ptr + token * h_post_token_stride
+        h_post = tl.load(h_post_base + other, mask=other_ok, other=0.0)
+        h_out_base = h_out_ptr + token * h_out_token_stride
+        h_out = tl.load(h_out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
+        # mix (spec.py:192)
+        sum_stream = tl.zeros([OTHER_BLOCK, DIM_BLOCK], tl.float32)
+        for stream_tile in range(HC_MULT):
+            stream_2 = tl.cast(stream_tile, tl.int64)
+            h_res_base = h_res_ptr + token * h_res_token_stride + stream_2 * HC_MULT
+            h_res = tl.load(h_res_base + other, mask=other_ok, other=0.0)
+            x_base = x_ptr + token * x_token_stride + stream_2 * WIDTH
+            x = tl.load(x_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
+            sum_stream += h_res[:, None] * x[None, :]
+        y_base = y_ptr + token * HC_MULT * WIDTH
+        tl.store(y_base + other[:, None] * WIDTH + dim[None, :], (h_post[:, None] * h_out[None, :] + sum_stream).to(IO),
+                 mask=other_ok[:, None] & dim_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def post_gradients(x_ptr, h_res_ptr, h_out_ptr, h_post_ptr, g_ptr, dx_ptr, dres_ptr, dout_ptr, dpost_ptr, tasks,
+                   x_token_stride, h_res_token_stride, h_out_token_stride, h_post_token_stride, g_token_stride,
+                   HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr, OTHER_BLOCK: tl.constexpr,
+                   DIM_TILE: tl.constexpr):
+    IO: tl.constexpr = x_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token = tl.cast(task, tl.int64)
+        stream_2 = tl.arange(0, STREAM_BLOCK)
+        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+        other = tl.arange(0, OTHER_BLOCK)
+        other_ok = inside(other, HC_MULT, OTHER_BLOCK)
+        # gradients (spec.py:201)
+        sum_dim = tl.zeros([STREAM_BLOCK, OTHER_BLOCK], tl.float32)
+        sum_dim_2 = tl.zeros([OTHER_BLOCK], tl.float32)
+        x_base = x_ptr + token * x_token_stride
+        g_base = g_ptr + token * g_token_stride
+        h_out_base = h_out_ptr + token * h_out_token_stride
+        h_res_base = h_res_ptr + token * h_res_token_stride
+        h_res = tl.load(h_res_base + stream_2[:, None] * HC_MULT + other[None, :],
+                        mask=stream_ok[:, None] & other_ok[None, :], other=0.0)
+        dx_base = dx_ptr + token * HC_MULT * WIDTH
+        h_post_base = h_post_ptr + token * h_post_token_stride
+        h_post = tl.load(h_post_base + other, mask=other_ok, other=0.0)
+        dout_base = dout_ptr + token * WIDTH
+        for dim_tile in range(0, WIDTH, DIM_TILE):
+            dim = dim_tile + tl.arange(0, DIM_TILE)
+            dim_ok = inside(dim, WIDTH, DIM_TILE)
+            x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
+                        other=0.0).to(tl.float32)
+            g = tl.load(g_base + other[:, None] * WIDTH + dim[None, :], mask=other_ok[:, None] & dim_ok[None, :],
+                        other=0.0).to(tl.float32)
+            sum_dim += tl.sum(x[:, None, :] * g[None, :, :], axis=2)
+            h_out = tl.load(h_out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
+            sum_dim_2 += tl.sum(h_out[None, :] * g, axis=1)
+            tl.store(dx_base + stream_2[:, None] * WIDTH + dim[None, :],
+                     tl.sum(h_res[:, :, None] * g[None, :, :], axis=1).to(IO),
+                     mask=stream_ok[:, None] & dim_ok[None, :])
+            tl.store(dout_base + dim, tl.sum(h_post[:, None] * g, axis=0).to(IO), mask=dim_ok)
+        dres_base = dres_ptr + token * HC_MULT * HC_MULT
+        tl.store(dres_base + stream_2[:, None] * HC_MULT + other[None, :], sum_dim,
+                 mask=stream_ok[:, None] & other_ok[None, :])
+        dpost_base = dpost_ptr + token * HC_MULT
+        tl.store(dpost_base + other, sum_dim_2, mask=other_ok)
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def split_phi(phi_ptr, high_ptr, low_ptr, tasks, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, FLAT_BLOCK: tl.constexpr):
+    FLAT_SIZE: tl.constexpr = HC_MULT * WIDTH
+    FLAT_BLOCKS: tl.constexpr = (FLAT_SIZE + FLAT_BLOCK - 1) // FLAT_BLOCK
+    IO: tl.constexpr = high_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        feature = tl.cast(task // FLAT_BLOCKS, tl.int64)
+        flat_start = task % FLAT_BLOCKS * FLAT_BLOCK
+        flat = flat_start + tl.arange(0, FLAT_BLOCK)
+        flat_ok = inside(flat, FLAT_SIZE, FLAT_BLOCK)
+        phi_base = phi_ptr + feature * FLAT_SIZE
+        phi = tl.load(phi_base + flat, mask=flat_ok, other=0.0)
+        high_base = high_ptr + feature * FLAT_SIZE
+        # split (spec.py:26)
+        tl.store(high_base + flat, phi.to(IO), mask=flat_ok)
+        narrow = phi.to(IO)
+        low_base = low_ptr + feature * FLAT_SIZE
+        tl.store(low_base + flat, (phi - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)).to(IO),
+                 mask=flat_ok)
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def mix(x_ptr, gates_ptr, h_in_ptr, tasks, x_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+        STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
+    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = x_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token = tl.cast(task // DIM_BLOCKS, tl.int64)
+        dim_start = task % DIM_BLOCKS * DIM_BLOCK
+        stream_2 = tl.arange(0, STREAM_BLOCK)
+        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+        dim = dim_start + tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, WIDTH, DIM_BLOCK)
+        gates_base = gates_ptr + token * HC_MULT
+        gates = tl.load(gates_base + stream_2, mask=stream_ok, other=0.0)
+        x_base = x_ptr + token * x_token_stride
+        x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
+                    other=0.0).to(tl.float32)
+        h_in_base = h_in_ptr + token * WIDTH
+        # mix (spec.py:87)
+        tl.store(h_in_base + dim, tl.sum(gates[:, None] * x, axis=0).to(IO), mask=dim_ok)

@@ -390,7 +390,7 @@ def post_gradients(x_ptr, h_res_ptr, h_out_ptr, h_post_ptr, g_ptr, dx_ptr, dres_
     stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
     other = tl.arange(0, OTHER_BLOCK)[None, :, None]
     other_ok = inside(other, HC_MULT, OTHER_BLOCK)
-    # gradients (spec.py:198)
+    # gradients (spec.py:201)
     sum_dim = tl.zeros([STREAM_BLOCK, OTHER_BLOCK, 1], tl.float32)
     sum_dim_2 = tl.zeros([1, OTHER_BLOCK, 1], tl.float32)
     x_base = x_ptr + token * x_token_stride
@@ -590,6 +590,6 @@ def post(x_ptr, h_res_ptr, h_out_ptr, h_post_ptr, y_ptr, x_token_stride, h_res_t
     x_base = x_ptr + token * x_token_stride
     x = tl.load(x_base + stream_2 * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0).to(tl.float32)
     y_base = y_ptr + token * HC_MULT * WIDTH
-    # mix (spec.py:189)
+    # mix (spec.py:192)
     tl.store(y_base + other * WIDTH + dim, (h_post * h_out + tl.sum(h_res * x, axis=1, keep_dims=True)).to(IO),
              mask=other_ok & dim_ok)

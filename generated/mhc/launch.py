@@ -221,15 +221,7 @@ def input_gradients(device: Device, problem: Problem, x, g, gates, shrink, high,
     dx = device.empty((problem.tokens, problem.hc_mult, problem.width), problem.io)
     dphi = device.zeros(((2 * problem.hc_mult + problem.hc_mult * problem.hc_mult), problem.hc_mult, problem.width),
                         torch.float32)
-    if device.target == "cuda":
-        size = rules.sizes(rules.input_gradients_cuda, problem, device, problem.hc_mult, problem.width)
-        tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block) * problem.hc_mult
-        device.launch(cuda_kernels.input_gradients, tasks, tasks, x, g, gates, shrink, high, low, dhigh, dlow, squares,
-                      dx, dphi, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      HAS_SQUARES=squares is not None, FEATURE_BLOCK=size.feature_block, TOKEN_BLOCK=size.token_block,
-                      DIM_BLOCK=size.dim_block, TOKEN_TILE=size.token_tile, num_warps=size.num_warps,
-                      num_stages=size.num_stages, enable_fp_fusion=True)
-    else:
+    if device.target == "ascend":
         size = rules.sizes(rules.input_gradients_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block) * problem.hc_mult
         programs = min(tasks, device.cores)
@@ -239,9 +231,17 @@ def input_gradients(device: Device, problem: Problem, x, g, gates, shrink, high,
                       device.empty((programs * 2 * size.feature_block * size.dim_block,), torch.float32), tasks,
                       problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, HAS_SQUARES=squares is not None,
                       FEATURE_BLOCK=size.feature_block, TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block,
-                      THROUGH_TOKEN=size.through_token, STREAMS_TOKEN=size.streams_token, OUTER_DIM=size.outer_dim,
-                      OUTER_TOKEN=size.outer_token, ADD_DIM=size.add_dim, VECTOR_CORES=device.vector_cores,
-                      ATOMIC_SHARE=device.atomic_share, **device.manual_sync)
+                      THROUGH_TOKEN=size.through_token, STREAMS_TOKEN=size.streams_token, OUTER_TOKEN=size.outer_token,
+                      VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share,
+                      limit_auto_multi_buffer_of_local_buffer="no-limit", **device.manual_sync)
+    else:
+        size = rules.sizes(rules.input_gradients_cuda, problem, device, problem.hc_mult, problem.width)
+        tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block) * problem.hc_mult
+        device.launch(cuda_kernels.input_gradients, tasks, tasks, x, g, gates, shrink, high, low, dhigh, dlow, squares,
+                      dx, dphi, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                      HAS_SQUARES=squares is not None, FEATURE_BLOCK=size.feature_block, TOKEN_BLOCK=size.token_block,
+                      DIM_BLOCK=size.dim_block, TOKEN_TILE=size.token_tile, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
     return dx, dphi
 
 

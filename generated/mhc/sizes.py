@@ -115,6 +115,22 @@ def split_lifted_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[st
     return dict(feature_block=feature_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
+def input_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
+                           withheld: int = 0) -> dict[str, int]:
+    feature_block = block(hc_mult**2 + 2*hc_mult, 16)
+    token_block = block(1024, 16)
+    dim_block = block(width, 32, 256, (-16*feature_block*itemsize + 131072) // (feature_block*itemsize),
+                      (131028 - withheld) // (6*itemsize + 28), 16384 // feature_block,
+                      (vector_cores*(131044 - withheld)) // (18*feature_block))
+    through_token = tile(token_block, 16, 128, (-dim_block*feature_block*itemsize + 131072) // (feature_block*itemsize),
+                         16384 // dim_block)
+    streams_token = tile(token_block // vector_cores, 2, 32,
+                         (131044 - withheld) // (3*dim_block*itemsize + 14*dim_block + 8))
+    outer_token = tile(token_block, 16, 256, 262144 // (itemsize*(dim_block + 2*feature_block)))
+    return dict(feature_block=feature_block, token_block=token_block, dim_block=dim_block, through_token=through_token,
+                streams_token=streams_token, outer_token=outer_token)
+
+
 def input_gradients_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     feature_block = power_of_two(hc_mult**2 + 2*hc_mult, 16)
     token_block = power_of_two(1024, 16)
@@ -195,22 +211,6 @@ def mix_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict
     return dict(stream_block=stream_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def input_gradients_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
-                           withheld: int = 0) -> dict[str, int]:
-    feature_block = block(hc_mult**2 + 2*hc_mult, 16)
-    token_block = block(256, 16)
-    dim_block = block(width, 32, 256, (-16*feature_block*itemsize + 131072) // (feature_block*itemsize),
-                      (131028 - withheld) // (6*itemsize + 28))
-    through_token = tile(token_block, 16, 128, (-dim_block*feature_block*itemsize + 131072) // (feature_block*itemsize))
-    streams_token = tile(token_block // vector_cores, 2,
-                         (131044 - withheld) // (3*dim_block*itemsize + 14*dim_block + 8))
-    outer_dim = tile(dim_block, 16, 128)
-    outer_token = tile(token_block, 16, 262144 // (itemsize*(2*feature_block + outer_dim)))
-    add_dim = tile(dim_block // vector_cores, 16, (131044 - withheld) // (18*feature_block))
-    return dict(feature_block=feature_block, token_block=token_block, dim_block=dim_block, through_token=through_token,
-                streams_token=streams_token, outer_dim=outer_dim, outer_token=outer_token, add_dim=add_dim)
-
-
 def post_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     other_block = power_of_two(hc_mult, 1)
     stream_block = power_of_two(hc_mult, 1)
@@ -235,6 +235,7 @@ TUNED = {
     add_squares_cuda: {},
     split_lifted_ascend: {(4,): (24, 64)},
     split_lifted_cuda: {},
+    input_gradients_ascend: {(4, 4096): (32, 1024, 256, 64, 32, 128), (4, 7168): (32, 1024, 256, 64, 32, 128)},
     input_gradients_cuda: {(4, 4096): (32, 1024, 128, 32, 4, 4), (4, 7168): (32, 1024, 64, 64, 4, 3)},
     post_ascend: {(4, 4096): (4, 4, 1376, 1), (4, 7168): (4, 4, 1792, 1)},
     post_gradients_ascend: {(4, 4096): (4, 4, 4096, 512), (4, 7168): (4, 4, 7168, 512)},
@@ -243,15 +244,12 @@ TUNED = {
     coefficients_cuda: {(4,): (4, 32, 4, 8, 1, 1)},
     mix_ascend: {(4, 4096): (4, 1024), (4, 7168): (4, 896)},
     mix_cuda: {(4, 4096): (4, 2048, 2, 2), (4, 7168): (4, 1024, 4, 2)},
-    input_gradients_ascend: {(4, 4096): (32, 256, 256, 128, 16, 128, 256, 128),
-                             (4, 7168): (32, 256, 256, 128, 16, 128, 256, 128)},
     post_cuda: {(4, 4096): (4, 4, 2048, 8, 2), (4, 7168): (4, 4, 2048, 8, 2)},
 }
 # The same for pipelines that have one vector core.
 FOR_ONE_CORE = {
     project_ascend: {(4, 4096): (16384, 32, 128, 256, 32), (4, 7168): (28672, 32, 128, 256, 32)},
-    input_gradients_ascend: {(4, 4096): (32, 256, 256, 128, 32, 128, 256, 256),
-                             (4, 7168): (32, 256, 256, 128, 32, 128, 256, 256)},
+    input_gradients_ascend: {(4, 4096): (32, 1024, 256, 64, 32, 128), (4, 7168): (32, 1024, 256, 64, 32, 128)},
 }
 
 

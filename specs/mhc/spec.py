@@ -180,6 +180,9 @@ schedule(add_squares, ascend, block={token: auto(64)})
 schedule(add_squares, cuda, block={token: auto(128)})
 schedule(split_lifted, ascend, block={token: auto(64)})
 schedule(split_lifted, cuda, block={token: auto(64)})
+schedule(input_gradients, ascend, block={token: auto(1024), dim: auto(256)},
+         tile={"through": {token: auto(128)}, "streams": {token: auto(32)}, "outer": {token: auto(256)}},
+         buffers={outer: ring(2, layout=(feature, dim))}, lead={"through": 1, "outer": 1}, accumulators=2)
 schedule(input_gradients, cuda, block={token: auto(1024), dim: auto(128)}, tile={token: auto(64)}, warps=8, stages=3)
 
 
