@@ -140,7 +140,11 @@ def test_bad_arguments(pieces, change, error, message):
         ("lead=auto, interleave=4", "lead=auto, interleave=3", "`interleave` is even"),
         ('vector("halve")', 'vector("halve", split=dim)', "`interleave` is even"),
         ('vector("finish", split=other)', 'vector("finish", split=dim)', "tasks can take turns only if"),
-        ("schedule(blend, cuda, tile={power: each})", "schedule(blend, cuda, warps=4)", "tile any other axis by `each`"),
+        (
+            "schedule(blend, cuda, tile={power: each})",
+            "schedule(blend, cuda, warps=4)",
+            "tile any other axis by `each`",
+        ),
         ("down if both else None", "down", "`down` has a value only under `if both:`"),
         ("if group > 1 else each_head", "if head > 1 else each_head", "is io[sequence, token, head, dim], and"),
         ("if twice else first", "if twice else None", "`y` has a value only under `if twice:`"),
