@@ -129,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("name", metavar="OPERATOR", help="an operator or a family; the family's whole spec is printed")
     command.add_argument("--specs", type=Path, metavar="DIR", help="default: ./specs, or the installed one")
-    command = commands.add_parser("new", help="start a family: a spec, its reference and its cases")
+    command = commands.add_parser("new", help="start a family, with a spec of plain maths")
     command.add_argument("name", metavar="NAME", help="of the folder, and of its operator")
     command.add_argument("--specs", type=Path, default=Path("specs"), metavar="DIR", help="default: ./specs")
     commands.add_parser("doctor", help="report what is installed, and what will work")

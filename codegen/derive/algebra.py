@@ -239,9 +239,8 @@ class Algebra:
 
     def _reduce(self, op: Op, x: Value, axis: Axis) -> Value:
         if x.op is ops.JOIN and x.axis == axis:
-            joins = {ops.SUM: ops.ADD, ops.MAX: ops.MAXIMUM, ops.MIN: ops.MINIMUM}[op]
             found = (self.reduce(op, part, own) for part, (_, own) in zip(x.args, axis.parts, strict=True))
-            return reduce(lambda first, second: self.apply(joins, first, second), found)
+            return reduce(lambda first, second: self.apply(ops.JOINS[op], first, second), found)
         if joined := self._by_parts([x], lambda part: self._reduce(op, part, axis)):
             return joined
         if axis not in x.axes:

@@ -28,8 +28,6 @@ from .names import Names
 from .shapes import Shape
 from .windows import window_of
 
-_JOINS = {ops.SUM: ops.ADD, ops.MAX: ops.MAXIMUM, ops.MIN: ops.MINIMUM}
-
 # The same operation with its operands the other way round. Those of two vectors give the order of a matrix's axes.
 _MIRRORED = {ops.LT: ops.GT, ops.GT: ops.LT, ops.LE: ops.GE, ops.GE: ops.LE}
 _MIRRORED |= {op: op for op in (ops.EQ, ops.NE, ops.ADD, ops.MUL, ops.AND, ops.OR, ops.MAXIMUM, ops.MINIMUM)}
@@ -179,7 +177,7 @@ class _Maker:
                 self.keeps[peak] = self.node(ops.EXP, [self.node(ops.SUB, [self.olds[peak], self._shift(peak)])])
                 self.kernel.naming[self.keeps[peak]] = "keep"
             old = self.node(ops.MUL, [old, self.keeps[peak]])
-        carry.update = self.node(_JOINS[state.kind], [old, term])
+        carry.update = self.node(ops.JOINS[state.kind], [old, term])
         self.kernel.carries.append(carry)
         return carry.update
 

@@ -66,14 +66,10 @@ def derive_programs(
     writer: Writer, maths: Maths, kept: Sequence[str], graded: Sequence[str] | None
 ) -> dict[str, Program]:
     """By target. `kept` has the named values that a written backward uses, and `graded` the inputs with gradients."""
-    stated = {*maths.results.values(), *(maths.gradients or {}).values(), *(maths.names[name] for name in kept)}
+    stated = [*maths.results.values(), *(maths.gradients or {}).values(), *(maths.names[name] for name in kept)]
     tensors = [*(each.param for each in maths.inputs.values()), *maths.results]
     algebra = Algebra(_axis_order(tensors), tensors[-1].where)
-    roots = [
-        each
-        for each in cone([*maths.results.values(), *(maths.gradients or {}).values(), *(maths.names[n] for n in kept)])
-        if each in stated
-    ]
+    roots = [each for each in cone(stated) if each in stated]
     made = normal_forms(algebra, [*roots, *maths.inputs.values(), *maths.cotangents.values()], graded is not None)
     for name, value in maths.names.items():
         if value in made and made[value].args:
@@ -168,7 +164,7 @@ class _Caller:
 
     def program(self) -> Program:
         forward = [shape for shape in self.shapes if shape.group.roots[0] in self.fusion.forward]
-        calls, backward = list(map(self._call, forward)), []
+        calls, backward = [self._call(self._launch(shape)) for shape in forward], []
         for served, run in groupby((each for each in self.shapes if each not in forward), self._served):
             lines = [line for shape in run for line in self._versions(shape)]
             test = " or ".join(f"needs({name})" for name in served)
@@ -201,12 +197,12 @@ class _Caller:
         refining = (each for each in ALL_TARGETS.values() if each.refines == self.target.name)
         if added and suits_groups(launch.kernel) and any(self.writer.accepts(launch.kernel, each) for each in refining):
             halves = [self.fusion.without(shape.group, each)[1] for each in (added, {*shape.group.roots} - added)]
-            if halves[0] and halves[1]:
-                text, where = self._call(shape)
-                apart = [self._call(halves[0]), self._call(halves[1])]
+            if all(halves):
+                text, where = self._call(launch)
+                apart = [self._call(self._launch(half)) for half in halves if half]
                 head = f"if fits({self._stated(launch)}):"
                 return [(head, where), *indented([(text, where)]), ("else:", where), *indented(apart)]
-        return [self._call(shape)]
+        return [self._call(launch)]
 
     def _launch(self, shape: Shape) -> Launch:
         return make_kernel(self.algebra, shape, self.layouts, Names(self.writer.spec_names))
@@ -214,7 +210,7 @@ class _Caller:
     def _stated(self, launch: Launch) -> str:
         """The name of its kernel, which is stated once however often it runs."""
         writer = self.writer
-        text = tuple(text for text, _ in spell_kernel(launch.kernel, writer.spec_names))
+        text = tuple(text for text, _ in spell_kernel(replace(launch.kernel, name=""), writer.spec_names))
         if text not in writer.kernels:
             last = [root for root in launch.results if root.op is RESULT] or launch.results[-1:]
             launch.kernel.name = writer.names.fresh(
@@ -223,8 +219,7 @@ class _Caller:
             writer.kernels[text] = launch.kernel.name, spell_kernel(launch.kernel, writer.spec_names)
         return writer.kernels[text][0]
 
-    def _call(self, shape: Shape) -> Line:
-        launch = self._launch(shape)
+    def _call(self, launch: Launch) -> Line:
         arguments = ", ".join(self.names.get(each) or each.param.name for each in launch.arguments)
         results = ", ".join(map(self.names.__getitem__, launch.results))
         return f"{results} = {self._stated(launch)}({arguments})", launch.kernel.where

@@ -19,7 +19,7 @@ def _auto(most: int | None = None) -> str:
     return f"auto({most})" if most else "auto"
 
 
-def _table(entries: Mapping[Axis | str, str] | Sizes | Mapping[str, str]) -> str:
+def _table(entries: Sizes | Mapping[str, str]) -> str:
     texts = (f"{key.name if isinstance(key, Axis) else key}: {text}" for key, text in entries.items() if text)
     return f"{{{joined}}}" if (joined := ", ".join(texts)) else ""
 

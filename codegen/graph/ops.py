@@ -201,7 +201,8 @@ MAX = Op("max", Form.REDUCTION, lambda x, dim: x.amax(dim), identity=-math.inf)
 MIN = Op("min", Form.REDUCTION, lambda x, dim: x.amin(dim), identity=math.inf)
 DOT = Op("dot", Form.REDUCTION)  # of operands that are rounded to `operand_type`
 CUMSUM = Op("cumsum", Form.SCAN, lambda x, dim: x.cumsum(dim))  # `reverse`, `exclusive`; in two pieces of `rounding`
-REDUCTIONS = (SUM, MAX, MIN)
+JOINS = {SUM: ADD, MAX: MAXIMUM, MIN: MINIMUM}  # of two parts of each
+REDUCTIONS = tuple(JOINS)
 
 CONSTANT = Op("constant", Form.LEAF)  # `number`
 EXTENT = Op("extent", Form.LEAF)  # the size of `axis`

@@ -17,7 +17,6 @@ from .products import dot, result_axes
 from .values import align, convert, key, named, uniform
 
 LONG_PRODUCT = 2048
-_JOINS = {graph.SUM: graph.ADD, graph.MAX: graph.MAXIMUM, graph.MIN: graph.MINIMUM}
 
 
 def reduce(cx: Context, value: Value) -> Tile:
@@ -152,7 +151,7 @@ def _with_part(cx: Context, total: Tile, summands: list[Value]) -> Iterator[Expr
     if (inner := cx.kernel.summed_product(first)) and not terms(cx, inner):
         yield dot(cx, inner, total).expr
     elif first.op is not graph.DOT:
-        yield apply(_JOINS[first.op], [total.expr, align(cx, reduce(cx, first), total.axes).expr])
+        yield apply(graph.JOINS[first.op], [total.expr, align(cx, reduce(cx, first), total.axes).expr])
     elif _is_long(cx, first):
         product = dot(cx, first)
         assert isinstance(product.expr, Apply)
