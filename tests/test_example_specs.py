@@ -59,8 +59,6 @@ def test_against_the_reference(generated, name, shape, target, dtype):
     subject = generated(name)
     (operator,) = subject.family.operators
     probes = all_probes(subject, operator, case := Case(shape, {"io": dtype}))
-    if (target, dtype) != (QUICK, "bf16"):  # see "Rounding" in docs/maths.md
-        probes = [probe for probe in probes if not probe.hard]
     with running_on(target, subject.module(name), dtype) as device:
         assert not check(subject, operator, case, device, probes=probes).failures
 

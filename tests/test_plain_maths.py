@@ -13,16 +13,17 @@ from calls import running_on, targets
 from helpers import ROOT, build, replaced, write_family
 from random_maths import RandomMaths
 
-from cubeloom import language
+from cubeloom import evaluate, language
 from cubeloom.codegen.cli import main
 from cubeloom.codegen.errors import SpecError
 from cubeloom.codegen.graph import ops
 from cubeloom.codegen.listing import expanded
 from cubeloom.codegen.parse.maths import FUNCTIONS
 from cubeloom.codegen.project import Project, read_source
-from cubeloom.codegen.trials.cases import Case
-from cubeloom.codegen.trials.check import check
-from cubeloom.codegen.trials.probes import plain_probes, uneven_probes
+from cubeloom.codegen.trials.cases import Case, forward_backward
+from cubeloom.codegen.trials.check import TOLERANCE, check, relative_error, widened
+from cubeloom.codegen.trials.probes import Probe, draw, plain_probes, uneven_probes
+from cubeloom.codegen.trials.subject import Subject
 from cubeloom.simulator import OnChipOverflow, simulate
 
 QUICK = ("1.2.0", 2)
@@ -40,7 +41,7 @@ def project(x: io[row, dim], w: io[dim, unit], bias: io[unit]) -> io[row, unit]:
     y = tanh(dot(x, w, over=dim) * 0.2 + bias)
     return y
 """
-SEEDS = [0, *range(2, 40)]  # in the spec of 1, a gradient cancels to less than f32 can resolve
+SEEDS = range(40)
 SMALL = Case({"rows": 21, "width": 24, "units": 40})
 
 
@@ -261,3 +262,29 @@ def test_a_linter_knows_the_names_of_a_new_spec(tmp_path):
     assert main(["new", "mine", "--specs", str(tmp_path)]) == 0
     assert not subprocess.run([sys.executable, "-m", "ruff", "check", "--isolated", "-n", tmp_path]).returncode
     assert set(FUNCTIONS) <= vars(language).keys()
+
+
+def rounded_errors(name, dtype, hardship, change=lambda inputs: inputs):
+    """Of an example's kernels in float64, but with their roundings."""
+    subject = Subject(read_source(folder := ROOT / "examples/specs" / name), ROOT / "generated")
+    (operator,) = subject.family.operators
+    inputs, seeds = draw(subject, operator, Case(subject.shapes()[0], {"io": dtype}), Probe(hard=hardship), "cpu")
+    inputs = {name: widened(value) for name, value in change(inputs).items()}
+    ours = getattr(evaluate(folder, rounding=True, dtypes={"io": dtype}), name)
+    found, true = (forward_backward(operator, each, inputs, seeds) for each in (ours, subject.reference(operator)))
+    return {name: relative_error(found[name], true[name]) for name in true}
+
+
+@pytest.mark.parametrize("name", ["flash_attention", "linear_cross_entropy"])
+def test_gradients_that_cancel_keep_the_usual_tolerance(name):
+    assert max(rounded_errors(name, "bf16", "nearly equal rows").values()) < TOLERANCE["bf16"]
+
+
+def test_f16_operands_neither_underflow_nor_overflow():
+    def huge_hidden_layer(inputs):
+        factors = {"x": 512.0, "w_down": 2**-10}
+        return inputs | {name: (inputs[name] * factor).detach().requires_grad_() for name, factor in factors.items()}
+
+    errors = rounded_errors("linear_cross_entropy", "f16", "large inputs and small gradients")
+    assert max(errors.values()) < TOLERANCE["f16"]
+    assert rounded_errors("moe_swiglu", "f16", "", huge_hidden_layer)["out"] < TOLERANCE["f16"]

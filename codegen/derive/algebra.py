@@ -18,12 +18,8 @@ from ..graph import BOOL, F32, I64, Axis, DType, Value, cone, ops
 from ..graph.formulas import Formula
 from ..graph.integers import is_counted
 from ..graph.ops import Form, Op
-
-WEIGHT = Op("weight", Form.ELEMENTWISE)  # exp(x - greatest), and 0 where both are -inf
-VIEW = Op("view", Form.ACCESS)  # a tensor in memory, under `renaming` or as its `part`
-ROWS = Op("rows", Form.ACCESS)  # of a tensor in memory, at an index along `axis`
-SCATTER = Op("scatter", Form.ACCESS)  # the transpose of that: it adds up along `over`
-RESULT = Op("result", Form.ELEMENTWISE)  # its operand, as the tensor `param`
+from .nodes import ROWS, SCATTER, VIEW, WEIGHT
+from .ranges import factor_of
 
 _FOLDED: dict[Op, Callable[..., float]] = {ops.ADD: operator.add, ops.SUB: operator.sub, ops.NEG: operator.neg}
 Operand = Value | float
@@ -61,7 +57,10 @@ def reduced_from(value: Value) -> tuple[Value, frozenset[Axis]]:
 
 
 class Algebra:
-    def __init__(self, order: Sequence[Axis], where: Location) -> None:
+    def __init__(self, order: Sequence[Axis], where: Location, in_f16: bool = False) -> None:
+        self.in_f16 = in_f16  # the types that may be f16 are taken to be that
+        self.at_risk: set[DType] = set()  # those of them to which a value of unknown range is rounded
+        self.detaches = False  # the maths itself stops a gradient
         self.where = where  # in the spec, of what is being made
         self.names: dict[Value, str] = {}
         self.pinned: set[Value] = set()  # they must reach memory
@@ -297,12 +296,29 @@ class Algebra:
         if not ({*a.axes} - {*b.axes} - over and {*b.axes} - {*a.axes} - over):
             return self.reduce(ops.SUM, self.product([a, b, *first, *second]), over - alone)
         a, b = self._unburdened(*self._unburdened(a, b, dtype)[::-1], dtype)[::-1]
+        (a, of_a), (b, of_b) = self._in_range(a, b, axis, dtype), self._in_range(b, a, axis, dtype)
         operands = [self.rounded(x, dtype) for x in (a, b)]
         self.narrowed |= {x: narrow for x, narrow in zip((a, b), operands, strict=True) if x.op is WEIGHT}
         axes = self.ordered(each for each in (*a.axes, *b.axes) if each != axis)
         operands.sort(key=lambda x: [each for each in axes if (each in a.axes) != (each in b.axes)][0] not in x.axes)
         formed = self.node(ops.DOT, operands, axes, axis=axis, rounding=dtype)
-        return self.reduce(ops.SUM, self.product([formed, *first, *second]), over - alone - {axis})
+        return self.reduce(ops.SUM, self.product([formed, *first, *second, of_a, of_b]), over - alone - {axis})
+
+    def _in_range(self, x: Value, other: Value, axis: Axis, dtype: DType) -> tuple[Value, Operand]:
+        """An operand that f16 can hold, and the factor that was taken out of it for that."""
+        if "f16" not in dtype.choices or x.op is WEIGHT or self.rounded(x, dtype) is x:
+            return x, 1.0
+        if dtype.is_variable and not self.in_f16:
+            self.at_risk.add(dtype)
+            return x, 1.0
+        side = max((each for each in x.axes if each not in other.axes), key=lambda each: each.typical, default=axis)
+        factor = factor_of(self, x, {axis, side})
+        return self.apply(ops.DIV, x, factor), factor
+
+    def as_multiplied(self, x: Value, other: Value, axis: Axis, dtype: DType) -> Value:
+        """What a product makes of an operand."""
+        scaled, factor = self._in_range(x, other, axis, dtype)
+        return self.product([self.rounded(scaled, dtype), factor])
 
     def _operand(self, x: Value, axis: Axis, dtype: DType) -> tuple[Value, list[Value]]:
         """Factors leave a product if they are known only after it, or if the cube can then read the rest as it is."""

@@ -9,9 +9,9 @@ from functools import cached_property
 
 from ..graph import BYTES, Axis, Phase, Value, cone, ops
 from ..targets import Target
-from .algebra import ROWS, SCATTER, WEIGHT
 from .blocks import COLUMNS, CORES, usual_blocks
 from .groups import stored_type
+from .nodes import ROWS, SCATTER, WEIGHT
 from .shapes import Shape
 
 

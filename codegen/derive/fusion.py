@@ -7,15 +7,16 @@ stays in memory for the backward is thereby saved, and any other is formed again
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from graphlib import CycleError, TopologicalSorter
 from itertools import combinations
 
 from ..errors import SpecError
 from ..graph import F32, Value, cone, ops
-from .algebra import RESULT, ROWS, WEIGHT, Algebra
+from .algebra import Algebra
 from .costs import Rates, bytes_of, cost_of
 from .groups import Group, read_in_place
+from .nodes import RESULT, ROWS, WEIGHT
 from .shapes import Shape, shapes_of
 
 IMPOSSIBLE = 1e18
@@ -23,7 +24,9 @@ SCORES = 100  # times the cost of their bytes: they grow with the product of two
 SAVED = 0.5  # likewise, for the memory that a saved tensor takes until the backward
 FORWARD_ATOMICS = 4  # without them, a forward gives the same bits every time
 SHORT = 256  # a softmax along an axis that is no longer is of no scores
+MANY_KERNELS = 24  # with more, several changes are made for each search, which would otherwise take minutes
 Homes = Mapping[Value, int]  # the values that are formed once, each with the number of its kernel
+Change = Callable[[Homes], Homes]
 
 
 @dataclass(frozen=True)
@@ -112,25 +115,21 @@ class Fusion:
             groups, {each: home for each, home in homes.items() if each in live}, cost + sum(map(self._cost, groups))
         )
 
-    def _changes(self, division: Division) -> Iterator[Homes]:
-        homes, groups = division.homes, division.groups
-
-        def merged(some: Sequence[Group]) -> Homes:
-            numbers = {homes[group.roots[0]] for group in some}
-            return {value: min(numbers) if home in numbers else home for value, home in homes.items()}
-
-        groups = [group for group in groups if group.roots[0] not in self.settled]
+    def _changes(self, division: Division) -> Iterator[Change]:
+        groups = [group for group in division.groups if group.roots[0] not in self.settled]
         for value in (each for group in groups for each in group.roots if each.op is not RESULT):
             if value not in self.pinned:
-                yield {each: home for each, home in homes.items() if each is not value}
+                yield partial(_formed_in_place, value)
             users = [group for group in groups if value in group.leaves or value in group.roots]
             for backward in (False, True):
                 if len(side := [group for group in users if (group.roots[0] not in self.forward) == backward]) > 2:
-                    yield merged(side)
-        for pair in combinations(groups, 2):
-            first, second = ({*group.roots, *group.sources} for group in pair)
-            if first & second and len({group.roots[0] in self.forward for group in pair}) == 1:
-                yield merged(pair)
+                    yield partial(_merged, side)
+        touched = {group: {*group.roots, *group.sources} for group in groups}
+        for first, second in combinations(groups, 2):
+            if touched[first] & touched[second] and (first.roots[0] in self.forward) == (
+                second.roots[0] in self.forward
+            ):
+                yield partial(_merged, (first, second))
 
     def _candidates(self) -> list[Value]:
         """Reductions, the operands of products, and what larger values take from those, such as a row's factor."""
@@ -161,16 +160,32 @@ class Fusion:
         division = self._division(homes)
         assert division
         while True:
-            others = filter(None, map(self._division, self._changes(division)))
-            if (best := min(others, key=lambda each: each.cost, default=division)).cost >= division.cost:
+            tried = ((self._division(change(division.homes)), change) for change in self._changes(division))
+            gains = [(division.cost - other.cost, other, change) for other, change in tried if other]
+            gains = sorted((each for each in gains if each[0] > 0), key=lambda each: -each[0])
+            if not gains:
                 return division
-            division = best
+            division = gains[0][1]
+            for gain, _, change in gains[1:]:
+                if len(division.groups) <= MANY_KERNELS:
+                    break
+                if (other := self._division(change(division.homes))) and division.cost - other.cost > gain / 2:
+                    division = other
 
     def without(self, group: Group, dropped: set[Value]) -> tuple[float, Shape | None]:
         """A kernel that leaves out some of another's roots, and the share of the time that it takes."""
         rest = Group(tuple(root for root in group.roots if root not in dropped), group.leaves)
         shape = self._tried(rest := Group(rest.roots, group.leaves.intersection(rest.sources)))
         return self._cost(rest) / self._cost(group), shape
+
+
+def _formed_in_place(value: Value, homes: Homes) -> Homes:
+    return {each: home for each, home in homes.items() if each is not value}
+
+
+def _merged(groups: Sequence[Group], homes: Homes) -> Homes:
+    numbers = {homes[group.roots[0]] for group in groups if group.roots[0] in homes}
+    return {value: min(numbers) if home in numbers else home for value, home in homes.items()}
 
 
 def _obstacle(group: Group) -> SpecError:

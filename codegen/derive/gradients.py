@@ -6,8 +6,10 @@ A gradient may lack axes of its value. It then stands for the same number all al
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..errors import SpecError
-from ..graph import Value, cone, ops
-from .algebra import ROWS, SCATTER, VIEW, WEIGHT, Algebra, reduced_from
+from ..graph import Axis, Value, cone, ops
+from .algebra import Algebra, reduced_from
+from .excess import Logits, correction
+from .nodes import ROWS, SCATTER, VIEW, WEIGHT
 
 # Their results have the same bits in every kernel that forms them.
 _REPEATABLE = (ops.WHERE, ops.ABS, ops.NEG, ops.MAXIMUM, ops.MINIMUM, ops.MUL, ops.DETACH)
@@ -18,7 +20,8 @@ def gradients(algebra: Algebra, seeds: Sequence[tuple[Value, Value]], inputs: Ma
     values = cone(value for value, _ in seeds)
     active = set(inputs.values())
     for value in values:
-        if value.dtype.kind == "float" and value.op is not ops.DETACH and not active.isdisjoint(value.args):
+        follows = value.op is not ops.DETACH or value.args[0].op is ops.MAX  # see `_logits`
+        if value.dtype.kind == "float" and follows and not active.isdisjoint(value.args):
             active.add(value)
     found: dict[Value, Value] = {}
 
@@ -33,9 +36,36 @@ def gradients(algebra: Algebra, seeds: Sequence[tuple[Value, Value]], inputs: Ma
         algebra.where = value.where
         if name := algebra.names.get(value):
             algebra.names.setdefault(found[value], f"d{name}")
-        for operand, term in _terms(algebra, value, found[value], active) if value.args else ():
+        ends = not value.args or value.op is ops.DETACH or value in inputs.values()
+        for operand, term in () if ends else _terms(algebra, value, found[value], active):
+            over = {*value.axes} - {*operand.axes}
+            if value.op is ops.DOT and value.rounding and (logits := _logits(algebra, value, over, found)):
+                other = value.args[value.args[0] is operand]
+                term = algebra.apply(ops.SUB, term, correction(algebra, logits, found[value], other, value.rounding))
             add(operand, term)
     return {name: found[value] for name, value in inputs.items() if value in found}
+
+
+def _logits(algebra: Algebra, scores: Value, over: set[Axis], found: Mapping[Value, Value]) -> Logits | None:
+    """Those of the one softmax that is taken of a product along some axes, if it has such.
+
+    No result depends on the greatest logit that the weights are taken relative to. So what the gradients of the logits
+    add up to equals the gradient of that number's other uses, which is 0 unless there is a log-sum-exp.
+    """
+    weights = [each for each in found if each.op is WEIGHT and scores in cone([each.args[0]], _is_formed_apart)]
+    if len(weights) != 1 or algebra.detaches:
+        return None
+    x, greatest = (weight := weights[0]).args
+    if reduced_from(greatest) != (x, over) or x.axes != scores.axes or not over:
+        return None
+    x, gradient = next(_terms(algebra, weight, found[weight], set()))
+    expected = found.get(algebra.apply(ops.DETACH, greatest)) or algebra.value(0.0)
+    slope = gradients(algebra, [(x, algebra.value(1.0))], {"scores": scores}).get("scores")
+    return slope and Logits(weight, algebra.reduce(ops.SUM, weight, over), gradient, expected, slope)
+
+
+def _is_formed_apart(value: Value) -> bool:
+    return value.op.form is not ops.Form.ELEMENTWISE or value.op is WEIGHT
 
 
 def _terms(algebra: Algebra, y: Value, g: Value, active: set[Value]) -> Iterator[tuple[Value, Value]]:

@@ -7,7 +7,8 @@ from functools import cached_property
 
 from ..graph import I64, Axis, DType, Value, ops
 from ..graph.integers import is_direct
-from .algebra import RESULT, ROWS, SCATTER, VIEW, memory_order
+from .algebra import memory_order
+from .nodes import RESULT, ROWS, SCATTER, VIEW
 
 
 def read_in_place(value: Value) -> tuple[Value, ...]:
@@ -95,6 +96,11 @@ class Group:
         return found | {
             each: found[each] - {each.axis} | {*each.over, *each.args[1].axes} for each in self.having(SCATTER)
         }
+
+    @cached_property
+    def kinds(self) -> set[frozenset[Axis]]:
+        """The different spans."""
+        return set(self.spans.values())
 
     @cached_property
     def axes(self) -> list[Axis]:

@@ -22,9 +22,10 @@ from ..graph import (
     loose_stage,
     ops,
 )
-from .algebra import ROWS, SCATTER, VIEW, WEIGHT, Algebra
+from .algebra import Algebra
 from .groups import Write, stored_type
 from .names import Names
+from .nodes import ROWS, SCATTER, VIEW, WEIGHT
 from .shapes import Shape
 from .windows import window_of
 

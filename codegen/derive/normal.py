@@ -17,6 +17,7 @@ UNMOVED: Shift = ("added", 0.0)
 def normal_forms(algebra: Algebra, roots: Sequence[Value], for_gradients: bool) -> dict[Value, Value]:
     """For each value that the roots need. With gradients, it is done again once the rounded weights are known."""
     values = cone(roots)
+    algebra.detaches = any(value.op is ops.DETACH for value in values)
     stabilising = {value for value in values if _follows_a_maximum(value) and _cancels(value, values, roots)}
     while True:
         before, made = len(algebra.narrowed), dict[Value, Value]()

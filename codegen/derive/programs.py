@@ -1,18 +1,20 @@
 """From the maths of an operator to its kernels and their calls, forward and backward."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 
-from ..graph import F32, UNIT, Axis, Kernel, Maths, Param, Role, Value, cone, ops
+from ..graph import F32, UNIT, Axis, Condition, DType, Kernel, Maths, Param, Role, Value, cone, ops
 from ..targets import ALL_TARGETS, TARGETS, Target
-from .algebra import RESULT, ROWS, SCATTER, WEIGHT, Algebra, is_scaled, memory_order
+from .algebra import Algebra, is_scaled, memory_order
 from .costs import rates_of
 from .fusion import Fusion
 from .gradients import gradients
+from .groups import stored_type
 from .kernels import Launch, make_kernel
 from .names import Names
+from .nodes import RESULT, ROWS, SCATTER, WEIGHT
 from .normal import normal_forms
 from .shapes import Shape
 from .spelling import Line, indented, spell_kernel
@@ -35,6 +37,8 @@ class Writer:
     kernels: dict[tuple[str, ...], tuple[str, list[Line]]] = field(
         default_factory=dict
     )  # by their text, without a name
+    at_risk: set[DType] = field(default_factory=set)  # the types that need other kernels where they are f16
+    tensors: dict[Condition, dict[str, Hashable]] = field(default_factory=dict)  # what each name has been given to
     _verdicts: dict[tuple[tuple[Line, ...], Target], bool] = field(default_factory=dict)
 
     def accepts(self, kernel: Kernel, target: Target) -> bool:
@@ -63,12 +67,12 @@ def _axis_order(params: Sequence[Param]) -> list[Axis]:
 
 
 def derive_programs(
-    writer: Writer, maths: Maths, kept: Sequence[str], graded: Sequence[str] | None
+    writer: Writer, maths: Maths, kept: Sequence[str], graded: Sequence[str] | None, in_f16: bool = False
 ) -> dict[str, Program]:
     """By target. `kept` has the named values that a written backward uses, and `graded` the inputs with gradients."""
     stated = [*maths.results.values(), *(maths.gradients or {}).values(), *(maths.names[name] for name in kept)]
     tensors = [*(each.param for each in maths.inputs.values()), *maths.results]
-    algebra = Algebra(_axis_order(tensors), tensors[-1].where)
+    algebra = Algebra(_axis_order(tensors), tensors[-1].where, in_f16)
     roots = [each for each in cone(stated) if each in stated]
     made = normal_forms(algebra, [*roots, *maths.inputs.values(), *maths.cotangents.values()], graded is not None)
     for name, value in maths.names.items():
@@ -105,7 +109,8 @@ def derive_programs(
         own = maths.inputs[name].param
         param = Param(writer.gradient_names[name], Role.INPUT, own.dtype, own.axes, own.where)
         ends[name] = result(found.get(name) or algebra.value(0.0), param)
-    written, homes, programs = _Tensors(), None, {}
+    writer.at_risk |= algebra.at_risk
+    written, homes, programs = _Tensors(writer.tensors.setdefault(maths.when, {})), None, {}
     usual = {value: memory_order(value) for value in cone([*results, *ends.values()])}
 
     def accepts(target: Target, shape: Shape) -> bool:
@@ -122,8 +127,15 @@ def derive_programs(
 class _Tensors:
     """What kernels write. All targets agree on them."""
 
+    kinds: dict[str, Hashable]  # of the names that these switches have, in f16 too
     names: dict[Value, str] = field(default_factory=dict)
     layouts: dict[Value, tuple[Axis, ...]] = field(default_factory=dict)
+
+    def name(self, root: Value, hint: str, is_forward: bool, names: Names) -> str:
+        kind = hint, is_forward, self.layouts[root], stored_type(root)
+        alike = (name for name, own in self.kinds.items() if own == kind and name not in self.names.values())
+        self.kinds[name := next(alike, "") or names.fresh(hint)] = kind
+        return name
 
 
 class _Caller:
@@ -146,7 +158,10 @@ class _Caller:
                 self.serves.setdefault(leaf, set()).update(served)
         for root in (root for each in shapes for root in each.group.roots if root not in self.names):
             self.layouts[root] = self._layout(root)
-            self.names[root] = root.param.name if root.op is RESULT else writer.names.fresh(algebra.hint(root))
+            hint, is_forward = algebra.hint(root), root in fusion.forward
+            self.names[root] = (
+                root.param.name if root.op is RESULT else tensors.name(root, hint, is_forward, writer.names)
+            )
 
     def _layout(self, root: Value) -> tuple[Axis, ...]:
         """What kernels take in blocks comes last. Where they agree, it is that of a tensor with the same axes."""

@@ -1,13 +1,15 @@
 """The ways in which a kernel could go through its axes: which its tasks walk, which its loop, and in what steps."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, combinations
+from functools import lru_cache
+from itertools import combinations
 
 from ..graph import F32, Axis, Phase, Value, Walk, ops
-from .algebra import RESULT, ROWS, SCATTER, VIEW, WEIGHT, memory_order
+from .algebra import memory_order
 from .groups import Group, stored_type, takes_columns
+from .nodes import RESULT, ROWS, SCATTER, VIEW, WEIGHT
 
 # The most elements, by `at_most`, along the axes that stay whole on chip and cannot be taken in tiles.
 MOST_BESIDE_PRODUCTS, MOST_ALONE = 1024, 4096
@@ -49,9 +51,10 @@ class Shape:
         return frozenset(walk.axis for walk in self.tasks + self.loop if not walk.blocked)
 
 
-def _subsets(axes: Iterable[Axis]) -> Iterator[Axes]:
+@lru_cache(maxsize=1024)
+def _subsets(axes: Axes) -> list[Axes]:
     listed = sorted(axes, key=lambda axis: axis.name)
-    return map(frozenset, chain.from_iterable(combinations(listed, size) for size in range(len(listed) + 1)))
+    return [frozenset(each) for size in range(len(listed) + 1) for each in combinations(listed, size)]
 
 
 def shapes_of(group: Group, order: Sequence[Axis]) -> Iterator[Shape]:
@@ -157,11 +160,9 @@ def _with_steps(group: Group, flow: Flow, order: Sequence[Axis]) -> Iterator[Sha
         blocked = walked - singles
         return -len(singles & ends), math.prod(min(a.typical, 128) for a in blocked), sum(map(order.index, blocked))
 
-    choices = (sequences | each for each in _subsets(walked - sequences))
-    allowed = [each for each in map(frozenset, choices) if _allows(group, flow, each, least)]
-    if not allowed:
+    choices = sorted((each | sequences for each in _subsets(walked - sequences)), key=fullness, reverse=True)
+    if (singles := next((each for each in choices if _allows(group, flow, each, least)), None)) is None:
         return
-    singles = max(allowed, key=fullness)
     joint = min((a for a in flow.tasks if a.ragged), key=lambda a: (a not in singles, order.index(a)), default=None)
 
     def walks(along: Axes) -> tuple[Walk, ...]:
@@ -190,10 +191,10 @@ def _fits(group: Group, flow: Flow, whole: Axes) -> bool:
 
 
 def _allows(group: Group, flow: Flow, singles: Axes, most_lanes: int) -> bool:
-    lanes: Mapping[Value, Axes] = {value: span - singles for value, span in group.spans.items()}
     ragged = [axis for axis in singles if axis.ragged]
-    if len(ragged) > 1 or not flow.tasks.issuperset(ragged) or any(len(each) > most_lanes for each in lanes.values()):
+    if len(ragged) > 1 or not flow.tasks.issuperset(ragged) or any(len(e - singles) > most_lanes for e in group.kinds):
         return False
+    lanes: Mapping[Value, Axes] = {value: span - singles for value, span in group.spans.items()}
     for value in group.having(ROWS, SCATTER):
         stored = memory_order(value.args[0] if value.op is ROWS else value)
         index = lanes[value.args[1]]

@@ -7,7 +7,8 @@ from functools import reduce
 from ..graph import Axis, Phase, Value, cone, ops
 from ..graph.integers import is_counted, linear_terms
 from ..graph.moving import known_outside
-from .algebra import ROWS, SCATTER, WEIGHT, Algebra
+from .algebra import Algebra
+from .nodes import ROWS, SCATTER, WEIGHT
 from .shapes import Shape
 
 

@@ -55,7 +55,8 @@ def _scalars_as_vectors(cx: Context) -> bool:
 
 def _beside(cx: Context, operand: Value, lanes: Sequence[Axis]) -> Tile:
     """An operand of an operation along some lanes."""
-    of_floats = operand.dtype == F32 or (operand.op in graph.COMPARISONS and not operand.exact)
+    tests = cone([operand], lambda each: each.op not in (graph.AND, graph.OR, graph.NOT))
+    of_floats = operand.dtype == F32 or any(each.op in graph.COMPARISONS and not each.exact for each in tests)
     if not (_scalars_as_vectors(cx) and lanes and of_floats) or cx.unit.dimensions(operand.axes):
         return get(cx, operand)
     parts = cone([operand])
@@ -65,7 +66,7 @@ def _beside(cx: Context, operand: Value, lanes: Sequence[Axis]) -> Tile:
     at_run_time = not folds or any(each.op is graph.EXTENT and each.axis.dynamic for each in parts)
     if inner and at_run_time and operand.is_whole:
         return convert(cx, whole(cx, operand), F32)  # integers stay on the scalar unit
-    apart = (graph.COPY, graph.ROUNDED, graph.SWITCH, graph.FLOORDIV, graph.NOT)
+    apart = (graph.COPY, graph.ROUNDED, graph.SWITCH, graph.FLOORDIV)
     if (
         not inner
         or any(op.form is not graph.Form.ELEMENTWISE or op in apart for op in inner)

@@ -21,6 +21,7 @@ from ..graph.terms import (
     SizeOf,
     Some,
     Term,
+    TypeOf,
     assuming,
     implies,
     opposite,
@@ -106,6 +107,10 @@ def _is_of_needs(test: Term) -> bool:
     return all(isinstance(part, Needs | Not | Some) for part in test.parts())
 
 
+def _is_of_types(test: Term) -> bool:
+    return all(isinstance(part, TypeOf | Binary | Some) for part in test.parts())
+
+
 def _single_axes(when: Guard) -> set[Axis]:
     """Those that have exactly one element where some tests hold."""
     found = set()
@@ -161,7 +166,7 @@ class Calls:
         return steps
 
     def _branches(self, node: ast.If, known: Known, when: Guard) -> list[Step]:
-        """A name outlasts an `if` if both branches assign it, or if the test is one switch."""
+        """A name outlasts an `if` if both branches assign it, or if the test is one switch or compares types."""
         test, first, second = self._test(node.test), dict(known), dict(known)
         holds, fails = assuming(when, test), assuming(when, opposite(test))
         steps = self.read(node.body, first, holds) + self.read(node.orelse, second, fails)
@@ -173,7 +178,7 @@ class Calls:
                     problem = f"both branches compute `{name}`, so neither may do it under an `if` that the other lacks"
                     self.syntax.fail(node.test, problem)
                 known[name] = assuming(when, *one, *other)
-            elif isinstance(node.test, ast.Name) or name in aliased or _is_of_needs(test):
+            elif isinstance(node.test, ast.Name) or name in aliased or _is_of_needs(test) or _is_of_types(test):
                 known[name] = guard
         return steps
 

@@ -91,6 +91,9 @@ def expand_operator(
     graded = [name for name in floats if seeds and any(_has_gradient(maths, name) for maths in found)]
     writer = Writer(function.name, spec_names, names, can_run, {name: names.fresh(f"d{name}") for name in graded})
     programs = {maths.when: derive_programs(writer, maths, kept, graded or None) for maths in found}
+    if test := " or ".join(sorted(f"{dtype.name} == f16" for dtype in writer.at_risk)):
+        programs = {(*when, (test, False)): each for when, each in programs.items()}
+        programs |= {(*m.when, (test, True)): derive_programs(writer, m, kept, graded or None, True) for m in found}
     where = syntax.at(function)
     lines = [line for _, kernel in writer.kernels.values() for line in (*kernel, ("", where), ("", where))]
     lines += [(text, where) for text in _header(function)] + indented(
@@ -262,6 +265,8 @@ def _branches(bodies: Mapping[Condition, list[Line]], where: Location, depth: in
         _branches({when: lines for when, lines in bodies.items() if when[depth][1] == holds}, where, depth + 1)
         for holds in (True, False)
     )
+    if [text for text, _ in chosen] == [text for text, _ in other]:
+        return chosen
     nothing = [("pass", where)]
     return [
         (f"if {first[depth][0]}:", where),
