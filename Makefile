@@ -25,7 +25,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@mkdir -p $(LINKS) && ln -sf ../../package/__init__.py ../../package/language.py $(LINKS)/
-	@for folder in codegen layers simulator specs templates; do ln -sfn ../../$$folder $(LINKS)/$$folder; done
+	@for folder in adapters codegen layers simulator specs templates; do ln -sfn ../../$$folder $(LINKS)/$$folder; done
 	cd $(dir $(LINKS)) && ../$(BIN)/mypy --config-file ../pyproject.toml cubeloom
 
 test: setup lint

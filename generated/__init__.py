@@ -2,6 +2,8 @@
 """Generated operators. This folder needs only torch and Triton, and works under any name."""
 
 from .attnres import fused_attnres, fused_attnres_npu
+from .compressor import pool_groups, pool_overlapping_groups
+from .delta_gates import gdn_log_decay, gdn_strength, transpose_state
 from .gated_delta import (apply_gdn_state_gradient_summary, apply_gdn_state_summary, apply_kda_state_gradient_summary,
                           apply_kda_state_summary, chunk_gated_delta_rule, chunk_gated_delta_rule_bwd,
                           chunk_gated_delta_rule_bwd_finish, chunk_gated_delta_rule_bwd_finish_saved,
@@ -13,14 +15,20 @@ from .gated_delta import (apply_gdn_state_gradient_summary, apply_gdn_state_summ
                           chunk_gated_delta_rule_fwd_prepare, chunk_gated_delta_rule_fwd_prepare_saved,
                           chunk_gated_delta_rule_fwd_saved, chunk_gated_delta_rule_state_gradient_summary_bwd,
                           chunk_gated_delta_rule_state_summary_fwd, gdn_l2norm_bwd, gdn_l2norm_fwd)
+from .gated_norm import gated_rms_norm, rms_norm
 from .indexer import (npu_dense_lightning_indexer_grad_kl_loss, npu_dense_lightning_indexer_softmax_lse,
                       npu_lightning_indexer, npu_sparse_lightning_indexer_grad_kl_loss,
                       npu_sparse_lightning_indexer_kl_loss_grad)
-from .kda import fused_chunk_kda, kda_state_gradient_summary_from_prepared, kda_state_summary_forward_from_prepared
+from .kda import (chunk_kda, fused_chunk_kda, kda_state_gradient_summary_from_prepared,
+                  kda_state_summary_forward_from_prepared)
+from .latent_attention import latent_sparse_attention
 from .mhc import npu_mhc_post, npu_mhc_pre_clamp_sinkhorn, npu_mhc_pre_sinkhorn
-from .short_conv import causal_short_conv
+from .mhc_head import mhc_head
+from .rope import partial_rope
+from .short_conv import causal_short_conv, last_inputs
 from .sparse_attention import SparseFlashAttentionTriton, sparse_flash_attention
 from .sparse_mla import npu_sparse_flash_mla, npu_sparse_flash_mla_grad
+from .swiglu import clamped_swiglu
 
 __all__ = ["SparseFlashAttentionTriton", "apply_gdn_state_gradient_summary", "apply_gdn_state_summary",
            "apply_kda_state_gradient_summary", "apply_kda_state_summary", "causal_short_conv", "chunk_gated_delta_rule",
@@ -32,10 +40,12 @@ __all__ = ["SparseFlashAttentionTriton", "apply_gdn_state_gradient_summary", "ap
            "chunk_gated_delta_rule_fwd_output", "chunk_gated_delta_rule_fwd_output_saved",
            "chunk_gated_delta_rule_fwd_prepare", "chunk_gated_delta_rule_fwd_prepare_saved",
            "chunk_gated_delta_rule_fwd_saved", "chunk_gated_delta_rule_state_gradient_summary_bwd",
-           "chunk_gated_delta_rule_state_summary_fwd", "fused_attnres", "fused_attnres_npu", "fused_chunk_kda",
-           "gdn_l2norm_bwd", "gdn_l2norm_fwd", "kda_state_gradient_summary_from_prepared",
-           "kda_state_summary_forward_from_prepared", "npu_dense_lightning_indexer_grad_kl_loss",
-           "npu_dense_lightning_indexer_softmax_lse", "npu_lightning_indexer", "npu_mhc_post",
-           "npu_mhc_pre_clamp_sinkhorn", "npu_mhc_pre_sinkhorn", "npu_sparse_flash_mla", "npu_sparse_flash_mla_grad",
-           "npu_sparse_lightning_indexer_grad_kl_loss", "npu_sparse_lightning_indexer_kl_loss_grad",
-           "sparse_flash_attention"]
+           "chunk_gated_delta_rule_state_summary_fwd", "chunk_kda", "clamped_swiglu", "fused_attnres",
+           "fused_attnres_npu", "fused_chunk_kda", "gated_rms_norm", "gdn_l2norm_bwd", "gdn_l2norm_fwd",
+           "gdn_log_decay", "gdn_strength", "kda_state_gradient_summary_from_prepared",
+           "kda_state_summary_forward_from_prepared", "last_inputs", "latent_sparse_attention", "mhc_head",
+           "npu_dense_lightning_indexer_grad_kl_loss", "npu_dense_lightning_indexer_softmax_lse",
+           "npu_lightning_indexer", "npu_mhc_post", "npu_mhc_pre_clamp_sinkhorn", "npu_mhc_pre_sinkhorn",
+           "npu_sparse_flash_mla", "npu_sparse_flash_mla_grad", "npu_sparse_lightning_indexer_grad_kl_loss",
+           "npu_sparse_lightning_indexer_kl_loss_grad", "partial_rope", "pool_groups", "pool_overlapping_groups",
+           "rms_norm", "sparse_flash_attention", "transpose_state"]

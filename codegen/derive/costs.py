@@ -10,7 +10,7 @@ from functools import cached_property
 from ..graph import BYTES, Axis, Phase, Value, cone, ops
 from ..targets import Target
 from .blocks import COLUMNS, CORES, usual_blocks
-from .groups import stored_type
+from .groups import last_axes, stored_type
 from .nodes import ROWS, SCATTER, WEIGHT
 from .shapes import Shape
 
@@ -54,7 +54,7 @@ def cost_of(shape: Shape, rates: Rates, atomics: float) -> float:
     time = sum(work.of(value) for value in group.values if group.spans[value] or value.reduces)
     time += sum(map(bytes_of, (*group.sources, *group.roots))) * rates.memory + atomics * work.atomic_adds()
     given = (each for each in (*group.sources, *group.roots) if each.params and len({*each.axes} - shape.singles) > 1)
-    time += STRIDED * sum(bytes_of(each) for each in given if each.param.axes[-1] in shape.singles) * rates.memory
+    time += STRIDED * sum(bytes_of(each) for each in given if shape.singles & {*last_axes(each)}) * rates.memory
     time += math.prod(work.counts.values()) * rates.step / workers * (4 if group.products else 1)
     if group.products and rates.has_rings:
         time += sum(8 * work.volume(value) * rates.cache for value in shape.flow.carried)

@@ -97,6 +97,8 @@ def _terms(algebra: Algebra, y: Value, g: Value, active: set[Value]) -> Iterator
         yield x, algebra.join([g if name == y.part else algebra.value(0.0) for name, _ in y.axis.parts], y.axis)
     elif y.op is VIEW:
         yield x, algebra.renamed(g, {new: old for old, new in y.renaming.items()})
+    elif y.op is ROWS and g.op is not ops.JOIN and (back := _shifted_back(algebra, y.args[1], y.axis)):
+        yield x, algebra.rows(algebra.spread(g, y.axes), back, y.axis)
     elif y.op is ROWS:
         if g.op is ops.JOIN:
             raise SpecError(y.where, "no gradient is derived for rows that are gathered and then joined to others")
@@ -109,6 +111,12 @@ def _terms(algebra: Algebra, y: Value, g: Value, active: set[Value]) -> Iterator
         yield from (
             summed(each, rule.value) for each, rule in zip(y.args, rules, strict=True) if rule and each in active
         )
+
+
+def _shifted_back(algebra: Algebra, index: Value, axis: Axis) -> Value | None:
+    """The inverse of an index that only moves along its own axis. The transpose of its gather is a gather too."""
+    moves = index.op in (ops.ADD, ops.SUB) and index.args[0] is algebra.position(axis) and not index.args[1].axes
+    return algebra.apply(ops.SUB if index.op is ops.ADD else ops.ADD, *index.args) if moves else None
 
 
 def _to_the_extremes(algebra: Algebra, y: Value, g: Value) -> tuple[Value, Value]:

@@ -30,6 +30,12 @@ def stored_type(value: Value) -> DType:
     return I64 if value.dtype.kind == "index" and value.op not in (ops.TENSOR, RESULT, VIEW) else value.dtype
 
 
+def last_axes(value: Value) -> list[Axis]:
+    """Those along which a caller's tensor is dense: its last, or the last of each of that one's parts."""
+    last = value.param.axes[-1:] if value.params else ()
+    return [*last, *(own[-1] for axis in last for _, own in axis.parts if own)]
+
+
 def takes_columns(value: Value) -> bool:
     """Whether an index runs along the last axis in memory."""
     return memory_order(value.args[0] if value.op is ROWS else value)[-1] == value.axis

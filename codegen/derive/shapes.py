@@ -8,12 +8,13 @@ from itertools import combinations
 
 from ..graph import F32, Axis, Phase, Value, Walk, ops
 from .algebra import memory_order
-from .groups import Group, stored_type, takes_columns
+from .groups import Group, last_axes, stored_type, takes_columns
 from .nodes import RESULT, ROWS, SCATTER, VIEW, WEIGHT
 
 # The most elements, by `at_most`, along the axes that stay whole on chip and cannot be taken in tiles.
 MOST_BESIDE_PRODUCTS, MOST_ALONE = 1024, 4096
 MOST_SCORES = 128  # of a product's result that is reduced further
+SHORT = 8  # a tile may have such an axis beside two others
 MOST_VALUES = 150  # leaves room for what a function or an online sum expands to
 Axes = frozenset[Axis]
 NO_AXES: Axes = frozenset()
@@ -101,7 +102,7 @@ def _flow(group: Group, tasks: Axes, loop: Axes) -> Flow | None:
         if state.peaks or late or not walked <= (group.spans[write.value] if scatters else write.axes) | state.partial:
             return None
         if state.partial or scatters:
-            if state.kind is not ops.SUM or stored_type(write.root) != F32 or write.part:
+            if state.kind is not ops.SUM or stored_type(write.root) != F32:
                 return None
             flow.added.add(write.root)
     return flow
@@ -154,7 +155,8 @@ def _with_steps(group: Group, flow: Flow, order: Sequence[Axis]) -> Iterator[Sha
     if len(sequences) > 1 or not sequences <= flow.tasks:
         return
     least = max(2, *(len(span - walked) for span in group.spans.values())) if not group.products else 2
-    ends = {memory_order(each)[-1] for each in (*group.sources, *group.roots) if len(each.axes) > 1 and each.params}
+    least += not group.products and least == 2 and any(axis.at_most <= SHORT for axis in axes - walked)
+    ends = {axis for each in (*group.sources, *group.roots) if len(each.axes) > 1 for axis in last_axes(each)}
 
     def fullness(singles: Axes) -> tuple[int, int, int]:
         blocked = walked - singles

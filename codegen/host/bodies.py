@@ -50,10 +50,6 @@ class Branch:
     fills: dict[int, list[Fill]] = field(default_factory=dict)  # after a step, by its position
     freed: dict[int, list[str]] = field(default_factory=dict)  # the same, or past the last step: after the branch
 
-    @property
-    def adds_atomically(self) -> bool:
-        return any(result.role is Role.SUM for call in calls_in(self.steps) for result in call.kernel.results)
-
 
 @dataclass(frozen=True)
 class Body:

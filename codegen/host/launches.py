@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..graph import Axis, Family, Kernel, Param, Walk, ops
+from ..graph import Axis, Family, Kernel, Param, Role, Walk, ops
 from ..lower.signature import strided_axes
+from ..schedule.order import order_of
 from ..schedule.plan import MAX_DYNAMIC_BLOCK, Plan
 from ..tile import Function
 from .unwritten import Allocation, allocation
@@ -28,6 +29,12 @@ class Launcher:
     allocations: list[Allocation]
     in_chunks: bool  # a caller may then pass the results
     functions: Mapping[Plan, Function]
+
+    order = staticmethod(order_of)
+
+    @property
+    def adds(self) -> bool:
+        return any(result.role is Role.SUM for result in self.kernel.results)
 
     @staticmethod
     def copied(plan: Plan) -> list[str]:
@@ -53,7 +60,7 @@ def launcher(family: Family, kernel: Kernel, functions: Mapping[Plan, Function])
 
 def _view(family: Family, kernel: Kernel, param: Param) -> View:
     axes = strided_axes(family, kernel, param)
-    if axes and param.listed and Walk(axes[-1], blocked=True) in kernel.walks:
+    if axes and (param.listed or kernel.slide) and Walk(axes[-1], blocked=True) in kernel.walks:
         limits = (each.blocks[axes[-1]].limit for each in family.schedules if each.kernel is kernel)
         return View(param, axes, max(limit or MAX_DYNAMIC_BLOCK for limit in limits))
     for whole, rows in kernel.rows_of(param).items():

@@ -12,6 +12,7 @@ from .context import Context, Rule, Scope
 from .fused import lower_fused
 from .groups import lower_groups
 from .lanes import frame_of
+from .ordering import take_copies
 from .overlapping import lower_overlapping
 from .pipelines import lower_pipeline
 from .positions import state_sizes
@@ -64,6 +65,7 @@ def lower(plan: Plan) -> Function:
     for each in sorted((each for each in given if each.symbol.type.pointer), key=lambda each: each.optional):
         if (dtype := each.symbol.type.dtype).is_variable and not cx.find("type", dtype):
             cx.root.facts["type", dtype] = cx.define(dtype.name.upper(), ops.element_type(each.symbol), constant=True)
+    take_copies(cx)
     if plan.pipelined:
         lower_pipeline(cx)
     elif plan.groups:

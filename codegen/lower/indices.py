@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ..graph import BOOL, F32, I32, I64, Axis, Param, Value
+from ..graph import BOOL, F32, I32, I64, Axis, Param, Store, Value
 from ..graph import ops as graph
 from ..tile import FALSE, TRUE, ZERO, Branch, Expr, Symbol, ops
 from .addresses import address, offsets, pointer
@@ -104,6 +104,10 @@ def along_chain(cx: Context, params: Sequence[Param]) -> Index:
     visits = (value for value in cx.kernel.values if value.op is graph.VISITED)
     live = next(visits, Value(graph.VISITED, (), (chain,), BOOL, chain.where, axis=chain))
     return Index("at", chain, lambda: _chain_positions(cx, chain), one, lambda: get(cx, live), low, high, low, rows)
+
+
+def destinations(cx: Context, store: Store) -> Index:
+    return by_index(cx, store.param, store.live) if store.live else along_chain(cx, store.targets)
 
 
 def origin(cx: Context, param: Param) -> Expr:

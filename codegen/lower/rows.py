@@ -11,8 +11,9 @@ from ..tile import Store as Write
 from .addresses import address, pointer
 from .chains import from_link
 from .context import Context, Tile
-from .indices import Index, along_chain, by_index, chain_base, in_range, index_at
+from .indices import Index, along_chain, by_index, chain_base, destinations, in_range, index_at
 from .lanes import mask, shape, spread
+from .ordering import is_logged, log_rows
 from .padding import clamps_gathers
 from .positions import block, element_type, extent, point, scope_of
 from .values import loaded, named, read
@@ -154,12 +155,15 @@ def scatter(cx: Context, store: Store, tile: Tile) -> None:
         stop = lane.end if cx.link else ops.where(cx.fact("listed", axes[0]), lane.end, 0)
         cx.add(Write(chain_base(cx, store.targets) + lane.index, tile.expr, lane.index < stop, True), stage=store.stage)
         return
-    index = by_index(cx, store.param, store.live) if store.live else along_chain(cx, store.targets)
+    tile = tile if isinstance(tile.expr, Symbol) else named(cx, tile, "addend")
+    ways = [partial(way, store=store, tile=tile) for way in (log_rows, _add_rows)]
+    cx.branch(cx.fact("ordered"), *ways) if is_logged(cx, store) else ways[1](cx)
+
+
+def _add_rows(cx: Context, store: Store, tile: Tile) -> None:
+    axes, index = cx.kernel.store_axes(store), destinations(cx, store)
     if cx.needs("scatter_by_row"):  # a masked scatter would move one element at a time
-        cx.add(
-            _by_row(cx, index, axes, tile if isinstance(tile.expr, Symbol) else named(cx, tile, "addend")),
-            stage=store.stage,
-        )
+        cx.add(_by_row(cx, index, axes, tile), stage=store.stage)
         return
     address = index.address(_column(ops.i64(index.tile().expr)), axes)
     cx.add(Write(address, tile.expr, mask(cx, axes, {axes[0]: index.live().expr}), True), stage=store.stage)

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 
 from ..graph import BOOL, F32, I32, I64, Axis, Family, Kernel, Param, Role, elements
+from ..schedule.order import order_of
 from ..schedule.plan import Plan
 from ..tile import Parameter, Symbol, Type
 
@@ -28,6 +29,8 @@ def strided_axes(family: Family, kernel: Kernel, param: Param) -> tuple[Axis, ..
     count = next((index for index, axis in enumerate(param.axes) if axis in lanes or axis.parts), len(param.axes))
     if param.listed and count < len(param.axes) - 1 and param.axes[count].dynamic:
         count += 1  # copies of a list's tensors would take memory that grows with its length
+    elif kernel.slide and param.axes[count : count + 1] == (kernel.slide.axis,):
+        count += 1  # it is often a slice of a wider tensor
     return param.axes[param.listed : count]
 
 
@@ -52,6 +55,10 @@ def _pointers(plan: Plan) -> Iterator[Parameter]:
             yield _parameter(f"{param.name}_{number}_ptr", pointer, ("member", (param, number)), role)
     yield from (_parameter(f"{axis.name}_ends_ptr", bounds, ("ends", axis)) for axis in axes if axis.ragged)
     yield from (_parameter(f"{axis.name}_pages_ptr", bounds, ("table", axis)) for axis in axes if axis.page)
+    if order := order_of(plan):
+        yield _parameter("copies_ptr", bounds, ("copies", None), optional=True)
+        for param in (each.targets[0] for each in order.logged):
+            yield _parameter(f"{param.name}_places_ptr", bounds, ("places", param), optional=True)
     yield from (_parameter(f"{ring.name}_ring", Type(ring.dtype, pointer=True), ("ring", ring)) for ring in plan.rings)
 
 
@@ -74,7 +81,7 @@ def _numbers(plan: Plan) -> Iterator[Parameter]:
         yield _parameter(param.name, Type(F32), ("scalar", param))
     for param in (param for param in kernel.params if param.role is Role.INTEGER):
         yield _parameter(param.name, Type(I64), ("scalar", param), specialised=False)
-    yield from (count(name, name) for name in ("tasks", "members", "teams"))
+    yield from (count(name, name) for name in ("tasks", "members", "teams", "first_task", "log_steps"))
     for axis in (axis for axis in axes if axis.dynamic):
         is_fixed = axis in fixed and not axis.ragged
         yield (
@@ -104,6 +111,7 @@ def _constants(plan: Plan) -> Iterator[Parameter]:
     yield _parameter("STAGES", SIZE, ("knob", "num_stages"))
     yield from (_parameter(name.upper(), SIZE, ("workers", name)) for name in ("warps", "registers") if plan.groups)
     yield from [_parameter("ROOMY", SWITCH, ("knob", "roomy"))] * bool(plan.groups)
+    yield _parameter("ORDERED", SWITCH, ("ordered", None))
     yield _parameter("VECTOR_CORES", SIZE, ("vector_cores", None))
     yield _parameter("ATOMIC_SHARE", Type(F32, constant=True), ("atomic_share", None))
     if _fixed_pitches(plan):

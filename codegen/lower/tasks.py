@@ -6,6 +6,7 @@ from .addresses import address
 from .arithmetic import whole
 from .chains import count_chain
 from .context import Context
+from .ordering import among_all_tasks
 from .positions import (
     block,
     element_type,
@@ -25,7 +26,7 @@ from .values import get
 
 def locate_task(cx: Context, task: Expr) -> None:
     """Take up the task of a number, and count the steps of its loop."""
-    kernel = cx.kernel
+    kernel, task = cx.kernel, among_all_tasks(cx, task)
     rest = kernel.tasks[2:] if kernel.joint else kernel.tasks
     windowed = [walk for walk in rest if walk.axis in kernel.windows]
     if kernel.joint:

@@ -96,6 +96,8 @@ def _typed(syntax: Syntax, blank: Param, node: ast.expr) -> Param:
             return replace(blank, role=Role.SCALAR, optional=True)
         case ast.Subscript(ast.Name("Optional"), ast.Subscript(ast.Name("Out")) as inner):
             return replace(_typed(syntax, blank, inner), on_demand=True)
+        case ast.Subscript(ast.Name("Optional"), ast.Subscript(ast.Name("Flat")) as inner):
+            return replace(_typed(syntax, blank, inner), optional=True)
         case ast.Subscript(ast.Name("Optional"), inner):
             return replace(_tensor(syntax, blank, inner), optional=True)
         case ast.Subscript(ast.Name("Flat"), inner):

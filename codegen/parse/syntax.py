@@ -284,8 +284,8 @@ def split_doc(node: ast.Module | ast.FunctionDef) -> tuple[str, list[ast.stmt]]:
 
 
 def substituted(node: Any, given: dict[str, ast.expr]) -> Any:
-    """A copy of some syntax, in which each name that is read stands for what is given for it."""
-    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+    """A copy of some syntax, in which each name stands for what is given for it."""
+    if isinstance(node, ast.Name):
         return given.get(node.id, node)
     if isinstance(node, list):
         return [substituted(each, given) for each in node]

@@ -64,6 +64,7 @@ def model(subject: Subject, operator: Operator, case: Case, chip: str, backend: 
         return {
             "cycles": cycles,
             "ms": round(cycles / run.chip.mhz / 1000, 3),
+            "floor_ms": round(least_bytes / run.chip.chip_hbm_rate / run.chip.cores / run.chip.mhz / 1000, 4),
             "cycles_per_token": round(cycles * run.chip.cores / tokens),
             "gm_bytes_per_token": round(sum(launch.gm_bytes for launch in launches) / tokens),
             "least_bytes_per_token": round(least_bytes / tokens),

@@ -10,7 +10,7 @@ import torch
 from .. import arguments as _checks
 from ..arguments import Extent, Tensor
 from ..autograd import Operator
-from ..device import allow_atomics, device_of
+from ..device import device_of
 from . import launch
 
 __all__ = ["fused_attnres", "fused_attnres_npu"]
@@ -70,13 +70,11 @@ def _fused_attnres_backward(device, problem, query, residuals, rms_weight, outpu
                             return_weights, out, scores, rstd, lse, dout):
     sums = stray = None
     if output_rms_weight is not None:
-        allow_atomics("fused_attnres_backward")
         g, delta, sums = launch.through_norm(device, problem, residuals, output_rms_weight, dout, scores, lse, rms_eps,
                                              scale)
         dv, du = launch.backward_normed(device, problem, residuals, query, rms_weight, g, delta, scores, rstd, lse,
                                         scale)
     else:
-        allow_atomics("fused_attnres_backward")
         dv, du, excess = launch.backward_plain(device, problem, residuals, query, rms_weight, out, dout, scores, rstd,
                                                lse, scale)
         stray = launch.stray_gradient(device, problem, out, excess, rms_eps)

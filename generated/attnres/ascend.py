@@ -249,14 +249,17 @@ def backward_plain(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr
                    v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr, v_18_ptr, v_19_ptr, v_20_ptr,
                    v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr, v_27_ptr, v_28_ptr, v_29_ptr, v_30_ptr,
                    v_31_ptr, query_ptr, gain_ptr, out_ptr, g_ptr, scores_ptr, rstd_ptr, lse_ptr, dv_ptr, du_ptr,
-                   excess_ptr, scale, tasks, tokens, group_start, group_size, v_token_stride, g_token_stride,
-                   WIDTH: tl.constexpr, DU_HELD: tl.constexpr, V_HELD: tl.constexpr, G_HELD: tl.constexpr,
-                   U_HELD: tl.constexpr, DIM_TILE: tl.constexpr):
+                   excess_ptr, copies_ptr, scale, tasks, tokens, group_start, group_size, v_token_stride,
+                   g_token_stride, WIDTH: tl.constexpr, DU_HELD: tl.constexpr, V_HELD: tl.constexpr,
+                   G_HELD: tl.constexpr, U_HELD: tl.constexpr, DIM_TILE: tl.constexpr, ORDERED: tl.constexpr):
     """With no output norm the output is the mixture, so one pass is enough.
 
     It is rounded, though, and so the scores' gradients add up to `excess` instead of 0.
     """
     IO: tl.constexpr = v_0_ptr.dtype.element_ty
+    du_own = du_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED else du_ptr
+    excess_own = (excess_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
+                  else excess_ptr)
     DIM_TILES: tl.constexpr = (WIDTH + DIM_TILE - 1) // DIM_TILE
     DIM_SPAN: tl.constexpr = DIM_TILES * DIM_TILE
     dim_all = tl.arange(0, DIM_SPAN)
@@ -299,7 +302,7 @@ def backward_plain(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr
                 g = tl.load(g_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
             out = tl.load(out_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
             delta += tl.sum(g * out, axis=0)
-        excess_base = excess_ptr + token
+        excess_base = excess_own + token
         for step in range(group_size):
             source = tl.cast(group_start + step, tl.int64)
             v_ptr = pick_of_32(step, v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr,
@@ -379,15 +382,16 @@ def backward_plain(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr
                               if DIM_TILES > 1 else tile)
                 else:
                     # gradient (spec.py:77)
-                    tl.atomic_add(du_ptr + dim, share, mask=dim_ok)
+                    tl.atomic_add(du_own + dim, share, mask=dim_ok)
     if DU_HELD:
-        tl.atomic_add(du_ptr + dim_all, du_all.reshape([DIM_SPAN]), mask=dim_all_ok)
+        tl.atomic_add(du_own + dim_all, du_all.reshape([DIM_SPAN]), mask=dim_all_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def stray_gradient(out_ptr, excess_ptr, stray_ptr, eps, tasks, tokens, WIDTH: tl.constexpr, STRAY_HELD: tl.constexpr,
-                   DIM_TILE: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+def stray_gradient(out_ptr, excess_ptr, stray_ptr, copies_ptr, eps, tasks, tokens, WIDTH: tl.constexpr,
+                   STRAY_HELD: tl.constexpr, DIM_TILE: tl.constexpr, TOKEN_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     """What the excess adds to u's gradient. It matters where the sources are alike, and so like the output."""
+    stray_own = stray_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else stray_ptr
     DIM_TILES: tl.constexpr = (WIDTH + DIM_TILE - 1) // DIM_TILE
     DIM_SPAN: tl.constexpr = DIM_TILES * DIM_TILE
     dim_all = tl.arange(0, DIM_SPAN)
@@ -430,7 +434,7 @@ def stray_gradient(out_ptr, excess_ptr, stray_ptr, eps, tasks, tokens, WIDTH: tl
                              if DIM_TILES > 1 else tile)
             else:
                 # stray (spec.py:86)
-                tl.atomic_add(stray_ptr + dim,
+                tl.atomic_add(stray_own + dim,
                               tl.sum(tl.where(token_real[:, None],
                                               (excess
                                                * tl.rsqrt(sum_dim * (1.0 / tl.cast(WIDTH, tl.float32)) + eps))[:, None]
@@ -439,18 +443,19 @@ def stray_gradient(out_ptr, excess_ptr, stray_ptr, eps, tasks, tokens, WIDTH: tl
                                      axis=0),
                               mask=dim_ok)
     if STRAY_HELD:
-        tl.atomic_add(stray_ptr + dim_all, stray_all.reshape([DIM_SPAN]), mask=dim_all_ok)
+        tl.atomic_add(stray_own + dim_all, stray_all.reshape([DIM_SPAN]), mask=dim_all_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "sources", "tokens", "group_start", "group_size"])
 def through_norm(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr, v_9_ptr, v_10_ptr,
                  v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr, v_18_ptr, v_19_ptr, v_20_ptr,
                  v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr, v_27_ptr, v_28_ptr, v_29_ptr, v_30_ptr,
-                 v_31_ptr, norm_ptr, dout_ptr, scores_ptr, lse_ptr, g_ptr, delta_ptr, dnorm_ptr, m_state_ptr, eps,
-                 scale, tasks, sources, tokens, group_start, group_size, v_token_stride, dout_token_stride,
-                 WIDTH: tl.constexpr, DNORM_HELD: tl.constexpr, V_HELD: tl.constexpr, DOUT_HELD: tl.constexpr,
-                 NORM_HELD: tl.constexpr, DIM_TILE: tl.constexpr):
+                 v_31_ptr, norm_ptr, dout_ptr, scores_ptr, lse_ptr, g_ptr, delta_ptr, dnorm_ptr, m_state_ptr,
+                 copies_ptr, eps, scale, tasks, sources, tokens, group_start, group_size, v_token_stride,
+                 dout_token_stride, WIDTH: tl.constexpr, DNORM_HELD: tl.constexpr, V_HELD: tl.constexpr,
+                 DOUT_HELD: tl.constexpr, NORM_HELD: tl.constexpr, DIM_TILE: tl.constexpr, ORDERED: tl.constexpr):
     """Mixes the sources again, and takes the gradient back through the output norm."""
+    dnorm_own = dnorm_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dnorm_ptr
     DIM_TILES: tl.constexpr = (WIDTH + DIM_TILE - 1) // DIM_TILE
     DIM_SPAN: tl.constexpr = DIM_TILES * DIM_TILE
     dim_all = tl.arange(0, DIM_SPAN)
@@ -573,7 +578,7 @@ def through_norm(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, 
                                  if DIM_TILES > 1 else tile)
                 else:
                     # norm (spec.py:99)
-                    tl.atomic_add(dnorm_ptr + dim, m * t * dout, mask=dim_ok)
+                    tl.atomic_add(dnorm_own + dim, m * t * dout, mask=dim_ok)
         if group_start + group_size < sources:
             for dim_tile_2 in range(0, WIDTH, DIM_TILE):
                 dim = dim_tile_2 + tl.arange(0, DIM_TILE)
@@ -583,7 +588,7 @@ def through_norm(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, 
                 # mix (spec.py:97)
                 tl.store(m_state_base + dim, m, mask=dim_ok)
     if DNORM_HELD:
-        tl.atomic_add(dnorm_ptr + dim_all, dnorm_all.reshape([DIM_SPAN]), mask=dim_all_ok)
+        tl.atomic_add(dnorm_own + dim_all, dnorm_all.reshape([DIM_SPAN]), mask=dim_all_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens", "group_start", "group_size"])
@@ -591,10 +596,11 @@ def backward_normed(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_pt
                     v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr, v_18_ptr, v_19_ptr, v_20_ptr,
                     v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr, v_27_ptr, v_28_ptr, v_29_ptr, v_30_ptr,
                     v_31_ptr, query_ptr, gain_ptr, g_ptr, delta_ptr, scores_ptr, rstd_ptr, lse_ptr, dv_ptr, du_ptr,
-                    scale, tasks, tokens, group_start, group_size, v_token_stride, WIDTH: tl.constexpr,
+                    copies_ptr, scale, tasks, tokens, group_start, group_size, v_token_stride, WIDTH: tl.constexpr,
                     DU_HELD: tl.constexpr, V_HELD: tl.constexpr, G_HELD: tl.constexpr, U_HELD: tl.constexpr,
-                    DIM_TILE: tl.constexpr):
+                    DIM_TILE: tl.constexpr, ORDERED: tl.constexpr):
     IO: tl.constexpr = v_0_ptr.dtype.element_ty
+    du_own = du_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else du_ptr
     DIM_TILES: tl.constexpr = (WIDTH + DIM_TILE - 1) // DIM_TILE
     DIM_SPAN: tl.constexpr = DIM_TILES * DIM_TILE
     dim_all = tl.arange(0, DIM_SPAN)
@@ -704,9 +710,9 @@ def backward_normed(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_pt
                               if DIM_TILES > 1 else tile)
                 else:
                     # gradient (spec.py:113)
-                    tl.atomic_add(du_ptr + dim, share, mask=dim_ok)
+                    tl.atomic_add(du_own + dim, share, mask=dim_ok)
     if DU_HELD:
-        tl.atomic_add(du_ptr + dim_all, du_all.reshape([DIM_SPAN]), mask=dim_all_ok)
+        tl.atomic_add(du_own + dim_all, du_all.reshape([DIM_SPAN]), mask=dim_all_ok)
 
 
 @triton.jit(do_not_specialize=["tasks"])

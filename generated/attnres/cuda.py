@@ -191,13 +191,17 @@ def backward_plain(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr
                    v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr, v_18_ptr, v_19_ptr, v_20_ptr,
                    v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr, v_27_ptr, v_28_ptr, v_29_ptr, v_30_ptr,
                    v_31_ptr, query_ptr, gain_ptr, out_ptr, g_ptr, scores_ptr, rstd_ptr, lse_ptr, dv_ptr, du_ptr,
-                   excess_ptr, scale, tasks, tokens, group_start, group_size, v_token_stride, g_token_stride,
-                   WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, STAGES: tl.constexpr):
+                   excess_ptr, copies_ptr, scale, tasks, tokens, group_start, group_size, v_token_stride,
+                   g_token_stride, WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, STAGES: tl.constexpr,
+                   ORDERED: tl.constexpr):
     """With no output norm the output is the mixture, so one pass is enough.
 
     It is rounded, though, and so the scores' gradients add up to `excess` instead of 0.
     """
     IO: tl.constexpr = v_0_ptr.dtype.element_ty
+    du_own = du_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED else du_ptr
+    excess_own = (excess_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
+                  else excess_ptr)
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -232,7 +236,7 @@ def backward_plain(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr
         if DIM_REST > 0:
             out_rest = tl.load(out_base + dim_rest, mask=dim_ok_rest, other=0.0).to(tl.float32)
             delta += tl.sum(g_rest * out_rest, axis=0)
-        excess_base = excess_ptr + token
+        excess_base = excess_own + token
         for step in tl.range(0, group_size, num_stages=STAGES):
             source = tl.cast(group_start + step, tl.int64)
             v_ptr = pick_of_32(step, v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr,
@@ -270,15 +274,16 @@ def backward_plain(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr
                           - share_rest * (rstd * scores * (1.0 / tl.cast(WIDTH, tl.float32)))).to(IO),
                          mask=dim_ok_rest)
                 du_total_rest += share_rest
-    tl.atomic_add(du_ptr + dim, du_total, mask=dim_ok, sem="relaxed")
+    tl.atomic_add(du_own + dim, du_total, mask=dim_ok, sem="relaxed")
     if DIM_REST > 0:
-        tl.atomic_add(du_ptr + dim_rest, du_total_rest, mask=dim_ok_rest, sem="relaxed")
+        tl.atomic_add(du_own + dim_rest, du_total_rest, mask=dim_ok_rest, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def stray_gradient(out_ptr, excess_ptr, stray_ptr, eps, tasks, tokens, WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                   TOKEN_BLOCK: tl.constexpr):
+def stray_gradient(out_ptr, excess_ptr, stray_ptr, copies_ptr, eps, tasks, tokens, WIDTH: tl.constexpr,
+                   DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     """What the excess adds to u's gradient. It matters where the sources are alike, and so like the output."""
+    stray_own = stray_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else stray_ptr
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -318,19 +323,21 @@ def stray_gradient(out_ptr, excess_ptr, stray_ptr, eps, tasks, tokens, WIDTH: tl
                          0.0),
                 axis=0
             )
-    tl.atomic_add(stray_ptr + dim, stray_total, mask=dim_ok, sem="relaxed")
+    tl.atomic_add(stray_own + dim, stray_total, mask=dim_ok, sem="relaxed")
     if DIM_REST > 0:
-        tl.atomic_add(stray_ptr + dim_rest, stray_total_rest, mask=dim_ok_rest, sem="relaxed")
+        tl.atomic_add(stray_own + dim_rest, stray_total_rest, mask=dim_ok_rest, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["tasks", "sources", "tokens", "group_start", "group_size"])
 def through_norm(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, v_7_ptr, v_8_ptr, v_9_ptr, v_10_ptr,
                  v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr, v_18_ptr, v_19_ptr, v_20_ptr,
                  v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr, v_27_ptr, v_28_ptr, v_29_ptr, v_30_ptr,
-                 v_31_ptr, norm_ptr, dout_ptr, scores_ptr, lse_ptr, g_ptr, delta_ptr, dnorm_ptr, m_state_ptr, eps,
-                 scale, tasks, sources, tokens, group_start, group_size, v_token_stride, dout_token_stride,
-                 WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, STAGES: tl.constexpr):
+                 v_31_ptr, norm_ptr, dout_ptr, scores_ptr, lse_ptr, g_ptr, delta_ptr, dnorm_ptr, m_state_ptr,
+                 copies_ptr, eps, scale, tasks, sources, tokens, group_start, group_size, v_token_stride,
+                 dout_token_stride, WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, STAGES: tl.constexpr,
+                 ORDERED: tl.constexpr):
     """Mixes the sources again, and takes the gradient back through the output norm."""
+    dnorm_own = dnorm_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dnorm_ptr
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -399,9 +406,9 @@ def through_norm(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_ptr, 
             tl.store(m_state_base + dim, m, mask=dim_ok)
             if DIM_REST > 0:
                 tl.store(m_state_base + dim_rest, m_rest, mask=dim_ok_rest)
-    tl.atomic_add(dnorm_ptr + dim, dnorm_total, mask=dim_ok, sem="relaxed")
+    tl.atomic_add(dnorm_own + dim, dnorm_total, mask=dim_ok, sem="relaxed")
     if DIM_REST > 0:
-        tl.atomic_add(dnorm_ptr + dim_rest, dnorm_total_rest, mask=dim_ok_rest, sem="relaxed")
+        tl.atomic_add(dnorm_own + dim_rest, dnorm_total_rest, mask=dim_ok_rest, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens", "group_start", "group_size"])
@@ -409,9 +416,10 @@ def backward_normed(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_pt
                     v_11_ptr, v_12_ptr, v_13_ptr, v_14_ptr, v_15_ptr, v_16_ptr, v_17_ptr, v_18_ptr, v_19_ptr, v_20_ptr,
                     v_21_ptr, v_22_ptr, v_23_ptr, v_24_ptr, v_25_ptr, v_26_ptr, v_27_ptr, v_28_ptr, v_29_ptr, v_30_ptr,
                     v_31_ptr, query_ptr, gain_ptr, g_ptr, delta_ptr, scores_ptr, rstd_ptr, lse_ptr, dv_ptr, du_ptr,
-                    scale, tasks, tokens, group_start, group_size, v_token_stride, WIDTH: tl.constexpr,
-                    DIM_BLOCK: tl.constexpr, STAGES: tl.constexpr):
+                    copies_ptr, scale, tasks, tokens, group_start, group_size, v_token_stride, WIDTH: tl.constexpr,
+                    DIM_BLOCK: tl.constexpr, STAGES: tl.constexpr, ORDERED: tl.constexpr):
     IO: tl.constexpr = v_0_ptr.dtype.element_ty
+    du_own = du_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else du_ptr
     # DIM_BLOCK is one power of two, or the sum of two.
     DIM_FIRST: tl.constexpr = DIM_BLOCK & -DIM_BLOCK
     DIM_REST: tl.constexpr = DIM_BLOCK - DIM_FIRST
@@ -475,9 +483,9 @@ def backward_normed(v_0_ptr, v_1_ptr, v_2_ptr, v_3_ptr, v_4_ptr, v_5_ptr, v_6_pt
                           - share_rest * (rstd * scores * (1.0 / tl.cast(WIDTH, tl.float32)))).to(IO),
                          mask=dim_ok_rest)
                 du_total_rest += share_rest
-    tl.atomic_add(du_ptr + dim, du_total, mask=dim_ok, sem="relaxed")
+    tl.atomic_add(du_own + dim, du_total, mask=dim_ok, sem="relaxed")
     if DIM_REST > 0:
-        tl.atomic_add(du_ptr + dim_rest, du_total_rest, mask=dim_ok_rest, sem="relaxed")
+        tl.atomic_add(du_own + dim_rest, du_total_rest, mask=dim_ok_rest, sem="relaxed")
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import conversions as _conversions
+from .. import conversions as _conversions, ordering as _ordering
 from ..conversions import dense, split
 from ..device import Device
 from ..sizing import cdiv, refitted
@@ -91,20 +91,28 @@ def backward_plain(device: Device, problem: Problem, v, query, gain, out, g, sco
         size = rules.sizes(rules.backward_plain_ascend, problem, device, problem.width)
         tasks = problem.tokens
         for _group in _groups:
-            device.launch(ascend_kernels.backward_plain, tasks, min(tasks, device.cores * 2), *_group.of(v), query,
-                          gain, out, g, scores, rstd, lse, dv, du, excess, scale, tasks, problem.tokens, _group.start,
-                          _group.size, v[_group.start].stride(0), g.stride(0), WIDTH=problem.width,
-                          DU_HELD=size.du_held, V_HELD=size.v_held, G_HELD=size.g_held, U_HELD=size.u_held,
-                          DIM_TILE=size.dim_tile, multibuffer=False)
+            for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
+                                         [_ordering.Copied(du, problem.tokens, 1), _ordering.Copied(excess, 1, 1), ],
+                                         persistent=True):
+                device.launch(ascend_kernels.backward_plain, _turn.tasks, _turn.programs, *_group.of(v), query, gain,
+                              out, g, scores, rstd, lse, dv, _turn.tensor(du), _turn.tensor(excess), _turn.copies,
+                              scale, _turn.tasks, problem.tokens, _group.start, _group.size, v[_group.start].stride(0),
+                              g.stride(0), WIDTH=problem.width, DU_HELD=size.du_held, V_HELD=size.v_held,
+                              G_HELD=size.g_held, U_HELD=size.u_held, DIM_TILE=size.dim_tile, ORDERED=_turn.ordered,
+                              multibuffer=False)
     else:
         size = rules.sizes(rules.backward_plain_cuda, problem, device, problem.width)
         tasks = problem.tokens
         for _group in _groups:
-            device.launch(cuda_kernels.backward_plain, tasks, min(tasks, device.cores * size.per_core), *_group.of(v),
-                          query, gain, out, g, scores, rstd, lse, dv, du, excess, scale, tasks, problem.tokens,
-                          _group.start, _group.size, v[_group.start].stride(0), g.stride(0), WIDTH=problem.width,
-                          DIM_BLOCK=size.dim_block, STAGES=size.num_stages, num_warps=size.num_warps,
-                          num_stages=size.num_stages, enable_fp_fusion=True)
+            for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * size.per_core),
+                                         [_ordering.Copied(du, problem.tokens, 1), _ordering.Copied(excess, 1, 1), ],
+                                         persistent=True):
+                device.launch(cuda_kernels.backward_plain, _turn.tasks, _turn.programs, *_group.of(v), query, gain, out,
+                              g, scores, rstd, lse, dv, _turn.tensor(du), _turn.tensor(excess), _turn.copies, scale,
+                              _turn.tasks, problem.tokens, _group.start, _group.size, v[_group.start].stride(0),
+                              g.stride(0), WIDTH=problem.width, DIM_BLOCK=size.dim_block, STAGES=size.num_stages,
+                              ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
+                              enable_fp_fusion=True)
     return dv, du, excess
 
 
@@ -115,16 +123,23 @@ def stray_gradient(device: Device, problem: Problem, out, excess, eps):
     if device.target == "ascend":
         size = rules.sizes(rules.stray_gradient_ascend, problem, device, problem.width)
         tasks = cdiv(problem.tokens, size.token_block)
-        device.launch(ascend_kernels.stray_gradient, tasks, min(tasks, device.cores * 2), out, excess, stray, eps,
-                      tasks, problem.tokens, WIDTH=problem.width, STRAY_HELD=size.stray_held, DIM_TILE=size.dim_tile,
-                      TOKEN_BLOCK=size.token_block)
+        for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
+                                     [_ordering.Copied(stray, cdiv(problem.tokens, size.token_block), 1), ],
+                                     persistent=True):
+            device.launch(ascend_kernels.stray_gradient, _turn.tasks, _turn.programs, out, excess, _turn.tensor(stray),
+                          _turn.copies, eps, _turn.tasks, problem.tokens, WIDTH=problem.width,
+                          STRAY_HELD=size.stray_held, DIM_TILE=size.dim_tile, TOKEN_BLOCK=size.token_block,
+                          ORDERED=_turn.ordered)
     else:
         size = rules.sizes(rules.stray_gradient_cuda, problem, device, problem.width)
         tasks = cdiv(problem.tokens, size.token_block)
-        device.launch(cuda_kernels.stray_gradient, tasks, min(tasks, device.cores * size.per_core), out, excess, stray,
-                      eps, tasks, problem.tokens, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
-                      TOKEN_BLOCK=size.token_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+        for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * size.per_core),
+                                     [_ordering.Copied(stray, cdiv(problem.tokens, size.token_block), 1), ],
+                                     persistent=True):
+            device.launch(cuda_kernels.stray_gradient, _turn.tasks, _turn.programs, out, excess, _turn.tensor(stray),
+                          _turn.copies, eps, _turn.tasks, problem.tokens, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
+                          TOKEN_BLOCK=size.token_block, ORDERED=_turn.ordered, num_warps=size.num_warps,
+                          num_stages=size.num_stages, enable_fp_fusion=True)
     return stray
 
 
@@ -142,20 +157,27 @@ def through_norm(device: Device, problem: Problem, v, norm, dout, scores, lse, e
         size = rules.sizes(rules.through_norm_ascend, problem, device, problem.width)
         tasks = problem.tokens
         for _group in _groups:
-            device.launch(ascend_kernels.through_norm, tasks, min(tasks, device.cores * 2), *_group.of(v), norm, dout,
-                          scores, lse, g, delta, dnorm, m_state, eps, scale, tasks, problem.sources, problem.tokens,
-                          _group.start, _group.size, v[_group.start].stride(0), dout.stride(0), WIDTH=problem.width,
-                          DNORM_HELD=size.dnorm_held, V_HELD=size.v_held, DOUT_HELD=size.dout_held,
-                          NORM_HELD=size.norm_held, DIM_TILE=size.dim_tile, multibuffer=False)
+            for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
+                                         [_ordering.Copied(dnorm, problem.tokens, 1), ], persistent=True):
+                device.launch(ascend_kernels.through_norm, _turn.tasks, _turn.programs, *_group.of(v), norm, dout,
+                              scores, lse, g, delta, _turn.tensor(dnorm), m_state, _turn.copies, eps, scale,
+                              _turn.tasks, problem.sources, problem.tokens, _group.start, _group.size,
+                              v[_group.start].stride(0), dout.stride(0), WIDTH=problem.width,
+                              DNORM_HELD=size.dnorm_held, V_HELD=size.v_held, DOUT_HELD=size.dout_held,
+                              NORM_HELD=size.norm_held, DIM_TILE=size.dim_tile, ORDERED=_turn.ordered,
+                              multibuffer=False)
     else:
         size = rules.sizes(rules.through_norm_cuda, problem, device, problem.width)
         tasks = problem.tokens
         for _group in _groups:
-            device.launch(cuda_kernels.through_norm, tasks, min(tasks, device.cores * size.per_core), *_group.of(v),
-                          norm, dout, scores, lse, g, delta, dnorm, m_state, eps, scale, tasks, problem.sources,
-                          problem.tokens, _group.start, _group.size, v[_group.start].stride(0), dout.stride(0),
-                          WIDTH=problem.width, DIM_BLOCK=size.dim_block, STAGES=size.num_stages,
-                          num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+            for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * size.per_core),
+                                         [_ordering.Copied(dnorm, problem.tokens, 1), ], persistent=True):
+                device.launch(cuda_kernels.through_norm, _turn.tasks, _turn.programs, *_group.of(v), norm, dout, scores,
+                              lse, g, delta, _turn.tensor(dnorm), m_state, _turn.copies, eps, scale, _turn.tasks,
+                              problem.sources, problem.tokens, _group.start, _group.size, v[_group.start].stride(0),
+                              dout.stride(0), WIDTH=problem.width, DIM_BLOCK=size.dim_block, STAGES=size.num_stages,
+                              ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
+                              enable_fp_fusion=True)
     return g, delta, dnorm
 
 
@@ -171,20 +193,24 @@ def backward_normed(device: Device, problem: Problem, v, query, gain, g, delta, 
         size = rules.sizes(rules.backward_normed_ascend, problem, device, problem.width)
         tasks = problem.tokens
         for _group in _groups:
-            device.launch(ascend_kernels.backward_normed, tasks, min(tasks, device.cores * 2), *_group.of(v), query,
-                          gain, g, delta, scores, rstd, lse, dv, du, scale, tasks, problem.tokens, _group.start,
-                          _group.size, v[_group.start].stride(0), WIDTH=problem.width, DU_HELD=size.du_held,
-                          V_HELD=size.v_held, G_HELD=size.g_held, U_HELD=size.u_held, DIM_TILE=size.dim_tile,
-                          multibuffer=False)
+            for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
+                                         [_ordering.Copied(du, problem.tokens, 1), ], persistent=True):
+                device.launch(ascend_kernels.backward_normed, _turn.tasks, _turn.programs, *_group.of(v), query, gain,
+                              g, delta, scores, rstd, lse, dv, _turn.tensor(du), _turn.copies, scale, _turn.tasks,
+                              problem.tokens, _group.start, _group.size, v[_group.start].stride(0), WIDTH=problem.width,
+                              DU_HELD=size.du_held, V_HELD=size.v_held, G_HELD=size.g_held, U_HELD=size.u_held,
+                              DIM_TILE=size.dim_tile, ORDERED=_turn.ordered, multibuffer=False)
     else:
         size = rules.sizes(rules.backward_normed_cuda, problem, device, problem.width)
         tasks = problem.tokens
         for _group in _groups:
-            device.launch(cuda_kernels.backward_normed, tasks, min(tasks, device.cores * size.per_core), *_group.of(v),
-                          query, gain, g, delta, scores, rstd, lse, dv, du, scale, tasks, problem.tokens, _group.start,
-                          _group.size, v[_group.start].stride(0), WIDTH=problem.width, DIM_BLOCK=size.dim_block,
-                          STAGES=size.num_stages, num_warps=size.num_warps, num_stages=size.num_stages,
-                          enable_fp_fusion=True)
+            for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * size.per_core),
+                                         [_ordering.Copied(du, problem.tokens, 1), ], persistent=True):
+                device.launch(cuda_kernels.backward_normed, _turn.tasks, _turn.programs, *_group.of(v), query, gain, g,
+                              delta, scores, rstd, lse, dv, _turn.tensor(du), _turn.copies, scale, _turn.tasks,
+                              problem.tokens, _group.start, _group.size, v[_group.start].stride(0), WIDTH=problem.width,
+                              DIM_BLOCK=size.dim_block, STAGES=size.num_stages, ORDERED=_turn.ordered,
+                              num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return dv, du
 
 

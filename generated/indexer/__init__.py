@@ -8,7 +8,7 @@ import torch
 from .. import arguments as _checks, conversions as _conversions, ragged as _ragged
 from ..arguments import Bounds, Extent, Layout, Pages, Size, Tensor
 from ..autograd import Operator
-from ..device import allow_atomics, device_of
+from ..device import device_of
 from ..ragged import token_chunks
 from . import launch
 
@@ -166,7 +166,6 @@ def _npu_sparse_lightning_indexer_kl_loss_grad_forward(device, problem, query, k
                                                        attn_softmax_l1_norm, cu_seq_lens_q, cu_seq_lens_k, seqused_q,
                                                        seqused_k, cmp_residual_k, layout, mask_mode, cmp_ratio):
     visible = launch.count_visible(device, problem, seqused_q, seqused_k, cmp_residual_k, mask_mode, cmp_ratio)
-    allow_atomics("npu_sparse_lightning_indexer_kl_loss_grad")
     softmax = device.empty((problem.tokens_packing.rows, problem.tokens, problem.sparse_count), torch.float32)
     dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), problem.io)
     sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.index_dim), torch.float32)
@@ -347,7 +346,6 @@ def _npu_dense_lightning_indexer_grad_kl_loss_forward(device, problem, query, ke
                                                       actual_seq_klen, layout):
     visible = launch.count_visible(device, problem, None, None, None, 3, 1)
     if device.target == "ascend":
-        allow_atomics("npu_dense_lightning_indexer_grad_kl_loss")
         loss = device.zeros((1,), torch.float32)
         dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim),
                           problem.io)
@@ -366,7 +364,6 @@ def _npu_dense_lightning_indexer_grad_kl_loss_forward(device, problem, query, ke
                                    chunk.of(weights, -3, -2), dscores, lift if problem.io == torch.float16 else None,
                                    chunk.of(visible, -2, -1), dq=chunk.of(dq, -4, -3), dk=sums, dw=chunk.of(dw, -3, -2))
     else:
-        allow_atomics("npu_dense_lightning_indexer_grad_kl_loss")
         loss = device.zeros((1,), torch.float32)
         dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim),
                           problem.io)
@@ -492,7 +489,6 @@ def _npu_sparse_lightning_indexer_grad_kl_loss_forward(device, problem, query, k
                                                        sparse_indices, softmax_max, softmax_sum, scale_value,
                                                        query_rope, key_rope, actual_seq_qlen, actual_seq_klen, layout):
     visible = launch.count_visible(device, problem, None, None, None, 3, 1)
-    allow_atomics("npu_sparse_lightning_indexer_grad_kl_loss")
     loss = device.zeros((1,), torch.float32)
     dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.index_heads, problem.index_dim), problem.io)
     sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.index_dim), torch.float32)

@@ -890,9 +890,11 @@ def slot_targets(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, idx_ptr, greatest_ptr, to
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
 def dense_loss(scores_ptr, p_ptr, greatest_ptr, total_ptr, w_ptr, visible_ptr, dscores_ptr, lift_ptr, loss_ptr,
-               token_ends_ptr, past_ends_ptr, tasks, batch_size, tokens, keys, token_origin, greatest_sequence_stride,
-               greatest_token_stride, total_sequence_stride, total_token_stride, w_sequence_stride, w_token_stride,
-               INDEX_HEADS: tl.constexpr, PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
+               token_ends_ptr, past_ends_ptr, copies_ptr, tasks, batch_size, tokens, keys, token_origin,
+               greatest_sequence_stride, greatest_token_stride, total_sequence_stride, total_token_stride,
+               w_sequence_stride, w_token_stride, INDEX_HEADS: tl.constexpr, PAST_PAGED: tl.constexpr,
+               HEAD_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+    loss_own = loss_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else loss_ptr
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
         token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
@@ -949,7 +951,7 @@ def dense_loss(scores_ptr, p_ptr, greatest_ptr, total_ptr, w_ptr, visible_ptr, d
                      tl.where(most > 0.0,
                               16384.0 / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * most + 1e-30),
                               1.0))
-            tl.atomic_add(loss_ptr, row_loss)
+            tl.atomic_add(loss_own, row_loss)
 
 
 @triton.jit
@@ -1105,8 +1107,8 @@ def _dense_gradients_factors(q_ptr, k_ptr, visible_ptr, token_ends_ptr, past_end
 
 
 @triton.jit
-def _dense_gradients_keys(lift_ptr, visible_ptr, dk_ptr, token_ends_ptr, past_ends_ptr, drows_ring, batch_size, tokens,
-                          keys, token_origin, program, turn_1, programs, block, core, step, INDEX_DIM, HAS_LIFT,
+def _dense_gradients_keys(lift_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, drows_ring, batch_size, tokens, keys,
+                          token_origin, program, turn_1, programs, block, core, step, dk_own, INDEX_DIM, HAS_LIFT,
                           PAST_PAGED, DIM_BLOCK, PAST_BLOCK, KEYS_PAST, VECTOR_CORES, ATOMIC_SHARE, PAST_SHARE):
     """keys (spec.py:249): vector cores, half of past each"""
     task = program + turn_1 * programs
@@ -1134,7 +1136,7 @@ def _dense_gradients_keys(lift_ptr, visible_ptr, dk_ptr, token_ends_ptr, past_en
                     chosen = drows / lift
                 else:
                     chosen = drows
-                dk_base = (dk_ptr
+                dk_base = (dk_own
                            + (past_row * keys
                               + tl.cast(past_begin + past_start + core * past_share + past_tile, tl.int64))
                            * INDEX_DIM)
@@ -1221,15 +1223,18 @@ def _dense_gradients_add(lift_ptr, visible_ptr, dq_ptr, dw_ptr, token_ends_ptr, 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
 def dense_gradients(q_ptr, k_ptr, w_ptr, dscores_ptr, lift_ptr, visible_ptr, dq_ptr, dk_ptr, dw_ptr, token_ends_ptr,
-                    past_ends_ptr, a_ring, da_ring, drows_ring, dq_sum_ring, dq_part_ring, dw_sum_ring, dw_part_ring,
-                    tasks, batch_size, tokens, keys, token_origin, q_sequence_stride, q_token_stride, k_sequence_stride,
-                    w_sequence_stride, w_token_stride, INDEX_HEADS: tl.constexpr, INDEX_DIM: tl.constexpr,
-                    HAS_LIFT: tl.constexpr, PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                    PAST_BLOCK: tl.constexpr, PRODUCTS_PAST: tl.constexpr, RELU_HEAD: tl.constexpr,
-                    FACTORS_PAST: tl.constexpr, KEYS_PAST: tl.constexpr, ADD_HEAD: tl.constexpr,
-                    VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
+                    past_ends_ptr, copies_ptr, a_ring, da_ring, drows_ring, dq_sum_ring, dq_part_ring, dw_sum_ring,
+                    dw_part_ring, tasks, batch_size, tokens, keys, token_origin, q_sequence_stride, q_token_stride,
+                    k_sequence_stride, w_sequence_stride, w_token_stride, INDEX_HEADS: tl.constexpr,
+                    INDEX_DIM: tl.constexpr, HAS_LIFT: tl.constexpr, PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+                    DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr, PRODUCTS_PAST: tl.constexpr,
+                    RELU_HEAD: tl.constexpr, FACTORS_PAST: tl.constexpr, KEYS_PAST: tl.constexpr,
+                    ADD_HEAD: tl.constexpr, ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr,
+                    ATOMIC_SHARE: tl.constexpr):
     IO: tl.constexpr = q_ptr.dtype.element_ty
     WEIGHT: tl.constexpr = w_ptr.dtype.element_ty
+    dk_own = (dk_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + vector_core(VECTOR_CORES))), tl.int64) * 16
+              if ORDERED else dk_ptr)
     HEAD_SHARE: tl.constexpr = HEAD_BLOCK // VECTOR_CORES
     PAST_SHARE: tl.constexpr = PAST_BLOCK // VECTOR_CORES
     program = tl.program_id(0)
@@ -1281,10 +1286,10 @@ def dense_gradients(q_ptr, k_ptr, w_ptr, dscores_ptr, lift_ptr, visible_ptr, dq_
             if (step >= 0) & (step < steps):
                 block = block_1
                 al.sync_block_wait("cube", "vector", 2)  # drows ready
-                _dense_gradients_keys(lift_ptr, visible_ptr, dk_ptr, token_ends_ptr, past_ends_ptr, drows_ring,
-                                      batch_size, tokens, keys, token_origin, program, turn_1, programs, block, core,
-                                      step, INDEX_DIM, HAS_LIFT, PAST_PAGED, DIM_BLOCK, PAST_BLOCK, KEYS_PAST,
-                                      VECTOR_CORES, ATOMIC_SHARE, PAST_SHARE)
+                _dense_gradients_keys(lift_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, drows_ring, batch_size,
+                                      tokens, keys, token_origin, program, turn_1, programs, block, core, step, dk_own,
+                                      INDEX_DIM, HAS_LIFT, PAST_PAGED, DIM_BLOCK, PAST_BLOCK, KEYS_PAST, VECTOR_CORES,
+                                      ATOMIC_SHARE, PAST_SHARE)
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
@@ -1612,10 +1617,11 @@ def dense_targets(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, greatest_ptr, total_ptr,
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
 def slot_loss(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_ptr, lift_ptr, loss_ptr, token_ends_ptr,
-              past_ends_ptr, tasks, batch_size, tokens, keys, token_origin, idx_sequence_stride, idx_token_stride,
-              w_sequence_stride, w_token_stride, INDEX_HEADS: tl.constexpr, SPARSE_COUNT: tl.constexpr,
-              PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr, SCORES_HELD: tl.constexpr, P_HELD: tl.constexpr,
-              SLOT_TILE: tl.constexpr):
+              past_ends_ptr, copies_ptr, tasks, batch_size, tokens, keys, token_origin, idx_sequence_stride,
+              idx_token_stride, w_sequence_stride, w_token_stride, INDEX_HEADS: tl.constexpr,
+              SPARSE_COUNT: tl.constexpr, PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr, SCORES_HELD: tl.constexpr,
+              P_HELD: tl.constexpr, SLOT_TILE: tl.constexpr, ORDERED: tl.constexpr):
+    loss_own = loss_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else loss_ptr
     SLOT_TILES: tl.constexpr = (SPARSE_COUNT + SLOT_TILE - 1) // SLOT_TILE
     SLOT_SPAN: tl.constexpr = SLOT_TILES * SLOT_TILE
     slot_all = tl.arange(0, SLOT_SPAN)
@@ -1721,7 +1727,7 @@ def slot_loss(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_ptr, lift_
                               16384.0
                               / (tl.max(tl.where(head_real, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30),
                               1.0))
-            tl.atomic_add(loss_ptr, sum_slot)
+            tl.atomic_add(loss_own, sum_slot)
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
@@ -1845,11 +1851,12 @@ def slot_cross_entropy(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_p
 
 
 @triton.jit
-def _slot_gradients_task(token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr,
-                         PAST_PAGED, SPARSE_COUNT, SLOT_BLOCK):
+def _slot_gradients_task(first_task, task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys,
+                         visible_ptr, ORDERED, PAST_PAGED, SPARSE_COUNT, SLOT_BLOCK):
     """Where the task of a number lies, and how far it reaches."""
-    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
+    whole_task = first_task + task if ORDERED else task
+    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, whole_task, 1)
+    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, whole_task, 1), tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -1869,16 +1876,17 @@ def _slot_gradients_task(token_ends_ptr, token_origin, tokens, batch_size, task,
 
 
 @triton.jit
-def _slot_gradients_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, rows_ring, batch_size, tokens,
-                           keys, token_origin, k_sequence_stride, k_past_stride, idx_sequence_stride, idx_token_stride,
-                           program, turn_0, programs, block, core, step, INDEX_DIM, SPARSE_COUNT, PAST_PAGED, DIM_BLOCK,
-                           SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, SLOT_SHARE, IO):
+def _slot_gradients_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, rows_ring, first_task,
+                           batch_size, tokens, keys, token_origin, k_sequence_stride, k_past_stride,
+                           idx_sequence_stride, idx_token_stride, program, turn_0, programs, block, core, step,
+                           INDEX_DIM, SPARSE_COUNT, PAST_PAGED, DIM_BLOCK, SLOT_BLOCK, GATHER_SLOT, ORDERED,
+                           VECTOR_CORES, SLOT_SHARE, IO):
     """gather (spec.py:267): vector cores, half of slot each"""
     task = program + turn_0 * programs
     (token, token_row, token_begin, _, token_length, past_row, past_begin, past_end, slot_end, _, has_steps
     ) = _slot_gradients_task(
-        token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
-        SPARSE_COUNT, SLOT_BLOCK
+        first_task, task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr, ORDERED,
+        PAST_PAGED, SPARSE_COUNT, SLOT_BLOCK
     )
     if in_sequence(token_ends_ptr, token, token_length):
         slot_start = block * SLOT_BLOCK
@@ -1917,15 +1925,15 @@ def _slot_gradients_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_end
 
 
 @triton.jit
-def _slot_gradients_products(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, rows_ring, a_ring, batch_size, tokens,
-                             keys, token_origin, q_sequence_stride, q_token_stride, program, turn_0, programs, block,
-                             step, INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, PAST_PAGED, HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK,
-                             PRODUCTS_SLOT):
+def _slot_gradients_products(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, rows_ring, a_ring, first_task,
+                             batch_size, tokens, keys, token_origin, q_sequence_stride, q_token_stride, program, turn_0,
+                             programs, block, step, INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, PAST_PAGED, HEAD_BLOCK,
+                             DIM_BLOCK, SLOT_BLOCK, PRODUCTS_SLOT, ORDERED):
     """products (spec.py:230): cube"""
     task = program + turn_0 * programs
     token, token_row, token_begin, _, token_length, _, _, _, slot_end, _, has_steps = _slot_gradients_task(
-        token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
-        SPARSE_COUNT, SLOT_BLOCK
+        first_task, task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr, ORDERED,
+        PAST_PAGED, SPARSE_COUNT, SLOT_BLOCK
     )
     if in_sequence(token_ends_ptr, token, token_length):
         slot_start = block * SLOT_BLOCK
@@ -1953,14 +1961,14 @@ def _slot_gradients_products(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, 
 
 @triton.jit
 def _slot_gradients_relu(w_ptr, dscores_ptr, lift_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, a_ring, da_ring,
-                         dw_part_ring, batch_size, tokens, keys, token_origin, w_sequence_stride, w_token_stride,
-                         program, turn_1, programs, block, step, core, INDEX_HEADS, SPARSE_COUNT, HAS_LIFT, PAST_PAGED,
-                         HEAD_BLOCK, SLOT_BLOCK, RELU_HEAD, HEAD_SHARE, IO):
+                         dw_part_ring, first_task, batch_size, tokens, keys, token_origin, w_sequence_stride,
+                         w_token_stride, program, turn_1, programs, block, step, core, INDEX_HEADS, SPARSE_COUNT,
+                         HAS_LIFT, PAST_PAGED, HEAD_BLOCK, SLOT_BLOCK, RELU_HEAD, ORDERED, HEAD_SHARE, IO):
     """relu (spec.py:232): vector cores, half of head each"""
     task = program + turn_1 * programs
     token, token_row, token_begin, token_at, token_length, _, _, _, slot_end, _, has_steps = _slot_gradients_task(
-        token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
-        SPARSE_COUNT, SLOT_BLOCK
+        first_task, task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr, ORDERED,
+        PAST_PAGED, SPARSE_COUNT, SLOT_BLOCK
     )
     if in_sequence(token_ends_ptr, token, token_length):
         slot_start = block * SLOT_BLOCK
@@ -1998,14 +2006,15 @@ def _slot_gradients_relu(w_ptr, dscores_ptr, lift_ptr, visible_ptr, token_ends_p
 
 @triton.jit
 def _slot_gradients_factors(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, rows_ring, da_ring, drows_ring,
-                            dq_part_ring, batch_size, tokens, keys, token_origin, q_sequence_stride, q_token_stride,
-                            program, turn_1, programs, block, step, INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, PAST_PAGED,
-                            HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, FACTORS_SLOT, FACTORS_DIM):
+                            dq_part_ring, first_task, batch_size, tokens, keys, token_origin, q_sequence_stride,
+                            q_token_stride, program, turn_1, programs, block, step, INDEX_HEADS, INDEX_DIM,
+                            SPARSE_COUNT, PAST_PAGED, HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, FACTORS_SLOT, FACTORS_DIM,
+                            ORDERED):
     """factors (spec.py:235): cube"""
     task = program + turn_1 * programs
     token, token_row, token_begin, _, token_length, _, _, _, slot_end, _, has_steps = _slot_gradients_task(
-        token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
-        SPARSE_COUNT, SLOT_BLOCK
+        first_task, task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr, ORDERED,
+        PAST_PAGED, SPARSE_COUNT, SLOT_BLOCK
     )
     if in_sequence(token_ends_ptr, token, token_length):
         slot_start = block * SLOT_BLOCK
@@ -2050,16 +2059,17 @@ def _slot_gradients_factors(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, r
 
 
 @triton.jit
-def _slot_gradients_keys(idx_ptr, lift_ptr, visible_ptr, dk_ptr, token_ends_ptr, past_ends_ptr, drows_ring, batch_size,
-                         tokens, keys, token_origin, idx_sequence_stride, idx_token_stride, program, turn_2, programs,
-                         block, core, step, INDEX_DIM, SPARSE_COUNT, HAS_LIFT, PAST_PAGED, DIM_BLOCK, SLOT_BLOCK,
-                         KEYS_SLOT, VECTOR_CORES, ATOMIC_SHARE, SLOT_SHARE):
+def _slot_gradients_keys(idx_ptr, lift_ptr, visible_ptr, dk_ptr, token_ends_ptr, past_ends_ptr, dk_places_ptr,
+                         drows_ring, first_task, log_steps, batch_size, tokens, keys, token_origin, idx_sequence_stride,
+                         idx_token_stride, program, turn_2, programs, block, core, step, INDEX_DIM, SPARSE_COUNT,
+                         HAS_LIFT, PAST_PAGED, DIM_BLOCK, SLOT_BLOCK, KEYS_SLOT, ORDERED, VECTOR_CORES, ATOMIC_SHARE,
+                         SLOT_SHARE):
     """keys (spec.py:270): vector cores, half of slot each"""
     task = program + turn_2 * programs
     (token, token_row, token_begin, token_at, token_length, past_row, past_begin, past_end, slot_end, _, has_steps
     ) = _slot_gradients_task(
-        token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
-        SPARSE_COUNT, SLOT_BLOCK
+        first_task, task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr, ORDERED,
+        PAST_PAGED, SPARSE_COUNT, SLOT_BLOCK
     )
     if in_sequence(token_ends_ptr, token, token_length):
         slot_start = block * SLOT_BLOCK
@@ -2070,8 +2080,6 @@ def _slot_gradients_keys(idx_ptr, lift_ptr, visible_ptr, dk_ptr, token_ends_ptr,
         if has_steps:
             slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
             drows_base = drows_ring + slot_of_2 * SLOT_BLOCK * DIM_BLOCK
-            idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
-            dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM
             for slot_tile in range(0, tl.minimum(slot_stop - slot_start - core * slot_share, SLOT_SHARE), KEYS_SLOT):
                 slot_local = core * slot_share + slot_tile + tl.arange(0, KEYS_SLOT)
                 slot = slot_start + slot_local
@@ -2085,27 +2093,45 @@ def _slot_gradients_keys(idx_ptr, lift_ptr, visible_ptr, dk_ptr, token_ends_ptr,
                 else:
                     chosen = drows
                 addend = chosen * ATOMIC_SHARE
-                first = slot_start + core * slot_share + slot_tile
-                for row in range(tl.minimum(KEYS_SLOT, slot_stop - first)):
-                    past = tl.load(idx_base + (first + row))
-                    # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
-                    named = (past >= 0) & (past < past_end)
-                    past = tl.where(named, past, 0)
-                    data = al.extract_slice(addend, [row, 0], [1, DIM_BLOCK], [1, 1])
-                    tl.atomic_add(dk_base + tl.cast(past, tl.int64) * INDEX_DIM + dim[None, :], data,
-                                  mask=dim[None, :] < tl.where(named, INDEX_DIM, 0))
+                if ORDERED:
+                    entry = (tl.cast(task * (log_steps + 1) + tl.minimum(block, log_steps), tl.int64) * SLOT_BLOCK
+                             + core * slot_share + slot_tile)
+                    tl.store(dk_ptr + entry * INDEX_DIM + (tl.arange(0, KEYS_SLOT)[:, None] * INDEX_DIM + dim[None, :]),
+                             addend, mask=slot_ok[:, None] & dim_ok[None, :])
+                    idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
+                    idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+                    first_row = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM // INDEX_DIM,
+                                        tl.int32)
+                    idx_f32 = idx.to(tl.float32)
+                    live = (idx_f32 >= 0) & (idx_f32 < past_end)
+                    tl.store(dk_places_ptr + entry + tl.arange(0, KEYS_SLOT),
+                             tl.where(live, idx.to(tl.int32) * tl.cast(INDEX_DIM // INDEX_DIM, tl.int32) + first_row,
+                                      -1),
+                             mask=slot_ok)
+                else:
+                    first = slot_start + core * slot_share + slot_tile
+                    idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
+                    dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM
+                    for row in range(tl.minimum(KEYS_SLOT, slot_stop - first)):
+                        past = tl.load(idx_base + (first + row))
+                        # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
+                        named = (past >= 0) & (past < past_end)
+                        past = tl.where(named, past, 0)
+                        data = al.extract_slice(addend, [row, 0], [1, DIM_BLOCK], [1, 1])
+                        tl.atomic_add(dk_base + tl.cast(past, tl.int64) * INDEX_DIM + dim[None, :], data,
+                                      mask=dim[None, :] < tl.where(named, INDEX_DIM, 0))
 
 
 @triton.jit
 def _slot_gradients_add(lift_ptr, visible_ptr, dq_ptr, dw_ptr, dw_f32_ptr, token_ends_ptr, past_ends_ptr, dq_sum_ring,
-                        dq_part_ring, dw_sum_ring, dw_part_ring, batch_size, tokens, keys, token_origin, program,
-                        turn_2, programs, step, core, block, INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, HAS_LIFT, PAST_PAGED,
-                        HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, ADD_HEAD, HEAD_SHARE, IO, WEIGHT):
+                        dq_part_ring, dw_sum_ring, dw_part_ring, first_task, batch_size, tokens, keys, token_origin,
+                        program, turn_2, programs, step, core, block, INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, HAS_LIFT,
+                        PAST_PAGED, HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, ADD_HEAD, ORDERED, HEAD_SHARE, IO, WEIGHT):
     """add (spec.py:272): vector cores, half of head each"""
     task = program + turn_2 * programs
     token, _, _, token_at, token_length, _, _, _, _, slot_blocks, has_steps = _slot_gradients_task(
-        token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr, PAST_PAGED,
-        SPARSE_COUNT, SLOT_BLOCK
+        first_task, task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, visible_ptr, ORDERED,
+        PAST_PAGED, SPARSE_COUNT, SLOT_BLOCK
     )
     if in_sequence(token_ends_ptr, token, token_length):
         dim = tl.arange(0, DIM_BLOCK)
@@ -2179,17 +2205,18 @@ def _slot_gradients_add(lift_ptr, visible_ptr, dq_ptr, dw_ptr, dw_f32_ptr, token
                          mask=head_ok)
 
 
-@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
+@triton.jit(do_not_specialize=["tasks", "first_task", "log_steps", "batch_size", "tokens", "keys", "token_origin"])
 def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_ptr, dq_ptr, dk_ptr, dw_ptr, dw_f32_ptr,
-                   token_ends_ptr, past_ends_ptr, rows_ring, a_ring, da_ring, drows_ring, dq_sum_ring, dq_part_ring,
-                   dw_sum_ring, dw_part_ring, tasks, batch_size, tokens, keys, token_origin, q_sequence_stride,
-                   q_token_stride, k_sequence_stride, k_past_stride, w_sequence_stride, w_token_stride,
-                   idx_sequence_stride, idx_token_stride, INDEX_HEADS: tl.constexpr, INDEX_DIM: tl.constexpr,
-                   SPARSE_COUNT: tl.constexpr, HAS_LIFT: tl.constexpr, PAST_PAGED: tl.constexpr,
-                   HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr,
-                   GATHER_SLOT: tl.constexpr, PRODUCTS_SLOT: tl.constexpr, RELU_HEAD: tl.constexpr,
-                   FACTORS_SLOT: tl.constexpr, FACTORS_DIM: tl.constexpr, KEYS_SLOT: tl.constexpr,
-                   ADD_HEAD: tl.constexpr, VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
+                   token_ends_ptr, past_ends_ptr, dk_places_ptr, rows_ring, a_ring, da_ring, drows_ring, dq_sum_ring,
+                   dq_part_ring, dw_sum_ring, dw_part_ring, tasks, first_task, log_steps, batch_size, tokens, keys,
+                   token_origin, q_sequence_stride, q_token_stride, k_sequence_stride, k_past_stride, w_sequence_stride,
+                   w_token_stride, idx_sequence_stride, idx_token_stride, INDEX_HEADS: tl.constexpr,
+                   INDEX_DIM: tl.constexpr, SPARSE_COUNT: tl.constexpr, HAS_LIFT: tl.constexpr,
+                   PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                   SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr, PRODUCTS_SLOT: tl.constexpr,
+                   RELU_HEAD: tl.constexpr, FACTORS_SLOT: tl.constexpr, FACTORS_DIM: tl.constexpr,
+                   KEYS_SLOT: tl.constexpr, ADD_HEAD: tl.constexpr, ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr,
+                   ATOMIC_SHARE: tl.constexpr):
     IO: tl.constexpr = q_ptr.dtype.element_ty
     WEIGHT: tl.constexpr = w_ptr.dtype.element_ty
     SLOT_SHARE: tl.constexpr = SLOT_BLOCK // VECTOR_CORES
@@ -2200,9 +2227,9 @@ def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_
     steps = 0
     for counted in range(program, tasks, programs):
         task = counted
-        _, _, _, _, _, _, _, _, _, slot_blocks, _ = _slot_gradients_task(token_ends_ptr, token_origin, tokens,
-                                                                         batch_size, task, past_ends_ptr, keys,
-                                                                         visible_ptr, PAST_PAGED, SPARSE_COUNT,
+        _, _, _, _, _, _, _, _, _, slot_blocks, _ = _slot_gradients_task(first_task, task, token_ends_ptr, token_origin,
+                                                                         tokens, batch_size, past_ends_ptr, keys,
+                                                                         visible_ptr, ORDERED, PAST_PAGED, SPARSE_COUNT,
                                                                          SLOT_BLOCK)
         steps += slot_blocks
     # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
@@ -2220,39 +2247,40 @@ def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_
                 if step >= 2:
                     al.sync_block_wait("cube", "vector", 4)  # rows free
                 _slot_gradients_gather(k_ptr, idx_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, rows_ring,
-                                       batch_size, tokens, keys, token_origin, k_sequence_stride, k_past_stride,
-                                       idx_sequence_stride, idx_token_stride, program, turn_0, programs, block, core,
-                                       step, INDEX_DIM, SPARSE_COUNT, PAST_PAGED, DIM_BLOCK, SLOT_BLOCK, GATHER_SLOT,
-                                       VECTOR_CORES, SLOT_SHARE, IO)
+                                       first_task, batch_size, tokens, keys, token_origin, k_sequence_stride,
+                                       k_past_stride, idx_sequence_stride, idx_token_stride, program, turn_0, programs,
+                                       block, core, step, INDEX_DIM, SPARSE_COUNT, PAST_PAGED, DIM_BLOCK, SLOT_BLOCK,
+                                       GATHER_SLOT, ORDERED, VECTOR_CORES, SLOT_SHARE, IO)
                 al.sync_block_set("vector", "cube", 0)  # rows ready
             step = tick
             if step < steps:
                 block = block_0
                 al.sync_block_wait("vector", "cube", 0)  # rows ready
                 _slot_gradients_products(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, rows_ring, a_ring,
-                                         batch_size, tokens, keys, token_origin, q_sequence_stride, q_token_stride,
-                                         program, turn_0, programs, block, step, INDEX_HEADS, INDEX_DIM, SPARSE_COUNT,
-                                         PAST_PAGED, HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, PRODUCTS_SLOT)
+                                         first_task, batch_size, tokens, keys, token_origin, q_sequence_stride,
+                                         q_token_stride, program, turn_0, programs, block, step, INDEX_HEADS, INDEX_DIM,
+                                         SPARSE_COUNT, PAST_PAGED, HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, PRODUCTS_SLOT,
+                                         ORDERED)
                 al.sync_block_set("cube", "vector", 1)  # a ready
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
                 al.sync_block_wait("cube", "vector", 1)  # a ready
                 _slot_gradients_relu(w_ptr, dscores_ptr, lift_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, a_ring,
-                                     da_ring, dw_part_ring, batch_size, tokens, keys, token_origin, w_sequence_stride,
-                                     w_token_stride, program, turn_1, programs, block, step, core, INDEX_HEADS,
-                                     SPARSE_COUNT, HAS_LIFT, PAST_PAGED, HEAD_BLOCK, SLOT_BLOCK, RELU_HEAD, HEAD_SHARE,
-                                     IO)
+                                     da_ring, dw_part_ring, first_task, batch_size, tokens, keys, token_origin,
+                                     w_sequence_stride, w_token_stride, program, turn_1, programs, block, step, core,
+                                     INDEX_HEADS, SPARSE_COUNT, HAS_LIFT, PAST_PAGED, HEAD_BLOCK, SLOT_BLOCK, RELU_HEAD,
+                                     ORDERED, HEAD_SHARE, IO)
                 al.sync_block_set("vector", "cube", 2)  # da ready
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
                 al.sync_block_wait("vector", "cube", 2)  # da ready
                 _slot_gradients_factors(q_ptr, visible_ptr, token_ends_ptr, past_ends_ptr, rows_ring, da_ring,
-                                        drows_ring, dq_part_ring, batch_size, tokens, keys, token_origin,
+                                        drows_ring, dq_part_ring, first_task, batch_size, tokens, keys, token_origin,
                                         q_sequence_stride, q_token_stride, program, turn_1, programs, block, step,
                                         INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, PAST_PAGED, HEAD_BLOCK, DIM_BLOCK,
-                                        SLOT_BLOCK, FACTORS_SLOT, FACTORS_DIM)
+                                        SLOT_BLOCK, FACTORS_SLOT, FACTORS_DIM, ORDERED)
                 al.sync_block_set("cube", "vector", 3)  # drows ready
                 if step + 2 < steps:
                     al.sync_block_set("cube", "vector", 4)  # rows free
@@ -2260,27 +2288,27 @@ def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_
             if (step >= 0) & (step < steps):
                 block = block_2
                 al.sync_block_wait("cube", "vector", 3)  # drows ready
-                _slot_gradients_keys(idx_ptr, lift_ptr, visible_ptr, dk_ptr, token_ends_ptr, past_ends_ptr, drows_ring,
-                                     batch_size, tokens, keys, token_origin, idx_sequence_stride, idx_token_stride,
-                                     program, turn_2, programs, block, core, step, INDEX_DIM, SPARSE_COUNT, HAS_LIFT,
-                                     PAST_PAGED, DIM_BLOCK, SLOT_BLOCK, KEYS_SLOT, VECTOR_CORES, ATOMIC_SHARE,
-                                     SLOT_SHARE)
+                _slot_gradients_keys(idx_ptr, lift_ptr, visible_ptr, dk_ptr, token_ends_ptr, past_ends_ptr,
+                                     dk_places_ptr, drows_ring, first_task, log_steps, batch_size, tokens, keys,
+                                     token_origin, idx_sequence_stride, idx_token_stride, program, turn_2, programs,
+                                     block, core, step, INDEX_DIM, SPARSE_COUNT, HAS_LIFT, PAST_PAGED, DIM_BLOCK,
+                                     SLOT_BLOCK, KEYS_SLOT, ORDERED, VECTOR_CORES, ATOMIC_SHARE, SLOT_SHARE)
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
                 _slot_gradients_add(lift_ptr, visible_ptr, dq_ptr, dw_ptr, dw_f32_ptr, token_ends_ptr, past_ends_ptr,
-                                    dq_sum_ring, dq_part_ring, dw_sum_ring, dw_part_ring, batch_size, tokens, keys,
-                                    token_origin, program, turn_2, programs, step, core, block, INDEX_HEADS, INDEX_DIM,
-                                    SPARSE_COUNT, HAS_LIFT, PAST_PAGED, HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, ADD_HEAD,
-                                    HEAD_SHARE, IO, WEIGHT)
+                                    dq_sum_ring, dq_part_ring, dw_sum_ring, dw_part_ring, first_task, batch_size,
+                                    tokens, keys, token_origin, program, turn_2, programs, step, core, block,
+                                    INDEX_HEADS, INDEX_DIM, SPARSE_COUNT, HAS_LIFT, PAST_PAGED, HEAD_BLOCK, DIM_BLOCK,
+                                    SLOT_BLOCK, ADD_HEAD, ORDERED, HEAD_SHARE, IO, WEIGHT)
             # Each delay takes over the step of the one before it, and the first moves on.
             turn_2, block_2 = turn_1, block_1
             turn_1, block_1 = turn_0, block_0
             if tick < steps:
                 task = program + turn_0 * programs
                 _, _, _, _, _, _, _, _, _, slot_blocks, _ = _slot_gradients_task(
-                    token_ends_ptr, token_origin, tokens, batch_size, task, past_ends_ptr, keys, visible_ptr,
-                    PAST_PAGED, SPARSE_COUNT, SLOT_BLOCK
+                    first_task, task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys,
+                    visible_ptr, ORDERED, PAST_PAGED, SPARSE_COUNT, SLOT_BLOCK
                 )
                 ends_task = block_0 == slot_blocks - 1
                 turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)

@@ -322,14 +322,17 @@ def slot_targets(q_ptr, k_ptr, q_rope_ptr, k_rope_ptr, idx_ptr, greatest_ptr, to
                  mask=slot_ok)
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
+@triton.jit(do_not_specialize=["first_task", "batch_size", "tokens", "keys", "token_origin"])
 def dense_loss(scores_ptr, p_ptr, greatest_ptr, total_ptr, w_ptr, visible_ptr, dscores_ptr, lift_ptr, loss_ptr,
-               token_ends_ptr, past_ends_ptr, batch_size, tokens, keys, token_origin, greatest_sequence_stride,
-               greatest_token_stride, total_sequence_stride, total_token_stride, w_sequence_stride, w_token_stride,
-               INDEX_HEADS: tl.constexpr, PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
+               token_ends_ptr, past_ends_ptr, copies_ptr, first_task, batch_size, tokens, keys, token_origin,
+               greatest_sequence_stride, greatest_token_stride, total_sequence_stride, total_token_stride,
+               w_sequence_stride, w_token_stride, INDEX_HEADS: tl.constexpr, PAST_PAGED: tl.constexpr,
+               HEAD_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+    loss_own = loss_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else loss_ptr
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
+    whole_task = first_task + task if ORDERED else task
+    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, whole_task, 1)
+    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, whole_task, 1), tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -380,17 +383,20 @@ def dense_loss(scores_ptr, p_ptr, greatest_ptr, total_ptr, w_ptr, visible_ptr, d
         tl.store(lift_base,
                  tl.where(most > 0.0,
                           16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * most + 1e-30), 1.0))
-        tl.atomic_add(loss_ptr, row_loss, sem="relaxed")
+        tl.atomic_add(loss_own, row_loss, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
+@triton.jit(do_not_specialize=["first_task", "batch_size", "tokens", "keys", "token_origin"])
 def slot_loss(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_ptr, lift_ptr, loss_ptr, token_ends_ptr,
-              past_ends_ptr, batch_size, tokens, keys, token_origin, idx_sequence_stride, idx_token_stride,
-              w_sequence_stride, w_token_stride, INDEX_HEADS: tl.constexpr, SPARSE_COUNT: tl.constexpr,
-              PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_TILE: tl.constexpr):
+              past_ends_ptr, copies_ptr, first_task, batch_size, tokens, keys, token_origin, idx_sequence_stride,
+              idx_token_stride, w_sequence_stride, w_token_stride, INDEX_HEADS: tl.constexpr,
+              SPARSE_COUNT: tl.constexpr, PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_TILE: tl.constexpr,
+              ORDERED: tl.constexpr):
+    loss_own = loss_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else loss_ptr
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
+    whole_task = first_task + task if ORDERED else task
+    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, whole_task, 1)
+    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, whole_task, 1), tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -456,7 +462,7 @@ def slot_loss(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_ptr, lift_
                  tl.where(max_slot > 0.0,
                           16384.0 / (tl.max(tl.where(head_ok, tl.abs(w), float("-inf")), axis=0) * max_slot + 1e-30),
                           1.0))
-        tl.atomic_add(loss_ptr, sum_slot, sem="relaxed")
+        tl.atomic_add(loss_own, sum_slot, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
@@ -538,17 +544,19 @@ def slot_cross_entropy(scores_ptr, p_ptr, idx_ptr, w_ptr, visible_ptr, dscores_p
 
 
 @mended
-@triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
+@triton.jit(do_not_specialize=["first_task", "batch_size", "tokens", "keys", "token_origin"])
 def dense_gradients(q_ptr, k_ptr, w_ptr, dscores_ptr, lift_ptr, visible_ptr, dq_ptr, dk_ptr, dw_ptr, token_ends_ptr,
-                    past_ends_ptr, batch_size, tokens, keys, token_origin, q_sequence_stride, q_token_stride,
-                    k_sequence_stride, w_sequence_stride, w_token_stride, INDEX_HEADS: tl.constexpr,
+                    past_ends_ptr, copies_ptr, first_task, batch_size, tokens, keys, token_origin, q_sequence_stride,
+                    q_token_stride, k_sequence_stride, w_sequence_stride, w_token_stride, INDEX_HEADS: tl.constexpr,
                     INDEX_DIM: tl.constexpr, HAS_LIFT: tl.constexpr, PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr,
-                    DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
+                    DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     IO: tl.constexpr = q_ptr.dtype.element_ty
     WEIGHT: tl.constexpr = w_ptr.dtype.element_ty
+    dk_own = dk_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dk_ptr
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
+    whole_task = first_task + task if ORDERED else task
+    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, whole_task, 1)
+    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, whole_task, 1), tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -601,7 +609,7 @@ def dense_gradients(q_ptr, k_ptr, w_ptr, dscores_ptr, lift_ptr, visible_ptr, dq_
                 chosen_2 = drows / lift
             else:
                 chosen_2 = drows
-            dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
+            dk_base = dk_own + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * INDEX_DIM
             # keys (spec.py:249)
             tl.atomic_add(dk_base + tl.arange(0, PAST_BLOCK)[:, None] * INDEX_DIM + dim[None, :], chosen_2,
                           mask=past_ok[:, None] & dim_ok[None, :], sem="relaxed")
@@ -629,18 +637,20 @@ def dense_gradients(q_ptr, k_ptr, w_ptr, dscores_ptr, lift_ptr, visible_ptr, dq_
 
 
 @mended
-@triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
+@triton.jit(do_not_specialize=["first_task", "log_steps", "batch_size", "tokens", "keys", "token_origin"])
 def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_ptr, dq_ptr, dk_ptr, dw_ptr, dw_f32_ptr,
-                   token_ends_ptr, past_ends_ptr, batch_size, tokens, keys, token_origin, q_sequence_stride,
-                   q_token_stride, k_sequence_stride, k_past_stride, w_sequence_stride, w_token_stride,
-                   idx_sequence_stride, idx_token_stride, INDEX_HEADS: tl.constexpr, INDEX_DIM: tl.constexpr,
-                   SPARSE_COUNT: tl.constexpr, HAS_LIFT: tl.constexpr, PAST_PAGED: tl.constexpr,
-                   HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr):
+                   token_ends_ptr, past_ends_ptr, dk_places_ptr, first_task, log_steps, batch_size, tokens, keys,
+                   token_origin, q_sequence_stride, q_token_stride, k_sequence_stride, k_past_stride, w_sequence_stride,
+                   w_token_stride, idx_sequence_stride, idx_token_stride, INDEX_HEADS: tl.constexpr,
+                   INDEX_DIM: tl.constexpr, SPARSE_COUNT: tl.constexpr, HAS_LIFT: tl.constexpr,
+                   PAST_PAGED: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                   SLOT_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     IO: tl.constexpr = q_ptr.dtype.element_ty
     WEIGHT: tl.constexpr = w_ptr.dtype.element_ty
     task = tl.program_id(0)
-    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, task, 1)
-    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, task, 1), tl.int64)
+    whole_task = first_task + task if ORDERED else task
+    sequence = find_sequence(token_ends_ptr, token_origin, tokens, batch_size, whole_task, 1)
+    token = tl.cast(find_block(token_ends_ptr, token_origin, tokens, sequence, whole_task, 1), tl.int64)
     token_row = sequence_row(token_ends_ptr, token_origin, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, token_origin, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -669,7 +679,6 @@ def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_
         w_base = w_ptr + token_row * w_sequence_stride + (token_begin + token) * w_token_stride
         w = tl.load(w_base + head, mask=head_ok, other=0.0).to(tl.float32)
         dscores_base = dscores_ptr + token_at * SPARSE_COUNT
-        dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM
         for step in range(slot_blocks):
             slot_start = step * SLOT_BLOCK
             slot = slot_start + tl.arange(0, SLOT_BLOCK)
@@ -699,9 +708,20 @@ def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_
                 chosen_2 = drows / lift
             else:
                 chosen_2 = drows
-            # keys (spec.py:270)
-            tl.atomic_add(dk_base + idx.to(tl.int64)[:, None] * INDEX_DIM + dim[None, :], chosen_2,
-                          mask=live[:, None] & dim_ok[None, :], sem="relaxed")
+            if ORDERED:
+                entry = tl.cast(task * (log_steps + 1) + tl.minimum(step, log_steps), tl.int64) * SLOT_BLOCK
+                tl.store(dk_ptr + entry * INDEX_DIM + (tl.arange(0, SLOT_BLOCK)[:, None] * INDEX_DIM + dim[None, :]),
+                         chosen_2, mask=slot_ok[:, None] & dim_ok[None, :])
+                first_row = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM // INDEX_DIM,
+                                    tl.int32)
+                tl.store(dk_places_ptr + entry + tl.arange(0, SLOT_BLOCK),
+                         tl.where(live, idx.to(tl.int32) * tl.cast(INDEX_DIM // INDEX_DIM, tl.int32) + first_row, -1),
+                         mask=slot_ok)
+            else:
+                dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM
+                # keys (spec.py:270)
+                tl.atomic_add(dk_base + idx.to(tl.int64)[:, None] * INDEX_DIM + dim[None, :], chosen_2,
+                              mask=live[:, None] & dim_ok[None, :], sem="relaxed")
             # relu (spec.py:232)
             da_io = tl.where(slot_ok[None, :], da, 0.0).to(IO)
             # add (spec.py:272)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import conversions as _conversions
+from .. import conversions as _conversions, ordering as _ordering
 from ..arguments import Packing
 from ..conversions import dense
 from ..device import Device
@@ -302,22 +302,29 @@ def dense_loss(device: Device, problem: Problem, scores, p, greatest, total, w, 
     if device.target == "ascend":
         size = rules.sizes(rules.dense_loss_ascend, problem, device, problem.index_heads)
         tasks = problem.tokens_packing.rows * problem.tokens
-        device.launch(ascend_kernels.dense_loss, tasks, min(tasks, device.cores * 2), scores, p, greatest, total, w,
-                      visible, dscores, lift, loss, problem.tokens_packing.ends, problem.keys_packing.ends, tasks,
-                      problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin,
-                      greatest.stride(0), greatest.stride(1), total.stride(0), total.stride(1), w.stride(0),
-                      w.stride(1), INDEX_HEADS=problem.index_heads, PAST_PAGED=problem.keys_packing.table is not None,
-                      HEAD_BLOCK=size.head_block, PAST_BLOCK=size.past_block)
+        for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
+                                     [_ordering.Copied(loss, problem.tokens_packing.rows * problem.tokens, 1), ],
+                                     persistent=True):
+            device.launch(ascend_kernels.dense_loss, _turn.tasks, _turn.programs, scores, p, greatest, total, w,
+                          visible, dscores, lift, _turn.tensor(loss), problem.tokens_packing.ends,
+                          problem.keys_packing.ends, _turn.copies, _turn.tasks, problem.batch_size, problem.tokens,
+                          problem.keys, problem.tokens_packing.origin, greatest.stride(0), greatest.stride(1),
+                          total.stride(0), total.stride(1), w.stride(0), w.stride(1), INDEX_HEADS=problem.index_heads,
+                          PAST_PAGED=problem.keys_packing.table is not None, HEAD_BLOCK=size.head_block,
+                          PAST_BLOCK=size.past_block, ORDERED=_turn.ordered)
     else:
         size = rules.sizes(rules.dense_loss_cuda, problem, device, problem.index_heads)
         tasks = problem.tokens_packing.rows * problem.tokens
-        device.launch(cuda_kernels.dense_loss, tasks, tasks, scores, p, greatest, total, w, visible, dscores, lift,
-                      loss, problem.tokens_packing.ends, problem.keys_packing.ends, problem.batch_size, problem.tokens,
-                      problem.keys, problem.tokens_packing.origin, greatest.stride(0), greatest.stride(1),
-                      total.stride(0), total.stride(1), w.stride(0), w.stride(1), INDEX_HEADS=problem.index_heads,
-                      PAST_PAGED=problem.keys_packing.table is not None, HEAD_BLOCK=size.head_block,
-                      PAST_BLOCK=size.past_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+        for _turn in _ordering.turns(device, tasks, tasks,
+                                     [_ordering.Copied(loss, problem.tokens_packing.rows * problem.tokens, 1), ]):
+            device.launch(cuda_kernels.dense_loss, _turn.tasks, _turn.programs, scores, p, greatest, total, w, visible,
+                          dscores, lift, _turn.tensor(loss), problem.tokens_packing.ends, problem.keys_packing.ends,
+                          _turn.copies, _turn.first_task, problem.batch_size, problem.tokens, problem.keys,
+                          problem.tokens_packing.origin, greatest.stride(0), greatest.stride(1), total.stride(0),
+                          total.stride(1), w.stride(0), w.stride(1), INDEX_HEADS=problem.index_heads,
+                          PAST_PAGED=problem.keys_packing.table is not None, HEAD_BLOCK=size.head_block,
+                          PAST_BLOCK=size.past_block, ORDERED=_turn.ordered, num_warps=size.num_warps,
+                          num_stages=size.num_stages, enable_fp_fusion=True)
     return dscores, lift, loss
 
 
@@ -333,23 +340,30 @@ def slot_loss(device: Device, problem: Problem, scores, p, idx, w, visible, dsco
     if device.target == "cuda":
         size = rules.sizes(rules.slot_loss_cuda, problem, device, problem.index_heads, problem.sparse_count)
         tasks = problem.tokens_packing.rows * problem.tokens
-        device.launch(cuda_kernels.slot_loss, tasks, tasks, scores, p, idx, w, visible, dscores, lift, loss,
-                      problem.tokens_packing.ends, problem.keys_packing.ends, problem.batch_size, problem.tokens,
-                      problem.keys, problem.tokens_packing.origin, idx.stride(0), idx.stride(1), w.stride(0),
-                      w.stride(1), INDEX_HEADS=problem.index_heads, SPARSE_COUNT=problem.sparse_count,
-                      PAST_PAGED=problem.keys_packing.table is not None, HEAD_BLOCK=size.head_block,
-                      SLOT_TILE=size.slot_tile, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+        for _turn in _ordering.turns(device, tasks, tasks,
+                                     [_ordering.Copied(loss, problem.tokens_packing.rows * problem.tokens, 1), ]):
+            device.launch(cuda_kernels.slot_loss, _turn.tasks, _turn.programs, scores, p, idx, w, visible, dscores,
+                          lift, _turn.tensor(loss), problem.tokens_packing.ends, problem.keys_packing.ends,
+                          _turn.copies, _turn.first_task, problem.batch_size, problem.tokens, problem.keys,
+                          problem.tokens_packing.origin, idx.stride(0), idx.stride(1), w.stride(0), w.stride(1),
+                          INDEX_HEADS=problem.index_heads, SPARSE_COUNT=problem.sparse_count,
+                          PAST_PAGED=problem.keys_packing.table is not None, HEAD_BLOCK=size.head_block,
+                          SLOT_TILE=size.slot_tile, ORDERED=_turn.ordered, num_warps=size.num_warps,
+                          num_stages=size.num_stages, enable_fp_fusion=True)
     else:
         size = rules.sizes(rules.slot_loss_ascend, problem, device, problem.index_heads, problem.sparse_count)
         tasks = problem.tokens_packing.rows * problem.tokens
-        device.launch(ascend_kernels.slot_loss, tasks, min(tasks, device.cores * 2), scores, p, idx, w, visible,
-                      dscores, lift, loss, problem.tokens_packing.ends, problem.keys_packing.ends, tasks,
-                      problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin, idx.stride(0),
-                      idx.stride(1), w.stride(0), w.stride(1), INDEX_HEADS=problem.index_heads,
-                      SPARSE_COUNT=problem.sparse_count, PAST_PAGED=problem.keys_packing.table is not None,
-                      HEAD_BLOCK=size.head_block, SCORES_HELD=size.scores_held, P_HELD=size.p_held,
-                      SLOT_TILE=size.slot_tile)
+        for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
+                                     [_ordering.Copied(loss, problem.tokens_packing.rows * problem.tokens, 1), ],
+                                     persistent=True):
+            device.launch(ascend_kernels.slot_loss, _turn.tasks, _turn.programs, scores, p, idx, w, visible, dscores,
+                          lift, _turn.tensor(loss), problem.tokens_packing.ends, problem.keys_packing.ends,
+                          _turn.copies, _turn.tasks, problem.batch_size, problem.tokens, problem.keys,
+                          problem.tokens_packing.origin, idx.stride(0), idx.stride(1), w.stride(0), w.stride(1),
+                          INDEX_HEADS=problem.index_heads, SPARSE_COUNT=problem.sparse_count,
+                          PAST_PAGED=problem.keys_packing.table is not None, HEAD_BLOCK=size.head_block,
+                          SCORES_HELD=size.scores_held, P_HELD=size.p_held, SLOT_TILE=size.slot_tile,
+                          ORDERED=_turn.ordered)
     return dscores, lift, loss
 
 
@@ -404,34 +418,43 @@ def dense_gradients(device: Device, problem: Problem, q, k, w, dscores, lift, vi
         size = rules.sizes(rules.dense_gradients_ascend, problem, device, problem.index_heads, problem.index_dim)
         tasks = problem.tokens_packing.rows * problem.tokens
         programs = min(tasks, device.cores)
-        device.launch(
-            ascend_kernels.dense_gradients, tasks, programs, q, k, w, dscores, lift, visible, dq, dk, dw,
-            problem.tokens_packing.ends, problem.keys_packing.ends,
-            device.empty((programs * 2 * size.head_block * size.past_block,), torch.float32),
-            device.empty((programs * 2 * size.head_block * size.past_block,), problem.io),
-            device.empty((programs * 2 * size.past_block * size.dim_block,), torch.float32),
-            device.empty((programs * 2 * size.head_block * size.dim_block if problem.keys > size.past_block else 1,),
-                         torch.float32),
-            device.empty((programs * 2 * size.head_block * size.dim_block,), torch.float32),
-            device.empty((programs * 2 * size.head_block if problem.keys > size.past_block else 1,), torch.float32),
-            device.empty((programs * 2 * size.head_block,), torch.float32), tasks, problem.batch_size, problem.tokens,
-            problem.keys, problem.tokens_packing.origin, q.stride(0), q.stride(1), k.stride(0), w.stride(0),
-            w.stride(1), INDEX_HEADS=problem.index_heads, INDEX_DIM=problem.index_dim, HAS_LIFT=lift is not None,
-            PAST_PAGED=problem.keys_packing.table is not None, HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block,
-            PAST_BLOCK=size.past_block, PRODUCTS_PAST=size.products_past, RELU_HEAD=size.relu_head,
-            FACTORS_PAST=size.factors_past, KEYS_PAST=size.keys_past, ADD_HEAD=size.add_head,
-            VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share, **device.manual_sync
-        )
+        for _turn in _ordering.turns(device, tasks, programs,
+                                     [_ordering.Copied(dk, problem.tokens_packing.rows * problem.tokens, 1), ],
+                                     persistent=True, pipelined=True):
+            device.launch(
+                ascend_kernels.dense_gradients, _turn.tasks, _turn.programs, q, k, w, dscores, lift, visible, dq,
+                _turn.tensor(dk), dw, problem.tokens_packing.ends, problem.keys_packing.ends, _turn.copies,
+                device.empty((programs * 2 * size.head_block * size.past_block,), torch.float32),
+                device.empty((programs * 2 * size.head_block * size.past_block,), problem.io),
+                device.empty((programs * 2 * size.past_block * size.dim_block,), torch.float32),
+                device.empty((programs * 2 * size.head_block * size.dim_block if problem.keys > size.past_block
+                              else 1,),
+                             torch.float32),
+                device.empty((programs * 2 * size.head_block * size.dim_block,), torch.float32),
+                device.empty((programs * 2 * size.head_block if problem.keys > size.past_block else 1,), torch.float32),
+                device.empty((programs * 2 * size.head_block,), torch.float32), _turn.tasks, problem.batch_size,
+                problem.tokens, problem.keys, problem.tokens_packing.origin, q.stride(0), q.stride(1), k.stride(0),
+                w.stride(0), w.stride(1), INDEX_HEADS=problem.index_heads, INDEX_DIM=problem.index_dim,
+                HAS_LIFT=lift is not None, PAST_PAGED=problem.keys_packing.table is not None,
+                HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block, PAST_BLOCK=size.past_block,
+                PRODUCTS_PAST=size.products_past, RELU_HEAD=size.relu_head, FACTORS_PAST=size.factors_past,
+                KEYS_PAST=size.keys_past, ADD_HEAD=size.add_head, ORDERED=_turn.ordered,
+                VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share, **device.manual_sync
+            )
     else:
         size = rules.sizes(rules.dense_gradients_cuda, problem, device, problem.index_heads, problem.index_dim)
         tasks = problem.tokens_packing.rows * problem.tokens
-        device.launch(cuda_kernels.dense_gradients, tasks, tasks, q, k, w, dscores, lift, visible, dq, dk, dw,
-                      problem.tokens_packing.ends, problem.keys_packing.ends, problem.batch_size, problem.tokens,
-                      problem.keys, problem.tokens_packing.origin, q.stride(0), q.stride(1), k.stride(0), w.stride(0),
-                      w.stride(1), INDEX_HEADS=problem.index_heads, INDEX_DIM=problem.index_dim,
-                      HAS_LIFT=lift is not None, PAST_PAGED=problem.keys_packing.table is not None,
-                      HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block, PAST_BLOCK=size.past_block,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True, step="PAST_BLOCK")
+        for _turn in _ordering.turns(device, tasks, tasks,
+                                     [_ordering.Copied(dk, problem.tokens_packing.rows * problem.tokens, 1), ]):
+            device.launch(cuda_kernels.dense_gradients, _turn.tasks, _turn.programs, q, k, w, dscores, lift, visible,
+                          dq, _turn.tensor(dk), dw, problem.tokens_packing.ends, problem.keys_packing.ends,
+                          _turn.copies, _turn.first_task, problem.batch_size, problem.tokens, problem.keys,
+                          problem.tokens_packing.origin, q.stride(0), q.stride(1), k.stride(0), w.stride(0),
+                          w.stride(1), INDEX_HEADS=problem.index_heads, INDEX_DIM=problem.index_dim,
+                          HAS_LIFT=lift is not None, PAST_PAGED=problem.keys_packing.table is not None,
+                          HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block, PAST_BLOCK=size.past_block,
+                          ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
+                          enable_fp_fusion=True, step="PAST_BLOCK")
     return dq, dk, dw
 
 
@@ -457,41 +480,53 @@ def slot_gradients(device: Device, problem: Problem, q, k, w, idx, dscores, lift
         size = rules.sizes(rules.slot_gradients_cuda, problem, device, problem.index_heads, problem.index_dim,
                            problem.sparse_count)
         tasks = problem.tokens_packing.rows * problem.tokens
-        device.launch(cuda_kernels.slot_gradients, tasks, tasks, q, k, w, idx, dscores, lift, visible, dq, dk, dw,
-                      dw_f32, problem.tokens_packing.ends, problem.keys_packing.ends, problem.batch_size,
-                      problem.tokens, problem.keys, problem.tokens_packing.origin, q.stride(0), q.stride(1),
-                      k.stride(0), k.stride(1), w.stride(0), w.stride(1), idx.stride(0), idx.stride(1),
-                      INDEX_HEADS=problem.index_heads, INDEX_DIM=problem.index_dim, SPARSE_COUNT=problem.sparse_count,
-                      HAS_LIFT=lift is not None, PAST_PAGED=problem.keys_packing.table is not None,
-                      HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block, SLOT_BLOCK=size.slot_block,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
+        for _turn in _ordering.turns(device, tasks, tasks,
+                                     [_ordering.Logged([dk], problem.index_dim, size.slot_block, False), ],
+                                     (cdiv(problem.sparse_count, size.slot_block),) * 2):
+            device.launch(cuda_kernels.slot_gradients, _turn.tasks, _turn.programs, q, k, w, idx, dscores, lift,
+                          visible, dq, _turn.tensor(dk), dw, dw_f32, problem.tokens_packing.ends,
+                          problem.keys_packing.ends, _turn.places(dk), _turn.first_task, _turn.log_steps,
+                          problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin, q.stride(0),
+                          q.stride(1), k.stride(0), k.stride(1), w.stride(0), w.stride(1), idx.stride(0), idx.stride(1),
+                          INDEX_HEADS=problem.index_heads, INDEX_DIM=problem.index_dim,
+                          SPARSE_COUNT=problem.sparse_count, HAS_LIFT=lift is not None,
+                          PAST_PAGED=problem.keys_packing.table is not None, HEAD_BLOCK=size.head_block,
+                          DIM_BLOCK=size.dim_block, SLOT_BLOCK=size.slot_block, ORDERED=_turn.ordered,
+                          num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True,
+                          step="SLOT_BLOCK")
     else:
         size = rules.sizes(rules.slot_gradients_ascend, problem, device, problem.index_heads, problem.index_dim,
                            problem.sparse_count)
         tasks = problem.tokens_packing.rows * problem.tokens
         programs = min(tasks, device.cores)
-        device.launch(ascend_kernels.slot_gradients, tasks, programs, q, k, w, idx, dscores, lift, visible, dq, dk, dw,
-                      dw_f32, problem.tokens_packing.ends, problem.keys_packing.ends,
-                      device.empty((programs * 2 * size.slot_block * size.dim_block,), problem.io),
-                      device.empty((programs * 2 * size.head_block * size.slot_block,), torch.float32),
-                      device.empty((programs * 2 * size.head_block * size.slot_block,), problem.io),
-                      device.empty((programs * 2 * size.slot_block * size.dim_block,), torch.float32),
-                      device.empty((programs * 2 * size.head_block * size.dim_block
-                                    if problem.sparse_count > size.slot_block else 1,),
-                                   torch.float32),
-                      device.empty((programs * 2 * size.head_block * size.dim_block,), torch.float32),
-                      device.empty((programs * 2 * size.head_block if problem.sparse_count > size.slot_block else 1,),
-                                   torch.float32),
-                      device.empty((programs * 2 * size.head_block,), torch.float32), tasks, problem.batch_size,
-                      problem.tokens, problem.keys, problem.tokens_packing.origin, q.stride(0), q.stride(1),
-                      k.stride(0), k.stride(1), w.stride(0), w.stride(1), idx.stride(0), idx.stride(1),
-                      INDEX_HEADS=problem.index_heads, INDEX_DIM=problem.index_dim, SPARSE_COUNT=problem.sparse_count,
-                      HAS_LIFT=lift is not None, PAST_PAGED=problem.keys_packing.table is not None,
-                      HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block, SLOT_BLOCK=size.slot_block,
-                      GATHER_SLOT=size.gather_slot, PRODUCTS_SLOT=size.products_slot, RELU_HEAD=size.relu_head,
-                      FACTORS_SLOT=size.factors_slot, FACTORS_DIM=size.factors_dim, KEYS_SLOT=size.keys_slot,
-                      ADD_HEAD=size.add_head, VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share,
-                      **device.manual_sync)
+        for _turn in _ordering.turns(device, tasks, programs,
+                                     [_ordering.Logged([dk], problem.index_dim, size.slot_block, False), ],
+                                     (cdiv(problem.sparse_count, size.slot_block),) * 2, persistent=True,
+                                     pipelined=True):
+            device.launch(
+                ascend_kernels.slot_gradients, _turn.tasks, _turn.programs, q, k, w, idx, dscores, lift, visible, dq,
+                _turn.tensor(dk), dw, dw_f32, problem.tokens_packing.ends, problem.keys_packing.ends, _turn.places(dk),
+                device.empty((programs * 2 * size.slot_block * size.dim_block,), problem.io),
+                device.empty((programs * 2 * size.head_block * size.slot_block,), torch.float32),
+                device.empty((programs * 2 * size.head_block * size.slot_block,), problem.io),
+                device.empty((programs * 2 * size.slot_block * size.dim_block,), torch.float32),
+                device.empty((programs * 2 * size.head_block * size.dim_block if problem.sparse_count > size.slot_block
+                              else 1,),
+                             torch.float32),
+                device.empty((programs * 2 * size.head_block * size.dim_block,), torch.float32),
+                device.empty((programs * 2 * size.head_block if problem.sparse_count > size.slot_block else 1,),
+                             torch.float32),
+                device.empty((programs * 2 * size.head_block,), torch.float32), _turn.tasks, _turn.first_task,
+                _turn.log_steps, problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin,
+                q.stride(0), q.stride(1), k.stride(0), k.stride(1), w.stride(0), w.stride(1), idx.stride(0),
+                idx.stride(1), INDEX_HEADS=problem.index_heads, INDEX_DIM=problem.index_dim,
+                SPARSE_COUNT=problem.sparse_count, HAS_LIFT=lift is not None,
+                PAST_PAGED=problem.keys_packing.table is not None, HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block,
+                SLOT_BLOCK=size.slot_block, GATHER_SLOT=size.gather_slot, PRODUCTS_SLOT=size.products_slot,
+                RELU_HEAD=size.relu_head, FACTORS_SLOT=size.factors_slot, FACTORS_DIM=size.factors_dim,
+                KEYS_SLOT=size.keys_slot, ADD_HEAD=size.add_head, ORDERED=_turn.ordered,
+                VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share, **device.manual_sync
+            )
     return dq, dk, dw, dw_f32
 
 

@@ -13,10 +13,11 @@ import torch
 from .. import arguments as _checks, conversions as _conversions, ragged as _ragged
 from ..arguments import Bounds, Extent, Size, Tensor
 from ..autograd import Operator
-from ..device import allow_atomics, device_of
+from ..device import device_of
 from . import launch
 
-__all__ = ["fused_chunk_kda", "kda_state_gradient_summary_from_prepared", "kda_state_summary_forward_from_prepared"]
+__all__ = ["chunk_kda", "fused_chunk_kda", "kda_state_gradient_summary_from_prepared",
+           "kda_state_summary_forward_from_prepared"]
 
 _EXTENTS = {
     "batch_size": Extent(0, 1048576),
@@ -89,7 +90,7 @@ def _fused_chunk_kda_layouts(problem, query, key, value, gate, beta, a_log, dt_b
 def _fused_chunk_kda_forward(device, problem, query, key, value, gate, beta, a_log, dt_bias, scale, lower_bound,
                              chunk_size, safe_gate, cu_seqlens, initial_state, output_final_state):
     tables, later = launch.halvings(device, problem)
-    strength = launch.strengths(device, problem, beta)
+    strength = launch.strengths(device, problem, beta, True, False)
     if problem.io == torch.float16:
         q_in, _ = launch.normalise(device, problem, query)
     else:
@@ -99,17 +100,17 @@ def _fused_chunk_kda_forward(device, problem, query, key, value, gate, beta, a_l
     else:
         k_in = key
     if device.target == "ascend":
-        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, scale,
-                                      problem.io != torch.float16, tables, later)
+        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, True,
+                                      scale, problem.io != torch.float16, tables, later)
     if device.target == "cuda" and problem.key_dim > 128:
         f, A, scores = launch.prepare_wide(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound,
-                                           scale, problem.io != torch.float16, tables, later)
+                                           True, scale, problem.io != torch.float16, tables, later)
     if device.target == "cuda" and not problem.key_dim > 128:
-        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, scale,
-                                      problem.io != torch.float16, tables, later)
+        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, True,
+                                      scale, problem.io != torch.float16, tables, later)
     del strength
-    qg, kg, w, u, lasting, _ = launch.weigh(device, problem, q_in, k_in, value, gate, a_log, dt_bias, lower_bound, f, A,
-                                            scores, None)
+    qg, kg, w, u, lasting, _ = launch.weigh(device, problem, q_in, k_in, value, gate, a_log, dt_bias, lower_bound, True,
+                                            f, A, scores, None)
     del q_in, k_in
     _, _, o, final_state = launch.scan(device, problem, qg, kg, w, u, scores, 1.0, lasting, initial_state, False,
                                        output_final_state)
@@ -131,9 +132,9 @@ def _fused_chunk_kda_backward(device, problem, query, key, value, gate, beta, a_
         k_again, k_shrink = launch.normalise(device, problem, key)
     else:
         k_again = key
-    allow_atomics("fused_chunk_kda_backward")
     qg_again, kg_again, w_again, u_again, again, dv_local = launch.weigh(device, problem, q_again, k_again, value, gate,
-                                                                         a_log, dt_bias, lower_bound, f, A, scores, do)
+                                                                         a_log, dt_bias, lower_bound, True, f, A,
+                                                                         scores, do)
     h, v_new, _, _ = launch.scan(device, problem, None, kg_again, w_again, u_again, None, 1.0, again, initial_state,
                                  True, False)
     del u_again
@@ -142,14 +143,14 @@ def _fused_chunk_kda_backward(device, problem, query, key, value, gate, beta, a_
     dv, dqk, dkk, own, slopes = launch.value_gradients(device, problem, f, A, du, do, v_new)
     del du
     dq_heads, dk_heads, dgate, drate, dbias = launch.key_gradients(device, problem, q_again, k_again, gate, a_log,
-                                                                   dt_bias, lower_bound, f, again, tables, later, dqk,
-                                                                   dkk, own, h, dh, v_new, do, dv)
+                                                                   dt_bias, lower_bound, True, f, again, tables, later,
+                                                                   dqk, dkk, own, h, dh, v_new, do, dv)
     del again, h, v_new, dh, dqk, dkk, own
-    dq = launch.add_group(device, problem, dq_heads, q_again, q_shrink)
+    dq = launch.add_group(device, problem, dq_heads, q_again, q_shrink, True)
     del q_again, dq_heads
-    dk = launch.add_group(device, problem, dk_heads, k_again, k_shrink)
+    dk = launch.add_group(device, problem, dk_heads, k_again, k_shrink, True)
     del k_again, dk_heads
-    dbeta = launch.strength_gradients(device, problem, beta, slopes)
+    dbeta = launch.strength_gradients(device, problem, beta, slopes, True, True)
     del slopes
     da_log = launch.add_channels(device, problem, drate)
     if problem.tokens_packing.has_tail:
@@ -189,6 +190,192 @@ _fused_chunk_kda = Operator(
     layouts=_fused_chunk_kda_layouts,
     forward=_fused_chunk_kda_forward,
     backward=_fused_chunk_kda_backward,
+    saved=("tables", "later", "f", "A", "scores"),
+    cotangents=("o", "final_state"),
+    gradients=("query", "key", "value", "gate", "beta", "a_log", "dt_bias", "initial_state"),
+)
+
+
+def chunk_kda(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, gate: torch.Tensor, beta: torch.Tensor, *,
+              scale: float | None = None, initial_state: torch.Tensor | None = None, output_final_state: bool = False,
+              l2_norm: bool = False, gate_logits: bool = False, a_log: torch.Tensor | None = None,
+              dt_bias: torch.Tensor | None = None, lower_bound: float | None = None, beta_logits: bool = False,
+              double_beta: bool = False, output_states: bool = False, cu_seqlens: torch.Tensor | None = None,
+              chunk_size: int = 64) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    """`fused_chunk_kda` with each activation optional; returns o, the final state or None, and the states or None.
+
+    By default, gate is the natural log of the decay, beta is used as it is, and query and key are not normalised.
+    double_beta makes the sigmoid range to 2. The states [B, chunks, HV, K, V] are those that enter each chunk.
+    """
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, query)
+    query, key, value = _conversions.autocast((query, key, value))
+    initial_state, a_log, dt_bias = _conversions.widened((initial_state, a_log, dt_bias))
+    problem = _chunk_kda.bind(cu_seqlens, query, key, value, gate, beta, initial_state, a_log, dt_bias, chunk_size)
+    scale = problem.key_dim ** -0.5 if scale is None else _checks.real("scale", scale)
+    output_final_state = _checks.boolean("output_final_state", output_final_state)
+    l2_norm = _checks.boolean("l2_norm", l2_norm)
+    gate_logits = _checks.boolean("gate_logits", gate_logits)
+    lower_bound = None if lower_bound is None else _checks.real("lower_bound", lower_bound)
+    beta_logits = _checks.boolean("beta_logits", beta_logits)
+    double_beta = _checks.boolean("double_beta", double_beta)
+    output_states = _checks.boolean("output_states", output_states)
+    chunk_size = int(chunk_size)
+    if not gate_logits and (a_log is not None or dt_bias is not None or lower_bound is not None):
+        raise ValueError("gate_logits: a_log, dt_bias and lower_bound need it")
+    if lower_bound is not None and (lower_bound is None or not lower_bound < 0.0):
+        raise ValueError("lower_bound: must be negative, or None for the softplus gate")
+    if not beta_logits and double_beta:
+        raise ValueError("double_beta: needs beta_logits")
+    o, final_state, states = _chunk_kda(problem, query, key, value, gate, beta, scale, initial_state,
+                                        output_final_state, l2_norm, gate_logits, a_log, dt_bias, lower_bound,
+                                        beta_logits, double_beta, output_states, cu_seqlens, chunk_size)[:3]
+    return o, final_state if output_final_state else None, states if output_states else None
+
+
+def _chunk_kda_layouts(problem, query, key, value, gate, beta, scale, initial_state, output_final_state, l2_norm,
+                       gate_logits, a_log, dt_bias, lower_bound, beta_logits, double_beta, output_states, cu_seqlens,
+                       chunk_size):
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io),
+            ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32)
+            if output_final_state else None,
+            ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.key_dim,
+              problem.value_dim),
+             problem.io)
+            if output_states else None,
+            ((problem.levels, 2, problem.chunk_size, problem.chunk_size), problem.io),
+            ((problem.levels, problem.chunk_size), torch.float32),
+            ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, 3, problem.chunk_size),
+             torch.float32),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
+             problem.io),
+            ((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.chunk_size),
+             problem.io)]
+
+
+def _chunk_kda_forward(device, problem, query, key, value, gate, beta, scale, initial_state, output_final_state,
+                       l2_norm, gate_logits, a_log, dt_bias, lower_bound, beta_logits, double_beta, output_states,
+                       cu_seqlens, chunk_size):
+    tables, later = launch.halvings(device, problem)
+    strength = launch.strengths(device, problem, beta, beta_logits, double_beta)
+    if l2_norm and problem.io == torch.float16:
+        q_in, _ = launch.normalise(device, problem, query)
+    else:
+        q_in = query
+    if l2_norm and problem.io == torch.float16:
+        k_in, _ = launch.normalise(device, problem, key)
+    else:
+        k_in = key
+    if device.target == "ascend":
+        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound,
+                                      gate_logits, scale, l2_norm and problem.io != torch.float16, tables, later)
+    if device.target == "cuda" and problem.key_dim > 128:
+        f, A, scores = launch.prepare_wide(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound,
+                                           gate_logits, scale, l2_norm and problem.io != torch.float16, tables, later)
+    if device.target == "cuda" and not problem.key_dim > 128:
+        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound,
+                                      gate_logits, scale, l2_norm and problem.io != torch.float16, tables, later)
+    del strength
+    qg, kg, w, u, lasting, _ = launch.weigh(device, problem, q_in, k_in, value, gate, a_log, dt_bias, lower_bound,
+                                            gate_logits, f, A, scores, None)
+    del q_in, k_in
+    states, _, o, final_state = launch.scan(device, problem, qg, kg, w, u, scores, 1.0, lasting, initial_state,
+                                            output_states, output_final_state)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, o, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
+    return o, final_state, states, tables, later, f, A, scores
+
+
+def _chunk_kda_backward(device, problem, query, key, value, gate, beta, scale, initial_state, output_final_state,
+                        l2_norm, gate_logits, a_log, dt_bias, lower_bound, beta_logits, double_beta, output_states,
+                        cu_seqlens, chunk_size, tables, later, f, A, scores, do, dht):
+    q_shrink = k_shrink = da_log = None
+    if l2_norm and problem.io == torch.float16:
+        q_again, q_shrink = launch.normalise(device, problem, query)
+    else:
+        q_again = query
+    if l2_norm and problem.io == torch.float16:
+        k_again, k_shrink = launch.normalise(device, problem, key)
+    else:
+        k_again = key
+    qg_again, kg_again, w_again, u_again, again, dv_local = launch.weigh(device, problem, q_again, k_again, value, gate,
+                                                                         a_log, dt_bias, lower_bound, gate_logits, f, A,
+                                                                         scores, do)
+    h, v_new, _, _ = launch.scan(device, problem, None, kg_again, w_again, u_again, None, 1.0, again, initial_state,
+                                 True, False)
+    del u_again
+    dh, du, dh0 = launch.scan_back(device, problem, qg_again, kg_again, w_again, do, dv_local, 1.0, again, dht, True)
+    del qg_again, kg_again, w_again, dv_local
+    dv, dqk, dkk, own, slopes = launch.value_gradients(device, problem, f, A, du, do, v_new)
+    dq_heads, dk_heads, dgate, drate, dbias = launch.key_gradients(device, problem, q_again, k_again, gate, a_log,
+                                                                   dt_bias, lower_bound, gate_logits, f, again, tables,
+                                                                   later, dqk, dkk, own, h, dh, v_new, do, dv)
+    del again, dh, dqk, dkk, own
+    dq = launch.add_group(device, problem, dq_heads, q_again, q_shrink, l2_norm)
+    del q_again, dq_heads
+    dk = launch.add_group(device, problem, dk_heads, k_again, k_shrink, l2_norm)
+    del dk_heads
+    if problem.io == torch.float16 and not beta_logits:
+        strength_again = launch.strengths(device, problem, beta, False, False)
+    if device.target == "ascend" and problem.io == torch.float16 and not beta_logits:
+        of_keys, unused, pairs = launch.prepare(device, problem, k_again, k_again, gate, strength_again, a_log, dt_bias,
+                                                lower_bound, gate_logits, 1.0, False, tables, later)
+    if device.target == "cuda" and problem.io == torch.float16 and not beta_logits and problem.key_dim > 128:
+        of_keys, unused, pairs = launch.prepare_wide(device, problem, k_again, k_again, gate, strength_again, a_log,
+                                                     dt_bias, lower_bound, gate_logits, 1.0, False, tables, later)
+    if device.target == "cuda" and problem.io == torch.float16 and not beta_logits and not problem.key_dim > 128:
+        of_keys, unused, pairs = launch.prepare(device, problem, k_again, k_again, gate, strength_again, a_log, dt_bias,
+                                                lower_bound, gate_logits, 1.0, False, tables, later)
+    if problem.io == torch.float16 and not beta_logits:
+        keys, _, _, _, _, _ = launch.weigh(device, problem, k_again, k_again, value, gate, a_log, dt_bias, lower_bound,
+                                           gate_logits, of_keys, A, pairs, None)
+        exact = launch.exact_slopes(device, problem, value, keys, pairs, A, du, h, v_new)
+        dbeta = launch.strength_gradients(device, problem, beta, exact, False, False)
+    else:
+        dbeta = launch.strength_gradients(device, problem, beta, slopes, beta_logits, True)
+    del k_again, h, v_new, du, slopes
+    if a_log is not None:
+        da_log = launch.add_channels(device, problem, drate)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dq, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+        _ragged.fill_tail(device, dk, problem.tokens_packing, problem.tokens, problem.heads * problem.key_dim, 0.0)
+        _ragged.fill_tail(device, dv, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
+        _ragged.fill_tail(device, dgate, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.key_dim, 0.0)
+        _ragged.fill_tail(device, dbeta, problem.tokens_packing, problem.tokens, problem.heads * problem.group_size,
+                          0.0)
+    return dq, dk, dv, dgate, dbeta, da_log, dbias, dh0
+
+
+_chunk_kda = Operator(
+    name="chunk_kda",
+    inputs={"query": "Tensor", "key": "Tensor", "value": "Tensor", "gate": "Tensor", "beta": "Tensor", "scale": "float",
+            "initial_state": "Tensor?", "output_final_state": "bool", "l2_norm": "bool", "gate_logits": "bool",
+            "a_log": "Tensor?", "dt_bias": "Tensor?", "lower_bound": "float?", "beta_logits": "bool",
+            "double_beta": "bool", "output_states": "bool", "cu_seqlens": "Tensor?", "chunk_size": "int"},
+    outputs=("o", "final_state", "states", "tables", "later", "f", "A", "scores"),
+    results=3,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, read=True, cover=True),
+        Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("value", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE_TYPE, "gate_type"),
+        Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _BETA_TYPE, "beta_type"),
+        Tensor("initial_state", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,),
+               optional=True),
+        Tensor("a_log", (("heads * group_size",),), (torch.float32,), optional=True, flat=True),
+        Tensor("dt_bias", (("heads * group_size * key_dim",),), (torch.float32,), optional=True, flat=True),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
+    layouts=_chunk_kda_layouts,
+    forward=_chunk_kda_forward,
+    backward=_chunk_kda_backward,
     saved=("tables", "later", "f", "A", "scores"),
     cotangents=("o", "final_state"),
     gradients=("query", "key", "value", "gate", "beta", "a_log", "dt_bias", "initial_state"),
@@ -350,7 +537,7 @@ def _kda_prepare_layouts(problem, query, key, value, gate, beta, a_log, dt_bias,
 def _kda_prepare_forward(device, problem, query, key, value, gate, beta, a_log, dt_bias, lower_bound, cu_seqlens,
                          chunk_size, safe_gate, scale):
     tables, later = launch.halvings(device, problem)
-    strength = launch.strengths(device, problem, beta)
+    strength = launch.strengths(device, problem, beta, True, False)
     if problem.io == torch.float16:
         q_in, _ = launch.normalise(device, problem, query)
     else:
@@ -360,17 +547,17 @@ def _kda_prepare_forward(device, problem, query, key, value, gate, beta, a_log, 
     else:
         k_in = key
     if device.target == "ascend":
-        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, scale,
-                                      problem.io != torch.float16, tables, later)
+        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, True,
+                                      scale, problem.io != torch.float16, tables, later)
     if device.target == "cuda" and problem.key_dim > 128:
         f, A, scores = launch.prepare_wide(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound,
-                                           scale, problem.io != torch.float16, tables, later)
+                                           True, scale, problem.io != torch.float16, tables, later)
     if device.target == "cuda" and not problem.key_dim > 128:
-        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, scale,
-                                      problem.io != torch.float16, tables, later)
+        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, True,
+                                      scale, problem.io != torch.float16, tables, later)
     del tables, later, strength
-    qg, kg, w, u, lasting, _ = launch.weigh(device, problem, q_in, k_in, value, gate, a_log, dt_bias, lower_bound, f, A,
-                                            scores, None)
+    qg, kg, w, u, lasting, _ = launch.weigh(device, problem, q_in, k_in, value, gate, a_log, dt_bias, lower_bound, True,
+                                            f, A, scores, None)
     return f, A, scores, qg, kg, w, u, lasting
 
 
@@ -543,7 +730,8 @@ def _kda_replay_forward(device, problem, query, key, value, gate, a_log, dt_bias
     else:
         k_again = key
     qg_again, kg_again, w_again, u_again, again, dv_local = launch.weigh(device, problem, q_again, k_again, value, gate,
-                                                                         a_log, dt_bias, lower_bound, f, A, scores, do)
+                                                                         a_log, dt_bias, lower_bound, True, f, A,
+                                                                         scores, do)
     del q_again, k_again
     h, v_new, _, _ = launch.scan(device, problem, None, kg_again, w_again, u_again, None, 1.0, again, start, True,
                                  False)
@@ -679,17 +867,16 @@ def _kda_finish_forward(device, problem, query, key, gate, beta, a_log, dt_bias,
         k_again, k_shrink = launch.normalise(device, problem, key)
     else:
         k_again = key
-    allow_atomics("kda_finish")
     dv, dqk, dkk, own, slopes = launch.value_gradients(device, problem, f, A, du, do, v_new)
     dq_heads, dk_heads, dgate, drate, dbias = launch.key_gradients(device, problem, q_again, k_again, gate, a_log,
-                                                                   dt_bias, lower_bound, f, lasting, tables, later, dqk,
-                                                                   dkk, own, h, dh, v_new, do, dv)
+                                                                   dt_bias, lower_bound, True, f, lasting, tables,
+                                                                   later, dqk, dkk, own, h, dh, v_new, do, dv)
     del tables, later, dqk, dkk, own
-    dq = launch.add_group(device, problem, dq_heads, q_again, q_shrink)
+    dq = launch.add_group(device, problem, dq_heads, q_again, q_shrink, True)
     del q_again, dq_heads
-    dk = launch.add_group(device, problem, dk_heads, k_again, k_shrink)
+    dk = launch.add_group(device, problem, dk_heads, k_again, k_shrink, True)
     del k_again, dk_heads
-    dbeta = launch.strength_gradients(device, problem, beta, slopes)
+    dbeta = launch.strength_gradients(device, problem, beta, slopes, True, True)
     del slopes
     da_log = launch.add_channels(device, problem, drate)
     return dq, dk, dv, dgate, dbeta, da_log, dbias

@@ -9,10 +9,10 @@ from ..ragged import find_block, find_sequence, first_piece, sequence_begin, seq
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads", "group_size", "chunks"])
-def strengths(logits_ptr, beta_ptr, token_ends_ptr, chunk_ends_ptr, tasks, batch_size, tokens, heads, group_size,
-              chunks, logits_sequence_stride, logits_token_stride, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr,
-              VHEAD_BLOCK: tl.constexpr):
-    """Lays a chunk's values side by side. Along the tokens of `logits`, each would be a transfer of its own."""
+def strengths(given_ptr, beta_ptr, token_ends_ptr, chunk_ends_ptr, tasks, batch_size, tokens, heads, group_size, chunks,
+              given_sequence_stride, given_token_stride, CHUNK_SIZE: tl.constexpr, LOGITS: tl.constexpr,
+              DOUBLED: tl.constexpr, ROW_BLOCK: tl.constexpr, VHEAD_BLOCK: tl.constexpr):
+    """Lays a chunk's values side by side. Along the tokens of `given`, each would be a transfer of its own."""
     vhead_size = heads * group_size
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -33,23 +33,32 @@ def strengths(logits_ptr, beta_ptr, token_ends_ptr, chunk_ends_ptr, tasks, batch
             vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
             vhead_ok = vhead < vhead_size
             row_present = row < chunk_filled
-            logits_base = (logits_ptr + token_row * logits_sequence_stride + (token_begin + token) * logits_token_stride
-                           + tl.cast(vhead_start, tl.int64))
-            logits = tl.load(logits_base + row[:, None] * logits_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
-                             mask=row_present[:, None] & vhead_ok[None, :], other=0.0).to(tl.float32)
+            given_base = (given_ptr + token_row * given_sequence_stride + (token_begin + token) * given_token_stride
+                          + tl.cast(vhead_start, tl.int64))
+            given = tl.load(given_base + row[:, None] * given_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
+                            mask=row_present[:, None] & vhead_ok[None, :], other=0.0).to(tl.float32)
+            if LOGITS:
+                if DOUBLED:
+                    chosen_2 = tl.full([], 2.0, tl.float32)
+                else:
+                    chosen_2 = tl.full([], 1.0, tl.float32)
+                chosen = tl.sigmoid(given) * chosen_2
+            else:
+                chosen = tl.where(tl.abs(given) < 1e-18, 1e-18, given)
             beta_base = beta_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
-            # sigmoid (spec.py:67)
-            tl.store(beta_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
-                     tl.trans(tl.sigmoid(logits)), mask=vhead_ok[:, None])
+            # sigmoid (spec.py:74)
+            tl.store(beta_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :], tl.trans(chosen),
+                     mask=vhead_ok[:, None])
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads", "group_size", "chunks"])
-def strength_gradients(logits_ptr, slopes_ptr, dlogits_ptr, token_ends_ptr, chunk_ends_ptr, tasks, batch_size, tokens,
-                       heads, group_size, chunks, logits_sequence_stride, logits_token_stride, CHUNK_SIZE: tl.constexpr,
-                       ROW_BLOCK: tl.constexpr, VHEAD_BLOCK: tl.constexpr):
+def strength_gradients(given_ptr, slopes_ptr, dgiven_ptr, token_ends_ptr, chunk_ends_ptr, tasks, batch_size, tokens,
+                       heads, group_size, chunks, given_sequence_stride, given_token_stride, CHUNK_SIZE: tl.constexpr,
+                       LOGITS: tl.constexpr, SCALED: tl.constexpr, ROW_BLOCK: tl.constexpr, VHEAD_BLOCK: tl.constexpr):
+    """`slopes` is the gradient of beta, and if `scaled`, that times beta."""
     vhead_size = heads * group_size
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
-    BETA_TYPE: tl.constexpr = logits_ptr.dtype.element_ty
+    BETA_TYPE: tl.constexpr = given_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         chunk_number = task // vhead_blocks
         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
@@ -72,15 +81,22 @@ def strength_gradients(logits_ptr, slopes_ptr, dlogits_ptr, token_ends_ptr, chun
             slopes = tl.load(slopes_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
                              mask=vhead_ok[:, None], other=0.0)
             row_present = row < chunk_filled
-            logits_base = (logits_ptr + token_row * logits_sequence_stride + (token_begin + token) * logits_token_stride
-                           + tl.cast(vhead_start, tl.int64))
-            logits = tl.load(logits_base + row[:, None] * logits_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
-                             mask=row_present[:, None] & vhead_ok[None, :], other=0.0).to(tl.float32)
-            dlogits_base = dlogits_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-            # sigmoid (spec.py:73)
-            tl.store(dlogits_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-                     tl.trans(slopes * tl.trans(tl.sigmoid(-logits))).to(BETA_TYPE),
-                     mask=row_present[:, None] & vhead_ok[None, :])
+            given_base = (given_ptr + token_row * given_sequence_stride + (token_begin + token) * given_token_stride
+                          + tl.cast(vhead_start, tl.int64))
+            given = tl.load(given_base + row[:, None] * given_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
+                            mask=row_present[:, None] & vhead_ok[None, :], other=0.0).to(tl.float32)
+            if LOGITS:
+                chosen = slopes * tl.trans(tl.sigmoid(-given))
+            else:
+                if SCALED:
+                    chosen_2 = slopes / tl.trans(tl.where(tl.abs(given) < 1e-18, 1e-18, given))
+                else:
+                    chosen_2 = slopes
+                chosen = chosen_2
+            dgiven_base = dgiven_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
+            # sigmoid (spec.py:81)
+            tl.store(dgiven_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
+                     tl.trans(chosen).to(BETA_TYPE), mask=row_present[:, None] & vhead_ok[None, :])
 
 
 @triton.jit
@@ -109,10 +125,10 @@ def _prepare_gates(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, f_p
                    high_ring, rest_ring, alike_ring, right_ring, left_ring, lower_bound, scale, tasks, members,
                    batch_size, tokens, heads, group_size, chunks, q_sequence_stride, q_token_stride, q_head_stride,
                    k_sequence_stride, k_token_stride, k_head_stride, gate_sequence_stride, gate_token_stride,
-                   gate_head_stride, gate_group_stride, a_log_head_stride, a_log_group_stride, dt_bias_head_stride,
-                   dt_bias_group_stride, core, program, step, programs, KEY_DIM, CHUNK_SIZE, HAS_LOWER_BOUND, L2,
-                   ROW_BLOCK, DIM_BLOCK, GATES_DIM, VECTOR_CORES, IO, FACTOR_SIZE):
-    """gates (spec.py:154): vector cores, a task each"""
+                   gate_head_stride, gate_group_stride, core, program, step, programs, KEY_DIM, CHUNK_SIZE, HAS_A_LOG,
+                   HAS_DT_BIAS, HAS_LOWER_BOUND, ACTIVATE, L2, ROW_BLOCK, DIM_BLOCK, GATES_DIM, VECTOR_CORES, IO,
+                   FACTOR_SIZE):
+    """gates (spec.py:163): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -132,7 +148,6 @@ def _prepare_gates(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, f_p
                           + head * k_head_stride)
                 gate_base = (gate_ptr + token_row * gate_sequence_stride + (token_begin + token) * gate_token_stride
                              + head * gate_head_stride + group * gate_group_stride)
-                dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
                 slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
                 high_base = high_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
                 rest_base = rest_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
@@ -149,32 +164,44 @@ def _prepare_gates(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, f_p
                     alike_parts += q * k
                     gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
                                    mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-                    dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-                    z = gate + dt_bias[None, :]
-                    if HAS_LOWER_BOUND:
-                        a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                        a_log = tl.load(a_log_base)
-                        rate = -tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
-                                                  tl.PropagateNan.ALL))
-                        g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate[None, :] * z)))
+                    if ACTIVATE:
+                        if HAS_DT_BIAS:
+                            dt_bias_base = dt_bias_ptr + (head * group_size + group) * KEY_DIM
+                            dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                            z = gate + dt_bias[None, :]
+                        else:
+                            z = gate
+                        if HAS_LOWER_BOUND:
+                            if HAS_A_LOG:
+                                a_log_base = a_log_ptr + head * group_size + group
+                                a_log = tl.load(a_log_base)
+                                rate = -tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                            else:
+                                rate = tl.full([], -1.0, tl.float32)
+                            activated = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate * z)))
+                        else:
+                            if HAS_A_LOG:
+                                a_log_base = a_log_ptr + head * group_size + group
+                                a_log = tl.load(a_log_base)
+                                rate = -tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                            else:
+                                rate = tl.full([], -1.0, tl.float32)
+                            small = tl.exp(tl.abs(z) * -1.0)
+                            activated = (1.4426950408889634 * rate
+                                         * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                            + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
+                                                                    tl.PropagateNan.ALL),
+                                                         small, tl.PropagateNan.ALL)))
+                        chosen = activated
                     else:
-                        a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                        a_log = tl.load(a_log_base)
-                        rate = -tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
-                                                  tl.PropagateNan.ALL))
-                        small = tl.exp(tl.abs(z) * -1.0)
-                        g = ((1.4426950408889634 * rate)[None, :]
-                             * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                                + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
-                                                        tl.PropagateNan.ALL),
-                                             small, tl.PropagateNan.ALL)))
+                        chosen = 1.4426950408889634 * gate
                     g = tl.where((row.to(tl.float32)
                                   <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
                                                         - chunk * tl.cast(CHUNK_SIZE, tl.int64),
                                                         tl.cast(CHUNK_SIZE, tl.int64))
                                              - 1,
                                              tl.float32))[:, None],
-                                 tl.maximum(g, -150.0, tl.PropagateNan.ALL), 0.0)
+                                 tl.maximum(chosen, -150.0, tl.PropagateNan.ALL), 0.0)
                     narrow = g.to(IO)
                     high = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
                     tl.store(high_base + row[:, None] * DIM_BLOCK + dim[None, :], high.to(IO), mask=dim_ok[None, :])
@@ -211,7 +238,7 @@ def _prepare_gates(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, f_p
 def _prepare_spans(tables_ptr, token_ends_ptr, chunk_ends_ptr, high_ring, rest_ring, reach_ring, members, batch_size,
                    tokens, heads, group_size, chunks, program, step, programs, KEY_DIM, CHUNK_SIZE, LEVELS, ROW_BLOCK,
                    DIM_BLOCK, COL_BLOCK, LEVEL_BLOCK, SPANS_DIM, TABLE_SIZE):
-    """spans (spec.py:122): cube"""
+    """spans (spec.py:131): cube"""
     for member in range(2):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -247,7 +274,7 @@ def _prepare_operands(q_ptr, k_ptr, later_ptr, token_ends_ptr, chunk_ends_ptr, r
                       q_token_stride, q_head_stride, k_sequence_stride, k_token_stride, k_head_stride, core, program,
                       step, programs, KEY_DIM, CHUNK_SIZE, LEVELS, ROW_BLOCK, DIM_BLOCK, LEVEL_BLOCK, OPERANDS_DIM,
                       VECTOR_CORES, IO):
-    """operands (spec.py:131): vector cores, a task each"""
+    """operands (spec.py:140): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -296,7 +323,7 @@ def _prepare_operands(q_ptr, k_ptr, later_ptr, token_ends_ptr, chunk_ends_ptr, r
 def _prepare_products(token_ends_ptr, chunk_ends_ptr, either_faded_ring, k_faded_ring, parted_ring, members, batch_size,
                       tokens, heads, group_size, chunks, program, step, programs, KEY_DIM, CHUNK_SIZE, LEVELS,
                       ROW_BLOCK, DIM_BLOCK, COL_BLOCK, LEVEL_BLOCK, PRODUCTS_DIM):
-    """products (spec.py:133): cube"""
+    """products (spec.py:142): cube"""
     for member in range(2):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -334,7 +361,7 @@ def _prepare_triangle(beta_ptr, tables_ptr, scores_ptr, token_ends_ptr, chunk_en
                       rest_triangle_ring, tasks, members, batch_size, tokens, heads, group_size, chunks, core, program,
                       step, programs, CHUNK_SIZE, LEVELS, ROW_BLOCK, COL_BLOCK, LEVEL_BLOCK, VECTOR_CORES, TABLE_SIZE,
                       IO):
-    """triangle (spec.py:159): vector cores, a task each"""
+    """triangle (spec.py:168): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -727,11 +754,11 @@ def prepare(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, tables_ptr
             by32_mended_ring, by64_near_ring, by64_mended_ring, rest_triangle_ring, near_exact_check_ring, lower_bound,
             scale, tasks, members, batch_size, tokens, heads, group_size, chunks, q_sequence_stride, q_token_stride,
             q_head_stride, k_sequence_stride, k_token_stride, k_head_stride, gate_sequence_stride, gate_token_stride,
-            gate_head_stride, gate_group_stride, a_log_head_stride, a_log_group_stride, dt_bias_head_stride,
-            dt_bias_group_stride, KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, LEVELS: tl.constexpr,
-            HAS_LOWER_BOUND: tl.constexpr, L2: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
-            COL_BLOCK: tl.constexpr, LEVEL_BLOCK: tl.constexpr, GATES_DIM: tl.constexpr, SPANS_DIM: tl.constexpr,
-            OPERANDS_DIM: tl.constexpr, PRODUCTS_DIM: tl.constexpr, VECTOR_CORES: tl.constexpr):
+            gate_head_stride, gate_group_stride, KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, LEVELS: tl.constexpr,
+            HAS_A_LOG: tl.constexpr, HAS_DT_BIAS: tl.constexpr, HAS_LOWER_BOUND: tl.constexpr, ACTIVATE: tl.constexpr,
+            L2: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr,
+            LEVEL_BLOCK: tl.constexpr, GATES_DIM: tl.constexpr, SPANS_DIM: tl.constexpr, OPERANDS_DIM: tl.constexpr,
+            PRODUCTS_DIM: tl.constexpr, VECTOR_CORES: tl.constexpr):
     """Each chunk's scores and inverse."""
     TABLE_SIZE: tl.constexpr = 2
     FACTOR_SIZE: tl.constexpr = 3
@@ -751,10 +778,9 @@ def prepare(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, tables_ptr
                                chunk_ends_ptr, high_ring, rest_ring, alike_ring, right_ring, left_ring, lower_bound,
                                scale, tasks, members, batch_size, tokens, heads, group_size, chunks, q_sequence_stride,
                                q_token_stride, q_head_stride, k_sequence_stride, k_token_stride, k_head_stride,
-                               gate_sequence_stride, gate_token_stride, gate_head_stride, gate_group_stride,
-                               a_log_head_stride, a_log_group_stride, dt_bias_head_stride, dt_bias_group_stride, core,
-                               program, step, programs, KEY_DIM, CHUNK_SIZE, HAS_LOWER_BOUND, L2, ROW_BLOCK, DIM_BLOCK,
-                               GATES_DIM, VECTOR_CORES, IO, FACTOR_SIZE)
+                               gate_sequence_stride, gate_token_stride, gate_head_stride, gate_group_stride, core,
+                               program, step, programs, KEY_DIM, CHUNK_SIZE, HAS_A_LOG, HAS_DT_BIAS, HAS_LOWER_BOUND,
+                               ACTIVATE, L2, ROW_BLOCK, DIM_BLOCK, GATES_DIM, VECTOR_CORES, IO, FACTOR_SIZE)
                 al.sync_block_set("vector", "cube", 0)  # high, rest ready
             step = tick
             if step < steps:
@@ -881,10 +907,9 @@ def _weigh_gates(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, A_ptr, q
                  token_ends_ptr, chunk_ends_ptr, erasing_ring, weighed_ring, lower_bound, members, batch_size, tokens,
                  heads, group_size, chunks, q_sequence_stride, q_token_stride, q_head_stride, k_sequence_stride,
                  k_token_stride, k_head_stride, gate_sequence_stride, gate_token_stride, gate_head_stride,
-                 gate_group_stride, a_log_head_stride, a_log_group_stride, dt_bias_head_stride, dt_bias_group_stride,
-                 core, program, step, programs, KEY_DIM, CHUNK_SIZE, HAS_LOWER_BOUND, ROW_BLOCK, DIM_BLOCK, COL_BLOCK,
-                 GATES_DIM, VECTOR_CORES, FACTOR_SIZE, IO):
-    """gates (spec.py:189): vector cores, a task each"""
+                 gate_group_stride, core, program, step, programs, KEY_DIM, CHUNK_SIZE, HAS_A_LOG, HAS_DT_BIAS,
+                 HAS_LOWER_BOUND, ACTIVATE, ROW_BLOCK, DIM_BLOCK, COL_BLOCK, GATES_DIM, VECTOR_CORES, FACTOR_SIZE, IO):
+    """gates (spec.py:198): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -910,7 +935,6 @@ def _weigh_gates(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, A_ptr, q
                 f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
                 gate_base = (gate_ptr + token_row * gate_sequence_stride + (token_begin + token) * gate_token_stride
                              + head * gate_head_stride + group * gate_group_stride)
-                dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
                 erasing_base = erasing_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
                 q_base = (q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
                           + head * q_head_stride)
@@ -925,32 +949,44 @@ def _weigh_gates(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, A_ptr, q
                                 mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
                     gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
                                    mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-                    dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-                    z = gate + dt_bias[None, :]
-                    if HAS_LOWER_BOUND:
-                        a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                        a_log = tl.load(a_log_base)
-                        rate = -tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
-                                                  tl.PropagateNan.ALL))
-                        g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate[None, :] * z)))
+                    if ACTIVATE:
+                        if HAS_DT_BIAS:
+                            dt_bias_base = dt_bias_ptr + (head * group_size + group) * KEY_DIM
+                            dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                            z = gate + dt_bias[None, :]
+                        else:
+                            z = gate
+                        if HAS_LOWER_BOUND:
+                            if HAS_A_LOG:
+                                a_log_base = a_log_ptr + head * group_size + group
+                                a_log = tl.load(a_log_base)
+                                rate = -tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                            else:
+                                rate = tl.full([], -1.0, tl.float32)
+                            activated = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate * z)))
+                        else:
+                            if HAS_A_LOG:
+                                a_log_base = a_log_ptr + head * group_size + group
+                                a_log = tl.load(a_log_base)
+                                rate = -tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                            else:
+                                rate = tl.full([], -1.0, tl.float32)
+                            small = tl.exp(tl.abs(z) * -1.0)
+                            activated = (1.4426950408889634 * rate
+                                         * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                            + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
+                                                                    tl.PropagateNan.ALL),
+                                                         small, tl.PropagateNan.ALL)))
+                        chosen = activated
                     else:
-                        a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                        a_log = tl.load(a_log_base)
-                        rate = -tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
-                                                  tl.PropagateNan.ALL))
-                        small = tl.exp(tl.abs(z) * -1.0)
-                        g = ((1.4426950408889634 * rate)[None, :]
-                             * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                                + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
-                                                        tl.PropagateNan.ALL),
-                                             small, tl.PropagateNan.ALL)))
+                        chosen = 1.4426950408889634 * gate
                     g = tl.where((row.to(tl.float32)
                                   <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
                                                         - chunk * tl.cast(CHUNK_SIZE, tl.int64),
                                                         tl.cast(CHUNK_SIZE, tl.int64))
                                              - 1,
                                              tl.float32))[:, None],
-                                 tl.maximum(g, -150.0, tl.PropagateNan.ALL), 0.0)
+                                 tl.maximum(chosen, -150.0, tl.PropagateNan.ALL), 0.0)
                     since = tl.exp2(tl.cumsum(g, axis=0))
                     erasing = k * (f_right[:, None] * since)
                     tl.store(erasing_base + row[:, None] * DIM_BLOCK + dim[None, :], erasing.to(IO),
@@ -970,7 +1006,7 @@ def _weigh_mix(v_ptr, scores_ptr, do_ptr, w_ptr, u_ptr, dv_local_ptr, token_ends
                weighed_ring, members, batch_size, tokens, heads, group_size, chunks, v_sequence_stride, v_token_stride,
                v_head_stride, v_group_stride, program, step, programs, KEY_DIM, VALUE_DIM, CHUNK_SIZE, HAS_DO,
                ROW_BLOCK, DIM_BLOCK, COL_BLOCK, VDIM_BLOCK, MIX_DIM, MIX_VDIM, IO):
-    """mix (spec.py:194): cube"""
+    """mix (spec.py:203): cube"""
     for member in range(2):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1024,8 +1060,8 @@ def weigh(q_ptr, k_ptr, v_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, A_ptr, s
           lower_bound, tasks, members, batch_size, tokens, heads, group_size, chunks, q_sequence_stride, q_token_stride,
           q_head_stride, k_sequence_stride, k_token_stride, k_head_stride, v_sequence_stride, v_token_stride,
           v_head_stride, v_group_stride, gate_sequence_stride, gate_token_stride, gate_head_stride, gate_group_stride,
-          a_log_head_stride, a_log_group_stride, dt_bias_head_stride, dt_bias_group_stride, KEY_DIM: tl.constexpr,
-          VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, HAS_LOWER_BOUND: tl.constexpr, HAS_DO: tl.constexpr,
+          KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, HAS_A_LOG: tl.constexpr,
+          HAS_DT_BIAS: tl.constexpr, HAS_LOWER_BOUND: tl.constexpr, ACTIVATE: tl.constexpr, HAS_DO: tl.constexpr,
           ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr,
           GATES_DIM: tl.constexpr, MIX_DIM: tl.constexpr, MIX_VDIM: tl.constexpr, VECTOR_CORES: tl.constexpr):
     """What the scans need."""
@@ -1048,10 +1084,9 @@ def weigh(q_ptr, k_ptr, v_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, A_ptr, s
                              token_ends_ptr, chunk_ends_ptr, erasing_ring, weighed_ring, lower_bound, members,
                              batch_size, tokens, heads, group_size, chunks, q_sequence_stride, q_token_stride,
                              q_head_stride, k_sequence_stride, k_token_stride, k_head_stride, gate_sequence_stride,
-                             gate_token_stride, gate_head_stride, gate_group_stride, a_log_head_stride,
-                             a_log_group_stride, dt_bias_head_stride, dt_bias_group_stride, core, program, step,
-                             programs, KEY_DIM, CHUNK_SIZE, HAS_LOWER_BOUND, ROW_BLOCK, DIM_BLOCK, COL_BLOCK, GATES_DIM,
-                             VECTOR_CORES, FACTOR_SIZE, IO)
+                             gate_token_stride, gate_head_stride, gate_group_stride, core, program, step, programs,
+                             KEY_DIM, CHUNK_SIZE, HAS_A_LOG, HAS_DT_BIAS, HAS_LOWER_BOUND, ACTIVATE, ROW_BLOCK,
+                             DIM_BLOCK, COL_BLOCK, GATES_DIM, VECTOR_CORES, FACTOR_SIZE, IO)
                 al.sync_block_set("vector", "cube", 0)  # erasing, weighed ready
             step = tick
             if step < steps:
@@ -1098,7 +1133,7 @@ def last_gates(gate_ptr, lasting_ptr, token_ends_ptr, chunk_ends_ptr, tasks, bat
                 dim_ok = inside(dim, KEY_DIM, DIM_TILE)
                 gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
                                mask=row_present[:, None] & dim_ok[None, :], other=0.0)
-                # select (spec.py:214)
+                # select (spec.py:223)
                 tl.store(lasting_base + dim,
                          tl.exp2(tl.sum(tl.where((row.to(tl.float32)
                                                   == tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
@@ -1157,7 +1192,7 @@ def _value_gradients_unmix(A_ptr, du_ptr, token_ends_ptr, chunk_ends_ptr, x_ring
                     du = tl.load(du_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
                                  mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
                     x = tl.dot(tl.trans(A), du)
-                    # the schedule rounds it (spec.py:296)
+                    # the schedule rounds it (spec.py:319)
                     tl.store(x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], x.to(IO), mask=vdim_ok[None, :])
 
 
@@ -1208,7 +1243,7 @@ def _value_gradients_triangles(f_ptr, v_new_ptr, dv_ptr, dqk_ptr, dkk_ptr, own_p
                                chunk_ends_ptr, x_ring, dscores_ring, dlower_ring, members, batch_size, tokens, chunks,
                                core, program, step, programs, vhead_size, VALUE_DIM, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK,
                                VDIM_BLOCK, TRIANGLES_VDIM, VECTOR_CORES, FACTOR_SIZE, IO):
-    """triangles (spec.py:225): vector cores, a task each"""
+    """triangles (spec.py:234): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1315,6 +1350,176 @@ def value_gradients(f_ptr, A_ptr, du_ptr, do_ptr, v_new_ptr, dv_ptr, dqk_ptr, dk
 
 
 @triton.jit
+def _exact_slopes_task(task, vhead_size, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE):
+    """Where the task of a number lies, and how far it reaches."""
+    chunk_number = task // vhead_size
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
+    vhead = tl.cast(task % vhead_size, tl.int64)
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    token = chunk * CHUNK_SIZE
+    chunk_filled = tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
+    token_at = token_row * tokens + token_begin + token
+    return chunk, vhead, token_row, token_begin, chunk_length, token, chunk_filled, chunk_at, token_at
+
+
+@triton.jit
+def _exact_slopes_earlier(pairs_ptr, token_ends_ptr, chunk_ends_ptr, earlier_ring, members, batch_size, tokens, chunks,
+                          core, program, step, programs, vhead_size, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK, VECTOR_CORES,
+                          IO):
+    """earlier (spec.py:248): vector cores, a task each"""
+    for member in range(core, 2, VECTOR_CORES):
+        task = (program + step * programs) * 2 + member
+        if task < members:
+            chunk, vhead, _, _, chunk_length, _, chunk_filled, _, token_at = _exact_slopes_task(
+                task, vhead_size, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE
+            )
+            if chunk < chunk_length:
+                row = tl.arange(0, ROW_BLOCK)
+                col = tl.arange(0, COL_BLOCK)
+                row_present = row < chunk_filled
+                pairs_base = pairs_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
+                pairs = tl.load(pairs_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :],
+                                mask=row_present[:, None], other=0.0).to(tl.float32)
+                earlier = tl.where(row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], pairs, 0.0)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                earlier_base = earlier_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
+                tl.store(earlier_base + row[:, None] * COL_BLOCK + col[None, :], earlier.to(IO))
+
+
+@triton.jit
+def _exact_slopes_read(keys_ptr, A_ptr, du_ptr, h_ptr, v_new_ptr, token_ends_ptr, chunk_ends_ptr, earlier_ring,
+                       seen_ring, x_ring, members, batch_size, tokens, chunks, program, step, programs, vhead_size,
+                       KEY_DIM, VALUE_DIM, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK, VDIM_BLOCK, DIM_BLOCK, READ_VDIM):
+    """read (spec.py:250): cube"""
+    for member in range(2):
+        task = (program + step * programs) * 2 + member
+        if task < members:
+            chunk, vhead, _, _, chunk_length, _, chunk_filled, chunk_at, token_at = _exact_slopes_task(
+                task, vhead_size, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE
+            )
+            if chunk < chunk_length:
+                row = tl.arange(0, ROW_BLOCK)
+                col = tl.arange(0, COL_BLOCK)
+                dim = tl.arange(0, DIM_BLOCK)
+                dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                row_present = row < chunk_filled
+                keys_base = keys_ptr + (token_at * vhead_size + vhead) * KEY_DIM
+                keys = tl.load(keys_base + row[:, None] * vhead_size * KEY_DIM + dim[None, :],
+                               mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                h_base = h_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                earlier_base = earlier_ring + slot_of_2 * ROW_BLOCK * COL_BLOCK
+                earlier = tl.load(earlier_base + row[:, None] * COL_BLOCK + col[None, :])
+                v_new_base = v_new_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
+                seen_base = seen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+                A_base = A_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
+                A = tl.load(A_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :], mask=row_present[:, None],
+                            other=0.0)
+                du_base = du_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
+                x_base = x_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+                for vdim_tile in range(0, VDIM_BLOCK, READ_VDIM):
+                    vdim = vdim_tile + tl.arange(0, READ_VDIM)
+                    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+                    h = tl.load(h_base + dim[:, None] * VALUE_DIM + vdim[None, :],
+                                mask=dim_ok[:, None] & vdim_ok[None, :], other=0.0)
+                    v_new = tl.load(v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
+                                    mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+                    seen = tl.dot(earlier, v_new, tl.dot(keys, h))
+                    tl.store(seen_base + row[:, None] * VDIM_BLOCK + vdim[None, :], seen,
+                             mask=row_present[:, None] & vdim_ok[None, :])
+                    du = tl.load(du_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
+                                 mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+                    x = tl.dot(tl.trans(A), du)
+                    tl.store(x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], x, mask=vdim_ok[None, :])
+
+
+@triton.jit
+def _exact_slopes_dots(v_ptr, slopes_ptr, token_ends_ptr, chunk_ends_ptr, seen_ring, x_ring, members, batch_size,
+                       tokens, chunks, v_sequence_stride, v_token_stride, v_vhead_stride, core, program, step, programs,
+                       vhead_size, VALUE_DIM, CHUNK_SIZE, ROW_BLOCK, VDIM_BLOCK, DOTS_VDIM, VECTOR_CORES):
+    """dots (spec.py:252): vector cores, a task each"""
+    for member in range(core, 2, VECTOR_CORES):
+        task = (program + step * programs) * 2 + member
+        if task < members:
+            chunk, vhead, token_row, token_begin, chunk_length, token, chunk_filled, chunk_at, _ = _exact_slopes_task(
+                task, vhead_size, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, CHUNK_SIZE
+            )
+            if chunk < chunk_length:
+                row = tl.arange(0, ROW_BLOCK)
+                sum_vdim_parts = tl.zeros([ROW_BLOCK, DOTS_VDIM], tl.float32)
+                slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
+                x_base = x_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+                row_present = row < chunk_filled
+                v_base = (v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride
+                          + vhead * v_vhead_stride)
+                seen_base = seen_ring + slot_of_2 * ROW_BLOCK * VDIM_BLOCK
+                tl.debug_barrier()  # back end 1.0.0 may still be reading where the total starts
+                for vdim_tile in range(0, VDIM_BLOCK, DOTS_VDIM):
+                    vdim = vdim_tile + tl.arange(0, DOTS_VDIM)
+                    vdim_ok = inside(vdim, VALUE_DIM, VDIM_BLOCK)
+                    x = tl.load(x_base + row[:, None] * VDIM_BLOCK + vdim[None, :], mask=vdim_ok[None, :], other=0.0)
+                    v = tl.load(v_base + row[:, None] * v_token_stride + vdim[None, :],
+                                mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+                    seen = tl.load(seen_base + row[:, None] * VDIM_BLOCK + vdim[None, :],
+                                   mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+                    sum_vdim_parts += x * (v - seen)
+                sum_vdim = tl.sum(sum_vdim_parts, axis=1)
+                slopes_base = slopes_ptr + (chunk_at * vhead_size + vhead) * CHUNK_SIZE
+                tl.store(slopes_base + row, sum_vdim)
+
+
+@triton.jit(do_not_specialize=["tasks", "members", "batch_size", "tokens", "heads", "group_size", "chunks"])
+def exact_slopes(v_ptr, keys_ptr, pairs_ptr, A_ptr, du_ptr, h_ptr, v_new_ptr, slopes_ptr, token_ends_ptr,
+                 chunk_ends_ptr, earlier_ring, seen_ring, x_ring, tasks, members, batch_size, tokens, heads, group_size,
+                 chunks, v_sequence_stride, v_token_stride, v_vhead_stride, KEY_DIM: tl.constexpr,
+                 VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr,
+                 VDIM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, READ_VDIM: tl.constexpr, DOTS_VDIM: tl.constexpr,
+                 VECTOR_CORES: tl.constexpr):
+    """The gradient of beta, from what each token's key reads. In f16, a small beta leaves too little of v_new."""
+    vhead_size = heads * group_size
+    IO: tl.constexpr = v_ptr.dtype.element_ty
+    program = tl.program_id(0)
+    programs = tl.num_programs(0)
+    core = vector_core(VECTOR_CORES)
+    steps = tl.cdiv(tasks - program, programs)
+    if VECTOR_CORES == 1:
+        forbid_halving(slopes_ptr, tasks)
+    for tick in range(steps + 1):
+        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
+        if tasks > 0:
+            step = tick
+            if step < steps:
+                _exact_slopes_earlier(pairs_ptr, token_ends_ptr, chunk_ends_ptr, earlier_ring, members, batch_size,
+                                      tokens, chunks, core, program, step, programs, vhead_size, CHUNK_SIZE, ROW_BLOCK,
+                                      COL_BLOCK, VECTOR_CORES, IO)
+                al.sync_block_set("vector", "cube", 0)  # earlier ready
+            step = tick
+            if step < steps:
+                al.sync_block_wait("vector", "cube", 0)  # earlier ready
+                _exact_slopes_read(keys_ptr, A_ptr, du_ptr, h_ptr, v_new_ptr, token_ends_ptr, chunk_ends_ptr,
+                                   earlier_ring, seen_ring, x_ring, members, batch_size, tokens, chunks, program, step,
+                                   programs, vhead_size, KEY_DIM, VALUE_DIM, CHUNK_SIZE, ROW_BLOCK, COL_BLOCK,
+                                   VDIM_BLOCK, DIM_BLOCK, READ_VDIM)
+                al.sync_block_set("cube", "vector", 1)  # seen, x ready
+            step = tick - 1
+            if (step >= 0) & (step < steps):
+                al.sync_block_wait("cube", "vector", 1)  # seen, x ready
+                _exact_slopes_dots(v_ptr, slopes_ptr, token_ends_ptr, chunk_ends_ptr, seen_ring, x_ring, members,
+                                   batch_size, tokens, chunks, v_sequence_stride, v_token_stride, v_vhead_stride, core,
+                                   program, step, programs, vhead_size, VALUE_DIM, CHUNK_SIZE, ROW_BLOCK, VDIM_BLOCK,
+                                   DOTS_VDIM, VECTOR_CORES)
+            # A core with no work is held back by nothing else, and a flag can count only to 15.
+            if tick % 4 == 3:
+                tl.debug_barrier()
+
+
+@triton.jit
 def _key_gradients_task(task, group_size, heads, token_ends_ptr, tokens, batch_size, chunk_ends_ptr, chunks, DIM_BLOCKS,
                         CHUNK_SIZE, DIM_BLOCK):
     """Where the task of a number lies, and how far it reaches."""
@@ -1340,11 +1545,10 @@ def _key_gradients_task(task, group_size, heads, token_ends_ptr, tokens, batch_s
 @triton.jit
 def _key_gradients_gates(gate_ptr, a_log_ptr, dt_bias_ptr, token_ends_ptr, chunk_ends_ptr, high_ring, rest_ring, g_ring,
                          lower_bound, tasks, members, batch_size, tokens, heads, group_size, chunks,
-                         gate_sequence_stride, gate_token_stride, gate_head_stride, gate_group_stride,
-                         a_log_head_stride, a_log_group_stride, dt_bias_head_stride, dt_bias_group_stride, core,
-                         program, step, programs, KEY_DIM, CHUNK_SIZE, HAS_LOWER_BOUND, ROW_BLOCK, DIM_BLOCK, GATES_DIM,
-                         VECTOR_CORES, DIM_BLOCKS, IO):
-    """gates (spec.py:241): vector cores, a task each"""
+                         gate_sequence_stride, gate_token_stride, gate_head_stride, gate_group_stride, core, program,
+                         step, programs, KEY_DIM, CHUNK_SIZE, HAS_A_LOG, HAS_DT_BIAS, HAS_LOWER_BOUND, ACTIVATE,
+                         ROW_BLOCK, DIM_BLOCK, GATES_DIM, VECTOR_CORES, DIM_BLOCKS, IO):
+    """gates (spec.py:262): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1358,7 +1562,6 @@ def _key_gradients_gates(gate_ptr, a_log_ptr, dt_bias_ptr, token_ends_ptr, chunk
                 row_present = row < chunk_filled
                 gate_base = (gate_ptr + token_row * gate_sequence_stride + (token_begin + token) * gate_token_stride
                              + head * gate_head_stride + group * gate_group_stride)
-                dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
                 slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
                 high_base = high_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
                 rest_base = rest_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
@@ -1370,32 +1573,44 @@ def _key_gradients_gates(gate_ptr, a_log_ptr, dt_bias_ptr, token_ends_ptr, chunk
                     dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
                     gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
                                    mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-                    dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-                    z = gate + dt_bias[None, :]
-                    if HAS_LOWER_BOUND:
-                        a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                        a_log = tl.load(a_log_base)
-                        rate = -tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
-                                                  tl.PropagateNan.ALL))
-                        g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate[None, :] * z)))
+                    if ACTIVATE:
+                        if HAS_DT_BIAS:
+                            dt_bias_base = dt_bias_ptr + (head * group_size + group) * KEY_DIM
+                            dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                            z = gate + dt_bias[None, :]
+                        else:
+                            z = gate
+                        if HAS_LOWER_BOUND:
+                            if HAS_A_LOG:
+                                a_log_base = a_log_ptr + head * group_size + group
+                                a_log = tl.load(a_log_base)
+                                rate = -tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                            else:
+                                rate = tl.full([], -1.0, tl.float32)
+                            activated = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate * z)))
+                        else:
+                            if HAS_A_LOG:
+                                a_log_base = a_log_ptr + head * group_size + group
+                                a_log = tl.load(a_log_base)
+                                rate = -tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                            else:
+                                rate = tl.full([], -1.0, tl.float32)
+                            small = tl.exp(tl.abs(z) * -1.0)
+                            activated = (1.4426950408889634 * rate
+                                         * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                            + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
+                                                                    tl.PropagateNan.ALL),
+                                                         small, tl.PropagateNan.ALL)))
+                        chosen = activated
                     else:
-                        a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                        a_log = tl.load(a_log_base)
-                        rate = -tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
-                                                  tl.PropagateNan.ALL))
-                        small = tl.exp(tl.abs(z) * -1.0)
-                        g = ((1.4426950408889634 * rate)[None, :]
-                             * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                                + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
-                                                        tl.PropagateNan.ALL),
-                                             small, tl.PropagateNan.ALL)))
+                        chosen = 1.4426950408889634 * gate
                     g = tl.where((row.to(tl.float32)
                                   <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
                                                         - chunk * tl.cast(CHUNK_SIZE, tl.int64),
                                                         tl.cast(CHUNK_SIZE, tl.int64))
                                              - 1,
                                              tl.float32))[:, None],
-                                 tl.maximum(g, -150.0, tl.PropagateNan.ALL), 0.0)
+                                 tl.maximum(chosen, -150.0, tl.PropagateNan.ALL), 0.0)
                     narrow = g.to(IO)
                     high = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
                     tl.store(high_base + row[:, None] * DIM_BLOCK + dim_local[None, :], high.to(IO),
@@ -1410,7 +1625,7 @@ def _key_gradients_gates(gate_ptr, a_log_ptr, dt_bias_ptr, token_ends_ptr, chunk
 def _key_gradients_spans(tables_ptr, token_ends_ptr, chunk_ends_ptr, high_ring, rest_ring, reach_ring, members,
                          batch_size, tokens, heads, group_size, chunks, program, step, programs, KEY_DIM, CHUNK_SIZE,
                          LEVELS, LEVEL_BLOCK, ROW_BLOCK, COL_BLOCK, DIM_BLOCK, SPANS_DIM, DIM_BLOCKS, TABLE_SIZE):
-    """spans (spec.py:122): cube"""
+    """spans (spec.py:131): cube"""
     for member in range(2):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1451,7 +1666,7 @@ def _key_gradients_operands(q_ptr, k_ptr, tables_ptr, later_ptr, dqk_ptr, dkk_pt
                             q_token_stride, q_head_stride, k_sequence_stride, k_token_stride, k_head_stride, core,
                             program, step, programs, KEY_DIM, CHUNK_SIZE, LEVELS, LEVEL_BLOCK, ROW_BLOCK, COL_BLOCK,
                             DIM_BLOCK, OPERANDS_DIM, VECTOR_CORES, DIM_BLOCKS, IO, TABLE_SIZE):
-    """operands (spec.py:244): vector cores, a task each"""
+    """operands (spec.py:265): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1499,7 +1714,7 @@ def _key_gradients_operands(q_ptr, k_ptr, tables_ptr, later_ptr, dqk_ptr, dkk_pt
                         tl.store(k_faded_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
                                  + dim_local[None, :],
                                  k_faded.to(IO), mask=dim_ok[None, :])
-                        # the schedule rounds it (spec.py:298)
+                        # the schedule rounds it (spec.py:322)
                         tl.store(fade_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
                                  + dim_local[None, :],
                                  fade.to(IO), mask=dim_ok[None, :])
@@ -1532,7 +1747,7 @@ def _key_gradients_levels(token_ends_ptr, chunk_ends_ptr, either_faded_ring, qk_
                           kk_parted_ring, by_qk_ring, by_kk_ring, members, batch_size, tokens, heads, group_size,
                           chunks, program, step, programs, KEY_DIM, CHUNK_SIZE, LEVELS, LEVEL_BLOCK, ROW_BLOCK,
                           COL_BLOCK, DIM_BLOCK, LEVELS_DIM, DIM_BLOCKS, IO):
-    """levels (spec.py:247): cube"""
+    """levels (spec.py:268): cube"""
     for member in range(2):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1562,7 +1777,7 @@ def _key_gradients_levels(token_ends_ptr, chunk_ends_ptr, either_faded_ring, qk_
                                                + row[:, None] * DIM_BLOCK + dim_local[None, :],
                                                mask=dim_ok[None, :], other=0.0)
                         by_qk = tl.dot(qk_parted, either_faded)
-                        # the schedule rounds it (spec.py:298)
+                        # the schedule rounds it (spec.py:322)
                         tl.store(by_qk_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
                                  + dim_local[None, :],
                                  by_qk.to(IO), mask=dim_ok[None, :])
@@ -1572,7 +1787,7 @@ def _key_gradients_levels(token_ends_ptr, chunk_ends_ptr, either_faded_ring, qk_
                                           + dim_local[None, :],
                                           mask=dim_ok[None, :], other=0.0)
                         by_kk = tl.dot(kk_parted, k_faded)
-                        # the schedule rounds it (spec.py:298)
+                        # the schedule rounds it (spec.py:322)
                         tl.store(by_kk_base + level_local * ROW_BLOCK * DIM_BLOCK + row[:, None] * DIM_BLOCK
                                  + dim_local[None, :],
                                  by_kk.to(IO), mask=dim_ok[None, :])
@@ -1641,7 +1856,7 @@ def _key_gradients_states(h_ptr, dh_ptr, v_new_ptr, do_ptr, dv_ptr, token_ends_p
 def _key_gradients_kept(lasting_ptr, h_ptr, dh_ptr, token_ends_ptr, chunk_ends_ptr, kept_ring, members, batch_size,
                         tokens, heads, group_size, chunks, core, program, step, programs, KEY_DIM, VALUE_DIM,
                         CHUNK_SIZE, VDIM_BLOCK, DIM_BLOCK, KEPT_VDIM, KEPT_DIM, VECTOR_CORES, DIM_BLOCKS):
-    """kept (spec.py:250): vector cores, a task each"""
+    """kept (spec.py:271): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1681,7 +1896,7 @@ def _key_gradients_rows(q_ptr, k_ptr, f_ptr, own_ptr, token_ends_ptr, chunk_ends
                         batch_size, tokens, heads, group_size, chunks, q_sequence_stride, q_token_stride, q_head_stride,
                         k_sequence_stride, k_token_stride, k_head_stride, core, program, step, programs, KEY_DIM,
                         CHUNK_SIZE, ROW_BLOCK, DIM_BLOCK, ROWS_DIM, VECTOR_CORES, DIM_BLOCKS, FACTOR_SIZE):
-    """rows (spec.py:252): vector cores, a task each"""
+    """rows (spec.py:273): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1754,7 +1969,7 @@ def _key_gradients_pairs(q_ptr, k_ptr, later_ptr, dq_ptr, dk_ptr, token_ends_ptr
                          group_size, chunks, q_sequence_stride, q_token_stride, q_head_stride, k_sequence_stride,
                          k_token_stride, k_head_stride, core, program, step, programs, KEY_DIM, CHUNK_SIZE, LEVELS,
                          LEVEL_BLOCK, ROW_BLOCK, DIM_BLOCK, PAIRS_DIM, VECTOR_CORES, DIM_BLOCKS, IO):
-    """pairs (spec.py:258): vector cores, a task each"""
+    """pairs (spec.py:279): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1832,7 +2047,7 @@ def _key_gradients_pairs(q_ptr, k_ptr, later_ptr, dq_ptr, dk_ptr, token_ends_ptr
 def _key_gradients_borders(tables_ptr, token_ends_ptr, chunk_ends_ptr, dreach_ring, by_pairs_ring, members, batch_size,
                            tokens, heads, group_size, chunks, program, step, programs, KEY_DIM, CHUNK_SIZE, LEVELS,
                            LEVEL_BLOCK, ROW_BLOCK, COL_BLOCK, DIM_BLOCK, BORDERS_DIM, DIM_BLOCKS, TABLE_SIZE):
-    """borders (spec.py:263): cube"""
+    """borders (spec.py:284): cube"""
     for member in range(2):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1865,13 +2080,13 @@ def _key_gradients_borders(tables_ptr, token_ends_ptr, chunk_ends_ptr, dreach_ri
 
 
 @triton.jit
-def _key_gradients_logits(gate_ptr, a_log_ptr, dt_bias_ptr, dgate_ptr, drate_ptr, dbias_ptr, token_ends_ptr,
-                          chunk_ends_ptr, by_state_ring, by_pairs_ring, lower_bound, members, batch_size, tokens, heads,
-                          group_size, chunks, gate_sequence_stride, gate_token_stride, gate_head_stride,
-                          gate_group_stride, a_log_head_stride, a_log_group_stride, dt_bias_head_stride,
-                          dt_bias_group_stride, core, program, step, programs, KEY_DIM, CHUNK_SIZE, HAS_LOWER_BOUND,
-                          ROW_BLOCK, DIM_BLOCK, LOGITS_DIM, VECTOR_CORES, ATOMIC_SHARE, DIM_BLOCKS, GATE_TYPE):
-    """logits (spec.py:265): vector cores, a task each"""
+def _key_gradients_logits(gate_ptr, a_log_ptr, dt_bias_ptr, dgate_ptr, token_ends_ptr, chunk_ends_ptr, by_state_ring,
+                          by_pairs_ring, lower_bound, members, batch_size, tokens, heads, group_size, chunks,
+                          gate_sequence_stride, gate_token_stride, gate_head_stride, gate_group_stride, core, program,
+                          step, programs, dbias_own, drate_own, KEY_DIM, CHUNK_SIZE, HAS_A_LOG, HAS_DT_BIAS,
+                          HAS_LOWER_BOUND, ACTIVATE, ROW_BLOCK, DIM_BLOCK, LOGITS_DIM, VECTOR_CORES, ATOMIC_SHARE,
+                          DIM_BLOCKS, GATE_TYPE):
+    """logits (spec.py:286): vector cores, a task each"""
     for member in range(core, 2, VECTOR_CORES):
         task = (program + step * programs) * 2 + member
         if task < members:
@@ -1886,15 +2101,8 @@ def _key_gradients_logits(gate_ptr, a_log_ptr, dt_bias_ptr, dgate_ptr, drate_ptr
                 by_state_base = by_state_ring + slot_of_3 * ROW_BLOCK * DIM_BLOCK
                 slot_of_2 = tl.cast((program * 2 + step % 2) * 2 + member, tl.int64)
                 by_pairs_base = by_pairs_ring + slot_of_2 * ROW_BLOCK * DIM_BLOCK
-                row_present = row < chunk_filled
-                gate_base = (gate_ptr + token_row * gate_sequence_stride + (token_begin + token) * gate_token_stride
-                             + head * gate_head_stride + group * gate_group_stride)
-                dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
                 dgate_base = dgate_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-                dbias_base = dbias_ptr + (head * group_size + group) * KEY_DIM
-                a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                a_log = tl.load(a_log_base)
-                drate_base = drate_ptr + (head * group_size + group) * KEY_DIM
+                row_present = row < chunk_filled
                 for dim_tile in range(0, DIM_BLOCK, LOGITS_DIM):
                     dim_local = dim_tile + tl.arange(0, LOGITS_DIM)
                     dim = dim_start + dim_local
@@ -1903,9 +2111,6 @@ def _key_gradients_logits(gate_ptr, a_log_ptr, dt_bias_ptr, dgate_ptr, drate_ptr
                                        mask=dim_ok[None, :], other=0.0)
                     by_pairs = tl.load(by_pairs_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
                                        mask=dim_ok[None, :], other=0.0)
-                    gate_loaded = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
-                                          mask=row_present[:, None] & dim_ok[None, :], other=0.0)
-                    dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
                     dg = tl.where((row.to(tl.float32)
                                    <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
                                                          - chunk * tl.cast(CHUNK_SIZE, tl.int64),
@@ -1913,68 +2118,151 @@ def _key_gradients_logits(gate_ptr, a_log_ptr, dt_bias_ptr, dgate_ptr, drate_ptr
                                               - 1,
                                               tl.float32))[:, None],
                                   by_state + by_pairs, 0.0)
-                    gate = gate_loaded.to(tl.float32)
-                    z = gate + dt_bias[None, :]
-                    if HAS_LOWER_BOUND:
-                        a_log_base_2 = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                        a_log_2 = tl.load(a_log_base_2)
-                        rate = tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log_2, 0.0), 80.0,
-                                                 tl.PropagateNan.ALL))
-                        small = tl.exp((-rate)[None, :] * tl.abs(z))
-                        by_gate = lower_bound * (rate[None, :] * small) / ((1.0 + small) * (1.0 + small))
+                    if ACTIVATE:
+                        row_present_2 = row < chunk_filled
+                        gate_base = (gate_ptr + token_row * gate_sequence_stride
+                                     + (token_begin + token) * gate_token_stride + head * gate_head_stride
+                                     + group * gate_group_stride)
+                        gate_loaded = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
+                                              mask=row_present_2[:, None] & dim_ok[None, :], other=0.0)
+                        gate = gate_loaded.to(tl.float32)
+                        if HAS_DT_BIAS:
+                            dt_bias_base = dt_bias_ptr + (head * group_size + group) * KEY_DIM
+                            dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                            z = gate + dt_bias[None, :]
+                        else:
+                            z = gate
+                        if HAS_LOWER_BOUND:
+                            if HAS_A_LOG:
+                                a_log_base = a_log_ptr + head * group_size + group
+                                a_log = tl.load(a_log_base)
+                                rate = tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                            else:
+                                rate = tl.full([], 1.0, tl.float32)
+                            small = tl.exp(-rate * tl.abs(z))
+                            by_gate = lower_bound * (rate * small) / ((1.0 + small) * (1.0 + small))
+                        else:
+                            if HAS_A_LOG:
+                                a_log_base = a_log_ptr + head * group_size + group
+                                a_log = tl.load(a_log_base)
+                                rate = tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                            else:
+                                rate = tl.full([], 1.0, tl.float32)
+                            small = tl.exp(tl.abs(z) * -1.0)
+                            soft = (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                    + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
+                                                            tl.PropagateNan.ALL),
+                                                 small, tl.PropagateNan.ALL))
+                            pull = tl.where(-rate * soft < -150.0, 0.0, -rate)
+                            by_gate = pull * tl.sigmoid(z)
+                        dz = dg * by_gate
                     else:
-                        a_log_base_2 = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                        a_log_2 = tl.load(a_log_base_2)
-                        rate = tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log_2, 0.0), 80.0,
-                                                 tl.PropagateNan.ALL))
+                        dz = dg
+                    tl.store(dgate_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :], dz.to(GATE_TYPE),
+                             mask=row_present[:, None] & dim_ok[None, :])
+                if ACTIVATE:
+                    gate_base = (gate_ptr + token_row * gate_sequence_stride + (token_begin + token) * gate_token_stride
+                                 + head * gate_head_stride + group * gate_group_stride)
+                    dbias_base = dbias_own + (head * group_size + group) * KEY_DIM
+                    drate_base = drate_own + (head * group_size + group) * KEY_DIM
+                    for dim_tile in range(0, DIM_BLOCK, LOGITS_DIM):
+                        dim_local = dim_tile + tl.arange(0, LOGITS_DIM)
+                        dim = dim_start + dim_local
+                        dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
+                        by_state = tl.load(by_state_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
+                                           mask=dim_ok[None, :], other=0.0)
+                        by_pairs = tl.load(by_pairs_base + row[:, None] * DIM_BLOCK + dim_local[None, :],
+                                           mask=dim_ok[None, :], other=0.0)
+                        gate_loaded = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
+                                              mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                        dg = tl.where((row.to(tl.float32)
+                                       <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
+                                                             - chunk * tl.cast(CHUNK_SIZE, tl.int64),
+                                                             tl.cast(CHUNK_SIZE, tl.int64))
+                                                  - 1,
+                                                  tl.float32))[:, None],
+                                      by_state + by_pairs, 0.0)
+                        gate = gate_loaded.to(tl.float32)
+                        if HAS_DT_BIAS:
+                            dt_bias_base = dt_bias_ptr + (head * group_size + group) * KEY_DIM
+                            dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                            z = gate + dt_bias[None, :]
+                        else:
+                            z = gate
+                        if HAS_LOWER_BOUND:
+                            if HAS_A_LOG:
+                                a_log_base = a_log_ptr + head * group_size + group
+                                a_log = tl.load(a_log_base)
+                                rate = tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                            else:
+                                rate = tl.full([], 1.0, tl.float32)
+                            small = tl.exp(-rate * tl.abs(z))
+                            by_gate = lower_bound * (rate * small) / ((1.0 + small) * (1.0 + small))
+                        else:
+                            if HAS_A_LOG:
+                                a_log_base = a_log_ptr + head * group_size + group
+                                a_log = tl.load(a_log_base)
+                                rate = tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                            else:
+                                rate = tl.full([], 1.0, tl.float32)
+                            small = tl.exp(tl.abs(z) * -1.0)
+                            soft = (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                    + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
+                                                            tl.PropagateNan.ALL),
+                                                 small, tl.PropagateNan.ALL))
+                            pull = tl.where(-rate * soft < -150.0, 0.0, -rate)
+                            by_gate = pull * tl.sigmoid(z)
+                        tl.atomic_add(dbias_base + dim, tl.sum(dg * by_gate, axis=0) * ATOMIC_SHARE, mask=dim_ok)
                         small = tl.exp(tl.abs(z) * -1.0)
                         soft = (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
                                 + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
                                                         tl.PropagateNan.ALL),
                                              small, tl.PropagateNan.ALL))
-                        pull = tl.where((-rate)[None, :] * soft < -150.0, 0.0, (-rate)[None, :])
-                        by_gate = pull * tl.sigmoid(z)
-                    dz = dg * by_gate
-                    tl.store(dgate_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :], dz.to(GATE_TYPE),
-                             mask=row_present[:, None] & dim_ok[None, :])
-                    tl.atomic_add(dbias_base + dim, tl.sum(dz, axis=0) * ATOMIC_SHARE, mask=dim_ok)
-                    small = tl.exp(tl.abs(z) * -1.0)
-                    soft = (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                            + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
-                                                    tl.PropagateNan.ALL),
-                                         small, tl.PropagateNan.ALL))
-                    rate = tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0, tl.PropagateNan.ALL))
-                    pull = tl.where((-rate)[None, :] * soft < -150.0, 0.0, (-rate)[None, :])
-                    if HAS_LOWER_BOUND:
-                        to_rate = by_gate * z
-                    else:
-                        to_rate = pull * soft
-                    tl.atomic_add(drate_base + dim, tl.sum(dg * to_rate, axis=0) * ATOMIC_SHARE, mask=dim_ok)
+                        if HAS_A_LOG:
+                            a_log_base = a_log_ptr + head * group_size + group
+                            a_log = tl.load(a_log_base)
+                            rate_2 = tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                        else:
+                            rate_2 = tl.full([], 1.0, tl.float32)
+                        pull = tl.where(-rate_2 * soft < -150.0, 0.0, -rate_2)
+                        if HAS_LOWER_BOUND:
+                            to_rate = by_gate * z
+                        else:
+                            to_rate = pull * soft
+                        tl.atomic_add(drate_base + dim, tl.sum(dg * to_rate, axis=0) * ATOMIC_SHARE, mask=dim_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "members", "batch_size", "tokens", "heads", "group_size", "chunks"])
-def key_gradients(
-    q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting_ptr, tables_ptr, later_ptr, dqk_ptr, dkk_ptr,
-    own_ptr, h_ptr, dh_ptr, v_new_ptr, do_ptr, dv_ptr, dq_ptr, dk_ptr, dgate_ptr, drate_ptr, dbias_ptr, token_ends_ptr,
-    chunk_ends_ptr, high_ring, rest_ring, reach_ring, either_faded_ring, qk_parted_ring, k_faded_ring, kk_parted_ring,
-    g_ring, reading_ring, writing_ring, erasing_ring, kept_ring, by_qk_ring, fade_ring, dq_rest_ring, by_kk_ring,
-    dk_rest_ring, dreach_ring, by_state_ring, by_pairs_ring, lower_bound, tasks, members, batch_size, tokens, heads,
-    group_size, chunks, q_sequence_stride, q_token_stride, q_head_stride, k_sequence_stride, k_token_stride,
-    k_head_stride, gate_sequence_stride, gate_token_stride, gate_head_stride, gate_group_stride, a_log_head_stride,
-    a_log_group_stride, dt_bias_head_stride, dt_bias_group_stride, do_sequence_stride, do_token_stride, do_head_stride,
-    do_group_stride, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, LEVELS: tl.constexpr,
-    HAS_LOWER_BOUND: tl.constexpr, LEVEL_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr,
-    VDIM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, GATES_DIM: tl.constexpr, SPANS_DIM: tl.constexpr,
-    OPERANDS_DIM: tl.constexpr, LEVELS_DIM: tl.constexpr, STATES_VDIM: tl.constexpr, STATES_DIM: tl.constexpr,
-    KEPT_VDIM: tl.constexpr, KEPT_DIM: tl.constexpr, ROWS_DIM: tl.constexpr, PAIRS_DIM: tl.constexpr,
-    BORDERS_DIM: tl.constexpr, LOGITS_DIM: tl.constexpr, VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr
-):
+def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting_ptr, tables_ptr, later_ptr, dqk_ptr,
+                  dkk_ptr, own_ptr, h_ptr, dh_ptr, v_new_ptr, do_ptr, dv_ptr, dq_ptr, dk_ptr, dgate_ptr, drate_ptr,
+                  dbias_ptr, token_ends_ptr, chunk_ends_ptr, copies_ptr, high_ring, rest_ring, reach_ring,
+                  either_faded_ring, qk_parted_ring, k_faded_ring, kk_parted_ring, g_ring, reading_ring, writing_ring,
+                  erasing_ring, kept_ring, by_qk_ring, fade_ring, dq_rest_ring, by_kk_ring, dk_rest_ring, dreach_ring,
+                  by_state_ring, by_pairs_ring, lower_bound, tasks, members, batch_size, tokens, heads, group_size,
+                  chunks, q_sequence_stride, q_token_stride, q_head_stride, k_sequence_stride, k_token_stride,
+                  k_head_stride, gate_sequence_stride, gate_token_stride, gate_head_stride, gate_group_stride,
+                  do_sequence_stride, do_token_stride, do_head_stride, do_group_stride, KEY_DIM: tl.constexpr,
+                  VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, LEVELS: tl.constexpr, HAS_A_LOG: tl.constexpr,
+                  HAS_DT_BIAS: tl.constexpr, HAS_LOWER_BOUND: tl.constexpr, ACTIVATE: tl.constexpr,
+                  LEVEL_BLOCK: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr, VDIM_BLOCK: tl.constexpr,
+                  DIM_BLOCK: tl.constexpr, GATES_DIM: tl.constexpr, SPANS_DIM: tl.constexpr, OPERANDS_DIM: tl.constexpr,
+                  LEVELS_DIM: tl.constexpr, STATES_VDIM: tl.constexpr, STATES_DIM: tl.constexpr,
+                  KEPT_VDIM: tl.constexpr, KEPT_DIM: tl.constexpr, ROWS_DIM: tl.constexpr, PAIRS_DIM: tl.constexpr,
+                  BORDERS_DIM: tl.constexpr, LOGITS_DIM: tl.constexpr, ORDERED: tl.constexpr,
+                  VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
     """At each level a token is past its border or before it, so one product serves both ends of the pairs."""
     TABLE_SIZE: tl.constexpr = 2
     FACTOR_SIZE: tl.constexpr = 3
     DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
     GATE_TYPE: tl.constexpr = gate_ptr.dtype.element_ty
+    drate_own = (drate_ptr
+                 + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + vector_core(VECTOR_CORES)) * 2), tl.int64) * 16
+                 if ORDERED else drate_ptr)
+    dbias_own = (dbias_ptr
+                 + tl.cast(tl.load(copies_ptr + ((tl.program_id(0) * 2 + vector_core(VECTOR_CORES)) * 2 + 1)), tl.int64)
+                 * 16
+                 if ORDERED else dbias_ptr)
     program = tl.program_id(0)
     programs = tl.num_programs(0)
     core = vector_core(VECTOR_CORES)
@@ -1989,9 +2277,9 @@ def key_gradients(
                 _key_gradients_gates(gate_ptr, a_log_ptr, dt_bias_ptr, token_ends_ptr, chunk_ends_ptr, high_ring,
                                      rest_ring, g_ring, lower_bound, tasks, members, batch_size, tokens, heads,
                                      group_size, chunks, gate_sequence_stride, gate_token_stride, gate_head_stride,
-                                     gate_group_stride, a_log_head_stride, a_log_group_stride, dt_bias_head_stride,
-                                     dt_bias_group_stride, core, program, step, programs, KEY_DIM, CHUNK_SIZE,
-                                     HAS_LOWER_BOUND, ROW_BLOCK, DIM_BLOCK, GATES_DIM, VECTOR_CORES, DIM_BLOCKS, IO)
+                                     gate_group_stride, core, program, step, programs, KEY_DIM, CHUNK_SIZE, HAS_A_LOG,
+                                     HAS_DT_BIAS, HAS_LOWER_BOUND, ACTIVATE, ROW_BLOCK, DIM_BLOCK, GATES_DIM,
+                                     VECTOR_CORES, DIM_BLOCKS, IO)
                 al.sync_block_set("vector", "cube", 0)  # high, rest ready
             step = tick
             if step < steps:
@@ -2062,13 +2350,12 @@ def key_gradients(
             step = tick - 3
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 5)  # by_pairs ready
-                _key_gradients_logits(gate_ptr, a_log_ptr, dt_bias_ptr, dgate_ptr, drate_ptr, dbias_ptr, token_ends_ptr,
-                                      chunk_ends_ptr, by_state_ring, by_pairs_ring, lower_bound, members, batch_size,
-                                      tokens, heads, group_size, chunks, gate_sequence_stride, gate_token_stride,
-                                      gate_head_stride, gate_group_stride, a_log_head_stride, a_log_group_stride,
-                                      dt_bias_head_stride, dt_bias_group_stride, core, program, step, programs, KEY_DIM,
-                                      CHUNK_SIZE, HAS_LOWER_BOUND, ROW_BLOCK, DIM_BLOCK, LOGITS_DIM, VECTOR_CORES,
-                                      ATOMIC_SHARE, DIM_BLOCKS, GATE_TYPE)
+                _key_gradients_logits(gate_ptr, a_log_ptr, dt_bias_ptr, dgate_ptr, token_ends_ptr, chunk_ends_ptr,
+                                      by_state_ring, by_pairs_ring, lower_bound, members, batch_size, tokens, heads,
+                                      group_size, chunks, gate_sequence_stride, gate_token_stride, gate_head_stride,
+                                      gate_group_stride, core, program, step, programs, dbias_own, drate_own, KEY_DIM,
+                                      CHUNK_SIZE, HAS_A_LOG, HAS_DT_BIAS, HAS_LOWER_BOUND, ACTIVATE, ROW_BLOCK,
+                                      DIM_BLOCK, LOGITS_DIM, VECTOR_CORES, ATOMIC_SHARE, DIM_BLOCKS, GATE_TYPE)
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
                 tl.debug_barrier()
@@ -2077,7 +2364,7 @@ def key_gradients(
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "heads", "group_size"])
 def add_group(each_head_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_size, tokens, heads, group_size,
               x_sequence_stride, x_token_stride, x_head_stride, KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr,
-              HAS_R: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
+              HAS_R: tl.constexpr, L2: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
     """With `r`, x is already normalised."""
     IO: tl.constexpr = each_head_ptr.dtype.element_ty
     DIM_TILES: tl.constexpr = (KEY_DIM + DIM_TILE - 1) // DIM_TILE
@@ -2115,7 +2402,7 @@ def add_group(each_head_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_
                               if DIM_TILES > 1 else summed_all)
                     each_head = tl.load(each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                                         mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-                    # add (spec.py:279)
+                    # add (spec.py:302)
                     summed_next = summed + each_head
                     summed_all = (al.insert_slice(summed_all, summed_next.reshape([ROW_BLOCK, 1, DIM_TILE]),
                                                   [0, dim_tile_2 // DIM_TILE, 0], [ROW_BLOCK, 1, DIM_TILE], [1, 1, 1])
@@ -2134,7 +2421,7 @@ def add_group(each_head_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_
                 if HAS_R:
                     r_base = r_ptr + token_at * heads + head
                     r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
-                    # finish (spec.py:281)
+                    # finish (spec.py:304)
                     sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
                     for dim_tile_2 in range(0, KEY_DIM, DIM_TILE):
                         dim_2 = dim_tile_2 + tl.arange(0, DIM_TILE)
@@ -2148,22 +2435,27 @@ def add_group(each_head_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, tasks, batch_
                         sum_dim += tl.sum(tl.where(dim_real[None, :], summed_2 * x_2, 0.0), axis=1)
                     chosen = r[:, None] * (summed - x * sum_dim[:, None])
                 else:
-                    # finish (spec.py:281)
-                    sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
-                    sum_dim_2 = tl.zeros([ROW_BLOCK], tl.float32)
-                    for dim_tile_2 in range(0, KEY_DIM, DIM_TILE):
-                        dim_2 = dim_tile_2 + tl.arange(0, DIM_TILE)
-                        dim_ok_2 = inside(dim_2, KEY_DIM, DIM_TILE)
-                        dim_real = inside(dim_2.to(tl.float32), KEY_DIM, DIM_TILE)
-                        summed_2 = (al.extract_slice(summed_all, [0, dim_tile_2 // DIM_TILE, 0],
-                                                     [ROW_BLOCK, 1, DIM_TILE], [1, 1, 1]).reshape([ROW_BLOCK, DIM_TILE])
-                                    if DIM_TILES > 1 else summed_all)
-                        x_2 = tl.load(x_base + row[:, None] * x_token_stride + dim_2[None, :],
-                                      mask=row_present[:, None] & dim_ok_2[None, :], other=0.0).to(tl.float32)
-                        sum_dim += tl.sum(tl.where(dim_real[None, :], summed_2 * x_2, 0.0), axis=1)
-                        sum_dim_2 += tl.sum(x_2 * x_2, axis=1)
-                    chosen = summed - x * (sum_dim / (sum_dim_2 + 1e-06))[:, None]
-                # finish (spec.py:281)
+                    if L2:
+                        # finish (spec.py:304)
+                        sum_dim = tl.zeros([ROW_BLOCK], tl.float32)
+                        sum_dim_2 = tl.zeros([ROW_BLOCK], tl.float32)
+                        for dim_tile_2 in range(0, KEY_DIM, DIM_TILE):
+                            dim_2 = dim_tile_2 + tl.arange(0, DIM_TILE)
+                            dim_ok_2 = inside(dim_2, KEY_DIM, DIM_TILE)
+                            dim_real = inside(dim_2.to(tl.float32), KEY_DIM, DIM_TILE)
+                            summed_2 = (al.extract_slice(summed_all, [0, dim_tile_2 // DIM_TILE, 0],
+                                                         [ROW_BLOCK, 1, DIM_TILE],
+                                                         [1, 1, 1]).reshape([ROW_BLOCK, DIM_TILE])
+                                        if DIM_TILES > 1 else summed_all)
+                            x_2 = tl.load(x_base + row[:, None] * x_token_stride + dim_2[None, :],
+                                          mask=row_present[:, None] & dim_ok_2[None, :], other=0.0).to(tl.float32)
+                            sum_dim += tl.sum(tl.where(dim_real[None, :], summed_2 * x_2, 0.0), axis=1)
+                            sum_dim_2 += tl.sum(x_2 * x_2, axis=1)
+                        chosen_2 = summed - x * (sum_dim / (sum_dim_2 + 1e-06))[:, None]
+                    else:
+                        chosen_2 = summed
+                    chosen = chosen_2
+                # finish (spec.py:304)
                 tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], chosen.to(IO),
                          mask=row_present[:, None] & dim_ok[None, :])
 
@@ -2182,7 +2474,7 @@ def add_channels(drate_ptr, da_log_ptr, tasks, heads, group_size, KEY_DIM: tl.co
         drate = tl.load(drate_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
                         mask=vhead_ok[:, None] & dim_ok[None, :], other=0.0)
         da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
-        # add (spec.py:287)
+        # add (spec.py:310)
         tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)
 
 
@@ -3318,7 +3610,7 @@ def halvings(tables_ptr, later_ptr, tasks, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: 
         level = tl.cast(task, tl.int64)
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        # tables (spec.py:56)
+        # tables (spec.py:58)
         half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp2(tl.cast(level, tl.float32)) + 0.5))
         other = half
         past = half - 2.0 * tl.floor(half / 2.0)

@@ -10,10 +10,11 @@ from ..ragged import find_block, find_sequence, first_piece, sequence_begin, seq
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def strengths(logits_ptr, beta_ptr, token_ends_ptr, chunk_ends_ptr, batch_size, tokens, chunks, logits_sequence_stride,
-              heads: tl.constexpr, group_size: tl.constexpr, logits_token_stride: tl.constexpr,
-              CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, VHEAD_BLOCK: tl.constexpr, ALL_FILLED: tl.constexpr):
-    """Lays a chunk's values side by side. Along the tokens of `logits`, each would be a transfer of its own."""
+def strengths(given_ptr, beta_ptr, token_ends_ptr, chunk_ends_ptr, batch_size, tokens, chunks, given_sequence_stride,
+              heads: tl.constexpr, group_size: tl.constexpr, given_token_stride: tl.constexpr, CHUNK_SIZE: tl.constexpr,
+              LOGITS: tl.constexpr, DOUBLED: tl.constexpr, ROW_BLOCK: tl.constexpr, VHEAD_BLOCK: tl.constexpr,
+              ALL_FILLED: tl.constexpr):
+    """Lays a chunk's values side by side. Along the tokens of `given`, each would be a transfer of its own."""
     vhead_size = heads * group_size
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
     task = tl.program_id(0)
@@ -34,24 +35,34 @@ def strengths(logits_ptr, beta_ptr, token_ends_ptr, chunk_ends_ptr, batch_size, 
         vhead = vhead_start + tl.arange(0, VHEAD_BLOCK)
         vhead_ok = vhead < vhead_size
         row_present = row < chunk_filled
-        logits_base = (logits_ptr + token_row * logits_sequence_stride + (token_begin + token) * logits_token_stride
-                       + tl.cast(vhead_start, tl.int64))
-        logits = tl.load(logits_base + row[:, None] * logits_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
-                         mask=row_present[:, None] & vhead_ok[None, :], other=0.0).to(tl.float32)
+        given_base = (given_ptr + token_row * given_sequence_stride + (token_begin + token) * given_token_stride
+                      + tl.cast(vhead_start, tl.int64))
+        given = tl.load(given_base + row[:, None] * given_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
+                        mask=row_present[:, None] & vhead_ok[None, :], other=0.0).to(tl.float32)
+        if LOGITS:
+            if DOUBLED:
+                chosen_2 = tl.full([], 2.0, tl.float32)
+            else:
+                chosen_2 = tl.full([], 1.0, tl.float32)
+            chosen = tl.sigmoid(given) * chosen_2
+        else:
+            chosen = tl.where(tl.abs(given) < 1e-18, 1e-18, given)
         beta_base = beta_ptr + (chunk_at * vhead_size + tl.cast(vhead_start, tl.int64)) * CHUNK_SIZE
-        # sigmoid (spec.py:67)
-        tl.store(beta_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
-                 tl.trans(tl.sigmoid(logits)), mask=vhead_ok[:, None])
+        # sigmoid (spec.py:74)
+        tl.store(beta_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :], tl.trans(chosen),
+                 mask=vhead_ok[:, None])
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
-def strength_gradients(logits_ptr, slopes_ptr, dlogits_ptr, token_ends_ptr, chunk_ends_ptr, batch_size, tokens, chunks,
-                       logits_sequence_stride, heads: tl.constexpr, group_size: tl.constexpr,
-                       logits_token_stride: tl.constexpr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr,
-                       VHEAD_BLOCK: tl.constexpr, ALL_FILLED: tl.constexpr):
+def strength_gradients(given_ptr, slopes_ptr, dgiven_ptr, token_ends_ptr, chunk_ends_ptr, batch_size, tokens, chunks,
+                       given_sequence_stride, heads: tl.constexpr, group_size: tl.constexpr,
+                       given_token_stride: tl.constexpr, CHUNK_SIZE: tl.constexpr, LOGITS: tl.constexpr,
+                       SCALED: tl.constexpr, ROW_BLOCK: tl.constexpr, VHEAD_BLOCK: tl.constexpr,
+                       ALL_FILLED: tl.constexpr):
+    """`slopes` is the gradient of beta, and if `scaled`, that times beta."""
     vhead_size = heads * group_size
     vhead_blocks = tl.cdiv(vhead_size, VHEAD_BLOCK)
-    BETA_TYPE: tl.constexpr = logits_ptr.dtype.element_ty
+    BETA_TYPE: tl.constexpr = given_ptr.dtype.element_ty
     task = tl.program_id(0)
     chunk_number = task // vhead_blocks
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
@@ -74,15 +85,22 @@ def strength_gradients(logits_ptr, slopes_ptr, dlogits_ptr, token_ends_ptr, chun
         slopes = tl.load(slopes_base + tl.arange(0, VHEAD_BLOCK)[:, None] * CHUNK_SIZE + row[None, :],
                          mask=vhead_ok[:, None], other=0.0)
         row_present = row < chunk_filled
-        logits_base = (logits_ptr + token_row * logits_sequence_stride + (token_begin + token) * logits_token_stride
-                       + tl.cast(vhead_start, tl.int64))
-        logits = tl.load(logits_base + row[:, None] * logits_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
-                         mask=row_present[:, None] & vhead_ok[None, :], other=0.0).to(tl.float32)
-        dlogits_base = dlogits_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
-        # sigmoid (spec.py:73)
-        tl.store(dlogits_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
-                 tl.trans(slopes * tl.trans(tl.sigmoid(-logits))).to(BETA_TYPE),
-                 mask=row_present[:, None] & vhead_ok[None, :])
+        given_base = (given_ptr + token_row * given_sequence_stride + (token_begin + token) * given_token_stride
+                      + tl.cast(vhead_start, tl.int64))
+        given = tl.load(given_base + row[:, None] * given_token_stride + tl.arange(0, VHEAD_BLOCK)[None, :],
+                        mask=row_present[:, None] & vhead_ok[None, :], other=0.0).to(tl.float32)
+        if LOGITS:
+            chosen = slopes * tl.trans(tl.sigmoid(-given))
+        else:
+            if SCALED:
+                chosen_2 = slopes / tl.trans(tl.where(tl.abs(given) < 1e-18, 1e-18, given))
+            else:
+                chosen_2 = slopes
+            chosen = chosen_2
+        dgiven_base = dgiven_ptr + token_at * vhead_size + tl.cast(vhead_start, tl.int64)
+        # sigmoid (spec.py:81)
+        tl.store(dgiven_base + row[:, None] * vhead_size + tl.arange(0, VHEAD_BLOCK)[None, :],
+                 tl.trans(chosen).to(BETA_TYPE), mask=row_present[:, None] & vhead_ok[None, :])
 
 
 @mended
@@ -90,11 +108,11 @@ def strength_gradients(logits_ptr, slopes_ptr, dlogits_ptr, token_ends_ptr, chun
 def prepare(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, tables_ptr, later_ptr, f_ptr, A_ptr, scores_ptr,
             token_ends_ptr, chunk_ends_ptr, lower_bound, scale, batch_size, tokens, chunks, q_sequence_stride,
             q_head_stride, k_sequence_stride, k_head_stride, gate_sequence_stride, gate_head_stride, gate_group_stride,
-            a_log_head_stride, a_log_group_stride, dt_bias_head_stride, dt_bias_group_stride, heads: tl.constexpr,
-            group_size: tl.constexpr, q_token_stride: tl.constexpr, k_token_stride: tl.constexpr,
+            heads: tl.constexpr, group_size: tl.constexpr, q_token_stride: tl.constexpr, k_token_stride: tl.constexpr,
             gate_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, LEVELS: tl.constexpr,
-            HAS_LOWER_BOUND: tl.constexpr, L2: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
-            COL_BLOCK: tl.constexpr, STAGES: tl.constexpr, ALL_FILLED: tl.constexpr):
+            HAS_A_LOG: tl.constexpr, HAS_DT_BIAS: tl.constexpr, HAS_LOWER_BOUND: tl.constexpr, ACTIVATE: tl.constexpr,
+            L2: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr,
+            STAGES: tl.constexpr, ALL_FILLED: tl.constexpr):
     """Each chunk's scores and inverse."""
     TABLE_SIZE: tl.constexpr = 2
     FACTOR_SIZE: tl.constexpr = 3
@@ -122,7 +140,7 @@ def prepare(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, tables_ptr
         beta_base = beta_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
         beta = tl.load(beta_base + row)
         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-        # gates (spec.py:154)
+        # gates (spec.py:163)
         tl.store(f_base + row, beta)
         row_present = row < chunk_filled
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
@@ -146,37 +164,50 @@ def prepare(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, tables_ptr
                      + head * gate_head_stride + group * gate_group_stride)
         gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
                        mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-        dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
-        dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-        z = gate + dt_bias[None, :]
-        if HAS_LOWER_BOUND:
-            a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log = tl.load(a_log_base)
-            # gates (spec.py:154)
-            rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
-            g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
+        if ACTIVATE:
+            if HAS_DT_BIAS:
+                dt_bias_base = dt_bias_ptr + (head * group_size + group) * KEY_DIM
+                dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                z = gate + dt_bias[None, :]
+            else:
+                z = gate
+            if HAS_LOWER_BOUND:
+                if HAS_A_LOG:
+                    a_log_base = a_log_ptr + head * group_size + group
+                    a_log = tl.load(a_log_base)
+                    rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+                else:
+                    rate = tl.full([], -1.0, tl.float32)
+                activated = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
+            else:
+                if HAS_A_LOG:
+                    a_log_base = a_log_ptr + head * group_size + group
+                    a_log = tl.load(a_log_base)
+                    rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+                else:
+                    rate = tl.full([], -1.0, tl.float32)
+                # gates (spec.py:163)
+                small = tl.exp2(-tl.abs(z) * LOG2E)
+                activated = (1.4426950408889634 * rate
+                             * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
+                                                        tl.PropagateNan.ALL),
+                                             small, tl.PropagateNan.ALL)))
+            chosen_2 = activated
         else:
-            a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log = tl.load(a_log_base)
-            # gates (spec.py:154)
-            rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
-            small = tl.exp2(-tl.abs(z) * LOG2E)
-            g = (1.4426950408889634 * rate
-                 * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                    + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
-                                 small, tl.PropagateNan.ALL)))
+            chosen_2 = 1.4426950408889634 * gate
         g = tl.where((row.to(tl.float32)
                       <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
                                             tl.cast(CHUNK_SIZE, tl.int64))
                                  - 1,
                                  tl.float32))[:, None],
-                     tl.maximum(g, -150.0, tl.PropagateNan.ALL), 0.0)
+                     tl.maximum(chosen_2, -150.0, tl.PropagateNan.ALL), 0.0)
         high = g.to(IO).to(tl.float32)
         high_io = high.to(IO)
         rest = g - high
         rest_io = rest.to(IO)
         alike = tl.sum(q.to(tl.float32) * k.to(tl.float32), axis=1)
-        # triangle (spec.py:159)
+        # triangle (spec.py:168)
         paired = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
         for level_tile in tl.range(0, LEVELS, num_stages=STAGES):
             level = tl.cast(level_tile, tl.int64)
@@ -184,10 +215,10 @@ def prepare(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, tables_ptr
             tables_pairs = tl.load(tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE
                                    + col[None, :]).to(tl.float32)
             tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
-            # spans (spec.py:122)
+            # spans (spec.py:131)
             reach = tl.dot(tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"),
                            input_precision="tf32x3")
-            # operands (spec.py:131)
+            # operands (spec.py:140)
             fade_io = tl.exp2(reach).to(IO)
             k_faded_io = k * fade_io
             k_faded_io_2 = tl.where(dim_ok[None, :], k_faded_io, 0.0)
@@ -195,7 +226,7 @@ def prepare(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, tables_ptr
             later = tl.load(later_base + row)
             either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
             either_faded_io = tl.where(dim_ok[None, :], either_faded_io, 0.0)
-            # products (spec.py:133)
+            # products (spec.py:142)
             parted = tl.dot(k_faded_io_2, tl.trans(either_faded_io), input_precision="tf32x3")
             paired += tables_pairs * parted
         both = (right[:, None]
@@ -275,10 +306,10 @@ def prepare(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, tables_ptr
 def prepare_wide(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, tables_ptr, later_ptr, f_ptr, A_ptr,
                  scores_ptr, token_ends_ptr, chunk_ends_ptr, lower_bound, scale, batch_size, tokens, chunks,
                  q_sequence_stride, q_head_stride, k_sequence_stride, k_head_stride, gate_sequence_stride,
-                 gate_head_stride, gate_group_stride, a_log_head_stride, a_log_group_stride, dt_bias_head_stride,
-                 dt_bias_group_stride, heads: tl.constexpr, group_size: tl.constexpr, q_token_stride: tl.constexpr,
-                 k_token_stride: tl.constexpr, gate_token_stride: tl.constexpr, KEY_DIM: tl.constexpr,
-                 CHUNK_SIZE: tl.constexpr, LEVELS: tl.constexpr, HAS_LOWER_BOUND: tl.constexpr, L2: tl.constexpr,
+                 gate_head_stride, gate_group_stride, heads: tl.constexpr, group_size: tl.constexpr,
+                 q_token_stride: tl.constexpr, k_token_stride: tl.constexpr, gate_token_stride: tl.constexpr,
+                 KEY_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, LEVELS: tl.constexpr, HAS_A_LOG: tl.constexpr,
+                 HAS_DT_BIAS: tl.constexpr, HAS_LOWER_BOUND: tl.constexpr, ACTIVATE: tl.constexpr, L2: tl.constexpr,
                  ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, STAGES: tl.constexpr,
                  ALL_FILLED: tl.constexpr):
     """The same, for keys too wide for a GPU's registers."""
@@ -311,7 +342,6 @@ def prepare_wide(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, table
         row_present = row < chunk_filled
         gate_base = (gate_ptr + token_row * gate_sequence_stride + (token_begin + token) * gate_token_stride
                      + head * gate_head_stride + group * gate_group_stride)
-        dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride + head * q_head_stride
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
         for step in tl.range(0, DIM_BLOCKS, num_stages=STAGES):
@@ -320,32 +350,46 @@ def prepare_wide(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, table
             dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
             gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
                            mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-            dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-            # gates (spec.py:171)
-            z = gate + dt_bias[None, :]
-            if HAS_LOWER_BOUND:
-                a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                a_log = tl.load(a_log_base)
-                # gates (spec.py:171)
-                rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
-                g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
+            if ACTIVATE:
+                if HAS_DT_BIAS:
+                    dt_bias_base = dt_bias_ptr + (head * group_size + group) * KEY_DIM
+                    dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                    z = gate + dt_bias[None, :]
+                else:
+                    z = gate
+                if HAS_LOWER_BOUND:
+                    if HAS_A_LOG:
+                        a_log_base = a_log_ptr + head * group_size + group
+                        a_log = tl.load(a_log_base)
+                        rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+                    else:
+                        rate = tl.full([], -1.0, tl.float32)
+                    activated = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
+                else:
+                    if HAS_A_LOG:
+                        a_log_base = a_log_ptr + head * group_size + group
+                        a_log = tl.load(a_log_base)
+                        rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+                    else:
+                        rate = tl.full([], -1.0, tl.float32)
+                    # gates (spec.py:180)
+                    small = tl.exp2(-tl.abs(z) * LOG2E)
+                    activated = (1.4426950408889634 * rate
+                                 * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                    + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
+                                                            tl.PropagateNan.ALL),
+                                                 small, tl.PropagateNan.ALL)))
+                chosen = activated
             else:
-                a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                a_log = tl.load(a_log_base)
-                # gates (spec.py:171)
-                rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
-                small = tl.exp2(-tl.abs(z) * LOG2E)
-                g = (1.4426950408889634 * rate
-                     * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                        + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
-                                     small, tl.PropagateNan.ALL)))
+                chosen = 1.4426950408889634 * gate
+            # gates (spec.py:180)
             decay = tl.where((row.to(tl.float32)
                               <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
                                                     - chunk * tl.cast(CHUNK_SIZE, tl.int64),
                                                     tl.cast(CHUNK_SIZE, tl.int64))
                                          - 1,
                                          tl.float32))[:, None],
-                             tl.maximum(g, -150.0, tl.PropagateNan.ALL), 0.0)
+                             tl.maximum(chosen, -150.0, tl.PropagateNan.ALL), 0.0)
             q = tl.load(q_base + row[:, None] * q_token_stride + dim[None, :],
                         mask=row_present[:, None] & dim_ok[None, :], other=0.0)
             qq_next = qq + tl.sum(q.to(tl.float32) * q.to(tl.float32), axis=1)
@@ -353,9 +397,9 @@ def prepare_wide(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, table
                         mask=row_present[:, None] & dim_ok[None, :], other=0.0)
             kk_next = kk + tl.sum(k.to(tl.float32) * k.to(tl.float32), axis=1)
             alike_next = alike + tl.sum(q.to(tl.float32) * k.to(tl.float32), axis=1)
-            # pairs (spec.py:175)
+            # pairs (spec.py:184)
             sum_level = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
-            # gates (spec.py:171)
+            # gates (spec.py:180)
             high = decay.to(IO).to(tl.float32)
             high_io = high.to(IO)
             rest = decay - high
@@ -366,10 +410,10 @@ def prepare_wide(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, table
                 tables_pairs = tl.load(tables_base + CHUNK_SIZE * CHUNK_SIZE + row[:, None] * CHUNK_SIZE
                                        + col[None, :]).to(tl.float32)
                 tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
-                # spans (spec.py:122)
+                # spans (spec.py:131)
                 reach = tl.dot(tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"),
                                input_precision="tf32x3")
-                # operands (spec.py:131)
+                # operands (spec.py:140)
                 fade_io = tl.exp2(reach).to(IO)
                 k_faded_io = k * fade_io
                 k_faded_io_2 = tl.where(dim_ok[None, :], k_faded_io, 0.0)
@@ -377,16 +421,16 @@ def prepare_wide(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, table
                 later = tl.load(later_base + row)
                 either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
                 either_faded_io = tl.where(dim_ok[None, :], either_faded_io, 0.0)
-                # products (spec.py:133)
+                # products (spec.py:142)
                 parted = tl.dot(k_faded_io_2, tl.trans(either_faded_io), input_precision="tf32x3")
                 sum_level += tables_pairs * parted
-            # pairs (spec.py:175)
+            # pairs (spec.py:184)
             paired_next = paired + sum_level
             qq, kk, alike, paired = qq_next, kk_next, alike_next, paired_next
         beta_base = beta_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
         beta = tl.load(beta_base + row)
         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
-        # triangle (spec.py:177)
+        # triangle (spec.py:186)
         tl.store(f_base + row, beta)
         if L2:
             chosen = tl.rsqrt(qq + 1e-06)
@@ -476,11 +520,11 @@ def prepare_wide(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, table
 def weigh(q_ptr, k_ptr, v_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, A_ptr, scores_ptr, do_ptr, qg_ptr, kg_ptr,
           w_ptr, u_ptr, lasting_ptr, dv_local_ptr, token_ends_ptr, chunk_ends_ptr, lower_bound, batch_size, tokens,
           chunks, q_sequence_stride, q_head_stride, k_sequence_stride, k_head_stride, v_sequence_stride, v_head_stride,
-          v_group_stride, gate_sequence_stride, gate_head_stride, gate_group_stride, a_log_head_stride,
-          a_log_group_stride, dt_bias_head_stride, dt_bias_group_stride, heads: tl.constexpr, group_size: tl.constexpr,
-          q_token_stride: tl.constexpr, k_token_stride: tl.constexpr, v_token_stride: tl.constexpr,
-          gate_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr,
-          HAS_LOWER_BOUND: tl.constexpr, HAS_DO: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr,
+          v_group_stride, gate_sequence_stride, gate_head_stride, gate_group_stride, heads: tl.constexpr,
+          group_size: tl.constexpr, q_token_stride: tl.constexpr, k_token_stride: tl.constexpr,
+          v_token_stride: tl.constexpr, gate_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+          CHUNK_SIZE: tl.constexpr, HAS_A_LOG: tl.constexpr, HAS_DT_BIAS: tl.constexpr, HAS_LOWER_BOUND: tl.constexpr,
+          ACTIVATE: tl.constexpr, HAS_DO: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr,
           DIM_TILE: tl.constexpr, VDIM_TILE: tl.constexpr, ALL_FILLED: tl.constexpr):
     """What the scans need."""
     FACTOR_SIZE: tl.constexpr = 3
@@ -509,7 +553,6 @@ def weigh(q_ptr, k_ptr, v_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, A_ptr, s
         f_left = tl.load(f_base + CHUNK_SIZE + row)
         gate_base = (gate_ptr + token_row * gate_sequence_stride + (token_begin + token) * gate_token_stride
                      + head * gate_head_stride + group * gate_group_stride)
-        dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
         qg_base = qg_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
         k_base = k_ptr + token_row * k_sequence_stride + (token_begin + token) * k_token_stride + head * k_head_stride
         f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
@@ -519,7 +562,7 @@ def weigh(q_ptr, k_ptr, v_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, A_ptr, s
         A = tl.load(A_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :], mask=row_present[:, None],
                     other=0.0).to(tl.float32)
         f_beta = tl.load(f_base + row)
-        # gates (spec.py:189)
+        # gates (spec.py:198)
         weighed = A * f_beta[None, :]
         weighed_io = weighed.to(IO)
         w_base = w_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
@@ -530,31 +573,45 @@ def weigh(q_ptr, k_ptr, v_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, A_ptr, s
                         mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
             gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
                            mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-            dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-            # gates (spec.py:189)
-            z = gate + dt_bias[None, :]
-            if HAS_LOWER_BOUND:
-                a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                a_log = tl.load(a_log_base)
-                # gates (spec.py:189)
-                rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
-                g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
+            if ACTIVATE:
+                if HAS_DT_BIAS:
+                    dt_bias_base = dt_bias_ptr + (head * group_size + group) * KEY_DIM
+                    dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                    z = gate + dt_bias[None, :]
+                else:
+                    z = gate
+                if HAS_LOWER_BOUND:
+                    if HAS_A_LOG:
+                        a_log_base = a_log_ptr + head * group_size + group
+                        a_log = tl.load(a_log_base)
+                        rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+                    else:
+                        rate = tl.full([], -1.0, tl.float32)
+                    activated = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
+                else:
+                    if HAS_A_LOG:
+                        a_log_base = a_log_ptr + head * group_size + group
+                        a_log = tl.load(a_log_base)
+                        rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+                    else:
+                        rate = tl.full([], -1.0, tl.float32)
+                    # gates (spec.py:198)
+                    small = tl.exp2(-tl.abs(z) * LOG2E)
+                    activated = (1.4426950408889634 * rate
+                                 * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                    + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
+                                                            tl.PropagateNan.ALL),
+                                                 small, tl.PropagateNan.ALL)))
+                chosen = activated
             else:
-                a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                a_log = tl.load(a_log_base)
-                # gates (spec.py:189)
-                rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
-                small = tl.exp2(-tl.abs(z) * LOG2E)
-                g = (1.4426950408889634 * rate
-                     * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                        + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
-                                     small, tl.PropagateNan.ALL)))
+                chosen = 1.4426950408889634 * gate
+            # gates (spec.py:198)
             g = tl.where((row.to(tl.float32)
                           <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
                                                 tl.cast(CHUNK_SIZE, tl.int64))
                                      - 1,
                                      tl.float32))[:, None],
-                         tl.maximum(g, -150.0, tl.PropagateNan.ALL), 0.0)
+                         tl.maximum(chosen, -150.0, tl.PropagateNan.ALL), 0.0)
             since = tl.exp2(cumsum_by_product(g, IO, 0, REVERSE=False, OWN=True))
             tl.store(qg_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                      (q * (f_left[:, None] * since)).to(IO), mask=row_present[:, None] & dim_ok[None, :])
@@ -566,7 +623,7 @@ def weigh(q_ptr, k_ptr, v_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, A_ptr, s
             tl.store(lasting_base + dim, tl.exp2(tl.sum(g, axis=0)), mask=dim_ok)
             erasing = k * (f_right[:, None] * since)
             erasing_io = erasing.to(IO)
-            # mix (spec.py:194)
+            # mix (spec.py:203)
             tl.store(w_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                      tl.dot(weighed_io, erasing_io, input_precision="tf32x3").to(IO),
                      mask=row_present[:, None] & dim_ok[None, :])
@@ -578,7 +635,7 @@ def weigh(q_ptr, k_ptr, v_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, A_ptr, s
             vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
             v = tl.load(v_base + row[:, None] * v_token_stride + vdim[None, :],
                         mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
-            # mix (spec.py:194)
+            # mix (spec.py:203)
             tl.store(u_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                      tl.dot(weighed_io, v, input_precision="tf32x3").to(IO),
                      mask=row_present[:, None] & vdim_ok[None, :])
@@ -593,7 +650,7 @@ def weigh(q_ptr, k_ptr, v_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, A_ptr, s
                 vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
                 do = tl.load(do_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                              mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
-                # mix (spec.py:194)
+                # mix (spec.py:203)
                 tl.store(dv_local_base + row[:, None] * heads * group_size * VALUE_DIM + vdim[None, :],
                          tl.dot(tl.trans(scores), do, input_precision="tf32x3").to(IO),
                          mask=row_present[:, None] & vdim_ok[None, :])
@@ -629,7 +686,7 @@ def last_gates(gate_ptr, lasting_ptr, token_ends_ptr, chunk_ends_ptr, batch_size
         gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
                        mask=row_present[:, None] & dim_ok[None, :], other=0.0)
         lasting_base = lasting_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM
-        # select (spec.py:214)
+        # select (spec.py:223)
         tl.store(lasting_base + dim,
                  tl.exp2(tl.sum(tl.where((row.to(tl.float32)
                                           == tl.cast(tl.minimum(tl.cast(token_length, tl.int64)
@@ -672,7 +729,7 @@ def value_gradients(f_ptr, A_ptr, du_ptr, do_ptr, v_new_ptr, dv_ptr, dqk_ptr, dk
     if chunk < chunk_length:
         row = tl.arange(0, ROW_BLOCK)
         col = tl.arange(0, COL_BLOCK)
-        # triangles (spec.py:225)
+        # triangles (spec.py:234)
         sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
         # pairs (fragments/delta.py:61)
         dscores = tl.zeros([ROW_BLOCK, COL_BLOCK], tl.float32)
@@ -703,11 +760,11 @@ def value_gradients(f_ptr, A_ptr, du_ptr, do_ptr, v_new_ptr, dv_ptr, dqk_ptr, dk
             dscores = tl.dot(do, tl.trans(v_new), dscores, input_precision="tf32x3")
             x_io = tl.where(vdim_ok[None, :], x, 0.0).to(IO)
             dlower = tl.dot(x_io, tl.trans(v_new), dlower, input_precision="tf32x3")
-            # triangles (spec.py:225)
+            # triangles (spec.py:234)
             tl.store(dv_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :], (f_beta[:, None] * x).to(IO),
                      mask=row_present[:, None] & vdim_ok[None, :])
         slopes_base = slopes_ptr + (chunk_at * vhead_size + vhead) * CHUNK_SIZE
-        # triangles (spec.py:225)
+        # triangles (spec.py:234)
         tl.store(slopes_base + row, sum_vdim)
         f_left = tl.load(f_base + CHUNK_SIZE + row)
         f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
@@ -727,30 +784,105 @@ def value_gradients(f_ptr, A_ptr, du_ptr, do_ptr, v_new_ptr, dv_ptr, dqk_ptr, dk
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "chunks"])
+def exact_slopes(v_ptr, keys_ptr, pairs_ptr, A_ptr, du_ptr, h_ptr, v_new_ptr, slopes_ptr, token_ends_ptr,
+                 chunk_ends_ptr, batch_size, tokens, chunks, v_sequence_stride, v_vhead_stride, heads: tl.constexpr,
+                 group_size: tl.constexpr, v_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+                 CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr, VDIM_TILE: tl.constexpr,
+                 DIM_TILE: tl.constexpr, ALL_FILLED: tl.constexpr):
+    """The gradient of beta, from what each token's key reads. In f16, a small beta leaves too little of v_new."""
+    vhead_size = heads * group_size
+    IO: tl.constexpr = v_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    chunk_number = task // vhead_size
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
+    chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
+    vhead = tl.cast(task % vhead_size, tl.int64)
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    chunk_begin = first_piece(token_ends_ptr, chunk_ends_ptr, sequence, token_begin, CHUNK_SIZE)
+    chunk_length = tl.cdiv(token_length, CHUNK_SIZE)
+    token = chunk * CHUNK_SIZE
+    chunk_filled = CHUNK_SIZE if ALL_FILLED else tl.minimum(token_length - tl.cast(token, tl.int32), CHUNK_SIZE)
+    chunk_at = token_row * chunks + chunk_begin + chunk
+    token_at = token_row * tokens + token_begin + token
+    if chunk < chunk_length:
+        row = tl.arange(0, ROW_BLOCK)
+        col = tl.arange(0, COL_BLOCK)
+        # dots (spec.py:252)
+        sum_vdim = tl.zeros([ROW_BLOCK], tl.float32)
+        row_present = row < chunk_filled
+        A_base = A_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
+        A = tl.load(A_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :], mask=row_present[:, None],
+                    other=0.0)
+        du_base = du_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
+        v_base = v_ptr + token_row * v_sequence_stride + (token_begin + token) * v_token_stride + vhead * v_vhead_stride
+        keys_base = keys_ptr + (token_at * vhead_size + vhead) * KEY_DIM
+        h_base = h_ptr + (chunk_at * vhead_size + vhead) * KEY_DIM * VALUE_DIM
+        pairs_base = pairs_ptr + (token_at * vhead_size + vhead) * CHUNK_SIZE
+        pairs = tl.load(pairs_base + row[:, None] * vhead_size * CHUNK_SIZE + col[None, :], mask=row_present[:, None],
+                        other=0.0).to(tl.float32)
+        # earlier (spec.py:248)
+        earlier = tl.where(row.to(tl.float32)[:, None] > col.to(tl.float32)[None, :], pairs, 0.0)
+        earlier_io = earlier.to(IO)
+        v_new_base = v_new_ptr + (token_at * vhead_size + vhead) * VALUE_DIM
+        for vdim_tile in range(0, VALUE_DIM, VDIM_TILE):
+            vdim = vdim_tile + tl.arange(0, VDIM_TILE)
+            vdim_ok = inside(vdim, VALUE_DIM, VDIM_TILE)
+            du = tl.load(du_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
+                         mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+            # read (spec.py:250)
+            x = tl.dot(tl.trans(A), du, input_precision="tf32x3")
+            v = tl.load(v_base + row[:, None] * v_token_stride + vdim[None, :],
+                        mask=row_present[:, None] & vdim_ok[None, :], other=0.0).to(tl.float32)
+            dot_dim = tl.zeros([ROW_BLOCK, VDIM_TILE], tl.float32)
+            for dim_tile in range(0, KEY_DIM, DIM_TILE):
+                dim = dim_tile + tl.arange(0, DIM_TILE)
+                dim_ok = inside(dim, KEY_DIM, DIM_TILE)
+                keys = tl.load(keys_base + row[:, None] * vhead_size * KEY_DIM + dim[None, :],
+                               mask=row_present[:, None] & dim_ok[None, :], other=0.0)
+                h = tl.load(h_base + dim[:, None] * VALUE_DIM + vdim[None, :], mask=dim_ok[:, None] & vdim_ok[None, :],
+                            other=0.0)
+                dot_dim = tl.dot(keys, h, dot_dim, input_precision="tf32x3")
+            v_new = tl.load(v_new_base + row[:, None] * vhead_size * VALUE_DIM + vdim[None, :],
+                            mask=row_present[:, None] & vdim_ok[None, :], other=0.0)
+            seen = tl.dot(earlier_io, v_new, dot_dim, input_precision="tf32x3")
+            sum_vdim += tl.sum(tl.where(vdim_ok[None, :], x * (v - seen), 0.0), axis=1)
+        slopes_base = slopes_ptr + (chunk_at * vhead_size + vhead) * CHUNK_SIZE
+        # dots (spec.py:252)
+        tl.store(slopes_base + row, sum_vdim)
+
+
+@mended
+@triton.jit(do_not_specialize=["first_task", "batch_size", "tokens", "chunks"])
 def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting_ptr, tables_ptr, later_ptr, dqk_ptr,
                   dkk_ptr, own_ptr, h_ptr, dh_ptr, v_new_ptr, do_ptr, dv_ptr, dq_ptr, dk_ptr, dgate_ptr, drate_ptr,
-                  dbias_ptr, token_ends_ptr, chunk_ends_ptr, lower_bound, batch_size, tokens, chunks, q_sequence_stride,
-                  q_head_stride, k_sequence_stride, k_head_stride, gate_sequence_stride, gate_head_stride,
-                  gate_group_stride, a_log_head_stride, a_log_group_stride, dt_bias_head_stride, dt_bias_group_stride,
-                  do_sequence_stride, do_head_stride, do_group_stride, heads: tl.constexpr, group_size: tl.constexpr,
-                  q_token_stride: tl.constexpr, k_token_stride: tl.constexpr, gate_token_stride: tl.constexpr,
-                  do_token_stride: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-                  CHUNK_SIZE: tl.constexpr, LEVELS: tl.constexpr, HAS_LOWER_BOUND: tl.constexpr,
-                  ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, VDIM_TILE: tl.constexpr,
-                  STAGES: tl.constexpr, ALL_FILLED: tl.constexpr):
+                  dbias_ptr, token_ends_ptr, chunk_ends_ptr, copies_ptr, lower_bound, first_task, batch_size, tokens,
+                  chunks, q_sequence_stride, q_head_stride, k_sequence_stride, k_head_stride, gate_sequence_stride,
+                  gate_head_stride, gate_group_stride, do_sequence_stride, do_head_stride, do_group_stride,
+                  heads: tl.constexpr, group_size: tl.constexpr, q_token_stride: tl.constexpr,
+                  k_token_stride: tl.constexpr, gate_token_stride: tl.constexpr, do_token_stride: tl.constexpr,
+                  KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CHUNK_SIZE: tl.constexpr, LEVELS: tl.constexpr,
+                  HAS_A_LOG: tl.constexpr, HAS_DT_BIAS: tl.constexpr, HAS_LOWER_BOUND: tl.constexpr,
+                  ACTIVATE: tl.constexpr, ROW_BLOCK: tl.constexpr, COL_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                  VDIM_TILE: tl.constexpr, STAGES: tl.constexpr, ORDERED: tl.constexpr, ALL_FILLED: tl.constexpr):
     """At each level a token is past its border or before it, so one product serves both ends of the pairs."""
     TABLE_SIZE: tl.constexpr = 2
     FACTOR_SIZE: tl.constexpr = 3
     DIM_BLOCKS: tl.constexpr = (KEY_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
     GATE_TYPE: tl.constexpr = gate_ptr.dtype.element_ty
+    drate_own = drate_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED else drate_ptr
+    dbias_own = (dbias_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
+                 else dbias_ptr)
     task = tl.program_id(0)
-    chunk_number = task // DIM_BLOCKS // group_size // heads
+    whole_task = first_task + task if ORDERED else task
+    chunk_number = whole_task // DIM_BLOCKS // group_size // heads
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, chunk_number, CHUNK_SIZE)
     chunk = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, chunk_number, CHUNK_SIZE), tl.int64)
-    head = tl.cast(task // DIM_BLOCKS // group_size % heads, tl.int64)
-    group = tl.cast(task // DIM_BLOCKS % group_size, tl.int64)
-    dim_start = task % DIM_BLOCKS * DIM_BLOCK
+    head = tl.cast(whole_task // DIM_BLOCKS // group_size % heads, tl.int64)
+    group = tl.cast(whole_task // DIM_BLOCKS % group_size, tl.int64)
+    dim_start = whole_task % DIM_BLOCKS * DIM_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
@@ -765,20 +897,16 @@ def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting
         col = tl.arange(0, COL_BLOCK)
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, KEY_DIM, DIM_BLOCK)
-        # pairs (spec.py:258)
+        # pairs (spec.py:279)
         sum_level = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         sum_level_2 = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        # borders (spec.py:263)
+        # borders (spec.py:284)
         by_pairs = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         row_present = row < chunk_filled
         gate_base = (gate_ptr + token_row * gate_sequence_stride + (token_begin + token) * gate_token_stride
                      + head * gate_head_stride + group * gate_group_stride)
         gate = tl.load(gate_base + row[:, None] * gate_token_stride + dim[None, :],
                        mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-        dt_bias_base = dt_bias_ptr + head * dt_bias_head_stride + group * dt_bias_group_stride
-        dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
-        # gates (spec.py:241)
-        z = gate + dt_bias[None, :]
         dqk_base = dqk_ptr + ((token_at * heads + head) * group_size + group) * CHUNK_SIZE
         dqk = tl.load(dqk_base + row[:, None] * heads * group_size * CHUNK_SIZE + col[None, :],
                       mask=row_present[:, None], other=0.0)
@@ -795,37 +923,53 @@ def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting
             level = tl.cast(level_tile, tl.int64)
             tables_base = tables_ptr + level * TABLE_SIZE * CHUNK_SIZE * CHUNK_SIZE
             tables_spans = tl.load(tables_base + row[:, None] * CHUNK_SIZE + col[None, :])
-            if HAS_LOWER_BOUND:
-                a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                a_log = tl.load(a_log_base)
-                # gates (spec.py:241)
-                rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
-                g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
+            if ACTIVATE:
+                if HAS_DT_BIAS:
+                    dt_bias_base = dt_bias_ptr + (head * group_size + group) * KEY_DIM
+                    dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                    z = gate + dt_bias[None, :]
+                else:
+                    z = gate
+                if HAS_LOWER_BOUND:
+                    if HAS_A_LOG:
+                        a_log_base = a_log_ptr + head * group_size + group
+                        a_log = tl.load(a_log_base)
+                        rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+                    else:
+                        rate = tl.full([], -1.0, tl.float32)
+                    activated = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
+                else:
+                    if HAS_A_LOG:
+                        a_log_base = a_log_ptr + head * group_size + group
+                        a_log = tl.load(a_log_base)
+                        rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+                    else:
+                        rate = tl.full([], -1.0, tl.float32)
+                    # gates (spec.py:262)
+                    small = tl.exp2(-tl.abs(z) * LOG2E)
+                    activated = (1.4426950408889634 * rate
+                                 * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                    + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
+                                                            tl.PropagateNan.ALL),
+                                                 small, tl.PropagateNan.ALL)))
+                chosen = activated
             else:
-                a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-                a_log = tl.load(a_log_base)
-                # gates (spec.py:241)
-                rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
-                small = tl.exp2(-tl.abs(z) * LOG2E)
-                g = (1.4426950408889634 * rate
-                     * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                        + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
-                                     small, tl.PropagateNan.ALL)))
-            # gates (spec.py:241)
+                chosen = 1.4426950408889634 * gate
+            # gates (spec.py:262)
             g = tl.where((row.to(tl.float32)
                           <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
                                                 tl.cast(CHUNK_SIZE, tl.int64))
                                      - 1,
                                      tl.float32))[:, None],
-                         tl.maximum(g, -150.0, tl.PropagateNan.ALL), 0.0)
+                         tl.maximum(chosen, -150.0, tl.PropagateNan.ALL), 0.0)
             high = g.to(IO).to(tl.float32)
             high_io = high.to(IO)
             rest = g - high
             rest_io = rest.to(IO)
-            # spans (spec.py:122)
+            # spans (spec.py:131)
             reach = tl.dot(tables_spans, rest_io, tl.dot(tables_spans, high_io, input_precision="tf32x3"),
                            input_precision="tf32x3")
-            # operands (spec.py:244)
+            # operands (spec.py:265)
             fade = tl.exp2(reach).to(IO).to(tl.float32)
             later_base = later_ptr + level * CHUNK_SIZE
             later = tl.load(later_base + row)
@@ -834,17 +978,17 @@ def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting
             fade_io = tl.exp2(reach).to(IO)
             k_faded_io = k * fade_io
             either_faded_io = tl.where((later > 0.0)[:, None], q * fade_io, k_faded_io)
-            # levels (spec.py:247)
+            # levels (spec.py:268)
             by_qk = tl.dot(qk_parted_io, either_faded_io, input_precision="tf32x3")
-            # pairs (spec.py:258)
+            # pairs (spec.py:279)
             past = later[:, None] * by_qk
             dq_parted = fade * past
             sum_level += dq_parted
-            # operands (spec.py:244)
+            # operands (spec.py:265)
             kk_parted_io = tables_pairs * dkk
-            # levels (spec.py:247)
+            # levels (spec.py:268)
             by_kk = tl.dot(kk_parted_io, k_faded_io, input_precision="tf32x3")
-            # pairs (spec.py:258)
+            # pairs (spec.py:279)
             dk_parted = fade * (by_kk + (by_qk - past))
             sum_level_2 += dk_parted
             dreach = q.to(tl.float32) * dq_parted + k.to(tl.float32) * dk_parted
@@ -854,7 +998,7 @@ def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting
         reading = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         writing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
         erasing = tl.zeros([ROW_BLOCK, DIM_BLOCK], tl.float32)
-        # kept (spec.py:250)
+        # kept (spec.py:271)
         sum_vdim = tl.zeros([DIM_BLOCK], tl.float32)
         do_base = (do_ptr + token_row * do_sequence_stride + (token_begin + token) * do_token_stride
                    + head * do_head_stride + group * do_group_stride)
@@ -881,111 +1025,155 @@ def key_gradients(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, lasting
             sum_vdim += tl.sum(h.to(tl.float32) * dh.to(tl.float32), axis=1)
         f_base = f_ptr + ((chunk_at * heads + head) * group_size + group) * FACTOR_SIZE * CHUNK_SIZE
         f_left = tl.load(f_base + CHUNK_SIZE + row)
-        if HAS_LOWER_BOUND:
-            a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log = tl.load(a_log_base)
-            # gates (spec.py:241)
-            rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
-            g = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
+        if ACTIVATE:
+            if HAS_DT_BIAS:
+                dt_bias_base = dt_bias_ptr + (head * group_size + group) * KEY_DIM
+                dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                z = gate + dt_bias[None, :]
+            else:
+                z = gate
+            if HAS_LOWER_BOUND:
+                if HAS_A_LOG:
+                    a_log_base = a_log_ptr + head * group_size + group
+                    a_log = tl.load(a_log_base)
+                    rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+                else:
+                    rate = tl.full([], -1.0, tl.float32)
+                activated = lower_bound * (1.4426950408889634 / (1.0 + tl.exp2(z * (rate * LOG2E))))
+            else:
+                if HAS_A_LOG:
+                    a_log_base = a_log_ptr + head * group_size + group
+                    a_log = tl.load(a_log_base)
+                    rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+                else:
+                    rate = tl.full([], -1.0, tl.float32)
+                # gates (spec.py:262)
+                small = tl.exp2(-tl.abs(z) * LOG2E)
+                activated = (1.4426950408889634 * rate
+                             * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
+                                + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
+                                                        tl.PropagateNan.ALL),
+                                             small, tl.PropagateNan.ALL)))
+            chosen = activated
         else:
-            a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log = tl.load(a_log_base)
-            # gates (spec.py:241)
-            rate = -tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
-            small = tl.exp2(-tl.abs(z) * LOG2E)
-            g = (1.4426950408889634 * rate
-                 * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                    + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
-                                 small, tl.PropagateNan.ALL)))
-        # gates (spec.py:241)
+            chosen = 1.4426950408889634 * gate
+        # gates (spec.py:262)
         g = tl.where((row.to(tl.float32)
                       <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
                                             tl.cast(CHUNK_SIZE, tl.int64))
                                  - 1,
                                  tl.float32))[:, None],
-                     tl.maximum(g, -150.0, tl.PropagateNan.ALL), 0.0)
-        # rows (spec.py:252)
+                     tl.maximum(chosen, -150.0, tl.PropagateNan.ALL), 0.0)
+        # rows (spec.py:273)
         since = tl.exp2(cumsum_by_product(g, IO, 0, REVERSE=False, OWN=True))
         read = reading * (f_left[:, None] * since)
         own_base = own_ptr + ((chunk_at * heads + head) * group_size + group) * CHUNK_SIZE
         own = tl.load(own_base + row)
         dq_rest = read + own[:, None] * k.to(tl.float32)
         dq_base = dq_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-        # pairs (spec.py:258)
+        # pairs (spec.py:279)
         tl.store(dq_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :], (sum_level + dq_rest).to(IO),
                  mask=row_present[:, None] & dim_ok[None, :])
         f_right = tl.load(f_base + 2 * CHUNK_SIZE + row)
-        # rows (spec.py:252)
+        # rows (spec.py:273)
         until = tl.exp2(cumsum_by_product(g, IO, 0, REVERSE=True, OWN=False))
         written = writing * (f_right[:, None] * until)
         erased = erasing * ((-f_right)[:, None] * since)
         dk_rest = written + erased + own[:, None] * q.to(tl.float32)
         dk_base = dk_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
-        # pairs (spec.py:258)
+        # pairs (spec.py:279)
         tl.store(dk_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :], (sum_level_2 + dk_rest).to(IO),
                  mask=row_present[:, None] & dim_ok[None, :])
-        # rows (spec.py:252)
+        # gates (spec.py:262)
+        # rows (spec.py:273)
         onward = cumsum_by_product(q.to(tl.float32) * read + k.to(tl.float32) * erased, IO, 0, REVERSE=True, OWN=True)
         lasting_base = lasting_ptr + ((chunk_at * heads + head) * group_size + group) * KEY_DIM
         lasting = tl.load(lasting_base + dim, mask=dim_ok, other=0.0)
-        # kept (spec.py:250)
+        # kept (spec.py:271)
         kept = lasting * sum_vdim
-        # rows (spec.py:252)
+        # rows (spec.py:273)
         by_state = (onward + cumsum_by_product(k.to(tl.float32) * written, IO, 0, REVERSE=False, OWN=False)
                     + kept[None, :])
-        # logits (spec.py:265)
+        # logits (spec.py:286)
         dg = tl.where((row.to(tl.float32)
                        <= tl.cast(tl.minimum(tl.cast(token_length, tl.int64) - chunk * tl.cast(CHUNK_SIZE, tl.int64),
                                              tl.cast(CHUNK_SIZE, tl.int64))
                                   - 1,
                                   tl.float32))[:, None],
                       by_state + by_pairs, 0.0)
-        z = gate + dt_bias[None, :]
-        if HAS_LOWER_BOUND:
-            a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log = tl.load(a_log_base)
-            # logits (spec.py:265)
-            rate = tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
-            small = tl.exp2(tl.abs(z) * (-rate * LOG2E))
-            by_gate = lower_bound * (rate * small) / ((1.0 + small) * (1.0 + small))
+        if ACTIVATE:
+            if HAS_DT_BIAS:
+                dt_bias_base = dt_bias_ptr + (head * group_size + group) * KEY_DIM
+                dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                z_2 = gate + dt_bias[None, :]
+            else:
+                z_2 = gate
+            if HAS_LOWER_BOUND:
+                if HAS_A_LOG:
+                    a_log_base = a_log_ptr + head * group_size + group
+                    a_log = tl.load(a_log_base)
+                    rate_2 = tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+                else:
+                    rate_2 = tl.full([], 1.0, tl.float32)
+                # logits (spec.py:286)
+                small = tl.exp2(tl.abs(z_2) * (-rate_2 * LOG2E))
+                by_gate = lower_bound * (rate_2 * small) / ((1.0 + small) * (1.0 + small))
+            else:
+                if HAS_A_LOG:
+                    a_log_base = a_log_ptr + head * group_size + group
+                    a_log = tl.load(a_log_base)
+                    rate_2 = tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+                else:
+                    rate_2 = tl.full([], 1.0, tl.float32)
+                # logits (spec.py:286)
+                small = tl.exp2(-tl.abs(z_2) * LOG2E)
+                soft = (tl.maximum(z_2, 0.0, tl.PropagateNan.ALL)
+                        + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
+                                     small, tl.PropagateNan.ALL))
+                pull = tl.where(-rate_2 * soft < -150.0, 0.0, -rate_2)
+                by_gate = pull * tl.sigmoid(z_2)
+            dz = dg * by_gate
         else:
-            a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-            a_log = tl.load(a_log_base)
-            # logits (spec.py:265)
-            rate = tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
-            small = tl.exp2(-tl.abs(z) * LOG2E)
-            soft = (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                    + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
-                                 small, tl.PropagateNan.ALL))
-            pull = tl.where(-rate * soft < -150.0, 0.0, -rate)
-            by_gate = pull * tl.sigmoid(z)
-        dz = dg * by_gate
+            dz = dg
         dgate_base = dgate_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
         tl.store(dgate_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :], dz.to(GATE_TYPE),
                  mask=row_present[:, None] & dim_ok[None, :])
-        dbias_base = dbias_ptr + (head * group_size + group) * KEY_DIM
-        tl.atomic_add(dbias_base + dim, tl.sum(dz, axis=0), mask=dim_ok, sem="relaxed")
-        small = tl.exp2(-tl.abs(z) * LOG2E)
-        soft = (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
-                + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL), small,
-                             tl.PropagateNan.ALL))
-        a_log_base = a_log_ptr + head * a_log_head_stride + group * a_log_group_stride
-        a_log = tl.load(a_log_base)
-        rate = tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
-        pull = tl.where(-rate * soft < -150.0, 0.0, -rate)
-        if HAS_LOWER_BOUND:
-            to_rate = by_gate * z
-        else:
-            to_rate = pull * soft
-        drate_base = drate_ptr + (head * group_size + group) * KEY_DIM
-        tl.atomic_add(drate_base + dim, tl.sum(dg * to_rate, axis=0), mask=dim_ok, sem="relaxed")
+        if ACTIVATE:
+            dbias_base = dbias_own + (head * group_size + group) * KEY_DIM
+            # logits (spec.py:286)
+            tl.atomic_add(dbias_base + dim, tl.sum(dz, axis=0), mask=dim_ok, sem="relaxed")
+            if HAS_DT_BIAS:
+                dt_bias_base = dt_bias_ptr + (head * group_size + group) * KEY_DIM
+                dt_bias = tl.load(dt_bias_base + dim, mask=dim_ok, other=0.0)
+                z_3 = gate + dt_bias[None, :]
+            else:
+                z_3 = gate
+            small = tl.exp2(-tl.abs(z_3) * LOG2E)
+            soft = (tl.maximum(z_3, 0.0, tl.PropagateNan.ALL)
+                    + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small), tl.PropagateNan.ALL),
+                                 small, tl.PropagateNan.ALL))
+            if HAS_A_LOG:
+                a_log_base = a_log_ptr + head * group_size + group
+                a_log = tl.load(a_log_base)
+                rate_3 = tl.exp2(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+            else:
+                rate_3 = tl.full([], 1.0, tl.float32)
+            pull = tl.where(-rate_3 * soft < -150.0, 0.0, -rate_3)
+            if HAS_LOWER_BOUND:
+                # logits (spec.py:286)
+                small = tl.exp2(tl.abs(z_3) * (-rate_3 * LOG2E))
+                to_rate = lower_bound * (rate_3 * small) / ((1.0 + small) * (1.0 + small)) * z_3
+            else:
+                to_rate = pull * soft
+            drate_base = drate_own + (head * group_size + group) * KEY_DIM
+            tl.atomic_add(drate_base + dim, tl.sum(dg * to_rate, axis=0), mask=dim_ok, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens"])
 def add_group(each_head_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, tokens, x_sequence_stride, x_head_stride,
               heads: tl.constexpr, group_size: tl.constexpr, x_token_stride: tl.constexpr, KEY_DIM: tl.constexpr,
-              CHUNK_SIZE: tl.constexpr, HAS_R: tl.constexpr, ROW_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
-              ALL_FILLED: tl.constexpr):
+              CHUNK_SIZE: tl.constexpr, HAS_R: tl.constexpr, L2: tl.constexpr, ROW_BLOCK: tl.constexpr,
+              DIM_BLOCK: tl.constexpr, ALL_FILLED: tl.constexpr):
     """With `r`, x is already normalised."""
     IO: tl.constexpr = each_head_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -1011,7 +1199,7 @@ def add_group(each_head_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, t
             each_head_base = each_head_ptr + ((token_at * heads + head) * group_size + group) * KEY_DIM
             each_head = tl.load(each_head_base + row[:, None] * heads * group_size * KEY_DIM + dim[None, :],
                                 mask=row_present[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-            # add (spec.py:279)
+            # add (spec.py:302)
             summed_next = summed + each_head
             summed = summed_next
         x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride + head * x_head_stride
@@ -1022,12 +1210,16 @@ def add_group(each_head_ptr, x_ptr, r_ptr, dx_ptr, token_ends_ptr, batch_size, t
             r = tl.load(r_base + row * heads, mask=row_present, other=0.0)
             chosen = r[:, None] * (summed - x * tl.sum(tl.where(dim_ok[None, :], summed * x, 0.0), axis=1)[:, None])
         else:
-            chosen = (summed
-                      - x
-                      * (tl.sum(tl.where(dim_ok[None, :], summed * x, 0.0), axis=1)
-                         / (tl.sum(x * x, axis=1) + 1e-06))[:, None])
+            if L2:
+                chosen_2 = (summed
+                            - x
+                            * (tl.sum(tl.where(dim_ok[None, :], summed * x, 0.0), axis=1)
+                               / (tl.sum(x * x, axis=1) + 1e-06))[:, None])
+            else:
+                chosen_2 = summed
+            chosen = chosen_2
         dx_base = dx_ptr + (token_at * heads + head) * KEY_DIM
-        # finish (spec.py:281)
+        # finish (spec.py:304)
         tl.store(dx_base + row[:, None] * heads * KEY_DIM + dim[None, :], chosen.to(IO),
                  mask=row_present[:, None] & dim_ok[None, :])
 
@@ -1046,7 +1238,7 @@ def add_channels(drate_ptr, da_log_ptr, heads, group_size, KEY_DIM: tl.constexpr
     drate = tl.load(drate_base + tl.arange(0, VHEAD_BLOCK)[:, None] * KEY_DIM + dim[None, :],
                     mask=vhead_ok[:, None] & dim_ok[None, :], other=0.0)
     da_log_base = da_log_ptr + tl.cast(vhead_start, tl.int64)
-    # add (spec.py:287)
+    # add (spec.py:310)
     tl.store(da_log_base + tl.arange(0, VHEAD_BLOCK), tl.sum(drate, axis=1), mask=vhead_ok)
 
 
@@ -1312,7 +1504,7 @@ def halvings(tables_ptr, later_ptr, CHUNK_SIZE: tl.constexpr, ROW_BLOCK: tl.cons
     level = tl.cast(task, tl.int64)
     row = tl.arange(0, ROW_BLOCK)
     col = tl.arange(0, COL_BLOCK)
-    # tables (spec.py:56)
+    # tables (spec.py:58)
     half = tl.floor(row.to(tl.float32) / tl.floor(tl.exp2(tl.cast(level, tl.float32)) + 0.5))
     other = half
     past = half - 2.0 * tl.floor(half / 2.0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import conversions as _conversions
+from .. import conversions as _conversions, ordering as _ordering
 from ..arguments import Packing
 from ..conversions import dense
 from ..device import Device
@@ -53,9 +53,9 @@ def halvings(device: Device, problem: Problem):
 
 
 @refitted(rules.sizes, rules.strengths_ascend, "chunk_size")
-def strengths(device: Device, problem: Problem, logits):
-    logits = dense(logits, (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), 2,
-                   rows=problem.chunk_size, along=1)
+def strengths(device: Device, problem: Problem, given, logits, doubled):
+    given = dense(given, (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), 2,
+                  rows=problem.chunk_size, along=1)
     beta = device.empty((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size,
                          problem.chunk_size),
                         torch.float32)
@@ -63,57 +63,59 @@ def strengths(device: Device, problem: Problem, logits):
         size = rules.sizes(rules.strengths_ascend, problem, device, problem.chunk_size)
         tasks = (problem.tokens_packing.blocks(problem.tokens, problem.chunk_size)
                  * cdiv(problem.heads * problem.group_size, size.vhead_block))
-        device.launch(ascend_kernels.strengths, tasks, min(tasks, device.cores * 2), logits, beta,
+        device.launch(ascend_kernels.strengths, tasks, min(tasks, device.cores * 2), given, beta,
                       problem.tokens_packing.ends, problem.chunks_packing.ends, tasks, problem.batch_size,
-                      problem.tokens, problem.heads, problem.group_size, problem.chunks, logits.stride(0),
-                      logits.stride(1), CHUNK_SIZE=problem.chunk_size, ROW_BLOCK=size.row_block,
-                      VHEAD_BLOCK=size.vhead_block)
+                      problem.tokens, problem.heads, problem.group_size, problem.chunks, given.stride(0),
+                      given.stride(1), CHUNK_SIZE=problem.chunk_size, LOGITS=logits, DOUBLED=doubled,
+                      ROW_BLOCK=size.row_block, VHEAD_BLOCK=size.vhead_block)
     else:
         size = rules.sizes(rules.strengths_cuda, problem, device, problem.chunk_size)
         tasks = (problem.tokens_packing.blocks(problem.tokens, problem.chunk_size)
                  * cdiv(problem.heads * problem.group_size, size.vhead_block))
-        device.launch(cuda_kernels.strengths, tasks, tasks, logits, beta, problem.tokens_packing.ends,
-                      problem.chunks_packing.ends, problem.batch_size, problem.tokens, problem.chunks, logits.stride(0),
-                      heads=problem.heads, group_size=problem.group_size, logits_token_stride=logits.stride(1),
-                      CHUNK_SIZE=problem.chunk_size, ROW_BLOCK=size.row_block, VHEAD_BLOCK=size.vhead_block,
+        device.launch(cuda_kernels.strengths, tasks, tasks, given, beta, problem.tokens_packing.ends,
+                      problem.chunks_packing.ends, problem.batch_size, problem.tokens, problem.chunks, given.stride(0),
+                      heads=problem.heads, group_size=problem.group_size, given_token_stride=given.stride(1),
+                      CHUNK_SIZE=problem.chunk_size, LOGITS=logits, DOUBLED=doubled, ROW_BLOCK=size.row_block,
+                      VHEAD_BLOCK=size.vhead_block,
                       ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return beta
 
 
 @refitted(rules.sizes, rules.strength_gradients_ascend, "chunk_size")
-def strength_gradients(device: Device, problem: Problem, logits, slopes):
+def strength_gradients(device: Device, problem: Problem, given, slopes, logits, scaled):
     slopes = _conversions.contiguous(slopes)[0]
-    logits = dense(logits, (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), 2,
-                   rows=problem.chunk_size, along=1)
-    dlogits = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size),
-                           problem.beta_type)
+    given = dense(given, (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size), 2,
+                  rows=problem.chunk_size, along=1)
+    dgiven = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size),
+                          problem.beta_type)
     if device.target == "ascend":
         size = rules.sizes(rules.strength_gradients_ascend, problem, device, problem.chunk_size)
         tasks = (problem.tokens_packing.blocks(problem.tokens, problem.chunk_size)
                  * cdiv(problem.heads * problem.group_size, size.vhead_block))
-        device.launch(ascend_kernels.strength_gradients, tasks, min(tasks, device.cores * 2), logits, slopes, dlogits,
+        device.launch(ascend_kernels.strength_gradients, tasks, min(tasks, device.cores * 2), given, slopes, dgiven,
                       problem.tokens_packing.ends, problem.chunks_packing.ends, tasks, problem.batch_size,
-                      problem.tokens, problem.heads, problem.group_size, problem.chunks, logits.stride(0),
-                      logits.stride(1), CHUNK_SIZE=problem.chunk_size, ROW_BLOCK=size.row_block,
-                      VHEAD_BLOCK=size.vhead_block)
+                      problem.tokens, problem.heads, problem.group_size, problem.chunks, given.stride(0),
+                      given.stride(1), CHUNK_SIZE=problem.chunk_size, LOGITS=logits, SCALED=scaled,
+                      ROW_BLOCK=size.row_block, VHEAD_BLOCK=size.vhead_block)
     else:
         size = rules.sizes(rules.strength_gradients_cuda, problem, device, problem.chunk_size)
         tasks = (problem.tokens_packing.blocks(problem.tokens, problem.chunk_size)
                  * cdiv(problem.heads * problem.group_size, size.vhead_block))
-        device.launch(cuda_kernels.strength_gradients, tasks, tasks, logits, slopes, dlogits,
-                      problem.tokens_packing.ends, problem.chunks_packing.ends, problem.batch_size, problem.tokens,
-                      problem.chunks, logits.stride(0), heads=problem.heads, group_size=problem.group_size,
-                      logits_token_stride=logits.stride(1), CHUNK_SIZE=problem.chunk_size, ROW_BLOCK=size.row_block,
+        device.launch(cuda_kernels.strength_gradients, tasks, tasks, given, slopes, dgiven, problem.tokens_packing.ends,
+                      problem.chunks_packing.ends, problem.batch_size, problem.tokens, problem.chunks, given.stride(0),
+                      heads=problem.heads, group_size=problem.group_size, given_token_stride=given.stride(1),
+                      CHUNK_SIZE=problem.chunk_size, LOGITS=logits, SCALED=scaled, ROW_BLOCK=size.row_block,
                       VHEAD_BLOCK=size.vhead_block,
                       ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
-    return dlogits
+    return dgiven
 
 
 @refitted(rules.sizes, rules.prepare_ascend, "key_dim", "chunk_size", "levels")
-def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, lower_bound, scale, l2, tables, later):
-    beta, tables, later = _conversions.contiguous(beta, tables, later)
+def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, lower_bound, activate, scale, l2,
+            tables, later):
+    beta, a_log, dt_bias, tables, later = _conversions.contiguous(beta, a_log, dt_bias, tables, later)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
               rows=problem.chunk_size, along=1)
     k = dense(k, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -121,8 +123,6 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
     gate = dense(gate,
                  (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.key_dim), 4,
                  rows=problem.chunk_size, along=1)
-    a_log = dense(a_log, (problem.heads, problem.group_size), 2)
-    dt_bias = dense(dt_bias, (problem.heads, problem.group_size, problem.key_dim), 2)
     f = device.filled((problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, 3,
                        problem.chunk_size),
                       torch.float32, 0.0 if problem.chunks_packing.packed else None)
@@ -167,12 +167,12 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
                       device.empty((programs * 2 * size.row_block * size.col_block,), problem.io), lower_bound, scale,
                       tasks, members, problem.batch_size, problem.tokens, problem.heads, problem.group_size,
                       problem.chunks, q.stride(0), q.stride(1), q.stride(2), k.stride(0), k.stride(1), k.stride(2),
-                      gate.stride(0), gate.stride(1), gate.stride(2), gate.stride(3), a_log.stride(0), a_log.stride(1),
-                      dt_bias.stride(0), dt_bias.stride(1), KEY_DIM=problem.key_dim, CHUNK_SIZE=problem.chunk_size,
-                      LEVELS=problem.levels, HAS_LOWER_BOUND=lower_bound is not None, L2=l2, ROW_BLOCK=size.row_block,
-                      DIM_BLOCK=size.dim_block, COL_BLOCK=size.col_block, LEVEL_BLOCK=size.level_block,
-                      GATES_DIM=size.gates_dim, SPANS_DIM=size.spans_dim, OPERANDS_DIM=size.operands_dim,
-                      PRODUCTS_DIM=size.products_dim, VECTOR_CORES=device.vector_cores,
+                      gate.stride(0), gate.stride(1), gate.stride(2), gate.stride(3), KEY_DIM=problem.key_dim,
+                      CHUNK_SIZE=problem.chunk_size, LEVELS=problem.levels, HAS_A_LOG=a_log is not None,
+                      HAS_DT_BIAS=dt_bias is not None, HAS_LOWER_BOUND=lower_bound is not None, ACTIVATE=activate,
+                      L2=l2, ROW_BLOCK=size.row_block, DIM_BLOCK=size.dim_block, COL_BLOCK=size.col_block,
+                      LEVEL_BLOCK=size.level_block, GATES_DIM=size.gates_dim, SPANS_DIM=size.spans_dim,
+                      OPERANDS_DIM=size.operands_dim, PRODUCTS_DIM=size.products_dim, VECTOR_CORES=device.vector_cores,
                       limit_auto_multi_buffer_of_local_buffer="no-limit", **device.manual_sync)
     else:
         size = rules.sizes(rules.prepare_cuda, problem, device, problem.key_dim, problem.chunk_size, problem.levels)
@@ -180,20 +180,20 @@ def prepare(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, 
         device.launch(cuda_kernels.prepare, tasks, tasks, q, k, gate, beta, a_log, dt_bias, tables, later, f, A, scores,
                       problem.tokens_packing.ends, problem.chunks_packing.ends, lower_bound, scale, problem.batch_size,
                       problem.tokens, problem.chunks, q.stride(0), q.stride(2), k.stride(0), k.stride(2),
-                      gate.stride(0), gate.stride(2), gate.stride(3), a_log.stride(0), a_log.stride(1),
-                      dt_bias.stride(0), dt_bias.stride(1), heads=problem.heads, group_size=problem.group_size,
-                      q_token_stride=q.stride(1), k_token_stride=k.stride(1), gate_token_stride=gate.stride(1),
-                      KEY_DIM=problem.key_dim, CHUNK_SIZE=problem.chunk_size, LEVELS=problem.levels,
-                      HAS_LOWER_BOUND=lower_bound is not None, L2=l2, ROW_BLOCK=size.row_block,
+                      gate.stride(0), gate.stride(2), gate.stride(3), heads=problem.heads,
+                      group_size=problem.group_size, q_token_stride=q.stride(1), k_token_stride=k.stride(1),
+                      gate_token_stride=gate.stride(1), KEY_DIM=problem.key_dim, CHUNK_SIZE=problem.chunk_size,
+                      LEVELS=problem.levels, HAS_A_LOG=a_log is not None, HAS_DT_BIAS=dt_bias is not None,
+                      HAS_LOWER_BOUND=lower_bound is not None, ACTIVATE=activate, L2=l2, ROW_BLOCK=size.row_block,
                       DIM_BLOCK=size.dim_block, COL_BLOCK=size.col_block, STAGES=size.num_stages,
                       ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return f, A, scores
 
 
-def prepare_wide(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, lower_bound, scale, l2, tables,
-                 later):
-    beta, tables, later = _conversions.contiguous(beta, tables, later)
+def prepare_wide(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_bias, lower_bound, activate, scale, l2,
+                 tables, later):
+    beta, a_log, dt_bias, tables, later = _conversions.contiguous(beta, a_log, dt_bias, tables, later)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
               rows=problem.chunk_size, along=1)
     k = dense(k, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -201,8 +201,6 @@ def prepare_wide(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_b
     gate = dense(gate,
                  (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.key_dim), 4,
                  rows=problem.chunk_size, along=1)
-    a_log = dense(a_log, (problem.heads, problem.group_size), 2)
-    dt_bias = dense(dt_bias, (problem.heads, problem.group_size, problem.key_dim), 2)
     f = device.filled((problem.chunks_packing.rows, problem.chunks, problem.heads, problem.group_size, 3,
                        problem.chunk_size),
                       torch.float32, 0.0 if problem.chunks_packing.packed else None)
@@ -217,20 +215,20 @@ def prepare_wide(device: Device, problem: Problem, q, k, gate, beta, a_log, dt_b
     device.launch(cuda_kernels.prepare_wide, tasks, tasks, q, k, gate, beta, a_log, dt_bias, tables, later, f, A,
                   scores, problem.tokens_packing.ends, problem.chunks_packing.ends, lower_bound, scale,
                   problem.batch_size, problem.tokens, problem.chunks, q.stride(0), q.stride(2), k.stride(0),
-                  k.stride(2), gate.stride(0), gate.stride(2), gate.stride(3), a_log.stride(0), a_log.stride(1),
-                  dt_bias.stride(0), dt_bias.stride(1), heads=problem.heads, group_size=problem.group_size,
-                  q_token_stride=q.stride(1), k_token_stride=k.stride(1), gate_token_stride=gate.stride(1),
-                  KEY_DIM=problem.key_dim, CHUNK_SIZE=problem.chunk_size, LEVELS=problem.levels,
-                  HAS_LOWER_BOUND=lower_bound is not None, L2=l2, ROW_BLOCK=size.row_block, COL_BLOCK=size.col_block,
-                  DIM_BLOCK=size.dim_block, STAGES=size.num_stages,
+                  k.stride(2), gate.stride(0), gate.stride(2), gate.stride(3), heads=problem.heads,
+                  group_size=problem.group_size, q_token_stride=q.stride(1), k_token_stride=k.stride(1),
+                  gate_token_stride=gate.stride(1), KEY_DIM=problem.key_dim, CHUNK_SIZE=problem.chunk_size,
+                  LEVELS=problem.levels, HAS_A_LOG=a_log is not None, HAS_DT_BIAS=dt_bias is not None,
+                  HAS_LOWER_BOUND=lower_bound is not None, ACTIVATE=activate, L2=l2, ROW_BLOCK=size.row_block,
+                  COL_BLOCK=size.col_block, DIM_BLOCK=size.dim_block, STAGES=size.num_stages,
                   ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
                   num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return f, A, scores
 
 
 @refitted(rules.sizes, rules.weigh_ascend, "key_dim", "value_dim", "chunk_size")
-def weigh(device: Device, problem: Problem, q, k, v, gate, a_log, dt_bias, lower_bound, f, A, scores, do):
-    f, A, scores, do = _conversions.contiguous(f, A, scores, do)
+def weigh(device: Device, problem: Problem, q, k, v, gate, a_log, dt_bias, lower_bound, activate, f, A, scores, do):
+    a_log, dt_bias, f, A, scores, do = _conversions.contiguous(a_log, dt_bias, f, A, scores, do)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
               rows=problem.chunk_size, along=1)
     k = dense(k, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -240,8 +238,6 @@ def weigh(device: Device, problem: Problem, q, k, v, gate, a_log, dt_bias, lower
     gate = dense(gate,
                  (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.key_dim), 4,
                  rows=problem.chunk_size, along=1)
-    a_log = dense(a_log, (problem.heads, problem.group_size), 2)
-    dt_bias = dense(dt_bias, (problem.heads, problem.group_size, problem.key_dim), 2)
     qg = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.key_dim),
                       problem.io)
     kg = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.key_dim),
@@ -270,12 +266,12 @@ def weigh(device: Device, problem: Problem, q, k, v, gate, a_log, dt_bias, lower
                       members, problem.batch_size, problem.tokens, problem.heads, problem.group_size, problem.chunks,
                       q.stride(0), q.stride(1), q.stride(2), k.stride(0), k.stride(1), k.stride(2), v.stride(0),
                       v.stride(1), v.stride(2), v.stride(3), gate.stride(0), gate.stride(1), gate.stride(2),
-                      gate.stride(3), a_log.stride(0), a_log.stride(1), dt_bias.stride(0), dt_bias.stride(1),
-                      KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim, CHUNK_SIZE=problem.chunk_size,
-                      HAS_LOWER_BOUND=lower_bound is not None, HAS_DO=do is not None, ROW_BLOCK=size.row_block,
-                      DIM_BLOCK=size.dim_block, COL_BLOCK=size.col_block, VDIM_BLOCK=size.vdim_block,
-                      GATES_DIM=size.gates_dim, MIX_DIM=size.mix_dim, MIX_VDIM=size.mix_vdim,
-                      VECTOR_CORES=device.vector_cores, **device.manual_sync)
+                      gate.stride(3), KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim,
+                      CHUNK_SIZE=problem.chunk_size, HAS_A_LOG=a_log is not None, HAS_DT_BIAS=dt_bias is not None,
+                      HAS_LOWER_BOUND=lower_bound is not None, ACTIVATE=activate, HAS_DO=do is not None,
+                      ROW_BLOCK=size.row_block, DIM_BLOCK=size.dim_block, COL_BLOCK=size.col_block,
+                      VDIM_BLOCK=size.vdim_block, GATES_DIM=size.gates_dim, MIX_DIM=size.mix_dim,
+                      MIX_VDIM=size.mix_vdim, VECTOR_CORES=device.vector_cores, **device.manual_sync)
     else:
         size = rules.sizes(rules.weigh_cuda, problem, device, problem.key_dim, problem.value_dim, problem.chunk_size)
         tasks = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads * problem.group_size
@@ -283,12 +279,13 @@ def weigh(device: Device, problem: Problem, q, k, v, gate, a_log, dt_bias, lower
                       lasting, dv_local, problem.tokens_packing.ends, problem.chunks_packing.ends, lower_bound,
                       problem.batch_size, problem.tokens, problem.chunks, q.stride(0), q.stride(2), k.stride(0),
                       k.stride(2), v.stride(0), v.stride(2), v.stride(3), gate.stride(0), gate.stride(2),
-                      gate.stride(3), a_log.stride(0), a_log.stride(1), dt_bias.stride(0), dt_bias.stride(1),
-                      heads=problem.heads, group_size=problem.group_size, q_token_stride=q.stride(1),
+                      gate.stride(3), heads=problem.heads, group_size=problem.group_size, q_token_stride=q.stride(1),
                       k_token_stride=k.stride(1), v_token_stride=v.stride(1), gate_token_stride=gate.stride(1),
                       KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim, CHUNK_SIZE=problem.chunk_size,
-                      HAS_LOWER_BOUND=lower_bound is not None, HAS_DO=do is not None, ROW_BLOCK=size.row_block,
-                      COL_BLOCK=size.col_block, DIM_TILE=size.dim_tile, VDIM_TILE=size.vdim_tile,
+                      HAS_A_LOG=a_log is not None, HAS_DT_BIAS=dt_bias is not None,
+                      HAS_LOWER_BOUND=lower_bound is not None, ACTIVATE=activate, HAS_DO=do is not None,
+                      ROW_BLOCK=size.row_block, COL_BLOCK=size.col_block, DIM_TILE=size.dim_tile,
+                      VDIM_TILE=size.vdim_tile,
                       ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return qg, kg, w, u, lasting, dv_local
@@ -371,11 +368,51 @@ def value_gradients(device: Device, problem: Problem, f, A, du, do, v_new):
     return dv, dqk, dkk, own, slopes
 
 
+@refitted(rules.sizes, rules.exact_slopes_ascend, "key_dim", "value_dim", "chunk_size")
+def exact_slopes(device: Device, problem: Problem, v, keys, pairs, A, du, h, v_new):
+    keys, pairs, A, du, h, v_new = _conversions.contiguous(keys, pairs, A, du, h, v_new)
+    v = dense(v, (problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+              3, rows=problem.chunk_size, along=1)
+    slopes = device.empty((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size,
+                           problem.chunk_size),
+                          torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.exact_slopes_ascend, problem, device, problem.key_dim, problem.value_dim,
+                           problem.chunk_size)
+        members = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads * problem.group_size
+        tasks = cdiv(members, 2)
+        programs = min(tasks, device.cores)
+        device.launch(ascend_kernels.exact_slopes, tasks, programs, v, keys, pairs, A, du, h, v_new, slopes,
+                      problem.tokens_packing.ends, problem.chunks_packing.ends,
+                      device.empty((programs * 4 * size.row_block * size.col_block,), problem.io),
+                      device.empty((programs * 4 * size.row_block * size.vdim_block,), torch.float32),
+                      device.empty((programs * 4 * size.row_block * size.vdim_block,), torch.float32), tasks, members,
+                      problem.batch_size, problem.tokens, problem.heads, problem.group_size, problem.chunks,
+                      v.stride(0), v.stride(1), v.stride(2), KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim,
+                      CHUNK_SIZE=problem.chunk_size, ROW_BLOCK=size.row_block, COL_BLOCK=size.col_block,
+                      VDIM_BLOCK=size.vdim_block, DIM_BLOCK=size.dim_block, READ_VDIM=size.read_vdim,
+                      DOTS_VDIM=size.dots_vdim, VECTOR_CORES=device.vector_cores, **device.manual_sync)
+    else:
+        size = rules.sizes(rules.exact_slopes_cuda, problem, device, problem.key_dim, problem.value_dim,
+                           problem.chunk_size)
+        tasks = problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads * problem.group_size
+        device.launch(cuda_kernels.exact_slopes, tasks, tasks, v, keys, pairs, A, du, h, v_new, slopes,
+                      problem.tokens_packing.ends, problem.chunks_packing.ends, problem.batch_size, problem.tokens,
+                      problem.chunks, v.stride(0), v.stride(2), heads=problem.heads, group_size=problem.group_size,
+                      v_token_stride=v.stride(1), KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim,
+                      CHUNK_SIZE=problem.chunk_size, ROW_BLOCK=size.row_block, COL_BLOCK=size.col_block,
+                      VDIM_TILE=size.vdim_tile, DIM_TILE=size.dim_tile,
+                      ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    return slopes
+
+
 @refitted(rules.sizes, rules.key_gradients_ascend, "key_dim", "value_dim", "chunk_size", "levels")
-def key_gradients(device: Device, problem: Problem, q, k, gate, a_log, dt_bias, lower_bound, f, lasting, tables, later,
-                  dqk, dkk, own, h, dh, v_new, do, dv):
-    f, lasting, tables, later, dqk, dkk = _conversions.contiguous(f, lasting, tables, later, dqk, dkk)
-    own, h, dh, v_new, dv = _conversions.contiguous(own, h, dh, v_new, dv)
+def key_gradients(device: Device, problem: Problem, q, k, gate, a_log, dt_bias, lower_bound, activate, f, lasting,
+                  tables, later, dqk, dkk, own, h, dh, v_new, do, dv):
+    a_log, dt_bias, f, lasting, tables, later = _conversions.contiguous(a_log, dt_bias, f, lasting, tables, later)
+    dqk, dkk, own, h, dh, v_new = _conversions.contiguous(dqk, dkk, own, h, dh, v_new)
+    dv = _conversions.contiguous(dv)[0]
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
               rows=problem.chunk_size, along=1)
     k = dense(k, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
@@ -383,8 +420,6 @@ def key_gradients(device: Device, problem: Problem, q, k, gate, a_log, dt_bias, 
     gate = dense(gate,
                  (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.key_dim), 4,
                  rows=problem.chunk_size, along=1)
-    a_log = dense(a_log, (problem.heads, problem.group_size), 2)
-    dt_bias = dense(dt_bias, (problem.heads, problem.group_size, problem.key_dim), 2)
     do = dense(do, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.value_dim),
                4, rows=problem.chunk_size, along=1)
     dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.group_size, problem.key_dim),
@@ -403,64 +438,86 @@ def key_gradients(device: Device, problem: Problem, q, k, gate, a_log, dt_bias, 
                    * problem.group_size * cdiv(problem.key_dim, size.dim_block))
         tasks = cdiv(members, 2)
         programs = min(tasks, device.cores)
-        device.launch(
-            ascend_kernels.key_gradients, tasks, programs, q, k, gate, a_log, dt_bias, f, lasting, tables, later, dqk,
-            dkk, own, h, dh, v_new, do, dv, dq, dk, dgate, drate, dbias, problem.tokens_packing.ends,
-            problem.chunks_packing.ends, device.empty((programs * 4 * size.row_block * size.dim_block,), problem.io),
-            device.empty((programs * 4 * size.row_block * size.dim_block,), problem.io),
-            device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), torch.float32),
-            device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
-            device.empty((programs * 4 * size.level_block * size.row_block * size.col_block,), problem.io),
-            device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
-            device.empty((programs * 4 * size.level_block * size.row_block * size.col_block,), problem.io),
-            device.empty((programs * 6 * size.row_block * size.dim_block,), torch.float32),
-            device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32),
-            device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32),
-            device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32),
-            device.empty((programs * 2 * size.dim_block,), torch.float32),
-            device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
-            device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
-            device.empty((programs * 2 * size.row_block * size.dim_block,), torch.float32),
-            device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
-            device.empty((programs * 2 * size.row_block * size.dim_block,), torch.float32),
-            device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
-            device.empty((programs * 6 * size.row_block * size.dim_block,), torch.float32),
-            device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32), lower_bound, tasks, members,
-            problem.batch_size, problem.tokens, problem.heads, problem.group_size, problem.chunks, q.stride(0),
-            q.stride(1), q.stride(2), k.stride(0), k.stride(1), k.stride(2), gate.stride(0), gate.stride(1),
-            gate.stride(2), gate.stride(3), a_log.stride(0), a_log.stride(1), dt_bias.stride(0), dt_bias.stride(1),
-            do.stride(0), do.stride(1), do.stride(2), do.stride(3), KEY_DIM=problem.key_dim,
-            VALUE_DIM=problem.value_dim, CHUNK_SIZE=problem.chunk_size, LEVELS=problem.levels,
-            HAS_LOWER_BOUND=lower_bound is not None, LEVEL_BLOCK=size.level_block, ROW_BLOCK=size.row_block,
-            COL_BLOCK=size.col_block, VDIM_BLOCK=size.vdim_block, DIM_BLOCK=size.dim_block, GATES_DIM=size.gates_dim,
-            SPANS_DIM=size.spans_dim, OPERANDS_DIM=size.operands_dim, LEVELS_DIM=size.levels_dim,
-            STATES_VDIM=size.states_vdim, STATES_DIM=size.states_dim, KEPT_VDIM=size.kept_vdim, KEPT_DIM=size.kept_dim,
-            ROWS_DIM=size.rows_dim, PAIRS_DIM=size.pairs_dim, BORDERS_DIM=size.borders_dim, LOGITS_DIM=size.logits_dim,
-            VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share, **device.manual_sync
-        )
+        for _turn in _ordering.turns(
+            device, tasks, programs,
+            [_ordering.Copied(drate, problem.tokens_packing.blocks(problem.tokens, problem.chunk_size),
+                              problem.heads * problem.group_size * cdiv(problem.key_dim, size.dim_block)),
+             _ordering.Copied(dbias, problem.tokens_packing.blocks(problem.tokens, problem.chunk_size),
+                              problem.heads * problem.group_size * cdiv(problem.key_dim, size.dim_block)),
+             ],
+            persistent=True, pipelined=True
+        ):
+            device.launch(
+                ascend_kernels.key_gradients, _turn.tasks, _turn.programs, q, k, gate, a_log, dt_bias, f, lasting,
+                tables, later, dqk, dkk, own, h, dh, v_new, do, dv, dq, dk, dgate, _turn.tensor(drate),
+                _turn.tensor(dbias), problem.tokens_packing.ends, problem.chunks_packing.ends, _turn.copies,
+                device.empty((programs * 4 * size.row_block * size.dim_block,), problem.io),
+                device.empty((programs * 4 * size.row_block * size.dim_block,), problem.io),
+                device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), torch.float32),
+                device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
+                device.empty((programs * 4 * size.level_block * size.row_block * size.col_block,), problem.io),
+                device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
+                device.empty((programs * 4 * size.level_block * size.row_block * size.col_block,), problem.io),
+                device.empty((programs * 6 * size.row_block * size.dim_block,), torch.float32),
+                device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32),
+                device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32),
+                device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32),
+                device.empty((programs * 2 * size.dim_block,), torch.float32),
+                device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
+                device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
+                device.empty((programs * 2 * size.row_block * size.dim_block,), torch.float32),
+                device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
+                device.empty((programs * 2 * size.row_block * size.dim_block,), torch.float32),
+                device.empty((programs * 4 * size.level_block * size.row_block * size.dim_block,), problem.io),
+                device.empty((programs * 6 * size.row_block * size.dim_block,), torch.float32),
+                device.empty((programs * 4 * size.row_block * size.dim_block,), torch.float32), lower_bound,
+                _turn.tasks, members, problem.batch_size, problem.tokens, problem.heads, problem.group_size,
+                problem.chunks, q.stride(0), q.stride(1), q.stride(2), k.stride(0), k.stride(1), k.stride(2),
+                gate.stride(0), gate.stride(1), gate.stride(2), gate.stride(3), do.stride(0), do.stride(1),
+                do.stride(2), do.stride(3), KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim,
+                CHUNK_SIZE=problem.chunk_size, LEVELS=problem.levels, HAS_A_LOG=a_log is not None,
+                HAS_DT_BIAS=dt_bias is not None, HAS_LOWER_BOUND=lower_bound is not None, ACTIVATE=activate,
+                LEVEL_BLOCK=size.level_block, ROW_BLOCK=size.row_block, COL_BLOCK=size.col_block,
+                VDIM_BLOCK=size.vdim_block, DIM_BLOCK=size.dim_block, GATES_DIM=size.gates_dim,
+                SPANS_DIM=size.spans_dim, OPERANDS_DIM=size.operands_dim, LEVELS_DIM=size.levels_dim,
+                STATES_VDIM=size.states_vdim, STATES_DIM=size.states_dim, KEPT_VDIM=size.kept_vdim,
+                KEPT_DIM=size.kept_dim, ROWS_DIM=size.rows_dim, PAIRS_DIM=size.pairs_dim, BORDERS_DIM=size.borders_dim,
+                LOGITS_DIM=size.logits_dim, ORDERED=_turn.ordered, VECTOR_CORES=device.vector_cores,
+                ATOMIC_SHARE=device.atomic_share, **device.manual_sync
+            )
     else:
         size = rules.sizes(rules.key_gradients_cuda, problem, device, problem.key_dim, problem.value_dim,
                            problem.chunk_size, problem.levels)
         tasks = (problem.tokens_packing.blocks(problem.tokens, problem.chunk_size) * problem.heads * problem.group_size
                  * cdiv(problem.key_dim, size.dim_block))
-        device.launch(cuda_kernels.key_gradients, tasks, tasks, q, k, gate, a_log, dt_bias, f, lasting, tables, later,
-                      dqk, dkk, own, h, dh, v_new, do, dv, dq, dk, dgate, drate, dbias, problem.tokens_packing.ends,
-                      problem.chunks_packing.ends, lower_bound, problem.batch_size, problem.tokens, problem.chunks,
-                      q.stride(0), q.stride(2), k.stride(0), k.stride(2), gate.stride(0), gate.stride(2),
-                      gate.stride(3), a_log.stride(0), a_log.stride(1), dt_bias.stride(0), dt_bias.stride(1),
-                      do.stride(0), do.stride(2), do.stride(3), heads=problem.heads, group_size=problem.group_size,
-                      q_token_stride=q.stride(1), k_token_stride=k.stride(1), gate_token_stride=gate.stride(1),
-                      do_token_stride=do.stride(1), KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim,
-                      CHUNK_SIZE=problem.chunk_size, LEVELS=problem.levels, HAS_LOWER_BOUND=lower_bound is not None,
-                      ROW_BLOCK=size.row_block, COL_BLOCK=size.col_block, DIM_BLOCK=size.dim_block,
-                      VDIM_TILE=size.vdim_tile, STAGES=size.num_stages,
-                      ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+        for _turn in _ordering.turns(
+            device, tasks, tasks,
+            [_ordering.Copied(drate, problem.tokens_packing.blocks(problem.tokens, problem.chunk_size),
+                              problem.heads * problem.group_size * cdiv(problem.key_dim, size.dim_block)),
+             _ordering.Copied(dbias, problem.tokens_packing.blocks(problem.tokens, problem.chunk_size),
+                              problem.heads * problem.group_size * cdiv(problem.key_dim, size.dim_block)),
+             ]
+        ):
+            device.launch(cuda_kernels.key_gradients, _turn.tasks, _turn.programs, q, k, gate, a_log, dt_bias, f,
+                          lasting, tables, later, dqk, dkk, own, h, dh, v_new, do, dv, dq, dk, dgate,
+                          _turn.tensor(drate), _turn.tensor(dbias), problem.tokens_packing.ends,
+                          problem.chunks_packing.ends, _turn.copies, lower_bound, _turn.first_task, problem.batch_size,
+                          problem.tokens, problem.chunks, q.stride(0), q.stride(2), k.stride(0), k.stride(2),
+                          gate.stride(0), gate.stride(2), gate.stride(3), do.stride(0), do.stride(2), do.stride(3),
+                          heads=problem.heads, group_size=problem.group_size, q_token_stride=q.stride(1),
+                          k_token_stride=k.stride(1), gate_token_stride=gate.stride(1), do_token_stride=do.stride(1),
+                          KEY_DIM=problem.key_dim, VALUE_DIM=problem.value_dim, CHUNK_SIZE=problem.chunk_size,
+                          LEVELS=problem.levels, HAS_A_LOG=a_log is not None, HAS_DT_BIAS=dt_bias is not None,
+                          HAS_LOWER_BOUND=lower_bound is not None, ACTIVATE=activate, ROW_BLOCK=size.row_block,
+                          COL_BLOCK=size.col_block, DIM_BLOCK=size.dim_block, VDIM_TILE=size.vdim_tile,
+                          STAGES=size.num_stages, ORDERED=_turn.ordered,
+                          ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
+                          num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return dq, dk, dgate, drate, dbias
 
 
 @refitted(rules.sizes, rules.add_group_ascend, "key_dim", "chunk_size")
-def add_group(device: Device, problem: Problem, each_head, x, r):
+def add_group(device: Device, problem: Problem, each_head, x, r, l2):
     each_head, r = _conversions.contiguous(each_head, r)
     x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.key_dim), 3,
               rows=problem.chunk_size, along=1)
@@ -471,7 +528,7 @@ def add_group(device: Device, problem: Problem, each_head, x, r):
         device.launch(ascend_kernels.add_group, tasks, min(tasks, device.cores * 2), each_head, x, r, dx,
                       problem.tokens_packing.ends, tasks, problem.batch_size, problem.tokens, problem.heads,
                       problem.group_size, x.stride(0), x.stride(1), x.stride(2), KEY_DIM=problem.key_dim,
-                      CHUNK_SIZE=problem.chunk_size, HAS_R=r is not None, ROW_BLOCK=size.row_block,
+                      CHUNK_SIZE=problem.chunk_size, HAS_R=r is not None, L2=l2, ROW_BLOCK=size.row_block,
                       DIM_TILE=size.dim_tile, multibuffer=False)
     else:
         size = rules.sizes(rules.add_group_cuda, problem, device, problem.key_dim, problem.chunk_size)
@@ -479,7 +536,7 @@ def add_group(device: Device, problem: Problem, each_head, x, r):
         device.launch(cuda_kernels.add_group, tasks, tasks, each_head, x, r, dx, problem.tokens_packing.ends,
                       problem.batch_size, problem.tokens, x.stride(0), x.stride(2), heads=problem.heads,
                       group_size=problem.group_size, x_token_stride=x.stride(1), KEY_DIM=problem.key_dim,
-                      CHUNK_SIZE=problem.chunk_size, HAS_R=r is not None, ROW_BLOCK=size.row_block,
+                      CHUNK_SIZE=problem.chunk_size, HAS_R=r is not None, L2=l2, ROW_BLOCK=size.row_block,
                       DIM_BLOCK=size.dim_block,
                       ALL_FILLED=not problem.tokens_packing.packed and problem.tokens % problem.chunk_size == 0,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)

@@ -10,7 +10,7 @@ from ..sizing import block, borrow, choose, enough_warps, power_of_two, tile, wa
 
 def strengths_ascend(chunk_size: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     row_block = block(chunk_size, 1)
-    vhead_block = block(16, 16, (163840 - withheld) // (18*row_block))
+    vhead_block = block(16, 16, (163816 - withheld) // (18*row_block))
     return dict(row_block=row_block, vhead_block=vhead_block)
 
 
@@ -78,6 +78,20 @@ def value_gradients_ascend(value_dim: int, chunk_size: int, itemsize: int, vecto
                           // (row_block*(3*itemsize + 14)))
     return dict(row_block=row_block, col_block=col_block, vdim_block=vdim_block, unmix_vdim=unmix_vdim,
                 pairs_vdim=pairs_vdim, triangles_vdim=triangles_vdim)
+
+
+def exact_slopes_ascend(key_dim: int, value_dim: int, chunk_size: int, itemsize: int, vector_cores: int,
+                        withheld: int = 0) -> dict[str, int]:
+    row_block = block(chunk_size, 16)
+    col_block = block(chunk_size, 16)
+    vdim_block = block(value_dim, 16)
+    dim_block = block(key_dim, 16)
+    read_vdim = tile(vdim_block, 16,
+                     (-2*col_block*itemsize*row_block - dim_block*itemsize*row_block + 262144)
+                     // (itemsize*(dim_block + 2*row_block)))
+    dots_vdim = tile(vdim_block, 16, (-28*row_block - withheld + 131072) // (row_block*(itemsize + 22)))
+    return dict(row_block=row_block, col_block=col_block, vdim_block=vdim_block, dim_block=dim_block,
+                read_vdim=read_vdim, dots_vdim=dots_vdim)
 
 
 def key_gradients_ascend(key_dim: int, value_dim: int, chunk_size: int, levels: int, itemsize: int, vector_cores: int,
@@ -213,6 +227,24 @@ def value_gradients_cuda(value_dim: int, chunk_size: int, itemsize: int, shared_
     num_stages = 2
     return dict(row_block=row_block, col_block=col_block, vdim_block=vdim_block, vdim_tile=vdim_tile,
                 num_warps=num_warps, num_stages=num_stages)
+
+
+def exact_slopes_cuda(key_dim: int, value_dim: int, chunk_size: int, itemsize: int,
+                      shared_bytes: int) -> dict[str, int]:
+    row_block = power_of_two(chunk_size, 16)
+    col_block = power_of_two(chunk_size, 16)
+    vdim_block = power_of_two(value_dim, 16)
+    dim_block = power_of_two(key_dim, 16)
+    vdim_tile = power_of_two(vdim_block, 16, 64,
+                             (-col_block*itemsize**2*row_block - 16*itemsize**2*row_block + shared_bytes - 16384)
+                             // (itemsize**2*(col_block + 16)))
+    dim_tile = power_of_two(dim_block, 16, 64,
+                            (-col_block*itemsize**2*row_block - col_block*itemsize**2*vdim_tile + shared_bytes - 16384)
+                            // (itemsize**2*(row_block + vdim_tile)))
+    num_warps = 4
+    num_stages = 2
+    return dict(row_block=row_block, col_block=col_block, vdim_block=vdim_block, dim_block=dim_block,
+                vdim_tile=vdim_tile, dim_tile=dim_tile, num_warps=num_warps, num_stages=num_stages)
 
 
 def key_gradients_cuda(key_dim: int, value_dim: int, chunk_size: int, levels: int, itemsize: int,
@@ -383,6 +415,7 @@ TUNED = {
     weigh_ascend: {(128, 128, 64): (64, 128, 64, 128, 64, 128, 128)},
     last_gates_ascend: {(128, 64): (64, 128, 128)},
     value_gradients_ascend: {(128, 64): (64, 64, 128, 128, 128, 32)},
+    exact_slopes_ascend: {},
     key_gradients_ascend: {(128, 128, 64, 6): (6, 64, 64, 128, 64, 64, 64, 1, 64, 1, 64, 1, 128, 64, 128, 64, 64, 64, 1,
                                                64, 1, 64)},
     add_group_ascend: {(128, 64): (64, 128, 128)},
@@ -394,6 +427,7 @@ TUNED = {
     weigh_cuda: {(128, 128, 64): (64, 128, 64, 128, 32, 64, 4, 3)},
     last_gates_cuda: {(128, 64): (64, 128, 4, 3)},
     value_gradients_cuda: {(128, 64): (64, 64, 128, 64, 4, 3)},
+    exact_slopes_cuda: {},
     key_gradients_cuda: {(128, 128, 64, 6): (8, 64, 64, 128, 32, 64, 1, 4, 3)},
     add_group_cuda: {(128, 64): (64, 128, 4, 2)},
     add_channels_cuda: {(128,): (128, 16, 4, 3)},
@@ -413,6 +447,7 @@ FOR_ONE_CORE = {
     prepare_ascend: {(128, 64, 6): (64, 128, 64, 6, 64, 64, 128, 1, 64, 1, 128, 1, 1)},
     weigh_ascend: {(128, 128, 64): (64, 128, 64, 128, 64, 128, 128)},
     value_gradients_ascend: {(128, 64): (64, 64, 128, 128, 128, 32)},
+    exact_slopes_ascend: {},
     key_gradients_ascend: {(128, 128, 64, 6): (6, 64, 64, 128, 64, 64, 64, 1, 64, 1, 64, 1, 128, 64, 128, 64, 64, 64, 1,
                                                64, 1, 64)},
     scan_ascend: {(128, 128, 64): (128, 64, 64, 64, 64, 128, 128, 16)},

@@ -8,7 +8,7 @@ import torch
 from .. import arguments as _checks, conversions as _conversions
 from ..arguments import Extent, Size, Tensor
 from ..autograd import Operator
-from ..device import allow_atomics, device_of
+from ..device import device_of
 from . import launch
 
 __all__ = ["npu_mhc_post", "npu_mhc_pre_clamp_sinkhorn", "npu_mhc_pre_sinkhorn"]
@@ -96,20 +96,18 @@ def _npu_mhc_pre_clamp_sinkhorn_backward(device, problem, x, phi, alpha, bias, h
                                          g, dpost, dres):
     if not out_flag:
         raise RuntimeError("npu_mhc_pre_clamp_sinkhorn: a backward needs a call in which out_flag is True")
-    allow_atomics("npu_mhc_pre_clamp_sinkhorn_backward")
+    squares = None
     dgates = launch.gate_gradients(device, problem, x, g)
     d, dhigh, dlow, shrink, dalpha, dbias = launch.coefficient_gradients(device, problem, products, rstd, alpha, bias,
                                                                          sums, norms, dgates, dpost, dres, hc_eps,
                                                                          clamp_min, clamp_max)
     del dgates
     if problem.io == torch.float16:
-        allow_atomics("npu_mhc_pre_clamp_sinkhorn_backward")
         squares = launch.add_squares(device, problem, d)
         lifted_high, lifted_low = launch.split_lifted(device, problem, d, squares)
         dx, dphi = launch.input_gradients(device, problem, x, g, gates, shrink, high, low, lifted_high, lifted_low,
                                           squares)
     else:
-        allow_atomics("npu_mhc_pre_clamp_sinkhorn_backward")
         dx, dphi = launch.input_gradients(device, problem, x, g, gates, shrink, high, low, dhigh, dlow, None)
     return dx, dphi, dalpha, dbias
 
@@ -204,20 +202,18 @@ def _npu_mhc_pre_sinkhorn_backward(device, problem, x, phi, alpha, bias, hc_mult
                                    sums, norms, high, low, products, rstd, gates, g, dpost, dres):
     if not out_flag:
         raise RuntimeError("npu_mhc_pre_sinkhorn: a backward needs a call in which out_flag is True")
-    allow_atomics("npu_mhc_pre_sinkhorn_backward")
+    squares = None
     dgates = launch.gate_gradients(device, problem, x, g)
     d, dhigh, dlow, shrink, dalpha, dbias = launch.coefficient_gradients(device, problem, products, rstd, alpha, bias,
                                                                          sums, norms, dgates, dpost, dres, hc_eps, 0.0,
                                                                          0.0)
     del dgates
     if problem.io == torch.float16:
-        allow_atomics("npu_mhc_pre_sinkhorn_backward")
         squares = launch.add_squares(device, problem, d)
         lifted_high, lifted_low = launch.split_lifted(device, problem, d, squares)
         dx, dphi = launch.input_gradients(device, problem, x, g, gates, shrink, high, low, lifted_high, lifted_low,
                                           squares)
     else:
-        allow_atomics("npu_mhc_pre_sinkhorn_backward")
         dx, dphi = launch.input_gradients(device, problem, x, g, gates, shrink, high, low, dhigh, dlow, None)
     return dx, dphi, dalpha, dbias
 

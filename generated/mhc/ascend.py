@@ -258,14 +258,19 @@ def gate_gradients(x_ptr, g_ptr, dgates_ptr, tasks, x_token_stride, g_token_stri
 
 @triton.jit(do_not_specialize=["tasks", "tokens", "num_iters"])
 def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr, norms_ptr, dgates_ptr, dpost_ptr,
-                          dres_ptr, d_ptr, dhigh_ptr, dlow_ptr, shrink_ptr, dalpha_ptr, dbias_ptr, eps, least, most,
-                          tasks, tokens, num_iters, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                          STREAM_BLOCK: tl.constexpr, OTHER_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+                          dres_ptr, d_ptr, dhigh_ptr, dlow_ptr, shrink_ptr, dalpha_ptr, dbias_ptr, copies_ptr, eps,
+                          least, most, tasks, tokens, num_iters, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                          STREAM_BLOCK: tl.constexpr, OTHER_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                          ORDERED: tl.constexpr):
     """Back through every step of Sinkhorn and the gates, to the products (whole and in two pieces) and the norm."""
     FLAT_SIZE: tl.constexpr = HC_MULT * WIDTH
     FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
     TURN_SIZE: tl.constexpr = 2
     IO: tl.constexpr = dhigh_ptr.dtype.element_ty
+    dalpha_own = (dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
+                  else dalpha_ptr)
+    dbias_own = (dbias_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
+                 else dbias_ptr)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token_start = task * TOKEN_BLOCK
         token = token_start + tl.arange(0, TOKEN_BLOCK)
@@ -334,7 +339,7 @@ def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr,
         pre = tl.sigmoid(alpha_pre * u_pre + bias_pre[:, None])
         dz_pre = dgates * pre * (1.0 - pre)
         # parameters (spec.py:122)
-        tl.atomic_add(dbias_ptr + stream_2, tl.sum(tl.where(token_real[None, :], dz_pre, 0.0), axis=1), mask=stream_ok)
+        tl.atomic_add(dbias_own + stream_2, tl.sum(tl.where(token_real[None, :], dz_pre, 0.0), axis=1), mask=stream_ok)
         dpost_base = dpost_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         dpost = tl.trans(tl.load(dpost_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
                                  mask=token_ok[:, None] & stream_ok[None, :], other=0.0))
@@ -349,7 +354,7 @@ def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr,
         bias_post = tl.load(bias_base + stream_2, mask=stream_ok, other=0.0)
         post = tl.sigmoid(alpha_post * u_post + bias_post[:, None])
         dz_post = 2.0 * dpost * post * (1.0 - post)
-        dbias_base = dbias_ptr + HC_MULT
+        dbias_base = dbias_own + HC_MULT
         # parameters (spec.py:122)
         tl.atomic_add(dbias_base + stream_2, tl.sum(tl.where(token_real[None, :], dz_post, 0.0), axis=1),
                       mask=stream_ok)
@@ -370,20 +375,20 @@ def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr,
                                         tl.PropagateNan.ALL),
                              tl.where((least != 0.0) | (most != 0.0), most, float("inf")), tl.PropagateNan.ALL)
         dz_res = tl.where(z == clamped, dm, 0.0)
-        dbias_base = dbias_ptr + 2 * HC_MULT
+        dbias_base = dbias_own + 2 * HC_MULT
         # parameters (spec.py:122)
         tl.atomic_add(dbias_base + stream_2[:, None] * HC_MULT + other[None, :],
                       tl.sum(tl.where(token_real[None, None, :], dz_res, 0.0), axis=2),
                       mask=stream_ok[:, None] & other_ok[None, :])
         on_pre = tl.sum(tl.where(stream_real[:, None], dz_pre * u_pre, 0.0), axis=0)
-        tl.atomic_add(dalpha_ptr, tl.sum(tl.where(token_real, on_pre, 0.0), axis=0))
+        tl.atomic_add(dalpha_own, tl.sum(tl.where(token_real, on_pre, 0.0), axis=0))
         on_post = tl.sum(tl.where(stream_real[:, None], dz_post * u_post, 0.0), axis=0)
-        dalpha_base = dalpha_ptr + 1
+        dalpha_base = dalpha_own + 1
         tl.atomic_add(dalpha_base, tl.sum(tl.where(token_real, on_post, 0.0), axis=0))
         on_res = tl.sum(tl.where(other_real[:, None],
                                  tl.sum(tl.where(stream_real[:, None, None], dz_res * u_res, 0.0), axis=0), 0.0),
                         axis=0)
-        dalpha_base = dalpha_ptr + 2
+        dalpha_base = dalpha_own + 2
         tl.atomic_add(dalpha_base, tl.sum(tl.where(token_real, on_res, 0.0), axis=0))
         # products (spec.py:131)
         d_pre = dz_pre * (alpha_pre * rstd)[None, :]
@@ -434,10 +439,12 @@ def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr,
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def add_squares(d_ptr, squares_ptr, tasks, tokens, HC_MULT: tl.constexpr, FEATURE_BLOCK: tl.constexpr,
-                TOKEN_BLOCK: tl.constexpr):
+def add_squares(d_ptr, squares_ptr, copies_ptr, tasks, tokens, HC_MULT: tl.constexpr, FEATURE_BLOCK: tl.constexpr,
+                TOKEN_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     """Of the finite elements, so that one token's overflow does not reach the others."""
     FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
+    squares_own = (squares_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
+                   else squares_ptr)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token_start = task * TOKEN_BLOCK
         feature = tl.arange(0, FEATURE_BLOCK)
@@ -450,7 +457,7 @@ def add_squares(d_ptr, squares_ptr, tasks, tokens, HC_MULT: tl.constexpr, FEATUR
         d = tl.load(d_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
                     mask=feature_ok[:, None] & token_ok[None, :], other=0.0)
         # add (spec.py:143)
-        tl.atomic_add(squares_ptr,
+        tl.atomic_add(squares_own,
                       tl.sum(tl.where(token_real,
                                       tl.sum(tl.where(feature_real[:, None],
                                                       tl.where(tl.abs(d) < 1000000000000000.0, d * d, 0.0), 0.0),
@@ -605,7 +612,7 @@ def _input_gradients_outer(x_ptr, dhigh_ptr, dlow_ptr, outer_ring, tokens, progr
 
 
 @triton.jit
-def _input_gradients_add(squares_ptr, dphi_ptr, outer_ring, program, step, programs, core, HC_MULT, WIDTH, HAS_SQUARES,
+def _input_gradients_add(squares_ptr, outer_ring, program, step, programs, core, dphi_own, HC_MULT, WIDTH, HAS_SQUARES,
                          FEATURE_BLOCK, DIM_BLOCK, ATOMIC_SHARE, DIM_BLOCKS, FEATURE_SIZE, DIM_SHARE):
     """add (spec.py:171): vector cores, half of dim each"""
     task = program + step * programs
@@ -629,20 +636,24 @@ def _input_gradients_add(squares_ptr, dphi_ptr, outer_ring, program, step, progr
                                                       + 1e-36)))[:, None])
     else:
         chosen = tl.trans(outer)
-    dphi_base = dphi_ptr + stream_2 * WIDTH
+    dphi_base = dphi_own + stream_2 * WIDTH
     tl.atomic_add(dphi_base + feature[:, None] * HC_MULT * WIDTH + dim[None, :], tl.trans(chosen) * ATOMIC_SHARE,
                   mask=feature_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
 def input_gradients(x_ptr, g_ptr, gates_ptr, shrink_ptr, high_ptr, low_ptr, dhigh_ptr, dlow_ptr, squares_ptr, dx_ptr,
-                    dphi_ptr, through_ring, outer_ring, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                    HAS_SQUARES: tl.constexpr, FEATURE_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                    DIM_BLOCK: tl.constexpr, THROUGH_TOKEN: tl.constexpr, STREAMS_TOKEN: tl.constexpr,
-                    OUTER_TOKEN: tl.constexpr, VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
+                    dphi_ptr, copies_ptr, through_ring, outer_ring, tasks, tokens, HC_MULT: tl.constexpr,
+                    WIDTH: tl.constexpr, HAS_SQUARES: tl.constexpr, FEATURE_BLOCK: tl.constexpr,
+                    TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, THROUGH_TOKEN: tl.constexpr,
+                    STREAMS_TOKEN: tl.constexpr, OUTER_TOKEN: tl.constexpr, ORDERED: tl.constexpr,
+                    VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
     FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
+    dphi_own = (dphi_ptr
+                + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + vector_core(VECTOR_CORES))), tl.int64) * 16
+                if ORDERED else dphi_ptr)
     TOKEN_SHARE: tl.constexpr = TOKEN_BLOCK // VECTOR_CORES
     DIM_SHARE: tl.constexpr = DIM_BLOCK // VECTOR_CORES
     program = tl.program_id(0)
@@ -681,7 +692,7 @@ def input_gradients(x_ptr, g_ptr, gates_ptr, shrink_ptr, high_ptr, low_ptr, dhig
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # outer ready
-                _input_gradients_add(squares_ptr, dphi_ptr, outer_ring, program, step, programs, core, HC_MULT, WIDTH,
+                _input_gradients_add(squares_ptr, outer_ring, program, step, programs, core, dphi_own, HC_MULT, WIDTH,
                                      HAS_SQUARES, FEATURE_BLOCK, DIM_BLOCK, ATOMIC_SHARE, DIM_BLOCKS, FEATURE_SIZE,
                                      DIM_SHARE)
                 if step + 2 < steps:

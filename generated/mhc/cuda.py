@@ -90,18 +90,24 @@ def gate_gradients(x_ptr, g_ptr, dgates_ptr, x_token_stride, g_token_stride, HC_
     tl.store(dgates_base + stream_2, sum_dim, mask=stream_ok)
 
 
-@triton.jit(do_not_specialize=["tokens", "num_iters"])
+@triton.jit(do_not_specialize=["first_task", "tokens", "num_iters"])
 def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr, norms_ptr, dgates_ptr, dpost_ptr,
-                          dres_ptr, d_ptr, dhigh_ptr, dlow_ptr, shrink_ptr, dalpha_ptr, dbias_ptr, eps, least, most,
-                          tokens, num_iters, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                          OTHER_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STAGES: tl.constexpr):
+                          dres_ptr, d_ptr, dhigh_ptr, dlow_ptr, shrink_ptr, dalpha_ptr, dbias_ptr, copies_ptr, eps,
+                          least, most, first_task, tokens, num_iters, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                          STREAM_BLOCK: tl.constexpr, OTHER_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                          STAGES: tl.constexpr, ORDERED: tl.constexpr):
     """Back through every step of Sinkhorn and the gates, to the products (whole and in two pieces) and the norm."""
     FLAT_SIZE: tl.constexpr = HC_MULT * WIDTH
     FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
     TURN_SIZE: tl.constexpr = 2
     IO: tl.constexpr = dhigh_ptr.dtype.element_ty
+    dalpha_own = (dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
+                  else dalpha_ptr)
+    dbias_own = (dbias_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
+                 else dbias_ptr)
     task = tl.program_id(0)
-    token_start = task * TOKEN_BLOCK
+    whole_task = first_task + task if ORDERED else task
+    token_start = whole_task * TOKEN_BLOCK
     token = token_start + tl.arange(0, TOKEN_BLOCK)
     token_ok = token < tokens
     stream_2 = tl.arange(0, STREAM_BLOCK)
@@ -161,7 +167,7 @@ def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr,
     pre = tl.sigmoid(alpha_pre * u_pre + bias_pre[:, None])
     dz_pre = dgates * tl.trans(pre) * tl.trans(1.0 - pre)
     # parameters (spec.py:122)
-    tl.atomic_add(dbias_ptr + stream_2, tl.sum(tl.where(token_ok[:, None], dz_pre, 0.0), axis=0), mask=stream_ok,
+    tl.atomic_add(dbias_own + stream_2, tl.sum(tl.where(token_ok[:, None], dz_pre, 0.0), axis=0), mask=stream_ok,
                   sem="relaxed")
     dpost_base = dpost_ptr + tl.cast(token_start, tl.int64) * HC_MULT
     dpost = tl.load(dpost_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
@@ -177,7 +183,7 @@ def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr,
     bias_post = tl.load(bias_base + stream_2, mask=stream_ok, other=0.0)
     post = tl.sigmoid(alpha_post * u_post + bias_post[:, None])
     dz_post = 2.0 * dpost * tl.trans(post) * tl.trans(1.0 - post)
-    dbias_base = dbias_ptr + HC_MULT
+    dbias_base = dbias_own + HC_MULT
     # parameters (spec.py:122)
     tl.atomic_add(dbias_base + stream_2, tl.sum(tl.where(token_ok[:, None], dz_post, 0.0), axis=0), mask=stream_ok,
                   sem="relaxed")
@@ -197,20 +203,20 @@ def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr,
                                     tl.PropagateNan.ALL),
                          tl.where((least != 0.0) | (most != 0.0), most, float("inf")), tl.PropagateNan.ALL)
     dz_res = tl.where(z == clamped, dm, 0.0)
-    dbias_base = dbias_ptr + 2 * HC_MULT
+    dbias_base = dbias_own + 2 * HC_MULT
     # parameters (spec.py:122)
     tl.atomic_add(dbias_base + stream_2[:, None] * HC_MULT + other[None, :],
                   tl.sum(tl.where(token_ok[None, None, :], dz_res, 0.0), axis=2),
                   mask=stream_ok[:, None] & other_ok[None, :], sem="relaxed")
     on_pre = tl.sum(tl.where(stream_ok[None, :], dz_pre * tl.trans(u_pre), 0.0), axis=1)
-    tl.atomic_add(dalpha_ptr, tl.sum(tl.where(token_ok, on_pre, 0.0), axis=0), sem="relaxed")
+    tl.atomic_add(dalpha_own, tl.sum(tl.where(token_ok, on_pre, 0.0), axis=0), sem="relaxed")
     on_post = tl.sum(tl.where(stream_ok[None, :], dz_post * tl.trans(u_post), 0.0), axis=1)
-    dalpha_base = dalpha_ptr + 1
+    dalpha_base = dalpha_own + 1
     tl.atomic_add(dalpha_base, tl.sum(tl.where(token_ok, on_post, 0.0), axis=0), sem="relaxed")
     on_res = tl.sum(tl.where(other_ok[:, None], tl.sum(tl.where(stream_ok[:, None, None], dz_res * u_res, 0.0), axis=0),
                              0.0),
                     axis=0)
-    dalpha_base = dalpha_ptr + 2
+    dalpha_base = dalpha_own + 2
     tl.atomic_add(dalpha_base, tl.sum(tl.where(token_ok, on_res, 0.0), axis=0), sem="relaxed")
     # products (spec.py:131)
     d_pre = dz_pre * (alpha_pre * rstd)[:, None]
@@ -255,13 +261,16 @@ def coefficient_gradients(products_ptr, rstd_ptr, alpha_ptr, bias_ptr, sums_ptr,
              mask=token_ok)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def add_squares(d_ptr, squares_ptr, tokens, HC_MULT: tl.constexpr, FEATURE_BLOCK: tl.constexpr,
-                TOKEN_BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["first_task", "tokens"])
+def add_squares(d_ptr, squares_ptr, copies_ptr, first_task, tokens, HC_MULT: tl.constexpr, FEATURE_BLOCK: tl.constexpr,
+                TOKEN_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     """Of the finite elements, so that one token's overflow does not reach the others."""
     FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
+    squares_own = (squares_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
+                   else squares_ptr)
     task = tl.program_id(0)
-    token_start = task * TOKEN_BLOCK
+    whole_task = first_task + task if ORDERED else task
+    token_start = whole_task * TOKEN_BLOCK
     feature = tl.arange(0, FEATURE_BLOCK)
     feature_ok = inside(feature, FEATURE_SIZE, FEATURE_BLOCK)
     token = token_start + tl.arange(0, TOKEN_BLOCK)
@@ -270,7 +279,7 @@ def add_squares(d_ptr, squares_ptr, tokens, HC_MULT: tl.constexpr, FEATURE_BLOCK
     d = tl.load(d_base + feature[:, None] * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
                 mask=feature_ok[:, None] & token_ok[None, :], other=0.0)
     # add (spec.py:143)
-    tl.atomic_add(squares_ptr,
+    tl.atomic_add(squares_own,
                   tl.sum(tl.where(token_ok,
                                   tl.sum(tl.where(feature_ok[:, None],
                                                   tl.where(tl.abs(d) < 1000000000000000.0, d * d, 0.0), 0.0),
@@ -310,18 +319,20 @@ def split_lifted(d_ptr, squares_ptr, dhigh_ptr, dlow_ptr, tokens, HC_MULT: tl.co
 
 
 @mended
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["first_task", "tokens"])
 def input_gradients(x_ptr, g_ptr, gates_ptr, shrink_ptr, high_ptr, low_ptr, dhigh_ptr, dlow_ptr, squares_ptr, dx_ptr,
-                    dphi_ptr, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, HAS_SQUARES: tl.constexpr,
-                    FEATURE_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                    TOKEN_TILE: tl.constexpr):
+                    dphi_ptr, copies_ptr, first_task, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                    HAS_SQUARES: tl.constexpr, FEATURE_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                    DIM_BLOCK: tl.constexpr, TOKEN_TILE: tl.constexpr, ORDERED: tl.constexpr):
     FEATURE_SIZE: tl.constexpr = 2 * HC_MULT + HC_MULT * HC_MULT
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
+    dphi_own = dphi_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dphi_ptr
     task = tl.program_id(0)
-    token_start = task // HC_MULT // DIM_BLOCKS * TOKEN_BLOCK
-    dim_start = task // HC_MULT % DIM_BLOCKS * DIM_BLOCK
-    stream_2 = tl.cast(task % HC_MULT, tl.int64)
+    whole_task = first_task + task if ORDERED else task
+    token_start = whole_task // HC_MULT // DIM_BLOCKS * TOKEN_BLOCK
+    dim_start = whole_task // HC_MULT % DIM_BLOCKS * DIM_BLOCK
+    stream_2 = tl.cast(whole_task % HC_MULT, tl.int64)
     feature = tl.arange(0, FEATURE_BLOCK)
     feature_ok = inside(feature, FEATURE_SIZE, FEATURE_BLOCK)
     dim = dim_start + tl.arange(0, DIM_BLOCK)
@@ -372,7 +383,7 @@ def input_gradients(x_ptr, g_ptr, gates_ptr, shrink_ptr, high_ptr, low_ptr, dhig
         chosen = outer / tl.exp2(tl.floor(15.0 - 0.72134752 * tl.log(squares + 1e-36)))
     else:
         chosen = outer
-    dphi_base = dphi_ptr + stream_2 * WIDTH
+    dphi_base = dphi_own + stream_2 * WIDTH
     # add (spec.py:171)
     tl.atomic_add(dphi_base + feature[:, None] * HC_MULT * WIDTH + dim[None, :], tl.trans(chosen),
                   mask=feature_ok[:, None] & dim_ok[None, :], sem="relaxed")

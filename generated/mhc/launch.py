@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import conversions as _conversions
+from .. import conversions as _conversions, ordering as _ordering
 from ..conversions import dense
 from ..device import Device
 from ..sizing import cdiv, refitted
@@ -160,18 +160,29 @@ def coefficient_gradients(device: Device, problem: Problem, products, rstd, alph
     if device.target == "ascend":
         size = rules.sizes(rules.coefficient_gradients_ascend, problem, device, problem.hc_mult)
         tasks = cdiv(problem.tokens, size.token_block)
-        device.launch(ascend_kernels.coefficient_gradients, tasks, min(tasks, device.cores * 2), products, rstd, alpha,
-                      bias, sums, norms, dgates, dpost, dres, d, dhigh, dlow, shrink, dalpha, dbias, eps, least, most,
-                      tasks, problem.tokens, problem.num_iters, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      STREAM_BLOCK=size.stream_block, OTHER_BLOCK=size.other_block, TOKEN_BLOCK=size.token_block)
+        for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
+                                     [_ordering.Copied(dalpha, cdiv(problem.tokens, size.token_block), 1),
+                                      _ordering.Copied(dbias, cdiv(problem.tokens, size.token_block), 1), ],
+                                     persistent=True):
+            device.launch(ascend_kernels.coefficient_gradients, _turn.tasks, _turn.programs, products, rstd, alpha,
+                          bias, sums, norms, dgates, dpost, dres, d, dhigh, dlow, shrink, _turn.tensor(dalpha),
+                          _turn.tensor(dbias), _turn.copies, eps, least, most, _turn.tasks, problem.tokens,
+                          problem.num_iters, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                          STREAM_BLOCK=size.stream_block, OTHER_BLOCK=size.other_block, TOKEN_BLOCK=size.token_block,
+                          ORDERED=_turn.ordered)
     else:
         size = rules.sizes(rules.coefficient_gradients_cuda, problem, device, problem.hc_mult)
         tasks = cdiv(problem.tokens, size.token_block)
-        device.launch(cuda_kernels.coefficient_gradients, tasks, tasks, products, rstd, alpha, bias, sums, norms,
-                      dgates, dpost, dres, d, dhigh, dlow, shrink, dalpha, dbias, eps, least, most, problem.tokens,
-                      problem.num_iters, HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
-                      OTHER_BLOCK=size.other_block, TOKEN_BLOCK=size.token_block, STAGES=size.num_stages,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+        for _turn in _ordering.turns(device, tasks, tasks,
+                                     [_ordering.Copied(dalpha, cdiv(problem.tokens, size.token_block), 1),
+                                      _ordering.Copied(dbias, cdiv(problem.tokens, size.token_block), 1), ]):
+            device.launch(cuda_kernels.coefficient_gradients, _turn.tasks, _turn.programs, products, rstd, alpha, bias,
+                          sums, norms, dgates, dpost, dres, d, dhigh, dlow, shrink, _turn.tensor(dalpha),
+                          _turn.tensor(dbias), _turn.copies, eps, least, most, _turn.first_task, problem.tokens,
+                          problem.num_iters, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                          STREAM_BLOCK=size.stream_block, OTHER_BLOCK=size.other_block, TOKEN_BLOCK=size.token_block,
+                          STAGES=size.num_stages, ORDERED=_turn.ordered, num_warps=size.num_warps,
+                          num_stages=size.num_stages, enable_fp_fusion=True)
     return d, dhigh, dlow, shrink, dalpha, dbias
 
 
@@ -182,15 +193,21 @@ def add_squares(device: Device, problem: Problem, d):
     if device.target == "ascend":
         size = rules.sizes(rules.add_squares_ascend, problem, device, problem.hc_mult)
         tasks = cdiv(problem.tokens, size.token_block)
-        device.launch(ascend_kernels.add_squares, tasks, min(tasks, device.cores * 2), d, squares, tasks,
-                      problem.tokens, HC_MULT=problem.hc_mult, FEATURE_BLOCK=size.feature_block,
-                      TOKEN_BLOCK=size.token_block)
+        for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
+                                     [_ordering.Copied(squares, cdiv(problem.tokens, size.token_block), 1), ],
+                                     persistent=True):
+            device.launch(ascend_kernels.add_squares, _turn.tasks, _turn.programs, d, _turn.tensor(squares),
+                          _turn.copies, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult,
+                          FEATURE_BLOCK=size.feature_block, TOKEN_BLOCK=size.token_block, ORDERED=_turn.ordered)
     else:
         size = rules.sizes(rules.add_squares_cuda, problem, device, problem.hc_mult)
         tasks = cdiv(problem.tokens, size.token_block)
-        device.launch(cuda_kernels.add_squares, tasks, tasks, d, squares, problem.tokens, HC_MULT=problem.hc_mult,
-                      FEATURE_BLOCK=size.feature_block, TOKEN_BLOCK=size.token_block, num_warps=size.num_warps,
-                      num_stages=size.num_stages, enable_fp_fusion=True)
+        for _turn in _ordering.turns(device, tasks, tasks,
+                                     [_ordering.Copied(squares, cdiv(problem.tokens, size.token_block), 1), ]):
+            device.launch(cuda_kernels.add_squares, _turn.tasks, _turn.programs, d, _turn.tensor(squares), _turn.copies,
+                          _turn.first_task, problem.tokens, HC_MULT=problem.hc_mult, FEATURE_BLOCK=size.feature_block,
+                          TOKEN_BLOCK=size.token_block, ORDERED=_turn.ordered, num_warps=size.num_warps,
+                          num_stages=size.num_stages, enable_fp_fusion=True)
     return squares
 
 
@@ -225,23 +242,34 @@ def input_gradients(device: Device, problem: Problem, x, g, gates, shrink, high,
         size = rules.sizes(rules.input_gradients_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block) * problem.hc_mult
         programs = min(tasks, device.cores)
-        device.launch(ascend_kernels.input_gradients, tasks, programs, x, g, gates, shrink, high, low, dhigh, dlow,
-                      squares, dx, dphi,
-                      device.empty((programs * 2 * size.token_block * size.dim_block,), torch.float32),
-                      device.empty((programs * 2 * size.feature_block * size.dim_block,), torch.float32), tasks,
-                      problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, HAS_SQUARES=squares is not None,
-                      FEATURE_BLOCK=size.feature_block, TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block,
-                      THROUGH_TOKEN=size.through_token, STREAMS_TOKEN=size.streams_token, OUTER_TOKEN=size.outer_token,
-                      VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share,
-                      limit_auto_multi_buffer_of_local_buffer="no-limit", **device.manual_sync)
+        for _turn in _ordering.turns(device, tasks, programs,
+                                     [_ordering.Copied(dphi, cdiv(problem.tokens, size.token_block),
+                                                       cdiv(problem.width, size.dim_block) * problem.hc_mult),
+                                      ],
+                                     persistent=True, pipelined=True):
+            device.launch(ascend_kernels.input_gradients, _turn.tasks, _turn.programs, x, g, gates, shrink, high, low,
+                          dhigh, dlow, squares, dx, _turn.tensor(dphi), _turn.copies,
+                          device.empty((programs * 2 * size.token_block * size.dim_block,), torch.float32),
+                          device.empty((programs * 2 * size.feature_block * size.dim_block,), torch.float32),
+                          _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                          HAS_SQUARES=squares is not None, FEATURE_BLOCK=size.feature_block,
+                          TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block, THROUGH_TOKEN=size.through_token,
+                          STREAMS_TOKEN=size.streams_token, OUTER_TOKEN=size.outer_token, ORDERED=_turn.ordered,
+                          VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share,
+                          limit_auto_multi_buffer_of_local_buffer="no-limit", **device.manual_sync)
     else:
         size = rules.sizes(rules.input_gradients_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block) * problem.hc_mult
-        device.launch(cuda_kernels.input_gradients, tasks, tasks, x, g, gates, shrink, high, low, dhigh, dlow, squares,
-                      dx, dphi, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      HAS_SQUARES=squares is not None, FEATURE_BLOCK=size.feature_block, TOKEN_BLOCK=size.token_block,
-                      DIM_BLOCK=size.dim_block, TOKEN_TILE=size.token_tile, num_warps=size.num_warps,
-                      num_stages=size.num_stages, enable_fp_fusion=True)
+        for _turn in _ordering.turns(device, tasks, tasks,
+                                     [_ordering.Copied(dphi, cdiv(problem.tokens, size.token_block),
+                                                       cdiv(problem.width, size.dim_block) * problem.hc_mult),
+                                      ]):
+            device.launch(cuda_kernels.input_gradients, _turn.tasks, _turn.programs, x, g, gates, shrink, high, low,
+                          dhigh, dlow, squares, dx, _turn.tensor(dphi), _turn.copies, _turn.first_task, problem.tokens,
+                          HC_MULT=problem.hc_mult, WIDTH=problem.width, HAS_SQUARES=squares is not None,
+                          FEATURE_BLOCK=size.feature_block, TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block,
+                          TOKEN_TILE=size.token_tile, ORDERED=_turn.ordered, num_warps=size.num_warps,
+                          num_stages=size.num_stages, enable_fp_fusion=True)
     return dx, dphi
 
 

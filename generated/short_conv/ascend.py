@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from ..primitives import al, formed_once, inside
+from ..primitives import al, formed_once, inside, only_live
 from ..ragged import find_block, find_sequence, sequence_begin, sequence_length, sequence_row
 
 
@@ -20,16 +20,17 @@ def by_tap(weight_ptr, taps_ptr, tasks, CHANNELS: tl.constexpr, WIDTH: tl.conste
         tap_ok = inside(tap, WIDTH, TAP_BLOCK)
         weight = tl.load(weight_ptr + channel[:, None] * WIDTH + tap[None, :],
                          mask=channel_ok[:, None] & tap_ok[None, :], other=0.0)
-        # turn (spec.py:55)
+        # turn (spec.py:57)
         tl.store(taps_ptr + tap[:, None] * CHANNELS + channel[None, :], tl.trans(weight).to(tl.float32),
                  mask=tap_ok[:, None] & channel_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "dilation", "halos", "halo_rows"])
-def forward_by_tap(x_ptr, halo_ptr, weight_ptr, bias_ptr, y_ptr, token_ends_ptr, tasks, batch_size, tokens, dilation,
-                   halos, halo_rows, x_sequence_stride, CHANNELS: tl.constexpr, WIDTH: tl.constexpr,
-                   HAS_HALO: tl.constexpr, HAS_BIAS: tl.constexpr, CHANNEL_BLOCK: tl.constexpr,
-                   TOKEN_BLOCK: tl.constexpr, TOKEN_TILE: tl.constexpr):
+def forward_by_tap(x_ptr, halo_ptr, weight_ptr, bias_ptr, residual_ptr, y_ptr, token_ends_ptr, tasks, batch_size,
+                   tokens, dilation, halos, halo_rows, x_sequence_stride, x_token_stride, CHANNELS: tl.constexpr,
+                   WIDTH: tl.constexpr, HAS_HALO: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_RESIDUAL: tl.constexpr,
+                   SILU: tl.constexpr, CHANNEL_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                   TOKEN_TILE: tl.constexpr):
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -81,18 +82,18 @@ def forward_by_tap(x_ptr, halo_ptr, weight_ptr, bias_ptr, y_ptr, token_ends_ptr,
                     x_all_first = phase + (step - TOKEN_OLDER) * dilation
                     x_all_ok = tl.arange(0, TOKEN_READ) < token_rows - (step - TOKEN_OLDER)
                     x_base = (x_ptr + token_row * x_sequence_stride
-                              + tl.cast(token_begin + x_all_first, tl.int64) * CHANNELS)
+                              + tl.cast(token_begin + x_all_first, tl.int64) * x_token_stride)
                     x_all = tl.load(x_base
-                                    + (tl.arange(0, TOKEN_READ) * tl.cast(dilation, tl.int64))[:, None] * CHANNELS
+                                    + (tl.arange(0, TOKEN_READ) * tl.cast(dilation, tl.int64))[:, None] * x_token_stride
                                     + channel[None, :],
                                     mask=x_all_ok[:, None] & channel_ok[None, :], other=0.0)
                 else:
                     x_base_2 = (x_ptr + token_row * x_sequence_stride
-                                + tl.cast(token_begin + token_first, tl.int64) * CHANNELS)
+                                + tl.cast(token_begin + token_first, tl.int64) * x_token_stride)
                     x_all = al.insert_slice(tl.zeros([TOKEN_READ, CHANNEL_BLOCK], IO),
                                             tl.load(x_base_2
                                                     + (tl.arange(0, TOKEN_SPAN) * tl.cast(dilation, tl.int64))[:, None]
-                                                    * CHANNELS
+                                                    * x_token_stride
                                                     + channel[None, :],
                                                     mask=token_ok[:, None] & channel_ok[None, :], other=0.0),
                                             [TOKEN_OLDER, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
@@ -109,7 +110,7 @@ def forward_by_tap(x_ptr, halo_ptr, weight_ptr, bias_ptr, y_ptr, token_ends_ptr,
                         x_all = al.insert_slice(x_all, halo, [0, 0], [TOKEN_OLDER, CHANNEL_BLOCK], [1, 1])
                 x_wide = formed_once(x_all.to(tl.float32))
                 rows = al.extract_slice(x_wide, [TOKEN_OLDER, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
-                # convolve (spec.py:29)
+                # convolve (spec.py:30)
                 mixed = weight[None, :] * rows
                 if WIDTH > 1:
                     rows_1 = al.extract_slice(x_wide, [TOKEN_OLDER - 1, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
@@ -137,20 +138,39 @@ def forward_by_tap(x_ptr, halo_ptr, weight_ptr, bias_ptr, y_ptr, token_ends_ptr,
                 else:
                     z = mixed
                 damping = 1.0 + tl.exp(z * -1.0)
+                if SILU:
+                    activated = z / damping
+                else:
+                    activated = z
+                if HAS_RESIDUAL:
+                    residual_base = (residual_ptr
+                                     + (token_row * tokens + tl.cast(token_begin + token_first, tl.int64)) * CHANNELS)
+                    residual = tl.load(residual_base
+                                       + (tl.arange(0, TOKEN_SPAN) * tl.cast(dilation, tl.int64))[:, None] * CHANNELS
+                                       + channel[None, :],
+                                       mask=token_ok[:, None] & channel_ok[None, :], other=0.0).to(tl.float32)
+                    chosen = activated + residual
+                else:
+                    chosen = activated
                 y_base = y_ptr + (token_row * tokens + tl.cast(token_begin + token_first, tl.int64)) * CHANNELS
                 tl.store(y_base + (tl.arange(0, TOKEN_SPAN) * tl.cast(dilation, tl.int64))[:, None] * CHANNELS
                          + channel[None, :],
-                         (z / damping).to(IO), mask=token_ok[:, None] & channel_ok[None, :])
+                         chosen.to(IO), mask=token_ok[:, None] & channel_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "dilation", "halos", "halo_rows"])
 def backward_by_tap(x_ptr, halo_ptr, weight_ptr, bias_ptr, dy_ptr, dx_ptr, dhalo_ptr, dweight_ptr, dbias_ptr,
-                    token_ends_ptr, tasks, batch_size, tokens, dilation, halos, halo_rows, x_sequence_stride,
-                    dy_sequence_stride, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, HAS_HALO: tl.constexpr,
-                    HAS_BIAS: tl.constexpr, CHANNEL_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                    TOKEN_TILE: tl.constexpr):
+                    token_ends_ptr, copies_ptr, tasks, batch_size, tokens, dilation, halos, halo_rows,
+                    x_sequence_stride, x_token_stride, dy_sequence_stride, dy_token_stride, CHANNELS: tl.constexpr,
+                    WIDTH: tl.constexpr, HAS_HALO: tl.constexpr, HAS_BIAS: tl.constexpr, SILU: tl.constexpr,
+                    CHANNEL_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, TOKEN_TILE: tl.constexpr,
+                    ORDERED: tl.constexpr):
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
+    dweight_own = (dweight_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
+                   else dweight_ptr)
+    dbias_own = (dbias_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
+                 else dbias_ptr)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token_number = task // CHANNEL_BLOCKS // dilation
         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
@@ -218,18 +238,18 @@ def backward_by_tap(x_ptr, halo_ptr, weight_ptr, bias_ptr, dy_ptr, dx_ptr, dhalo
                     x_all_first = phase + (step - TOKEN_OLDER) * dilation
                     x_all_ok = tl.arange(0, TOKEN_READ) < token_rows - (step - TOKEN_OLDER)
                     x_base = (x_ptr + token_row * x_sequence_stride
-                              + tl.cast(token_begin + x_all_first, tl.int64) * CHANNELS)
+                              + tl.cast(token_begin + x_all_first, tl.int64) * x_token_stride)
                     x_all = tl.load(x_base
-                                    + (tl.arange(0, TOKEN_READ) * tl.cast(dilation, tl.int64))[:, None] * CHANNELS
+                                    + (tl.arange(0, TOKEN_READ) * tl.cast(dilation, tl.int64))[:, None] * x_token_stride
                                     + channel[None, :],
                                     mask=x_all_ok[:, None] & channel_ok[None, :], other=0.0)
                 else:
                     x_base_2 = (x_ptr + token_row * x_sequence_stride
-                                + tl.cast(token_begin + token_first, tl.int64) * CHANNELS)
+                                + tl.cast(token_begin + token_first, tl.int64) * x_token_stride)
                     x_all = al.insert_slice(tl.zeros([TOKEN_READ, CHANNEL_BLOCK], IO),
                                             tl.load(x_base_2
                                                     + (tl.arange(0, TOKEN_SPAN) * tl.cast(dilation, tl.int64))[:, None]
-                                                    * CHANNELS
+                                                    * x_token_stride
                                                     + channel[None, :],
                                                     mask=token_ok[:, None] & channel_ok[None, :], other=0.0),
                                             [TOKEN_OLDER, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
@@ -246,43 +266,48 @@ def backward_by_tap(x_ptr, halo_ptr, weight_ptr, bias_ptr, dy_ptr, dx_ptr, dhalo
                         x_all = al.insert_slice(x_all, halo, [0, 0], [TOKEN_OLDER, CHANNEL_BLOCK], [1, 1])
                 x_wide = formed_once(x_all.to(tl.float32))
                 dy_base = (dy_ptr + token_row * dy_sequence_stride
-                           + tl.cast(token_begin + token_first, tl.int64) * CHANNELS)
-                dy = tl.load(dy_base + (tl.arange(0, TOKEN_SPAN) * tl.cast(dilation, tl.int64))[:, None] * CHANNELS
+                           + tl.cast(token_begin + token_first, tl.int64) * dy_token_stride)
+                dy = tl.load(dy_base
+                             + (tl.arange(0, TOKEN_SPAN) * tl.cast(dilation, tl.int64))[:, None] * dy_token_stride
                              + channel[None, :],
                              mask=token_ok[:, None] & channel_ok[None, :], other=0.0).to(tl.float32)
-                rows = al.extract_slice(x_wide, [TOKEN_OLDER, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
-                # convolve (spec.py:38)
-                mixed = weight[None, :] * rows
-                if WIDTH > 1:
-                    rows_1 = al.extract_slice(x_wide, [TOKEN_OLDER - 1, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
-                    mixed += weight_1[None, :] * rows_1
-                if WIDTH > 2:
-                    rows_2 = al.extract_slice(x_wide, [TOKEN_OLDER - 2, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
-                    mixed += weight_2[None, :] * rows_2
-                if WIDTH > 3:
-                    rows_3 = al.extract_slice(x_wide, [TOKEN_OLDER - 3, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
-                    mixed += weight_3[None, :] * rows_3
-                if WIDTH > 4:
-                    rows_4 = al.extract_slice(x_wide, [TOKEN_OLDER - 4, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
-                    mixed += weight_4[None, :] * rows_4
-                if WIDTH > 5:
-                    rows_5 = al.extract_slice(x_wide, [TOKEN_OLDER - 5, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
-                    mixed += weight_5[None, :] * rows_5
-                if WIDTH > 6:
-                    rows_6 = al.extract_slice(x_wide, [TOKEN_OLDER - 6, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
-                    mixed += weight_6[None, :] * rows_6
-                if WIDTH > 7:
-                    rows_7 = al.extract_slice(x_wide, [TOKEN_OLDER - 7, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
-                    mixed += weight_7[None, :] * rows_7
-                if HAS_BIAS:
-                    z = mixed + bias[None, :]
+                if SILU:
+                    rows = al.extract_slice(x_wide, [TOKEN_OLDER, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
+                    # convolve (spec.py:40)
+                    mixed = weight[None, :] * rows
+                    if WIDTH > 1:
+                        rows_1 = al.extract_slice(x_wide, [TOKEN_OLDER - 1, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
+                        mixed += weight_1[None, :] * rows_1
+                    if WIDTH > 2:
+                        rows_2 = al.extract_slice(x_wide, [TOKEN_OLDER - 2, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
+                        mixed += weight_2[None, :] * rows_2
+                    if WIDTH > 3:
+                        rows_3 = al.extract_slice(x_wide, [TOKEN_OLDER - 3, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
+                        mixed += weight_3[None, :] * rows_3
+                    if WIDTH > 4:
+                        rows_4 = al.extract_slice(x_wide, [TOKEN_OLDER - 4, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
+                        mixed += weight_4[None, :] * rows_4
+                    if WIDTH > 5:
+                        rows_5 = al.extract_slice(x_wide, [TOKEN_OLDER - 5, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
+                        mixed += weight_5[None, :] * rows_5
+                    if WIDTH > 6:
+                        rows_6 = al.extract_slice(x_wide, [TOKEN_OLDER - 6, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
+                        mixed += weight_6[None, :] * rows_6
+                    if WIDTH > 7:
+                        rows_7 = al.extract_slice(x_wide, [TOKEN_OLDER - 7, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
+                        mixed += weight_7[None, :] * rows_7
+                    if HAS_BIAS:
+                        z = mixed + bias[None, :]
+                    else:
+                        z = mixed
+                    damping = 1.0 + tl.exp(z * -1.0)
+                    opening = 1.0 / damping
+                    dz = dy * opening * (1.0 + z * (1.0 - opening))
                 else:
-                    z = mixed
-                damping = 1.0 + tl.exp(z * -1.0)
-                opening = 1.0 / damping
-                dz = dy * opening * (1.0 + z * (1.0 - opening))
+                    dz = dy
+                # convolve (spec.py:40)
                 dz_once = formed_once(dz)
-                # gradients (spec.py:42)
+                # gradients (spec.py:44)
                 drows = al.extract_slice(weight[None, :] * dz_once, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
                 if WIDTH > 1:
                     drows += al.extract_slice(weight_1[None, :] * dz_once, [1, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1])
@@ -355,65 +380,73 @@ def backward_by_tap(x_ptr, halo_ptr, weight_ptr, bias_ptr, dy_ptr, dx_ptr, dhalo
                                      + (tl.arange(0, TOKEN_OLDER) * tl.cast(dilation, tl.int64))[:, None] * CHANNELS
                                      + channel[None, :],
                                      drows_before.to(IO), mask=channel_ok[None, :])
+                rows = al.extract_slice(x_wide, [TOKEN_OLDER, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
                 dweight_total += tl.sum(al.extract_slice(dz_once * rows, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]),
                                         axis=0)
                 if WIDTH > 1:
+                    rows_1 = al.extract_slice(x_wide, [TOKEN_OLDER - 1, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
                     dweight_total_1 += tl.sum(al.extract_slice(dz_once * rows_1, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK],
                                                                [1, 1]),
                                               axis=0)
                 if WIDTH > 2:
+                    rows_2 = al.extract_slice(x_wide, [TOKEN_OLDER - 2, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
                     dweight_total_2 += tl.sum(al.extract_slice(dz_once * rows_2, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK],
                                                                [1, 1]),
                                               axis=0)
                 if WIDTH > 3:
+                    rows_3 = al.extract_slice(x_wide, [TOKEN_OLDER - 3, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
                     dweight_total_3 += tl.sum(al.extract_slice(dz_once * rows_3, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK],
                                                                [1, 1]),
                                               axis=0)
                 if WIDTH > 4:
+                    rows_4 = al.extract_slice(x_wide, [TOKEN_OLDER - 4, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
                     dweight_total_4 += tl.sum(al.extract_slice(dz_once * rows_4, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK],
                                                                [1, 1]),
                                               axis=0)
                 if WIDTH > 5:
+                    rows_5 = al.extract_slice(x_wide, [TOKEN_OLDER - 5, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
                     dweight_total_5 += tl.sum(al.extract_slice(dz_once * rows_5, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK],
                                                                [1, 1]),
                                               axis=0)
                 if WIDTH > 6:
+                    rows_6 = al.extract_slice(x_wide, [TOKEN_OLDER - 6, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
                     dweight_total_6 += tl.sum(al.extract_slice(dz_once * rows_6, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK],
                                                                [1, 1]),
                                               axis=0)
                 if WIDTH > 7:
+                    rows_7 = al.extract_slice(x_wide, [TOKEN_OLDER - 7, 0], [TOKEN_SPAN, CHANNEL_BLOCK], [1, 1])
                     dweight_total_7 += tl.sum(al.extract_slice(dz_once * rows_7, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK],
                                                                [1, 1]),
                                               axis=0)
                 if HAS_BIAS:
-                    # gradients (spec.py:42)
+                    # gradients (spec.py:44)
                     dbias_total += tl.sum(al.extract_slice(dz_once, [0, 0], [TOKEN_TILE, CHANNEL_BLOCK], [1, 1]),
                                           axis=0)
-            dweight_base = dweight_ptr + (WIDTH - 1) * CHANNELS
+            dweight_base = dweight_own + (WIDTH - 1) * CHANNELS
             tl.atomic_add(dweight_base + channel, dweight_total, mask=channel_ok)
             if WIDTH > 1:
-                dweight_base_1 = dweight_ptr + (WIDTH - 2) * CHANNELS
+                dweight_base_1 = dweight_own + (WIDTH - 2) * CHANNELS
                 tl.atomic_add(dweight_base_1 + channel, dweight_total_1, mask=channel_ok)
             if WIDTH > 2:
-                dweight_base_2 = dweight_ptr + (WIDTH - 3) * CHANNELS
+                dweight_base_2 = dweight_own + (WIDTH - 3) * CHANNELS
                 tl.atomic_add(dweight_base_2 + channel, dweight_total_2, mask=channel_ok)
             if WIDTH > 3:
-                dweight_base_3 = dweight_ptr + (WIDTH - 4) * CHANNELS
+                dweight_base_3 = dweight_own + (WIDTH - 4) * CHANNELS
                 tl.atomic_add(dweight_base_3 + channel, dweight_total_3, mask=channel_ok)
             if WIDTH > 4:
-                dweight_base_4 = dweight_ptr + (WIDTH - 5) * CHANNELS
+                dweight_base_4 = dweight_own + (WIDTH - 5) * CHANNELS
                 tl.atomic_add(dweight_base_4 + channel, dweight_total_4, mask=channel_ok)
             if WIDTH > 5:
-                dweight_base_5 = dweight_ptr + (WIDTH - 6) * CHANNELS
+                dweight_base_5 = dweight_own + (WIDTH - 6) * CHANNELS
                 tl.atomic_add(dweight_base_5 + channel, dweight_total_5, mask=channel_ok)
             if WIDTH > 6:
-                dweight_base_6 = dweight_ptr + (WIDTH - 7) * CHANNELS
+                dweight_base_6 = dweight_own + (WIDTH - 7) * CHANNELS
                 tl.atomic_add(dweight_base_6 + channel, dweight_total_6, mask=channel_ok)
             if WIDTH > 7:
-                dweight_base_7 = dweight_ptr + (WIDTH - 8) * CHANNELS
+                dweight_base_7 = dweight_own + (WIDTH - 8) * CHANNELS
                 tl.atomic_add(dweight_base_7 + channel, dweight_total_7, mask=channel_ok)
             if HAS_BIAS:
-                tl.atomic_add(dbias_ptr + channel, dbias_total, mask=channel_ok)
+                tl.atomic_add(dbias_own + channel, dbias_total, mask=channel_ok)
 
 
 @triton.jit(do_not_specialize=["tasks"])
@@ -428,10 +461,146 @@ def by_channel(dtaps_ptr, dshift_ptr, dweight_ptr, dbias_ptr, tasks, CHANNELS: t
         channel_ok = inside(channel, CHANNELS, CHANNEL_BLOCK)
         dtaps = tl.load(dtaps_ptr + tap[:, None] * CHANNELS + channel[None, :],
                         mask=tap_ok[:, None] & channel_ok[None, :], other=0.0)
-        # turn (spec.py:66)
+        # turn (spec.py:68)
         tl.store(dweight_ptr + channel[:, None] * WIDTH + tap[None, :], tl.trans(dtaps).to(REAL),
                  mask=channel_ok[:, None] & tap_ok[None, :])
         if HAS_BIAS:
             dshift = tl.load(dshift_ptr + channel, mask=channel_ok, other=0.0)
-            # turn (spec.py:66)
+            # turn (spec.py:68)
             tl.store(dbias_ptr + channel, dshift.to(REAL), mask=channel_ok)
+
+
+@triton.jit(do_not_specialize=["tasks", "tokens"])
+def keep_last(x_ptr, before_ptr, last_ptr, token_ends_ptr, tasks, tokens, x_sequence_stride, x_token_stride,
+              CHANNELS: tl.constexpr, WIDTH: tl.constexpr, HAS_BEFORE: tl.constexpr, TAP_BLOCK: tl.constexpr,
+              CHANNEL_BLOCK: tl.constexpr):
+    CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
+    IO: tl.constexpr = x_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        sequence = tl.cast(task // CHANNEL_BLOCKS, tl.int64)
+        channel_start = task % CHANNEL_BLOCKS * CHANNEL_BLOCK
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        tap = tl.arange(0, TAP_BLOCK)
+        tap_ok = inside(tap, WIDTH, TAP_BLOCK)
+        channel = channel_start + tl.arange(0, CHANNEL_BLOCK)
+        channel_ok = inside(channel, CHANNELS, CHANNEL_BLOCK)
+        position = tl.cast(token_length, tl.int64) - tl.cast(WIDTH, tl.int64) + tap.to(tl.int64)
+        x_base = x_ptr + token_row * x_sequence_stride + tl.cast(token_begin, tl.int64) * x_token_stride
+        position_f32 = position.to(tl.float32)
+        # read (spec.py:118)
+        if CHANNELS % CHANNEL_BLOCK == 0:
+            # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+            clamped = tl.maximum(tl.minimum(position, token_length - 1), -token_begin)
+            own = only_live(tl.load(x_base + clamped.to(tl.int64)[:, None] * x_token_stride + channel[None, :]),
+                            (position_f32 >= 0) & (position_f32 < token_length))
+        else:
+            own = tl.zeros([TAP_BLOCK, CHANNEL_BLOCK], IO)
+            for row in range(tl.minimum(TAP_BLOCK, WIDTH)):
+                token = tl.cast(token_length, tl.int64) - tl.cast(WIDTH, tl.int64) + tl.cast(row, tl.int64)
+                if (token >= 0) & (token < token_length):
+                    data = tl.load(x_base + tl.cast(token, tl.int64) * x_token_stride + channel[None, :],
+                                   mask=channel_ok[None, :], other=0.0)
+                    own = al.insert_slice(own, data, [row, 0], [1, CHANNEL_BLOCK], [1, 1])
+        if HAS_BEFORE:
+            position = tl.cast(token_length, tl.int64) + tap.to(tl.int64)
+            before_base = before_ptr + sequence * WIDTH * CHANNELS
+            position_f32 = position.to(tl.float32)
+            # read (spec.py:118)
+            if CHANNELS % CHANNEL_BLOCK == 0:
+                # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                clamped = tl.maximum(tl.minimum(position, WIDTH - 1), 0)
+                rows = only_live(tl.load(before_base + clamped.to(tl.int64)[:, None] * CHANNELS + channel[None, :]),
+                                 (position_f32 >= 0) & (position_f32 < WIDTH))
+            else:
+                rows = tl.zeros([TAP_BLOCK, CHANNEL_BLOCK], IO)
+                for row in range(tl.minimum(TAP_BLOCK, WIDTH)):
+                    tap_2 = tl.cast(token_length, tl.int64) + tl.cast(row, tl.int64)
+                    if (tap_2 >= 0) & (tap_2 < WIDTH):
+                        data = tl.load(before_base + tl.cast(tap_2, tl.int64) * CHANNELS + channel[None, :],
+                                       mask=channel_ok[None, :], other=0.0)
+                        rows = al.insert_slice(rows, data, [row, 0], [1, CHANNEL_BLOCK], [1, 1])
+            chosen = own.to(tl.float32) + rows.to(tl.float32)
+        else:
+            chosen = own.to(tl.float32)
+        last_base = last_ptr + sequence * WIDTH * CHANNELS
+        tl.store(last_base + tap[:, None] * CHANNELS + channel[None, :], chosen.to(IO),
+                 mask=tap_ok[:, None] & channel_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])
+def spread_last(dlast_ptr, dx_ptr, token_ends_ptr, tasks, batch_size, tokens, dlast_sequence_stride, dlast_tap_stride,
+                CHANNELS: tl.constexpr, WIDTH: tl.constexpr, CHANNEL_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+    CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
+    IO: tl.constexpr = dlast_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_number = task // CHANNEL_BLOCKS
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+        token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
+        channel_start = task % CHANNEL_BLOCKS * CHANNEL_BLOCK
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        if token_start < token_length:
+            token = token_start + tl.arange(0, TOKEN_BLOCK)
+            token_ok = token < token_length
+            channel = channel_start + tl.arange(0, CHANNEL_BLOCK)
+            channel_ok = inside(channel, CHANNELS, CHANNEL_BLOCK)
+            position = token.to(tl.int64) - tl.cast(token_length, tl.int64) + tl.cast(WIDTH, tl.int64)
+            dlast_base = dlast_ptr + sequence * dlast_sequence_stride
+            position_f32 = position.to(tl.float32)
+            # read (spec.py:125)
+            if CHANNELS % CHANNEL_BLOCK == 0:
+                # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+                clamped = tl.maximum(tl.minimum(position, WIDTH - 1), 0)
+                rows = only_live(tl.load(dlast_base + clamped.to(tl.int64)[:, None] * dlast_tap_stride
+                                         + channel[None, :]),
+                                 (position_f32 >= 0) & (position_f32 < WIDTH))
+            else:
+                rows = tl.zeros([TOKEN_BLOCK, CHANNEL_BLOCK], IO)
+                for row in range(tl.minimum(TOKEN_BLOCK, token_length - token_start)):
+                    tap = (tl.cast(token_start + row, tl.int64) - tl.cast(token_length, tl.int64)
+                           + tl.cast(WIDTH, tl.int64))
+                    if (tap >= 0) & (tap < WIDTH):
+                        data = tl.load(dlast_base + tl.cast(tap, tl.int64) * dlast_tap_stride + channel[None, :],
+                                       mask=channel_ok[None, :], other=0.0)
+                        rows = al.insert_slice(rows, data, [row, 0], [1, CHANNEL_BLOCK], [1, 1])
+            dx_base = dx_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * CHANNELS
+            tl.store(dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * CHANNELS + channel[None, :], rows,
+                     mask=token_ok[:, None] & channel_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks", "tokens"])
+def shift_back(dlast_ptr, dbefore_ptr, token_ends_ptr, tasks, tokens, dlast_sequence_stride, CHANNELS: tl.constexpr,
+               WIDTH: tl.constexpr, TAP_BLOCK: tl.constexpr, CHANNEL_BLOCK: tl.constexpr):
+    CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
+    IO: tl.constexpr = dlast_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        sequence = tl.cast(task // CHANNEL_BLOCKS, tl.int64)
+        channel_start = task % CHANNEL_BLOCKS * CHANNEL_BLOCK
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        tap = tl.arange(0, TAP_BLOCK)
+        tap_ok = inside(tap, WIDTH, TAP_BLOCK)
+        channel = channel_start + tl.arange(0, CHANNEL_BLOCK)
+        channel_ok = inside(channel, CHANNELS, CHANNEL_BLOCK)
+        position = tap.to(tl.int64) - tl.cast(token_length, tl.int64)
+        dlast_base = dlast_ptr + sequence * dlast_sequence_stride
+        position_f32 = position.to(tl.float32)
+        # read (spec.py:131)
+        if CHANNELS % CHANNEL_BLOCK == 0:
+            # These row transfers overlap, but ignore any mask: so clamp, then clear the dead rows.
+            clamped = tl.maximum(tl.minimum(position, WIDTH - 1), 0)
+            rows = only_live(tl.load(dlast_base + clamped.to(tl.int64)[:, None] * CHANNELS + channel[None, :]),
+                             (position_f32 >= 0) & (position_f32 < WIDTH))
+        else:
+            rows = tl.zeros([TAP_BLOCK, CHANNEL_BLOCK], IO)
+            for row in range(tl.minimum(TAP_BLOCK, WIDTH)):
+                tap_2 = tl.cast(row, tl.int64) - tl.cast(token_length, tl.int64)
+                if (tap_2 >= 0) & (tap_2 < WIDTH):
+                    data = tl.load(dlast_base + tl.cast(tap_2, tl.int64) * CHANNELS + channel[None, :],
+                                   mask=channel_ok[None, :], other=0.0)
+                    rows = al.insert_slice(rows, data, [row, 0], [1, CHANNEL_BLOCK], [1, 1])
+        dbefore_base = dbefore_ptr + sequence * WIDTH * CHANNELS
+        tl.store(dbefore_base + tap[:, None] * CHANNELS + channel[None, :], rows,
+                 mask=tap_ok[:, None] & channel_ok[None, :])

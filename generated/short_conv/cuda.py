@@ -9,9 +9,10 @@ from ..ragged import find_block, find_sequence, sequence_begin, sequence_length,
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens", "dilation", "halos", "halo_rows"])
-def forward(x_ptr, halo_ptr, weight_ptr, bias_ptr, y_ptr, token_ends_ptr, batch_size, tokens, dilation, halos,
-            halo_rows, x_sequence_stride, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, HAS_HALO: tl.constexpr,
-            HAS_BIAS: tl.constexpr, CHANNEL_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STAGES: tl.constexpr):
+def forward(x_ptr, halo_ptr, weight_ptr, bias_ptr, residual_ptr, y_ptr, token_ends_ptr, batch_size, tokens, dilation,
+            halos, halo_rows, x_sequence_stride, x_token_stride, CHANNELS: tl.constexpr, WIDTH: tl.constexpr,
+            HAS_HALO: tl.constexpr, HAS_BIAS: tl.constexpr, HAS_RESIDUAL: tl.constexpr, SILU: tl.constexpr,
+            CHANNEL_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STAGES: tl.constexpr):
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
     task = tl.program_id(0)
@@ -63,7 +64,7 @@ def forward(x_ptr, halo_ptr, weight_ptr, bias_ptr, y_ptr, token_ends_ptr, batch_
         # The rows before the task's first.
         for step in range(token_start - (WIDTH - 1), token_start):
             token = phase + step * dilation
-            x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * CHANNELS
+            x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride
             x_row = tl.load(x_base + channel, mask=tl.where(step >= 0, channel_ok, False), other=0.0).to(tl.float32)
             if HAS_HALO:
                 has_halo = (token_start == 0) & (sequence < halos) & (halo_rows - (WIDTH - 1) * dilation >= 0)
@@ -80,9 +81,9 @@ def forward(x_ptr, halo_ptr, weight_ptr, bias_ptr, y_ptr, token_ends_ptr, batch_
         for step in tl.range(token_start, token_stop, num_stages=STAGES):
             token = phase + step * dilation
             token_at = token_row * tokens + token_begin + token
-            x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * CHANNELS
+            x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride
             x = tl.load(x_base + channel, mask=channel_ok, other=0.0).to(tl.float32)
-            # convolve (spec.py:29)
+            # convolve (spec.py:30)
             mixed = weight * x
             if WIDTH > 1:
                 mixed += weight_1 * rows_1
@@ -103,8 +104,18 @@ def forward(x_ptr, halo_ptr, weight_ptr, bias_ptr, y_ptr, token_ends_ptr, batch_
             else:
                 z = mixed
             damping = 1.0 + tl.exp2(-z * LOG2E)
+            if SILU:
+                activated = z / damping
+            else:
+                activated = z
+            if HAS_RESIDUAL:
+                residual_base = residual_ptr + token_at * CHANNELS
+                residual = tl.load(residual_base + channel, mask=channel_ok, other=0.0).to(tl.float32)
+                chosen = activated + residual
+            else:
+                chosen = activated
             y_base = y_ptr + token_at * CHANNELS
-            tl.store(y_base + channel, (z / damping).to(IO), mask=channel_ok)
+            tl.store(y_base + channel, chosen.to(IO), mask=channel_ok)
             rows_7 = rows_6 + 0.0  # or Triton would not prefetch in this loop
             rows_6 = rows_5 + 0.0  # or Triton would not prefetch in this loop
             rows_5 = rows_4 + 0.0  # or Triton would not prefetch in this loop
@@ -114,19 +125,25 @@ def forward(x_ptr, halo_ptr, weight_ptr, bias_ptr, y_ptr, token_ends_ptr, batch_
             rows_1 = x
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens", "dilation", "halos", "halo_rows"])
+@triton.jit(do_not_specialize=["first_task", "batch_size", "tokens", "dilation", "halos", "halo_rows"])
 def backward(x_ptr, halo_ptr, weight_ptr, bias_ptr, dy_ptr, dx_ptr, dhalo_ptr, dweight_ptr, dbias_ptr, token_ends_ptr,
-             batch_size, tokens, dilation, halos, halo_rows, x_sequence_stride, dy_sequence_stride,
-             CHANNELS: tl.constexpr, WIDTH: tl.constexpr, HAS_HALO: tl.constexpr, HAS_BIAS: tl.constexpr,
-             CHANNEL_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STAGES: tl.constexpr):
+             copies_ptr, first_task, batch_size, tokens, dilation, halos, halo_rows, x_sequence_stride, x_token_stride,
+             dy_sequence_stride, dy_token_stride, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, HAS_HALO: tl.constexpr,
+             HAS_BIAS: tl.constexpr, SILU: tl.constexpr, CHANNEL_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+             STAGES: tl.constexpr, ORDERED: tl.constexpr):
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
+    dweight_own = (dweight_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
+                   else dweight_ptr)
+    dbias_own = (dbias_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
+                 else dbias_ptr)
     task = tl.program_id(0)
-    token_number = task // CHANNEL_BLOCKS // dilation
+    whole_task = first_task + task if ORDERED else task
+    token_number = whole_task // CHANNEL_BLOCKS // dilation
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
     token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
-    phase = tl.cast(task // CHANNEL_BLOCKS % dilation, tl.int64)
-    channel_start = task % CHANNEL_BLOCKS * CHANNEL_BLOCK
+    phase = tl.cast(whole_task // CHANNEL_BLOCKS % dilation, tl.int64)
+    channel_start = whole_task % CHANNEL_BLOCKS * CHANNEL_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
@@ -193,7 +210,7 @@ def backward(x_ptr, halo_ptr, weight_ptr, bias_ptr, dy_ptr, dx_ptr, dhalo_ptr, d
         # The rows before the task's first.
         for step in range(token_start - (WIDTH - 1), token_start):
             token = phase + step * dilation
-            x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * CHANNELS
+            x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride
             x_row = tl.load(x_base + channel, mask=tl.where(step >= 0, channel_ok, False), other=0.0).to(tl.float32)
             if HAS_HALO:
                 has_halo = (token_start == 0) & (sequence < halos) & (halo_rows - (WIDTH - 1) * dilation >= 0)
@@ -210,35 +227,39 @@ def backward(x_ptr, halo_ptr, weight_ptr, bias_ptr, dy_ptr, dx_ptr, dhalo_ptr, d
         dx_base = dx_ptr + (token_row * tokens + tl.cast(token_begin, tl.int64)) * CHANNELS
         for step in tl.range(token_start, token_stop + WIDTH - 1, num_stages=STAGES):
             token = phase + step * dilation
-            dy_base = dy_ptr + token_row * dy_sequence_stride + (token_begin + token) * CHANNELS
+            dy_base = dy_ptr + token_row * dy_sequence_stride + (token_begin + token) * dy_token_stride
             dy = tl.load(dy_base + channel, mask=tl.where(step < token_rows, channel_ok, False),
                          other=0.0).to(tl.float32)
-            x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * CHANNELS
-            x = tl.load(x_base + channel, mask=tl.where(step < token_rows, channel_ok, False), other=0.0).to(tl.float32)
-            # convolve (spec.py:38)
-            mixed = weight * x
-            if WIDTH > 1:
-                mixed += weight_1 * rows_1
-            if WIDTH > 2:
-                mixed += weight_2 * rows_2
-            if WIDTH > 3:
-                mixed += weight_3 * rows_3
-            if WIDTH > 4:
-                mixed += weight_4 * rows_4
-            if WIDTH > 5:
-                mixed += weight_5 * rows_5
-            if WIDTH > 6:
-                mixed += weight_6 * rows_6
-            if WIDTH > 7:
-                mixed += weight_7 * rows_7
-            if HAS_BIAS:
-                z = mixed + bias
+            if SILU:
+                x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride
+                x = tl.load(x_base + channel, mask=tl.where(step < token_rows, channel_ok, False),
+                            other=0.0).to(tl.float32)
+                # convolve (spec.py:40)
+                mixed = weight * x
+                if WIDTH > 1:
+                    mixed += weight_1 * rows_1
+                if WIDTH > 2:
+                    mixed += weight_2 * rows_2
+                if WIDTH > 3:
+                    mixed += weight_3 * rows_3
+                if WIDTH > 4:
+                    mixed += weight_4 * rows_4
+                if WIDTH > 5:
+                    mixed += weight_5 * rows_5
+                if WIDTH > 6:
+                    mixed += weight_6 * rows_6
+                if WIDTH > 7:
+                    mixed += weight_7 * rows_7
+                if HAS_BIAS:
+                    z = mixed + bias
+                else:
+                    z = mixed
+                damping = 1.0 + tl.exp2(-z * LOG2E)
+                opening = 1.0 / damping
+                dz = dy * opening * (1.0 + z * (1.0 - opening))
             else:
-                z = mixed
-            damping = 1.0 + tl.exp2(-z * LOG2E)
-            opening = 1.0 / damping
-            dz = dy * opening * (1.0 + z * (1.0 - opening))
-            # gradients (spec.py:42)
+                dz = dy
+            # gradients (spec.py:44)
             drows = weight * dz
             if WIDTH > 1:
                 drows, drows_1 = drows_1 + weight_1 * dz, drows
@@ -263,8 +284,11 @@ def backward(x_ptr, halo_ptr, weight_ptr, bias_ptr, dy_ptr, dx_ptr, dhalo_ptr, d
                 tl.store(dhalo_ptr + (dhalo_at + (oldest + WIDTH - 1) * dilation) * CHANNELS + channel, drows.to(IO),
                          mask=tl.where(has_dhalo & (oldest < 0), channel_ok, False))
             if step < token_stop:
-                # gradients (spec.py:42)
-                dweight_total += dz * x
+                x_base_2 = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride
+                x_2 = tl.load(x_base_2 + channel, mask=tl.where(step < token_rows, channel_ok, False),
+                              other=0.0).to(tl.float32)
+                # gradients (spec.py:44)
+                dweight_total += dz * x_2
                 if WIDTH > 1:
                     dweight_total_1 += dz * rows_1
                 if WIDTH > 2:
@@ -280,8 +304,10 @@ def backward(x_ptr, halo_ptr, weight_ptr, bias_ptr, dy_ptr, dx_ptr, dhalo_ptr, d
                 if WIDTH > 7:
                     dweight_total_7 += dz * rows_7
                 if HAS_BIAS:
-                    # gradients (spec.py:42)
+                    # gradients (spec.py:44)
                     dbias_total += dz
+            x_base = x_ptr + token_row * x_sequence_stride + (token_begin + token) * x_token_stride
+            x = tl.load(x_base + channel, mask=tl.where(step < token_rows, channel_ok, False), other=0.0).to(tl.float32)
             rows_7 = rows_6 + 0.0  # or Triton would not prefetch in this loop
             rows_6 = rows_5 + 0.0  # or Triton would not prefetch in this loop
             rows_5 = rows_4 + 0.0  # or Triton would not prefetch in this loop
@@ -289,31 +315,31 @@ def backward(x_ptr, halo_ptr, weight_ptr, bias_ptr, dy_ptr, dx_ptr, dhalo_ptr, d
             rows_3 = rows_2 + 0.0  # or Triton would not prefetch in this loop
             rows_2 = rows_1 + 0.0  # or Triton would not prefetch in this loop
             rows_1 = x
-        dweight_base = dweight_ptr + (WIDTH - 1) * CHANNELS
+        dweight_base = dweight_own + (WIDTH - 1) * CHANNELS
         tl.atomic_add(dweight_base + channel, dweight_total, mask=channel_ok, sem="relaxed")
         if WIDTH > 1:
-            dweight_base_1 = dweight_ptr + (WIDTH - 2) * CHANNELS
+            dweight_base_1 = dweight_own + (WIDTH - 2) * CHANNELS
             tl.atomic_add(dweight_base_1 + channel, dweight_total_1, mask=channel_ok, sem="relaxed")
         if WIDTH > 2:
-            dweight_base_2 = dweight_ptr + (WIDTH - 3) * CHANNELS
+            dweight_base_2 = dweight_own + (WIDTH - 3) * CHANNELS
             tl.atomic_add(dweight_base_2 + channel, dweight_total_2, mask=channel_ok, sem="relaxed")
         if WIDTH > 3:
-            dweight_base_3 = dweight_ptr + (WIDTH - 4) * CHANNELS
+            dweight_base_3 = dweight_own + (WIDTH - 4) * CHANNELS
             tl.atomic_add(dweight_base_3 + channel, dweight_total_3, mask=channel_ok, sem="relaxed")
         if WIDTH > 4:
-            dweight_base_4 = dweight_ptr + (WIDTH - 5) * CHANNELS
+            dweight_base_4 = dweight_own + (WIDTH - 5) * CHANNELS
             tl.atomic_add(dweight_base_4 + channel, dweight_total_4, mask=channel_ok, sem="relaxed")
         if WIDTH > 5:
-            dweight_base_5 = dweight_ptr + (WIDTH - 6) * CHANNELS
+            dweight_base_5 = dweight_own + (WIDTH - 6) * CHANNELS
             tl.atomic_add(dweight_base_5 + channel, dweight_total_5, mask=channel_ok, sem="relaxed")
         if WIDTH > 6:
-            dweight_base_6 = dweight_ptr + (WIDTH - 7) * CHANNELS
+            dweight_base_6 = dweight_own + (WIDTH - 7) * CHANNELS
             tl.atomic_add(dweight_base_6 + channel, dweight_total_6, mask=channel_ok, sem="relaxed")
         if WIDTH > 7:
-            dweight_base_7 = dweight_ptr + (WIDTH - 8) * CHANNELS
+            dweight_base_7 = dweight_own + (WIDTH - 8) * CHANNELS
             tl.atomic_add(dweight_base_7 + channel, dweight_total_7, mask=channel_ok, sem="relaxed")
         if HAS_BIAS:
-            tl.atomic_add(dbias_ptr + channel, dbias_total, mask=channel_ok, sem="relaxed")
+            tl.atomic_add(dbias_own + channel, dbias_total, mask=channel_ok, sem="relaxed")
 
 
 @triton.jit
@@ -328,10 +354,98 @@ def by_channel(dtaps_ptr, dshift_ptr, dweight_ptr, dbias_ptr, CHANNELS: tl.const
     channel_ok = inside(channel, CHANNELS, CHANNEL_BLOCK)
     dtaps = tl.load(dtaps_ptr + tap[:, None] * CHANNELS + channel[None, :], mask=tap_ok[:, None] & channel_ok[None, :],
                     other=0.0)
-    # turn (spec.py:66)
+    # turn (spec.py:68)
     tl.store(dweight_ptr + channel[:, None] * WIDTH + tap[None, :], tl.trans(dtaps).to(REAL),
              mask=channel_ok[:, None] & tap_ok[None, :])
     if HAS_BIAS:
         dshift = tl.load(dshift_ptr + channel, mask=channel_ok, other=0.0)
-        # turn (spec.py:66)
+        # turn (spec.py:68)
         tl.store(dbias_ptr + channel, dshift.to(REAL), mask=channel_ok)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def keep_last(x_ptr, before_ptr, last_ptr, token_ends_ptr, tokens, x_sequence_stride, x_token_stride,
+              CHANNELS: tl.constexpr, WIDTH: tl.constexpr, HAS_BEFORE: tl.constexpr, TAP_BLOCK: tl.constexpr,
+              CHANNEL_BLOCK: tl.constexpr):
+    CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
+    IO: tl.constexpr = x_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    sequence = tl.cast(task // CHANNEL_BLOCKS, tl.int64)
+    channel_start = task % CHANNEL_BLOCKS * CHANNEL_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    tap = tl.arange(0, TAP_BLOCK)
+    tap_ok = inside(tap, WIDTH, TAP_BLOCK)
+    channel = channel_start + tl.arange(0, CHANNEL_BLOCK)
+    channel_ok = inside(channel, CHANNELS, CHANNEL_BLOCK)
+    position = tl.cast(token_length, tl.int64) - tl.cast(WIDTH, tl.int64) + tap.to(tl.int64)
+    x_base = x_ptr + token_row * x_sequence_stride + tl.cast(token_begin, tl.int64) * x_token_stride
+    live = (position >= 0) & (position < token_length)
+    # read (spec.py:118)
+    own = tl.load(x_base + position.to(tl.int64)[:, None] * x_token_stride + channel[None, :],
+                  mask=(live & tap_ok)[:, None] & channel_ok[None, :], other=0.0).to(tl.float32)
+    if HAS_BEFORE:
+        position = tl.cast(token_length, tl.int64) + tap.to(tl.int64)
+        before_base = before_ptr + sequence * WIDTH * CHANNELS
+        live = (position >= 0) & (position < WIDTH)
+        # read (spec.py:118)
+        rows = tl.load(before_base + position.to(tl.int64)[:, None] * CHANNELS + channel[None, :],
+                       mask=(live & tap_ok)[:, None] & channel_ok[None, :], other=0.0).to(tl.float32)
+        chosen = own + rows
+    else:
+        chosen = own
+    last_base = last_ptr + sequence * WIDTH * CHANNELS
+    tl.store(last_base + tap[:, None] * CHANNELS + channel[None, :], chosen.to(IO),
+             mask=tap_ok[:, None] & channel_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["batch_size", "tokens"])
+def spread_last(dlast_ptr, dx_ptr, token_ends_ptr, batch_size, tokens, dlast_sequence_stride, dlast_tap_stride,
+                CHANNELS: tl.constexpr, WIDTH: tl.constexpr, CHANNEL_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+    CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
+    task = tl.program_id(0)
+    token_number = task // CHANNEL_BLOCKS
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
+    token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
+    channel_start = task % CHANNEL_BLOCKS * CHANNEL_BLOCK
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    if token_start < token_length:
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < token_length
+        channel = channel_start + tl.arange(0, CHANNEL_BLOCK)
+        channel_ok = inside(channel, CHANNELS, CHANNEL_BLOCK)
+        position = token.to(tl.int64) - tl.cast(token_length, tl.int64) + tl.cast(WIDTH, tl.int64)
+        dlast_base = dlast_ptr + sequence * dlast_sequence_stride
+        live = (position >= 0) & (position < WIDTH)
+        # read (spec.py:125)
+        rows = tl.load(dlast_base + position.to(tl.int64)[:, None] * dlast_tap_stride + channel[None, :],
+                       mask=(live & token_ok)[:, None] & channel_ok[None, :], other=0.0)
+        dx_base = dx_ptr + (token_row * tokens + tl.cast(token_begin + token_start, tl.int64)) * CHANNELS
+        tl.store(dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * CHANNELS + channel[None, :], rows,
+                 mask=token_ok[:, None] & channel_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def shift_back(dlast_ptr, dbefore_ptr, token_ends_ptr, tokens, dlast_sequence_stride, CHANNELS: tl.constexpr,
+               WIDTH: tl.constexpr, TAP_BLOCK: tl.constexpr, CHANNEL_BLOCK: tl.constexpr):
+    CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
+    task = tl.program_id(0)
+    sequence = tl.cast(task // CHANNEL_BLOCKS, tl.int64)
+    channel_start = task % CHANNEL_BLOCKS * CHANNEL_BLOCK
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    tap = tl.arange(0, TAP_BLOCK)
+    tap_ok = inside(tap, WIDTH, TAP_BLOCK)
+    channel = channel_start + tl.arange(0, CHANNEL_BLOCK)
+    channel_ok = inside(channel, CHANNELS, CHANNEL_BLOCK)
+    position = tap.to(tl.int64) - tl.cast(token_length, tl.int64)
+    dlast_base = dlast_ptr + sequence * dlast_sequence_stride
+    live = (position >= 0) & (position < WIDTH)
+    # read (spec.py:131)
+    rows = tl.load(dlast_base + position.to(tl.int64)[:, None] * CHANNELS + channel[None, :],
+                   mask=(live & tap_ok)[:, None] & channel_ok[None, :], other=0.0)
+    dbefore_base = dbefore_ptr + sequence * WIDTH * CHANNELS
+    tl.store(dbefore_base + tap[:, None] * CHANNELS + channel[None, :], rows,
+             mask=tap_ok[:, None] & channel_ok[None, :])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import conversions as _conversions
+from .. import conversions as _conversions, ordering as _ordering
 from ..arguments import Packing
 from ..conversions import dense
 from ..device import Device
@@ -30,25 +30,26 @@ class Problem(NamedTuple):
     real: torch.dtype = torch.bfloat16
 
 
-def forward(device: Device, problem: Problem, x, halo, weight, bias):
-    halo, weight, bias = _conversions.contiguous(halo, weight, bias)
-    x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.channels), 1)
+def forward(device: Device, problem: Problem, x, halo, weight, bias, residual, silu):
+    halo, weight, bias, residual = _conversions.contiguous(halo, weight, bias, residual)
+    x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.channels), 2, rows=32)
     y = device.empty((problem.tokens_packing.rows, problem.tokens, problem.channels), problem.io)
     size = rules.sizes(rules.forward_cuda, problem, device, problem.channels, problem.width)
     tasks = (problem.tokens_packing.blocks(problem.tokens, size.token_block) * problem.dilation
              * cdiv(problem.channels, size.channel_block))
-    device.launch(cuda_kernels.forward, tasks, tasks, x, halo, weight, bias, y, problem.tokens_packing.ends,
+    device.launch(cuda_kernels.forward, tasks, tasks, x, halo, weight, bias, residual, y, problem.tokens_packing.ends,
                   problem.batch_size, problem.tokens, problem.dilation, problem.halos, problem.halo_rows, x.stride(0),
-                  CHANNELS=problem.channels, WIDTH=problem.width, HAS_HALO=halo is not None, HAS_BIAS=bias is not None,
+                  x.stride(1), CHANNELS=problem.channels, WIDTH=problem.width, HAS_HALO=halo is not None,
+                  HAS_BIAS=bias is not None, HAS_RESIDUAL=residual is not None, SILU=silu,
                   CHANNEL_BLOCK=size.channel_block, TOKEN_BLOCK=size.token_block, STAGES=size.num_stages,
                   num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return y
 
 
-def backward(device: Device, problem: Problem, x, halo, weight, bias, dy):
+def backward(device: Device, problem: Problem, x, halo, weight, bias, dy, silu):
     halo, weight, bias = _conversions.contiguous(halo, weight, bias)
-    x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.channels), 1)
-    dy = dense(dy, (problem.tokens_packing.rows, problem.tokens, problem.channels), 1)
+    x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.channels), 2, rows=32)
+    dy = dense(dy, (problem.tokens_packing.rows, problem.tokens, problem.channels), 2, rows=32)
     dx = device.empty((problem.tokens_packing.rows, problem.tokens, problem.channels), problem.io)
     dhalo = device.zeros((problem.halos, problem.halo_rows, problem.channels), problem.io) if halo is not None else None
     dweight = device.zeros((problem.width, problem.channels), torch.float32)
@@ -56,12 +57,22 @@ def backward(device: Device, problem: Problem, x, halo, weight, bias, dy):
     size = rules.sizes(rules.backward_cuda, problem, device, problem.channels, problem.width)
     tasks = (problem.tokens_packing.blocks(problem.tokens, size.token_block) * problem.dilation
              * cdiv(problem.channels, size.channel_block))
-    device.launch(cuda_kernels.backward, tasks, tasks, x, halo, weight, bias, dy, dx, dhalo, dweight, dbias,
-                  problem.tokens_packing.ends, problem.batch_size, problem.tokens, problem.dilation, problem.halos,
-                  problem.halo_rows, x.stride(0), dy.stride(0), CHANNELS=problem.channels, WIDTH=problem.width,
-                  HAS_HALO=halo is not None, HAS_BIAS=bias is not None, CHANNEL_BLOCK=size.channel_block,
-                  TOKEN_BLOCK=size.token_block, STAGES=size.num_stages, num_warps=size.num_warps,
-                  num_stages=size.num_stages, enable_fp_fusion=True)
+    for _turn in _ordering.turns(
+        device, tasks, tasks,
+        [_ordering.Copied(dweight, problem.tokens_packing.blocks(problem.tokens, size.token_block) * problem.dilation,
+                          cdiv(problem.channels, size.channel_block)),
+         _ordering.Copied(dbias, problem.tokens_packing.blocks(problem.tokens, size.token_block) * problem.dilation,
+                          cdiv(problem.channels, size.channel_block)),
+         ]
+    ):
+        device.launch(cuda_kernels.backward, _turn.tasks, _turn.programs, x, halo, weight, bias, dy, dx, dhalo,
+                      _turn.tensor(dweight), _turn.tensor(dbias), problem.tokens_packing.ends, _turn.copies,
+                      _turn.first_task, problem.batch_size, problem.tokens, problem.dilation, problem.halos,
+                      problem.halo_rows, x.stride(0), x.stride(1), dy.stride(0), dy.stride(1),
+                      CHANNELS=problem.channels, WIDTH=problem.width, HAS_HALO=halo is not None,
+                      HAS_BIAS=bias is not None, SILU=silu, CHANNEL_BLOCK=size.channel_block,
+                      TOKEN_BLOCK=size.token_block, STAGES=size.num_stages, ORDERED=_turn.ordered,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return dx, dhalo, dweight, dbias
 
 
@@ -78,26 +89,27 @@ def by_tap(device: Device, problem: Problem, weight):
 
 
 @refitted(rules.sizes, rules.forward_by_tap_ascend, "channels", "width")
-def forward_by_tap(device: Device, problem: Problem, x, halo, weight, bias):
-    halo, weight, bias = _conversions.contiguous(halo, weight, bias)
-    x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.channels), 1)
+def forward_by_tap(device: Device, problem: Problem, x, halo, weight, bias, residual, silu):
+    halo, weight, bias, residual = _conversions.contiguous(halo, weight, bias, residual)
+    x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.channels), 2, rows=192)
     y = device.empty((problem.tokens_packing.rows, problem.tokens, problem.channels), problem.io)
     size = rules.sizes(rules.forward_by_tap_ascend, problem, device, problem.channels, problem.width)
     tasks = (problem.tokens_packing.blocks(problem.tokens, size.token_block) * problem.dilation
              * cdiv(problem.channels, size.channel_block))
-    device.launch(ascend_kernels.forward_by_tap, tasks, min(tasks, device.cores * 2), x, halo, weight, bias, y,
-                  problem.tokens_packing.ends, tasks, problem.batch_size, problem.tokens, problem.dilation,
-                  problem.halos, problem.halo_rows, x.stride(0), CHANNELS=problem.channels, WIDTH=problem.width,
-                  HAS_HALO=halo is not None, HAS_BIAS=bias is not None, CHANNEL_BLOCK=size.channel_block,
+    device.launch(ascend_kernels.forward_by_tap, tasks, min(tasks, device.cores * 2), x, halo, weight, bias, residual,
+                  y, problem.tokens_packing.ends, tasks, problem.batch_size, problem.tokens, problem.dilation,
+                  problem.halos, problem.halo_rows, x.stride(0), x.stride(1), CHANNELS=problem.channels,
+                  WIDTH=problem.width, HAS_HALO=halo is not None, HAS_BIAS=bias is not None,
+                  HAS_RESIDUAL=residual is not None, SILU=silu, CHANNEL_BLOCK=size.channel_block,
                   TOKEN_BLOCK=size.token_block, TOKEN_TILE=size.token_tile)
     return y
 
 
 @refitted(rules.sizes, rules.backward_by_tap_ascend, "channels", "width")
-def backward_by_tap(device: Device, problem: Problem, x, halo, weight, bias, dy):
+def backward_by_tap(device: Device, problem: Problem, x, halo, weight, bias, dy, silu):
     halo, weight, bias = _conversions.contiguous(halo, weight, bias)
-    x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.channels), 1)
-    dy = dense(dy, (problem.tokens_packing.rows, problem.tokens, problem.channels), 1)
+    x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.channels), 2, rows=192)
+    dy = dense(dy, (problem.tokens_packing.rows, problem.tokens, problem.channels), 2, rows=192)
     dx = device.empty((problem.tokens_packing.rows, problem.tokens, problem.channels), problem.io)
     dhalo = device.zeros((problem.halos, problem.halo_rows, problem.channels), problem.io) if halo is not None else None
     dweight = device.zeros((problem.width, problem.channels), torch.float32)
@@ -105,11 +117,22 @@ def backward_by_tap(device: Device, problem: Problem, x, halo, weight, bias, dy)
     size = rules.sizes(rules.backward_by_tap_ascend, problem, device, problem.channels, problem.width)
     tasks = (problem.tokens_packing.blocks(problem.tokens, size.token_block) * problem.dilation
              * cdiv(problem.channels, size.channel_block))
-    device.launch(ascend_kernels.backward_by_tap, tasks, min(tasks, device.cores * 2), x, halo, weight, bias, dy, dx,
-                  dhalo, dweight, dbias, problem.tokens_packing.ends, tasks, problem.batch_size, problem.tokens,
-                  problem.dilation, problem.halos, problem.halo_rows, x.stride(0), dy.stride(0),
-                  CHANNELS=problem.channels, WIDTH=problem.width, HAS_HALO=halo is not None, HAS_BIAS=bias is not None,
-                  CHANNEL_BLOCK=size.channel_block, TOKEN_BLOCK=size.token_block, TOKEN_TILE=size.token_tile)
+    for _turn in _ordering.turns(
+        device, tasks, min(tasks, device.cores * 2),
+        [_ordering.Copied(dweight, problem.tokens_packing.blocks(problem.tokens, size.token_block) * problem.dilation,
+                          cdiv(problem.channels, size.channel_block)),
+         _ordering.Copied(dbias, problem.tokens_packing.blocks(problem.tokens, size.token_block) * problem.dilation,
+                          cdiv(problem.channels, size.channel_block)),
+         ],
+        persistent=True
+    ):
+        device.launch(ascend_kernels.backward_by_tap, _turn.tasks, _turn.programs, x, halo, weight, bias, dy, dx, dhalo,
+                      _turn.tensor(dweight), _turn.tensor(dbias), problem.tokens_packing.ends, _turn.copies,
+                      _turn.tasks, problem.batch_size, problem.tokens, problem.dilation, problem.halos,
+                      problem.halo_rows, x.stride(0), x.stride(1), dy.stride(0), dy.stride(1),
+                      CHANNELS=problem.channels, WIDTH=problem.width, HAS_HALO=halo is not None,
+                      HAS_BIAS=bias is not None, SILU=silu, CHANNEL_BLOCK=size.channel_block,
+                      TOKEN_BLOCK=size.token_block, TOKEN_TILE=size.token_tile, ORDERED=_turn.ordered)
     return dx, dhalo, dweight, dbias
 
 
@@ -132,3 +155,76 @@ def by_channel(device: Device, problem: Problem, dtaps, dshift, bias):
                       CHANNEL_BLOCK=size.channel_block, num_warps=size.num_warps, num_stages=size.num_stages,
                       enable_fp_fusion=True)
     return dweight, dbias
+
+
+@refitted(rules.sizes, rules.keep_last_ascend, "channels", "width")
+def keep_last(device: Device, problem: Problem, x, before):
+    before = _conversions.contiguous(before)[0]
+    x = dense(x, (problem.tokens_packing.rows, problem.tokens, problem.channels), 2)
+    if problem.tokens == 0:  # dead slots still need a row to point at
+        x = device.empty((problem.tokens_packing.rows, 1, problem.channels), problem.io)
+    if problem.width == 0 and before is not None:  # dead slots still need a row to point at
+        before = device.empty((problem.batch_size, 1, problem.channels), problem.io)
+    last = device.empty((problem.batch_size, problem.width, problem.channels), problem.io)
+    if device.target == "ascend":
+        size = rules.sizes(rules.keep_last_ascend, problem, device, problem.channels, problem.width)
+        tasks = problem.batch_size * cdiv(problem.channels, size.channel_block)
+        device.launch(ascend_kernels.keep_last, tasks, min(tasks, device.cores * 2), x, before, last,
+                      problem.tokens_packing.ends, tasks, problem.tokens, x.stride(0), x.stride(1),
+                      CHANNELS=problem.channels, WIDTH=problem.width, HAS_BEFORE=before is not None,
+                      TAP_BLOCK=size.tap_block, CHANNEL_BLOCK=size.channel_block)
+    else:
+        size = rules.sizes(rules.keep_last_cuda, problem, device, problem.channels, problem.width)
+        tasks = problem.batch_size * cdiv(problem.channels, size.channel_block)
+        device.launch(cuda_kernels.keep_last, tasks, tasks, x, before, last, problem.tokens_packing.ends,
+                      problem.tokens, x.stride(0), x.stride(1), CHANNELS=problem.channels, WIDTH=problem.width,
+                      HAS_BEFORE=before is not None, TAP_BLOCK=size.tap_block, CHANNEL_BLOCK=size.channel_block,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    return last
+
+
+@refitted(rules.sizes, rules.spread_last_ascend, "channels", "width")
+def spread_last(device: Device, problem: Problem, dlast):
+    dlast = dense(dlast, (problem.batch_size, problem.width, problem.channels), 2)
+    if problem.width == 0:  # dead slots still need a row to point at
+        dlast = device.empty((problem.batch_size, 1, problem.channels), problem.io)
+    dx = device.empty((problem.tokens_packing.rows, problem.tokens, problem.channels), problem.io)
+    if device.target == "ascend":
+        size = rules.sizes(rules.spread_last_ascend, problem, device, problem.channels, problem.width)
+        tasks = (problem.tokens_packing.blocks(problem.tokens, size.token_block)
+                 * cdiv(problem.channels, size.channel_block))
+        device.launch(ascend_kernels.spread_last, tasks, min(tasks, device.cores * 2), dlast, dx,
+                      problem.tokens_packing.ends, tasks, problem.batch_size, problem.tokens, dlast.stride(0),
+                      dlast.stride(1), CHANNELS=problem.channels, WIDTH=problem.width, CHANNEL_BLOCK=size.channel_block,
+                      TOKEN_BLOCK=size.token_block)
+    else:
+        size = rules.sizes(rules.spread_last_cuda, problem, device, problem.channels, problem.width)
+        tasks = (problem.tokens_packing.blocks(problem.tokens, size.token_block)
+                 * cdiv(problem.channels, size.channel_block))
+        device.launch(cuda_kernels.spread_last, tasks, tasks, dlast, dx, problem.tokens_packing.ends,
+                      problem.batch_size, problem.tokens, dlast.stride(0), dlast.stride(1), CHANNELS=problem.channels,
+                      WIDTH=problem.width, CHANNEL_BLOCK=size.channel_block, TOKEN_BLOCK=size.token_block,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    return dx
+
+
+@refitted(rules.sizes, rules.shift_back_ascend, "channels", "width")
+def shift_back(device: Device, problem: Problem, dlast):
+    dlast = dense(dlast, (problem.batch_size, problem.width, problem.channels), 1)
+    if problem.width == 0:  # dead slots still need a row to point at
+        dlast = device.empty((problem.batch_size, 1, problem.channels), problem.io)
+    dbefore = device.empty((problem.batch_size, problem.width, problem.channels), problem.io)
+    if device.target == "ascend":
+        size = rules.sizes(rules.shift_back_ascend, problem, device, problem.channels, problem.width)
+        tasks = problem.batch_size * cdiv(problem.channels, size.channel_block)
+        device.launch(ascend_kernels.shift_back, tasks, min(tasks, device.cores * 2), dlast, dbefore,
+                      problem.tokens_packing.ends, tasks, problem.tokens, dlast.stride(0), CHANNELS=problem.channels,
+                      WIDTH=problem.width, TAP_BLOCK=size.tap_block, CHANNEL_BLOCK=size.channel_block)
+    else:
+        size = rules.sizes(rules.shift_back_cuda, problem, device, problem.channels, problem.width)
+        tasks = problem.batch_size * cdiv(problem.channels, size.channel_block)
+        device.launch(cuda_kernels.shift_back, tasks, tasks, dlast, dbefore, problem.tokens_packing.ends,
+                      problem.tokens, dlast.stride(0), CHANNELS=problem.channels, WIDTH=problem.width,
+                      TAP_BLOCK=size.tap_block, CHANNEL_BLOCK=size.channel_block, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
+    return dbefore

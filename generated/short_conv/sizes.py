@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, borrow, choose, power_of_two, prefetch, tile
+from ..sizing import block, borrow, choose, enough_warps, power_of_two, prefetch, tile
 
 
 def by_tap_ascend(channels: int, width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
@@ -17,12 +17,12 @@ def by_tap_ascend(channels: int, width: int, itemsize: int, vector_cores: int, w
 def forward_by_tap_ascend(channels: int, width: int, itemsize: int, vector_cores: int,
                           withheld: int = 0) -> dict[str, int]:
     tap_block = block(width, 1)
-    channel_block = block(channels, 16, 128, (163840 - withheld) // (32*itemsize + 20*tap_block + 296))
+    channel_block = block(channels, 16, 128, (163840 - withheld) // (48*itemsize + 20*tap_block + 296))
     token_block = block(192, 16)
     tap_tile = 1
     token_tile = tile(token_block, 16,
                       (-20*channel_block*tap_block - 4*channel_block*tap_tile - 4*channel_block - withheld + 163840)
-                      // (2*channel_block*(itemsize + 9)))
+                      // (3*channel_block*(itemsize + 6)))
     return dict(tap_block=tap_block, channel_block=channel_block, token_block=token_block, tap_tile=tap_tile,
                 token_tile=token_tile)
 
@@ -53,7 +53,7 @@ def forward_cuda(channels: int, width: int, itemsize: int, shared_bytes: int) ->
     tap_tile = tile(tap_block, 1, 1)
     token_tile = tile(token_block, 1, 1)
     num_warps = 4
-    num_stages = prefetch(4, shared_bytes, channel_block*itemsize*token_tile)
+    num_stages = prefetch(4, shared_bytes, 2*channel_block*itemsize*token_tile)
     return dict(tap_block=tap_block, channel_block=channel_block, token_block=token_block, tap_tile=tap_tile,
                 token_tile=token_tile, num_warps=num_warps, num_stages=num_stages)
 
@@ -78,6 +78,51 @@ def by_channel_cuda(channels: int, width: int, itemsize: int, shared_bytes: int)
     return dict(tap_block=tap_block, channel_block=channel_block, num_warps=num_warps, num_stages=num_stages)
 
 
+def keep_last_ascend(channels: int, width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    tap_block = block(width, 1)
+    channel_block = block(channels, 16, 4096, 32768 // (itemsize*tap_block),
+                          (-24*tap_block - withheld + 98280) // (tap_block*(3*itemsize + 10)))
+    return dict(tap_block=tap_block, channel_block=channel_block)
+
+
+def keep_last_cuda(channels: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    tap_block = power_of_two(width, 1)
+    channel_block = power_of_two(channels, 1, 2048)
+    num_warps = enough_warps(1, 16, 32, channel_block*tap_block)
+    num_stages = 2
+    return dict(tap_block=tap_block, channel_block=channel_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def spread_last_ascend(channels: int, width: int, itemsize: int, vector_cores: int,
+                       withheld: int = 0) -> dict[str, int]:
+    channel_block = block(channels, 16, 4096, (131048 - withheld) // (2*itemsize))
+    token_block = block(2, 1, (131072 - withheld) // (2*channel_block*itemsize + 24))
+    return dict(channel_block=channel_block, token_block=token_block)
+
+
+def spread_last_cuda(channels: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    channel_block = power_of_two(channels, 1, 4096)
+    token_block = power_of_two(1, 1)
+    num_warps = enough_warps(1, 16, 32, channel_block*token_block)
+    num_stages = 2
+    return dict(channel_block=channel_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def shift_back_ascend(channels: int, width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    tap_block = block(width, 1)
+    channel_block = block(channels, 16, 4096, 32768 // (itemsize*tap_block),
+                          (-24*tap_block - withheld + 131072) // (2*itemsize*tap_block))
+    return dict(tap_block=tap_block, channel_block=channel_block)
+
+
+def shift_back_cuda(channels: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    tap_block = power_of_two(width, 1)
+    channel_block = power_of_two(channels, 1, 2048)
+    num_warps = enough_warps(1, 16, 32, channel_block*tap_block)
+    num_stages = 2
+    return dict(tap_block=tap_block, channel_block=channel_block, num_warps=num_warps, num_stages=num_stages)
+
+
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
     by_tap_ascend: {(4096, 4): (4, 256)},
@@ -87,6 +132,12 @@ TUNED = {
     forward_cuda: {(4096, 4): (4, 512, 16, 1, 1, 4, 5)},
     backward_cuda: {(4096, 4): (4, 512, 32, 1, 1, 4, 5)},
     by_channel_cuda: {(4096, 4): (4, 128, 4, 2)},
+    keep_last_ascend: {},
+    keep_last_cuda: {},
+    spread_last_ascend: {},
+    spread_last_cuda: {},
+    shift_back_ascend: {},
+    shift_back_cuda: {},
 }
 # The same for pipelines that have one vector core.
 FOR_ONE_CORE = {

@@ -8,7 +8,7 @@ import torch
 from .. import arguments as _checks, conversions as _conversions
 from ..arguments import Extent, Tensor
 from ..autograd import Operator
-from ..device import allow_atomics, device_of
+from ..device import device_of
 from . import launch
 
 __all__ = ["SparseFlashAttentionTriton", "sparse_flash_attention"]
@@ -70,14 +70,11 @@ def _sparse_flash_attention_forward(device, problem, q, kv, attn_sink, topk_idxs
 
 def _sparse_flash_attention_backward(device, problem, q, kv, attn_sink, topk_idxs, sm_scale, out, lse, dout):
     if device.target == "ascend":
-        allow_atomics("sparse_flash_attention_backward")
         delta = launch.row_dots(device, problem, out, dout)
         dq, sums = launch.dq_dkv(device, problem, q, kv, topk_idxs, dout, lse, delta, sm_scale, out, attn_sink)
     if device.target == "cuda" and launch.all_gradients_fits(device, problem):
-        allow_atomics("sparse_flash_attention_backward")
         dq, sums, delta = launch.all_gradients(device, problem, q, kv, topk_idxs, dout, lse, sm_scale, out, attn_sink)
     if device.target == "cuda" and not launch.all_gradients_fits(device, problem):
-        allow_atomics("sparse_flash_attention_backward")
         delta = launch.row_dots(device, problem, out, dout)
         ds, total, sums = launch.dkv_ds(device, problem, q, kv, topk_idxs, dout, lse, delta, sm_scale)
         dq = launch.dq_from_ds(device, problem, kv, topk_idxs, ds, total, out, attn_sink, lse, delta, sm_scale)

@@ -884,13 +884,14 @@ def row_dots(out_ptr, dout_ptr, delta_ptr, tasks, batch_size, dout_token_stride,
 
 
 @triton.jit
-def _dq_dkv_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key_stride, kv_batch_stride, idx_token_stride,
-                   idx_batch_stride, program, step, programs, block, core, TOPK, HEAD_DIM, DIM_BLOCK, SLOT_BLOCK,
-                   GATHER_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO):
+def _dq_dkv_gather(kv_ptr, idx_ptr, rows_ring, first_task, batch_size, keys, kv_key_stride, kv_batch_stride,
+                   idx_token_stride, idx_batch_stride, program, step, programs, block, core, TOPK, HEAD_DIM, DIM_BLOCK,
+                   SLOT_BLOCK, GATHER_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO):
     """gather (spec.py:128): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
-    token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
-    batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
+    whole_task = first_task + task if ORDERED else task
+    token = tl.cast(whole_task // HEAD_BLOCKS // batch_size, tl.int64)
+    batch = tl.cast(whole_task // HEAD_BLOCKS % batch_size, tl.int64)
     slot_start = block * SLOT_BLOCK
     dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
@@ -924,14 +925,15 @@ def _dq_dkv_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key_stride, 
 
 
 @triton.jit
-def _dq_dkv_scores(q_ptr, dout_ptr, rows_ring, z_ring, dp_ring, batch_size, q_token_stride, q_batch_stride,
+def _dq_dkv_scores(q_ptr, dout_ptr, rows_ring, z_ring, dp_ring, first_task, batch_size, q_token_stride, q_batch_stride,
                    dout_token_stride, dout_batch_stride, program, step, programs, block, HEADS, TOPK, HEAD_DIM,
-                   DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCORES_SLOT, SLOT_BLOCKS, HEAD_BLOCKS):
+                   DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCORES_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS):
     """scores (fragments/attention.py:42): cube"""
     task = program + step // SLOT_BLOCKS * programs
-    token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
-    batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
-    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    whole_task = first_task + task if ORDERED else task
+    token = tl.cast(whole_task // HEAD_BLOCKS // batch_size, tl.int64)
+    batch = tl.cast(whole_task // HEAD_BLOCKS % batch_size, tl.int64)
+    head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
     slot_start = block * SLOT_BLOCK
     dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
@@ -963,14 +965,15 @@ def _dq_dkv_scores(q_ptr, dout_ptr, rows_ring, z_ring, dp_ring, batch_size, q_to
 
 
 @triton.jit
-def _dq_dkv_weights(idx_ptr, lse_ptr, delta_ptr, z_ring, dp_ring, ds_ring, p_ring, scale, batch_size, keys,
+def _dq_dkv_weights(idx_ptr, lse_ptr, delta_ptr, z_ring, dp_ring, ds_ring, p_ring, scale, first_task, batch_size, keys,
                     idx_token_stride, idx_batch_stride, program, step, programs, block, core, HEADS, TOPK, HEAD_BLOCK,
-                    SLOT_BLOCK, WEIGHTS_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO):
+                    SLOT_BLOCK, WEIGHTS_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO):
     """weights (fragments/attention.py:44): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
-    token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
-    batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
-    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    whole_task = first_task + task if ORDERED else task
+    token = tl.cast(whole_task // HEAD_BLOCKS // batch_size, tl.int64)
+    batch = tl.cast(whole_task // HEAD_BLOCKS % batch_size, tl.int64)
+    head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
     slot_start = block * SLOT_BLOCK
     head_local = tl.arange(0, HEAD_BLOCK)
     head = head_start + head_local
@@ -1008,14 +1011,15 @@ def _dq_dkv_weights(idx_ptr, lse_ptr, delta_ptr, z_ring, dp_ring, ds_ring, p_rin
 
 
 @triton.jit
-def _dq_dkv_keys(q_ptr, dout_ptr, ds_ring, p_ring, drows_ring, batch_size, q_token_stride, q_batch_stride,
+def _dq_dkv_keys(q_ptr, dout_ptr, ds_ring, p_ring, drows_ring, first_task, batch_size, q_token_stride, q_batch_stride,
                  dout_token_stride, dout_batch_stride, program, step, programs, block, HEADS, TOPK, HEAD_DIM, DIM_BLOCK,
-                 HEAD_BLOCK, SLOT_BLOCK, KEYS_DIM, KEYS_SLOT, SLOT_BLOCKS, HEAD_BLOCKS):
+                 HEAD_BLOCK, SLOT_BLOCK, KEYS_DIM, KEYS_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS):
     """keys (fragments/attention.py:61): cube"""
     task = program + step // SLOT_BLOCKS * programs
-    token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
-    batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
-    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    whole_task = first_task + task if ORDERED else task
+    token = tl.cast(whole_task // HEAD_BLOCKS // batch_size, tl.int64)
+    batch = tl.cast(whole_task // HEAD_BLOCKS % batch_size, tl.int64)
+    head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
     slot_start = block * SLOT_BLOCK
     head_local = tl.arange(0, HEAD_BLOCK)
     head = head_start + head_local
@@ -1049,11 +1053,12 @@ def _dq_dkv_keys(q_ptr, dout_ptr, ds_ring, p_ring, drows_ring, batch_size, q_tok
 
 
 @triton.jit
-def _dq_dkv_queries(rows_ring, ds_ring, part_ring, program, step, programs, block, HEADS, TOPK, HEAD_DIM, DIM_BLOCK,
-                    HEAD_BLOCK, SLOT_BLOCK, QUERIES_DIM, QUERIES_SLOT, SLOT_BLOCKS, HEAD_BLOCKS):
+def _dq_dkv_queries(rows_ring, ds_ring, part_ring, first_task, program, step, programs, block, HEADS, TOPK, HEAD_DIM,
+                    DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, QUERIES_DIM, QUERIES_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS):
     """queries (spec.py:132): cube"""
     task = program + step // SLOT_BLOCKS * programs
-    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    whole_task = first_task + task if ORDERED else task
+    head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
     slot_start = block * SLOT_BLOCK
     head_local = tl.arange(0, HEAD_BLOCK)
     head = head_start + head_local
@@ -1081,20 +1086,19 @@ def _dq_dkv_queries(rows_ring, ds_ring, part_ring, program, step, programs, bloc
 
 
 @triton.jit
-def _dq_dkv_scatter(idx_ptr, dkv_ptr, drows_ring, batch_size, keys, idx_token_stride, idx_batch_stride, program, step,
-                    programs, block, core, TOPK, HEAD_DIM, DIM_BLOCK, SLOT_BLOCK, SCATTER_SLOT, ATOMIC_SHARE,
-                    SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE):
+def _dq_dkv_scatter(idx_ptr, dkv_ptr, dkv_places_ptr, drows_ring, first_task, log_steps, batch_size, keys,
+                    idx_token_stride, idx_batch_stride, program, step, programs, block, core, TOPK, HEAD_DIM, DIM_BLOCK,
+                    SLOT_BLOCK, SCATTER_SLOT, ORDERED, ATOMIC_SHARE, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE):
     """scatter (spec.py:134): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
-    token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
-    batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
+    whole_task = first_task + task if ORDERED else task
+    token = tl.cast(whole_task // HEAD_BLOCKS // batch_size, tl.int64)
+    batch = tl.cast(whole_task // HEAD_BLOCKS % batch_size, tl.int64)
     slot_start = block * SLOT_BLOCK
     dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     slot_of_1 = tl.cast(program, tl.int64)
     drows_base = drows_ring + slot_of_1 * SLOT_BLOCK * DIM_BLOCK
-    idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
-    dkv_base = dkv_ptr + batch * HEAD_DIM
     for slot_tile in range(0, SLOT_SHARE, SCATTER_SLOT):
         slot_local = core * SLOT_SHARE + slot_tile + tl.arange(0, SCATTER_SLOT)
         slot = slot_start + slot_local
@@ -1102,23 +1106,41 @@ def _dq_dkv_scatter(idx_ptr, dkv_ptr, drows_ring, batch_size, keys, idx_token_st
         drows = tl.load(drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
                         mask=slot_ok[:, None] & dim_ok[None, :], other=0.0)
         addend = drows * ATOMIC_SHARE
-        first = slot_start + core * SLOT_SHARE + slot_tile
-        for row in range(tl.minimum(SCATTER_SLOT, TOPK - first)):
-            key = tl.load(idx_base + (first + row))
-            # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
-            named = (key >= 0) & (key < keys)
-            key = tl.where(named, key, 0)
-            data = al.extract_slice(addend, [row, 0], [1, DIM_BLOCK], [1, 1])
-            tl.atomic_add(dkv_base + tl.cast(key, tl.int64) * batch_size * HEAD_DIM + dim[None, :], data,
-                          mask=dim[None, :] < tl.where(named, HEAD_DIM, 0))
+        if ORDERED:
+            entry = (tl.cast(task * (log_steps + 1) + tl.minimum(block, log_steps), tl.int64) * SLOT_BLOCK
+                     + core * SLOT_SHARE + slot_tile)
+            tl.store(dkv_ptr + entry * HEAD_DIM + (tl.arange(0, SCATTER_SLOT)[:, None] * HEAD_DIM + dim[None, :]),
+                     addend, mask=slot_ok[:, None] & dim_ok[None, :])
+            idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
+            idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
+            first_row = tl.cast(batch * HEAD_DIM // HEAD_DIM, tl.int32)
+            idx_f32 = idx.to(tl.float32)
+            live = (idx_f32 >= 0) & (idx_f32 < keys)
+            tl.store(dkv_places_ptr + entry + tl.arange(0, SCATTER_SLOT),
+                     tl.where(live, idx.to(tl.int32) * tl.cast(batch_size * HEAD_DIM // HEAD_DIM, tl.int32) + first_row,
+                              -1),
+                     mask=slot_ok)
+        else:
+            first = slot_start + core * SLOT_SHARE + slot_tile
+            idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
+            dkv_base = dkv_ptr + batch * HEAD_DIM
+            for row in range(tl.minimum(SCATTER_SLOT, TOPK - first)):
+                key = tl.load(idx_base + (first + row))
+                # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
+                named = (key >= 0) & (key < keys)
+                key = tl.where(named, key, 0)
+                data = al.extract_slice(addend, [row, 0], [1, DIM_BLOCK], [1, 1])
+                tl.atomic_add(dkv_base + tl.cast(key, tl.int64) * batch_size * HEAD_DIM + dim[None, :], data,
+                              mask=dim[None, :] < tl.where(named, HEAD_DIM, 0))
 
 
 @triton.jit
-def _dq_dkv_total(ds_ring, total_ring, program, step, programs, block, core, HEADS, TOPK, HEAD_BLOCK, SLOT_BLOCK,
-                  TOTAL_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE):
+def _dq_dkv_total(ds_ring, total_ring, first_task, program, step, programs, block, core, HEADS, TOPK, HEAD_BLOCK,
+                  SLOT_BLOCK, TOTAL_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE):
     """total (spec.py:136): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
-    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    whole_task = first_task + task if ORDERED else task
+    head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
     slot_start = block * SLOT_BLOCK
     head_local = core * HEAD_SHARE + tl.arange(0, HEAD_SHARE)
     head = head_start + head_local
@@ -1147,14 +1169,15 @@ def _dq_dkv_total(ds_ring, total_ring, program, step, programs, block, core, HEA
 
 
 @triton.jit
-def _dq_dkv_add(lse_ptr, delta_ptr, out_ptr, sink_ptr, dq_ptr, total_ring, acc_ring, part_ring, scale, batch_size,
-                program, step, programs, core, block, HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, ADD_HEAD, SLOT_BLOCKS,
-                HEAD_BLOCKS, HEAD_SHARE, IO):
+def _dq_dkv_add(lse_ptr, delta_ptr, out_ptr, sink_ptr, dq_ptr, total_ring, acc_ring, part_ring, scale, first_task,
+                batch_size, program, step, programs, core, block, HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, ADD_HEAD,
+                ORDERED, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO):
     """add (spec.py:138): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
-    token = tl.cast(task // HEAD_BLOCKS // batch_size, tl.int64)
-    batch = tl.cast(task // HEAD_BLOCKS % batch_size, tl.int64)
-    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    whole_task = first_task + task if ORDERED else task
+    token = tl.cast(whole_task // HEAD_BLOCKS // batch_size, tl.int64)
+    batch = tl.cast(whole_task // HEAD_BLOCKS % batch_size, tl.int64)
+    head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
     dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     previous_slot_of_2 = tl.cast(program * 2 + (step - 1) % 2, tl.int64)
@@ -1202,15 +1225,16 @@ def _dq_dkv_add(lse_ptr, delta_ptr, out_ptr, sink_ptr, dq_ptr, total_ring, acc_r
                      mask=head_ok[:, None] & dim_ok[None, :])
 
 
-@triton.jit(do_not_specialize=["tasks", "batch_size", "keys"])
-def dq_dkv(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, out_ptr, sink_ptr, dq_ptr, dkv_ptr, rows_ring, z_ring,
-           dp_ring, ds_ring, p_ring, drows_ring, total_ring, acc_ring, part_ring, scale, tasks, batch_size, keys,
-           q_token_stride, q_batch_stride, kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride,
-           dout_token_stride, dout_batch_stride, HEADS: tl.constexpr, TOPK: tl.constexpr, HEAD_DIM: tl.constexpr,
-           DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr,
-           SCORES_SLOT: tl.constexpr, WEIGHTS_SLOT: tl.constexpr, KEYS_DIM: tl.constexpr, KEYS_SLOT: tl.constexpr,
-           QUERIES_DIM: tl.constexpr, QUERIES_SLOT: tl.constexpr, SCATTER_SLOT: tl.constexpr, TOTAL_SLOT: tl.constexpr,
-           ADD_HEAD: tl.constexpr, VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
+@triton.jit(do_not_specialize=["tasks", "first_task", "log_steps", "batch_size", "keys"])
+def dq_dkv(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, out_ptr, sink_ptr, dq_ptr, dkv_ptr, dkv_places_ptr,
+           rows_ring, z_ring, dp_ring, ds_ring, p_ring, drows_ring, total_ring, acc_ring, part_ring, scale, tasks,
+           first_task, log_steps, batch_size, keys, q_token_stride, q_batch_stride, kv_key_stride, kv_batch_stride,
+           idx_token_stride, idx_batch_stride, dout_token_stride, dout_batch_stride, HEADS: tl.constexpr,
+           TOPK: tl.constexpr, HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+           SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr, SCORES_SLOT: tl.constexpr, WEIGHTS_SLOT: tl.constexpr,
+           KEYS_DIM: tl.constexpr, KEYS_SLOT: tl.constexpr, QUERIES_DIM: tl.constexpr, QUERIES_SLOT: tl.constexpr,
+           SCATTER_SLOT: tl.constexpr, TOTAL_SLOT: tl.constexpr, ADD_HEAD: tl.constexpr, ORDERED: tl.constexpr,
+           VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
     """Both gradients in one pass, so that each key is gathered once."""
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
@@ -1229,9 +1253,9 @@ def dq_dkv(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, out_ptr, sink_p
             step = tick
             if step < steps:
                 block = step % SLOT_BLOCKS
-                _dq_dkv_gather(kv_ptr, idx_ptr, rows_ring, batch_size, keys, kv_key_stride, kv_batch_stride,
+                _dq_dkv_gather(kv_ptr, idx_ptr, rows_ring, first_task, batch_size, keys, kv_key_stride, kv_batch_stride,
                                idx_token_stride, idx_batch_stride, program, step, programs, block, core, TOPK, HEAD_DIM,
-                               DIM_BLOCK, SLOT_BLOCK, GATHER_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO)
+                               DIM_BLOCK, SLOT_BLOCK, GATHER_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO)
                 al.sync_block_set("vector", "cube", 0)  # rows ready
             step = tick - 1
             if (step >= 0) & (step < steps):
@@ -1239,17 +1263,19 @@ def dq_dkv(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, out_ptr, sink_p
                 al.sync_block_wait("vector", "cube", 0)  # rows ready
                 if step >= 1:
                     al.sync_block_wait("vector", "cube", 5)  # z, dp free
-                _dq_dkv_scores(q_ptr, dout_ptr, rows_ring, z_ring, dp_ring, batch_size, q_token_stride, q_batch_stride,
-                               dout_token_stride, dout_batch_stride, program, step, programs, block, HEADS, TOPK,
-                               HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCORES_SLOT, SLOT_BLOCKS, HEAD_BLOCKS)
+                _dq_dkv_scores(q_ptr, dout_ptr, rows_ring, z_ring, dp_ring, first_task, batch_size, q_token_stride,
+                               q_batch_stride, dout_token_stride, dout_batch_stride, program, step, programs, block,
+                               HEADS, TOPK, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCORES_SLOT, ORDERED,
+                               SLOT_BLOCKS, HEAD_BLOCKS)
                 al.sync_block_set("cube", "vector", 1)  # z, dp ready
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
                 al.sync_block_wait("cube", "vector", 1)  # z, dp ready
-                _dq_dkv_weights(idx_ptr, lse_ptr, delta_ptr, z_ring, dp_ring, ds_ring, p_ring, scale, batch_size, keys,
-                                idx_token_stride, idx_batch_stride, program, step, programs, block, core, HEADS, TOPK,
-                                HEAD_BLOCK, SLOT_BLOCK, WEIGHTS_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO)
+                _dq_dkv_weights(idx_ptr, lse_ptr, delta_ptr, z_ring, dp_ring, ds_ring, p_ring, scale, first_task,
+                                batch_size, keys, idx_token_stride, idx_batch_stride, program, step, programs, block,
+                                core, HEADS, TOPK, HEAD_BLOCK, SLOT_BLOCK, WEIGHTS_SLOT, ORDERED, SLOT_BLOCKS,
+                                HEAD_BLOCKS, SLOT_SHARE, IO)
                 al.sync_block_set("vector", "cube", 2)  # ds, p ready
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 5)  # z, dp free
@@ -1259,39 +1285,42 @@ def dq_dkv(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, out_ptr, sink_p
                 al.sync_block_wait("vector", "cube", 2)  # ds, p ready
                 if step >= 1:
                     al.sync_block_wait("vector", "cube", 6)  # drows free
-                _dq_dkv_keys(q_ptr, dout_ptr, ds_ring, p_ring, drows_ring, batch_size, q_token_stride, q_batch_stride,
-                             dout_token_stride, dout_batch_stride, program, step, programs, block, HEADS, TOPK,
-                             HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, KEYS_DIM, KEYS_SLOT, SLOT_BLOCKS, HEAD_BLOCKS)
+                _dq_dkv_keys(q_ptr, dout_ptr, ds_ring, p_ring, drows_ring, first_task, batch_size, q_token_stride,
+                             q_batch_stride, dout_token_stride, dout_batch_stride, program, step, programs, block,
+                             HEADS, TOPK, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, KEYS_DIM, KEYS_SLOT, ORDERED,
+                             SLOT_BLOCKS, HEAD_BLOCKS)
                 al.sync_block_set("cube", "vector", 3)  # drows ready
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
                 if step >= 1:
                     al.sync_block_wait("vector", "cube", 7)  # part free
-                _dq_dkv_queries(rows_ring, ds_ring, part_ring, program, step, programs, block, HEADS, TOPK, HEAD_DIM,
-                                DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, QUERIES_DIM, QUERIES_SLOT, SLOT_BLOCKS, HEAD_BLOCKS)
+                _dq_dkv_queries(rows_ring, ds_ring, part_ring, first_task, program, step, programs, block, HEADS, TOPK,
+                                HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, QUERIES_DIM, QUERIES_SLOT, ORDERED,
+                                SLOT_BLOCKS, HEAD_BLOCKS)
                 al.sync_block_set("cube", "vector", 4)  # part ready
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
                 al.sync_block_wait("cube", "vector", 3)  # drows ready
-                _dq_dkv_scatter(idx_ptr, dkv_ptr, drows_ring, batch_size, keys, idx_token_stride, idx_batch_stride,
-                                program, step, programs, block, core, TOPK, HEAD_DIM, DIM_BLOCK, SLOT_BLOCK,
-                                SCATTER_SLOT, ATOMIC_SHARE, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE)
+                _dq_dkv_scatter(idx_ptr, dkv_ptr, dkv_places_ptr, drows_ring, first_task, log_steps, batch_size, keys,
+                                idx_token_stride, idx_batch_stride, program, step, programs, block, core, TOPK,
+                                HEAD_DIM, DIM_BLOCK, SLOT_BLOCK, SCATTER_SLOT, ORDERED, ATOMIC_SHARE, SLOT_BLOCKS,
+                                HEAD_BLOCKS, SLOT_SHARE)
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 6)  # drows free
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
-                _dq_dkv_total(ds_ring, total_ring, program, step, programs, block, core, HEADS, TOPK, HEAD_BLOCK,
-                              SLOT_BLOCK, TOTAL_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE)
+                _dq_dkv_total(ds_ring, total_ring, first_task, program, step, programs, block, core, HEADS, TOPK,
+                              HEAD_BLOCK, SLOT_BLOCK, TOTAL_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE)
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
                 al.sync_block_wait("cube", "vector", 4)  # part ready
                 _dq_dkv_add(lse_ptr, delta_ptr, out_ptr, sink_ptr, dq_ptr, total_ring, acc_ring, part_ring, scale,
-                            batch_size, program, step, programs, core, block, HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK,
-                            ADD_HEAD, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO)
+                            first_task, batch_size, program, step, programs, core, block, HEADS, HEAD_DIM, DIM_BLOCK,
+                            HEAD_BLOCK, ADD_HEAD, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO)
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 7)  # part free
 

@@ -253,20 +253,23 @@ def row_dots(out_ptr, dout_ptr, delta_ptr, batch_size, dout_token_stride, dout_b
 
 
 @mended
-@triton.jit(do_not_specialize=["batch_size", "keys"])
-def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, total_ptr, dkv_ptr, scale, batch_size,
-           keys, q_token_stride, q_batch_stride, kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride,
-           dout_token_stride, dout_batch_stride, HEADS: tl.constexpr, TOPK: tl.constexpr, HEAD_DIM: tl.constexpr,
-           HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
+@triton.jit(do_not_specialize=["first_task", "log_steps", "batch_size", "keys"])
+def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, total_ptr, dkv_ptr, copies_ptr,
+           dkv_places_ptr, scale, first_task, log_steps, batch_size, keys, q_token_stride, q_batch_stride,
+           kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride, dout_token_stride, dout_batch_stride,
+           HEADS: tl.constexpr, TOPK: tl.constexpr, HEAD_DIM: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+           SLOT_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr, ORDERED: tl.constexpr):
     """The keys' gradient, and the scores' with their sum for `dq_from_ds`."""
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
+    total_own = total_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else total_ptr
     task = tl.program_id(0)
-    token = tl.cast(task // SLOT_BLOCKS // HEAD_BLOCKS // batch_size, tl.int64)
-    batch = tl.cast(task // SLOT_BLOCKS // HEAD_BLOCKS % batch_size, tl.int64)
-    head_start = task // SLOT_BLOCKS % HEAD_BLOCKS * HEAD_BLOCK
-    slot_start = task % SLOT_BLOCKS * SLOT_BLOCK
+    whole_task = first_task + task if ORDERED else task
+    token = tl.cast(whole_task // SLOT_BLOCKS // HEAD_BLOCKS // batch_size, tl.int64)
+    batch = tl.cast(whole_task // SLOT_BLOCKS // HEAD_BLOCKS % batch_size, tl.int64)
+    head_start = whole_task // SLOT_BLOCKS % HEAD_BLOCKS * HEAD_BLOCK
+    slot_start = whole_task % SLOT_BLOCKS * SLOT_BLOCK
     slot = slot_start + tl.arange(0, SLOT_BLOCK)
     slot_ok = inside(slot, TOPK, SLOT_BLOCK)
     head = head_start + tl.arange(0, HEAD_BLOCK)
@@ -302,13 +305,12 @@ def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, to
     dscores_base = dscores_ptr + (token * batch_size + batch) * TOPK * HEADS
     # scatter (spec.py:200)
     tl.store(dscores_base + slot[:, None] * HEADS + head[None, :], ds.to(IO), mask=slot_ok[:, None] & head_ok[None, :])
-    total_base = total_ptr + (token * batch_size + batch) * HEADS
+    total_base = total_own + (token * batch_size + batch) * HEADS
     tl.atomic_add(total_base + head, tl.sum(tl.where(slot_ok[:, None], ds.to(IO).to(tl.float32), 0.0), axis=0),
                   mask=head_ok, sem="relaxed")
     # weights (fragments/attention.py:44)
     ds_io = tl.where(head_ok[None, :], ds, 0.0).to(IO)
     p_io = tl.where(head_ok[None, :], p, 0.0).to(IO)
-    dkv_base = dkv_ptr + batch * HEAD_DIM
     for dim_tile in range(0, HEAD_DIM, DIM_TILE):
         dim = dim_tile + tl.arange(0, DIM_TILE)
         dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
@@ -318,9 +320,20 @@ def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, to
                        other=0.0)
         # keys (fragments/attention.py:61)
         drows = tl.dot(p_io, dout, tl.dot(ds_io, q, input_precision="tf32x3"), input_precision="tf32x3")
-        # scatter (spec.py:200)
-        tl.atomic_add(dkv_base + idx.to(tl.int64)[:, None] * batch_size * HEAD_DIM + dim[None, :], drows,
-                      mask=live[:, None] & dim_ok[None, :], sem="relaxed")
+        if ORDERED:
+            entry = tl.cast(task * (log_steps + 1) + tl.minimum(0, log_steps), tl.int64) * SLOT_BLOCK
+            tl.store(dkv_ptr + entry * HEAD_DIM + (tl.arange(0, SLOT_BLOCK)[:, None] * HEAD_DIM + dim[None, :]), drows,
+                     mask=slot_ok[:, None] & dim_ok[None, :])
+            first_row = tl.cast(batch * HEAD_DIM // HEAD_DIM, tl.int32)
+            tl.store(dkv_places_ptr + entry + tl.arange(0, SLOT_BLOCK),
+                     tl.where(live, idx.to(tl.int32) * tl.cast(batch_size * HEAD_DIM // HEAD_DIM, tl.int32) + first_row,
+                              -1),
+                     mask=slot_ok)
+        else:
+            dkv_base = dkv_ptr + batch * HEAD_DIM
+            # scatter (spec.py:200)
+            tl.atomic_add(dkv_base + idx.to(tl.int64)[:, None] * batch_size * HEAD_DIM + dim[None, :], drows,
+                          mask=live[:, None] & dim_ok[None, :], sem="relaxed")
 
 
 @mended

@@ -253,19 +253,20 @@ def forward(q_ptr, kv_ptr, sink_ptr, idx_ptr, out_ptr, lse_ptr, scale, tasks, ba
 
 
 @gluon.jit
-def _all_gradients_copy(q_ptr, kv_ptr, idx_ptr, dout_ptr, tasks, batch_size, keys, q_token_stride, q_batch_stride,
-                        kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride, dout_token_stride,
-                        dout_batch_stride, dout_q_free, dout_q_free_2, dout_ring, q_ring, dout_ready, dout_q_ready,
-                        dout_q_ready_2, rows_free, rows_free_2, rows_ring, rows_ready, HEADS, TOPK, HEAD_DIM, DIM_BLOCK,
-                        HEAD_BLOCK, SLOT_BLOCK, ROOMY, HEAD_BLOCKS, SLOT_BLOCKS):
+def _all_gradients_copy(q_ptr, kv_ptr, idx_ptr, dout_ptr, tasks, first_task, batch_size, keys, q_token_stride,
+                        q_batch_stride, kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride,
+                        dout_token_stride, dout_batch_stride, dout_q_free, dout_q_free_2, dout_ring, q_ring, dout_ready,
+                        dout_q_ready, dout_q_ready_2, rows_free, rows_free_2, rows_ring, rows_ready, HEADS, TOPK,
+                        HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, ORDERED, HEAD_BLOCKS, SLOT_BLOCKS):
     """Copies dout, rows, q to shared memory."""
     BY_ROWS: gl.constexpr = plain_layout(2, gl.num_warps())
     turn = 0
     steps_taken = 0
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
-        token = gl.cast(task // HEAD_BLOCKS // batch_size, gl.int64)
-        batch = gl.cast(task // HEAD_BLOCKS % batch_size, gl.int64)
-        head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+        whole_task = first_task + task if ORDERED else task
+        token = gl.cast(whole_task // HEAD_BLOCKS // batch_size, gl.int64)
+        batch = gl.cast(whole_task // HEAD_BLOCKS % batch_size, gl.int64)
+        head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
         head = head_start + gl.arange(0, HEAD_BLOCK, layout=gl.SliceLayout(1, BY_ROWS))
         head_ok = all_inside(head, HEADS, HEAD_BLOCK)
         dim = gl.arange(0, DIM_BLOCK, layout=gl.SliceLayout(0, BY_ROWS))
@@ -303,26 +304,30 @@ def _all_gradients_copy(q_ptr, kv_ptr, idx_ptr, dout_ptr, tasks, batch_size, key
 
 
 @gluon.jit
-def _all_gradients_keys(idx_ptr, dkv_ptr, tasks, batch_size, keys, idx_token_stride, idx_batch_stride, dout_q_ready,
-                        p_ds_ready, ds_ring, q_ring, p_ring, dout_ring, p_ds_free, dout_q_free, TOPK, HEAD_DIM,
-                        SLOT_BLOCK, KEYS_DIM, HEAD_BLOCKS, SLOT_BLOCKS):
+def _all_gradients_keys(idx_ptr, dkv_ptr, dkv_places_ptr, tasks, first_task, log_steps, batch_size, keys,
+                        idx_token_stride, idx_batch_stride, dout_q_ready, p_ds_ready, ds_ring, q_ring, p_ring,
+                        dout_ring, p_ds_free, dout_q_free, TOPK, HEAD_DIM, SLOT_BLOCK, KEYS_DIM, ORDERED, HEAD_BLOCKS,
+                        SLOT_BLOCKS):
     """The stages keys, scatter."""
     LIKE_DROWS: gl.constexpr = product_layout([SLOT_BLOCK, KEYS_DIM], gl.num_warps())
     FOR_MEMORY: gl.constexpr = memory_layout([SLOT_BLOCK, KEYS_DIM], gl.num_warps(), True)
+    IN_A_ROW: gl.constexpr = plain_layout(1, gl.num_warps())
     turn = 0
     steps_taken = 0
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
-        token = gl.cast(task // HEAD_BLOCKS // batch_size, gl.int64)
-        batch = gl.cast(task // HEAD_BLOCKS % batch_size, gl.int64)
+        whole_task = first_task + task if ORDERED else task
+        token = gl.cast(whole_task // HEAD_BLOCKS // batch_size, gl.int64)
+        batch = gl.cast(whole_task // HEAD_BLOCKS % batch_size, gl.int64)
         idx_base = idx_ptr + token * idx_token_stride + batch * idx_batch_stride
-        dkv_base = dkv_ptr + batch * HEAD_DIM
         wait_for_copies(dout_q_ready, turn)
         for step in range(SLOT_BLOCKS):
             slot_start = step * SLOT_BLOCK
             slot = slot_start + gl.arange(0, SLOT_BLOCK, layout=gl.SliceLayout(1, FOR_MEMORY))
-            slot_ok = all_inside(slot, TOPK, SLOT_BLOCK)
-            idx = gl.load(idx_base + slot, mask=slot_ok, other=-1)
-            live = (idx >= 0) & (idx < keys)
+            slot_2 = slot_start + gl.arange(0, SLOT_BLOCK, layout=IN_A_ROW)
+            slot_ok = all_inside(slot_2, TOPK, SLOT_BLOCK)
+            slot_ok_2 = all_inside(slot, TOPK, SLOT_BLOCK)
+            idx = gl.load(idx_base + slot, mask=slot_ok_2, other=-1)
+            idx_2 = gl.load(idx_base + slot_2, mask=slot_ok, other=-1)
             wait(p_ds_ready, steps_taken)
             for dim_tile in gl.static_range(0, HEAD_DIM, KEYS_DIM):
                 dim = dim_tile + gl.arange(0, KEYS_DIM, layout=gl.SliceLayout(0, FOR_MEMORY))
@@ -333,9 +338,26 @@ def _all_gradients_keys(idx_ptr, dkv_ptr, tasks, batch_size, keys, idx_token_str
                                      p_ring.index(steps_taken % 2).permute([1, 0]),
                                      dout_ring.index(only_slot(steps_taken)).slice(dim_tile, KEYS_DIM, 1),
                                      gl.zeros([SLOT_BLOCK, KEYS_DIM], gl.float32, layout=LIKE_DROWS))
-                # scatter (spec.py:134)
-                gl.atomic_add(dkv_base + idx.to(gl.int64)[:, None] * batch_size * HEAD_DIM + dim[None, :],
-                              for_memory(drows, FOR_MEMORY), mask=live[:, None] & dim_ok[None, :], sem="relaxed")
+                if ORDERED:
+                    entry = gl.cast(task * (log_steps + 1) + gl.minimum(step, log_steps), gl.int64) * SLOT_BLOCK
+                    gl.store(dkv_ptr + entry * HEAD_DIM
+                             + (gl.arange(0, SLOT_BLOCK, layout=gl.SliceLayout(1, FOR_MEMORY))[:, None] * HEAD_DIM
+                                + dim[None, :]),
+                             for_memory(drows, FOR_MEMORY), mask=slot_ok_2[:, None] & dim_ok[None, :])
+                    first_row = gl.cast(batch * HEAD_DIM // HEAD_DIM, gl.int32)
+                    live = (idx_2 >= 0) & (idx_2 < keys)
+                    gl.store(dkv_places_ptr + entry + gl.arange(0, SLOT_BLOCK, layout=IN_A_ROW),
+                             gl.where(live,
+                                      idx_2.to(gl.int32) * gl.cast(batch_size * HEAD_DIM // HEAD_DIM, gl.int32)
+                                      + first_row,
+                                      -1),
+                             mask=slot_ok)
+                else:
+                    dkv_base = dkv_ptr + batch * HEAD_DIM
+                    live = (idx >= 0) & (idx < keys)
+                    # scatter (spec.py:134)
+                    gl.atomic_add(dkv_base + idx.to(gl.int64)[:, None] * batch_size * HEAD_DIM + dim[None, :],
+                                  for_memory(drows, FOR_MEMORY), mask=live[:, None] & dim_ok[None, :], sem="relaxed")
             meet()
             signal(p_ds_free, steps_taken)
             steps_taken += 1
@@ -345,10 +367,11 @@ def _all_gradients_keys(idx_ptr, dkv_ptr, tasks, batch_size, keys, idx_token_str
 
 
 @gluon.jit
-def _all_gradients_delta(idx_ptr, lse_ptr, out_ptr, sink_ptr, dq_ptr, delta_ptr, scale, tasks, batch_size, keys,
-                         idx_token_stride, idx_batch_stride, dout_ready, dout_ring, dout_q_ready, rows_ready, q_ring,
-                         rows_ring, p_ds_free, p_ring, ds_ring, p_ds_ready, rows_free, rows_free_2, dout_q_free, HEADS,
-                         TOPK, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, HEAD_BLOCKS, SLOT_BLOCKS, IO):
+def _all_gradients_delta(idx_ptr, lse_ptr, out_ptr, sink_ptr, dq_ptr, delta_ptr, scale, tasks, first_task, batch_size,
+                         keys, idx_token_stride, idx_batch_stride, dout_ready, dout_ring, dout_q_ready, rows_ready,
+                         q_ring, rows_ring, p_ds_free, p_ring, ds_ring, p_ds_ready, rows_free, rows_free_2, dout_q_free,
+                         HEADS, TOPK, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, ORDERED, HEAD_BLOCKS,
+                         SLOT_BLOCKS, IO):
     """The stages delta, scores, weights, queries, total, add, finish."""
     LIKE_Z: gl.constexpr = product_layout([HEAD_BLOCK, SLOT_BLOCK], gl.num_warps())
     LIKE_ACC_NEXT: gl.constexpr = product_layout([HEAD_BLOCK, DIM_BLOCK], gl.num_warps())
@@ -358,9 +381,10 @@ def _all_gradients_delta(idx_ptr, lse_ptr, out_ptr, sink_ptr, dq_ptr, delta_ptr,
     turn = 0
     steps_taken = 0
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
-        token = gl.cast(task // HEAD_BLOCKS // batch_size, gl.int64)
-        batch = gl.cast(task // HEAD_BLOCKS % batch_size, gl.int64)
-        head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+        whole_task = first_task + task if ORDERED else task
+        token = gl.cast(whole_task // HEAD_BLOCKS // batch_size, gl.int64)
+        batch = gl.cast(whole_task // HEAD_BLOCKS % batch_size, gl.int64)
+        head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
         head = head_start + gl.arange(0, HEAD_BLOCK, layout=gl.SliceLayout(1, FOR_MEMORY))
         head_2 = head_start + gl.arange(0, HEAD_BLOCK, layout=gl.SliceLayout(1, LIKE_ACC_NEXT))
         head_3 = head_start + gl.arange(0, HEAD_BLOCK, layout=gl.SliceLayout(1, LIKE_Z))
@@ -458,13 +482,13 @@ def _all_gradients_delta(idx_ptr, lse_ptr, out_ptr, sink_ptr, dq_ptr, delta_ptr,
         turn += 1
 
 
-@gluon.jit(do_not_specialize=["tasks", "batch_size", "keys"])
-def all_gradients(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, out_ptr, sink_ptr, dq_ptr, dkv_ptr, delta_ptr, scale,
-                  tasks, batch_size, keys, q_token_stride, q_batch_stride, kv_key_stride, kv_batch_stride,
-                  idx_token_stride, idx_batch_stride, dout_token_stride, dout_batch_stride, HEADS: gl.constexpr,
-                  TOPK: gl.constexpr, HEAD_DIM: gl.constexpr, DIM_BLOCK: gl.constexpr, HEAD_BLOCK: gl.constexpr,
-                  SLOT_BLOCK: gl.constexpr, KEYS_DIM: gl.constexpr, WARPS: gl.constexpr, REGISTERS: gl.constexpr,
-                  ROOMY: gl.constexpr):
+@gluon.jit(do_not_specialize=["tasks", "first_task", "log_steps", "batch_size", "keys"])
+def all_gradients(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, out_ptr, sink_ptr, dq_ptr, dkv_ptr, delta_ptr,
+                  dkv_places_ptr, scale, tasks, first_task, log_steps, batch_size, keys, q_token_stride, q_batch_stride,
+                  kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride, dout_token_stride,
+                  dout_batch_stride, HEADS: gl.constexpr, TOPK: gl.constexpr, HEAD_DIM: gl.constexpr,
+                  DIM_BLOCK: gl.constexpr, HEAD_BLOCK: gl.constexpr, SLOT_BLOCK: gl.constexpr, KEYS_DIM: gl.constexpr,
+                  WARPS: gl.constexpr, REGISTERS: gl.constexpr, ROOMY: gl.constexpr, ORDERED: gl.constexpr):
     """The same with `row_dots`, for which warp groups have time while a task's operands arrive."""
     HEAD_BLOCKS: gl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: gl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
@@ -485,19 +509,21 @@ def all_gradients(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, out_ptr, sink_ptr, 
     rows_free = new_flag(1, USED=ROOMY)
     p_ds_free = new_flag(1)
     rows_free_2 = new_flag(1, USED=not ROOMY)
-    gl.warp_specialize([(_all_gradients_delta,
-                         (idx_ptr, lse_ptr, out_ptr, sink_ptr, dq_ptr, delta_ptr, scale, tasks, batch_size, keys,
-                          idx_token_stride, idx_batch_stride, dout_ready, dout_ring, dout_q_ready, rows_ready, q_ring,
-                          rows_ring, p_ds_free, p_ring, ds_ring, p_ds_ready, rows_free, rows_free_2, dout_q_free, HEADS,
-                          TOPK, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, HEAD_BLOCKS, SLOT_BLOCKS, IO)),
-                        (_all_gradients_copy,
-                         (q_ptr, kv_ptr, idx_ptr, dout_ptr, tasks, batch_size, keys, q_token_stride, q_batch_stride,
-                          kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride, dout_token_stride,
-                          dout_batch_stride, dout_q_free, dout_q_free_2, dout_ring, q_ring, dout_ready, dout_q_ready,
-                          dout_q_ready_2, rows_free, rows_free_2, rows_ring, rows_ready, HEADS, TOPK, HEAD_DIM,
-                          DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, HEAD_BLOCKS, SLOT_BLOCKS)),
-                        (_all_gradients_keys,
-                         (idx_ptr, dkv_ptr, tasks, batch_size, keys, idx_token_stride, idx_batch_stride, dout_q_ready_2,
-                          p_ds_ready, ds_ring, q_ring, p_ring, dout_ring, p_ds_free, dout_q_free_2, TOPK, HEAD_DIM,
-                          SLOT_BLOCK, KEYS_DIM, HEAD_BLOCKS, SLOT_BLOCKS))],
-                       WARPS, REGISTERS)
+    gl.warp_specialize(
+        [(_all_gradients_delta,
+          (idx_ptr, lse_ptr, out_ptr, sink_ptr, dq_ptr, delta_ptr, scale, tasks, first_task, batch_size, keys,
+           idx_token_stride, idx_batch_stride, dout_ready, dout_ring, dout_q_ready, rows_ready, q_ring, rows_ring,
+           p_ds_free, p_ring, ds_ring, p_ds_ready, rows_free, rows_free_2, dout_q_free, HEADS, TOPK, HEAD_DIM,
+           DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, ORDERED, HEAD_BLOCKS, SLOT_BLOCKS, IO)),
+         (_all_gradients_copy,
+          (q_ptr, kv_ptr, idx_ptr, dout_ptr, tasks, first_task, batch_size, keys, q_token_stride, q_batch_stride,
+           kv_key_stride, kv_batch_stride, idx_token_stride, idx_batch_stride, dout_token_stride, dout_batch_stride,
+           dout_q_free, dout_q_free_2, dout_ring, q_ring, dout_ready, dout_q_ready, dout_q_ready_2, rows_free,
+           rows_free_2, rows_ring, rows_ready, HEADS, TOPK, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, ORDERED,
+           HEAD_BLOCKS, SLOT_BLOCKS)),
+         (_all_gradients_keys,
+          (idx_ptr, dkv_ptr, dkv_places_ptr, tasks, first_task, log_steps, batch_size, keys, idx_token_stride,
+           idx_batch_stride, dout_q_ready_2, p_ds_ready, ds_ring, q_ring, p_ring, dout_ring, p_ds_free, dout_q_free_2,
+           TOPK, HEAD_DIM, SLOT_BLOCK, KEYS_DIM, ORDERED, HEAD_BLOCKS, SLOT_BLOCKS))],
+        WARPS, REGISTERS
+    )

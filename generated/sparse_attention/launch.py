@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import conversions as _conversions
+from .. import conversions as _conversions, ordering as _ordering
 from ..conversions import dense
 from ..device import Device
 from ..sizing import cdiv, refitted
@@ -214,26 +214,31 @@ def dq_dkv(device: Device, problem: Problem, q, kv, idx, dout, lse, delta, scale
     size = rules.sizes(rules.dq_dkv_ascend, problem, device, problem.heads, problem.topk, problem.head_dim)
     tasks = problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
     programs = min(tasks, device.cores)
-    device.launch(
-        ascend_kernels.dq_dkv, tasks, programs, q, kv, idx, dout, lse, delta, out, sink, dq, dkv,
-        device.empty((programs * 3 * size.slot_block * size.dim_block,), problem.io),
-        device.empty((programs * size.slot_block * size.head_block,), torch.float32),
-        device.empty((programs * size.slot_block * size.head_block,), torch.float32),
-        device.empty((programs * 3 * size.slot_block * size.head_block,), problem.io),
-        device.empty((programs * 2 * size.slot_block * size.head_block,), problem.io),
-        device.empty((programs * size.slot_block * size.dim_block,), torch.float32),
-        device.empty((programs * 2 * size.head_block,), torch.float32),
-        device.empty((programs * 2 * size.head_block * size.dim_block if problem.topk > size.slot_block else 1,),
-                     torch.float32),
-        device.empty((programs * size.head_block * size.dim_block,), torch.float32), scale, tasks, problem.batch_size,
-        problem.keys, q.stride(0), q.stride(1), kv.stride(0), kv.stride(1), idx.stride(0), idx.stride(1),
-        dout.stride(0), dout.stride(1), HEADS=problem.heads, TOPK=problem.topk, HEAD_DIM=problem.head_dim,
-        DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block, GATHER_SLOT=size.gather_slot,
-        SCORES_SLOT=size.scores_slot, WEIGHTS_SLOT=size.weights_slot, KEYS_DIM=size.keys_dim, KEYS_SLOT=size.keys_slot,
-        QUERIES_DIM=size.queries_dim, QUERIES_SLOT=size.queries_slot, SCATTER_SLOT=size.scatter_slot,
-        TOTAL_SLOT=size.total_slot, ADD_HEAD=size.add_head, VECTOR_CORES=device.vector_cores,
-        ATOMIC_SHARE=device.atomic_share, limit_auto_multi_buffer_of_local_buffer="no-limit", **device.manual_sync
-    )
+    for _turn in _ordering.turns(device, tasks, programs,
+                                 [_ordering.Logged([dkv], problem.head_dim, size.slot_block, False), ],
+                                 (cdiv(problem.topk, size.slot_block),) * 2, persistent=True, pipelined=True):
+        device.launch(ascend_kernels.dq_dkv, _turn.tasks, _turn.programs, q, kv, idx, dout, lse, delta, out, sink, dq,
+                      _turn.tensor(dkv), _turn.places(dkv),
+                      device.empty((programs * 3 * size.slot_block * size.dim_block,), problem.io),
+                      device.empty((programs * size.slot_block * size.head_block,), torch.float32),
+                      device.empty((programs * size.slot_block * size.head_block,), torch.float32),
+                      device.empty((programs * 3 * size.slot_block * size.head_block,), problem.io),
+                      device.empty((programs * 2 * size.slot_block * size.head_block,), problem.io),
+                      device.empty((programs * size.slot_block * size.dim_block,), torch.float32),
+                      device.empty((programs * 2 * size.head_block,), torch.float32),
+                      device.empty((programs * 2 * size.head_block * size.dim_block if problem.topk > size.slot_block
+                                    else 1,),
+                                   torch.float32),
+                      device.empty((programs * size.head_block * size.dim_block,), torch.float32), scale, _turn.tasks,
+                      _turn.first_task, _turn.log_steps, problem.batch_size, problem.keys, q.stride(0), q.stride(1),
+                      kv.stride(0), kv.stride(1), idx.stride(0), idx.stride(1), dout.stride(0), dout.stride(1),
+                      HEADS=problem.heads, TOPK=problem.topk, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block,
+                      HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block, GATHER_SLOT=size.gather_slot,
+                      SCORES_SLOT=size.scores_slot, WEIGHTS_SLOT=size.weights_slot, KEYS_DIM=size.keys_dim,
+                      KEYS_SLOT=size.keys_slot, QUERIES_DIM=size.queries_dim, QUERIES_SLOT=size.queries_slot,
+                      SCATTER_SLOT=size.scatter_slot, TOTAL_SLOT=size.total_slot, ADD_HEAD=size.add_head,
+                      ORDERED=_turn.ordered, VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share,
+                      limit_auto_multi_buffer_of_local_buffer="no-limit", **device.manual_sync)
     return dq, dkv
 
 
@@ -260,13 +265,17 @@ def all_gradients(device: Device, problem: Problem, q, kv, idx, dout, lse, scale
     q = _conversions.aligned(q)
     size = rules.sizes(rules.all_gradients_hopper, problem, device, problem.heads, problem.topk, problem.head_dim)
     tasks = problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
-    device.launch(_kernels.all_gradients, tasks, min(tasks, device.cores), q, kv, idx, dout, lse, out, sink, dq, dkv,
-                  delta, scale, tasks, problem.batch_size, problem.keys, q.stride(0), q.stride(1), kv.stride(0),
-                  kv.stride(1), idx.stride(0), idx.stride(1), dout.stride(0), dout.stride(1), HEADS=problem.heads,
-                  TOPK=problem.topk, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block,
-                  SLOT_BLOCK=size.slot_block, KEYS_DIM=size.keys_dim, WARPS=size.warps[:-1],
-                  REGISTERS=size.registers[:-1], ROOMY=size.roomy, num_warps=size.warps[-1], maxnreg=size.at_launch,
-                  enable_fp_fusion=True)
+    for _turn in _ordering.turns(device, tasks, min(tasks, device.cores),
+                                 [_ordering.Logged([dkv], problem.head_dim, size.slot_block, False), ],
+                                 (cdiv(problem.topk, size.slot_block),) * 2, persistent=True):
+        device.launch(_kernels.all_gradients, _turn.tasks, _turn.programs, q, kv, idx, dout, lse, out, sink, dq,
+                      _turn.tensor(dkv), delta, _turn.places(dkv), scale, _turn.tasks, _turn.first_task,
+                      _turn.log_steps, problem.batch_size, problem.keys, q.stride(0), q.stride(1), kv.stride(0),
+                      kv.stride(1), idx.stride(0), idx.stride(1), dout.stride(0), dout.stride(1), HEADS=problem.heads,
+                      TOPK=problem.topk, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block,
+                      HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block, KEYS_DIM=size.keys_dim,
+                      WARPS=size.warps[:-1], REGISTERS=size.registers[:-1], ROOMY=size.roomy, ORDERED=_turn.ordered,
+                      num_warps=size.warps[-1], maxnreg=size.at_launch, enable_fp_fusion=True)
     return dq, dkv, delta
 
 
@@ -284,11 +293,16 @@ def dkv_ds(device: Device, problem: Problem, q, kv, idx, dout, lse, delta, scale
     size = rules.sizes(rules.dkv_ds_cuda, problem, device, problem.heads, problem.topk, problem.head_dim)
     tasks = (problem.tokens * problem.batch_size * cdiv(problem.heads, size.head_block)
              * cdiv(problem.topk, size.slot_block))
-    device.launch(cuda_kernels.dkv_ds, tasks, tasks, q, kv, idx, dout, lse, delta, dscores, total, dkv, scale,
-                  problem.batch_size, problem.keys, q.stride(0), q.stride(1), kv.stride(0), kv.stride(1), idx.stride(0),
-                  idx.stride(1), dout.stride(0), dout.stride(1), HEADS=problem.heads, TOPK=problem.topk,
-                  HEAD_DIM=problem.head_dim, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
-                  DIM_TILE=size.dim_tile, num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    for _turn in _ordering.turns(device, tasks, tasks,
+                                 [_ordering.Copied(total, cdiv(problem.topk, size.slot_block), 1),
+                                  _ordering.Logged([dkv], problem.head_dim, size.slot_block, False), ]):
+        device.launch(cuda_kernels.dkv_ds, _turn.tasks, _turn.programs, q, kv, idx, dout, lse, delta, dscores,
+                      _turn.tensor(total), _turn.tensor(dkv), _turn.copies, _turn.places(dkv), scale, _turn.first_task,
+                      _turn.log_steps, problem.batch_size, problem.keys, q.stride(0), q.stride(1), kv.stride(0),
+                      kv.stride(1), idx.stride(0), idx.stride(1), dout.stride(0), dout.stride(1), HEADS=problem.heads,
+                      TOPK=problem.topk, HEAD_DIM=problem.head_dim, HEAD_BLOCK=size.head_block,
+                      SLOT_BLOCK=size.slot_block, DIM_TILE=size.dim_tile, ORDERED=_turn.ordered,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return dscores, total, dkv
 
 

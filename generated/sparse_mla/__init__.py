@@ -8,7 +8,7 @@ import torch
 from .. import arguments as _checks, conversions as _conversions, ragged as _ragged
 from ..arguments import Bounds, Extent, Layout, Tensor
 from ..autograd import Operator
-from ..device import allow_atomics, device_of
+from ..device import device_of
 from . import launch
 
 __all__ = ["npu_sparse_flash_mla", "npu_sparse_flash_mla_grad"]
@@ -126,19 +126,16 @@ def _npu_sparse_flash_mla_backward(device, problem, query, ori_kv, cmp_kv, cmp_s
                                    ori_win_left, ori_win_right, layout, return_softmax_lse, out, lse, reach, dout):
     dsinks = None
     if device.target == "ascend":
-        allow_atomics("npu_sparse_flash_mla_backward")
         delta = launch.row_dots(device, problem, out, dout)
         dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dq_dkv(device, problem, query, ori_kv, cmp_kv, None,
                                                                          cmp_sparse_indices, reach, dout, lse, delta,
                                                                          softmax_scale)
         dquery = launch.correct_dq(device, problem, dq, out, mass, delta, softmax_scale)
     if device.target == "cuda" and launch.all_gradients_fits(device, problem):
-        allow_atomics("npu_sparse_flash_mla_backward")
         dquery, ori_sums, cmp_sums, mass = launch.all_gradients(device, problem, query, ori_kv, cmp_kv,
                                                                 cmp_sparse_indices, reach, dout, lse, softmax_scale,
                                                                 out)
     if device.target == "cuda" and not launch.all_gradients_fits(device, problem):
-        allow_atomics("npu_sparse_flash_mla_backward")
         delta = launch.row_dots(device, problem, out, dout)
         ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dkv_alone(device, problem, query, ori_kv, cmp_kv, None,
                                                                         cmp_sparse_indices, reach, dout, lse, delta,
@@ -150,7 +147,6 @@ def _npu_sparse_flash_mla_backward(device, problem, query, ori_kv, cmp_kv, cmp_s
     dcmp = launch.to_io_sequence_far_dim(device, problem, cmp_sums)
     del cmp_sums
     if sinks is not None:
-        allow_atomics("npu_sparse_flash_mla_backward")
         dsinks = launch.sink_gradient(device, problem, sinks, lse, mass)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dquery, problem.tokens_packing, problem.tokens, problem.heads * problem.head_dim, 0.0)
@@ -277,17 +273,14 @@ def _npu_sparse_flash_mla_grad_forward(device, problem, query, dout, attn_out, s
                               ori_win_right, layout)
     delta = launch.row_dots(device, problem, attn_out, dout)
     if device.target == "ascend":
-        allow_atomics("npu_sparse_flash_mla_grad")
         dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dq_dkv(device, problem, query, ori_kv, cmp_kv,
                                                                          ori_sparse_indices, cmp_sparse_indices, reach,
                                                                          dout, softmax_lse, delta, softmax_scale)
     if device.target == "cuda" and launch.dq_dkv_fits(device, problem):
-        allow_atomics("npu_sparse_flash_mla_grad")
         dq, ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dq_dkv(device, problem, query, ori_kv, cmp_kv,
                                                                          ori_sparse_indices, cmp_sparse_indices, reach,
                                                                          dout, softmax_lse, delta, softmax_scale)
     if device.target == "cuda" and not launch.dq_dkv_fits(device, problem):
-        allow_atomics("npu_sparse_flash_mla_grad")
         ori_sums, cmp_sums, mass, ori_norm, cmp_norm = launch.dkv_alone(device, problem, query, ori_kv, cmp_kv,
                                                                         ori_sparse_indices, cmp_sparse_indices, reach,
                                                                         dout, softmax_lse, delta, softmax_scale)
@@ -299,7 +292,6 @@ def _npu_sparse_flash_mla_grad_forward(device, problem, query, dout, attn_out, s
     dcmp = launch.to_io_sequence_far_dim(device, problem, cmp_sums)
     del cmp_sums
     if sinks is not None:
-        allow_atomics("npu_sparse_flash_mla_grad")
         dsinks = launch.sink_gradient(device, problem, sinks, softmax_lse, mass)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, dq, problem.tokens_packing, problem.tokens, problem.heads * problem.head_dim, 0.0)

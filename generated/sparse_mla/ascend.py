@@ -1042,14 +1042,15 @@ def forward_window(q_ptr, ori_ptr, reach_ptr, sinks_ptr, out_ptr, lse_ptr, token
 
 
 @triton.jit
-def _dq_dkv_task(task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys, reach_ptr,
-                 ori_topk, cmp_topk, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP, HAS_FAR_IDX,
-                 SLOT_BLOCK):
+def _dq_dkv_task(first_task, task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys,
+                 reach_ptr, ori_topk, cmp_topk, ORDERED, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX,
+                 HAS_CMP, HAS_FAR_IDX, SLOT_BLOCK):
     """Where the task of a number lies, and how far it reaches."""
-    token_number = task // HEAD_BLOCKS
+    whole_task = first_task + task if ORDERED else task
+    token_number = whole_task // HEAD_BLOCKS
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
     token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), tl.int64)
-    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -1084,15 +1085,16 @@ def _dq_dkv_task(task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_ke
 
 @triton.jit
 def _dq_dkv_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr,
-                   rows_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, program, turn_0, programs,
-                   block, core, step, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK,
-                   SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS, BOUND_SIZE, IO):
+                   rows_ring, first_task, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, program, turn_0,
+                   programs, block, core, step, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK,
+                   HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT, ORDERED, VECTOR_CORES, HEAD_BLOCKS, BOUND_SIZE, IO):
     """gather (spec.py:153): vector cores, half of slot each"""
     task = program + turn_0 * programs
     (token, _, _, _, token_at, token_length, near_row, near_begin, far_row, far_begin, near_first, near_end, far_end,
      near_count, far_count, slot_end, _, has_steps) = _dq_dkv_task(
-        task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys, reach_ptr, ori_topk,
-        cmp_topk, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP, HAS_FAR_IDX, SLOT_BLOCK
+        first_task, task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys,
+        reach_ptr, ori_topk, cmp_topk, ORDERED, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP,
+        HAS_FAR_IDX, SLOT_BLOCK
     )
     if in_sequence(token_ends_ptr, token, token_length):
         slot_start = block * SLOT_BLOCK
@@ -1179,16 +1181,17 @@ def _dq_dkv_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, token
 
 @triton.jit
 def _dq_dkv_scores(q_ptr, ori_ptr, cmp_ptr, reach_ptr, dout_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, rows_ring,
-                   z_ring, dp_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, q_sequence_stride,
-                   q_token_stride, dout_sequence_stride, dout_token_stride, program, turn_1, programs, block, step,
-                   HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
-                   SCORES_SLOT, HEAD_BLOCKS, BOUND_SIZE):
+                   z_ring, dp_ring, first_task, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk,
+                   q_sequence_stride, q_token_stride, dout_sequence_stride, dout_token_stride, program, turn_1,
+                   programs, block, step, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK,
+                   HEAD_BLOCK, SLOT_BLOCK, SCORES_SLOT, ORDERED, HEAD_BLOCKS, BOUND_SIZE):
     """scores (fragments/attention.py:42): cube"""
     task = program + turn_1 * programs
     (token, head_start, token_row, token_begin, _, token_length, near_row, near_begin, far_row, far_begin, near_first,
      _, _, near_count, far_count, slot_end, _, has_steps) = _dq_dkv_task(
-        task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys, reach_ptr, ori_topk,
-        cmp_topk, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP, HAS_FAR_IDX, SLOT_BLOCK
+        first_task, task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys,
+        reach_ptr, ori_topk, cmp_topk, ORDERED, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP,
+        HAS_FAR_IDX, SLOT_BLOCK
     )
     if in_sequence(token_ends_ptr, token, token_length):
         slot_start = block * SLOT_BLOCK
@@ -1243,17 +1246,19 @@ def _dq_dkv_scores(q_ptr, ori_ptr, cmp_ptr, reach_ptr, dout_ptr, token_ends_ptr,
 
 
 @triton.jit
-def _dq_dkv_weights(near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, mass_ptr, near_norm_ptr, far_norm_ptr,
-                    token_ends_ptr, near_ends_ptr, far_ends_ptr, z_ring, dp_ring, ds_ring, p_ring, scale, batch_size,
-                    tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, lse_sequence_stride, lse_token_stride, program,
-                    turn_1, programs, block, core, step, HEADS, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, HEAD_BLOCK,
-                    SLOT_BLOCK, WEIGHTS_SLOT, VECTOR_CORES, ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE, IO):
+def _dq_dkv_weights(near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, token_ends_ptr, near_ends_ptr,
+                    far_ends_ptr, z_ring, dp_ring, ds_ring, p_ring, scale, first_task, batch_size, tokens, ori_keys,
+                    cmp_keys, ori_topk, cmp_topk, lse_sequence_stride, lse_token_stride, program, turn_1, programs,
+                    block, core, step, mass_own, near_norm_own, far_norm_own, HEADS, HAS_ORI, HAS_CMP, HAS_NEAR_IDX,
+                    HAS_FAR_IDX, HEAD_BLOCK, SLOT_BLOCK, WEIGHTS_SLOT, ORDERED, VECTOR_CORES, ATOMIC_SHARE, HEAD_BLOCKS,
+                    BOUND_SIZE, IO):
     """weights (fragments/attention.py:44): vector cores, half of slot each"""
     task = program + turn_1 * programs
     (token, head_start, token_row, token_begin, token_at, token_length, _, _, _, _, near_first, near_end, far_end,
      near_count, far_count, slot_end, _, has_steps) = _dq_dkv_task(
-        task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys, reach_ptr, ori_topk,
-        cmp_topk, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP, HAS_FAR_IDX, SLOT_BLOCK
+        first_task, task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys,
+        reach_ptr, ori_topk, cmp_topk, ORDERED, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP,
+        HAS_FAR_IDX, SLOT_BLOCK
     )
     if in_sequence(token_ends_ptr, token, token_length):
         slot_start = block * SLOT_BLOCK
@@ -1284,7 +1289,7 @@ def _dq_dkv_weights(near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, ma
             slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
             ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
             p_base = p_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
-            mass_base = mass_ptr + token_at * HEADS
+            mass_base = mass_own + token_at * HEADS
             for slot_tile in range(near_tiles + far_tiles):
                 in_near = slot_tile < near_tiles
                 in_far = slot_tile >= near_tiles
@@ -1326,26 +1331,27 @@ def _dq_dkv_weights(near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, ma
                           * ATOMIC_SHARE)
                 if HAS_NEAR_IDX:
                     if in_near:
-                        near_norm_base = near_norm_ptr + token_at * ori_topk
+                        near_norm_base = near_norm_own + token_at * ori_topk
                         tl.atomic_add(near_norm_base + slot, addend, mask=slot < slot_last)
                 if HAS_FAR_IDX:
                     if in_far:
-                        far_norm_base = far_norm_ptr + token_at * cmp_topk
+                        far_norm_base = far_norm_own + token_at * cmp_topk
                         tl.atomic_add(far_norm_base + slot, addend, mask=slot < slot_last)
 
 
 @triton.jit
 def _dq_dkv_keys(q_ptr, reach_ptr, dout_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, ds_ring, p_ring, drows_ring,
-                 batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, q_sequence_stride, q_token_stride,
-                 dout_sequence_stride, dout_token_stride, program, turn_2, programs, block, step, HEADS, HEAD_DIM,
-                 HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, KEYS_DIM, KEYS_SLOT,
-                 HEAD_BLOCKS, BOUND_SIZE):
+                 first_task, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, q_sequence_stride,
+                 q_token_stride, dout_sequence_stride, dout_token_stride, program, turn_2, programs, block, step, HEADS,
+                 HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, KEYS_DIM,
+                 KEYS_SLOT, ORDERED, HEAD_BLOCKS, BOUND_SIZE):
     """keys (fragments/attention.py:61): cube"""
     task = program + turn_2 * programs
     (token, head_start, token_row, token_begin, _, token_length, _, _, _, _, _, _, _, _, _, slot_end, _, has_steps
     ) = _dq_dkv_task(
-        task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys, reach_ptr, ori_topk,
-        cmp_topk, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP, HAS_FAR_IDX, SLOT_BLOCK
+        first_task, task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys,
+        reach_ptr, ori_topk, cmp_topk, ORDERED, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP,
+        HAS_FAR_IDX, SLOT_BLOCK
     )
     if in_sequence(token_ends_ptr, token, token_length):
         slot_start = block * SLOT_BLOCK
@@ -1382,15 +1388,16 @@ def _dq_dkv_keys(q_ptr, reach_ptr, dout_ptr, token_ends_ptr, near_ends_ptr, far_
 
 @triton.jit
 def _dq_dkv_queries(ori_ptr, cmp_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, rows_ring, ds_ring,
-                    part_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, program, turn_2, programs,
-                    block, step, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK,
-                    SLOT_BLOCK, QUERIES_DIM, QUERIES_SLOT, HEAD_BLOCKS, BOUND_SIZE):
+                    part_ring, first_task, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, program, turn_2,
+                    programs, block, step, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK,
+                    HEAD_BLOCK, SLOT_BLOCK, QUERIES_DIM, QUERIES_SLOT, ORDERED, HEAD_BLOCKS, BOUND_SIZE):
     """queries (spec.py:183): cube"""
     task = program + turn_2 * programs
     (token, head_start, _, _, _, token_length, near_row, near_begin, far_row, far_begin, near_first, _, _, near_count,
      far_count, slot_end, _, has_steps) = _dq_dkv_task(
-        task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys, reach_ptr, ori_topk,
-        cmp_topk, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP, HAS_FAR_IDX, SLOT_BLOCK
+        first_task, task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys,
+        reach_ptr, ori_topk, cmp_topk, ORDERED, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP,
+        HAS_FAR_IDX, SLOT_BLOCK
     )
     if in_sequence(token_ends_ptr, token, token_length):
         slot_start = block * SLOT_BLOCK
@@ -1445,15 +1452,17 @@ def _dq_dkv_queries(ori_ptr, cmp_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, 
 
 @triton.jit
 def _dq_dkv_scatter(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token_ends_ptr, near_ends_ptr,
-                    far_ends_ptr, drows_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, program,
-                    turn_2, programs, block, core, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK,
-                    HEAD_BLOCK, SLOT_BLOCK, SCATTER_SLOT, VECTOR_CORES, ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE):
+                    far_ends_ptr, dori_places_ptr, drows_ring, first_task, log_steps, batch_size, tokens, ori_keys,
+                    cmp_keys, ori_topk, cmp_topk, program, turn_2, programs, block, core, HEAD_DIM, HAS_ORI, HAS_CMP,
+                    HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCATTER_SLOT, ORDERED, VECTOR_CORES,
+                    ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE):
     """scatter (spec.py:185): vector cores, half of slot each"""
     task = program + turn_2 * programs
     (token, _, _, _, token_at, token_length, near_row, near_begin, far_row, far_begin, near_first, near_end, far_end,
      near_count, far_count, slot_end, _, has_steps) = _dq_dkv_task(
-        task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys, reach_ptr, ori_topk,
-        cmp_topk, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP, HAS_FAR_IDX, SLOT_BLOCK
+        first_task, task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys,
+        reach_ptr, ori_topk, cmp_topk, ORDERED, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP,
+        HAS_FAR_IDX, SLOT_BLOCK
     )
     if in_sequence(token_ends_ptr, token, token_length):
         slot_start = block * SLOT_BLOCK
@@ -1486,44 +1495,81 @@ def _dq_dkv_scatter(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, to
                 slot = slot_first + tl.arange(0, SCATTER_SLOT)
                 slot_local = slot_place + tl.arange(0, SCATTER_SLOT)
                 slot_ok = slot < slot_last
+                slot_real = tl.arange(0, SCATTER_SLOT).to(tl.float32) < slot_last - slot_first
                 drows = tl.load(drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
                                 mask=slot_ok[:, None] & dim_ok[None, :], other=0.0)
                 addend = drows * ATOMIC_SHARE
+                slot_list = near_idx_ptr + token_at * ori_topk
+                position = (tl.load(slot_list + slot, mask=slot < slot_last, other=-1) if HAS_NEAR_IDX
+                            else slot_low + slot)
                 if in_near:
-                    slot_list = near_idx_ptr + token_at * ori_topk
-                    dori_base = dori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
-                    for row in range(tl.minimum(SCATTER_SLOT, slot_last - slot_first)):
-                        at = tl.load(slot_list + (slot_first + row)) if HAS_NEAR_IDX else slot_low + (slot_first + row)
-                        # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
-                        named = (at >= slot_low) & (at < slot_high)
-                        at = tl.where(named, at, 0)
-                        data = al.extract_slice(addend, [row, 0], [1, DIM_BLOCK], [1, 1])
-                        tl.atomic_add(dori_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :], data,
-                                      mask=dim[None, :] < tl.where(named, HEAD_DIM, 0))
+                    if ORDERED:
+                        entry = (tl.cast(task * (log_steps + 1) + tl.minimum(block, log_steps), tl.int64) * SLOT_BLOCK
+                                 + slot_place)
+                        tl.store(dori_ptr + entry * HEAD_DIM
+                                 + (tl.arange(0, SCATTER_SLOT)[:, None] * HEAD_DIM + dim[None, :]),
+                                 addend, mask=slot_ok[:, None] & dim_ok[None, :])
+                        slot_list_2 = near_idx_ptr + token_at * ori_topk
+                        position_2 = (tl.load(slot_list_2 + slot, mask=slot < slot_last, other=-1) if HAS_NEAR_IDX
+                                      else slot_low + slot)
+                        first_row = tl.cast((near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM // HEAD_DIM
+                                            * 2,
+                                            tl.int32)
+                        live = (position.to(tl.float32) >= slot_low) & (position.to(tl.float32) < slot_high) & slot_real
+                        tl.store(dori_places_ptr + entry + tl.arange(0, SCATTER_SLOT),
+                                 tl.where(live, position_2.to(tl.int32) * tl.cast(2, tl.int32) + first_row, -1),
+                                 mask=slot_ok)
+                    else:
+                        dori_base = dori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
+                        for row in range(tl.minimum(SCATTER_SLOT, slot_last - slot_first)):
+                            at = (tl.load(slot_list + (slot_first + row)) if HAS_NEAR_IDX
+                                  else slot_low + (slot_first + row))
+                            # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
+                            named = (at >= slot_low) & (at < slot_high)
+                            at = tl.where(named, at, 0)
+                            data = al.extract_slice(addend, [row, 0], [1, DIM_BLOCK], [1, 1])
+                            tl.atomic_add(dori_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :], data,
+                                          mask=dim[None, :] < tl.where(named, HEAD_DIM, 0))
                 if in_far:
-                    slot_list = far_idx_ptr + token_at * cmp_topk
-                    dcmp_base = dcmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
-                    for row in range(tl.minimum(SCATTER_SLOT, slot_last - slot_first)):
-                        at = tl.load(slot_list + (slot_first + row)) if HAS_FAR_IDX else slot_low + (slot_first + row)
-                        # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
-                        named = (at >= slot_low) & (at < slot_high)
-                        at = tl.where(named, at, 0)
-                        data = al.extract_slice(addend, [row, 0], [1, DIM_BLOCK], [1, 1])
-                        tl.atomic_add(dcmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :], data,
-                                      mask=dim[None, :] < tl.where(named, HEAD_DIM, 0))
+                    if ORDERED:
+                        entry = (tl.cast(task * (log_steps + 1) + tl.minimum(block, log_steps), tl.int64) * SLOT_BLOCK
+                                 + slot_place)
+                        tl.store(dori_ptr + entry * HEAD_DIM
+                                 + (tl.arange(0, SCATTER_SLOT)[:, None] * HEAD_DIM + dim[None, :]),
+                                 addend, mask=slot_ok[:, None] & dim_ok[None, :])
+                        first_row = tl.cast(
+                            (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM // HEAD_DIM * 2 + 1, tl.int32
+                        )
+                        live = (position.to(tl.float32) >= slot_low) & (position.to(tl.float32) < slot_high) & slot_real
+                        tl.store(dori_places_ptr + entry + tl.arange(0, SCATTER_SLOT),
+                                 tl.where(live, position.to(tl.int32) * tl.cast(2, tl.int32) + first_row, -1),
+                                 mask=slot_ok)
+                    else:
+                        slot_list_2 = far_idx_ptr + token_at * cmp_topk
+                        dcmp_base = dcmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
+                        for row in range(tl.minimum(SCATTER_SLOT, slot_last - slot_first)):
+                            at = (tl.load(slot_list_2 + (slot_first + row)) if HAS_FAR_IDX
+                                  else slot_low + (slot_first + row))
+                            # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
+                            named = (at >= slot_low) & (at < slot_high)
+                            at = tl.where(named, at, 0)
+                            data = al.extract_slice(addend, [row, 0], [1, DIM_BLOCK], [1, 1])
+                            tl.atomic_add(dcmp_base + tl.cast(at, tl.int64) * HEAD_DIM + dim[None, :], data,
+                                          mask=dim[None, :] < tl.where(named, HEAD_DIM, 0))
 
 
 @triton.jit
-def _dq_dkv_add(reach_ptr, dq_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, acc_ring, part_ring, batch_size, tokens,
-                ori_keys, cmp_keys, ori_topk, cmp_topk, program, turn_2, programs, step, core, block, HEADS, HEAD_DIM,
-                HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ADD_HEAD, HEAD_BLOCKS,
-                BOUND_SIZE, HEAD_SHARE, IO):
+def _dq_dkv_add(reach_ptr, dq_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, acc_ring, part_ring, first_task,
+                batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, program, turn_2, programs, step, core,
+                block, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
+                ADD_HEAD, ORDERED, HEAD_BLOCKS, BOUND_SIZE, HEAD_SHARE, IO):
     """add (spec.py:187): vector cores, half of head each"""
     task = program + turn_2 * programs
     (token, head_start, _, _, token_at, token_length, _, _, _, _, _, _, _, _, _, _, slot_blocks, has_steps
     ) = _dq_dkv_task(
-        task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys, reach_ptr, ori_topk,
-        cmp_topk, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP, HAS_FAR_IDX, SLOT_BLOCK
+        first_task, task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys,
+        reach_ptr, ori_topk, cmp_topk, ORDERED, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP,
+        HAS_FAR_IDX, SLOT_BLOCK
     )
     if in_sequence(token_ends_ptr, token, token_length):
         dim = tl.arange(0, DIM_BLOCK)
@@ -1566,21 +1612,36 @@ def _dq_dkv_add(reach_ptr, dq_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, 
                          mask=head_ok[:, None] & dim_ok[None, :])
 
 
-@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "ori_keys", "cmp_keys", "ori_topk", "cmp_topk"])
+@triton.jit(do_not_specialize=["tasks", "first_task", "log_steps", "batch_size", "tokens", "ori_keys", "cmp_keys",
+                               "ori_topk", "cmp_topk"])
 def dq_dkv(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_ptr, lse_ptr, delta_ptr, dq_ptr,
            dori_ptr, dcmp_ptr, mass_ptr, near_norm_ptr, far_norm_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr,
-           rows_ring, z_ring, dp_ring, ds_ring, p_ring, drows_ring, acc_ring, part_ring, scale, tasks, batch_size,
-           tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, q_sequence_stride, q_token_stride, dout_sequence_stride,
-           dout_token_stride, lse_sequence_stride, lse_token_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-           HAS_ORI: tl.constexpr, HAS_CMP: tl.constexpr, HAS_NEAR_IDX: tl.constexpr, HAS_FAR_IDX: tl.constexpr,
-           DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr,
-           SCORES_SLOT: tl.constexpr, WEIGHTS_SLOT: tl.constexpr, KEYS_DIM: tl.constexpr, KEYS_SLOT: tl.constexpr,
-           QUERIES_DIM: tl.constexpr, QUERIES_SLOT: tl.constexpr, SCATTER_SLOT: tl.constexpr, ADD_HEAD: tl.constexpr,
-           VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
+           copies_ptr, dori_places_ptr, rows_ring, z_ring, dp_ring, ds_ring, p_ring, drows_ring, acc_ring, part_ring,
+           scale, tasks, first_task, log_steps, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk,
+           q_sequence_stride, q_token_stride, dout_sequence_stride, dout_token_stride, lse_sequence_stride,
+           lse_token_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, HAS_ORI: tl.constexpr, HAS_CMP: tl.constexpr,
+           HAS_NEAR_IDX: tl.constexpr, HAS_FAR_IDX: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+           SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr, SCORES_SLOT: tl.constexpr, WEIGHTS_SLOT: tl.constexpr,
+           KEYS_DIM: tl.constexpr, KEYS_SLOT: tl.constexpr, QUERIES_DIM: tl.constexpr, QUERIES_SLOT: tl.constexpr,
+           SCATTER_SLOT: tl.constexpr, ADD_HEAD: tl.constexpr, ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr,
+           ATOMIC_SHARE: tl.constexpr):
     """Every gradient in one pass. `mass` is `delta` without the rounding of the output, for the sinks."""
     BOUND_SIZE: tl.constexpr = 5
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
+    mass_own = (mass_ptr
+                + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + vector_core(VECTOR_CORES)) * 3), tl.int64) * 16
+                if ORDERED else mass_ptr)
+    near_norm_own = (near_norm_ptr
+                     + tl.cast(tl.load(copies_ptr + ((tl.program_id(0) * 2 + vector_core(VECTOR_CORES)) * 3 + 1)),
+                               tl.int64)
+                     * 16
+                     if ORDERED else near_norm_ptr)
+    far_norm_own = (far_norm_ptr
+                    + tl.cast(tl.load(copies_ptr + ((tl.program_id(0) * 2 + vector_core(VECTOR_CORES)) * 3 + 2)),
+                              tl.int64)
+                    * 16
+                    if ORDERED else far_norm_ptr)
     HEAD_SHARE: tl.constexpr = HEAD_BLOCK // VECTOR_CORES
     program = tl.program_id(0)
     programs = tl.num_programs(0)
@@ -1589,9 +1650,9 @@ def dq_dkv(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_p
     for counted in range(program, tasks, programs):
         task = counted
         _, _, _, _, _, _, _, _, _, _, _, _, _, _, _, _, slot_blocks, _ = _dq_dkv_task(
-            task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys, reach_ptr,
-            ori_topk, cmp_topk, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP, HAS_FAR_IDX,
-            SLOT_BLOCK
+            first_task, task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys,
+            reach_ptr, ori_topk, cmp_topk, ORDERED, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP,
+            HAS_FAR_IDX, SLOT_BLOCK
         )
         steps += slot_blocks
     # Tasks differ in length. For each delay: which of this program's tasks its step is in, and which block.
@@ -1607,10 +1668,10 @@ def dq_dkv(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_p
             if step < steps:
                 block = block_0
                 _dq_dkv_gather(ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, token_ends_ptr, near_ends_ptr,
-                               far_ends_ptr, rows_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk,
-                               program, turn_0, programs, block, core, step, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX,
-                               HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT, VECTOR_CORES, HEAD_BLOCKS,
-                               BOUND_SIZE, IO)
+                               far_ends_ptr, rows_ring, first_task, batch_size, tokens, ori_keys, cmp_keys, ori_topk,
+                               cmp_topk, program, turn_0, programs, block, core, step, HEAD_DIM, HAS_ORI, HAS_CMP,
+                               HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT, ORDERED,
+                               VECTOR_CORES, HEAD_BLOCKS, BOUND_SIZE, IO)
                 al.sync_block_set("vector", "cube", 0)  # rows ready
             step = tick - 1
             if (step >= 0) & (step < steps):
@@ -1619,22 +1680,22 @@ def dq_dkv(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_p
                 if step >= 1:
                     al.sync_block_wait("vector", "cube", 5)  # z, dp free
                 _dq_dkv_scores(q_ptr, ori_ptr, cmp_ptr, reach_ptr, dout_ptr, token_ends_ptr, near_ends_ptr,
-                               far_ends_ptr, rows_ring, z_ring, dp_ring, batch_size, tokens, ori_keys, cmp_keys,
-                               ori_topk, cmp_topk, q_sequence_stride, q_token_stride, dout_sequence_stride,
+                               far_ends_ptr, rows_ring, z_ring, dp_ring, first_task, batch_size, tokens, ori_keys,
+                               cmp_keys, ori_topk, cmp_topk, q_sequence_stride, q_token_stride, dout_sequence_stride,
                                dout_token_stride, program, turn_1, programs, block, step, HEADS, HEAD_DIM, HAS_ORI,
                                HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCORES_SLOT,
-                               HEAD_BLOCKS, BOUND_SIZE)
+                               ORDERED, HEAD_BLOCKS, BOUND_SIZE)
                 al.sync_block_set("cube", "vector", 1)  # z, dp ready
             step = tick - 1
             if (step >= 0) & (step < steps):
                 block = block_1
                 al.sync_block_wait("cube", "vector", 1)  # z, dp ready
-                _dq_dkv_weights(near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, mass_ptr, near_norm_ptr,
-                                far_norm_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, z_ring, dp_ring, ds_ring,
-                                p_ring, scale, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk,
-                                lse_sequence_stride, lse_token_stride, program, turn_1, programs, block, core, step,
-                                HEADS, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, HEAD_BLOCK, SLOT_BLOCK,
-                                WEIGHTS_SLOT, VECTOR_CORES, ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE, IO)
+                _dq_dkv_weights(near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, token_ends_ptr, near_ends_ptr,
+                                far_ends_ptr, z_ring, dp_ring, ds_ring, p_ring, scale, first_task, batch_size, tokens,
+                                ori_keys, cmp_keys, ori_topk, cmp_topk, lse_sequence_stride, lse_token_stride, program,
+                                turn_1, programs, block, core, step, mass_own, near_norm_own, far_norm_own, HEADS,
+                                HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, HEAD_BLOCK, SLOT_BLOCK, WEIGHTS_SLOT,
+                                ORDERED, VECTOR_CORES, ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE, IO)
                 al.sync_block_set("vector", "cube", 2)  # ds, p ready
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 5)  # z, dp free
@@ -1645,10 +1706,11 @@ def dq_dkv(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_p
                 if step >= 1:
                     al.sync_block_wait("vector", "cube", 6)  # drows free
                 _dq_dkv_keys(q_ptr, reach_ptr, dout_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, ds_ring, p_ring,
-                             drows_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, q_sequence_stride,
-                             q_token_stride, dout_sequence_stride, dout_token_stride, program, turn_2, programs, block,
-                             step, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK,
-                             SLOT_BLOCK, KEYS_DIM, KEYS_SLOT, HEAD_BLOCKS, BOUND_SIZE)
+                             drows_ring, first_task, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk,
+                             q_sequence_stride, q_token_stride, dout_sequence_stride, dout_token_stride, program,
+                             turn_2, programs, block, step, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX,
+                             HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, KEYS_DIM, KEYS_SLOT, ORDERED, HEAD_BLOCKS,
+                             BOUND_SIZE)
                 al.sync_block_set("cube", "vector", 3)  # drows ready
             step = tick - 2
             if (step >= 0) & (step < steps):
@@ -1656,20 +1718,20 @@ def dq_dkv(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_p
                 if step >= 1:
                     al.sync_block_wait("vector", "cube", 7)  # part free
                 _dq_dkv_queries(ori_ptr, cmp_ptr, reach_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, rows_ring,
-                                ds_ring, part_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, program,
-                                turn_2, programs, block, step, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX,
-                                HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, QUERIES_DIM, QUERIES_SLOT, HEAD_BLOCKS,
-                                BOUND_SIZE)
+                                ds_ring, part_ring, first_task, batch_size, tokens, ori_keys, cmp_keys, ori_topk,
+                                cmp_topk, program, turn_2, programs, block, step, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP,
+                                HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, QUERIES_DIM, QUERIES_SLOT,
+                                ORDERED, HEAD_BLOCKS, BOUND_SIZE)
                 al.sync_block_set("cube", "vector", 4)  # part ready
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = block_2
                 al.sync_block_wait("cube", "vector", 3)  # drows ready
                 _dq_dkv_scatter(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token_ends_ptr, near_ends_ptr,
-                                far_ends_ptr, drows_ring, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk,
-                                program, turn_2, programs, block, core, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX,
-                                HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCATTER_SLOT, VECTOR_CORES,
-                                ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE)
+                                far_ends_ptr, dori_places_ptr, drows_ring, first_task, log_steps, batch_size, tokens,
+                                ori_keys, cmp_keys, ori_topk, cmp_topk, program, turn_2, programs, block, core,
+                                HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK,
+                                SLOT_BLOCK, SCATTER_SLOT, ORDERED, VECTOR_CORES, ATOMIC_SHARE, HEAD_BLOCKS, BOUND_SIZE)
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 6)  # drows free
             step = tick - 2
@@ -1677,9 +1739,10 @@ def dq_dkv(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_p
                 block = block_2
                 al.sync_block_wait("cube", "vector", 4)  # part ready
                 _dq_dkv_add(reach_ptr, dq_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, acc_ring, part_ring,
-                            batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, program, turn_2, programs, step,
-                            core, block, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK,
-                            HEAD_BLOCK, SLOT_BLOCK, ADD_HEAD, HEAD_BLOCKS, BOUND_SIZE, HEAD_SHARE, IO)
+                            first_task, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, program, turn_2,
+                            programs, step, core, block, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX,
+                            DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ADD_HEAD, ORDERED, HEAD_BLOCKS, BOUND_SIZE, HEAD_SHARE,
+                            IO)
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 7)  # part free
             # Each delay takes over the step of the one before it, and the first moves on.
@@ -1688,9 +1751,9 @@ def dq_dkv(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_p
             if tick < steps:
                 task = program + turn_0 * programs
                 _, _, _, _, _, _, _, _, _, _, _, _, _, _, _, _, slot_blocks, _ = _dq_dkv_task(
-                    task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr, cmp_keys,
-                    reach_ptr, ori_topk, cmp_topk, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI, HAS_NEAR_IDX, HAS_CMP,
-                    HAS_FAR_IDX, SLOT_BLOCK
+                    first_task, task, token_ends_ptr, tokens, batch_size, near_ends_ptr, ori_keys, far_ends_ptr,
+                    cmp_keys, reach_ptr, ori_topk, cmp_topk, ORDERED, HEAD_BLOCKS, HEAD_BLOCK, BOUND_SIZE, HAS_ORI,
+                    HAS_NEAR_IDX, HAS_CMP, HAS_FAR_IDX, SLOT_BLOCK
                 )
                 ends_task = block_0 == slot_blocks - 1
                 turn_0, block_0 = tl.where(ends_task, turn_0 + 1, turn_0), tl.where(ends_task, 0, block_0 + 1)
@@ -2449,9 +2512,11 @@ def correct_dq(rough_ptr, out_ptr, mass_ptr, delta_ptr, dq_ptr, token_ends_ptr, 
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])
-def sink_gradient(sinks_ptr, lse_ptr, mass_ptr, dsinks_ptr, token_ends_ptr, tasks, batch_size, tokens,
-                  lse_sequence_stride, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+def sink_gradient(sinks_ptr, lse_ptr, mass_ptr, dsinks_ptr, token_ends_ptr, copies_ptr, tasks, batch_size, tokens,
+                  lse_sequence_stride, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                  ORDERED: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    dsinks_own = dsinks_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dsinks_ptr
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token_number = task // HEAD_BLOCKS
         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
@@ -2474,7 +2539,7 @@ def sink_gradient(sinks_ptr, lse_ptr, mass_ptr, dsinks_ptr, token_ends_ptr, task
             lse = tl.load(lse_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
                           mask=token_ok[:, None] & head_ok[None, :], other=0.0)
             # add (spec.py:271)
-            tl.atomic_add(dsinks_ptr + head,
+            tl.atomic_add(dsinks_own + head,
                           -tl.sum(tl.where(token_real[:, None],
                                            tl.where(mass == 0.0, 0.0,
                                                     tl.exp(tl.minimum(sinks, 1e+30, tl.PropagateNan.ALL)[None, :] - lse)

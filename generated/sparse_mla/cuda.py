@@ -146,21 +146,29 @@ def forward(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, sinks
 
 
 @mended
-@triton.jit(do_not_specialize=["batch_size", "tokens", "ori_keys", "cmp_keys", "ori_topk", "cmp_topk"])
+@triton.jit(do_not_specialize=["first_task", "log_steps", "batch_size", "tokens", "ori_keys", "cmp_keys", "ori_topk",
+                               "cmp_topk"])
 def dkv_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_ptr, lse_ptr, delta_ptr, dori_ptr,
-              dcmp_ptr, mass_ptr, near_norm_ptr, far_norm_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, scale,
-              batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, q_sequence_stride, q_token_stride,
-              dout_sequence_stride, dout_token_stride, lse_sequence_stride, lse_token_stride, HEADS: tl.constexpr,
-              HEAD_DIM: tl.constexpr, HAS_ORI: tl.constexpr, HAS_CMP: tl.constexpr, HAS_NEAR_IDX: tl.constexpr,
-              HAS_FAR_IDX: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
+              dcmp_ptr, mass_ptr, near_norm_ptr, far_norm_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, copies_ptr,
+              dori_places_ptr, scale, first_task, log_steps, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk,
+              q_sequence_stride, q_token_stride, dout_sequence_stride, dout_token_stride, lse_sequence_stride,
+              lse_token_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, HAS_ORI: tl.constexpr,
+              HAS_CMP: tl.constexpr, HAS_NEAR_IDX: tl.constexpr, HAS_FAR_IDX: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+              SLOT_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr, ORDERED: tl.constexpr):
     BOUND_SIZE: tl.constexpr = 5
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
+    mass_own = mass_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 3), tl.int64) * 16 if ORDERED else mass_ptr
+    near_norm_own = (near_norm_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 3 + 1)), tl.int64) * 16 if ORDERED
+                     else near_norm_ptr)
+    far_norm_own = (far_norm_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 3 + 2)), tl.int64) * 16 if ORDERED
+                    else far_norm_ptr)
     task = tl.program_id(0)
-    token_number = task // HEAD_BLOCKS
+    whole_task = first_task + task if ORDERED else task
+    token_number = whole_task // HEAD_BLOCKS
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
     token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), tl.int64)
-    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_at = token_row * tokens + token_begin + token
@@ -196,7 +204,7 @@ def dkv_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dou
         dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
         lse_base = lse_ptr + token_row * lse_sequence_stride + (token_begin + token) * lse_token_stride
         lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
-        mass_base = mass_ptr + token_at * HEADS
+        mass_base = mass_own + token_at * HEADS
         delta_base = delta_ptr + token_at * HEADS
         delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
         for step in range(slot_blocks):
@@ -207,6 +215,7 @@ def dkv_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dou
             slot_start = (step - tl.where(in_far, near_steps, 0)) * SLOT_BLOCK
             slot_end = tl.where(in_far, far_count, near_count)
             slot = slot_start + tl.arange(0, SLOT_BLOCK)
+            slot_ok = slot < slot_end
             slot_list = (tl.where(in_far, far_idx_ptr, near_idx_ptr)
                          + tl.where(in_far, token_at * cmp_topk, token_at * ori_topk))
             picked = tl.load(slot_list + slot, mask=slot < tl.where(slot_listed, slot_end, 0), other=-1)
@@ -234,7 +243,7 @@ def dkv_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dou
             p = tl.exp2(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")) * LOG2E)
             tl.atomic_add(mass_base + head, tl.sum(tl.where(live[:, None], p * dp, 0.0), axis=0), mask=head_ok,
                           sem="relaxed")
-            link_base = (tl.where(in_far, far_norm_ptr, near_norm_ptr)
+            link_base = (tl.where(in_far, far_norm_own, near_norm_own)
                          + tl.where(in_far, token_at * cmp_topk, token_at * ori_topk))
             tl.atomic_add(link_base + slot,
                           tl.sum(tl.where(head_ok[None, :], p, 0.0), axis=1) / tl.cast(HEADS, tl.float32),
@@ -243,9 +252,6 @@ def dkv_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dou
             ds = tl.where(live[:, None], ds, 0.0)
             ds_io = tl.where(head_ok[None, :], ds, 0.0).to(IO)
             p_io = tl.where(head_ok[None, :], p, 0.0).to(IO)
-            link_base = (tl.where(in_far, dcmp_ptr, dori_ptr)
-                         + tl.where(in_far, (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
-                                    (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM))
             for dim_tile in range(0, HEAD_DIM, DIM_TILE):
                 dim = dim_tile + tl.arange(0, DIM_TILE)
                 dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
@@ -255,9 +261,26 @@ def dkv_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dou
                                mask=head_ok[:, None] & dim_ok[None, :], other=0.0)
                 # keys (fragments/attention.py:61)
                 drows = tl.dot(p_io, dout, tl.dot(ds_io, q))
-                # scatter (spec.py:236)
-                tl.atomic_add(link_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :], drows,
-                              mask=live[:, None] & dim_ok[None, :], sem="relaxed")
+                if ORDERED:
+                    entry = tl.cast(task * (log_steps + 1) + tl.minimum(step, log_steps), tl.int64) * SLOT_BLOCK
+                    tl.store(dori_ptr + entry * HEAD_DIM
+                             + (tl.arange(0, SLOT_BLOCK)[:, None] * HEAD_DIM + dim[None, :]),
+                             drows, mask=slot_ok[:, None] & dim_ok[None, :])
+                    first_row = tl.cast(
+                        tl.where(in_far,
+                                 (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM // HEAD_DIM * 2 + 1,
+                                 (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM // HEAD_DIM * 2),
+                        tl.int32
+                    )
+                    tl.store(dori_places_ptr + entry + tl.arange(0, SLOT_BLOCK),
+                             tl.where(live, position.to(tl.int32) * tl.cast(2, tl.int32) + first_row, -1), mask=slot_ok)
+                else:
+                    link_base_2 = (tl.where(in_far, dcmp_ptr, dori_ptr)
+                                   + tl.where(in_far, (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,
+                                              (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM))
+                    # scatter (spec.py:236)
+                    tl.atomic_add(link_base_2 + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :], drows,
+                                  mask=live[:, None] & dim_ok[None, :], sem="relaxed")
 
 
 @mended
@@ -628,15 +651,18 @@ def join_shares(tops_ptr, totals_ptr, accs_ptr, sinks_ptr, out_ptr, lse_ptr, tok
         tl.store(lse_base + head, tl.where(total == 0.0, 0.0, highest + tl.log(whole)), mask=head_ok)
 
 
-@triton.jit(do_not_specialize=["batch_size", "tokens"])
-def sink_gradient(sinks_ptr, lse_ptr, mass_ptr, dsinks_ptr, token_ends_ptr, batch_size, tokens, lse_sequence_stride,
-                  HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["first_task", "batch_size", "tokens"])
+def sink_gradient(sinks_ptr, lse_ptr, mass_ptr, dsinks_ptr, token_ends_ptr, copies_ptr, first_task, batch_size, tokens,
+                  lse_sequence_stride, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                  ORDERED: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    dsinks_own = dsinks_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dsinks_ptr
     task = tl.program_id(0)
-    token_number = task // HEAD_BLOCKS
+    whole_task = first_task + task if ORDERED else task
+    token_number = whole_task // HEAD_BLOCKS
     sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, TOKEN_BLOCK)
     token_start = find_block(token_ends_ptr, 0, tokens, sequence, token_number, TOKEN_BLOCK) * TOKEN_BLOCK
-    head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+    head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
     token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
     token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
     token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
@@ -653,7 +679,7 @@ def sink_gradient(sinks_ptr, lse_ptr, mass_ptr, dsinks_ptr, token_ends_ptr, batc
         lse = tl.load(lse_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
                       mask=token_ok[:, None] & head_ok[None, :], other=0.0)
         # add (spec.py:271)
-        tl.atomic_add(dsinks_ptr + head,
+        tl.atomic_add(dsinks_own + head,
                       -tl.sum(tl.where(token_ok[:, None],
                                        tl.where(mass == 0.0, 0.0,
                                                 tl.exp2((tl.minimum(sinks, 1e+30, tl.PropagateNan.ALL)[None, :] - lse)

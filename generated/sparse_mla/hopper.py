@@ -391,19 +391,21 @@ def forward(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, sinks
 
 @gluon.jit
 def _dq_dkv_copy(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_ptr, token_ends_ptr, near_ends_ptr,
-                 far_ends_ptr, tasks, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, q_sequence_stride,
-                 q_token_stride, dout_sequence_stride, dout_token_stride, q_dout_free, q_dout_free_2, q_ring, dout_ring,
-                 q_dout_ready, q_dout_ready_2, rows_free, rows_free_2, rows_ring, rows_ready, HEADS, HEAD_DIM, HAS_ORI,
-                 HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, HEAD_BLOCKS, BOUND_SIZE):
+                 far_ends_ptr, tasks, first_task, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk,
+                 q_sequence_stride, q_token_stride, dout_sequence_stride, dout_token_stride, q_dout_free, q_dout_free_2,
+                 q_ring, dout_ring, q_dout_ready, q_dout_ready_2, rows_free, rows_free_2, rows_ring, rows_ready, HEADS,
+                 HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY,
+                 ORDERED, HEAD_BLOCKS, BOUND_SIZE):
     """Copies rows, q, dout to shared memory."""
     BY_ROWS: gl.constexpr = plain_layout(2, gl.num_warps())
     turn = 0
     steps_taken = 0
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
-        token_number = task // HEAD_BLOCKS
+        whole_task = first_task + task if ORDERED else task
+        token_number = whole_task // HEAD_BLOCKS
         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
         token = gl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), gl.int64)
-        head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+        head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
@@ -482,16 +484,19 @@ def _dq_dkv_copy(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, 
 
 @gluon.jit
 def _dq_dkv_keys(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr,
-                 tasks, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, q_dout_ready, p_ds_ready, ds_ring,
-                 q_ring, p_ring, dout_ring, p_ds_free, q_dout_free, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX,
-                 HAS_FAR_IDX, SLOT_BLOCK, KEYS_DIM, HEAD_BLOCKS, BOUND_SIZE):
+                 dori_places_ptr, tasks, first_task, log_steps, batch_size, tokens, ori_keys, cmp_keys, ori_topk,
+                 cmp_topk, q_dout_ready, p_ds_ready, ds_ring, q_ring, p_ring, dout_ring, p_ds_free, q_dout_free,
+                 HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, SLOT_BLOCK, KEYS_DIM, ORDERED, HEAD_BLOCKS,
+                 BOUND_SIZE):
     """The stages keys, scatter."""
     LIKE_DROWS: gl.constexpr = product_layout([SLOT_BLOCK, KEYS_DIM], gl.num_warps())
     FOR_MEMORY: gl.constexpr = memory_layout([SLOT_BLOCK, KEYS_DIM], gl.num_warps(), True)
+    IN_A_ROW: gl.constexpr = plain_layout(1, gl.num_warps())
     turn = 0
     steps_taken = 0
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
-        token_number = task // HEAD_BLOCKS
+        whole_task = first_task + task if ORDERED else task
+        token_number = whole_task // HEAD_BLOCKS
         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
         token = gl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), gl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
@@ -531,15 +536,16 @@ def _dq_dkv_keys(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token
                 slot_high = gl.where(in_far, far_end, near_end)
                 slot_start = (step - gl.where(in_far, near_steps, 0)) * SLOT_BLOCK
                 slot_end = gl.where(in_far, far_count, near_count)
-                slot = slot_start + gl.arange(0, SLOT_BLOCK, layout=gl.SliceLayout(1, FOR_MEMORY))
+                slot = slot_start + gl.arange(0, SLOT_BLOCK, layout=IN_A_ROW)
+                slot_2 = slot_start + gl.arange(0, SLOT_BLOCK, layout=gl.SliceLayout(1, FOR_MEMORY))
+                slot_ok = slot < slot_end
+                slot_ok_2 = slot_2 < slot_end
                 slot_list = (gl.where(in_far, far_idx_ptr, near_idx_ptr)
                              + gl.where(in_far, token_at * cmp_topk, token_at * ori_topk))
-                picked = gl.load(slot_list + slot, mask=slot < gl.where(slot_listed, slot_end, 0), other=-1)
-                position = gl.where(slot_listed, picked, slot_low + slot)
-                link_base = (gl.where(in_far, dcmp_ptr, dori_ptr)
-                             + gl.where(in_far, (far_row * cmp_keys + gl.cast(far_begin, gl.int64)) * HEAD_DIM,
-                                        (near_row * ori_keys + gl.cast(near_begin, gl.int64)) * HEAD_DIM))
-                live = (position >= slot_low) & (position < slot_high)
+                picked = gl.load(slot_list + slot_2, mask=slot_2 < gl.where(slot_listed, slot_end, 0), other=-1)
+                picked_2 = gl.load(slot_list + slot, mask=slot < gl.where(slot_listed, slot_end, 0), other=-1)
+                position = gl.where(slot_listed, picked, slot_low + slot_2)
+                position_2 = gl.where(slot_listed, picked_2, slot_low + slot)
                 wait(p_ds_ready, steps_taken)
                 for dim_tile in gl.static_range(0, HEAD_DIM, KEYS_DIM):
                     dim = dim_tile + gl.arange(0, KEYS_DIM, layout=gl.SliceLayout(0, FOR_MEMORY))
@@ -550,9 +556,35 @@ def _dq_dkv_keys(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token
                                          p_ring.index(steps_taken % 2).permute([1, 0]),
                                          dout_ring.index(only_slot(steps_taken)).slice(dim_tile, KEYS_DIM, 1),
                                          gl.zeros([SLOT_BLOCK, KEYS_DIM], gl.float32, layout=LIKE_DROWS))
-                    # scatter (spec.py:185)
-                    gl.atomic_add(link_base + position.to(gl.int64)[:, None] * HEAD_DIM + dim[None, :],
-                                  for_memory(drows, FOR_MEMORY), mask=live[:, None] & dim_ok[None, :], sem="relaxed")
+                    if ORDERED:
+                        entry = gl.cast(task * (log_steps + 1) + gl.minimum(step, log_steps), gl.int64) * SLOT_BLOCK
+                        gl.store(dori_ptr + entry * HEAD_DIM
+                                 + (gl.arange(0, SLOT_BLOCK, layout=gl.SliceLayout(1, FOR_MEMORY))[:, None] * HEAD_DIM
+                                    + dim[None, :]),
+                                 for_memory(drows, FOR_MEMORY), mask=slot_ok_2[:, None] & dim_ok[None, :])
+                        slot_list_2 = (gl.where(in_far, far_idx_ptr, near_idx_ptr)
+                                       + gl.where(in_far, token_at * cmp_topk, token_at * ori_topk))
+                        picked_3 = gl.load(slot_list_2 + slot, mask=slot < gl.where(slot_listed, slot_end, 0), other=-1)
+                        position_3 = gl.where(slot_listed, picked_3, slot_low + slot)
+                        first_row = gl.cast(
+                            gl.where(in_far,
+                                     (far_row * cmp_keys + gl.cast(far_begin, gl.int64)) * HEAD_DIM // HEAD_DIM * 2 + 1,
+                                     (near_row * ori_keys + gl.cast(near_begin, gl.int64)) * HEAD_DIM // HEAD_DIM * 2),
+                            gl.int32
+                        )
+                        live = (position_2 >= slot_low) & (position_2 < slot_high)
+                        gl.store(dori_places_ptr + entry + gl.arange(0, SLOT_BLOCK, layout=IN_A_ROW),
+                                 gl.where(live, position_3.to(gl.int32) * gl.cast(2, gl.int32) + first_row, -1),
+                                 mask=slot_ok)
+                    else:
+                        link_base = (gl.where(in_far, dcmp_ptr, dori_ptr)
+                                     + gl.where(in_far, (far_row * cmp_keys + gl.cast(far_begin, gl.int64)) * HEAD_DIM,
+                                                (near_row * ori_keys + gl.cast(near_begin, gl.int64)) * HEAD_DIM))
+                        live = (position >= slot_low) & (position < slot_high)
+                        # scatter (spec.py:185)
+                        gl.atomic_add(link_base + position.to(gl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                                      for_memory(drows, FOR_MEMORY), mask=live[:, None] & dim_ok[None, :],
+                                      sem="relaxed")
                 meet()
                 signal(p_ds_free, steps_taken)
                 steps_taken += 1
@@ -562,12 +594,12 @@ def _dq_dkv_keys(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token
 
 
 @gluon.jit
-def _dq_dkv_scores(near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, dq_ptr, mass_ptr, near_norm_ptr,
-                   far_norm_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, scale, tasks, batch_size, tokens,
-                   ori_keys, cmp_keys, ori_topk, cmp_topk, lse_sequence_stride, lse_token_stride, q_dout_ready,
-                   rows_ready, q_ring, rows_ring, dout_ring, p_ds_free, p_ring, ds_ring, p_ds_ready, rows_free,
-                   rows_free_2, q_dout_free, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK,
-                   HEAD_BLOCK, SLOT_BLOCK, ROOMY, HEAD_BLOCKS, BOUND_SIZE, IO):
+def _dq_dkv_scores(near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, dq_ptr, token_ends_ptr, near_ends_ptr,
+                   far_ends_ptr, scale, tasks, first_task, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk,
+                   lse_sequence_stride, lse_token_stride, mass_own, q_dout_ready, rows_ready, q_ring, rows_ring,
+                   dout_ring, p_ds_free, p_ring, ds_ring, p_ds_ready, rows_free, rows_free_2, far_norm_own,
+                   near_norm_own, q_dout_free, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK,
+                   HEAD_BLOCK, SLOT_BLOCK, ROOMY, ORDERED, HEAD_BLOCKS, BOUND_SIZE, IO):
     """The stages scores, weights, queries, add, finish."""
     LIKE_Z: gl.constexpr = product_layout([HEAD_BLOCK, SLOT_BLOCK], gl.num_warps())
     LIKE_ACC_NEXT: gl.constexpr = product_layout([HEAD_BLOCK, DIM_BLOCK], gl.num_warps())
@@ -575,10 +607,11 @@ def _dq_dkv_scores(near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, dq_
     turn = 0
     steps_taken = 0
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
-        token_number = task // HEAD_BLOCKS
+        whole_task = first_task + task if ORDERED else task
+        token_number = whole_task // HEAD_BLOCKS
         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
         token = gl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), gl.int64)
-        head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+        head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
@@ -615,7 +648,7 @@ def _dq_dkv_scores(near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, dq_
             lse = gl.load(lse_base + head_2, mask=head_ok_2, other=0.0)
             delta_base = delta_ptr + token_at * HEADS
             delta = gl.load(delta_base + head_2, mask=head_ok_2, other=0.0)
-            mass_base = mass_ptr + token_at * HEADS
+            mass_base = mass_own + token_at * HEADS
             wait_for_copies(q_dout_ready, turn)
             for step in range(slot_blocks):
                 in_far = step >= near_steps
@@ -661,7 +694,7 @@ def _dq_dkv_scores(near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, dq_
                 # weights (fragments/attention.py:44)
                 gl.atomic_add(mass_base + head_2, gl.sum(gl.where(live[None, :], p * dp, 0.0), axis=1), mask=head_ok_2,
                               sem="relaxed")
-                link_base = (gl.where(in_far, far_norm_ptr, near_norm_ptr)
+                link_base = (gl.where(in_far, far_norm_own, near_norm_own)
                              + gl.where(in_far, token_at * cmp_topk, token_at * ori_topk))
                 gl.atomic_add(link_base + slot,
                               gl.sum(gl.where(head_ok_2[:, None], p, 0.0), axis=0) / gl.cast(HEADS, gl.float32),
@@ -677,18 +710,25 @@ def _dq_dkv_scores(near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, dq_
             turn += 1
 
 
-@gluon.jit(do_not_specialize=["tasks", "batch_size", "tokens", "ori_keys", "cmp_keys", "ori_topk", "cmp_topk"])
+@gluon.jit(do_not_specialize=["tasks", "first_task", "log_steps", "batch_size", "tokens", "ori_keys", "cmp_keys",
+                              "ori_topk", "cmp_topk"])
 def dq_dkv(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_ptr, lse_ptr, delta_ptr, dq_ptr,
            dori_ptr, dcmp_ptr, mass_ptr, near_norm_ptr, far_norm_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr,
-           scale, tasks, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, q_sequence_stride, q_token_stride,
-           dout_sequence_stride, dout_token_stride, lse_sequence_stride, lse_token_stride, HEADS: gl.constexpr,
-           HEAD_DIM: gl.constexpr, HAS_ORI: gl.constexpr, HAS_CMP: gl.constexpr, HAS_NEAR_IDX: gl.constexpr,
-           HAS_FAR_IDX: gl.constexpr, DIM_BLOCK: gl.constexpr, HEAD_BLOCK: gl.constexpr, SLOT_BLOCK: gl.constexpr,
-           KEYS_DIM: gl.constexpr, WARPS: gl.constexpr, REGISTERS: gl.constexpr, ROOMY: gl.constexpr):
+           copies_ptr, dori_places_ptr, scale, tasks, first_task, log_steps, batch_size, tokens, ori_keys, cmp_keys,
+           ori_topk, cmp_topk, q_sequence_stride, q_token_stride, dout_sequence_stride, dout_token_stride,
+           lse_sequence_stride, lse_token_stride, HEADS: gl.constexpr, HEAD_DIM: gl.constexpr, HAS_ORI: gl.constexpr,
+           HAS_CMP: gl.constexpr, HAS_NEAR_IDX: gl.constexpr, HAS_FAR_IDX: gl.constexpr, DIM_BLOCK: gl.constexpr,
+           HEAD_BLOCK: gl.constexpr, SLOT_BLOCK: gl.constexpr, KEYS_DIM: gl.constexpr, WARPS: gl.constexpr,
+           REGISTERS: gl.constexpr, ROOMY: gl.constexpr, ORDERED: gl.constexpr):
     """Every gradient in one pass. `mass` is `delta` without the rounding of the output, for the sinks."""
     BOUND_SIZE: gl.constexpr = 5
     HEAD_BLOCKS: gl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: gl.constexpr = q_ptr.dtype.element_ty
+    mass_own = mass_ptr + gl.cast(gl.load(copies_ptr + gl.program_id(0) * 3), gl.int64) * 16 if ORDERED else mass_ptr
+    near_norm_own = (near_norm_ptr + gl.cast(gl.load(copies_ptr + (gl.program_id(0) * 3 + 1)), gl.int64) * 16 if ORDERED
+                     else near_norm_ptr)
+    far_norm_own = (far_norm_ptr + gl.cast(gl.load(copies_ptr + (gl.program_id(0) * 3 + 2)), gl.int64) * 16 if ORDERED
+                    else far_norm_ptr)
     # Rings in shared memory, and the flags that say when their slots are ready or free.
     rows_ring = new_ring(IO, [2 if ROOMY else 1, SLOT_BLOCK, DIM_BLOCK])
     q_ring = new_ring(IO, [1, HEAD_BLOCK, DIM_BLOCK])
@@ -704,44 +744,47 @@ def dq_dkv(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_p
     q_dout_free_2 = new_flag(1)
     p_ds_free = new_flag(1)
     rows_free_2 = new_flag(1, USED=not ROOMY)
-    gl.warp_specialize(
-        [(_dq_dkv_scores,
-          (near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, dq_ptr, mass_ptr, near_norm_ptr, far_norm_ptr,
-           token_ends_ptr, near_ends_ptr, far_ends_ptr, scale, tasks, batch_size, tokens, ori_keys, cmp_keys, ori_topk,
-           cmp_topk, lse_sequence_stride, lse_token_stride, q_dout_ready, rows_ready, q_ring, rows_ring, dout_ring,
-           p_ds_free, p_ring, ds_ring, p_ds_ready, rows_free, rows_free_2, q_dout_free, HEADS, HEAD_DIM, HAS_ORI,
-           HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, HEAD_BLOCKS, BOUND_SIZE, IO)),
-         (_dq_dkv_copy,
-          (q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_ptr, token_ends_ptr, near_ends_ptr,
-           far_ends_ptr, tasks, batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, q_sequence_stride,
-           q_token_stride, dout_sequence_stride, dout_token_stride, q_dout_free, q_dout_free_2, q_ring, dout_ring,
-           q_dout_ready, q_dout_ready_2, rows_free, rows_free_2, rows_ring, rows_ready, HEADS, HEAD_DIM, HAS_ORI,
-           HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, HEAD_BLOCKS, BOUND_SIZE)),
-         (_dq_dkv_keys,
-          (near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, tasks,
-           batch_size, tokens, ori_keys, cmp_keys, ori_topk, cmp_topk, q_dout_ready_2, p_ds_ready, ds_ring, q_ring,
-           p_ring, dout_ring, p_ds_free, q_dout_free_2, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX,
-           SLOT_BLOCK, KEYS_DIM, HEAD_BLOCKS, BOUND_SIZE))],
-        WARPS, REGISTERS
-    )
+    gl.warp_specialize([(_dq_dkv_scores,
+                         (near_idx_ptr, far_idx_ptr, reach_ptr, lse_ptr, delta_ptr, dq_ptr, token_ends_ptr,
+                          near_ends_ptr, far_ends_ptr, scale, tasks, first_task, batch_size, tokens, ori_keys, cmp_keys,
+                          ori_topk, cmp_topk, lse_sequence_stride, lse_token_stride, mass_own, q_dout_ready, rows_ready,
+                          q_ring, rows_ring, dout_ring, p_ds_free, p_ring, ds_ring, p_ds_ready, rows_free, rows_free_2,
+                          far_norm_own, near_norm_own, q_dout_free, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX,
+                          HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, ORDERED, HEAD_BLOCKS, BOUND_SIZE, IO)),
+                        (_dq_dkv_copy,
+                         (q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dout_ptr, token_ends_ptr,
+                          near_ends_ptr, far_ends_ptr, tasks, first_task, batch_size, tokens, ori_keys, cmp_keys,
+                          ori_topk, cmp_topk, q_sequence_stride, q_token_stride, dout_sequence_stride,
+                          dout_token_stride, q_dout_free, q_dout_free_2, q_ring, dout_ring, q_dout_ready,
+                          q_dout_ready_2, rows_free, rows_free_2, rows_ring, rows_ready, HEADS, HEAD_DIM, HAS_ORI,
+                          HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, ORDERED,
+                          HEAD_BLOCKS, BOUND_SIZE)),
+                        (_dq_dkv_keys,
+                         (near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token_ends_ptr, near_ends_ptr,
+                          far_ends_ptr, dori_places_ptr, tasks, first_task, log_steps, batch_size, tokens, ori_keys,
+                          cmp_keys, ori_topk, cmp_topk, q_dout_ready_2, p_ds_ready, ds_ring, q_ring, p_ring, dout_ring,
+                          p_ds_free, q_dout_free_2, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_NEAR_IDX, HAS_FAR_IDX, SLOT_BLOCK,
+                          KEYS_DIM, ORDERED, HEAD_BLOCKS, BOUND_SIZE))],
+                       WARPS, REGISTERS)
 
 
 @gluon.jit
 def _all_gradients_copy(q_ptr, ori_ptr, cmp_ptr, far_idx_ptr, reach_ptr, dout_ptr, token_ends_ptr, near_ends_ptr,
-                        far_ends_ptr, tasks, batch_size, tokens, ori_keys, cmp_keys, cmp_topk, q_sequence_stride,
-                        q_token_stride, dout_sequence_stride, dout_token_stride, q_dout_free, q_dout_free_2, q_ring,
-                        dout_ring, q_dout_ready, q_dout_ready_2, dout_ready, rows_free, rows_free_2, rows_ring,
-                        rows_ready, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
-                        ROOMY, HEAD_BLOCKS, BOUND_SIZE):
+                        far_ends_ptr, tasks, first_task, batch_size, tokens, ori_keys, cmp_keys, cmp_topk,
+                        q_sequence_stride, q_token_stride, dout_sequence_stride, dout_token_stride, q_dout_free,
+                        q_dout_free_2, q_ring, dout_ring, q_dout_ready, q_dout_ready_2, dout_ready, rows_free,
+                        rows_free_2, rows_ring, rows_ready, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_FAR_IDX, DIM_BLOCK,
+                        HEAD_BLOCK, SLOT_BLOCK, ROOMY, ORDERED, HEAD_BLOCKS, BOUND_SIZE):
     """Copies rows, q, dout to shared memory."""
     BY_ROWS: gl.constexpr = plain_layout(2, gl.num_warps())
     turn = 0
     steps_taken = 0
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
-        token_number = task // HEAD_BLOCKS
+        whole_task = first_task + task if ORDERED else task
+        token_number = whole_task // HEAD_BLOCKS
         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
         token = gl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), gl.int64)
-        head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+        head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
@@ -815,17 +858,19 @@ def _all_gradients_copy(q_ptr, ori_ptr, cmp_ptr, far_idx_ptr, reach_ptr, dout_pt
 
 
 @gluon.jit
-def _all_gradients_keys(far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, tasks,
-                        batch_size, tokens, ori_keys, cmp_keys, cmp_topk, q_dout_ready, p_ds_ready, ds_ring, q_ring,
-                        p_ring, dout_ring, p_ds_free, q_dout_free, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_FAR_IDX, SLOT_BLOCK,
-                        KEYS_DIM, HEAD_BLOCKS, BOUND_SIZE):
+def _all_gradients_keys(far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr,
+                        dori_places_ptr, tasks, first_task, log_steps, batch_size, tokens, ori_keys, cmp_keys, cmp_topk,
+                        q_dout_ready, p_ds_ready, ds_ring, q_ring, p_ring, dout_ring, p_ds_free, q_dout_free, HEAD_DIM,
+                        HAS_ORI, HAS_CMP, HAS_FAR_IDX, SLOT_BLOCK, KEYS_DIM, ORDERED, HEAD_BLOCKS, BOUND_SIZE):
     """The stages keys, scatter."""
     LIKE_DROWS: gl.constexpr = product_layout([SLOT_BLOCK, KEYS_DIM], gl.num_warps())
     FOR_MEMORY: gl.constexpr = memory_layout([SLOT_BLOCK, KEYS_DIM], gl.num_warps(), True)
+    IN_A_ROW: gl.constexpr = plain_layout(1, gl.num_warps())
     turn = 0
     steps_taken = 0
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
-        token_number = task // HEAD_BLOCKS
+        whole_task = first_task + task if ORDERED else task
+        token_number = whole_task // HEAD_BLOCKS
         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
         token = gl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), gl.int64)
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
@@ -862,14 +907,15 @@ def _all_gradients_keys(far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token_ends_p
                 slot_high = gl.where(in_far, far_end, near_end)
                 slot_start = (step - gl.where(in_far, near_steps, 0)) * SLOT_BLOCK
                 slot_end = gl.where(in_far, far_count, near_count)
-                slot = slot_start + gl.arange(0, SLOT_BLOCK, layout=gl.SliceLayout(1, FOR_MEMORY))
+                slot = slot_start + gl.arange(0, SLOT_BLOCK, layout=IN_A_ROW)
+                slot_2 = slot_start + gl.arange(0, SLOT_BLOCK, layout=gl.SliceLayout(1, FOR_MEMORY))
+                slot_ok = slot < slot_end
+                slot_ok_2 = slot_2 < slot_end
                 slot_list = far_idx_ptr + gl.where(in_far, token_at * cmp_topk, 0)
-                picked = gl.load(slot_list + slot, mask=slot < gl.where(slot_listed, slot_end, 0), other=-1)
-                position = gl.where(slot_listed, picked, slot_low + slot)
-                link_base = (gl.where(in_far, dcmp_ptr, dori_ptr)
-                             + gl.where(in_far, (far_row * cmp_keys + gl.cast(far_begin, gl.int64)) * HEAD_DIM,
-                                        (near_row * ori_keys + gl.cast(near_begin, gl.int64)) * HEAD_DIM))
-                live = (position >= slot_low) & (position < slot_high)
+                picked = gl.load(slot_list + slot_2, mask=slot_2 < gl.where(slot_listed, slot_end, 0), other=-1)
+                picked_2 = gl.load(slot_list + slot, mask=slot < gl.where(slot_listed, slot_end, 0), other=-1)
+                position = gl.where(slot_listed, picked, slot_low + slot_2)
+                position_2 = gl.where(slot_listed, picked_2, slot_low + slot)
                 wait(p_ds_ready, steps_taken)
                 for dim_tile in gl.static_range(0, HEAD_DIM, KEYS_DIM):
                     dim = dim_tile + gl.arange(0, KEYS_DIM, layout=gl.SliceLayout(0, FOR_MEMORY))
@@ -880,9 +926,34 @@ def _all_gradients_keys(far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token_ends_p
                                          p_ring.index(steps_taken % 2).permute([1, 0]),
                                          dout_ring.index(only_slot(steps_taken)).slice(dim_tile, KEYS_DIM, 1),
                                          gl.zeros([SLOT_BLOCK, KEYS_DIM], gl.float32, layout=LIKE_DROWS))
-                    # scatter (spec.py:214)
-                    gl.atomic_add(link_base + position.to(gl.int64)[:, None] * HEAD_DIM + dim[None, :],
-                                  for_memory(drows, FOR_MEMORY), mask=live[:, None] & dim_ok[None, :], sem="relaxed")
+                    if ORDERED:
+                        entry = gl.cast(task * (log_steps + 1) + gl.minimum(step, log_steps), gl.int64) * SLOT_BLOCK
+                        gl.store(dori_ptr + entry * HEAD_DIM
+                                 + (gl.arange(0, SLOT_BLOCK, layout=gl.SliceLayout(1, FOR_MEMORY))[:, None] * HEAD_DIM
+                                    + dim[None, :]),
+                                 for_memory(drows, FOR_MEMORY), mask=slot_ok_2[:, None] & dim_ok[None, :])
+                        slot_list_2 = far_idx_ptr + gl.where(in_far, token_at * cmp_topk, 0)
+                        picked_3 = gl.load(slot_list_2 + slot, mask=slot < gl.where(slot_listed, slot_end, 0), other=-1)
+                        position_3 = gl.where(slot_listed, picked_3, slot_low + slot)
+                        first_row = gl.cast(
+                            gl.where(in_far,
+                                     (far_row * cmp_keys + gl.cast(far_begin, gl.int64)) * HEAD_DIM // HEAD_DIM * 2 + 1,
+                                     (near_row * ori_keys + gl.cast(near_begin, gl.int64)) * HEAD_DIM // HEAD_DIM * 2),
+                            gl.int32
+                        )
+                        live = (position_2 >= slot_low) & (position_2 < slot_high)
+                        gl.store(dori_places_ptr + entry + gl.arange(0, SLOT_BLOCK, layout=IN_A_ROW),
+                                 gl.where(live, position_3.to(gl.int32) * gl.cast(2, gl.int32) + first_row, -1),
+                                 mask=slot_ok)
+                    else:
+                        link_base = (gl.where(in_far, dcmp_ptr, dori_ptr)
+                                     + gl.where(in_far, (far_row * cmp_keys + gl.cast(far_begin, gl.int64)) * HEAD_DIM,
+                                                (near_row * ori_keys + gl.cast(near_begin, gl.int64)) * HEAD_DIM))
+                        live = (position >= slot_low) & (position < slot_high)
+                        # scatter (spec.py:214)
+                        gl.atomic_add(link_base + position.to(gl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                                      for_memory(drows, FOR_MEMORY), mask=live[:, None] & dim_ok[None, :],
+                                      sem="relaxed")
                 meet()
                 signal(p_ds_free, steps_taken)
                 steps_taken += 1
@@ -893,10 +964,10 @@ def _all_gradients_keys(far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token_ends_p
 
 @gluon.jit
 def _all_gradients_delta(far_idx_ptr, reach_ptr, lse_ptr, out_ptr, dq_ptr, mass_ptr, token_ends_ptr, near_ends_ptr,
-                         far_ends_ptr, scale, tasks, batch_size, tokens, ori_keys, cmp_keys, cmp_topk, dout_ready,
-                         dout_ring, q_dout_ready, rows_ready, q_ring, rows_ring, p_ds_free, p_ring, ds_ring, p_ds_ready,
-                         rows_free, rows_free_2, q_dout_free, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_FAR_IDX, DIM_BLOCK,
-                         HEAD_BLOCK, SLOT_BLOCK, ROOMY, HEAD_BLOCKS, BOUND_SIZE, IO):
+                         far_ends_ptr, scale, tasks, first_task, batch_size, tokens, ori_keys, cmp_keys, cmp_topk,
+                         dout_ready, dout_ring, q_dout_ready, rows_ready, q_ring, rows_ring, p_ds_free, p_ring, ds_ring,
+                         p_ds_ready, rows_free, rows_free_2, q_dout_free, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP,
+                         HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, ORDERED, HEAD_BLOCKS, BOUND_SIZE, IO):
     """The stages delta, scores, weights, queries, add, finish."""
     LIKE_Z: gl.constexpr = product_layout([HEAD_BLOCK, SLOT_BLOCK], gl.num_warps())
     LIKE_ACC_NEXT: gl.constexpr = product_layout([HEAD_BLOCK, DIM_BLOCK], gl.num_warps())
@@ -905,10 +976,11 @@ def _all_gradients_delta(far_idx_ptr, reach_ptr, lse_ptr, out_ptr, dq_ptr, mass_
     turn = 0
     steps_taken = 0
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
-        token_number = task // HEAD_BLOCKS
+        whole_task = first_task + task if ORDERED else task
+        token_number = whole_task // HEAD_BLOCKS
         sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, token_number, 1)
         token = gl.cast(find_block(token_ends_ptr, 0, tokens, sequence, token_number, 1), gl.int64)
-        head_start = task % HEAD_BLOCKS * HEAD_BLOCK
+        head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
         token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
         token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
         token_at = token_row * tokens + token_begin + token
@@ -1020,14 +1092,15 @@ def _all_gradients_delta(far_idx_ptr, reach_ptr, lse_ptr, out_ptr, dq_ptr, mass_
             turn += 1
 
 
-@gluon.jit(do_not_specialize=["tasks", "batch_size", "tokens", "ori_keys", "cmp_keys", "cmp_topk"])
+@gluon.jit(do_not_specialize=["tasks", "first_task", "log_steps", "batch_size", "tokens", "ori_keys", "cmp_keys",
+                              "cmp_topk"])
 def all_gradients(q_ptr, ori_ptr, cmp_ptr, far_idx_ptr, reach_ptr, dout_ptr, lse_ptr, out_ptr, dq_ptr, dori_ptr,
-                  dcmp_ptr, mass_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, scale, tasks, batch_size, tokens,
-                  ori_keys, cmp_keys, cmp_topk, q_sequence_stride, q_token_stride, dout_sequence_stride,
-                  dout_token_stride, HEADS: gl.constexpr, HEAD_DIM: gl.constexpr, HAS_ORI: gl.constexpr,
-                  HAS_CMP: gl.constexpr, HAS_FAR_IDX: gl.constexpr, DIM_BLOCK: gl.constexpr, HEAD_BLOCK: gl.constexpr,
-                  SLOT_BLOCK: gl.constexpr, KEYS_DIM: gl.constexpr, WARPS: gl.constexpr, REGISTERS: gl.constexpr,
-                  ROOMY: gl.constexpr):
+                  dcmp_ptr, mass_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr, dori_places_ptr, scale, tasks,
+                  first_task, log_steps, batch_size, tokens, ori_keys, cmp_keys, cmp_topk, q_sequence_stride,
+                  q_token_stride, dout_sequence_stride, dout_token_stride, HEADS: gl.constexpr, HEAD_DIM: gl.constexpr,
+                  HAS_ORI: gl.constexpr, HAS_CMP: gl.constexpr, HAS_FAR_IDX: gl.constexpr, DIM_BLOCK: gl.constexpr,
+                  HEAD_BLOCK: gl.constexpr, SLOT_BLOCK: gl.constexpr, KEYS_DIM: gl.constexpr, WARPS: gl.constexpr,
+                  REGISTERS: gl.constexpr, ROOMY: gl.constexpr, ORDERED: gl.constexpr):
     """For autograd, as warp groups: `row_dots`, `dq_dkv` without the lists' weights, and `correct_dq`."""
     BOUND_SIZE: gl.constexpr = 5
     HEAD_BLOCKS: gl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
@@ -1050,20 +1123,21 @@ def all_gradients(q_ptr, ori_ptr, cmp_ptr, far_idx_ptr, reach_ptr, dout_ptr, lse
     rows_free_2 = new_flag(1, USED=not ROOMY)
     gl.warp_specialize([(_all_gradients_delta,
                          (far_idx_ptr, reach_ptr, lse_ptr, out_ptr, dq_ptr, mass_ptr, token_ends_ptr, near_ends_ptr,
-                          far_ends_ptr, scale, tasks, batch_size, tokens, ori_keys, cmp_keys, cmp_topk, dout_ready,
-                          dout_ring, q_dout_ready, rows_ready, q_ring, rows_ring, p_ds_free, p_ring, ds_ring,
-                          p_ds_ready, rows_free, rows_free_2, q_dout_free, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP,
-                          HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, HEAD_BLOCKS, BOUND_SIZE, IO)),
+                          far_ends_ptr, scale, tasks, first_task, batch_size, tokens, ori_keys, cmp_keys, cmp_topk,
+                          dout_ready, dout_ring, q_dout_ready, rows_ready, q_ring, rows_ring, p_ds_free, p_ring,
+                          ds_ring, p_ds_ready, rows_free, rows_free_2, q_dout_free, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP,
+                          HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, ORDERED, HEAD_BLOCKS, BOUND_SIZE, IO)),
                         (_all_gradients_copy,
                          (q_ptr, ori_ptr, cmp_ptr, far_idx_ptr, reach_ptr, dout_ptr, token_ends_ptr, near_ends_ptr,
-                          far_ends_ptr, tasks, batch_size, tokens, ori_keys, cmp_keys, cmp_topk, q_sequence_stride,
-                          q_token_stride, dout_sequence_stride, dout_token_stride, q_dout_free, q_dout_free_2, q_ring,
-                          dout_ring, q_dout_ready, q_dout_ready_2, dout_ready, rows_free, rows_free_2, rows_ring,
-                          rows_ready, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_FAR_IDX, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
-                          ROOMY, HEAD_BLOCKS, BOUND_SIZE)),
+                          far_ends_ptr, tasks, first_task, batch_size, tokens, ori_keys, cmp_keys, cmp_topk,
+                          q_sequence_stride, q_token_stride, dout_sequence_stride, dout_token_stride, q_dout_free,
+                          q_dout_free_2, q_ring, dout_ring, q_dout_ready, q_dout_ready_2, dout_ready, rows_free,
+                          rows_free_2, rows_ring, rows_ready, HEADS, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_FAR_IDX, DIM_BLOCK,
+                          HEAD_BLOCK, SLOT_BLOCK, ROOMY, ORDERED, HEAD_BLOCKS, BOUND_SIZE)),
                         (_all_gradients_keys,
                          (far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, token_ends_ptr, near_ends_ptr, far_ends_ptr,
-                          tasks, batch_size, tokens, ori_keys, cmp_keys, cmp_topk, q_dout_ready_2, p_ds_ready, ds_ring,
-                          q_ring, p_ring, dout_ring, p_ds_free, q_dout_free_2, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_FAR_IDX,
-                          SLOT_BLOCK, KEYS_DIM, HEAD_BLOCKS, BOUND_SIZE))],
+                          dori_places_ptr, tasks, first_task, log_steps, batch_size, tokens, ori_keys, cmp_keys,
+                          cmp_topk, q_dout_ready_2, p_ds_ready, ds_ring, q_ring, p_ring, dout_ring, p_ds_free,
+                          q_dout_free_2, HEAD_DIM, HAS_ORI, HAS_CMP, HAS_FAR_IDX, SLOT_BLOCK, KEYS_DIM, ORDERED,
+                          HEAD_BLOCKS, BOUND_SIZE))],
                        WARPS, REGISTERS)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import conversions as _conversions
+from .. import conversions as _conversions, ordering as _ordering
 from ..arguments import Packing
 from ..conversions import dense
 from ..device import Device
@@ -296,45 +296,71 @@ def dq_dkv(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, rea
         dout = _conversions.aligned(dout)
         size = rules.sizes(rules.dq_dkv_hopper, problem, device, problem.heads, problem.head_dim)
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
-        device.launch(_kernels.dq_dkv, tasks, min(tasks, device.cores), q, device.or_stand_in(ori, problem.io),
-                      device.or_stand_in(cmp, problem.io), device.or_stand_in(near_idx, torch.int32),
-                      device.or_stand_in(far_idx, torch.int32), reach, dout, lse, delta, dq, dori, dcmp, mass,
-                      near_norm, far_norm, problem.tokens_packing.ends, problem.ori_keys_packing.ends,
-                      problem.cmp_keys_packing.ends, scale, tasks, problem.batch_size, problem.tokens, problem.ori_keys,
-                      problem.cmp_keys, problem.ori_topk, problem.cmp_topk, q.stride(0), q.stride(1), dout.stride(0),
-                      dout.stride(1), lse.stride(0), lse.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim,
-                      HAS_ORI=ori is not None, HAS_CMP=cmp is not None, HAS_NEAR_IDX=near_idx is not None,
-                      HAS_FAR_IDX=far_idx is not None, DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block,
-                      SLOT_BLOCK=size.slot_block, KEYS_DIM=size.keys_dim, WARPS=size.warps[:-1],
-                      REGISTERS=size.registers[:-1], ROOMY=size.roomy, num_warps=size.warps[-1], maxnreg=size.at_launch,
-                      enable_fp_fusion=True)
+        for _turn in _ordering.turns(
+            device, tasks, min(tasks, device.cores),
+            [_ordering.Copied(mass, 1, 1), _ordering.Copied(near_norm, cdiv(problem.heads, size.head_block), 1),
+             _ordering.Copied(far_norm, cdiv(problem.heads, size.head_block), 1),
+             _ordering.Logged([dori, dcmp], problem.head_dim, size.slot_block, False), ],
+            (cdiv(problem.ori_topk if near_idx is not None else min(problem.ori_keys, 128), size.slot_block)
+             + cdiv(problem.cmp_topk if far_idx is not None else min(problem.cmp_keys, 128), size.slot_block),
+             cdiv(problem.ori_topk if near_idx is not None else problem.ori_keys, size.slot_block)
+             + cdiv(problem.cmp_topk if far_idx is not None else problem.cmp_keys, size.slot_block)),
+            persistent=True
+        ):
+            device.launch(_kernels.dq_dkv, _turn.tasks, _turn.programs, q, device.or_stand_in(ori, problem.io),
+                          device.or_stand_in(cmp, problem.io), device.or_stand_in(near_idx, torch.int32),
+                          device.or_stand_in(far_idx, torch.int32), reach, dout, lse, delta, dq, _turn.tensor(dori),
+                          _turn.tensor(dcmp), _turn.tensor(mass), _turn.tensor(near_norm), _turn.tensor(far_norm),
+                          problem.tokens_packing.ends, problem.ori_keys_packing.ends, problem.cmp_keys_packing.ends,
+                          _turn.copies, _turn.places(dori), scale, _turn.tasks, _turn.first_task, _turn.log_steps,
+                          problem.batch_size, problem.tokens, problem.ori_keys, problem.cmp_keys, problem.ori_topk,
+                          problem.cmp_topk, q.stride(0), q.stride(1), dout.stride(0), dout.stride(1), lse.stride(0),
+                          lse.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_ORI=ori is not None,
+                          HAS_CMP=cmp is not None, HAS_NEAR_IDX=near_idx is not None, HAS_FAR_IDX=far_idx is not None,
+                          DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
+                          KEYS_DIM=size.keys_dim, WARPS=size.warps[:-1], REGISTERS=size.registers[:-1],
+                          ROOMY=size.roomy, ORDERED=_turn.ordered, num_warps=size.warps[-1], maxnreg=size.at_launch,
+                          enable_fp_fusion=True)
     else:
         size = rules.sizes(rules.dq_dkv_ascend, problem, device, problem.heads, problem.head_dim)
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
         programs = min(tasks, device.cores)
-        device.launch(ascend_kernels.dq_dkv, tasks, programs, q, device.or_stand_in(ori, problem.io),
-                      device.or_stand_in(cmp, problem.io), device.or_stand_in(near_idx, torch.int32),
-                      device.or_stand_in(far_idx, torch.int32), reach, dout, lse, delta, dq, dori, dcmp, mass,
-                      near_norm, far_norm, problem.tokens_packing.ends, problem.ori_keys_packing.ends,
-                      problem.cmp_keys_packing.ends,
-                      device.empty((programs * 3 * size.slot_block * size.dim_block,), problem.io),
-                      device.empty((programs * size.slot_block * size.head_block,), torch.float32),
-                      device.empty((programs * size.slot_block * size.head_block,), torch.float32),
-                      device.empty((programs * 2 * size.slot_block * size.head_block,), problem.io),
-                      device.empty((programs * 2 * size.slot_block * size.head_block,), problem.io),
-                      device.empty((programs * size.slot_block * size.dim_block,), torch.float32),
-                      device.empty((programs * 2 * size.head_block * size.dim_block,), torch.float32),
-                      device.empty((programs * size.head_block * size.dim_block,), torch.float32), scale, tasks,
-                      problem.batch_size, problem.tokens, problem.ori_keys, problem.cmp_keys, problem.ori_topk,
-                      problem.cmp_topk, q.stride(0), q.stride(1), dout.stride(0), dout.stride(1), lse.stride(0),
-                      lse.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_ORI=ori is not None,
-                      HAS_CMP=cmp is not None, HAS_NEAR_IDX=near_idx is not None, HAS_FAR_IDX=far_idx is not None,
-                      DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
-                      GATHER_SLOT=size.gather_slot, SCORES_SLOT=size.scores_slot, WEIGHTS_SLOT=size.weights_slot,
-                      KEYS_DIM=size.keys_dim, KEYS_SLOT=size.keys_slot, QUERIES_DIM=size.queries_dim,
-                      QUERIES_SLOT=size.queries_slot, SCATTER_SLOT=size.scatter_slot, ADD_HEAD=size.add_head,
-                      VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share,
-                      limit_auto_multi_buffer_of_local_buffer="no-limit", **device.manual_sync)
+        for _turn in _ordering.turns(
+            device, tasks, programs,
+            [_ordering.Copied(mass, 1, 1), _ordering.Copied(near_norm, cdiv(problem.heads, size.head_block), 1),
+             _ordering.Copied(far_norm, cdiv(problem.heads, size.head_block), 1),
+             _ordering.Logged([dori, dcmp], problem.head_dim, size.slot_block, False), ],
+            (cdiv(problem.ori_topk if near_idx is not None else min(problem.ori_keys, 128), size.slot_block)
+             + cdiv(problem.cmp_topk if far_idx is not None else min(problem.cmp_keys, 128), size.slot_block),
+             cdiv(problem.ori_topk if near_idx is not None else problem.ori_keys, size.slot_block)
+             + cdiv(problem.cmp_topk if far_idx is not None else problem.cmp_keys, size.slot_block)),
+            persistent=True, pipelined=True
+        ):
+            device.launch(ascend_kernels.dq_dkv, _turn.tasks, _turn.programs, q, device.or_stand_in(ori, problem.io),
+                          device.or_stand_in(cmp, problem.io), device.or_stand_in(near_idx, torch.int32),
+                          device.or_stand_in(far_idx, torch.int32), reach, dout, lse, delta, dq, _turn.tensor(dori),
+                          _turn.tensor(dcmp), _turn.tensor(mass), _turn.tensor(near_norm), _turn.tensor(far_norm),
+                          problem.tokens_packing.ends, problem.ori_keys_packing.ends, problem.cmp_keys_packing.ends,
+                          _turn.copies, _turn.places(dori),
+                          device.empty((programs * 3 * size.slot_block * size.dim_block,), problem.io),
+                          device.empty((programs * size.slot_block * size.head_block,), torch.float32),
+                          device.empty((programs * size.slot_block * size.head_block,), torch.float32),
+                          device.empty((programs * 2 * size.slot_block * size.head_block,), problem.io),
+                          device.empty((programs * 2 * size.slot_block * size.head_block,), problem.io),
+                          device.empty((programs * size.slot_block * size.dim_block,), torch.float32),
+                          device.empty((programs * 2 * size.head_block * size.dim_block,), torch.float32),
+                          device.empty((programs * size.head_block * size.dim_block,), torch.float32), scale,
+                          _turn.tasks, _turn.first_task, _turn.log_steps, problem.batch_size, problem.tokens,
+                          problem.ori_keys, problem.cmp_keys, problem.ori_topk, problem.cmp_topk, q.stride(0),
+                          q.stride(1), dout.stride(0), dout.stride(1), lse.stride(0), lse.stride(1),
+                          HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_ORI=ori is not None,
+                          HAS_CMP=cmp is not None, HAS_NEAR_IDX=near_idx is not None, HAS_FAR_IDX=far_idx is not None,
+                          DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
+                          GATHER_SLOT=size.gather_slot, SCORES_SLOT=size.scores_slot, WEIGHTS_SLOT=size.weights_slot,
+                          KEYS_DIM=size.keys_dim, KEYS_SLOT=size.keys_slot, QUERIES_DIM=size.queries_dim,
+                          QUERIES_SLOT=size.queries_slot, SCATTER_SLOT=size.scatter_slot, ADD_HEAD=size.add_head,
+                          ORDERED=_turn.ordered, VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share,
+                          limit_auto_multi_buffer_of_local_buffer="no-limit", **device.manual_sync)
     return dq, dori, dcmp, mass, near_norm, far_norm
 
 
@@ -358,16 +384,26 @@ def all_gradients(device: Device, problem: Problem, q, ori, cmp, far_idx, reach,
     dout = _conversions.aligned(dout)
     size = rules.sizes(rules.all_gradients_hopper, problem, device, problem.heads, problem.head_dim)
     tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
-    device.launch(_kernels.all_gradients, tasks, min(tasks, device.cores), q, device.or_stand_in(ori, problem.io),
-                  device.or_stand_in(cmp, problem.io), device.or_stand_in(far_idx, torch.int32), reach, dout, lse, out,
-                  dq, dori, dcmp, mass, problem.tokens_packing.ends, problem.ori_keys_packing.ends,
-                  problem.cmp_keys_packing.ends, scale, tasks, problem.batch_size, problem.tokens, problem.ori_keys,
-                  problem.cmp_keys, problem.cmp_topk, q.stride(0), q.stride(1), dout.stride(0), dout.stride(1),
-                  HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_ORI=ori is not None, HAS_CMP=cmp is not None,
-                  HAS_FAR_IDX=far_idx is not None, DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block,
-                  SLOT_BLOCK=size.slot_block, KEYS_DIM=size.keys_dim, WARPS=size.warps[:-1],
-                  REGISTERS=size.registers[:-1], ROOMY=size.roomy, num_warps=size.warps[-1], maxnreg=size.at_launch,
-                  enable_fp_fusion=True)
+    for _turn in _ordering.turns(device, tasks, min(tasks, device.cores),
+                                 [_ordering.Logged([dori, dcmp], problem.head_dim, size.slot_block, False), ],
+                                 (cdiv(min(problem.ori_keys, 128), size.slot_block)
+                                  + cdiv(problem.cmp_topk if far_idx is not None else min(problem.cmp_keys, 128),
+                                         size.slot_block),
+                                  cdiv(problem.ori_keys, size.slot_block)
+                                  + cdiv(problem.cmp_topk if far_idx is not None else problem.cmp_keys,
+                                         size.slot_block)),
+                                 persistent=True):
+        device.launch(_kernels.all_gradients, _turn.tasks, _turn.programs, q, device.or_stand_in(ori, problem.io),
+                      device.or_stand_in(cmp, problem.io), device.or_stand_in(far_idx, torch.int32), reach, dout, lse,
+                      out, dq, _turn.tensor(dori), _turn.tensor(dcmp), mass, problem.tokens_packing.ends,
+                      problem.ori_keys_packing.ends, problem.cmp_keys_packing.ends, _turn.places(dori), scale,
+                      _turn.tasks, _turn.first_task, _turn.log_steps, problem.batch_size, problem.tokens,
+                      problem.ori_keys, problem.cmp_keys, problem.cmp_topk, q.stride(0), q.stride(1), dout.stride(0),
+                      dout.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_ORI=ori is not None,
+                      HAS_CMP=cmp is not None, HAS_FAR_IDX=far_idx is not None, DIM_BLOCK=size.dim_block,
+                      HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block, KEYS_DIM=size.keys_dim,
+                      WARPS=size.warps[:-1], REGISTERS=size.registers[:-1], ROOMY=size.roomy, ORDERED=_turn.ordered,
+                      num_warps=size.warps[-1], maxnreg=size.at_launch, enable_fp_fusion=True)
     return dq, dori, dcmp, mass
 
 
@@ -383,16 +419,28 @@ def dkv_alone(device: Device, problem: Problem, q, ori, cmp, near_idx, far_idx, 
     far_norm = device.zeros((problem.tokens_packing.rows, problem.tokens, problem.cmp_topk), torch.float32)
     size = rules.sizes(rules.dkv_alone_cuda, problem, device, problem.heads, problem.head_dim)
     tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
-    device.launch(cuda_kernels.dkv_alone, tasks, tasks, q, device.or_stand_in(ori, problem.io),
-                  device.or_stand_in(cmp, problem.io), device.or_stand_in(near_idx, torch.int32),
-                  device.or_stand_in(far_idx, torch.int32), reach, dout, lse, delta, dori, dcmp, mass, near_norm,
-                  far_norm, problem.tokens_packing.ends, problem.ori_keys_packing.ends, problem.cmp_keys_packing.ends,
-                  scale, problem.batch_size, problem.tokens, problem.ori_keys, problem.cmp_keys, problem.ori_topk,
-                  problem.cmp_topk, q.stride(0), q.stride(1), dout.stride(0), dout.stride(1), lse.stride(0),
-                  lse.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_ORI=ori is not None,
-                  HAS_CMP=cmp is not None, HAS_NEAR_IDX=near_idx is not None, HAS_FAR_IDX=far_idx is not None,
-                  HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block, DIM_TILE=size.dim_tile,
-                  num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
+    for _turn in _ordering.turns(
+        device, tasks, tasks,
+        [_ordering.Copied(mass, 1, 1), _ordering.Copied(near_norm, cdiv(problem.heads, size.head_block), 1),
+         _ordering.Copied(far_norm, cdiv(problem.heads, size.head_block), 1),
+         _ordering.Logged([dori, dcmp], problem.head_dim, size.slot_block, False), ],
+        (cdiv(problem.ori_topk if near_idx is not None else min(problem.ori_keys, 128), size.slot_block)
+         + cdiv(problem.cmp_topk if far_idx is not None else min(problem.cmp_keys, 128), size.slot_block),
+         cdiv(problem.ori_topk if near_idx is not None else problem.ori_keys, size.slot_block)
+         + cdiv(problem.cmp_topk if far_idx is not None else problem.cmp_keys, size.slot_block))
+    ):
+        device.launch(cuda_kernels.dkv_alone, _turn.tasks, _turn.programs, q, device.or_stand_in(ori, problem.io),
+                      device.or_stand_in(cmp, problem.io), device.or_stand_in(near_idx, torch.int32),
+                      device.or_stand_in(far_idx, torch.int32), reach, dout, lse, delta, _turn.tensor(dori),
+                      _turn.tensor(dcmp), _turn.tensor(mass), _turn.tensor(near_norm), _turn.tensor(far_norm),
+                      problem.tokens_packing.ends, problem.ori_keys_packing.ends, problem.cmp_keys_packing.ends,
+                      _turn.copies, _turn.places(dori), scale, _turn.first_task, _turn.log_steps, problem.batch_size,
+                      problem.tokens, problem.ori_keys, problem.cmp_keys, problem.ori_topk, problem.cmp_topk,
+                      q.stride(0), q.stride(1), dout.stride(0), dout.stride(1), lse.stride(0), lse.stride(1),
+                      HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_ORI=ori is not None, HAS_CMP=cmp is not None,
+                      HAS_NEAR_IDX=near_idx is not None, HAS_FAR_IDX=far_idx is not None, HEAD_BLOCK=size.head_block,
+                      SLOT_BLOCK=size.slot_block, DIM_TILE=size.dim_tile, ORDERED=_turn.ordered,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
     return dori, dcmp, mass, near_norm, far_norm
 
 
@@ -440,16 +488,29 @@ def sink_gradient(device: Device, problem: Problem, sinks, lse, mass):
     if device.target == "cuda":
         size = rules.sizes(rules.sink_gradient_cuda, problem, device, problem.heads)
         tasks = problem.tokens_packing.blocks(problem.tokens, size.token_block) * cdiv(problem.heads, size.head_block)
-        device.launch(cuda_kernels.sink_gradient, tasks, tasks, sinks, lse, mass, dsinks, problem.tokens_packing.ends,
-                      problem.batch_size, problem.tokens, lse.stride(0), HEADS=problem.heads,
-                      HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block, num_warps=size.num_warps,
-                      num_stages=size.num_stages, enable_fp_fusion=True)
+        for _turn in _ordering.turns(device, tasks, tasks,
+                                     [_ordering.Copied(dsinks,
+                                                       problem.tokens_packing.blocks(problem.tokens, size.token_block),
+                                                       cdiv(problem.heads, size.head_block)),
+                                      ]):
+            device.launch(cuda_kernels.sink_gradient, _turn.tasks, _turn.programs, sinks, lse, mass,
+                          _turn.tensor(dsinks), problem.tokens_packing.ends, _turn.copies, _turn.first_task,
+                          problem.batch_size, problem.tokens, lse.stride(0), HEADS=problem.heads,
+                          HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block, ORDERED=_turn.ordered,
+                          num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     else:
         size = rules.sizes(rules.sink_gradient_ascend, problem, device, problem.heads)
         tasks = problem.tokens_packing.blocks(problem.tokens, size.token_block) * cdiv(problem.heads, size.head_block)
-        device.launch(ascend_kernels.sink_gradient, tasks, min(tasks, device.cores * 2), sinks, lse, mass, dsinks,
-                      problem.tokens_packing.ends, tasks, problem.batch_size, problem.tokens, lse.stride(0),
-                      HEADS=problem.heads, HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block)
+        for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
+                                     [_ordering.Copied(dsinks,
+                                                       problem.tokens_packing.blocks(problem.tokens, size.token_block),
+                                                       cdiv(problem.heads, size.head_block)),
+                                      ],
+                                     persistent=True):
+            device.launch(ascend_kernels.sink_gradient, _turn.tasks, _turn.programs, sinks, lse, mass,
+                          _turn.tensor(dsinks), problem.tokens_packing.ends, _turn.copies, _turn.tasks,
+                          problem.batch_size, problem.tokens, lse.stride(0), HEADS=problem.heads,
+                          HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block, ORDERED=_turn.ordered)
     return dsinks
 
 

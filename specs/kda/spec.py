@@ -43,10 +43,12 @@ Rows, Gates, Norms = f32[sequence, chunk, vhead, row], f32[sequence, token, vhea
 State, States = f32[sequence, vhead, dim, vdim], io[sequence, chunk, vhead, dim, vdim]
 Factors, Decays = f32[sequence, chunk, vhead, factor, row], f32[sequence, chunk, vhead, dim]
 Tables, Channels = io[level, table, row, col], f32[vhead, dim]
+Rates, Biases = Optional[f32[vhead]], Optional[Channels]
 ScanKeys, ScanFactors, Transition = HeadKeys, f32, f32[sequence, vhead, dim, source]
 
 FORGOTTEN = -150.0  # a lower log decay changes nothing in f32, and would cost the running sums their precision
 STEEPEST = 80.0  # a greater a_log saturates the gate no further, and its rate would overflow
+FAINTEST = 1e-18  # a smaller beta acts as this one, so that its gradient can be found by a division
 LOG2E = 1.4426950408889634
 
 
@@ -61,17 +63,23 @@ def halvings(tables: Out[Tables], later: Out[f32[level, row]]):
         tables.pairs = where(half + 1 - 2 * past == other, 1.0, 0.0)
 
 
-@kernel(tasks=(sequence, chunk, blocks(vhead)))
-def strengths(logits: Betas, beta: Out[Rows]):
-    """Lays a chunk's values side by side. Along the tokens of `logits`, each would be a transfer of its own."""
-    with vector("sigmoid"):
-        beta = sigmoid(logits)
+@fragment
+def not_zero(beta):
+    return where(abs(beta) < FAINTEST, FAINTEST, beta)
 
 
 @kernel(tasks=(sequence, chunk, blocks(vhead)))
-def strength_gradients(logits: Betas, slopes: Rows, dlogits: Out[Betas]):
+def strengths(given: Betas, logits: bool, doubled: bool, beta: Out[Rows]):
+    """Lays a chunk's values side by side. Along the tokens of `given`, each would be a transfer of its own."""
     with vector("sigmoid"):
-        dlogits = slopes * sigmoid(-logits)
+        beta = sigmoid(given) * (2.0 if doubled else 1.0) if logits else not_zero(given)
+
+
+@kernel(tasks=(sequence, chunk, blocks(vhead)))
+def strength_gradients(given: Betas, slopes: Rows, logits: bool, scaled: bool, dgiven: Out[Betas]):
+    """`slopes` is the gradient of beta, and if `scaled`, that times beta."""
+    with vector("sigmoid"):
+        dgiven = slopes * sigmoid(-given) if logits else slopes / not_zero(given) if scaled else slopes
 
 
 @fragment
@@ -83,15 +91,16 @@ def softplus(z):
 
 @fragment
 def log_decay(gate, a_log, dt_bias, lower_bound):
-    z, rate = gate + dt_bias, -exp(minimum(a_log, STEEPEST))
-    g = lower_bound * (LOG2E / (1 + exp(rate * z))) if lower_bound else LOG2E * rate * softplus(z)
-    return where(position(row) <= last_row(), maximum(g, FORGOTTEN), 0.0)
+    """Unless the kernel is to `activate` it, the gate is the natural log of the decay."""
+    z, rate = gate + dt_bias if dt_bias else gate, -exp(minimum(a_log, STEEPEST)) if a_log else -1.0
+    activated = lower_bound * (LOG2E / (1 + exp(rate * z))) if lower_bound else LOG2E * rate * softplus(z)
+    return where(position(row) <= last_row(), maximum(activated if activate else LOG2E * gate, FORGOTTEN), 0.0)
 
 
 @fragment
 def decay_slopes(gate, a_log, dt_bias, lower_bound):
     """The derivatives of the natural log of the decay, by the gate and by a_log."""
-    z, rate = gate + dt_bias, exp(minimum(a_log, STEEPEST))
+    z, rate = gate + dt_bias if dt_bias else gate, exp(minimum(a_log, STEEPEST)) if a_log else 1.0
     small = exp(-rate * abs(z))
     soft = softplus(z)
     pull = where(-rate * soft < FORGOTTEN, 0.0, -rate)  # or the slope could overflow
@@ -147,8 +156,8 @@ def finish_chunk(paired, alike, left, right, beta, A, scores):
 
 
 @kernel(tasks=(sequence, chunk, head, group))
-def prepare(q: Keys, k: Keys, gate: Logits, beta: Rows, a_log: f32[vhead], dt_bias: Channels,
-            lower_bound: Optional[f32], scale: f32, l2: bool, tables: Tables, later: f32[level, row],
+def prepare(q: Keys, k: Keys, gate: Logits, beta: Rows, a_log: Rates, dt_bias: Biases,
+            lower_bound: Optional[f32], activate: bool, scale: f32, l2: bool, tables: Tables, later: f32[level, row],
             f: Out[Factors], A: Out[Squares], scores: Out[Squares]):
     """Each chunk's scores and inverse."""
     with vector("gates"):
@@ -162,9 +171,9 @@ def prepare(q: Keys, k: Keys, gate: Logits, beta: Rows, a_log: f32[vhead], dt_bi
 
 
 @kernel(tasks=(sequence, chunk, head, group))
-def prepare_wide(q: Keys, k: Keys, gate: Logits, beta: Rows, a_log: f32[vhead], dt_bias: Channels,
-                 lower_bound: Optional[f32], scale: f32, l2: bool, tables: Tables, later: f32[level, row],
-                 f: Out[Factors], A: Out[Squares], scores: Out[Squares]):
+def prepare_wide(q: Keys, k: Keys, gate: Logits, beta: Rows, a_log: Rates, dt_bias: Biases,
+                 lower_bound: Optional[f32], activate: bool, scale: f32, l2: bool, tables: Tables,
+                 later: f32[level, row], f: Out[Factors], A: Out[Squares], scores: Out[Squares]):
     """The same, for keys too wide for a GPU's registers."""
     qq, kk, alike, paired = carry(0.0, row), carry(0.0, row), carry(0.0, row), carry(0.0, row, col)
     for _ in blocks(dim):
@@ -181,8 +190,8 @@ def prepare_wide(q: Keys, k: Keys, gate: Logits, beta: Rows, a_log: f32[vhead], 
 
 
 @kernel(tasks=(sequence, chunk, head, group))
-def weigh(q: Keys, k: Keys, v: Values, gate: Logits, a_log: f32[vhead], dt_bias: Channels,
-          lower_bound: Optional[f32], f: Factors, A: Squares, scores: Squares, do: Optional[Values],
+def weigh(q: Keys, k: Keys, v: Values, gate: Logits, a_log: Rates, dt_bias: Biases,
+          lower_bound: Optional[f32], activate: bool, f: Factors, A: Squares, scores: Squares, do: Optional[Values],
           qg: Out[HeadKeys], kg: Out[HeadKeys], w: Out[HeadKeys], u: Out[Values], lasting: Out[Decays],
           dv_local: Optional[Out[Values]]):
     """What the scans need."""
@@ -232,11 +241,23 @@ def value_gradients(f: Factors, A: Squares, du: Values, do: Values, v_new: Value
         dkk = where(below, of_lower, rename(of_lower, row=col, col=row))
 
 
+@kernel(tasks=(sequence, chunk, vhead))
+def exact_slopes(v: Values, keys: HeadKeys, pairs: Squares, A: Squares, du: Values, h: States, v_new: Values,
+                 slopes: Out[Rows]):
+    """The gradient of beta, from what each token's key reads. In f16, a small beta leaves too little of v_new."""
+    with vector("earlier"):
+        earlier = where(position(row) > position(col), pairs, 0.0)
+    with cube("read"):
+        x, seen = mixed_back(A, du), dot(keys, h, over=dim) + mixed(earlier, v_new)
+    with vector("dots"):
+        slopes = sum(x * (v - seen), over=vdim)
+
+
 @kernel(tasks=(sequence, chunk, head, group, blocks(dim)))
-def key_gradients(q: Keys, k: Keys, gate: Logits, a_log: f32[vhead], dt_bias: Channels, lower_bound: Optional[f32],
-                  f: Factors, lasting: Decays, tables: Tables, later: f32[level, row], dqk: Squares, dkk: Squares,
-                  own: Rows, h: States, dh: States, v_new: Values, do: Values, dv: Values, dq: Out[HeadKeys],
-                  dk: Out[HeadKeys], dgate: Out[Logits], drate: Sum[Channels], dbias: Sum[Channels]):
+def key_gradients(q: Keys, k: Keys, gate: Logits, a_log: Rates, dt_bias: Biases, lower_bound: Optional[f32],
+                  activate: bool, f: Factors, lasting: Decays, tables: Tables, later: f32[level, row], dqk: Squares,
+                  dkk: Squares, own: Rows, h: States, dh: States, v_new: Values, do: Values, dv: Values,
+                  dq: Out[HeadKeys], dk: Out[HeadKeys], dgate: Out[Logits], drate: Sum[Channels], dbias: Sum[Channels]):
     """At each level a token is past its border or before it, so one product serves both ends of the pairs."""
     with vector("gates"):
         g = log_decay(gate, a_log, dt_bias, lower_bound)
@@ -265,21 +286,23 @@ def key_gradients(q: Keys, k: Keys, gate: Logits, a_log: f32[vhead], dt_bias: Ch
     with vector("logits"):
         to_gate, to_rate = decay_slopes(gate, a_log, dt_bias, lower_bound)
         dg = where(position(row) <= last_row(), by_state + by_pairs, 0.0)
-        dz = dg * to_gate
+        dz = dg * to_gate if activate else dg
         dgate = dz
-        dbias += sum(dz, over=row)
-        drate += sum(dg * to_rate, over=row)
+        if activate:
+            dbias += sum(dz, over=row)
+            drate += sum(dg * to_rate, over=row)
 
 
 @kernel(tasks=(sequence, chunk, head))
-def add_group(each_head: io[sequence, token, head, group, dim], x: Keys, r: Optional[Norms], dx: Out[Keys]):
+def add_group(each_head: io[sequence, token, head, group, dim], x: Keys, r: Optional[Norms], l2: bool,
+              dx: Out[Keys]):
     """With `r`, x is already normalised."""
     summed = carry(0.0, row, dim)
     for _ in group:
         with vector("add"):
             summed += each_head
     with vector("finish"):
-        dx = through_unit(summed, x, r) if r else through_norm(summed, x)
+        dx = through_unit(summed, x, r) if r else through_norm(summed, x) if l2 else summed
 
 
 @kernel(tasks=blocks(vhead))
@@ -294,6 +317,7 @@ schedule(prepare, ascend, tile={dim: auto, level: each}, lead=auto, accumulators
 schedule(weigh, ascend, tile={dim: auto, vdim: auto}, lead=auto)
 schedule(last_gates, ascend, tile={dim: auto})
 schedule(value_gradients, ascend, tile={vdim: auto}, buffers={x: ring(auto, io)}, lead=auto)
+schedule(exact_slopes, ascend, tile={vdim: auto}, lead=auto)
 schedule(key_gradients, ascend, block={dim: auto(64)}, tile={vdim: auto, dim: auto, level: each},
          buffers={fade: ring(auto, io), by_qk: ring(auto, io), by_kk: ring(auto, io)}, lead=auto,
          prefetch={"pairs": 4, "rows": 2, "logits": 2})
@@ -307,50 +331,62 @@ schedule(prepare_wide, cuda, block={dim: 64}, tile={level: each}, hold=decay, wa
 schedule(weigh, cuda, tile={dim: auto(64), vdim: auto(64)}, stages=3)
 schedule(last_gates, cuda, warps=auto)
 schedule(value_gradients, cuda, tile={vdim: auto(64)})
+schedule(exact_slopes, cuda, tile={vdim: auto(64), dim: auto(64)})
 schedule(key_gradients, cuda, block={dim: auto(32)}, tile={vdim: auto(64), level: each}, stages=3)
 schedule(add_group, cuda, warps=8)
 schedule(add_channels, cuda, block={vhead: auto(16)})
 
 
 @fragment
-def run_prepare():
-    tables, later = halvings()
-    strength = strengths(beta)
-    q_in, _ = normalise(query) if io == f16 else (query, None)
-    k_in, _ = normalise(key) if io == f16 else (key, None)
+def pair_up(q, k, activate, l2, strength, scale, f, A, scores):
     if ascend:
-        f, A, scores = prepare(q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, scale, io != f16, tables, later)
+        f, A, scores = prepare(q, k, gate, strength, a_log, dt_bias, lower_bound, activate, scale, l2, tables, later)
     elif dim > 128:
         f, A, scores = prepare_wide(
-            q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, scale, io != f16, tables, later)
+            q, k, gate, strength, a_log, dt_bias, lower_bound, activate, scale, l2, tables, later)
     else:
-        f, A, scores = prepare(q_in, k_in, gate, strength, a_log, dt_bias, lower_bound, scale, io != f16, tables, later)
-    qg, kg, w, u, lasting, _ = weigh(q_in, k_in, value, gate, a_log, dt_bias, lower_bound, f, A, scores, None)
+        f, A, scores = prepare(q, k, gate, strength, a_log, dt_bias, lower_bound, activate, scale, l2, tables, later)
 
 
 @fragment
-def narrow_again():
-    q_again, q_shrink = normalise(query) if io == f16 else (query, None)
-    k_again, k_shrink = normalise(key) if io == f16 else (key, None)
+def run_prepare(activate, logits, doubled, narrow, wide):
+    """`narrow` and `wide` tell whether the norm is taken in memory, or as factors."""
+    tables, later = halvings()
+    strength = strengths(beta, logits, doubled)
+    q_in, _ = normalise(query) if narrow else (query, None)
+    k_in, _ = normalise(key) if narrow else (key, None)
+    pair_up(q_in, k_in, activate, wide, strength, scale, f, A, scores)
+    qg, kg, w, u, lasting, _ = weigh(q_in, k_in, value, gate, a_log, dt_bias, lower_bound, activate, f, A, scores, None)
 
 
 @fragment
-def run_again(start):
-    narrow_again()
+def narrow_again(narrow):
+    q_again, q_shrink = normalise(query) if narrow else (query, None)
+    k_again, k_shrink = normalise(key) if narrow else (key, None)
+
+
+@fragment
+def run_again(start, activate, narrow):
+    narrow_again(narrow)
     qg_again, kg_again, w_again, u_again, again, dv_local = weigh(
-        q_again, k_again, value, gate, a_log, dt_bias, lower_bound, f, A, scores, do)
+        q_again, k_again, value, gate, a_log, dt_bias, lower_bound, activate, f, A, scores, do)
     h, v_new, _, _ = scan(None, kg_again, w_again, u_again, None, 1.0, again, start, True, False)
 
 
 @fragment
-def finish_backward(lasting):
+def through_chunks(lasting, activate, l2):
     dv, dqk, dkk, own, slopes = value_gradients(f, A, du, do, v_new)
     dq_heads, dk_heads, dgate, drate, dbias = key_gradients(
-        q_again, k_again, gate, a_log, dt_bias, lower_bound, f, lasting, tables, later, dqk, dkk, own, h, dh, v_new, do,
-        dv)
-    dq = add_group(dq_heads, q_again, q_shrink)
-    dk = add_group(dk_heads, k_again, k_shrink)
-    dbeta = strength_gradients(beta, slopes)
+        q_again, k_again, gate, a_log, dt_bias, lower_bound, activate, f, lasting, tables, later, dqk, dkk, own, h, dh,
+        v_new, do, dv)
+    dq = add_group(dq_heads, q_again, q_shrink, l2)
+    dk = add_group(dk_heads, k_again, k_shrink, l2)
+
+
+@fragment
+def finish_backward(lasting):
+    through_chunks(lasting, True, True)
+    dbeta = strength_gradients(beta, slopes, True, True)
     da_log = add_channels(drate)
 
 
@@ -368,16 +404,56 @@ def fused_chunk_kda(query: Keys, key: Keys, value: Values, gate: Logits, beta: B
     """
     assert not lower_bound or lower_bound < 0, "lower_bound: must be negative, or None for the softplus gate"
     assert not safe_gate or lower_bound >= -5, "lower_bound: must be from -5 to below 0, unless safe_gate=False"
-    run_prepare()
+    run_prepare(True, True, False, io == f16, io != f16)
     _, _, o, final_state = scan(qg, kg, w, u, scores, 1.0, lasting, initial_state, False, output_final_state)
     return (o, final_state) if output_final_state else o
 
 
 @backward(fused_chunk_kda)
 def gradients(do: Grad[o], dht: Grad[final_state]):
-    run_again(initial_state)
+    run_again(initial_state, True, io == f16)
     dh, du, dh0 = scan_back(qg_again, kg_again, w_again, do, dv_local, 1.0, again, dht, True)
     finish_backward(again)
+    return {query: dq, key: dk, value: dv, gate: dgate, beta: dbeta, a_log: da_log, dt_bias: dbias, initial_state: dh0}
+
+
+@operator
+def chunk_kda(query: Keys, key: Keys, value: Values, gate: Logits, beta: Betas, *, scale: f32 = dim ** -0.5,
+              initial_state: Optional[State] = None, output_final_state: bool = False, l2_norm: bool = False,
+              gate_logits: bool = False, a_log: Optional[Flat[f32[vhead]]] = None,
+              dt_bias: Optional[Flat[f32[channel]]] = None, lower_bound: Optional[f32] = None,
+              beta_logits: bool = False, double_beta: bool = False, output_states: bool = False,
+              cu_seqlens: Starts[token] = None, chunk_size: size[row] = 64):
+    """`fused_chunk_kda` with each activation optional; returns o, the final state or None, and the states or None.
+
+    By default, gate is the natural log of the decay, beta is used as it is, and query and key are not normalised.
+    double_beta makes the sigmoid range to 2. The states [B, chunks, HV, K, V] are those that enter each chunk.
+    """
+    assert gate_logits or not (a_log or dt_bias or lower_bound), "gate_logits: a_log, dt_bias and lower_bound need it"
+    assert not lower_bound or lower_bound < 0, "lower_bound: must be negative, or None for the softplus gate"
+    assert beta_logits or not double_beta, "double_beta: needs beta_logits"
+    run_prepare(gate_logits, beta_logits, double_beta, l2_norm and io == f16, l2_norm and io != f16)
+    states, _, o, final_state = scan(
+        qg, kg, w, u, scores, 1.0, lasting, initial_state, output_states, output_final_state)
+    return o, final_state if output_final_state else None, states if output_states else None
+
+
+@backward(chunk_kda)
+def optional_gradients(do: Grad[o], dht: Grad[final_state]):
+    run_again(initial_state, gate_logits, l2_norm and io == f16)
+    dh, du, dh0 = scan_back(qg_again, kg_again, w_again, do, dv_local, 1.0, again, dht, True)
+    through_chunks(again, gate_logits, l2_norm)
+    if io == f16 and not beta_logits:
+        strength_again = strengths(beta, False, False)
+        pair_up(k_again, k_again, gate_logits, False, strength_again, 1.0, of_keys, unused, pairs)
+        keys, _, _, _, _, _ = weigh(
+            k_again, k_again, value, gate, a_log, dt_bias, lower_bound, gate_logits, of_keys, A, pairs, None)
+        exact = exact_slopes(value, keys, pairs, A, du, h, v_new)
+        dbeta = strength_gradients(beta, exact, False, False)
+    else:
+        dbeta = strength_gradients(beta, slopes, beta_logits, True)
+    if a_log:
+        da_log = add_channels(drate)
     return {query: dq, key: dk, value: dv, gate: dgate, beta: dbeta, a_log: da_log, dt_bias: dbias, initial_state: dh0}
 
 
@@ -417,7 +493,7 @@ def kda_prepare(query: Keys, key: Keys, value: Values, gate: Logits, beta: Betas
                 chunk_size: size[row], safe_gate: bool, scale: f32 = dim ** -0.5):
     assert not lower_bound or lower_bound < 0, "lower_bound: must be negative, or None for the softplus gate"
     assert not safe_gate or lower_bound >= -5, "lower_bound: must be from -5 to below 0, unless safe_gate=False"
-    run_prepare()
+    run_prepare(True, True, False, io == f16, io != f16)
     return f, A, scores, qg, kg, w, u, lasting
 
 
@@ -441,7 +517,7 @@ def kda_scan(qg: HeadKeys, kg: HeadKeys, w: HeadKeys, u: Values, scores: Squares
 def kda_replay(query: Keys, key: Keys, value: Values, gate: Logits, a_log: Flat[f32[vhead]],
                dt_bias: Flat[f32[channel]], lower_bound: Optional[f32], f: Factors, A: Squares, scores: Squares,
                start: Optional[State], do: Values, cu_seqlens: Starts[token]):
-    run_again(start)
+    run_again(start, True, io == f16)
     return qg_again, kg_again, w_again, dv_local, again, h, v_new
 
 
@@ -457,7 +533,7 @@ def kda_finish(query: Keys, key: Keys, gate: Logits, beta: Betas, a_log: Flat[f3
                dt_bias: Flat[f32[channel]], lower_bound: Optional[f32], f: Factors, A: Squares, lasting: Decays,
                h: States, v_new: Values, du: Values, do: Values, dh: States, cu_seqlens: Starts[token]):
     tables, later = halvings()
-    narrow_again()
+    narrow_again(io == f16)
     finish_backward(lasting)
     return dq, dk, dv, dgate, dbeta, da_log, dbias
 

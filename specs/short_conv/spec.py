@@ -1,4 +1,4 @@
-"""The causal short convolution: each channel along time, and then SiLU."""
+"""The causal short convolution: each channel along time, and then SiLU or nothing."""
 
 sequence = axis("batch_size", dynamic=True, at_most=1048576, typical=1)
 token = axis("tokens", ragged=sequence, at_most=16777216, typical=8192)
@@ -12,7 +12,7 @@ io = dtype(bf16, f16, f32)
 real = dtype(bf16, f16, f32)
 
 Rows, Halo = io[sequence, token, channel], io[owner, reach, channel]
-Weights, ByTap = real[channel, tap], f32[tap, channel]
+Weights, ByTap, Recent = real[channel, tap], f32[tap, channel], io[sequence, tap, channel]
 
 
 @fragment
@@ -24,21 +24,23 @@ def convolved(x, halo, weight, bias):
 
 
 @kernel(tasks=(sequence, blocks(token), phase, blocks(channel)))
-def forward(x: Rows, halo: Optional[Halo], weight: Weights, bias: Optional[real[channel]], y: Out[Rows]):
+def forward(x: Rows, halo: Optional[Halo], weight: Weights, bias: Optional[real[channel]], residual: Optional[Rows],
+            silu: bool, y: Out[Rows]):
     slide(token, tap, step=phase)
     with vector("convolve"):
         rows, z, damping = convolved(x, halo, weight, bias)
-        y = z / damping
+        activated = z / damping if silu else z
+        y = activated + residual if residual else activated
 
 
 @kernel(tasks=(sequence, blocks(token), phase, blocks(channel)))
-def backward(x: Rows, halo: Optional[Halo], weight: Weights, bias: Optional[real[channel]], dy: Rows, dx: Out[Rows],
-             dhalo: Optional[Out[Halo]], dweight: Sum[ByTap], dbias: Sum[f32[channel]]):
+def backward(x: Rows, halo: Optional[Halo], weight: Weights, bias: Optional[real[channel]], dy: Rows, silu: bool,
+             dx: Out[Rows], dhalo: Optional[Out[Halo]], dweight: Sum[ByTap], dbias: Sum[f32[channel]]):
     slide(token, tap, step=phase)
     with vector("convolve"):
         rows, z, damping = convolved(x, halo, weight, bias)
         opening = 1 / damping
-        dz = dy * opening * (1 + z * (1 - opening))
+        dz = dy * opening * (1 + z * (1 - opening)) if silu else dy
     with vector("gradients"):
         drows = fold(weight * dz)
         dx = drows
@@ -81,20 +83,21 @@ schedule(by_channel, cuda, block={channel: auto(128)})
 
 @operator
 def causal_short_conv(x: Rows, weight: Weights | real[channel, 1, tap], bias: Optional[real[channel]] = None,
-                      halo: Optional[Halo] = None, *, dilation: size[phase] = 1, cu_seqlens: Starts[token] = None):
+                      halo: Optional[Halo] = None, *, dilation: size[phase] = 1, cu_seqlens: Starts[token] = None,
+                      silu: bool = True, residual: Optional[Rows] = None):
     """SiLU of the causal convolution of each channel of x [B, T, D] with weight [D, W] or [D, 1, W]; returns y like x.
 
     The last tap is the token's own. halo [B, (W - 1) * dilation, D] holds the inputs that come before x, or else those
     are zeros. With cu_seqlens [N + 1], B is 1 and holds N sequences end to end; halo then precedes the first, or with
-    N entries each of them.
+    N entries each of them. Without `silu` there is no activation. A residual, like x, is added last.
     """
     assert not halo or reach == (tap - 1) * phase, "halo: needs (width - 1) * dilation rows"
     assert not halo or owner == sequence or (cu_seqlens and owner == 1), "halo: needs an entry for each sequence of x"
     if ascend:
         taps = by_tap(weight)
-        y = forward_by_tap(x, halo, taps, bias)
+        y = forward_by_tap(x, halo, taps, bias, residual, silu)
     else:
-        y = forward(x, halo, weight, bias)
+        y = forward(x, halo, weight, bias, residual, silu)
     return y
 
 
@@ -102,11 +105,49 @@ def causal_short_conv(x: Rows, weight: Weights | real[channel, 1, tap], bias: Op
 def gradients(dy: Grad[y]):
     if ascend:
         taps_again = by_tap(weight)
-        dx, dhalo, dtaps, dshift = backward_by_tap(x, halo, taps_again, bias, dy)
+        dx, dhalo, dtaps, dshift = backward_by_tap(x, halo, taps_again, bias, dy, silu)
     else:
-        dx, dhalo, dtaps, dshift = backward(x, halo, weight, bias, dy)
+        dx, dhalo, dtaps, dshift = backward(x, halo, weight, bias, dy, silu)
     dweight, dbias = by_channel(dtaps, dshift, bias)
-    return {x: dx, weight: dweight, bias: dbias, halo: dhalo}
+    dresidual = dy
+    return {x: dx, weight: dweight, bias: dbias, halo: dhalo, residual: dresidual}
+
+
+@kernel(tasks=(sequence, blocks(channel)))
+def keep_last(x: Rows, before: Optional[Recent], last: Out[Recent]):
+    with vector("read"):
+        own = gather(x, token=token - tap + position(tap))
+        last = own + gather(before, tap=token + position(tap)) if before else own
+
+
+@kernel(tasks=(sequence, blocks(token), blocks(channel)))
+def spread_last(dlast: Recent, dx: Out[Rows]):
+    with vector("read"):
+        dx = gather(dlast, tap=position(token) - token + tap)
+
+
+@kernel(tasks=(sequence, blocks(channel)))
+def shift_back(dlast: Recent, dbefore: Out[Recent]):
+    with vector("read"):
+        dbefore = gather(dlast, tap=position(tap) - token)
+
+
+@operator
+def last_inputs(x: Rows, width: size[tap], before: Optional[Recent] = None, cu_seqlens: Starts[token] = None):
+    """The last `width` rows of each sequence of x [B, T, D], as [N, width, D].
+
+    A shorter sequence is preceded by the end of `before`, which is like the result, or else by zeros.
+    """
+    last = keep_last(x, before)
+    return last
+
+
+@backward(last_inputs)
+def last_gradients(dlast: Grad[last]):
+    dx = spread_last(dlast)
+    if before:
+        dbefore = shift_back(dlast)
+    return {x: dx, before: dbefore}
 
 
 variant(channels=4096, width=4)

@@ -184,11 +184,7 @@ class Operator:
         return [self._like(inputs).new_empty(0) if each is None else each for each in tensors]
 
     def _op(self, *inputs: Any) -> list:
-        """A registered operator cannot return one of its inputs either."""
-        outputs = self._run(self._bind(inputs), inputs)
-        given = [id(tensor) for tensor in self._flatten(inputs) if tensor is not None]
-        fresh = [each.clone(memory_format=torch.contiguous_format) if id(each) in given else each for each in outputs]
-        return self._filled(inputs, fresh)
+        return self._filled(inputs, _unshared(self._run(self._bind(inputs), inputs), self._flatten(inputs)))
 
     def _fake(self, *inputs: Any) -> list:
         like, layouts = self._like(inputs), self.layouts(self._bind(inputs), *inputs)
@@ -199,7 +195,8 @@ class Operator:
         problem = self._bind(inputs)
         layouts = self.layouts(problem, *inputs)
         tensors = [each if layouts[position] else None for each, position in _pairs(rest, self.saved + self.cotangents)]
-        return self._filled(inputs, self._run_backward(problem, inputs, tensors + rest[len(tensors) :]))
+        gradients = self._run_backward(problem, inputs, tensors + rest[len(tensors) :])
+        return self._filled(inputs, _unshared(gradients, tensors))
 
     def _backward_fake(self, *arguments: Any) -> list:
         graded = self._graded(arguments)
@@ -235,6 +232,12 @@ def _distinct(results: Sequence[Any]) -> Sequence[Any]:
     if len(set(ids)) == len(ids):
         return results
     return [each if each is None or ids.index(id(each)) == at else each.clone() for at, each in enumerate(results)]
+
+
+def _unshared(results: Sequence[Any], given: Sequence[Any]) -> list:
+    """A registered operator cannot return one of its inputs."""
+    ids = [id(tensor) for tensor in given if tensor is not None]
+    return [each.clone(memory_format=torch.contiguous_format) if id(each) in ids else each for each in results]
 
 
 def _requires_grad(given: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-import warnings
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any
@@ -41,6 +41,11 @@ class Device:
 
     def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.place)
+
+    def unfilled(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        """Where results must be reproducible, torch would spend a pass on filling what `empty` returns."""
+        storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize, device=self.place)
+        return self.empty((0,), dtype).set_(storage, 0, shape)
 
     def zeros(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.place)
@@ -206,20 +211,10 @@ class Virtual(Ascend):
     def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return self.simulator.empty(shape, dtype)
 
+    unfilled = empty
+
     def start(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.simulator.launch(kernel, grid, *args, **kwargs)
-
-
-def allow_atomics(name: str) -> None:
-    """Atomic adds land in any order. Like torch's own operators, this objects if results must be reproducible."""
-    if torch.are_deterministic_algorithms_enabled():
-        message = (
-            f"{name} does not have a deterministic implementation, since it adds atomically, but you set "
-            "'torch.use_deterministic_algorithms(True)'. Turn that off around this operation, or pass 'warn_only=True'"
-        )
-        if not torch.is_deterministic_algorithms_warn_only_enabled():
-            raise RuntimeError(message)
-        warnings.warn(message, stacklevel=2)
 
 
 def device_of(tensor: torch.Tensor) -> Device:

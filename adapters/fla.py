@@ -1,0 +1,203 @@
+"""flash-linear-attention's functions, with its signatures and defaults. `register()` makes them a back end of it.
+
+Arguments that only schedule fla's own work are accepted and have no effect: `cu_seqlens_cpu`, `chunk_indices`,
+`disable_recompute`, `use_graph`, `max_num_seqs`, and the convolution's `backend`.
+"""
+
+import importlib
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import generated
+from ..generated import fused_attnres
+from .refusals import demand, refuse_unknown
+
+__all__ = ["causal_conv1d", "chunk_gated_delta_rule", "chunk_kda", "fused_attnres", "register"]
+
+_OWN_PARALLELISM = "cubeloom.layers has context parallelism of its own"
+
+
+def _state_options(state_v_first: bool, with_states: bool, cp_context: Any, rest: dict[str, Any]) -> bool:
+    """Whether states are [V, K]."""
+    demand("cp_context", cp_context, None, advice=_OWN_PARALLELISM)
+    if with_states and torch.is_grad_enabled():
+        raise ValueError("return_intermediate_states: needs gradients to be disabled")
+    return bool(rest.pop("transpose_state_layout", False) or state_v_first)
+
+
+def _transposed(state: Tensor | None, wanted: bool) -> Tensor | None:
+    return generated.transpose_state(state) if wanted and state is not None else state
+
+
+def _doubles_beta(allow_neg_eigval: bool, use_beta_sigmoid_in_kernel: bool) -> bool:
+    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
+        raise ValueError("`allow_neg_eigval=True` requires `use_beta_sigmoid_in_kernel=True`")
+    return allow_neg_eigval
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: Any = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    chunk_size: int = 64,
+    **kwargs: Any,
+) -> tuple[Tensor | None, ...]:
+    """Returns o and the final state or None, and on request the state that enters each chunk."""
+    v_first = _state_options(state_v_first, return_intermediate_states, cp_context, kwargs)
+    refuse_unknown("chunk_gated_delta_rule", kwargs)
+    most = 2.0 if _doubles_beta(allow_neg_eigval, use_beta_sigmoid_in_kernel) else 1.0
+    if use_gate_in_kernel:
+        if A_log is None:
+            raise ValueError("A_log: use_gate_in_kernel needs it")
+        g = generated.gdn_log_decay(g, A_log.flatten(), None if dt_bias is None else dt_bias.flatten())
+    beta = generated.gdn_strength(beta, most) if use_beta_sigmoid_in_kernel else beta
+    start, l2, pieces = _transposed(initial_state, v_first), use_qk_l2norm_in_kernel, (chunk_size, cu_seqlens)
+    if not return_intermediate_states:
+        o, end = generated.chunk_gated_delta_rule(
+            q, k, v, g, beta, scale, start, output_final_state, l2, cu_seqlens, chunk_size
+        )
+        return o, _transposed(end, v_first)
+    q, k, _, _, G, _, w, u, scale = generated.chunk_gated_delta_rule_fwd_prepare_saved(
+        q, k, v, g, beta, scale, l2, *pieces
+    )
+    h, v_new, end = generated.chunk_gated_delta_rule_fwd_apply_state_saved(
+        k, G, w, u, start, output_final_state, *pieces
+    )
+    o = generated.chunk_gated_delta_rule_fwd_output_saved(q, k, G, h, v_new, scale, *pieces)
+    return o, _transposed(end, v_first), _transposed(h, v_first)
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: Any = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    chunk_size: int = 64,
+    **kwargs: Any,
+) -> tuple[Tensor | None, ...]:
+    """Returns o and the final state or None, and on request the state that enters each chunk.
+
+    As in fla, A_log, dt_bias and lower_bound count only with use_gate_in_kernel.
+    """
+    v_first = _state_options(state_v_first, return_intermediate_states, cp_context, kwargs)
+    refuse_unknown("chunk_kda", kwargs)
+    if chunk_size not in (32, 64):
+        raise ValueError(f"`chunk_size` must be either 32 or 64, as in fla, and is {chunk_size}")
+    if safe_gate and use_gate_in_kernel and (lower_bound is None or not -5 <= lower_bound < 0):
+        raise ValueError(f"lower_bound: with safe_gate it must be from -5 to below 0, and is {lower_bound}")
+    gate = {"a_log": A_log, "dt_bias": dt_bias, "lower_bound": lower_bound} if use_gate_in_kernel else {}
+    o, end, h = generated.chunk_kda(
+        *(q, k, v, g, beta),
+        scale=scale,
+        initial_state=_transposed(initial_state, v_first),
+        output_final_state=output_final_state,
+        l2_norm=use_qk_l2norm_in_kernel,
+        gate_logits=use_gate_in_kernel,
+        beta_logits=use_beta_sigmoid_in_kernel,
+        double_beta=_doubles_beta(allow_neg_eigval, use_beta_sigmoid_in_kernel),
+        output_states=return_intermediate_states,
+        cu_seqlens=cu_seqlens,
+        chunk_size=chunk_size,
+        **gate,
+    )
+    return (o, _transposed(end, v_first), _transposed(h, v_first))[: 3 if return_intermediate_states else 2]
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool | None = False,
+    activation: str | None = None,
+    backend: str | None = "triton",
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: Any = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns y like x [B, T, D], and the final state or None. A state [N, D, W] has each sequence's last W inputs."""
+    demand("cp_context", cp_context, None, advice=_OWN_PARALLELISM)
+    demand("seq_idx", kwargs.pop("seq_idx", None), None, advice="Pass cu_seqlens")
+    demand("activation", activation, None, "silu", "swish")
+    demand("backend", backend, "triton", "cuda", "mix", None)
+    refuse_unknown("causal_conv1d", kwargs)
+    if weight is None:
+        raise ValueError("weight: is needed")
+    if initial_state is not None:
+        shape = [len(x) if cu_seqlens is None else len(cu_seqlens) - 1, len(weight), weight.shape[-1]]
+        if list(initial_state.shape) != shape:
+            raise ValueError(f"initial_state: expected the shape {shape}, got {list(initial_state.shape)}")
+    before = None if initial_state is None else initial_state.to(x.dtype).transpose(1, 2)
+    rows = x.flatten(2)
+    y = generated.causal_short_conv(
+        *(rows, weight, bias, None if before is None else before[:, 1:]),
+        cu_seqlens=cu_seqlens,
+        silu=activation is not None,
+        residual=None if residual is None else residual.flatten(2),
+    )
+    last = generated.last_inputs(rows, weight.shape[-1], before, cu_seqlens) if output_final_state else None
+    return y if x.dim() == 3 else y.view(x.shape), None if last is None else last.transpose(1, 2).contiguous()
+
+
+def _verifier(function: Callable[..., Any]) -> Callable[..., tuple[bool, str | None]]:
+    """A call that is turned down runs on fla's own kernels. A trial without data finds out."""
+
+    @wraps(function)
+    def verify(*args: Any, **kwargs: Any) -> tuple[bool, str | None]:
+        raise NotImplementedError
+
+    return verify
+
+
+def register(priority: int = -1) -> None:
+    """From now on fla's own functions, and so its layers, run these wherever they can."""
+    importlib.import_module("fla.backends")

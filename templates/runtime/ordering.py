@@ -1,0 +1,213 @@
+"""Makes atomic adds reproducible, under `torch.use_deterministic_algorithms(True)`.
+
+Tasks that could add to the same element each add to a copy of their own, and the copies are then added in order. Rows
+that are added by index go to a log instead. torch sorts their destinations, and each destination adds up its rows in
+that order. A kernel is launched for a run of its tasks at a time, so that copies and logs take bounded memory.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .device import Device
+from .sizing import cdiv, power_of_two
+
+SCRATCH_BYTES = 2**30
+ALIGNMENT = 16  # of a copy, in elements
+TILE, MOST_COLUMNS = 8192, 512
+
+
+class Copied(NamedTuple):
+    """Of each `meeting * after` tasks in a row, those that are a multiple of `after` apart could meet."""
+
+    total: torch.Tensor
+    meeting: int
+    after: int
+
+
+class Logged(NamedTuple):
+    """The targets share one log, of `block` entries for each step."""
+
+    targets: Sequence[torch.Tensor]
+    width: int
+    block: int
+    is_partial: bool
+
+
+class Turn:
+    """One launch. As it is made, it is that of all tasks, which add straight to the results."""
+
+    ordered, first_task, log_steps = False, 0, 0
+    copies: torch.Tensor | None = None  # where each core's copy of each `Sum` begins
+
+    def __init__(self, tasks: int, programs: int) -> None:
+        self.tasks, self.programs = tasks, programs
+        self.stand_ins: dict[int, torch.Tensor] = {}
+        self.marks: dict[int, torch.Tensor] = {}
+
+    def tensor(self, total: torch.Tensor) -> torch.Tensor:
+        return self.stand_ins.get(id(total), total)
+
+    def places(self, total: torch.Tensor) -> torch.Tensor | None:
+        return self.marks.get(id(total))
+
+
+def allow_atomics(name: str) -> None:
+    """For adds that cannot be ordered. Like torch's own operators, this objects if results must be reproducible."""
+    if torch.are_deterministic_algorithms_enabled():
+        message = (
+            f"{name} does not have a deterministic implementation, since it adds atomically, but you set "
+            "'torch.use_deterministic_algorithms(True)'. Turn that off around this operation, or pass 'warn_only=True'"
+        )
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise RuntimeError(message)
+        warnings.warn(message, stacklevel=2)
+
+
+def turns(
+    device: Device,
+    tasks: int,
+    programs: int,
+    sums: Sequence[Copied | Logged],
+    steps: tuple[int, int] = (1, 1),
+    persistent: bool = False,
+    pipelined: bool = False,
+) -> Iterator[Turn]:
+    """`steps` has a guess at the most steps of a task's loop, and a bound. If they differ, the host waits."""
+    if not (tasks and torch.are_deterministic_algorithms_enabled()):
+        yield Turn(tasks, programs)
+        return
+    if pipelined and device.atomic_share != 1:  # type: ignore[attr-defined]
+        allow_atomics("A kernel with a cube stage, where both vector cores run the same code,")
+    copied, logged = ([each for each in sums if type(each) is kind] for kind in (Copied, Logged))
+    first, room = 0, max(min(steps), 1)
+    while first < tasks:
+        count = _run_length(tasks - first, programs if persistent else 0, copied, logged, room)
+        turn = Turn(count, min(count, programs))
+        turn.ordered, turn.first_task, turn.log_steps = True, first, room
+        _give_copies(device, turn, copied, persistent, 2 if pipelined else 1)
+        for each in logged:
+            _give_log(device, turn, each)
+        yield turn
+        if room < steps[1] and any(bool((marks[:, -1] >= 0).any()) for marks in turn.marks.values()):
+            room = min(4 * room, steps[1])
+            continue
+        for each in copied:
+            _add_copies(device, turn.tensor(each.total), each.total)
+        for each in logged:
+            _add_log(device, turn, each)
+        first += count
+
+
+def _pitch(total: torch.Tensor) -> int:
+    return cdiv(max(total.numel(), 1), ALIGNMENT) * ALIGNMENT
+
+
+def _run_length(left: int, programs: int, copied: Sequence, logged: Sequence, room: int) -> int:
+    """With `programs`, a core keeps one copy through all of its tasks."""
+    most = left
+    for each in copied if not programs else ():
+        if (fitting := max(SCRATCH_BYTES // (4 * _pitch(each.total)), 1)) < each.meeting:
+            most = min(most, (fitting - 1) * each.after + 1)
+    if logged:
+        most = min(most, max(SCRATCH_BYTES // sum(4 * (room + 1) * each.block * each.width for each in logged), 1))
+    return most - most % programs if 0 < programs < most < left else most
+
+
+def _give_copies(device: Device, turn: Turn, copied: Sequence, persistent: bool, cores: int) -> None:
+    owners, starts = torch.arange(turn.programs * cores, dtype=torch.int32, device=device.place), []
+    for each in copied:
+        if each.meeting == 1:
+            count, numbers = cores, owners % cores
+        elif persistent:
+            count, numbers = len(owners), owners
+        else:
+            skipped = turn.first_task % each.after
+            count = min(each.meeting, cdiv(skipped + turn.tasks, each.after))
+            numbers = (owners + skipped) // each.after % count
+        turn.stand_ins[id(each.total)] = device.zeros((count, _pitch(each.total)), torch.float32)
+        starts.append(numbers * (_pitch(each.total) // ALIGNMENT))
+    turn.copies = torch.stack(starts, 1) if starts else None
+
+
+def _give_log(device: Device, turn: Turn, each: Logged) -> None:
+    """Whole tiles are read from it, also of its last row."""
+    shape, key = (turn.tasks, turn.log_steps + 1, each.block), id(each.targets[0])
+    turn.marks[key] = device.filled(shape, torch.int32, -1)
+    size = turn.marks[key].numel() * each.width + MOST_COLUMNS
+    turn.stand_ins[key] = (device.zeros if each.is_partial else device.unfilled)((size,), torch.float32)
+
+
+def _launch(device: Device, kernel: object, tasks: int, *args: object, columns: int) -> None:
+    programs = min(tasks, 2 * device.cores) if device.target == "ascend" else tasks
+    rows = min(TILE // columns, 16 if kernel is add_rows else 256)
+    device.launch(kernel, tasks, programs, *args, tasks, ROWS=rows, COLUMNS=columns)
+
+
+def _add_copies(device: Device, copies: torch.Tensor, total: torch.Tensor) -> None:
+    (count, pitch), size = copies.shape, total.numel()
+    columns = min(power_of_two(cdiv(pitch, 2 * device.cores), 32), 2048)
+    _launch(device, add_copies, cdiv(size, columns), copies, total, count, pitch, size, columns=columns)
+
+
+def _add_log(device: Device, turn: Turn, each: Logged) -> None:
+    """An entry's destination is its row times the number of targets, plus the number of its target."""
+    marks, count = turn.marks[id(each.targets[0])], len(each.targets)
+    rows = [target.numel() // each.width for target in each.targets]
+    if (end := max(rows) * count) >= 2**31:
+        raise ValueError(f"a reproducible sum of {max(rows)} rows is too large")
+    kind = torch.float32 if device.target == "ascend" and end < 2**24 else torch.int32  # its cores sort only floats
+    places, order = marks[:, :-1].flatten().to(kind).sort(stable=True)
+    entries = (order + order // (turn.log_steps * each.block) * each.block).int()
+    bounds = torch.searchsorted(places, torch.arange(end + 1, dtype=kind, device=device.place), out_int32=True)
+    columns = min(power_of_two(each.width, 32), MOST_COLUMNS)
+    for number, target in enumerate(each.targets):
+        given = turn.tensor(each.targets[0]), entries, bounds, target, number, count, each.width
+        _launch(device, add_rows, rows[number] * cdiv(each.width, columns), *given, columns=columns)
+
+
+@triton.jit(do_not_specialize=["count", "size", "tasks"])
+def add_copies(copies_ptr, total_ptr, count, pitch, size, tasks, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        start = tl.cast(task, tl.int64) * COLUMNS
+        inside = column < tl.cast(tl.minimum(size - start, COLUMNS), tl.int32)
+        total = tl.load(total_ptr + start + column, mask=inside, other=0.0)
+        for first in range(0, count, ROWS):
+            places = copies_ptr + start + (tl.cast(first, tl.int64) + row[:, None]) * pitch + column[None, :]
+            total += tl.sum(tl.load(places, mask=(row < count - first)[:, None] & inside[None, :], other=0.0), 0)
+        tl.store(total_ptr + start + column, total, mask=inside)
+
+
+@triton.jit(do_not_specialize=["number", "targets", "tasks"])
+def add_rows(
+    log_ptr,
+    entries_ptr,
+    bounds_ptr,
+    total_ptr,
+    number,
+    targets,
+    width,
+    tasks,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """On Ascend a mask does not protect a gathered row. So entry 0 stands in for those that are missing."""
+    slot, column, pieces = tl.arange(0, ROWS), tl.arange(0, COLUMNS), tl.cdiv(width, COLUMNS)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        row, start = task // pieces, task % pieces * COLUMNS
+        begin, end = tl.load(bounds_ptr + row * targets + number), tl.load(bounds_ptr + row * targets + number + 1)
+        if begin < end:
+            place = total_ptr + tl.cast(row, tl.int64) * width + start + column
+            total = tl.load(place, mask=column < width - start, other=0.0)
+            for first in range(begin, end, ROWS):
+                entries = tl.load(entries_ptr + first + slot, mask=slot < end - first, other=0)
+                rows = tl.load(log_ptr + start + entries[:, None].to(tl.int64) * width + column[None, :])
+                total += tl.sum(tl.where((slot.to(tl.float32) < end - first)[:, None], rows, 0.0), 0)
+            tl.store(place, total, mask=column < width - start)
