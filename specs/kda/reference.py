@@ -13,7 +13,6 @@ from torch.nn.functional import logsigmoid, normalize
 from torch.utils.checkpoint import checkpoint
 
 Call = dict[str, Any]
-KEPT_EVERY = 64  # tokens between the states that autograd keeps, since all of them would not fit at real sizes
 
 
 def _steps(state: Tensor, *rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -23,6 +22,59 @@ def _steps(state: Tensor, *rows: Tensor) -> tuple[Tensor, Tensor]:
         state = state + k.mT * (beta * (v - k @ state))
         outputs.append(q @ state)
     return torch.cat(outputs, 2), state
+
+
+def chunk_kda(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    gate: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    l2_norm: bool = False,
+    gate_logits: bool = False,
+    a_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    beta_logits: bool = False,
+    double_beta: bool = False,
+    output_states: bool = False,
+    cu_seqlens: Tensor | None = None,
+    chunk_size: int = 64,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gated delta rule with a decay for each key channel: o, the final state, and the state entering each chunk.
+
+    The last has no gradient. Each packed sequence starts a chunk, and an empty one has none.
+    """
+    batch, tokens, heads, width = gate.shape
+    q, k, g, strength = query.double(), key.double(), gate.double(), beta.double()
+    if l2_norm:
+        q, k = (x * (x.square().sum(3, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    if gate_logits:
+        z = g if dt_bias is None else g + dt_bias.double().reshape(heads, width)
+        a = 1.0 if a_log is None else a_log.double().reshape(heads, 1).exp()
+        g = a * logsigmoid(-z) if lower_bound is None else lower_bound * (a * z).sigmoid()
+    if beta_logits:
+        strength = (2 if double_beta else 1) * strength.sigmoid()
+    q, k = (x.repeat_interleave(heads // x.shape[2], 2) for x in (q, k))
+    wide = [each.transpose(1, 2) for each in (q, k, value.double(), g, strength[..., None])]
+
+    bounds = list(pairwise([0, tokens] if cu_seqlens is None else cu_seqlens.tolist()))
+    zero = q.new_zeros(batch * len(bounds), heads, width, value.shape[3])
+    entering, outputs, states, leaving = zero if initial_state is None else initial_state.double(), [], [], []
+    for state, (first, end) in zip(entering.split(batch), bounds, strict=True):
+        for start in range(first, end, chunk_size):
+            states.append(state.detach())
+            rows = (each[:, :, start : min(start + chunk_size, end)] for each in wide)
+            # Autograd keeps one state for each chunk, since all of them would not fit at real sizes.
+            o, state = checkpoint(_steps, state, *rows, use_reentrant=False)
+            outputs.append(o)
+        leaving.append(state)
+    o = (width**-0.5 if scale is None else scale) * torch.cat(outputs, 2).transpose(1, 2).contiguous()
+    return o, torch.cat(leaving) if output_final_state else None, torch.stack(states, 1) if output_states else None
 
 
 def fused_chunk_kda(
@@ -42,25 +94,25 @@ def fused_chunk_kda(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """The gated delta rule with a decay for each key channel, from raw queries, keys and logits."""
-    batch, tokens, heads, width = gate.shape
-    q, k = (x * (x.square().sum(3, keepdim=True) + 1e-6).rsqrt() for x in (query.double(), key.double()))
-    q, k = (x.repeat_interleave(heads // x.shape[2], 2) for x in (q, k))
-    z, a = gate.double() + dt_bias.double().reshape(heads, width), a_log.double().reshape(heads, 1).exp()
-    g = a * logsigmoid(-z) if lower_bound is None else lower_bound * (a * z).sigmoid()
-    wide = [each.transpose(1, 2) for each in (q, k, value.double(), g, beta.double().sigmoid()[..., None])]
-
-    bounds = list(pairwise([0, tokens] if cu_seqlens is None else cu_seqlens.tolist()))
-    zero = q.new_zeros(batch * len(bounds), heads, width, value.shape[3])
-    entering, outputs, leaving = zero if initial_state is None else initial_state.double(), [], []
-    for state, (first, end) in zip(entering.split(batch), bounds, strict=True):
-        for start in range(first, end, KEPT_EVERY):
-            rows = (each[:, :, start : min(start + KEPT_EVERY, end)] for each in wide)
-            o, state = checkpoint(_steps, state, *rows, use_reentrant=False)
-            outputs.append(o)
-        leaving.append(state)
-    o = (width**-0.5 if scale is None else scale) * torch.cat(outputs, 2).transpose(1, 2).contiguous()
-    return (o, torch.cat(leaving)) if output_final_state else o
+    """The same from raw queries, keys and logits."""
+    o, final_state, _ = chunk_kda(
+        query,
+        key,
+        value,
+        gate,
+        beta,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        l2_norm=True,
+        gate_logits=True,
+        a_log=a_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+        beta_logits=True,
+        cu_seqlens=cu_seqlens,
+    )
+    return o if final_state is None else (o, final_state)
 
 
 def _chunks(size: int, gate: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
@@ -113,10 +165,34 @@ def apply_kda_state_gradient_summary(
     return transition.double().mT @ grad_final_state.double() + grad_state_ext
 
 
-def _prepare_operator(inputs: Call, everything: bool) -> Call:
+def _gate_parameters(inputs: Call) -> Call:
     """Rates of 1 to 16 saturate the gate at both ends. The bias is low, so that some channels outlast a chunk."""
+    return {"a_log": (1 + 15 * torch.special.ndtr(inputs["a_log"])).log(), "dt_bias": inputs["dt_bias"] - 2}
+
+
+def _prepare_chunk(inputs: Call, everything: bool) -> Call:
+    """What the operator is not told to activate comes activated."""
     call = {name: value for name, value in inputs.items() if everything or name != "initial_state"}
-    call |= {"a_log": (1 + 15 * torch.special.ndtr(call["a_log"])).log(), "dt_bias": call["dt_bias"] - 2}
+    key, gate, beta = call["key"], call["gate"], call["beta"]
+    if not call.get("l2_norm"):
+        call["key"] = normalize(key.float(), dim=3).to(key)
+    if call.get("gate_logits"):
+        call |= _gate_parameters(call) | {"lower_bound": None}
+    else:
+        rates = torch.logspace(-8, 3, gate.shape[3], base=2, device=gate.device)  # memories of many chunks, to none
+        call = {name: value for name, value in call.items() if name not in ("a_log", "dt_bias", "lower_bound")}
+        call["gate"] = (rates * logsigmoid(gate.float())).to(gate)
+    if not call.get("beta_logits"):
+        # Zeros, as masked tokens have, and values too small to divide by. The clamp makes some ones.
+        factors = torch.tensor([1, 0, 1, 1, 1e-6, 1, 4, 1, 1e-30, 1, 1], device=beta.device)
+        turns = torch.arange(beta.numel(), device=beta.device).view(beta.shape) % len(factors)
+        call["beta"] = (beta.float().sigmoid() * factors[turns]).clamp(max=1).to(beta)
+    return call
+
+
+def _prepare_operator(inputs: Call, everything: bool) -> Call:
+    call = {name: value for name, value in inputs.items() if everything or name != "initial_state"}
+    call |= _gate_parameters(call)
     return call | ({"lower_bound": None, "safe_gate": False, "output_final_state": True} if everything else {})
 
 
@@ -140,8 +216,18 @@ def _saturate(call: Call) -> Call:
     return call if call.get("lower_bound", 0) is None else call | {"a_log": call["a_log"] + 100}
 
 
-HARD = {"fused_chunk_kda": {"saturated gates": _saturate}}
+def _saturate_chunk(call: Call) -> Call:
+    """The same for logits, under a lower bound. A log decay is made to wipe the state at every 23rd token."""
+    if call.get("gate_logits"):
+        return _saturate(call | {"lower_bound": -5.0})
+    gate = call["gate"].clone()
+    gate[:, 11::23] = -200
+    return call | {"gate": gate}
+
+
+HARD = {"fused_chunk_kda": {"saturated gates": _saturate}, "chunk_kda": {"saturated gates": _saturate_chunk}}
 PREPARE = {
+    "chunk_kda": _prepare_chunk,
     "fused_chunk_kda": _prepare_operator,
     "kda_state_summary_forward_from_prepared": _prepare_summary,
     "kda_state_gradient_summary_from_prepared": _prepare_summary,
