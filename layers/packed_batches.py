@@ -14,14 +14,26 @@ MARKS = ("cu_seq_lens_q", "seq_idx", "position_ids")
 
 def packed_bounds(given: Mapping[str, Any], batch: int, tokens: int) -> torch.Tensor | None:
     """The bounds in the flattened batch, on the CPU, or None if each row is one sequence. Padding gets bounds too."""
-    mask = given.get("attention_mask")
-    padding, full = (
-        (mask.get("linear_attention"), mask.get("full_attention")) if isinstance(mask, dict) else (mask,) * 2
-    )
+    padding, full = _masks(given.get("attention_mask"))
     prepared = full is not None and len(full.shape) == 4
     if tokens < 2 or not (prepared or any(given.get(name) is not None for name in MARKS)):
         return None
     return _read(given, padding, full if prepared else None, batch, tokens)
+
+
+def _masks(mask: Any) -> tuple[Any, Any]:
+    """What may tell the padding, and what may be a mask of queries and keys."""
+    if not isinstance(mask, dict):
+        return mask, mask
+    counts = mask.get("indexed_attention", mask.get("compression"))  # of the tokens so far that are not padding
+    if counts is not None and counts.dim() == 2:
+        return counts.diff() > 0, None
+    return mask.get("linear_attention"), mask.get("full_attention", mask.get("sliding_attention"))
+
+
+def cache_in(given: Mapping[str, Any]) -> Any:
+    caches = [given[name] for name in ("cache", "past_key_values", "cache_params") if given.get(name) is not None]
+    return caches[0] if caches else None
 
 
 def positions_within(bounds: torch.Tensor) -> torch.Tensor:
@@ -31,9 +43,7 @@ def positions_within(bounds: torch.Tensor) -> torch.Tensor:
 
 @torch.compiler.disable
 def _read(given: Mapping[str, Any], padding: Any, prepared: Any, batch: int, tokens: int) -> torch.Tensor | None:
-    cache = next(
-        (given[name] for name in ("cache", "past_key_values", "cache_params") if given.get(name) is not None), None
-    )
+    cache = cache_in(given)
     live, marks = torch.ones(batch, tokens, dtype=torch.bool), {}
     if isinstance(prepared, torch.Tensor):
         live, marks["attention_mask"] = _seen(prepared, 0 if cache is None else int(cache.get_seq_length()), batch)

@@ -43,7 +43,8 @@ FOLDERS = {
     "simulator": set(),
     "generated": set(),
     "specs": set(),
-    "layers": {"generated"},
+    "adapters": {"generated"},
+    "layers": {"adapters", "generated"},
     "templates": set(),
     "codegen": {"simulator", "templates"},
 }

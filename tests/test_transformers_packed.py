@@ -4,7 +4,6 @@ Most tests put the float64 references in the kernels' place, since they are abou
 """
 
 import copy
-import gc
 import pickle
 import sys
 from contextlib import nullcontext
@@ -14,15 +13,26 @@ from itertools import permutations
 import pytest
 import torch
 import transformers
-from delta_calls import GDN, assert_within
-from qwen_models import CONFIGS, GRADIENTS, OUTPUTS, VOCABULARY, qwen
+from delta_calls import assert_within
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.utils.checkpoint import CheckpointError, checkpoint
+from transformers_models import (
+    GRADIENTS,
+    OUTPUTS,
+    VOCABULARY,
+    assert_close,
+    assert_same_gradients,
+    gradients,
+    patched,
+    small,
+    watch_operators,
+)
 
-from cubeloom.layers import transformers_swap, use_in_transformers
+from cubeloom import generated
+from cubeloom.layers import use_in_transformers
 from cubeloom.simulator import simulate
-from cubeloom.specs.short_conv.reference import causal_short_conv
 
+CONFIGS = ["qwen3_next", "qwen3_5", "qwen3_5_moe"]
 LENGTHS = [5, 1, 6]
 TEXT = torch.randint(1, VOCABULARY, (1, 12), generator=torch.Generator().manual_seed(0))
 POSITIONS = torch.cat([torch.arange(each) for each in LENGTHS])[None]
@@ -47,15 +57,14 @@ MARKS = {
 @pytest.fixture
 def chunks(monkeypatch):
     """Puts the references in place, and lists the chunk size of each call of the delta rule."""
-    sizes = []
+    watch_operators(monkeypatch, references=True)
+    sizes, reference = [], generated.chunk_gated_delta_rule
 
-    def rule(*inputs, chunk_size, **options):
-        sizes.append(chunk_size)
-        o, state = GDN.reference(*inputs, **options)
-        return o.float(), None if state is None else state.float()
+    def rule(*inputs, **options):
+        sizes.append(options["chunk_size"])
+        return reference(*inputs, **options)
 
-    monkeypatch.setattr(transformers_swap, "chunk_gated_delta_rule", rule)
-    monkeypatch.setattr(transformers_swap, "causal_short_conv", lambda *x, **y: causal_short_conv(*x, **y).float())
+    monkeypatch.setattr(generated, "chunk_gated_delta_rule", rule)
     return sizes
 
 
@@ -63,36 +72,10 @@ def alone(model, text=TEXT, lengths=LENGTHS):
     return torch.cat([model(each, use_cache=False).logits for each in text.split(lengths, 1)], 1)
 
 
-def assert_close(logits, expected):
-    assert_within("logits", logits.detach(), expected.detach().double(), OUTPUTS)
-
-
-def gradients(model, logits):
-    model.zero_grad()
-    logits.square().mean().backward()
-    return {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
-
-
-def assert_same_gradients(actual, expected):
-    for name in expected:
-        assert_within(name, actual[name], expected[name].double(), GRADIENTS)
-
-
-def patched(model):
-    """All that a swap could have left behind in the model's source file."""
-    source = vars(sys.modules[type(model).__module__])
-    classes = {name: each for name, each in source.items() if isinstance(each, type)}
-    gc.collect()
-    functions = {name: each for name, each in source.items() if callable(each)}
-    return functions | {
-        (name, way): vars(each).get(way) for name, each in classes.items() for way in ("__call__", "forward")
-    }
-
-
 @pytest.mark.toolchain
 @pytest.mark.parametrize("config", [pytest.param(each, marks=pytest.mark.matrix) for each in CONFIGS])
 def test_on_the_kernels(config):
-    model = qwen(config)
+    model = small(config)
     expected = alone(model)
     with simulate(cores=2) as run:
         with use_in_transformers(model, chunk_size=16):
@@ -107,7 +90,7 @@ def test_on_the_kernels(config):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @torch.no_grad()
 def test_every_mark_keeps_the_sequences_apart(chunks, config, attention):
-    model = qwen(config, attn_implementation=attention).eval()
+    model = small(config, attn_implementation=attention).eval()
     expected = alone(model)
     assert (model(TEXT).logits - expected).norm() > 0.1 * expected.norm()
     with use_in_transformers(model):
@@ -123,7 +106,7 @@ def test_every_mark_keeps_the_sequences_apart(chunks, config, attention):
 @pytest.mark.parametrize("config", CONFIGS)
 @torch.no_grad()
 def test_rows_with_padding_around_and_between_their_sequences(chunks, config):
-    model, text = qwen(config).eval(), torch.cat([TEXT, TEXT.flip(1)])
+    model, text = small(config).eval(), torch.cat([TEXT, TEXT.flip(1)])
     positions = torch.tensor([[0, 0, 0, 1, 2, 0, 0, 1, 2, 3, 0, 0], list(range(12))])
     mask = torch.tensor([[0, 0, 1, 1, 1, 0, 1, 1, 1, 1, 0, 0], [1] * 12])
     expected = torch.cat([alone(model, text[:1, mask[0].bool()], [3, 4])[0], model(text[1:]).logits[0]])
@@ -136,7 +119,7 @@ def test_rows_with_padding_around_and_between_their_sequences(chunks, config):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_padding_is_no_packing(chunks, config, cache):
     """`generate` gives the padding positions of 0, and prepares the masks itself for a static cache."""
-    model, mask = qwen(config).eval(), torch.tensor([[1] * 12, [0, 0, 0, 1, 1, 0] + [1] * 6])
+    model, mask = small(config).eval(), torch.tensor([[1] * 12, [0, 0, 0, 1, 1, 0] + [1] * 6])
     options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
     generate = partial(model.generate, TEXT.repeat(2, 1), attention_mask=mask, cache_implementation=cache, **options)
     expected = torch.stack(generate().logits)
@@ -147,7 +130,7 @@ def test_padding_is_no_packing(chunks, config, cache):
 
 @torch.no_grad()
 def test_the_marks_of_one_sequence_continue_a_cache(chunks):
-    model = qwen().eval()
+    model = small().eval()
     expected = model(TEXT).logits
     with use_in_transformers(model):
         first = model(TEXT[:, :2], cu_seq_lens_q=torch.tensor([0, 2]))
@@ -155,11 +138,11 @@ def test_the_marks_of_one_sequence_continue_a_cache(chunks):
     assert_close(torch.cat([first.logits, rest.logits], 1), expected)
 
 
-@pytest.mark.parametrize("family", ["Qwen3_5", "Qwen3_5Moe"])
+@pytest.mark.parametrize(("family", "name"), [("Qwen3_5", "qwen3_5"), ("Qwen3_5Moe", "qwen3_5_moe")])
 @torch.no_grad()
-def test_a_model_with_images(chunks, family):
+def test_a_model_with_images(chunks, family, name):
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
-    config = getattr(transformers, f"{family}Config")(text_config=CONFIGS[f"{family}TextConfig"], vision_config=vision)
+    config = getattr(transformers, f"{family}Config")(text_config=small(name).config, vision_config=vision)
     model = getattr(transformers, f"{family}ForConditionalGeneration")(config).eval()
     # Two tokens of text, an image of 2 x 2, and more text. Its axes fall and stand still within the one sequence.
     image = torch.tensor([[0, 1, *axis, *range(4, 10)] for axis in ([2, 2, 2, 2], [2, 2, 3, 3], [2, 3, 2, 3])])[:, None]
@@ -172,7 +155,7 @@ def test_a_model_with_images(chunks, family):
 
 @torch.no_grad()
 def test_another_activation(chunks):
-    model = qwen(hidden_act="gelu").eval()
+    model = small(hidden_act="gelu").eval()
     expected = alone(model)
     with use_in_transformers(model):
         assert_close(model(TEXT, seq_idx=INDEX).logits, expected)
@@ -185,7 +168,7 @@ def test_flash_attention_gets_the_bounds(chunks, monkeypatch):
         assert cu_seq_lens_q.dtype == torch.int32 and cu_seq_lens_q.tolist() == cu_seq_lens_k.tolist() == [0, 5, 6, 12]
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, BLOCKS, enable_gqa=True).transpose(1, 2), None
 
-    model = qwen().eval()
+    model = small().eval()
     expected = alone(model)
     for name in ("flash_attention_2", "maskless"):
         monkeypatch.setitem(transformers.AttentionInterface._global_mapping, name, flash)
@@ -200,7 +183,7 @@ def test_flash_attention_gets_the_bounds(chunks, monkeypatch):
 @torch.no_grad()
 def test_other_ways_in(chunks):
     """A layer or a block alone, `forward` called directly, and modules with a `forward` of their own."""
-    model, x = qwen().eval().model, torch.randn(1, 12, 32)
+    model, x = small().eval().model, torch.randn(1, 12, 32)
     block, layer = model.layers[0], model.layers[0].linear_attn
     cases = [
         (layer, lambda call, x, **marks: call(x, **marks), x, {"seq_idx": INDEX}),
@@ -217,7 +200,7 @@ def test_other_ways_in(chunks):
 
 
 def test_a_layer_that_goes_round_the_swap_refuses_a_packed_batch(chunks):
-    model = qwen()
+    model = small()
     model.model.layers[2].linear_attn.forward = lambda hidden_states, **options: hidden_states.cumsum(1)
     with use_in_transformers(model):
         model(TEXT)
@@ -239,7 +222,7 @@ REFUSED = [
 
 
 def test_what_cannot_be_right_is_refused_and_changes_nothing(chunks):
-    model = qwen().eval()
+    model = small().eval()
     before, cache = patched(model), model(TEXT).cache
     with use_in_transformers(model):
         for argument, options in [*REFUSED, ("cache", {"seq_idx": INDEX, "cache": cache})]:
@@ -257,7 +240,7 @@ def test_what_cannot_be_right_is_refused_and_changes_nothing(chunks):
 @pytest.mark.parametrize("still_open", [False, pytest.param(True, marks=pytest.mark.matrix)])
 def test_checkpoints_rerun_what_they_ran(chunks, wrapped, reentrant, still_open):
     """Even with another batch in between, and with the swap closed or another in its place."""
-    model = qwen().train()
+    model = small().train()
     before, expected = patched(model), list(gradients(model, alone(model)).values())
     if wrapped:
         kind = CheckpointImpl.REENTRANT if reentrant else CheckpointImpl.NO_REENTRANT
@@ -294,7 +277,7 @@ def in_own_checkpoint(model, part, reentrant):
 
 @pytest.mark.parametrize("part", PARTS)
 def test_a_reentrant_checkpoint_of_ones_own_opens_the_swap_again(chunks, part):
-    model = qwen().train()
+    model = small().train()
     before = patched(model)
     actual, expected = (gradients(model, each) for each in in_own_checkpoint(model, part, True))
     assert_same_gradients(actual, expected)
@@ -303,9 +286,9 @@ def test_a_reentrant_checkpoint_of_ones_own_opens_the_swap_again(chunks, part):
 
 @pytest.mark.parametrize("part", PARTS)
 def test_another_checkpoint_of_ones_own_needs_it_open(chunks, part):
-    model = qwen().train()
+    model = small().train()
     with pytest.raises(CheckpointError):
-        in_own_checkpoint(qwen().train(), part, False)[0].sum().backward()
+        in_own_checkpoint(small().train(), part, False)[0].sum().backward()
     outputs, weight = in_own_checkpoint(model, part, False), model.model.layers[0].linear_attn.A_log
     with use_in_transformers(model):
         (actual,) = torch.autograd.grad(outputs[0].square().sum(), weight)
@@ -314,7 +297,7 @@ def test_another_checkpoint_of_ones_own_needs_it_open(chunks, part):
 
 @torch.no_grad()
 def test_swaps_close_in_any_order_and_twice(chunks):
-    models, sizes = [qwen(), qwen(), qwen()], (16, 32, 64)
+    models, sizes = [small(), small(), small()], (16, 32, 64)
     before = patched(models[0])
     for order in permutations(range(3)):
         swaps = [use_in_transformers(model, chunk_size=size) for model, size in zip(models, sizes, strict=True)]
@@ -329,12 +312,12 @@ def test_swaps_close_in_any_order_and_twice(chunks):
 
 @torch.no_grad()
 def test_other_models_and_copies(chunks):
-    model, other_family = qwen().eval(), qwen("Qwen3NextConfig")
+    model, other_family = small().eval(), small("qwen3_next")
     expected = alone(model)
     with use_in_transformers(model):
         other_family(TEXT)
         assert not chunks
-        copies = [qwen().eval(), copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+        copies = [small().eval(), copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
         for each in copies:
             assert_close(each(TEXT, position_ids=POSITIONS).logits, expected)
     chunks.clear()
@@ -344,7 +327,7 @@ def test_other_models_and_copies(chunks):
 
 @torch.no_grad()
 def test_a_forward_that_raises_leaves_nothing_behind(chunks):
-    model = qwen().eval()
+    model = small().eval()
     before, expected = patched(model), model(TEXT).logits
     with use_in_transformers(model):
         with model.model.layers[1].register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
@@ -355,7 +338,7 @@ def test_a_forward_that_raises_leaves_nothing_behind(chunks):
 
 @torch.no_grad()
 def test_another_librarys_patch_on_top_survives(chunks, monkeypatch):
-    model = qwen().eval()
+    model = small().eval()
     source = sys.modules[type(model).__module__]
     monkeypatch.setattr(source, "torch_chunk_gated_delta_rule", source.torch_chunk_gated_delta_rule)
     with use_in_transformers(model):
@@ -368,7 +351,7 @@ def test_another_librarys_patch_on_top_survives(chunks, monkeypatch):
 @pytest.mark.toolchain
 @torch.no_grad()
 def test_under_torch_compile():
-    model = qwen().eval()
+    model = small().eval()
     whole, expected = model(TEXT).logits, alone(model)
     with simulate(cores=2), use_in_transformers(model, chunk_size=16):
         assert_close(torch.compile(model, backend="eager", fullgraph=True)(TEXT, use_cache=False).logits, whole)
