@@ -1,1 +1,1 @@
-"""The generated operators under other libraries' names, signatures and result shapes: `fla`, `torch_npu` and `cann`."""
+"""The generated operators under other libraries' names, signatures and result shapes: a module for each library."""

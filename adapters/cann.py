@@ -234,33 +234,18 @@ def sparse_flash_attention_grad(
 ) -> tuple[Tensor, ...]:
     """Returns the gradients of query, key, value, both rope parts and sinks: empty for what is absent.
 
-    Without `value`, the keys are the values. The forward runs again, so out and its statistics must be its own.
+    Without `value`, the keys are the values.
     """
     no_window(sparse_mode, key, win_left=win_left, win_right=win_right)
-    q, k = query.detach().requires_grad_(), key.detach().requires_grad_()
-    v, q_rope, k_rope = (None if x is None else x.detach().requires_grad_() for x in (value, query_rope, key_rope))
-    with torch.enable_grad():
-        again = npu_sparse_flash_attention(
-            *(q, k, k if v is None else v, sparse_indices, scale_value),
-            actual_seq_lengths_query=actual_seq_qlen,
-            actual_seq_lengths_kv=actual_seq_kvlen,
-            query_rope=q_rope,
-            key_rope=k_rope,
-            sparse_block_size=sparse_block_size,
-            layout_query=one_layout(layout=layout),
-            layout_kv=layout,
-            sparse_mode=sparse_mode,
-            attention_mode=attention_mode,
-            return_softmax_lse=True,
-            sinks=sinks,
-        )
-    saved = {"out": out, "softmax_max": softmax_max, "softmax_sum": softmax_sum}
-    for (name, given), formed in zip(saved.items(), again, strict=True):
-        if given.shape != formed.shape:
-            raise ValueError(f"{name}: expected the shape {list(formed.shape)}, got {list(given.shape)}")
-    inputs = q, k, v, q_rope, k_rope, None
-    found = iter(torch.autograd.grad(again[0], [each for each in inputs if each is not None], d_out))
-    return tuple(query.new_empty(0) if each is None else next(found) for each in inputs)
+    lengths: dict[str, Any] = {"actual_seq_qlen": actual_seq_qlen, "actual_seq_kvlen": actual_seq_kvlen}
+    modes = sparse_block_size, sparse_mode, attention_mode
+    dq, dq_rope, dk, dk_rope, dv = generated.latent_sparse_attention_grad(
+        *(query, needed("query_rope", query_rope), key, needed("key_rope", key_rope), sparse_indices, scale_value),
+        *(d_out, out, softmax_max, softmax_sum),
+        value=value,
+        **attention_options(query, one_layout(layout=layout), lengths, sinks, *modes),
+    )
+    return dq, dk, query.new_empty(0) if dv is None else dv, dq_rope, dk_rope, query.new_empty(0)
 
 
 def lightning_indexer_metadata(

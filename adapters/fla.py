@@ -6,7 +6,6 @@ Arguments that only schedule fla's own work are accepted and have no effect: `cu
 
 import importlib
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 from .. import generated
 from ..generated import fused_attnres
 from .refusals import demand, refuse_unknown
+from .verdicts import verifier_of
 
 __all__ = ["causal_conv1d", "chunk_gated_delta_rule", "chunk_kda", "fused_attnres", "register"]
 
@@ -132,7 +132,7 @@ def chunk_kda(
     if safe_gate and use_gate_in_kernel and (lower_bound is None or not -5 <= lower_bound < 0):
         raise ValueError(f"lower_bound: with safe_gate it must be from -5 to below 0, and is {lower_bound}")
     gate = {"a_log": A_log, "dt_bias": dt_bias, "lower_bound": lower_bound} if use_gate_in_kernel else {}
-    o, end, h = generated.chunk_kda(
+    o, *states = (generated.chunk_kda_states if return_intermediate_states else generated.chunk_kda)(
         *(q, k, v, g, beta),
         scale=scale,
         initial_state=_transposed(initial_state, v_first),
@@ -141,12 +141,11 @@ def chunk_kda(
         gate_logits=use_gate_in_kernel,
         beta_logits=use_beta_sigmoid_in_kernel,
         double_beta=_doubles_beta(allow_neg_eigval, use_beta_sigmoid_in_kernel),
-        output_states=return_intermediate_states,
         cu_seqlens=cu_seqlens,
         chunk_size=chunk_size,
         **gate,
     )
-    return (o, _transposed(end, v_first), _transposed(h, v_first))[: 3 if return_intermediate_states else 2]
+    return o, *(_transposed(each, v_first) for each in states)
 
 
 def causal_conv1d(
@@ -188,16 +187,60 @@ def causal_conv1d(
     return y if x.dim() == 3 else y.view(x.shape), None if last is None else last.transpose(1, 2).contiguous()
 
 
-def _verifier(function: Callable[..., Any]) -> Callable[..., tuple[bool, str | None]]:
-    """A call that is turned down runs on fla's own kernels. A trial without data finds out."""
+def _convolution_forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    activation: str | None = None,
+    cu_seqlens: Tensor | None = None,
+    *_: Any,
+    **scheduling: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """For the convolution, fla lets a back end replace only the two halves of its autograd function."""
+    given = x, weight, bias, residual, initial_state, output_final_state, activation
+    return causal_conv1d(*given, cu_seqlens=cu_seqlens)
 
-    @wraps(function)
-    def verify(*args: Any, **kwargs: Any) -> tuple[bool, str | None]:
-        raise NotImplementedError
 
-    return verify
+def _convolution_backward(
+    x: Tensor,
+    dy: Tensor,
+    dht: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    activation: str | None = None,
+    cu_seqlens: Tensor | None = None,
+    *_: Any,
+    **scheduling: Any,
+) -> tuple[Tensor | None, ...]:
+    inputs: list[Any] = [x, weight, bias, residual, initial_state]
+    inputs = [None if each is None else each.detach().requires_grad_() for each in inputs]
+    with torch.enable_grad():
+        options: dict[str, Any] = {"output_final_state": dht is not None, "cu_seqlens": cu_seqlens}
+        y, last = causal_conv1d(*inputs, **options | {"activation": activation})
+    results, seeds = ([y], [dy]) if last is None or dht is None else ([y, last], [dy, dht])
+    found = iter(torch.autograd.grad(results, [each for each in inputs if each is not None], seeds))
+    return tuple(None if each is None else next(found) for each in inputs)
 
 
-def register(priority: int = -1) -> None:
-    """From now on fla's own functions, and so its layers, run these wherever they can."""
-    importlib.import_module("fla.backends")
+def register() -> None:
+    """From now on fla's own functions, and so its layers, run these first. What these refuse runs on fla's kernels."""
+    try:
+        backends = importlib.import_module("fla.backends")
+    except ModuleNotFoundError as error:
+        raise ImportError("this needs fla-core 0.6.2 or later, which has `fla.backends`") from error
+    backend = type("CubeloomBackend", (backends.BaseBackend,), {"backend_type": "cubeloom", "priority": -1})
+    entries: list[tuple[str, str, Callable[..., Any]]] = [
+        ("fla.ops.gated_delta_rule", "chunk_gated_delta_rule", chunk_gated_delta_rule),
+        ("fla.ops.kda", "chunk_kda", chunk_kda),
+        ("fla.ops.attnres", "fused_attnres", fused_attnres),
+        ("fla.modules.causal_conv1d.ops", "causal_conv1d_fwd", _convolution_forward),
+        ("fla.modules.causal_conv1d.ops", "causal_conv1d_bwd", _convolution_backward),
+    ]
+    for module, name, function in entries:
+        entry = getattr(importlib.import_module(module), name)
+        backends.register(entry, backend=backend, verifier=verifier_of(function))(function)

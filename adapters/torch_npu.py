@@ -15,6 +15,8 @@ from .vendor import (
     NO_PAGES,
     Lengths,
     as_tensor,
+    attention_options,
+    needed,
     each_length,
     from_zero,
     no_window,
@@ -79,27 +81,14 @@ def npu_sparse_flash_attention(
     With one head of keys, the attention modes 0 and 2 are the same. It is faster if `value` is the object `key`.
     """
     refuse(NO_PAGES, block_table=block_table)
-    refuse(_NO_SINKS, sinks=sinks)
     layout = one_layout(layout_query=layout_query, layout_kv=layout_kv)
-    demand("sparse_block_size", sparse_block_size, 1)
-    demand("sparse_mode", sparse_mode, 0, 3)
-    demand("attention_mode", attention_mode, 0, 2)
     no_window(sparse_mode, key, pre_tokens=pre_tokens, next_tokens=next_tokens)
-    if query_rope is None or key_rope is None:
-        raise NotImplementedError(f"{'query' if query_rope is None else 'key'}_rope: both rope parts are needed")
-    queries, keys = actual_seq_lengths_query, actual_seq_lengths_kv
-    if layout == "BSND":
-        lengths = {"seqused_q": each_length(queries, query), "seqused_kv": each_length(keys, query)}
-    elif queries is None or keys is None:
-        raise ValueError(f'actual_seq_lengths_{"query" if queries is None else "kv"}: the layout "TND" needs it')
-    else:
-        lengths = {"query_ends": as_tensor(queries, query), "key_ends": as_tensor(keys, query)}
+    lengths = {"actual_seq_lengths_query": actual_seq_lengths_query, "actual_seq_lengths_kv": actual_seq_lengths_kv}
+    modes = sparse_block_size, sparse_mode, attention_mode
     out, top, total = generated.latent_sparse_attention(
-        *(query, query_rope, key, key_rope, sparse_indices, scale_value),
+        *(query, needed("query_rope", query_rope), key, needed("key_rope", key_rope), sparse_indices, scale_value),
         value=None if _same(key, value) else value,
-        causal=sparse_mode == 3,
-        layout=layout,
-        **lengths,
+        **attention_options(query, layout, lengths, sinks, *modes),
     )
     return (out, top, total) if return_softmax_lse else (out, top.new_empty(0), total.new_empty(0))
 

@@ -57,6 +57,35 @@ def each_length(lengths: Lengths | None, batch: Tensor) -> Tensor | None:
     return given.expand(len(batch)).contiguous() if given.shape == (1,) else given
 
 
+def needed(name: str, rope: Tensor | None) -> Tensor:
+    if rope is None:
+        raise NotImplementedError(f"{name}: both rope parts are needed")
+    return rope
+
+
+def attention_options(
+    query: Tensor,
+    layout: str,
+    lengths: dict[str, Lengths | None],
+    sinks: Tensor | None,
+    sparse_block_size: int,
+    sparse_mode: int,
+    attention_mode: int,
+) -> dict[str, Any]:
+    """For V3.2's attention and its gradient. `lengths` has the queries' and the keys', by the caller's names."""
+    refuse("Only sparse MLA has sinks", sinks=sinks)
+    demand("sparse_block_size", sparse_block_size, 1)
+    demand("sparse_mode", sparse_mode, 0, 3)
+    demand("attention_mode", attention_mode, 0, 2)
+    options: dict[str, Any] = {"causal": sparse_mode == 3, "layout": layout}
+    names = ("seqused_q", "seqused_kv") if layout == "BSND" else ("query_ends", "key_ends")
+    for ours, (theirs, given) in zip(names, lengths.items(), strict=True):
+        if layout == "TND" and given is None:
+            raise ValueError(f'{theirs}: the layout "TND" needs it')
+        options[ours] = each_length(given, query) if layout == "BSND" or given is None else as_tensor(given, query)
+    return options
+
+
 def from_zero(ends: Lengths, like: Tensor) -> Tensor:
     return torch.nn.functional.pad(as_tensor(ends, like), (1, 0))
 

@@ -19,9 +19,9 @@ from .gated_norm import gated_rms_norm, rms_norm
 from .indexer import (npu_dense_lightning_indexer_grad_kl_loss, npu_dense_lightning_indexer_softmax_lse,
                       npu_lightning_indexer, npu_sparse_lightning_indexer_grad_kl_loss,
                       npu_sparse_lightning_indexer_kl_loss_grad)
-from .kda import (chunk_kda, fused_chunk_kda, kda_state_gradient_summary_from_prepared,
+from .kda import (chunk_kda, chunk_kda_states, fused_chunk_kda, kda_state_gradient_summary_from_prepared,
                   kda_state_summary_forward_from_prepared)
-from .latent_attention import latent_sparse_attention
+from .latent_attention import latent_sparse_attention, latent_sparse_attention_grad
 from .mhc import npu_mhc_post, npu_mhc_pre_clamp_sinkhorn, npu_mhc_pre_sinkhorn
 from .mhc_head import mhc_head
 from .rope import partial_rope
@@ -40,12 +40,12 @@ __all__ = ["SparseFlashAttentionTriton", "apply_gdn_state_gradient_summary", "ap
            "chunk_gated_delta_rule_fwd_output", "chunk_gated_delta_rule_fwd_output_saved",
            "chunk_gated_delta_rule_fwd_prepare", "chunk_gated_delta_rule_fwd_prepare_saved",
            "chunk_gated_delta_rule_fwd_saved", "chunk_gated_delta_rule_state_gradient_summary_bwd",
-           "chunk_gated_delta_rule_state_summary_fwd", "chunk_kda", "clamped_swiglu", "fused_attnres",
-           "fused_attnres_npu", "fused_chunk_kda", "gated_rms_norm", "gdn_l2norm_bwd", "gdn_l2norm_fwd",
-           "gdn_log_decay", "gdn_strength", "kda_state_gradient_summary_from_prepared",
-           "kda_state_summary_forward_from_prepared", "last_inputs", "latent_sparse_attention", "mhc_head",
-           "npu_dense_lightning_indexer_grad_kl_loss", "npu_dense_lightning_indexer_softmax_lse",
-           "npu_lightning_indexer", "npu_mhc_post", "npu_mhc_pre_clamp_sinkhorn", "npu_mhc_pre_sinkhorn",
-           "npu_sparse_flash_mla", "npu_sparse_flash_mla_grad", "npu_sparse_lightning_indexer_grad_kl_loss",
-           "npu_sparse_lightning_indexer_kl_loss_grad", "partial_rope", "pool_groups", "pool_overlapping_groups",
-           "rms_norm", "sparse_flash_attention", "transpose_state"]
+           "chunk_gated_delta_rule_state_summary_fwd", "chunk_kda", "chunk_kda_states", "clamped_swiglu",
+           "fused_attnres", "fused_attnres_npu", "fused_chunk_kda", "gated_rms_norm", "gdn_l2norm_bwd",
+           "gdn_l2norm_fwd", "gdn_log_decay", "gdn_strength", "kda_state_gradient_summary_from_prepared",
+           "kda_state_summary_forward_from_prepared", "last_inputs", "latent_sparse_attention",
+           "latent_sparse_attention_grad", "mhc_head", "npu_dense_lightning_indexer_grad_kl_loss",
+           "npu_dense_lightning_indexer_softmax_lse", "npu_lightning_indexer", "npu_mhc_post",
+           "npu_mhc_pre_clamp_sinkhorn", "npu_mhc_pre_sinkhorn", "npu_sparse_flash_mla", "npu_sparse_flash_mla_grad",
+           "npu_sparse_lightning_indexer_grad_kl_loss", "npu_sparse_lightning_indexer_kl_loss_grad", "partial_rope",
+           "pool_groups", "pool_overlapping_groups", "rms_norm", "sparse_flash_attention", "transpose_state"]

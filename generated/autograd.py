@@ -11,6 +11,7 @@ import torch
 from .arguments import PLAIN_TENSORS, Declaration, Extent, bind
 from .device import Device
 from .recordings import replayed
+from .sharding import Sharding, is_distributed, on_shards
 
 # Of the operators in `torch.ops`. Each copy of this package has its own, so that copies can be loaded together.
 NAMESPACE = "cubeloom" if __package__ == "cubeloom.generated" else "cubeloom_" + __package__.replace(".", "_")
@@ -26,6 +27,8 @@ class Operator:
     those of `gradients`.
     `omitted` has the inputs that the spec's backward says nothing of, each with the place where it should.
     """
+
+    sharding = Sharding({}, {})
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class Operator:
         omitted: dict[str, str] | None = None,
     ) -> None:
         self.kinds, self.results, self.differentiable = list(inputs.values()), results, differentiable
+        self.names, self.result_names = list(inputs), outputs[:results]
         self.arguments, (self.extents, self.problem) = arguments, sizes
         self.shaping = [list(inputs).index(declared.name) for declared in arguments]
         self.device, self.layouts, self.forward, self.backward = device, layouts, forward, backward
@@ -81,12 +85,18 @@ class Operator:
             with torch.no_grad():
                 return self(problem, *inputs)
         if torch.compiler.is_compiling() or self._intercepted(inputs):
+            if any(is_distributed(each) for each in self._flatten(inputs)):
+                arguments = dict(_pairs(self.names, inputs))
+                return on_shards(self._on_shard, self.sharding, self.extents, problem, arguments, self.result_names)
             return tuple(self.op(*inputs))
         if not torch.is_grad_enabled():
             return replayed(self._results, self.device(*inputs), problem, inputs)
         if not self.backward:
             return tuple(self.op(*inputs))  # so that a backward raises
         return self.function.apply((problem, inputs), *self._flatten(inputs))
+
+    def _on_shard(self, inputs: list) -> Sequence[Any]:
+        return self(self._bind(inputs), *inputs)
 
     def _intercepted(self, inputs: Sequence[Any]) -> bool:
         for tensor in self._flatten(inputs):

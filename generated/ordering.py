@@ -80,7 +80,7 @@ def turns(
     persistent: bool = False,
     pipelined: bool = False,
 ) -> Iterator[Turn]:
-    """`steps` has a guess at the most steps of a task's loop, and a bound. If they differ, this waits for the device."""
+    """`steps` has a guess at the most steps of a task's loop, and a bound. If they differ, the host waits."""
     if not (tasks and torch.are_deterministic_algorithms_enabled()):
         yield Turn(tasks, programs)
         return

@@ -1,13 +1,15 @@
+import functools
 import importlib
 import os
 import re
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 
-from cubeloom.codegen.project import Project, write_files
+from cubeloom.codegen.project import Project, read_source, write_files
 from cubeloom.codegen.trials.subject import Subject
 
 ROOT = Path(__file__).parents[1]
@@ -59,6 +61,20 @@ def build(folder, spec, name="sparse_attention"):
     project = Project(folder / "specs", folder / "generated")
     write_files(project.changes())
     return Subject(project.sources[0], project.out)
+
+
+@functools.cache
+def shipped(name):
+    return Subject(read_source(ROOT / "specs" / name), ROOT / "generated")
+
+
+@contextmanager
+def deterministic(warn_only=False):
+    torch.use_deterministic_algorithms(True, warn_only=warn_only)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def cuda_place(family_module, monkeypatch):

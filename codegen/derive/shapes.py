@@ -14,7 +14,7 @@ from .nodes import RESULT, ROWS, SCATTER, VIEW, WEIGHT
 # The most elements, by `at_most`, along the axes that stay whole on chip and cannot be taken in tiles.
 MOST_BESIDE_PRODUCTS, MOST_ALONE = 1024, 4096
 MOST_SCORES = 128  # of a product's result that is reduced further
-SHORT = 8  # a tile may have such an axis beside two others
+SHORT = 8  # if it must, a tile has such an axis beside two others
 MOST_VALUES = 150  # leaves room for what a function or an online sum expands to
 Axes = frozenset[Axis]
 NO_AXES: Axes = frozenset()
@@ -155,15 +155,16 @@ def _with_steps(group: Group, flow: Flow, order: Sequence[Axis]) -> Iterator[Sha
     if len(sequences) > 1 or not sequences <= flow.tasks:
         return
     least = max(2, *(len(span - walked) for span in group.spans.values())) if not group.products else 2
-    least += not group.products and least == 2 and any(axis.at_most <= SHORT for axis in axes - walked)
+    most = least + (not group.products and least == 2 and any(axis.at_most <= SHORT for axis in axes - walked))
     ends = {axis for each in (*group.sources, *group.roots) if len(each.axes) > 1 for axis in last_axes(each)}
 
-    def fullness(singles: Axes) -> tuple[int, int, int]:
-        blocked = walked - singles
-        return -len(singles & ends), math.prod(min(a.typical, 128) for a in blocked), sum(map(order.index, blocked))
+    def fullness(singles: Axes) -> tuple[int, bool, int, int]:
+        blocked, is_flat = walked - singles, all(len(each - singles) <= least for each in group.kinds)
+        size = math.prod(min(axis.typical, 128) for axis in blocked)
+        return -len(singles & ends), is_flat, size, sum(map(order.index, blocked))
 
     choices = sorted((each | sequences for each in _subsets(walked - sequences)), key=fullness, reverse=True)
-    if (singles := next((each for each in choices if _allows(group, flow, each, least)), None)) is None:
+    if (singles := next((each for each in choices if _allows(group, flow, each, most)), None)) is None:
         return
     joint = min((a for a in flow.tasks if a.ragged), key=lambda a: (a not in singles, order.index(a)), default=None)
 

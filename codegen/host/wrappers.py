@@ -6,6 +6,7 @@ from ..graph import F32, I32, Family, Operator, Param, Role, calls_in, ops
 from ..graph.terms import Guard, Term, assuming, joined, opposite
 from .bodies import Body, body
 from .declarations import Declaration, declarations
+from .splits import Split, leading_extents, splits
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,18 @@ class Wrapper:
     forward: Body
     backward: Body | None
     omitted: dict[str, str]  # the inputs that the backward says nothing of, each with the place where it should
+    splits: dict[str, Split]
+
+    @property
+    def shapes(self) -> dict[str, tuple[tuple[str, ...], ...]]:
+        """Of the tensors that can be split."""
+        names = [*(param.name for param in self.inputs if param.role is Role.INPUT), *self.operator.results]
+        found = {name: leading_extents(self.operator.types[name]) for name in names}
+        return {name: shapes for name, shapes in found.items() if not self.splits.keys().isdisjoint(shapes[0])}
+
+    @property
+    def flat(self) -> tuple[str, ...]:
+        return tuple(param.name for param in self.inputs if param.flat and param.name in self.shapes)
 
 
 def wrapper(family: Family, operator: Operator) -> Wrapper:
@@ -54,6 +67,7 @@ def wrapper(family: Family, operator: Operator) -> Wrapper:
         forward=body(family, operator, operator.forward, [output.name for output in outputs], operator.results),
         backward=body(family, operator, operator.backward, gradients, gradients) if operator.backward else None,
         omitted={name: f"{family.name}/{where.brief}" for name, where in operator.omitted.items()},
+        splits={} if operator.internal else splits(family, operator),
     )
 
 

@@ -10,7 +10,7 @@ from ..tile import SIGNS, Expr, lift, ops
 from .context import Context, Tile
 from .lanes import shape, spread
 from .positions import element_type, extent, scope_of
-from .values import MOST_NODES, align, convert, get, key, named, uniform
+from .values import MOST_NODES, align, compute, convert, get, key, named, uniform
 
 
 def apply(op: graph.Op, operands: Sequence[Expr], exact: bool = False) -> Expr:
@@ -66,19 +66,27 @@ def _beside(cx: Context, operand: Value, lanes: Sequence[Axis]) -> Tile:
     at_run_time = not folds or any(each.op is graph.EXTENT and each.axis.dynamic for each in parts)
     if inner and at_run_time and operand.is_whole:
         return convert(cx, whole(cx, operand), F32)  # integers stay on the scalar unit
-    apart = (graph.COPY, graph.ROUNDED, graph.SWITCH, graph.FLOORDIV)
+    apart = (graph.COPY, graph.ROUNDED, graph.FLOORDIV)
     if (
         not inner
-        or any(op.form is not graph.Form.ELEMENTWISE or op in apart for op in inner)
+        or any(op.form is not graph.Form.ELEMENTWISE or op in apart for op in inner - {graph.SWITCH})
+        or inner == {graph.SWITCH}
         or operand.is_whole
         or not at_run_time
     ):
         return get(cx, operand)
     along = key(cx, operand), cx.lane(lanes[-1])
     if not (tile := cx.recall(along)):
-        tile = elementwise(cx, replace(operand, axes=(*operand.axes, lanes[-1])))
+        wide = _along(operand, lanes[-1])
+        tile = compute(cx, wide) if operand.op is graph.SWITCH else elementwise(cx, wide)
         tile = cx.remember(along, named(cx, tile, name) if (name := cx.kernel.name_of(operand)) else tile)
     return tile
+
+
+def _along(value: Value, axis: Axis) -> Value:
+    """The same number all along an axis. So are the choices of a switch, where they are computed."""
+    choices = (_along(each, axis) if each.args and value.op is graph.SWITCH else each for each in value.args)
+    return replace(value, axes=(*value.axes, axis), args=tuple(choices))
 
 
 def opaque(cx: Context, value: Value, axes: Sequence[Axis]) -> Tile:

@@ -7,7 +7,7 @@ from ..tile import Store as Write
 from .addresses import offsets, pointer
 from .chains import by_link
 from .context import Context, Tile
-from .indices import destinations, origin
+from .indices import destinations, in_range, origin
 from .lanes import mask, spread
 from .positions import block, extent
 
@@ -52,16 +52,16 @@ def log_rows(cx: Context, store: Store, tile: Tile) -> None:
         cx, cx.lane(columns).index, [columns], axes
     )
     cx.add(Write(pointer(cx, targets[0]) + entry * extent(cx, columns) + within, tile.expr, mask(cx, axes), False))
-    index = destinations(cx, store)
+    positions = (index := destinations(cx, store)).tile()
     if store.live:
         start, pitch = _rows(cx, store.param, store.live.axis)
     else:
         count = len(targets)
         starts = [origin(cx, each) // extent(cx, columns) * count + number for number, each in enumerate(targets)]
         start, pitch = by_link(cx, starts), ONE * count
-    places = ops.cast(index.tile().expr, I32) * ops.cast(pitch, I32) + cx.define("first_row", ops.cast(start, I32))
+    places = ops.cast(positions.expr, I32) * ops.cast(pitch, I32) + cx.define("first_row", ops.cast(start, I32))
     marks = cx.fact("places", targets[0]) + entry + slots.steps
-    cx.add(Write(marks, ops.where(index.live().expr, places, -1), slots.mask, False))
+    cx.add(Write(marks, ops.where(in_range(cx, positions, index.low, index.high).expr, places, -1), slots.mask, False))
 
 
 def _rows(cx: Context, param: Param, axis: Axis) -> tuple[Expr, Expr]:

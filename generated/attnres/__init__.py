@@ -11,6 +11,7 @@ from .. import arguments as _checks
 from ..arguments import Extent, Tensor
 from ..autograd import Operator
 from ..device import device_of
+from ..sharding import Sharding, Split
 from . import launch
 
 __all__ = ["fused_attnres", "fused_attnres_npu"]
@@ -104,4 +105,8 @@ _fused_attnres = Operator(
     saved=("out", "scores", "rstd", "lse"),
     cotangents=("out",),
     gradients=("query", "residuals", "rms_weight", "output_rms_weight"),
+)
+_fused_attnres.sharding = Sharding(
+    {"tokens": Split(), },
+    {"residuals": (("tokens", "width"),), "out": (("tokens", "width"),), "p": (("sources", "tokens"),)},
 )

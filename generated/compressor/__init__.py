@@ -9,6 +9,7 @@ from .. import arguments as _checks, conversions as _conversions, ragged as _rag
 from ..arguments import Bounds, Extent, Tensor
 from ..autograd import Operator
 from ..device import device_of
+from ..sharding import Sharding, Split
 from . import launch
 
 __all__ = ["pool_groups", "pool_overlapping_groups"]
@@ -104,6 +105,11 @@ _pool_groups = Operator(
     gradients=("kv", "score", "ape", "norm_weight"),
     skippable=("kv", "score", "ape", "norm_weight"),
 )
+_pool_groups.sharding = Sharding(
+    {"batch_size": Split(), "groups": Split(), },
+    {"kv": (("batch_size", "groups", "ratio", "head_dim"),), "score": (("batch_size", "groups", "ratio", "head_dim"),),
+     "out": (("batch_size", "groups", "head_dim"),)},
+)
 
 
 def pool_overlapping_groups(kv: torch.Tensor, score: torch.Tensor, ape: torch.Tensor, norm_weight: torch.Tensor,
@@ -128,7 +134,10 @@ def _pool_overlapping_groups_layouts(problem, kv, score, ape, norm_weight, eps, 
 
 
 def _pool_overlapping_groups_forward(device, problem, kv, score, ape, norm_weight, eps, cu_groups):
-    terms, top, total, terms_2, total_2 = launch.pool_overlapping_groups_total_2(device, problem, score, ape, kv)
+    if device.target == "ascend":
+        terms, top, total, terms_2, total_2 = launch.pool_overlapping_groups_total_2(device, problem, score, ape, kv)
+    else:
+        terms, top, total, terms_2, total_2 = launch.pool_overlapping_groups_total_2_2(device, problem, score, ape, kv)
     terms_3, out = launch.pool_overlapping_groups_out(device, problem, terms, top, total, terms_2, total_2, eps,
                                                       norm_weight)
     if problem.overlapping_groups_packing.has_tail:
@@ -151,16 +160,14 @@ def _pool_overlapping_groups_backward(device, problem, kv, score, ape, norm_weig
     if device.target == "ascend" and _needs_norm_weight:
         dnorm_weight = launch.pool_overlapping_groups_dnorm_weight(device, problem, dnorm_weight_sum)
     if device.target == "cuda":
-        dearlier, dtotal, drows, dtotal_2, dnorm_weight_part = launch.pool_overlapping_groups_dnorm_weight_par(
-            device, problem, terms, top, total, terms_2, total_2, dout, norm_weight, terms_3
+        terms_4, dearlier, drows, dnorm_weight_part = launch.pool_overlapping_groups_dnorm_weight_par(
+            device, problem, dout, terms, top, total, terms_2, total_2, norm_weight, terms_3
         )
-    if device.target == "cuda" and (_needs_kv or _needs_score or _needs_ape) and not _needs_ape:
-        dkv, dscore = launch.pool_overlapping_groups_dkv_dscore(device, problem, score, ape, dearlier, top, dtotal, kv,
-                                                                drows, dtotal_2)
-    if device.target == "cuda" and (_needs_kv or _needs_score or _needs_ape) and _needs_ape:
-        dkv, dscore, dape = launch.pool_overlapping_groups_dkv_dscore_dape(device, problem, score, ape, dearlier, top,
-                                                                           dtotal, kv, drows, dtotal_2)
-    del dearlier, dtotal, drows, dtotal_2
+    if device.target == "cuda" and (_needs_kv or _needs_score or _needs_ape):
+        dkv, dscore, dape = launch.pool_overlapping_groups_dkv_dscore_dape_2(device, problem, score, ape, dearlier, top,
+                                                                             terms, total, terms_2, total_2, terms_4,
+                                                                             dout, norm_weight, terms_3, kv, drows)
+    del dearlier, drows
     if device.target == "cuda" and _needs_norm_weight:
         dnorm_weight = launch.pool_overlapping_groups_dnorm_weight_2(device, problem, dnorm_weight_part)
     if problem.overlapping_groups_packing.has_tail and (_needs_kv or _needs_score or _needs_ape):
@@ -193,4 +200,10 @@ _pool_overlapping_groups = Operator(
     cotangents=("out",),
     gradients=("kv", "score", "ape", "norm_weight"),
     skippable=("kv", "score", "ape", "norm_weight"),
+)
+_pool_overlapping_groups.sharding = Sharding(
+    {"batch_size": Split(), },
+    {"kv": (("batch_size", "overlapping_groups", "overlapping_ratio", "halves_size"),),
+     "score": (("batch_size", "overlapping_groups", "overlapping_ratio", "halves_size"),),
+     "out": (("batch_size", "overlapping_groups", "head_dim"),)},
 )

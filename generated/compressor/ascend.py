@@ -403,8 +403,8 @@ def pool_groups_dnorm_weight(dnorm_weight_part_ptr, dnorm_weight_ptr, tasks, bat
 @triton.jit(do_not_specialize=["tasks", "batch_size", "overlapping_groups"])
 def pool_overlapping_groups_total_2(score_ptr, ape_ptr, kv_ptr, terms_ptr, top_ptr, total_ptr, terms_2_ptr, total_2_ptr,
                                     link_ends_ptr, tasks, batch_size, overlapping_groups, score_sequence_stride,
-                                    kv_sequence_stride, OVERLAPPING_RATIO: tl.constexpr, HEAD_DIM: tl.constexpr,
-                                    MATE_BLOCK: tl.constexpr, LINK_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
+                                    ape_mate_stride, kv_sequence_stride, OVERLAPPING_RATIO: tl.constexpr,
+                                    HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, LINK_BLOCK: tl.constexpr):
     HALVES_SIZE: tl.constexpr = 2 * HEAD_DIM
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         sequence = find_sequence(link_ends_ptr, 0, overlapping_groups, batch_size, task, LINK_BLOCK)
@@ -415,76 +415,81 @@ def pool_overlapping_groups_total_2(score_ptr, ape_ptr, kv_ptr, terms_ptr, top_p
         if link_start < link_length:
             link = link_start + tl.arange(0, LINK_BLOCK)
             link_ok = link < link_length
-            mate = tl.arange(0, MATE_BLOCK)
-            mate_ok = inside(mate, OVERLAPPING_RATIO, MATE_BLOCK)
-            mate_real = inside(mate.to(tl.float32), OVERLAPPING_RATIO, MATE_BLOCK)
-            score_base = (score_ptr + link_row * score_sequence_stride
-                          + tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO * HALVES_SIZE)
+            dim = tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+            top_2 = tl.full([LINK_BLOCK, DIM_BLOCK], float("-inf"), tl.float32)
+            total_3 = tl.zeros([LINK_BLOCK, DIM_BLOCK], tl.float32)
+            running_top = tl.full([LINK_BLOCK, DIM_BLOCK], float("-inf"), tl.float32)
+            running_total = tl.zeros([LINK_BLOCK, DIM_BLOCK], tl.float32)
+            total_4 = tl.zeros([LINK_BLOCK, DIM_BLOCK], tl.float32)
+            running_total_2 = tl.zeros([LINK_BLOCK, DIM_BLOCK], tl.float32)
+            for step in range(OVERLAPPING_RATIO):
+                mate = tl.cast(step, tl.int64)
+                score_base = (score_ptr + link_row * score_sequence_stride
+                              + (tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO + mate) * HALVES_SIZE)
+                score_next = tl.load(score_base + tl.arange(0, LINK_BLOCK)[:, None] * OVERLAPPING_RATIO * HALVES_SIZE
+                                     + dim[None, :],
+                                     mask=link_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+                ape_base = ape_ptr + mate * ape_mate_stride
+                ape_next = tl.load(ape_base + dim, mask=dim_ok, other=0.0)
+                passed = score_next + ape_next[None, :]
+                # form_total_3 (spec.py:37)
+                top_2_next = tl.maximum(top_2, passed, tl.PropagateNan.ALL)
+                shift = tl.where(top_2_next == float("-inf"), 0.0, top_2_next)
+                keep = tl.exp(top_2 - shift)
+                weights = tl.exp(passed - shift)
+                total_3_next = total_3 * keep + weights
+                score_base = (score_ptr + link_row * score_sequence_stride
+                              + (tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO + mate) * HALVES_SIZE
+                              + HEAD_DIM)
+                score_own = tl.load(score_base + tl.arange(0, LINK_BLOCK)[:, None] * OVERLAPPING_RATIO * HALVES_SIZE
+                                    + dim[None, :],
+                                    mask=link_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+                ape_base = ape_ptr + mate * ape_mate_stride + HEAD_DIM
+                ape_own = tl.load(ape_base + dim, mask=dim_ok, other=0.0)
+                own = score_own + ape_own[None, :]
+                running_top_next = tl.maximum(running_top, own, tl.PropagateNan.ALL)
+                shift_2 = tl.where(running_top_next == float("-inf"), 0.0, running_top_next)
+                keep_2 = tl.exp(running_top - shift_2)
+                weights_2 = tl.exp(own - shift_2)
+                running_total_next = running_total * keep_2 + weights_2
+                kv_base = (kv_ptr + link_row * kv_sequence_stride
+                           + (tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO + mate) * HALVES_SIZE)
+                kv_next = tl.load(kv_base + tl.arange(0, LINK_BLOCK)[:, None] * OVERLAPPING_RATIO * HALVES_SIZE
+                                  + dim[None, :],
+                                  mask=link_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+                total_4_next = total_4 * keep + weights * kv_next
+                kv_base = (kv_ptr + link_row * kv_sequence_stride
+                           + (tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO + mate) * HALVES_SIZE
+                           + HEAD_DIM)
+                kv_own = tl.load(kv_base + tl.arange(0, LINK_BLOCK)[:, None] * OVERLAPPING_RATIO * HALVES_SIZE
+                                 + dim[None, :],
+                                 mask=link_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+                running_total_2_next = running_total_2 * keep_2 + weights_2 * kv_own
+                top_2, total_3, running_top, running_total, total_4, running_total_2 = (
+                    top_2_next, total_3_next, running_top_next, running_total_next, total_4_next, running_total_2_next
+                )
+            # write_terms (spec.py:37)
+            term = tl.where(total_3 != 0.0, total_3, 1.0)
             terms_base = (terms_ptr
                           + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-            score_base_2 = (score_ptr + link_row * score_sequence_stride
-                            + tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO * HALVES_SIZE + HEAD_DIM)
-            ape_base = ape_ptr + HEAD_DIM
+            tl.store(terms_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :], top_2 + tl.log(term),
+                     mask=link_ok[:, None] & dim_ok[None, :])
             top_base = top_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
+            tl.store(top_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :], running_top,
+                     mask=link_ok[:, None] & dim_ok[None, :])
             total_base = (total_ptr
                           + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-            kv_base = (kv_ptr + link_row * kv_sequence_stride
-                       + tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO * HALVES_SIZE)
+            tl.store(total_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :], running_total,
+                     mask=link_ok[:, None] & dim_ok[None, :])
             terms_2_base = (terms_2_ptr
                             + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-            kv_base_2 = (kv_ptr + link_row * kv_sequence_stride
-                         + tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO * HALVES_SIZE + HEAD_DIM)
+            tl.store(terms_2_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :], total_4 * (1.0 / term),
+                     mask=link_ok[:, None] & dim_ok[None, :])
             total_2_base = (total_2_ptr
                             + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-            for dim_tile in range(0, HEAD_DIM, DIM_TILE):
-                dim = dim_tile + tl.arange(0, DIM_TILE)
-                dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
-                score_next = tl.load(score_base
-                                     + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                                     + mate[None, :, None] * HALVES_SIZE + dim[None, None, :],
-                                     mask=link_ok[:, None, None] & mate_ok[None, :, None] & dim_ok[None, None, :],
-                                     other=0.0).to(tl.float32)
-                ape_next = tl.load(ape_ptr + mate[:, None] * HALVES_SIZE + dim[None, :],
-                                   mask=mate_ok[:, None] & dim_ok[None, :], other=0.0)
-                passed = score_next + ape_next[None, :, :]
-                # write_terms (spec.py:37)
-                top_2 = tl.max(tl.where(mate_real[None, :, None], passed, float("-inf")), axis=1)
-                shift = tl.where(top_2 == float("-inf"), 0.0, top_2)
-                weights = tl.exp(passed - shift[:, None, :])
-                total_3 = tl.sum(tl.where(mate_real[None, :, None], weights, 0.0), axis=1)
-                term = tl.where(total_3 != 0.0, total_3, 1.0)
-                tl.store(terms_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :], top_2 + tl.log(term),
-                         mask=link_ok[:, None] & dim_ok[None, :])
-                score_own = tl.load(score_base_2
-                                    + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                                    + mate[None, :, None] * HALVES_SIZE + dim[None, None, :],
-                                    mask=link_ok[:, None, None] & mate_ok[None, :, None] & dim_ok[None, None, :],
-                                    other=0.0).to(tl.float32)
-                ape_own = tl.load(ape_base + mate[:, None] * HALVES_SIZE + dim[None, :],
-                                  mask=mate_ok[:, None] & dim_ok[None, :], other=0.0)
-                own = score_own + ape_own[None, :, :]
-                top_part = tl.max(tl.where(mate_real[None, :, None], own, float("-inf")), axis=1)
-                tl.store(top_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :], top_part,
-                         mask=link_ok[:, None] & dim_ok[None, :])
-                shift_2 = tl.where(top_part == float("-inf"), 0.0, top_part)
-                weights_2 = tl.exp(own - shift_2[:, None, :])
-                tl.store(total_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                         tl.sum(tl.where(mate_real[None, :, None], weights_2, 0.0), axis=1),
-                         mask=link_ok[:, None] & dim_ok[None, :])
-                kv_next = tl.load(kv_base + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                                  + mate[None, :, None] * HALVES_SIZE + dim[None, None, :],
-                                  mask=link_ok[:, None, None] & mate_ok[None, :, None] & dim_ok[None, None, :],
-                                  other=0.0).to(tl.float32)
-                total_4 = tl.sum(tl.where(mate_real[None, :, None], weights * kv_next, 0.0), axis=1)
-                tl.store(terms_2_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                         total_4 * (1.0 / term), mask=link_ok[:, None] & dim_ok[None, :])
-                kv_own = tl.load(kv_base_2 + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                                 + mate[None, :, None] * HALVES_SIZE + dim[None, None, :],
-                                 mask=link_ok[:, None, None] & mate_ok[None, :, None] & dim_ok[None, None, :],
-                                 other=0.0).to(tl.float32)
-                tl.store(total_2_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                         tl.sum(tl.where(mate_real[None, :, None], weights_2 * kv_own, 0.0), axis=1),
-                         mask=link_ok[:, None] & dim_ok[None, :])
+            tl.store(total_2_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :], running_total_2,
+                     mask=link_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "overlapping_groups"])

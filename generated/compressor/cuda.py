@@ -275,78 +275,6 @@ def pool_groups_dnorm_weight_part_2(dout_ptr, total_ptr, total_2_ptr, terms_ptr,
 
 
 @triton.jit(do_not_specialize=["batch_size", "overlapping_groups"])
-def pool_overlapping_groups_total_2(score_ptr, ape_ptr, kv_ptr, terms_ptr, top_ptr, total_ptr, terms_2_ptr, total_2_ptr,
-                                    link_ends_ptr, batch_size, overlapping_groups, score_sequence_stride,
-                                    kv_sequence_stride, OVERLAPPING_RATIO: tl.constexpr, HEAD_DIM: tl.constexpr,
-                                    MATE_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, LINK_BLOCK: tl.constexpr):
-    HALVES_SIZE: tl.constexpr = 2 * HEAD_DIM
-    task = tl.program_id(0)
-    sequence = find_sequence(link_ends_ptr, 0, overlapping_groups, batch_size, task, LINK_BLOCK)
-    link_start = find_block(link_ends_ptr, 0, overlapping_groups, sequence, task, LINK_BLOCK) * LINK_BLOCK
-    link_row = sequence_row(link_ends_ptr, 0, overlapping_groups, sequence)
-    link_begin = sequence_begin(link_ends_ptr, 0, overlapping_groups, sequence)
-    link_length = sequence_length(link_ends_ptr, 0, overlapping_groups, sequence)
-    if link_start < link_length:
-        link = link_start + tl.arange(0, LINK_BLOCK)[:, None, None]
-        link_ok = link < link_length
-        mate = tl.arange(0, MATE_BLOCK)[None, :, None]
-        mate_ok = inside(mate, OVERLAPPING_RATIO, MATE_BLOCK)
-        dim = tl.arange(0, DIM_BLOCK)[None, None, :]
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        score_base = (score_ptr + link_row * score_sequence_stride
-                      + tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO * HALVES_SIZE)
-        score_next = tl.load(score_base + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                             + mate * HALVES_SIZE + dim,
-                             mask=link_ok & mate_ok & dim_ok, other=0.0).to(tl.float32)
-        ape_next = tl.load(ape_ptr + mate * HALVES_SIZE + dim, mask=mate_ok & dim_ok, other=0.0)
-        passed = score_next + ape_next
-        # write_terms (spec.py:37)
-        top_2 = tl.max(tl.where(mate_ok, passed, float("-inf")), axis=1, keep_dims=True)
-        shift = tl.where(top_2 == float("-inf"), 0.0, top_2)
-        weights = tl.exp2((passed - shift) * LOG2E)
-        total_3 = tl.sum(tl.where(mate_ok, weights, 0.0), axis=1, keep_dims=True)
-        term = tl.where(total_3 != 0.0, total_3, 1.0)
-        terms_base = terms_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
-        tl.store(terms_base + tl.arange(0, LINK_BLOCK)[:, None, None] * HEAD_DIM + dim, top_2 + tl.log(term),
-                 mask=link_ok & dim_ok)
-        score_base = (score_ptr + link_row * score_sequence_stride
-                      + tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO * HALVES_SIZE + HEAD_DIM)
-        score_own = tl.load(score_base + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                            + mate * HALVES_SIZE + dim,
-                            mask=link_ok & mate_ok & dim_ok, other=0.0).to(tl.float32)
-        ape_base = ape_ptr + HEAD_DIM
-        ape_own = tl.load(ape_base + mate * HALVES_SIZE + dim, mask=mate_ok & dim_ok, other=0.0)
-        own = score_own + ape_own
-        top_part = tl.max(tl.where(mate_ok, own, float("-inf")), axis=1, keep_dims=True)
-        top_base = top_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
-        tl.store(top_base + tl.arange(0, LINK_BLOCK)[:, None, None] * HEAD_DIM + dim, top_part, mask=link_ok & dim_ok)
-        shift_2 = tl.where(top_part == float("-inf"), 0.0, top_part)
-        weights_2 = tl.exp2((own - shift_2) * LOG2E)
-        total_base = total_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
-        tl.store(total_base + tl.arange(0, LINK_BLOCK)[:, None, None] * HEAD_DIM + dim,
-                 tl.sum(tl.where(mate_ok, weights_2, 0.0), axis=1, keep_dims=True), mask=link_ok & dim_ok)
-        kv_base = (kv_ptr + link_row * kv_sequence_stride
-                   + tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO * HALVES_SIZE)
-        kv_next = tl.load(kv_base + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                          + mate * HALVES_SIZE + dim,
-                          mask=link_ok & mate_ok & dim_ok, other=0.0).to(tl.float32)
-        total_4 = tl.sum(tl.where(mate_ok, weights * kv_next, 0.0), axis=1, keep_dims=True)
-        terms_2_base = (terms_2_ptr
-                        + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-        tl.store(terms_2_base + tl.arange(0, LINK_BLOCK)[:, None, None] * HEAD_DIM + dim, total_4 * (1.0 / term),
-                 mask=link_ok & dim_ok)
-        kv_base = (kv_ptr + link_row * kv_sequence_stride
-                   + tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO * HALVES_SIZE + HEAD_DIM)
-        kv_own = tl.load(kv_base + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                         + mate * HALVES_SIZE + dim,
-                         mask=link_ok & mate_ok & dim_ok, other=0.0).to(tl.float32)
-        total_2_base = (total_2_ptr
-                        + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-        tl.store(total_2_base + tl.arange(0, LINK_BLOCK)[:, None, None] * HEAD_DIM + dim,
-                 tl.sum(tl.where(mate_ok, weights_2 * kv_own, 0.0), axis=1, keep_dims=True), mask=link_ok & dim_ok)
-
-
-@triton.jit(do_not_specialize=["batch_size", "overlapping_groups"])
 def pool_overlapping_groups_out(terms_ptr, top_ptr, total_ptr, terms_2_ptr, total_2_ptr, norm_weight_ptr, terms_3_ptr,
                                 out_ptr, link_ends_ptr, eps, batch_size, overlapping_groups, HEAD_DIM: tl.constexpr,
                                 DIM_BLOCK: tl.constexpr, LINK_BLOCK: tl.constexpr):
@@ -395,13 +323,147 @@ def pool_overlapping_groups_out(terms_ptr, top_ptr, total_ptr, terms_2_ptr, tota
                  (term_2 * norm_weight[None, :] * term_3[:, None]).to(IO), mask=link_ok[:, None] & dim_ok[None, :])
 
 
+@triton.jit(do_not_specialize=["batch_size", "overlapping_groups"])
+def pool_overlapping_groups_total_2_2(score_ptr, ape_ptr, kv_ptr, terms_ptr, top_ptr, total_ptr, terms_2_ptr,
+                                      total_2_ptr, link_ends_ptr, batch_size, overlapping_groups, score_sequence_stride,
+                                      score_link_stride, kv_sequence_stride, kv_link_stride,
+                                      OVERLAPPING_RATIO: tl.constexpr, HEAD_DIM: tl.constexpr, MATE_BLOCK: tl.constexpr,
+                                      DIM_BLOCK: tl.constexpr):
+    HALVES_SIZE: tl.constexpr = 2 * HEAD_DIM
+    task = tl.program_id(0)
+    sequence = find_sequence(link_ends_ptr, 0, overlapping_groups, batch_size, task, 1)
+    link = tl.cast(find_block(link_ends_ptr, 0, overlapping_groups, sequence, task, 1), tl.int64)
+    link_row = sequence_row(link_ends_ptr, 0, overlapping_groups, sequence)
+    link_begin = sequence_begin(link_ends_ptr, 0, overlapping_groups, sequence)
+    link_at = link_row * overlapping_groups + link_begin + link
+    link_length = sequence_length(link_ends_ptr, 0, overlapping_groups, sequence)
+    if in_sequence(link_ends_ptr, link, link_length):
+        mate = tl.arange(0, MATE_BLOCK)
+        mate_ok = inside(mate, OVERLAPPING_RATIO, MATE_BLOCK)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        score_base = score_ptr + link_row * score_sequence_stride + (link_begin + link) * score_link_stride
+        score_next = tl.load(score_base + mate[:, None] * HALVES_SIZE + dim[None, :],
+                             mask=mate_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        ape_next = tl.load(ape_ptr + mate[:, None] * HALVES_SIZE + dim[None, :],
+                           mask=mate_ok[:, None] & dim_ok[None, :], other=0.0)
+        passed = score_next + ape_next
+        # write_terms (spec.py:37)
+        top_2 = tl.max(tl.where(mate_ok[:, None], passed, float("-inf")), axis=0)
+        shift = tl.where(top_2 == float("-inf"), 0.0, top_2)
+        weights = tl.exp2((passed - shift[None, :]) * LOG2E)
+        total_3 = tl.sum(tl.where(mate_ok[:, None], weights, 0.0), axis=0)
+        term = tl.where(total_3 != 0.0, total_3, 1.0)
+        terms_base = terms_ptr + link_at * HEAD_DIM
+        tl.store(terms_base + dim, top_2 + tl.log(term), mask=dim_ok)
+        score_base = score_ptr + link_row * score_sequence_stride + (link_begin + link) * score_link_stride + HEAD_DIM
+        score_own = tl.load(score_base + mate[:, None] * HALVES_SIZE + dim[None, :],
+                            mask=mate_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        ape_base = ape_ptr + HEAD_DIM
+        ape_own = tl.load(ape_base + mate[:, None] * HALVES_SIZE + dim[None, :],
+                          mask=mate_ok[:, None] & dim_ok[None, :], other=0.0)
+        own = score_own + ape_own
+        top_part = tl.max(tl.where(mate_ok[:, None], own, float("-inf")), axis=0)
+        top_base = top_ptr + link_at * HEAD_DIM
+        tl.store(top_base + dim, top_part, mask=dim_ok)
+        shift_2 = tl.where(top_part == float("-inf"), 0.0, top_part)
+        weights_2 = tl.exp2((own - shift_2[None, :]) * LOG2E)
+        total_base = total_ptr + link_at * HEAD_DIM
+        tl.store(total_base + dim, tl.sum(tl.where(mate_ok[:, None], weights_2, 0.0), axis=0), mask=dim_ok)
+        kv_base = kv_ptr + link_row * kv_sequence_stride + (link_begin + link) * kv_link_stride
+        kv_next = tl.load(kv_base + mate[:, None] * HALVES_SIZE + dim[None, :], mask=mate_ok[:, None] & dim_ok[None, :],
+                          other=0.0).to(tl.float32)
+        total_4 = tl.sum(tl.where(mate_ok[:, None], weights * kv_next, 0.0), axis=0)
+        terms_2_base = terms_2_ptr + link_at * HEAD_DIM
+        tl.store(terms_2_base + dim, total_4 * (1.0 / term), mask=dim_ok)
+        kv_base = kv_ptr + link_row * kv_sequence_stride + (link_begin + link) * kv_link_stride + HEAD_DIM
+        kv_own = tl.load(kv_base + mate[:, None] * HALVES_SIZE + dim[None, :], mask=mate_ok[:, None] & dim_ok[None, :],
+                         other=0.0).to(tl.float32)
+        total_2_base = total_2_ptr + link_at * HEAD_DIM
+        tl.store(total_2_base + dim, tl.sum(tl.where(mate_ok[:, None], weights_2 * kv_own, 0.0), axis=0), mask=dim_ok)
+
+
 @triton.jit(do_not_specialize=["first_task", "batch_size", "overlapping_groups"])
-def pool_overlapping_groups_dkv_dscore_dape(score_ptr, ape_ptr, dearlier_ptr, top_ptr, dtotal_ptr, kv_ptr, drows_ptr,
-                                            dtotal_2_ptr, dkv_ptr, dscore_ptr, dape_ptr, link_ends_ptr, copies_ptr,
-                                            first_task, batch_size, overlapping_groups, score_sequence_stride,
-                                            kv_sequence_stride, OVERLAPPING_RATIO: tl.constexpr, HEAD_DIM: tl.constexpr,
-                                            MATE_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, LINK_BLOCK: tl.constexpr,
-                                            ORDERED: tl.constexpr):
+def pool_overlapping_groups_dnorm_weight_par(dout_ptr, terms_ptr, top_ptr, total_ptr, terms_2_ptr, total_2_ptr,
+                                             norm_weight_ptr, terms_3_ptr, terms_4_ptr, dearlier_ptr, drows_ptr,
+                                             dnorm_weight_part_ptr, link_ends_ptr, copies_ptr, first_task, batch_size,
+                                             overlapping_groups, dout_sequence_stride, HEAD_DIM: tl.constexpr,
+                                             DIM_BLOCK: tl.constexpr, LINK_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+    dnorm_weight_part_own = (dnorm_weight_part_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16
+                             if ORDERED else dnorm_weight_part_ptr)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    sequence = find_sequence(link_ends_ptr, 0, overlapping_groups, batch_size, whole_task, LINK_BLOCK)
+    link_start = find_block(link_ends_ptr, 0, overlapping_groups, sequence, whole_task, LINK_BLOCK) * LINK_BLOCK
+    link_row = sequence_row(link_ends_ptr, 0, overlapping_groups, sequence)
+    link_begin = sequence_begin(link_ends_ptr, 0, overlapping_groups, sequence)
+    link_length = sequence_length(link_ends_ptr, 0, overlapping_groups, sequence)
+    if link_start < link_length:
+        link = link_start + tl.arange(0, LINK_BLOCK)
+        link_ok = link < link_length
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        dout_base = dout_ptr + link_row * dout_sequence_stride + tl.cast(link_begin + link_start, tl.int64) * HEAD_DIM
+        dout = tl.load(dout_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                       mask=link_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        before = link.to(tl.float32) - 1.0
+        test = before >= 0.0
+        position = link.to(tl.int64) - 1
+        terms_base = terms_ptr + (link_row * overlapping_groups + tl.cast(link_begin, tl.int64)) * HEAD_DIM
+        live = (position >= 0) & (position < link_length)
+        # write_terms_4 (spec.py:21)
+        rows = tl.load(terms_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                       mask=(live & link_ok)[:, None] & dim_ok[None, :], other=0.0)
+        top_base = top_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
+        top = tl.load(top_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                      mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
+        total_base = total_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
+        total = tl.load(total_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                        mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
+        term = tl.where(total != 0.0, total, 1.0)
+        lead = tl.where(test[:, None], rows, float("-inf")) - (top + tl.log(term))
+        term_3 = tl.sigmoid(lead)
+        terms_2_base = terms_2_ptr + (link_row * overlapping_groups + tl.cast(link_begin, tl.int64)) * HEAD_DIM
+        earlier = tl.load(terms_2_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                          mask=(live & link_ok)[:, None] & dim_ok[None, :], other=0.0)
+        term_4 = tl.sigmoid(-lead)
+        total_2_base = (total_2_ptr
+                        + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
+        total_2 = tl.load(total_2_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                          mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
+        term_2 = total_2 * (1.0 / term)
+        term_5 = term_3 * earlier + term_4 * term_2
+        term_6 = dout * term_5
+        norm_weight = tl.load(norm_weight_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
+        terms_3_base = terms_3_ptr + link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)
+        terms_3 = tl.load(terms_3_base + tl.arange(0, LINK_BLOCK), mask=link_ok, other=0.0)
+        term_7 = (tl.sum(tl.where(dim_ok[None, :], term_6 * norm_weight[None, :], 0.0), axis=1) * terms_3 * terms_3
+                  * terms_3 * (1.0 / tl.cast(HEAD_DIM, tl.float32) * -0.5 * 2.0))
+        terms_4_base = terms_4_ptr + link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)
+        tl.store(terms_4_base + tl.arange(0, LINK_BLOCK), term_7, mask=link_ok)
+        term_8 = term_5 * term_7[:, None] + dout * norm_weight[None, :] * terms_3[:, None]
+        dearlier_base = (dearlier_ptr
+                         + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
+        tl.store(dearlier_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :], term_8 * term_3,
+                 mask=link_ok[:, None] & dim_ok[None, :])
+        dlead = term_8 * (earlier * term_3 * (1.0 - term_3) - term_2 * term_4 * (1.0 - term_4))
+        drows_base = drows_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
+        tl.store(drows_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                 tl.where(test[:, None], dlead, 0.0), mask=link_ok[:, None] & dim_ok[None, :])
+        dnorm_weight_part_base = dnorm_weight_part_own + sequence * HEAD_DIM
+        tl.atomic_add(dnorm_weight_part_base + dim,
+                      tl.sum(tl.where(link_ok[:, None], term_6 * terms_3[:, None], 0.0), axis=0), mask=dim_ok,
+                      sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["first_task", "batch_size", "overlapping_groups"])
+def pool_overlapping_groups_dkv_dscore_dape_2(
+    score_ptr, ape_ptr, dearlier_ptr, top_ptr, terms_ptr, total_ptr, terms_2_ptr, total_2_ptr, terms_3_ptr, dout_ptr,
+    norm_weight_ptr, terms_4_ptr, kv_ptr, drows_ptr, dkv_ptr, dscore_ptr, dape_ptr, link_ends_ptr, copies_ptr,
+    first_task, batch_size, overlapping_groups, score_sequence_stride, dout_sequence_stride, kv_sequence_stride,
+    OVERLAPPING_RATIO: tl.constexpr, HEAD_DIM: tl.constexpr, MATE_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+    LINK_BLOCK: tl.constexpr, ORDERED: tl.constexpr
+):
     HALVES_SIZE: tl.constexpr = 2 * HEAD_DIM
     IO: tl.constexpr = score_ptr.dtype.element_ty
     dape_own = dape_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dape_ptr
@@ -437,17 +499,17 @@ def pool_overlapping_groups_dkv_dscore_dape(score_ptr, ape_ptr, dearlier_ptr, to
         live = (position >= 0) & (position < link_length)
         rows = tl.load(dearlier_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
                        mask=(live & link_ok)[:, None] & dim_ok[None, :], other=0.0)
-        total = tl.sum(tl.where(mate_ok[None, :, None], weights_2, 0.0), axis=1)
-        test = total != 0.0
-        term_2 = tl.where(test, total, 1.0)
-        term_3 = 1.0 / term_2
-        dtotal_3 = rows * term_3
+        total_3 = tl.sum(tl.where(mate_ok[None, :, None], weights_2, 0.0), axis=1)
+        test_2 = total_3 != 0.0
+        term_5 = tl.where(test_2, total_3, 1.0)
+        term_6 = 1.0 / term_5
+        dtotal = rows * term_6
         dkv_base = (dkv_ptr
                     + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * OVERLAPPING_RATIO
                     * HALVES_SIZE)
         tl.store(dkv_base + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
                  + mate[None, :, None] * HALVES_SIZE + dim[None, None, :],
-                 (weights_2 * dtotal_3[:, None, :]).to(IO),
+                 (weights_2 * dtotal[:, None, :]).to(IO),
                  mask=link_ok[:, None, None] & mate_ok[None, :, None] & dim_ok[None, None, :])
         score_base = (score_ptr + link_row * score_sequence_stride
                       + tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO * HALVES_SIZE + HEAD_DIM)
@@ -464,17 +526,48 @@ def pool_overlapping_groups_dkv_dscore_dape(score_ptr, ape_ptr, dearlier_ptr, to
                       mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
         shift = tl.where(top == float("-inf"), 0.0, top)
         weights = tl.exp2((own - shift[:, None, :]) * LOG2E)
-        dtotal_base = (dtotal_ptr
-                       + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-        dtotal = tl.load(dtotal_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                         mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
+        before = link.to(tl.float32) - 1.0
+        position_2 = link.to(tl.int64) - 1
+        terms_base = terms_ptr + (link_row * overlapping_groups + tl.cast(link_begin, tl.int64)) * HEAD_DIM
+        live_2 = (position_2 >= 0) & (position_2 < link_length)
+        rows_2 = tl.load(terms_base + position_2.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                         mask=(live_2 & link_ok)[:, None] & dim_ok[None, :], other=0.0)
+        total_base = total_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
+        total = tl.load(total_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                        mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
+        test = total != 0.0
+        term_2 = tl.where(test, total, 1.0)
+        lead = tl.where((before >= 0.0)[:, None], rows_2, float("-inf")) - (top + tl.log(term_2))
+        term_7 = tl.sigmoid(lead)
+        terms_2_base = terms_2_ptr + (link_row * overlapping_groups + tl.cast(link_begin, tl.int64)) * HEAD_DIM
+        earlier = tl.load(terms_2_base + position_2.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
+                          mask=(live_2 & link_ok)[:, None] & dim_ok[None, :], other=0.0)
+        term_8 = tl.sigmoid(-lead)
+        total_2_base = (total_2_ptr
+                        + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
+        total_2 = tl.load(total_2_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                          mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
+        term_3 = 1.0 / term_2
+        term_4 = total_2 * term_3
+        terms_3_base = terms_3_ptr + link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)
+        terms_3 = tl.load(terms_3_base + tl.arange(0, LINK_BLOCK), mask=link_ok, other=0.0)
+        dout_base = dout_ptr + link_row * dout_sequence_stride + tl.cast(link_begin + link_start, tl.int64) * HEAD_DIM
+        dout = tl.load(dout_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                       mask=link_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        norm_weight = tl.load(norm_weight_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
+        terms_4_base = terms_4_ptr + link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)
+        terms_4 = tl.load(terms_4_base + tl.arange(0, LINK_BLOCK), mask=link_ok, other=0.0)
+        term_9 = ((term_7 * earlier + term_8 * term_4) * terms_3[:, None]
+                  + dout * norm_weight[None, :] * terms_4[:, None])
+        term_10 = term_9 * term_8
+        dtotal_2 = term_10 * term_3
         dkv_base = (dkv_ptr
                     + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * OVERLAPPING_RATIO
                     * HALVES_SIZE
                     + HEAD_DIM)
         tl.store(dkv_base + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
                  + mate[None, :, None] * HALVES_SIZE + dim[None, None, :],
-                 (weights * dtotal[:, None, :]).to(IO),
+                 (weights * dtotal_2[:, None, :]).to(IO),
                  mask=link_ok[:, None, None] & mate_ok[None, :, None] & dim_ok[None, None, :])
         kv_base = (kv_ptr + link_row * kv_sequence_stride
                    + tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO * HALVES_SIZE)
@@ -485,10 +578,11 @@ def pool_overlapping_groups_dkv_dscore_dape(score_ptr, ape_ptr, dearlier_ptr, to
         drows_base = drows_ptr + (link_row * overlapping_groups + tl.cast(link_begin, tl.int64)) * HEAD_DIM
         rows_2 = tl.load(drows_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
                          mask=(live & link_ok)[:, None] & dim_ok[None, :], other=0.0)
-        total_2 = tl.sum(tl.where(mate_ok[None, :, None], weights_2 * kv_next, 0.0), axis=1)
-        dtotal_part = tl.where(test, rows_2 / term_2 - rows * total_2 / term_2 * term_3, 0.0)
-        dweights_2 = kv_next * dtotal_3[:, None, :] + dtotal_part[:, None, :]
-        dpassed = weights_2 * dweights_2
+        total_part = tl.sum(tl.where(mate_ok[None, :, None], weights_2 * kv_next, 0.0), axis=1)
+        term_11 = rows_2 / term_5 - rows * total_part / term_5 * term_6
+        dtotal_3 = tl.where(test_2, term_11, 0.0)
+        dweights = kv_next * dtotal[:, None, :] + dtotal_3[:, None, :]
+        dpassed = weights_2 * dweights
         dscore_base = (dscore_ptr
                        + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64))
                        * OVERLAPPING_RATIO * HALVES_SIZE)
@@ -501,12 +595,10 @@ def pool_overlapping_groups_dkv_dscore_dape(score_ptr, ape_ptr, dearlier_ptr, to
                          + mate[None, :, None] * HALVES_SIZE + dim[None, None, :],
                          mask=link_ok[:, None, None] & mate_ok[None, :, None] & dim_ok[None, None, :],
                          other=0.0).to(tl.float32)
-        dtotal_2_base = (dtotal_2_ptr
-                         + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-        dtotal_2 = tl.load(dtotal_2_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                           mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
-        dweights = kv_own * dtotal[:, None, :] + dtotal_2[:, None, :]
-        down = weights * dweights
+        dlead = term_9 * (earlier * term_7 * (1.0 - term_7) - term_4 * term_8 * (1.0 - term_8))
+        dtotal_4 = tl.where(test, -dlead / term_2 - term_10 * total_2 / term_2 * term_3, 0.0)
+        dweights_2 = kv_own * dtotal_2[:, None, :] + dtotal_4[:, None, :]
+        down = weights * dweights_2
         dscore_base = (dscore_ptr
                        + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64))
                        * OVERLAPPING_RATIO * HALVES_SIZE
@@ -521,208 +613,6 @@ def pool_overlapping_groups_dkv_dscore_dape(score_ptr, ape_ptr, dearlier_ptr, to
         tl.atomic_add(dape_base + mate[:, None] * HALVES_SIZE + dim[None, :],
                       tl.sum(tl.where(link_ok[:, None, None], down, 0.0), axis=0),
                       mask=mate_ok[:, None] & dim_ok[None, :], sem="relaxed")
-
-
-@triton.jit(do_not_specialize=["first_task", "batch_size", "overlapping_groups"])
-def pool_overlapping_groups_dnorm_weight_par(terms_ptr, top_ptr, total_ptr, terms_2_ptr, total_2_ptr, dout_ptr,
-                                             norm_weight_ptr, terms_3_ptr, dearlier_ptr, dtotal_ptr, drows_ptr,
-                                             dtotal_2_ptr, dnorm_weight_part_ptr, link_ends_ptr, copies_ptr, first_task,
-                                             batch_size, overlapping_groups, dout_sequence_stride,
-                                             HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, LINK_BLOCK: tl.constexpr,
-                                             ORDERED: tl.constexpr):
-    dnorm_weight_part_own = (dnorm_weight_part_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16
-                             if ORDERED else dnorm_weight_part_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    sequence = find_sequence(link_ends_ptr, 0, overlapping_groups, batch_size, whole_task, LINK_BLOCK)
-    link_start = find_block(link_ends_ptr, 0, overlapping_groups, sequence, whole_task, LINK_BLOCK) * LINK_BLOCK
-    link_row = sequence_row(link_ends_ptr, 0, overlapping_groups, sequence)
-    link_begin = sequence_begin(link_ends_ptr, 0, overlapping_groups, sequence)
-    link_length = sequence_length(link_ends_ptr, 0, overlapping_groups, sequence)
-    if link_start < link_length:
-        link = link_start + tl.arange(0, LINK_BLOCK)
-        link_ok = link < link_length
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        before = link.to(tl.float32) - 1.0
-        test = before >= 0.0
-        position = link.to(tl.int64) - 1
-        terms_base = terms_ptr + (link_row * overlapping_groups + tl.cast(link_begin, tl.int64)) * HEAD_DIM
-        live = (position >= 0) & (position < link_length)
-        # write_dearlier (spec.py:39)
-        rows = tl.load(terms_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
-                       mask=(live & link_ok)[:, None] & dim_ok[None, :], other=0.0)
-        top_base = top_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
-        top = tl.load(top_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                      mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
-        total_base = total_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
-        total = tl.load(total_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                        mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
-        test_2 = total != 0.0
-        term = tl.where(test_2, total, 1.0)
-        lead = tl.where(test[:, None], rows, float("-inf")) - (top + tl.log(term))
-        term_4 = tl.sigmoid(lead)
-        terms_2_base = terms_2_ptr + (link_row * overlapping_groups + tl.cast(link_begin, tl.int64)) * HEAD_DIM
-        earlier = tl.load(terms_2_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
-                          mask=(live & link_ok)[:, None] & dim_ok[None, :], other=0.0)
-        term_5 = tl.sigmoid(-lead)
-        total_2_base = (total_2_ptr
-                        + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-        total_2 = tl.load(total_2_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                          mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
-        term_2 = 1.0 / term
-        term_3 = total_2 * term_2
-        term_6 = term_4 * earlier + term_5 * term_3
-        dout_base = dout_ptr + link_row * dout_sequence_stride + tl.cast(link_begin + link_start, tl.int64) * HEAD_DIM
-        dout = tl.load(dout_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                       mask=link_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-        term_7 = dout * term_6
-        norm_weight = tl.load(norm_weight_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
-        terms_3_base = terms_3_ptr + link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)
-        terms_3 = tl.load(terms_3_base + tl.arange(0, LINK_BLOCK), mask=link_ok, other=0.0)
-        term_8 = (tl.sum(tl.where(dim_ok[None, :], term_7 * norm_weight[None, :], 0.0), axis=1) * terms_3 * terms_3
-                  * terms_3 * (1.0 / tl.cast(HEAD_DIM, tl.float32) * -0.5 * 2.0))
-        term_9 = term_6 * term_8[:, None] + dout * norm_weight[None, :] * terms_3[:, None]
-        dearlier_base = (dearlier_ptr
-                         + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-        tl.store(dearlier_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :], term_9 * term_4,
-                 mask=link_ok[:, None] & dim_ok[None, :])
-        term_10 = term_9 * term_5
-        dtotal_base = (dtotal_ptr
-                       + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-        tl.store(dtotal_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :], term_10 * term_2,
-                 mask=link_ok[:, None] & dim_ok[None, :])
-        dlead = term_9 * (earlier * term_4 * (1.0 - term_4) - term_3 * term_5 * (1.0 - term_5))
-        drows_base = drows_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
-        tl.store(drows_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                 tl.where(test[:, None], dlead, 0.0), mask=link_ok[:, None] & dim_ok[None, :])
-        dtotal_2_base = (dtotal_2_ptr
-                         + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-        tl.store(dtotal_2_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                 tl.where(test_2, -dlead / term - term_10 * total_2 / term * term_2, 0.0),
-                 mask=link_ok[:, None] & dim_ok[None, :])
-        dnorm_weight_part_base = dnorm_weight_part_own + sequence * HEAD_DIM
-        tl.atomic_add(dnorm_weight_part_base + dim,
-                      tl.sum(tl.where(link_ok[:, None], term_7 * terms_3[:, None], 0.0), axis=0), mask=dim_ok,
-                      sem="relaxed")
-
-
-@triton.jit(do_not_specialize=["batch_size", "overlapping_groups"])
-def pool_overlapping_groups_dkv_dscore(score_ptr, ape_ptr, dearlier_ptr, top_ptr, dtotal_ptr, kv_ptr, drows_ptr,
-                                       dtotal_2_ptr, dkv_ptr, dscore_ptr, link_ends_ptr, batch_size, overlapping_groups,
-                                       score_sequence_stride, kv_sequence_stride, OVERLAPPING_RATIO: tl.constexpr,
-                                       HEAD_DIM: tl.constexpr, MATE_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                                       LINK_BLOCK: tl.constexpr):
-    HALVES_SIZE: tl.constexpr = 2 * HEAD_DIM
-    IO: tl.constexpr = score_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    sequence = find_sequence(link_ends_ptr, 0, overlapping_groups, batch_size, task, LINK_BLOCK)
-    link_start = find_block(link_ends_ptr, 0, overlapping_groups, sequence, task, LINK_BLOCK) * LINK_BLOCK
-    link_row = sequence_row(link_ends_ptr, 0, overlapping_groups, sequence)
-    link_begin = sequence_begin(link_ends_ptr, 0, overlapping_groups, sequence)
-    link_length = sequence_length(link_ends_ptr, 0, overlapping_groups, sequence)
-    if link_start < link_length:
-        link = link_start + tl.arange(0, LINK_BLOCK)
-        link_ok = link < link_length
-        mate = tl.arange(0, MATE_BLOCK)
-        mate_ok = inside(mate, OVERLAPPING_RATIO, MATE_BLOCK)
-        dim = tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        score_base = (score_ptr + link_row * score_sequence_stride
-                      + tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO * HALVES_SIZE)
-        score_next = tl.load(score_base + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                             + mate[None, :, None] * HALVES_SIZE + dim[None, None, :],
-                             mask=link_ok[:, None, None] & mate_ok[None, :, None] & dim_ok[None, None, :],
-                             other=0.0).to(tl.float32)
-        ape_next = tl.load(ape_ptr + mate[:, None] * HALVES_SIZE + dim[None, :],
-                           mask=mate_ok[:, None] & dim_ok[None, :], other=0.0)
-        passed = score_next + ape_next[None, :, :]
-        # write_dkv (spec.py:16)
-        top_2 = tl.max(tl.where(mate_ok[None, :, None], passed, float("-inf")), axis=1)
-        shift_2 = tl.where(top_2 == float("-inf"), 0.0, top_2)
-        weights_2 = tl.exp2((passed - shift_2[:, None, :]) * LOG2E)
-        position = link.to(tl.int64) + 1
-        dearlier_base = dearlier_ptr + (link_row * overlapping_groups + tl.cast(link_begin, tl.int64)) * HEAD_DIM
-        live = (position >= 0) & (position < link_length)
-        rows = tl.load(dearlier_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
-                       mask=(live & link_ok)[:, None] & dim_ok[None, :], other=0.0)
-        total = tl.sum(tl.where(mate_ok[None, :, None], weights_2, 0.0), axis=1)
-        test = total != 0.0
-        term_2 = tl.where(test, total, 1.0)
-        term_3 = 1.0 / term_2
-        dtotal_3 = rows * term_3
-        dkv_base = (dkv_ptr
-                    + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * OVERLAPPING_RATIO
-                    * HALVES_SIZE)
-        tl.store(dkv_base + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                 + mate[None, :, None] * HALVES_SIZE + dim[None, None, :],
-                 (weights_2 * dtotal_3[:, None, :]).to(IO),
-                 mask=link_ok[:, None, None] & mate_ok[None, :, None] & dim_ok[None, None, :])
-        score_base = (score_ptr + link_row * score_sequence_stride
-                      + tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO * HALVES_SIZE + HEAD_DIM)
-        score_own = tl.load(score_base + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                            + mate[None, :, None] * HALVES_SIZE + dim[None, None, :],
-                            mask=link_ok[:, None, None] & mate_ok[None, :, None] & dim_ok[None, None, :],
-                            other=0.0).to(tl.float32)
-        ape_base = ape_ptr + HEAD_DIM
-        ape_own = tl.load(ape_base + mate[:, None] * HALVES_SIZE + dim[None, :],
-                          mask=mate_ok[:, None] & dim_ok[None, :], other=0.0)
-        own = score_own + ape_own[None, :, :]
-        top_base = top_ptr + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM
-        top = tl.load(top_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                      mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
-        shift = tl.where(top == float("-inf"), 0.0, top)
-        weights = tl.exp2((own - shift[:, None, :]) * LOG2E)
-        dtotal_base = (dtotal_ptr
-                       + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-        dtotal = tl.load(dtotal_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                         mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
-        dkv_base = (dkv_ptr
-                    + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * OVERLAPPING_RATIO
-                    * HALVES_SIZE
-                    + HEAD_DIM)
-        tl.store(dkv_base + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                 + mate[None, :, None] * HALVES_SIZE + dim[None, None, :],
-                 (weights * dtotal[:, None, :]).to(IO),
-                 mask=link_ok[:, None, None] & mate_ok[None, :, None] & dim_ok[None, None, :])
-        kv_base = (kv_ptr + link_row * kv_sequence_stride
-                   + tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO * HALVES_SIZE)
-        kv_next = tl.load(kv_base + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                          + mate[None, :, None] * HALVES_SIZE + dim[None, None, :],
-                          mask=link_ok[:, None, None] & mate_ok[None, :, None] & dim_ok[None, None, :],
-                          other=0.0).to(tl.float32)
-        drows_base = drows_ptr + (link_row * overlapping_groups + tl.cast(link_begin, tl.int64)) * HEAD_DIM
-        rows_2 = tl.load(drows_base + position.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :],
-                         mask=(live & link_ok)[:, None] & dim_ok[None, :], other=0.0)
-        total_2 = tl.sum(tl.where(mate_ok[None, :, None], weights_2 * kv_next, 0.0), axis=1)
-        dtotal_part = tl.where(test, rows_2 / term_2 - rows * total_2 / term_2 * term_3, 0.0)
-        dweights_2 = kv_next * dtotal_3[:, None, :] + dtotal_part[:, None, :]
-        dscore_base = (dscore_ptr
-                       + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64))
-                       * OVERLAPPING_RATIO * HALVES_SIZE)
-        tl.store(dscore_base + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                 + mate[None, :, None] * HALVES_SIZE + dim[None, None, :],
-                 (weights_2 * dweights_2).to(IO),
-                 mask=link_ok[:, None, None] & mate_ok[None, :, None] & dim_ok[None, None, :])
-        kv_base = (kv_ptr + link_row * kv_sequence_stride
-                   + tl.cast(link_begin + link_start, tl.int64) * OVERLAPPING_RATIO * HALVES_SIZE + HEAD_DIM)
-        kv_own = tl.load(kv_base + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                         + mate[None, :, None] * HALVES_SIZE + dim[None, None, :],
-                         mask=link_ok[:, None, None] & mate_ok[None, :, None] & dim_ok[None, None, :],
-                         other=0.0).to(tl.float32)
-        dtotal_2_base = (dtotal_2_ptr
-                         + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64)) * HEAD_DIM)
-        dtotal_2 = tl.load(dtotal_2_base + tl.arange(0, LINK_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
-                           mask=link_ok[:, None] & dim_ok[None, :], other=0.0)
-        dweights = kv_own * dtotal[:, None, :] + dtotal_2[:, None, :]
-        dscore_base = (dscore_ptr
-                       + (link_row * overlapping_groups + tl.cast(link_begin + link_start, tl.int64))
-                       * OVERLAPPING_RATIO * HALVES_SIZE
-                       + HEAD_DIM)
-        tl.store(dscore_base + tl.arange(0, LINK_BLOCK)[:, None, None] * OVERLAPPING_RATIO * HALVES_SIZE
-                 + mate[None, :, None] * HALVES_SIZE + dim[None, None, :],
-                 (weights * dweights).to(IO),
-                 mask=link_ok[:, None, None] & mate_ok[None, :, None] & dim_ok[None, None, :])
 
 
 @triton.jit(do_not_specialize=["batch_size"])

@@ -208,11 +208,11 @@ def pool_groups_dnorm_weight_part_2(device: Device, problem: Problem, dout, tota
 
 @refitted(rules.sizes, rules.pool_overlapping_groups_total_2_ascend, "overlapping_ratio", "head_dim")
 def pool_overlapping_groups_total_2(device: Device, problem: Problem, score, ape, kv):
-    ape = _conversions.contiguous(ape)[0]
     score = dense(score,
                   (problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.overlapping_ratio,
                    2 * problem.head_dim),
                   1)
+    ape = dense(ape, (problem.overlapping_ratio, 2 * problem.head_dim), 1)
     kv = dense(kv,
                (problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.overlapping_ratio,
                 2 * problem.head_dim),
@@ -227,25 +227,14 @@ def pool_overlapping_groups_total_2(device: Device, problem: Problem, score, ape
                            torch.float32)
     total_2 = device.empty((problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.head_dim),
                            torch.float32)
-    if device.target == "ascend":
-        size = rules.sizes(rules.pool_overlapping_groups_total_2_ascend, problem, device, problem.overlapping_ratio,
-                           problem.head_dim)
-        tasks = problem.overlapping_groups_packing.blocks(problem.overlapping_groups, size.link_block)
-        device.launch(ascend_kernels.pool_overlapping_groups_total_2, tasks, min(tasks, device.cores * 2), score, ape,
-                      kv, terms, top, total, terms_2, total_2, problem.overlapping_groups_packing.ends, tasks,
-                      problem.batch_size, problem.overlapping_groups, score.stride(0), kv.stride(0),
-                      OVERLAPPING_RATIO=problem.overlapping_ratio, HEAD_DIM=problem.head_dim,
-                      MATE_BLOCK=size.mate_block, LINK_BLOCK=size.link_block, DIM_TILE=size.dim_tile)
-    else:
-        size = rules.sizes(rules.pool_overlapping_groups_total_2_cuda, problem, device, problem.overlapping_ratio,
-                           problem.head_dim)
-        tasks = problem.overlapping_groups_packing.blocks(problem.overlapping_groups, size.link_block)
-        device.launch(cuda_kernels.pool_overlapping_groups_total_2, tasks, tasks, score, ape, kv, terms, top, total,
-                      terms_2, total_2, problem.overlapping_groups_packing.ends, problem.batch_size,
-                      problem.overlapping_groups, score.stride(0), kv.stride(0),
-                      OVERLAPPING_RATIO=problem.overlapping_ratio, HEAD_DIM=problem.head_dim,
-                      MATE_BLOCK=size.mate_block, DIM_BLOCK=size.dim_block, LINK_BLOCK=size.link_block,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    size = rules.sizes(rules.pool_overlapping_groups_total_2_ascend, problem, device, problem.overlapping_ratio,
+                       problem.head_dim)
+    tasks = problem.overlapping_groups_packing.blocks(problem.overlapping_groups, size.link_block)
+    device.launch(ascend_kernels.pool_overlapping_groups_total_2, tasks, min(tasks, device.cores * 2), score, ape, kv,
+                  terms, top, total, terms_2, total_2, problem.overlapping_groups_packing.ends, tasks,
+                  problem.batch_size, problem.overlapping_groups, score.stride(0), ape.stride(0), kv.stride(0),
+                  OVERLAPPING_RATIO=problem.overlapping_ratio, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block,
+                  LINK_BLOCK=size.link_block)
     return terms, top, total, terms_2, total_2
 
 
@@ -340,44 +329,23 @@ def pool_overlapping_groups_dkv_dscore_dape(device: Device, problem: Problem, sc
                            problem.overlapping_ratio, 2 * problem.head_dim),
                           problem.io)
     dape = device.zeros((problem.overlapping_ratio, 2 * problem.head_dim), torch.float32)
-    if device.target == "ascend":
-        size = rules.sizes(rules.pool_overlapping_groups_dkv_dscore_dape_ascend, problem, device,
-                           problem.overlapping_ratio, problem.head_dim)
-        tasks = problem.overlapping_groups_packing.blocks(problem.overlapping_groups, size.link_block)
-        for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
-                                     [_ordering.Copied(dape,
-                                                       problem.overlapping_groups_packing.blocks(
-                                                           problem.overlapping_groups, size.link_block
-                                                       ),
-                                                       1),
-                                      ],
-                                     persistent=True):
-            device.launch(ascend_kernels.pool_overlapping_groups_dkv_dscore_dape, _turn.tasks, _turn.programs, score,
-                          ape, dearlier, top, dtotal, kv, drows, dtotal_2, dkv, dscore, _turn.tensor(dape),
-                          problem.overlapping_groups_packing.ends, _turn.copies, _turn.tasks, problem.batch_size,
-                          problem.overlapping_groups, score.stride(0), kv.stride(0),
-                          OVERLAPPING_RATIO=problem.overlapping_ratio, HEAD_DIM=problem.head_dim,
-                          MATE_BLOCK=size.mate_block, DIM_BLOCK=size.dim_block, LINK_BLOCK=size.link_block,
-                          DIM_TILE=size.dim_tile, ORDERED=_turn.ordered)
-    else:
-        size = rules.sizes(rules.pool_overlapping_groups_dkv_dscore_dape_cuda, problem, device,
-                           problem.overlapping_ratio, problem.head_dim)
-        tasks = problem.overlapping_groups_packing.blocks(problem.overlapping_groups, size.link_block)
-        for _turn in _ordering.turns(device, tasks, tasks,
-                                     [_ordering.Copied(dape,
-                                                       problem.overlapping_groups_packing.blocks(
-                                                           problem.overlapping_groups, size.link_block
-                                                       ),
-                                                       1),
-                                      ]):
-            device.launch(cuda_kernels.pool_overlapping_groups_dkv_dscore_dape, _turn.tasks, _turn.programs, score, ape,
-                          dearlier, top, dtotal, kv, drows, dtotal_2, dkv, dscore, _turn.tensor(dape),
-                          problem.overlapping_groups_packing.ends, _turn.copies, _turn.first_task, problem.batch_size,
-                          problem.overlapping_groups, score.stride(0), kv.stride(0),
-                          OVERLAPPING_RATIO=problem.overlapping_ratio, HEAD_DIM=problem.head_dim,
-                          MATE_BLOCK=size.mate_block, DIM_BLOCK=size.dim_block, LINK_BLOCK=size.link_block,
-                          ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
-                          enable_fp_fusion=True)
+    size = rules.sizes(rules.pool_overlapping_groups_dkv_dscore_dape_ascend, problem, device, problem.overlapping_ratio,
+                       problem.head_dim)
+    tasks = problem.overlapping_groups_packing.blocks(problem.overlapping_groups, size.link_block)
+    for _turn in _ordering.turns(
+        device, tasks, min(tasks, device.cores * 2),
+        [_ordering.Copied(dape, problem.overlapping_groups_packing.blocks(problem.overlapping_groups, size.link_block),
+                          1),
+         ],
+        persistent=True
+    ):
+        device.launch(ascend_kernels.pool_overlapping_groups_dkv_dscore_dape, _turn.tasks, _turn.programs, score, ape,
+                      dearlier, top, dtotal, kv, drows, dtotal_2, dkv, dscore, _turn.tensor(dape),
+                      problem.overlapping_groups_packing.ends, _turn.copies, _turn.tasks, problem.batch_size,
+                      problem.overlapping_groups, score.stride(0), kv.stride(0),
+                      OVERLAPPING_RATIO=problem.overlapping_ratio, HEAD_DIM=problem.head_dim,
+                      MATE_BLOCK=size.mate_block, DIM_BLOCK=size.dim_block, LINK_BLOCK=size.link_block,
+                      DIM_TILE=size.dim_tile, ORDERED=_turn.ordered)
     return dkv, dscore, dape
 
 
@@ -392,8 +360,39 @@ def pool_overlapping_groups_dnorm_weight(device: Device, problem: Problem, dnorm
     return dnorm_weight
 
 
-def pool_overlapping_groups_dnorm_weight_par(device: Device, problem: Problem, terms, top, total, terms_2, total_2,
-                                             dout, norm_weight, terms_3):
+def pool_overlapping_groups_total_2_2(device: Device, problem: Problem, score, ape, kv):
+    ape = _conversions.contiguous(ape)[0]
+    score = dense(score,
+                  (problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.overlapping_ratio,
+                   2 * problem.head_dim),
+                  2)
+    kv = dense(kv,
+               (problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.overlapping_ratio,
+                2 * problem.head_dim),
+               2)
+    terms = device.empty((problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.head_dim),
+                         torch.float32)
+    top = device.empty((problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.head_dim),
+                       torch.float32)
+    total = device.empty((problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.head_dim),
+                         torch.float32)
+    terms_2 = device.empty((problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.head_dim),
+                           torch.float32)
+    total_2 = device.empty((problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.head_dim),
+                           torch.float32)
+    size = rules.sizes(rules.pool_overlapping_groups_total_2_2_cuda, problem, device, problem.overlapping_ratio,
+                       problem.head_dim)
+    tasks = problem.overlapping_groups_packing.rows * problem.overlapping_groups
+    device.launch(cuda_kernels.pool_overlapping_groups_total_2_2, tasks, tasks, score, ape, kv, terms, top, total,
+                  terms_2, total_2, problem.overlapping_groups_packing.ends, problem.batch_size,
+                  problem.overlapping_groups, score.stride(0), score.stride(1), kv.stride(0), kv.stride(1),
+                  OVERLAPPING_RATIO=problem.overlapping_ratio, HEAD_DIM=problem.head_dim, MATE_BLOCK=size.mate_block,
+                  DIM_BLOCK=size.dim_block, num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    return terms, top, total, terms_2, total_2
+
+
+def pool_overlapping_groups_dnorm_weight_par(device: Device, problem: Problem, dout, terms, top, total, terms_2,
+                                             total_2, norm_weight, terms_3):
     terms, top, total, terms_2, total_2, norm_weight = _conversions.contiguous(terms, top, total, terms_2, total_2,
                                                                                norm_weight)
     terms_3 = _conversions.contiguous(terms_3)[0]
@@ -402,14 +401,11 @@ def pool_overlapping_groups_dnorm_weight_par(device: Device, problem: Problem, t
         terms = device.empty((problem.overlapping_groups_packing.rows, 1, problem.head_dim), torch.float32)
     if problem.overlapping_groups == 0:  # dead slots still need a row to point at
         terms_2 = device.empty((problem.overlapping_groups_packing.rows, 1, problem.head_dim), torch.float32)
+    terms_4 = device.empty((problem.overlapping_groups_packing.rows, problem.overlapping_groups), torch.float32)
     dearlier = device.empty((problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.head_dim),
                             torch.float32)
-    dtotal = device.empty((problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.head_dim),
-                          torch.float32)
     drows = device.empty((problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.head_dim),
                          torch.float32)
-    dtotal_2 = device.empty((problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.head_dim),
-                            torch.float32)
     dnorm_weight_part = device.zeros((problem.batch_size, problem.head_dim), torch.float32)
     size = rules.sizes(rules.pool_overlapping_groups_dnorm_weight_par_cuda, problem, device, problem.head_dim)
     tasks = problem.overlapping_groups_packing.blocks(problem.overlapping_groups, size.link_block)
@@ -419,29 +415,36 @@ def pool_overlapping_groups_dnorm_weight_par(device: Device, problem: Problem, t
                           problem.overlapping_groups_packing.blocks(problem.overlapping_groups, size.link_block), 1),
          ]
     ):
-        device.launch(cuda_kernels.pool_overlapping_groups_dnorm_weight_par, _turn.tasks, _turn.programs, terms, top,
-                      total, terms_2, total_2, dout, norm_weight, terms_3, dearlier, dtotal, drows, dtotal_2,
+        device.launch(cuda_kernels.pool_overlapping_groups_dnorm_weight_par, _turn.tasks, _turn.programs, dout, terms,
+                      top, total, terms_2, total_2, norm_weight, terms_3, terms_4, dearlier, drows,
                       _turn.tensor(dnorm_weight_part), problem.overlapping_groups_packing.ends, _turn.copies,
                       _turn.first_task, problem.batch_size, problem.overlapping_groups, dout.stride(0),
                       HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block, LINK_BLOCK=size.link_block,
                       ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
                       enable_fp_fusion=True)
-    return dearlier, dtotal, drows, dtotal_2, dnorm_weight_part
+    return terms_4, dearlier, drows, dnorm_weight_part
 
 
-def pool_overlapping_groups_dkv_dscore(device: Device, problem: Problem, score, ape, dearlier, top, dtotal, kv, drows,
-                                       dtotal_2):
-    ape, dearlier, top, dtotal, drows, dtotal_2 = _conversions.contiguous(ape, dearlier, top, dtotal, drows, dtotal_2)
+def pool_overlapping_groups_dkv_dscore_dape_2(device: Device, problem: Problem, score, ape, dearlier, top, terms, total,
+                                              terms_2, total_2, terms_3, dout, norm_weight, terms_4, kv, drows):
+    ape, dearlier, top, terms, total, terms_2 = _conversions.contiguous(ape, dearlier, top, terms, total, terms_2)
+    total_2, terms_3, norm_weight, terms_4, drows = _conversions.contiguous(total_2, terms_3, norm_weight, terms_4,
+                                                                            drows)
     score = dense(score,
                   (problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.overlapping_ratio,
                    2 * problem.head_dim),
                   1)
+    dout = dense(dout, (problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.head_dim), 1)
     kv = dense(kv,
                (problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.overlapping_ratio,
                 2 * problem.head_dim),
                1)
     if problem.overlapping_groups == 0:  # dead slots still need a row to point at
         dearlier = device.empty((problem.overlapping_groups_packing.rows, 1, problem.head_dim), torch.float32)
+    if problem.overlapping_groups == 0:  # dead slots still need a row to point at
+        terms = device.empty((problem.overlapping_groups_packing.rows, 1, problem.head_dim), torch.float32)
+    if problem.overlapping_groups == 0:  # dead slots still need a row to point at
+        terms_2 = device.empty((problem.overlapping_groups_packing.rows, 1, problem.head_dim), torch.float32)
     if problem.overlapping_groups == 0:  # dead slots still need a row to point at
         drows = device.empty((problem.overlapping_groups_packing.rows, 1, problem.head_dim), torch.float32)
     dkv = device.empty((problem.overlapping_groups_packing.rows, problem.overlapping_groups, problem.overlapping_ratio,
@@ -450,16 +453,25 @@ def pool_overlapping_groups_dkv_dscore(device: Device, problem: Problem, score, 
     dscore = device.empty((problem.overlapping_groups_packing.rows, problem.overlapping_groups,
                            problem.overlapping_ratio, 2 * problem.head_dim),
                           problem.io)
-    size = rules.sizes(rules.pool_overlapping_groups_dkv_dscore_cuda, problem, device, problem.overlapping_ratio,
+    dape = device.zeros((problem.overlapping_ratio, 2 * problem.head_dim), torch.float32)
+    size = rules.sizes(rules.pool_overlapping_groups_dkv_dscore_dape_2_cuda, problem, device, problem.overlapping_ratio,
                        problem.head_dim)
     tasks = problem.overlapping_groups_packing.blocks(problem.overlapping_groups, size.link_block)
-    device.launch(cuda_kernels.pool_overlapping_groups_dkv_dscore, tasks, tasks, score, ape, dearlier, top, dtotal, kv,
-                  drows, dtotal_2, dkv, dscore, problem.overlapping_groups_packing.ends, problem.batch_size,
-                  problem.overlapping_groups, score.stride(0), kv.stride(0),
-                  OVERLAPPING_RATIO=problem.overlapping_ratio, HEAD_DIM=problem.head_dim, MATE_BLOCK=size.mate_block,
-                  DIM_BLOCK=size.dim_block, LINK_BLOCK=size.link_block, num_warps=size.num_warps,
-                  num_stages=size.num_stages, enable_fp_fusion=True)
-    return dkv, dscore
+    for _turn in _ordering.turns(
+        device, tasks, tasks,
+        [_ordering.Copied(dape, problem.overlapping_groups_packing.blocks(problem.overlapping_groups, size.link_block),
+                          1),
+         ]
+    ):
+        device.launch(cuda_kernels.pool_overlapping_groups_dkv_dscore_dape_2, _turn.tasks, _turn.programs, score, ape,
+                      dearlier, top, terms, total, terms_2, total_2, terms_3, dout, norm_weight, terms_4, kv, drows,
+                      dkv, dscore, _turn.tensor(dape), problem.overlapping_groups_packing.ends, _turn.copies,
+                      _turn.first_task, problem.batch_size, problem.overlapping_groups, score.stride(0), dout.stride(0),
+                      kv.stride(0), OVERLAPPING_RATIO=problem.overlapping_ratio, HEAD_DIM=problem.head_dim,
+                      MATE_BLOCK=size.mate_block, DIM_BLOCK=size.dim_block, LINK_BLOCK=size.link_block,
+                      ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True)
+    return dkv, dscore, dape
 
 
 def pool_overlapping_groups_dnorm_weight_2(device: Device, problem: Problem, dnorm_weight_part):

@@ -124,24 +124,9 @@ def pool_groups_dnorm_weight_part_2_cuda(head_dim: int, itemsize: int, shared_by
 
 def pool_overlapping_groups_total_2_ascend(overlapping_ratio: int, head_dim: int, itemsize: int, vector_cores: int,
                                            withheld: int = 0) -> dict[str, int]:
-    mate_block = block(overlapping_ratio, 1)
     dim_block = block(head_dim, 16)
-    link_block = block(4, 1, (-128*mate_block - withheld + 163840) // (64*itemsize*mate_block + 160*mate_block + 480))
-    dim_tile = block(head_dim, 16,
-                     (163840 - withheld)
-                     // (4*itemsize*link_block*mate_block + 10*link_block*mate_block + 30*link_block + 8*mate_block))
-    return dict(mate_block=mate_block, dim_block=dim_block, link_block=link_block, dim_tile=dim_tile)
-
-
-def pool_overlapping_groups_total_2_cuda(overlapping_ratio: int, head_dim: int, itemsize: int,
-                                         shared_bytes: int) -> dict[str, int]:
-    mate_block = power_of_two(overlapping_ratio, 1)
-    dim_block = power_of_two(head_dim, 1)
-    link_block = power_of_two(2, 1)
-    num_warps = enough_warps(1, 16, 32, dim_block*link_block*mate_block)
-    num_stages = 2
-    return dict(mate_block=mate_block, dim_block=dim_block, link_block=link_block, num_warps=num_warps,
-                num_stages=num_stages)
+    link_block = block(16, 1, (-8*dim_block - withheld + 163840) // (2*dim_block*(2*itemsize + 15)))
+    return dict(dim_block=dim_block, link_block=link_block)
 
 
 def pool_overlapping_groups_out_ascend(head_dim: int, itemsize: int, vector_cores: int,
@@ -179,21 +164,19 @@ def pool_overlapping_groups_dkv_dscore_dape_ascend(overlapping_ratio: int, head_
     return dict(mate_block=mate_block, dim_block=dim_block, link_block=link_block, dim_tile=dim_tile)
 
 
-def pool_overlapping_groups_dkv_dscore_dape_cuda(overlapping_ratio: int, head_dim: int, itemsize: int,
-                                                 shared_bytes: int) -> dict[str, int]:
-    mate_block = power_of_two(overlapping_ratio, 1)
-    dim_block = power_of_two(head_dim, 1)
-    link_block = power_of_two(2, 1)
-    num_warps = enough_warps(1, 16, 32, dim_block*link_block*mate_block)
-    num_stages = 2
-    return dict(mate_block=mate_block, dim_block=dim_block, link_block=link_block, num_warps=num_warps,
-                num_stages=num_stages)
-
-
 def pool_overlapping_groups_dnorm_weight_ascend(head_dim: int, itemsize: int, vector_cores: int,
                                                 withheld: int = 0) -> dict[str, int]:
     dim_block = block(head_dim, 1)
     return dict(dim_block=dim_block)
+
+
+def pool_overlapping_groups_total_2_2_cuda(overlapping_ratio: int, head_dim: int, itemsize: int,
+                                           shared_bytes: int) -> dict[str, int]:
+    mate_block = power_of_two(overlapping_ratio, 1)
+    dim_block = power_of_two(head_dim, 1)
+    num_warps = enough_warps(1, 16, 32, dim_block*mate_block)
+    num_stages = 2
+    return dict(mate_block=mate_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def pool_overlapping_groups_dnorm_weight_par_cuda(head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -204,11 +187,13 @@ def pool_overlapping_groups_dnorm_weight_par_cuda(head_dim: int, itemsize: int, 
     return dict(dim_block=dim_block, link_block=link_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def pool_overlapping_groups_dkv_dscore_cuda(overlapping_ratio: int, head_dim: int, itemsize: int,
-                                            shared_bytes: int) -> dict[str, int]:
+def pool_overlapping_groups_dkv_dscore_dape_2_cuda(overlapping_ratio: int, head_dim: int, itemsize: int,
+                                                   shared_bytes: int) -> dict[str, int]:
     mate_block = power_of_two(overlapping_ratio, 1)
     dim_block = power_of_two(head_dim, 1)
-    link_block = power_of_two(2, 1)
+    link_block = power_of_two(2, 1,
+                              (-2*dim_block*mate_block - dim_block + 98304)
+                              // (4*dim_block*mate_block + 8*dim_block + 2))
     num_warps = enough_warps(1, 16, 32, dim_block*link_block*mate_block)
     num_stages = 2
     return dict(mate_block=mate_block, dim_block=dim_block, link_block=link_block, num_warps=num_warps,
@@ -237,15 +222,14 @@ TUNED = {
     pool_groups_dkv_dscore_dape_2_cuda: {},
     pool_groups_dnorm_weight_part_2_cuda: {},
     pool_overlapping_groups_total_2_ascend: {},
-    pool_overlapping_groups_total_2_cuda: {},
     pool_overlapping_groups_out_ascend: {},
     pool_overlapping_groups_out_cuda: {},
     pool_overlapping_groups_dnorm_weight_sum_ascend: {},
     pool_overlapping_groups_dkv_dscore_dape_ascend: {},
-    pool_overlapping_groups_dkv_dscore_dape_cuda: {},
     pool_overlapping_groups_dnorm_weight_ascend: {},
+    pool_overlapping_groups_total_2_2_cuda: {},
     pool_overlapping_groups_dnorm_weight_par_cuda: {},
-    pool_overlapping_groups_dkv_dscore_cuda: {},
+    pool_overlapping_groups_dkv_dscore_dape_2_cuda: {},
     pool_overlapping_groups_dnorm_weight_2_cuda: {},
 }
 # The same for pipelines that have one vector core.

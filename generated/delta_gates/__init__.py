@@ -9,6 +9,7 @@ from .. import arguments as _checks, conversions as _conversions
 from ..arguments import Extent, Tensor
 from ..autograd import Operator
 from ..device import device_of
+from ..sharding import Sharding, Split
 from . import launch
 
 __all__ = ["gdn_log_decay", "gdn_strength", "transpose_state"]
@@ -85,6 +86,10 @@ _gdn_log_decay = Operator(
     gradients=("a", "A_log", "dt_bias"),
     skippable=("A_log", "dt_bias"),
 )
+_gdn_log_decay.sharding = Sharding(
+    {"tokens": Split(), "heads": Split(), },
+    {"a": (("tokens", "heads"),), "A_log": (("heads",),), "dt_bias": (("heads",),), "out": (("tokens", "heads"),)},
+)
 
 
 def gdn_strength(b: torch.Tensor, most: float = 1.0) -> torch.Tensor:
@@ -126,6 +131,10 @@ _gdn_strength = Operator(
     cotangents=("out",),
     gradients=("b",),
 )
+_gdn_strength.sharding = Sharding(
+    {"tokens": Split(), "heads": Split(), },
+    {"b": (("tokens", "heads"),), "out": (("tokens", "heads"),)},
+)
 
 
 def transpose_state(state: torch.Tensor) -> torch.Tensor:
@@ -165,4 +174,8 @@ _transpose_state = Operator(
     saved=(),
     cotangents=("state_2",),
     gradients=("state",),
+)
+_transpose_state.sharding = Sharding(
+    {"states": Split(), "rows": Split(), "columns": Split(), },
+    {"state": (("states", "rows", "columns"),), "state_2": (("states", "columns", "rows"),)},
 )

@@ -9,6 +9,7 @@ from .. import arguments as _checks, conversions as _conversions, ragged as _rag
 from ..arguments import Bounds, Extent, Size, Tensor
 from ..autograd import Operator
 from ..device import device_of
+from ..sharding import Sharding, Split
 from . import launch
 
 __all__ = ["apply_gdn_state_gradient_summary", "apply_gdn_state_summary", "apply_kda_state_gradient_summary",
@@ -235,6 +236,14 @@ _chunk_gated_delta_rule = Operator(
     cotangents=("o", "final_state"),
     gradients=("q", "k", "v", "g", "beta", "initial_state"),
 )
+_chunk_gated_delta_rule.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), "value_dim": Split(), },
+    {"q": (("batch_size", "tokens", "heads", "key_dim"),), "k": (("batch_size", "tokens", "heads", "key_dim"),),
+     "v": (("batch_size", "tokens", "heads", "value_dim"),), "g": (("batch_size", "tokens", "heads"),),
+     "beta": (("batch_size", "tokens", "heads"),), "initial_state": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "o": (("batch_size", "tokens", "heads", "value_dim"),),
+     "final_state": (("batch_size", "heads", "key_dim", "value_dim"),)},
+)
 
 
 def chunk_gated_delta_rule_fwd_prepare(k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor,
@@ -294,6 +303,13 @@ _chunk_gated_delta_rule_fwd_prepare = Operator(
     layouts=_chunk_gated_delta_rule_fwd_prepare_layouts,
     forward=_chunk_gated_delta_rule_fwd_prepare_forward,
     differentiable=False,
+)
+_chunk_gated_delta_rule_fwd_prepare.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), },
+    {"k": (("batch_size", "tokens", "heads", "key_dim"),), "v": (("batch_size", "tokens", "heads", "value_dim"),),
+     "g": (("batch_size", "tokens", "heads"),), "beta": (("batch_size", "tokens", "heads"),),
+     "G": (("batch_size", "tokens", "heads"),), "A": (("batch_size", "tokens", "heads", "chunk_size"),),
+     "w": (("batch_size", "tokens", "heads", "key_dim"),), "u": (("batch_size", "tokens", "heads", "value_dim"),)},
 )
 
 
@@ -358,6 +374,15 @@ _chunk_gated_delta_rule_fwd_apply_state = Operator(
     forward=_chunk_gated_delta_rule_fwd_apply_state_forward,
     differentiable=False,
 )
+_chunk_gated_delta_rule_fwd_apply_state.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), "value_dim": Split(), },
+    {"k": (("batch_size", "tokens", "heads", "key_dim"),), "g": (("batch_size", "tokens", "heads"),),
+     "w": (("batch_size", "tokens", "heads", "key_dim"),), "u": (("batch_size", "tokens", "heads", "value_dim"),),
+     "initial_state": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "h": (("batch_size", "chunks", "heads", "key_dim", "value_dim"),),
+     "v_new": (("batch_size", "tokens", "heads", "value_dim"),),
+     "final_state": (("batch_size", "heads", "key_dim", "value_dim"),)},
+)
 
 
 def chunk_gated_delta_rule_fwd_output(q: torch.Tensor, k: torch.Tensor, v_new: torch.Tensor, h: torch.Tensor,
@@ -408,6 +433,13 @@ _chunk_gated_delta_rule_fwd_output = Operator(
     layouts=_chunk_gated_delta_rule_fwd_output_layouts,
     forward=_chunk_gated_delta_rule_fwd_output_forward,
     differentiable=False,
+)
+_chunk_gated_delta_rule_fwd_output.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), "value_dim": Split(), },
+    {"q": (("batch_size", "tokens", "heads", "key_dim"),), "k": (("batch_size", "tokens", "heads", "key_dim"),),
+     "v_new": (("batch_size", "tokens", "heads", "value_dim"),),
+     "h": (("batch_size", "chunks", "heads", "key_dim", "value_dim"),), "g": (("batch_size", "tokens", "heads"),),
+     "o": (("batch_size", "tokens", "heads", "value_dim"),)},
 )
 
 
@@ -479,6 +511,15 @@ _chunk_gated_delta_rule_fwd = Operator(
     layouts=_chunk_gated_delta_rule_fwd_layouts,
     forward=_chunk_gated_delta_rule_fwd_forward,
     differentiable=False,
+)
+_chunk_gated_delta_rule_fwd.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), },
+    {"q": (("batch_size", "tokens", "heads", "key_dim"),), "k": (("batch_size", "tokens", "heads", "key_dim"),),
+     "v": (("batch_size", "tokens", "heads", "value_dim"),), "g": (("batch_size", "tokens", "heads"),),
+     "beta": (("batch_size", "tokens", "heads"),), "initial_state": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "G": (("batch_size", "tokens", "heads"),), "o": (("batch_size", "tokens", "heads", "value_dim"),),
+     "A": (("batch_size", "tokens", "heads", "chunk_size"),),
+     "final_state": (("batch_size", "heads", "key_dim", "value_dim"),)},
 )
 
 
@@ -554,6 +595,18 @@ _chunk_gated_delta_rule_bwd_prepare = Operator(
     forward=_chunk_gated_delta_rule_bwd_prepare_forward,
     differentiable=False,
 )
+_chunk_gated_delta_rule_bwd_prepare.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), },
+    {"q": (("batch_size", "tokens", "heads", "key_dim"),), "k": (("batch_size", "tokens", "heads", "key_dim"),),
+     "v": (("batch_size", "tokens", "heads", "value_dim"),), "g": (("batch_size", "tokens", "heads"),),
+     "beta": (("batch_size", "tokens", "heads"),), "A": (("batch_size", "tokens", "heads", "chunk_size"),),
+     "initial_state": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "do": (("batch_size", "tokens", "heads", "value_dim"),),
+     "w_again": (("batch_size", "tokens", "heads", "key_dim"),),
+     "h": (("batch_size", "chunks", "heads", "key_dim", "value_dim"),),
+     "v_new": (("batch_size", "tokens", "heads", "value_dim"),),
+     "dv_local": (("batch_size", "tokens", "heads", "value_dim"),)},
+)
 
 
 def chunk_gated_delta_rule_bwd_state(q: torch.Tensor, k: torch.Tensor, w: torch.Tensor, g: torch.Tensor,
@@ -618,6 +671,17 @@ _chunk_gated_delta_rule_bwd_state = Operator(
     layouts=_chunk_gated_delta_rule_bwd_state_layouts,
     forward=_chunk_gated_delta_rule_bwd_state_forward,
     differentiable=False,
+)
+_chunk_gated_delta_rule_bwd_state.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), "value_dim": Split(), },
+    {"q": (("batch_size", "tokens", "heads", "key_dim"),), "k": (("batch_size", "tokens", "heads", "key_dim"),),
+     "w": (("batch_size", "tokens", "heads", "key_dim"),), "g": (("batch_size", "tokens", "heads"),),
+     "initial_state": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "dht": (("batch_size", "heads", "key_dim", "value_dim"),), "do": (("batch_size", "tokens", "heads", "value_dim"),),
+     "dv": (("batch_size", "tokens", "heads", "value_dim"),),
+     "dh": (("batch_size", "chunks", "heads", "key_dim", "value_dim"),),
+     "dh0": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "du": (("batch_size", "tokens", "heads", "value_dim"),)},
 )
 
 
@@ -708,6 +772,20 @@ _chunk_gated_delta_rule_bwd_finish = Operator(
     layouts=_chunk_gated_delta_rule_bwd_finish_layouts,
     forward=_chunk_gated_delta_rule_bwd_finish_forward,
     differentiable=False,
+)
+_chunk_gated_delta_rule_bwd_finish.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), },
+    {"q": (("batch_size", "tokens", "heads", "key_dim"),), "k": (("batch_size", "tokens", "heads", "key_dim"),),
+     "v": (("batch_size", "tokens", "heads", "value_dim"),), "g": (("batch_size", "tokens", "heads"),),
+     "beta": (("batch_size", "tokens", "heads"),), "A": (("batch_size", "tokens", "heads", "chunk_size"),),
+     "w": (("batch_size", "tokens", "heads", "key_dim"),),
+     "h": (("batch_size", "chunks", "heads", "key_dim", "value_dim"),),
+     "v_new": (("batch_size", "tokens", "heads", "value_dim"),),
+     "dv": (("batch_size", "tokens", "heads", "value_dim"),), "do": (("batch_size", "tokens", "heads", "value_dim"),),
+     "dh": (("batch_size", "chunks", "heads", "key_dim", "value_dim"),),
+     "dq": (("batch_size", "tokens", "heads", "key_dim"),), "dk": (("batch_size", "tokens", "heads", "key_dim"),),
+     "dvalues": (("batch_size", "tokens", "heads", "value_dim"),), "dbeta": (("batch_size", "tokens", "heads"),),
+     "dg": (("batch_size", "tokens", "heads"),)},
 )
 
 
@@ -803,6 +881,17 @@ _chunk_gated_delta_rule_bwd = Operator(
     forward=_chunk_gated_delta_rule_bwd_forward,
     differentiable=False,
 )
+_chunk_gated_delta_rule_bwd.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), },
+    {"q": (("batch_size", "tokens", "heads", "key_dim"),), "k": (("batch_size", "tokens", "heads", "key_dim"),),
+     "v": (("batch_size", "tokens", "heads", "value_dim"),), "g": (("batch_size", "tokens", "heads"),),
+     "beta": (("batch_size", "tokens", "heads"),), "A": (("batch_size", "tokens", "heads", "chunk_size"),),
+     "initial_state": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "do": (("batch_size", "tokens", "heads", "value_dim"),), "dht": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "dq": (("batch_size", "tokens", "heads", "key_dim"),), "dk": (("batch_size", "tokens", "heads", "key_dim"),),
+     "dvalues": (("batch_size", "tokens", "heads", "value_dim"),), "dbeta": (("batch_size", "tokens", "heads"),),
+     "dg": (("batch_size", "tokens", "heads"),), "dh0": (("batch_size", "heads", "key_dim", "value_dim"),)},
+)
 
 
 def gdn_l2norm_fwd(x: torch.Tensor, cu_seqlens: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -840,6 +929,11 @@ _gdn_l2norm_fwd = Operator(
     layouts=_gdn_l2norm_fwd_layouts,
     forward=_gdn_l2norm_fwd_forward,
     differentiable=False,
+)
+_gdn_l2norm_fwd.sharding = Sharding(
+    {"batch_size": Split(), "tokens": Split(), "heads": Split(), },
+    {"x": (("batch_size", "tokens", "heads", "key_dim"),), "y": (("batch_size", "tokens", "heads", "key_dim"),),
+     "inv_norm": (("batch_size", "tokens", "heads", "1"),)},
 )
 
 
@@ -880,6 +974,11 @@ _gdn_l2norm_bwd = Operator(
     layouts=_gdn_l2norm_bwd_layouts,
     forward=_gdn_l2norm_bwd_forward,
     differentiable=False,
+)
+_gdn_l2norm_bwd.sharding = Sharding(
+    {"batch_size": Split(), "tokens": Split(), "heads": Split(), },
+    {"dy": (("batch_size", "tokens", "heads", "key_dim"),), "y": (("batch_size", "tokens", "heads", "key_dim"),),
+     "inv_norm": (("batch_size", "tokens", "heads", "1"),), "dx": (("batch_size", "tokens", "heads", "key_dim"),)},
 )
 
 
@@ -934,6 +1033,13 @@ _chunk_gated_delta_rule_state_summary_fwd = Operator(
     forward=_chunk_gated_delta_rule_state_summary_fwd_forward,
     differentiable=False,
 )
+_chunk_gated_delta_rule_state_summary_fwd.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), },
+    {"key": (("batch_size", "tokens", "heads", "key_dim"),), "w": (("batch_size", "tokens", "heads", "key_dim"),),
+     "u": (("batch_size", "tokens", "heads", "value_dim"),), "g": (("batch_size", "tokens", "heads"),),
+     "state_ext": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "transition": (("batch_size", "heads", "key_dim", "key_dim"),)},
+)
 
 
 def chunk_gated_delta_rule_state_gradient_summary_bwd(query: torch.Tensor, key: torch.Tensor, w: torch.Tensor,
@@ -985,6 +1091,14 @@ _chunk_gated_delta_rule_state_gradient_summary_bwd = Operator(
     forward=_chunk_gated_delta_rule_state_gradient_summary_bwd_forward,
     differentiable=False,
 )
+_chunk_gated_delta_rule_state_gradient_summary_bwd.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), "value_dim": Split(), },
+    {"query": (("batch_size", "tokens", "heads", "key_dim"),), "key": (("batch_size", "tokens", "heads", "key_dim"),),
+     "w": (("batch_size", "tokens", "heads", "key_dim"),), "g": (("batch_size", "tokens", "heads"),),
+     "grad_output": (("batch_size", "tokens", "heads", "value_dim"),),
+     "dv": (("batch_size", "tokens", "heads", "value_dim"),),
+     "grad_state_ext": (("batch_size", "heads", "key_dim", "value_dim"),)},
+)
 
 
 def apply_gdn_state_summary(state_ext: torch.Tensor, transition: torch.Tensor,
@@ -1026,6 +1140,13 @@ _apply_gdn_state_summary = Operator(
     layouts=_apply_gdn_state_summary_layouts,
     forward=_apply_gdn_state_summary_forward,
 )
+_apply_gdn_state_summary.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), "value_dim": Split(), },
+    {"state_ext": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "transition": (("batch_size", "heads", "key_dim", "key_dim"),),
+     "initial_state": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "state": (("batch_size", "heads", "key_dim", "value_dim"),)},
+)
 
 
 def apply_gdn_state_gradient_summary(grad_state_ext: torch.Tensor, transition: torch.Tensor,
@@ -1066,6 +1187,13 @@ _apply_gdn_state_gradient_summary = Operator(
     device=lambda grad_state_ext, *_: device_of(grad_state_ext),
     layouts=_apply_gdn_state_gradient_summary_layouts,
     forward=_apply_gdn_state_gradient_summary_forward,
+)
+_apply_gdn_state_gradient_summary.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), "value_dim": Split(), },
+    {"grad_state_ext": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "transition": (("batch_size", "heads", "key_dim", "key_dim"),),
+     "grad_final_state": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "dstate": (("batch_size", "heads", "key_dim", "value_dim"),)},
 )
 
 
@@ -1138,6 +1266,10 @@ _gdn_prepare = Operator(
     forward=_gdn_prepare_forward,
     differentiable=False,
 )
+_gdn_prepare.sharding = Sharding(
+    {},
+    {},
+)
 
 
 def gdn_summarise(k: torch.Tensor, w: torch.Tensor, u: torch.Tensor, f: torch.Tensor, lasting: torch.Tensor,
@@ -1186,6 +1318,10 @@ _gdn_summarise = Operator(
     forward=_gdn_summarise_forward,
     differentiable=False,
 )
+_gdn_summarise.sharding = Sharding(
+    {},
+    {},
+)
 
 
 def gdn_scan(q: torch.Tensor, k: torch.Tensor, w: torch.Tensor, u: torch.Tensor, scores: torch.Tensor, f: torch.Tensor,
@@ -1232,6 +1368,10 @@ _gdn_scan = Operator(
     layouts=_gdn_scan_layouts,
     forward=_gdn_scan_forward,
     differentiable=False,
+)
+_gdn_scan.sharding = Sharding(
+    {},
+    {},
 )
 
 
@@ -1300,6 +1440,10 @@ _gdn_replay = Operator(
     forward=_gdn_replay_forward,
     differentiable=False,
 )
+_gdn_replay.sharding = Sharding(
+    {},
+    {},
+)
 
 
 def gdn_scan_back(q: torch.Tensor, k: torch.Tensor, w: torch.Tensor, do: torch.Tensor, dv_local: torch.Tensor,
@@ -1355,6 +1499,10 @@ _gdn_scan_back = Operator(
     layouts=_gdn_scan_back_layouts,
     forward=_gdn_scan_back_forward,
     differentiable=False,
+)
+_gdn_scan_back.sharding = Sharding(
+    {},
+    {},
 )
 
 
@@ -1447,6 +1595,10 @@ _gdn_finish = Operator(
     layouts=_gdn_finish_layouts,
     forward=_gdn_finish_forward,
     differentiable=False,
+)
+_gdn_finish.sharding = Sharding(
+    {},
+    {},
 )
 
 from .api import (chunk_gated_delta_rule_bwd_finish_saved, chunk_gated_delta_rule_bwd_prepare_saved,

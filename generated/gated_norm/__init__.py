@@ -9,6 +9,7 @@ from .. import arguments as _checks
 from ..arguments import Extent, Size, Tensor
 from ..autograd import Operator
 from ..device import device_of
+from ..sharding import Sharding, Split
 from . import launch
 
 __all__ = ["gated_rms_norm", "rms_norm"]
@@ -178,6 +179,11 @@ _gated_rms_norm = Operator(
     gradients=("x", "z", "weight", "bias"),
     skippable=("x", "z", "weight", "bias"),
 )
+_gated_rms_norm.sharding = Sharding(
+    {"tokens": Split(), "groups": Split(), },
+    {"x": (("tokens", "groups"),), "z": (("tokens", "groups"),), "weight": (("groups",),), "bias": (("groups",),),
+     "out": (("tokens", "groups"),)},
+)
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, group_size: int,
@@ -245,4 +251,8 @@ _rms_norm = Operator(
     cotangents=("out",),
     gradients=("x", "weight", "bias"),
     skippable=("x", "weight", "bias"),
+)
+_rms_norm.sharding = Sharding(
+    {"tokens": Split(), "groups": Split(), },
+    {"x": (("tokens", "groups"),), "weight": (("groups",),), "bias": (("groups",),), "out": (("tokens", "groups"),)},
 )

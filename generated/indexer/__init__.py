@@ -10,6 +10,7 @@ from ..arguments import Bounds, Extent, Layout, Pages, Size, Tensor
 from ..autograd import Operator
 from ..device import device_of
 from ..ragged import token_chunks
+from ..sharding import Sharding, Split
 from . import launch
 
 __all__ = ["npu_dense_lightning_indexer_grad_kl_loss", "npu_dense_lightning_indexer_softmax_lse",
@@ -120,6 +121,13 @@ _npu_lightning_indexer = Operator(
     forward=_npu_lightning_indexer_forward,
     differentiable=False,
 )
+_npu_lightning_indexer.sharding = Sharding(
+    {"batch_size": Split(), },
+    {"query": (("batch_size", "tokens", "index_heads", "index_dim"),),
+     "key": (("batch_size", "keys", "1", "index_dim"),), "weights": (("batch_size", "tokens", "index_heads"),),
+     "cmp_residual_k": (("batch_size",),), "indices": (("batch_size", "tokens", "1", "sparse_count"),),
+     "values": (("batch_size", "tokens", "1", "sparse_count"),)},
+)
 
 
 def npu_sparse_lightning_indexer_kl_loss_grad(
@@ -222,6 +230,16 @@ _npu_sparse_lightning_indexer_kl_loss_grad = Operator(
     forward=_npu_sparse_lightning_indexer_kl_loss_grad_forward,
     differentiable=False,
 )
+_npu_sparse_lightning_indexer_kl_loss_grad.sharding = Sharding(
+    {"batch_size": Split(), },
+    {"query": (("batch_size", "tokens", "index_heads", "index_dim"),),
+     "key": (("batch_size", "keys", "1", "index_dim"),), "weights": (("batch_size", "tokens", "index_heads"),),
+     "sparse_indices": (("batch_size", "tokens", "1", "sparse_count"),),
+     "attn_softmax_l1_norm": (("batch_size", "tokens", "1", "sparse_count"),), "seqused_q": (("batch_size",),),
+     "seqused_k": (("batch_size",),), "cmp_residual_k": (("batch_size",),),
+     "dq": (("batch_size", "tokens", "index_heads", "index_dim"),), "dk": (("batch_size", "keys", "1", "index_dim"),),
+     "dw_f32": (("batch_size", "tokens", "index_heads"),), "softmax": (("batch_size", "tokens", "1", "sparse_count"),)},
+)
 
 
 def npu_dense_lightning_indexer_softmax_lse(
@@ -294,6 +312,12 @@ _npu_dense_lightning_indexer_softmax_lse = Operator(
     layouts=_npu_dense_lightning_indexer_softmax_lse_layouts,
     forward=_npu_dense_lightning_indexer_softmax_lse_forward,
     differentiable=False,
+)
+_npu_dense_lightning_indexer_softmax_lse.sharding = Sharding(
+    {"batch_size": Split(), },
+    {"query_index": (("batch_size", "tokens", "index_heads", "index_dim"),),
+     "key_index": (("batch_size", "keys", "1", "index_dim"),), "weights": (("batch_size", "tokens", "index_heads"),),
+     "greatest": (("batch_size", "1", "tokens"),), "total": (("batch_size", "1", "tokens"),)},
 )
 
 
@@ -443,6 +467,20 @@ _npu_dense_lightning_indexer_grad_kl_loss = Operator(
     cotangents=("loss",),
     gradients=("query_index", "key_index", "weights"),
 )
+_npu_dense_lightning_indexer_grad_kl_loss.sharding = Sharding(
+    {"batch_size": Split(summed=("loss",), ), },
+    {"query": (("batch_size", "tokens", "key_heads", "head_dim"),),
+     "key": (("batch_size", "keys", "key_heads", "head_dim"),),
+     "query_index": (("batch_size", "tokens", "index_heads", "index_dim"),),
+     "key_index": (("batch_size", "keys", "1", "index_dim"),), "weights": (("batch_size", "tokens", "index_heads"),),
+     "softmax_max": (("batch_size", "key_heads", "tokens", "heads_per_key"),),
+     "softmax_sum": (("batch_size", "key_heads", "tokens", "heads_per_key"),),
+     "softmax_max_index": (("batch_size", "1", "tokens"),), "softmax_sum_index": (("batch_size", "1", "tokens"),),
+     "query_rope": (("batch_size", "tokens", "key_heads", "rope_dim"),),
+     "key_rope": (("batch_size", "keys", "key_heads", "rope_dim"),),
+     "dq": (("batch_size", "tokens", "index_heads", "index_dim"),), "dk": (("batch_size", "keys", "1", "index_dim"),),
+     "dw": (("batch_size", "tokens", "index_heads"),)},
+)
 
 
 def npu_sparse_lightning_indexer_grad_kl_loss(
@@ -568,4 +606,16 @@ _npu_sparse_lightning_indexer_grad_kl_loss = Operator(
     saved=("dq", "dw", "sums"),
     cotangents=("loss",),
     gradients=("query_index", "key_index", "weights"),
+)
+_npu_sparse_lightning_indexer_grad_kl_loss.sharding = Sharding(
+    {"batch_size": Split(summed=("loss",), ), },
+    {"query": (("batch_size", "tokens", "heads", "latent_dim"),), "key": (("batch_size", "keys", "1", "latent_dim"),),
+     "query_index": (("batch_size", "tokens", "index_heads", "index_dim"),),
+     "key_index": (("batch_size", "keys", "1", "index_dim"),), "weights": (("batch_size", "tokens", "index_heads"),),
+     "sparse_indices": (("batch_size", "tokens", "1", "sparse_count"),),
+     "softmax_max": (("batch_size", "1", "tokens", "heads"),), "softmax_sum": (("batch_size", "1", "tokens", "heads"),),
+     "query_rope": (("batch_size", "tokens", "heads", "rope_dim"),),
+     "key_rope": (("batch_size", "keys", "1", "rope_dim"),),
+     "dq": (("batch_size", "tokens", "index_heads", "index_dim"),), "dk": (("batch_size", "keys", "1", "index_dim"),),
+     "dw": (("batch_size", "tokens", "index_heads"),)},
 )

@@ -2103,10 +2103,9 @@ def _slot_gradients_keys(idx_ptr, lift_ptr, visible_ptr, dk_ptr, token_ends_ptr,
                     first_row = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM // INDEX_DIM,
                                         tl.int32)
                     idx_f32 = idx.to(tl.float32)
-                    live = (idx_f32 >= 0) & (idx_f32 < past_end)
                     tl.store(dk_places_ptr + entry + tl.arange(0, KEYS_SLOT),
-                             tl.where(live, idx.to(tl.int32) * tl.cast(INDEX_DIM // INDEX_DIM, tl.int32) + first_row,
-                                      -1),
+                             tl.where((idx_f32 >= 0) & (idx_f32 < past_end),
+                                      idx.to(tl.int32) * tl.cast(INDEX_DIM // INDEX_DIM, tl.int32) + first_row, -1),
                              mask=slot_ok)
                 else:
                     first = slot_start + core * slot_share + slot_tile

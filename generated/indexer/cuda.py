@@ -715,7 +715,8 @@ def slot_gradients(q_ptr, k_ptr, w_ptr, idx_ptr, dscores_ptr, lift_ptr, visible_
                 first_row = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM // INDEX_DIM,
                                     tl.int32)
                 tl.store(dk_places_ptr + entry + tl.arange(0, SLOT_BLOCK),
-                         tl.where(live, idx.to(tl.int32) * tl.cast(INDEX_DIM // INDEX_DIM, tl.int32) + first_row, -1),
+                         tl.where((idx >= 0) & (idx < past_end),
+                                  idx.to(tl.int32) * tl.cast(INDEX_DIM // INDEX_DIM, tl.int32) + first_row, -1),
                          mask=slot_ok)
             else:
                 dk_base = dk_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * INDEX_DIM

@@ -14,9 +14,10 @@ from .. import arguments as _checks, conversions as _conversions, ragged as _rag
 from ..arguments import Bounds, Extent, Size, Tensor
 from ..autograd import Operator
 from ..device import device_of
+from ..sharding import Sharding, Split
 from . import launch
 
-__all__ = ["chunk_kda", "fused_chunk_kda", "kda_state_gradient_summary_from_prepared",
+__all__ = ["chunk_kda", "chunk_kda_states", "fused_chunk_kda", "kda_state_gradient_summary_from_prepared",
            "kda_state_summary_forward_from_prepared"]
 
 _EXTENTS = {
@@ -194,18 +195,29 @@ _fused_chunk_kda = Operator(
     cotangents=("o", "final_state"),
     gradients=("query", "key", "value", "gate", "beta", "a_log", "dt_bias", "initial_state"),
 )
+_fused_chunk_kda.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), "value_dim": Split(), },
+    {"query": (("batch_size", "tokens", "heads", "key_dim"),), "key": (("batch_size", "tokens", "heads", "key_dim"),),
+     "value": (("batch_size", "tokens", "heads", "value_dim"),),
+     "gate": (("batch_size", "tokens", "heads", "key_dim"),), "beta": (("batch_size", "tokens", "heads"),),
+     "a_log": (("heads",),), "dt_bias": (("heads",),),
+     "initial_state": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "o": (("batch_size", "tokens", "heads", "value_dim"),),
+     "final_state": (("batch_size", "heads", "key_dim", "value_dim"),)},
+    ("a_log", "dt_bias"),
+)
 
 
 def chunk_kda(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, gate: torch.Tensor, beta: torch.Tensor, *,
               scale: float | None = None, initial_state: torch.Tensor | None = None, output_final_state: bool = False,
               l2_norm: bool = False, gate_logits: bool = False, a_log: torch.Tensor | None = None,
               dt_bias: torch.Tensor | None = None, lower_bound: float | None = None, beta_logits: bool = False,
-              double_beta: bool = False, output_states: bool = False, cu_seqlens: torch.Tensor | None = None,
-              chunk_size: int = 64) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-    """`fused_chunk_kda` with each activation optional; returns o, the final state or None, and the states or None.
+              double_beta: bool = False, cu_seqlens: torch.Tensor | None = None,
+              chunk_size: int = 64) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """`fused_chunk_kda` with each activation optional; returns o, and the final state or None.
 
     By default, gate is the natural log of the decay, beta is used as it is, and query and key are not normalised.
-    double_beta makes the sigmoid range to 2. The states [B, chunks, HV, K, V] are those that enter each chunk.
+    With gate_logits, a_log and dt_bias default to zeros. double_beta makes the sigmoid range to 2.
     """
     cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, query)
     query, key, value = _conversions.autocast((query, key, value))
@@ -218,7 +230,6 @@ def chunk_kda(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, gate:
     lower_bound = None if lower_bound is None else _checks.real("lower_bound", lower_bound)
     beta_logits = _checks.boolean("beta_logits", beta_logits)
     double_beta = _checks.boolean("double_beta", double_beta)
-    output_states = _checks.boolean("output_states", output_states)
     chunk_size = int(chunk_size)
     if not gate_logits and (a_log is not None or dt_bias is not None or lower_bound is not None):
         raise ValueError("gate_logits: a_log, dt_bias and lower_bound need it")
@@ -226,24 +237,19 @@ def chunk_kda(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, gate:
         raise ValueError("lower_bound: must be negative, or None for the softplus gate")
     if not beta_logits and double_beta:
         raise ValueError("double_beta: needs beta_logits")
-    o, final_state, states = _chunk_kda(problem, query, key, value, gate, beta, scale, initial_state,
-                                        output_final_state, l2_norm, gate_logits, a_log, dt_bias, lower_bound,
-                                        beta_logits, double_beta, output_states, cu_seqlens, chunk_size)[:3]
-    return o, final_state if output_final_state else None, states if output_states else None
+    o, final_state = _chunk_kda(problem, query, key, value, gate, beta, scale, initial_state, output_final_state,
+                                l2_norm, gate_logits, a_log, dt_bias, lower_bound, beta_logits, double_beta, cu_seqlens,
+                                chunk_size)[:2]
+    return o, final_state if output_final_state else None
 
 
 def _chunk_kda_layouts(problem, query, key, value, gate, beta, scale, initial_state, output_final_state, l2_norm,
-                       gate_logits, a_log, dt_bias, lower_bound, beta_logits, double_beta, output_states, cu_seqlens,
-                       chunk_size):
+                       gate_logits, a_log, dt_bias, lower_bound, beta_logits, double_beta, cu_seqlens, chunk_size):
     return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
              problem.io),
             ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
              torch.float32)
             if output_final_state else None,
-            ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.key_dim,
-              problem.value_dim),
-             problem.io)
-            if output_states else None,
             ((problem.levels, 2, problem.chunk_size, problem.chunk_size), problem.io),
             ((problem.levels, problem.chunk_size), torch.float32),
             ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, 3, problem.chunk_size),
@@ -255,8 +261,8 @@ def _chunk_kda_layouts(problem, query, key, value, gate, beta, scale, initial_st
 
 
 def _chunk_kda_forward(device, problem, query, key, value, gate, beta, scale, initial_state, output_final_state,
-                       l2_norm, gate_logits, a_log, dt_bias, lower_bound, beta_logits, double_beta, output_states,
-                       cu_seqlens, chunk_size):
+                       l2_norm, gate_logits, a_log, dt_bias, lower_bound, beta_logits, double_beta, cu_seqlens,
+                       chunk_size):
     tables, later = launch.halvings(device, problem)
     strength = launch.strengths(device, problem, beta, beta_logits, double_beta)
     if l2_norm and problem.io == torch.float16:
@@ -280,17 +286,17 @@ def _chunk_kda_forward(device, problem, query, key, value, gate, beta, scale, in
     qg, kg, w, u, lasting, _ = launch.weigh(device, problem, q_in, k_in, value, gate, a_log, dt_bias, lower_bound,
                                             gate_logits, f, A, scores, None)
     del q_in, k_in
-    states, _, o, final_state = launch.scan(device, problem, qg, kg, w, u, scores, 1.0, lasting, initial_state,
-                                            output_states, output_final_state)
+    _, _, o, final_state = launch.scan(device, problem, qg, kg, w, u, scores, 1.0, lasting, initial_state, False,
+                                       output_final_state)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, o, problem.tokens_packing, problem.tokens,
                           problem.heads * problem.group_size * problem.value_dim, 0.0)
-    return o, final_state, states, tables, later, f, A, scores
+    return o, final_state, tables, later, f, A, scores
 
 
 def _chunk_kda_backward(device, problem, query, key, value, gate, beta, scale, initial_state, output_final_state,
-                        l2_norm, gate_logits, a_log, dt_bias, lower_bound, beta_logits, double_beta, output_states,
-                        cu_seqlens, chunk_size, tables, later, f, A, scores, do, dht):
+                        l2_norm, gate_logits, a_log, dt_bias, lower_bound, beta_logits, double_beta, cu_seqlens,
+                        chunk_size, tables, later, f, A, scores, do, dht):
     q_shrink = k_shrink = da_log = None
     if l2_norm and problem.io == torch.float16:
         q_again, q_shrink = launch.normalise(device, problem, query)
@@ -355,11 +361,11 @@ _chunk_kda = Operator(
     inputs={"query": "Tensor", "key": "Tensor", "value": "Tensor", "gate": "Tensor", "beta": "Tensor", "scale": "float",
             "initial_state": "Tensor?", "output_final_state": "bool", "l2_norm": "bool", "gate_logits": "bool",
             "a_log": "Tensor?", "dt_bias": "Tensor?", "lower_bound": "float?", "beta_logits": "bool",
-            "double_beta": "bool", "output_states": "bool", "cu_seqlens": "Tensor?", "chunk_size": "int"},
-    outputs=("o", "final_state", "states", "tables", "later", "f", "A", "scores"),
-    results=3,
+            "double_beta": "bool", "cu_seqlens": "Tensor?", "chunk_size": "int"},
+    outputs=("o", "final_state", "tables", "later", "f", "A", "scores"),
+    results=2,
     arguments=(
-        Bounds("cu_seqlens", "tokens", True, packs=True, read=True, cover=True),
+        Bounds("cu_seqlens", "tokens", True, packs=True, cover=True),
         Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
         Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
         Tensor("value", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
@@ -379,6 +385,136 @@ _chunk_kda = Operator(
     saved=("tables", "later", "f", "A", "scores"),
     cotangents=("o", "final_state"),
     gradients=("query", "key", "value", "gate", "beta", "a_log", "dt_bias", "initial_state"),
+)
+_chunk_kda.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), "value_dim": Split(), },
+    {"query": (("batch_size", "tokens", "heads", "key_dim"),), "key": (("batch_size", "tokens", "heads", "key_dim"),),
+     "value": (("batch_size", "tokens", "heads", "value_dim"),),
+     "gate": (("batch_size", "tokens", "heads", "key_dim"),), "beta": (("batch_size", "tokens", "heads"),),
+     "initial_state": (("batch_size", "heads", "key_dim", "value_dim"),), "a_log": (("heads",),),
+     "dt_bias": (("heads",),), "o": (("batch_size", "tokens", "heads", "value_dim"),),
+     "final_state": (("batch_size", "heads", "key_dim", "value_dim"),)},
+    ("a_log", "dt_bias"),
+)
+
+
+def chunk_kda_states(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, gate: torch.Tensor,
+                     beta: torch.Tensor, *, scale: float | None = None, initial_state: torch.Tensor | None = None,
+                     output_final_state: bool = False, l2_norm: bool = False, gate_logits: bool = False,
+                     a_log: torch.Tensor | None = None, dt_bias: torch.Tensor | None = None,
+                     lower_bound: float | None = None, beta_logits: bool = False, double_beta: bool = False,
+                     cu_seqlens: torch.Tensor | None = None,
+                     chunk_size: int = 64) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]:
+    """The results of `chunk_kda`, and then the state [B, chunks, HV, K, V] that enters each chunk."""
+    cu_seqlens = _conversions.from_list("cu_seqlens", cu_seqlens, query)
+    query, key, value = _conversions.autocast((query, key, value))
+    initial_state, a_log, dt_bias = _conversions.widened((initial_state, a_log, dt_bias))
+    problem = _chunk_kda_states.bind(cu_seqlens, query, key, value, gate, beta, initial_state, a_log, dt_bias,
+                                     chunk_size)
+    scale = problem.key_dim ** -0.5 if scale is None else _checks.real("scale", scale)
+    output_final_state = _checks.boolean("output_final_state", output_final_state)
+    l2_norm = _checks.boolean("l2_norm", l2_norm)
+    gate_logits = _checks.boolean("gate_logits", gate_logits)
+    lower_bound = None if lower_bound is None else _checks.real("lower_bound", lower_bound)
+    beta_logits = _checks.boolean("beta_logits", beta_logits)
+    double_beta = _checks.boolean("double_beta", double_beta)
+    chunk_size = int(chunk_size)
+    if not gate_logits and (a_log is not None or dt_bias is not None or lower_bound is not None):
+        raise ValueError("gate_logits: a_log, dt_bias and lower_bound need it")
+    if lower_bound is not None and (lower_bound is None or not lower_bound < 0.0):
+        raise ValueError("lower_bound: must be negative, or None for the softplus gate")
+    if not beta_logits and double_beta:
+        raise ValueError("double_beta: needs beta_logits")
+    o, final_state, h = _chunk_kda_states(problem, query, key, value, gate, beta, scale, initial_state,
+                                          output_final_state, l2_norm, gate_logits, a_log, dt_bias, lower_bound,
+                                          beta_logits, double_beta, cu_seqlens, chunk_size)
+    return o, final_state if output_final_state else None, h
+
+
+def _chunk_kda_states_layouts(problem, query, key, value, gate, beta, scale, initial_state, output_final_state, l2_norm,
+                              gate_logits, a_log, dt_bias, lower_bound, beta_logits, double_beta, cu_seqlens,
+                              chunk_size):
+    return [((problem.tokens_packing.rows, problem.tokens, problem.heads * problem.group_size, problem.value_dim),
+             problem.io),
+            ((problem.batch_size, problem.heads * problem.group_size, problem.key_dim, problem.value_dim),
+             torch.float32)
+            if output_final_state else None,
+            ((problem.chunks_packing.rows, problem.chunks, problem.heads * problem.group_size, problem.key_dim,
+              problem.value_dim),
+             problem.io)]
+
+
+def _chunk_kda_states_forward(device, problem, query, key, value, gate, beta, scale, initial_state, output_final_state,
+                              l2_norm, gate_logits, a_log, dt_bias, lower_bound, beta_logits, double_beta, cu_seqlens,
+                              chunk_size):
+    tables, later = launch.halvings(device, problem)
+    strength = launch.strengths(device, problem, beta, beta_logits, double_beta)
+    if l2_norm and problem.io == torch.float16:
+        q_in, _ = launch.normalise(device, problem, query)
+    else:
+        q_in = query
+    if l2_norm and problem.io == torch.float16:
+        k_in, _ = launch.normalise(device, problem, key)
+    else:
+        k_in = key
+    if device.target == "ascend":
+        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound,
+                                      gate_logits, scale, l2_norm and problem.io != torch.float16, tables, later)
+    if device.target == "cuda" and problem.key_dim > 128:
+        f, A, scores = launch.prepare_wide(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound,
+                                           gate_logits, scale, l2_norm and problem.io != torch.float16, tables, later)
+    if device.target == "cuda" and not problem.key_dim > 128:
+        f, A, scores = launch.prepare(device, problem, q_in, k_in, gate, strength, a_log, dt_bias, lower_bound,
+                                      gate_logits, scale, l2_norm and problem.io != torch.float16, tables, later)
+    del tables, later, strength
+    qg, kg, w, u, lasting, _ = launch.weigh(device, problem, q_in, k_in, value, gate, a_log, dt_bias, lower_bound,
+                                            gate_logits, f, A, scores, None)
+    del q_in, k_in, f, A
+    h, _, o, final_state = launch.scan(device, problem, qg, kg, w, u, scores, 1.0, lasting, initial_state, True,
+                                       output_final_state)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, o, problem.tokens_packing, problem.tokens,
+                          problem.heads * problem.group_size * problem.value_dim, 0.0)
+    return o, final_state, h
+
+
+_chunk_kda_states = Operator(
+    name="chunk_kda_states",
+    inputs={"query": "Tensor", "key": "Tensor", "value": "Tensor", "gate": "Tensor", "beta": "Tensor", "scale": "float",
+            "initial_state": "Tensor?", "output_final_state": "bool", "l2_norm": "bool", "gate_logits": "bool",
+            "a_log": "Tensor?", "dt_bias": "Tensor?", "lower_bound": "float?", "beta_logits": "bool",
+            "double_beta": "bool", "cu_seqlens": "Tensor?", "chunk_size": "int"},
+    outputs=("o", "final_state", "h"),
+    results=3,
+    arguments=(
+        Bounds("cu_seqlens", "tokens", True, packs=True, read=True, cover=True),
+        Tensor("query", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("key", (("batch_size", "tokens", "heads", "key_dim"),), _IO, "io"),
+        Tensor("value", (("batch_size", "tokens", "heads * group_size", "value_dim"),), _IO, "io"),
+        Tensor("gate", (("batch_size", "tokens", "heads * group_size", "key_dim"),), _GATE_TYPE, "gate_type"),
+        Tensor("beta", (("batch_size", "tokens", "heads * group_size"),), _BETA_TYPE, "beta_type"),
+        Tensor("initial_state", (("batch_size", "heads * group_size", "key_dim", "value_dim"),), (torch.float32,),
+               optional=True),
+        Tensor("a_log", (("heads * group_size",),), (torch.float32,), optional=True, flat=True),
+        Tensor("dt_bias", (("heads * group_size * key_dim",),), (torch.float32,), optional=True, flat=True),
+        Size("chunk_size", "chunk_size"),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
+    layouts=_chunk_kda_states_layouts,
+    forward=_chunk_kda_states_forward,
+    differentiable=False,
+)
+_chunk_kda_states.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), "value_dim": Split(), },
+    {"query": (("batch_size", "tokens", "heads", "key_dim"),), "key": (("batch_size", "tokens", "heads", "key_dim"),),
+     "value": (("batch_size", "tokens", "heads", "value_dim"),),
+     "gate": (("batch_size", "tokens", "heads", "key_dim"),), "beta": (("batch_size", "tokens", "heads"),),
+     "initial_state": (("batch_size", "heads", "key_dim", "value_dim"),), "a_log": (("heads",),),
+     "dt_bias": (("heads",),), "o": (("batch_size", "tokens", "heads", "value_dim"),),
+     "final_state": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "h": (("batch_size", "chunks", "heads", "key_dim", "value_dim"),)},
+    ("a_log", "dt_bias"),
 )
 
 
@@ -434,6 +570,13 @@ _kda_state_summary_forward_from_prepared = Operator(
     forward=_kda_state_summary_forward_from_prepared_forward,
     differentiable=False,
 )
+_kda_state_summary_forward_from_prepared.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), },
+    {"key": (("batch_size", "tokens", "heads", "key_dim"),), "w": (("batch_size", "tokens", "heads", "key_dim"),),
+     "u": (("batch_size", "tokens", "heads", "value_dim"),), "gate": (("batch_size", "tokens", "heads", "key_dim"),),
+     "state_ext": (("batch_size", "heads", "key_dim", "value_dim"),),
+     "transition": (("batch_size", "heads", "key_dim", "key_dim"),)},
+)
 
 
 def kda_state_gradient_summary_from_prepared(query: torch.Tensor, key: torch.Tensor, w: torch.Tensor,
@@ -488,6 +631,14 @@ _kda_state_gradient_summary_from_prepared = Operator(
     layouts=_kda_state_gradient_summary_from_prepared_layouts,
     forward=_kda_state_gradient_summary_from_prepared_forward,
     differentiable=False,
+)
+_kda_state_gradient_summary_from_prepared.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), "value_dim": Split(), },
+    {"query": (("batch_size", "tokens", "heads", "key_dim"),), "key": (("batch_size", "tokens", "heads", "key_dim"),),
+     "w": (("batch_size", "tokens", "heads", "key_dim"),), "gate": (("batch_size", "tokens", "heads", "key_dim"),),
+     "grad_output": (("batch_size", "tokens", "heads", "value_dim"),),
+     "grad_value": (("batch_size", "tokens", "heads", "value_dim"),),
+     "grad_state_ext": (("batch_size", "heads", "key_dim", "value_dim"),)},
 )
 
 
@@ -585,6 +736,10 @@ _kda_prepare = Operator(
     forward=_kda_prepare_forward,
     differentiable=False,
 )
+_kda_prepare.sharding = Sharding(
+    {},
+    {},
+)
 
 
 def kda_summarise(kg: torch.Tensor, w: torch.Tensor, u: torch.Tensor, lasting: torch.Tensor,
@@ -635,6 +790,10 @@ _kda_summarise = Operator(
     forward=_kda_summarise_forward,
     differentiable=False,
 )
+_kda_summarise.sharding = Sharding(
+    {},
+    {},
+)
 
 
 def kda_scan(qg: torch.Tensor, kg: torch.Tensor, w: torch.Tensor, u: torch.Tensor, scores: torch.Tensor,
@@ -680,6 +839,10 @@ _kda_scan = Operator(
     layouts=_kda_scan_layouts,
     forward=_kda_scan_forward,
     differentiable=False,
+)
+_kda_scan.sharding = Sharding(
+    {},
+    {},
 )
 
 
@@ -766,6 +929,10 @@ _kda_replay = Operator(
     forward=_kda_replay_forward,
     differentiable=False,
 )
+_kda_replay.sharding = Sharding(
+    {},
+    {},
+)
 
 
 def kda_scan_back(qg: torch.Tensor, kg: torch.Tensor, w: torch.Tensor, do: torch.Tensor, dv_local: torch.Tensor,
@@ -822,6 +989,10 @@ _kda_scan_back = Operator(
     layouts=_kda_scan_back_layouts,
     forward=_kda_scan_back_forward,
     differentiable=False,
+)
+_kda_scan_back.sharding = Sharding(
+    {},
+    {},
 )
 
 
@@ -911,4 +1082,8 @@ _kda_finish = Operator(
     layouts=_kda_finish_layouts,
     forward=_kda_finish_forward,
     differentiable=False,
+)
+_kda_finish.sharding = Sharding(
+    {},
+    {},
 )

@@ -175,19 +175,23 @@ def _prepare_gates(q_ptr, k_ptr, gate_ptr, beta_ptr, a_log_ptr, dt_bias_ptr, f_p
                             if HAS_A_LOG:
                                 a_log_base = a_log_ptr + head * group_size + group
                                 a_log = tl.load(a_log_base)
-                                rate = -tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                                chosen_2 = -tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
+                                                              tl.PropagateNan.ALL))
                             else:
-                                rate = tl.full([], -1.0, tl.float32)
-                            activated = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate * z)))
+                                chosen_2 = tl.full([GATES_DIM], -1.0, tl.float32)
+                            rate = chosen_2
+                            activated = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate[None, :] * z)))
                         else:
                             if HAS_A_LOG:
                                 a_log_base = a_log_ptr + head * group_size + group
                                 a_log = tl.load(a_log_base)
-                                rate = -tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                                chosen_2 = -tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
+                                                              tl.PropagateNan.ALL))
                             else:
-                                rate = tl.full([], -1.0, tl.float32)
+                                chosen_2 = tl.full([GATES_DIM], -1.0, tl.float32)
+                            rate = chosen_2
                             small = tl.exp(tl.abs(z) * -1.0)
-                            activated = (1.4426950408889634 * rate
+                            activated = ((1.4426950408889634 * rate)[None, :]
                                          * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
                                             + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
                                                                     tl.PropagateNan.ALL),
@@ -960,19 +964,23 @@ def _weigh_gates(q_ptr, k_ptr, gate_ptr, a_log_ptr, dt_bias_ptr, f_ptr, A_ptr, q
                             if HAS_A_LOG:
                                 a_log_base = a_log_ptr + head * group_size + group
                                 a_log = tl.load(a_log_base)
-                                rate = -tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                                chosen_2 = -tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
+                                                              tl.PropagateNan.ALL))
                             else:
-                                rate = tl.full([], -1.0, tl.float32)
-                            activated = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate * z)))
+                                chosen_2 = tl.full([GATES_DIM], -1.0, tl.float32)
+                            rate = chosen_2
+                            activated = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate[None, :] * z)))
                         else:
                             if HAS_A_LOG:
                                 a_log_base = a_log_ptr + head * group_size + group
                                 a_log = tl.load(a_log_base)
-                                rate = -tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                                chosen_2 = -tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
+                                                              tl.PropagateNan.ALL))
                             else:
-                                rate = tl.full([], -1.0, tl.float32)
+                                chosen_2 = tl.full([GATES_DIM], -1.0, tl.float32)
+                            rate = chosen_2
                             small = tl.exp(tl.abs(z) * -1.0)
-                            activated = (1.4426950408889634 * rate
+                            activated = ((1.4426950408889634 * rate)[None, :]
                                          * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
                                             + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
                                                                     tl.PropagateNan.ALL),
@@ -1584,19 +1592,23 @@ def _key_gradients_gates(gate_ptr, a_log_ptr, dt_bias_ptr, token_ends_ptr, chunk
                             if HAS_A_LOG:
                                 a_log_base = a_log_ptr + head * group_size + group
                                 a_log = tl.load(a_log_base)
-                                rate = -tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                                chosen_2 = -tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
+                                                              tl.PropagateNan.ALL))
                             else:
-                                rate = tl.full([], -1.0, tl.float32)
-                            activated = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate * z)))
+                                chosen_2 = tl.full([GATES_DIM], -1.0, tl.float32)
+                            rate = chosen_2
+                            activated = lower_bound * (1.4426950408889634 / (1.0 + tl.exp(rate[None, :] * z)))
                         else:
                             if HAS_A_LOG:
                                 a_log_base = a_log_ptr + head * group_size + group
                                 a_log = tl.load(a_log_base)
-                                rate = -tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                                chosen_2 = -tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
+                                                              tl.PropagateNan.ALL))
                             else:
-                                rate = tl.full([], -1.0, tl.float32)
+                                chosen_2 = tl.full([GATES_DIM], -1.0, tl.float32)
+                            rate = chosen_2
                             small = tl.exp(tl.abs(z) * -1.0)
-                            activated = (1.4426950408889634 * rate
+                            activated = ((1.4426950408889634 * rate)[None, :]
                                          * (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
                                             + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
                                                                     tl.PropagateNan.ALL),
@@ -2136,24 +2148,28 @@ def _key_gradients_logits(gate_ptr, a_log_ptr, dt_bias_ptr, dgate_ptr, token_end
                             if HAS_A_LOG:
                                 a_log_base = a_log_ptr + head * group_size + group
                                 a_log = tl.load(a_log_base)
-                                rate = tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                                chosen = tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
+                                                           tl.PropagateNan.ALL))
                             else:
-                                rate = tl.full([], 1.0, tl.float32)
-                            small = tl.exp(-rate * tl.abs(z))
-                            by_gate = lower_bound * (rate * small) / ((1.0 + small) * (1.0 + small))
+                                chosen = tl.full([LOGITS_DIM], 1.0, tl.float32)
+                            rate = chosen
+                            small = tl.exp((-rate)[None, :] * tl.abs(z))
+                            by_gate = lower_bound * (rate[None, :] * small) / ((1.0 + small) * (1.0 + small))
                         else:
                             if HAS_A_LOG:
                                 a_log_base = a_log_ptr + head * group_size + group
                                 a_log = tl.load(a_log_base)
-                                rate = tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                                chosen = tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
+                                                           tl.PropagateNan.ALL))
                             else:
-                                rate = tl.full([], 1.0, tl.float32)
+                                chosen = tl.full([LOGITS_DIM], 1.0, tl.float32)
+                            rate = chosen
                             small = tl.exp(tl.abs(z) * -1.0)
                             soft = (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
                                     + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
                                                             tl.PropagateNan.ALL),
                                                  small, tl.PropagateNan.ALL))
-                            pull = tl.where(-rate * soft < -150.0, 0.0, -rate)
+                            pull = tl.where((-rate)[None, :] * soft < -150.0, 0.0, (-rate)[None, :])
                             by_gate = pull * tl.sigmoid(z)
                         dz = dg * by_gate
                     else:
@@ -2193,24 +2209,28 @@ def _key_gradients_logits(gate_ptr, a_log_ptr, dt_bias_ptr, dgate_ptr, token_end
                             if HAS_A_LOG:
                                 a_log_base = a_log_ptr + head * group_size + group
                                 a_log = tl.load(a_log_base)
-                                rate = tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                                chosen = tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
+                                                           tl.PropagateNan.ALL))
                             else:
-                                rate = tl.full([], 1.0, tl.float32)
-                            small = tl.exp(-rate * tl.abs(z))
-                            by_gate = lower_bound * (rate * small) / ((1.0 + small) * (1.0 + small))
+                                chosen = tl.full([LOGITS_DIM], 1.0, tl.float32)
+                            rate = chosen
+                            small = tl.exp((-rate)[None, :] * tl.abs(z))
+                            by_gate = lower_bound * (rate[None, :] * small) / ((1.0 + small) * (1.0 + small))
                         else:
                             if HAS_A_LOG:
                                 a_log_base = a_log_ptr + head * group_size + group
                                 a_log = tl.load(a_log_base)
-                                rate = tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                                chosen = tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
+                                                           tl.PropagateNan.ALL))
                             else:
-                                rate = tl.full([], 1.0, tl.float32)
+                                chosen = tl.full([LOGITS_DIM], 1.0, tl.float32)
+                            rate = chosen
                             small = tl.exp(tl.abs(z) * -1.0)
                             soft = (tl.maximum(z, 0.0, tl.PropagateNan.ALL)
                                     + tl.minimum(tl.maximum(tl.log(1.0 + small), small * (1.0 - 0.5 * small),
                                                             tl.PropagateNan.ALL),
                                                  small, tl.PropagateNan.ALL))
-                            pull = tl.where(-rate * soft < -150.0, 0.0, -rate)
+                            pull = tl.where((-rate)[None, :] * soft < -150.0, 0.0, (-rate)[None, :])
                             by_gate = pull * tl.sigmoid(z)
                         tl.atomic_add(dbias_base + dim, tl.sum(dg * by_gate, axis=0) * ATOMIC_SHARE, mask=dim_ok)
                         small = tl.exp(tl.abs(z) * -1.0)
@@ -2221,10 +2241,12 @@ def _key_gradients_logits(gate_ptr, a_log_ptr, dt_bias_ptr, dgate_ptr, token_end
                         if HAS_A_LOG:
                             a_log_base = a_log_ptr + head * group_size + group
                             a_log = tl.load(a_log_base)
-                            rate_2 = tl.exp(tl.minimum(a_log, 80.0, tl.PropagateNan.ALL))
+                            chosen_2 = tl.exp(tl.minimum(tl.where(dim.to(tl.float32) >= 0, a_log, 0.0), 80.0,
+                                                         tl.PropagateNan.ALL))
                         else:
-                            rate_2 = tl.full([], 1.0, tl.float32)
-                        pull = tl.where(-rate_2 * soft < -150.0, 0.0, -rate_2)
+                            chosen_2 = tl.full([LOGITS_DIM], 1.0, tl.float32)
+                        rate = chosen_2
+                        pull = tl.where((-rate)[None, :] * soft < -150.0, 0.0, (-rate)[None, :])
                         if HAS_LOWER_BOUND:
                             to_rate = by_gate * z
                         else:

@@ -10,9 +10,10 @@ from ..arguments import Bounds, Extent, Layout, Tensor
 from ..autograd import Operator
 from ..device import device_of
 from ..ragged import token_chunks
+from ..sharding import Sharding, Split
 from . import launch
 
-__all__ = ["latent_sparse_attention"]
+__all__ = ["latent_sparse_attention", "latent_sparse_attention_grad"]
 
 _EXTENTS = {
     "batch_size": Extent(0, 16777216),
@@ -94,16 +95,16 @@ def _latent_sparse_attention_backward(device, problem, query, query_rope, key, k
         dq_rope = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.rope_dim),
                                problem.io)
         for chunk in token_chunks(problem, "tokens", 4 * problem.topk * problem.heads):
-            ds, _, _, _ = launch.key_gradients_apart(device, chunk.problem, chunk.of(query, -4, -3),
-                                                     chunk.of(query_rope, -4, -3), key, key_rope, value,
-                                                     chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                                     chunk.of(dout, -4, -3), chunk.of(lse, -3, -2),
-                                                     chunk.of(delta, -3, -2), scale, dkey=key_sums, dkey_rope=rope_sums,
-                                                     dvalue=value_sums)
+            dscores, _, _, _ = launch.key_gradients_apart(device, chunk.problem, chunk.of(query, -4, -3),
+                                                          chunk.of(query_rope, -4, -3), key, key_rope, value,
+                                                          chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
+                                                          chunk.of(dout, -4, -3), chunk.of(lse, -3, -2),
+                                                          chunk.of(delta, -3, -2), scale, dkey=key_sums,
+                                                          dkey_rope=rope_sums, dvalue=value_sums)
             launch.query_gradient(device, chunk.problem, key, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                  ds, common, dq=chunk.of(dq, -4, -3))
+                                  dscores, common, dq=chunk.of(dq, -4, -3))
             launch.rope_gradient(device, chunk.problem, key_rope, chunk.of(sparse_indices, -4, -3),
-                                 chunk.of(reach, -2, -1), ds, common_ropes, dq_rope=chunk.of(dq_rope, -4, -3))
+                                 chunk.of(reach, -2, -1), dscores, common_ropes, dq_rope=chunk.of(dq_rope, -4, -3))
     if device.target == "ascend" and value is not None:
         dvalue = launch.to_io_sequence_past_dim(device, problem, value_sums)
     if device.target == "ascend" and value is None:
@@ -119,16 +120,16 @@ def _latent_sparse_attention_backward(device, problem, query, query_rope, key, k
         dq_rope = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.rope_dim),
                                problem.io)
         for chunk in token_chunks(problem, "tokens", 4 * problem.topk * problem.heads):
-            ds, _, _, _ = launch.key_gradients_apart(device, chunk.problem, chunk.of(query, -4, -3),
-                                                     chunk.of(query_rope, -4, -3), key, key_rope, value,
-                                                     chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                                     chunk.of(dout, -4, -3), chunk.of(lse, -3, -2),
-                                                     chunk.of(delta, -3, -2), scale, dkey=key_sums, dkey_rope=rope_sums,
-                                                     dvalue=value_sums)
+            dscores, _, _, _ = launch.key_gradients_apart(device, chunk.problem, chunk.of(query, -4, -3),
+                                                          chunk.of(query_rope, -4, -3), key, key_rope, value,
+                                                          chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
+                                                          chunk.of(dout, -4, -3), chunk.of(lse, -3, -2),
+                                                          chunk.of(delta, -3, -2), scale, dkey=key_sums,
+                                                          dkey_rope=rope_sums, dvalue=value_sums)
             launch.query_gradient(device, chunk.problem, key, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                  ds, common, dq=chunk.of(dq, -4, -3))
+                                  dscores, common, dq=chunk.of(dq, -4, -3))
             launch.rope_gradient(device, chunk.problem, key_rope, chunk.of(sparse_indices, -4, -3),
-                                 chunk.of(reach, -2, -1), ds, common_ropes, dq_rope=chunk.of(dq_rope, -4, -3))
+                                 chunk.of(reach, -2, -1), dscores, common_ropes, dq_rope=chunk.of(dq_rope, -4, -3))
     if device.target == "cuda" and value is not None:
         dvalue = launch.to_io_sequence_past_dim(device, problem, value_sums)
     if device.target == "cuda" and value is None:
@@ -190,4 +191,181 @@ _latent_sparse_attention = Operator(
     saved=("out", "tops", "totals", "reach"),
     cotangents=("out",),
     gradients=("query", "query_rope", "key", "key_rope", "value"),
+)
+_latent_sparse_attention.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), },
+    {"query": (("batch_size", "tokens", "heads", "head_dim"),),
+     "query_rope": (("batch_size", "tokens", "heads", "rope_dim"),), "key": (("batch_size", "keys", "1", "head_dim"),),
+     "key_rope": (("batch_size", "keys", "1", "rope_dim"),), "sparse_indices": (("batch_size", "tokens", "1", "topk"),),
+     "value": (("batch_size", "keys", "1", "head_dim"),), "seqused_q": (("batch_size",),),
+     "seqused_kv": (("batch_size",),), "out": (("batch_size", "tokens", "heads", "head_dim"),),
+     "tops": (("batch_size", "1", "tokens", "heads"),), "totals": (("batch_size", "1", "tokens", "heads"),)},
+)
+
+
+def latent_sparse_attention_grad(
+    query: torch.Tensor, query_rope: torch.Tensor, key: torch.Tensor, key_rope: torch.Tensor,
+    sparse_indices: torch.Tensor, scale: float, dout: torch.Tensor, out: torch.Tensor, softmax_max: torch.Tensor,
+    softmax_sum: torch.Tensor, *, value: torch.Tensor | None = None, causal: bool = True,
+    query_ends: torch.Tensor | None = None, key_ends: torch.Tensor | None = None, seqused_q: torch.Tensor | None = None,
+    seqused_kv: torch.Tensor | None = None, layout: str = "BSND"
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """The gradients of query, query_rope, key, key_rope and value, or None for the last.
+
+    The output and the statistics may be those of a softmax over more keys, as when each rank has some of them.
+    """
+    query_ends = _conversions.from_list("query_ends", query_ends, query)
+    key_ends = _conversions.from_list("key_ends", key_ends, query)
+    seqused_q = _conversions.from_list("seqused_q", seqused_q, query)
+    seqused_kv = _conversions.from_list("seqused_kv", seqused_kv, query)
+    query, query_rope, key, key_rope = _conversions.autocast((query, query_rope, key, key_rope))
+    dout, out, value = _conversions.autocast((dout, out, value))
+    softmax_max, softmax_sum = _conversions.widened((softmax_max, softmax_sum))
+    sparse_indices, seqused_q, seqused_kv = _conversions.narrowed((sparse_indices, seqused_q, seqused_kv))
+    layout = _checks.is_packed("layout", layout, ("BSND", "TND"))
+    problem = _latent_sparse_attention_grad.bind(layout, query, query_rope, key, key_rope, sparse_indices, dout, out,
+                                                 softmax_max, softmax_sum, value, query_ends, key_ends, seqused_q,
+                                                 seqused_kv)
+    scale = _checks.real("scale", scale)
+    causal = _checks.boolean("causal", causal)
+    dq, dq_rope, dkey, dkey_rope, dvalue = _latent_sparse_attention_grad(problem, query, query_rope, key, key_rope,
+                                                                         sparse_indices, scale, dout, out, softmax_max,
+                                                                         softmax_sum, value, causal, query_ends,
+                                                                         key_ends, seqused_q, seqused_kv, layout)
+    return dq, dq_rope, dkey, dkey_rope, dvalue if value is not None else None
+
+
+def _latent_sparse_attention_grad_layouts(problem, query, query_rope, key, key_rope, sparse_indices, scale, dout, out,
+                                          softmax_max, softmax_sum, value, causal, query_ends, key_ends, seqused_q,
+                                          seqused_kv, layout):
+    return [((*problem.tokens_packing.batch, problem.tokens, problem.heads, problem.head_dim), problem.io),
+            ((*problem.tokens_packing.batch, problem.tokens, problem.heads, problem.rope_dim), problem.io),
+            ((*problem.keys_packing.batch, problem.keys, 1, problem.head_dim), problem.io),
+            ((*problem.keys_packing.batch, problem.keys, 1, problem.rope_dim), problem.io),
+            ((*problem.keys_packing.batch, problem.keys, 1, problem.head_dim), problem.io) if value is not None
+            else None]
+
+
+def _latent_sparse_attention_grad_forward(device, problem, query, query_rope, key, key_rope, sparse_indices, scale,
+                                          dout, out, softmax_max, softmax_sum, value, causal, query_ends, key_ends,
+                                          seqused_q, seqused_kv, layout):
+    dvalue = None
+    reach = launch.find_reach(device, problem, seqused_q, seqused_kv, causal)
+    lse, delta = launch.row_terms(device, problem, out, dout, softmax_max, softmax_sum)
+    if device.target == "ascend" and value is not None:
+        key_sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.head_dim), torch.float32)
+        rope_sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.rope_dim), torch.float32)
+        value_sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.head_dim), torch.float32)
+        dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
+        dq_rope = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.rope_dim),
+                               problem.io)
+        for chunk in token_chunks(problem, "tokens", 4 * problem.topk * problem.heads):
+            dscores, _, _, _ = launch.key_gradients_apart(device, chunk.problem, chunk.of(query, -4, -3),
+                                                          chunk.of(query_rope, -4, -3), key, key_rope, value,
+                                                          chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
+                                                          chunk.of(dout, -4, -3), chunk.of(lse, -3, -2),
+                                                          chunk.of(delta, -3, -2), scale, dkey=key_sums,
+                                                          dkey_rope=rope_sums, dvalue=value_sums)
+            launch.query_gradient(device, chunk.problem, key, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
+                                  dscores, None, dq=chunk.of(dq, -4, -3))
+            launch.rope_gradient(device, chunk.problem, key_rope, chunk.of(sparse_indices, -4, -3),
+                                 chunk.of(reach, -2, -1), dscores, None, dq_rope=chunk.of(dq_rope, -4, -3))
+    if device.target == "ascend" and value is not None:
+        dvalue = launch.to_io_sequence_past_dim(device, problem, value_sums)
+    if device.target == "ascend" and value is None:
+        dq, dq_rope, _, key_sums, rope_sums = launch.all_gradients(device, problem, query, query_rope, key, key_rope,
+                                                                   sparse_indices, reach, dout, lse, delta, scale)
+    if device.target == "cuda" and value is not None:
+        key_sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.head_dim), torch.float32)
+        rope_sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.rope_dim), torch.float32)
+        value_sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.head_dim), torch.float32)
+        dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
+        dq_rope = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.rope_dim),
+                               problem.io)
+        for chunk in token_chunks(problem, "tokens", 4 * problem.topk * problem.heads):
+            dscores, _, _, _ = launch.key_gradients_apart(device, chunk.problem, chunk.of(query, -4, -3),
+                                                          chunk.of(query_rope, -4, -3), key, key_rope, value,
+                                                          chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
+                                                          chunk.of(dout, -4, -3), chunk.of(lse, -3, -2),
+                                                          chunk.of(delta, -3, -2), scale, dkey=key_sums,
+                                                          dkey_rope=rope_sums, dvalue=value_sums)
+            launch.query_gradient(device, chunk.problem, key, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
+                                  dscores, None, dq=chunk.of(dq, -4, -3))
+            launch.rope_gradient(device, chunk.problem, key_rope, chunk.of(sparse_indices, -4, -3),
+                                 chunk.of(reach, -2, -1), dscores, None, dq_rope=chunk.of(dq_rope, -4, -3))
+    if device.target == "cuda" and value is not None:
+        dvalue = launch.to_io_sequence_past_dim(device, problem, value_sums)
+    if device.target == "cuda" and value is None:
+        key_sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.head_dim), torch.float32)
+        rope_sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.rope_dim), torch.float32)
+        dq = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
+        dq_rope = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.rope_dim),
+                               problem.io)
+        for chunk in token_chunks(problem, "tokens", 4 * problem.topk * problem.heads):
+            ds, _, _ = launch.key_gradients(device, chunk.problem, chunk.of(query, -4, -3),
+                                            chunk.of(query_rope, -4, -3), key, key_rope,
+                                            chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
+                                            chunk.of(dout, -4, -3), chunk.of(lse, -3, -2), chunk.of(delta, -3, -2),
+                                            scale, dkey=key_sums, dkey_rope=rope_sums)
+            launch.query_gradient(device, chunk.problem, key, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
+                                  ds, None, dq=chunk.of(dq, -4, -3))
+            launch.rope_gradient(device, chunk.problem, key_rope, chunk.of(sparse_indices, -4, -3),
+                                 chunk.of(reach, -2, -1), ds, None, dq_rope=chunk.of(dq_rope, -4, -3))
+    del reach, lse, delta
+    dkey = launch.to_io_sequence_past_dim(device, problem, key_sums)
+    dkey_rope = launch.to_io_sequence_past_rope(device, problem, rope_sums)
+    if problem.tokens_packing.has_tail:
+        _ragged.fill_tail(device, dq, problem.tokens_packing, problem.tokens, problem.heads * problem.head_dim, 0.0)
+        _ragged.fill_tail(device, dq_rope, problem.tokens_packing, problem.tokens, problem.heads * problem.rope_dim,
+                          0.0)
+    if problem.keys_packing.has_tail:
+        _ragged.fill_tail(device, dkey, problem.keys_packing, problem.keys, problem.head_dim, 0.0)
+        _ragged.fill_tail(device, dkey_rope, problem.keys_packing, problem.keys, problem.rope_dim, 0.0)
+    if problem.keys_packing.has_tail and value is not None:
+        _ragged.fill_tail(device, dvalue, problem.keys_packing, problem.keys, problem.head_dim, 0.0)
+    return dq, dq_rope, dkey, dkey_rope, dvalue
+
+
+_latent_sparse_attention_grad = Operator(
+    name="latent_sparse_attention_grad",
+    inputs={"query": "Tensor", "query_rope": "Tensor", "key": "Tensor", "key_rope": "Tensor",
+            "sparse_indices": "Tensor", "scale": "float", "dout": "Tensor", "out": "Tensor", "softmax_max": "Tensor",
+            "softmax_sum": "Tensor", "value": "Tensor?", "causal": "bool", "query_ends": "Tensor?",
+            "key_ends": "Tensor?", "seqused_q": "Tensor?", "seqused_kv": "Tensor?", "layout": "bool"},
+    outputs=("dq", "dq_rope", "dkey", "dkey_rope", "dvalue"),
+    results=5,
+    arguments=(
+        Layout("layout"),
+        Tensor("query", (("batch_size", "tokens", "heads", "head_dim"),), _IO, "io"),
+        Tensor("query_rope", (("batch_size", "tokens", "heads", "rope_dim"),), _IO, "io"),
+        Tensor("key", (("batch_size", "keys", "1", "head_dim"),), _IO, "io"),
+        Tensor("key_rope", (("batch_size", "keys", "1", "rope_dim"),), _IO, "io"),
+        Tensor("sparse_indices", (("batch_size", "tokens", "1", "topk"),), (torch.int32,)),
+        Tensor("dout", (("batch_size", "tokens", "heads", "head_dim"),), _IO, "io"),
+        Tensor("out", (("batch_size", "tokens", "heads", "head_dim"),), _IO, "io"),
+        Tensor("softmax_max", (("batch_size", "1", "tokens", "heads"),), (torch.float32,)),
+        Tensor("softmax_sum", (("batch_size", "1", "tokens", "heads"),), (torch.float32,)),
+        Tensor("value", (("batch_size", "keys", "1", "head_dim"),), _IO, "io", optional=True),
+        Bounds("query_ends", "tokens", False),
+        Bounds("key_ends", "keys", False),
+        Tensor("seqused_q", (("batch_size",),), (torch.int32,), optional=True),
+        Tensor("seqused_kv", (("batch_size",),), (torch.int32,), optional=True),
+    ),
+    sizes=(_EXTENTS, launch.Problem),
+    device=lambda query, *_: device_of(query),
+    layouts=_latent_sparse_attention_grad_layouts,
+    forward=_latent_sparse_attention_grad_forward,
+    differentiable=False,
+)
+_latent_sparse_attention_grad.sharding = Sharding(
+    {"batch_size": Split(), },
+    {"query": (("batch_size", "tokens", "heads", "head_dim"),),
+     "query_rope": (("batch_size", "tokens", "heads", "rope_dim"),), "key": (("batch_size", "keys", "1", "head_dim"),),
+     "key_rope": (("batch_size", "keys", "1", "rope_dim"),), "sparse_indices": (("batch_size", "tokens", "1", "topk"),),
+     "dout": (("batch_size", "tokens", "heads", "head_dim"),), "out": (("batch_size", "tokens", "heads", "head_dim"),),
+     "softmax_max": (("batch_size", "1", "tokens", "heads"),), "softmax_sum": (("batch_size", "1", "tokens", "heads"),),
+     "value": (("batch_size", "keys", "1", "head_dim"),), "seqused_q": (("batch_size",),),
+     "seqused_kv": (("batch_size",),), "dq": (("batch_size", "tokens", "heads", "head_dim"),),
+     "dq_rope": (("batch_size", "tokens", "heads", "rope_dim"),), "dkey": (("batch_size", "keys", "1", "head_dim"),),
+     "dkey_rope": (("batch_size", "keys", "1", "rope_dim"),), "dvalue": (("batch_size", "keys", "1", "head_dim"),)},
 )

@@ -706,9 +706,9 @@ def _all_gradients_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, token_en
                 idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                 first_row = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM // HEAD_DIM, tl.int32)
                 idx_f32 = idx.to(tl.float32)
-                live = (idx_f32 >= 0) & (idx_f32 < past_end)
                 tl.store(dkey_places_ptr + entry + tl.arange(0, SCATTER_SLOT),
-                         tl.where(live, idx.to(tl.int32) * tl.cast(HEAD_DIM // HEAD_DIM, tl.int32) + first_row, -1),
+                         tl.where((idx_f32 >= 0) & (idx_f32 < past_end),
+                                  idx.to(tl.int32) * tl.cast(HEAD_DIM // HEAD_DIM, tl.int32) + first_row, -1),
                          mask=slot_ok)
             else:
                 first = slot_start + core * SLOT_SHARE + slot_tile
@@ -735,9 +735,9 @@ def _all_gradients_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, token_en
                 idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                 first_row = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM // ROPE_DIM, tl.int32)
                 idx_f32 = idx.to(tl.float32)
-                live = (idx_f32 >= 0) & (idx_f32 < past_end)
                 tl.store(dkey_rope_places_ptr + entry + tl.arange(0, SCATTER_SLOT),
-                         tl.where(live, idx.to(tl.int32) * tl.cast(ROPE_DIM // ROPE_DIM, tl.int32) + first_row, -1),
+                         tl.where((idx_f32 >= 0) & (idx_f32 < past_end),
+                                  idx.to(tl.int32) * tl.cast(ROPE_DIM // ROPE_DIM, tl.int32) + first_row, -1),
                          mask=slot_ok)
             else:
                 first = slot_start + core * SLOT_SHARE + slot_tile
@@ -952,7 +952,7 @@ def to_io_sequence_past_dim(x_ptr, y_ptr, past_ends_ptr, tasks, batch_size, keys
             x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                         mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
             y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * HEAD_DIM
-            # round (spec.py:292)
+            # round (spec.py:289)
             tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                      mask=past_ok[:, None] & dim_ok[None, :])
 
@@ -979,7 +979,7 @@ def to_io_sequence_past_rope(x_ptr, y_ptr, past_ends_ptr, tasks, batch_size, key
             x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :],
                         mask=past_ok[:, None] & rope_ok[None, :], other=0.0)
             y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * ROPE_DIM
-            # round (spec.py:304)
+            # round (spec.py:315)
             tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :], x.to(IO),
                      mask=past_ok[:, None] & rope_ok[None, :])
 
@@ -1395,8 +1395,9 @@ def forward_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])
 def row_terms(out_ptr, dout_ptr, tops_ptr, totals_ptr, lse_ptr, delta_ptr, token_ends_ptr, tasks, batch_size, tokens,
-              dout_sequence_stride, dout_token_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-              DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr):
+              out_sequence_stride, out_token_stride, dout_sequence_stride, dout_token_stride, tops_sequence_stride,
+              tops_token_stride, totals_sequence_stride, totals_token_stride, HEADS: tl.constexpr,
+              HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token_number = task // HEAD_BLOCKS
@@ -1412,14 +1413,14 @@ def row_terms(out_ptr, dout_ptr, tops_ptr, totals_ptr, lse_ptr, delta_ptr, token
             head_ok = inside(head, HEADS, HEAD_BLOCK)
             dim = tl.arange(0, DIM_BLOCK)
             dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-            tops_base = tops_ptr + token_at * HEADS
+            tops_base = tops_ptr + token_row * tops_sequence_stride + (token_begin + token) * tops_token_stride
             tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-            totals_base = totals_ptr + token_at * HEADS
+            totals_base = totals_ptr + token_row * totals_sequence_stride + (token_begin + token) * totals_token_stride
             totals = tl.load(totals_base + head, mask=head_ok, other=0.0)
             lse_base = lse_ptr + token_at * HEADS
             # terms (spec.py:89)
-            tl.store(lse_base + head, tops + tl.log(tl.maximum(totals, 1.0, tl.PropagateNan.ALL)), mask=head_ok)
-            out_base = out_ptr + token_at * HEADS * HEAD_DIM
+            tl.store(lse_base + head, tops + tl.log(tl.where(totals == 0.0, 1.0, totals)), mask=head_ok)
+            out_base = out_ptr + token_row * out_sequence_stride + (token_begin + token) * out_token_stride
             out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                           other=0.0).to(tl.float32)
             dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
@@ -1856,9 +1857,9 @@ def _key_gradients_apart_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, dv
                 idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                 first_row = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM // HEAD_DIM, tl.int32)
                 idx_f32 = idx.to(tl.float32)
-                live = (idx_f32 >= 0) & (idx_f32 < past_end)
                 tl.store(dkey_places_ptr + entry + tl.arange(0, SCATTER_SLOT),
-                         tl.where(live, idx.to(tl.int32) * tl.cast(HEAD_DIM // HEAD_DIM, tl.int32) + first_row, -1),
+                         tl.where((idx_f32 >= 0) & (idx_f32 < past_end),
+                                  idx.to(tl.int32) * tl.cast(HEAD_DIM // HEAD_DIM, tl.int32) + first_row, -1),
                          mask=slot_ok)
             else:
                 first = slot_start + core * SLOT_SHARE + slot_tile
@@ -1885,9 +1886,9 @@ def _key_gradients_apart_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, dv
                 idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                 first_row = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM // ROPE_DIM, tl.int32)
                 idx_f32 = idx.to(tl.float32)
-                live = (idx_f32 >= 0) & (idx_f32 < past_end)
                 tl.store(dkey_rope_places_ptr + entry + tl.arange(0, SCATTER_SLOT),
-                         tl.where(live, idx.to(tl.int32) * tl.cast(ROPE_DIM // ROPE_DIM, tl.int32) + first_row, -1),
+                         tl.where((idx_f32 >= 0) & (idx_f32 < past_end),
+                                  idx.to(tl.int32) * tl.cast(ROPE_DIM // ROPE_DIM, tl.int32) + first_row, -1),
                          mask=slot_ok)
             else:
                 first = slot_start + core * SLOT_SHARE + slot_tile
@@ -1914,9 +1915,9 @@ def _key_gradients_apart_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, dv
                 idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
                 first_row = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM // HEAD_DIM, tl.int32)
                 idx_f32 = idx.to(tl.float32)
-                live = (idx_f32 >= 0) & (idx_f32 < past_end)
                 tl.store(dvalue_places_ptr + entry + tl.arange(0, SCATTER_SLOT),
-                         tl.where(live, idx.to(tl.int32) * tl.cast(HEAD_DIM // HEAD_DIM, tl.int32) + first_row, -1),
+                         tl.where((idx_f32 >= 0) & (idx_f32 < past_end),
+                                  idx.to(tl.int32) * tl.cast(HEAD_DIM // HEAD_DIM, tl.int32) + first_row, -1),
                          mask=slot_ok)
             else:
                 first = slot_start + core * SLOT_SHARE + slot_tile
@@ -2124,8 +2125,8 @@ def _query_gradient_queries(reach_ptr, ds_ptr, token_ends_ptr, past_ends_ptr, ro
 @triton.jit
 def _query_gradient_add(reach_ptr, ds_ptr, common_ptr, dq_ptr, token_ends_ptr, past_ends_ptr, acc_ring, part_ring,
                         excess_ring, batch_size, tokens, keys, token_origin, program, step, programs, block, core,
-                        HEADS, TOPK, HEAD_DIM, HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, ADD_HEAD, ADD_SLOT, SLOT_BLOCKS,
-                        DIM_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO):
+                        HEADS, TOPK, HEAD_DIM, HAS_COMMON, HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, ADD_HEAD, ADD_SLOT,
+                        SLOT_BLOCKS, DIM_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO):
     """add (spec.py:214): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     sequence, token, head_start, dim_start, _, _, token_at, token_length, _, _, _ = _query_gradient_task(
@@ -2176,11 +2177,14 @@ def _query_gradient_add(reach_ptr, ds_ptr, common_ptr, dq_ptr, token_ends_ptr, p
                 excess_base = excess_ring + slot_of_2 * HEAD_BLOCK
                 tl.store(excess_base + head_local, excess_next, mask=head_ok)
             if block == SLOT_BLOCKS - 1:
-                common_base = common_ptr + sequence * HEAD_DIM
-                common = tl.load(common_base + dim, mask=dim_ok, other=0.0)
+                if HAS_COMMON:
+                    common_base = common_ptr + sequence * HEAD_DIM
+                    common = tl.load(common_base + dim, mask=dim_ok, other=0.0)
+                    chosen = acc_next - excess_next[:, None] * common[None, :]
+                else:
+                    chosen = acc_next
                 dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
-                tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :],
-                         (acc_next - excess_next[:, None] * common[None, :]).to(IO),
+                tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], chosen.to(IO),
                          mask=head_ok[:, None] & dim_ok[None, :])
 
 
@@ -2188,9 +2192,9 @@ def _query_gradient_add(reach_ptr, ds_ptr, common_ptr, dq_ptr, token_ends_ptr, p
 def query_gradient(key_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_ptr, token_ends_ptr, past_ends_ptr, rows_ring,
                    acc_ring, part_ring, excess_ring, tasks, batch_size, tokens, keys, token_origin, key_sequence_stride,
                    key_past_stride, idx_sequence_stride, idx_token_stride, HEADS: tl.constexpr, TOPK: tl.constexpr,
-                   HEAD_DIM: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr,
-                   GATHER_SLOT: tl.constexpr, QUERIES_SLOT: tl.constexpr, ADD_HEAD: tl.constexpr,
-                   ADD_SLOT: tl.constexpr, VECTOR_CORES: tl.constexpr):
+                   HEAD_DIM: tl.constexpr, HAS_COMMON: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                   SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr, QUERIES_SLOT: tl.constexpr,
+                   ADD_HEAD: tl.constexpr, ADD_SLOT: tl.constexpr, VECTOR_CORES: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
@@ -2230,8 +2234,9 @@ def query_gradient(key_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_ptr, toke
                 al.sync_block_wait("cube", "vector", 1)  # part ready
                 _query_gradient_add(reach_ptr, ds_ptr, common_ptr, dq_ptr, token_ends_ptr, past_ends_ptr, acc_ring,
                                     part_ring, excess_ring, batch_size, tokens, keys, token_origin, program, step,
-                                    programs, block, core, HEADS, TOPK, HEAD_DIM, HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK,
-                                    ADD_HEAD, ADD_SLOT, SLOT_BLOCKS, DIM_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO)
+                                    programs, block, core, HEADS, TOPK, HEAD_DIM, HAS_COMMON, HEAD_BLOCK, DIM_BLOCK,
+                                    SLOT_BLOCK, ADD_HEAD, ADD_SLOT, SLOT_BLOCKS, DIM_BLOCKS, HEAD_BLOCKS, HEAD_SHARE,
+                                    IO)
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
                 tl.debug_barrier()
@@ -2340,8 +2345,8 @@ def _rope_gradient_queries(reach_ptr, ds_ptr, token_ends_ptr, past_ends_ptr, row
 @triton.jit
 def _rope_gradient_add(reach_ptr, ds_ptr, common_ptr, dq_rope_ptr, token_ends_ptr, past_ends_ptr, acc_ring, part_ring,
                        excess_ring, batch_size, tokens, keys, token_origin, program, step, programs, block, core, HEADS,
-                       TOPK, ROPE_DIM, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ADD_HEAD, ADD_SLOT, SLOT_BLOCKS, HEAD_BLOCKS,
-                       HEAD_SHARE, IO):
+                       TOPK, ROPE_DIM, HAS_COMMON, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ADD_HEAD, ADD_SLOT, SLOT_BLOCKS,
+                       HEAD_BLOCKS, HEAD_SHARE, IO):
     """add (spec.py:214): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     sequence, token, head_start, _, _, token_at, token_length, _, _, _ = _rope_gradient_task(
@@ -2390,11 +2395,14 @@ def _rope_gradient_add(reach_ptr, ds_ptr, common_ptr, dq_rope_ptr, token_ends_pt
                 excess_base = excess_ring + slot_of_2 * HEAD_BLOCK
                 tl.store(excess_base + head_local, excess_next, mask=head_ok)
             if block == SLOT_BLOCKS - 1:
-                common_base = common_ptr + sequence * ROPE_DIM
-                common = tl.load(common_base + rope, mask=rope_ok, other=0.0)
+                if HAS_COMMON:
+                    common_base = common_ptr + sequence * ROPE_DIM
+                    common = tl.load(common_base + rope, mask=rope_ok, other=0.0)
+                    chosen = acc_next - excess_next[:, None] * common[None, :]
+                else:
+                    chosen = acc_next
                 dq_rope_base = dq_rope_ptr + token_at * HEADS * ROPE_DIM
-                tl.store(dq_rope_base + head[:, None] * ROPE_DIM + rope[None, :],
-                         (acc_next - excess_next[:, None] * common[None, :]).to(IO),
+                tl.store(dq_rope_base + head[:, None] * ROPE_DIM + rope[None, :], chosen.to(IO),
                          mask=head_ok[:, None] & rope_ok[None, :])
 
 
@@ -2402,9 +2410,9 @@ def _rope_gradient_add(reach_ptr, ds_ptr, common_ptr, dq_rope_ptr, token_ends_pt
 def rope_gradient(key_rope_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_rope_ptr, token_ends_ptr, past_ends_ptr,
                   rows_ring, acc_ring, part_ring, excess_ring, tasks, batch_size, tokens, keys, token_origin,
                   key_rope_sequence_stride, key_rope_past_stride, idx_sequence_stride, idx_token_stride,
-                  HEADS: tl.constexpr, TOPK: tl.constexpr, ROPE_DIM: tl.constexpr, ROPE_BLOCK: tl.constexpr,
-                  HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr,
-                  QUERIES_SLOT: tl.constexpr, ADD_HEAD: tl.constexpr, ADD_SLOT: tl.constexpr,
+                  HEADS: tl.constexpr, TOPK: tl.constexpr, ROPE_DIM: tl.constexpr, HAS_COMMON: tl.constexpr,
+                  ROPE_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr,
+                  GATHER_SLOT: tl.constexpr, QUERIES_SLOT: tl.constexpr, ADD_HEAD: tl.constexpr, ADD_SLOT: tl.constexpr,
                   VECTOR_CORES: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
@@ -2444,8 +2452,8 @@ def rope_gradient(key_rope_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_rope_
                 al.sync_block_wait("cube", "vector", 1)  # part ready
                 _rope_gradient_add(reach_ptr, ds_ptr, common_ptr, dq_rope_ptr, token_ends_ptr, past_ends_ptr, acc_ring,
                                    part_ring, excess_ring, batch_size, tokens, keys, token_origin, program, step,
-                                   programs, block, core, HEADS, TOPK, ROPE_DIM, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
-                                   ADD_HEAD, ADD_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO)
+                                   programs, block, core, HEADS, TOPK, ROPE_DIM, HAS_COMMON, ROPE_BLOCK, HEAD_BLOCK,
+                                   SLOT_BLOCK, ADD_HEAD, ADD_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO)
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
                 tl.debug_barrier()

@@ -184,7 +184,8 @@ def key_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
                      dropes, mask=slot_ok[:, None] & rope_ok[None, :])
             first_row = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM // ROPE_DIM, tl.int32)
             tl.store(dkey_rope_places_ptr + entry + tl.arange(0, SLOT_BLOCK),
-                     tl.where(live, idx.to(tl.int32) * tl.cast(ROPE_DIM // ROPE_DIM, tl.int32) + first_row, -1),
+                     tl.where((idx >= 0) & (idx < past_end),
+                              idx.to(tl.int32) * tl.cast(ROPE_DIM // ROPE_DIM, tl.int32) + first_row, -1),
                      mask=slot_ok)
         else:
             dkey_rope_base = dkey_rope_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM
@@ -208,7 +209,8 @@ def key_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
                 first_row_2 = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM // HEAD_DIM,
                                       tl.int32)
                 tl.store(dkey_places_ptr + entry_2 + tl.arange(0, SLOT_BLOCK),
-                         tl.where(live, idx.to(tl.int32) * tl.cast(HEAD_DIM // HEAD_DIM, tl.int32) + first_row_2, -1),
+                         tl.where((idx >= 0) & (idx < past_end),
+                                  idx.to(tl.int32) * tl.cast(HEAD_DIM // HEAD_DIM, tl.int32) + first_row_2, -1),
                          mask=slot_ok)
             else:
                 dkey_base = dkey_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM
@@ -309,7 +311,8 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
                      dropes, mask=slot_ok[:, None] & rope_ok[None, :])
             first_row = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM // ROPE_DIM, tl.int32)
             tl.store(dkey_rope_places_ptr + entry + tl.arange(0, SLOT_BLOCK),
-                     tl.where(live, idx.to(tl.int32) * tl.cast(ROPE_DIM // ROPE_DIM, tl.int32) + first_row, -1),
+                     tl.where((idx >= 0) & (idx < past_end),
+                              idx.to(tl.int32) * tl.cast(ROPE_DIM // ROPE_DIM, tl.int32) + first_row, -1),
                      mask=slot_ok)
         else:
             dkey_rope_base = dkey_rope_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM
@@ -331,7 +334,8 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
                 first_row_2 = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM // HEAD_DIM,
                                       tl.int32)
                 tl.store(dkey_places_ptr + entry_2 + tl.arange(0, SLOT_BLOCK),
-                         tl.where(live, idx.to(tl.int32) * tl.cast(HEAD_DIM // HEAD_DIM, tl.int32) + first_row_2, -1),
+                         tl.where((idx >= 0) & (idx < past_end),
+                                  idx.to(tl.int32) * tl.cast(HEAD_DIM // HEAD_DIM, tl.int32) + first_row_2, -1),
                          mask=slot_ok)
             else:
                 dkey_base = dkey_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM
@@ -349,7 +353,8 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
                 first_row_2 = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM // HEAD_DIM,
                                       tl.int32)
                 tl.store(dvalue_places_ptr + entry_2 + tl.arange(0, SLOT_BLOCK),
-                         tl.where(live, idx.to(tl.int32) * tl.cast(HEAD_DIM // HEAD_DIM, tl.int32) + first_row_2, -1),
+                         tl.where((idx >= 0) & (idx < past_end),
+                                  idx.to(tl.int32) * tl.cast(HEAD_DIM // HEAD_DIM, tl.int32) + first_row_2, -1),
                          mask=slot_ok)
             else:
                 dvalue_base = dvalue_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM
@@ -363,7 +368,8 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
 def query_gradient(key_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_ptr, token_ends_ptr, past_ends_ptr, batch_size,
                    tokens, keys, token_origin, key_sequence_stride, key_past_stride, idx_sequence_stride,
                    idx_token_stride, HEADS: tl.constexpr, TOPK: tl.constexpr, HEAD_DIM: tl.constexpr,
-                   HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr):
+                   HAS_COMMON: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                   SLOT_BLOCK: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
@@ -409,11 +415,15 @@ def query_gradient(key_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_ptr, toke
             acc_next = tl.dot(tl.trans(ds), rows, acc, input_precision="tf32x3")
             excess_next = excess + tl.sum(ds.to(tl.float32), axis=0)
             acc, excess = acc_next, excess_next
-        common_base = common_ptr + sequence * HEAD_DIM
-        common = tl.load(common_base + dim, mask=dim_ok, other=0.0)
+        if HAS_COMMON:
+            common_base = common_ptr + sequence * HEAD_DIM
+            common = tl.load(common_base + dim, mask=dim_ok, other=0.0)
+            chosen = acc - excess[:, None] * common[None, :]
+        else:
+            chosen = acc
         dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
-        # finish (spec.py:225)
-        tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], (acc - excess[:, None] * common[None, :]).to(IO),
+        # finish (spec.py:226)
+        tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], chosen.to(IO),
                  mask=head_ok[:, None] & dim_ok[None, :])
 
 
@@ -439,7 +449,7 @@ def to_io_sequence_past_dim(x_ptr, y_ptr, past_ends_ptr, batch_size, keys, HEAD_
         x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                     mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
         y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * HEAD_DIM
-        # round (spec.py:292)
+        # round (spec.py:289)
         tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                  mask=past_ok[:, None] & dim_ok[None, :])
 
@@ -466,7 +476,7 @@ def to_io_sequence_past_rope(x_ptr, y_ptr, past_ends_ptr, batch_size, keys, ROPE
         x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :],
                     mask=past_ok[:, None] & rope_ok[None, :], other=0.0)
         y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * ROPE_DIM
-        # round (spec.py:304)
+        # round (spec.py:315)
         tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :], x.to(IO),
                  mask=past_ok[:, None] & rope_ok[None, :])
 
@@ -600,8 +610,9 @@ def forward_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens"])
 def row_terms(out_ptr, dout_ptr, tops_ptr, totals_ptr, lse_ptr, delta_ptr, token_ends_ptr, batch_size, tokens,
-              dout_sequence_stride, dout_token_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-              DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr):
+              out_sequence_stride, out_token_stride, dout_sequence_stride, dout_token_stride, tops_sequence_stride,
+              tops_token_stride, totals_sequence_stride, totals_token_stride, HEADS: tl.constexpr,
+              HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     task = tl.program_id(0)
     token_number = task // HEAD_BLOCKS
@@ -617,14 +628,14 @@ def row_terms(out_ptr, dout_ptr, tops_ptr, totals_ptr, lse_ptr, delta_ptr, token
         head_ok = inside(head, HEADS, HEAD_BLOCK)
         dim = tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
-        tops_base = tops_ptr + token_at * HEADS
+        tops_base = tops_ptr + token_row * tops_sequence_stride + (token_begin + token) * tops_token_stride
         tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
-        totals_base = totals_ptr + token_at * HEADS
+        totals_base = totals_ptr + token_row * totals_sequence_stride + (token_begin + token) * totals_token_stride
         totals = tl.load(totals_base + head, mask=head_ok, other=0.0)
         lse_base = lse_ptr + token_at * HEADS
         # terms (spec.py:89)
-        tl.store(lse_base + head, tops + tl.log(tl.maximum(totals, 1.0, tl.PropagateNan.ALL)), mask=head_ok)
-        out_base = out_ptr + token_at * HEADS * HEAD_DIM
+        tl.store(lse_base + head, tops + tl.log(tl.where(totals == 0.0, 1.0, totals)), mask=head_ok)
+        out_base = out_ptr + token_row * out_sequence_stride + (token_begin + token) * out_token_stride
         out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                       other=0.0).to(tl.float32)
         dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
@@ -709,7 +720,8 @@ def common_rope(key_rope_ptr, common_ptr, past_ends_ptr, keys, key_rope_sequence
 def rope_gradient(key_rope_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_rope_ptr, token_ends_ptr, past_ends_ptr,
                   batch_size, tokens, keys, token_origin, key_rope_sequence_stride, key_rope_past_stride,
                   idx_sequence_stride, idx_token_stride, HEADS: tl.constexpr, TOPK: tl.constexpr,
-                  ROPE_DIM: tl.constexpr, ROPE_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr):
+                  ROPE_DIM: tl.constexpr, HAS_COMMON: tl.constexpr, ROPE_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+                  SLOT_BLOCK: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
     IO: tl.constexpr = key_rope_ptr.dtype.element_ty
@@ -754,9 +766,13 @@ def rope_gradient(key_rope_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_rope_
             acc_next = tl.dot(tl.trans(ds), rows, acc, input_precision="tf32x3")
             excess_next = excess + tl.sum(ds.to(tl.float32), axis=0)
             acc, excess = acc_next, excess_next
-        common_base = common_ptr + sequence * ROPE_DIM
-        common = tl.load(common_base + rope, mask=rope_ok, other=0.0)
+        if HAS_COMMON:
+            common_base = common_ptr + sequence * ROPE_DIM
+            common = tl.load(common_base + rope, mask=rope_ok, other=0.0)
+            chosen = acc - excess[:, None] * common[None, :]
+        else:
+            chosen = acc
         dq_rope_base = dq_rope_ptr + token_at * HEADS * ROPE_DIM
-        # finish (spec.py:236)
-        tl.store(dq_rope_base + head[:, None] * ROPE_DIM + rope[None, :],
-                 (acc - excess[:, None] * common[None, :]).to(IO), mask=head_ok[:, None] & rope_ok[None, :])
+        # finish (spec.py:237)
+        tl.store(dq_rope_base + head[:, None] * ROPE_DIM + rope[None, :], chosen.to(IO),
+                 mask=head_ok[:, None] & rope_ok[None, :])

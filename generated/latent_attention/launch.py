@@ -193,23 +193,27 @@ def forward_apart(device: Device, problem: Problem, q, q_rope, key, key_rope, va
 
 @refitted(rules.sizes, rules.row_terms_ascend, "heads", "head_dim")
 def row_terms(device: Device, problem: Problem, out, dout, tops, totals):
-    out, tops, totals = _conversions.contiguous(out, tops, totals)
+    out = dense(out, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
     dout = dense(dout, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
+    tops = dense(tops, (problem.tokens_packing.rows, problem.tokens, problem.heads), 2)
+    totals = dense(totals, (problem.tokens_packing.rows, problem.tokens, problem.heads), 2)
     lse = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads), torch.float32)
     delta = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads), torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.row_terms_ascend, problem, device, problem.heads, problem.head_dim)
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
         device.launch(ascend_kernels.row_terms, tasks, min(tasks, device.cores * 2), out, dout, tops, totals, lse,
-                      delta, problem.tokens_packing.ends, tasks, problem.batch_size, problem.tokens, dout.stride(0),
-                      dout.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block,
+                      delta, problem.tokens_packing.ends, tasks, problem.batch_size, problem.tokens, out.stride(0),
+                      out.stride(1), dout.stride(0), dout.stride(1), tops.stride(0), tops.stride(1), totals.stride(0),
+                      totals.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block,
                       HEAD_BLOCK=size.head_block)
     else:
         size = rules.sizes(rules.row_terms_cuda, problem, device, problem.heads, problem.head_dim)
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
         device.launch(cuda_kernels.row_terms, tasks, tasks, out, dout, tops, totals, lse, delta,
-                      problem.tokens_packing.ends, problem.batch_size, problem.tokens, dout.stride(0), dout.stride(1),
-                      HEADS=problem.heads, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block,
+                      problem.tokens_packing.ends, problem.batch_size, problem.tokens, out.stride(0), out.stride(1),
+                      dout.stride(0), dout.stride(1), tops.stride(0), tops.stride(1), totals.stride(0),
+                      totals.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block,
                       HEAD_BLOCK=size.head_block, num_warps=size.num_warps, num_stages=size.num_stages,
                       enable_fp_fusion=True)
     return lse, delta
@@ -470,27 +474,29 @@ def query_gradient(device: Device, problem: Problem, key, idx, reach, ds, common
                       problem.tokens_packing.ends, problem.keys_packing.ends, problem.batch_size, problem.tokens,
                       problem.keys, problem.tokens_packing.origin, key.stride(0), key.stride(1), idx.stride(0),
                       idx.stride(1), HEADS=problem.heads, TOPK=problem.topk, HEAD_DIM=problem.head_dim,
-                      HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block, SLOT_BLOCK=size.slot_block,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
+                      HAS_COMMON=common is not None, HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block,
+                      SLOT_BLOCK=size.slot_block, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True, step="SLOT_BLOCK")
     else:
         size = rules.sizes(rules.query_gradient_ascend, problem, device, problem.heads, problem.topk, problem.head_dim)
         tasks = (problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
                  * cdiv(problem.head_dim, size.dim_block))
         programs = min(tasks, device.cores)
-        device.launch(
-            ascend_kernels.query_gradient, tasks, programs, key, idx, reach, ds, common, dq,
-            problem.tokens_packing.ends, problem.keys_packing.ends,
-            device.empty((programs * 2 * size.slot_block * size.dim_block,), problem.io),
-            device.empty((programs * 2 * size.head_block * size.dim_block if problem.topk > size.slot_block else 1,),
-                         torch.float32),
-            device.empty((programs * 2 * size.head_block * size.dim_block,), torch.float32),
-            device.empty((programs * 2 * size.head_block if problem.topk > size.slot_block else 1,), torch.float32),
-            tasks, problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin, key.stride(0),
-            key.stride(1), idx.stride(0), idx.stride(1), HEADS=problem.heads, TOPK=problem.topk,
-            HEAD_DIM=problem.head_dim, HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block, SLOT_BLOCK=size.slot_block,
-            GATHER_SLOT=size.gather_slot, QUERIES_SLOT=size.queries_slot, ADD_HEAD=size.add_head,
-            ADD_SLOT=size.add_slot, VECTOR_CORES=device.vector_cores, **device.manual_sync
-        )
+        device.launch(ascend_kernels.query_gradient, tasks, programs, key, idx, reach, ds, common, dq,
+                      problem.tokens_packing.ends, problem.keys_packing.ends,
+                      device.empty((programs * 2 * size.slot_block * size.dim_block,), problem.io),
+                      device.empty((programs * 2 * size.head_block * size.dim_block if problem.topk > size.slot_block
+                                    else 1,),
+                                   torch.float32),
+                      device.empty((programs * 2 * size.head_block * size.dim_block,), torch.float32),
+                      device.empty((programs * 2 * size.head_block if problem.topk > size.slot_block else 1,),
+                                   torch.float32),
+                      tasks, problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin,
+                      key.stride(0), key.stride(1), idx.stride(0), idx.stride(1), HEADS=problem.heads,
+                      TOPK=problem.topk, HEAD_DIM=problem.head_dim, HAS_COMMON=common is not None,
+                      HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block, SLOT_BLOCK=size.slot_block,
+                      GATHER_SLOT=size.gather_slot, QUERIES_SLOT=size.queries_slot, ADD_HEAD=size.add_head,
+                      ADD_SLOT=size.add_slot, VECTOR_CORES=device.vector_cores, **device.manual_sync)
     return dq
 
 
@@ -507,20 +513,21 @@ def rope_gradient(device: Device, problem: Problem, key_rope, idx, reach, ds, co
         size = rules.sizes(rules.rope_gradient_ascend, problem, device, problem.heads, problem.topk, problem.rope_dim)
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
         programs = min(tasks, device.cores)
-        device.launch(
-            ascend_kernels.rope_gradient, tasks, programs, key_rope, idx, reach, ds, common, dq_rope,
-            problem.tokens_packing.ends, problem.keys_packing.ends,
-            device.empty((programs * 2 * size.slot_block * size.rope_block,), problem.io),
-            device.empty((programs * 2 * size.head_block * size.rope_block if problem.topk > size.slot_block else 1,),
-                         torch.float32),
-            device.empty((programs * 2 * size.head_block * size.rope_block,), torch.float32),
-            device.empty((programs * 2 * size.head_block if problem.topk > size.slot_block else 1,), torch.float32),
-            tasks, problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin, key_rope.stride(0),
-            key_rope.stride(1), idx.stride(0), idx.stride(1), HEADS=problem.heads, TOPK=problem.topk,
-            ROPE_DIM=problem.rope_dim, ROPE_BLOCK=size.rope_block, HEAD_BLOCK=size.head_block,
-            SLOT_BLOCK=size.slot_block, GATHER_SLOT=size.gather_slot, QUERIES_SLOT=size.queries_slot,
-            ADD_HEAD=size.add_head, ADD_SLOT=size.add_slot, VECTOR_CORES=device.vector_cores, **device.manual_sync
-        )
+        device.launch(ascend_kernels.rope_gradient, tasks, programs, key_rope, idx, reach, ds, common, dq_rope,
+                      problem.tokens_packing.ends, problem.keys_packing.ends,
+                      device.empty((programs * 2 * size.slot_block * size.rope_block,), problem.io),
+                      device.empty((programs * 2 * size.head_block * size.rope_block if problem.topk > size.slot_block
+                                    else 1,),
+                                   torch.float32),
+                      device.empty((programs * 2 * size.head_block * size.rope_block,), torch.float32),
+                      device.empty((programs * 2 * size.head_block if problem.topk > size.slot_block else 1,),
+                                   torch.float32),
+                      tasks, problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin,
+                      key_rope.stride(0), key_rope.stride(1), idx.stride(0), idx.stride(1), HEADS=problem.heads,
+                      TOPK=problem.topk, ROPE_DIM=problem.rope_dim, HAS_COMMON=common is not None,
+                      ROPE_BLOCK=size.rope_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
+                      GATHER_SLOT=size.gather_slot, QUERIES_SLOT=size.queries_slot, ADD_HEAD=size.add_head,
+                      ADD_SLOT=size.add_slot, VECTOR_CORES=device.vector_cores, **device.manual_sync)
     else:
         size = rules.sizes(rules.rope_gradient_cuda, problem, device, problem.heads, problem.topk, problem.rope_dim)
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
@@ -528,8 +535,9 @@ def rope_gradient(device: Device, problem: Problem, key_rope, idx, reach, ds, co
                       problem.tokens_packing.ends, problem.keys_packing.ends, problem.batch_size, problem.tokens,
                       problem.keys, problem.tokens_packing.origin, key_rope.stride(0), key_rope.stride(1),
                       idx.stride(0), idx.stride(1), HEADS=problem.heads, TOPK=problem.topk, ROPE_DIM=problem.rope_dim,
-                      ROPE_BLOCK=size.rope_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
+                      HAS_COMMON=common is not None, ROPE_BLOCK=size.rope_block, HEAD_BLOCK=size.head_block,
+                      SLOT_BLOCK=size.slot_block, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True, step="SLOT_BLOCK")
     return dq_rope
 
 

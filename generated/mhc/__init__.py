@@ -9,6 +9,7 @@ from .. import arguments as _checks, conversions as _conversions
 from ..arguments import Extent, Size, Tensor
 from ..autograd import Operator
 from ..device import device_of
+from ..sharding import Sharding, Split
 from . import launch
 
 __all__ = ["npu_mhc_post", "npu_mhc_pre_clamp_sinkhorn", "npu_mhc_pre_sinkhorn"]
@@ -136,6 +137,13 @@ _npu_mhc_pre_clamp_sinkhorn = Operator(
     cotangents=("h_in", "h_post", "h_res"),
     gradients=("x", "phi", "alpha", "bias"),
 )
+_npu_mhc_pre_clamp_sinkhorn.sharding = Sharding(
+    {"tokens": Split(), },
+    {"x": (("tokens", "hc_mult", "width"),), "h_in": (("tokens", "width"),), "h_post": (("tokens", "hc_mult"),),
+     "h_res": (("tokens", "hc_mult"),), "h_pre": (("tokens", "hc_mult"),), "hc": (("tokens", "feature_size"),),
+     "inv_rms": (("tokens", "1"),), "sums": (("num_iters", "tokens", "hc_mult"),),
+     "norms": (("num_iters", "tokens", "hc_mult", "hc_mult"),), "logits": (("tokens", "hc_mult", "hc_mult"),)},
+)
 
 
 def npu_mhc_pre_sinkhorn(x: torch.Tensor, phi: torch.Tensor, alpha: torch.Tensor, bias: torch.Tensor, *,
@@ -242,6 +250,13 @@ _npu_mhc_pre_sinkhorn = Operator(
     cotangents=("h_in", "h_post", "h_res"),
     gradients=("x", "phi", "alpha", "bias"),
 )
+_npu_mhc_pre_sinkhorn.sharding = Sharding(
+    {"tokens": Split(), },
+    {"x": (("tokens", "hc_mult", "width"),), "h_in": (("tokens", "width"),), "h_post": (("tokens", "hc_mult"),),
+     "h_res": (("tokens", "hc_mult"),), "h_pre": (("tokens", "hc_mult"),), "hc": (("tokens", "feature_size"),),
+     "inv_rms": (("tokens", "1"),), "sums": (("num_iters", "tokens", "hc_mult"),),
+     "norms": (("num_iters", "tokens", "hc_mult", "hc_mult"),)},
+)
 
 
 def npu_mhc_post(x: torch.Tensor, h_res: torch.Tensor, h_out: torch.Tensor, h_post: torch.Tensor) -> torch.Tensor:
@@ -286,4 +301,9 @@ _npu_mhc_post = Operator(
     saved=(),
     cotangents=("y",),
     gradients=("x", "h_res", "h_out", "h_post"),
+)
+_npu_mhc_post.sharding = Sharding(
+    {"tokens": Split(), "width": Split(), },
+    {"x": (("tokens", "hc_mult", "width"),), "h_res": (("tokens", "hc_mult", "hc_mult"), ("tokens", "hc_mult")),
+     "h_out": (("tokens", "width"),), "h_post": (("tokens", "hc_mult"),), "y": (("tokens", "hc_mult", "width"),)},
 )

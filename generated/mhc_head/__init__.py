@@ -9,6 +9,7 @@ from .. import arguments as _checks, conversions as _conversions
 from ..arguments import Extent, Tensor
 from ..autograd import Operator
 from ..device import device_of
+from ..sharding import Sharding, Split
 from . import launch
 
 __all__ = ["mhc_head"]
@@ -44,37 +45,40 @@ def _mhc_head_layouts(problem, x, weight, alpha, bias, gamma, norm_eps, hc_eps):
     return [((*problem.tokens_shape, problem.width), problem.io),
             ((*problem.tokens_shape, problem.hc_mult), torch.float32),
             ((problem.hc_mult,), torch.float32) if gamma is not None and problem.io == torch.float16 else None,
-            ((problem.hc_mult,), torch.float32) if gamma is not None and problem.io == torch.float16 else None,
             ((problem.hc_mult, problem.hc_mult, problem.width), problem.io) if gamma is not None else None,
             ((problem.hc_mult, *problem.tokens_shape), torch.float32) if gamma is not None else None,
-            ((*problem.tokens_shape, problem.hc_mult), torch.float32) if gamma is not None else None,
+            ((problem.hc_mult, *problem.tokens_shape), torch.float32)
+            if gamma is not None and problem.io == torch.float16 else None,
             ((*problem.tokens_shape,), torch.float32) if gamma is not None else None,
-            ((problem.hc_mult, *problem.tokens_shape), torch.float32) if gamma is not None else None,
+            ((*problem.tokens_shape, problem.hc_mult), torch.float32) if gamma is not None else None,
+            ((*problem.tokens_shape, problem.hc_mult), torch.float32)
+            if gamma is not None and problem.io != torch.float16 else None,
             ((*problem.tokens_shape,), torch.float32) if gamma is not None and problem.io != torch.float16 else None,
-            ((problem.hc_mult,), torch.float32) if gamma is None and problem.io == torch.float16 else None,
             ((problem.hc_mult,), torch.float32) if gamma is None and problem.io == torch.float16 else None,
             ((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
             if gamma is None and problem.io == torch.float16 else None,
-            ((*problem.tokens_shape, problem.hc_mult), torch.float32) if gamma is None else None,
+            ((problem.hc_mult, *problem.tokens_shape), torch.float32) if gamma is None and problem.io == torch.float16
+            else None,
             ((*problem.tokens_shape,), torch.float32) if gamma is None else None,
-            ((problem.hc_mult, *problem.tokens_shape), torch.float32) if gamma is None else None,
+            ((*problem.tokens_shape, problem.hc_mult), torch.float32) if gamma is None else None,
             ((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
             if gamma is None and problem.io != torch.float16 else None,
+            ((*problem.tokens_shape, problem.hc_mult), torch.float32) if gamma is None and problem.io != torch.float16
+            else None,
             ((*problem.tokens_shape,), torch.float32) if gamma is None and problem.io != torch.float16 else None]
 
 
 def _mhc_head_forward(device, problem, x, weight, alpha, bias, gamma, norm_eps, hc_eps):
-    factor = terms_4 = terms = total = None
-    total_2 = terms_2 = h_pre_2 = total_3 = None
-    factor_3 = terms_7 = terms_8 = total_5 = None
-    total_6 = h_pre_3 = weight_2 = terms_3 = None
+    factor = terms = total = total_7 = None
+    terms_2 = h_pre_2 = total_2 = total_3 = None
+    factor_3 = terms_5 = total_8 = total_6 = None
+    h_pre_3 = weight_2 = total_5 = terms_3 = None
     if gamma is not None and problem.io == torch.float16:
-        factor, terms_4 = launch.mhc_head_terms_4(device, problem, weight, gamma)
-        terms = launch.mhc_head_terms_3(device, problem, weight, gamma, terms_4)
+        factor, terms = launch.mhc_head_terms_3(device, problem, weight, gamma)
         product, total = launch.mhc_head_total(device, problem, x, terms)
-        total_2 = launch.mhc_head_total_2_2(device, problem, product, factor)
+        total_7 = launch.mhc_head_total_7(device, problem, product, factor)
         terms_2 = launch.mhc_head_terms_2_2(device, problem, total, norm_eps, alpha)
-        h_pre_2, h_pre = launch.mhc_head_h_pre(device, problem, total_2, terms_2, bias, hc_eps)
+        h_pre_2, h_pre = launch.mhc_head_h_pre_2(device, problem, total_7, terms_2, bias, hc_eps)
         out = launch.mhc_head_out(device, problem, x, h_pre_2)
     if gamma is not None and problem.io != torch.float16:
         terms = launch.mhc_head_terms(device, problem, weight, gamma)
@@ -84,12 +88,11 @@ def _mhc_head_forward(device, problem, x, weight, alpha, bias, gamma, norm_eps, 
         h_pre_2, h_pre = launch.mhc_head_h_pre(device, problem, total_2, terms_2, bias, hc_eps)
         out = launch.mhc_head_out(device, problem, x, h_pre_2)
     if gamma is None and problem.io == torch.float16:
-        factor_3, terms_7 = launch.mhc_head_terms_7(device, problem, weight)
-        terms_8 = launch.mhc_head_terms_8(device, problem, weight, terms_7)
-        product_2, total_4 = launch.mhc_head_total(device, problem, x, terms_8)
-        total_5 = launch.mhc_head_total_2_2(device, problem, product_2, factor_3)
+        factor_3, terms_5 = launch.mhc_head_terms_5(device, problem, weight)
+        product_2, total_4 = launch.mhc_head_total(device, problem, x, terms_5)
+        total_8 = launch.mhc_head_total_7(device, problem, product_2, factor_3)
         total_6 = launch.mhc_head_total_6(device, problem, total_4)
-        h_pre_3, h_pre = launch.mhc_head_h_pre_2(device, problem, total_5, total_6, norm_eps, alpha, bias, hc_eps)
+        h_pre_3, h_pre = launch.mhc_head_h_pre_3(device, problem, total_8, total_6, norm_eps, alpha, bias, hc_eps)
         out = launch.mhc_head_out(device, problem, x, h_pre_3)
     if gamma is None and problem.io != torch.float16:
         weight_2 = launch.mhc_head_weight_2(device, problem, weight)
@@ -98,44 +101,42 @@ def _mhc_head_forward(device, problem, x, weight, alpha, bias, gamma, norm_eps, 
         total_6, terms_3 = launch.mhc_head_terms_2(device, problem, total_4, norm_eps, alpha)
         h_pre_3, h_pre = launch.mhc_head_h_pre(device, problem, total_5, terms_3, bias, hc_eps)
         out = launch.mhc_head_out(device, problem, x, h_pre_3)
-    return (out, h_pre, factor, terms_4, terms, total, total_2, terms_2, h_pre_2, total_3, factor_3, terms_7, terms_8,
-            total_5, total_6, h_pre_3, weight_2, terms_3)
+    return (out, h_pre, factor, terms, total, total_7, terms_2, h_pre_2, total_2, total_3, factor_3, terms_5, total_8,
+            total_6, h_pre_3, weight_2, total_5, terms_3)
 
 
-def _mhc_head_backward(device, problem, x, weight, alpha, bias, gamma, norm_eps, hc_eps, factor, terms_4, terms, total,
-                       total_2, terms_2, h_pre_2, total_3, factor_3, terms_7, terms_8, total_5, total_6, h_pre_3,
-                       weight_2, terms_3, dout, dh_pre, _needs_x, _needs_weight, _needs_alpha, _needs_bias,
+def _mhc_head_backward(device, problem, x, weight, alpha, bias, gamma, norm_eps, hc_eps, factor, terms, total, total_7,
+                       terms_2, h_pre_2, total_2, total_3, factor_3, terms_5, total_8, total_6, h_pre_3, weight_2,
+                       total_5, terms_3, dout, dh_pre, _needs_x, _needs_weight, _needs_alpha, _needs_bias,
                        _needs_gamma):
     dalpha = dbias = dx = dweight = None
     dgamma = None
     if device.target == "ascend" and gamma is not None and problem.io == torch.float16:
-        sums_3 = launch.mhc_head_sums_3(device, problem, x, dout)
+        sums = launch.mhc_head_sums(device, problem, x, dout)
     if device.target == "ascend" and gamma is not None and problem.io == torch.float16 and not _needs_bias:
-        dtotal, dtotal_5, peak, dalpha = launch.mhc_head_dalpha(device, problem, dh_pre, sums_3, total_2, terms_2, bias,
-                                                                total, norm_eps, alpha, dh_pre, sums_3, total_2, bias,
-                                                                factor)
+        dtotal, dtotal_5, dalpha = launch.mhc_head_dalpha(device, problem, dh_pre, sums, total_7, terms_2, bias, total,
+                                                          norm_eps, alpha, dh_pre, sums, total_7, bias)
     if (device.target == "ascend" and gamma is not None and problem.io == torch.float16 and _needs_bias
         and not _needs_alpha):
-        dtotal, dtotal_5, peak, dbias = launch.mhc_head_dbias(device, problem, dh_pre, sums_3, total_2, terms_2, bias,
-                                                              total, norm_eps, alpha, dh_pre, sums_3, total_2, bias,
-                                                              factor)
+        dtotal, dtotal_5, dbias = launch.mhc_head_dbias(device, problem, dh_pre, sums, total_7, terms_2, bias, total,
+                                                        norm_eps, alpha, dh_pre, sums, total_7, bias)
     if device.target == "ascend" and gamma is not None and problem.io == torch.float16 and _needs_bias and _needs_alpha:
-        dtotal, dtotal_5, peak, dalpha, dbias = launch.mhc_head_dalpha_dbias_3(device, problem, dh_pre, sums_3, total_2,
-                                                                               terms_2, bias, total, norm_eps, alpha,
-                                                                               dh_pre, sums_3, total_2, bias, factor)
+        dtotal, dtotal_5, dalpha, dbias = launch.mhc_head_dalpha_dbias_3(device, problem, dh_pre, sums, total_7,
+                                                                         terms_2, bias, total, norm_eps, alpha, dh_pre,
+                                                                         sums, total_7, bias)
     if (device.target == "ascend" and gamma is not None and problem.io == torch.float16
         and (_needs_x or _needs_weight or _needs_gamma)):
-        factor_2, terms_5 = launch.mhc_head_terms_5(device, problem, peak)
+        factor_2, terms_4 = launch.mhc_head_terms_4(device, problem, dtotal_5, factor)
     if (device.target == "ascend" and gamma is not None and problem.io == torch.float16
         and (_needs_x or _needs_weight or _needs_gamma) and not _needs_x):
-        dweight_part = launch.mhc_head_dweight_part_3(device, problem, dtotal_5, factor, terms_5, x)
+        dweight_part = launch.mhc_head_dweight_part_3(device, problem, dtotal_5, factor, terms_4, x)
     if (device.target == "ascend" and gamma is not None and problem.io == torch.float16
         and (_needs_x or _needs_weight or _needs_gamma) and _needs_x):
-        dx, dweight_part = launch.mhc_head_dx_3(device, problem, h_pre_2, dout, x, dtotal, dtotal_5, factor, terms_5,
+        dx, dweight_part = launch.mhc_head_dx_3(device, problem, h_pre_2, dout, x, dtotal, dtotal_5, factor, terms_4,
                                                 terms, factor_2)
     if (device.target == "ascend" and gamma is not None and problem.io == torch.float16
         and (_needs_weight or _needs_gamma)):
-        dweight, dgamma = launch.mhc_head_dweight_dgamma_2(device, problem, dweight_part, gamma, factor_2, terms_4,
+        dweight, dgamma = launch.mhc_head_dweight_dgamma_2(device, problem, dweight_part, gamma, factor_2, factor,
                                                            weight)
     if device.target == "ascend" and gamma is not None and problem.io != torch.float16:
         sums, dtotal, dalpha, dbias = launch.mhc_head_dalpha_dbias(device, problem, x, dout, dh_pre, total_2, terms_2,
@@ -151,29 +152,26 @@ def _mhc_head_backward(device, problem, x, weight, alpha, bias, gamma, norm_eps,
         and (_needs_weight or _needs_gamma)):
         dweight, dgamma = launch.mhc_head_dweight_dgamma(device, problem, dweight_part, gamma, weight)
     if device.target == "ascend" and gamma is None and problem.io == torch.float16:
-        sums_4 = launch.mhc_head_sums_3(device, problem, x, dout)
+        sums_2 = launch.mhc_head_sums(device, problem, x, dout)
     if device.target == "ascend" and gamma is None and problem.io == torch.float16 and not _needs_bias:
-        dtotal_3, dtotal_6, peak_2, dalpha = launch.mhc_head_dalpha_2(device, problem, dh_pre, sums_4, total_5, total_6,
-                                                                      norm_eps, alpha, bias, dh_pre, sums_4, total_5,
-                                                                      bias, factor_3)
+        dtotal_3, dtotal_6, dalpha = launch.mhc_head_dalpha_2(device, problem, dh_pre, sums_2, total_8, total_6,
+                                                              norm_eps, alpha, bias, dh_pre, sums_2, total_8, bias)
     if device.target == "ascend" and gamma is None and problem.io == torch.float16 and _needs_bias and not _needs_alpha:
-        dtotal_3, dtotal_6, peak_2, dbias = launch.mhc_head_dbias_2(device, problem, dh_pre, sums_4, total_5, total_6,
-                                                                    norm_eps, alpha, bias, dh_pre, sums_4, total_5,
-                                                                    bias, factor_3)
+        dtotal_3, dtotal_6, dbias = launch.mhc_head_dbias_2(device, problem, dh_pre, sums_2, total_8, total_6, norm_eps,
+                                                            alpha, bias, dh_pre, sums_2, total_8, bias)
     if device.target == "ascend" and gamma is None and problem.io == torch.float16 and _needs_bias and _needs_alpha:
-        dtotal_3, dtotal_6, peak_2, dalpha, dbias = launch.mhc_head_dalpha_dbias_5(
-            device, problem, dh_pre, sums_4, total_5, total_6, norm_eps, alpha, bias, dh_pre, sums_4, total_5, bias,
-            factor_3
-        )
+        dtotal_3, dtotal_6, dalpha, dbias = launch.mhc_head_dalpha_dbias_5(device, problem, dh_pre, sums_2, total_8,
+                                                                           total_6, norm_eps, alpha, bias, dh_pre,
+                                                                           sums_2, total_8, bias)
     if device.target == "ascend" and gamma is None and problem.io == torch.float16 and (_needs_x or _needs_weight):
-        factor_4, terms_9, terms_10 = launch.mhc_head_terms_10(device, problem, peak_2, terms_7)
+        factor_4, terms_6, terms_7 = launch.mhc_head_terms_7(device, problem, dtotal_6, factor_3)
     if (device.target == "ascend" and gamma is None and problem.io == torch.float16 and (_needs_x or _needs_weight)
         and not _needs_x):
-        dweight = launch.mhc_head_dweight_3(device, problem, dtotal_6, factor_3, terms_9, x, terms_10)
+        dweight = launch.mhc_head_dweight_3(device, problem, dtotal_6, factor_3, terms_6, x, terms_7)
     if (device.target == "ascend" and gamma is None and problem.io == torch.float16 and (_needs_x or _needs_weight)
         and _needs_x):
         dx, dweight = launch.mhc_head_dx_dweight_3(device, problem, h_pre_3, dout, x, dtotal_3, dtotal_6, factor_3,
-                                                   terms_9, terms_8, factor_4, terms_10)
+                                                   terms_6, terms_5, factor_4, terms_7)
     if device.target == "ascend" and gamma is None and problem.io != torch.float16:
         sums_2, dtotal_3, dalpha, dbias = launch.mhc_head_dalpha_dbias(device, problem, x, dout, dh_pre, total_5,
                                                                        terms_3, bias, total_6, norm_eps, alpha)
@@ -185,22 +183,22 @@ def _mhc_head_backward(device, problem, x, weight, alpha, bias, gamma, norm_eps,
         dx, dweight = launch.mhc_head_dx_dweight(device, problem, h_pre_3, dout, x, dtotal_3, dh_pre, sums_2, total_5,
                                                  terms_3, bias, weight_2)
     if device.target == "cuda" and gamma is not None and problem.io == torch.float16:
-        sums_3, dtotal, dalpha, dbias = launch.mhc_head_dalpha_dbias_4(device, problem, x, dout, dh_pre, total_2,
-                                                                       terms_2, bias, total, norm_eps, alpha)
+        sums, dtotal, dalpha, dbias = launch.mhc_head_dalpha_dbias_4(device, problem, x, dout, dh_pre, total_7, terms_2,
+                                                                     bias, total, norm_eps, alpha)
     if (device.target == "cuda" and gamma is not None and problem.io == torch.float16
         and (_needs_x or _needs_weight or _needs_gamma)):
-        peak = launch.mhc_head_peak(device, problem, dh_pre, sums_3, total_2, terms_2, bias, factor)
-        factor_2 = launch.mhc_head_factor_2(device, problem, peak)
-        terms_6 = launch.mhc_head_terms_6(device, problem, dh_pre, sums_3, total_2, terms_2, bias, factor, factor_2)
+        dtotal_5 = launch.mhc_head_dtotal_5(device, problem, dh_pre, sums, total_7, terms_2, bias)
+        factor_2 = launch.mhc_head_factor_2(device, problem, dtotal_5, factor)
     if (device.target == "cuda" and gamma is not None and problem.io == torch.float16
         and (_needs_x or _needs_weight or _needs_gamma) and not _needs_x):
-        dweight_part = launch.mhc_head_dweight_part_4(device, problem, terms_6, x)
+        dweight_part = launch.mhc_head_dweight_part_4(device, problem, dtotal_5, factor, factor_2, x)
     if (device.target == "cuda" and gamma is not None and problem.io == torch.float16
         and (_needs_x or _needs_weight or _needs_gamma) and _needs_x):
-        dx, dweight_part = launch.mhc_head_dx_4(device, problem, h_pre_2, dout, x, dtotal, terms_6, terms, factor_2)
+        dx, dweight_part = launch.mhc_head_dx_4(device, problem, h_pre_2, dout, x, dtotal, dtotal_5, factor, factor_2,
+                                                terms)
     if (device.target == "cuda" and gamma is not None and problem.io == torch.float16
         and (_needs_weight or _needs_gamma)):
-        dweight, dgamma = launch.mhc_head_dweight_dgamma_2(device, problem, dweight_part, gamma, factor_2, terms_4,
+        dweight, dgamma = launch.mhc_head_dweight_dgamma_2(device, problem, dweight_part, gamma, factor_2, factor,
                                                            weight)
     if device.target == "cuda" and gamma is not None and problem.io != torch.float16:
         sums, dtotal, dalpha, dbias = launch.mhc_head_dalpha_dbias_2(device, problem, x, dout, dh_pre, total_2, terms_2,
@@ -218,19 +216,18 @@ def _mhc_head_backward(device, problem, x, weight, alpha, bias, gamma, norm_eps,
         and (_needs_weight or _needs_gamma)):
         dweight, dgamma = launch.mhc_head_dweight_dgamma(device, problem, dweight_part, gamma, weight)
     if device.target == "cuda" and gamma is None and problem.io == torch.float16:
-        sums_4, dtotal_3, dalpha, dbias = launch.mhc_head_dalpha_dbias_6(device, problem, x, dout, dh_pre, total_5,
+        sums_2, dtotal_3, dalpha, dbias = launch.mhc_head_dalpha_dbias_6(device, problem, x, dout, dh_pre, total_8,
                                                                          total_6, norm_eps, alpha, bias)
     if device.target == "cuda" and gamma is None and problem.io == torch.float16 and (_needs_x or _needs_weight):
-        dtotal_6, peak_2 = launch.mhc_head_peak_2(device, problem, dh_pre, sums_4, total_5, total_6, norm_eps, alpha,
-                                                  bias, factor_3)
-        peak_3 = launch.mhc_head_peak_3(device, problem, peak_2)
+        dtotal_6 = launch.mhc_head_dtotal_6(device, problem, dh_pre, sums_2, total_8, total_6, norm_eps, alpha, bias)
+        peak = launch.mhc_head_peak(device, problem, dtotal_6, factor_3)
     if (device.target == "cuda" and gamma is None and problem.io == torch.float16 and (_needs_x or _needs_weight)
         and not _needs_x):
-        dweight = launch.mhc_head_dweight_4(device, problem, dtotal_6, factor_3, peak_3, x, terms_7)
+        dweight = launch.mhc_head_dweight_4(device, problem, dtotal_6, factor_3, peak, x)
     if (device.target == "cuda" and gamma is None and problem.io == torch.float16 and (_needs_x or _needs_weight)
         and _needs_x):
         dx, dweight = launch.mhc_head_dx_dweight_4(device, problem, h_pre_3, dout, x, dtotal_3, dtotal_6, factor_3,
-                                                   peak_3, terms_8, terms_7)
+                                                   peak, terms_5)
     if device.target == "cuda" and gamma is None and problem.io != torch.float16:
         sums_2, dtotal_3, dalpha, dbias = launch.mhc_head_dalpha_dbias_2(device, problem, x, dout, dh_pre, total_5,
                                                                          terms_3, bias, total_6, norm_eps, alpha)
@@ -249,8 +246,8 @@ _mhc_head = Operator(
     name="mhc_head",
     inputs={"x": "Tensor", "weight": "Tensor", "alpha": "Tensor", "bias": "Tensor", "gamma": "Tensor?",
             "norm_eps": "float", "hc_eps": "float"},
-    outputs=("out", "h_pre", "factor", "terms_4", "terms", "total", "total_2", "terms_2", "h_pre_2", "total_3",
-             "factor_3", "terms_7", "terms_8", "total_5", "total_6", "h_pre_3", "weight_2", "terms_3"),
+    outputs=("out", "h_pre", "factor", "terms", "total", "total_7", "terms_2", "h_pre_2", "total_2", "total_3",
+             "factor_3", "terms_5", "total_8", "total_6", "h_pre_3", "weight_2", "total_5", "terms_3"),
     results=2,
     arguments=(
         Tensor("x", (("tokens", "hc_mult", "width"),), _IO, "io"),
@@ -264,9 +261,13 @@ _mhc_head = Operator(
     layouts=_mhc_head_layouts,
     forward=_mhc_head_forward,
     backward=_mhc_head_backward,
-    saved=("factor", "terms_4", "terms", "total", "total_2", "terms_2", "h_pre_2", "total_3", "factor_3", "terms_7",
-           "terms_8", "total_5", "total_6", "h_pre_3", "weight_2", "terms_3"),
+    saved=("factor", "terms", "total", "total_7", "terms_2", "h_pre_2", "total_2", "total_3", "factor_3", "terms_5",
+           "total_8", "total_6", "h_pre_3", "weight_2", "total_5", "terms_3"),
     cotangents=("out", "h_pre"),
     gradients=("x", "weight", "alpha", "bias", "gamma"),
     skippable=("x", "weight", "alpha", "bias", "gamma"),
+)
+_mhc_head.sharding = Sharding(
+    {"tokens": Split(), },
+    {"x": (("tokens", "hc_mult", "width"),), "out": (("tokens", "width"),), "h_pre": (("tokens", "hc_mult"),)},
 )

@@ -69,20 +69,20 @@ def _mhc_head_total_write_product(x_ptr, terms_ptr, product_ptr, tokens, program
     token_ok = token < tokens
     mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    product_part = tl.zeros([TOKEN_BLOCK, MIX_BLOCK], tl.float32)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
+    product_part = tl.zeros([MIX_BLOCK, TOKEN_BLOCK], tl.float32)
     terms_base = terms_ptr + stream_2 * WIDTH
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
     for dim_tile in range(0, DIM_BLOCK, WRITE_PRODUCT_DIM):
         dim = dim_tile + tl.arange(0, WRITE_PRODUCT_DIM)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
-                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
         terms = tl.load(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
                         mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-        product_part = tl.dot(x, tl.trans(terms), product_part)
-    product_base = product_ptr + (stream_2 * tokens + tl.cast(token_start, tl.int64)) * HC_MULT
-    tl.store(product_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], product_part,
-             mask=token_ok[:, None] & mix_ok[None, :])
+        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
+                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
+        product_part = tl.dot(terms, tl.trans(x), product_part)
+    product_base = product_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
+    tl.store(product_base + mix[:, None].to(tl.int64) * HC_MULT * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+             product_part, mask=mix_ok[:, None] & token_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
@@ -114,32 +114,30 @@ def mhc_head_total(x_ptr, terms_ptr, product_ptr, total_ptr, tasks, tokens, HC_M
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_total_2(product_ptr, total_ptr, tasks, tokens, HC_MULT: tl.constexpr, MIX_BLOCK: tl.constexpr,
-                     TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
+def mhc_head_total_2(product_ptr, total_ptr, tasks, tokens, HC_MULT: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                     STREAM_BLOCK: tl.constexpr):
+    token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_start = task * TOKEN_BLOCK
+        mix = tl.cast(task // token_blocks, tl.int64)
+        token_start = task % token_blocks * TOKEN_BLOCK
         token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < tokens
-        mix = tl.arange(0, MIX_BLOCK)
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        running_total = tl.zeros([TOKEN_BLOCK, MIX_BLOCK], tl.float32)
-        product_base = product_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        running_total = tl.zeros([TOKEN_BLOCK], tl.float32)
+        product_base = product_ptr + mix * HC_MULT * tokens + tl.cast(token_start, tl.int64)
         for step in range(STREAM_BLOCKS):
             stream_start = step * STREAM_BLOCK
             stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
             stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-            product = tl.load(product_base + stream_2[:, None, None].to(tl.int64) * tokens * HC_MULT
-                              + tl.arange(0, TOKEN_BLOCK)[None, :, None].to(tl.int64) * HC_MULT + mix[None, None, :],
-                              mask=stream_ok[:, None, None] & token_ok[None, :, None] & mix_ok[None, None, :],
-                              other=0.0)
+            product = tl.load(product_base + stream_2[:, None].to(tl.int64) * tokens
+                              + tl.arange(0, TOKEN_BLOCK)[None, :],
+                              mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
             # form_running_total (spec.py:20)
             running_total_next = running_total + tl.sum(product, axis=0)
             running_total = running_total_next
-        total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT + mix
         # write_total (spec.py:20)
-        tl.store(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], running_total,
-                 mask=token_ok[:, None] & mix_ok[None, :])
+        tl.store(total_base + tl.arange(0, TOKEN_BLOCK) * HC_MULT, running_total, mask=token_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
@@ -191,48 +189,42 @@ def mhc_head_h_pre(total_ptr, terms_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, hc_ep
         terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
         bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
         h_pre_part = tl.sigmoid(total * terms[:, None] + bias[None, :]) + hc_eps
-        h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64)
+        h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         # write_h_pre (spec.py:22)
-        tl.store(h_pre_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                 tl.trans(h_pre_part), mask=stream_ok[:, None] & token_ok[None, :])
+        tl.store(h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], h_pre_part,
+                 mask=token_ok[:, None] & stream_ok[None, :])
         h_pre_2_base = h_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         tl.store(h_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], h_pre_part,
                  mask=token_ok[:, None] & stream_ok[None, :])
 
 
-@triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_out(x_ptr, h_pre_ptr, out_ptr, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                 STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["tasks"])
+def mhc_head_out(x_ptr, h_pre_ptr, out_ptr, tasks, x_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                 STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_start = task // DIM_BLOCKS * TOKEN_BLOCK
+        token = tl.cast(task // DIM_BLOCKS, tl.int64)
         dim_start = task % DIM_BLOCKS * DIM_BLOCK
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < tokens
         stream_2 = tl.arange(0, STREAM_BLOCK)
         stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
         dim = dim_start + tl.arange(0, DIM_BLOCK)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        x_base = x_ptr + tl.cast(token_start, tl.int64) * HC_MULT * WIDTH
-        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * WIDTH
-                    + stream_2[None, :, None] * WIDTH + dim[None, None, :],
-                    mask=token_ok[:, None, None] & stream_ok[None, :, None] & dim_ok[None, None, :],
+        x_base = x_ptr + token * x_token_stride
+        x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
                     other=0.0).to(tl.float32)
-        h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64)
-        h_pre = tl.load(h_pre_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                        mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-        out_base = out_ptr + tl.cast(token_start, tl.int64) * WIDTH
+        h_pre_base = h_pre_ptr + token * HC_MULT
+        h_pre = tl.load(h_pre_base + stream_2, mask=stream_ok, other=0.0)
+        out_base = out_ptr + token * WIDTH
         # write_out (spec.py:23)
-        tl.store(out_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim[None, :],
-                 tl.sum(x * tl.trans(h_pre)[:, :, None], axis=1).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
+        tl.store(out_base + dim, tl.sum(x * h_pre[:, None], axis=0).to(IO), mask=dim_ok)
 
 
-@triton.jit(do_not_specialize=["tasks", "tokens"])
+@triton.jit(do_not_specialize=["tasks"])
 def mhc_head_dalpha_dbias(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, terms_ptr, bias_ptr, total_2_ptr, alpha_ptr, sums_ptr,
-                          dtotal_ptr, dalpha_ptr, dbias_ptr, copies_ptr, norm_eps, tasks, tokens, HC_MULT: tl.constexpr,
-                          WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                          TOKEN_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+                          dtotal_ptr, dalpha_ptr, dbias_ptr, copies_ptr, norm_eps, tasks, x_token_stride,
+                          dout_token_stride, dh_pre_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                          STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     dalpha_own = (dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
                   else dalpha_ptr)
@@ -243,53 +235,43 @@ def mhc_head_dalpha_dbias(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, terms_ptr, bia
     stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
     dbias_total = tl.zeros([STREAM_BLOCK], tl.float32)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_start = task * TOKEN_BLOCK
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < tokens
-        token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
-        running_sums = tl.zeros([TOKEN_BLOCK, STREAM_BLOCK], tl.float32)
-        x_base = x_ptr + tl.cast(token_start, tl.int64) * HC_MULT * WIDTH
-        dout_base = dout_ptr + tl.cast(token_start, tl.int64) * WIDTH
+        token = tl.cast(task, tl.int64)
+        running_sums = tl.zeros([STREAM_BLOCK], tl.float32)
+        x_base = x_ptr + token * x_token_stride
+        dout_base = dout_ptr + token * dout_token_stride
         for step in range(DIM_BLOCKS):
             dim_start = step * DIM_BLOCK
             dim = dim_start + tl.arange(0, DIM_BLOCK)
             dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-            x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * WIDTH
-                        + stream_2[None, :, None] * WIDTH + dim[None, None, :],
-                        mask=token_ok[:, None, None] & stream_ok[None, :, None] & dim_ok[None, None, :],
+            x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
                         other=0.0).to(tl.float32)
-            dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim[None, :],
-                           mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+            dout = tl.load(dout_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
             # form_running_sums (spec.py:23)
-            running_sums_next = running_sums + tl.sum(x * dout[:, None, :], axis=2)
+            running_sums_next = running_sums + tl.sum(x * dout[None, :], axis=1)
             running_sums = running_sums_next
-        sums_base = sums_ptr + tl.cast(token_start, tl.int64)
+        sums_base = sums_ptr + token * HC_MULT
         # write_sums (spec.py:23)
-        tl.store(sums_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                 tl.trans(running_sums), mask=stream_ok[:, None] & token_ok[None, :])
-        dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                         mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+        tl.store(sums_base + stream_2, running_sums, mask=stream_ok)
+        dh_pre_base = dh_pre_ptr + token * dh_pre_token_stride
+        dh_pre = tl.load(dh_pre_base + stream_2, mask=stream_ok, other=0.0)
         dh_pre_part = dh_pre + running_sums
-        total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                        mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-        terms_base = terms_ptr + tl.cast(token_start, tl.int64)
-        terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+        total_base = total_ptr + token * HC_MULT
+        total = tl.load(total_base + stream_2, mask=stream_ok, other=0.0)
+        terms_base = terms_ptr + token
+        terms = tl.load(terms_base)
         bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-        term = tl.sigmoid(total * terms[:, None] + bias[None, :])
+        term = tl.sigmoid(total * terms + bias)
         term_4 = dh_pre_part * term * (1.0 - term)
-        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-        total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+        total_2_base = total_2_ptr + token
+        total_2 = tl.load(total_2_base)
         term_2 = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
         term_3 = tl.rsqrt(total_2 * term_2 + norm_eps)
-        term_5 = tl.sum(tl.where(stream_real[None, :], term_4 * total, 0.0), axis=1) * term_3
+        term_5 = tl.sum(tl.where(stream_real, term_4 * total, 0.0), axis=0) * term_3
         alpha = tl.load(alpha_ptr)
-        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
-        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), term_5 * term_3 * term_3 * (alpha * -0.5 * term_2),
-                 mask=token_ok)
-        tl.atomic_add(dalpha_own, tl.sum(tl.where(token_real, term_5, 0.0), axis=0))
-        dbias_total += tl.sum(tl.where(token_real[:, None], term_4, 0.0), axis=0)
+        dtotal_base = dtotal_ptr + token
+        tl.store(dtotal_base, term_5 * term_3 * term_3 * (alpha * -0.5 * term_2))
+        tl.atomic_add(dalpha_own, term_5)
+        dbias_total += term_4
     tl.atomic_add(dbias_own + stream_2, dbias_total, mask=stream_ok)
 
 
@@ -312,16 +294,16 @@ def _mhc_head_dweight_part_form_dtotal_io(dh_pre_ptr, sums_ptr, total_ptr, terms
         dh_pre_base = dh_pre_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
         dh_pre = tl.load(dh_pre_base + tl.arange(0, FORM_DTOTAL_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        sums_base = sums_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64)
-        sums = tl.load(sums_base + mix[:, None].to(tl.int64) * tokens + tl.arange(0, FORM_DTOTAL_IO_TOKEN)[None, :],
-                       mask=mix_ok[:, None] & token_ok[None, :], other=0.0)
+        sums_base = sums_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
+        sums = tl.load(sums_base + tl.arange(0, FORM_DTOTAL_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
+                       mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         total_base = total_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
         total = tl.load(total_base + tl.arange(0, FORM_DTOTAL_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         terms_base = terms_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64)
         terms = tl.load(terms_base + tl.arange(0, FORM_DTOTAL_IO_TOKEN), mask=token_ok, other=0.0)
         term = tl.sigmoid(total * terms[:, None] + bias[None, :])
-        dtotal = (dh_pre + tl.trans(sums)) * term * (1.0 - term) * terms[:, None]
+        dtotal = (dh_pre + sums) * term * (1.0 - term) * terms[:, None]
         narrow = dtotal.to(IO)
         dtotal_io = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
         tl.store(dtotal_io_base + token_local[:, None] * MIX_BLOCK + mix[None, :], dtotal_io.to(IO),
@@ -450,17 +432,16 @@ def _mhc_head_dx_form_dtotal_part_io(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr,
         dh_pre_base = dh_pre_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
         dh_pre = tl.load(dh_pre_base + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        sums_base = sums_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64)
-        sums = tl.load(sums_base + mix[:, None].to(tl.int64) * tokens
-                       + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN)[None, :],
-                       mask=mix_ok[:, None] & token_ok[None, :], other=0.0)
+        sums_base = sums_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
+        sums = tl.load(sums_base + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
+                       mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         total_base = total_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
         total = tl.load(total_base + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         terms_base = terms_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64)
         terms = tl.load(terms_base + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN), mask=token_ok, other=0.0)
         term_2 = tl.sigmoid(total * terms[:, None] + bias[None, :])
-        dtotal_part = (dh_pre + tl.trans(sums)) * term_2 * (1.0 - term_2) * terms[:, None]
+        dtotal_part = (dh_pre + sums) * term_2 * (1.0 - term_2) * terms[:, None]
         narrow = dtotal_part.to(IO)
         dtotal_part_io = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
         tl.store(dtotal_part_io_base + token_local[:, None] * MIX_BLOCK + mix[None, :], dtotal_part_io.to(IO),
@@ -544,9 +525,9 @@ def _mhc_head_dx_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dx_ptr, part_r
             token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, WRITE_DX_TOKEN)
             token = token_start + token_local
             token_ok = token < tokens
-            h_pre_base = (h_pre_ptr + stream_2 * tokens
-                          + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64))
-            h_pre = tl.load(h_pre_base + tl.arange(0, WRITE_DX_TOKEN), mask=token_ok, other=0.0)
+            h_pre_base = (h_pre_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
+                          + stream_2)
+            h_pre = tl.load(h_pre_base + tl.arange(0, WRITE_DX_TOKEN) * HC_MULT, mask=token_ok, other=0.0)
             dout_base = dout_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * WIDTH
             dout = tl.load(dout_base + tl.arange(0, WRITE_DX_TOKEN)[:, None] * WIDTH + dim[None, :],
                            mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
@@ -651,10 +632,9 @@ def mhc_head_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dh_pre_ptr, sums_ptr, to
 
 
 @triton.jit(do_not_specialize=["tasks"])
-def mhc_head_dweight_dgamma(dweight_part_ptr, gamma_ptr, weight_ptr, dweight_ptr, dgamma_ptr, tasks,
+def mhc_head_dweight_dgamma(dweight_part_ptr, gamma_ptr, weight_ptr, dweight_ptr, dgamma_ptr, tasks, weight_mix_stride,
                             HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                            DIM_BLOCK: tl.constexpr, MIX_BLOCK: tl.constexpr):
-    MIX_BLOCKS: tl.constexpr = (HC_MULT + MIX_BLOCK - 1) // MIX_BLOCK
+                            DIM_BLOCK: tl.constexpr):
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         dim_start = task * DIM_BLOCK
         stream_2 = tl.arange(0, STREAM_BLOCK)
@@ -664,23 +644,19 @@ def mhc_head_dweight_dgamma(dweight_part_ptr, gamma_ptr, weight_ptr, dweight_ptr
         dgamma_sum = tl.zeros([STREAM_BLOCK, DIM_BLOCK], tl.float32)
         gamma = tl.load(gamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
                         other=0.0)
-        for step in range(MIX_BLOCKS):
-            mix_start = step * MIX_BLOCK
-            mix = mix_start + tl.arange(0, MIX_BLOCK)
-            mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-            dweight_part = tl.load(dweight_part_ptr + mix[:, None, None] * HC_MULT * WIDTH
-                                   + stream_2[None, :, None] * WIDTH + dim[None, None, :],
-                                   mask=mix_ok[:, None, None] & stream_ok[None, :, None] & dim_ok[None, None, :],
-                                   other=0.0)
+        for step in range(HC_MULT):
+            mix = tl.cast(step, tl.int64)
+            dweight_part_base = dweight_part_ptr + mix * HC_MULT * WIDTH
+            dweight_part = tl.load(dweight_part_base + stream_2[:, None] * WIDTH + dim[None, :],
+                                   mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
+            dweight_base = dweight_ptr + mix * HC_MULT * WIDTH
             # form_dgamma_sum (spec.py:20)
-            tl.store(dweight_ptr + mix[:, None, None] * HC_MULT * WIDTH + stream_2[None, :, None] * WIDTH
-                     + dim[None, None, :],
-                     dweight_part * gamma[None, :, :],
-                     mask=mix_ok[:, None, None] & stream_ok[None, :, None] & dim_ok[None, None, :])
-            weight = tl.load(weight_ptr + mix[:, None, None] * HC_MULT * WIDTH + stream_2[None, :, None] * WIDTH
-                             + dim[None, None, :],
-                             mask=mix_ok[:, None, None] & stream_ok[None, :, None] & dim_ok[None, None, :], other=0.0)
-            dgamma_sum_next = dgamma_sum + tl.sum(dweight_part * weight, axis=0)
+            tl.store(dweight_base + stream_2[:, None] * WIDTH + dim[None, :], dweight_part * gamma,
+                     mask=stream_ok[:, None] & dim_ok[None, :])
+            weight_base = weight_ptr + mix * weight_mix_stride
+            weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :],
+                             mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
+            dgamma_sum_next = dgamma_sum + dweight_part * weight
             dgamma_sum = dgamma_sum_next
         # write_dgamma (spec.py:20)
         tl.store(dgamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], dgamma_sum,
@@ -747,20 +723,20 @@ def _mhc_head_total_4_write_product(x_ptr, weight_ptr, product_ptr, tokens, prog
     token_ok = token < tokens
     mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    product_part = tl.zeros([TOKEN_BLOCK, MIX_BLOCK], tl.float32)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
+    product_part = tl.zeros([MIX_BLOCK, TOKEN_BLOCK], tl.float32)
     weight_base = weight_ptr + stream_2 * WIDTH
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
     for dim_tile in range(0, DIM_BLOCK, WRITE_PRODUCT_DIM):
         dim = dim_tile + tl.arange(0, WRITE_PRODUCT_DIM)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
-                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
         weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
                          mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-        product_part = tl.dot(x, tl.trans(weight), product_part)
-    product_base = product_ptr + (stream_2 * tokens + tl.cast(token_start, tl.int64)) * HC_MULT
-    tl.store(product_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], product_part,
-             mask=token_ok[:, None] & mix_ok[None, :])
+        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
+                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
+        product_part = tl.dot(weight, tl.trans(x), product_part)
+    product_base = product_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
+    tl.store(product_base + mix[:, None].to(tl.int64) * HC_MULT * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+             product_part, mask=mix_ok[:, None] & token_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
@@ -810,16 +786,16 @@ def _mhc_head_dweight_form_dtotal_io(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr,
         dh_pre_base = dh_pre_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
         dh_pre = tl.load(dh_pre_base + tl.arange(0, FORM_DTOTAL_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        sums_base = sums_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64)
-        sums = tl.load(sums_base + mix[:, None].to(tl.int64) * tokens + tl.arange(0, FORM_DTOTAL_IO_TOKEN)[None, :],
-                       mask=mix_ok[:, None] & token_ok[None, :], other=0.0)
+        sums_base = sums_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
+        sums = tl.load(sums_base + tl.arange(0, FORM_DTOTAL_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
+                       mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         total_base = total_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
         total = tl.load(total_base + tl.arange(0, FORM_DTOTAL_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         terms_base = terms_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64)
         terms = tl.load(terms_base + tl.arange(0, FORM_DTOTAL_IO_TOKEN), mask=token_ok, other=0.0)
         term = tl.sigmoid(total * terms[:, None] + bias[None, :])
-        dtotal = (dh_pre + tl.trans(sums)) * term * (1.0 - term) * terms[:, None]
+        dtotal = (dh_pre + sums) * term * (1.0 - term) * terms[:, None]
         narrow = dtotal.to(IO)
         dtotal_io = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
         tl.store(dtotal_io_base + token_local[:, None] * MIX_BLOCK + mix[None, :], dtotal_io.to(IO),
@@ -943,17 +919,16 @@ def _mhc_head_dx_dweight_form_dtotal_part_io(dh_pre_ptr, sums_ptr, total_ptr, te
         dh_pre_base = dh_pre_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
         dh_pre = tl.load(dh_pre_base + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        sums_base = sums_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64)
-        sums = tl.load(sums_base + mix[:, None].to(tl.int64) * tokens
-                       + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN)[None, :],
-                       mask=mix_ok[:, None] & token_ok[None, :], other=0.0)
+        sums_base = sums_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
+        sums = tl.load(sums_base + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
+                       mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         total_base = total_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
         total = tl.load(total_base + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         terms_base = terms_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64)
         terms = tl.load(terms_base + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN), mask=token_ok, other=0.0)
         term_2 = tl.sigmoid(total * terms[:, None] + bias[None, :])
-        dtotal_part = (dh_pre + tl.trans(sums)) * term_2 * (1.0 - term_2) * terms[:, None]
+        dtotal_part = (dh_pre + sums) * term_2 * (1.0 - term_2) * terms[:, None]
         narrow = dtotal_part.to(IO)
         dtotal_part_io = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
         tl.store(dtotal_part_io_base + token_local[:, None] * MIX_BLOCK + mix[None, :], dtotal_part_io.to(IO),
@@ -1038,9 +1013,9 @@ def _mhc_head_dx_dweight_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dx_ptr
             token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, WRITE_DX_TOKEN)
             token = token_start + token_local
             token_ok = token < tokens
-            h_pre_base = (h_pre_ptr + stream_2 * tokens
-                          + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64))
-            h_pre = tl.load(h_pre_base + tl.arange(0, WRITE_DX_TOKEN), mask=token_ok, other=0.0)
+            h_pre_base = (h_pre_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
+                          + stream_2)
+            h_pre = tl.load(h_pre_base + tl.arange(0, WRITE_DX_TOKEN) * HC_MULT, mask=token_ok, other=0.0)
             dout_base = dout_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * WIDTH
             dout = tl.load(dout_base + tl.arange(0, WRITE_DX_TOKEN)[:, None] * WIDTH + dim[None, :],
                            mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
@@ -1143,96 +1118,90 @@ def mhc_head_dx_dweight(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dh_pre_ptr, sums
 
 
 @triton.jit(do_not_specialize=["tasks"])
-def mhc_head_terms_4(weight_ptr, gamma_ptr, factor_ptr, terms_ptr, tasks, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                     MIX_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
+def mhc_head_terms_3(weight_ptr, gamma_ptr, factor_ptr, terms_ptr, tasks, gamma_stream_stride, HC_MULT: tl.constexpr,
+                     WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, WEIGHT_HELD: tl.constexpr, DIM_TILE: tl.constexpr):
+    IO: tl.constexpr = terms_ptr.dtype.element_ty
+    DIM_TILES: tl.constexpr = (WIDTH + DIM_TILE - 1) // DIM_TILE
+    DIM_SPAN: tl.constexpr = DIM_TILES * DIM_TILE
+    dim_all = tl.arange(0, DIM_SPAN)
+    dim_all_ok = inside(dim_all, WIDTH, DIM_TILE)
+    mix = tl.arange(0, MIX_BLOCK)
+    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+    mix_real = inside(mix.to(tl.float32), HC_MULT, MIX_BLOCK)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        stream_start = task * STREAM_BLOCK
-        mix = tl.arange(0, MIX_BLOCK)
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        mix_real = inside(mix.to(tl.float32), HC_MULT, MIX_BLOCK)
-        stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-        peak = tl.full([MIX_BLOCK, STREAM_BLOCK], float("-inf"), tl.float32)
-        for step in range(DIM_BLOCKS):
-            dim_start = step * DIM_BLOCK
-            dim = dim_start + tl.arange(0, DIM_BLOCK)
-            dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-            dim_real = inside(dim.to(tl.float32), WIDTH, DIM_BLOCK)
-            weight = tl.load(weight_ptr + mix[:, None, None] * HC_MULT * WIDTH + stream_2[None, :, None] * WIDTH
-                             + dim[None, None, :],
-                             mask=mix_ok[:, None, None] & stream_ok[None, :, None] & dim_ok[None, None, :], other=0.0)
-            gamma = tl.load(gamma_ptr + stream_2[:, None] * WIDTH + dim[None, :],
-                            mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
-            term = tl.abs(weight * gamma[None, :, :])
-            # form_peak (spec.py:20)
-            peak_next = tl.maximum(peak,
-                                   tl.max(tl.where(dim_real[None, None, :], tl.where(term < float("inf"), term, 0.0),
-                                                   float("-inf")),
-                                          axis=2),
-                                   tl.PropagateNan.ALL)
-            peak = peak_next
+        stream_2 = tl.cast(task, tl.int64)
+        weight_base = weight_ptr + stream_2 * WIDTH
+        if WEIGHT_HELD:
+            loaded = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim_all[None, :],
+                             mask=mix_ok[:, None] & dim_all_ok[None, :], other=0.0)
+            weight_all = loaded.reshape([MIX_BLOCK, DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded
         # write_factor (spec.py:20)
-        peak_2 = tl.max(tl.where(mix_real[:, None], peak, float("-inf")), axis=0)
+        peak = tl.full([MIX_BLOCK], float("-inf"), tl.float32)
+        gamma_base = gamma_ptr + stream_2 * gamma_stream_stride
+        for dim_tile in range(0, WIDTH, DIM_TILE):
+            dim = dim_tile + tl.arange(0, DIM_TILE)
+            dim_ok = inside(dim, WIDTH, DIM_TILE)
+            dim_real = inside(dim.to(tl.float32), WIDTH, DIM_TILE)
+            if WEIGHT_HELD:
+                weight = (al.extract_slice(weight_all, [0, dim_tile // DIM_TILE, 0], [MIX_BLOCK, 1, DIM_TILE],
+                                           [1, 1, 1]).reshape([MIX_BLOCK, DIM_TILE])
+                          if DIM_TILES > 1 else weight_all)
+            else:
+                weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                                 mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+            gamma = tl.load(gamma_base + dim, mask=dim_ok, other=0.0)
+            term = tl.abs(weight * gamma[None, :])
+            peak = tl.maximum(peak,
+                              tl.max(tl.where(dim_real[None, :], tl.where(term < float("inf"), term, 0.0),
+                                              float("-inf")),
+                                     axis=1),
+                              tl.PropagateNan.ALL)
+        peak_2 = tl.max(tl.where(mix_real, peak, float("-inf")), axis=0)
         factor_part = tl.where((peak_2 > 1e-30) & (peak_2 < float("inf")), peak_2 * 3.0517578125e-05, 1.0)
-        tl.store(factor_ptr + stream_2, factor_part, mask=stream_ok)
-        tl.store(terms_ptr + stream_2, 1.0 / factor_part, mask=stream_ok)
-
-
-@triton.jit(do_not_specialize=["tasks"])
-def mhc_head_terms_3(weight_ptr, gamma_ptr, terms_ptr, terms_2_ptr, tasks, weight_mix_stride, HC_MULT: tl.constexpr,
-                     WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = terms_2_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        mix = tl.cast(task // DIM_BLOCKS // STREAM_BLOCKS, tl.int64)
-        stream_start = task // DIM_BLOCKS % STREAM_BLOCKS * STREAM_BLOCK
-        dim_start = task % DIM_BLOCKS * DIM_BLOCK
-        stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-        dim = dim_start + tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        weight_base = weight_ptr + mix * weight_mix_stride
-        weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :],
-                         mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
-        gamma = tl.load(gamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
-                        other=0.0)
-        terms = tl.load(terms_ptr + stream_2, mask=stream_ok, other=0.0)
-        terms_2_base = terms_2_ptr + mix * HC_MULT * WIDTH
-        # write_terms_2 (spec.py:20)
-        tl.store(terms_2_base + stream_2[:, None] * WIDTH + dim[None, :], (weight * (gamma * terms[:, None])).to(IO),
-                 mask=stream_ok[:, None] & dim_ok[None, :])
+        factor_base = factor_ptr + stream_2
+        tl.store(factor_base, factor_part)
+        terms_base = terms_ptr + stream_2 * WIDTH
+        for dim_tile in range(0, WIDTH, DIM_TILE):
+            dim = dim_tile + tl.arange(0, DIM_TILE)
+            dim_ok = inside(dim, WIDTH, DIM_TILE)
+            if WEIGHT_HELD:
+                weight = (al.extract_slice(weight_all, [0, dim_tile // DIM_TILE, 0], [MIX_BLOCK, 1, DIM_TILE],
+                                           [1, 1, 1]).reshape([MIX_BLOCK, DIM_TILE])
+                          if DIM_TILES > 1 else weight_all)
+            else:
+                weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                                 mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+            gamma = tl.load(gamma_base + dim, mask=dim_ok, other=0.0)
+            tl.store(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                     (weight * (gamma * (1.0 / factor_part))[None, :]).to(IO), mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_total_2_2(product_ptr, factor_ptr, total_ptr, tasks, tokens, HC_MULT: tl.constexpr,
-                       MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
+def mhc_head_total_7(product_ptr, factor_ptr, total_ptr, tasks, tokens, HC_MULT: tl.constexpr,
+                     TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
+    token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_start = task * TOKEN_BLOCK
+        mix = tl.cast(task // token_blocks, tl.int64)
+        token_start = task % token_blocks * TOKEN_BLOCK
         token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < tokens
-        mix = tl.arange(0, MIX_BLOCK)
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        running_total = tl.zeros([TOKEN_BLOCK, MIX_BLOCK], tl.float32)
-        product_base = product_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        running_total = tl.zeros([TOKEN_BLOCK], tl.float32)
+        product_base = product_ptr + mix * HC_MULT * tokens + tl.cast(token_start, tl.int64)
         for step in range(STREAM_BLOCKS):
             stream_start = step * STREAM_BLOCK
             stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
             stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-            product = tl.load(product_base + stream_2[:, None, None].to(tl.int64) * tokens * HC_MULT
-                              + tl.arange(0, TOKEN_BLOCK)[None, :, None].to(tl.int64) * HC_MULT + mix[None, None, :],
-                              mask=stream_ok[:, None, None] & token_ok[None, :, None] & mix_ok[None, None, :],
-                              other=0.0)
+            product = tl.load(product_base + stream_2[:, None].to(tl.int64) * tokens
+                              + tl.arange(0, TOKEN_BLOCK)[None, :],
+                              mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
             factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
             # form_running_total (spec.py:20)
-            running_total_next = running_total + tl.sum(product * factor[:, None, None], axis=0)
+            running_total_next = running_total + tl.sum(product * factor[:, None], axis=0)
             running_total = running_total_next
-        total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_base = total_ptr + mix * tokens + tl.cast(token_start, tl.int64)
         # write_total (spec.py:20)
-        tl.store(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], running_total,
-                 mask=token_ok[:, None] & mix_ok[None, :])
+        tl.store(total_base + tl.arange(0, TOKEN_BLOCK), running_total, mask=token_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
@@ -1264,39 +1233,59 @@ def mhc_head_terms_2_2(total_ptr, alpha_ptr, terms_ptr, norm_eps, tasks, tokens,
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_sums_3(x_ptr, dout_ptr, sums_ptr, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                    STREAM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
+def mhc_head_h_pre_2(total_ptr, terms_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, hc_eps, tasks, tokens,
+                     HC_MULT: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
+    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_start = task * TOKEN_BLOCK
+        token_start = task // STREAM_BLOCKS * TOKEN_BLOCK
+        stream_start = task % STREAM_BLOCKS * STREAM_BLOCK
+        stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
+        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
         token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < tokens
+        total_base = total_ptr + tl.cast(token_start, tl.int64)
+        total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                        mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
+        terms_base = terms_ptr + tl.cast(token_start, tl.int64)
+        terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+        bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
+        h_pre_part = tl.sigmoid(total * terms[None, :] + bias[:, None]) + hc_eps
+        h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        # write_h_pre (spec.py:22)
+        tl.store(h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
+                 mask=token_ok[:, None] & stream_ok[None, :])
+        h_pre_2_base = h_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        tl.store(h_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
+                 mask=token_ok[:, None] & stream_ok[None, :])
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def mhc_head_sums(x_ptr, dout_ptr, sums_ptr, tasks, x_token_stride, dout_token_stride, HC_MULT: tl.constexpr,
+                  WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token = tl.cast(task, tl.int64)
         stream_2 = tl.arange(0, STREAM_BLOCK)
         stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
         # write_sums (spec.py:23)
-        sum_dim = tl.zeros([TOKEN_BLOCK, STREAM_BLOCK], tl.float32)
-        x_base = x_ptr + tl.cast(token_start, tl.int64) * HC_MULT * WIDTH
-        dout_base = dout_ptr + tl.cast(token_start, tl.int64) * WIDTH
+        sum_dim = tl.zeros([STREAM_BLOCK], tl.float32)
+        x_base = x_ptr + token * x_token_stride
+        dout_base = dout_ptr + token * dout_token_stride
         for dim_tile in range(0, WIDTH, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
             dim_ok = inside(dim, WIDTH, DIM_TILE)
-            x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * WIDTH
-                        + stream_2[None, :, None] * WIDTH + dim[None, None, :],
-                        mask=token_ok[:, None, None] & stream_ok[None, :, None] & dim_ok[None, None, :],
+            x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
                         other=0.0).to(tl.float32)
-            dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim[None, :],
-                           mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-            sum_dim += tl.sum(x * dout[:, None, :], axis=2)
-        sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        tl.store(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], sum_dim,
-                 mask=token_ok[:, None] & stream_ok[None, :])
+            dout = tl.load(dout_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
+            sum_dim += tl.sum(x * dout[None, :], axis=1)
+        sums_base = sums_ptr + token * HC_MULT
+        tl.store(sums_base + stream_2, sum_dim, mask=stream_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
 def mhc_head_dalpha(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, total_2_ptr, alpha_ptr, dh_pre_2_ptr,
-                    sums_2_ptr, total_3_ptr, bias_2_ptr, factor_ptr, dtotal_ptr, dtotal_2_ptr, peak_ptr, dalpha_ptr,
-                    copies_ptr, norm_eps, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                    MIX_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                    ORDERED: tl.constexpr):
+                    sums_2_ptr, total_3_ptr, bias_2_ptr, dtotal_ptr, dtotal_2_ptr, dalpha_ptr, copies_ptr, norm_eps,
+                    tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
+                    TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     dalpha_own = dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dalpha_ptr
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -1306,58 +1295,201 @@ def mhc_head_dalpha(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, total_
         token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
         mix = tl.arange(0, MIX_BLOCK)
         mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        mix_real = inside(mix.to(tl.float32), HC_MULT, MIX_BLOCK)
         dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
                            mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_3 = tl.load(total_3_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64)
+        total_3 = tl.trans(tl.load(total_3_base + mix[:, None].to(tl.int64) * tokens
+                                   + tl.arange(0, TOKEN_BLOCK)[None, :],
+                                   mask=mix_ok[:, None] & token_ok[None, :], other=0.0))
         terms_base = terms_ptr + tl.cast(token_start, tl.int64)
         terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
         bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
         term_2 = tl.sigmoid(total_3 * terms[:, None] + bias_2[None, :])
-        dtotal_part = (dh_pre_2 + sums_2) * term_2 * (1.0 - term_2) * terms[:, None]
         dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         # write_dtotal_2 (spec.py:20)
-        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], dtotal_part,
+        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                 (dh_pre_2 + sums_2) * term_2 * (1.0 - term_2) * terms[:, None],
                  mask=token_ok[:, None] & mix_ok[None, :])
         sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
         total_4 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        peak_base = peak_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_base = total_ptr + tl.cast(token_start, tl.int64)
         total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
         for step in range(STREAM_BLOCKS):
             stream_start = step * STREAM_BLOCK
             stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
             stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
             stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
-            factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
-            dproduct = dtotal_part[:, None, :] * factor[None, :, None]
-            term_4 = tl.abs(dproduct)
-            # form_total_4 (spec.py:21)
-            tl.store(peak_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                     tl.max(tl.where(mix_real[None, None, :], tl.where(term_4 < float("inf"), term_4, 0.0),
-                                     float("-inf")),
-                            axis=2),
-                     mask=token_ok[:, None] & stream_ok[None, :])
             dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
                              mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
             sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
                            mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
             dh_pre_part = dh_pre + sums
-            total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                            mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
             bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-            term_3 = tl.sigmoid(total * terms[:, None] + bias[None, :])
+            term_3 = tl.sigmoid(total * terms[None, :] + bias[:, None])
+            # form_total_4 (spec.py:21)
             sums_3_next = (sums_3
-                           + tl.sum(tl.where(stream_real[None, :], dh_pre_part * term_3 * (1.0 - term_3) * total, 0.0),
+                           + tl.sum(tl.where(stream_real[None, :],
+                                             dh_pre_part * tl.trans(term_3) * tl.trans(1.0 - term_3) * tl.trans(total),
+                                             0.0),
                                     axis=1))
+            total_2 = tl.load(total_2_base + stream_2[:, None].to(tl.int64) * tokens
+                              + tl.arange(0, TOKEN_BLOCK)[None, :],
+                              mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
+            total_4_next = total_4 + tl.sum(total_2, axis=0)
+            sums_3, total_4 = sums_3_next, total_4_next
+        term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
+        # write_dtotal (spec.py:21)
+        term_4 = tl.rsqrt(total_4 * term + norm_eps)
+        term_5 = sums_3 * term_4
+        alpha = tl.load(alpha_ptr)
+        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
+        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), term_5 * term_4 * term_4 * (alpha * -0.5 * term),
+                 mask=token_ok)
+        tl.atomic_add(dalpha_own, tl.sum(tl.where(token_real, term_5, 0.0), axis=0))
+
+
+@triton.jit(do_not_specialize=["tasks", "tokens"])
+def mhc_head_dbias(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, total_2_ptr, alpha_ptr, dh_pre_2_ptr,
+                   sums_2_ptr, total_3_ptr, bias_2_ptr, dtotal_ptr, dtotal_2_ptr, dbias_ptr, copies_ptr, norm_eps,
+                   tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
+                   TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
+    dbias_own = dbias_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dbias_ptr
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_start = task * TOKEN_BLOCK
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < tokens
+        token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
+        mix = tl.arange(0, MIX_BLOCK)
+        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+        dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64)
+        total_3 = tl.trans(tl.load(total_3_base + mix[:, None].to(tl.int64) * tokens
+                                   + tl.arange(0, TOKEN_BLOCK)[None, :],
+                                   mask=mix_ok[:, None] & token_ok[None, :], other=0.0))
+        terms_base = terms_ptr + tl.cast(token_start, tl.int64)
+        terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+        bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
+        term_2 = tl.sigmoid(total_3 * terms[:, None] + bias_2[None, :])
+        dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        # write_dtotal_2 (spec.py:20)
+        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                 (dh_pre_2 + sums_2) * term_2 * (1.0 - term_2) * terms[:, None],
+                 mask=token_ok[:, None] & mix_ok[None, :])
+        sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
+        total_4 = tl.zeros([TOKEN_BLOCK], tl.float32)
+        dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_base = total_ptr + tl.cast(token_start, tl.int64)
+        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
+        for step in range(STREAM_BLOCKS):
+            stream_start = step * STREAM_BLOCK
+            stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
+            stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+            stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
+            dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                             mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                           mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            dh_pre_part = dh_pre + sums
+            total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
+            bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
+            term_3 = tl.sigmoid(total * terms[None, :] + bias[:, None])
+            term_4 = dh_pre_part * tl.trans(term_3) * tl.trans(1.0 - term_3)
+            # form_total_4 (spec.py:21)
+            tl.atomic_add(dbias_own + stream_2, tl.sum(tl.where(token_real[:, None], term_4, 0.0), axis=0),
+                          mask=stream_ok)
+            sums_3_next = sums_3 + tl.sum(tl.where(stream_real[None, :], term_4 * tl.trans(total), 0.0), axis=1)
+            total_2 = tl.load(total_2_base + stream_2[:, None].to(tl.int64) * tokens
+                              + tl.arange(0, TOKEN_BLOCK)[None, :],
+                              mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
+            total_4_next = total_4 + tl.sum(total_2, axis=0)
+            sums_3, total_4 = sums_3_next, total_4_next
+        term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
+        # write_dtotal (spec.py:21)
+        term_5 = tl.rsqrt(total_4 * term + norm_eps)
+        alpha = tl.load(alpha_ptr)
+        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
+        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), sums_3 * term_5 * term_5 * term_5 * (alpha * -0.5 * term),
+                 mask=token_ok)
+
+
+@triton.jit(do_not_specialize=["tasks", "tokens"])
+def mhc_head_dalpha_dbias_3(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, total_2_ptr, alpha_ptr, dh_pre_2_ptr,
+                            sums_2_ptr, total_3_ptr, bias_2_ptr, dtotal_ptr, dtotal_2_ptr, dalpha_ptr, dbias_ptr,
+                            copies_ptr, norm_eps, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                            MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr,
+                            ORDERED: tl.constexpr):
+    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
+    dalpha_own = (dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
+                  else dalpha_ptr)
+    dbias_own = (dbias_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
+                 else dbias_ptr)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_start = task * TOKEN_BLOCK
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < tokens
+        token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
+        mix = tl.arange(0, MIX_BLOCK)
+        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+        dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64)
+        total_3 = tl.trans(tl.load(total_3_base + mix[:, None].to(tl.int64) * tokens
+                                   + tl.arange(0, TOKEN_BLOCK)[None, :],
+                                   mask=mix_ok[:, None] & token_ok[None, :], other=0.0))
+        terms_base = terms_ptr + tl.cast(token_start, tl.int64)
+        terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+        bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
+        term_2 = tl.sigmoid(total_3 * terms[:, None] + bias_2[None, :])
+        dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        # write_dtotal_2 (spec.py:20)
+        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                 (dh_pre_2 + sums_2) * term_2 * (1.0 - term_2) * terms[:, None],
+                 mask=token_ok[:, None] & mix_ok[None, :])
+        sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
+        total_4 = tl.zeros([TOKEN_BLOCK], tl.float32)
+        dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_base = total_ptr + tl.cast(token_start, tl.int64)
+        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
+        for step in range(STREAM_BLOCKS):
+            stream_start = step * STREAM_BLOCK
+            stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
+            stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+            stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
+            dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                             mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                           mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            dh_pre_part = dh_pre + sums
+            total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
+            bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
+            term_3 = tl.sigmoid(total * terms[None, :] + bias[:, None])
+            term_4 = dh_pre_part * tl.trans(term_3) * tl.trans(1.0 - term_3)
+            # form_total_4 (spec.py:21)
+            tl.atomic_add(dbias_own + stream_2, tl.sum(tl.where(token_real[:, None], term_4, 0.0), axis=0),
+                          mask=stream_ok)
+            sums_3_next = sums_3 + tl.sum(tl.where(stream_real[None, :], term_4 * tl.trans(total), 0.0), axis=1)
             total_2 = tl.load(total_2_base + stream_2[:, None].to(tl.int64) * tokens
                               + tl.arange(0, TOKEN_BLOCK)[None, :],
                               mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
@@ -1375,198 +1507,39 @@ def mhc_head_dalpha(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, total_
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_dbias(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, total_2_ptr, alpha_ptr, dh_pre_2_ptr,
-                   sums_2_ptr, total_3_ptr, bias_2_ptr, factor_ptr, dtotal_ptr, dtotal_2_ptr, peak_ptr, dbias_ptr,
-                   copies_ptr, norm_eps, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                   MIX_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                   ORDERED: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    dbias_own = dbias_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dbias_ptr
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_start = task * TOKEN_BLOCK
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < tokens
-        token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
-        mix = tl.arange(0, MIX_BLOCK)
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        mix_real = inside(mix.to(tl.float32), HC_MULT, MIX_BLOCK)
-        dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_3 = tl.load(total_3_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        terms_base = terms_ptr + tl.cast(token_start, tl.int64)
-        terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-        bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
-        term_2 = tl.sigmoid(total_3 * terms[:, None] + bias_2[None, :])
-        dtotal_part = (dh_pre_2 + sums_2) * term_2 * (1.0 - term_2) * terms[:, None]
-        dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        # write_dtotal_2 (spec.py:20)
-        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], dtotal_part,
-                 mask=token_ok[:, None] & mix_ok[None, :])
-        sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        total_4 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        peak_base = peak_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-        for step in range(STREAM_BLOCKS):
-            stream_start = step * STREAM_BLOCK
-            stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-            stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-            stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
-            factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
-            dproduct = dtotal_part[:, None, :] * factor[None, :, None]
-            term_5 = tl.abs(dproduct)
-            # form_total_4 (spec.py:21)
-            tl.store(peak_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                     tl.max(tl.where(mix_real[None, None, :], tl.where(term_5 < float("inf"), term_5, 0.0),
-                                     float("-inf")),
-                            axis=2),
-                     mask=token_ok[:, None] & stream_ok[None, :])
-            dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                             mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                           mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            dh_pre_part = dh_pre + sums
-            total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                            mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-            term_3 = tl.sigmoid(total * terms[:, None] + bias[None, :])
-            term_4 = dh_pre_part * term_3 * (1.0 - term_3)
-            tl.atomic_add(dbias_own + stream_2, tl.sum(tl.where(token_real[:, None], term_4, 0.0), axis=0),
-                          mask=stream_ok)
-            sums_3_next = sums_3 + tl.sum(tl.where(stream_real[None, :], term_4 * total, 0.0), axis=1)
-            total_2 = tl.load(total_2_base + stream_2[:, None].to(tl.int64) * tokens
-                              + tl.arange(0, TOKEN_BLOCK)[None, :],
-                              mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-            total_4_next = total_4 + tl.sum(total_2, axis=0)
-            sums_3, total_4 = sums_3_next, total_4_next
-        term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
-        # write_dtotal (spec.py:21)
-        term_6 = tl.rsqrt(total_4 * term + norm_eps)
-        alpha = tl.load(alpha_ptr)
-        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
-        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), sums_3 * term_6 * term_6 * term_6 * (alpha * -0.5 * term),
-                 mask=token_ok)
-
-
-@triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_dalpha_dbias_3(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, total_2_ptr, alpha_ptr, dh_pre_2_ptr,
-                            sums_2_ptr, total_3_ptr, bias_2_ptr, factor_ptr, dtotal_ptr, dtotal_2_ptr, peak_ptr,
-                            dalpha_ptr, dbias_ptr, copies_ptr, norm_eps, tasks, tokens, HC_MULT: tl.constexpr,
-                            WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                            TOKEN_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    dalpha_own = (dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
-                  else dalpha_ptr)
-    dbias_own = (dbias_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
-                 else dbias_ptr)
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_start = task * TOKEN_BLOCK
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < tokens
-        token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
-        mix = tl.arange(0, MIX_BLOCK)
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        mix_real = inside(mix.to(tl.float32), HC_MULT, MIX_BLOCK)
-        dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_3 = tl.load(total_3_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        terms_base = terms_ptr + tl.cast(token_start, tl.int64)
-        terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-        bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
-        term_2 = tl.sigmoid(total_3 * terms[:, None] + bias_2[None, :])
-        dtotal_part = (dh_pre_2 + sums_2) * term_2 * (1.0 - term_2) * terms[:, None]
-        dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        # write_dtotal_2 (spec.py:20)
-        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], dtotal_part,
-                 mask=token_ok[:, None] & mix_ok[None, :])
-        sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        total_4 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        peak_base = peak_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-        for step in range(STREAM_BLOCKS):
-            stream_start = step * STREAM_BLOCK
-            stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-            stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-            stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
-            factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
-            dproduct = dtotal_part[:, None, :] * factor[None, :, None]
-            term_5 = tl.abs(dproduct)
-            # form_total_4 (spec.py:21)
-            tl.store(peak_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                     tl.max(tl.where(mix_real[None, None, :], tl.where(term_5 < float("inf"), term_5, 0.0),
-                                     float("-inf")),
-                            axis=2),
-                     mask=token_ok[:, None] & stream_ok[None, :])
-            dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                             mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                           mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            dh_pre_part = dh_pre + sums
-            total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                            mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-            term_3 = tl.sigmoid(total * terms[:, None] + bias[None, :])
-            term_4 = dh_pre_part * term_3 * (1.0 - term_3)
-            tl.atomic_add(dbias_own + stream_2, tl.sum(tl.where(token_real[:, None], term_4, 0.0), axis=0),
-                          mask=stream_ok)
-            sums_3_next = sums_3 + tl.sum(tl.where(stream_real[None, :], term_4 * total, 0.0), axis=1)
-            total_2 = tl.load(total_2_base + stream_2[:, None].to(tl.int64) * tokens
-                              + tl.arange(0, TOKEN_BLOCK)[None, :],
-                              mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-            total_4_next = total_4 + tl.sum(total_2, axis=0)
-            sums_3, total_4 = sums_3_next, total_4_next
-        term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
-        # write_dtotal (spec.py:21)
-        term_6 = tl.rsqrt(total_4 * term + norm_eps)
-        term_7 = sums_3 * term_6
-        alpha = tl.load(alpha_ptr)
-        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
-        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), term_7 * term_6 * term_6 * (alpha * -0.5 * term),
-                 mask=token_ok)
-        tl.atomic_add(dalpha_own, tl.sum(tl.where(token_real, term_7, 0.0), axis=0))
-
-
-@triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_terms_5(peak_ptr, factor_ptr, terms_ptr, tasks, tokens, HC_MULT: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                     TOKEN_BLOCK: tl.constexpr):
+def mhc_head_terms_4(dtotal_ptr, factor_ptr, factor_2_ptr, terms_ptr, tasks, tokens, HC_MULT: tl.constexpr,
+                     MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        stream_2 = tl.arange(0, STREAM_BLOCK)
-        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-        peak_2 = tl.full([STREAM_BLOCK], float("-inf"), tl.float32)
+        stream_2 = tl.cast(task, tl.int64)
+        mix = tl.arange(0, MIX_BLOCK)
+        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+        mix_real = inside(mix.to(tl.float32), HC_MULT, MIX_BLOCK)
+        peak = tl.full([], float("-inf"), tl.float32)
+        factor_base = factor_ptr + stream_2
+        factor = tl.load(factor_base)
         for step in range(token_blocks):
             token_start = step * TOKEN_BLOCK
             token = token_start + tl.arange(0, TOKEN_BLOCK)
             token_ok = token < tokens
             token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
-            peak_base = peak_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-            peak = tl.load(peak_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                           mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            # form_peak_2 (spec.py:20)
-            peak_2_next = tl.maximum(peak_2, tl.max(tl.where(token_real[:, None], peak, float("-inf")), axis=0),
-                                     tl.PropagateNan.ALL)
-            peak_2 = peak_2_next
-        # write_factor (spec.py:20)
-        factor_part = tl.where((peak_2 > 1e-30) & (peak_2 < float("inf")), peak_2 * 3.0517578125e-05, 1.0)
-        tl.store(factor_ptr + stream_2, factor_part, mask=stream_ok)
-        tl.store(terms_ptr + stream_2, 1.0 / factor_part, mask=stream_ok)
+            dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+            dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                             mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+            dproduct = dtotal * factor
+            term = tl.abs(dproduct)
+            # form_peak (spec.py:20)
+            peak_2 = tl.max(tl.where(mix_real[None, :], tl.where(term < float("inf"), term, 0.0), float("-inf")),
+                            axis=1)
+            peak_next = tl.maximum(peak, tl.max(tl.where(token_real, peak_2, float("-inf")), axis=0),
+                                   tl.PropagateNan.ALL)
+            peak = peak_next
+        # write_factor_2 (spec.py:20)
+        factor_part = tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0)
+        factor_2_base = factor_2_ptr + stream_2
+        tl.store(factor_2_base, factor_part)
+        terms_base = terms_ptr + stream_2
+        tl.store(terms_base, 1.0 / factor_part)
 
 
 @triton.jit
@@ -1811,9 +1784,9 @@ def _mhc_head_dx_3_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, factor_2_ptr
             token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, WRITE_DX_TOKEN)
             token = token_start + token_local
             token_ok = token < tokens
-            h_pre_base = (h_pre_ptr + stream_2 * tokens
-                          + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64))
-            h_pre = tl.load(h_pre_base + tl.arange(0, WRITE_DX_TOKEN), mask=token_ok, other=0.0)
+            h_pre_base = (h_pre_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
+                          + stream_2)
+            h_pre = tl.load(h_pre_base + tl.arange(0, WRITE_DX_TOKEN) * HC_MULT, mask=token_ok, other=0.0)
             dout_base = dout_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * WIDTH
             dout = tl.load(dout_base + tl.arange(0, WRITE_DX_TOKEN)[:, None] * WIDTH + dim[None, :],
                            mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
@@ -1918,10 +1891,9 @@ def mhc_head_dx_3(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, factor_p
 
 
 @triton.jit(do_not_specialize=["tasks"])
-def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, factor_ptr, terms_ptr, weight_ptr, dweight_ptr, dgamma_ptr,
-                              tasks, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                              DIM_BLOCK: tl.constexpr, MIX_BLOCK: tl.constexpr):
-    MIX_BLOCKS: tl.constexpr = (HC_MULT + MIX_BLOCK - 1) // MIX_BLOCK
+def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, factor_ptr, factor_2_ptr, weight_ptr, dweight_ptr,
+                              dgamma_ptr, tasks, weight_mix_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                              STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         dim_start = task * DIM_BLOCK
         stream_2 = tl.arange(0, STREAM_BLOCK)
@@ -1932,25 +1904,21 @@ def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, factor_ptr, terms_ptr
         gamma = tl.load(gamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
                         other=0.0)
         factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
-        terms = tl.load(terms_ptr + stream_2, mask=stream_ok, other=0.0)
-        term = factor * terms
-        for step in range(MIX_BLOCKS):
-            mix_start = step * MIX_BLOCK
-            mix = mix_start + tl.arange(0, MIX_BLOCK)
-            mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-            dweight_part = tl.load(dweight_part_ptr + mix[:, None, None] * HC_MULT * WIDTH
-                                   + stream_2[None, :, None] * WIDTH + dim[None, None, :],
-                                   mask=mix_ok[:, None, None] & stream_ok[None, :, None] & dim_ok[None, None, :],
-                                   other=0.0)
+        factor_2 = tl.load(factor_2_ptr + stream_2, mask=stream_ok, other=0.0)
+        term = factor * (1.0 / factor_2)
+        for step in range(HC_MULT):
+            mix = tl.cast(step, tl.int64)
+            dweight_part_base = dweight_part_ptr + mix * HC_MULT * WIDTH
+            dweight_part = tl.load(dweight_part_base + stream_2[:, None] * WIDTH + dim[None, :],
+                                   mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
+            dweight_base = dweight_ptr + mix * HC_MULT * WIDTH
             # form_dgamma_part (spec.py:20)
-            tl.store(dweight_ptr + mix[:, None, None] * HC_MULT * WIDTH + stream_2[None, :, None] * WIDTH
-                     + dim[None, None, :],
-                     dweight_part * (gamma * term[:, None])[None, :, :],
-                     mask=mix_ok[:, None, None] & stream_ok[None, :, None] & dim_ok[None, None, :])
-            weight = tl.load(weight_ptr + mix[:, None, None] * HC_MULT * WIDTH + stream_2[None, :, None] * WIDTH
-                             + dim[None, None, :],
-                             mask=mix_ok[:, None, None] & stream_ok[None, :, None] & dim_ok[None, None, :], other=0.0)
-            dgamma_part_next = dgamma_part + tl.sum(dweight_part * weight, axis=0)
+            tl.store(dweight_base + stream_2[:, None] * WIDTH + dim[None, :], dweight_part * (gamma * term[:, None]),
+                     mask=stream_ok[:, None] & dim_ok[None, :])
+            weight_base = weight_ptr + mix * weight_mix_stride
+            weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :],
+                             mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
+            dgamma_part_next = dgamma_part + dweight_part * weight
             dgamma_part = dgamma_part_next
         # write_dgamma (spec.py:20)
         tl.store(dgamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], dgamma_part * term[:, None],
@@ -1958,62 +1926,59 @@ def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, factor_ptr, terms_ptr
 
 
 @triton.jit(do_not_specialize=["tasks"])
-def mhc_head_terms_7(weight_ptr, factor_ptr, terms_ptr, tasks, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                     MIX_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
+def mhc_head_terms_5(weight_ptr, factor_ptr, terms_ptr, tasks, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                     MIX_BLOCK: tl.constexpr, WEIGHT_HELD: tl.constexpr, DIM_TILE: tl.constexpr):
+    IO: tl.constexpr = terms_ptr.dtype.element_ty
+    DIM_TILES: tl.constexpr = (WIDTH + DIM_TILE - 1) // DIM_TILE
+    DIM_SPAN: tl.constexpr = DIM_TILES * DIM_TILE
+    dim_all = tl.arange(0, DIM_SPAN)
+    dim_all_ok = inside(dim_all, WIDTH, DIM_TILE)
+    mix = tl.arange(0, MIX_BLOCK)
+    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+    mix_real = inside(mix.to(tl.float32), HC_MULT, MIX_BLOCK)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        stream_start = task * STREAM_BLOCK
-        mix = tl.arange(0, MIX_BLOCK)
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        mix_real = inside(mix.to(tl.float32), HC_MULT, MIX_BLOCK)
-        stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-        peak = tl.full([MIX_BLOCK, STREAM_BLOCK], float("-inf"), tl.float32)
-        for step in range(DIM_BLOCKS):
-            dim_start = step * DIM_BLOCK
-            dim = dim_start + tl.arange(0, DIM_BLOCK)
-            dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-            dim_real = inside(dim.to(tl.float32), WIDTH, DIM_BLOCK)
-            weight = tl.load(weight_ptr + mix[:, None, None] * HC_MULT * WIDTH + stream_2[None, :, None] * WIDTH
-                             + dim[None, None, :],
-                             mask=mix_ok[:, None, None] & stream_ok[None, :, None] & dim_ok[None, None, :], other=0.0)
-            term = tl.abs(weight)
-            # form_peak (spec.py:20)
-            peak_next = tl.maximum(peak,
-                                   tl.max(tl.where(dim_real[None, None, :], tl.where(term < float("inf"), term, 0.0),
-                                                   float("-inf")),
-                                          axis=2),
-                                   tl.PropagateNan.ALL)
-            peak = peak_next
+        stream_2 = tl.cast(task, tl.int64)
+        weight_base = weight_ptr + stream_2 * WIDTH
+        if WEIGHT_HELD:
+            loaded = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim_all[None, :],
+                             mask=mix_ok[:, None] & dim_all_ok[None, :], other=0.0)
+            weight_all = loaded.reshape([MIX_BLOCK, DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded
         # write_factor (spec.py:20)
-        peak_2 = tl.max(tl.where(mix_real[:, None], peak, float("-inf")), axis=0)
+        peak = tl.full([MIX_BLOCK], float("-inf"), tl.float32)
+        for dim_tile in range(0, WIDTH, DIM_TILE):
+            dim = dim_tile + tl.arange(0, DIM_TILE)
+            dim_ok = inside(dim, WIDTH, DIM_TILE)
+            dim_real = inside(dim.to(tl.float32), WIDTH, DIM_TILE)
+            if WEIGHT_HELD:
+                weight = (al.extract_slice(weight_all, [0, dim_tile // DIM_TILE, 0], [MIX_BLOCK, 1, DIM_TILE],
+                                           [1, 1, 1]).reshape([MIX_BLOCK, DIM_TILE])
+                          if DIM_TILES > 1 else weight_all)
+            else:
+                weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                                 mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+            term = tl.abs(weight)
+            peak = tl.maximum(peak,
+                              tl.max(tl.where(dim_real[None, :], tl.where(term < float("inf"), term, 0.0),
+                                              float("-inf")),
+                                     axis=1),
+                              tl.PropagateNan.ALL)
+        peak_2 = tl.max(tl.where(mix_real, peak, float("-inf")), axis=0)
         factor_part = tl.where((peak_2 > 1e-30) & (peak_2 < float("inf")), peak_2 * 3.0517578125e-05, 1.0)
-        tl.store(factor_ptr + stream_2, factor_part, mask=stream_ok)
-        tl.store(terms_ptr + stream_2, 1.0 / factor_part, mask=stream_ok)
-
-
-@triton.jit(do_not_specialize=["tasks"])
-def mhc_head_terms_8(weight_ptr, terms_ptr, terms_2_ptr, tasks, weight_mix_stride, HC_MULT: tl.constexpr,
-                     WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = terms_2_ptr.dtype.element_ty
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        mix = tl.cast(task // DIM_BLOCKS // STREAM_BLOCKS, tl.int64)
-        stream_start = task // DIM_BLOCKS % STREAM_BLOCKS * STREAM_BLOCK
-        dim_start = task % DIM_BLOCKS * DIM_BLOCK
-        stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-        dim = dim_start + tl.arange(0, DIM_BLOCK)
-        dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        weight_base = weight_ptr + mix * weight_mix_stride
-        weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :],
-                         mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
-        terms = tl.load(terms_ptr + stream_2, mask=stream_ok, other=0.0)
-        terms_2_base = terms_2_ptr + mix * HC_MULT * WIDTH
-        # write_terms_2 (spec.py:20)
-        tl.store(terms_2_base + stream_2[:, None] * WIDTH + dim[None, :], (weight * terms[:, None]).to(IO),
-                 mask=stream_ok[:, None] & dim_ok[None, :])
+        factor_base = factor_ptr + stream_2
+        tl.store(factor_base, factor_part)
+        terms_base = terms_ptr + stream_2 * WIDTH
+        for dim_tile in range(0, WIDTH, DIM_TILE):
+            dim = dim_tile + tl.arange(0, DIM_TILE)
+            dim_ok = inside(dim, WIDTH, DIM_TILE)
+            if WEIGHT_HELD:
+                weight = (al.extract_slice(weight_all, [0, dim_tile // DIM_TILE, 0], [MIX_BLOCK, 1, DIM_TILE],
+                                           [1, 1, 1]).reshape([MIX_BLOCK, DIM_TILE])
+                          if DIM_TILES > 1 else weight_all)
+            else:
+                weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                                 mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+            tl.store(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], (weight * (1.0 / factor_part)).to(IO),
+                     mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
@@ -2041,20 +2006,20 @@ def mhc_head_total_6(total_ptr, total_2_ptr, tasks, tokens, HC_MULT: tl.constexp
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_h_pre_2(total_ptr, total_2_ptr, alpha_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, norm_eps, hc_eps, tasks,
-                     tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                     TOKEN_BLOCK: tl.constexpr):
+def mhc_head_h_pre_3(total_ptr, total_2_ptr, alpha_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, norm_eps, hc_eps, tasks,
+                     tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                     STREAM_BLOCK: tl.constexpr):
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token_start = task // STREAM_BLOCKS * TOKEN_BLOCK
         stream_start = task % STREAM_BLOCKS * STREAM_BLOCK
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < tokens
         stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
         stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-        total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                        mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < tokens
+        total_base = total_ptr + tl.cast(token_start, tl.int64)
+        total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                        mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
         total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
         total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
         alpha = tl.load(alpha_ptr)
@@ -2063,23 +2028,23 @@ def mhc_head_h_pre_2(total_ptr, total_2_ptr, alpha_ptr, bias_ptr, h_pre_ptr, h_p
                                  * (tl.rsqrt(total_2
                                              * (1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32)))
                                              + norm_eps)
-                                    * alpha)[:, None]
-                                 + bias[None, :])
+                                    * alpha)[None, :]
+                                 + bias[:, None])
                       + hc_eps)
-        h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64)
+        h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         # write_h_pre (spec.py:22)
-        tl.store(h_pre_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                 tl.trans(h_pre_part), mask=stream_ok[:, None] & token_ok[None, :])
+        tl.store(h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
+                 mask=token_ok[:, None] & stream_ok[None, :])
         h_pre_2_base = h_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        tl.store(h_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], h_pre_part,
+        tl.store(h_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
                  mask=token_ok[:, None] & stream_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
 def mhc_head_dalpha_2(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_ptr, bias_ptr, dh_pre_2_ptr, sums_2_ptr,
-                      total_3_ptr, bias_2_ptr, factor_ptr, dtotal_ptr, dtotal_2_ptr, peak_ptr, dalpha_ptr, copies_ptr,
-                      norm_eps, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
-                      STREAM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+                      total_3_ptr, bias_2_ptr, dtotal_ptr, dtotal_2_ptr, dalpha_ptr, copies_ptr, norm_eps, tasks,
+                      tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
+                      TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     dalpha_own = dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dalpha_ptr
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -2089,16 +2054,16 @@ def mhc_head_dalpha_2(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_ptr, b
         token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
         mix = tl.arange(0, MIX_BLOCK)
         mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        mix_real = inside(mix.to(tl.float32), HC_MULT, MIX_BLOCK)
         dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
                            mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_3 = tl.load(total_3_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64)
+        total_3 = tl.trans(tl.load(total_3_base + mix[:, None].to(tl.int64) * tokens
+                                   + tl.arange(0, TOKEN_BLOCK)[None, :],
+                                   mask=mix_ok[:, None] & token_ok[None, :], other=0.0))
         total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
         total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
         term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
@@ -2107,56 +2072,49 @@ def mhc_head_dalpha_2(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_ptr, b
         term_3 = term_2 * alpha
         bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
         term_4 = tl.sigmoid(total_3 * term_3[:, None] + bias_2[None, :])
-        dtotal_part = (dh_pre_2 + sums_2) * term_4 * (1.0 - term_4) * term_3[:, None]
         dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         # write_dtotal_2 (spec.py:20)
-        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], dtotal_part,
+        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                 (dh_pre_2 + sums_2) * term_4 * (1.0 - term_4) * term_3[:, None],
                  mask=token_ok[:, None] & mix_ok[None, :])
         sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        peak_base = peak_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_base = total_ptr + tl.cast(token_start, tl.int64)
         for step in range(STREAM_BLOCKS):
             stream_start = step * STREAM_BLOCK
             stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
             stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
             stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
-            factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
-            dproduct = dtotal_part[:, None, :] * factor[None, :, None]
-            term_6 = tl.abs(dproduct)
-            # form_sums_3 (spec.py:22)
-            tl.store(peak_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                     tl.max(tl.where(mix_real[None, None, :], tl.where(term_6 < float("inf"), term_6, 0.0),
-                                     float("-inf")),
-                            axis=2),
-                     mask=token_ok[:, None] & stream_ok[None, :])
             dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
                              mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
             sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
                            mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
             dh_pre_part = dh_pre + sums
-            total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                            mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
             bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-            term_5 = tl.sigmoid(total * term_3[:, None] + bias[None, :])
+            term_5 = tl.sigmoid(total * term_3[None, :] + bias[:, None])
+            # form_sums_3 (spec.py:22)
             sums_3_next = (sums_3
-                           + tl.sum(tl.where(stream_real[None, :], dh_pre_part * term_5 * (1.0 - term_5) * total, 0.0),
+                           + tl.sum(tl.where(stream_real[None, :],
+                                             dh_pre_part * tl.trans(term_5) * tl.trans(1.0 - term_5) * tl.trans(total),
+                                             0.0),
                                     axis=1))
             sums_3 = sums_3_next
         # write_dtotal (spec.py:21)
-        term_7 = sums_3 * term_2
+        term_6 = sums_3 * term_2
         dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
-        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), term_7 * term_2 * term_2 * (alpha * -0.5 * term),
+        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), term_6 * term_2 * term_2 * (alpha * -0.5 * term),
                  mask=token_ok)
-        tl.atomic_add(dalpha_own, tl.sum(tl.where(token_real, term_7, 0.0), axis=0))
+        tl.atomic_add(dalpha_own, tl.sum(tl.where(token_real, term_6, 0.0), axis=0))
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
 def mhc_head_dbias_2(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_ptr, bias_ptr, dh_pre_2_ptr, sums_2_ptr,
-                     total_3_ptr, bias_2_ptr, factor_ptr, dtotal_ptr, dtotal_2_ptr, peak_ptr, dbias_ptr, copies_ptr,
-                     norm_eps, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
-                     STREAM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+                     total_3_ptr, bias_2_ptr, dtotal_ptr, dtotal_2_ptr, dbias_ptr, copies_ptr, norm_eps, tasks, tokens,
+                     HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                     STREAM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     dbias_own = dbias_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dbias_ptr
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -2166,16 +2124,16 @@ def mhc_head_dbias_2(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_ptr, bi
         token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
         mix = tl.arange(0, MIX_BLOCK)
         mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        mix_real = inside(mix.to(tl.float32), HC_MULT, MIX_BLOCK)
         dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
                            mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_3 = tl.load(total_3_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64)
+        total_3 = tl.trans(tl.load(total_3_base + mix[:, None].to(tl.int64) * tokens
+                                   + tl.arange(0, TOKEN_BLOCK)[None, :],
+                                   mask=mix_ok[:, None] & token_ok[None, :], other=0.0))
         total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
         total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
         term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
@@ -2184,43 +2142,34 @@ def mhc_head_dbias_2(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_ptr, bi
         term_3 = term_2 * alpha
         bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
         term_4 = tl.sigmoid(total_3 * term_3[:, None] + bias_2[None, :])
-        dtotal_part = (dh_pre_2 + sums_2) * term_4 * (1.0 - term_4) * term_3[:, None]
         dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         # write_dtotal_2 (spec.py:20)
-        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], dtotal_part,
+        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                 (dh_pre_2 + sums_2) * term_4 * (1.0 - term_4) * term_3[:, None],
                  mask=token_ok[:, None] & mix_ok[None, :])
         sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        peak_base = peak_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_base = total_ptr + tl.cast(token_start, tl.int64)
         for step in range(STREAM_BLOCKS):
             stream_start = step * STREAM_BLOCK
             stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
             stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
             stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
-            factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
-            dproduct = dtotal_part[:, None, :] * factor[None, :, None]
-            term_7 = tl.abs(dproduct)
-            # form_sums_3 (spec.py:22)
-            tl.store(peak_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                     tl.max(tl.where(mix_real[None, None, :], tl.where(term_7 < float("inf"), term_7, 0.0),
-                                     float("-inf")),
-                            axis=2),
-                     mask=token_ok[:, None] & stream_ok[None, :])
             dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
                              mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
             sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
                            mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
             dh_pre_part = dh_pre + sums
-            total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                            mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
             bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-            term_5 = tl.sigmoid(total * term_3[:, None] + bias[None, :])
-            term_6 = dh_pre_part * term_5 * (1.0 - term_5)
+            term_5 = tl.sigmoid(total * term_3[None, :] + bias[:, None])
+            term_6 = dh_pre_part * tl.trans(term_5) * tl.trans(1.0 - term_5)
+            # form_sums_3 (spec.py:22)
             tl.atomic_add(dbias_own + stream_2, tl.sum(tl.where(token_real[:, None], term_6, 0.0), axis=0),
                           mask=stream_ok)
-            sums_3_next = sums_3 + tl.sum(tl.where(stream_real[None, :], term_6 * total, 0.0), axis=1)
+            sums_3_next = sums_3 + tl.sum(tl.where(stream_real[None, :], term_6 * tl.trans(total), 0.0), axis=1)
             sums_3 = sums_3_next
         dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
         # write_dtotal (spec.py:21)
@@ -2230,9 +2179,9 @@ def mhc_head_dbias_2(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_ptr, bi
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
 def mhc_head_dalpha_dbias_5(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_ptr, bias_ptr, dh_pre_2_ptr, sums_2_ptr,
-                            total_3_ptr, bias_2_ptr, factor_ptr, dtotal_ptr, dtotal_2_ptr, peak_ptr, dalpha_ptr,
-                            dbias_ptr, copies_ptr, norm_eps, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                            MIX_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                            total_3_ptr, bias_2_ptr, dtotal_ptr, dtotal_2_ptr, dalpha_ptr, dbias_ptr, copies_ptr,
+                            norm_eps, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                            MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr,
                             ORDERED: tl.constexpr):
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     dalpha_own = (dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
@@ -2246,16 +2195,16 @@ def mhc_head_dalpha_dbias_5(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_
         token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
         mix = tl.arange(0, MIX_BLOCK)
         mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        mix_real = inside(mix.to(tl.float32), HC_MULT, MIX_BLOCK)
         dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
                            mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_3 = tl.load(total_3_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64)
+        total_3 = tl.trans(tl.load(total_3_base + mix[:, None].to(tl.int64) * tokens
+                                   + tl.arange(0, TOKEN_BLOCK)[None, :],
+                                   mask=mix_ok[:, None] & token_ok[None, :], other=0.0))
         total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
         total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
         term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
@@ -2264,78 +2213,79 @@ def mhc_head_dalpha_dbias_5(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_
         term_3 = term_2 * alpha
         bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
         term_4 = tl.sigmoid(total_3 * term_3[:, None] + bias_2[None, :])
-        dtotal_part = (dh_pre_2 + sums_2) * term_4 * (1.0 - term_4) * term_3[:, None]
         dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         # write_dtotal_2 (spec.py:20)
-        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], dtotal_part,
+        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                 (dh_pre_2 + sums_2) * term_4 * (1.0 - term_4) * term_3[:, None],
                  mask=token_ok[:, None] & mix_ok[None, :])
         sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        peak_base = peak_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_base = total_ptr + tl.cast(token_start, tl.int64)
         for step in range(STREAM_BLOCKS):
             stream_start = step * STREAM_BLOCK
             stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
             stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
             stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
-            factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
-            dproduct = dtotal_part[:, None, :] * factor[None, :, None]
-            term_7 = tl.abs(dproduct)
-            # form_sums_3 (spec.py:22)
-            tl.store(peak_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                     tl.max(tl.where(mix_real[None, None, :], tl.where(term_7 < float("inf"), term_7, 0.0),
-                                     float("-inf")),
-                            axis=2),
-                     mask=token_ok[:, None] & stream_ok[None, :])
             dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
                              mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
             sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
                            mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
             dh_pre_part = dh_pre + sums
-            total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                            mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
             bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-            term_5 = tl.sigmoid(total * term_3[:, None] + bias[None, :])
-            term_6 = dh_pre_part * term_5 * (1.0 - term_5)
+            term_5 = tl.sigmoid(total * term_3[None, :] + bias[:, None])
+            term_6 = dh_pre_part * tl.trans(term_5) * tl.trans(1.0 - term_5)
+            # form_sums_3 (spec.py:22)
             tl.atomic_add(dbias_own + stream_2, tl.sum(tl.where(token_real[:, None], term_6, 0.0), axis=0),
                           mask=stream_ok)
-            sums_3_next = sums_3 + tl.sum(tl.where(stream_real[None, :], term_6 * total, 0.0), axis=1)
+            sums_3_next = sums_3 + tl.sum(tl.where(stream_real[None, :], term_6 * tl.trans(total), 0.0), axis=1)
             sums_3 = sums_3_next
         # write_dtotal (spec.py:21)
-        term_8 = sums_3 * term_2
+        term_7 = sums_3 * term_2
         dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
-        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), term_8 * term_2 * term_2 * (alpha * -0.5 * term),
+        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), term_7 * term_2 * term_2 * (alpha * -0.5 * term),
                  mask=token_ok)
-        tl.atomic_add(dalpha_own, tl.sum(tl.where(token_real, term_8, 0.0), axis=0))
+        tl.atomic_add(dalpha_own, tl.sum(tl.where(token_real, term_7, 0.0), axis=0))
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_terms_10(peak_ptr, terms_ptr, factor_ptr, terms_2_ptr, terms_3_ptr, tasks, tokens, HC_MULT: tl.constexpr,
-                      STREAM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+def mhc_head_terms_7(dtotal_ptr, factor_ptr, factor_2_ptr, terms_ptr, terms_2_ptr, tasks, tokens, HC_MULT: tl.constexpr,
+                     MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        stream_2 = tl.arange(0, STREAM_BLOCK)
-        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-        peak_2 = tl.full([STREAM_BLOCK], float("-inf"), tl.float32)
+        stream_2 = tl.cast(task, tl.int64)
+        mix = tl.arange(0, MIX_BLOCK)
+        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+        mix_real = inside(mix.to(tl.float32), HC_MULT, MIX_BLOCK)
+        peak = tl.full([], float("-inf"), tl.float32)
+        factor_base = factor_ptr + stream_2
+        factor = tl.load(factor_base)
         for step in range(token_blocks):
             token_start = step * TOKEN_BLOCK
             token = token_start + tl.arange(0, TOKEN_BLOCK)
             token_ok = token < tokens
             token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
-            peak_base = peak_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-            peak = tl.load(peak_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                           mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            # form_peak_2 (spec.py:20)
-            peak_2_next = tl.maximum(peak_2, tl.max(tl.where(token_real[:, None], peak, float("-inf")), axis=0),
-                                     tl.PropagateNan.ALL)
-            peak_2 = peak_2_next
-        # write_factor (spec.py:20)
-        factor_part = tl.where((peak_2 > 1e-30) & (peak_2 < float("inf")), peak_2 * 3.0517578125e-05, 1.0)
-        tl.store(factor_ptr + stream_2, factor_part, mask=stream_ok)
-        tl.store(terms_2_ptr + stream_2, 1.0 / factor_part, mask=stream_ok)
-        terms = tl.load(terms_ptr + stream_2, mask=stream_ok, other=0.0)
-        tl.store(terms_3_ptr + stream_2, factor_part * terms, mask=stream_ok)
+            dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+            dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                             mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+            dproduct = dtotal * factor
+            term = tl.abs(dproduct)
+            # form_peak (spec.py:20)
+            peak_2 = tl.max(tl.where(mix_real[None, :], tl.where(term < float("inf"), term, 0.0), float("-inf")),
+                            axis=1)
+            peak_next = tl.maximum(peak, tl.max(tl.where(token_real, peak_2, float("-inf")), axis=0),
+                                   tl.PropagateNan.ALL)
+            peak = peak_next
+        # write_factor_2 (spec.py:20)
+        factor_part = tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0)
+        factor_2_base = factor_2_ptr + stream_2
+        tl.store(factor_2_base, factor_part)
+        terms_base = terms_ptr + stream_2
+        tl.store(terms_base, 1.0 / factor_part)
+        terms_2_base = terms_2_ptr + stream_2
+        tl.store(terms_2_base, factor_part * (1.0 / factor))
 
 
 @triton.jit
@@ -2578,9 +2528,9 @@ def _mhc_head_dx_dweight_3_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, fact
             token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, WRITE_DX_TOKEN)
             token = token_start + token_local
             token_ok = token < tokens
-            h_pre_base = (h_pre_ptr + stream_2 * tokens
-                          + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64))
-            h_pre = tl.load(h_pre_base + tl.arange(0, WRITE_DX_TOKEN), mask=token_ok, other=0.0)
+            h_pre_base = (h_pre_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
+                          + stream_2)
+            h_pre = tl.load(h_pre_base + tl.arange(0, WRITE_DX_TOKEN) * HC_MULT, mask=token_ok, other=0.0)
             dout_base = dout_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * WIDTH
             dout = tl.load(dout_base + tl.arange(0, WRITE_DX_TOKEN)[:, None] * WIDTH + dim[None, :],
                            mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)

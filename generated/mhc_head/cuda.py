@@ -63,38 +63,36 @@ def mhc_head_total(x_ptr, terms_ptr, product_ptr, total_ptr, tokens, HC_MULT: tl
     total_base = total_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
     # write_total (spec.py:21)
     tl.store(total_base + tl.arange(0, TOKEN_BLOCK), sum_dim, mask=token_ok)
-    product_base = product_ptr + (stream_2 * tokens + tl.cast(token_start, tl.int64)) * HC_MULT
+    product_base = product_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
     # write_product (spec.py:20)
-    tl.store(product_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], product_part,
-             mask=token_ok[:, None] & mix_ok[None, :])
+    tl.store(product_base + mix[:, None].to(tl.int64) * HC_MULT * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+             tl.trans(product_part), mask=mix_ok[:, None] & token_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def mhc_head_total_2(product_ptr, total_ptr, tokens, HC_MULT: tl.constexpr, MIX_BLOCK: tl.constexpr,
-                     TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
+def mhc_head_total_2(product_ptr, total_ptr, tokens, HC_MULT: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                     STREAM_BLOCK: tl.constexpr):
+    token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     task = tl.program_id(0)
-    token_start = task * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)[:, None, None]
+    mix = tl.cast(task // token_blocks, tl.int64)
+    token_start = task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
     token_ok = token < tokens
-    mix = tl.arange(0, MIX_BLOCK)[None, None, :]
-    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    running_total = tl.zeros([TOKEN_BLOCK, 1, MIX_BLOCK], tl.float32)
-    product_base = product_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    running_total = tl.zeros([TOKEN_BLOCK], tl.float32)
+    product_base = product_ptr + mix * HC_MULT * tokens + tl.cast(token_start, tl.int64)
     for step in range(STREAM_BLOCKS):
         stream_start = step * STREAM_BLOCK
-        stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)[None, :, None]
+        stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
         stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-        product = tl.load(product_base + stream_2.to(tl.int64) * tokens * HC_MULT
-                          + tl.arange(0, TOKEN_BLOCK)[:, None, None].to(tl.int64) * HC_MULT + mix,
-                          mask=stream_ok & token_ok & mix_ok, other=0.0)
+        product = tl.load(product_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                          mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
         # form_running_total (spec.py:20)
-        running_total_next = running_total + tl.sum(product, axis=1, keep_dims=True)
+        running_total_next = running_total + tl.sum(product, axis=0)
         running_total = running_total_next
-    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT + mix
     # write_total (spec.py:20)
-    tl.store(total_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + mix, running_total,
-             mask=token_ok & mix_ok)
+    tl.store(total_base + tl.arange(0, TOKEN_BLOCK) * HC_MULT, running_total, mask=token_ok)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -145,126 +143,117 @@ def mhc_head_h_pre(total_ptr, terms_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, hc_ep
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
     bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
     h_pre_part = tl.sigmoid(total * terms[:, None] + bias[None, :]) + hc_eps
-    h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64)
+    h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
     # write_h_pre (spec.py:22)
-    tl.store(h_pre_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-             tl.trans(h_pre_part), mask=stream_ok[:, None] & token_ok[None, :])
+    tl.store(h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], h_pre_part,
+             mask=token_ok[:, None] & stream_ok[None, :])
     h_pre_2_base = h_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
     tl.store(h_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], h_pre_part,
              mask=token_ok[:, None] & stream_ok[None, :])
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def mhc_head_out(x_ptr, h_pre_ptr, out_ptr, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                 STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+@triton.jit
+def mhc_head_out(x_ptr, h_pre_ptr, out_ptr, x_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                 STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = x_ptr.dtype.element_ty
     task = tl.program_id(0)
-    token_start = task // DIM_BLOCKS * TOKEN_BLOCK
+    token = tl.cast(task // DIM_BLOCKS, tl.int64)
     dim_start = task % DIM_BLOCKS * DIM_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)[:, None, None]
-    token_ok = token < tokens
-    stream_2 = tl.arange(0, STREAM_BLOCK)[None, :, None]
+    stream_2 = tl.arange(0, STREAM_BLOCK)
     stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    dim = dim_start + tl.arange(0, DIM_BLOCK)[None, None, :]
+    dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    x_base = x_ptr + tl.cast(token_start, tl.int64) * HC_MULT * WIDTH
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * WIDTH + stream_2 * WIDTH + dim,
-                mask=token_ok & stream_ok & dim_ok, other=0.0).to(tl.float32)
-    h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64)
-    h_pre = tl.load(h_pre_base + stream_2.to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[:, None, None],
-                    mask=stream_ok & token_ok, other=0.0)
-    out_base = out_ptr + tl.cast(token_start, tl.int64) * WIDTH
+    x_base = x_ptr + token * x_token_stride
+    x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
+                other=0.0).to(tl.float32)
+    h_pre_base = h_pre_ptr + token * HC_MULT
+    h_pre = tl.load(h_pre_base + stream_2, mask=stream_ok, other=0.0)
+    out_base = out_ptr + token * WIDTH
     # write_out (spec.py:23)
-    tl.store(out_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * WIDTH + dim,
-             tl.sum(x * h_pre, axis=1, keep_dims=True).to(IO), mask=token_ok & dim_ok)
+    tl.store(out_base + dim, tl.sum(x * h_pre[:, None], axis=0).to(IO), mask=dim_ok)
 
 
 @triton.jit
-def mhc_head_dweight_dgamma(dweight_part_ptr, gamma_ptr, weight_ptr, dweight_ptr, dgamma_ptr, HC_MULT: tl.constexpr,
-                            WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                            MIX_BLOCK: tl.constexpr):
-    MIX_BLOCKS: tl.constexpr = (HC_MULT + MIX_BLOCK - 1) // MIX_BLOCK
+def mhc_head_dweight_dgamma(dweight_part_ptr, gamma_ptr, weight_ptr, dweight_ptr, dgamma_ptr, weight_mix_stride,
+                            HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
+                            DIM_BLOCK: tl.constexpr):
     task = tl.program_id(0)
     dim_start = task * DIM_BLOCK
-    stream_2 = tl.arange(0, STREAM_BLOCK)[None, :, None]
+    stream_2 = tl.arange(0, STREAM_BLOCK)
     stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    dim = dim_start + tl.arange(0, DIM_BLOCK)[None, None, :]
+    dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    dgamma_sum = tl.zeros([1, STREAM_BLOCK, DIM_BLOCK], tl.float32)
-    gamma = tl.load(gamma_ptr + stream_2 * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0)
-    for step in range(MIX_BLOCKS):
-        mix_start = step * MIX_BLOCK
-        mix = mix_start + tl.arange(0, MIX_BLOCK)[:, None, None]
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        dweight_part = tl.load(dweight_part_ptr + mix * HC_MULT * WIDTH + stream_2 * WIDTH + dim,
-                               mask=mix_ok & stream_ok & dim_ok, other=0.0)
+    dgamma_sum = tl.zeros([STREAM_BLOCK, DIM_BLOCK], tl.float32)
+    gamma = tl.load(gamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
+                    other=0.0)
+    for step in range(HC_MULT):
+        mix = tl.cast(step, tl.int64)
+        dweight_part_base = dweight_part_ptr + mix * HC_MULT * WIDTH
+        dweight_part = tl.load(dweight_part_base + stream_2[:, None] * WIDTH + dim[None, :],
+                               mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
+        dweight_base = dweight_ptr + mix * HC_MULT * WIDTH
         # form_dgamma_sum (spec.py:20)
-        tl.store(dweight_ptr + mix * HC_MULT * WIDTH + stream_2 * WIDTH + dim, dweight_part * gamma,
-                 mask=mix_ok & stream_ok & dim_ok)
-        weight = tl.load(weight_ptr + mix * HC_MULT * WIDTH + stream_2 * WIDTH + dim, mask=mix_ok & stream_ok & dim_ok,
-                         other=0.0)
-        dgamma_sum_next = dgamma_sum + tl.sum(dweight_part * weight, axis=0, keep_dims=True)
+        tl.store(dweight_base + stream_2[:, None] * WIDTH + dim[None, :], dweight_part * gamma,
+                 mask=stream_ok[:, None] & dim_ok[None, :])
+        weight_base = weight_ptr + mix * weight_mix_stride
+        weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :],
+                         mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
+        dgamma_sum_next = dgamma_sum + dweight_part * weight
         dgamma_sum = dgamma_sum_next
     # write_dgamma (spec.py:20)
-    tl.store(dgamma_ptr + stream_2 * WIDTH + dim, dgamma_sum, mask=stream_ok & dim_ok)
+    tl.store(dgamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], dgamma_sum,
+             mask=stream_ok[:, None] & dim_ok[None, :])
 
 
-@triton.jit(do_not_specialize=["first_task", "tokens"])
+@triton.jit(do_not_specialize=["first_task"])
 def mhc_head_dalpha_dbias_2(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, terms_ptr, bias_ptr, total_2_ptr, alpha_ptr,
-                            sums_ptr, dtotal_ptr, dalpha_ptr, dbias_ptr, copies_ptr, norm_eps, first_task, tokens,
-                            HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                            TOKEN_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr, ORDERED: tl.constexpr):
+                            sums_ptr, dtotal_ptr, dalpha_ptr, dbias_ptr, copies_ptr, norm_eps, first_task,
+                            x_token_stride, dout_token_stride, dh_pre_token_stride, HC_MULT: tl.constexpr,
+                            WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr,
+                            ORDERED: tl.constexpr):
     dalpha_own = (dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
                   else dalpha_ptr)
     dbias_own = (dbias_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
                  else dbias_ptr)
     task = tl.program_id(0)
     whole_task = first_task + task if ORDERED else task
-    token_start = whole_task * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)[:, None, None]
-    token_ok = token < tokens
-    stream_2 = tl.arange(0, STREAM_BLOCK)[None, :, None]
+    token = tl.cast(whole_task, tl.int64)
+    stream_2 = tl.arange(0, STREAM_BLOCK)
     stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
     # write_sums (spec.py:23)
-    part = tl.zeros([TOKEN_BLOCK, STREAM_BLOCK, 1], tl.float32)
-    x_base = x_ptr + tl.cast(token_start, tl.int64) * HC_MULT * WIDTH
-    dout_base = dout_ptr + tl.cast(token_start, tl.int64) * WIDTH
+    part = tl.zeros([STREAM_BLOCK], tl.float32)
+    x_base = x_ptr + token * x_token_stride
+    dout_base = dout_ptr + token * dout_token_stride
     for dim_tile in range(0, WIDTH, DIM_TILE):
-        dim = dim_tile + tl.arange(0, DIM_TILE)[None, None, :]
+        dim = dim_tile + tl.arange(0, DIM_TILE)
         dim_ok = inside(dim, WIDTH, DIM_TILE)
-        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * WIDTH + stream_2 * WIDTH + dim,
-                    mask=token_ok & stream_ok & dim_ok, other=0.0).to(tl.float32)
-        dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * WIDTH + dim, mask=token_ok & dim_ok,
-                       other=0.0).to(tl.float32)
-        part += tl.sum(x * dout, axis=2, keep_dims=True)
-    sums_base = sums_ptr + tl.cast(token_start, tl.int64)
-    tl.store(sums_base + stream_2.to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[:, None, None], part,
-             mask=stream_ok & token_ok)
-    dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + stream_2,
-                     mask=token_ok & stream_ok, other=0.0)
+        x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
+                    other=0.0).to(tl.float32)
+        dout = tl.load(dout_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
+        part += tl.sum(x * dout[None, :], axis=1)
+    sums_base = sums_ptr + token * HC_MULT
+    tl.store(sums_base + stream_2, part, mask=stream_ok)
+    dh_pre_base = dh_pre_ptr + token * dh_pre_token_stride
+    dh_pre = tl.load(dh_pre_base + stream_2, mask=stream_ok, other=0.0)
     dh_pre_part = dh_pre + part
-    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + stream_2,
-                    mask=token_ok & stream_ok, other=0.0)
-    terms_base = terms_ptr + tl.cast(token_start, tl.int64)
-    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK)[:, None, None], mask=token_ok, other=0.0)
+    total_base = total_ptr + token * HC_MULT
+    total = tl.load(total_base + stream_2, mask=stream_ok, other=0.0)
+    terms_base = terms_ptr + token
+    terms = tl.load(terms_base)
     bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
     term = tl.sigmoid(total * terms + bias)
     term_4 = dh_pre_part * term * (1.0 - term)
-    total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-    total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK)[:, None, None], mask=token_ok, other=0.0)
+    total_2_base = total_2_ptr + token
+    total_2 = tl.load(total_2_base)
     term_2 = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
     term_3 = tl.rsqrt(total_2 * term_2 + norm_eps)
-    term_5 = tl.sum(tl.where(stream_ok, term_4 * total, 0.0), axis=1, keep_dims=True) * term_3
+    term_5 = tl.sum(tl.where(stream_ok, term_4 * total, 0.0), axis=0) * term_3
     alpha = tl.load(alpha_ptr)
-    dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
-    tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None, None], term_5 * term_3 * term_3 * (alpha * -0.5 * term_2),
-             mask=token_ok)
-    tl.atomic_add(dalpha_own, tl.sum(tl.where(token_ok, term_5, 0.0)), sem="relaxed")
-    tl.atomic_add(dbias_own + stream_2, tl.sum(tl.where(token_ok, term_4, 0.0), axis=0, keep_dims=True), mask=stream_ok,
-                  sem="relaxed")
+    dtotal_base = dtotal_ptr + token
+    tl.store(dtotal_base, term_5 * term_3 * term_3 * (alpha * -0.5 * term_2))
+    tl.atomic_add(dalpha_own, term_5, sem="relaxed")
+    tl.atomic_add(dbias_own + stream_2, term_4, mask=stream_ok, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -282,9 +271,9 @@ def mhc_head_dtotal_2(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, dtot
     dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
     dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
                      mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-    sums_base = sums_ptr + tl.cast(token_start, tl.int64)
-    sums = tl.load(sums_base + mix[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                   mask=mix_ok[:, None] & token_ok[None, :], other=0.0)
+    sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                   mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
     total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
     total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
                     mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
@@ -292,7 +281,7 @@ def mhc_head_dtotal_2(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, dtot
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
     bias = tl.load(bias_ptr + mix, mask=mix_ok, other=0.0)
     term = tl.sigmoid(total * terms[:, None] + bias[None, :])
-    dtotal_2 = (dh_pre + tl.trans(sums)) * term * (1.0 - term) * terms[:, None]
+    dtotal_2 = (dh_pre + sums) * term * (1.0 - term) * terms[:, None]
     dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
     # write_dtotal (spec.py:20)
     tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], dtotal_2.to(IO),
@@ -354,8 +343,8 @@ def mhc_head_dx_2(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, terms_pt
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
     mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    h_pre_base = h_pre_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
-    h_pre = tl.load(h_pre_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+    h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT + stream_2
+    h_pre = tl.load(h_pre_base + tl.arange(0, TOKEN_BLOCK) * HC_MULT, mask=token_ok, other=0.0)
     dout_base = dout_ptr + tl.cast(token_start, tl.int64) * WIDTH
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
@@ -437,10 +426,10 @@ def mhc_head_total_4(x_ptr, weight_ptr, product_ptr, total_ptr, tokens, HC_MULT:
     total_base = total_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
     # write_total (spec.py:21)
     tl.store(total_base + tl.arange(0, TOKEN_BLOCK), sum_dim, mask=token_ok)
-    product_base = product_ptr + (stream_2 * tokens + tl.cast(token_start, tl.int64)) * HC_MULT
+    product_base = product_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
     # write_product (spec.py:20)
-    tl.store(product_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], product_part,
-             mask=token_ok[:, None] & mix_ok[None, :])
+    tl.store(product_base + mix[:, None].to(tl.int64) * HC_MULT * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+             tl.trans(product_part), mask=mix_ok[:, None] & token_ok[None, :])
 
 
 @mended
@@ -499,8 +488,8 @@ def mhc_head_dx_dweight_2(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, 
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
     mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    h_pre_base = h_pre_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
-    h_pre = tl.load(h_pre_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+    h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT + stream_2
+    h_pre = tl.load(h_pre_base + tl.arange(0, TOKEN_BLOCK) * HC_MULT, mask=token_ok, other=0.0)
     dout_base = dout_ptr + tl.cast(token_start, tl.int64) * WIDTH
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
@@ -530,90 +519,68 @@ def mhc_head_dx_dweight_2(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, 
 
 
 @triton.jit
-def mhc_head_terms_4(weight_ptr, gamma_ptr, factor_ptr, terms_ptr, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                     MIX_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
+def mhc_head_terms_3(weight_ptr, gamma_ptr, factor_ptr, terms_ptr, gamma_stream_stride, HC_MULT: tl.constexpr,
+                     WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
+    IO: tl.constexpr = terms_ptr.dtype.element_ty
     task = tl.program_id(0)
-    stream_start = task * STREAM_BLOCK
-    mix = tl.arange(0, MIX_BLOCK)[:, None, None]
+    stream_2 = tl.cast(task, tl.int64)
+    mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)[None, :, None]
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    peak = tl.full([MIX_BLOCK, STREAM_BLOCK, 1], float("-inf"), tl.float32)
-    for step in range(DIM_BLOCKS):
-        dim_start = step * DIM_BLOCK
-        dim = dim_start + tl.arange(0, DIM_BLOCK)[None, None, :]
-        dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        weight = tl.load(weight_ptr + mix * HC_MULT * WIDTH + stream_2 * WIDTH + dim, mask=mix_ok & stream_ok & dim_ok,
-                         other=0.0)
-        gamma = tl.load(gamma_ptr + stream_2 * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0)
-        term = tl.abs(weight * gamma)
-        # form_peak (spec.py:20)
-        peak_next = tl.maximum(peak,
-                               tl.max(tl.where(dim_ok, tl.where(term < float("inf"), term, 0.0), float("-inf")), axis=2,
-                                      keep_dims=True),
-                               tl.PropagateNan.ALL)
-        peak = peak_next
     # write_factor (spec.py:20)
-    peak_2 = tl.max(tl.where(mix_ok, peak, float("-inf")), axis=0, keep_dims=True)
+    peak = tl.full([MIX_BLOCK], float("-inf"), tl.float32)
+    weight_base = weight_ptr + stream_2 * WIDTH
+    gamma_base = gamma_ptr + stream_2 * gamma_stream_stride
+    for dim_tile in range(0, WIDTH, DIM_TILE):
+        dim = dim_tile + tl.arange(0, DIM_TILE)
+        dim_ok = inside(dim, WIDTH, DIM_TILE)
+        weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                         mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+        gamma = tl.load(gamma_base + dim, mask=dim_ok, other=0.0)
+        term = tl.abs(weight * gamma[None, :])
+        peak = tl.maximum(peak,
+                          tl.max(tl.where(dim_ok[None, :], tl.where(term < float("inf"), term, 0.0), float("-inf")),
+                                 axis=1),
+                          tl.PropagateNan.ALL)
+    peak_2 = tl.max(tl.where(mix_ok, peak, float("-inf")), axis=0)
     factor_part = tl.where((peak_2 > 1e-30) & (peak_2 < float("inf")), peak_2 * 3.0517578125e-05, 1.0)
-    tl.store(factor_ptr + stream_2, factor_part, mask=stream_ok)
-    tl.store(terms_ptr + stream_2, 1.0 / factor_part, mask=stream_ok)
-
-
-@triton.jit
-def mhc_head_terms_3(weight_ptr, gamma_ptr, terms_ptr, terms_2_ptr, weight_mix_stride, HC_MULT: tl.constexpr,
-                     WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = terms_2_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    mix = tl.cast(task // DIM_BLOCKS // STREAM_BLOCKS, tl.int64)
-    stream_start = task // DIM_BLOCKS % STREAM_BLOCKS * STREAM_BLOCK
-    dim_start = task % DIM_BLOCKS * DIM_BLOCK
-    stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    dim = dim_start + tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    weight_base = weight_ptr + mix * weight_mix_stride
-    weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
-                     other=0.0)
-    gamma = tl.load(gamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
-                    other=0.0)
-    terms = tl.load(terms_ptr + stream_2, mask=stream_ok, other=0.0)
-    terms_2_base = terms_2_ptr + mix * HC_MULT * WIDTH
-    # write_terms_2 (spec.py:20)
-    tl.store(terms_2_base + stream_2[:, None] * WIDTH + dim[None, :], (weight * (gamma * terms[:, None])).to(IO),
-             mask=stream_ok[:, None] & dim_ok[None, :])
+    factor_base = factor_ptr + stream_2
+    tl.store(factor_base, factor_part)
+    terms_base = terms_ptr + stream_2 * WIDTH
+    for dim_tile in range(0, WIDTH, DIM_TILE):
+        dim = dim_tile + tl.arange(0, DIM_TILE)
+        dim_ok = inside(dim, WIDTH, DIM_TILE)
+        weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                         mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+        gamma = tl.load(gamma_base + dim, mask=dim_ok, other=0.0)
+        tl.store(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                 (weight * (gamma * (1.0 / factor_part))[None, :]).to(IO), mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def mhc_head_total_2_2(product_ptr, factor_ptr, total_ptr, tokens, HC_MULT: tl.constexpr, MIX_BLOCK: tl.constexpr,
-                       TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
+def mhc_head_total_7(product_ptr, factor_ptr, total_ptr, tokens, HC_MULT: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                     STREAM_BLOCK: tl.constexpr):
+    token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     task = tl.program_id(0)
-    token_start = task * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)[:, None, None]
+    mix = tl.cast(task // token_blocks, tl.int64)
+    token_start = task % token_blocks * TOKEN_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
     token_ok = token < tokens
-    mix = tl.arange(0, MIX_BLOCK)[None, None, :]
-    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    running_total = tl.zeros([TOKEN_BLOCK, 1, MIX_BLOCK], tl.float32)
-    product_base = product_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    running_total = tl.zeros([TOKEN_BLOCK], tl.float32)
+    product_base = product_ptr + mix * HC_MULT * tokens + tl.cast(token_start, tl.int64)
     for step in range(STREAM_BLOCKS):
         stream_start = step * STREAM_BLOCK
-        stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)[None, :, None]
+        stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
         stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-        product = tl.load(product_base + stream_2.to(tl.int64) * tokens * HC_MULT
-                          + tl.arange(0, TOKEN_BLOCK)[:, None, None].to(tl.int64) * HC_MULT + mix,
-                          mask=stream_ok & token_ok & mix_ok, other=0.0)
+        product = tl.load(product_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                          mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
         factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
         # form_running_total (spec.py:20)
-        running_total_next = running_total + tl.sum(product * factor, axis=1, keep_dims=True)
+        running_total_next = running_total + tl.sum(product * factor[:, None], axis=0)
         running_total = running_total_next
-    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    total_base = total_ptr + mix * tokens + tl.cast(token_start, tl.int64)
     # write_total (spec.py:20)
-    tl.store(total_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + mix, running_total,
-             mask=token_ok & mix_ok)
+    tl.store(total_base + tl.arange(0, TOKEN_BLOCK), running_total, mask=token_ok)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -643,205 +610,187 @@ def mhc_head_terms_2_2(total_ptr, alpha_ptr, terms_ptr, norm_eps, tokens, HC_MUL
              mask=token_ok)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def mhc_head_h_pre_2(total_ptr, terms_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, hc_eps, tokens, HC_MULT: tl.constexpr,
+                     TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
+    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
+    task = tl.program_id(0)
+    token_start = task // STREAM_BLOCKS * TOKEN_BLOCK
+    stream_start = task % STREAM_BLOCKS * STREAM_BLOCK
+    stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
+    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
+    total_base = total_ptr + tl.cast(token_start, tl.int64)
+    total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                    mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
+    terms_base = terms_ptr + tl.cast(token_start, tl.int64)
+    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+    bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
+    h_pre_part = tl.sigmoid(total * terms[None, :] + bias[:, None]) + hc_eps
+    h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    # write_h_pre (spec.py:22)
+    tl.store(h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
+             mask=token_ok[:, None] & stream_ok[None, :])
+    h_pre_2_base = h_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    tl.store(h_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
+             mask=token_ok[:, None] & stream_ok[None, :])
+
+
 @triton.jit
-def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, factor_ptr, terms_ptr, weight_ptr, dweight_ptr, dgamma_ptr,
-                              HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                              DIM_BLOCK: tl.constexpr, MIX_BLOCK: tl.constexpr):
-    MIX_BLOCKS: tl.constexpr = (HC_MULT + MIX_BLOCK - 1) // MIX_BLOCK
+def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, factor_ptr, factor_2_ptr, weight_ptr, dweight_ptr,
+                              dgamma_ptr, weight_mix_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                              STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
     task = tl.program_id(0)
     dim_start = task * DIM_BLOCK
-    stream_2 = tl.arange(0, STREAM_BLOCK)[None, :, None]
+    stream_2 = tl.arange(0, STREAM_BLOCK)
     stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    dim = dim_start + tl.arange(0, DIM_BLOCK)[None, None, :]
+    dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    dgamma_part = tl.zeros([1, STREAM_BLOCK, DIM_BLOCK], tl.float32)
-    gamma = tl.load(gamma_ptr + stream_2 * WIDTH + dim, mask=stream_ok & dim_ok, other=0.0)
+    dgamma_part = tl.zeros([STREAM_BLOCK, DIM_BLOCK], tl.float32)
+    gamma = tl.load(gamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
+                    other=0.0)
     factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
-    terms = tl.load(terms_ptr + stream_2, mask=stream_ok, other=0.0)
-    term = factor * terms
-    for step in range(MIX_BLOCKS):
-        mix_start = step * MIX_BLOCK
-        mix = mix_start + tl.arange(0, MIX_BLOCK)[:, None, None]
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        dweight_part = tl.load(dweight_part_ptr + mix * HC_MULT * WIDTH + stream_2 * WIDTH + dim,
-                               mask=mix_ok & stream_ok & dim_ok, other=0.0)
+    factor_2 = tl.load(factor_2_ptr + stream_2, mask=stream_ok, other=0.0)
+    term = factor * (1.0 / factor_2)
+    for step in range(HC_MULT):
+        mix = tl.cast(step, tl.int64)
+        dweight_part_base = dweight_part_ptr + mix * HC_MULT * WIDTH
+        dweight_part = tl.load(dweight_part_base + stream_2[:, None] * WIDTH + dim[None, :],
+                               mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
+        dweight_base = dweight_ptr + mix * HC_MULT * WIDTH
         # form_dgamma_part (spec.py:20)
-        tl.store(dweight_ptr + mix * HC_MULT * WIDTH + stream_2 * WIDTH + dim, dweight_part * (gamma * term),
-                 mask=mix_ok & stream_ok & dim_ok)
-        weight = tl.load(weight_ptr + mix * HC_MULT * WIDTH + stream_2 * WIDTH + dim, mask=mix_ok & stream_ok & dim_ok,
-                         other=0.0)
-        dgamma_part_next = dgamma_part + tl.sum(dweight_part * weight, axis=0, keep_dims=True)
+        tl.store(dweight_base + stream_2[:, None] * WIDTH + dim[None, :], dweight_part * (gamma * term[:, None]),
+                 mask=stream_ok[:, None] & dim_ok[None, :])
+        weight_base = weight_ptr + mix * weight_mix_stride
+        weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :],
+                         mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
+        dgamma_part_next = dgamma_part + dweight_part * weight
         dgamma_part = dgamma_part_next
     # write_dgamma (spec.py:20)
-    tl.store(dgamma_ptr + stream_2 * WIDTH + dim, dgamma_part * term, mask=stream_ok & dim_ok)
+    tl.store(dgamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], dgamma_part * term[:, None],
+             mask=stream_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["first_task", "tokens"])
 def mhc_head_dalpha_dbias_4(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, terms_ptr, bias_ptr, total_2_ptr, alpha_ptr,
                             sums_ptr, dtotal_ptr, dalpha_ptr, dbias_ptr, copies_ptr, norm_eps, first_task, tokens,
-                            HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                            TOKEN_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr, ORDERED: tl.constexpr):
+                            x_token_stride, dout_token_stride, dh_pre_token_stride, HC_MULT: tl.constexpr,
+                            WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr,
+                            ORDERED: tl.constexpr):
     dalpha_own = (dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
                   else dalpha_ptr)
     dbias_own = (dbias_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
                  else dbias_ptr)
     task = tl.program_id(0)
     whole_task = first_task + task if ORDERED else task
-    token_start = whole_task * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)[:, None, None]
-    token_ok = token < tokens
-    stream_2 = tl.arange(0, STREAM_BLOCK)[None, :, None]
+    token = tl.cast(whole_task, tl.int64)
+    stream_2 = tl.arange(0, STREAM_BLOCK)
     stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
     # write_sums (spec.py:23)
-    part = tl.zeros([TOKEN_BLOCK, STREAM_BLOCK, 1], tl.float32)
-    x_base = x_ptr + tl.cast(token_start, tl.int64) * HC_MULT * WIDTH
-    dout_base = dout_ptr + tl.cast(token_start, tl.int64) * WIDTH
+    part = tl.zeros([STREAM_BLOCK], tl.float32)
+    x_base = x_ptr + token * x_token_stride
+    dout_base = dout_ptr + token * dout_token_stride
     for dim_tile in range(0, WIDTH, DIM_TILE):
-        dim = dim_tile + tl.arange(0, DIM_TILE)[None, None, :]
+        dim = dim_tile + tl.arange(0, DIM_TILE)
         dim_ok = inside(dim, WIDTH, DIM_TILE)
-        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * WIDTH + stream_2 * WIDTH + dim,
-                    mask=token_ok & stream_ok & dim_ok, other=0.0).to(tl.float32)
-        dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * WIDTH + dim, mask=token_ok & dim_ok,
-                       other=0.0).to(tl.float32)
-        part += tl.sum(x * dout, axis=2, keep_dims=True)
-    sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    tl.store(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + stream_2, part, mask=token_ok & stream_ok)
-    dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + stream_2,
-                     mask=token_ok & stream_ok, other=0.0)
+        x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
+                    other=0.0).to(tl.float32)
+        dout = tl.load(dout_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
+        part += tl.sum(x * dout[None, :], axis=1)
+    sums_base = sums_ptr + token * HC_MULT
+    tl.store(sums_base + stream_2, part, mask=stream_ok)
+    dh_pre_base = dh_pre_ptr + token * dh_pre_token_stride
+    dh_pre = tl.load(dh_pre_base + stream_2, mask=stream_ok, other=0.0)
     dh_pre_part = dh_pre + part
-    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + stream_2,
-                    mask=token_ok & stream_ok, other=0.0)
-    terms_base = terms_ptr + tl.cast(token_start, tl.int64)
-    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK)[:, None, None], mask=token_ok, other=0.0)
+    total_base = total_ptr + token
+    total = tl.load(total_base + stream_2.to(tl.int64) * tokens, mask=stream_ok, other=0.0)
+    terms_base = terms_ptr + token
+    terms = tl.load(terms_base)
     bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
     term = tl.sigmoid(total * terms + bias)
     term_3 = dh_pre_part * term * (1.0 - term)
-    total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-    total_2 = tl.load(total_2_base + stream_2.to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[:, None, None],
-                      mask=stream_ok & token_ok, other=0.0)
-    total_part = tl.sum(total_2, axis=1, keep_dims=True)
+    total_2_base = total_2_ptr + token
+    total_2 = tl.load(total_2_base + stream_2.to(tl.int64) * tokens, mask=stream_ok, other=0.0)
+    total_part = tl.sum(total_2, axis=0)
     term_2 = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
     term_4 = tl.rsqrt(total_part * term_2 + norm_eps)
-    term_5 = tl.sum(tl.where(stream_ok, term_3 * total, 0.0), axis=1, keep_dims=True) * term_4
+    term_5 = tl.sum(tl.where(stream_ok, term_3 * total, 0.0), axis=0) * term_4
     alpha = tl.load(alpha_ptr)
-    dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
-    tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None, None], term_5 * term_4 * term_4 * (alpha * -0.5 * term_2),
-             mask=token_ok)
-    tl.atomic_add(dalpha_own, tl.sum(tl.where(token_ok, term_5, 0.0)), sem="relaxed")
-    tl.atomic_add(dbias_own + stream_2, tl.sum(tl.where(token_ok, term_3, 0.0), axis=0, keep_dims=True), mask=stream_ok,
-                  sem="relaxed")
+    dtotal_base = dtotal_ptr + token
+    tl.store(dtotal_base, term_5 * term_4 * term_4 * (alpha * -0.5 * term_2))
+    tl.atomic_add(dalpha_own, term_5, sem="relaxed")
+    tl.atomic_add(dbias_own + stream_2, term_3, mask=stream_ok, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def mhc_head_peak(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, factor_ptr, peak_ptr, tokens,
-                  HC_MULT: tl.constexpr, MIX_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                  TOKEN_BLOCK: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
+def mhc_head_dtotal_5(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, dtotal_ptr, tokens, HC_MULT: tl.constexpr,
+                      MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+    MIX_BLOCKS: tl.constexpr = (HC_MULT + MIX_BLOCK - 1) // MIX_BLOCK
     task = tl.program_id(0)
-    token_start = task // STREAM_BLOCKS * TOKEN_BLOCK
-    stream_start = task % STREAM_BLOCKS * STREAM_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)[:, None, None]
+    token_start = task // MIX_BLOCKS * TOKEN_BLOCK
+    mix_start = task % MIX_BLOCKS * MIX_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
     token_ok = token < tokens
-    mix = tl.arange(0, MIX_BLOCK)[None, None, :]
+    mix = mix_start + tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)[None, :, None]
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
     dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + mix, mask=token_ok & mix_ok,
-                     other=0.0)
+    dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                     mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
     sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + mix, mask=token_ok & mix_ok,
-                   other=0.0)
-    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + mix, mask=token_ok & mix_ok,
-                    other=0.0)
+    sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                   mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    total_base = total_ptr + tl.cast(token_start, tl.int64)
+    total = tl.load(total_base + mix[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                    mask=mix_ok[:, None] & token_ok[None, :], other=0.0)
     terms_base = terms_ptr + tl.cast(token_start, tl.int64)
-    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK)[:, None, None], mask=token_ok, other=0.0)
+    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
     bias = tl.load(bias_ptr + mix, mask=mix_ok, other=0.0)
-    term = tl.sigmoid(total * terms + bias)
-    dtotal = (dh_pre + sums) * term * (1.0 - term) * terms
-    factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
-    dproduct = dtotal * factor
-    term_2 = tl.abs(dproduct)
-    peak_base = peak_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    # write_peak (spec.py:20)
-    tl.store(peak_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + stream_2,
-             tl.max(tl.where(mix_ok, tl.where(term_2 < float("inf"), term_2, 0.0), float("-inf")), axis=2,
-                    keep_dims=True),
-             mask=token_ok & stream_ok)
+    term = tl.sigmoid(total * terms[None, :] + bias[:, None])
+    dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    # write_dtotal (spec.py:20)
+    tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+             (dh_pre + sums) * tl.trans(term) * tl.trans(1.0 - term) * terms[:, None],
+             mask=token_ok[:, None] & mix_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def mhc_head_factor_2(peak_ptr, factor_ptr, tokens, HC_MULT: tl.constexpr, STREAM_BLOCK: tl.constexpr,
+def mhc_head_factor_2(dtotal_ptr, factor_ptr, factor_2_ptr, tokens, HC_MULT: tl.constexpr, MIX_BLOCK: tl.constexpr,
                       TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
-    stream_2 = tl.arange(0, STREAM_BLOCK)
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    peak_2 = tl.full([STREAM_BLOCK], float("-inf"), tl.float32)
+    task = tl.program_id(0)
+    stream_2 = tl.cast(task, tl.int64)
+    mix = tl.arange(0, MIX_BLOCK)
+    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+    peak = tl.full([], float("-inf"), tl.float32)
+    factor_base = factor_ptr + stream_2
+    factor = tl.load(factor_base)
     for step in range(token_blocks):
         token_start = step * TOKEN_BLOCK
         token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < tokens
-        peak_base = peak_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        peak = tl.load(peak_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                       mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-        # form_peak_2 (spec.py:20)
-        peak_2_next = tl.maximum(peak_2, tl.max(tl.where(token_ok[:, None], peak, float("-inf")), axis=0),
-                                 tl.PropagateNan.ALL)
-        peak_2 = peak_2_next
-    # write_factor (spec.py:20)
-    tl.store(factor_ptr + stream_2,
-             tl.where((peak_2 > 1e-30) & (peak_2 < float("inf")), peak_2 * 3.0517578125e-05, 1.0), mask=stream_ok)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def mhc_head_terms_6(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, factor_ptr, factor_2_ptr, terms_2_ptr,
-                     tokens, HC_MULT: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                     STREAM_BLOCK: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    IO: tl.constexpr = terms_2_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    token_start = task // STREAM_BLOCKS * TOKEN_BLOCK
-    stream_start = task % STREAM_BLOCKS * STREAM_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)[:, None, None]
-    token_ok = token < tokens
-    mix = tl.arange(0, MIX_BLOCK)[None, None, :]
-    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)[None, :, None]
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + mix, mask=token_ok & mix_ok,
-                     other=0.0)
-    sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + mix, mask=token_ok & mix_ok,
-                   other=0.0)
-    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + mix, mask=token_ok & mix_ok,
-                    other=0.0)
-    terms_base = terms_ptr + tl.cast(token_start, tl.int64)
-    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK)[:, None, None], mask=token_ok, other=0.0)
-    bias = tl.load(bias_ptr + mix, mask=mix_ok, other=0.0)
-    term = tl.sigmoid(total * terms + bias)
-    dtotal = (dh_pre + sums) * term * (1.0 - term) * terms
-    factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
-    dproduct = dtotal * factor
-    factor_2 = tl.load(factor_2_ptr + stream_2, mask=stream_ok, other=0.0)
-    terms_2_base = terms_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    # write_terms_2 (spec.py:20)
-    tl.store(terms_2_base + stream_2.to(tl.int64) * tokens * HC_MULT
-             + tl.arange(0, TOKEN_BLOCK)[:, None, None].to(tl.int64) * HC_MULT + mix,
-             (dproduct * (1.0 / factor_2)).to(IO), mask=stream_ok & token_ok & mix_ok)
+        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        dproduct = dtotal * factor
+        term = tl.abs(dproduct)
+        # form_peak (spec.py:20)
+        peak_2 = tl.max(tl.where(mix_ok[None, :], tl.where(term < float("inf"), term, 0.0), float("-inf")), axis=1)
+        peak_next = tl.maximum(peak, tl.max(tl.where(token_ok, peak_2, float("-inf")), axis=0), tl.PropagateNan.ALL)
+        peak = peak_next
+    factor_2_base = factor_2_ptr + stream_2
+    # write_factor_2 (spec.py:20)
+    tl.store(factor_2_base, tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0))
 
 
 @mended
 @triton.jit(do_not_specialize=["first_task", "tokens"])
-def mhc_head_dweight_part_4(terms_ptr, x_ptr, dweight_part_ptr, copies_ptr, first_task, tokens, HC_MULT: tl.constexpr,
-                            WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                            DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+def mhc_head_dweight_part_4(dtotal_ptr, factor_ptr, factor_2_ptr, x_ptr, dweight_part_ptr, copies_ptr, first_task,
+                            tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
+                            TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = x_ptr.dtype.element_ty
     dweight_part_own = (dweight_part_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
                         else dweight_part_ptr)
     task = tl.program_id(0)
@@ -855,14 +804,22 @@ def mhc_head_dweight_part_4(terms_ptr, x_ptr, dweight_part_ptr, copies_ptr, firs
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    terms_base = terms_ptr + (stream_2 * tokens + tl.cast(token_start, tl.int64)) * HC_MULT
-    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                    mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                     mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    factor_base = factor_ptr + stream_2
+    factor = tl.load(factor_base)
+    dproduct = dtotal * factor
+    factor_2_base = factor_2_ptr + stream_2
+    factor_2 = tl.load(factor_2_base)
+    # form_term (spec.py:20)
+    term = dproduct * (1.0 / factor_2)
+    term_io = tl.where(token_ok[:, None], term, 0.0).to(IO)
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
     # form_dweight_part_part (spec.py:20)
-    dweight_part_part = tl.dot(tl.trans(terms), x, input_precision="tf32x3")
+    dweight_part_part = tl.dot(tl.trans(term_io), x, input_precision="tf32x3")
     dweight_part_base = dweight_part_own + stream_2 * WIDTH
     # write_dweight_part (spec.py:20)
     tl.atomic_add(dweight_part_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_part_part,
@@ -871,9 +828,9 @@ def mhc_head_dweight_part_4(terms_ptr, x_ptr, dweight_part_ptr, copies_ptr, firs
 
 @mended
 @triton.jit(do_not_specialize=["first_task", "tokens"])
-def mhc_head_dx_4(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, terms_ptr, terms_2_ptr, factor_ptr, dx_ptr, dweight_part_ptr,
-                  copies_ptr, first_task, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
-                  TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+def mhc_head_dx_4(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, factor_ptr, factor_2_ptr, terms_ptr, dx_ptr,
+                  dweight_part_ptr, copies_ptr, first_task, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                  MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = dout_ptr.dtype.element_ty
@@ -890,8 +847,8 @@ def mhc_head_dx_4(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, terms_ptr, terms_2_ptr
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
     mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    h_pre_base = h_pre_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
-    h_pre = tl.load(h_pre_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+    h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT + stream_2
+    h_pre = tl.load(h_pre_base + tl.arange(0, TOKEN_BLOCK) * HC_MULT, mask=token_ok, other=0.0)
     dout_base = dout_ptr + tl.cast(token_start, tl.int64) * WIDTH
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
@@ -901,22 +858,31 @@ def mhc_head_dx_4(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, terms_ptr, terms_2_ptr
     dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
     dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
     term = x.to(tl.float32) * dtotal[:, None]
-    terms_base = terms_ptr + (stream_2 * tokens + tl.cast(token_start, tl.int64)) * HC_MULT
-    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                    mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-    terms_2_base = terms_2_ptr + stream_2 * WIDTH
-    terms_2 = tl.load(terms_2_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                      mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-    # form_part (spec.py:20)
-    part = tl.dot(terms, terms_2, input_precision="tf32x3")
+    dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    dtotal_2 = tl.load(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                       mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
     factor_base = factor_ptr + stream_2
     factor = tl.load(factor_base)
+    dproduct = dtotal_2 * factor
+    factor_2_base = factor_2_ptr + stream_2
+    factor_2 = tl.load(factor_2_base)
+    term_2 = dproduct * (1.0 / factor_2)
+    # form_term_io (spec.py:20)
+    term_io = term_2.to(IO).to(tl.float32)
+    term_io_io = tl.where(mix_ok[None, :], term_io, 0.0).to(IO)
+    terms_base = terms_ptr + stream_2 * WIDTH
+    terms = tl.load(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], mask=mix_ok[:, None] & dim_ok[None, :],
+                    other=0.0)
+    # form_part (spec.py:20)
+    part = tl.dot(term_io_io, terms, input_precision="tf32x3")
     dx_base = dx_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
     # write_dx (spec.py:20)
     tl.store(dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
-             (h_pre[:, None] * dout + term + term + part * factor).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
+             (h_pre[:, None] * dout + term + term + part * factor_2).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
+    # form_term_io (spec.py:20)
+    term_io_io = tl.where(token_ok[:, None], term_io, 0.0).to(IO)
     # form_dweight_part_part (spec.py:20)
-    dweight_part_part = tl.dot(tl.trans(terms), x, input_precision="tf32x3")
+    dweight_part_part = tl.dot(tl.trans(term_io_io), x, input_precision="tf32x3")
     dweight_part_base = dweight_part_own + stream_2 * WIDTH
     # write_dweight_part (spec.py:20)
     tl.atomic_add(dweight_part_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_part_part,
@@ -924,58 +890,38 @@ def mhc_head_dx_4(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, terms_ptr, terms_2_ptr
 
 
 @triton.jit
-def mhc_head_terms_7(weight_ptr, factor_ptr, terms_ptr, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                     MIX_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
-    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
+def mhc_head_terms_5(weight_ptr, factor_ptr, terms_ptr, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                     MIX_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
+    IO: tl.constexpr = terms_ptr.dtype.element_ty
     task = tl.program_id(0)
-    stream_start = task * STREAM_BLOCK
-    mix = tl.arange(0, MIX_BLOCK)[:, None, None]
+    stream_2 = tl.cast(task, tl.int64)
+    mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)[None, :, None]
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    peak = tl.full([MIX_BLOCK, STREAM_BLOCK, 1], float("-inf"), tl.float32)
-    for step in range(DIM_BLOCKS):
-        dim_start = step * DIM_BLOCK
-        dim = dim_start + tl.arange(0, DIM_BLOCK)[None, None, :]
-        dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        weight = tl.load(weight_ptr + mix * HC_MULT * WIDTH + stream_2 * WIDTH + dim, mask=mix_ok & stream_ok & dim_ok,
-                         other=0.0)
-        term = tl.abs(weight)
-        # form_peak (spec.py:20)
-        peak_next = tl.maximum(peak,
-                               tl.max(tl.where(dim_ok, tl.where(term < float("inf"), term, 0.0), float("-inf")), axis=2,
-                                      keep_dims=True),
-                               tl.PropagateNan.ALL)
-        peak = peak_next
     # write_factor (spec.py:20)
-    peak_2 = tl.max(tl.where(mix_ok, peak, float("-inf")), axis=0, keep_dims=True)
+    peak = tl.full([MIX_BLOCK], float("-inf"), tl.float32)
+    weight_base = weight_ptr + stream_2 * WIDTH
+    for dim_tile in range(0, WIDTH, DIM_TILE):
+        dim = dim_tile + tl.arange(0, DIM_TILE)
+        dim_ok = inside(dim, WIDTH, DIM_TILE)
+        weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                         mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+        term = tl.abs(weight)
+        peak = tl.maximum(peak,
+                          tl.max(tl.where(dim_ok[None, :], tl.where(term < float("inf"), term, 0.0), float("-inf")),
+                                 axis=1),
+                          tl.PropagateNan.ALL)
+    peak_2 = tl.max(tl.where(mix_ok, peak, float("-inf")), axis=0)
     factor_part = tl.where((peak_2 > 1e-30) & (peak_2 < float("inf")), peak_2 * 3.0517578125e-05, 1.0)
-    tl.store(factor_ptr + stream_2, factor_part, mask=stream_ok)
-    tl.store(terms_ptr + stream_2, 1.0 / factor_part, mask=stream_ok)
-
-
-@triton.jit
-def mhc_head_terms_8(weight_ptr, terms_ptr, terms_2_ptr, weight_mix_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                     DIM_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = terms_2_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    mix = tl.cast(task // DIM_BLOCKS // STREAM_BLOCKS, tl.int64)
-    stream_start = task // DIM_BLOCKS % STREAM_BLOCKS * STREAM_BLOCK
-    dim_start = task % DIM_BLOCKS * DIM_BLOCK
-    stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    dim = dim_start + tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    weight_base = weight_ptr + mix * weight_mix_stride
-    weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
-                     other=0.0)
-    terms = tl.load(terms_ptr + stream_2, mask=stream_ok, other=0.0)
-    terms_2_base = terms_2_ptr + mix * HC_MULT * WIDTH
-    # write_terms_2 (spec.py:20)
-    tl.store(terms_2_base + stream_2[:, None] * WIDTH + dim[None, :], (weight * terms[:, None]).to(IO),
-             mask=stream_ok[:, None] & dim_ok[None, :])
+    factor_base = factor_ptr + stream_2
+    tl.store(factor_base, factor_part)
+    terms_base = terms_ptr + stream_2 * WIDTH
+    for dim_tile in range(0, WIDTH, DIM_TILE):
+        dim = dim_tile + tl.arange(0, DIM_TILE)
+        dim_ok = inside(dim, WIDTH, DIM_TILE)
+        weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                         mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+        tl.store(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], (weight * (1.0 / factor_part)).to(IO),
+                 mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -1003,19 +949,19 @@ def mhc_head_total_6(total_ptr, total_2_ptr, tokens, HC_MULT: tl.constexpr, TOKE
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def mhc_head_h_pre_2(total_ptr, total_2_ptr, alpha_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, norm_eps, hc_eps, tokens,
-                     HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+def mhc_head_h_pre_3(total_ptr, total_2_ptr, alpha_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, norm_eps, hc_eps, tokens,
+                     HC_MULT: tl.constexpr, WIDTH: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     task = tl.program_id(0)
     token_start = task // STREAM_BLOCKS * TOKEN_BLOCK
     stream_start = task % STREAM_BLOCKS * STREAM_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
     stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
     stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                    mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
+    total_base = total_ptr + tl.cast(token_start, tl.int64)
+    total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                    mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
     total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
     total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
     alpha = tl.load(alpha_ptr)
@@ -1023,148 +969,131 @@ def mhc_head_h_pre_2(total_ptr, total_2_ptr, alpha_ptr, bias_ptr, h_pre_ptr, h_p
     h_pre_part = (tl.sigmoid(total
                              * (tl.rsqrt(total_2 * (1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32)))
                                          + norm_eps)
-                                * alpha)[:, None]
-                             + bias[None, :])
+                                * alpha)[None, :]
+                             + bias[:, None])
                   + hc_eps)
-    h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64)
+    h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
     # write_h_pre (spec.py:22)
-    tl.store(h_pre_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-             tl.trans(h_pre_part), mask=stream_ok[:, None] & token_ok[None, :])
+    tl.store(h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
+             mask=token_ok[:, None] & stream_ok[None, :])
     h_pre_2_base = h_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    tl.store(h_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], h_pre_part,
+    tl.store(h_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
              mask=token_ok[:, None] & stream_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["first_task", "tokens"])
 def mhc_head_dalpha_dbias_6(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, total_2_ptr, alpha_ptr, bias_ptr, sums_ptr,
-                            dtotal_ptr, dalpha_ptr, dbias_ptr, copies_ptr, norm_eps, first_task, tokens,
-                            HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                            TOKEN_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr, ORDERED: tl.constexpr):
+                            dtotal_ptr, dalpha_ptr, dbias_ptr, copies_ptr, norm_eps, first_task, tokens, x_token_stride,
+                            dout_token_stride, dh_pre_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                            STREAM_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr, ORDERED: tl.constexpr):
     dalpha_own = (dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
                   else dalpha_ptr)
     dbias_own = (dbias_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
                  else dbias_ptr)
     task = tl.program_id(0)
     whole_task = first_task + task if ORDERED else task
-    token_start = whole_task * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)[:, None, None]
-    token_ok = token < tokens
-    stream_2 = tl.arange(0, STREAM_BLOCK)[None, :, None]
+    token = tl.cast(whole_task, tl.int64)
+    stream_2 = tl.arange(0, STREAM_BLOCK)
     stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
     # write_sums (spec.py:23)
-    part = tl.zeros([TOKEN_BLOCK, STREAM_BLOCK, 1], tl.float32)
-    x_base = x_ptr + tl.cast(token_start, tl.int64) * HC_MULT * WIDTH
-    dout_base = dout_ptr + tl.cast(token_start, tl.int64) * WIDTH
+    part = tl.zeros([STREAM_BLOCK], tl.float32)
+    x_base = x_ptr + token * x_token_stride
+    dout_base = dout_ptr + token * dout_token_stride
     for dim_tile in range(0, WIDTH, DIM_TILE):
-        dim = dim_tile + tl.arange(0, DIM_TILE)[None, None, :]
+        dim = dim_tile + tl.arange(0, DIM_TILE)
         dim_ok = inside(dim, WIDTH, DIM_TILE)
-        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT * WIDTH + stream_2 * WIDTH + dim,
-                    mask=token_ok & stream_ok & dim_ok, other=0.0).to(tl.float32)
-        dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * WIDTH + dim, mask=token_ok & dim_ok,
-                       other=0.0).to(tl.float32)
-        part += tl.sum(x * dout, axis=2, keep_dims=True)
-    sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    tl.store(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + stream_2, part, mask=token_ok & stream_ok)
-    dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + stream_2,
-                     mask=token_ok & stream_ok, other=0.0)
+        x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
+                    other=0.0).to(tl.float32)
+        dout = tl.load(dout_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
+        part += tl.sum(x * dout[None, :], axis=1)
+    sums_base = sums_ptr + token * HC_MULT
+    tl.store(sums_base + stream_2, part, mask=stream_ok)
+    dh_pre_base = dh_pre_ptr + token * dh_pre_token_stride
+    dh_pre = tl.load(dh_pre_base + stream_2, mask=stream_ok, other=0.0)
     dh_pre_part = dh_pre + part
-    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + stream_2,
-                    mask=token_ok & stream_ok, other=0.0)
-    total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-    total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK)[:, None, None], mask=token_ok, other=0.0)
+    total_base = total_ptr + token
+    total = tl.load(total_base + stream_2.to(tl.int64) * tokens, mask=stream_ok, other=0.0)
+    total_2_base = total_2_ptr + token
+    total_2 = tl.load(total_2_base)
     term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
     term_2 = tl.rsqrt(total_2 * term + norm_eps)
     alpha = tl.load(alpha_ptr)
     bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
     term_3 = tl.sigmoid(total * (term_2 * alpha) + bias)
     term_4 = dh_pre_part * term_3 * (1.0 - term_3)
-    term_5 = tl.sum(tl.where(stream_ok, term_4 * total, 0.0), axis=1, keep_dims=True) * term_2
-    dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
-    tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None, None], term_5 * term_2 * term_2 * (alpha * -0.5 * term),
-             mask=token_ok)
-    tl.atomic_add(dalpha_own, tl.sum(tl.where(token_ok, term_5, 0.0)), sem="relaxed")
-    tl.atomic_add(dbias_own + stream_2, tl.sum(tl.where(token_ok, term_4, 0.0), axis=0, keep_dims=True), mask=stream_ok,
-                  sem="relaxed")
+    term_5 = tl.sum(tl.where(stream_ok, term_4 * total, 0.0), axis=0) * term_2
+    dtotal_base = dtotal_ptr + token
+    tl.store(dtotal_base, term_5 * term_2 * term_2 * (alpha * -0.5 * term))
+    tl.atomic_add(dalpha_own, term_5, sem="relaxed")
+    tl.atomic_add(dbias_own + stream_2, term_4, mask=stream_ok, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def mhc_head_peak_2(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_ptr, bias_ptr, factor_ptr, dtotal_ptr, peak_ptr,
-                    norm_eps, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                    MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+def mhc_head_dtotal_6(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_ptr, bias_ptr, dtotal_ptr, norm_eps, tokens,
+                      HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     MIX_BLOCKS: tl.constexpr = (HC_MULT + MIX_BLOCK - 1) // MIX_BLOCK
     task = tl.program_id(0)
-    token_start = task * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)[:, None, None]
+    token_start = task // MIX_BLOCKS * TOKEN_BLOCK
+    mix_start = task % MIX_BLOCKS * MIX_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
     token_ok = token < tokens
-    stream_2 = tl.arange(0, STREAM_BLOCK)[None, :, None]
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    running_peak = tl.full([TOKEN_BLOCK, STREAM_BLOCK, 1], float("-inf"), tl.float32)
+    mix = mix_start + tl.arange(0, MIX_BLOCK)
+    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                     mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
     sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                   mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    total_base = total_ptr + tl.cast(token_start, tl.int64)
+    total = tl.load(total_base + mix[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                    mask=mix_ok[:, None] & token_ok[None, :], other=0.0)
     total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-    total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK)[:, None, None], mask=token_ok, other=0.0)
+    total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
     alpha = tl.load(alpha_ptr)
     term = tl.rsqrt(total_2 * (1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))) + norm_eps) * alpha
+    bias = tl.load(bias_ptr + mix, mask=mix_ok, other=0.0)
+    term_2 = tl.sigmoid(total * term[None, :] + bias[:, None])
     dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
-    for step in range(MIX_BLOCKS):
-        mix_start = step * MIX_BLOCK
-        mix = mix_start + tl.arange(0, MIX_BLOCK)[None, None, :]
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + mix, mask=token_ok & mix_ok,
-                         other=0.0)
-        sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + mix, mask=token_ok & mix_ok,
-                       other=0.0)
-        total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + mix, mask=token_ok & mix_ok,
-                        other=0.0)
-        bias = tl.load(bias_ptr + mix, mask=mix_ok, other=0.0)
-        term_2 = tl.sigmoid(total * term + bias)
-        dtotal_part = (dh_pre + sums) * term_2 * (1.0 - term_2) * term
-        # form_running_peak (spec.py:20)
-        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + mix, dtotal_part,
-                 mask=token_ok & mix_ok)
-        dproduct = dtotal_part * factor
-        term_3 = tl.abs(dproduct)
-        running_peak_next = tl.maximum(running_peak,
-                                       tl.max(tl.where(mix_ok, tl.where(term_3 < float("inf"), term_3, 0.0),
-                                                       float("-inf")),
-                                              axis=2, keep_dims=True),
-                                       tl.PropagateNan.ALL)
-        running_peak = running_peak_next
-    peak_base = peak_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    # write_peak (spec.py:20)
-    tl.store(peak_base + tl.arange(0, TOKEN_BLOCK)[:, None, None] * HC_MULT + stream_2, running_peak,
-             mask=token_ok & stream_ok)
+    # write_dtotal (spec.py:20)
+    tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+             (dh_pre + sums) * tl.trans(term_2) * tl.trans(1.0 - term_2) * term[:, None],
+             mask=token_ok[:, None] & mix_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def mhc_head_peak_3(peak_ptr, peak_2_ptr, tokens, HC_MULT: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                    TOKEN_BLOCK: tl.constexpr):
+def mhc_head_peak(dtotal_ptr, factor_ptr, peak_ptr, tokens, HC_MULT: tl.constexpr, MIX_BLOCK: tl.constexpr,
+                  TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
-    stream_2 = tl.arange(0, STREAM_BLOCK)
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    running_peak = tl.full([STREAM_BLOCK], float("-inf"), tl.float32)
+    task = tl.program_id(0)
+    stream_2 = tl.cast(task, tl.int64)
+    mix = tl.arange(0, MIX_BLOCK)
+    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+    running_peak = tl.full([], float("-inf"), tl.float32)
+    factor_base = factor_ptr + stream_2
+    factor = tl.load(factor_base)
     for step in range(token_blocks):
         token_start = step * TOKEN_BLOCK
         token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < tokens
-        peak_base = peak_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        peak = tl.load(peak_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                       mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        dproduct = dtotal * factor
+        term = tl.abs(dproduct)
         # form_running_peak (spec.py:20)
-        running_peak_next = tl.maximum(running_peak, tl.max(tl.where(token_ok[:, None], peak, float("-inf")), axis=0),
+        peak_2 = tl.max(tl.where(mix_ok[None, :], tl.where(term < float("inf"), term, 0.0), float("-inf")), axis=1)
+        running_peak_next = tl.maximum(running_peak, tl.max(tl.where(token_ok, peak_2, float("-inf")), axis=0),
                                        tl.PropagateNan.ALL)
         running_peak = running_peak_next
-    # write_peak_2 (spec.py:20)
-    tl.store(peak_2_ptr + stream_2, running_peak, mask=stream_ok)
+    peak_base = peak_ptr + stream_2
+    # write_peak (spec.py:20)
+    tl.store(peak_base, running_peak)
 
 
 @mended
 @triton.jit(do_not_specialize=["first_task", "tokens"])
-def mhc_head_dweight_4(dtotal_ptr, factor_ptr, peak_ptr, x_ptr, terms_ptr, dweight_ptr, copies_ptr, first_task, tokens,
+def mhc_head_dweight_4(dtotal_ptr, factor_ptr, peak_ptr, x_ptr, dweight_ptr, copies_ptr, first_task, tokens,
                        HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
                        DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
@@ -1200,20 +1129,18 @@ def mhc_head_dweight_4(dtotal_ptr, factor_ptr, peak_ptr, x_ptr, terms_ptr, dweig
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
     # form_dweight_part (spec.py:20)
     dweight_part = tl.dot(tl.trans(term_io), x, input_precision="tf32x3")
-    terms_base = terms_ptr + stream_2
-    terms = tl.load(terms_base)
     dweight_base = dweight_own + stream_2 * WIDTH
     # write_dweight (spec.py:20)
-    tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_part * (factor_part * terms),
-                  mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")
+    tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                  dweight_part * (factor_part * (1.0 / factor)), mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")
 
 
 @mended
 @triton.jit(do_not_specialize=["first_task", "tokens"])
-def mhc_head_dx_dweight_4(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, factor_ptr, peak_ptr, terms_ptr,
-                          terms_2_ptr, dx_ptr, dweight_ptr, copies_ptr, first_task, tokens, HC_MULT: tl.constexpr,
-                          WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                          DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+def mhc_head_dx_dweight_4(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, factor_ptr, peak_ptr, terms_ptr, dx_ptr,
+                          dweight_ptr, copies_ptr, first_task, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                          MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                          ORDERED: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = dout_ptr.dtype.element_ty
@@ -1230,8 +1157,8 @@ def mhc_head_dx_dweight_4(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, 
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
     mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    h_pre_base = h_pre_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
-    h_pre = tl.load(h_pre_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+    h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT + stream_2
+    h_pre = tl.load(h_pre_base + tl.arange(0, TOKEN_BLOCK) * HC_MULT, mask=token_ok, other=0.0)
     dout_base = dout_ptr + tl.cast(token_start, tl.int64) * WIDTH
     dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim[None, :],
                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
@@ -1268,9 +1195,7 @@ def mhc_head_dx_dweight_4(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, 
     term_io_io = tl.where(token_ok[:, None], term_io, 0.0).to(IO)
     # form_dweight_part (spec.py:20)
     dweight_part = tl.dot(tl.trans(term_io_io), x, input_precision="tf32x3")
-    terms_2_base = terms_2_ptr + stream_2
-    terms_2 = tl.load(terms_2_base)
     dweight_base = dweight_own + stream_2 * WIDTH
     # write_dweight (spec.py:20)
-    tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_part * (factor_part * terms_2),
-                  mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")
+    tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                  dweight_part * (factor_part * (1.0 / factor)), mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")

@@ -48,7 +48,7 @@ def mhc_head_terms(device: Device, problem: Problem, weight, gamma):
 @refitted(rules.sizes, rules.mhc_head_total_ascend, "hc_mult", "width")
 def mhc_head_total(device: Device, problem: Problem, x, terms):
     x, terms = _conversions.contiguous(x, terms)
-    product = device.empty((problem.hc_mult, problem.tokens, problem.hc_mult), torch.float32)
+    product = device.empty((problem.hc_mult, problem.hc_mult, problem.tokens), torch.float32)
     total = device.empty((problem.hc_mult, problem.tokens), torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.mhc_head_total_ascend, problem, device, problem.hc_mult, problem.width)
@@ -74,17 +74,16 @@ def mhc_head_total_2(device: Device, problem: Problem, product):
     total = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.mhc_head_total_2_ascend, problem, device, problem.hc_mult)
-        tasks = cdiv(problem.tokens, size.token_block)
+        tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
         device.launch(ascend_kernels.mhc_head_total_2, tasks, min(tasks, device.cores * 2), product, total, tasks,
-                      problem.tokens, HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
+                      problem.tokens, HC_MULT=problem.hc_mult, TOKEN_BLOCK=size.token_block,
                       STREAM_BLOCK=size.stream_block)
     else:
         size = rules.sizes(rules.mhc_head_total_2_cuda, problem, device, problem.hc_mult)
-        tasks = cdiv(problem.tokens, size.token_block)
+        tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
         device.launch(cuda_kernels.mhc_head_total_2, tasks, tasks, product, total, problem.tokens,
-                      HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
-                      STREAM_BLOCK=size.stream_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+                      HC_MULT=problem.hc_mult, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return total
 
 
@@ -113,7 +112,7 @@ def mhc_head_terms_2(device: Device, problem: Problem, total, norm_eps, alpha):
 @refitted(rules.sizes, rules.mhc_head_h_pre_ascend, "hc_mult")
 def mhc_head_h_pre(device: Device, problem: Problem, total, terms, bias, hc_eps):
     total, terms, bias = _conversions.contiguous(total, terms, bias)
-    h_pre = device.empty((problem.hc_mult, problem.tokens), torch.float32)
+    h_pre = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     h_pre_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.mhc_head_h_pre_ascend, problem, device, problem.hc_mult)
@@ -133,44 +132,46 @@ def mhc_head_h_pre(device: Device, problem: Problem, total, terms, bias, hc_eps)
 
 @refitted(rules.sizes, rules.mhc_head_out_ascend, "hc_mult", "width")
 def mhc_head_out(device: Device, problem: Problem, x, h_pre):
-    x, h_pre = _conversions.contiguous(x, h_pre)
+    h_pre = _conversions.contiguous(h_pre)[0]
+    x = dense(x, (problem.tokens, problem.hc_mult, problem.width), 1)
     out = device.empty((problem.tokens, problem.width), problem.io)
     if device.target == "ascend":
         size = rules.sizes(rules.mhc_head_out_ascend, problem, device, problem.hc_mult, problem.width)
-        tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block)
+        tasks = problem.tokens * cdiv(problem.width, size.dim_block)
         device.launch(ascend_kernels.mhc_head_out, tasks, min(tasks, device.cores * 2), x, h_pre, out, tasks,
-                      problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
-                      DIM_BLOCK=size.dim_block, TOKEN_BLOCK=size.token_block)
+                      x.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
+                      DIM_BLOCK=size.dim_block)
     else:
         size = rules.sizes(rules.mhc_head_out_cuda, problem, device, problem.hc_mult, problem.width)
-        tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block)
-        device.launch(cuda_kernels.mhc_head_out, tasks, tasks, x, h_pre, out, problem.tokens, HC_MULT=problem.hc_mult,
+        tasks = problem.tokens * cdiv(problem.width, size.dim_block)
+        device.launch(cuda_kernels.mhc_head_out, tasks, tasks, x, h_pre, out, x.stride(0), HC_MULT=problem.hc_mult,
                       WIDTH=problem.width, STREAM_BLOCK=size.stream_block, DIM_BLOCK=size.dim_block,
-                      TOKEN_BLOCK=size.token_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return out
 
 
 @refitted(rules.sizes, rules.mhc_head_dalpha_dbias_ascend, "hc_mult", "width")
 def mhc_head_dalpha_dbias(device: Device, problem: Problem, x, dout, dh_pre, total, terms, bias, total_2, norm_eps,
                           alpha):
-    x, dout, dh_pre, total, terms, bias = _conversions.contiguous(x, dout, dh_pre, total, terms, bias)
-    total_2 = _conversions.contiguous(total_2)[0]
+    total, terms, bias, total_2 = _conversions.contiguous(total, terms, bias, total_2)
+    x = dense(x, (problem.tokens, problem.hc_mult, problem.width), 1)
+    dout = dense(dout, (problem.tokens, problem.width), 1)
+    dh_pre = dense(dh_pre, (problem.tokens, problem.hc_mult), 1)
     alpha = dense(alpha, (1,), 1)
-    sums = device.empty((problem.hc_mult, problem.tokens), torch.float32)
+    sums = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     dtotal = device.empty((problem.tokens,), torch.float32)
     dalpha = device.zeros((1,), torch.float32)
     dbias = device.zeros((problem.hc_mult,), torch.float32)
     size = rules.sizes(rules.mhc_head_dalpha_dbias_ascend, problem, device, problem.hc_mult, problem.width)
-    tasks = cdiv(problem.tokens, size.token_block)
+    tasks = problem.tokens
     for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
-                                 [_ordering.Copied(dalpha, cdiv(problem.tokens, size.token_block), 1),
-                                  _ordering.Copied(dbias, cdiv(problem.tokens, size.token_block), 1), ],
+                                 [_ordering.Copied(dalpha, problem.tokens, 1),
+                                  _ordering.Copied(dbias, problem.tokens, 1), ],
                                  persistent=True):
         device.launch(ascend_kernels.mhc_head_dalpha_dbias, _turn.tasks, _turn.programs, x, dout, dh_pre, total, terms,
                       bias, total_2, alpha, sums, dtotal, _turn.tensor(dalpha), _turn.tensor(dbias), _turn.copies,
-                      norm_eps, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      STREAM_BLOCK=size.stream_block, DIM_BLOCK=size.dim_block, TOKEN_BLOCK=size.token_block,
+                      norm_eps, _turn.tasks, x.stride(0), dout.stride(0), dh_pre.stride(0), HC_MULT=problem.hc_mult,
+                      WIDTH=problem.width, STREAM_BLOCK=size.stream_block, DIM_BLOCK=size.dim_block,
                       ORDERED=_turn.ordered)
     return sums, dtotal, dalpha, dbias
 
@@ -230,45 +231,48 @@ def mhc_head_dx(device: Device, problem: Problem, h_pre, dout, x, dtotal, dh_pre
 
 @refitted(rules.sizes, rules.mhc_head_dweight_dgamma_ascend, "hc_mult", "width")
 def mhc_head_dweight_dgamma(device: Device, problem: Problem, dweight_part, gamma, weight):
-    dweight_part, gamma, weight = _conversions.contiguous(dweight_part, gamma, weight)
+    dweight_part, gamma = _conversions.contiguous(dweight_part, gamma)
+    weight = dense(weight, (problem.hc_mult, problem.hc_mult, problem.width), 1)
     dweight = device.empty((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     dgamma = device.empty((problem.hc_mult, problem.width), torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.mhc_head_dweight_dgamma_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.width, size.dim_block)
         device.launch(ascend_kernels.mhc_head_dweight_dgamma, tasks, min(tasks, device.cores * 2), dweight_part, gamma,
-                      weight, dweight, dgamma, tasks, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      STREAM_BLOCK=size.stream_block, DIM_BLOCK=size.dim_block, MIX_BLOCK=size.mix_block)
+                      weight, dweight, dgamma, tasks, weight.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                      STREAM_BLOCK=size.stream_block, DIM_BLOCK=size.dim_block)
     else:
         size = rules.sizes(rules.mhc_head_dweight_dgamma_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.width, size.dim_block)
         device.launch(cuda_kernels.mhc_head_dweight_dgamma, tasks, tasks, dweight_part, gamma, weight, dweight, dgamma,
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
-                      DIM_BLOCK=size.dim_block, MIX_BLOCK=size.mix_block, num_warps=size.num_warps,
-                      num_stages=size.num_stages, enable_fp_fusion=True)
+                      weight.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
+                      DIM_BLOCK=size.dim_block, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True)
     return dweight, dgamma
 
 
 def mhc_head_dalpha_dbias_2(device: Device, problem: Problem, x, dout, dh_pre, total, terms, bias, total_2, norm_eps,
                             alpha):
-    x, dout, dh_pre, total, terms, bias = _conversions.contiguous(x, dout, dh_pre, total, terms, bias)
-    total_2 = _conversions.contiguous(total_2)[0]
+    total, terms, bias, total_2 = _conversions.contiguous(total, terms, bias, total_2)
+    x = dense(x, (problem.tokens, problem.hc_mult, problem.width), 1)
+    dout = dense(dout, (problem.tokens, problem.width), 1)
+    dh_pre = dense(dh_pre, (problem.tokens, problem.hc_mult), 1)
     alpha = dense(alpha, (1,), 1)
-    sums = device.empty((problem.hc_mult, problem.tokens), torch.float32)
+    sums = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     dtotal = device.empty((problem.tokens,), torch.float32)
     dalpha = device.zeros((1,), torch.float32)
     dbias = device.zeros((problem.hc_mult,), torch.float32)
     size = rules.sizes(rules.mhc_head_dalpha_dbias_2_cuda, problem, device, problem.hc_mult, problem.width)
-    tasks = cdiv(problem.tokens, size.token_block)
+    tasks = problem.tokens
     for _turn in _ordering.turns(device, tasks, tasks,
-                                 [_ordering.Copied(dalpha, cdiv(problem.tokens, size.token_block), 1),
-                                  _ordering.Copied(dbias, cdiv(problem.tokens, size.token_block), 1), ]):
+                                 [_ordering.Copied(dalpha, problem.tokens, 1),
+                                  _ordering.Copied(dbias, problem.tokens, 1), ]):
         device.launch(cuda_kernels.mhc_head_dalpha_dbias_2, _turn.tasks, _turn.programs, x, dout, dh_pre, total, terms,
                       bias, total_2, alpha, sums, dtotal, _turn.tensor(dalpha), _turn.tensor(dbias), _turn.copies,
-                      norm_eps, _turn.first_task, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block, DIM_TILE=size.dim_tile,
-                      ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+                      norm_eps, _turn.first_task, x.stride(0), dout.stride(0), dh_pre.stride(0),
+                      HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
+                      DIM_TILE=size.dim_tile, ORDERED=_turn.ordered, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
     return sums, dtotal, dalpha, dbias
 
 
@@ -341,7 +345,7 @@ def mhc_head_weight_2(device: Device, problem: Problem, weight):
 @refitted(rules.sizes, rules.mhc_head_total_4_ascend, "hc_mult", "width")
 def mhc_head_total_4(device: Device, problem: Problem, x, weight):
     x, weight = _conversions.contiguous(x, weight)
-    product = device.empty((problem.hc_mult, problem.tokens, problem.hc_mult), torch.float32)
+    product = device.empty((problem.hc_mult, problem.hc_mult, problem.tokens), torch.float32)
     total = device.empty((problem.hc_mult, problem.tokens), torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.mhc_head_total_4_ascend, problem, device, problem.hc_mult, problem.width)
@@ -448,65 +452,43 @@ def mhc_head_dx_dweight_2(device: Device, problem: Problem, h_pre, dout, x, dtot
     return dx, dweight
 
 
-@refitted(rules.sizes, rules.mhc_head_terms_4_ascend, "hc_mult", "width")
-def mhc_head_terms_4(device: Device, problem: Problem, weight, gamma):
-    weight, gamma = _conversions.contiguous(weight, gamma)
+@refitted(rules.sizes, rules.mhc_head_terms_3_ascend, "hc_mult", "width")
+def mhc_head_terms_3(device: Device, problem: Problem, weight, gamma):
+    weight = _conversions.contiguous(weight)[0]
+    gamma = dense(gamma, (problem.hc_mult, problem.width), 1)
     factor = device.empty((problem.hc_mult,), torch.float32)
-    terms = device.empty((problem.hc_mult,), torch.float32)
+    terms = device.empty((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
     if device.target == "ascend":
-        size = rules.sizes(rules.mhc_head_terms_4_ascend, problem, device, problem.hc_mult, problem.width)
-        tasks = cdiv(problem.hc_mult, size.stream_block)
-        device.launch(ascend_kernels.mhc_head_terms_4, tasks, min(tasks, device.cores * 2), weight, gamma, factor,
-                      terms, tasks, HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
-                      DIM_BLOCK=size.dim_block, STREAM_BLOCK=size.stream_block)
+        size = rules.sizes(rules.mhc_head_terms_3_ascend, problem, device, problem.hc_mult, problem.width)
+        tasks = problem.hc_mult
+        device.launch(ascend_kernels.mhc_head_terms_3, tasks, min(tasks, device.cores * 2), weight, gamma, factor,
+                      terms, tasks, gamma.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                      MIX_BLOCK=size.mix_block, WEIGHT_HELD=size.weight_held, DIM_TILE=size.dim_tile)
     else:
-        size = rules.sizes(rules.mhc_head_terms_4_cuda, problem, device, problem.hc_mult, problem.width)
-        tasks = cdiv(problem.hc_mult, size.stream_block)
-        device.launch(cuda_kernels.mhc_head_terms_4, tasks, tasks, weight, gamma, factor, terms,
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block, DIM_BLOCK=size.dim_block,
-                      STREAM_BLOCK=size.stream_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+        size = rules.sizes(rules.mhc_head_terms_3_cuda, problem, device, problem.hc_mult, problem.width)
+        tasks = problem.hc_mult
+        device.launch(cuda_kernels.mhc_head_terms_3, tasks, tasks, weight, gamma, factor, terms, gamma.stride(0),
+                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block, DIM_TILE=size.dim_tile,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return factor, terms
 
 
-@refitted(rules.sizes, rules.mhc_head_terms_3_ascend, "hc_mult", "width")
-def mhc_head_terms_3(device: Device, problem: Problem, weight, gamma, terms):
-    gamma, terms = _conversions.contiguous(gamma, terms)
-    weight = dense(weight, (problem.hc_mult, problem.hc_mult, problem.width), 1)
-    terms_2 = device.empty((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
-    if device.target == "ascend":
-        size = rules.sizes(rules.mhc_head_terms_3_ascend, problem, device, problem.hc_mult, problem.width)
-        tasks = problem.hc_mult * cdiv(problem.hc_mult, size.stream_block) * cdiv(problem.width, size.dim_block)
-        device.launch(ascend_kernels.mhc_head_terms_3, tasks, min(tasks, device.cores * 2), weight, gamma, terms,
-                      terms_2, tasks, weight.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      DIM_BLOCK=size.dim_block, STREAM_BLOCK=size.stream_block)
-    else:
-        size = rules.sizes(rules.mhc_head_terms_3_cuda, problem, device, problem.hc_mult, problem.width)
-        tasks = problem.hc_mult * cdiv(problem.hc_mult, size.stream_block) * cdiv(problem.width, size.dim_block)
-        device.launch(cuda_kernels.mhc_head_terms_3, tasks, tasks, weight, gamma, terms, terms_2, weight.stride(0),
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
-                      STREAM_BLOCK=size.stream_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
-    return terms_2
-
-
-@refitted(rules.sizes, rules.mhc_head_total_2_2_ascend, "hc_mult")
-def mhc_head_total_2_2(device: Device, problem: Problem, product, factor):
+@refitted(rules.sizes, rules.mhc_head_total_7_ascend, "hc_mult")
+def mhc_head_total_7(device: Device, problem: Problem, product, factor):
     product, factor = _conversions.contiguous(product, factor)
-    total = device.empty((problem.tokens, problem.hc_mult), torch.float32)
+    total = device.empty((problem.hc_mult, problem.tokens), torch.float32)
     if device.target == "ascend":
-        size = rules.sizes(rules.mhc_head_total_2_2_ascend, problem, device, problem.hc_mult)
-        tasks = cdiv(problem.tokens, size.token_block)
-        device.launch(ascend_kernels.mhc_head_total_2_2, tasks, min(tasks, device.cores * 2), product, factor, total,
-                      tasks, problem.tokens, HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block,
-                      TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block)
+        size = rules.sizes(rules.mhc_head_total_7_ascend, problem, device, problem.hc_mult)
+        tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
+        device.launch(ascend_kernels.mhc_head_total_7, tasks, min(tasks, device.cores * 2), product, factor, total,
+                      tasks, problem.tokens, HC_MULT=problem.hc_mult, TOKEN_BLOCK=size.token_block,
+                      STREAM_BLOCK=size.stream_block)
     else:
-        size = rules.sizes(rules.mhc_head_total_2_2_cuda, problem, device, problem.hc_mult)
-        tasks = cdiv(problem.tokens, size.token_block)
-        device.launch(cuda_kernels.mhc_head_total_2_2, tasks, tasks, product, factor, total, problem.tokens,
-                      HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
-                      STREAM_BLOCK=size.stream_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+        size = rules.sizes(rules.mhc_head_total_7_cuda, problem, device, problem.hc_mult)
+        tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
+        device.launch(cuda_kernels.mhc_head_total_7, tasks, tasks, product, factor, total, problem.tokens,
+                      HC_MULT=problem.hc_mult, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return total
 
 
@@ -531,27 +513,48 @@ def mhc_head_terms_2_2(device: Device, problem: Problem, total, norm_eps, alpha)
     return terms
 
 
-@refitted(rules.sizes, rules.mhc_head_sums_3_ascend, "hc_mult", "width")
-def mhc_head_sums_3(device: Device, problem: Problem, x, dout):
-    x, dout = _conversions.contiguous(x, dout)
+@refitted(rules.sizes, rules.mhc_head_h_pre_2_ascend, "hc_mult")
+def mhc_head_h_pre_2(device: Device, problem: Problem, total, terms, bias, hc_eps):
+    total, terms, bias = _conversions.contiguous(total, terms, bias)
+    h_pre = device.empty((problem.tokens, problem.hc_mult), torch.float32)
+    h_pre_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.mhc_head_h_pre_2_ascend, problem, device, problem.hc_mult)
+        tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.stream_block)
+        device.launch(ascend_kernels.mhc_head_h_pre_2, tasks, min(tasks, device.cores * 2), total, terms, bias, h_pre,
+                      h_pre_2, hc_eps, tasks, problem.tokens, HC_MULT=problem.hc_mult, TOKEN_BLOCK=size.token_block,
+                      STREAM_BLOCK=size.stream_block)
+    else:
+        size = rules.sizes(rules.mhc_head_h_pre_2_cuda, problem, device, problem.hc_mult)
+        tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.stream_block)
+        device.launch(cuda_kernels.mhc_head_h_pre_2, tasks, tasks, total, terms, bias, h_pre, h_pre_2, hc_eps,
+                      problem.tokens, HC_MULT=problem.hc_mult, TOKEN_BLOCK=size.token_block,
+                      STREAM_BLOCK=size.stream_block, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True)
+    return h_pre, h_pre_2
+
+
+@refitted(rules.sizes, rules.mhc_head_sums_ascend, "hc_mult", "width")
+def mhc_head_sums(device: Device, problem: Problem, x, dout):
+    x = dense(x, (problem.tokens, problem.hc_mult, problem.width), 1)
+    dout = dense(dout, (problem.tokens, problem.width), 1)
     sums = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    size = rules.sizes(rules.mhc_head_sums_3_ascend, problem, device, problem.hc_mult, problem.width)
-    tasks = cdiv(problem.tokens, size.token_block)
-    device.launch(ascend_kernels.mhc_head_sums_3, tasks, min(tasks, device.cores * 2), x, dout, sums, tasks,
-                  problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
-                  TOKEN_BLOCK=size.token_block, DIM_TILE=size.dim_tile)
+    size = rules.sizes(rules.mhc_head_sums_ascend, problem, device, problem.hc_mult, problem.width)
+    tasks = problem.tokens
+    device.launch(ascend_kernels.mhc_head_sums, tasks, min(tasks, device.cores * 2), x, dout, sums, tasks, x.stride(0),
+                  dout.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
+                  DIM_TILE=size.dim_tile)
     return sums
 
 
 @refitted(rules.sizes, rules.mhc_head_dalpha_ascend, "hc_mult")
 def mhc_head_dalpha(device: Device, problem: Problem, dh_pre, sums, total, terms, bias, total_2, norm_eps, alpha,
-                    dh_pre_2, sums_2, total_3, bias_2, factor):
+                    dh_pre_2, sums_2, total_3, bias_2):
     dh_pre, sums, total, terms, bias, total_2 = _conversions.contiguous(dh_pre, sums, total, terms, bias, total_2)
-    dh_pre_2, sums_2, total_3, bias_2, factor = _conversions.contiguous(dh_pre_2, sums_2, total_3, bias_2, factor)
+    dh_pre_2, sums_2, total_3, bias_2 = _conversions.contiguous(dh_pre_2, sums_2, total_3, bias_2)
     alpha = dense(alpha, (1,), 1)
     dtotal = device.empty((problem.tokens,), torch.float32)
     dtotal_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    peak = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     dalpha = device.zeros((1,), torch.float32)
     size = rules.sizes(rules.mhc_head_dalpha_ascend, problem, device, problem.hc_mult)
     tasks = cdiv(problem.tokens, size.token_block)
@@ -559,22 +562,21 @@ def mhc_head_dalpha(device: Device, problem: Problem, dh_pre, sums, total, terms
                                  [_ordering.Copied(dalpha, cdiv(problem.tokens, size.token_block), 1), ],
                                  persistent=True):
         device.launch(ascend_kernels.mhc_head_dalpha, _turn.tasks, _turn.programs, dh_pre, sums, total, terms, bias,
-                      total_2, alpha, dh_pre_2, sums_2, total_3, bias_2, factor, dtotal, dtotal_2, peak,
-                      _turn.tensor(dalpha), _turn.copies, norm_eps, _turn.tasks, problem.tokens,
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
-                      STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block, ORDERED=_turn.ordered)
-    return dtotal, dtotal_2, peak, dalpha
+                      total_2, alpha, dh_pre_2, sums_2, total_3, bias_2, dtotal, dtotal_2, _turn.tensor(dalpha),
+                      _turn.copies, norm_eps, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block,
+                      ORDERED=_turn.ordered)
+    return dtotal, dtotal_2, dalpha
 
 
 @refitted(rules.sizes, rules.mhc_head_dbias_ascend, "hc_mult")
 def mhc_head_dbias(device: Device, problem: Problem, dh_pre, sums, total, terms, bias, total_2, norm_eps, alpha,
-                   dh_pre_2, sums_2, total_3, bias_2, factor):
+                   dh_pre_2, sums_2, total_3, bias_2):
     dh_pre, sums, total, terms, bias, total_2 = _conversions.contiguous(dh_pre, sums, total, terms, bias, total_2)
-    dh_pre_2, sums_2, total_3, bias_2, factor = _conversions.contiguous(dh_pre_2, sums_2, total_3, bias_2, factor)
+    dh_pre_2, sums_2, total_3, bias_2 = _conversions.contiguous(dh_pre_2, sums_2, total_3, bias_2)
     alpha = dense(alpha, (1,), 1)
     dtotal = device.empty((problem.tokens,), torch.float32)
     dtotal_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    peak = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     dbias = device.zeros((problem.hc_mult,), torch.float32)
     size = rules.sizes(rules.mhc_head_dbias_ascend, problem, device, problem.hc_mult)
     tasks = cdiv(problem.tokens, size.token_block)
@@ -582,22 +584,21 @@ def mhc_head_dbias(device: Device, problem: Problem, dh_pre, sums, total, terms,
                                  [_ordering.Copied(dbias, cdiv(problem.tokens, size.token_block), 1), ],
                                  persistent=True):
         device.launch(ascend_kernels.mhc_head_dbias, _turn.tasks, _turn.programs, dh_pre, sums, total, terms, bias,
-                      total_2, alpha, dh_pre_2, sums_2, total_3, bias_2, factor, dtotal, dtotal_2, peak,
-                      _turn.tensor(dbias), _turn.copies, norm_eps, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult,
-                      WIDTH=problem.width, MIX_BLOCK=size.mix_block, STREAM_BLOCK=size.stream_block,
-                      TOKEN_BLOCK=size.token_block, ORDERED=_turn.ordered)
-    return dtotal, dtotal_2, peak, dbias
+                      total_2, alpha, dh_pre_2, sums_2, total_3, bias_2, dtotal, dtotal_2, _turn.tensor(dbias),
+                      _turn.copies, norm_eps, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block,
+                      ORDERED=_turn.ordered)
+    return dtotal, dtotal_2, dbias
 
 
 @refitted(rules.sizes, rules.mhc_head_dalpha_dbias_3_ascend, "hc_mult")
 def mhc_head_dalpha_dbias_3(device: Device, problem: Problem, dh_pre, sums, total, terms, bias, total_2, norm_eps,
-                            alpha, dh_pre_2, sums_2, total_3, bias_2, factor):
+                            alpha, dh_pre_2, sums_2, total_3, bias_2):
     dh_pre, sums, total, terms, bias, total_2 = _conversions.contiguous(dh_pre, sums, total, terms, bias, total_2)
-    dh_pre_2, sums_2, total_3, bias_2, factor = _conversions.contiguous(dh_pre_2, sums_2, total_3, bias_2, factor)
+    dh_pre_2, sums_2, total_3, bias_2 = _conversions.contiguous(dh_pre_2, sums_2, total_3, bias_2)
     alpha = dense(alpha, (1,), 1)
     dtotal = device.empty((problem.tokens,), torch.float32)
     dtotal_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    peak = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     dalpha = device.zeros((1,), torch.float32)
     dbias = device.zeros((problem.hc_mult,), torch.float32)
     size = rules.sizes(rules.mhc_head_dalpha_dbias_3_ascend, problem, device, problem.hc_mult)
@@ -607,23 +608,24 @@ def mhc_head_dalpha_dbias_3(device: Device, problem: Problem, dh_pre, sums, tota
                                   _ordering.Copied(dbias, cdiv(problem.tokens, size.token_block), 1), ],
                                  persistent=True):
         device.launch(ascend_kernels.mhc_head_dalpha_dbias_3, _turn.tasks, _turn.programs, dh_pre, sums, total, terms,
-                      bias, total_2, alpha, dh_pre_2, sums_2, total_3, bias_2, factor, dtotal, dtotal_2, peak,
-                      _turn.tensor(dalpha), _turn.tensor(dbias), _turn.copies, norm_eps, _turn.tasks, problem.tokens,
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
-                      STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block, ORDERED=_turn.ordered)
-    return dtotal, dtotal_2, peak, dalpha, dbias
+                      bias, total_2, alpha, dh_pre_2, sums_2, total_3, bias_2, dtotal, dtotal_2, _turn.tensor(dalpha),
+                      _turn.tensor(dbias), _turn.copies, norm_eps, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult,
+                      WIDTH=problem.width, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
+                      STREAM_BLOCK=size.stream_block, ORDERED=_turn.ordered)
+    return dtotal, dtotal_2, dalpha, dbias
 
 
-@refitted(rules.sizes, rules.mhc_head_terms_5_ascend, "hc_mult")
-def mhc_head_terms_5(device: Device, problem: Problem, peak):
-    peak = _conversions.contiguous(peak)[0]
-    factor = device.empty((problem.hc_mult,), torch.float32)
+@refitted(rules.sizes, rules.mhc_head_terms_4_ascend, "hc_mult")
+def mhc_head_terms_4(device: Device, problem: Problem, dtotal, factor):
+    dtotal, factor = _conversions.contiguous(dtotal, factor)
+    factor_2 = device.empty((problem.hc_mult,), torch.float32)
     terms = device.empty((problem.hc_mult,), torch.float32)
-    size = rules.sizes(rules.mhc_head_terms_5_ascend, problem, device, problem.hc_mult)
-    tasks = 1
-    device.launch(ascend_kernels.mhc_head_terms_5, tasks, min(tasks, device.cores * 2), peak, factor, terms, tasks,
-                  problem.tokens, HC_MULT=problem.hc_mult, STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block)
-    return factor, terms
+    size = rules.sizes(rules.mhc_head_terms_4_ascend, problem, device, problem.hc_mult)
+    tasks = problem.hc_mult
+    device.launch(ascend_kernels.mhc_head_terms_4, tasks, min(tasks, device.cores * 2), dtotal, factor, factor_2, terms,
+                  tasks, problem.tokens, HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block,
+                  TOKEN_BLOCK=size.token_block)
+    return factor_2, terms
 
 
 @refitted(rules.sizes, rules.mhc_head_dweight_part_3_ascend, "hc_mult", "width")
@@ -679,88 +681,77 @@ def mhc_head_dx_3(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtot
 
 
 @refitted(rules.sizes, rules.mhc_head_dweight_dgamma_2_ascend, "hc_mult", "width")
-def mhc_head_dweight_dgamma_2(device: Device, problem: Problem, dweight_part, gamma, factor, terms, weight):
-    dweight_part, gamma, factor, terms, weight = _conversions.contiguous(dweight_part, gamma, factor, terms, weight)
+def mhc_head_dweight_dgamma_2(device: Device, problem: Problem, dweight_part, gamma, factor, factor_2, weight):
+    dweight_part, gamma, factor, factor_2 = _conversions.contiguous(dweight_part, gamma, factor, factor_2)
+    weight = dense(weight, (problem.hc_mult, problem.hc_mult, problem.width), 1)
     dweight = device.empty((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     dgamma = device.empty((problem.hc_mult, problem.width), torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.mhc_head_dweight_dgamma_2_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.width, size.dim_block)
         device.launch(ascend_kernels.mhc_head_dweight_dgamma_2, tasks, min(tasks, device.cores * 2), dweight_part,
-                      gamma, factor, terms, weight, dweight, dgamma, tasks, HC_MULT=problem.hc_mult,
-                      WIDTH=problem.width, STREAM_BLOCK=size.stream_block, DIM_BLOCK=size.dim_block,
-                      MIX_BLOCK=size.mix_block)
+                      gamma, factor, factor_2, weight, dweight, dgamma, tasks, weight.stride(0),
+                      HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
+                      DIM_BLOCK=size.dim_block)
     else:
         size = rules.sizes(rules.mhc_head_dweight_dgamma_2_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.width, size.dim_block)
-        device.launch(cuda_kernels.mhc_head_dweight_dgamma_2, tasks, tasks, dweight_part, gamma, factor, terms, weight,
-                      dweight, dgamma, HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
-                      DIM_BLOCK=size.dim_block, MIX_BLOCK=size.mix_block, num_warps=size.num_warps,
+        device.launch(cuda_kernels.mhc_head_dweight_dgamma_2, tasks, tasks, dweight_part, gamma, factor, factor_2,
+                      weight, dweight, dgamma, weight.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                      STREAM_BLOCK=size.stream_block, DIM_BLOCK=size.dim_block, num_warps=size.num_warps,
                       num_stages=size.num_stages, enable_fp_fusion=True)
     return dweight, dgamma
 
 
 def mhc_head_dalpha_dbias_4(device: Device, problem: Problem, x, dout, dh_pre, total, terms, bias, total_2, norm_eps,
                             alpha):
-    x, dout, dh_pre, total, terms, bias = _conversions.contiguous(x, dout, dh_pre, total, terms, bias)
-    total_2 = _conversions.contiguous(total_2)[0]
+    total, terms, bias, total_2 = _conversions.contiguous(total, terms, bias, total_2)
+    x = dense(x, (problem.tokens, problem.hc_mult, problem.width), 1)
+    dout = dense(dout, (problem.tokens, problem.width), 1)
+    dh_pre = dense(dh_pre, (problem.tokens, problem.hc_mult), 1)
     alpha = dense(alpha, (1,), 1)
     sums = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     dtotal = device.empty((problem.tokens,), torch.float32)
     dalpha = device.zeros((1,), torch.float32)
     dbias = device.zeros((problem.hc_mult,), torch.float32)
     size = rules.sizes(rules.mhc_head_dalpha_dbias_4_cuda, problem, device, problem.hc_mult, problem.width)
-    tasks = cdiv(problem.tokens, size.token_block)
+    tasks = problem.tokens
     for _turn in _ordering.turns(device, tasks, tasks,
-                                 [_ordering.Copied(dalpha, cdiv(problem.tokens, size.token_block), 1),
-                                  _ordering.Copied(dbias, cdiv(problem.tokens, size.token_block), 1), ]):
+                                 [_ordering.Copied(dalpha, problem.tokens, 1),
+                                  _ordering.Copied(dbias, problem.tokens, 1), ]):
         device.launch(cuda_kernels.mhc_head_dalpha_dbias_4, _turn.tasks, _turn.programs, x, dout, dh_pre, total, terms,
                       bias, total_2, alpha, sums, dtotal, _turn.tensor(dalpha), _turn.tensor(dbias), _turn.copies,
-                      norm_eps, _turn.first_task, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block, DIM_TILE=size.dim_tile,
-                      ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+                      norm_eps, _turn.first_task, problem.tokens, x.stride(0), dout.stride(0), dh_pre.stride(0),
+                      HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
+                      DIM_TILE=size.dim_tile, ORDERED=_turn.ordered, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
     return sums, dtotal, dalpha, dbias
 
 
-def mhc_head_peak(device: Device, problem: Problem, dh_pre, sums, total, terms, bias, factor):
-    dh_pre, sums, total, terms, bias, factor = _conversions.contiguous(dh_pre, sums, total, terms, bias, factor)
-    peak = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    size = rules.sizes(rules.mhc_head_peak_cuda, problem, device, problem.hc_mult)
-    tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.stream_block)
-    device.launch(cuda_kernels.mhc_head_peak, tasks, tasks, dh_pre, sums, total, terms, bias, factor, peak,
-                  problem.tokens, HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block, STREAM_BLOCK=size.stream_block,
-                  TOKEN_BLOCK=size.token_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                  enable_fp_fusion=True)
-    return peak
+def mhc_head_dtotal_5(device: Device, problem: Problem, dh_pre, sums, total, terms, bias):
+    dh_pre, sums, total, terms, bias = _conversions.contiguous(dh_pre, sums, total, terms, bias)
+    dtotal = device.empty((problem.tokens, problem.hc_mult), torch.float32)
+    size = rules.sizes(rules.mhc_head_dtotal_5_cuda, problem, device, problem.hc_mult)
+    tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.mix_block)
+    device.launch(cuda_kernels.mhc_head_dtotal_5, tasks, tasks, dh_pre, sums, total, terms, bias, dtotal,
+                  problem.tokens, HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
+                  num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    return dtotal
 
 
-def mhc_head_factor_2(device: Device, problem: Problem, peak):
-    peak = _conversions.contiguous(peak)[0]
-    factor = device.empty((problem.hc_mult,), torch.float32)
+def mhc_head_factor_2(device: Device, problem: Problem, dtotal, factor):
+    dtotal, factor = _conversions.contiguous(dtotal, factor)
+    factor_2 = device.empty((problem.hc_mult,), torch.float32)
     size = rules.sizes(rules.mhc_head_factor_2_cuda, problem, device, problem.hc_mult)
-    tasks = 1
-    device.launch(cuda_kernels.mhc_head_factor_2, tasks, tasks, peak, factor, problem.tokens, HC_MULT=problem.hc_mult,
-                  STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block, num_warps=size.num_warps,
-                  num_stages=size.num_stages, enable_fp_fusion=True)
-    return factor
+    tasks = problem.hc_mult
+    device.launch(cuda_kernels.mhc_head_factor_2, tasks, tasks, dtotal, factor, factor_2, problem.tokens,
+                  HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
+                  num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    return factor_2
 
 
-def mhc_head_terms_6(device: Device, problem: Problem, dh_pre, sums, total, terms, bias, factor, factor_2):
-    dh_pre, sums, total, terms, bias, factor = _conversions.contiguous(dh_pre, sums, total, terms, bias, factor)
-    factor_2 = _conversions.contiguous(factor_2)[0]
-    terms_2 = device.empty((problem.hc_mult, problem.tokens, problem.hc_mult), problem.io)
-    size = rules.sizes(rules.mhc_head_terms_6_cuda, problem, device, problem.hc_mult)
-    tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.stream_block)
-    device.launch(cuda_kernels.mhc_head_terms_6, tasks, tasks, dh_pre, sums, total, terms, bias, factor, factor_2,
-                  terms_2, problem.tokens, HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block,
-                  TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block, num_warps=size.num_warps,
-                  num_stages=size.num_stages, enable_fp_fusion=True)
-    return terms_2
-
-
-def mhc_head_dweight_part_4(device: Device, problem: Problem, terms, x):
-    terms, x = _conversions.contiguous(terms, x)
+def mhc_head_dweight_part_4(device: Device, problem: Problem, dtotal, factor, factor_2, x):
+    dtotal, factor, factor_2, x = _conversions.contiguous(dtotal, factor, factor_2, x)
     dweight_part = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dweight_part_4_cuda, problem, device, problem.hc_mult, problem.width)
     tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block)
@@ -768,7 +759,7 @@ def mhc_head_dweight_part_4(device: Device, problem: Problem, terms, x):
                                  [_ordering.Copied(dweight_part, cdiv(problem.tokens, size.token_block),
                                                    cdiv(problem.width, size.dim_block)),
                                   ]):
-        device.launch(cuda_kernels.mhc_head_dweight_part_4, _turn.tasks, _turn.programs, terms, x,
+        device.launch(cuda_kernels.mhc_head_dweight_part_4, _turn.tasks, _turn.programs, dtotal, factor, factor_2, x,
                       _turn.tensor(dweight_part), _turn.copies, _turn.first_task, problem.tokens,
                       HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
                       TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block, ORDERED=_turn.ordered,
@@ -776,9 +767,9 @@ def mhc_head_dweight_part_4(device: Device, problem: Problem, terms, x):
     return dweight_part
 
 
-def mhc_head_dx_4(device: Device, problem: Problem, h_pre, dout, x, dtotal, terms, terms_2, factor):
-    h_pre, dout, x, dtotal, terms, terms_2 = _conversions.contiguous(h_pre, dout, x, dtotal, terms, terms_2)
-    factor = _conversions.contiguous(factor)[0]
+def mhc_head_dx_4(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtotal_2, factor, factor_2, terms):
+    h_pre, dout, x, dtotal, dtotal_2, factor = _conversions.contiguous(h_pre, dout, x, dtotal, dtotal_2, factor)
+    factor_2, terms = _conversions.contiguous(factor_2, terms)
     dx = device.empty((problem.tokens, problem.hc_mult, problem.width), problem.io)
     dweight_part = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dx_4_cuda, problem, device, problem.hc_mult, problem.width)
@@ -787,54 +778,32 @@ def mhc_head_dx_4(device: Device, problem: Problem, h_pre, dout, x, dtotal, term
                                  [_ordering.Copied(dweight_part, cdiv(problem.tokens, size.token_block),
                                                    cdiv(problem.width, size.dim_block)),
                                   ]):
-        device.launch(cuda_kernels.mhc_head_dx_4, _turn.tasks, _turn.programs, h_pre, dout, x, dtotal, terms, terms_2,
-                      factor, dx, _turn.tensor(dweight_part), _turn.copies, _turn.first_task, problem.tokens,
+        device.launch(cuda_kernels.mhc_head_dx_4, _turn.tasks, _turn.programs, h_pre, dout, x, dtotal, dtotal_2, factor,
+                      factor_2, terms, dx, _turn.tensor(dweight_part), _turn.copies, _turn.first_task, problem.tokens,
                       HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
                       TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block, ORDERED=_turn.ordered,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return dx, dweight_part
 
 
-@refitted(rules.sizes, rules.mhc_head_terms_7_ascend, "hc_mult", "width")
-def mhc_head_terms_7(device: Device, problem: Problem, weight):
+@refitted(rules.sizes, rules.mhc_head_terms_5_ascend, "hc_mult", "width")
+def mhc_head_terms_5(device: Device, problem: Problem, weight):
     weight = _conversions.contiguous(weight)[0]
     factor = device.empty((problem.hc_mult,), torch.float32)
-    terms = device.empty((problem.hc_mult,), torch.float32)
+    terms = device.empty((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
     if device.target == "ascend":
-        size = rules.sizes(rules.mhc_head_terms_7_ascend, problem, device, problem.hc_mult, problem.width)
-        tasks = cdiv(problem.hc_mult, size.stream_block)
-        device.launch(ascend_kernels.mhc_head_terms_7, tasks, min(tasks, device.cores * 2), weight, factor, terms,
+        size = rules.sizes(rules.mhc_head_terms_5_ascend, problem, device, problem.hc_mult, problem.width)
+        tasks = problem.hc_mult
+        device.launch(ascend_kernels.mhc_head_terms_5, tasks, min(tasks, device.cores * 2), weight, factor, terms,
                       tasks, HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
-                      DIM_BLOCK=size.dim_block, STREAM_BLOCK=size.stream_block)
+                      WEIGHT_HELD=size.weight_held, DIM_TILE=size.dim_tile)
     else:
-        size = rules.sizes(rules.mhc_head_terms_7_cuda, problem, device, problem.hc_mult, problem.width)
-        tasks = cdiv(problem.hc_mult, size.stream_block)
-        device.launch(cuda_kernels.mhc_head_terms_7, tasks, tasks, weight, factor, terms, HC_MULT=problem.hc_mult,
-                      WIDTH=problem.width, MIX_BLOCK=size.mix_block, DIM_BLOCK=size.dim_block,
-                      STREAM_BLOCK=size.stream_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+        size = rules.sizes(rules.mhc_head_terms_5_cuda, problem, device, problem.hc_mult, problem.width)
+        tasks = problem.hc_mult
+        device.launch(cuda_kernels.mhc_head_terms_5, tasks, tasks, weight, factor, terms, HC_MULT=problem.hc_mult,
+                      WIDTH=problem.width, MIX_BLOCK=size.mix_block, DIM_TILE=size.dim_tile, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
     return factor, terms
-
-
-@refitted(rules.sizes, rules.mhc_head_terms_8_ascend, "hc_mult", "width")
-def mhc_head_terms_8(device: Device, problem: Problem, weight, terms):
-    terms = _conversions.contiguous(terms)[0]
-    weight = dense(weight, (problem.hc_mult, problem.hc_mult, problem.width), 1)
-    terms_2 = device.empty((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
-    if device.target == "ascend":
-        size = rules.sizes(rules.mhc_head_terms_8_ascend, problem, device, problem.hc_mult, problem.width)
-        tasks = problem.hc_mult * cdiv(problem.hc_mult, size.stream_block) * cdiv(problem.width, size.dim_block)
-        device.launch(ascend_kernels.mhc_head_terms_8, tasks, min(tasks, device.cores * 2), weight, terms, terms_2,
-                      tasks, weight.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
-                      STREAM_BLOCK=size.stream_block)
-    else:
-        size = rules.sizes(rules.mhc_head_terms_8_cuda, problem, device, problem.hc_mult, problem.width)
-        tasks = problem.hc_mult * cdiv(problem.hc_mult, size.stream_block) * cdiv(problem.width, size.dim_block)
-        device.launch(cuda_kernels.mhc_head_terms_8, tasks, tasks, weight, terms, terms_2, weight.stride(0),
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
-                      STREAM_BLOCK=size.stream_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
-    return terms_2
 
 
 @refitted(rules.sizes, rules.mhc_head_total_6_ascend, "hc_mult")
@@ -856,37 +825,36 @@ def mhc_head_total_6(device: Device, problem: Problem, total):
     return total_2
 
 
-@refitted(rules.sizes, rules.mhc_head_h_pre_2_ascend, "hc_mult")
-def mhc_head_h_pre_2(device: Device, problem: Problem, total, total_2, norm_eps, alpha, bias, hc_eps):
+@refitted(rules.sizes, rules.mhc_head_h_pre_3_ascend, "hc_mult")
+def mhc_head_h_pre_3(device: Device, problem: Problem, total, total_2, norm_eps, alpha, bias, hc_eps):
     total, total_2, bias = _conversions.contiguous(total, total_2, bias)
     alpha = dense(alpha, (1,), 1)
-    h_pre = device.empty((problem.hc_mult, problem.tokens), torch.float32)
+    h_pre = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     h_pre_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     if device.target == "ascend":
-        size = rules.sizes(rules.mhc_head_h_pre_2_ascend, problem, device, problem.hc_mult)
+        size = rules.sizes(rules.mhc_head_h_pre_3_ascend, problem, device, problem.hc_mult)
         tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.stream_block)
-        device.launch(ascend_kernels.mhc_head_h_pre_2, tasks, min(tasks, device.cores * 2), total, total_2, alpha, bias,
+        device.launch(ascend_kernels.mhc_head_h_pre_3, tasks, min(tasks, device.cores * 2), total, total_2, alpha, bias,
                       h_pre, h_pre_2, norm_eps, hc_eps, tasks, problem.tokens, HC_MULT=problem.hc_mult,
-                      WIDTH=problem.width, STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block)
+                      WIDTH=problem.width, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block)
     else:
-        size = rules.sizes(rules.mhc_head_h_pre_2_cuda, problem, device, problem.hc_mult)
+        size = rules.sizes(rules.mhc_head_h_pre_3_cuda, problem, device, problem.hc_mult)
         tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.stream_block)
-        device.launch(cuda_kernels.mhc_head_h_pre_2, tasks, tasks, total, total_2, alpha, bias, h_pre, h_pre_2,
+        device.launch(cuda_kernels.mhc_head_h_pre_3, tasks, tasks, total, total_2, alpha, bias, h_pre, h_pre_2,
                       norm_eps, hc_eps, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block, num_warps=size.num_warps,
+                      TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block, num_warps=size.num_warps,
                       num_stages=size.num_stages, enable_fp_fusion=True)
     return h_pre, h_pre_2
 
 
 @refitted(rules.sizes, rules.mhc_head_dalpha_2_ascend, "hc_mult")
 def mhc_head_dalpha_2(device: Device, problem: Problem, dh_pre, sums, total, total_2, norm_eps, alpha, bias, dh_pre_2,
-                      sums_2, total_3, bias_2, factor):
+                      sums_2, total_3, bias_2):
     dh_pre, sums, total, total_2, bias, dh_pre_2 = _conversions.contiguous(dh_pre, sums, total, total_2, bias, dh_pre_2)
-    sums_2, total_3, bias_2, factor = _conversions.contiguous(sums_2, total_3, bias_2, factor)
+    sums_2, total_3, bias_2 = _conversions.contiguous(sums_2, total_3, bias_2)
     alpha = dense(alpha, (1,), 1)
     dtotal = device.empty((problem.tokens,), torch.float32)
     dtotal_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    peak = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     dalpha = device.zeros((1,), torch.float32)
     size = rules.sizes(rules.mhc_head_dalpha_2_ascend, problem, device, problem.hc_mult)
     tasks = cdiv(problem.tokens, size.token_block)
@@ -894,22 +862,21 @@ def mhc_head_dalpha_2(device: Device, problem: Problem, dh_pre, sums, total, tot
                                  [_ordering.Copied(dalpha, cdiv(problem.tokens, size.token_block), 1), ],
                                  persistent=True):
         device.launch(ascend_kernels.mhc_head_dalpha_2, _turn.tasks, _turn.programs, dh_pre, sums, total, total_2,
-                      alpha, bias, dh_pre_2, sums_2, total_3, bias_2, factor, dtotal, dtotal_2, peak,
-                      _turn.tensor(dalpha), _turn.copies, norm_eps, _turn.tasks, problem.tokens,
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
-                      STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block, ORDERED=_turn.ordered)
-    return dtotal, dtotal_2, peak, dalpha
+                      alpha, bias, dh_pre_2, sums_2, total_3, bias_2, dtotal, dtotal_2, _turn.tensor(dalpha),
+                      _turn.copies, norm_eps, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block,
+                      ORDERED=_turn.ordered)
+    return dtotal, dtotal_2, dalpha
 
 
 @refitted(rules.sizes, rules.mhc_head_dbias_2_ascend, "hc_mult")
 def mhc_head_dbias_2(device: Device, problem: Problem, dh_pre, sums, total, total_2, norm_eps, alpha, bias, dh_pre_2,
-                     sums_2, total_3, bias_2, factor):
+                     sums_2, total_3, bias_2):
     dh_pre, sums, total, total_2, bias, dh_pre_2 = _conversions.contiguous(dh_pre, sums, total, total_2, bias, dh_pre_2)
-    sums_2, total_3, bias_2, factor = _conversions.contiguous(sums_2, total_3, bias_2, factor)
+    sums_2, total_3, bias_2 = _conversions.contiguous(sums_2, total_3, bias_2)
     alpha = dense(alpha, (1,), 1)
     dtotal = device.empty((problem.tokens,), torch.float32)
     dtotal_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    peak = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     dbias = device.zeros((problem.hc_mult,), torch.float32)
     size = rules.sizes(rules.mhc_head_dbias_2_ascend, problem, device, problem.hc_mult)
     tasks = cdiv(problem.tokens, size.token_block)
@@ -917,22 +884,21 @@ def mhc_head_dbias_2(device: Device, problem: Problem, dh_pre, sums, total, tota
                                  [_ordering.Copied(dbias, cdiv(problem.tokens, size.token_block), 1), ],
                                  persistent=True):
         device.launch(ascend_kernels.mhc_head_dbias_2, _turn.tasks, _turn.programs, dh_pre, sums, total, total_2, alpha,
-                      bias, dh_pre_2, sums_2, total_3, bias_2, factor, dtotal, dtotal_2, peak, _turn.tensor(dbias),
-                      _turn.copies, norm_eps, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      MIX_BLOCK=size.mix_block, STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block,
+                      bias, dh_pre_2, sums_2, total_3, bias_2, dtotal, dtotal_2, _turn.tensor(dbias), _turn.copies,
+                      norm_eps, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block,
                       ORDERED=_turn.ordered)
-    return dtotal, dtotal_2, peak, dbias
+    return dtotal, dtotal_2, dbias
 
 
 @refitted(rules.sizes, rules.mhc_head_dalpha_dbias_5_ascend, "hc_mult")
 def mhc_head_dalpha_dbias_5(device: Device, problem: Problem, dh_pre, sums, total, total_2, norm_eps, alpha, bias,
-                            dh_pre_2, sums_2, total_3, bias_2, factor):
+                            dh_pre_2, sums_2, total_3, bias_2):
     dh_pre, sums, total, total_2, bias, dh_pre_2 = _conversions.contiguous(dh_pre, sums, total, total_2, bias, dh_pre_2)
-    sums_2, total_3, bias_2, factor = _conversions.contiguous(sums_2, total_3, bias_2, factor)
+    sums_2, total_3, bias_2 = _conversions.contiguous(sums_2, total_3, bias_2)
     alpha = dense(alpha, (1,), 1)
     dtotal = device.empty((problem.tokens,), torch.float32)
     dtotal_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    peak = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     dalpha = device.zeros((1,), torch.float32)
     dbias = device.zeros((problem.hc_mult,), torch.float32)
     size = rules.sizes(rules.mhc_head_dalpha_dbias_5_ascend, problem, device, problem.hc_mult)
@@ -942,25 +908,25 @@ def mhc_head_dalpha_dbias_5(device: Device, problem: Problem, dh_pre, sums, tota
                                   _ordering.Copied(dbias, cdiv(problem.tokens, size.token_block), 1), ],
                                  persistent=True):
         device.launch(ascend_kernels.mhc_head_dalpha_dbias_5, _turn.tasks, _turn.programs, dh_pre, sums, total, total_2,
-                      alpha, bias, dh_pre_2, sums_2, total_3, bias_2, factor, dtotal, dtotal_2, peak,
-                      _turn.tensor(dalpha), _turn.tensor(dbias), _turn.copies, norm_eps, _turn.tasks, problem.tokens,
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
-                      STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block, ORDERED=_turn.ordered)
-    return dtotal, dtotal_2, peak, dalpha, dbias
+                      alpha, bias, dh_pre_2, sums_2, total_3, bias_2, dtotal, dtotal_2, _turn.tensor(dalpha),
+                      _turn.tensor(dbias), _turn.copies, norm_eps, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult,
+                      WIDTH=problem.width, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
+                      STREAM_BLOCK=size.stream_block, ORDERED=_turn.ordered)
+    return dtotal, dtotal_2, dalpha, dbias
 
 
-@refitted(rules.sizes, rules.mhc_head_terms_10_ascend, "hc_mult")
-def mhc_head_terms_10(device: Device, problem: Problem, peak, terms):
-    peak, terms = _conversions.contiguous(peak, terms)
-    factor = device.empty((problem.hc_mult,), torch.float32)
+@refitted(rules.sizes, rules.mhc_head_terms_7_ascend, "hc_mult")
+def mhc_head_terms_7(device: Device, problem: Problem, dtotal, factor):
+    dtotal, factor = _conversions.contiguous(dtotal, factor)
+    factor_2 = device.empty((problem.hc_mult,), torch.float32)
+    terms = device.empty((problem.hc_mult,), torch.float32)
     terms_2 = device.empty((problem.hc_mult,), torch.float32)
-    terms_3 = device.empty((problem.hc_mult,), torch.float32)
-    size = rules.sizes(rules.mhc_head_terms_10_ascend, problem, device, problem.hc_mult)
-    tasks = 1
-    device.launch(ascend_kernels.mhc_head_terms_10, tasks, min(tasks, device.cores * 2), peak, terms, factor, terms_2,
-                  terms_3, tasks, problem.tokens, HC_MULT=problem.hc_mult, STREAM_BLOCK=size.stream_block,
+    size = rules.sizes(rules.mhc_head_terms_7_ascend, problem, device, problem.hc_mult)
+    tasks = problem.hc_mult
+    device.launch(ascend_kernels.mhc_head_terms_7, tasks, min(tasks, device.cores * 2), dtotal, factor, factor_2, terms,
+                  terms_2, tasks, problem.tokens, HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block,
                   TOKEN_BLOCK=size.token_block)
-    return factor, terms_2, terms_3
+    return factor_2, terms, terms_2
 
 
 @refitted(rules.sizes, rules.mhc_head_dweight_3_ascend, "hc_mult", "width")
@@ -1016,53 +982,55 @@ def mhc_head_dx_dweight_3(device: Device, problem: Problem, h_pre, dout, x, dtot
 
 
 def mhc_head_dalpha_dbias_6(device: Device, problem: Problem, x, dout, dh_pre, total, total_2, norm_eps, alpha, bias):
-    x, dout, dh_pre, total, total_2, bias = _conversions.contiguous(x, dout, dh_pre, total, total_2, bias)
+    total, total_2, bias = _conversions.contiguous(total, total_2, bias)
+    x = dense(x, (problem.tokens, problem.hc_mult, problem.width), 1)
+    dout = dense(dout, (problem.tokens, problem.width), 1)
+    dh_pre = dense(dh_pre, (problem.tokens, problem.hc_mult), 1)
     alpha = dense(alpha, (1,), 1)
     sums = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     dtotal = device.empty((problem.tokens,), torch.float32)
     dalpha = device.zeros((1,), torch.float32)
     dbias = device.zeros((problem.hc_mult,), torch.float32)
     size = rules.sizes(rules.mhc_head_dalpha_dbias_6_cuda, problem, device, problem.hc_mult, problem.width)
-    tasks = cdiv(problem.tokens, size.token_block)
+    tasks = problem.tokens
     for _turn in _ordering.turns(device, tasks, tasks,
-                                 [_ordering.Copied(dalpha, cdiv(problem.tokens, size.token_block), 1),
-                                  _ordering.Copied(dbias, cdiv(problem.tokens, size.token_block), 1), ]):
+                                 [_ordering.Copied(dalpha, problem.tokens, 1),
+                                  _ordering.Copied(dbias, problem.tokens, 1), ]):
         device.launch(cuda_kernels.mhc_head_dalpha_dbias_6, _turn.tasks, _turn.programs, x, dout, dh_pre, total,
                       total_2, alpha, bias, sums, dtotal, _turn.tensor(dalpha), _turn.tensor(dbias), _turn.copies,
-                      norm_eps, _turn.first_task, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block, DIM_TILE=size.dim_tile,
-                      ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+                      norm_eps, _turn.first_task, problem.tokens, x.stride(0), dout.stride(0), dh_pre.stride(0),
+                      HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
+                      DIM_TILE=size.dim_tile, ORDERED=_turn.ordered, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
     return sums, dtotal, dalpha, dbias
 
 
-def mhc_head_peak_2(device: Device, problem: Problem, dh_pre, sums, total, total_2, norm_eps, alpha, bias, factor):
-    dh_pre, sums, total, total_2, bias, factor = _conversions.contiguous(dh_pre, sums, total, total_2, bias, factor)
+def mhc_head_dtotal_6(device: Device, problem: Problem, dh_pre, sums, total, total_2, norm_eps, alpha, bias):
+    dh_pre, sums, total, total_2, bias = _conversions.contiguous(dh_pre, sums, total, total_2, bias)
     alpha = dense(alpha, (1,), 1)
     dtotal = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    peak = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    size = rules.sizes(rules.mhc_head_peak_2_cuda, problem, device, problem.hc_mult)
-    tasks = cdiv(problem.tokens, size.token_block)
-    device.launch(cuda_kernels.mhc_head_peak_2, tasks, tasks, dh_pre, sums, total, total_2, alpha, bias, factor, dtotal,
-                  peak, norm_eps, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                  STREAM_BLOCK=size.stream_block, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
+    size = rules.sizes(rules.mhc_head_dtotal_6_cuda, problem, device, problem.hc_mult)
+    tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.mix_block)
+    device.launch(cuda_kernels.mhc_head_dtotal_6, tasks, tasks, dh_pre, sums, total, total_2, alpha, bias, dtotal,
+                  norm_eps, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
+                  TOKEN_BLOCK=size.token_block, num_warps=size.num_warps, num_stages=size.num_stages,
+                  enable_fp_fusion=True)
+    return dtotal
+
+
+def mhc_head_peak(device: Device, problem: Problem, dtotal, factor):
+    dtotal, factor = _conversions.contiguous(dtotal, factor)
+    peak = device.empty((problem.hc_mult,), torch.float32)
+    size = rules.sizes(rules.mhc_head_peak_cuda, problem, device, problem.hc_mult)
+    tasks = problem.hc_mult
+    device.launch(cuda_kernels.mhc_head_peak, tasks, tasks, dtotal, factor, peak, problem.tokens,
+                  HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
                   num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
-    return dtotal, peak
+    return peak
 
 
-def mhc_head_peak_3(device: Device, problem: Problem, peak):
-    peak = _conversions.contiguous(peak)[0]
-    peak_2 = device.empty((problem.hc_mult,), torch.float32)
-    size = rules.sizes(rules.mhc_head_peak_3_cuda, problem, device, problem.hc_mult)
-    tasks = 1
-    device.launch(cuda_kernels.mhc_head_peak_3, tasks, tasks, peak, peak_2, problem.tokens, HC_MULT=problem.hc_mult,
-                  STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block, num_warps=size.num_warps,
-                  num_stages=size.num_stages, enable_fp_fusion=True)
-    return peak_2
-
-
-def mhc_head_dweight_4(device: Device, problem: Problem, dtotal, factor, peak, x, terms):
-    dtotal, factor, peak, x, terms = _conversions.contiguous(dtotal, factor, peak, x, terms)
+def mhc_head_dweight_4(device: Device, problem: Problem, dtotal, factor, peak, x):
+    dtotal, factor, peak, x = _conversions.contiguous(dtotal, factor, peak, x)
     dweight = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dweight_4_cuda, problem, device, problem.hc_mult, problem.width)
     tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block)
@@ -1070,7 +1038,7 @@ def mhc_head_dweight_4(device: Device, problem: Problem, dtotal, factor, peak, x
                                  [_ordering.Copied(dweight, cdiv(problem.tokens, size.token_block),
                                                    cdiv(problem.width, size.dim_block)),
                                   ]):
-        device.launch(cuda_kernels.mhc_head_dweight_4, _turn.tasks, _turn.programs, dtotal, factor, peak, x, terms,
+        device.launch(cuda_kernels.mhc_head_dweight_4, _turn.tasks, _turn.programs, dtotal, factor, peak, x,
                       _turn.tensor(dweight), _turn.copies, _turn.first_task, problem.tokens, HC_MULT=problem.hc_mult,
                       WIDTH=problem.width, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
                       DIM_BLOCK=size.dim_block, ORDERED=_turn.ordered, num_warps=size.num_warps,
@@ -1078,10 +1046,9 @@ def mhc_head_dweight_4(device: Device, problem: Problem, dtotal, factor, peak, x
     return dweight
 
 
-def mhc_head_dx_dweight_4(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtotal_2, factor, peak, terms,
-                          terms_2):
+def mhc_head_dx_dweight_4(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtotal_2, factor, peak, terms):
     h_pre, dout, x, dtotal, dtotal_2, factor = _conversions.contiguous(h_pre, dout, x, dtotal, dtotal_2, factor)
-    peak, terms, terms_2 = _conversions.contiguous(peak, terms, terms_2)
+    peak, terms = _conversions.contiguous(peak, terms)
     dx = device.empty((problem.tokens, problem.hc_mult, problem.width), problem.io)
     dweight = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dx_dweight_4_cuda, problem, device, problem.hc_mult, problem.width)
@@ -1091,8 +1058,8 @@ def mhc_head_dx_dweight_4(device: Device, problem: Problem, h_pre, dout, x, dtot
                                                    cdiv(problem.width, size.dim_block)),
                                   ]):
         device.launch(cuda_kernels.mhc_head_dx_dweight_4, _turn.tasks, _turn.programs, h_pre, dout, x, dtotal, dtotal_2,
-                      factor, peak, terms, terms_2, dx, _turn.tensor(dweight), _turn.copies, _turn.first_task,
-                      problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
+                      factor, peak, terms, dx, _turn.tensor(dweight), _turn.copies, _turn.first_task, problem.tokens,
+                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
                       TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block, ORDERED=_turn.ordered,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return dx, dweight

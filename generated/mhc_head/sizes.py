@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from types import SimpleNamespace
 
-from ..sizing import block, borrow, choose, enough_warps, power_of_two, tile, warps
+from ..sizing import block, borrow, choose, enough_warps, fits, power_of_two, tile, warps
 
 
 def mhc_head_terms_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
@@ -48,20 +48,17 @@ def mhc_head_total_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: i
 
 
 def mhc_head_total_2_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    mix_block = block(hc_mult, 1)
-    token_block = block(128, 1, (163840 - withheld) // (18*mix_block))
-    stream_block = block(hc_mult, 1, 4, (-14*mix_block*token_block - withheld + 163840) // (4*mix_block*token_block))
-    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block)
+    token_block = block(512, 16, (163840 - withheld) // 32)
+    stream_block = block(hc_mult, 1, 4, (-28*token_block - withheld + 163840) // (4*token_block))
+    return dict(token_block=token_block, stream_block=stream_block)
 
 
 def mhc_head_total_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    mix_block = power_of_two(hc_mult, 1)
-    token_block = power_of_two(128, 1)
+    token_block = power_of_two(512, 1)
     stream_block = power_of_two(hc_mult, 1, 2)
-    num_warps = enough_warps(1, 16, 32, mix_block*stream_block*token_block)
+    num_warps = enough_warps(1, 16, 32, stream_block*token_block)
     num_stages = 2
-    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block, num_warps=num_warps,
-                num_stages=num_stages)
+    return dict(token_block=token_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def mhc_head_terms_2_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
@@ -96,35 +93,25 @@ def mhc_head_out_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: i
                         withheld: int = 0) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
     dim_block = block(width, 16, 4096,
-                      (-64*stream_block - withheld + 163840)
-                      // (16*itemsize*stream_block + 16*itemsize + 160*stream_block + 160))
-    token_block = block(16, 16,
-                        (163840 - withheld)
-                        // (dim_block*itemsize*stream_block + dim_block*itemsize + 10*dim_block*stream_block
-                            + 10*dim_block + 4*stream_block))
-    return dict(stream_block=stream_block, dim_block=dim_block, token_block=token_block)
+                      (-4*stream_block - withheld + 163840)
+                      // (itemsize*stream_block + itemsize + 10*stream_block + 24))
+    return dict(stream_block=stream_block, dim_block=dim_block)
 
 
 def mhc_head_out_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     stream_block = power_of_two(hc_mult, 1)
-    dim_block = power_of_two(width, 1, 4096)
-    token_block = power_of_two(1, 1)
-    num_warps = enough_warps(1, 16, 32, dim_block*stream_block*token_block)
+    dim_block = power_of_two(width, 1, 2048)
+    num_warps = enough_warps(1, 16, 32, dim_block*stream_block)
     num_stages = 2
-    return dict(stream_block=stream_block, dim_block=dim_block, token_block=token_block, num_warps=num_warps,
-                num_stages=num_stages)
+    return dict(stream_block=stream_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def mhc_head_dalpha_dbias_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
                                  withheld: int = 0) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
     dim_block = block(width, 16, 4096,
-                      (-54*stream_block - withheld + 163772) // (itemsize*stream_block + itemsize + 10*stream_block))
-    token_block = block(1, 1,
-                        (-32*stream_block - withheld + 163808)
-                        // (dim_block*itemsize*stream_block + dim_block*itemsize + 10*dim_block*stream_block
-                            + 22*stream_block + 36))
-    return dict(stream_block=stream_block, dim_block=dim_block, token_block=token_block)
+                      (-44*stream_block - withheld + 163796) // (itemsize*stream_block + itemsize + 10*stream_block))
+    return dict(stream_block=stream_block, dim_block=dim_block)
 
 
 def mhc_head_dweight_part_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
@@ -132,7 +119,7 @@ def mhc_head_dweight_part_ascend(hc_mult: int, width: int, itemsize: int, vector
     mix_block = block(hc_mult, 16)
     dim_block = block(width, 16)
     token_block = 256
-    form_dtotal_io_token = tile(token_block // vector_cores, 16,
+    form_dtotal_io_token = tile(token_block // vector_cores, 2,
                                 (-4*mix_block - withheld + 131072) // (itemsize*mix_block + 22*mix_block + 4))
     form_dweight_part_part_dim = tile(dim_block, 16, 256)
     form_dweight_part_part_token = tile(token_block, 16, 262144 // (itemsize*(form_dweight_part_part_dim + mix_block)))
@@ -148,7 +135,7 @@ def mhc_head_dx_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: in
     dim_block = block(width, 16)
     mix_block = block(hc_mult, 16)
     token_block = 256
-    form_dtotal_part_io_token = tile(token_block // vector_cores, 16,
+    form_dtotal_part_io_token = tile(token_block // vector_cores, 2,
                                      (-4*mix_block - withheld + 131072) // (itemsize*mix_block + 22*mix_block + 4))
     form_part_token = tile(token_block, 16, 128)
     form_part_dim = tile(dim_block, 16, 256)
@@ -170,30 +157,26 @@ def mhc_head_dx_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: in
 def mhc_head_dweight_dgamma_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
                                    withheld: int = 0) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
-    dim_block = block(width, 16, 64, (163840 - withheld) // (40*stream_block))
-    mix_block = block(hc_mult, 1, 4, (-18*dim_block*stream_block - withheld + 163840) // (22*dim_block*stream_block))
-    return dict(stream_block=stream_block, dim_block=dim_block, mix_block=mix_block)
+    dim_block = block(width, 16, 64, (163840 - withheld) // (30*stream_block))
+    return dict(stream_block=stream_block, dim_block=dim_block)
 
 
 def mhc_head_dweight_dgamma_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     stream_block = power_of_two(hc_mult, 1)
-    dim_block = power_of_two(width, 1, 64)
-    mix_block = power_of_two(hc_mult, 1, 2)
-    num_warps = enough_warps(1, 16, 32, dim_block*mix_block*stream_block)
+    dim_block = power_of_two(width, 1, 32)
+    num_warps = enough_warps(1, 16, 32, dim_block*stream_block)
     num_stages = 2
-    return dict(stream_block=stream_block, dim_block=dim_block, mix_block=mix_block, num_warps=num_warps,
-                num_stages=num_stages)
+    return dict(stream_block=stream_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def mhc_head_dalpha_dbias_2_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     stream_block = power_of_two(hc_mult, 1)
     dim_block = power_of_two(width, 1)
-    token_block = power_of_two(1, 1)
     dim_tile = power_of_two(dim_block, 1, 4096)
-    num_warps = enough_warps(1, 16, 32, dim_tile*stream_block*token_block)
+    num_warps = enough_warps(1, 16, 32, dim_tile*stream_block)
     num_stages = 2
-    return dict(stream_block=stream_block, dim_block=dim_block, token_block=token_block, dim_tile=dim_tile,
-                num_warps=num_warps, num_stages=num_stages)
+    return dict(stream_block=stream_block, dim_block=dim_block, dim_tile=dim_tile, num_warps=num_warps,
+                num_stages=num_stages)
 
 
 def mhc_head_dtotal_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -271,7 +254,7 @@ def mhc_head_dweight_ascend(hc_mult: int, width: int, itemsize: int, vector_core
     mix_block = block(hc_mult, 16)
     dim_block = block(width, 16)
     token_block = 256
-    form_dtotal_io_token = tile(token_block // vector_cores, 16,
+    form_dtotal_io_token = tile(token_block // vector_cores, 2,
                                 (-4*mix_block - withheld + 131072) // (itemsize*mix_block + 22*mix_block + 4))
     form_dweight_sum_dim = tile(dim_block, 16, 256)
     form_dweight_sum_token = tile(token_block, 16, 262144 // (itemsize*(form_dweight_sum_dim + mix_block)))
@@ -288,7 +271,7 @@ def mhc_head_dx_dweight_ascend(hc_mult: int, width: int, itemsize: int, vector_c
     dim_block = block(width, 16)
     mix_block = block(hc_mult, 16)
     token_block = 256
-    form_dtotal_part_io_token = tile(token_block // vector_cores, 16,
+    form_dtotal_part_io_token = tile(token_block // vector_cores, 2,
                                      (-4*mix_block - withheld + 131072) // (itemsize*mix_block + 22*mix_block + 4))
     form_part_token = tile(token_block, 16, 128)
     form_part_dim = tile(dim_block, 16, 256)
@@ -329,56 +312,38 @@ def mhc_head_dx_dweight_2_cuda(hc_mult: int, width: int, itemsize: int, shared_b
                 num_stages=num_stages)
 
 
-def mhc_head_terms_4_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
-                            withheld: int = 0) -> dict[str, int]:
-    mix_block = block(hc_mult, 1)
-    dim_block = block(width, 16, 4096, (-10*mix_block - withheld + 163808) // (14*mix_block + 4))
-    stream_block = block(hc_mult, 1, 16,
-                         (163840 - withheld) // (14*dim_block*mix_block + 4*dim_block + 10*mix_block + 32))
-    return dict(mix_block=mix_block, dim_block=dim_block, stream_block=stream_block)
-
-
-def mhc_head_terms_4_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    mix_block = power_of_two(hc_mult, 1)
-    dim_block = power_of_two(width, 1, 4096)
-    stream_block = power_of_two(hc_mult, 1, 1)
-    num_warps = enough_warps(1, 16, 32, dim_block*mix_block*stream_block)
-    num_stages = 2
-    return dict(mix_block=mix_block, dim_block=dim_block, stream_block=stream_block, num_warps=num_warps,
-                num_stages=num_stages)
-
-
 def mhc_head_terms_3_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
                             withheld: int = 0) -> dict[str, int]:
-    dim_block = block(width, 16, 4096, (163836 - withheld) // (itemsize + 18))
-    stream_block = block(hc_mult, 1, 2, (163840 - withheld) // (dim_block*itemsize + 18*dim_block + 4))
-    return dict(dim_block=dim_block, stream_block=stream_block)
+    mix_block = block(hc_mult, 1)
+    dim_block = block(width, 16)
+    weight_held = fits((-1024*itemsize*mix_block - 14360*mix_block - withheld + 126948) // (8*dim_block*mix_block))
+    dim_tile = block(width, 16,
+                     (-8*dim_block*mix_block*weight_held - 24*mix_block - withheld + 155620)
+                     // (itemsize*mix_block + 14*mix_block + 28))
+    return dict(mix_block=mix_block, dim_block=dim_block, weight_held=weight_held, dim_tile=dim_tile)
 
 
 def mhc_head_terms_3_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(width, 1, 4096)
-    stream_block = power_of_two(hc_mult, 1, 1)
-    num_warps = enough_warps(1, 16, 32, dim_block*stream_block)
-    num_stages = 2
-    return dict(dim_block=dim_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def mhc_head_total_2_2_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    mix_block = block(hc_mult, 1)
-    token_block = block(128, 1, (163836 - withheld) // (28*mix_block))
-    stream_block = block(hc_mult, 1, 4,
-                         (-14*mix_block*token_block - withheld + 163840) // (14*mix_block*token_block + 4))
-    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block)
-
-
-def mhc_head_total_2_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     mix_block = power_of_two(hc_mult, 1)
-    token_block = power_of_two(128, 1)
-    stream_block = power_of_two(hc_mult, 1, 2)
-    num_warps = enough_warps(1, 16, 32, mix_block*stream_block*token_block)
+    dim_block = power_of_two(width, 1)
+    dim_tile = power_of_two(dim_block, 1, 4096)
+    num_warps = enough_warps(1, 16, 32, dim_tile*mix_block)
     num_stages = 2
-    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block, num_warps=num_warps,
-                num_stages=num_stages)
+    return dict(mix_block=mix_block, dim_block=dim_block, dim_tile=dim_tile, num_warps=num_warps, num_stages=num_stages)
+
+
+def mhc_head_total_7_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    token_block = block(512, 16, (163836 - withheld) // 42)
+    stream_block = block(hc_mult, 1, 4, (-28*token_block - withheld + 163840) // (14*token_block + 4))
+    return dict(token_block=token_block, stream_block=stream_block)
+
+
+def mhc_head_total_7_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    token_block = power_of_two(512, 1)
+    stream_block = power_of_two(hc_mult, 1, 2)
+    num_warps = enough_warps(1, 16, 32, stream_block*token_block)
+    num_stages = 2
+    return dict(token_block=token_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def mhc_head_terms_2_2_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
@@ -395,48 +360,60 @@ def mhc_head_terms_2_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> d
     return dict(token_block=token_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def mhc_head_sums_3_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
-                           withheld: int = 0) -> dict[str, int]:
+def mhc_head_h_pre_2_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    token_block = block(8192, 16, (163836 - withheld) // 26)
+    stream_block = block(hc_mult, 1, 1, (-4*token_block - withheld + 163840) // (22*token_block + 4))
+    return dict(token_block=token_block, stream_block=stream_block)
+
+
+def mhc_head_h_pre_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    token_block = power_of_two(8192, 1)
+    stream_block = power_of_two(hc_mult, 1, 1)
+    num_warps = enough_warps(1, 16, 32, stream_block*token_block)
+    num_stages = 2
+    return dict(token_block=token_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def mhc_head_sums_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
+                         withheld: int = 0) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
     dim_block = block(width, 16)
-    token_block = block(1, 1, (163840 - withheld) // (16*itemsize*stream_block + 16*itemsize + 174*stream_block))
     dim_tile = block(width, 16,
-                     (-14*stream_block*token_block - withheld + 163840)
-                     // (token_block*(itemsize*stream_block + itemsize + 10*stream_block)))
-    return dict(stream_block=stream_block, dim_block=dim_block, token_block=token_block, dim_tile=dim_tile)
+                     (-28*stream_block - withheld + 163840) // (itemsize*stream_block + itemsize + 10*stream_block))
+    return dict(stream_block=stream_block, dim_block=dim_block, dim_tile=dim_tile)
 
 
 def mhc_head_dalpha_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     mix_block = block(hc_mult, 1)
-    stream_block = block(hc_mult, 1, 16, (-420*mix_block - withheld + 163296) // (160*mix_block + 488))
-    token_block = block(128, 16,
-                        (-4*mix_block - 8*stream_block - withheld + 163808)
-                        // (10*mix_block*stream_block + 26*mix_block + 30*stream_block + 32))
-    return dict(mix_block=mix_block, stream_block=stream_block, token_block=token_block)
+    token_block = block(128, 16, (-4*mix_block - withheld + 163804) // (26*mix_block + 58))
+    stream_block = block(hc_mult, 1, 64,
+                         (-26*mix_block*token_block - 4*mix_block - 32*token_block - withheld + 163808)
+                         // (26*token_block + 4))
+    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block)
 
 
 def mhc_head_dbias_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     mix_block = block(hc_mult, 1)
-    stream_block = block(hc_mult, 1, 16, (-420*mix_block - withheld + 163300) // (160*mix_block + 516))
-    token_block = block(128, 16,
-                        (-4*mix_block - 36*stream_block - withheld + 163812)
-                        // (10*mix_block*stream_block + 26*mix_block + 30*stream_block + 32))
-    return dict(mix_block=mix_block, stream_block=stream_block, token_block=token_block)
+    token_block = block(128, 16, (-4*mix_block - withheld + 163780) // (26*mix_block + 58))
+    stream_block = block(hc_mult, 1, 64,
+                         (-26*mix_block*token_block - 4*mix_block - 32*token_block - withheld + 163812)
+                         // (26*token_block + 32))
+    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block)
 
 
 def mhc_head_dalpha_dbias_3_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     mix_block = block(hc_mult, 1)
-    stream_block = block(hc_mult, 1, 16, (-420*mix_block - withheld + 163296) // (160*mix_block + 516))
-    token_block = block(128, 16,
-                        (-4*mix_block - 36*stream_block - withheld + 163808)
-                        // (10*mix_block*stream_block + 26*mix_block + 30*stream_block + 32))
-    return dict(mix_block=mix_block, stream_block=stream_block, token_block=token_block)
+    token_block = block(128, 16, (-4*mix_block - withheld + 163776) // (26*mix_block + 58))
+    stream_block = block(hc_mult, 1, 64,
+                         (-26*mix_block*token_block - 4*mix_block - 32*token_block - withheld + 163808)
+                         // (26*token_block + 32))
+    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block)
 
 
-def mhc_head_terms_5_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    stream_block = block(hc_mult, 1)
-    token_block = block(2048, 1, (-32*stream_block - withheld + 163840) // (4*stream_block))
-    return dict(stream_block=stream_block, token_block=token_block)
+def mhc_head_terms_4_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    mix_block = block(hc_mult, 1)
+    token_block = block(2048, 1, (163804 - withheld) // (14*mix_block + 24))
+    return dict(mix_block=mix_block, token_block=token_block)
 
 
 def mhc_head_dweight_part_3_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
@@ -481,59 +458,42 @@ def mhc_head_dx_3_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: 
 def mhc_head_dweight_dgamma_2_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
                                      withheld: int = 0) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
-    dim_block = block(width, 16, 64, (-32*stream_block - withheld + 163840) // (40*stream_block))
-    mix_block = block(hc_mult, 1, 4,
-                      (-18*dim_block*stream_block - 32*stream_block - withheld + 163840) // (22*dim_block*stream_block))
-    return dict(stream_block=stream_block, dim_block=dim_block, mix_block=mix_block)
+    dim_block = block(width, 16, 64, (-32*stream_block - withheld + 163840) // (30*stream_block))
+    return dict(stream_block=stream_block, dim_block=dim_block)
 
 
 def mhc_head_dweight_dgamma_2_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     stream_block = power_of_two(hc_mult, 1)
-    dim_block = power_of_two(width, 1, 64)
-    mix_block = power_of_two(hc_mult, 1, 2)
-    num_warps = enough_warps(1, 16, 32, dim_block*mix_block*stream_block)
+    dim_block = power_of_two(width, 1, 32)
+    num_warps = enough_warps(1, 16, 32, dim_block*stream_block)
     num_stages = 2
-    return dict(stream_block=stream_block, dim_block=dim_block, mix_block=mix_block, num_warps=num_warps,
-                num_stages=num_stages)
+    return dict(stream_block=stream_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def mhc_head_dalpha_dbias_4_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     stream_block = power_of_two(hc_mult, 1)
     dim_block = power_of_two(width, 1)
-    token_block = power_of_two(1, 1)
     dim_tile = power_of_two(dim_block, 1, 4096)
-    num_warps = enough_warps(1, 16, 32, dim_tile*stream_block*token_block)
+    num_warps = enough_warps(1, 16, 32, dim_tile*stream_block)
     num_stages = 2
-    return dict(stream_block=stream_block, dim_block=dim_block, token_block=token_block, dim_tile=dim_tile,
-                num_warps=num_warps, num_stages=num_stages)
-
-
-def mhc_head_peak_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    mix_block = power_of_two(hc_mult, 1)
-    stream_block = power_of_two(hc_mult, 1, 4)
-    token_block = power_of_two(256, 1)
-    num_warps = enough_warps(1, 16, 32, mix_block*token_block, stream_block)
-    num_stages = 2
-    return dict(mix_block=mix_block, stream_block=stream_block, token_block=token_block, num_warps=num_warps,
+    return dict(stream_block=stream_block, dim_block=dim_block, dim_tile=dim_tile, num_warps=num_warps,
                 num_stages=num_stages)
+
+
+def mhc_head_dtotal_5_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    mix_block = power_of_two(hc_mult, 1, 64)
+    token_block = power_of_two(64, 1)
+    num_warps = enough_warps(1, 16, 32, mix_block*token_block)
+    num_stages = 2
+    return dict(mix_block=mix_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def mhc_head_factor_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    stream_block = power_of_two(hc_mult, 1)
-    token_block = power_of_two(1024, 1)
-    num_warps = enough_warps(1, 16, 32, stream_block*token_block)
-    num_stages = 2
-    return dict(stream_block=stream_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def mhc_head_terms_6_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     mix_block = power_of_two(hc_mult, 1)
-    token_block = power_of_two(2048, 1)
-    stream_block = power_of_two(hc_mult, 1, 1)
-    num_warps = enough_warps(1, 16, 32, mix_block*token_block, stream_block)
+    token_block = power_of_two(1024, 1)
+    num_warps = enough_warps(1, 16, 32, mix_block*token_block)
     num_stages = 2
-    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block, num_warps=num_warps,
-                num_stages=num_stages)
+    return dict(mix_block=mix_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def mhc_head_dweight_part_4_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -559,37 +519,24 @@ def mhc_head_dx_4_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: in
                 num_stages=num_stages)
 
 
-def mhc_head_terms_7_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
+def mhc_head_terms_5_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
                             withheld: int = 0) -> dict[str, int]:
     mix_block = block(hc_mult, 1)
-    dim_block = block(width, 16, 4096, (-10*mix_block - withheld + 163808) // (14*mix_block))
-    stream_block = block(hc_mult, 1, 16, (163840 - withheld) // (14*dim_block*mix_block + 10*mix_block + 32))
-    return dict(mix_block=mix_block, dim_block=dim_block, stream_block=stream_block)
+    dim_block = block(width, 16)
+    weight_held = fits((-1024*itemsize*mix_block - 14360*mix_block - withheld + 155620) // (8*dim_block*mix_block))
+    dim_tile = block(width, 16,
+                     (-8*dim_block*mix_block*weight_held - 24*mix_block - withheld + 155620)
+                     // (mix_block*(itemsize + 14)))
+    return dict(mix_block=mix_block, dim_block=dim_block, weight_held=weight_held, dim_tile=dim_tile)
 
 
-def mhc_head_terms_7_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def mhc_head_terms_5_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     mix_block = power_of_two(hc_mult, 1)
-    dim_block = power_of_two(width, 1, 4096)
-    stream_block = power_of_two(hc_mult, 1, 1)
-    num_warps = enough_warps(1, 16, 32, dim_block*mix_block*stream_block)
+    dim_block = power_of_two(width, 1)
+    dim_tile = power_of_two(dim_block, 1, 4096)
+    num_warps = enough_warps(1, 16, 32, dim_tile*mix_block)
     num_stages = 2
-    return dict(mix_block=mix_block, dim_block=dim_block, stream_block=stream_block, num_warps=num_warps,
-                num_stages=num_stages)
-
-
-def mhc_head_terms_8_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
-                            withheld: int = 0) -> dict[str, int]:
-    dim_block = block(width, 16, 4096, (163836 - withheld) // (itemsize + 14))
-    stream_block = block(hc_mult, 1, 2, (163840 - withheld) // (dim_block*itemsize + 14*dim_block + 4))
-    return dict(dim_block=dim_block, stream_block=stream_block)
-
-
-def mhc_head_terms_8_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(width, 1, 4096)
-    stream_block = power_of_two(hc_mult, 1, 1)
-    num_warps = enough_warps(1, 16, 32, dim_block*stream_block)
-    num_stages = 2
-    return dict(dim_block=dim_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
+    return dict(mix_block=mix_block, dim_block=dim_block, dim_tile=dim_tile, num_warps=num_warps, num_stages=num_stages)
 
 
 def mhc_head_total_6_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
@@ -606,51 +553,51 @@ def mhc_head_total_6_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dic
     return dict(token_block=token_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def mhc_head_h_pre_2_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    stream_block = block(hc_mult, 1, 64, (163784 - withheld) // 26)
-    token_block = block(128, 1, (-4*stream_block - withheld + 163812) // (22*stream_block + 28))
-    return dict(stream_block=stream_block, token_block=token_block)
+def mhc_head_h_pre_3_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    token_block = block(8192, 16, (163808 - withheld) // 50)
+    stream_block = block(hc_mult, 1, 1, (-28*token_block - withheld + 163812) // (22*token_block + 4))
+    return dict(token_block=token_block, stream_block=stream_block)
 
 
-def mhc_head_h_pre_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    stream_block = power_of_two(hc_mult, 1, 64)
-    token_block = power_of_two(64, 1)
+def mhc_head_h_pre_3_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    token_block = power_of_two(8192, 1)
+    stream_block = power_of_two(hc_mult, 1, 1)
     num_warps = enough_warps(1, 16, 32, stream_block*token_block)
     num_stages = 2
-    return dict(stream_block=stream_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+    return dict(token_block=token_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def mhc_head_dalpha_2_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     mix_block = block(hc_mult, 1)
-    stream_block = block(hc_mult, 1, 16, (-30*mix_block - withheld + 163776) // (10*mix_block + 34))
-    token_block = block(128, 1,
-                        (-4*mix_block - 8*stream_block - withheld + 163808)
-                        // (10*mix_block*stream_block + 26*mix_block + 26*stream_block + 32))
-    return dict(mix_block=mix_block, stream_block=stream_block, token_block=token_block)
+    token_block = block(128, 16, (-4*mix_block - withheld + 163804) // (26*mix_block + 54))
+    stream_block = block(hc_mult, 1, 64,
+                         (-26*mix_block*token_block - 4*mix_block - 32*token_block - withheld + 163808)
+                         // (22*token_block + 4))
+    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block)
 
 
 def mhc_head_dbias_2_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     mix_block = block(hc_mult, 1)
-    stream_block = block(hc_mult, 1, 16, (-30*mix_block - withheld + 163780) // (10*mix_block + 62))
-    token_block = block(128, 1,
-                        (-4*mix_block - 36*stream_block - withheld + 163812)
-                        // (10*mix_block*stream_block + 26*mix_block + 26*stream_block + 32))
-    return dict(mix_block=mix_block, stream_block=stream_block, token_block=token_block)
+    token_block = block(128, 16, (-4*mix_block - withheld + 163780) // (26*mix_block + 54))
+    stream_block = block(hc_mult, 1, 64,
+                         (-26*mix_block*token_block - 4*mix_block - 32*token_block - withheld + 163812)
+                         // (22*token_block + 32))
+    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block)
 
 
 def mhc_head_dalpha_dbias_5_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     mix_block = block(hc_mult, 1)
-    stream_block = block(hc_mult, 1, 16, (-30*mix_block - withheld + 163776) // (10*mix_block + 62))
-    token_block = block(128, 1,
-                        (-4*mix_block - 36*stream_block - withheld + 163808)
-                        // (10*mix_block*stream_block + 26*mix_block + 26*stream_block + 32))
-    return dict(mix_block=mix_block, stream_block=stream_block, token_block=token_block)
+    token_block = block(128, 16, (-4*mix_block - withheld + 163776) // (26*mix_block + 54))
+    stream_block = block(hc_mult, 1, 64,
+                         (-26*mix_block*token_block - 4*mix_block - 32*token_block - withheld + 163808)
+                         // (22*token_block + 32))
+    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block)
 
 
-def mhc_head_terms_10_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    stream_block = block(hc_mult, 1)
-    token_block = block(2048, 1, (-40*stream_block - withheld + 163840) // (4*stream_block))
-    return dict(stream_block=stream_block, token_block=token_block)
+def mhc_head_terms_7_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    mix_block = block(hc_mult, 1)
+    token_block = block(2048, 1, (163800 - withheld) // (14*mix_block + 24))
+    return dict(mix_block=mix_block, token_block=token_block)
 
 
 def mhc_head_dweight_3_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
@@ -693,30 +640,27 @@ def mhc_head_dx_dweight_3_ascend(hc_mult: int, width: int, itemsize: int, vector
 def mhc_head_dalpha_dbias_6_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     stream_block = power_of_two(hc_mult, 1)
     dim_block = power_of_two(width, 1)
-    token_block = power_of_two(1, 1)
     dim_tile = power_of_two(dim_block, 1, 4096)
-    num_warps = enough_warps(1, 16, 32, dim_tile*stream_block*token_block)
+    num_warps = enough_warps(1, 16, 32, dim_tile*stream_block)
     num_stages = 2
-    return dict(stream_block=stream_block, dim_block=dim_block, token_block=token_block, dim_tile=dim_tile,
-                num_warps=num_warps, num_stages=num_stages)
-
-
-def mhc_head_peak_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    stream_block = power_of_two(hc_mult, 1)
-    mix_block = power_of_two(hc_mult, 1, 4)
-    token_block = power_of_two(64, 1)
-    num_warps = enough_warps(1, 16, 32, mix_block*token_block, stream_block*token_block)
-    num_stages = 2
-    return dict(stream_block=stream_block, mix_block=mix_block, token_block=token_block, num_warps=num_warps,
+    return dict(stream_block=stream_block, dim_block=dim_block, dim_tile=dim_tile, num_warps=num_warps,
                 num_stages=num_stages)
 
 
-def mhc_head_peak_3_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    stream_block = power_of_two(hc_mult, 1)
-    token_block = power_of_two(1024, 1)
-    num_warps = enough_warps(1, 16, 32, stream_block*token_block)
+def mhc_head_dtotal_6_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    mix_block = power_of_two(hc_mult, 1, 64)
+    token_block = power_of_two(64, 1)
+    num_warps = enough_warps(1, 16, 32, mix_block*token_block)
     num_stages = 2
-    return dict(stream_block=stream_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+    return dict(mix_block=mix_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def mhc_head_peak_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    mix_block = power_of_two(hc_mult, 1)
+    token_block = power_of_two(1024, 1)
+    num_warps = enough_warps(1, 16, 32, mix_block*token_block)
+    num_stages = 2
+    return dict(mix_block=mix_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def mhc_head_dweight_4_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -773,46 +717,43 @@ TUNED = {
     mhc_head_dx_dweight_ascend: {},
     mhc_head_dweight_2_cuda: {},
     mhc_head_dx_dweight_2_cuda: {},
-    mhc_head_terms_4_ascend: {},
-    mhc_head_terms_4_cuda: {},
     mhc_head_terms_3_ascend: {},
     mhc_head_terms_3_cuda: {},
-    mhc_head_total_2_2_ascend: {},
-    mhc_head_total_2_2_cuda: {},
+    mhc_head_total_7_ascend: {},
+    mhc_head_total_7_cuda: {},
     mhc_head_terms_2_2_ascend: {},
     mhc_head_terms_2_2_cuda: {},
-    mhc_head_sums_3_ascend: {},
+    mhc_head_h_pre_2_ascend: {},
+    mhc_head_h_pre_2_cuda: {},
+    mhc_head_sums_ascend: {},
     mhc_head_dalpha_ascend: {},
     mhc_head_dbias_ascend: {},
     mhc_head_dalpha_dbias_3_ascend: {},
-    mhc_head_terms_5_ascend: {},
+    mhc_head_terms_4_ascend: {},
     mhc_head_dweight_part_3_ascend: {},
     mhc_head_dx_3_ascend: {},
     mhc_head_dweight_dgamma_2_ascend: {},
     mhc_head_dweight_dgamma_2_cuda: {},
     mhc_head_dalpha_dbias_4_cuda: {},
-    mhc_head_peak_cuda: {},
+    mhc_head_dtotal_5_cuda: {},
     mhc_head_factor_2_cuda: {},
-    mhc_head_terms_6_cuda: {},
     mhc_head_dweight_part_4_cuda: {},
     mhc_head_dx_4_cuda: {},
-    mhc_head_terms_7_ascend: {},
-    mhc_head_terms_7_cuda: {},
-    mhc_head_terms_8_ascend: {},
-    mhc_head_terms_8_cuda: {},
+    mhc_head_terms_5_ascend: {},
+    mhc_head_terms_5_cuda: {},
     mhc_head_total_6_ascend: {},
     mhc_head_total_6_cuda: {},
-    mhc_head_h_pre_2_ascend: {},
-    mhc_head_h_pre_2_cuda: {},
+    mhc_head_h_pre_3_ascend: {},
+    mhc_head_h_pre_3_cuda: {},
     mhc_head_dalpha_2_ascend: {},
     mhc_head_dbias_2_ascend: {},
     mhc_head_dalpha_dbias_5_ascend: {},
-    mhc_head_terms_10_ascend: {},
+    mhc_head_terms_7_ascend: {},
     mhc_head_dweight_3_ascend: {},
     mhc_head_dx_dweight_3_ascend: {},
     mhc_head_dalpha_dbias_6_cuda: {},
-    mhc_head_peak_2_cuda: {},
-    mhc_head_peak_3_cuda: {},
+    mhc_head_dtotal_6_cuda: {},
+    mhc_head_peak_cuda: {},
     mhc_head_dweight_4_cuda: {},
     mhc_head_dx_dweight_4_cuda: {},
 }

@@ -8,6 +8,7 @@ import torch
 from ..arguments import Extent, Size, Tensor
 from ..autograd import Operator
 from ..device import device_of
+from ..sharding import Sharding, Split
 from . import launch
 
 __all__ = ["partial_rope"]
@@ -76,4 +77,9 @@ _partial_rope = Operator(
     saved=(),
     cotangents=("y",),
     gradients=("x",),
+)
+_partial_rope.sharding = Sharding(
+    {"tokens": Split(), "heads": Split(), },
+    {"x": (("tokens", "heads", "dim_size"),), "cos": (("tokens", "pairs"),), "sin": (("tokens", "pairs"),),
+     "y": (("tokens", "heads", "dim_size"),)},
 )

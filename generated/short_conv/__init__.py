@@ -9,6 +9,7 @@ from .. import arguments as _checks, conversions as _conversions, ragged as _rag
 from ..arguments import Bounds, Extent, Size, Tensor
 from ..autograd import Operator
 from ..device import device_of
+from ..sharding import Sharding, Split
 from . import launch
 
 __all__ = ["causal_short_conv", "last_inputs"]
@@ -100,6 +101,12 @@ _causal_short_conv = Operator(
     cotangents=("y",),
     gradients=("x", "weight", "bias", "halo", "residual"),
 )
+_causal_short_conv.sharding = Sharding(
+    {"batch_size": Split(unless=("halo",)), "channels": Split(), },
+    {"x": (("batch_size", "tokens", "channels"),), "weight": (("channels", "width"), ("channels", "1", "width")),
+     "bias": (("channels",),), "halo": (("halos", "halo_rows", "channels"),),
+     "residual": (("batch_size", "tokens", "channels"),), "y": (("batch_size", "tokens", "channels"),)},
+)
 
 
 def last_inputs(x: torch.Tensor, width: int, before: torch.Tensor | None = None,
@@ -153,4 +160,9 @@ _last_inputs = Operator(
     saved=(),
     cotangents=("last",),
     gradients=("x", "before"),
+)
+_last_inputs.sharding = Sharding(
+    {"batch_size": Split(), "channels": Split(), },
+    {"x": (("batch_size", "tokens", "channels"),), "before": (("batch_size", "width", "channels"),),
+     "last": (("batch_size", "width", "channels"),)},
 )

@@ -9,6 +9,7 @@ from .. import arguments as _checks, conversions as _conversions
 from ..arguments import Extent, Tensor
 from ..autograd import Operator
 from ..device import device_of
+from ..sharding import Sharding, Split
 from . import launch
 
 __all__ = ["SparseFlashAttentionTriton", "sparse_flash_attention"]
@@ -103,4 +104,10 @@ _sparse_flash_attention = Operator(
     saved=("out", "lse"),
     cotangents=("out",),
     gradients=("q", "kv", "attn_sink"),
+)
+_sparse_flash_attention.sharding = Sharding(
+    {"tokens": Split(), "batch_size": Split(), "heads": Split(), },
+    {"q": (("tokens", "batch_size", "heads", "head_dim"),), "kv": (("keys", "batch_size", "head_dim"),),
+     "attn_sink": (("heads",),), "topk_idxs": (("tokens", "batch_size", "topk"),),
+     "out": (("tokens", "batch_size", "heads", "head_dim"),)},
 )

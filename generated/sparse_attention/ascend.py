@@ -1115,10 +1115,9 @@ def _dq_dkv_scatter(idx_ptr, dkv_ptr, dkv_places_ptr, drows_ring, first_task, lo
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             first_row = tl.cast(batch * HEAD_DIM // HEAD_DIM, tl.int32)
             idx_f32 = idx.to(tl.float32)
-            live = (idx_f32 >= 0) & (idx_f32 < keys)
             tl.store(dkv_places_ptr + entry + tl.arange(0, SCATTER_SLOT),
-                     tl.where(live, idx.to(tl.int32) * tl.cast(batch_size * HEAD_DIM // HEAD_DIM, tl.int32) + first_row,
-                              -1),
+                     tl.where((idx_f32 >= 0) & (idx_f32 < keys),
+                              idx.to(tl.int32) * tl.cast(batch_size * HEAD_DIM // HEAD_DIM, tl.int32) + first_row, -1),
                      mask=slot_ok)
         else:
             first = slot_start + core * SLOT_SHARE + slot_tile

@@ -326,8 +326,8 @@ def dkv_ds(q_ptr, kv_ptr, idx_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr, to
                      mask=slot_ok[:, None] & dim_ok[None, :])
             first_row = tl.cast(batch * HEAD_DIM // HEAD_DIM, tl.int32)
             tl.store(dkv_places_ptr + entry + tl.arange(0, SLOT_BLOCK),
-                     tl.where(live, idx.to(tl.int32) * tl.cast(batch_size * HEAD_DIM // HEAD_DIM, tl.int32) + first_row,
-                              -1),
+                     tl.where((idx >= 0) & (idx < keys),
+                              idx.to(tl.int32) * tl.cast(batch_size * HEAD_DIM // HEAD_DIM, tl.int32) + first_row, -1),
                      mask=slot_ok)
         else:
             dkv_base = dkv_ptr + batch * HEAD_DIM

@@ -345,9 +345,8 @@ def _all_gradients_keys(idx_ptr, dkv_ptr, dkv_places_ptr, tasks, first_task, log
                                 + dim[None, :]),
                              for_memory(drows, FOR_MEMORY), mask=slot_ok_2[:, None] & dim_ok[None, :])
                     first_row = gl.cast(batch * HEAD_DIM // HEAD_DIM, gl.int32)
-                    live = (idx_2 >= 0) & (idx_2 < keys)
                     gl.store(dkv_places_ptr + entry + gl.arange(0, SLOT_BLOCK, layout=IN_A_ROW),
-                             gl.where(live,
+                             gl.where((idx_2 >= 0) & (idx_2 < keys),
                                       idx_2.to(gl.int32) * gl.cast(batch_size * HEAD_DIM // HEAD_DIM, gl.int32)
                                       + first_row,
                                       -1),

@@ -9,6 +9,7 @@ from .. import arguments as _checks, conversions as _conversions, ragged as _rag
 from ..arguments import Bounds, Extent, Layout, Tensor
 from ..autograd import Operator
 from ..device import device_of
+from ..sharding import Sharding, Split
 from . import launch
 
 __all__ = ["npu_sparse_flash_mla", "npu_sparse_flash_mla_grad"]
@@ -191,6 +192,15 @@ _npu_sparse_flash_mla = Operator(
     cotangents=("out",),
     gradients=("query", "ori_kv", "cmp_kv", "sinks"),
 )
+_npu_sparse_flash_mla.sharding = Sharding(
+    {"batch_size": Split(), "heads": Split(), },
+    {"query": (("batch_size", "tokens", "heads", "head_dim"),),
+     "ori_kv": (("batch_size", "ori_keys", "1", "head_dim"),), "cmp_kv": (("batch_size", "cmp_keys", "1", "head_dim"),),
+     "cmp_sparse_indices": (("batch_size", "tokens", "1", "cmp_topk"),), "seqused_q": (("batch_size",),),
+     "seqused_ori_kv": (("batch_size",),), "seqused_cmp_kv": (("batch_size",),), "cmp_residual_kv": (("batch_size",),),
+     "sinks": (("heads",),), "out": (("batch_size", "tokens", "heads", "head_dim"),),
+     "lse": (("batch_size", "tokens", "heads", "1"),)},
+)
 
 
 def npu_sparse_flash_mla_grad(
@@ -344,4 +354,19 @@ _npu_sparse_flash_mla_grad = Operator(
     layouts=_npu_sparse_flash_mla_grad_layouts,
     forward=_npu_sparse_flash_mla_grad_forward,
     differentiable=False,
+)
+_npu_sparse_flash_mla_grad.sharding = Sharding(
+    {"batch_size": Split(summed=("dsinks",), ), },
+    {"query": (("batch_size", "tokens", "heads", "head_dim"),),
+     "dout": (("batch_size", "tokens", "heads", "head_dim"),),
+     "attn_out": (("batch_size", "tokens", "heads", "head_dim"),),
+     "softmax_lse": (("batch_size", "tokens", "heads", "1"), ("batch_size", "1", "tokens", "heads")),
+     "ori_kv": (("batch_size", "ori_keys", "1", "head_dim"),), "cmp_kv": (("batch_size", "cmp_keys", "1", "head_dim"),),
+     "ori_sparse_indices": (("batch_size", "tokens", "1", "ori_topk"),),
+     "cmp_sparse_indices": (("batch_size", "tokens", "1", "cmp_topk"),), "seqused_q": (("batch_size",),),
+     "seqused_ori_kv": (("batch_size",),), "seqused_cmp_kv": (("batch_size",),), "cmp_residual_kv": (("batch_size",),),
+     "ori_topk_length": (("batch_size", "tokens", "1"),), "cmp_topk_length": (("batch_size", "tokens", "1"),),
+     "dq": (("batch_size", "tokens", "heads", "head_dim"),), "dori": (("batch_size", "ori_keys", "1", "head_dim"),),
+     "dcmp": (("batch_size", "cmp_keys", "1", "head_dim"),), "ori_norm": (("batch_size", "tokens", "1", "ori_topk"),),
+     "cmp_norm": (("batch_size", "tokens", "1", "cmp_topk"),)},
 )

@@ -1495,13 +1495,9 @@ def _dq_dkv_scatter(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, to
                 slot = slot_first + tl.arange(0, SCATTER_SLOT)
                 slot_local = slot_place + tl.arange(0, SCATTER_SLOT)
                 slot_ok = slot < slot_last
-                slot_real = tl.arange(0, SCATTER_SLOT).to(tl.float32) < slot_last - slot_first
                 drows = tl.load(drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
                                 mask=slot_ok[:, None] & dim_ok[None, :], other=0.0)
                 addend = drows * ATOMIC_SHARE
-                slot_list = near_idx_ptr + token_at * ori_topk
-                position = (tl.load(slot_list + slot, mask=slot < slot_last, other=-1) if HAS_NEAR_IDX
-                            else slot_low + slot)
                 if in_near:
                     if ORDERED:
                         entry = (tl.cast(task * (log_steps + 1) + tl.minimum(block, log_steps), tl.int64) * SLOT_BLOCK
@@ -1509,17 +1505,19 @@ def _dq_dkv_scatter(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, to
                         tl.store(dori_ptr + entry * HEAD_DIM
                                  + (tl.arange(0, SCATTER_SLOT)[:, None] * HEAD_DIM + dim[None, :]),
                                  addend, mask=slot_ok[:, None] & dim_ok[None, :])
-                        slot_list_2 = near_idx_ptr + token_at * ori_topk
-                        position_2 = (tl.load(slot_list_2 + slot, mask=slot < slot_last, other=-1) if HAS_NEAR_IDX
-                                      else slot_low + slot)
+                        slot_list = near_idx_ptr + token_at * ori_topk
+                        position = (tl.load(slot_list + slot, mask=slot < slot_last, other=-1) if HAS_NEAR_IDX
+                                    else slot_low + slot)
                         first_row = tl.cast((near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM // HEAD_DIM
                                             * 2,
                                             tl.int32)
-                        live = (position.to(tl.float32) >= slot_low) & (position.to(tl.float32) < slot_high) & slot_real
+                        position_f32 = position.to(tl.float32)
                         tl.store(dori_places_ptr + entry + tl.arange(0, SCATTER_SLOT),
-                                 tl.where(live, position_2.to(tl.int32) * tl.cast(2, tl.int32) + first_row, -1),
+                                 tl.where((position_f32 >= slot_low) & (position_f32 < slot_high),
+                                          position.to(tl.int32) * tl.cast(2, tl.int32) + first_row, -1),
                                  mask=slot_ok)
                     else:
+                        slot_list = near_idx_ptr + token_at * ori_topk
                         dori_base = dori_ptr + (near_row * ori_keys + tl.cast(near_begin, tl.int64)) * HEAD_DIM
                         for row in range(tl.minimum(SCATTER_SLOT, slot_last - slot_first)):
                             at = (tl.load(slot_list + (slot_first + row)) if HAS_NEAR_IDX
@@ -1537,18 +1535,22 @@ def _dq_dkv_scatter(near_idx_ptr, far_idx_ptr, reach_ptr, dori_ptr, dcmp_ptr, to
                         tl.store(dori_ptr + entry * HEAD_DIM
                                  + (tl.arange(0, SCATTER_SLOT)[:, None] * HEAD_DIM + dim[None, :]),
                                  addend, mask=slot_ok[:, None] & dim_ok[None, :])
+                        slot_list = far_idx_ptr + token_at * cmp_topk
+                        position = (tl.load(slot_list + slot, mask=slot < slot_last, other=-1) if HAS_FAR_IDX
+                                    else slot_low + slot)
                         first_row = tl.cast(
                             (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM // HEAD_DIM * 2 + 1, tl.int32
                         )
-                        live = (position.to(tl.float32) >= slot_low) & (position.to(tl.float32) < slot_high) & slot_real
+                        position_f32 = position.to(tl.float32)
                         tl.store(dori_places_ptr + entry + tl.arange(0, SCATTER_SLOT),
-                                 tl.where(live, position.to(tl.int32) * tl.cast(2, tl.int32) + first_row, -1),
+                                 tl.where((position_f32 >= slot_low) & (position_f32 < slot_high),
+                                          position.to(tl.int32) * tl.cast(2, tl.int32) + first_row, -1),
                                  mask=slot_ok)
                     else:
-                        slot_list_2 = far_idx_ptr + token_at * cmp_topk
+                        slot_list = far_idx_ptr + token_at * cmp_topk
                         dcmp_base = dcmp_ptr + (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM
                         for row in range(tl.minimum(SCATTER_SLOT, slot_last - slot_first)):
-                            at = (tl.load(slot_list_2 + (slot_first + row)) if HAS_FAR_IDX
+                            at = (tl.load(slot_list + (slot_first + row)) if HAS_FAR_IDX
                                   else slot_low + (slot_first + row))
                             # A dead row moves nothing. If it were skipped, a flag could overtake the tile's load.
                             named = (at >= slot_low) & (at < slot_high)

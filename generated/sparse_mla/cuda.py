@@ -273,7 +273,9 @@ def dkv_alone(q_ptr, ori_ptr, cmp_ptr, near_idx_ptr, far_idx_ptr, reach_ptr, dou
                         tl.int32
                     )
                     tl.store(dori_places_ptr + entry + tl.arange(0, SLOT_BLOCK),
-                             tl.where(live, position.to(tl.int32) * tl.cast(2, tl.int32) + first_row, -1), mask=slot_ok)
+                             tl.where((position >= slot_low) & (position < slot_high),
+                                      position.to(tl.int32) * tl.cast(2, tl.int32) + first_row, -1),
+                             mask=slot_ok)
                 else:
                     link_base_2 = (tl.where(in_far, dcmp_ptr, dori_ptr)
                                    + tl.where(in_far, (far_row * cmp_keys + tl.cast(far_begin, tl.int64)) * HEAD_DIM,

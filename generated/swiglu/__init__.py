@@ -9,6 +9,7 @@ from .. import arguments as _checks
 from ..arguments import Extent, Tensor
 from ..autograd import Operator
 from ..device import device_of
+from ..sharding import Sharding, Split
 from . import launch
 
 __all__ = ["clamped_swiglu"]
@@ -61,4 +62,8 @@ _clamped_swiglu = Operator(
     saved=(),
     cotangents=("out",),
     gradients=("x",),
+)
+_clamped_swiglu.sharding = Sharding(
+    {"tokens": Split(), },
+    {"x": (("tokens", "halves_size"),), "out": (("tokens", "width"),)},
 )

@@ -24,7 +24,7 @@ def _steps(state: Tensor, *rows: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(outputs, 2), state
 
 
-def chunk_kda(
+def chunk_kda_states(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -41,10 +41,9 @@ def chunk_kda(
     lower_bound: float | None = None,
     beta_logits: bool = False,
     double_beta: bool = False,
-    output_states: bool = False,
     cu_seqlens: Tensor | None = None,
     chunk_size: int = 64,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> tuple[Tensor, Tensor | None, Tensor]:
     """The gated delta rule with a decay for each key channel: o, the final state, and the state entering each chunk.
 
     The last has no gradient. Each packed sequence starts a chunk, and an empty one has none.
@@ -74,7 +73,11 @@ def chunk_kda(
             outputs.append(o)
         leaving.append(state)
     o = (width**-0.5 if scale is None else scale) * torch.cat(outputs, 2).transpose(1, 2).contiguous()
-    return o, torch.cat(leaving) if output_final_state else None, torch.stack(states, 1) if output_states else None
+    return o, torch.cat(leaving) if output_final_state else None, torch.stack(states, 1)
+
+
+def chunk_kda(*tensors: Tensor, **options: Any) -> tuple[Tensor, Tensor | None]:
+    return chunk_kda_states(*tensors, **options)[:2]
 
 
 def fused_chunk_kda(
@@ -95,7 +98,7 @@ def fused_chunk_kda(
     output_final_state: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The same from raw queries, keys and logits."""
-    o, final_state, _ = chunk_kda(
+    o, final_state = chunk_kda(
         query,
         key,
         value,
@@ -228,6 +231,7 @@ def _saturate_chunk(call: Call) -> Call:
 HARD = {"fused_chunk_kda": {"saturated gates": _saturate}, "chunk_kda": {"saturated gates": _saturate_chunk}}
 PREPARE = {
     "chunk_kda": _prepare_chunk,
+    "chunk_kda_states": _prepare_chunk,
     "fused_chunk_kda": _prepare_operator,
     "kda_state_summary_forward_from_prepared": _prepare_summary,
     "kda_state_gradient_summary_from_prepared": _prepare_summary,

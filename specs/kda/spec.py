@@ -422,20 +422,19 @@ def chunk_kda(query: Keys, key: Keys, value: Values, gate: Logits, beta: Betas, 
               initial_state: Optional[State] = None, output_final_state: bool = False, l2_norm: bool = False,
               gate_logits: bool = False, a_log: Optional[Flat[f32[vhead]]] = None,
               dt_bias: Optional[Flat[f32[channel]]] = None, lower_bound: Optional[f32] = None,
-              beta_logits: bool = False, double_beta: bool = False, output_states: bool = False,
-              cu_seqlens: Starts[token] = None, chunk_size: size[row] = 64):
-    """`fused_chunk_kda` with each activation optional; returns o, the final state or None, and the states or None.
+              beta_logits: bool = False, double_beta: bool = False, cu_seqlens: Starts[token] = None,
+              chunk_size: size[row] = 64):
+    """`fused_chunk_kda` with each activation optional; returns o, and the final state or None.
 
     By default, gate is the natural log of the decay, beta is used as it is, and query and key are not normalised.
-    double_beta makes the sigmoid range to 2. The states [B, chunks, HV, K, V] are those that enter each chunk.
+    With gate_logits, a_log and dt_bias default to zeros. double_beta makes the sigmoid range to 2.
     """
     assert gate_logits or not (a_log or dt_bias or lower_bound), "gate_logits: a_log, dt_bias and lower_bound need it"
     assert not lower_bound or lower_bound < 0, "lower_bound: must be negative, or None for the softplus gate"
     assert beta_logits or not double_beta, "double_beta: needs beta_logits"
     run_prepare(gate_logits, beta_logits, double_beta, l2_norm and io == f16, l2_norm and io != f16)
-    states, _, o, final_state = scan(
-        qg, kg, w, u, scores, 1.0, lasting, initial_state, output_states, output_final_state)
-    return o, final_state if output_final_state else None, states if output_states else None
+    _, _, o, final_state = scan(qg, kg, w, u, scores, 1.0, lasting, initial_state, False, output_final_state)
+    return o, final_state if output_final_state else None
 
 
 @backward(chunk_kda)
@@ -455,6 +454,23 @@ def optional_gradients(do: Grad[o], dht: Grad[final_state]):
     if a_log:
         da_log = add_channels(drate)
     return {query: dq, key: dk, value: dv, gate: dgate, beta: dbeta, a_log: da_log, dt_bias: dbias, initial_state: dh0}
+
+
+@operator(differentiable=False)
+def chunk_kda_states(
+        query: Keys, key: Keys, value: Values, gate: Logits, beta: Betas, *, scale: f32 = dim ** -0.5,
+        initial_state: Optional[State] = None, output_final_state: bool = False, l2_norm: bool = False,
+        gate_logits: bool = False, a_log: Optional[Flat[f32[vhead]]] = None,
+        dt_bias: Optional[Flat[f32[channel]]] = None, lower_bound: Optional[f32] = None,
+        beta_logits: bool = False, double_beta: bool = False, cu_seqlens: Starts[token] = None,
+        chunk_size: size[row] = 64):
+    """The results of `chunk_kda`, and then the state [B, chunks, HV, K, V] that enters each chunk."""
+    assert gate_logits or not (a_log or dt_bias or lower_bound), "gate_logits: a_log, dt_bias and lower_bound need it"
+    assert not lower_bound or lower_bound < 0, "lower_bound: must be negative, or None for the softplus gate"
+    assert beta_logits or not double_beta, "double_beta: needs beta_logits"
+    run_prepare(gate_logits, beta_logits, double_beta, l2_norm and io == f16, l2_norm and io != f16)
+    h, _, o, final_state = scan(qg, kg, w, u, scores, 1.0, lasting, initial_state, True, output_final_state)
+    return o, final_state if output_final_state else None, h
 
 
 @operator(differentiable=False)

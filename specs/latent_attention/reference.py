@@ -37,10 +37,10 @@ def _attend(keys: Tensor, values: Tensor, scale: float, q: Tensor, rows: Tensor)
     top = z.detach().amax(2, keepdim=True).where(attends, 0)
     weights = (z - top).exp()
     total = weights.sum(2, keepdim=True)
-    return (weights @ values[rows] / total.where(attends, 1)).where(attends, 0), top, total.detach()
+    return (weights @ values[rows] / total.where(attends, 1)).where(attends, 0), top, total
 
 
-def latent_sparse_attention(
+def _with_total(
     query: Tensor,
     query_rope: Tensor,
     key: Tensor,
@@ -56,7 +56,7 @@ def latent_sparse_attention(
     seqused_kv: Tensor | None = None,
     layout: str = "BSND",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, and without gradients the softmax's maximum and sum. All are 0 for a query that sees no listed key.
+    """The output, and the softmax's maximum and sum, of which the last has a gradient. All are 0 for a query that sees no listed key.
 
     With `causal`, the last used query is aligned with the last used key. A key counts as often as it is listed.
     """
@@ -75,6 +75,38 @@ def latent_sparse_attention(
     results = [checkpoint(attend, *chunk, use_reentrant=False) for chunk in chunks]
     out, top, total = (torch.cat(each) for each in zip(*results, strict=True))
     return out.view(query.shape), top.view(query.shape[:-1]).unsqueeze(-3), total.view(query.shape[:-1]).unsqueeze(-3)
+
+
+def latent_sparse_attention(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    out, top, total = _with_total(*arguments, **options)
+    return out, top, total.detach()
+
+
+def latent_sparse_attention_grad(
+    query: Tensor,
+    query_rope: Tensor,
+    key: Tensor,
+    key_rope: Tensor,
+    sparse_indices: Tensor,
+    scale: float,
+    dout: Tensor,
+    out: Tensor,
+    softmax_max: Tensor,
+    softmax_sum: Tensor,
+    *,
+    value: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor | None, ...]:
+    """The gradients where these keys are only some of a softmax's, whose output and statistics are given."""
+    given = [query, query_rope, key, key_rope, *([] if value is None else [value])]
+    with torch.enable_grad():
+        q, q_rope, k, k_rope, *v = leaves = [each.detach().double().requires_grad_() for each in given]
+        options |= {"value": v[0] if v else None}
+        own, top, total = _with_total(q, q_rope, k, k_rope, sparse_indices, scale, **options)
+        share = ((top - softmax_max).exp() * total / softmax_sum.where(total > 0, 1)).where(total > 0, 0).squeeze(-3)
+        pull = (dout.double() * (own - out.double())).sum(-1)
+        found = torch.autograd.grad((share * pull.where(share > 0, 0)).sum(), leaves)
+    return found if v else (*found, None)
 
 
 def _selected(lists: Tensor, keys: int) -> Tensor:
@@ -111,9 +143,18 @@ def _prepare(inputs: Call, everything: bool) -> Call:
     }
 
 
+def _prepare_gradient(inputs: Call, everything: bool) -> Call:
+    """As if other keys had twice the weight of these."""
+    saved = {name: inputs[name] for name in ("dout", "out", "softmax_max", "softmax_sum")}
+    call = _prepare({name: each for name, each in inputs.items() if name not in saved}, everything)
+    out, top, total = latent_sparse_attention(**call)
+    mixed = ((out + 2 * saved["out"]) / 3).to(saved["out"])
+    return call | saved | {"out": mixed, "softmax_max": top.float(), "softmax_sum": 3 * total.float()}
+
+
 CASES = [
     {"batch_size": 2, "tokens": 19, "keys": 13, "heads": 5, "topk": 7, "head_dim": 40, "rope_dim": 6},  # too few keys
     {"tokens": 9, "keys": 1300, "heads": 19, "topk": 1100, "head_dim": 64, "rope_dim": 16},  # lists of several blocks
 ]
 HARD = {"latent_sparse_attention": {"no causal mask": lambda call: call | {"causal": False}}}
-PREPARE = {"latent_sparse_attention": _prepare}
+PREPARE = {"latent_sparse_attention": _prepare, "latent_sparse_attention_grad": _prepare_gradient}

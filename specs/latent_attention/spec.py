@@ -87,7 +87,7 @@ def forward_apart(q: Queries, q_rope: QueryRopes, key: Keys, key_rope: KeyRopes,
 @kernel(tasks=(sequence, token, blocks(head)))
 def row_terms(out: Queries, dout: Queries, tops: Heads, totals: Heads, lse: Out[Heads], delta: Out[Heads]):
     with vector("terms"):
-        lse, delta = tops + log(maximum(totals, 1.0)), sum(out * dout, over=dim)
+        lse, delta = tops + log(where(totals == 0, 1.0, totals)), sum(out * dout, over=dim)
 
 
 @fragment
@@ -217,24 +217,25 @@ def through_keys(keys, idx, ds, acc, excess):
 
 
 @kernel(tasks=(sequence, token, blocks(head), blocks(dim)))
-def query_gradient(key: Keys, idx: Lists, reach: Reach, ds: Scores, common: f32[sequence, dim], dq: Out[Queries]):
+def query_gradient(key: Keys, idx: Lists, reach: Reach, ds: Scores, common: Optional[f32[sequence, dim]],
+                   dq: Out[Queries]):
     window(past, 0, reach)
     acc, excess = carry(0.0, head, dim), carry(0.0, head)
     for _ in blocks(slot):
         acc, excess = through_keys(key, idx, ds, acc, excess)
     with vector("finish", split=head):
-        dq = acc - excess * common
+        dq = acc - excess * common if common else acc
 
 
 @kernel(tasks=(sequence, token, blocks(head)))
-def rope_gradient(key_rope: KeyRopes, idx: Lists, reach: Reach, ds: Scores, common: f32[sequence, rope],
+def rope_gradient(key_rope: KeyRopes, idx: Lists, reach: Reach, ds: Scores, common: Optional[f32[sequence, rope]],
                   dq_rope: Out[QueryRopes]):
     window(past, 0, reach)
     acc, excess = carry(0.0, head, rope), carry(0.0, head)
     for _ in blocks(slot):
         acc, excess = through_keys(key_rope, idx, ds, acc, excess)
     with vector("finish", split=head):
-        dq_rope = acc - excess * common
+        dq_rope = acc - excess * common if common else acc
 
 
 schedule(forward, ascend, block={head: auto(64), slot: auto(1024)},
@@ -278,31 +279,68 @@ def latent_sparse_attention(
     return out, tops[sequence, 1, token, head], totals[sequence, 1, token, head]
 
 
+@fragment
+def apart(common, common_ropes):
+    for _ in chunks(token):
+        dscores, key_sums, rope_sums, value_sums = key_gradients_apart(
+            query, query_rope, key, key_rope, value, sparse_indices, reach, dout, lse, delta, scale)
+        dq = query_gradient(key, sparse_indices, reach, dscores, common)
+        dq_rope = rope_gradient(key_rope, sparse_indices, reach, dscores, common_ropes)
+    dvalue = rounded(value_sums, io)
+
+
+@fragment
+def through_memory(common, common_ropes):
+    for _ in chunks(token):
+        ds, key_sums, rope_sums = key_gradients(
+            query, query_rope, key, key_rope, sparse_indices, reach, dout, lse, delta, scale)
+        dq = query_gradient(key, sparse_indices, reach, ds, common)
+        dq_rope = rope_gradient(key_rope, sparse_indices, reach, ds, common_ropes)
+
+
 @backward(latent_sparse_attention)
 def gradients(dout: Grad[out]):
     lse, delta = row_terms(out, dout, tops, totals)
     common = common_part(key)
     common_ropes = common_rope(key_rope)
     if value:
-        for _ in chunks(token):
-            ds, key_sums, rope_sums, value_sums = key_gradients_apart(
-                query, query_rope, key, key_rope, value, sparse_indices, reach, dout, lse, delta, scale)
-            dq = query_gradient(key, sparse_indices, reach, ds, common)
-            dq_rope = rope_gradient(key_rope, sparse_indices, reach, ds, common_ropes)
-        dvalue = rounded(value_sums, io)
+        apart(common, common_ropes)
     elif ascend:
         rough, rough_rope, excess, key_sums, rope_sums = all_gradients(
             query, query_rope, key, key_rope, sparse_indices, reach, dout, lse, delta, scale)
         dq, dq_rope = correct(rough, rough_rope, excess, common, common_ropes)
     else:
-        for _ in chunks(token):
-            ds, key_sums, rope_sums = key_gradients(
-                query, query_rope, key, key_rope, sparse_indices, reach, dout, lse, delta, scale)
-            dq = query_gradient(key, sparse_indices, reach, ds, common)
-            dq_rope = rope_gradient(key_rope, sparse_indices, reach, ds, common_ropes)
+        through_memory(common, common_ropes)
     dkey = rounded(key_sums, io)
     dkey_rope = rounded(rope_sums, io)
     return {query: dq, query_rope: dq_rope, key: dkey, key_rope: dkey_rope, value: dvalue}
+
+
+@operator(differentiable=False)
+def latent_sparse_attention_grad(
+        query: Queries, query_rope: QueryRopes, key: io[sequence, past, 1, dim], key_rope: io[sequence, past, 1, rope],
+        sparse_indices: i32[sequence, token, 1, slot], scale: f32, dout: Queries, out: Queries,
+        softmax_max: f32[sequence, 1, token, head], softmax_sum: f32[sequence, 1, token, head], *,
+        value: Optional[io[sequence, past, 1, dim]] = None, causal: bool = True, query_ends: Ends[token] = None,
+        key_ends: Ends[past] = None, seqused_q: Optional[i32[sequence]] = None,
+        seqused_kv: Optional[i32[sequence]] = None, layout: layouts("BSND", "TND") = "BSND"):
+    """The gradients of query, query_rope, key, key_rope and value, or None for the last.
+
+    The output and the statistics may be those of a softmax over more keys, as when each rank has some of them.
+    """
+    reach = find_reach(seqused_q, seqused_kv, causal)
+    lse, delta = row_terms(out, dout, softmax_max, softmax_sum)
+    if value:
+        apart(None, None)
+    elif ascend:
+        dq, dq_rope, _, key_sums, rope_sums = all_gradients(
+            query, query_rope, key, key_rope, sparse_indices, reach, dout, lse, delta, scale)
+    else:
+        through_memory(None, None)
+    dkey = rounded(key_sums, io)
+    dkey_rope = rounded(rope_sums, io)
+    return (dq, dq_rope, dkey[sequence, past, 1, dim], dkey_rope[sequence, past, 1, rope],
+            dvalue[sequence, past, 1, dim] if value else None)
 
 
 variant(heads=64, topk=2048, head_dim=512, rope_dim=64)
