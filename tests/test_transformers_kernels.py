@@ -1,5 +1,7 @@
 """Every model of `transformers` that the swap covers, on the real kernels. `pytest -rP` shows the errors."""
 
+import inspect
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 import transformers
 from delta_calls import assert_within
 from transformers_models import (
+    GENTLE,
     INDEXED,
     MODELS,
     ONLY_16_BITS,
@@ -28,6 +31,9 @@ TARGETS = [
     pytest.param("cpu", id="ascend", marks=[pytest.mark.toolchain, pytest.mark.matrix]),
     pytest.param("cuda", marks=pytest.mark.cuda_kernels),
 ]
+# Where fla or causal-conv1d is installed these run its kernels, which are coarser than the limits.
+PLUGGED_IN = {"torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule", "chunk_kimi_delta_attention"}
+PLUGGED_IN |= {"recurrent_kimi_delta_attention", "causal_conv1d_fn", "causal_conv1d_update"}
 on_both = pytest.mark.parametrize("device", TARGETS)
 
 
@@ -38,17 +44,22 @@ def calls(monkeypatch):
 
 
 @contextmanager
-def on(device, name):
+def on(device, name, **options):
     """Yields the model."""
     if not hasattr(transformers, MODELS[name][0]):
         pytest.skip(f"transformers {transformers.__version__} has no {name}")
     if device == "cuda":
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
-        yield small(name).cuda()
+        model = small(name, **options).cuda()
+        source = sys.modules[type(model).__module__]
+        with pytest.MonkeyPatch.context() as patch:
+            for function in vars(source).keys() & PLUGGED_IN:
+                patch.setattr(source, function, inspect.unwrap(getattr(source, function)))
+            yield model
         return
     with simulate(cores=2) as run:
-        yield small(name)
+        yield small(name, **options)
     assert run.launches
 
 
@@ -63,7 +74,7 @@ def test_in_f32(calls, device, name):
 @on_both
 @pytest.mark.parametrize(("name", "batch"), [*((name, padded_batch) for name in INDEXED), ("deepseek_v4", plain_batch)])
 def test_in_bf16(calls, device, name, batch):
-    with on(device, name) as model:
+    with on(device, name, **GENTLE) as model:
         errors = compare_in_16_bits(model, torch.bfloat16, batch(device), calls, MODELS[name][2])
     print(name, "logits {:.1e}, gradients {:.1e}; unmodified {:.1e} and {:.1e}".format(*errors))
 
@@ -95,6 +106,30 @@ def test_generation_with_a_cache(calls, device, name):
             actual = model.generate(**options)
     assert torch.equal(actual.sequences, expected.sequences)
     assert_close(torch.stack(actual.logits), torch.stack(expected.logits))
+
+
+@on_both
+@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
+@torch.no_grad()
+def test_a_whole_graph_compiles(device, name):
+    batch = plain_batch(device) | {"use_cache": False}
+    with on(device, name) as model, use_in_transformers(model.bfloat16().eval()):
+        compiled = torch.compile(model, backend="eager", fullgraph=True)
+        # A compiled block keeps transformers' sums of the streams, which round more often.
+        assert_within("logits", compiled(**batch).logits, model(**batch).logits.double(), 0.05)
+
+
+@on_both
+def test_autocast_keeps_f32_streams(calls, device):
+    name, batch = "deepseek_v4", padded_batch(device)
+    with on(device, name, **GENTLE) as model:
+        with torch.autocast(device, torch.bfloat16):
+            expected = model(**batch).logits
+            with use_in_transformers(model) as swap:
+                logits = model(**batch).logits
+        logits.sum().backward()
+    assert set(swap.calls) == MODELS[name][2] - {"mhc_pre", "mhc_post"}
+    assert_within("logits", logits, expected.double(), 0.05)
 
 
 @pytest.mark.toolchain

@@ -29,6 +29,6 @@ def _implementation(original: Call, *args: Any, **kwargs: Any) -> Call:
 
 
 @cache
-def dispatch(registry: type) -> Patch:
+def dispatch(registry: Any) -> Patch:
     """All source files share one registry, and so one patch."""
     return Patch([(registry, "get_interface", _implementation)])

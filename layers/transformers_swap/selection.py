@@ -58,6 +58,9 @@ class _Scores:
             return args[1]._step("matmul", args[0])
         if function is F.relu:
             return args[0]._step("relu")
+        if function.__name__ == "mul":  # `*`, as torch.compile sees it
+            scores, factor = args if isinstance(args[0], cls) else args[::-1]
+            return scores.__mul__(factor)
         raise unforeseen(f"an indexer passes its scores to {function.__name__}")
 
     def best(self, budget: int) -> Tensor:

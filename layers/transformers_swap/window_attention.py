@@ -96,7 +96,7 @@ class _Call:
         if far is None:
             groups = torch.arange(keys.shape[1] - tokens, dtype=torch.int32, device=live.device)
             far = torch.where(groups < (live.cumsum(1) * live // ratio)[..., None], groups, -1)
-        lists = torch.cat([near, torch.where(far < 0, -1, far + tokens).int()], -1)
+        lists = torch.cat([near, torch.where(far < 0, -1, far + tokens)], -1)
         return {"cmp_kv": keys, "cmp_sparse_indices": lists[:, :, None], "cmp_mask_mode": 0}
 
 
@@ -114,7 +114,7 @@ def _enter(names: list[str], original: Call, layer: Any, *args: Any, **kwargs: A
 def _selection(original: Call, lists: Tensor, keys: int) -> Tensor:
     if attention() is None:
         return original(lists, keys)
-    attention().lists = lists
+    attention().lists = lists.int()
     return lists[..., :0].bool()
 
 
