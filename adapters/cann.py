@@ -7,6 +7,7 @@ import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +15,12 @@ from torch import Tensor
 from .. import generated
 from .refusals import demand
 from .torch_npu import npu_mhc_post as mhc_post
-from .torch_npu import npu_sparse_flash_attention
 from .vendor import (
     NO_BOUND,
     NO_PAGES,
+    attention_options,
     heads_last,
+    needed,
     no_window,
     one_layout,
     only_in_tnd,

@@ -13,12 +13,12 @@ from .refusals import demand
 from .vendor import (
     NO_BOUND,
     NO_PAGES,
+    NO_SINKS,
     Lengths,
     as_tensor,
     attention_options,
-    needed,
-    each_length,
     from_zero,
+    needed,
     no_window,
     one_layout,
     only_in_tnd,
@@ -38,8 +38,6 @@ __all__ = [
     "npu_sparse_flash_attention",
     "npu_sparse_lightning_indexer_grad_kl_loss",
 ]
-
-_NO_SINKS = "Only sparse MLA has sinks"
 
 
 def _same(key: Tensor, value: Tensor) -> bool:
@@ -162,7 +160,7 @@ def npu_sparse_lightning_indexer_grad_kl_loss(
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the gradients of query_index, key_index and weights, and the summed loss [1]."""
-    refuse(_NO_SINKS, sinks=sinks)
+    refuse(NO_SINKS, sinks=sinks)
     return generated.npu_sparse_lightning_indexer_grad_kl_loss(
         *(query, key, query_index, key_index, weights, sparse_indices, softmax_max, softmax_sum, scale_value),
         query_rope=query_rope,

@@ -13,6 +13,7 @@ Lengths = Tensor | Sequence[int]
 
 NO_BOUND = 2**63 - 1
 MEANT_AS_NO_BOUND = 65536  # the default of training libraries, which keep it for longer sequences too
+NO_SINKS = "Only sparse MLA has sinks"
 NO_PAGES = "Paged caches are not supported"
 
 
@@ -73,7 +74,7 @@ def attention_options(
     attention_mode: int,
 ) -> dict[str, Any]:
     """For V3.2's attention and its gradient. `lengths` has the queries' and the keys', by the caller's names."""
-    refuse("Only sparse MLA has sinks", sinks=sinks)
+    refuse(NO_SINKS, sinks=sinks)
     demand("sparse_block_size", sparse_block_size, 1)
     demand("sparse_mode", sparse_mode, 0, 3)
     demand("attention_mode", attention_mode, 0, 2)

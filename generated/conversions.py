@@ -32,6 +32,8 @@ def widened(tensor: Any) -> Any:
 
 def narrowed(tensor: Any) -> Any:
     """An int64 tensor in int32. A length or an index that is out of range stays so."""
+    if isinstance(tensor, (list, tuple)):
+        return [narrowed(each) for each in tensor]
     is_wide = isinstance(tensor, torch.Tensor) and tensor.dtype == torch.int64 and tensor.layout == torch.strided
     return tensor.clamp(INT32.min, INT32.max).int() if is_wide else tensor
 

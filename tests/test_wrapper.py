@@ -3,13 +3,14 @@
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 from attention_cases import assert_matches, inputs, padded
 from helpers import ROOT
 
-from cubeloom.generated import SparseFlashAttentionTriton, device, sparse_flash_attention
+from cubeloom.generated import SparseFlashAttentionTriton, device, npu_sparse_flash_mla, sparse_flash_attention
 from cubeloom.generated.sparse_attention import ascend
 from cubeloom.simulator import simulate
 
@@ -96,3 +97,10 @@ def test_ascend_kernels_obey_the_launch_rules():
     assert len(kernels) == 8
     for kernel in kernels:
         assert len(kernel.__name__) <= 49 and not options & set(kernel.arg_names)
+
+
+def test_every_int32_argument_may_be_int64():
+    """Those of one operator are converted together."""
+    rows, whole = (partial(torch.empty, device="meta", dtype=dtype) for dtype in (torch.bfloat16, torch.int64))
+    lists = {"cmp_sparse_indices": whole(2, 3, 1, 4), "seqused_q": whole(2), "seqused_cmp_kv": whole(2)}
+    assert npu_sparse_flash_mla(rows(2, 3, 16, 32), cmp_kv=rows(2, 9, 1, 32), **lists).shape == (2, 3, 16, 32)

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from ..graph import BYTES, Axis, Phase, Value, cone, ops
 from ..targets import Target
-from .blocks import COLUMNS, CORES, usual_blocks
+from .blocks import COLUMNS, CORES, TILE, usual_blocks
 from .groups import last_axes, stored_type
 from .nodes import ROWS, SCATTER, WEIGHT
 from .shapes import Shape
@@ -24,12 +24,13 @@ class Rates:
     multiply: float  # and add
     arithmetic: float  # for an element
     step: float  # on one core
+    latency: float  # the least for a step of a loop, however many cores are idle
     cores: int
     has_rings: bool  # values pass through the cache on their way to and from a product
 
 
-ON_ENGINES = Rates(1 / 1500, 1 / 4000, 1 / 150_000, 1 / 5000, 300, CORES, has_rings=True)
-ON_WARPS = Rates(1 / 3000, 1 / 6000, 1 / 300_000, 1 / 20_000, 50, 132, has_rings=False)
+ON_ENGINES = Rates(1 / 1500, 1 / 4000, 1 / 150_000, 1 / 5000, 300, 700, CORES, has_rings=True)
+ON_WARPS = Rates(1 / 3000, 1 / 6000, 1 / 300_000, 1 / 20_000, 50, 500, 132, has_rings=False)
 LAUNCH = 4000
 SHORT_OPERATION = 0.15  # one on a vector takes this share of the time of one on its tile of rows
 LONG_AXIS = 1024  # one that could be shared among tasks is better so, in case the others are short
@@ -51,7 +52,7 @@ def cost_of(shape: Shape, rates: Rates, atomics: float) -> float:
     """`atomics` weighs atomic adds, whose order varies from run to run."""
     group, work = shape.group, _Work(shape, rates)
     workers = rates.cores * (1 if group.products else 2)
-    time = sum(work.of(value) for value in group.values if group.spans[value] or value.reduces)
+    time = sum(work.of(value) for value in group.values if group.spans[value] or value.reduces) * work.passes()
     time += sum(map(bytes_of, (*group.sources, *group.roots))) * rates.memory + atomics * work.atomic_adds()
     given = (each for each in (*group.sources, *group.roots) if each.params and len({*each.axes} - shape.singles) > 1)
     time += STRIDED * sum(bytes_of(each) for each in given if shape.singles & {*last_axes(each)}) * rates.memory
@@ -62,7 +63,8 @@ def cost_of(shape: Shape, rates: Rates, atomics: float) -> float:
         time *= CROWDED ** max(sum(each in group.products for each in shape.flow.carried) - 1, 0)
     tasks = math.prod(work.counts[axis] for axis in shape.flow.tasks)
     long = sum(axis.at_most > LONG_AXIS for axis in {a for root in group.roots for a in root.axes} - {*work.counts})
-    return time * max(workers / tasks, 1 + workers / (4 * tasks)) * 1.02**long + LAUNCH
+    time *= max(workers / tasks, 1 + workers / (4 * tasks))
+    return max(time, math.prod(work.counts[axis] for axis in shape.flow.loop) * rates.latency) * 1.02**long + LAUNCH
 
 
 class _Work:
@@ -73,6 +75,17 @@ class _Work:
         self.blocks = usual_blocks(shape.tasks, shape.loop, self.tile, bool(self.group.products))
         walked = (walk.axis for walk in shape.tasks + shape.loop)
         self.counts = {axis: math.ceil(axis.typical / self.blocks.get(axis, 1)) for axis in walked}
+
+    def passes(self) -> int:
+        """What is too large to stay on chip is formed again after each reduction that it waits for."""
+        whole = [axis for axis in self.tile if axis not in self.counts]
+        if self.group.products or math.prod(axis.typical for axis in whole) <= 2 * TILE:
+            return 1
+        waits: dict[Value, frozenset[Axis]] = {}
+        for value in self.group.values:
+            own = frozenset([value.axis] * (value.reduces and value not in self.group.leaves))
+            waits[value] = own.union(*map(waits.__getitem__, self.group.operands(value)))
+        return 1 + sum(any(axis in waits[each] and axis in each.axes for each in waits) for axis in whole)
 
     def _tiles(self, axis: Axis) -> int:
         """In how many a product takes an axis that a task has whole."""

@@ -42,7 +42,7 @@ def is_logged(cx: Context, store: Store) -> bool:
 
 
 def log_rows(cx: Context, store: Store, tile: Tile) -> None:
-    """Each step of each task has a block of entries. Steps that the host has left no room for share a spare one."""
+    """Each step of each task has a block of entries. Steps that the host has left no room for share the last."""
     axes, targets = cx.kernel.store_axes(store), store.targets or (store.param,)
     slots, columns, most = cx.lane(axes[0]), axes[1], cx.fact("log_steps")
     step = ZERO if store.stage.phase is not Phase.LOOP else cx.fact("block" if cx.plan.pipelined else "step")

@@ -12,7 +12,8 @@ from ..ragged import find_block, find_sequence, in_sequence, sequence_begin, seq
 def pool_groups_out(score_ptr, ape_ptr, kv_ptr, norm_weight_ptr, top_ptr, total_ptr, total_2_ptr, terms_ptr, out_ptr,
                     group_ends_ptr, eps, batch_size, groups, score_sequence_stride, score_group_stride,
                     kv_sequence_stride, kv_group_stride, RATIO: tl.constexpr, HEAD_DIM: tl.constexpr,
-                    MEMBER_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
+                    DIM_BLOCK: tl.constexpr, MEMBER_BLOCK: tl.constexpr):
+    MEMBER_BLOCKS: tl.constexpr = (RATIO + MEMBER_BLOCK - 1) // MEMBER_BLOCK
     IO: tl.constexpr = score_ptr.dtype.element_ty
     task = tl.program_id(0)
     sequence = find_sequence(group_ends_ptr, 0, groups, batch_size, task, 1)
@@ -22,57 +23,49 @@ def pool_groups_out(score_ptr, ape_ptr, kv_ptr, norm_weight_ptr, top_ptr, total_
     group_at = group_row * groups + group_begin + group
     group_length = sequence_length(group_ends_ptr, 0, groups, sequence)
     if in_sequence(group_ends_ptr, group, group_length):
-        member = tl.arange(0, MEMBER_BLOCK)
-        member_ok = inside(member, RATIO, MEMBER_BLOCK)
-        # write_top (spec.py:16)
-        total_3 = tl.zeros([], tl.float32)
+        dim = tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        running_top = tl.full([DIM_BLOCK], float("-inf"), tl.float32)
+        running_total = tl.zeros([DIM_BLOCK], tl.float32)
+        running_total_2 = tl.zeros([DIM_BLOCK], tl.float32)
         score_base = score_ptr + group_row * score_sequence_stride + (group_begin + group) * score_group_stride
         kv_base = kv_ptr + group_row * kv_sequence_stride + (group_begin + group) * kv_group_stride
-        for dim_tile in range(0, HEAD_DIM, DIM_TILE):
-            dim = dim_tile + tl.arange(0, DIM_TILE)
-            dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
+        for step in range(MEMBER_BLOCKS):
+            member_start = step * MEMBER_BLOCK
+            member = member_start + tl.arange(0, MEMBER_BLOCK)
+            member_ok = inside(member, RATIO, MEMBER_BLOCK)
             score = tl.load(score_base + member[:, None] * HEAD_DIM + dim[None, :],
                             mask=member_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
             ape = tl.load(ape_ptr + member[:, None] * HEAD_DIM + dim[None, :],
                           mask=member_ok[:, None] & dim_ok[None, :], other=0.0)
             term = score + ape
-            top_part = tl.max(tl.where(member_ok[:, None], term, float("-inf")), axis=0)
-            shift = tl.where(top_part == float("-inf"), 0.0, top_part)
+            # form_running_total_2 (spec.py:16)
+            running_top_next = tl.maximum(running_top,
+                                          tl.max(tl.where(member_ok[:, None], term, float("-inf")), axis=0),
+                                          tl.PropagateNan.ALL)
+            shift = tl.where(running_top_next == float("-inf"), 0.0, running_top_next)
+            keep = tl.exp2((running_top - shift) * LOG2E)
             weights = tl.exp2((term - shift[None, :]) * LOG2E)
             kv = tl.load(kv_base + member[:, None] * HEAD_DIM + dim[None, :], mask=member_ok[:, None] & dim_ok[None, :],
                          other=0.0).to(tl.float32)
-            total_part = tl.sum(tl.where(member_ok[:, None], weights * kv, 0.0), axis=0)
-            total_part_2 = tl.sum(tl.where(member_ok[:, None], weights, 0.0), axis=0)
-            term_2 = total_part * (1.0 / tl.where(total_part_2 != 0.0, total_part_2, 1.0))
-            total_3 += tl.sum(tl.where(dim_ok, term_2 * term_2, 0.0), axis=0)
+            running_total_next = running_total * keep + tl.sum(tl.where(member_ok[:, None], weights * kv, 0.0), axis=0)
+            running_total_2_next = running_total_2 * keep + tl.sum(tl.where(member_ok[:, None], weights, 0.0), axis=0)
+            running_top, running_total, running_total_2 = running_top_next, running_total_next, running_total_2_next
+        top_base = top_ptr + group_at * HEAD_DIM
+        # write_top (spec.py:16)
+        tl.store(top_base + dim, running_top, mask=dim_ok)
+        total_base = total_ptr + group_at * HEAD_DIM
+        tl.store(total_base + dim, running_total, mask=dim_ok)
+        total_2_base = total_2_ptr + group_at * HEAD_DIM
+        tl.store(total_2_base + dim, running_total_2, mask=dim_ok)
+        term_2 = running_total * (1.0 / tl.where(running_total_2 != 0.0, running_total_2, 1.0))
+        total_3 = tl.sum(tl.where(dim_ok, term_2 * term_2, 0.0), axis=0)
         term_3 = tl.rsqrt(total_3 * (1.0 / tl.cast(HEAD_DIM, tl.float32)) + eps)
         terms_base = terms_ptr + group_at
         tl.store(terms_base, term_3)
-        top_base = top_ptr + group_at * HEAD_DIM
-        total_base = total_ptr + group_at * HEAD_DIM
-        total_2_base = total_2_ptr + group_at * HEAD_DIM
+        norm_weight = tl.load(norm_weight_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
         out_base = out_ptr + group_at * HEAD_DIM
-        for dim_tile in range(0, HEAD_DIM, DIM_TILE):
-            dim = dim_tile + tl.arange(0, DIM_TILE)
-            dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
-            score = tl.load(score_base + member[:, None] * HEAD_DIM + dim[None, :],
-                            mask=member_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-            ape = tl.load(ape_ptr + member[:, None] * HEAD_DIM + dim[None, :],
-                          mask=member_ok[:, None] & dim_ok[None, :], other=0.0)
-            term = score + ape
-            top_part = tl.max(tl.where(member_ok[:, None], term, float("-inf")), axis=0)
-            tl.store(top_base + dim, top_part, mask=dim_ok)
-            shift = tl.where(top_part == float("-inf"), 0.0, top_part)
-            weights = tl.exp2((term - shift[None, :]) * LOG2E)
-            kv = tl.load(kv_base + member[:, None] * HEAD_DIM + dim[None, :], mask=member_ok[:, None] & dim_ok[None, :],
-                         other=0.0).to(tl.float32)
-            total_part = tl.sum(tl.where(member_ok[:, None], weights * kv, 0.0), axis=0)
-            tl.store(total_base + dim, total_part, mask=dim_ok)
-            total_part_2 = tl.sum(tl.where(member_ok[:, None], weights, 0.0), axis=0)
-            tl.store(total_2_base + dim, total_part_2, mask=dim_ok)
-            term_2 = total_part * (1.0 / tl.where(total_part_2 != 0.0, total_part_2, 1.0))
-            norm_weight = tl.load(norm_weight_ptr + dim, mask=dim_ok, other=0.0).to(tl.float32)
-            tl.store(out_base + dim, (term_2 * norm_weight * term_3).to(IO), mask=dim_ok)
+        tl.store(out_base + dim, (term_2 * norm_weight * term_3).to(IO), mask=dim_ok)
 
 
 @triton.jit(do_not_specialize=["batch_size"])
@@ -80,9 +73,7 @@ def pool_groups_dnorm_weight(dnorm_weight_part_ptr, dnorm_weight_ptr, batch_size
                              DIM_BLOCK: tl.constexpr, SEQUENCE_BLOCK: tl.constexpr):
     sequence_blocks = tl.cdiv(batch_size, SEQUENCE_BLOCK)
     REAL: tl.constexpr = dnorm_weight_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    dim_start = task * DIM_BLOCK
-    dim = dim_start + tl.arange(0, DIM_BLOCK)
+    dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     dnorm_weight_sum = tl.zeros([DIM_BLOCK], tl.float32)
     for step in range(sequence_blocks):
@@ -620,9 +611,7 @@ def pool_overlapping_groups_dnorm_weight_2(dnorm_weight_part_ptr, dnorm_weight_p
                                            DIM_BLOCK: tl.constexpr, SEQUENCE_BLOCK: tl.constexpr):
     sequence_blocks = tl.cdiv(batch_size, SEQUENCE_BLOCK)
     REAL: tl.constexpr = dnorm_weight_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    dim_start = task * DIM_BLOCK
-    dim = dim_start + tl.arange(0, DIM_BLOCK)
+    dim = tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
     dnorm_weight_sum = tl.zeros([DIM_BLOCK], tl.float32)
     for step in range(sequence_blocks):

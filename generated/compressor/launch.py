@@ -46,16 +46,14 @@ def pool_groups_out(device: Device, problem: Problem, score, ape, kv, eps, norm_
         device.launch(ascend_kernels.pool_groups_out, tasks, min(tasks, device.cores * 2), score, ape, kv, norm_weight,
                       top, total, total_2, terms, out, problem.groups_packing.ends, eps, tasks, problem.batch_size,
                       problem.groups, score.stride(0), score.stride(1), kv.stride(0), kv.stride(1), RATIO=problem.ratio,
-                      HEAD_DIM=problem.head_dim, MEMBER_BLOCK=size.member_block, SCORE_HELD=size.score_held,
-                      APE_HELD=size.ape_held, KV_HELD=size.kv_held, NORM_WEIGHT_HELD=size.norm_weight_held,
-                      DIM_TILE=size.dim_tile)
+                      HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block, MEMBER_BLOCK=size.member_block)
     else:
         size = rules.sizes(rules.pool_groups_out_cuda, problem, device, problem.ratio, problem.head_dim)
         tasks = problem.groups_packing.rows * problem.groups
         device.launch(cuda_kernels.pool_groups_out, tasks, tasks, score, ape, kv, norm_weight, top, total, total_2,
                       terms, out, problem.groups_packing.ends, eps, problem.batch_size, problem.groups, score.stride(0),
                       score.stride(1), kv.stride(0), kv.stride(1), RATIO=problem.ratio, HEAD_DIM=problem.head_dim,
-                      MEMBER_BLOCK=size.member_block, DIM_TILE=size.dim_tile, num_warps=size.num_warps,
+                      DIM_BLOCK=size.dim_block, MEMBER_BLOCK=size.member_block, num_warps=size.num_warps,
                       num_stages=size.num_stages, enable_fp_fusion=True)
     return top, total, total_2, terms, out
 
@@ -135,13 +133,13 @@ def pool_groups_dnorm_weight(device: Device, problem: Problem, dnorm_weight_part
     dnorm_weight = device.empty((problem.head_dim,), problem.real)
     if device.target == "ascend":
         size = rules.sizes(rules.pool_groups_dnorm_weight_ascend, problem, device, problem.head_dim)
-        tasks = cdiv(problem.head_dim, size.dim_block)
+        tasks = 1
         device.launch(ascend_kernels.pool_groups_dnorm_weight, tasks, min(tasks, device.cores * 2), dnorm_weight_part,
                       dnorm_weight, tasks, problem.batch_size, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block,
                       SEQUENCE_BLOCK=size.sequence_block)
     else:
         size = rules.sizes(rules.pool_groups_dnorm_weight_cuda, problem, device, problem.head_dim)
-        tasks = cdiv(problem.head_dim, size.dim_block)
+        tasks = 1
         device.launch(cuda_kernels.pool_groups_dnorm_weight, tasks, tasks, dnorm_weight_part, dnorm_weight,
                       problem.batch_size, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block,
                       SEQUENCE_BLOCK=size.sequence_block, num_warps=size.num_warps, num_stages=size.num_stages,
@@ -478,7 +476,7 @@ def pool_overlapping_groups_dnorm_weight_2(device: Device, problem: Problem, dno
     dnorm_weight_part = _conversions.contiguous(dnorm_weight_part)[0]
     dnorm_weight = device.empty((problem.head_dim,), problem.real)
     size = rules.sizes(rules.pool_overlapping_groups_dnorm_weight_2_cuda, problem, device, problem.head_dim)
-    tasks = cdiv(problem.head_dim, size.dim_block)
+    tasks = 1
     device.launch(cuda_kernels.pool_overlapping_groups_dnorm_weight_2, tasks, tasks, dnorm_weight_part, dnorm_weight,
                   problem.batch_size, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block,
                   SEQUENCE_BLOCK=size.sequence_block, num_warps=size.num_warps, num_stages=size.num_stages,

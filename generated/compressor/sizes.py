@@ -10,36 +10,18 @@ from ..sizing import block, borrow, choose, enough_warps, fits, power_of_two
 
 def pool_groups_out_ascend(ratio: int, head_dim: int, itemsize: int, vector_cores: int,
                            withheld: int = 0) -> dict[str, int]:
-    member_block = block(ratio, 1)
     dim_block = block(head_dim, 16)
-    score_held = fits((-2048*itemsize*member_block - 1024*itemsize - 14336*member_block - withheld + 114660)
-                      // (2*dim_block*itemsize*member_block))
-    ape_held = fits((-2*dim_block*itemsize*member_block*score_held - 2048*itemsize*member_block - 1024*itemsize
-                     - 14336*member_block - withheld + 114660)
-                    // (4*dim_block*member_block))
-    kv_held = fits((-4*ape_held*dim_block*member_block - 2*dim_block*itemsize*member_block*score_held
-                    - 2048*itemsize*member_block - 1024*itemsize - 14336*member_block - withheld + 114660)
-                   // (2*dim_block*itemsize*member_block))
-    norm_weight_held = fits((-4*ape_held*dim_block*member_block - 2*dim_block*itemsize*kv_held*member_block
-                             - 2*dim_block*itemsize*member_block*score_held - 2048*itemsize*member_block - 1024*itemsize
-                             - 14336*member_block - withheld + 114660)
-                            // (4*dim_block))
-    dim_tile = block(head_dim, 16,
-                     (-4*ape_held*dim_block*member_block - 2*dim_block*itemsize*kv_held*member_block
-                      - 2*dim_block*itemsize*member_block*score_held - 4*dim_block*norm_weight_held - withheld + 155620)
-                     // (2*itemsize*member_block + itemsize + 14*member_block + 40))
-    return dict(member_block=member_block, dim_block=dim_block, score_held=score_held, ape_held=ape_held,
-                kv_held=kv_held, norm_weight_held=norm_weight_held, dim_tile=dim_tile)
+    member_block = block(ratio, 1, 16,
+                         (-dim_block*itemsize - 40*dim_block - withheld + 163812) // (2*dim_block*(itemsize + 7)))
+    return dict(dim_block=dim_block, member_block=member_block)
 
 
 def pool_groups_out_cuda(ratio: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    member_block = power_of_two(ratio, 1)
     dim_block = power_of_two(head_dim, 1)
-    dim_tile = power_of_two(dim_block, 1, 4096, 98304 // (3*member_block + 1))
-    num_warps = enough_warps(1, 16, 32, dim_tile*member_block)
+    member_block = power_of_two(ratio, 1, 8)
+    num_warps = enough_warps(1, 16, 32, dim_block*member_block)
     num_stages = 2
-    return dict(member_block=member_block, dim_block=dim_block, dim_tile=dim_tile, num_warps=num_warps,
-                num_stages=num_stages)
+    return dict(dim_block=dim_block, member_block=member_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def pool_groups_sums_ascend(head_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
@@ -85,14 +67,14 @@ def pool_groups_dkv_dscore_dape_ascend(ratio: int, head_dim: int, itemsize: int,
 
 def pool_groups_dnorm_weight_ascend(head_dim: int, itemsize: int, vector_cores: int,
                                     withheld: int = 0) -> dict[str, int]:
-    dim_block = block(head_dim, 16, 16, (163840 - withheld) // 32)
-    sequence_block = block(512, 1, (-28*dim_block - withheld + 163840) // (4*dim_block))
+    dim_block = block(head_dim, 16)
+    sequence_block = block(16, 1, (-28*dim_block - withheld + 163840) // (4*dim_block))
     return dict(dim_block=dim_block, sequence_block=sequence_block)
 
 
 def pool_groups_dnorm_weight_cuda(head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(head_dim, 1, 16)
-    sequence_block = power_of_two(256, 1)
+    dim_block = power_of_two(head_dim, 1)
+    sequence_block = power_of_two(8, 1)
     num_warps = enough_warps(1, 16, 32, dim_block*sequence_block)
     num_stages = 2
     return dict(dim_block=dim_block, sequence_block=sequence_block, num_warps=num_warps, num_stages=num_stages)
@@ -201,8 +183,8 @@ def pool_overlapping_groups_dkv_dscore_dape_2_cuda(overlapping_ratio: int, head_
 
 
 def pool_overlapping_groups_dnorm_weight_2_cuda(head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(head_dim, 1, 16)
-    sequence_block = power_of_two(256, 1)
+    dim_block = power_of_two(head_dim, 1)
+    sequence_block = power_of_two(8, 1)
     num_warps = enough_warps(1, 16, 32, dim_block*sequence_block)
     num_stages = 2
     return dict(dim_block=dim_block, sequence_block=sequence_block, num_warps=num_warps, num_stages=num_stages)

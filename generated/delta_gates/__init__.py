@@ -46,22 +46,14 @@ def _gdn_log_decay_forward(device, problem, a, A_log, dt_bias):
 
 def _gdn_log_decay_backward(device, problem, a, A_log, dt_bias, dout, _needs_A_log, _needs_dt_bias):
     dA_log = ddt_bias = None
-    if device.target == "ascend" and dt_bias is not None:
+    if dt_bias is not None:
         da, sums, sums_2 = launch.gdn_log_decay_da(device, problem, dout, a, dt_bias, A_log)
-    if device.target == "ascend" and dt_bias is not None and (_needs_A_log or _needs_dt_bias):
+    if dt_bias is not None and (_needs_A_log or _needs_dt_bias):
         dA_log, ddt_bias = launch.gdn_log_decay_dA_log_ddt_bias(device, problem, A_log, sums, sums_2)
-    if device.target == "cuda" and dt_bias is not None and not _needs_A_log:
-        da, ddt_bias = launch.gdn_log_decay_da_ddt_bias(device, problem, dout, a, dt_bias, A_log)
-    if device.target == "cuda" and dt_bias is not None and _needs_A_log and not _needs_dt_bias:
-        da, sums = launch.gdn_log_decay_da_2(device, problem, dout, a, dt_bias, A_log)
-    if device.target == "cuda" and dt_bias is not None and _needs_A_log and _needs_dt_bias:
-        da, sums, ddt_bias = launch.gdn_log_decay_da_ddt_bias_2(device, problem, dout, a, dt_bias, A_log)
-    if device.target == "cuda" and dt_bias is not None and _needs_A_log:
-        dA_log = launch.gdn_log_decay_dA_log(device, problem, A_log, sums)
     if dt_bias is None and not _needs_A_log:
-        da = launch.gdn_log_decay_da_3(device, problem, dout, a, A_log)
+        da = launch.gdn_log_decay_da_2(device, problem, dout, a, A_log)
     if dt_bias is None and _needs_A_log:
-        da, sums_3 = launch.gdn_log_decay_da_4(device, problem, dout, a, A_log)
+        da, sums_3 = launch.gdn_log_decay_da_3(device, problem, dout, a, A_log)
         dA_log = launch.gdn_log_decay_dA_log(device, problem, A_log, sums_3)
     return da, dA_log, ddt_bias
 

@@ -101,19 +101,6 @@ def gdn_log_decay_dA_log_ddt_bias(A_log_ptr, sums_ptr, sums_2_ptr, dA_log_ptr, d
         tl.store(ddt_bias_ptr + head, -(sums_2 * term), mask=head_ok)
 
 
-@triton.jit(do_not_specialize=["tasks"])
-def gdn_log_decay_dA_log(A_log_ptr, sums_ptr, dA_log_ptr, tasks, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr):
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        head = tl.arange(0, HEAD_BLOCK)
-        head_ok = inside(head, HEADS, HEAD_BLOCK)
-        A_log = tl.load(A_log_ptr + head, mask=head_ok, other=0.0)
-        sums = tl.load(sums_ptr + head, mask=head_ok, other=0.0)
-        term = sums * tl.exp(tl.minimum(A_log, 80.0, tl.PropagateNan.ALL))
-        # write_da_log (spec.py:16)
-        tl.store(dA_log_ptr + head, tl.where(A_log < 80.0, -term, tl.where(A_log == 80.0, term * -0.5, 0.0)),
-                 mask=head_ok)
-
-
 @triton.jit(do_not_specialize=["tasks", "tokens"])
 def gdn_log_decay_out_2(a_ptr, A_log_ptr, out_ptr, tasks, tokens, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr,
                         TOKEN_BLOCK: tl.constexpr):
@@ -142,7 +129,7 @@ def gdn_log_decay_out_2(a_ptr, A_log_ptr, out_ptr, tasks, tokens, HEADS: tl.cons
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def gdn_log_decay_da_3(dout_ptr, a_ptr, A_log_ptr, da_ptr, tasks, tokens, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+def gdn_log_decay_da_2(dout_ptr, a_ptr, A_log_ptr, da_ptr, tasks, tokens, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr,
                        TOKEN_BLOCK: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = a_ptr.dtype.element_ty
@@ -168,7 +155,7 @@ def gdn_log_decay_da_3(dout_ptr, a_ptr, A_log_ptr, da_ptr, tasks, tokens, HEADS:
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def gdn_log_decay_da_4(dout_ptr, a_ptr, A_log_ptr, da_ptr, sums_ptr, copies_ptr, tasks, tokens, HEADS: tl.constexpr,
+def gdn_log_decay_da_3(dout_ptr, a_ptr, A_log_ptr, da_ptr, sums_ptr, copies_ptr, tasks, tokens, HEADS: tl.constexpr,
                        HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = a_ptr.dtype.element_ty
@@ -206,6 +193,19 @@ def gdn_log_decay_da_4(dout_ptr, a_ptr, A_log_ptr, da_ptr, sums_ptr, copies_ptr,
                                       0.0),
                              axis=0),
                       mask=head_ok)
+
+
+@triton.jit(do_not_specialize=["tasks"])
+def gdn_log_decay_dA_log(A_log_ptr, sums_ptr, dA_log_ptr, tasks, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr):
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        head = tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        A_log = tl.load(A_log_ptr + head, mask=head_ok, other=0.0)
+        sums = tl.load(sums_ptr + head, mask=head_ok, other=0.0)
+        term = sums * tl.exp(tl.minimum(A_log, 80.0, tl.PropagateNan.ALL))
+        # write_da_log (spec.py:16)
+        tl.store(dA_log_ptr + head, tl.where(A_log < 80.0, -term, tl.where(A_log == 80.0, term * -0.5, 0.0)),
+                 mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])

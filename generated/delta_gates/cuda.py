@@ -38,92 +38,14 @@ def gdn_log_decay_out(a_ptr, dt_bias_ptr, A_log_ptr, out_ptr, tokens, HEADS: tl.
 
 
 @triton.jit(do_not_specialize=["first_task", "tokens"])
-def gdn_log_decay_da_ddt_bias(dout_ptr, a_ptr, dt_bias_ptr, A_log_ptr, da_ptr, ddt_bias_ptr, copies_ptr, first_task,
-                              tokens, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                              ORDERED: tl.constexpr):
-    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
-    IO: tl.constexpr = a_ptr.dtype.element_ty
-    ddt_bias_own = (ddt_bias_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
-                    else ddt_bias_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    token_start = whole_task // HEAD_BLOCKS * TOKEN_BLOCK
-    head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
-    head = head_start + tl.arange(0, HEAD_BLOCK)
-    head_ok = inside(head, HEADS, HEAD_BLOCK)
-    dout_base = dout_ptr + tl.cast(token_start, tl.int64) * HEADS
-    dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
-                   mask=token_ok[:, None] & head_ok[None, :], other=0.0)
-    a_base = a_ptr + tl.cast(token_start, tl.int64) * HEADS
-    a = tl.load(a_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
-                mask=token_ok[:, None] & head_ok[None, :], other=0.0).to(tl.float32)
-    dt_bias = tl.load(dt_bias_ptr + head, mask=head_ok, other=0.0)
-    term = dout * tl.sigmoid(a + dt_bias[None, :])
-    A_log = tl.load(A_log_ptr + head, mask=head_ok, other=0.0)
-    term_2 = tl.exp2(tl.minimum(A_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
-    da_base = da_ptr + tl.cast(token_start, tl.int64) * HEADS
-    # write_da (spec.py:16)
-    tl.store(da_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
-             (term * (term_2 * -1.0)[None, :]).to(IO), mask=token_ok[:, None] & head_ok[None, :])
-    tl.atomic_add(ddt_bias_own + head, -(tl.sum(tl.where(token_ok[:, None], term, 0.0), axis=0) * term_2), mask=head_ok,
-                  sem="relaxed")
-
-
-@triton.jit(do_not_specialize=["first_task", "tokens"])
-def gdn_log_decay_da_2(dout_ptr, a_ptr, dt_bias_ptr, A_log_ptr, da_ptr, sums_ptr, copies_ptr, first_task, tokens,
-                       HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
-    HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
-    IO: tl.constexpr = a_ptr.dtype.element_ty
-    sums_own = sums_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else sums_ptr
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    token_start = whole_task // HEAD_BLOCKS * TOKEN_BLOCK
-    head_start = whole_task % HEAD_BLOCKS * HEAD_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
-    head = head_start + tl.arange(0, HEAD_BLOCK)
-    head_ok = inside(head, HEADS, HEAD_BLOCK)
-    dout_base = dout_ptr + tl.cast(token_start, tl.int64) * HEADS
-    dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
-                   mask=token_ok[:, None] & head_ok[None, :], other=0.0)
-    a_base = a_ptr + tl.cast(token_start, tl.int64) * HEADS
-    a = tl.load(a_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
-                mask=token_ok[:, None] & head_ok[None, :], other=0.0).to(tl.float32)
-    dt_bias = tl.load(dt_bias_ptr + head, mask=head_ok, other=0.0)
-    term = a + dt_bias[None, :]
-    A_log = tl.load(A_log_ptr + head, mask=head_ok, other=0.0)
-    da_base = da_ptr + tl.cast(token_start, tl.int64) * HEADS
-    # write_da (spec.py:16)
-    tl.store(da_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
-             (dout * tl.sigmoid(term)
-              * (tl.exp2(tl.minimum(A_log, 80.0, tl.PropagateNan.ALL) * LOG2E) * -1.0)[None, :]).to(IO),
-             mask=token_ok[:, None] & head_ok[None, :])
-    tl.atomic_add(sums_own + head,
-                  tl.sum(tl.where(token_ok[:, None],
-                                  dout
-                                  * (tl.maximum(term, 0.0, tl.PropagateNan.ALL)
-                                     + tl.where(tl.exp2(-tl.abs(term) * LOG2E) < 0.01,
-                                                tl.exp2(-tl.abs(term) * LOG2E)
-                                                * (1.0
-                                                   + tl.exp2(-tl.abs(term) * LOG2E)
-                                                   * (tl.exp2(-tl.abs(term) * LOG2E) * 0.3333333333333333 - 0.5)),
-                                                tl.log(1.0 + tl.exp2(-tl.abs(term) * LOG2E)))),
-                                  0.0),
-                         axis=0),
-                  mask=head_ok, sem="relaxed")
-
-
-@triton.jit(do_not_specialize=["first_task", "tokens"])
-def gdn_log_decay_da_ddt_bias_2(dout_ptr, a_ptr, dt_bias_ptr, A_log_ptr, da_ptr, sums_ptr, ddt_bias_ptr, copies_ptr,
-                                first_task, tokens, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr,
-                                TOKEN_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+def gdn_log_decay_da(dout_ptr, a_ptr, dt_bias_ptr, A_log_ptr, da_ptr, sums_ptr, sums_2_ptr, copies_ptr, first_task,
+                     tokens, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                     ORDERED: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = a_ptr.dtype.element_ty
     sums_own = sums_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED else sums_ptr
-    ddt_bias_own = (ddt_bias_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
-                    else ddt_bias_ptr)
+    sums_2_own = (sums_2_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
+                  else sums_2_ptr)
     task = tl.program_id(0)
     whole_task = first_task + task if ORDERED else task
     token_start = whole_task // HEAD_BLOCKS * TOKEN_BLOCK
@@ -142,11 +64,11 @@ def gdn_log_decay_da_ddt_bias_2(dout_ptr, a_ptr, dt_bias_ptr, A_log_ptr, da_ptr,
     term = a + dt_bias[None, :]
     term_2 = dout * tl.sigmoid(term)
     A_log = tl.load(A_log_ptr + head, mask=head_ok, other=0.0)
-    term_3 = tl.exp2(tl.minimum(A_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
     da_base = da_ptr + tl.cast(token_start, tl.int64) * HEADS
     # write_da (spec.py:16)
     tl.store(da_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HEADS + head[None, :],
-             (term_2 * (term_3 * -1.0)[None, :]).to(IO), mask=token_ok[:, None] & head_ok[None, :])
+             (term_2 * (tl.exp2(tl.minimum(A_log, 80.0, tl.PropagateNan.ALL) * LOG2E) * -1.0)[None, :]).to(IO),
+             mask=token_ok[:, None] & head_ok[None, :])
     tl.atomic_add(sums_own + head,
                   tl.sum(tl.where(token_ok[:, None],
                                   dout
@@ -160,19 +82,24 @@ def gdn_log_decay_da_ddt_bias_2(dout_ptr, a_ptr, dt_bias_ptr, A_log_ptr, da_ptr,
                                   0.0),
                          axis=0),
                   mask=head_ok, sem="relaxed")
-    tl.atomic_add(ddt_bias_own + head, -(tl.sum(tl.where(token_ok[:, None], term_2, 0.0), axis=0) * term_3),
-                  mask=head_ok, sem="relaxed")
+    tl.atomic_add(sums_2_own + head, tl.sum(tl.where(token_ok[:, None], term_2, 0.0), axis=0), mask=head_ok,
+                  sem="relaxed")
 
 
 @triton.jit
-def gdn_log_decay_dA_log(A_log_ptr, sums_ptr, dA_log_ptr, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr):
+def gdn_log_decay_dA_log_ddt_bias(A_log_ptr, sums_ptr, sums_2_ptr, dA_log_ptr, ddt_bias_ptr, HEADS: tl.constexpr,
+                                  HEAD_BLOCK: tl.constexpr):
     head = tl.arange(0, HEAD_BLOCK)
     head_ok = inside(head, HEADS, HEAD_BLOCK)
     A_log = tl.load(A_log_ptr + head, mask=head_ok, other=0.0)
     sums = tl.load(sums_ptr + head, mask=head_ok, other=0.0)
-    term = sums * tl.exp2(tl.minimum(A_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+    term = tl.exp2(tl.minimum(A_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+    term_2 = sums * term
     # write_da_log (spec.py:16)
-    tl.store(dA_log_ptr + head, tl.where(A_log < 80.0, -term, tl.where(A_log == 80.0, term * -0.5, 0.0)), mask=head_ok)
+    tl.store(dA_log_ptr + head, tl.where(A_log < 80.0, -term_2, tl.where(A_log == 80.0, term_2 * -0.5, 0.0)),
+             mask=head_ok)
+    sums_2 = tl.load(sums_2_ptr + head, mask=head_ok, other=0.0)
+    tl.store(ddt_bias_ptr + head, -(sums_2 * term), mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -204,7 +131,7 @@ def gdn_log_decay_out_2(a_ptr, A_log_ptr, out_ptr, tokens, HEADS: tl.constexpr, 
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def gdn_log_decay_da_3(dout_ptr, a_ptr, A_log_ptr, da_ptr, tokens, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+def gdn_log_decay_da_2(dout_ptr, a_ptr, A_log_ptr, da_ptr, tokens, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr,
                        TOKEN_BLOCK: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = a_ptr.dtype.element_ty
@@ -231,7 +158,7 @@ def gdn_log_decay_da_3(dout_ptr, a_ptr, A_log_ptr, da_ptr, tokens, HEADS: tl.con
 
 
 @triton.jit(do_not_specialize=["first_task", "tokens"])
-def gdn_log_decay_da_4(dout_ptr, a_ptr, A_log_ptr, da_ptr, sums_ptr, copies_ptr, first_task, tokens,
+def gdn_log_decay_da_3(dout_ptr, a_ptr, A_log_ptr, da_ptr, sums_ptr, copies_ptr, first_task, tokens,
                        HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     IO: tl.constexpr = a_ptr.dtype.element_ty
@@ -270,6 +197,17 @@ def gdn_log_decay_da_4(dout_ptr, a_ptr, A_log_ptr, da_ptr, sums_ptr, copies_ptr,
                                   0.0),
                          axis=0),
                   mask=head_ok, sem="relaxed")
+
+
+@triton.jit
+def gdn_log_decay_dA_log(A_log_ptr, sums_ptr, dA_log_ptr, HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr):
+    head = tl.arange(0, HEAD_BLOCK)
+    head_ok = inside(head, HEADS, HEAD_BLOCK)
+    A_log = tl.load(A_log_ptr + head, mask=head_ok, other=0.0)
+    sums = tl.load(sums_ptr + head, mask=head_ok, other=0.0)
+    term = sums * tl.exp2(tl.minimum(A_log, 80.0, tl.PropagateNan.ALL) * LOG2E)
+    # write_da_log (spec.py:16)
+    tl.store(dA_log_ptr + head, tl.where(A_log < 80.0, -term, tl.where(A_log == 80.0, term * -0.5, 0.0)), mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["tokens"])

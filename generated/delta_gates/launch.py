@@ -52,18 +52,32 @@ def gdn_log_decay_da(device: Device, problem: Problem, dout, a, dt_bias, A_log):
     da = device.empty((problem.tokens, problem.heads), problem.io)
     sums = device.zeros((problem.heads,), torch.float32)
     sums_2 = device.zeros((problem.heads,), torch.float32)
-    size = rules.sizes(rules.gdn_log_decay_da_ascend, problem, device, problem.heads)
-    tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.heads, size.head_block)
-    for _turn in _ordering.turns(
-        device, tasks, min(tasks, device.cores * 2),
-        [_ordering.Copied(sums, cdiv(problem.tokens, size.token_block), cdiv(problem.heads, size.head_block)),
-         _ordering.Copied(sums_2, cdiv(problem.tokens, size.token_block), cdiv(problem.heads, size.head_block)), ],
-        persistent=True
-    ):
-        device.launch(ascend_kernels.gdn_log_decay_da, _turn.tasks, _turn.programs, dout, a, dt_bias, A_log, da,
-                      _turn.tensor(sums), _turn.tensor(sums_2), _turn.copies, _turn.tasks, problem.tokens,
-                      HEADS=problem.heads, HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block,
-                      ORDERED=_turn.ordered)
+    if device.target == "ascend":
+        size = rules.sizes(rules.gdn_log_decay_da_ascend, problem, device, problem.heads)
+        tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.heads, size.head_block)
+        for _turn in _ordering.turns(
+            device, tasks, min(tasks, device.cores * 2),
+            [_ordering.Copied(sums, cdiv(problem.tokens, size.token_block), cdiv(problem.heads, size.head_block)),
+             _ordering.Copied(sums_2, cdiv(problem.tokens, size.token_block), cdiv(problem.heads, size.head_block)), ],
+            persistent=True
+        ):
+            device.launch(ascend_kernels.gdn_log_decay_da, _turn.tasks, _turn.programs, dout, a, dt_bias, A_log, da,
+                          _turn.tensor(sums), _turn.tensor(sums_2), _turn.copies, _turn.tasks, problem.tokens,
+                          HEADS=problem.heads, HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block,
+                          ORDERED=_turn.ordered)
+    else:
+        size = rules.sizes(rules.gdn_log_decay_da_cuda, problem, device, problem.heads)
+        tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.heads, size.head_block)
+        for _turn in _ordering.turns(
+            device, tasks, tasks,
+            [_ordering.Copied(sums, cdiv(problem.tokens, size.token_block), cdiv(problem.heads, size.head_block)),
+             _ordering.Copied(sums_2, cdiv(problem.tokens, size.token_block), cdiv(problem.heads, size.head_block)), ]
+        ):
+            device.launch(cuda_kernels.gdn_log_decay_da, _turn.tasks, _turn.programs, dout, a, dt_bias, A_log, da,
+                          _turn.tensor(sums), _turn.tensor(sums_2), _turn.copies, _turn.first_task, problem.tokens,
+                          HEADS=problem.heads, HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block,
+                          ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
+                          enable_fp_fusion=True)
     return da, sums, sums_2
 
 
@@ -72,83 +86,18 @@ def gdn_log_decay_dA_log_ddt_bias(device: Device, problem: Problem, A_log, sums,
     A_log, sums, sums_2 = _conversions.contiguous(A_log, sums, sums_2)
     dA_log = device.empty((problem.heads,), torch.float32)
     ddt_bias = device.empty((problem.heads,), torch.float32)
-    size = rules.sizes(rules.gdn_log_decay_dA_log_ddt_bias_ascend, problem, device, problem.heads)
-    tasks = 1
-    device.launch(ascend_kernels.gdn_log_decay_dA_log_ddt_bias, tasks, min(tasks, device.cores * 2), A_log, sums,
-                  sums_2, dA_log, ddt_bias, tasks, HEADS=problem.heads, HEAD_BLOCK=size.head_block)
-    return dA_log, ddt_bias
-
-
-def gdn_log_decay_da_ddt_bias(device: Device, problem: Problem, dout, a, dt_bias, A_log):
-    dout, a, dt_bias, A_log = _conversions.contiguous(dout, a, dt_bias, A_log)
-    da = device.empty((problem.tokens, problem.heads), problem.io)
-    ddt_bias = device.zeros((problem.heads,), torch.float32)
-    size = rules.sizes(rules.gdn_log_decay_da_ddt_bias_cuda, problem, device, problem.heads)
-    tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.heads, size.head_block)
-    for _turn in _ordering.turns(device, tasks, tasks,
-                                 [_ordering.Copied(ddt_bias, cdiv(problem.tokens, size.token_block),
-                                                   cdiv(problem.heads, size.head_block)),
-                                  ]):
-        device.launch(cuda_kernels.gdn_log_decay_da_ddt_bias, _turn.tasks, _turn.programs, dout, a, dt_bias, A_log, da,
-                      _turn.tensor(ddt_bias), _turn.copies, _turn.first_task, problem.tokens, HEADS=problem.heads,
-                      HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block, ORDERED=_turn.ordered,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
-    return da, ddt_bias
-
-
-def gdn_log_decay_da_2(device: Device, problem: Problem, dout, a, dt_bias, A_log):
-    dout, a, dt_bias, A_log = _conversions.contiguous(dout, a, dt_bias, A_log)
-    da = device.empty((problem.tokens, problem.heads), problem.io)
-    sums = device.zeros((problem.heads,), torch.float32)
-    size = rules.sizes(rules.gdn_log_decay_da_2_cuda, problem, device, problem.heads)
-    tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.heads, size.head_block)
-    for _turn in _ordering.turns(device, tasks, tasks,
-                                 [_ordering.Copied(sums, cdiv(problem.tokens, size.token_block),
-                                                   cdiv(problem.heads, size.head_block)),
-                                  ]):
-        device.launch(cuda_kernels.gdn_log_decay_da_2, _turn.tasks, _turn.programs, dout, a, dt_bias, A_log, da,
-                      _turn.tensor(sums), _turn.copies, _turn.first_task, problem.tokens, HEADS=problem.heads,
-                      HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block, ORDERED=_turn.ordered,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
-    return da, sums
-
-
-def gdn_log_decay_da_ddt_bias_2(device: Device, problem: Problem, dout, a, dt_bias, A_log):
-    dout, a, dt_bias, A_log = _conversions.contiguous(dout, a, dt_bias, A_log)
-    da = device.empty((problem.tokens, problem.heads), problem.io)
-    sums = device.zeros((problem.heads,), torch.float32)
-    ddt_bias = device.zeros((problem.heads,), torch.float32)
-    size = rules.sizes(rules.gdn_log_decay_da_ddt_bias_2_cuda, problem, device, problem.heads)
-    tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.heads, size.head_block)
-    for _turn in _ordering.turns(
-        device, tasks, tasks,
-        [_ordering.Copied(sums, cdiv(problem.tokens, size.token_block), cdiv(problem.heads, size.head_block)),
-         _ordering.Copied(ddt_bias, cdiv(problem.tokens, size.token_block), cdiv(problem.heads, size.head_block)), ]
-    ):
-        device.launch(cuda_kernels.gdn_log_decay_da_ddt_bias_2, _turn.tasks, _turn.programs, dout, a, dt_bias, A_log,
-                      da, _turn.tensor(sums), _turn.tensor(ddt_bias), _turn.copies, _turn.first_task, problem.tokens,
-                      HEADS=problem.heads, HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block,
-                      ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
-    return da, sums, ddt_bias
-
-
-@refitted(rules.sizes, rules.gdn_log_decay_dA_log_ascend, "heads")
-def gdn_log_decay_dA_log(device: Device, problem: Problem, A_log, sums):
-    A_log, sums = _conversions.contiguous(A_log, sums)
-    dA_log = device.empty((problem.heads,), torch.float32)
     if device.target == "ascend":
-        size = rules.sizes(rules.gdn_log_decay_dA_log_ascend, problem, device, problem.heads)
+        size = rules.sizes(rules.gdn_log_decay_dA_log_ddt_bias_ascend, problem, device, problem.heads)
         tasks = 1
-        device.launch(ascend_kernels.gdn_log_decay_dA_log, tasks, min(tasks, device.cores * 2), A_log, sums, dA_log,
-                      tasks, HEADS=problem.heads, HEAD_BLOCK=size.head_block)
+        device.launch(ascend_kernels.gdn_log_decay_dA_log_ddt_bias, tasks, min(tasks, device.cores * 2), A_log, sums,
+                      sums_2, dA_log, ddt_bias, tasks, HEADS=problem.heads, HEAD_BLOCK=size.head_block)
     else:
-        size = rules.sizes(rules.gdn_log_decay_dA_log_cuda, problem, device, problem.heads)
+        size = rules.sizes(rules.gdn_log_decay_dA_log_ddt_bias_cuda, problem, device, problem.heads)
         tasks = 1
-        device.launch(cuda_kernels.gdn_log_decay_dA_log, tasks, tasks, A_log, sums, dA_log, HEADS=problem.heads,
-                      HEAD_BLOCK=size.head_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
-    return dA_log
+        device.launch(cuda_kernels.gdn_log_decay_dA_log_ddt_bias, tasks, tasks, A_log, sums, sums_2, dA_log, ddt_bias,
+                      HEADS=problem.heads, HEAD_BLOCK=size.head_block, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
+    return dA_log, ddt_bias
 
 
 @refitted(rules.sizes, rules.gdn_log_decay_out_2_ascend, "heads")
@@ -169,52 +118,70 @@ def gdn_log_decay_out_2(device: Device, problem: Problem, a, A_log):
     return out
 
 
-@refitted(rules.sizes, rules.gdn_log_decay_da_3_ascend, "heads")
-def gdn_log_decay_da_3(device: Device, problem: Problem, dout, a, A_log):
+@refitted(rules.sizes, rules.gdn_log_decay_da_2_ascend, "heads")
+def gdn_log_decay_da_2(device: Device, problem: Problem, dout, a, A_log):
     dout, a, A_log = _conversions.contiguous(dout, a, A_log)
     da = device.empty((problem.tokens, problem.heads), problem.io)
     if device.target == "ascend":
-        size = rules.sizes(rules.gdn_log_decay_da_3_ascend, problem, device, problem.heads)
+        size = rules.sizes(rules.gdn_log_decay_da_2_ascend, problem, device, problem.heads)
         tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.heads, size.head_block)
-        device.launch(ascend_kernels.gdn_log_decay_da_3, tasks, min(tasks, device.cores * 2), dout, a, A_log, da, tasks,
+        device.launch(ascend_kernels.gdn_log_decay_da_2, tasks, min(tasks, device.cores * 2), dout, a, A_log, da, tasks,
                       problem.tokens, HEADS=problem.heads, HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block)
     else:
-        size = rules.sizes(rules.gdn_log_decay_da_3_cuda, problem, device, problem.heads)
+        size = rules.sizes(rules.gdn_log_decay_da_2_cuda, problem, device, problem.heads)
         tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.heads, size.head_block)
-        device.launch(cuda_kernels.gdn_log_decay_da_3, tasks, tasks, dout, a, A_log, da, problem.tokens,
+        device.launch(cuda_kernels.gdn_log_decay_da_2, tasks, tasks, dout, a, A_log, da, problem.tokens,
                       HEADS=problem.heads, HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return da
 
 
-@refitted(rules.sizes, rules.gdn_log_decay_da_4_ascend, "heads")
-def gdn_log_decay_da_4(device: Device, problem: Problem, dout, a, A_log):
+@refitted(rules.sizes, rules.gdn_log_decay_da_3_ascend, "heads")
+def gdn_log_decay_da_3(device: Device, problem: Problem, dout, a, A_log):
     dout, a, A_log = _conversions.contiguous(dout, a, A_log)
     da = device.empty((problem.tokens, problem.heads), problem.io)
     sums = device.zeros((problem.heads,), torch.float32)
     if device.target == "ascend":
-        size = rules.sizes(rules.gdn_log_decay_da_4_ascend, problem, device, problem.heads)
+        size = rules.sizes(rules.gdn_log_decay_da_3_ascend, problem, device, problem.heads)
         tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.heads, size.head_block)
         for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
                                      [_ordering.Copied(sums, cdiv(problem.tokens, size.token_block),
                                                        cdiv(problem.heads, size.head_block)),
                                       ],
                                      persistent=True):
-            device.launch(ascend_kernels.gdn_log_decay_da_4, _turn.tasks, _turn.programs, dout, a, A_log, da,
+            device.launch(ascend_kernels.gdn_log_decay_da_3, _turn.tasks, _turn.programs, dout, a, A_log, da,
                           _turn.tensor(sums), _turn.copies, _turn.tasks, problem.tokens, HEADS=problem.heads,
                           HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block, ORDERED=_turn.ordered)
     else:
-        size = rules.sizes(rules.gdn_log_decay_da_4_cuda, problem, device, problem.heads)
+        size = rules.sizes(rules.gdn_log_decay_da_3_cuda, problem, device, problem.heads)
         tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.heads, size.head_block)
         for _turn in _ordering.turns(device, tasks, tasks,
                                      [_ordering.Copied(sums, cdiv(problem.tokens, size.token_block),
                                                        cdiv(problem.heads, size.head_block)),
                                       ]):
-            device.launch(cuda_kernels.gdn_log_decay_da_4, _turn.tasks, _turn.programs, dout, a, A_log, da,
+            device.launch(cuda_kernels.gdn_log_decay_da_3, _turn.tasks, _turn.programs, dout, a, A_log, da,
                           _turn.tensor(sums), _turn.copies, _turn.first_task, problem.tokens, HEADS=problem.heads,
                           HEAD_BLOCK=size.head_block, TOKEN_BLOCK=size.token_block, ORDERED=_turn.ordered,
                           num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return da, sums
+
+
+@refitted(rules.sizes, rules.gdn_log_decay_dA_log_ascend, "heads")
+def gdn_log_decay_dA_log(device: Device, problem: Problem, A_log, sums):
+    A_log, sums = _conversions.contiguous(A_log, sums)
+    dA_log = device.empty((problem.heads,), torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.gdn_log_decay_dA_log_ascend, problem, device, problem.heads)
+        tasks = 1
+        device.launch(ascend_kernels.gdn_log_decay_dA_log, tasks, min(tasks, device.cores * 2), A_log, sums, dA_log,
+                      tasks, HEADS=problem.heads, HEAD_BLOCK=size.head_block)
+    else:
+        size = rules.sizes(rules.gdn_log_decay_dA_log_cuda, problem, device, problem.heads)
+        tasks = 1
+        device.launch(cuda_kernels.gdn_log_decay_dA_log, tasks, tasks, A_log, sums, dA_log, HEADS=problem.heads,
+                      HEAD_BLOCK=size.head_block, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True)
+    return dA_log
 
 
 @refitted(rules.sizes, rules.gdn_strength_out_ascend, "heads")

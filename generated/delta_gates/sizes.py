@@ -28,42 +28,21 @@ def gdn_log_decay_da_ascend(heads: int, itemsize: int, vector_cores: int, withhe
     return dict(head_block=head_block, token_block=token_block)
 
 
+def gdn_log_decay_da_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    head_block = power_of_two(heads, 1, 64)
+    token_block = power_of_two(64, 1)
+    num_warps = enough_warps(1, 16, 32, head_block*token_block)
+    num_stages = 2
+    return dict(head_block=head_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
 def gdn_log_decay_dA_log_ddt_bias_ascend(heads: int, itemsize: int, vector_cores: int,
                                          withheld: int = 0) -> dict[str, int]:
     head_block = block(heads, 1)
     return dict(head_block=head_block)
 
 
-def gdn_log_decay_da_ddt_bias_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    head_block = power_of_two(heads, 1, 64)
-    token_block = power_of_two(64, 1)
-    num_warps = enough_warps(1, 16, 32, head_block*token_block)
-    num_stages = 2
-    return dict(head_block=head_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def gdn_log_decay_da_2_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    head_block = power_of_two(heads, 1, 64)
-    token_block = power_of_two(64, 1)
-    num_warps = enough_warps(1, 16, 32, head_block*token_block)
-    num_stages = 2
-    return dict(head_block=head_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def gdn_log_decay_da_ddt_bias_2_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    head_block = power_of_two(heads, 1, 64)
-    token_block = power_of_two(64, 1)
-    num_warps = enough_warps(1, 16, 32, head_block*token_block)
-    num_stages = 2
-    return dict(head_block=head_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def gdn_log_decay_dA_log_ascend(heads: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    head_block = block(heads, 1)
-    return dict(head_block=head_block)
-
-
-def gdn_log_decay_dA_log_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def gdn_log_decay_dA_log_ddt_bias_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     head_block = power_of_two(heads, 1)
     num_warps = enough_warps(1, 16, 32, head_block)
     num_stages = 2
@@ -84,9 +63,23 @@ def gdn_log_decay_out_2_cuda(heads: int, itemsize: int, shared_bytes: int) -> di
     return dict(head_block=head_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def gdn_log_decay_da_3_ascend(heads: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+def gdn_log_decay_da_2_ascend(heads: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     head_block = block(heads, 16, 64, (163840 - withheld) // (2*itemsize + 42))
     token_block = block(128, 1, (-28*head_block - withheld + 163840) // (2*head_block*(itemsize + 7)))
+    return dict(head_block=head_block, token_block=token_block)
+
+
+def gdn_log_decay_da_2_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    head_block = power_of_two(heads, 1, 64)
+    token_block = power_of_two(64, 1)
+    num_warps = enough_warps(1, 16, 32, head_block*token_block)
+    num_stages = 2
+    return dict(head_block=head_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def gdn_log_decay_da_3_ascend(heads: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    head_block = block(heads, 16, 64, (163840 - withheld) // (2*itemsize + 46))
+    token_block = block(128, 1, (-32*head_block - withheld + 163840) // (2*head_block*(itemsize + 7)))
     return dict(head_block=head_block, token_block=token_block)
 
 
@@ -98,18 +91,16 @@ def gdn_log_decay_da_3_cuda(heads: int, itemsize: int, shared_bytes: int) -> dic
     return dict(head_block=head_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def gdn_log_decay_da_4_ascend(heads: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    head_block = block(heads, 16, 64, (163840 - withheld) // (2*itemsize + 46))
-    token_block = block(128, 1, (-32*head_block - withheld + 163840) // (2*head_block*(itemsize + 7)))
-    return dict(head_block=head_block, token_block=token_block)
+def gdn_log_decay_dA_log_ascend(heads: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    head_block = block(heads, 1)
+    return dict(head_block=head_block)
 
 
-def gdn_log_decay_da_4_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    head_block = power_of_two(heads, 1, 64)
-    token_block = power_of_two(64, 1)
-    num_warps = enough_warps(1, 16, 32, head_block*token_block)
+def gdn_log_decay_dA_log_cuda(heads: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    head_block = power_of_two(heads, 1)
+    num_warps = enough_warps(1, 16, 32, head_block)
     num_stages = 2
-    return dict(head_block=head_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+    return dict(head_block=head_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def gdn_strength_out_ascend(heads: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
@@ -172,28 +163,27 @@ def transpose_state_dstate_cuda(rows: int, columns: int, itemsize: int, shared_b
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    gdn_log_decay_out_ascend: {},
+    gdn_log_decay_out_ascend: {(32,): (32, 96)},
     gdn_log_decay_out_cuda: {},
-    gdn_log_decay_da_ascend: {},
-    gdn_log_decay_dA_log_ddt_bias_ascend: {},
-    gdn_log_decay_da_ddt_bias_cuda: {},
-    gdn_log_decay_da_2_cuda: {},
-    gdn_log_decay_da_ddt_bias_2_cuda: {},
-    gdn_log_decay_dA_log_ascend: {},
-    gdn_log_decay_dA_log_cuda: {},
-    gdn_log_decay_out_2_ascend: {},
+    gdn_log_decay_da_ascend: {(32,): (32, 96)},
+    gdn_log_decay_da_cuda: {},
+    gdn_log_decay_dA_log_ddt_bias_ascend: {(32,): (32,)},
+    gdn_log_decay_dA_log_ddt_bias_cuda: {},
+    gdn_log_decay_out_2_ascend: {(32,): (32, 96)},
     gdn_log_decay_out_2_cuda: {},
-    gdn_log_decay_da_3_ascend: {},
+    gdn_log_decay_da_2_ascend: {},
+    gdn_log_decay_da_2_cuda: {},
+    gdn_log_decay_da_3_ascend: {(32,): (32, 96)},
     gdn_log_decay_da_3_cuda: {},
-    gdn_log_decay_da_4_ascend: {},
-    gdn_log_decay_da_4_cuda: {},
-    gdn_strength_out_ascend: {},
+    gdn_log_decay_dA_log_ascend: {(32,): (32,)},
+    gdn_log_decay_dA_log_cuda: {},
+    gdn_strength_out_ascend: {(32,): (32, 64)},
     gdn_strength_out_cuda: {},
-    gdn_strength_db_ascend: {},
+    gdn_strength_db_ascend: {(32,): (32, 96)},
     gdn_strength_db_cuda: {},
-    transpose_state_state_2_ascend: {},
+    transpose_state_state_2_ascend: {(128, 128): (128, 43)},
     transpose_state_state_2_cuda: {},
-    transpose_state_dstate_ascend: {},
+    transpose_state_dstate_ascend: {(128, 128): (128, 128)},
     transpose_state_dstate_cuda: {},
 }
 # The same for pipelines that have one vector core.

@@ -61,32 +61,39 @@ def _latent_sparse_attention_layouts(problem, query, query_rope, key, key_rope, 
     return [((*problem.tokens_packing.batch, problem.tokens, problem.heads, problem.head_dim), problem.io),
             ((*problem.tokens_packing.batch, 1, problem.tokens, problem.heads), torch.float32),
             ((*problem.tokens_packing.batch, 1, problem.tokens, problem.heads), torch.float32),
-            ((*problem.tokens_packing.batch, problem.tokens), torch.int32)]
+            ((*problem.tokens_packing.batch, problem.tokens), torch.int32),
+            ((*problem.tokens_packing.batch, problem.tokens, problem.heads, problem.head_dim), problem.io)]
 
 
 def _latent_sparse_attention_forward(device, problem, query, query_rope, key, key_rope, sparse_indices, scale, value,
                                      causal, query_ends, key_ends, seqused_q, seqused_kv, layout):
     reach = launch.find_reach(device, problem, seqused_q, seqused_kv, causal)
     if value is not None:
-        out, tops, totals = launch.forward_apart(device, problem, query, query_rope, key, key_rope, value,
-                                                 sparse_indices, reach, scale)
+        out, rest, tops, totals = launch.forward_apart(device, problem, query, query_rope, key, key_rope, value,
+                                                       sparse_indices, reach, scale)
     else:
-        out, tops, totals = launch.forward(device, problem, query, query_rope, key, key_rope, sparse_indices, reach,
-                                           scale)
+        out, rest, tops, totals = launch.forward(device, problem, query, query_rope, key, key_rope, sparse_indices,
+                                                 reach, scale)
     if problem.tokens_packing.has_tail:
         _ragged.fill_tail(device, out, problem.tokens_packing, problem.tokens, problem.heads * problem.head_dim, 0.0)
         _ragged.fill_tail(device, tops, problem.tokens_packing, problem.tokens, problem.heads, 0.0)
         _ragged.fill_tail(device, totals, problem.tokens_packing, problem.tokens, problem.heads, 0.0)
-    return out, tops, totals, reach
+    return out, tops, totals, reach, rest
 
 
 def _latent_sparse_attention_backward(device, problem, query, query_rope, key, key_rope, sparse_indices, scale, value,
                                       causal, query_ends, key_ends, seqused_q, seqused_kv, layout, out, tops, totals,
-                                      reach, dout):
-    dvalue = None
-    lse, delta = launch.row_terms(device, problem, out, dout, tops, totals)
+                                      reach, rest, dout):
+    lift = dvalue = None
+    terms = launch.row_terms(device, problem, out, rest, dout, tops, totals)
     common = launch.common_part(device, problem, key)
     common_ropes = launch.common_rope(device, problem, key_rope)
+    if problem.io == torch.float16 and value is not None:
+        peaks = launch.find_peaks(device, problem, value)
+    if problem.io == torch.float16 and value is None:
+        peaks = launch.find_peaks(device, problem, key)
+    if problem.io == torch.float16:
+        lift = launch.find_lifts(device, problem, dout, peaks, scale)
     if device.target == "ascend" and value is not None:
         key_sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.head_dim), torch.float32)
         rope_sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.rope_dim), torch.float32)
@@ -98,19 +105,20 @@ def _latent_sparse_attention_backward(device, problem, query, query_rope, key, k
             dscores, _, _, _ = launch.key_gradients_apart(device, chunk.problem, chunk.of(query, -4, -3),
                                                           chunk.of(query_rope, -4, -3), key, key_rope, value,
                                                           chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                                          chunk.of(dout, -4, -3), chunk.of(lse, -3, -2),
-                                                          chunk.of(delta, -3, -2), scale, dkey=key_sums,
-                                                          dkey_rope=rope_sums, dvalue=value_sums)
+                                                          chunk.of(dout, -4, -3), chunk.of(terms, -4, -3), scale,
+                                                          chunk.of(lift, -2, -1), dkey=key_sums, dkey_rope=rope_sums,
+                                                          dvalue=value_sums)
             launch.query_gradient(device, chunk.problem, key, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                  dscores, common, dq=chunk.of(dq, -4, -3))
+                                  dscores, chunk.of(lift, -2, -1), common, dq=chunk.of(dq, -4, -3))
             launch.rope_gradient(device, chunk.problem, key_rope, chunk.of(sparse_indices, -4, -3),
-                                 chunk.of(reach, -2, -1), dscores, common_ropes, dq_rope=chunk.of(dq_rope, -4, -3))
+                                 chunk.of(reach, -2, -1), dscores, chunk.of(lift, -2, -1), common_ropes,
+                                 dq_rope=chunk.of(dq_rope, -4, -3))
     if device.target == "ascend" and value is not None:
         dvalue = launch.to_io_sequence_past_dim(device, problem, value_sums)
     if device.target == "ascend" and value is None:
         rough, rough_rope, excess, key_sums, rope_sums = launch.all_gradients(device, problem, query, query_rope, key,
                                                                               key_rope, sparse_indices, reach, dout,
-                                                                              lse, delta, scale)
+                                                                              terms, scale, lift)
         dq, dq_rope = launch.correct(device, problem, rough, rough_rope, excess, common, common_ropes)
     if device.target == "cuda" and value is not None:
         key_sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.head_dim), torch.float32)
@@ -123,13 +131,14 @@ def _latent_sparse_attention_backward(device, problem, query, query_rope, key, k
             dscores, _, _, _ = launch.key_gradients_apart(device, chunk.problem, chunk.of(query, -4, -3),
                                                           chunk.of(query_rope, -4, -3), key, key_rope, value,
                                                           chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                                          chunk.of(dout, -4, -3), chunk.of(lse, -3, -2),
-                                                          chunk.of(delta, -3, -2), scale, dkey=key_sums,
-                                                          dkey_rope=rope_sums, dvalue=value_sums)
+                                                          chunk.of(dout, -4, -3), chunk.of(terms, -4, -3), scale,
+                                                          chunk.of(lift, -2, -1), dkey=key_sums, dkey_rope=rope_sums,
+                                                          dvalue=value_sums)
             launch.query_gradient(device, chunk.problem, key, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                  dscores, common, dq=chunk.of(dq, -4, -3))
+                                  dscores, chunk.of(lift, -2, -1), common, dq=chunk.of(dq, -4, -3))
             launch.rope_gradient(device, chunk.problem, key_rope, chunk.of(sparse_indices, -4, -3),
-                                 chunk.of(reach, -2, -1), dscores, common_ropes, dq_rope=chunk.of(dq_rope, -4, -3))
+                                 chunk.of(reach, -2, -1), dscores, chunk.of(lift, -2, -1), common_ropes,
+                                 dq_rope=chunk.of(dq_rope, -4, -3))
     if device.target == "cuda" and value is not None:
         dvalue = launch.to_io_sequence_past_dim(device, problem, value_sums)
     if device.target == "cuda" and value is None:
@@ -142,13 +151,14 @@ def _latent_sparse_attention_backward(device, problem, query, query_rope, key, k
             ds, _, _ = launch.key_gradients(device, chunk.problem, chunk.of(query, -4, -3),
                                             chunk.of(query_rope, -4, -3), key, key_rope,
                                             chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                            chunk.of(dout, -4, -3), chunk.of(lse, -3, -2), chunk.of(delta, -3, -2),
-                                            scale, dkey=key_sums, dkey_rope=rope_sums)
+                                            chunk.of(dout, -4, -3), chunk.of(terms, -4, -3), scale,
+                                            chunk.of(lift, -2, -1), dkey=key_sums, dkey_rope=rope_sums)
             launch.query_gradient(device, chunk.problem, key, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                  ds, common, dq=chunk.of(dq, -4, -3))
+                                  ds, chunk.of(lift, -2, -1), common, dq=chunk.of(dq, -4, -3))
             launch.rope_gradient(device, chunk.problem, key_rope, chunk.of(sparse_indices, -4, -3),
-                                 chunk.of(reach, -2, -1), ds, common_ropes, dq_rope=chunk.of(dq_rope, -4, -3))
-    del lse, delta, common, common_ropes
+                                 chunk.of(reach, -2, -1), ds, chunk.of(lift, -2, -1), common_ropes,
+                                 dq_rope=chunk.of(dq_rope, -4, -3))
+    del terms, common, common_ropes
     dkey = launch.to_io_sequence_past_dim(device, problem, key_sums)
     dkey_rope = launch.to_io_sequence_past_rope(device, problem, rope_sums)
     if problem.tokens_packing.has_tail:
@@ -168,7 +178,7 @@ _latent_sparse_attention = Operator(
     inputs={"query": "Tensor", "query_rope": "Tensor", "key": "Tensor", "key_rope": "Tensor",
             "sparse_indices": "Tensor", "scale": "float", "value": "Tensor?", "causal": "bool", "query_ends": "Tensor?",
             "key_ends": "Tensor?", "seqused_q": "Tensor?", "seqused_kv": "Tensor?", "layout": "bool"},
-    outputs=("out", "tops", "totals", "reach"),
+    outputs=("out", "tops", "totals", "reach", "rest"),
     results=3,
     arguments=(
         Layout("layout"),
@@ -188,7 +198,7 @@ _latent_sparse_attention = Operator(
     layouts=_latent_sparse_attention_layouts,
     forward=_latent_sparse_attention_forward,
     backward=_latent_sparse_attention_backward,
-    saved=("out", "tops", "totals", "reach"),
+    saved=("out", "tops", "totals", "reach", "rest"),
     cotangents=("out",),
     gradients=("query", "query_rope", "key", "key_rope", "value"),
 )
@@ -249,9 +259,15 @@ def _latent_sparse_attention_grad_layouts(problem, query, query_rope, key, key_r
 def _latent_sparse_attention_grad_forward(device, problem, query, query_rope, key, key_rope, sparse_indices, scale,
                                           dout, out, softmax_max, softmax_sum, value, causal, query_ends, key_ends,
                                           seqused_q, seqused_kv, layout):
-    dvalue = None
+    lift = dvalue = None
     reach = launch.find_reach(device, problem, seqused_q, seqused_kv, causal)
-    lse, delta = launch.row_terms(device, problem, out, dout, softmax_max, softmax_sum)
+    terms = launch.row_terms(device, problem, out, None, dout, softmax_max, softmax_sum)
+    if problem.io == torch.float16 and value is not None:
+        peaks = launch.find_peaks(device, problem, value)
+    if problem.io == torch.float16 and value is None:
+        peaks = launch.find_peaks(device, problem, key)
+    if problem.io == torch.float16:
+        lift = launch.find_lifts(device, problem, dout, peaks, scale)
     if device.target == "ascend" and value is not None:
         key_sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.head_dim), torch.float32)
         rope_sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.rope_dim), torch.float32)
@@ -263,18 +279,19 @@ def _latent_sparse_attention_grad_forward(device, problem, query, query_rope, ke
             dscores, _, _, _ = launch.key_gradients_apart(device, chunk.problem, chunk.of(query, -4, -3),
                                                           chunk.of(query_rope, -4, -3), key, key_rope, value,
                                                           chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                                          chunk.of(dout, -4, -3), chunk.of(lse, -3, -2),
-                                                          chunk.of(delta, -3, -2), scale, dkey=key_sums,
-                                                          dkey_rope=rope_sums, dvalue=value_sums)
+                                                          chunk.of(dout, -4, -3), chunk.of(terms, -4, -3), scale,
+                                                          chunk.of(lift, -2, -1), dkey=key_sums, dkey_rope=rope_sums,
+                                                          dvalue=value_sums)
             launch.query_gradient(device, chunk.problem, key, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                  dscores, None, dq=chunk.of(dq, -4, -3))
+                                  dscores, chunk.of(lift, -2, -1), None, dq=chunk.of(dq, -4, -3))
             launch.rope_gradient(device, chunk.problem, key_rope, chunk.of(sparse_indices, -4, -3),
-                                 chunk.of(reach, -2, -1), dscores, None, dq_rope=chunk.of(dq_rope, -4, -3))
+                                 chunk.of(reach, -2, -1), dscores, chunk.of(lift, -2, -1), None,
+                                 dq_rope=chunk.of(dq_rope, -4, -3))
     if device.target == "ascend" and value is not None:
         dvalue = launch.to_io_sequence_past_dim(device, problem, value_sums)
     if device.target == "ascend" and value is None:
         dq, dq_rope, _, key_sums, rope_sums = launch.all_gradients(device, problem, query, query_rope, key, key_rope,
-                                                                   sparse_indices, reach, dout, lse, delta, scale)
+                                                                   sparse_indices, reach, dout, terms, scale, lift)
     if device.target == "cuda" and value is not None:
         key_sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.head_dim), torch.float32)
         rope_sums = device.zeros((problem.keys_packing.rows, problem.keys, problem.rope_dim), torch.float32)
@@ -286,13 +303,14 @@ def _latent_sparse_attention_grad_forward(device, problem, query, query_rope, ke
             dscores, _, _, _ = launch.key_gradients_apart(device, chunk.problem, chunk.of(query, -4, -3),
                                                           chunk.of(query_rope, -4, -3), key, key_rope, value,
                                                           chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                                          chunk.of(dout, -4, -3), chunk.of(lse, -3, -2),
-                                                          chunk.of(delta, -3, -2), scale, dkey=key_sums,
-                                                          dkey_rope=rope_sums, dvalue=value_sums)
+                                                          chunk.of(dout, -4, -3), chunk.of(terms, -4, -3), scale,
+                                                          chunk.of(lift, -2, -1), dkey=key_sums, dkey_rope=rope_sums,
+                                                          dvalue=value_sums)
             launch.query_gradient(device, chunk.problem, key, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                  dscores, None, dq=chunk.of(dq, -4, -3))
+                                  dscores, chunk.of(lift, -2, -1), None, dq=chunk.of(dq, -4, -3))
             launch.rope_gradient(device, chunk.problem, key_rope, chunk.of(sparse_indices, -4, -3),
-                                 chunk.of(reach, -2, -1), dscores, None, dq_rope=chunk.of(dq_rope, -4, -3))
+                                 chunk.of(reach, -2, -1), dscores, chunk.of(lift, -2, -1), None,
+                                 dq_rope=chunk.of(dq_rope, -4, -3))
     if device.target == "cuda" and value is not None:
         dvalue = launch.to_io_sequence_past_dim(device, problem, value_sums)
     if device.target == "cuda" and value is None:
@@ -305,13 +323,14 @@ def _latent_sparse_attention_grad_forward(device, problem, query, query_rope, ke
             ds, _, _ = launch.key_gradients(device, chunk.problem, chunk.of(query, -4, -3),
                                             chunk.of(query_rope, -4, -3), key, key_rope,
                                             chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                            chunk.of(dout, -4, -3), chunk.of(lse, -3, -2), chunk.of(delta, -3, -2),
-                                            scale, dkey=key_sums, dkey_rope=rope_sums)
+                                            chunk.of(dout, -4, -3), chunk.of(terms, -4, -3), scale,
+                                            chunk.of(lift, -2, -1), dkey=key_sums, dkey_rope=rope_sums)
             launch.query_gradient(device, chunk.problem, key, chunk.of(sparse_indices, -4, -3), chunk.of(reach, -2, -1),
-                                  ds, None, dq=chunk.of(dq, -4, -3))
+                                  ds, chunk.of(lift, -2, -1), None, dq=chunk.of(dq, -4, -3))
             launch.rope_gradient(device, chunk.problem, key_rope, chunk.of(sparse_indices, -4, -3),
-                                 chunk.of(reach, -2, -1), ds, None, dq_rope=chunk.of(dq_rope, -4, -3))
-    del reach, lse, delta
+                                 chunk.of(reach, -2, -1), ds, chunk.of(lift, -2, -1), None,
+                                 dq_rope=chunk.of(dq_rope, -4, -3))
+    del reach, terms
     dkey = launch.to_io_sequence_past_dim(device, problem, key_sums)
     dkey_rope = launch.to_io_sequence_past_rope(device, problem, rope_sums)
     if problem.tokens_packing.has_tail:

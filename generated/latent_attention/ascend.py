@@ -34,7 +34,7 @@ def _forward_gather(key_ptr, key_rope_ptr, idx_ptr, reach_ptr, token_ends_ptr, p
                     key_rope_past_stride, idx_sequence_stride, idx_token_stride, program, step, programs, block, core,
                     TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT, SLOT_BLOCKS,
                     HEAD_BLOCKS, SLOT_SHARE, IO):
-    """gather (spec.py:34): vector cores, half of slot each"""
+    """gather (spec.py:37): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
     token, _, token_row, token_begin, _, token_length, past_row, past_begin, past_end = _forward_task(
         task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK
@@ -100,7 +100,7 @@ def _forward_scores(q_ptr, q_rope_ptr, reach_ptr, token_ends_ptr, past_ends_ptr,
                     batch_size, tokens, keys, q_sequence_stride, q_token_stride, q_rope_sequence_stride,
                     q_rope_token_stride, program, step, programs, block, HEADS, TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK,
                     ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCORES_SLOT, SLOT_BLOCKS, HEAD_BLOCKS):
-    """scores (spec.py:42): cube"""
+    """scores (spec.py:45): cube"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, token_row, token_begin, _, token_length, _, _, _ = _forward_task(
         task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK
@@ -140,11 +140,11 @@ def _forward_scores(q_ptr, q_rope_ptr, reach_ptr, token_ends_ptr, past_ends_ptr,
 
 
 @triton.jit
-def _forward_softmax(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, z_ring, top_ring, total_ring, p_ring, keep_ring,
-                     scale, batch_size, tokens, keys, idx_sequence_stride, idx_token_stride, program, step, programs,
-                     block, core, HEADS, TOPK, HEAD_BLOCK, SLOT_BLOCK, SOFTMAX_HEAD, SLOT_BLOCKS, HEAD_BLOCKS,
-                     HEAD_SHARE, IO):
-    """softmax (spec.py:44): vector cores, half of head each"""
+def _forward_softmax(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, z_ring, top_ring, total_ring, held_ring, p_ring,
+                     keep_ring, scale, tasks, batch_size, tokens, keys, idx_sequence_stride, idx_token_stride, program,
+                     step, programs, block, core, HEADS, TOPK, HEAD_BLOCK, SLOT_BLOCK, SOFTMAX_HEAD, SLOT_BLOCKS,
+                     HEAD_BLOCKS, HEAD_SHARE, IO):
+    """softmax (spec.py:47): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, token_row, token_begin, _, token_length, _, _, past_end = _forward_task(
         task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK
@@ -167,6 +167,8 @@ def _forward_softmax(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, z_ring, 
         top_base = top_ring + slot_of_2 * HEAD_BLOCK
         total_previous = total_ring + previous_slot_of_2 * HEAD_BLOCK
         total_base = total_ring + slot_of_2 * HEAD_BLOCK
+        held_previous = held_ring + previous_slot_of_2 * HEAD_BLOCK
+        held_base = held_ring + slot_of_2 * HEAD_BLOCK
         p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
         keep_base = keep_ring + slot_of_2 * HEAD_BLOCK
         for head_tile in range(0, HEAD_SHARE, SOFTMAX_HEAD):
@@ -190,6 +192,16 @@ def _forward_softmax(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, z_ring, 
             p = tl.exp(logits - peak[:, None])
             total_next = total * keep + tl.sum(tl.where(slot_real[None, :], p, 0.0), axis=1)
             tl.store(total_base + head_local, total_next, mask=head_ok)
+            if block == 0:
+                held = tl.zeros([SOFTMAX_HEAD], tl.float32)
+            else:
+                held = tl.load(held_previous + head_local, mask=head_ok, other=0.0)
+            narrow = p.to(IO)
+            held_next = (held * keep
+                         + tl.sum(tl.where(slot_real[None, :],
+                                           tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32), 0.0),
+                                  axis=1))
+            tl.store(held_base + head_local, held_next, mask=head_ok)
             tl.store(p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :], p.to(IO),
                      mask=head_ok[:, None] & slot_ok[None, :])
             tl.store(keep_base + head_local, keep, mask=head_ok)
@@ -199,7 +211,7 @@ def _forward_softmax(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, z_ring, 
 def _forward_mix(reach_ptr, token_ends_ptr, past_ends_ptr, rows_ring, p_ring, part_ring, batch_size, tokens, keys,
                  program, step, programs, block, HEADS, TOPK, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK, MIX_DIM,
                  MIX_SLOT, SLOT_BLOCKS, HEAD_BLOCKS):
-    """mix (spec.py:49): cube"""
+    """mix (spec.py:52): cube"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, _, _, _, token_length, _, _, _ = _forward_task(task, token_ends_ptr, tokens, batch_size,
                                                                       past_ends_ptr, keys, reach_ptr, HEAD_BLOCKS,
@@ -233,10 +245,11 @@ def _forward_mix(reach_ptr, token_ends_ptr, past_ends_ptr, rows_ring, p_ring, pa
 
 
 @triton.jit
-def _forward_add(reach_ptr, out_ptr, tops_ptr, totals_ptr, token_ends_ptr, past_ends_ptr, top_ring, total_ring,
-                 acc_ring, keep_ring, part_ring, batch_size, tokens, keys, program, step, programs, core, block, HEADS,
-                 HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, ADD_HEAD, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO):
-    """add (spec.py:51): vector cores, half of head each"""
+def _forward_add(reach_ptr, out_ptr, rest_ptr, tops_ptr, totals_ptr, token_ends_ptr, past_ends_ptr, top_ring,
+                 total_ring, held_ring, acc_ring, keep_ring, part_ring, tasks, batch_size, tokens, keys, program, step,
+                 programs, core, block, HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, ADD_HEAD, SLOT_BLOCKS, HEAD_BLOCKS,
+                 HEAD_SHARE, IO):
+    """add (spec.py:54): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, _, _, token_at, token_length, _, _, _ = _forward_task(task, token_ends_ptr, tokens, batch_size,
                                                                              past_ends_ptr, keys, reach_ptr,
@@ -270,9 +283,16 @@ def _forward_add(reach_ptr, out_ptr, tops_ptr, totals_ptr, token_ends_ptr, past_
             if block == SLOT_BLOCKS - 1:
                 total_base = total_ring + slot_of_2 * HEAD_BLOCK
                 total = tl.load(total_base + head_local, mask=head_ok, other=0.0)
+                held_base = held_ring + slot_of_2 * HEAD_BLOCK
+                held = tl.load(held_base + head_local, mask=head_ok, other=0.0)
+                mean = acc_next * tl.where(total == 0.0, 0.0, 1.0 / held)[:, None]
                 out_base = out_ptr + token_at * HEADS * HEAD_DIM
-                tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :],
-                         (acc_next * tl.where(total == 0.0, 0.0, 1.0 / total)[:, None]).to(IO),
+                tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :], mean.to(IO),
+                         mask=head_ok[:, None] & dim_ok[None, :])
+                narrow = mean.to(IO)
+                rest_base = rest_ptr + token_at * HEADS * HEAD_DIM
+                tl.store(rest_base + head[:, None] * HEAD_DIM + dim[None, :],
+                         ((mean - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)) * 1024.0).to(IO),
                          mask=head_ok[:, None] & dim_ok[None, :])
                 top_base = top_ring + slot_of_2 * HEAD_BLOCK
                 top = tl.load(top_base + head_local, mask=head_ok, other=0.0)
@@ -283,14 +303,15 @@ def _forward_add(reach_ptr, out_ptr, tops_ptr, totals_ptr, token_ends_ptr, past_
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys"])
-def forward(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, out_ptr, tops_ptr, totals_ptr, token_ends_ptr,
-            past_ends_ptr, rows_ring, ropes_ring, z_ring, top_ring, total_ring, p_ring, acc_ring, keep_ring, part_ring,
-            scale, tasks, batch_size, tokens, keys, q_sequence_stride, q_token_stride, q_rope_sequence_stride,
-            q_rope_token_stride, key_sequence_stride, key_past_stride, key_rope_sequence_stride, key_rope_past_stride,
-            idx_sequence_stride, idx_token_stride, HEADS: tl.constexpr, TOPK: tl.constexpr, HEAD_DIM: tl.constexpr,
-            ROPE_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
-            SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr, SCORES_SLOT: tl.constexpr, SOFTMAX_HEAD: tl.constexpr,
-            MIX_DIM: tl.constexpr, MIX_SLOT: tl.constexpr, ADD_HEAD: tl.constexpr, VECTOR_CORES: tl.constexpr):
+def forward(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, out_ptr, rest_ptr, tops_ptr, totals_ptr,
+            token_ends_ptr, past_ends_ptr, rows_ring, ropes_ring, z_ring, top_ring, total_ring, held_ring, p_ring,
+            acc_ring, keep_ring, part_ring, scale, tasks, batch_size, tokens, keys, q_sequence_stride, q_token_stride,
+            q_rope_sequence_stride, q_rope_token_stride, key_sequence_stride, key_past_stride, key_rope_sequence_stride,
+            key_rope_past_stride, idx_sequence_stride, idx_token_stride, HEADS: tl.constexpr, TOPK: tl.constexpr,
+            HEAD_DIM: tl.constexpr, ROPE_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr,
+            HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr, SCORES_SLOT: tl.constexpr,
+            SOFTMAX_HEAD: tl.constexpr, MIX_DIM: tl.constexpr, MIX_SLOT: tl.constexpr, ADD_HEAD: tl.constexpr,
+            VECTOR_CORES: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
@@ -331,9 +352,9 @@ def forward(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, out_pt
                 block = step % SLOT_BLOCKS
                 al.sync_block_wait("cube", "vector", 1)  # z ready
                 _forward_softmax(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, z_ring, top_ring, total_ring,
-                                 p_ring, keep_ring, scale, batch_size, tokens, keys, idx_sequence_stride,
-                                 idx_token_stride, program, step, programs, block, core, HEADS, TOPK, HEAD_BLOCK,
-                                 SLOT_BLOCK, SOFTMAX_HEAD, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO)
+                                 held_ring, p_ring, keep_ring, scale, tasks, batch_size, tokens, keys,
+                                 idx_sequence_stride, idx_token_stride, program, step, programs, block, core, HEADS,
+                                 TOPK, HEAD_BLOCK, SLOT_BLOCK, SOFTMAX_HEAD, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO)
                 al.sync_block_set("vector", "cube", 2)  # p ready
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 4)  # z free
@@ -351,10 +372,10 @@ def forward(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, out_pt
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
                 al.sync_block_wait("cube", "vector", 3)  # part ready
-                _forward_add(reach_ptr, out_ptr, tops_ptr, totals_ptr, token_ends_ptr, past_ends_ptr, top_ring,
-                             total_ring, acc_ring, keep_ring, part_ring, batch_size, tokens, keys, program, step,
-                             programs, core, block, HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, ADD_HEAD, SLOT_BLOCKS,
-                             HEAD_BLOCKS, HEAD_SHARE, IO)
+                _forward_add(reach_ptr, out_ptr, rest_ptr, tops_ptr, totals_ptr, token_ends_ptr, past_ends_ptr,
+                             top_ring, total_ring, held_ring, acc_ring, keep_ring, part_ring, tasks, batch_size, tokens,
+                             keys, program, step, programs, core, block, HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK,
+                             ADD_HEAD, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO)
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 5)  # part free
             # A core with no work is held back by nothing else, and a flag can count only to 15.
@@ -390,7 +411,7 @@ def _all_gradients_gather(key_ptr, key_rope_ptr, idx_ptr, reach_ptr, token_ends_
                           key_rope_sequence_stride, key_rope_past_stride, idx_sequence_stride, idx_token_stride,
                           program, step, programs, block, core, TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK,
                           HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO):
-    """gather (spec.py:34): vector cores, half of slot each"""
+    """gather (spec.py:37): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
     token, _, token_row, token_begin, _, token_length, past_row, past_begin, past_end = _all_gradients_task(
         first_task, task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED, HEAD_BLOCKS,
@@ -457,7 +478,7 @@ def _all_gradients_scores(q_ptr, q_rope_ptr, reach_ptr, dout_ptr, token_ends_ptr
                           q_rope_sequence_stride, q_rope_token_stride, dout_sequence_stride, dout_token_stride, program,
                           step, programs, block, HEADS, TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK,
                           SLOT_BLOCK, SCORES_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS):
-    """scores (spec.py:124): cube"""
+    """scores (spec.py:154): cube"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, token_row, token_begin, _, token_length, _, _, _ = _all_gradients_task(
         first_task, task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED, HEAD_BLOCKS,
@@ -504,11 +525,12 @@ def _all_gradients_scores(q_ptr, q_rope_ptr, reach_ptr, dout_ptr, token_ends_ptr
 
 
 @triton.jit
-def _all_gradients_weights(idx_ptr, reach_ptr, lse_ptr, delta_ptr, token_ends_ptr, past_ends_ptr, z_ring, dp_ring,
+def _all_gradients_weights(idx_ptr, reach_ptr, terms_ptr, lift_ptr, token_ends_ptr, past_ends_ptr, z_ring, dp_ring,
                            ds_ring, p_ring, scale, tasks, first_task, batch_size, tokens, keys, idx_sequence_stride,
-                           idx_token_stride, program, step, programs, block, excess_own, core, HEADS, TOPK, HEAD_BLOCK,
-                           SLOT_BLOCK, WEIGHTS_SLOT, ORDERED, ATOMIC_SHARE, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO):
-    """weights (spec.py:126): vector cores, half of slot each"""
+                           idx_token_stride, program, step, programs, block, excess_own, core, HEADS, TOPK, HAS_LIFT,
+                           HEAD_BLOCK, SLOT_BLOCK, WEIGHTS_SLOT, ORDERED, ATOMIC_SHARE, SLOT_BLOCKS, HEAD_BLOCKS,
+                           TERM_SIZE, SLOT_SHARE, IO):
+    """weights (spec.py:156): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, token_row, token_begin, token_at, token_length, _, _, past_end = _all_gradients_task(
         first_task, task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED, HEAD_BLOCKS,
@@ -522,11 +544,11 @@ def _all_gradients_weights(idx_ptr, reach_ptr, lse_ptr, delta_ptr, token_ends_pt
         idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
         slot_of_1 = tl.cast(program, tl.int64)
         z_base = z_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
-        lse_base = lse_ptr + token_at * HEADS
-        lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
+        terms_base = terms_ptr + token_at * TERM_SIZE * HEADS
+        terms_top = tl.load(terms_base + head, mask=head_ok, other=0.0)
+        terms_log_total = tl.load(terms_base + HEADS + head, mask=head_ok, other=0.0)
         dp_base = dp_ring + slot_of_1 * SLOT_BLOCK * HEAD_BLOCK
-        delta_base = delta_ptr + token_at * HEADS
-        delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
+        terms_delta = tl.load(terms_base + 2 * HEADS + head, mask=head_ok, other=0.0)
         slot_of_3 = tl.cast(program * 3 + step % 3, tl.int64)
         ds_base = ds_ring + slot_of_3 * SLOT_BLOCK * HEAD_BLOCK
         slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
@@ -536,23 +558,37 @@ def _all_gradients_weights(idx_ptr, reach_ptr, lse_ptr, delta_ptr, token_ends_pt
             slot_local = core * SLOT_SHARE + slot_tile + tl.arange(0, WEIGHTS_SLOT)
             slot = slot_start + slot_local
             slot_ok = inside(slot, TOPK, SLOT_BLOCK)
+            slot_real = inside(slot.to(tl.float32), TOPK, SLOT_BLOCK)
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             idx_f32 = idx.to(tl.float32)
             live = (idx_f32 >= 0) & (idx_f32 < past_end)
             z = tl.load(z_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
                         mask=slot_ok[:, None] & head_ok[None, :], other=0.0)
-            p = tl.exp(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")))
+            weights = tl.exp(tl.where(live[:, None], z * scale - terms_top[None, :] - terms_log_total[None, :],
+                                      float("-inf")))
+            if HAS_LIFT:
+                lift_base = lift_ptr + token_at
+                lift = tl.load(lift_base)
+                p = weights * lift
+            else:
+                p = weights
             dp = tl.load(dp_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
                          mask=slot_ok[:, None] & head_ok[None, :], other=0.0)
-            ds = tl.where(live[:, None], p * (dp - delta[None, :]) * scale, 0.0)
+            ds = tl.where(live[:, None], p * (dp - terms_delta[None, :]) * scale, 0.0)
             tl.store(ds_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :], ds.to(IO),
                      mask=slot_ok[:, None] & head_ok[None, :])
             tl.store(p_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :], p.to(IO),
                      mask=slot_ok[:, None] & head_ok[None, :])
-            narrow = ds.to(IO)
-            tl.atomic_add(excess_base + head,
-                          tl.sum(tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32), axis=0)
-                          * ATOMIC_SHARE,
+            if HAS_LIFT:
+                narrow = ds.to(IO)
+                lift_base = lift_ptr + token_at
+                lift = tl.load(lift_base)
+                chosen = (tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+                          * (tl.where(head.to(tl.float32) >= 0, 1.0, 0.0) / lift)[None, :])
+            else:
+                narrow = ds.to(IO)
+                chosen = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+            tl.atomic_add(excess_base + head, tl.sum(tl.where(slot_real[:, None], chosen, 0.0), axis=0) * ATOMIC_SHARE,
                           mask=head_ok)
 
 
@@ -562,7 +598,7 @@ def _all_gradients_keys(q_ptr, q_rope_ptr, reach_ptr, dout_ptr, token_ends_ptr, 
                         q_token_stride, q_rope_sequence_stride, q_rope_token_stride, dout_sequence_stride,
                         dout_token_stride, program, step, programs, block, HEADS, TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK,
                         ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, KEYS_DIM, KEYS_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS):
-    """keys (spec.py:134): cube"""
+    """keys (spec.py:165): cube"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, token_row, token_begin, _, token_length, _, _, _ = _all_gradients_task(
         first_task, task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED, HEAD_BLOCKS,
@@ -621,7 +657,7 @@ def _all_gradients_queries(reach_ptr, token_ends_ptr, past_ends_ptr, rows_ring, 
                            rope_part_ring, first_task, batch_size, tokens, keys, program, step, programs, block, HEADS,
                            TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, QUERIES_DIM,
                            QUERIES_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS):
-    """queries (spec.py:159): cube"""
+    """queries (spec.py:190): cube"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, _, _, _, token_length, _, _, _ = _all_gradients_task(first_task, task, token_ends_ptr, tokens,
                                                                             batch_size, past_ends_ptr, keys, reach_ptr,
@@ -670,14 +706,14 @@ def _all_gradients_queries(reach_ptr, token_ends_ptr, past_ends_ptr, rows_ring, 
 
 
 @triton.jit
-def _all_gradients_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, token_ends_ptr, past_ends_ptr, dkey_places_ptr,
-                           dkey_rope_places_ptr, drows_ring, dropes_ring, first_task, log_steps, batch_size, tokens,
-                           keys, idx_sequence_stride, idx_token_stride, program, step, programs, block, core, TOPK,
-                           HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCATTER_SLOT, ORDERED,
-                           ATOMIC_SHARE, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE):
-    """scatter (spec.py:141): vector cores, half of slot each"""
+def _all_gradients_scatter(idx_ptr, reach_ptr, lift_ptr, dkey_ptr, dkey_rope_ptr, token_ends_ptr, past_ends_ptr,
+                           dkey_places_ptr, dkey_rope_places_ptr, drows_ring, dropes_ring, first_task, log_steps,
+                           batch_size, tokens, keys, idx_sequence_stride, idx_token_stride, program, step, programs,
+                           block, core, TOPK, HEAD_DIM, ROPE_DIM, HAS_LIFT, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK,
+                           SLOT_BLOCK, SCATTER_SLOT, ORDERED, ATOMIC_SHARE, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE):
+    """scatter (spec.py:172): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
-    token, _, token_row, token_begin, _, token_length, past_row, past_begin, past_end = _all_gradients_task(
+    token, _, token_row, token_begin, token_at, token_length, past_row, past_begin, past_end = _all_gradients_task(
         first_task, task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED, HEAD_BLOCKS,
         HEAD_BLOCK
     )
@@ -696,7 +732,13 @@ def _all_gradients_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, token_en
             slot_ok = inside(slot, TOPK, SLOT_BLOCK)
             drows = tl.load(drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
                             mask=slot_ok[:, None] & dim_ok[None, :], other=0.0)
-            addend = drows * ATOMIC_SHARE
+            if HAS_LIFT:
+                lift_base = lift_ptr + token_at
+                lift = tl.load(lift_base)
+                chosen = drows * (tl.where(dim.to(tl.float32) >= 0, 1.0, 0.0) / lift)[None, :]
+            else:
+                chosen = drows
+            addend = chosen * ATOMIC_SHARE
             if ORDERED:
                 entry = (tl.cast(task * (log_steps + 1) + tl.minimum(block, log_steps), tl.int64) * SLOT_BLOCK
                          + core * SLOT_SHARE + slot_tile)
@@ -724,7 +766,13 @@ def _all_gradients_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, token_en
                                   mask=dim[None, :] < tl.where(named, HEAD_DIM, 0))
             dropes = tl.load(dropes_base + slot_local[:, None] * ROPE_BLOCK + rope[None, :],
                              mask=slot_ok[:, None] & rope_ok[None, :], other=0.0)
-            addend = dropes * ATOMIC_SHARE
+            if HAS_LIFT:
+                lift_base = lift_ptr + token_at
+                lift = tl.load(lift_base)
+                chosen_2 = dropes * (tl.where(rope.to(tl.float32) >= 0, 1.0, 0.0) / lift)[None, :]
+            else:
+                chosen_2 = dropes
+            addend = chosen_2 * ATOMIC_SHARE
             if ORDERED:
                 entry = (tl.cast(task * (log_steps + 1) + tl.minimum(block, log_steps), tl.int64) * SLOT_BLOCK
                          + core * SLOT_SHARE + slot_tile)
@@ -754,11 +802,11 @@ def _all_gradients_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, token_en
 
 
 @triton.jit
-def _all_gradients_add(reach_ptr, dq_ptr, dq_rope_ptr, token_ends_ptr, past_ends_ptr, acc_ring, part_ring,
+def _all_gradients_add(reach_ptr, lift_ptr, dq_ptr, dq_rope_ptr, token_ends_ptr, past_ends_ptr, acc_ring, part_ring,
                        rope_acc_ring, rope_part_ring, first_task, batch_size, tokens, keys, program, step, programs,
-                       core, block, HEADS, HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, ADD_HEAD, ORDERED,
-                       SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO):
-    """add (spec.py:162): vector cores, half of head each"""
+                       core, block, HEADS, HEAD_DIM, ROPE_DIM, HAS_LIFT, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, ADD_HEAD,
+                       ORDERED, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO):
+    """add (spec.py:193): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, _, _, token_at, token_length, _, _, _ = _all_gradients_task(
         first_task, task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED, HEAD_BLOCKS,
@@ -804,16 +852,28 @@ def _all_gradients_add(reach_ptr, dq_ptr, dq_rope_ptr, token_ends_ptr, past_ends
                 tl.store(rope_acc_base + head_local[:, None] * ROPE_BLOCK + rope[None, :], rope_acc_next,
                          mask=head_ok[:, None] & rope_ok[None, :])
             if block == SLOT_BLOCKS - 1:
+                if HAS_LIFT:
+                    lift_base = lift_ptr + token_at
+                    lift = tl.load(lift_base)
+                    chosen = acc_next * (tl.where(dim.to(tl.float32) >= 0, 1.0, 0.0) / lift)[None, :]
+                else:
+                    chosen = acc_next
                 dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
-                tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], acc_next.to(IO),
+                tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], chosen.to(IO),
                          mask=head_ok[:, None] & dim_ok[None, :])
+                if HAS_LIFT:
+                    lift_base = lift_ptr + token_at
+                    lift = tl.load(lift_base)
+                    chosen_2 = rope_acc_next * (tl.where(rope.to(tl.float32) >= 0, 1.0, 0.0) / lift)[None, :]
+                else:
+                    chosen_2 = rope_acc_next
                 dq_rope_base = dq_rope_ptr + token_at * HEADS * ROPE_DIM
-                tl.store(dq_rope_base + head[:, None] * ROPE_DIM + rope[None, :], rope_acc_next.to(IO),
+                tl.store(dq_rope_base + head[:, None] * ROPE_DIM + rope[None, :], chosen_2.to(IO),
                          mask=head_ok[:, None] & rope_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "first_task", "log_steps", "batch_size", "tokens", "keys"])
-def all_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, dout_ptr, lse_ptr, delta_ptr, dq_ptr,
+def all_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, dout_ptr, terms_ptr, lift_ptr, dq_ptr,
                   dq_rope_ptr, excess_ptr, dkey_ptr, dkey_rope_ptr, token_ends_ptr, past_ends_ptr, copies_ptr,
                   dkey_places_ptr, dkey_rope_places_ptr, rows_ring, ropes_ring, z_ring, dp_ring, ds_ring, p_ring,
                   drows_ring, dropes_ring, acc_ring, part_ring, rope_acc_ring, rope_part_ring, scale, tasks, first_task,
@@ -821,12 +881,14 @@ def all_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
                   q_rope_token_stride, key_sequence_stride, key_past_stride, key_rope_sequence_stride,
                   key_rope_past_stride, idx_sequence_stride, idx_token_stride, dout_sequence_stride, dout_token_stride,
                   HEADS: tl.constexpr, TOPK: tl.constexpr, HEAD_DIM: tl.constexpr, ROPE_DIM: tl.constexpr,
-                  DIM_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr,
-                  GATHER_SLOT: tl.constexpr, SCORES_SLOT: tl.constexpr, WEIGHTS_SLOT: tl.constexpr,
-                  KEYS_DIM: tl.constexpr, KEYS_SLOT: tl.constexpr, QUERIES_DIM: tl.constexpr,
-                  QUERIES_SLOT: tl.constexpr, SCATTER_SLOT: tl.constexpr, ADD_HEAD: tl.constexpr, ORDERED: tl.constexpr,
-                  VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
+                  HAS_LIFT: tl.constexpr, DIM_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+                  SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr, SCORES_SLOT: tl.constexpr,
+                  WEIGHTS_SLOT: tl.constexpr, KEYS_DIM: tl.constexpr, KEYS_SLOT: tl.constexpr,
+                  QUERIES_DIM: tl.constexpr, QUERIES_SLOT: tl.constexpr, SCATTER_SLOT: tl.constexpr,
+                  ADD_HEAD: tl.constexpr, ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr,
+                  ATOMIC_SHARE: tl.constexpr):
     """In one pass, so that each key is gathered once."""
+    TERM_SIZE: tl.constexpr = 3
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
@@ -871,11 +933,11 @@ def all_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
                 al.sync_block_wait("cube", "vector", 1)  # z, dp ready
-                _all_gradients_weights(idx_ptr, reach_ptr, lse_ptr, delta_ptr, token_ends_ptr, past_ends_ptr, z_ring,
+                _all_gradients_weights(idx_ptr, reach_ptr, terms_ptr, lift_ptr, token_ends_ptr, past_ends_ptr, z_ring,
                                        dp_ring, ds_ring, p_ring, scale, tasks, first_task, batch_size, tokens, keys,
                                        idx_sequence_stride, idx_token_stride, program, step, programs, block,
-                                       excess_own, core, HEADS, TOPK, HEAD_BLOCK, SLOT_BLOCK, WEIGHTS_SLOT, ORDERED,
-                                       ATOMIC_SHARE, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO)
+                                       excess_own, core, HEADS, TOPK, HAS_LIFT, HEAD_BLOCK, SLOT_BLOCK, WEIGHTS_SLOT,
+                                       ORDERED, ATOMIC_SHARE, SLOT_BLOCKS, HEAD_BLOCKS, TERM_SIZE, SLOT_SHARE, IO)
                 al.sync_block_set("vector", "cube", 2)  # ds, p ready
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 5)  # z, dp free
@@ -907,22 +969,22 @@ def all_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
                 al.sync_block_wait("cube", "vector", 3)  # drows, dropes ready
-                _all_gradients_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, token_ends_ptr, past_ends_ptr,
-                                       dkey_places_ptr, dkey_rope_places_ptr, drows_ring, dropes_ring, first_task,
-                                       log_steps, batch_size, tokens, keys, idx_sequence_stride, idx_token_stride,
-                                       program, step, programs, block, core, TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK,
-                                       ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCATTER_SLOT, ORDERED, ATOMIC_SHARE,
-                                       SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE)
+                _all_gradients_scatter(idx_ptr, reach_ptr, lift_ptr, dkey_ptr, dkey_rope_ptr, token_ends_ptr,
+                                       past_ends_ptr, dkey_places_ptr, dkey_rope_places_ptr, drows_ring, dropes_ring,
+                                       first_task, log_steps, batch_size, tokens, keys, idx_sequence_stride,
+                                       idx_token_stride, program, step, programs, block, core, TOPK, HEAD_DIM, ROPE_DIM,
+                                       HAS_LIFT, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCATTER_SLOT, ORDERED,
+                                       ATOMIC_SHARE, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE)
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 6)  # drows, dropes free
             step = tick - 2
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
                 al.sync_block_wait("cube", "vector", 4)  # part, rope_part ready
-                _all_gradients_add(reach_ptr, dq_ptr, dq_rope_ptr, token_ends_ptr, past_ends_ptr, acc_ring, part_ring,
-                                   rope_acc_ring, rope_part_ring, first_task, batch_size, tokens, keys, program, step,
-                                   programs, core, block, HEADS, HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK,
-                                   ADD_HEAD, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO)
+                _all_gradients_add(reach_ptr, lift_ptr, dq_ptr, dq_rope_ptr, token_ends_ptr, past_ends_ptr, acc_ring,
+                                   part_ring, rope_acc_ring, rope_part_ring, first_task, batch_size, tokens, keys,
+                                   program, step, programs, core, block, HEADS, HEAD_DIM, ROPE_DIM, HAS_LIFT, DIM_BLOCK,
+                                   ROPE_BLOCK, HEAD_BLOCK, ADD_HEAD, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO)
                 if step + 1 < steps:
                     al.sync_block_set("vector", "cube", 7)  # part, rope_part free
             # A core with no work is held back by nothing else, and a flag can count only to 15.
@@ -952,7 +1014,7 @@ def to_io_sequence_past_dim(x_ptr, y_ptr, past_ends_ptr, tasks, batch_size, keys
             x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                         mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
             y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * HEAD_DIM
-            # round (spec.py:289)
+            # round (spec.py:327)
             tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                      mask=past_ok[:, None] & dim_ok[None, :])
 
@@ -979,7 +1041,7 @@ def to_io_sequence_past_rope(x_ptr, y_ptr, past_ends_ptr, tasks, batch_size, key
             x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :],
                         mask=past_ok[:, None] & rope_ok[None, :], other=0.0)
             y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * ROPE_DIM
-            # round (spec.py:315)
+            # round (spec.py:354)
             tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :], x.to(IO),
                      mask=past_ok[:, None] & rope_ok[None, :])
 
@@ -1020,7 +1082,7 @@ def find_reach(used_q_ptr, used_keys_ptr, reach_ptr, token_ends_ptr, past_ends_p
                     keys_2 = tl.cast(past_length, tl.int64)
                 chosen = keys_2
             reach_base = reach_ptr + token_at
-            # masks (spec.py:27)
+            # masks (spec.py:30)
             tl.store(reach_base, tl.cast(tl.where(token < queries, chosen, 0), tl.int32))
 
 
@@ -1052,7 +1114,7 @@ def _forward_apart_gather(key_ptr, key_rope_ptr, value_ptr, idx_ptr, reach_ptr, 
                           value_past_stride, idx_sequence_stride, idx_token_stride, program, step, programs, block,
                           core, TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT,
                           SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO):
-    """gather (spec.py:34): vector cores, half of slot each"""
+    """gather (spec.py:37): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
     token, _, token_row, token_begin, _, token_length, past_row, past_begin, past_end = _forward_apart_task(
         task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK
@@ -1136,7 +1198,7 @@ def _forward_apart_scores(q_ptr, q_rope_ptr, reach_ptr, token_ends_ptr, past_end
                           batch_size, tokens, keys, q_sequence_stride, q_token_stride, q_rope_sequence_stride,
                           q_rope_token_stride, program, step, programs, block, HEADS, TOPK, HEAD_DIM, ROPE_DIM,
                           DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCORES_SLOT, SLOT_BLOCKS, HEAD_BLOCKS):
-    """scores (spec.py:42): cube"""
+    """scores (spec.py:45): cube"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, token_row, token_begin, _, token_length, _, _, _ = _forward_apart_task(
         task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK
@@ -1174,11 +1236,11 @@ def _forward_apart_scores(q_ptr, q_rope_ptr, reach_ptr, token_ends_ptr, past_end
 
 
 @triton.jit
-def _forward_apart_softmax(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, z_ring, top_ring, total_ring, p_ring,
-                           keep_ring, scale, batch_size, tokens, keys, idx_sequence_stride, idx_token_stride, program,
-                           step, programs, block, core, HEADS, TOPK, HEAD_BLOCK, SLOT_BLOCK, SOFTMAX_HEAD, SLOT_BLOCKS,
-                           HEAD_BLOCKS, HEAD_SHARE, IO):
-    """softmax (spec.py:44): vector cores, half of head each"""
+def _forward_apart_softmax(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, z_ring, top_ring, total_ring, held_ring,
+                           p_ring, keep_ring, scale, tasks, batch_size, tokens, keys, idx_sequence_stride,
+                           idx_token_stride, program, step, programs, block, core, HEADS, TOPK, HEAD_BLOCK, SLOT_BLOCK,
+                           SOFTMAX_HEAD, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO):
+    """softmax (spec.py:47): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, token_row, token_begin, _, token_length, _, _, past_end = _forward_apart_task(
         task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK
@@ -1200,6 +1262,8 @@ def _forward_apart_softmax(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, z_
         top_base = top_ring + slot_of_2 * HEAD_BLOCK
         total_previous = total_ring + previous_slot_of_2 * HEAD_BLOCK
         total_base = total_ring + slot_of_2 * HEAD_BLOCK
+        held_previous = held_ring + previous_slot_of_2 * HEAD_BLOCK
+        held_base = held_ring + slot_of_2 * HEAD_BLOCK
         p_base = p_ring + slot_of_2 * HEAD_BLOCK * SLOT_BLOCK
         keep_base = keep_ring + slot_of_2 * HEAD_BLOCK
         for head_tile in range(0, HEAD_SHARE, SOFTMAX_HEAD):
@@ -1223,6 +1287,16 @@ def _forward_apart_softmax(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, z_
             p = tl.exp(logits - peak[:, None])
             total_next = total * keep + tl.sum(tl.where(slot_real[None, :], p, 0.0), axis=1)
             tl.store(total_base + head_local, total_next, mask=head_ok)
+            if block == 0:
+                held = tl.zeros([SOFTMAX_HEAD], tl.float32)
+            else:
+                held = tl.load(held_previous + head_local, mask=head_ok, other=0.0)
+            narrow = p.to(IO)
+            held_next = (held * keep
+                         + tl.sum(tl.where(slot_real[None, :],
+                                           tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32), 0.0),
+                                  axis=1))
+            tl.store(held_base + head_local, held_next, mask=head_ok)
             tl.store(p_base + head_local[:, None] * SLOT_BLOCK + slot_local[None, :], p.to(IO),
                      mask=head_ok[:, None] & slot_ok[None, :])
             tl.store(keep_base + head_local, keep, mask=head_ok)
@@ -1232,7 +1306,7 @@ def _forward_apart_softmax(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, z_
 def _forward_apart_mix(reach_ptr, token_ends_ptr, past_ends_ptr, p_ring, values_ring, part_ring, batch_size, tokens,
                        keys, program, step, programs, block, HEADS, TOPK, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
                        MIX_DIM, MIX_SLOT, SLOT_BLOCKS, HEAD_BLOCKS):
-    """mix (spec.py:49): cube"""
+    """mix (spec.py:52): cube"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, _, _, _, token_length, _, _, _ = _forward_apart_task(task, token_ends_ptr, tokens, batch_size,
                                                                             past_ends_ptr, keys, reach_ptr, HEAD_BLOCKS,
@@ -1264,10 +1338,11 @@ def _forward_apart_mix(reach_ptr, token_ends_ptr, past_ends_ptr, p_ring, values_
 
 
 @triton.jit
-def _forward_apart_add(reach_ptr, out_ptr, tops_ptr, totals_ptr, token_ends_ptr, past_ends_ptr, top_ring, total_ring,
-                       acc_ring, keep_ring, part_ring, batch_size, tokens, keys, program, step, programs, core, block,
-                       HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, ADD_HEAD, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO):
-    """add (spec.py:51): vector cores, half of head each"""
+def _forward_apart_add(reach_ptr, out_ptr, rest_ptr, tops_ptr, totals_ptr, token_ends_ptr, past_ends_ptr, top_ring,
+                       total_ring, held_ring, acc_ring, keep_ring, part_ring, tasks, batch_size, tokens, keys, program,
+                       step, programs, core, block, HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, ADD_HEAD, SLOT_BLOCKS,
+                       HEAD_BLOCKS, HEAD_SHARE, IO):
+    """add (spec.py:54): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     token, head_start, _, _, token_at, token_length, _, _, _ = _forward_apart_task(
         task, token_ends_ptr, tokens, batch_size, past_ends_ptr, keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK
@@ -1300,9 +1375,16 @@ def _forward_apart_add(reach_ptr, out_ptr, tops_ptr, totals_ptr, token_ends_ptr,
             if block == SLOT_BLOCKS - 1:
                 total_base = total_ring + slot_of_2 * HEAD_BLOCK
                 total = tl.load(total_base + head_local, mask=head_ok, other=0.0)
+                held_base = held_ring + slot_of_2 * HEAD_BLOCK
+                held = tl.load(held_base + head_local, mask=head_ok, other=0.0)
+                mean = acc_next * tl.where(total == 0.0, 0.0, 1.0 / held)[:, None]
                 out_base = out_ptr + token_at * HEADS * HEAD_DIM
-                tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :],
-                         (acc_next * tl.where(total == 0.0, 0.0, 1.0 / total)[:, None]).to(IO),
+                tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :], mean.to(IO),
+                         mask=head_ok[:, None] & dim_ok[None, :])
+                narrow = mean.to(IO)
+                rest_base = rest_ptr + token_at * HEADS * HEAD_DIM
+                tl.store(rest_base + head[:, None] * HEAD_DIM + dim[None, :],
+                         ((mean - tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)) * 1024.0).to(IO),
                          mask=head_ok[:, None] & dim_ok[None, :])
                 top_base = top_ring + slot_of_2 * HEAD_BLOCK
                 top = tl.load(top_base + head_local, mask=head_ok, other=0.0)
@@ -1313,16 +1395,16 @@ def _forward_apart_add(reach_ptr, out_ptr, tops_ptr, totals_ptr, token_ends_ptr,
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys"])
-def forward_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, reach_ptr, out_ptr, tops_ptr,
+def forward_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, reach_ptr, out_ptr, rest_ptr, tops_ptr,
                   totals_ptr, token_ends_ptr, past_ends_ptr, rows_ring, ropes_ring, z_ring, top_ring, total_ring,
-                  p_ring, values_ring, acc_ring, keep_ring, part_ring, scale, tasks, batch_size, tokens, keys,
-                  q_sequence_stride, q_token_stride, q_rope_sequence_stride, q_rope_token_stride, key_sequence_stride,
-                  key_past_stride, key_rope_sequence_stride, key_rope_past_stride, value_sequence_stride,
-                  value_past_stride, idx_sequence_stride, idx_token_stride, HEADS: tl.constexpr, TOPK: tl.constexpr,
-                  HEAD_DIM: tl.constexpr, ROPE_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr,
-                  HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr,
-                  SCORES_SLOT: tl.constexpr, SOFTMAX_HEAD: tl.constexpr, MIX_DIM: tl.constexpr, MIX_SLOT: tl.constexpr,
-                  ADD_HEAD: tl.constexpr, VECTOR_CORES: tl.constexpr):
+                  held_ring, p_ring, values_ring, acc_ring, keep_ring, part_ring, scale, tasks, batch_size, tokens,
+                  keys, q_sequence_stride, q_token_stride, q_rope_sequence_stride, q_rope_token_stride,
+                  key_sequence_stride, key_past_stride, key_rope_sequence_stride, key_rope_past_stride,
+                  value_sequence_stride, value_past_stride, idx_sequence_stride, idx_token_stride, HEADS: tl.constexpr,
+                  TOPK: tl.constexpr, HEAD_DIM: tl.constexpr, ROPE_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                  ROPE_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr,
+                  GATHER_SLOT: tl.constexpr, SCORES_SLOT: tl.constexpr, SOFTMAX_HEAD: tl.constexpr,
+                  MIX_DIM: tl.constexpr, MIX_SLOT: tl.constexpr, ADD_HEAD: tl.constexpr, VECTOR_CORES: tl.constexpr):
     """The same, where the values are not the keys."""
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
@@ -1366,9 +1448,10 @@ def forward_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, 
                 block = step % SLOT_BLOCKS
                 al.sync_block_wait("cube", "vector", 1)  # z ready
                 _forward_apart_softmax(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, z_ring, top_ring, total_ring,
-                                       p_ring, keep_ring, scale, batch_size, tokens, keys, idx_sequence_stride,
-                                       idx_token_stride, program, step, programs, block, core, HEADS, TOPK, HEAD_BLOCK,
-                                       SLOT_BLOCK, SOFTMAX_HEAD, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO)
+                                       held_ring, p_ring, keep_ring, scale, tasks, batch_size, tokens, keys,
+                                       idx_sequence_stride, idx_token_stride, program, step, programs, block, core,
+                                       HEADS, TOPK, HEAD_BLOCK, SLOT_BLOCK, SOFTMAX_HEAD, SLOT_BLOCKS, HEAD_BLOCKS,
+                                       HEAD_SHARE, IO)
                 al.sync_block_set("vector", "cube", 2)  # p ready
             step = tick - 1
             if (step >= 0) & (step < steps):
@@ -1384,20 +1467,21 @@ def forward_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, 
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
                 al.sync_block_wait("cube", "vector", 3)  # part ready
-                _forward_apart_add(reach_ptr, out_ptr, tops_ptr, totals_ptr, token_ends_ptr, past_ends_ptr, top_ring,
-                                   total_ring, acc_ring, keep_ring, part_ring, batch_size, tokens, keys, program, step,
-                                   programs, core, block, HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, ADD_HEAD, SLOT_BLOCKS,
-                                   HEAD_BLOCKS, HEAD_SHARE, IO)
+                _forward_apart_add(reach_ptr, out_ptr, rest_ptr, tops_ptr, totals_ptr, token_ends_ptr, past_ends_ptr,
+                                   top_ring, total_ring, held_ring, acc_ring, keep_ring, part_ring, tasks, batch_size,
+                                   tokens, keys, program, step, programs, core, block, HEADS, HEAD_DIM, DIM_BLOCK,
+                                   HEAD_BLOCK, ADD_HEAD, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO)
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
                 tl.debug_barrier()
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])
-def row_terms(out_ptr, dout_ptr, tops_ptr, totals_ptr, lse_ptr, delta_ptr, token_ends_ptr, tasks, batch_size, tokens,
+def row_terms(out_ptr, rest_ptr, dout_ptr, tops_ptr, totals_ptr, terms_ptr, token_ends_ptr, tasks, batch_size, tokens,
               out_sequence_stride, out_token_stride, dout_sequence_stride, dout_token_stride, tops_sequence_stride,
               tops_token_stride, totals_sequence_stride, totals_token_stride, HEADS: tl.constexpr,
-              HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr):
+              HEAD_DIM: tl.constexpr, HAS_REST: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr):
+    TERM_SIZE: tl.constexpr = 3
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token_number = task // HEAD_BLOCKS
@@ -1413,21 +1497,30 @@ def row_terms(out_ptr, dout_ptr, tops_ptr, totals_ptr, lse_ptr, delta_ptr, token
             head_ok = inside(head, HEADS, HEAD_BLOCK)
             dim = tl.arange(0, DIM_BLOCK)
             dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+            dim_real = inside(dim.to(tl.float32), HEAD_DIM, DIM_BLOCK)
             tops_base = tops_ptr + token_row * tops_sequence_stride + (token_begin + token) * tops_token_stride
             tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
+            terms_base = terms_ptr + token_at * TERM_SIZE * HEADS
+            # terms (spec.py:95)
+            tl.store(terms_base + head, tops, mask=head_ok)
             totals_base = totals_ptr + token_row * totals_sequence_stride + (token_begin + token) * totals_token_stride
             totals = tl.load(totals_base + head, mask=head_ok, other=0.0)
-            lse_base = lse_ptr + token_at * HEADS
-            # terms (spec.py:89)
-            tl.store(lse_base + head, tops + tl.log(tl.where(totals == 0.0, 1.0, totals)), mask=head_ok)
+            tl.store(terms_base + HEADS + head, tl.log(tl.where(totals == 0.0, 1.0, totals)), mask=head_ok)
             out_base = out_ptr + token_row * out_sequence_stride + (token_begin + token) * out_token_stride
             out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                           other=0.0).to(tl.float32)
+            if HAS_REST:
+                rest_base = rest_ptr + token_at * HEADS * HEAD_DIM
+                rest = tl.load(rest_base + head[:, None] * HEAD_DIM + dim[None, :],
+                               mask=head_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+                chosen = out + rest * (1.0 / 1024.0)
+            else:
+                chosen = out
             dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
             dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                            other=0.0).to(tl.float32)
-            delta_base = delta_ptr + token_at * HEADS
-            tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
+            tl.store(terms_base + 2 * HEADS + head, tl.sum(tl.where(dim_real[None, :], chosen * dout, 0.0), axis=1),
+                     mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "keys"])
@@ -1454,13 +1547,13 @@ def common_part(key_ptr, common_ptr, past_ends_ptr, tasks, keys, key_sequence_st
             key_base = key_ptr + past_row * key_sequence_stride + tl.cast(past_begin + past_start, tl.int64) * HEAD_DIM
             key = tl.load(key_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                           mask=past_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-            # range (spec.py:105)
+            # range (spec.py:112)
             least_next = tl.minimum(least, tl.min(tl.where(past_real[:, None], key, float("inf")), axis=0),
                                     tl.PropagateNan.ALL)
             most_next = tl.maximum(most, tl.max(tl.where(past_real[:, None], key, float("-inf")), axis=0),
                                    tl.PropagateNan.ALL)
             least, most = least_next, most_next
-        # finish (spec.py:107)
+        # finish (spec.py:114)
         nearest = tl.maximum(least, 0.0, tl.PropagateNan.ALL) + tl.minimum(most, 0.0, tl.PropagateNan.ALL)
         common_base = common_ptr + sequence * HEAD_DIM
         tl.store(common_base + dim, tl.where(tl.abs(nearest) < float("inf"), nearest, 0.0), mask=dim_ok)
@@ -1490,16 +1583,85 @@ def common_rope(key_rope_ptr, common_ptr, past_ends_ptr, tasks, keys, key_rope_s
                              + tl.cast(past_begin + past_start, tl.int64) * ROPE_DIM)
             key_rope = tl.load(key_rope_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :],
                                mask=past_ok[:, None] & rope_ok[None, :], other=0.0).to(tl.float32)
-            # range (spec.py:115)
+            # range (spec.py:122)
             least_next = tl.minimum(least, tl.min(tl.where(past_real[:, None], key_rope, float("inf")), axis=0),
                                     tl.PropagateNan.ALL)
             most_next = tl.maximum(most, tl.max(tl.where(past_real[:, None], key_rope, float("-inf")), axis=0),
                                    tl.PropagateNan.ALL)
             least, most = least_next, most_next
-        # finish (spec.py:117)
+        # finish (spec.py:124)
         nearest = tl.maximum(least, 0.0, tl.PropagateNan.ALL) + tl.minimum(most, 0.0, tl.PropagateNan.ALL)
         common_base = common_ptr + sequence * ROPE_DIM
         tl.store(common_base + rope, tl.where(tl.abs(nearest) < float("inf"), nearest, 0.0), mask=rope_ok)
+
+
+@triton.jit(do_not_specialize=["tasks", "keys"])
+def find_peaks(values_ptr, peaks_ptr, past_ends_ptr, tasks, keys, values_sequence_stride, HEAD_DIM: tl.constexpr,
+               DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
+    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        sequence = tl.cast(task // DIM_BLOCKS, tl.int64)
+        dim_start = task % DIM_BLOCKS * DIM_BLOCK
+        past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
+        past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
+        past_length = sequence_length(past_ends_ptr, 0, keys, sequence)
+        past_blocks = tl.cdiv(past_length, PAST_BLOCK)
+        dim = dim_start + tl.arange(0, DIM_BLOCK)
+        dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+        most = tl.zeros([DIM_BLOCK], tl.float32)
+        for step in range(past_blocks):
+            past_start = step * PAST_BLOCK
+            past = past_start + tl.arange(0, PAST_BLOCK)
+            past_ok = past < past_length
+            past_real = tl.arange(0, PAST_BLOCK).to(tl.float32) < past_length - past_start
+            values_base = (values_ptr + past_row * values_sequence_stride
+                           + tl.cast(past_begin + past_start, tl.int64) * HEAD_DIM)
+            values = tl.load(values_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                             mask=past_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+            # range (spec.py:132)
+            most_next = tl.maximum(most,
+                                   tl.max(tl.where(past_real[:, None],
+                                                   tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0),
+                                                   float("-inf")),
+                                          axis=0),
+                                   tl.PropagateNan.ALL)
+            most = most_next
+        peaks_base = peaks_ptr + sequence * HEAD_DIM
+        # finish (spec.py:134)
+        tl.store(peaks_base + dim, most, mask=dim_ok)
+
+
+@triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])
+def find_lifts(dout_ptr, peaks_ptr, lift_ptr, token_ends_ptr, scale, tasks, batch_size, tokens, dout_sequence_stride,
+               dout_token_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+               DIM_TILE: tl.constexpr):
+    """A factor that takes a query's weights or its scores' gradients to the top of f16's range."""
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
+        token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, task, 1), tl.int64)
+        token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+        token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+        token_at = token_row * tokens + token_begin + token
+        token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+        if in_sequence(token_ends_ptr, token, token_length):
+            head = tl.arange(0, HEAD_BLOCK)
+            head_ok = inside(head, HEADS, HEAD_BLOCK)
+            head_real = inside(head.to(tl.float32), HEADS, HEAD_BLOCK)
+            # bound (spec.py:141)
+            sum_dim = tl.zeros([HEAD_BLOCK], tl.float32)
+            dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
+            peaks_base = peaks_ptr + sequence * HEAD_DIM
+            for dim_tile in range(0, HEAD_DIM, DIM_TILE):
+                dim = dim_tile + tl.arange(0, DIM_TILE)
+                dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
+                dim_real = inside(dim.to(tl.float32), HEAD_DIM, DIM_TILE)
+                dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :],
+                               mask=head_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+                peaks = tl.load(peaks_base + dim, mask=dim_ok, other=0.0)
+                sum_dim += tl.sum(tl.where(dim_real[None, :], tl.abs(dout) * peaks[None, :], 0.0), axis=1)
+            bound = tl.max(tl.where(head_real, sum_dim, float("-inf")), axis=0) * (2.0 * tl.abs(scale))
+            lift_base = lift_ptr + token_at
+            tl.store(lift_base, 32768.0 / tl.where((bound > 1.0) & (bound < float("inf")), bound, 1.0))
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens"])
@@ -1531,7 +1693,7 @@ def correct(rough_ptr, rough_rope_ptr, excess_ptr, common_ptr, common_ropes_ptr,
             common_ropes_base = common_ropes_ptr + sequence * ROPE_DIM
             common_ropes = tl.load(common_ropes_base + rope, mask=rope_ok, other=0.0)
             dq_rope_base = dq_rope_ptr + token_at * HEADS * ROPE_DIM
-            # correct (spec.py:172)
+            # correct (spec.py:203)
             tl.store(dq_rope_base + head[:, None] * ROPE_DIM + rope[None, :],
                      (rough_rope - excess[:, None] * common_ropes[None, :]).to(IO),
                      mask=head_ok[:, None] & rope_ok[None, :])
@@ -1578,7 +1740,7 @@ def _key_gradients_apart_gather(key_ptr, key_rope_ptr, value_ptr, idx_ptr, reach
                                 value_sequence_stride, value_past_stride, idx_sequence_stride, idx_token_stride,
                                 program, step, programs, core, TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK,
                                 HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO):
-    """gather (spec.py:34): vector cores, half of slot each"""
+    """gather (spec.py:37): vector cores, half of slot each"""
     task = program + step * programs
     (token, _, slot_start, token_row, token_begin, _, token_length, past_row, past_begin, past_end
     ) = _key_gradients_apart_task(
@@ -1665,7 +1827,7 @@ def _key_gradients_apart_scores(q_ptr, q_rope_ptr, reach_ptr, dout_ptr, token_en
                                 q_rope_token_stride, dout_sequence_stride, dout_token_stride, program, step, programs,
                                 HEADS, TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
                                 SCORES_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS):
-    """scores (spec.py:124): cube"""
+    """scores (spec.py:154): cube"""
     task = program + step * programs
     token, head_start, slot_start, token_row, token_begin, _, token_length, _, _, _ = _key_gradients_apart_task(
         first_task, task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED,
@@ -1713,12 +1875,12 @@ def _key_gradients_apart_scores(q_ptr, q_rope_ptr, reach_ptr, dout_ptr, token_en
 
 
 @triton.jit
-def _key_gradients_apart_weights(idx_ptr, reach_ptr, lse_ptr, delta_ptr, dscores_ptr, token_ends_ptr, past_ends_ptr,
+def _key_gradients_apart_weights(idx_ptr, reach_ptr, terms_ptr, lift_ptr, dscores_ptr, token_ends_ptr, past_ends_ptr,
                                  z_ring, dp_ring, ds_ring, p_ring, scale, first_task, batch_size, tokens, keys,
                                  token_origin, idx_sequence_stride, idx_token_stride, program, step, programs, core,
-                                 HEADS, TOPK, HEAD_BLOCK, SLOT_BLOCK, WEIGHTS_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS,
-                                 SLOT_SHARE, IO):
-    """weights (spec.py:126): vector cores, half of slot each"""
+                                 HEADS, TOPK, HAS_LIFT, HEAD_BLOCK, SLOT_BLOCK, WEIGHTS_SLOT, ORDERED, SLOT_BLOCKS,
+                                 HEAD_BLOCKS, TERM_SIZE, SLOT_SHARE, IO):
+    """weights (spec.py:156): vector cores, half of slot each"""
     task = program + step * programs
     (token, head_start, slot_start, token_row, token_begin, token_at, token_length, _, _, past_end
     ) = _key_gradients_apart_task(
@@ -1732,11 +1894,11 @@ def _key_gradients_apart_weights(idx_ptr, reach_ptr, lse_ptr, delta_ptr, dscores
         idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
         slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
         z_base = z_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
-        lse_base = lse_ptr + token_at * HEADS
-        lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
+        terms_base = terms_ptr + token_at * TERM_SIZE * HEADS
+        terms_top = tl.load(terms_base + head, mask=head_ok, other=0.0)
+        terms_log_total = tl.load(terms_base + HEADS + head, mask=head_ok, other=0.0)
         dp_base = dp_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
-        delta_base = delta_ptr + token_at * HEADS
-        delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
+        terms_delta = tl.load(terms_base + 2 * HEADS + head, mask=head_ok, other=0.0)
         ds_base = ds_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
         p_base = p_ring + slot_of_2 * SLOT_BLOCK * HEAD_BLOCK
         dscores_base = dscores_ptr + token_at * TOPK * HEADS
@@ -1749,10 +1911,17 @@ def _key_gradients_apart_weights(idx_ptr, reach_ptr, lse_ptr, delta_ptr, dscores
             live = (idx_f32 >= 0) & (idx_f32 < past_end)
             z = tl.load(z_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
                         mask=slot_ok[:, None] & head_ok[None, :], other=0.0)
-            p = tl.exp(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")))
+            weights = tl.exp(tl.where(live[:, None], z * scale - terms_top[None, :] - terms_log_total[None, :],
+                                      float("-inf")))
+            if HAS_LIFT:
+                lift_base = lift_ptr + token_at
+                lift = tl.load(lift_base)
+                p = weights * lift
+            else:
+                p = weights
             dp = tl.load(dp_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :],
                          mask=slot_ok[:, None] & head_ok[None, :], other=0.0)
-            ds = tl.where(live[:, None], p * (dp - delta[None, :]) * scale, 0.0)
+            ds = tl.where(live[:, None], p * (dp - terms_delta[None, :]) * scale, 0.0)
             tl.store(ds_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :], ds.to(IO),
                      mask=slot_ok[:, None] & head_ok[None, :])
             tl.store(p_base + slot_local[:, None] * HEAD_BLOCK + head_local[None, :], p.to(IO),
@@ -1768,7 +1937,7 @@ def _key_gradients_apart_keys(q_ptr, q_rope_ptr, reach_ptr, dout_ptr, token_ends
                               dout_sequence_stride, dout_token_stride, program, step, programs, HEADS, TOPK, HEAD_DIM,
                               ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, KEYS_SLOT, KEYS_DIM, KEYS_ROPE,
                               ORDERED, SLOT_BLOCKS, HEAD_BLOCKS):
-    """keys (spec.py:201): cube"""
+    """keys (spec.py:232): cube"""
     task = program + step * programs
     token, head_start, slot_start, token_row, token_begin, _, token_length, _, _, _ = _key_gradients_apart_task(
         first_task, task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED,
@@ -1819,15 +1988,15 @@ def _key_gradients_apart_keys(q_ptr, q_rope_ptr, reach_ptr, dout_ptr, token_ends
 
 
 @triton.jit
-def _key_gradients_apart_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, dvalue_ptr, token_ends_ptr, past_ends_ptr,
-                                 dkey_places_ptr, dkey_rope_places_ptr, dvalue_places_ptr, drows_ring, dropes_ring,
-                                 dvalues_ring, first_task, log_steps, batch_size, tokens, keys, token_origin,
-                                 idx_sequence_stride, idx_token_stride, program, step, programs, core, TOPK, HEAD_DIM,
-                                 ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCATTER_SLOT, ORDERED,
-                                 ATOMIC_SHARE, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE):
-    """scatter (spec.py:141): vector cores, half of slot each"""
+def _key_gradients_apart_scatter(idx_ptr, reach_ptr, lift_ptr, dkey_ptr, dkey_rope_ptr, dvalue_ptr, token_ends_ptr,
+                                 past_ends_ptr, dkey_places_ptr, dkey_rope_places_ptr, dvalue_places_ptr, drows_ring,
+                                 dropes_ring, dvalues_ring, first_task, log_steps, batch_size, tokens, keys,
+                                 token_origin, idx_sequence_stride, idx_token_stride, program, step, programs, core,
+                                 TOPK, HEAD_DIM, ROPE_DIM, HAS_LIFT, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
+                                 SCATTER_SLOT, ORDERED, ATOMIC_SHARE, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE):
+    """scatter (spec.py:172): vector cores, half of slot each"""
     task = program + step * programs
-    (token, _, slot_start, token_row, token_begin, _, token_length, past_row, past_begin, past_end
+    (token, _, slot_start, token_row, token_begin, token_at, token_length, past_row, past_begin, past_end
     ) = _key_gradients_apart_task(
         first_task, task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, reach_ptr, ORDERED,
         SLOT_BLOCKS, HEAD_BLOCKS, HEAD_BLOCK, SLOT_BLOCK
@@ -1847,7 +2016,13 @@ def _key_gradients_apart_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, dv
             slot_ok = inside(slot, TOPK, SLOT_BLOCK)
             drows = tl.load(drows_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
                             mask=slot_ok[:, None] & dim_ok[None, :], other=0.0)
-            addend = drows * ATOMIC_SHARE
+            if HAS_LIFT:
+                lift_base = lift_ptr + token_at
+                lift = tl.load(lift_base)
+                chosen = drows * (tl.where(dim.to(tl.float32) >= 0, 1.0, 0.0) / lift)[None, :]
+            else:
+                chosen = drows
+            addend = chosen * ATOMIC_SHARE
             if ORDERED:
                 entry = (tl.cast(task * (log_steps + 1) + tl.minimum(0, log_steps), tl.int64) * SLOT_BLOCK
                          + core * SLOT_SHARE + slot_tile)
@@ -1875,7 +2050,13 @@ def _key_gradients_apart_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, dv
                                   mask=dim[None, :] < tl.where(named, HEAD_DIM, 0))
             dropes = tl.load(dropes_base + slot_local[:, None] * ROPE_BLOCK + rope[None, :],
                              mask=slot_ok[:, None] & rope_ok[None, :], other=0.0)
-            addend = dropes * ATOMIC_SHARE
+            if HAS_LIFT:
+                lift_base = lift_ptr + token_at
+                lift = tl.load(lift_base)
+                chosen_2 = dropes * (tl.where(rope.to(tl.float32) >= 0, 1.0, 0.0) / lift)[None, :]
+            else:
+                chosen_2 = dropes
+            addend = chosen_2 * ATOMIC_SHARE
             if ORDERED:
                 entry = (tl.cast(task * (log_steps + 1) + tl.minimum(0, log_steps), tl.int64) * SLOT_BLOCK
                          + core * SLOT_SHARE + slot_tile)
@@ -1904,7 +2085,13 @@ def _key_gradients_apart_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, dv
                                   mask=rope[None, :] < tl.where(named, ROPE_DIM, 0))
             dvalues = tl.load(dvalues_base + slot_local[:, None] * DIM_BLOCK + dim[None, :],
                               mask=slot_ok[:, None] & dim_ok[None, :], other=0.0)
-            addend = dvalues * ATOMIC_SHARE
+            if HAS_LIFT:
+                lift_base = lift_ptr + token_at
+                lift = tl.load(lift_base)
+                chosen_3 = dvalues * (tl.where(dim.to(tl.float32) >= 0, 1.0, 0.0) / lift)[None, :]
+            else:
+                chosen_3 = dvalues
+            addend = chosen_3 * ATOMIC_SHARE
             if ORDERED:
                 entry = (tl.cast(task * (log_steps + 1) + tl.minimum(0, log_steps), tl.int64) * SLOT_BLOCK
                          + core * SLOT_SHARE + slot_tile)
@@ -1935,18 +2122,20 @@ def _key_gradients_apart_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, dv
 
 @triton.jit(do_not_specialize=["tasks", "first_task", "log_steps", "batch_size", "tokens", "keys", "token_origin"])
 def key_gradients_apart(
-    q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, reach_ptr, dout_ptr, lse_ptr, delta_ptr, dscores_ptr,
+    q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, reach_ptr, dout_ptr, terms_ptr, lift_ptr, dscores_ptr,
     dkey_ptr, dkey_rope_ptr, dvalue_ptr, token_ends_ptr, past_ends_ptr, dkey_places_ptr, dkey_rope_places_ptr,
     dvalue_places_ptr, rows_ring, ropes_ring, values_ring, z_ring, dp_ring, ds_ring, p_ring, drows_ring, dropes_ring,
     dvalues_ring, scale, tasks, first_task, log_steps, batch_size, tokens, keys, token_origin, q_sequence_stride,
     q_token_stride, q_rope_sequence_stride, q_rope_token_stride, key_sequence_stride, key_past_stride,
     key_rope_sequence_stride, key_rope_past_stride, value_sequence_stride, value_past_stride, idx_sequence_stride,
     idx_token_stride, dout_sequence_stride, dout_token_stride, HEADS: tl.constexpr, TOPK: tl.constexpr,
-    HEAD_DIM: tl.constexpr, ROPE_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr, SCORES_SLOT: tl.constexpr,
-    WEIGHTS_SLOT: tl.constexpr, KEYS_SLOT: tl.constexpr, KEYS_DIM: tl.constexpr, KEYS_ROPE: tl.constexpr,
-    SCATTER_SLOT: tl.constexpr, ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr
+    HEAD_DIM: tl.constexpr, ROPE_DIM: tl.constexpr, HAS_LIFT: tl.constexpr, DIM_BLOCK: tl.constexpr,
+    ROPE_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr,
+    SCORES_SLOT: tl.constexpr, WEIGHTS_SLOT: tl.constexpr, KEYS_SLOT: tl.constexpr, KEYS_DIM: tl.constexpr,
+    KEYS_ROPE: tl.constexpr, SCATTER_SLOT: tl.constexpr, ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr,
+    ATOMIC_SHARE: tl.constexpr
 ):
+    TERM_SIZE: tl.constexpr = 3
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
@@ -1984,12 +2173,12 @@ def key_gradients_apart(
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 1)  # z, dp ready
-                _key_gradients_apart_weights(idx_ptr, reach_ptr, lse_ptr, delta_ptr, dscores_ptr, token_ends_ptr,
+                _key_gradients_apart_weights(idx_ptr, reach_ptr, terms_ptr, lift_ptr, dscores_ptr, token_ends_ptr,
                                              past_ends_ptr, z_ring, dp_ring, ds_ring, p_ring, scale, first_task,
                                              batch_size, tokens, keys, token_origin, idx_sequence_stride,
-                                             idx_token_stride, program, step, programs, core, HEADS, TOPK, HEAD_BLOCK,
-                                             SLOT_BLOCK, WEIGHTS_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE,
-                                             IO)
+                                             idx_token_stride, program, step, programs, core, HEADS, TOPK, HAS_LIFT,
+                                             HEAD_BLOCK, SLOT_BLOCK, WEIGHTS_SLOT, ORDERED, SLOT_BLOCKS, HEAD_BLOCKS,
+                                             TERM_SIZE, SLOT_SHARE, IO)
                 al.sync_block_set("vector", "cube", 2)  # ds, p ready
             step = tick - 1
             if (step >= 0) & (step < steps):
@@ -2005,13 +2194,13 @@ def key_gradients_apart(
             step = tick - 2
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 3)  # drows, dropes, dvalues ready
-                _key_gradients_apart_scatter(idx_ptr, reach_ptr, dkey_ptr, dkey_rope_ptr, dvalue_ptr, token_ends_ptr,
-                                             past_ends_ptr, dkey_places_ptr, dkey_rope_places_ptr, dvalue_places_ptr,
-                                             drows_ring, dropes_ring, dvalues_ring, first_task, log_steps, batch_size,
-                                             tokens, keys, token_origin, idx_sequence_stride, idx_token_stride, program,
-                                             step, programs, core, TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK,
-                                             HEAD_BLOCK, SLOT_BLOCK, SCATTER_SLOT, ORDERED, ATOMIC_SHARE, SLOT_BLOCKS,
-                                             HEAD_BLOCKS, SLOT_SHARE)
+                _key_gradients_apart_scatter(idx_ptr, reach_ptr, lift_ptr, dkey_ptr, dkey_rope_ptr, dvalue_ptr,
+                                             token_ends_ptr, past_ends_ptr, dkey_places_ptr, dkey_rope_places_ptr,
+                                             dvalue_places_ptr, drows_ring, dropes_ring, dvalues_ring, first_task,
+                                             log_steps, batch_size, tokens, keys, token_origin, idx_sequence_stride,
+                                             idx_token_stride, program, step, programs, core, TOPK, HEAD_DIM, ROPE_DIM,
+                                             HAS_LIFT, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, SCATTER_SLOT,
+                                             ORDERED, ATOMIC_SHARE, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE)
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
                 tl.debug_barrier()
@@ -2045,7 +2234,7 @@ def _query_gradient_gather(key_ptr, idx_ptr, reach_ptr, token_ends_ptr, past_end
                            keys, token_origin, key_sequence_stride, key_past_stride, idx_sequence_stride,
                            idx_token_stride, program, step, programs, block, core, TOPK, HEAD_DIM, HEAD_BLOCK,
                            DIM_BLOCK, SLOT_BLOCK, GATHER_SLOT, SLOT_BLOCKS, DIM_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO):
-    """gather (spec.py:210): vector cores, half of slot each"""
+    """gather (spec.py:241): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
     (_, token, _, dim_start, token_row, token_begin, _, token_length, past_row, past_begin, past_end
     ) = _query_gradient_task(
@@ -2090,7 +2279,7 @@ def _query_gradient_gather(key_ptr, idx_ptr, reach_ptr, token_ends_ptr, past_end
 def _query_gradient_queries(reach_ptr, ds_ptr, token_ends_ptr, past_ends_ptr, rows_ring, part_ring, batch_size, tokens,
                             keys, token_origin, program, step, programs, block, HEADS, TOPK, HEAD_DIM, HEAD_BLOCK,
                             DIM_BLOCK, SLOT_BLOCK, QUERIES_SLOT, SLOT_BLOCKS, DIM_BLOCKS, HEAD_BLOCKS):
-    """queries (spec.py:212): cube"""
+    """queries (spec.py:243): cube"""
     task = program + step // SLOT_BLOCKS * programs
     _, token, head_start, dim_start, _, _, token_at, token_length, _, _, _ = _query_gradient_task(
         task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, reach_ptr, DIM_BLOCKS, HEAD_BLOCKS,
@@ -2123,11 +2312,11 @@ def _query_gradient_queries(reach_ptr, ds_ptr, token_ends_ptr, past_ends_ptr, ro
 
 
 @triton.jit
-def _query_gradient_add(reach_ptr, ds_ptr, common_ptr, dq_ptr, token_ends_ptr, past_ends_ptr, acc_ring, part_ring,
-                        excess_ring, batch_size, tokens, keys, token_origin, program, step, programs, block, core,
-                        HEADS, TOPK, HEAD_DIM, HAS_COMMON, HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, ADD_HEAD, ADD_SLOT,
-                        SLOT_BLOCKS, DIM_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO):
-    """add (spec.py:214): vector cores, half of head each"""
+def _query_gradient_add(reach_ptr, ds_ptr, lift_ptr, common_ptr, dq_ptr, token_ends_ptr, past_ends_ptr, acc_ring,
+                        part_ring, excess_ring, batch_size, tokens, keys, token_origin, program, step, programs, block,
+                        core, HEADS, TOPK, HEAD_DIM, HAS_LIFT, HAS_COMMON, HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, ADD_HEAD,
+                        ADD_SLOT, SLOT_BLOCKS, DIM_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO):
+    """add (spec.py:245): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     sequence, token, head_start, dim_start, _, _, token_at, token_length, _, _, _ = _query_gradient_task(
         task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, reach_ptr, DIM_BLOCKS, HEAD_BLOCKS,
@@ -2180,21 +2369,28 @@ def _query_gradient_add(reach_ptr, ds_ptr, common_ptr, dq_ptr, token_ends_ptr, p
                 if HAS_COMMON:
                     common_base = common_ptr + sequence * HEAD_DIM
                     common = tl.load(common_base + dim, mask=dim_ok, other=0.0)
-                    chosen = acc_next - excess_next[:, None] * common[None, :]
+                    x = acc_next - excess_next[:, None] * common[None, :]
                 else:
-                    chosen = acc_next
+                    x = acc_next
+                if HAS_LIFT:
+                    lift_base = lift_ptr + token_at
+                    lift = tl.load(lift_base)
+                    chosen = x * (tl.where(dim.to(tl.float32) >= 0, 1.0, 0.0) / lift)[None, :]
+                else:
+                    chosen = x
                 dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
                 tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], chosen.to(IO),
                          mask=head_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
-def query_gradient(key_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_ptr, token_ends_ptr, past_ends_ptr, rows_ring,
-                   acc_ring, part_ring, excess_ring, tasks, batch_size, tokens, keys, token_origin, key_sequence_stride,
-                   key_past_stride, idx_sequence_stride, idx_token_stride, HEADS: tl.constexpr, TOPK: tl.constexpr,
-                   HEAD_DIM: tl.constexpr, HAS_COMMON: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                   SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr, QUERIES_SLOT: tl.constexpr,
-                   ADD_HEAD: tl.constexpr, ADD_SLOT: tl.constexpr, VECTOR_CORES: tl.constexpr):
+def query_gradient(key_ptr, idx_ptr, reach_ptr, ds_ptr, lift_ptr, common_ptr, dq_ptr, token_ends_ptr, past_ends_ptr,
+                   rows_ring, acc_ring, part_ring, excess_ring, tasks, batch_size, tokens, keys, token_origin,
+                   key_sequence_stride, key_past_stride, idx_sequence_stride, idx_token_stride, HEADS: tl.constexpr,
+                   TOPK: tl.constexpr, HEAD_DIM: tl.constexpr, HAS_LIFT: tl.constexpr, HAS_COMMON: tl.constexpr,
+                   HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr,
+                   GATHER_SLOT: tl.constexpr, QUERIES_SLOT: tl.constexpr, ADD_HEAD: tl.constexpr,
+                   ADD_SLOT: tl.constexpr, VECTOR_CORES: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
@@ -2232,11 +2428,11 @@ def query_gradient(key_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_ptr, toke
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
                 al.sync_block_wait("cube", "vector", 1)  # part ready
-                _query_gradient_add(reach_ptr, ds_ptr, common_ptr, dq_ptr, token_ends_ptr, past_ends_ptr, acc_ring,
-                                    part_ring, excess_ring, batch_size, tokens, keys, token_origin, program, step,
-                                    programs, block, core, HEADS, TOPK, HEAD_DIM, HAS_COMMON, HEAD_BLOCK, DIM_BLOCK,
-                                    SLOT_BLOCK, ADD_HEAD, ADD_SLOT, SLOT_BLOCKS, DIM_BLOCKS, HEAD_BLOCKS, HEAD_SHARE,
-                                    IO)
+                _query_gradient_add(reach_ptr, ds_ptr, lift_ptr, common_ptr, dq_ptr, token_ends_ptr, past_ends_ptr,
+                                    acc_ring, part_ring, excess_ring, batch_size, tokens, keys, token_origin, program,
+                                    step, programs, block, core, HEADS, TOPK, HEAD_DIM, HAS_LIFT, HAS_COMMON,
+                                    HEAD_BLOCK, DIM_BLOCK, SLOT_BLOCK, ADD_HEAD, ADD_SLOT, SLOT_BLOCKS, DIM_BLOCKS,
+                                    HEAD_BLOCKS, HEAD_SHARE, IO)
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
                 tl.debug_barrier()
@@ -2268,7 +2464,7 @@ def _rope_gradient_gather(key_rope_ptr, idx_ptr, reach_ptr, token_ends_ptr, past
                           tokens, keys, token_origin, key_rope_sequence_stride, key_rope_past_stride,
                           idx_sequence_stride, idx_token_stride, program, step, programs, block, core, TOPK, ROPE_DIM,
                           ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, GATHER_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, SLOT_SHARE, IO):
-    """gather (spec.py:210): vector cores, half of slot each"""
+    """gather (spec.py:241): vector cores, half of slot each"""
     task = program + step // SLOT_BLOCKS * programs
     _, token, _, token_row, token_begin, _, token_length, past_row, past_begin, past_end = _rope_gradient_task(
         task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK
@@ -2312,7 +2508,7 @@ def _rope_gradient_gather(key_rope_ptr, idx_ptr, reach_ptr, token_ends_ptr, past
 def _rope_gradient_queries(reach_ptr, ds_ptr, token_ends_ptr, past_ends_ptr, rows_ring, part_ring, batch_size, tokens,
                            keys, token_origin, program, step, programs, block, HEADS, TOPK, ROPE_DIM, ROPE_BLOCK,
                            HEAD_BLOCK, SLOT_BLOCK, QUERIES_SLOT, SLOT_BLOCKS, HEAD_BLOCKS):
-    """queries (spec.py:212): cube"""
+    """queries (spec.py:243): cube"""
     task = program + step // SLOT_BLOCKS * programs
     _, token, head_start, _, _, token_at, token_length, _, _, _ = _rope_gradient_task(
         task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK
@@ -2343,11 +2539,11 @@ def _rope_gradient_queries(reach_ptr, ds_ptr, token_ends_ptr, past_ends_ptr, row
 
 
 @triton.jit
-def _rope_gradient_add(reach_ptr, ds_ptr, common_ptr, dq_rope_ptr, token_ends_ptr, past_ends_ptr, acc_ring, part_ring,
-                       excess_ring, batch_size, tokens, keys, token_origin, program, step, programs, block, core, HEADS,
-                       TOPK, ROPE_DIM, HAS_COMMON, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ADD_HEAD, ADD_SLOT, SLOT_BLOCKS,
-                       HEAD_BLOCKS, HEAD_SHARE, IO):
-    """add (spec.py:214): vector cores, half of head each"""
+def _rope_gradient_add(reach_ptr, ds_ptr, lift_ptr, common_ptr, dq_rope_ptr, token_ends_ptr, past_ends_ptr, acc_ring,
+                       part_ring, excess_ring, batch_size, tokens, keys, token_origin, program, step, programs, block,
+                       core, HEADS, TOPK, ROPE_DIM, HAS_LIFT, HAS_COMMON, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, ADD_HEAD,
+                       ADD_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO):
+    """add (spec.py:245): vector cores, half of head each"""
     task = program + step // SLOT_BLOCKS * programs
     sequence, token, head_start, _, _, token_at, token_length, _, _, _ = _rope_gradient_task(
         task, token_ends_ptr, token_origin, tokens, batch_size, past_ends_ptr, keys, reach_ptr, HEAD_BLOCKS, HEAD_BLOCK
@@ -2398,22 +2594,28 @@ def _rope_gradient_add(reach_ptr, ds_ptr, common_ptr, dq_rope_ptr, token_ends_pt
                 if HAS_COMMON:
                     common_base = common_ptr + sequence * ROPE_DIM
                     common = tl.load(common_base + rope, mask=rope_ok, other=0.0)
-                    chosen = acc_next - excess_next[:, None] * common[None, :]
+                    x = acc_next - excess_next[:, None] * common[None, :]
                 else:
-                    chosen = acc_next
+                    x = acc_next
+                if HAS_LIFT:
+                    lift_base = lift_ptr + token_at
+                    lift = tl.load(lift_base)
+                    chosen = x * (tl.where(rope.to(tl.float32) >= 0, 1.0, 0.0) / lift)[None, :]
+                else:
+                    chosen = x
                 dq_rope_base = dq_rope_ptr + token_at * HEADS * ROPE_DIM
                 tl.store(dq_rope_base + head[:, None] * ROPE_DIM + rope[None, :], chosen.to(IO),
                          mask=head_ok[:, None] & rope_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys", "token_origin"])
-def rope_gradient(key_rope_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_rope_ptr, token_ends_ptr, past_ends_ptr,
-                  rows_ring, acc_ring, part_ring, excess_ring, tasks, batch_size, tokens, keys, token_origin,
-                  key_rope_sequence_stride, key_rope_past_stride, idx_sequence_stride, idx_token_stride,
-                  HEADS: tl.constexpr, TOPK: tl.constexpr, ROPE_DIM: tl.constexpr, HAS_COMMON: tl.constexpr,
-                  ROPE_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr,
-                  GATHER_SLOT: tl.constexpr, QUERIES_SLOT: tl.constexpr, ADD_HEAD: tl.constexpr, ADD_SLOT: tl.constexpr,
-                  VECTOR_CORES: tl.constexpr):
+def rope_gradient(key_rope_ptr, idx_ptr, reach_ptr, ds_ptr, lift_ptr, common_ptr, dq_rope_ptr, token_ends_ptr,
+                  past_ends_ptr, rows_ring, acc_ring, part_ring, excess_ring, tasks, batch_size, tokens, keys,
+                  token_origin, key_rope_sequence_stride, key_rope_past_stride, idx_sequence_stride, idx_token_stride,
+                  HEADS: tl.constexpr, TOPK: tl.constexpr, ROPE_DIM: tl.constexpr, HAS_LIFT: tl.constexpr,
+                  HAS_COMMON: tl.constexpr, ROPE_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+                  SLOT_BLOCK: tl.constexpr, GATHER_SLOT: tl.constexpr, QUERIES_SLOT: tl.constexpr,
+                  ADD_HEAD: tl.constexpr, ADD_SLOT: tl.constexpr, VECTOR_CORES: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
     IO: tl.constexpr = key_rope_ptr.dtype.element_ty
@@ -2450,10 +2652,10 @@ def rope_gradient(key_rope_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_rope_
             if (step >= 0) & (step < steps):
                 block = step % SLOT_BLOCKS
                 al.sync_block_wait("cube", "vector", 1)  # part ready
-                _rope_gradient_add(reach_ptr, ds_ptr, common_ptr, dq_rope_ptr, token_ends_ptr, past_ends_ptr, acc_ring,
-                                   part_ring, excess_ring, batch_size, tokens, keys, token_origin, program, step,
-                                   programs, block, core, HEADS, TOPK, ROPE_DIM, HAS_COMMON, ROPE_BLOCK, HEAD_BLOCK,
-                                   SLOT_BLOCK, ADD_HEAD, ADD_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO)
+                _rope_gradient_add(reach_ptr, ds_ptr, lift_ptr, common_ptr, dq_rope_ptr, token_ends_ptr, past_ends_ptr,
+                                   acc_ring, part_ring, excess_ring, batch_size, tokens, keys, token_origin, program,
+                                   step, programs, block, core, HEADS, TOPK, ROPE_DIM, HAS_LIFT, HAS_COMMON, ROPE_BLOCK,
+                                   HEAD_BLOCK, SLOT_BLOCK, ADD_HEAD, ADD_SLOT, SLOT_BLOCKS, HEAD_BLOCKS, HEAD_SHARE, IO)
             # A core with no work is held back by nothing else, and a flag can count only to 15.
             if tick % 4 == 3:
                 tl.debug_barrier()

@@ -11,8 +11,8 @@ from ..ragged import find_block, find_sequence, in_sequence, sequence_begin, seq
 
 @mended
 @triton.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys"])
-def forward(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, out_ptr, tops_ptr, totals_ptr, token_ends_ptr,
-            past_ends_ptr, scale, tasks, batch_size, tokens, keys, q_sequence_stride, q_token_stride,
+def forward(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, out_ptr, rest_ptr, tops_ptr, totals_ptr,
+            token_ends_ptr, past_ends_ptr, scale, tasks, batch_size, tokens, keys, q_sequence_stride, q_token_stride,
             q_rope_sequence_stride, q_rope_token_stride, key_sequence_stride, key_past_stride, key_rope_sequence_stride,
             key_rope_past_stride, idx_sequence_stride, idx_token_stride, HEADS: tl.constexpr, TOPK: tl.constexpr,
             HEAD_DIM: tl.constexpr, ROPE_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, ROPE_BLOCK: tl.constexpr,
@@ -44,6 +44,7 @@ def forward(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, out_pt
         rope_ok = inside(rope, ROPE_DIM, ROPE_BLOCK)
         top = tl.full([HEAD_BLOCK], -1e+30, tl.float32)
         total = tl.zeros([HEAD_BLOCK], tl.float32)
+        held = tl.zeros([HEAD_BLOCK], tl.float32)
         acc = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
         q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
@@ -61,36 +62,41 @@ def forward(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, out_pt
             slot_ok = inside(slot, TOPK, SLOT_BLOCK)
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             live = (idx >= 0) & (idx < past_end)
-            # gather (spec.py:34)
+            # gather (spec.py:37)
             rows = tl.load(key_base + idx.to(tl.int64)[:, None] * key_past_stride + dim[None, :],
                            mask=live[:, None] & dim_ok[None, :], other=0.0)
             ropes = tl.load(key_rope_base + idx.to(tl.int64)[:, None] * key_rope_past_stride + rope[None, :],
                             mask=live[:, None] & rope_ok[None, :], other=0.0)
             # Always true. The branch makes Triton share the first product among the warps instead of repeating it.
             if tasks > 0:
-                # scores (spec.py:42)
+                # scores (spec.py:45)
                 z = tl.dot(q_rope, tl.trans(ropes), tl.dot(q, tl.trans(rows), input_precision="tf32x3"),
                            input_precision="tf32x3")
-                # softmax (spec.py:44)
+                # softmax (spec.py:47)
                 logits = tl.where(live[None, :], z * scale, float("-inf"))
                 peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
                 keep = tl.exp2((top - peak) * LOG2E)
                 p = tl.exp2((logits - peak[:, None]) * LOG2E)
                 total_next = total * keep + tl.sum(tl.where(slot_ok[None, :], p, 0.0), axis=1)
+                held_next = held * keep + tl.sum(tl.where(slot_ok[None, :], p.to(IO).to(tl.float32), 0.0), axis=1)
                 p_io = tl.where(slot_ok[None, :], p, 0.0).to(IO)
             else:
                 peak = tl.zeros([HEAD_BLOCK], tl.float32)
                 keep = tl.zeros([HEAD_BLOCK], tl.float32)
                 total_next = tl.zeros([HEAD_BLOCK], tl.float32)
+                held_next = tl.zeros([HEAD_BLOCK], tl.float32)
                 p_io = tl.zeros([HEAD_BLOCK, SLOT_BLOCK], IO)
-            # add (spec.py:51)
+            # add (spec.py:54)
             acc_next = tl.dot(p_io, rows, acc * keep[:, None], input_precision="tf32x3")
-            top, total, acc = peak, total_next, acc_next
+            top, total, held, acc = peak, total_next, held_next, acc_next
+        # finish (spec.py:62)
+        mean = acc * tl.where(total == 0.0, 0.0, 1.0 / held)[:, None]
         out_base = out_ptr + token_at * HEADS * HEAD_DIM
-        # finish (spec.py:58)
-        tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :],
-                 (acc * tl.where(total == 0.0, 0.0, 1.0 / total)[:, None]).to(IO),
+        tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :], mean.to(IO),
                  mask=head_ok[:, None] & dim_ok[None, :])
+        rest_base = rest_ptr + token_at * HEADS * HEAD_DIM
+        tl.store(rest_base + head[:, None] * HEAD_DIM + dim[None, :],
+                 ((mean - mean.to(IO).to(tl.float32)) * 1024.0).to(IO), mask=head_ok[:, None] & dim_ok[None, :])
         tops_base = tops_ptr + token_at * HEADS
         tl.store(tops_base + head, tl.where(total == 0.0, 0.0, top), mask=head_ok)
         totals_base = totals_ptr + token_at * HEADS
@@ -99,14 +105,15 @@ def forward(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, out_pt
 
 @mended
 @triton.jit(do_not_specialize=["first_task", "log_steps", "batch_size", "tokens", "keys", "token_origin"])
-def key_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, dout_ptr, lse_ptr, delta_ptr,
+def key_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, dout_ptr, terms_ptr, lift_ptr,
                   dscores_ptr, dkey_ptr, dkey_rope_ptr, token_ends_ptr, past_ends_ptr, dkey_places_ptr,
                   dkey_rope_places_ptr, scale, first_task, log_steps, batch_size, tokens, keys, token_origin,
                   q_sequence_stride, q_token_stride, q_rope_sequence_stride, q_rope_token_stride, key_sequence_stride,
                   key_past_stride, key_rope_sequence_stride, key_rope_past_stride, idx_sequence_stride,
                   idx_token_stride, dout_sequence_stride, dout_token_stride, HEADS: tl.constexpr, TOPK: tl.constexpr,
-                  HEAD_DIM: tl.constexpr, ROPE_DIM: tl.constexpr, ROPE_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
-                  SLOT_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr, ORDERED: tl.constexpr):
+                  HEAD_DIM: tl.constexpr, ROPE_DIM: tl.constexpr, HAS_LIFT: tl.constexpr, ROPE_BLOCK: tl.constexpr,
+                  HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr, ORDERED: tl.constexpr):
+    TERM_SIZE: tl.constexpr = 3
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
@@ -137,7 +144,15 @@ def key_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
         idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < past_end)
-        # scores (spec.py:124)
+        key_rope_base = (key_rope_ptr + past_row * key_rope_sequence_stride
+                         + tl.cast(past_begin, tl.int64) * key_rope_past_stride)
+        # gather (spec.py:37)
+        ropes = tl.load(key_rope_base + idx.to(tl.int64)[:, None] * key_rope_past_stride + rope[None, :],
+                        mask=live[:, None] & rope_ok[None, :], other=0.0)
+        q_rope_base = q_rope_ptr + token_row * q_rope_sequence_stride + (token_begin + token) * q_rope_token_stride
+        q_rope = tl.load(q_rope_base + head[:, None] * ROPE_DIM + rope[None, :],
+                         mask=head_ok[:, None] & rope_ok[None, :], other=0.0)
+        # scores (spec.py:154)
         dot_dim = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
         dp = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
         key_base = key_ptr + past_row * key_sequence_stride + tl.cast(past_begin, tl.int64) * key_past_stride
@@ -146,7 +161,7 @@ def key_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
         for dim_tile in range(0, HEAD_DIM, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
             dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
-            # gather (spec.py:34)
+            # gather (spec.py:37)
             rows = tl.load(key_base + idx.to(tl.int64)[:, None] * key_past_stride + dim[None, :],
                            mask=live[:, None] & dim_ok[None, :], other=0.0)
             q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
@@ -155,33 +170,38 @@ def key_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
             dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                            other=0.0)
             dp = tl.dot(rows, tl.trans(dout), dp, input_precision="tf32x3")
-        key_rope_base = (key_rope_ptr + past_row * key_rope_sequence_stride
-                         + tl.cast(past_begin, tl.int64) * key_rope_past_stride)
-        # gather (spec.py:34)
-        ropes = tl.load(key_rope_base + idx.to(tl.int64)[:, None] * key_rope_past_stride + rope[None, :],
-                        mask=live[:, None] & rope_ok[None, :], other=0.0)
-        q_rope_base = q_rope_ptr + token_row * q_rope_sequence_stride + (token_begin + token) * q_rope_token_stride
-        q_rope = tl.load(q_rope_base + head[:, None] * ROPE_DIM + rope[None, :],
-                         mask=head_ok[:, None] & rope_ok[None, :], other=0.0)
-        # scores (spec.py:124)
         z = tl.dot(ropes, tl.trans(q_rope), dot_dim, input_precision="tf32x3")
-        lse_base = lse_ptr + token_at * HEADS
-        lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
-        # weights (spec.py:126)
-        p = tl.exp2(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")) * LOG2E)
-        delta_base = delta_ptr + token_at * HEADS
-        delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
-        ds = tl.where(live[:, None], p * (dp - delta[None, :]) * scale, 0.0)
+        terms_base = terms_ptr + token_at * TERM_SIZE * HEADS
+        terms_top = tl.load(terms_base + head, mask=head_ok, other=0.0)
+        terms_log_total = tl.load(terms_base + HEADS + head, mask=head_ok, other=0.0)
+        # weights (spec.py:156)
+        weights = tl.exp2(tl.where(live[:, None], z * scale - terms_top[None, :] - terms_log_total[None, :],
+                                   float("-inf"))
+                          * LOG2E)
+        if HAS_LIFT:
+            lift_base = lift_ptr + token_at
+            lift = tl.load(lift_base)
+            p = weights * lift
+        else:
+            p = weights
+        terms_delta = tl.load(terms_base + 2 * HEADS + head, mask=head_ok, other=0.0)
+        ds = tl.where(live[:, None], p * (dp - terms_delta[None, :]) * scale, 0.0)
         dscores_base = dscores_ptr + token_at * TOPK * HEADS
         tl.store(dscores_base + slot[:, None] * HEADS + head[None, :], ds.to(IO),
                  mask=slot_ok[:, None] & head_ok[None, :])
         ds_io = tl.where(head_ok[None, :], ds, 0.0).to(IO)
-        # keys (spec.py:134)
+        # keys (spec.py:165)
         dropes = tl.dot(ds_io, q_rope, input_precision="tf32x3")
+        if HAS_LIFT:
+            lift_base = lift_ptr + token_at
+            lift = tl.load(lift_base)
+            chosen = dropes * (1.0 / lift)
+        else:
+            chosen = dropes
         if ORDERED:
             entry = tl.cast(task * (log_steps + 1) + tl.minimum(0, log_steps), tl.int64) * SLOT_BLOCK
             tl.store(dkey_rope_ptr + entry * ROPE_DIM + (tl.arange(0, SLOT_BLOCK)[:, None] * ROPE_DIM + rope[None, :]),
-                     dropes, mask=slot_ok[:, None] & rope_ok[None, :])
+                     chosen, mask=slot_ok[:, None] & rope_ok[None, :])
             first_row = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM // ROPE_DIM, tl.int32)
             tl.store(dkey_rope_places_ptr + entry + tl.arange(0, SLOT_BLOCK),
                      tl.where((idx >= 0) & (idx < past_end),
@@ -189,10 +209,10 @@ def key_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
                      mask=slot_ok)
         else:
             dkey_rope_base = dkey_rope_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM
-            # scatter (spec.py:141)
-            tl.atomic_add(dkey_rope_base + idx.to(tl.int64)[:, None] * ROPE_DIM + rope[None, :], dropes,
+            # scatter (spec.py:172)
+            tl.atomic_add(dkey_rope_base + idx.to(tl.int64)[:, None] * ROPE_DIM + rope[None, :], chosen,
                           mask=live[:, None] & rope_ok[None, :], sem="relaxed")
-        # weights (spec.py:126)
+        # weights (spec.py:156)
         p_io = tl.where(head_ok[None, :], p, 0.0).to(IO)
         for dim_tile in range(0, HEAD_DIM, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -202,10 +222,16 @@ def key_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
             dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                            other=0.0)
             drows = tl.dot(p_io, dout, tl.dot(ds_io, q, input_precision="tf32x3"), input_precision="tf32x3")
+            if HAS_LIFT:
+                lift_base_2 = lift_ptr + token_at
+                lift_2 = tl.load(lift_base_2)
+                chosen_2 = drows * (1.0 / lift_2)
+            else:
+                chosen_2 = drows
             if ORDERED:
                 entry_2 = tl.cast(task * (log_steps + 1) + tl.minimum(0, log_steps), tl.int64) * SLOT_BLOCK
                 tl.store(dkey_ptr + entry_2 * HEAD_DIM + (tl.arange(0, SLOT_BLOCK)[:, None] * HEAD_DIM + dim[None, :]),
-                         drows, mask=slot_ok[:, None] & dim_ok[None, :])
+                         chosen_2, mask=slot_ok[:, None] & dim_ok[None, :])
                 first_row_2 = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM // HEAD_DIM,
                                       tl.int32)
                 tl.store(dkey_places_ptr + entry_2 + tl.arange(0, SLOT_BLOCK),
@@ -214,23 +240,24 @@ def key_gradients(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
                          mask=slot_ok)
             else:
                 dkey_base = dkey_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM
-                # scatter (spec.py:141)
-                tl.atomic_add(dkey_base + idx.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :], drows,
+                # scatter (spec.py:172)
+                tl.atomic_add(dkey_base + idx.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :], chosen_2,
                               mask=live[:, None] & dim_ok[None, :], sem="relaxed")
 
 
 @mended
 @triton.jit(do_not_specialize=["first_task", "log_steps", "batch_size", "tokens", "keys", "token_origin"])
-def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, reach_ptr, dout_ptr, lse_ptr,
-                        delta_ptr, dscores_ptr, dkey_ptr, dkey_rope_ptr, dvalue_ptr, token_ends_ptr, past_ends_ptr,
+def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, reach_ptr, dout_ptr, terms_ptr,
+                        lift_ptr, dscores_ptr, dkey_ptr, dkey_rope_ptr, dvalue_ptr, token_ends_ptr, past_ends_ptr,
                         dkey_places_ptr, dkey_rope_places_ptr, dvalue_places_ptr, scale, first_task, log_steps,
                         batch_size, tokens, keys, token_origin, q_sequence_stride, q_token_stride,
                         q_rope_sequence_stride, q_rope_token_stride, key_sequence_stride, key_past_stride,
                         key_rope_sequence_stride, key_rope_past_stride, value_sequence_stride, value_past_stride,
                         idx_sequence_stride, idx_token_stride, dout_sequence_stride, dout_token_stride,
                         HEADS: tl.constexpr, TOPK: tl.constexpr, HEAD_DIM: tl.constexpr, ROPE_DIM: tl.constexpr,
-                        ROPE_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr,
-                        DIM_TILE: tl.constexpr, ORDERED: tl.constexpr):
+                        HAS_LIFT: tl.constexpr, ROPE_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+                        SLOT_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr, ORDERED: tl.constexpr):
+    TERM_SIZE: tl.constexpr = 3
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
     IO: tl.constexpr = q_ptr.dtype.element_ty
@@ -261,7 +288,15 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
         idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
         idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
         live = (idx >= 0) & (idx < past_end)
-        # scores (spec.py:124)
+        key_rope_base = (key_rope_ptr + past_row * key_rope_sequence_stride
+                         + tl.cast(past_begin, tl.int64) * key_rope_past_stride)
+        # gather (spec.py:37)
+        ropes = tl.load(key_rope_base + idx.to(tl.int64)[:, None] * key_rope_past_stride + rope[None, :],
+                        mask=live[:, None] & rope_ok[None, :], other=0.0)
+        q_rope_base = q_rope_ptr + token_row * q_rope_sequence_stride + (token_begin + token) * q_rope_token_stride
+        q_rope = tl.load(q_rope_base + head[:, None] * ROPE_DIM + rope[None, :],
+                         mask=head_ok[:, None] & rope_ok[None, :], other=0.0)
+        # scores (spec.py:154)
         dot_dim = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
         dp = tl.zeros([SLOT_BLOCK, HEAD_BLOCK], tl.float32)
         key_base = key_ptr + past_row * key_sequence_stride + tl.cast(past_begin, tl.int64) * key_past_stride
@@ -271,7 +306,7 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
         for dim_tile in range(0, HEAD_DIM, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
             dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
-            # gather (spec.py:34)
+            # gather (spec.py:37)
             rows = tl.load(key_base + idx.to(tl.int64)[:, None] * key_past_stride + dim[None, :],
                            mask=live[:, None] & dim_ok[None, :], other=0.0)
             q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
@@ -282,33 +317,38 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
             dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                            other=0.0)
             dp = tl.dot(values, tl.trans(dout), dp, input_precision="tf32x3")
-        key_rope_base = (key_rope_ptr + past_row * key_rope_sequence_stride
-                         + tl.cast(past_begin, tl.int64) * key_rope_past_stride)
-        # gather (spec.py:34)
-        ropes = tl.load(key_rope_base + idx.to(tl.int64)[:, None] * key_rope_past_stride + rope[None, :],
-                        mask=live[:, None] & rope_ok[None, :], other=0.0)
-        q_rope_base = q_rope_ptr + token_row * q_rope_sequence_stride + (token_begin + token) * q_rope_token_stride
-        q_rope = tl.load(q_rope_base + head[:, None] * ROPE_DIM + rope[None, :],
-                         mask=head_ok[:, None] & rope_ok[None, :], other=0.0)
-        # scores (spec.py:124)
         z = tl.dot(ropes, tl.trans(q_rope), dot_dim, input_precision="tf32x3")
-        lse_base = lse_ptr + token_at * HEADS
-        lse = tl.load(lse_base + head, mask=head_ok, other=0.0)
-        # weights (spec.py:126)
-        p = tl.exp2(tl.where(live[:, None], z * scale - lse[None, :], float("-inf")) * LOG2E)
-        delta_base = delta_ptr + token_at * HEADS
-        delta = tl.load(delta_base + head, mask=head_ok, other=0.0)
-        ds = tl.where(live[:, None], p * (dp - delta[None, :]) * scale, 0.0)
+        terms_base = terms_ptr + token_at * TERM_SIZE * HEADS
+        terms_top = tl.load(terms_base + head, mask=head_ok, other=0.0)
+        terms_log_total = tl.load(terms_base + HEADS + head, mask=head_ok, other=0.0)
+        # weights (spec.py:156)
+        weights = tl.exp2(tl.where(live[:, None], z * scale - terms_top[None, :] - terms_log_total[None, :],
+                                   float("-inf"))
+                          * LOG2E)
+        if HAS_LIFT:
+            lift_base = lift_ptr + token_at
+            lift = tl.load(lift_base)
+            p = weights * lift
+        else:
+            p = weights
+        terms_delta = tl.load(terms_base + 2 * HEADS + head, mask=head_ok, other=0.0)
+        ds = tl.where(live[:, None], p * (dp - terms_delta[None, :]) * scale, 0.0)
         dscores_base = dscores_ptr + token_at * TOPK * HEADS
         tl.store(dscores_base + slot[:, None] * HEADS + head[None, :], ds.to(IO),
                  mask=slot_ok[:, None] & head_ok[None, :])
         ds_io = tl.where(head_ok[None, :], ds, 0.0).to(IO)
-        # keys (spec.py:201)
+        # keys (spec.py:232)
         dropes = tl.dot(ds_io, q_rope, input_precision="tf32x3")
+        if HAS_LIFT:
+            lift_base = lift_ptr + token_at
+            lift = tl.load(lift_base)
+            chosen = dropes * (1.0 / lift)
+        else:
+            chosen = dropes
         if ORDERED:
             entry = tl.cast(task * (log_steps + 1) + tl.minimum(0, log_steps), tl.int64) * SLOT_BLOCK
             tl.store(dkey_rope_ptr + entry * ROPE_DIM + (tl.arange(0, SLOT_BLOCK)[:, None] * ROPE_DIM + rope[None, :]),
-                     dropes, mask=slot_ok[:, None] & rope_ok[None, :])
+                     chosen, mask=slot_ok[:, None] & rope_ok[None, :])
             first_row = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM // ROPE_DIM, tl.int32)
             tl.store(dkey_rope_places_ptr + entry + tl.arange(0, SLOT_BLOCK),
                      tl.where((idx >= 0) & (idx < past_end),
@@ -316,10 +356,10 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
                      mask=slot_ok)
         else:
             dkey_rope_base = dkey_rope_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * ROPE_DIM
-            # scatter (spec.py:141)
-            tl.atomic_add(dkey_rope_base + idx.to(tl.int64)[:, None] * ROPE_DIM + rope[None, :], dropes,
+            # scatter (spec.py:172)
+            tl.atomic_add(dkey_rope_base + idx.to(tl.int64)[:, None] * ROPE_DIM + rope[None, :], chosen,
                           mask=live[:, None] & rope_ok[None, :], sem="relaxed")
-        # weights (spec.py:126)
+        # weights (spec.py:156)
         p_io = tl.where(head_ok[None, :], p, 0.0).to(IO)
         for dim_tile in range(0, HEAD_DIM, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -327,10 +367,16 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
             q = tl.load(q_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                         other=0.0)
             drows = tl.dot(ds_io, q, input_precision="tf32x3")
+            if HAS_LIFT:
+                lift_base_2 = lift_ptr + token_at
+                lift_2 = tl.load(lift_base_2)
+                chosen_2 = drows * (1.0 / lift_2)
+            else:
+                chosen_2 = drows
             if ORDERED:
                 entry_2 = tl.cast(task * (log_steps + 1) + tl.minimum(0, log_steps), tl.int64) * SLOT_BLOCK
                 tl.store(dkey_ptr + entry_2 * HEAD_DIM + (tl.arange(0, SLOT_BLOCK)[:, None] * HEAD_DIM + dim[None, :]),
-                         drows, mask=slot_ok[:, None] & dim_ok[None, :])
+                         chosen_2, mask=slot_ok[:, None] & dim_ok[None, :])
                 first_row_2 = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM // HEAD_DIM,
                                       tl.int32)
                 tl.store(dkey_places_ptr + entry_2 + tl.arange(0, SLOT_BLOCK),
@@ -339,17 +385,23 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
                          mask=slot_ok)
             else:
                 dkey_base = dkey_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM
-                # scatter (spec.py:141)
-                tl.atomic_add(dkey_base + idx.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :], drows,
+                # scatter (spec.py:172)
+                tl.atomic_add(dkey_base + idx.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :], chosen_2,
                               mask=live[:, None] & dim_ok[None, :], sem="relaxed")
             dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                            other=0.0)
             dvalues = tl.dot(p_io, dout, input_precision="tf32x3")
+            if HAS_LIFT:
+                lift_base_2 = lift_ptr + token_at
+                lift_2 = tl.load(lift_base_2)
+                chosen_3 = dvalues * (1.0 / lift_2)
+            else:
+                chosen_3 = dvalues
             if ORDERED:
                 entry_2 = tl.cast(task * (log_steps + 1) + tl.minimum(0, log_steps), tl.int64) * SLOT_BLOCK
                 tl.store(dvalue_ptr + entry_2 * HEAD_DIM
                          + (tl.arange(0, SLOT_BLOCK)[:, None] * HEAD_DIM + dim[None, :]),
-                         dvalues, mask=slot_ok[:, None] & dim_ok[None, :])
+                         chosen_3, mask=slot_ok[:, None] & dim_ok[None, :])
                 first_row_2 = tl.cast((past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM // HEAD_DIM,
                                       tl.int32)
                 tl.store(dvalue_places_ptr + entry_2 + tl.arange(0, SLOT_BLOCK),
@@ -358,17 +410,17 @@ def key_gradients_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx
                          mask=slot_ok)
             else:
                 dvalue_base = dvalue_ptr + (past_row * keys + tl.cast(past_begin, tl.int64)) * HEAD_DIM
-                # scatter (spec.py:141)
-                tl.atomic_add(dvalue_base + idx.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :], dvalues,
+                # scatter (spec.py:172)
+                tl.atomic_add(dvalue_base + idx.to(tl.int64)[:, None] * HEAD_DIM + dim[None, :], chosen_3,
                               mask=live[:, None] & dim_ok[None, :], sem="relaxed")
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
-def query_gradient(key_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_ptr, token_ends_ptr, past_ends_ptr, batch_size,
-                   tokens, keys, token_origin, key_sequence_stride, key_past_stride, idx_sequence_stride,
+def query_gradient(key_ptr, idx_ptr, reach_ptr, ds_ptr, lift_ptr, common_ptr, dq_ptr, token_ends_ptr, past_ends_ptr,
+                   batch_size, tokens, keys, token_origin, key_sequence_stride, key_past_stride, idx_sequence_stride,
                    idx_token_stride, HEADS: tl.constexpr, TOPK: tl.constexpr, HEAD_DIM: tl.constexpr,
-                   HAS_COMMON: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                   HAS_LIFT: tl.constexpr, HAS_COMMON: tl.constexpr, HEAD_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
                    SLOT_BLOCK: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
@@ -408,21 +460,27 @@ def query_gradient(key_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_ptr, toke
                          other=0.0)
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             live = (idx >= 0) & (idx < past_end)
-            # gather (spec.py:210)
+            # gather (spec.py:241)
             rows = tl.load(key_base + idx.to(tl.int64)[:, None] * key_past_stride + dim[None, :],
                            mask=live[:, None] & dim_ok[None, :], other=0.0)
-            # add (spec.py:214)
+            # add (spec.py:245)
             acc_next = tl.dot(tl.trans(ds), rows, acc, input_precision="tf32x3")
             excess_next = excess + tl.sum(ds.to(tl.float32), axis=0)
             acc, excess = acc_next, excess_next
         if HAS_COMMON:
             common_base = common_ptr + sequence * HEAD_DIM
             common = tl.load(common_base + dim, mask=dim_ok, other=0.0)
-            chosen = acc - excess[:, None] * common[None, :]
+            x = acc - excess[:, None] * common[None, :]
         else:
-            chosen = acc
+            x = acc
+        if HAS_LIFT:
+            lift_base = lift_ptr + token_at
+            lift = tl.load(lift_base)
+            chosen = x * (1.0 / lift)
+        else:
+            chosen = x
         dq_base = dq_ptr + token_at * HEADS * HEAD_DIM
-        # finish (spec.py:226)
+        # finish (spec.py:257)
         tl.store(dq_base + head[:, None] * HEAD_DIM + dim[None, :], chosen.to(IO),
                  mask=head_ok[:, None] & dim_ok[None, :])
 
@@ -449,7 +507,7 @@ def to_io_sequence_past_dim(x_ptr, y_ptr, past_ends_ptr, batch_size, keys, HEAD_
         x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                     mask=past_ok[:, None] & dim_ok[None, :], other=0.0)
         y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * HEAD_DIM
-        # round (spec.py:289)
+        # round (spec.py:327)
         tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :], x.to(IO),
                  mask=past_ok[:, None] & dim_ok[None, :])
 
@@ -476,7 +534,7 @@ def to_io_sequence_past_rope(x_ptr, y_ptr, past_ends_ptr, batch_size, keys, ROPE
         x = tl.load(x_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :],
                     mask=past_ok[:, None] & rope_ok[None, :], other=0.0)
         y_base = y_ptr + (past_row * keys + tl.cast(past_begin + past_start, tl.int64)) * ROPE_DIM
-        # round (spec.py:315)
+        # round (spec.py:354)
         tl.store(y_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :], x.to(IO),
                  mask=past_ok[:, None] & rope_ok[None, :])
 
@@ -517,13 +575,13 @@ def find_reach(used_q_ptr, used_keys_ptr, reach_ptr, token_ends_ptr, past_ends_p
                 keys_2 = tl.cast(past_length, tl.int64)
             chosen = keys_2
         reach_base = reach_ptr + token_at
-        # masks (spec.py:27)
+        # masks (spec.py:30)
         tl.store(reach_base, tl.cast(tl.where(token < queries, chosen, 0), tl.int32))
 
 
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys"])
-def forward_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, reach_ptr, out_ptr, tops_ptr,
+def forward_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, reach_ptr, out_ptr, rest_ptr, tops_ptr,
                   totals_ptr, token_ends_ptr, past_ends_ptr, scale, batch_size, tokens, keys, q_sequence_stride,
                   q_token_stride, q_rope_sequence_stride, q_rope_token_stride, key_sequence_stride, key_past_stride,
                   key_rope_sequence_stride, key_rope_past_stride, value_sequence_stride, value_past_stride,
@@ -558,6 +616,7 @@ def forward_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, 
         rope_ok = inside(rope, ROPE_DIM, ROPE_BLOCK)
         top = tl.full([HEAD_BLOCK], -1e+30, tl.float32)
         total = tl.zeros([HEAD_BLOCK], tl.float32)
+        held = tl.zeros([HEAD_BLOCK], tl.float32)
         acc = tl.zeros([HEAD_BLOCK, DIM_BLOCK], tl.float32)
         idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
         q_base = q_ptr + token_row * q_sequence_stride + (token_begin + token) * q_token_stride
@@ -576,32 +635,36 @@ def forward_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, 
             slot_ok = inside(slot, TOPK, SLOT_BLOCK)
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             live = (idx >= 0) & (idx < past_end)
-            # gather (spec.py:34)
+            # gather (spec.py:37)
             rows = tl.load(key_base + idx.to(tl.int64)[:, None] * key_past_stride + dim[None, :],
                            mask=live[:, None] & dim_ok[None, :], other=0.0)
             ropes = tl.load(key_rope_base + idx.to(tl.int64)[:, None] * key_rope_past_stride + rope[None, :],
                             mask=live[:, None] & rope_ok[None, :], other=0.0)
-            # scores (spec.py:42)
+            # scores (spec.py:45)
             z = tl.dot(q_rope, tl.trans(ropes), tl.dot(q, tl.trans(rows), input_precision="tf32x3"),
                        input_precision="tf32x3")
-            # softmax (spec.py:44)
+            # softmax (spec.py:47)
             logits = tl.where(live[None, :], z * scale, float("-inf"))
             peak = tl.maximum(top, tl.max(logits, axis=1), tl.PropagateNan.ALL)
             keep = tl.exp2((top - peak) * LOG2E)
             p = tl.exp2((logits - peak[:, None]) * LOG2E)
             total_next = total * keep + tl.sum(tl.where(slot_ok[None, :], p, 0.0), axis=1)
+            held_next = held * keep + tl.sum(tl.where(slot_ok[None, :], p.to(IO).to(tl.float32), 0.0), axis=1)
             p_io = tl.where(slot_ok[None, :], p, 0.0).to(IO)
-            # gather (spec.py:34)
+            # gather (spec.py:37)
             values = tl.load(value_base + idx.to(tl.int64)[:, None] * value_past_stride + dim[None, :],
                              mask=live[:, None] & dim_ok[None, :], other=0.0)
-            # add (spec.py:51)
+            # add (spec.py:54)
             acc_next = tl.dot(p_io, values, acc * keep[:, None], input_precision="tf32x3")
-            top, total, acc = peak, total_next, acc_next
+            top, total, held, acc = peak, total_next, held_next, acc_next
+        # finish (spec.py:62)
+        mean = acc * tl.where(total == 0.0, 0.0, 1.0 / held)[:, None]
         out_base = out_ptr + token_at * HEADS * HEAD_DIM
-        # finish (spec.py:58)
-        tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :],
-                 (acc * tl.where(total == 0.0, 0.0, 1.0 / total)[:, None]).to(IO),
+        tl.store(out_base + head[:, None] * HEAD_DIM + dim[None, :], mean.to(IO),
                  mask=head_ok[:, None] & dim_ok[None, :])
+        rest_base = rest_ptr + token_at * HEADS * HEAD_DIM
+        tl.store(rest_base + head[:, None] * HEAD_DIM + dim[None, :],
+                 ((mean - mean.to(IO).to(tl.float32)) * 1024.0).to(IO), mask=head_ok[:, None] & dim_ok[None, :])
         tops_base = tops_ptr + token_at * HEADS
         tl.store(tops_base + head, tl.where(total == 0.0, 0.0, top), mask=head_ok)
         totals_base = totals_ptr + token_at * HEADS
@@ -609,10 +672,11 @@ def forward_apart(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, value_ptr, idx_ptr, 
 
 
 @triton.jit(do_not_specialize=["batch_size", "tokens"])
-def row_terms(out_ptr, dout_ptr, tops_ptr, totals_ptr, lse_ptr, delta_ptr, token_ends_ptr, batch_size, tokens,
+def row_terms(out_ptr, rest_ptr, dout_ptr, tops_ptr, totals_ptr, terms_ptr, token_ends_ptr, batch_size, tokens,
               out_sequence_stride, out_token_stride, dout_sequence_stride, dout_token_stride, tops_sequence_stride,
               tops_token_stride, totals_sequence_stride, totals_token_stride, HEADS: tl.constexpr,
-              HEAD_DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr):
+              HEAD_DIM: tl.constexpr, HAS_REST: tl.constexpr, DIM_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr):
+    TERM_SIZE: tl.constexpr = 3
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     task = tl.program_id(0)
     token_number = task // HEAD_BLOCKS
@@ -630,19 +694,27 @@ def row_terms(out_ptr, dout_ptr, tops_ptr, totals_ptr, lse_ptr, delta_ptr, token
         dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
         tops_base = tops_ptr + token_row * tops_sequence_stride + (token_begin + token) * tops_token_stride
         tops = tl.load(tops_base + head, mask=head_ok, other=0.0)
+        terms_base = terms_ptr + token_at * TERM_SIZE * HEADS
+        # terms (spec.py:95)
+        tl.store(terms_base + head, tops, mask=head_ok)
         totals_base = totals_ptr + token_row * totals_sequence_stride + (token_begin + token) * totals_token_stride
         totals = tl.load(totals_base + head, mask=head_ok, other=0.0)
-        lse_base = lse_ptr + token_at * HEADS
-        # terms (spec.py:89)
-        tl.store(lse_base + head, tops + tl.log(tl.where(totals == 0.0, 1.0, totals)), mask=head_ok)
+        tl.store(terms_base + HEADS + head, tl.log(tl.where(totals == 0.0, 1.0, totals)), mask=head_ok)
         out_base = out_ptr + token_row * out_sequence_stride + (token_begin + token) * out_token_stride
         out = tl.load(out_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                       other=0.0).to(tl.float32)
+        if HAS_REST:
+            rest_base = rest_ptr + token_at * HEADS * HEAD_DIM
+            rest = tl.load(rest_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                           other=0.0).to(tl.float32)
+            chosen = out + rest * (1.0 / 1024.0)
+        else:
+            chosen = out
         dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
         dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
                        other=0.0).to(tl.float32)
-        delta_base = delta_ptr + token_at * HEADS
-        tl.store(delta_base + head, tl.sum(out * dout, axis=1), mask=head_ok)
+        tl.store(terms_base + 2 * HEADS + head, tl.sum(tl.where(dim_ok[None, :], chosen * dout, 0.0), axis=1),
+                 mask=head_ok)
 
 
 @triton.jit(do_not_specialize=["keys"])
@@ -668,13 +740,13 @@ def common_part(key_ptr, common_ptr, past_ends_ptr, keys, key_sequence_stride, H
         key_base = key_ptr + past_row * key_sequence_stride + tl.cast(past_begin + past_start, tl.int64) * HEAD_DIM
         key = tl.load(key_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
                       mask=past_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-        # range (spec.py:105)
+        # range (spec.py:112)
         least_next = tl.minimum(least, tl.min(tl.where(past_ok[:, None], key, float("inf")), axis=0),
                                 tl.PropagateNan.ALL)
         most_next = tl.maximum(most, tl.max(tl.where(past_ok[:, None], key, float("-inf")), axis=0),
                                tl.PropagateNan.ALL)
         least, most = least_next, most_next
-    # finish (spec.py:107)
+    # finish (spec.py:114)
     nearest = tl.maximum(least, 0.0, tl.PropagateNan.ALL) + tl.minimum(most, 0.0, tl.PropagateNan.ALL)
     common_base = common_ptr + sequence * HEAD_DIM
     tl.store(common_base + dim, tl.where(tl.abs(nearest) < float("inf"), nearest, 0.0), mask=dim_ok)
@@ -703,25 +775,91 @@ def common_rope(key_rope_ptr, common_ptr, past_ends_ptr, keys, key_rope_sequence
                          + tl.cast(past_begin + past_start, tl.int64) * ROPE_DIM)
         key_rope = tl.load(key_rope_base + tl.arange(0, PAST_BLOCK)[:, None] * ROPE_DIM + rope[None, :],
                            mask=past_ok[:, None] & rope_ok[None, :], other=0.0).to(tl.float32)
-        # range (spec.py:115)
+        # range (spec.py:122)
         least_next = tl.minimum(least, tl.min(tl.where(past_ok[:, None], key_rope, float("inf")), axis=0),
                                 tl.PropagateNan.ALL)
         most_next = tl.maximum(most, tl.max(tl.where(past_ok[:, None], key_rope, float("-inf")), axis=0),
                                tl.PropagateNan.ALL)
         least, most = least_next, most_next
-    # finish (spec.py:117)
+    # finish (spec.py:124)
     nearest = tl.maximum(least, 0.0, tl.PropagateNan.ALL) + tl.minimum(most, 0.0, tl.PropagateNan.ALL)
     common_base = common_ptr + sequence * ROPE_DIM
     tl.store(common_base + rope, tl.where(tl.abs(nearest) < float("inf"), nearest, 0.0), mask=rope_ok)
 
 
+@triton.jit(do_not_specialize=["keys"])
+def find_peaks(values_ptr, peaks_ptr, past_ends_ptr, keys, values_sequence_stride, HEAD_DIM: tl.constexpr,
+               DIM_BLOCK: tl.constexpr, PAST_BLOCK: tl.constexpr):
+    DIM_BLOCKS: tl.constexpr = (HEAD_DIM + DIM_BLOCK - 1) // DIM_BLOCK
+    task = tl.program_id(0)
+    sequence = tl.cast(task // DIM_BLOCKS, tl.int64)
+    dim_start = task % DIM_BLOCKS * DIM_BLOCK
+    past_row = sequence_row(past_ends_ptr, 0, keys, sequence)
+    past_begin = sequence_begin(past_ends_ptr, 0, keys, sequence)
+    past_length = sequence_length(past_ends_ptr, 0, keys, sequence)
+    past_blocks = tl.cdiv(past_length, PAST_BLOCK)
+    dim = dim_start + tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, HEAD_DIM, DIM_BLOCK)
+    most = tl.zeros([DIM_BLOCK], tl.float32)
+    for step in range(past_blocks):
+        past_start = step * PAST_BLOCK
+        past = past_start + tl.arange(0, PAST_BLOCK)
+        past_ok = past < past_length
+        values_base = (values_ptr + past_row * values_sequence_stride
+                       + tl.cast(past_begin + past_start, tl.int64) * HEAD_DIM)
+        values = tl.load(values_base + tl.arange(0, PAST_BLOCK)[:, None] * HEAD_DIM + dim[None, :],
+                         mask=past_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+        # range (spec.py:132)
+        most_next = tl.maximum(most,
+                               tl.max(tl.where(past_ok[:, None],
+                                               tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0),
+                                               float("-inf")),
+                                      axis=0),
+                               tl.PropagateNan.ALL)
+        most = most_next
+    peaks_base = peaks_ptr + sequence * HEAD_DIM
+    # finish (spec.py:134)
+    tl.store(peaks_base + dim, most, mask=dim_ok)
+
+
+@triton.jit(do_not_specialize=["batch_size", "tokens"])
+def find_lifts(dout_ptr, peaks_ptr, lift_ptr, token_ends_ptr, scale, batch_size, tokens, dout_sequence_stride,
+               dout_token_stride, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, HEAD_BLOCK: tl.constexpr,
+               DIM_TILE: tl.constexpr):
+    """A factor that takes a query's weights or its scores' gradients to the top of f16's range."""
+    task = tl.program_id(0)
+    sequence = find_sequence(token_ends_ptr, 0, tokens, batch_size, task, 1)
+    token = tl.cast(find_block(token_ends_ptr, 0, tokens, sequence, task, 1), tl.int64)
+    token_row = sequence_row(token_ends_ptr, 0, tokens, sequence)
+    token_begin = sequence_begin(token_ends_ptr, 0, tokens, sequence)
+    token_at = token_row * tokens + token_begin + token
+    token_length = sequence_length(token_ends_ptr, 0, tokens, sequence)
+    if in_sequence(token_ends_ptr, token, token_length):
+        head = tl.arange(0, HEAD_BLOCK)
+        head_ok = inside(head, HEADS, HEAD_BLOCK)
+        # bound (spec.py:141)
+        sum_dim = tl.zeros([HEAD_BLOCK], tl.float32)
+        dout_base = dout_ptr + token_row * dout_sequence_stride + (token_begin + token) * dout_token_stride
+        peaks_base = peaks_ptr + sequence * HEAD_DIM
+        for dim_tile in range(0, HEAD_DIM, DIM_TILE):
+            dim = dim_tile + tl.arange(0, DIM_TILE)
+            dim_ok = inside(dim, HEAD_DIM, DIM_TILE)
+            dout = tl.load(dout_base + head[:, None] * HEAD_DIM + dim[None, :], mask=head_ok[:, None] & dim_ok[None, :],
+                           other=0.0).to(tl.float32)
+            peaks = tl.load(peaks_base + dim, mask=dim_ok, other=0.0)
+            sum_dim += tl.sum(tl.where(dim_ok[None, :], tl.abs(dout) * peaks[None, :], 0.0), axis=1)
+        bound = tl.max(tl.where(head_ok, sum_dim, float("-inf")), axis=0) * (2.0 * tl.abs(scale))
+        lift_base = lift_ptr + token_at
+        tl.store(lift_base, 32768.0 / tl.where((bound > 1.0) & (bound < float("inf")), bound, 1.0))
+
+
 @mended
 @triton.jit(do_not_specialize=["batch_size", "tokens", "keys", "token_origin"])
-def rope_gradient(key_rope_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_rope_ptr, token_ends_ptr, past_ends_ptr,
-                  batch_size, tokens, keys, token_origin, key_rope_sequence_stride, key_rope_past_stride,
+def rope_gradient(key_rope_ptr, idx_ptr, reach_ptr, ds_ptr, lift_ptr, common_ptr, dq_rope_ptr, token_ends_ptr,
+                  past_ends_ptr, batch_size, tokens, keys, token_origin, key_rope_sequence_stride, key_rope_past_stride,
                   idx_sequence_stride, idx_token_stride, HEADS: tl.constexpr, TOPK: tl.constexpr,
-                  ROPE_DIM: tl.constexpr, HAS_COMMON: tl.constexpr, ROPE_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr,
-                  SLOT_BLOCK: tl.constexpr):
+                  ROPE_DIM: tl.constexpr, HAS_LIFT: tl.constexpr, HAS_COMMON: tl.constexpr, ROPE_BLOCK: tl.constexpr,
+                  HEAD_BLOCK: tl.constexpr, SLOT_BLOCK: tl.constexpr):
     HEAD_BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     SLOT_BLOCKS: tl.constexpr = (TOPK + SLOT_BLOCK - 1) // SLOT_BLOCK
     IO: tl.constexpr = key_rope_ptr.dtype.element_ty
@@ -759,20 +897,26 @@ def rope_gradient(key_rope_ptr, idx_ptr, reach_ptr, ds_ptr, common_ptr, dq_rope_
                          other=0.0)
             idx = tl.load(idx_base + slot, mask=slot_ok, other=-1)
             live = (idx >= 0) & (idx < past_end)
-            # gather (spec.py:210)
+            # gather (spec.py:241)
             rows = tl.load(key_rope_base + idx.to(tl.int64)[:, None] * key_rope_past_stride + rope[None, :],
                            mask=live[:, None] & rope_ok[None, :], other=0.0)
-            # add (spec.py:214)
+            # add (spec.py:245)
             acc_next = tl.dot(tl.trans(ds), rows, acc, input_precision="tf32x3")
             excess_next = excess + tl.sum(ds.to(tl.float32), axis=0)
             acc, excess = acc_next, excess_next
         if HAS_COMMON:
             common_base = common_ptr + sequence * ROPE_DIM
             common = tl.load(common_base + rope, mask=rope_ok, other=0.0)
-            chosen = acc - excess[:, None] * common[None, :]
+            x = acc - excess[:, None] * common[None, :]
         else:
-            chosen = acc
+            x = acc
+        if HAS_LIFT:
+            lift_base = lift_ptr + token_at
+            lift = tl.load(lift_base)
+            chosen = x * (1.0 / lift)
+        else:
+            chosen = x
         dq_rope_base = dq_rope_ptr + token_at * HEADS * ROPE_DIM
-        # finish (spec.py:237)
+        # finish (spec.py:268)
         tl.store(dq_rope_base + head[:, None] * ROPE_DIM + rope[None, :], chosen.to(IO),
                  mask=head_ok[:, None] & rope_ok[None, :])

@@ -62,7 +62,7 @@ def _forward_copy(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
                 idx = gl.load(idx_base + slot, mask=slot_ok, other=-1)
                 key_base = key_ptr + past_row * key_sequence_stride + gl.cast(past_begin, gl.int64) * key_past_stride
                 live = (idx >= 0) & (idx < past_end)
-                # gather (spec.py:34)
+                # gather (spec.py:37)
                 wait(rows_free, steps_taken - 2)
                 copy(rows_ring.index(steps_taken % 2),
                      key_base + idx.to(gl.int64)[:, None] * key_past_stride + dim[None, :],
@@ -72,7 +72,7 @@ def _forward_copy(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
                 key_rope_base = (key_rope_ptr + past_row * key_rope_sequence_stride
                                  + gl.cast(past_begin, gl.int64) * key_rope_past_stride)
                 live = (idx >= 0) & (idx < past_end)
-                # gather (spec.py:34)
+                # gather (spec.py:37)
                 copy(ropes_ring.index(steps_taken % 2),
                      key_rope_base + idx.to(gl.int64)[:, None] * key_rope_past_stride + rope[None, :],
                      mask=live[:, None] & rope_ok[None, :])
@@ -86,8 +86,8 @@ def _forward_copy(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, 
 def _forward_scores(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, scale, tasks, batch_size, tokens, keys,
                     idx_sequence_stride, idx_token_stride, q_q_rope_ready, rows_ropes_ready, q_ring, rows_ring,
                     q_rope_ring, ropes_ring, keep_p_free, keep_p_free_2, keep_ring, p_ring, keep_p_ready, q_q_rope_free,
-                    top_total_free, top_ring, total_ring, top_total_ready, TOPK, HEAD_BLOCK, SLOT_BLOCK, ROOMY,
-                    HEAD_BLOCKS, SLOT_BLOCKS, IO):
+                    top_total_held_free, top_ring, total_ring, held_ring, top_total_held_ready, TOPK, HEAD_BLOCK,
+                    SLOT_BLOCK, ROOMY, HEAD_BLOCKS, SLOT_BLOCKS, IO):
     """The stages scores, softmax."""
     LIKE_Z: gl.constexpr = product_layout([HEAD_BLOCK, SLOT_BLOCK], gl.num_warps())
     turn = 0
@@ -107,6 +107,7 @@ def _forward_scores(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, scale, ta
         if in_sequence(token_ends_ptr, token, token_length):
             top = gl.full([HEAD_BLOCK], -1e+30, gl.float32, layout=gl.SliceLayout(1, LIKE_Z))
             total = gl.zeros([HEAD_BLOCK], gl.float32, layout=gl.SliceLayout(1, LIKE_Z))
+            held = gl.zeros([HEAD_BLOCK], gl.float32, layout=gl.SliceLayout(1, LIKE_Z))
             idx_base = idx_ptr + token_row * idx_sequence_stride + (token_begin + token) * idx_token_stride
             wait_for_copies(q_q_rope_ready, turn)
             for step in range(SLOT_BLOCKS):
@@ -115,13 +116,13 @@ def _forward_scores(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, scale, ta
                 slot_ok = all_inside(slot, TOPK, SLOT_BLOCK)
                 idx = gl.load(idx_base + slot, mask=slot_ok, other=-1)
                 live = (idx >= 0) & (idx < past_end)
-                # scores (spec.py:42)
+                # scores (spec.py:45)
                 wait_for_copies(rows_ropes_ready, steps_taken)
                 z = add_products(q_ring.index(only_slot(steps_taken)), rows_ring.index(steps_taken % 2).permute([1, 0]),
                                  q_rope_ring.index(only_slot(steps_taken)),
                                  ropes_ring.index(steps_taken % 2).permute([1, 0]),
                                  gl.zeros([HEAD_BLOCK, SLOT_BLOCK], gl.float32, layout=LIKE_Z))
-                # softmax (spec.py:44)
+                # softmax (spec.py:47)
                 logits = gl.where(live[None, :], z * scale, float("-inf"))
                 peak = gl.maximum(top, gl.max(logits, axis=1), tl.PropagateNan.ALL)
                 keep = gl.exp2((top - peak) * LOG2E)
@@ -136,22 +137,25 @@ def _forward_scores(idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, scale, ta
                 publish()
                 signal(keep_p_ready, steps_taken)
                 total_next = total * keep + gl.sum(gl.where(slot_ok[None, :], p, 0.0), axis=1)
-                top, total = peak, total_next
+                held_next = held * keep + gl.sum(gl.where(slot_ok[None, :], p.to(IO).to(gl.float32), 0.0), axis=1)
+                top, total, held = peak, total_next, held_next
                 steps_taken += 1
             publish()
             signal(q_q_rope_free, turn)
-            wait(top_total_free, turn - 1)
+            wait(top_total_held_free, turn - 1)
             top_ring.index(only_slot(turn)).store(top)
             total_ring.index(only_slot(turn)).store(total)
+            held_ring.index(only_slot(turn)).store(held)
             meet()
-            signal(top_total_ready, turn)
+            signal(top_total_held_ready, turn)
             turn += 1
 
 
 @gluon.jit
-def _forward_mix(out_ptr, tops_ptr, totals_ptr, token_ends_ptr, tasks, batch_size, tokens, rows_ready, keep_p_ready,
-                 keep_ring, p_ring, rows_ring, rows_free, keep_p_free, keep_p_free_2, top_total_ready, total_ring,
-                 top_ring, top_total_free, HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, ROOMY, HEAD_BLOCKS, SLOT_BLOCKS, IO):
+def _forward_mix(out_ptr, rest_ptr, tops_ptr, totals_ptr, token_ends_ptr, tasks, batch_size, tokens, rows_ready,
+                 keep_p_ready, keep_ring, p_ring, rows_ring, rows_free, keep_p_free, keep_p_free_2,
+                 top_total_held_ready, total_ring, held_ring, top_ring, top_total_held_free, HEADS, HEAD_DIM, DIM_BLOCK,
+                 HEAD_BLOCK, ROOMY, HEAD_BLOCKS, SLOT_BLOCKS, IO):
     """The stages mix, add, finish."""
     LIKE_ACC_NEXT: gl.constexpr = product_layout([HEAD_BLOCK, DIM_BLOCK], gl.num_warps())
     IN_A_ROW: gl.constexpr = plain_layout(1, gl.num_warps())
@@ -176,11 +180,11 @@ def _forward_mix(out_ptr, tops_ptr, totals_ptr, token_ends_ptr, tasks, batch_siz
             dim_ok = all_inside(dim, HEAD_DIM, DIM_BLOCK)
             acc = gl.zeros([HEAD_BLOCK, DIM_BLOCK], gl.float32, layout=LIKE_ACC_NEXT)
             for step in range(SLOT_BLOCKS):
-                # softmax (spec.py:44)
+                # softmax (spec.py:47)
                 wait_for_copies(rows_ready, steps_taken)
                 wait(keep_p_ready, steps_taken)
                 keep = keep_ring.index(steps_taken % 2).load(gl.SliceLayout(1, LIKE_ACC_NEXT))
-                # add (spec.py:51)
+                # add (spec.py:54)
                 acc_next = add_product(p_ring.index(steps_taken % 2 if ROOMY else only_slot(steps_taken)),
                                        rows_ring.index(steps_taken % 2), acc * keep[:, None])
                 meet()
@@ -191,21 +195,26 @@ def _forward_mix(out_ptr, tops_ptr, totals_ptr, token_ends_ptr, tasks, batch_siz
                     signal(keep_p_free_2, steps_taken)
                 acc = acc_next
                 steps_taken += 1
-            # softmax (spec.py:44)
-            wait(top_total_ready, turn)
+            # softmax (spec.py:47)
+            wait(top_total_held_ready, turn)
             total = total_ring.index(only_slot(turn)).load(IN_A_ROW)
             total_2 = total_ring.index(only_slot(turn)).load(gl.SliceLayout(1, LIKE_ACC_NEXT))
+            held = held_ring.index(only_slot(turn)).load(gl.SliceLayout(1, LIKE_ACC_NEXT))
+            # finish (spec.py:62)
+            mean = acc * gl.where(total_2 == 0.0, 0.0, 1.0 / held)[:, None]
             out_base = out_ptr + token_at * HEADS * HEAD_DIM
-            # finish (spec.py:58)
-            gl.store(out_base + head_2[:, None] * HEAD_DIM + dim[None, :],
-                     for_memory((acc * gl.where(total_2 == 0.0, 0.0, 1.0 / total_2)[:, None]).to(IO), FOR_MEMORY),
+            gl.store(out_base + head_2[:, None] * HEAD_DIM + dim[None, :], for_memory(mean.to(IO), FOR_MEMORY),
                      mask=head_ok_2[:, None] & dim_ok[None, :])
-            # softmax (spec.py:44)
+            rest_base = rest_ptr + token_at * HEADS * HEAD_DIM
+            gl.store(rest_base + head_2[:, None] * HEAD_DIM + dim[None, :],
+                     for_memory(((mean - mean.to(IO).to(gl.float32)) * 1024.0).to(IO), FOR_MEMORY),
+                     mask=head_ok_2[:, None] & dim_ok[None, :])
+            # softmax (spec.py:47)
             top = top_ring.index(only_slot(turn)).load(IN_A_ROW)
             meet()
-            signal(top_total_free, turn)
+            signal(top_total_held_free, turn)
             tops_base = tops_ptr + token_at * HEADS
-            # finish (spec.py:58)
+            # finish (spec.py:62)
             gl.store(tops_base + head, gl.where(total == 0.0, 0.0, top), mask=head_ok)
             totals_base = totals_ptr + token_at * HEADS
             gl.store(totals_base + head, total, mask=head_ok)
@@ -213,8 +222,8 @@ def _forward_mix(out_ptr, tops_ptr, totals_ptr, token_ends_ptr, tasks, batch_siz
 
 
 @gluon.jit(do_not_specialize=["tasks", "batch_size", "tokens", "keys"])
-def forward(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, out_ptr, tops_ptr, totals_ptr, token_ends_ptr,
-            past_ends_ptr, scale, tasks, batch_size, tokens, keys, q_sequence_stride, q_token_stride,
+def forward(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, out_ptr, rest_ptr, tops_ptr, totals_ptr,
+            token_ends_ptr, past_ends_ptr, scale, tasks, batch_size, tokens, keys, q_sequence_stride, q_token_stride,
             q_rope_sequence_stride, q_rope_token_stride, key_sequence_stride, key_past_stride, key_rope_sequence_stride,
             key_rope_past_stride, idx_sequence_stride, idx_token_stride, HEADS: gl.constexpr, TOPK: gl.constexpr,
             HEAD_DIM: gl.constexpr, ROPE_DIM: gl.constexpr, DIM_BLOCK: gl.constexpr, ROPE_BLOCK: gl.constexpr,
@@ -232,32 +241,34 @@ def forward(q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, out_pt
     keep_ring = new_ring(gl.float32, [2, HEAD_BLOCK])
     p_ring = new_ring(IO, [2 if ROOMY else 1, HEAD_BLOCK, SLOT_BLOCK])
     total_ring = new_ring(gl.float32, [1, HEAD_BLOCK])
+    held_ring = new_ring(gl.float32, [1, HEAD_BLOCK])
     q_q_rope_ready = new_flag(128)
     rows_ropes_ready = new_flag(128)
     rows_ready = new_flag(128)
-    top_total_ready = new_flag(1)
+    top_total_held_ready = new_flag(1)
     keep_p_ready = new_flag(1)
     q_q_rope_free = new_flag(1)
     rows_free = new_flag(1)
-    top_total_free = new_flag(1)
+    top_total_held_free = new_flag(1)
     keep_p_free = new_flag(1, USED=ROOMY)
     keep_p_free_2 = new_flag(1, USED=not ROOMY)
-    gl.warp_specialize(
-        [(_forward_mix,
-          (out_ptr, tops_ptr, totals_ptr, token_ends_ptr, tasks, batch_size, tokens, rows_ready, keep_p_ready,
-           keep_ring, p_ring, rows_ring, rows_free, keep_p_free, keep_p_free_2, top_total_ready, total_ring, top_ring,
-           top_total_free, HEADS, HEAD_DIM, DIM_BLOCK, HEAD_BLOCK, ROOMY, HEAD_BLOCKS, SLOT_BLOCKS, IO)),
-         (_forward_copy,
-          (q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, tasks,
-           batch_size, tokens, keys, q_sequence_stride, q_token_stride, q_rope_sequence_stride, q_rope_token_stride,
-           key_sequence_stride, key_past_stride, key_rope_sequence_stride, key_rope_past_stride, idx_sequence_stride,
-           idx_token_stride, q_q_rope_free, q_ring, q_rope_ring, q_q_rope_ready, rows_free, rows_ring, ropes_ring,
-           rows_ropes_ready, rows_ready, HEADS, TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK,
-           HEAD_BLOCKS, SLOT_BLOCKS)),
-         (_forward_scores,
-          (idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, scale, tasks, batch_size, tokens, keys,
-           idx_sequence_stride, idx_token_stride, q_q_rope_ready, rows_ropes_ready, q_ring, rows_ring, q_rope_ring,
-           ropes_ring, keep_p_free, keep_p_free_2, keep_ring, p_ring, keep_p_ready, q_q_rope_free, top_total_free,
-           top_ring, total_ring, top_total_ready, TOPK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, HEAD_BLOCKS, SLOT_BLOCKS, IO))],
-        WARPS, REGISTERS
-    )
+    gl.warp_specialize([(_forward_mix,
+                         (out_ptr, rest_ptr, tops_ptr, totals_ptr, token_ends_ptr, tasks, batch_size, tokens,
+                          rows_ready, keep_p_ready, keep_ring, p_ring, rows_ring, rows_free, keep_p_free, keep_p_free_2,
+                          top_total_held_ready, total_ring, held_ring, top_ring, top_total_held_free, HEADS, HEAD_DIM,
+                          DIM_BLOCK, HEAD_BLOCK, ROOMY, HEAD_BLOCKS, SLOT_BLOCKS, IO)),
+                        (_forward_copy,
+                         (q_ptr, q_rope_ptr, key_ptr, key_rope_ptr, idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr,
+                          tasks, batch_size, tokens, keys, q_sequence_stride, q_token_stride, q_rope_sequence_stride,
+                          q_rope_token_stride, key_sequence_stride, key_past_stride, key_rope_sequence_stride,
+                          key_rope_past_stride, idx_sequence_stride, idx_token_stride, q_q_rope_free, q_ring,
+                          q_rope_ring, q_q_rope_ready, rows_free, rows_ring, ropes_ring, rows_ropes_ready, rows_ready,
+                          HEADS, TOPK, HEAD_DIM, ROPE_DIM, DIM_BLOCK, ROPE_BLOCK, HEAD_BLOCK, SLOT_BLOCK, HEAD_BLOCKS,
+                          SLOT_BLOCKS)),
+                        (_forward_scores,
+                         (idx_ptr, reach_ptr, token_ends_ptr, past_ends_ptr, scale, tasks, batch_size, tokens, keys,
+                          idx_sequence_stride, idx_token_stride, q_q_rope_ready, rows_ropes_ready, q_ring, rows_ring,
+                          q_rope_ring, ropes_ring, keep_p_free, keep_p_free_2, keep_ring, p_ring, keep_p_ready,
+                          q_q_rope_free, top_total_held_free, top_ring, total_ring, held_ring, top_total_held_ready,
+                          TOPK, HEAD_BLOCK, SLOT_BLOCK, ROOMY, HEAD_BLOCKS, SLOT_BLOCKS, IO))],
+                       WARPS, REGISTERS)

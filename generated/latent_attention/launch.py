@@ -70,6 +70,7 @@ def forward(device: Device, problem: Problem, q, q_rope, key, key_rope, idx, rea
     if problem.keys == 0:  # dead slots still need a row to point at
         key_rope = device.empty((problem.keys_packing.rows, 1, problem.rope_dim), problem.io)
     out = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
+    rest = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
     tops = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads), torch.float32)
     totals = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads), torch.float32)
     if forward_fits(device, problem):
@@ -82,7 +83,7 @@ def forward(device: Device, problem: Problem, q, q_rope, key, key_rope, idx, rea
                            problem.rope_dim)
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
         device.launch(_kernels.forward, tasks, min(tasks, device.cores), q, q_rope, key, key_rope, idx, reach, out,
-                      tops, totals, problem.tokens_packing.ends, problem.keys_packing.ends, scale, tasks,
+                      rest, tops, totals, problem.tokens_packing.ends, problem.keys_packing.ends, scale, tasks,
                       problem.batch_size, problem.tokens, problem.keys, q.stride(0), q.stride(1), q_rope.stride(0),
                       q_rope.stride(1), key.stride(0), key.stride(1), key_rope.stride(0), key_rope.stride(1),
                       idx.stride(0), idx.stride(1), HEADS=problem.heads, TOPK=problem.topk, HEAD_DIM=problem.head_dim,
@@ -95,11 +96,12 @@ def forward(device: Device, problem: Problem, q, q_rope, key, key_rope, idx, rea
                            problem.rope_dim)
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
         programs = min(tasks, device.cores)
-        device.launch(ascend_kernels.forward, tasks, programs, q, q_rope, key, key_rope, idx, reach, out, tops, totals,
-                      problem.tokens_packing.ends, problem.keys_packing.ends,
+        device.launch(ascend_kernels.forward, tasks, programs, q, q_rope, key, key_rope, idx, reach, out, rest, tops,
+                      totals, problem.tokens_packing.ends, problem.keys_packing.ends,
                       device.empty((programs * 3 * size.slot_block * size.dim_block,), problem.io),
                       device.empty((programs * 2 * size.slot_block * size.rope_block,), problem.io),
                       device.empty((programs * size.head_block * size.slot_block,), torch.float32),
+                      device.empty((programs * 2 * size.head_block,), torch.float32),
                       device.empty((programs * 2 * size.head_block,), torch.float32),
                       device.empty((programs * 2 * size.head_block,), torch.float32),
                       device.empty((programs * 2 * size.head_block * size.slot_block,), problem.io),
@@ -120,7 +122,7 @@ def forward(device: Device, problem: Problem, q, q_rope, key, key_rope, idx, rea
         size = rules.sizes(rules.forward_cuda, problem, device, problem.heads, problem.topk, problem.head_dim,
                            problem.rope_dim)
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
-        device.launch(cuda_kernels.forward, tasks, tasks, q, q_rope, key, key_rope, idx, reach, out, tops, totals,
+        device.launch(cuda_kernels.forward, tasks, tasks, q, q_rope, key, key_rope, idx, reach, out, rest, tops, totals,
                       problem.tokens_packing.ends, problem.keys_packing.ends, scale, tasks, problem.batch_size,
                       problem.tokens, problem.keys, q.stride(0), q.stride(1), q_rope.stride(0), q_rope.stride(1),
                       key.stride(0), key.stride(1), key_rope.stride(0), key_rope.stride(1), idx.stride(0),
@@ -128,7 +130,7 @@ def forward(device: Device, problem: Problem, q, q_rope, key, key_rope, idx, rea
                       ROPE_DIM=problem.rope_dim, DIM_BLOCK=size.dim_block, ROPE_BLOCK=size.rope_block,
                       HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block, num_warps=size.num_warps,
                       num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
-    return out, tops, totals
+    return out, rest, tops, totals
 
 
 @refitted(rules.sizes, rules.forward_apart_ascend, "heads", "topk", "head_dim", "rope_dim")
@@ -147,6 +149,7 @@ def forward_apart(device: Device, problem: Problem, q, q_rope, key, key_rope, va
     if problem.keys == 0:  # dead slots still need a row to point at
         value = device.empty((problem.keys_packing.rows, 1, problem.head_dim), problem.io)
     out = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
+    rest = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), problem.io)
     tops = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads), torch.float32)
     totals = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads), torch.float32)
     if device.target == "ascend":
@@ -155,10 +158,11 @@ def forward_apart(device: Device, problem: Problem, q, q_rope, key, key_rope, va
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
         programs = min(tasks, device.cores)
         device.launch(ascend_kernels.forward_apart, tasks, programs, q, q_rope, key, key_rope, value, idx, reach, out,
-                      tops, totals, problem.tokens_packing.ends, problem.keys_packing.ends,
+                      rest, tops, totals, problem.tokens_packing.ends, problem.keys_packing.ends,
                       device.empty((programs * 2 * size.slot_block * size.dim_block,), problem.io),
                       device.empty((programs * 2 * size.slot_block * size.rope_block,), problem.io),
                       device.empty((programs * 2 * size.head_block * size.slot_block,), torch.float32),
+                      device.empty((programs * 2 * size.head_block,), torch.float32),
                       device.empty((programs * 2 * size.head_block,), torch.float32),
                       device.empty((programs * 2 * size.head_block,), torch.float32),
                       device.empty((programs * 2 * size.head_block * size.slot_block,), problem.io),
@@ -180,43 +184,43 @@ def forward_apart(device: Device, problem: Problem, q, q_rope, key, key_rope, va
         size = rules.sizes(rules.forward_apart_cuda, problem, device, problem.heads, problem.topk, problem.head_dim,
                            problem.rope_dim)
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
-        device.launch(cuda_kernels.forward_apart, tasks, tasks, q, q_rope, key, key_rope, value, idx, reach, out, tops,
-                      totals, problem.tokens_packing.ends, problem.keys_packing.ends, scale, problem.batch_size,
+        device.launch(cuda_kernels.forward_apart, tasks, tasks, q, q_rope, key, key_rope, value, idx, reach, out, rest,
+                      tops, totals, problem.tokens_packing.ends, problem.keys_packing.ends, scale, problem.batch_size,
                       problem.tokens, problem.keys, q.stride(0), q.stride(1), q_rope.stride(0), q_rope.stride(1),
                       key.stride(0), key.stride(1), key_rope.stride(0), key_rope.stride(1), value.stride(0),
                       value.stride(1), idx.stride(0), idx.stride(1), HEADS=problem.heads, TOPK=problem.topk,
                       HEAD_DIM=problem.head_dim, ROPE_DIM=problem.rope_dim, DIM_BLOCK=size.dim_block,
                       ROPE_BLOCK=size.rope_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
-    return out, tops, totals
+    return out, rest, tops, totals
 
 
 @refitted(rules.sizes, rules.row_terms_ascend, "heads", "head_dim")
-def row_terms(device: Device, problem: Problem, out, dout, tops, totals):
+def row_terms(device: Device, problem: Problem, out, rest, dout, tops, totals):
+    rest = _conversions.contiguous(rest)[0]
     out = dense(out, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
     dout = dense(dout, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
     tops = dense(tops, (problem.tokens_packing.rows, problem.tokens, problem.heads), 2)
     totals = dense(totals, (problem.tokens_packing.rows, problem.tokens, problem.heads), 2)
-    lse = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads), torch.float32)
-    delta = device.empty((problem.tokens_packing.rows, problem.tokens, problem.heads), torch.float32)
+    terms = device.empty((problem.tokens_packing.rows, problem.tokens, 3, problem.heads), torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.row_terms_ascend, problem, device, problem.heads, problem.head_dim)
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
-        device.launch(ascend_kernels.row_terms, tasks, min(tasks, device.cores * 2), out, dout, tops, totals, lse,
-                      delta, problem.tokens_packing.ends, tasks, problem.batch_size, problem.tokens, out.stride(0),
+        device.launch(ascend_kernels.row_terms, tasks, min(tasks, device.cores * 2), out, rest, dout, tops, totals,
+                      terms, problem.tokens_packing.ends, tasks, problem.batch_size, problem.tokens, out.stride(0),
                       out.stride(1), dout.stride(0), dout.stride(1), tops.stride(0), tops.stride(1), totals.stride(0),
-                      totals.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block,
-                      HEAD_BLOCK=size.head_block)
+                      totals.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_REST=rest is not None,
+                      DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block)
     else:
         size = rules.sizes(rules.row_terms_cuda, problem, device, problem.heads, problem.head_dim)
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
-        device.launch(cuda_kernels.row_terms, tasks, tasks, out, dout, tops, totals, lse, delta,
+        device.launch(cuda_kernels.row_terms, tasks, tasks, out, rest, dout, tops, totals, terms,
                       problem.tokens_packing.ends, problem.batch_size, problem.tokens, out.stride(0), out.stride(1),
                       dout.stride(0), dout.stride(1), tops.stride(0), tops.stride(1), totals.stride(0),
-                      totals.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block,
-                      HEAD_BLOCK=size.head_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
-    return lse, delta
+                      totals.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, HAS_REST=rest is not None,
+                      DIM_BLOCK=size.dim_block, HEAD_BLOCK=size.head_block, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True)
+    return terms
 
 
 @refitted(rules.sizes, rules.common_part_ascend, "head_dim")
@@ -258,9 +262,50 @@ def common_rope(device: Device, problem: Problem, key_rope):
     return common
 
 
+@refitted(rules.sizes, rules.find_peaks_ascend, "head_dim")
+def find_peaks(device: Device, problem: Problem, values):
+    values = dense(values, (problem.keys_packing.rows, problem.keys, problem.head_dim), 1)
+    peaks = device.empty((problem.batch_size, problem.head_dim), torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.find_peaks_ascend, problem, device, problem.head_dim)
+        tasks = problem.batch_size * cdiv(problem.head_dim, size.dim_block)
+        device.launch(ascend_kernels.find_peaks, tasks, min(tasks, device.cores * 2), values, peaks,
+                      problem.keys_packing.ends, tasks, problem.keys, values.stride(0), HEAD_DIM=problem.head_dim,
+                      DIM_BLOCK=size.dim_block, PAST_BLOCK=size.past_block)
+    else:
+        size = rules.sizes(rules.find_peaks_cuda, problem, device, problem.head_dim)
+        tasks = problem.batch_size * cdiv(problem.head_dim, size.dim_block)
+        device.launch(cuda_kernels.find_peaks, tasks, tasks, values, peaks, problem.keys_packing.ends, problem.keys,
+                      values.stride(0), HEAD_DIM=problem.head_dim, DIM_BLOCK=size.dim_block, PAST_BLOCK=size.past_block,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    return peaks
+
+
+@refitted(rules.sizes, rules.find_lifts_ascend, "heads", "head_dim")
+def find_lifts(device: Device, problem: Problem, dout, peaks, scale):
+    peaks = _conversions.contiguous(peaks)[0]
+    dout = dense(dout, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
+    lift = device.empty((problem.tokens_packing.rows, problem.tokens), torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.find_lifts_ascend, problem, device, problem.heads, problem.head_dim)
+        tasks = problem.tokens_packing.rows * problem.tokens
+        device.launch(ascend_kernels.find_lifts, tasks, min(tasks, device.cores * 2), dout, peaks, lift,
+                      problem.tokens_packing.ends, scale, tasks, problem.batch_size, problem.tokens, dout.stride(0),
+                      dout.stride(1), HEADS=problem.heads, HEAD_DIM=problem.head_dim, HEAD_BLOCK=size.head_block,
+                      DIM_TILE=size.dim_tile)
+    else:
+        size = rules.sizes(rules.find_lifts_cuda, problem, device, problem.heads, problem.head_dim)
+        tasks = problem.tokens_packing.rows * problem.tokens
+        device.launch(cuda_kernels.find_lifts, tasks, tasks, dout, peaks, lift, problem.tokens_packing.ends, scale,
+                      problem.batch_size, problem.tokens, dout.stride(0), dout.stride(1), HEADS=problem.heads,
+                      HEAD_DIM=problem.head_dim, HEAD_BLOCK=size.head_block, DIM_TILE=size.dim_tile,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    return lift
+
+
 @refitted(rules.sizes, rules.all_gradients_ascend, "heads", "topk", "head_dim", "rope_dim")
-def all_gradients(device: Device, problem: Problem, q, q_rope, key, key_rope, idx, reach, dout, lse, delta, scale):
-    reach, lse, delta = _conversions.contiguous(reach, lse, delta)
+def all_gradients(device: Device, problem: Problem, q, q_rope, key, key_rope, idx, reach, dout, terms, scale, lift):
+    reach, terms, lift = _conversions.contiguous(reach, terms, lift)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
     q_rope = dense(q_rope, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.rope_dim), 2)
     key = dense(key, (problem.keys_packing.rows, problem.keys, problem.head_dim), 2)
@@ -286,8 +331,8 @@ def all_gradients(device: Device, problem: Problem, q, q_rope, key, key_rope, id
                                   _ordering.Logged([dkey_rope], problem.rope_dim, size.slot_block, False), ],
                                  (cdiv(problem.topk, size.slot_block),) * 2, persistent=True, pipelined=True):
         device.launch(
-            ascend_kernels.all_gradients, _turn.tasks, _turn.programs, q, q_rope, key, key_rope, idx, reach, dout, lse,
-            delta, dq, dq_rope, _turn.tensor(excess), _turn.tensor(dkey), _turn.tensor(dkey_rope),
+            ascend_kernels.all_gradients, _turn.tasks, _turn.programs, q, q_rope, key, key_rope, idx, reach, dout,
+            terms, lift, dq, dq_rope, _turn.tensor(excess), _turn.tensor(dkey), _turn.tensor(dkey_rope),
             problem.tokens_packing.ends, problem.keys_packing.ends, _turn.copies, _turn.places(dkey),
             _turn.places(dkey_rope), device.empty((programs * 3 * size.slot_block * size.dim_block,), problem.io),
             device.empty((programs * 3 * size.slot_block * size.rope_block,), problem.io),
@@ -306,13 +351,13 @@ def all_gradients(device: Device, problem: Problem, q, q_rope, key, key_rope, id
             _turn.first_task, _turn.log_steps, problem.batch_size, problem.tokens, problem.keys, q.stride(0),
             q.stride(1), q_rope.stride(0), q_rope.stride(1), key.stride(0), key.stride(1), key_rope.stride(0),
             key_rope.stride(1), idx.stride(0), idx.stride(1), dout.stride(0), dout.stride(1), HEADS=problem.heads,
-            TOPK=problem.topk, HEAD_DIM=problem.head_dim, ROPE_DIM=problem.rope_dim, DIM_BLOCK=size.dim_block,
-            ROPE_BLOCK=size.rope_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
-            GATHER_SLOT=size.gather_slot, SCORES_SLOT=size.scores_slot, WEIGHTS_SLOT=size.weights_slot,
-            KEYS_DIM=size.keys_dim, KEYS_SLOT=size.keys_slot, QUERIES_DIM=size.queries_dim,
-            QUERIES_SLOT=size.queries_slot, SCATTER_SLOT=size.scatter_slot, ADD_HEAD=size.add_head,
-            ORDERED=_turn.ordered, VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share,
-            limit_auto_multi_buffer_of_local_buffer="no-limit", **device.manual_sync
+            TOPK=problem.topk, HEAD_DIM=problem.head_dim, ROPE_DIM=problem.rope_dim, HAS_LIFT=lift is not None,
+            DIM_BLOCK=size.dim_block, ROPE_BLOCK=size.rope_block, HEAD_BLOCK=size.head_block,
+            SLOT_BLOCK=size.slot_block, GATHER_SLOT=size.gather_slot, SCORES_SLOT=size.scores_slot,
+            WEIGHTS_SLOT=size.weights_slot, KEYS_DIM=size.keys_dim, KEYS_SLOT=size.keys_slot,
+            QUERIES_DIM=size.queries_dim, QUERIES_SLOT=size.queries_slot, SCATTER_SLOT=size.scatter_slot,
+            ADD_HEAD=size.add_head, ORDERED=_turn.ordered, VECTOR_CORES=device.vector_cores,
+            ATOMIC_SHARE=device.atomic_share, limit_auto_multi_buffer_of_local_buffer="no-limit", **device.manual_sync
         )
     return dq, dq_rope, excess, dkey, dkey_rope
 
@@ -332,9 +377,9 @@ def correct(device: Device, problem: Problem, rough, rough_rope, excess, common,
     return dq, dq_rope
 
 
-def key_gradients(device: Device, problem: Problem, q, q_rope, key, key_rope, idx, reach, dout, lse, delta, scale,
+def key_gradients(device: Device, problem: Problem, q, q_rope, key, key_rope, idx, reach, dout, terms, scale, lift,
                   dscores=None, dkey=None, dkey_rope=None):
-    reach, lse, delta = _conversions.contiguous(reach, lse, delta)
+    reach, terms, lift = _conversions.contiguous(reach, terms, lift)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
     q_rope = dense(q_rope, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.rope_dim), 2)
     key = dense(key, (problem.keys_packing.rows, problem.keys, problem.head_dim), 2)
@@ -359,23 +404,23 @@ def key_gradients(device: Device, problem: Problem, q, q_rope, key, key_rope, id
                                  [_ordering.Logged([dkey], problem.head_dim, size.slot_block, False),
                                   _ordering.Logged([dkey_rope], problem.rope_dim, size.slot_block, False), ]):
         device.launch(cuda_kernels.key_gradients, _turn.tasks, _turn.programs, q, q_rope, key, key_rope, idx, reach,
-                      dout, lse, delta, dscores, _turn.tensor(dkey), _turn.tensor(dkey_rope),
+                      dout, terms, lift, dscores, _turn.tensor(dkey), _turn.tensor(dkey_rope),
                       problem.tokens_packing.ends, problem.keys_packing.ends, _turn.places(dkey),
                       _turn.places(dkey_rope), scale, _turn.first_task, _turn.log_steps, problem.batch_size,
                       problem.tokens, problem.keys, problem.tokens_packing.origin, q.stride(0), q.stride(1),
                       q_rope.stride(0), q_rope.stride(1), key.stride(0), key.stride(1), key_rope.stride(0),
                       key_rope.stride(1), idx.stride(0), idx.stride(1), dout.stride(0), dout.stride(1),
                       HEADS=problem.heads, TOPK=problem.topk, HEAD_DIM=problem.head_dim, ROPE_DIM=problem.rope_dim,
-                      ROPE_BLOCK=size.rope_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
-                      DIM_TILE=size.dim_tile, ORDERED=_turn.ordered, num_warps=size.num_warps,
-                      num_stages=size.num_stages, enable_fp_fusion=True)
+                      HAS_LIFT=lift is not None, ROPE_BLOCK=size.rope_block, HEAD_BLOCK=size.head_block,
+                      SLOT_BLOCK=size.slot_block, DIM_TILE=size.dim_tile, ORDERED=_turn.ordered,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return dscores, dkey, dkey_rope
 
 
 @refitted(rules.sizes, rules.key_gradients_apart_ascend, "heads", "topk", "head_dim", "rope_dim")
-def key_gradients_apart(device: Device, problem: Problem, q, q_rope, key, key_rope, value, idx, reach, dout, lse, delta,
-                        scale, dscores=None, dkey=None, dkey_rope=None, dvalue=None):
-    reach, lse, delta = _conversions.contiguous(reach, lse, delta)
+def key_gradients_apart(device: Device, problem: Problem, q, q_rope, key, key_rope, value, idx, reach, dout, terms,
+                        scale, lift, dscores=None, dkey=None, dkey_rope=None, dvalue=None):
+    reach, terms, lift = _conversions.contiguous(reach, terms, lift)
     q = dense(q, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.head_dim), 2)
     q_rope = dense(q_rope, (problem.tokens_packing.rows, problem.tokens, problem.heads, problem.rope_dim), 2)
     key = dense(key, (problem.keys_packing.rows, problem.keys, problem.head_dim), 2)
@@ -407,7 +452,7 @@ def key_gradients_apart(device: Device, problem: Problem, q, q_rope, key, key_ro
                                       _ordering.Logged([dkey_rope], problem.rope_dim, size.slot_block, False),
                                       _ordering.Logged([dvalue], problem.head_dim, size.slot_block, False), ]):
             device.launch(cuda_kernels.key_gradients_apart, _turn.tasks, _turn.programs, q, q_rope, key, key_rope,
-                          value, idx, reach, dout, lse, delta, dscores, _turn.tensor(dkey), _turn.tensor(dkey_rope),
+                          value, idx, reach, dout, terms, lift, dscores, _turn.tensor(dkey), _turn.tensor(dkey_rope),
                           _turn.tensor(dvalue), problem.tokens_packing.ends, problem.keys_packing.ends,
                           _turn.places(dkey), _turn.places(dkey_rope), _turn.places(dvalue), scale, _turn.first_task,
                           _turn.log_steps, problem.batch_size, problem.tokens, problem.keys,
@@ -415,9 +460,9 @@ def key_gradients_apart(device: Device, problem: Problem, q, q_rope, key, key_ro
                           key.stride(0), key.stride(1), key_rope.stride(0), key_rope.stride(1), value.stride(0),
                           value.stride(1), idx.stride(0), idx.stride(1), dout.stride(0), dout.stride(1),
                           HEADS=problem.heads, TOPK=problem.topk, HEAD_DIM=problem.head_dim, ROPE_DIM=problem.rope_dim,
-                          ROPE_BLOCK=size.rope_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
-                          DIM_TILE=size.dim_tile, ORDERED=_turn.ordered, num_warps=size.num_warps,
-                          num_stages=size.num_stages, enable_fp_fusion=True)
+                          HAS_LIFT=lift is not None, ROPE_BLOCK=size.rope_block, HEAD_BLOCK=size.head_block,
+                          SLOT_BLOCK=size.slot_block, DIM_TILE=size.dim_tile, ORDERED=_turn.ordered,
+                          num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     else:
         size = rules.sizes(rules.key_gradients_apart_ascend, problem, device, problem.heads, problem.topk,
                            problem.head_dim, problem.rope_dim)
@@ -430,7 +475,7 @@ def key_gradients_apart(device: Device, problem: Problem, q, q_rope, key, key_ro
                                       _ordering.Logged([dvalue], problem.head_dim, size.slot_block, False), ],
                                      persistent=True, pipelined=True):
             device.launch(ascend_kernels.key_gradients_apart, _turn.tasks, _turn.programs, q, q_rope, key, key_rope,
-                          value, idx, reach, dout, lse, delta, dscores, _turn.tensor(dkey), _turn.tensor(dkey_rope),
+                          value, idx, reach, dout, terms, lift, dscores, _turn.tensor(dkey), _turn.tensor(dkey_rope),
                           _turn.tensor(dvalue), problem.tokens_packing.ends, problem.keys_packing.ends,
                           _turn.places(dkey), _turn.places(dkey_rope), _turn.places(dvalue),
                           device.empty((programs * 2 * size.slot_block * size.dim_block,), problem.io),
@@ -448,18 +493,18 @@ def key_gradients_apart(device: Device, problem: Problem, q, q_rope, key, key_ro
                           q_rope.stride(1), key.stride(0), key.stride(1), key_rope.stride(0), key_rope.stride(1),
                           value.stride(0), value.stride(1), idx.stride(0), idx.stride(1), dout.stride(0),
                           dout.stride(1), HEADS=problem.heads, TOPK=problem.topk, HEAD_DIM=problem.head_dim,
-                          ROPE_DIM=problem.rope_dim, DIM_BLOCK=size.dim_block, ROPE_BLOCK=size.rope_block,
-                          HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block, GATHER_SLOT=size.gather_slot,
-                          SCORES_SLOT=size.scores_slot, WEIGHTS_SLOT=size.weights_slot, KEYS_SLOT=size.keys_slot,
-                          KEYS_DIM=size.keys_dim, KEYS_ROPE=size.keys_rope, SCATTER_SLOT=size.scatter_slot,
-                          ORDERED=_turn.ordered, VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share,
-                          **device.manual_sync)
+                          ROPE_DIM=problem.rope_dim, HAS_LIFT=lift is not None, DIM_BLOCK=size.dim_block,
+                          ROPE_BLOCK=size.rope_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
+                          GATHER_SLOT=size.gather_slot, SCORES_SLOT=size.scores_slot, WEIGHTS_SLOT=size.weights_slot,
+                          KEYS_SLOT=size.keys_slot, KEYS_DIM=size.keys_dim, KEYS_ROPE=size.keys_rope,
+                          SCATTER_SLOT=size.scatter_slot, ORDERED=_turn.ordered, VECTOR_CORES=device.vector_cores,
+                          ATOMIC_SHARE=device.atomic_share, **device.manual_sync)
     return dscores, dkey, dkey_rope, dvalue
 
 
 @refitted(rules.sizes, rules.query_gradient_ascend, "heads", "topk", "head_dim")
-def query_gradient(device: Device, problem: Problem, key, idx, reach, ds, common, dq=None):
-    reach, ds, common = _conversions.contiguous(reach, ds, common)
+def query_gradient(device: Device, problem: Problem, key, idx, reach, ds, lift, common, dq=None):
+    reach, ds, lift, common = _conversions.contiguous(reach, ds, lift, common)
     key = dense(key, (problem.keys_packing.rows, problem.keys, problem.head_dim), 2)
     idx = dense(idx, (problem.tokens_packing.rows, problem.tokens, problem.topk), 2)
     if problem.keys == 0:  # dead slots still need a row to point at
@@ -470,39 +515,39 @@ def query_gradient(device: Device, problem: Problem, key, idx, reach, ds, common
         size = rules.sizes(rules.query_gradient_cuda, problem, device, problem.heads, problem.topk, problem.head_dim)
         tasks = (problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
                  * cdiv(problem.head_dim, size.dim_block))
-        device.launch(cuda_kernels.query_gradient, tasks, tasks, key, idx, reach, ds, common, dq,
+        device.launch(cuda_kernels.query_gradient, tasks, tasks, key, idx, reach, ds, lift, common, dq,
                       problem.tokens_packing.ends, problem.keys_packing.ends, problem.batch_size, problem.tokens,
                       problem.keys, problem.tokens_packing.origin, key.stride(0), key.stride(1), idx.stride(0),
                       idx.stride(1), HEADS=problem.heads, TOPK=problem.topk, HEAD_DIM=problem.head_dim,
-                      HAS_COMMON=common is not None, HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block,
-                      SLOT_BLOCK=size.slot_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True, step="SLOT_BLOCK")
+                      HAS_LIFT=lift is not None, HAS_COMMON=common is not None, HEAD_BLOCK=size.head_block,
+                      DIM_BLOCK=size.dim_block, SLOT_BLOCK=size.slot_block, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
     else:
         size = rules.sizes(rules.query_gradient_ascend, problem, device, problem.heads, problem.topk, problem.head_dim)
         tasks = (problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
                  * cdiv(problem.head_dim, size.dim_block))
         programs = min(tasks, device.cores)
-        device.launch(ascend_kernels.query_gradient, tasks, programs, key, idx, reach, ds, common, dq,
-                      problem.tokens_packing.ends, problem.keys_packing.ends,
-                      device.empty((programs * 2 * size.slot_block * size.dim_block,), problem.io),
-                      device.empty((programs * 2 * size.head_block * size.dim_block if problem.topk > size.slot_block
-                                    else 1,),
-                                   torch.float32),
-                      device.empty((programs * 2 * size.head_block * size.dim_block,), torch.float32),
-                      device.empty((programs * 2 * size.head_block if problem.topk > size.slot_block else 1,),
-                                   torch.float32),
-                      tasks, problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin,
-                      key.stride(0), key.stride(1), idx.stride(0), idx.stride(1), HEADS=problem.heads,
-                      TOPK=problem.topk, HEAD_DIM=problem.head_dim, HAS_COMMON=common is not None,
-                      HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block, SLOT_BLOCK=size.slot_block,
-                      GATHER_SLOT=size.gather_slot, QUERIES_SLOT=size.queries_slot, ADD_HEAD=size.add_head,
-                      ADD_SLOT=size.add_slot, VECTOR_CORES=device.vector_cores, **device.manual_sync)
+        device.launch(
+            ascend_kernels.query_gradient, tasks, programs, key, idx, reach, ds, lift, common, dq,
+            problem.tokens_packing.ends, problem.keys_packing.ends,
+            device.empty((programs * 2 * size.slot_block * size.dim_block,), problem.io),
+            device.empty((programs * 2 * size.head_block * size.dim_block if problem.topk > size.slot_block else 1,),
+                         torch.float32),
+            device.empty((programs * 2 * size.head_block * size.dim_block,), torch.float32),
+            device.empty((programs * 2 * size.head_block if problem.topk > size.slot_block else 1,), torch.float32),
+            tasks, problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin, key.stride(0),
+            key.stride(1), idx.stride(0), idx.stride(1), HEADS=problem.heads, TOPK=problem.topk,
+            HEAD_DIM=problem.head_dim, HAS_LIFT=lift is not None, HAS_COMMON=common is not None,
+            HEAD_BLOCK=size.head_block, DIM_BLOCK=size.dim_block, SLOT_BLOCK=size.slot_block,
+            GATHER_SLOT=size.gather_slot, QUERIES_SLOT=size.queries_slot, ADD_HEAD=size.add_head,
+            ADD_SLOT=size.add_slot, VECTOR_CORES=device.vector_cores, **device.manual_sync
+        )
     return dq
 
 
 @refitted(rules.sizes, rules.rope_gradient_ascend, "heads", "topk", "rope_dim")
-def rope_gradient(device: Device, problem: Problem, key_rope, idx, reach, ds, common, dq_rope=None):
-    reach, ds, common = _conversions.contiguous(reach, ds, common)
+def rope_gradient(device: Device, problem: Problem, key_rope, idx, reach, ds, lift, common, dq_rope=None):
+    reach, ds, lift, common = _conversions.contiguous(reach, ds, lift, common)
     key_rope = dense(key_rope, (problem.keys_packing.rows, problem.keys, problem.rope_dim), 2)
     idx = dense(idx, (problem.tokens_packing.rows, problem.tokens, problem.topk), 2)
     if problem.keys == 0:  # dead slots still need a row to point at
@@ -513,31 +558,31 @@ def rope_gradient(device: Device, problem: Problem, key_rope, idx, reach, ds, co
         size = rules.sizes(rules.rope_gradient_ascend, problem, device, problem.heads, problem.topk, problem.rope_dim)
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
         programs = min(tasks, device.cores)
-        device.launch(ascend_kernels.rope_gradient, tasks, programs, key_rope, idx, reach, ds, common, dq_rope,
-                      problem.tokens_packing.ends, problem.keys_packing.ends,
-                      device.empty((programs * 2 * size.slot_block * size.rope_block,), problem.io),
-                      device.empty((programs * 2 * size.head_block * size.rope_block if problem.topk > size.slot_block
-                                    else 1,),
-                                   torch.float32),
-                      device.empty((programs * 2 * size.head_block * size.rope_block,), torch.float32),
-                      device.empty((programs * 2 * size.head_block if problem.topk > size.slot_block else 1,),
-                                   torch.float32),
-                      tasks, problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin,
-                      key_rope.stride(0), key_rope.stride(1), idx.stride(0), idx.stride(1), HEADS=problem.heads,
-                      TOPK=problem.topk, ROPE_DIM=problem.rope_dim, HAS_COMMON=common is not None,
-                      ROPE_BLOCK=size.rope_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
-                      GATHER_SLOT=size.gather_slot, QUERIES_SLOT=size.queries_slot, ADD_HEAD=size.add_head,
-                      ADD_SLOT=size.add_slot, VECTOR_CORES=device.vector_cores, **device.manual_sync)
+        device.launch(
+            ascend_kernels.rope_gradient, tasks, programs, key_rope, idx, reach, ds, lift, common, dq_rope,
+            problem.tokens_packing.ends, problem.keys_packing.ends,
+            device.empty((programs * 2 * size.slot_block * size.rope_block,), problem.io),
+            device.empty((programs * 2 * size.head_block * size.rope_block if problem.topk > size.slot_block else 1,),
+                         torch.float32),
+            device.empty((programs * 2 * size.head_block * size.rope_block,), torch.float32),
+            device.empty((programs * 2 * size.head_block if problem.topk > size.slot_block else 1,), torch.float32),
+            tasks, problem.batch_size, problem.tokens, problem.keys, problem.tokens_packing.origin, key_rope.stride(0),
+            key_rope.stride(1), idx.stride(0), idx.stride(1), HEADS=problem.heads, TOPK=problem.topk,
+            ROPE_DIM=problem.rope_dim, HAS_LIFT=lift is not None, HAS_COMMON=common is not None,
+            ROPE_BLOCK=size.rope_block, HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block,
+            GATHER_SLOT=size.gather_slot, QUERIES_SLOT=size.queries_slot, ADD_HEAD=size.add_head,
+            ADD_SLOT=size.add_slot, VECTOR_CORES=device.vector_cores, **device.manual_sync
+        )
     else:
         size = rules.sizes(rules.rope_gradient_cuda, problem, device, problem.heads, problem.topk, problem.rope_dim)
         tasks = problem.tokens_packing.rows * problem.tokens * cdiv(problem.heads, size.head_block)
-        device.launch(cuda_kernels.rope_gradient, tasks, tasks, key_rope, idx, reach, ds, common, dq_rope,
+        device.launch(cuda_kernels.rope_gradient, tasks, tasks, key_rope, idx, reach, ds, lift, common, dq_rope,
                       problem.tokens_packing.ends, problem.keys_packing.ends, problem.batch_size, problem.tokens,
                       problem.keys, problem.tokens_packing.origin, key_rope.stride(0), key_rope.stride(1),
                       idx.stride(0), idx.stride(1), HEADS=problem.heads, TOPK=problem.topk, ROPE_DIM=problem.rope_dim,
-                      HAS_COMMON=common is not None, ROPE_BLOCK=size.rope_block, HEAD_BLOCK=size.head_block,
-                      SLOT_BLOCK=size.slot_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True, step="SLOT_BLOCK")
+                      HAS_LIFT=lift is not None, HAS_COMMON=common is not None, ROPE_BLOCK=size.rope_block,
+                      HEAD_BLOCK=size.head_block, SLOT_BLOCK=size.slot_block, num_warps=size.num_warps,
+                      num_stages=size.num_stages, enable_fp_fusion=True, step="SLOT_BLOCK")
     return dq_rope
 
 

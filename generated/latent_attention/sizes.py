@@ -14,8 +14,8 @@ def forward_ascend(heads: int, topk: int, head_dim: int, rope_dim: int, itemsize
     dim_block = block(head_dim, 16)
     rope_block = block(rope_dim, 16)
     head_block = block(heads, 16, 64)
-    slot_block = block(topk, 16, 1024, (65448 - withheld) // (2*itemsize + 56),
-                       (-12*dim_block*head_block - 24*head_block + 2796202)
+    slot_block = block(topk, 16, 1024, (65432 - withheld) // (2*itemsize + 56),
+                       (-12*dim_block*head_block - 32*head_block + 2796202)
                        // (3*dim_block*itemsize + 2*head_block*itemsize + 4*head_block + 2*itemsize*rope_block))
     gather_slot = tile(slot_block // vector_cores, 1, 32, 32768 // (dim_block*itemsize),
                        (65536 - withheld) // (2*dim_block*itemsize + 2*itemsize*rope_block + 28))
@@ -23,10 +23,10 @@ def forward_ascend(heads: int, topk: int, head_dim: int, rope_dim: int, itemsize
                        (-dim_block*head_block*itemsize - head_block*itemsize*rope_block + 262144)
                        // (itemsize*(dim_block + rope_block)))
     softmax_head = tile(head_block // vector_cores, 2, 16,
-                        (-28*slot_block - withheld + 65536) // (itemsize*slot_block + 14*slot_block + 44))
+                        (-28*slot_block - withheld + 65536) // (itemsize*slot_block + 14*slot_block + 52))
     mix_dim = tile(dim_block, 16)
     mix_slot = tile(slot_block, 16, 128, 262144 // (itemsize*(head_block + mix_dim)))
-    add_head = tile(head_block // vector_cores, 2, 16, (65536 - withheld) // (dim_block*itemsize + 22*dim_block + 44))
+    add_head = tile(head_block // vector_cores, 2, 16, (65536 - withheld) // (2*dim_block*itemsize + 22*dim_block + 48))
     return dict(dim_block=dim_block, rope_block=rope_block, head_block=head_block, slot_block=slot_block,
                 gather_slot=gather_slot, scores_slot=scores_slot, softmax_head=softmax_head, mix_dim=mix_dim,
                 mix_slot=mix_slot, add_head=add_head)
@@ -39,7 +39,7 @@ def all_gradients_ascend(heads: int, topk: int, head_dim: int, rope_dim: int, it
     head_block = block(heads, 16, 64,
                        (-16*dim_block*itemsize - 16*itemsize*rope_block + 262144)
                        // (itemsize*(2*dim_block + rope_block)),
-                       (65508 - withheld) // (2*itemsize + 54))
+                       (65480 - withheld) // (2*itemsize + 58))
     slot_block = block(topk, 16, 1024,
                        (-12*dim_block*head_block - 12*head_block*rope_block + 2796202)
                        // (3*dim_block*itemsize + 4*dim_block + 5*head_block*itemsize + 8*head_block
@@ -50,14 +50,14 @@ def all_gradients_ascend(heads: int, topk: int, head_dim: int, rope_dim: int, it
                        (-2*dim_block*head_block*itemsize - head_block*itemsize*rope_block + 262144)
                        // (itemsize*(dim_block + rope_block)))
     weights_slot = tile(slot_block // vector_cores, 1, 128,
-                        (-36*head_block - withheld + 65536) // (2*head_block*itemsize + 18*head_block + 28))
+                        (-40*head_block - withheld + 65508) // (2*head_block*itemsize + 18*head_block + 28))
     keys_dim = tile(dim_block, 16, 256)
     keys_slot = tile(slot_block, 16, 128, 16384 // (keys_dim + rope_block))
     queries_dim = tile(dim_block, 16, 256, (-head_block*rope_block + 16384) // head_block)
     queries_slot = tile(slot_block, 16, 128)
-    scatter_slot = tile(slot_block // vector_cores, 1, 16, (65536 - withheld) // (4*dim_block + 4*rope_block + 28))
+    scatter_slot = tile(slot_block // vector_cores, 1, 16, (65508 - withheld) // (14*dim_block + 14*rope_block + 28))
     add_head = tile(head_block // vector_cores, 1, 16,
-                    (65536 - withheld) // (dim_block*itemsize + 22*dim_block + itemsize*rope_block + 22*rope_block))
+                    (65508 - withheld) // (dim_block*itemsize + 22*dim_block + itemsize*rope_block + 22*rope_block))
     return dict(dim_block=dim_block, rope_block=rope_block, head_block=head_block, slot_block=slot_block,
                 gather_slot=gather_slot, scores_slot=scores_slot, weights_slot=weights_slot, keys_dim=keys_dim,
                 keys_slot=keys_slot, queries_dim=queries_dim, queries_slot=queries_slot, scatter_slot=scatter_slot,
@@ -94,10 +94,10 @@ def forward_hopper(heads: int, topk: int, head_dim: int, rope_dim: int, itemsize
     registers = group_registers(warps, 0, head_block*slot_block, dim_block*head_block)
     roomy = fits(shared_bytes
                  // (dim_block*head_block*itemsize + 2*dim_block*itemsize*slot_block + head_block*itemsize*rope_block
-                     + 2*head_block*itemsize*slot_block + 16*head_block + 2*itemsize*rope_block*slot_block + 2048))
+                     + 2*head_block*itemsize*slot_block + 20*head_block + 2*itemsize*rope_block*slot_block + 2048))
     usable = groups_fit(itemsize,
                         -dim_block*head_block*itemsize - 2*dim_block*itemsize*slot_block
-                        - head_block*itemsize*rope_block - head_block*itemsize*slot_block - 16*head_block
+                        - head_block*itemsize*rope_block - head_block*itemsize*slot_block - 20*head_block
                         - 2*itemsize*rope_block*slot_block + shared_bytes - 2048,
                         registers, head_dim, rope_dim)
     return dict(dim_block=dim_block, rope_block=rope_block, head_block=head_block, slot_block=slot_block, warps=warps,
@@ -205,8 +205,8 @@ def forward_apart_ascend(heads: int, topk: int, head_dim: int, rope_dim: int, it
     head_block = block(heads, 16, 128,
                        (-16*dim_block*itemsize - 16*itemsize*rope_block + 262144)
                        // (itemsize*(dim_block + rope_block)))
-    slot_block = block(topk, 16, 1024, (32680 - withheld) // (2*itemsize + 56),
-                       (-8*dim_block*head_block - 12*head_block + 1398101)
+    slot_block = block(topk, 16, 1024, (32664 - withheld) // (2*itemsize + 56),
+                       (-8*dim_block*head_block - 16*head_block + 1398101)
                        // (2*dim_block*itemsize + head_block*itemsize + 4*head_block + itemsize*rope_block))
     gather_slot = tile(slot_block // vector_cores, 1, 32768 // (dim_block*itemsize), 32768 // (itemsize*rope_block),
                        (32768 - withheld) // (4*dim_block*itemsize + 2*itemsize*rope_block + 28))
@@ -214,10 +214,10 @@ def forward_apart_ascend(heads: int, topk: int, head_dim: int, rope_dim: int, it
                        (-dim_block*head_block*itemsize - head_block*itemsize*rope_block + 262144)
                        // (itemsize*(dim_block + rope_block)))
     softmax_head = tile(head_block // vector_cores, 2,
-                        (-28*slot_block - withheld + 32768) // (itemsize*slot_block + 14*slot_block + 44))
+                        (-28*slot_block - withheld + 32768) // (itemsize*slot_block + 14*slot_block + 52))
     mix_dim = tile(dim_block, 16, 256)
     mix_slot = tile(slot_block, 16, 262144 // (itemsize*(head_block + mix_dim)))
-    add_head = tile(head_block // vector_cores, 2, (32768 - withheld) // (dim_block*itemsize + 22*dim_block + 44))
+    add_head = tile(head_block // vector_cores, 2, (32768 - withheld) // (2*dim_block*itemsize + 22*dim_block + 48))
     return dict(dim_block=dim_block, rope_block=rope_block, head_block=head_block, slot_block=slot_block,
                 gather_slot=gather_slot, scores_slot=scores_slot, softmax_head=softmax_head, mix_dim=mix_dim,
                 mix_slot=mix_slot, add_head=add_head)
@@ -244,7 +244,7 @@ def forward_apart_cuda(heads: int, topk: int, head_dim: int, rope_dim: int, item
 
 def row_terms_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     dim_block = block(head_dim, 16)
-    head_block = block(heads, 1, 16, (163840 - withheld) // (2*dim_block*itemsize + 10*dim_block + 40))
+    head_block = block(heads, 1, 16, (163816 - withheld) // (3*dim_block*itemsize + 10*dim_block + 44))
     return dict(dim_block=dim_block, head_block=head_block)
 
 
@@ -284,6 +284,37 @@ def common_rope_cuda(rope_dim: int, itemsize: int, shared_bytes: int) -> dict[st
     return dict(rope_block=rope_block, past_block=past_block, num_warps=num_warps, num_stages=num_stages)
 
 
+def find_peaks_ascend(head_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    dim_block = block(head_dim, 16, 16, (163840 - withheld) // (itemsize + 38))
+    past_block = block(512, 1, (-28*dim_block - withheld + 163840) // (dim_block*(itemsize + 10)))
+    return dict(dim_block=dim_block, past_block=past_block)
+
+
+def find_peaks_cuda(head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    dim_block = power_of_two(head_dim, 1, 16)
+    past_block = power_of_two(256, 1)
+    num_warps = enough_warps(1, 16, 32, dim_block*past_block)
+    num_stages = 2
+    return dict(dim_block=dim_block, past_block=past_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def find_lifts_ascend(heads: int, head_dim: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    head_block = block(heads, 1)
+    dim_block = block(head_dim, 16)
+    dim_tile = block(head_dim, 16, (-24*head_block - withheld + 163812) // (head_block*itemsize + 10*head_block + 4))
+    return dict(head_block=head_block, dim_block=dim_block, dim_tile=dim_tile)
+
+
+def find_lifts_cuda(heads: int, head_dim: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    head_block = power_of_two(heads, 1)
+    dim_block = power_of_two(head_dim, 1)
+    dim_tile = power_of_two(dim_block, 1, 4096, 98304 // (head_block + 1))
+    num_warps = enough_warps(1, 16, 32, dim_tile*head_block)
+    num_stages = 2
+    return dict(head_block=head_block, dim_block=dim_block, dim_tile=dim_tile, num_warps=num_warps,
+                num_stages=num_stages)
+
+
 def correct_ascend(heads: int, head_dim: int, rope_dim: int, itemsize: int, vector_cores: int,
                    withheld: int = 0) -> dict[str, int]:
     dim_block = block(head_dim, 16)
@@ -305,7 +336,7 @@ def key_gradients_apart_ascend(heads: int, topk: int, head_dim: int, rope_dim: i
     head_block = block(heads, 16, 128,
                        (-32*dim_block*itemsize - 16*itemsize*rope_block + 262144)
                        // (itemsize*(2*dim_block + rope_block)),
-                       (32740 - withheld) // (3*itemsize + 26))
+                       (32736 - withheld) // (3*itemsize + 30))
     slot_block = block(topk, 16, 256,
                        1398101
                        // (2*dim_block*itemsize + 8*dim_block + 2*head_block*itemsize + 8*head_block
@@ -316,7 +347,7 @@ def key_gradients_apart_ascend(heads: int, topk: int, head_dim: int, rope_dim: i
                        (-2*dim_block*head_block*itemsize - head_block*itemsize*rope_block + 262144)
                        // (itemsize*(2*dim_block + rope_block)))
     weights_slot = tile(slot_block // vector_cores, 1,
-                        (-8*head_block - withheld + 32768) // (3*head_block*itemsize + 18*head_block + 28))
+                        (-12*head_block - withheld + 32764) // (3*head_block*itemsize + 18*head_block + 28))
     keys_slot = tile(slot_block, 16, 128)
     keys_dim = tile(dim_block, 16, 128,
                     (-head_block*itemsize*keys_slot - 8*head_block*itemsize + 131072) // (head_block*itemsize),
@@ -325,7 +356,7 @@ def key_gradients_apart_ascend(heads: int, topk: int, head_dim: int, rope_dim: i
                      (-2*head_block*itemsize*keys_dim - 2*head_block*itemsize*keys_slot + 262144)
                      // (head_block*itemsize),
                      (-2*keys_dim*keys_slot + 32768) // keys_slot)
-    scatter_slot = tile(slot_block // vector_cores, 1, (32768 - withheld) // (8*dim_block + 4*rope_block + 28))
+    scatter_slot = tile(slot_block // vector_cores, 1, (32740 - withheld) // (18*dim_block + 14*rope_block + 28))
     return dict(dim_block=dim_block, rope_block=rope_block, head_block=head_block, slot_block=slot_block,
                 gather_slot=gather_slot, scores_slot=scores_slot, weights_slot=weights_slot, keys_slot=keys_slot,
                 keys_dim=keys_dim, keys_rope=keys_rope, scatter_slot=scatter_slot)
@@ -335,16 +366,16 @@ def query_gradient_ascend(heads: int, topk: int, head_dim: int, itemsize: int, v
                           withheld: int = 0) -> dict[str, int]:
     head_block = block(heads, 32, 128)
     dim_block = block(head_dim, 16, 256, (98276 - withheld) // (2*itemsize),
-                      (-16*itemsize - withheld + 97792) // (16*itemsize + 356))
+                      (-16*itemsize - withheld + 97764) // (16*itemsize + 356))
     slot_block = block(topk, 16, 2048, (-8*dim_block*head_block - 4*head_block + 1398101) // (dim_block*itemsize))
     gather_slot = tile(slot_block // vector_cores, 1, 1024, 32768 // (dim_block*itemsize),
                        (98304 - withheld) // (2*dim_block*itemsize + 28))
     queries_slot = tile(slot_block, 16, 262144 // (itemsize*(dim_block + head_block)))
     add_head = tile(head_block // vector_cores, 16,
-                    (-4*dim_block - withheld + 98304) // (dim_block*itemsize + 22*dim_block + itemsize + 32))
+                    (-4*dim_block - withheld + 98276) // (dim_block*itemsize + 22*dim_block + itemsize + 32))
     add_slot = tile(slot_block, 1,
                     (-add_head*dim_block*itemsize - 22*add_head*dim_block - 32*add_head - 4*dim_block - withheld
-                     + 98304)
+                     + 98276)
                     // (add_head*itemsize))
     return dict(head_block=head_block, dim_block=dim_block, slot_block=slot_block, gather_slot=gather_slot,
                 queries_slot=queries_slot, add_head=add_head, add_slot=add_slot)
@@ -359,10 +390,10 @@ def rope_gradient_ascend(heads: int, topk: int, rope_dim: int, itemsize: int, ve
                        (98304 - withheld) // (2*itemsize*rope_block + 28))
     queries_slot = tile(slot_block, 16, 262144 // (itemsize*(head_block + rope_block)))
     add_head = tile(head_block // vector_cores, 16,
-                    (-4*rope_block - withheld + 98304) // (itemsize*rope_block + itemsize + 22*rope_block + 32))
+                    (-4*rope_block - withheld + 98276) // (itemsize*rope_block + itemsize + 22*rope_block + 32))
     add_slot = tile(slot_block, 1,
                     (-add_head*itemsize*rope_block - 22*add_head*rope_block - 32*add_head - 4*rope_block - withheld
-                     + 98304)
+                     + 98276)
                     // (add_head*itemsize))
     return dict(rope_block=rope_block, head_block=head_block, slot_block=slot_block, gather_slot=gather_slot,
                 queries_slot=queries_slot, add_head=add_head, add_slot=add_slot)
@@ -401,6 +432,10 @@ TUNED = {
     common_part_cuda: {},
     common_rope_ascend: {},
     common_rope_cuda: {},
+    find_peaks_ascend: {},
+    find_peaks_cuda: {},
+    find_lifts_ascend: {},
+    find_lifts_cuda: {},
     correct_ascend: {},
     key_gradients_apart_ascend: {},
     query_gradient_ascend: {},

@@ -44,201 +44,214 @@ def mhc_head(x: torch.Tensor, weight: torch.Tensor, alpha: torch.Tensor, bias: t
 def _mhc_head_layouts(problem, x, weight, alpha, bias, gamma, norm_eps, hc_eps):
     return [((*problem.tokens_shape, problem.width), problem.io),
             ((*problem.tokens_shape, problem.hc_mult), torch.float32),
+            ((problem.hc_mult, problem.hc_mult, problem.width), problem.io) if gamma is not None else None,
             ((problem.hc_mult,), torch.float32) if gamma is not None and problem.io == torch.float16 else None,
             ((problem.hc_mult, problem.hc_mult, problem.width), problem.io) if gamma is not None else None,
             ((problem.hc_mult, *problem.tokens_shape), torch.float32) if gamma is not None else None,
-            ((problem.hc_mult, *problem.tokens_shape), torch.float32)
-            if gamma is not None and problem.io == torch.float16 else None,
+            ((*problem.tokens_shape, problem.hc_mult), torch.float32) if gamma is not None else None,
+            ((*problem.tokens_shape, problem.hc_mult), torch.float32) if gamma is not None else None,
             ((*problem.tokens_shape,), torch.float32) if gamma is not None else None,
             ((*problem.tokens_shape, problem.hc_mult), torch.float32) if gamma is not None else None,
-            ((*problem.tokens_shape, problem.hc_mult), torch.float32)
-            if gamma is not None and problem.io != torch.float16 else None,
             ((*problem.tokens_shape,), torch.float32) if gamma is not None and problem.io != torch.float16 else None,
+            ((problem.hc_mult, problem.hc_mult, problem.width), problem.io) if gamma is None else None,
             ((problem.hc_mult,), torch.float32) if gamma is None and problem.io == torch.float16 else None,
-            ((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
-            if gamma is None and problem.io == torch.float16 else None,
-            ((problem.hc_mult, *problem.tokens_shape), torch.float32) if gamma is None and problem.io == torch.float16
-            else None,
+            ((problem.hc_mult, problem.hc_mult, problem.width), problem.io) if gamma is None else None,
+            ((problem.hc_mult, *problem.tokens_shape), torch.float32) if gamma is None else None,
+            ((*problem.tokens_shape, problem.hc_mult), torch.float32) if gamma is None else None,
+            ((*problem.tokens_shape, problem.hc_mult), torch.float32) if gamma is None else None,
             ((*problem.tokens_shape,), torch.float32) if gamma is None else None,
             ((*problem.tokens_shape, problem.hc_mult), torch.float32) if gamma is None else None,
-            ((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
-            if gamma is None and problem.io != torch.float16 else None,
-            ((*problem.tokens_shape, problem.hc_mult), torch.float32) if gamma is None and problem.io != torch.float16
-            else None,
             ((*problem.tokens_shape,), torch.float32) if gamma is None and problem.io != torch.float16 else None]
 
 
 def _mhc_head_forward(device, problem, x, weight, alpha, bias, gamma, norm_eps, hc_eps):
-    factor = terms = total = total_7 = None
-    terms_2 = h_pre_2 = total_2 = total_3 = None
-    factor_3 = terms_5 = total_8 = total_6 = None
-    h_pre_3 = weight_2 = total_5 = terms_3 = None
+    high = factor = terms = total = None
+    total_2 = total_3 = terms_2 = h_pre_2 = None
+    total_4 = high_2 = factor_3 = terms_3 = None
+    total_5 = total_6 = total_7 = terms_4 = None
+    h_pre_3 = total_8 = None
     if gamma is not None and problem.io == torch.float16:
-        factor, terms = launch.mhc_head_terms_3(device, problem, weight, gamma)
-        product, total = launch.mhc_head_total(device, problem, x, terms)
-        total_7 = launch.mhc_head_total_7(device, problem, product, factor)
+        high, factor, terms = launch.mhc_head_terms_4(device, problem, weight, gamma)
+        product, product_2, total = launch.mhc_head_total(device, problem, x, high, terms)
+        total_2 = launch.mhc_head_total_2(device, problem, product)
+        total_3 = launch.mhc_head_total_3(device, problem, product_2, factor)
         terms_2 = launch.mhc_head_terms_2_2(device, problem, total, norm_eps, alpha)
-        h_pre_2, h_pre = launch.mhc_head_h_pre_2(device, problem, total_7, terms_2, bias, hc_eps)
+        h_pre_2, h_pre = launch.mhc_head_h_pre(device, problem, total_2, total_3, terms_2, bias, hc_eps)
         out = launch.mhc_head_out(device, problem, x, h_pre_2)
     if gamma is not None and problem.io != torch.float16:
-        terms = launch.mhc_head_terms(device, problem, weight, gamma)
-        product, total = launch.mhc_head_total(device, problem, x, terms)
+        high, terms = launch.mhc_head_terms(device, problem, weight, gamma)
+        product, product_2, total = launch.mhc_head_total(device, problem, x, high, terms)
         total_2 = launch.mhc_head_total_2(device, problem, product)
-        total_3, terms_2 = launch.mhc_head_terms_2(device, problem, total, norm_eps, alpha)
-        h_pre_2, h_pre = launch.mhc_head_h_pre(device, problem, total_2, terms_2, bias, hc_eps)
+        total_3 = launch.mhc_head_total_2(device, problem, product_2)
+        total_4, terms_2 = launch.mhc_head_terms_2(device, problem, total, norm_eps, alpha)
+        h_pre_2, h_pre = launch.mhc_head_h_pre(device, problem, total_2, total_3, terms_2, bias, hc_eps)
         out = launch.mhc_head_out(device, problem, x, h_pre_2)
     if gamma is None and problem.io == torch.float16:
-        factor_3, terms_5 = launch.mhc_head_terms_5(device, problem, weight)
-        product_2, total_4 = launch.mhc_head_total(device, problem, x, terms_5)
-        total_8 = launch.mhc_head_total_7(device, problem, product_2, factor_3)
-        total_6 = launch.mhc_head_total_6(device, problem, total_4)
-        h_pre_3, h_pre = launch.mhc_head_h_pre_3(device, problem, total_8, total_6, norm_eps, alpha, bias, hc_eps)
+        high_2, factor_3, terms_3 = launch.mhc_head_terms_3_2(device, problem, weight)
+        product_3, product_4, total_5 = launch.mhc_head_total(device, problem, x, high_2, terms_3)
+        total_6 = launch.mhc_head_total_2(device, problem, product_3)
+        total_7 = launch.mhc_head_total_3(device, problem, product_4, factor_3)
+        terms_4 = launch.mhc_head_terms_2_2(device, problem, total_5, norm_eps, alpha)
+        h_pre_3, h_pre = launch.mhc_head_h_pre(device, problem, total_6, total_7, terms_4, bias, hc_eps)
         out = launch.mhc_head_out(device, problem, x, h_pre_3)
     if gamma is None and problem.io != torch.float16:
-        weight_2 = launch.mhc_head_weight_2(device, problem, weight)
-        product_2, total_4 = launch.mhc_head_total_4(device, problem, x, weight_2)
-        total_5 = launch.mhc_head_total_2(device, problem, product_2)
-        total_6, terms_3 = launch.mhc_head_terms_2(device, problem, total_4, norm_eps, alpha)
-        h_pre_3, h_pre = launch.mhc_head_h_pre(device, problem, total_5, terms_3, bias, hc_eps)
+        high_2, terms_3 = launch.mhc_head_terms_3(device, problem, weight)
+        product_3, product_4, total_5 = launch.mhc_head_total(device, problem, x, high_2, terms_3)
+        total_6 = launch.mhc_head_total_2(device, problem, product_3)
+        total_7 = launch.mhc_head_total_2(device, problem, product_4)
+        total_8, terms_4 = launch.mhc_head_terms_2(device, problem, total_5, norm_eps, alpha)
+        h_pre_3, h_pre = launch.mhc_head_h_pre(device, problem, total_6, total_7, terms_4, bias, hc_eps)
         out = launch.mhc_head_out(device, problem, x, h_pre_3)
-    return (out, h_pre, factor, terms, total, total_7, terms_2, h_pre_2, total_2, total_3, factor_3, terms_5, total_8,
-            total_6, h_pre_3, weight_2, total_5, terms_3)
+    return (out, h_pre, high, factor, terms, total, total_2, total_3, terms_2, h_pre_2, total_4, high_2, factor_3,
+            terms_3, total_5, total_6, total_7, terms_4, h_pre_3, total_8)
 
 
-def _mhc_head_backward(device, problem, x, weight, alpha, bias, gamma, norm_eps, hc_eps, factor, terms, total, total_7,
-                       terms_2, h_pre_2, total_2, total_3, factor_3, terms_5, total_8, total_6, h_pre_3, weight_2,
-                       total_5, terms_3, dout, dh_pre, _needs_x, _needs_weight, _needs_alpha, _needs_bias,
+def _mhc_head_backward(device, problem, x, weight, alpha, bias, gamma, norm_eps, hc_eps, high, factor, terms, total,
+                       total_2, total_3, terms_2, h_pre_2, total_4, high_2, factor_3, terms_3, total_5, total_6,
+                       total_7, terms_4, h_pre_3, total_8, dout, dh_pre, _needs_x, _needs_weight, _needs_alpha,
                        _needs_gamma):
-    dalpha = dbias = dx = dweight = None
-    dgamma = None
+    dalpha = dx = dweight = dgamma = None
     if device.target == "ascend" and gamma is not None and problem.io == torch.float16:
-        sums = launch.mhc_head_sums(device, problem, x, dout)
-    if device.target == "ascend" and gamma is not None and problem.io == torch.float16 and not _needs_bias:
-        dtotal, dtotal_5, dalpha = launch.mhc_head_dalpha(device, problem, dh_pre, sums, total_7, terms_2, bias, total,
-                                                          norm_eps, alpha, dh_pre, sums, total_7, bias)
-    if (device.target == "ascend" and gamma is not None and problem.io == torch.float16 and _needs_bias
-        and not _needs_alpha):
-        dtotal, dtotal_5, dbias = launch.mhc_head_dbias(device, problem, dh_pre, sums, total_7, terms_2, bias, total,
-                                                        norm_eps, alpha, dh_pre, sums, total_7, bias)
-    if device.target == "ascend" and gamma is not None and problem.io == torch.float16 and _needs_bias and _needs_alpha:
-        dtotal, dtotal_5, dalpha, dbias = launch.mhc_head_dalpha_dbias_3(device, problem, dh_pre, sums, total_7,
-                                                                         terms_2, bias, total, norm_eps, alpha, dh_pre,
-                                                                         sums, total_7, bias)
+        sums, dbias = launch.mhc_head_dbias(device, problem, x, dout, dh_pre, total_2, total_3, terms_2, bias)
+    if (device.target == "ascend" and gamma is not None and problem.io == torch.float16
+        and (_needs_x or _needs_weight or _needs_alpha or _needs_gamma)):
+        dtotal_3, peak = launch.mhc_head_peak(device, problem, dh_pre, sums, total_2, total_3, terms_2, bias)
     if (device.target == "ascend" and gamma is not None and problem.io == torch.float16
         and (_needs_x or _needs_weight or _needs_gamma)):
-        factor_2, terms_4 = launch.mhc_head_terms_4(device, problem, dtotal_5, factor)
+        factor_2, terms_5 = launch.mhc_head_terms_5(device, problem, dtotal_3, factor)
+    if (device.target == "ascend" and gamma is not None and problem.io == torch.float16
+        and (_needs_x or _needs_weight or _needs_alpha or _needs_gamma)):
+        peak_2 = launch.mhc_head_peak_2(device, problem, peak)
+    if (device.target == "ascend" and gamma is not None and problem.io == torch.float16
+        and (_needs_x or _needs_weight or _needs_alpha or _needs_gamma) and not _needs_alpha):
+        dtotal, terms_6 = launch.mhc_head_terms_6(device, problem, dh_pre, sums, total_2, total_3, terms_2, bias, total,
+                                                  norm_eps, alpha, dh_pre, sums, total_2, total_3, bias, peak_2)
+    if (device.target == "ascend" and gamma is not None and problem.io == torch.float16
+        and (_needs_x or _needs_weight or _needs_alpha or _needs_gamma) and _needs_alpha):
+        dtotal, terms_6, dalpha = launch.mhc_head_dalpha(device, problem, dh_pre, sums, total_2, total_3, terms_2, bias,
+                                                         total, norm_eps, alpha, dh_pre, sums, total_2, total_3, bias,
+                                                         peak_2)
     if (device.target == "ascend" and gamma is not None and problem.io == torch.float16
         and (_needs_x or _needs_weight or _needs_gamma) and not _needs_x):
-        dweight_part = launch.mhc_head_dweight_part_3(device, problem, dtotal_5, factor, terms_4, x)
+        dweight_part = launch.mhc_head_dweight_part(device, problem, terms_6, x)
     if (device.target == "ascend" and gamma is not None and problem.io == torch.float16
         and (_needs_x or _needs_weight or _needs_gamma) and _needs_x):
-        dx, dweight_part = launch.mhc_head_dx_3(device, problem, h_pre_2, dout, x, dtotal, dtotal_5, factor, terms_4,
-                                                terms, factor_2)
+        dx, dweight_part = launch.mhc_head_dx_3(device, problem, h_pre_2, dout, x, dtotal, dtotal_3, factor, terms_5,
+                                                terms, factor_2, terms_6, high, peak_2)
     if (device.target == "ascend" and gamma is not None and problem.io == torch.float16
         and (_needs_weight or _needs_gamma)):
-        dweight, dgamma = launch.mhc_head_dweight_dgamma_2(device, problem, dweight_part, gamma, factor_2, factor,
-                                                           weight)
+        dweight, dgamma = launch.mhc_head_dweight_dgamma_2(device, problem, dweight_part, gamma, peak_2, weight)
     if device.target == "ascend" and gamma is not None and problem.io != torch.float16:
-        sums, dtotal, dalpha, dbias = launch.mhc_head_dalpha_dbias(device, problem, x, dout, dh_pre, total_2, terms_2,
-                                                                   bias, total_3, norm_eps, alpha)
+        sums, dtotal, dalpha, dbias = launch.mhc_head_dalpha_dbias(device, problem, x, dout, dh_pre, total_2, total_3,
+                                                                   terms_2, bias, total_4, norm_eps, alpha)
     if (device.target == "ascend" and gamma is not None and problem.io != torch.float16
         and (_needs_x or _needs_weight or _needs_gamma) and not _needs_x):
-        dweight_part = launch.mhc_head_dweight_part(device, problem, dh_pre, sums, total_2, terms_2, bias, x)
+        dhigh = launch.mhc_head_dhigh(device, problem, dh_pre, sums, total_2, total_3, terms_2, bias, x)
     if (device.target == "ascend" and gamma is not None and problem.io != torch.float16
         and (_needs_x or _needs_weight or _needs_gamma) and _needs_x):
-        dx, dweight_part = launch.mhc_head_dx(device, problem, h_pre_2, dout, x, dtotal, dh_pre, sums, total_2, terms_2,
-                                              bias, terms)
+        dx, dhigh = launch.mhc_head_dx(device, problem, h_pre_2, dout, x, dtotal, dh_pre, sums, total_2, total_3,
+                                       terms_2, bias, terms, high)
     if (device.target == "ascend" and gamma is not None and problem.io != torch.float16
         and (_needs_weight or _needs_gamma)):
-        dweight, dgamma = launch.mhc_head_dweight_dgamma(device, problem, dweight_part, gamma, weight)
+        dweight, dgamma = launch.mhc_head_dweight_dgamma(device, problem, dhigh, gamma, weight)
     if device.target == "ascend" and gamma is None and problem.io == torch.float16:
-        sums_2 = launch.mhc_head_sums(device, problem, x, dout)
-    if device.target == "ascend" and gamma is None and problem.io == torch.float16 and not _needs_bias:
-        dtotal_3, dtotal_6, dalpha = launch.mhc_head_dalpha_2(device, problem, dh_pre, sums_2, total_8, total_6,
-                                                              norm_eps, alpha, bias, dh_pre, sums_2, total_8, bias)
-    if device.target == "ascend" and gamma is None and problem.io == torch.float16 and _needs_bias and not _needs_alpha:
-        dtotal_3, dtotal_6, dbias = launch.mhc_head_dbias_2(device, problem, dh_pre, sums_2, total_8, total_6, norm_eps,
-                                                            alpha, bias, dh_pre, sums_2, total_8, bias)
-    if device.target == "ascend" and gamma is None and problem.io == torch.float16 and _needs_bias and _needs_alpha:
-        dtotal_3, dtotal_6, dalpha, dbias = launch.mhc_head_dalpha_dbias_5(device, problem, dh_pre, sums_2, total_8,
-                                                                           total_6, norm_eps, alpha, bias, dh_pre,
-                                                                           sums_2, total_8, bias)
+        sums_2, dbias = launch.mhc_head_dbias(device, problem, x, dout, dh_pre, total_6, total_7, terms_4, bias)
+    if (device.target == "ascend" and gamma is None and problem.io == torch.float16
+        and (_needs_x or _needs_weight or _needs_alpha)):
+        dtotal_4, peak_4 = launch.mhc_head_peak(device, problem, dh_pre, sums_2, total_6, total_7, terms_4, bias)
     if device.target == "ascend" and gamma is None and problem.io == torch.float16 and (_needs_x or _needs_weight):
-        factor_4, terms_6, terms_7 = launch.mhc_head_terms_7(device, problem, dtotal_6, factor_3)
+        factor_4, terms_7 = launch.mhc_head_terms_5(device, problem, dtotal_4, factor_3)
+    if (device.target == "ascend" and gamma is None and problem.io == torch.float16
+        and (_needs_x or _needs_weight or _needs_alpha)):
+        peak_5 = launch.mhc_head_peak_2(device, problem, peak_4)
+    if (device.target == "ascend" and gamma is None and problem.io == torch.float16
+        and (_needs_x or _needs_weight or _needs_alpha) and not _needs_alpha):
+        dtotal_2, terms_8 = launch.mhc_head_terms_6(device, problem, dh_pre, sums_2, total_6, total_7, terms_4, bias,
+                                                    total_5, norm_eps, alpha, dh_pre, sums_2, total_6, total_7, bias,
+                                                    peak_5)
+    if (device.target == "ascend" and gamma is None and problem.io == torch.float16
+        and (_needs_x or _needs_weight or _needs_alpha) and _needs_alpha):
+        dtotal_2, terms_8, dalpha = launch.mhc_head_dalpha(device, problem, dh_pre, sums_2, total_6, total_7, terms_4,
+                                                           bias, total_5, norm_eps, alpha, dh_pre, sums_2, total_6,
+                                                           total_7, bias, peak_5)
     if (device.target == "ascend" and gamma is None and problem.io == torch.float16 and (_needs_x or _needs_weight)
         and not _needs_x):
-        dweight = launch.mhc_head_dweight_3(device, problem, dtotal_6, factor_3, terms_6, x, terms_7)
+        dweight = launch.mhc_head_dweight_3(device, problem, terms_8, x, peak_5)
     if (device.target == "ascend" and gamma is None and problem.io == torch.float16 and (_needs_x or _needs_weight)
         and _needs_x):
-        dx, dweight = launch.mhc_head_dx_dweight_3(device, problem, h_pre_3, dout, x, dtotal_3, dtotal_6, factor_3,
-                                                   terms_6, terms_5, factor_4, terms_7)
+        dx, dweight = launch.mhc_head_dx_dweight_3(device, problem, h_pre_3, dout, x, dtotal_2, dtotal_4, factor_3,
+                                                   terms_7, terms_3, factor_4, terms_8, high_2, peak_5)
     if device.target == "ascend" and gamma is None and problem.io != torch.float16:
-        sums_2, dtotal_3, dalpha, dbias = launch.mhc_head_dalpha_dbias(device, problem, x, dout, dh_pre, total_5,
-                                                                       terms_3, bias, total_6, norm_eps, alpha)
+        sums_2, dtotal_2, dalpha, dbias = launch.mhc_head_dalpha_dbias(device, problem, x, dout, dh_pre, total_6,
+                                                                       total_7, terms_4, bias, total_8, norm_eps, alpha)
     if (device.target == "ascend" and gamma is None and problem.io != torch.float16 and (_needs_x or _needs_weight)
         and not _needs_x):
-        dweight = launch.mhc_head_dweight(device, problem, dh_pre, sums_2, total_5, terms_3, bias, x)
+        dweight = launch.mhc_head_dweight(device, problem, dh_pre, sums_2, total_6, total_7, terms_4, bias, x)
     if (device.target == "ascend" and gamma is None and problem.io != torch.float16 and (_needs_x or _needs_weight)
         and _needs_x):
-        dx, dweight = launch.mhc_head_dx_dweight(device, problem, h_pre_3, dout, x, dtotal_3, dh_pre, sums_2, total_5,
-                                                 terms_3, bias, weight_2)
+        dx, dweight = launch.mhc_head_dx_dweight(device, problem, h_pre_3, dout, x, dtotal_2, dh_pre, sums_2, total_6,
+                                                 total_7, terms_4, bias, terms_3, high_2)
     if device.target == "cuda" and gamma is not None and problem.io == torch.float16:
-        sums, dtotal, dalpha, dbias = launch.mhc_head_dalpha_dbias_4(device, problem, x, dout, dh_pre, total_7, terms_2,
-                                                                     bias, total, norm_eps, alpha)
+        sums, dtotal, dalpha, dbias = launch.mhc_head_dalpha_dbias_3(device, problem, x, dout, dh_pre, total_2, total_3,
+                                                                     terms_2, bias, total, norm_eps, alpha)
     if (device.target == "cuda" and gamma is not None and problem.io == torch.float16
         and (_needs_x or _needs_weight or _needs_gamma)):
-        dtotal_5 = launch.mhc_head_dtotal_5(device, problem, dh_pre, sums, total_7, terms_2, bias)
-        factor_2 = launch.mhc_head_factor_2(device, problem, dtotal_5, factor)
+        dtotal_3, peak = launch.mhc_head_peak(device, problem, dh_pre, sums, total_2, total_3, terms_2, bias)
+        peak_3 = launch.mhc_head_peak_3(device, problem, dtotal_3, factor)
+        peak_2 = launch.mhc_head_peak_2(device, problem, peak)
+        terms_6 = launch.mhc_head_terms_6_2(device, problem, dh_pre, sums, total_2, total_3, terms_2, bias, total,
+                                            norm_eps, alpha, peak_2)
     if (device.target == "cuda" and gamma is not None and problem.io == torch.float16
         and (_needs_x or _needs_weight or _needs_gamma) and not _needs_x):
-        dweight_part = launch.mhc_head_dweight_part_4(device, problem, dtotal_5, factor, factor_2, x)
+        dweight_part = launch.mhc_head_dweight_part_2(device, problem, terms_6, x)
     if (device.target == "cuda" and gamma is not None and problem.io == torch.float16
         and (_needs_x or _needs_weight or _needs_gamma) and _needs_x):
-        dx, dweight_part = launch.mhc_head_dx_4(device, problem, h_pre_2, dout, x, dtotal, dtotal_5, factor, factor_2,
-                                                terms)
+        dx, dweight_part = launch.mhc_head_dx_4(device, problem, h_pre_2, dout, x, dtotal, dtotal_3, factor, peak_3,
+                                                terms, terms_6, high, peak_2)
     if (device.target == "cuda" and gamma is not None and problem.io == torch.float16
         and (_needs_weight or _needs_gamma)):
-        dweight, dgamma = launch.mhc_head_dweight_dgamma_2(device, problem, dweight_part, gamma, factor_2, factor,
-                                                           weight)
+        dweight, dgamma = launch.mhc_head_dweight_dgamma_2(device, problem, dweight_part, gamma, peak_2, weight)
     if device.target == "cuda" and gamma is not None and problem.io != torch.float16:
-        sums, dtotal, dalpha, dbias = launch.mhc_head_dalpha_dbias_2(device, problem, x, dout, dh_pre, total_2, terms_2,
-                                                                     bias, total_3, norm_eps, alpha)
-    if (device.target == "cuda" and gamma is not None and problem.io != torch.float16
-        and (_needs_x or _needs_weight or _needs_gamma)):
-        dtotal_2 = launch.mhc_head_dtotal_2(device, problem, dh_pre, sums, total_2, terms_2, bias)
+        sums, dtotal, dalpha, dbias = launch.mhc_head_dalpha_dbias_2(device, problem, x, dout, dh_pre, total_2, total_3,
+                                                                     terms_2, bias, total_4, norm_eps, alpha)
     if (device.target == "cuda" and gamma is not None and problem.io != torch.float16
         and (_needs_x or _needs_weight or _needs_gamma) and not _needs_x):
-        dweight_part = launch.mhc_head_dweight_part_2(device, problem, dtotal_2, x)
+        dhigh = launch.mhc_head_dhigh_2(device, problem, dh_pre, sums, total_2, total_3, terms_2, bias, x)
     if (device.target == "cuda" and gamma is not None and problem.io != torch.float16
         and (_needs_x or _needs_weight or _needs_gamma) and _needs_x):
-        dx, dweight_part = launch.mhc_head_dx_2(device, problem, h_pre_2, dout, x, dtotal, dtotal_2, terms)
+        dx, dhigh = launch.mhc_head_dx_2(device, problem, h_pre_2, dout, x, dtotal, dh_pre, sums, total_2, total_3,
+                                         terms_2, bias, terms, high)
     if (device.target == "cuda" and gamma is not None and problem.io != torch.float16
         and (_needs_weight or _needs_gamma)):
-        dweight, dgamma = launch.mhc_head_dweight_dgamma(device, problem, dweight_part, gamma, weight)
+        dweight, dgamma = launch.mhc_head_dweight_dgamma(device, problem, dhigh, gamma, weight)
     if device.target == "cuda" and gamma is None and problem.io == torch.float16:
-        sums_2, dtotal_3, dalpha, dbias = launch.mhc_head_dalpha_dbias_6(device, problem, x, dout, dh_pre, total_8,
-                                                                         total_6, norm_eps, alpha, bias)
+        sums_2, dtotal_2, dalpha, dbias = launch.mhc_head_dalpha_dbias_3(device, problem, x, dout, dh_pre, total_6,
+                                                                         total_7, terms_4, bias, total_5, norm_eps,
+                                                                         alpha)
     if device.target == "cuda" and gamma is None and problem.io == torch.float16 and (_needs_x or _needs_weight):
-        dtotal_6 = launch.mhc_head_dtotal_6(device, problem, dh_pre, sums_2, total_8, total_6, norm_eps, alpha, bias)
-        peak = launch.mhc_head_peak(device, problem, dtotal_6, factor_3)
+        dtotal_4, peak_4 = launch.mhc_head_peak(device, problem, dh_pre, sums_2, total_6, total_7, terms_4, bias)
+        peak_6 = launch.mhc_head_peak_3(device, problem, dtotal_4, factor_3)
+        peak_5 = launch.mhc_head_peak_2(device, problem, peak_4)
+        terms_8 = launch.mhc_head_terms_6_2(device, problem, dh_pre, sums_2, total_6, total_7, terms_4, bias, total_5,
+                                            norm_eps, alpha, peak_5)
     if (device.target == "cuda" and gamma is None and problem.io == torch.float16 and (_needs_x or _needs_weight)
         and not _needs_x):
-        dweight = launch.mhc_head_dweight_4(device, problem, dtotal_6, factor_3, peak, x)
+        dweight = launch.mhc_head_dweight_4(device, problem, terms_8, x, peak_5)
     if (device.target == "cuda" and gamma is None and problem.io == torch.float16 and (_needs_x or _needs_weight)
         and _needs_x):
-        dx, dweight = launch.mhc_head_dx_dweight_4(device, problem, h_pre_3, dout, x, dtotal_3, dtotal_6, factor_3,
-                                                   peak, terms_5)
+        dx, dweight = launch.mhc_head_dx_dweight_4(device, problem, h_pre_3, dout, x, dtotal_2, dtotal_4, factor_3,
+                                                   peak_6, terms_3, terms_8, high_2, peak_5)
     if device.target == "cuda" and gamma is None and problem.io != torch.float16:
-        sums_2, dtotal_3, dalpha, dbias = launch.mhc_head_dalpha_dbias_2(device, problem, x, dout, dh_pre, total_5,
-                                                                         terms_3, bias, total_6, norm_eps, alpha)
-    if device.target == "cuda" and gamma is None and problem.io != torch.float16 and (_needs_x or _needs_weight):
-        dtotal_4 = launch.mhc_head_dtotal_2(device, problem, dh_pre, sums_2, total_5, terms_3, bias)
+        sums_2, dtotal_2, dalpha, dbias = launch.mhc_head_dalpha_dbias_2(device, problem, x, dout, dh_pre, total_6,
+                                                                         total_7, terms_4, bias, total_8, norm_eps,
+                                                                         alpha)
     if (device.target == "cuda" and gamma is None and problem.io != torch.float16 and (_needs_x or _needs_weight)
         and not _needs_x):
-        dweight = launch.mhc_head_dweight_2(device, problem, dtotal_4, x)
+        dweight = launch.mhc_head_dweight_2(device, problem, dh_pre, sums_2, total_6, total_7, terms_4, bias, x)
     if (device.target == "cuda" and gamma is None and problem.io != torch.float16 and (_needs_x or _needs_weight)
         and _needs_x):
-        dx, dweight = launch.mhc_head_dx_dweight_2(device, problem, h_pre_3, dout, x, dtotal_3, dtotal_4, weight_2)
+        dx, dweight = launch.mhc_head_dx_dweight_2(device, problem, h_pre_3, dout, x, dtotal_2, dh_pre, sums_2, total_6,
+                                                   total_7, terms_4, bias, terms_3, high_2)
     return dx, dweight, dalpha, dbias, dgamma
 
 
@@ -246,8 +259,8 @@ _mhc_head = Operator(
     name="mhc_head",
     inputs={"x": "Tensor", "weight": "Tensor", "alpha": "Tensor", "bias": "Tensor", "gamma": "Tensor?",
             "norm_eps": "float", "hc_eps": "float"},
-    outputs=("out", "h_pre", "factor", "terms", "total", "total_7", "terms_2", "h_pre_2", "total_2", "total_3",
-             "factor_3", "terms_5", "total_8", "total_6", "h_pre_3", "weight_2", "total_5", "terms_3"),
+    outputs=("out", "h_pre", "high", "factor", "terms", "total", "total_2", "total_3", "terms_2", "h_pre_2", "total_4",
+             "high_2", "factor_3", "terms_3", "total_5", "total_6", "total_7", "terms_4", "h_pre_3", "total_8"),
     results=2,
     arguments=(
         Tensor("x", (("tokens", "hc_mult", "width"),), _IO, "io"),
@@ -261,11 +274,11 @@ _mhc_head = Operator(
     layouts=_mhc_head_layouts,
     forward=_mhc_head_forward,
     backward=_mhc_head_backward,
-    saved=("factor", "terms", "total", "total_7", "terms_2", "h_pre_2", "total_2", "total_3", "factor_3", "terms_5",
-           "total_8", "total_6", "h_pre_3", "weight_2", "total_5", "terms_3"),
+    saved=("high", "factor", "terms", "total", "total_2", "total_3", "terms_2", "h_pre_2", "total_4", "high_2",
+           "factor_3", "terms_3", "total_5", "total_6", "total_7", "terms_4", "h_pre_3", "total_8"),
     cotangents=("out", "h_pre"),
     gradients=("x", "weight", "alpha", "bias", "gamma"),
-    skippable=("x", "weight", "alpha", "bias", "gamma"),
+    skippable=("x", "weight", "alpha", "gamma"),
 )
 _mhc_head.sharding = Sharding(
     {"tokens": Split(), },

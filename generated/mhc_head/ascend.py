@@ -8,11 +8,11 @@ from ..primitives import al, forbid_halving, inside, vector_core
 
 
 @triton.jit(do_not_specialize=["tasks"])
-def mhc_head_terms(weight_ptr, gamma_ptr, terms_ptr, tasks, weight_mix_stride, HC_MULT: tl.constexpr,
+def mhc_head_terms(weight_ptr, gamma_ptr, high_ptr, terms_ptr, tasks, weight_mix_stride, HC_MULT: tl.constexpr,
                    WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = terms_ptr.dtype.element_ty
+    IO: tl.constexpr = high_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         mix = tl.cast(task // DIM_BLOCKS // STREAM_BLOCKS, tl.int64)
         stream_start = task // DIM_BLOCKS % STREAM_BLOCKS * STREAM_BLOCK
@@ -26,16 +26,22 @@ def mhc_head_terms(weight_ptr, gamma_ptr, terms_ptr, tasks, weight_mix_stride, H
                          mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
         gamma = tl.load(gamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
                         other=0.0)
+        whole = weight * gamma
+        high_base = high_ptr + mix * HC_MULT * WIDTH
+        # write_high (spec.py:20)
+        tl.store(high_base + stream_2[:, None] * WIDTH + dim[None, :], whole.to(IO),
+                 mask=stream_ok[:, None] & dim_ok[None, :])
+        narrow = whole.to(IO)
+        high_part = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
         terms_base = terms_ptr + mix * HC_MULT * WIDTH
-        # write_terms (spec.py:20)
-        tl.store(terms_base + stream_2[:, None] * WIDTH + dim[None, :], (weight * gamma).to(IO),
+        tl.store(terms_base + stream_2[:, None] * WIDTH + dim[None, :], (whole - high_part).to(IO),
                  mask=stream_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
 def _mhc_head_total_write_total(x_ptr, total_ptr, tokens, program, step, programs, token_blocks, core, HC_MULT, WIDTH,
                                 DIM_BLOCK, TOKEN_BLOCK, WRITE_TOTAL_DIM, WRITE_TOTAL_TOKEN, TOKEN_SHARE):
-    """write_total (spec.py:21): vector cores, half of token each"""
+    """write_total (spec.py:23): vector cores, half of token each"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
@@ -58,9 +64,10 @@ def _mhc_head_total_write_total(x_ptr, total_ptr, tokens, program, step, program
 
 
 @triton.jit
-def _mhc_head_total_write_product(x_ptr, terms_ptr, product_ptr, tokens, program, step, programs, token_blocks, HC_MULT,
-                                  WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK, WRITE_PRODUCT_DIM):
-    """write_product (spec.py:20): cube"""
+def _mhc_head_total_write_product(x_ptr, high_ptr, terms_ptr, product_ptr, product_2_ptr, tokens, program, step,
+                                  programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK,
+                                  WRITE_PRODUCT_DIM):
+    """write_product (spec.py:22): cube"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
@@ -70,26 +77,34 @@ def _mhc_head_total_write_product(x_ptr, terms_ptr, product_ptr, tokens, program
     mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     product_part = tl.zeros([MIX_BLOCK, TOKEN_BLOCK], tl.float32)
-    terms_base = terms_ptr + stream_2 * WIDTH
+    product_part_2 = tl.zeros([MIX_BLOCK, TOKEN_BLOCK], tl.float32)
+    high_base = high_ptr + stream_2 * WIDTH
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
+    terms_base = terms_ptr + stream_2 * WIDTH
     for dim_tile in range(0, DIM_BLOCK, WRITE_PRODUCT_DIM):
         dim = dim_tile + tl.arange(0, WRITE_PRODUCT_DIM)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        terms = tl.load(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                        mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+        high = tl.load(high_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                       mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
         x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
                     mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-        product_part = tl.dot(terms, tl.trans(x), product_part)
+        product_part = tl.dot(high, tl.trans(x), product_part)
+        terms = tl.load(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                        mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+        product_part_2 = tl.dot(terms, tl.trans(x), product_part_2)
     product_base = product_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
     tl.store(product_base + mix[:, None].to(tl.int64) * HC_MULT * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
              product_part, mask=mix_ok[:, None] & token_ok[None, :])
+    product_2_base = product_2_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
+    tl.store(product_2_base + mix[:, None].to(tl.int64) * HC_MULT * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+             product_part_2, mask=mix_ok[:, None] & token_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_total(x_ptr, terms_ptr, product_ptr, total_ptr, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                   DIM_BLOCK: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                   WRITE_TOTAL_DIM: tl.constexpr, WRITE_TOTAL_TOKEN: tl.constexpr, WRITE_PRODUCT_DIM: tl.constexpr,
-                   VECTOR_CORES: tl.constexpr):
+def mhc_head_total(x_ptr, high_ptr, terms_ptr, product_ptr, product_2_ptr, total_ptr, tasks, tokens,
+                   HC_MULT: tl.constexpr, WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, MIX_BLOCK: tl.constexpr,
+                   TOKEN_BLOCK: tl.constexpr, WRITE_TOTAL_DIM: tl.constexpr, WRITE_TOTAL_TOKEN: tl.constexpr,
+                   WRITE_PRODUCT_DIM: tl.constexpr, VECTOR_CORES: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     TOKEN_SHARE: tl.constexpr = TOKEN_BLOCK // VECTOR_CORES
     program = tl.program_id(0)
@@ -108,9 +123,9 @@ def mhc_head_total(x_ptr, terms_ptr, product_ptr, total_ptr, tasks, tokens, HC_M
                                             TOKEN_SHARE)
             step = tick
             if step < steps:
-                _mhc_head_total_write_product(x_ptr, terms_ptr, product_ptr, tokens, program, step, programs,
-                                              token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK,
-                                              WRITE_PRODUCT_DIM)
+                _mhc_head_total_write_product(x_ptr, high_ptr, terms_ptr, product_ptr, product_2_ptr, tokens, program,
+                                              step, programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK,
+                                              TOKEN_BLOCK, WRITE_PRODUCT_DIM)
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
@@ -132,11 +147,11 @@ def mhc_head_total_2(product_ptr, total_ptr, tasks, tokens, HC_MULT: tl.constexp
             product = tl.load(product_base + stream_2[:, None].to(tl.int64) * tokens
                               + tl.arange(0, TOKEN_BLOCK)[None, :],
                               mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-            # form_running_total (spec.py:20)
+            # form_running_total (spec.py:22)
             running_total_next = running_total + tl.sum(product, axis=0)
             running_total = running_total_next
         total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT + mix
-        # write_total (spec.py:20)
+        # write_total (spec.py:22)
         tl.store(total_base + tl.arange(0, TOKEN_BLOCK) * HC_MULT, running_total, mask=token_ok)
 
 
@@ -156,11 +171,11 @@ def mhc_head_terms_2(total_ptr, alpha_ptr, total_2_ptr, terms_ptr, norm_eps, tas
             stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
             total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
                             mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-            # form_running_total (spec.py:21)
+            # form_running_total (spec.py:23)
             running_total_next = running_total + tl.sum(total, axis=0)
             running_total = running_total_next
         total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-        # write_total_2 (spec.py:21)
+        # write_total_2 (spec.py:23)
         tl.store(total_2_base + tl.arange(0, TOKEN_BLOCK), running_total, mask=token_ok)
         alpha = tl.load(alpha_ptr)
         terms_base = terms_ptr + tl.cast(token_start, tl.int64)
@@ -172,8 +187,8 @@ def mhc_head_terms_2(total_ptr, alpha_ptr, total_2_ptr, terms_ptr, norm_eps, tas
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_h_pre(total_ptr, terms_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, hc_eps, tasks, tokens, HC_MULT: tl.constexpr,
-                   STREAM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+def mhc_head_h_pre(total_ptr, total_2_ptr, terms_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, hc_eps, tasks, tokens,
+                   HC_MULT: tl.constexpr, STREAM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token_start = task // STREAM_BLOCKS * TOKEN_BLOCK
@@ -185,12 +200,15 @@ def mhc_head_h_pre(total_ptr, terms_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, hc_ep
         total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
                         mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                          mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
         terms_base = terms_ptr + tl.cast(token_start, tl.int64)
         terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
         bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-        h_pre_part = tl.sigmoid(total * terms[:, None] + bias[None, :]) + hc_eps
+        h_pre_part = tl.sigmoid((total + total_2) * terms[:, None] + bias[None, :]) + hc_eps
         h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        # write_h_pre (spec.py:22)
+        # write_h_pre (spec.py:24)
         tl.store(h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], h_pre_part,
                  mask=token_ok[:, None] & stream_ok[None, :])
         h_pre_2_base = h_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
@@ -216,15 +234,16 @@ def mhc_head_out(x_ptr, h_pre_ptr, out_ptr, tasks, x_token_stride, HC_MULT: tl.c
         h_pre_base = h_pre_ptr + token * HC_MULT
         h_pre = tl.load(h_pre_base + stream_2, mask=stream_ok, other=0.0)
         out_base = out_ptr + token * WIDTH
-        # write_out (spec.py:23)
+        # write_out (spec.py:25)
         tl.store(out_base + dim, tl.sum(x * h_pre[:, None], axis=0).to(IO), mask=dim_ok)
 
 
 @triton.jit(do_not_specialize=["tasks"])
-def mhc_head_dalpha_dbias(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, terms_ptr, bias_ptr, total_2_ptr, alpha_ptr, sums_ptr,
-                          dtotal_ptr, dalpha_ptr, dbias_ptr, copies_ptr, norm_eps, tasks, x_token_stride,
-                          dout_token_stride, dh_pre_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                          STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+def mhc_head_dalpha_dbias(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, total_3_ptr,
+                          alpha_ptr, sums_ptr, dtotal_ptr, dalpha_ptr, dbias_ptr, copies_ptr, norm_eps, tasks,
+                          x_token_stride, dout_token_stride, dh_pre_token_stride, HC_MULT: tl.constexpr,
+                          WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                          ORDERED: tl.constexpr):
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     dalpha_own = (dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
                   else dalpha_ptr)
@@ -246,40 +265,43 @@ def mhc_head_dalpha_dbias(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, terms_ptr, bia
             x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
                         other=0.0).to(tl.float32)
             dout = tl.load(dout_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-            # form_running_sums (spec.py:23)
+            # form_running_sums (spec.py:25)
             running_sums_next = running_sums + tl.sum(x * dout[None, :], axis=1)
             running_sums = running_sums_next
         sums_base = sums_ptr + token * HC_MULT
-        # write_sums (spec.py:23)
+        # write_sums (spec.py:25)
         tl.store(sums_base + stream_2, running_sums, mask=stream_ok)
         dh_pre_base = dh_pre_ptr + token * dh_pre_token_stride
         dh_pre = tl.load(dh_pre_base + stream_2, mask=stream_ok, other=0.0)
         dh_pre_part = dh_pre + running_sums
         total_base = total_ptr + token * HC_MULT
         total = tl.load(total_base + stream_2, mask=stream_ok, other=0.0)
+        total_2_base = total_2_ptr + token * HC_MULT
+        total_2 = tl.load(total_2_base + stream_2, mask=stream_ok, other=0.0)
+        term = total + total_2
         terms_base = terms_ptr + token
         terms = tl.load(terms_base)
         bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-        term = tl.sigmoid(total * terms + bias)
-        term_4 = dh_pre_part * term * (1.0 - term)
-        total_2_base = total_2_ptr + token
-        total_2 = tl.load(total_2_base)
-        term_2 = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
-        term_3 = tl.rsqrt(total_2 * term_2 + norm_eps)
-        term_5 = tl.sum(tl.where(stream_real, term_4 * total, 0.0), axis=0) * term_3
+        term_2 = tl.sigmoid(term * terms + bias)
+        term_5 = dh_pre_part * term_2 * (1.0 - term_2)
+        total_3_base = total_3_ptr + token
+        total_3 = tl.load(total_3_base)
+        term_3 = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
+        term_4 = tl.rsqrt(total_3 * term_3 + norm_eps)
+        term_6 = tl.sum(tl.where(stream_real, term_5 * term, 0.0), axis=0) * term_4
         alpha = tl.load(alpha_ptr)
         dtotal_base = dtotal_ptr + token
-        tl.store(dtotal_base, term_5 * term_3 * term_3 * (alpha * -0.5 * term_2))
-        tl.atomic_add(dalpha_own, term_5)
-        dbias_total += term_4
+        tl.store(dtotal_base, term_6 * term_4 * term_4 * (alpha * -0.5 * term_3))
+        tl.atomic_add(dalpha_own, term_6)
+        dbias_total += term_5
     tl.atomic_add(dbias_own + stream_2, dbias_total, mask=stream_ok)
 
 
 @triton.jit
-def _mhc_head_dweight_part_form_dtotal_io(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, dtotal_io_ring, tasks,
-                                          tokens, program, step, programs, token_blocks, core, HC_MULT, MIX_BLOCK,
-                                          TOKEN_BLOCK, FORM_DTOTAL_IO_TOKEN, TOKEN_SHARE, IO):
-    """form_dtotal_io (spec.py:20): vector cores, half of token each"""
+def _mhc_head_dhigh_form_dtotal_io(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, dtotal_io_ring,
+                                   tasks, tokens, program, step, programs, token_blocks, core, HC_MULT, MIX_BLOCK,
+                                   TOKEN_BLOCK, FORM_DTOTAL_IO_TOKEN, TOKEN_SHARE, IO):
+    """form_dtotal_io (spec.py:23): vector cores, half of token each"""
     task = program + step * programs
     token_start = task % token_blocks * TOKEN_BLOCK
     mix = tl.arange(0, MIX_BLOCK)
@@ -300,9 +322,13 @@ def _mhc_head_dweight_part_form_dtotal_io(dh_pre_ptr, sums_ptr, total_ptr, terms
         total_base = total_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
         total = tl.load(total_base + tl.arange(0, FORM_DTOTAL_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        total_2_base = total_2_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
+        total_2 = tl.load(total_2_base + tl.arange(0, FORM_DTOTAL_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
+                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        projected = total + total_2
         terms_base = terms_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64)
         terms = tl.load(terms_base + tl.arange(0, FORM_DTOTAL_IO_TOKEN), mask=token_ok, other=0.0)
-        term = tl.sigmoid(total * terms[:, None] + bias[None, :])
+        term = tl.sigmoid(projected * terms[:, None] + bias[None, :])
         dtotal = (dh_pre + sums) * term * (1.0 - term) * terms[:, None]
         narrow = dtotal.to(IO)
         dtotal_io = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
@@ -311,11 +337,10 @@ def _mhc_head_dweight_part_form_dtotal_io(dh_pre_ptr, sums_ptr, total_ptr, terms
 
 
 @triton.jit
-def _mhc_head_dweight_part_form_dweight_part_part(x_ptr, dtotal_io_ring, dweight_part_part_ring, tokens, program, step,
-                                                  programs, token_blocks, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK,
-                                                  TOKEN_BLOCK, FORM_DWEIGHT_PART_PART_DIM,
-                                                  FORM_DWEIGHT_PART_PART_TOKEN):
-    """form_dweight_part_part (spec.py:20): cube"""
+def _mhc_head_dhigh_form_dhigh_part(x_ptr, dtotal_io_ring, dhigh_part_ring, tokens, program, step, programs,
+                                    token_blocks, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK, TOKEN_BLOCK,
+                                    FORM_DHIGH_PART_DIM, FORM_DHIGH_PART_TOKEN):
+    """form_dhigh_part (spec.py:22): cube"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
@@ -323,61 +348,58 @@ def _mhc_head_dweight_part_form_dweight_part_part(x_ptr, dtotal_io_ring, dweight
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
     dtotal_io_base = dtotal_io_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
-    dweight_part_part_base = dweight_part_part_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
-    for dim_tile in range(0, DIM_BLOCK, FORM_DWEIGHT_PART_PART_DIM):
-        dim = dim_tile + tl.arange(0, FORM_DWEIGHT_PART_PART_DIM)
+    dhigh_part_base = dhigh_part_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
+    for dim_tile in range(0, DIM_BLOCK, FORM_DHIGH_PART_DIM):
+        dim = dim_tile + tl.arange(0, FORM_DHIGH_PART_DIM)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        dweight_part_part = tl.zeros([MIX_BLOCK, FORM_DWEIGHT_PART_PART_DIM], tl.float32)
-        for token_tile in range(0, TOKEN_BLOCK, FORM_DWEIGHT_PART_PART_TOKEN):
-            token_local = token_tile + tl.arange(0, FORM_DWEIGHT_PART_PART_TOKEN)
+        dhigh_part = tl.zeros([MIX_BLOCK, FORM_DHIGH_PART_DIM], tl.float32)
+        for token_tile in range(0, TOKEN_BLOCK, FORM_DHIGH_PART_TOKEN):
+            token_local = token_tile + tl.arange(0, FORM_DHIGH_PART_TOKEN)
             token = token_start + token_local
             token_ok = token < tokens
             dtotal_io = tl.load(dtotal_io_base + token_local[:, None] * MIX_BLOCK + mix[None, :],
                                 mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
             x_base = x_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream_2) * WIDTH
-            x = tl.load(x_base + tl.arange(0, FORM_DWEIGHT_PART_PART_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
+            x = tl.load(x_base + tl.arange(0, FORM_DHIGH_PART_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
                         mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-            dweight_part_part = tl.dot(tl.trans(dtotal_io), x, dweight_part_part)
-        tl.store(dweight_part_part_base + mix[:, None] * DIM_BLOCK + dim[None, :], dweight_part_part,
+            dhigh_part = tl.dot(tl.trans(dtotal_io), x, dhigh_part)
+        tl.store(dhigh_part_base + mix[:, None] * DIM_BLOCK + dim[None, :], dhigh_part,
                  mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dweight_part_write_dweight_part(dweight_part_part_ring, program, step, programs, token_blocks,
-                                              dweight_part_own, core, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK,
-                                              WRITE_DWEIGHT_PART_DIM, WRITE_DWEIGHT_PART_MIX, ATOMIC_SHARE, MIX_SHARE):
-    """write_dweight_part (spec.py:20): vector cores, half of mix each"""
+def _mhc_head_dhigh_write_dhigh(dhigh_part_ring, program, step, programs, token_blocks, dhigh_own, core, HC_MULT, WIDTH,
+                                MIX_BLOCK, DIM_BLOCK, WRITE_DHIGH_DIM, WRITE_DHIGH_MIX, ATOMIC_SHARE, MIX_SHARE):
+    """write_dhigh (spec.py:22): vector cores, half of mix each"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-    dweight_part_part_base = dweight_part_part_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
-    dweight_part_base = dweight_part_own + stream_2 * WIDTH
-    for dim_tile in range(0, DIM_BLOCK, WRITE_DWEIGHT_PART_DIM):
-        dim = dim_tile + tl.arange(0, WRITE_DWEIGHT_PART_DIM)
+    dhigh_part_base = dhigh_part_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
+    dhigh_base = dhigh_own + stream_2 * WIDTH
+    for dim_tile in range(0, DIM_BLOCK, WRITE_DHIGH_DIM):
+        dim = dim_tile + tl.arange(0, WRITE_DHIGH_DIM)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        for mix_tile in range(0, MIX_SHARE, WRITE_DWEIGHT_PART_MIX):
-            mix = core * MIX_SHARE + mix_tile + tl.arange(0, WRITE_DWEIGHT_PART_MIX)
+        for mix_tile in range(0, MIX_SHARE, WRITE_DHIGH_MIX):
+            mix = core * MIX_SHARE + mix_tile + tl.arange(0, WRITE_DHIGH_MIX)
             mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-            dweight_part_part = tl.load(dweight_part_part_base + mix[:, None] * DIM_BLOCK + dim[None, :],
-                                        mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-            tl.atomic_add(dweight_part_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                          dweight_part_part * ATOMIC_SHARE, mask=mix_ok[:, None] & dim_ok[None, :])
+            dhigh_part = tl.load(dhigh_part_base + mix[:, None] * DIM_BLOCK + dim[None, :],
+                                 mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+            tl.atomic_add(dhigh_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dhigh_part * ATOMIC_SHARE,
+                          mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_dweight_part(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, x_ptr, dweight_part_ptr, copies_ptr,
-                          dtotal_io_ring, dweight_part_part_ring, tasks, tokens, HC_MULT: tl.constexpr,
-                          WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                          TOKEN_BLOCK: tl.constexpr, FORM_DTOTAL_IO_TOKEN: tl.constexpr,
-                          FORM_DWEIGHT_PART_PART_DIM: tl.constexpr, FORM_DWEIGHT_PART_PART_TOKEN: tl.constexpr,
-                          WRITE_DWEIGHT_PART_DIM: tl.constexpr, WRITE_DWEIGHT_PART_MIX: tl.constexpr,
-                          ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
+def mhc_head_dhigh(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, x_ptr, dhigh_ptr, copies_ptr,
+                   dtotal_io_ring, dhigh_part_ring, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                   MIX_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                   FORM_DTOTAL_IO_TOKEN: tl.constexpr, FORM_DHIGH_PART_DIM: tl.constexpr,
+                   FORM_DHIGH_PART_TOKEN: tl.constexpr, WRITE_DHIGH_DIM: tl.constexpr, WRITE_DHIGH_MIX: tl.constexpr,
+                   ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     IO: tl.constexpr = x_ptr.dtype.element_ty
-    dweight_part_own = (dweight_part_ptr
-                        + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + vector_core(VECTOR_CORES))), tl.int64)
-                        * 16
-                        if ORDERED else dweight_part_ptr)
+    dhigh_own = (dhigh_ptr
+                 + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + vector_core(VECTOR_CORES))), tl.int64) * 16
+                 if ORDERED else dhigh_ptr)
     TOKEN_SHARE: tl.constexpr = TOKEN_BLOCK // VECTOR_CORES
     MIX_SHARE: tl.constexpr = MIX_BLOCK // VECTOR_CORES
     program = tl.program_id(0)
@@ -385,39 +407,37 @@ def mhc_head_dweight_part(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, 
     core = vector_core(VECTOR_CORES)
     steps = tl.cdiv(tasks - program, programs)
     if VECTOR_CORES == 1:
-        forbid_halving(dweight_part_ptr, tasks)
+        forbid_halving(dhigh_ptr, tasks)
     for tick in range(steps + 1):
         # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
         if tasks > 0:
             step = tick
             if step < steps:
-                _mhc_head_dweight_part_form_dtotal_io(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr,
-                                                      dtotal_io_ring, tasks, tokens, program, step, programs,
-                                                      token_blocks, core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK,
-                                                      FORM_DTOTAL_IO_TOKEN, TOKEN_SHARE, IO)
+                _mhc_head_dhigh_form_dtotal_io(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr,
+                                               dtotal_io_ring, tasks, tokens, program, step, programs, token_blocks,
+                                               core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK, FORM_DTOTAL_IO_TOKEN, TOKEN_SHARE,
+                                               IO)
                 al.sync_block_set("vector", "cube", 0)  # dtotal_io ready
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # dtotal_io ready
-                _mhc_head_dweight_part_form_dweight_part_part(x_ptr, dtotal_io_ring, dweight_part_part_ring, tokens,
-                                                              program, step, programs, token_blocks, HC_MULT, WIDTH,
-                                                              MIX_BLOCK, DIM_BLOCK, TOKEN_BLOCK,
-                                                              FORM_DWEIGHT_PART_PART_DIM, FORM_DWEIGHT_PART_PART_TOKEN)
-                al.sync_block_set("cube", "vector", 1)  # dweight_part_part ready
+                _mhc_head_dhigh_form_dhigh_part(x_ptr, dtotal_io_ring, dhigh_part_ring, tokens, program, step, programs,
+                                                token_blocks, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK, TOKEN_BLOCK,
+                                                FORM_DHIGH_PART_DIM, FORM_DHIGH_PART_TOKEN)
+                al.sync_block_set("cube", "vector", 1)  # dhigh_part ready
             step = tick - 1
             if (step >= 0) & (step < steps):
-                al.sync_block_wait("cube", "vector", 1)  # dweight_part_part ready
-                _mhc_head_dweight_part_write_dweight_part(dweight_part_part_ring, program, step, programs, token_blocks,
-                                                          dweight_part_own, core, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK,
-                                                          WRITE_DWEIGHT_PART_DIM, WRITE_DWEIGHT_PART_MIX, ATOMIC_SHARE,
-                                                          MIX_SHARE)
+                al.sync_block_wait("cube", "vector", 1)  # dhigh_part ready
+                _mhc_head_dhigh_write_dhigh(dhigh_part_ring, program, step, programs, token_blocks, dhigh_own, core,
+                                            HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK, WRITE_DHIGH_DIM, WRITE_DHIGH_MIX,
+                                            ATOMIC_SHARE, MIX_SHARE)
 
 
 @triton.jit
-def _mhc_head_dx_form_dtotal_part_io(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, dtotal_part_io_ring, tasks,
-                                     tokens, program, step, programs, token_blocks, core, HC_MULT, MIX_BLOCK,
-                                     TOKEN_BLOCK, FORM_DTOTAL_PART_IO_TOKEN, TOKEN_SHARE, IO):
-    """form_dtotal_part_io (spec.py:20): vector cores, half of token each"""
+def _mhc_head_dx_form_dtotal_part_io(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr,
+                                     dtotal_part_io_ring, tasks, tokens, program, step, programs, token_blocks, core,
+                                     HC_MULT, MIX_BLOCK, TOKEN_BLOCK, FORM_DTOTAL_PART_IO_TOKEN, TOKEN_SHARE, IO):
+    """form_dtotal_part_io (spec.py:23): vector cores, half of token each"""
     task = program + step * programs
     token_start = task % token_blocks * TOKEN_BLOCK
     mix = tl.arange(0, MIX_BLOCK)
@@ -438,9 +458,13 @@ def _mhc_head_dx_form_dtotal_part_io(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr,
         total_base = total_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
         total = tl.load(total_base + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        total_2_base = total_2_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
+        total_2 = tl.load(total_2_base + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
+                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        projected = total + total_2
         terms_base = terms_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64)
         terms = tl.load(terms_base + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN), mask=token_ok, other=0.0)
-        term_2 = tl.sigmoid(total * terms[:, None] + bias[None, :])
+        term_2 = tl.sigmoid(projected * terms[:, None] + bias[None, :])
         dtotal_part = (dh_pre + sums) * term_2 * (1.0 - term_2) * terms[:, None]
         narrow = dtotal_part.to(IO)
         dtotal_part_io = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
@@ -449,9 +473,10 @@ def _mhc_head_dx_form_dtotal_part_io(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr,
 
 
 @triton.jit
-def _mhc_head_dx_form_part(terms_2_ptr, dtotal_part_io_ring, part_ring, tokens, program, step, programs, token_blocks,
-                           HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK, FORM_PART_TOKEN, FORM_PART_DIM):
-    """form_part (spec.py:20): cube"""
+def _mhc_head_dx_form_part(terms_2_ptr, high_ptr, dtotal_part_io_ring, part_ring, part_2_ring, tokens, program, step,
+                           programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK, FORM_PART_TOKEN,
+                           FORM_PART_DIM):
+    """form_part (spec.py:22): cube"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
@@ -461,6 +486,8 @@ def _mhc_head_dx_form_part(terms_2_ptr, dtotal_part_io_ring, part_ring, tokens, 
     dtotal_part_io_base = dtotal_part_io_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
     terms_2_base = terms_2_ptr + stream_2 * WIDTH
     part_base = part_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
+    high_base = high_ptr + stream_2 * WIDTH
+    part_2_base = part_2_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
     for token_tile in range(0, TOKEN_BLOCK, FORM_PART_TOKEN):
         token_local = token_tile + tl.arange(0, FORM_PART_TOKEN)
         token = token_start + token_local
@@ -475,13 +502,18 @@ def _mhc_head_dx_form_part(terms_2_ptr, dtotal_part_io_ring, part_ring, tokens, 
             part = tl.dot(dtotal_part_io, terms_2)
             tl.store(part_base + token_local[:, None] * DIM_BLOCK + dim[None, :], part,
                      mask=token_ok[:, None] & dim_ok[None, :])
+            high = tl.load(high_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                           mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+            part_2 = tl.dot(dtotal_part_io, high)
+            tl.store(part_2_base + token_local[:, None] * DIM_BLOCK + dim[None, :], part_2,
+                     mask=token_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dx_form_dweight_part_part(x_ptr, dtotal_part_io_ring, dweight_part_part_ring, tokens, program, step,
-                                        programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK,
-                                        FORM_DWEIGHT_PART_PART_DIM, FORM_DWEIGHT_PART_PART_TOKEN):
-    """form_dweight_part_part (spec.py:20): cube"""
+def _mhc_head_dx_form_dhigh_part(x_ptr, dtotal_part_io_ring, dhigh_part_ring, tokens, program, step, programs,
+                                 token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK, FORM_DHIGH_PART_DIM,
+                                 FORM_DHIGH_PART_TOKEN):
+    """form_dhigh_part (spec.py:22): cube"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
@@ -489,35 +521,36 @@ def _mhc_head_dx_form_dweight_part_part(x_ptr, dtotal_part_io_ring, dweight_part
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
     dtotal_part_io_base = dtotal_part_io_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
-    dweight_part_part_base = dweight_part_part_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
-    for dim_tile in range(0, DIM_BLOCK, FORM_DWEIGHT_PART_PART_DIM):
-        dim = dim_tile + tl.arange(0, FORM_DWEIGHT_PART_PART_DIM)
+    dhigh_part_base = dhigh_part_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
+    for dim_tile in range(0, DIM_BLOCK, FORM_DHIGH_PART_DIM):
+        dim = dim_tile + tl.arange(0, FORM_DHIGH_PART_DIM)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        dweight_part_part = tl.zeros([MIX_BLOCK, FORM_DWEIGHT_PART_PART_DIM], tl.float32)
-        for token_tile in range(0, TOKEN_BLOCK, FORM_DWEIGHT_PART_PART_TOKEN):
-            token_local = token_tile + tl.arange(0, FORM_DWEIGHT_PART_PART_TOKEN)
+        dhigh_part = tl.zeros([MIX_BLOCK, FORM_DHIGH_PART_DIM], tl.float32)
+        for token_tile in range(0, TOKEN_BLOCK, FORM_DHIGH_PART_TOKEN):
+            token_local = token_tile + tl.arange(0, FORM_DHIGH_PART_TOKEN)
             token = token_start + token_local
             token_ok = token < tokens
             dtotal_part_io = tl.load(dtotal_part_io_base + token_local[:, None] * MIX_BLOCK + mix[None, :],
                                      mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
             x_base = x_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream_2) * WIDTH
-            x = tl.load(x_base + tl.arange(0, FORM_DWEIGHT_PART_PART_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
+            x = tl.load(x_base + tl.arange(0, FORM_DHIGH_PART_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
                         mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-            dweight_part_part = tl.dot(tl.trans(dtotal_part_io), x, dweight_part_part)
-        tl.store(dweight_part_part_base + mix[:, None] * DIM_BLOCK + dim[None, :], dweight_part_part,
+            dhigh_part = tl.dot(tl.trans(dtotal_part_io), x, dhigh_part)
+        tl.store(dhigh_part_base + mix[:, None] * DIM_BLOCK + dim[None, :], dhigh_part,
                  mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dx_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dx_ptr, part_ring, tokens, program, step, programs,
-                          token_blocks, core, HC_MULT, WIDTH, DIM_BLOCK, TOKEN_BLOCK, WRITE_DX_DIM, WRITE_DX_TOKEN,
-                          TOKEN_SHARE, IO):
-    """write_dx (spec.py:20): vector cores, half of token each"""
+def _mhc_head_dx_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dx_ptr, part_ring, part_2_ring, tokens, program, step,
+                          programs, token_blocks, core, HC_MULT, WIDTH, DIM_BLOCK, TOKEN_BLOCK, WRITE_DX_DIM,
+                          WRITE_DX_TOKEN, TOKEN_SHARE, IO):
+    """write_dx (spec.py:22): vector cores, half of token each"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
     part_base = part_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
+    part_2_base = part_2_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
     for dim_tile in range(0, DIM_BLOCK, WRITE_DX_DIM):
         dim = dim_tile + tl.arange(0, WRITE_DX_DIM)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
@@ -540,51 +573,51 @@ def _mhc_head_dx_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dx_ptr, part_r
             term = x.to(tl.float32) * dtotal[:, None]
             part = tl.load(part_base + token_local[:, None] * DIM_BLOCK + dim[None, :],
                            mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
+            part_2 = tl.load(part_2_base + token_local[:, None] * DIM_BLOCK + dim[None, :],
+                             mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
             dx_base = (dx_ptr
                        + (tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT + stream_2)
                        * WIDTH)
             tl.store(dx_base + tl.arange(0, WRITE_DX_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
-                     (h_pre[:, None] * dout + term + term + part).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
+                     (h_pre[:, None] * dout + term + term + part + part_2).to(IO),
+                     mask=token_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dx_write_dweight_part(dweight_part_part_ring, program, step, programs, token_blocks, dweight_part_own,
-                                    core, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, WRITE_DWEIGHT_PART_DIM,
-                                    WRITE_DWEIGHT_PART_MIX, ATOMIC_SHARE, MIX_SHARE):
-    """write_dweight_part (spec.py:20): vector cores, half of mix each"""
+def _mhc_head_dx_write_dhigh(dhigh_part_ring, program, step, programs, token_blocks, dhigh_own, core, HC_MULT, WIDTH,
+                             DIM_BLOCK, MIX_BLOCK, WRITE_DHIGH_DIM, WRITE_DHIGH_MIX, ATOMIC_SHARE, MIX_SHARE):
+    """write_dhigh (spec.py:22): vector cores, half of mix each"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-    dweight_part_part_base = dweight_part_part_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
-    dweight_part_base = dweight_part_own + stream_2 * WIDTH
-    for dim_tile in range(0, DIM_BLOCK, WRITE_DWEIGHT_PART_DIM):
-        dim = dim_tile + tl.arange(0, WRITE_DWEIGHT_PART_DIM)
+    dhigh_part_base = dhigh_part_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
+    dhigh_base = dhigh_own + stream_2 * WIDTH
+    for dim_tile in range(0, DIM_BLOCK, WRITE_DHIGH_DIM):
+        dim = dim_tile + tl.arange(0, WRITE_DHIGH_DIM)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        for mix_tile in range(0, MIX_SHARE, WRITE_DWEIGHT_PART_MIX):
-            mix = core * MIX_SHARE + mix_tile + tl.arange(0, WRITE_DWEIGHT_PART_MIX)
+        for mix_tile in range(0, MIX_SHARE, WRITE_DHIGH_MIX):
+            mix = core * MIX_SHARE + mix_tile + tl.arange(0, WRITE_DHIGH_MIX)
             mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-            dweight_part_part = tl.load(dweight_part_part_base + mix[:, None] * DIM_BLOCK + dim[None, :],
-                                        mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-            tl.atomic_add(dweight_part_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                          dweight_part_part * ATOMIC_SHARE, mask=mix_ok[:, None] & dim_ok[None, :])
+            dhigh_part = tl.load(dhigh_part_base + mix[:, None] * DIM_BLOCK + dim[None, :],
+                                 mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+            tl.atomic_add(dhigh_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dhigh_part * ATOMIC_SHARE,
+                          mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr,
-                terms_2_ptr, dx_ptr, dweight_part_ptr, copies_ptr, dtotal_part_io_ring, part_ring,
-                dweight_part_part_ring, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+def mhc_head_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr,
+                bias_ptr, terms_2_ptr, high_ptr, dx_ptr, dhigh_ptr, copies_ptr, dtotal_part_io_ring, part_ring,
+                part_2_ring, dhigh_part_ring, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
                 DIM_BLOCK: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
                 FORM_DTOTAL_PART_IO_TOKEN: tl.constexpr, FORM_PART_TOKEN: tl.constexpr, FORM_PART_DIM: tl.constexpr,
-                FORM_DWEIGHT_PART_PART_DIM: tl.constexpr, FORM_DWEIGHT_PART_PART_TOKEN: tl.constexpr,
-                WRITE_DX_DIM: tl.constexpr, WRITE_DX_TOKEN: tl.constexpr, WRITE_DWEIGHT_PART_DIM: tl.constexpr,
-                WRITE_DWEIGHT_PART_MIX: tl.constexpr, ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr,
-                ATOMIC_SHARE: tl.constexpr):
+                FORM_DHIGH_PART_DIM: tl.constexpr, FORM_DHIGH_PART_TOKEN: tl.constexpr, WRITE_DX_DIM: tl.constexpr,
+                WRITE_DX_TOKEN: tl.constexpr, WRITE_DHIGH_DIM: tl.constexpr, WRITE_DHIGH_MIX: tl.constexpr,
+                ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     IO: tl.constexpr = dout_ptr.dtype.element_ty
-    dweight_part_own = (dweight_part_ptr
-                        + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + vector_core(VECTOR_CORES))), tl.int64)
-                        * 16
-                        if ORDERED else dweight_part_ptr)
+    dhigh_own = (dhigh_ptr
+                 + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + vector_core(VECTOR_CORES))), tl.int64) * 16
+                 if ORDERED else dhigh_ptr)
     TOKEN_SHARE: tl.constexpr = TOKEN_BLOCK // VECTOR_CORES
     MIX_SHARE: tl.constexpr = MIX_BLOCK // VECTOR_CORES
     program = tl.program_id(0)
@@ -598,7 +631,7 @@ def mhc_head_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dh_pre_ptr, sums_ptr, to
         if tasks > 0:
             step = tick
             if step < steps:
-                _mhc_head_dx_form_dtotal_part_io(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr,
+                _mhc_head_dx_form_dtotal_part_io(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr,
                                                  dtotal_part_io_ring, tasks, tokens, program, step, programs,
                                                  token_blocks, core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK,
                                                  FORM_DTOTAL_PART_IO_TOKEN, TOKEN_SHARE, IO)
@@ -606,33 +639,32 @@ def mhc_head_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dh_pre_ptr, sums_ptr, to
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # dtotal_part_io ready
-                _mhc_head_dx_form_part(terms_2_ptr, dtotal_part_io_ring, part_ring, tokens, program, step, programs,
-                                       token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK, FORM_PART_TOKEN,
-                                       FORM_PART_DIM)
-                al.sync_block_set("cube", "vector", 1)  # part ready
+                _mhc_head_dx_form_part(terms_2_ptr, high_ptr, dtotal_part_io_ring, part_ring, part_2_ring, tokens,
+                                       program, step, programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK,
+                                       TOKEN_BLOCK, FORM_PART_TOKEN, FORM_PART_DIM)
+                al.sync_block_set("cube", "vector", 1)  # part, part_2 ready
             step = tick
             if step < steps:
-                _mhc_head_dx_form_dweight_part_part(x_ptr, dtotal_part_io_ring, dweight_part_part_ring, tokens, program,
-                                                    step, programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK,
-                                                    TOKEN_BLOCK, FORM_DWEIGHT_PART_PART_DIM,
-                                                    FORM_DWEIGHT_PART_PART_TOKEN)
-                al.sync_block_set("cube", "vector", 2)  # dweight_part_part ready
+                _mhc_head_dx_form_dhigh_part(x_ptr, dtotal_part_io_ring, dhigh_part_ring, tokens, program, step,
+                                             programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK,
+                                             FORM_DHIGH_PART_DIM, FORM_DHIGH_PART_TOKEN)
+                al.sync_block_set("cube", "vector", 2)  # dhigh_part ready
             step = tick - 1
             if (step >= 0) & (step < steps):
-                al.sync_block_wait("cube", "vector", 1)  # part ready
-                _mhc_head_dx_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dx_ptr, part_ring, tokens, program, step,
-                                      programs, token_blocks, core, HC_MULT, WIDTH, DIM_BLOCK, TOKEN_BLOCK,
-                                      WRITE_DX_DIM, WRITE_DX_TOKEN, TOKEN_SHARE, IO)
+                al.sync_block_wait("cube", "vector", 1)  # part, part_2 ready
+                _mhc_head_dx_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dx_ptr, part_ring, part_2_ring, tokens,
+                                      program, step, programs, token_blocks, core, HC_MULT, WIDTH, DIM_BLOCK,
+                                      TOKEN_BLOCK, WRITE_DX_DIM, WRITE_DX_TOKEN, TOKEN_SHARE, IO)
             step = tick - 1
             if (step >= 0) & (step < steps):
-                al.sync_block_wait("cube", "vector", 2)  # dweight_part_part ready
-                _mhc_head_dx_write_dweight_part(dweight_part_part_ring, program, step, programs, token_blocks,
-                                                dweight_part_own, core, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK,
-                                                WRITE_DWEIGHT_PART_DIM, WRITE_DWEIGHT_PART_MIX, ATOMIC_SHARE, MIX_SHARE)
+                al.sync_block_wait("cube", "vector", 2)  # dhigh_part ready
+                _mhc_head_dx_write_dhigh(dhigh_part_ring, program, step, programs, token_blocks, dhigh_own, core,
+                                         HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, WRITE_DHIGH_DIM, WRITE_DHIGH_MIX,
+                                         ATOMIC_SHARE, MIX_SHARE)
 
 
 @triton.jit(do_not_specialize=["tasks"])
-def mhc_head_dweight_dgamma(dweight_part_ptr, gamma_ptr, weight_ptr, dweight_ptr, dgamma_ptr, tasks, weight_mix_stride,
+def mhc_head_dweight_dgamma(dhigh_ptr, gamma_ptr, weight_ptr, dweight_ptr, dgamma_ptr, tasks, weight_mix_stride,
                             HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
                             DIM_BLOCK: tl.constexpr):
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -646,17 +678,17 @@ def mhc_head_dweight_dgamma(dweight_part_ptr, gamma_ptr, weight_ptr, dweight_ptr
                         other=0.0)
         for step in range(HC_MULT):
             mix = tl.cast(step, tl.int64)
-            dweight_part_base = dweight_part_ptr + mix * HC_MULT * WIDTH
-            dweight_part = tl.load(dweight_part_base + stream_2[:, None] * WIDTH + dim[None, :],
-                                   mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
+            dhigh_base = dhigh_ptr + mix * HC_MULT * WIDTH
+            dhigh = tl.load(dhigh_base + stream_2[:, None] * WIDTH + dim[None, :],
+                            mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
             dweight_base = dweight_ptr + mix * HC_MULT * WIDTH
             # form_dgamma_sum (spec.py:20)
-            tl.store(dweight_base + stream_2[:, None] * WIDTH + dim[None, :], dweight_part * gamma,
+            tl.store(dweight_base + stream_2[:, None] * WIDTH + dim[None, :], dhigh * gamma,
                      mask=stream_ok[:, None] & dim_ok[None, :])
             weight_base = weight_ptr + mix * weight_mix_stride
             weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :],
                              mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
-            dgamma_sum_next = dgamma_sum + dweight_part * weight
+            dgamma_sum_next = dgamma_sum + dhigh * weight
             dgamma_sum = dgamma_sum_next
         # write_dgamma (spec.py:20)
         tl.store(dgamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], dgamma_sum,
@@ -664,11 +696,11 @@ def mhc_head_dweight_dgamma(dweight_part_ptr, gamma_ptr, weight_ptr, dweight_ptr
 
 
 @triton.jit(do_not_specialize=["tasks"])
-def mhc_head_weight_2(weight_ptr, weight_2_ptr, tasks, weight_mix_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                      DIM_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
+def mhc_head_terms_3(weight_ptr, high_ptr, terms_ptr, tasks, weight_mix_stride, HC_MULT: tl.constexpr,
+                     WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = weight_2_ptr.dtype.element_ty
+    IO: tl.constexpr = high_ptr.dtype.element_ty
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         mix = tl.cast(task // DIM_BLOCKS // STREAM_BLOCKS, tl.int64)
         stream_start = task // DIM_BLOCKS % STREAM_BLOCKS * STREAM_BLOCK
@@ -680,98 +712,22 @@ def mhc_head_weight_2(weight_ptr, weight_2_ptr, tasks, weight_mix_stride, HC_MUL
         weight_base = weight_ptr + mix * weight_mix_stride
         weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :],
                          mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
-        weight_2_base = weight_2_ptr + mix * HC_MULT * WIDTH
-        # write_weight_2 (spec.py:12)
-        tl.store(weight_2_base + stream_2[:, None] * WIDTH + dim[None, :], weight.to(IO),
+        high_base = high_ptr + mix * HC_MULT * WIDTH
+        # write_high (spec.py:12)
+        tl.store(high_base + stream_2[:, None] * WIDTH + dim[None, :], weight.to(IO),
+                 mask=stream_ok[:, None] & dim_ok[None, :])
+        narrow = weight.to(IO)
+        high_part = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+        terms_base = terms_ptr + mix * HC_MULT * WIDTH
+        tl.store(terms_base + stream_2[:, None] * WIDTH + dim[None, :], (weight - high_part).to(IO),
                  mask=stream_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_total_4_write_total(x_ptr, total_ptr, tokens, program, step, programs, token_blocks, core, HC_MULT, WIDTH,
-                                  DIM_BLOCK, TOKEN_BLOCK, WRITE_TOTAL_DIM, WRITE_TOTAL_TOKEN, TOKEN_SHARE):
-    """write_total (spec.py:21): vector cores, half of token each"""
-    task = program + step * programs
-    stream_2 = tl.cast(task // token_blocks, tl.int64)
-    token_start = task % token_blocks * TOKEN_BLOCK
-    for token_tile in range(0, TOKEN_SHARE, WRITE_TOTAL_TOKEN):
-        token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, WRITE_TOTAL_TOKEN)
-        token = token_start + token_local
-        token_ok = token < tokens
-        sum_dim_parts = tl.zeros([WRITE_TOTAL_TOKEN, WRITE_TOTAL_DIM], tl.float32)
-        x_base = x_ptr + (tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT + stream_2) * WIDTH
-        tl.debug_barrier()  # back end 1.0.0 may still be reading where the total starts
-        for dim_tile in range(0, DIM_BLOCK, WRITE_TOTAL_DIM):
-            dim = dim_tile + tl.arange(0, WRITE_TOTAL_DIM)
-            dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-            x = tl.load(x_base + tl.arange(0, WRITE_TOTAL_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
-                        mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-            sum_dim_parts += x.to(tl.float32) * x.to(tl.float32)
-        sum_dim = tl.sum(sum_dim_parts, axis=1)
-        total_base = total_ptr + stream_2 * tokens + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64)
-        tl.store(total_base + tl.arange(0, WRITE_TOTAL_TOKEN), sum_dim, mask=token_ok)
-
-
-@triton.jit
-def _mhc_head_total_4_write_product(x_ptr, weight_ptr, product_ptr, tokens, program, step, programs, token_blocks,
-                                    HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK, WRITE_PRODUCT_DIM):
-    """write_product (spec.py:20): cube"""
-    task = program + step * programs
-    stream_2 = tl.cast(task // token_blocks, tl.int64)
-    token_start = task % token_blocks * TOKEN_BLOCK
-    token_local = tl.arange(0, TOKEN_BLOCK)
-    token = token_start + token_local
-    token_ok = token < tokens
-    mix = tl.arange(0, MIX_BLOCK)
-    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    product_part = tl.zeros([MIX_BLOCK, TOKEN_BLOCK], tl.float32)
-    weight_base = weight_ptr + stream_2 * WIDTH
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
-    for dim_tile in range(0, DIM_BLOCK, WRITE_PRODUCT_DIM):
-        dim = dim_tile + tl.arange(0, WRITE_PRODUCT_DIM)
-        dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                         mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
-                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-        product_part = tl.dot(weight, tl.trans(x), product_part)
-    product_base = product_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
-    tl.store(product_base + mix[:, None].to(tl.int64) * HC_MULT * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-             product_part, mask=mix_ok[:, None] & token_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_total_4(x_ptr, weight_ptr, product_ptr, total_ptr, tasks, tokens, HC_MULT: tl.constexpr,
-                     WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                     WRITE_TOTAL_DIM: tl.constexpr, WRITE_TOTAL_TOKEN: tl.constexpr, WRITE_PRODUCT_DIM: tl.constexpr,
-                     VECTOR_CORES: tl.constexpr):
-    token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
-    TOKEN_SHARE: tl.constexpr = TOKEN_BLOCK // VECTOR_CORES
-    program = tl.program_id(0)
-    programs = tl.num_programs(0)
-    core = vector_core(VECTOR_CORES)
-    steps = tl.cdiv(tasks - program, programs)
-    if VECTOR_CORES == 1:
-        forbid_halving(product_ptr, tasks)
-    for tick in range(steps):
-        # Always true. Without a branch here, back end 1.2.0 rebuilds the loop and drops its flags.
-        if tasks > 0:
-            step = tick
-            if step < steps:
-                _mhc_head_total_4_write_total(x_ptr, total_ptr, tokens, program, step, programs, token_blocks, core,
-                                              HC_MULT, WIDTH, DIM_BLOCK, TOKEN_BLOCK, WRITE_TOTAL_DIM,
-                                              WRITE_TOTAL_TOKEN, TOKEN_SHARE)
-            step = tick
-            if step < steps:
-                _mhc_head_total_4_write_product(x_ptr, weight_ptr, product_ptr, tokens, program, step, programs,
-                                                token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK,
-                                                WRITE_PRODUCT_DIM)
-
-
-@triton.jit
-def _mhc_head_dweight_form_dtotal_io(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, dtotal_io_ring, tasks,
-                                     tokens, program, step, programs, token_blocks, core, HC_MULT, MIX_BLOCK,
+def _mhc_head_dweight_form_dtotal_io(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, dtotal_io_ring,
+                                     tasks, tokens, program, step, programs, token_blocks, core, HC_MULT, MIX_BLOCK,
                                      TOKEN_BLOCK, FORM_DTOTAL_IO_TOKEN, TOKEN_SHARE, IO):
-    """form_dtotal_io (spec.py:20): vector cores, half of token each"""
+    """form_dtotal_io (spec.py:23): vector cores, half of token each"""
     task = program + step * programs
     token_start = task % token_blocks * TOKEN_BLOCK
     mix = tl.arange(0, MIX_BLOCK)
@@ -792,9 +748,13 @@ def _mhc_head_dweight_form_dtotal_io(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr,
         total_base = total_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
         total = tl.load(total_base + tl.arange(0, FORM_DTOTAL_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        total_2_base = total_2_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
+        total_2 = tl.load(total_2_base + tl.arange(0, FORM_DTOTAL_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
+                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        projected = total + total_2
         terms_base = terms_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64)
         terms = tl.load(terms_base + tl.arange(0, FORM_DTOTAL_IO_TOKEN), mask=token_ok, other=0.0)
-        term = tl.sigmoid(total * terms[:, None] + bias[None, :])
+        term = tl.sigmoid(projected * terms[:, None] + bias[None, :])
         dtotal = (dh_pre + sums) * term * (1.0 - term) * terms[:, None]
         narrow = dtotal.to(IO)
         dtotal_io = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
@@ -803,10 +763,9 @@ def _mhc_head_dweight_form_dtotal_io(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr,
 
 
 @triton.jit
-def _mhc_head_dweight_form_dweight_sum(x_ptr, dtotal_io_ring, dweight_sum_ring, tokens, program, step, programs,
-                                       token_blocks, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK, TOKEN_BLOCK,
-                                       FORM_DWEIGHT_SUM_DIM, FORM_DWEIGHT_SUM_TOKEN):
-    """form_dweight_sum (spec.py:20): cube"""
+def _mhc_head_dweight_form_dhigh(x_ptr, dtotal_io_ring, dhigh_ring, tokens, program, step, programs, token_blocks,
+                                 HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK, TOKEN_BLOCK, FORM_DHIGH_DIM, FORM_DHIGH_TOKEN):
+    """form_dhigh (spec.py:22): cube"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
@@ -814,34 +773,33 @@ def _mhc_head_dweight_form_dweight_sum(x_ptr, dtotal_io_ring, dweight_sum_ring, 
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
     dtotal_io_base = dtotal_io_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
-    dweight_sum_base = dweight_sum_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
-    for dim_tile in range(0, DIM_BLOCK, FORM_DWEIGHT_SUM_DIM):
-        dim = dim_tile + tl.arange(0, FORM_DWEIGHT_SUM_DIM)
+    dhigh_base = dhigh_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
+    for dim_tile in range(0, DIM_BLOCK, FORM_DHIGH_DIM):
+        dim = dim_tile + tl.arange(0, FORM_DHIGH_DIM)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        dweight_sum = tl.zeros([MIX_BLOCK, FORM_DWEIGHT_SUM_DIM], tl.float32)
-        for token_tile in range(0, TOKEN_BLOCK, FORM_DWEIGHT_SUM_TOKEN):
-            token_local = token_tile + tl.arange(0, FORM_DWEIGHT_SUM_TOKEN)
+        dhigh = tl.zeros([MIX_BLOCK, FORM_DHIGH_DIM], tl.float32)
+        for token_tile in range(0, TOKEN_BLOCK, FORM_DHIGH_TOKEN):
+            token_local = token_tile + tl.arange(0, FORM_DHIGH_TOKEN)
             token = token_start + token_local
             token_ok = token < tokens
             dtotal_io = tl.load(dtotal_io_base + token_local[:, None] * MIX_BLOCK + mix[None, :],
                                 mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
             x_base = x_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream_2) * WIDTH
-            x = tl.load(x_base + tl.arange(0, FORM_DWEIGHT_SUM_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
+            x = tl.load(x_base + tl.arange(0, FORM_DHIGH_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
                         mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-            dweight_sum = tl.dot(tl.trans(dtotal_io), x, dweight_sum)
-        tl.store(dweight_sum_base + mix[:, None] * DIM_BLOCK + dim[None, :], dweight_sum,
-                 mask=mix_ok[:, None] & dim_ok[None, :])
+            dhigh = tl.dot(tl.trans(dtotal_io), x, dhigh)
+        tl.store(dhigh_base + mix[:, None] * DIM_BLOCK + dim[None, :], dhigh, mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dweight_write_dweight(dweight_sum_ring, program, step, programs, token_blocks, dweight_own, core, HC_MULT,
+def _mhc_head_dweight_write_dweight(dhigh_ring, program, step, programs, token_blocks, dweight_own, core, HC_MULT,
                                     WIDTH, MIX_BLOCK, DIM_BLOCK, WRITE_DWEIGHT_DIM, WRITE_DWEIGHT_MIX, ATOMIC_SHARE,
                                     MIX_SHARE):
-    """write_dweight (spec.py:20): vector cores, half of mix each"""
+    """write_dweight (spec.py:22): vector cores, half of mix each"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-    dweight_sum_base = dweight_sum_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
+    dhigh_base = dhigh_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
     dweight_base = dweight_own + stream_2 * WIDTH
     for dim_tile in range(0, DIM_BLOCK, WRITE_DWEIGHT_DIM):
         dim = dim_tile + tl.arange(0, WRITE_DWEIGHT_DIM)
@@ -849,20 +807,19 @@ def _mhc_head_dweight_write_dweight(dweight_sum_ring, program, step, programs, t
         for mix_tile in range(0, MIX_SHARE, WRITE_DWEIGHT_MIX):
             mix = core * MIX_SHARE + mix_tile + tl.arange(0, WRITE_DWEIGHT_MIX)
             mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-            dweight_sum = tl.load(dweight_sum_base + mix[:, None] * DIM_BLOCK + dim[None, :],
-                                  mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-            tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_sum * ATOMIC_SHARE,
+            dhigh = tl.load(dhigh_base + mix[:, None] * DIM_BLOCK + dim[None, :],
+                            mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+            tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dhigh * ATOMIC_SHARE,
                           mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_dweight(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, x_ptr, dweight_ptr, copies_ptr,
-                     dtotal_io_ring, dweight_sum_ring, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+def mhc_head_dweight(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, x_ptr, dweight_ptr, copies_ptr,
+                     dtotal_io_ring, dhigh_ring, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
                      MIX_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                     FORM_DTOTAL_IO_TOKEN: tl.constexpr, FORM_DWEIGHT_SUM_DIM: tl.constexpr,
-                     FORM_DWEIGHT_SUM_TOKEN: tl.constexpr, WRITE_DWEIGHT_DIM: tl.constexpr,
-                     WRITE_DWEIGHT_MIX: tl.constexpr, ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr,
-                     ATOMIC_SHARE: tl.constexpr):
+                     FORM_DTOTAL_IO_TOKEN: tl.constexpr, FORM_DHIGH_DIM: tl.constexpr, FORM_DHIGH_TOKEN: tl.constexpr,
+                     WRITE_DWEIGHT_DIM: tl.constexpr, WRITE_DWEIGHT_MIX: tl.constexpr, ORDERED: tl.constexpr,
+                     VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     IO: tl.constexpr = x_ptr.dtype.element_ty
     dweight_own = (dweight_ptr
@@ -881,30 +838,32 @@ def mhc_head_dweight(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, x_ptr
         if tasks > 0:
             step = tick
             if step < steps:
-                _mhc_head_dweight_form_dtotal_io(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, dtotal_io_ring,
-                                                 tasks, tokens, program, step, programs, token_blocks, core, HC_MULT,
-                                                 MIX_BLOCK, TOKEN_BLOCK, FORM_DTOTAL_IO_TOKEN, TOKEN_SHARE, IO)
+                _mhc_head_dweight_form_dtotal_io(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr,
+                                                 dtotal_io_ring, tasks, tokens, program, step, programs, token_blocks,
+                                                 core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK, FORM_DTOTAL_IO_TOKEN,
+                                                 TOKEN_SHARE, IO)
                 al.sync_block_set("vector", "cube", 0)  # dtotal_io ready
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # dtotal_io ready
-                _mhc_head_dweight_form_dweight_sum(x_ptr, dtotal_io_ring, dweight_sum_ring, tokens, program, step,
-                                                   programs, token_blocks, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK,
-                                                   TOKEN_BLOCK, FORM_DWEIGHT_SUM_DIM, FORM_DWEIGHT_SUM_TOKEN)
-                al.sync_block_set("cube", "vector", 1)  # dweight_sum ready
+                _mhc_head_dweight_form_dhigh(x_ptr, dtotal_io_ring, dhigh_ring, tokens, program, step, programs,
+                                             token_blocks, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK, TOKEN_BLOCK,
+                                             FORM_DHIGH_DIM, FORM_DHIGH_TOKEN)
+                al.sync_block_set("cube", "vector", 1)  # dhigh ready
             step = tick - 1
             if (step >= 0) & (step < steps):
-                al.sync_block_wait("cube", "vector", 1)  # dweight_sum ready
-                _mhc_head_dweight_write_dweight(dweight_sum_ring, program, step, programs, token_blocks, dweight_own,
-                                                core, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK, WRITE_DWEIGHT_DIM,
+                al.sync_block_wait("cube", "vector", 1)  # dhigh ready
+                _mhc_head_dweight_write_dweight(dhigh_ring, program, step, programs, token_blocks, dweight_own, core,
+                                                HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK, WRITE_DWEIGHT_DIM,
                                                 WRITE_DWEIGHT_MIX, ATOMIC_SHARE, MIX_SHARE)
 
 
 @triton.jit
-def _mhc_head_dx_dweight_form_dtotal_part_io(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, dtotal_part_io_ring,
-                                             tasks, tokens, program, step, programs, token_blocks, core, HC_MULT,
-                                             MIX_BLOCK, TOKEN_BLOCK, FORM_DTOTAL_PART_IO_TOKEN, TOKEN_SHARE, IO):
-    """form_dtotal_part_io (spec.py:20): vector cores, half of token each"""
+def _mhc_head_dx_dweight_form_dtotal_part_io(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr,
+                                             dtotal_part_io_ring, tasks, tokens, program, step, programs, token_blocks,
+                                             core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK, FORM_DTOTAL_PART_IO_TOKEN,
+                                             TOKEN_SHARE, IO):
+    """form_dtotal_part_io (spec.py:23): vector cores, half of token each"""
     task = program + step * programs
     token_start = task % token_blocks * TOKEN_BLOCK
     mix = tl.arange(0, MIX_BLOCK)
@@ -925,9 +884,13 @@ def _mhc_head_dx_dweight_form_dtotal_part_io(dh_pre_ptr, sums_ptr, total_ptr, te
         total_base = total_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
         total = tl.load(total_base + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        total_2_base = total_2_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
+        total_2 = tl.load(total_2_base + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
+                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        projected = total + total_2
         terms_base = terms_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64)
         terms = tl.load(terms_base + tl.arange(0, FORM_DTOTAL_PART_IO_TOKEN), mask=token_ok, other=0.0)
-        term_2 = tl.sigmoid(total * terms[:, None] + bias[None, :])
+        term_2 = tl.sigmoid(projected * terms[:, None] + bias[None, :])
         dtotal_part = (dh_pre + sums) * term_2 * (1.0 - term_2) * terms[:, None]
         narrow = dtotal_part.to(IO)
         dtotal_part_io = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
@@ -936,10 +899,10 @@ def _mhc_head_dx_dweight_form_dtotal_part_io(dh_pre_ptr, sums_ptr, total_ptr, te
 
 
 @triton.jit
-def _mhc_head_dx_dweight_form_part(weight_ptr, dtotal_part_io_ring, part_ring, tokens, program, step, programs,
-                                   token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK, FORM_PART_TOKEN,
-                                   FORM_PART_DIM):
-    """form_part (spec.py:20): cube"""
+def _mhc_head_dx_dweight_form_part(terms_2_ptr, high_ptr, dtotal_part_io_ring, part_ring, part_2_ring, tokens, program,
+                                   step, programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK,
+                                   FORM_PART_TOKEN, FORM_PART_DIM):
+    """form_part (spec.py:22): cube"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
@@ -947,8 +910,10 @@ def _mhc_head_dx_dweight_form_part(weight_ptr, dtotal_part_io_ring, part_ring, t
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
     dtotal_part_io_base = dtotal_part_io_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
-    weight_base = weight_ptr + stream_2 * WIDTH
+    terms_2_base = terms_2_ptr + stream_2 * WIDTH
     part_base = part_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
+    high_base = high_ptr + stream_2 * WIDTH
+    part_2_base = part_2_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
     for token_tile in range(0, TOKEN_BLOCK, FORM_PART_TOKEN):
         token_local = token_tile + tl.arange(0, FORM_PART_TOKEN)
         token = token_start + token_local
@@ -958,18 +923,23 @@ def _mhc_head_dx_dweight_form_part(weight_ptr, dtotal_part_io_ring, part_ring, t
         for dim_tile in range(0, DIM_BLOCK, FORM_PART_DIM):
             dim = dim_tile + tl.arange(0, FORM_PART_DIM)
             dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-            weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                             mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-            part = tl.dot(dtotal_part_io, weight)
+            terms_2 = tl.load(terms_2_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                              mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+            part = tl.dot(dtotal_part_io, terms_2)
             tl.store(part_base + token_local[:, None] * DIM_BLOCK + dim[None, :], part,
+                     mask=token_ok[:, None] & dim_ok[None, :])
+            high = tl.load(high_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                           mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+            part_2 = tl.dot(dtotal_part_io, high)
+            tl.store(part_2_base + token_local[:, None] * DIM_BLOCK + dim[None, :], part_2,
                      mask=token_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dx_dweight_form_dweight_sum(x_ptr, dtotal_part_io_ring, dweight_sum_ring, tokens, program, step, programs,
-                                          token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK,
-                                          FORM_DWEIGHT_SUM_DIM, FORM_DWEIGHT_SUM_TOKEN):
-    """form_dweight_sum (spec.py:20): cube"""
+def _mhc_head_dx_dweight_form_dhigh(x_ptr, dtotal_part_io_ring, dhigh_ring, tokens, program, step, programs,
+                                    token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK, FORM_DHIGH_DIM,
+                                    FORM_DHIGH_TOKEN):
+    """form_dhigh (spec.py:22): cube"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
@@ -977,35 +947,35 @@ def _mhc_head_dx_dweight_form_dweight_sum(x_ptr, dtotal_part_io_ring, dweight_su
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
     dtotal_part_io_base = dtotal_part_io_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
-    dweight_sum_base = dweight_sum_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
-    for dim_tile in range(0, DIM_BLOCK, FORM_DWEIGHT_SUM_DIM):
-        dim = dim_tile + tl.arange(0, FORM_DWEIGHT_SUM_DIM)
+    dhigh_base = dhigh_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
+    for dim_tile in range(0, DIM_BLOCK, FORM_DHIGH_DIM):
+        dim = dim_tile + tl.arange(0, FORM_DHIGH_DIM)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-        dweight_sum = tl.zeros([MIX_BLOCK, FORM_DWEIGHT_SUM_DIM], tl.float32)
-        for token_tile in range(0, TOKEN_BLOCK, FORM_DWEIGHT_SUM_TOKEN):
-            token_local = token_tile + tl.arange(0, FORM_DWEIGHT_SUM_TOKEN)
+        dhigh = tl.zeros([MIX_BLOCK, FORM_DHIGH_DIM], tl.float32)
+        for token_tile in range(0, TOKEN_BLOCK, FORM_DHIGH_TOKEN):
+            token_local = token_tile + tl.arange(0, FORM_DHIGH_TOKEN)
             token = token_start + token_local
             token_ok = token < tokens
             dtotal_part_io = tl.load(dtotal_part_io_base + token_local[:, None] * MIX_BLOCK + mix[None, :],
                                      mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
             x_base = x_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream_2) * WIDTH
-            x = tl.load(x_base + tl.arange(0, FORM_DWEIGHT_SUM_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
+            x = tl.load(x_base + tl.arange(0, FORM_DHIGH_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
                         mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-            dweight_sum = tl.dot(tl.trans(dtotal_part_io), x, dweight_sum)
-        tl.store(dweight_sum_base + mix[:, None] * DIM_BLOCK + dim[None, :], dweight_sum,
-                 mask=mix_ok[:, None] & dim_ok[None, :])
+            dhigh = tl.dot(tl.trans(dtotal_part_io), x, dhigh)
+        tl.store(dhigh_base + mix[:, None] * DIM_BLOCK + dim[None, :], dhigh, mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dx_dweight_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dx_ptr, part_ring, tokens, program, step,
-                                  programs, token_blocks, core, HC_MULT, WIDTH, DIM_BLOCK, TOKEN_BLOCK, WRITE_DX_DIM,
-                                  WRITE_DX_TOKEN, TOKEN_SHARE, IO):
-    """write_dx (spec.py:20): vector cores, half of token each"""
+def _mhc_head_dx_dweight_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dx_ptr, part_ring, part_2_ring, tokens,
+                                  program, step, programs, token_blocks, core, HC_MULT, WIDTH, DIM_BLOCK, TOKEN_BLOCK,
+                                  WRITE_DX_DIM, WRITE_DX_TOKEN, TOKEN_SHARE, IO):
+    """write_dx (spec.py:22): vector cores, half of token each"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
     part_base = part_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
+    part_2_base = part_2_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
     for dim_tile in range(0, DIM_BLOCK, WRITE_DX_DIM):
         dim = dim_tile + tl.arange(0, WRITE_DX_DIM)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
@@ -1028,22 +998,25 @@ def _mhc_head_dx_dweight_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dx_ptr
             term = x.to(tl.float32) * dtotal[:, None]
             part = tl.load(part_base + token_local[:, None] * DIM_BLOCK + dim[None, :],
                            mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
+            part_2 = tl.load(part_2_base + token_local[:, None] * DIM_BLOCK + dim[None, :],
+                             mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
             dx_base = (dx_ptr
                        + (tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT + stream_2)
                        * WIDTH)
             tl.store(dx_base + tl.arange(0, WRITE_DX_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
-                     (h_pre[:, None] * dout + term + term + part).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
+                     (h_pre[:, None] * dout + term + term + part + part_2).to(IO),
+                     mask=token_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dx_dweight_write_dweight(dweight_sum_ring, program, step, programs, token_blocks, dweight_own, core,
-                                       HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, WRITE_DWEIGHT_DIM, WRITE_DWEIGHT_MIX,
-                                       ATOMIC_SHARE, MIX_SHARE):
-    """write_dweight (spec.py:20): vector cores, half of mix each"""
+def _mhc_head_dx_dweight_write_dweight(dhigh_ring, program, step, programs, token_blocks, dweight_own, core, HC_MULT,
+                                       WIDTH, DIM_BLOCK, MIX_BLOCK, WRITE_DWEIGHT_DIM, WRITE_DWEIGHT_MIX, ATOMIC_SHARE,
+                                       MIX_SHARE):
+    """write_dweight (spec.py:22): vector cores, half of mix each"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-    dweight_sum_base = dweight_sum_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
+    dhigh_base = dhigh_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
     dweight_base = dweight_own + stream_2 * WIDTH
     for dim_tile in range(0, DIM_BLOCK, WRITE_DWEIGHT_DIM):
         dim = dim_tile + tl.arange(0, WRITE_DWEIGHT_DIM)
@@ -1051,21 +1024,22 @@ def _mhc_head_dx_dweight_write_dweight(dweight_sum_ring, program, step, programs
         for mix_tile in range(0, MIX_SHARE, WRITE_DWEIGHT_MIX):
             mix = core * MIX_SHARE + mix_tile + tl.arange(0, WRITE_DWEIGHT_MIX)
             mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-            dweight_sum = tl.load(dweight_sum_base + mix[:, None] * DIM_BLOCK + dim[None, :],
-                                  mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-            tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_sum * ATOMIC_SHARE,
+            dhigh = tl.load(dhigh_base + mix[:, None] * DIM_BLOCK + dim[None, :],
+                            mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+            tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dhigh * ATOMIC_SHARE,
                           mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_dx_dweight(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr,
-                        weight_ptr, dx_ptr, dweight_ptr, copies_ptr, dtotal_part_io_ring, part_ring, dweight_sum_ring,
-                        tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                        MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, FORM_DTOTAL_PART_IO_TOKEN: tl.constexpr,
-                        FORM_PART_TOKEN: tl.constexpr, FORM_PART_DIM: tl.constexpr, FORM_DWEIGHT_SUM_DIM: tl.constexpr,
-                        FORM_DWEIGHT_SUM_TOKEN: tl.constexpr, WRITE_DX_DIM: tl.constexpr, WRITE_DX_TOKEN: tl.constexpr,
-                        WRITE_DWEIGHT_DIM: tl.constexpr, WRITE_DWEIGHT_MIX: tl.constexpr, ORDERED: tl.constexpr,
-                        VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
+def mhc_head_dx_dweight(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr,
+                        bias_ptr, terms_2_ptr, high_ptr, dx_ptr, dweight_ptr, copies_ptr, dtotal_part_io_ring,
+                        part_ring, part_2_ring, dhigh_ring, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                        DIM_BLOCK: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                        FORM_DTOTAL_PART_IO_TOKEN: tl.constexpr, FORM_PART_TOKEN: tl.constexpr,
+                        FORM_PART_DIM: tl.constexpr, FORM_DHIGH_DIM: tl.constexpr, FORM_DHIGH_TOKEN: tl.constexpr,
+                        WRITE_DX_DIM: tl.constexpr, WRITE_DX_TOKEN: tl.constexpr, WRITE_DWEIGHT_DIM: tl.constexpr,
+                        WRITE_DWEIGHT_MIX: tl.constexpr, ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr,
+                        ATOMIC_SHARE: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     IO: tl.constexpr = dout_ptr.dtype.element_ty
     dweight_own = (dweight_ptr
@@ -1084,43 +1058,43 @@ def mhc_head_dx_dweight(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dh_pre_ptr, sums
         if tasks > 0:
             step = tick
             if step < steps:
-                _mhc_head_dx_dweight_form_dtotal_part_io(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr,
-                                                         dtotal_part_io_ring, tasks, tokens, program, step, programs,
-                                                         token_blocks, core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK,
+                _mhc_head_dx_dweight_form_dtotal_part_io(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr,
+                                                         bias_ptr, dtotal_part_io_ring, tasks, tokens, program, step,
+                                                         programs, token_blocks, core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK,
                                                          FORM_DTOTAL_PART_IO_TOKEN, TOKEN_SHARE, IO)
                 al.sync_block_set("vector", "cube", 0)  # dtotal_part_io ready
             step = tick
             if step < steps:
                 al.sync_block_wait("vector", "cube", 0)  # dtotal_part_io ready
-                _mhc_head_dx_dweight_form_part(weight_ptr, dtotal_part_io_ring, part_ring, tokens, program, step,
-                                               programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK,
-                                               TOKEN_BLOCK, FORM_PART_TOKEN, FORM_PART_DIM)
-                al.sync_block_set("cube", "vector", 1)  # part ready
+                _mhc_head_dx_dweight_form_part(terms_2_ptr, high_ptr, dtotal_part_io_ring, part_ring, part_2_ring,
+                                               tokens, program, step, programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK,
+                                               MIX_BLOCK, TOKEN_BLOCK, FORM_PART_TOKEN, FORM_PART_DIM)
+                al.sync_block_set("cube", "vector", 1)  # part, part_2 ready
             step = tick
             if step < steps:
-                _mhc_head_dx_dweight_form_dweight_sum(x_ptr, dtotal_part_io_ring, dweight_sum_ring, tokens, program,
-                                                      step, programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK,
-                                                      MIX_BLOCK, TOKEN_BLOCK, FORM_DWEIGHT_SUM_DIM,
-                                                      FORM_DWEIGHT_SUM_TOKEN)
-                al.sync_block_set("cube", "vector", 2)  # dweight_sum ready
+                _mhc_head_dx_dweight_form_dhigh(x_ptr, dtotal_part_io_ring, dhigh_ring, tokens, program, step, programs,
+                                                token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK,
+                                                FORM_DHIGH_DIM, FORM_DHIGH_TOKEN)
+                al.sync_block_set("cube", "vector", 2)  # dhigh ready
             step = tick - 1
             if (step >= 0) & (step < steps):
-                al.sync_block_wait("cube", "vector", 1)  # part ready
-                _mhc_head_dx_dweight_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dx_ptr, part_ring, tokens,
-                                              program, step, programs, token_blocks, core, HC_MULT, WIDTH, DIM_BLOCK,
-                                              TOKEN_BLOCK, WRITE_DX_DIM, WRITE_DX_TOKEN, TOKEN_SHARE, IO)
+                al.sync_block_wait("cube", "vector", 1)  # part, part_2 ready
+                _mhc_head_dx_dweight_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dx_ptr, part_ring, part_2_ring,
+                                              tokens, program, step, programs, token_blocks, core, HC_MULT, WIDTH,
+                                              DIM_BLOCK, TOKEN_BLOCK, WRITE_DX_DIM, WRITE_DX_TOKEN, TOKEN_SHARE, IO)
             step = tick - 1
             if (step >= 0) & (step < steps):
-                al.sync_block_wait("cube", "vector", 2)  # dweight_sum ready
-                _mhc_head_dx_dweight_write_dweight(dweight_sum_ring, program, step, programs, token_blocks, dweight_own,
-                                                   core, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, WRITE_DWEIGHT_DIM,
+                al.sync_block_wait("cube", "vector", 2)  # dhigh ready
+                _mhc_head_dx_dweight_write_dweight(dhigh_ring, program, step, programs, token_blocks, dweight_own, core,
+                                                   HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, WRITE_DWEIGHT_DIM,
                                                    WRITE_DWEIGHT_MIX, ATOMIC_SHARE, MIX_SHARE)
 
 
 @triton.jit(do_not_specialize=["tasks"])
-def mhc_head_terms_3(weight_ptr, gamma_ptr, factor_ptr, terms_ptr, tasks, gamma_stream_stride, HC_MULT: tl.constexpr,
-                     WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, WEIGHT_HELD: tl.constexpr, DIM_TILE: tl.constexpr):
-    IO: tl.constexpr = terms_ptr.dtype.element_ty
+def mhc_head_terms_4(weight_ptr, gamma_ptr, high_ptr, factor_ptr, terms_ptr, tasks, gamma_stream_stride,
+                     HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, WEIGHT_HELD: tl.constexpr,
+                     DIM_TILE: tl.constexpr):
+    IO: tl.constexpr = high_ptr.dtype.element_ty
     DIM_TILES: tl.constexpr = (WIDTH + DIM_TILE - 1) // DIM_TILE
     DIM_SPAN: tl.constexpr = DIM_TILES * DIM_TILE
     dim_all = tl.arange(0, DIM_SPAN)
@@ -1135,7 +1109,7 @@ def mhc_head_terms_3(weight_ptr, gamma_ptr, factor_ptr, terms_ptr, tasks, gamma_
             loaded = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim_all[None, :],
                              mask=mix_ok[:, None] & dim_all_ok[None, :], other=0.0)
             weight_all = loaded.reshape([MIX_BLOCK, DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded
-        # write_factor (spec.py:20)
+        # write_high (spec.py:20)
         peak = tl.full([MIX_BLOCK], float("-inf"), tl.float32)
         gamma_base = gamma_ptr + stream_2 * gamma_stream_stride
         for dim_tile in range(0, WIDTH, DIM_TILE):
@@ -1150,9 +1124,13 @@ def mhc_head_terms_3(weight_ptr, gamma_ptr, factor_ptr, terms_ptr, tasks, gamma_
                 weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
                                  mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
             gamma = tl.load(gamma_base + dim, mask=dim_ok, other=0.0)
-            term = tl.abs(weight * gamma[None, :])
+            whole = weight * gamma[None, :]
+            narrow = whole.to(IO)
+            high_part = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+            term = whole - high_part
+            term_2 = tl.abs(term)
             peak = tl.maximum(peak,
-                              tl.max(tl.where(dim_real[None, :], tl.where(term < float("inf"), term, 0.0),
+                              tl.max(tl.where(dim_real[None, :], tl.where(term_2 < float("inf"), term_2, 0.0),
                                               float("-inf")),
                                      axis=1),
                               tl.PropagateNan.ALL)
@@ -1160,6 +1138,7 @@ def mhc_head_terms_3(weight_ptr, gamma_ptr, factor_ptr, terms_ptr, tasks, gamma_
         factor_part = tl.where((peak_2 > 1e-30) & (peak_2 < float("inf")), peak_2 * 3.0517578125e-05, 1.0)
         factor_base = factor_ptr + stream_2
         tl.store(factor_base, factor_part)
+        high_base = high_ptr + stream_2 * WIDTH
         terms_base = terms_ptr + stream_2 * WIDTH
         for dim_tile in range(0, WIDTH, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -1172,12 +1151,18 @@ def mhc_head_terms_3(weight_ptr, gamma_ptr, factor_ptr, terms_ptr, tasks, gamma_
                 weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
                                  mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
             gamma = tl.load(gamma_base + dim, mask=dim_ok, other=0.0)
-            tl.store(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                     (weight * (gamma * (1.0 / factor_part))[None, :]).to(IO), mask=mix_ok[:, None] & dim_ok[None, :])
+            whole = weight * gamma[None, :]
+            tl.store(high_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], whole.to(IO),
+                     mask=mix_ok[:, None] & dim_ok[None, :])
+            narrow = whole.to(IO)
+            high_part = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+            term = whole - high_part
+            tl.store(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], (term * (1.0 / factor_part)).to(IO),
+                     mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_total_7(product_ptr, factor_ptr, total_ptr, tasks, tokens, HC_MULT: tl.constexpr,
+def mhc_head_total_3(product_ptr, factor_ptr, total_ptr, tasks, tokens, HC_MULT: tl.constexpr,
                      TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
@@ -1196,12 +1181,12 @@ def mhc_head_total_7(product_ptr, factor_ptr, total_ptr, tasks, tokens, HC_MULT:
                               + tl.arange(0, TOKEN_BLOCK)[None, :],
                               mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
             factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
-            # form_running_total (spec.py:20)
+            # form_running_total (spec.py:22)
             running_total_next = running_total + tl.sum(product * factor[:, None], axis=0)
             running_total = running_total_next
-        total_base = total_ptr + mix * tokens + tl.cast(token_start, tl.int64)
-        # write_total (spec.py:20)
-        tl.store(total_base + tl.arange(0, TOKEN_BLOCK), running_total, mask=token_ok)
+        total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT + mix
+        # write_total (spec.py:22)
+        tl.store(total_base + tl.arange(0, TOKEN_BLOCK) * HC_MULT, running_total, mask=token_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
@@ -1220,294 +1205,110 @@ def mhc_head_terms_2_2(total_ptr, alpha_ptr, terms_ptr, norm_eps, tasks, tokens,
             stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
             total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
                             mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-            # form_total_2 (spec.py:21)
+            # form_total_2 (spec.py:23)
             total_2_next = total_2 + tl.sum(total, axis=0)
             total_2 = total_2_next
         alpha = tl.load(alpha_ptr)
         terms_base = terms_ptr + tl.cast(token_start, tl.int64)
-        # write_terms (spec.py:22)
+        # write_terms (spec.py:24)
         tl.store(terms_base + tl.arange(0, TOKEN_BLOCK),
                  tl.rsqrt(total_2 * (1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))) + norm_eps)
                  * alpha,
                  mask=token_ok)
 
 
-@triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_h_pre_2(total_ptr, terms_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, hc_eps, tasks, tokens,
-                     HC_MULT: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_start = task // STREAM_BLOCKS * TOKEN_BLOCK
-        stream_start = task % STREAM_BLOCKS * STREAM_BLOCK
-        stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < tokens
-        total_base = total_ptr + tl.cast(token_start, tl.int64)
-        total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                        mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-        terms_base = terms_ptr + tl.cast(token_start, tl.int64)
-        terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-        bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-        h_pre_part = tl.sigmoid(total * terms[None, :] + bias[:, None]) + hc_eps
-        h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        # write_h_pre (spec.py:22)
-        tl.store(h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
-                 mask=token_ok[:, None] & stream_ok[None, :])
-        h_pre_2_base = h_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        tl.store(h_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
-                 mask=token_ok[:, None] & stream_ok[None, :])
-
-
 @triton.jit(do_not_specialize=["tasks"])
-def mhc_head_sums(x_ptr, dout_ptr, sums_ptr, tasks, x_token_stride, dout_token_stride, HC_MULT: tl.constexpr,
-                  WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
+def mhc_head_dbias(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, sums_ptr, dbias_ptr,
+                   copies_ptr, tasks, x_token_stride, dout_token_stride, dh_pre_token_stride, HC_MULT: tl.constexpr,
+                   WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
+    dbias_own = dbias_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dbias_ptr
+    stream_2 = tl.arange(0, STREAM_BLOCK)
+    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+    dbias_total = tl.zeros([STREAM_BLOCK], tl.float32)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token = tl.cast(task, tl.int64)
-        stream_2 = tl.arange(0, STREAM_BLOCK)
-        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-        # write_sums (spec.py:23)
-        sum_dim = tl.zeros([STREAM_BLOCK], tl.float32)
+        running_sums = tl.zeros([STREAM_BLOCK], tl.float32)
         x_base = x_ptr + token * x_token_stride
         dout_base = dout_ptr + token * dout_token_stride
-        for dim_tile in range(0, WIDTH, DIM_TILE):
-            dim = dim_tile + tl.arange(0, DIM_TILE)
-            dim_ok = inside(dim, WIDTH, DIM_TILE)
+        for step in range(DIM_BLOCKS):
+            dim_start = step * DIM_BLOCK
+            dim = dim_start + tl.arange(0, DIM_BLOCK)
+            dim_ok = inside(dim, WIDTH, DIM_BLOCK)
             x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
                         other=0.0).to(tl.float32)
             dout = tl.load(dout_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-            sum_dim += tl.sum(x * dout[None, :], axis=1)
+            # form_running_sums (spec.py:25)
+            running_sums_next = running_sums + tl.sum(x * dout[None, :], axis=1)
+            running_sums = running_sums_next
         sums_base = sums_ptr + token * HC_MULT
-        tl.store(sums_base + stream_2, sum_dim, mask=stream_ok)
+        # write_sums (spec.py:25)
+        tl.store(sums_base + stream_2, running_sums, mask=stream_ok)
+        dh_pre_base = dh_pre_ptr + token * dh_pre_token_stride
+        dh_pre = tl.load(dh_pre_base + stream_2, mask=stream_ok, other=0.0)
+        dh_pre_part = dh_pre + running_sums
+        total_base = total_ptr + token * HC_MULT
+        total = tl.load(total_base + stream_2, mask=stream_ok, other=0.0)
+        total_2_base = total_2_ptr + token * HC_MULT
+        total_2 = tl.load(total_2_base + stream_2, mask=stream_ok, other=0.0)
+        terms_base = terms_ptr + token
+        terms = tl.load(terms_base)
+        bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
+        term = tl.sigmoid((total + total_2) * terms + bias)
+        dbias_total += dh_pre_part * term * (1.0 - term)
+    tl.atomic_add(dbias_own + stream_2, dbias_total, mask=stream_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_dalpha(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, total_2_ptr, alpha_ptr, dh_pre_2_ptr,
-                    sums_2_ptr, total_3_ptr, bias_2_ptr, dtotal_ptr, dtotal_2_ptr, dalpha_ptr, copies_ptr, norm_eps,
-                    tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
-                    TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    dalpha_own = dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dalpha_ptr
+def mhc_head_peak(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, dtotal_ptr, peak_ptr, tasks,
+                  tokens, HC_MULT: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+    MIX_BLOCKS: tl.constexpr = (HC_MULT + MIX_BLOCK - 1) // MIX_BLOCK
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token_start = task * TOKEN_BLOCK
         token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < tokens
-        token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
-        mix = tl.arange(0, MIX_BLOCK)
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64)
-        total_3 = tl.trans(tl.load(total_3_base + mix[:, None].to(tl.int64) * tokens
-                                   + tl.arange(0, TOKEN_BLOCK)[None, :],
-                                   mask=mix_ok[:, None] & token_ok[None, :], other=0.0))
-        terms_base = terms_ptr + tl.cast(token_start, tl.int64)
-        terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-        bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
-        term_2 = tl.sigmoid(total_3 * terms[:, None] + bias_2[None, :])
-        dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        # write_dtotal_2 (spec.py:20)
-        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                 (dh_pre_2 + sums_2) * term_2 * (1.0 - term_2) * terms[:, None],
-                 mask=token_ok[:, None] & mix_ok[None, :])
-        sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        total_4 = tl.zeros([TOKEN_BLOCK], tl.float32)
+        running_peak = tl.full([TOKEN_BLOCK], float("-inf"), tl.float32)
         dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
         sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_base = total_ptr + tl.cast(token_start, tl.int64)
-        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-        for step in range(STREAM_BLOCKS):
-            stream_start = step * STREAM_BLOCK
-            stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-            stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-            stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
-            dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                             mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                           mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            dh_pre_part = dh_pre + sums
-            total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-            bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-            term_3 = tl.sigmoid(total * terms[None, :] + bias[:, None])
-            # form_total_4 (spec.py:21)
-            sums_3_next = (sums_3
-                           + tl.sum(tl.where(stream_real[None, :],
-                                             dh_pre_part * tl.trans(term_3) * tl.trans(1.0 - term_3) * tl.trans(total),
-                                             0.0),
-                                    axis=1))
-            total_2 = tl.load(total_2_base + stream_2[:, None].to(tl.int64) * tokens
-                              + tl.arange(0, TOKEN_BLOCK)[None, :],
-                              mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-            total_4_next = total_4 + tl.sum(total_2, axis=0)
-            sums_3, total_4 = sums_3_next, total_4_next
-        term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
-        # write_dtotal (spec.py:21)
-        term_4 = tl.rsqrt(total_4 * term + norm_eps)
-        term_5 = sums_3 * term_4
-        alpha = tl.load(alpha_ptr)
-        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
-        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), term_5 * term_4 * term_4 * (alpha * -0.5 * term),
-                 mask=token_ok)
-        tl.atomic_add(dalpha_own, tl.sum(tl.where(token_real, term_5, 0.0), axis=0))
+        total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        terms_base = terms_ptr + tl.cast(token_start, tl.int64)
+        terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        for step in range(MIX_BLOCKS):
+            mix_start = step * MIX_BLOCK
+            mix = mix_start + tl.arange(0, MIX_BLOCK)
+            mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+            mix_real = inside(mix.to(tl.float32), HC_MULT, MIX_BLOCK)
+            dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                             mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+            sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+            total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                            mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+            total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                              mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+            projected = total + total_2
+            bias = tl.load(bias_ptr + mix, mask=mix_ok, other=0.0)
+            term = tl.sigmoid(projected * terms[:, None] + bias[None, :])
+            dtotal_part = (dh_pre + sums) * term * (1.0 - term) * terms[:, None]
+            # form_running_peak (spec.py:22)
+            tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], dtotal_part,
+                     mask=token_ok[:, None] & mix_ok[None, :])
+            term_2 = tl.abs(dtotal_part)
+            running_peak_next = tl.maximum(running_peak,
+                                           tl.max(tl.where(mix_real[None, :],
+                                                           tl.where(term_2 < float("inf"), term_2, 0.0), float("-inf")),
+                                                  axis=1),
+                                           tl.PropagateNan.ALL)
+            running_peak = running_peak_next
+        peak_base = peak_ptr + tl.cast(token_start, tl.int64)
+        # write_peak (spec.py:22)
+        tl.store(peak_base + tl.arange(0, TOKEN_BLOCK), running_peak, mask=token_ok)
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_dbias(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, total_2_ptr, alpha_ptr, dh_pre_2_ptr,
-                   sums_2_ptr, total_3_ptr, bias_2_ptr, dtotal_ptr, dtotal_2_ptr, dbias_ptr, copies_ptr, norm_eps,
-                   tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
-                   TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    dbias_own = dbias_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dbias_ptr
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_start = task * TOKEN_BLOCK
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < tokens
-        token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
-        mix = tl.arange(0, MIX_BLOCK)
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64)
-        total_3 = tl.trans(tl.load(total_3_base + mix[:, None].to(tl.int64) * tokens
-                                   + tl.arange(0, TOKEN_BLOCK)[None, :],
-                                   mask=mix_ok[:, None] & token_ok[None, :], other=0.0))
-        terms_base = terms_ptr + tl.cast(token_start, tl.int64)
-        terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-        bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
-        term_2 = tl.sigmoid(total_3 * terms[:, None] + bias_2[None, :])
-        dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        # write_dtotal_2 (spec.py:20)
-        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                 (dh_pre_2 + sums_2) * term_2 * (1.0 - term_2) * terms[:, None],
-                 mask=token_ok[:, None] & mix_ok[None, :])
-        sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        total_4 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_base = total_ptr + tl.cast(token_start, tl.int64)
-        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-        for step in range(STREAM_BLOCKS):
-            stream_start = step * STREAM_BLOCK
-            stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-            stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-            stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
-            dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                             mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                           mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            dh_pre_part = dh_pre + sums
-            total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-            bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-            term_3 = tl.sigmoid(total * terms[None, :] + bias[:, None])
-            term_4 = dh_pre_part * tl.trans(term_3) * tl.trans(1.0 - term_3)
-            # form_total_4 (spec.py:21)
-            tl.atomic_add(dbias_own + stream_2, tl.sum(tl.where(token_real[:, None], term_4, 0.0), axis=0),
-                          mask=stream_ok)
-            sums_3_next = sums_3 + tl.sum(tl.where(stream_real[None, :], term_4 * tl.trans(total), 0.0), axis=1)
-            total_2 = tl.load(total_2_base + stream_2[:, None].to(tl.int64) * tokens
-                              + tl.arange(0, TOKEN_BLOCK)[None, :],
-                              mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-            total_4_next = total_4 + tl.sum(total_2, axis=0)
-            sums_3, total_4 = sums_3_next, total_4_next
-        term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
-        # write_dtotal (spec.py:21)
-        term_5 = tl.rsqrt(total_4 * term + norm_eps)
-        alpha = tl.load(alpha_ptr)
-        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
-        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), sums_3 * term_5 * term_5 * term_5 * (alpha * -0.5 * term),
-                 mask=token_ok)
-
-
-@triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_dalpha_dbias_3(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, total_2_ptr, alpha_ptr, dh_pre_2_ptr,
-                            sums_2_ptr, total_3_ptr, bias_2_ptr, dtotal_ptr, dtotal_2_ptr, dalpha_ptr, dbias_ptr,
-                            copies_ptr, norm_eps, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                            MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                            ORDERED: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    dalpha_own = (dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
-                  else dalpha_ptr)
-    dbias_own = (dbias_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
-                 else dbias_ptr)
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_start = task * TOKEN_BLOCK
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < tokens
-        token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
-        mix = tl.arange(0, MIX_BLOCK)
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64)
-        total_3 = tl.trans(tl.load(total_3_base + mix[:, None].to(tl.int64) * tokens
-                                   + tl.arange(0, TOKEN_BLOCK)[None, :],
-                                   mask=mix_ok[:, None] & token_ok[None, :], other=0.0))
-        terms_base = terms_ptr + tl.cast(token_start, tl.int64)
-        terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-        bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
-        term_2 = tl.sigmoid(total_3 * terms[:, None] + bias_2[None, :])
-        dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        # write_dtotal_2 (spec.py:20)
-        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                 (dh_pre_2 + sums_2) * term_2 * (1.0 - term_2) * terms[:, None],
-                 mask=token_ok[:, None] & mix_ok[None, :])
-        sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        total_4 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_base = total_ptr + tl.cast(token_start, tl.int64)
-        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-        for step in range(STREAM_BLOCKS):
-            stream_start = step * STREAM_BLOCK
-            stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-            stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-            stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
-            dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                             mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                           mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            dh_pre_part = dh_pre + sums
-            total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-            bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-            term_3 = tl.sigmoid(total * terms[None, :] + bias[:, None])
-            term_4 = dh_pre_part * tl.trans(term_3) * tl.trans(1.0 - term_3)
-            # form_total_4 (spec.py:21)
-            tl.atomic_add(dbias_own + stream_2, tl.sum(tl.where(token_real[:, None], term_4, 0.0), axis=0),
-                          mask=stream_ok)
-            sums_3_next = sums_3 + tl.sum(tl.where(stream_real[None, :], term_4 * tl.trans(total), 0.0), axis=1)
-            total_2 = tl.load(total_2_base + stream_2[:, None].to(tl.int64) * tokens
-                              + tl.arange(0, TOKEN_BLOCK)[None, :],
-                              mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-            total_4_next = total_4 + tl.sum(total_2, axis=0)
-            sums_3, total_4 = sums_3_next, total_4_next
-        term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
-        # write_dtotal (spec.py:21)
-        term_5 = tl.rsqrt(total_4 * term + norm_eps)
-        term_6 = sums_3 * term_5
-        alpha = tl.load(alpha_ptr)
-        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
-        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), term_6 * term_5 * term_5 * (alpha * -0.5 * term),
-                 mask=token_ok)
-        tl.atomic_add(dalpha_own, tl.sum(tl.where(token_real, term_6, 0.0), axis=0))
-
-
-@triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_terms_4(dtotal_ptr, factor_ptr, factor_2_ptr, terms_ptr, tasks, tokens, HC_MULT: tl.constexpr,
+def mhc_head_terms_5(dtotal_ptr, factor_ptr, factor_2_ptr, terms_ptr, tasks, tokens, HC_MULT: tl.constexpr,
                      MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -1528,13 +1329,13 @@ def mhc_head_terms_4(dtotal_ptr, factor_ptr, factor_2_ptr, terms_ptr, tasks, tok
                              mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
             dproduct = dtotal * factor
             term = tl.abs(dproduct)
-            # form_peak (spec.py:20)
+            # form_peak (spec.py:22)
             peak_2 = tl.max(tl.where(mix_real[None, :], tl.where(term < float("inf"), term, 0.0), float("-inf")),
                             axis=1)
             peak_next = tl.maximum(peak, tl.max(tl.where(token_real, peak_2, float("-inf")), axis=0),
                                    tl.PropagateNan.ALL)
             peak = peak_next
-        # write_factor_2 (spec.py:20)
+        # write_factor_2 (spec.py:22)
         factor_part = tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0)
         factor_2_base = factor_2_ptr + stream_2
         tl.store(factor_2_base, factor_part)
@@ -1542,48 +1343,199 @@ def mhc_head_terms_4(dtotal_ptr, factor_ptr, factor_2_ptr, terms_ptr, tasks, tok
         tl.store(terms_base, 1.0 / factor_part)
 
 
-@triton.jit
-def _mhc_head_dweight_part_3_form_term(dtotal_ptr, factor_ptr, terms_ptr, term_ring, tokens, program, step, programs,
-                                       token_blocks, core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK, FORM_TERM_TOKEN,
-                                       TOKEN_SHARE, IO):
-    """form_term (spec.py:20): vector cores, half of token each"""
-    task = program + step * programs
-    stream_2 = tl.cast(task // token_blocks, tl.int64)
-    token_start = task % token_blocks * TOKEN_BLOCK
-    mix = tl.arange(0, MIX_BLOCK)
-    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    factor_base = factor_ptr + stream_2
-    factor = tl.load(factor_base)
-    terms_base = terms_ptr + stream_2
-    terms = tl.load(terms_base)
-    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-    term_base = term_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
-    for token_tile in range(0, TOKEN_SHARE, FORM_TERM_TOKEN):
-        token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, FORM_TERM_TOKEN)
-        token = token_start + token_local
+@triton.jit(do_not_specialize=["tasks", "tokens"])
+def mhc_head_peak_2(peak_ptr, peak_2_ptr, tasks, tokens, TOKEN_BLOCK: tl.constexpr):
+    token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        running_peak = tl.full([], float("-inf"), tl.float32)
+        for step in range(token_blocks):
+            token_start = step * TOKEN_BLOCK
+            token = token_start + tl.arange(0, TOKEN_BLOCK)
+            token_ok = token < tokens
+            token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
+            peak_base = peak_ptr + tl.cast(token_start, tl.int64)
+            peak = tl.load(peak_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+            # form_running_peak (spec.py:22)
+            running_peak_next = tl.maximum(running_peak, tl.max(tl.where(token_real, peak, float("-inf")), axis=0),
+                                           tl.PropagateNan.ALL)
+            running_peak = running_peak_next
+        # write_peak_2 (spec.py:22)
+        tl.store(peak_2_ptr, running_peak)
+
+
+@triton.jit(do_not_specialize=["tasks", "tokens"])
+def mhc_head_terms_6(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, total_3_ptr, alpha_ptr,
+                     dh_pre_2_ptr, sums_2_ptr, total_4_ptr, total_5_ptr, bias_2_ptr, peak_ptr, dtotal_ptr, terms_2_ptr,
+                     norm_eps, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
+                     STREAM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
+    IO: tl.constexpr = terms_2_ptr.dtype.element_ty
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_start = task * TOKEN_BLOCK
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
         token_ok = token < tokens
-        dtotal_base = dtotal_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
-        dtotal = tl.load(dtotal_base + tl.arange(0, FORM_TERM_TOKEN)[:, None] * HC_MULT + mix[None, :],
+        mix = tl.arange(0, MIX_BLOCK)
+        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+        sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
+        total_6 = tl.zeros([TOKEN_BLOCK], tl.float32)
+        dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        terms_base = terms_ptr + tl.cast(token_start, tl.int64)
+        terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64)
+        for step in range(STREAM_BLOCKS):
+            stream_start = step * STREAM_BLOCK
+            stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
+            stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+            stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
+            dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                             mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                           mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            dh_pre_part = dh_pre + sums
+            total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                            mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                              mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            term_3 = total + total_2
+            bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
+            term_4 = tl.sigmoid(term_3 * terms[:, None] + bias[None, :])
+            # form_total_6 (spec.py:23)
+            sums_3_next = (sums_3
+                           + tl.sum(tl.where(stream_real[None, :], dh_pre_part * term_4 * (1.0 - term_4) * term_3, 0.0),
+                                    axis=1))
+            total_3 = tl.load(total_3_base + stream_2[:, None].to(tl.int64) * tokens
+                              + tl.arange(0, TOKEN_BLOCK)[None, :],
+                              mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
+            total_6_next = total_6 + tl.sum(total_3, axis=0)
+            sums_3, total_6 = sums_3_next, total_6_next
+        term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
+        # write_dtotal (spec.py:23)
+        term_5 = tl.rsqrt(total_6 * term + norm_eps)
+        alpha = tl.load(alpha_ptr)
+        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
+        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), sums_3 * term_5 * term_5 * term_5 * (alpha * -0.5 * term),
+                 mask=token_ok)
+        dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        dproduct = dtotal * factor
-        term = dproduct * terms
-        tl.store(term_base + token_local[:, None] * MIX_BLOCK + mix[None, :], term.to(IO),
+        total_4_base = total_4_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_4 = tl.load(total_4_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        total_5_base = total_5_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_5 = tl.load(total_5_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        projected = total_4 + total_5
+        bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
+        term_2 = tl.sigmoid(projected * terms[:, None] + bias_2[None, :])
+        peak = tl.load(peak_ptr)
+        factor = tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0)
+        term_6 = (dh_pre_2 + sums_2) * term_2 * (1.0 - term_2) * (term_5 * (alpha * (1.0 / factor)))[:, None]
+        terms_2_base = terms_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        tl.store(terms_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], term_6.to(IO),
                  mask=token_ok[:, None] & mix_ok[None, :])
 
 
+@triton.jit(do_not_specialize=["tasks", "tokens"])
+def mhc_head_dalpha(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, total_3_ptr, alpha_ptr,
+                    dh_pre_2_ptr, sums_2_ptr, total_4_ptr, total_5_ptr, bias_2_ptr, peak_ptr, dtotal_ptr, terms_2_ptr,
+                    dalpha_ptr, copies_ptr, norm_eps, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                    MIX_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                    ORDERED: tl.constexpr):
+    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
+    IO: tl.constexpr = terms_2_ptr.dtype.element_ty
+    dalpha_own = dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dalpha_ptr
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        token_start = task * TOKEN_BLOCK
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < tokens
+        token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
+        mix = tl.arange(0, MIX_BLOCK)
+        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+        sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
+        total_6 = tl.zeros([TOKEN_BLOCK], tl.float32)
+        dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        terms_base = terms_ptr + tl.cast(token_start, tl.int64)
+        terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64)
+        for step in range(STREAM_BLOCKS):
+            stream_start = step * STREAM_BLOCK
+            stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
+            stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+            stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
+            dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                             mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                           mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            dh_pre_part = dh_pre + sums
+            total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                            mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                              mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+            term_3 = total + total_2
+            bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
+            term_4 = tl.sigmoid(term_3 * terms[:, None] + bias[None, :])
+            # form_total_6 (spec.py:23)
+            sums_3_next = (sums_3
+                           + tl.sum(tl.where(stream_real[None, :], dh_pre_part * term_4 * (1.0 - term_4) * term_3, 0.0),
+                                    axis=1))
+            total_3 = tl.load(total_3_base + stream_2[:, None].to(tl.int64) * tokens
+                              + tl.arange(0, TOKEN_BLOCK)[None, :],
+                              mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
+            total_6_next = total_6 + tl.sum(total_3, axis=0)
+            sums_3, total_6 = sums_3_next, total_6_next
+        term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
+        # write_dtotal (spec.py:23)
+        term_5 = tl.rsqrt(total_6 * term + norm_eps)
+        term_6 = sums_3 * term_5
+        alpha = tl.load(alpha_ptr)
+        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
+        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), term_6 * term_5 * term_5 * (alpha * -0.5 * term),
+                 mask=token_ok)
+        dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        total_4_base = total_4_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_4 = tl.load(total_4_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        total_5_base = total_5_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        total_5 = tl.load(total_5_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        projected = total_4 + total_5
+        bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
+        term_2 = tl.sigmoid(projected * terms[:, None] + bias_2[None, :])
+        peak = tl.load(peak_ptr)
+        factor = tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0)
+        term_7 = (dh_pre_2 + sums_2) * term_2 * (1.0 - term_2) * (term_5 * (alpha * (1.0 / factor)))[:, None]
+        terms_2_base = terms_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+        tl.store(terms_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], term_7.to(IO),
+                 mask=token_ok[:, None] & mix_ok[None, :])
+        tl.atomic_add(dalpha_own, tl.sum(tl.where(token_real, term_6, 0.0), axis=0))
+
+
 @triton.jit
-def _mhc_head_dweight_part_3_form_dweight_part_part(x_ptr, term_ring, dweight_part_part_ring, tokens, program, step,
-                                                    programs, token_blocks, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK,
-                                                    TOKEN_BLOCK, FORM_DWEIGHT_PART_PART_DIM,
-                                                    FORM_DWEIGHT_PART_PART_TOKEN):
-    """form_dweight_part_part (spec.py:20): cube"""
+def _mhc_head_dweight_part_form_dweight_part_part(terms_ptr, x_ptr, dweight_part_part_ring, tokens, program, step,
+                                                  programs, token_blocks, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK,
+                                                  TOKEN_BLOCK, FORM_DWEIGHT_PART_PART_DIM,
+                                                  FORM_DWEIGHT_PART_PART_TOKEN):
+    """form_dweight_part_part (spec.py:22): cube"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
     mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-    term_base = term_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
     dweight_part_part_base = dweight_part_part_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
     for dim_tile in range(0, DIM_BLOCK, FORM_DWEIGHT_PART_PART_DIM):
         dim = dim_tile + tl.arange(0, FORM_DWEIGHT_PART_PART_DIM)
@@ -1593,22 +1545,22 @@ def _mhc_head_dweight_part_3_form_dweight_part_part(x_ptr, term_ring, dweight_pa
             token_local = token_tile + tl.arange(0, FORM_DWEIGHT_PART_PART_TOKEN)
             token = token_start + token_local
             token_ok = token < tokens
-            term = tl.load(term_base + token_local[:, None] * MIX_BLOCK + mix[None, :],
-                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+            terms_base = terms_ptr + tl.cast(token_start + token_tile, tl.int64) * HC_MULT
+            terms = tl.load(terms_base + tl.arange(0, FORM_DWEIGHT_PART_PART_TOKEN)[:, None] * HC_MULT + mix[None, :],
+                            mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
             x_base = x_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream_2) * WIDTH
             x = tl.load(x_base + tl.arange(0, FORM_DWEIGHT_PART_PART_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
                         mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-            dweight_part_part = tl.dot(tl.trans(term), x, dweight_part_part)
+            dweight_part_part = tl.dot(tl.trans(terms), x, dweight_part_part)
         tl.store(dweight_part_part_base + mix[:, None] * DIM_BLOCK + dim[None, :], dweight_part_part,
                  mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dweight_part_3_write_dweight_part(dweight_part_part_ring, program, step, programs, token_blocks,
-                                                dweight_part_own, core, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK,
-                                                WRITE_DWEIGHT_PART_DIM, WRITE_DWEIGHT_PART_MIX, ATOMIC_SHARE,
-                                                MIX_SHARE):
-    """write_dweight_part (spec.py:20): vector cores, half of mix each"""
+def _mhc_head_dweight_part_write_dweight_part(dweight_part_part_ring, program, step, programs, token_blocks,
+                                              dweight_part_own, core, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK,
+                                              WRITE_DWEIGHT_PART_DIM, WRITE_DWEIGHT_PART_MIX, ATOMIC_SHARE, MIX_SHARE):
+    """write_dweight_part (spec.py:22): vector cores, half of mix each"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
@@ -1627,20 +1579,17 @@ def _mhc_head_dweight_part_3_write_dweight_part(dweight_part_part_ring, program,
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_dweight_part_3(dtotal_ptr, factor_ptr, terms_ptr, x_ptr, dweight_part_ptr, copies_ptr, term_ring,
-                            dweight_part_part_ring, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                            MIX_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                            FORM_TERM_TOKEN: tl.constexpr, FORM_DWEIGHT_PART_PART_DIM: tl.constexpr,
-                            FORM_DWEIGHT_PART_PART_TOKEN: tl.constexpr, WRITE_DWEIGHT_PART_DIM: tl.constexpr,
-                            WRITE_DWEIGHT_PART_MIX: tl.constexpr, ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr,
-                            ATOMIC_SHARE: tl.constexpr):
+def mhc_head_dweight_part(terms_ptr, x_ptr, dweight_part_ptr, copies_ptr, dweight_part_part_ring, tasks, tokens,
+                          HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                          TOKEN_BLOCK: tl.constexpr, FORM_DWEIGHT_PART_PART_DIM: tl.constexpr,
+                          FORM_DWEIGHT_PART_PART_TOKEN: tl.constexpr, WRITE_DWEIGHT_PART_DIM: tl.constexpr,
+                          WRITE_DWEIGHT_PART_MIX: tl.constexpr, ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr,
+                          ATOMIC_SHARE: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
-    IO: tl.constexpr = x_ptr.dtype.element_ty
     dweight_part_own = (dweight_part_ptr
                         + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + vector_core(VECTOR_CORES))), tl.int64)
                         * 16
                         if ORDERED else dweight_part_ptr)
-    TOKEN_SHARE: tl.constexpr = TOKEN_BLOCK // VECTOR_CORES
     MIX_SHARE: tl.constexpr = MIX_BLOCK // VECTOR_CORES
     program = tl.program_id(0)
     programs = tl.num_programs(0)
@@ -1653,32 +1602,28 @@ def mhc_head_dweight_part_3(dtotal_ptr, factor_ptr, terms_ptr, x_ptr, dweight_pa
         if tasks > 0:
             step = tick
             if step < steps:
-                _mhc_head_dweight_part_3_form_term(dtotal_ptr, factor_ptr, terms_ptr, term_ring, tokens, program, step,
-                                                   programs, token_blocks, core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK,
-                                                   FORM_TERM_TOKEN, TOKEN_SHARE, IO)
-                al.sync_block_set("vector", "cube", 0)  # term ready
-            step = tick
-            if step < steps:
-                al.sync_block_wait("vector", "cube", 0)  # term ready
-                _mhc_head_dweight_part_3_form_dweight_part_part(
-                    x_ptr, term_ring, dweight_part_part_ring, tokens, program, step, programs, token_blocks, HC_MULT,
-                    WIDTH, MIX_BLOCK, DIM_BLOCK, TOKEN_BLOCK, FORM_DWEIGHT_PART_PART_DIM, FORM_DWEIGHT_PART_PART_TOKEN
-                )
-                al.sync_block_set("cube", "vector", 1)  # dweight_part_part ready
+                if step >= 2:
+                    al.sync_block_wait("vector", "cube", 1)  # dweight_part_part free
+                _mhc_head_dweight_part_form_dweight_part_part(terms_ptr, x_ptr, dweight_part_part_ring, tokens, program,
+                                                              step, programs, token_blocks, HC_MULT, WIDTH, MIX_BLOCK,
+                                                              DIM_BLOCK, TOKEN_BLOCK, FORM_DWEIGHT_PART_PART_DIM,
+                                                              FORM_DWEIGHT_PART_PART_TOKEN)
+                al.sync_block_set("cube", "vector", 0)  # dweight_part_part ready
             step = tick - 1
             if (step >= 0) & (step < steps):
-                al.sync_block_wait("cube", "vector", 1)  # dweight_part_part ready
-                _mhc_head_dweight_part_3_write_dweight_part(dweight_part_part_ring, program, step, programs,
-                                                            token_blocks, dweight_part_own, core, HC_MULT, WIDTH,
-                                                            MIX_BLOCK, DIM_BLOCK, WRITE_DWEIGHT_PART_DIM,
-                                                            WRITE_DWEIGHT_PART_MIX, ATOMIC_SHARE, MIX_SHARE)
+                al.sync_block_wait("cube", "vector", 0)  # dweight_part_part ready
+                _mhc_head_dweight_part_write_dweight_part(dweight_part_part_ring, program, step, programs, token_blocks,
+                                                          dweight_part_own, core, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK,
+                                                          WRITE_DWEIGHT_PART_DIM, WRITE_DWEIGHT_PART_MIX, ATOMIC_SHARE,
+                                                          MIX_SHARE)
+                if step + 2 < steps:
+                    al.sync_block_set("vector", "cube", 1)  # dweight_part_part free
 
 
 @triton.jit
-def _mhc_head_dx_3_form_term_io(dtotal_2_ptr, factor_ptr, terms_ptr, term_io_ring, tasks, tokens, program, step,
-                                programs, token_blocks, core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK, FORM_TERM_IO_TOKEN,
-                                TOKEN_SHARE, IO):
-    """form_term_io (spec.py:20): vector cores, half of token each"""
+def _mhc_head_dx_3_form_term_2(dtotal_2_ptr, factor_ptr, terms_ptr, term_2_ring, tokens, program, step, programs,
+                               token_blocks, core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK, FORM_TERM_2_TOKEN, TOKEN_SHARE, IO):
+    """form_term_2 (spec.py:22): vector cores, half of token each"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
@@ -1689,63 +1634,71 @@ def _mhc_head_dx_3_form_term_io(dtotal_2_ptr, factor_ptr, terms_ptr, term_io_rin
     terms_base = terms_ptr + stream_2
     terms = tl.load(terms_base)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-    term_io_base = term_io_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
-    for token_tile in range(0, TOKEN_SHARE, FORM_TERM_IO_TOKEN):
-        token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, FORM_TERM_IO_TOKEN)
+    term_2_base = term_2_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
+    for token_tile in range(0, TOKEN_SHARE, FORM_TERM_2_TOKEN):
+        token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, FORM_TERM_2_TOKEN)
         token = token_start + token_local
         token_ok = token < tokens
         dtotal_2_base = dtotal_2_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
-        dtotal_2 = tl.load(dtotal_2_base + tl.arange(0, FORM_TERM_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
+        dtotal_2 = tl.load(dtotal_2_base + tl.arange(0, FORM_TERM_2_TOKEN)[:, None] * HC_MULT + mix[None, :],
                            mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         dproduct = dtotal_2 * factor
         term_2 = dproduct * terms
-        narrow = term_2.to(IO)
-        term_io = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
-        tl.store(term_io_base + token_local[:, None] * MIX_BLOCK + mix[None, :], term_io.to(IO),
+        tl.store(term_2_base + token_local[:, None] * MIX_BLOCK + mix[None, :], term_2.to(IO),
                  mask=token_ok[:, None] & mix_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dx_3_form_part(terms_2_ptr, term_io_ring, part_ring, tokens, program, step, programs, token_blocks,
-                             HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK, FORM_PART_TOKEN, FORM_PART_DIM):
-    """form_part (spec.py:20): cube"""
+def _mhc_head_dx_3_form_part(terms_2_ptr, terms_3_ptr, high_ptr, term_2_ring, part_ring, part_2_ring, tokens, program,
+                             step, programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK,
+                             FORM_PART_TOKEN, FORM_PART_DIM):
+    """form_part (spec.py:22): cube"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
     mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-    term_io_base = term_io_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
+    term_2_base = term_2_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
     terms_2_base = terms_2_ptr + stream_2 * WIDTH
     part_base = part_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
+    high_base = high_ptr + stream_2 * WIDTH
+    part_2_base = part_2_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
     for token_tile in range(0, TOKEN_BLOCK, FORM_PART_TOKEN):
         token_local = token_tile + tl.arange(0, FORM_PART_TOKEN)
         token = token_start + token_local
         token_ok = token < tokens
-        term_io = tl.load(term_io_base + token_local[:, None] * MIX_BLOCK + mix[None, :],
+        term_2 = tl.load(term_2_base + token_local[:, None] * MIX_BLOCK + mix[None, :],
+                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        terms_3_base = terms_3_ptr + tl.cast(token_start + token_tile, tl.int64) * HC_MULT
+        terms_3 = tl.load(terms_3_base + tl.arange(0, FORM_PART_TOKEN)[:, None] * HC_MULT + mix[None, :],
                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         for dim_tile in range(0, DIM_BLOCK, FORM_PART_DIM):
             dim = dim_tile + tl.arange(0, FORM_PART_DIM)
             dim_ok = inside(dim, WIDTH, DIM_BLOCK)
             terms_2 = tl.load(terms_2_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
                               mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-            part = tl.dot(term_io, terms_2)
+            part = tl.dot(term_2, terms_2)
             tl.store(part_base + token_local[:, None] * DIM_BLOCK + dim[None, :], part,
+                     mask=token_ok[:, None] & dim_ok[None, :])
+            high = tl.load(high_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                           mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+            part_2 = tl.dot(terms_3, high)
+            tl.store(part_2_base + token_local[:, None] * DIM_BLOCK + dim[None, :], part_2,
                      mask=token_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dx_3_form_dweight_part_part(x_ptr, term_io_ring, dweight_part_part_ring, tokens, program, step, programs,
+def _mhc_head_dx_3_form_dweight_part_part(x_ptr, terms_3_ptr, dweight_part_part_ring, tokens, program, step, programs,
                                           token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK,
                                           FORM_DWEIGHT_PART_PART_DIM, FORM_DWEIGHT_PART_PART_TOKEN):
-    """form_dweight_part_part (spec.py:20): cube"""
+    """form_dweight_part_part (spec.py:22): cube"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
     mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-    term_io_base = term_io_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
     dweight_part_part_base = dweight_part_part_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
     for dim_tile in range(0, DIM_BLOCK, FORM_DWEIGHT_PART_PART_DIM):
         dim = dim_tile + tl.arange(0, FORM_DWEIGHT_PART_PART_DIM)
@@ -1755,21 +1708,23 @@ def _mhc_head_dx_3_form_dweight_part_part(x_ptr, term_io_ring, dweight_part_part
             token_local = token_tile + tl.arange(0, FORM_DWEIGHT_PART_PART_TOKEN)
             token = token_start + token_local
             token_ok = token < tokens
-            term_io = tl.load(term_io_base + token_local[:, None] * MIX_BLOCK + mix[None, :],
+            terms_3_base = terms_3_ptr + tl.cast(token_start + token_tile, tl.int64) * HC_MULT
+            terms_3 = tl.load(terms_3_base + tl.arange(0, FORM_DWEIGHT_PART_PART_TOKEN)[:, None] * HC_MULT
+                              + mix[None, :],
                               mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
             x_base = x_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream_2) * WIDTH
             x = tl.load(x_base + tl.arange(0, FORM_DWEIGHT_PART_PART_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
                         mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-            dweight_part_part = tl.dot(tl.trans(term_io), x, dweight_part_part)
+            dweight_part_part = tl.dot(tl.trans(terms_3), x, dweight_part_part)
         tl.store(dweight_part_part_base + mix[:, None] * DIM_BLOCK + dim[None, :], dweight_part_part,
                  mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dx_3_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, factor_2_ptr, dx_ptr, part_ring, tokens, program,
-                            step, programs, token_blocks, core, HC_MULT, WIDTH, DIM_BLOCK, TOKEN_BLOCK, WRITE_DX_DIM,
-                            WRITE_DX_TOKEN, TOKEN_SHARE, IO):
-    """write_dx (spec.py:20): vector cores, half of token each"""
+def _mhc_head_dx_3_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, factor_2_ptr, peak_ptr, dx_ptr, part_ring,
+                            part_2_ring, tokens, program, step, programs, token_blocks, core, HC_MULT, WIDTH, DIM_BLOCK,
+                            TOKEN_BLOCK, WRITE_DX_DIM, WRITE_DX_TOKEN, TOKEN_SHARE, IO):
+    """write_dx (spec.py:22): vector cores, half of token each"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
@@ -1777,9 +1732,14 @@ def _mhc_head_dx_3_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, factor_2_ptr
     part_base = part_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
     factor_2_base = factor_2_ptr + stream_2
     factor_2 = tl.load(factor_2_base)
+    part_2_base = part_2_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
+    peak = tl.load(peak_ptr)
     for dim_tile in range(0, DIM_BLOCK, WRITE_DX_DIM):
         dim = dim_tile + tl.arange(0, WRITE_DX_DIM)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
+        factor_part = tl.where((tl.where(dim.to(tl.float32) >= 0, peak, 0.0) > 1e-30)
+                               & (tl.where(dim.to(tl.float32) >= 0, peak, 0.0) < float("inf")),
+                               tl.where(dim.to(tl.float32) >= 0, peak, 0.0) * 3.0517578125e-05, 1.0)
         for token_tile in range(0, TOKEN_SHARE, WRITE_DX_TOKEN):
             token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, WRITE_DX_TOKEN)
             token = token_start + token_local
@@ -1799,11 +1759,13 @@ def _mhc_head_dx_3_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, factor_2_ptr
             term = x.to(tl.float32) * dtotal[:, None]
             part = tl.load(part_base + token_local[:, None] * DIM_BLOCK + dim[None, :],
                            mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
+            part_2 = tl.load(part_2_base + token_local[:, None] * DIM_BLOCK + dim[None, :],
+                             mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
             dx_base = (dx_ptr
                        + (tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT + stream_2)
                        * WIDTH)
             tl.store(dx_base + tl.arange(0, WRITE_DX_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
-                     (h_pre[:, None] * dout + term + term + part * factor_2).to(IO),
+                     (h_pre[:, None] * dout + term + term + part * factor_2 + part_2 * factor_part[None, :]).to(IO),
                      mask=token_ok[:, None] & dim_ok[None, :])
 
 
@@ -1811,7 +1773,7 @@ def _mhc_head_dx_3_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, factor_2_ptr
 def _mhc_head_dx_3_write_dweight_part(dweight_part_part_ring, program, step, programs, token_blocks, dweight_part_own,
                                       core, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, WRITE_DWEIGHT_PART_DIM,
                                       WRITE_DWEIGHT_PART_MIX, ATOMIC_SHARE, MIX_SHARE):
-    """write_dweight_part (spec.py:20): vector cores, half of mix each"""
+    """write_dweight_part (spec.py:22): vector cores, half of mix each"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
@@ -1831,13 +1793,14 @@ def _mhc_head_dx_3_write_dweight_part(dweight_part_part_ring, program, step, pro
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
 def mhc_head_dx_3(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, factor_ptr, terms_ptr, terms_2_ptr,
-                  factor_2_ptr, dx_ptr, dweight_part_ptr, copies_ptr, term_io_ring, part_ring, dweight_part_part_ring,
-                  tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                  MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, FORM_TERM_IO_TOKEN: tl.constexpr,
-                  FORM_PART_TOKEN: tl.constexpr, FORM_PART_DIM: tl.constexpr, FORM_DWEIGHT_PART_PART_DIM: tl.constexpr,
-                  FORM_DWEIGHT_PART_PART_TOKEN: tl.constexpr, WRITE_DX_DIM: tl.constexpr, WRITE_DX_TOKEN: tl.constexpr,
-                  WRITE_DWEIGHT_PART_DIM: tl.constexpr, WRITE_DWEIGHT_PART_MIX: tl.constexpr, ORDERED: tl.constexpr,
-                  VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr):
+                  factor_2_ptr, terms_3_ptr, high_ptr, peak_ptr, dx_ptr, dweight_part_ptr, copies_ptr, term_2_ring,
+                  part_ring, part_2_ring, dweight_part_part_ring, tasks, tokens, HC_MULT: tl.constexpr,
+                  WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                  FORM_TERM_2_TOKEN: tl.constexpr, FORM_PART_TOKEN: tl.constexpr, FORM_PART_DIM: tl.constexpr,
+                  FORM_DWEIGHT_PART_PART_DIM: tl.constexpr, FORM_DWEIGHT_PART_PART_TOKEN: tl.constexpr,
+                  WRITE_DX_DIM: tl.constexpr, WRITE_DX_TOKEN: tl.constexpr, WRITE_DWEIGHT_PART_DIM: tl.constexpr,
+                  WRITE_DWEIGHT_PART_MIX: tl.constexpr, ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr,
+                  ATOMIC_SHARE: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     IO: tl.constexpr = dout_ptr.dtype.element_ty
     dweight_part_own = (dweight_part_ptr
@@ -1857,30 +1820,31 @@ def mhc_head_dx_3(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, factor_p
         if tasks > 0:
             step = tick
             if step < steps:
-                _mhc_head_dx_3_form_term_io(dtotal_2_ptr, factor_ptr, terms_ptr, term_io_ring, tasks, tokens, program,
-                                            step, programs, token_blocks, core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK,
-                                            FORM_TERM_IO_TOKEN, TOKEN_SHARE, IO)
-                al.sync_block_set("vector", "cube", 0)  # term_io ready
+                _mhc_head_dx_3_form_term_2(dtotal_2_ptr, factor_ptr, terms_ptr, term_2_ring, tokens, program, step,
+                                           programs, token_blocks, core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK,
+                                           FORM_TERM_2_TOKEN, TOKEN_SHARE, IO)
+                al.sync_block_set("vector", "cube", 0)  # term_2 ready
             step = tick
             if step < steps:
-                al.sync_block_wait("vector", "cube", 0)  # term_io ready
-                _mhc_head_dx_3_form_part(terms_2_ptr, term_io_ring, part_ring, tokens, program, step, programs,
-                                         token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK,
-                                         FORM_PART_TOKEN, FORM_PART_DIM)
-                al.sync_block_set("cube", "vector", 1)  # part ready
+                al.sync_block_wait("vector", "cube", 0)  # term_2 ready
+                _mhc_head_dx_3_form_part(terms_2_ptr, terms_3_ptr, high_ptr, term_2_ring, part_ring, part_2_ring,
+                                         tokens, program, step, programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK,
+                                         MIX_BLOCK, TOKEN_BLOCK, FORM_PART_TOKEN, FORM_PART_DIM)
+                al.sync_block_set("cube", "vector", 1)  # part, part_2 ready
             step = tick
             if step < steps:
-                _mhc_head_dx_3_form_dweight_part_part(x_ptr, term_io_ring, dweight_part_part_ring, tokens, program,
-                                                      step, programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK,
-                                                      MIX_BLOCK, TOKEN_BLOCK, FORM_DWEIGHT_PART_PART_DIM,
+                _mhc_head_dx_3_form_dweight_part_part(x_ptr, terms_3_ptr, dweight_part_part_ring, tokens, program, step,
+                                                      programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK,
+                                                      TOKEN_BLOCK, FORM_DWEIGHT_PART_PART_DIM,
                                                       FORM_DWEIGHT_PART_PART_TOKEN)
                 al.sync_block_set("cube", "vector", 2)  # dweight_part_part ready
             step = tick - 1
             if (step >= 0) & (step < steps):
-                al.sync_block_wait("cube", "vector", 1)  # part ready
-                _mhc_head_dx_3_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, factor_2_ptr, dx_ptr, part_ring, tokens,
-                                        program, step, programs, token_blocks, core, HC_MULT, WIDTH, DIM_BLOCK,
-                                        TOKEN_BLOCK, WRITE_DX_DIM, WRITE_DX_TOKEN, TOKEN_SHARE, IO)
+                al.sync_block_wait("cube", "vector", 1)  # part, part_2 ready
+                _mhc_head_dx_3_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, factor_2_ptr, peak_ptr, dx_ptr,
+                                        part_ring, part_2_ring, tokens, program, step, programs, token_blocks, core,
+                                        HC_MULT, WIDTH, DIM_BLOCK, TOKEN_BLOCK, WRITE_DX_DIM, WRITE_DX_TOKEN,
+                                        TOKEN_SHARE, IO)
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 2)  # dweight_part_part ready
@@ -1891,9 +1855,9 @@ def mhc_head_dx_3(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, factor_p
 
 
 @triton.jit(do_not_specialize=["tasks"])
-def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, factor_ptr, factor_2_ptr, weight_ptr, dweight_ptr,
-                              dgamma_ptr, tasks, weight_mix_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                              STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
+def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, peak_ptr, weight_ptr, dweight_ptr, dgamma_ptr, tasks,
+                              weight_mix_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
+                              DIM_BLOCK: tl.constexpr):
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         dim_start = task * DIM_BLOCK
         stream_2 = tl.arange(0, STREAM_BLOCK)
@@ -1903,9 +1867,8 @@ def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, factor_ptr, factor_2_
         dgamma_part = tl.zeros([STREAM_BLOCK, DIM_BLOCK], tl.float32)
         gamma = tl.load(gamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
                         other=0.0)
-        factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
-        factor_2 = tl.load(factor_2_ptr + stream_2, mask=stream_ok, other=0.0)
-        term = factor * (1.0 / factor_2)
+        peak = tl.load(peak_ptr)
+        factor = tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0)
         for step in range(HC_MULT):
             mix = tl.cast(step, tl.int64)
             dweight_part_base = dweight_part_ptr + mix * HC_MULT * WIDTH
@@ -1913,7 +1876,7 @@ def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, factor_ptr, factor_2_
                                    mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
             dweight_base = dweight_ptr + mix * HC_MULT * WIDTH
             # form_dgamma_part (spec.py:20)
-            tl.store(dweight_base + stream_2[:, None] * WIDTH + dim[None, :], dweight_part * (gamma * term[:, None]),
+            tl.store(dweight_base + stream_2[:, None] * WIDTH + dim[None, :], dweight_part * (gamma * factor),
                      mask=stream_ok[:, None] & dim_ok[None, :])
             weight_base = weight_ptr + mix * weight_mix_stride
             weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :],
@@ -1921,14 +1884,14 @@ def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, factor_ptr, factor_2_
             dgamma_part_next = dgamma_part + dweight_part * weight
             dgamma_part = dgamma_part_next
         # write_dgamma (spec.py:20)
-        tl.store(dgamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], dgamma_part * term[:, None],
+        tl.store(dgamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], dgamma_part * factor,
                  mask=stream_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks"])
-def mhc_head_terms_5(weight_ptr, factor_ptr, terms_ptr, tasks, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                     MIX_BLOCK: tl.constexpr, WEIGHT_HELD: tl.constexpr, DIM_TILE: tl.constexpr):
-    IO: tl.constexpr = terms_ptr.dtype.element_ty
+def mhc_head_terms_3_2(weight_ptr, high_ptr, factor_ptr, terms_ptr, tasks, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                       MIX_BLOCK: tl.constexpr, WEIGHT_HELD: tl.constexpr, DIM_TILE: tl.constexpr):
+    IO: tl.constexpr = high_ptr.dtype.element_ty
     DIM_TILES: tl.constexpr = (WIDTH + DIM_TILE - 1) // DIM_TILE
     DIM_SPAN: tl.constexpr = DIM_TILES * DIM_TILE
     dim_all = tl.arange(0, DIM_SPAN)
@@ -1943,7 +1906,7 @@ def mhc_head_terms_5(weight_ptr, factor_ptr, terms_ptr, tasks, HC_MULT: tl.const
             loaded = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim_all[None, :],
                              mask=mix_ok[:, None] & dim_all_ok[None, :], other=0.0)
             weight_all = loaded.reshape([MIX_BLOCK, DIM_TILES, DIM_TILE]) if DIM_TILES > 1 else loaded
-        # write_factor (spec.py:20)
+        # write_high (spec.py:12)
         peak = tl.full([MIX_BLOCK], float("-inf"), tl.float32)
         for dim_tile in range(0, WIDTH, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -1956,9 +1919,12 @@ def mhc_head_terms_5(weight_ptr, factor_ptr, terms_ptr, tasks, HC_MULT: tl.const
             else:
                 weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
                                  mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-            term = tl.abs(weight)
+            narrow = weight.to(IO)
+            high_part = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+            term = weight - high_part
+            term_2 = tl.abs(term)
             peak = tl.maximum(peak,
-                              tl.max(tl.where(dim_real[None, :], tl.where(term < float("inf"), term, 0.0),
+                              tl.max(tl.where(dim_real[None, :], tl.where(term_2 < float("inf"), term_2, 0.0),
                                               float("-inf")),
                                      axis=1),
                               tl.PropagateNan.ALL)
@@ -1966,6 +1932,7 @@ def mhc_head_terms_5(weight_ptr, factor_ptr, terms_ptr, tasks, HC_MULT: tl.const
         factor_part = tl.where((peak_2 > 1e-30) & (peak_2 < float("inf")), peak_2 * 3.0517578125e-05, 1.0)
         factor_base = factor_ptr + stream_2
         tl.store(factor_base, factor_part)
+        high_base = high_ptr + stream_2 * WIDTH
         terms_base = terms_ptr + stream_2 * WIDTH
         for dim_tile in range(0, WIDTH, DIM_TILE):
             dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -1977,358 +1944,26 @@ def mhc_head_terms_5(weight_ptr, factor_ptr, terms_ptr, tasks, HC_MULT: tl.const
             else:
                 weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
                                  mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-            tl.store(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], (weight * (1.0 / factor_part)).to(IO),
+            tl.store(high_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], weight.to(IO),
+                     mask=mix_ok[:, None] & dim_ok[None, :])
+            narrow = weight.to(IO)
+            high_part = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
+            term = weight - high_part
+            tl.store(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], (term * (1.0 / factor_part)).to(IO),
                      mask=mix_ok[:, None] & dim_ok[None, :])
 
 
-@triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_total_6(total_ptr, total_2_ptr, tasks, tokens, HC_MULT: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                     STREAM_BLOCK: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_start = task * TOKEN_BLOCK
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < tokens
-        running_total = tl.zeros([TOKEN_BLOCK], tl.float32)
-        total_base = total_ptr + tl.cast(token_start, tl.int64)
-        for step in range(STREAM_BLOCKS):
-            stream_start = step * STREAM_BLOCK
-            stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-            stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-            total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-            # form_running_total (spec.py:21)
-            running_total_next = running_total + tl.sum(total, axis=0)
-            running_total = running_total_next
-        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-        # write_total_2 (spec.py:21)
-        tl.store(total_2_base + tl.arange(0, TOKEN_BLOCK), running_total, mask=token_ok)
-
-
-@triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_h_pre_3(total_ptr, total_2_ptr, alpha_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, norm_eps, hc_eps, tasks,
-                     tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                     STREAM_BLOCK: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_start = task // STREAM_BLOCKS * TOKEN_BLOCK
-        stream_start = task % STREAM_BLOCKS * STREAM_BLOCK
-        stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < tokens
-        total_base = total_ptr + tl.cast(token_start, tl.int64)
-        total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                        mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-        total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-        alpha = tl.load(alpha_ptr)
-        bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-        h_pre_part = (tl.sigmoid(total
-                                 * (tl.rsqrt(total_2
-                                             * (1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32)))
-                                             + norm_eps)
-                                    * alpha)[None, :]
-                                 + bias[:, None])
-                      + hc_eps)
-        h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        # write_h_pre (spec.py:22)
-        tl.store(h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
-                 mask=token_ok[:, None] & stream_ok[None, :])
-        h_pre_2_base = h_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        tl.store(h_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
-                 mask=token_ok[:, None] & stream_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_dalpha_2(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_ptr, bias_ptr, dh_pre_2_ptr, sums_2_ptr,
-                      total_3_ptr, bias_2_ptr, dtotal_ptr, dtotal_2_ptr, dalpha_ptr, copies_ptr, norm_eps, tasks,
-                      tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
-                      TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    dalpha_own = dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dalpha_ptr
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_start = task * TOKEN_BLOCK
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < tokens
-        token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
-        mix = tl.arange(0, MIX_BLOCK)
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64)
-        total_3 = tl.trans(tl.load(total_3_base + mix[:, None].to(tl.int64) * tokens
-                                   + tl.arange(0, TOKEN_BLOCK)[None, :],
-                                   mask=mix_ok[:, None] & token_ok[None, :], other=0.0))
-        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-        total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-        term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
-        term_2 = tl.rsqrt(total_2 * term + norm_eps)
-        alpha = tl.load(alpha_ptr)
-        term_3 = term_2 * alpha
-        bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
-        term_4 = tl.sigmoid(total_3 * term_3[:, None] + bias_2[None, :])
-        dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        # write_dtotal_2 (spec.py:20)
-        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                 (dh_pre_2 + sums_2) * term_4 * (1.0 - term_4) * term_3[:, None],
-                 mask=token_ok[:, None] & mix_ok[None, :])
-        sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_base = total_ptr + tl.cast(token_start, tl.int64)
-        for step in range(STREAM_BLOCKS):
-            stream_start = step * STREAM_BLOCK
-            stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-            stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-            stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
-            dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                             mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                           mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            dh_pre_part = dh_pre + sums
-            total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-            bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-            term_5 = tl.sigmoid(total * term_3[None, :] + bias[:, None])
-            # form_sums_3 (spec.py:22)
-            sums_3_next = (sums_3
-                           + tl.sum(tl.where(stream_real[None, :],
-                                             dh_pre_part * tl.trans(term_5) * tl.trans(1.0 - term_5) * tl.trans(total),
-                                             0.0),
-                                    axis=1))
-            sums_3 = sums_3_next
-        # write_dtotal (spec.py:21)
-        term_6 = sums_3 * term_2
-        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
-        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), term_6 * term_2 * term_2 * (alpha * -0.5 * term),
-                 mask=token_ok)
-        tl.atomic_add(dalpha_own, tl.sum(tl.where(token_real, term_6, 0.0), axis=0))
-
-
-@triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_dbias_2(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_ptr, bias_ptr, dh_pre_2_ptr, sums_2_ptr,
-                     total_3_ptr, bias_2_ptr, dtotal_ptr, dtotal_2_ptr, dbias_ptr, copies_ptr, norm_eps, tasks, tokens,
-                     HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                     STREAM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    dbias_own = dbias_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dbias_ptr
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_start = task * TOKEN_BLOCK
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < tokens
-        token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
-        mix = tl.arange(0, MIX_BLOCK)
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64)
-        total_3 = tl.trans(tl.load(total_3_base + mix[:, None].to(tl.int64) * tokens
-                                   + tl.arange(0, TOKEN_BLOCK)[None, :],
-                                   mask=mix_ok[:, None] & token_ok[None, :], other=0.0))
-        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-        total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-        term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
-        term_2 = tl.rsqrt(total_2 * term + norm_eps)
-        alpha = tl.load(alpha_ptr)
-        term_3 = term_2 * alpha
-        bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
-        term_4 = tl.sigmoid(total_3 * term_3[:, None] + bias_2[None, :])
-        dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        # write_dtotal_2 (spec.py:20)
-        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                 (dh_pre_2 + sums_2) * term_4 * (1.0 - term_4) * term_3[:, None],
-                 mask=token_ok[:, None] & mix_ok[None, :])
-        sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_base = total_ptr + tl.cast(token_start, tl.int64)
-        for step in range(STREAM_BLOCKS):
-            stream_start = step * STREAM_BLOCK
-            stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-            stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-            stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
-            dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                             mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                           mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            dh_pre_part = dh_pre + sums
-            total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-            bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-            term_5 = tl.sigmoid(total * term_3[None, :] + bias[:, None])
-            term_6 = dh_pre_part * tl.trans(term_5) * tl.trans(1.0 - term_5)
-            # form_sums_3 (spec.py:22)
-            tl.atomic_add(dbias_own + stream_2, tl.sum(tl.where(token_real[:, None], term_6, 0.0), axis=0),
-                          mask=stream_ok)
-            sums_3_next = sums_3 + tl.sum(tl.where(stream_real[None, :], term_6 * tl.trans(total), 0.0), axis=1)
-            sums_3 = sums_3_next
-        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
-        # write_dtotal (spec.py:21)
-        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), sums_3 * term_2 * term_2 * term_2 * (alpha * -0.5 * term),
-                 mask=token_ok)
-
-
-@triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_dalpha_dbias_5(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_ptr, bias_ptr, dh_pre_2_ptr, sums_2_ptr,
-                            total_3_ptr, bias_2_ptr, dtotal_ptr, dtotal_2_ptr, dalpha_ptr, dbias_ptr, copies_ptr,
-                            norm_eps, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                            MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr,
-                            ORDERED: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    dalpha_own = (dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
-                  else dalpha_ptr)
-    dbias_own = (dbias_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
-                 else dbias_ptr)
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        token_start = task * TOKEN_BLOCK
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < tokens
-        token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
-        mix = tl.arange(0, MIX_BLOCK)
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        dh_pre_2_base = dh_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        dh_pre_2 = tl.load(dh_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        sums_2_base = sums_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        sums_2 = tl.load(sums_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        total_3_base = total_3_ptr + tl.cast(token_start, tl.int64)
-        total_3 = tl.trans(tl.load(total_3_base + mix[:, None].to(tl.int64) * tokens
-                                   + tl.arange(0, TOKEN_BLOCK)[None, :],
-                                   mask=mix_ok[:, None] & token_ok[None, :], other=0.0))
-        total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-        total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-        term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
-        term_2 = tl.rsqrt(total_2 * term + norm_eps)
-        alpha = tl.load(alpha_ptr)
-        term_3 = term_2 * alpha
-        bias_2 = tl.load(bias_2_ptr + mix, mask=mix_ok, other=0.0)
-        term_4 = tl.sigmoid(total_3 * term_3[:, None] + bias_2[None, :])
-        dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        # write_dtotal_2 (spec.py:20)
-        tl.store(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                 (dh_pre_2 + sums_2) * term_4 * (1.0 - term_4) * term_3[:, None],
-                 mask=token_ok[:, None] & mix_ok[None, :])
-        sums_3 = tl.zeros([TOKEN_BLOCK], tl.float32)
-        dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        total_base = total_ptr + tl.cast(token_start, tl.int64)
-        for step in range(STREAM_BLOCKS):
-            stream_start = step * STREAM_BLOCK
-            stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-            stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-            stream_real = inside(stream_2.to(tl.float32), HC_MULT, STREAM_BLOCK)
-            dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                             mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
-                           mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
-            dh_pre_part = dh_pre + sums
-            total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                            mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-            bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-            term_5 = tl.sigmoid(total * term_3[None, :] + bias[:, None])
-            term_6 = dh_pre_part * tl.trans(term_5) * tl.trans(1.0 - term_5)
-            # form_sums_3 (spec.py:22)
-            tl.atomic_add(dbias_own + stream_2, tl.sum(tl.where(token_real[:, None], term_6, 0.0), axis=0),
-                          mask=stream_ok)
-            sums_3_next = sums_3 + tl.sum(tl.where(stream_real[None, :], term_6 * tl.trans(total), 0.0), axis=1)
-            sums_3 = sums_3_next
-        # write_dtotal (spec.py:21)
-        term_7 = sums_3 * term_2
-        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
-        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK), term_7 * term_2 * term_2 * (alpha * -0.5 * term),
-                 mask=token_ok)
-        tl.atomic_add(dalpha_own, tl.sum(tl.where(token_real, term_7, 0.0), axis=0))
-
-
-@triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_terms_7(dtotal_ptr, factor_ptr, factor_2_ptr, terms_ptr, terms_2_ptr, tasks, tokens, HC_MULT: tl.constexpr,
-                     MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
-    token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
-    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
-        stream_2 = tl.cast(task, tl.int64)
-        mix = tl.arange(0, MIX_BLOCK)
-        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-        mix_real = inside(mix.to(tl.float32), HC_MULT, MIX_BLOCK)
-        peak = tl.full([], float("-inf"), tl.float32)
-        factor_base = factor_ptr + stream_2
-        factor = tl.load(factor_base)
-        for step in range(token_blocks):
-            token_start = step * TOKEN_BLOCK
-            token = token_start + tl.arange(0, TOKEN_BLOCK)
-            token_ok = token < tokens
-            token_real = tl.arange(0, TOKEN_BLOCK).to(tl.float32) < tokens - token_start
-            dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-            dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                             mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-            dproduct = dtotal * factor
-            term = tl.abs(dproduct)
-            # form_peak (spec.py:20)
-            peak_2 = tl.max(tl.where(mix_real[None, :], tl.where(term < float("inf"), term, 0.0), float("-inf")),
-                            axis=1)
-            peak_next = tl.maximum(peak, tl.max(tl.where(token_real, peak_2, float("-inf")), axis=0),
-                                   tl.PropagateNan.ALL)
-            peak = peak_next
-        # write_factor_2 (spec.py:20)
-        factor_part = tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0)
-        factor_2_base = factor_2_ptr + stream_2
-        tl.store(factor_2_base, factor_part)
-        terms_base = terms_ptr + stream_2
-        tl.store(terms_base, 1.0 / factor_part)
-        terms_2_base = terms_2_ptr + stream_2
-        tl.store(terms_2_base, factor_part * (1.0 / factor))
-
-
 @triton.jit
-def _mhc_head_dweight_3_form_term(dtotal_ptr, factor_ptr, terms_ptr, term_ring, tokens, program, step, programs,
-                                  token_blocks, core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK, FORM_TERM_TOKEN, TOKEN_SHARE,
-                                  IO):
-    """form_term (spec.py:20): vector cores, half of token each"""
-    task = program + step * programs
-    stream_2 = tl.cast(task // token_blocks, tl.int64)
-    token_start = task % token_blocks * TOKEN_BLOCK
-    mix = tl.arange(0, MIX_BLOCK)
-    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    factor_base = factor_ptr + stream_2
-    factor = tl.load(factor_base)
-    terms_base = terms_ptr + stream_2
-    terms = tl.load(terms_base)
-    slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-    term_base = term_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
-    for token_tile in range(0, TOKEN_SHARE, FORM_TERM_TOKEN):
-        token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, FORM_TERM_TOKEN)
-        token = token_start + token_local
-        token_ok = token < tokens
-        dtotal_base = dtotal_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
-        dtotal = tl.load(dtotal_base + tl.arange(0, FORM_TERM_TOKEN)[:, None] * HC_MULT + mix[None, :],
-                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        dproduct = dtotal * factor
-        term = dproduct * terms
-        tl.store(term_base + token_local[:, None] * MIX_BLOCK + mix[None, :], term.to(IO),
-                 mask=token_ok[:, None] & mix_ok[None, :])
-
-
-@triton.jit
-def _mhc_head_dweight_3_form_dweight_part(x_ptr, term_ring, dweight_part_ring, tokens, program, step, programs,
+def _mhc_head_dweight_3_form_dweight_part(terms_ptr, x_ptr, dweight_part_ring, tokens, program, step, programs,
                                           token_blocks, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK, TOKEN_BLOCK,
                                           FORM_DWEIGHT_PART_DIM, FORM_DWEIGHT_PART_TOKEN):
-    """form_dweight_part (spec.py:20): cube"""
+    """form_dweight_part (spec.py:22): cube"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
     mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-    term_base = term_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
     dweight_part_base = dweight_part_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
     for dim_tile in range(0, DIM_BLOCK, FORM_DWEIGHT_PART_DIM):
         dim = dim_tile + tl.arange(0, FORM_DWEIGHT_PART_DIM)
@@ -2338,54 +1973,54 @@ def _mhc_head_dweight_3_form_dweight_part(x_ptr, term_ring, dweight_part_ring, t
             token_local = token_tile + tl.arange(0, FORM_DWEIGHT_PART_TOKEN)
             token = token_start + token_local
             token_ok = token < tokens
-            term = tl.load(term_base + token_local[:, None] * MIX_BLOCK + mix[None, :],
-                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+            terms_base = terms_ptr + tl.cast(token_start + token_tile, tl.int64) * HC_MULT
+            terms = tl.load(terms_base + tl.arange(0, FORM_DWEIGHT_PART_TOKEN)[:, None] * HC_MULT + mix[None, :],
+                            mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
             x_base = x_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream_2) * WIDTH
             x = tl.load(x_base + tl.arange(0, FORM_DWEIGHT_PART_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
                         mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-            dweight_part = tl.dot(tl.trans(term), x, dweight_part)
+            dweight_part = tl.dot(tl.trans(terms), x, dweight_part)
         tl.store(dweight_part_base + mix[:, None] * DIM_BLOCK + dim[None, :], dweight_part,
                  mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dweight_3_write_dweight(terms_2_ptr, dweight_part_ring, program, step, programs, token_blocks,
-                                      dweight_own, core, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK, WRITE_DWEIGHT_DIM,
-                                      WRITE_DWEIGHT_MIX, ATOMIC_SHARE, MIX_SHARE):
-    """write_dweight (spec.py:20): vector cores, half of mix each"""
+def _mhc_head_dweight_3_write_dweight(peak_ptr, dweight_part_ring, program, step, programs, token_blocks, dweight_own,
+                                      core, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK, WRITE_DWEIGHT_DIM, WRITE_DWEIGHT_MIX,
+                                      ATOMIC_SHARE, MIX_SHARE):
+    """write_dweight (spec.py:22): vector cores, half of mix each"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
     dweight_part_base = dweight_part_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
-    terms_2_base = terms_2_ptr + stream_2
-    terms_2 = tl.load(terms_2_base)
+    peak = tl.load(peak_ptr)
     dweight_base = dweight_own + stream_2 * WIDTH
     for dim_tile in range(0, DIM_BLOCK, WRITE_DWEIGHT_DIM):
         dim = dim_tile + tl.arange(0, WRITE_DWEIGHT_DIM)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
+        factor = tl.where((tl.where(dim.to(tl.float32) >= 0, peak, 0.0) > 1e-30)
+                          & (tl.where(dim.to(tl.float32) >= 0, peak, 0.0) < float("inf")),
+                          tl.where(dim.to(tl.float32) >= 0, peak, 0.0) * 3.0517578125e-05, 1.0)
         for mix_tile in range(0, MIX_SHARE, WRITE_DWEIGHT_MIX):
             mix = core * MIX_SHARE + mix_tile + tl.arange(0, WRITE_DWEIGHT_MIX)
             mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
             dweight_part = tl.load(dweight_part_base + mix[:, None] * DIM_BLOCK + dim[None, :],
                                    mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
             tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                          dweight_part * terms_2 * ATOMIC_SHARE, mask=mix_ok[:, None] & dim_ok[None, :])
+                          dweight_part * factor[None, :] * ATOMIC_SHARE, mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_dweight_3(dtotal_ptr, factor_ptr, terms_ptr, x_ptr, terms_2_ptr, dweight_ptr, copies_ptr, term_ring,
-                       dweight_part_ring, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                       MIX_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                       FORM_TERM_TOKEN: tl.constexpr, FORM_DWEIGHT_PART_DIM: tl.constexpr,
+def mhc_head_dweight_3(terms_ptr, x_ptr, peak_ptr, dweight_ptr, copies_ptr, dweight_part_ring, tasks, tokens,
+                       HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                       TOKEN_BLOCK: tl.constexpr, FORM_DWEIGHT_PART_DIM: tl.constexpr,
                        FORM_DWEIGHT_PART_TOKEN: tl.constexpr, WRITE_DWEIGHT_DIM: tl.constexpr,
                        WRITE_DWEIGHT_MIX: tl.constexpr, ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr,
                        ATOMIC_SHARE: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
-    IO: tl.constexpr = x_ptr.dtype.element_ty
     dweight_own = (dweight_ptr
                    + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + vector_core(VECTOR_CORES))), tl.int64) * 16
                    if ORDERED else dweight_ptr)
-    TOKEN_SHARE: tl.constexpr = TOKEN_BLOCK // VECTOR_CORES
     MIX_SHARE: tl.constexpr = MIX_BLOCK // VECTOR_CORES
     program = tl.program_id(0)
     programs = tl.num_programs(0)
@@ -2398,30 +2033,27 @@ def mhc_head_dweight_3(dtotal_ptr, factor_ptr, terms_ptr, x_ptr, terms_2_ptr, dw
         if tasks > 0:
             step = tick
             if step < steps:
-                _mhc_head_dweight_3_form_term(dtotal_ptr, factor_ptr, terms_ptr, term_ring, tokens, program, step,
-                                              programs, token_blocks, core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK,
-                                              FORM_TERM_TOKEN, TOKEN_SHARE, IO)
-                al.sync_block_set("vector", "cube", 0)  # term ready
-            step = tick
-            if step < steps:
-                al.sync_block_wait("vector", "cube", 0)  # term ready
-                _mhc_head_dweight_3_form_dweight_part(x_ptr, term_ring, dweight_part_ring, tokens, program, step,
+                if step >= 2:
+                    al.sync_block_wait("vector", "cube", 1)  # dweight_part free
+                _mhc_head_dweight_3_form_dweight_part(terms_ptr, x_ptr, dweight_part_ring, tokens, program, step,
                                                       programs, token_blocks, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK,
                                                       TOKEN_BLOCK, FORM_DWEIGHT_PART_DIM, FORM_DWEIGHT_PART_TOKEN)
-                al.sync_block_set("cube", "vector", 1)  # dweight_part ready
+                al.sync_block_set("cube", "vector", 0)  # dweight_part ready
             step = tick - 1
             if (step >= 0) & (step < steps):
-                al.sync_block_wait("cube", "vector", 1)  # dweight_part ready
-                _mhc_head_dweight_3_write_dweight(terms_2_ptr, dweight_part_ring, program, step, programs, token_blocks,
+                al.sync_block_wait("cube", "vector", 0)  # dweight_part ready
+                _mhc_head_dweight_3_write_dweight(peak_ptr, dweight_part_ring, program, step, programs, token_blocks,
                                                   dweight_own, core, HC_MULT, WIDTH, MIX_BLOCK, DIM_BLOCK,
                                                   WRITE_DWEIGHT_DIM, WRITE_DWEIGHT_MIX, ATOMIC_SHARE, MIX_SHARE)
+                if step + 2 < steps:
+                    al.sync_block_set("vector", "cube", 1)  # dweight_part free
 
 
 @triton.jit
-def _mhc_head_dx_dweight_3_form_term_io(dtotal_2_ptr, factor_ptr, terms_ptr, term_io_ring, tasks, tokens, program, step,
-                                        programs, token_blocks, core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK,
-                                        FORM_TERM_IO_TOKEN, TOKEN_SHARE, IO):
-    """form_term_io (spec.py:20): vector cores, half of token each"""
+def _mhc_head_dx_dweight_3_form_term_2(dtotal_2_ptr, factor_ptr, terms_ptr, term_2_ring, tokens, program, step,
+                                       programs, token_blocks, core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK, FORM_TERM_2_TOKEN,
+                                       TOKEN_SHARE, IO):
+    """form_term_2 (spec.py:22): vector cores, half of token each"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
@@ -2432,64 +2064,71 @@ def _mhc_head_dx_dweight_3_form_term_io(dtotal_2_ptr, factor_ptr, terms_ptr, ter
     terms_base = terms_ptr + stream_2
     terms = tl.load(terms_base)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-    term_io_base = term_io_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
-    for token_tile in range(0, TOKEN_SHARE, FORM_TERM_IO_TOKEN):
-        token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, FORM_TERM_IO_TOKEN)
+    term_2_base = term_2_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
+    for token_tile in range(0, TOKEN_SHARE, FORM_TERM_2_TOKEN):
+        token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, FORM_TERM_2_TOKEN)
         token = token_start + token_local
         token_ok = token < tokens
         dtotal_2_base = dtotal_2_ptr + tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT
-        dtotal_2 = tl.load(dtotal_2_base + tl.arange(0, FORM_TERM_IO_TOKEN)[:, None] * HC_MULT + mix[None, :],
+        dtotal_2 = tl.load(dtotal_2_base + tl.arange(0, FORM_TERM_2_TOKEN)[:, None] * HC_MULT + mix[None, :],
                            mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         dproduct = dtotal_2 * factor
         term_2 = dproduct * terms
-        narrow = term_2.to(IO)
-        term_io = tl.where(tasks > 0, narrow, tl.zeros_like(narrow)).to(tl.float32)
-        tl.store(term_io_base + token_local[:, None] * MIX_BLOCK + mix[None, :], term_io.to(IO),
+        tl.store(term_2_base + token_local[:, None] * MIX_BLOCK + mix[None, :], term_2.to(IO),
                  mask=token_ok[:, None] & mix_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dx_dweight_3_form_part(terms_2_ptr, term_io_ring, part_ring, tokens, program, step, programs,
-                                     token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK, FORM_PART_TOKEN,
-                                     FORM_PART_DIM):
-    """form_part (spec.py:20): cube"""
+def _mhc_head_dx_dweight_3_form_part(terms_2_ptr, terms_3_ptr, high_ptr, term_2_ring, part_ring, part_2_ring, tokens,
+                                     program, step, programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK,
+                                     TOKEN_BLOCK, FORM_PART_TOKEN, FORM_PART_DIM):
+    """form_part (spec.py:22): cube"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
     mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-    term_io_base = term_io_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
+    term_2_base = term_2_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
     terms_2_base = terms_2_ptr + stream_2 * WIDTH
     part_base = part_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
+    high_base = high_ptr + stream_2 * WIDTH
+    part_2_base = part_2_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
     for token_tile in range(0, TOKEN_BLOCK, FORM_PART_TOKEN):
         token_local = token_tile + tl.arange(0, FORM_PART_TOKEN)
         token = token_start + token_local
         token_ok = token < tokens
-        term_io = tl.load(term_io_base + token_local[:, None] * MIX_BLOCK + mix[None, :],
+        term_2 = tl.load(term_2_base + token_local[:, None] * MIX_BLOCK + mix[None, :],
+                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        terms_3_base = terms_3_ptr + tl.cast(token_start + token_tile, tl.int64) * HC_MULT
+        terms_3 = tl.load(terms_3_base + tl.arange(0, FORM_PART_TOKEN)[:, None] * HC_MULT + mix[None, :],
                           mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         for dim_tile in range(0, DIM_BLOCK, FORM_PART_DIM):
             dim = dim_tile + tl.arange(0, FORM_PART_DIM)
             dim_ok = inside(dim, WIDTH, DIM_BLOCK)
             terms_2 = tl.load(terms_2_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
                               mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-            part = tl.dot(term_io, terms_2)
+            part = tl.dot(term_2, terms_2)
             tl.store(part_base + token_local[:, None] * DIM_BLOCK + dim[None, :], part,
+                     mask=token_ok[:, None] & dim_ok[None, :])
+            high = tl.load(high_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                           mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+            part_2 = tl.dot(terms_3, high)
+            tl.store(part_2_base + token_local[:, None] * DIM_BLOCK + dim[None, :], part_2,
                      mask=token_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dx_dweight_3_form_dweight_part(x_ptr, term_io_ring, dweight_part_ring, tokens, program, step, programs,
+def _mhc_head_dx_dweight_3_form_dweight_part(x_ptr, terms_3_ptr, dweight_part_ring, tokens, program, step, programs,
                                              token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK,
                                              FORM_DWEIGHT_PART_DIM, FORM_DWEIGHT_PART_TOKEN):
-    """form_dweight_part (spec.py:20): cube"""
+    """form_dweight_part (spec.py:22): cube"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
     mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
-    term_io_base = term_io_ring + slot_of_2 * TOKEN_BLOCK * MIX_BLOCK
     dweight_part_base = dweight_part_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
     for dim_tile in range(0, DIM_BLOCK, FORM_DWEIGHT_PART_DIM):
         dim = dim_tile + tl.arange(0, FORM_DWEIGHT_PART_DIM)
@@ -2499,21 +2138,22 @@ def _mhc_head_dx_dweight_3_form_dweight_part(x_ptr, term_io_ring, dweight_part_r
             token_local = token_tile + tl.arange(0, FORM_DWEIGHT_PART_TOKEN)
             token = token_start + token_local
             token_ok = token < tokens
-            term_io = tl.load(term_io_base + token_local[:, None] * MIX_BLOCK + mix[None, :],
+            terms_3_base = terms_3_ptr + tl.cast(token_start + token_tile, tl.int64) * HC_MULT
+            terms_3 = tl.load(terms_3_base + tl.arange(0, FORM_DWEIGHT_PART_TOKEN)[:, None] * HC_MULT + mix[None, :],
                               mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
             x_base = x_ptr + (tl.cast(token_start + token_tile, tl.int64) * HC_MULT + stream_2) * WIDTH
             x = tl.load(x_base + tl.arange(0, FORM_DWEIGHT_PART_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
                         mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-            dweight_part = tl.dot(tl.trans(term_io), x, dweight_part)
+            dweight_part = tl.dot(tl.trans(terms_3), x, dweight_part)
         tl.store(dweight_part_base + mix[:, None] * DIM_BLOCK + dim[None, :], dweight_part,
                  mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dx_dweight_3_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, factor_2_ptr, dx_ptr, part_ring, tokens,
-                                    program, step, programs, token_blocks, core, HC_MULT, WIDTH, DIM_BLOCK, TOKEN_BLOCK,
-                                    WRITE_DX_DIM, WRITE_DX_TOKEN, TOKEN_SHARE, IO):
-    """write_dx (spec.py:20): vector cores, half of token each"""
+def _mhc_head_dx_dweight_3_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, factor_2_ptr, peak_ptr, dx_ptr, part_ring,
+                                    part_2_ring, tokens, program, step, programs, token_blocks, core, HC_MULT, WIDTH,
+                                    DIM_BLOCK, TOKEN_BLOCK, WRITE_DX_DIM, WRITE_DX_TOKEN, TOKEN_SHARE, IO):
+    """write_dx (spec.py:22): vector cores, half of token each"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     token_start = task % token_blocks * TOKEN_BLOCK
@@ -2521,9 +2161,14 @@ def _mhc_head_dx_dweight_3_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, fact
     part_base = part_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
     factor_2_base = factor_2_ptr + stream_2
     factor_2 = tl.load(factor_2_base)
+    part_2_base = part_2_ring + slot_of_2 * TOKEN_BLOCK * DIM_BLOCK
+    peak = tl.load(peak_ptr)
     for dim_tile in range(0, DIM_BLOCK, WRITE_DX_DIM):
         dim = dim_tile + tl.arange(0, WRITE_DX_DIM)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
+        factor_part = tl.where((tl.where(dim.to(tl.float32) >= 0, peak, 0.0) > 1e-30)
+                               & (tl.where(dim.to(tl.float32) >= 0, peak, 0.0) < float("inf")),
+                               tl.where(dim.to(tl.float32) >= 0, peak, 0.0) * 3.0517578125e-05, 1.0)
         for token_tile in range(0, TOKEN_SHARE, WRITE_DX_TOKEN):
             token_local = core * TOKEN_SHARE + token_tile + tl.arange(0, WRITE_DX_TOKEN)
             token = token_start + token_local
@@ -2543,48 +2188,52 @@ def _mhc_head_dx_dweight_3_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, fact
             term = x.to(tl.float32) * dtotal[:, None]
             part = tl.load(part_base + token_local[:, None] * DIM_BLOCK + dim[None, :],
                            mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
+            part_2 = tl.load(part_2_base + token_local[:, None] * DIM_BLOCK + dim[None, :],
+                             mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
             dx_base = (dx_ptr
                        + (tl.cast(token_start + core * TOKEN_SHARE + token_tile, tl.int64) * HC_MULT + stream_2)
                        * WIDTH)
             tl.store(dx_base + tl.arange(0, WRITE_DX_TOKEN)[:, None] * HC_MULT * WIDTH + dim[None, :],
-                     (h_pre[:, None] * dout + term + term + part * factor_2).to(IO),
+                     (h_pre[:, None] * dout + term + term + part * factor_2 + part_2 * factor_part[None, :]).to(IO),
                      mask=token_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit
-def _mhc_head_dx_dweight_3_write_dweight(terms_3_ptr, dweight_part_ring, program, step, programs, token_blocks,
+def _mhc_head_dx_dweight_3_write_dweight(peak_ptr, dweight_part_ring, program, step, programs, token_blocks,
                                          dweight_own, core, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, WRITE_DWEIGHT_DIM,
                                          WRITE_DWEIGHT_MIX, ATOMIC_SHARE, MIX_SHARE):
-    """write_dweight (spec.py:20): vector cores, half of mix each"""
+    """write_dweight (spec.py:22): vector cores, half of mix each"""
     task = program + step * programs
     stream_2 = tl.cast(task // token_blocks, tl.int64)
     slot_of_2 = tl.cast(program * 2 + step % 2, tl.int64)
     dweight_part_base = dweight_part_ring + slot_of_2 * MIX_BLOCK * DIM_BLOCK
-    terms_3_base = terms_3_ptr + stream_2
-    terms_3 = tl.load(terms_3_base)
+    peak = tl.load(peak_ptr)
     dweight_base = dweight_own + stream_2 * WIDTH
     for dim_tile in range(0, DIM_BLOCK, WRITE_DWEIGHT_DIM):
         dim = dim_tile + tl.arange(0, WRITE_DWEIGHT_DIM)
         dim_ok = inside(dim, WIDTH, DIM_BLOCK)
+        factor_part = tl.where((tl.where(dim.to(tl.float32) >= 0, peak, 0.0) > 1e-30)
+                               & (tl.where(dim.to(tl.float32) >= 0, peak, 0.0) < float("inf")),
+                               tl.where(dim.to(tl.float32) >= 0, peak, 0.0) * 3.0517578125e-05, 1.0)
         for mix_tile in range(0, MIX_SHARE, WRITE_DWEIGHT_MIX):
             mix = core * MIX_SHARE + mix_tile + tl.arange(0, WRITE_DWEIGHT_MIX)
             mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
             dweight_part = tl.load(dweight_part_base + mix[:, None] * DIM_BLOCK + dim[None, :],
                                    mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
             tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                          dweight_part * terms_3 * ATOMIC_SHARE, mask=mix_ok[:, None] & dim_ok[None, :])
+                          dweight_part * factor_part[None, :] * ATOMIC_SHARE, mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tasks", "tokens"])
-def mhc_head_dx_dweight_3(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, factor_ptr, terms_ptr, terms_2_ptr,
-                          factor_2_ptr, terms_3_ptr, dx_ptr, dweight_ptr, copies_ptr, term_io_ring, part_ring,
-                          dweight_part_ring, tasks, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                          DIM_BLOCK: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                          FORM_TERM_IO_TOKEN: tl.constexpr, FORM_PART_TOKEN: tl.constexpr, FORM_PART_DIM: tl.constexpr,
-                          FORM_DWEIGHT_PART_DIM: tl.constexpr, FORM_DWEIGHT_PART_TOKEN: tl.constexpr,
-                          WRITE_DX_DIM: tl.constexpr, WRITE_DX_TOKEN: tl.constexpr, WRITE_DWEIGHT_DIM: tl.constexpr,
-                          WRITE_DWEIGHT_MIX: tl.constexpr, ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr,
-                          ATOMIC_SHARE: tl.constexpr):
+def mhc_head_dx_dweight_3(
+    h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, factor_ptr, terms_ptr, terms_2_ptr, factor_2_ptr, terms_3_ptr,
+    high_ptr, peak_ptr, dx_ptr, dweight_ptr, copies_ptr, term_2_ring, part_ring, part_2_ring, dweight_part_ring, tasks,
+    tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, MIX_BLOCK: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr, FORM_TERM_2_TOKEN: tl.constexpr, FORM_PART_TOKEN: tl.constexpr,
+    FORM_PART_DIM: tl.constexpr, FORM_DWEIGHT_PART_DIM: tl.constexpr, FORM_DWEIGHT_PART_TOKEN: tl.constexpr,
+    WRITE_DX_DIM: tl.constexpr, WRITE_DX_TOKEN: tl.constexpr, WRITE_DWEIGHT_DIM: tl.constexpr,
+    WRITE_DWEIGHT_MIX: tl.constexpr, ORDERED: tl.constexpr, VECTOR_CORES: tl.constexpr, ATOMIC_SHARE: tl.constexpr
+):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     IO: tl.constexpr = dout_ptr.dtype.element_ty
     dweight_own = (dweight_ptr
@@ -2603,33 +2252,34 @@ def mhc_head_dx_dweight_3(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, 
         if tasks > 0:
             step = tick
             if step < steps:
-                _mhc_head_dx_dweight_3_form_term_io(dtotal_2_ptr, factor_ptr, terms_ptr, term_io_ring, tasks, tokens,
-                                                    program, step, programs, token_blocks, core, HC_MULT, MIX_BLOCK,
-                                                    TOKEN_BLOCK, FORM_TERM_IO_TOKEN, TOKEN_SHARE, IO)
-                al.sync_block_set("vector", "cube", 0)  # term_io ready
+                _mhc_head_dx_dweight_3_form_term_2(dtotal_2_ptr, factor_ptr, terms_ptr, term_2_ring, tokens, program,
+                                                   step, programs, token_blocks, core, HC_MULT, MIX_BLOCK, TOKEN_BLOCK,
+                                                   FORM_TERM_2_TOKEN, TOKEN_SHARE, IO)
+                al.sync_block_set("vector", "cube", 0)  # term_2 ready
             step = tick
             if step < steps:
-                al.sync_block_wait("vector", "cube", 0)  # term_io ready
-                _mhc_head_dx_dweight_3_form_part(terms_2_ptr, term_io_ring, part_ring, tokens, program, step, programs,
-                                                 token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK,
-                                                 FORM_PART_TOKEN, FORM_PART_DIM)
-                al.sync_block_set("cube", "vector", 1)  # part ready
+                al.sync_block_wait("vector", "cube", 0)  # term_2 ready
+                _mhc_head_dx_dweight_3_form_part(terms_2_ptr, terms_3_ptr, high_ptr, term_2_ring, part_ring,
+                                                 part_2_ring, tokens, program, step, programs, token_blocks, HC_MULT,
+                                                 WIDTH, DIM_BLOCK, MIX_BLOCK, TOKEN_BLOCK, FORM_PART_TOKEN,
+                                                 FORM_PART_DIM)
+                al.sync_block_set("cube", "vector", 1)  # part, part_2 ready
             step = tick
             if step < steps:
-                _mhc_head_dx_dweight_3_form_dweight_part(x_ptr, term_io_ring, dweight_part_ring, tokens, program, step,
+                _mhc_head_dx_dweight_3_form_dweight_part(x_ptr, terms_3_ptr, dweight_part_ring, tokens, program, step,
                                                          programs, token_blocks, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK,
                                                          TOKEN_BLOCK, FORM_DWEIGHT_PART_DIM, FORM_DWEIGHT_PART_TOKEN)
                 al.sync_block_set("cube", "vector", 2)  # dweight_part ready
             step = tick - 1
             if (step >= 0) & (step < steps):
-                al.sync_block_wait("cube", "vector", 1)  # part ready
-                _mhc_head_dx_dweight_3_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, factor_2_ptr, dx_ptr, part_ring,
-                                                tokens, program, step, programs, token_blocks, core, HC_MULT, WIDTH,
-                                                DIM_BLOCK, TOKEN_BLOCK, WRITE_DX_DIM, WRITE_DX_TOKEN, TOKEN_SHARE, IO)
+                al.sync_block_wait("cube", "vector", 1)  # part, part_2 ready
+                _mhc_head_dx_dweight_3_write_dx(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, factor_2_ptr, peak_ptr, dx_ptr,
+                                                part_ring, part_2_ring, tokens, program, step, programs, token_blocks,
+                                                core, HC_MULT, WIDTH, DIM_BLOCK, TOKEN_BLOCK, WRITE_DX_DIM,
+                                                WRITE_DX_TOKEN, TOKEN_SHARE, IO)
             step = tick - 1
             if (step >= 0) & (step < steps):
                 al.sync_block_wait("cube", "vector", 2)  # dweight_part ready
-                _mhc_head_dx_dweight_3_write_dweight(terms_3_ptr, dweight_part_ring, program, step, programs,
-                                                     token_blocks, dweight_own, core, HC_MULT, WIDTH, DIM_BLOCK,
-                                                     MIX_BLOCK, WRITE_DWEIGHT_DIM, WRITE_DWEIGHT_MIX, ATOMIC_SHARE,
-                                                     MIX_SHARE)
+                _mhc_head_dx_dweight_3_write_dweight(peak_ptr, dweight_part_ring, program, step, programs, token_blocks,
+                                                     dweight_own, core, HC_MULT, WIDTH, DIM_BLOCK, MIX_BLOCK,
+                                                     WRITE_DWEIGHT_DIM, WRITE_DWEIGHT_MIX, ATOMIC_SHARE, MIX_SHARE)

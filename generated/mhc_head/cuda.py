@@ -9,11 +9,11 @@ from ..primitives import inside
 
 
 @triton.jit
-def mhc_head_terms(weight_ptr, gamma_ptr, terms_ptr, weight_mix_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                   DIM_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
+def mhc_head_terms(weight_ptr, gamma_ptr, high_ptr, terms_ptr, weight_mix_stride, HC_MULT: tl.constexpr,
+                   WIDTH: tl.constexpr, DIM_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = terms_ptr.dtype.element_ty
+    IO: tl.constexpr = high_ptr.dtype.element_ty
     task = tl.program_id(0)
     mix = tl.cast(task // DIM_BLOCKS // STREAM_BLOCKS, tl.int64)
     stream_start = task // DIM_BLOCKS % STREAM_BLOCKS * STREAM_BLOCK
@@ -27,16 +27,21 @@ def mhc_head_terms(weight_ptr, gamma_ptr, terms_ptr, weight_mix_stride, HC_MULT:
                      other=0.0)
     gamma = tl.load(gamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
                     other=0.0)
+    whole = weight * gamma
+    high_base = high_ptr + mix * HC_MULT * WIDTH
+    # write_high (spec.py:20)
+    tl.store(high_base + stream_2[:, None] * WIDTH + dim[None, :], whole.to(IO),
+             mask=stream_ok[:, None] & dim_ok[None, :])
+    high_part = whole.to(IO).to(tl.float32)
     terms_base = terms_ptr + mix * HC_MULT * WIDTH
-    # write_terms (spec.py:20)
-    tl.store(terms_base + stream_2[:, None] * WIDTH + dim[None, :], (weight * gamma).to(IO),
+    tl.store(terms_base + stream_2[:, None] * WIDTH + dim[None, :], (whole - high_part).to(IO),
              mask=stream_ok[:, None] & dim_ok[None, :])
 
 
 @mended
 @triton.jit(do_not_specialize=["tokens"])
-def mhc_head_total(x_ptr, terms_ptr, product_ptr, total_ptr, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                   MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
+def mhc_head_total(x_ptr, high_ptr, terms_ptr, product_ptr, product_2_ptr, total_ptr, tokens, HC_MULT: tl.constexpr,
+                   WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     task = tl.program_id(0)
     stream_2 = tl.cast(task // token_blocks, tl.int64)
@@ -45,11 +50,13 @@ def mhc_head_total(x_ptr, terms_ptr, product_ptr, total_ptr, tokens, HC_MULT: tl
     token_ok = token < tokens
     mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    # write_total (spec.py:21)
+    # write_total (spec.py:23)
     sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
-    # write_product (spec.py:20)
+    # write_product (spec.py:22)
     product_part = tl.zeros([TOKEN_BLOCK, MIX_BLOCK], tl.float32)
+    product_part_2 = tl.zeros([TOKEN_BLOCK, MIX_BLOCK], tl.float32)
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
+    high_base = high_ptr + stream_2 * WIDTH
     terms_base = terms_ptr + stream_2 * WIDTH
     for dim_tile in range(0, WIDTH, DIM_TILE):
         dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -57,16 +64,22 @@ def mhc_head_total(x_ptr, terms_ptr, product_ptr, total_ptr, tokens, HC_MULT: tl
         x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
                     mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
         sum_dim += tl.sum(x.to(tl.float32) * x.to(tl.float32), axis=1)
+        high = tl.load(high_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                       mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+        product_part += tl.dot(x, tl.trans(high), max_num_imprecise_acc=1, input_precision="tf32x3")
         terms = tl.load(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
                         mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-        product_part += tl.dot(x, tl.trans(terms), max_num_imprecise_acc=1, input_precision="tf32x3")
+        product_part_2 += tl.dot(x, tl.trans(terms), max_num_imprecise_acc=1, input_precision="tf32x3")
     total_base = total_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
-    # write_total (spec.py:21)
+    # write_total (spec.py:23)
     tl.store(total_base + tl.arange(0, TOKEN_BLOCK), sum_dim, mask=token_ok)
     product_base = product_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
-    # write_product (spec.py:20)
+    # write_product (spec.py:22)
     tl.store(product_base + mix[:, None].to(tl.int64) * HC_MULT * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
              tl.trans(product_part), mask=mix_ok[:, None] & token_ok[None, :])
+    product_2_base = product_2_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
+    tl.store(product_2_base + mix[:, None].to(tl.int64) * HC_MULT * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+             tl.trans(product_part_2), mask=mix_ok[:, None] & token_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -87,11 +100,11 @@ def mhc_head_total_2(product_ptr, total_ptr, tokens, HC_MULT: tl.constexpr, TOKE
         stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
         product = tl.load(product_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
                           mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-        # form_running_total (spec.py:20)
+        # form_running_total (spec.py:22)
         running_total_next = running_total + tl.sum(product, axis=0)
         running_total = running_total_next
     total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT + mix
-    # write_total (spec.py:20)
+    # write_total (spec.py:22)
     tl.store(total_base + tl.arange(0, TOKEN_BLOCK) * HC_MULT, running_total, mask=token_ok)
 
 
@@ -111,11 +124,11 @@ def mhc_head_terms_2(total_ptr, alpha_ptr, total_2_ptr, terms_ptr, norm_eps, tok
         stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
         total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
                         mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-        # form_running_total (spec.py:21)
+        # form_running_total (spec.py:23)
         running_total_next = running_total + tl.sum(total, axis=0)
         running_total = running_total_next
     total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-    # write_total_2 (spec.py:21)
+    # write_total_2 (spec.py:23)
     tl.store(total_2_base + tl.arange(0, TOKEN_BLOCK), running_total, mask=token_ok)
     alpha = tl.load(alpha_ptr)
     terms_base = terms_ptr + tl.cast(token_start, tl.int64)
@@ -126,8 +139,8 @@ def mhc_head_terms_2(total_ptr, alpha_ptr, total_2_ptr, terms_ptr, norm_eps, tok
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def mhc_head_h_pre(total_ptr, terms_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, hc_eps, tokens, HC_MULT: tl.constexpr,
-                   STREAM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+def mhc_head_h_pre(total_ptr, total_2_ptr, terms_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, hc_eps, tokens,
+                   HC_MULT: tl.constexpr, STREAM_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     task = tl.program_id(0)
     token_start = task // STREAM_BLOCKS * TOKEN_BLOCK
@@ -139,12 +152,15 @@ def mhc_head_h_pre(total_ptr, terms_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, hc_ep
     total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
     total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
                     mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
+    total_2_base = total_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :],
+                      mask=token_ok[:, None] & stream_ok[None, :], other=0.0)
     terms_base = terms_ptr + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
     bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-    h_pre_part = tl.sigmoid(total * terms[:, None] + bias[None, :]) + hc_eps
+    h_pre_part = tl.sigmoid((total + total_2) * terms[:, None] + bias[None, :]) + hc_eps
     h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    # write_h_pre (spec.py:22)
+    # write_h_pre (spec.py:24)
     tl.store(h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], h_pre_part,
              mask=token_ok[:, None] & stream_ok[None, :])
     h_pre_2_base = h_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
@@ -170,12 +186,12 @@ def mhc_head_out(x_ptr, h_pre_ptr, out_ptr, x_token_stride, HC_MULT: tl.constexp
     h_pre_base = h_pre_ptr + token * HC_MULT
     h_pre = tl.load(h_pre_base + stream_2, mask=stream_ok, other=0.0)
     out_base = out_ptr + token * WIDTH
-    # write_out (spec.py:23)
+    # write_out (spec.py:25)
     tl.store(out_base + dim, tl.sum(x * h_pre[:, None], axis=0).to(IO), mask=dim_ok)
 
 
 @triton.jit
-def mhc_head_dweight_dgamma(dweight_part_ptr, gamma_ptr, weight_ptr, dweight_ptr, dgamma_ptr, weight_mix_stride,
+def mhc_head_dweight_dgamma(dhigh_ptr, gamma_ptr, weight_ptr, dweight_ptr, dgamma_ptr, weight_mix_stride,
                             HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
                             DIM_BLOCK: tl.constexpr):
     task = tl.program_id(0)
@@ -189,17 +205,17 @@ def mhc_head_dweight_dgamma(dweight_part_ptr, gamma_ptr, weight_ptr, dweight_ptr
                     other=0.0)
     for step in range(HC_MULT):
         mix = tl.cast(step, tl.int64)
-        dweight_part_base = dweight_part_ptr + mix * HC_MULT * WIDTH
-        dweight_part = tl.load(dweight_part_base + stream_2[:, None] * WIDTH + dim[None, :],
-                               mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
+        dhigh_base = dhigh_ptr + mix * HC_MULT * WIDTH
+        dhigh = tl.load(dhigh_base + stream_2[:, None] * WIDTH + dim[None, :],
+                        mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
         dweight_base = dweight_ptr + mix * HC_MULT * WIDTH
         # form_dgamma_sum (spec.py:20)
-        tl.store(dweight_base + stream_2[:, None] * WIDTH + dim[None, :], dweight_part * gamma,
+        tl.store(dweight_base + stream_2[:, None] * WIDTH + dim[None, :], dhigh * gamma,
                  mask=stream_ok[:, None] & dim_ok[None, :])
         weight_base = weight_ptr + mix * weight_mix_stride
         weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :],
                          mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
-        dgamma_sum_next = dgamma_sum + dweight_part * weight
+        dgamma_sum_next = dgamma_sum + dhigh * weight
         dgamma_sum = dgamma_sum_next
     # write_dgamma (spec.py:20)
     tl.store(dgamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], dgamma_sum,
@@ -207,8 +223,8 @@ def mhc_head_dweight_dgamma(dweight_part_ptr, gamma_ptr, weight_ptr, dweight_ptr
 
 
 @triton.jit(do_not_specialize=["first_task"])
-def mhc_head_dalpha_dbias_2(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, terms_ptr, bias_ptr, total_2_ptr, alpha_ptr,
-                            sums_ptr, dtotal_ptr, dalpha_ptr, dbias_ptr, copies_ptr, norm_eps, first_task,
+def mhc_head_dalpha_dbias_2(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, total_3_ptr,
+                            alpha_ptr, sums_ptr, dtotal_ptr, dalpha_ptr, dbias_ptr, copies_ptr, norm_eps, first_task,
                             x_token_stride, dout_token_stride, dh_pre_token_stride, HC_MULT: tl.constexpr,
                             WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr,
                             ORDERED: tl.constexpr):
@@ -221,7 +237,7 @@ def mhc_head_dalpha_dbias_2(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, terms_ptr, b
     token = tl.cast(whole_task, tl.int64)
     stream_2 = tl.arange(0, STREAM_BLOCK)
     stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    # write_sums (spec.py:23)
+    # write_sums (spec.py:25)
     part = tl.zeros([STREAM_BLOCK], tl.float32)
     x_base = x_ptr + token * x_token_stride
     dout_base = dout_ptr + token * dout_token_stride
@@ -239,64 +255,35 @@ def mhc_head_dalpha_dbias_2(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, terms_ptr, b
     dh_pre_part = dh_pre + part
     total_base = total_ptr + token * HC_MULT
     total = tl.load(total_base + stream_2, mask=stream_ok, other=0.0)
+    total_2_base = total_2_ptr + token * HC_MULT
+    total_2 = tl.load(total_2_base + stream_2, mask=stream_ok, other=0.0)
+    term = total + total_2
     terms_base = terms_ptr + token
     terms = tl.load(terms_base)
     bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-    term = tl.sigmoid(total * terms + bias)
-    term_4 = dh_pre_part * term * (1.0 - term)
-    total_2_base = total_2_ptr + token
-    total_2 = tl.load(total_2_base)
-    term_2 = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
-    term_3 = tl.rsqrt(total_2 * term_2 + norm_eps)
-    term_5 = tl.sum(tl.where(stream_ok, term_4 * total, 0.0), axis=0) * term_3
+    term_2 = tl.sigmoid(term * terms + bias)
+    term_5 = dh_pre_part * term_2 * (1.0 - term_2)
+    total_3_base = total_3_ptr + token
+    total_3 = tl.load(total_3_base)
+    term_3 = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
+    term_4 = tl.rsqrt(total_3 * term_3 + norm_eps)
+    term_6 = tl.sum(tl.where(stream_ok, term_5 * term, 0.0), axis=0) * term_4
     alpha = tl.load(alpha_ptr)
     dtotal_base = dtotal_ptr + token
-    tl.store(dtotal_base, term_5 * term_3 * term_3 * (alpha * -0.5 * term_2))
-    tl.atomic_add(dalpha_own, term_5, sem="relaxed")
-    tl.atomic_add(dbias_own + stream_2, term_4, mask=stream_ok, sem="relaxed")
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def mhc_head_dtotal_2(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, dtotal_ptr, tokens, HC_MULT: tl.constexpr,
-                      MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
-    MIX_BLOCKS: tl.constexpr = (HC_MULT + MIX_BLOCK - 1) // MIX_BLOCK
-    IO: tl.constexpr = dtotal_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    token_start = task // MIX_BLOCKS * TOKEN_BLOCK
-    mix_start = task % MIX_BLOCKS * MIX_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
-    mix = mix_start + tl.arange(0, MIX_BLOCK)
-    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                     mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-    sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                   mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                    mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-    terms_base = terms_ptr + tl.cast(token_start, tl.int64)
-    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    bias = tl.load(bias_ptr + mix, mask=mix_ok, other=0.0)
-    term = tl.sigmoid(total * terms[:, None] + bias[None, :])
-    dtotal_2 = (dh_pre + sums) * term * (1.0 - term) * terms[:, None]
-    dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    # write_dtotal (spec.py:20)
-    tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], dtotal_2.to(IO),
-             mask=token_ok[:, None] & mix_ok[None, :])
+    tl.store(dtotal_base, term_6 * term_4 * term_4 * (alpha * -0.5 * term_3))
+    tl.atomic_add(dalpha_own, term_6, sem="relaxed")
+    tl.atomic_add(dbias_own + stream_2, term_5, mask=stream_ok, sem="relaxed")
 
 
 @mended
 @triton.jit(do_not_specialize=["first_task", "tokens"])
-def mhc_head_dweight_part_2(dtotal_ptr, x_ptr, dweight_part_ptr, copies_ptr, first_task, tokens, HC_MULT: tl.constexpr,
-                            WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                            DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+def mhc_head_dhigh_2(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, x_ptr, dhigh_ptr, copies_ptr,
+                     first_task, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
+                     TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    dweight_part_own = (dweight_part_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
-                        else dweight_part_ptr)
+    IO: tl.constexpr = x_ptr.dtype.element_ty
+    dhigh_own = dhigh_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dhigh_ptr
     task = tl.program_id(0)
     whole_task = first_task + task if ORDERED else task
     stream_2 = tl.cast(whole_task // DIM_BLOCKS // token_blocks, tl.int64)
@@ -308,30 +295,48 @@ def mhc_head_dweight_part_2(dtotal_ptr, x_ptr, dweight_part_ptr, copies_ptr, fir
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+    dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
                      mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                   mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                    mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    total_2_base = total_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                      mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    projected = total + total_2
+    terms_base = terms_ptr + tl.cast(token_start, tl.int64)
+    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+    bias = tl.load(bias_ptr + mix, mask=mix_ok, other=0.0)
+    term = tl.sigmoid(projected * terms[:, None] + bias[None, :])
+    dtotal = (dh_pre + sums) * term * (1.0 - term) * terms[:, None]
+    # form_dtotal_io (spec.py:23)
+    dtotal_io = dtotal.to(IO).to(tl.float32)
+    dtotal_io_io = tl.where(token_ok[:, None], dtotal_io, 0.0).to(IO)
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-    # form_dweight_part_part (spec.py:20)
-    dweight_part_part = tl.dot(tl.trans(dtotal), x, input_precision="tf32x3")
-    dweight_part_base = dweight_part_own + stream_2 * WIDTH
-    # write_dweight_part (spec.py:20)
-    tl.atomic_add(dweight_part_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_part_part,
+    # form_dhigh_part (spec.py:22)
+    dhigh_part = tl.dot(tl.trans(dtotal_io_io), x, input_precision="tf32x3")
+    dhigh_base = dhigh_own + stream_2 * WIDTH
+    # write_dhigh (spec.py:22)
+    tl.atomic_add(dhigh_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dhigh_part,
                   mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")
 
 
 @mended
 @triton.jit(do_not_specialize=["first_task", "tokens"])
-def mhc_head_dx_2(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, terms_ptr, dx_ptr, dweight_part_ptr, copies_ptr,
-                  first_task, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
-                  TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+def mhc_head_dx_2(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr,
+                  bias_ptr, terms_2_ptr, high_ptr, dx_ptr, dhigh_ptr, copies_ptr, first_task, tokens,
+                  HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                  DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = dout_ptr.dtype.element_ty
-    dweight_part_own = (dweight_part_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
-                        else dweight_part_ptr)
+    dhigh_own = dhigh_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED else dhigh_ptr
     task = tl.program_id(0)
     whole_task = first_task + task if ORDERED else task
     stream_2 = tl.cast(whole_task // DIM_BLOCKS // token_blocks, tl.int64)
@@ -354,31 +359,56 @@ def mhc_head_dx_2(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, terms_pt
     dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
     dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
     term = x.to(tl.float32) * dtotal[:, None]
-    dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dtotal_2 = tl.load(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                       mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-    terms_base = terms_ptr + stream_2 * WIDTH
-    terms = tl.load(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], mask=mix_ok[:, None] & dim_ok[None, :],
-                    other=0.0)
+    dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                     mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                   mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                    mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    total_2_base = total_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                      mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    projected = total + total_2
+    terms_base = terms_ptr + tl.cast(token_start, tl.int64)
+    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+    bias = tl.load(bias_ptr + mix, mask=mix_ok, other=0.0)
+    term_2 = tl.sigmoid(projected * terms[:, None] + bias[None, :])
+    dtotal_part = (dh_pre + sums) * term_2 * (1.0 - term_2) * terms[:, None]
+    # form_dtotal_part_io (spec.py:23)
+    dtotal_part_io = dtotal_part.to(IO).to(tl.float32)
+    dtotal_part_io_io = tl.where(mix_ok[None, :], dtotal_part_io, 0.0).to(IO)
+    terms_2_base = terms_2_ptr + stream_2 * WIDTH
+    terms_2 = tl.load(terms_2_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                      mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+    high_base = high_ptr + stream_2 * WIDTH
+    high = tl.load(high_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], mask=mix_ok[:, None] & dim_ok[None, :],
+                   other=0.0)
     dx_base = dx_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
-    # write_dx (spec.py:20)
+    # write_dx (spec.py:22)
     tl.store(dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
-             tl.dot(dtotal_2, terms, h_pre[:, None] * dout + term + term, input_precision="tf32x3").to(IO),
+             tl.dot(dtotal_part_io_io, high,
+                    tl.dot(dtotal_part_io_io, terms_2, h_pre[:, None] * dout + term + term, input_precision="tf32x3"),
+                    input_precision="tf32x3").to(IO),
              mask=token_ok[:, None] & dim_ok[None, :])
-    # form_dweight_part_part (spec.py:20)
-    dweight_part_part = tl.dot(tl.trans(dtotal_2), x, input_precision="tf32x3")
-    dweight_part_base = dweight_part_own + stream_2 * WIDTH
-    # write_dweight_part (spec.py:20)
-    tl.atomic_add(dweight_part_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_part_part,
+    # form_dtotal_part_io (spec.py:23)
+    dtotal_part_io_io = tl.where(token_ok[:, None], dtotal_part_io, 0.0).to(IO)
+    # form_dhigh_part (spec.py:22)
+    dhigh_part = tl.dot(tl.trans(dtotal_part_io_io), x, input_precision="tf32x3")
+    dhigh_base = dhigh_own + stream_2 * WIDTH
+    # write_dhigh (spec.py:22)
+    tl.atomic_add(dhigh_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dhigh_part,
                   mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")
 
 
 @triton.jit
-def mhc_head_weight_2(weight_ptr, weight_2_ptr, weight_mix_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                      DIM_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
+def mhc_head_terms_3(weight_ptr, high_ptr, terms_ptr, weight_mix_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                     DIM_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = weight_2_ptr.dtype.element_ty
+    IO: tl.constexpr = high_ptr.dtype.element_ty
     task = tl.program_id(0)
     mix = tl.cast(task // DIM_BLOCKS // STREAM_BLOCKS, tl.int64)
     stream_start = task // DIM_BLOCKS % STREAM_BLOCKS * STREAM_BLOCK
@@ -390,55 +420,25 @@ def mhc_head_weight_2(weight_ptr, weight_2_ptr, weight_mix_stride, HC_MULT: tl.c
     weight_base = weight_ptr + mix * weight_mix_stride
     weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
                      other=0.0)
-    weight_2_base = weight_2_ptr + mix * HC_MULT * WIDTH
-    # write_weight_2 (spec.py:12)
-    tl.store(weight_2_base + stream_2[:, None] * WIDTH + dim[None, :], weight.to(IO),
+    high_base = high_ptr + mix * HC_MULT * WIDTH
+    # write_high (spec.py:12)
+    tl.store(high_base + stream_2[:, None] * WIDTH + dim[None, :], weight.to(IO),
+             mask=stream_ok[:, None] & dim_ok[None, :])
+    high_part = weight.to(IO).to(tl.float32)
+    terms_base = terms_ptr + mix * HC_MULT * WIDTH
+    tl.store(terms_base + stream_2[:, None] * WIDTH + dim[None, :], (weight - high_part).to(IO),
              mask=stream_ok[:, None] & dim_ok[None, :])
 
 
 @mended
-@triton.jit(do_not_specialize=["tokens"])
-def mhc_head_total_4(x_ptr, weight_ptr, product_ptr, total_ptr, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                     MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
-    token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
-    task = tl.program_id(0)
-    stream_2 = tl.cast(task // token_blocks, tl.int64)
-    token_start = task % token_blocks * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
-    mix = tl.arange(0, MIX_BLOCK)
-    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    # write_total (spec.py:21)
-    sum_dim = tl.zeros([TOKEN_BLOCK], tl.float32)
-    # write_product (spec.py:20)
-    product_part = tl.zeros([TOKEN_BLOCK, MIX_BLOCK], tl.float32)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
-    weight_base = weight_ptr + stream_2 * WIDTH
-    for dim_tile in range(0, WIDTH, DIM_TILE):
-        dim = dim_tile + tl.arange(0, DIM_TILE)
-        dim_ok = inside(dim, WIDTH, DIM_TILE)
-        x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
-                    mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-        sum_dim += tl.sum(x.to(tl.float32) * x.to(tl.float32), axis=1)
-        weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                         mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-        product_part += tl.dot(x, tl.trans(weight), max_num_imprecise_acc=1, input_precision="tf32x3")
-    total_base = total_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
-    # write_total (spec.py:21)
-    tl.store(total_base + tl.arange(0, TOKEN_BLOCK), sum_dim, mask=token_ok)
-    product_base = product_ptr + stream_2 * tokens + tl.cast(token_start, tl.int64)
-    # write_product (spec.py:20)
-    tl.store(product_base + mix[:, None].to(tl.int64) * HC_MULT * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-             tl.trans(product_part), mask=mix_ok[:, None] & token_ok[None, :])
-
-
-@mended
 @triton.jit(do_not_specialize=["first_task", "tokens"])
-def mhc_head_dweight_2(dtotal_ptr, x_ptr, dweight_ptr, copies_ptr, first_task, tokens, HC_MULT: tl.constexpr,
-                       WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+def mhc_head_dweight_2(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, x_ptr, dweight_ptr,
+                       copies_ptr, first_task, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                       MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
                        ORDERED: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = x_ptr.dtype.element_ty
     dweight_own = (dweight_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
                    else dweight_ptr)
     task = tl.program_id(0)
@@ -452,26 +452,44 @@ def mhc_head_dweight_2(dtotal_ptr, x_ptr, dweight_ptr, copies_ptr, first_task, t
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+    dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
                      mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                   mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                    mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    total_2_base = total_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                      mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    projected = total + total_2
+    terms_base = terms_ptr + tl.cast(token_start, tl.int64)
+    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+    bias = tl.load(bias_ptr + mix, mask=mix_ok, other=0.0)
+    term = tl.sigmoid(projected * terms[:, None] + bias[None, :])
+    dtotal = (dh_pre + sums) * term * (1.0 - term) * terms[:, None]
+    # form_dtotal_io (spec.py:23)
+    dtotal_io = dtotal.to(IO).to(tl.float32)
+    dtotal_io_io = tl.where(token_ok[:, None], dtotal_io, 0.0).to(IO)
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-    # form_dweight_sum (spec.py:20)
-    dweight_sum = tl.dot(tl.trans(dtotal), x, input_precision="tf32x3")
+    # form_dhigh (spec.py:22)
+    dhigh = tl.dot(tl.trans(dtotal_io_io), x, input_precision="tf32x3")
     dweight_base = dweight_own + stream_2 * WIDTH
-    # write_dweight (spec.py:20)
-    tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_sum,
+    # write_dweight (spec.py:22)
+    tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dhigh,
                   mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")
 
 
 @mended
 @triton.jit(do_not_specialize=["first_task", "tokens"])
-def mhc_head_dx_dweight_2(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, weight_ptr, dx_ptr, dweight_ptr,
-                          copies_ptr, first_task, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                          MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                          ORDERED: tl.constexpr):
+def mhc_head_dx_dweight_2(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr,
+                          terms_ptr, bias_ptr, terms_2_ptr, high_ptr, dx_ptr, dweight_ptr, copies_ptr, first_task,
+                          tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
+                          TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = dout_ptr.dtype.element_ty
@@ -499,34 +517,59 @@ def mhc_head_dx_dweight_2(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, 
     dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
     dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
     term = x.to(tl.float32) * dtotal[:, None]
-    dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dtotal_2 = tl.load(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                       mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-    weight_base = weight_ptr + stream_2 * WIDTH
-    weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                     mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+    dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                     mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                   mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                    mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    total_2_base = total_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                      mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    projected = total + total_2
+    terms_base = terms_ptr + tl.cast(token_start, tl.int64)
+    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+    bias = tl.load(bias_ptr + mix, mask=mix_ok, other=0.0)
+    term_2 = tl.sigmoid(projected * terms[:, None] + bias[None, :])
+    dtotal_part = (dh_pre + sums) * term_2 * (1.0 - term_2) * terms[:, None]
+    # form_dtotal_part_io (spec.py:23)
+    dtotal_part_io = dtotal_part.to(IO).to(tl.float32)
+    dtotal_part_io_io = tl.where(mix_ok[None, :], dtotal_part_io, 0.0).to(IO)
+    terms_2_base = terms_2_ptr + stream_2 * WIDTH
+    terms_2 = tl.load(terms_2_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                      mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+    high_base = high_ptr + stream_2 * WIDTH
+    high = tl.load(high_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], mask=mix_ok[:, None] & dim_ok[None, :],
+                   other=0.0)
     dx_base = dx_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
-    # write_dx (spec.py:20)
+    # write_dx (spec.py:22)
     tl.store(dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
-             tl.dot(dtotal_2, weight, h_pre[:, None] * dout + term + term, input_precision="tf32x3").to(IO),
+             tl.dot(dtotal_part_io_io, high,
+                    tl.dot(dtotal_part_io_io, terms_2, h_pre[:, None] * dout + term + term, input_precision="tf32x3"),
+                    input_precision="tf32x3").to(IO),
              mask=token_ok[:, None] & dim_ok[None, :])
-    # form_dweight_sum (spec.py:20)
-    dweight_sum = tl.dot(tl.trans(dtotal_2), x, input_precision="tf32x3")
+    # form_dtotal_part_io (spec.py:23)
+    dtotal_part_io_io = tl.where(token_ok[:, None], dtotal_part_io, 0.0).to(IO)
+    # form_dhigh (spec.py:22)
+    dhigh = tl.dot(tl.trans(dtotal_part_io_io), x, input_precision="tf32x3")
     dweight_base = dweight_own + stream_2 * WIDTH
-    # write_dweight (spec.py:20)
-    tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_sum,
+    # write_dweight (spec.py:22)
+    tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dhigh,
                   mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")
 
 
 @triton.jit
-def mhc_head_terms_3(weight_ptr, gamma_ptr, factor_ptr, terms_ptr, gamma_stream_stride, HC_MULT: tl.constexpr,
+def mhc_head_terms_4(weight_ptr, gamma_ptr, high_ptr, factor_ptr, terms_ptr, gamma_stream_stride, HC_MULT: tl.constexpr,
                      WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
-    IO: tl.constexpr = terms_ptr.dtype.element_ty
+    IO: tl.constexpr = high_ptr.dtype.element_ty
     task = tl.program_id(0)
     stream_2 = tl.cast(task, tl.int64)
     mix = tl.arange(0, MIX_BLOCK)
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    # write_factor (spec.py:20)
+    # write_high (spec.py:20)
     peak = tl.full([MIX_BLOCK], float("-inf"), tl.float32)
     weight_base = weight_ptr + stream_2 * WIDTH
     gamma_base = gamma_ptr + stream_2 * gamma_stream_stride
@@ -536,15 +579,19 @@ def mhc_head_terms_3(weight_ptr, gamma_ptr, factor_ptr, terms_ptr, gamma_stream_
         weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
                          mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
         gamma = tl.load(gamma_base + dim, mask=dim_ok, other=0.0)
-        term = tl.abs(weight * gamma[None, :])
+        whole = weight * gamma[None, :]
+        high_part = whole.to(IO).to(tl.float32)
+        term = whole - high_part
+        term_2 = tl.abs(term)
         peak = tl.maximum(peak,
-                          tl.max(tl.where(dim_ok[None, :], tl.where(term < float("inf"), term, 0.0), float("-inf")),
+                          tl.max(tl.where(dim_ok[None, :], tl.where(term_2 < float("inf"), term_2, 0.0), float("-inf")),
                                  axis=1),
                           tl.PropagateNan.ALL)
     peak_2 = tl.max(tl.where(mix_ok, peak, float("-inf")), axis=0)
     factor_part = tl.where((peak_2 > 1e-30) & (peak_2 < float("inf")), peak_2 * 3.0517578125e-05, 1.0)
     factor_base = factor_ptr + stream_2
     tl.store(factor_base, factor_part)
+    high_base = high_ptr + stream_2 * WIDTH
     terms_base = terms_ptr + stream_2 * WIDTH
     for dim_tile in range(0, WIDTH, DIM_TILE):
         dim = dim_tile + tl.arange(0, DIM_TILE)
@@ -552,12 +599,17 @@ def mhc_head_terms_3(weight_ptr, gamma_ptr, factor_ptr, terms_ptr, gamma_stream_
         weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
                          mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
         gamma = tl.load(gamma_base + dim, mask=dim_ok, other=0.0)
-        tl.store(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                 (weight * (gamma * (1.0 / factor_part))[None, :]).to(IO), mask=mix_ok[:, None] & dim_ok[None, :])
+        whole = weight * gamma[None, :]
+        tl.store(high_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], whole.to(IO),
+                 mask=mix_ok[:, None] & dim_ok[None, :])
+        high_part = whole.to(IO).to(tl.float32)
+        term = whole - high_part
+        tl.store(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], (term * (1.0 / factor_part)).to(IO),
+                 mask=mix_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def mhc_head_total_7(product_ptr, factor_ptr, total_ptr, tokens, HC_MULT: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+def mhc_head_total_3(product_ptr, factor_ptr, total_ptr, tokens, HC_MULT: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
                      STREAM_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
@@ -575,12 +627,12 @@ def mhc_head_total_7(product_ptr, factor_ptr, total_ptr, tokens, HC_MULT: tl.con
         product = tl.load(product_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
                           mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
         factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
-        # form_running_total (spec.py:20)
+        # form_running_total (spec.py:22)
         running_total_next = running_total + tl.sum(product * factor[:, None], axis=0)
         running_total = running_total_next
-    total_base = total_ptr + mix * tokens + tl.cast(token_start, tl.int64)
-    # write_total (spec.py:20)
-    tl.store(total_base + tl.arange(0, TOKEN_BLOCK), running_total, mask=token_ok)
+    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT + mix
+    # write_total (spec.py:22)
+    tl.store(total_base + tl.arange(0, TOKEN_BLOCK) * HC_MULT, running_total, mask=token_ok)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -599,48 +651,86 @@ def mhc_head_terms_2_2(total_ptr, alpha_ptr, terms_ptr, norm_eps, tokens, HC_MUL
         stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
         total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
                         mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-        # form_total_2 (spec.py:21)
+        # form_total_2 (spec.py:23)
         total_2_next = total_2 + tl.sum(total, axis=0)
         total_2 = total_2_next
     alpha = tl.load(alpha_ptr)
     terms_base = terms_ptr + tl.cast(token_start, tl.int64)
-    # write_terms (spec.py:22)
+    # write_terms (spec.py:24)
     tl.store(terms_base + tl.arange(0, TOKEN_BLOCK),
              tl.rsqrt(total_2 * (1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))) + norm_eps) * alpha,
              mask=token_ok)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def mhc_head_h_pre_2(total_ptr, terms_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, hc_eps, tokens, HC_MULT: tl.constexpr,
-                     TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
+def mhc_head_peak(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, dtotal_ptr, peak_ptr, tokens,
+                  HC_MULT: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+    MIX_BLOCKS: tl.constexpr = (HC_MULT + MIX_BLOCK - 1) // MIX_BLOCK
     task = tl.program_id(0)
-    token_start = task // STREAM_BLOCKS * TOKEN_BLOCK
-    stream_start = task % STREAM_BLOCKS * STREAM_BLOCK
-    stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+    token_start = task * TOKEN_BLOCK
     token = token_start + tl.arange(0, TOKEN_BLOCK)
     token_ok = token < tokens
-    total_base = total_ptr + tl.cast(token_start, tl.int64)
-    total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                    mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
+    running_peak = tl.full([TOKEN_BLOCK], float("-inf"), tl.float32)
+    dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    total_2_base = total_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
     terms_base = terms_ptr + tl.cast(token_start, tl.int64)
     terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-    h_pre_part = tl.sigmoid(total * terms[None, :] + bias[:, None]) + hc_eps
-    h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    # write_h_pre (spec.py:22)
-    tl.store(h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
-             mask=token_ok[:, None] & stream_ok[None, :])
-    h_pre_2_base = h_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    tl.store(h_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
-             mask=token_ok[:, None] & stream_ok[None, :])
+    dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    for step in range(MIX_BLOCKS):
+        mix_start = step * MIX_BLOCK
+        mix = mix_start + tl.arange(0, MIX_BLOCK)
+        mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+        dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                       mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                        mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+        projected = total + total_2
+        bias = tl.load(bias_ptr + mix, mask=mix_ok, other=0.0)
+        term = tl.sigmoid(projected * terms[:, None] + bias[None, :])
+        dtotal_part = (dh_pre + sums) * term * (1.0 - term) * terms[:, None]
+        # form_running_peak (spec.py:22)
+        tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :], dtotal_part,
+                 mask=token_ok[:, None] & mix_ok[None, :])
+        term_2 = tl.abs(dtotal_part)
+        running_peak_next = tl.maximum(running_peak,
+                                       tl.max(tl.where(mix_ok[None, :], tl.where(term_2 < float("inf"), term_2, 0.0),
+                                                       float("-inf")),
+                                              axis=1),
+                                       tl.PropagateNan.ALL)
+        running_peak = running_peak_next
+    peak_base = peak_ptr + tl.cast(token_start, tl.int64)
+    # write_peak (spec.py:22)
+    tl.store(peak_base + tl.arange(0, TOKEN_BLOCK), running_peak, mask=token_ok)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def mhc_head_peak_2(peak_ptr, peak_2_ptr, tokens, TOKEN_BLOCK: tl.constexpr):
+    token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
+    running_peak = tl.full([], float("-inf"), tl.float32)
+    for step in range(token_blocks):
+        token_start = step * TOKEN_BLOCK
+        token = token_start + tl.arange(0, TOKEN_BLOCK)
+        token_ok = token < tokens
+        peak_base = peak_ptr + tl.cast(token_start, tl.int64)
+        peak = tl.load(peak_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+        # form_running_peak (spec.py:22)
+        running_peak_next = tl.maximum(running_peak, tl.max(tl.where(token_ok, peak, float("-inf")), axis=0),
+                                       tl.PropagateNan.ALL)
+        running_peak = running_peak_next
+    # write_peak_2 (spec.py:22)
+    tl.store(peak_2_ptr, running_peak)
 
 
 @triton.jit
-def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, factor_ptr, factor_2_ptr, weight_ptr, dweight_ptr,
-                              dgamma_ptr, weight_mix_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                              STREAM_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr):
+def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, peak_ptr, weight_ptr, dweight_ptr, dgamma_ptr,
+                              weight_mix_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr,
+                              DIM_BLOCK: tl.constexpr):
     task = tl.program_id(0)
     dim_start = task * DIM_BLOCK
     stream_2 = tl.arange(0, STREAM_BLOCK)
@@ -650,9 +740,8 @@ def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, factor_ptr, factor_2_
     dgamma_part = tl.zeros([STREAM_BLOCK, DIM_BLOCK], tl.float32)
     gamma = tl.load(gamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
                     other=0.0)
-    factor = tl.load(factor_ptr + stream_2, mask=stream_ok, other=0.0)
-    factor_2 = tl.load(factor_2_ptr + stream_2, mask=stream_ok, other=0.0)
-    term = factor * (1.0 / factor_2)
+    peak = tl.load(peak_ptr)
+    factor = tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0)
     for step in range(HC_MULT):
         mix = tl.cast(step, tl.int64)
         dweight_part_base = dweight_part_ptr + mix * HC_MULT * WIDTH
@@ -660,7 +749,7 @@ def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, factor_ptr, factor_2_
                                mask=stream_ok[:, None] & dim_ok[None, :], other=0.0)
         dweight_base = dweight_ptr + mix * HC_MULT * WIDTH
         # form_dgamma_part (spec.py:20)
-        tl.store(dweight_base + stream_2[:, None] * WIDTH + dim[None, :], dweight_part * (gamma * term[:, None]),
+        tl.store(dweight_base + stream_2[:, None] * WIDTH + dim[None, :], dweight_part * (gamma * factor),
                  mask=stream_ok[:, None] & dim_ok[None, :])
         weight_base = weight_ptr + mix * weight_mix_stride
         weight = tl.load(weight_base + stream_2[:, None] * WIDTH + dim[None, :],
@@ -668,14 +757,14 @@ def mhc_head_dweight_dgamma_2(dweight_part_ptr, gamma_ptr, factor_ptr, factor_2_
         dgamma_part_next = dgamma_part + dweight_part * weight
         dgamma_part = dgamma_part_next
     # write_dgamma (spec.py:20)
-    tl.store(dgamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], dgamma_part * term[:, None],
+    tl.store(dgamma_ptr + stream_2[:, None] * WIDTH + dim[None, :], dgamma_part * factor,
              mask=stream_ok[:, None] & dim_ok[None, :])
 
 
 @triton.jit(do_not_specialize=["first_task", "tokens"])
-def mhc_head_dalpha_dbias_4(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, terms_ptr, bias_ptr, total_2_ptr, alpha_ptr,
-                            sums_ptr, dtotal_ptr, dalpha_ptr, dbias_ptr, copies_ptr, norm_eps, first_task, tokens,
-                            x_token_stride, dout_token_stride, dh_pre_token_stride, HC_MULT: tl.constexpr,
+def mhc_head_dalpha_dbias_3(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, total_3_ptr,
+                            alpha_ptr, sums_ptr, dtotal_ptr, dalpha_ptr, dbias_ptr, copies_ptr, norm_eps, first_task,
+                            tokens, x_token_stride, dout_token_stride, dh_pre_token_stride, HC_MULT: tl.constexpr,
                             WIDTH: tl.constexpr, STREAM_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr,
                             ORDERED: tl.constexpr):
     dalpha_own = (dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
@@ -687,7 +776,7 @@ def mhc_head_dalpha_dbias_4(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, terms_ptr, b
     token = tl.cast(whole_task, tl.int64)
     stream_2 = tl.arange(0, STREAM_BLOCK)
     stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    # write_sums (spec.py:23)
+    # write_sums (spec.py:25)
     part = tl.zeros([STREAM_BLOCK], tl.float32)
     x_base = x_ptr + token * x_token_stride
     dout_base = dout_ptr + token * dout_token_stride
@@ -703,367 +792,32 @@ def mhc_head_dalpha_dbias_4(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, terms_ptr, b
     dh_pre_base = dh_pre_ptr + token * dh_pre_token_stride
     dh_pre = tl.load(dh_pre_base + stream_2, mask=stream_ok, other=0.0)
     dh_pre_part = dh_pre + part
-    total_base = total_ptr + token
-    total = tl.load(total_base + stream_2.to(tl.int64) * tokens, mask=stream_ok, other=0.0)
+    total_base = total_ptr + token * HC_MULT
+    total = tl.load(total_base + stream_2, mask=stream_ok, other=0.0)
+    total_2_base = total_2_ptr + token * HC_MULT
+    total_2 = tl.load(total_2_base + stream_2, mask=stream_ok, other=0.0)
+    term = total + total_2
     terms_base = terms_ptr + token
     terms = tl.load(terms_base)
     bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-    term = tl.sigmoid(total * terms + bias)
-    term_3 = dh_pre_part * term * (1.0 - term)
-    total_2_base = total_2_ptr + token
-    total_2 = tl.load(total_2_base + stream_2.to(tl.int64) * tokens, mask=stream_ok, other=0.0)
-    total_part = tl.sum(total_2, axis=0)
-    term_2 = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
-    term_4 = tl.rsqrt(total_part * term_2 + norm_eps)
-    term_5 = tl.sum(tl.where(stream_ok, term_3 * total, 0.0), axis=0) * term_4
+    term_2 = tl.sigmoid(term * terms + bias)
+    term_4 = dh_pre_part * term_2 * (1.0 - term_2)
+    total_3_base = total_3_ptr + token
+    total_3 = tl.load(total_3_base + stream_2.to(tl.int64) * tokens, mask=stream_ok, other=0.0)
+    total_part = tl.sum(total_3, axis=0)
+    term_3 = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
+    term_5 = tl.rsqrt(total_part * term_3 + norm_eps)
+    term_6 = tl.sum(tl.where(stream_ok, term_4 * term, 0.0), axis=0) * term_5
     alpha = tl.load(alpha_ptr)
     dtotal_base = dtotal_ptr + token
-    tl.store(dtotal_base, term_5 * term_4 * term_4 * (alpha * -0.5 * term_2))
-    tl.atomic_add(dalpha_own, term_5, sem="relaxed")
-    tl.atomic_add(dbias_own + stream_2, term_3, mask=stream_ok, sem="relaxed")
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def mhc_head_dtotal_5(dh_pre_ptr, sums_ptr, total_ptr, terms_ptr, bias_ptr, dtotal_ptr, tokens, HC_MULT: tl.constexpr,
-                      MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
-    MIX_BLOCKS: tl.constexpr = (HC_MULT + MIX_BLOCK - 1) // MIX_BLOCK
-    task = tl.program_id(0)
-    token_start = task // MIX_BLOCKS * TOKEN_BLOCK
-    mix_start = task % MIX_BLOCKS * MIX_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
-    mix = mix_start + tl.arange(0, MIX_BLOCK)
-    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                     mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-    sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                   mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-    total_base = total_ptr + tl.cast(token_start, tl.int64)
-    total = tl.load(total_base + mix[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                    mask=mix_ok[:, None] & token_ok[None, :], other=0.0)
-    terms_base = terms_ptr + tl.cast(token_start, tl.int64)
-    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    bias = tl.load(bias_ptr + mix, mask=mix_ok, other=0.0)
-    term = tl.sigmoid(total * terms[None, :] + bias[:, None])
-    dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    # write_dtotal (spec.py:20)
-    tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-             (dh_pre + sums) * tl.trans(term) * tl.trans(1.0 - term) * terms[:, None],
-             mask=token_ok[:, None] & mix_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def mhc_head_factor_2(dtotal_ptr, factor_ptr, factor_2_ptr, tokens, HC_MULT: tl.constexpr, MIX_BLOCK: tl.constexpr,
-                      TOKEN_BLOCK: tl.constexpr):
-    token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
-    task = tl.program_id(0)
-    stream_2 = tl.cast(task, tl.int64)
-    mix = tl.arange(0, MIX_BLOCK)
-    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    peak = tl.full([], float("-inf"), tl.float32)
-    factor_base = factor_ptr + stream_2
-    factor = tl.load(factor_base)
-    for step in range(token_blocks):
-        token_start = step * TOKEN_BLOCK
-        token = token_start + tl.arange(0, TOKEN_BLOCK)
-        token_ok = token < tokens
-        dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-        dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                         mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-        dproduct = dtotal * factor
-        term = tl.abs(dproduct)
-        # form_peak (spec.py:20)
-        peak_2 = tl.max(tl.where(mix_ok[None, :], tl.where(term < float("inf"), term, 0.0), float("-inf")), axis=1)
-        peak_next = tl.maximum(peak, tl.max(tl.where(token_ok, peak_2, float("-inf")), axis=0), tl.PropagateNan.ALL)
-        peak = peak_next
-    factor_2_base = factor_2_ptr + stream_2
-    # write_factor_2 (spec.py:20)
-    tl.store(factor_2_base, tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0))
-
-
-@mended
-@triton.jit(do_not_specialize=["first_task", "tokens"])
-def mhc_head_dweight_part_4(dtotal_ptr, factor_ptr, factor_2_ptr, x_ptr, dweight_part_ptr, copies_ptr, first_task,
-                            tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
-                            TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
-    token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
-    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = x_ptr.dtype.element_ty
-    dweight_part_own = (dweight_part_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
-                        else dweight_part_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    stream_2 = tl.cast(whole_task // DIM_BLOCKS // token_blocks, tl.int64)
-    token_start = whole_task // DIM_BLOCKS % token_blocks * TOKEN_BLOCK
-    dim_start = whole_task % DIM_BLOCKS * DIM_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
-    mix = tl.arange(0, MIX_BLOCK)
-    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    dim = dim_start + tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                     mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-    factor_base = factor_ptr + stream_2
-    factor = tl.load(factor_base)
-    dproduct = dtotal * factor
-    factor_2_base = factor_2_ptr + stream_2
-    factor_2 = tl.load(factor_2_base)
-    # form_term (spec.py:20)
-    term = dproduct * (1.0 / factor_2)
-    term_io = tl.where(token_ok[:, None], term, 0.0).to(IO)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-    # form_dweight_part_part (spec.py:20)
-    dweight_part_part = tl.dot(tl.trans(term_io), x, input_precision="tf32x3")
-    dweight_part_base = dweight_part_own + stream_2 * WIDTH
-    # write_dweight_part (spec.py:20)
-    tl.atomic_add(dweight_part_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_part_part,
-                  mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")
-
-
-@mended
-@triton.jit(do_not_specialize=["first_task", "tokens"])
-def mhc_head_dx_4(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, factor_ptr, factor_2_ptr, terms_ptr, dx_ptr,
-                  dweight_part_ptr, copies_ptr, first_task, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                  MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
-    token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
-    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = dout_ptr.dtype.element_ty
-    dweight_part_own = (dweight_part_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
-                        else dweight_part_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    stream_2 = tl.cast(whole_task // DIM_BLOCKS // token_blocks, tl.int64)
-    token_start = whole_task // DIM_BLOCKS % token_blocks * TOKEN_BLOCK
-    dim_start = whole_task % DIM_BLOCKS * DIM_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
-    dim = dim_start + tl.arange(0, DIM_BLOCK)
-    dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    mix = tl.arange(0, MIX_BLOCK)
-    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT + stream_2
-    h_pre = tl.load(h_pre_base + tl.arange(0, TOKEN_BLOCK) * HC_MULT, mask=token_ok, other=0.0)
-    dout_base = dout_ptr + tl.cast(token_start, tl.int64) * WIDTH
-    dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim[None, :],
-                   mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
-    x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
-    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
-                mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-    dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
-    dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    term = x.to(tl.float32) * dtotal[:, None]
-    dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dtotal_2 = tl.load(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                       mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-    factor_base = factor_ptr + stream_2
-    factor = tl.load(factor_base)
-    dproduct = dtotal_2 * factor
-    factor_2_base = factor_2_ptr + stream_2
-    factor_2 = tl.load(factor_2_base)
-    term_2 = dproduct * (1.0 / factor_2)
-    # form_term_io (spec.py:20)
-    term_io = term_2.to(IO).to(tl.float32)
-    term_io_io = tl.where(mix_ok[None, :], term_io, 0.0).to(IO)
-    terms_base = terms_ptr + stream_2 * WIDTH
-    terms = tl.load(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], mask=mix_ok[:, None] & dim_ok[None, :],
-                    other=0.0)
-    # form_part (spec.py:20)
-    part = tl.dot(term_io_io, terms, input_precision="tf32x3")
-    dx_base = dx_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
-    # write_dx (spec.py:20)
-    tl.store(dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
-             (h_pre[:, None] * dout + term + term + part * factor_2).to(IO), mask=token_ok[:, None] & dim_ok[None, :])
-    # form_term_io (spec.py:20)
-    term_io_io = tl.where(token_ok[:, None], term_io, 0.0).to(IO)
-    # form_dweight_part_part (spec.py:20)
-    dweight_part_part = tl.dot(tl.trans(term_io_io), x, input_precision="tf32x3")
-    dweight_part_base = dweight_part_own + stream_2 * WIDTH
-    # write_dweight_part (spec.py:20)
-    tl.atomic_add(dweight_part_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_part_part,
-                  mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")
-
-
-@triton.jit
-def mhc_head_terms_5(weight_ptr, factor_ptr, terms_ptr, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                     MIX_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
-    IO: tl.constexpr = terms_ptr.dtype.element_ty
-    task = tl.program_id(0)
-    stream_2 = tl.cast(task, tl.int64)
-    mix = tl.arange(0, MIX_BLOCK)
-    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    # write_factor (spec.py:20)
-    peak = tl.full([MIX_BLOCK], float("-inf"), tl.float32)
-    weight_base = weight_ptr + stream_2 * WIDTH
-    for dim_tile in range(0, WIDTH, DIM_TILE):
-        dim = dim_tile + tl.arange(0, DIM_TILE)
-        dim_ok = inside(dim, WIDTH, DIM_TILE)
-        weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                         mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-        term = tl.abs(weight)
-        peak = tl.maximum(peak,
-                          tl.max(tl.where(dim_ok[None, :], tl.where(term < float("inf"), term, 0.0), float("-inf")),
-                                 axis=1),
-                          tl.PropagateNan.ALL)
-    peak_2 = tl.max(tl.where(mix_ok, peak, float("-inf")), axis=0)
-    factor_part = tl.where((peak_2 > 1e-30) & (peak_2 < float("inf")), peak_2 * 3.0517578125e-05, 1.0)
-    factor_base = factor_ptr + stream_2
-    tl.store(factor_base, factor_part)
-    terms_base = terms_ptr + stream_2 * WIDTH
-    for dim_tile in range(0, WIDTH, DIM_TILE):
-        dim = dim_tile + tl.arange(0, DIM_TILE)
-        dim_ok = inside(dim, WIDTH, DIM_TILE)
-        weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                         mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
-        tl.store(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], (weight * (1.0 / factor_part)).to(IO),
-                 mask=mix_ok[:, None] & dim_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def mhc_head_total_6(total_ptr, total_2_ptr, tokens, HC_MULT: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                     STREAM_BLOCK: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    task = tl.program_id(0)
-    token_start = task * TOKEN_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
-    running_total = tl.zeros([TOKEN_BLOCK], tl.float32)
-    total_base = total_ptr + tl.cast(token_start, tl.int64)
-    for step in range(STREAM_BLOCKS):
-        stream_start = step * STREAM_BLOCK
-        stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-        stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-        total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                        mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-        # form_running_total (spec.py:21)
-        running_total_next = running_total + tl.sum(total, axis=0)
-        running_total = running_total_next
-    total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-    # write_total_2 (spec.py:21)
-    tl.store(total_2_base + tl.arange(0, TOKEN_BLOCK), running_total, mask=token_ok)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def mhc_head_h_pre_3(total_ptr, total_2_ptr, alpha_ptr, bias_ptr, h_pre_ptr, h_pre_2_ptr, norm_eps, hc_eps, tokens,
-                     HC_MULT: tl.constexpr, WIDTH: tl.constexpr, TOKEN_BLOCK: tl.constexpr, STREAM_BLOCK: tl.constexpr):
-    STREAM_BLOCKS: tl.constexpr = (HC_MULT + STREAM_BLOCK - 1) // STREAM_BLOCK
-    task = tl.program_id(0)
-    token_start = task // STREAM_BLOCKS * TOKEN_BLOCK
-    stream_start = task % STREAM_BLOCKS * STREAM_BLOCK
-    stream_2 = stream_start + tl.arange(0, STREAM_BLOCK)
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
-    total_base = total_ptr + tl.cast(token_start, tl.int64)
-    total = tl.load(total_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                    mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
-    total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-    total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    alpha = tl.load(alpha_ptr)
-    bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-    h_pre_part = (tl.sigmoid(total
-                             * (tl.rsqrt(total_2 * (1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32)))
-                                         + norm_eps)
-                                * alpha)[None, :]
-                             + bias[:, None])
-                  + hc_eps)
-    h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    # write_h_pre (spec.py:22)
-    tl.store(h_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
-             mask=token_ok[:, None] & stream_ok[None, :])
-    h_pre_2_base = h_pre_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    tl.store(h_pre_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + stream_2[None, :], tl.trans(h_pre_part),
-             mask=token_ok[:, None] & stream_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["first_task", "tokens"])
-def mhc_head_dalpha_dbias_6(x_ptr, dout_ptr, dh_pre_ptr, total_ptr, total_2_ptr, alpha_ptr, bias_ptr, sums_ptr,
-                            dtotal_ptr, dalpha_ptr, dbias_ptr, copies_ptr, norm_eps, first_task, tokens, x_token_stride,
-                            dout_token_stride, dh_pre_token_stride, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                            STREAM_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr, ORDERED: tl.constexpr):
-    dalpha_own = (dalpha_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0) * 2), tl.int64) * 16 if ORDERED
-                  else dalpha_ptr)
-    dbias_own = (dbias_ptr + tl.cast(tl.load(copies_ptr + (tl.program_id(0) * 2 + 1)), tl.int64) * 16 if ORDERED
-                 else dbias_ptr)
-    task = tl.program_id(0)
-    whole_task = first_task + task if ORDERED else task
-    token = tl.cast(whole_task, tl.int64)
-    stream_2 = tl.arange(0, STREAM_BLOCK)
-    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
-    # write_sums (spec.py:23)
-    part = tl.zeros([STREAM_BLOCK], tl.float32)
-    x_base = x_ptr + token * x_token_stride
-    dout_base = dout_ptr + token * dout_token_stride
-    for dim_tile in range(0, WIDTH, DIM_TILE):
-        dim = dim_tile + tl.arange(0, DIM_TILE)
-        dim_ok = inside(dim, WIDTH, DIM_TILE)
-        x = tl.load(x_base + stream_2[:, None] * WIDTH + dim[None, :], mask=stream_ok[:, None] & dim_ok[None, :],
-                    other=0.0).to(tl.float32)
-        dout = tl.load(dout_base + dim, mask=dim_ok, other=0.0).to(tl.float32)
-        part += tl.sum(x * dout[None, :], axis=1)
-    sums_base = sums_ptr + token * HC_MULT
-    tl.store(sums_base + stream_2, part, mask=stream_ok)
-    dh_pre_base = dh_pre_ptr + token * dh_pre_token_stride
-    dh_pre = tl.load(dh_pre_base + stream_2, mask=stream_ok, other=0.0)
-    dh_pre_part = dh_pre + part
-    total_base = total_ptr + token
-    total = tl.load(total_base + stream_2.to(tl.int64) * tokens, mask=stream_ok, other=0.0)
-    total_2_base = total_2_ptr + token
-    total_2 = tl.load(total_2_base)
-    term = 1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))
-    term_2 = tl.rsqrt(total_2 * term + norm_eps)
-    alpha = tl.load(alpha_ptr)
-    bias = tl.load(bias_ptr + stream_2, mask=stream_ok, other=0.0)
-    term_3 = tl.sigmoid(total * (term_2 * alpha) + bias)
-    term_4 = dh_pre_part * term_3 * (1.0 - term_3)
-    term_5 = tl.sum(tl.where(stream_ok, term_4 * total, 0.0), axis=0) * term_2
-    dtotal_base = dtotal_ptr + token
-    tl.store(dtotal_base, term_5 * term_2 * term_2 * (alpha * -0.5 * term))
-    tl.atomic_add(dalpha_own, term_5, sem="relaxed")
+    tl.store(dtotal_base, term_6 * term_5 * term_5 * (alpha * -0.5 * term_3))
+    tl.atomic_add(dalpha_own, term_6, sem="relaxed")
     tl.atomic_add(dbias_own + stream_2, term_4, mask=stream_ok, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def mhc_head_dtotal_6(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, alpha_ptr, bias_ptr, dtotal_ptr, norm_eps, tokens,
-                      HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
-    MIX_BLOCKS: tl.constexpr = (HC_MULT + MIX_BLOCK - 1) // MIX_BLOCK
-    task = tl.program_id(0)
-    token_start = task // MIX_BLOCKS * TOKEN_BLOCK
-    mix_start = task % MIX_BLOCKS * MIX_BLOCK
-    token = token_start + tl.arange(0, TOKEN_BLOCK)
-    token_ok = token < tokens
-    mix = mix_start + tl.arange(0, MIX_BLOCK)
-    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
-    dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                     mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-    sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                   mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-    total_base = total_ptr + tl.cast(token_start, tl.int64)
-    total = tl.load(total_base + mix[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
-                    mask=mix_ok[:, None] & token_ok[None, :], other=0.0)
-    total_2_base = total_2_ptr + tl.cast(token_start, tl.int64)
-    total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
-    alpha = tl.load(alpha_ptr)
-    term = tl.rsqrt(total_2 * (1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))) + norm_eps) * alpha
-    bias = tl.load(bias_ptr + mix, mask=mix_ok, other=0.0)
-    term_2 = tl.sigmoid(total * term[None, :] + bias[:, None])
-    dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    # write_dtotal (spec.py:20)
-    tl.store(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-             (dh_pre + sums) * tl.trans(term_2) * tl.trans(1.0 - term_2) * term[:, None],
-             mask=token_ok[:, None] & mix_ok[None, :])
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def mhc_head_peak(dtotal_ptr, factor_ptr, peak_ptr, tokens, HC_MULT: tl.constexpr, MIX_BLOCK: tl.constexpr,
-                  TOKEN_BLOCK: tl.constexpr):
+def mhc_head_peak_3(dtotal_ptr, factor_ptr, peak_ptr, tokens, HC_MULT: tl.constexpr, MIX_BLOCK: tl.constexpr,
+                    TOKEN_BLOCK: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     task = tl.program_id(0)
     stream_2 = tl.cast(task, tl.int64)
@@ -1081,24 +835,218 @@ def mhc_head_peak(dtotal_ptr, factor_ptr, peak_ptr, tokens, HC_MULT: tl.constexp
                          mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
         dproduct = dtotal * factor
         term = tl.abs(dproduct)
-        # form_running_peak (spec.py:20)
+        # form_running_peak (spec.py:22)
         peak_2 = tl.max(tl.where(mix_ok[None, :], tl.where(term < float("inf"), term, 0.0), float("-inf")), axis=1)
         running_peak_next = tl.maximum(running_peak, tl.max(tl.where(token_ok, peak_2, float("-inf")), axis=0),
                                        tl.PropagateNan.ALL)
         running_peak = running_peak_next
     peak_base = peak_ptr + stream_2
-    # write_peak (spec.py:20)
+    # write_peak (spec.py:22)
     tl.store(peak_base, running_peak)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def mhc_head_terms_6_2(dh_pre_ptr, sums_ptr, total_ptr, total_2_ptr, terms_ptr, bias_ptr, total_3_ptr, alpha_ptr,
+                       peak_ptr, terms_2_ptr, norm_eps, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                       STREAM_BLOCK: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr):
+    MIX_BLOCKS: tl.constexpr = (HC_MULT + MIX_BLOCK - 1) // MIX_BLOCK
+    IO: tl.constexpr = terms_2_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    token_start = task // MIX_BLOCKS * TOKEN_BLOCK
+    mix_start = task % MIX_BLOCKS * MIX_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
+    mix = mix_start + tl.arange(0, MIX_BLOCK)
+    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+    stream_2 = tl.arange(0, STREAM_BLOCK)
+    stream_ok = inside(stream_2, HC_MULT, STREAM_BLOCK)
+    dh_pre_base = dh_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    dh_pre = tl.load(dh_pre_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                     mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    sums_base = sums_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    sums = tl.load(sums_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                   mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    total_base = total_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    total = tl.load(total_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                    mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    total_2_base = total_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    total_2 = tl.load(total_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                      mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    projected = total + total_2
+    terms_base = terms_ptr + tl.cast(token_start, tl.int64)
+    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+    bias = tl.load(bias_ptr + mix, mask=mix_ok, other=0.0)
+    term = tl.sigmoid(projected * terms[:, None] + bias[None, :])
+    total_3_base = total_3_ptr + tl.cast(token_start, tl.int64)
+    total_3 = tl.load(total_3_base + stream_2[:, None].to(tl.int64) * tokens + tl.arange(0, TOKEN_BLOCK)[None, :],
+                      mask=stream_ok[:, None] & token_ok[None, :], other=0.0)
+    # write_terms_2 (spec.py:22)
+    total_part = tl.sum(total_3, axis=0)
+    alpha = tl.load(alpha_ptr)
+    peak = tl.load(peak_ptr)
+    factor = tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0)
+    term_2 = (tl.rsqrt(total_part * (1.0 / (tl.cast(HC_MULT, tl.float32) * tl.cast(WIDTH, tl.float32))) + norm_eps)
+              * (alpha * (1.0 / factor)))
+    terms_2_base = terms_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    tl.store(terms_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+             ((dh_pre + sums) * term * (1.0 - term) * term_2[:, None]).to(IO), mask=token_ok[:, None] & mix_ok[None, :])
 
 
 @mended
 @triton.jit(do_not_specialize=["first_task", "tokens"])
-def mhc_head_dweight_4(dtotal_ptr, factor_ptr, peak_ptr, x_ptr, dweight_ptr, copies_ptr, first_task, tokens,
-                       HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
-                       DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
+def mhc_head_dweight_part_2(terms_ptr, x_ptr, dweight_part_ptr, copies_ptr, first_task, tokens, HC_MULT: tl.constexpr,
+                            WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr,
+                            DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
-    IO: tl.constexpr = x_ptr.dtype.element_ty
+    dweight_part_own = (dweight_part_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
+                        else dweight_part_ptr)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    stream_2 = tl.cast(whole_task // DIM_BLOCKS // token_blocks, tl.int64)
+    token_start = whole_task // DIM_BLOCKS % token_blocks * TOKEN_BLOCK
+    dim_start = whole_task % DIM_BLOCKS * DIM_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
+    mix = tl.arange(0, MIX_BLOCK)
+    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+    dim = dim_start + tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, WIDTH, DIM_BLOCK)
+    terms_base = terms_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                    mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
+    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
+    # form_dweight_part_part (spec.py:22)
+    dweight_part_part = tl.dot(tl.trans(terms), x, input_precision="tf32x3")
+    dweight_part_base = dweight_part_own + stream_2 * WIDTH
+    # write_dweight_part (spec.py:22)
+    tl.atomic_add(dweight_part_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_part_part,
+                  mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")
+
+
+@mended
+@triton.jit(do_not_specialize=["first_task", "tokens"])
+def mhc_head_dx_4(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, factor_ptr, peak_ptr, terms_ptr, terms_2_ptr,
+                  high_ptr, peak_2_ptr, dx_ptr, dweight_part_ptr, copies_ptr, first_task, tokens, HC_MULT: tl.constexpr,
+                  WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                  ORDERED: tl.constexpr):
+    token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
+    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
+    IO: tl.constexpr = dout_ptr.dtype.element_ty
+    dweight_part_own = (dweight_part_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
+                        else dweight_part_ptr)
+    task = tl.program_id(0)
+    whole_task = first_task + task if ORDERED else task
+    stream_2 = tl.cast(whole_task // DIM_BLOCKS // token_blocks, tl.int64)
+    token_start = whole_task // DIM_BLOCKS % token_blocks * TOKEN_BLOCK
+    dim_start = whole_task % DIM_BLOCKS * DIM_BLOCK
+    token = token_start + tl.arange(0, TOKEN_BLOCK)
+    token_ok = token < tokens
+    dim = dim_start + tl.arange(0, DIM_BLOCK)
+    dim_ok = inside(dim, WIDTH, DIM_BLOCK)
+    mix = tl.arange(0, MIX_BLOCK)
+    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+    h_pre_base = h_pre_ptr + tl.cast(token_start, tl.int64) * HC_MULT + stream_2
+    h_pre = tl.load(h_pre_base + tl.arange(0, TOKEN_BLOCK) * HC_MULT, mask=token_ok, other=0.0)
+    dout_base = dout_ptr + tl.cast(token_start, tl.int64) * WIDTH
+    dout = tl.load(dout_base + tl.arange(0, TOKEN_BLOCK)[:, None] * WIDTH + dim[None, :],
+                   mask=token_ok[:, None] & dim_ok[None, :], other=0.0).to(tl.float32)
+    x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
+    x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
+                mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
+    dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64)
+    dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK), mask=token_ok, other=0.0)
+    term = x.to(tl.float32) * dtotal[:, None]
+    dtotal_2_base = dtotal_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    dtotal_2 = tl.load(dtotal_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                       mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    factor_base = factor_ptr + stream_2
+    factor = tl.load(factor_base)
+    dproduct = dtotal_2 * factor
+    peak_base = peak_ptr + stream_2
+    peak = tl.load(peak_base)
+    factor_part = tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0)
+    # form_term_2 (spec.py:22)
+    term_2 = dproduct * (1.0 / factor_part)
+    term_2_io = tl.where(mix_ok[None, :], term_2, 0.0).to(IO)
+    terms_base = terms_ptr + stream_2 * WIDTH
+    terms = tl.load(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], mask=mix_ok[:, None] & dim_ok[None, :],
+                    other=0.0)
+    # form_part (spec.py:22)
+    part = tl.dot(term_2_io, terms, input_precision="tf32x3")
+    terms_2_base = terms_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    terms_2 = tl.load(terms_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                      mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    high_base = high_ptr + stream_2 * WIDTH
+    high = tl.load(high_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], mask=mix_ok[:, None] & dim_ok[None, :],
+                   other=0.0)
+    part_2 = tl.dot(terms_2, high, input_precision="tf32x3")
+    peak_2 = tl.load(peak_2_ptr)
+    factor_part_2 = tl.where((peak_2 > 1e-30) & (peak_2 < float("inf")), peak_2 * 3.0517578125e-05, 1.0)
+    dx_base = dx_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
+    # write_dx (spec.py:22)
+    tl.store(dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
+             (h_pre[:, None] * dout + term + term + part * factor_part + part_2 * factor_part_2).to(IO),
+             mask=token_ok[:, None] & dim_ok[None, :])
+    # form_dweight_part_part (spec.py:22)
+    dweight_part_part = tl.dot(tl.trans(terms_2), x, input_precision="tf32x3")
+    dweight_part_base = dweight_part_own + stream_2 * WIDTH
+    # write_dweight_part (spec.py:22)
+    tl.atomic_add(dweight_part_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_part_part,
+                  mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")
+
+
+@triton.jit
+def mhc_head_terms_3_2(weight_ptr, high_ptr, factor_ptr, terms_ptr, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
+                       MIX_BLOCK: tl.constexpr, DIM_TILE: tl.constexpr):
+    IO: tl.constexpr = high_ptr.dtype.element_ty
+    task = tl.program_id(0)
+    stream_2 = tl.cast(task, tl.int64)
+    mix = tl.arange(0, MIX_BLOCK)
+    mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
+    # write_high (spec.py:12)
+    peak = tl.full([MIX_BLOCK], float("-inf"), tl.float32)
+    weight_base = weight_ptr + stream_2 * WIDTH
+    for dim_tile in range(0, WIDTH, DIM_TILE):
+        dim = dim_tile + tl.arange(0, DIM_TILE)
+        dim_ok = inside(dim, WIDTH, DIM_TILE)
+        weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                         mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+        high_part = weight.to(IO).to(tl.float32)
+        term = weight - high_part
+        term_2 = tl.abs(term)
+        peak = tl.maximum(peak,
+                          tl.max(tl.where(dim_ok[None, :], tl.where(term_2 < float("inf"), term_2, 0.0), float("-inf")),
+                                 axis=1),
+                          tl.PropagateNan.ALL)
+    peak_2 = tl.max(tl.where(mix_ok, peak, float("-inf")), axis=0)
+    factor_part = tl.where((peak_2 > 1e-30) & (peak_2 < float("inf")), peak_2 * 3.0517578125e-05, 1.0)
+    factor_base = factor_ptr + stream_2
+    tl.store(factor_base, factor_part)
+    high_base = high_ptr + stream_2 * WIDTH
+    terms_base = terms_ptr + stream_2 * WIDTH
+    for dim_tile in range(0, WIDTH, DIM_TILE):
+        dim = dim_tile + tl.arange(0, DIM_TILE)
+        dim_ok = inside(dim, WIDTH, DIM_TILE)
+        weight = tl.load(weight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
+                         mask=mix_ok[:, None] & dim_ok[None, :], other=0.0)
+        tl.store(high_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], weight.to(IO),
+                 mask=mix_ok[:, None] & dim_ok[None, :])
+        high_part = weight.to(IO).to(tl.float32)
+        term = weight - high_part
+        tl.store(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], (term * (1.0 / factor_part)).to(IO),
+                 mask=mix_ok[:, None] & dim_ok[None, :])
+
+
+@mended
+@triton.jit(do_not_specialize=["first_task", "tokens"])
+def mhc_head_dweight_4(terms_ptr, x_ptr, peak_ptr, dweight_ptr, copies_ptr, first_task, tokens, HC_MULT: tl.constexpr,
+                       WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
+                       ORDERED: tl.constexpr):
+    token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
+    DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     dweight_own = (dweight_ptr + tl.cast(tl.load(copies_ptr + tl.program_id(0)), tl.int64) * 16 if ORDERED
                    else dweight_ptr)
     task = tl.program_id(0)
@@ -1112,35 +1060,28 @@ def mhc_head_dweight_4(dtotal_ptr, factor_ptr, peak_ptr, x_ptr, dweight_ptr, cop
     mix_ok = inside(mix, HC_MULT, MIX_BLOCK)
     dim = dim_start + tl.arange(0, DIM_BLOCK)
     dim_ok = inside(dim, WIDTH, DIM_BLOCK)
-    dtotal_base = dtotal_ptr + tl.cast(token_start, tl.int64) * HC_MULT
-    dtotal = tl.load(dtotal_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
-                     mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
-    factor_base = factor_ptr + stream_2
-    factor = tl.load(factor_base)
-    dproduct = dtotal * factor
-    peak_base = peak_ptr + stream_2
-    peak = tl.load(peak_base)
-    factor_part = tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0)
-    # form_term (spec.py:20)
-    term = dproduct * (1.0 / factor_part)
-    term_io = tl.where(token_ok[:, None], term, 0.0).to(IO)
+    terms_base = terms_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    terms = tl.load(terms_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                    mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
     x_base = x_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
     x = tl.load(x_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
                 mask=token_ok[:, None] & dim_ok[None, :], other=0.0)
-    # form_dweight_part (spec.py:20)
-    dweight_part = tl.dot(tl.trans(term_io), x, input_precision="tf32x3")
+    # form_dweight_part (spec.py:22)
+    dweight_part = tl.dot(tl.trans(terms), x, input_precision="tf32x3")
+    peak = tl.load(peak_ptr)
+    factor = tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0)
     dweight_base = dweight_own + stream_2 * WIDTH
-    # write_dweight (spec.py:20)
-    tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                  dweight_part * (factor_part * (1.0 / factor)), mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")
+    # write_dweight (spec.py:22)
+    tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_part * factor,
+                  mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")
 
 
 @mended
 @triton.jit(do_not_specialize=["first_task", "tokens"])
-def mhc_head_dx_dweight_4(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, factor_ptr, peak_ptr, terms_ptr, dx_ptr,
-                          dweight_ptr, copies_ptr, first_task, tokens, HC_MULT: tl.constexpr, WIDTH: tl.constexpr,
-                          MIX_BLOCK: tl.constexpr, TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr,
-                          ORDERED: tl.constexpr):
+def mhc_head_dx_dweight_4(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, factor_ptr, peak_ptr, terms_ptr,
+                          terms_2_ptr, high_ptr, peak_2_ptr, dx_ptr, dweight_ptr, copies_ptr, first_task, tokens,
+                          HC_MULT: tl.constexpr, WIDTH: tl.constexpr, MIX_BLOCK: tl.constexpr,
+                          TOKEN_BLOCK: tl.constexpr, DIM_BLOCK: tl.constexpr, ORDERED: tl.constexpr):
     token_blocks = tl.cdiv(tokens, TOKEN_BLOCK)
     DIM_BLOCKS: tl.constexpr = (WIDTH + DIM_BLOCK - 1) // DIM_BLOCK
     IO: tl.constexpr = dout_ptr.dtype.element_ty
@@ -1177,25 +1118,31 @@ def mhc_head_dx_dweight_4(h_pre_ptr, dout_ptr, x_ptr, dtotal_ptr, dtotal_2_ptr, 
     peak_base = peak_ptr + stream_2
     peak = tl.load(peak_base)
     factor_part = tl.where((peak > 1e-30) & (peak < float("inf")), peak * 3.0517578125e-05, 1.0)
+    # form_term_2 (spec.py:22)
     term_2 = dproduct * (1.0 / factor_part)
-    # form_term_io (spec.py:20)
-    term_io = term_2.to(IO).to(tl.float32)
-    term_io_io = tl.where(mix_ok[None, :], term_io, 0.0).to(IO)
+    term_2_io = tl.where(mix_ok[None, :], term_2, 0.0).to(IO)
     terms_base = terms_ptr + stream_2 * WIDTH
     terms = tl.load(terms_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], mask=mix_ok[:, None] & dim_ok[None, :],
                     other=0.0)
-    # form_part (spec.py:20)
-    part = tl.dot(term_io_io, terms, input_precision="tf32x3")
+    # form_part (spec.py:22)
+    part = tl.dot(term_2_io, terms, input_precision="tf32x3")
+    terms_2_base = terms_2_ptr + tl.cast(token_start, tl.int64) * HC_MULT
+    terms_2 = tl.load(terms_2_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT + mix[None, :],
+                      mask=token_ok[:, None] & mix_ok[None, :], other=0.0)
+    high_base = high_ptr + stream_2 * WIDTH
+    high = tl.load(high_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], mask=mix_ok[:, None] & dim_ok[None, :],
+                   other=0.0)
+    part_2 = tl.dot(terms_2, high, input_precision="tf32x3")
+    peak_2 = tl.load(peak_2_ptr)
+    factor_part_2 = tl.where((peak_2 > 1e-30) & (peak_2 < float("inf")), peak_2 * 3.0517578125e-05, 1.0)
     dx_base = dx_ptr + (tl.cast(token_start, tl.int64) * HC_MULT + stream_2) * WIDTH
-    # write_dx (spec.py:20)
+    # write_dx (spec.py:22)
     tl.store(dx_base + tl.arange(0, TOKEN_BLOCK)[:, None] * HC_MULT * WIDTH + dim[None, :],
-             (h_pre[:, None] * dout + term + term + part * factor_part).to(IO),
+             (h_pre[:, None] * dout + term + term + part * factor_part + part_2 * factor_part_2).to(IO),
              mask=token_ok[:, None] & dim_ok[None, :])
-    # form_term_io (spec.py:20)
-    term_io_io = tl.where(token_ok[:, None], term_io, 0.0).to(IO)
-    # form_dweight_part (spec.py:20)
-    dweight_part = tl.dot(tl.trans(term_io_io), x, input_precision="tf32x3")
+    # form_dweight_part (spec.py:22)
+    dweight_part = tl.dot(tl.trans(terms_2), x, input_precision="tf32x3")
     dweight_base = dweight_own + stream_2 * WIDTH
-    # write_dweight (spec.py:20)
-    tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :],
-                  dweight_part * (factor_part * (1.0 / factor)), mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")
+    # write_dweight (spec.py:22)
+    tl.atomic_add(dweight_base + mix[:, None] * HC_MULT * WIDTH + dim[None, :], dweight_part * factor_part_2,
+                  mask=mix_ok[:, None] & dim_ok[None, :], sem="relaxed")

@@ -28,44 +28,46 @@ class Problem(NamedTuple):
 def mhc_head_terms(device: Device, problem: Problem, weight, gamma):
     gamma = _conversions.contiguous(gamma)[0]
     weight = dense(weight, (problem.hc_mult, problem.hc_mult, problem.width), 1)
+    high = device.empty((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
     terms = device.empty((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
     if device.target == "ascend":
         size = rules.sizes(rules.mhc_head_terms_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = problem.hc_mult * cdiv(problem.hc_mult, size.stream_block) * cdiv(problem.width, size.dim_block)
-        device.launch(ascend_kernels.mhc_head_terms, tasks, min(tasks, device.cores * 2), weight, gamma, terms, tasks,
-                      weight.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
+        device.launch(ascend_kernels.mhc_head_terms, tasks, min(tasks, device.cores * 2), weight, gamma, high, terms,
+                      tasks, weight.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
                       STREAM_BLOCK=size.stream_block)
     else:
         size = rules.sizes(rules.mhc_head_terms_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = problem.hc_mult * cdiv(problem.hc_mult, size.stream_block) * cdiv(problem.width, size.dim_block)
-        device.launch(cuda_kernels.mhc_head_terms, tasks, tasks, weight, gamma, terms, weight.stride(0),
+        device.launch(cuda_kernels.mhc_head_terms, tasks, tasks, weight, gamma, high, terms, weight.stride(0),
                       HC_MULT=problem.hc_mult, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
                       STREAM_BLOCK=size.stream_block, num_warps=size.num_warps, num_stages=size.num_stages,
                       enable_fp_fusion=True)
-    return terms
+    return high, terms
 
 
 @refitted(rules.sizes, rules.mhc_head_total_ascend, "hc_mult", "width")
-def mhc_head_total(device: Device, problem: Problem, x, terms):
-    x, terms = _conversions.contiguous(x, terms)
+def mhc_head_total(device: Device, problem: Problem, x, high, terms):
+    x, high, terms = _conversions.contiguous(x, high, terms)
     product = device.empty((problem.hc_mult, problem.hc_mult, problem.tokens), torch.float32)
+    product_2 = device.empty((problem.hc_mult, problem.hc_mult, problem.tokens), torch.float32)
     total = device.empty((problem.hc_mult, problem.tokens), torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.mhc_head_total_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
-        device.launch(ascend_kernels.mhc_head_total, tasks, min(tasks, device.cores), x, terms, product, total, tasks,
-                      problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
-                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, WRITE_TOTAL_DIM=size.write_total_dim,
-                      WRITE_TOTAL_TOKEN=size.write_total_token, WRITE_PRODUCT_DIM=size.write_product_dim,
-                      VECTOR_CORES=device.vector_cores, **device.manual_sync)
+        device.launch(ascend_kernels.mhc_head_total, tasks, min(tasks, device.cores), x, high, terms, product,
+                      product_2, total, tasks, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                      DIM_BLOCK=size.dim_block, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
+                      WRITE_TOTAL_DIM=size.write_total_dim, WRITE_TOTAL_TOKEN=size.write_total_token,
+                      WRITE_PRODUCT_DIM=size.write_product_dim, VECTOR_CORES=device.vector_cores, **device.manual_sync)
     else:
         size = rules.sizes(rules.mhc_head_total_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
-        device.launch(cuda_kernels.mhc_head_total, tasks, tasks, x, terms, product, total, problem.tokens,
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
+        device.launch(cuda_kernels.mhc_head_total, tasks, tasks, x, high, terms, product, product_2, total,
+                      problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
                       TOKEN_BLOCK=size.token_block, DIM_TILE=size.dim_tile, num_warps=size.num_warps,
                       num_stages=size.num_stages, enable_fp_fusion=True)
-    return product, total
+    return product, product_2, total
 
 
 @refitted(rules.sizes, rules.mhc_head_total_2_ascend, "hc_mult")
@@ -110,20 +112,20 @@ def mhc_head_terms_2(device: Device, problem: Problem, total, norm_eps, alpha):
 
 
 @refitted(rules.sizes, rules.mhc_head_h_pre_ascend, "hc_mult")
-def mhc_head_h_pre(device: Device, problem: Problem, total, terms, bias, hc_eps):
-    total, terms, bias = _conversions.contiguous(total, terms, bias)
+def mhc_head_h_pre(device: Device, problem: Problem, total, total_2, terms, bias, hc_eps):
+    total, total_2, terms, bias = _conversions.contiguous(total, total_2, terms, bias)
     h_pre = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     h_pre_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.mhc_head_h_pre_ascend, problem, device, problem.hc_mult)
         tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.stream_block)
-        device.launch(ascend_kernels.mhc_head_h_pre, tasks, min(tasks, device.cores * 2), total, terms, bias, h_pre,
-                      h_pre_2, hc_eps, tasks, problem.tokens, HC_MULT=problem.hc_mult, STREAM_BLOCK=size.stream_block,
-                      TOKEN_BLOCK=size.token_block)
+        device.launch(ascend_kernels.mhc_head_h_pre, tasks, min(tasks, device.cores * 2), total, total_2, terms, bias,
+                      h_pre, h_pre_2, hc_eps, tasks, problem.tokens, HC_MULT=problem.hc_mult,
+                      STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block)
     else:
         size = rules.sizes(rules.mhc_head_h_pre_cuda, problem, device, problem.hc_mult)
         tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.stream_block)
-        device.launch(cuda_kernels.mhc_head_h_pre, tasks, tasks, total, terms, bias, h_pre, h_pre_2, hc_eps,
+        device.launch(cuda_kernels.mhc_head_h_pre, tasks, tasks, total, total_2, terms, bias, h_pre, h_pre_2, hc_eps,
                       problem.tokens, HC_MULT=problem.hc_mult, STREAM_BLOCK=size.stream_block,
                       TOKEN_BLOCK=size.token_block, num_warps=size.num_warps, num_stages=size.num_stages,
                       enable_fp_fusion=True)
@@ -151,9 +153,9 @@ def mhc_head_out(device: Device, problem: Problem, x, h_pre):
 
 
 @refitted(rules.sizes, rules.mhc_head_dalpha_dbias_ascend, "hc_mult", "width")
-def mhc_head_dalpha_dbias(device: Device, problem: Problem, x, dout, dh_pre, total, terms, bias, total_2, norm_eps,
-                          alpha):
-    total, terms, bias, total_2 = _conversions.contiguous(total, terms, bias, total_2)
+def mhc_head_dalpha_dbias(device: Device, problem: Problem, x, dout, dh_pre, total, total_2, terms, bias, total_3,
+                          norm_eps, alpha):
+    total, total_2, terms, bias, total_3 = _conversions.contiguous(total, total_2, terms, bias, total_3)
     x = dense(x, (problem.tokens, problem.hc_mult, problem.width), 1)
     dout = dense(dout, (problem.tokens, problem.width), 1)
     dh_pre = dense(dh_pre, (problem.tokens, problem.hc_mult), 1)
@@ -168,92 +170,93 @@ def mhc_head_dalpha_dbias(device: Device, problem: Problem, x, dout, dh_pre, tot
                                  [_ordering.Copied(dalpha, problem.tokens, 1),
                                   _ordering.Copied(dbias, problem.tokens, 1), ],
                                  persistent=True):
-        device.launch(ascend_kernels.mhc_head_dalpha_dbias, _turn.tasks, _turn.programs, x, dout, dh_pre, total, terms,
-                      bias, total_2, alpha, sums, dtotal, _turn.tensor(dalpha), _turn.tensor(dbias), _turn.copies,
-                      norm_eps, _turn.tasks, x.stride(0), dout.stride(0), dh_pre.stride(0), HC_MULT=problem.hc_mult,
-                      WIDTH=problem.width, STREAM_BLOCK=size.stream_block, DIM_BLOCK=size.dim_block,
-                      ORDERED=_turn.ordered)
+        device.launch(ascend_kernels.mhc_head_dalpha_dbias, _turn.tasks, _turn.programs, x, dout, dh_pre, total,
+                      total_2, terms, bias, total_3, alpha, sums, dtotal, _turn.tensor(dalpha), _turn.tensor(dbias),
+                      _turn.copies, norm_eps, _turn.tasks, x.stride(0), dout.stride(0), dh_pre.stride(0),
+                      HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
+                      DIM_BLOCK=size.dim_block, ORDERED=_turn.ordered)
     return sums, dtotal, dalpha, dbias
 
 
-@refitted(rules.sizes, rules.mhc_head_dweight_part_ascend, "hc_mult", "width")
-def mhc_head_dweight_part(device: Device, problem: Problem, dh_pre, sums, total, terms, bias, x):
-    dh_pre, sums, total, terms, bias, x = _conversions.contiguous(dh_pre, sums, total, terms, bias, x)
-    dweight_part = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
-    size = rules.sizes(rules.mhc_head_dweight_part_ascend, problem, device, problem.hc_mult, problem.width)
+@refitted(rules.sizes, rules.mhc_head_dhigh_ascend, "hc_mult", "width")
+def mhc_head_dhigh(device: Device, problem: Problem, dh_pre, sums, total, total_2, terms, bias, x):
+    dh_pre, sums, total, total_2, terms, bias = _conversions.contiguous(dh_pre, sums, total, total_2, terms, bias)
+    x = _conversions.contiguous(x)[0]
+    dhigh = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
+    size = rules.sizes(rules.mhc_head_dhigh_ascend, problem, device, problem.hc_mult, problem.width)
     tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
     programs = min(tasks, device.cores)
     for _turn in _ordering.turns(device, tasks, programs,
-                                 [_ordering.Copied(dweight_part, cdiv(problem.tokens, size.token_block), 1), ],
+                                 [_ordering.Copied(dhigh, cdiv(problem.tokens, size.token_block), 1), ],
                                  persistent=True, pipelined=True):
-        device.launch(ascend_kernels.mhc_head_dweight_part, _turn.tasks, _turn.programs, dh_pre, sums, total, terms,
-                      bias, x, _turn.tensor(dweight_part), _turn.copies,
+        device.launch(ascend_kernels.mhc_head_dhigh, _turn.tasks, _turn.programs, dh_pre, sums, total, total_2, terms,
+                      bias, x, _turn.tensor(dhigh), _turn.copies,
                       device.empty((programs * 2 * size.token_block * size.mix_block,), problem.io),
                       device.empty((programs * 2 * size.mix_block * size.dim_block,), torch.float32), _turn.tasks,
                       problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
                       DIM_BLOCK=size.dim_block, TOKEN_BLOCK=size.token_block,
-                      FORM_DTOTAL_IO_TOKEN=size.form_dtotal_io_token,
-                      FORM_DWEIGHT_PART_PART_DIM=size.form_dweight_part_part_dim,
-                      FORM_DWEIGHT_PART_PART_TOKEN=size.form_dweight_part_part_token,
-                      WRITE_DWEIGHT_PART_DIM=size.write_dweight_part_dim,
-                      WRITE_DWEIGHT_PART_MIX=size.write_dweight_part_mix, ORDERED=_turn.ordered,
-                      VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share, **device.manual_sync)
-    return dweight_part
+                      FORM_DTOTAL_IO_TOKEN=size.form_dtotal_io_token, FORM_DHIGH_PART_DIM=size.form_dhigh_part_dim,
+                      FORM_DHIGH_PART_TOKEN=size.form_dhigh_part_token, WRITE_DHIGH_DIM=size.write_dhigh_dim,
+                      WRITE_DHIGH_MIX=size.write_dhigh_mix, ORDERED=_turn.ordered, VECTOR_CORES=device.vector_cores,
+                      ATOMIC_SHARE=device.atomic_share, **device.manual_sync)
+    return dhigh
 
 
 @refitted(rules.sizes, rules.mhc_head_dx_ascend, "hc_mult", "width")
-def mhc_head_dx(device: Device, problem: Problem, h_pre, dout, x, dtotal, dh_pre, sums, total, terms, bias, terms_2):
+def mhc_head_dx(device: Device, problem: Problem, h_pre, dout, x, dtotal, dh_pre, sums, total, total_2, terms, bias,
+                terms_2, high):
     h_pre, dout, x, dtotal, dh_pre, sums = _conversions.contiguous(h_pre, dout, x, dtotal, dh_pre, sums)
-    total, terms, bias, terms_2 = _conversions.contiguous(total, terms, bias, terms_2)
+    total, total_2, terms, bias, terms_2, high = _conversions.contiguous(total, total_2, terms, bias, terms_2, high)
     dx = device.empty((problem.tokens, problem.hc_mult, problem.width), problem.io)
-    dweight_part = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
+    dhigh = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dx_ascend, problem, device, problem.hc_mult, problem.width)
     tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
     programs = min(tasks, device.cores)
     for _turn in _ordering.turns(device, tasks, programs,
-                                 [_ordering.Copied(dweight_part, cdiv(problem.tokens, size.token_block), 1), ],
+                                 [_ordering.Copied(dhigh, cdiv(problem.tokens, size.token_block), 1), ],
                                  persistent=True, pipelined=True):
         device.launch(ascend_kernels.mhc_head_dx, _turn.tasks, _turn.programs, h_pre, dout, x, dtotal, dh_pre, sums,
-                      total, terms, bias, terms_2, dx, _turn.tensor(dweight_part), _turn.copies,
+                      total, total_2, terms, bias, terms_2, high, dx, _turn.tensor(dhigh), _turn.copies,
                       device.empty((programs * 2 * size.token_block * size.mix_block,), problem.io),
+                      device.empty((programs * 2 * size.token_block * size.dim_block,), torch.float32),
                       device.empty((programs * 2 * size.token_block * size.dim_block,), torch.float32),
                       device.empty((programs * 2 * size.mix_block * size.dim_block,), torch.float32), _turn.tasks,
                       problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
                       MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
                       FORM_DTOTAL_PART_IO_TOKEN=size.form_dtotal_part_io_token, FORM_PART_TOKEN=size.form_part_token,
-                      FORM_PART_DIM=size.form_part_dim, FORM_DWEIGHT_PART_PART_DIM=size.form_dweight_part_part_dim,
-                      FORM_DWEIGHT_PART_PART_TOKEN=size.form_dweight_part_part_token, WRITE_DX_DIM=size.write_dx_dim,
-                      WRITE_DX_TOKEN=size.write_dx_token, WRITE_DWEIGHT_PART_DIM=size.write_dweight_part_dim,
-                      WRITE_DWEIGHT_PART_MIX=size.write_dweight_part_mix, ORDERED=_turn.ordered,
-                      VECTOR_CORES=device.vector_cores, ATOMIC_SHARE=device.atomic_share, **device.manual_sync)
-    return dx, dweight_part
+                      FORM_PART_DIM=size.form_part_dim, FORM_DHIGH_PART_DIM=size.form_dhigh_part_dim,
+                      FORM_DHIGH_PART_TOKEN=size.form_dhigh_part_token, WRITE_DX_DIM=size.write_dx_dim,
+                      WRITE_DX_TOKEN=size.write_dx_token, WRITE_DHIGH_DIM=size.write_dhigh_dim,
+                      WRITE_DHIGH_MIX=size.write_dhigh_mix, ORDERED=_turn.ordered, VECTOR_CORES=device.vector_cores,
+                      ATOMIC_SHARE=device.atomic_share, **device.manual_sync)
+    return dx, dhigh
 
 
 @refitted(rules.sizes, rules.mhc_head_dweight_dgamma_ascend, "hc_mult", "width")
-def mhc_head_dweight_dgamma(device: Device, problem: Problem, dweight_part, gamma, weight):
-    dweight_part, gamma = _conversions.contiguous(dweight_part, gamma)
+def mhc_head_dweight_dgamma(device: Device, problem: Problem, dhigh, gamma, weight):
+    dhigh, gamma = _conversions.contiguous(dhigh, gamma)
     weight = dense(weight, (problem.hc_mult, problem.hc_mult, problem.width), 1)
     dweight = device.empty((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     dgamma = device.empty((problem.hc_mult, problem.width), torch.float32)
     if device.target == "ascend":
         size = rules.sizes(rules.mhc_head_dweight_dgamma_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.width, size.dim_block)
-        device.launch(ascend_kernels.mhc_head_dweight_dgamma, tasks, min(tasks, device.cores * 2), dweight_part, gamma,
-                      weight, dweight, dgamma, tasks, weight.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width,
+        device.launch(ascend_kernels.mhc_head_dweight_dgamma, tasks, min(tasks, device.cores * 2), dhigh, gamma, weight,
+                      dweight, dgamma, tasks, weight.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width,
                       STREAM_BLOCK=size.stream_block, DIM_BLOCK=size.dim_block)
     else:
         size = rules.sizes(rules.mhc_head_dweight_dgamma_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.width, size.dim_block)
-        device.launch(cuda_kernels.mhc_head_dweight_dgamma, tasks, tasks, dweight_part, gamma, weight, dweight, dgamma,
+        device.launch(cuda_kernels.mhc_head_dweight_dgamma, tasks, tasks, dhigh, gamma, weight, dweight, dgamma,
                       weight.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
                       DIM_BLOCK=size.dim_block, num_warps=size.num_warps, num_stages=size.num_stages,
                       enable_fp_fusion=True)
     return dweight, dgamma
 
 
-def mhc_head_dalpha_dbias_2(device: Device, problem: Problem, x, dout, dh_pre, total, terms, bias, total_2, norm_eps,
-                            alpha):
-    total, terms, bias, total_2 = _conversions.contiguous(total, terms, bias, total_2)
+def mhc_head_dalpha_dbias_2(device: Device, problem: Problem, x, dout, dh_pre, total, total_2, terms, bias, total_3,
+                            norm_eps, alpha):
+    total, total_2, terms, bias, total_3 = _conversions.contiguous(total, total_2, terms, bias, total_3)
     x = dense(x, (problem.tokens, problem.hc_mult, problem.width), 1)
     dout = dense(dout, (problem.tokens, problem.width), 1)
     dh_pre = dense(dh_pre, (problem.tokens, problem.hc_mult), 1)
@@ -267,107 +270,79 @@ def mhc_head_dalpha_dbias_2(device: Device, problem: Problem, x, dout, dh_pre, t
     for _turn in _ordering.turns(device, tasks, tasks,
                                  [_ordering.Copied(dalpha, problem.tokens, 1),
                                   _ordering.Copied(dbias, problem.tokens, 1), ]):
-        device.launch(cuda_kernels.mhc_head_dalpha_dbias_2, _turn.tasks, _turn.programs, x, dout, dh_pre, total, terms,
-                      bias, total_2, alpha, sums, dtotal, _turn.tensor(dalpha), _turn.tensor(dbias), _turn.copies,
-                      norm_eps, _turn.first_task, x.stride(0), dout.stride(0), dh_pre.stride(0),
+        device.launch(cuda_kernels.mhc_head_dalpha_dbias_2, _turn.tasks, _turn.programs, x, dout, dh_pre, total,
+                      total_2, terms, bias, total_3, alpha, sums, dtotal, _turn.tensor(dalpha), _turn.tensor(dbias),
+                      _turn.copies, norm_eps, _turn.first_task, x.stride(0), dout.stride(0), dh_pre.stride(0),
                       HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
                       DIM_TILE=size.dim_tile, ORDERED=_turn.ordered, num_warps=size.num_warps,
                       num_stages=size.num_stages, enable_fp_fusion=True)
     return sums, dtotal, dalpha, dbias
 
 
-def mhc_head_dtotal_2(device: Device, problem: Problem, dh_pre, sums, total, terms, bias):
-    dh_pre, sums, total, terms, bias = _conversions.contiguous(dh_pre, sums, total, terms, bias)
-    dtotal = device.empty((problem.tokens, problem.hc_mult), problem.io)
-    size = rules.sizes(rules.mhc_head_dtotal_2_cuda, problem, device, problem.hc_mult)
-    tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.mix_block)
-    device.launch(cuda_kernels.mhc_head_dtotal_2, tasks, tasks, dh_pre, sums, total, terms, bias, dtotal,
-                  problem.tokens, HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
-                  num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
-    return dtotal
-
-
-def mhc_head_dweight_part_2(device: Device, problem: Problem, dtotal, x):
-    dtotal, x = _conversions.contiguous(dtotal, x)
-    dweight_part = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
-    size = rules.sizes(rules.mhc_head_dweight_part_2_cuda, problem, device, problem.hc_mult, problem.width)
+def mhc_head_dhigh_2(device: Device, problem: Problem, dh_pre, sums, total, total_2, terms, bias, x):
+    dh_pre, sums, total, total_2, terms, bias = _conversions.contiguous(dh_pre, sums, total, total_2, terms, bias)
+    x = _conversions.contiguous(x)[0]
+    dhigh = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
+    size = rules.sizes(rules.mhc_head_dhigh_2_cuda, problem, device, problem.hc_mult, problem.width)
     tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block)
     for _turn in _ordering.turns(device, tasks, tasks,
-                                 [_ordering.Copied(dweight_part, cdiv(problem.tokens, size.token_block),
+                                 [_ordering.Copied(dhigh, cdiv(problem.tokens, size.token_block),
                                                    cdiv(problem.width, size.dim_block)),
                                   ]):
-        device.launch(cuda_kernels.mhc_head_dweight_part_2, _turn.tasks, _turn.programs, dtotal, x,
-                      _turn.tensor(dweight_part), _turn.copies, _turn.first_task, problem.tokens,
+        device.launch(cuda_kernels.mhc_head_dhigh_2, _turn.tasks, _turn.programs, dh_pre, sums, total, total_2, terms,
+                      bias, x, _turn.tensor(dhigh), _turn.copies, _turn.first_task, problem.tokens,
                       HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
                       TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block, ORDERED=_turn.ordered,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
-    return dweight_part
+    return dhigh
 
 
-def mhc_head_dx_2(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtotal_2, terms):
-    h_pre, dout, x, dtotal, dtotal_2, terms = _conversions.contiguous(h_pre, dout, x, dtotal, dtotal_2, terms)
+def mhc_head_dx_2(device: Device, problem: Problem, h_pre, dout, x, dtotal, dh_pre, sums, total, total_2, terms, bias,
+                  terms_2, high):
+    h_pre, dout, x, dtotal, dh_pre, sums = _conversions.contiguous(h_pre, dout, x, dtotal, dh_pre, sums)
+    total, total_2, terms, bias, terms_2, high = _conversions.contiguous(total, total_2, terms, bias, terms_2, high)
     dx = device.empty((problem.tokens, problem.hc_mult, problem.width), problem.io)
-    dweight_part = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
+    dhigh = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dx_2_cuda, problem, device, problem.hc_mult, problem.width)
     tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block)
     for _turn in _ordering.turns(device, tasks, tasks,
-                                 [_ordering.Copied(dweight_part, cdiv(problem.tokens, size.token_block),
+                                 [_ordering.Copied(dhigh, cdiv(problem.tokens, size.token_block),
                                                    cdiv(problem.width, size.dim_block)),
                                   ]):
-        device.launch(cuda_kernels.mhc_head_dx_2, _turn.tasks, _turn.programs, h_pre, dout, x, dtotal, dtotal_2, terms,
-                      dx, _turn.tensor(dweight_part), _turn.copies, _turn.first_task, problem.tokens,
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
-                      TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block, ORDERED=_turn.ordered,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
-    return dx, dweight_part
+        device.launch(cuda_kernels.mhc_head_dx_2, _turn.tasks, _turn.programs, h_pre, dout, x, dtotal, dh_pre, sums,
+                      total, total_2, terms, bias, terms_2, high, dx, _turn.tensor(dhigh), _turn.copies,
+                      _turn.first_task, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block,
+                      ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True)
+    return dx, dhigh
 
 
-@refitted(rules.sizes, rules.mhc_head_weight_2_ascend, "hc_mult", "width")
-def mhc_head_weight_2(device: Device, problem: Problem, weight):
+@refitted(rules.sizes, rules.mhc_head_terms_3_ascend, "hc_mult", "width")
+def mhc_head_terms_3(device: Device, problem: Problem, weight):
     weight = dense(weight, (problem.hc_mult, problem.hc_mult, problem.width), 1)
-    weight_2 = device.empty((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
+    high = device.empty((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
+    terms = device.empty((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
     if device.target == "ascend":
-        size = rules.sizes(rules.mhc_head_weight_2_ascend, problem, device, problem.hc_mult, problem.width)
+        size = rules.sizes(rules.mhc_head_terms_3_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = problem.hc_mult * cdiv(problem.hc_mult, size.stream_block) * cdiv(problem.width, size.dim_block)
-        device.launch(ascend_kernels.mhc_head_weight_2, tasks, min(tasks, device.cores * 2), weight, weight_2, tasks,
+        device.launch(ascend_kernels.mhc_head_terms_3, tasks, min(tasks, device.cores * 2), weight, high, terms, tasks,
                       weight.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
                       STREAM_BLOCK=size.stream_block)
     else:
-        size = rules.sizes(rules.mhc_head_weight_2_cuda, problem, device, problem.hc_mult, problem.width)
+        size = rules.sizes(rules.mhc_head_terms_3_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = problem.hc_mult * cdiv(problem.hc_mult, size.stream_block) * cdiv(problem.width, size.dim_block)
-        device.launch(cuda_kernels.mhc_head_weight_2, tasks, tasks, weight, weight_2, weight.stride(0),
+        device.launch(cuda_kernels.mhc_head_terms_3, tasks, tasks, weight, high, terms, weight.stride(0),
                       HC_MULT=problem.hc_mult, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
                       STREAM_BLOCK=size.stream_block, num_warps=size.num_warps, num_stages=size.num_stages,
                       enable_fp_fusion=True)
-    return weight_2
-
-
-@refitted(rules.sizes, rules.mhc_head_total_4_ascend, "hc_mult", "width")
-def mhc_head_total_4(device: Device, problem: Problem, x, weight):
-    x, weight = _conversions.contiguous(x, weight)
-    product = device.empty((problem.hc_mult, problem.hc_mult, problem.tokens), torch.float32)
-    total = device.empty((problem.hc_mult, problem.tokens), torch.float32)
-    if device.target == "ascend":
-        size = rules.sizes(rules.mhc_head_total_4_ascend, problem, device, problem.hc_mult, problem.width)
-        tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
-        device.launch(ascend_kernels.mhc_head_total_4, tasks, min(tasks, device.cores), x, weight, product, total,
-                      tasks, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
-                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, WRITE_TOTAL_DIM=size.write_total_dim,
-                      WRITE_TOTAL_TOKEN=size.write_total_token, WRITE_PRODUCT_DIM=size.write_product_dim,
-                      VECTOR_CORES=device.vector_cores, **device.manual_sync)
-    else:
-        size = rules.sizes(rules.mhc_head_total_4_cuda, problem, device, problem.hc_mult, problem.width)
-        tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
-        device.launch(cuda_kernels.mhc_head_total_4, tasks, tasks, x, weight, product, total, problem.tokens,
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
-                      TOKEN_BLOCK=size.token_block, DIM_TILE=size.dim_tile, num_warps=size.num_warps,
-                      num_stages=size.num_stages, enable_fp_fusion=True)
-    return product, total
+    return high, terms
 
 
 @refitted(rules.sizes, rules.mhc_head_dweight_ascend, "hc_mult", "width")
-def mhc_head_dweight(device: Device, problem: Problem, dh_pre, sums, total, terms, bias, x):
-    dh_pre, sums, total, terms, bias, x = _conversions.contiguous(dh_pre, sums, total, terms, bias, x)
+def mhc_head_dweight(device: Device, problem: Problem, dh_pre, sums, total, total_2, terms, bias, x):
+    dh_pre, sums, total, total_2, terms, bias = _conversions.contiguous(dh_pre, sums, total, total_2, terms, bias)
+    x = _conversions.contiguous(x)[0]
     dweight = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dweight_ascend, problem, device, problem.hc_mult, problem.width)
     tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
@@ -375,24 +350,24 @@ def mhc_head_dweight(device: Device, problem: Problem, dh_pre, sums, total, term
     for _turn in _ordering.turns(device, tasks, programs,
                                  [_ordering.Copied(dweight, cdiv(problem.tokens, size.token_block), 1), ],
                                  persistent=True, pipelined=True):
-        device.launch(ascend_kernels.mhc_head_dweight, _turn.tasks, _turn.programs, dh_pre, sums, total, terms, bias, x,
-                      _turn.tensor(dweight), _turn.copies,
+        device.launch(ascend_kernels.mhc_head_dweight, _turn.tasks, _turn.programs, dh_pre, sums, total, total_2, terms,
+                      bias, x, _turn.tensor(dweight), _turn.copies,
                       device.empty((programs * 2 * size.token_block * size.mix_block,), problem.io),
                       device.empty((programs * 2 * size.mix_block * size.dim_block,), torch.float32), _turn.tasks,
                       problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
                       DIM_BLOCK=size.dim_block, TOKEN_BLOCK=size.token_block,
-                      FORM_DTOTAL_IO_TOKEN=size.form_dtotal_io_token, FORM_DWEIGHT_SUM_DIM=size.form_dweight_sum_dim,
-                      FORM_DWEIGHT_SUM_TOKEN=size.form_dweight_sum_token, WRITE_DWEIGHT_DIM=size.write_dweight_dim,
+                      FORM_DTOTAL_IO_TOKEN=size.form_dtotal_io_token, FORM_DHIGH_DIM=size.form_dhigh_dim,
+                      FORM_DHIGH_TOKEN=size.form_dhigh_token, WRITE_DWEIGHT_DIM=size.write_dweight_dim,
                       WRITE_DWEIGHT_MIX=size.write_dweight_mix, ORDERED=_turn.ordered, VECTOR_CORES=device.vector_cores,
                       ATOMIC_SHARE=device.atomic_share, **device.manual_sync)
     return dweight
 
 
 @refitted(rules.sizes, rules.mhc_head_dx_dweight_ascend, "hc_mult", "width")
-def mhc_head_dx_dweight(device: Device, problem: Problem, h_pre, dout, x, dtotal, dh_pre, sums, total, terms, bias,
-                        weight):
+def mhc_head_dx_dweight(device: Device, problem: Problem, h_pre, dout, x, dtotal, dh_pre, sums, total, total_2, terms,
+                        bias, terms_2, high):
     h_pre, dout, x, dtotal, dh_pre, sums = _conversions.contiguous(h_pre, dout, x, dtotal, dh_pre, sums)
-    total, terms, bias, weight = _conversions.contiguous(total, terms, bias, weight)
+    total, total_2, terms, bias, terms_2, high = _conversions.contiguous(total, total_2, terms, bias, terms_2, high)
     dx = device.empty((problem.tokens, problem.hc_mult, problem.width), problem.io)
     dweight = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dx_dweight_ascend, problem, device, problem.hc_mult, problem.width)
@@ -402,23 +377,25 @@ def mhc_head_dx_dweight(device: Device, problem: Problem, h_pre, dout, x, dtotal
                                  [_ordering.Copied(dweight, cdiv(problem.tokens, size.token_block), 1), ],
                                  persistent=True, pipelined=True):
         device.launch(ascend_kernels.mhc_head_dx_dweight, _turn.tasks, _turn.programs, h_pre, dout, x, dtotal, dh_pre,
-                      sums, total, terms, bias, weight, dx, _turn.tensor(dweight), _turn.copies,
+                      sums, total, total_2, terms, bias, terms_2, high, dx, _turn.tensor(dweight), _turn.copies,
                       device.empty((programs * 2 * size.token_block * size.mix_block,), problem.io),
+                      device.empty((programs * 2 * size.token_block * size.dim_block,), torch.float32),
                       device.empty((programs * 2 * size.token_block * size.dim_block,), torch.float32),
                       device.empty((programs * 2 * size.mix_block * size.dim_block,), torch.float32), _turn.tasks,
                       problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
                       MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
                       FORM_DTOTAL_PART_IO_TOKEN=size.form_dtotal_part_io_token, FORM_PART_TOKEN=size.form_part_token,
-                      FORM_PART_DIM=size.form_part_dim, FORM_DWEIGHT_SUM_DIM=size.form_dweight_sum_dim,
-                      FORM_DWEIGHT_SUM_TOKEN=size.form_dweight_sum_token, WRITE_DX_DIM=size.write_dx_dim,
+                      FORM_PART_DIM=size.form_part_dim, FORM_DHIGH_DIM=size.form_dhigh_dim,
+                      FORM_DHIGH_TOKEN=size.form_dhigh_token, WRITE_DX_DIM=size.write_dx_dim,
                       WRITE_DX_TOKEN=size.write_dx_token, WRITE_DWEIGHT_DIM=size.write_dweight_dim,
                       WRITE_DWEIGHT_MIX=size.write_dweight_mix, ORDERED=_turn.ordered, VECTOR_CORES=device.vector_cores,
                       ATOMIC_SHARE=device.atomic_share, **device.manual_sync)
     return dx, dweight
 
 
-def mhc_head_dweight_2(device: Device, problem: Problem, dtotal, x):
-    dtotal, x = _conversions.contiguous(dtotal, x)
+def mhc_head_dweight_2(device: Device, problem: Problem, dh_pre, sums, total, total_2, terms, bias, x):
+    dh_pre, sums, total, total_2, terms, bias = _conversions.contiguous(dh_pre, sums, total, total_2, terms, bias)
+    x = _conversions.contiguous(x)[0]
     dweight = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dweight_2_cuda, problem, device, problem.hc_mult, problem.width)
     tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block)
@@ -426,16 +403,18 @@ def mhc_head_dweight_2(device: Device, problem: Problem, dtotal, x):
                                  [_ordering.Copied(dweight, cdiv(problem.tokens, size.token_block),
                                                    cdiv(problem.width, size.dim_block)),
                                   ]):
-        device.launch(cuda_kernels.mhc_head_dweight_2, _turn.tasks, _turn.programs, dtotal, x, _turn.tensor(dweight),
-                      _turn.copies, _turn.first_task, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block,
-                      ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
+        device.launch(cuda_kernels.mhc_head_dweight_2, _turn.tasks, _turn.programs, dh_pre, sums, total, total_2, terms,
+                      bias, x, _turn.tensor(dweight), _turn.copies, _turn.first_task, problem.tokens,
+                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
+                      TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block, ORDERED=_turn.ordered,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return dweight
 
 
-def mhc_head_dx_dweight_2(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtotal_2, weight):
-    h_pre, dout, x, dtotal, dtotal_2, weight = _conversions.contiguous(h_pre, dout, x, dtotal, dtotal_2, weight)
+def mhc_head_dx_dweight_2(device: Device, problem: Problem, h_pre, dout, x, dtotal, dh_pre, sums, total, total_2, terms,
+                          bias, terms_2, high):
+    h_pre, dout, x, dtotal, dh_pre, sums = _conversions.contiguous(h_pre, dout, x, dtotal, dh_pre, sums)
+    total, total_2, terms, bias, terms_2, high = _conversions.contiguous(total, total_2, terms, bias, terms_2, high)
     dx = device.empty((problem.tokens, problem.hc_mult, problem.width), problem.io)
     dweight = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dx_dweight_2_cuda, problem, device, problem.hc_mult, problem.width)
@@ -444,49 +423,51 @@ def mhc_head_dx_dweight_2(device: Device, problem: Problem, h_pre, dout, x, dtot
                                  [_ordering.Copied(dweight, cdiv(problem.tokens, size.token_block),
                                                    cdiv(problem.width, size.dim_block)),
                                   ]):
-        device.launch(cuda_kernels.mhc_head_dx_dweight_2, _turn.tasks, _turn.programs, h_pre, dout, x, dtotal, dtotal_2,
-                      weight, dx, _turn.tensor(dweight), _turn.copies, _turn.first_task, problem.tokens,
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
-                      TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block, ORDERED=_turn.ordered,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+        device.launch(cuda_kernels.mhc_head_dx_dweight_2, _turn.tasks, _turn.programs, h_pre, dout, x, dtotal, dh_pre,
+                      sums, total, total_2, terms, bias, terms_2, high, dx, _turn.tensor(dweight), _turn.copies,
+                      _turn.first_task, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block,
+                      ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True)
     return dx, dweight
 
 
-@refitted(rules.sizes, rules.mhc_head_terms_3_ascend, "hc_mult", "width")
-def mhc_head_terms_3(device: Device, problem: Problem, weight, gamma):
+@refitted(rules.sizes, rules.mhc_head_terms_4_ascend, "hc_mult", "width")
+def mhc_head_terms_4(device: Device, problem: Problem, weight, gamma):
     weight = _conversions.contiguous(weight)[0]
     gamma = dense(gamma, (problem.hc_mult, problem.width), 1)
+    high = device.empty((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
     factor = device.empty((problem.hc_mult,), torch.float32)
     terms = device.empty((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
     if device.target == "ascend":
-        size = rules.sizes(rules.mhc_head_terms_3_ascend, problem, device, problem.hc_mult, problem.width)
+        size = rules.sizes(rules.mhc_head_terms_4_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = problem.hc_mult
-        device.launch(ascend_kernels.mhc_head_terms_3, tasks, min(tasks, device.cores * 2), weight, gamma, factor,
+        device.launch(ascend_kernels.mhc_head_terms_4, tasks, min(tasks, device.cores * 2), weight, gamma, high, factor,
                       terms, tasks, gamma.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width,
                       MIX_BLOCK=size.mix_block, WEIGHT_HELD=size.weight_held, DIM_TILE=size.dim_tile)
     else:
-        size = rules.sizes(rules.mhc_head_terms_3_cuda, problem, device, problem.hc_mult, problem.width)
+        size = rules.sizes(rules.mhc_head_terms_4_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = problem.hc_mult
-        device.launch(cuda_kernels.mhc_head_terms_3, tasks, tasks, weight, gamma, factor, terms, gamma.stride(0),
+        device.launch(cuda_kernels.mhc_head_terms_4, tasks, tasks, weight, gamma, high, factor, terms, gamma.stride(0),
                       HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block, DIM_TILE=size.dim_tile,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
-    return factor, terms
+    return high, factor, terms
 
 
-@refitted(rules.sizes, rules.mhc_head_total_7_ascend, "hc_mult")
-def mhc_head_total_7(device: Device, problem: Problem, product, factor):
+@refitted(rules.sizes, rules.mhc_head_total_3_ascend, "hc_mult")
+def mhc_head_total_3(device: Device, problem: Problem, product, factor):
     product, factor = _conversions.contiguous(product, factor)
-    total = device.empty((problem.hc_mult, problem.tokens), torch.float32)
+    total = device.empty((problem.tokens, problem.hc_mult), torch.float32)
     if device.target == "ascend":
-        size = rules.sizes(rules.mhc_head_total_7_ascend, problem, device, problem.hc_mult)
+        size = rules.sizes(rules.mhc_head_total_3_ascend, problem, device, problem.hc_mult)
         tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
-        device.launch(ascend_kernels.mhc_head_total_7, tasks, min(tasks, device.cores * 2), product, factor, total,
+        device.launch(ascend_kernels.mhc_head_total_3, tasks, min(tasks, device.cores * 2), product, factor, total,
                       tasks, problem.tokens, HC_MULT=problem.hc_mult, TOKEN_BLOCK=size.token_block,
                       STREAM_BLOCK=size.stream_block)
     else:
-        size = rules.sizes(rules.mhc_head_total_7_cuda, problem, device, problem.hc_mult)
+        size = rules.sizes(rules.mhc_head_total_3_cuda, problem, device, problem.hc_mult)
         tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
-        device.launch(cuda_kernels.mhc_head_total_7, tasks, tasks, product, factor, total, problem.tokens,
+        device.launch(cuda_kernels.mhc_head_total_3, tasks, tasks, product, factor, total, problem.tokens,
                       HC_MULT=problem.hc_mult, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
     return total
@@ -513,137 +494,136 @@ def mhc_head_terms_2_2(device: Device, problem: Problem, total, norm_eps, alpha)
     return terms
 
 
-@refitted(rules.sizes, rules.mhc_head_h_pre_2_ascend, "hc_mult")
-def mhc_head_h_pre_2(device: Device, problem: Problem, total, terms, bias, hc_eps):
-    total, terms, bias = _conversions.contiguous(total, terms, bias)
-    h_pre = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    h_pre_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    if device.target == "ascend":
-        size = rules.sizes(rules.mhc_head_h_pre_2_ascend, problem, device, problem.hc_mult)
-        tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.stream_block)
-        device.launch(ascend_kernels.mhc_head_h_pre_2, tasks, min(tasks, device.cores * 2), total, terms, bias, h_pre,
-                      h_pre_2, hc_eps, tasks, problem.tokens, HC_MULT=problem.hc_mult, TOKEN_BLOCK=size.token_block,
-                      STREAM_BLOCK=size.stream_block)
-    else:
-        size = rules.sizes(rules.mhc_head_h_pre_2_cuda, problem, device, problem.hc_mult)
-        tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.stream_block)
-        device.launch(cuda_kernels.mhc_head_h_pre_2, tasks, tasks, total, terms, bias, h_pre, h_pre_2, hc_eps,
-                      problem.tokens, HC_MULT=problem.hc_mult, TOKEN_BLOCK=size.token_block,
-                      STREAM_BLOCK=size.stream_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                      enable_fp_fusion=True)
-    return h_pre, h_pre_2
-
-
-@refitted(rules.sizes, rules.mhc_head_sums_ascend, "hc_mult", "width")
-def mhc_head_sums(device: Device, problem: Problem, x, dout):
+@refitted(rules.sizes, rules.mhc_head_dbias_ascend, "hc_mult", "width")
+def mhc_head_dbias(device: Device, problem: Problem, x, dout, dh_pre, total, total_2, terms, bias):
+    total, total_2, terms, bias = _conversions.contiguous(total, total_2, terms, bias)
     x = dense(x, (problem.tokens, problem.hc_mult, problem.width), 1)
     dout = dense(dout, (problem.tokens, problem.width), 1)
+    dh_pre = dense(dh_pre, (problem.tokens, problem.hc_mult), 1)
     sums = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    size = rules.sizes(rules.mhc_head_sums_ascend, problem, device, problem.hc_mult, problem.width)
+    dbias = device.zeros((problem.hc_mult,), torch.float32)
+    size = rules.sizes(rules.mhc_head_dbias_ascend, problem, device, problem.hc_mult, problem.width)
     tasks = problem.tokens
-    device.launch(ascend_kernels.mhc_head_sums, tasks, min(tasks, device.cores * 2), x, dout, sums, tasks, x.stride(0),
-                  dout.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
-                  DIM_TILE=size.dim_tile)
-    return sums
+    for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
+                                 [_ordering.Copied(dbias, problem.tokens, 1), ], persistent=True):
+        device.launch(ascend_kernels.mhc_head_dbias, _turn.tasks, _turn.programs, x, dout, dh_pre, total, total_2,
+                      terms, bias, sums, _turn.tensor(dbias), _turn.copies, _turn.tasks, x.stride(0), dout.stride(0),
+                      dh_pre.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
+                      DIM_BLOCK=size.dim_block, ORDERED=_turn.ordered)
+    return sums, dbias
+
+
+@refitted(rules.sizes, rules.mhc_head_peak_ascend, "hc_mult")
+def mhc_head_peak(device: Device, problem: Problem, dh_pre, sums, total, total_2, terms, bias):
+    dh_pre, sums, total, total_2, terms, bias = _conversions.contiguous(dh_pre, sums, total, total_2, terms, bias)
+    dtotal = device.empty((problem.tokens, problem.hc_mult), torch.float32)
+    peak = device.empty((problem.tokens,), torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.mhc_head_peak_ascend, problem, device, problem.hc_mult)
+        tasks = cdiv(problem.tokens, size.token_block)
+        device.launch(ascend_kernels.mhc_head_peak, tasks, min(tasks, device.cores * 2), dh_pre, sums, total, total_2,
+                      terms, bias, dtotal, peak, tasks, problem.tokens, HC_MULT=problem.hc_mult,
+                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block)
+    else:
+        size = rules.sizes(rules.mhc_head_peak_cuda, problem, device, problem.hc_mult)
+        tasks = cdiv(problem.tokens, size.token_block)
+        device.launch(cuda_kernels.mhc_head_peak, tasks, tasks, dh_pre, sums, total, total_2, terms, bias, dtotal, peak,
+                      problem.tokens, HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
+                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    return dtotal, peak
+
+
+@refitted(rules.sizes, rules.mhc_head_terms_5_ascend, "hc_mult")
+def mhc_head_terms_5(device: Device, problem: Problem, dtotal, factor):
+    dtotal, factor = _conversions.contiguous(dtotal, factor)
+    factor_2 = device.empty((problem.hc_mult,), torch.float32)
+    terms = device.empty((problem.hc_mult,), torch.float32)
+    size = rules.sizes(rules.mhc_head_terms_5_ascend, problem, device, problem.hc_mult)
+    tasks = problem.hc_mult
+    device.launch(ascend_kernels.mhc_head_terms_5, tasks, min(tasks, device.cores * 2), dtotal, factor, factor_2, terms,
+                  tasks, problem.tokens, HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block,
+                  TOKEN_BLOCK=size.token_block)
+    return factor_2, terms
+
+
+@refitted(rules.sizes, rules.mhc_head_peak_2_ascend)
+def mhc_head_peak_2(device: Device, problem: Problem, peak):
+    peak = _conversions.contiguous(peak)[0]
+    peak_2 = device.empty((1,), torch.float32)
+    if device.target == "ascend":
+        size = rules.sizes(rules.mhc_head_peak_2_ascend, problem, device)
+        tasks = 1
+        device.launch(ascend_kernels.mhc_head_peak_2, tasks, min(tasks, device.cores * 2), peak, peak_2, tasks,
+                      problem.tokens, TOKEN_BLOCK=size.token_block)
+    else:
+        size = rules.sizes(rules.mhc_head_peak_2_cuda, problem, device)
+        tasks = 1
+        device.launch(cuda_kernels.mhc_head_peak_2, tasks, tasks, peak, peak_2, problem.tokens,
+                      TOKEN_BLOCK=size.token_block, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True)
+    return peak_2
+
+
+@refitted(rules.sizes, rules.mhc_head_terms_6_ascend, "hc_mult")
+def mhc_head_terms_6(device: Device, problem: Problem, dh_pre, sums, total, total_2, terms, bias, total_3, norm_eps,
+                     alpha, dh_pre_2, sums_2, total_4, total_5, bias_2, peak):
+    dh_pre, sums, total, total_2, terms, bias = _conversions.contiguous(dh_pre, sums, total, total_2, terms, bias)
+    total_3, dh_pre_2, sums_2, total_4, total_5, bias_2 = _conversions.contiguous(
+        total_3, dh_pre_2, sums_2, total_4, total_5, bias_2
+    )
+    peak = _conversions.contiguous(peak)[0]
+    alpha = dense(alpha, (1,), 1)
+    dtotal = device.empty((problem.tokens,), torch.float32)
+    terms_2 = device.empty((problem.tokens, problem.hc_mult), problem.io)
+    size = rules.sizes(rules.mhc_head_terms_6_ascend, problem, device, problem.hc_mult)
+    tasks = cdiv(problem.tokens, size.token_block)
+    device.launch(ascend_kernels.mhc_head_terms_6, tasks, min(tasks, device.cores * 2), dh_pre, sums, total, total_2,
+                  terms, bias, total_3, alpha, dh_pre_2, sums_2, total_4, total_5, bias_2, peak, dtotal, terms_2,
+                  norm_eps, tasks, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                  MIX_BLOCK=size.mix_block, STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block)
+    return dtotal, terms_2
 
 
 @refitted(rules.sizes, rules.mhc_head_dalpha_ascend, "hc_mult")
-def mhc_head_dalpha(device: Device, problem: Problem, dh_pre, sums, total, terms, bias, total_2, norm_eps, alpha,
-                    dh_pre_2, sums_2, total_3, bias_2):
-    dh_pre, sums, total, terms, bias, total_2 = _conversions.contiguous(dh_pre, sums, total, terms, bias, total_2)
-    dh_pre_2, sums_2, total_3, bias_2 = _conversions.contiguous(dh_pre_2, sums_2, total_3, bias_2)
+def mhc_head_dalpha(device: Device, problem: Problem, dh_pre, sums, total, total_2, terms, bias, total_3, norm_eps,
+                    alpha, dh_pre_2, sums_2, total_4, total_5, bias_2, peak):
+    dh_pre, sums, total, total_2, terms, bias = _conversions.contiguous(dh_pre, sums, total, total_2, terms, bias)
+    total_3, dh_pre_2, sums_2, total_4, total_5, bias_2 = _conversions.contiguous(
+        total_3, dh_pre_2, sums_2, total_4, total_5, bias_2
+    )
+    peak = _conversions.contiguous(peak)[0]
     alpha = dense(alpha, (1,), 1)
     dtotal = device.empty((problem.tokens,), torch.float32)
-    dtotal_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
+    terms_2 = device.empty((problem.tokens, problem.hc_mult), problem.io)
     dalpha = device.zeros((1,), torch.float32)
     size = rules.sizes(rules.mhc_head_dalpha_ascend, problem, device, problem.hc_mult)
     tasks = cdiv(problem.tokens, size.token_block)
     for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
                                  [_ordering.Copied(dalpha, cdiv(problem.tokens, size.token_block), 1), ],
                                  persistent=True):
-        device.launch(ascend_kernels.mhc_head_dalpha, _turn.tasks, _turn.programs, dh_pre, sums, total, terms, bias,
-                      total_2, alpha, dh_pre_2, sums_2, total_3, bias_2, dtotal, dtotal_2, _turn.tensor(dalpha),
-                      _turn.copies, norm_eps, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block,
-                      ORDERED=_turn.ordered)
-    return dtotal, dtotal_2, dalpha
+        device.launch(ascend_kernels.mhc_head_dalpha, _turn.tasks, _turn.programs, dh_pre, sums, total, total_2, terms,
+                      bias, total_3, alpha, dh_pre_2, sums_2, total_4, total_5, bias_2, peak, dtotal, terms_2,
+                      _turn.tensor(dalpha), _turn.copies, norm_eps, _turn.tasks, problem.tokens,
+                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
+                      STREAM_BLOCK=size.stream_block, TOKEN_BLOCK=size.token_block, ORDERED=_turn.ordered)
+    return dtotal, terms_2, dalpha
 
 
-@refitted(rules.sizes, rules.mhc_head_dbias_ascend, "hc_mult")
-def mhc_head_dbias(device: Device, problem: Problem, dh_pre, sums, total, terms, bias, total_2, norm_eps, alpha,
-                   dh_pre_2, sums_2, total_3, bias_2):
-    dh_pre, sums, total, terms, bias, total_2 = _conversions.contiguous(dh_pre, sums, total, terms, bias, total_2)
-    dh_pre_2, sums_2, total_3, bias_2 = _conversions.contiguous(dh_pre_2, sums_2, total_3, bias_2)
-    alpha = dense(alpha, (1,), 1)
-    dtotal = device.empty((problem.tokens,), torch.float32)
-    dtotal_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    dbias = device.zeros((problem.hc_mult,), torch.float32)
-    size = rules.sizes(rules.mhc_head_dbias_ascend, problem, device, problem.hc_mult)
-    tasks = cdiv(problem.tokens, size.token_block)
-    for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
-                                 [_ordering.Copied(dbias, cdiv(problem.tokens, size.token_block), 1), ],
-                                 persistent=True):
-        device.launch(ascend_kernels.mhc_head_dbias, _turn.tasks, _turn.programs, dh_pre, sums, total, terms, bias,
-                      total_2, alpha, dh_pre_2, sums_2, total_3, bias_2, dtotal, dtotal_2, _turn.tensor(dbias),
-                      _turn.copies, norm_eps, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block,
-                      ORDERED=_turn.ordered)
-    return dtotal, dtotal_2, dbias
-
-
-@refitted(rules.sizes, rules.mhc_head_dalpha_dbias_3_ascend, "hc_mult")
-def mhc_head_dalpha_dbias_3(device: Device, problem: Problem, dh_pre, sums, total, terms, bias, total_2, norm_eps,
-                            alpha, dh_pre_2, sums_2, total_3, bias_2):
-    dh_pre, sums, total, terms, bias, total_2 = _conversions.contiguous(dh_pre, sums, total, terms, bias, total_2)
-    dh_pre_2, sums_2, total_3, bias_2 = _conversions.contiguous(dh_pre_2, sums_2, total_3, bias_2)
-    alpha = dense(alpha, (1,), 1)
-    dtotal = device.empty((problem.tokens,), torch.float32)
-    dtotal_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    dalpha = device.zeros((1,), torch.float32)
-    dbias = device.zeros((problem.hc_mult,), torch.float32)
-    size = rules.sizes(rules.mhc_head_dalpha_dbias_3_ascend, problem, device, problem.hc_mult)
-    tasks = cdiv(problem.tokens, size.token_block)
-    for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
-                                 [_ordering.Copied(dalpha, cdiv(problem.tokens, size.token_block), 1),
-                                  _ordering.Copied(dbias, cdiv(problem.tokens, size.token_block), 1), ],
-                                 persistent=True):
-        device.launch(ascend_kernels.mhc_head_dalpha_dbias_3, _turn.tasks, _turn.programs, dh_pre, sums, total, terms,
-                      bias, total_2, alpha, dh_pre_2, sums_2, total_3, bias_2, dtotal, dtotal_2, _turn.tensor(dalpha),
-                      _turn.tensor(dbias), _turn.copies, norm_eps, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult,
-                      WIDTH=problem.width, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
-                      STREAM_BLOCK=size.stream_block, ORDERED=_turn.ordered)
-    return dtotal, dtotal_2, dalpha, dbias
-
-
-@refitted(rules.sizes, rules.mhc_head_terms_4_ascend, "hc_mult")
-def mhc_head_terms_4(device: Device, problem: Problem, dtotal, factor):
-    dtotal, factor = _conversions.contiguous(dtotal, factor)
-    factor_2 = device.empty((problem.hc_mult,), torch.float32)
-    terms = device.empty((problem.hc_mult,), torch.float32)
-    size = rules.sizes(rules.mhc_head_terms_4_ascend, problem, device, problem.hc_mult)
-    tasks = problem.hc_mult
-    device.launch(ascend_kernels.mhc_head_terms_4, tasks, min(tasks, device.cores * 2), dtotal, factor, factor_2, terms,
-                  tasks, problem.tokens, HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block,
-                  TOKEN_BLOCK=size.token_block)
-    return factor_2, terms
-
-
-@refitted(rules.sizes, rules.mhc_head_dweight_part_3_ascend, "hc_mult", "width")
-def mhc_head_dweight_part_3(device: Device, problem: Problem, dtotal, factor, terms, x):
-    dtotal, factor, terms, x = _conversions.contiguous(dtotal, factor, terms, x)
+@refitted(rules.sizes, rules.mhc_head_dweight_part_ascend, "hc_mult", "width")
+def mhc_head_dweight_part(device: Device, problem: Problem, terms, x):
+    terms, x = _conversions.contiguous(terms, x)
     dweight_part = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
-    size = rules.sizes(rules.mhc_head_dweight_part_3_ascend, problem, device, problem.hc_mult, problem.width)
+    size = rules.sizes(rules.mhc_head_dweight_part_ascend, problem, device, problem.hc_mult, problem.width)
     tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
     programs = min(tasks, device.cores)
     for _turn in _ordering.turns(device, tasks, programs,
                                  [_ordering.Copied(dweight_part, cdiv(problem.tokens, size.token_block), 1), ],
                                  persistent=True, pipelined=True):
-        device.launch(ascend_kernels.mhc_head_dweight_part_3, _turn.tasks, _turn.programs, dtotal, factor, terms, x,
+        device.launch(ascend_kernels.mhc_head_dweight_part, _turn.tasks, _turn.programs, terms, x,
                       _turn.tensor(dweight_part), _turn.copies,
-                      device.empty((programs * 2 * size.token_block * size.mix_block,), problem.io),
                       device.empty((programs * 2 * size.mix_block * size.dim_block,), torch.float32), _turn.tasks,
                       problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
-                      DIM_BLOCK=size.dim_block, TOKEN_BLOCK=size.token_block, FORM_TERM_TOKEN=size.form_term_token,
+                      DIM_BLOCK=size.dim_block, TOKEN_BLOCK=size.token_block,
                       FORM_DWEIGHT_PART_PART_DIM=size.form_dweight_part_part_dim,
                       FORM_DWEIGHT_PART_PART_TOKEN=size.form_dweight_part_part_token,
                       WRITE_DWEIGHT_PART_DIM=size.write_dweight_part_dim,
@@ -653,9 +633,11 @@ def mhc_head_dweight_part_3(device: Device, problem: Problem, dtotal, factor, te
 
 
 @refitted(rules.sizes, rules.mhc_head_dx_3_ascend, "hc_mult", "width")
-def mhc_head_dx_3(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtotal_2, factor, terms, terms_2, factor_2):
+def mhc_head_dx_3(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtotal_2, factor, terms, terms_2, factor_2,
+                  terms_3, high, peak):
     h_pre, dout, x, dtotal, dtotal_2, factor = _conversions.contiguous(h_pre, dout, x, dtotal, dtotal_2, factor)
-    terms, terms_2, factor_2 = _conversions.contiguous(terms, terms_2, factor_2)
+    terms, terms_2, factor_2, terms_3, high, peak = _conversions.contiguous(terms, terms_2, factor_2, terms_3, high,
+                                                                            peak)
     dx = device.empty((problem.tokens, problem.hc_mult, problem.width), problem.io)
     dweight_part = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dx_3_ascend, problem, device, problem.hc_mult, problem.width)
@@ -665,14 +647,15 @@ def mhc_head_dx_3(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtot
                                  [_ordering.Copied(dweight_part, cdiv(problem.tokens, size.token_block), 1), ],
                                  persistent=True, pipelined=True):
         device.launch(ascend_kernels.mhc_head_dx_3, _turn.tasks, _turn.programs, h_pre, dout, x, dtotal, dtotal_2,
-                      factor, terms, terms_2, factor_2, dx, _turn.tensor(dweight_part), _turn.copies,
-                      device.empty((programs * 2 * size.token_block * size.mix_block,), problem.io),
+                      factor, terms, terms_2, factor_2, terms_3, high, peak, dx, _turn.tensor(dweight_part),
+                      _turn.copies, device.empty((programs * 2 * size.token_block * size.mix_block,), problem.io),
+                      device.empty((programs * 2 * size.token_block * size.dim_block,), torch.float32),
                       device.empty((programs * 2 * size.token_block * size.dim_block,), torch.float32),
                       device.empty((programs * 2 * size.mix_block * size.dim_block,), torch.float32), _turn.tasks,
                       problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
-                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
-                      FORM_TERM_IO_TOKEN=size.form_term_io_token, FORM_PART_TOKEN=size.form_part_token,
-                      FORM_PART_DIM=size.form_part_dim, FORM_DWEIGHT_PART_PART_DIM=size.form_dweight_part_part_dim,
+                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, FORM_TERM_2_TOKEN=size.form_term_2_token,
+                      FORM_PART_TOKEN=size.form_part_token, FORM_PART_DIM=size.form_part_dim,
+                      FORM_DWEIGHT_PART_PART_DIM=size.form_dweight_part_part_dim,
                       FORM_DWEIGHT_PART_PART_TOKEN=size.form_dweight_part_part_token, WRITE_DX_DIM=size.write_dx_dim,
                       WRITE_DX_TOKEN=size.write_dx_token, WRITE_DWEIGHT_PART_DIM=size.write_dweight_part_dim,
                       WRITE_DWEIGHT_PART_MIX=size.write_dweight_part_mix, ORDERED=_turn.ordered,
@@ -681,8 +664,8 @@ def mhc_head_dx_3(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtot
 
 
 @refitted(rules.sizes, rules.mhc_head_dweight_dgamma_2_ascend, "hc_mult", "width")
-def mhc_head_dweight_dgamma_2(device: Device, problem: Problem, dweight_part, gamma, factor, factor_2, weight):
-    dweight_part, gamma, factor, factor_2 = _conversions.contiguous(dweight_part, gamma, factor, factor_2)
+def mhc_head_dweight_dgamma_2(device: Device, problem: Problem, dweight_part, gamma, peak, weight):
+    dweight_part, gamma, peak = _conversions.contiguous(dweight_part, gamma, peak)
     weight = dense(weight, (problem.hc_mult, problem.hc_mult, problem.width), 1)
     dweight = device.empty((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     dgamma = device.empty((problem.hc_mult, problem.width), torch.float32)
@@ -690,22 +673,21 @@ def mhc_head_dweight_dgamma_2(device: Device, problem: Problem, dweight_part, ga
         size = rules.sizes(rules.mhc_head_dweight_dgamma_2_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.width, size.dim_block)
         device.launch(ascend_kernels.mhc_head_dweight_dgamma_2, tasks, min(tasks, device.cores * 2), dweight_part,
-                      gamma, factor, factor_2, weight, dweight, dgamma, tasks, weight.stride(0),
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
-                      DIM_BLOCK=size.dim_block)
+                      gamma, peak, weight, dweight, dgamma, tasks, weight.stride(0), HC_MULT=problem.hc_mult,
+                      WIDTH=problem.width, STREAM_BLOCK=size.stream_block, DIM_BLOCK=size.dim_block)
     else:
         size = rules.sizes(rules.mhc_head_dweight_dgamma_2_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = cdiv(problem.width, size.dim_block)
-        device.launch(cuda_kernels.mhc_head_dweight_dgamma_2, tasks, tasks, dweight_part, gamma, factor, factor_2,
-                      weight, dweight, dgamma, weight.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width,
+        device.launch(cuda_kernels.mhc_head_dweight_dgamma_2, tasks, tasks, dweight_part, gamma, peak, weight, dweight,
+                      dgamma, weight.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width,
                       STREAM_BLOCK=size.stream_block, DIM_BLOCK=size.dim_block, num_warps=size.num_warps,
                       num_stages=size.num_stages, enable_fp_fusion=True)
     return dweight, dgamma
 
 
-def mhc_head_dalpha_dbias_4(device: Device, problem: Problem, x, dout, dh_pre, total, terms, bias, total_2, norm_eps,
-                            alpha):
-    total, terms, bias, total_2 = _conversions.contiguous(total, terms, bias, total_2)
+def mhc_head_dalpha_dbias_3(device: Device, problem: Problem, x, dout, dh_pre, total, total_2, terms, bias, total_3,
+                            norm_eps, alpha):
+    total, total_2, terms, bias, total_3 = _conversions.contiguous(total, total_2, terms, bias, total_3)
     x = dense(x, (problem.tokens, problem.hc_mult, problem.width), 1)
     dout = dense(dout, (problem.tokens, problem.width), 1)
     dh_pre = dense(dh_pre, (problem.tokens, problem.hc_mult), 1)
@@ -714,52 +696,56 @@ def mhc_head_dalpha_dbias_4(device: Device, problem: Problem, x, dout, dh_pre, t
     dtotal = device.empty((problem.tokens,), torch.float32)
     dalpha = device.zeros((1,), torch.float32)
     dbias = device.zeros((problem.hc_mult,), torch.float32)
-    size = rules.sizes(rules.mhc_head_dalpha_dbias_4_cuda, problem, device, problem.hc_mult, problem.width)
+    size = rules.sizes(rules.mhc_head_dalpha_dbias_3_cuda, problem, device, problem.hc_mult, problem.width)
     tasks = problem.tokens
     for _turn in _ordering.turns(device, tasks, tasks,
                                  [_ordering.Copied(dalpha, problem.tokens, 1),
                                   _ordering.Copied(dbias, problem.tokens, 1), ]):
-        device.launch(cuda_kernels.mhc_head_dalpha_dbias_4, _turn.tasks, _turn.programs, x, dout, dh_pre, total, terms,
-                      bias, total_2, alpha, sums, dtotal, _turn.tensor(dalpha), _turn.tensor(dbias), _turn.copies,
-                      norm_eps, _turn.first_task, problem.tokens, x.stride(0), dout.stride(0), dh_pre.stride(0),
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
+        device.launch(cuda_kernels.mhc_head_dalpha_dbias_3, _turn.tasks, _turn.programs, x, dout, dh_pre, total,
+                      total_2, terms, bias, total_3, alpha, sums, dtotal, _turn.tensor(dalpha), _turn.tensor(dbias),
+                      _turn.copies, norm_eps, _turn.first_task, problem.tokens, x.stride(0), dout.stride(0),
+                      dh_pre.stride(0), HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
                       DIM_TILE=size.dim_tile, ORDERED=_turn.ordered, num_warps=size.num_warps,
                       num_stages=size.num_stages, enable_fp_fusion=True)
     return sums, dtotal, dalpha, dbias
 
 
-def mhc_head_dtotal_5(device: Device, problem: Problem, dh_pre, sums, total, terms, bias):
-    dh_pre, sums, total, terms, bias = _conversions.contiguous(dh_pre, sums, total, terms, bias)
-    dtotal = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    size = rules.sizes(rules.mhc_head_dtotal_5_cuda, problem, device, problem.hc_mult)
-    tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.mix_block)
-    device.launch(cuda_kernels.mhc_head_dtotal_5, tasks, tasks, dh_pre, sums, total, terms, bias, dtotal,
-                  problem.tokens, HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
-                  num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
-    return dtotal
-
-
-def mhc_head_factor_2(device: Device, problem: Problem, dtotal, factor):
+def mhc_head_peak_3(device: Device, problem: Problem, dtotal, factor):
     dtotal, factor = _conversions.contiguous(dtotal, factor)
-    factor_2 = device.empty((problem.hc_mult,), torch.float32)
-    size = rules.sizes(rules.mhc_head_factor_2_cuda, problem, device, problem.hc_mult)
+    peak = device.empty((problem.hc_mult,), torch.float32)
+    size = rules.sizes(rules.mhc_head_peak_3_cuda, problem, device, problem.hc_mult)
     tasks = problem.hc_mult
-    device.launch(cuda_kernels.mhc_head_factor_2, tasks, tasks, dtotal, factor, factor_2, problem.tokens,
+    device.launch(cuda_kernels.mhc_head_peak_3, tasks, tasks, dtotal, factor, peak, problem.tokens,
                   HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
                   num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
-    return factor_2
+    return peak
 
 
-def mhc_head_dweight_part_4(device: Device, problem: Problem, dtotal, factor, factor_2, x):
-    dtotal, factor, factor_2, x = _conversions.contiguous(dtotal, factor, factor_2, x)
+def mhc_head_terms_6_2(device: Device, problem: Problem, dh_pre, sums, total, total_2, terms, bias, total_3, norm_eps,
+                       alpha, peak):
+    dh_pre, sums, total, total_2, terms, bias = _conversions.contiguous(dh_pre, sums, total, total_2, terms, bias)
+    total_3, peak = _conversions.contiguous(total_3, peak)
+    alpha = dense(alpha, (1,), 1)
+    terms_2 = device.empty((problem.tokens, problem.hc_mult), problem.io)
+    size = rules.sizes(rules.mhc_head_terms_6_2_cuda, problem, device, problem.hc_mult)
+    tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.mix_block)
+    device.launch(cuda_kernels.mhc_head_terms_6_2, tasks, tasks, dh_pre, sums, total, total_2, terms, bias, total_3,
+                  alpha, peak, terms_2, norm_eps, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                  STREAM_BLOCK=size.stream_block, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
+                  num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+    return terms_2
+
+
+def mhc_head_dweight_part_2(device: Device, problem: Problem, terms, x):
+    terms, x = _conversions.contiguous(terms, x)
     dweight_part = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
-    size = rules.sizes(rules.mhc_head_dweight_part_4_cuda, problem, device, problem.hc_mult, problem.width)
+    size = rules.sizes(rules.mhc_head_dweight_part_2_cuda, problem, device, problem.hc_mult, problem.width)
     tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block)
     for _turn in _ordering.turns(device, tasks, tasks,
                                  [_ordering.Copied(dweight_part, cdiv(problem.tokens, size.token_block),
                                                    cdiv(problem.width, size.dim_block)),
                                   ]):
-        device.launch(cuda_kernels.mhc_head_dweight_part_4, _turn.tasks, _turn.programs, dtotal, factor, factor_2, x,
+        device.launch(cuda_kernels.mhc_head_dweight_part_2, _turn.tasks, _turn.programs, terms, x,
                       _turn.tensor(dweight_part), _turn.copies, _turn.first_task, problem.tokens,
                       HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
                       TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block, ORDERED=_turn.ordered,
@@ -767,9 +753,10 @@ def mhc_head_dweight_part_4(device: Device, problem: Problem, dtotal, factor, fa
     return dweight_part
 
 
-def mhc_head_dx_4(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtotal_2, factor, factor_2, terms):
+def mhc_head_dx_4(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtotal_2, factor, peak, terms, terms_2,
+                  high, peak_2):
     h_pre, dout, x, dtotal, dtotal_2, factor = _conversions.contiguous(h_pre, dout, x, dtotal, dtotal_2, factor)
-    factor_2, terms = _conversions.contiguous(factor_2, terms)
+    peak, terms, terms_2, high, peak_2 = _conversions.contiguous(peak, terms, terms_2, high, peak_2)
     dx = device.empty((problem.tokens, problem.hc_mult, problem.width), problem.io)
     dweight_part = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dx_4_cuda, problem, device, problem.hc_mult, problem.width)
@@ -779,159 +766,38 @@ def mhc_head_dx_4(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtot
                                                    cdiv(problem.width, size.dim_block)),
                                   ]):
         device.launch(cuda_kernels.mhc_head_dx_4, _turn.tasks, _turn.programs, h_pre, dout, x, dtotal, dtotal_2, factor,
-                      factor_2, terms, dx, _turn.tensor(dweight_part), _turn.copies, _turn.first_task, problem.tokens,
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
-                      TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block, ORDERED=_turn.ordered,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+                      peak, terms, terms_2, high, peak_2, dx, _turn.tensor(dweight_part), _turn.copies,
+                      _turn.first_task, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block,
+                      ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True)
     return dx, dweight_part
 
 
-@refitted(rules.sizes, rules.mhc_head_terms_5_ascend, "hc_mult", "width")
-def mhc_head_terms_5(device: Device, problem: Problem, weight):
+@refitted(rules.sizes, rules.mhc_head_terms_3_2_ascend, "hc_mult", "width")
+def mhc_head_terms_3_2(device: Device, problem: Problem, weight):
     weight = _conversions.contiguous(weight)[0]
+    high = device.empty((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
     factor = device.empty((problem.hc_mult,), torch.float32)
     terms = device.empty((problem.hc_mult, problem.hc_mult, problem.width), problem.io)
     if device.target == "ascend":
-        size = rules.sizes(rules.mhc_head_terms_5_ascend, problem, device, problem.hc_mult, problem.width)
+        size = rules.sizes(rules.mhc_head_terms_3_2_ascend, problem, device, problem.hc_mult, problem.width)
         tasks = problem.hc_mult
-        device.launch(ascend_kernels.mhc_head_terms_5, tasks, min(tasks, device.cores * 2), weight, factor, terms,
-                      tasks, HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
+        device.launch(ascend_kernels.mhc_head_terms_3_2, tasks, min(tasks, device.cores * 2), weight, high, factor,
+                      terms, tasks, HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
                       WEIGHT_HELD=size.weight_held, DIM_TILE=size.dim_tile)
     else:
-        size = rules.sizes(rules.mhc_head_terms_5_cuda, problem, device, problem.hc_mult, problem.width)
+        size = rules.sizes(rules.mhc_head_terms_3_2_cuda, problem, device, problem.hc_mult, problem.width)
         tasks = problem.hc_mult
-        device.launch(cuda_kernels.mhc_head_terms_5, tasks, tasks, weight, factor, terms, HC_MULT=problem.hc_mult,
-                      WIDTH=problem.width, MIX_BLOCK=size.mix_block, DIM_TILE=size.dim_tile, num_warps=size.num_warps,
-                      num_stages=size.num_stages, enable_fp_fusion=True)
-    return factor, terms
-
-
-@refitted(rules.sizes, rules.mhc_head_total_6_ascend, "hc_mult")
-def mhc_head_total_6(device: Device, problem: Problem, total):
-    total = _conversions.contiguous(total)[0]
-    total_2 = device.empty((problem.tokens,), torch.float32)
-    if device.target == "ascend":
-        size = rules.sizes(rules.mhc_head_total_6_ascend, problem, device, problem.hc_mult)
-        tasks = cdiv(problem.tokens, size.token_block)
-        device.launch(ascend_kernels.mhc_head_total_6, tasks, min(tasks, device.cores * 2), total, total_2, tasks,
-                      problem.tokens, HC_MULT=problem.hc_mult, TOKEN_BLOCK=size.token_block,
-                      STREAM_BLOCK=size.stream_block)
-    else:
-        size = rules.sizes(rules.mhc_head_total_6_cuda, problem, device, problem.hc_mult)
-        tasks = cdiv(problem.tokens, size.token_block)
-        device.launch(cuda_kernels.mhc_head_total_6, tasks, tasks, total, total_2, problem.tokens,
-                      HC_MULT=problem.hc_mult, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block,
+        device.launch(cuda_kernels.mhc_head_terms_3_2, tasks, tasks, weight, high, factor, terms,
+                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block, DIM_TILE=size.dim_tile,
                       num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
-    return total_2
-
-
-@refitted(rules.sizes, rules.mhc_head_h_pre_3_ascend, "hc_mult")
-def mhc_head_h_pre_3(device: Device, problem: Problem, total, total_2, norm_eps, alpha, bias, hc_eps):
-    total, total_2, bias = _conversions.contiguous(total, total_2, bias)
-    alpha = dense(alpha, (1,), 1)
-    h_pre = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    h_pre_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    if device.target == "ascend":
-        size = rules.sizes(rules.mhc_head_h_pre_3_ascend, problem, device, problem.hc_mult)
-        tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.stream_block)
-        device.launch(ascend_kernels.mhc_head_h_pre_3, tasks, min(tasks, device.cores * 2), total, total_2, alpha, bias,
-                      h_pre, h_pre_2, norm_eps, hc_eps, tasks, problem.tokens, HC_MULT=problem.hc_mult,
-                      WIDTH=problem.width, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block)
-    else:
-        size = rules.sizes(rules.mhc_head_h_pre_3_cuda, problem, device, problem.hc_mult)
-        tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.stream_block)
-        device.launch(cuda_kernels.mhc_head_h_pre_3, tasks, tasks, total, total_2, alpha, bias, h_pre, h_pre_2,
-                      norm_eps, hc_eps, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block, num_warps=size.num_warps,
-                      num_stages=size.num_stages, enable_fp_fusion=True)
-    return h_pre, h_pre_2
-
-
-@refitted(rules.sizes, rules.mhc_head_dalpha_2_ascend, "hc_mult")
-def mhc_head_dalpha_2(device: Device, problem: Problem, dh_pre, sums, total, total_2, norm_eps, alpha, bias, dh_pre_2,
-                      sums_2, total_3, bias_2):
-    dh_pre, sums, total, total_2, bias, dh_pre_2 = _conversions.contiguous(dh_pre, sums, total, total_2, bias, dh_pre_2)
-    sums_2, total_3, bias_2 = _conversions.contiguous(sums_2, total_3, bias_2)
-    alpha = dense(alpha, (1,), 1)
-    dtotal = device.empty((problem.tokens,), torch.float32)
-    dtotal_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    dalpha = device.zeros((1,), torch.float32)
-    size = rules.sizes(rules.mhc_head_dalpha_2_ascend, problem, device, problem.hc_mult)
-    tasks = cdiv(problem.tokens, size.token_block)
-    for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
-                                 [_ordering.Copied(dalpha, cdiv(problem.tokens, size.token_block), 1), ],
-                                 persistent=True):
-        device.launch(ascend_kernels.mhc_head_dalpha_2, _turn.tasks, _turn.programs, dh_pre, sums, total, total_2,
-                      alpha, bias, dh_pre_2, sums_2, total_3, bias_2, dtotal, dtotal_2, _turn.tensor(dalpha),
-                      _turn.copies, norm_eps, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block,
-                      ORDERED=_turn.ordered)
-    return dtotal, dtotal_2, dalpha
-
-
-@refitted(rules.sizes, rules.mhc_head_dbias_2_ascend, "hc_mult")
-def mhc_head_dbias_2(device: Device, problem: Problem, dh_pre, sums, total, total_2, norm_eps, alpha, bias, dh_pre_2,
-                     sums_2, total_3, bias_2):
-    dh_pre, sums, total, total_2, bias, dh_pre_2 = _conversions.contiguous(dh_pre, sums, total, total_2, bias, dh_pre_2)
-    sums_2, total_3, bias_2 = _conversions.contiguous(sums_2, total_3, bias_2)
-    alpha = dense(alpha, (1,), 1)
-    dtotal = device.empty((problem.tokens,), torch.float32)
-    dtotal_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    dbias = device.zeros((problem.hc_mult,), torch.float32)
-    size = rules.sizes(rules.mhc_head_dbias_2_ascend, problem, device, problem.hc_mult)
-    tasks = cdiv(problem.tokens, size.token_block)
-    for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
-                                 [_ordering.Copied(dbias, cdiv(problem.tokens, size.token_block), 1), ],
-                                 persistent=True):
-        device.launch(ascend_kernels.mhc_head_dbias_2, _turn.tasks, _turn.programs, dh_pre, sums, total, total_2, alpha,
-                      bias, dh_pre_2, sums_2, total_3, bias_2, dtotal, dtotal_2, _turn.tensor(dbias), _turn.copies,
-                      norm_eps, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
-                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, STREAM_BLOCK=size.stream_block,
-                      ORDERED=_turn.ordered)
-    return dtotal, dtotal_2, dbias
-
-
-@refitted(rules.sizes, rules.mhc_head_dalpha_dbias_5_ascend, "hc_mult")
-def mhc_head_dalpha_dbias_5(device: Device, problem: Problem, dh_pre, sums, total, total_2, norm_eps, alpha, bias,
-                            dh_pre_2, sums_2, total_3, bias_2):
-    dh_pre, sums, total, total_2, bias, dh_pre_2 = _conversions.contiguous(dh_pre, sums, total, total_2, bias, dh_pre_2)
-    sums_2, total_3, bias_2 = _conversions.contiguous(sums_2, total_3, bias_2)
-    alpha = dense(alpha, (1,), 1)
-    dtotal = device.empty((problem.tokens,), torch.float32)
-    dtotal_2 = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    dalpha = device.zeros((1,), torch.float32)
-    dbias = device.zeros((problem.hc_mult,), torch.float32)
-    size = rules.sizes(rules.mhc_head_dalpha_dbias_5_ascend, problem, device, problem.hc_mult)
-    tasks = cdiv(problem.tokens, size.token_block)
-    for _turn in _ordering.turns(device, tasks, min(tasks, device.cores * 2),
-                                 [_ordering.Copied(dalpha, cdiv(problem.tokens, size.token_block), 1),
-                                  _ordering.Copied(dbias, cdiv(problem.tokens, size.token_block), 1), ],
-                                 persistent=True):
-        device.launch(ascend_kernels.mhc_head_dalpha_dbias_5, _turn.tasks, _turn.programs, dh_pre, sums, total, total_2,
-                      alpha, bias, dh_pre_2, sums_2, total_3, bias_2, dtotal, dtotal_2, _turn.tensor(dalpha),
-                      _turn.tensor(dbias), _turn.copies, norm_eps, _turn.tasks, problem.tokens, HC_MULT=problem.hc_mult,
-                      WIDTH=problem.width, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
-                      STREAM_BLOCK=size.stream_block, ORDERED=_turn.ordered)
-    return dtotal, dtotal_2, dalpha, dbias
-
-
-@refitted(rules.sizes, rules.mhc_head_terms_7_ascend, "hc_mult")
-def mhc_head_terms_7(device: Device, problem: Problem, dtotal, factor):
-    dtotal, factor = _conversions.contiguous(dtotal, factor)
-    factor_2 = device.empty((problem.hc_mult,), torch.float32)
-    terms = device.empty((problem.hc_mult,), torch.float32)
-    terms_2 = device.empty((problem.hc_mult,), torch.float32)
-    size = rules.sizes(rules.mhc_head_terms_7_ascend, problem, device, problem.hc_mult)
-    tasks = problem.hc_mult
-    device.launch(ascend_kernels.mhc_head_terms_7, tasks, min(tasks, device.cores * 2), dtotal, factor, factor_2, terms,
-                  terms_2, tasks, problem.tokens, HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block,
-                  TOKEN_BLOCK=size.token_block)
-    return factor_2, terms, terms_2
+    return high, factor, terms
 
 
 @refitted(rules.sizes, rules.mhc_head_dweight_3_ascend, "hc_mult", "width")
-def mhc_head_dweight_3(device: Device, problem: Problem, dtotal, factor, terms, x, terms_2):
-    dtotal, factor, terms, x, terms_2 = _conversions.contiguous(dtotal, factor, terms, x, terms_2)
+def mhc_head_dweight_3(device: Device, problem: Problem, terms, x, peak):
+    terms, x, peak = _conversions.contiguous(terms, x, peak)
     dweight = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dweight_3_ascend, problem, device, problem.hc_mult, problem.width)
     tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block)
@@ -939,12 +805,11 @@ def mhc_head_dweight_3(device: Device, problem: Problem, dtotal, factor, terms, 
     for _turn in _ordering.turns(device, tasks, programs,
                                  [_ordering.Copied(dweight, cdiv(problem.tokens, size.token_block), 1), ],
                                  persistent=True, pipelined=True):
-        device.launch(ascend_kernels.mhc_head_dweight_3, _turn.tasks, _turn.programs, dtotal, factor, terms, x, terms_2,
+        device.launch(ascend_kernels.mhc_head_dweight_3, _turn.tasks, _turn.programs, terms, x, peak,
                       _turn.tensor(dweight), _turn.copies,
-                      device.empty((programs * 2 * size.token_block * size.mix_block,), problem.io),
                       device.empty((programs * 2 * size.mix_block * size.dim_block,), torch.float32), _turn.tasks,
                       problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
-                      DIM_BLOCK=size.dim_block, TOKEN_BLOCK=size.token_block, FORM_TERM_TOKEN=size.form_term_token,
+                      DIM_BLOCK=size.dim_block, TOKEN_BLOCK=size.token_block,
                       FORM_DWEIGHT_PART_DIM=size.form_dweight_part_dim,
                       FORM_DWEIGHT_PART_TOKEN=size.form_dweight_part_token, WRITE_DWEIGHT_DIM=size.write_dweight_dim,
                       WRITE_DWEIGHT_MIX=size.write_dweight_mix, ORDERED=_turn.ordered, VECTOR_CORES=device.vector_cores,
@@ -954,9 +819,10 @@ def mhc_head_dweight_3(device: Device, problem: Problem, dtotal, factor, terms, 
 
 @refitted(rules.sizes, rules.mhc_head_dx_dweight_3_ascend, "hc_mult", "width")
 def mhc_head_dx_dweight_3(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtotal_2, factor, terms, terms_2,
-                          factor_2, terms_3):
+                          factor_2, terms_3, high, peak):
     h_pre, dout, x, dtotal, dtotal_2, factor = _conversions.contiguous(h_pre, dout, x, dtotal, dtotal_2, factor)
-    terms, terms_2, factor_2, terms_3 = _conversions.contiguous(terms, terms_2, factor_2, terms_3)
+    terms, terms_2, factor_2, terms_3, high, peak = _conversions.contiguous(terms, terms_2, factor_2, terms_3, high,
+                                                                            peak)
     dx = device.empty((problem.tokens, problem.hc_mult, problem.width), problem.io)
     dweight = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dx_dweight_3_ascend, problem, device, problem.hc_mult, problem.width)
@@ -966,14 +832,15 @@ def mhc_head_dx_dweight_3(device: Device, problem: Problem, h_pre, dout, x, dtot
                                  [_ordering.Copied(dweight, cdiv(problem.tokens, size.token_block), 1), ],
                                  persistent=True, pipelined=True):
         device.launch(ascend_kernels.mhc_head_dx_dweight_3, _turn.tasks, _turn.programs, h_pre, dout, x, dtotal,
-                      dtotal_2, factor, terms, terms_2, factor_2, terms_3, dx, _turn.tensor(dweight), _turn.copies,
-                      device.empty((programs * 2 * size.token_block * size.mix_block,), problem.io),
+                      dtotal_2, factor, terms, terms_2, factor_2, terms_3, high, peak, dx, _turn.tensor(dweight),
+                      _turn.copies, device.empty((programs * 2 * size.token_block * size.mix_block,), problem.io),
+                      device.empty((programs * 2 * size.token_block * size.dim_block,), torch.float32),
                       device.empty((programs * 2 * size.token_block * size.dim_block,), torch.float32),
                       device.empty((programs * 2 * size.mix_block * size.dim_block,), torch.float32), _turn.tasks,
                       problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, DIM_BLOCK=size.dim_block,
-                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
-                      FORM_TERM_IO_TOKEN=size.form_term_io_token, FORM_PART_TOKEN=size.form_part_token,
-                      FORM_PART_DIM=size.form_part_dim, FORM_DWEIGHT_PART_DIM=size.form_dweight_part_dim,
+                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, FORM_TERM_2_TOKEN=size.form_term_2_token,
+                      FORM_PART_TOKEN=size.form_part_token, FORM_PART_DIM=size.form_part_dim,
+                      FORM_DWEIGHT_PART_DIM=size.form_dweight_part_dim,
                       FORM_DWEIGHT_PART_TOKEN=size.form_dweight_part_token, WRITE_DX_DIM=size.write_dx_dim,
                       WRITE_DX_TOKEN=size.write_dx_token, WRITE_DWEIGHT_DIM=size.write_dweight_dim,
                       WRITE_DWEIGHT_MIX=size.write_dweight_mix, ORDERED=_turn.ordered, VECTOR_CORES=device.vector_cores,
@@ -981,56 +848,8 @@ def mhc_head_dx_dweight_3(device: Device, problem: Problem, h_pre, dout, x, dtot
     return dx, dweight
 
 
-def mhc_head_dalpha_dbias_6(device: Device, problem: Problem, x, dout, dh_pre, total, total_2, norm_eps, alpha, bias):
-    total, total_2, bias = _conversions.contiguous(total, total_2, bias)
-    x = dense(x, (problem.tokens, problem.hc_mult, problem.width), 1)
-    dout = dense(dout, (problem.tokens, problem.width), 1)
-    dh_pre = dense(dh_pre, (problem.tokens, problem.hc_mult), 1)
-    alpha = dense(alpha, (1,), 1)
-    sums = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    dtotal = device.empty((problem.tokens,), torch.float32)
-    dalpha = device.zeros((1,), torch.float32)
-    dbias = device.zeros((problem.hc_mult,), torch.float32)
-    size = rules.sizes(rules.mhc_head_dalpha_dbias_6_cuda, problem, device, problem.hc_mult, problem.width)
-    tasks = problem.tokens
-    for _turn in _ordering.turns(device, tasks, tasks,
-                                 [_ordering.Copied(dalpha, problem.tokens, 1),
-                                  _ordering.Copied(dbias, problem.tokens, 1), ]):
-        device.launch(cuda_kernels.mhc_head_dalpha_dbias_6, _turn.tasks, _turn.programs, x, dout, dh_pre, total,
-                      total_2, alpha, bias, sums, dtotal, _turn.tensor(dalpha), _turn.tensor(dbias), _turn.copies,
-                      norm_eps, _turn.first_task, problem.tokens, x.stride(0), dout.stride(0), dh_pre.stride(0),
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, STREAM_BLOCK=size.stream_block,
-                      DIM_TILE=size.dim_tile, ORDERED=_turn.ordered, num_warps=size.num_warps,
-                      num_stages=size.num_stages, enable_fp_fusion=True)
-    return sums, dtotal, dalpha, dbias
-
-
-def mhc_head_dtotal_6(device: Device, problem: Problem, dh_pre, sums, total, total_2, norm_eps, alpha, bias):
-    dh_pre, sums, total, total_2, bias = _conversions.contiguous(dh_pre, sums, total, total_2, bias)
-    alpha = dense(alpha, (1,), 1)
-    dtotal = device.empty((problem.tokens, problem.hc_mult), torch.float32)
-    size = rules.sizes(rules.mhc_head_dtotal_6_cuda, problem, device, problem.hc_mult)
-    tasks = cdiv(problem.tokens, size.token_block) * cdiv(problem.hc_mult, size.mix_block)
-    device.launch(cuda_kernels.mhc_head_dtotal_6, tasks, tasks, dh_pre, sums, total, total_2, alpha, bias, dtotal,
-                  norm_eps, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
-                  TOKEN_BLOCK=size.token_block, num_warps=size.num_warps, num_stages=size.num_stages,
-                  enable_fp_fusion=True)
-    return dtotal
-
-
-def mhc_head_peak(device: Device, problem: Problem, dtotal, factor):
-    dtotal, factor = _conversions.contiguous(dtotal, factor)
-    peak = device.empty((problem.hc_mult,), torch.float32)
-    size = rules.sizes(rules.mhc_head_peak_cuda, problem, device, problem.hc_mult)
-    tasks = problem.hc_mult
-    device.launch(cuda_kernels.mhc_head_peak, tasks, tasks, dtotal, factor, peak, problem.tokens,
-                  HC_MULT=problem.hc_mult, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
-                  num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
-    return peak
-
-
-def mhc_head_dweight_4(device: Device, problem: Problem, dtotal, factor, peak, x):
-    dtotal, factor, peak, x = _conversions.contiguous(dtotal, factor, peak, x)
+def mhc_head_dweight_4(device: Device, problem: Problem, terms, x, peak):
+    terms, x, peak = _conversions.contiguous(terms, x, peak)
     dweight = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dweight_4_cuda, problem, device, problem.hc_mult, problem.width)
     tasks = problem.hc_mult * cdiv(problem.tokens, size.token_block) * cdiv(problem.width, size.dim_block)
@@ -1038,7 +857,7 @@ def mhc_head_dweight_4(device: Device, problem: Problem, dtotal, factor, peak, x
                                  [_ordering.Copied(dweight, cdiv(problem.tokens, size.token_block),
                                                    cdiv(problem.width, size.dim_block)),
                                   ]):
-        device.launch(cuda_kernels.mhc_head_dweight_4, _turn.tasks, _turn.programs, dtotal, factor, peak, x,
+        device.launch(cuda_kernels.mhc_head_dweight_4, _turn.tasks, _turn.programs, terms, x, peak,
                       _turn.tensor(dweight), _turn.copies, _turn.first_task, problem.tokens, HC_MULT=problem.hc_mult,
                       WIDTH=problem.width, MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block,
                       DIM_BLOCK=size.dim_block, ORDERED=_turn.ordered, num_warps=size.num_warps,
@@ -1046,9 +865,10 @@ def mhc_head_dweight_4(device: Device, problem: Problem, dtotal, factor, peak, x
     return dweight
 
 
-def mhc_head_dx_dweight_4(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtotal_2, factor, peak, terms):
+def mhc_head_dx_dweight_4(device: Device, problem: Problem, h_pre, dout, x, dtotal, dtotal_2, factor, peak, terms,
+                          terms_2, high, peak_2):
     h_pre, dout, x, dtotal, dtotal_2, factor = _conversions.contiguous(h_pre, dout, x, dtotal, dtotal_2, factor)
-    peak, terms = _conversions.contiguous(peak, terms)
+    peak, terms, terms_2, high, peak_2 = _conversions.contiguous(peak, terms, terms_2, high, peak_2)
     dx = device.empty((problem.tokens, problem.hc_mult, problem.width), problem.io)
     dweight = device.zeros((problem.hc_mult, problem.hc_mult, problem.width), torch.float32)
     size = rules.sizes(rules.mhc_head_dx_dweight_4_cuda, problem, device, problem.hc_mult, problem.width)
@@ -1058,8 +878,9 @@ def mhc_head_dx_dweight_4(device: Device, problem: Problem, h_pre, dout, x, dtot
                                                    cdiv(problem.width, size.dim_block)),
                                   ]):
         device.launch(cuda_kernels.mhc_head_dx_dweight_4, _turn.tasks, _turn.programs, h_pre, dout, x, dtotal, dtotal_2,
-                      factor, peak, terms, dx, _turn.tensor(dweight), _turn.copies, _turn.first_task, problem.tokens,
-                      HC_MULT=problem.hc_mult, WIDTH=problem.width, MIX_BLOCK=size.mix_block,
-                      TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block, ORDERED=_turn.ordered,
-                      num_warps=size.num_warps, num_stages=size.num_stages, enable_fp_fusion=True)
+                      factor, peak, terms, terms_2, high, peak_2, dx, _turn.tensor(dweight), _turn.copies,
+                      _turn.first_task, problem.tokens, HC_MULT=problem.hc_mult, WIDTH=problem.width,
+                      MIX_BLOCK=size.mix_block, TOKEN_BLOCK=size.token_block, DIM_BLOCK=size.dim_block,
+                      ORDERED=_turn.ordered, num_warps=size.num_warps, num_stages=size.num_stages,
+                      enable_fp_fusion=True)
     return dx, dweight

@@ -10,8 +10,8 @@ from ..sizing import block, borrow, choose, enough_warps, fits, power_of_two, ti
 
 def mhc_head_terms_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
                           withheld: int = 0) -> dict[str, int]:
-    dim_block = block(width, 16, 4096, (163840 - withheld) // (itemsize + 18))
-    stream_block = block(hc_mult, 1, 2, (163840 - withheld) // (dim_block*(itemsize + 18)))
+    dim_block = block(width, 16, 4096, (163840 - withheld) // (2*itemsize + 18))
+    stream_block = block(hc_mult, 1, 2, (163840 - withheld) // (2*dim_block*(itemsize + 9)))
     return dict(dim_block=dim_block, stream_block=stream_block)
 
 
@@ -31,7 +31,7 @@ def mhc_head_total_ascend(hc_mult: int, width: int, itemsize: int, vector_cores:
     write_total_dim = tile(dim_block, 16, 1024, (131016 - withheld) // (2*itemsize + 28))
     write_total_token = tile(token_block // vector_cores, 2,
                              (131072 - withheld) // (itemsize*write_total_dim + 14*write_total_dim + 28))
-    write_product_dim = tile(dim_block, 16, 262144 // (itemsize*(mix_block + token_block)))
+    write_product_dim = tile(dim_block, 16, 262144 // (itemsize*(2*mix_block + token_block)))
     return dict(dim_block=dim_block, mix_block=mix_block, token_block=token_block, write_total_dim=write_total_dim,
                 write_total_token=write_total_token, write_product_dim=write_product_dim)
 
@@ -39,8 +39,8 @@ def mhc_head_total_ascend(hc_mult: int, width: int, itemsize: int, vector_cores:
 def mhc_head_total_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(width, 16)
     mix_block = power_of_two(hc_mult, 16)
-    token_block = power_of_two(128, 16, (-24*itemsize**2*mix_block + shared_bytes - 16384) // (24*itemsize**2))
-    dim_tile = power_of_two(dim_block, 16, 64, (2*shared_bytes - 32768) // (3*itemsize**2*(mix_block + token_block)))
+    token_block = power_of_two(128, 16, (-48*itemsize**2*mix_block + shared_bytes - 16384) // (24*itemsize**2))
+    dim_tile = power_of_two(dim_block, 16, 64, (2*shared_bytes - 32768) // (3*itemsize**2*(2*mix_block + token_block)))
     num_warps = warps(8, (token_block, mix_block))
     num_stages = 3
     return dict(dim_block=dim_block, mix_block=mix_block, token_block=token_block, dim_tile=dim_tile,
@@ -76,8 +76,8 @@ def mhc_head_terms_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dic
 
 
 def mhc_head_h_pre_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    stream_block = block(hc_mult, 1, 64, (163836 - withheld) // 26)
-    token_block = block(128, 1, (-4*stream_block - withheld + 163840) // (22*stream_block + 4))
+    stream_block = block(hc_mult, 1, 64, (163836 - withheld) // 30)
+    token_block = block(128, 1, (-4*stream_block - withheld + 163840) // (26*stream_block + 4))
     return dict(stream_block=stream_block, token_block=token_block)
 
 
@@ -110,25 +110,25 @@ def mhc_head_dalpha_dbias_ascend(hc_mult: int, width: int, itemsize: int, vector
                                  withheld: int = 0) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
     dim_block = block(width, 16, 4096,
-                      (-44*stream_block - withheld + 163796) // (itemsize*stream_block + itemsize + 10*stream_block))
+                      (-48*stream_block - withheld + 163796) // (itemsize*stream_block + itemsize + 10*stream_block))
     return dict(stream_block=stream_block, dim_block=dim_block)
 
 
-def mhc_head_dweight_part_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
-                                 withheld: int = 0) -> dict[str, int]:
+def mhc_head_dhigh_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
+                          withheld: int = 0) -> dict[str, int]:
     mix_block = block(hc_mult, 16)
     dim_block = block(width, 16)
     token_block = 256
     form_dtotal_io_token = tile(token_block // vector_cores, 2,
-                                (-4*mix_block - withheld + 131072) // (itemsize*mix_block + 22*mix_block + 4))
-    form_dweight_part_part_dim = tile(dim_block, 16, 256)
-    form_dweight_part_part_token = tile(token_block, 16, 262144 // (itemsize*(form_dweight_part_part_dim + mix_block)))
-    write_dweight_part_dim = tile(dim_block, 16, 1024, (131072 - withheld) // 8)
-    write_dweight_part_mix = tile(mix_block // vector_cores, 1, (131072 - withheld) // (8*write_dweight_part_dim))
+                                (-4*mix_block - withheld + 131072) // (itemsize*mix_block + 26*mix_block + 4))
+    form_dhigh_part_dim = tile(dim_block, 16, 256)
+    form_dhigh_part_token = tile(token_block, 16, 262144 // (itemsize*(form_dhigh_part_dim + mix_block)))
+    write_dhigh_dim = tile(dim_block, 16, 1024, (131072 - withheld) // 8)
+    write_dhigh_mix = tile(mix_block // vector_cores, 1, (131072 - withheld) // (8*write_dhigh_dim))
     return dict(mix_block=mix_block, dim_block=dim_block, token_block=token_block,
-                form_dtotal_io_token=form_dtotal_io_token, form_dweight_part_part_dim=form_dweight_part_part_dim,
-                form_dweight_part_part_token=form_dweight_part_part_token,
-                write_dweight_part_dim=write_dweight_part_dim, write_dweight_part_mix=write_dweight_part_mix)
+                form_dtotal_io_token=form_dtotal_io_token, form_dhigh_part_dim=form_dhigh_part_dim,
+                form_dhigh_part_token=form_dhigh_part_token, write_dhigh_dim=write_dhigh_dim,
+                write_dhigh_mix=write_dhigh_mix)
 
 
 def mhc_head_dx_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
@@ -136,22 +136,21 @@ def mhc_head_dx_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: in
     mix_block = block(hc_mult, 16)
     token_block = 256
     form_dtotal_part_io_token = tile(token_block // vector_cores, 2,
-                                     (-4*mix_block - withheld + 131072) // (itemsize*mix_block + 22*mix_block + 4))
+                                     (-4*mix_block - withheld + 131072) // (itemsize*mix_block + 26*mix_block + 4))
     form_part_token = tile(token_block, 16, 128)
-    form_part_dim = tile(dim_block, 16, 256)
-    form_dweight_part_part_dim = tile(dim_block, 16, 256)
-    form_dweight_part_part_token = tile(token_block, 16, 262144 // (itemsize*(form_dweight_part_part_dim + mix_block)))
-    write_dx_dim = tile(dim_block, 16, 1024, (131056 - withheld) // (6*itemsize + 28))
+    form_part_dim = tile(dim_block, 16, 128)
+    form_dhigh_part_dim = tile(dim_block, 16, 256)
+    form_dhigh_part_token = tile(token_block, 16, 262144 // (itemsize*(form_dhigh_part_dim + mix_block)))
+    write_dx_dim = tile(dim_block, 16, 1024, (131056 - withheld) // (6*itemsize + 36))
     write_dx_token = tile(token_block // vector_cores, 2,
-                          (131072 - withheld) // (3*itemsize*write_dx_dim + 14*write_dx_dim + 8))
-    write_dweight_part_dim = tile(dim_block, 16, 1024, (131072 - withheld) // 8)
-    write_dweight_part_mix = tile(mix_block // vector_cores, 1, (131072 - withheld) // (8*write_dweight_part_dim))
+                          (131072 - withheld) // (3*itemsize*write_dx_dim + 18*write_dx_dim + 8))
+    write_dhigh_dim = tile(dim_block, 16, 1024, (131072 - withheld) // 8)
+    write_dhigh_mix = tile(mix_block // vector_cores, 1, (131072 - withheld) // (8*write_dhigh_dim))
     return dict(dim_block=dim_block, mix_block=mix_block, token_block=token_block,
                 form_dtotal_part_io_token=form_dtotal_part_io_token, form_part_token=form_part_token,
-                form_part_dim=form_part_dim, form_dweight_part_part_dim=form_dweight_part_part_dim,
-                form_dweight_part_part_token=form_dweight_part_part_token, write_dx_dim=write_dx_dim,
-                write_dx_token=write_dx_token, write_dweight_part_dim=write_dweight_part_dim,
-                write_dweight_part_mix=write_dweight_part_mix)
+                form_part_dim=form_part_dim, form_dhigh_part_dim=form_dhigh_part_dim,
+                form_dhigh_part_token=form_dhigh_part_token, write_dx_dim=write_dx_dim, write_dx_token=write_dx_token,
+                write_dhigh_dim=write_dhigh_dim, write_dhigh_mix=write_dhigh_mix)
 
 
 def mhc_head_dweight_dgamma_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
@@ -179,15 +178,7 @@ def mhc_head_dalpha_dbias_2_cuda(hc_mult: int, width: int, itemsize: int, shared
                 num_stages=num_stages)
 
 
-def mhc_head_dtotal_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    mix_block = power_of_two(hc_mult, 1, 64)
-    token_block = power_of_two(64, 1)
-    num_warps = enough_warps(1, 16, 32, mix_block*token_block)
-    num_stages = 2
-    return dict(mix_block=mix_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def mhc_head_dweight_part_2_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def mhc_head_dhigh_2_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     mix_block = power_of_two(hc_mult, 16)
     token_block = power_of_two(128, 16)
     dim_block = power_of_two(width, 16, 128,
@@ -203,50 +194,26 @@ def mhc_head_dx_2_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: in
     token_block = power_of_two(128, 16)
     dim_block = power_of_two(width, 16, 128,
                              (-itemsize**2*mix_block*token_block + 2*shared_bytes - 32768)
-                             // (itemsize**2*(mix_block + token_block)))
+                             // (itemsize**2*(2*mix_block + token_block)))
     num_warps = warps(8, (token_block, dim_block), (mix_block, dim_block))
     num_stages = 3
     return dict(mix_block=mix_block, token_block=token_block, dim_block=dim_block, num_warps=num_warps,
                 num_stages=num_stages)
 
 
-def mhc_head_weight_2_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
-                             withheld: int = 0) -> dict[str, int]:
-    dim_block = block(width, 16, 4096, (163840 - withheld) // (itemsize + 4))
-    stream_block = block(hc_mult, 1, 2, (163840 - withheld) // (dim_block*(itemsize + 4)))
+def mhc_head_terms_3_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
+                            withheld: int = 0) -> dict[str, int]:
+    dim_block = block(width, 16, 4096, (163840 - withheld) // (2*itemsize + 14))
+    stream_block = block(hc_mult, 1, 2, (163840 - withheld) // (2*dim_block*(itemsize + 7)))
     return dict(dim_block=dim_block, stream_block=stream_block)
 
 
-def mhc_head_weight_2_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def mhc_head_terms_3_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     dim_block = power_of_two(width, 1, 4096)
     stream_block = power_of_two(hc_mult, 1, 1)
     num_warps = enough_warps(1, 16, 32, dim_block*stream_block)
     num_stages = 2
     return dict(dim_block=dim_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def mhc_head_total_4_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
-                            withheld: int = 0) -> dict[str, int]:
-    dim_block = block(width, 16)
-    mix_block = block(hc_mult, 16)
-    token_block = block(128, 16)
-    write_total_dim = tile(dim_block, 16, 1024, (131016 - withheld) // (2*itemsize + 28))
-    write_total_token = tile(token_block // vector_cores, 2,
-                             (131072 - withheld) // (itemsize*write_total_dim + 14*write_total_dim + 28))
-    write_product_dim = tile(dim_block, 16, 262144 // (itemsize*(mix_block + token_block)))
-    return dict(dim_block=dim_block, mix_block=mix_block, token_block=token_block, write_total_dim=write_total_dim,
-                write_total_token=write_total_token, write_product_dim=write_product_dim)
-
-
-def mhc_head_total_4_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    dim_block = power_of_two(width, 16)
-    mix_block = power_of_two(hc_mult, 16)
-    token_block = power_of_two(128, 16, (-24*itemsize**2*mix_block + shared_bytes - 16384) // (24*itemsize**2))
-    dim_tile = power_of_two(dim_block, 16, 64, (2*shared_bytes - 32768) // (3*itemsize**2*(mix_block + token_block)))
-    num_warps = warps(8, (token_block, mix_block))
-    num_stages = 3
-    return dict(dim_block=dim_block, mix_block=mix_block, token_block=token_block, dim_tile=dim_tile,
-                num_warps=num_warps, num_stages=num_stages)
 
 
 def mhc_head_dweight_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
@@ -255,14 +222,14 @@ def mhc_head_dweight_ascend(hc_mult: int, width: int, itemsize: int, vector_core
     dim_block = block(width, 16)
     token_block = 256
     form_dtotal_io_token = tile(token_block // vector_cores, 2,
-                                (-4*mix_block - withheld + 131072) // (itemsize*mix_block + 22*mix_block + 4))
-    form_dweight_sum_dim = tile(dim_block, 16, 256)
-    form_dweight_sum_token = tile(token_block, 16, 262144 // (itemsize*(form_dweight_sum_dim + mix_block)))
+                                (-4*mix_block - withheld + 131072) // (itemsize*mix_block + 26*mix_block + 4))
+    form_dhigh_dim = tile(dim_block, 16, 256)
+    form_dhigh_token = tile(token_block, 16, 262144 // (itemsize*(form_dhigh_dim + mix_block)))
     write_dweight_dim = tile(dim_block, 16, 1024, (131072 - withheld) // 8)
     write_dweight_mix = tile(mix_block // vector_cores, 1, (131072 - withheld) // (8*write_dweight_dim))
     return dict(mix_block=mix_block, dim_block=dim_block, token_block=token_block,
-                form_dtotal_io_token=form_dtotal_io_token, form_dweight_sum_dim=form_dweight_sum_dim,
-                form_dweight_sum_token=form_dweight_sum_token, write_dweight_dim=write_dweight_dim,
+                form_dtotal_io_token=form_dtotal_io_token, form_dhigh_dim=form_dhigh_dim,
+                form_dhigh_token=form_dhigh_token, write_dweight_dim=write_dweight_dim,
                 write_dweight_mix=write_dweight_mix)
 
 
@@ -272,21 +239,21 @@ def mhc_head_dx_dweight_ascend(hc_mult: int, width: int, itemsize: int, vector_c
     mix_block = block(hc_mult, 16)
     token_block = 256
     form_dtotal_part_io_token = tile(token_block // vector_cores, 2,
-                                     (-4*mix_block - withheld + 131072) // (itemsize*mix_block + 22*mix_block + 4))
+                                     (-4*mix_block - withheld + 131072) // (itemsize*mix_block + 26*mix_block + 4))
     form_part_token = tile(token_block, 16, 128)
-    form_part_dim = tile(dim_block, 16, 256)
-    form_dweight_sum_dim = tile(dim_block, 16, 256)
-    form_dweight_sum_token = tile(token_block, 16, 262144 // (itemsize*(form_dweight_sum_dim + mix_block)))
-    write_dx_dim = tile(dim_block, 16, 1024, (131056 - withheld) // (6*itemsize + 28))
+    form_part_dim = tile(dim_block, 16, 128)
+    form_dhigh_dim = tile(dim_block, 16, 256)
+    form_dhigh_token = tile(token_block, 16, 262144 // (itemsize*(form_dhigh_dim + mix_block)))
+    write_dx_dim = tile(dim_block, 16, 1024, (131056 - withheld) // (6*itemsize + 36))
     write_dx_token = tile(token_block // vector_cores, 2,
-                          (131072 - withheld) // (3*itemsize*write_dx_dim + 14*write_dx_dim + 8))
+                          (131072 - withheld) // (3*itemsize*write_dx_dim + 18*write_dx_dim + 8))
     write_dweight_dim = tile(dim_block, 16, 1024, (131072 - withheld) // 8)
     write_dweight_mix = tile(mix_block // vector_cores, 1, (131072 - withheld) // (8*write_dweight_dim))
     return dict(dim_block=dim_block, mix_block=mix_block, token_block=token_block,
                 form_dtotal_part_io_token=form_dtotal_part_io_token, form_part_token=form_part_token,
-                form_part_dim=form_part_dim, form_dweight_sum_dim=form_dweight_sum_dim,
-                form_dweight_sum_token=form_dweight_sum_token, write_dx_dim=write_dx_dim, write_dx_token=write_dx_token,
-                write_dweight_dim=write_dweight_dim, write_dweight_mix=write_dweight_mix)
+                form_part_dim=form_part_dim, form_dhigh_dim=form_dhigh_dim, form_dhigh_token=form_dhigh_token,
+                write_dx_dim=write_dx_dim, write_dx_token=write_dx_token, write_dweight_dim=write_dweight_dim,
+                write_dweight_mix=write_dweight_mix)
 
 
 def mhc_head_dweight_2_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -305,25 +272,25 @@ def mhc_head_dx_dweight_2_cuda(hc_mult: int, width: int, itemsize: int, shared_b
     token_block = power_of_two(128, 16)
     dim_block = power_of_two(width, 16, 128,
                              (-itemsize**2*mix_block*token_block + 2*shared_bytes - 32768)
-                             // (itemsize**2*(mix_block + token_block)))
+                             // (itemsize**2*(2*mix_block + token_block)))
     num_warps = warps(8, (token_block, dim_block), (mix_block, dim_block))
     num_stages = 3
     return dict(mix_block=mix_block, token_block=token_block, dim_block=dim_block, num_warps=num_warps,
                 num_stages=num_stages)
 
 
-def mhc_head_terms_3_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
+def mhc_head_terms_4_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
                             withheld: int = 0) -> dict[str, int]:
     mix_block = block(hc_mult, 1)
     dim_block = block(width, 16)
-    weight_held = fits((-1024*itemsize*mix_block - 14360*mix_block - withheld + 126948) // (8*dim_block*mix_block))
+    weight_held = fits((-2048*itemsize*mix_block - 14360*mix_block - withheld + 151524) // (8*dim_block*mix_block))
     dim_tile = block(width, 16,
                      (-8*dim_block*mix_block*weight_held - 24*mix_block - withheld + 155620)
-                     // (itemsize*mix_block + 14*mix_block + 28))
+                     // (2*itemsize*mix_block + 14*mix_block + 4))
     return dict(mix_block=mix_block, dim_block=dim_block, weight_held=weight_held, dim_tile=dim_tile)
 
 
-def mhc_head_terms_3_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def mhc_head_terms_4_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     mix_block = power_of_two(hc_mult, 1)
     dim_block = power_of_two(width, 1)
     dim_tile = power_of_two(dim_block, 1, 4096)
@@ -332,13 +299,13 @@ def mhc_head_terms_3_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes:
     return dict(mix_block=mix_block, dim_block=dim_block, dim_tile=dim_tile, num_warps=num_warps, num_stages=num_stages)
 
 
-def mhc_head_total_7_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+def mhc_head_total_3_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     token_block = block(512, 16, (163836 - withheld) // 42)
     stream_block = block(hc_mult, 1, 4, (-28*token_block - withheld + 163840) // (14*token_block + 4))
     return dict(token_block=token_block, stream_block=stream_block)
 
 
-def mhc_head_total_7_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def mhc_head_total_3_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     token_block = power_of_two(512, 1)
     stream_block = power_of_two(hc_mult, 1, 2)
     num_warps = enough_warps(1, 16, 32, stream_block*token_block)
@@ -360,73 +327,74 @@ def mhc_head_terms_2_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> d
     return dict(token_block=token_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def mhc_head_h_pre_2_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    token_block = block(8192, 16, (163836 - withheld) // 26)
-    stream_block = block(hc_mult, 1, 1, (-4*token_block - withheld + 163840) // (22*token_block + 4))
-    return dict(token_block=token_block, stream_block=stream_block)
-
-
-def mhc_head_h_pre_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    token_block = power_of_two(8192, 1)
-    stream_block = power_of_two(hc_mult, 1, 1)
-    num_warps = enough_warps(1, 16, 32, stream_block*token_block)
-    num_stages = 2
-    return dict(token_block=token_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def mhc_head_sums_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
-                         withheld: int = 0) -> dict[str, int]:
+def mhc_head_dbias_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
+                          withheld: int = 0) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
-    dim_block = block(width, 16)
-    dim_tile = block(width, 16,
-                     (-28*stream_block - withheld + 163840) // (itemsize*stream_block + itemsize + 10*stream_block))
-    return dict(stream_block=stream_block, dim_block=dim_block, dim_tile=dim_tile)
+    dim_block = block(width, 16, 4096,
+                      (-48*stream_block - withheld + 163836) // (itemsize*stream_block + itemsize + 10*stream_block))
+    return dict(stream_block=stream_block, dim_block=dim_block)
 
 
-def mhc_head_dalpha_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    mix_block = block(hc_mult, 1)
-    token_block = block(128, 16, (-4*mix_block - withheld + 163804) // (26*mix_block + 58))
-    stream_block = block(hc_mult, 1, 64,
-                         (-26*mix_block*token_block - 4*mix_block - 32*token_block - withheld + 163808)
-                         // (26*token_block + 4))
-    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block)
+def mhc_head_peak_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    mix_block = block(hc_mult, 1, 16, (163808 - withheld) // 34)
+    token_block = block(128, 1, (-4*mix_block - withheld + 163840) // (30*mix_block + 32))
+    return dict(mix_block=mix_block, token_block=token_block)
 
 
-def mhc_head_dbias_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    mix_block = block(hc_mult, 1)
-    token_block = block(128, 16, (-4*mix_block - withheld + 163780) // (26*mix_block + 58))
-    stream_block = block(hc_mult, 1, 64,
-                         (-26*mix_block*token_block - 4*mix_block - 32*token_block - withheld + 163812)
-                         // (26*token_block + 32))
-    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block)
+def mhc_head_peak_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    mix_block = power_of_two(hc_mult, 1, 4)
+    token_block = power_of_two(64, 1)
+    num_warps = enough_warps(1, 16, 32, mix_block*token_block)
+    num_stages = 2
+    return dict(mix_block=mix_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def mhc_head_dalpha_dbias_3_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    mix_block = block(hc_mult, 1)
-    token_block = block(128, 16, (-4*mix_block - withheld + 163776) // (26*mix_block + 58))
-    stream_block = block(hc_mult, 1, 64,
-                         (-26*mix_block*token_block - 4*mix_block - 32*token_block - withheld + 163808)
-                         // (26*token_block + 32))
-    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block)
-
-
-def mhc_head_terms_4_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+def mhc_head_terms_5_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
     mix_block = block(hc_mult, 1)
     token_block = block(2048, 1, (163804 - withheld) // (14*mix_block + 24))
     return dict(mix_block=mix_block, token_block=token_block)
 
 
-def mhc_head_dweight_part_3_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
-                                   withheld: int = 0) -> dict[str, int]:
+def mhc_head_peak_2_ascend(itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    token_block = block(8192, 1, (163812 - withheld) // 4)
+    return dict(token_block=token_block)
+
+
+def mhc_head_peak_2_cuda(itemsize: int, shared_bytes: int) -> dict[str, int]:
+    token_block = power_of_two(4096, 1)
+    num_warps = enough_warps(1, 16, 32, token_block)
+    num_stages = 2
+    return dict(token_block=token_block, num_warps=num_warps, num_stages=num_stages)
+
+
+def mhc_head_terms_6_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    mix_block = block(hc_mult, 1)
+    stream_block = block(hc_mult, 1, 16, (-16*itemsize*mix_block - 420*mix_block - withheld + 163296) // 484)
+    token_block = block(128, 16,
+                        (-4*mix_block - 4*stream_block - withheld + 163808)
+                        // (itemsize*mix_block + 26*mix_block + 30*stream_block + 32))
+    return dict(mix_block=mix_block, stream_block=stream_block, token_block=token_block)
+
+
+def mhc_head_dalpha_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
+    mix_block = block(hc_mult, 1)
+    stream_block = block(hc_mult, 1, 16, (-16*itemsize*mix_block - 420*mix_block - withheld + 163292) // 484)
+    token_block = block(128, 16,
+                        (-4*mix_block - 4*stream_block - withheld + 163804)
+                        // (itemsize*mix_block + 26*mix_block + 30*stream_block + 32))
+    return dict(mix_block=mix_block, stream_block=stream_block, token_block=token_block)
+
+
+def mhc_head_dweight_part_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
+                                 withheld: int = 0) -> dict[str, int]:
     mix_block = block(hc_mult, 16)
     dim_block = block(width, 16)
     token_block = 256
-    form_term_token = tile(token_block // vector_cores, 1, (131064 - withheld) // (mix_block*(itemsize + 14)))
     form_dweight_part_part_dim = tile(dim_block, 16, 256)
     form_dweight_part_part_token = tile(token_block, 16, 262144 // (itemsize*(form_dweight_part_part_dim + mix_block)))
     write_dweight_part_dim = tile(dim_block, 16, 1024, (131072 - withheld) // 8)
     write_dweight_part_mix = tile(mix_block // vector_cores, 1, (131072 - withheld) // (8*write_dweight_part_dim))
-    return dict(mix_block=mix_block, dim_block=dim_block, token_block=token_block, form_term_token=form_term_token,
+    return dict(mix_block=mix_block, dim_block=dim_block, token_block=token_block,
                 form_dweight_part_part_dim=form_dweight_part_part_dim,
                 form_dweight_part_part_token=form_dweight_part_part_token,
                 write_dweight_part_dim=write_dweight_part_dim, write_dweight_part_mix=write_dweight_part_mix)
@@ -437,18 +405,18 @@ def mhc_head_dx_3_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: 
     dim_block = block(width, 16)
     mix_block = block(hc_mult, 16)
     token_block = 256
-    form_term_io_token = tile(token_block // vector_cores, 1, (131064 - withheld) // (mix_block*(itemsize + 14)))
+    form_term_2_token = tile(token_block // vector_cores, 1, (131064 - withheld) // (mix_block*(itemsize + 14)))
     form_part_token = tile(token_block, 16, 128)
-    form_part_dim = tile(dim_block, 16, 256)
+    form_part_dim = tile(dim_block, 16, 128)
     form_dweight_part_part_dim = tile(dim_block, 16, 256)
     form_dweight_part_part_token = tile(token_block, 16, 262144 // (itemsize*(form_dweight_part_part_dim + mix_block)))
-    write_dx_dim = tile(dim_block, 16, 1024, (131052 - withheld) // (6*itemsize + 28))
+    write_dx_dim = tile(dim_block, 16, 1024, (131024 - withheld) // (6*itemsize + 36))
     write_dx_token = tile(token_block // vector_cores, 2,
-                          (131068 - withheld) // (3*itemsize*write_dx_dim + 14*write_dx_dim + 8))
+                          (131040 - withheld) // (3*itemsize*write_dx_dim + 18*write_dx_dim + 8))
     write_dweight_part_dim = tile(dim_block, 16, 1024, (131072 - withheld) // 8)
     write_dweight_part_mix = tile(mix_block // vector_cores, 1, (131072 - withheld) // (8*write_dweight_part_dim))
-    return dict(dim_block=dim_block, mix_block=mix_block, token_block=token_block,
-                form_term_io_token=form_term_io_token, form_part_token=form_part_token, form_part_dim=form_part_dim,
+    return dict(dim_block=dim_block, mix_block=mix_block, token_block=token_block, form_term_2_token=form_term_2_token,
+                form_part_token=form_part_token, form_part_dim=form_part_dim,
                 form_dweight_part_part_dim=form_dweight_part_part_dim,
                 form_dweight_part_part_token=form_dweight_part_part_token, write_dx_dim=write_dx_dim,
                 write_dx_token=write_dx_token, write_dweight_part_dim=write_dweight_part_dim,
@@ -458,7 +426,7 @@ def mhc_head_dx_3_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: 
 def mhc_head_dweight_dgamma_2_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
                                      withheld: int = 0) -> dict[str, int]:
     stream_block = block(hc_mult, 1)
-    dim_block = block(width, 16, 64, (-32*stream_block - withheld + 163840) // (30*stream_block))
+    dim_block = block(width, 16, 64, (163812 - withheld) // (30*stream_block))
     return dict(stream_block=stream_block, dim_block=dim_block)
 
 
@@ -470,7 +438,7 @@ def mhc_head_dweight_dgamma_2_cuda(hc_mult: int, width: int, itemsize: int, shar
     return dict(stream_block=stream_block, dim_block=dim_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def mhc_head_dalpha_dbias_4_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def mhc_head_dalpha_dbias_3_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     stream_block = power_of_two(hc_mult, 1)
     dim_block = power_of_two(width, 1)
     dim_tile = power_of_two(dim_block, 1, 4096)
@@ -480,15 +448,7 @@ def mhc_head_dalpha_dbias_4_cuda(hc_mult: int, width: int, itemsize: int, shared
                 num_stages=num_stages)
 
 
-def mhc_head_dtotal_5_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    mix_block = power_of_two(hc_mult, 1, 64)
-    token_block = power_of_two(64, 1)
-    num_warps = enough_warps(1, 16, 32, mix_block*token_block)
-    num_stages = 2
-    return dict(mix_block=mix_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def mhc_head_factor_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def mhc_head_peak_3_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     mix_block = power_of_two(hc_mult, 1)
     token_block = power_of_two(1024, 1)
     num_warps = enough_warps(1, 16, 32, mix_block*token_block)
@@ -496,7 +456,17 @@ def mhc_head_factor_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> di
     return dict(mix_block=mix_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
-def mhc_head_dweight_part_4_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def mhc_head_terms_6_2_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+    stream_block = power_of_two(hc_mult, 1)
+    mix_block = power_of_two(hc_mult, 1, 64)
+    token_block = power_of_two(64, 1)
+    num_warps = enough_warps(1, 16, 32, mix_block*token_block, stream_block*token_block)
+    num_stages = 2
+    return dict(stream_block=stream_block, mix_block=mix_block, token_block=token_block, num_warps=num_warps,
+                num_stages=num_stages)
+
+
+def mhc_head_dweight_part_2_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     mix_block = power_of_two(hc_mult, 16)
     token_block = power_of_two(128, 16)
     dim_block = power_of_two(width, 16, 128,
@@ -509,28 +479,30 @@ def mhc_head_dweight_part_4_cuda(hc_mult: int, width: int, itemsize: int, shared
 
 def mhc_head_dx_4_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     mix_block = power_of_two(hc_mult, 16)
-    token_block = power_of_two(128, 16)
+    token_block = power_of_two(128, 16,
+                               (-16*itemsize**2*mix_block + shared_bytes - 16384) // (itemsize**2*(mix_block + 8)))
     dim_block = power_of_two(width, 16, 128,
-                             (-itemsize**2*mix_block*token_block + 2*shared_bytes - 32768)
-                             // (itemsize**2*(mix_block + token_block)))
+                             (-2*itemsize**2*mix_block*token_block + 2*shared_bytes - 32768)
+                             // (itemsize**2*(2*mix_block + token_block)),
+                             (-mix_block*token_block + 49152) // (mix_block + 3*token_block))
     num_warps = warps(8, (token_block, dim_block), (mix_block, dim_block))
     num_stages = 3
     return dict(mix_block=mix_block, token_block=token_block, dim_block=dim_block, num_warps=num_warps,
                 num_stages=num_stages)
 
 
-def mhc_head_terms_5_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
-                            withheld: int = 0) -> dict[str, int]:
+def mhc_head_terms_3_2_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
+                              withheld: int = 0) -> dict[str, int]:
     mix_block = block(hc_mult, 1)
     dim_block = block(width, 16)
-    weight_held = fits((-1024*itemsize*mix_block - 14360*mix_block - withheld + 155620) // (8*dim_block*mix_block))
+    weight_held = fits((-2048*itemsize*mix_block - 14360*mix_block - withheld + 155620) // (8*dim_block*mix_block))
     dim_tile = block(width, 16,
                      (-8*dim_block*mix_block*weight_held - 24*mix_block - withheld + 155620)
-                     // (mix_block*(itemsize + 14)))
+                     // (2*mix_block*(itemsize + 7)))
     return dict(mix_block=mix_block, dim_block=dim_block, weight_held=weight_held, dim_tile=dim_tile)
 
 
-def mhc_head_terms_5_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
+def mhc_head_terms_3_2_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     mix_block = power_of_two(hc_mult, 1)
     dim_block = power_of_two(width, 1)
     dim_tile = power_of_two(dim_block, 1, 4096)
@@ -539,78 +511,16 @@ def mhc_head_terms_5_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes:
     return dict(mix_block=mix_block, dim_block=dim_block, dim_tile=dim_tile, num_warps=num_warps, num_stages=num_stages)
 
 
-def mhc_head_total_6_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    token_block = block(128, 16, (163840 - withheld) // 32)
-    stream_block = block(hc_mult, 1, 4, (-28*token_block - withheld + 163840) // (4*token_block))
-    return dict(token_block=token_block, stream_block=stream_block)
-
-
-def mhc_head_total_6_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    token_block = power_of_two(128, 1)
-    stream_block = power_of_two(hc_mult, 1, 2)
-    num_warps = enough_warps(1, 16, 32, stream_block*token_block)
-    num_stages = 2
-    return dict(token_block=token_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def mhc_head_h_pre_3_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    token_block = block(8192, 16, (163808 - withheld) // 50)
-    stream_block = block(hc_mult, 1, 1, (-28*token_block - withheld + 163812) // (22*token_block + 4))
-    return dict(token_block=token_block, stream_block=stream_block)
-
-
-def mhc_head_h_pre_3_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    token_block = power_of_two(8192, 1)
-    stream_block = power_of_two(hc_mult, 1, 1)
-    num_warps = enough_warps(1, 16, 32, stream_block*token_block)
-    num_stages = 2
-    return dict(token_block=token_block, stream_block=stream_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def mhc_head_dalpha_2_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    mix_block = block(hc_mult, 1)
-    token_block = block(128, 16, (-4*mix_block - withheld + 163804) // (26*mix_block + 54))
-    stream_block = block(hc_mult, 1, 64,
-                         (-26*mix_block*token_block - 4*mix_block - 32*token_block - withheld + 163808)
-                         // (22*token_block + 4))
-    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block)
-
-
-def mhc_head_dbias_2_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    mix_block = block(hc_mult, 1)
-    token_block = block(128, 16, (-4*mix_block - withheld + 163780) // (26*mix_block + 54))
-    stream_block = block(hc_mult, 1, 64,
-                         (-26*mix_block*token_block - 4*mix_block - 32*token_block - withheld + 163812)
-                         // (22*token_block + 32))
-    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block)
-
-
-def mhc_head_dalpha_dbias_5_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    mix_block = block(hc_mult, 1)
-    token_block = block(128, 16, (-4*mix_block - withheld + 163776) // (26*mix_block + 54))
-    stream_block = block(hc_mult, 1, 64,
-                         (-26*mix_block*token_block - 4*mix_block - 32*token_block - withheld + 163808)
-                         // (22*token_block + 32))
-    return dict(mix_block=mix_block, token_block=token_block, stream_block=stream_block)
-
-
-def mhc_head_terms_7_ascend(hc_mult: int, itemsize: int, vector_cores: int, withheld: int = 0) -> dict[str, int]:
-    mix_block = block(hc_mult, 1)
-    token_block = block(2048, 1, (163800 - withheld) // (14*mix_block + 24))
-    return dict(mix_block=mix_block, token_block=token_block)
-
-
 def mhc_head_dweight_3_ascend(hc_mult: int, width: int, itemsize: int, vector_cores: int,
                               withheld: int = 0) -> dict[str, int]:
     mix_block = block(hc_mult, 16)
     dim_block = block(width, 16)
     token_block = 256
-    form_term_token = tile(token_block // vector_cores, 1, (131064 - withheld) // (mix_block*(itemsize + 14)))
     form_dweight_part_dim = tile(dim_block, 16, 256)
     form_dweight_part_token = tile(token_block, 16, 262144 // (itemsize*(form_dweight_part_dim + mix_block)))
-    write_dweight_dim = tile(dim_block, 16, 1024, (131068 - withheld) // 18)
-    write_dweight_mix = tile(mix_block // vector_cores, 1, (131068 - withheld) // (18*write_dweight_dim))
-    return dict(mix_block=mix_block, dim_block=dim_block, token_block=token_block, form_term_token=form_term_token,
+    write_dweight_dim = tile(dim_block, 16, 1024, (131044 - withheld) // 18)
+    write_dweight_mix = tile(mix_block // vector_cores, 1, (131044 - withheld) // (18*write_dweight_dim))
+    return dict(mix_block=mix_block, dim_block=dim_block, token_block=token_block,
                 form_dweight_part_dim=form_dweight_part_dim, form_dweight_part_token=form_dweight_part_token,
                 write_dweight_dim=write_dweight_dim, write_dweight_mix=write_dweight_mix)
 
@@ -620,47 +530,21 @@ def mhc_head_dx_dweight_3_ascend(hc_mult: int, width: int, itemsize: int, vector
     dim_block = block(width, 16)
     mix_block = block(hc_mult, 16)
     token_block = 256
-    form_term_io_token = tile(token_block // vector_cores, 1, (131064 - withheld) // (mix_block*(itemsize + 14)))
+    form_term_2_token = tile(token_block // vector_cores, 1, (131064 - withheld) // (mix_block*(itemsize + 14)))
     form_part_token = tile(token_block, 16, 128)
-    form_part_dim = tile(dim_block, 16, 256)
+    form_part_dim = tile(dim_block, 16, 128)
     form_dweight_part_dim = tile(dim_block, 16, 256)
     form_dweight_part_token = tile(token_block, 16, 262144 // (itemsize*(form_dweight_part_dim + mix_block)))
-    write_dx_dim = tile(dim_block, 16, 1024, (131052 - withheld) // (6*itemsize + 28))
+    write_dx_dim = tile(dim_block, 16, 1024, (131024 - withheld) // (6*itemsize + 36))
     write_dx_token = tile(token_block // vector_cores, 2,
-                          (131068 - withheld) // (3*itemsize*write_dx_dim + 14*write_dx_dim + 8))
-    write_dweight_dim = tile(dim_block, 16, 1024, (131068 - withheld) // 18)
-    write_dweight_mix = tile(mix_block // vector_cores, 1, (131068 - withheld) // (18*write_dweight_dim))
-    return dict(dim_block=dim_block, mix_block=mix_block, token_block=token_block,
-                form_term_io_token=form_term_io_token, form_part_token=form_part_token, form_part_dim=form_part_dim,
+                          (131040 - withheld) // (3*itemsize*write_dx_dim + 18*write_dx_dim + 8))
+    write_dweight_dim = tile(dim_block, 16, 1024, (131044 - withheld) // 18)
+    write_dweight_mix = tile(mix_block // vector_cores, 1, (131044 - withheld) // (18*write_dweight_dim))
+    return dict(dim_block=dim_block, mix_block=mix_block, token_block=token_block, form_term_2_token=form_term_2_token,
+                form_part_token=form_part_token, form_part_dim=form_part_dim,
                 form_dweight_part_dim=form_dweight_part_dim, form_dweight_part_token=form_dweight_part_token,
                 write_dx_dim=write_dx_dim, write_dx_token=write_dx_token, write_dweight_dim=write_dweight_dim,
                 write_dweight_mix=write_dweight_mix)
-
-
-def mhc_head_dalpha_dbias_6_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    stream_block = power_of_two(hc_mult, 1)
-    dim_block = power_of_two(width, 1)
-    dim_tile = power_of_two(dim_block, 1, 4096)
-    num_warps = enough_warps(1, 16, 32, dim_tile*stream_block)
-    num_stages = 2
-    return dict(stream_block=stream_block, dim_block=dim_block, dim_tile=dim_tile, num_warps=num_warps,
-                num_stages=num_stages)
-
-
-def mhc_head_dtotal_6_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    mix_block = power_of_two(hc_mult, 1, 64)
-    token_block = power_of_two(64, 1)
-    num_warps = enough_warps(1, 16, 32, mix_block*token_block)
-    num_stages = 2
-    return dict(mix_block=mix_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
-
-
-def mhc_head_peak_cuda(hc_mult: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
-    mix_block = power_of_two(hc_mult, 1)
-    token_block = power_of_two(1024, 1)
-    num_warps = enough_warps(1, 16, 32, mix_block*token_block)
-    num_stages = 2
-    return dict(mix_block=mix_block, token_block=token_block, num_warps=num_warps, num_stages=num_stages)
 
 
 def mhc_head_dweight_4_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
@@ -676,10 +560,12 @@ def mhc_head_dweight_4_cuda(hc_mult: int, width: int, itemsize: int, shared_byte
 
 def mhc_head_dx_dweight_4_cuda(hc_mult: int, width: int, itemsize: int, shared_bytes: int) -> dict[str, int]:
     mix_block = power_of_two(hc_mult, 16)
-    token_block = power_of_two(128, 16)
+    token_block = power_of_two(128, 16,
+                               (-16*itemsize**2*mix_block + shared_bytes - 16384) // (itemsize**2*(mix_block + 8)))
     dim_block = power_of_two(width, 16, 128,
-                             (-itemsize**2*mix_block*token_block + 2*shared_bytes - 32768)
-                             // (itemsize**2*(mix_block + token_block)))
+                             (-2*itemsize**2*mix_block*token_block + 2*shared_bytes - 32768)
+                             // (itemsize**2*(2*mix_block + token_block)),
+                             (-mix_block*token_block + 49152) // (mix_block + 3*token_block))
     num_warps = warps(8, (token_block, dim_block), (mix_block, dim_block))
     num_stages = 3
     return dict(mix_block=mix_block, token_block=token_block, dim_block=dim_block, num_warps=num_warps,
@@ -701,71 +587,57 @@ TUNED = {
     mhc_head_out_ascend: {},
     mhc_head_out_cuda: {},
     mhc_head_dalpha_dbias_ascend: {},
-    mhc_head_dweight_part_ascend: {},
+    mhc_head_dhigh_ascend: {},
     mhc_head_dx_ascend: {},
     mhc_head_dweight_dgamma_ascend: {},
     mhc_head_dweight_dgamma_cuda: {},
     mhc_head_dalpha_dbias_2_cuda: {},
-    mhc_head_dtotal_2_cuda: {},
-    mhc_head_dweight_part_2_cuda: {},
+    mhc_head_dhigh_2_cuda: {},
     mhc_head_dx_2_cuda: {},
-    mhc_head_weight_2_ascend: {},
-    mhc_head_weight_2_cuda: {},
-    mhc_head_total_4_ascend: {},
-    mhc_head_total_4_cuda: {},
+    mhc_head_terms_3_ascend: {},
+    mhc_head_terms_3_cuda: {},
     mhc_head_dweight_ascend: {},
     mhc_head_dx_dweight_ascend: {},
     mhc_head_dweight_2_cuda: {},
     mhc_head_dx_dweight_2_cuda: {},
-    mhc_head_terms_3_ascend: {},
-    mhc_head_terms_3_cuda: {},
-    mhc_head_total_7_ascend: {},
-    mhc_head_total_7_cuda: {},
+    mhc_head_terms_4_ascend: {},
+    mhc_head_terms_4_cuda: {},
+    mhc_head_total_3_ascend: {},
+    mhc_head_total_3_cuda: {},
     mhc_head_terms_2_2_ascend: {},
     mhc_head_terms_2_2_cuda: {},
-    mhc_head_h_pre_2_ascend: {},
-    mhc_head_h_pre_2_cuda: {},
-    mhc_head_sums_ascend: {},
-    mhc_head_dalpha_ascend: {},
     mhc_head_dbias_ascend: {},
-    mhc_head_dalpha_dbias_3_ascend: {},
-    mhc_head_terms_4_ascend: {},
-    mhc_head_dweight_part_3_ascend: {},
+    mhc_head_peak_ascend: {},
+    mhc_head_peak_cuda: {},
+    mhc_head_terms_5_ascend: {},
+    mhc_head_peak_2_ascend: {},
+    mhc_head_peak_2_cuda: {},
+    mhc_head_terms_6_ascend: {},
+    mhc_head_dalpha_ascend: {},
+    mhc_head_dweight_part_ascend: {},
     mhc_head_dx_3_ascend: {},
     mhc_head_dweight_dgamma_2_ascend: {},
     mhc_head_dweight_dgamma_2_cuda: {},
-    mhc_head_dalpha_dbias_4_cuda: {},
-    mhc_head_dtotal_5_cuda: {},
-    mhc_head_factor_2_cuda: {},
-    mhc_head_dweight_part_4_cuda: {},
+    mhc_head_dalpha_dbias_3_cuda: {},
+    mhc_head_peak_3_cuda: {},
+    mhc_head_terms_6_2_cuda: {},
+    mhc_head_dweight_part_2_cuda: {},
     mhc_head_dx_4_cuda: {},
-    mhc_head_terms_5_ascend: {},
-    mhc_head_terms_5_cuda: {},
-    mhc_head_total_6_ascend: {},
-    mhc_head_total_6_cuda: {},
-    mhc_head_h_pre_3_ascend: {},
-    mhc_head_h_pre_3_cuda: {},
-    mhc_head_dalpha_2_ascend: {},
-    mhc_head_dbias_2_ascend: {},
-    mhc_head_dalpha_dbias_5_ascend: {},
-    mhc_head_terms_7_ascend: {},
+    mhc_head_terms_3_2_ascend: {},
+    mhc_head_terms_3_2_cuda: {},
     mhc_head_dweight_3_ascend: {},
     mhc_head_dx_dweight_3_ascend: {},
-    mhc_head_dalpha_dbias_6_cuda: {},
-    mhc_head_dtotal_6_cuda: {},
-    mhc_head_peak_cuda: {},
     mhc_head_dweight_4_cuda: {},
     mhc_head_dx_dweight_4_cuda: {},
 }
 # The same for pipelines that have one vector core.
 FOR_ONE_CORE = {
     mhc_head_total_ascend: {},
-    mhc_head_dweight_part_ascend: {},
+    mhc_head_dhigh_ascend: {},
     mhc_head_dx_ascend: {},
-    mhc_head_total_4_ascend: {},
     mhc_head_dweight_ascend: {},
     mhc_head_dx_dweight_ascend: {},
-    mhc_head_dweight_part_3_ascend: {},
+    mhc_head_dweight_part_ascend: {},
     mhc_head_dx_3_ascend: {},
     mhc_head_dweight_3_ascend: {},
     mhc_head_dx_dweight_3_ascend: {},

@@ -22,7 +22,7 @@ class Swap(ExitStack):
         super().__init__()
         self.parts = parts  # for each part that is replaced, the names of the model's modules that have it
         self.calls: Counter[str] = Counter()  # how often each has run on the generated kernels
-        TALLIES[key := object()] = self.calls
+        TALLIES[key := id(self)] = self.calls
         self.callback(TALLIES.pop, key)
 
 

@@ -56,7 +56,7 @@ def _with_total(
     seqused_kv: Tensor | None = None,
     layout: str = "BSND",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, and the softmax's maximum and sum, of which the last has a gradient. All are 0 for a query that sees no listed key.
+    """The output, the softmax's maximum, and its sum with a gradient. All are 0 for a query that sees no listed key.
 
     With `causal`, the last used query is aligned with the last used key. A key counts as often as it is listed.
     """

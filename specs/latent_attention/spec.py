@@ -9,6 +9,7 @@ head = axis("heads", at_most=256, typical=64)
 slot = axis("topk", at_most=65536, typical=2048)
 dim = axis("head_dim", at_most=512, typical=512)
 rope = axis("rope_dim", at_most=128, typical=64)
+term = parts(top=1, log_total=1, delta=1)  # the sum of the first two would be rounded
 
 io = dtype(bf16, f16, f32)
 
@@ -16,9 +17,11 @@ Queries, QueryRopes = io[sequence, token, head, dim], io[sequence, token, head, 
 Keys, KeyRopes = io[sequence, past, dim], io[sequence, past, rope]
 KeySums, RopeSums = f32[sequence, past, dim], f32[sequence, past, rope]
 Lists, Reach, Heads = i32[sequence, token, slot], i32[sequence, token], f32[sequence, token, head]
-Scores = io[sequence, token, slot, head]
+Lifts = Optional[f32[sequence, token]]
+Scores, Terms = io[sequence, token, slot, head], f32[sequence, token, term, head]
 
 HUGE = 1e30  # stands for infinity where a difference of two could arise
+REST = 1024.0  # keeps what the output's rounding has lost within the range of f16
 
 
 @kernel(tasks=(sequence, token))
@@ -37,57 +40,61 @@ def named(key, key_rope, idx):
 
 
 @fragment
-def attend(q, q_rope, rows, ropes, values, idx, scale, top, total, acc):
-    """A step of the online softmax."""
+def attend(q, q_rope, rows, ropes, values, idx, scale, top, total, held, acc):
+    """A step of the online softmax. `held` is the total of the weights as they are multiplied."""
     with cube("scores"):
         z = dot(q, rows, over=dim) + dot(q_rope, ropes, over=rope)
     with vector("softmax", split=head):
         logits = where(within(idx, past), z * scale, -inf)
         peak = maximum(top, max(logits, over=slot))
         p, keep = exp(logits - peak), exp(top - peak)
-        total_next = total * keep + sum(p, over=slot)
+        total_next, held_next = total * keep + sum(p, over=slot), held * keep + sum(rounded(p, io), over=slot)
     with cube("mix"):
         part = dot(p, values, over=slot)
     with vector("add", split=head):
         acc_next = acc * keep + part
-    return peak, total_next, acc_next
+    return peak, total_next, held_next, acc_next
 
 
 @fragment
-def finish(top, total, acc, out, tops, totals):
+def finish(top, total, held, acc, out, rest, tops, totals):
+    """Where the values are alike, the keys' gradients need more of the output than its type holds."""
     with vector("finish", split=head):
-        out, tops, totals = acc * where(total == 0, 0.0, 1 / total), where(total == 0, 0.0, top), total
+        mean = acc * where(total == 0, 0.0, 1 / held)
+        out, rest = mean, (mean - rounded(mean, io)) * REST
+        tops, totals = where(total == 0, 0.0, top), total
 
 
 @kernel(tasks=(sequence, token, blocks(head)))
 def forward(q: Queries, q_rope: QueryRopes, key: Keys, key_rope: KeyRopes, idx: Lists, reach: Reach, scale: f32,
-            out: Out[Queries], tops: Out[Heads], totals: Out[Heads]):
+            out: Out[Queries], rest: Out[Queries], tops: Out[Heads], totals: Out[Heads]):
     window(past, 0, reach)
-    top, total, acc = carry(-HUGE, head), carry(0.0, head), carry(0.0, head, dim)
+    top, total, held, acc = carry(-HUGE, head), carry(0.0, head), carry(0.0, head), carry(0.0, head, dim)
     for _ in blocks(slot):
         rows, ropes = named(key, key_rope, idx)
-        top, total, acc = attend(q, q_rope, rows, ropes, rows, idx, scale, top, total, acc)
-    finish(top, total, acc, out, tops, totals)
+        top, total, held, acc = attend(q, q_rope, rows, ropes, rows, idx, scale, top, total, held, acc)
+    finish(top, total, held, acc, out, rest, tops, totals)
 
 
 @kernel(tasks=(sequence, token, blocks(head)))
 def forward_apart(q: Queries, q_rope: QueryRopes, key: Keys, key_rope: KeyRopes, value: Keys, idx: Lists, reach: Reach,
-                  scale: f32, out: Out[Queries], tops: Out[Heads], totals: Out[Heads]):
+                  scale: f32, out: Out[Queries], rest: Out[Queries], tops: Out[Heads], totals: Out[Heads]):
     """The same, where the values are not the keys."""
     window(past, 0, reach)
-    top, total, acc = carry(-HUGE, head), carry(0.0, head), carry(0.0, head, dim)
+    top, total, held, acc = carry(-HUGE, head), carry(0.0, head), carry(0.0, head), carry(0.0, head, dim)
     for _ in blocks(slot):
         rows, ropes = named(key, key_rope, idx)
         with vector("gather", split=slot):
             values = gather(value, past=idx)
-        top, total, acc = attend(q, q_rope, rows, ropes, values, idx, scale, top, total, acc)
-    finish(top, total, acc, out, tops, totals)
+        top, total, held, acc = attend(q, q_rope, rows, ropes, values, idx, scale, top, total, held, acc)
+    finish(top, total, held, acc, out, rest, tops, totals)
 
 
 @kernel(tasks=(sequence, token, blocks(head)))
-def row_terms(out: Queries, dout: Queries, tops: Heads, totals: Heads, lse: Out[Heads], delta: Out[Heads]):
+def row_terms(out: Queries, rest: Optional[Queries], dout: Queries, tops: Heads, totals: Heads, terms: Out[Terms]):
     with vector("terms"):
-        lse, delta = tops + log(where(totals == 0, 1.0, totals)), sum(out * dout, over=dim)
+        terms.top, terms.log_total = tops, log(where(totals == 0, 1.0, totals))
+        terms.delta = sum((out + rest * (1 / REST) if rest else out) * dout, over=dim)
 
 
 @fragment
@@ -118,14 +125,38 @@ def common_rope(key_rope: KeyRopes, common: Out[f32[sequence, rope]]):
         common = nearest_to_zero(least, most)
 
 
+@kernel(tasks=(sequence, blocks(dim)))
+def find_peaks(values: Keys, peaks: Out[f32[sequence, dim]]):
+    most = carry(0.0, dim)
+    for _ in blocks(past):
+        with vector("range"):
+            most = maximum(most, max(where(abs(values) < inf, abs(values), 0.0), over=past))
+    with vector("finish"):
+        peaks = most
+
+
+@kernel(tasks=(sequence, token))
+def find_lifts(dout: Queries, peaks: f32[sequence, dim], scale: f32, lift: Out[f32[sequence, token]]):
+    """A factor that takes a query's weights or its scores' gradients to the top of f16's range."""
+    with vector("bound"):
+        bound = max(sum(abs(dout) * peaks, over=dim), over=head) * (2 * abs(scale))
+        lift = 32768 / where((bound > 1) & (bound < inf), bound, 1.0)
+
+
 @fragment
-def score_gradients(q, q_rope, rows, ropes, values, idx, dout, lse, delta, scale):
-    """The weights once more, and the gradient of the unscaled scores."""
+def lowered(x, lift):
+    return x * (1 / lift) if lift else x
+
+
+@fragment
+def score_gradients(q, q_rope, rows, ropes, values, idx, dout, terms, scale, lift):
+    """The weights once more, and the gradient of the unscaled scores: both times `lift`."""
     with cube("scores"):
         z, dp = dot(rows, q, over=dim) + dot(ropes, q_rope, over=rope), dot(values, dout, over=dim)
     with vector("weights", split=slot):
-        p = exp(where(within(idx, past), z * scale - lse, -inf))
-        ds = where(within(idx, past), p * (dp - delta) * scale, 0.0)
+        weights = exp(where(within(idx, past), z * scale - terms.top - terms.log_total, -inf))
+        p = weights * lift if lift else weights
+        ds = where(within(idx, past), p * (dp - terms.delta) * scale, 0.0)
     return p, ds
 
 
@@ -137,32 +168,32 @@ def row_gradients(q, q_rope, dout, p, ds):
 
 
 @fragment
-def add_to_keys(drows, dropes, idx, dkey, dkey_rope):
+def add_to_keys(drows, dropes, idx, lift, dkey, dkey_rope):
     with vector("scatter", split=slot):
-        scatter_add(dkey, drows, past=idx)
-        scatter_add(dkey_rope, dropes, past=idx)
+        scatter_add(dkey, lowered(drows, lift), past=idx)
+        scatter_add(dkey_rope, lowered(dropes, lift), past=idx)
 
 
 @kernel(tasks=(sequence, token, blocks(head)))
 def all_gradients(q: Queries, q_rope: QueryRopes, key: Keys, key_rope: KeyRopes, idx: Lists, reach: Reach,
-                  dout: Queries, lse: Heads, delta: Heads, scale: f32, dq: Out[Queries], dq_rope: Out[QueryRopes],
+                  dout: Queries, terms: Terms, scale: f32, lift: Lifts, dq: Out[Queries], dq_rope: Out[QueryRopes],
                   excess: Sum[Heads], dkey: Sum[KeySums], dkey_rope: Sum[RopeSums]):
     """In one pass, so that each key is gathered once."""
     window(past, 0, reach)
     acc, rope_acc = carry(0.0, head, dim), carry(0.0, head, rope)
     for _ in blocks(slot):
         rows, ropes = named(key, key_rope, idx)
-        p, ds = score_gradients(q, q_rope, rows, ropes, rows, idx, dout, lse, delta, scale)
+        p, ds = score_gradients(q, q_rope, rows, ropes, rows, idx, dout, terms, scale, lift)
         with vector("weights", split=slot):
-            excess += sum(rounded(ds, io), over=slot)
+            excess += sum(lowered(rounded(ds, io), lift), over=slot)
         drows, dropes = row_gradients(q, q_rope, dout, p, ds)
         with cube("queries"):
             part, rope_part = dot(ds, rows, over=slot), dot(ds, ropes, over=slot)
-        add_to_keys(drows, dropes, idx, dkey, dkey_rope)
+        add_to_keys(drows, dropes, idx, lift, dkey, dkey_rope)
         with vector("add", split=head):
             acc, rope_acc = acc + part, rope_acc + rope_part
     with vector("finish", split=head):
-        dq, dq_rope = acc, rope_acc
+        dq, dq_rope = lowered(acc, lift), lowered(rope_acc, lift)
 
 
 @kernel(tasks=(sequence, token, blocks(head)))
@@ -176,33 +207,33 @@ def correct(rough: Queries, rough_rope: QueryRopes, excess: Heads, common: f32[s
 # A GPU's registers cannot hold dq beside the keys' gradient. The scores' gradient then passes through memory.
 @kernel(tasks=(sequence, token, blocks(head), blocks(slot)))
 def key_gradients(q: Queries, q_rope: QueryRopes, key: Keys, key_rope: KeyRopes, idx: Lists, reach: Reach,
-                  dout: Queries, lse: Heads, delta: Heads, scale: f32, dscores: Out[Scores], dkey: Sum[KeySums],
+                  dout: Queries, terms: Terms, scale: f32, lift: Lifts, dscores: Out[Scores], dkey: Sum[KeySums],
                   dkey_rope: Sum[RopeSums]):
     window(past, 0, reach)
     rows, ropes = named(key, key_rope, idx)
-    p, ds = score_gradients(q, q_rope, rows, ropes, rows, idx, dout, lse, delta, scale)
+    p, ds = score_gradients(q, q_rope, rows, ropes, rows, idx, dout, terms, scale, lift)
     with vector("weights", split=slot):
         dscores = ds
     drows, dropes = row_gradients(q, q_rope, dout, p, ds)
-    add_to_keys(drows, dropes, idx, dkey, dkey_rope)
+    add_to_keys(drows, dropes, idx, lift, dkey, dkey_rope)
 
 
 @kernel(tasks=(sequence, token, blocks(head), blocks(slot)))
 def key_gradients_apart(q: Queries, q_rope: QueryRopes, key: Keys, key_rope: KeyRopes, value: Keys, idx: Lists,
-                        reach: Reach, dout: Queries, lse: Heads, delta: Heads, scale: f32, dscores: Out[Scores],
+                        reach: Reach, dout: Queries, terms: Terms, scale: f32, lift: Lifts, dscores: Out[Scores],
                         dkey: Sum[KeySums], dkey_rope: Sum[RopeSums], dvalue: Sum[KeySums]):
     window(past, 0, reach)
     rows, ropes = named(key, key_rope, idx)
     with vector("gather", split=slot):
         values = gather(value, past=idx)
-    p, ds = score_gradients(q, q_rope, rows, ropes, values, idx, dout, lse, delta, scale)
+    p, ds = score_gradients(q, q_rope, rows, ropes, values, idx, dout, terms, scale, lift)
     with vector("weights", split=slot):
         dscores = ds
     with cube("keys"):
         drows, dropes, dvalues = dot(ds, q, over=head), dot(ds, q_rope, over=head), dot(p, dout, over=head)
-    add_to_keys(drows, dropes, idx, dkey, dkey_rope)
+    add_to_keys(drows, dropes, idx, lift, dkey, dkey_rope)
     with vector("scatter", split=slot):
-        scatter_add(dvalue, dvalues, past=idx)
+        scatter_add(dvalue, lowered(dvalues, lift), past=idx)
 
 
 @fragment
@@ -217,25 +248,25 @@ def through_keys(keys, idx, ds, acc, excess):
 
 
 @kernel(tasks=(sequence, token, blocks(head), blocks(dim)))
-def query_gradient(key: Keys, idx: Lists, reach: Reach, ds: Scores, common: Optional[f32[sequence, dim]],
+def query_gradient(key: Keys, idx: Lists, reach: Reach, ds: Scores, lift: Lifts, common: Optional[f32[sequence, dim]],
                    dq: Out[Queries]):
     window(past, 0, reach)
     acc, excess = carry(0.0, head, dim), carry(0.0, head)
     for _ in blocks(slot):
         acc, excess = through_keys(key, idx, ds, acc, excess)
     with vector("finish", split=head):
-        dq = acc - excess * common if common else acc
+        dq = lowered(acc - excess * common if common else acc, lift)
 
 
 @kernel(tasks=(sequence, token, blocks(head)))
-def rope_gradient(key_rope: KeyRopes, idx: Lists, reach: Reach, ds: Scores, common: Optional[f32[sequence, rope]],
-                  dq_rope: Out[QueryRopes]):
+def rope_gradient(key_rope: KeyRopes, idx: Lists, reach: Reach, ds: Scores, lift: Lifts,
+                  common: Optional[f32[sequence, rope]], dq_rope: Out[QueryRopes]):
     window(past, 0, reach)
     acc, excess = carry(0.0, head, rope), carry(0.0, head)
     for _ in blocks(slot):
         acc, excess = through_keys(key_rope, idx, ds, acc, excess)
     with vector("finish", split=head):
-        dq_rope = acc - excess * common if common else acc
+        dq_rope = lowered(acc - excess * common if common else acc, lift)
 
 
 schedule(forward, ascend, block={head: auto(64), slot: auto(1024)},
@@ -273,19 +304,26 @@ def latent_sparse_attention(
     """
     reach = find_reach(seqused_q, seqused_kv, causal)
     if value:
-        out, tops, totals = forward_apart(query, query_rope, key, key_rope, value, sparse_indices, reach, scale)
+        out, rest, tops, totals = forward_apart(query, query_rope, key, key_rope, value, sparse_indices, reach, scale)
     else:
-        out, tops, totals = forward(query, query_rope, key, key_rope, sparse_indices, reach, scale)
+        out, rest, tops, totals = forward(query, query_rope, key, key_rope, sparse_indices, reach, scale)
     return out, tops[sequence, 1, token, head], totals[sequence, 1, token, head]
+
+
+@fragment
+def narrow_range():
+    if io == f16:
+        peaks = find_peaks(value) if value else find_peaks(key)
+        lift = find_lifts(dout, peaks, scale)
 
 
 @fragment
 def apart(common, common_ropes):
     for _ in chunks(token):
         dscores, key_sums, rope_sums, value_sums = key_gradients_apart(
-            query, query_rope, key, key_rope, value, sparse_indices, reach, dout, lse, delta, scale)
-        dq = query_gradient(key, sparse_indices, reach, dscores, common)
-        dq_rope = rope_gradient(key_rope, sparse_indices, reach, dscores, common_ropes)
+            query, query_rope, key, key_rope, value, sparse_indices, reach, dout, terms, scale, lift)
+        dq = query_gradient(key, sparse_indices, reach, dscores, lift, common)
+        dq_rope = rope_gradient(key_rope, sparse_indices, reach, dscores, lift, common_ropes)
     dvalue = rounded(value_sums, io)
 
 
@@ -293,21 +331,22 @@ def apart(common, common_ropes):
 def through_memory(common, common_ropes):
     for _ in chunks(token):
         ds, key_sums, rope_sums = key_gradients(
-            query, query_rope, key, key_rope, sparse_indices, reach, dout, lse, delta, scale)
-        dq = query_gradient(key, sparse_indices, reach, ds, common)
-        dq_rope = rope_gradient(key_rope, sparse_indices, reach, ds, common_ropes)
+            query, query_rope, key, key_rope, sparse_indices, reach, dout, terms, scale, lift)
+        dq = query_gradient(key, sparse_indices, reach, ds, lift, common)
+        dq_rope = rope_gradient(key_rope, sparse_indices, reach, ds, lift, common_ropes)
 
 
 @backward(latent_sparse_attention)
 def gradients(dout: Grad[out]):
-    lse, delta = row_terms(out, dout, tops, totals)
+    terms = row_terms(out, rest, dout, tops, totals)
     common = common_part(key)
     common_ropes = common_rope(key_rope)
+    narrow_range()
     if value:
         apart(common, common_ropes)
     elif ascend:
         rough, rough_rope, excess, key_sums, rope_sums = all_gradients(
-            query, query_rope, key, key_rope, sparse_indices, reach, dout, lse, delta, scale)
+            query, query_rope, key, key_rope, sparse_indices, reach, dout, terms, scale, lift)
         dq, dq_rope = correct(rough, rough_rope, excess, common, common_ropes)
     else:
         through_memory(common, common_ropes)
@@ -329,12 +368,13 @@ def latent_sparse_attention_grad(
     The output and the statistics may be those of a softmax over more keys, as when each rank has some of them.
     """
     reach = find_reach(seqused_q, seqused_kv, causal)
-    lse, delta = row_terms(out, dout, softmax_max, softmax_sum)
+    terms = row_terms(out, None, dout, softmax_max, softmax_sum)
+    narrow_range()
     if value:
         apart(None, None)
     elif ascend:
         dq, dq_rope, _, key_sums, rope_sums = all_gradients(
-            query, query_rope, key, key_rope, sparse_indices, reach, dout, lse, delta, scale)
+            query, query_rope, key, key_rope, sparse_indices, reach, dout, terms, scale, lift)
     else:
         through_memory(None, None)
     dkey = rounded(key_sums, io)

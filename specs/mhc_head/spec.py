@@ -17,8 +17,10 @@ def mhc_head(x: io[token, stream, dim], weight: f32[mix, channel], alpha: f32[1]
     Those are sigmoid(alpha * (weight @ rmsnorm(x)) + bias) + hc_eps. The norm is over all n C channels, and has the
     weight gamma.
     """
-    projected = rename(dot(x, weight * gamma if gamma else weight, over=(stream, dim)), mix=stream)
-    logits = projected * rsqrt(mean(x * x, over=(stream, dim)) + norm_eps)
+    whole = weight * gamma if gamma else weight
+    high = rounded(whole, io)  # in two pieces, the cube multiplies f32 weights at the rate of `io`
+    projected = dot(x, high, over=(stream, dim)) + dot(x, detach(whole - high), over=(stream, dim))
+    logits = rename(projected, mix=stream) * rsqrt(mean(x * x, over=(stream, dim)) + norm_eps)
     h_pre = sigmoid(alpha * logits + bias) + hc_eps
     return sum(h_pre * x, over=stream), h_pre
 

@@ -40,12 +40,11 @@ class Device:
         self.withheld: dict[tuple, int] = {}  # by a rule and its extents: see `sizing.refitted`
 
     def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.place)
-
-    def unfilled(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-        """Where results must be reproducible, torch would spend a pass on filling what `empty` returns."""
+        """Where results must be reproducible, `torch.empty` spends a pass on filling what kernels will overwrite."""
+        if not torch.are_deterministic_algorithms_enabled():
+            return torch.empty(shape, dtype=dtype, device=self.place)
         storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize, device=self.place)
-        return self.empty((0,), dtype).set_(storage, 0, shape)
+        return torch.empty(0, dtype=dtype, device=self.place).set_(storage, 0, shape)
 
     def zeros(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.place)
@@ -210,8 +209,6 @@ class Virtual(Ascend):
 
     def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return self.simulator.empty(shape, dtype)
-
-    unfilled = empty
 
     def start(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.simulator.launch(kernel, grid, *args, **kwargs)

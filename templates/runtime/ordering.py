@@ -15,7 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .device import Device
+from .device import MAX_TASKS, Device
 from .sizing import cdiv, power_of_two
 
 SCRATCH_BYTES = 2**30
@@ -86,53 +86,62 @@ def turns(
     if pipelined and device.atomic_share != 1:  # type: ignore[attr-defined]
         allow_atomics("A kernel with a cube stage, where both vector cores run the same code,")
     copied, logged = ([each for each in sums if type(each) is kind] for kind in (Copied, Logged))
-    first, room = 0, max(min(steps), 1)
+    cores, first, room = 2 if pipelined else 1, 0, max(min(steps), 1)
+    counts = [_copies_of(device, each, programs * cores if persistent else 0, cores) for each in copied]
+    copies: list[torch.Tensor] = []
     while first < tasks:
-        count = _run_length(tasks - first, programs if persistent else 0, copied, logged, room)
-        turn = Turn(count, min(count, programs))
-        turn.ordered, turn.first_task, turn.log_steps = True, first, room
-        _give_copies(device, turn, copied, persistent, 2 if pipelined else 1)
+        guesses = room < steps[1]  # a spare step then shows whether any task has had more
+        most = _most_tasks(copied, counts, logged, room + guesses, programs if persistent else 0)
+        turn = Turn(count := min(tasks - first, most), min(count, programs))
+        turn.ordered, turn.first_task, turn.log_steps = True, first, room - 1 + guesses
+        copies = copies or [device.zeros((n, _pitch(each.total)), torch.float32) for each, n in _pairs(copied, counts)]
+        _give_copies(device, turn, copied, copies, persistent, cores)
         for each in logged:
             _give_log(device, turn, each)
         yield turn
-        if room < steps[1] and any(bool((marks[:, -1] >= 0).any()) for marks in turn.marks.values()):
-            room = min(4 * room, steps[1])
+        if guesses and any(bool((marks[:, -1] >= 0).any()) for marks in turn.marks.values()):
+            room, copies = min(4 * room, steps[1]), []
             continue
-        for each in copied:
-            _add_copies(device, turn.tensor(each.total), each.total)
-        for each in logged:
-            _add_log(device, turn, each)
         first += count
+        for each in logged:
+            _add_log(device, turn, each, room)
+        if guesses or first == tasks:
+            for each, own in _pairs(copied, copies):
+                _add_copies(device, own, each.total)
+            copies = []
+
+
+def _pairs(first: Sequence, second: Sequence) -> Iterator[tuple]:
+    return zip(first, second)  # noqa: B905 (Python 3.9)
 
 
 def _pitch(total: torch.Tensor) -> int:
     return cdiv(max(total.numel(), 1), ALIGNMENT) * ALIGNMENT
 
 
-def _run_length(left: int, programs: int, copied: Sequence, logged: Sequence, room: int) -> int:
-    """With `programs`, a core keeps one copy through all of its tasks."""
-    most = left
-    for each in copied if not programs else ():
-        if (fitting := max(SCRATCH_BYTES // (4 * _pitch(each.total)), 1)) < each.meeting:
-            most = min(most, (fitting - 1) * each.after + 1)
+def _copies_of(device: Device, each: Copied, owners: int, cores: int) -> int:
+    """With `owners`, each of them keeps one through all of its tasks. Otherwise there are enough to fill the device."""
+    if each.meeting == 1 or owners:
+        return cores if each.meeting == 1 else owners
+    size = 4 * _pitch(each.total)
+    return max(min(each.meeting, SCRATCH_BYTES // size, max(SCRATCH_BYTES // 8 // size, 2 * device.cores)), 1)
+
+
+def _most_tasks(copied: Sequence, counts: Sequence[int], logged: Sequence, steps: int, programs: int) -> int:
+    """Of a launch."""
+    limits = [(n - 1) * each.after + 1 for each, n in _pairs(copied, counts) if n < each.meeting and not programs]
     if logged:
-        most = min(most, max(SCRATCH_BYTES // sum(4 * (room + 1) * each.block * each.width for each in logged), 1))
-    return most - most % programs if 0 < programs < most < left else most
+        limits.append(max(SCRATCH_BYTES // sum(4 * steps * each.block * each.width for each in logged), 1))
+    most = min(limits, default=MAX_TASKS)
+    return most - most % programs if 0 < programs < most else most
 
 
-def _give_copies(device: Device, turn: Turn, copied: Sequence, persistent: bool, cores: int) -> None:
+def _give_copies(device: Device, turn: Turn, copied: Sequence, copies: Sequence, persistent: bool, cores: int) -> None:
     owners, starts = torch.arange(turn.programs * cores, dtype=torch.int32, device=device.place), []
-    for each in copied:
-        if each.meeting == 1:
-            count, numbers = cores, owners % cores
-        elif persistent:
-            count, numbers = len(owners), owners
-        else:
-            skipped = turn.first_task % each.after
-            count = min(each.meeting, cdiv(skipped + turn.tasks, each.after))
-            numbers = (owners + skipped) // each.after % count
-        turn.stand_ins[id(each.total)] = device.zeros((count, _pitch(each.total)), torch.float32)
-        starts.append(numbers * (_pitch(each.total) // ALIGNMENT))
+    for each, own in _pairs(copied, copies):
+        numbers = owners if persistent else (owners + turn.first_task) // each.after
+        turn.stand_ins[id(each.total)] = own
+        starts.append(numbers % len(own) * (own.shape[1] // ALIGNMENT))
     turn.copies = torch.stack(starts, 1) if starts else None
 
 
@@ -141,7 +150,7 @@ def _give_log(device: Device, turn: Turn, each: Logged) -> None:
     shape, key = (turn.tasks, turn.log_steps + 1, each.block), id(each.targets[0])
     turn.marks[key] = device.filled(shape, torch.int32, -1)
     size = turn.marks[key].numel() * each.width + MOST_COLUMNS
-    turn.stand_ins[key] = (device.zeros if each.is_partial else device.unfilled)((size,), torch.float32)
+    turn.stand_ins[key] = (device.zeros if each.is_partial else device.empty)((size,), torch.float32)
 
 
 def _launch(device: Device, kernel: object, tasks: int, *args: object, columns: int) -> None:
@@ -156,15 +165,16 @@ def _add_copies(device: Device, copies: torch.Tensor, total: torch.Tensor) -> No
     _launch(device, add_copies, cdiv(size, columns), copies, total, count, pitch, size, columns=columns)
 
 
-def _add_log(device: Device, turn: Turn, each: Logged) -> None:
+def _add_log(device: Device, turn: Turn, each: Logged, room: int) -> None:
     """An entry's destination is its row times the number of targets, plus the number of its target."""
     marks, count = turn.marks[id(each.targets[0])], len(each.targets)
     rows = [target.numel() // each.width for target in each.targets]
     if (end := max(rows) * count) >= 2**31:
         raise ValueError(f"a reproducible sum of {max(rows)} rows is too large")
-    kind = torch.float32 if device.target == "ascend" and end < 2**24 else torch.int32  # its cores sort only floats
-    places, order = marks[:, :-1].flatten().to(kind).sort(stable=True)
-    entries = (order + order // (turn.log_steps * each.block) * each.block).int()
+    kind = torch.int16 if end < 2**15 else torch.int32
+    kind = torch.float32 if device.target == "ascend" and end < 2**24 else kind  # its cores sort only floats
+    places, order = marks[:, :room].flatten().to(kind).sort(stable=True)
+    entries = order.int() if room == marks.shape[1] else (order + order // (room * each.block) * each.block).int()
     bounds = torch.searchsorted(places, torch.arange(end + 1, dtype=kind, device=device.place), out_int32=True)
     columns = min(power_of_two(each.width, 32), MOST_COLUMNS)
     for number, target in enumerate(each.targets):
