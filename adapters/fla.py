@@ -220,8 +220,8 @@ def _convolution_backward(
     inputs: list[Any] = [x, weight, bias, residual, initial_state]
     inputs = [None if each is None else each.detach().requires_grad_() for each in inputs]
     with torch.enable_grad():
-        options: dict[str, Any] = {"output_final_state": dht is not None, "cu_seqlens": cu_seqlens}
-        y, last = causal_conv1d(*inputs, **options | {"activation": activation})
+        options: dict[str, Any] = dict(output_final_state=dht is not None, activation=activation, cu_seqlens=cu_seqlens)
+        y, last = causal_conv1d(*inputs, **options)
     results, seeds = ([y], [dy]) if last is None or dht is None else ([y, last], [dy, dht])
     found = iter(torch.autograd.grad(results, [each for each in inputs if each is not None], seeds))
     return tuple(None if each is None else next(found) for each in inputs)

@@ -39,12 +39,14 @@ def _fla_on_ascend(row: dict[str, Any]) -> dict[str, Any] | None:
     return next((case for case in results["cases"] if case["shape"] == shape), None)
 
 
+def _floor_cycles(figures: dict[str, Any]) -> float:
+    return figures["cycles"] * figures["least_cycles_per_token"] / figures["cycles_per_token"]
+
+
 def _modelled(row: dict[str, Any], passes: tuple[str, ...]) -> dict[str, float]:
     each_ms = 1000 * find_chip(row["device"]).mhz
-    floors = (
-        row[name]["cycles"] * row[name]["least_cycles_per_token"] / row[name]["cycles_per_token"] for name in passes
-    )
-    times = {"ours": sum(row[name]["cycles"] for name in passes) / each_ms, "floor": sum(floors) / each_ms}
+    floor = sum(row[name].get("floor_ms") or _floor_cycles(row[name]) / each_ms for name in passes)
+    times = {"ours": sum(row[name]["cycles"] for name in passes) / each_ms, "floor": floor}
     fla = _fla_on_ascend(row)
     return times | ({"fla": sum(fla[name]["cycles"] for name in passes) / each_ms} if fla else {})
 
@@ -137,6 +139,9 @@ def page() -> str:
         "ratio",
     )
     text = _with_table(text, headings, _plain_maths())
+    ordered = json.loads((FOLDER / "results.ordered.json").read_text())["ms"]
+    rows = ((f"`{name}`", _ms(usual), _ms(ms), f"{ms / usual:.2f}") for name, (usual, ms) in ordered.items())
+    text = _with_table(text, ("Backward of", "As it is", "Reproducible", "Ratio"), rows)
     text = _with_table(text, ("Forward call", "A new shape, us", "Repeated, us", "Over `torch.add`"), calls)
     return _with_table(
         text, ("Forward of", "Chip", "Ours, modelled", "At the model's worst error", "Theirs, measured"), beside

@@ -84,6 +84,12 @@ SUITE = [
     Entry("AttnRes", "L32 T4096 D7168", "fused_attnres", {"sources": 32, "tokens": 4096, "width": 7168}, True),
     Entry("mHC pre", "T8192 C4096", "npu_mhc_pre_sinkhorn", {}, True),
     Entry("mHC post", "T8192 C4096", "npu_mhc_post", {}, True),
+    Entry("mHC head", "T8192 C4096", "mhc_head", {}),
+    Entry("Compressor", "T16384 D512, ratio 128", "pool_groups", {}),
+    Entry("Compressor", "T16384 D512, ratio 4", "pool_overlapping_groups", {}),
+    Entry("Gated RMS norm", "T8192 H32 D128", "gated_rms_norm", {}),
+    Entry("Clamped SwiGLU", "T8192 D2048", "clamped_swiglu", {}),
+    Entry("Partial RoPE", "T4096 H64 D512", "partial_rope", {}),
 ]
 
 

@@ -25,7 +25,7 @@ DELTA = {"batch_size": 2, "tokens": 70, "heads": 2, "key_dim": 16, "value_dim": 
 CALLS = [
     ("sparse_attention", "sparse_flash_attention", LATENT | {"tokens": 30, "topk": 40, "head_dim": 40}),
     ("short_conv", "causal_short_conv", {"batch_size": 2, "tokens": 450, "channels": 40}),
-    ("attnres", "fused_attnres", {"tokens": 37, "width": 40, "layers": 3}),
+    ("attnres", "fused_attnres", {"tokens": 37, "width": 40, "sources": 3}),
     ("mhc", "npu_mhc_pre_sinkhorn", {"tokens": 1100, "width": 16, "num_iters": 2}),
     ("kda", "fused_chunk_kda", DELTA),
     ("sparse_mla", "npu_sparse_flash_mla", MLA),

@@ -7,7 +7,7 @@ import torch
 from helpers import ROOT, build
 
 pytestmark = pytest.mark.toolchain
-LONG = ("docs/gated_delta.md", "docs/kda.md", "docs/layers.md")
+LONG = ("docs/gated_delta.md", "docs/kda.md", "docs/layers.md", "docs/latent_attention.md", "docs/small_operators.md")
 
 
 def first_block(page):

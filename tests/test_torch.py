@@ -1,14 +1,12 @@
 """Every differentiable operator among torch's own features. A plain call is what each is compared with."""
 
-import warnings
-from contextlib import contextmanager
 from functools import cache, partial
 from unittest.mock import patch
 
 import pytest
 import torch
 from calls import each_tensor
-from helpers import ROOT, needs_gpu
+from helpers import ROOT, deterministic, needs_gpu
 from torch.utils.checkpoint import checkpoint
 
 from cubeloom import generated
@@ -51,7 +49,21 @@ OPERATORS = {
     "chunk_gated_delta_rule": ("gated_delta", DELTA, False),
     "fused_chunk_kda": ("kda", DELTA, True),
     "causal_short_conv": ("short_conv", {"channels": 24}, True),
+    "last_inputs": ("short_conv", {"channels": 24}, False),
+    "chunk_kda": ("kda", DELTA, False),
+    "latent_sparse_attention": ("latent_attention", {"keys": 21, "heads": 5, "head_dim": 32, "topk": 7}, True),
+    "pool_groups": ("compressor", {"ratio": 8, "head_dim": 24}, True),
+    "pool_overlapping_groups": ("compressor", {"head_dim": 24}, True),
+    "gated_rms_norm": ("gated_norm", {"group_size": 24}, True),
+    "rms_norm": ("gated_norm", {"group_size": 24}, True),
+    "mhc_head": ("mhc_head", {"width": 40}, True),
+    "clamped_swiglu": ("swiglu", {"width": 24}, False),
+    "partial_rope": ("rope", {"plain_dim": 8}, False),
+    "gdn_log_decay": ("delta_gates", {}, True),
+    "gdn_strength": ("delta_gates", {}, False),
+    "transpose_state": ("delta_gates", {"rows": 16, "columns": 24}, False),
 }
+MULTIPLYING = ("sparse_attention", "sparse_mla", "indexer", "mhc", "gated_delta", "kda", "latent_attention", "mhc_head")
 QUICK = ("causal_short_conv", "chunk_gated_delta_rule", "npu_mhc_post")
 ON_GPU = [pytest.param((name, "cuda"), id=f"{name}-cuda", marks=needs_gpu) for name in OPERATORS]
 ON_CPU = [
@@ -121,7 +133,7 @@ def test_autocast(call):
     """An operator with no product keeps f32 inputs as they are. The others take them in the lower precision."""
     with torch.autocast(call.device, torch.float16):
         call.assert_agrees(call.run())
-        if call.name in ("causal_short_conv", "fused_attnres"):
+        if OPERATORS[call.name][0] not in MULTIPLYING:
             return
         wide = each_tensor(lambda x: x.float() if x.dtype == torch.float16 else x, call.inputs)
         actual = call.run(inputs=wide)
@@ -155,27 +167,12 @@ def test_one_input_requires_a_gradient(call):
         call.assert_agrees({name: leaf.grad}, {name})
 
 
-@contextmanager
-def deterministic(warn_only=False):
-    torch.use_deterministic_algorithms(True, warn_only=warn_only)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 @everywhere
-def test_is_reproducible_or_says_that_it_is_not(call):
-    refusal = f"{call.name}(_backward)? does not have a deterministic implementation"
-    if not call.adds:
-        with deterministic(), warnings.catch_warnings():
-            warnings.filterwarnings("error", refusal)
-            call.assert_agrees(call.run())
-        return
-    with deterministic(), pytest.raises(RuntimeError, match=refusal):
-        call.run()
-    with deterministic(warn_only=True), pytest.warns(UserWarning, match=refusal):
-        call.assert_agrees(call.run())
+def test_is_reproducible_on_request(call):
+    with deterministic():
+        first, second = call.run(), call.run()
+    call.assert_agrees(first)
+    torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 
 @on_gpu

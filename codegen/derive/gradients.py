@@ -61,7 +61,7 @@ def _logits(algebra: Algebra, scores: Value, over: set[Axis], found: Mapping[Val
     x, gradient = next(_terms(algebra, weight, found[weight], set()))
     expected = found.get(algebra.apply(ops.DETACH, greatest)) or algebra.value(0.0)
     slope = gradients(algebra, [(x, algebra.value(1.0))], {"scores": scores}).get("scores")
-    return slope and Logits(weight, algebra.reduce(ops.SUM, weight, over), gradient, expected, slope)
+    return Logits(weight, algebra.reduce(ops.SUM, weight, over), gradient, expected, slope) if slope else None
 
 
 def _is_formed_apart(value: Value) -> bool:

@@ -18,7 +18,7 @@ def take_copies(cx: Context) -> None:
     """Point each `Sum` at the copy that this core adds to."""
     if not (order := order_of(cx.plan)):
         return
-    owner = ops.program_id(0)
+    owner: Expr = ops.program_id(0)
     if cx.plan.pipelined:
         owner = owner * 2 + ops.vector_core(cx.fact("vector_cores"))
     for number, each in enumerate(order.copied):
@@ -38,7 +38,7 @@ def among_all_tasks(cx: Context, task: Expr) -> Expr:
 
 
 def is_logged(cx: Context, store: Store) -> bool:
-    return bool(order := order_of(cx.plan)) and any(each.store is store for each in order.logged)
+    return (order := order_of(cx.plan)) is not None and any(each.store is store for each in order.logged)
 
 
 def log_rows(cx: Context, store: Store, tile: Tile) -> None:

@@ -89,7 +89,7 @@ def measure(subject: Subject, operator: Operator, case: Case, device: str, repor
     both = cotangents and not subject.forward_only(operator)
     passes = {"forward": [], **({"forward_backward": cotangents} if both else {})}
     times: dict[str, dict[str, dict[str, Any]]] = {name: {each: {} for each in contenders} for name in passes}
-    for method in (_wall_time, _host_time, *[_device_time] * (device == "cuda")):
+    for method in (_wall_time, _host_time, *[device_time] * (device == "cuda")):
         for name, contender in product(passes, contenders):
             if "error" in (figures := times[name][contender]):
                 continue
@@ -147,7 +147,7 @@ def _host_time(call: Callable[[], Any], runtime: Any) -> dict[str, float]:
     return {"host_ms": round(1000 * statistics.median(times), 3)}
 
 
-def _device_time(call: Callable[[], Any], runtime: Any) -> dict[str, float]:
+def device_time(call: Callable[[], Any], runtime: Any) -> dict[str, float]:
     """The sum of the kernels, on CUDA."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         for _ in range(PROFILED_CALLS):

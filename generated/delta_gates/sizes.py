@@ -171,7 +171,7 @@ TUNED = {
     gdn_log_decay_dA_log_ddt_bias_cuda: {},
     gdn_log_decay_out_2_ascend: {(32,): (32, 96)},
     gdn_log_decay_out_2_cuda: {},
-    gdn_log_decay_da_2_ascend: {},
+    gdn_log_decay_da_2_ascend: {(32,): (32, 96)},
     gdn_log_decay_da_2_cuda: {},
     gdn_log_decay_da_3_ascend: {(32,): (32, 96)},
     gdn_log_decay_da_3_cuda: {},

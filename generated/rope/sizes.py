@@ -74,8 +74,8 @@ def partial_rope_dx_2_cuda(plain_dim: int, rope_dim: int, pairs: int, itemsize: 
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    partial_rope_y_ascend: {},
-    partial_rope_dx_ascend: {},
+    partial_rope_y_ascend: {(448, 64, 32): (448, 64, 16, 32, 448)},
+    partial_rope_dx_ascend: {(448, 64, 32): (448, 64, 16, 32, 448)},
     partial_rope_y_2_cuda: {},
     partial_rope_dx_2_cuda: {},
 }

@@ -132,11 +132,11 @@ TUNED = {
     forward_cuda: {(4096, 4): (4, 512, 16, 1, 1, 4, 5)},
     backward_cuda: {(4096, 4): (4, 512, 32, 1, 1, 4, 5)},
     by_channel_cuda: {(4096, 4): (4, 128, 4, 2)},
-    keep_last_ascend: {},
+    keep_last_ascend: {(4096, 4): (4, 1024)},
     keep_last_cuda: {},
-    spread_last_ascend: {},
+    spread_last_ascend: {(4096, 4): (4096, 1)},
     spread_last_cuda: {},
-    shift_back_ascend: {},
+    shift_back_ascend: {(4096, 4): (4, 1376)},
     shift_back_cuda: {},
 }
 # The same for pipelines that have one vector core.

@@ -39,10 +39,10 @@ def clamped_swiglu_dx_cuda(width: int, itemsize: int, shared_bytes: int) -> dict
 
 # For elements of 2 bytes: each rule's sizes in order, by the static extents that it takes.
 TUNED = {
-    clamped_swiglu_out_ascend: {},
-    clamped_swiglu_out_cuda: {},
-    clamped_swiglu_dx_ascend: {},
-    clamped_swiglu_dx_cuda: {},
+    clamped_swiglu_out_ascend: {(2048,): (2048, 4)},
+    clamped_swiglu_out_cuda: {(2048,): (2048, 1, 4, 2)},
+    clamped_swiglu_dx_ascend: {(2048,): (2048, 3, 1024)},
+    clamped_swiglu_dx_cuda: {(2048,): (2048, 1, 8, 2)},
 }
 # The same for pipelines that have one vector core.
 FOR_ONE_CORE = {

@@ -44,7 +44,7 @@ class Device:
         if not torch.are_deterministic_algorithms_enabled():
             return torch.empty(shape, dtype=dtype, device=self.place)
         storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize, device=self.place)
-        return torch.empty(0, dtype=dtype, device=self.place).set_(storage, 0, shape)
+        return torch.empty(0, dtype=dtype, device=self.place).set_(storage).resize_(shape)
 
     def zeros(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.place)

@@ -85,7 +85,8 @@ def turns(
         return
     if pipelined and device.atomic_share != 1:  # type: ignore[attr-defined]
         allow_atomics("A kernel with a cube stage, where both vector cores run the same code,")
-    copied, logged = ([each for each in sums if type(each) is kind] for kind in (Copied, Logged))
+    copied = [each for each in sums if isinstance(each, Copied)]
+    logged = [each for each in sums if isinstance(each, Logged)]
     cores, first, room = 2 if pipelined else 1, 0, max(min(steps), 1)
     counts = [_copies_of(device, each, programs * cores if persistent else 0, cores) for each in copied]
     copies: list[torch.Tensor] = []
@@ -96,15 +97,15 @@ def turns(
         turn.ordered, turn.first_task, turn.log_steps = True, first, room - 1 + guesses
         copies = copies or [device.zeros((n, _pitch(each.total)), torch.float32) for each, n in _pairs(copied, counts)]
         _give_copies(device, turn, copied, copies, persistent, cores)
-        for each in logged:
-            _give_log(device, turn, each)
+        for log in logged:
+            _give_log(device, turn, log)
         yield turn
         if guesses and any(bool((marks[:, -1] >= 0).any()) for marks in turn.marks.values()):
             room, copies = min(4 * room, steps[1]), []
             continue
         first += count
-        for each in logged:
-            _add_log(device, turn, each, room)
+        for log in logged:
+            _add_log(device, turn, log, room)
         if guesses or first == tasks:
             for each, own in _pairs(copied, copies):
                 _add_copies(device, own, each.total)
