@@ -46,9 +46,12 @@ def is_legal(plan: Plan, variant: Variant, sizes: Sizes, cores: int = 2) -> bool
         return False
     if sizes.get("num_warps", 0) > 4 and any(sizes[m] >= 64 and sizes[n] < 32 for m, n in product_shapes(plan)):
         return False  # see `warps` in the generated sizing.py
+    free = [knob for knob in plan.knobs if knob.size and knob.size.auto and not knob.unit]
+    if not plan.rings or all(sizes[knob.name] == knob.granule for knob in free):  # the rings cannot be smaller
+        return True
     values = {sympy.Symbol(name): size for name, size in sizes.items()}
     values[ITEMSIZE] = BYTES[plan.family.working_type.choices[0]]
-    return not plan.rings or bool(ring_bytes(plan).xreplace(values) <= plan.target.memories["rings"])
+    return bool(ring_bytes(plan).xreplace(values) <= plan.target.memories["rings"])
 
 
 def _span(knob: Knob, sizes: Sizes, cores: int) -> int:

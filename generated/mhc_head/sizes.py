@@ -588,7 +588,7 @@ TUNED = {
     mhc_head_out_cuda: {},
     mhc_head_dalpha_dbias_ascend: {(4, 4096): (4, 2048)},
     mhc_head_dhigh_ascend: {(4, 4096): (16, 4096, 256, 128, 256, 256, 1024, 8)},
-    mhc_head_dx_ascend: {},
+    mhc_head_dx_ascend: {(4, 4096): (4096, 16, 256, 128, 128, 128, 256, 256, 1024, 4, 1024, 8)},
     mhc_head_dweight_dgamma_ascend: {(4, 4096): (4, 48)},
     mhc_head_dweight_dgamma_cuda: {},
     mhc_head_dalpha_dbias_2_cuda: {},
@@ -597,7 +597,7 @@ TUNED = {
     mhc_head_terms_3_ascend: {(4, 4096): (4096, 2)},
     mhc_head_terms_3_cuda: {},
     mhc_head_dweight_ascend: {(4, 4096): (16, 4096, 256, 128, 256, 256, 1024, 8)},
-    mhc_head_dx_dweight_ascend: {},
+    mhc_head_dx_dweight_ascend: {(4, 4096): (4096, 16, 256, 128, 128, 128, 256, 256, 1024, 4, 1024, 8)},
     mhc_head_dweight_2_cuda: {},
     mhc_head_dx_dweight_2_cuda: {},
     mhc_head_terms_4_ascend: {(4, 4096): (4, 4096, 0, 1024)},
@@ -615,7 +615,7 @@ TUNED = {
     mhc_head_terms_6_ascend: {(4,): (4, 4, 96)},
     mhc_head_dalpha_ascend: {(4,): (4, 4, 96)},
     mhc_head_dweight_part_ascend: {(4, 4096): (16, 4096, 256, 256, 256, 1024, 8)},
-    mhc_head_dx_3_ascend: {},
+    mhc_head_dx_3_ascend: {(4, 4096): (4096, 16, 256, 128, 128, 128, 256, 256, 1024, 4, 1024, 8)},
     mhc_head_dweight_dgamma_2_ascend: {(4, 4096): (4, 48)},
     mhc_head_dweight_dgamma_2_cuda: {},
     mhc_head_dalpha_dbias_3_cuda: {},
@@ -626,7 +626,7 @@ TUNED = {
     mhc_head_terms_3_2_ascend: {(4, 4096): (4, 4096, 0, 1376)},
     mhc_head_terms_3_2_cuda: {},
     mhc_head_dweight_3_ascend: {(4, 4096): (16, 4096, 256, 256, 256, 1024, 4)},
-    mhc_head_dx_dweight_3_ascend: {},
+    mhc_head_dx_dweight_3_ascend: {(4, 4096): (4096, 16, 256, 128, 128, 128, 256, 256, 1024, 4, 1024, 4)},
     mhc_head_dweight_4_cuda: {},
     mhc_head_dx_dweight_4_cuda: {},
 }
@@ -634,13 +634,13 @@ TUNED = {
 FOR_ONE_CORE = {
     mhc_head_total_ascend: {(4, 4096): (4096, 16, 128, 1024, 8, 512)},
     mhc_head_dhigh_ascend: {(4, 4096): (16, 4096, 256, 256, 256, 256, 1024, 16)},
-    mhc_head_dx_ascend: {},
+    mhc_head_dx_ascend: {(4, 4096): (4096, 16, 256, 256, 128, 128, 256, 256, 1024, 4, 1024, 16)},
     mhc_head_dweight_ascend: {(4, 4096): (16, 4096, 256, 256, 256, 256, 1024, 16)},
-    mhc_head_dx_dweight_ascend: {},
+    mhc_head_dx_dweight_ascend: {(4, 4096): (4096, 16, 256, 256, 128, 128, 256, 256, 1024, 4, 1024, 16)},
     mhc_head_dweight_part_ascend: {(4, 4096): (16, 4096, 256, 256, 256, 1024, 16)},
-    mhc_head_dx_3_ascend: {},
+    mhc_head_dx_3_ascend: {(4, 4096): (4096, 16, 256, 256, 128, 128, 256, 256, 1024, 4, 1024, 16)},
     mhc_head_dweight_3_ascend: {(4, 4096): (16, 4096, 256, 256, 256, 1024, 4)},
-    mhc_head_dx_dweight_3_ascend: {},
+    mhc_head_dx_dweight_3_ascend: {(4, 4096): (4096, 16, 256, 256, 128, 128, 256, 256, 1024, 4, 1024, 4)},
 }
 
 
